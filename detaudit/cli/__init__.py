@@ -1,0 +1,1 @@
+"""The commands: they parse, call and print, and are the only code that exits."""

@@ -1,0 +1,1 @@
+"""From traces to findings: alignment, origins, causes and remedies."""

@@ -1,0 +1,1 @@
+"""From findings to a verdict: tolerances, the allow list and the baseline."""

@@ -1,0 +1,1 @@
+"""The part that lives in the audited process: hooks, fingerprints and holds."""

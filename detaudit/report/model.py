@@ -1,0 +1,284 @@
+"""The report as plain data. Field names are the JSON's, so they are a public contract."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+SCHEMA_VERSION = 1
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    TOLERATED = "tolerated"
+    DIVERGED = "diverged"
+    AT_RISK = "at_risk"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_status(self) -> int:
+        return {"identical": 0, "tolerated": 0, "diverged": 1, "at_risk": 1, "inconclusive": 3}[self.value]
+
+
+class Cause(StrEnum):
+    KERNEL = "kernel"
+    EXTENSION = "extension"
+    AUTOTUNING = "autotuning"
+    RANDOM_STATE = "random-state"
+    HASH_ORDER = "hash-order"
+    UNINITIALIZED_MEMORY = "uninitialized-memory"
+    OP_ORDER = "op-order"
+    OUTSIDE_INPUT = "outside-input"
+    UNKNOWN = "unknown"
+
+
+class Phase(StrEnum):
+    SETUP = "setup"
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+class Evidence(StrEnum):
+    OBSERVED = "observed"
+    PREDICTED = "predicted"
+
+
+class Status(StrEnum):
+    IDENTICAL = "identical"
+    ORIGIN = "origin"
+    INHERITED = "inherited"
+
+
+class SizeKind(StrEnum):
+    ROUNDING = "rounding"  # the last bits only
+    REORDERED = "reordered"  # the same values in another order
+    GROSS = "gross"
+    SHAPE = "shape"  # shapes or dtypes differ, so there are no figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """One line of a call stack. `user` is false for installed libraries."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    user: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    """How far apart two values of one tensor are. The maxima cover the pairs where both are finite."""
+
+    tensor: str  # dtype and shape, as in f32[512,128]
+    kind: SizeKind
+    elements: int
+    differing: int
+    non_finite: int = 0  # differing elements where either value is NaN or infinite
+    max_abs: float | None = None
+    max_rel: float | None = None
+    max_ulp: int | None = None
+    # The share of differing elements in each cell of a coarse grid: last dimension across, the others down.
+    grid: tuple[tuple[float, ...], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit:
+    """Lines to paste, and where."""
+
+    where: str
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    """Advice for one finding. `verified` is None unless a trial was made."""
+
+    summary: str
+    verified: bool | None = None
+    device: str | None = None  # the device type that the advice holds for; None for all
+    edits: tuple[Edit, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Related:
+    """Another line that explains a finding, such as where its generator was seeded."""
+
+    label: str
+    frame: Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One origin: a place in the code where runs start to differ, or are predicted to."""
+
+    evidence: Evidence
+    cause: Cause
+    headline: str  # stands alone; code is in backticks
+    why: str = ""
+    confirmed: bool = False  # holding it fixed was seen to remove its difference
+    module: str | None = None  # "" is the model itself, None is outside any module
+    module_type: str | None = None
+    modules: tuple[str, ...] = ()  # every module that hit this place, `module` first
+    phase: Phase
+    step: int | None = None
+    rank: int | None = None
+    op: str | None = None
+    arguments: tuple[str, ...] = ()
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    stack: tuple[Frame, ...] = ()  # outermost first
+    related: tuple[Related, ...] = ()
+    notes: tuple[str, ...] = ()
+    size: Size | None = None  # for equal inputs
+    allowed: bool = False
+    allowed_reason: str | None = None
+    fix: Fix | None = None
+    repro: str | None = None  # path of a standalone script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    """Consecutive steps, both ends included, in which a layer differed."""
+
+    first: int
+    last: int
+    status: Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One module in one phase, at the first step where the runs differ."""
+
+    module: str
+    module_type: str
+    phase: Phase
+    status: Status
+    tensor: str | None = None
+    runs_differing: int = 0  # repeats that differ from the first run here
+    size: Size | None = None
+    history: tuple[Stretch, ...] = ()  # identical at every step that no stretch covers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Growth:
+    """The largest difference among the results of one role (output, gradient, ...) at one step."""
+
+    step: int
+    role: str
+    max_abs: float
+    fraction: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A result that differed, at the first step where it did."""
+
+    role: str
+    name: str
+    step: int
+    size: Size | None = None
+    tolerated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack:
+    """When the runs of an attack parted, and how far apart they ended."""
+
+    method: str
+    gradient_step: int | None = None
+    input_step: int | None = None
+    final: Size | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proof:
+    """The last round of holding origins fixed."""
+
+    held: int
+    runs: int
+    identical: int  # runs equal to the first, itself included
+    rounds: int
+    max_rounds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixTrial:
+    """The outcome of `--fix`."""
+
+    verified: bool
+    runs: int
+    remedies: tuple[Fix, ...] = ()  # the smallest set found with which all runs were identical
+    rejected: tuple[str, ...] = ()  # each remedy that did not help, with the reason
+    slowdown: float | None = None
+    values_changed: bool | None = None  # beyond rounding; None where that could not be measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """What the audit looked at."""
+
+    loop: str | None = None
+    steps: int = 0
+    fresh: bool = False
+    processes: int = 1
+    module_calls: int = 0
+    ops: int = 0
+    results: int = 0
+    phases_not_reached: tuple[Phase, ...] = ()
+    not_compared: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    atol: float = 0.0
+    rtol: float = 0.0
+    max_fraction: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """An entry of the environment that differs between two recordings."""
+
+    name: str
+    first: str | None
+    second: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Why there is no answer. `details` holds the user's traceback or the tail of the log."""
+
+    message: str
+    details: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The whole answer of one audit."""
+
+    schema_version: int = SCHEMA_VERSION
+    verdict: Verdict
+    runs: int
+    explained: bool = False
+    findings: tuple[Finding, ...] = ()
+    layers: tuple[Layer, ...] = ()  # in execution order
+    name: str = ""  # the audit's name, or its target
+    first_step: int | None = None  # the step that `layers` describes
+    results: tuple[Result, ...] = ()
+    growth: tuple[Growth, ...] = ()
+    agreement: tuple[tuple[int, ...], ...] = ()  # runs with equal results, numbered from 1
+    attack: Attack | None = None
+    proof: Proof | None = None
+    fix_trial: FixTrial | None = None
+    tolerance: Tolerance | None = None
+    forecast: str | None = None
+    coverage: Coverage = Coverage()
+    # Always has detaudit, python, torch, device and threads once a run has started; then seed, flags and so on.
+    environment: dict[str, str] = field(default_factory=dict)
+    changes: tuple[Change, ...] = ()
+    remarks: tuple[str, ...] = ()
+    failure: Failure | None = None
+    timings: dict[str, float] = field(default_factory=dict)  # seconds

@@ -1,0 +1,1 @@
+"""Flags and YAML, turned into one validated, immutable spec."""

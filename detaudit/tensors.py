@@ -1,0 +1,83 @@
+"""Finds the tensors inside arbitrary values, and names them."""
+
+import dataclasses
+import enum
+import functools
+import types
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+import numpy as np
+import torch
+
+MAX_DEPTH = 12
+_PLAIN = (bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, enum.Enum, range, slice)
+# Code, and state that is seen where it is used.
+_IGNORED = (
+    type(None), type(...), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType,
+    functools.partial, PurePath, torch.nn.Module, torch.Generator, torch.optim.Optimizer,
+)  # fmt: skip
+_SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+@dataclass
+class Contents:
+    """The leaves of a value, each with its path, such as `['logits'][0]`."""
+
+    tensors: list[tuple[str, torch.Tensor]] = field(default_factory=list)
+    plain: list[tuple[str, object]] = field(default_factory=list)  # numbers, strings and NumPy arrays
+    opaque: list[tuple[str, str]] = field(default_factory=list)  # what cannot be looked into, with its type
+
+
+def contents(value: object) -> Contents:
+    """Walk containers, dataclasses and the attributes of plain objects."""
+    found = Contents()
+    _walk(value, "", found, set(), 0)
+    return found
+
+
+def _walk(value: object, path: str, found: Contents, parents: set[int], depth: int) -> None:
+    if isinstance(value, torch.Tensor):
+        found.tensors.append((path, value))
+    elif isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        found.plain.append((path, value))
+    elif isinstance(value, _IGNORED) or id(value) in parents:
+        return
+    elif depth >= MAX_DEPTH or (children := _children(value)) is None:
+        found.opaque.append((path, type(value).__name__))
+    else:
+        # Objects are visited once, since they may link to each other; equal tuples may or may not be shared.
+        if not isinstance(value, tuple | frozenset):
+            parents.add(id(value))
+        for suffix, child in children:
+            _walk(child, path + suffix, found, parents, depth + 1)
+
+
+def _children(value: object) -> list[tuple[str, object]] | None:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", item) for name, item in zip(value._fields, value, strict=False)]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return [
+            (f"[{key!r}]" if isinstance(key, str | int) else f"[#{index}]", item)
+            for index, (key, item) in enumerate(value.items())
+        ]
+    if isinstance(value, set | frozenset):
+        return [("{}", item) for item in sorted(value, key=repr)] if all(isinstance(i, _PLAIN) for i in value) else None
+    names = list(getattr(value, "__dict__", ()))
+    for base in type(value).__mro__:
+        slots = base.__dict__.get("__slots__", ())
+        names += [slots] if isinstance(slots, str) else [name for name in slots if not name.startswith("__")]
+    if not names and not hasattr(value, "__dict__") and not dataclasses.is_dataclass(value):
+        return None
+    return [(f".{name}", getattr(value, name, None)) for name in names if isinstance(name, str)]
+
+
+def label(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    """Name a dtype and shape, as in `f32[2,3]`."""
+    name = str(dtype).removeprefix("torch.")
+    stem = name.rstrip("0123456789")
+    return f"{_SHORT.get(stem, stem)}{name[len(stem) :]}[{','.join(map(str, shape))}]"

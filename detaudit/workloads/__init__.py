@@ -1,0 +1,1 @@
+"""What is run: models with their inputs and loops, and whole programs."""
