@@ -1,0 +1,50 @@
+"""The report as JSON, and back."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from detaudit.errors import UsageError
+from detaudit.report.model import SCHEMA_VERSION, Report, Verdict
+from detaudit.report.stored import read_document, validate
+from detaudit.report.wording import overall_verdict
+
+_REMEDY = "write one with --json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Audits:
+    """The reports of several audits, with the worst of their verdicts."""
+
+    schema_version: int = SCHEMA_VERSION
+    verdict: Verdict
+    audits: tuple[Report, ...]
+
+
+def dumps(reports: Sequence[Report]) -> str:
+    """One report is the top-level object; several are listed under `audits`."""
+    top = reports[0] if len(reports) == 1 else Audits(verdict=overall_verdict(reports), audits=tuple(reports))
+    return json.dumps(_plain(top), indent=2, allow_nan=False) + "\n"
+
+
+def read(path: Path) -> tuple[Report, ...]:
+    document = read_document(path, "report", SCHEMA_VERSION, "verdict", _REMEDY)
+    if "audits" not in document:
+        return (validate(Report, document, path, "report", _REMEDY),)
+    if reports := validate(Audits, document, path, "report", _REMEDY).audits:
+        return reports
+    raise UsageError(f"{path}: the report lists no audits; {_REMEDY}")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # "NaN", "Infinity" or "-Infinity", which JSON can only hold as strings
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return value

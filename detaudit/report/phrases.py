@@ -1,0 +1,130 @@
+"""Numbers, names and places, written the same way in every format."""
+
+from collections.abc import Sequence
+
+from detaudit.report.model import Evidence, Finding, Fix, Frame, Size, SizeKind
+
+_KINDS = {
+    SizeKind.ROUNDING: "rounding in the last bits",
+    SizeKind.REORDERED: "the same values in another order",
+    SizeKind.GROSS: "more than rounding",
+    SizeKind.SHAPE: "shapes or dtypes differ",
+}
+
+
+def visible(text: str, *, lines: bool = False) -> str:
+    """Spell out control characters, and all else that does not print. With `lines`, line breaks stay."""
+    if lines:
+        return "\n".join(visible(line) for line in text.replace("\r\n", "\n").split("\n"))
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.expandtabs(4))
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Sequence[str], limit: int | None = None) -> str:
+    """Join items with commas, and count those past the limit."""
+    if limit is None or len(items) <= limit + 1:
+        return ", ".join(items)
+    return f"{', '.join(items[:limit])} and {len(items) - limit:,} more"
+
+
+def magnitude(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 999 else f"{value:.1e}"
+
+
+def whole(value: int | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if value < 1_000_000 else f"{value:.1e}"
+
+
+def percent(fraction: float) -> str:
+    """A share that reads 0% or 100% only when it is exactly that."""
+    if 0 < fraction < 0.001:
+        return "<0.1%"
+    if 0.99 < fraction < 1:
+        return ">99%"
+    return f"{fraction:.0%}" if fraction >= 0.0995 or fraction == 0 else f"{fraction:.1%}"
+
+
+def share(size: Size) -> str:
+    return percent(size.differing / size.elements) if size.elements else "-"
+
+
+def size_sentence(size: Size) -> str:
+    if size.kind is SizeKind.SHAPE:
+        return f"{_KINDS[size.kind]} ({size.tensor} in the first run)"
+    figures = [f"max abs {magnitude(size.max_abs)}"] if size.max_abs is not None else []
+    figures += [f"max rel {magnitude(size.max_rel)}"] if size.max_rel is not None else []
+    figures += [f"{whole(size.max_ulp)} ULP"] if size.max_ulp is not None else []
+    figures += [f"{size.non_finite:,} NaN or infinite"] if size.non_finite else []
+    verb = "differs" if size.differing == 1 else "differ"
+    elements = f"{size.differing:,} of {count(size.elements, 'element')} of {size.tensor} {verb} ({share(size)})"
+    return f"{', '.join([elements, *figures])}: {_KINDS[size.kind]}"
+
+
+def module_label(module: str | None, module_type: str | None = None) -> str:
+    if module is None:
+        return "outside any module"
+    name = module or "the model itself"
+    return f"{name} ({module_type})" if module_type else name
+
+
+def location(finding: Finding) -> str | None:
+    if finding.file is None:
+        return None
+    return finding.file if finding.line is None else f"{finding.file}:{finding.line}"
+
+
+def frame_label(frame: Frame) -> str:
+    return f"{frame.file}:{frame.line}" + (f" in {frame.function}" if frame.function else "")
+
+
+def place(finding: Finding) -> str:
+    """When and where in the model, as in `step 0, forward, encoder.pool (Pool)`."""
+    parts = [] if finding.rank is None else [f"rank {finding.rank}"]
+    parts += [] if finding.step is None else [f"step {finding.step}"]
+    return ", ".join([*parts, finding.phase, module_label(finding.module, finding.module_type)])
+
+
+def callers(finding: Finding, *, libraries: bool = False) -> list[Frame]:
+    """The stack, innermost first. Without `libraries`, only the user's lines that lead to the finding's own."""
+    frames = finding.stack[::-1]
+    if libraries:
+        return list(frames)
+    return [frame for frame in frames if frame.user and (frame.file, frame.line) != (finding.file, finding.line)]
+
+
+def fix_status(fix: Fix) -> str:
+    status = {True: "verified by a trial", False: "failed in a trial", None: "untried"}[fix.verified]
+    return f"{status}; for {fix.device}" if fix.device else status
+
+
+def facts(finding: Finding, forecast: str | None, *, limit: int | None = 4) -> list[tuple[str, str]]:
+    """What is known of a finding, as labelled sentences. `limit` folds its list of modules."""
+    found = []
+    if finding.op:
+        found.append(("op", f"{finding.op}({', '.join(finding.arguments)})" if finding.arguments else finding.op))
+    if finding.why:
+        found.append(("why", finding.why))
+    if finding.size:
+        found.append(("size", size_sentence(finding.size)))
+    if len(finding.modules) > 1:
+        names = [module_label(module) for module in finding.modules]
+        found.append(("note", f"in {len(names):,} modules: {listing(names, limit)}"))
+    found += [("note", note) for note in finding.notes]
+    if finding.evidence is Evidence.PREDICTED:
+        found.append(("note", f"predicted{f' for {forecast}' if forecast else ''}, not seen in these runs"))
+    elif finding.confirmed:
+        found.append(("note", "confirmed: holding it fixed removed its difference"))
+    else:
+        found.append(("note", "suspected: not confirmed by holding it fixed"))
+    if finding.allowed:
+        found.append(("allowed", finding.allowed_reason or "no reason given"))
+    return found

@@ -1,0 +1,50 @@
+"""Reads the versioned JSON files that detaudit writes, and says what is wrong with any other."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from detaudit.errors import UsageError
+from detaudit.report.phrases import listing, visible
+
+T = TypeVar("T")
+
+
+def read_document(path: Path, noun: str, version: int, marker: str, remedy: str) -> dict[str, Any]:
+    """Read a JSON object that has the key `marker` and this `schema_version`. `remedy` says how to get one."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the {noun}: {error.strerror}; {remedy}") from None
+    try:
+        document = json.loads(content, parse_int=_integer)
+    except json.JSONDecodeError as error:
+        problem = "is cut short or damaged" if error.doc.lstrip().startswith("{") else "is not JSON"
+        raise UsageError(f"{path}:{error.lineno}:{error.colno}: the {noun} {problem}; {remedy}") from None
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, dict) and type(found := document.get("schema_version")) is int:
+        if found > version:
+            raise UsageError(
+                f"{path}: the {noun} has schema version {found}, and this detaudit reads version {version}; "
+                "upgrade detaudit"
+            )
+        if found == version and marker in document:
+            return document
+    raise UsageError(f"{path}: not a detaudit {noun}; {remedy}")
+
+
+def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -> T:
+    """Build the dataclasses of `kind` from JSON data. Unknown fields are ignored."""
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and not needed for writing
+
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
+        raise UsageError(f"{path}: the {noun} is damaged ({visible(listing(problems, 2))}); {remedy}") from None
+
+
+def _integer(digits: str) -> int | float:
+    # No count is this large, and as a float it cannot overflow where it is drawn.
+    return int(digits) if len(digits) <= 21 else float(digits)

@@ -1,0 +1,229 @@
+"""The sentences about a whole audit, shared so that every format says the same thing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+
+from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Verdict
+from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence
+
+WORDS = {
+    Verdict.IDENTICAL: "PASSED",
+    Verdict.TOLERATED: "PASSED",
+    Verdict.DIVERGED: "FAILED",
+    Verdict.AT_RISK: "AT RISK",
+    Verdict.INCONCLUSIVE: "INCONCLUSIVE",
+}
+_WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.AT_RISK, Verdict.TOLERATED, Verdict.IDENTICAL)
+
+
+class Level(StrEnum):
+    """What a finding means for the verdict."""
+
+    ERROR = "error"
+    PREDICTED = "predicted"
+    TOLERATED = "tolerated"
+    ALLOWED = "allowed"
+
+    @property
+    def fails(self) -> bool:
+        return self in (Level.ERROR, Level.PREDICTED)
+
+
+def level(finding: Finding, report: Report) -> Level:
+    if finding.allowed:
+        return Level.ALLOWED
+    if finding.evidence is Evidence.PREDICTED:
+        return Level.PREDICTED
+    return Level.TOLERATED if report.verdict in (Verdict.TOLERATED, Verdict.AT_RISK) else Level.ERROR
+
+
+def ranked(report: Report) -> list[tuple[Level, Finding]]:
+    """The findings with their levels, those that fail the audit first."""
+    pairs = [(level(finding, report), finding) for finding in report.findings]
+    return sorted(pairs, key=lambda pair: list(Level).index(pair[0]))
+
+
+def overall_verdict(reports: Sequence[Report]) -> Verdict:
+    """The worst verdict. A difference that was seen outranks all else, and no audit at all is no pass."""
+    return min((report.verdict for report in reports), key=_WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
+
+
+def answer(report: Report) -> str:
+    """The verdict in words, to follow `WORDS[report.verdict]`."""
+    runs = count(report.runs, "run")
+    levels = Counter(found for found, _ in ranked(report))
+    match report.verdict:
+        case Verdict.IDENTICAL:
+            return f"{runs} bitwise identical"
+        case Verdict.TOLERATED:
+            reasons = ["within tolerance"] if report.tolerance else []
+            reasons += [f"at {count(levels[Level.ALLOWED], 'allowed origin')}"] if levels[Level.ALLOWED] else []
+            return f"{runs} differ, but only {' or '.join(reasons) or 'in accepted ways'}"
+        case Verdict.AT_RISK:
+            differed = report.results or any(found.evidence is Evidence.OBSERVED for found in report.findings)
+            predicted = count(levels[Level.PREDICTED], "origin")
+            here = "differ only in accepted ways" if differed else "identical"
+            return f"{runs} {here} here, but {predicted} predicted on {report.forecast or 'another device'}"
+        case Verdict.INCONCLUSIVE:
+            return report.failure.message if report.failure else "the audit gave no answer"
+    origins = [finding for found, finding in ranked(report) if found is Level.ERROR]
+    if not origins:
+        return f"{runs} differ; {'no further' if levels[Level.ALLOWED] else 'no'} origin was located"
+    first = origins[0]
+    where = module_label(first.module, first.module_type)
+    if first.module is not None:
+        where = f"in {where}"
+    elif first.file:
+        where = f"at {location(first)}"
+    lead = "the origin is" if len(origins) == 1 else f"{len(origins):,} origins, the first"
+    return f"{runs} differ; {lead} {where}, {first.phase}"
+
+
+def verdict_line(report: Report) -> str:
+    return f"{WORDS[report.verdict]}: {answer(report)}"
+
+
+def coverage(report: Report) -> str:
+    """What the audit covered, apart from the number of runs. Empty if no run started."""
+    covered, environment = report.coverage, report.environment
+    parts = [count(covered.steps, f"{covered.loop} step" if covered.loop else "step")] if covered.steps else []
+    if covered.ops:
+        parts.append(count(covered.ops, "op"))
+    elif covered.module_calls:
+        parts.append(count(covered.module_calls, "module call"))
+    parts += ["fresh processes"] if covered.fresh else []
+    parts += [f"{covered.processes:,} processes each"] if covered.processes > 1 else []
+    parts += [environment["device"]] if "device" in environment else []
+    if threads := environment.get("threads"):
+        parts.append(f"{threads} thread{'' if threads == '1' else 's'}")
+    parts += [f"torch {environment['torch']}"] if "torch" in environment else []
+    missed = [f"never reached: {', '.join(covered.phases_not_reached)}"] if covered.phases_not_reached else []
+    return "; ".join(filter(None, [", ".join(parts), *missed]))
+
+
+def tally(report: Report) -> str:
+    """The findings in numbers, as in `1 origin, 11 modules downstream, 0 allowed`."""
+    levels = Counter(found for found, _ in ranked(report))
+    origins = {layer.module for layer in report.layers if layer.status is Status.ORIGIN}
+    downstream = {layer.module for layer in report.layers if layer.status is Status.INHERITED} - origins
+    parts = [count(levels[Level.ERROR], "origin")] if report.verdict is Verdict.DIVERGED or levels[Level.ERROR] else []
+    parts += [f"{count(len(downstream), 'module')} downstream"] if downstream else []
+    parts += [f"{levels[found]:,} {found}" for found in (Level.PREDICTED, Level.TOLERATED) if levels[found]]
+    return ", ".join([*parts, f"{levels[Level.ALLOWED]:,} allowed"])
+
+
+def summary(reports: Sequence[Report]) -> str:
+    """Several audits in numbers, to follow the word for their overall verdict."""
+    words = Counter(WORDS[report.verdict] for report in reports)
+    order = dict.fromkeys(WORDS[verdict] for verdict in _WORST_FIRST)
+    return ", ".join([count(len(reports), "audit"), *(f"{words[w]:,} {w.lower()}" for w in order if words[w])])
+
+
+def audit_name(report: Report, number: int) -> str:
+    return report.name or f"audit {number}"
+
+
+def proof(report: Report) -> str | None:
+    if (found := report.proof) is None:
+        return None
+    held = "this origin" if found.held == 1 else f"these {found.held:,} origins"
+    if report.explained:
+        return f"with {held} held fixed, {found.identical:,} of {found.runs:,} runs are identical"
+    rounds = f"not reached in {count(found.rounds, 'round')} (the limit is {found.max_rounds:,})"
+    if not found.held:
+        return f"{rounds}: no origin could be held fixed"
+    matching = f"{found.identical:,} of {found.runs:,} runs match the first, itself included"
+    return f"{rounds}: with {held} held fixed, {matching}; there may be other origins"
+
+
+def agreement(report: Report) -> str | None:
+    groups = [group for group in report.agreement if len(group) > 1]
+    if len(report.agreement) < 2:
+        return None
+    if not groups:
+        return "no two runs gave the same results"
+    alone = len(report.agreement) - len(groups)
+    agreeing = [f"runs {listing([str(run) for run in group], 8)} match" for group in groups]
+    return "; ".join(agreeing + ([f"{count(alone, 'run matches', 'runs match')} no other"] if alone else []))
+
+
+def growth(report: Report) -> str | None:
+    """How the largest difference of each role changed from its first step to its last."""
+    parts = []
+    for role in dict.fromkeys(point.role for point in report.growth):
+        points = sorted(
+            (p for p in report.growth if p.role == role and (p.max_abs or p.fraction)), key=lambda p: p.step
+        )
+        if len(points) > 1:
+            first, last = points[0], points[-1]
+            parts.append(
+                f"{role} {magnitude(first.max_abs)} at step {first.step} to {magnitude(last.max_abs)} "
+                f"at step {last.step} ({percent(last.fraction)} of elements)"
+            )
+    return f"max abs of {'; '.join(parts)}" if parts else None
+
+
+def attack(report: Report) -> str | None:
+    if (found := report.attack) is None or (found.gradient_step is None and found.input_step is None):
+        return None
+    gradient, adversarial = (
+        "never differs" if step is None else f"first differs at step {step}"
+        for step in (found.gradient_step, found.input_step)
+    )
+    end = f"; at the end, {size_sentence(found.final)}" if found.final and found.final.differing else ""
+    return f"{found.method}: the gradient {gradient}, the adversarial input {adversarial}{end}"
+
+
+def result_label(result: Result) -> str:
+    return result.name if result.name.startswith(result.role) else f"{result.role} {result.name}".strip()
+
+
+def results(report: Report) -> str | None:
+    names = [result_label(result) for result in report.results if not result.tolerated]
+    return f"{count(len(names), 'differs', 'differ')}: {listing(names, 3)}" if names else None
+
+
+def tolerance(report: Report) -> str | None:
+    if (limits := report.tolerance) is None:
+        return None
+    parts = [f"atol {limits.atol:g}, rtol {limits.rtol:g}, max fraction {limits.max_fraction:g}"]
+    if report.results:
+        within = sum(result.tolerated for result in report.results)
+        parts.append(f"{within:,} of {count(len(report.results), 'differing result')} within it")
+    if sized := [(r.size.max_abs, r) for r in report.results if r.size and r.size.max_abs is not None]:
+        largest, result = max(sized, key=lambda pair: pair[0])
+        parts.append(f"max abs {magnitude(largest)} in {result_label(result)} at step {result.step}")
+    return "; ".join(parts)
+
+
+def fix_trial(trial: FixTrial) -> str:
+    if not trial.verified:
+        return "no remedy that was tried made the runs identical"
+    remedies = "this remedy" if len(trial.remedies) == 1 else f"these {len(trial.remedies):,} remedies"
+    parts = [f"with {remedies}, {trial.runs:,} of {trial.runs:,} runs are identical"]
+    parts += [f"a run takes {trial.slowdown:.2f} times as long"] if trial.slowdown is not None else []
+    changed = {
+        True: "values change by more than rounding",
+        False: "values change by no more than rounding",
+        None: "whether values change was not measured",
+    }
+    return "; ".join([*parts, changed[trial.values_changed]])
+
+
+def overview(report: Report) -> list[tuple[str, str]]:
+    """How the runs differ, as labelled sentences."""
+    rows = {"results": results, "agreement": agreement, "attack": attack, "growth": growth, "tolerance": tolerance}
+    return [(label, sentence) for label, write in rows.items() if (sentence := write(report))]
+
+
+def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
+    """What a reader should know beside the verdict, as labelled sentences."""
+    rows = [
+        ("changed", f"{change.name}: {change.first or '(unset)'} -> {change.second or '(unset)'}")
+        for change in report.changes
+    ]
+    rows += [("note", remark) for remark in report.remarks]
+    if report.coverage.not_compared:
+        rows.append(("note", f"not compared: {listing(report.coverage.not_compared, limit)}"))
+    return rows
