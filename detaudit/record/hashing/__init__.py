@@ -1,0 +1,1 @@
+"""Hashes tensors on the device where they live."""
