@@ -1,0 +1,203 @@
+"""Reads a YAML file into plain data, within limits, and remembers where each value stood."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detaudit.errors import UsageError
+from detaudit.spec.values import shown
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 10_000  # once aliases are expanded
+MAX_NESTING = 32
+
+Location = tuple[str | int, ...]
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.2's scalars, without the octals, base-60 numbers, dates and yes/no of 1.1.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9](?:_?[0-9]){0,40}",
+    "float": r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)",
+    "merge": r"<<",
+}
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+
+
+class _Refused(Exception):
+    def __init__(self, mark: Any, message: str) -> None:
+        super().__init__(message)
+        self.mark = mark
+
+
+class _Loader(yaml.SafeLoader):
+    """Only composes nodes; no constructor ever runs."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
+        None: [(_TAG + name, re.compile(rf"(?:{pattern})\Z")) for name, pattern in _SCALARS.items()]
+    }
+    nesting = 0
+    composed = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.composed += 1
+        _check_limits(self.get_mark(), self.nesting, self.composed // 2)  # type: ignore[no-untyped-call]
+        self.nesting += 1
+        node = super().compose_node(parent, index)
+        self.nesting -= 1
+        return node
+
+
+@dataclass
+class Document:
+    """A YAML file's data, with the place of each key and value."""
+
+    file: Path
+    data: object = None
+    problems: list[tuple[Location, str]] = field(default_factory=list)  # those that did not stop the reading
+    _values: dict[Location, yaml.Node] = field(default_factory=dict)
+    _keys: dict[Location, yaml.Node] = field(default_factory=dict)
+    _count: int = 0
+
+    def position(self, location: Location, *, key: bool = False) -> tuple[int, int]:
+        """Line and column, from 1. Steps that the file lacks, as in an abbreviated mapping, are skipped."""
+        found: Location = ()
+        for step in location:
+            if (*found, step) in self._values:
+                found = (*found, step)
+        node = self._values.get(found)
+        if found in self._keys and (key or not isinstance(node, yaml.ScalarNode)):
+            node = self._keys[found]
+        return (node.start_mark.line + 1, node.start_mark.column + 1) if node else (1, 1)
+
+    def as_typed(self, location: Location, value: object) -> object:
+        """A scalar's own text, so that a name or an argument such as `3.10` is not rewritten."""
+        return self._values[location].value if isinstance(value, int | float) and location in self._values else value
+
+    def _convert(self, node: yaml.Node, location: Location, nesting: int) -> object:
+        self._count += 1
+        _check_limits(node.start_mark, nesting, self._count)
+        self._values[location] = node
+        kind = node.tag.removeprefix(_TAG)
+        if isinstance(node, yaml.MappingNode) and kind == "map":
+            entries = self._entries(node, location, nesting)
+            self._keys.update({(*location, name): key for name, (key, _) in entries.items()})
+            return {name: self._convert(item, (*location, name), nesting + 1) for name, (_, item) in entries.items()}
+        if isinstance(node, yaml.SequenceNode) and kind == "seq":
+            return [self._convert(item, (*location, index), nesting + 1) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.ScalarNode) and (kind == "str" or kind in _SCALARS):
+            return _scalar(node, kind)
+        raise _Refused(node.start_mark, f"the tag {shown(node.tag.replace(_TAG, '!!'))} is not allowed in a spec")
+
+    def _entries(self, node: yaml.Node, location: Location, nesting: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise _Refused(node.start_mark, "`<<` merges a mapping or a list of mappings")
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _Refused(key.start_mark, "a key must be a word, not a list or a mapping")
+            if key.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    self._count += 1 + len(source.value)
+                    _check_limits(key.start_mark, nesting, self._count)
+                    merged = self._entries(source, location, nesting + 1) | merged
+                continue
+            if key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                self.problems.append(
+                    ((*location, key.value), f"{shown(key.value)} is given twice, first on line {first}")
+                )
+            own[key.value] = key, value
+        return merged | own
+
+
+def read_document(file: Path) -> Document:
+    """Raises UsageError if the file is not YAML that a spec could be made of."""
+    text = _read_text(file)
+    document = Document(file)
+    try:
+        if (root := yaml.compose(text, _Loader)) is not None:
+            document.data = document._convert(root, (), 0)
+    except _Refused as error:
+        raise UsageError(f"{file}:{error.mark.line + 1}:{error.mark.column + 1}: {error}") from None
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(f"{file}:{_syntax_message(error, text)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{file}:{line}: character U+{error.character:04X} is not allowed in YAML") from None
+    except (ValueError, OverflowError):  # PyYAML lets these out for an escape such as "\UFFFFFFFF"
+        raise UsageError(f"{file}: not valid YAML: a number in an escape or a directive is out of range") from None
+    return document
+
+
+def _read_text(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read the spec: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{file}: a spec may have at most {MAX_BYTES // 1024} KiB; put tensors in files of their own")
+    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
+    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), unmarked)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}:{line}: this is not {encoding.upper()} text; save the spec as UTF-8") from None
+    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    # Text pasted from a web page is indented with no-break spaces, which YAML would read as part of a key.
+    return re.sub("(?m)^[ \xa0-]+|[:,][ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
+
+
+def _scalar(node: yaml.ScalarNode, kind: str) -> object:
+    text: str = node.value
+    if kind in ("str", "merge"):
+        if node.style is None and text.startswith(tuple(_CURLY_QUOTES)):
+            raise _Refused(node.start_mark, 'curly quotes do not quote in YAML; use straight ones (")')
+        if re.search("[\ud800-\udfff]", text):
+            raise _Refused(node.start_mark, "write this character itself, not its surrogate escapes")
+        return text
+    if not re.fullmatch(_SCALARS[kind], text):
+        raise _Refused(node.start_mark, f"{shown(text)} is not a valid !!{kind}")
+    if kind == "float":
+        return float(text.lower().replace(".inf", "inf").replace(".nan", "nan"))
+    return None if kind == "null" else int(text) if kind == "int" else text.lower() == "true"
+
+
+def _check_limits(mark: Any, nesting: int, count: int) -> None:
+    if nesting > MAX_NESTING:
+        raise _Refused(mark, f"nested more than {MAX_NESTING} levels deep, or an alias refers to itself")
+    if count > MAX_VALUES:
+        raise _Refused(mark, f"a spec may have at most {MAX_VALUES:,} values, counting each use of an alias")
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, text: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    line, column = (mark.line, mark.column) if mark else (0, 0)
+    source = "".join(text.split("\n")[line : line + 1])
+    message = " ".join(filter(None, (error.context, error.problem)))
+    if error.context_mark and error.context_mark.line != line:
+        message += f" (it began on line {error.context_mark.line + 1})"
+    if "\t" in source:
+        message += "; use spaces, not tabs"
+    elif "alias" in message:
+        message += '; a pattern that starts with * needs quotes, as in "*.bn"'
+    elif "escape" in message:
+        message += "; write paths with / or in single quotes"
+    elif "single document" in message:
+        message += "; list several audits under `audits`"
+    elif "mapping values" in message:
+        message += "; check the indentation, and quote text that contains `: `"
+    return f"{line + 1}:{column + 1}: not valid YAML: {message}"

@@ -1,0 +1,176 @@
+"""How a spec describes one input: a generated tensor, a file, a constant, or a container of these."""
+
+import builtins
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, model_validator
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema
+
+from detaudit.spec import values
+from detaudit.spec.values import Dtype, File, NonNegative, Number, Section, Switch, Text, choice
+
+MAX_DIMENSIONS = 16
+TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+# Each kind of input, with the keys that may go with it.
+_KINDS = {
+    "shape": ("dtype", "init", "low", "high", "mean", "std", "fill", "requires_grad"),
+    "file": ("key", "dtype", "requires_grad"),
+    "data": ("dtype", "requires_grad"),
+    "value": (),
+    "list": (),
+    "tuple": (),
+    "mapping": (),
+}
+_INITS = {
+    "normal": ("mean", "std"),
+    "uniform": ("low", "high"),
+    "randint": ("low", "high"),
+    "full": ("fill",),
+    "zeros": (),
+    "ones": (),
+    "arange": (),
+}
+_Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(values.whole)]
+_Shape = Annotated[tuple[_Size, ...], Field(max_length=MAX_DIMENSIONS), BeforeValidator(values.shape)]
+_Init = Annotated[
+    Literal["normal", "uniform", "randint", "full", "zeros", "ones", "arange"],
+    choice(*_INITS, randn="normal", gaussian="normal", rand="uniform"),
+]
+
+
+class Input(Section):
+    """One value given to the model."""
+
+    shape: _Shape | None = Field(None, description="Generate a tensor of this shape, batch included.")
+    dtype: Dtype | None = Field(None, description="Default float32, or int64 for `randint` and `arange`.")
+    init: _Init | None = Field(None, description="How the tensor is filled.")
+    low: Number | None = Field(None, description="Lowest value, for `uniform` and `randint`.")
+    high: Number | None = Field(None, description="Upper bound, itself excluded, for `uniform` and `randint`.")
+    mean: Number | None = None
+    std: NonNegative | None = None
+    fill: Number | None = Field(None, description="The value of every element.")
+    requires_grad: Switch | None = Field(None, description="Whether gradients are taken for this input.")
+    file: File | None = Field(None, description="Read a tensor from a .npy, .npz, .pt or .safetensors file.")
+    key: Text | None = Field(None, description="The entry to take, where the file holds several.")
+    data: Any = Field(None, description="A tensor written out as numbers in nested lists.")
+    value: Any = Field(None, description="A constant, passed as it is.")
+    list: "builtins.tuple[Input, ...] | None" = None
+    tuple: "builtins.tuple[Input, ...] | None" = None
+    mapping: "dict[str, Input] | None" = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, given: object) -> object:
+        if isinstance(given, dict | Input):
+            return given
+        if isinstance(given, list | tuple):
+            return {"list": given}
+        if isinstance(given, str) and values.looks_like_shape(given):
+            return shorthand(given)
+        return {"value": given}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = [name for name, value in self if value is not None]
+        kinds = [name for name in given if name in _KINDS] or ["value"] * ("value" in self.model_fields_set)
+        if len(kinds) != 1:
+            raise ValueError(f"an input takes exactly one of {', '.join(f'`{kind}`' for kind in _KINDS)}")
+        if strays := [name for name in given if name not in (kinds[0], *_KINDS[kinds[0]])]:
+            raise ValueError(f"`{strays[0]}` does not go with `{kinds[0]}`")
+        if self.file and self.file.suffix.lower() not in TENSOR_SUFFIXES:
+            raise ValueError(f"cannot read tensors from {self.file.name}; use {', '.join(TENSOR_SUFFIXES)}")
+        if self.data is not None:
+            _data_shape(self.data)
+        if self.requires_grad and self.is_integer:
+            raise ValueError("only floating-point tensors have gradients")
+        if self.shape is not None:
+            self._check_distribution([name for name in given if name in ("low", "high", "mean", "std", "fill")])
+        return self
+
+    def _check_distribution(self, settings: builtins.list[str]) -> None:
+        inits = [self.init] if self.init else builtins.list(_INITS)
+        if not any(set(settings) <= set(_INITS[init]) for init in inits):
+            named = " and ".join(f"`{name}`" for name in settings)
+            raise ValueError(f"`init: {self.init}` does not take {named}" if self.init else f"{named} do not combine")
+        if self.init == "full" and self.fill is None:
+            raise ValueError("`init: full` needs `fill`")
+        if self.is_integer and (self.init == "normal" or {"mean", "std"} & set(settings)):
+            raise ValueError(f"{self.dtype} values cannot be normally distributed; give `low` and `high`")
+        if self.low is not None and self.high is None:
+            raise ValueError("`low` needs `high`")
+        if self.high is not None and (self.low or 0) >= self.high:
+            raise ValueError(f"`high` ({self.high:g}) is excluded, so it must be above `low` ({self.low or 0:g})")
+        if self.is_integer or self.init == "randint":
+            kind = self.dtype if self.dtype and self.is_integer else "int64"
+            span = 2 if kind == "bool" else 256 ** values.ITEM_BYTES[kind] // (2 if kind == "int64" else 1)
+            least = 0 if kind in ("bool", "uint8") else -span // 2
+            for name in settings:
+                bound = getattr(self, name)
+                if not bound.is_integer() or not least <= bound - (name == "high") < least + span:
+                    raise ValueError(f"`{name}: {bound:g}` does not fit {kind}")
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        result = handler(schema)
+        own = handler.resolve_ref_schema(result)
+        own["type"] = ["object", "array", "string", "number", "boolean", "null"]
+        own["properties"]["shape"]["anyOf"][1:] = [{"type": ["string", "integer", "null"]}]
+        return result
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.startswith(("int", "uint", "bool")) if self.dtype else self.init in ("randint", "arange")
+
+    def generated(self) -> Iterator["Input"]:
+        """Every tensor in this input that is made from a shape."""
+        if self.shape is not None:
+            yield self
+        for child in (*(self.list or ()), *(self.tuple or ()), *(self.mapping or {}).values()):
+            yield from child.generated()
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(
+            math.prod(tensor.shape or ())
+            * values.ITEM_BYTES[tensor.dtype or ("int64" if tensor.is_integer else "float32")]
+            for tensor in self.generated()
+        )
+
+
+def shorthand(text: str) -> dict[str, object]:
+    """Expand `SHAPE[:DTYPE][:LOW..HIGH]`."""
+    shape, *rest = text.split(":")
+    keys: dict[str, object] = {"shape": shape}
+    if rest and ".." in rest[-1]:
+        keys["low"], keys["high"] = rest.pop().split("..", 1)
+    if rest:
+        keys["dtype"] = ":".join(rest)
+    return keys
+
+
+def memory_limit() -> int | None:
+    """The bytes of memory that this machine, or its container, has."""
+    try:
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError, OSError):
+        return None
+    try:
+        return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (ValueError, OSError):
+        return limit
+
+
+def _data_shape(data: object) -> tuple[int, ...]:
+    if isinstance(data, int | float):
+        return ()
+    if not isinstance(data, list | tuple):
+        raise ValueError(f"`data` holds numbers in nested lists, not {values.shown(data)}")
+    rows = {_data_shape(row) for row in data}
+    if len(rows) > 1:
+        raise ValueError("the rows of `data` differ in length")
+    return (len(data), *next(iter(rows), ()))

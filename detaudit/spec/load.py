@@ -1,0 +1,196 @@
+"""Turns a YAML file and command-line flags into specs, or into a list of every mistake."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from detaudit.errors import UsageError
+from detaudit.spec import messages, rules
+from detaudit.spec.document import Document, Location, read_document
+from detaudit.spec.inputs import shorthand
+from detaudit.spec.model import KEYS, Spec
+from detaudit.spec.values import Origin, shown
+
+MAX_MISTAKES = 50
+_MERGED = ("attack", "flags")  # merged key by key; any other value replaces the one it overrides
+_SUBJECTS = ("model", "script")
+_FLAG_NAMES = {
+    "model": "TARGET",
+    "script": "PROGRAM",
+    "inputs": "--input",
+    "keyword_inputs": "--input",
+    "method": "--attack",
+}
+
+
+@dataclass(eq=False)
+class _Layer:
+    """One source of keys: the top of the file, one entry of `audits`, or the flags (which have no document)."""
+
+    given: dict[str, Any]
+    document: Document | None = None
+    prefix: Location = ()
+    inherited: bool = False
+    valid: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        return self.document.file.absolute().parent if self.document else Path.cwd()
+
+
+class _Mistakes:
+    def __init__(self) -> None:
+        self.lines: dict[str, tuple[int, int]] = {}
+
+    def add(self, layer: _Layer, location: Location, text: str, *, key: bool = False) -> None:
+        """With `key`, the mistake is the key itself, which `text` names."""
+        if layer.document:
+            line, column = layer.document.position(layer.prefix + location, key=key)
+            subject = f"{messages.dotted(location)}: " if location and not key else ""
+            self.lines[f"{layer.document.file}:{line}:{column}: {subject}{text}"] = line, column
+        else:
+            name = str(location[1] if location[0] in _MERGED and len(location) > 1 else location[0])
+            self.lines[f"{_FLAG_NAMES.get(name, '--' + name.replace('_', '-'))}: {text}"] = 0, 0
+
+    def raise_any(self) -> None:
+        lines = sorted(self.lines, key=self.lines.__getitem__)
+        if len(lines) > MAX_MISTAKES:
+            lines[MAX_MISTAKES:] = [f"... and {len(lines) - MAX_MISTAKES} more"]
+        if lines:
+            raise UsageError("\n".join(lines))
+
+
+def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Spec, ...]:
+    """One spec for each audit in `config`. `overrides` are the flags that were given, by field name."""
+    mistakes = _Mistakes()
+    flags = _Layer(_from_flags(overrides))
+    top, entries = _file_layers(read_document(config), mistakes) if config else (_Layer({}), [])
+    replaced = {*flags.given, *(_SUBJECTS if flags.given.keys() & _SUBJECTS else ())}
+    for layer in (top, *entries, flags):
+        _validate(layer, mistakes, unused=set() if layer is flags else replaced)
+
+    specs: list[Spec] = []
+    misfits: dict[tuple[_Layer, str], str] = {}
+    used: set[tuple[_Layer, str]] = set()
+    for layers in [(top, entry, flags) for entry in entries] or [(top, flags)]:
+        keys, sources = _merge(layers)
+        if not keys.keys() & _SUBJECTS and not any(layer.given.get(key) for layer in layers for key in _SUBJECTS):
+            if config is None:
+                raise UsageError("nothing to audit: name a model file, or a spec with --config")
+            mistakes.add(layers[-2], (), "nothing to audit: give `model` or `script`")
+        for key, reason in _misfits(keys).items():
+            # A flag that picks another loop sets the file's settings for the old one aside.
+            set_aside = "loop" in flags.given and sources[key] is not flags
+            if not (set_aside and not rules.misfit(key, _merge(layers[:-1])[0])):
+                misfits[sources[key], key] = reason
+            del keys[key]
+        used.update((sources[key], key) for key in keys)
+        specs.append(_build(keys, sources, layers, mistakes))
+        if specs[-1].name and any(other.name == specs[-1].name for other in specs[:-1]):
+            mistakes.add(sources["name"], ("name",), f"two audits are called {shown(specs[-1].name)}")
+    # A key that several audits share needs a meaning in only one of them.
+    for (layer, key), reason in misfits.items():
+        if (layer, key) not in used:
+            mistakes.add(layer, (key,), f"`{key}` {reason}", key=True)
+    mistakes.raise_any()
+    return tuple(specs)
+
+
+def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:
+    given: dict[str, Any] = {key: value for key, value in overrides.items() if value is not None}
+    for text in given.pop("inputs", ()):
+        name, _, tensor = text.rpartition("=")
+        if name:
+            given.setdefault("keyword_inputs", {})[name.strip()] = shorthand(tensor)
+        else:
+            given.setdefault("inputs", []).append(shorthand(tensor))
+    if given.get("attack") == {}:
+        del given["attack"]
+    return given
+
+
+def _file_layers(document: Document, mistakes: _Mistakes) -> tuple[_Layer, list[_Layer]]:
+    if not isinstance(document.data, dict):
+        found = "nothing" if document.data is None else shown(document.data)
+        raise UsageError(f"{document.file}:1:1: expected keys such as `model: net.py`, found {found}")
+    top = _Layer(dict(document.data), document, inherited="audits" in document.data)
+    for location, text in document.problems:
+        mistakes.add(top, location, text, key=True)
+    audits = top.given.pop("audits", None)
+    if top.inherited and not (isinstance(audits, list) and audits and all(isinstance(item, dict) for item in audits)):
+        mistakes.add(top, ("audits",), "expected a list of mappings, one for each audit")
+        mistakes.raise_any()
+    return top, [_Layer(item, document, ("audits", index)) for index, item in enumerate(audits or ())]
+
+
+def _validate(layer: _Layer, mistakes: _Mistakes, unused: set[str]) -> None:
+    """Key by key, so that one wrong value does not hide what is wrong with the others together."""
+    if all(layer.given.get(key) for key in _SUBJECTS):
+        mistakes.add(layer, ("script",), "an audit has a `model` or a `script`, not both; list two under `audits`")
+    for key, value in layer.given.items():
+        if key not in KEYS:
+            mistakes.add(layer, (key,), messages.unknown_key((key,)), key=True)
+        elif value is not None:
+            try:
+                given = {key: _as_text(layer, (key,), value)}
+                spec = Spec.model_validate(given, context=Origin(layer.folder, check=key not in unused))
+                layer.valid[key] = getattr(spec, key)
+            except ValidationError as failure:
+                for error in failure.errors(include_url=False):
+                    unknown = error["type"] == "extra_forbidden"
+                    text = messages.unknown_key(error["loc"]) if unknown else messages.describe(error)
+                    mistakes.add(layer, error["loc"], text, key=unknown)
+
+
+def _as_text(layer: _Layer, location: Location, value: Any) -> object:
+    """Undo YAML's reading of numbers where text is meant, as in `module: 3.10` or `[train.py, --lr, 1e-3]`."""
+    if layer.document is None or location[0] not in ("name", "script", "allow", "loss"):
+        return value
+    if isinstance(value, list):
+        return [_as_text(layer, (*location, index), item) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {key: _as_text(layer, (*location, key), item) for key, item in value.items()}
+    return layer.document.as_typed(layer.prefix + location, value)
+
+
+def _merge(layers: tuple[_Layer, ...]) -> tuple[dict[str, Any], dict[str, _Layer]]:
+    """Later layers win. A value that was invalid is None here; `key: null` restores the default."""
+    keys: dict[str, Any] = {}
+    sources: dict[str, _Layer] = {}
+    for layer in layers:
+        for key in (key for key in layer.given if key in KEYS):
+            value, earlier = layer.valid.get(key), keys.pop(key, None)
+            if layer.given[key] is None:
+                continue
+            if key in _SUBJECTS:
+                keys = {name: item for name, item in keys.items() if name not in _SUBJECTS}
+            if key in _MERGED and value and earlier:
+                value = earlier.model_copy(update={name: getattr(value, name) for name in value.model_fields_set})
+            keys[key], sources[key] = value, layer
+    for key, loop in (("attack", "attack"), ("optimizer", "train")):
+        if key in keys and not keys.keys() & {"loop", "script"} and not sources[key].inherited:
+            keys["loop"], sources["loop"] = loop, sources[key]
+    return keys, sources
+
+
+def _misfits(keys: Mapping[str, Any]) -> dict[str, str]:
+    return {key: reason for key in keys if (reason := rules.misfit(key, keys))}
+
+
+def _build(keys: dict[str, Any], sources: dict[str, _Layer], layers: tuple[_Layer, ...], mistakes: _Mistakes) -> Spec:
+    fields = {key: value for key, value in keys.items() if value is not None}
+    for key in fields.keys() & _SUBJECTS:
+        if sources[key].document and not (key == "model" and Path(fields[key]).is_absolute()):
+            fields["folder"] = sources[key].folder
+    spec = Spec.model_construct(**fields)
+    if None not in (keys.get("targets", ...), keys.get("attack", ...)):
+        for location, text in rules.conflicts(spec):
+            key = str(location[0])
+            setters = [
+                layer for layer in layers if location[-1] in getattr(layer.valid.get(key), "model_fields_set", ())
+            ]
+            mistakes.add(setters[-1] if setters else sources[key], location, text)
+    return spec

@@ -1,0 +1,143 @@
+"""One audit's settings. The field names are the YAML keys."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, WithJsonSchema
+
+from detaudit.spec import values
+from detaudit.spec.inputs import Input
+from detaudit.spec.sections import Allow as Allow
+from detaudit.spec.sections import Attack, Flags, Loss, Optimizer, Weights
+from detaudit.spec.values import Count, HalfDtype, NonNegative, Positive, Section, Share, Switch, Text, choice, whole
+from detaudit.workloads.source import split_target
+
+SPEC_VERSION = 1
+
+
+def _version(value: object) -> int:
+    if whole(value) != SPEC_VERSION:
+        raise ValueError(f"this spec has version {value}, and this detaudit reads version {SPEC_VERSION}")
+    return SPEC_VERSION
+
+
+def _target(value: object, info: ValidationInfo) -> str:
+    source, name = split_target(str(value).strip() if isinstance(value, str | Path) else "")
+    if source.endswith(".py"):
+        return str(values.existing_file(source, info)) + (f":{name}" if name else "")
+    if name and all(part.isidentifier() for part in source.split(".")):
+        return f"{source}:{name}"
+    hint = ""
+    if source.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
+        hint = "; name the file that builds the model, and put this one under `weights` in a spec"
+    elif source.endswith((".yaml", ".yml")):
+        hint = "; a spec goes after --config"
+    raise ValueError(f"expected file.py, file.py:NAME or package.module:NAME, got {values.shown(value)}{hint}")
+
+
+def _command(value: object, info: ValidationInfo) -> object:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"cannot split the command into words: {str(error).lower()}") from None
+    if not isinstance(words, list | tuple) or not words or list(words) == ["-m"]:
+        raise ValueError("expected a program and its arguments, such as `train.py --epochs 1`")
+    if isinstance(words[0], str) and words[0].endswith(".py"):
+        values.existing_file(words[0], info)
+    return words
+
+
+def _device(value: object) -> str:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word == "gpu" or not re.fullmatch(r"[a-z_]+(:[0-9]{1,3})?", word):
+        raise ValueError(f"expected a device such as auto, cpu, cuda or cuda:1, got {values.shown(value)}")
+    return word
+
+
+def _positional(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError("expected a list with a `-` before each input; named ones go under `keyword_inputs`")
+    if isinstance(value, str) and values.looks_like_shape(value):
+        return [value]
+    if isinstance(value, list) and value:
+        sizes = value[0] if len(value) == 1 and isinstance(value[0], list) else value
+        if len(sizes) > 1 and all(type(size) is int for size in sizes):
+            raise ValueError(f"these are constants: write `- shape: {sizes}` for a tensor, or `- value:` before each")
+    return value
+
+
+_Command = Annotated[
+    tuple[Annotated[str, Field(strict=True)], ...],
+    BeforeValidator(_command),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": ["string", "number", "boolean"]}, "minItems": 1}),
+]
+_Loop = Annotated[
+    Literal["forward", "backward", "train", "attack", "step"], choice("forward", "backward", "train", "attack", "step")
+]
+_StepOn = Annotated[Literal["optimizer", "backward", "forward"], choice("optimizer", "backward", "forward")]
+
+
+class Spec(Section):
+    """What to audit, and how."""
+
+    version: Annotated[Literal[1], BeforeValidator(_version)] = Field(1, description="The version of this format.")
+    name: Text | None = Field(None, description="The audit's name in reports.")
+
+    model: Annotated[str, BeforeValidator(_target)] | None = Field(
+        None, description="file.py, file.py:NAME or package.module:NAME."
+    )
+    script: _Command | None = Field(None, description="A program and its arguments, `-m package`, or a command.")
+    # Set by the loader, not a key: the config's folder, when it named a script or an importable module.
+    folder: Path | None = None
+
+    runs: Annotated[int, Field(ge=2, le=10**6), BeforeValidator(whole)] | None = Field(
+        None, description="Repeats; default 5 for a model, 3 for a script."
+    )
+    steps: Count | None = Field(None, description="Loop length, or the step after which a script is stopped.")
+    step_on: _StepOn | None = Field(None, description="What ends a step of a script.")
+    loop: _Loop | None = Field(None, description="Default `step` if the model file defines it, else `backward`.")
+    device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
+    fresh: Switch = Field(False, description="Start a new interpreter for each run.")
+    timeout: Positive | None = Field(None, description="Seconds allowed for loading, and for each run.")
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(whole)] = Field(0, description="The seed of each run.")
+
+    init_args: tuple[Any, ...] | None = Field(None, description="Positional arguments of the class or factory.")
+    init_kwargs: dict[str, Any] | None = Field(None, description="Keyword arguments of the class or factory.")
+    weights: Weights | None = None
+    mode: Annotated[Literal["train", "eval"], choice("train", "eval")] | None = Field(
+        None, description="Default: as the model file left it."
+    )
+    inputs: Annotated[tuple[Input, ...], BeforeValidator(_positional)] | None = Field(
+        None, description="Positional inputs; they replace get_inputs()."
+    )
+    keyword_inputs: dict[str, Input] | None = Field(None, description="Keyword inputs; they replace get_inputs().")
+    targets: Input | None = Field(None, description="What the loss compares the output with.")
+    loss: Loss | None = None
+    optimizer: Optimizer | None = None
+    autocast: HalfDtype | None = Field(None, description="Run forward and the loss under torch.autocast.")
+    attack: Attack | None = None
+    flags: Flags | None = None
+
+    atol: NonNegative | None = Field(None, description="Absolute tolerance.")
+    rtol: NonNegative | None = Field(None, description="Tolerance relative to the first run's value.")
+    max_fraction: Share | None = Field(None, description="The share of a tensor's elements that may exceed them.")
+    allow: tuple[Allow, ...] = Field((), description="Findings that do not fail the audit.")
+    baseline: Annotated[Path, BeforeValidator(values.path)] | None = Field(
+        None, description="A file of accepted findings."
+    )
+
+    forecast: Annotated[Literal["cuda"], choice("cuda")] | None = Field(
+        None, description="Also list what is expected to diverge on this device."
+    )
+    fix: Switch = Field(False, description="Try remedies, and report those that made the runs identical.")
+    max_rounds: Annotated[int, Field(ge=0, le=1000), BeforeValidator(whole)] = Field(
+        10, description="The most rounds of holding origins fixed."
+    )
+    depth: Annotated[Literal["auto", "layers", "ops"], choice("auto", "layers", "ops")] = Field(
+        "auto", description="What is recorded; `auto` is layers, then ops if they differ."
+    )
+
+
+KEYS = tuple(name for name in Spec.model_fields if name != "folder")

@@ -1,0 +1,177 @@
+"""The spec's scalar types, in the spellings that people use for them."""
+
+import difflib
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, WithJsonSchema
+
+ITEM_BYTES = {
+    "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16,
+    "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1,
+}  # fmt: skip
+_DTYPE_ALIASES = {
+    "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32",
+    "f32": "float32", "double": "float64", "fp64": "float64", "f64": "float64", "cfloat": "complex64",
+    "cdouble": "complex128", "short": "int16", "int": "int32", "i32": "int32", "long": "int64", "i64": "int64",
+    "u8": "uint8", "boolean": "bool",
+}  # fmt: skip
+_DECIMAL = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_FRACTION = re.compile(rf"\s*({_DECIMAL})\s*(?:/\s*({_DECIMAL})\s*)?")
+_TIMES = "[xX*,\N{MULTIPLICATION SIGN}]"
+
+
+class Section(BaseModel):
+    """A mapping of the spec."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The validation context: the folder that paths start from, and whether their files must exist."""
+
+    folder: Path
+    check: bool = True
+
+    @staticmethod
+    def of(info: ValidationInfo) -> "Origin":
+        return info.context if isinstance(info.context, Origin) else Origin(Path.cwd())
+
+
+def shown(value: object) -> str:
+    """A value as it would be written in YAML, cut short."""
+    if isinstance(value, dict | list | tuple):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:60])
+    return f"`{text}`" if text else "empty text"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message that proposes the nearest known word, if one is near."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:100].strip().lower().replace("-", "_"), by_lower, n=1, cutoff=0.65)
+    return f"; did you mean `{by_lower[close[0]]}`?" if close else ""
+
+
+def number(value: object) -> float:
+    """Read `0.5`, `1e-3` or `8/255`."""
+    try:
+        if isinstance(value, str) and (match := _FRACTION.fullmatch(value)):
+            result = float(match[1]) / float(match[2] or 1)
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            result = float(value)
+        else:
+            hint = "; write it with a decimal point and no commas" if re.match(r"[-\d.]+,\d", str(value)) else ""
+            raise ValueError(f"expected a number such as 0.5, 1e-3 or 8/255, got {shown(value)}{hint}")
+    except ArithmeticError:
+        result = math.inf
+    if not math.isfinite(result):
+        raise ValueError(f"expected a finite number, got {shown(value)}")
+    return result
+
+
+def whole(value: object) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,30}\s*", value):
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    raise ValueError(f"expected a whole number, got {shown(value)}")
+
+
+def switch(value: object) -> bool:
+    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
+    if not isinstance(value, bool):
+        raise ValueError(f"expected `true` or `false`, got {shown(value)}")
+    return value
+
+
+def choice(*known: str, **aliases: str) -> BeforeValidator:
+    """Accept one of the `known` words in any case."""
+
+    def read(value: object) -> str:
+        word = str(value).strip().lower().replace("-", "_") if isinstance(value, str | int | float) else ""
+        word = aliases.get(word, word)
+        if word not in known:
+            raise ValueError(f"expected one of {', '.join(known)}, got {shown(value)}{suggest(word, known)}")
+        return word
+
+    return BeforeValidator(read)
+
+
+def dtype(value: object) -> str:
+    word = re.sub(r"^(torch|numpy|np)\.", "", value.strip().lower()) if isinstance(value, str) else ""
+    word = _DTYPE_ALIASES.get(word, word)
+    if word not in ITEM_BYTES:
+        raise ValueError(f"unknown dtype {shown(value)}{suggest(word, ITEM_BYTES) or '; use ' + ', '.join(ITEM_BYTES)}")
+    return word
+
+
+def shape(value: object) -> object:
+    """Split `1x3x8x8`, `1,3,8,8` or `(1, 3, 8, 8)`; a list is left to be checked item by item."""
+    if isinstance(value, list | tuple):
+        return value
+    text = str(value).strip().strip("()[]").strip().removesuffix(",")
+    sizes = re.split(rf"\s*{_TIMES}\s*|\s+", text)
+    if not all(re.fullmatch("[0-9]{1,30}", size) for size in sizes):
+        raise ValueError(f"expected a shape such as 1x3x224x224, got {shown(value)}")
+    return [int(size) for size in sizes]
+
+
+def looks_like_shape(text: str) -> bool:
+    return re.match(rf"\s*[(\[]?[0-9]+\s*({_TIMES}\s*[0-9]|:[A-Za-z])", text) is not None
+
+
+def path(value: object, info: ValidationInfo) -> Path:
+    """Make a path absolute. One typed on Windows or macOS is found here too."""
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise ValueError(f"expected a path, got {shown(value)}")
+    text = os.path.expanduser(value)
+    slashed = text.replace("\\", "/")
+    spellings = [text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
+    paths = [os.path.abspath(Origin.of(info).folder / spelling) for spelling in spellings]
+    return Path(next((found for found in paths if os.path.exists(found)), paths[1]))
+
+
+def existing_file(value: object, info: ValidationInfo) -> Path:
+    file = path(value, info)
+    if not Origin.of(info).check:
+        return file
+    if os.path.isdir(file):
+        raise ValueError(f"{file} is a folder, not a file")
+    if not os.path.exists(file):
+        try:
+            neighbours = os.listdir(file.parent)
+        except OSError:
+            neighbours = []
+        raise ValueError(f"no such file: {file}{suggest(file.name, neighbours)}")
+    if not os.access(file, os.R_OK):
+        raise ValueError(f"no permission to read {file}")
+    return file
+
+
+_NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": f"^{_FRACTION.pattern}$"}]}
+Number = Annotated[float, BeforeValidator(number), WithJsonSchema(_NUMBER_SCHEMA)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(number), WithJsonSchema({**_NUMBER_SCHEMA, "minimum": 0})]
+Positive = Annotated[
+    float, Field(gt=0), BeforeValidator(number), WithJsonSchema({**_NUMBER_SCHEMA, "exclusiveMinimum": 0})
+]
+Share = Annotated[
+    float, Field(ge=0, le=1), BeforeValidator(number), WithJsonSchema({**_NUMBER_SCHEMA, "minimum": 0, "maximum": 1})
+]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole)]
+Switch = Annotated[bool, BeforeValidator(switch)]
+Text = Annotated[str, Field(min_length=1, strict=True)]
+File = Annotated[Path, BeforeValidator(existing_file)]
+Dtype = Annotated[str, BeforeValidator(dtype), WithJsonSchema({"type": "string", "examples": list(ITEM_BYTES)})]
+HalfDtype = Annotated[Literal["float16", "bfloat16"], choice("float16", "bfloat16"), BeforeValidator(dtype)]

@@ -1,0 +1,93 @@
+"""The update rules of FGSM, BIM, PGD and MIM. Norms are taken for each sample along the first dimension."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detaudit.errors import UsageError
+
+DEFAULT_EPS = 8 / 255
+
+
+def method_of(settings: Mapping[str, Any] | None) -> str:
+    return str((settings or {}).get("method", "pgd"))
+
+
+class Perturbation:
+    """Moves one input within `eps` of its clean value, in place."""
+
+    def __init__(self, name: str, leaf: Tensor, settings: Mapping[str, Any], generator: torch.Generator) -> None:
+        given = {key: value for key, value in settings.items() if value is not None}
+        method = method_of(given)
+        self.leaf = leaf
+        self._l2 = given.get("norm") == "l2"
+        self._eps: float = given.get("eps", DEFAULT_EPS)
+        self._step_size: float = given.get("step_size", self._eps if method == "fgsm" else self._eps / 4)
+        self._sign = -1 if given.get("targeted") else 1
+        self._decay: float | None = given.get("decay", 1.0) if method == "mim" else None
+        self._momentum: Tensor | None = None
+        self._clean = _precise(leaf.detach())
+        self._range = _valid_range(name, self._clean, given.get("clamp", "auto"))
+        leaf.data = leaf.detach().clone()  # the storage was the caller's
+        if given.get("random_start", method == "pgd"):
+            self._place(self._random_offset(generator).to(self._clean))
+
+    def advance(self, gradient: Tensor) -> None:
+        direction = _precise(gradient.to_dense())
+        if self._decay is not None:
+            direction = direction / _nonzero(_per_sample(direction.abs()))
+            if self._momentum is not None:
+                direction = self._decay * self._momentum + direction
+            self._momentum = direction
+        direction = _unit(direction) if self._l2 else direction.sign()
+        self._place(self.leaf.detach() + self._sign * self._step_size * direction - self._clean)
+
+    def _place(self, offset: Tensor) -> None:
+        if self._l2:
+            offset = offset * (self._eps / _per_sample(offset.square()).sqrt()).clamp(max=1)
+        else:
+            offset = offset.clamp(-self._eps, self._eps)
+        value = self._clean + offset
+        with torch.no_grad():
+            self.leaf.copy_(value.clamp(*self._range) if self._range else value)
+
+    def _random_offset(self, generator: torch.Generator) -> Tensor:
+        """Uniform over the ball."""
+        offset = torch.empty(self.leaf.shape, dtype=torch.float32, device="cpu")
+        if not self._l2:
+            return offset.uniform_(-self._eps, self._eps, generator=generator)
+        direction = _unit(offset.normal_(generator=generator))
+        radius = _per_sample(direction).uniform_(generator=generator)
+        return direction * self._eps * radius ** (radius.numel() / max(offset.numel(), 1))
+
+
+def _valid_range(name: str, clean: Tensor, clamp: Any) -> tuple[float, float] | None:
+    if clamp == "none":
+        return None
+    low, high = (0.0, 1.0) if clamp == "auto" else clamp
+    if ((clean >= low) & (clean <= high)).all():
+        return low, high
+    if clamp == "auto":
+        return None
+    raise UsageError(f"attack.clamp is [{low:g}, {high:g}], but the input `{name}` has values outside that range")
+
+
+def _per_sample(values: Tensor) -> Tensor:
+    """The sum of each sample, shaped to broadcast. A vector is one sample."""
+    return values.sum(tuple(range(1, values.ndim)), keepdim=True) if values.ndim > 1 else values.sum()
+
+
+def _unit(values: Tensor) -> Tensor:
+    # Scaled first, since the squares of a small gradient underflow.
+    values = values / _nonzero(_per_sample(values.abs()))
+    return values / _nonzero(_per_sample(values.square()).sqrt())
+
+
+def _nonzero(norms: Tensor) -> Tensor:
+    return norms.clamp(min=torch.finfo(norms.dtype).tiny)
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
