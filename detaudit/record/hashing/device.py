@@ -65,7 +65,7 @@ class Hasher:
         # Weak, so that hashes which nobody can ask for any more take no memory.
         self._unfetched: weakref.WeakSet[_Batch] = weakref.WeakSet()
         module = None if device.type == "cpu" else getattr(torch, device.type, None)
-        self._current_stream = getattr(module, "current_stream", lambda device: None)
+        self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
         self._launcher = _load_kernel(device, notice) if device.type == "cuda" else None
 
     @property
@@ -81,7 +81,7 @@ class Hasher:
         with self._lock:
             stream = launcher.raw_stream(self._index)
             batch, slot = self._reserve(stream, 1)
-            launcher.add_hashes([address, tensor.nbytes], batch.address + 8 * slot, stream)
+            launcher.add_hash(address, tensor.nbytes, batch.address + 8 * slot, stream)
         return Pending(batch, slot)
 
     def submit_many(self, tensors: Sequence[torch.Tensor]) -> list[Pending]:
@@ -89,6 +89,8 @@ class Hasher:
         launcher = self._launcher
         if launcher is None:
             return [self._submit_plain(tensor) for tensor in tensors]
+        if len(tensors) == 1:
+            return [self.submit(tensors[0])]
         spans: list[int] = []
         for tensor in tensors:
             if not _has_memory(tensor, address := address_of(tensor)):
@@ -100,9 +102,10 @@ class Hasher:
             stream = launcher.raw_stream(self._index)
             for first in range(0, len(spans), step):
                 group = spans[first : first + step]
-                batch, start = self._reserve(stream, len(group) // 2)
+                count = len(group) // 2
+                batch, start = self._reserve(stream, count)
                 launcher.add_hashes(group, batch.address + 8 * start, stream)
-                for slot in range(start, batch.used):
+                for slot in range(start, start + count):
                     pending.append(Pending(batch, slot))
         return pending
 

@@ -17,15 +17,16 @@ WARPS = 4
 _WIDTH = tl.constexpr(WIDTH)
 _BLOCK = tl.constexpr(BLOCK)
 _WORDS = tl.constexpr(BLOCK // 8)
+# A ragged block goes in pieces: taken whole, it doubles the registers of every program and halves their number.
+_PIECE = tl.constexpr(BLOCK // 32)
 _POSITION = tl.constexpr(plain.POSITION)
 _LENGTH = tl.constexpr(plain.LENGTH)
 _MULTIPLIER = tl.constexpr(plain.MULTIPLIER)
 
 
 @triton.jit
-def _mix(words, first):
-    keys = (first + 1).to(tl.uint64) * _POSITION + tl.arange(0, _WORDS).to(tl.uint64) * _POSITION
-    words ^= keys
+def _mix(words, first, offsets):
+    words ^= (first + 1).to(tl.uint64) * _POSITION + offsets.to(tl.uint64) * _POSITION
     words = (words ^ (words >> 32)) * _MULTIPLIER
     words = (words ^ (words >> 29)) * _MULTIPLIER
     words = (words ^ (words >> 32)) * _MULTIPLIER
@@ -35,7 +36,8 @@ def _mix(words, first):
 @triton.jit
 def _whole_block(address, first):
     pointer = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
-    return tl.sum(_mix(tl.load(pointer + tl.arange(0, _WORDS)), first))
+    offsets = tl.arange(0, _WORDS)
+    return tl.sum(_mix(tl.load(pointer + offsets), first, offsets))
 
 
 @triton.jit
@@ -43,15 +45,21 @@ def _ragged_block(address, size, first):
     # Each word is cut from two aligned ones. Only those that hold one of the tensor's bytes are loaded, and an
     # aligned word never crosses into another page.
     skew = (address & 7).to(tl.int32)
-    pointers = (address - skew).to(tl.pointer_type(tl.uint64)) + tl.arange(0, _WORDS)
-    left = size - 8 * tl.arange(0, _WORDS)
-    words = tl.load(pointers, mask=left > 0, other=0)
-    if skew != 0:
-        following = tl.load(pointers + 1, mask=left + skew > 8, other=0)
-        words = (words >> (8 * skew).to(tl.uint64)) | (following << (64 - 8 * skew).to(tl.uint64))
+    pointer = (address - skew).to(tl.pointer_type(tl.uint64))
     padding = (8 * (-size & 7)).to(tl.uint64)
-    words = tl.where(left < 8, (words << padding) >> padding, words)
-    return tl.sum(tl.where(left > 0, _mix(words, first), 0))
+    sums = tl.full((_PIECE,), 0, tl.uint64)
+    done = tl.full((), 0, tl.int32)
+    while 8 * done < size:
+        offsets = done + tl.arange(0, _PIECE)
+        left = size - 8 * offsets
+        words = tl.load(pointer + offsets, mask=left > 0, other=0)
+        if skew != 0:
+            following = tl.load(pointer + offsets + 1, mask=left + skew > 8, other=0)
+            words = (words >> (8 * skew).to(tl.uint64)) | (following << (64 - 8 * skew).to(tl.uint64))
+        words = tl.where(left < 8, (words << padding) >> padding, words)
+        sums += tl.where(left > 0, _mix(words, first, offsets), 0)
+        done += _PIECE
+    return tl.sum(sums)
 
 
 @triton.jit

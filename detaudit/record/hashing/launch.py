@@ -8,7 +8,7 @@ import torch
 from detaudit.record.hashing import plain
 
 # Takes the grid's size, the raw stream and the kernel's arguments.
-Launch = Callable[[int, int, list[int]], None]
+Launch = Callable[[int, int, tuple[int, ...]], None]
 
 # The recorder wraps `Tensor.data_ptr` and `Tensor.tolist` to watch the user's code.
 address_of = torch._C.TensorBase.data_ptr
@@ -27,9 +27,9 @@ class Launcher:
         self._index = device.index
         self._current_device = torch._C._cuda_getDevice
         self.raw_stream = torch._C._cuda_getCurrentRawStream
-        self._padding = [[0] * (2 * kernel.WIDTH - used) for used in range(2 * kernel.WIDTH + 1)]
+        self._padding = [(0,) * (2 * kernel.WIDTH - used) for used in range(2 * kernel.WIDTH + 1)]
         with torch.cuda.device(device):
-            compiled = kernel.build()
+            self._compiled = compiled = kernel.build()  # kept, since Triton unloads a kernel that it collects
             try:
                 self._launch = _direct(compiled)
                 self._check()
@@ -37,13 +37,20 @@ class Launcher:
                 self._launch = _ordinary(compiled)
                 self._check()
 
+    def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
+        """A quicker `add_hashes` for one tensor."""
+        if self._current_device() == self._index:
+            self._launch(-(-size // self._block), stream, (total, address, size) + self._padding[2])
+        else:
+            self.add_hashes([address, size], total, stream)
+
     def add_hashes(self, spans: list[int], totals: int, stream: int) -> None:
         """Add hashes to consecutive int64s at address `totals`. `spans` alternates addresses and sizes."""
         block = self._block
         programs = 0
         for size in spans[1::2]:
             programs += (size + block - 1) // block
-        arguments = [totals, *spans, *self._padding[len(spans)]]
+        arguments = (totals, *spans, *self._padding[len(spans)])
         if self._current_device() == self._index:
             self._launch(programs, stream, arguments)
         else:
@@ -68,18 +75,32 @@ class Launcher:
 
 
 def _direct(compiled: Any) -> Launch:
-    """Call the launcher as Inductor does. This is private to Triton, and the same from 3.6 to 3.8."""
-    run = compiled.run  # loads the binary, and so sets `function`
-    function, metadata = compiled.function, compiled.packed_metadata
+    """Call Triton's C launcher, whose arguments are private and changed in 3.7. Raises on any other version."""
+    import triton
 
-    def launch(programs: int, stream: int, arguments: list[int]) -> None:
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+    launcher = compiled.run  # loads the binary, and so sets `function`
+    version = tuple(triton.__version__.split(".")[:2])
+    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+        raise NotImplementedError("an instrumented kernel needs more than its own arguments")
+    call, function, metadata = launcher.launch, compiled.function, compiled.packed_metadata
+    cooperative, pdl = launcher.launch_cooperative_grid, launcher.launch_pdl
 
-    return launch
+    # Each None stands for a scratch buffer, a profiler's hook or its data.
+    if version == ("3", "6"):
+        return lambda programs, stream, arguments: call(
+            programs, 1, 1, stream, function, cooperative, pdl, None, None, metadata, None, None, None, *arguments
+        )
+    if version in (("3", "7"), ("3", "8")):
+        annotations, signature = launcher.arg_annotations, launcher.kernel_signature
+        return lambda programs, stream, arguments: call(
+            programs, 1, 1, stream, function, cooperative, pdl, metadata, None, None, None, None, None,
+            annotations, signature, arguments,
+        )  # fmt: skip
+    raise NotImplementedError(f"the launcher of Triton {triton.__version__} is unknown")
 
 
 def _ordinary(compiled: Any) -> Launch:
-    def launch(programs: int, stream: int, arguments: list[int]) -> None:
+    def launch(programs: int, stream: int, arguments: tuple[int, ...]) -> None:
         compiled[programs, 1, 1](*arguments, stream=stream)
 
     return launch
