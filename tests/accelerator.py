@@ -11,6 +11,7 @@ cannot fork safely. Install it before the first backward pass, when autograd cou
 
 Its tensors are plain `torch.Tensor`s whose storage is host memory under another device's name. Ops run the CPU
 kernels below every dispatch mode, backward runs on a real device thread, and the device has its own generator.
+It lacks streams, pinned memory (so non-blocking copies to the host), `torch.Generator(device)`, autocast and RNNs.
 """
 
 import functools
