@@ -51,7 +51,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.composed += 1
-        _check_limits(self.get_mark(), self.nesting, self.composed // 2)  # type: ignore[no-untyped-call]
+        _check_limits(self.get_mark(), self.nesting, self.composed // 2)
         self.nesting += 1
         node = super().compose_node(parent, index)
         self.nesting -= 1
@@ -192,6 +192,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str) -> str:
         message += f" (it began on line {error.context_mark.line + 1})"
     if "\t" in source:
         message += "; use spaces, not tabs"
+    elif source.startswith("```"):
+        message += "; remove the Markdown fence around the spec"
     elif "alias" in message:
         message += '; a pattern that starts with * needs quotes, as in "*.bn"'
     elif "escape" in message:

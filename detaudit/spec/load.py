@@ -75,7 +75,8 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
     specs: list[Spec] = []
     misfits: dict[tuple[_Layer, str], str] = {}
     used: set[tuple[_Layer, str]] = set()
-    for layers in [(top, entry, flags) for entry in entries] or [(top, flags)]:
+    stacks: list[tuple[_Layer, ...]] = [(top, entry, flags) for entry in entries]
+    for layers in stacks or [(top, flags)]:
         keys, sources = _merge(layers)
         if not keys.keys() & _SUBJECTS and not any(layer.given.get(key) for layer in layers for key in _SUBJECTS):
             if config is None:
@@ -87,7 +88,7 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
             if not (set_aside and not rules.misfit(key, _merge(layers[:-1])[0])):
                 misfits[sources[key], key] = reason
             del keys[key]
-        used.update((sources[key], key) for key in keys)
+        used.update((layer, key) for key in keys for layer in (layers if key in _MERGED else [sources[key]]))
         specs.append(_build(keys, sources, layers, mistakes))
         if specs[-1].name and any(other.name == specs[-1].name for other in specs[:-1]):
             mistakes.add(sources["name"], ("name",), f"two audits are called {shown(specs[-1].name)}")

@@ -20,10 +20,10 @@ _SYNONYMS = {
 }  # fmt: skip
 _WORDING = {
     "missing": "is required",
-    "greater_than": "must be above {gt}, got {got}",
-    "greater_than_equal": "must be at least {ge}, got {got}",
-    "less_than": "must be below {lt}, got {got}",
-    "less_than_equal": "must be at most {le}, got {got}",
+    "greater_than": "must be above {gt:.12g}, got {got}",
+    "greater_than_equal": "must be at least {ge:.12g}, got {got}",
+    "less_than": "must be below {lt:.12g}, got {got}",
+    "less_than_equal": "must be at most {le:.12g}, got {got}",
     "tuple_type": "expected a list, got {got}",
     "dict_type": "expected a mapping, got {got}",
     "model_type": "expected a mapping, got {got}",

@@ -34,7 +34,8 @@ def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
         return "applies to a script, not to a model"
     loop = keys.get("loop", "backward")
     if key in _LOOPS_OF and loop not in _LOOPS_OF[key] and loop is not None:
-        return f"is not used by the `{loop}` loop; it needs `loop: {'`, `'.join(_LOOPS_OF[key])}`"
+        loops = "` or `".join("`, `".join(_LOOPS_OF[key]).rsplit("`, `", 1))
+        return f"is not used by the `{loop}` loop; it needs `loop: {loops}`"
     return None
 
 

@@ -140,7 +140,12 @@ def path(value: object, info: ValidationInfo) -> Path:
     slashed = text.replace("\\", "/")
     spellings = [text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
     paths = [os.path.abspath(Origin.of(info).folder / spelling) for spelling in spellings]
-    return Path(next((found for found in paths if os.path.exists(found)), paths[1]))
+    chosen = next((found for found in paths if os.path.exists(found)), paths[1])
+    try:
+        os.fsencode(chosen), chosen.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the path {chosen!a} needs UTF-8 file names and locale; try LC_ALL=C.UTF-8") from None
+    return Path(chosen)
 
 
 def existing_file(value: object, info: ValidationInfo) -> Path:
@@ -151,7 +156,7 @@ def existing_file(value: object, info: ValidationInfo) -> Path:
         raise ValueError(f"{file} is a folder, not a file")
     if not os.path.exists(file):
         try:
-            neighbours = os.listdir(file.parent)
+            neighbours = [name for name in os.listdir(file.parent) if name.isprintable()]
         except OSError:
             neighbours = []
         raise ValueError(f"no such file: {file}{suggest(file.name, neighbours)}")

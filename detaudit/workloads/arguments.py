@@ -41,6 +41,7 @@ def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], b
 
 
 def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
+    parts: dict[Any, Any]
     if isinstance(value, list | tuple | dict):
         parts = dict(value if isinstance(value, dict) else enumerate(value))
     else:

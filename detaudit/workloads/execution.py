@@ -92,11 +92,10 @@ class Source:
         sys.path[:] = [entry for entry in sys.path if entry in self._older_path or entry != str(self.folder)]
 
     def _own_modules(self) -> list[str]:
-        return [
-            name
-            for name, module in list(sys.modules.items())
-            if name not in self._older_modules and name.partition(".")[0] != "detaudit" and self._is_own(module)
-        ]
+        newer = {name: module for name, module in list(sys.modules.items()) if name not in self._older_modules}
+        # Judged by the top package too: torch.compile keeps generated modules in folders that may be the user's.
+        tops = {name for name, module in newer.items() if "." not in name and self._is_own(module)} - {"detaudit"}
+        return [name for name, module in newer.items() if name.partition(".")[0] in tops and self._is_own(module)]
 
     def _is_own(self, module: object) -> bool:
         # Not getattr: lazy modules answer it by importing.

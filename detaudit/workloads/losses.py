@@ -93,10 +93,10 @@ class Objective:
         if self._targets is not None and not isinstance(self._targets, Tensor):
             raise UsageError("a built-in loss needs `targets` to be one tensor; for others, give `loss.function`")
         scores = _widened(_named(tensors, _MAIN_OUTPUTS, next(iter(tensors.values()))))
-        name = self._name or ("mse" if self._targets.is_floating_point() else "cross_entropy")
+        targets = self._targets
+        name = self._name or ("mse" if targets is None or targets.is_floating_point() else "cross_entropy")
         if name in ("cross_entropy", "nll"):
             return self._class_loss(name, scores, predicted)
-        targets = self._targets
         if targets is None:
             targets = self.noise("", scores) > 0 if name.startswith("bce") else self.noise("", scores)
         if targets.squeeze().shape != scores.squeeze().shape:
@@ -134,7 +134,7 @@ class Objective:
         return self._kept[key]
 
     def _class_loss(self, name: str, scores: Tensor, predicted: bool) -> Tensor:
-        targets = self._targets
+        targets: Tensor | None = self._targets
         if scores.ndim < 2:
             raise UsageError(f"{name} needs scores of shape [batch, classes, ...], and the output is {_label(scores)}")
         if targets is None:

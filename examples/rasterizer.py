@@ -1,0 +1,73 @@
+"""A z-buffer rasterizer drawing a sheet that has a front and a back face at every point.
+
+Faces at equal depth write their number to the same pixel, and whichever thread writes last keeps it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+HEIGHT, WIDTH = 384, 512
+BOX = (4, 8)  # no face is larger than this many pixels
+ROWS, COLUMNS = HEIGHT // BOX[0], WIDTH // BOX[1]
+
+
+class Fragments(NamedTuple):
+    """The nearest faces at each pixel, nearest first; -1 where there are none left."""
+
+    pix_to_face: torch.Tensor  # [height, width, faces_per_pixel]
+    zbuf: torch.Tensor
+
+
+def cover(triangles):
+    """The pixel, face and depth of every pixel centre that lies inside a triangle."""
+    box = torch.cartesian_prod(*(torch.arange(size, device=triangles.device) for size in BOX))
+    points = triangles[:, :, :2].amin(1, keepdim=True).floor() + box + 0.5
+    a, b, c = (triangles[:, None, corner, :2] - points for corner in range(3))
+    areas = torch.stack([p[..., 0] * q[..., 1] - p[..., 1] * q[..., 0] for p, q in ((b, c), (c, a), (a, b))], -1)
+    weights = areas / areas.sum(-1, keepdim=True)
+    inside = (weights > 0).all(-1)
+    pixel = (points[..., 0].long() * WIDTH + points[..., 1].long())[inside]
+    return pixel, inside.nonzero()[:, 0], (weights * triangles[:, None, :, 2]).sum(-1)[inside]
+
+
+class Rasterizer(nn.Module):
+    def __init__(self, faces_per_pixel=1):
+        super().__init__()
+        self.faces_per_pixel = faces_per_pixel
+
+    @torch.no_grad()
+    def forward(self, triangles):
+        pixel, face, depth = cover(triangles)
+        layers = []
+        for _ in range(self.faces_per_pixel):
+            zbuf = depth.new_full((HEIGHT * WIDTH,), -1).scatter_reduce(0, pixel, depth, "amin", include_self=False)
+            nearest = depth == zbuf[pixel]
+            winner = face.new_full((HEIGHT * WIDTH,), -1)
+            winner[pixel[nearest]] = face[nearest]
+            layers.append((winner, zbuf))
+            hidden = face != winner[pixel]
+            pixel, face, depth = pixel[hidden], face[hidden], depth[hidden]
+        return Fragments(*(torch.stack(parts, -1).view(HEIGHT, WIDTH, -1) for parts in zip(*layers, strict=True)))
+
+
+class Renderer(nn.Module):
+    def __init__(self, faces_per_pixel=1):
+        super().__init__()
+        self.rasterizer = Rasterizer(faces_per_pixel)
+        self.colours = nn.Embedding(1 + 4 * ROWS * COLUMNS, 3)  # the background's comes first
+
+    def forward(self, triangles):
+        fragments = self.rasterizer(triangles)
+        return self.colours(fragments.pix_to_face[..., 0] + 1).sigmoid()
+
+
+def get_inputs():
+    """Triangles as [face, corner, (row, column, depth)]. The back repeats the front, in reverse order."""
+    rows, columns = torch.meshgrid(torch.arange(ROWS + 1.0), torch.arange(COLUMNS + 1.0), indexing="ij")
+    grid = torch.stack([rows * BOX[0], columns * BOX[1], 1 + torch.rand(rows.shape)], -1)
+    upper = torch.stack([grid[:-1, :-1], grid[:-1, 1:], grid[1:, 1:]], 2)
+    lower = torch.stack([grid[:-1, :-1], grid[1:, 1:], grid[1:, :-1]], 2)
+    front = torch.stack([upper, lower], 2).view(-1, 3, 3)
+    return [torch.cat([front, front.flip(0)])]
