@@ -147,7 +147,7 @@ class Hasher:
 def _has_memory(tensor: torch.Tensor, address: int) -> bool:
     # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
     # Real addresses are nearly always too large to be mere offsets, which spares the slower test.
-    return address > 1 << 40 or address != tensor.storage_offset() * tensor.element_size()
+    return address > 1 << 40 or address > tensor.storage_offset() * tensor.element_size()
 
 
 def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launcher | None:
