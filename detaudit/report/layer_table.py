@@ -55,7 +55,7 @@ def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
     ]
     shown = [row for _, rows in sections for row in rows if isinstance(row, Layer)]
     step = "" if report.first_step is None else f"step {report.first_step}, "
-    widest = max([len(f"{step}optimizer"), *(page.measure(_name(layer)) for layer in shown)])
+    widest = max([len(f"{step}optimizer"), *(page.measure(name(layer)) for layer in shown)])
     table = [cells(layer, report.runs) for layer in shown]
     widths = {
         heading: max(len(heading), *(page.measure(row[heading]) for row in table))
@@ -67,12 +67,12 @@ def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
             widths.pop(heading, None)
     name_width = max(8, min(widest, _room(page, widths)))
 
-    def add_row(name: str, row: dict[str, str], style: str) -> None:
-        if page.measure(name) > name_width:
-            page.line((f"  {name}", style))
-            name = ""
+    def add_row(label: str, row: dict[str, str], style: str) -> None:
+        if page.measure(label) > name_width:
+            page.line((f"  {label}", style))
+            label = ""
         columns = [row[h].ljust(w) if h in ("status", "tensor") else row[h].rjust(w) for h, w in widths.items()]
-        page.line(("  ".join(["", name + " " * (name_width - page.measure(name)), *columns]), style))
+        page.line(("  ".join(["", label + " " * (name_width - page.measure(label)), *columns]), style))
 
     hint = " (-v lists them)"
     for phase, rows in sections:
@@ -82,11 +82,11 @@ def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
                 page.line((f"  ... {row}{hint}", "dim"))
                 hint = ""
             else:
-                add_row(_name(row), cells(row, report.runs), _STYLES[row.status])
+                add_row(name(row), cells(row, report.runs), _STYLES[row.status])
         page.gap()
 
 
-def _name(layer: Layer) -> str:
+def name(layer: Layer) -> str:
     return f"{layer.module or '<model>'} ({layer.module_type})"
 
 

@@ -128,3 +128,11 @@ def facts(finding: Finding, forecast: str | None, *, limit: int | None = 4) -> l
     if finding.allowed:
         found.append(("allowed", finding.allowed_reason or "no reason given"))
     return found
+
+
+def description(finding: Finding, forecast: str | None) -> str:
+    """A finding in lines of plain text, for formats that show its source line themselves."""
+    rows = [("at", place(finding)), *facts(finding, forecast)]
+    rows += [("see", f"{frame_label(related.frame)}: {related.label}") for related in finding.related]
+    rows += [("help", f"{finding.fix.summary} ({fix_status(finding.fix)})")] if finding.fix else []
+    return "\n".join(map(visible, [finding.headline, *(f"{label}: {sentence}" for label, sentence in rows)]))

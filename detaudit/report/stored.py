@@ -1,5 +1,6 @@
 """Reads the versioned JSON files that detaudit writes, and says what is wrong with any other."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ def read_document(path: Path, noun: str, version: int, marker: str, remedy: str)
     except OSError as error:
         raise UsageError(f"{path}: cannot read the {noun}: {error.strerror}; {remedy}") from None
     try:
-        document = json.loads(content, parse_int=_integer)
+        document = json.loads(content)
     except json.JSONDecodeError as error:
         problem = "is cut short or damaged" if error.doc.lstrip().startswith("{") else "is not JSON"
         raise UsageError(f"{path}:{error.lineno}:{error.colno}: the {noun} {problem}; {remedy}") from None
@@ -39,12 +40,19 @@ def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -
     from pydantic import TypeAdapter, ValidationError  # slow to import, and not needed for writing
 
     try:
-        return TypeAdapter(kind).validate_python(value)
+        built = TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
         raise UsageError(f"{path}: the {noun} is damaged ({visible(listing(problems, 2))}); {remedy}") from None
+    if _holds_huge_integer(built):
+        raise UsageError(f"{path}: the {noun} is damaged (a count needs more than 64 bits); {remedy}")
+    return built
 
 
-def _integer(digits: str) -> int | float:
-    # No count is this large, and as a float it cannot overflow where it is drawn.
-    return int(digits) if len(digits) <= 21 else float(digits)
+def _holds_huge_integer(value: object) -> bool:
+    """No count is this large, and it could overflow a float where it is drawn."""
+    if isinstance(value, int):
+        return value.bit_length() > 64
+    if isinstance(value, tuple):
+        return any(map(_holds_huge_integer, value))
+    return dataclasses.is_dataclass(value) and any(map(_holds_huge_integer, vars(value).values()))

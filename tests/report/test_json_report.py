@@ -70,6 +70,7 @@ def test_unknown_fields_and_other_encodings_are_read(tmp_path, encoding):
         ("[" * 100_000, "not a detaudit report"),
         ('{"schema_version": 7}', "schema version 7, and this detaudit reads version 1"),
         ('{"schema_version": 1, "verdict": "fine", "runs": 2}', r"damaged \(verdict: "),
+        ('{"schema_version": 1, "verdict": "identical", "runs": 1' + "0" * 400 + "}", "more than 64 bits"),
         ('{"schema_version": 1, "verdict": "identical", "audits": []}', "lists no audits"),
     ],
     ids=lambda value: repr(value[:24]),

@@ -1,0 +1,188 @@
+"""The geometry of the HTML report's pictures. Each has a bounded size, however large the audit."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from detaudit.report.model import Growth, Layer, Phase, Report, Size, Status, Stretch
+from detaudit.report.phrases import count, percent
+
+MAX_ROWS, MAX_COLUMNS = 120, 200
+MAX_POINTS = 300
+MAX_GRID = 64
+_NAMED_ROWS = 28  # up to here every row has its name
+_RULED_COLUMNS = 50
+_ROW_HEIGHT = 16
+
+
+@dataclass(frozen=True)
+class Tick:
+    at: float  # percent of the axis
+    text: str
+    strong: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpreadMap:
+    """Layers down, steps across, for one phase. Paths are in units of one cell."""
+
+    phase: Phase
+    rows: int
+    columns: int
+    height: int
+    inherited: str
+    origin: str
+    rules: str
+    marks: str  # a dot where each named origin starts, if cells are too small to see
+    names: list[Tick]
+    steps: list[Tick]
+    caption: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowthPlot:
+    """Points are in percent, from the top left."""
+
+    lines: dict[str, list[tuple[float, float]]]
+    decades: list[Tick]
+    steps: list[Tick]
+    left_out: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorMap:
+    rows: int
+    columns: int
+    shades: dict[float, str]  # a path for each opacity
+    peak: str
+
+
+def spread_maps(report: Report) -> list[SpreadMap]:
+    by_phase = defaultdict(list)
+    for layer in report.layers:
+        by_phase[layer.phase].append(layer)
+    first = max(report.first_step or 0, 0)
+    ends = (stretch.last + 1 for layer in report.layers for stretch in layer.history)
+    steps = max(report.coverage.steps, first + 1, max(ends, default=1))
+    return [_spread_map(phase, layers, first, steps) for phase, layers in by_phase.items()]
+
+
+def _spread_map(phase: Phase, layers: Sequence[Layer], first: int, steps: int) -> SpreadMap:
+    rows, columns = min(len(layers), MAX_ROWS), min(steps, MAX_COLUMNS)
+    # One bit for each cell. Origins are painted last, so merging rows or steps never hides one.
+    bits = {status: [0] * rows for status in Status}
+    origins: dict[int, tuple[str, int]] = {}  # the name and first column, by row
+    for index, layer in enumerate(layers):
+        row = index * rows // len(layers)
+        stretches = (Stretch(first=first, last=first, status=layer.status), *layer.history)
+        for stretch in stretches:
+            if 0 <= stretch.first <= stretch.last:
+                left, right = stretch.first * columns // steps, stretch.last * columns // steps
+                bits[stretch.status][row] |= (2 << right) - (1 << left)
+                if stretch.status is Status.ORIGIN:
+                    origins.setdefault(row, (layer.module, left))
+    names = _row_names(layers, rows, {row: name for row, (name, _) in origins.items()})
+    small = rows > _NAMED_ROWS or columns > _RULED_COLUMNS
+    caption = f"{count(len(layers), 'layer')}, {count(steps, 'step')}"
+    if rows < len(layers) or columns < steps:
+        merged = f"{count(-(-len(layers) // rows), 'layer')} and {count(-(-steps // columns), 'step')}"
+        caption += f"; a cell shows the worst of up to {merged}"
+    rules = [f"M0 {row}H{columns}" for row in range(1, rows) if rows <= _NAMED_ROWS]
+    rules += [f"M{column} 0V{rows}" for column in range(1, columns) if columns <= _RULED_COLUMNS]
+    return SpreadMap(
+        phase=phase,
+        rows=rows,
+        columns=columns,
+        height=_ROW_HEIGHT * min(rows, _NAMED_ROWS),
+        inherited=_path(bits[Status.INHERITED]),
+        origin=_path(bits[Status.ORIGIN]),
+        rules="".join(rules),
+        marks="".join(
+            f"M{left + 0.5} {row + 0.5}h.001" for row, (_, left) in origins.items() if small and row in names
+        ),
+        names=list(names.values()),
+        steps=[Tick(round(100 * (step + 0.5) / steps, 2), f"{step:,}") for step in _round_numbers(0, steps - 1)],
+        caption=caption,
+    )
+
+
+def _row_names(layers: Sequence[Layer], rows: int, origins: dict[int, str]) -> dict[int, Tick]:
+    """As many names as fit beside the rows, those of origins first."""
+    landmarks = range(rows) if rows <= _NAMED_ROWS else [(rows - 1) * part // 6 for part in range(7)]
+    names: dict[int, Tick] = {}
+    for row in (*origins, *landmarks):
+        if all(abs(row - other) * _NAMED_ROWS >= rows for other in names):
+            name = origins.get(row, layers[-(-row * len(layers) // rows)].module)
+            names[row] = Tick(round(100 * (row + 0.5) / rows, 2), name or "<model>", row in origins)
+    return names
+
+
+def growth_plot(growth: Sequence[Growth]) -> GrowthPlot | None:
+    """None unless there is something to draw at two steps or more."""
+    points = sorted((point for point in growth if 0 < point.max_abs < math.inf), key=lambda point: point.step)
+    if not points or points[0].step == points[-1].step:
+        return None
+    first, span = points[0].step, points[-1].step - points[0].step
+    low = math.floor(math.log10(min(point.max_abs for point in points)))
+    high = max(low + 1, math.ceil(math.log10(max(point.max_abs for point in points))))
+
+    def across(step: int) -> float:
+        return round(100 * (step - first) / span, 2)
+
+    def down(exponent: float) -> float:
+        return round(100 * (high - exponent) / (high - low), 2)
+
+    by_role = defaultdict(list)
+    for point in points:
+        by_role[point.role].append(point)
+    lines = {}
+    for role, series in by_role.items():
+        bins = groupby(series, key=lambda point: (point.step - first) * MAX_POINTS // span)
+        peaks = (max(group, key=lambda point: point.max_abs) for _, group in bins)
+        lines[role] = [(across(point.step), down(math.log10(point.max_abs))) for point in peaks]
+    return GrowthPlot(
+        lines=lines,
+        decades=[Tick(down(power), f"1e{power}" if power else "1") for power in _round_numbers(low, high)],
+        steps=[Tick(across(step), f"{step:,}") for step in _round_numbers(first, first + span)],
+        left_out=sum(point.max_abs != 0 for point in growth) - len(points),
+    )
+
+
+def tensor_map(size: Size | None) -> TensorMap | None:
+    if size is None or not any(size.grid):
+        return None
+    height, width = len(size.grid), max(map(len, size.grid))
+    rows, columns = min(height, MAX_GRID), min(width, MAX_GRID)
+    cells: dict[tuple[int, int], float] = defaultdict(float)
+    for y, row in enumerate(size.grid):
+        for x, share in enumerate(row):
+            if 0 < share <= 1:
+                cell = x * columns // width, y * rows // height
+                cells[cell] = max(cells[cell], share)
+    peak = max(cells.values(), default=0.0)
+    shades: dict[float, str] = defaultdict(str)
+    for (x, y), share in cells.items():
+        shades[round(0.2 + 0.8 * share / peak, 1)] += f"M{x} {y}h1v1h-1z"
+    return TensorMap(rows=rows, columns=columns, shades=dict(shades), peak=percent(peak))
+
+
+def _path(rows: Sequence[int]) -> str:
+    """Rectangles for the set bits of each row."""
+    rectangles = []
+    for y, bits in enumerate(rows):
+        x = 0
+        for bit, run in groupby(f"{bits:b}"[::-1]):
+            width = len(list(run))
+            if bit == "1":
+                rectangles.append(f"M{x} {y}h{width}v1h-{width}z")
+            x += width
+    return "".join(rectangles)
+
+
+def _round_numbers(low: int, high: int) -> range:
+    """At most seven multiples of 1, 2 or 5 times a power of ten, between two ends."""
+    strides = (factor * 10**power for power in range(len(str(high - low)) + 1) for factor in (1, 2, 5))
+    stride = next(stride for stride in strides if high - low < 7 * stride)
+    return range(-(-low // stride) * stride, high + 1, stride)

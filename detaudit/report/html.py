@@ -1,0 +1,50 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import jinja2
+from markupsafe import Markup, escape
+
+from detaudit.report import charts, layer_table, phrases, wording
+from detaudit.report.model import Report
+from detaudit.report.module_tree import module_tree
+
+
+def dumps(reports: Sequence[Report]) -> str:
+    return _environment().get_template("page.html").render(reports=reports)
+
+
+def notebook_html(report: Report) -> str:
+    """The same page in a sandboxed frame, so that its styles and the notebook's stay apart."""
+    height = 760 if report.findings or report.verdict.exit_status else 280
+    style = f"width:100%;height:{height}px;border:0;resize:vertical"
+    return f'<iframe title="detaudit report" sandbox="" style="{style}" srcdoc="{escape(dumps([report]))}"></iframe>'
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("detaudit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["prose"] = _prose
+    environment.globals.update(
+        charts=charts, layer_cells=layer_table.cells, module_tree=module_tree, phrases=phrases, wording=wording
+    )
+    return environment
+
+
+def _printable(value: object) -> object:
+    return phrases.visible(value, lines=True) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _prose(sentence: str) -> Markup:
+    """Set what is in backticks as code."""
+    parts = re.split(r"`([^`]+)`", phrases.visible(sentence, lines=True))
+    return Markup().join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts))
