@@ -1,0 +1,150 @@
+"""The baseline: a committed file of accepted findings, which survives moved lines."""
+
+import dataclasses
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from detaudit.errors import RunError
+from detaudit.gate.accept import accept, modules_of
+from detaudit.report.model import Cause, Evidence, Finding, Phase, Report, Verdict
+from detaudit.report.outputs import check_path, write_atomically
+from detaudit.report.phrases import module_label
+from detaudit.report.stored import read_document, validate
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One accepted origin in one module. Two lines with the same key take two entries."""
+
+    audit: str | None = None  # None holds for every audit
+    file: str | None  # relative to the baseline's folder
+    module: str | None
+    phase: Phase
+    op: str | None
+    cause: Cause
+    evidence: Evidence
+    source: str = ""  # no part of the key: it only tells which of two lines is the accepted one
+    reason: str = ""
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.file, self.module, self.phase, self.op, self.cause, self.evidence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline:
+    path: Path
+    accepted: tuple[Entry, ...] = ()
+
+
+def read_baseline(path: Path) -> Baseline:
+    return _read(path, "write one with --update-baseline")
+
+
+def check_update(path: Path) -> None:
+    """Raise `UsageError` unless `write_baseline` can write here without destroying something else."""
+    check_path(path, "--baseline")
+    _previous(path)
+
+
+def apply_baseline(
+    findings: Sequence[Finding], baseline: Baseline, audit_name: str
+) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
+    """Mark the findings that the baseline accepts, and warn of its entries that match none."""
+    matches, unused = _match(findings, baseline, audit_name)
+    marked: list[Finding] = []
+    for finding, entries in zip(findings, matches, strict=True):
+        reasons = {module: entry.reason or f"in the baseline {baseline.path.name}" for module, entry in entries.items()}
+        marked += accept(finding, reasons)
+    return tuple(marked), _warnings(unused)
+
+
+def write_baseline(path: Path, reports: Sequence[Report]) -> None:
+    """Replace the baseline with these findings, keeping its reasons. What the allow list covers is left out."""
+    previous = _previous(path)
+    if unanswered := [report.name or "the audit" for report in reports if report.verdict is Verdict.INCONCLUSIVE]:
+        raise RunError(f"{path} was left as it is, since {', '.join(unanswered)} gave no answer")
+    named = len(reports) > 1 or any(entry.audit is not None for entry in previous.accepted)
+    # One audit alone says nothing of the others that share the file.
+    entries = [e for e in previous.accepted if len(reports) == 1 and e.audit not in (None, reports[0].name)]
+    for report in reports:
+        matches, _ = _match(report.findings, previous, report.name)
+        for finding, known in zip(report.findings, matches, strict=True):
+            for entry in _entries(finding, path):
+                if (old := known.get(entry.module)) or not finding.allowed:
+                    entries.append(
+                        replace(entry, audit=report.name if named else None, reason=old.reason if old else "")
+                    )
+    rows = sorted(map(dataclasses.asdict, entries), key=lambda row: [(v is not None, v or "") for v in row.values()])
+    accepted = [{key: value for key, value in row.items() if named or key != "audit"} for row in rows]
+    document = {"schema_version": VERSION, "accepted": accepted}
+    write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+
+
+def _read(path: Path, remedy: str) -> Baseline:
+    document = read_document(path, "baseline", VERSION, "accepted", remedy)
+    return validate(Baseline, {"path": path, "accepted": document["accepted"]}, path, "baseline", remedy)
+
+
+def _previous(path: Path) -> Baseline:
+    if not path.is_file() or not path.stat().st_size:
+        return Baseline(path=path)
+    return _read(path, "it was left as it is: mend it, delete it or choose another path")
+
+
+def _entries(finding: Finding, path: Path) -> list[Entry]:
+    """What would accept a finding in the baseline at `path`."""
+    file = finding.file
+    if file is not None and not file.startswith("<"):  # `<string>` and its like are in no folder
+        file = Path(os.path.relpath(os.path.realpath(file), os.path.realpath(path.parent))).as_posix()
+    return [
+        Entry(
+            file=file,
+            module=module,
+            phase=finding.phase,
+            op=finding.op,
+            cause=finding.cause,
+            evidence=finding.evidence,
+            source=(finding.source or "").strip(),
+        )
+        for module in modules_of(finding)
+    ]
+
+
+def _match(
+    findings: Sequence[Finding], baseline: Baseline, audit_name: str
+) -> tuple[list[dict[str | None, Entry]], list[Entry]]:
+    """Give each entry to at most one finding. Returns each finding's entries by module, and those left over."""
+    free = defaultdict(list)
+    for entry in baseline.accepted:
+        if entry.audit in (None, audit_name):
+            free[entry.key].append(entry)
+    matches: list[dict[str | None, Entry]] = [{} for _ in findings]
+    wanted = [_entries(finding, baseline.path) for finding in findings]
+    # Unchanged lines choose first, so that the new one is what fails, wherever it was put.
+    for edited in (False, True):
+        for found, needs in zip(matches, wanted, strict=True):
+            for need in needs:
+                fitting = [entry for entry in free[need.key] if edited or entry.source == need.source]
+                if fitting and need.module not in found:
+                    found[need.module] = fitting[0]
+                    free[need.key].remove(fitting[0])
+    return matches, [entry for entries in free.values() for entry in entries]
+
+
+def _warnings(unused: Sequence[Entry]) -> tuple[str, ...]:
+    places = defaultdict(list)
+    for entry in unused:
+        op, file = f" `{entry.op}`" if entry.op else "", f", {entry.file}" if entry.file else ""
+        places[f"{entry.evidence} {entry.cause}{op}, {entry.phase}{file}"].append(module_label(entry.module))
+    return tuple(
+        f"the baseline's entry ({place}, {modules[0] if len(modules) == 1 else f'{len(modules)} modules'}) "
+        "matched no finding; --update-baseline removes it"
+        for place, modules in places.items()
+    )
