@@ -1,0 +1,70 @@
+"""The shape of a row in the table of known ops."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+CHECKED_ON = "an H100 with torch 2.11"
+
+
+class Flag(StrEnum):
+    """What `torch.use_deterministic_algorithms(True)` does to an op."""
+
+    SWITCHES = "switches"
+    RAISES = "raises"
+    SILENT = "silent"
+
+
+class Seen(StrEnum):
+    """What `benchmarks/forecast_check.py` saw when it repeated the real kernel."""
+
+    VARIED = "varied"
+    REPEATED = "repeated"
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownOp:
+    """One way in which a group of ops can give different results for identical inputs."""
+
+    id: str
+    device: str = "cuda"
+    ops: tuple[str, ...]  # overload packets; each stands for its in-place variant too
+    api: str
+    names: tuple[str, ...] = ()  # what else a user may call it
+    phase: str
+    when: str
+    why: str
+    flag: Flag
+    flag_detail: str = ""
+    strict_only: bool = False  # the flag does not switch under warn_only=True
+    advice: str
+    drop_in: str | None = None  # a name in detaudit.fixes
+    seen: Seen = Seen.VARIED
+
+    @property
+    def flag_note(self) -> str:
+        effect = {
+            Flag.SWITCHES: "switches it to a deterministic implementation",
+            Flag.RAISES: "makes it raise an error",
+            Flag.SILENT: "neither changes it nor warns",
+        }[self.flag]
+        return f"`torch.use_deterministic_algorithms(True)` {effect}{self.flag_detail}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteadyOp:
+    """Ops that are often suspected, and repeat on CUDA in eager mode."""
+
+    id: str
+    ops: tuple[str, ...]
+    api: str
+    names: tuple[str, ...] = ()
+    why: str
+
+
+def aten(names: str) -> tuple[str, ...]:
+    return tuple(f"aten.{name}" for name in names.split())
+
+
+USE_FLAG = "Call `torch.use_deterministic_algorithms(True)` at start-up"
+ANY_ARGUMENTS = ", even for arguments that cannot vary"

@@ -1,0 +1,69 @@
+"""Where an op's schema is no guide to what should be compared. `benchmarks/scratch_check.py` tests these tables."""
+
+_RNG = ("philox_seed", "philox_offset")
+
+# Positions of returns that are workspaces or partly unwritten, and so may differ between runs without harm.
+SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
+    "aten.cudnn_batch_norm": (3,),
+    "aten._batch_norm_impl_index": (3,),
+    "aten._batch_norm_with_update": (3,),
+    "aten._batch_norm_with_update_functional": (3,),
+    "aten._batch_norm_no_update": (3,),
+    "aten._cudnn_rnn": (3, 4),
+    "aten._cudnn_init_dropout_state": (0,),
+    "aten.mkldnn_rnn_layer": (3,),
+    "aten._scaled_dot_product_flash_attention": (6, 7, 8),
+    "aten._flash_attention_forward": (2, 3, 4),
+    "aten._scaled_dot_product_efficient_attention": (1, 2, 3),
+    "aten._efficient_attention_forward": (1, 2, 3),
+    "aten._scaled_dot_product_cudnn_attention": (6, 7, 8),
+    "aten._cudnn_attention_forward": (6, 7, 8),
+    "aten._ctc_loss": (1,),
+    "aten._embedding_bag": (1, 2, 3),
+    "aten._embedding_bag_forward_only": (1, 2, 3),
+    "aten.embedding_bag": (1, 2, 3),
+    "flash_attn._flash_attn_forward": (2, 3),
+    "flash_attn._flash_attn_varlen_forward": (2, 3),
+}
+
+# The arguments through which ops take such memory.
+SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
+    "aten.cudnn_batch_norm_backward": ("reserveSpace",),
+    "aten._batch_norm_impl_index_backward": ("reservedSpace",),
+    "aten.batch_norm_backward": ("reserve",),
+    "aten._cudnn_rnn": ("weight_buf", "dropout_state"),
+    "aten._cudnn_rnn_backward": ("weight_buf", "dropout_state", "reserve"),
+    "aten.mkldnn_rnn_layer_backward": ("workspace",),
+    "aten._scaled_dot_product_flash_attention_backward": _RNG,
+    "aten._flash_attention_backward": ("rng_state", "unused"),
+    "aten._scaled_dot_product_efficient_attention_backward": ("logsumexp", *_RNG),
+    "aten._efficient_attention_backward": ("logsumexp", *_RNG),
+    "aten._scaled_dot_product_cudnn_attention_backward": _RNG,
+    "aten._cudnn_attention_backward": _RNG,
+    "aten._ctc_loss_backward": ("log_alpha",),
+    "aten._embedding_bag_backward": ("offset2bag", "bag_size", "maximum_indices"),
+    "aten._embedding_bag_dense_backward": ("offset2bag", "bag_size", "maximum_indices"),
+    "aten._embedding_bag_per_sample_weights_backward": ("offset2bag",),
+    "aten.rrelu_with_noise": ("noise",),
+    "aten.rrelu_with_noise_": ("noise",),
+    "aten.rrelu_with_noise_backward": ("noise",),
+    "flash_attn._flash_attn_backward": ("dq", "dk", "dv", "rng_state"),
+    "flash_attn._flash_attn_varlen_backward": ("dq", "dk", "dv", "rng_state"),
+}
+
+_STATISTICS = ("running_mean", "running_var")
+
+# Arguments that an op may write although its schema does not say so.
+UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
+    "aten.native_batch_norm": _STATISTICS,
+    "aten.cudnn_batch_norm": _STATISTICS,
+    "aten.miopen_batch_norm": _STATISTICS,
+    "aten.batch_norm": _STATISTICS,
+    "aten._batch_norm_impl_index": _STATISTICS,
+    "aten.instance_norm": _STATISTICS,
+    "aten.batch_norm_update_stats": _STATISTICS,
+    "aten.batch_norm_gather_stats": _STATISTICS,
+    "aten.batch_norm_gather_stats_with_counts": _STATISTICS,
+    "aten._cudnn_rnn": ("dropout_state",),
+    "aten._cudnn_rnn_backward": ("reserve",),
+}

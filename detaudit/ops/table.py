@@ -1,0 +1,28 @@
+"""The table of known ops, which findings, the forecast, `detaudit explain` and the docs all read."""
+
+from detaudit.ops import rows_indexing, rows_layers, rows_libraries
+from detaudit.ops.known import Flag, KnownOp, Seen, SteadyOp
+from detaudit.ops.rows_steady import STEADY
+
+__all__ = ["ROWS", "STEADY", "Flag", "KnownOp", "Seen", "SteadyOp", "by_id", "lookup", "plain_variant"]
+
+ROWS: tuple[KnownOp, ...] = (*rows_layers.CUDA, *rows_indexing.CUDA, *rows_libraries.CUDA, *rows_indexing.CPU)
+_BY_ID = {row.id: row for row in ROWS}
+_BY_OP = {(op, row.device): row for row in reversed(ROWS) for op in row.ops}
+
+
+def plain_variant(op: str) -> str:
+    """Drop the overload and the in-place mark: `aten.scatter_.src` becomes `aten.scatter`."""
+    return ".".join(op.split(".")[:2]).removesuffix("_")
+
+
+def lookup(op: str, device: str) -> KnownOp | None:
+    """How `op` can vary on a device type, or None if it is not known to.
+
+    An op such as `scatter` has several rows, and this is the commonest. `record.judge` picks one by the arguments.
+    """
+    return _BY_OP.get((plain_variant(op), device))
+
+
+def by_id(row_id: str) -> KnownOp:
+    return _BY_ID[row_id]

@@ -1,0 +1,63 @@
+"""What a condition is given, and what it answers."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# The atomic updates of one warp are applied in a fixed order in practice, though nothing promises it.
+WARP = 32
+
+
+class Call:
+    """One call of an op, with its arguments by their names in the schema."""
+
+    def __init__(self, op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.op = op
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+
+    def __getitem__(self, name: str) -> Any:
+        position, default = _parameters(self.func)[name]
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def get(self, name: str, absent: Any = None) -> Any:
+        """An argument that only some of the op's overloads or relatives have."""
+        return self[name] if name in _parameters(self.func) else absent
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.args[0].device)
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A call that falls under a row. Without a reason it cannot vary, though the flag may still make it raise."""
+
+    row: str
+    reason: str | None
+    certain: bool = True
+    op: str | None = None  # what CUDA would run, if not this op
+    may_not_run: bool = False  # CUDA may choose a steady kernel, which would not raise either
+
+
+Condition = Callable[[Call], Risk | None]
+
+
+def race(row: str, reason: str | None, threads: int, op: str | None = None) -> Risk:
+    """The risk of a CUDA kernel whose threads race, which is only a remark when there are very few."""
+    if reason and threads <= WARP:
+        return Risk(row, f"{reason}, but a call this small usually repeats; a larger one would not", False, op)
+    return Risk(row, reason, op=op)
+
+
+def inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+@functools.cache
+def _parameters(func: Any) -> dict[str, tuple[int, Any]]:
+    return {each.name: (position, each.default_value) for position, each in enumerate(func._schema.arguments)}
