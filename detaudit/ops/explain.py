@@ -8,7 +8,7 @@ from collections import defaultdict
 from detaudit.ops.known import CHECKED_ON
 from detaudit.ops.table import ROWS, STEADY, KnownOp, Seen, SteadyOp
 
-_PREFIX = re.compile(r"^(?:(?:torch|ops|aten|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
+_PREFIX = re.compile(r"^(?:(?:torch|ops|aten|linalg|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
 _SUFFIX = re.compile(r"(?:_backward(?:_data)?|_forward|Backward\d*)$")
 _RANK = re.compile(r"[123]d")
 _OVERLOAD = re.compile(r"\.(?:default|out|grad_input|src|value|reduce|two|dim|vec|Tensor|input|data)$")

@@ -1,4 +1,4 @@
-"""Ops that write through indices, scan or select."""
+"""Ops that write through indices, scan, select or solve."""
 
 from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, Seen, aten
 
@@ -282,5 +282,17 @@ CPU = (
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Pool with windows that do not overlap, so that no index repeats.",
+    ),
+    KnownOp(
+        id="cpu-lstsq",
+        device="cpu",
+        ops=aten("linalg_lstsq"),
+        api="`lstsq`",
+        phase="forward",
+        when="the default driver, gelsy, before torch 2.14; on one thread too",
+        why="The default driver's result depends on what its newly allocated working memory happens to hold.",
+        flag=Flag.SWITCHES,
+        flag_detail=" in effect, by filling new memory",
+        advice="Pass `driver='gelsd'`.",
     ),
 )

@@ -66,4 +66,5 @@ UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
     "aten.batch_norm_gather_stats_with_counts": _STATISTICS,
     "aten._cudnn_rnn": ("dropout_state",),
     "aten._cudnn_rnn_backward": ("reserve",),
+    "aten.mkldnn_rnn_layer_backward": ("workspace",),
 }

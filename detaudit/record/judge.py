@@ -20,7 +20,8 @@ def _by_op(*groups: dict[str, Condition]) -> dict[str, Condition]:
 
 _SPARSE = _by_op(reductions.SPARSE)
 _CUDA = _SPARSE | _by_op(attention.CUDA, cudnn.CUDA, indexing.CUDA, reductions.CUDA, vision.CUDA, windows.CUDA)
-_CPU = _by_op(indexing.CPU)
+_CPU_SERIAL = _by_op(reductions.CPU)
+_CPU = _CPU_SERIAL | _by_op(indexing.CPU)
 
 WATCHED: frozenset[str] = frozenset(_CUDA) | frozenset(_CPU)
 
@@ -39,8 +40,8 @@ class Prediction:
 def may_race(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> KnownOp | None:
     """The row under which this call may vary when repeated, on the device where its tensors are."""
     device = _device(args)
-    if device == "cpu" and torch.get_num_threads() > 1:
-        risk = _assess(_CPU, op, func, args, kwargs)
+    if device == "cpu":
+        risk = _assess(_CPU if torch.get_num_threads() > 1 else _CPU_SERIAL, op, func, args, kwargs)
     elif device == "cuda":
         risk = _assess(_CUDA, op, func, args, kwargs)
     else:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.jit._builtins
+import torch.utils._device
 
 _ABSENT = object()
 _CPU = torch.device("cpu")
@@ -25,7 +27,7 @@ _FACTORIES = """
 _METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _COMMANDS = """
-    empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
+    init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize
 """
 
@@ -88,10 +90,26 @@ class _Stream(contextlib.nullcontext[None]):
     synchronize = wait_event = wait_stream = _Event.synchronize
 
 
+class _Alias(type):
+    target: Any
+    make: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.make(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.target)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.target, name)
+
+
 class _Patches(contextlib.ExitStack):
     def __init__(self, redirect: Redirect) -> None:
         super().__init__()
         self.redirect = redirect
+        self.active = True
+        self.callback(setattr, self, "active", False)
 
     def put(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
@@ -104,9 +122,23 @@ class _Patches(contextlib.ExitStack):
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+            # `from torch import zeros` keeps a wrapper beyond the exit.
+            return replacement(original, *args, **kwargs) if self.active else original(*args, **kwargs)
 
+        # TorchScript and lazy modules both know torch's functions by identity.
+        builtins = torch.jit._builtins._get_builtin_table()
+        if id(original) in builtins:
+            builtins[id(wrapper)] = builtins[id(original)]
+            self.callback(builtins.pop, id(wrapper))
+        allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+        if original in allowed:
+            allowed.append(wrapper)
+            self.callback(allowed.remove, wrapper)
         self.put(owner, name, wrapper)
+
+    def alias(self, owner: Any, name: str, target: Any, make: Callable[..., Any]) -> None:
+        """Install a class that is built by `make`, and otherwise passes for `target`."""
+        self.put(owner, name, _Alias(name, (), {"__module__": owner.__name__, "target": target, "make": make}))
 
     def answer(self, owner: Any, name: str, result: Callable[..., Any]) -> None:
         def counted(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,6 +152,7 @@ class _Patches(contextlib.ExitStack):
 def cuda_on_cpu() -> Iterator[Redirect]:
     """Run what asks for CUDA on the CPU, in every thread. `torch.cuda.is_available()` stays false."""
     redirect = Redirect()
+    torch.utils._device._device_constructors()  # cached on first use, and must hold the real functions
     with _Patches(redirect) as patches:
         _tensors(patches)
         _settings(patches)
@@ -147,6 +180,10 @@ def _tensors(patches: _Patches) -> None:
     def type_(original: Any, self: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         return original(self, _tensor_type(redirect, dtype), *args, **kwargs)
 
+    def build(kind: Any, *args: Any, device: Any = None) -> Any:
+        redirect.note()
+        return kind(*args)
+
     for name in _FACTORIES.split():
         patches.wrap(torch, name, by_keyword)
     for name in ("fftfreq", "rfftfreq"):
@@ -159,11 +196,18 @@ def _tensors(patches: _Patches) -> None:
     patches.answer(torch.Tensor, "cuda", cuda)
     patches.answer(torch.Tensor, "pin_memory", lambda self, device=None: self)
     patches.answer(torch.Tensor, "record_stream", lambda self, stream: None)
+    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self)
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        patches.answer(storage, "cuda", lambda self, device=None, non_blocking=False: self)
     for name in _TYPES.split():
-        patches.put(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+        kind = getattr(torch, f"{name}Tensor")
+        patches.alias(torch.cuda, f"{name}Tensor", kind, functools.partial(build, kind))
 
 
 def _tensor_type(redirect: Redirect, kind: Any) -> Any:
+    if isinstance(kind, _Alias):
+        redirect.note()
+        return kind.target
     if isinstance(kind, str) and kind.startswith("torch.cuda."):
         redirect.note()
         return kind.replace(".cuda.", ".")
@@ -173,13 +217,21 @@ def _tensor_type(redirect: Redirect, kind: Any) -> Any:
 def _settings(patches: _Patches) -> None:
     redirect, generator = patches.redirect, torch.Generator
 
-    def autocast(original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    def autocast(
+        original: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> None:
         if device_type == "cuda":
-            redirect.note()
+            if enabled:
+                redirect.note()
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
-        original(self, device_type, dtype, *args, **kwargs)
+        original(self, device_type, dtype, enabled, cache_enabled)
 
     patches.wrap(torch.autocast, "__init__", autocast)
+    patches.wrap(  # `with torch.device("cuda")`
+        torch.utils._device.DeviceContext,
+        "__init__",
+        lambda original, self, device: original(self, redirect.device(device)),
+    )
     patches.wrap(torch, "set_default_device", lambda original, device: original(redirect.device(device)))
     patches.wrap(torch, "set_default_tensor_type", lambda original, t: original(_tensor_type(redirect, t)))
     patches.wrap(
@@ -188,14 +240,7 @@ def _settings(patches: _Patches) -> None:
         lambda original, storage, location: original(storage, str(redirect.device(location))),
     )
 
-    class Alias(type):
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return generator(redirect.device(device))
-
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, generator)
-
-    patches.put(torch, "Generator", Alias("Generator", (), {"__module__": "torch"}))
+    patches.alias(torch, "Generator", generator, lambda device="cpu": generator(redirect.device(device)))
 
 
 def _runtime(patches: _Patches) -> None:
@@ -203,6 +248,10 @@ def _runtime(patches: _Patches) -> None:
         patches.answer(torch.cuda, name, lambda *args, **kwargs: None)
     patches.answer(torch.cuda, "current_device", lambda: 0)
     patches.answer(torch.cuda, "get_device_name", lambda device=None: "CPU")
+    patches.answer(torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state())
+    patches.answer(torch.cuda, "set_rng_state", lambda new_state, device="cuda": torch.set_rng_state(new_state))
+    patches.answer(torch.cuda.device, "__enter__", lambda self: None)
+    patches.put(torch.cuda.device, "__exit__", lambda self, *error: False)
     for name in ("current_stream", "default_stream", "stream"):
         patches.answer(torch.cuda, name, _Stream)
     patches.put(torch.cuda, "Stream", _Stream)

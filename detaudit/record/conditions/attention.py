@@ -41,7 +41,7 @@ _allowed: OrderedDict[int, _Backends] = OrderedDict()
 
 def _note_backends(call: Call) -> None:
     # Autograd has just made this op's node.
-    _allowed[torch.autograd._get_sequence_nr() - 1] = _Backends.now()
+    _allowed[torch.autograd._get_sequence_nr() - 1] = _Backends.now()  # type: ignore[attr-defined]
     if len(_allowed) > _REMEMBERED:
         _allowed.popitem(last=False)
 
@@ -106,7 +106,7 @@ def _fused(call: Call) -> Risk | None:
 
 def _ancestors(edge: tuple[Any, int], count: int) -> list[tuple[Any, Any]]:
     """The nodes that made a value through their first inputs, each with its result's shape and dtype."""
-    found = []
+    found: list[tuple[Any, Any]] = []
     while edge[0] is not None and len(found) < count:
         node, position = edge
         found.append((node, node._input_metadata[position]))

@@ -1,4 +1,4 @@
-"""Conditions of scans, selections, losses and sparse products."""
+"""Conditions of scans, selections, losses, sparse products and solvers."""
 
 import functools
 import importlib.util
@@ -134,6 +134,13 @@ def _sparse_product(call: Call) -> Risk | None:
     return Risk("cuda-sparse-mm", "cuSPARSE chooses how to split this sparse product, and no flag settles it", False)
 
 
+def _lstsq(call: Call) -> Risk | None:
+    if torch.__version__ >= "2.14" or call["driver"] not in (None, "gelsy") or call["self"].shape[-1] < 2:
+        return None
+    return Risk("cpu-lstsq", "the driver is gelsy")
+
+
+CPU: dict[str, Condition] = {"aten.linalg_lstsq": _lstsq}
 CUDA: dict[str, Condition] = {
     "aten.cumsum aten.cumsum_ aten.cumprod aten.cumprod_ aten.logcumsumexp aten._logcumsumexp": _scan,
     "aten.multinomial": _multinomial,

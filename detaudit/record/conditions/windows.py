@@ -27,11 +27,10 @@ def _rank(call: Call) -> int:
 
 
 def _resampled_terms(size: int, out: int, factor: float | None, corners: bool, radius: int, antialias: bool) -> int:
-    """The most non-zero weights that one input position has along an axis."""
+    """The most outputs that draw on one input position, along an axis."""
+    step = 1 / factor if factor else size / out
     if corners:
         step = (size - 1) / (out - 1) if out > 1 else 0.0
-    else:
-        step = 1 / factor if factor else size / out
     centres = np.arange(out) * step if corners and not antialias else (np.arange(out) + 0.5) * step - 0.5
     if radius == 1 and not antialias:
         centres = centres.clip(min=0)
@@ -42,7 +41,9 @@ def _resampled_terms(size: int, out: int, factor: float | None, corners: bool, r
     weighted = (distance < radius) & (distance != 1)  # the cubic is zero there too
     if antialias:
         weighted &= (taps >= 0) & (taps < size)
-    return _most(taps[weighted].clip(0, size - 1))
+    # Taps beyond the edge fall on one position, where a thread adds its own in turn.
+    pairs = taps.clip(0, size - 1) + size * np.arange(out)[:, None]
+    return _most(np.unique(pairs[weighted]) % size)
 
 
 def _upsample(call: Call) -> Risk:

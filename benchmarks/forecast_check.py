@@ -1,0 +1,167 @@
+"""Checks every row of the table of known ops against the real kernels.
+
+    python benchmarks/forecast_check.py [--json FILE]
+
+Each case is forecast from the CPU, then repeated on its own device and compared bit for bit, with and without the
+deterministic flag. Without a GPU only the CPU's rows are repeated. The exit status is 1 if a case has a problem.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from forecast_cases import CASES, CLEAR, FLAGGED, REMARK, Case, Draw
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from detaudit.ops.table import Flag, by_id
+from detaudit.record.judge import WATCHED, forecast, may_race
+
+REPEATS = 100
+
+
+class Judging(TorchDispatchMode):
+    """Collects what one of the judge's functions says of each call."""
+
+    def __init__(self, judge: Callable[..., Any]) -> None:
+        super().__init__()
+        self.judge = judge
+        self.answers: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = str(func.overloadpacket)
+        if op in WATCHED and (answer := self.judge(op, func, args, kwargs or {})):
+            self.answers.append(answer)
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def deterministic(*, warn_only: bool = False) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def device_of(case: Case) -> str:
+    return "cpu" if case.row.startswith("cpu-") else "cuda"
+
+
+def judged(case: Case, device: str) -> tuple[str, list[str]]:
+    """What the judge says of a case that runs on `device`, and under which rows."""
+    races = device_of(case) == "cpu"
+    with Judging(may_race if races else forecast) as mode:
+        case.run(Draw(device))
+    rows = sorted({answer.id if races else answer.row for answer in mode.answers})
+    if not rows:
+        return CLEAR, rows
+    return FLAGGED if races or any(answer.certain for answer in mode.answers) else REMARK, rows
+
+
+def _bits(result: Any) -> torch.Tensor:
+    tensors = result if isinstance(result, tuple) else (result,)
+    return torch.cat([tensor.detach().flatten().contiguous().view(torch.uint8) for tensor in tensors])
+
+
+def differing(case: Case, repeats: int) -> int:
+    """How many of the repeats differ from a first call."""
+    draw = Draw(device_of(case))
+    first = _bits(case.run(draw))
+    return sum(not torch.equal(first, _bits(case.run(draw.rewind()))) for _ in range(repeats))
+
+
+def _under_flag(case: Case) -> str:
+    try:
+        # Compiling torchvision's deterministic roi_align would take longer than all the rest.
+        with deterministic(), torch.compiler.set_stance("force_eager"):
+            return "varies" if differing(case, REPEATS // 5) else "repeats"
+    except RuntimeError as error:
+        if "deterministic" in str(error):
+            return "raises"
+        if "No available kernel" in str(error):
+            return "no kernel"  # the case allows only an attention backend that the flag rules out
+        raise
+
+
+def _problem(case: Case, result: dict[str, Any]) -> str | None:
+    for key in ("forecast", "forecast_on_cuda"):
+        if key in result and CLEAR in {result[key], case.expected} and result[key] != case.expected:
+            return f"expected {case.expected}, but the {key.replace('_', ' ')} is {result[key]}"
+    if "differing" not in result:
+        return None
+    if case.expected == CLEAR and result["differing"]:
+        return "a miss: cleared, yet it varied"
+    # The CPU's rows only choose what is worth repeating, and their races can hide on a busy machine.
+    if case.expected == FLAGGED and not result["differing"] and device_of(case) == "cuda":
+        return "a false alarm: flagged, yet it never varied"
+    if result.get("forecast_raises", result["flag"] == "raises") != (result["flag"] == "raises"):
+        return f"under the flag it {result['flag']}, against the forecast"
+    if case.expected != CLEAR:
+        flag = by_id(case.row).flag
+        wanted = {Flag.RAISES: {"raises"}, Flag.SWITCHES: {"repeats", "no kernel"}, Flag.SILENT: {"varies", "repeats"}}
+        if result["flag"] not in wanted[flag]:
+            return f"under the flag it {result['flag']}, but the table says {flag}"
+    return None
+
+
+def _check(case: Case) -> dict[str, Any]:
+    result: dict[str, Any] = {"row": case.row, "case": case.name, "expected": case.expected}
+    runnable = device_of(case) == "cpu" or torch.cuda.is_available()
+    if case.needs and not importlib.util.find_spec(case.needs):
+        return result | {"skipped": f"needs {case.needs}", "problem": None}
+    try:
+        if case.on_cpu:
+            result["forecast"] = judged(case, "cpu")[0]
+        if runnable and device_of(case) == "cuda":
+            result["forecast_on_cuda"], result["rows_on_cuda"] = judged(case, "cuda")
+            if case.on_cpu:
+                with deterministic(), Judging(forecast) as mode, contextlib.suppress(RuntimeError):
+                    case.run(Draw("cpu"))
+                result["forecast_raises"] = any(answer.raises and answer.certain for answer in mode.answers)
+        if runnable:
+            result |= {"repeats": REPEATS, "differing": differing(case, REPEATS), "flag": _under_flag(case)}
+        else:
+            result["skipped"] = "needs a GPU"
+    except Exception as error:  # one broken case should not cost the others
+        return result | {"problem": f"{type(error).__name__}: {error}"}
+    return result | {"problem": _problem(case, result)}
+
+
+def check(cases: Sequence[Case] = CASES) -> list[dict[str, Any]]:
+    """One JSON-able result for each case. Its `problem` is None where table, forecast and kernel agree."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [_check(case) for case in cases]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Check the table of known ops against the real kernels.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    output = parser.parse_args().json
+    results = check()
+    for each in results:
+        seen = each.get("skipped") or f"{each.get('differing')}/{REPEATS} differ; flag: {each.get('flag')}"
+        print(f"{each['row']:<26}{each['case']:<25}{each['expected']:<9}{seen}  {each['problem'] or ''}".rstrip())
+    problems = sum(each["problem"] is not None for each in results)
+    print(f"{len(results)} cases, {sum('differing' in each for each in results)} repeated, {problems} with a problem")
+    if output:
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+        document = {"schema_version": 1, "torch": torch.__version__, "device": device, "results": results}
+        output.write_text(json.dumps(document, indent=1) + "\n")
+    return int(problems > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

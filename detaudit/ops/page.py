@@ -1,0 +1,69 @@
+"""Writes the docs page of known ops: `python -m detaudit.ops.page > docs/ops.md`."""
+
+from detaudit.ops.known import CHECKED_ON
+from detaudit.ops.table import ROWS, STEADY, KnownOp
+
+_INTRODUCTION = f"""\
+# Known ops
+
+<!-- Generated from detaudit/ops by `python -m detaudit.ops.page > docs/ops.md`. -->
+
+These ops can give different results for identical inputs. `--forecast cuda` judges each call against this table, using
+its real arguments, and `detaudit explain OP` prints an op's rows. The table describes eager mode in torch 2.11 to 2.14.
+`torch.compile` generates other kernels, in which even the [steady ops](#often-suspected-but-steady) can race.
+
+## Reading a forecast
+
+- **A predicted finding** fails the gate. The arguments meet a row's condition, or the deterministic flag is on and CUDA
+  would raise.
+- **A remark** does not. The outcome rests on a choice inside cuDNN or cuSPARSE, or the call is of a size at which the
+  kernel often repeats.
+- **Nothing** is said where the order of the updates cannot matter, or a flag selects a steady kernel.
+
+A sum depends on order only where three or more non-zero terms meet, counting the starting value, and they are neither
+all equal nor small whole numbers. An overwrite depends on order only where the values differ. A forecast therefore
+holds for the shapes and values of the audited run: use inputs of a realistic size.
+
+Attention, recurrent layers and CTC run other kernels on the CPU, and are translated to what CUDA would run. Where that
+depends on the GPU, the forecast assumes an H100. Calls on tensor subclasses with their own dispatch (such as `DTensor`)
+and calls during CUDA graph capture are not judged.
+
+## Programs that hard-code CUDA
+
+With `--forecast cuda` and no GPU, `.cuda()`, `.to(0)`, `device="cuda"`, `torch.load(map_location="cuda")`, CUDA
+generators, autocast, streams, events and the like go to the CPU. `torch.cuda.is_available()` stays false, so a program
+that insists on it still stops, as does one that calls `torch.device(0)`, reads the GPU's properties or loads a CUDA
+extension. A redirected `.cuda()` returns the tensor itself, not a copy.
+
+## How the table was checked
+
+`python benchmarks/forecast_check.py` makes calls that the forecast flags and calls that it clears, repeats each real
+kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome on
+{CHECKED_ON} for CUDA, and on that machine's 16 cores for the CPU. Other GPUs were not tried, and what the table
+says of CUDA in later versions comes from their sources and binaries. The Flag column is what
+`torch.use_deterministic_algorithms(True)` does.
+"""
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _table(rows: list[KnownOp]) -> list[str]:
+    lines = [_line("Call", "Pass", "Varies when", "Flag", "Seen", "Remedy"), "|---" * 6 + "|"]
+    return lines + [
+        _line(row.api, row.phase, row.when, row.flag + row.flag_detail, row.seen, row.advice) for row in rows
+    ]
+
+
+def page() -> str:
+    lines = [_INTRODUCTION]
+    for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
+        lines += [f"## {title}", "", *_table([row for row in ROWS if row.device == device]), ""]
+    lines += ["## Often suspected, but steady", "", f"The calls tried for each row repeated on {CHECKED_ON}.", ""]
+    lines += [_line("Call", "Why"), "|---|---|", *(_line(row.api, row.why) for row in STEADY)]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
