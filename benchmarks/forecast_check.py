@@ -79,7 +79,7 @@ def differing(case: Case, repeats: int) -> int:
     """How many of the repeats differ from a first call."""
     draw = Draw(device_of(case))
     first = _bits(case.run(draw))
-    return sum(not torch.equal(first, _bits(case.run(draw.rewind()))) for _ in range(repeats))
+    return int(sum((first != _bits(case.run(draw.rewind()))).any() for _ in range(repeats)))
 
 
 def _under_flag(case: Case) -> str:

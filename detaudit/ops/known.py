@@ -39,7 +39,7 @@ class KnownOp:
     strict_only: bool = False  # the flag does not switch under warn_only=True
     advice: str
     drop_in: str | None = None  # a name in detaudit.fixes
-    seen: Seen = Seen.VARIED
+    seen: Seen = Seen.NOT_RUN
 
     @property
     def flag_note(self) -> str:

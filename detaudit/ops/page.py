@@ -1,9 +1,8 @@
 """Writes the docs page of known ops: `python -m detaudit.ops.page > docs/ops.md`."""
 
-from detaudit.ops.known import CHECKED_ON
 from detaudit.ops.table import ROWS, STEADY, KnownOp
 
-_INTRODUCTION = f"""\
+_INTRODUCTION = """\
 # Known ops
 
 <!-- Generated from detaudit/ops by `python -m detaudit.ops.page > docs/ops.md`. -->
@@ -38,9 +37,8 @@ extension. A redirected `.cuda()` returns the tensor itself, not a copy.
 ## How the table was checked
 
 `python benchmarks/forecast_check.py` makes calls that the forecast flags and calls that it clears, repeats each real
-kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome on
-{CHECKED_ON} for CUDA, and on that machine's 16 cores for the CPU. Other GPUs were not tried, and what the table
-says of CUDA in later versions comes from their sources and binaries. The Flag column is what
+kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome. It has not
+been run on a GPU: what the table says of CUDA comes from torch's sources and binaries. The Flag column is what
 `torch.use_deterministic_algorithms(True)` does.
 """
 
@@ -60,7 +58,7 @@ def page() -> str:
     lines = [_INTRODUCTION]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
         lines += [f"## {title}", "", *_table([row for row in ROWS if row.device == device]), ""]
-    lines += ["## Often suspected, but steady", "", f"The calls tried for each row repeated on {CHECKED_ON}.", ""]
+    lines += ["## Often suspected, but steady", "", "These are steady on CUDA, to judge by their kernels.", ""]
     lines += [_line("Call", "Why"), "|---|---|", *(_line(row.api, row.why) for row in STEADY)]
     return "\n".join(lines) + "\n"
 

@@ -194,7 +194,6 @@ CUDA = (
         why="The optional CuTe kernel hands out places among tied values in the order that threads arrive.",
         flag=Flag.SWITCHES,
         advice=f"{USE_FLAG}, or slice `torch.sort(..., descending=True, stable=True)`.",
-        seen=Seen.NOT_RUN,
     ),
     KnownOp(
         id="cuda-sparse-bmm",
@@ -226,6 +225,7 @@ CPU = (
     KnownOp(
         id="cpu-index-put",
         device="cpu",
+        seen=Seen.VARIED,
         ops=_INDEX_PUT,
         api="`index_put`, `x[index] = values`; backward of `x[index]`",
         names=("index", "getitem", "setitem"),
@@ -239,6 +239,7 @@ CPU = (
     KnownOp(
         id="cpu-put-accumulate",
         device="cpu",
+        seen=Seen.VARIED,
         ops=aten("put"),
         api="`put_(accumulate=True)`; backward of `take`",
         names=("take",),
@@ -251,6 +252,7 @@ CPU = (
     KnownOp(
         id="cpu-put",
         device="cpu",
+        seen=Seen.VARIED,
         ops=aten("put"),
         api="`put_`",
         phase="forward",
@@ -263,6 +265,7 @@ CPU = (
     KnownOp(
         id="cpu-index-copy",
         device="cpu",
+        seen=Seen.VARIED,
         ops=aten("index_copy"),
         api="`index_copy`",
         phase="forward",
@@ -274,6 +277,7 @@ CPU = (
     KnownOp(
         id="cpu-max-unpool",
         device="cpu",
+        seen=Seen.VARIED,
         ops=aten("max_unpool2d max_unpool3d"),
         api="`MaxUnpool1d`, `MaxUnpool2d`, `MaxUnpool3d`",
         phase="forward",
@@ -286,6 +290,7 @@ CPU = (
     KnownOp(
         id="cpu-lstsq",
         device="cpu",
+        seen=Seen.VARIED,
         ops=aten("linalg_lstsq"),
         api="`lstsq`",
         phase="forward",

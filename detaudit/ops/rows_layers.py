@@ -1,6 +1,6 @@
 """Layers and losses on CUDA: convolution, attention, resampling, pooling and padding."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, Seen, aten
+from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
 
 _CUDNN = "Set `torch.backends.cudnn.deterministic = True` and `torch.backends.cudnn.benchmark = False`."
 _CUDNN_DETAIL = "; `torch.backends.cudnn.deterministic = True` is enough"
@@ -54,7 +54,6 @@ CUDA = (
         why="cuDNN times its engines anew in each process, and engines round differently.",
         flag=Flag.SILENT,
         advice="Set `torch.backends.cudnn.benchmark = False`.",
-        seen=Seen.NOT_RUN,
     ),
     KnownOp(
         id="cuda-flash-attention",
@@ -104,7 +103,6 @@ CUDA = (
         why="cuDNN may run a recurrent layer's matrix products on several streams that share one workspace.",
         flag=Flag.SILENT,
         advice="Start Python with `CUBLAS_WORKSPACE_CONFIG=:4096:8`, or set `torch.backends.cudnn.enabled = False`.",
-        seen=Seen.REPEATED,
     ),
     KnownOp(
         id="cuda-upsample-bilinear",

@@ -1,6 +1,6 @@
 """Dispatcher ops that other libraries register."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, Seen
+from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp
 
 CUDA = (
     KnownOp(
@@ -50,6 +50,5 @@ CUDA = (
         why="Each block of keys adds its share of the query's gradient in no fixed order.",
         flag=Flag.SILENT,
         advice="Pass `deterministic=True` to the flash-attn call.",
-        seen=Seen.NOT_RUN,
     ),
 )
