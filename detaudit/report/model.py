@@ -138,6 +138,10 @@ class Finding:
     fix: Fix | None = None
     repro: str | None = None  # path of a standalone script
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.cause, self.op, self.phase, self.file, self.line
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
@@ -282,3 +286,13 @@ class Report:
     remarks: tuple[str, ...] = ()
     failure: Failure | None = None
     timings: dict[str, float] = field(default_factory=dict)  # seconds
+
+    def __str__(self) -> str:
+        from detaudit.report.terminal import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from detaudit.report.html import notebook_html
+
+        return notebook_html(self)

@@ -17,6 +17,10 @@ from detaudit.spec.values import Origin, shown
 MAX_MISTAKES = 50
 _MERGED = ("attack", "flags")  # merged key by key; any other value replaces the one it overrides
 _SUBJECTS = ("model", "script")
+_FOR_BUILDING = (
+    "model", "script", "device", "fresh", "timeout", "step_on", "init_args", "init_kwargs", "weights", "mode", "inputs",
+    "keyword_inputs",
+)  # fmt: skip
 _FLAG_NAMES = {
     "model": "TARGET",
     "script": "PROGRAM",
@@ -42,7 +46,8 @@ class _Layer:
 
 
 class _Mistakes:
-    def __init__(self) -> None:
+    def __init__(self, as_flags: bool = True) -> None:
+        self._as_flags = as_flags
         self.lines: dict[str, tuple[int, int]] = {}
 
     def add(self, layer: _Layer, location: Location, text: str, *, key: bool = False) -> None:
@@ -51,6 +56,8 @@ class _Mistakes:
             line, column = layer.document.position(layer.prefix + location, key=key)
             subject = f"{messages.dotted(location)}: " if location and not key else ""
             self.lines[f"{layer.document.file}:{line}:{column}: {subject}{text}"] = line, column
+        elif not self._as_flags:
+            self.lines[text if key else f"{messages.dotted(location)}: {text}"] = 0, 0
         else:
             name = str(location[1] if location[0] in _MERGED and len(location) > 1 else location[0])
             self.lines[f"{_FLAG_NAMES.get(name, '--' + name.replace('_', '-'))}: {text}"] = 0, 0
@@ -98,6 +105,20 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
             mistakes.add(layer, (key,), f"`{key}` {reason}", key=True)
     mistakes.raise_any()
     return tuple(specs)
+
+
+def live_spec(options: Mapping[str, object]) -> Spec:
+    """The spec for an object that already exists, from the keyword arguments of the Python API."""
+    if built := [key for key in options if key in _FOR_BUILDING]:
+        raise UsageError(f"`{built[0]}` does not apply to a live object; set it up yourself before the audit")
+    mistakes, given = _Mistakes(as_flags=False), _Layer(dict(options))
+    _validate(given, mistakes, unused=set())
+    keys, sources = _merge((given,))
+    for key, reason in _misfits(keys).items():
+        mistakes.add(given, (key,), reason)
+    spec = _build(keys, sources, (given,), mistakes)
+    mistakes.raise_any()
+    return spec
 
 
 def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:

@@ -1,0 +1,3 @@
+from detaudit.cli.main import main
+
+main()

@@ -1,0 +1,28 @@
+"""What `run` and `script` have in common."""
+
+from pathlib import Path
+from typing import Any
+
+from detaudit.spec.load import load_specs
+from detaudit.spec.model import KEYS
+
+
+def audit_command(flags: dict[str, Any]) -> int:
+    config: Path | None = flags["config"]
+    specs = load_specs(config, {key: flags[key] for key in KEYS if flags.get(key) not in (None, False, [])})
+
+    # Imported only now, so that a mistake in the spec is reported at once.
+    from detaudit.audits import audit_all
+    from detaudit.cli.output import Output
+    from detaudit.cli.progress import progress_display
+    from detaudit.report.outputs import check_path
+
+    output = Output.from_flags(flags)
+    if repro := flags["repro"]:
+        check_path(repro / "repro.py", "--repro")
+    update, folder = flags["update_baseline"], config.parent if config else Path()
+    with progress_display(quiet=flags["quiet"]) as progress:
+        reports = audit_all(specs, progress, folder=folder, repro=repro, update_baseline=update)
+    status = output.deliver(reports)
+    answered = all(report.verdict.exit_status < 2 for report in reports)
+    return 0 if update and answered and all(spec.baseline for spec in specs) else status

@@ -1,0 +1,55 @@
+"""Sends reports to the terminal and to the files asked for."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+
+from detaudit.report.annotations import annotations
+from detaudit.report.model import Report
+from detaudit.report.outputs import check_paths, overall_verdict, write_reports
+from detaudit.report.terminal import print_reports
+
+FORMATS = ("json", "html", "junit", "sarif", "markdown")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which means that runs differ. A reader such as `head` may well leave early."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+@dataclass(frozen=True)
+class Output:
+    paths: Mapping[str, Path]
+    verbose: bool
+    color: str
+    source: Path | None = None  # the saved report that is being drawn again
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any], source: Path | None = None) -> Self:
+        """Check the paths now, before the slow part."""
+        paths = {name: flags[name] for name in FORMATS if flags[name]}
+        check_paths(paths)
+        return cls(paths, flags["verbose"], flags["color"], source)
+
+    def deliver(self, reports: Sequence[Report]) -> int:
+        """Return the exit status. A file that cannot be written does not cost the terminal its report."""
+        # A format that goes to standard output has it to itself.
+        stream = sys.stderr if Path("/dev/stdout") in self.paths.values() else sys.stdout
+        terminal = {"auto": None, "always": True, "never": False}[self.color]
+        console = _Console(file=stream, force_terminal=terminal, highlight=False)
+        try:
+            write_reports(reports, self.paths)
+        finally:
+            print_reports(reports, console, verbose=self.verbose, saved=self.paths.get("json", self.source))
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            with contextlib.suppress(BrokenPipeError):
+                print(annotations(reports), end="", file=stream, flush=True)
+        return overall_verdict(reports).exit_status

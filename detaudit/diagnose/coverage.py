@@ -1,0 +1,63 @@
+"""Sums up what a round looked at, and under which conditions."""
+
+from typing import Any
+
+from detaudit.diagnose.findings import shown_path
+from detaudit.diagnose.origin import Sign
+from detaudit.diagnose.rounds import Round
+from detaudit.diagnose.sentences import short
+from detaudit.report.model import Coverage, Phase, Status
+
+_EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
+
+
+def summaries(round: Round, run: int = 0) -> list[dict[str, Any]]:
+    """The closing note of each process of one run, that of the process which did the most coming first."""
+    ends = [note.fields for note in round.comparisons[0].notes("end", (run,))]
+    return sorted(ends, key=lambda end: -end.get("module_calls", -1))
+
+
+def environment(round: Round, run: int = 0) -> dict[str, str]:
+    notes = [note.fields for note in round.comparisons[0].notes("environment", (run,))]
+    found = [fields["environment"] for fields in summaries(round, run) + notes if "environment" in fields]
+    return {str(name): str(value) for name, value in found[0].items()} if found else {}
+
+
+def coverage(round: Round, fresh: bool) -> Coverage:
+    first, ends = round.comparisons[0], summaries(round)
+    reached = first.phases - {Phase.OPTIMIZER} | ({Phase.OPTIMIZER} if "parameter" in first.roles else set())
+    stopped = any(end.get("stopped") for end in ends)
+    return Coverage(
+        loop=environment(round).get("loop"),
+        steps=first.steps,
+        fresh=fresh,
+        processes=max(1, sum(bool(trace.sites) for trace in first.traces[0])),
+        module_calls=sum(end.get("module_calls", 0) for end in ends),
+        ops=first.ops,
+        results=first.compared,
+        phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in reached),
+        not_compared=tuple(dict.fromkeys(note.fields["text"] for note in round.notes("not_compared"))),
+    )
+
+
+def remarks(round: Round) -> list[str]:
+    found = [note.fields["text"] for note in round.notes("remark")]
+    if any(end.get("stopped") for end in summaries(round)):
+        found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
+    for comparison in round.comparisons:
+        if not comparison.differs:
+            for origin in comparison.origins:
+                if origin.sign is Sign.KERNEL and (frame := origin.site.frame):
+                    where = f"{shown_path(frame.file)}:{frame.line}"
+                    found.append(f"`{short(origin.site.op)}` at {where} varied, but that never reached a result")
+        if count := comparison.unpaired["output"]:
+            found.append(f"{count} model outputs had no counterpart in the other run, and were not compared")
+    if not round.differs:
+        varied = {
+            row.module or "the model"
+            for comparison in round.comparisons
+            for row in comparison.layers.values()
+            if any(stretch.status is Status.ORIGIN for stretch in row.history)
+        }
+        found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
+    return list(dict.fromkeys(found))

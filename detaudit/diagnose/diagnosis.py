@@ -1,0 +1,137 @@
+"""Goes from runs that differ to their origins, with the proof."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from detaudit.diagnose import coverage, figures
+from detaudit.diagnose.compare import Note
+from detaudit.diagnose.findings import Case, cases, layer_cases, shown_path
+from detaudit.diagnose.origin import Sign
+from detaudit.diagnose.rounds import Round, Rounds
+from detaudit.diagnose.search import Search
+from detaudit.diagnose.sentences import short
+from detaudit.errors import DetauditError, RunError
+from detaudit.record.plan import Depth, Keep, Plan
+from detaudit.report.model import Cause, Layer, Proof, Status
+
+_CHOSEN_ONCE = (Sign.KERNEL, Sign.OPAQUE, Sign.UNSEEN_WRITE)
+
+
+@dataclass
+class Diagnosis:
+    layers: list[Layer]
+    first_step: int | None
+    sizes: list[Note] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+    explained: bool = False
+    quiet_in_depth: bool = False  # the runs were identical once their ops were recorded
+    proof: Proof | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+def diagnose(rounds: Rounds, first: Round, *, deep: bool, max_rounds: int, repro: Path | None) -> Diagnosis:
+    diagnosis = Diagnosis(*figures.layer_table(first), sizes=list(first.notes("size")))
+    if not first.differs:
+        return diagnosis
+    try:
+        if deep:
+            _find_origins(diagnosis, rounds, first, max_rounds, repro)
+        _measure(diagnosis, rounds, first)
+    except RunError as error:
+        diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
+    diagnosis.cases = diagnosis.cases or layer_cases(diagnosis.layers, diagnosis.first_step)
+    return diagnosis
+
+
+def device_type(round: Round) -> str:
+    return coverage.environment(round).get("device", "cpu").partition(",")[0].partition(":")[0]
+
+
+def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds: int, repro: Path | None) -> None:
+    plan = replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None, forecast=False)
+    plan = replace(plan, repro=repro is not None)
+    start = first if first.plan.depth is Depth.OPS else rounds.play("recording ops", plan)
+    if not start.differs:
+        diagnosis.quiet_in_depth = True
+        diagnosis.remarks.append(
+            f"{start.runs} more runs, with every op recorded, showed no difference, so the verdict rests on the "
+            "layers. A rare race may show with more --runs"
+        )
+        return
+    search = Search(rounds, plan, start, max_rounds)
+    search.run()
+    notes = [*search.notes, *start.notes("seeded")]
+    tuned = _tuned_places(rounds, search, coverage.environment(first))
+    diagnosis.cases = cases(search.suspects, notes, device_type(first), search.explained, tuned)
+    if repro:
+        diagnosis.cases = [_with_repro(case, notes, repro) for case in diagnosis.cases]
+    diagnosis.explained = search.explained
+    diagnosis.remarks += search.remarks
+    held = sum(any(suspect.holds for suspect in case.suspects) for case in diagnosis.cases)
+    last = search.last
+    diagnosis.proof = Proof(
+        held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=max_rounds
+    )
+    findings = [case.finding for case in diagnosis.cases]
+    if search.explained:
+        diagnosis.layers = figures.reconcile(diagnosis.layers, findings)
+    if not rounds.workload.fresh and any(f.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for f in findings):
+        diagnosis.remarks.append(rounds.workload.leftover_state)
+
+
+def _measure(diagnosis: Diagnosis, rounds: Rounds, first: Round) -> None:
+    """Traces hold no values, so the figures come from runs made for the purpose."""
+    wanted = tuple((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
+    plan = replace(first.plan, depth=Depth.LAYERS, keep=Keep.SAMPLED, tolerance=None, forecast=False)
+    # Provoking again is the likeliest way to see again what only that brought out.
+    plan = replace(plan, keep_step=diagnosis.first_step, keep_layers=wanted)
+    round = rounds.play("measuring the differences", plan)
+    rounds.discard(round)
+    diagnosis.layers = figures.with_sizes(diagnosis.layers, round.notes("size"))
+    if first.plan.keep is not Keep.ALL:
+        diagnosis.sizes = list(round.notes("size")) or diagnosis.sizes
+    if not round.differs:
+        diagnosis.remarks.append("the runs made to measure the differences had none, so some figures are missing")
+
+
+def _tuned_places(rounds: Rounds, search: Search, environment: dict[str, str]) -> set[str]:
+    """A race also shows within one process. A choice made once in each process does not."""
+    places = {suspect.origin.site.place for suspect in search.suspects if suspect.origin.sign in _CHOSEN_ONCE}
+    repeated = [note for note in search.notes if "steady" in note.fields]
+    places &= _places(note for note in search.notes if "size" in note.fields)
+    places -= _places(note for note in repeated if not note.fields["steady"])
+    workload = rounds.workload
+    if not workload.fresh or not places:
+        return set()
+    if search.plan.script:
+        benchmarked = environment.get("cudnn.benchmark") == "true"
+        return {place for place in places & _places(repeated) if benchmarked and "convolution" in place}
+    plan: Plan = replace(search.plan, holds=tuple(sorted(search.holds)), reload=False, one_process=True)
+    try:
+        return places - _places(rounds.play("repeating within one process", plan, until=lambda _: False).notes("pin"))
+    except RunError:
+        return set()
+
+
+def _places(notes: Iterable[Note]) -> set[str]:
+    return {note.site.place for note in notes if note.site}
+
+
+def _with_repro(case: Case, notes: list[Note], folder: Path) -> Case:
+    finding, places = case.finding, {suspect.origin.site.place for suspect in case.suspects}
+    saved = [Path(n.fields["path"]) for n in notes if "path" in n.fields and n.site and n.site.place in places]
+    saved = [path for path in saved if path.exists()]
+    if finding.cause is not Cause.KERNEL or not saved:
+        return case
+    name = f"repro_{short(finding.op or '').strip('_').replace('.', '_')}_{finding.phase}_{finding.line or 0}"
+    stems = (folder / (f"{name}_{count}" if count > 1 else name) for count in range(1, 10_000))
+    stem = next(stem for stem in stems if not any(stem.with_suffix(suffix).exists() for suffix in (".py", ".pt")))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix in (".pt", ".py"):
+            shutil.copyfile(saved[-1].with_suffix(suffix), stem.with_suffix(suffix))
+    except OSError as error:
+        raise DetauditError(f"cannot write to {folder}: {error.strerror}") from None
+    return replace(case, finding=replace(finding, repro=shown_path(str(stem.absolute().with_suffix(".py")))))

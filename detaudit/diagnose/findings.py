@@ -1,0 +1,202 @@
+"""Turns what the search established into findings: one for each place in the code."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from detaudit.diagnose import sentences
+from detaudit.diagnose.compare import Note
+from detaudit.diagnose.origin import Origin, Sign
+from detaudit.diagnose.search import Suspect
+from detaudit.diagnose.slices import Source
+from detaudit.record.plan import HoldKind
+from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Related, Size, SizeKind, Status
+from detaudit.trace.events import Boundary, Kind, Seeded, Site, user_frame
+
+_CAUSES = {
+    Sign.KERNEL: Cause.KERNEL,
+    Sign.UNSEEDED: Cause.RANDOM_STATE,
+    Sign.RESEEDED: Cause.RANDOM_STATE,
+    Sign.SHARED: Cause.RANDOM_STATE,
+    Sign.UNINITIALIZED: Cause.UNINITIALIZED_MEMORY,
+    Sign.UNSEEN_WRITE: Cause.EXTENSION,
+    Sign.SWAP: Cause.OP_ORDER,
+    Sign.PARTING: Cause.OP_ORDER,
+    Sign.FILE: Cause.OP_ORDER,
+    Sign.COLLECTIVE: Cause.UNKNOWN,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A finding, with the suspects behind it."""
+
+    finding: Finding
+    suspects: tuple[Suspect, ...] = ()
+
+
+def cases(
+    suspects: Sequence[Suspect], notes: Sequence[Note], device: str, explained: bool, tuned: Iterable[str] = ()
+) -> list[Case]:
+    """`tuned` are the places that repeat within a process, though not from one to the next."""
+    merged: dict[object, Case] = {}
+    for suspect in sorted(suspects, key=lambda s: (s.origin.step, s.origin.position)):
+        finding = _finding(suspect, notes, device, suspect.origin.site.place in tuned)
+        finding = replace(finding, confirmed=bool(suspect.holds) and (explained or suspect.gone))
+        op = finding.op if finding.cause is Cause.KERNEL or finding.line is None else None
+        backward = finding.phase == "backward" and finding.cause is not Cause.OUTSIDE_INPUT
+        key = finding.cause, op, finding.file, finding.line, backward
+        if earlier := merged.get(key):
+            modules = tuple(dict.fromkeys(earlier.finding.modules + finding.modules))
+            merged[key] = Case(finding=replace(earlier.finding, modules=modules), suspects=(*earlier.suspects, suspect))
+        else:
+            merged[key] = Case(finding=finding, suspects=(suspect,))
+    return list(merged.values())
+
+
+def layer_cases(layers: Iterable[Layer], step: int | None) -> list[Case]:
+    """What can be said from the layers alone."""
+    return [
+        Case(
+            finding=Finding(
+                evidence=Evidence.OBSERVED,
+                cause=Cause.UNKNOWN,
+                headline=f"`{layer.module_type}` gave different {layer.phase} results for identical inputs",
+                module=layer.module,
+                module_type=layer.module_type,
+                modules=(layer.module,),
+                phase=layer.phase,
+                step=step,
+                size=layer.size,
+            )
+        )
+        for layer in layers
+        if layer.status is Status.ORIGIN
+    ]
+
+
+def cause_of(suspect: Suspect) -> Cause:
+    origin, kinds = suspect.origin, {hold.kind for hold in suspect.holds}
+    if HoldKind.HASH_SEED in kinds:
+        return Cause.HASH_ORDER
+    if HoldKind.TENSOR_HASH in kinds:
+        return Cause.OP_ORDER
+    if origin.sign is Sign.OPAQUE:
+        return Cause.EXTENSION if origin.site.kind is Kind.COMPILED else Cause.KERNEL
+    if origin.sign is Sign.ENTRY and origin.handover:
+        return Cause.EXTENSION  # tensors went out, and a differing result came back
+    return _CAUSES.get(origin.sign, Cause.OUTSIDE_INPUT)
+
+
+def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) -> Finding:
+    origin, cause = _nearest_draw(suspect), Cause.AUTOTUNING if tuned else cause_of(suspect)
+    places = {hold.place for hold in suspect.holds}
+    pins = [note for note in notes if note.site and note.site.place in places and "size" in note.fields]
+    where = _where(origin)
+    frame, related = _line(suspect, origin, user_frame(where.stack), cause, notes)
+    hit = [fellow.site for fellow in suspect.fellows] + [note.site for note in pins if note.site]
+    modules = [where.module, *(_where(replace(origin, site=site)).module for site in hit)]
+    # The last round had the most held fixed, so its inputs are the surest to have been equal.
+    pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
+    pin = pin or (pins[-1] if pins else None)
+    words = sentences.describe(origin, cause, suspect, device)
+    library = where.stack[-1] if where.stack and not where.stack[-1].user else None
+    if library and f"{os.sep}torch{os.sep}" not in library.file:
+        related.append(Related(label=f"the library's line, in `{library.function}`", frame=library))
+    return Finding(
+        evidence=Evidence.OBSERVED,
+        cause=cause,
+        headline=words.headline,
+        why=words.why,
+        module=where.module,
+        module_type=where.module_type,
+        modules=tuple(dict.fromkeys(module for module in modules if module is not None)),
+        phase=origin.site.phase,
+        step=origin.step,
+        rank=origin.rank,
+        op=where.name if isinstance(where, Boundary) else origin.site.op or None,
+        arguments=origin.arguments if isinstance(where, Site) else (),
+        file=frame and shown_path(frame.file),
+        line=frame.line if frame else None,
+        source=frame.source if frame else None,
+        stack=tuple(map(shown_frame, where.stack)),
+        related=tuple(replace(each, frame=shown_frame(each.frame)) for each in related),
+        notes=words.notes,
+        size=size_from(pin.fields["size"]) if pin else None,
+        fix=words.fix,
+    )
+
+
+def _where(origin: Origin) -> Site | Boundary:
+    """An unseen write is blamed on the tightest boundary, never on the op that happened to read it first."""
+    site, handover = origin.site, origin.handover
+    if origin.sign is not Sign.UNSEEN_WRITE:
+        return site
+    in_hook = handover and handover.phase == "backward" and handover.boundary is None
+    if handover and (
+        site.boundary is None or in_hook or not site.boundary.stack[-1:] or not site.boundary.stack[-1].user
+    ):
+        return handover if user_frame(handover.stack) else site.boundary or site
+    return site.boundary or site
+
+
+def _nearest_draw(suspect: Suspect) -> Origin:
+    """Of the lines that draw from one Python generator, the one that feeds the differing value."""
+    origin, effect = suspect.origin, suspect.effect
+    if origin.site.kind is not Kind.DRAW or effect is None:
+        return origin
+    draws = {
+        (draw.site.frame.file, draw.site.frame.line): draw
+        for draw in [*suspect.fellows[::-1], origin]
+        if draw.site.frame
+    }
+    for frame in (frame for frame in reversed(effect.site.stack) if frame.user):
+        for line in Source(frame.file).lines_feeding(frame.line):
+            if draw := draws.get((frame.file, line)):
+                return draw
+    return origin
+
+
+def _line(
+    suspect: Suspect, origin: Origin, frame: Frame | None, cause: Cause, notes: Sequence[Note]
+) -> tuple[Frame | None, list[Related]]:
+    """The line to report, and others that explain it."""
+    users = [each for each in reversed(origin.site.stack) if each.user]
+    own: Frame | None = None
+    if cause is Cause.HASH_ORDER:
+        own = next(filter(None, (Source(each.file).hash_dependent(each.line) for each in users)), None)
+    elif any(hold.kind is HoldKind.TENSOR_HASH for hold in suspect.holds):
+        hashed = [Frame(**note.fields["frame"]) for note in notes if note.fields["note"] == "hashed"]
+        lines = {(each.file, each.line): each for each in hashed}
+        feeding = ((each.file, line) for each in users for line in Source(each.file).lines_feeding(each.line))
+        own = next((lines[line] for line in feeding if line in lines), None)
+    if own and frame and (own.file, own.line) != (frame.file, frame.line):
+        return own, [Related(label="the first tensor to differ is here", frame=frame)]
+    related = []
+    if origin.handover and (handed := origin.handover.frame):
+        related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
+    if origin.first_draw and (seeding := origin.first_draw.seeding):
+        if seeded := user_frame(seeding.stack):
+            label = "given no seed here" if seeding.how is Seeded.ENTROPY else "given another seed in each run here"
+            related.append(Related(label=label, frame=seeded))
+        late = (n for n in notes if n.fields.get("family") == seeding.family and n.trace.process == origin.process)
+        if seeding.how is Seeded.NEVER and (note := next((n for n in late if "frame" in n.fields), None)):
+            related.append(Related(label="seeded only here, which is too late", frame=Frame(**note.fields["frame"])))
+    return frame, [
+        each for each in related if not frame or (each.frame.file, each.frame.line) != (frame.file, frame.line)
+    ]
+
+
+def size_from(fields: dict[str, Any]) -> Size:
+    return Size(**{**fields, "kind": SizeKind(fields["kind"]), "grid": tuple(map(tuple, fields["grid"]))})
+
+
+def shown_path(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
+def shown_frame(frame: Frame) -> Frame:
+    return replace(frame, file=shown_path(frame.file))

@@ -1,0 +1,83 @@
+"""A place where two runs were seen to start differing, before any experiment has confirmed it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from detaudit.record.plan import OUTPUTS, Hold, HoldKind, seed_place
+from detaudit.trace.events import Seeded, Site
+
+
+class Sign(Enum):
+    """What was seen."""
+
+    # These speak for themselves.
+    KERNEL = auto()  # equal inputs, different outputs
+    UNSEEDED = auto()
+    UNINITIALIZED = auto()
+    # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
+    SHARED = auto()  # a generator that several threads draw from
+    RESEEDED = auto()  # a generator that was given different seeds
+    FILE = auto()
+    OPAQUE = auto()  # a custom op or compiled graph with equal inputs and different outputs
+    UNSEEN_WRITE = auto()
+    ENTRY = auto()
+    CONSTANT = auto()  # an argument that is no tensor
+    VIEW = auto()  # another part of the same tensor
+    SWAP = auto()  # another tensor
+    PARTING = auto()
+    # These most likely come from another process or thread.
+    UNTRACED = auto()
+    COLLECTIVE = auto()
+
+    @property
+    def is_direct(self) -> bool:
+        return self in (Sign.KERNEL, Sign.UNSEEDED, Sign.UNINITIALIZED)
+
+    @property
+    def is_received(self) -> bool:
+        return self in (Sign.UNTRACED, Sign.COLLECTIVE)
+
+
+@dataclass(eq=False, kw_only=True)
+class Origin:
+    sign: Sign
+    site: Site
+    step: int
+    position: int  # in its process; -1 in a pool, whose events have no order
+    process: str
+    rank: int | None = None
+    slots: set[int] = field(default_factory=set)
+    arguments: tuple[str, ...] = ()
+    shapes: tuple[str, str] | None = None  # where they part
+    only_in_first: bool | None = None  # which run has an event that the other lacks
+    handover: Site | None = None  # where the memory was given to outside code
+    first_draw: Site | None = None  # of a generator, since it was last seeded
+    relevant: bool = False  # reaches a result through tensors
+    escaped: bool = False  # was read into Python or by outside code
+
+    @property
+    def holds(self) -> frozenset[Hold]:
+        """What would keep it fixed; empty if nothing would."""
+        sign, place = self.sign, self.site.place
+        if sign in (Sign.KERNEL, Sign.OPAQUE):
+            return frozenset([Hold(HoldKind.OUTPUTS, place)])
+        if sign in (Sign.UNSEEN_WRITE, Sign.UNTRACED):
+            return frozenset(Hold(HoldKind.VALUES, place, slot) for slot in self.slots)
+        if sign in (Sign.ENTRY, Sign.CONSTANT):
+            return frozenset([Hold(HoldKind.VALUES, place, OUTPUTS)])
+        if sign is Sign.UNINITIALIZED:
+            return frozenset([Hold(HoldKind.FILL, place)])
+        if sign is Sign.SHARED:
+            return frozenset([Hold(HoldKind.SERIAL)])
+        if self.first_draw and (seeding := self.first_draw.seeding):
+            seen = seeding.stack or seeding.how is Seeded.NEVER
+            return frozenset([Hold(HoldKind.SEED, seed_place(seeding) if seen else f"torch {self.first_draw.place}")])
+        return frozenset()
+
+    def follows(self, other: "Origin") -> bool:
+        """Could this difference have come from `other`?"""
+        return other is not self and (other.process != self.process or other.position < self.position)
+
+
+def seeding_sign(site: Site) -> Sign:
+    return Sign.UNSEEDED if site.seeding and site.seeding.how is not Seeded.VALUE else Sign.RESEEDED

@@ -1,0 +1,194 @@
+"""Tries remedies, least invasive first, and keeps the smallest set with which all runs are identical."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from detaudit.diagnose.findings import Case, shown_path, size_from
+from detaudit.diagnose.rounds import Round, Rounds
+from detaudit.diagnose.sentences import SEED_CALLS
+from detaudit.errors import RunError
+from detaudit.gate.verdict import why_no_pass
+from detaudit.ops.table import Flag, KnownOp, lookup
+from detaudit.record.plan import Depth, Hold, HoldKind, Keep, Plan
+from detaudit.report.model import Cause, Edit, Finding, Fix, FixTrial, SizeKind
+from detaudit.trace.events import Seeded, user_frame
+
+MAX_TRIALS = 8
+TIMINGS = 3
+_AT_START = "at the start of the program"
+_AFTER_FLAGS = "at start-up, after any lines of your own that set these flags"
+_CUDNN = "torch.backends.cudnn.benchmark = False\ntorch.backends.cudnn.deterministic = True"
+_ATTENTION = "\n".join(f"torch.backends.cuda.enable_{name}_sdp(False)" for name in ("flash", "mem_efficient", "cudnn"))
+_STRICT = "torch.use_deterministic_algorithms(True)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedy:
+    fix: Fix
+    cures: frozenset[int]  # the cases that it is expected to cure, by index
+    code: str = ""
+    holds: frozenset[Hold] = frozenset()
+
+
+def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str) -> tuple[FixTrial, list[Finding]]:
+    """`plan` is that of the round in which the runs differed. No value is pinned in any trial."""
+    plan = replace(plan, keep=Keep.FINAL, tolerance=None, forecast=False, provoke=True, trial=True)
+    certain = [remedy for index, case in enumerate(cases) for remedy in _from_holds(index, case)]
+    rejected, tried = [], set[int]()
+    for extra in itertools.islice(_combinations(certain, cases, device), MAX_TRIALS):
+        remedies = [*certain, *extra]
+        if not remedies:
+            continue
+        tried.update(*(remedy.cures for remedy in remedies))
+        if problem := _problem(rounds, _with(plan, remedies)):
+            rejected.append(f"{' + '.join(remedy.fix.summary.rstrip('.') for remedy in remedies)}: {problem}")
+            continue
+        fixes = tuple(replace(remedy.fix, verified=True) for remedy in remedies)
+        slowdown, changed = _cost(rounds, plan, _with(plan, remedies))
+        trial = FixTrial(
+            verified=True,
+            runs=rounds.runs,
+            remedies=fixes,
+            rejected=tuple(rejected),
+            slowdown=slowdown,
+            values_changed=changed,
+        )
+        return trial, [replace(case.finding, fix=_joined(index, remedies)) for index, case in enumerate(cases)]
+    findings = [
+        replace(case.finding, fix=_failed(case.finding.fix)) if index in tried else case.finding
+        for index, case in enumerate(cases)
+    ]
+    return FixTrial(verified=False, runs=rounds.runs, rejected=tuple(rejected)), findings
+
+
+def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
+    """A cause in Python was held fixed by the very change that cures it."""
+    finding = case.finding
+    here = f"at {finding.file}:{finding.line}" if finding.file else "where the finding points"
+    for suspect in case.suspects:
+        kinds, draw = {hold.kind for hold in suspect.holds}, suspect.origin.first_draw
+        if HoldKind.SEED in kinds and draw and (seeding := draw.seeding):
+            line = user_frame(seeding.stack)
+            if seeding.how is Seeded.NEVER:
+                edit = Edit(where=_AT_START, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}")
+            elif line:
+                code = SEED_CALLS["torch"] if seeding.family == "torch" else f"{seeding.call}(0)"
+                edit = Edit(where=f"in place of the seeding at {shown_path(line.file)}:{line.line}", code=code)
+            else:
+                edit = Edit(where=f"before the draw {here}", code="generator.manual_seed(0)")
+            fix = Fix(summary="Seed the generator.", edits=(edit,))
+        elif HoldKind.HASH_SEED in kinds:
+            edit = Edit(where="in the shell, before Python starts", code="export PYTHONHASHSEED=0")
+            fix = Fix(summary="Fix Python's hash seed.", edits=(edit,))
+        elif HoldKind.FILL in kinds:
+            fix = Fix(
+                summary="Start the memory at zero.", edits=(Edit(where=f"on the new tensor {here}", code=".zero_()"),)
+            )
+        elif HoldKind.SERIAL in kinds:
+            fix = _ONE_TASK
+        else:
+            continue
+        yield Remedy(fix=fix, cures=frozenset([index]), holds=suspect.holds)
+
+
+_ONE_TASK = Fix(
+    summary="Run the program's own threads one at a time.",
+    edits=(
+        Edit(where="for each thread pool (or join each thread as it starts)", code="ThreadPoolExecutor(max_workers=1)"),
+    ),
+)
+
+
+def _combinations(certain: Sequence[Remedy], cases: Sequence[Case], device: str) -> Iterator[tuple[Remedy, ...]]:
+    """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
+    left = {i: case.finding for i, case in enumerate(cases) if not any(i in remedy.cures for remedy in certain)}
+    rows = {index: lookup(finding.op or "", device) for index, finding in left.items()}
+    options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
+    curable = set[int]().union(*(remedy.cures for remedy in options))
+    raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
+
+    def suffices(chosen: Sequence[Remedy]) -> bool:
+        cured = set[int]().union(*(remedy.cures for remedy in chosen))
+        return cured == curable and not (any(remedy.code == _STRICT for remedy in chosen) and raising - cured)
+
+    subsets = (subset for size in range(len(options) + 1) for subset in itertools.combinations(options, size))
+    minimal = [s for s in subsets if suffices(s) and not any(suffices(s[:i] + s[i + 1 :]) for i in range(len(s)))]
+    yield from sorted(minimal, key=lambda subset: [options.index(remedy) for remedy in reversed(subset)])
+
+
+def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: str) -> Iterator[Remedy]:
+    def remedy(summary: str, code: str, cures: Sequence[int], only_on: str | None = device) -> Remedy:
+        fix = Fix(summary=summary, device=only_on, edits=(Edit(where=_AFTER_FLAGS, code=code),))
+        return Remedy(fix=fix, cures=frozenset(cures), code=code)
+
+    def ops_with(*words: str) -> list[int]:
+        return [i for i, finding in left.items() if device == "cuda" and any(w in (finding.op or "") for w in words)]
+
+    racing = [i for i, f in left.items() if f.cause in (Cause.KERNEL, Cause.EXTENSION, Cause.UNKNOWN)]
+    yield remedy("Make cuDNN choose the same deterministic kernels each time.", _CUDNN, ops_with("convolution", "_rnn"))
+    yield remedy("Use the math backend for attention.", _ATTENTION, ops_with("attention"))
+    switched = [index for index in racing if (row := rows[index]) is None or row.flag is Flag.SWITCHES]
+    yield remedy("Switch torch to its deterministic algorithms.", _STRICT, switched)
+    drop_ins = {index: row.drop_in for index, row in rows.items() if row and row.drop_in}
+    code = f"import detaudit.fixes\ndetaudit.fixes.apply(only={sorted(set(drop_ins.values()))!r})"
+    yield remedy("Replace the ops with detaudit's drop-ins.", code, list(drop_ins), only_on=None)
+    unseen = frozenset(index for index in racing if left[index].cause is Cause.EXTENSION)
+    yield Remedy(fix=_ONE_TASK, cures=unseen, holds=frozenset([Hold(HoldKind.SERIAL)]))
+    yield remedy("Run torch on one thread.", "torch.set_num_threads(1)", racing if device == "cpu" else [])
+
+
+def _with(plan: Plan, remedies: Sequence[Remedy]) -> Plan:
+    holds = sorted({hold for remedy in remedies for hold in remedy.holds})
+    return replace(plan, holds=tuple(holds), remedies=tuple(remedy.code for remedy in remedies if remedy.code))
+
+
+def _problem(rounds: Rounds, plan: Plan) -> str | None:
+    try:
+        round = rounds.play("trying a remedy", plan)
+    except RunError as error:
+        raised = error.details.strip().rpartition("\n")[2] if plan.script else ""
+        return f"{error}{f' ({raised[:200]})' if raised else ''}"
+    rounds.discard(round)
+    return "the runs still differ" if round.differs else why_no_pass(round)
+
+
+def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
+    """The slowdown, and whether the first results to change do so by more than rounding."""
+    # Allocations are filled by the op recorder, so that remedy is measured with it on both sides.
+    depth = Depth.OPS if any(hold.kind is HoldKind.FILL for hold in after.holds) else Depth.LAYERS
+    before, after = (replace(plan, depth=depth, provoke=False) for plan in (before, after))
+    try:
+        round = rounds.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))
+        values = rounds.against(round, "measuring the remedy", replace(after, keep=Keep.SAMPLED))
+        seconds = [
+            [_seconds(rounds, round, plan) for plan in (before, after)] for _ in range(1 if before.script else TIMINGS)
+        ]
+    except RunError:
+        return None, None
+    rounds.discard(round)
+    notes = [note.fields for note in values.notes("size")]
+    first = [size_from(note["size"]) for note in notes if note["step"] == notes[0]["step"]]
+    changed = any(size.kind is not SizeKind.ROUNDING for size in first) if first or not values.differs else None
+    unfixed, fixed = map(min, zip(*seconds, strict=True))
+    return fixed / unfixed if unfixed and fixed else None, changed
+
+
+def _seconds(rounds: Rounds, round: Round, plan: Plan) -> float:
+    ends = rounds.against(round, "measuring the remedy", plan).notes("end", (1,))
+    return max((float(note.fields.get("seconds") or 0) for note in ends), default=0.0)
+
+
+def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
+    own = [remedy.fix for remedy in remedies if index in remedy.cures] or [remedy.fix for remedy in remedies]
+    return Fix(
+        summary=" ".join(dict.fromkeys(fix.summary for fix in own)),
+        verified=True,
+        device=next((fix.device for fix in own if fix.device), None),
+        edits=tuple(edit for fix in own for edit in fix.edits),
+    )
+
+
+def _failed(advice: Fix | None) -> Fix:
+    rest = f" What remains is untried: {advice.summary}" if advice else ""
+    return Fix(summary=f"No remedy that was tried made all runs identical.{rest}", verified=False)

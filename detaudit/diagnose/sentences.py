@@ -1,0 +1,169 @@
+"""What a finding says: what was seen, why that happens, and the best advice."""
+
+from dataclasses import dataclass, replace
+
+from detaudit.diagnose.origin import Origin, Sign
+from detaudit.diagnose.search import Suspect
+from detaudit.ops.table import lookup
+from detaudit.record.plan import HoldKind
+from detaudit.report.model import Cause, Fix
+from detaudit.trace.events import Kind, Seeded
+
+SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", "random": "random.seed(0)"}
+_OWNERS = {"torch": "torch's", "numpy": "NumPy's", "random": "Python's"}
+
+
+@dataclass(frozen=True)
+class Words:
+    headline: str
+    why: str
+    fix: Fix
+    notes: tuple[str, ...] = ()
+
+
+def short(op: str) -> str:
+    return op.removeprefix("aten.")
+
+
+def describe(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Words:
+    words = _by_cause(origin, cause, suspect, device)
+    shapes = [f"the shapes part here: {' in one run, '.join(origin.shapes)} in another"] if origin.shapes else []
+    lines = {draw.site.frame for draw in suspect.fellows if draw.site.frame} - {origin.site.frame}
+    if cause is Cause.RANDOM_STATE and lines:
+        shapes.append(f"{len(lines)} more line{'s draw' if len(lines) > 1 else ' draws'} from the same generator")
+    return replace(words, notes=(*words.notes, *shapes))
+
+
+def _by_cause(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Words:
+    op = short(origin.site.op)
+    match cause:
+        case Cause.KERNEL:
+            return _kernel(origin, device)
+        case Cause.AUTOTUNING:
+            return Words(
+                f"`{op}` repeats within a process, but differs from one process to the next",
+                "A choice is made once in each process, usually by timing several kernels, and the winner varies.",
+                Fix(
+                    summary="Fix the choice: `torch.backends.cudnn.benchmark = False`, or one config for an autotuner."
+                ),
+            )
+        case Cause.EXTENSION:
+            return _extension(origin)
+        case Cause.RANDOM_STATE:
+            return _random(origin)
+        case Cause.HASH_ORDER:
+            return Words(
+                "the result depends on Python's hash seed",
+                "Strings hash differently in each process, so a set of them has another order each time.",
+                Fix(summary="Sort the set, or start Python with `PYTHONHASHSEED=0`."),
+                (
+                    "confirmed both ways: one hash seed repeats, and another changes the result",
+                    "setting `PYTHONHASHSEED` inside the script does nothing; Python reads it only at start-up",
+                ),
+            )
+        case Cause.UNINITIALIZED_MEMORY:
+            return Words(
+                f"memory allocated by `{op}` is read before it is written",
+                "It holds whatever was there before. To show that, each run filled it with another value.",
+                Fix(summary="Allocate with `torch.zeros`, or initialise every element before use."),
+            )
+        case Cause.OP_ORDER:
+            return _order(origin, suspect)
+    return _outside(origin)
+
+
+def _kernel(origin: Origin, device: str) -> Words:
+    headline = f"`{short(origin.site.op)}` gave different outputs for identical inputs"
+    if known := lookup(origin.site.op, device):
+        return Words(headline, known.why, Fix(summary=known.advice, device=device), (known.flag_note,))
+    why = "It is not among the ops known to vary on this device; most that do combine values in no fixed order."
+    if origin.sign is Sign.OPAQUE:
+        return Words(headline, why, Fix(summary="Look for a deterministic option of the library that provides the op."))
+    advice = "Try `torch.use_deterministic_algorithms(True)`. `--repro DIR` writes a script for a bug report."
+    return Words(headline, why, Fix(summary=advice, device=device))
+
+
+def _extension(origin: Origin) -> Words:
+    site = origin.site
+    if site.kind is Kind.COMPILED:
+        return Words(
+            "a `torch.compile` graph gave different outputs for identical inputs",
+            "The compiler turns scatters, and the backward of lookups, into atomic adds, whose order is not fixed.",
+            Fix(summary="Call `torch.use_deterministic_algorithms(True)` before compiling."),
+        )
+    where = f" in `{site.boundary.name}`" if site.boundary else ""
+    return Words(
+        f"code outside torch's dispatcher{where} gave different values for identical inputs",
+        "No torch op wrote these values, so an extension or NumPy did; usually its threads finish in no fixed order.",
+        Fix(summary="Make that code combine its values in a fixed order, and break ties by index."),
+    )
+
+
+def _random(origin: Origin) -> Words:
+    op = short(origin.site.op)
+    seeding = origin.first_draw.seeding if origin.first_draw else None
+    if seeding is None:
+        return Words(
+            f"`{op}` draws from a generator that several threads share",
+            "Which thread gets which numbers depends on timing, however the generator is seeded.",
+            Fix(summary="Give each task a generator of its own, with its own seed."),
+        )
+    owner = _OWNERS[seeding.family]
+    if seeding.how is Seeded.NEVER:
+        dropout = "dropout" in op or "bernoulli" in op
+        return Words(
+            f"`{op}` draws from {owner} global generator before anything has seeded it",
+            "An unseeded generator starts from the system's entropy in each process.",
+            Fix(summary=f"Call `{SEED_CALLS[seeding.family]}` at the start of the program, in every process."),
+            ("if this dropout is meant to be off, note that `F.dropout` needs `training=self.training`",) * dropout,
+        )
+    if seeding.how is Seeded.ENTROPY:
+        return Words(
+            f"`{op}` draws from a generator that was given no seed",
+            f"With no seed, `{seeding.call}` takes one from the system's entropy, whatever else has been seeded.",
+            Fix(summary=f"Give `{seeding.call}` a fixed seed."),
+        )
+    return Words(
+        f"`{op}` draws from a generator whose seed differs from run to run",
+        "The seed comes from something that varies, such as the clock, a process id or entropy.",
+        Fix(summary="Derive the seed from fixed values. In a DataLoader's worker, use `torch.initial_seed() % 2**32`."),
+    )
+
+
+def _order(origin: Origin, suspect: Suspect) -> Words:
+    op = short(origin.site.op)
+    if any(hold.kind is HoldKind.TENSOR_HASH for hold in suspect.holds):
+        return Words(
+            "the order of a set of tensors or modules changes the result",
+            "They hash by their address, which differs in each run whatever `PYTHONHASHSEED` is.",
+            Fix(summary="Keep them in a list or a dict, and use the set only to test membership."),
+        )
+    if origin.sign is Sign.FILE:
+        return Words(
+            "a file exists in one run and not in another, and the runs part ways after this test",
+            "An earlier run has most likely left it, and the two branches leave different state behind.",
+            Fix(summary="Seed again after the branch, so that both ways lead to the same state; or remove the file."),
+        )
+    why = "Python took another path or order here, for a reason that no tensor shows."
+    fix = Fix(
+        summary="Look at what decides the control flow before this line: the clock, a file, or an unordered collection."
+    )
+    if origin.sign is Sign.SWAP:
+        return Words(f"`{op}` was given other tensors, or the same ones in another order", why, fix)
+    which = {True: "only the first run", False: "only a later run", None: "with other arguments, one run"}
+    return Words(f"the runs part here: {which[origin.only_in_first]} executed `{op}`", why, fix)
+
+
+def _outside(origin: Origin) -> Words:
+    op = short(origin.site.op)
+    headlines = {
+        Sign.ENTRY: "a tensor made from Python data differs between runs",
+        Sign.CONSTANT: f"`{op}` was given a number or size that differs between runs",
+        Sign.VIEW: f"`{op}` was given another part of the same tensor",
+        Sign.COLLECTIVE: f"`{op}` delivered different values, though no rank was seen to send any",
+    }
+    return Words(
+        headlines.get(origin.sign, f"`{op}` was given a tensor from outside this process that differs between runs"),
+        "No op or generator accounts for it; the clock, entropy, files and unsorted listings are usual sources.",
+        Fix(summary="Follow the value back from this line, and fix or sort its source."),
+    )

@@ -1,0 +1,25 @@
+"""The origins that an audit accepts: those on its allow list, and those in its baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from detaudit.gate.allow import Entry, apply_allow
+from detaudit.gate.baseline import Baseline, apply_baseline
+from detaudit.report.model import Finding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    allow: Sequence[Entry] = ()
+    folder: Path = Path()  # the one that file patterns are relative to
+    baseline: Baseline | None = None
+    audit_name: str = ""
+
+    def apply(self, findings: Sequence[Finding]) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
+        """Mark the accepted findings, and warn of entries that match none."""
+        marked, warnings = apply_allow(findings, self.allow, self.folder)
+        if self.baseline is None:
+            return marked, warnings
+        marked, more = apply_baseline(marked, self.baseline, self.audit_name)
+        return marked, warnings + more

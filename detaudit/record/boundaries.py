@@ -1,0 +1,66 @@
+"""Opens and closes scopes, and fingerprints what crosses the edge of those that may hide writes."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record.fingerprints import Fingerprints
+from detaudit.record.journal import Context, Journal, Lane, Scope
+from detaudit.record.pins import Pins
+from detaudit.report.model import Frame, Phase
+from detaudit.trace.events import Boundary, Kind
+
+
+class Boundaries:
+    def __init__(self, journal: Journal, fingerprints: Fingerprints, pins: Pins) -> None:
+        self._journal, self._fingerprints, self._pins = journal, fingerprints, pins
+
+    def scope(
+        self,
+        lane: Lane,
+        frame: FrameType,
+        module: str | None,
+        module_type: str | None,
+        code: tuple[str, Callable[..., Any]] | None = None,
+        called_from: tuple[Frame, ...] | None = None,
+    ) -> Scope:
+        """A scope inside the current one. `code` is the name and function of a boundary."""
+        journal, parent = self._journal, lane.scope
+        key: list[object] = [module, module_type, code and code[0], called_from]
+        context: Context | None = journal.lookup(key, parent, frame)
+        if context is None:
+            stack = journal.stack(parent, frame) if called_from is None else called_from
+            boundary = parent.context.boundary
+            if code:
+                # A backward pass is reported at its forward call.
+                inside = journal.frames.definition(code[1]) if called_from is None else ()
+                boundary = Boundary(name=code[0], module=module, module_type=module_type, stack=stack + inside)
+            context = Context(module=module, module_type=module_type, stack=stack, boundary=boundary)
+            journal.remember(key, context, parent, frame)
+        return Scope(parent, context, frame)
+
+    def enter(self, lane: Lane, scope: Scope, phase: Phase, tensors: Sequence[torch.Tensor], watch: bool) -> None:
+        """Seen from outside: a value that already differs here is not this boundary's doing."""
+        assert scope.context.boundary is not None
+        mark = self._journal.mark(Kind.ENTER, scope.context.boundary.name, phase, lane, scope.frame)
+        self._pins.in_place(mark, lane.scope, tensors)
+        scope.inputs = [self._fingerprints.of(tensor) for tensor in tensors]
+        scope.watched = list(tensors) if watch else []
+        self._journal.emit(mark, 0, scope.inputs, [])
+
+    def exit(self, lane: Lane, phase: Phase, outputs: Sequence[torch.Tensor]) -> None:
+        scope = lane.scope
+        assert scope.context.boundary is not None
+        tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
+        mark = self._journal.mark(Kind.EXIT, scope.context.boundary.name, phase, lane, None)
+        self._pins.in_place(mark, scope, tensors)
+        values = [self._fingerprints.of(tensor) for tensor in tensors]
+        # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
+        self._journal.emit(mark, 0, values, scope.inputs if mark.site.pooled else [])
+
+    @staticmethod
+    def leave(lane: Lane, scope: Scope) -> None:
+        assert scope.parent is not None
+        lane.scope, scope.frame, scope.watched = scope.parent, None, None

@@ -1,0 +1,146 @@
+"""Turns tensors into the values that a trace holds."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
+
+from detaudit.record import internals
+from detaudit.record.hashing.device import Hasher
+from detaudit.record.internals import data_ptr, storage_id
+from detaudit.record.journal import Journal
+from detaudit.tensors import label
+
+# Slicing one view of the whole address space is several times faster than making a buffer for each tensor.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
+UNSEEN = (0, 0, 0, 0)
+
+
+class Form(NamedTuple):
+    number: int
+    size: int  # in bytes
+    itemsize: int
+    dense: bool  # its elements fill one stretch of memory
+
+
+class Combined:
+    """The fingerprint of several tensors, some of which may still be on their device."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values = values
+
+    def value(self) -> int:
+        return digest(settled(self._values))
+
+
+def digest(*parts: object) -> int:
+    return xxh3_64_intdigest(repr(parts).encode())
+
+
+def settled(values: Iterable[Any]) -> list[tuple[int, int]]:
+    """What identifies each value in any run. Waits for the device."""
+    return [(value[0] if isinstance(value[0], int) else value[0].value(), value[2]) for value in values]
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor, with each element once."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+class Fingerprints:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._forms: dict[tuple[Any, ...], Form] = {}
+        self._hashers: dict[torch.device, Hasher] = {}
+        self._on_host = not journal.plan.portable
+
+    def of(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """Fingerprint, storage, form and offset. Permuted tensors are read in memory order."""
+        if type(tensor) in _PLAIN:
+            try:
+                pointer, offset = data_ptr(tensor), tensor.storage_offset()
+                key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
+                number, size, itemsize, dense = self._forms.get(key) or self._add_form(key)
+            except RuntimeError:
+                return self._unusual(tensor)
+            # A storage that was freed, as sharded training does, has address zero.
+            if dense and pointer != offset * itemsize:
+                if self._on_host and tensor.is_cpu:
+                    return xxh3_64_intdigest(_MEMORY[pointer : pointer + size]), storage_id(tensor), number, offset
+                return self._on_device(tensor), storage_id(tensor), number, offset
+        return self._unusual(tensor)
+
+    def in_order(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """As `of`, but equal for equal values in any memory layout."""
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
+            if tensor.is_contiguous() and not tensor.is_conj():
+                return self.of(tensor)
+            with internals.plain_torch():
+                tensor = internals.unwrap(tensor)
+                fingerprint, _, form, *_ = self.of(tensor.detach().resolve_conj().contiguous())
+            return fingerprint, storage_id(tensor), form, 0
+        return self.of(tensor)
+
+    def form(self, tensor: torch.Tensor) -> int:
+        key = (tensor.dtype, tensor.shape, None)
+        return (self._forms.get(key) or self._add_form(key)).number
+
+    def devices(self) -> list[torch.device]:
+        """The accelerators that tensors were seen on."""
+        return [device for device in self._hashers if device.type != "cpu"]
+
+    def _on_device(self, tensor: torch.Tensor) -> object:
+        device = tensor.device
+        if internals.capturing():
+            self._journal.note_once("not_compared", "ops inside a CUDA graph, whose replays dispatch nothing")
+            return 0
+        hasher = self._hashers.get(device)
+        if hasher is None:
+            with internals.plain_torch(), internals.modes_off():
+                hasher = self._hashers[device] = Hasher(device, lambda text: self._journal.note_once("remark", text))
+            self._journal.writer.batch = DEVICE_BATCH
+        return hasher.submit(tensor)
+
+    def _unusual(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
+            return UNSEEN
+        with internals.plain_torch():
+            inner = internals.unwrap(tensor)
+            if inner is not tensor:
+                return self.of(inner)
+            if (parts := internals.parts(tensor)) is not None:
+                values = [self.of(part) for part in parts]
+                shaped = 0 if tensor.is_nested else self.form(tensor)
+                return Combined(values), values[0][1] if values else 0, shaped, 0
+            if tensor.is_meta or tensor.numel() == 0:
+                return 0, 0, self.form(tensor), 0
+            wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            if wrapper and tensor.is_cpu:
+                self._journal.note_once("not_compared", f"tensors of the class {type(tensor).__name__}")
+                return 0, 0, self.form(tensor), 0
+            place = storage_id(tensor), self.form(tensor), tensor.storage_offset()
+            if wrapper:
+                return self._on_device(tensor.detach().contiguous()), *place
+            if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
+                return 0, *place
+            if internals.capturing():
+                return self._on_device(tensor), *place
+            return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
+
+    def _add_form(self, key: tuple[Any, ...]) -> Form:
+        dtype, shape, strides = key
+        expected, dense = 1, shape.numel() > 0 and not str(dtype).startswith(("torch.qint", "torch.quint"))
+        for stride, length in sorted(zip(strides or (), shape, strict=False)):
+            dense = dense and (length == 1 or stride == expected)
+            expected *= length
+        name = label(dtype, shape)
+        number = xxh32_intdigest(f"{name}{strides}".encode())
+        self._journal.writer.note("form", form=number, label=name)
+        form = self._forms[key] = Form(number, shape.numel() * dtype.itemsize, dtype.itemsize, dense)
+        return form

@@ -1,0 +1,79 @@
+"""Turns Python frames into stacks, and tells the user's code from libraries."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from detaudit.report.model import Frame
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
+_STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_GENERATED = f"{os.sep}torchinductor_"
+# Frames that every module call or op has, and that tell a reader nothing.
+_PLUMBING = tuple(
+    os.path.join("torch", *name.split("/"))
+    for name in ("nn/modules/module.py", "_ops.py", "utils/_contextlib.py", "autograd/graph.py", "_compile.py")
+)
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_PACKAGE) and not file.startswith(_FIXES)
+
+
+def is_stdlib(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED))
+
+
+class Frames:
+    def __init__(self, user_paths: tuple[str, ...] = ()) -> None:
+        self._user_paths = user_paths
+        self._is_user: dict[str, bool] = {}
+        self._frames: dict[tuple[str, int, str], Frame] = {}
+        self.libraries: tuple[str, ...] = (_PACKAGE,)  # torch joins once imported, since it may be a source checkout
+
+    def is_user(self, file: str) -> bool:
+        known = self._is_user.get(file)
+        if known is None:
+            library = (
+                is_stdlib(file)
+                or (file.startswith("<") and not file.startswith(("<ipython", "<stdin")))
+                or file.startswith(self.libraries)
+                or any(part in file for part in (*_INSTALLED, _GENERATED))
+            )
+            known = self._is_user[file] = file.startswith(self._user_paths) or not library
+        return known
+
+    def stack(self, frame: FrameType | None, stop: FrameType | None = None) -> tuple[Frame, ...]:
+        """The frames from just inside `stop` down to `frame`."""
+        found = []
+        while frame is not None and frame is not stop:
+            file = frame.f_code.co_filename
+            if not is_own(file) and not file.endswith(_PLUMBING) and not file.startswith("<frozen"):
+                found.append(self._frame(frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
+            frame = frame.f_back
+        return tuple(reversed(found))
+
+    def definition(self, function: Callable[..., object]) -> tuple[Frame, ...]:
+        """The `def` line of a function, as a stack of at most one frame."""
+        while hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        code = getattr(function, "__code__", None)
+        if code is None:
+            return ()
+        # The code's first line is that of its first decorator.
+        lines = range(code.co_firstlineno, code.co_firstlineno + 20)
+        starts = (n for n in lines if linecache.getline(code.co_filename, n).lstrip().startswith("def "))
+        return (self._frame(code, next(starts, lines[0]) if code.co_name != "<lambda>" else lines[0]),)
+
+    def _frame(self, code: CodeType, line: int) -> Frame:
+        key = (code.co_filename, line, code.co_name)
+        if key not in self._frames:
+            user = self.is_user(code.co_filename)
+            source = linecache.getline(code.co_filename, line).rstrip()[:500] if user else ""
+            file = code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
+            self._frames[key] = Frame(file=file, line=line, function=code.co_name, source=source, user=user)
+        return self._frames[key]

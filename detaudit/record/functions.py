@@ -1,0 +1,140 @@
+"""Records the edges of code that may bypass the dispatcher: autograd.Functions and compiled graphs."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.attribution import Attribution
+from detaudit.record.boundaries import Boundaries
+from detaudit.record.escapes import Escapes
+from detaudit.record.fingerprints import Fingerprints
+from detaudit.record.journal import Journal, Lane, Scope
+from detaudit.record.ops import Ops
+from detaudit.record.patching import patch, transparent, wrap
+from detaudit.record.plan import Depth
+from detaudit.record.signatures import tensors_in
+from detaudit.record.torch_generators import TorchGenerators
+from detaudit.report.model import Phase
+from detaudit.trace.events import Kind
+
+COMPILED = "torch.compile graph"
+
+
+class Functions:
+    def __init__(
+        self,
+        journal: Journal,
+        fingerprints: Fingerprints,
+        boundaries: Boundaries,
+        attribution: Attribution,
+        generators: TorchGenerators,
+        ops: Ops,
+    ) -> None:
+        self._journal, self._fingerprints, self._boundaries = journal, fingerprints, boundaries
+        self._attribution, self._generators, self._ops = attribution, generators, ops
+
+    def install(self, undo: ExitStack) -> None:
+        internals.watch_compiled_graphs(undo, self._compiled)
+        if self._journal.plan.depth is not Depth.OPS:
+            return
+
+        # Below Function.apply, so that an alias made earlier, as in `op = MyFunction.apply`, is seen too.
+        @transparent
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            lane = self._journal.lane()
+            if lane.quiet or internals.compiling():
+                return internals.apply_function(cls, args, kwargs)
+            scope = self._enter_forward(lane, cls, args, sys._getframe())
+            try:
+                return self._exit(lane, lane.phase, internals.apply_function(cls, args, kwargs))
+            finally:
+                self._leave_forward(lane, scope)
+
+        patch(undo, internals.FUNCTION_BASE, "apply", classmethod(apply))
+        node = torch.autograd.function.BackwardCFunction
+        for name in ("apply", "apply_boxed"):
+            if name in vars(node):
+                wrap(undo, node, name, self._backward)
+        wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._save)
+        internals.hide_from_dynamo(__name__)
+
+    def _enter_forward(self, lane: Lane, cls: Any, args: tuple[Any, ...], frame: FrameType) -> Scope:
+        timeline, number = lane.timeline(), internals.sequence_number()
+        mark = self._attribution.op(Kind.ENTER, cls.__name__, lane, frame)
+        # The Function's own node takes the next number.
+        timeline.claim(number, mark.number)
+        timeline.unclaimed = number + 1
+        context = lane.scope.context
+        code = f"{cls.__name__}.forward", cls.forward
+        scope = self._boundaries.scope(lane, frame, context.module, context.module_type, code)
+        return self._enter(lane, scope, lane.phase, args)
+
+    def _leave_forward(self, lane: Lane, scope: Scope) -> None:
+        self._boundaries.leave(lane, scope)
+        lane.timeline().unclaimed = internals.sequence_number()
+
+    @transparent
+    def _backward(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
+        lane = self._journal.lane()
+        scope = self._enter_backward(lane, node, gradients, sys._getframe())
+        if scope is None:
+            return original(node, *gradients)
+        try:
+            return self._exit(lane, Phase.BACKWARD, original(node, *gradients))
+        finally:
+            self._boundaries.leave(lane, scope)
+
+    def _enter_backward(self, lane: Lane, node: Any, gradients: tuple[Any, ...], frame: FrameType) -> Scope | None:
+        if lane.quiet or not lane.backward or internals.compiling():
+            return None
+        cls, forward = internals.function_class(node), self._attribution.forward_of(node, lane)
+        site = forward.site if forward else lane.scope.context
+        code = f"{cls.__name__}.backward", cls.backward
+        scope = self._boundaries.scope(lane, frame, site.module, site.module_type, code, called_from=site.stack)
+        return self._enter(lane, scope, Phase.BACKWARD, gradients)
+
+    def _enter(self, lane: Lane, scope: Scope, phase: Phase, args: tuple[Any, ...]) -> Scope:
+        assert scope.context.boundary is not None
+        # Holding on to a compiled Function's arguments would keep it from reusing their memory.
+        watch = phase is not Phase.BACKWARD and not scope.context.boundary.name.startswith("CompiledFunction")
+        with lane.quietly():
+            self._boundaries.enter(lane, scope, phase, tensors_in(args), watch)
+        lane.scope = scope
+        return scope
+
+    def _exit(self, lane: Lane, phase: Phase, result: Any) -> Any:
+        with lane.quietly():
+            self._boundaries.exit(lane, phase, tensors_in([result]))
+        return result
+
+    def _save(self, original: Callable[..., None], context: object, /, *tensors: object) -> None:
+        Escapes.watch(self._journal.lane(), *tensors)
+        original(context, *tensors)
+
+    def _compiled(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
+        """One event for the whole graph, run with no mode on so that its own races stay as they are."""
+        lane = self._journal.lane()
+        if lane.quiet or internals.compiling():
+            return original(graph, inputs)
+        with lane.quietly(), internals.modes_off():
+            if self._journal.plan.depth is not Depth.OPS:
+                return original(graph, inputs)
+            mark = self._attribution.op(Kind.COMPILED, COMPILED, lane, sys._getframe())
+            tensors = tensors_in(inputs)  # the call empties `inputs`
+            written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
+            values = [self._fingerprints.of(tensor) for tensor in tensors]
+            draw = self._generators.before(mark, tuple(tensors), {})
+            if self._journal.plan.forecast:
+                self._journal.note_once("not_compared", "the forecast does not look inside torch.compile graphs")
+            result = original(graph, inputs)
+            states = self._generators.after(draw, lane) if draw else None
+            mark, values = (states.mark, [*values, states.before]) if states else (mark, values)
+            result, made = self._ops.hold(mark, lane, 0, values, tensors, result, written + tensors_in([result]))
+            outputs = [self._fingerprints.of(tensor) for tensor in made]
+            self._journal.emit(mark, 0, values, [*outputs, states.after] if states else outputs)
+            return result

@@ -1,0 +1,179 @@
+"""Every use of torch's private API, checked against torch 2.11 to 2.14."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+import torch._guards
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from detaudit.record import patching
+
+_C: Any = torch._C
+_TLS: Any = torch._guards._TLS
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+storage_id: Callable[[torch.Tensor], int] = _C._storage_id
+data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
+sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+push_mode: Callable[[object], None] = _C._push_on_torch_dispatch_stack
+
+# Attributes to wrap, as owner and name.
+MODULE_CALL = (torch.nn.Module, "_call_impl")
+ENGINE = (torch.autograd, "_engine_run_backward")
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+LOADER_WORKER = (torch.utils.data._utils.worker, "_worker_loop")
+COMPILED_MODULE = "torch._inductor.output_code"
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that leaves compiled code compiled, and does not import Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # see hide_from_dynamo
+
+
+def remove_mode(mode: object) -> None:
+    """Take `mode` off this thread's stack, even if the program left other modes above it."""
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            push_mode(other)
+
+
+def hide_from_dynamo(package: str) -> None:
+    """Keep torch.compile from compiling the recorder when it runs between compiled pieces."""
+    frames = _C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    for name, module in list(sys.modules.items()):
+        if name.startswith(package):
+            for code in _code_in(module):
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    for code in patching.TRANSPARENT:
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
+    patching.is_traced = torch.compiler.is_dynamo_compiling
+
+
+def _code_in(module: ModuleType) -> Iterator[CodeType]:
+    members = [m for m in vars(module).values() if getattr(m, "__module__", None) == module.__name__]
+    members += [member for owner in members if isinstance(owner, type) for member in vars(owner).values()]
+    return (member.__code__ for member in members if isinstance(member, FunctionType))
+
+
+def compiling() -> bool:
+    """Is torch.compile or torch.export running the model on stand-ins for tensors?"""
+    return getattr(_TLS, "tracing_context", None) is not None
+
+
+def capturing() -> bool:
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Turn off what the program has switched on around its own ops."""
+    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def modes_off() -> Iterator[None]:
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind those that vmap and grad hand out."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The dense tensors that a sparse, nested, quantized or wrapping tensor consists of."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for part in inner if isinstance(part, torch.Tensor)]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._values(), tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def node_number(node: Any) -> int:
+    # CopySlices stands in for the node of the in-place op that came just before it.
+    return int(node._sequence_nr()) - (type(node).__name__ == "CopySlices")
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def function_class(node: Any) -> Any:
+    return node._forward_cls
+
+
+def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return super(FUNCTION_BASE, cls).apply(*args, **kwargs)
+
+
+patching.transparent(apply_function)
+
+
+def schema(func: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(func, "_schema", None)
+
+
+def kernel(func: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    plain: Callable[..., Any] = func._op if type(func) is torch._ops.OpOverload else func
+    return plain
+
+
+def decomposition(func: Any) -> Callable[..., Any] | None:
+    """In inference mode, ops such as `linear` arrive whole. This gives the C++ code that splits them."""
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    name = func.name()
+    if not _C._dispatch_has_kernel(name) or not has(name, _COMPOSITE) or has(name, "CPU") or has(name, "CUDA"):
+        return None
+    return lambda *args, **kwargs: func._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:
+    patching.when_imported(
+        undo, COMPILED_MODULE, lambda module: patching.wrap(undo, module.CompiledFxGraph, "__call__", around)
+    )

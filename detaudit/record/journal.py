@@ -1,0 +1,226 @@
+"""Knows where each thread of the audited process is, and writes events down. Imports no torch."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from detaudit.record.frames import Frames
+from detaudit.record.plan import Hold, HoldKind, Plan
+from detaudit.record.timeline import Timeline
+from detaudit.report.model import Frame, Phase
+from detaudit.trace.events import Boundary, Kind, Site
+from detaudit.trace.writer import TraceWriter
+
+PARENT_VARIABLE = "DETAUDIT_PARENT"
+_POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
+
+
+@dataclass(eq=False, kw_only=True)
+class Context:
+    """What all calls of one module or Function, reached by one path, have in common."""
+
+    module: str | None = None
+    module_type: str | None = None
+    stack: tuple[Frame, ...] = ()
+    boundary: Boundary | None = None
+    marks: "tuple[Mark, Mark] | None" = None  # of its entry and exit, at the depth of layers
+
+
+class Scope:
+    """One call in progress."""
+
+    __slots__ = ("context", "frame", "inputs", "owner", "parent", "watched")
+
+    def __init__(self, parent: "Scope | None", context: Context, frame: FrameType | None) -> None:
+        self.parent, self.context, self.frame = parent, context, frame
+        self.owner: object = None
+        # A boundary starts its own lists; any other call shares those of the boundary around it.
+        self.inputs: list[Any] = parent.inputs if parent else []
+        self.watched: list[Any] | None = parent.watched if parent else None
+
+
+class Lane:
+    """One thread of the program, together with the device threads that run its backward passes."""
+
+    def __init__(self, pooled: bool) -> None:
+        self.pooled = pooled
+        self.scope = Scope(None, Context(), None)
+        self.phase = Phase.SETUP
+        self.quiet = 0  # above zero while detaudit's own code, or a compiled graph, is running
+        self.backward: tuple[Scope, bool, Timeline] | None = None  # its scope, create_graph, and the caller's timeline
+        self.optimizing = 0
+        self.loading = 0
+        self.modules = 0  # module calls in progress
+        self.timelines: dict[int, Timeline] = {}
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        self.quiet += 1
+        try:
+            yield
+        finally:
+            self.quiet -= 1
+
+    def timeline(self) -> Timeline:
+        thread = threading.get_ident()
+        return self.timelines.get(thread) or self.timelines.setdefault(thread, Timeline())
+
+
+class Mark:
+    """A site, with its number in the trace and what the plan asks for there."""
+
+    __slots__ = ("fill", "number", "pin", "seen", "site", "slots")
+
+    def __init__(self, site: Site, number: int, holds: tuple[Hold, ...]) -> None:
+        self.site, self.number = site, number
+        here = [hold for hold in holds if hold.place == site.place]
+        self.pin = any(hold.kind is HoldKind.OUTPUTS for hold in here)
+        self.fill = any(hold.kind is HoldKind.FILL for hold in here)
+        self.slots = [hold.number for hold in here if hold.kind is HoldKind.VALUES]
+        self.seen = 0  # calls that were judged against the table of known ops
+
+
+class Journal:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.frames = Frames(plan.user_paths)
+        self.writer = TraceWriter(Path(plan.folder), self._header)
+        self.marks: list[Mark] = []
+        self.step = 0
+        self.open = True
+        self.loads_data = False  # a DataLoader's worker
+        self.main = Lane(pooled=False)
+        self.lanes = {threading.get_ident(): self.main}
+        self.in_backward: list[Lane] = []
+        self._parent = os.environ.get(PARENT_VARIABLE) if plan.script else None
+        self._forked = False
+        self._process: str | None = None
+        self._known: dict[tuple[object, ...], Any] = {}
+        self._alive: list[object] = []
+        self._noted: set[tuple[str, str]] = set()
+
+    def lane(self) -> Lane:
+        """The lane of the calling thread. Threads that Python did not start are autograd's."""
+        lane = self.lanes.get(threading.get_ident())
+        if lane is not None:
+            return lane
+        if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
+            return self.in_backward[-1]
+        return self.lanes.setdefault(threading.get_ident(), Lane(pooled=True))
+
+    def lookup(self, key: list[object], scope: Scope, frame: FrameType | None) -> Any:
+        """Extend `key` with the path from `scope` to `frame`, and return what is remembered under it."""
+        key.append(scope.context)
+        stop = scope.frame
+        while frame is not stop and frame is not None:
+            # Bytecode lies inside its code object, so this sum is the address of the instruction.
+            key.append(id(frame.f_code) + frame.f_lasti)
+            frame = frame.f_back
+        return self._known.get(tuple(key))
+
+    def remember(self, key: list[object], value: object, scope: Scope, frame: FrameType | None) -> None:
+        self._known[tuple(key)] = value
+        while frame is not scope.frame and frame is not None:
+            self._alive.append(frame.f_code)  # its address must not be reused
+            frame = frame.f_back
+
+    def stack(self, scope: Scope, frame: FrameType | None) -> tuple[Frame, ...]:
+        return scope.context.stack + self.frames.stack(frame, scope.frame)
+
+    def mark(self, kind: Kind, op: str, phase: Phase, lane: Lane, frame: FrameType | None, **fields: Any) -> Mark:
+        """The mark of the code now running at `frame`."""
+        scope = lane.scope
+        key: list[object] = [op, kind, phase, lane.pooled, *fields.values()]
+        mark: Mark | None = self.lookup(key, scope, frame)
+        if mark is None:
+            context, stack = scope.context, self.stack(scope, frame)
+            pooled = lane.pooled or any(entry.file.endswith(_POOL_LOOPS) for entry in stack)
+            fields = {"module": context.module, "module_type": context.module_type, **fields}
+            site = Site(kind=kind, op=op, phase=phase, stack=stack, boundary=context.boundary, pooled=pooled, **fields)
+            mark = self._add(site)
+            self.remember(key, mark, scope, frame)
+        return mark
+
+    def vary(self, base: Mark, **changes: Any) -> Mark:
+        """A mark that is `base` with some fields changed."""
+        key = (base, *changes.items())
+        if key not in self._known:
+            self._known[key] = self._add(replace(base.site, **changes))
+        mark: Mark = self._known[key]
+        return mark
+
+    def _add(self, site: Site) -> Mark:
+        with self.writer.lock:
+            mark = Mark(site, self.writer.add_site(site), self.plan.holds)
+            self.marks.append(mark)
+        return mark
+
+    def emit(self, mark: Mark, constants: int, inputs: list[Any], outputs: list[Any]) -> None:
+        if self.open:
+            writer = self.writer
+            writer.events.append((mark.number, self.step, constants, inputs, outputs))
+            # A pool may end its workers at any moment, without warning.
+            if len(writer.events) >= writer.batch or (self._parent and mark.site.pooled):
+                writer.flush()
+
+    def note_once(self, kind: str, text: str) -> None:
+        if (kind, text) not in self._noted:
+            self._noted.add((kind, text))
+            self.writer.note(kind, text=text)
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+        for timeline in self.lane().timelines.values():
+            timeline.trim()
+        self.writer.flush_if_stale()
+
+    def holds(self, kind: HoldKind, place: str = "") -> bool:
+        return any(hold.kind is kind and hold.place == place for hold in self.plan.holds)
+
+    def forked(self) -> None:
+        self._parent, self._forked, self._process = self._process, True, None
+        self.main = self.lane()
+        self.main.pooled = False
+        self.lanes = {threading.get_ident(): self.main}
+        self.writer.restart()
+
+    def close(self, **summary: object) -> None:
+        if self.open:
+            self.open = False
+            self.writer.note("end", **summary)
+            self.writer.close()
+
+    @property
+    def rank(self) -> int | None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and hasattr(distributed, "get_rank") and distributed.is_initialized():
+            return int(distributed.get_rank())
+        rank = os.environ.get("RANK", "")
+        return int(rank) if rank.isdigit() else None
+
+    @property
+    def process(self) -> str:
+        """A name for this process that is the same in every run."""
+        if self._process is None:
+            self._process = self.guess_name()
+        return self._process
+
+    def guess_name(self) -> str:
+        processes = sys.modules.get("multiprocessing.process")
+        own = processes.current_process().name if processes else "MainProcess"
+        rank = os.environ.get("RANK", "") if self.plan.script else ""
+        if own == "MainProcess":
+            if rank.isdigit() and not (self._parent or "").startswith("rank"):
+                return f"rank{rank}"
+            own = "fork" if self._forked else "child"
+        return f"{self._parent}.{re.sub(r'[^A-Za-z0-9-]', '_', own)[:40]}" if self._parent else "main"
+
+    def _header(self) -> dict[str, Any]:
+        return {"process": self.process, "rank": self.rank}

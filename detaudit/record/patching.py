@@ -1,0 +1,97 @@
+"""Replaces attributes for the length of a run, also in modules that are imported later."""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_ABSENT = object()
+# Wrappers that call on into the user's code, which torch.compile must still be able to see.
+TRANSPARENT: set[CodeType] = set()
+
+
+def is_traced() -> bool:
+    """Is torch.compile reading this code, rather than Python running it? Replaced once torch is loaded."""
+    return False
+
+
+def transparent(function: Function) -> Function:
+    TRANSPARENT.add(function.__code__)
+    return function
+
+
+def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    if before is _ABSENT:
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, before)
+
+
+def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `around(original, ...)`."""
+    original = getattr(owner, name)
+    # Someone may keep the wrapper, as `from x import y` does; after the run it must only pass calls on.
+    active = [True]
+
+    @functools.wraps(original)
+    @transparent
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_traced() or not active:
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    undo.callback(active.clear)
+    patch(undo, owner, name, wrapper)
+
+
+def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+    finder = _Finder(name, action)
+    sys.meta_path.insert(0, finder)
+    undo.callback(finder.remove)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Stays until the module really executes, since libraries also look for modules without importing them."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action = name, action
+        self._finding = False
+
+    def remove(self) -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if fullname != self._name or self._finding:
+            return None
+        self._finding = True
+        try:
+            specs = (f.find_spec(fullname, path, target) for f in sys.meta_path if hasattr(f, "find_spec"))
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self._finding = False
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                if self in sys.meta_path:
+                    self.remove()
+                    self._action(module)
+
+            loader.exec_module = exec_module
+        return spec

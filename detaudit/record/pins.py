@@ -1,0 +1,79 @@
+"""Holds origins fixed: the first value seen at a held place replaces all later ones."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.fingerprints import Fingerprints, digest, settled, without_repeats
+from detaudit.record.journal import Journal, Mark, Scope
+from detaudit.record.sizes import measure, on_host
+from detaudit.record.store import Store
+
+
+class Pins:
+    def __init__(self, journal: Journal, fingerprints: Fingerprints, store: Store) -> None:
+        self._journal, self._fingerprints, self._store = journal, fingerprints, store
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self._measured: Counter[Mark] = Counter()
+
+    def key_for_inputs(self, mark: Mark, constants: int, inputs: list[Any]) -> int:
+        """Only equal inputs share a key, so a pin never hides a difference that arose before it."""
+        return digest(self._journal.process, mark.site.op, constants, settled(inputs))
+
+    def key_for_turn(self, mark: Mark, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
+        """For values whose real inputs cannot be seen: the nth time here, with equal inputs to the code around."""
+        site = mark.site
+        self._counts[site.key, slot] += 1
+        turn = 0 if site.pooled and scope.inputs else self._counts[site.key, slot]
+        return digest(self._journal.process, site.key, slot, turn, settled([*scope.inputs, *inputs]))
+
+    def in_place(self, mark: Mark, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
+        """Pin the held ones among values that code outside torch has written."""
+        for slot in mark.slots:
+            if 0 <= slot < len(tensors):
+                self.pin(mark, self.key_for_turn(mark, slot, scope), [tensors[slot]], replace=False)
+
+    def pin(
+        self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool, **details: object
+    ) -> dict[int, torch.Tensor] | None:
+        """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
+        fingerprints = [list(pair) for pair in settled(map(self._fingerprints.in_order, tensors))]
+        first = self._store.get(key)
+        if first is None or len(first[0]) != len(tensors):
+            self._store.put(key, (fingerprints, [_stored(tensor) for tensor in tensors]))
+            return None
+        if first[0] == fingerprints:
+            return None
+        replacements = {}
+        for tensor, now, before, value in zip(tensors, fingerprints, *first, strict=True):
+            if now == before:
+                continue
+            self._measure(mark, value, tensor, details)
+            with internals.plain_torch():
+                if replace or value.shape != tensor.shape or tensor.layout is not torch.strided:
+                    replacements[id(tensor)] = value.to(tensor.device, copy=True)
+                else:
+                    _overwrite(internals.unwrap(tensor), value)
+        return replacements
+
+    def _measure(self, mark: Mark, first: torch.Tensor, now: torch.Tensor, details: dict[str, object]) -> None:
+        self._measured[mark] += 1
+        if self._measured[mark] <= 2:
+            size, _ = measure(on_host(first), on_host(now))
+            self._journal.writer.note("pin", site=mark.number, step=self._journal.step, size=size, **details)
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    sparse = tensor.layout is not torch.strided and not tensor.is_nested and not tensor.is_mkldnn
+    return tensor.detach().to("cpu", copy=True) if sparse else on_host(tensor)
+
+
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    # Through `.data`, so that autograd does not see a saved tensor change.
+    with torch.inference_mode(tensor.is_inference()):
+        target = without_repeats(tensor.data)
+        target.copy_(value[tuple(slice(0, length) for length in target.shape)])
+    torch.clear_autocast_cache()

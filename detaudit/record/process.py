@@ -1,0 +1,69 @@
+"""The recording of one run in one process, from before torch is imported until the process ends."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from detaudit.record.files import watch_files
+from detaudit.record.journal import Journal
+from detaudit.record.patching import wrap
+from detaudit.record.plan import Depth, Plan
+from detaudit.record.python_generators import PythonGenerators
+from detaudit.record.seeds import Seeds
+from detaudit.record.threads import Threads
+
+_current: list["Process"] = []
+
+
+class Process:
+    def __init__(self, plan: Plan, on_loaded: Callable[[], None] = lambda: None) -> None:
+        self.undo = ExitStack()
+        self.journal = Journal(plan)
+        self.seeds = Seeds(self.journal)
+        self.threads = Threads(self.journal)
+        self.on_loaded = on_loaded
+        self.summarize: Callable[[], dict[str, object]] = dict
+        self._generators: PythonGenerators | None = None
+
+    def start(self) -> None:
+        plan = self.journal.plan
+        _current.append(self)
+        self.undo.callback(_current.remove, self)
+        self.threads.install(self.undo)
+        # Forked workers leave through os._exit, which skips atexit.
+        wrap(self.undo, os, "_exit", self._exit)
+        if plan.depth is Depth.OPS or plan.holds:
+            self._generators = PythonGenerators(self.journal, self.seeds)
+            self._generators.install(self.undo)
+        if plan.depth is Depth.OPS:
+            watch_files(self.undo, self.journal)
+
+    def finish(self, stopped: bool = False) -> None:
+        if self.journal.open:
+            # A forked child may not touch its parent's GPU, and a loader has nothing to sum up.
+            summary = {} if self.journal.loads_data else self.summarize()
+            self.journal.close(stopped=stopped, **summary)
+
+    def _exit(self, original: Callable[[int], None], status: int, /) -> None:
+        try:
+            self.finish()
+        finally:
+            original(status)
+
+    def _forked(self) -> None:
+        self.journal.forked()
+        if self._generators:
+            self._generators.restart_random()
+
+
+def _before_fork() -> None:
+    for process in _current:
+        process.journal.process  # noqa: B018  (settles the name that the child's is built on)
+
+
+def _in_child() -> None:
+    for process in _current:
+        process._forked()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,84 @@
+"""Brings out faults that often hide: rare races, and memory that is read before it is written."""
+
+import time
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.signatures import Signature
+from detaudit.record.sizes import same_bits
+
+MAX_REPEATS = 200
+MIN_REPEATS = 3
+SECONDS_FOR_ONE_CALL = 0.25
+SECONDS_FOR_ONE_RUN = 5.0
+MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
+
+
+def filler(tensor: torch.Tensor, run: int) -> float | int:
+    """Another value in each run: finite, so that multiplying by zero removes it, and valid as an index."""
+    return 0.25 + run * 37 % 101 / 128 if tensor.is_floating_point() or tensor.is_complex() else run % 2
+
+
+def fill(tensor: torch.Tensor, value: float | int) -> bool:
+    """Return whether the allocation could be filled."""
+    torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    if torch_fills or tensor.is_meta or internals.parts(tensor) is not None or internals.capturing():
+        return False
+    if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
+        return False
+    try:
+        tensor.fill_(value)
+    except RuntimeError:  # a dtype with no arithmetic, or strides that overlap
+        return False
+    return True
+
+
+class Call:
+    """An op with its arguments as they were before it ran, so that it can run again."""
+
+    def __init__(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.signature = signature
+        self.args, self.kwargs = self._copy(args, kwargs)
+
+    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        copies = {
+            name: _clone(value) if name in self.signature.written else value
+            for name, value in self.signature.named(args, kwargs)
+        }
+        values = tuple(copies.values())
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def again(self) -> list[torch.Tensor]:
+        args, kwargs = self._copy(self.args, self.kwargs)
+        signature = self.signature
+        return signature.outputs(signature.call(*args, **kwargs), signature.written_by(args, kwargs))
+
+
+class Repeater:
+    def __init__(self) -> None:
+        self._seconds_left = SECONDS_FOR_ONE_RUN
+        self.repeats = 0
+
+    def other_outcome(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        """Repeat the call until it gives something other than `outputs`."""
+        started = time.monotonic()
+        limit = min(SECONDS_FOR_ONE_CALL, self._seconds_left)
+        try:
+            for repeat in range(MAX_REPEATS):
+                if repeat >= MIN_REPEATS and time.monotonic() - started > limit:
+                    break
+                self.repeats += 1
+                other = call.again()
+                if not all(map(same_bits, outputs, other)):
+                    return other
+            return None
+        finally:
+            self._seconds_left -= time.monotonic() - started
+
+
+def _clone(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_clone(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value

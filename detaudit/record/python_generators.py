@@ -1,0 +1,206 @@
+"""Follows the generators of NumPy and `random`, whose draws torch never sees. Imports no torch."""
+
+import os
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.journal import Journal, Mark
+from detaudit.record.patching import patch, when_imported, wrap
+from detaudit.record.seeds import Seeds
+from detaudit.trace.events import Kind, Seeded, Seeding
+
+_NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
+_GLOBAL = random.random.__self__  # type: ignore[attr-defined]
+
+
+class Stream:
+    """A generator's draws since it was last seeded. They all follow from its state at the first."""
+
+    __slots__ = ("callers", "seeding", "state", "thread")
+
+    def __init__(self, seeding: Seeding) -> None:
+        self.seeding = seeding
+        self.state: int | None = None
+        self.callers: dict[int, Mark | None] = {}
+        self.thread = 0
+
+
+class PythonGenerators:
+    def __init__(self, journal: Journal, seeds: Seeds) -> None:
+        self._journal, self._seeds = journal, seeds
+        self._streams: weakref.WeakKeyDictionary[object, Stream] = weakref.WeakKeyDictionary()
+        self._numpy = Stream(Seeding(family="numpy", how=Seeded.NEVER))
+        self._making = threading.local()
+
+    def install(self, undo: ExitStack) -> None:
+        self.restart_random()
+        wrap(undo, random.Random, "seed", self._seed_random)
+        patch(undo, random, "seed", _GLOBAL.seed)
+        # Every other method of Random draws through these two.
+        for name in ("random", "getrandbits"):
+            wrap(undo, random.Random, name, self._draw_random)
+            patch(undo, random, name, getattr(_GLOBAL, name))
+        when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
+
+    def restart_random(self) -> None:
+        """Python seeds `random` from entropy at the start of a process, and again after a fork."""
+        if (seed := self._seeds.at_start("random")) is not None:
+            super(random.Random, _GLOBAL).seed(seed)
+        self._streams[_GLOBAL] = Stream(Seeding(family="random", how=Seeded.NEVER))
+
+    def _seed_random(self, original: Callable[..., None], generator: Any, /, a: Any = None, version: int = 2) -> None:
+        call = "random.seed" if generator is _GLOBAL else "random.Random"
+        stream, seed = self._seeded("random", call, a, shared=generator is _GLOBAL)
+        original(generator, a if seed is None else seed, version)
+        if type(generator).__hash__ is object.__hash__:
+            self._streams[generator] = stream
+
+    def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
+        if type(generator).__hash__ is object.__hash__ and (stream := self._streams.get(generator)):
+            self._draw(stream, "random", generator.getstate)
+        return original(generator, *args)
+
+    def _install_numpy(self, undo: ExitStack, module: ModuleType) -> None:
+        if (seed := self._seeds.at_start("numpy")) is not None:
+            module.seed(seed)
+        get_state, base = module.get_state, module.RandomState
+        for name in _draws(base):
+            if hasattr(module, name):
+                wrap(undo, module, name, partial(self._draw_numpy, f"numpy.random.{name}", get_state))
+        wrap(undo, module, "seed", self._seed_numpy)
+        wrap(undo, module, "default_rng", partial(self._default_rng, self._followed(module.Generator)))
+        patch(undo, module, "RandomState", self._random_state(self._followed(base)))
+        # All other generators that are given no seed get their entropy here.
+        wrap(undo, module.bit_generator, "randbits", self._entropy)
+
+    def _seed_numpy(self, original: Callable[..., None], /, seed: Any = None) -> None:
+        self._numpy, held = self._seeded("numpy", "numpy.random.seed", seed, shared=True)
+        self._make(original, seed if held is None else held)
+
+    def _draw_numpy(
+        self, name: str, state: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._draw(self._numpy, name, partial(state, legacy=False))
+        return original(*args, **kwargs)
+
+    def _default_rng(self, followed: type, original: Callable[..., Any], /, seed: Any = None) -> Any:
+        if isinstance(seed, followed.__base__ or ()):
+            return seed
+        stream, held = self._seeded("numpy", "numpy.random.default_rng", seed, shared=False)
+        generator = followed(self._make(original, seed if held is None else held).bit_generator)
+        self._streams[generator] = stream
+        return generator
+
+    def _random_state(self, followed: type) -> type:
+        generators, base = self, followed.__base__ or object
+
+        class Transparent(type):
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, base) if cls is stand_in else super().__instancecheck__(instance)
+
+        def seed(generator: Any, seed: Any = None, *, method: Any = base.seed) -> None:  # type: ignore[attr-defined]
+            stream, held = generators._seeded("numpy", "numpy.random.RandomState", seed, shared=False)
+            generators._make(method, generator, seed if held is None else held)
+            generators._streams[generator] = stream
+
+        def start(generator: Any, seed: Any = None, *, seed_with: Any = seed) -> None:
+            # The constructor seeds through `seed`, which must not count a second time.
+            seed_with(generator, seed, method=base.__init__)
+
+        members = {"__init__": start, "seed": seed, "__module__": base.__module__}
+        stand_in = Transparent(base.__name__, (followed,), members)
+        return stand_in
+
+    def _followed(self, base: type) -> type:
+        """A subclass that reports its draws, since NumPy's own classes cannot be changed."""
+
+        def method(name: str) -> Callable[..., Any]:
+            original, op = getattr(base, name), f"numpy.random.{base.__name__}.{name}"
+
+            def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if self._journal.open and (stream := self._streams.get(generator)):
+                    self._draw(stream, op, partial(_numpy_state, generator))
+                return original(generator, *args, **kwargs)
+
+            return draw
+
+        return type(base.__name__, (base,), {"__module__": base.__module__} | {n: method(n) for n in _draws(base)})
+
+    def _entropy(self, original: Callable[[int], int], bits: int, /) -> int:
+        if getattr(self._making, "busy", False):
+            return original(bits)
+        stream, held = self._seeded("numpy", "numpy.random.SeedSequence", None, shared=False)
+        entropy = original(bits) if held is None else held
+        self._draw(stream, "numpy.random.SeedSequence", lambda: entropy)
+        return entropy
+
+    def _make(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._making.busy = True
+        try:
+            return function(*args)
+        finally:
+            self._making.busy = False
+
+    def _seeded(self, family: str, call: str, seed: object, *, shared: bool) -> tuple[Stream, int | None]:
+        how = Seeded.ENTROPY if seed is None else Seeded.VALUE
+        caller = _caller(sys._getframe())
+        if caller is not None and is_stdlib(caller.f_code.co_filename):
+            return Stream(Seeding(family=family, how=how, call=call)), None
+        seeding, held = self._seeds.seeding(family, how, call, caller, shared=shared)
+        return Stream(seeding), held
+
+    def _draw(self, stream: Stream, op: str, state: Callable[[], object]) -> None:
+        """Record the first draw that each line makes from a stream."""
+        caller = _caller(sys._getframe())
+        if caller is None:
+            return
+        where = id(caller.f_code) + caller.f_lasti
+        if where not in stream.callers:
+            stream.callers[where] = self._record(stream, op, state, caller)
+        thread, mark = threading.get_ident(), stream.callers[where]
+        if mark and stream.thread != thread:
+            if stream.thread:
+                self._seeds.shared(mark, stream.seeding.family)
+            stream.thread = thread
+
+    def _record(self, stream: Stream, op: str, state: Callable[[], object], caller: FrameType) -> Mark | None:
+        if is_stdlib(caller.f_code.co_filename):
+            return None  # names of temporary files, and the like
+        if stream.state is None:
+            stream.state = xxh3_64_intdigest(_as_bytes(state()))
+        lane = self._journal.lane()
+        mark = self._journal.mark(Kind.DRAW, op, lane.phase, lane, caller, seeding=stream.seeding)
+        self._journal.emit(mark, 0, [(stream.state, 0, 0, 0)], [])
+        return mark
+
+
+def _draws(cls: type) -> list[str]:
+    return [name for name in dir(cls) if not name.startswith("_") and name not in _NOT_DRAWS]
+
+
+def _numpy_state(generator: Any) -> object:
+    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+
+
+def _as_bytes(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return b"".join(map(_as_bytes, state.values()))
+    return bytes(state.tobytes()) if hasattr(state, "tobytes") else repr(state).encode()
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and (is_own(file := frame.f_code.co_filename) or file.endswith(f"{os.sep}random.py")):
+        if not is_own(file) and not is_stdlib(file):
+            break
+        frame = frame.f_back
+    return frame

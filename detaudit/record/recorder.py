@@ -1,0 +1,167 @@
+"""Puts the parts of the recorder together, and takes them all out again."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from detaudit.record import environment, internals
+from detaudit.record.addresses import hash_by_first_use
+from detaudit.record.attribution import Attribution
+from detaudit.record.backward import Backward
+from detaudit.record.boundaries import Boundaries
+from detaudit.record.escapes import Escapes
+from detaudit.record.fingerprints import Fingerprints
+from detaudit.record.functions import Functions
+from detaudit.record.journal import Lane
+from detaudit.record.keeper import Keeper
+from detaudit.record.modules import Modules
+from detaudit.record.ops import OpMode, Ops
+from detaudit.record.pins import Pins
+from detaudit.record.plan import Depth, HoldKind
+from detaudit.record.process import Process
+from detaudit.record.redirect import cuda_on_cpu
+from detaudit.record.remedies import apply_remedies
+from detaudit.record.results import Results
+from detaudit.record.steps import Steps
+from detaudit.record.store import Store
+from detaudit.record.torch_generators import TorchGenerators
+from detaudit.report.model import Phase
+from detaudit.tensors import contents
+from detaudit.trace.events import Kind
+
+
+class Recorder:
+    """Records what torch does in one run. For a model, it is also the `Watcher` of the loop."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        journal = self._journal = process.journal
+        journal.frames.libraries += (torch.__path__[0] + "/",)
+        store = Store(journal.plan.store)
+        fingerprints = self._fingerprints = Fingerprints(journal)
+        self._keeper = Keeper(journal, store)
+        results = self._results = Results(journal, fingerprints, self._keeper)
+        pins = Pins(journal, fingerprints, store)
+        boundaries, attribution = Boundaries(journal, fingerprints, pins), Attribution(journal)
+        generators = TorchGenerators(journal, process.seeds)
+        escapes = Escapes(journal, fingerprints, attribution, pins, results)
+        steps = Steps(journal, results, self._name_of, process.finish)
+        self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators)
+        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, steps.after_forward)
+        self._parts = (
+            steps,
+            escapes,
+            self._modules,
+            Functions(journal, fingerprints, boundaries, attribution, generators, self._ops),
+            Backward(
+                journal,
+                fingerprints,
+                boundaries,
+                attribution,
+                self._keeper,
+                results,
+                self._name_of,
+                steps.after_backward,
+            ),
+            *([generators] if journal.plan.depth is Depth.OPS or journal.plan.holds else []),
+        )
+        self._spelling = environment.FlagSpelling()
+        self._facts: dict[str, str] = {}
+        self._devices: list[torch.device] = []
+        self._inputs: dict[int, str] = {}
+        self._redirect = None
+
+    def install(self) -> None:
+        undo, plan = self._process.undo, self._journal.plan
+        if plan.redirect and not torch.cuda.is_available():
+            self._redirect = undo.enter_context(cuda_on_cpu())
+        if self._journal.holds(HoldKind.TENSOR_HASH):
+            hash_by_first_use(undo, self._journal)
+        for part in self._parts:
+            part.install(undo)
+        if plan.script:
+            self._apply_remedies()
+            self._modules.before_first_call = self._settle
+        internals.hide_from_dynamo("detaudit.")
+        self._process.summarize = self._summary
+        if plan.depth is Depth.OPS or plan.provoke:
+            self._process.threads.watch = self._mode
+            undo.enter_context(self._mode(self._journal.lane()))
+
+    @contextmanager
+    def _mode(self, lane: Lane) -> Iterator[None]:
+        mode = OpMode(self._ops, lane)
+        internals.push_mode(mode)
+        try:
+            yield
+        finally:
+            internals.remove_mode(mode)
+
+    def _apply_remedies(self) -> None:
+        with self._journal.lane().quietly():
+            apply_remedies(self._process.undo, self._journal.plan.remedies)
+
+    def _settle(self) -> None:
+        """By its first forward pass, a script has set its own flags."""
+        self._apply_remedies()
+        # For a run that is killed before it can sum itself up.
+        self._journal.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
+
+    def _name_of(self, tensor: torch.Tensor) -> str | None:
+        return self._inputs.get(id(tensor)) or self._modules.names.of_parameter(tensor)
+
+    def loaded(self, device: torch.device) -> None:
+        self._devices.append(device)
+        self._process.on_loaded()
+
+    def watch(self, model: torch.nn.Module, inputs: object, facts: Mapping[str, str]) -> None:
+        self._facts.update(facts)
+        self._modules.names.adopt(model)
+        self._inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
+        self._apply_remedies()
+        self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
+        if self._journal.plan.depth is Depth.LAYERS:
+            lane = self._journal.lane()
+            state = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+            owners = tuple(name.rpartition(".")[0] for name, _ in state)
+            with lane.quietly():
+                values = [self._fingerprints.of(tensor) for _, tensor in state]
+            self._journal.emit(self._journal.mark(Kind.STATE, "", Phase.SETUP, lane, None, names=owners), 0, values, [])
+
+    def begin_step(self, step: int, last: bool) -> None:
+        self._journal.set_step(step)
+        self._keeper.last_step = last
+        self.set_phase(Phase.FORWARD)
+
+    def set_phase(self, phase: Phase) -> None:
+        self._journal.lane().phase = phase
+
+    def result(self, role: str, value: object) -> None:
+        self._results.of_value(role, value, self._journal.lane(), None)
+
+    def remark(self, text: str) -> None:
+        self._journal.note_once("remark", text)
+
+    def _summary(self) -> dict[str, object]:
+        for text in self._spelling.remarks():
+            self.remark(text)
+        if self._redirect and self._redirect.count:
+            self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
+        with self._journal.lane().quietly():
+            peaks = self._results.summary()
+        started, devices = self._modules.first_call, self._fingerprints.devices()
+        return {
+            "environment": environment.describe(devices)
+            | self._facts
+            | ({"device": _names(devices)} if devices else {}),
+            "module_calls": self._modules.calls,
+            "repeats": self._ops.repeater.repeats,
+            "seconds": None if started is None else time.perf_counter() - started,
+            **peaks,
+        }
+
+
+def _names(devices: list[torch.device]) -> str:
+    return ", ".join(sorted(map(str, devices)))

@@ -1,0 +1,45 @@
+"""Notes how generators are seeded, and supplies fixed seeds where the plan holds one."""
+
+from collections import Counter
+from types import FrameType
+
+from detaudit.record.journal import Journal, Mark
+from detaudit.record.plan import HoldKind, seed_place
+from detaudit.trace.events import Seeded, Seeding, user_frame
+
+
+class Seeds:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._held = {hold.place for hold in journal.plan.holds if hold.kind is HoldKind.SEED}
+        self._counts: Counter[str] = Counter()
+        self._noted: set[object] = set()
+
+    def at(self, place: str) -> int | None:
+        """The seed to use at `place`, if it is held."""
+        if place not in self._held:
+            return None
+        self._counts[place] += 1
+        # A hold counts up, so that code which needs new numbers each time still gets them.
+        # A remedy is tried exactly as it is handed over.
+        return 0 if self._journal.plan.trial else self._counts[place] - 1
+
+    def at_start(self, family: str) -> int | None:
+        return self.at(seed_place(Seeding(family=family, how=Seeded.NEVER)))
+
+    def seeding(
+        self, family: str, how: Seeded, call: str, frame: FrameType | None, *, shared: bool
+    ) -> tuple[Seeding, int | None]:
+        """Describe a call that seeds a generator, and give the seed that is to replace its own."""
+        stack = self._journal.frames.stack(frame)
+        seeding = Seeding(family=family, how=how, call=call, stack=stack)
+        if shared and family not in self._noted and (line := user_frame(stack)) and how is Seeded.VALUE:
+            self._noted.add(family)
+            self._journal.writer.note("seeded", family=family, frame=vars(line))
+        return seeding, self.at(seed_place(seeding))
+
+    def shared(self, mark: Mark, family: str) -> None:
+        """Another thread drew from this generator last."""
+        if mark not in self._noted:
+            self._noted.add(mark)
+            self._journal.writer.note("shared", site=mark.number, step=self._journal.step, family=family)

@@ -1,0 +1,139 @@
+"""What the recorder needs to know about an op, worked out once from its schema."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from xxhash import xxh3_64_intdigest
+
+from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
+from detaudit.record import internals
+from detaudit.record.judge import WATCHED
+
+_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_OVERWRITES = {
+    "copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "geometric_",
+    "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
+}  # fmt: skip
+_SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
+_COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"}
+_CONSTANTS = {
+    bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format,
+}  # fmt: skip
+
+
+class Category(Enum):
+    COMPUTE = auto()
+    VIEW = auto()  # reads and writes no values
+    EMPTY = auto()
+    ENTRY = auto()
+    ADOPT = auto()
+    READ = auto()
+    COLLECTIVE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    func: Any
+    name: str
+    call: Callable[..., Any]
+    category: Category = Category.COMPUTE
+    split: Callable[..., Any] | None = None  # runs the ops that this one is made of
+    parameters: tuple[str, ...] = ()
+    written: frozenset[str] = frozenset()
+    unread: frozenset[str] = frozenset()
+    scratch: tuple[int, ...] = ()
+    builtin: bool = True  # part of ATen, so that no Python runs inside it
+    random: bool = False
+    watched: bool = False  # in the table of known ops
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+        return (*zip(self.parameters, args, strict=False), *kwargs.items())
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
+        """The tensors that the call reads, and a fingerprint of its other arguments."""
+        values: Iterable[Any] = (*args, *kwargs.values()) if kwargs else args
+        if self.unread:
+            values = [value for name, value in self.named(args, kwargs) if name not in self.unread]
+        tensors: list[torch.Tensor] = []
+        constants: list[object] = []
+        sort(values, tensors, constants)
+        return tensors, xxh3_64_intdigest(repr(constants).encode()) if constants else 0
+
+    def written_by(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in(value for name, value in self.named(args, kwargs) if name in self.written)
+
+    def outputs(self, result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The written arguments, then the new tensors."""
+        if isinstance(result, torch.Tensor):
+            return written if written and result is written[0] else [*written, result]
+        if self.scratch:
+            result = [value for index, value in enumerate(result) if index not in self.scratch]
+        known = set(map(id, written))
+        return written + [tensor for tensor in tensors_in([result]) if id(tensor) not in known]
+
+
+def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor:
+            tensors.append(value)
+        elif kind in _CONSTANTS:
+            constants.append(value)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            sort(value, tensors, constants)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    sort(values, tensors, [])
+    return tensors
+
+
+def signature(func: Any) -> Signature:
+    schema = internals.schema(func)
+    if schema is None:
+        return Signature(func, f"higher_order.{func.name()}", func, builtin=False, random=True)
+    name = str(func.overloadpacket)
+    namespace, _, short = name.partition(".")
+    builtin = namespace == "aten"
+    written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
+    unread = {a.name for a in schema.arguments if a.is_out} | set(SCRATCH_INPUTS.get(name, ()))
+    if builtin and (short in _OVERWRITES or short in _SHAPE_ONLY or short.endswith("_like")):
+        unread.add(schema.arguments[0].name)
+    return Signature(
+        func,
+        name,
+        internals.kernel(func),
+        category=_category(func, namespace, short, bool(written)),
+        split=internals.decomposition(func) if builtin else None,
+        parameters=tuple(argument.name for argument in schema.arguments),
+        written=frozenset(written | set(UNDECLARED_WRITES.get(name, ()))),
+        unread=frozenset(unread),
+        scratch=SCRATCH_OUTPUTS.get(name, ()),
+        builtin=builtin,
+        random=not builtin or torch.Tag.nondeterministic_seeded in func.tags,
+        watched=name in WATCHED,
+    )
+
+
+def _category(func: Any, namespace: str, short: str, writes: bool) -> Category:
+    if namespace in _COLLECTIVES:
+        return Category.COLLECTIVE
+    if namespace in ("profiler", "prim"):
+        return Category.VIEW
+    if namespace != "aten":
+        return Category.COMPUTE
+    special = {"lift_fresh": Category.ENTRY, "set_": Category.ADOPT, "_local_scalar_dense": Category.READ}
+    if short in special or short in _EMPTY:
+        return special.get(short, Category.EMPTY)
+    returns_tensors = any("Tensor" in str(value.type) for value in internals.schema(func).returns)
+    in_place_view = torch.Tag.inplace_view in func.tags or short == "record_stream"
+    if func.is_view or short in _UNMARKED_VIEWS or in_place_view or not (returns_tensors or writes):
+        return Category.VIEW
+    return Category.COMPUTE

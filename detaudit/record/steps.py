@@ -1,0 +1,126 @@
+"""Works out the steps and phases of a program that does not announce them."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from detaudit.record import internals
+from detaudit.record.journal import Journal
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.results import Results
+from detaudit.report.model import Phase
+from detaudit.trace.events import STOPPED
+
+GRACE_S = 5.0  # for the program's own clean-up once it has been stopped
+WAIT_FOR_RANKS_S = 20.0
+
+
+class Steps:
+    def __init__(
+        self,
+        journal: Journal,
+        results: Results,
+        name_of: Callable[[torch.Tensor], str | None],
+        finish: Callable[..., None],
+    ) -> None:
+        self._journal, self._results, self._name_of, self._finish = journal, results, name_of, finish
+        self._script = journal.plan.script
+        self._has_optimizer = self._has_parameters = False
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        wrap(undo, torch.optim.Optimizer, "__init__", self._optimizer_built)
+        wrap(undo, *internals.LOADER_NEXT, self._next_batch)
+        wrap(undo, *internals.LOADER_WORKER, self._load_in_worker)
+
+    def after_forward(self, model: torch.nn.Module) -> None:
+        if self._ends_step("forward"):
+            # A loss or a transform is a module too, but no step of the model.
+            has_parameters = next(model.parameters(), None) is not None
+            self._has_parameters |= has_parameters
+            if has_parameters or not self._has_parameters:
+                self._end_step()
+
+    def after_backward(self) -> None:
+        if self._ends_step("backward"):
+            self._end_step()
+
+    def _ends_step(self, event: str) -> bool:
+        default = "optimizer" if self._has_optimizer else "backward"
+        return self._script and (self._journal.plan.step_on or default) == event
+
+    @transparent
+    def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._has_optimizer = True
+        original(*args, **kwargs)
+
+    def _before_update(self, *_: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            lane = self._journal.lane()
+            lane.optimizing += 1
+            lane.phase = Phase.OPTIMIZER
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        lane = self._journal.lane()
+        lane.optimizing = max(0, lane.optimizing - 1)
+        if self._script and not lane.optimizing and not lane.backward:
+            updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            # Sorted, since the order in which an optimizer holds them is no result.
+            named = sorted(((self._name_of(p) or f"#{i}", p) for i, p in enumerate(updated)), key=lambda x: x[0])
+            lane.phase = Phase.OPTIMIZER
+            self._results.record("parameter", named, lane, sys._getframe())
+            lane.phase = Phase.DATA
+            if self._ends_step("optimizer"):
+                self._end_step()
+
+    @transparent
+    def _next_batch(self, original: Callable[..., Any], iterator: object, /) -> Any:
+        lane = self._journal.lane()
+        lane.loading += 1
+        lane.phase = Phase.DATA
+        try:
+            return original(iterator)
+        finally:
+            lane.loading -= 1
+
+    def _load_in_worker(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        lane = self._journal.lane()
+        self._journal.loads_data = True
+        self._journal.step, lane.phase, lane.loading = 0, Phase.DATA, 1
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._finish()
+
+    def _end_step(self) -> None:
+        journal = self._journal
+        journal.set_step(journal.step + 1)
+        if journal.open and journal.plan.steps is not None and journal.step >= journal.plan.steps:
+            self._finish(stopped=True)
+            self._wait_for_other_ranks()
+            # The program may catch the exit, or have threads that never end.
+            timer = threading.Timer(GRACE_S, os._exit, [0])
+            timer.daemon = True
+            timer.start()
+            raise SystemExit(0)
+
+    def _wait_for_other_ranks(self) -> None:
+        """Leaving early would break the last collective of a slower rank."""
+        folder = Path(self._journal.plan.folder)
+        (folder / f"{self._journal.process}{STOPPED}").touch()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        ranks = torch.distributed.get_world_size() if distributed else 1
+        deadline = time.monotonic() + WAIT_FOR_RANKS_S
+        while len(list(folder.glob(f"*{STOPPED}"))) < ranks and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,28 @@
+"""Maps autograd's node numbers back to the forward code that made the nodes."""
+
+from array import array
+from bisect import bisect_right
+
+LIMIT = 1 << 17
+
+
+class Timeline:
+    """Node numbers only rise within a thread, so each claim covers the numbers up to the next claim."""
+
+    def __init__(self) -> None:
+        self.unclaimed = 0  # the first number that no op has claimed
+        self._starts = array("q")
+        self._owners = array("q")
+
+    def claim(self, start: int, owner: int) -> None:
+        self._starts.append(start)
+        self._owners.append(owner)
+
+    def owner(self, number: int) -> int | None:
+        index = bisect_right(self._starts, number)
+        return self._owners[index - 1] if index else None
+
+    def trim(self) -> None:
+        """Forget old claims. Called between steps, so that one large graph is kept whole."""
+        if len(self._starts) > LIMIT:
+            del self._starts[: -LIMIT // 2], self._owners[: -LIMIT // 2]

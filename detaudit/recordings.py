@@ -1,0 +1,95 @@
+"""Saves one run of a program, and compares runs that were saved."""
+
+import secrets
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.audit import describe
+from detaudit.diagnose import coverage, figures
+from detaudit.diagnose.compare import compare
+from detaudit.diagnose.diagnosis import Diagnosis, device_type
+from detaudit.diagnose.findings import cases
+from detaudit.diagnose.rounds import Round
+from detaudit.diagnose.search import guesses
+from detaudit.errors import RunError, UsageError
+from detaudit.gate.verdict import why_no_pass
+from detaudit.record.plan import Depth, Plan
+from detaudit.report.model import Change, Failure, Report, Verdict
+from detaudit.trace.reader import DAMAGE, open_run
+from detaudit.trace.recording import Recorded, Recording, open_recording
+from detaudit.workloads.script import ScriptWorkload
+
+
+def record(
+    command: Sequence[str],
+    folder: Path,
+    *,
+    steps: int | None,
+    step_on: str | None,
+    timeout: float | None,
+    node: str | None,
+    portable: bool,
+    overwrite: bool,
+) -> None:
+    """If the program fails, what was recorded up to there stays in `folder`."""
+    recorded = Recorded(folder, command, node, portable)
+    with tempfile.TemporaryDirectory(prefix="detaudit-") as scratch:
+        workload = ScriptWorkload(command, Path(scratch), steps=steps, step_on=step_on, timeout=timeout, node=node)
+        recorded.begin(overwrite)
+        # Two recordings must fill unwritten memory differently, or a read of it would not show.
+        where = {"folder": str(folder.absolute()), "store": scratch}
+        workload.run(replace(workload.plan, **where, portable=portable, filler=secrets.randbelow(1000)))  # type: ignore[arg-type]
+    if not any(trace.has_events() for trace in open_run(folder).values()):
+        raise RunError(
+            "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
+        )
+    recorded.finish()
+
+
+def diff(first: Path, second: Path) -> Report:
+    recordings = open_recording(first), open_recording(second)
+    if recordings[0].portable != recordings[1].portable:
+        raise UsageError("only one of the recordings was made with --portable; record both with it, or neither")
+    try:
+        return _compare(*recordings)
+    except DAMAGE:
+        raise UsageError(f"a trace in {first} or {second} is damaged; record it again") from None
+
+
+def _compare(first: Recording, second: Recording) -> Report:
+    plan = Plan(depth=Depth.OPS, script=True)
+    round = Round(plan, first.folder, [compare(first.folder, second.folder, plan)])
+    before, after = (
+        {"command": recording.command, **coverage.environment(round, run)}
+        for run, recording in enumerate((first, second))
+    )
+    on_cpu = {environment["device"] == "cpu" for environment in (before, after) if "device" in environment}
+    if len(on_cpu) > 1 and not first.portable:
+        raise UsageError(
+            "these ran on different kinds of device, whose fingerprints differ; record both with --portable"
+        )
+    changes = [
+        Change(name=n, first=before.get(n), second=after.get(n))
+        for n in before | after
+        if before.get(n) != after.get(n)
+    ]
+
+    diagnosis = Diagnosis(*figures.layer_table(round))
+    diagnosis.cases = cases(guesses(round.origins), list(round.notes("seeded")), device_type(round), explained=False)
+    unfinished = [f"{each.folder} is of a run that did not finish" for each in (first, second) if not each.finished]
+    remarks = [f"{text}; it was compared as far as it goes" for text in unfinished]
+    if round.differs:
+        remarks.append(
+            "saved runs cannot be repeated, so origins behind the first may be hidden; `detaudit script` finds them"
+        )
+    report = replace(
+        describe(round, diagnosis, fresh=True, remarks=remarks),
+        name=f"{first.folder} and {second.folder}",
+        changes=tuple(changes),
+    )
+    reason = why_no_pass(round) or (unfinished and f"the runs agree as far as both go, but {unfinished[0]}")
+    if reason and not round.differs:
+        return replace(report, verdict=Verdict.INCONCLUSIVE, failure=Failure(message=reason))
+    return report

@@ -1,0 +1,120 @@
+"""What a trace is made of. docs/recordings.md describes the file format."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from detaudit.report.model import Frame, Phase
+
+FORMAT = "detaudit-trace"
+VERSION = 1
+SUFFIX = ".jsonl"
+STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
+
+# A value is a plain sequence, since a step has thousands. These are its fields.
+FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)
+Value = tuple[int, ...]
+
+
+class Kind(StrEnum):
+    OP = "op"
+    COMPILED = "compiled"  # one torch.compile graph
+    EMPTY = "empty"  # an allocation that nothing has written yet
+    ENTRY = "entry"  # a tensor made from Python data
+    ADOPT = "adopt"  # a tensor laid over memory that came from elsewhere
+    COLLECTIVE = "collective"
+    READ = "read"  # a tensor read into Python
+    HANDOVER = "handover"  # a tensor's memory given to code outside torch
+    DRAW = "draw"  # from a generator of NumPy or `random`
+    FILE = "file"  # a test of whether a file exists
+    TOP = "top"  # a call of an outermost module starts
+    ENTER = "enter"
+    EXIT = "exit"
+    GRADIENT = "gradient"  # gradients leaving a module
+    STATE = "state"  # parameters and buffers before the first step
+    RESULT = "result"
+
+
+class Seeded(StrEnum):
+    NEVER = "never"
+    ENTROPY = "entropy"
+    VALUE = "value"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeding:
+    """How a generator came by the state that a draw started from."""
+
+    family: str  # torch, numpy or random
+    how: Seeded
+    call: str = ""
+    stack: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boundary:
+    """The nearest enclosing module or autograd.Function whose code may write tensors unseen."""
+
+    name: str
+    module: str | None
+    module_type: str | None
+    stack: tuple[Frame, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """All that is the same each time one piece of code causes an event."""
+
+    kind: Kind
+    op: str  # for a result, its role
+    phase: Phase
+    module: str | None = None
+    module_type: str | None = None
+    stack: tuple[Frame, ...] = ()  # outermost first; for a backward op, that of the forward call
+    names: tuple[str | None, ...] = ()  # what each value is called, or the module that it goes to or comes from
+    boundary: Boundary | None = None
+    seeding: Seeding | None = None
+    random: bool = False  # the last input and the last output are a generator's state
+    pooled: bool = False  # in a thread or process whose share of the work may change from run to run
+
+    @cached_property
+    def frame(self) -> Frame | None:
+        return user_frame(self.stack)
+
+    @cached_property
+    def place(self) -> str:
+        """Names the line of code, whichever module runs it. Holds apply to places."""
+        if self.kind is Kind.EXIT and self.boundary:
+            return f"{self.kind} {self.op} {line_of(self.boundary.stack)}"
+        return f"{self.kind} {self.op} {'backward ' * (self.phase is Phase.BACKWARD)}{line_of(self.stack)}"
+
+    @cached_property
+    def loose_key(self) -> str:
+        return f"{self.kind}|{self.op}|{self.module}|{self.phase is Phase.BACKWARD}"
+
+    @cached_property
+    def key(self) -> str:
+        """Pairs events across runs. It has the line's text, not its number, to survive a change of commit."""
+        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in ("read", "saved"))
+        if named:
+            return f"{self.loose_key}|{self.module_type}"
+        return f"{self.loose_key}|{self.frame.source.strip() if self.frame else ''}"
+
+
+class Event(NamedTuple):
+    site: Site
+    step: int
+    constants: int  # fingerprint of the arguments that are not tensors
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The innermost line of the user's own code."""
+    return next((frame for frame in reversed(stack) if frame.user), None)
+
+
+def line_of(stack: tuple[Frame, ...]) -> str:
+    frame = user_frame(stack) or (stack[-1] if stack else None)
+    return f"{frame.file}:{frame.line}" if frame else ""

@@ -1,0 +1,113 @@
+"""Reads trace files a batch at a time, so that memory does not grow with the run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from detaudit.errors import UsageError
+from detaudit.report.model import Frame, Phase
+from detaudit.trace.events import FORMAT, STOPPED, SUFFIX, VERSION, Boundary, Event, Kind, Seeded, Seeding, Site
+
+MAX_HEADER = 1 << 16
+DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
+
+
+class Trace:
+    """One process of one run. Sites, forms and notes fill up as `events` is consumed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        header = _read_header(path)
+        self.process: str = str(header.get("process"))
+        self.rank: int | None = header["rank"] if isinstance(header.get("rank"), int) else None
+        self.sites: list[Site] = []
+        self.forms: dict[int, str] = {}
+        self.notes: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._frames: list[Frame] = []
+        self._last_step: int | None = None  # once all is read
+
+    def has_events(self) -> bool:
+        return next(self.events(), None) is not None
+
+    def ends_before(self, step: int) -> bool:
+        """Was the process killed or stopped, so that it had no chance to match another run's events in `step`?"""
+        if self._last_step is None:
+            return False
+        ends = self.notes.get("end")
+        return step > self._last_step and bool(ends[0].get("stopped")) if ends else step >= self._last_step
+
+    def events(self) -> Iterator[Event]:
+        step = 0
+        with self.path.open("rb") as file:
+            file.readline()
+            for number, line in enumerate(file, start=2):
+                if not line.endswith(b"\n"):
+                    break  # the process was killed while writing
+                try:
+                    batch = self._batch(json.loads(line))
+                except DAMAGE:
+                    raise UsageError(f"{self.path}:{number}: the trace is damaged; record it again") from None
+                yield from batch
+                step = batch[-1].step if batch else step
+        self._last_step = step
+
+    def _batch(self, batch: dict[str, Any]) -> list[Event]:
+        self._frames += [
+            Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
+            for file, line, function, source, user in batch["frames"]
+        ]
+        self.sites += map(self._site, batch["sites"])
+        for note in batch["notes"]:
+            if note["note"] == "form":
+                self.forms[note["form"]] = str(note["label"])
+            else:
+                self.notes[note["note"]].append(note)
+        sites = self.sites
+        return [Event(sites[site], *rest) for site, *rest in batch["events"]]
+
+    def _site(self, fields: dict[str, Any]) -> Site:
+        boundary, seeding = fields["boundary"], fields["seeding"]
+        return Site(
+            kind=Kind(fields["kind"]),
+            op=fields["op"],
+            phase=Phase(fields["phase"]),
+            module=fields["module"],
+            module_type=fields["module_type"],
+            stack=self._stack(fields),
+            names=tuple(fields["names"]),
+            boundary=boundary and Boundary(**{**boundary, "stack": self._stack(boundary)}),
+            seeding=seeding and Seeding(**{**seeding, "how": Seeded(seeding["how"]), "stack": self._stack(seeding)}),
+            random=fields["random"],
+            pooled=fields["pooled"],
+        )
+
+    def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
+        return tuple(self._frames[index] for index in fields["stack"])
+
+
+def open_run(folder: Path) -> dict[str, Trace]:
+    """The traces of one run, by process."""
+    traces = map(Trace, sorted(folder.glob(f"*{SUFFIX}")))
+    return {trace.process: trace for trace in traces}
+
+
+def _read_header(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.readline(MAX_HEADER))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except DAMAGE:
+        header = None
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise UsageError(f"{path} is not a detaudit trace, or is cut within its first line")
+    if header.get("version") != VERSION:
+        raise UsageError(f"{path} has trace format {header.get('version')}; this detaudit reads format {VERSION}")
+    return header
+
+
+def was_stopped(folder: Path) -> bool:
+    """Did the recorder end the program, once it had made the steps asked for?"""
+    return any(folder.glob(f"*{STOPPED}"))

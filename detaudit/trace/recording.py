@@ -1,0 +1,89 @@
+"""A recording is a folder that keeps the traces of one run, with a manifest for each node."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detaudit.errors import UsageError
+from detaudit.report.outputs import check_path, write_atomically
+from detaudit.trace.events import STOPPED, SUFFIX
+
+FORMAT = "detaudit-recording"
+VERSION = 1
+_MANIFESTS = "recording*.json"
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+    command: str
+    portable: bool
+    finished: bool  # the program came to its end, or was stopped by --steps
+
+
+class Recorded:
+    """The manifest of a recording that is being made."""
+
+    def __init__(self, folder: Path, command: Sequence[str], node: str | None, portable: bool) -> None:
+        if node is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", node):
+            raise UsageError("--node takes up to 40 letters, digits, `-` and `_`")
+        self._path = folder / (f"recording.{node}.json" if node else "recording.json")
+        self._node = node
+        self._fields = {"format": FORMAT, "version": VERSION, "command": list(command), "portable": portable}
+
+    def begin(self, overwrite: bool) -> None:
+        folder = self._path.parent
+        check_path(self._path, "-o")
+        present = sorted(folder.iterdir()) if folder.is_dir() else []
+        if present and not any(path.match(_MANIFESTS) for path in present) and not self._node:
+            raise UsageError(f"{folder} holds other files; record into an empty or new folder")
+        if overwrite and self._node:
+            raise UsageError("--overwrite would remove the other nodes' traces; record into a new folder")
+        if overwrite:
+            for path in present:
+                if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED):
+                    path.unlink()
+        elif self._path.exists() or (folder / "recording.json").exists() or (present and not self._node):
+            raise UsageError(f"{folder} already holds a recording; choose another folder, or pass --overwrite")
+        write_atomically(self._path, json.dumps(self._fields, indent=2) + "\n")
+
+    def finish(self) -> None:
+        """The sizes tell a file that was cut later from a run that was killed."""
+        sizes = {path.name: path.stat().st_size for path in sorted(self._path.parent.glob(f"*{SUFFIX}"))}
+        write_atomically(self._path, json.dumps({**self._fields, "sizes": sizes}, indent=2) + "\n")
+
+
+def open_recording(folder: Path) -> Recording:
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder; make a recording with `detaudit record -o {folder} train.py`")
+    manifests = [_manifest(path) for path in sorted(folder.glob(_MANIFESTS))]
+    if not manifests:
+        raise UsageError(f"{folder} is not a recording: it has no recording.json")
+    for name, size in (item for manifest in manifests for item in manifest.get("sizes", {}).items()):
+        path = folder / name
+        if not path.is_file() or path.stat().st_size < size:
+            raise UsageError(f"{path} is missing or cut short: it had {size:,} bytes; copy or record it again")
+    first = manifests[0]
+    return Recording(folder, " ".join(first["command"]), first["portable"], all("sizes" in each for each in manifests))
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is cut short, or is not JSON") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise UsageError(f"{path} is not the manifest of a detaudit recording")
+    if fields.get("version") != VERSION:
+        raise UsageError(f"{path} has recording format {fields.get('version')}; this detaudit reads format {VERSION}")
+    command, sizes = fields.get("command"), fields.get("sizes", {})
+    sound = isinstance(command, list) and all(isinstance(word, str) for word in command)
+    sound = sound and isinstance(sizes, dict) and all(isinstance(size, int) for size in sizes.values())
+    if not sound or not isinstance(fields.get("portable"), bool):
+        raise UsageError(f"{path} is damaged; record it again")
+    return fields

@@ -1,0 +1,110 @@
+"""Appends one process's events to its trace file, a batch to a line."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from detaudit.errors import DetauditError
+from detaudit.report.model import Frame
+from detaudit.trace.events import FORMAT, SUFFIX, VERSION, Site
+
+BATCH = 2048
+FLUSH_AFTER_S = 1.0
+
+
+class TraceWriteError(DetauditError):
+    """The trace could not be written."""
+
+
+class TraceWriter:
+    """The file is created at the first flush, by which time the process knows its name."""
+
+    def __init__(self, folder: Path, header: Callable[[], dict[str, Any]]) -> None:
+        self.events: list[tuple[Any, ...]] = []
+        self.batch = BATCH
+        self._folder, self._header = folder, header
+        self._sites: list[Site] = []
+        self._sites_written = 0
+        self._frames: dict[Frame, int] = {}
+        self._new_frames: list[Frame] = []
+        self._notes: list[dict[str, Any]] = []
+        self._descriptor: int | None = None
+        self._flushed_at = time.monotonic()
+        self.lock = threading.RLock()
+        self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
+
+    def add_site(self, site: Site) -> int:
+        with self.lock:
+            self._sites.append(site)
+            return len(self._sites) - 1
+
+    def note(self, kind: str, **fields: object) -> None:
+        self._notes.append({"note": kind, **fields})
+
+    def flush_if_stale(self) -> None:
+        if time.monotonic() - self._flushed_at > FLUSH_AFTER_S:
+            self.flush()
+
+    def flush(self) -> None:
+        with self.lock:
+            # Other threads go on appending, so take what is there now and leave the lists in place.
+            events, notes = self.events[:], self._notes[:]
+            del self.events[: len(events)], self._notes[: len(notes)]
+            sites = self._sites[self._sites_written :]
+            self._sites_written += len(sites)
+            body = self._encode({"sites": sites, "notes": notes, "events": events})
+            frames = [[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames]
+            self._new_frames.clear()
+            self._write(f'{{"frames":{self._encode(frames)},{body[1:]}\n')
+            self._flushed_at = time.monotonic()
+
+    def close(self) -> None:
+        self.flush()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def restart(self) -> None:
+        """In a forked child: drop the parent's file and events, and keep the numbers of its sites."""
+        self.events.clear()
+        self._notes = [note for note in self._notes if note["note"] == "form"]
+        self._frames.clear()
+        self._sites_written = 0
+        self._descriptor = None
+        self.lock = threading.RLock()
+
+    def _plain(self, value: Any) -> object:
+        if isinstance(value, Frame):
+            if value not in self._frames:
+                self._frames[value] = len(self._frames)
+                self._new_frames.append(value)
+            return self._frames[value]
+        if hasattr(value, "__dataclass_fields__"):
+            return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        return value.value()  # a fingerprint that is still on its device
+
+    def _write(self, line: str) -> None:
+        try:
+            if self._descriptor is None:
+                self._descriptor, header = self._create()
+                line = f"{self._encode(header)}\n{line}"
+            data = memoryview(line.encode())
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError as error:
+            raise TraceWriteError(f"cannot write the trace in {self._folder}: {error.strerror}") from None
+
+    def _create(self) -> tuple[int, dict[str, Any]]:
+        header = {"format": FORMAT, "version": VERSION, **self._header()}
+        name, count = header["process"], 1
+        while True:
+            try:
+                path = self._folder / f"{header['process']}{SUFFIX}"
+                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644), header
+            except FileExistsError:
+                count += 1
+                header["process"] = f"{name}+{count}"

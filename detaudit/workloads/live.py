@@ -1,0 +1,48 @@
+"""Runs a model or function that already exists in this process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from detaudit.errors import UsageError
+from detaudit.record.plan import Plan
+from detaudit.workloads.failures import from_exception
+from detaudit.workloads.job import perform_live
+from detaudit.workloads.snapshot import Snapshot
+from detaudit.workloads.worker import record
+
+
+class LiveWorkload:
+    fresh = False
+    leftover_state = (
+        "the model, its inputs and the global generators were put back before each run; "
+        "state kept anywhere else was not, and is a likely cause"
+    )
+
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        spec: Mapping[str, Any],
+        **objective: Any,
+    ) -> None:
+        is_model = isinstance(target, torch.nn.Module)
+        if not is_model and spec.get("loop"):
+            raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
+        self.plan = Plan(find_models=not is_model)
+        self.raised: BaseException | None = None
+        self._model = target if isinstance(target, torch.nn.Module) else torch.nn.Module()
+        self._call = args, kwargs, spec
+        self._options = objective if is_model else {"step": lambda _, /, *a, **k: target(*a, **k)}
+        self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
+
+    def run(self, plan: Plan) -> None:
+        try:
+            record(plan, lambda recorder: perform_live(self._model, *self._call, recorder, **self._options))
+        except Exception as error:
+            self.raised = self.raised or error
+            raise from_exception(error) from None
+        finally:
+            self._snapshot.restore()

@@ -1,0 +1,117 @@
+"""Runs a model in a child process, so that a crash or a hang ends in a message."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from detaudit.errors import RunError, UsageError
+from detaudit.record.frames import Frames
+from detaudit.record.plan import Plan
+from detaudit.workloads.children import Child, hash_seed, how_it_ended
+from detaudit.workloads.failures import with_advice
+from detaudit.workloads.source import split_target
+
+SLOW_LOAD_S = 30.0
+POLL_S = 0.2
+_SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
+
+
+class NeedsFresh(Exception):
+    """The model cannot start afresh within one process."""
+
+
+class ModelWorkload:
+    leftover_state = "if a library keeps state from one run to the next, that may be the cause; --fresh rules it out"
+
+    def __init__(self, spec: Mapping[str, Any], folder: Path, notice: Callable[[str], None], *, fresh: bool) -> None:
+        source, _ = split_target(spec["model"])
+        self.fresh = fresh
+        self.plan = Plan(user_paths=(source,) if source.endswith(".py") else ())
+        self._spec, self._folder, self._notice = spec, folder, notice
+        self._worker: _Worker | None = None
+
+    def run(self, plan: Plan) -> None:
+        if self.fresh and not (plan.one_process and plan.run):
+            self.close()
+        worker = self._worker = self._worker or _Worker(self._folder, hash_seed(plan), self._notice)
+        try:
+            worker.run(self._spec, plan)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+
+
+class _Worker:
+    def __init__(self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None]) -> None:
+        self._stacks, self._notice = folder / "stack.txt", notice
+        (their_inbox, self._requests), (self._replies, their_outbox) = os.pipe(), os.pipe()
+        # -P keeps a torch.py in the working folder from standing in for torch.
+        start = (
+            f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import detaudit.workloads.worker as w"
+        )
+        serve = f"w.serve({their_inbox}, {their_outbox}, {str(self._stacks)!r})"
+        command = [sys.executable, "-P", "-c", f"{start}; {serve}"]
+        self._child = Child(command, folder / "output.log", variables, descriptors=(their_inbox, their_outbox))
+        os.close(their_inbox)
+        os.close(their_outbox)
+        self._received = b""
+        self._ready = False
+
+    def run(self, spec: Mapping[str, Any], plan: Plan) -> None:
+        self._ready = self._ready or bool(self._await("starting torch", None))
+        with contextlib.suppress(BrokenPipeError), open(self._requests, "w", closefd=False) as requests:
+            print(json.dumps({"spec": spec, "plan": plan.dumps()}), file=requests)
+        self._await("loading", spec.get("timeout"))
+        self._await(f"run {plan.run + 1}", spec.get("timeout"))
+
+    def close(self) -> None:
+        os.close(self._requests)
+        os.close(self._replies)
+        self._child.end()
+
+    def _await(self, activity: str, timeout: float | None) -> dict[str, str]:
+        started, slow = time.monotonic(), activity == "loading"
+        while b"\n" not in self._received:
+            waited = time.monotonic() - started
+            if timeout is not None and waited > timeout:
+                hint = f". {_SCRIPT_HINT}" if activity == "loading" else ""
+                raise RunError(f"{activity} took over {timeout:g} s{self._whereabouts()}{hint}", self._child.tail())
+            if slow and waited > SLOW_LOAD_S:
+                slow = False
+                self._notice(f"still loading after {SLOW_LOAD_S:g} s{self._whereabouts()}. {_SCRIPT_HINT}")
+            data = os.read(self._replies, 1 << 16) if select.select([self._replies], [], [], POLL_S)[0] else None
+            # The pipe may stay open after a crash, in a process that the model forked.
+            if data == b"" or (data is None and self._child.process.poll() is not None):
+                ending = how_it_ended(self._child.process.wait())
+                raise with_advice(RunError(f"the model's process {ending} during {activity}", self._child.tail()))
+            self._received += data or b""
+        line, _, self._received = self._received.partition(b"\n")
+        reply: dict[str, str] = json.loads(line)
+        if reply["event"] == "failed":
+            raise RunError(reply["message"], reply["details"])
+        if failure := {"usage": UsageError, "reload": NeedsFresh}.get(reply["event"]):
+            raise failure(reply["message"])
+        return reply
+
+    def _whereabouts(self) -> str:
+        """Ask the worker for its stack, and name the user's innermost line."""
+        before = self._stacks.stat().st_size
+        self._child.process.send_signal(signal.SIGUSR1)
+        time.sleep(POLL_S)
+        text = self._stacks.read_bytes()[before:].decode("unicode_escape")
+        frames = Frames()
+        lines = [(file, line) for file, line in re.findall(r'File "(.*)", line (\d+)', text) if frames.is_user(file)]
+        return f", at {lines[0][0]}:{lines[0][1]}" if lines else ""

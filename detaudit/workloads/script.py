@@ -1,0 +1,107 @@
+"""Runs a whole program, unmodified, in a fresh interpreter each time."""
+
+import importlib.machinery
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from detaudit.errors import RunError, UsageError
+from detaudit.record.frames import is_own
+from detaudit.record.journal import PARENT_VARIABLE
+from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
+from detaudit.trace.reader import was_stopped
+from detaudit.workloads.children import Child, hash_seed, how_it_ended
+from detaudit.workloads.failures import with_advice
+
+_STARTUP = Path(__file__).with_name("startup")
+
+
+class ScriptWorkload:
+    fresh = True
+    leftover_state = ""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        folder: Path,
+        *,
+        cwd: Path | None = None,
+        steps: int | None = None,
+        step_on: str | None = None,
+        timeout: float | None = None,
+        node: str | None = None,
+    ) -> None:
+        self._node = node or ""
+        self._folder, self._cwd, self._timeout = folder, cwd, timeout
+        self._command, own = _command(list(words), cwd or Path.cwd())
+        self.plan = Plan(
+            depth=Depth.OPS, provoke=True, script=True, find_models=True, steps=steps, step_on=step_on, user_paths=own
+        )
+
+    def run(self, plan: Plan) -> None:
+        plan_file = self._folder / "plan.json"
+        plan_file.write_text(plan.dumps())
+        search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+        variables = {
+            PLAN_VARIABLE: str(plan_file),
+            PARENT_VARIABLE: self._node,
+            "PYTHONPATH": search_path,
+            **hash_seed(plan),
+        }
+        try:
+            child = Child(self._command, self._folder / "output.log", variables, self._cwd)
+        except OSError as error:
+            raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from None
+        try:
+            status = child.process.wait(self._timeout)
+        except subprocess.TimeoutExpired:
+            hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
+            raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail()) from None
+        finally:
+            child.end()
+        # What a program does once it has been stopped is not its own fault.
+        if status and not was_stopped(Path(plan.folder)):
+            message = f"the program {how_it_ended(status)} in run {plan.run + 1}"
+            raise with_advice(RunError(message, _without_own_frames(child.tail())))
+
+    def close(self) -> None:
+        """Nothing outlives a run."""
+
+
+def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
+    """The command to run, and the paths that count as the user's code even if they are installed."""
+    program = words[0]
+    if program == "-m":
+        package = importlib.machinery.PathFinder.find_spec(words[1].partition(".")[0], [str(cwd), *sys.path])
+        if package is None and words[1].partition(".")[0] not in sys.modules and not _is_importable(words[1]):
+            raise UsageError(f"no module named `{words[1]}` in {cwd} or among the installed packages")
+        places = [f"{place}{os.sep}" for place in package.submodule_search_locations or ()] if package else []
+        own = places or ([package.origin] if package and package.origin else [])
+        return [sys.executable, *words], () if words[1].startswith("torch.") else tuple(own)
+    path = cwd / program
+    if program.endswith(".py") or (path.exists() and not (path.is_file() and os.access(path, os.X_OK))):
+        if not os.access(path, os.R_OK):
+            raise UsageError(f"cannot read {program}: no such file, or no permission")
+        return [sys.executable, *words], (str(path.absolute()),)
+    # A console script of this environment is found even if the environment is not activated.
+    beside_python = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+    found = str(path) if path.is_file() else shutil.which(program, path=beside_python)
+    if found is None:
+        raise UsageError(f"`{program}` is neither a file nor a command; give train.py, `-m package`, or `-- COMMAND`")
+    return [found, *words[1:]], ()
+
+
+def _is_importable(module: str) -> bool:
+    """Editable installs are found by finders of their own."""
+    return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)
+
+
+def _without_own_frames(log: str) -> str:
+    def keep(frame: re.Match[str]) -> str:
+        return "" if is_own(frame["file"]) else frame[0]
+
+    return re.sub(r'^(?P<tag>.*) {2}File "(?P<file>.*)", line .*\n(?:(?P=tag) {4}.*\n)*', keep, log, flags=re.M)

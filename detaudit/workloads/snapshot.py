@@ -1,0 +1,123 @@
+"""Saves the state of live objects, and puts it back in place. `deepcopy` fails on many models, so it is not used."""
+
+import contextlib
+import functools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from detaudit.record.frames import Frames
+
+MAX_OBJECTS = 1_000_000
+_STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Snapshot:
+    """Covers tensors, generators, containers, modules, optimizers and instances of the user's own classes."""
+
+    def __init__(self, *roots: object) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._frames = Frames()
+        waiting, seen = deque(roots), {}
+        while waiting and len(seen) < MAX_OBJECTS:
+            if id(value := waiting.popleft()) not in seen:
+                seen[id(value)] = value
+                waiting += self._save(value)
+        self._undo += [
+            functools.partial(torch.set_rng_state, torch.get_rng_state()),
+            functools.partial(np.random.set_state, np.random.get_state()),
+            functools.partial(random.setstate, random.getstate()),
+        ]
+        devices = {value.device for value in seen.values() if isinstance(value, torch.Tensor)}
+        devices |= {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_available() else set()
+        for device in (device for device in devices if device.type not in ("cpu", "meta")):
+            module = torch.get_device_module(device)
+            self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _save(self, value: Any) -> list[object]:
+        """Note how to restore `value`, and return what it refers to."""
+        if isinstance(value, torch.Tensor):
+            self._undo.append(_tensor_restorer(value))
+            return [value.grad] if value.is_leaf else []
+        if isinstance(value, _GENERATORS):
+            self._undo.append(_generator_restorer(value))
+        elif isinstance(value, dict | list | set | deque):
+            items = dict(value) if isinstance(value, dict) else list(value)
+            refill = getattr(value, "update", None) or value.extend  # type: ignore[union-attr]
+            self._undo += (
+                [value.clear, functools.partial(refill, items)]
+                if type(value).__module__ in ("builtins", "collections")
+                else []
+            )
+            return list(items.values() if isinstance(items, dict) else items)
+        elif isinstance(value, tuple):
+            return list(value)
+        elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+            return list(self._used_by(value))
+        elif isinstance(value, _STATEFUL) or self._is_users(value):
+            kind = type(value)  # a lazy module changes its class
+            self._undo.append(lambda: type(value) is kind or setattr(value, "__class__", kind))
+            return [vars(value)]
+        return []
+
+    def _used_by(self, function: Any) -> Iterator[object]:
+        """The models, optimizers, tensors and generators that a function names."""
+        if isinstance(function, functools.partial):
+            yield from (function.func, function.args, function.keywords)
+        elif isinstance(function, types.MethodType):
+            yield from (function.__self__, function.__func__)
+        elif self._frames.is_user(function.__code__.co_filename):
+            named = [function.__globals__.get(name) for name in function.__code__.co_names]
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # not assigned yet
+                    named.append(cell.cell_contents)
+            kinds = (*_STATEFUL, *_GENERATORS, torch.Tensor, types.FunctionType)
+            yield from (value for value in named if isinstance(value, kinds))
+
+    def _is_users(self, value: object) -> bool:
+        if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
+            return False
+        module = type(value).__module__
+        file = getattr(sys.modules.get(module), "__file__", None)
+        return module == "__main__" or (file is not None and self._frames.is_user(file))
+
+
+def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
+    kind, requires_grad, gradient = type(tensor), tensor.requires_grad, tensor.grad if tensor.is_leaf else None
+    data = tensor.data
+    lazy = torch.nn.parameter.is_lazy(tensor)
+    values = None if lazy or 0 in (data.stride() if data.layout is torch.strided else ()) else data.clone()
+
+    def restore() -> None:
+        with torch.inference_mode(data.is_inference()):
+            if values is not None:
+                data.copy_(values)
+            if tensor.is_leaf:
+                tensor.grad = None
+                tensor.data = data
+                tensor.__class__ = kind
+                tensor.requires_grad = requires_grad
+                tensor.grad = gradient
+
+    return restore
+
+
+def _generator_restorer(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())

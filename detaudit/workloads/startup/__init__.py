@@ -1,0 +1,1 @@
+"""Goes on the PYTHONPATH of an audited program, so it holds nothing but sitecustomize.py."""

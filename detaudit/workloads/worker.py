@@ -1,0 +1,63 @@
+"""The child process that runs a model. It takes one plan after another, a line of JSON each."""
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from detaudit.errors import DetauditError, RunError, UsageError
+from detaudit.record.plan import Plan
+from detaudit.record.process import Process
+from detaudit.record.recorder import Recorder
+from detaudit.workloads.failures import from_exception
+from detaudit.workloads.job import CannotReload, perform
+
+
+def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
+    """Record one run in this process, and leave nothing of the recorder behind."""
+    process = Process(plan, on_loaded)
+    with process.undo:
+        process.start()
+        recorder = Recorder(process)
+        recorder.install()
+        work(recorder)
+        process.finish()
+
+
+def serve(requests: int, replies: int, stacks: str) -> None:
+    for descriptor in (requests, replies):
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable()
+    with open(requests) as inbox, open(replies, "w", buffering=1) as outbox, open(stacks, "w") as dump:
+        # Works even while the code is stuck outside Python.
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+        worker = os.getpid()
+
+        def reply(event: str, **fields: str) -> None:
+            if os.getpid() != worker:  # the user's code forked, and the child came back here
+                os._exit(0)
+            sys.stdout.flush()
+            print(json.dumps({"event": event, **fields}), file=outbox)
+
+        reply("ready")
+        for line in inbox:
+            request = json.loads(line)
+            _run(request["spec"], Plan.loads(request["plan"]), reply)
+
+
+def _run(spec: Mapping[str, Any], plan: Plan, reply: Callable[..., None]) -> None:
+    try:
+        record(plan, lambda recorder: perform(spec, recorder, reload=plan.reload), lambda: reply("loaded"))
+    except BaseException as raised:
+        error: DetauditError = from_exception(raised)
+        event = "reload" if isinstance(error, CannotReload) else "usage" if isinstance(error, UsageError) else "failed"
+        reply(event, message=str(error), details=error.details if isinstance(error, RunError) else "")
+    else:
+        reply("done")
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
