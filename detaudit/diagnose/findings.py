@@ -118,7 +118,7 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         rank=origin.rank,
         op=where.name if isinstance(where, Boundary) else origin.site.op or None,
         arguments=origin.arguments if isinstance(where, Site) else (),
-        file=frame and shown_path(frame.file),
+        file=shown_path(frame.file) if frame else None,
         line=frame.line if frame else None,
         source=frame.source if frame else None,
         stack=tuple(map(shown_frame, where.stack)),
@@ -134,11 +134,9 @@ def _where(origin: Origin) -> Site | Boundary:
     site, handover = origin.site, origin.handover
     if origin.sign is not Sign.UNSEEN_WRITE:
         return site
-    in_hook = handover and handover.phase == "backward" and handover.boundary is None
-    if handover and (
-        site.boundary is None or in_hook or not site.boundary.stack[-1:] or not site.boundary.stack[-1].user
-    ):
-        return handover if user_frame(handover.stack) else site.boundary or site
+    # In a hook, or in a script's own lines, the best that is known is where the memory was handed over.
+    if handover and handover.frame and not (handover.boundary and handover.boundary.users):
+        return handover
     return site.boundary or site
 
 
@@ -175,7 +173,7 @@ def _line(
     if own and frame and (own.file, own.line) != (frame.file, frame.line):
         return own, [Related(label="the first tensor to differ is here", frame=frame)]
     related = []
-    if origin.handover and (handed := origin.handover.frame):
+    if origin.handover and (handed := _handed_at(origin.handover)):
         related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
     if origin.first_draw and (seeding := origin.first_draw.seeding):
         if seeded := user_frame(seeding.stack):
@@ -187,6 +185,12 @@ def _line(
     return frame, [
         each for each in related if not frame or (each.frame.file, each.frame.line) != (frame.file, frame.line)
     ]
+
+
+def _handed_at(handover: Site) -> Frame | None:
+    """The line in the boundary's own function, rather than in a helper that only fetches the pointer."""
+    own = handover.boundary.name.rpartition(".")[2] if handover.boundary else None
+    return next((f for f in reversed(handover.stack) if f.user and f.function == own), handover.frame)
 
 
 def size_from(fields: dict[str, Any]) -> Size:

@@ -39,7 +39,7 @@ def predictions(notes: Iterable[Note]) -> tuple[list[Finding], list[str]]:
             rank=trace.rank,
             op=op,
             arguments=tuple(fields["arguments"]),
-            file=frame and shown_path(frame.file),
+            file=shown_path(frame.file) if frame else None,
             line=frame.line if frame else None,
             source=frame.source if frame else None,
             stack=tuple(map(shown_frame, site.stack)),

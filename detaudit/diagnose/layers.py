@@ -66,7 +66,8 @@ class Layers:
         differs = bool(slots) or a.constants != b.constants or len(a.inputs) != len(b.inputs)
         if site.kind is Kind.STATE:
             for slot in slots:
-                self._touched.update([name := site.names[slot] or "", *_ancestors(name)])
+                owner = site.names[slot] or ""
+                self._touched.update([owner, *_ancestors(owner)])
         elif site.kind is Kind.ENTER:
             if differs:
                 self._hand_on(site, Phase.FORWARD, [site.names[0]])

@@ -98,7 +98,8 @@ class Backward:
 
     def _hook_graph(self, undo: ExitStack, lane: Lane, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         """Hook each node that sends a gradient out of the module that made it."""
-        owner_of, leaves, handles = lane.timeline().owner, self._attribution.leaves, []
+        owner_of, leaves = lane.timeline().owner, self._attribution.leaves
+        handles: list[Any] = []
         undo.callback(lambda: [handle.remove() for handle in handles])
         owners: dict[Any, int] = {}
         waiting = []

@@ -34,9 +34,14 @@ class Boundaries:
             stack = journal.stack(parent, frame) if called_from is None else called_from
             boundary = parent.context.boundary
             if code:
-                # A backward pass is reported at its forward call.
-                inside = journal.frames.definition(code[1]) if called_from is None else ()
-                boundary = Boundary(name=code[0], module=module, module_type=module_type, stack=stack + inside)
+                definition = journal.frames.definition(code[1])
+                boundary = Boundary(
+                    name=code[0],
+                    module=module,
+                    module_type=module_type,
+                    stack=stack + definition if called_from is None else stack,  # backward goes by its forward call
+                    users=any(line.user for line in definition),
+                )
             context = Context(module=module, module_type=module_type, stack=stack, boundary=boundary)
             journal.remember(key, context, parent, frame)
         return Scope(parent, context, frame)

@@ -62,14 +62,17 @@ class Frames:
         while hasattr(function, "__wrapped__"):
             function = function.__wrapped__
         code = getattr(function, "__code__", None)
-        if code is None:
-            return ()
-        # The code's first line is that of its first decorator.
-        lines = range(code.co_firstlineno, code.co_firstlineno + 20)
-        starts = (n for n in lines if linecache.getline(code.co_filename, n).lstrip().startswith("def "))
-        return (self._frame(code, next(starts, lines[0]) if code.co_name != "<lambda>" else lines[0]),)
+        return () if code is None else (self._frame(code, code.co_firstlineno),)
 
     def _frame(self, code: CodeType, line: int) -> Frame:
+        # A function's first line is that of its decorator, and compiled code is on that line throughout.
+        if (
+            line == code.co_firstlineno
+            and linecache.getline(code.co_filename, line).lstrip().startswith("@")
+            and code.co_name != "<module>"
+        ):
+            below = range(line, line + 20)
+            line = next((n for n in below if linecache.getline(code.co_filename, n).lstrip().startswith("def ")), line)
         key = (code.co_filename, line, code.co_name)
         if key not in self._frames:
             user = self.is_user(code.co_filename)

@@ -36,7 +36,7 @@ class OpMode(internals.Mode):
     """One for each lane. Autograd carries it over to its device threads, and the lane with it."""
 
     def __init__(self, ops: "Ops", lane: Lane) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._ops, self._lane = ops, lane
         self._handle = ops.record if ops.journal.plan.depth is Depth.OPS else ops.only_provoke
 

@@ -20,7 +20,7 @@ from detaudit.record.seeds import Seeds
 from detaudit.trace.events import Kind, Seeded, Seeding
 
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
-_GLOBAL = random.random.__self__  # type: ignore[attr-defined]
+_GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 class Stream:
@@ -62,11 +62,11 @@ class PythonGenerators:
         call = "random.seed" if generator is _GLOBAL else "random.Random"
         stream, seed = self._seeded("random", call, a, shared=generator is _GLOBAL)
         original(generator, a if seed is None else seed, version)
-        if type(generator).__hash__ is object.__hash__:
+        if _has_identity(generator):
             self._streams[generator] = stream
 
     def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
-        if type(generator).__hash__ is object.__hash__ and (stream := self._streams.get(generator)):
+        if _has_identity(generator) and (stream := self._streams.get(generator)):
             self._draw(stream, "random", generator.getstate)
         return original(generator, *args)
 
@@ -102,13 +102,14 @@ class PythonGenerators:
         return generator
 
     def _random_state(self, followed: type) -> type:
-        generators, base = self, followed.__base__ or object
+        generators = self
+        base: Any = followed.__base__
 
         class Transparent(type):
             def __instancecheck__(cls, instance: object) -> bool:
                 return isinstance(instance, base) if cls is stand_in else super().__instancecheck__(instance)
 
-        def seed(generator: Any, seed: Any = None, *, method: Any = base.seed) -> None:  # type: ignore[attr-defined]
+        def seed(generator: Any, seed: Any = None, *, method: Any = base.seed) -> None:
             stream, held = generators._seeded("numpy", "numpy.random.RandomState", seed, shared=False)
             generators._make(method, generator, seed if held is None else held)
             generators._streams[generator] = stream
@@ -182,6 +183,12 @@ class PythonGenerators:
         mark = self._journal.mark(Kind.DRAW, op, lane.phase, lane, caller, seeding=stream.seeding)
         self._journal.emit(mark, 0, [(stream.state, 0, 0, 0)], [])
         return mark
+
+
+def _has_identity(generator: Any) -> bool:
+    """A subclass that compares by value cannot be a key."""
+    kind: Any = type(generator)
+    return kind.__hash__ is object.__hash__
 
 
 def _draws(cls: type) -> list[str]:

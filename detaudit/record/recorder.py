@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import torch
 
@@ -21,7 +22,7 @@ from detaudit.record.ops import OpMode, Ops
 from detaudit.record.pins import Pins
 from detaudit.record.plan import Depth, HoldKind
 from detaudit.record.process import Process
-from detaudit.record.redirect import cuda_on_cpu
+from detaudit.record.redirect import Redirect, cuda_on_cpu
 from detaudit.record.remedies import apply_remedies
 from detaudit.record.results import Results
 from detaudit.record.steps import Steps
@@ -30,6 +31,10 @@ from detaudit.record.torch_generators import TorchGenerators
 from detaudit.report.model import Phase
 from detaudit.tensors import contents
 from detaudit.trace.events import Kind
+
+
+class _Part(Protocol):
+    def install(self, undo: ExitStack) -> None: ...
 
 
 class Recorder:
@@ -50,7 +55,7 @@ class Recorder:
         steps = Steps(journal, results, self._name_of, process.finish)
         self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators)
         self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, steps.after_forward)
-        self._parts = (
+        self._parts: tuple[_Part, ...] = (
             steps,
             escapes,
             self._modules,
@@ -71,7 +76,7 @@ class Recorder:
         self._facts: dict[str, str] = {}
         self._devices: list[torch.device] = []
         self._inputs: dict[int, str] = {}
-        self._redirect = None
+        self._redirect: Redirect | None = None
 
     def install(self) -> None:
         undo, plan = self._process.undo, self._journal.plan

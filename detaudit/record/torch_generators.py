@@ -105,4 +105,4 @@ def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> to
 
 def _state(generator: torch.Generator) -> int:
     with internals.plain_torch():
-        return xxh3_64_intdigest(torch._C.TensorBase.numpy(generator.get_state()))
+        return xxh3_64_intdigest(torch._C.TensorBase.numpy(generator.get_state()).data)

@@ -60,6 +60,7 @@ class Boundary:
     module: str | None
     module_type: str | None
     stack: tuple[Frame, ...]
+    users: bool  # its code is the user's own
 
 
 @dataclass(frozen=True, kw_only=True)

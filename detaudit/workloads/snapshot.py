@@ -25,7 +25,8 @@ class Snapshot:
     def __init__(self, *roots: object) -> None:
         self._undo: list[Callable[[], object]] = []
         self._frames = Frames()
-        waiting, seen = deque(roots), {}
+        waiting = deque(roots)
+        seen: dict[int, object] = {}
         while waiting and len(seen) < MAX_OBJECTS:
             if id(value := waiting.popleft()) not in seen:
                 seen[id(value)] = value
@@ -66,8 +67,8 @@ class Snapshot:
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
             return list(self._used_by(value))
         elif isinstance(value, _STATEFUL) or self._is_users(value):
-            kind = type(value)  # a lazy module changes its class
-            self._undo.append(lambda: type(value) is kind or setattr(value, "__class__", kind))
+            # A lazy module changes its class.
+            self._undo.append(functools.partial(object.__setattr__, value, "__class__", type(value)))
             return [vars(value)]
         return []
 
