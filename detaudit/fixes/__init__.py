@@ -1,0 +1,33 @@
+"""Drop-ins for torch ops whose results depend on thread order, and a call that puts them in place."""
+
+from detaudit.fixes.losses import cross_entropy, nll_loss
+from detaudit.fixes.padding import pad
+from detaudit.fixes.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
+from detaudit.fixes.resizing import Upsample, interpolate
+from detaudit.fixes.sampling import grid_sample
+from detaudit.fixes.scope import apply
+from detaudit.fixes.ties import resolve_ties
+
+__all__ = [
+    "Upsample",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "apply",
+    "cross_entropy",
+    "grid_sample",
+    "interpolate",
+    "nll_loss",
+    "pad",
+    "resolve_ties",
+]

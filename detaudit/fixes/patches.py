@@ -1,0 +1,130 @@
+"""Puts the stand-ins into torch while anything needs them, and knows where they are switched on."""
+
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from detaudit.fixes import private
+from detaudit.fixes.kernels import REPLACEABLE, Call, Kernel
+
+
+class Switch:
+    """One use of `apply`. The stand-ins are in torch while any switch is open."""
+
+    def __init__(self, names: frozenset[str], *, everywhere: bool) -> None:
+        self.names, self.everywhere = names, everywhere
+        with _lock:
+            _open.append(self)
+            if len(_open) == 1:
+                _install()
+
+    def close(self) -> None:
+        with _lock:
+            if self in _open:
+                _open.remove(self)
+                if not _open:
+                    _undo.close()
+
+    def enter(self) -> None:
+        _thread.entered.append(self)
+
+    def leave(self) -> None:
+        if self in _thread.entered:
+            _thread.entered.remove(self)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[Switch] = []
+
+
+# Reentrant, since the garbage collector may close a switch at any moment.
+_lock = threading.RLock()
+_open: list[Switch] = []
+_undo = ExitStack()
+_thread = _Thread()
+
+
+def _is_on(kernel: Kernel) -> bool:
+    return any(
+        (switch.everywhere or switch in _thread.entered) and not switch.names.isdisjoint(kernel.drop_ins)
+        for switch in tuple(_open)
+    )
+
+
+# Cached for good: TorchScript and Dynamo remember functions by their `id`.
+@functools.cache
+def _stand_in(kernel: Kernel, original: Call) -> Call:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _is_on(kernel):
+            return original(*args, **kwargs)
+        input = args[0] if args else kwargs.get("input")
+        if not isinstance(input, torch.Tensor) or input.is_nested or "out" in kwargs:
+            return original(*args, **kwargs)
+        if type(input).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.jit.is_tracing():
+            # The compiler's caches cannot tell a graph traced with stand-ins from one traced without.
+            warnings.warn(
+                f"detaudit.fixes.apply does not reach `{kernel.drop_ins[0]}` in compiled or exported code, or on "
+                "tensor subclasses such as DTensor; in compiled code, call the drop-in by name",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return original(*args, **kwargs)
+        return kernel.stand_in(original, *args, **kwargs)
+
+    # Where pickle will look for it.
+    call.__module__, call.__qualname__ = kernel.owner.__name__, kernel.name
+    private.script_as(call, original)
+    return call
+
+
+def _carrying_switches(original: Call, place: int) -> Call:
+    """Make a checkpoint recompute under the switches of its forward pass, which has ended by then."""
+
+    @functools.wraps(original)
+    def checkpoint(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _thread.entered:
+            return original(*args, **kwargs)
+        function, switches = args[place], tuple(_thread.entered)
+
+        def recompute(*inputs: Any, **named: Any) -> Any:
+            before, _thread.entered = _thread.entered, list(switches)
+            try:
+                return function(*inputs, **named)
+            finally:
+                _thread.entered = before
+
+        return original(*args[:place], recompute, *args[place + 1 :], **kwargs)
+
+    return checkpoint
+
+
+def _replace(owner: Any, name: str, replacement: Any) -> None:
+    _undo.callback(setattr, owner, name, vars(owner)[name])
+    setattr(owner, name, staticmethod(replacement) if isinstance(owner, type) else replacement)
+
+
+def _imports_of(function: Call) -> Iterator[tuple[ModuleType, str]]:
+    for module in list(sys.modules.values()):
+        # Anything but a plain module may import more when it is looked at.
+        if type(module) is ModuleType:
+            yield from [(module, name) for name, value in list(vars(module).items()) if value is function]
+
+
+def _install() -> None:
+    for kernel in REPLACEABLE:
+        original = getattr(kernel.owner, kernel.name)
+        # `F.adaptive_avg_pool1d` is itself the built-in, so earlier imports of it have to be found.
+        for owner, name in _imports_of(original) if kernel.owner is F else [(kernel.owner, kernel.name)]:
+            _replace(owner, name, _stand_in(kernel, original))
+    for owner, name, place in private.RECOMPUTATIONS:
+        _replace(owner, name, _carrying_switches(getattr(owner, name), place))

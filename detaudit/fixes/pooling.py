@@ -1,0 +1,154 @@
+"""Adaptive average and max pooling."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detaudit.fixes import private
+from detaudit.fixes.autograd import Map, SliceBySlice, drop_in, layout_of, linear, needs_backward, summing_dtype
+from detaudit.fixes.sums import AxisMap, map_axes
+
+OutputSize = int | Sequence[int | None]
+MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@drop_in
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """`torch.nn.functional.adaptive_avg_pool1d`, with a gradient that does not depend on thread order."""
+    return _average(F.adaptive_avg_pool1d, 1, input, output_size)
+
+
+@drop_in
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """`torch.nn.functional.adaptive_avg_pool2d`, with a gradient that does not depend on thread order."""
+    return _average(F.adaptive_avg_pool2d, 2, input, output_size)
+
+
+@drop_in
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """`torch.nn.functional.adaptive_avg_pool3d`, with a gradient that does not depend on thread order."""
+    return _average(F.adaptive_avg_pool3d, 3, input, output_size)
+
+
+@drop_in
+def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`torch.nn.functional.adaptive_max_pool1d`, with a gradient that does not depend on thread order."""
+    return _maximum(F.adaptive_max_pool1d, 1, input, output_size, return_indices)
+
+
+@drop_in
+def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`torch.nn.functional.adaptive_max_pool2d`, with a gradient that does not depend on thread order."""
+    return _maximum(F.adaptive_max_pool2d, 2, input, output_size, return_indices)
+
+
+@drop_in
+def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`torch.nn.functional.adaptive_max_pool3d`, with a gradient that does not depend on thread order."""
+    return _maximum(F.adaptive_max_pool3d, 3, input, output_size, return_indices)
+
+
+def _average(pool: Map, axes: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    return average_pooled(lambda tensor: pool(tensor, output_size), input, axes, output_size)
+
+
+def _maximum(pool: Callable[..., Any], axes: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
+    values, indices = max_pooled(lambda tensor: pool(tensor, output_size, True), input, axes, output_size)
+    return (values, indices) if return_indices else values
+
+
+def _torch_will_do(input: Tensor, axes: int, output_size: OutputSize | None) -> bool:
+    """Whether torch's own backward is steady here: its atomic adds never meet unless windows overlap."""
+    if not needs_backward(input) or input.numel() == 0 or input.is_meta:
+        return True
+    wanted = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    # With the flag set, CUDA refuses even harmless shapes.
+    if output_size is None or torch.are_deterministic_algorithms_enabled():
+        return False
+    return all(not new or size % new == 0 for size, new in zip(input.shape[-axes:], wanted, strict=False))
+
+
+def _layout(input: Tensor, axes: int) -> torch.memory_format:
+    return layout_of(input) if input.dim() == axes + 2 else torch.contiguous_format
+
+
+def average_pooled(forward: Map, input: Tensor, axes: int, output_size: OutputSize | None) -> Tensor:
+    """Run torch's `forward`, and give it a steady backward. `output_size` is None where it is not known yet."""
+    if _torch_will_do(input, axes, output_size):
+        return forward(input)
+    shape, layout = input.shape, _layout(input, axes)
+
+    def transpose(grad: Tensor) -> Tensor:
+        if grad.numel() == 0:
+            return grad.new_zeros(shape)
+        pairs = zip(shape[-axes:], grad.shape[-axes:], strict=True)
+        return map_axes(grad, [_windows(*pair, summing_dtype(grad.dtype), grad.device) for pair in pairs], layout)
+
+    return linear(input, forward, transpose)
+
+
+@functools.lru_cache(maxsize=512)
+def _windows(size: int, new_size: int, dtype: torch.dtype, device: torch.device) -> AxisMap | None:
+    if size == new_size:
+        return None
+    # A recorder must see the same ops whether or not the cache holds this map.
+    with private.unobserved():
+        outputs = torch.arange(new_size, device="cpu")[:, None]
+        starts, ends = outputs * size // new_size, -(-(outputs + 1) * size // new_size)
+        sources = starts + torch.arange(size // new_size + 2, device="cpu")
+        return AxisMap.transposing(sources, (sources < ends).to(dtype) / (ends - starts), size, device)
+
+
+def max_pooled(forward: MaxPool, input: Tensor, axes: int, output_size: OutputSize) -> tuple[Tensor, Tensor]:
+    """Run torch's `forward`, and give it a steady backward."""
+    if _torch_will_do(input, axes, output_size):
+        return forward(input)
+    values, indices = _MaxPool.apply(input, forward, axes)
+    return values, indices
+
+
+class _MaxPool(SliceBySlice):
+    @staticmethod
+    def forward(input: Tensor, forward: MaxPool, axes: int) -> tuple[Tensor, Tensor]:
+        values, indices = forward(input)
+        return values.detach(), indices
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        input, _, axes = inputs
+        ctx.pick = functools.partial(_pick, axes=axes)
+        ctx.put_back = functools.partial(_put_back, axes=axes, shape=input.shape, layout=_layout(input, axes))
+        ctx.dtype = output[0].dtype
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[1])
+        ctx.save_for_forward(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        return linear(grad, ctx.put_back, ctx.pick, *ctx.saved_tensors), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> tuple[Tensor, None]:
+        return linear(tangent, ctx.pick, ctx.put_back, *ctx.saved_tensors).to(ctx.dtype), None
+
+
+def _pick(tensor: Tensor, indices: Tensor, *, axes: int) -> Tensor:
+    return tensor.flatten(-axes).gather(-1, indices.flatten(-axes)).view(indices.shape)
+
+
+def _put_back(grad: Tensor, indices: Tensor, *, axes: int, shape: torch.Size, layout: torch.memory_format) -> Tensor:
+    """Scatter in rounds, each over windows too far apart to overlap, so that no round meets an element twice."""
+    result = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout).zero_()
+    flat = result.view(*shape[:-axes], -1)
+    rounds = []
+    for size, new_size in zip(shape[-axes:], grad.shape[-axes:], strict=True):
+        apart = 1 if size % max(new_size, 1) == 0 else min(new_size, -(-new_size // size) + 1)
+        rounds.append([slice(first, None, apart) for first in range(apart)])
+    for windows in itertools.product(*rounds):
+        flat.scatter_add_(-1, indices[..., *windows].flatten(-axes), grad[..., *windows].flatten(-axes))
+    return result

@@ -1,0 +1,525 @@
+"""Each drop-in against its namesake in torch.nn.functional, on the CPU and on CUDA."""
+
+import inspect
+import math
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from detaudit import fixes
+
+AVERAGES = [f"adaptive_avg_pool{axes}d" for axes in (1, 2, 3)]
+MAXIMA = [f"adaptive_max_pool{axes}d" for axes in (1, 2, 3)]
+LOSSES = ["cross_entropy", "nll_loss"]
+NAMES = ["interpolate", "grid_sample", "pad", *AVERAGES, *MAXIMA, *LOSSES]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with threads(1):
+        yield
+
+
+@dataclass
+class Call:
+    name: str
+    tensors: list
+    options: dict = field(default_factory=dict)
+
+    def __repr__(self):
+        return f"{self.name}({[(list(t.shape), t.stride()) for t in self.tensors]}, {self.options})"
+
+    def to(self, device, dtype):
+        def moved(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            return value.to(device, dtype if value.is_floating_point() else value.dtype)
+
+        return Call(self.name, [moved(t) for t in self.tensors], {k: moved(v) for k, v in self.options.items()})
+
+    def leaves(self):
+        return [t.detach().requires_grad_(t.is_floating_point()) for t in self.tensors]
+
+    def function(self, module):
+        def call(*tensors):
+            result = getattr(module, self.name)(*tensors, **self.options)
+            return result[0] if isinstance(result, tuple) else result
+
+        return call
+
+    def run(self, module, *, poison=False, create_graph=False):
+        """Outputs, and gradients for a seeded random output gradient."""
+        leaves = self.leaves()
+        result = getattr(module, self.name)(*leaves, **self.options)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        grad = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(outputs[0])
+        if poison:
+            grad.view(-1)[grad.numel() // 3] = math.nan
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        return outputs, torch.autograd.grad(outputs[0], wanted, grad, create_graph=create_graph)
+
+
+def draw(name, seed, largest=12):
+    """A random valid call, in float64 on the CPU."""
+    rng, generator = random.Random(f"{name}{seed}"), torch.Generator().manual_seed(seed)
+    axes = int(name[-2]) if "pool" in name else rng.choice([2, 2, 3] if name == "grid_sample" else [1, 2, 2, 3])
+    sizes = [rng.randint(1, largest) for _ in range(axes)]
+    channels = rng.randint(1, 3)
+    if largest > 8 and rng.random() < 0.4:  # Long rows take another path than short ones.
+        sizes[-1], channels = rng.choice([(rng.randint(33, 70), channels), (sizes[-1], 33)])
+
+    def new_sizes():
+        return [rng.choice([size, *(rng.randint(1, n) for n in (3, largest, 2 * size))]) for size in sizes]
+
+    def randn(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    input = randn(rng.randint(1, 2), channels, *sizes)
+    layout = rng.choice(["contiguous", "channels last", "transposed"])
+    if layout != "contiguous":
+        axis = 1 if layout == "channels last" else 2
+        input = input.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+    if name == "interpolate":
+        modes = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][axes - 1]
+        options = {"mode": rng.choice([*modes * 5, "area", "nearest", "nearest-exact"])}
+        if options["mode"] in modes:
+            options |= {"align_corners": rng.choice([None, False, True]), "antialias": axes == 2 and rng.random() < 0.4}
+        if rng.random() < 0.5:
+            return Call(name, [input], options | {"size": rng.choice([new_sizes(), rng.randint(1, largest)])})
+        scales = [rng.choice([1.0, 1.05, 2.0, rng.uniform(1.001 / size, 2.5)]) for size in sizes]
+        scale = rng.choice([scales, max(scales)])
+        return Call(name, [input], options | {"scale_factor": scale, "recompute_scale_factor": rng.random() < 0.3})
+    if name == "grid_sample":
+        grid = randn(len(input), *(rng.randint(1, largest) for _ in sizes), axes) * rng.choice([0.5, 1, 4])
+        options = {
+            "mode": rng.choice(["bilinear", "nearest", "bicubic" if axes == 2 else "bilinear"]),
+            "padding_mode": rng.choice(["zeros", "border", "reflection"]),
+            "align_corners": rng.random() < 0.5,
+        }
+        return Call(name, [input, grid], options)
+    if name in LOSSES:
+        ignored = rng.choice([-100, 255, channels - 1 or -1])
+        target = torch.randint(channels, (len(input), *sizes), generator=generator)
+        target.view(-1)[1::3] = ignored
+        target.view(-1)[0] = 0
+        options = {"reduction": rng.choice(["mean", "mean", "sum", "none"])}
+        options["weight"] = rng.choice([None, randn(channels).abs() + 0.5])
+        if name == "cross_entropy":
+            options["label_smoothing"] = rng.choice([0.0, 0.2])
+            if rng.random() < 0.2:
+                return Call(name, [input, randn(*input.shape).softmax(1)], options)
+        return Call(name, [input.contiguous(), target], options | {"ignore_index": ignored})
+    if rng.random() < 0.25:
+        input = input[0]
+    if name == "pad":
+        mode = rng.choice(["reflect", "replicate"] * 4 + ["constant"])
+        limits = [(-((size - 1) // 2), size - 1 if mode == "reflect" else 4) for size in reversed(sizes)]
+        crops = rng.random() < 0.3
+        widths = [rng.randint(low * crops, high) for low, high in limits for _ in range(2)]
+        return Call(name, [input], {"pad": widths, "mode": mode})
+    listed = [None if axes > 1 and rng.random() < 0.15 else size for size in new_sizes()]
+    options = {"output_size": rng.choice([listed, listed, rng.randint(1, largest)])}
+    return Call(name, [input], options | ({"return_indices": rng.random() < 0.5} if name in MAXIMA else {}))
+
+
+def drawn(name, count, device, dtype=torch.float64, largest=12):
+    count *= 6 if name in ("interpolate", "grid_sample", "pad") else 1
+    return [draw(name, seed, largest).to(device, dtype) for seed in range(count)]
+
+
+def close(actual, expected, call, tolerance):
+    for ours, theirs in zip(actual, expected, strict=True):
+        scale = max(1, theirs.detach().nan_to_num().abs().max().item()) if theirs.numel() else 1
+        assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True, msg=lambda m: f"{call}\n{m}")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 3e-5)], ids=["f64", "f32"])
+def test_values_and_gradients_are_torchs(name, dtype, tolerance, device):
+    for call in drawn(name, 30, device, dtype):
+        (outputs, grads), (their_outputs, their_grads) = call.run(fixes), call.run(F)
+        close(outputs, their_outputs, call, tolerance if name in LOSSES else 0)
+        assert outputs[0].stride() == their_outputs[0].stride()
+        close(grads, their_grads, call, tolerance)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_apply_gives_torchs_functions_the_same_bits(name, device):
+    calls = [(call, call.run(fixes)) for call in drawn(name, 8, device, torch.float32)]
+    with fixes.apply(only=[name]):
+        for call, expected in calls:
+            assert_close(call.run(F), expected, rtol=0, atol=0)
+            assert_close(call.run(fixes), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gradcheck_to_the_second_order(name, device):
+    for call in drawn(name, 3, device, largest=5):
+        function, leaves = call.function(fixes), call.leaves()
+        assert torch.autograd.gradcheck(function, leaves, fast_mode=True), call
+        assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True), call
+
+
+def test_grid_sample_gradients_are_torchs_when_they_can_be_differentiated_again(device):
+    for call in drawn("grid_sample", 10, device):
+        close(call.run(fixes, create_graph=True)[1], call.run(F)[1], call, 1e-11)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.half, 5e-3), (torch.bfloat16, 4e-2)], ids=["f16", "bf16"])
+def test_narrow_floats_get_the_float32_gradient_rounded(name, dtype, tolerance, device):
+    checked = 0
+    for call in drawn(name, 6, device, dtype):
+        try:
+            expected = call.function(F)(*call.tensors)
+        except NotImplementedError:  # Antialiasing on the CPU, for one.
+            with pytest.raises(NotImplementedError):
+                call.run(fixes)
+            continue
+        outputs, grads = call.run(fixes)
+        wide_outputs, wide_grads = call.to(device, torch.float32).run(F)
+        assert outputs[0].dtype == expected.dtype == grads[0].dtype
+        if name in LOSSES:
+            close([outputs[0].float()], wide_outputs, call, tolerance)
+        close([grads[0].float()], wide_grads[:1], call, tolerance)
+        checked += 1
+    assert checked >= 6
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_autocast_picks_the_same_types(name, device):
+    for call in drawn(name, 4, device, torch.float32):
+        if not call.options.get("antialias"):
+            call.tensors[0] = call.tensors[0].bfloat16()
+        with torch.autocast(device, torch.bfloat16):
+            (outputs, grads), (their_outputs, their_grads) = call.run(fixes), call.run(F)
+        close([*outputs, *grads], [*their_outputs, *their_grads], call, 0.1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_nan_gradient_spreads_no_further_than_in_torch(name, device):
+    reached = 0
+    for call in drawn(name, 8, device, torch.float32):
+        for ours, theirs in zip(call.run(fixes, poison=True)[1], call.run(F, poison=True)[1], strict=True):
+            assert not (ours.isnan() & ~theirs.isnan()).any(), call
+            reached += bool(ours.isnan().any())
+    assert reached
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_empty_batches(name, device):
+    for call in drawn(name, 4, device):
+        if "pool" in name or name == "pad":
+            axes = len(call.options["pad"]) // 2 if name == "pad" else int(name[-2])
+            call.tensors = [call.tensors[0] if call.tensors[0].dim() == axes + 2 else call.tensors[0][None]]
+        call = replace(call, tensors=[tensor[:0] for tensor in call.tensors])
+        try:
+            expected = call.run(F)
+        except RuntimeError:
+            continue
+        assert_close(call.run(fixes), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_outputs_can_be_changed_in_place(name):
+    for call in drawn(name, 3, "cpu"):
+        grads = []
+        for module in (fixes, F):
+            leaves = call.leaves()
+            output = call.function(module)(*(leaf.clone() for leaf in leaves))
+            grads.append(torch.autograd.grad(output.relu_().sum(), leaves[0]))
+        close(*grads, call, 1e-11)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_per_sample_gradients_through_torch_func(name):
+    for call in drawn(name, 2, "cpu", largest=5):
+        function, (input, *rest) = call.function(fixes), call.tensors
+        gradient = torch.func.grad(lambda x, function=function, rest=rest: function(x, *rest).square().sum())
+        inputs = torch.stack([input, input.cos()])
+        expected = [
+            torch.autograd.grad(call.function(F)(x, *rest).square().sum(), x)[0] for x in inputs.requires_grad_()
+        ]
+        close(torch.func.vmap(gradient)(inputs.detach()), expected, call, 1e-11)
+
+
+@pytest.mark.parametrize("name", ["interpolate", "pad", "adaptive_avg_pool2d", "adaptive_max_pool2d"])
+def test_forward_mode_derivatives(name):
+    for call in drawn(name, 3, "cpu", largest=5):
+        input, direction = call.tensors[0], call.tensors[0].cos()
+        expected = torch.autograd.functional.jvp(call.function(F), input, direction)
+        close(torch.func.jvp(call.function(fixes), (input,), (direction,)), expected, call, 1e-11)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "adaptive_avg_pool1d" and name not in MAXIMA])
+def test_arguments_are_torchs(name):
+    def parameters(module):
+        return [(p.name, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
+
+    assert parameters(fixes) == parameters(F)
+
+
+def crowded_calls():
+    """Calls above the CPU's thresholds for threading, in which many terms meet in each element."""
+    generator = torch.Generator().manual_seed(0)
+    signal, image, volume = (
+        torch.randn(shape, generator=generator) for shape in [(4, 8, 1100), (4, 8, 33, 35), (4, 8, 11, 11, 11)]
+    )
+    flat, deep = (torch.randn(shape, generator=generator) for shape in [(4, 48, 48, 2), (4, 12, 12, 12, 3)])
+    labels = torch.randint(8, (128, 17, 17), generator=generator)
+    scores = torch.randn(128, 8, 17, 17, generator=generator)
+    aligned = {"align_corners": True}
+    return {
+        "linear": Call("interpolate", [signal], {"scale_factor": 3.3, "mode": "linear"}),
+        "bilinear": Call("interpolate", [image], {"scale_factor": 2, "mode": "bilinear"}),
+        "bicubic": Call("interpolate", [image], {"scale_factor": 2, "mode": "bicubic", **aligned}),
+        "trilinear": Call("interpolate", [volume], {"scale_factor": 2, "mode": "trilinear"}),
+        "antialias": Call("interpolate", [image], {"size": 20, "mode": "bicubic", "antialias": True}),
+        "area": Call("interpolate", [image], {"size": 50, "mode": "area"}),
+        "grid 2d": Call("grid_sample", [image, flat], aligned),
+        "grid border": Call("grid_sample", [image, flat * 3], {"padding_mode": "border", **aligned}),
+        "grid wide": Call("grid_sample", [image.repeat(1, 3, 1, 1), flat], {"padding_mode": "border", **aligned}),
+        "grid bicubic": Call("grid_sample", [image, flat], {"mode": "bicubic", **aligned}),
+        "grid nearest": Call("grid_sample", [image, flat / 4], {"mode": "nearest", **aligned}),
+        "grid 3d": Call("grid_sample", [volume, deep], {"padding_mode": "reflection", **aligned}),
+        "average 1d": Call("adaptive_avg_pool1d", [signal], {"output_size": 4001}),
+        "average 2d": Call("adaptive_avg_pool2d", [image], {"output_size": 50}),
+        "average 3d": Call("adaptive_avg_pool3d", [volume], {"output_size": 15}),
+        "max 1d": Call("adaptive_max_pool1d", [signal], {"output_size": 4001}),
+        "max 2d": Call("adaptive_max_pool2d", [image], {"output_size": 50}),
+        "max 3d": Call("adaptive_max_pool3d", [volume], {"output_size": 15}),
+        "reflect 1d": Call("pad", [signal], {"pad": (1000, 1000), "mode": "reflect"}),
+        "reflect 2d": Call("pad", [image], {"pad": (20,) * 4, "mode": "reflect"}),
+        "replicate 2d": Call("pad", [image], {"pad": (20,) * 4, "mode": "replicate"}),
+        "replicate 3d": Call("pad", [volume], {"pad": (3,) * 6, "mode": "replicate"}),
+        "cross entropy": Call("cross_entropy", [scores, labels], {"label_smoothing": 0.1}),
+        "nll": Call("nll_loss", [scores, labels], {"weight": torch.rand(8, generator=generator)}),
+    }
+
+
+CROWDED = crowded_calls()
+
+
+def distinct_results(call, module, runs):
+    results = (call.run(module) for _ in range(runs))
+    return len({tuple(t.detach().cpu().numpy().tobytes() for t in (*out, *grads)) for out, grads in results})
+
+
+@pytest.mark.parametrize("label", CROWDED)
+def test_repeats_exactly(label, device, record_property):
+    call = CROWDED[label].to(device, torch.float32)
+    runs = 3 if device == "cpu" else 30
+    with threads(2):
+        assert distinct_results(call, fixes, runs) == 1
+        close(call.run(fixes)[1], call.run(F)[1], call, 1e-4)
+    if device == "cuda":
+        # Only noted: no test may depend on a race showing.
+        record_property("distinct results of torch's op", distinct_results(call, F, runs))
+
+
+@pytest.mark.parametrize("label", CROWDED)
+def test_works_under_torchs_deterministic_flag(label, device):
+    call = CROWDED[label].to(device, torch.float32)
+    expected = call.run(F)[1]
+    torch.use_deterministic_algorithms(True)
+    try:
+        close(call.run(fixes)[1], expected, call, 1e-4)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Ops(TorchDispatchMode):
+    """Notes every op, and those that could race on CUDA or on a CPU with the arguments given."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.racy = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__.strip("_")
+        self.seen.append(name)
+        if name in ("scatter", "scatter_add"):
+            racy = (args[2].movedim(args[1], -1).sort().values.diff() == 0).any()
+        elif name in ("grid_sampler_2d_backward", "grid_sampler_3d_backward"):
+            racy = args[-1][0]
+        elif name == "cumsum":
+            racy = args[0].is_floating_point()
+        elif name == "nll_loss2d_forward":
+            racy = args[3] != 0
+        elif name.endswith("_backward"):
+            racy = any(word in name for word in ("upsample", "adaptive", "pad", "embedding", "grid_sampler"))
+        else:
+            racy = name.startswith(("index_add", "index_put", "index_copy", "put", "scatter_reduce"))
+        if racy:
+            self.racy.add(name)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("label", CROWDED)
+def test_dispatches_no_op_that_races(label, device):
+    call = CROWDED[label].to(device, torch.float32)
+    if call.name not in LOSSES:
+        call.tensors = [tensor[:1] for tensor in call.tensors]
+    with Ops() as control:
+        call.run(F)
+    with Ops() as ops:
+        call.run(fixes)
+        leaves = call.leaves()
+        grads = torch.autograd.grad(call.function(fixes)(*leaves).square().sum(), leaves[0], create_graph=True)
+        grads[0].square().sum().backward()
+    with fixes.apply(), Ops() as applied:
+        call.run(F)
+    assert control.racy
+    assert not ops.racy | applied.racy
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "area"])
+def test_the_first_call_shows_the_same_ops_as_later_ones(mode):
+    call = Call("interpolate", [torch.zeros(1, 1, 83, 89)], {"size": (97, 101), "mode": mode})
+    with Ops() as first:
+        call.run(fixes)
+    with Ops() as second:
+        call.run(fixes)
+    assert first.seen == second.seen
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 1, 200_001), {"scale_factor": 1.37, "mode": "linear"}),
+        ((1, 1, 200_001), {"size": 77_777, "mode": "linear", "align_corners": True}),
+        ((1, 1, 900, 700), {"size": (31, 1001), "mode": "bicubic", "antialias": True}),
+        ((1, 1, 900, 700), {"size": (31, 17), "mode": "bilinear", "antialias": True, "align_corners": True}),
+        ((1, 1, 300, 70), {"scale_factor": (0.13, 2.2), "mode": "lanczos", "antialias": True}),
+    ],
+)
+def test_interpolate_along_long_axes(shape, options, device):
+    if options["mode"] == "lanczos" and (device != "cpu" or "lanczos" not in F.interpolate.__doc__):
+        pytest.skip("torch has no such kernel here")
+    call = Call("interpolate", [torch.zeros(shape, dtype=torch.float64, device=device)], options)
+    close(call.run(fixes)[1], call.run(F)[1], call, 1e-9)
+
+
+def test_upsample_is_torchs_layer_with_the_steady_backward():
+    options = {"scale_factor": 1.7, "mode": "bicubic", "align_corners": True, "recompute_scale_factor": True}
+    input = torch.arange(30.0).view(1, 1, 5, 6).sin().requires_grad_()
+    with Ops() as ops:
+        output = fixes.Upsample(**options)(input)
+        output.sum().backward()
+    assert torch.equal(output, torch.nn.Upsample(**options)(input))
+    assert not ops.racy
+
+
+def test_grid_sample_in_one_dimension(device):
+    signal = torch.tensor([[[0.0, 10.0, 30.0]]], device=device, requires_grad=True)
+    grid = torch.tensor([[[-0.5], [0.25], [1.5]]], device=device, requires_grad=True)
+    output = fixes.grid_sample(signal, grid, align_corners=True)
+    output.sum().backward()
+    assert output.tolist() == [[[5, 15, 15]]]
+    assert signal.grad.tolist() == [[[0.5, 1.25, 0.75]]]
+    assert grid.grad.tolist() == [[[10], [20], [-30]]]
+    with pytest.raises(ValueError, match=r"needs a grid \[N, P, 1\], but got \[1, 3\]"):
+        fixes.grid_sample(signal, grid[..., 0], align_corners=True)
+
+
+def test_grid_sample_in_one_dimension_is_a_row_of_an_image(device):
+    for call in drawn("grid_sample", 5, device):
+        signal, grid = call.tensors[0].flatten(2)[..., :7], call.tensors[1].flatten(1)[:, :9, None]
+        line = replace(call, tensors=[signal, grid])
+        image = replace(call, tensors=[signal[:, :, None].repeat(1, 1, 5, 1), F.pad(grid, (0, 1))[:, None]])
+        (outputs, grads), (image_outputs, image_grads) = line.run(fixes), image.run(F)
+        expected = image_outputs[0][:, :, 0], image_grads[0].sum(2), image_grads[1][:, 0, :, :1]
+        close([*outputs, *grads], expected, call, 1e-11)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_grid_sample_exactly_on_pixels_borders_and_ties(mode, padding, aligned, device):
+    steps = torch.arange(-40, 41, device=device) / 16
+    grid = torch.cartesian_prod(steps, steps[::4]).view(1, 81, -1, 2)
+    image = torch.arange(20.0, device=device).view(1, 1, 4, 5).sin()
+    call = Call("grid_sample", [image, grid], {"mode": mode, "padding_mode": padding, "align_corners": aligned})
+    expected = call.run(F)[1]
+    close(call.run(fixes)[1], expected, call, 1e-4)
+    close(call.run(fixes, create_graph=True)[1], expected, call, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 1e30])
+def test_a_wild_grid_point_touches_no_pixel(mode, bad, device):
+    image = torch.ones(1, 1, 4, 5, device=device, requires_grad=True)
+    grid = torch.tensor([[[[0.1, 0.2], [bad, 0.3], [0.3, bad]]]], device=device)
+    ours = torch.autograd.grad(fixes.grid_sample(image, grid, mode, align_corners=False).sum(), image)
+    tame = torch.autograd.grad(F.grid_sample(image, grid[:, :, :1], mode, align_corners=False).sum(), image)
+    assert_close(ours, tame)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_pad_with_every_width_that_torch_accepts(mode, device):
+    accepted = 0
+    for before in range(-5, 6):
+        for after in range(-5, 6):
+            call = Call("pad", [torch.arange(4.0, device=device).view(1, 1, 4)], {"pad": (before, after), "mode": mode})
+            if 4 + before + after > 0 and (mode == "replicate" or max(before, after) < 4):
+                close(call.run(fixes)[1], call.run(F)[1], call, 1e-5)
+                accepted += 1
+    assert accepted > 30
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_with_every_pixel_ignored(name, device):
+    call = Call(name, [torch.ones(2, 3, 4, 4), torch.full((2, 4, 4), -100)]).to(device, torch.float32)
+    assert_close(call.run(fixes), call.run(F), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_read_the_deprecated_reductions(name):
+    scores, target = torch.arange(24.0).view(2, 3, 4).sin(), torch.arange(8).view(2, 4) % 3
+    with pytest.warns(UserWarning, match="size_average"):
+        loss = getattr(fixes, name)(scores, target, size_average=False)
+    assert_close(loss, getattr(F, name)(scores, target, reduction="sum"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("interpolate", [torch.ones(1, 1, 4)], {"size": 3, "mode": "bilinear"}),
+        Call("interpolate", [torch.ones(1, 1, 4)], {"size": 3, "scale_factor": 2, "mode": "linear"}),
+        Call("interpolate", [torch.ones(4)], {"size": 3, "mode": "area"}),
+        Call("grid_sample", [torch.ones(1, 1, 4, 4), torch.ones(1, 2, 2, 2)], {"mode": "cubic"}),
+        Call("pad", [torch.ones(1, 1, 4)], {"pad": (4, 0), "mode": "reflect"}),
+        Call("adaptive_max_pool2d", [torch.ones(1, 1, 4, 4)], {"output_size": (3, 3, 3)}),
+        Call("cross_entropy", [torch.ones(1, 2, 4), torch.full((1, 4), 2)]),
+        Call("nll_loss", [torch.ones(1, 2, 4), torch.full((1, 4), 0)], {"reduction": "median"}),
+    ],
+    ids=lambda call: call.name,
+)
+def test_bad_arguments_get_torchs_errors(call):
+    with pytest.raises((ValueError, RuntimeError, IndexError)) as theirs:
+        call.run(F)
+    with pytest.raises(theirs.type) as ours:
+        call.run(fixes)
+    assert str(ours.value) == str(theirs.value)
