@@ -102,6 +102,18 @@ def test_a_checkpoint_around_the_model_keeps_inside_and_outside_apart(reentrant)
         assert racy_ops(resize) == {RESIZE}
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("whole_process", [False, True])
+def test_backward_may_come_after_the_block_has_ended(reentrant, whole_process):
+    model = Net(reentrant)
+
+    def forward(x):
+        with fixes.apply(None if whole_process else model):
+            return model(x)
+
+    assert racy_ops(forward) == set()
+
+
 def test_other_models_and_threads_are_untouched():
     model, elsewhere = Net(), []
 

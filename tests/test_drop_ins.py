@@ -110,7 +110,11 @@ def draw(name, seed, largest=12):
             return Call(name, [input], options | {"size": rng.choice([new_sizes(), rng.randint(1, largest)])})
         scales = [rng.choice([1.0, 1.05, 2.0, rng.uniform(1.001 / size, 2.5)]) for size in sizes]
         scale = rng.choice([scales, max(scales)])
-        return Call(name, [input], options | {"scale_factor": scale, "recompute_scale_factor": rng.random() < 0.3})
+        # Where a scale other than 1 leaves a size as it is, torch's own gradient can be wrong.
+        pairs = zip(sizes, scales if scale is scales else [scale] * axes, strict=True)
+        idle = any(factor != 1 and int(size * factor) == size for size, factor in pairs)
+        recompute = rng.random() < 0.3 or (idle and (options["mode"] == "bicubic" or options.get("antialias", False)))
+        return Call(name, [input], options | {"scale_factor": scale, "recompute_scale_factor": recompute})
     if name == "grid_sample":
         grid = randn(len(input), *(rng.randint(1, largest) for _ in sizes), axes) * rng.choice([0.5, 1, 4])
         options = {
@@ -422,6 +426,15 @@ def test_interpolate_along_long_axes(shape, options, device):
     close(call.run(fixes)[1], call.run(F)[1], call, 1e-9)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("scales", [(1.05, 1.05), (1.05, 2.0), (0.6, 1.05)])
+def test_the_gradient_is_true_where_a_scale_leaves_a_size_as_it_is(mode, antialias, scales, device):
+    input = torch.arange(30.0, dtype=torch.float64, device=device).view(1, 1, 5, 6).sin().requires_grad_()
+    call = Call("interpolate", [input], {"scale_factor": scales, "mode": mode, "antialias": antialias})
+    assert torch.autograd.gradcheck(call.function(fixes), [input], fast_mode=True)
+
+
 def test_upsample_is_torchs_layer_with_the_steady_backward():
     options = {"scale_factor": 1.7, "mode": "bicubic", "align_corners": True, "recompute_scale_factor": True}
     input = torch.arange(30.0).view(1, 1, 5, 6).sin().requires_grad_()
@@ -430,6 +443,16 @@ def test_upsample_is_torchs_layer_with_the_steady_backward():
         output.sum().backward()
     assert torch.equal(output, torch.nn.Upsample(**options)(input))
     assert not ops.racy
+
+
+@pytest.mark.parametrize("label", ["bilinear", "grid 2d", "grid wide", "average 2d", "max 2d", "reflect 2d"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+def test_a_channels_last_input_gets_a_channels_last_gradient(label, dtype, device):
+    call = CROWDED[label].to(device, dtype)
+    call.tensors[0] = call.tensors[0].contiguous(memory_format=torch.channels_last)
+    grad = call.run(fixes)[1][0]
+    assert grad.is_contiguous(memory_format=torch.channels_last)
+    close([grad.float()], call.to(device, torch.float32).run(F)[1][:1], call, 1e-4 if dtype == torch.float32 else 4e-2)
 
 
 def test_grid_sample_in_one_dimension(device):

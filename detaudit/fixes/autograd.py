@@ -1,8 +1,8 @@
 """What the drop-ins share: torch's own forward, joined to a backward that sums in a fixed order."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def drop_in(function: Callable[P, R]) -> Callable[P, R]:
             return cast(R, torch.compiler.disable(function)(*args, **kwargs))
         values = (*args, *kwargs.values())
         if has_torch_function(values):
-            return cast(R, handle_torch_function(call, values, *args, **kwargs))
+            return handle_torch_function(call, values, *args, **kwargs)
         return function(*args, **kwargs)
 
     return call
@@ -47,11 +47,18 @@ def layout_of(tensor: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
+def part(tensor: Tensor, last_axes: Iterable[slice]) -> Tensor:
+    index: tuple[Any, ...] = (..., *last_axes)
+    return tensor[index]
+
+
 class SliceBySlice(torch.autograd.Function):
     """A function that `vmap` runs once for each slice."""
 
+    apply: ClassVar[Callable[..., Any]]
+
     @classmethod
-    def vmap(cls, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:  # type: ignore[override]
+    def vmap(cls, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
         def sliced(index: int) -> list[Any]:
             return [a.select(d, index) if isinstance(d, int) else a for a, d in zip(args, in_dims, strict=True)]
 

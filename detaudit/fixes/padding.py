@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detaudit.fixes.autograd import Map, drop_in, layout_of, linear, needs_backward
+from detaudit.fixes.autograd import Map, drop_in, layout_of, linear, needs_backward, part
 
 
 @drop_in
@@ -30,7 +30,8 @@ class _Strip(NamedTuple):
 
     padded: slice
     source: slice
-    outside: bool
+    to_fold: bool
+    """It is padding, and more than one element wide."""
 
 
 def _strips(size: int, before: int, after: int, reflect: bool) -> list[_Strip]:
@@ -60,10 +61,10 @@ def _fold(grad: Tensor, shape: torch.Size, layout: torch.memory_format, widths: 
     if min(widths) < 0:
         result.zero_()
     else:
-        result.copy_(grad[..., *(strip.padded for strip in next(blocks))])
+        result.copy_(part(grad, (strip.padded for strip in next(blocks))))
     for block in blocks:
-        part = grad[..., *(strip.padded for strip in block)]
-        if outside := [axis for axis, strip in zip(axes, block, strict=True) if strip.outside]:
-            part = part.flip(outside) if reflect else part.sum(outside, keepdim=True)
-        result[..., *(strip.source for strip in block)].add_(part)
+        piece = part(grad, (strip.padded for strip in block))
+        if outside := [axis for axis, strip in zip(axes, block, strict=True) if strip.to_fold]:
+            piece = piece.flip(outside) if reflect else piece.sum(outside, keepdim=True)
+        part(result, (strip.source for strip in block)).add_(piece)
     return result

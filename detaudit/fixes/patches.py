@@ -53,11 +53,10 @@ _undo = ExitStack()
 _thread = _Thread()
 
 
-def _is_on(kernel: Kernel) -> bool:
-    return any(
-        (switch.everywhere or switch in _thread.entered) and not switch.names.isdisjoint(kernel.drop_ins)
-        for switch in tuple(_open)
-    )
+def _switched_on() -> frozenset[str]:
+    """The drop-ins that hold in this thread now."""
+    active = [switch.names for switch in tuple(_open) if switch.everywhere or switch in _thread.entered]
+    return frozenset().union(*active)
 
 
 # Cached for good: TorchScript and Dynamo remember functions by their `id`.
@@ -65,12 +64,12 @@ def _is_on(kernel: Kernel) -> bool:
 def _stand_in(kernel: Kernel, original: Call) -> Call:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not _is_on(kernel):
+        if torch.compiler.is_dynamo_compiling() or _switched_on().isdisjoint(kernel.drop_ins):
             return original(*args, **kwargs)
         input = args[0] if args else kwargs.get("input")
         if not isinstance(input, torch.Tensor) or input.is_nested or "out" in kwargs:
             return original(*args, **kwargs)
-        if type(input).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.jit.is_tracing():
+        if type(input).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or private.under_jit_trace():
             # The compiler's caches cannot tell a graph traced with stand-ins from one traced without.
             warnings.warn(
                 f"detaudit.fixes.apply does not reach `{kernel.drop_ins[0]}` in compiled or exported code, or on "
@@ -88,20 +87,23 @@ def _stand_in(kernel: Kernel, original: Call) -> Call:
 
 
 def _carrying_switches(original: Call, place: int) -> Call:
-    """Make a checkpoint recompute under the switches of its forward pass, which has ended by then."""
+    """Make a checkpoint recompute with the drop-ins of its forward pass, which has ended by then."""
 
     @functools.wraps(original)
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not _thread.entered:
+        if torch.compiler.is_dynamo_compiling() or not (names := _switched_on()):
             return original(*args, **kwargs)
-        function, switches = args[place], tuple(_thread.entered)
+        function = args[place]
 
         def recompute(*inputs: Any, **named: Any) -> Any:
-            before, _thread.entered = _thread.entered, list(switches)
+            # A switch of its own, since those of the forward pass may have been closed.
+            switch = Switch(names, everywhere=False)
+            before, _thread.entered = _thread.entered, [switch]
             try:
                 return function(*inputs, **named)
             finally:
                 _thread.entered = before
+                switch.close()
 
         return original(*args[:place], recompute, *args[place + 1 :], **kwargs)
 

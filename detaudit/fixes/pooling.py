@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from detaudit.fixes import private
-from detaudit.fixes.autograd import Map, SliceBySlice, drop_in, layout_of, linear, needs_backward, summing_dtype
+from detaudit.fixes.autograd import Map, SliceBySlice, drop_in, layout_of, linear, needs_backward, part, summing_dtype
 from detaudit.fixes.sums import AxisMap, map_axes
 
 OutputSize = int | Sequence[int | None]
@@ -150,5 +150,5 @@ def _put_back(grad: Tensor, indices: Tensor, *, axes: int, shape: torch.Size, la
         apart = 1 if size % max(new_size, 1) == 0 else min(new_size, -(-new_size // size) + 1)
         rounds.append([slice(first, None, apart) for first in range(apart)])
     for windows in itertools.product(*rounds):
-        flat.scatter_add_(-1, indices[..., *windows].flatten(-axes), grad[..., *windows].flatten(-axes))
+        flat.scatter_add_(-1, part(indices, windows).flatten(-axes), part(grad, windows).flatten(-axes))
     return result

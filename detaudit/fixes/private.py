@@ -30,6 +30,10 @@ def under_func_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def under_jit_trace() -> bool:
+    return bool(torch._C._is_tracing())  # type: ignore[attr-defined, unused-ignore]
+
+
 def unobserved() -> AbstractContextManager[Any]:
     """Hide ops from dispatch modes."""
     hidden: AbstractContextManager[Any] = _disable_current_modes()

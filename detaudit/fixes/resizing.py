@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detaudit.fixes import private
-from detaudit.fixes.autograd import Map, drop_in, layout_of, linear, needs_backward, summing_dtype
+from detaudit.fixes.autograd import Map, drop_in, layout_of, linear, needs_backward, part, summing_dtype
 from detaudit.fixes.pooling import average_pooled
 from detaudit.fixes.sums import AxisMap, map_axes
 
@@ -91,10 +91,9 @@ def _axis_map(
     """
     if size == new_size and scale in (None, 1):
         return None
+    step = 1 / scale if scale else size / new_size
     if align_corners:
         step = (size - 1) / max(new_size - 1, 1)
-    else:
-        step = 1 / scale if scale else size / new_size
     reach = (_REACH[mode] + 0.5) * max(step, 1) if antialias else _REACH[mode]
     margin = math.ceil(reach) + 2 + (size >> 21)  # Positions are rounded to float32.
     period = min(2 * margin + 1, size)
@@ -111,7 +110,7 @@ def _axis_map(
         combs = combs.view(period, 1, *per_axis(size, 1)).expand(period, 1, *per_axis(size, 2))
         to = {"scale_factor": per_axis(scale, float(other))} if scale else {"size": per_axis(new_size, 2 * other)}
         seen = F.interpolate(combs, mode=mode, align_corners=align_corners, antialias=antialias, **to)  # type: ignore[arg-type]
-        weights = seen[(slice(None), 0, *per_axis(slice(None), 0))].t().cpu()
+        weights = part(seen, per_axis(slice(None), slice(1))).reshape(period, new_size).t().cpu()
         outputs = torch.arange(new_size, dtype=torch.float64, device="cpu")
         centres = outputs * step if align_corners else (outputs + 0.5) * step - 0.5
         lowest = (centres.round().long() - margin).clamp(0, size - period)[:, None]

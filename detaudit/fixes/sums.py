@@ -7,6 +7,7 @@ product it ignores TF32 and autocast, and a NaN reaches only the sums that list 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ def scatter_rows(table: Tensor, targets: Tensor, weights: Tensor | None, count: 
     """
     targets = targets.flatten()
     terms = len(targets)
-    like = {"dtype": targets.dtype, "device": targets.device}
+    like: dict[str, Any] = {"dtype": targets.dtype, "device": targets.device}
     # What is left out goes to spare rows, a few terms each: counting it would make the host wait for the device.
     spare = torch.arange(terms, **like).bitwise_right_shift_(_PIECE.bit_length() - 1).add_(count)
     targets, order = torch.where(targets < 0, spare, targets).sort(stable=True)
