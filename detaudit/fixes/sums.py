@@ -106,11 +106,14 @@ def map_axes(tensor: Tensor, maps: Sequence[AxisMap | None], layout: torch.memor
     if channels_last:
         tensor = tensor.movedim(1, -1)
     shape = tensor.shape
-    short = {axis: todo.pop(axis) for axis in list(todo) if math.prod(shape[axis + 1 :]) < _SHORT_ROW}
+    final = [len(todo[axis].starts) if axis in todo else size for axis, size in enumerate(shape)]
+    # Shrinking axes go first and growing ones last, when the axes after them have their final sizes.
+    rows = {axis: math.prod((final if final[axis] > shape[axis] else shape)[axis + 1 :]) for axis in todo}
+    short = {axis: todo.pop(axis) for axis, row in rows.items() if row < _SHORT_ROW}
 
     # Axes with short rows are brought to the front. That takes two copies, made when the tensor is smallest.
     for axis, each in todo.items():
-        if len(each.starts) <= shape[axis]:
+        if final[axis] <= shape[axis]:
             tensor = each.along(dense(tensor, summing), axis)
     if short:
         split = min(short)
@@ -120,6 +123,6 @@ def map_axes(tensor: Tensor, maps: Sequence[AxisMap | None], layout: torch.memor
             tensor = each.along(tensor, axis - split)
         tensor = tensor.flatten(0, -2).t().contiguous().view(*front, *tensor.shape[:-1])
     for axis, each in reversed(todo.items()):
-        if len(each.starts) > shape[axis]:
+        if final[axis] > shape[axis]:
             tensor = each.along(dense(tensor, summing), axis)
     return (tensor.movedim(-1, 1) if channels_last else tensor).to(dtype)
