@@ -7,3 +7,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def racy_kernels():
+    import planted
+
+    library = planted.racy_kernels()
+    yield
+    library._destroy()

@@ -51,7 +51,7 @@ class Boundaries:
         assert scope.context.boundary is not None
         mark = self._journal.mark(Kind.ENTER, scope.context.boundary.name, phase, lane, scope.frame)
         self._pins.in_place(mark, lane.scope, tensors)
-        scope.inputs = [self._fingerprints.of(tensor) for tensor in tensors]
+        scope.inputs = self._fingerprints.of_all(tensors)
         scope.watched = list(tensors) if watch else []
         self._journal.emit(mark, 0, scope.inputs, [])
 
@@ -61,7 +61,7 @@ class Boundaries:
         tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
         mark = self._journal.mark(Kind.EXIT, scope.context.boundary.name, phase, lane, None)
         self._pins.in_place(mark, scope, tensors)
-        values = [self._fingerprints.of(tensor) for tensor in tensors]
+        values = self._fingerprints.of_all(tensors)
         # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
         self._journal.emit(mark, 0, values, scope.inputs if mark.site.pooled else [])
 

@@ -1,7 +1,7 @@
 """Turns tensors into the values that a trace holds."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,16 +76,42 @@ class Fingerprints:
                 return self._on_device(tensor), storage_id(tensor), number, offset
         return self._unusual(tensor)
 
-    def in_order(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        """As `of`, but equal for equal values in any memory layout."""
-        if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
-            if tensor.is_contiguous() and not tensor.is_conj():
-                return self.of(tensor)
-            with internals.plain_torch():
-                tensor = internals.unwrap(tensor)
-                fingerprint, _, form, *_ = self.of(tensor.detach().resolve_conj().contiguous())
-            return fingerprint, storage_id(tensor), form, 0
-        return self.of(tensor)
+    def of_all(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """As `of` for each. On an accelerator they share launches, which cost more than the hashing."""
+        if not self._hashers or len(tensors) < 2 or internals.capturing():
+            return [self.of(tensor) for tensor in tensors]
+        values: list[Any] = []
+        waiting: dict[int, torch.Tensor] = {}
+        device = None
+        for tensor in tensors:
+            if type(tensor) in _PLAIN and tensor.is_cuda and (device is None or tensor.device == device):
+                try:
+                    key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
+                    form, offset = self._forms.get(key) or self._add_form(key), tensor.storage_offset()
+                    if form.dense and data_ptr(tensor) != offset * form.itemsize:
+                        device = device or tensor.device
+                        waiting[len(values)] = tensor
+                        values.append((storage_id(tensor), form.number, offset))
+                        continue
+                except RuntimeError:
+                    pass
+            values.append(self.of(tensor))
+        if device is not None:
+            hashes = self._hasher(device).submit_many(list(waiting.values()))
+            for index, pending in zip(waiting, hashes, strict=True):
+                values[index] = (pending, *values[index])
+        return values
+
+    def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """As `of_all`, but equal for equal values in any memory layout."""
+        values = self.of_all(tensors)
+        for index, tensor in enumerate(tensors):
+            dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+            if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
+                with internals.plain_torch():
+                    fingerprint, _, form, _ = self.of(internals.unwrap(tensor).detach().resolve_conj().contiguous())
+                values[index] = fingerprint, values[index][1], form, 0
+        return values
 
     def form(self, tensor: torch.Tensor) -> int:
         key = (tensor.dtype, tensor.shape, None)
@@ -96,16 +122,18 @@ class Fingerprints:
         return [device for device in self._hashers if device.type != "cpu"]
 
     def _on_device(self, tensor: torch.Tensor) -> object:
-        device = tensor.device
         if internals.capturing():
             self._journal.note_once("not_compared", "ops inside a CUDA graph, whose replays dispatch nothing")
             return 0
+        return self._hasher(tensor.device).submit(tensor)
+
+    def _hasher(self, device: torch.device) -> Hasher:
         hasher = self._hashers.get(device)
         if hasher is None:
             with internals.plain_torch(), internals.modes_off():
                 hasher = self._hashers[device] = Hasher(device, lambda text: self._journal.note_once("remark", text))
             self._journal.writer.batch = DEVICE_BATCH
-        return hasher.submit(tensor)
+        return hasher
 
     def _unusual(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):

@@ -127,7 +127,7 @@ class Functions:
             mark = self._attribution.op(Kind.COMPILED, COMPILED, lane, sys._getframe())
             tensors = tensors_in(inputs)  # the call empties `inputs`
             written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
-            values = [self._fingerprints.of(tensor) for tensor in tensors]
+            values = self._fingerprints.of_all(tensors)
             draw = self._generators.before(mark, tuple(tensors), {})
             if self._journal.plan.forecast:
                 self._journal.note_once("not_compared", "the forecast does not look inside torch.compile graphs")
@@ -135,6 +135,6 @@ class Functions:
             states = self._generators.after(draw, lane) if draw else None
             mark, values = (states.mark, [*values, states.before]) if states else (mark, values)
             result, made = self._ops.hold(mark, lane, 0, values, tensors, result, written + tensors_in([result]))
-            outputs = [self._fingerprints.of(tensor) for tensor in made]
+            outputs = self._fingerprints.of_all(made)
             self._journal.emit(mark, 0, values, [*outputs, states.after] if states else outputs)
             return result

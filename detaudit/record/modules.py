@@ -120,7 +120,7 @@ class Modules:
         if simple and type(lane.scope.owner) is torch.nn.Sequential and id(args[0]) == self._last_output[0]:
             values = self._last_output[1]  # no code runs between the layers of a Sequential
         else:
-            values = [self._fingerprints.of(tensor) for tensor in tensors]
+            values = self._fingerprints.of_all(tensors)
         self._last_output = 0, []
         journal.emit(context.marks[0], constants, values, [])
         lane.timeline().claim(internals.sequence_number(), context.marks[1].number)
@@ -132,7 +132,7 @@ class Modules:
             if self._layers and context.marks:
                 simple = isinstance(output, torch.Tensor)
                 tensors, constants = ([output], 0) if isinstance(output, torch.Tensor) else _flatten(output)
-                values = [self._fingerprints.of(tensor) for tensor in tensors]
+                values = self._fingerprints.of_all(tensors)
                 self._last_output = (id(output) if simple else 0), values
                 self._journal.emit(context.marks[1], constants, values, [])
                 self._keeper.layer(context.marks[1], tensors, values)

@@ -113,8 +113,7 @@ class Ops:
         tensors, constants = op.read(args, kwargs)
         if mark.slots:
             self._quietly(lane, self._pins.in_place, mark, lane.scope, tensors)
-        fingerprint = self._fingerprints.of
-        inputs = [fingerprint(tensor) for tensor in tensors]
+        inputs = self._fingerprints.of_all(tensors)
         racy = self._judge(op, mark, lane, args, kwargs) if op.watched else None
         call = racy or (provoke.Call(op, args, kwargs) if mark.pin and op.parameters else None)
         draw = self._generators.before(mark, args, kwargs) if op.random else None
@@ -131,7 +130,7 @@ class Ops:
             self._prefer_other_outcome(racy, made)
         if mark.pin or mark.slots:
             result, made = self._quietly(lane, self.hold, mark, lane, constants, inputs, tensors, result, made, call)
-        outputs = [fingerprint(tensor) for tensor in made]
+        outputs = self._fingerprints.of_all(made)
         for index, tensor in enumerate(written):
             if _is_part(tensor):
                 outputs[index] += (1,)

@@ -40,7 +40,7 @@ class Pins:
         self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool, **details: object
     ) -> dict[int, torch.Tensor] | None:
         """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
-        fingerprints = [list(pair) for pair in settled(map(self._fingerprints.in_order, tensors))]
+        fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
         first = self._store.get(key)
         if first is None or len(first[0]) != len(tensors):
             self._store.put(key, (fingerprints, [_stored(tensor) for tensor in tensors]))

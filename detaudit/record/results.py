@@ -59,7 +59,7 @@ class Results:
         lane.quiet += 1
         try:
             mark = journal.mark(Kind.RESULT, role, lane.phase, lane, frame, names=names, module=module)
-            values = [self._fingerprints.in_order(tensor) for tensor in tensors]
+            values = self._fingerprints.in_order(tensors)
             journal.emit(mark, constants, values, [])
             if not internals.capturing():
                 self._keeper.result(mark, tensors, values)

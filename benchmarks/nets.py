@@ -1,0 +1,53 @@
+"""The nets that the benchmarks measure. Each function returns a model and its input."""
+
+import torch
+from torch import nn
+
+
+def _normed(inputs, outputs, size, stride=1):
+    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, width, stride, bottleneck):
+        super().__init__()
+        self.outputs = 4 * width if bottleneck else width
+        shapes = [(inputs, width, 1), (width, width, 3, stride), (width, self.outputs, 1)]
+        shapes = shapes if bottleneck else [(inputs, width, 3, stride), (width, width, 3)]
+        layers = [layer for shape in shapes for layer in (*_normed(*shape), nn.ReLU(inplace=True))]
+        self.path = nn.Sequential(*layers[:-1])
+        resized = stride > 1 or inputs != self.outputs
+        self.shortcut = nn.Sequential(*_normed(inputs, self.outputs, 1, stride)) if resized else None
+
+    def forward(self, x):
+        out = self.path(x)
+        out += x if self.shortcut is None else self.shortcut(x)
+        return out.relu_()
+
+
+def _resnet(depths, bottleneck):
+    layers, channels = [*_normed(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            layers.append(Block(channels, 64 << stage, 2 if stage and not index else 1, bottleneck))
+            channels = layers[-1].outputs
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def resnet18():
+    return _resnet([2, 2, 2, 2], bottleneck=False), torch.randn(8, 3, 224, 224)
+
+
+def resnet50():
+    return _resnet([3, 4, 6, 3], bottleneck=True), torch.randn(64, 3, 224, 224)
+
+
+def conv():
+    down = nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 64, 3, padding=1)
+    up = nn.Upsample(scale_factor=2), nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 1, 1)
+    return nn.Sequential(*down, *up), torch.randn(1, 3, 256, 256)
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=128, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), torch.randn(2, 16, 64)

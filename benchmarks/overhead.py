@@ -1,0 +1,118 @@
+"""What recording costs: one forward and backward pass, as a ratio to the plain one measured beside it.
+
+python benchmarks/overhead.py [--device cuda] [NET...]
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+
+import nets
+import torch
+
+from detaudit.record.plan import Depth, Plan
+from detaudit.record.process import Process
+from detaudit.record.recorder import Recorder
+
+SECONDS_A_TURN = 0.15
+
+
+@contextlib.contextmanager
+def plain(model):
+    yield lambda: None
+
+
+def recording(depth):
+    @contextlib.contextmanager
+    def variant(model):
+        with tempfile.TemporaryDirectory() as folder:
+            process = Process(Plan(folder=folder, store=folder, run=1, depth=depth))
+            with process.undo:
+                process.start()
+                recorder = Recorder(process)
+                recorder.install()
+                recorder.watch(model, (), {})
+                yield process.journal.writer.flush  # so that fetching and writing the trace are counted
+                process.finish()
+
+    return variant
+
+
+@contextlib.contextmanager
+def cloning_hooks(model):
+    copies = []
+
+    def keep(module, inputs, output):
+        for tensor in output if isinstance(output, tuple) else [output]:
+            if isinstance(tensor, torch.Tensor):
+                copies.append(tensor.detach().clone())
+                tensor.register_hook(lambda gradient: copies.append(gradient.clone()))
+
+    handles = [model.register_forward_pre_hook(lambda *_: copies.clear())]
+    handles += [module.register_forward_hook(keep) for module in model.modules()]
+    yield lambda: None
+    for handle in handles:
+        handle.remove()
+
+
+@contextlib.contextmanager
+def debug_mode(model):
+    from torch.utils._debug_mode import DebugMode
+
+    with DebugMode(record_nn_module=True, record_stack_trace=True), DebugMode.log_tensor_hashes(hash_inputs=True):
+        yield lambda: None
+
+
+OURS = {"plain": plain, "layers": recording(Depth.LAYERS), "ops": recording(Depth.OPS)}
+OTHERS = {"cloning hooks": cloning_hooks, "DebugMode": debug_mode}
+
+
+def measure(net, device="cpu", turns=9, variants=OURS):
+    """The plain step's milliseconds, and each variant's median ratio to the plain step of the same turn."""
+    torch.manual_seed(0)
+    model, x = (part.to(device) for part in getattr(nets, net)())
+    clock = time.process_time if device == "cpu" else time.perf_counter
+
+    def timed(steps, finish):
+        started = clock()
+        for _ in range(steps):
+            model.zero_grad()
+            model(x).square().mean().backward()
+        finish()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        return (clock() - started) / steps
+
+    timed(2, lambda: None)
+    steps = max(1 if device == "cpu" else 5, round(SECONDS_A_TURN / timed(1, lambda: None)))
+    seconds = {name: [] for name in variants}
+    for _ in range(turns):
+        for name, variant in variants.items():
+            with variant(model) as finish:
+                timed(1, finish)  # the first step of a recording also looks up each line of code
+                seconds[name].append(timed(min(steps, 3) if name == "DebugMode" else steps, finish))
+    base = seconds.pop("plain")
+    ratios = {
+        name: statistics.median(t / b for t, b in zip(times, base, strict=True)) for name, times in seconds.items()
+    }
+    return {"plain ms": round(1000 * statistics.median(base), 2), **{name: round(r, 3) for name, r in ratios.items()}}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nets", nargs="*", default=["conv", "resnet18", "transformer"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--only-ours", action="store_true")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for net in options.nets:
+        print(
+            net, measure(net, options.device, options.turns, OURS if options.only_ours else OURS | OTHERS), flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

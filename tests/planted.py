@@ -1,0 +1,88 @@
+"""Faults that differ on every call, so that no test has to win a race. Importable by audited files too."""
+
+import ctypes
+import os
+import warnings
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def noise(shape):
+    """Factors that move about half of a float32 tensor by a few last bits. No generator is involved."""
+    bits = np.frombuffer(os.urandom(int(np.prod(shape))), np.uint8).reshape(shape) & 1
+    return 1 + bits.astype(np.float32) * 2.0**-20
+
+
+def jittered(tensor):
+    return tensor * torch.from_numpy(np.asarray(noise(tensor.shape))).to(tensor.device, tensor.dtype)
+
+
+def scribble(tensor):
+    """Write through the raw pointer, as an extension would."""
+    memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+    np.ctypeslib.as_array(memory)[:] *= noise(tensor.numel())
+
+
+def warnings_off():
+    return warnings.catch_warnings(action="ignore")
+
+
+def racy_kernels():
+    """Make two rarely used ATen kernels vary, for as long as the result is kept.
+
+    `F.softshrink(x, 0)` then varies forward and `F.hardshrink(x, 0)` backward; both are otherwise the identity.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    with warnings_off():
+        for device in ("CPU", "CUDA"):
+            library.impl("softshrink", lambda x, limit=0.5: jittered(x), device)
+            library.impl("hardshrink_backward", lambda gradient, x, limit: jittered(gradient), device)
+    return library
+
+
+class ForwardKernel(nn.Module):
+    def forward(self, x):
+        return nn.functional.softshrink(x, 0)
+
+
+class BackwardKernel(nn.Module):
+    def forward(self, x):
+        return nn.functional.hardshrink(x, 0)
+
+
+class ForwardExtension(nn.Module):
+    def forward(self, x):
+        out = x.contiguous() * 1
+        scribble(out)
+        return out
+
+
+class _Scribbled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        out = gradient.contiguous() * 1
+        scribble(out)
+        return out
+
+
+class BackwardExtension(nn.Module):
+    def forward(self, x):
+        return _Scribbled.apply(x)
+
+
+class UnseededNoise(nn.Module):
+    def forward(self, x):
+        draws = np.random.default_rng().normal(0, 1e-3, x.shape)
+        return x + torch.from_numpy(draws).to(x.device, x.dtype)
+
+
+class Unwritten(nn.Module):
+    def forward(self, x):
+        padding = x.new_empty(x.shape[-1])
+        return x + padding.nan_to_num(0, 0, 0).clamp(-1, 1)

@@ -1,0 +1,77 @@
+"""Runs the real command on files that a test writes."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+IMPORTS = "import os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn\n"
+
+
+@dataclass
+class Answer:
+    status: int
+    out: str
+    err: str
+    report: dict | None
+
+    def __repr__(self):
+        return f"exit {self.status}\n{self.out}\n{self.err[-1500:]}"
+
+    @property
+    def findings(self):
+        return self.report["findings"]
+
+    def brief(self, *fields):
+        return [tuple(finding[field] for field in fields) for finding in self.findings]
+
+
+def environment(folder, **variables):
+    (folder / "tmp").mkdir(exist_ok=True)
+    path = os.pathsep.join(filter(None, [str(TESTS), str(ROOT), os.environ.get("PYTHONPATH")]))
+    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONHASHSEED", "GITHUB_ACTIONS")}
+    return {**inherited, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp"), "GLOO_SOCKET_IFNAME": "lo", **variables}
+
+
+def detaudit(folder, command, *words, **variables):
+    """Run in `folder`, asking for JSON if the command reports."""
+    saved = folder / "report.json"
+    reports = command in ("run", "script", "diff")
+    if reports:
+        saved.unlink(missing_ok=True)
+    flags = ["--json", saved] * reports
+    if command == "run" and not {"--device", "--config"} & set(words):
+        flags += ["--device", "cpu"]
+    done = subprocess.run(
+        [sys.executable, "-m", "detaudit", command, *map(str, (*flags, *words))],
+        cwd=folder,
+        env=environment(folder, **variables),
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    report = json.loads(saved.read_text()) if reports and saved.exists() else None
+    return Answer(done.returncode, done.stdout, done.stderr, report)
+
+
+def write(folder, text, name="net.py"):
+    path = folder / name
+    path.write_text((IMPORTS if name.endswith(".py") else "") + textwrap.dedent(text))
+    return path
+
+
+def line_with(where, text):
+    """The number of the one line with `text`, in a file or in the source of a class or function."""
+    lines, start = (where.read_text().split("\n"), 1) if isinstance(where, Path) else inspect.getsourcelines(where)
+    (number,) = [number for number, line in enumerate(lines, start) if text in line]
+    return number
+
+
+def brief(report, *fields):
+    return [tuple(getattr(finding, field) for field in fields) for finding in report.findings]
