@@ -130,6 +130,16 @@ def test_whole_numbers_vary_only_beyond_their_dtype():
     assert ask(forecast, aten.index_add.default, torch.zeros(1).bfloat16(), 0, index, counts.bfloat16())
 
 
+@pytest.mark.parametrize("expanded", [True, False])
+def test_scatter_is_judged_alike_with_an_expanded_index(expanded):
+    source = Draw("cpu").normal(8, 600)
+    for rows, reason in ((100, "6 of the indices meet in one place"), (300, None)):
+        index = (torch.arange(600) % rows).expand(8, -1)
+        index = index if expanded else index.contiguous()
+        prediction = ask(forecast, aten.scatter_add.default, torch.zeros(8, rows), -1, index, source)
+        assert (prediction and prediction.reason) == reason
+
+
 def test_negative_indices_meet_their_positive_twins():
     index = torch.cat([torch.arange(4096), torch.arange(-4096, 0)])
     values = torch.arange(8192.0)

@@ -1,6 +1,7 @@
 """Decides whether the order of indexed updates can change their result."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,11 @@ def along(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Updates:
 def scattered(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Updates:
     """The updates of `scatter` and its relatives."""
     target, index, source = torch.atleast_1d(target, index, source)
+    source = source[tuple(map(slice, index.shape))]
+    others = [axis for axis in range(index.dim()) if axis != dim % index.dim()]
+    if all(index.stride(axis) == 0 and index.shape[axis] == target.shape[axis] for axis in others):
+        # Graph libraries expand one index over whole rows, which are far cheaper to count.
+        return along(target, dim, index.movedim(dim, -1)[(0,) * len(others)], source)
     slots = torch.zeros((), dtype=torch.long, device=index.device)
     for axis, size in enumerate(target.shape):
         if axis == dim % target.dim():
@@ -39,7 +45,6 @@ def scattered(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Update
         else:
             position = torch.arange(index.shape[axis], device=index.device).view(-1, *[1] * (index.dim() - axis - 1))
         slots = slots * size + position
-    source = source[tuple(map(slice, index.shape))]
     return Updates(slots.reshape(-1), source.reshape(-1), tuple(target.shape), target)
 
 
@@ -131,18 +136,18 @@ def exact_limit(dtype: torch.dtype) -> float:
     return 2 / torch.finfo(dtype).eps
 
 
-def _crowds(updates: Updates) -> list[Tensor]:
+def _crowds(updates: Updates) -> Iterator[Tensor]:
     """The updates of the busiest slot, which usually settle the question, and then of all shared slots."""
     if updates.size == 0:
-        return []
+        return
     slots = updates.slots
     # Counting is faster than sorting, unless the target is far larger than the update.
     if math.prod(updates.shape) > 16 * len(slots):
         slots = slots.unique(return_inverse=True)[1]
     counts = slots.bincount()
-    if counts.max() < 2:
-        return []
-    return [slots == counts.argmax(), counts[slots] > 1]
+    if counts.max() > 1:
+        yield slots == counts.argmax()
+        yield counts[slots] > 1
 
 
 def _columns(values: Tensor, product: bool) -> Tensor:
