@@ -1,6 +1,7 @@
 """Checks every row of the table of known ops against the real kernels.
 
     python benchmarks/forecast_check.py [--json FILE]
+    python benchmarks/forecast_check.py --adopt FILE
 
 Each case is forecast from the CPU, then repeated on its own device and compared bit for bit, with and without the
 deterministic flag. Without a GPU only the CPU's rows are repeated. The exit status is 1 if a case has a problem.
@@ -10,6 +11,7 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +19,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from forecast_cases import CASES, CLEAR, FLAGGED, REMARK, Case, Draw
+from forecast_calls import Draw
+from forecast_cases import CASES, CLEAR, FLAGGED, REMARK, Case
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detaudit.ops.table import Flag, by_id
+from detaudit.ops import seen
+from detaudit.ops.table import Flag, Seen, by_id
 from detaudit.record.judge import WATCHED, forecast, may_race
 
 REPEATS = 100
@@ -146,20 +150,49 @@ def check(cases: Sequence[Case] = CASES) -> list[dict[str, Any]]:
         return [_check(case) for case in cases]
 
 
+def _machines() -> dict[str, str]:
+    version = f"torch {torch.__version__}"
+    machines = {"cpu": f"an {platform.machine()} CPU with {torch.get_num_threads()} threads and {version}"}
+    return machines | (
+        {"cuda": f"an {torch.cuda.get_device_name()} with {version}"} if torch.cuda.is_available() else {}
+    )
+
+
+def adopt(document: dict[str, Any]) -> None:
+    """Write what a check saw into the table, where `explain` and the docs read it."""
+    outcomes: dict[str, str] = {}
+    for each in document["results"]:
+        telling = each["expected"] != CLEAR or each["row"].startswith("steady-")
+        # A choice made once in each process cannot show in this check.
+        if telling and "differing" in each and each["row"] != "cuda-conv-benchmark":
+            varied = each["differing"] or outcomes.get(each["row"]) == Seen.VARIED
+            outcomes[each["row"]] = Seen.VARIED if varied else Seen.REPEATED
+    lines = ['"""What the real kernels did. Written by `benchmarks/forecast_check.py --adopt`."""', ""]
+    for name, entries in (("MACHINES", document["machines"]), ("OUTCOMES", outcomes)):
+        lines += [f"{name}: dict[str, str] = {{", *(f'    "{key}": "{entries[key]}",' for key in sorted(entries)), "}"]
+    Path(seen.__file__).write_text("\n".join(lines) + "\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Check the table of known ops against the real kernels.")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    output = parser.parse_args().json
-    results = check()
-    for each in results:
-        seen = each.get("skipped") or f"{each.get('differing')}/{REPEATS} differ; flag: {each.get('flag')}"
-        print(f"{each['row']:<26}{each['case']:<25}{each['expected']:<9}{seen}  {each['problem'] or ''}".rstrip())
+    parser.add_argument("--adopt", type=Path, metavar="FILE", help="run nothing; record these results in the table")
+    options = parser.parse_args()
+    if options.adopt:
+        adopt(json.loads(options.adopt.read_text()))
+        print("Now run: python -m detaudit.ops.page > docs/ops.md")
+        return 0
+    results = []
+    for case in CASES:
+        [each] = check([case])
+        results.append(each)
+        outcome = each.get("skipped") or f"{each.get('differing')}/{REPEATS} differ; flag: {each.get('flag')}"
+        print(f"{case.row:<26}{case.name:<25}{case.expected:<9}{outcome}  {each['problem'] or ''}".rstrip(), flush=True)
     problems = sum(each["problem"] is not None for each in results)
     print(f"{len(results)} cases, {sum('differing' in each for each in results)} repeated, {problems} with a problem")
-    if output:
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-        document = {"schema_version": 1, "torch": torch.__version__, "device": device, "results": results}
-        output.write_text(json.dumps(document, indent=1) + "\n")
+    if options.json:
+        document = {"schema_version": 1, "machines": _machines(), "results": results}
+        options.json.write_text(json.dumps(document, indent=1) + "\n")
     return int(problems > 0)
 
 

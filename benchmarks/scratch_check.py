@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from forecast_cases import CASES, Draw, Run, attention, layer
+from forecast_calls import Draw, Run, attention, layer
+from forecast_cases import CASES
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections import defaultdict
 
-from detaudit.ops.known import CHECKED_ON
+from detaudit.ops.seen import MACHINES
 from detaudit.ops.table import ROWS, STEADY, KnownOp, Seen, SteadyOp
 
 _PREFIX = re.compile(r"^(?:(?:torch|ops|aten|linalg|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
@@ -60,10 +60,9 @@ def suggestions(name: str) -> list[str]:
 def _describe(row: KnownOp | SteadyOp) -> str:
     if isinstance(row, SteadyOp):
         title = f"Steady on CUDA in eager mode: {row.api}"
-        fields = {"why": row.why}
+        fields = {"why": row.why, "seen": _seen(row, "cuda")}
     else:
         place = "CUDA" if row.device == "cuda" else "the CPU"
-        machine = CHECKED_ON if row.device == "cuda" else "a multi-core CPU"
         title = f"Can vary on {place}: {row.api}"
         fields = {
             "ops": ", ".join(row.ops),
@@ -72,15 +71,17 @@ def _describe(row: KnownOp | SteadyOp) -> str:
             "why": row.why,
             "flag": row.flag_note,
             "help": row.advice,
-            "seen": {
-                Seen.VARIED: f"varied on {machine}",
-                Seen.REPEATED: f"did not vary on {machine}",
-                Seen.NOT_RUN: "not checked against the real kernel",
-            }[row.seen],
+            "seen": _seen(row, row.device),
         }
     lines = [_wrap(title, "", "    ")]
     lines += [_wrap(text, f"  {label:<7}", " " * 9) for label, text in fields.items()]
     return "\n".join(lines)
+
+
+def _seen(row: KnownOp | SteadyOp, device: str) -> str:
+    if row.seen is Seen.NOT_RUN:
+        return "not checked against the real kernel"
+    return f"{row.seen} on {MACHINES[device]}"
 
 
 def _wrap(text: str, first: str, rest: str) -> str:

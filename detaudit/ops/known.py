@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-CHECKED_ON = "an H100 with torch 2.11"
+from detaudit.ops.seen import OUTCOMES
 
 
 class Flag(StrEnum):
@@ -39,7 +39,10 @@ class KnownOp:
     strict_only: bool = False  # the flag does not switch under warn_only=True
     advice: str
     drop_in: str | None = None  # a name in detaudit.fixes
-    seen: Seen = Seen.NOT_RUN
+
+    @property
+    def seen(self) -> Seen:
+        return Seen(OUTCOMES.get(self.id, Seen.NOT_RUN))
 
     @property
     def flag_note(self) -> str:
@@ -60,6 +63,10 @@ class SteadyOp:
     api: str
     names: tuple[str, ...] = ()
     why: str
+
+    @property
+    def seen(self) -> Seen:
+        return Seen(OUTCOMES.get(self.id, Seen.NOT_RUN))
 
 
 def aten(names: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Writes the docs page of known ops: `python -m detaudit.ops.page > docs/ops.md`."""
 
+from detaudit.ops.seen import MACHINES
 from detaudit.ops.table import ROWS, STEADY, KnownOp
 
 _INTRODUCTION = """\
@@ -37,9 +38,9 @@ extension. A redirected `.cuda()` returns the tensor itself, not a copy.
 ## How the table was checked
 
 `python benchmarks/forecast_check.py` makes calls that the forecast flags and calls that it clears, repeats each real
-kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome. It has not
-been run on a GPU: what the table says of CUDA comes from torch's sources and binaries. The Flag column is what
-`torch.use_deterministic_algorithms(True)` does.
+kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome, and the
+Flag column what `torch.use_deterministic_algorithms(True)` does. A row that was not run rests on the sources and
+binaries of torch and of the library concerned, and its size thresholds are estimates.
 """
 
 
@@ -57,9 +58,10 @@ def _table(rows: list[KnownOp]) -> list[str]:
 def page() -> str:
     lines = [_INTRODUCTION]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
-        lines += [f"## {title}", "", *_table([row for row in ROWS if row.device == device]), ""]
-    lines += ["## Often suspected, but steady", "", "These are steady on CUDA, to judge by their kernels.", ""]
-    lines += [_line("Call", "Why"), "|---|---|", *(_line(row.api, row.why) for row in STEADY)]
+        checked = f"Checked on {MACHINES[device]}." if device in MACHINES else "**Not yet checked on hardware.**"
+        lines += [f"## {title}", "", checked, "", *_table([row for row in ROWS if row.device == device]), ""]
+    lines += ["## Often suspected, but steady", "", "These are expected to repeat on CUDA.", ""]
+    lines += [_line("Call", "Why", "Seen"), "|---|---|---|", *(_line(row.api, row.why, row.seen) for row in STEADY)]
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,6 @@
 """Ops that write through indices, scan, select or solve."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, Seen, aten
+from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
 
 _INDEX_PUT = aten("index_put _index_put_impl _unsafe_index_put")
 _SUMS = "floating point, and three or more non-zero terms meet in one element"
@@ -225,7 +225,6 @@ CPU = (
     KnownOp(
         id="cpu-index-put",
         device="cpu",
-        seen=Seen.VARIED,
         ops=_INDEX_PUT,
         api="`index_put`, `x[index] = values`; backward of `x[index]`",
         names=("index", "getitem", "setitem"),
@@ -239,7 +238,6 @@ CPU = (
     KnownOp(
         id="cpu-put-accumulate",
         device="cpu",
-        seen=Seen.VARIED,
         ops=aten("put"),
         api="`put_(accumulate=True)`; backward of `take`",
         names=("take",),
@@ -252,7 +250,6 @@ CPU = (
     KnownOp(
         id="cpu-put",
         device="cpu",
-        seen=Seen.VARIED,
         ops=aten("put"),
         api="`put_`",
         phase="forward",
@@ -265,7 +262,6 @@ CPU = (
     KnownOp(
         id="cpu-index-copy",
         device="cpu",
-        seen=Seen.VARIED,
         ops=aten("index_copy"),
         api="`index_copy`",
         phase="forward",
@@ -277,7 +273,6 @@ CPU = (
     KnownOp(
         id="cpu-max-unpool",
         device="cpu",
-        seen=Seen.VARIED,
         ops=aten("max_unpool2d max_unpool3d"),
         api="`MaxUnpool1d`, `MaxUnpool2d`, `MaxUnpool3d`",
         phase="forward",
@@ -290,7 +285,6 @@ CPU = (
     KnownOp(
         id="cpu-lstsq",
         device="cpu",
-        seen=Seen.VARIED,
         ops=aten("linalg_lstsq"),
         api="`lstsq`",
         phase="forward",

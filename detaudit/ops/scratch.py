@@ -1,6 +1,9 @@
-"""Where an op's schema is no guide to what should be compared. `benchmarks/scratch_check.py` tests these tables."""
+"""Where an op's schema is no guide to what should be compared. `benchmarks/scratch_check.py` tests these tables.
 
-_RNG = ("philox_seed", "philox_offset")
+They err on the side of listing a return: a real difference in one also shows in the op's main result.
+"""
+
+_ATTENTION = ("logsumexp", "philox_seed", "philox_offset")
 
 # Positions of returns that are workspaces or partly unwritten, and so may differ between runs without harm.
 SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
@@ -12,18 +15,18 @@ SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
     "aten._cudnn_rnn": (3, 4),
     "aten._cudnn_init_dropout_state": (0,),
     "aten.mkldnn_rnn_layer": (3,),
-    "aten._scaled_dot_product_flash_attention": (6, 7, 8),
-    "aten._flash_attention_forward": (2, 3, 4),
+    "aten._scaled_dot_product_flash_attention": (1, 6, 7, 8),
+    "aten._flash_attention_forward": (1, 2, 3, 4),
     "aten._scaled_dot_product_efficient_attention": (1, 2, 3),
     "aten._efficient_attention_forward": (1, 2, 3),
-    "aten._scaled_dot_product_cudnn_attention": (6, 7, 8),
-    "aten._cudnn_attention_forward": (6, 7, 8),
+    "aten._scaled_dot_product_cudnn_attention": (1, 6, 7, 8),
+    "aten._cudnn_attention_forward": (1, 6, 7, 8),
     "aten._ctc_loss": (1,),
     "aten._embedding_bag": (1, 2, 3),
     "aten._embedding_bag_forward_only": (1, 2, 3),
     "aten.embedding_bag": (1, 2, 3),
-    "flash_attn._flash_attn_forward": (2, 3),
-    "flash_attn._flash_attn_varlen_forward": (2, 3),
+    "flash_attn._flash_attn_forward": (1, 2, 3),
+    "flash_attn._flash_attn_varlen_forward": (1, 2, 3),
 }
 
 # The arguments through which ops take such memory.
@@ -34,12 +37,12 @@ SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "aten._cudnn_rnn": ("weight_buf", "dropout_state"),
     "aten._cudnn_rnn_backward": ("weight_buf", "dropout_state", "reserve"),
     "aten.mkldnn_rnn_layer_backward": ("workspace",),
-    "aten._scaled_dot_product_flash_attention_backward": _RNG,
-    "aten._flash_attention_backward": ("rng_state", "unused"),
-    "aten._scaled_dot_product_efficient_attention_backward": ("logsumexp", *_RNG),
-    "aten._efficient_attention_backward": ("logsumexp", *_RNG),
-    "aten._scaled_dot_product_cudnn_attention_backward": _RNG,
-    "aten._cudnn_attention_backward": _RNG,
+    "aten._scaled_dot_product_flash_attention_backward": _ATTENTION,
+    "aten._flash_attention_backward": ("logsumexp", "rng_state", "unused"),
+    "aten._scaled_dot_product_efficient_attention_backward": _ATTENTION,
+    "aten._efficient_attention_backward": _ATTENTION,
+    "aten._scaled_dot_product_cudnn_attention_backward": _ATTENTION,
+    "aten._cudnn_attention_backward": _ATTENTION,
     "aten._ctc_loss_backward": ("log_alpha",),
     "aten._embedding_bag_backward": ("offset2bag", "bag_size", "maximum_indices"),
     "aten._embedding_bag_dense_backward": ("offset2bag", "bag_size", "maximum_indices"),
@@ -47,8 +50,8 @@ SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "aten.rrelu_with_noise": ("noise",),
     "aten.rrelu_with_noise_": ("noise",),
     "aten.rrelu_with_noise_backward": ("noise",),
-    "flash_attn._flash_attn_backward": ("dq", "dk", "dv", "rng_state"),
-    "flash_attn._flash_attn_varlen_backward": ("dq", "dk", "dv", "rng_state"),
+    "flash_attn._flash_attn_backward": ("dq", "dk", "dv", "softmax_lse", "rng_state"),
+    "flash_attn._flash_attn_varlen_backward": ("dq", "dk", "dv", "softmax_lse", "rng_state"),
 }
 
 _STATISTICS = ("running_mean", "running_var")

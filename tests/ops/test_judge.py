@@ -20,7 +20,8 @@ from detaudit.record.judge import WATCHED, forecast, may_race
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import forecast_check
 import scratch_check
-from forecast_cases import CASES, CLEAR, Draw, attention
+from forecast_calls import Draw, attention
+from forecast_cases import CASES, CLEAR
 from forecast_check import Judging, deterministic
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -310,6 +311,21 @@ def test_judging_changes_no_argument_and_draws_no_random_number(case):
     with Judging(watched) as mode:
         case.run(Draw("cpu"))
     assert {plain_variant(each.op) for each in mode.answers} <= set(by_id(case.row).ops)
+
+
+@pytest.mark.parametrize(
+    ("expected", "differing", "flag", "problem"),
+    [
+        ("flagged", 9, "repeats", None),
+        ("flagged", 0, "repeats", "a false alarm"),
+        ("clear", 1, "repeats", "a miss"),
+        ("flagged", 9, "raises", "the table says switches"),
+    ],
+)
+def test_the_check_reports_a_kernel_that_disagrees(expected, differing, flag, problem):
+    case = dataclasses.replace(FIRST_OF_EACH_ROW["cuda-index-add"], expected=expected)
+    found = forecast_check._problem(case, {"forecast": expected, "differing": differing, "flag": flag})
+    assert found is None if problem is None else problem in found
 
 
 def test_scratch_tables_hold_on_the_cpu():

@@ -59,7 +59,9 @@ def _splits(shape: _Shape, op: str | None = None) -> Risk | None:
     row = "cuda-efficient-attention"
     if shape.keys <= 64:
         return None
-    if shape.keys <= 128 or (shape.heads >= 256 and shape.keys <= 256):
+    # Blocks hold 64 keys, or up to 128 in half precision. Many heads keep the GPU busy with fewer splits.
+    half = shape.dtype in _HALVES
+    if shape.keys <= (256 if half else 128) or (half and shape.width > 128 and shape.heads > 64):
         return Risk(row, f"{shape.keys} keys are split for some head sizes; {_SETTLES}", False, op)
     return Risk(row, f"{shape.keys:,} keys are split over several blocks", op=op)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# The atomic updates of one warp are applied in a fixed order in practice, though nothing promises it.
+# The atomic updates of one warp are issued together, so timing has little hold on their order.
 WARP = 32
 
 
@@ -50,7 +50,12 @@ Condition = Callable[[Call], Risk | None]
 def race(row: str, reason: str | None, threads: int, op: str | None = None) -> Risk:
     """The risk of a CUDA kernel whose threads race, which is only a remark when there are very few."""
     if reason and threads <= WARP:
-        return Risk(row, f"{reason}, but a call this small usually repeats; a larger one would not", False, op)
+        return Risk(
+            row,
+            f"{reason}, but a call this small fits one warp and is likely to repeat, unlike a larger one",
+            False,
+            op,
+        )
     return Risk(row, reason, op=op)
 
 

@@ -25,7 +25,7 @@ def _from_empty(call: Call, updates: Updates) -> Updates:
 
 def _row_race(row: str, reason: str | None, updates: Updates) -> Risk:
     if reason and len(updates.slots) <= _SERIAL_INDICES:
-        few = f"{reason}, but CUDA takes up to {_SERIAL_INDICES} indices in turn; a longer index would vary"
+        few = f"{reason}, but CUDA takes up to {_SERIAL_INDICES} indices in turn; a longer index can vary"
         return Risk(row, few, certain=False)
     return race(row, reason, updates.size)
 

@@ -9,6 +9,7 @@ import torch
 from detaudit.record.conditions.call import WARP, Call, Condition, Risk, inexact
 from detaudit.record.conditions.collisions import exact_limit
 
+# A tile holds some thousands of elements, depending on the GPU and the dtype, and it takes several to race.
 _SCAN_MAY_VARY = 8192
 _SCAN_VARIES = 100_000
 _FLAG_SETTLES = "`torch.use_deterministic_algorithms(True)` settles it"
