@@ -20,7 +20,8 @@ from detaudit.record.judge import WATCHED, forecast, may_race
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import forecast_check
 import scratch_check
-from forecast_cases import CASES, CLEAR, Draw, attention
+from forecast_calls import Draw, attention
+from forecast_cases import CASES, CLEAR
 from forecast_check import Judging, deterministic
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -128,6 +129,16 @@ def test_whole_numbers_vary_only_beyond_their_dtype():
     index, counts = torch.zeros(4096, dtype=torch.long), torch.arange(4096.0) % 7
     assert ask(forecast, aten.index_add.default, torch.zeros(1), 0, index, counts) is None
     assert ask(forecast, aten.index_add.default, torch.zeros(1).bfloat16(), 0, index, counts.bfloat16())
+
+
+@pytest.mark.parametrize("expanded", [True, False])
+def test_scatter_is_judged_alike_with_an_expanded_index(expanded):
+    source = Draw("cpu").normal(8, 600)
+    for rows, reason in ((100, "6 of the indices meet in one place"), (300, None)):
+        index = (torch.arange(600) % rows).expand(8, -1)
+        index = index if expanded else index.contiguous()
+        prediction = ask(forecast, aten.scatter_add.default, torch.zeros(8, rows), -1, index, source)
+        assert (prediction and prediction.reason) == reason
 
 
 def test_negative_indices_meet_their_positive_twins():
@@ -300,6 +311,21 @@ def test_judging_changes_no_argument_and_draws_no_random_number(case):
     with Judging(watched) as mode:
         case.run(Draw("cpu"))
     assert {plain_variant(each.op) for each in mode.answers} <= set(by_id(case.row).ops)
+
+
+@pytest.mark.parametrize(
+    ("expected", "differing", "flag", "problem"),
+    [
+        ("flagged", 9, "repeats", None),
+        ("flagged", 0, "repeats", "a false alarm"),
+        ("clear", 1, "repeats", "a miss"),
+        ("flagged", 9, "raises", "the table says switches"),
+    ],
+)
+def test_the_check_reports_a_kernel_that_disagrees(expected, differing, flag, problem):
+    case = dataclasses.replace(FIRST_OF_EACH_ROW["cuda-index-add"], expected=expected)
+    found = forecast_check._problem(case, {"forecast": expected, "differing": differing, "flag": flag})
+    assert found is None if problem is None else problem in found
 
 
 def test_scratch_tables_hold_on_the_cpu():
