@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_runtest_setup(item):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from detaudit.record.plan import OUTPUTS, Hold, HoldKind, seed_place
+from detaudit.record.plan import OUTPUTS, Hold, HoldKind, draw_place, seed_place
 from detaudit.trace.events import Seeded, Site
 
 
@@ -71,12 +71,13 @@ class Origin:
             return frozenset([Hold(HoldKind.SERIAL)])
         if self.first_draw and (seeding := self.first_draw.seeding):
             seen = seeding.stack or seeding.how is Seeded.NEVER
-            return frozenset([Hold(HoldKind.SEED, seed_place(seeding) if seen else f"torch {self.first_draw.place}")])
+            return frozenset([Hold(HoldKind.SEED, seed_place(seeding) if seen else draw_place(self.first_draw))])
         return frozenset()
 
     def follows(self, other: "Origin") -> bool:
         """Could this difference have come from `other`?"""
-        return other is not self and (other.process != self.process or other.position < self.position)
+        unordered = other.process != self.process or other.site.pooled
+        return other is not self and (unordered or other.position < self.position)
 
 
 def seeding_sign(site: Site) -> Sign:

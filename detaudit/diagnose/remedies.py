@@ -140,7 +140,10 @@ def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: 
 
 def _with(plan: Plan, remedies: Sequence[Remedy]) -> Plan:
     holds = sorted({hold for remedy in remedies for hold in remedy.holds})
-    return replace(plan, holds=tuple(holds), remedies=tuple(remedy.code for remedy in remedies if remedy.code))
+    depth = Depth.OPS if any(hold.needs_ops for hold in holds) else plan.depth
+    return replace(
+        plan, depth=depth, holds=tuple(holds), remedies=tuple(remedy.code for remedy in remedies if remedy.code)
+    )
 
 
 def _problem(rounds: Rounds, plan: Plan) -> str | None:
@@ -155,8 +158,8 @@ def _problem(rounds: Rounds, plan: Plan) -> str | None:
 
 def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
     """The slowdown, and whether the first results to change do so by more than rounding."""
-    # Allocations are filled by the op recorder, so that remedy is measured with it on both sides.
-    depth = Depth.OPS if any(hold.kind is HoldKind.FILL for hold in after.holds) else Depth.LAYERS
+    # A remedy that the op recorder applies is measured with that on both sides.
+    depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS
     before, after = (replace(plan, depth=depth, provoke=False) for plan in (before, after))
     try:
         round = rounds.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))

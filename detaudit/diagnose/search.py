@@ -92,7 +92,11 @@ class Search:
 
     def _move_on(self, round: Round, new: list[Suspect]) -> None:
         for suspect in new:
-            suspect.gone = bool(suspect.holds) and not _recurs(suspect.effect or suspect.origin, round)
+            recurs = _recurs(suspect.effect or suspect.origin, round)
+            suspect.gone = bool(suspect.holds) and not recurs
+            # By now every run finds the file, so it does not explain a difference that is still there.
+            if suspect.origin.sign is Sign.FILE and recurs and not _recurs(suspect.origin, round):
+                self.suspects.remove(suspect)
         if self.last is not self._first and not self.last.plan.repro:
             self.rounds.discard(self.last)
         self.last = round

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from detaudit.record.frames import is_own
 from detaudit.record.journal import Journal
 from detaudit.record.patching import wrap
 from detaudit.trace.events import Kind
@@ -29,9 +28,7 @@ def watch_files(undo: ExitStack, journal: Journal) -> None:
 
 def _test(journal: Journal, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     found = original(*args, **kwargs)
-    caller = sys._getframe()
-    while caller.f_back and is_own(caller.f_code.co_filename):
-        caller = caller.f_back
+    caller = sys._getframe(2)  # past the wrapper
     if journal.frames.is_user(caller.f_code.co_filename):
         lane = journal.lane()
         journal.emit(journal.mark(Kind.FILE, name, lane.phase, lane, caller), 0, [(int(found), 0, 0, 0)], [])

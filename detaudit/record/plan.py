@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Self
 
 from detaudit.report.model import Tolerance
-from detaudit.trace.events import Seeding, line_of
+from detaudit.trace.events import Seeding, Site, line_of
 
 PLAN_VARIABLE = "DETAUDIT_PLAN"
 OUTPUTS = -1  # the slot that stands for all of an op's outputs
@@ -35,10 +35,19 @@ class Hold:
     place: str = ""
     number: int = 0  # the slot of a value, or a hash seed
 
+    @property
+    def needs_ops(self) -> bool:
+        return self.kind in (HoldKind.OUTPUTS, HoldKind.VALUES, HoldKind.FILL) or self.place.startswith("draw ")
+
 
 def seed_place(seeding: Seeding) -> str:
     """The place of a hold on a seeding call, or on the start of the process if there was none."""
     return f"{seeding.family} {line_of(seeding.stack) or 'start'}"
+
+
+def draw_place(site: Site) -> str:
+    """The place of a hold on a torch generator whose seeding was not seen: its first draw."""
+    return f"draw {site.place}"
 
 
 class Keep(StrEnum):

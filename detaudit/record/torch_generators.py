@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from detaudit.record import internals
 from detaudit.record.journal import Journal, Lane, Mark
 from detaudit.record.patching import wrap
+from detaudit.record.plan import draw_place
 from detaudit.record.seeds import Seeds
 from detaudit.record.signatures import tensors_in
 from detaudit.trace.events import Seeded, Seeding
@@ -69,7 +70,7 @@ class TorchGenerators:
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
         state = _state(generator)
         anew = self._left.get(internals.generator_id(generator)) != state
-        if anew and (seed := self._seeds.at(f"{FAMILY} {mark.site.place}")) is not None:
+        if anew and (seed := self._seeds.at(draw_place(mark.site))) is not None:
             state = _state(generator.manual_seed(seed))
         return Draw(mark, generator, state, default, anew)
 
