@@ -3,17 +3,40 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test lint
+ZOO := .venv-zoo
+
+.PHONY: demo test lint bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
 	touch $@
 
+# The demo's model has a real race, so the audit must fail with status 1.
+demo: $(READY)
+	$(BIN)/detaudit run --config configs/graph_net.yaml --fix; test $$? -eq 1
+
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/audits.py
+	$(BIN)/python benchmarks/drop_ins.py
+
+# Installs nothing: PYTHON must have a CUDA build of torch, detaudit's dependencies, pytest, pytest-xdist and hypothesis.
+gpu-check:
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py gpu-check.json
+
+$(ZOO)/.ready: pyproject.toml zoo/requirements.txt
+	$(PYTHON) -m venv $(ZOO)
+	$(ZOO)/bin/pip install --quiet --requirement zoo/requirements.txt --editable .
+	touch $@
+
+zoo: $(ZOO)/.ready
+	OMP_NUM_THREADS=1 $(ZOO)/bin/pytest -q zoo

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../docs/schemas/spec.schema.json
-# On a CPU, add --forecast cuda to see which of the two is at risk.
+# On a CPU, add --forecast cuda to see which of them is at risk.
 inputs:
   - shape: [1, 3, 96, 96]
     dtype: float32
@@ -20,3 +20,5 @@ audits:
     model: ../examples/upsample_attack.py
   - name: nearest
     model: ../examples/upsample_attack.py:nearest
+  - name: fixed
+    model: ../examples/upsample_attack.py:fixed

@@ -1,12 +1,15 @@
 """A z-buffer rasterizer drawing a sheet that has a front and a back face at every point.
 
 Faces at equal depth write their number to the same pixel, and whichever thread writes last keeps it.
+`fixed` settles the ties afterwards.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import nn
+
+from detaudit import fixes
 
 HEIGHT, WIDTH = 384, 512
 BOX = (4, 8)  # no face is larger than this many pixels
@@ -61,6 +64,26 @@ class Renderer(nn.Module):
     def forward(self, triangles):
         fragments = self.rasterizer(triangles)
         return self.colours(fragments.pix_to_face[..., 0] + 1).sigmoid()
+
+
+class TieFreeRasterizer(Rasterizer):
+    """Asks for two spare faces a pixel, and keeps the nearest by depth and then by number."""
+
+    def __init__(self, faces_per_pixel=1):
+        super().__init__(faces_per_pixel + 2)
+
+    def forward(self, triangles):
+        return Fragments(*fixes.resolve_ties(*super().forward(triangles), k=self.faces_per_pixel - 2).fragments)
+
+
+def fixed(faces_per_pixel=1):
+    renderer = Renderer(faces_per_pixel)
+    renderer.rasterizer = TieFreeRasterizer(faces_per_pixel)
+    return renderer
+
+
+def get_model(faces_per_pixel=1):
+    return Renderer(faces_per_pixel)
 
 
 def get_inputs():

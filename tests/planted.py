@@ -1,6 +1,7 @@
 """Faults that differ on every call, so that no test has to win a race. Importable by audited files too."""
 
 import ctypes
+import functools
 import os
 import warnings
 
@@ -40,6 +41,18 @@ def racy_kernels():
             library.impl("softshrink", lambda x, limit=0.5: jittered(x), device)
             library.impl("hardshrink_backward", lambda gradient, x, limit: jittered(gradient), device)
     return library
+
+
+keep_racy_kernels = functools.cache(racy_kernels)
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
 
 
 class ForwardKernel(nn.Module):

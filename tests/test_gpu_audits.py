@@ -7,6 +7,7 @@ import planted
 import pytest
 import torch
 import torch.nn.functional as F
+from planted import Call
 from support import ROOT, brief, detaudit, write
 from torch import nn
 
@@ -15,15 +16,6 @@ from detaudit.record.plan import Depth, Plan
 from detaudit.workloads.worker import record
 
 pytestmark = pytest.mark.gpu
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def around(function):
@@ -43,13 +35,13 @@ def steady_convolutions():
 
 def test_bilinear_upsample_is_caught_under_attack_and_nearest_is_clean(tmp_path):
     answer = detaudit(tmp_path, "run", "--config", ROOT / "configs/upsample_attack.yaml", "--fix")
-    bilinear, nearest = answer.report["audits"]
+    bilinear, nearest, fixed = answer.report["audits"]
     (finding,) = bilinear["findings"]
     assert (finding["op"], finding["phase"]) == ("aten.upsample_bilinear2d_backward", "backward"), answer
     assert sorted(finding["modules"]) == ["decoder.0", "decoder.3"]
     assert bilinear["explained"] and finding["fix"]["verified"] and bilinear["attack"]["gradient_step"] == 0
     assert bilinear["environment"]["device"] == "cuda:0"
-    assert nearest["verdict"] == "identical"
+    assert nearest["verdict"] == fixed["verdict"] == "identical"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import planted
 import pytest
 import torch
 import torch.nn.functional as F
+from planted import Call
 from support import brief, line_with
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -16,15 +17,6 @@ from torch.utils.checkpoint import checkpoint
 import detaudit
 
 pytestmark = pytest.mark.usefixtures("racy_kernels")
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def around(*layers):

@@ -38,10 +38,8 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
 
 
 def reconcile(layers: Sequence[Layer], findings: Iterable[Finding]) -> list[Layer]:
-    """Once every origin is known: a later layer that only looked like one got its difference by a side channel."""
+    """Once every origin is known: a layer that only looked like one got its difference by a side channel."""
     blamed = {module for finding in findings for module in finding.modules}
-    if not any(layer.status is Status.ORIGIN and layer.module in blamed for layer in layers):
-        return list(layers)
     return [
         replace(
             layer,

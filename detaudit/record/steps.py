@@ -97,6 +97,7 @@ class Steps:
     def _load_in_worker(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         lane = self._journal.lane()
         self._journal.loads_data = True
+        self._journal.writer.batch = 1  # the loader may end it without warning
         self._journal.step, lane.phase, lane.loading = 0, Phase.DATA, 1
         try:
             original(*args, **kwargs)

@@ -95,13 +95,31 @@ class TorchGenerators:
         return Seeding(family=FAMILY, how=Seeded.NEVER if untouched else Seeded.VALUE)
 
 
-def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> torch.Generator:
+class _BackendGenerator:
+    """Stands in for the generator of a backend that offers only `get_rng_state`."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._cdata = id(module) + (device.index or 0)
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(self._device)
+
+    def manual_seed(self, seed: int) -> "_BackendGenerator":
+        self._module.manual_seed_all(seed)
+        return self
+
+    initial_seed = staticmethod(torch.initial_seed)
+
+
+def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> Any:
     device = device or next((tensor.device for tensor in tensors_in(args)), None)
-    module = getattr(torch, device.type, None) if device and device.type != "cpu" else None
-    generators: tuple[torch.Generator, ...] = getattr(module, "default_generators", ())
-    if device is None or module is None or not generators:
+    module: Any = getattr(torch, device.type, None) if device else None
+    if device is None or not hasattr(module, "get_rng_state"):
         return torch.default_generator
-    return generators[module.current_device() if device.index is None else device.index]
+    if generators := getattr(module, "default_generators", ()):
+        return generators[module.current_device() if device.index is None else device.index]
+    return _BackendGenerator(module, device)
 
 
 def _state(generator: torch.Generator) -> int:

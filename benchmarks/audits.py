@@ -1,0 +1,138 @@
+"""What a whole audit costs, from command to answer, beside a plain script. Linux only.
+
+python benchmarks/audits.py [answer] [scaling] [recording] [startup] [gpt2]
+
+`gpt2` needs transformers, and runs only when named.
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+DETAUDIT = [sys.executable, "-m", "detaudit"]
+FAULT = """
+@torch.library.custom_op("bench::varies", mutates_args=())
+def varies(x: torch.Tensor) -> torch.Tensor:
+    return x * (1 + int.from_bytes(os.urandom(2)) * 2.0**-23)
+varies.register_autograd(lambda ctx, gradient: gradient)
+"""
+MODEL = """
+import os, sys, nets, torch
+from torch import nn
+{fault}
+def build():
+    {build}
+def get_model():
+    global x
+    model, x = build()
+    {plant}
+    return model
+def get_inputs():
+    return [x]
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model = get_model()
+    for _ in range(int(sys.argv[1])):
+        model.zero_grad()
+        output = model(x.requires_grad_(x.is_floating_point()))
+        getattr(output, "logits", output).square().mean().backward()
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    mib: float  # the peak of the largest process, plus the command's own if that is another
+    own_mib: float
+
+
+def cost(folder, *command, status=0):
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
+    started, own = time.perf_counter(), 0.0
+    with open(folder / "log", "w+") as log:
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=variables, stdout=log, stderr=log)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            if peak := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                own = int(peak[1]) / 1024
+            time.sleep(0.005)
+        seconds, largest = time.perf_counter() - started, ended[2].ru_maxrss / 1024
+        process.returncode = os.waitstatus_to_exitcode(ended[1])
+        log.seek(0)
+        assert process.returncode == status, log.read()
+    return Cost(seconds, largest + (own if largest > own * 1.2 else 0), own)
+
+
+def model_file(folder, name, build, faulty_layer=None):
+    plant = f"model.get_submodule({faulty_layer!r}).register_forward_hook(lambda m, i, o: varies(o))"
+    text = MODEL.format(build=build, fault=FAULT if faulty_layer else "", plant=plant if faulty_layer else "")
+    (folder / name).write_text(text)
+    return name
+
+
+def audit(folder, file, *flags, status=0):
+    return cost(folder, *DETAUDIT, "run", file, "--device", "cpu", *flags, status=status)
+
+
+def answer(folder):
+    clean = model_file(folder, "clean.py", "return nets.resnet18()")
+    faulty = model_file(folder, "faulty.py", "return nets.resnet18()", "8.path.1")
+    turns = [
+        (cost(folder, sys.executable, clean, 5), audit(folder, clean), audit(folder, faulty, status=1)) for _ in range(3)
+    ]
+    plain = statistics.median(turn[0].seconds for turn in turns)
+    print(f"ResNet-18, plain script of 5 steps: {plain:.1f} s, {turns[0][0].mib:.0f} MiB")
+    for index, name in ((1, "clean audit"), (2, "audit with one origin")):
+        seconds, memory = (statistics.median(turn[index][i] / turn[0][i] for turn in turns) for i in (0, 1))
+        print(f"  {name}: {seconds:.2f} times the time, {memory:.2f} times the memory")
+
+
+def scaling(folder):
+    """Start-up is the same at any size, so time is linear if each unit added costs about the same."""
+    for name, sizes in (("runs", (5, 25, 50)), ("steps", (10, 50, 100)), ("layers", (200, 1000, 2000))):
+        costs = []
+        for size in sizes:
+            given = {"runs": 5, "steps": 10, "layers": 200, name: size}
+            build = f"return nn.Sequential(*(nn.LayerNorm(64) for _ in range({given['layers']}))), torch.randn(32, 64)"
+            file = model_file(folder, "deep.py", build)
+            costs.append(audit(folder, file, "--runs", given["runs"], "--steps", given["steps"]))
+        slopes = [(costs[i + 1].seconds - costs[i].seconds) / (sizes[i + 1] - sizes[i]) * 1000 for i in (0, 1)]
+        shown = ", ".join(f"{size}: {each.seconds:.1f} s {each.mib:.0f} MiB" for size, each in zip(sizes, costs, strict=True))
+        print(f"{name} {shown}; each one added costs {slopes[0]:.1f} ms, then {slopes[1]:.1f} ms")
+
+
+def recording(folder):
+    file = model_file(folder, "small.py", "return nets.transformer()")
+    for steps in (150, 1500):
+        recorded = [cost(folder, *DETAUDIT, "record", "-o", f"{steps}{name}", file, steps) for name in "ab"][0]
+        compared = cost(folder, *DETAUDIT, "diff", f"{steps}a", f"{steps}b")
+        size = sum(path.stat().st_size for path in (folder / f"{steps}a").iterdir()) / 2**20
+        print(
+            f"small transformer, {steps} steps: record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
+            f"diff {compared.seconds:.1f} s {compared.mib:.0f} MiB, {size:.0f} MiB on disk"
+        )
+
+
+def startup(folder):
+    (folder / "wrong.yaml").write_text("rnus: 3\n")
+    for words, status in ((["--help"], 0), (["run", "--config", "wrong.yaml"], 2)):
+        seconds = statistics.median(cost(folder, *DETAUDIT, *words, status=status).seconds for _ in range(9))
+        print(f"detaudit {' '.join(words)}: {seconds:.2f} s")
+
+
+def gpt2(folder):
+    build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
+    file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
+    plain, audited = cost(folder, sys.executable, file, 1), audit(folder, file, status=1)
+    print(f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, audit with a fault {audited.mib / plain.mib:.2f} times that")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (answer, scaling, recording, startup, gpt2)}
+    for chosen in sys.argv[1:] or list(parts)[:-1]:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[chosen](Path(scratch))

@@ -1,0 +1,129 @@
+"""The Python API and the pytest plugin leave everything as they found it."""
+
+import copy
+import os
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import planted
+import pytest
+import torch
+from support import environment, write
+from torch import nn
+
+import detaudit
+
+X = torch.linspace(-2, 2, 512).view(16, 32)
+
+
+def world(model):
+    return (
+        {name: value.tolist() for name, value in model.state_dict().items()},
+        [None if p.grad is None else p.grad.tolist() for p in model.parameters()],
+        [(len(module._forward_hooks), module.training, sorted(vars(module))) for module in model.modules()],
+        (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()),
+        (torch.are_deterministic_algorithms_enabled(), torch.get_num_threads(), torch._C._len_torch_dispatch_stack()),
+        [nn.Module._call_impl, torch.manual_seed, np.random.default_rng, np.random.RandomState, random.random],
+        [threading.Thread.start, os._exit, torch.Tensor.__hash__, "numpy" in vars(torch.Tensor), len(sys.meta_path)],
+        (X.requires_grad, X.grad),
+    )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_is_left_changed(fails, racy_kernels):
+    def maybe_fail(x):
+        if fails:
+            raise ValueError("planted")
+        return x
+
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout(), planted.UnseededNoise())
+    model.extend([planted.ForwardKernel(), planted.Call(maybe_fail)])
+    model[0](X).sum().backward()
+    torch.optim.SGD(model.parameters())  # its first use imports modules that patch torch themselves
+    before = world(model)
+    options = {"loop": "train", "steps": 2, "runs": 2, "fix": True, "flags": {"threads": 1}}
+    if fails:
+        with pytest.raises(ValueError, match="planted"):
+            detaudit.run(model, X, depth="ops", **options)
+    else:
+        assert detaudit.run(model, X, **options).verdict == "diverged"
+    assert world(model) == before
+
+
+def test_state_that_a_model_keeps_is_put_back_before_each_run():
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.LazyLinear(8), nn.utils.spectral_norm(nn.Linear(8, 8))
+            self.noise, self.numbers, self.history = torch.Generator(), np.random.default_rng(0), []
+
+        def forward(self, x):
+            self.history.append(x)
+            x = x + torch.rand(x.shape, generator=self.noise) + self.numbers.random()
+            return self.norm(self.layer(x)) * len(self.history)
+
+    model = Stateful()
+    assert detaudit.assert_identical(model, X, loop="train", steps=3).runs == 5
+    assert model.history == [] and type(model.layer) is nn.LazyLinear
+
+
+def test_a_function_is_audited_with_the_model_and_optimizer_that_it_names():
+    model = nn.Sequential(nn.Linear(32, 4), nn.Dropout())
+    optimizer = torch.optim.Adam(model.parameters())
+    before = copy.deepcopy(model.state_dict())
+
+    def train(batch, scale):
+        model(batch).mul(scale).square().mean().backward()
+        optimizer.step()
+
+    assert detaudit.run(train, {"batch": X, "scale": 2}, steps=3).verdict == "identical"
+    assert not optimizer.state and torch.equal(model[0].weight, before["0.weight"])
+
+
+def test_the_assertion_carries_the_finding_and_the_report_displays(racy_kernels):
+    model = nn.Sequential(nn.Tanh(), planted.ForwardKernel())
+    with pytest.raises(AssertionError, match=r"(?s)error\[kernel\]: `softshrink`.*planted\.py:\d+"):
+        detaudit.assert_identical(model, X)
+    report = detaudit.assert_identical(model, X, allow=[{"op": "softshrink", "reason": "known"}])
+    assert report.verdict == "tolerated" and "softshrink" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"rnus": 3}, "did you mean `runs`"), ({"runs": 1}, "runs: "), ({"fresh": True}, "live object")],
+)
+def test_wrong_options_are_refused(options, message):
+    with pytest.raises(detaudit.UsageError, match=message):
+        detaudit.run(nn.Tanh(), X, **options)
+
+
+def run_pytest(folder, *words):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "detaudit.pytest_plugin", "--strict-markers", *words]
+    variables = environment(folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+
+
+def test_the_plugin_imports_no_torch_until_it_is_used(tmp_path):
+    (tmp_path / "test_light.py").write_text(
+        "import sys\n"
+        "def test_inert():\n    assert 'detaudit.pytest_plugin' in sys.modules and 'torch' not in sys.modules\n"
+        "def test_control():\n    import detaudit\n    detaudit.run\n    assert 'torch' in sys.modules\n"
+    )
+    done = run_pytest(tmp_path)
+    assert "2 passed" in done.stdout, done.stdout
+
+
+def test_marked_tests_are_audited(tmp_path):
+    tests = """
+        import pytest
+        @pytest.mark.detaudit(runs=2)
+        @pytest.mark.parametrize("layer", [nn.Dropout, planted.UnseededNoise])
+        def test_layer(layer):
+            assert nn.Sequential(nn.Linear(4, 4), layer())(torch.ones(8, 4)).shape == (8, 4)
+    """
+    done = run_pytest(tmp_path, write(tmp_path, tests, "test_marked.py"))
+    assert "1 failed, 1 passed" in done.stdout and "error[random-state]" in done.stdout, done.stdout
+    assert "test_layer[Dropout]  PASSED: 2 runs bitwise identical" in done.stdout

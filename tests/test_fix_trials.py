@@ -1,0 +1,88 @@
+"""`--fix` reports only what a trial has shown."""
+
+import planted
+import pytest
+import torch
+from planted import Call
+from torch import nn
+
+import detaudit
+
+X = torch.linspace(-2, 2, 512).view(16, 32)
+
+
+@pytest.fixture
+def kernel():
+    """Replace ATen kernels by ones that vary while a condition holds."""
+    library = torch.library.Library("aten", "IMPL")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+
+    def replace(op, function, varies):
+        with planted.warnings_off():
+            library.impl(op, lambda *a: planted.jittered(function(*a)) if varies() else function(*a), "CPU")
+
+    yield replace
+    library._destroy()
+    torch.set_num_threads(threads)
+
+
+def codes(report):
+    return [edit.code for remedy in report.fix_trial.remedies for edit in remedy.edits]
+
+
+def test_without_fix_the_advice_is_untried(racy_kernels):
+    report = detaudit.run(planted.ForwardKernel(), X)
+    assert report.fix_trial is None and (report.findings[0].fix.verified, report.findings[0].fix.device) == (
+        None,
+        "cpu",
+    )
+
+
+def test_the_least_invasive_remedy_that_works_is_reported(kernel):
+    kernel("softshrink", lambda x, limit: x * 1, lambda: not torch.are_deterministic_algorithms_enabled())
+    report = detaudit.run(nn.Sequential(planted.ForwardKernel(), nn.Linear(32, 4)), X, fix=True)
+    assert codes(report) == ["torch.use_deterministic_algorithms(True)"] and report.fix_trial.rejected == ()
+    assert report.verdict == "diverged" and report.findings[0].fix.verified
+    assert report.fix_trial.values_changed is False and report.fix_trial.slowdown > 0
+
+
+def test_one_thread_comes_last_and_a_seed_joins_it(kernel):
+    kernel("softshrink", lambda x, limit: x * 1, lambda: torch.get_num_threads() > 1)
+    report = detaudit.run(nn.Sequential(planted.UnseededNoise(), planted.ForwardKernel()), X, fix=True)
+    assert codes(report) == ["numpy.random.default_rng(0)", "torch.set_num_threads(1)"]
+    assert len(report.fix_trial.rejected) == 1 and report.fix_trial.values_changed is True
+
+
+def test_unwritten_memory_is_cured_by_zeros():
+    report = detaudit.run(planted.Unwritten(), X, fix=True)
+    assert codes(report) == [".zero_()"] and report.findings[0].fix.verified
+
+
+def test_no_fix_is_claimed_when_none_works(racy_kernels):
+    report = detaudit.run(nn.Sequential(planted.UnseededNoise(), planted.ForwardKernel()), X, fix=True)
+    assert report.explained and not report.fix_trial.verified
+    assert [finding.fix.verified for finding in report.findings] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda f, x: f.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda f, x: f.interpolate(x, size=(11, 13), mode="bicubic", antialias=True),
+        lambda f, x: f.interpolate(x, size=(5, 7), mode="area"),
+        lambda f, x: f.interpolate(x[None], scale_factor=2, mode="trilinear", align_corners=True),
+        lambda f, x: f.interpolate(x[0], scale_factor=3, mode="linear"),
+        lambda f, x: f.grid_sample(x, torch.rand(4, 40, 40, 2) * 2 - 1, align_corners=False),
+        lambda f, x: f.adaptive_avg_pool2d(x, (5, 7)),
+        lambda f, x: f.adaptive_max_pool2d(x, (23, 23)),
+        lambda f, x: f.pad(x, (3, 3, 3, 3), mode="reflect"),
+        lambda f, x: f.pad(x, (3, 3, 3, 3), mode="replicate"),
+        lambda f, x: f.cross_entropy(x, torch.randint(4, (4, 16, 16))),
+    ],
+)
+def test_each_drop_in_is_clean_under_the_forecast_where_torch_is_at_risk(function):
+    x = torch.randn(4, 4, 16, 16)
+    for functions, verdict in ((nn.functional, "at_risk"), (detaudit.fixes, "identical")):
+        report = detaudit.run(Call(lambda x, f=functions: function(f, x)), x, forecast="cuda", runs=2)
+        assert report.verdict == verdict, report
