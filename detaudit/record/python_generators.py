@@ -20,6 +20,7 @@ from detaudit.record.seeds import Seeds
 from detaudit.trace.events import Kind, Seeded, Seeding
 
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
+_LAUNCHER = os.path.join("torch", "distributed", "elastic")
 _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -175,14 +176,25 @@ class PythonGenerators:
             stream.thread = thread
 
     def _record(self, stream: Stream, op: str, state: Callable[[], object], caller: FrameType) -> Mark | None:
-        if is_stdlib(caller.f_code.co_filename):
-            return None  # names of temporary files, and the like
+        if self._is_housekeeping(caller):
+            return None
         if stream.state is None:
             stream.state = xxh3_64_intdigest(_as_bytes(state()))
         lane = self._journal.lane()
         mark = self._journal.mark(Kind.DRAW, op, lane.phase, lane, caller, seeding=stream.seeding)
         self._journal.emit(mark, 0, [(stream.state, 0, 0, 0)], [])
         return mark
+
+    def _is_housekeeping(self, caller: FrameType) -> bool:
+        """Names of temporary files, a launcher's delays, and what a library draws as it is imported."""
+        if is_stdlib(caller.f_code.co_filename) or _LAUNCHER in caller.f_code.co_filename:
+            return True
+        frame: FrameType | None = caller
+        while frame is not None and not self._journal.frames.is_user(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                return True
+            frame = frame.f_back
+        return False
 
 
 def _has_identity(generator: Any) -> bool:
