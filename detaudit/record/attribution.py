@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from detaudit.record.internals import current_node, node_number, sequence_number
+from detaudit.record.internals import ACCUMULATE, current_node, node_number, sequence_number
 from detaudit.record.journal import Journal, Lane, Mark
+from detaudit.record.timeline import NO_OWNER
 from detaudit.report.model import Phase
 from detaudit.trace.events import Kind
 
-ACCUMULATE = "AccumulateGrad"
+_FORWARD = Phase.FORWARD
 
 
 class Attribution:
@@ -25,8 +26,8 @@ class Attribution:
         if lane.backward:
             mark = self._in_backward(kind, name, lane, frame)
         else:
-            if made_node and not lane.loading and torch.is_grad_enabled():
-                lane.phase = Phase.FORWARD  # code without modules has no other sign of it
+            if made_node and lane.phase is not _FORWARD and not lane.loading and torch.is_grad_enabled():
+                lane.phase = _FORWARD  # code without modules has no other sign of it
             mark = self._journal.mark(kind, name, lane.phase, lane, frame)
         if made_node:
             timeline.claim(timeline.unclaimed, mark.number)
@@ -36,9 +37,10 @@ class Attribution:
     def view(self, name: str, lane: Lane, frame: FrameType | None) -> None:
         """A view is no event, but its backward may be."""
         if lane.backward:
-            node = current_node()
-            if type(node).__name__ == ACCUMULATE:
+            if type(node := current_node()) is ACCUMULATE:
                 self.leaves[id(node.variable)] = node.variable
+            if not torch.is_grad_enabled():
+                return
         if sequence_number() != lane.timeline().unclaimed:
             self.op(Kind.OP, name, lane, frame)
 
@@ -47,15 +49,16 @@ class Attribution:
         number = node_number(node)
         assert lane.backward is not None
         timeline = lane.backward[2]
-        owner = timeline.owner(number) if number < timeline.unclaimed else None
+        owner = timeline.owner(number) if number < timeline.unclaimed else NO_OWNER
         if len(lane.timelines) > 1:
             # Each thread numbers its own nodes, and a device thread makes some for a second derivative.
-            owners = [owner] + [t.owner(number) for t in lane.timelines.values() if number < t.unclaimed]
-            name = node.name().lower()
-            known = [o for o in owners if o is not None]
-            alike = (o for o in known if name.startswith(_stem(self._journal.marks[o].site.op) + "backward"))
-            owner = next(alike, known[0] if known else None)
-        return None if owner is None else self._journal.marks[owner]
+            others = [t.owner(number) for t in lane.timelines.values() if t is not timeline and number < t.unclaimed]
+            known = [each for each in (owner, *others) if each != NO_OWNER]
+            if len(known) > 1:
+                name, marks = node.name().lower(), self._journal.marks
+                known = [each for each in known if name.startswith(f"{_stem(marks[each].site.op)}backward")] or known
+            owner = known[0] if known else NO_OWNER
+        return None if owner == NO_OWNER else self._journal.marks[owner]
 
     def _in_backward(self, kind: Kind, name: str, lane: Lane, frame: FrameType | None) -> Mark:
         assert lane.backward is not None
@@ -63,7 +66,7 @@ class Attribution:
         node = current_node()
         # On a device thread there is no Python frame; on the caller's thread it is the one that started the engine.
         if lane.scope is scope and (frame is None or frame.f_back is scope.frame) and node is not None:
-            if type(node).__name__ == ACCUMULATE:
+            if type(node) is ACCUMULATE:
                 self.leaves[id(node.variable)] = node.variable
             elif forward := self.forward_of(node, lane):
                 mark = self._backward.get((forward, name))

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
-from detaudit.record.attribution import ACCUMULATE, Attribution
+from detaudit.record.attribution import Attribution
 from detaudit.record.boundaries import Boundaries
 from detaudit.record.fingerprints import Fingerprints
+from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.journal import Journal, Lane, Mark
 from detaudit.record.keeper import Keeper
-from detaudit.record.modules import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.plan import Depth
 from detaudit.record.results import Results
+from detaudit.record.timeline import NO_OWNER
 from detaudit.report.model import Phase
 from detaudit.trace.events import Kind
 
@@ -102,35 +103,34 @@ class Backward:
         handles: list[Any] = []
         undo.callback(lambda: [handle.remove() for handle in handles])
         owners: dict[Any, int] = {}
-        waiting = []
-
-        def visit(node: Any) -> int:
-            if type(node).__name__ == ACCUMULATE:
-                leaves[id(node.variable)] = node.variable
-                owner = _LEAF
-            else:
-                known = owner_of(internals.node_number(node))
-                owner = NO_OWNER if known is None else known
-                waiting.append(node)
-            owners[node] = owner
-            return owner
-
+        # The roots' gradients are sent from outside any module.
         starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
         leaves.update((id(root), root) for root, node in zip(roots, starts, strict=True) if node is None)
-        first = tuple(_LEAF if node is None else owners[node] if node in owners else visit(node) for node in starts)
-        self._send(lane, self._mark(lane, NO_OWNER, first), range(len(first)), gradients, ())
+        waiting: list[tuple[Any, int, Any]] = [(None, NO_OWNER, [(start, 0) for start in starts])]
         while waiting:
-            node = waiting.pop()
-            owner, slots, targets = owners[node], [], []
-            for slot, (target, _) in enumerate(node.next_functions):
-                if target is not None:
-                    other = owners[target] if target in owners else visit(target)
-                    if other != owner:
-                        slots.append(slot)
-                        targets.append(other)
+            node, owner, edges = waiting.pop()
+            slots: tuple[int, ...] = ()
+            targets: tuple[int, ...] = ()
+            for slot, (target, _) in enumerate(edges):
+                if target is None:
+                    continue
+                other = owners.get(target)
+                if other is None:
+                    if type(target) is ACCUMULATE:
+                        leaf, other = target.variable, _LEAF
+                        leaves[id(leaf)] = leaf
+                    else:
+                        other = owner_of(node_number(target))
+                        waiting.append((target, other, target.next_functions))
+                    owners[target] = other
+                if other != owner:
+                    slots, targets = (*slots, slot), (*targets, other)
             if slots:
-                mark = self._marks.get((owner, tuple(targets))) or self._mark(lane, owner, tuple(targets))
-                handles.append(node.register_hook(partial(self._send, lane, mark, slots)))
+                mark = self._marks.get((owner, targets)) or self._mark(lane, owner, targets)
+                if node is None:
+                    self._send(lane, mark, slots, gradients, ())
+                else:
+                    handles.append(node.register_hook(partial(self._send, lane, mark, slots)))
 
     def _mark(self, lane: Lane, owner: int, targets: tuple[int, ...]) -> Mark:
         journal = self._journal
@@ -145,7 +145,7 @@ class Backward:
         lane.quiet += 1
         try:
             tensors = [gradients[slot] for slot in slots]
-            values = [(0, 0, 0, 0) if tensor is None else self._fingerprints.of(tensor) for tensor in tensors]
+            values = self._fingerprints.of_all(tensors)
             self._journal.emit(mark, 0, values, [])
             self._keeper.layer(mark, tensors, values)
         finally:

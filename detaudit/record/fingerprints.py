@@ -60,46 +60,34 @@ class Fingerprints:
         self._hashers: dict[torch.device, Hasher] = {}
         self._on_host = not journal.plan.portable
 
-    def of(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        """Fingerprint, storage, form and offset. Permuted tensors are read in memory order."""
-        if type(tensor) in _PLAIN:
-            try:
-                pointer, offset = data_ptr(tensor), tensor.storage_offset()
-                key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
-                number, size, itemsize, dense = self._forms.get(key) or self._add_form(key)
-            except RuntimeError:
-                return self._unusual(tensor)
-            # A storage that was freed, as sharded training does, has address zero.
-            if dense and pointer != offset * itemsize:
-                if self._on_host and tensor.is_cpu:
-                    return xxh3_64_intdigest(_MEMORY[pointer : pointer + size]), storage_id(tensor), number, offset
-                return self._on_device(tensor), storage_id(tensor), number, offset
-        return self._unusual(tensor)
+    def of(self, tensor: torch.Tensor) -> Any:
+        return self.of_all((tensor,))[0]
 
-    def of_all(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """As `of` for each. On an accelerator they share launches, which cost more than the hashing."""
-        if not self._hashers or len(tensors) < 2 or internals.capturing():
-            return [self.of(tensor) for tensor in tensors]
+    def of_all(self, tensors: Sequence[Any]) -> list[Any]:
+        """Fingerprint, storage, form and offset of each. Permuted tensors are read in memory order."""
         values: list[Any] = []
-        waiting: dict[int, torch.Tensor] = {}
-        device = None
+        on_device: list[int] = []
         for tensor in tensors:
-            if type(tensor) in _PLAIN and tensor.is_cuda and (device is None or tensor.device == device):
+            if type(tensor) in _PLAIN:
                 try:
+                    pointer, offset = data_ptr(tensor), tensor.storage_offset()
                     key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
-                    form, offset = self._forms.get(key) or self._add_form(key), tensor.storage_offset()
-                    if form.dense and data_ptr(tensor) != offset * form.itemsize:
-                        device = device or tensor.device
-                        waiting[len(values)] = tensor
-                        values.append((storage_id(tensor), form.number, offset))
-                        continue
+                    number, size, itemsize, dense = self._forms.get(key) or self._add_form(key)
                 except RuntimeError:
-                    pass
-            values.append(self.of(tensor))
-        if device is not None:
-            hashes = self._hasher(device).submit_many(list(waiting.values()))
-            for index, pending in zip(waiting, hashes, strict=True):
-                values[index] = (pending, *values[index])
+                    dense = False
+                # A storage that was freed, as sharded training does, has address zero.
+                if dense and pointer != offset * itemsize:
+                    if self._on_host and tensor.is_cpu:
+                        hashed = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
+                        values.append((hashed, storage_id(tensor), number, offset))
+                    else:
+                        on_device.append(len(values))
+                        values.append((storage_id(tensor), number, offset))
+                    continue
+            values.append(UNSEEN if tensor is None else self._unusual(tensor))
+        if on_device:
+            for index, hashed in zip(on_device, self._on_device([tensors[i] for i in on_device]), strict=True):
+                values[index] = (hashed, *values[index])
         return values
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
@@ -121,11 +109,15 @@ class Fingerprints:
         """The accelerators that tensors were seen on."""
         return [device for device in self._hashers if device.type != "cpu"]
 
-    def _on_device(self, tensor: torch.Tensor) -> object:
+    def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
+        """Tensors of one device share launches, which cost more than the hashing."""
         if internals.capturing():
             self._journal.note_once("not_compared", "ops inside a CUDA graph, whose replays dispatch nothing")
-            return 0
-        return self._hasher(tensor.device).submit(tensor)
+            return [0] * len(tensors)
+        devices = [tensor.device for tensor in tensors]
+        if devices.count(devices[0]) == len(devices):
+            return self._hasher(devices[0]).submit_many(tensors)
+        return [self._hasher(device).submit(tensor) for device, tensor in zip(devices, tensors, strict=True)]
 
     def _hasher(self, device: torch.device) -> Hasher:
         hasher = self._hashers.get(device)
@@ -135,7 +127,7 @@ class Fingerprints:
             self._journal.writer.batch = DEVICE_BATCH
         return hasher
 
-    def _unusual(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _unusual(self, tensor: torch.Tensor) -> Any:
         if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
             return UNSEEN
         with internals.plain_torch():
@@ -154,11 +146,11 @@ class Fingerprints:
                 return 0, 0, self.form(tensor), 0
             place = storage_id(tensor), self.form(tensor), tensor.storage_offset()
             if wrapper:
-                return self._on_device(tensor.detach().contiguous()), *place
+                return *self._on_device([tensor.detach().contiguous()]), *place
             if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
                 return 0, *place
             if internals.capturing():
-                return self._on_device(tensor), *place
+                return *self._on_device([tensor]), *place
             return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
 
     def _add_form(self, key: tuple[Any, ...]) -> Form:

@@ -22,6 +22,9 @@ sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 push_mode: Callable[[object], None] = _C._push_on_torch_dispatch_stack
 
+ACCUMULATE: Any = _C._functions.AccumulateGrad
+COPY_SLICES: Any = _C._functions.CopySlices
+
 # Attributes to wrap, as owner and name.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 ENGINE = (torch.autograd, "_engine_run_backward")
@@ -74,7 +77,7 @@ def _code_in(module: ModuleType) -> Iterator[CodeType]:
 
 def compiling() -> bool:
     """Is torch.compile or torch.export running the model on stand-ins for tensors?"""
-    return getattr(_TLS, "tracing_context", None) is not None
+    return _TLS.__dict__.get("tracing_context") is not None
 
 
 def capturing() -> bool:
@@ -131,7 +134,8 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def node_number(node: Any) -> int:
     # CopySlices stands in for the node of the in-place op that came just before it.
-    return int(node._sequence_nr()) - (type(node).__name__ == "CopySlices")
+    number: int = node._sequence_nr()
+    return number - 1 if type(node) is COPY_SLICES else number
 
 
 def generator_id(generator: torch.Generator) -> int:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -19,11 +19,13 @@ from detaudit.record.names import Names
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.plan import Depth
 from detaudit.record.results import Results
+from detaudit.record.timeline import NO_OWNER
 from detaudit.report.model import Phase
 from detaudit.tensors import contents
 from detaudit.trace.events import Kind
 
-NO_OWNER = -1
+_FORWARD = Phase.FORWARD
+_FLAT = (torch.Tensor, type(None), bool, int, float)
 
 
 class Modules:
@@ -88,7 +90,7 @@ class Modules:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
                 journal.emit(journal.mark(Kind.TOP, "", lane.phase, lane, frame, module=name), 0, [], [])
-            phase = Phase.FORWARD if lane.backward else lane.phase
+            phase = _FORWARD if lane.backward else lane.phase
             # torch's own layers write nothing that the dispatcher does not see.
             opaque = not self._layers and (not kind.__module__.startswith("torch.nn.") or internals.has_hooks(module))
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
@@ -116,7 +118,7 @@ class Modules:
             inner = {"module": context.module, "module_type": context.module_type, "names": (outer.site.module,)}
             context.marks = outer, journal.vary(outer, kind=Kind.EXIT, **inner)
         simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
-        tensors, constants = (list(args), 0) if simple else _flatten((args, kwargs))
+        tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
         if simple and type(lane.scope.owner) is torch.nn.Sequential and id(args[0]) == self._last_output[0]:
             values = self._last_output[1]  # no code runs between the layers of a Sequential
         else:
@@ -131,13 +133,17 @@ class Modules:
         try:
             if self._layers and context.marks:
                 simple = isinstance(output, torch.Tensor)
-                tensors, constants = ([output], 0) if isinstance(output, torch.Tensor) else _flatten(output)
+                tensors, constants = (
+                    ([output], 0)
+                    if isinstance(output, torch.Tensor)
+                    else _flatten(output if type(output) is tuple else (output,))
+                )
                 values = self._fingerprints.of_all(tensors)
                 self._last_output = (id(output) if simple else 0), values
                 self._journal.emit(context.marks[1], constants, values, [])
                 self._keeper.layer(context.marks[1], tensors, values)
             elif scope.parent and context.boundary is not scope.parent.context.boundary:
-                phase = Phase.FORWARD if lane.backward else lane.phase
+                phase = _FORWARD if lane.backward else lane.phase
                 self._boundaries.exit(lane, phase, [tensor for _, tensor in contents(output).tensors])
         finally:
             lane.quiet -= 1
@@ -150,7 +156,10 @@ class Modules:
             lane.timeline().claim(internals.sequence_number(), marks[1].number if marks else NO_OWNER)
 
 
-def _flatten(value: object) -> tuple[list[torch.Tensor], int]:
-    found = contents(value)
+def _flatten(items: Sequence[object]) -> tuple[list[torch.Tensor], int]:
+    if all(type(item) in _FLAT for item in items):
+        plain = [item for item in items if type(item) is not torch.Tensor]
+        return [item for item in items if type(item) is torch.Tensor], digest(plain) if plain else 0
+    found = contents(items)
     plain = [item.tobytes() if hasattr(item, "tobytes") else item for _, item in found.plain]
     return [tensor for _, tensor in found.tensors], digest(plain) if plain else 0

@@ -37,7 +37,9 @@ class Names:
 
     def of_parameter(self, tensor: torch.Tensor) -> str | None:
         """Models that have the same name for a parameter are told apart by number."""
-        if id(tensor) not in self._parameters and isinstance(tensor, torch.nn.Parameter):
+        if type(tensor) is torch.Tensor:
+            return None
+        if id(tensor) not in self._parameters:
             self._parameters[id(tensor)] = ""
             taken: Counter[str] = Counter()
             for root in self._roots:
@@ -45,7 +47,7 @@ class Names:
                 for name, parameter in () if model is None else model.named_parameters():
                     taken[name] += 1
                     self._parameters[id(parameter)] = name if taken[name] == 1 else f"{name} ({taken[name]})"
-        return (self._parameters.get(id(tensor)) or None) if isinstance(tensor, torch.nn.Parameter) else None
+        return self._parameters[id(tensor)] or None
 
     def adopt(self, root: Module) -> None:
         self._roots = [*(known for known in self._roots if known() is not None), weakref.ref(root)]

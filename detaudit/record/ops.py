@@ -12,13 +12,13 @@ from detaudit.record import internals, provoke
 from detaudit.record.attribution import Attribution
 from detaudit.record.escapes import Escapes
 from detaudit.record.fingerprints import Fingerprints, digest
-from detaudit.record.internals import storage_id
+from detaudit.record.internals import compiling, storage_id
 from detaudit.record.journal import Journal, Lane, Mark
 from detaudit.record.judge import forecast, may_race
 from detaudit.record.pins import Pins
 from detaudit.record.plan import OUTPUTS, Depth
 from detaudit.record.repro import write_repro
-from detaudit.record.signatures import Category, Signature, signature, tensors_in
+from detaudit.record.signatures import Category, Signature, fingerprint, signature, sort, tensors_in
 from detaudit.record.store import Store
 from detaudit.record.torch_generators import TorchGenerators
 from detaudit.tensors import label
@@ -27,6 +27,7 @@ from detaudit.trace.events import Kind
 CALLS_TO_PROVOKE = 2  # at each site
 CALLS_TO_FORECAST = 32
 _SIGNATURES: dict[int, Signature] = {}
+_OP = Kind.OP  # looking a member up takes longer than much of the rest
 _NO_KWARGS: dict[str, Any] = {}
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -38,20 +39,23 @@ class OpMode(internals.Mode):
     def __init__(self, ops: "Ops", lane: Lane) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ops, self._lane = ops, lane
-        self._handle = ops.record if ops.journal.plan.depth is Depth.OPS else ops.only_provoke
+        self._recording = ops.journal.plan.depth is Depth.OPS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        op = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func))
+        op, lane = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._lane
         kwargs = kwargs or _NO_KWARGS
-        if self._lane.quiet or internals.compiling():
+        if op.ignored or lane.quiet or (op.simple and not self._recording) or compiling():
             return op.call(*args, **kwargs)
+        frame = sys._getframe().f_back
+        if op.simple:
+            return self._ops.record_simple(op, lane, frame, args, kwargs)
         if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
             internals.push_mode(self)
             try:
                 return op.split(*args, **kwargs)
             finally:
                 internals.remove_mode(self)
-        return self._handle(op, self._lane, sys._getframe().f_back, args, kwargs)
+        return (self._ops.record if self._recording else self._ops.only_provoke)(op, lane, frame, args, kwargs)
 
 
 class Ops:
@@ -79,6 +83,21 @@ class Ops:
             Category.READ: self._read,
             Category.COLLECTIVE: self._collective,
         }
+
+    def record_simple(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
+        """As `_compute`, with nothing that most ops do not need."""
+        mark = self._attribution.op(_OP, op.name, lane, frame)
+        if mark.pin or mark.slots:
+            return self._compute(op, lane, frame, args, kwargs)
+        tensors: list[torch.Tensor] = []
+        constants: list[object] = []
+        sort((*args, *kwargs.values()) if kwargs else args, tensors, constants)
+        of_all = self._fingerprints.of_all
+        inputs = of_all(tensors)
+        result = op.call(*args, **kwargs)
+        outputs = of_all((result,) if type(result) is torch.Tensor else tensors_in((result,)))
+        self.journal.emit(mark, fingerprint(constants), inputs, outputs)
+        return result
 
     def record(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         if op.category is Category.VIEW:

@@ -1,7 +1,7 @@
 """What the recorder needs to know about an op, worked out once from its schema."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -14,6 +14,8 @@ from detaudit.record.judge import WATCHED
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+# Their backward only reshapes, so it is not worth knowing their line.
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "alias"}
 _OVERWRITES = {
     "copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "geometric_",
     "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
@@ -49,6 +51,8 @@ class Signature:
     builtin: bool = True  # part of ATen, so that no Python runs inside it
     random: bool = False
     watched: bool = False  # in the table of known ops
+    ignored: bool = False
+    simple: bool = False  # only reads its arguments and returns new tensors; most ops do
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
         return (*zip(self.parameters, args, strict=False), *kwargs.items())
@@ -61,7 +65,7 @@ class Signature:
         tensors: list[torch.Tensor] = []
         constants: list[object] = []
         sort(values, tensors, constants)
-        return tensors, xxh3_64_intdigest(repr(constants).encode()) if constants else 0
+        return tensors, fingerprint(constants)
 
     def written_by(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in(value for name, value in self.named(args, kwargs) if name in self.written)
@@ -89,6 +93,10 @@ def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[obj
             sort(value, tensors, constants)
 
 
+def fingerprint(constants: list[object]) -> int:
+    return xxh3_64_intdigest(repr(constants).encode()) if constants else 0
+
+
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     tensors: list[torch.Tensor] = []
     sort(values, tensors, [])
@@ -106,7 +114,7 @@ def signature(func: Any) -> Signature:
     unread = {a.name for a in schema.arguments if a.is_out} | set(SCRATCH_INPUTS.get(name, ()))
     if builtin and (short in _OVERWRITES or short in _SHAPE_ONLY or short.endswith("_like")):
         unread.add(schema.arguments[0].name)
-    return Signature(
+    found = Signature(
         func,
         name,
         internals.kernel(func),
@@ -119,7 +127,10 @@ def signature(func: Any) -> Signature:
         builtin=builtin,
         random=not builtin or torch.Tag.nondeterministic_seeded in func.tags,
         watched=name in WATCHED,
+        ignored=builtin and short in _RESHAPES,
     )
+    special = found.split or found.written or found.unread or found.scratch or found.random or found.watched
+    return replace(found, simple=found.category is Category.COMPUTE and not special)
 
 
 def _category(func: Any, namespace: str, short: str, writes: bool) -> Category:

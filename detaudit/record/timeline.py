@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 
 LIMIT = 1 << 17
+NO_OWNER = -1
 
 
 class Timeline:
@@ -18,9 +19,9 @@ class Timeline:
         self._starts.append(start)
         self._owners.append(owner)
 
-    def owner(self, number: int) -> int | None:
+    def owner(self, number: int) -> int:
         index = bisect_right(self._starts, number)
-        return self._owners[index - 1] if index else None
+        return self._owners[index - 1] if index else NO_OWNER
 
     def trim(self) -> None:
         """Forget old claims. Called between steps, so that one large graph is kept whole."""
