@@ -52,7 +52,11 @@ class Cost(NamedTuple):
 
 
 def cost(folder, *command, status=0):
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
+    variables = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}",
+    }
     started, own = time.perf_counter(), 0.0
     with open(folder / "log", "w+") as log:
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=variables, stdout=log, stderr=log)
@@ -82,7 +86,8 @@ def answer(folder):
     clean = model_file(folder, "clean.py", "return nets.resnet18()")
     faulty = model_file(folder, "faulty.py", "return nets.resnet18()", "8.path.1")
     turns = [
-        (cost(folder, sys.executable, clean, 5), audit(folder, clean), audit(folder, faulty, status=1)) for _ in range(3)
+        (cost(folder, sys.executable, clean, 5), audit(folder, clean), audit(folder, faulty, status=1))
+        for _ in range(3)
     ]
     plain = statistics.median(turn[0].seconds for turn in turns)
     print(f"ResNet-18, plain script of 5 steps: {plain:.1f} s, {turns[0][0].mib:.0f} MiB")
@@ -101,7 +106,9 @@ def scaling(folder):
             file = model_file(folder, "deep.py", build)
             costs.append(audit(folder, file, "--runs", given["runs"], "--steps", given["steps"]))
         slopes = [(costs[i + 1].seconds - costs[i].seconds) / (sizes[i + 1] - sizes[i]) * 1000 for i in (0, 1)]
-        shown = ", ".join(f"{size}: {each.seconds:.1f} s {each.mib:.0f} MiB" for size, each in zip(sizes, costs, strict=True))
+        shown = ", ".join(
+            f"{size}: {each.seconds:.1f} s {each.mib:.0f} MiB" for size, each in zip(sizes, costs, strict=True)
+        )
         print(f"{name} {shown}; each one added costs {slopes[0]:.1f} ms, then {slopes[1]:.1f} ms")
 
 
@@ -128,7 +135,9 @@ def gpt2(folder):
     build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
     file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
     plain, audited = cost(folder, sys.executable, file, 1), audit(folder, file, status=1)
-    print(f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, audit with a fault {audited.mib / plain.mib:.2f} times that")
+    print(
+        f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, audit with a fault {audited.mib / plain.mib:.2f} times that"
+    )
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     positional = inputs if isinstance(inputs, list | tuple) else [inputs]
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (positional, {})
     workload = LiveWorkload(target, args, kwargs, spec.model_dump(mode="json"), **objective)
-    settings = replace(options_of(spec, Path()), name=spec.name or getattr(target, "__name__", type(target).__name__))
+    name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
+    settings = replace(options_of(spec, Path()), name=spec.name or name)
     with tempfile.TemporaryDirectory(prefix="detaudit-", ignore_cleanup_errors=True) as scratch:
         report = audit(Rounds(workload, Path(scratch), spec.runs or MODEL_RUNS, _Silent()), settings)
     if report.verdict is Verdict.INCONCLUSIVE and workload.raised:

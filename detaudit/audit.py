@@ -11,7 +11,7 @@ from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.rounds import Round, Rounds
 from detaudit.errors import RunError
 from detaudit.gate.policy import Policy
-from detaudit.gate.verdict import beyond_tolerance, is_tolerated, why_no_pass
+from detaudit.gate.verdict import beyond_tolerance, is_tolerated, weaknesses, why_no_pass
 from detaudit.record.plan import Depth, Keep
 from detaudit.report.model import Evidence, Failure, Finding, Report, Tolerance, Verdict
 
@@ -78,7 +78,7 @@ def describe(first: Round, diagnosis: Diagnosis, *, fresh: bool, remarks: list[s
         tolerance=tolerance,
         coverage=coverage.coverage(first, fresh),
         environment=environment,
-        remarks=(*coverage.remarks(first), *diagnosis.remarks, *remarks),
+        remarks=(*coverage.remarks(first), *diagnosis.remarks, *(() if first.differs else weaknesses(first)), *remarks),
     )
 
 

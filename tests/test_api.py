@@ -127,3 +127,15 @@ def test_marked_tests_are_audited(tmp_path):
     done = run_pytest(tmp_path, write(tmp_path, tests, "test_marked.py"))
     assert "1 failed, 1 passed" in done.stdout and "error[random-state]" in done.stdout, done.stdout
     assert "test_layer[Dropout]  PASSED: 2 runs bitwise identical" in done.stdout
+
+
+@pytest.mark.parametrize("made", [lambda model: model, copy.deepcopy])
+def test_a_model_that_is_called_in_parts_keeps_its_full_names(made, racy_kernels):
+    model = nn.ModuleDict({"encoder": nn.Sequential(nn.Linear(32, 32), planted.ForwardKernel())})
+
+    def encode(x):
+        whole = made(model)
+        return whole["encoder"](x)
+
+    (finding,) = detaudit.run(encode, X).findings
+    assert finding.module == "encoder.1"

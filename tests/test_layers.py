@@ -201,3 +201,19 @@ def test_sizes_match_values_worked_out_by_hand():
     assert measure(torch.tensor(1 + 1j), torch.tensor(1 + 2j))[0].max_abs == 1
     assert measure(torch.tensor([True, False]), torch.tensor([False, True]))[0].kind == "reordered"
     assert measure(first, second[:2])[0].kind == "shape"
+
+
+def test_nan_in_a_gradient_that_only_the_loop_asked_for_is_a_remark():
+    class Model(nn.Linear):
+        def forward(self, x, boxes):
+            return super().forward(x) * boxes.sqrt()[boxes > 0].sum()
+
+    report = audit(Model(32, 4), [X, torch.tensor([-1.0, 1.0])])
+    assert report.verdict == "identical" and "NaN in gradient input['boxes']" in report.remarks[0]
+
+
+def test_a_pass_says_so_when_most_gradients_are_zero():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 4))
+    assert audit(model).remarks == ()
+    nn.init.zeros_(model[1].weight)
+    assert audit(model).remarks[0].startswith("3 of 5 gradients are all zero")

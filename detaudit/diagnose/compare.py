@@ -79,7 +79,7 @@ def compare(first: Path, second: Path, plan: Plan) -> Comparison:
 class _Process:
     def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
-        self._traces = first, second
+        self._traces, self._script = (first, second), plan.script
         self._taints, self._layers = Taints(first, second), Layers(second)
         self._outcome = Outcome(plan.script, measured=plan.tolerance is not None)
 
@@ -109,7 +109,9 @@ class _Process:
     def _result(self, a: Event, b: Event, taints: list[int]) -> None:
         other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
         self._outcome.pair(a, b, taints, self._taints.outside(b) if other else 0)
-        if b.site.op not in ("read", "saved"):
+        # What a script computes after its last update, such as an evaluation, is no further step.
+        trailing = b.site.op == "output" and self._script and self._outcome.roles & {"gradient", "parameter"}
+        if b.site.op not in ("read", "saved") and not trailing:
             self._comparison.steps = max(self._comparison.steps, b.step + 1)
         if not self._deep and any(x[FINGERPRINT] != y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False)):
             self._layers.results_differ(b.step)

@@ -101,6 +101,7 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     # The last round had the most held fixed, so its inputs are the surest to have been equal.
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
     pin = pin or (pins[-1] if pins else None)
+    unseen = origin.sign is Sign.UNSEEN_WRITE  # its site is only that of the first reader
     words = sentences.describe(origin, cause, suspect, device)
     library = where.stack[-1] if where.stack and not where.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:
@@ -116,8 +117,8 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         phase=origin.site.phase,
         step=origin.step,
         rank=origin.rank,
-        op=where.name if isinstance(where, Boundary) else origin.site.op or None,
-        arguments=origin.arguments if isinstance(where, Site) else (),
+        op=where.name if isinstance(where, Boundary) else None if unseen else origin.site.op or None,
+        arguments=origin.arguments if not unseen else (),
         file=shown_path(frame.file) if frame else None,
         line=frame.line if frame else None,
         source=frame.source if frame else None,

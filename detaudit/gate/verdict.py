@@ -1,6 +1,7 @@
 """Decides what the results of a round amount to."""
 
 from detaudit.diagnose.rounds import Round
+from detaudit.report.phrases import listing
 
 # The sum of many tolerated differences is no difference of its own.
 _NOT_JUDGED = ("loss",)
@@ -33,16 +34,43 @@ def why_no_pass(round: Round) -> str | None:
         if not any(trace.sites for trace in round.comparisons[0].traces[0]):
             return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         return "nothing was compared: the program called no model, and read or saved no tensor"
-    roles = round.comparisons[0].roles
-    ends = [note.fields for note in round.notes("end")]
-    nan = {role for end in ends for role in end.get("nan", ())}
-    if round.plan.script:
-        # A loss scaler skips steps whose gradients overflow, and a metric may be NaN by design.
-        nan -= {"gradient"} if "parameter" in roles else set()
-        nan -= {"read", "saved"} if roles - {"read", "saved"} else set()
-    if nan:
-        return f"the runs agree, but results are NaN ({', '.join(sorted(nan))}), and NaN hides differences"
-    summed_up = any("nonzero" in end for end in ends)
-    if summed_up and "gradient" in roles and not any("gradient" in end.get("nonzero", ()) for end in ends):
+    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
+        return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
+    if (gradients := _gradients(round)) and not any(gradients.values()):
         return "the runs agree, but every gradient is zero, so backward was not put to the test"
     return None
+
+
+def weaknesses(round: Round) -> list[str]:
+    """What lessens a pass without ruling it out."""
+    found = []
+    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if _may_be_nan(round, role, name)]:
+        found.append(f"there is NaN in {listing(nan, 3)}, which may hide differences there")
+    gradients = _gradients(round)
+    if len(gradients) > (zero := sum(not nonzero for nonzero in gradients.values())) > len(gradients) / 2:
+        found.append(f"{zero} of {len(gradients)} gradients are all zero, so backward was hardly put to the test")
+    return found
+
+
+def _nan(round: Round) -> list[tuple[str, str]]:
+    return sorted({(role, name) for note in round.notes("end") for role, name in note.fields.get("nan", ())})
+
+
+def _gradients(round: Round) -> dict[str, bool]:
+    """Whether each was ever other than zero, in any process."""
+    pairs = [pair for note in round.notes("end") for pair in note.fields.get("gradients", {}).items()]
+    return dict(sorted(pairs))
+
+
+def _may_be_nan(round: Round, role: str, name: str) -> bool:
+    roles = round.comparisons[0].roles
+    if round.plan.script:
+        # A loss scaler skips steps whose gradients overflow, and a metric may be NaN by design.
+        return (
+            (role == "gradient" and "parameter" in roles)
+            or (role in ("read", "saved")
+            and bool(roles - {"read", "saved"}))
+        )
+    # The loop asks for the gradient of every input, also of labels and boxes that have none.
+    of_parameters = any(not other.startswith("input[") for other in _gradients(round))
+    return role == "gradient" and name.startswith("input[") and of_parameters

@@ -91,8 +91,7 @@ class Modules:
                     self.first_call = time.perf_counter()
                 journal.emit(journal.mark(Kind.TOP, "", lane.phase, lane, frame, module=name), 0, [], [])
             phase = _FORWARD if lane.backward else lane.phase
-            # torch's own layers write nothing that the dispatcher does not see.
-            opaque = not self._layers and (not kind.__module__.startswith("torch.nn.") or internals.has_hooks(module))
+            opaque = not self._layers and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
             scope = self._boundaries.scope(lane, frame, name, kind.__name__, code)
             scope.owner = module
@@ -154,6 +153,12 @@ class Modules:
         if self._layers:
             marks = lane.scope.context.marks
             lane.timeline().claim(internals.sequence_number(), marks[1].number if marks else NO_OWNER)
+
+
+def _may_hide_writes(module: Module) -> bool:
+    """torch's own layers write nothing that the dispatcher does not see."""
+    home = getattr(getattr(module, "forward", None), "__globals__", {}).get("__name__", "")
+    return not home.startswith("torch.nn.") or internals.has_hooks(module)
 
 
 def _flatten(items: Sequence[object]) -> tuple[list[torch.Tensor], int]:

@@ -2,10 +2,13 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
 from torch.nn import Module
+
+from detaudit.record.patching import wrap
 
 
 class Names:
@@ -20,6 +23,16 @@ class Names:
     def follow_parents(self, undo: ExitStack) -> None:
         """A script may call only parts of its model, as `generate` does."""
         undo.callback(torch.nn.modules.module.register_module_module_registration_hook(self._registered).remove)
+        wrap(undo, Module, "__setstate__", self._restored)
+
+    def know(self, parent: Module) -> None:
+        """For a module that was built unwatched."""
+        for name, child in parent.named_children():
+            self._registered(parent, name, child)
+
+    def _restored(self, original: Callable[..., None], module: Module, state: object, /) -> None:
+        original(module, state)  # a copy, or a model that was pickled whole
+        self.know(module)
 
     def _registered(self, parent: Module, name: str, child: Module | None) -> None:
         if child is not None and not torch.compiler.is_dynamo_compiling():

@@ -1,7 +1,7 @@
 """Puts the parts of the recorder together, and takes them all out again."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -116,6 +116,11 @@ class Recorder:
 
     def _name_of(self, tensor: torch.Tensor) -> str | None:
         return self._inputs.get(id(tensor)) or self._modules.names.of_parameter(tensor)
+
+    def know(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Modules that were built before the run, and may be called in parts."""
+        for module in modules:
+            self._modules.names.know(module)
 
     def loaded(self, device: torch.device) -> None:
         self._devices.append(device)

@@ -1,7 +1,9 @@
 """Records the values that the verdict depends on."""
 
+import math
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ Named = Sequence[tuple[str, torch.Tensor]]
 class Results:
     def __init__(self, journal: Journal, fingerprints: Fingerprints, keeper: Keeper) -> None:
         self._journal, self._fingerprints, self._keeper = journal, fingerprints, keeper
-        self._peaks: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def of_value(
         self, role: str, value: object, lane: Lane, frame: FrameType | None, module: str | None = None
@@ -65,28 +67,33 @@ class Results:
                 self._keeper.result(mark, tensors, values)
                 # The other runs either equal the first or differ, and a difference outranks NaN.
                 if journal.plan.run == 0 or journal.plan.tolerance:
-                    self._note_peaks(role, [t for t, value in zip(tensors, values, strict=True) if value[0]])
+                    self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             lane.quiet -= 1
 
-    def _note_peaks(self, role: str, tensors: list[torch.Tensor]) -> None:
-        """Track each role's largest magnitude on its device. It is NaN if any element was."""
-        extremes: dict[torch.device, list[torch.Tensor]] = {}
+    def _note_peaks(self, role: str, named: Named) -> None:
+        """Track each result's extremes on its device. They are NaN if any element was."""
+        groups: dict[torch.device, tuple[list[str], list[torch.Tensor]]] = {}
         with internals.plain_torch():
-            for whole in tensors:
+            for name, whole in named:
                 plain = internals.unwrap(whole)
                 for tensor in internals.parts(plain) or [plain]:
                     real = tensor.abs() if tensor.is_complex() else tensor
                     if real.is_floating_point() and real.numel():
-                        real = real.float() if real.element_size() == 1 else real
-                        extremes.setdefault(tensor.device, []).extend(real.aminmax())
-            for device, found in extremes.items():
-                earlier = self._peaks.get((role, device))
-                self._peaks[role, device] = torch.stack(found if earlier is None else [*found, earlier]).abs().max()
+                        names, extremes = groups.setdefault(tensor.device, ([], []))
+                        names.append(name)
+                        extremes += (real.float() if real.element_size() == 1 else real).aminmax()
+            for device, (names, extremes) in groups.items():
+                peaks, key = torch.stack(extremes).abs().view(-1, 2).amax(1), (role, device, *names)
+                self._peaks[key] = torch.maximum(peaks, self._peaks[key]) if key in self._peaks else peaks
 
-    def summary(self) -> dict[str, list[str]]:
-        peaks = [(role, float(peak)) for (role, _), peak in self._peaks.items()]
-        return {
-            "nan": sorted({role for role, peak in peaks if peak != peak}),
-            "nonzero": sorted({role for role, peak in peaks if peak != 0}),
-        }
+    def summary(self) -> dict[str, object]:
+        """The results that held a NaN, and for each gradient whether it was ever other than zero."""
+        nan, gradients = set(), dict[str, bool]()
+        for (role, _, *names), peaks in self._peaks.items():
+            for name, peak in zip(names, peaks.tolist(), strict=True):
+                if math.isnan(peak):
+                    nan.add((role, name))
+                if role == "gradient":
+                    gradients[name] = gradients.get(name, False) or peak != 0
+        return {"nan": sorted(nan), "gradients": gradients}

@@ -87,7 +87,11 @@ def verdict_line(report: Report) -> str:
 def coverage(report: Report) -> str:
     """What the audit covered, apart from the number of runs. Empty if no run started."""
     covered, environment = report.coverage, report.environment
-    parts = [count(covered.steps, f"{covered.loop} step" if covered.loop else "step")] if covered.steps else []
+    parts = (
+        [count(covered.steps, "step" if covered.loop in (None, "step") else f"{covered.loop} step")]
+        if covered.steps
+        else []
+    )
     if covered.ops:
         parts.append(count(covered.ops, "op"))
     elif covered.module_calls:

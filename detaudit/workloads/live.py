@@ -7,6 +7,7 @@ import torch
 
 from detaudit.errors import UsageError
 from detaudit.record.plan import Plan
+from detaudit.record.recorder import Recorder
 from detaudit.workloads.failures import from_exception
 from detaudit.workloads.job import perform_live
 from detaudit.workloads.snapshot import Snapshot
@@ -40,9 +41,13 @@ class LiveWorkload:
 
     def run(self, plan: Plan) -> None:
         try:
-            record(plan, lambda recorder: perform_live(self._model, *self._call, recorder, **self._options))
+            record(plan, self._perform)
         except Exception as error:
             self.raised = self.raised or error
             raise from_exception(error) from None
         finally:
             self._snapshot.restore()
+
+    def _perform(self, recorder: Recorder) -> None:
+        recorder.know(self._snapshot.modules)
+        perform_live(self._model, *self._call, recorder, **self._options)

@@ -31,6 +31,7 @@ class Snapshot:
             if id(value := waiting.popleft()) not in seen:
                 seen[id(value)] = value
                 waiting += self._save(value)
+        self.modules = [value for value in seen.values() if isinstance(value, torch.nn.Module)]
         self._undo += [
             functools.partial(torch.set_rng_state, torch.get_rng_state()),
             functools.partial(np.random.set_state, np.random.get_state()),
