@@ -115,7 +115,7 @@ def scaling(folder):
 def recording(folder):
     file = model_file(folder, "small.py", "return nets.transformer()")
     for steps in (150, 1500):
-        recorded = [cost(folder, *DETAUDIT, "record", "-o", f"{steps}{name}", file, steps) for name in "ab"][0]
+        recorded = max(cost(folder, *DETAUDIT, "record", "-o", f"{steps}{name}", file, steps) for name in "ab")
         compared = cost(folder, *DETAUDIT, "diff", f"{steps}a", f"{steps}b")
         size = sum(path.stat().st_size for path in (folder / f"{steps}a").iterdir()) / 2**20
         print(
@@ -135,9 +135,7 @@ def gpt2(folder):
     build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
     file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
     plain, audited = cost(folder, sys.executable, file, 1), audit(folder, file, status=1)
-    print(
-        f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, audit with a fault {audited.mib / plain.mib:.2f} times that"
-    )
+    print(f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, with a fault {audited.mib / plain.mib:.2f} times that")
 
 
 if __name__ == "__main__":

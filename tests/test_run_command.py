@@ -43,7 +43,7 @@ def test_a_fault_is_reported_in_every_format_and_can_be_drawn_again(tmp_path):
     line = line_with(path, "softshrink")
     assert answer.status == 1 and answer.brief("module", "file", "line") == [("1", "net.py", line)], answer
     assert "with this origin held fixed, 5 of 5 runs are identical" in answer.out
-    assert f"::error file=net.py,line={line}" in answer.out
+    assert f"file=net.py,line={line}::" in answer.out
     assert ElementTree.parse(tmp_path / "out.junit").find(".//failure") is not None
     assert json.loads((tmp_path / "out.sarif").read_text())["runs"][0]["results"][0]["ruleId"].endswith("kernel")
 
@@ -98,11 +98,10 @@ def test_several_audits_share_one_summary_and_status(tmp_path):
 
 def test_fresh_tells_a_choice_made_once_in_each_process_from_a_race(tmp_path):
     model = """
-        @torch.library.custom_op("planted::tuned", mutates_args=())
-        def tuned(x: torch.Tensor) -> torch.Tensor:
-            return x + os.getpid() * 2.0**-20
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("hardshrink", lambda x, limit=0.5: x + os.getpid() * 2.0**-20, "CPU")
         def get_model():
-            return nn.Sequential(planted.Call(tuned), planted.ForwardExtension())
+            return nn.Sequential(nn.Hardshrink(), planted.ForwardExtension())
     """
     flags = "--input", "16x32", "--loop", "forward", "--runs", "2"
     answer = detaudit(tmp_path, "run", write(tmp_path, model), *flags, "--fresh", PYTHONHASHSEED="0")
@@ -123,7 +122,7 @@ def test_compiled_code_stays_compiled_and_is_one_boundary(tmp_path):
         model = nn.Sequential(nn.Tanh(), torch.compile(Compiled(), fullgraph=True), nn.Tanh())
     """
     answer = detaudit(tmp_path, "run", write(tmp_path, model), "--input", "16x32", "--loop", "forward", "--runs", "2")
-    assert answer.brief("module", "cause", "op") == [("1", "extension", "torch.compile graph")], answer
+    assert answer.brief("module", "cause", "op") == [("1._orig_mod", "extension", "torch.compile graph")], answer
     assert answer.report["explained"]
 
 

@@ -15,7 +15,9 @@ from detaudit.report.model import Cause, Edit, Finding, Fix, FixTrial, SizeKind
 from detaudit.trace.events import Seeded, user_frame
 
 MAX_TRIALS = 8
-TIMINGS = 3
+MAX_TIMINGS = 7
+ENOUGH_S = 2.0
+TOO_SHORT_S = 0.1  # one timing of less than this is noise
 _AT_START = "at the start of the program"
 _AFTER_FLAGS = "at start-up, after any lines of your own that set these flags"
 _CUDNN = "torch.backends.cudnn.benchmark = False\ntorch.backends.cudnn.deterministic = True"
@@ -164,9 +166,9 @@ def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool
     try:
         round = rounds.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))
         values = rounds.against(round, "measuring the remedy", replace(after, keep=Keep.SAMPLED))
-        seconds = [
-            [_seconds(rounds, round, plan) for plan in (before, after)] for _ in range(1 if before.script else TIMINGS)
-        ]
+        seconds: list[list[float]] = []
+        while len(seconds) < (1 if before.script else MAX_TIMINGS) and sum(map(sum, seconds)) < ENOUGH_S:
+            seconds.append([_seconds(rounds, round, plan) for plan in (before, after)])
     except RunError:
         return None, None
     rounds.discard(round)
@@ -174,7 +176,8 @@ def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool
     first = [size_from(note["size"]) for note in notes if note["step"] == notes[0]["step"]]
     changed = any(size.kind is not SizeKind.ROUNDING for size in first) if first or not values.differs else None
     unfixed, fixed = map(min, zip(*seconds, strict=True))
-    return fixed / unfixed if unfixed and fixed else None, changed
+    timed = min(unfixed, fixed) > (TOO_SHORT_S if len(seconds) == 1 else 0)
+    return fixed / unfixed if timed else None, changed
 
 
 def _seconds(rounds: Rounds, round: Round, plan: Plan) -> float:

@@ -2,6 +2,7 @@
 
 from detaudit.diagnose.rounds import Round
 from detaudit.report.phrases import listing
+from detaudit.trace.events import Kind
 
 # The sum of many tolerated differences is no difference of its own.
 _NOT_JUDGED = ("loss",)
@@ -34,6 +35,9 @@ def why_no_pass(round: Round) -> str | None:
         if not any(trace.sites for trace in round.comparisons[0].traces[0]):
             return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         return "nothing was compared: the program called no model, and read or saved no tensor"
+    for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
+        if "end" not in trace.notes and any(site.kind is Kind.RESULT and not site.pooled for site in trace.sites):
+            return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
     if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
         return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
     if (gradients := _gradients(round)) and not any(gradients.values()):
@@ -66,10 +70,8 @@ def _may_be_nan(round: Round, role: str, name: str) -> bool:
     roles = round.comparisons[0].roles
     if round.plan.script:
         # A loss scaler skips steps whose gradients overflow, and a metric may be NaN by design.
-        return (
-            (role == "gradient" and "parameter" in roles)
-            or (role in ("read", "saved")
-            and bool(roles - {"read", "saved"}))
+        return (role == "gradient" and "parameter" in roles) or (
+            role in ("read", "saved") and bool(roles - {"read", "saved"})
         )
     # The loop asks for the gradient of every input, also of labels and boxes that have none.
     of_parameters = any(not other.startswith("input[") for other in _gradients(round))

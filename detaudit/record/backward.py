@@ -16,6 +16,7 @@ from detaudit.record.fingerprints import Fingerprints
 from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.journal import Journal, Lane, Mark
 from detaudit.record.keeper import Keeper
+from detaudit.record.names import Names
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.plan import Depth
 from detaudit.record.results import Results
@@ -35,12 +36,12 @@ class Backward:
         attribution: Attribution,
         keeper: Keeper,
         results: Results,
-        name_of: Callable[[torch.Tensor], str | None],
+        names: Names,
         after: Callable[[], None],
     ) -> None:
         self._journal, self._fingerprints, self._boundaries = journal, fingerprints, boundaries
         self._attribution, self._keeper, self._results = attribution, keeper, results
-        self._name_of, self._after = name_of, after
+        self._names, self._after = names, after
         self._marks: dict[tuple[int, tuple[int, ...]], Mark] = {}
 
     def install(self, undo: ExitStack) -> None:
@@ -56,7 +57,7 @@ class Backward:
             self._begin(undo, lane, roots, args, sys._getframe())
             returned = original(roots, *args, **kwargs)
         if outermost:
-            self._end(lane, roots, None if kwargs.get("accumulate_grad") else args, returned, sys._getframe())
+            self._end(lane, None if kwargs.get("accumulate_grad") else args, returned, sys._getframe())
         return returned
 
     def _begin(
@@ -77,23 +78,17 @@ class Backward:
             with lane.quietly():
                 self._hook_graph(undo, lane, roots, args[0])
 
-    def _end(
-        self, lane: Lane, roots: Sequence[Any], args: tuple[Any, ...] | None, returned: Any, frame: FrameType
-    ) -> None:
+    def _end(self, lane: Lane, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
         """`args` is None after `backward`, which leaves its gradients on the leaves."""
         leaves = self._attribution.leaves
         if args is None:
             pairs = [(leaf, leaf.grad) for leaf in leaves.values()]
         else:
             pairs = list(zip(args[3], returned, strict=False))
-        named = [
-            (self._name_of(leaf) or f"#{index}", gradient)
-            for index, (leaf, gradient) in enumerate(pairs)
-            if gradient is not None
-        ]
+        named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in pairs if gradient is not None])
         leaves.clear()
         lane.phase = Phase.BACKWARD
-        self._results.record("gradient", sorted(named, key=lambda pair: pair[0]), lane, frame)
+        self._results.record("gradient", named, lane, frame)
         lane.phase = Phase.OPTIMIZER
         self._after()
 

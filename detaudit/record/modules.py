@@ -36,13 +36,14 @@ class Modules:
         boundaries: Boundaries,
         keeper: Keeper,
         results: Results,
+        names: Names,
         after_top: Callable[[Module], None],
     ) -> None:
         self._journal, self._fingerprints, self._boundaries = journal, fingerprints, boundaries
         self._keeper, self._results, self._after_top = keeper, results, after_top
         self._layers = journal.plan.depth is Depth.LAYERS
         self._last_output: tuple[int, list[Any]] = 0, []
-        self.names = Names()
+        self._names = names
         self.calls = 0
         self.before_first_call: Callable[[], None] = lambda: None
         self.first_call: float | None = None
@@ -50,7 +51,7 @@ class Modules:
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.MODULE_CALL, self._call)
         if self._journal.plan.find_models:
-            self.names.follow_parents(undo)
+            self._names.follow_parents(undo)
 
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +66,7 @@ class Modules:
             self._leave(lane, scope)
         if not (lane.modules or lane.backward or lane.loading):
             self._results.of_value("output", output, lane, sys._getframe(), scope.context.module)
-            self._after_top(self.names.root_of(module))
+            self._after_top(self._names.root_of(module))
         return output
 
     def _enter(
@@ -74,10 +75,10 @@ class Modules:
         journal = self._journal
         if internals.compiling():
             return None
-        name = self.names.of(module)
+        name = self._names.of(module)
         if name is None and journal.plan.find_models and not lane.modules:
-            self.names.discover(module)
-            name = self.names.of(module)
+            self._names.discover(module)
+            name = self._names.of(module)
         if name is None:
             return None  # not part of the model, so its work counts as its caller's
         kind = type(module)

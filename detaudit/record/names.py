@@ -1,12 +1,14 @@
 """Names each module as `named_modules()` of the outermost model does."""
 
+import itertools
 import weakref
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from detaudit.record.patching import wrap
 
@@ -17,8 +19,10 @@ class Names:
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, weakref.ref[Module], weakref.ref[Module]]] = {}
         self._parents: dict[int, list[weakref.ref[Module]]] = {}
-        self._parameters: dict[int, str] = {}
-        self._roots: list[weakref.ref[Module]] = []
+        self._parameters: dict[int, tuple[str, weakref.ref[Module], str]] = {}
+        self._roots: list[tuple[int, weakref.ref[Module]]] = []
+        self._numbers = itertools.count(1)
+        self.inputs: dict[int, str] = {}
 
     def follow_parents(self, undo: ExitStack) -> None:
         """A script may call only parts of its model, as `generate` does."""
@@ -48,22 +52,35 @@ class Names:
         root = known[2]() if known and known[1]() is module else None
         return module if root is None else root
 
-    def of_parameter(self, tensor: torch.Tensor) -> str | None:
-        """Models that have the same name for a parameter are told apart by number."""
-        if type(tensor) is torch.Tensor:
-            return None
-        if id(tensor) not in self._parameters:
-            self._parameters[id(tensor)] = ""
-            taken: Counter[str] = Counter()
-            for root in self._roots:
-                model = root()
-                for name, parameter in () if model is None else model.named_parameters():
-                    taken[name] += 1
-                    self._parameters[id(parameter)] = name if taken[name] == 1 else f"{name} ({taken[name]})"
-        return self._parameters[id(tensor)] or None
+    def by_leaf(self, pairs: Sequence[tuple[Any, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+        """Name each value after its leaf, and sort them: the order in which they come is no result."""
+        names = [self._of_leaf(leaf) for leaf, _ in pairs]
+        if any(name is None and isinstance(leaf, Parameter) for name, (leaf, _) in zip(names, pairs, strict=True)):
+            self._name_parameters()
+            names = [self._of_leaf(leaf) for leaf, _ in pairs]
+        named = [(name or f"#{index}", pairs[index][1]) for index, name in enumerate(names)]
+        return sorted(named, key=itemgetter(0))
+
+    def _of_leaf(self, leaf: object) -> str | None:
+        if known := self._parameters.get(id(leaf)):
+            name, owner, attribute = known
+            if getattr(owner(), attribute, None) is leaf:  # the id may since have gone to another
+                return name
+        return self.inputs.get(id(leaf))
+
+    def _name_parameters(self) -> None:
+        self._parameters.clear()
+        for number, reference in reversed(self._roots):
+            root = reference()
+            for path, module in () if root is None else reversed(list(root.named_modules())):
+                for attribute, parameter in module.named_parameters(recurse=False):
+                    name = f"{path}.{attribute}".lstrip(".") + (f" of model {number}" if number > 1 else "")
+                    self._parameters[id(parameter)] = name, weakref.ref(module), attribute
 
     def adopt(self, root: Module) -> None:
-        self._roots = [*(known for known in self._roots if known() is not None), weakref.ref(root)]
+        if next(root.parameters(), None) is not None and all(known() is not root for _, known in self._roots):
+            self._roots = [known for known in self._roots if known[1]() is not None]
+            self._roots.append((next(self._numbers), weakref.ref(root)))
         for name, module in root.named_modules():
             self._names[id(module)] = name, weakref.ref(module), weakref.ref(root)
 

@@ -21,6 +21,7 @@ from detaudit.trace.events import Kind, Seeded, Seeding
 
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
 _LAUNCHER = os.path.join("torch", "distributed", "elastic")
+_SEED = random.Random.seed
 _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -56,7 +57,7 @@ class PythonGenerators:
     def restart_random(self) -> None:
         """Python seeds `random` from entropy at the start of a process, and again after a fork."""
         if (seed := self._seeds.at_start("random")) is not None:
-            super(random.Random, _GLOBAL).seed(seed)
+            _SEED(_GLOBAL, seed)
         self._streams[_GLOBAL] = Stream(Seeding(family="random", how=Seeded.NEVER))
 
     def _seed_random(self, original: Callable[..., None], generator: Any, /, a: Any = None, version: int = 2) -> None:

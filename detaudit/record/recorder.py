@@ -18,6 +18,7 @@ from detaudit.record.functions import Functions
 from detaudit.record.journal import Lane
 from detaudit.record.keeper import Keeper
 from detaudit.record.modules import Modules
+from detaudit.record.names import Names
 from detaudit.record.ops import OpMode, Ops
 from detaudit.record.pins import Pins
 from detaudit.record.plan import Depth, HoldKind
@@ -52,9 +53,10 @@ class Recorder:
         boundaries, attribution = Boundaries(journal, fingerprints, pins), Attribution(journal)
         generators = TorchGenerators(journal, process.seeds)
         escapes = Escapes(journal, fingerprints, attribution, pins, results)
-        steps = Steps(journal, results, self._name_of, process.finish)
+        names = self._names = Names()
+        steps = Steps(journal, results, names, process.finish)
         self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators)
-        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, steps.after_forward)
+        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, steps.after_forward)
         self._parts: tuple[_Part, ...] = (
             steps,
             escapes,
@@ -67,7 +69,7 @@ class Recorder:
                 attribution,
                 self._keeper,
                 results,
-                self._name_of,
+                names,
                 steps.after_backward,
             ),
             *([generators] if journal.plan.depth is Depth.OPS or journal.plan.holds else []),
@@ -75,7 +77,6 @@ class Recorder:
         self._spelling = environment.FlagSpelling()
         self._facts: dict[str, str] = {}
         self._devices: list[torch.device] = []
-        self._inputs: dict[int, str] = {}
         self._redirect: Redirect | None = None
 
     def install(self) -> None:
@@ -114,13 +115,10 @@ class Recorder:
         # For a run that is killed before it can sum itself up.
         self._journal.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
 
-    def _name_of(self, tensor: torch.Tensor) -> str | None:
-        return self._inputs.get(id(tensor)) or self._modules.names.of_parameter(tensor)
-
     def know(self, modules: Iterable[torch.nn.Module]) -> None:
         """Modules that were built before the run, and may be called in parts."""
         for module in modules:
-            self._modules.names.know(module)
+            self._names.know(module)
 
     def loaded(self, device: torch.device) -> None:
         self._devices.append(device)
@@ -128,8 +126,8 @@ class Recorder:
 
     def watch(self, model: torch.nn.Module, inputs: object, facts: Mapping[str, str]) -> None:
         self._facts.update(facts)
-        self._modules.names.adopt(model)
-        self._inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
+        self._names.adopt(model)
+        self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
         self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
         if self._journal.plan.depth is Depth.LAYERS:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
@@ -42,6 +43,7 @@ class Results:
                         texts.append(array.tolist())
             finally:
                 lane.quiet -= 1
+        named.sort(key=itemgetter(0))  # the order of a dict's keys is no result
         self.record(role, named, lane, frame, module, digest(texts) if texts else 0)
 
     def record(

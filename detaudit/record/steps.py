@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from detaudit.record import internals
 from detaudit.record.journal import Journal
+from detaudit.record.names import Names
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.results import Results
 from detaudit.report.model import Phase
@@ -28,10 +29,10 @@ class Steps:
         self,
         journal: Journal,
         results: Results,
-        name_of: Callable[[torch.Tensor], str | None],
+        names: Names,
         finish: Callable[..., None],
     ) -> None:
-        self._journal, self._results, self._name_of, self._finish = journal, results, name_of, finish
+        self._journal, self._results, self._names, self._finish = journal, results, names, finish
         self._script = journal.plan.script
         self._has_optimizer = self._has_parameters = False
 
@@ -76,8 +77,7 @@ class Steps:
         lane.optimizing = max(0, lane.optimizing - 1)
         if self._script and not lane.optimizing and not lane.backward:
             updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            # Sorted, since the order in which an optimizer holds them is no result.
-            named = sorted(((self._name_of(p) or f"#{i}", p) for i, p in enumerate(updated)), key=lambda x: x[0])
+            named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
             lane.phase = Phase.OPTIMIZER
             self._results.record("parameter", named, lane, sys._getframe())
             lane.phase = Phase.DATA

@@ -33,6 +33,7 @@ class TraceWriter:
         self._new_frames: list[Frame] = []
         self._notes: list[dict[str, Any]] = []
         self._descriptor: int | None = None
+        self._failure: TraceWriteError | None = None
         self._flushed_at = time.monotonic()
         self.lock = threading.RLock()
         self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
@@ -88,6 +89,8 @@ class TraceWriter:
         return value.value()  # a fingerprint that is still on its device
 
     def _write(self, line: str) -> None:
+        if self._failure:  # the program may have caught it, but a trace with a gap must never get its end
+            raise self._failure
         try:
             if self._descriptor is None:
                 self._descriptor, header = self._create()
@@ -96,7 +99,8 @@ class TraceWriter:
             while data:
                 data = data[os.write(self._descriptor, data) :]
         except OSError as error:
-            raise TraceWriteError(f"cannot write the trace in {self._folder}: {error.strerror}") from None
+            self._failure = TraceWriteError(f"cannot write the trace in {self._folder}: {error.strerror}")
+            raise self._failure from None
 
     def _create(self) -> tuple[int, dict[str, Any]]:
         header = {"format": FORMAT, "version": VERSION, **self._header()}

@@ -1,10 +1,16 @@
 """Words the failure of a run for the person whose code it is."""
 
+import os
+import re
 import traceback
 
 from detaudit.errors import DetauditError, RunError
 from detaudit.ops.cuda_errors import needs_cuda
 from detaudit.record.frames import is_own
+
+_OUR_FAULT = "detaudit itself failed; please report this"
+# A launcher may put a tag, such as the rank, before each line.
+_FRAME = re.compile(r'^(?P<tag>.*?) {2}File "(?P<file>.*)", line .*\n(?:(?P=tag) {4}.*\n)*', re.MULTILINE)
 
 
 def from_exception(error: BaseException) -> DetauditError:
@@ -14,13 +20,8 @@ def from_exception(error: BaseException) -> DetauditError:
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip().splitlines()
     summary_line = next((line for line in summary if not line.startswith(" ")), type(error).__name__)[:300]
-    if (
-        report.stack
-        and "record" in report.stack[-1].filename
-        and is_own(report.stack[-1].filename)
-        and _is_ours(report)
-    ):
-        return RunError(f"detaudit itself failed ({summary_line}); please report this", "".join(report.format()))
+    if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].line or ""):
+        return RunError(f"{_OUR_FAULT} ({summary_line})", "".join(report.format()))
     _drop_own_frames(report, set())
     details = "".join(report.format()).rstrip()
     if isinstance(error, SystemExit):
@@ -40,10 +41,20 @@ def with_advice(error: RunError) -> RunError:
     return RunError(f"{error}; {advice}", error.details)
 
 
-def _is_ours(report: traceback.TracebackException) -> bool:
-    """An op or function that the recorder only passed on has no frame of its own."""
-    line = report.stack[-1].line or ""
-    return not any(call in line for call in ("op.call(", "op.split(", "original(", "_op_dk(", ".apply("))
+def from_log(message: str, log: str) -> RunError:
+    """As `from_exception`, for a program that has left its traceback in a log."""
+    frames = list(_FRAME.finditer(log))
+    if unwritten := re.search(r"TraceWriteError: (.*)", log):
+        return RunError(unwritten[1])
+    if frames and _is_ours(frames[-1]["file"], frames[-1][0]):
+        return RunError(f"{message}, because {_OUR_FAULT}", log)
+    return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))
+
+
+def _is_ours(file: str, line: str) -> bool:
+    """An op or function that the recorder only passed on has no frame of its own, so its error ends in ours."""
+    passed_on = any(call in line for call in ("op.call(", "op.split(", "original(", "_op_dk(", ".apply(", "function(*"))
+    return is_own(file) and os.path.basename(os.path.dirname(file)) != "workloads" and not passed_on
 
 
 def _drop_own_frames(report: traceback.TracebackException | None, seen: set[int]) -> None:

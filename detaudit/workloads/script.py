@@ -2,7 +2,6 @@
 
 import importlib.machinery
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
-from detaudit.record.frames import is_own
 from detaudit.record.journal import PARENT_VARIABLE
 from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
 from detaudit.trace.reader import was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
-from detaudit.workloads.failures import with_advice
+from detaudit.workloads.failures import from_log
 
 _STARTUP = Path(__file__).with_name("startup")
 
@@ -65,8 +63,9 @@ class ScriptWorkload:
             child.end()
         # What a program does once it has been stopped is not its own fault.
         if status and not was_stopped(Path(plan.folder)):
-            message = f"the program {how_it_ended(status)} in run {plan.run + 1}"
-            raise with_advice(RunError(message, _without_own_frames(child.tail())))
+            raise from_log(f"the program {how_it_ended(status)} in run {plan.run + 1}", child.tail())
+        if not any(Path(plan.folder).iterdir()) and "Error in sitecustomize" in child.tail():
+            raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
 
     def close(self) -> None:
         """Nothing outlives a run."""
@@ -98,10 +97,3 @@ def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
 def _is_importable(module: str) -> bool:
     """Editable installs are found by finders of their own."""
     return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)
-
-
-def _without_own_frames(log: str) -> str:
-    def keep(frame: re.Match[str]) -> str:
-        return "" if is_own(frame["file"]) else frame[0]
-
-    return re.sub(r'^(?P<tag>.*) {2}File "(?P<file>.*)", line .*\n(?:(?P=tag) {4}.*\n)*', keep, log, flags=re.M)
