@@ -129,7 +129,7 @@ def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None
     causes = (finding.cause for report in failed for level, finding in wording.ranked(report) if level.fails)
     for cause in dict.fromkeys(causes):
         page.line(("  why     ", "dim"), f"detaudit explain {cause}")
-    if any(report.verdict is Verdict.DIVERGED and report.findings and not report.fix_trial for report in failed):
+    if any(report.verdict is Verdict.DIVERGED and report.proof and not report.fix_trial for report in failed):
         page.line(("  fix     ", "dim"), "audit with --fix to try remedies")
     if saved is None:
         page.line(("  browse  ", "dim"), "add --html report.html")
