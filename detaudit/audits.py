@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import tempfile
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,10 @@ from pathlib import Path
 from detaudit.audit import Options, audit
 from detaudit.diagnose.findings import shown_path
 from detaudit.diagnose.rounds import Progress, Rounds
-from detaudit.errors import UsageError
+from detaudit.errors import DetauditError, UsageError
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
-from detaudit.report.model import Report, Tolerance, Verdict
+from detaudit.report.model import Failure, Report, Tolerance, Verdict
 from detaudit.spec.model import Spec
 from detaudit.workloads.model import ModelWorkload, NeedsFresh
 from detaudit.workloads.script import ScriptWorkload
@@ -62,22 +63,34 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
 
 
 def _audit(spec: Spec, options: Options, progress: Progress) -> Report:
-    with tempfile.TemporaryDirectory(prefix="detaudit-", ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
-        workload: ModelWorkload | ScriptWorkload
-        if spec.script:
-            limits = {"steps": spec.steps, "step_on": spec.step_on, "timeout": spec.timeout}
-            workload = ScriptWorkload(spec.script, scratch, cwd=spec.folder, **limits)  # type: ignore[arg-type]
-        else:
-            workload = ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
-        rounds = Rounds(workload, scratch, spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS), progress)
-        with contextlib.closing(workload):
-            try:
-                return audit(rounds, options)
-            except NeedsFresh as reason:
-                workload.fresh = True
-                report = audit(rounds, options)
-                return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
+    runs = spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS)
+    try:
+        with tempfile.TemporaryDirectory(prefix="detaudit-", ignore_cleanup_errors=True) as scratch:
+            workload = _workload(spec, Path(scratch), progress)
+            with contextlib.closing(workload):
+                return _audit_afresh_if_needed(Rounds(workload, Path(scratch), runs, progress), options)
+    except UsageError:
+        raise
+    except (DetauditError, OSError) as error:
+        failure = Failure(message=str(error))
+    except Exception:
+        failure = Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
+    return Report(verdict=Verdict.INCONCLUSIVE, runs=runs, name=options.name, failure=failure)
+
+
+def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | ScriptWorkload:
+    if spec.script:
+        return ScriptWorkload(spec, scratch)
+    return ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
+
+
+def _audit_afresh_if_needed(rounds: Rounds, options: Options) -> Report:
+    try:
+        return audit(rounds, options)
+    except NeedsFresh as reason:
+        rounds.workload.fresh = True
+        report = audit(rounds, options)
+        return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
 
 
 def _accepted(report: Report, path: Path) -> Report:

@@ -2,7 +2,6 @@
 
 import secrets
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,30 +16,21 @@ from detaudit.errors import RunError, UsageError
 from detaudit.gate.verdict import why_no_pass
 from detaudit.record.plan import Depth, Plan
 from detaudit.report.model import Change, Failure, Report, Verdict
+from detaudit.spec.model import Spec
 from detaudit.trace.reader import DAMAGE, open_run
 from detaudit.trace.recording import Recorded, Recording, open_recording
 from detaudit.workloads.script import ScriptWorkload
 
 
-def record(
-    command: Sequence[str],
-    folder: Path,
-    *,
-    steps: int | None,
-    step_on: str | None,
-    timeout: float | None,
-    node: str | None,
-    portable: bool,
-    overwrite: bool,
-) -> None:
+def record(spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool) -> None:
     """If the program fails, what was recorded up to there stays in `folder`."""
-    recorded = Recorded(folder, command, node, portable)
+    recorded = Recorded(folder, spec.script or (), node, portable)
     with tempfile.TemporaryDirectory(prefix="detaudit-") as scratch:
-        workload = ScriptWorkload(command, Path(scratch), steps=steps, step_on=step_on, timeout=timeout, node=node)
+        workload = ScriptWorkload(spec, Path(scratch), node)
         recorded.begin(overwrite)
+        plan = replace(workload.plan, folder=str(folder.absolute()), store=scratch, portable=portable)
         # Two recordings must fill unwritten memory differently, or a read of it would not show.
-        where = {"folder": str(folder.absolute()), "store": scratch}
-        workload.run(replace(workload.plan, **where, portable=portable, filler=secrets.randbelow(1000)))  # type: ignore[arg-type]
+        workload.run(replace(plan, filler=secrets.randbelow(1000)))
     if not any(trace.has_events() for trace in open_run(folder).values()):
         raise RunError(
             "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, ParamSpec
 
 import typer
 
@@ -173,8 +173,7 @@ def record(
         raise UsageError("nothing to record: name a program")
     flags = {"script": program, "steps": steps, "step_on": step_on, "timeout": timeout}
     (spec,) = load_specs(None, {name: value for name, value in flags.items() if value is not None})
-    limits: dict[str, Any] = {"steps": spec.steps, "step_on": spec.step_on, "timeout": spec.timeout}
-    recordings.record(program, output, node=node, portable=portable, overwrite=overwrite, **limits)
+    recordings.record(spec, output, node=node, portable=portable, overwrite=overwrite)
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")
     return 0
 

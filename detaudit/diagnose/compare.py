@@ -45,6 +45,13 @@ class Comparison:
     def differs(self) -> bool:
         return bool(self.differences.first_steps)
 
+    def slim(self) -> None:
+        """Drop what the round's first comparison also has, so that memory does not grow with the runs."""
+        self.layers = {key: layer for key, layer in self.layers.items() if layer.history}
+        self.traces[0].clear()
+        for trace in self.traces[1]:
+            trace.slim()
+
     def notes(self, kind: str, runs: tuple[int, ...] = (0, 1)) -> Iterator[Note]:
         for trace in (trace for run in runs for trace in self.traces[run]):
             for fields in trace.notes.get(kind, ()):
@@ -58,7 +65,7 @@ def compare(first: Path, second: Path, plan: Plan) -> Comparison:
     for process in sorted(runs[0].keys() | runs[1].keys(), key=lambda name: (len(name), name)):
         streams = [pools.sift(run[process], index) for index, run in enumerate(runs) if process in run]
         if len(streams) == 2:
-            outcomes.append(_Process(comparison, runs[0][process], runs[1][process], plan))
+            outcomes.append(_Process(comparison, runs[0][process], runs[1][process], plan, pools))
             outcomes[-1].read(*streams)
         else:
             comparison.unpaired.update(event.site.op for event in streams[0] if event.site.kind is Kind.RESULT)
@@ -77,10 +84,10 @@ def compare(first: Path, second: Path, plan: Plan) -> Comparison:
 
 
 class _Process:
-    def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan) -> None:
+    def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self._traces, self._script = (first, second), plan.script
-        self._taints, self._layers = Taints(first, second), Layers(second)
+        self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
         self._outcome = Outcome(plan.script, measured=plan.tolerance is not None)
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:

@@ -111,7 +111,7 @@ def _tuned_places(rounds: Rounds, search: Search, environment: dict[str, str]) -
     plan: Plan = replace(search.plan, holds=tuple(sorted(search.holds)), reload=False, one_process=True)
     try:
         return places - _places(rounds.play("repeating within one process", plan, until=lambda _: False).notes("pin"))
-    except RunError:
+    except DetauditError:  # the model may not even load twice in one process
         return set()
 
 

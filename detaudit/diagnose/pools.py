@@ -46,6 +46,7 @@ class Pools:
         self._results: dict[Hashable, _Group] = {}
         self._unwritten: dict[int, _Group] = {}
         self.worked = False
+        self.written: set[int] = set()  # storages of the second run
 
     def sift(self, trace: Trace, run: int) -> Iterator[Event]:
         """Take in the trace's pooled events, and yield the others."""
@@ -87,6 +88,7 @@ class Pools:
                 if group := self._unwritten.get(value[STORAGE]):
                     self._groups[group.site.key] = group
         for value in event.outputs:
+            self.written.add(value[STORAGE])
             self._unwritten.pop(value[STORAGE], None)
             if event.site.kind is Kind.EMPTY and value[FINGERPRINT]:
                 self._unwritten[value[STORAGE]] = _Group(Sign.UNINITIALIZED, event.site, event.step, trace, sums=[0, 1])

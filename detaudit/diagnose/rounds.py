@@ -91,9 +91,12 @@ class Rounds:
         """Make one more run, perhaps under another plan, and compare it with the round's first."""
         second = self._run(purpose, replace(plan, run=round.runs), round.folder, "other")
         try:
-            return compare(round.folder / "first", second, plan)
+            comparison = compare(round.folder / "first", second, plan)
         finally:
             shutil.rmtree(second)
+        if round.comparisons and not comparison.differs:
+            comparison.slim()
+        return comparison
 
     def notes_of_one_run(self, purpose: str, plan: Plan, kind: str) -> list[Note]:
         round = self.begin(purpose, plan)

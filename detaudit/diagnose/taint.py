@@ -13,7 +13,8 @@ _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
 class Taints:
     """A taint is a set of origins, as the bits of an integer. It counts only where a value is seen to differ."""
 
-    def __init__(self, first: Trace, second: Trace) -> None:
+    def __init__(self, first: Trace, second: Trace, pooled: set[int]) -> None:
+        self._pooled = pooled  # the second run's storages that a pool has written at some time
         self._traces = first, second
         self.origins: list[Origin] = []
         self.escaped = 0
@@ -81,7 +82,7 @@ class Taints:
         if taint:
             return taint
         partner = self._partner.get(x[STORAGE])
-        if partner is None:
+        if partner is None or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
             sign = Sign.UNTRACED
         elif partner != y[STORAGE]:
             sign = Sign.SWAP

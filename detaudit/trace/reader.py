@@ -28,6 +28,13 @@ class Trace:
         self._frames: list[Frame] = []
         self._last_step: int | None = None  # once all is read
 
+    def slim(self) -> None:
+        """Keep only the sites that notes are about."""
+        if self.sites and "end" in self.notes:
+            noted = {note.get("site") for notes in self.notes.values() for note in notes}
+            self.sites = [site if number in noted else self.sites[0] for number, site in enumerate(self.sites)]
+            self._frames, self.forms = [], {}
+
     def has_events(self) -> bool:
         return next(self.events(), None) is not None
 

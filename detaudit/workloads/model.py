@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from detaudit.errors import RunError, UsageError
+from detaudit.errors import DetauditError, RunError, UsageError
 from detaudit.record.frames import Frames
 from detaudit.record.plan import Plan
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
@@ -24,7 +24,7 @@ POLL_S = 0.2
 _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
 
 
-class NeedsFresh(Exception):
+class NeedsFresh(DetauditError):
     """The model cannot start afresh within one process."""
 
 

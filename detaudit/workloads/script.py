@@ -5,12 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
 from detaudit.record.journal import PARENT_VARIABLE
 from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
+from detaudit.spec.model import Spec
 from detaudit.trace.reader import was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
@@ -22,22 +22,17 @@ class ScriptWorkload:
     fresh = True
     leftover_state = ""
 
-    def __init__(
-        self,
-        words: Sequence[str],
-        folder: Path,
-        *,
-        cwd: Path | None = None,
-        steps: int | None = None,
-        step_on: str | None = None,
-        timeout: float | None = None,
-        node: str | None = None,
-    ) -> None:
-        self._node = node or ""
-        self._folder, self._cwd, self._timeout = folder, cwd, timeout
-        self._command, own = _command(list(words), cwd or Path.cwd())
+    def __init__(self, spec: Spec, folder: Path, node: str | None = None) -> None:
+        self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
+        self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
         self.plan = Plan(
-            depth=Depth.OPS, provoke=True, script=True, find_models=True, steps=steps, step_on=step_on, user_paths=own
+            depth=Depth.OPS,
+            provoke=True,
+            script=True,
+            find_models=True,
+            steps=spec.steps,
+            step_on=spec.step_on,
+            user_paths=own,
         )
 
     def run(self, plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """The child process that runs a model. It takes one plan after another, a line of JSON each."""
 
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -42,10 +43,12 @@ def serve(requests: int, replies: int, stacks: str) -> None:
             sys.stdout.flush()
             print(json.dumps({"event": event, **fields}), file=outbox)
 
+        gc.freeze()  # so that the collection after each run does not walk all of torch
         reply("ready")
         for line in inbox:
             request = json.loads(line)
             _run(request["spec"], Plan.loads(request["plan"]), reply)
+            gc.collect()  # the last model must be gone before the next is built
 
 
 def _run(spec: Mapping[str, Any], plan: Plan, reply: Callable[..., None]) -> None:
