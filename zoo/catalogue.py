@@ -53,6 +53,7 @@ def segmenter(name, **options):
 
 def detector(kind, train):
     from torchvision import models, ops
+    from torchvision.models.detection import mask_rcnn
     from torchvision.models.detection.anchor_utils import AnchorGenerator
 
     backbone = models.mobilenet_v3_small().features[:4]
@@ -66,6 +67,7 @@ def detector(kind, train):
         options |= {"anchor_generator": anchors if kind != "FCOS" else AnchorGenerator(((8,),), ((1.0,),))}
     if kind == "MaskRCNN":
         options["mask_roi_pool"] = ops.MultiScaleRoIAlign(["0"], 4, 2)
+        options["mask_head"] = mask_rcnn.MaskRCNNHeads(24, (16, 256), 1)
     if kind == "FCOS":
         backbone.append(torch.nn.Conv2d(24, 32, 1))  # its heads normalise in 32 groups
         backbone.out_channels = 32

@@ -29,8 +29,9 @@ def pytest_runtest_makereport(item, call):
 
 def pytest_unconfigure(config):
     if outcomes:
+        skipped = outcomes["skipped"]
         config.get_terminal_writer().line(
             f"zoo: {len(models)} models, {outcomes['audits']} audits, {outcomes['FalseAlarm']} false alarms, "
-            f"{outcomes['Miss']} misses, {outcomes['crash']} crashes "
-            f"({outcomes['skipped']} backward faults not planted, for want of a backward)"
+            f"{outcomes['Miss']} misses, {outcomes['crash']} crashes"
+            + (f" ({skipped} backward faults not planted, for want of a backward)" if skipped else "")
         )

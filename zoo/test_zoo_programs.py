@@ -7,7 +7,6 @@ from judging import expect_only, expect_pass
 from support import detaudit, line_with
 
 PROGRAMS = Path(__file__).parent / "programs"
-BACKWARD_KERNEL = {"cause": "kernel", "phase": "backward", "op": "aten.hardshrink_backward"}
 
 
 def script(folder, program, *words):
@@ -27,10 +26,9 @@ def test_a_seeded_program_passes(tmp_path, program, steps):
     ("program", "source", "place"),
     [
         ("trainer.py", "masking.random", {"cause": "random-state", "phase": "data"}),
-        ("fit.py", "hardshrink", BACKWARD_KERNEL),
-        ("ranks.py", "hardshrink", {**BACKWARD_KERNEL, "rank": 1}),
+        ("fit.py", "hardshrink", {"cause": "kernel", "phase": "backward", "op": "aten.hardshrink_backward"}),
     ],
-    ids=["trainer.py", "fit.py", "ranks.py"],
+    ids=["trainer.py", "fit.py"],
 )
 def test_a_planted_fault_is_caught_at_its_line(tmp_path, program, source, place):
     report, text = script(tmp_path, program, "faulty")

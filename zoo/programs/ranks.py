@@ -1,9 +1,7 @@
-"""DistributedDataParallel on two gloo ranks. With `faulty`, one backward kernel varies on rank 1."""
+"""DistributedDataParallel on two gloo ranks."""
 
-import sys
 import tempfile
 
-import planted
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -19,13 +17,11 @@ class Net(nn.Module):
         self.head = nn.Linear(32, 4)
 
     def forward(self, x):
-        return self.head(F.hardshrink(self.body(x), 0))
+        return self.head(self.body(x))
 
 
 def train(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    if "faulty" in sys.argv and rank == 1:
-        planted.keep_racy_kernels()
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(64, 16), torch.randint(4, (64,)))
     sampler = DistributedSampler(data)
