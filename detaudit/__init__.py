@@ -4,8 +4,9 @@ The public API is `run`, `assert_identical`, the `Report` that they return, `Usa
 """
 
 import importlib
+import random
+from typing import TYPE_CHECKING
 
-TYPE_CHECKING = False  # importing typing would slow the start of every audited program
 if TYPE_CHECKING:
     from detaudit.api import assert_identical, run
     from detaudit.errors import UsageError
@@ -22,4 +23,8 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("detaudit.fixes")
     if name not in _HOMES:
         raise AttributeError(f"module 'detaudit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"detaudit.{_HOMES[name]}"), name)
+    state = random.getstate()  # rich draws a number as it is imported
+    try:
+        return getattr(importlib.import_module(f"detaudit.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)

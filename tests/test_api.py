@@ -139,3 +139,31 @@ def test_a_model_that_is_called_in_parts_keeps_its_full_names(made, racy_kernels
 
     (finding,) = detaudit.run(encode, X).findings
     assert finding.module == "encoder.1"
+
+
+def test_a_lazy_layer_that_never_runs_stays_lazy():
+    model = nn.Linear(32, 4)
+    model.unused = nn.LazyLinear(4)
+    detaudit.assert_identical(model, X)
+    assert nn.parameter.is_lazy(model.unused.weight)
+
+
+def test_a_function_is_judged_by_the_weights_that_it_updates_and_its_loader_is_put_back():
+    model = nn.Linear(32, 4)
+    loader = torch.utils.data.DataLoader(X, batch_size=4, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+    def update(noise):
+        model(next(iter(loader))).sum().backward()
+        model.weight.data += noise()
+
+    assert detaudit.run(update, lambda: 1.0).verdict == "identical"
+    assert detaudit.run(update, lambda: np.random.default_rng().random()).findings[0].cause == "random-state"
+
+
+def test_allowing_one_module_does_not_excuse_another_on_the_same_line():
+    model = nn.Sequential(planted.UnseededNoise(), nn.Tanh(), planted.UnseededNoise())
+    report = detaudit.run(model, X, allow=[{"module": "0", "reason": "meant to vary"}])
+    assert report.verdict == "diverged" and [(f.module, f.allowed) for f in report.findings] == [
+        ("0", True),
+        ("2", False),
+    ]

@@ -86,3 +86,8 @@ def test_each_drop_in_is_clean_under_the_forecast_where_torch_is_at_risk(functio
     for functions, verdict in ((nn.functional, "at_risk"), (detaudit.fixes, "identical")):
         report = detaudit.run(Call(lambda x, f=functions: function(f, x)), x, forecast="cuda", runs=2)
         assert report.verdict == verdict, report
+
+
+def test_nothing_is_tried_when_a_finding_has_no_remedy(racy_kernels):
+    report = detaudit.run(nn.Sequential(Call(planted.jittered), planted.ForwardKernel()), X, fix=True)
+    assert not report.fix_trial.verified and [finding.fix.verified for finding in report.findings] == [None, None]

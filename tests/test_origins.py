@@ -338,3 +338,52 @@ def test_a_kernel_in_a_thread_is_found():
 
     report = audit(threaded)
     assert brief(report, "op", "module") == [("aten.softshrink", "1")] and report.explained
+
+
+def test_modules_that_share_a_line_with_the_fault_but_only_inherit_are_not_listed():
+    class Maybe(nn.Module):
+        def __init__(self, faulty):
+            super().__init__()
+            self.faulty = faulty
+
+        def forward(self, x):
+            out = torch.zeros(x.shape)
+            out.numpy()[:] = x.detach().numpy() * (planted.noise(x.shape) if self.faulty else 1)
+            return out + x
+
+    assert brief(audit(around(Maybe(True), Maybe(False), Maybe(True), Maybe(False))), "modules") == [(("1", "3"),)]
+
+
+@pytest.mark.parametrize("target", ["input", "buffer"])
+def test_a_write_into_an_input_or_a_buffer_is_blamed_on_the_writer(target):
+    class Writer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.ones(64))
+
+        def forward(self, x):
+            planted.scribble(x if target == "input" else self.seen)
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.writer = Writer()
+
+        def forward(self, x):
+            self.writer(x)
+            return x * self.writer.seen[:32]
+
+    report = audit(around(Parent()))
+    assert brief(report, "module", "cause", "line") == [("1.writer", "extension", line_with(Writer, "def forward"))]
+    assert [row.module for row in report.layers if row.status == "origin"] == ["1.writer"]
+
+
+def test_a_python_number_among_the_results_is_blamed_on_the_module_that_returned_it():
+    report = audit(nn.Sequential(nn.Tanh(), Call(lambda x: {"x": x, "at": time.time_ns()})))
+    assert brief(report, "module", "cause", "line") == [("1", "outside-input", None)]
+
+
+def test_torchscript_warming_up_is_no_difference():
+    with planted.warnings_off():
+        model = torch.jit.script(around(nn.GELU(), nn.LayerNorm(32), nn.Dropout(), nn.SiLU()))
+    assert audit(model).verdict == "identical"

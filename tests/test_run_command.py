@@ -231,3 +231,20 @@ def test_init_writes_a_spec_that_runs_and_never_overwrites(tmp_path):
     assert detaudit(tmp_path, "init", "net.py").status == 0
     assert detaudit(tmp_path, "init", "net.py").status == 2
     assert detaudit(tmp_path, "run", "--config", "detaudit.yaml", "--device", "cpu").status == 0
+
+
+def test_a_fault_in_the_constructor_is_in_the_setup_phase(tmp_path):
+    model = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.utils.weight_norm(nn.Linear(4, 4))
+                self.bias = nn.Parameter(torch.empty(4))
+            def forward(self, x):
+                return self.layer(x) + self.bias
+    """
+    path = write(tmp_path, model)
+    answer = detaudit(tmp_path, "run", path, "--input", "2x4")
+    assert answer.brief("cause", "phase", "line") == [("uninitialized-memory", "setup", line_with(path, "empty"))], (
+        answer
+    )

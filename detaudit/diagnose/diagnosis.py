@@ -13,9 +13,11 @@ from detaudit.diagnose.rounds import Round, Rounds
 from detaudit.diagnose.search import Search
 from detaudit.diagnose.sentences import short
 from detaudit.errors import DetauditError, RunError
-from detaudit.record.plan import Depth, Keep, Plan
+from detaudit.record.plan import Depth, HoldKind, Keep, Plan
 from detaudit.report.model import Cause, Layer, Proof, Status
+from detaudit.trace.events import Kind
 
+PATIENCE = 3  # times the runs, to see again with ops what was seen with layers
 _CHOSEN_ONCE = (Sign.KERNEL, Sign.OPAQUE, Sign.UNSEEN_WRITE)
 
 
@@ -52,7 +54,7 @@ def device_type(round: Round) -> str:
 def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds: int, repro: Path | None) -> None:
     plan = replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None, forecast=False)
     plan = replace(plan, repro=repro is not None)
-    start = first if first.plan.depth is Depth.OPS else rounds.play("recording ops", plan)
+    start = first if first.plan.depth is Depth.OPS else rounds.play("recording ops", plan, times=PATIENCE)
     if not start.differs:
         diagnosis.quiet_in_depth = True
         diagnosis.remarks.append(
@@ -74,11 +76,25 @@ def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds
     diagnosis.proof = Proof(
         held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=max_rounds
     )
+    diagnosis.cases = [_placed_by_layers(case, diagnosis.layers) for case in diagnosis.cases]
     findings = [case.finding for case in diagnosis.cases]
     if search.explained:
-        diagnosis.layers = figures.reconcile(diagnosis.layers, findings)
-    if not rounds.workload.fresh and any(f.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for f in findings):
+        diagnosis.layers = figures.reconcile(diagnosis.layers, findings, diagnosis.first_step)
+    # A generator that was never seen to be seeded may simply have gone on from the last run.
+    unseen = any(hold.kind is HoldKind.SEED and hold.needs_ops for hold in search.holds)
+    if not rounds.workload.fresh and (
+        unseen or any(f.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for f in findings)
+    ):
         diagnosis.remarks.append(rounds.workload.leftover_state)
+
+
+def _placed_by_layers(case: Case, layers: list[Layer]) -> Case:
+    """A Python number among the results passes through no op, but the layers saw which module returned it."""
+    origins = [layer for layer in layers if layer.status is Status.ORIGIN]
+    if len(origins) != 1 or any(suspect.origin.site.kind is not Kind.RESULT for suspect in case.suspects):
+        return case
+    module, module_type = origins[0].module, origins[0].module_type
+    return replace(case, finding=replace(case.finding, module=module, module_type=module_type, modules=(module,)))
 
 
 def _measure(diagnosis: Diagnosis, rounds: Rounds, first: Round) -> None:

@@ -7,7 +7,7 @@ from detaudit.diagnose.compare import Note
 from detaudit.diagnose.findings import size_from
 from detaudit.diagnose.layers import Key
 from detaudit.diagnose.rounds import Round
-from detaudit.report.model import Attack, Finding, Growth, Layer, Result, Size, Status
+from detaudit.report.model import Attack, Finding, Growth, Layer, Result, Size, Status, Stretch
 from detaudit.trace.events import Kind
 
 
@@ -37,19 +37,33 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
     return list(rows.values()), step
 
 
-def reconcile(layers: Sequence[Layer], findings: Iterable[Finding]) -> list[Layer]:
-    """Once every origin is known: a layer that only looked like one got its difference by a side channel."""
+def reconcile(layers: Sequence[Layer], findings: Sequence[Finding], step: int | None) -> list[Layer]:
+    """Once every origin is known, correct the rows that a global or a write in place has fooled."""
     blamed = {module for finding in findings for module in finding.modules}
-    return [
-        replace(
+    rows = [
+        layer
+        if layer.module in blamed
+        else replace(
             layer,
             status=Status.INHERITED if layer.status is Status.ORIGIN else layer.status,
             history=tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history),
         )
-        if layer.module not in blamed
-        else layer
         for layer in layers
     ]
+    if step is None or any(row.status is Status.ORIGIN for row in rows):
+        return rows
+    first = next(((finding.module, finding.phase) for finding in findings[:1] if finding.step == step), None)
+    start = Stretch(first=step, last=step, status=Status.ORIGIN)
+    return [
+        replace(row, status=Status.ORIGIN, history=(start, *_after(row.history, step)))
+        if (row.module, row.phase) == first
+        else row
+        for row in rows
+    ]
+
+
+def _after(history: Sequence[Stretch], step: int) -> list[Stretch]:
+    return [replace(stretch, first=max(stretch.first, step + 1)) for stretch in history if stretch.last > step]
 
 
 def with_sizes(layers: Sequence[Layer], notes: Iterable[Note]) -> list[Layer]:

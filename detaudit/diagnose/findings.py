@@ -96,7 +96,10 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     pins = [note for note in notes if note.site and note.site.place in places and "size" in note.fields]
     where = _where(origin)
     frame, related = _line(suspect, origin, user_frame(where.stack), cause, notes)
-    hit = [fellow.site for fellow in suspect.fellows] + [note.site for note in pins if note.site]
+    # An unseen write or an outside value at the same line may only echo this one; its pin tells.
+    certain = origin.sign.is_direct or origin.sign in (Sign.OPAQUE, Sign.RESEEDED)
+    hit = [fellow.site for fellow in suspect.fellows if certain and (fellow.relevant or not origin.relevant)]
+    hit += [note.site for note in pins if note.site]
     modules = [where.module, *(_where(replace(origin, site=site)).module for site in hit)]
     # The last round had the most held fixed, so its inputs are the surest to have been equal.
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
@@ -117,7 +120,11 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         phase=origin.site.phase,
         step=origin.step,
         rank=origin.rank,
-        op=where.name if isinstance(where, Boundary) else None if unseen else origin.site.op or None,
+        op=where.name
+        if isinstance(where, Boundary)
+        else None
+        if unseen or origin.site.kind is Kind.RESULT
+        else origin.site.op or None,
         arguments=origin.arguments if not unseen else (),
         file=shown_path(frame.file) if frame else None,
         line=frame.line if frame else None,

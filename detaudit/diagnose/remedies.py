@@ -37,12 +37,9 @@ def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str)
     """`plan` is that of the round in which the runs differed. No value is pinned in any trial."""
     plan = replace(plan, keep=Keep.FINAL, tolerance=None, forecast=False, provoke=True, trial=True)
     certain = [remedy for index, case in enumerate(cases) for remedy in _from_holds(index, case)]
-    rejected, tried = [], set[int]()
+    rejected = []
     for extra in itertools.islice(_combinations(certain, cases, device), MAX_TRIALS):
         remedies = [*certain, *extra]
-        if not remedies:
-            continue
-        tried.update(*(remedy.cures for remedy in remedies))
         if problem := _problem(rounds, _with(plan, remedies)):
             rejected.append(f"{' + '.join(remedy.fix.summary.rstrip('.') for remedy in remedies)}: {problem}")
             continue
@@ -57,10 +54,8 @@ def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str)
             values_changed=changed,
         )
         return trial, [replace(case.finding, fix=_joined(index, remedies)) for index, case in enumerate(cases)]
-    findings = [
-        replace(case.finding, fix=_failed(case.finding.fix)) if index in tried else case.finding
-        for index, case in enumerate(cases)
-    ]
+    findings = [_failed(case.finding) if rejected else case.finding for case in cases]
+    rejected = rejected or ["none was tried, since a finding has no remedy that can be applied from outside the code"]
     return FixTrial(verified=False, runs=rounds.runs, rejected=tuple(rejected)), findings
 
 
@@ -107,12 +102,11 @@ def _combinations(certain: Sequence[Remedy], cases: Sequence[Case], device: str)
     left = {i: case.finding for i, case in enumerate(cases) if not any(i in remedy.cures for remedy in certain)}
     rows = {index: lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
-    curable = set[int]().union(*(remedy.cures for remedy in options))
     raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
 
     def suffices(chosen: Sequence[Remedy]) -> bool:
         cured = set[int]().union(*(remedy.cures for remedy in chosen))
-        return cured == curable and not (any(remedy.code == _STRICT for remedy in chosen) and raising - cured)
+        return cured == left.keys() and not (any(remedy.code == _STRICT for remedy in chosen) and raising - cured)
 
     subsets = (subset for size in range(len(options) + 1) for subset in itertools.combinations(options, size))
     minimal = [s for s in subsets if suffices(s) and not any(suffices(s[:i] + s[i + 1 :]) for i in range(len(s)))]
@@ -195,6 +189,7 @@ def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
     )
 
 
-def _failed(advice: Fix | None) -> Fix:
-    rest = f" What remains is untried: {advice.summary}" if advice else ""
-    return Fix(summary=f"No remedy that was tried made all runs identical.{rest}", verified=False)
+def _failed(finding: Finding) -> Finding:
+    advice = (f"advice, apart from the trials: {finding.fix.summary}",) if finding.fix else ()
+    fix = Fix(summary="No remedy that was tried made all runs identical.", verified=False)
+    return replace(finding, fix=fix, notes=finding.notes + advice)

@@ -74,10 +74,12 @@ class Rounds:
         self._folder = folder
         self._numbers = itertools.count()
 
-    def play(self, purpose: str, plan: Plan, until: Callable[[Round], bool] = lambda round: round.differs) -> Round:
+    def play(
+        self, purpose: str, plan: Plan, until: Callable[[Round], bool] = lambda round: round.differs, times: int = 1
+    ) -> Round:
         """Run up to the full number of times. A round may stop early on a difference, never on agreement."""
         round = self.begin(purpose, plan)
-        while round.runs < self.runs and not until(round):
+        while round.runs < self.runs * times and not until(round):
             round.comparisons.append(self.against(round, purpose, plan))
         return round
 

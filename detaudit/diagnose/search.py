@@ -67,7 +67,8 @@ class Search:
     def play(self, purpose: str, holds: Iterable[Hold]) -> Round:
         held = frozenset(holds)
         round = self.rounds.play(purpose, replace(self.plan, holds=tuple(sorted(held))))
-        self.notes += (note for kind in ("pin", "repeated", "repro", "hashed") for note in round.notes(kind))
+        self.notes += (note for kind in ("repeated", "repro", "hashed") for note in round.notes(kind))
+        self.notes += (note for note in round.notes("pin") if not round.differs or note.fields["sure"])
         if round.differs:
             self._seen_to_differ.add(held)
         return round
@@ -83,6 +84,9 @@ class Search:
             if cause.sign not in (Sign.SHARED, Sign.RESEEDED, Sign.FILE) and self._probe(cause):
                 return True
             new = group([o for o in origins if o is cause or (o.holds and _same_fault(o, cause))], effect)
+        for suspect in new:  # a hold also covers what comes later at its place, or from its generator
+            covered = (origin for origin in origins if origin.holds and origin.holds <= suspect.holds)
+            suspect.fellows = [origin for origin in covered if origin is not suspect.origin]
         self.suspects += new
         if not any(suspect.holds or suspect.origin.sign is Sign.FILE for suspect in new):
             return False

@@ -162,6 +162,8 @@ def _outside(origin: Origin) -> Words:
         Sign.VIEW: f"`{op}` was given another part of the same tensor",
         Sign.COLLECTIVE: f"`{op}` delivered different values, though no rank was seen to send any",
     }
+    if origin.site.kind is Kind.RESULT:
+        headlines = {origin.sign: f"a result ({op}) differs in a value that no torch op computed"}
     return Words(
         headlines.get(origin.sign, f"`{op}` was given a tensor from outside this process that differs between runs"),
         "No op or generator accounts for it; the clock, entropy, files and unsorted listings are usual sources.",

@@ -54,9 +54,13 @@ class Taints:
         self.carried = taint
         if kind in _WRITERS:
             self._write(a, b, taint, random)
+        elif kind is Kind.ENTER:
+            for x, y in zip(a.inputs, b.inputs, strict=False):  # a live model's tensors are older than the trace
+                self._partner.setdefault(x[STORAGE], y[STORAGE])
         elif kind is Kind.READ or kind is Kind.HANDOVER:
             self.escaped |= taint
             if kind is Kind.HANDOVER:
+                self._partner.setdefault(a.inputs[0][STORAGE], b.inputs[0][STORAGE])
                 self._handovers[b.inputs[0][STORAGE]] = self._last_handover = b.site
         elif kind is Kind.ADOPT or kind is Kind.COLLECTIVE:
             self._receive(a, b, taint)
@@ -82,7 +86,9 @@ class Taints:
         if taint:
             return taint
         partner = self._partner.get(x[STORAGE])
-        if partner is None or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
+        # A result may be a Python number, which the recorder turns into a tensor.
+        number = event.site.kind is Kind.RESULT and partner != y[STORAGE]
+        if partner is None or number or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
             sign = Sign.UNTRACED
         elif partner != y[STORAGE]:
             sign = Sign.SWAP

@@ -7,6 +7,7 @@ import torch
 
 from detaudit.record.internals import ACCUMULATE, current_node, node_number, sequence_number
 from detaudit.record.journal import Journal, Lane, Mark
+from detaudit.record.names import Names
 from detaudit.record.timeline import NO_OWNER
 from detaudit.report.model import Phase
 from detaudit.trace.events import Kind
@@ -15,8 +16,8 @@ _FORWARD = Phase.FORWARD
 
 
 class Attribution:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, names: Names) -> None:
+        self._journal, self._names = journal, names
         self._backward: dict[tuple[Mark, str], Mark] = {}
         self.leaves: dict[int, torch.Tensor] = {}  # those that got a gradient in this backward pass
 
@@ -26,13 +27,18 @@ class Attribution:
         if lane.backward:
             mark = self._in_backward(kind, name, lane, frame)
         else:
-            if made_node and lane.phase is not _FORWARD and not lane.loading and torch.is_grad_enabled():
-                lane.phase = _FORWARD  # code without modules has no other sign of it
+            if made_node and lane.phase is not _FORWARD and self._starts_forward(lane):
+                lane.phase = _FORWARD
             mark = self._journal.mark(kind, name, lane.phase, lane, frame)
         if made_node:
             timeline.claim(timeline.unclaimed, mark.number)
             timeline.unclaimed = number
         return mark
+
+    def _starts_forward(self, lane: Lane) -> bool:
+        """Outside modules, making a node is the only sign of a forward pass. Building a model may make some too."""
+        building = lane.phase is Phase.SETUP and (not self._journal.plan.script or self._names.any_built)
+        return not building and not lane.loading and torch.is_grad_enabled()
 
     def view(self, name: str, lane: Lane, frame: FrameType | None) -> None:
         """A view is no event, but its backward may be."""

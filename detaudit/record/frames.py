@@ -33,6 +33,7 @@ class Frames:
         self._user_paths = user_paths
         self._is_user: dict[str, bool] = {}
         self._frames: dict[tuple[str, int, str], Frame] = {}
+        self.root: FrameType | None = None  # stacks end below it
         self.libraries: tuple[str, ...] = (_PACKAGE,)  # torch joins once imported, since it may be a source checkout
 
     def is_user(self, file: str) -> bool:
@@ -50,7 +51,7 @@ class Frames:
     def stack(self, frame: FrameType | None, stop: FrameType | None = None) -> tuple[Frame, ...]:
         """The frames from just inside `stop` down to `frame`."""
         found = []
-        while frame is not None and frame is not stop:
+        while frame is not None and frame is not stop and frame is not self.root:
             file = frame.f_code.co_filename
             if not is_own(file) and not file.endswith(_PLUMBING) and not file.startswith("<frozen"):
                 found.append(self._frame(frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))

@@ -1,6 +1,7 @@
 """Records the edges of code that may bypass the dispatcher: autograd.Functions and compiled graphs."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -17,6 +18,7 @@ from detaudit.record.journal import Journal, Lane, Scope
 from detaudit.record.ops import Ops
 from detaudit.record.patching import patch, transparent, wrap
 from detaudit.record.plan import Depth
+from detaudit.record.provoke import CALLS_TO_PROVOKE
 from detaudit.record.signatures import tensors_in
 from detaudit.record.torch_generators import TorchGenerators
 from detaudit.report.model import Phase
@@ -37,6 +39,7 @@ class Functions:
     ) -> None:
         self._journal, self._fingerprints, self._boundaries = journal, fingerprints, boundaries
         self._attribution, self._generators, self._ops = attribution, generators, ops
+        self._graph_calls: Counter[int] = Counter()
 
     def install(self, undo: ExitStack) -> None:
         internals.watch_compiled_graphs(undo, self._compiled)
@@ -123,7 +126,7 @@ class Functions:
             return original(graph, inputs)
         with lane.quietly(), internals.modes_off():
             if self._journal.plan.depth is not Depth.OPS:
-                return original(graph, inputs)
+                return self._run_graph(original, graph, inputs)
             mark = self._attribution.op(Kind.COMPILED, COMPILED, lane, sys._getframe())
             tensors = tensors_in(inputs)  # the call empties `inputs`
             written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
@@ -131,10 +134,24 @@ class Functions:
             draw = self._generators.before(mark, tuple(tensors), {})
             if self._journal.plan.forecast:
                 self._journal.note_once("not_compared", "the forecast does not look inside torch.compile graphs")
-            result = original(graph, inputs)
+            result = self._run_graph(original, graph, inputs)
             states = self._generators.after(draw, lane) if draw else None
             mark, values = (states.mark, [*values, states.before]) if states else (mark, values)
-            result, made = self._ops.hold(mark, lane, 0, values, tensors, result, written + tensors_in([result]))
+            result, made = self._ops.hold(mark, lane, 0, values, result, written + tensors_in([result]))
             outputs = self._fingerprints.of_all(made)
             self._journal.emit(mark, 0, values, [*outputs, states.after] if states else outputs)
             return result
+
+    def _run_graph(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
+        """A graph with atomic adds is repeated, as an op that is known to race is."""
+        plan = self._journal.plan
+        self._graph_calls[id(graph)] += 1
+        wanted = plan.provoke and plan.run > 0 and self._graph_calls[id(graph)] <= CALLS_TO_PROVOKE
+        if not wanted or not internals.may_repeat_racy_graph(graph):
+            return original(graph, inputs)
+        kept = internals.copies(inputs)  # a graph may write over any of its inputs
+        result = original(graph, inputs)
+        self._ops.repeater.prefer_other(
+            lambda: tensors_in([original(graph, internals.copies(kept))]), tensors_in([result])
+        )
+        return result

@@ -181,3 +181,17 @@ def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:
     patching.when_imported(
         undo, COMPILED_MODULE, lambda module: patching.wrap(undo, module.CompiledFxGraph, "__call__", around)
     )
+
+
+def may_repeat_racy_graph(graph: Any) -> bool:
+    """Does the generated code add atomically, with no effect but its outputs?"""
+    code = getattr(graph, "source_code", None) or ""
+    has_effects = graph.mutated_input_idxs or graph.fx_kwargs.get("cudagraphs") or "rand" in code or "c10d" in code
+    return "atomic_add" in code and not has_effects and not capturing()
+
+
+def copies(values: list[Any]) -> list[Any]:
+    """Compiled code asserts the strides of its inputs."""
+    from torch._prims_common import clone_preserve_strides
+
+    return [clone_preserve_strides(value.detach()) if isinstance(value, torch.Tensor) else value for value in values]

@@ -43,6 +43,10 @@ class Names:
             alive = [known for known in self._parents.get(id(child), ()) if known() is not None]
             self._parents[id(child)] = [*alive, weakref.ref(parent)]
 
+    @property
+    def any_built(self) -> bool:
+        return bool(self._parents)
+
     def of(self, module: Module) -> str | None:
         known = self._names.get(id(module))
         return known[0] if known and known[1]() is module else None

@@ -24,7 +24,6 @@ from detaudit.record.torch_generators import TorchGenerators
 from detaudit.tensors import label
 from detaudit.trace.events import Kind
 
-CALLS_TO_PROVOKE = 2  # at each site
 CALLS_TO_FORECAST = 32
 _SIGNATURES: dict[int, Signature] = {}
 _OP = Kind.OP  # looking a member up takes longer than much of the rest
@@ -124,7 +123,7 @@ class Ops:
         call = self._judge(op, mark, lane, args, kwargs)
         result = op.call(*args, **kwargs)
         if call:
-            self._prefer_other_outcome(call, op.outputs(result, op.written_by(args, kwargs)))
+            self.repeater.prefer_other(call.again, op.outputs(result, op.written_by(args, kwargs)))
         return result
 
     def _compute(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
@@ -146,9 +145,9 @@ class Ops:
             mark = states.mark
             inputs.append(states.before)
         elif racy:
-            self._prefer_other_outcome(racy, made)
+            self.repeater.prefer_other(racy.again, made)
         if mark.pin or mark.slots:
-            result, made = self._quietly(lane, self.hold, mark, lane, constants, inputs, tensors, result, made, call)
+            result, made = self._quietly(lane, self.hold, mark, lane, constants, inputs, result, made, call)
         outputs = self._fingerprints.of_all(made)
         for index, tensor in enumerate(written):
             if _is_part(tensor):
@@ -164,7 +163,6 @@ class Ops:
         lane: Lane,
         constants: int,
         inputs: list[Any],
-        tensors: list[torch.Tensor],
         result: Any,
         made: list[torch.Tensor],
         call: provoke.Call | None = None,
@@ -177,7 +175,7 @@ class Ops:
         else:
             return result, made
         # Writing over a tensor made from an array would change the user's array.
-        swaps = self._pins.pin(mark, key, made, replace=mark.site.kind is Kind.ENTRY, arguments=_labels(tensors))
+        swaps = self._pins.pin(mark, key, made, replace=mark.site.kind is Kind.ENTRY)
         if swaps is None:
             return result, made
         if call and mark not in self._examined:
@@ -188,7 +186,7 @@ class Ops:
         """A pinned op has just differed: does it also differ within this process?"""
         self._examined.add(mark)
         if call.signature.builtin and not mark.site.random:
-            steady = self.repeater.other_outcome(call, call.again()) is None
+            steady = self.repeater.other_outcome(call.again, call.again()) is None
             self.journal.writer.note("repeated", site=mark.number, steady=steady)
         key = digest(mark.site.place)
         if self._plan.repro and not self._store.path(key).exists():
@@ -206,16 +204,10 @@ class Ops:
                 self._predicted.add((mark, prediction.certain))
                 details = {"step": self.journal.step, "arguments": _labels(tensors_in(args))}
                 self.journal.writer.note("prediction", site=mark.number, **details, **asdict(prediction))
-        wanted = self._plan.provoke and self._plan.run > 0 and mark.seen <= CALLS_TO_PROVOKE
+        wanted = self._plan.provoke and self._plan.run > 0 and mark.seen <= provoke.CALLS_TO_PROVOKE
         if wanted and not (op.random and op.builtin) and self._quietly(lane, may_race, op.name, op.func, args, kwargs):
             return provoke.Call(op, args, kwargs)
         return None
-
-    def _prefer_other_outcome(self, call: provoke.Call, made: list[torch.Tensor]) -> None:
-        """Any outcome of the op could have been this run's. Handing on a rare one shows whether it matters."""
-        for tensor, other in zip(made, self.repeater.other_outcome(call, made) or (), strict=False):
-            if tensor.shape == other.shape:
-                tensor.copy_(other)
 
     def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, float | None]:
         had_memory = op.written and args[0].untyped_storage().nbytes() > 0
@@ -237,7 +229,7 @@ class Ops:
     def _entry(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         mark = self._attribution.op(Kind.ENTRY, op.name, lane, frame)
         tensor = op.call(*args, **kwargs)
-        tensor, _ = self.hold(mark, lane, 0, [], [], tensor, [tensor])
+        tensor, _ = self.hold(mark, lane, 0, [], tensor, [tensor])
         self.journal.emit(mark, 0, [], [self._fingerprints.of(tensor)])
         return tensor
 

@@ -37,7 +37,7 @@ class Pins:
                 self.pin(mark, self.key_for_turn(mark, slot, scope), [tensors[slot]], replace=False)
 
     def pin(
-        self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool, **details: object
+        self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool
     ) -> dict[int, torch.Tensor] | None:
         """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
         fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
@@ -51,7 +51,7 @@ class Pins:
         for tensor, now, before, value in zip(tensors, fingerprints, *first, strict=True):
             if now == before:
                 continue
-            self._measure(mark, value, tensor, details)
+            self._measure(mark, value, tensor)
             with internals.plain_torch():
                 if replace or value.shape != tensor.shape or tensor.layout is not torch.strided:
                     replacements[id(tensor)] = value.to(tensor.device, copy=True)
@@ -59,11 +59,12 @@ class Pins:
                     _overwrite(internals.unwrap(tensor), value)
         return replacements
 
-    def _measure(self, mark: Mark, first: torch.Tensor, now: torch.Tensor, details: dict[str, object]) -> None:
+    def _measure(self, mark: Mark, first: torch.Tensor, now: torch.Tensor) -> None:
         self._measured[mark] += 1
         if self._measured[mark] <= 2:
+            # Only a pin on an op knows all of its inputs, and so is `sure` that they were equal.
             size, _ = measure(on_host(first), on_host(now))
-            self._journal.writer.note("pin", site=mark.number, step=self._journal.step, size=size, **details)
+            self._journal.writer.note("pin", site=mark.number, step=self._journal.step, size=size, sure=mark.pin)
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Brings out faults that often hide: rare races, and memory that is read before it is written."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from detaudit.record import internals
 from detaudit.record.signatures import Signature
 from detaudit.record.sizes import same_bits
 
+CALLS_TO_PROVOKE = 2  # at each site
 MAX_REPEATS = 200
 MIN_REPEATS = 3
 SECONDS_FOR_ONE_CALL = 0.25
@@ -61,7 +63,15 @@ class Repeater:
         self._seconds_left = SECONDS_FOR_ONE_RUN
         self.repeats = 0
 
-    def other_outcome(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> None:
+        """Any outcome of a call could have been this run's. Handing on a rare one shows whether it matters."""
+        for tensor, other in zip(outputs, self.other_outcome(again, outputs) or (), strict=False):
+            if tensor.shape == other.shape and not same_bits(tensor, other):
+                tensor.copy_(other)
+
+    def other_outcome(
+        self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
         """Repeat the call until it gives something other than `outputs`."""
         started = time.monotonic()
         limit = min(SECONDS_FOR_ONE_CALL, self._seconds_left)
@@ -70,7 +80,7 @@ class Repeater:
                 if repeat >= MIN_REPEATS and time.monotonic() - started > limit:
                     break
                 self.repeats += 1
-                other = call.again()
+                other = again()
                 if not all(map(same_bits, outputs, other)):
                     return other
             return None

@@ -33,7 +33,7 @@ class Stream:
     def __init__(self, seeding: Seeding) -> None:
         self.seeding = seeding
         self.state: int | None = None
-        self.callers: dict[int, Mark | None] = {}
+        self.callers: dict[object, Mark | None] = {}
         self.thread = 0
 
 
@@ -163,11 +163,11 @@ class PythonGenerators:
         return Stream(seeding), held
 
     def _draw(self, stream: Stream, op: str, state: Callable[[], object]) -> None:
-        """Record the first draw that each line makes from a stream."""
+        """Record the first draw that each line, in each module, makes from a stream."""
         caller = _caller(sys._getframe())
         if caller is None:
             return
-        where = id(caller.f_code) + caller.f_lasti
+        where = id(caller.f_code) + caller.f_lasti, self._journal.lane().scope.context
         if where not in stream.callers:
             stream.callers[where] = self._record(stream, op, state, caller)
         thread, mark = threading.get_ident(), stream.callers[where]

@@ -13,6 +13,7 @@ from detaudit.record import internals
 from detaudit.record.fingerprints import Fingerprints, digest
 from detaudit.record.journal import Journal, Lane
 from detaudit.record.keeper import Keeper
+from detaudit.record.pins import Pins
 from detaudit.tensors import contents
 from detaudit.trace.events import Kind
 
@@ -20,7 +21,8 @@ Named = Sequence[tuple[str, torch.Tensor]]
 
 
 class Results:
-    def __init__(self, journal: Journal, fingerprints: Fingerprints, keeper: Keeper) -> None:
+    def __init__(self, journal: Journal, fingerprints: Fingerprints, keeper: Keeper, pins: Pins) -> None:
+        self._pins = pins
         self._journal, self._fingerprints, self._keeper = journal, fingerprints, keeper
         self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
 
@@ -63,6 +65,7 @@ class Results:
         lane.quiet += 1
         try:
             mark = journal.mark(Kind.RESULT, role, lane.phase, lane, frame, names=names, module=module)
+            self._pins.in_place(mark, lane.scope, tensors)
             values = self._fingerprints.in_order(tensors)
             journal.emit(mark, constants, values, [])
             if not internals.capturing():

@@ -34,10 +34,9 @@ class LiveWorkload:
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
         self.plan = Plan(find_models=not is_model)
         self.raised: BaseException | None = None
-        self._model = target if isinstance(target, torch.nn.Module) else torch.nn.Module()
-        self._call = args, kwargs, spec
-        self._options = objective if is_model else {"step": lambda _, /, *a, **k: target(*a, **k)}
+        self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
+        self._state = torch.nn.ModuleList(self._snapshot.modules)  # all that a function may update
 
     def run(self, plan: Plan) -> None:
         try:
@@ -50,4 +49,16 @@ class LiveWorkload:
 
     def _perform(self, recorder: Recorder) -> None:
         recorder.know(self._snapshot.modules)
-        perform_live(self._model, *self._call, recorder, **self._options)
+        if isinstance(self._target, torch.nn.Module):
+            perform_live(self._target, *self._call, recorder, **self._objective)
+            return
+
+        def step(_: object, /, *args: Any, **kwargs: Any) -> object:
+            returned = self._target(*args, **kwargs)
+            for role, named in (("parameter", self._state.named_parameters()), ("buffer", self._state.named_buffers())):
+                recorder.result(
+                    role, {name: tensor for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
+                )
+            return returned
+
+        perform_live(torch.nn.Module(), *self._call, recorder, step=step)

@@ -63,6 +63,8 @@ class Snapshot:
                 else []
             )
             return list(items.values() if isinstance(items, dict) else items)
+        elif isinstance(value, torch.utils.data.DataLoader):
+            return [value.generator, getattr(value.sampler, "generator", None)]
         elif isinstance(value, tuple):
             return list(value)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
@@ -84,7 +86,7 @@ class Snapshot:
             for cell in function.__closure__ or ():
                 with contextlib.suppress(ValueError):  # not assigned yet
                     named.append(cell.cell_contents)
-            kinds = (*_STATEFUL, *_GENERATORS, torch.Tensor, types.FunctionType)
+            kinds = (*_STATEFUL, *_GENERATORS, torch.Tensor, torch.utils.data.DataLoader, types.FunctionType)
             yield from (value for value in named if isinstance(value, kinds))
 
     def _is_users(self, value: object) -> bool:
@@ -97,8 +99,8 @@ class Snapshot:
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
     kind, requires_grad, gradient = type(tensor), tensor.requires_grad, tensor.grad if tensor.is_leaf else None
-    data = tensor.data
     lazy = torch.nn.parameter.is_lazy(tensor)
+    data = torch.empty(0, dtype=tensor.dtype, device=tensor.device) if lazy else tensor.data
     values = None if lazy or 0 in (data.stride() if data.layout is torch.strided else ()) else data.clone()
 
     def restore() -> None:

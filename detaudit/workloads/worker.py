@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from detaudit.errors import DetauditError, RunError, UsageError
 from detaudit.record.plan import Plan
 from detaudit.record.process import Process
@@ -20,7 +22,9 @@ from detaudit.workloads.job import CannotReload, perform
 def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
     """Record one run in this process, and leave nothing of the recorder behind."""
     process = Process(plan, on_loaded)
-    with process.undo:
+    process.journal.frames.root = sys._getframe()
+    # TorchScript optimises a function after its first calls, so the first run would round differently from the rest.
+    with process.undo, torch.jit.optimized_execution(False):
         process.start()
         recorder = Recorder(process)
         recorder.install()
