@@ -64,7 +64,6 @@ class Functions:
             if name in vars(node):
                 wrap(undo, node, name, self._backward)
         wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._save)
-        internals.hide_from_dynamo(__name__)
 
     def _enter_forward(self, lane: Lane, cls: Any, args: tuple[Any, ...], frame: FrameType) -> Scope:
         timeline, number = lane.timeline(), internals.sequence_number()

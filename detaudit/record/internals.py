@@ -56,12 +56,12 @@ def remove_mode(mode: object) -> None:
             push_mode(other)
 
 
-def hide_from_dynamo(package: str) -> None:
+def hide_from_dynamo() -> None:
     """Keep torch.compile from compiling the recorder when it runs between compiled pieces."""
     frames = _C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     for name, module in list(sys.modules.items()):
-        if name.startswith(package):
+        if name.startswith(("detaudit.record", "detaudit.trace", "detaudit.tensors")):
             for code in _code_in(module):
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     for code in patching.TRANSPARENT:

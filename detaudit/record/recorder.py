@@ -90,7 +90,7 @@ class Recorder:
         if plan.script:
             self._apply_remedies()
             self._modules.before_first_call = self._settle
-        internals.hide_from_dynamo("detaudit.")
+        internals.hide_from_dynamo()
         self._process.summarize = self._summary
         if plan.depth is Depth.OPS or plan.provoke:
             self._process.threads.watch = self._mode
