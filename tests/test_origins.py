@@ -387,3 +387,31 @@ def test_torchscript_warming_up_is_no_difference():
     with planted.warnings_off():
         model = torch.jit.script(around(nn.GELU(), nn.LayerNorm(32), nn.Dropout(), nn.SiLU()))
     assert audit(model).verdict == "identical"
+
+
+def test_a_write_outside_any_module_is_placed_where_the_pointer_is_used():
+    def address(tensor):
+        return tensor.data_ptr()
+
+    def step(x):
+        out = x * 1
+        memory = (planted.ctypes.c_float * 512).from_address(address(out))
+        np.ctypeslib.as_array(memory)[:] *= planted.noise(512)
+        return out + 1
+
+    report = audit(step)
+    assert brief(report, "cause", "op", "line") == [("extension", None, line_with(step, "from_address"))]
+    assert report.explained
+
+
+def test_a_set_of_tensors_is_named_at_its_line():
+    kept = []
+
+    def step(x):
+        rows = [row * 1 for row in x]
+        kept.append(rows)  # so that no run reuses the addresses of another
+        unordered = list(set(rows))
+        return torch.stack(unordered)
+
+    report = audit(step)
+    assert brief(report, "cause", "line") == [("op-order", line_with(step, "set(rows)"))] and report.explained

@@ -145,7 +145,7 @@ def test_forecast_sends_cuda_to_the_cpu_and_words_no_prediction_as_seen(tmp_path
     [
         ("model = nn.Linear(3, 3)", (), 3, "mat1 and mat2 shapes"),
         ("model = planted.Call(lambda x: 1 / 0)", (), 3, 'net.py", line 4'),
-        ("def broken(:", (), 3, "SyntaxError"),
+        ("def broken(:", (), 3, "raised SyntaxError"),
         ("sys.exit(0)", (), 3, "sys.exit(0)"),
         ("model = planted.Call(lambda x: os._exit(0))", (), 3, "exited with status 0 during run 1"),
         ("import ctypes; model = planted.Call(lambda x: ctypes.string_at(0))", (), 3, "SIGSEGV"),
@@ -159,7 +159,7 @@ def test_forecast_sends_cuda_to_the_cpu_and_words_no_prediction_as_seen(tmp_path
 def test_failures_end_with_the_right_status_and_one_message(tmp_path, code, flags, status, message):
     answer = detaudit(tmp_path, "run", write(tmp_path, code), "--input", "2x2", *flags)
     assert answer.status == status and message in answer.out + answer.err, answer
-    assert str(ROOT / "detaudit") not in (answer.out + answer.err) or "SIGSEGV" in message
+    assert str(ROOT / "detaudit") not in (answer.out + answer.err)
     assert (answer.report and answer.report["verdict"]) == ("inconclusive" if status == 3 else None)
     assert not list((tmp_path / "tmp").glob("detaudit-*"))
 

@@ -25,7 +25,7 @@ def explanation(topic: str | None) -> str:
         return "\n\n".join(textwrap.fill(paragraph, 80) for paragraph in paragraphs)
     if described := explain_op(topic):
         return described
-    guesses = [*difflib.get_close_matches(word, list(Cause)), *suggestions(topic)][:3]
+    guesses = [*difflib.get_close_matches(word, list(Cause), cutoff=0.75), *suggestions(topic)][:3]
     hint = (
         f"did you mean {' or '.join(f'`{guess}`' for guess in guesses)}?"
         if guesses

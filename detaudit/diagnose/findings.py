@@ -1,6 +1,7 @@
 """Turns what the search established into findings: one for each place in the code."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,6 +102,10 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     hit = [fellow.site for fellow in suspect.fellows if certain and (fellow.relevant or not origin.relevant)]
     hit += [note.site for note in pins if note.site]
     modules = [where.module, *(_where(replace(origin, site=site)).module for site in hit)]
+    # The order of a set is not the doing of the layer that happens to meet its effect first.
+    met = user_frame(where.stack)
+    moved = frame and met and frame != met and not Source(met.file).in_one_function(met, frame)
+    module, module_type, modules = (None, None, []) if moved else (where.module, where.module_type, modules)
     # The last round had the most held fixed, so its inputs are the surest to have been equal.
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
     pin = pin or (pins[-1] if pins else None)
@@ -114,9 +119,9 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         cause=cause,
         headline=words.headline,
         why=words.why,
-        module=where.module,
-        module_type=where.module_type,
-        modules=tuple(dict.fromkeys(module for module in modules if module is not None)),
+        module=module,
+        module_type=module_type,
+        modules=tuple(dict.fromkeys(name for name in modules if name is not None)),
         phase=origin.site.phase,
         step=origin.step,
         rank=origin.rank,
@@ -144,7 +149,7 @@ def _where(origin: Origin) -> Site | Boundary:
         return site
     # In a hook, or in a script's own lines, the best that is known is where the memory was handed over.
     if handover and handover.frame and not (handover.boundary and handover.boundary.users):
-        return handover
+        return _without_helpers(handover)
     return site.boundary or site
 
 
@@ -181,7 +186,7 @@ def _line(
     if own and frame and (own.file, own.line) != (frame.file, frame.line):
         return own, [Related(label="the first tensor to differ is here", frame=frame)]
     related = []
-    if origin.handover and (handed := _handed_at(origin.handover)):
+    if origin.handover and (handed := _without_helpers(origin.handover).frame):
         related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
     if origin.first_draw and (seeding := origin.first_draw.seeding):
         if seeded := user_frame(seeding.stack):
@@ -195,10 +200,14 @@ def _line(
     ]
 
 
-def _handed_at(handover: Site) -> Frame | None:
-    """The line in the boundary's own function, rather than in a helper that only fetches the pointer."""
-    own = handover.boundary.name.rpartition(".")[2] if handover.boundary else None
-    return next((f for f in reversed(handover.stack) if f.user and f.function == own), handover.frame)
+def _without_helpers(handover: Site) -> Site:
+    """A function that only returns a pointer is not where the memory is used."""
+    stack = handover.stack
+    while (frame := user_frame(stack)) and re.search(r"\b(return|lambda)\b.*\b(data_ptr|numpy)\(", frame.source):
+        if not user_frame(outer := stack[: stack.index(frame)]):
+            break
+        stack = outer
+    return replace(handover, stack=stack)
 
 
 def size_from(fields: dict[str, Any]) -> Size:

@@ -85,6 +85,11 @@ class Source:
                     return Frame(file=self._file, line=number, source=self._lines[number - 1].rstrip())
         return None
 
+    def in_one_function(self, one: Frame, other: Frame) -> bool:
+        functions = (node for node in self._statements if isinstance(node, ast.FunctionDef))
+        spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in functions)
+        return one.file == other.file and any(one.line in span and other.line in span for span in spans)
+
     def _is_set(self, node: ast.AST | None) -> bool:
         if isinstance(node, ast.Call):
             return _name(node.func) in ("set", "frozenset", *_SET_METHODS)

@@ -18,7 +18,7 @@ def from_exception(error: BaseException) -> DetauditError:
     if isinstance(error, DetauditError):
         return error
     report = traceback.TracebackException.from_exception(error)
-    summary = "".join(report.format_exception_only()).strip().splitlines()
+    summary = "".join(report.format_exception_only()).splitlines()
     summary_line = next((line for line in summary if not line.startswith(" ")), type(error).__name__)[:300]
     if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].line or ""):
         return RunError(f"{_OUR_FAULT} ({summary_line})", "".join(report.format()))
@@ -43,10 +43,11 @@ def with_advice(error: RunError) -> RunError:
 
 def from_log(message: str, log: str) -> RunError:
     """As `from_exception`, for a program that has left its traceback in a log."""
+    log = re.sub(r"\n+Extension modules: .*", "", log)
     frames = list(_FRAME.finditer(log))
     if unwritten := re.search(r"TraceWriteError: (.*)", log):
         return RunError(unwritten[1])
-    if frames and _is_ours(frames[-1]["file"], frames[-1][0]):
+    if frames and "most recent call first" not in log and _is_ours(frames[-1]["file"], frames[-1][0]):
         return RunError(f"{message}, because {_OUR_FAULT}", log)
     return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))
 

@@ -90,9 +90,9 @@ def resolve_device(name: str) -> torch.device:
     )
     indexed = name if ":" in name else f"{name}:0"
     if indexed not in present:
-        raise UsageError(
-            f"there is no device `{name}` here; torch {torch.__version__} has {', '.join(['cpu', *present])}"
-        )
+        found = f"torch {torch.__version__} has {', '.join(['cpu', *present])}"
+        hint = "; `--forecast cuda` predicts CUDA's faults from a CPU" if name == "cuda" else ""
+        raise UsageError(f"there is no device `{name}` here; {found}{hint}")
     return torch.device(indexed)
 
 

@@ -16,7 +16,7 @@ from detaudit.errors import DetauditError, RunError, UsageError
 from detaudit.record.frames import Frames
 from detaudit.record.plan import Plan
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
-from detaudit.workloads.failures import with_advice
+from detaudit.workloads.failures import from_log
 from detaudit.workloads.source import split_target
 
 SLOW_LOAD_S = 30.0
@@ -96,7 +96,7 @@ class _Worker:
             # The pipe may stay open after a crash, in a process that the model forked.
             if data == b"" or (data is None and self._child.process.poll() is not None):
                 ending = how_it_ended(self._child.process.wait())
-                raise with_advice(RunError(f"the model's process {ending} during {activity}", self._child.tail()))
+                raise from_log(f"the model's process {ending} during {activity}", self._child.tail())
             self._received += data or b""
         line, _, self._received = self._received.partition(b"\n")
         reply: dict[str, str] = json.loads(line)
