@@ -168,6 +168,8 @@ def test_tolerances(limits, verdict):
         (lambda x: x * torch.nan, "NaN"),
         (lambda x: x * 0, "every gradient is zero"),
         (lambda x: None, "nothing was recorded"),
+        (lambda x: x.detach().to("meta"), "nothing was recorded"),
+        (lambda x: x.detach()[:0], "nothing was recorded"),
     ],
 )
 def test_runs_that_agree_on_nothing_are_no_pass(function, reason):

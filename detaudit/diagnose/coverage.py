@@ -26,9 +26,10 @@ def environment(round: Round, run: int = 0) -> dict[str, str]:
 def coverage(round: Round, fresh: bool) -> Coverage:
     first, ends = round.comparisons[0], summaries(round)
     reached = first.phases - {Phase.OPTIMIZER} | ({Phase.OPTIMIZER} if "parameter" in first.roles else set())
+    loop = environment(round).get("loop")
     stopped = any(end.get("stopped") for end in ends)
     return Coverage(
-        loop=environment(round).get("loop"),
+        loop="forward" if loop == "backward" and "gradient" not in first.roles else loop,
         steps=first.steps,
         fresh=fresh,
         processes=max(1, sum(bool(trace.sites) for trace in first.traces[0])),

@@ -42,7 +42,7 @@ class Layers:
     def of_op(self, event: Event, taint: int, started: int) -> None:
         """At the depth of ops, the status follows from the ops inside the module."""
         site = event.site
-        if site.module is None or site.phase not in _PASSES or site.kind in (Kind.EMPTY, Kind.TOP):
+        if site.module is None or site.phase not in _PASSES or site.kind is Kind.EMPTY:
             return
         row = self._row(site.module, site.module_type, site.phase)
         if event.outputs and site.kind is Kind.OP:

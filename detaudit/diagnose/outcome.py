@@ -56,7 +56,7 @@ class Outcome:
         """`other` is the taint of a difference in what is not a tensor, if there is one."""
         site, role = b.site, b.site.op
         self.roles.add(role)
-        self.compared += max(1, len(taints))
+        self.compared += bool(b.constants) + sum(value[FINGERPRINT] != 0 for value in b.inputs)  # 0 is no values
         self._tally(a, b)
         if role == "output":
             self._last_output = Differences()

@@ -69,7 +69,7 @@ class Pools:
 
         if site.seeding:
             count(self._groups, seeding_sign(site), None, event.inputs[-1:])
-        if kind is Kind.RESULT:
+        if kind is Kind.RESULT and any(_fingerprints(event.inputs)):
             count(self._results, Sign.UNTRACED, None, event.inputs)
         elif kind is Kind.ENTRY:
             count(self._groups, Sign.ENTRY, None, event.outputs)

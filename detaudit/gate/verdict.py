@@ -31,7 +31,7 @@ def why_no_pass(round: Round) -> str | None:
     """Runs that agree prove nothing if they computed nothing."""
     if not all(comparison.compared for comparison in round.comparisons):
         if not round.plan.script:
-            return "nothing was recorded: the model returned no tensors or numbers that could be compared"
+            return "nothing was recorded: the model returned no values that could be compared"
         if not any(trace.sites for trace in round.comparisons[0].traces[0]):
             return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         return "nothing was compared: the program called no model, and read or saved no tensor"

@@ -90,7 +90,8 @@ class Modules:
                 if self.first_call is None:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
-                journal.emit(journal.mark(Kind.TOP, "", lane.phase, lane, frame, module=name), 0, [], [])
+                top = journal.mark(Kind.TOP, "", lane.phase, lane, frame, module=name, module_type=kind.__name__)
+                journal.emit(top, 0, [], [])
             phase = _FORWARD if lane.backward else lane.phase
             opaque = not self._layers and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from detaudit.record import internals
 from detaudit.record.provoke import Call
 from detaudit.record.store import Store
 
@@ -24,8 +25,7 @@ def run():
     t = [torch.empty_strided(x.shape, stride, dtype=x.dtype, device=device).copy_(x) for x, stride, device in saved]
     torch.manual_seed(0)
     result = torch.ops.{overload}({arguments})
-    outputs = list(result) if isinstance(result, (list, tuple)) else [result]
-    outputs = [x for i, x in enumerate(outputs) if i not in {scratch}] + [t[i] for i in {written}]
+    outputs = {outputs}
     return tuple(bytes(x.cpu().flatten().clone().view(torch.uint8).numpy()) for x in outputs if torch.is_tensor(x))
 
 
@@ -50,6 +50,11 @@ def write_repro(store: Store, key: int, call: Call) -> None:
     settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
     if tensors[0].is_cuda:
         settings += [f"torch.backends.cudnn.{n} = {getattr(torch.backends.cudnn, n)}" for n in ("benchmark", "enabled")]
+    returns = internals.schema(signature.func).returns
+    kept = [index for index in range(len(returns)) if index not in signature.scratch]
+    outputs = [f"result[{index}]" if len(returns) > 1 else "result" for index in kept]
+    outputs = [f"*{text}" if "List" in str(returns[i].type) else text for i, text in zip(kept, outputs, strict=True)]
+    outputs += [f"t[{index}]" for index, tensor in enumerate(tensors) if id(tensor) in written]
     namespace = signature.name.partition(".")[0]
     script = SCRIPT.format(
         op=signature.name,
@@ -59,8 +64,7 @@ def write_repro(store: Store, key: int, call: Call) -> None:
         settings="\n".join(settings),
         overload=signature.func,
         arguments=", ".join(arguments),
-        scratch=list(signature.scratch),
-        written=[index for index, tensor in enumerate(tensors) if id(tensor) in written],
+        outputs=f"[{', '.join(outputs)}]",
     )
     store.path(key).with_suffix(".py").write_text(script)
 

@@ -110,7 +110,7 @@ def choice(*known: str, **aliases: str) -> BeforeValidator:
 
 
 def dtype(value: object) -> str:
-    word = re.sub(r"^(torch|numpy|np)\.", "", value.strip().lower()) if isinstance(value, str) else ""
+    word = re.sub(r"^(torch|numpy|np)\.", "", str(value).strip().lower())
     word = _DTYPE_ALIASES.get(word, word)
     if word not in ITEM_BYTES:
         raise ValueError(f"unknown dtype {shown(value)}{suggest(word, ITEM_BYTES) or '; use ' + ', '.join(ITEM_BYTES)}")
