@@ -36,6 +36,7 @@ gpu-check:
 $(ZOO)/.ready: pyproject.toml zoo/requirements.txt
 	$(PYTHON) -m venv $(ZOO)
 	$(ZOO)/bin/pip install --quiet --requirement zoo/requirements.txt --editable .
+	$(ZOO)/bin/pip install --quiet --no-deps torchattacks==3.5.1  # its own requirements pin an old `requests`
 	touch $@
 
 zoo: $(ZOO)/.ready
