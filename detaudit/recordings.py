@@ -9,9 +9,11 @@ from detaudit.audit import describe
 from detaudit.diagnose import coverage, figures
 from detaudit.diagnose.compare import compare
 from detaudit.diagnose.diagnosis import Diagnosis, device_type
-from detaudit.diagnose.findings import cases
+from detaudit.diagnose.findings import Case, cases
+from detaudit.diagnose.origin import Sign
 from detaudit.diagnose.rounds import Round
 from detaudit.diagnose.search import guesses
+from detaudit.diagnose.sentences import short
 from detaudit.errors import RunError, UsageError
 from detaudit.gate.verdict import why_no_pass
 from detaudit.record.plan import Depth, Plan
@@ -68,6 +70,12 @@ def _compare(first: Recording, second: Recording) -> Report:
 
     diagnosis = Diagnosis(*figures.layer_table(round))
     diagnosis.cases = cases(guesses(round.origins), list(round.notes("seeded")), device_type(round), explained=False)
+    diagnosis.cases = [_reworded(case, first, second) for case in diagnosis.cases]
+    steps = [max((end.get("steps", 0) for end in coverage.summaries(round, run)), default=0) for run in (0, 1)]
+    if 0 < min(steps) < max(steps):
+        diagnosis.remarks.append(f"{first.folder} made {steps[0]} steps and {second.folder} made {steps[1]}")
+        if diagnosis.first_step is not None and diagnosis.first_step >= min(steps):
+            diagnosis = Diagnosis([], None, remarks=[f"{diagnosis.remarks[0]}; the steps that both made are identical"])
     unfinished = [f"{each.folder} is of a run that did not finish" for each in (first, second) if not each.finished]
     remarks = [f"{text}; it was compared as far as it goes" for text in unfinished]
     if round.differs:
@@ -83,3 +91,18 @@ def _compare(first: Recording, second: Recording) -> Report:
     if reason and not round.differs:
         return replace(report, verdict=Verdict.INCONCLUSIVE, failure=Failure(message=reason))
     return report
+
+
+def _reworded(case: Case, first: Recording, second: Recording) -> Case:
+    """Between recordings the code itself may have changed, which is likelier than anything that varies."""
+    finding, origin = case.finding, case.suspects[0].origin
+    if origin.only_in_first is not None:
+        has, lacks = (first, second) if origin.only_in_first else (second, first)
+        finding = replace(
+            finding, headline=f"`{short(origin.site.op)}` on this line ran in {has.folder}, but not in {lacks.folder}"
+        )
+    if origin.sign in (Sign.PARTING, Sign.RESEEDED, Sign.CONSTANT, Sign.ENTRY):
+        finding = replace(
+            finding, why="The code or its arguments changed, or this follows something that varies.", fix=None
+        )
+    return replace(case, finding=finding)

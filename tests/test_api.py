@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -167,3 +168,18 @@ def test_allowing_one_module_does_not_excuse_another_on_the_same_line():
         ("0", True),
         ("2", False),
     ]
+
+
+def test_what_the_recorder_wraps_can_still_be_pickled_and_scripted():
+    def seeded(x: torch.Tensor):
+        torch.manual_seed(0)
+        return x * 2
+
+    def program(x):
+        wrapped = np.random.rand, torch.manual_seed, os.path.exists, torch.Tensor.numpy, np.random.RandomState
+        assert pickle.loads(pickle.dumps(wrapped)) == wrapped
+        normal = pickle.loads(pickle.dumps(np.random.default_rng(0).normal))
+        with planted.warnings_off():
+            return torch.jit.script(seeded)(x) + normal()
+
+    detaudit.assert_identical(program, X, depth="ops", runs=2)

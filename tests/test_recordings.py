@@ -55,6 +55,13 @@ def test_an_added_op_that_matters_is_the_first_origin_in_either_order(folder):
         assert answer.brief("cause", "line", "step") == [("op-order", line_with(path, "1.5"), 0)]
 
 
+def test_an_edited_line_is_shown_in_both_versions(folder):
+    record(folder, "half", extra="h = h * 0.5")
+    record(folder, "quarter", extra="h = h * 0.25")
+    (finding,) = recordings.diff(folder / "half", folder / "quarter").findings
+    assert "0.5" in finding.source and "0.25" in finding.related[0].frame.source and finding.fix is None
+
+
 def test_a_killed_run_is_readable_as_far_as_it_went(folder):
     after = "time.sleep(1.1 * (step == 1)); step == 2 and os.kill(os.getpid(), 9)"
     _, recorded = record(folder, "killed", after=after)

@@ -106,6 +106,22 @@ def test_a_seed_from_the_clock_in_a_loader_worker_is_named_at_its_draw(tmp_path,
     )
 
 
+def test_a_generator_that_the_tasks_of_a_process_pool_share_is_named(tmp_path):
+    program = """
+    from concurrent.futures import ProcessPoolExecutor
+    def prepare(index):
+        time.sleep(0.01)
+        return [index + random.gauss(0, 1) for _ in range(8)]
+    random.seed(0)  # Python seeds it anew in each forked worker
+    torch.manual_seed(0)
+    with ProcessPoolExecutor(2) as pool:
+        rows = list(pool.map(prepare, range(24)))
+    train(nn.Linear(8, 8), [torch.tensor(rows)])
+    """
+    path, answer = script(tmp_path, TRAIN + program)
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "gauss"))], answer
+
+
 def test_hash_order_is_named_at_the_set(tmp_path):
     program = """
     os.environ["PYTHONHASHSEED"] = "0"

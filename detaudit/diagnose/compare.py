@@ -132,7 +132,7 @@ class _Process:
             self._comparison.unpaired[event.site.op] += 1
             self._outcome.alone(event, int(not in_first), taint)
         elif self._deep:
-            self._layers.of_op(event, taint, taint)
+            self._layers.of_op(event, taint, taint and self._taints.started)
 
     def finish(self, pooled: bool) -> None:
         comparison, differences = self._comparison, self._outcome.finish(pooled)

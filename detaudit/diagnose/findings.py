@@ -13,7 +13,7 @@ from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.search import Suspect
 from detaudit.diagnose.slices import Source
 from detaudit.record.plan import HoldKind
-from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Related, Size, SizeKind, Status
+from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Phase, Related, Size, SizeKind, Status
 from detaudit.trace.events import Boundary, Kind, Seeded, Site, user_frame
 
 _CAUSES = {
@@ -122,7 +122,7 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         module=module,
         module_type=module_type,
         modules=tuple(dict.fromkeys(name for name in modules if name is not None)),
-        phase=origin.site.phase,
+        phase=Phase.SETUP if moved and origin.site.phase is not Phase.DATA and not origin.step else origin.site.phase,
         step=origin.step,
         rank=origin.rank,
         op=where.name
@@ -186,6 +186,8 @@ def _line(
     if own and frame and (own.file, own.line) != (frame.file, frame.line):
         return own, [Related(label="the first tensor to differ is here", frame=frame)]
     related = []
+    if origin.counterpart and (instead := origin.counterpart.frame):
+        related.append(Related(label="the other run executed this instead", frame=instead))
     if origin.handover and (handed := _without_helpers(origin.handover).frame):
         related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
     if origin.first_draw and (seeding := origin.first_draw.seeding):
@@ -195,9 +197,7 @@ def _line(
         late = (n for n in notes if n.fields.get("family") == seeding.family and n.trace.process == origin.process)
         if seeding.how is Seeded.NEVER and (note := next((n for n in late if "frame" in n.fields), None)):
             related.append(Related(label="seeded only here, which is too late", frame=Frame(**note.fields["frame"])))
-    return frame, [
-        each for each in related if not frame or (each.frame.file, each.frame.line) != (frame.file, frame.line)
-    ]
+    return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
 
 
 def _without_helpers(handover: Site) -> Site:

@@ -51,6 +51,7 @@ class Origin:
     shapes: tuple[str, str] | None = None  # where they part
     only_in_first: bool | None = None  # which run has an event that the other lacks
     handover: Site | None = None  # where the memory was given to outside code
+    counterpart: Site | None = None  # what the other run did instead
     first_draw: Site | None = None  # of a generator, since it was last seeded
     relevant: bool = False  # reaches a result through tensors
     escaped: bool = False  # was read into Python or by outside code
@@ -81,4 +82,6 @@ class Origin:
 
 
 def seeding_sign(site: Site) -> Sign:
-    return Sign.UNSEEDED if site.seeding and site.seeding.how is not Seeded.VALUE else Sign.RESEEDED
+    if site.seeding is None:
+        return Sign.SHARED  # its state is as the last draw left it, so that draw was another thread's
+    return Sign.UNSEEDED if site.seeding.how is not Seeded.VALUE else Sign.RESEEDED

@@ -90,9 +90,9 @@ def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
 
 
 _ONE_TASK = Fix(
-    summary="Run the program's own threads one at a time.",
+    summary="Run the program's own tasks one at a time.",
     edits=(
-        Edit(where="for each thread pool (or join each thread as it starts)", code="ThreadPoolExecutor(max_workers=1)"),
+        Edit(where="for each pool of threads or processes (or join each thread as it starts)", code="max_workers=1"),
     ),
 )
 

@@ -104,8 +104,8 @@ def _random(origin: Origin) -> Words:
     seeding = origin.first_draw.seeding if origin.first_draw else None
     if seeding is None:
         return Words(
-            f"`{op}` draws from a generator that several threads share",
-            "Which thread gets which numbers depends on timing, however the generator is seeded.",
+            f"`{op}` draws from a generator that several threads or tasks share",
+            "Which task gets which numbers depends on timing, however the generator is seeded.",
             Fix(summary="Give each task a generator of its own, with its own seed."),
         )
     owner = _OWNERS[seeding.family]

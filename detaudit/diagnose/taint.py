@@ -71,7 +71,11 @@ class Taints:
         self._position += 1
         if event.site.kind not in (*_WRITERS, Kind.ADOPT, Kind.RESULT):
             return 0
-        self.started = self._parting = self._parting or self._origin(Sign.PARTING, event, only_in_first=in_first)
+        self.started = 0
+        self._parting = self._parting or self._origin(Sign.PARTING, event, only_in_first=in_first)
+        parting = self.origins[self._parting.bit_length() - 1]
+        if parting.only_in_first != in_first and parting.counterpart is None:
+            parting.counterpart = event.site
         storages = self._a if in_first else self._b
         for value in event.outputs:
             storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if len(value) > PARTIAL else 0)

@@ -43,6 +43,7 @@ class Escapes:
             wrap(undo, torch, name, partial(self._adopt, name))
         if self._journal.plan.script:
             wrap(undo, torch, "save", self._save)
+            wrap(undo, torch, "load", self._load)
             when_imported(undo, "safetensors.torch", lambda module: wrap(undo, module, "save_file", self._save))
 
     def read(self, tensor: torch.Tensor, how: str, lane: Lane, frame: FrameType | None) -> None:
@@ -102,6 +103,14 @@ class Escapes:
             mark = self._journal.mark(Kind.ADOPT, name, lane.phase, lane, sys._getframe())
             self._journal.emit(mark, 0, [], [(0, internals.storage_id(tensor), 0, 0)])
         return tensor
+
+    def _load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Trying to load a checkpoint is also a way of testing whether it exists."""
+        lane = self._journal.lane()
+        if args and isinstance(args[0], str | os.PathLike) and not lane.quiet:
+            mark = self._journal.mark(Kind.FILE, "torch.load", lane.phase, lane, sys._getframe())
+            self._journal.emit(mark, 0, [(int(os.access(args[0], os.F_OK)), 0, 0, 0)], [])
+        return original(*args, **kwargs)
 
     def _save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         lane = self._journal.lane()

@@ -195,3 +195,10 @@ def copies(values: list[Any]) -> list[Any]:
     from torch._prims_common import clone_preserve_strides
 
     return [clone_preserve_strides(value.detach()) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def script_as_builtin(undo: ExitStack, function: object, op: str) -> None:
+    """Have TorchScript take a wrapper for the builtin that it wraps."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = op
+    undo.callback(table.pop, id(function), None)

@@ -22,6 +22,10 @@ PARENT_VARIABLE = "DETAUDIT_PARENT"
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
 
 
+def in_process_pool(stack: tuple[Frame, ...]) -> bool:
+    return any(frame.file.endswith(_POOL_LOOPS) and frame.function.endswith("worker") for frame in stack)
+
+
 @dataclass(eq=False, kw_only=True)
 class Context:
     """What all calls of one module or Function, reached by one path, have in common."""
@@ -141,7 +145,7 @@ class Journal:
         mark: Mark | None = self.lookup(key, scope, frame)
         if mark is None:
             context, stack = scope.context, self.stack(scope, frame)
-            pooled = lane.pooled or any(entry.file.endswith(_POOL_LOOPS) for entry in stack)
+            pooled = lane.pooled or in_process_pool(stack)
             fields = {"module": context.module, "module_type": context.module_type, **fields}
             site = Site(kind=kind, op=op, phase=phase, stack=stack, boundary=context.boundary, pooled=pooled, **fields)
             mark = self._add(site)
@@ -194,7 +198,7 @@ class Journal:
     def close(self, **summary: object) -> None:
         if self.open:
             self.open = False
-            self.writer.note("end", **summary)
+            self.writer.note("end", steps=self.step, **summary)
             self.writer.close()
 
     @property

@@ -47,6 +47,11 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
+    # So that pickle, which goes by these names, finds the wrapper where it has been put.
+    if isinstance(owner, type):
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif isinstance(owner, ModuleType):
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     undo.callback(active.clear)
     patch(undo, owner, name, wrapper)
 

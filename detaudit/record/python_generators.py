@@ -120,7 +120,7 @@ class PythonGenerators:
             # The constructor seeds through `seed`, which must not count a second time.
             seed_with(generator, seed, method=base.__init__)
 
-        members = {"__init__": start, "seed": seed, "__module__": base.__module__}
+        members = {"__init__": start, "seed": seed, "__module__": "numpy.random"}
         stand_in = Transparent(base.__name__, (followed,), members)
         return stand_in
 
@@ -135,6 +135,7 @@ class PythonGenerators:
                     self._draw(stream, op, partial(_numpy_state, generator))
                 return original(generator, *args, **kwargs)
 
+            draw.__name__ = name  # a bound method is pickled by it
             return draw
 
         return type(base.__name__, (base,), {"__module__": base.__module__} | {n: method(n) for n in _draws(base)})
@@ -169,7 +170,9 @@ class PythonGenerators:
             return
         where = id(caller.f_code) + caller.f_lasti, self._journal.lane().scope.context
         if where not in stream.callers:
-            stream.callers[where] = self._record(stream, op, state, caller)
+            first = stream.callers[where] = self._record(stream, op, state, caller)
+            if first:
+                self._seeds.note_if_pool_shares(first, stream.seeding)
         thread, mark = threading.get_ident(), stream.callers[where]
         if mark and stream.thread != thread:
             if stream.thread:

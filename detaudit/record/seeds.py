@@ -3,7 +3,7 @@
 from collections import Counter
 from types import FrameType
 
-from detaudit.record.journal import Journal, Mark
+from detaudit.record.journal import Journal, Mark, in_process_pool
 from detaudit.record.plan import HoldKind, seed_place
 from detaudit.trace.events import Seeded, Seeding, user_frame
 
@@ -37,6 +37,11 @@ class Seeds:
             self._noted.add(family)
             self._journal.writer.note("seeded", family=family, frame=vars(line))
         return seeding, self.at(seed_place(seeding))
+
+    def note_if_pool_shares(self, mark: Mark, seeding: Seeding) -> None:
+        """In a process pool, the tasks that a worker happens to get share whatever was seeded before them."""
+        if in_process_pool(mark.site.stack) and not in_process_pool(seeding.stack):
+            self.shared(mark, seeding.family)
 
     def shared(self, mark: Mark, family: str) -> None:
         """Another thread drew from this generator last."""

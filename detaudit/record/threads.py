@@ -3,15 +3,21 @@
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from detaudit.record.journal import Journal, Lane
-from detaudit.record.patching import wrap
+from detaudit.record.patching import when_imported, wrap
 from detaudit.record.plan import HoldKind
 
 TURN_S = 2.0  # how long a thread runs alone, when threads are held to one at a time
+_POOLS = {
+    "concurrent.futures.thread": "ThreadPoolExecutor",
+    "concurrent.futures.process": "ProcessPoolExecutor",
+    "multiprocessing.pool": "Pool",
+}
 
 
 class Threads:
@@ -23,7 +29,12 @@ class Threads:
     def install(self, undo: ExitStack) -> None:
         wrap(undo, threading.Thread, "start", self._start)
         if self._serial:
-            wrap(undo, ThreadPoolExecutor, "__init__", self._one_worker)
+            for module, pool in _POOLS.items():
+                when_imported(undo, module, partial(self._limit, undo, pool))
+
+    @staticmethod
+    def _limit(undo: ExitStack, name: str, module: ModuleType) -> None:
+        wrap(undo, getattr(module, name), "__init__", _one_worker)
 
     def _start(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
         journal, run = self._journal, thread.run
@@ -44,8 +55,7 @@ class Threads:
         if self._serial and (stack := journal.frames.stack(sys._getframe())) and stack[-1].user:
             thread.join(TURN_S)
 
-    @staticmethod
-    def _one_worker(
-        original: Callable[..., None], pool: object, /, max_workers: int | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        original(pool, 1, *args, **kwargs)
+
+def _one_worker(original: Callable[..., None], pool: object, /, *args: Any, **kwargs: Any) -> None:
+    rest = {name: value for name, value in kwargs.items() if name not in ("max_workers", "processes")}
+    original(pool, 1, *args[1:], **rest)

@@ -50,6 +50,7 @@ class TorchGenerators:
         for owner in (torch, torch.random):
             wrap(undo, owner, "manual_seed", partial(self._seed, "torch.manual_seed", manual_seed))
             wrap(undo, owner, "seed", partial(self._seed, "torch.seed", manual_seed))
+            internals.script_as_builtin(undo, owner.manual_seed, "aten::manual_seed")
 
     def _seed(
         self, call: str, manual_seed: Callable[[int], Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -85,6 +86,8 @@ class TorchGenerators:
             earlier = self._threads.get(key, threading.get_ident())
             if earlier != threading.get_ident():
                 self._seeds.shared(mark, FAMILY)
+        if draw.default and mark.site.pooled:
+            self._seeds.note_if_pool_shares(mark, self._seeding(draw))
         self._threads[key] = threading.get_ident()
         return States(mark, (draw.state, -key, 0, 0), (state, -key, 0, 0))
 
