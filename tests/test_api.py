@@ -1,12 +1,14 @@
 """The Python API and the pytest plugin leave everything as they found it."""
 
 import copy
+import gc
 import os
 import pickle
 import random
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import planted
@@ -183,3 +185,25 @@ def test_what_the_recorder_wraps_can_still_be_pickled_and_scripted():
             return torch.jit.script(seeded)(x) + normal()
 
     detaudit.assert_identical(program, X, depth="ops", runs=2)
+
+
+@pytest.mark.parametrize("depth", ["layers", "ops"])
+def test_the_recorder_keeps_none_of_the_programs_frames_or_tensors_alive(depth):
+    model = nn.Sequential(nn.Linear(32, 4), planted.Call(torch.tanh))
+
+    def step(x):
+        local = model(x)
+        local.sum().backward()
+        repr(local), local.tolist(), local.detach().numpy(), local.data_ptr(), np.random.rand(), os.path.exists("")
+        return weakref.ref(local)
+
+    def program(x):
+        assert step(x)() is None
+        # `repr` turns torch.func off for as long as its frame lives.
+        return torch.func.vmap(model)(x)
+
+    gc.disable()
+    try:
+        detaudit.assert_identical(program, X, depth=depth, runs=2)
+    finally:
+        gc.enable()

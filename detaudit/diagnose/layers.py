@@ -34,6 +34,7 @@ class Layers:
         self._trace = trace
         self._rows: dict[Key, _Row] = {}
         self._types: dict[str, str] = {}
+        self._lineage: dict[tuple[str, str | None], list[tuple[str, str]]] = {}
         self._touched: set[str] = set()  # modules that something differing has reached in this step
         self._step = 0
         self._first_step: int | None = None
@@ -47,11 +48,14 @@ class Layers:
         row = self._row(site.module, site.module_type, site.phase)
         if event.outputs and site.kind is Kind.OP:
             row.tensor = self._trace.forms.get(event.outputs[0][FORM])
+        # Several models may have the same names, so a module's ancestors are those of its first call.
+        key = site.module, site.module_type
+        if key not in self._lineage:
+            self._lineage[key] = [(name, self._types[name]) for name in _ancestors(site.module) if name in self._types]
         if taint or started:
             row.differs(event.step, taint | started, started)
-            for name in _ancestors(site.module):
-                if name in self._types:
-                    self._row(name, None, site.phase).differs(event.step, taint | started, 0)
+            for name, module_type in self._lineage[key]:
+                self._rows.setdefault((name, module_type, site.phase), _Row()).differs(event.step, taint | started, 0)
 
     def of_layer(self, a: Event, b: Event) -> None:
         """A module is an origin if it hands on a difference when none has reached it."""
@@ -123,7 +127,8 @@ class Layers:
     def finish(self, relevant: int) -> dict[Key, Layer]:
         """Each row with its history, counting only what the origins in `relevant` caused."""
         layers = {}
-        for (module, module_type, phase), row in self._rows.items():
+        in_order = sorted(self._rows.items(), key=lambda item: item[0][2] is Phase.BACKWARD)
+        for (module, module_type, phase), row in in_order:
             history: list[Stretch] = []
             for first, last, taint, started in row.spans:
                 status = Status.ORIGIN if started & relevant else Status.INHERITED

@@ -165,7 +165,9 @@ def _outside(origin: Origin) -> Words:
     if origin.site.kind is Kind.RESULT:
         headlines = {origin.sign: f"a result ({op}) differs in a value that no torch op computed"}
     return Words(
-        headlines.get(origin.sign, f"`{op}` was given a tensor from outside this process that differs between runs"),
-        "No op or generator accounts for it; the clock, entropy, files and unsorted listings are usual sources.",
+        headlines.get(
+            origin.sign, f"`{op}` was given a tensor from another thread, process or file that differs between runs"
+        ),
+        "No op or generator accounts for it; usual sources are the clock, entropy, files and the order of tasks.",
         Fix(summary="Follow the value back from this line, and fix or sort its source."),
     )

@@ -58,7 +58,8 @@ class Escapes:
         self, name: str, original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any
     ) -> Any:
         lane = self._journal.lane()
-        frame = sys._getframe()
+        # Never this function's own frame: a local that holds it is a cycle, which keeps all callers' locals alive.
+        frame = sys._getframe(1)
         if lane.quiet or internals.compiling():
             return original(tensor, *args, **kwargs)
         lane.quiet += 1

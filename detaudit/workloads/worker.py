@@ -23,6 +23,7 @@ def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[],
     """Record one run in this process, and leave nothing of the recorder behind."""
     process = Process(plan, on_loaded)
     process.journal.frames.root = sys._getframe()
+    process.undo.callback(setattr, process.journal.frames, "root", None)
     # TorchScript optimises a function after its first calls, so the first run would round differently from the rest.
     with process.undo, torch.jit.optimized_execution(False):
         process.start()
