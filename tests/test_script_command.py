@@ -196,6 +196,9 @@ def test_steps_stop_an_endless_program_and_the_pass_says_what_it_missed(tmp_path
     try:
         while True:
             model(torch.randn(4, 8))
+    except SystemExit:  # as a bare `except` would; what follows is not recorded
+        time.sleep(1.1)
+        model(torch.rand(4, 8) * time.time())
     finally:
         open("cleaned", "w").close()
     """

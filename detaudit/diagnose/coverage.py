@@ -25,7 +25,6 @@ def environment(round: Round, run: int = 0) -> dict[str, str]:
 
 def coverage(round: Round, fresh: bool) -> Coverage:
     first, ends = round.comparisons[0], summaries(round)
-    reached = first.phases - {Phase.OPTIMIZER} | ({Phase.OPTIMIZER} if "parameter" in first.roles else set())
     loop = environment(round).get("loop")
     stopped = any(end.get("stopped") for end in ends)
     return Coverage(
@@ -36,7 +35,7 @@ def coverage(round: Round, fresh: bool) -> Coverage:
         module_calls=sum(end.get("module_calls", 0) for end in ends),
         ops=first.ops,
         results=first.compared,
-        phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in reached),
+        phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in first.phases),
         not_compared=tuple(dict.fromkeys(note.fields["text"] for note in round.notes("not_compared"))),
     )
 

@@ -81,7 +81,7 @@ def compiling() -> bool:
 
 
 def capturing() -> bool:
-    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager

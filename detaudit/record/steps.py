@@ -106,8 +106,10 @@ class Steps:
 
     def _end_step(self) -> None:
         journal = self._journal
+        if not journal.open:
+            return
         journal.set_step(journal.step + 1)
-        if journal.open and journal.plan.steps is not None and journal.step >= journal.plan.steps:
+        if journal.plan.steps is not None and journal.step >= journal.plan.steps:
             self._finish(stopped=True)
             self._wait_for_other_ranks()
             # The program may catch the exit, or have threads that never end.

@@ -26,6 +26,8 @@ class TraceWriter:
     def __init__(self, folder: Path, header: Callable[[], dict[str, Any]]) -> None:
         self.events: list[tuple[Any, ...]] = []
         self.batch = BATCH
+        self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
+        self._closed = False
         self._folder, self._header = folder, header
         self._sites: list[Site] = []
         self._sites_written = 0
@@ -52,6 +54,8 @@ class TraceWriter:
 
     def flush(self) -> None:
         with self.lock:
+            if self._closed or self.must_wait():
+                return
             # Other threads go on appending, so take what is there now and leave the lists in place.
             events, notes = self.events[:], self._notes[:]
             del self.events[: len(events)], self._notes[: len(notes)]
@@ -65,6 +69,7 @@ class TraceWriter:
 
     def close(self) -> None:
         self.flush()
+        self._closed = True
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
@@ -76,6 +81,7 @@ class TraceWriter:
         self._frames.clear()
         self._sites_written = 0
         self._descriptor = None
+        self.must_wait = lambda: False
         self.lock = threading.RLock()
 
     def _plain(self, value: Any) -> object:
