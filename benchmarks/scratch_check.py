@@ -126,7 +126,9 @@ def module(make: Callable[[], nn.Module], *shape: int, train: bool = True, half:
             x = x.to(torch.half if d.device == "cuda" else torch.bfloat16, memory_format=torch.channels_last)
         if train or not isinstance(model, nn.RNNBase):
             d.gradients(lambda x: tree_leaves(model(x))[0], x)
-        for mode in (torch.no_grad, torch.inference_mode):
+        # The probe reseeds, so cuDNN would cache its dropout state as an inference tensor, which later layers reject.
+        drops = train and isinstance(model, nn.RNNBase)
+        for mode in (torch.no_grad,) if drops else (torch.no_grad, torch.inference_mode):
             with mode():
                 model(x)
 

@@ -25,8 +25,8 @@ all equal nor small whole numbers. An overwrite depends on order only where the 
 holds for the shapes and values of the audited run: use inputs of a realistic size.
 
 Attention, recurrent layers and CTC run other kernels on the CPU, and are translated to what CUDA would run. Where that
-depends on the GPU, the forecast assumes an H100. Calls on tensor subclasses with their own dispatch (such as `DTensor`)
-and calls during CUDA graph capture are not judged.
+depends on the GPU, the forecast assumes an H100 or H200. Calls on tensor subclasses with their own dispatch (such as
+`DTensor`) and calls during CUDA graph capture are not judged.
 
 ## Programs that hard-code CUDA
 
@@ -40,7 +40,15 @@ extension. A redirected `.cuda()` returns the tensor itself, not a copy.
 `python benchmarks/forecast_check.py` makes calls that the forecast flags and calls that it clears, repeats each real
 kernel 100 times, compares the bits, and tries the deterministic flag. The Seen column gives the outcome, and the
 Flag column what `torch.use_deterministic_algorithms(True)` does. A row that was not run rests on the sources and
-binaries of torch and of the library concerned, and its size thresholds are estimates.
+binaries of torch and of the library concerned.
+
+The check has run once on a GPU, with 162 calls. None of those that the forecast cleared varied. Four that it flagged
+never varied (efficient attention with 512 keys, with and without dropout; antialiased bilinear; `AvgPool3d`), so such
+calls are remarks. One, `grid_sample` by cuDNN, varied under the flag instead of raising, and has its own row. The
+check's case of 4,096 keys has not run on a GPU.
+
+Each row was tried at only a few sizes. **The size thresholds are estimates**: a flagged call that is smaller than
+those in `benchmarks/forecast_cases.py`, or of another shape, may repeat. "Repeated" does not prove a kernel steady.
 """
 
 

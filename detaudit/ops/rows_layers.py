@@ -13,6 +13,8 @@ _WINDOWS = "CUDA adds the gradients of overlapping windows in no fixed order."
 _MAXIMA = "three or more windows share a maximum"
 _MAXIMA_WHY = "CUDA adds the gradients of the windows that share a maximum in no fixed order."
 _BORDER = "CUDA adds the border's gradients back into the elements they were copied from, in no fixed order."
+_SAMPLES = "the input needs a gradient, and three or more samples touch one pixel"
+_SAMPLES_WHY = "CUDA adds each sample's gradient into the pixels it was read from, in no fixed order."
 _IN_PYTHON = ", provided the call goes through `torch.nn.functional`"
 
 
@@ -74,7 +76,8 @@ CUDA = (
         api="`scaled_dot_product_attention`, memory-efficient backend (the choice for float32)",
         names=_SDPA_NAMES,
         phase="backward",
-        when="the keys are split over several blocks; only the query's gradient varies",
+        when="the keys are split over several blocks; only the query's gradient varies. On an H200 the check's 512 "
+        "keys repeated, but an audit with 4,096 diverged, so fewer than that are only a remark",
         why="Blocks of keys merge their shares of the query's gradient in the order that they finish.",
         flag=Flag.SWITCHES,
         flag_detail=_STRICT,
@@ -126,7 +129,7 @@ CUDA = (
         api="`interpolate` and `Upsample`: linear, bicubic, antialiased",
         names=("bicubic", "antialias"),
         phase="backward",
-        when=_PIXELS,
+        when=f"{_PIXELS}. Antialiased bilinear repeated on an H200, so it is only a remark",
         why=_RESAMPLE,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
@@ -135,13 +138,25 @@ CUDA = (
     ),
     KnownOp(
         id="cuda-grid-sample",
-        ops=aten("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward"),
+        ops=aten("grid_sampler_2d_backward grid_sampler_3d_backward"),
         api="`grid_sample`",
         phase="backward",
-        when="the input needs a gradient, and three or more samples touch one pixel",
-        why="CUDA adds each sample's gradient into the pixels it was read from, in no fixed order.",
+        when=_SAMPLES,
+        why=_SAMPLES_WHY,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
+        advice=_replace("grid_sample"),
+        drop_in="grid_sample",
+    ),
+    KnownOp(
+        id="cuda-cudnn-grid-sample",
+        ops=aten("cudnn_grid_sampler_backward"),
+        api="`grid_sample` by cuDNN: 2-D, bilinear, zero padding and aligned corners",
+        phase="backward",
+        when=_SAMPLES,
+        why=_SAMPLES_WHY,
+        flag=Flag.SILENT,
+        flag_detail=" in torch 2.11; later versions may raise",
         advice=_replace("grid_sample"),
         drop_in="grid_sample",
     ),
@@ -197,7 +212,8 @@ CUDA = (
         ops=aten("avg_pool3d_backward"),
         api="`AvgPool3d`, `LocalResponseNorm`",
         phase="backward",
-        when="three or more windows overlap, unless the stride is 1 and there is no padding",
+        when="three or more windows overlap, unless the stride is 1 and there is no padding. It repeated on an H200, "
+        "so it is only a remark",
         why=_WINDOWS,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,

@@ -97,6 +97,12 @@ def test_the_flag_changes_the_forecast_as_the_table_says(case):
     )
 
 
+def test_the_flag_does_not_hide_grid_sampling_by_cudnn():
+    with deterministic():
+        [prediction] = predictions(FIRST_OF_EACH_ROW["cuda-cudnn-grid-sample"].run)
+    assert (prediction.op, prediction.certain, prediction.raises) == ("aten.cudnn_grid_sampler_backward", True, False)
+
+
 def test_harmless_arguments_still_raise_under_the_flag():
     with deterministic():
         [prediction] = predictions(lambda d: d.gradients(nn.MaxPool3d(2), d.normal(1, 1, 4, 4, 4)))
@@ -214,7 +220,7 @@ def test_attention_with_a_frozen_query_is_clear(dropout):
     assert not predictions(run)
 
 
-def test_a_transformer_layer_is_flagged_and_handwritten_attention_is_not():
+def test_a_transformer_layer_is_noticed_and_handwritten_attention_is_not():
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
     assert [each.row for each in predictions(lambda d: d.gradients(layer, d.normal(1, 512, 16)))] == [
         "cuda-efficient-attention"

@@ -11,6 +11,8 @@ from detaudit.record.conditions.call import Call, Condition, Risk
 _SETTLES = "`torch.use_deterministic_algorithms(True)` settles it"
 _HALVES = (torch.float16, torch.bfloat16)
 _REMEMBERED = 4096
+# On an H200 the efficient backend varied with this many keys, and repeated with 512.
+_KEYS_SEEN_TO_VARY = 4096
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,10 @@ def _splits(shape: _Shape, op: str | None = None) -> Risk | None:
     row = "cuda-efficient-attention"
     if shape.keys <= 64:
         return None
-    # Blocks hold 64 keys, or up to 128 in half precision. Many heads keep the GPU busy with fewer splits.
-    half = shape.dtype in _HALVES
-    if shape.keys <= (256 if half else 128) or (half and shape.width > 128 and shape.heads > 64):
-        return Risk(row, f"{shape.keys} keys are split for some head sizes; {_SETTLES}", False, op)
+    # Many wide heads keep the GPU busy with fewer splits.
+    if shape.keys < _KEYS_SEEN_TO_VARY or (shape.dtype in _HALVES and shape.width > 128 and shape.heads > 64):
+        reason = f"{shape.keys:,} keys may be split over blocks, though a call of this size can repeat; {_SETTLES}"
+        return Risk(row, reason, False, op)
     return Risk(row, f"{shape.keys:,} keys are split over several blocks", op=op)
 
 

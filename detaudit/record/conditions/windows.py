@@ -12,10 +12,12 @@ from detaudit.record.conditions import collisions
 from detaudit.record.conditions.call import Call, Condition, Risk, race
 
 
-def _overlap(row: str, call: Call, terms_per_axis: Iterable[int], op: str | None = None) -> Risk:
+def _overlap(row: str, call: Call, terms_per_axis: Iterable[int], *, seen_to_vary: bool = True) -> Risk:
     terms, gradient = math.prod(terms_per_axis), call["grad_output"]
     reason = f"up to {terms:,} gradients are added into one input element" if terms >= 3 and gradient.any() else None
-    return race(row, reason, gradient.numel(), op)
+    if reason and not seen_to_vary:
+        return Risk(row, f"{reason}, but this kernel repeated when it was checked on a GPU", certain=False)
+    return race(row, reason, gradient.numel())
 
 
 def _most(positions: Iterable[int] | np.ndarray) -> int:
@@ -54,7 +56,8 @@ def _upsample(call: Call) -> Risk:
         return Risk(row, None)
     factors = [call["scales"]] if rank == 1 else [call[f"scales_{axis}"] for axis in "dhw"[-rank:]]
     axes = zip(sizes, outs, factors, strict=True)
-    return _overlap(row, call, (_resampled_terms(*axis, call["align_corners"], 1 + cubic, antialias) for axis in axes))
+    terms = (_resampled_terms(*axis, call["align_corners"], 1 + cubic, antialias) for axis in axes)
+    return _overlap(row, call, terms, seen_to_vary=cubic or not antialias)
 
 
 def _channels_last(tensor: Tensor) -> bool:
@@ -85,7 +88,7 @@ def _avg_pool3d(call: Call) -> Risk:
         _most(at for i in range(out) for at in range(max(i * step - pad, 0), min(i * step - pad + width, size)))
         for size, out, width, step, pad in axes
     )
-    return _overlap("cuda-avg-pool3d", call, terms)
+    return _overlap("cuda-avg-pool3d", call, terms, seen_to_vary=False)
 
 
 def _max_pool(call: Call) -> Risk:
@@ -131,8 +134,9 @@ def _grid_sample(call: Call) -> Risk:
     by_cudnn = (mode, padding, corners, len(sizes)) == (0, 0, True, 2) and image.shape[1] <= 1024
     by_cudnn &= call.device.type == "cpu" and torch.backends.cudnn.enabled and image.dtype != torch.bfloat16
     op = "aten.cudnn_grid_sampler_backward" if by_cudnn else None
+    row = "cuda-cudnn-grid-sample" if by_cudnn or "cudnn" in call.op else "cuda-grid-sample"
     if not call.get("output_mask", [image.requires_grad])[0] or gradient.numel() == 0:
-        return Risk("cuda-grid-sample", None, op=op)
+        return Risk(row, None, op=op)
     axes = [_taps(grid[..., -1 - axis].float(), size, mode, padding, corners) for axis, size in enumerate(sizes)]
     counts = torch.zeros(len(image) * math.prod(sizes), dtype=torch.long, device=grid.device)
     carries = (gradient != 0).any(1)
@@ -142,9 +146,7 @@ def _grid_sample(call: Call) -> Risk:
             slots, used = slots * size + tap, used & weighted
         counts += slots[used].bincount(minlength=len(counts))
     most = int(counts.max())
-    return race(
-        "cuda-grid-sample", f"up to {most:,} samples touch one pixel" if most >= 3 else None, carries.numel(), op
-    )
+    return race(row, f"up to {most:,} samples touch one pixel" if most >= 3 else None, carries.numel(), op)
 
 
 CUDA: dict[str, Condition] = {
