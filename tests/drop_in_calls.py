@@ -97,7 +97,8 @@ def draw(name, seed, largest=12):
         # Where a scale other than 1 leaves a size as it is, torch's own gradient can be wrong.
         pairs = zip(sizes, scales if scale is scales else [scale] * axes, strict=True)
         idle = any(factor != 1 and int(size * factor) == size for size, factor in pairs)
-        recompute = rng.random() < 0.3 or (idle and (options["mode"] == "bicubic" or options.get("antialias", False)))
+        suspect = options["mode"] in ("bicubic", "nearest", "nearest-exact") or options.get("antialias", False)
+        recompute = rng.random() < 0.3 or (idle and suspect)
         return Call(name, [input], options | {"scale_factor": scale, "recompute_scale_factor": recompute})
     if name == "grid_sample":
         grid = randn(len(input), *(rng.randint(1, largest) for _ in sizes), axes) * rng.choice([0.5, 1, 4])
