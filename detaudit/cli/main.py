@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
 import functools
+import gc
 import signal
 import sys
 import traceback
@@ -261,6 +262,7 @@ def _mark_module(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports and traces make many objects and few cycles
     # Ending like Ctrl-C removes the child processes and the temporary folder.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is signal.SIG_DFL:
