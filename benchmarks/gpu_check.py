@@ -27,7 +27,9 @@ def start_tests(junit):
     """They spend their time starting interpreters, so several share the device."""
     workers = str(max(1, min(12, (os.cpu_count() or 2) - 2)))
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", workers, "--durations=5", f"--junitxml={junit}"]
-    return subprocess.Popen([*command, "-o", "junit_logging=system-out"], cwd=ROOT)
+    # Collecting the other files would need their dependencies too.
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
+    return subprocess.Popen([*command, *files, "-o", "junit_logging=system-out"], cwd=ROOT)
 
 
 def test_results(process, junit):

@@ -36,7 +36,7 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
         "loss": options.pop("loss") if callable(options.get("loss")) else None,
     }
     spec = live_spec(options)
-    positional = inputs if type(inputs) in (list, tuple) else [inputs]  # a PackedSequence is one input
+    positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]  # a PackedSequence is one input
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (positional, {})
     workload = LiveWorkload(target, args, kwargs, spec.model_dump(mode="json"), **objective)
     name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)

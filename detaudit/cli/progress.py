@@ -10,10 +10,13 @@ from detaudit.diagnose.rounds import Progress
 class _Lines:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
+        self._last = ""
 
     def run(self, purpose: str, number: int, runs: int) -> None:
-        if not self._quiet:
-            self.notice(f"{purpose}: run {number}/{runs}")
+        line = f"{purpose}: run {number}/{runs}"
+        if not self._quiet and line != self._last:  # timings repeat one run many times
+            self.notice(line)
+        self._last = line
 
     def notice(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -195,6 +195,10 @@ def copies(values: list[Any]) -> list[Any]:
     from torch._prims_common import clone_preserve_strides
 
     return [clone_preserve_strides(value.detach()) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def unoptimised_scripts() -> AbstractContextManager[None]:
+    return torch.jit._fuser.optimized_execution(False)
 
 
 def script_as_builtin(undo: ExitStack, function: object, op: str) -> None:

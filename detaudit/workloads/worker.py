@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from detaudit.errors import DetauditError, RunError, UsageError
+from detaudit.record import internals
 from detaudit.record.plan import Plan
 from detaudit.record.process import Process
 from detaudit.record.recorder import Recorder
@@ -25,7 +24,7 @@ def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[],
     process.journal.frames.root = sys._getframe()
     process.undo.callback(setattr, process.journal.frames, "root", None)
     # TorchScript optimises a function after its first calls, so the first run would round differently from the rest.
-    with process.undo, torch.jit.optimized_execution(False):
+    with process.undo, internals.unoptimised_scripts():
         process.start()
         recorder = Recorder(process)
         recorder.install()
