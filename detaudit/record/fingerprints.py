@@ -124,7 +124,7 @@ class Fingerprints:
         if hasher is None:
             with internals.plain_torch(), internals.modes_off():
                 hasher = self._hashers[device] = Hasher(device, lambda text: self._journal.note_once("remark", text))
-            self._journal.writer.batch = DEVICE_BATCH
+            self._journal.writer.batch, self._journal.writer.deferred = DEVICE_BATCH, True
             self._journal.writer.must_wait = internals.capturing  # a flush fetches, which would end the capture
         return hasher
 

@@ -16,7 +16,7 @@ from detaudit.record.plan import Hold, HoldKind, Plan
 from detaudit.record.timeline import Timeline
 from detaudit.report.model import Frame, Phase
 from detaudit.trace.events import Boundary, Kind, Site
-from detaudit.trace.writer import TraceWriter
+from detaudit.trace.writer import TraceWriter, encode_event
 
 PARENT_VARIABLE = "DETAUDIT_PARENT"
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
@@ -168,8 +168,9 @@ class Journal:
 
     def emit(self, mark: Mark, constants: int, inputs: list[Any], outputs: list[Any]) -> None:
         if self.open:
-            writer = self.writer
-            writer.events.append((mark.number, self.step, constants, inputs, outputs))
+            writer, event = self.writer, (mark.number, self.step, constants, inputs, outputs)
+            # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
+            writer.events.append(event if writer.deferred else encode_event(event))
             # A pool may end its workers at any moment, without warning.
             if len(writer.events) >= writer.batch or (self._parent and mark.site.pooled):
                 writer.flush()

@@ -43,10 +43,10 @@ class OpMode(internals.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op, lane = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._lane
         kwargs = kwargs or _NO_KWARGS
-        if op.ignored or lane.quiet or (op.simple and not self._recording) or compiling():
+        if op.ignored or lane.quiet or (op.simple and not op.watched and not self._recording) or compiling():
             return op.call(*args, **kwargs)
         frame = sys._getframe().f_back
-        if op.simple:
+        if op.simple and self._recording:
             return self._ops.record_simple(op, lane, frame, args, kwargs)
         if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
             internals.push_mode(self)
@@ -73,6 +73,9 @@ class Ops:
         self._attribution, self._escapes, self._generators = attribution, escapes, generators
         self._predicted: set[tuple[Mark, bool]] = set()
         self._examined: set[Mark] = set()
+        provokes = self._plan.provoke and self._plan.run > 0
+        self._calls_to_provoke = provoke.CALLS_TO_PROVOKE if provokes else 0
+        self._calls_to_judge = CALLS_TO_FORECAST if self._plan.forecast else self._calls_to_provoke
         self.repeater = provoke.Repeater()
         self._handlers: dict[Category, Callable[[Signature, Lane, FrameType | None, Args, Kwargs], Any]] = {
             Category.COMPUTE: self._compute,
@@ -86,7 +89,7 @@ class Ops:
     def record_simple(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         """As `_compute`, with nothing that most ops do not need."""
         mark = self._attribution.op(_OP, op.name, lane, frame)
-        if mark.pin or mark.slots:
+        if mark.pin or mark.slots or (op.watched and mark.seen < self._calls_to_judge):
             return self._compute(op, lane, frame, args, kwargs)
         tensors: list[torch.Tensor] = []
         constants: list[object] = []
@@ -204,7 +207,7 @@ class Ops:
                 self._predicted.add((mark, prediction.certain))
                 details = {"step": self.journal.step, "arguments": _labels(tensors_in(args))}
                 self.journal.writer.note("prediction", site=mark.number, **details, **asdict(prediction))
-        wanted = self._plan.provoke and self._plan.run > 0 and mark.seen <= provoke.CALLS_TO_PROVOKE
+        wanted = mark.seen <= self._calls_to_provoke
         if wanted and not (op.random and op.builtin) and self._quietly(lane, may_race, op.name, op.func, args, kwargs):
             return provoke.Call(op, args, kwargs)
         return None

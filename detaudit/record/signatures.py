@@ -129,7 +129,7 @@ def signature(func: Any) -> Signature:
         watched=name in WATCHED,
         ignored=builtin and short in _RESHAPES,
     )
-    special = found.split or found.written or found.unread or found.scratch or found.random or found.watched
+    special = found.split or found.written or found.unread or found.scratch or found.random
     return replace(found, simple=found.category is Category.COMPUTE and not special)
 
 

@@ -12,6 +12,11 @@ from detaudit.errors import DetauditError
 from detaudit.report.model import Frame
 from detaudit.trace.events import FORMAT, SUFFIX, VERSION, Site
 
+try:
+    import orjson
+except ImportError:  # an audited program may have an interpreter of its own
+    orjson = None  # type: ignore[assignment]
+
 BATCH = 2048
 FLUSH_AFTER_S = 1.0
 
@@ -20,12 +25,27 @@ class TraceWriteError(DetauditError):
     """The trace could not be written."""
 
 
+def _fetched(pending: Any) -> object:
+    return pending.value()
+
+
+def encode_event(event: tuple[Any, ...]) -> bytes:
+    """Waits for any fingerprint that is still on its device."""
+    if orjson is None:
+        return json.dumps(event, separators=(",", ":"), default=_fetched).encode()
+    try:
+        return orjson.dumps(event, default=_fetched)
+    except orjson.JSONEncodeError as error:
+        raise error.__cause__ or error from None  # the device's own error, or Ctrl-C
+
+
 class TraceWriter:
     """The file is created at the first flush, by which time the process knows its name."""
 
     def __init__(self, folder: Path, header: Callable[[], dict[str, Any]]) -> None:
-        self.events: list[tuple[Any, ...]] = []
+        self.events: list[bytes | tuple[Any, ...]] = []
         self.batch = BATCH
+        self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
         self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
         self._closed = False
         self._folder, self._header = folder, header
@@ -61,10 +81,11 @@ class TraceWriter:
             del self.events[: len(events)], self._notes[: len(notes)]
             sites = self._sites[self._sites_written :]
             self._sites_written += len(sites)
-            body = self._encode({"sites": sites, "notes": notes, "events": events})
+            body = self._encode({"sites": sites, "notes": notes})
+            encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
             frames = [[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames]
             self._new_frames.clear()
-            self._write(f'{{"frames":{self._encode(frames)},{body[1:]}\n')
+            self._write(f'{{"frames":{self._encode(frames)},{body[1:-1]},"events":[{encoded.decode()}]}}\n')
             self._flushed_at = time.monotonic()
 
     def close(self) -> None:
@@ -92,7 +113,7 @@ class TraceWriter:
             return self._frames[value]
         if hasattr(value, "__dataclass_fields__"):
             return {name: getattr(value, name) for name in value.__dataclass_fields__}
-        return value.value()  # a fingerprint that is still on its device
+        return _fetched(value)
 
     def _write(self, line: str) -> None:
         if self._failure:  # the program may have caught it, but a trace with a gap must never get its end
