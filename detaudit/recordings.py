@@ -60,7 +60,8 @@ def _compare(first: Recording, second: Recording) -> Report:
     on_cpu = {environment["device"] == "cpu" for environment in (before, after) if "device" in environment}
     if len(on_cpu) > 1 and not first.portable:
         raise UsageError(
-            "these ran on different kinds of device, whose fingerprints differ; record both with --portable"
+            f"{first.folder} ran on {before['device']} and {second.folder} on {after['device']}, "
+            "whose fingerprints differ; record both with --portable"
         )
     changes = [
         Change(name=n, first=before.get(n), second=after.get(n))

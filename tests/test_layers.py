@@ -219,3 +219,9 @@ def test_a_pass_says_so_when_most_gradients_are_zero():
     assert audit(model).remarks == ()
     nn.init.zeros_(model[1].weight)
     assert audit(model).remarks[0].startswith("3 of 5 gradients are all zero")
+
+
+def test_backward_rows_are_in_the_order_of_execution_even_when_a_difference_runs_ahead():
+    inner = nn.Sequential(nn.Linear(32, 32), planted.ForwardKernel())
+    report = audit(nn.Sequential(nn.Linear(32, 32), inner, nn.Linear(32, 8)), loop="train", steps=2)
+    assert list(table(report, "backward")) == ["", "2", "1", "1.1", "1.0", "0"]

@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from support import TESTS, detaudit, line_with, write
+from support import detaudit, line_with, write
 
 from detaudit import recordings
 from detaudit.errors import UsageError
@@ -129,10 +129,3 @@ def test_any_damage_gives_a_report_or_a_clear_error(folder, tmp_path, seed):
         assert "copy" in str(error)
     else:
         assert str(report).startswith(("INCONCLUSIVE", "FAILED"))
-
-
-def test_recordings_of_format_1_still_open():
-    report = recordings.diff(TESTS / "formats/recording-1/first", TESTS / "formats/recording-1/second")
-    assert [(finding.cause, finding.op, finding.line) for finding in report.findings] == [
-        ("random-state", "aten.randn", 5)
-    ]

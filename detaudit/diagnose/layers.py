@@ -33,6 +33,7 @@ class Layers:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._rows: dict[Key, _Row] = {}
+        self._order: dict[Key, int] = {}  # a row may be reached by a difference before its module has run
         self._types: dict[str, str] = {}
         self._lineage: dict[tuple[str, str | None], list[tuple[str, str]]] = {}
         self._touched: set[str] = set()  # modules that something differing has reached in this step
@@ -97,7 +98,7 @@ class Layers:
 
     def _show(self, site: Site, phase: Phase, event: Event) -> None:
         assert site.module is not None
-        if (site.module, site.module_type, phase) not in self._rows:
+        if (site.module, site.module_type, phase) not in self._order:
             for name in _ancestors(site.module):
                 if name in self._types:
                     self._row(name, None, phase)
@@ -116,18 +117,22 @@ class Layers:
             for name in () if reached is None else (reached, *_ancestors(reached)):
                 self._touched.add(name)
                 if name in self._types:
-                    self._row(name, None, phase).differs(self._step, 1, 0)
+                    self._rows.setdefault((name, self._types[name], phase), _Row()).differs(self._step, 1, 0)
 
     def _row(self, module: str, module_type: str | None, phase: Phase) -> _Row:
         if module_type:
             self._types[module] = module_type
         key = module, self._types.get(module, ""), phase
+        self._order.setdefault(key, len(self._order))
         return self._rows.get(key) or self._rows.setdefault(key, _Row())
 
     def finish(self, relevant: int) -> dict[Key, Layer]:
         """Each row with its history, counting only what the origins in `relevant` caused."""
         layers = {}
-        in_order = sorted(self._rows.items(), key=lambda item: item[0][2] is Phase.BACKWARD)
+        order = self._order
+        in_order = sorted(
+            self._rows.items(), key=lambda item: (item[0][2] is Phase.BACKWARD, order.get(item[0], len(order)))
+        )
         for (module, module_type, phase), row in in_order:
             history: list[Stretch] = []
             for first, last, taint, started in row.spans:

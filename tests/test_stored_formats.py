@@ -1,0 +1,41 @@
+"""Files that a release wrote or accepted must open in every later one. Never regenerate those in `formats`."""
+
+import json
+import shutil
+
+from support import TESTS, detaudit
+
+from detaudit import recordings
+
+FORMATS = TESTS / "formats"
+
+
+def includes(whole, part):
+    """Later releases may add fields."""
+    if isinstance(part, dict):
+        return all(key in whole and includes(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(includes, whole, part))
+    return whole == part
+
+
+def test_recordings_of_format_1_still_open():
+    report = recordings.diff(FORMATS / "recording-1/first", FORMATS / "recording-1/second")
+    assert [(finding.cause, finding.op, finding.line) for finding in report.findings] == [
+        ("random-state", "aten.randn", 5)
+    ]
+
+
+def test_a_report_of_format_1_opens_whole(tmp_path):
+    stored = FORMATS / "gate-1/report.json"
+    answer = detaudit(tmp_path, "report", stored, "--json", "again.json")
+    assert answer.status == 0 and "net.py:8" in answer.out
+    assert includes(json.loads((tmp_path / "again.json").read_text()), json.loads(stored.read_text()))
+
+
+def test_a_spec_and_a_baseline_of_format_1_still_gate(tmp_path):
+    shutil.copytree(FORMATS / "gate-1", tmp_path, dirs_exist_ok=True)
+    answer = detaudit(tmp_path, "run", "--config", "spec.yaml")
+    assert (answer.status, answer.brief("module", "allowed")) == (0, [("1", True)])
+    (tmp_path / "baseline.json").write_text('{"schema_version": 1, "accepted": []}')
+    assert detaudit(tmp_path, "run", "--config", "spec.yaml").status == 1
