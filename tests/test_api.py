@@ -207,3 +207,21 @@ def test_the_recorder_keeps_none_of_the_programs_frames_or_tensors_alive(depth):
         detaudit.assert_identical(program, X, depth=depth, runs=2)
     finally:
         gc.enable()
+
+
+def test_a_second_module_that_draws_from_an_allowed_generator_is_shown_at_its_own_line():
+    def first(x):
+        return x + random.random()
+
+    def second(x):
+        return x * random.uniform(1, 2)
+
+    def reseed(x):
+        random.seed()
+        return x
+
+    model = nn.Sequential(planted.Call(reseed), planted.Call(first), planted.Call(second))
+    report = detaudit.run(model, X, runs=2, allow=[{"module": "1", "reason": "meant to vary"}])
+    (refused,) = [finding for finding in report.findings if not finding.allowed]
+    assert (report.verdict, refused.module) == ("diverged", "2")
+    assert [each.frame.function for each in refused.related if "`2` draws" in each.label] == ["second"]

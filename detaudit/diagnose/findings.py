@@ -14,8 +14,10 @@ from detaudit.diagnose.search import Suspect
 from detaudit.diagnose.slices import Source
 from detaudit.record.plan import HoldKind
 from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Phase, Related, Size, SizeKind, Status
+from detaudit.report.phrases import module_label
 from detaudit.trace.events import Boundary, Kind, Seeded, Site, user_frame
 
+MAX_OTHER_DRAWS = 5
 _CAUSES = {
     Sign.KERNEL: Cause.KERNEL,
     Sign.UNSEEDED: Cause.RANDOM_STATE,
@@ -100,6 +102,8 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     # An unseen write or an outside value at the same line may only echo this one; its pin tells.
     certain = origin.sign.is_direct or origin.sign in (Sign.OPAQUE, Sign.RESEEDED)
     hit = [fellow.site for fellow in suspect.fellows if certain and (fellow.relevant or not origin.relevant)]
+    if cause is Cause.RANDOM_STATE:
+        related += _other_draws(hit, frame, where.module)
     hit += [note.site for note in pins if note.site]
     modules = [where.module, *(_where(replace(origin, site=site)).module for site in hit)]
     # The order of a set is not the doing of the layer that happens to meet its effect first.
@@ -198,6 +202,18 @@ def _line(
         if seeding.how is Seeded.NEVER and (note := next((n for n in late if "frame" in n.fields), None)):
             related.append(Related(label="seeded only here, which is too late", frame=Frame(**note.fields["frame"])))
     return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def _other_draws(sites: Iterable[Site], shown: Frame | None, module: str | None) -> list[Related]:
+    """The finding lists every module that draws from the generator, so show where the others do."""
+    firsts: dict[str | None, Frame | None] = {module: shown}
+    for site in sites:
+        firsts.setdefault(site.module, site.frame)
+    lines = {frame: name for name, frame in reversed(firsts.items()) if frame and frame != shown and name is not None}
+    return [
+        Related(label=f"`{module_label(name)}` draws from the same generator here", frame=frame)
+        for frame, name in list(lines.items())[::-1][:MAX_OTHER_DRAWS]
+    ]
 
 
 def _without_helpers(handover: Site) -> Site:

@@ -29,5 +29,5 @@ def _narrow(finding: Finding, modules: Sequence[str | None]) -> Finding:
     narrowed = replace(finding, modules=tuple(module for module in modules if module is not None))
     if modules[0] == finding.module:
         return narrowed
-    note = f"the details given here are from {module_label(finding.module)}, which runs the same line"
+    note = f"the details given here are from {module_label(finding.module)}, which has the same origin"
     return replace(narrowed, module=modules[0], module_type=None, notes=(*finding.notes, note))
