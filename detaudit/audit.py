@@ -42,6 +42,8 @@ def audit(rounds: Rounds, options: Options) -> Report:
     observed, trial = [case.finding for case in diagnosis.cases], None
     if options.fix and observed:
         trial, observed = try_remedies(rounds, first.plan, diagnosis.cases, device_type(first))
+    elif options.fix and predicted:
+        remarks.append("no remedy was tried, since a trial can only judge a difference that shows here")
     findings, warnings = options.policy.apply([*observed, *predicted])
 
     verdict = _verdict(rounds, first, diagnosis, findings)

@@ -1,7 +1,10 @@
 """Audits the tests that are marked `detaudit`. Until one runs, nothing else is imported."""
 
+import contextlib
 import functools
-from collections.abc import Generator
+import inspect
+import unittest
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -21,10 +24,28 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-    marker, config = pyfuncitem.get_closest_marker("detaudit"), pyfuncitem.config
-    if marker is None or config.getoption("--detaudit-off"):
+    with _audited(pyfuncitem):
         return (yield)
-    test, options = pyfuncitem.obj, dict(marker.kwargs)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    """The methods of a unittest.TestCase never reach the hook above."""
+    if isinstance(item, pytest.Function) and isinstance(item.instance, unittest.TestCase):
+        with _audited(item):
+            return (yield)
+    return (yield)
+
+
+@contextlib.contextmanager
+def _audited(item: pytest.Function) -> Iterator[None]:
+    marker, config = item.get_closest_marker("detaudit"), item.config
+    if marker is None or config.getoption("--detaudit-off"):
+        yield
+        return
+    test, options = item.obj, dict(marker.kwargs)
+    if inspect.iscoroutinefunction(test):
+        pytest.fail("detaudit cannot repeat an async test; call `detaudit.assert_identical` inside it", pytrace=False)
     if runs := config.getoption("--detaudit-runs"):
         options["runs"] = runs
 
@@ -32,19 +53,22 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     def audited(**fixtures: Any) -> None:
         __tracebackhide__ = True
         from detaudit.api import run
+        from detaudit.report.phrases import count, visible
         from detaudit.report.terminal import as_text
         from detaudit.report.wording import verdict_line
 
-        report = run(functools.partial(test, **fixtures), (), **{"name": pyfuncitem.name, **options})
-        config.stash.setdefault(_LINES, []).append(f"{pyfuncitem.nodeid}  {verdict_line(report)}")
+        report = run(functools.partial(test, **fixtures), (), **{"name": item.name, **options})
+        line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
+        notes = () if report.verdict.exit_status else (f"  note: {remark}" for remark in report.remarks)
+        config.stash.setdefault(_LINES, []).extend(map(visible, [line, *notes]))
         if report.verdict.exit_status:
             pytest.fail(as_text(report), pytrace=False)
 
-    pyfuncitem.obj = audited
+    item.obj = audited
     try:
-        return (yield)
+        yield
     finally:
-        pyfuncitem.obj = test
+        item.obj = test
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

@@ -225,3 +225,28 @@ def test_a_second_module_that_draws_from_an_allowed_generator_is_shown_at_its_ow
     (refused,) = [finding for finding in report.findings if not finding.allowed]
     assert (report.verdict, refused.module) == ("diverged", "2")
     assert [each.frame.function for each in refused.related if "`2` draws" in each.label] == ["second"]
+
+
+def test_marked_methods_of_a_test_case_are_audited(tmp_path):
+    tests = """
+        import pytest, unittest
+        @pytest.mark.detaudit(runs=2)
+        class Layers(unittest.TestCase):
+            def setUp(self):
+                self.norm = nn.BatchNorm1d(4)
+            def test_steady(self):
+                self.norm(torch.rand(8, 4))
+            def test_noisy(self):
+                planted.UnseededNoise()(torch.ones(8, 4))
+    """
+    done = run_pytest(tmp_path, write(tmp_path, tests, "test_case.py"))
+    assert "1 failed, 1 passed" in done.stdout and "error[random-state]" in done.stdout, done.stdout
+    assert "test_steady  PASSED: 2 runs bitwise identical" in done.stdout
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(planted.jittered, "diverged"), (torch.tanh, "identical")])
+def test_what_a_function_reads_is_a_result(change, verdict):
+    def check():
+        assert change(nn.Tanh()(X)).tolist()
+
+    assert detaudit.run(check, runs=2).verdict == verdict

@@ -50,13 +50,13 @@ def test_the_least_invasive_remedy_that_works_is_reported(kernel):
 def test_one_thread_comes_last_and_a_seed_joins_it(kernel):
     kernel("softshrink", lambda x, limit: x * 1, lambda: torch.get_num_threads() > 1)
     report = detaudit.run(nn.Sequential(planted.UnseededNoise(), planted.ForwardKernel()), X, fix=True)
-    assert codes(report) == ["numpy.random.default_rng(0)", "torch.set_num_threads(1)"]
+    assert codes(report) == ["np.random.default_rng(0)", "torch.set_num_threads(1)"]
     assert len(report.fix_trial.rejected) == 1 and report.fix_trial.values_changed is True
 
 
 def test_unwritten_memory_is_cured_by_zeros():
     report = detaudit.run(planted.Unwritten(), X, fix=True)
-    assert codes(report) == [".zero_()"] and report.findings[0].fix.verified
+    assert codes(report) == ["x.new_zeros(x.shape[-1])"] and report.findings[0].fix.verified
 
 
 def test_no_fix_is_claimed_when_none_works(racy_kernels):
@@ -91,3 +91,21 @@ def test_each_drop_in_is_clean_under_the_forecast_where_torch_is_at_risk(functio
 def test_nothing_is_tried_when_a_finding_has_no_remedy(racy_kernels):
     report = detaudit.run(nn.Sequential(Call(planted.jittered), planted.ForwardKernel()), X, fix=True)
     assert not report.fix_trial.verified and [finding.fix.verified for finding in report.findings] == [None, None]
+    assert "no remedy was tried" in str(report) and "did not help" not in str(report)
+
+
+@pytest.mark.parametrize(("accumulate", "effect"), [(True, "switches it"), (False, "raise an error")])
+def test_advice_follows_the_arguments_of_the_op(kernel, accumulate, effect):
+    kernel("put", lambda x, *rest: x + 1, lambda: True)
+    index = torch.arange(40_000) % 16
+    report = detaudit.run(lambda: torch.ones(16).put(index, torch.randn(40_000), accumulate), runs=2)
+    assert effect in report.findings[0].notes[0]
+
+
+@pytest.mark.parametrize("rows", [16, 40_000])
+def test_a_pass_names_a_known_race_that_did_not_show(kernel, rows):
+    kernel("put", lambda x, *rest: x + 1, lambda: False)
+    index = torch.arange(40_000) % rows
+    report = detaudit.run(Call(lambda x: torch.ones(rows).put(index, x)), torch.randn(40_000), loop="forward")
+    assert report.verdict == "identical"
+    assert any("`put`" in remark and "may vary" in remark for remark in report.remarks) == (rows == 16)

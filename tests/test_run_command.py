@@ -248,3 +248,14 @@ def test_a_fault_in_the_constructor_is_in_the_setup_phase(tmp_path):
     assert answer.brief("cause", "phase", "line") == [("uninitialized-memory", "setup", line_with(path, "empty"))], (
         answer
     )
+
+
+@pytest.mark.parametrize("name", ["net.py", "spec.yaml", "accepted.json", "batch.npy"])
+def test_a_report_never_replaces_a_file_of_the_audit(tmp_path, name):
+    write(tmp_path, "model = nn.Tanh()")
+    write(tmp_path, "{model: net.py, baseline: accepted.json, inputs: [[{file: batch.npy}]]}", "spec.yaml")
+    write(tmp_path, '{"schema_version": 1, "accepted": []}', "accepted.json")
+    write(tmp_path, "not read before the audit", "batch.npy")
+    before = (tmp_path / name).read_text()
+    answer = detaudit(tmp_path, "run", "--config", "spec.yaml", "--html", name)
+    assert answer.status == 2 and "your own files" in answer.err and (tmp_path / name).read_text() == before, answer

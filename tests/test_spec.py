@@ -143,7 +143,7 @@ def test_one_mistake_gives_one_message(load, text, expected):
 
 def test_targets_that_are_no_python_file_get_a_hint(load):
     assert "under `weights`" in mistakes(load, "model: w.safetensors")[0]
-    assert mistakes(load, "runs: 2", model="a.yaml")[0].startswith("TARGET: ")
+    assert mistakes(load, "runs: 2", model="a.yaml")[0].startswith("the model: ")
     assert mistakes(load, "runs: 2") == ["1:1: nothing to audit: give `model` or `script`"]
 
 

@@ -1,7 +1,10 @@
 """What `run` and `script` have in common."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from detaudit.spec.load import load_specs
 from detaudit.spec.model import KEYS
@@ -17,7 +20,7 @@ def audit_command(flags: dict[str, Any]) -> int:
     from detaudit.cli.progress import progress_display
     from detaudit.report.outputs import check_path
 
-    output = Output.from_flags(flags)
+    output = Output.from_flags(flags, _paths([config, *specs]))
     if repro := flags["repro"]:
         check_path(repro / "repro.py", "--repro")
     update, folder = flags["update_baseline"], config.parent if config else Path()
@@ -26,3 +29,14 @@ def audit_command(flags: dict[str, Any]) -> int:
     status = output.deliver(reports)
     answered = all(report.verdict.exit_status < 2 for report in reports)
     return 0 if update and answered and all(spec.baseline for spec in specs) else status
+
+
+def _paths(value: object) -> Iterator[Path]:
+    """Every file that the specs name: baselines, weights and inputs."""
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, BaseModel | dict):
+        yield from _paths(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _paths(item)

@@ -196,8 +196,9 @@ def diff(
     flags = dict(locals())
     from detaudit import recordings
     from detaudit.cli.output import Output
+    from detaudit.trace.recording import files_of
 
-    return Output.from_flags(flags).deliver([recordings.diff(first, second)])
+    return Output.from_flags(flags, [*files_of(first), *files_of(second)]).deliver([recordings.diff(first, second)])
 
 
 @app.command()
@@ -217,7 +218,7 @@ def report(
     from detaudit.cli.output import Output
     from detaudit.report.json_format import read
 
-    Output.from_flags(flags, source=saved).deliver(read(saved))
+    Output.from_flags(flags, [saved], source=saved).deliver(read(saved))
     return 0
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,10 +33,10 @@ class Output:
     source: Path | None = None  # the saved report that is being drawn again
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any], source: Path | None = None) -> Self:
+    def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> Self:
         """Check the paths now, before the slow part."""
         paths = {name: flags[name] for name in FORMATS if flags[name]}
-        check_paths(paths)
+        check_paths(paths, inputs)
         return cls(paths, flags["verbose"], flags["color"], source)
 
     def deliver(self, reports: Sequence[Report]) -> int:

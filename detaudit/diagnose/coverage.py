@@ -7,6 +7,7 @@ from detaudit.diagnose.origin import Sign
 from detaudit.diagnose.rounds import Round
 from detaudit.diagnose.sentences import short
 from detaudit.report.model import Coverage, Phase, Status
+from detaudit.trace.events import Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
@@ -60,4 +61,12 @@ def remarks(round: Round) -> list[str]:
             if any(stretch.status is Status.ORIGIN for stretch in row.history)
         }
         found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
+        found += list(dict.fromkeys(_lucky(note.site) for note in round.notes("quiet") if note.site))[:5]
     return list(dict.fromkeys(found))
+
+
+def _lucky(site: Site) -> str:
+    """At the depth of layers, a backward op has no line of its own."""
+    frame = None if site.phase is Phase.BACKWARD else site.frame
+    where = f"at {shown_path(frame.file)}:{frame.line}" if frame else f"in {site.phase}"
+    return f"`{short(site.op)}` {where} repeated here, but it may vary with arguments like these"

@@ -12,12 +12,17 @@ from detaudit.diagnose.compare import Note
 from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.search import Suspect
 from detaudit.diagnose.slices import Source
+from detaudit.ops.table import KnownOp, by_id
 from detaudit.record.plan import HoldKind
 from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Phase, Related, Size, SizeKind, Status
 from detaudit.report.phrases import module_label
 from detaudit.trace.events import Boundary, Kind, Seeded, Site, user_frame
 
 MAX_OTHER_DRAWS = 5
+_SEEDED_OFTEN = (
+    "the seeding runs more than once, or in a loader's worker, and a constant seed gives the same numbers each time; "
+    "if they must differ, make the generator once or add an index to the seed"
+)
 _CAUSES = {
     Sign.KERNEL: Cause.KERNEL,
     Sign.UNSEEDED: Cause.RANDOM_STATE,
@@ -38,6 +43,7 @@ class Case:
 
     finding: Finding
     suspects: tuple[Suspect, ...] = ()
+    row: KnownOp | None = None  # the one that the op's arguments were seen to meet
 
 
 def cases(
@@ -53,9 +59,11 @@ def cases(
         key = finding.cause, op, finding.file, finding.line, backward
         if earlier := merged.get(key):
             modules = tuple(dict.fromkeys(earlier.finding.modules + finding.modules))
-            merged[key] = Case(finding=replace(earlier.finding, modules=modules), suspects=(*earlier.suspects, suspect))
+            merged[key] = replace(
+                earlier, finding=replace(earlier.finding, modules=modules), suspects=(*earlier.suspects, suspect)
+            )
         else:
-            merged[key] = Case(finding=finding, suspects=(suspect,))
+            merged[key] = Case(finding=finding, suspects=(suspect,), row=_row(suspect, notes))
     return list(merged.values())
 
 
@@ -114,7 +122,8 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
     pin = pin or (pins[-1] if pins else None)
     unseen = origin.sign is Sign.UNSEEN_WRITE  # its site is only that of the first reader
-    words = sentences.describe(origin, cause, suspect, device)
+    words = sentences.describe(origin, cause, suspect, device, _row(suspect, notes))
+    repeats = any(note.fields["note"] == "reseeded" and note.fields["place"] in places for note in notes)
     library = where.stack[-1] if where.stack and not where.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:
         related.append(Related(label=f"the library's line, in `{library.function}`", frame=library))
@@ -140,10 +149,15 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
         source=frame.source if frame else None,
         stack=tuple(map(shown_frame, where.stack)),
         related=tuple(replace(each, frame=shown_frame(each.frame)) for each in related),
-        notes=words.notes,
+        notes=(*words.notes, _SEEDED_OFTEN) if repeats else words.notes,
         size=size_from(pin.fields["size"]) if pin else None,
         fix=words.fix,
     )
+
+
+def _row(suspect: Suspect, notes: Sequence[Note]) -> KnownOp | None:
+    here = (note for note in notes if note.site and note.site.place == suspect.origin.site.place)
+    return next((by_id(note.fields["row"]) for note in here if note.fields["note"] == "known"), None)
 
 
 def _where(origin: Origin) -> Site | Boundary:

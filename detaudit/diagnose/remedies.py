@@ -4,21 +4,19 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from detaudit.diagnose.findings import Case, shown_path, size_from
+from detaudit.diagnose.edits import seed_edits, zero_edits
+from detaudit.diagnose.findings import Case, size_from
 from detaudit.diagnose.rounds import Round, Rounds
-from detaudit.diagnose.sentences import SEED_CALLS
 from detaudit.errors import RunError
 from detaudit.gate.verdict import why_no_pass
 from detaudit.ops.table import Flag, KnownOp, lookup
 from detaudit.record.plan import Depth, Hold, HoldKind, Keep, Plan
 from detaudit.report.model import Cause, Edit, Finding, Fix, FixTrial, SizeKind
-from detaudit.trace.events import Seeded, user_frame
 
 MAX_TRIALS = 8
 MAX_TIMINGS = 7
 ENOUGH_S = 2.0
 TOO_SHORT_S = 0.1  # one timing of less than this is noise
-_AT_START = "at the start of the program"
 _AFTER_FLAGS = "at start-up, after any lines of your own that set these flags"
 _CUDNN = "torch.backends.cudnn.benchmark = False\ntorch.backends.cudnn.deterministic = True"
 _ATTENTION = "\n".join(f"torch.backends.cuda.enable_{name}_sdp(False)" for name in ("flash", "mem_efficient", "cudnn"))
@@ -55,33 +53,20 @@ def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str)
         )
         return trial, [replace(case.finding, fix=_joined(index, remedies)) for index, case in enumerate(cases)]
     findings = [_failed(case.finding) if rejected else case.finding for case in cases]
-    rejected = rejected or ["none was tried, since a finding has no remedy that can be applied from outside the code"]
     return FixTrial(verified=False, runs=rounds.runs, rejected=tuple(rejected)), findings
 
 
 def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
     """A cause in Python was held fixed by the very change that cures it."""
-    finding = case.finding
-    here = f"at {finding.file}:{finding.line}" if finding.file else "where the finding points"
     for suspect in case.suspects:
         kinds, draw = {hold.kind for hold in suspect.holds}, suspect.origin.first_draw
         if HoldKind.SEED in kinds and draw and (seeding := draw.seeding):
-            line = user_frame(seeding.stack)
-            if seeding.how is Seeded.NEVER:
-                edit = Edit(where=_AT_START, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}")
-            elif line:
-                code = SEED_CALLS["torch"] if seeding.family == "torch" else f"{seeding.call}(0)"
-                edit = Edit(where=f"in place of the seeding at {shown_path(line.file)}:{line.line}", code=code)
-            else:
-                edit = Edit(where=f"before the draw {here}", code="generator.manual_seed(0)")
-            fix = Fix(summary="Seed the generator.", edits=(edit,))
+            fix = Fix(summary="Seed the generator.", edits=seed_edits(draw, seeding))
         elif HoldKind.HASH_SEED in kinds:
             edit = Edit(where="in the shell, before Python starts", code="export PYTHONHASHSEED=0")
             fix = Fix(summary="Fix Python's hash seed.", edits=(edit,))
         elif HoldKind.FILL in kinds:
-            fix = Fix(
-                summary="Start the memory at zero.", edits=(Edit(where=f"on the new tensor {here}", code=".zero_()"),)
-            )
+            fix = Fix(summary="Start the memory at zero.", edits=zero_edits(suspect.origin.site))
         elif HoldKind.SERIAL in kinds:
             fix = _ONE_TASK
         else:
@@ -100,7 +85,7 @@ _ONE_TASK = Fix(
 def _combinations(certain: Sequence[Remedy], cases: Sequence[Case], device: str) -> Iterator[tuple[Remedy, ...]]:
     """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
     left = {i: case.finding for i, case in enumerate(cases) if not any(i in remedy.cures for remedy in certain)}
-    rows = {index: lookup(finding.op or "", device) for index, finding in left.items()}
+    rows = {index: cases[index].row or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
     raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
 

@@ -67,7 +67,9 @@ class Search:
     def play(self, purpose: str, holds: Iterable[Hold]) -> Round:
         held = frozenset(holds)
         round = self.rounds.play(purpose, replace(self.plan, holds=tuple(sorted(held))))
-        self.notes += (note for kind in ("repeated", "repro", "hashed") for note in round.notes(kind))
+        self.notes += (
+            note for kind in ("repeated", "repro", "hashed", "known", "reseeded") for note in round.notes(kind)
+        )
         self.notes += (note for note in round.notes("pin") if not round.differs or note.fields["sure"])
         if round.differs:
             self._seen_to_differ.add(held)

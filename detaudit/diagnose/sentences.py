@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.search import Suspect
-from detaudit.ops.table import lookup
+from detaudit.ops.table import KnownOp, is_ambiguous, lookup
 from detaudit.record.plan import HoldKind
 from detaudit.report.model import Cause, Fix
 from detaudit.trace.events import Kind, Seeded
@@ -25,8 +25,9 @@ def short(op: str) -> str:
     return op.removeprefix("aten.")
 
 
-def describe(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Words:
-    words = _by_cause(origin, cause, suspect, device)
+def describe(origin: Origin, cause: Cause, suspect: Suspect, device: str, row: KnownOp | None) -> Words:
+    """`row` is the one that the op's arguments were seen to meet."""
+    words = _kernel(origin, device, row) if cause is Cause.KERNEL else _by_cause(origin, cause, suspect)
     shapes = [f"the shapes part here: {' in one run, '.join(origin.shapes)} in another"] if origin.shapes else []
     lines = {draw.site.frame for draw in suspect.fellows if draw.site.frame} - {origin.site.frame}
     if cause is Cause.RANDOM_STATE and lines:
@@ -34,11 +35,9 @@ def describe(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Wor
     return replace(words, notes=(*words.notes, *shapes))
 
 
-def _by_cause(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Words:
+def _by_cause(origin: Origin, cause: Cause, suspect: Suspect) -> Words:
     op = short(origin.site.op)
     match cause:
-        case Cause.KERNEL:
-            return _kernel(origin, device)
         case Cause.AUTOTUNING:
             return Words(
                 f"`{op}` repeats within a process, but differs from one process to the next",
@@ -72,9 +71,12 @@ def _by_cause(origin: Origin, cause: Cause, suspect: Suspect, device: str) -> Wo
     return _outside(origin)
 
 
-def _kernel(origin: Origin, device: str) -> Words:
+def _kernel(origin: Origin, device: str, row: KnownOp | None) -> Words:
     headline = f"`{short(origin.site.op)}` gave different outputs for identical inputs"
-    if known := lookup(origin.site.op, device):
+    if known := row or lookup(origin.site.op, device):
+        if row is None and is_ambiguous(origin.site.op, device):
+            advice = f"The remedy depends on its arguments; see `detaudit explain {short(origin.site.op)}`."
+            return Words(headline, known.why, Fix(summary=advice, device=device))
         return Words(headline, known.why, Fix(summary=known.advice, device=device), (known.flag_note,))
     why = "It is not among the ops known to vary on this device; most that do combine values in no fixed order."
     if origin.sign is Sign.OPAQUE:
@@ -116,6 +118,12 @@ def _random(origin: Origin) -> Words:
             "An unseeded generator starts from the system's entropy in each process.",
             Fix(summary=f"Call `{SEED_CALLS[seeding.family]}` at the start of the program, in every process."),
             ("if this dropout is meant to be off, note that `F.dropout` needs `training=self.training`",) * dropout,
+        )
+    if seeding.call == "numpy.random.SeedSequence":  # seen only as it takes its entropy
+        return Words(
+            "a NumPy bit generator or seed sequence was given no seed",
+            "With no seed, it takes one from the system's entropy, whatever else has been seeded.",
+            Fix(summary="Give it a fixed seed, as in `PCG64(0)`."),
         )
     if seeding.how is Seeded.ENTROPY:
         return Words(

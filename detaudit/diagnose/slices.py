@@ -3,7 +3,7 @@
 import ast
 import tokenize
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from detaudit.report.model import Frame
 
@@ -25,6 +25,7 @@ class Source:
             text, tree = "", ast.parse("")
         self._lines = text.split("\n")
         self._statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+        self._calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         self._outer = {child: node for node in self._statements for child in ast.iter_child_nodes(node)}
         self._writers: dict[str, list[ast.stmt]] = defaultdict(list)
         self._callers: dict[str, list[ast.stmt]] = defaultdict(list)
@@ -47,6 +48,16 @@ class Source:
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             for changed in (getattr(call.func, "value", None), *call.args):
                 self._writers[_name(changed)].append(statement)
+
+    def calls(self, names: Collection[str] | None, line: int | None = None) -> list[ast.Call]:
+        """The calls of functions or methods with these names. Python reports a call at the line of that name."""
+        named = (call for call in self._calls if names is None or _name(call.func) in names)
+        return [call for call in named if line is None or line in (call.lineno, call.func.end_lineno)]
+
+    def spelling(self, node: ast.expr) -> str:
+        """The code as it was written, if that is on one line."""
+        text = ast.get_source_segment("\n".join(self._lines), node)
+        return text if text and "\n" not in text else ast.unparse(node)
 
     def feeding(self, line: int) -> Iterator[ast.stmt]:
         """The statement on `line`, then those that it depends on, nearest first."""

@@ -30,6 +30,8 @@ def is_tolerated(round: Round) -> bool:
 def why_no_pass(round: Round) -> str | None:
     """Runs that agree prove nothing if they computed nothing."""
     if not all(comparison.compared for comparison in round.comparisons):
+        if round.plan.find_models and not round.plan.script:
+            return "nothing was recorded: the function called no module and read no tensor; return those to compare"
         if not round.plan.script:
             return "nothing was recorded: the model returned no values that could be compared"
         if not any(trace.sites for trace in round.comparisons[0].traces[0]):
@@ -68,11 +70,10 @@ def _gradients(round: Round) -> dict[str, bool]:
 
 def _may_be_nan(round: Round, role: str, name: str) -> bool:
     roles = round.comparisons[0].roles
+    if role in ("read", "saved"):
+        return bool(roles - {"read", "saved"})  # a metric may be NaN by design
     if round.plan.script:
-        # A loss scaler skips steps whose gradients overflow, and a metric may be NaN by design.
-        return (role == "gradient" and "parameter" in roles) or (
-            role in ("read", "saved") and bool(roles - {"read", "saved"})
-        )
+        return role == "gradient" and "parameter" in roles  # a loss scaler skips steps whose gradients overflow
     # The loop asks for the gradient of every input, also of labels and boxes that have none.
     of_parameters = any(not other.startswith("input[") for other in _gradients(round))
     return role == "gradient" and name.startswith("input[") and of_parameters

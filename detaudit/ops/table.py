@@ -4,7 +4,7 @@ from detaudit.ops import rows_indexing, rows_layers, rows_libraries
 from detaudit.ops.known import Flag, KnownOp, Seen, SteadyOp
 from detaudit.ops.rows_steady import STEADY
 
-__all__ = ["ROWS", "STEADY", "Flag", "KnownOp", "Seen", "SteadyOp", "by_id", "lookup", "plain_variant"]
+__all__ = ["ROWS", "STEADY", "Flag", "KnownOp", "Seen", "SteadyOp", "by_id", "is_ambiguous", "lookup", "plain_variant"]
 
 ROWS: tuple[KnownOp, ...] = (*rows_layers.CUDA, *rows_indexing.CUDA, *rows_libraries.CUDA, *rows_indexing.CPU)
 _BY_ID = {row.id: row for row in ROWS}
@@ -22,6 +22,11 @@ def lookup(op: str, device: str) -> KnownOp | None:
     An op such as `scatter` has several rows, and this is the commonest. `record.judge` picks one by the arguments.
     """
     return _BY_OP.get((plain_variant(op), device))
+
+
+def is_ambiguous(op: str, device: str) -> bool:
+    """Whether what the deterministic flag does to `op` depends on its arguments."""
+    return len({row.flag for row in ROWS if row.device == device and plain_variant(op) in row.ops}) > 1
 
 
 def by_id(row_id: str) -> KnownOp:

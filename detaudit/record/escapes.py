@@ -51,7 +51,7 @@ class Escapes:
         self._emit(Kind.READ, how, tensor, lane, frame)
         caller = _caller(frame)
         users = caller is not None and self._journal.frames.is_user(caller.f_code.co_filename)
-        if users and self._journal.plan.script and lane.scope.parent is None:
+        if users and self._journal.plan.find_models and lane.scope.parent is None:
             self._results.record("read", [("", tensor)], lane, frame)
 
     def _method(

@@ -16,6 +16,7 @@ from detaudit.record.internals import compiling, storage_id
 from detaudit.record.journal import Journal, Lane, Mark
 from detaudit.record.judge import forecast, may_race
 from detaudit.record.pins import Pins
+from detaudit.record.placement import Placement
 from detaudit.record.plan import OUTPUTS, Depth
 from detaudit.record.repro import write_repro
 from detaudit.record.signatures import Category, Signature, fingerprint, signature, sort, tensors_in
@@ -67,10 +68,12 @@ class Ops:
         attribution: Attribution,
         escapes: Escapes,
         generators: TorchGenerators,
+        placement: Placement,
     ) -> None:
         self.journal, self._plan = journal, journal.plan
         self._fingerprints, self._store, self._pins = fingerprints, store, pins
         self._attribution, self._escapes, self._generators = attribution, escapes, generators
+        self._placement = placement
         self._predicted: set[tuple[Mark, bool]] = set()
         self._examined: set[Mark] = set()
         provokes = self._plan.provoke and self._plan.run > 0
@@ -89,7 +92,7 @@ class Ops:
     def record_simple(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         """As `_compute`, with nothing that most ops do not need."""
         mark = self._attribution.op(_OP, op.name, lane, frame)
-        if mark.pin or mark.slots or (op.watched and mark.seen < self._calls_to_judge):
+        if mark.pin or mark.slots or (op.watched and mark.seen < self._calls_to_judge) or self._placement.active:
             return self._compute(op, lane, frame, args, kwargs)
         tensors: list[torch.Tensor] = []
         constants: list[object] = []
@@ -123,10 +126,10 @@ class Ops:
         mark = self.journal.mark(Kind.OP, op.name, lane.phase, lane, frame)
         # Backward ops all have the same Python stack; their shapes tell them apart.
         mark = self.journal.vary(mark, names=_labels(tensors_in(args))) if node else mark
-        call = self._judge(op, mark, lane, args, kwargs)
+        call = self._judge(op, mark, lane, args, kwargs, on_cpu=False)
         result = op.call(*args, **kwargs)
         if call:
-            self.repeater.prefer_other(call.again, op.outputs(result, op.written_by(args, kwargs)))
+            self._provoke(mark, call, op.outputs(result, op.written_by(args, kwargs)))
         return result
 
     def _compute(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
@@ -135,7 +138,8 @@ class Ops:
         if mark.slots:
             self._quietly(lane, self._pins.in_place, mark, lane.scope, tensors)
         inputs = self._fingerprints.of_all(tensors)
-        racy = self._judge(op, mark, lane, args, kwargs) if op.watched else None
+        on_cpu = self._placement.active and self._placement.runs_on_cpu(op, mark, lane, tensors, kwargs)
+        racy = self._judge(op, mark, lane, args, kwargs, on_cpu) if op.watched else None
         call = racy or (provoke.Call(op, args, kwargs) if mark.pin and op.parameters else None)
         draw = self._generators.before(mark, args, kwargs) if op.random else None
 
@@ -148,7 +152,9 @@ class Ops:
             mark = states.mark
             inputs.append(states.before)
         elif racy:
-            self.repeater.prefer_other(racy.again, made)
+            self._provoke(mark, racy, made)
+        if on_cpu:
+            self._placement.keep(lane, made)
         if mark.pin or mark.slots:
             result, made = self._quietly(lane, self.hold, mark, lane, constants, inputs, result, made, call)
         outputs = self._fingerprints.of_all(made)
@@ -185,24 +191,35 @@ class Ops:
             self._examine(mark, call)
         return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
+    def _provoke(self, mark: Mark, call: provoke.Call, outputs: list[torch.Tensor]) -> None:
+        if not self.repeater.prefer_other(call.again, outputs):
+            self.journal.writer.note("quiet", site=mark.number)
+
     def _examine(self, mark: Mark, call: provoke.Call) -> None:
         """A pinned op has just differed: does it also differ within this process?"""
         self._examined.add(mark)
         if call.signature.builtin and not mark.site.random:
             steady = self.repeater.other_outcome(call.again, call.again()) is None
             self.journal.writer.note("repeated", site=mark.number, steady=steady)
+        if row := may_race(call.signature.name, call.signature.func, call.args, call.kwargs):
+            self.journal.writer.note("known", site=mark.number, row=row.id)
         key = digest(mark.site.place)
         if self._plan.repro and not self._store.path(key).exists():
             write_repro(self._store, key, call)
             self.journal.writer.note("repro", site=mark.number, path=str(self._store.path(key)))
 
-    def _judge(self, op: Signature, mark: Mark, lane: Lane, args: Args, kwargs: Kwargs) -> provoke.Call | None:
+    def _judge(
+        self, op: Signature, mark: Mark, lane: Lane, args: Args, kwargs: Kwargs, on_cpu: bool
+    ) -> provoke.Call | None:
         """Look the call up in the table of known ops. Returns it if it is worth repeating."""
         mark.seen += 1
         if internals.capturing():
             return None
         if self._plan.forecast and mark.seen <= CALLS_TO_FORECAST and (mark, True) not in self._predicted:
-            prediction = self._quietly(lane, forecast, op.name, op.func, args, kwargs)
+            # Where the program uses a real GPU, its ops are already where they belong.
+            stays = on_cpu or lane.loading or self._fingerprints.devices()
+            skip = stays and all(tensor.is_cpu for tensor in tensors_in(args))
+            prediction = None if skip else self._quietly(lane, forecast, op.name, op.func, args, kwargs)
             if prediction and (mark, prediction.certain) not in self._predicted:
                 self._predicted.add((mark, prediction.certain))
                 details = {"step": self.journal.step, "arguments": _labels(tensors_in(args))}

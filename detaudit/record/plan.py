@@ -42,7 +42,7 @@ class Hold:
 
 def seed_place(seeding: Seeding) -> str:
     """The place of a hold on a seeding call, or on the start of the process if there was none."""
-    return f"{seeding.family} {line_of(seeding.stack) or 'start'}"
+    return f"{seeding.call or seeding.family} {line_of(seeding.stack) or 'start'}"
 
 
 def draw_place(site: Site) -> str:

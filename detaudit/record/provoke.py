@@ -63,11 +63,13 @@ class Repeater:
         self._seconds_left = SECONDS_FOR_ONE_RUN
         self.repeats = 0
 
-    def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> None:
+    def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> bool:
         """Any outcome of a call could have been this run's. Handing on a rare one shows whether it matters."""
-        for tensor, other in zip(outputs, self.other_outcome(again, outputs) or (), strict=False):
+        others = self.other_outcome(again, outputs)
+        for tensor, other in zip(outputs, others or (), strict=False):
             if tensor.shape == other.shape and not same_bits(tensor, other):
                 tensor.copy_(other)
+        return others is not None
 
     def other_outcome(
         self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]

@@ -21,9 +21,10 @@ from detaudit.record.modules import Modules
 from detaudit.record.names import Names
 from detaudit.record.ops import OpMode, Ops
 from detaudit.record.pins import Pins
+from detaudit.record.placement import Placement
 from detaudit.record.plan import Depth, HoldKind
 from detaudit.record.process import Process
-from detaudit.record.redirect import Redirect, cuda_on_cpu
+from detaudit.record.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.remedies import apply_remedies
 from detaudit.record.results import Results
 from detaudit.record.steps import Steps
@@ -55,7 +56,8 @@ class Recorder:
         generators = TorchGenerators(journal, process.seeds)
         escapes = Escapes(journal, fingerprints, attribution, pins, results)
         steps = Steps(journal, results, names, process.finish)
-        self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators)
+        self._placement = Placement(journal, attribution)
+        self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators, self._placement)
         self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, steps.after_forward)
         self._parts: tuple[_Part, ...] = (
             steps,
@@ -83,6 +85,8 @@ class Recorder:
         undo, plan = self._process.undo, self._journal.plan
         if plan.redirect and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
+        if plan.redirect:
+            self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
         if self._journal.holds(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._journal)
         for part in self._parts:

@@ -104,7 +104,7 @@ class _Alias(type):
         return getattr(cls.target, name)
 
 
-class _Patches(contextlib.ExitStack):
+class Patches(contextlib.ExitStack):
     def __init__(self, redirect: Redirect) -> None:
         super().__init__()
         self.redirect = redirect
@@ -153,14 +153,14 @@ def cuda_on_cpu() -> Iterator[Redirect]:
     """Run what asks for CUDA on the CPU, in every thread. `torch.cuda.is_available()` stays false."""
     redirect = Redirect()
     torch.utils._device._device_constructors()  # cached on first use, and must hold the real functions
-    with _Patches(redirect) as patches:
+    with Patches(redirect) as patches:
         _tensors(patches)
         _settings(patches)
         _runtime(patches)
         yield redirect
 
 
-def _tensors(patches: _Patches) -> None:
+def _tensors(patches: Patches) -> None:
     redirect = patches.redirect
 
     def by_keyword(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +196,7 @@ def _tensors(patches: _Patches) -> None:
     patches.answer(torch.Tensor, "cuda", cuda)
     patches.answer(torch.Tensor, "pin_memory", lambda self, device=None: self)
     patches.answer(torch.Tensor, "record_stream", lambda self, stream: None)
-    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self)
+    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self.to(_CPU))
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         patches.answer(storage, "cuda", lambda self, device=None, non_blocking=False: self)
     for name in _TYPES.split():
@@ -214,7 +214,7 @@ def _tensor_type(redirect: Redirect, kind: Any) -> Any:
     return kind
 
 
-def _settings(patches: _Patches) -> None:
+def _settings(patches: Patches) -> None:
     redirect, generator = patches.redirect, torch.Generator
 
     def autocast(
@@ -243,7 +243,7 @@ def _settings(patches: _Patches) -> None:
     patches.alias(torch, "Generator", generator, lambda device="cpu": generator(redirect.device(device)))
 
 
-def _runtime(patches: _Patches) -> None:
+def _runtime(patches: Patches) -> None:
     for name in _COMMANDS.split():
         patches.answer(torch.cuda, name, lambda *args, **kwargs: None)
     patches.answer(torch.cuda, "current_device", lambda: 0)

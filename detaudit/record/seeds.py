@@ -20,6 +20,8 @@ class Seeds:
         if place not in self._held:
             return None
         self._counts[place] += 1
+        if self._counts[place] == 2 - self._journal.loads_data and not place.endswith(" start"):
+            self._journal.writer.note("reseeded", place=place)
         # A hold counts up, so that code which needs new numbers each time still gets them.
         # A remedy is tried exactly as it is handed over.
         return 0 if self._journal.plan.trial else self._counts[place] - 1

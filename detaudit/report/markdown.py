@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from detaudit.report import layer_table, phrases, wording
 from detaudit.report.model import Finding, Fix, Report, Status
@@ -11,9 +11,8 @@ from detaudit.report.wording import Level
 MAX_BYTES = 1_000_000  # GitHub shows nothing of a job summary above 1 MiB
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]")
 # GitHub finds mentions, emoji and links after it has read the Markdown, anywhere but in code.
-_LIVE = r"(?<!\S)([^\s`]*(?:@\w|:[\w+-]+:|://|www\.|#\d)[^\s`]*)(?!\S)"
-_TEXT = re.compile(_LIVE)
-_PROSE = re.compile(rf"(?<!`)`([^`]+)`(?!`)|{_LIVE}")
+_LIVE = re.compile(r"@\w|:[\w+-]+:|://|www\.|#\d")
+_SPAN = re.compile(r"(?<!`)`([^`]+)`(?!`)")
 
 
 def dumps(reports: Sequence[Report]) -> str:
@@ -120,17 +119,16 @@ def _code(text: str) -> str:
 
 def _prose(text: str) -> str:
     """A sentence in which backticks mark code."""
-    return _text(text, _PROSE)
+    parts = _SPAN.split(phrases.visible(text))
+    drawn = [_code(part) if index % 2 else _text(part) for index, part in enumerate(parts)]
+    # Two code spans that touch would read as one.
+    return "".join(b + "<!---->" * (b.endswith("`") and a.startswith("`")) for b, a in pairwise([*drawn, ""]))
 
 
-def _text(text: str, code: re.Pattern[str] = _TEXT) -> str:
+def _text(text: str) -> str:
     """Text for the middle of a line, where no list or heading can start."""
-    text = phrases.visible(text)
-    parts, start = [], 0
-    for match in code.finditer(text):
-        parts += [_escape(text[start : match.start()]), _code(match[match.lastindex or 0])]
-        start = match.end()
-    return "".join([*parts, _escape(text[start:])])
+    words = phrases.visible(text).split(" ")
+    return " ".join(_code(word) if _LIVE.search(word) else _escape(word) for word in words)
 
 
 def _escape(text: str) -> str:

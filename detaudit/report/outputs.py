@@ -6,7 +6,7 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
@@ -19,12 +19,15 @@ __all__ = ["check_path", "check_paths", "overall_verdict", "write_atomically", "
 _RENDERERS = {"json": "json_format", "junit": "junit", "sarif": "sarif", "markdown": "markdown", "html": "html"}
 
 
-def check_paths(paths: Mapping[str, Path]) -> None:
-    """Raise `UsageError` unless each format can be written to its path. Nothing is created."""
+def check_paths(paths: Mapping[str, Path], inputs: Iterable[Path] = ()) -> None:
+    """Raise `UsageError` unless each format can be written to its path, replacing no input. Nothing is created."""
     taken: dict[str, str] = {}
+    kept = set(map(os.path.realpath, inputs))
     for name, path in paths.items():
         check_path(path, f"--{name}")
         real = os.path.realpath(path)
+        if real in kept or (path.suffix == ".py" and path.is_file()):
+            raise UsageError(f"--{name} {path}: that would replace one of your own files; choose another path")
         if (other := taken.setdefault(real, name)) != name and real != os.devnull:
             raise UsageError(f"--{other} and --{name} both name {path}; give each format a file of its own")
 

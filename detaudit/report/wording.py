@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Verdict
-from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence
+from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
 
 WORDS = {
     Verdict.IDENTICAL: "PASSED",
@@ -55,7 +55,8 @@ def answer(report: Report) -> str:
     levels = Counter(found for found, _ in ranked(report))
     match report.verdict:
         case Verdict.IDENTICAL:
-            return f"{runs} bitwise identical"
+            allowed = f", with {count(levels[Level.ALLOWED], 'prediction')} allowed" if levels[Level.ALLOWED] else ""
+            return f"{runs} bitwise identical{allowed}"
         case Verdict.TOLERATED:
             reasons = ["within tolerance"] if report.tolerance else []
             reasons += [f"at {count(levels[Level.ALLOWED], 'allowed origin')}"] if levels[Level.ALLOWED] else []
@@ -77,7 +78,7 @@ def answer(report: Report) -> str:
     elif first.file:
         where = f"at {location(first)}"
     lead = "the origin is" if len(origins) == 1 else f"{len(origins):,} origins, the first"
-    return f"{runs} differ; {lead} {where}, {first.phase}"
+    return f"{runs} differ; {lead} {visible(where)}, {first.phase}"
 
 
 def verdict_line(report: Report) -> str:
@@ -202,6 +203,8 @@ def tolerance(report: Report) -> str | None:
 
 
 def fix_trial(trial: FixTrial) -> str:
+    if not trial.verified and not trial.rejected:
+        return "no remedy was tried: one finding can only be mended in the code, and a trial needs all of them gone"
     if not trial.verified:
         return "no remedy that was tried made the runs identical"
     remedies = "this remedy" if len(trial.remedies) == 1 else f"these {len(trial.remedies):,} remedies"

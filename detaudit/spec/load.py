@@ -22,8 +22,8 @@ _FOR_BUILDING = (
     "keyword_inputs",
 )  # fmt: skip
 _FLAG_NAMES = {
-    "model": "TARGET",
-    "script": "PROGRAM",
+    "model": "the model",
+    "script": "the program",
     "inputs": "--input",
     "keyword_inputs": "--input",
     "method": "--attack",

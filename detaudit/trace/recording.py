@@ -56,6 +56,10 @@ class Recorded:
         write_atomically(self._path, json.dumps({**self._fields, "sizes": sizes}, indent=2) + "\n")
 
 
+def files_of(folder: Path) -> list[Path]:
+    return [*folder.glob(_MANIFESTS), *folder.glob(f"*{SUFFIX}")]
+
+
 def open_recording(folder: Path) -> Recording:
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder; make a recording with `detaudit record -o {folder} train.py`")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from detaudit.errors import UsageError
-from detaudit.record.plan import Plan
+from detaudit.record.plan import Depth, Plan
 from detaudit.record.recorder import Recorder
 from detaudit.workloads.failures import from_exception
 from detaudit.workloads.job import perform_live
@@ -32,7 +32,9 @@ class LiveWorkload:
         is_model = isinstance(target, torch.nn.Module)
         if not is_model and spec.get("loop"):
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
-        self.plan = Plan(find_models=not is_model)
+        # What a function reads into Python is a result, and only the op recorder sees that.
+        deep = not is_model and spec.get("depth") != "layers"
+        self.plan = Plan(find_models=not is_model, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
         self.raised: BaseException | None = None
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))

@@ -192,8 +192,9 @@ def test_markdown_keeps_its_structure_whatever_the_text(text):
     assert f"Audited {visible(text)}" in page.text
 
 
-def test_markdown_mentions_nobody_and_links_nowhere():
-    page = Rendered(samples.with_text(samples.ALL, "@octocat :key: #12 www.example.org"))
+@pytest.mark.parametrize("lead", ["", "`", "a`b`"])
+def test_markdown_mentions_nobody_and_links_nowhere(lead):
+    page = Rendered(samples.with_text(samples.ALL, f"{lead}@octocat :key: #12 www.example.org"))
     assert "@octocat :key:" in page.text
     assert not re.search("@octocat|:key:|#12|www", page.prose)
 

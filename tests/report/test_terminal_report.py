@@ -62,7 +62,7 @@ def test_only_the_new_fault_is_an_error():
 
 def test_a_proof_that_was_not_reached_says_so():
     proof = Proof(held=2, runs=5, identical=3, rounds=8, max_rounds=8)
-    trial = FixTrial(verified=False, runs=5)
+    trial = FixTrial(verified=False, runs=5, rejected=("one thread: the runs still differ",))
     text = " ".join(as_text(replace(samples.DIVERGED, explained=False, proof=proof, fix_trial=trial)).split())
     assert "not reached in 8 rounds" in text
     assert "no remedy that was tried" in text
