@@ -109,3 +109,11 @@ def test_a_pass_names_a_known_race_that_did_not_show(kernel, rows):
     report = detaudit.run(Call(lambda x: torch.ones(rows).put(index, x)), torch.randn(40_000), loop="forward")
     assert report.verdict == "identical"
     assert any("`put`" in remark and "may vary" in remark for remark in report.remarks) == (rows == 16)
+
+
+def test_a_race_that_reaches_no_result_is_not_also_said_to_repeat(kernel):
+    kernel("put", lambda x, *rest: x + 1, lambda: True)
+    index = torch.arange(40_000) % 16
+    report = detaudit.run(lambda x: (torch.ones(16).put(index, x), x * 2)[1], torch.randn(40_000), runs=2)
+    (remark,) = report.remarks
+    assert report.verdict == "identical" and remark.endswith("varied, but that never reached a result")

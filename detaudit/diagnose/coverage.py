@@ -6,6 +6,7 @@ from detaudit.diagnose.findings import shown_path
 from detaudit.diagnose.origin import Sign
 from detaudit.diagnose.rounds import Round
 from detaudit.diagnose.sentences import short
+from detaudit.record.plan import Depth
 from detaudit.report.model import Coverage, Phase, Status
 from detaudit.trace.events import Site
 
@@ -45,12 +46,8 @@ def remarks(round: Round) -> list[str]:
     found = [note.fields["text"] for note in round.notes("remark")]
     if any(end.get("stopped") for end in summaries(round)):
         found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
+    found += _harmless_races(round)
     for comparison in round.comparisons:
-        if not comparison.differs:
-            for origin in comparison.origins:
-                if origin.sign is Sign.KERNEL and (frame := origin.site.frame):
-                    where = f"{shown_path(frame.file)}:{frame.line}"
-                    found.append(f"`{short(origin.site.op)}` at {where} varied, but that never reached a result")
         if count := comparison.unpaired["output"]:
             found.append(f"{count} model outputs had no counterpart in the other run, and were not compared")
     if not round.differs:
@@ -61,12 +58,23 @@ def remarks(round: Round) -> list[str]:
             if any(stretch.status is Status.ORIGIN for stretch in row.history)
         }
         found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
-        found += list(dict.fromkeys(_lucky(note.site) for note in round.notes("quiet") if note.site))[:5]
     return list(dict.fromkeys(found))
 
 
-def _lucky(site: Site) -> str:
+def _harmless_races(round: Round) -> list[str]:
+    """Ops that varied, or could have, in runs whose results agree."""
+    origins = (origin for comparison in round.comparisons if not comparison.differs for origin in comparison.origins)
+    varied = [_op_at(origin.site, round) for origin in origins if origin.sign is Sign.KERNEL]
+    notes = [] if round.differs else list(round.notes("provoked"))
+    provoked = [(_op_at(site, round), fields["varied"]) for fields, site, _ in notes if site]
+    varied += (op for op, did in provoked if did)
+    steady = list(dict.fromkeys(op for op, _ in provoked if op not in varied))
+    return [f"{op} varied, but that never reached a result" for op in varied] + [
+        f"{op} repeated here, but it may vary with arguments like these" for op in steady[:5]
+    ]
+
+
+def _op_at(site: Site, round: Round) -> str:
     """At the depth of layers, a backward op has no line of its own."""
-    frame = None if site.phase is Phase.BACKWARD else site.frame
-    where = f"at {shown_path(frame.file)}:{frame.line}" if frame else f"in {site.phase}"
-    return f"`{short(site.op)}` {where} repeated here, but it may vary with arguments like these"
+    frame = site.frame if site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS else None
+    return f"`{short(site.op)}` " + (f"at {shown_path(frame.file)}:{frame.line}" if frame else f"in {site.phase}")

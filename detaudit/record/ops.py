@@ -192,8 +192,7 @@ class Ops:
         return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
     def _provoke(self, mark: Mark, call: provoke.Call, outputs: list[torch.Tensor]) -> None:
-        if not self.repeater.prefer_other(call.again, outputs):
-            self.journal.writer.note("quiet", site=mark.number)
+        self.journal.writer.note("provoked", site=mark.number, varied=self.repeater.prefer_other(call.again, outputs))
 
     def _examine(self, mark: Mark, call: provoke.Call) -> None:
         """A pinned op has just differed: does it also differ within this process?"""
