@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/detaudit run --config configs/graph_net.yaml --fix; test $$? -eq 1
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -89,7 +89,7 @@ def _repeat(rounds: Rounds, options: Options) -> tuple[Round, Failure | None]:
     plan = replace(
         rounds.workload.plan, tolerance=options.tolerance, keep=Keep.ALL if options.tolerance else Keep.FINAL
     )
-    plan = replace(plan, redirect=bool(options.forecast), forecast=bool(options.forecast) and plan.script)
+    plan = replace(plan, redirect=bool(options.forecast))
     in_depth = replace(plan, depth=Depth.OPS, provoke=True)
     plan = in_depth if options.depth == "ops" else plan
     first, provoked = rounds.begin("comparing", plan), False
@@ -115,9 +115,8 @@ def _repeat(rounds: Rounds, options: Options) -> tuple[Round, Failure | None]:
 
 
 def _forecast(rounds: Rounds, first: Round) -> tuple[list[Finding], list[str]]:
-    if first.plan.forecast:
-        return predictions(first.comparisons[0].notes("prediction", (0,)))
-    plan = replace(first.plan, depth=Depth.OPS, forecast=True, keep=Keep.FINAL, tolerance=None)
+    """In a run of its own, since there `.cpu()` copies, which the runs that are judged must not."""
+    plan = replace(first.plan, depth=Depth.OPS, forecast=True, provoke=False, keep=Keep.FINAL, tolerance=None)
     return predictions(rounds.notes_of_one_run("forecasting", plan, "prediction"))
 
 

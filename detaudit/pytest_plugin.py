@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import unittest
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -57,7 +58,9 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         from detaudit.report.terminal import as_text
         from detaudit.report.wording import verdict_line
 
-        report = run(functools.partial(test, **fixtures), (), **{"name": item.name, **options})
+        folder = fixtures.get("tmp_path")
+        repeat = functools.partial(_once, test, fixtures, frozenset(folder.rglob("*") if folder else ()))
+        report = run(repeat, (), **{"name": item.name, **options})
         line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
         notes = () if report.verdict.exit_status else (f"  note: {remark}" for remark in report.remarks)
         config.stash.setdefault(_LINES, []).extend(map(visible, [line, *notes]))
@@ -69,6 +72,16 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         yield
     finally:
         item.obj = test
+
+
+def _once(test: Callable[..., object], fixtures: dict[str, Any], files: frozenset[Path]) -> object:
+    """Each run finds `tmp_path` with only the given files, and undoes its own patches."""
+    __tracebackhide__ = True
+    if folder := fixtures.get("tmp_path"):
+        for path in sorted(set(folder.rglob("*")) - files, reverse=True):
+            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    with pytest.MonkeyPatch.context() as patches:
+        return test(**fixtures | ({"monkeypatch": patches} if "monkeypatch" in fixtures else {}))
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

@@ -2,12 +2,14 @@
 
 import copy
 import gc
+import io
 import os
 import pickle
 import random
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -250,3 +252,73 @@ def test_what_a_function_reads_is_a_result(change, verdict):
         assert change(nn.Tanh()(X)).tolist()
 
     assert detaudit.run(check, runs=2).verdict == verdict
+
+
+def saved_by(dump, value):
+    dump({"value": value, "at": time.time()}, io.BytesIO())
+
+
+def update_local_model(change):
+    model = nn.Linear(32, 4)
+    model.spare = nn.Parameter(torch.empty(3))
+    model(X).sum().backward()
+    model.weight.data = change(model.weight.data)
+
+
+def step_bare_tensor(change):
+    weight = X.clone().requires_grad_()
+    weight.square().sum().backward()
+    weight.grad = change(weight.grad)
+    torch.optim.SGD([weight], lr=1).step()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        update_local_model,
+        step_bare_tensor,
+        lambda change: saved_by(torch.save, change(X)),
+        lambda change: saved_by(pickle.dump, change(X)),
+    ],
+)
+def test_what_a_function_updates_or_saves_is_a_result(body):
+    assert detaudit.run(body, torch.tanh, runs=2).verdict == "identical"
+    assert detaudit.run(body, planted.jittered, runs=2).verdict == "diverged"
+
+
+def test_an_input_that_a_step_changes_is_a_result_and_an_untouched_one_is_not():
+    def attack(x, change):
+        x.data += change(x)
+
+    assert detaudit.run(attack, [X, torch.tanh], runs=2).verdict == "identical"
+    assert detaudit.run(attack, [X, planted.jittered], runs=2).verdict == "diverged"
+    assert detaudit.run(lambda x: None, X, runs=2).verdict == "inconclusive"
+
+
+def test_a_report_says_when_only_a_read_differs():
+    def log():
+        nn.Tanh()(X)
+        torch.tensor(float(time.perf_counter_ns() % 10**6)).item()
+
+    report = detaudit.run(log)
+    assert report.verdict == "diverged" and report.remarks[0].startswith("every output matched")
+    assert report.results[0].size.differing == 1
+
+
+def test_a_marked_test_may_patch_and_make_folders(tmp_path):
+    tests = """
+        import pytest
+        @pytest.fixture
+        def model(tmp_path):
+            (tmp_path / "given").touch()
+            return nn.Linear(4, 4)
+        @pytest.mark.detaudit
+        def test_patched(model, monkeypatch, tmp_path):
+            assert (tmp_path / "given").exists()
+            (tmp_path / "made").mkdir()
+            (tmp_path / "made" / "file").touch()
+            monkeypatch.setattr(model, "forward", torch.tanh)
+            model(torch.ones(4))
+    """
+    done = run_pytest(tmp_path, write(tmp_path, tests, "test_fixtures.py"))
+    assert done.returncode == 0 and "PASSED: 5 runs" in done.stdout, done.stdout

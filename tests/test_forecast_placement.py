@@ -1,5 +1,6 @@
 """The forecast judges what would run on the GPU, and leaves alone what a program keeps on the CPU."""
 
+import planted
 import pytest
 import torch
 from planted import Call
@@ -25,7 +26,9 @@ def loaded(values):
 
 
 def moved_back(values):
-    layer = nn.Linear(2, 2).cpu().cuda()
+    layer, values = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).cpu(), values.cpu()
+    if torch.cuda.is_available():
+        layer, values = layer.cuda(), values.cuda()
     return summed(layer(values))
 
 
@@ -71,6 +74,15 @@ def test_work_on_the_gpu_is_still_judged(function):
 
 def test_a_gradient_that_comes_back_from_the_cpu_is_judged_again():
     assert predicted(lambda x: resized(x).cpu() * 2) == ["aten.upsample_bilinear2d_backward"]
+
+
+def test_the_runs_that_are_judged_see_no_copy():
+    def scribbles(x):
+        out = x * 1
+        planted.scribble(out.cpu())
+        return out
+
+    assert detaudit.run(scribbles, X, forecast="cuda", runs=2).verdict == "diverged"
 
 
 def test_fix_says_why_it_tries_nothing_for_a_prediction():

@@ -1,5 +1,6 @@
 """Planted faults are named, with their line and cause, and their clean twins pass."""
 
+import functools
 import random
 import threading
 import time
@@ -142,7 +143,9 @@ def test_a_function_that_writes_a_saved_tensor_is_blamed_forward():
         def backward(ctx, gradient):
             return gradient * ctx.saved_tensors[0]
 
-    assert brief(audit(around(Call(Saves.apply))), "module", "phase", "op") == [("1", "forward", "Saves.forward")]
+    alias = functools.cache(lambda: Saves.apply)  # as a library makes one when the first run imports it
+    report = audit(around(Call(lambda x: alias()(x))))
+    assert brief(report, "module", "phase", "op") == [("1", "forward", "Saves.forward")]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -24,6 +24,7 @@ def audit(folder, body, name, **options):
         "a = np.random.Generator(np.random.PCG64())\nreturn x * a.random()",
         "a = np.random.default_rng(np.random.SeedSequence())\nreturn x * a.random()",
         "a = np.random.RandomState(3)\na.seed(time.time_ns() % 2**32)\nreturn x * a.rand()",
+        "a = np.random.Generator(np.random.PCG64(np.random.SeedSequence(None)))\nreturn x * a.random()",
         "a = random.Random()\nreturn x * a.random()",
         "a = random.Random(1)\na.seed()\nreturn x * a.random()",
         "torch.seed()\nreturn x * torch.rand(8)",

@@ -240,3 +240,20 @@ def test_a_program_that_gives_no_answer_is_no_pass(tmp_path, program, flags, mes
 def test_a_missing_program_is_bad_usage(tmp_path):
     for words in (["missing.py"], ["-m", "missing"], ["--", "no-such-command"], []):
         assert detaudit(tmp_path, "script", *words).status == 2
+
+
+def test_random_in_a_forked_child_is_to_be_seeded_in_the_child(tmp_path):
+    program = """
+    import multiprocessing
+    random.seed(0)
+    context = multiprocessing.get_context("fork")
+    queue = context.SimpleQueue()
+    def act():
+        queue.put(random.random())
+    context.Process(target=act).start()
+    print(torch.tensor(queue.get()).item())
+    """
+    path, answer = script(tmp_path, program, flags=["--fix"])
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "queue.put"))], answer
+    fix = answer.findings[0]["fix"]
+    assert fix["verified"] and "forked process" in fix["edits"][0]["where"]

@@ -40,6 +40,10 @@ class Keeper:
         copies = {path: tensor.detach().clone() for path, tensor in contents(value).tensors}
         self.results[role].append(copies.get("", copies))
 
+    def changed(self, role, tensors):
+        if named := {name: now for name, now, then in tensors if not torch.equal(now, then)}:
+            self.result(role, named)
+
     def remark(self, text):
         self.remarks.append(text)
 

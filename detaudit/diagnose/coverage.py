@@ -3,7 +3,7 @@
 from typing import Any
 
 from detaudit.diagnose.findings import shown_path
-from detaudit.diagnose.origin import Sign
+from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.rounds import Round
 from detaudit.diagnose.sentences import short
 from detaudit.record.plan import Depth
@@ -46,6 +46,11 @@ def remarks(round: Round) -> list[str]:
     found = [note.fields["text"] for note in round.notes("remark")]
     if any(end.get("stopped") for end in summaries(round)):
         found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
+    if differing_roles(round) == {"read"} and (others := sorted(round.comparisons[0].roles - {"read", "saved"})):
+        found.append(
+            f"every {' and '.join(others)} matched, and only values that the program reads differ; "
+            "if those are timings or the like, add an `allow` entry"
+        )
     found += _harmless_races(round)
     for comparison in round.comparisons:
         if count := comparison.unpaired["output"]:
@@ -64,7 +69,9 @@ def remarks(round: Round) -> list[str]:
 def _harmless_races(round: Round) -> list[str]:
     """Ops that varied, or could have, in runs whose results agree."""
     origins = (origin for comparison in round.comparisons if not comparison.differs for origin in comparison.origins)
-    varied = [_op_at(origin.site, round) for origin in origins if origin.sign is Sign.KERNEL]
+    varied = [
+        _op_at(origin.site, round) for origin in origins if origin.sign is Sign.KERNEL or _is_telling(origin, round)
+    ]
     notes = [] if round.differs else list(round.notes("provoked"))
     provoked = [(_op_at(site, round), fields["varied"]) for fields, site, _ in notes if site]
     varied += (op for op, did in provoked if did)
@@ -72,6 +79,17 @@ def _harmless_races(round: Round) -> list[str]:
     return [f"{op} varied, but that never reached a result" for op in varied] + [
         f"{op} repeated here, but it may vary with arguments like these" for op in steady[:5]
     ]
+
+
+def _is_telling(origin: Origin, round: Round) -> bool:
+    """A script has many harmless draws, as for weights that it then loads. A function has few."""
+    return (
+        not round.plan.script and origin.sign in (Sign.UNSEEDED, Sign.ENTRY, Sign.CONSTANT) and bool(origin.site.frame)
+    )
+
+
+def differing_roles(round: Round) -> set[str]:
+    return {role for comparison in round.comparisons for role, _ in comparison.differences.first_steps}
 
 
 def _op_at(site: Site, round: Round) -> str:

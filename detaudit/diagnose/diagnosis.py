@@ -52,7 +52,7 @@ def device_type(round: Round) -> str:
 
 
 def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds: int, repro: Path | None) -> None:
-    plan = replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None, forecast=False)
+    plan = replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None)
     plan = replace(plan, repro=repro is not None)
     start = first if first.plan.depth is Depth.OPS else rounds.play("recording ops", plan, times=PATIENCE)
     if not start.differs:
@@ -100,7 +100,8 @@ def _placed_by_layers(case: Case, layers: list[Layer]) -> Case:
 def _measure(diagnosis: Diagnosis, rounds: Rounds, first: Round) -> None:
     """Traces hold no values, so the figures come from runs made for the purpose."""
     wanted = tuple((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
-    plan = replace(first.plan, depth=Depth.LAYERS, keep=Keep.SAMPLED, tolerance=None, forecast=False)
+    depth = Depth.OPS if coverage.differing_roles(first) <= {"read", "saved"} else Depth.LAYERS  # layers see neither
+    plan = replace(first.plan, depth=depth, keep=Keep.SAMPLED, tolerance=None)
     # Provoking again is the likeliest way to see again what only that brought out.
     plan = replace(plan, keep_step=diagnosis.first_step, keep_layers=wanted)
     round = rounds.play("measuring the differences", plan)

@@ -6,7 +6,7 @@ from detaudit.diagnose.findings import shown_path
 from detaudit.diagnose.sentences import SEED_CALLS
 from detaudit.diagnose.slices import Source
 from detaudit.report.model import Edit, Frame
-from detaudit.trace.events import Seeded, Seeding, Site, user_frame
+from detaudit.trace.events import FORK, Seeded, Seeding, Site, user_frame
 
 # The last name of a call that shows as each kind of seeding.
 _SPELLINGS = {
@@ -14,19 +14,23 @@ _SPELLINGS = {
     "numpy.random.SeedSequence": ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"),
     "random.Random": ("Random", "seed"),
 }
+_AT_TOP = "at the top of the program, outside any `if __name__` block"  # a spawned process skips that block
+_IN_CHILD = "at the start of the function that each forked process runs"
 _ZEROED = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
 
 
 def seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
     if seeding.how is Seeded.NEVER:
-        return (
-            Edit(where="at the start of the program", code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),
-        )
+        where = _IN_CHILD if seeding.call == FORK else _AT_TOP
+        return (Edit(where=where, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),)
     if not seeding.stack:
         return (_unseen_seeding(draw),)
     line, names = seeding.stack[-1], _SPELLINGS.get(seeding.call, (seeding.call.rpartition(".")[2],))
     source, edits = Source(line.file), []
-    for call in source.calls(names, line.line):
+    calls = source.calls(names, line.line)
+    for call in calls:
+        if any(inner in calls for inner in ast.walk(call) if inner is not call):
+            continue  # as in PCG64(SeedSequence())
         function = ast.unparse(call.func)
         if seeding.call == "torch.seed":
             function = function.removesuffix("seed") + "manual_seed"

@@ -33,7 +33,7 @@ class Remedy:
 
 def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str) -> tuple[FixTrial, list[Finding]]:
     """`plan` is that of the round in which the runs differed. No value is pinned in any trial."""
-    plan = replace(plan, keep=Keep.FINAL, tolerance=None, forecast=False, provoke=True, trial=True)
+    plan = replace(plan, keep=Keep.FINAL, tolerance=None, provoke=True, trial=True)
     certain = [remedy for index, case in enumerate(cases) for remedy in _from_holds(index, case)]
     rejected = []
     for extra in itertools.islice(_combinations(certain, cases, device), MAX_TRIALS):

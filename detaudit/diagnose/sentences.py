@@ -7,7 +7,7 @@ from detaudit.diagnose.search import Suspect
 from detaudit.ops.table import KnownOp, is_ambiguous, lookup
 from detaudit.record.plan import HoldKind
 from detaudit.report.model import Cause, Fix
-from detaudit.trace.events import Kind, Seeded
+from detaudit.trace.events import FORK, Kind, Seeded
 
 SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", "random": "random.seed(0)"}
 _OWNERS = {"torch": "torch's", "numpy": "NumPy's", "random": "Python's"}
@@ -111,6 +111,12 @@ def _random(origin: Origin) -> Words:
             Fix(summary="Give each task a generator of its own, with its own seed."),
         )
     owner = _OWNERS[seeding.family]
+    if seeding.call == FORK:
+        return Words(
+            f"`{op}` draws from Python's global generator in a forked process that has not seeded it",
+            "After a fork, Python seeds `random` from the system's entropy, whatever seed the parent gave it.",
+            Fix(summary="Call `random.seed` in the function that the process runs, with a seed for each process."),
+        )
     if seeding.how is Seeded.NEVER:
         dropout = "dropout" in op or "bernoulli" in op
         return Words(
@@ -176,6 +182,6 @@ def _outside(origin: Origin) -> Words:
         headlines.get(
             origin.sign, f"`{op}` was given a tensor from another thread, process or file that differs between runs"
         ),
-        "No op or generator accounts for it; usual sources are the clock, entropy, files and the order of tasks.",
+        "No op or generator accounts for it; usual sources are the clock, entropy, and the order of files or tasks.",
         Fix(summary="Follow the value back from this line, and fix or sort its source."),
     )

@@ -33,15 +33,16 @@ depends on the GPU, the forecast assumes an H100 or H200. Calls on tensor subcla
 With `--forecast cuda` and no GPU, `.cuda()`, `.to(0)`, `device="cuda"`, `torch.load(map_location="cuda")`, CUDA
 generators, autocast, streams, events and the like go to the CPU. `torch.cuda.is_available()` stays false, so a program
 that insists on it still stops, as does one that calls `torch.device(0)`, reads the GPU's properties or loads a CUDA
-extension. A redirected `.cuda()` returns the tensor itself, not a copy, unless it undoes a `.cpu()`.
+extension. A redirected `.cuda()` returns the tensor itself, not a copy.
 
 ## Work that stays on the CPU
 
 These are not judged: ops inside a DataLoader, and ops on a tensor that was moved with `.cpu()`, with their backward,
-until it is moved back. In a program that names CUDA, `.to("cpu")` is such a move too. Under `--forecast` a move makes a
-copy, as it does from a GPU. Any other op is taken to run on the GPU, so preprocessing that the program does on the CPU
-before its first `.cuda()` may be flagged; [allow](ci.md#allow-list) it. Once a program uses a real GPU, only the ops
-that run there are judged.
+until it is moved back or meets a parameter. In a program that names CUDA, `.to("cpu")` is such a move too. The forecast
+comes from one extra run, in which a move makes a copy; the verdict does not depend on that run. A move back that is
+skipped for want of a GPU cannot be seen. Any other op is taken to run on the GPU, so preprocessing on the CPU before
+the first `.cuda()` may be flagged; [allow](ci.md#allow-list) it. Once a program uses a real GPU, only the ops that run
+there are judged.
 
 ## How the table was checked
 

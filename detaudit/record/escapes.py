@@ -1,6 +1,7 @@
 """Records tensors that leave torch: read into Python, saved, or handed to other code as memory."""
 
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -42,8 +43,10 @@ class Escapes:
         for name in ("frombuffer", "from_dlpack"):
             wrap(undo, torch, name, partial(self._adopt, name))
         if self._journal.plan.script:
-            wrap(undo, torch, "save", self._save)
             wrap(undo, torch, "load", self._load)
+        if self._journal.plan.find_models:
+            wrap(undo, torch, "save", self._save)
+            wrap(undo, pickle, "dump", self._dump)
             when_imported(undo, "safetensors.torch", lambda module: wrap(undo, module, "save_file", self._save))
 
     def read(self, tensor: torch.Tensor, how: str, lane: Lane, frame: FrameType | None) -> None:
@@ -66,7 +69,7 @@ class Escapes:
         try:
             if name not in ("tolist", "__repr__"):
                 self._hand_over(tensor, name, lane, frame)
-            if name in ("tolist", "__repr__") or (name == "numpy" and not self._is_unwritten(tensor)):
+            if name in ("tolist", "__repr__") or (name == "numpy" and not self.is_unwritten(tensor)):
                 self.read(tensor, name, lane, frame)
             return original(tensor, *args, **kwargs)
         finally:
@@ -91,7 +94,7 @@ class Escapes:
         self._pins.in_place(mark, lane.scope, [tensor])
         self._journal.emit(mark, 0, [self._fingerprints.of(tensor)], [])
 
-    def _is_unwritten(self, tensor: torch.Tensor) -> bool:
+    def is_unwritten(self, tensor: torch.Tensor) -> bool:
         """`torch.empty(n).numpy()` asks for a buffer, not for its contents."""
         if tensor.layout is not torch.strided or not tensor.is_cpu:
             return False
@@ -111,6 +114,13 @@ class Escapes:
         if args and isinstance(args[0], str | os.PathLike) and not lane.quiet:
             mark = self._journal.mark(Kind.FILE, "torch.load", lane.phase, lane, sys._getframe())
             self._journal.emit(mark, 0, [(int(os.access(args[0], os.F_OK)), 0, 0, 0)], [])
+        return original(*args, **kwargs)
+
+    def _dump(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Libraries pickle for their own ends."""
+        caller = _caller(sys._getframe())
+        if caller is not None and self._journal.frames.is_user(caller.f_code.co_filename):
+            return self._save(original, *args, **kwargs)
         return original(*args, **kwargs)
 
     def _save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from detaudit.record.escapes import Escapes
 from detaudit.record.fingerprints import Fingerprints
 from detaudit.record.journal import Journal, Lane, Scope
 from detaudit.record.ops import Ops
-from detaudit.record.patching import patch, transparent, wrap
+from detaudit.record.patching import transparent, wrap
 from detaudit.record.plan import Depth
 from detaudit.record.provoke import CALLS_TO_PROVOKE
 from detaudit.record.signatures import tensors_in
@@ -44,9 +44,9 @@ class Functions:
     def install(self, undo: ExitStack) -> None:
         internals.watch_compiled_graphs(undo, self._compiled)
         if self._journal.plan.depth is not Depth.OPS:
+            internals.watch_functions(undo, None)
             return
 
-        # Below Function.apply, so that an alias made earlier, as in `op = MyFunction.apply`, is seen too.
         @transparent
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             lane = self._journal.lane()
@@ -58,7 +58,7 @@ class Functions:
             finally:
                 self._leave_forward(lane, scope)
 
-        patch(undo, internals.FUNCTION_BASE, "apply", classmethod(apply))
+        internals.watch_functions(undo, apply)
         node = torch.autograd.function.BackwardCFunction
         for name in ("apply", "apply_boxed"):
             if name in vars(node):

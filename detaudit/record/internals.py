@@ -128,6 +128,10 @@ def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     return None
 
 
+def is_of_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
@@ -155,6 +159,28 @@ def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 patching.transparent(apply_function)
+_around_apply: list[Callable[..., Any]] = []
+
+
+@patching.transparent
+def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
+    # Under vmap or grad, torch applies the Function again for each level, and those calls are the ones recorded.
+    if not _around_apply or _C._are_functorch_transforms_active():
+        return apply_function(cls, args, kwargs)
+    return _around_apply[-1](cls, *args, **kwargs)
+
+
+def watch_functions(undo: ExitStack, around: Callable[..., Any] | None) -> None:
+    """Have `around(cls, ...)` apply each autograd.Function. With None, only prepare for a later run that does."""
+    if around:
+        # Below Function.apply, so that an alias made earlier is seen too.
+        patching.patch(undo, FUNCTION_BASE, "apply", classmethod(around))
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from torch 2.14 it is in C++
+        patching.patch(undo, torch.autograd.Function, "apply", classmethod(apply))
+        if around:
+            _around_apply.append(around)
+            undo.callback(_around_apply.remove, around)
 
 
 def schema(func: Any) -> Any:

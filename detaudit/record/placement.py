@@ -20,7 +20,7 @@ class Placement:
         self._journal, self._attribution = journal, attribution
         self._kept = WeakIdKeyDictionary()  # storages
         self._on_cpu: dict[Mark, bool] = {}  # whether every call at a forward site was
-        self.active = False  # something has been moved, and the run is forecast
+        self.active = False  # something has been moved
 
     def install(self, patches: Patches) -> None:
         """A move copies, as it does between devices. Otherwise both sides would share one storage."""
@@ -43,6 +43,12 @@ class Placement:
             result = original(*args, **kwargs)
             return self._moved(args[0], result, to_cpu=False) if args and kwargs.get("device") is not None else result
 
+        def model_to_cpu(original: Any, module: torch.nn.Module) -> Any:
+            # A model is moved there to be saved, and its way back is often behind `is_available()`.
+            with self._journal.lane().quietly():
+                return original(module)
+
+        patches.wrap(torch.nn.Module, "cpu", model_to_cpu)
         patches.wrap(torch.Tensor, "cpu", cpu)
         patches.wrap(torch.Tensor, "to", to)
         patches.wrap(torch.Tensor, "type_as", type_as)
@@ -55,7 +61,7 @@ class Placement:
         if self._is_kept(result) != to_cpu:
             result = result.clone() if result is source else result
             self._kept[result.untyped_storage()] = to_cpu
-            self.active = self._journal.plan.forecast
+            self.active = True
         return result
 
     def _is_kept(self, tensor: Any) -> bool:
@@ -70,7 +76,7 @@ class Placement:
             return forward is not None and self._on_cpu.get(forward, False)
         # CUDA ops accept scalars, indices and lengths from the CPU, but no other operand.
         operands = (t for index, t in enumerate(tensors) if t.dim() and (index == 0 or t.is_floating_point()))
-        crosses = op.name == "aten.copy_" or "device" in kwargs
+        crosses = op.name == "aten.copy_" or "device" in kwargs or any(map(internals.is_of_parameter, tensors))
         on_cpu = not crosses and any(map(self._is_kept, operands))
         self._on_cpu[mark] = on_cpu and self._on_cpu.get(mark, True)
         return on_cpu

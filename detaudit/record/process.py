@@ -11,6 +11,7 @@ from detaudit.record.plan import Depth, Plan
 from detaudit.record.python_generators import PythonGenerators
 from detaudit.record.seeds import Seeds
 from detaudit.record.threads import Threads
+from detaudit.trace.events import FORK
 
 _current: list["Process"] = []
 
@@ -53,7 +54,7 @@ class Process:
     def _forked(self) -> None:
         self.journal.forked()
         if self._generators:
-            self._generators.restart_random()
+            self._generators.restart_random(FORK)
 
 
 def _before_fork() -> None:

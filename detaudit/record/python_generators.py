@@ -16,6 +16,7 @@ from xxhash import xxh3_64_intdigest
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.journal import Journal, Mark
 from detaudit.record.patching import patch, when_imported, wrap
+from detaudit.record.plan import seed_place
 from detaudit.record.seeds import Seeds
 from detaudit.trace.events import Kind, Seeded, Seeding
 
@@ -54,11 +55,12 @@ class PythonGenerators:
             patch(undo, random, name, getattr(_GLOBAL, name))
         when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
 
-    def restart_random(self) -> None:
+    def restart_random(self, call: str = "") -> None:
         """Python seeds `random` from entropy at the start of a process, and again after a fork."""
-        if (seed := self._seeds.at_start("random")) is not None:
+        seeding = Seeding(family="random", how=Seeded.NEVER, call=call)
+        if (seed := self._seeds.at(seed_place(seeding))) is not None:
             _SEED(_GLOBAL, seed)
-        self._streams[_GLOBAL] = Stream(Seeding(family="random", how=Seeded.NEVER))
+        self._streams[_GLOBAL] = Stream(seeding)
 
     def _seed_random(self, original: Callable[..., None], generator: Any, /, a: Any = None, version: int = 2) -> None:
         call = "random.seed" if generator is _GLOBAL else "random.Random"

@@ -27,6 +27,7 @@ from detaudit.record.process import Process
 from detaudit.record.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.remedies import apply_remedies
 from detaudit.record.results import Results
+from detaudit.record.sizes import same_bits
 from detaudit.record.steps import Steps
 from detaudit.record.store import Store
 from detaudit.record.torch_generators import TorchGenerators
@@ -54,11 +55,11 @@ class Recorder:
         names = self._names = Names()
         boundaries, attribution = Boundaries(journal, fingerprints, pins), Attribution(journal, names)
         generators = TorchGenerators(journal, process.seeds)
-        escapes = Escapes(journal, fingerprints, attribution, pins, results)
-        steps = Steps(journal, results, names, process.finish)
+        escapes = self._escapes = Escapes(journal, fingerprints, attribution, pins, results)
+        steps = self._steps = Steps(journal, results, names, process.finish)
         self._placement = Placement(journal, attribution)
         self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators, self._placement)
-        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, steps.after_forward)
+        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, self._after_forward)
         self._parts: tuple[_Part, ...] = (
             steps,
             escapes,
@@ -77,6 +78,7 @@ class Recorder:
             *([generators] if journal.plan.depth is Depth.OPS or journal.plan.holds else []),
         )
         self._spelling = environment.FlagSpelling()
+        self._called: dict[int, torch.nn.Module] = {}
         self._facts: dict[str, str] = {}
         self._devices: list[torch.device] = []
         self._redirect: Redirect | None = None
@@ -85,7 +87,7 @@ class Recorder:
         undo, plan = self._process.undo, self._journal.plan
         if plan.redirect and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
-        if plan.redirect:
+        if plan.forecast:
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
         if self._journal.holds(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._journal)
@@ -118,6 +120,22 @@ class Recorder:
         self._apply_remedies()
         # For a run that is killed before it can sum itself up.
         self._journal.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
+
+    def _after_forward(self, model: torch.nn.Module) -> None:
+        if self._journal.plan.find_models and not self._journal.plan.script and not self._journal.lane().pooled:
+            self._called[id(model)] = model
+        self._steps.after_forward(model)
+
+    def state_of(self, models: Iterable[torch.nn.Module]) -> None:
+        """Record as results the parameters and buffers of these, and of the models that a function has just called."""
+        whole = torch.nn.ModuleList([*models, *self._called.values()])
+        self._called.clear()
+        for role, named in (("parameter", whole.named_parameters()), ("buffer", whole.named_buffers())):
+            with self._journal.lane().quietly():
+                used = {
+                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._escapes.is_unwritten(t)
+                }
+            self.result(role, used)
 
     def know(self, modules: Iterable[torch.nn.Module]) -> None:
         """Modules that were built before the run, and may be called in parts."""
@@ -152,6 +170,11 @@ class Recorder:
 
     def result(self, role: str, value: object) -> None:
         self._results.of_value(role, value, self._journal.lane(), None)
+
+    def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+        with self._journal.lane().quietly():
+            named = [(name, now) for name, now, then in tensors if not same_bits(now, then)]
+        self._results.record(role, named, self._journal.lane(), None)
 
     def remark(self, text: str) -> None:
         self._journal.note_once("remark", text)

@@ -196,7 +196,7 @@ def _tensors(patches: Patches) -> None:
     patches.answer(torch.Tensor, "cuda", cuda)
     patches.answer(torch.Tensor, "pin_memory", lambda self, device=None: self)
     patches.answer(torch.Tensor, "record_stream", lambda self, stream: None)
-    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self.to(_CPU))
+    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         patches.answer(storage, "cuda", lambda self, device=None, non_blocking=False: self)
     for name in _TYPES.split():

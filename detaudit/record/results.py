@@ -32,7 +32,7 @@ class Results:
         """Record all that `value` holds. Outside scripts, its numbers and strings are results too."""
         found = contents(value)
         named, texts = list(found.tensors), []
-        if not self._journal.plan.script:
+        if not self._journal.plan.script and role != "saved":  # a checkpoint may well hold the time
             for path, kind in found.opaque:
                 self._journal.note_once("not_compared", f"{role}{path}, of type {kind}")
             lane.quiet += 1

@@ -75,12 +75,12 @@ class Steps:
             return
         lane = self._journal.lane()
         lane.optimizing = max(0, lane.optimizing - 1)
-        if self._script and not lane.optimizing and not lane.backward:
+        if self._journal.plan.find_models and not lane.optimizing and not lane.backward:
             updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
             lane.phase = Phase.OPTIMIZER
             self._results.record("parameter", named, lane, sys._getframe())
-            lane.phase = Phase.DATA
+            lane.phase = Phase.DATA if self._script else Phase.OPTIMIZER
             if self._ends_step("optimizer"):
                 self._end_step()
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from detaudit.report import phrases, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
 from detaudit.report.layer_table import add_layer_table
-from detaudit.report.model import Report, Status, Verdict
+from detaudit.report.model import Cause, Report, Status, Verdict
 from detaudit.report.page import Page
 
 MAX_WIDTH = 120
@@ -129,7 +129,8 @@ def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None
     causes = (finding.cause for report in failed for level, finding in wording.ranked(report) if level.fails)
     for cause in dict.fromkeys(causes):
         page.line(("  why     ", "dim"), f"detaudit explain {cause}")
-    if any(report.verdict is Verdict.DIVERGED and report.proof and not report.fix_trial for report in failed):
+    untried = (report for report in failed if report.proof and not report.fix_trial)
+    if any(all(finding.cause is not Cause.OUTSIDE_INPUT for finding in report.findings) for report in untried):
         page.line(("  fix     ", "dim"), "audit with --fix to try remedies")
     if saved is None:
         page.line(("  browse  ", "dim"), "add --html report.html")

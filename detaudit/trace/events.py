@@ -11,6 +11,7 @@ FORMAT = "detaudit-trace"
 VERSION = 1
 SUFFIX = ".jsonl"
 STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
+FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 
 # A value is a plain sequence, since a step has thousands. These are its fields.
 FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)

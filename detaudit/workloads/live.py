@@ -38,7 +38,6 @@ class LiveWorkload:
         self.raised: BaseException | None = None
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
-        self._state = torch.nn.ModuleList(self._snapshot.modules)  # all that a function may update
 
     def run(self, plan: Plan) -> None:
         try:
@@ -57,10 +56,7 @@ class LiveWorkload:
 
         def step(_: object, /, *args: Any, **kwargs: Any) -> object:
             returned = self._target(*args, **kwargs)
-            for role, named in (("parameter", self._state.named_parameters()), ("buffer", self._state.named_buffers())):
-                recorder.result(
-                    role, {name: tensor for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
-                )
+            recorder.state_of(self._snapshot.modules)
             return returned
 
         perform_live(torch.nn.Module(), *self._call, recorder, step=step)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from detaudit.errors import UsageError
 from detaudit.report.model import Phase
+from detaudit.tensors import contents
 from detaudit.workloads.arguments import Arguments, positional_names
 from detaudit.workloads.attacks import Perturbation, method_of
 from detaudit.workloads.inputs import private_generator
@@ -195,13 +196,25 @@ class Loop:
             raise UsageError("the `step` loop needs a function step(model, *inputs) in the model file")
         if unused := [key for key in ("loss", "targets", "autocast") if self._spec.get(key)]:
             raise UsageError(f"`{unused[0]}` is not used by the file's own step(); remove it, or choose another `loop`")
-        for _ in self._steps({**dict(zip(positional_names(step, len(args), skip=1), args, strict=True)), **kwargs}):
+        inputs = {**dict(zip(positional_names(step, len(args), skip=1), args, strict=True)), **kwargs}
+        before = [
+            (path, tensor, tensor.detach().clone()) for path, tensor in contents(inputs).tensors if _is_dense(tensor)
+        ]
+        steps = steps_of(self._spec, self._name)
+        for number in self._steps(inputs):
             returned = step(self._model, *args, **kwargs)
             if returned is not None:
                 self._watcher.result("returned", returned)
+            if number == steps - 1:  # an earlier change shows in the next step
+                self._watcher.changed("input", before)
             self._report_state()
 
     def _report_state(self) -> None:
         for role, named in (("parameter", self._model.named_parameters()), ("buffer", self._model.named_buffers())):
             if tensors := {name: tensor for name, tensor in named if not nn.parameter.is_lazy(tensor)}:
                 self._watcher.result(role, tensors)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    unusual = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not unusual

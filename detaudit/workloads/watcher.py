@@ -1,6 +1,6 @@
 """What a model's loop tells the recorder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import torch
@@ -24,5 +24,8 @@ class Watcher(Protocol):
 
     def result(self, role: str, value: object) -> None:
         """Record every tensor in `value`. Roles: loss, parameter, buffer, adversarial, returned."""
+
+    def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+        """Each comes with its name and an earlier copy. Record those that no longer equal their copy."""
 
     def remark(self, text: str) -> None: ...
