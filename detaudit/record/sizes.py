@@ -8,7 +8,7 @@ from detaudit.record import internals
 from detaudit.report.model import Size, SizeKind, Tolerance
 from detaudit.tensors import label
 
-CHUNK = 1 << 20
+CHUNK = 1 << 15  # small enough for the temporaries to stay in the cache
 GRID = (16, 48)
 MAX_SORTED = 1 << 24
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -41,25 +41,31 @@ def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | No
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         name = f"{name} and {label(second.dtype, second.shape)}"
         return Size(tensor=name, kind=SizeKind.SHAPE, elements=elements, differing=elements), False
-    differs = (_bits(first) != _bits(second)).view(elements, 2 if first.is_complex() else 1).any(1)
+    differs = _bits(first) != _bits(second)
+    differs = differs.view(elements, 2).any(1) if first.is_complex() else differs
     non_finite = beyond = max_ulp = 0
     max_abs = max_rel = scale = 0.0
     for a, b, mask in zip(*(t.reshape(-1).split(CHUNK) for t in (first, second, differs)), strict=True):
-        scale = max(scale, _peak(_wide(a).abs().nan_to_num(0.0, 0.0, 0.0)))
-        a, b = (_bits(t).view(len(t), -1)[mask].view(t.dtype).reshape(-1) if len(t) else t for t in (a, b))
         x, y = _wide(a), _wide(b)
-        finite = x.isfinite() & y.isfinite()
-        non_finite += int((~finite).sum())
-        gap, reference = (x - y).abs()[finite], x.abs()[finite]
+        reference, other = x.abs(), y.abs()
+        peak = _peak(reference)
+        # Equal finite elements add nothing to any figure, and picking out the others takes longer than all the rest.
+        if not math.isfinite(peak + _peak(other)):
+            finite = x.isfinite() & y.isfinite()
+            peak = _peak(reference.nan_to_num(0.0, 0.0, 0.0))
+            non_finite += int((mask & ~finite).sum())
+            a, b = (_bits(t).view(len(t), -1)[finite].view(t.dtype).reshape(-1) for t in (a, b))
+            x, y, reference, other = (t[finite] for t in (x, y, reference, other))
+        gap = (x - y).abs()
         if a.dtype is torch.int64:
-            gap = gap.clamp(min=1)  # neighbours above 2**53 are equal as floats
-        max_abs = max(max_abs, _peak(gap))
-        max_rel = max(max_rel, _peak((gap / torch.maximum(reference, y.abs()[finite])).nan_to_num(0.0)))
+            gap = torch.maximum(gap, mask)  # neighbours above 2**53 are equal as floats
+        scale, max_abs = max(scale, peak), max(max_abs, _peak(gap))
+        max_rel = max(max_rel, _peak((gap / torch.maximum(reference, other)).nan_to_num(0.0)))
         if a.is_floating_point():
-            max_ulp = max(max_ulp, _ulps(_bits(a)[finite], _bits(b)[finite]))
+            max_ulp = max(max_ulp, _ulps(_bits(a), _bits(b)))
         if tolerance:
             beyond += int((gap > tolerance.atol + tolerance.rtol * reference).sum())
-    differing = int(differs.sum())
+    differing = int(differs.count_nonzero())
     size = Size(
         tensor=name,
         kind=_kind(first, second, max_abs, scale, non_finite),
@@ -86,13 +92,15 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _peak(tensor: torch.Tensor) -> float:
-    return float(tensor.max()) if tensor.numel() else 0.0
+    return float(tensor.amax()) if tensor.numel() else 0.0
 
 
 def _ulps(first: torch.Tensor, second: torch.Tensor) -> int:
     """Floats are ordered like their bits, once the sign is taken out."""
     magnitude = torch.iinfo(first.dtype).max
     a, b = (first & magnitude).long(), (second & magnitude).long()
+    if first.element_size() < 8:  # the difference fits
+        return int(_peak((a * first.sign() - b * second.sign()).abs()))
     return int(_peak(torch.where((first < 0) == (second < 0), (a - b).abs().double(), a.double() + b.double())))
 
 
@@ -102,7 +110,8 @@ def _kind(first: torch.Tensor, second: torch.Tensor, max_abs: float, scale: floa
         epsilon = torch.finfo(first.dtype).eps
         if max_abs <= scale * epsilon * (1024 if epsilon < 1e-6 else 8):
             return SizeKind.ROUNDING
-    if first.numel() <= MAX_SORTED and torch.equal(_bits(first).sort().values, _bits(second).sort().values):
+    a, b = _bits(first), _bits(second)
+    if len(a) <= MAX_SORTED and a.sum() == b.sum() and torch.equal(a.sort().values, b.sort().values):
         return SizeKind.REORDERED
     return SizeKind.GROSS
 
