@@ -90,6 +90,7 @@ def test_nodes_share_a_folder(folder):
     ("name", "damage", "message"),
     [
         ("main.jsonl", lambda data: data[: len(data) // 2], "cut short"),
+        ("main.jsonl", lambda data: b"", "cut short"),
         ("main.jsonl", lambda data: b"\x80\x04" + data, "not a detaudit trace"),
         (
             "main.jsonl",
@@ -129,3 +130,9 @@ def test_any_damage_gives_a_report_or_a_clear_error(folder, tmp_path, seed):
         assert "copy" in str(error)
     else:
         assert str(report).startswith(("INCONCLUSIVE", "FAILED"))
+
+
+def test_a_helper_process_that_was_killed_as_it_made_its_trace_is_no_damage(folder, tmp_path):
+    copy = shutil.copytree(folder / "base", tmp_path / "copy")
+    (copy / "main.child.jsonl").touch()
+    assert recordings.diff(folder / "base", copy).verdict == "identical"

@@ -95,9 +95,13 @@ class Trace:
 
 
 def open_run(folder: Path) -> dict[str, Trace]:
-    """The traces of one run, by process."""
-    traces = map(Trace, sorted(folder.glob(f"*{SUFFIX}")))
+    """The traces of one run, by process. One that was killed just as it made its file has left that empty."""
+    traces = (Trace(path) for path in sorted(folder.glob(f"*{SUFFIX}")) if not _is_empty(path))
     return {trace.process: trace for trace in traces}
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size == 0
 
 
 def _read_header(path: Path) -> dict[str, Any]:
