@@ -39,7 +39,7 @@ extension. A redirected `.cuda()` returns the tensor itself, not a copy.
 
 These are not judged: ops inside a DataLoader, and ops on a tensor that was moved with `.cpu()`, with their backward,
 until it is moved back or meets a parameter. In a program that names CUDA, `.to("cpu")` is such a move too. The forecast
-comes from one extra run, in which a move makes a copy; the verdict does not depend on that run. A move back that is
+comes from one extra run, in which a move makes a copy; that run is not compared with others. A move back that is
 skipped for want of a GPU cannot be seen. Any other op is taken to run on the GPU, so preprocessing on the CPU before
 the first `.cuda()` may be flagged; [allow](ci.md#allow-list) it. Once a program uses a real GPU, only the ops that run
 there are judged.
