@@ -14,7 +14,7 @@ from detaudit.diagnose.pools import Pools
 from detaudit.diagnose.taint import Taints
 from detaudit.record.plan import Depth, Plan
 from detaudit.report.model import Layer, Phase
-from detaudit.trace.events import FINGERPRINT, Event, Kind, Site
+from detaudit.trace.events import ESCAPED_ROLES, FINGERPRINT, Event, Kind, Site
 from detaudit.trace.reader import Trace, open_run
 
 _LAYER_KINDS = (Kind.ENTER, Kind.EXIT, Kind.GRADIENT, Kind.STATE)
@@ -118,7 +118,7 @@ class _Process:
         self._outcome.pair(a, b, taints, self._taints.outside(b) if other else 0)
         # What a script computes after its last update, such as an evaluation, is no further step.
         trailing = b.site.op == "output" and self._script and self._outcome.roles & {"gradient", "parameter"}
-        if b.site.op not in ("read", "saved") and not trailing:
+        if b.site.op not in ESCAPED_ROLES and not trailing:
             self._comparison.steps = max(self._comparison.steps, b.step + 1)
         if not self._deep and any(x[FINGERPRINT] != y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False)):
             self._layers.results_differ(b.step)

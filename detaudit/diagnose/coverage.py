@@ -8,7 +8,7 @@ from detaudit.diagnose.rounds import Round
 from detaudit.diagnose.sentences import short
 from detaudit.record.plan import Depth
 from detaudit.report.model import Coverage, Phase, Status
-from detaudit.trace.events import Site
+from detaudit.trace.events import ESCAPED_ROLES, Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
@@ -46,7 +46,7 @@ def remarks(round: Round) -> list[str]:
     found = [note.fields["text"] for note in round.notes("remark")]
     if any(end.get("stopped") for end in summaries(round)):
         found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
-    if differing_roles(round) == {"read"} and (others := sorted(round.comparisons[0].roles - {"read", "saved"})):
+    if differing_roles(round) == {"read"} and (others := sorted(round.comparisons[0].roles - ESCAPED_ROLES)):
         found.append(
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"

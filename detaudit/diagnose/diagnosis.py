@@ -15,7 +15,7 @@ from detaudit.diagnose.sentences import short
 from detaudit.errors import DetauditError, RunError
 from detaudit.record.plan import Depth, HoldKind, Keep, Plan
 from detaudit.report.model import Cause, Layer, Proof, Status
-from detaudit.trace.events import Kind
+from detaudit.trace.events import ESCAPED_ROLES, Kind
 
 PATIENCE = 3  # times the runs, to see again with ops what was seen with layers
 _CHOSEN_ONCE = (Sign.KERNEL, Sign.OPAQUE, Sign.UNSEEN_WRITE)
@@ -100,7 +100,7 @@ def _placed_by_layers(case: Case, layers: list[Layer]) -> Case:
 def _measure(diagnosis: Diagnosis, rounds: Rounds, first: Round) -> None:
     """Traces hold no values, so the figures come from runs made for the purpose."""
     wanted = tuple((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
-    depth = Depth.OPS if coverage.differing_roles(first) <= {"read", "saved"} else Depth.LAYERS  # layers see neither
+    depth = Depth.OPS if coverage.differing_roles(first) <= ESCAPED_ROLES else Depth.LAYERS  # layers see neither
     plan = replace(first.plan, depth=depth, keep=Keep.SAMPLED, tolerance=None)
     # Provoking again is the likeliest way to see again what only that brought out.
     plan = replace(plan, keep_step=diagnosis.first_step, keep_layers=wanted)

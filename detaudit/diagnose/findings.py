@@ -52,7 +52,8 @@ def cases(
     """`tuned` are the places that repeat within a process, though not from one to the next."""
     merged: dict[object, Case] = {}
     for suspect in sorted(suspects, key=lambda s: (s.origin.step, s.origin.position)):
-        finding = _finding(suspect, notes, device, suspect.origin.site.place in tuned)
+        row = _row(suspect, notes)
+        finding = _finding(suspect, notes, device, row, suspect.origin.site.place in tuned)
         finding = replace(finding, confirmed=bool(suspect.holds) and (explained or suspect.gone))
         op = finding.op if finding.cause is Cause.KERNEL or finding.line is None else None
         backward = finding.phase == "backward" and finding.cause is not Cause.OUTSIDE_INPUT
@@ -63,7 +64,7 @@ def cases(
                 earlier, finding=replace(earlier.finding, modules=modules), suspects=(*earlier.suspects, suspect)
             )
         else:
-            merged[key] = Case(finding=finding, suspects=(suspect,), row=_row(suspect, notes))
+            merged[key] = Case(finding=finding, suspects=(suspect,), row=row)
     return list(merged.values())
 
 
@@ -101,7 +102,7 @@ def cause_of(suspect: Suspect) -> Cause:
     return _CAUSES.get(origin.sign, Cause.OUTSIDE_INPUT)
 
 
-def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) -> Finding:
+def _finding(suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp | None, tuned: bool) -> Finding:
     origin, cause = _nearest_draw(suspect), Cause.AUTOTUNING if tuned else cause_of(suspect)
     places = {hold.place for hold in suspect.holds}
     pins = [note for note in notes if note.site and note.site.place in places and "size" in note.fields]
@@ -122,7 +123,7 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, tuned: bool) 
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
     pin = pin or (pins[-1] if pins else None)
     unseen = origin.sign is Sign.UNSEEN_WRITE  # its site is only that of the first reader
-    words = sentences.describe(origin, cause, suspect, device, _row(suspect, notes))
+    words = sentences.describe(origin, cause, suspect, device, row)
     repeats = any(note.fields["note"] == "reseeded" and note.fields["place"] in places for note in notes)
     library = where.stack[-1] if where.stack and not where.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:

@@ -25,7 +25,7 @@ class Source:
             text, tree = "", ast.parse("")
         self._lines = text.split("\n")
         self._statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
-        self._calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        self._tree = tree
         self._outer = {child: node for node in self._statements for child in ast.iter_child_nodes(node)}
         self._writers: dict[str, list[ast.stmt]] = defaultdict(list)
         self._callers: dict[str, list[ast.stmt]] = defaultdict(list)
@@ -51,7 +51,8 @@ class Source:
 
     def calls(self, names: Collection[str] | None, line: int | None = None) -> list[ast.Call]:
         """The calls of functions or methods with these names. Python reports a call at the line of that name."""
-        named = (call for call in self._calls if names is None or _name(call.func) in names)
+        calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
+        named = (call for call in calls if names is None or _name(call.func) in names)
         return [call for call in named if line is None or line in (call.lineno, call.func.end_lineno)]
 
     def spelling(self, node: ast.expr) -> str:

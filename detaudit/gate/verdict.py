@@ -2,7 +2,7 @@
 
 from detaudit.diagnose.rounds import Round
 from detaudit.report.phrases import listing
-from detaudit.trace.events import Kind
+from detaudit.trace.events import ESCAPED_ROLES, Kind
 
 # The sum of many tolerated differences is no difference of its own.
 _NOT_JUDGED = ("loss",)
@@ -70,8 +70,8 @@ def _gradients(round: Round) -> dict[str, bool]:
 
 def _may_be_nan(round: Round, role: str, name: str) -> bool:
     roles = round.comparisons[0].roles
-    if role in ("read", "saved"):
-        return bool(roles - {"read", "saved"})  # a metric may be NaN by design
+    if role in ESCAPED_ROLES:
+        return bool(roles - ESCAPED_ROLES)  # a metric may be NaN by design
     if round.plan.script:
         return role == "gradient" and "parameter" in roles  # a loss scaler skips steps whose gradients overflow
     # The loop asks for the gradient of every input, also of labels and boxes that have none.

@@ -80,7 +80,8 @@ class Steps:
             named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
             lane.phase = Phase.OPTIMIZER
             self._results.record("parameter", named, lane, sys._getframe())
-            lane.phase = Phase.DATA if self._script else Phase.OPTIMIZER
+            if self._script:
+                lane.phase = Phase.DATA
             if self._ends_step("optimizer"):
                 self._end_step()
 

@@ -12,6 +12,7 @@ VERSION = 1
 SUFFIX = ".jsonl"
 STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
+ESCAPED_ROLES = frozenset({"read", "saved"})  # results that the program itself takes out of torch
 
 # A value is a plain sequence, since a step has thousands. These are its fields.
 FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)
@@ -98,7 +99,7 @@ class Site:
     @cached_property
     def key(self) -> str:
         """Pairs events across runs. It has the line's text, not its number, to survive a change of commit."""
-        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in ("read", "saved"))
+        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in ESCAPED_ROLES)
         if named:
             return f"{self.loose_key}|{self.module_type}"
         return f"{self.loose_key}|{self.frame.source.strip() if self.frame else ''}"
