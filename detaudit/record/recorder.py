@@ -17,6 +17,7 @@ from detaudit.record.fingerprints import Fingerprints
 from detaudit.record.functions import Functions
 from detaudit.record.journal import Lane
 from detaudit.record.keeper import Keeper
+from detaudit.record.loaders import Loaders
 from detaudit.record.modules import Modules
 from detaudit.record.names import Names
 from detaudit.record.ops import OpMode, Ops
@@ -62,6 +63,7 @@ class Recorder:
         self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, self._after_forward)
         self._parts: tuple[_Part, ...] = (
             steps,
+            Loaders(journal, process.finish),
             escapes,
             self._modules,
             Functions(journal, fingerprints, boundaries, attribution, generators, self._ops),

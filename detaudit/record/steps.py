@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from detaudit.record import internals
 from detaudit.record.journal import Journal
 from detaudit.record.names import Names
 from detaudit.record.patching import transparent, wrap
@@ -40,8 +39,6 @@ class Steps:
         undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
         wrap(undo, torch.optim.Optimizer, "__init__", self._optimizer_built)
-        wrap(undo, *internals.LOADER_NEXT, self._next_batch)
-        wrap(undo, *internals.LOADER_WORKER, self._load_in_worker)
 
     def after_forward(self, model: torch.nn.Module) -> None:
         if self._ends_step("forward"):
@@ -84,26 +81,6 @@ class Steps:
                 lane.phase = Phase.DATA
             if self._ends_step("optimizer"):
                 self._end_step()
-
-    @transparent
-    def _next_batch(self, original: Callable[..., Any], iterator: object, /) -> Any:
-        lane = self._journal.lane()
-        lane.loading += 1
-        lane.phase = Phase.DATA
-        try:
-            return original(iterator)
-        finally:
-            lane.loading -= 1
-
-    def _load_in_worker(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        lane = self._journal.lane()
-        self._journal.loads_data = True
-        self._journal.writer.batch = 1  # the loader may end it without warning
-        self._journal.step, lane.phase, lane.loading = 0, Phase.DATA, 1
-        try:
-            original(*args, **kwargs)
-        finally:
-            self._finish()
 
     def _end_step(self) -> None:
         journal = self._journal
