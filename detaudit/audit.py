@@ -1,14 +1,17 @@
 """One audit: repeat the runs, find the origins of any difference, try remedies, and give the verdict."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detaudit.diagnose import coverage, figures
+from detaudit.diagnose.compare import Comparison
 from detaudit.diagnose.diagnosis import Diagnosis, device_type, diagnose
 from detaudit.diagnose.forecast import predictions
 from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.rounds import Round, Rounds
+from detaudit.diagnose.uncover import narrow_holds, uncover
 from detaudit.errors import RunError
 from detaudit.gate.policy import Policy
 from detaudit.gate.verdict import beyond_tolerance, is_tolerated, weaknesses, why_no_pass
@@ -39,6 +42,10 @@ def audit(rounds: Rounds, options: Options) -> Report:
 
     deep = options.depth != "layers"
     diagnosis = diagnose(rounds, first, deep=deep, max_rounds=options.max_rounds, repro=options.repro)
+    try:
+        uncover(diagnosis, rounds, first, options.policy.accepts, options.max_rounds, options.repro)
+    except RunError as error:
+        diagnosis.remarks.append(f"a run with the accepted origins held fixed failed: {error}")
     observed, trial = [case.finding for case in diagnosis.cases], None
     if options.fix and observed:
         trial, observed = try_remedies(rounds, first.plan, diagnosis.cases, device_type(first))
@@ -46,14 +53,17 @@ def audit(rounds: Rounds, options: Options) -> Report:
         remarks.append("no remedy was tried, since a trial can only judge a difference that shows here")
     findings, warnings = options.policy.apply([*observed, *predicted])
 
-    verdict = _verdict(rounds, first, diagnosis, findings)
+    verdict = _verdict(rounds, first, diagnosis, findings, options.policy)
     if verdict is not Verdict.DIVERGED and (reason := failure.message if failure else why_no_pass(first)):
         verdict, failure = Verdict.INCONCLUSIVE, failure or Failure(message=reason)
+    remarks += coverage.carried_files(rounds, first)
+    report = describe(first, diagnosis, fresh=rounds.workload.fresh, remarks=[*remarks, *warnings], findings=findings)
+    caches = tuple(f"what an earlier run cached in {folder}, which later runs read" for folder in rounds.carried_caches)
     return replace(
-        describe(first, diagnosis, fresh=rounds.workload.fresh, remarks=[*remarks, *warnings]),
+        report,
         verdict=verdict,
         name=options.name,
-        findings=findings,
+        coverage=replace(report.coverage, not_compared=report.coverage.not_compared + caches),
         fix_trial=trial,
         forecast=options.forecast,
         failure=failure,
@@ -61,16 +71,26 @@ def audit(rounds: Rounds, options: Options) -> Report:
     )
 
 
-def describe(first: Round, diagnosis: Diagnosis, *, fresh: bool, remarks: list[str]) -> Report:
-    """The report of what was seen, before any allowance is made."""
+def describe(
+    first: Round, diagnosis: Diagnosis, *, fresh: bool, remarks: list[str], findings: Sequence[Finding] | None = None
+) -> Report:
+    """The report of what was seen. Without `findings`, it has those of the diagnosis."""
+    findings, layers = [case.finding for case in diagnosis.cases] if findings is None else findings, diagnosis.layers
+    if (
+        len({item.model for items in (findings, layers) for item in items} - {None}) < 2
+    ):  # there is nothing to tell apart
+        findings, layers = (
+            [replace(each, model=None) for each in findings],
+            [replace(row, model=None) for row in layers],
+        )
     tolerance, environment = first.plan.tolerance, coverage.environment(first)
     results = figures.results(first, diagnosis.sizes, beyond_tolerance(first) if tolerance else None)
     return Report(
         verdict=Verdict.DIVERGED if first.differs else Verdict.IDENTICAL,
         runs=first.runs,
         explained=diagnosis.explained,
-        findings=tuple(case.finding for case in diagnosis.cases),
-        layers=tuple(diagnosis.layers),
+        findings=tuple(findings),
+        layers=tuple(layers),
         first_step=diagnosis.first_step,
         results=tuple(results),
         growth=tuple(figures.growth(diagnosis.sizes)),
@@ -80,7 +100,12 @@ def describe(first: Round, diagnosis: Diagnosis, *, fresh: bool, remarks: list[s
         tolerance=tolerance,
         coverage=coverage.coverage(first, fresh),
         environment=environment,
-        remarks=(*coverage.remarks(first), *diagnosis.remarks, *(() if first.differs else weaknesses(first)), *remarks),
+        remarks=(
+            *coverage.remarks(first),
+            *dict.fromkeys(diagnosis.remarks),
+            *(() if first.differs else weaknesses(first)),
+            *remarks,
+        ),
     )
 
 
@@ -92,26 +117,37 @@ def _repeat(rounds: Rounds, options: Options) -> tuple[Round, Failure | None]:
     plan = replace(plan, redirect=bool(options.forecast))
     in_depth = replace(plan, depth=Depth.OPS, provoke=True)
     plan = in_depth if options.depth == "ops" else plan
-    first, provoked = rounds.begin("comparing", plan), False
+    first = rounds.begin("comparing", plan)
     try:
-        while first.runs < rounds.runs:
-            # If all is quiet so far, the last run tries harder. That changes how some ops round, so a
-            # difference there is no verdict; it only calls for runs that are all recorded alike.
-            last_chance = first.runs == rounds.runs - 1 and not (first.differs or plan.provoke or provoked)
-            if last_chance and options.depth == "auto":
-                comparison = rounds.against(first, "comparing", replace(plan, provoke=True))
-                provoked = comparison.differs
-                first.comparisons += [] if provoked else [comparison]
-            else:
-                first.comparisons.append(rounds.against(first, "comparing", plan))
+        while rounds.lacks_runs(first):
+            last_chance = first.runs == rounds.runs - 1 and not (first.differs or plan.provoke)
+            if not last_chance or options.depth != "auto":
+                rounds.extend(first, "comparing")
+                continue
+            # All is quiet so far, so the last run tries harder.
+            provoked = rounds.against(first, "comparing", replace(plan, provoke=True))
+            if provoked.differs:
+                second = rounds.play("recording ops", in_depth, until=lambda _: False)
+                if second.differs:
+                    return second, None
+                provoked = _unless_provoking_explains(provoked, rounds, first)
+            first.comparisons.append(provoked)
     except RunError as error:
         if not first.differs:
             raise
         return first, Failure(message=str(error), details=error.details)
-    if provoked and not first.differs:
-        second = rounds.play("recording ops", in_depth, until=lambda _: False)
-        return second if second.differs else first, None
+    if not first.differs and any(comparison.added for comparison in first.comparisons):
+        # What only a run that finds the files does must be compared with another such run.
+        second = rounds.play("comparing runs that find the files", replace(plan, keep_files=True))
+        return second if second.differs or why_no_pass(second) else first, None
     return first, None
+
+
+def _unless_provoking_explains(provoked: Comparison, rounds: Rounds, first: Round) -> Comparison:
+    """Trying harder changes how some ops round, but then alike each time. If so, a plain run takes this one's place."""
+    again = rounds.against(first, "comparing", replace(first.plan, provoke=True))
+    alike = again.differs and again.differences.signature == provoked.differences.signature
+    return rounds.against(first, "comparing", first.plan) if alike else provoked
 
 
 def _forecast(rounds: Rounds, first: Round) -> tuple[list[Finding], list[str]]:
@@ -120,15 +156,19 @@ def _forecast(rounds: Rounds, first: Round) -> tuple[list[Finding], list[str]]:
     return predictions(rounds.notes_of_one_run("forecasting", plan, "prediction"))
 
 
-def _verdict(rounds: Rounds, first: Round, diagnosis: Diagnosis, findings: tuple[Finding, ...]) -> Verdict:
-    if not is_tolerated(first) and not _is_allowed(rounds, first, diagnosis, findings):
+def _verdict(
+    rounds: Rounds, first: Round, diagnosis: Diagnosis, findings: tuple[Finding, ...], policy: Policy
+) -> Verdict:
+    if not is_tolerated(first) and not _is_allowed(rounds, first, diagnosis, findings, policy):
         return Verdict.DIVERGED
     if any(finding.evidence is Evidence.PREDICTED and not finding.allowed for finding in findings):
         return Verdict.AT_RISK
     return Verdict.TOLERATED if first.differs else Verdict.IDENTICAL
 
 
-def _is_allowed(rounds: Rounds, first: Round, diagnosis: Diagnosis, findings: tuple[Finding, ...]) -> bool:
+def _is_allowed(
+    rounds: Rounds, first: Round, diagnosis: Diagnosis, findings: tuple[Finding, ...], policy: Policy
+) -> bool:
     """Allowed origins excuse the runs only if nothing else was seen to differ behind them."""
     observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
     if not any(finding.allowed for finding in observed):
@@ -137,7 +177,8 @@ def _is_allowed(rounds: Rounds, first: Round, diagnosis: Diagnosis, findings: tu
         return True
     refused = {finding.place for finding in observed if not finding.allowed}
     allowed = [case for case in diagnosis.cases if case.finding.place not in refused]
-    holds = sorted({hold for case in allowed for suspect in case.suspects for hold in suspect.holds})
+    accepted = replace(diagnosis, cases=allowed, remarks=[])
+    holds = sorted(narrow_holds(accepted, policy.accepts, device_type(first)))
     if first.plan.tolerance and holds:
         plan = replace(first.plan, depth=Depth.OPS, provoke=True, holds=tuple(holds))
         try:

@@ -52,7 +52,13 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
     baseline = read_baseline(spec.baseline) if spec.baseline and with_baseline else None
     return Options(
         name=spec.name or target,
-        policy=Policy(allow=spec.allow, folder=folder, baseline=baseline, audit_name=spec.name or target),
+        policy=Policy(
+            allow=spec.allow,
+            folder=folder,
+            baseline=baseline,
+            audit_name=spec.name or target,
+            updating=bool(spec.baseline) and not with_baseline,
+        ),
         tolerance=None if limits == (None, None, None) else tolerance,
         depth=spec.depth,
         max_rounds=spec.max_rounds,

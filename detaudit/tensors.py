@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ _IGNORED = (
     type(None), type(...), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType,
     functools.partial, PurePath, torch.nn.Module, torch.Generator, torch.optim.Optimizer,
 )  # fmt: skip
+_STATEFUL = (torch.nn.Module, torch.Generator, torch.optim.Optimizer)
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
 
@@ -29,30 +31,74 @@ class Contents:
     tensors: list[tuple[str, torch.Tensor]] = field(default_factory=list)
     plain: list[tuple[str, object]] = field(default_factory=list)  # numbers, strings and NumPy arrays
     opaque: list[tuple[str, str]] = field(default_factory=list)  # what cannot be looked into, with its type
+    structure: list[tuple[str, str]] = field(default_factory=list)  # each container's type, and keys that no path shows
+    alive: list[object] = field(default_factory=list)
 
 
-def contents(value: object) -> Contents:
-    """Walk containers, dataclasses and the attributes of plain objects."""
+def contents(value: object, *, saved: bool = False) -> Contents:
+    """Walk containers, dataclasses and the attributes of plain objects. A `saved` value has its state walked too."""
     found = Contents()
-    _walk(value, "", found, set(), 0)
+    _walk(value, "", found, set(), 0, saved)
     return found
 
 
-def _walk(value: object, path: str, found: Contents, parents: set[int], depth: int) -> None:
+def _walk(value: object, path: str, found: Contents, parents: set[int], depth: int, saved: bool) -> None:
     if isinstance(value, torch.Tensor):
         found.tensors.append((path, value))
     elif isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
         found.plain.append((path, value))
-    elif isinstance(value, _IGNORED) or id(value) in parents:
+    elif id(value) in parents or (isinstance(value, _IGNORED) and not (saved and isinstance(value, _STATEFUL))):
         return
-    elif depth >= MAX_DEPTH or (children := _children(value)) is None:
+    elif depth >= MAX_DEPTH or (children := _saved_children(value) if saved else _children(value)) is None:
         found.opaque.append((path, type(value).__name__))
     else:
         # Objects are visited once, since they may link to each other; equal tuples may or may not be shared.
         if not isinstance(value, tuple | frozenset):
             parents.add(id(value))
+        found.structure.append((path, type(value).__name__))
+        if isinstance(value, Mapping):
+            found.structure += ((path, repr(key)) for key in value if _is_unnamed_key(key))
+        # A child may have been made just now, and its id must not be reused during the walk.
+        found.alive.append(children)
         for suffix, child in children:
-            _walk(child, path + suffix, found, parents, depth + 1)
+            _walk(child, path + suffix, found, parents, depth + 1, saved)
+
+
+def _is_unnamed_key(key: object) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return not isinstance(key, str | int) and all(isinstance(part, _PLAIN) for part in parts)
+
+
+def _saved_children(value: Any) -> list[tuple[str, object]] | None:
+    """What a file would hold of `value`."""
+    if isinstance(value, torch.nn.Module):
+        return [
+            (f".{path}.{name}" if path else f".{name}", item)
+            for path, module in value.named_modules()
+            for name, item in _own_state(module)
+        ]
+    if isinstance(value, torch.optim.Optimizer):
+        return _children(value.state_dict())
+    if isinstance(value, torch.Generator):
+        return [("", value.get_state())]
+    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+        return [("", torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped()))]  # type: ignore[no-untyped-call]
+    if type(value).__name__ == "ExportedProgram":
+        return _children({**value.state_dict, **value.constants})
+    if hasattr(type(value), "__array__"):  # an array of objects, or a table
+        array = np.asarray(value)
+        return [("", array.tolist() if array.dtype.hasobject else array)]
+    chooses = getattr(type(value), "__getstate__", None) not in (None, object.__getstate__)
+    if chooses and not isinstance(value, Mapping | list | tuple):
+        return [("", value.__getstate__())]
+    return _children(value)
+
+
+def _own_state(module: torch.nn.Module) -> list[tuple[str, object]]:
+    state: list[tuple[str, object]] = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "code_with_constants"):
+        state += module.code_with_constants[1].const_mapping.items()  # tracing and freezing turn tensors into these
+    return state + [(name, item) for name, item in vars(module).items() if not name.startswith("_")]
 
 
 def _children(value: object) -> list[tuple[str, object]] | None:

@@ -13,7 +13,8 @@ Anchored = tuple[Hashable, Event]
 class _Stream:
     """A run's events, each keyed by its site and by the outermost call that it follows."""
 
-    def __init__(self, events: Iterable[Event]) -> None:
+    def __init__(self, events: Iterable[Event], exact: bool) -> None:
+        self._exact = exact
         self._events = iter(events)
         self.next = next(self._events, None)
         self._step = -1
@@ -25,7 +26,7 @@ class _Stream:
         while (event := self.next) is not None and event.step <= step:
             if len(window) >= WINDOW:
                 return False
-            key = event.site.key
+            key = _key(event, self._exact)
             if event.step != self._step:
                 self._step, self._anchor, self._calls = event.step, None, Counter()
             if event.site.kind is Kind.TOP:
@@ -36,9 +37,9 @@ class _Stream:
         return True
 
 
-def align(first: Iterable[Event], second: Iterable[Event]) -> Iterator[Pair]:
+def align(first: Iterable[Event], second: Iterable[Event], *, exact: bool = False) -> Iterator[Pair]:
     """Yield pairs in the first run's order. An event that only one run has is paired with None."""
-    a, b = _Stream(first), _Stream(second)
+    a, b = _Stream(first, exact), _Stream(second, exact)
     while steps := [stream.next.step for stream in (a, b) if stream.next is not None]:
         left: list[Anchored] = []
         right: list[Anchored] = []
@@ -49,19 +50,19 @@ def align(first: Iterable[Event], second: Iterable[Event]) -> Iterator[Pair]:
                 yield from ((x, y) for (_, x), (_, y) in zip(left, right, strict=True))
                 left, right = [], []
                 continue
-            partners = _match(left, right)
+            partners = _match(left, right, exact)
             # What follows the last pair may find its partner in the next window.
             ends = (len(left), len(right)) if done or not partners else (max(partners) + 1, max(partners.values()) + 1)
             yield from _merge(left[: ends[0]], right[: ends[1]], partners)
             left, right = left[ends[0] :], right[ends[1] :]
 
 
-def _match(left: list[Anchored], right: list[Anchored]) -> dict[int, int]:
+def _match(left: list[Anchored], right: list[Anchored], exact: bool) -> dict[int, int]:
     partners: dict[int, int] = {}
     _pair_by(lambda item: item[0], left, right, partners, same_counts=False)
     # A second chance for events whose line was edited, or which follow a call that only one run made.
     _pair_by(lambda item: _content(item[1]), left, right, partners, same_counts=False)
-    _pair_by(lambda item: _is_result(item[1]) and item[1].site.key, left, right, partners, same_counts=True)
+    _pair_by(lambda item: _is_result(item[1]) and _key(item[1], exact), left, right, partners, same_counts=True)
     return partners
 
 
@@ -95,6 +96,10 @@ def _merge(left: list[Anchored], right: list[Anchored], partners: dict[int, int]
             yield None, right[alone.popleft()][1]
         yield event, None if partner is None else right[partner][1]
     yield from ((None, right[index][1]) for index in alone)
+
+
+def _key(event: Event, exact: bool) -> str:
+    return event.site.exact_key if exact else event.site.key
 
 
 def _content(event: Event) -> Hashable:

@@ -1,21 +1,23 @@
 """Compares two runs, reading each trace once."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from detaudit.diagnose.account import Account, Fate
 from detaudit.diagnose.align import align
 from detaudit.diagnose.layers import Key, Layers
 from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.outcome import Differences, Outcome
 from detaudit.diagnose.pools import Pools
+from detaudit.diagnose.processes import pair_processes
 from detaudit.diagnose.taint import Taints
+from detaudit.diagnose.unpaired import Unpaired
 from detaudit.record.plan import Depth, Plan
 from detaudit.report.model import Layer, Phase
-from detaudit.trace.events import ESCAPED_ROLES, FINGERPRINT, Event, Kind, Site
-from detaudit.trace.reader import Trace, open_run
+from detaudit.trace.events import ESCAPED_ROLES, FINGERPRINT, LABEL, REVISION, Event, Kind, Site
+from detaudit.trace.reader import Trace, open_run, unrecorded
 
 _LAYER_KINDS = (Kind.ENTER, Kind.EXIT, Kind.GRADIENT, Kind.STATE)
 
@@ -39,7 +41,11 @@ class Comparison:
     ops: int = 0
     steps: int = 0
     phases: set[Phase] = field(default_factory=set)
-    unpaired: Counter[str] = field(default_factory=Counter)  # results that only one run has, by role
+    account: Account = field(default_factory=Account)
+    unrecorded: list[str] = field(default_factory=list)  # commands
+    printed_differs: bool = False
+    warm: bool = False  # the second run read files that an earlier one wrote
+    added: bool = False  # and has results that the first lacks
 
     @property
     def differs(self) -> bool:
@@ -58,29 +64,58 @@ class Comparison:
                 yield Note(fields, trace.sites[fields["site"]] if "site" in fields else None, trace)
 
 
-def compare(first: Path, second: Path, plan: Plan) -> Comparison:
-    runs, pools = (open_run(first), open_run(second)), Pools()
-    comparison = Comparison(traces=(list(runs[0].values()), list(runs[1].values())))
-    outcomes = []
-    for process in sorted(runs[0].keys() | runs[1].keys(), key=lambda name: (len(name), name)):
-        streams = [pools.sift(run[process], index) for index, run in enumerate(runs) if process in run]
-        if len(streams) == 2:
-            outcomes.append(_Process(comparison, runs[0][process], runs[1][process], plan, pools))
-            outcomes[-1].read(*streams)
+def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False) -> Comparison:
+    """With `warm`, the second run has read files that an earlier one wrote, and the first has not."""
+    runs, pools = (list(open_run(first).values()), list(open_run(second).values())), Pools()
+    comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
+    revision = min((trace.revision for run in runs for trace in run), default=REVISION)
+    processes = []
+    for pair in pair_processes(*runs):
+        streams = [
+            pools.sift(trace, _events(trace, run, revision, comparison.account), run)
+            for run, trace in enumerate(pair)
+            if trace
+        ]
+        if pair[0] and pair[1]:
+            processes.append(_Process(comparison, pair[0], pair[1], plan, pools))
+            processes[-1].read(*streams)
         else:
-            comparison.unpaired.update(event.site.op for event in streams[0] if event.site.kind is Kind.RESULT)
-    for outcome in outcomes:
-        outcome.finish(pools.worked)
-    comparison.compared += pools.compared
+            _lone_process(comparison, streams[0], run=int(pair[0] is None))
+    for process in processes:
+        process.finish()
     comparison.origins += pools.origins()
-    for origin, fingerprint in pools.differing_results():
+    for origin, fingerprint in pools.settle(comparison.account, warm):
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
-    for fields, site, trace in comparison.notes("shared"):
-        assert site is not None
-        where = {"step": fields["step"], "position": -1, "process": trace.process, "rank": trace.rank}
-        comparison.origins.append(Origin(sign=Sign.SHARED, site=site, escaped=True, **where))
+    comparison.compared += pools.compared
+    comparison.roles |= pools.roles
+    comparison.account.close([sum(trace.results for trace in run) for run in runs])
+    for kind, sign in (("shared", Sign.SHARED), ("unordered", Sign.ARRIVAL)):
+        for fields, site, trace in comparison.notes(kind):
+            assert site is not None
+            where = {"step": fields["step"], "position": -1, "process": trace.process, "rank": trace.rank}
+            comparison.origins.append(Origin(sign=sign, site=site, escaped=True, **where))
     return comparison
+
+
+def _events(trace: Trace, run: int, revision: int, account: Account) -> Iterator[Event]:
+    """Those that both runs could have recorded."""
+    if trace.revision == revision:
+        yield from trace.events()
+        return
+    for event in trace.events():
+        if event.site.revision <= revision:
+            yield event
+        else:
+            account.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
+
+
+def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:
+    for event in events:
+        if event.site.kind is Kind.RESULT:
+            fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
+            comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)
+            comparison.added |= comparison.warm and bool(run)
 
 
 class _Process:
@@ -88,11 +123,16 @@ class _Process:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self._traces, self._script = (first, second), plan.script
         self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
-        self._outcome = Outcome(plan.script, measured=plan.tolerance is not None)
+        measured = plan.tolerance is not None
+        self._outcome = Outcome(comparison.account, second, self._taints.origins_of, plan.script, measured)
+        self._unpaired = Unpaired(comparison.account, script=plan.script, warm=comparison.warm)
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
-        for a, b in align(first, second):
+        # A run that resumes counts its steps from 0, and ends where the first does.
+        if comparison.warm and (skipped := self._traces[0].steps() - self._traces[1].steps()) > 0:
+            second = (event._replace(step=event.step + skipped) for event in second)
+        for a, b in align(first, second, exact=comparison.warm):
             if b is not None and outcome.waiting and b.site.kind is not Kind.RESULT:
                 outcome.follow(b)
             if a is None or b is None:
@@ -100,7 +140,8 @@ class _Process:
                 continue
             site = b.site
             comparison.phases.add(site.phase)
-            taints = self._taints.pair(a, b) if self._deep else [1] * min(len(a.inputs), len(b.inputs))
+            followed = self._deep and site.op != LABEL
+            taints = self._taints.pair(a, b) if followed else [1] * min(len(a.inputs), len(b.inputs))
             if site.kind is Kind.RESULT:
                 self._result(a, b, taints)
             elif self._deep:
@@ -114,31 +155,51 @@ class _Process:
                 self._layers.of_layer(a, b)
 
     def _result(self, a: Event, b: Event, taints: list[int]) -> None:
+        role = b.site.op
+        if role == LABEL and a.site.names != b.site.names:
+            for run, event in enumerate((a, b)):
+                self._unpaired.add(event, run, 0)
+            return
         other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
         self._outcome.pair(a, b, taints, self._taints.outside(b) if other else 0)
+        self._unpaired.paired.add(b.site.key)
         # What a script computes after its last update, such as an evaluation, is no further step.
-        trailing = b.site.op == "output" and self._script and self._outcome.roles & {"gradient", "parameter"}
-        if b.site.op not in ESCAPED_ROLES and not trailing:
+        trailing = role == "output" and self._script and self._outcome.roles & {"gradient", "parameter"}
+        if role not in ESCAPED_ROLES and not trailing:
             self._comparison.steps = max(self._comparison.steps, b.step + 1)
         if not self._deep and any(x[FINGERPRINT] != y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False)):
             self._layers.results_differ(b.step)
 
     def _alone(self, event: Event | None, in_first: bool) -> None:
         assert event is not None
+        site, run = event.site, int(not in_first)
         if self._traces[in_first].ends_before(event.step):
+            if site.kind is Kind.RESULT:
+                self._comparison.account.add(Fate.CUT_OFF, site.op, event.results, (run,))
             return
         taint = self._taints.alone(event, in_first)
-        if event.site.kind is Kind.RESULT:
-            self._comparison.unpaired[event.site.op] += 1
-            self._outcome.alone(event, int(not in_first), taint)
+        if site.kind is Kind.RESULT:
+            self._unpaired.add(event, run, taint)
         elif self._deep:
             self._layers.of_op(event, taint, taint and self._taints.started)
 
-    def finish(self, pooled: bool) -> None:
-        comparison, differences = self._comparison, self._outcome.finish(pooled)
+    def _may_reorder(self, origins: list[Origin]) -> bool:
+        """Tasks finish in no fixed order. That is harmless only if the program goes on to print the same."""
+        arrived = "by_arrival" in self._traces[1].notes or all(origin.sign is Sign.UNTRACED for origin in origins)
+        return self._deep and arrived and self._prints_alike()
+
+    def _prints_alike(self) -> bool:
+        printed = {trace.ending("printed") for trace in self._traces}
+        return len(printed - {None}) < 2
+
+    def finish(self) -> None:
+        comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
+        differences.absorb(self._unpaired.finish(loader="loader" in self._traces[1].notes))
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles
+        comparison.added |= self._unpaired.added
+        comparison.printed_differs |= not self._prints_alike()
         if self._deep:
             comparison.origins += self._taints.finish(differences.taint)
         # With several ranks, the table is that of the one where the difference starts.

@@ -1,13 +1,17 @@
 """Sums up what a round looked at, and under which conditions."""
 
+from collections import ChainMap, Counter
+from collections.abc import Iterator
 from typing import Any
 
+from detaudit.diagnose.account import Fate, blocks_pass
 from detaudit.diagnose.findings import shown_path
 from detaudit.diagnose.origin import Origin, Sign
-from detaudit.diagnose.rounds import Round
+from detaudit.diagnose.rounds import Round, Rounds
 from detaudit.diagnose.sentences import short
 from detaudit.record.plan import Depth
-from detaudit.report.model import Coverage, Phase, Status
+from detaudit.report.model import Account, Coverage, Phase, Skipped, Status
+from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.trace.events import ESCAPED_ROLES, Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
@@ -15,18 +19,18 @@ _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
 def summaries(round: Round, run: int = 0) -> list[dict[str, Any]]:
     """The closing note of each process of one run, that of the process which did the most coming first."""
-    ends = [note.fields for note in round.comparisons[0].notes("end", (run,))]
+    ends = [note.fields for note in round.main.notes("end", (run,))]
     return sorted(ends, key=lambda end: -end.get("module_calls", -1))
 
 
 def environment(round: Round, run: int = 0) -> dict[str, str]:
-    notes = [note.fields for note in round.comparisons[0].notes("environment", (run,))]
+    notes = [note.fields for note in round.main.notes("environment", (run,))]
     found = [fields["environment"] for fields in summaries(round, run) + notes if "environment" in fields]
     return {str(name): str(value) for name, value in found[0].items()} if found else {}
 
 
 def coverage(round: Round, fresh: bool) -> Coverage:
-    first, ends = round.comparisons[0], summaries(round)
+    first, ends = round.main, summaries(round)
     loop = environment(round).get("loop")
     stopped = any(end.get("stopped") for end in ends)
     return Coverage(
@@ -38,23 +42,54 @@ def coverage(round: Round, fresh: bool) -> Coverage:
         ops=first.ops,
         results=first.compared,
         phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in first.phases),
-        not_compared=tuple(dict.fromkeys(note.fields["text"] for note in round.notes("not_compared"))),
+        not_compared=tuple(dict.fromkeys(_not_compared(round))),
+        account=account(round),
     )
+
+
+def account(round: Round) -> Account:
+    counts = sum((comparison.account.counts for comparison in round.comparisons), Counter[tuple[Fate, str]]())
+    examples = ChainMap(*(comparison.account.examples for comparison in round.comparisons))
+    return Account(
+        total=counts.total(),
+        equal=sum(count for (fate, _), count in counts.items() if fate is Fate.EQUAL),
+        differing=sum(count for (fate, _), count in counts.items() if fate is Fate.DIFFERS),
+        not_compared=tuple(
+            Skipped(
+                role=role,
+                reason=fate.value,
+                count=count,
+                example=examples.get((fate, role)),
+                blocks_pass=blocks_pass(fate, role),
+            )
+            for (fate, role), count in counts.items()
+            if fate not in (Fate.EQUAL, Fate.DIFFERS)
+        ),
+    )
+
+
+def unrecorded(round: Round) -> list[str]:
+    return list(dict.fromkeys(command for comparison in round.comparisons for command in comparison.unrecorded))
+
+
+def _not_compared(round: Round) -> Iterator[str]:
+    yield from map(skipped_sentence, account(round).not_compared)
+    yield from (f"the process `{command}`, which ran Python without the recorder" for command in unrecorded(round))
+    yield from (note.fields["text"] for note in round.notes("not_compared"))
+    if not round.differs and any(comparison.printed_differs for comparison in round.comparisons):
+        yield "printed text, which differs between the runs"
 
 
 def remarks(round: Round) -> list[str]:
     found = [note.fields["text"] for note in round.notes("remark")]
     if any(end.get("stopped") for end in summaries(round)):
         found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
-    if differing_roles(round) == {"read"} and (others := sorted(round.comparisons[0].roles - ESCAPED_ROLES)):
+    if differing_roles(round) == {"read"} and (others := sorted(round.main.roles - ESCAPED_ROLES)):
         found.append(
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"
         )
     found += _harmless_races(round)
-    for comparison in round.comparisons:
-        if count := comparison.unpaired["output"]:
-            found.append(f"{count} model outputs had no counterpart in the other run, and were not compared")
     if not round.differs:
         varied = {
             row.module or "the model"
@@ -64,6 +99,19 @@ def remarks(round: Round) -> list[str]:
         }
         found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
     return list(dict.fromkeys(found))
+
+
+def carried_files(rounds: Rounds, round: Round) -> list[str]:
+    if not rounds.carried:
+        return []
+    files = listing([shown_path(path) for path in rounds.carried], 3)
+    how = (
+        "and runs that all found them were compared"
+        if round.plan.keep_files
+        else "so others started from the original files"
+    )
+    advice = "`--restore-files` starts every run from the working folder as it was, and leaves it so"
+    return [f"a later run read what an earlier one wrote ({files}), {how}; {advice}"]
 
 
 def _harmless_races(round: Round) -> list[str]:

@@ -52,8 +52,7 @@ def device_type(round: Round) -> str:
 
 
 def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds: int, repro: Path | None) -> None:
-    plan = replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None)
-    plan = replace(plan, repro=repro is not None)
+    plan = deep_plan(first, repro)
     start = first if first.plan.depth is Depth.OPS else rounds.play("recording ops", plan, times=PATIENCE)
     if not start.differs:
         diagnosis.quiet_in_depth = True
@@ -62,13 +61,29 @@ def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds
             "layers. A rare race may show with more --runs"
         )
         return
+    search = search_from(diagnosis, rounds, plan, start, max_rounds, repro)
+    # A generator that was never seen to be seeded may simply have gone on from the last run.
+    unseen = any(hold.kind is HoldKind.SEED and hold.needs_ops for hold in search.holds)
+    causes = {case.finding.cause for case in diagnosis.cases}
+    if not rounds.workload.fresh and (unseen or causes & {Cause.OUTSIDE_INPUT, Cause.OP_ORDER}):
+        diagnosis.remarks.append(rounds.workload.leftover_state)
+
+
+def deep_plan(first: Round, repro: Path | None) -> Plan:
+    return replace(first.plan, depth=Depth.OPS, provoke=True, keep=Keep.FINAL, tolerance=None, repro=repro is not None)
+
+
+def search_from(
+    diagnosis: Diagnosis, rounds: Rounds, plan: Plan, start: Round, max_rounds: int, repro: Path | None
+) -> Search:
+    """Add to the diagnosis the origins of the differences in `start`."""
     search = Search(rounds, plan, start, max_rounds)
     search.run()
     notes = [*search.notes, *start.notes("seeded")]
-    tuned = _tuned_places(rounds, search, coverage.environment(first))
-    diagnosis.cases = cases(search.suspects, notes, device_type(first), search.explained, tuned)
-    if repro:
-        diagnosis.cases = [_with_repro(case, notes, repro) for case in diagnosis.cases]
+    tuned = _tuned_places(rounds, search, coverage.environment(start))
+    found = cases(search.suspects, notes, device_type(start), search.explained, tuned)
+    found = [_with_repro(case, notes, repro) if repro else case for case in found]
+    diagnosis.cases += [_placed_by_layers(case, diagnosis.layers) for case in found]
     diagnosis.explained = search.explained
     diagnosis.remarks += search.remarks
     held = sum(any(suspect.holds for suspect in case.suspects) for case in diagnosis.cases)
@@ -76,25 +91,22 @@ def _find_origins(diagnosis: Diagnosis, rounds: Rounds, first: Round, max_rounds
     diagnosis.proof = Proof(
         held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=max_rounds
     )
-    diagnosis.cases = [_placed_by_layers(case, diagnosis.layers) for case in diagnosis.cases]
-    findings = [case.finding for case in diagnosis.cases]
-    if search.explained:
-        diagnosis.layers = figures.reconcile(diagnosis.layers, findings, diagnosis.first_step)
-    # A generator that was never seen to be seeded may simply have gone on from the last run.
-    unseen = any(hold.kind is HoldKind.SEED and hold.needs_ops for hold in search.holds)
-    if not rounds.workload.fresh and (
-        unseen or any(f.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for f in findings)
-    ):
-        diagnosis.remarks.append(rounds.workload.leftover_state)
+    diagnosis.layers = figures.reconcile(diagnosis.layers, diagnosis.cases, diagnosis.first_step, search.explained)
+    return search
 
 
 def _placed_by_layers(case: Case, layers: list[Layer]) -> Case:
     """A Python number among the results passes through no op, but the layers saw which module returned it."""
     origins = [layer for layer in layers if layer.status is Status.ORIGIN]
-    if len(origins) != 1 or any(suspect.origin.site.kind is not Kind.RESULT for suspect in case.suspects):
+    if len(origins) != 1 or any(
+        s.origin.site.kind is not Kind.RESULT or s.origin.site.op in ESCAPED_ROLES for s in case.suspects
+    ):
         return case
-    module, module_type = origins[0].module, origins[0].module_type
-    return replace(case, finding=replace(case.finding, module=module, module_type=module_type, modules=(module,)))
+    (layer,) = origins
+    placed = replace(
+        case.finding, model=layer.model, module=layer.module, module_type=layer.module_type, modules=(layer.module,)
+    )
+    return replace(case, finding=placed, rows={(layer.model, layer.module, layer.phase): case.finding.step or 0})
 
 
 def _measure(diagnosis: Diagnosis, rounds: Rounds, first: Round) -> None:
@@ -124,8 +136,12 @@ def _tuned_places(rounds: Rounds, search: Search, environment: dict[str, str]) -
         return set()
     if search.plan.script:
         benchmarked = environment.get("cudnn.benchmark") == "true"
-        return {place for place in places & _places(repeated) if benchmarked and "convolution" in place}
-    plan: Plan = replace(search.plan, holds=tuple(sorted(search.holds)), reload=False, one_process=True)
+        return places & _places(
+            note for note in repeated if benchmarked and note.site and "convolution" in note.site.op
+        )
+    plan: Plan = replace(
+        search.plan, holds=tuple(sorted({*search.holds, *search.plan.holds})), reload=False, one_process=True
+    )
     try:
         return places - _places(rounds.play("repeating within one process", plan, until=lambda _: False).notes("pin"))
     except DetauditError:  # the model may not even load twice in one process

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from detaudit.diagnose.compare import Note
-from detaudit.diagnose.findings import size_from
+from detaudit.diagnose.findings import Case, Row, size_from
 from detaudit.diagnose.layers import Key
 from detaudit.diagnose.rounds import Round
-from detaudit.report.model import Attack, Finding, Growth, Layer, Result, Size, Status, Stretch
+from detaudit.report.model import Attack, Growth, Layer, Result, Size, Status, Stretch
 from detaudit.trace.events import Kind
 
 
 def layer_table(round: Round) -> tuple[list[Layer], int | None]:
     """The rows at the first step where any run differs from the first, and that step."""
-    differing = [comparison for comparison in round.comparisons if comparison.differs]
+    differing = round.telling
     starts = [
         min(
             [
@@ -24,7 +24,7 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
         for comparison in differing
     ]
     if not starts:
-        return [replace(row, history=()) for row in round.comparisons[0].layers.values()], None
+        return [replace(row, history=()) for row in round.main.layers.values()], None
     step = min(starts)
     rows: dict[Key, Layer] = {}
     for comparison in sorted(differing, key=lambda comparison: starts[differing.index(comparison)]):
@@ -37,46 +37,47 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
     return list(rows.values()), step
 
 
-def reconcile(layers: Sequence[Layer], findings: Sequence[Finding], step: int | None) -> list[Layer]:
-    """Once every origin is known, correct the rows that a global or a write in place has fooled."""
-    blamed = {module for finding in findings for module in finding.modules}
-    rows = [
-        layer
-        if layer.module in blamed
-        else replace(
-            layer,
-            status=Status.INHERITED if layer.status is Status.ORIGIN else layer.status,
-            history=tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history),
-        )
-        for layer in layers
-    ]
-    if step is None or any(row.status is Status.ORIGIN for row in rows):
-        return rows
-    first = next(((finding.module, finding.phase) for finding in findings[:1] if finding.step == step), None)
-    start = Stretch(first=step, last=step, status=Status.ORIGIN)
-    return [
-        replace(row, status=Status.ORIGIN, history=(start, *_after(row.history, step)))
-        if (row.module, row.phase) == first
-        else row
-        for row in rows
-    ]
+def reconcile(layers: Sequence[Layer], cases: Sequence[Case], step: int | None, explained: bool) -> list[Layer]:
+    """Make each proved origin one in the table, also where an earlier origin hid it.
+
+    Once every origin is known, also correct the rows that a global or a write in place has fooled.
+    """
+    proved: dict[Row, int] = {}
+    for case in cases:
+        for row, start in case.rows.items() if case.finding.confirmed else ():
+            proved[row] = max(step or 0, min(start, proved.get(row, start)))
+    blamed = {(model, module) for model, module, _ in proved}
+    rows = []
+    for layer in layers:
+        if (start := proved.get((layer.model, layer.module, layer.phase), -1)) >= 0:
+            layer = replace(layer, status=Status.ORIGIN, history=_with_origin(layer.history, start))
+        elif explained and (layer.model, layer.module) not in blamed:
+            status = Status.INHERITED if layer.status is Status.ORIGIN else layer.status
+            history = tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history)
+            layer = replace(layer, status=status, history=history)
+        rows.append(layer)
+    return rows
 
 
-def _after(history: Sequence[Stretch], step: int) -> list[Stretch]:
-    return [replace(stretch, first=max(stretch.first, step + 1)) for stretch in history if stretch.last > step]
+def _with_origin(history: Sequence[Stretch], step: int) -> tuple[Stretch, ...]:
+    if any(stretch.status is Status.ORIGIN for stretch in history):
+        return tuple(history)
+    before = [replace(stretch, last=min(stretch.last, step - 1)) for stretch in history if stretch.first < step]
+    after = [replace(stretch, first=max(stretch.first, step + 1)) for stretch in history if stretch.last > step]
+    return *before, Stretch(first=step, last=step, status=Status.ORIGIN), *after
 
 
 def with_sizes(layers: Sequence[Layer], notes: Iterable[Note]) -> list[Layer]:
     """Give each differing row the figures of its first differing call."""
-    sizes: dict[tuple[str | None, str], tuple[object, Size]] = {}
+    sizes: dict[tuple[str | None, ...], tuple[object, Size]] = {}
     for fields, site, _ in notes:
         if site is not None and site.kind is not Kind.RESULT:
-            size, key = size_from(fields["size"]), (site.module, site.phase)
+            size, key = size_from(fields["size"]), (site.model, site.module, site.phase)
             if key not in sizes or (sizes[key][0] is site and size.differing > sizes[key][1].differing):
                 sizes[key] = site, size
     return [
         replace(layer, size=found[1], tensor=found[1].tensor)
-        if layer.status is not Status.IDENTICAL and (found := sizes.get((layer.module, layer.phase)))
+        if layer.status is not Status.IDENTICAL and (found := sizes.get((layer.model, layer.module, layer.phase)))
         else layer
         for layer in layers
     ]
@@ -119,7 +120,7 @@ def attack(method: str, round: Round, differing: Sequence[Result]) -> Attack:
     def first_step(role: str) -> int | None:
         return min((result.step for result in differing if result.role == role), default=None)
 
-    last = round.comparisons[0].steps - 1
+    last = round.main.steps - 1
     ends = [
         size_from(fields["size"])
         for fields, site, _ in round.notes("size")

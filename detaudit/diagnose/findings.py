@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from detaudit.report.model import Cause, Evidence, Finding, Frame, Layer, Phase,
 from detaudit.report.phrases import module_label
 from detaudit.trace.events import Boundary, Kind, Seeded, Site, user_frame
 
+Row = tuple[str | None, str, Phase]  # of the layer table: model, module and phase
 MAX_OTHER_DRAWS = 5
 _SEEDED_OFTEN = (
     "the seeding runs more than once, or in a loader's worker, and a constant seed gives the same numbers each time; "
@@ -33,6 +34,7 @@ _CAUSES = {
     Sign.SWAP: Cause.OP_ORDER,
     Sign.PARTING: Cause.OP_ORDER,
     Sign.FILE: Cause.OP_ORDER,
+    Sign.ARRIVAL: Cause.OP_ORDER,
     Sign.COLLECTIVE: Cause.UNKNOWN,
 }
 
@@ -44,6 +46,7 @@ class Case:
     finding: Finding
     suspects: tuple[Suspect, ...] = ()
     row: KnownOp | None = None  # the one that the op's arguments were seen to meet
+    rows: dict[Row, int] = field(default_factory=dict)  # where it is an origin, and from which step
 
 
 def cases(
@@ -53,7 +56,7 @@ def cases(
     merged: dict[object, Case] = {}
     for suspect in sorted(suspects, key=lambda s: (s.origin.step, s.origin.position)):
         row = _row(suspect, notes)
-        finding = _finding(suspect, notes, device, row, suspect.origin.site.place in tuned)
+        finding, rows = _finding(suspect, notes, device, row, suspect.origin.site.place in tuned)
         finding = replace(finding, confirmed=bool(suspect.holds) and (explained or suspect.gone))
         op = finding.op if finding.cause is Cause.KERNEL or finding.line is None else None
         backward = finding.phase == "backward" and finding.cause is not Cause.OUTSIDE_INPUT
@@ -61,10 +64,13 @@ def cases(
         if earlier := merged.get(key):
             modules = tuple(dict.fromkeys(earlier.finding.modules + finding.modules))
             merged[key] = replace(
-                earlier, finding=replace(earlier.finding, modules=modules), suspects=(*earlier.suspects, suspect)
+                earlier,
+                finding=replace(earlier.finding, modules=modules),
+                suspects=(*earlier.suspects, suspect),
+                rows=rows | earlier.rows,
             )
         else:
-            merged[key] = Case(finding=finding, suspects=(suspect,), row=row)
+            merged[key] = Case(finding=finding, suspects=(suspect,), row=row, rows=rows)
     return list(merged.values())
 
 
@@ -78,6 +84,7 @@ def layer_cases(layers: Iterable[Layer], step: int | None) -> list[Case]:
                 headline=f"`{layer.module_type}` gave different {layer.phase} results for identical inputs",
                 module=layer.module,
                 module_type=layer.module_type,
+                model=layer.model,
                 modules=(layer.module,),
                 phase=layer.phase,
                 step=step,
@@ -102,7 +109,9 @@ def cause_of(suspect: Suspect) -> Cause:
     return _CAUSES.get(origin.sign, Cause.OUTSIDE_INPUT)
 
 
-def _finding(suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp | None, tuned: bool) -> Finding:
+def _finding(
+    suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp | None, tuned: bool
+) -> tuple[Finding, dict[Row, int]]:
     origin, cause = _nearest_draw(suspect), Cause.AUTOTUNING if tuned else cause_of(suspect)
     places = {hold.place for hold in suspect.holds}
     pins = [note for note in notes if note.site and note.site.place in places and "size" in note.fields]
@@ -110,15 +119,18 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp 
     frame, related = _line(suspect, origin, user_frame(where.stack), cause, notes)
     # An unseen write or an outside value at the same line may only echo this one; its pin tells.
     certain = origin.sign.is_direct or origin.sign in (Sign.OPAQUE, Sign.RESEEDED)
-    hit = [fellow.site for fellow in suspect.fellows if certain and (fellow.relevant or not origin.relevant)]
+    hit = [(each.site, each.step) for each in suspect.fellows if certain and (each.relevant or not origin.relevant)]
     if cause is Cause.RANDOM_STATE:
-        related += _other_draws(hit, frame, where.module)
-    hit += [note.site for note in pins if note.site]
-    modules = [where.module, *(_where(replace(origin, site=site)).module for site in hit)]
+        related += _other_draws((site for site, _ in hit), frame, where.module)
+    hit = [(origin.site, origin.step), *hit, *((note.site, note.fields["step"]) for note in pins if note.site)]
+    owners = [(site.model, _where(replace(origin, site=site)).module, site.phase, step) for site, step in hit]
+    module, module_type = where.module, where.module_type
     # The order of a set is not the doing of the layer that happens to meet its effect first.
-    met = user_frame(where.stack)
-    moved = frame and met and frame != met and not Source(met.file).in_one_function(met, frame)
-    module, module_type, modules = (None, None, []) if moved else (where.module, where.module_type, modules)
+    moved = False
+    if frame and any(hold.kind in (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH) for hold in suspect.holds):
+        moved, module, module_type = _holder(origin.site, frame)
+        owners = [(origin.site.model, module, origin.site.phase, origin.step)]
+    rows = {(model, name, phase): step for model, name, phase, step in reversed(owners) if name is not None}
     # The last round had the most held fixed, so its inputs are the surest to have been equal.
     pin = next((note for note in reversed(pins) if note.site and note.site.module == origin.site.module), None)
     pin = pin or (pins[-1] if pins else None)
@@ -128,14 +140,15 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp 
     library = where.stack[-1] if where.stack and not where.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:
         related.append(Related(label=f"the library's line, in `{library.function}`", frame=library))
-    return Finding(
+    finding = Finding(
         evidence=Evidence.OBSERVED,
         cause=cause,
         headline=words.headline,
         why=words.why,
         module=module,
         module_type=module_type,
-        modules=tuple(dict.fromkeys(name for name in modules if name is not None)),
+        model=None if module is None else origin.site.model,
+        modules=tuple(dict.fromkeys(name for _, name, _, _ in owners if name is not None)),
         phase=Phase.SETUP if moved and origin.site.phase is not Phase.DATA and not origin.step else origin.site.phase,
         step=origin.step,
         rank=origin.rank,
@@ -154,6 +167,19 @@ def _finding(suspect: Suspect, notes: Sequence[Note], device: str, row: KnownOp 
         size=size_from(pin.fields["size"]) if pin else None,
         fix=words.fix,
     )
+    return finding, rows
+
+
+def _holder(site: Site, line: Frame) -> tuple[bool, str | None, str | None]:
+    """Whether `line` ran apart from the code around `site`, and the module that it is part of, with its type."""
+    source = Source(line.file)
+    for depth, frame in reversed(list(enumerate(site.stack))):
+        if frame.file == line.file and (frame.line == line.line or source.in_one_body(frame, line)):
+            if not site.calls:  # also in a recording that has no calls
+                return False, site.module, site.module_type
+            around = [(name, kind) for start, name, kind in site.calls if start <= depth]
+            return (False, around[-1][0], around[-1][1]) if around else (False, None, None)
+    return True, None, None
 
 
 def _row(suspect: Suspect, notes: Sequence[Note]) -> KnownOp | None:

@@ -7,7 +7,7 @@ from detaudit.report.model import Layer, Phase, Status, Stretch
 from detaudit.trace.events import FINGERPRINT, FORM, Event, Kind, Site
 from detaudit.trace.reader import Trace
 
-Key = tuple[str, str, Phase]  # module, its type, phase
+Key = tuple[str | None, str, str, Phase]  # model, module, its type, phase
 _PASSES = (Phase.FORWARD, Phase.BACKWARD)
 
 
@@ -34,8 +34,8 @@ class Layers:
         self._trace = trace
         self._rows: dict[Key, _Row] = {}
         self._order: dict[Key, int] = {}  # a row may be reached by a difference before its module has run
-        self._types: dict[str, str] = {}
-        self._lineage: dict[tuple[str, str | None], list[tuple[str, str]]] = {}
+        self._types: dict[tuple[str | None, str], str] = {}  # by model and module
+        self._lineage: dict[tuple[str | None, ...], list[tuple[str, str]]] = {}
         self._touched: set[str] = set()  # modules that something differing has reached in this step
         self._step = 0
         self._first_step: int | None = None
@@ -46,17 +46,18 @@ class Layers:
         site = event.site
         if site.module is None or site.phase not in _PASSES or site.kind is Kind.EMPTY:
             return
-        row = self._row(site.module, site.module_type, site.phase)
+        row = self._row(site.model, site.module, site.module_type, site.phase)
         if event.outputs and site.kind is Kind.OP:
             row.tensor = self._trace.forms.get(event.outputs[0][FORM])
-        # Several models may have the same names, so a module's ancestors are those of its first call.
-        key = site.module, site.module_type
+        key = site.model, site.module, site.module_type
         if key not in self._lineage:
-            self._lineage[key] = [(name, self._types[name]) for name in _ancestors(site.module) if name in self._types]
+            self._lineage[key] = self._known(site.model, _ancestors(site.module))
         if taint or started:
             row.differs(event.step, taint | started, started)
             for name, module_type in self._lineage[key]:
-                self._rows.setdefault((name, module_type, site.phase), _Row()).differs(event.step, taint | started, 0)
+                self._rows.setdefault((site.model, name, module_type, site.phase), _Row()).differs(
+                    event.step, taint | started, 0
+                )
 
     def of_layer(self, a: Event, b: Event) -> None:
         """A module is an origin if it hands on a difference when none has reached it."""
@@ -90,7 +91,7 @@ class Layers:
     def open(self, site: Site) -> None:
         """Give a module its row when it is entered, so that rows are in the order of execution."""
         if site.names[0] is not None:
-            self._row(site.names[0], site.names[1], Phase.FORWARD)
+            self._row(site.model, site.names[0], site.names[1], Phase.FORWARD)
 
     def results_differ(self, step: int) -> None:
         """From the next step on, parameters and other state may carry the difference."""
@@ -98,11 +99,10 @@ class Layers:
 
     def _show(self, site: Site, phase: Phase, event: Event) -> None:
         assert site.module is not None
-        if (site.module, site.module_type, phase) not in self._order:
-            for name in _ancestors(site.module):
-                if name in self._types:
-                    self._row(name, None, phase)
-        row = self._row(site.module, site.module_type, phase)
+        if (site.model, site.module, site.module_type, phase) not in self._order:
+            for name, module_type in self._known(site.model, _ancestors(site.module)):
+                self._row(site.model, name, module_type, phase)
+        row = self._row(site.model, site.module, site.module_type, phase)
         if row.tensor is None and event.inputs:
             row.tensor = self._trace.forms.get(event.inputs[0][FORM])
 
@@ -112,17 +112,21 @@ class Layers:
             if module not in self._touched and self._step == self._first_step:
                 self._origins.add((module, phase))
             is_origin = module not in self._touched and (module, phase) in self._origins
-            self._row(module, site.module_type, phase).differs(self._step, 1, is_origin)
+            self._row(site.model, module, site.module_type, phase).differs(self._step, 1, is_origin)
         for reached in (module, *receivers):
-            for name in () if reached is None else (reached, *_ancestors(reached)):
-                self._touched.add(name)
-                if name in self._types:
-                    self._rows.setdefault((name, self._types[name], phase), _Row()).differs(self._step, 1, 0)
+            names = [] if reached is None else [reached, *_ancestors(reached)]
+            self._touched.update(names)
+            for name, module_type in self._known(site.model, names):
+                self._rows.setdefault((site.model, name, module_type, phase), _Row()).differs(self._step, 1, 0)
 
-    def _row(self, module: str, module_type: str | None, phase: Phase) -> _Row:
+    def _known(self, model: str | None, modules: list[str]) -> list[tuple[str, str]]:
+        """Those that have been called, with their types."""
+        return [(name, self._types[model, name]) for name in modules if (model, name) in self._types]
+
+    def _row(self, model: str | None, module: str, module_type: str | None, phase: Phase) -> _Row:
         if module_type:
-            self._types[module] = module_type
-        key = module, self._types.get(module, ""), phase
+            self._types[model, module] = module_type
+        key = model, module, self._types.get((model, module), ""), phase
         self._order.setdefault(key, len(self._order))
         return self._rows.get(key) or self._rows.setdefault(key, _Row())
 
@@ -131,16 +135,17 @@ class Layers:
         layers = {}
         order = self._order
         in_order = sorted(
-            self._rows.items(), key=lambda item: (item[0][2] is Phase.BACKWARD, order.get(item[0], len(order)))
+            self._rows.items(), key=lambda item: (item[0][3] is Phase.BACKWARD, order.get(item[0], len(order)))
         )
-        for (module, module_type, phase), row in in_order:
+        for (model, module, module_type, phase), row in in_order:
             history: list[Stretch] = []
             for first, last, taint, started in row.spans:
                 status = Status.ORIGIN if started & relevant else Status.INHERITED
                 if taint & relevant:
                     joins = history and history[-1].last + 1 == first and history[-1].status is status
                     history.append(Stretch(first=history.pop().first if joins else first, last=last, status=status))
-            layers[module, module_type, phase] = Layer(
+            layers[model, module, module_type, phase] = Layer(
+                model=model,
                 module=module,
                 module_type=module_type,
                 phase=phase,

@@ -16,6 +16,7 @@ class Sign(Enum):
     UNINITIALIZED = auto()
     # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
     SHARED = auto()  # a generator that several threads draw from
+    ARRIVAL = auto()  # a DataLoader that hands out batches as they arrive
     RESEEDED = auto()  # a generator that was given different seeds
     FILE = auto()
     OPAQUE = auto()  # a custom op or compiled graph with equal inputs and different outputs
@@ -68,6 +69,8 @@ class Origin:
             return frozenset([Hold(HoldKind.VALUES, place, OUTPUTS)])
         if sign is Sign.UNINITIALIZED:
             return frozenset([Hold(HoldKind.FILL, place)])
+        if sign is Sign.ARRIVAL:
+            return frozenset([Hold(HoldKind.IN_ORDER, place)])
         if sign is Sign.SHARED:
             return frozenset([Hold(HoldKind.SERIAL)])
         if self.first_draw and (seeding := self.first_draw.seeding):

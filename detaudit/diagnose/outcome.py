@@ -1,9 +1,14 @@
 """Compares the results of one process in two runs. The verdict depends on these alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from detaudit.trace.events import FINGERPRINT, FORM, STORAGE, Event, Site
+from detaudit.diagnose.account import Account, Fate
+from detaudit.diagnose.housekeeping import is_housekeeping
+from detaudit.diagnose.origin import Origin
+from detaudit.trace.events import FINGERPRINT, FORM, LABEL, NO_STORAGE, STORAGE, Event, Site
+from detaudit.trace.reader import Trace
 
 # A result's site, step, slot and fingerprint in the second run: the key of its size.
 Instance = tuple[int, int, int, int]
@@ -36,82 +41,110 @@ class Differences:
         self.signature += other.signature
 
 
-class Outcome:
-    """In a script, an output or gradient that nothing goes on to use may be a mere warm-up."""
+@dataclass
+class _Unused:
+    """A differing output or gradient that nothing has used so far."""
 
-    def __init__(self, script: bool, measured: bool) -> None:
-        self._script = script
-        self._measured = measured
+    role: str
+    found: Differences
+    counted: bool = False
+
+
+class Outcome:
+    """Takes in the results that both runs have. In a script, one that nothing goes on to use may be a warm-up."""
+
+    def __init__(
+        self, account: Account, trace: Trace, origins_of: Callable[[int], list[Origin]], script: bool, measured: bool
+    ) -> None:
+        self._account, self._trace, self._origins_of = account, trace, origins_of
+        self._script, self._measured = script, measured
         self._counted = Differences()
+        self._differing: Counter[str] = Counter()  # of those counted, by role
         self._unused: dict[str, Differences] = defaultdict(Differences)
-        self.waiting: dict[int, tuple[str, Differences]] = {}  # by storage in the second run
-        self._last_output = Differences()
-        self._alone: tuple[dict[str, tuple[Event, int]], ...] = {}, {}
-        self._sites: tuple[set[str], ...] = set(), set()
-        self._sums = [0, 0]
+        self._idle: Counter[str] = Counter()  # of those unused, by role
+        self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
+        self._last_output: list[_Unused] = []
+        self._imbalance: Counter[str] = Counter()  # zero for a site whose values differ only in their order
         self.roles: set[str] = set()
         self.compared = 0
 
     def pair(self, a: Event, b: Event, taints: list[int], other: int) -> None:
-        """`other` is the taint of a difference in what is not a tensor, if there is one."""
+        """`other` is the taint of a difference in structure, if there is one."""
         site, role = b.site, b.site.op
-        self.roles.add(role)
-        self.compared += bool(b.constants) + sum(value[FINGERPRINT] != 0 for value in b.inputs)  # 0 is no values
-        self._tally(a, b)
-        if role == "output":
-            self._last_output = Differences()
+        if role == "output" and site.revision == 1:
+            self._last_output = []
         if other:
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
+            for run, event in enumerate((a, b)):
+                self._account.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
+        else:
+            self._account.add(Fate.EQUAL, role, bool(b.constants))
+        equal = 0
         for slot, (x, y, taint) in enumerate(zip(a.inputs, b.inputs, taints, strict=False)):
-            if x[FINGERPRINT] == y[FINGERPRINT] and x[FORM] == y[FORM]:
-                continue
-            found = Differences()
-            found.add(site, b.step, slot, y[FINGERPRINT], taint)
-            if self._measured:
-                found.instances = [(key, (id(site), b.step, slot, y[FINGERPRINT])) for key in found.first_steps]
-            if not self._script or role not in ("output", "gradient"):
-                self._counted.absorb(found)
-                continue
-            self._unused[role].absorb(found)
-            self.waiting[y[STORAGE]] = role, found
-            if role == "output":
-                self._last_output.absorb(found)
+            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
+                self._differs(a, b, slot, taint)
+            elif y[FINGERPRINT]:
+                equal += 1
+            else:
+                empty = self._trace.is_empty(y[FORM])
+                self._account.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
+        self._account.add(Fate.EQUAL, role, equal)
+        if role != LABEL and b.inputs:
+            self.roles.add(role)
+            self.compared += equal
+
+    def _differs(self, a: Event, b: Event, slot: int, taint: int) -> None:
+        site, role, value = b.site, b.site.op, b.inputs[slot]
+        if role == LABEL:
+            self._account.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
+            return
+        if site.revision > 1 and is_housekeeping(site, self._origins_of(taint), self._trace.is_scalar(value[FORM])):
+            self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
+            return
+        self.compared += 1
+        self._imbalance[site.key] += hash((slot, a.inputs[slot][FINGERPRINT])) - hash((slot, value[FINGERPRINT]))
+        found = Differences()
+        found.add(site, b.step, slot, value[FINGERPRINT], taint)
+        if self._measured:
+            found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
+        if not self._script or role not in ("output", "gradient") or value[STORAGE] == NO_STORAGE:
+            self._counted.absorb(found)
+            self._differing[role] += 1
+            return
+        self._unused[role].absorb(found)
+        self._idle[role] += 1
+        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found))
+        if role == "output":
+            self._last_output.append(unused)
 
     def follow(self, event: Event) -> None:
         """Notice when an event of the second run uses a differing result, or writes over it."""
         for value in event.inputs:
-            if waiting := self.waiting.pop(value[STORAGE], None):
-                self._counted.absorb(waiting[1])
+            self._count(self.waiting.pop(value[STORAGE], []))
         for value in event.outputs:
             self.waiting.pop(value[STORAGE], None)
 
-    def alone(self, event: Event, run: int, taint: int) -> None:
-        """A script may well save or read something in one run only: to fill a cache, or to log by the clock."""
-        self._sites[run].add(event.site.key)
-        if not self._script or event.site.op in ("gradient", "parameter"):
-            self._counted.add(event.site, event.step, None, run, taint)
-        else:
-            self._alone[run].setdefault(event.site.key, (event, taint))
+    def _count(self, results: list[_Unused]) -> None:
+        for result in results:
+            if not result.counted:
+                result.counted = True
+                self._counted.absorb(result.found)
+                self._idle[result.role] -= 1
+                self._differing[result.role] += 1
 
-    def _tally(self, *events: Event) -> None:
-        for run, event in enumerate(events):
-            self._sites[run].add(event.site.key)
-            self._sums[run] += hash(tuple(value[FINGERPRINT] for value in event.inputs))
-
-    def finish(self, pooled: bool) -> Differences:
-        """With `pooled` work, results arrive in no fixed order."""
+    def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
+        """`may_reorder` says whether results with these origins may come in another order."""
         counted = self._counted
-        if self.roles <= {"output"}:
-            counted.absorb(self._unused["output"])
-        if "parameter" not in self.roles:
-            counted.absorb(self._unused["gradient"])
-        counted.absorb(self._last_output)
-        if pooled and self._sums[0] == self._sums[1] and not counted.unmeasurable:
-            counted = Differences()
-        # Runs that each end in a branch of their own differ, unless both arrive at the same values.
-        own = [[found for key, found in self._alone[run].items() if key not in self._sites[not run]] for run in (0, 1)]
-        values = [sorted(value[FINGERPRINT] for event, _ in events for value in event.inputs) for events in own]
-        if all(own) and values[0] != values[1]:
-            for event, taint in own[0] + own[1]:
-                counted.add(event.site, event.step, None, sum(values[1]), taint)
-        return counted
+        self._count(self._last_output)
+        # With nothing that could have used them, they are the results.
+        for role, final in (("output", self.roles <= {"output"}), ("gradient", "parameter" not in self.roles)):
+            if final:
+                counted.absorb(self._unused[role])
+                self._differing[role] += self._idle.pop(role, 0)
+        for role, count in self._idle.items():
+            self._account.add(Fate.UNUSED, role, count)
+        shuffled = not counted.unmeasurable and not any(self._imbalance.values())
+        reordered = shuffled and may_reorder(self._origins_of(counted.taint))
+        for role, count in self._differing.items():
+            self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
+        return Differences() if reordered else counted

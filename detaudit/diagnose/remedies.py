@@ -69,6 +69,11 @@ def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
             fix = Fix(summary="Start the memory at zero.", edits=zero_edits(suspect.origin.site))
         elif HoldKind.SERIAL in kinds:
             fix = _ONE_TASK
+        elif HoldKind.IN_ORDER in kinds:
+            edit = Edit(where=f"in the DataLoader at {suspect.origin.site.where}", code="in_order=True")
+            fix = Fix(summary="Have the loader keep its order.", edits=(edit,))
+        elif HoldKind.FILES in kinds:
+            fix = Fix(summary="Before each run, undo what the last one wrote; `--restore-files` does so in an audit.")
         else:
             continue
         yield Remedy(fix=fix, cures=frozenset([index]), holds=suspect.holds)

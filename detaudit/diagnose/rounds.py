@@ -10,7 +10,7 @@ from typing import Protocol
 
 from detaudit.diagnose.compare import Comparison, Note, compare
 from detaudit.diagnose.origin import Origin
-from detaudit.record.plan import Plan
+from detaudit.record.plan import HoldKind, Plan
 from detaudit.trace.reader import open_run
 
 
@@ -20,6 +20,11 @@ class Workload(Protocol):
     fresh: bool  # each run has an interpreter of its own
     plan: Plan  # what every run of it needs
     leftover_state: str  # a remark for when state from an earlier run may be the cause
+    carried: tuple[str, ...]  # files that the latest run read, and an earlier one had written
+    carried_caches: tuple[str, ...]  # the same for the folders where libraries keep their caches
+
+    def rewind(self) -> None:
+        """Put the files that the runs have written back as they were before the audit."""
 
     def run(self, plan: Plan) -> None:
         """Leave traces in `plan.folder`, or raise RunError."""
@@ -36,10 +41,16 @@ class Round:
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
+    tried_warm: bool = False  # one run was left the files of the run before it
 
     @property
     def runs(self) -> int:
         return len(self.comparisons) + 1
+
+    @property
+    def main(self) -> Comparison:
+        """The one that describes the round: the first of runs with the same start. It is kept whole."""
+        return next((comparison for comparison in self.comparisons if not comparison.warm), self.comparisons[0])
 
     @property
     def differs(self) -> bool:
@@ -58,9 +69,21 @@ class Round:
         return list(groups.values())
 
     @property
+    def differs_only_warm(self) -> bool:
+        """Runs that started from the same files agree, and one that found an earlier run's files does not."""
+        cold = [comparison for comparison in self.comparisons if not comparison.warm]
+        return self.differs and bool(cold) and not any(comparison.differs for comparison in cold)
+
+    @property
+    def telling(self) -> list[Comparison]:
+        """The comparisons that differ. Those of runs with the same start say more, so they hide the others."""
+        differing = [comparison for comparison in self.comparisons if comparison.differs]
+        return [comparison for comparison in differing if not comparison.warm] or differing
+
+    @property
     def origins(self) -> list[Origin]:
         """Those of the runs that differ from the first, in order of execution."""
-        found = [origin for comparison in self.comparisons if comparison.differs for origin in comparison.origins]
+        found = [origin for comparison in self.telling for origin in comparison.origins]
         return sorted(found, key=lambda origin: (origin.step, origin.position))
 
     def notes(self, kind: str) -> Iterator[Note]:
@@ -69,34 +92,59 @@ class Round:
 
 
 class Rounds:
+    """A run is *warm* if it reads files that an earlier one wrote, and *cold* otherwise.
+
+    Warm runs alone would pass whatever went wrong in making a cache, and cold runs alone a cache that changes the
+    results. So once a program is seen to carry files over, each round has one warm run, and the others are made cold.
+    """
+
     def __init__(self, workload: Workload, folder: Path, runs: int, progress: Progress) -> None:
         self.workload, self.runs, self.progress = workload, runs, progress
         self._folder = folder
         self._numbers = itertools.count()
+        self.carried: dict[str, None] = {}  # in order
+        self.carried_caches: dict[str, None] = {}
 
     def play(
         self, purpose: str, plan: Plan, until: Callable[[Round], bool] = lambda round: round.differs, times: int = 1
     ) -> Round:
         """Run up to the full number of times. A round may stop early on a difference, never on agreement."""
         round = self.begin(purpose, plan)
-        while round.runs < self.runs * times and not until(round):
-            round.comparisons.append(self.against(round, purpose, plan))
+        while self.lacks_runs(round, times) and not until(round):
+            self.extend(round, purpose)
         return round
+
+    def lacks_runs(self, round: Round, times: int = 1) -> bool:
+        has_cold = any(not comparison.warm for comparison in round.comparisons)
+        return round.runs < self.runs * times or not has_cold or self._lacks_warm(round)
+
+    def _lacks_warm(self, round: Round) -> bool:
+        held = any(hold.kind is HoldKind.FILES for hold in round.plan.holds)
+        return bool(self.carried) and not (round.tried_warm or held or round.plan.keep_files)
+
+    def extend(self, round: Round, purpose: str) -> None:
+        """Add the next run. The warm one comes last, so that it reads files that are like the first run's."""
+        warm = self._lacks_warm(round) and round.runs >= max(2, self.runs - 1)
+        comparison = self.against(round, purpose, round.plan, rewind=not warm)
+        round.comparisons.append(comparison)
+        round.tried_warm |= warm or comparison.warm
 
     def begin(self, purpose: str, plan: Plan) -> Round:
         folder = self._folder / f"round{next(self._numbers)}"
         (folder / "store").mkdir(parents=True)
-        self._run(purpose, replace(plan, run=0), folder, "first")
+        self._run(purpose, replace(plan, run=0), folder, "first", rewind=True)
         return Round(plan, folder)
 
-    def against(self, round: Round, purpose: str, plan: Plan) -> Comparison:
+    def against(self, round: Round, purpose: str, plan: Plan, *, rewind: bool = True) -> Comparison:
         """Make one more run, perhaps under another plan, and compare it with the round's first."""
-        second = self._run(purpose, replace(plan, run=round.runs), round.folder, "other")
+        rewind = rewind and bool(self.carried)
+        second = self._run(purpose, replace(plan, run=round.runs), round.folder, "other", rewind)
+        warm = bool(self.workload.carried) and not rewind and not plan.keep_files
         try:
-            comparison = compare(round.folder / "first", second, plan)
+            comparison = compare(round.folder / "first", second, plan, warm=warm)
         finally:
             shutil.rmtree(second)
-        if round.comparisons and not comparison.differs:
+        if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
         return comparison
 
@@ -108,11 +156,15 @@ class Rounds:
         self.discard(round)
         return list(Comparison(traces=(traces, [])).notes(kind))
 
-    def _run(self, purpose: str, plan: Plan, folder: Path, name: str) -> Path:
+    def _run(self, purpose: str, plan: Plan, folder: Path, name: str, rewind: bool) -> Path:
+        if rewind and self.carried and not plan.keep_files:
+            self.workload.rewind()
         self.progress.run(purpose, plan.run + 1, max(self.runs, plan.run + 1))
         shutil.rmtree(folder / name, ignore_errors=True)
         (folder / name).mkdir()
         self.workload.run(replace(plan, folder=str(folder / name), store=str(folder / "store")))
+        self.carried |= dict.fromkeys(self.workload.carried)
+        self.carried_caches |= dict.fromkeys(self.workload.carried_caches)
         return folder / name
 
     @staticmethod

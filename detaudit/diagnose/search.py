@@ -30,7 +30,7 @@ class Suspect:
 @dataclass
 class Search:
     rounds: Rounds
-    plan: Plan  # of each round, apart from its holds
+    plan: Plan  # of each round; the search adds to its holds
     last: Round
     max_rounds: int
     suspects: list[Suspect] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Search:
 
     def play(self, purpose: str, holds: Iterable[Hold]) -> Round:
         held = frozenset(holds)
-        round = self.rounds.play(purpose, replace(self.plan, holds=tuple(sorted(held))))
+        round = self.rounds.play(purpose, replace(self.plan, holds=tuple(sorted({*held, *self.plan.holds}))))
         self.notes += (
             note for kind in ("repeated", "repro", "hashed", "known", "reseeded") for note in round.notes(kind)
         )
@@ -81,9 +81,12 @@ class Search:
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
         new = group([o for o in origins if o.sign.is_direct and (o.relevant or o in earlier)], effect)
-        if not new and effect:
+        if not new and effect and self.last.differs_only_warm:
+            tests = [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]
+            new = [Suspect(tests[-1] if tests else effect, frozenset([Hold(HoldKind.FILES)]), effect)]
+        elif not new and effect:
             cause = _likeliest(earlier, effect)
-            if cause.sign not in (Sign.SHARED, Sign.RESEEDED, Sign.FILE) and self._probe(cause):
+            if cause.sign not in (Sign.ARRIVAL, Sign.SHARED, Sign.RESEEDED, Sign.FILE) and self._probe(cause):
                 return True
             new = group([o for o in origins if o is cause or (o.holds and _same_fault(o, cause))], effect)
         for suspect in new:  # a hold also covers what comes later at its place, or from its generator
@@ -101,7 +104,7 @@ class Search:
             recurs = _recurs(suspect.effect or suspect.origin, round)
             suspect.gone = bool(suspect.holds) and not recurs
             # By now every run finds the file, so it does not explain a difference that is still there.
-            if suspect.origin.sign is Sign.FILE and recurs and not _recurs(suspect.origin, round):
+            if suspect.origin.sign is Sign.FILE and not suspect.holds and recurs and not _recurs(suspect.origin, round):
                 self.suspects.remove(suspect)
         if self.last is not self._first and not self.last.plan.repro:
             self.rounds.discard(self.last)
@@ -109,7 +112,10 @@ class Search:
 
     def _open(self, round: Round) -> list[Origin]:
         """The round's origins that nothing has been done about."""
-        holds, places = self.holds, {(s.origin.sign, s.origin.site.place) for s in self.suspects if not s.holds}
+        holds, places = (
+            {*self.holds, *self.plan.holds},
+            {(s.origin.sign, s.origin.site.place) for s in self.suspects if not s.holds},
+        )
         return [
             origin
             for origin in round.origins
@@ -124,7 +130,7 @@ class Search:
         if effect.sign is not Sign.SWAP:
             candidates.reverse()
         for hold in candidates:
-            if hold in self.holds or (hold.kind, line_of(effect.site.stack)) in self._probed:
+            if hold in (*self.holds, *self.plan.holds) or (hold.kind, line_of(effect.site.stack)) in self._probed:
                 continue
             self._probed.add((hold.kind, line_of(effect.site.stack)))
             round = self.play("testing the order of sets", self.holds | {hold})
@@ -140,7 +146,7 @@ class Search:
     def _other_seed_changes(self, effect: Origin, steady: Round) -> bool:
         """One hash seed may steady a program by luck. Another must bring the difference back, and repeat too."""
         for seed in HASH_SEEDS:
-            holds = tuple(sorted(self.holds | {Hold(HoldKind.HASH_SEED, number=seed)}))
+            holds = tuple(sorted({*self.holds, *self.plan.holds, Hold(HoldKind.HASH_SEED, number=seed)}))
             changed = self.rounds.against(steady, "trying another hash seed", replace(steady.plan, holds=holds))
             if _recurs(effect, Round(steady.plan, steady.folder, [changed])):
                 return not _recurs(effect, self.play("trying another hash seed", holds))
@@ -221,7 +227,7 @@ def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
 
 def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     """Of the differences that may have caused `effect`, the one to try first."""
-    for sign in (Sign.SHARED, Sign.RESEEDED):
+    for sign in (Sign.ARRIVAL, Sign.SHARED, Sign.RESEEDED):
         if found := [origin for origin in [*earlier, effect] if origin.sign is sign]:
             return found[0]
     if files := [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]:

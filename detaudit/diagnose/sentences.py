@@ -37,6 +37,12 @@ def describe(origin: Origin, cause: Cause, suspect: Suspect, device: str, row: K
 
 def _by_cause(origin: Origin, cause: Cause, suspect: Suspect) -> Words:
     op = short(origin.site.op)
+    if origin.sign is not Sign.FILE and any(hold.kind is HoldKind.FILES for hold in suspect.holds):
+        return Words(
+            "a run that finds the files of an earlier one starts to differ here",
+            "Runs that start from the same files agree.",
+            Fix(summary="Make the result the same with and without those files, or audit with `--restore-files`."),
+        )
     match cause:
         case Cause.AUTOTUNING:
             return Words(
@@ -151,6 +157,12 @@ def _order(origin: Origin, suspect: Suspect) -> Words:
             "the order of a set of tensors or modules changes the result",
             "They hash by their address, which differs in each run whatever `PYTHONHASHSEED` is.",
             Fix(summary="Keep them in a list or a dict, and use the set only to test membership."),
+        )
+    if origin.sign is Sign.ARRIVAL:
+        return Words(
+            "this DataLoader hands out batches in the order in which they arrive",
+            "With `in_order=False`, timing decides which batch comes next, and which worker makes it.",
+            Fix(summary="Remove `in_order=False`."),
         )
     if origin.sign is Sign.FILE:
         return Words(

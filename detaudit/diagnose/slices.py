@@ -97,8 +97,9 @@ class Source:
                     return Frame(file=self._file, line=number, source=self._lines[number - 1].rstrip())
         return None
 
-    def in_one_function(self, one: Frame, other: Frame) -> bool:
-        functions = (node for node in self._statements if isinstance(node, ast.FunctionDef))
+    def in_one_body(self, one: Frame, other: Frame) -> bool:
+        """Of a function or a class."""
+        functions = (node for node in self._statements if isinstance(node, ast.FunctionDef | ast.ClassDef))
         spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in functions)
         return one.file == other.file and any(one.line in span and other.line in span for span in spans)
 

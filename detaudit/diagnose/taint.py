@@ -3,7 +3,19 @@
 from typing import Any
 
 from detaudit.diagnose.origin import Origin, Sign, seeding_sign
-from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, PARTIAL, STORAGE, Event, Kind, Site, Value
+from detaudit.trace.events import (
+    ESCAPED_ROLES,
+    FINGERPRINT,
+    FORM,
+    NO_STORAGE,
+    OFFSET,
+    PARTIAL,
+    STORAGE,
+    Event,
+    Kind,
+    Site,
+    Value,
+)
 from detaudit.trace.reader import Trace
 
 REMEMBERED_STATES = 4096
@@ -21,7 +33,7 @@ class Taints:
         self.read = 0
         self.carried = 0  # the taint of the latest event's inputs
         self.started = 0  # the origins of the latest event
-        self._bits: dict[tuple[Sign, str, str | None], int] = {}
+        self._bits: dict[tuple[object, ...], int] = {}
         self._a: dict[int, int] = {}
         self._b: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
@@ -81,18 +93,22 @@ class Taints:
             storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if len(value) > PARTIAL else 0)
         return self._parting
 
+    def origins_of(self, taint: int) -> list[Origin]:
+        return [origin for index, origin in enumerate(self.origins) if taint >> index & 1]
+
     def outside(self, event: Event) -> int:
         """The taint of a result that differs in something other than its tensors."""
         return self._origin(Sign.CONSTANT, event)
 
     def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
-        taint = self._a.get(x[STORAGE], 0) | self._b.get(y[STORAGE], 0)
+        stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
+        taint = self._a.get(x[STORAGE], 0) | self._b.get(y[STORAGE], 0) if stored else 0
         if taint:
             return taint
-        partner = self._partner.get(x[STORAGE])
-        # A result may be a Python number, which the recorder turns into a tensor.
-        number = event.site.kind is Kind.RESULT and partner != y[STORAGE]
-        if partner is None or number or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
+        partner = self._partner.get(x[STORAGE]) if stored else None
+        # At a read or a save, a result that is another tensor is the program's choice. Elsewhere it may be a copy.
+        copied = event.site.kind is Kind.RESULT and event.site.op not in ESCAPED_ROLES and partner != y[STORAGE]
+        if partner is None or copied or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
             sign = Sign.UNTRACED
         elif partner != y[STORAGE]:
             sign = Sign.SWAP
@@ -100,7 +116,7 @@ class Taints:
             sign = Sign.UNSEEN_WRITE if x[FORM] == y[FORM] and x[OFFSET] == y[OFFSET] else Sign.VIEW
         taint = self._origin(sign, event, shapes=self._shapes(x, y), handover=self._handovers.get(y[STORAGE]))
         self.origins[taint.bit_length() - 1].slots.add(slot)
-        if sign is not Sign.SWAP and sign is not Sign.VIEW:
+        if stored and sign is not Sign.SWAP and sign is not Sign.VIEW:
             self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint
         return taint
 
@@ -167,6 +183,10 @@ class Taints:
         for x, y in zip(a.outputs, b.outputs, strict=False):
             if a.site.kind is Kind.ADOPT:
                 self._partner.pop(x[STORAGE], None)
+                # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
+                if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
+                    self._a.pop(x[STORAGE], None)
+                    self._b.pop(y[STORAGE], None)
             else:
                 self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint | self._origin(Sign.COLLECTIVE, b)
         self.escaped |= taint
@@ -178,7 +198,7 @@ class Taints:
     def _origin(self, sign: Sign, event: Event, **details: Any) -> int:
         site, trace = event.site, self._traces[not details.get("only_in_first")]
         draw = details.get("first_draw")
-        key = sign, site.place + (draw.place if draw else ""), site.module
+        key = sign, site.place + (draw.place if draw else ""), site.module, site.model
         if key not in self._bits:
             self._bits[key] = 1 << len(self.origins)
             tensors = event.inputs[: len(event.inputs) - site.random] if site.kind is Kind.OP else []

@@ -15,6 +15,10 @@ class Policy:
     folder: Path = Path()  # the one that file patterns are relative to
     baseline: Baseline | None = None
     audit_name: str = ""
+    updating: bool = False  # whatever is found will be written to the baseline
+
+    def accepts(self, findings: Sequence[Finding]) -> bool:
+        return self.updating or all(finding.allowed for finding in self.apply(findings)[0])
 
     def apply(self, findings: Sequence[Finding]) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
         """Mark the accepted findings, and warn of entries that match none."""

@@ -1,7 +1,8 @@
 """Decides what the results of a round amount to."""
 
+from detaudit.diagnose import coverage
 from detaudit.diagnose.rounds import Round
-from detaudit.report.phrases import listing
+from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.trace.events import ESCAPED_ROLES, Kind
 
 # The sum of many tolerated differences is no difference of its own.
@@ -28,17 +29,31 @@ def is_tolerated(round: Round) -> bool:
 
 
 def why_no_pass(round: Round) -> str | None:
-    """Runs that agree prove nothing if they computed nothing."""
-    if not all(comparison.compared for comparison in round.comparisons):
+    """Runs that agree prove nothing about what was not compared."""
+    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
         if round.plan.find_models and not round.plan.script:
             return "nothing was recorded: the function called no module and read no tensor; return those to compare"
         if not round.plan.script:
             return "nothing was recorded: the model returned no values that could be compared"
-        if not any(trace.sites for trace in round.comparisons[0].traces[0]):
+        if not any(trace.sites for trace in round.main.traces[0]):
             return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
-        return "nothing was compared: the program called no model, and read or saved no tensor"
+        if not coverage.unrecorded(round) and not coverage.account(round).not_compared:
+            return "nothing was compared: the program called no model, and read or saved no tensor"
+    if commands := coverage.unrecorded(round):
+        return (
+            f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
+            "start it without -I, -E and -S, and pass PYTHONPATH and the DETAUDIT_ variables on to it"
+        )
+    skipped = coverage.account(round).not_compared
+    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
+        return (
+            f"nothing was compared, since all that the runs made is {listing(list(map(skipped_sentence, skipped)), 3)}"
+        )
+    if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
+        return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
     for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
-        if "end" not in trace.notes and any(site.kind is Kind.RESULT and not site.pooled for site in trace.sites):
+        results = (site for site in trace.sites if site.kind is Kind.RESULT and site.revision == 1)
+        if "end" not in trace.notes and any(not site.pooled for site in results):
             return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
     if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
         return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
@@ -69,7 +84,7 @@ def _gradients(round: Round) -> dict[str, bool]:
 
 
 def _may_be_nan(round: Round, role: str, name: str) -> bool:
-    roles = round.comparisons[0].roles
+    roles = round.main.roles
     if role in ESCAPED_ROLES:
         return bool(roles - ESCAPED_ROLES)  # a metric may be NaN by design
     if round.plan.script:

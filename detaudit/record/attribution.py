@@ -85,7 +85,9 @@ class Attribution:
         phase = Phase.FORWARD if torch.is_grad_enabled() and not create_graph else Phase.BACKWARD
         if lane.scope is scope and node is not None and (forward := self.forward_of(node, lane)):
             site = forward.site
-            return journal.mark(kind, name, phase, lane, frame, module=site.module, module_type=site.module_type)
+            return journal.mark(
+                kind, name, phase, lane, frame, module=site.module, module_type=site.module_type, model=site.model
+            )
         return journal.mark(kind, name, phase, lane, frame)
 
 

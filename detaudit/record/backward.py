@@ -74,6 +74,8 @@ class Backward:
             self._attribution.leaves.clear()
         self._journal.in_backward.append(lane)
         lane.backward, lane.phase, lane.scope = (scope, bool(args[2]), lane.timeline()), Phase.BACKWARD, scope
+        undo.callback(setattr, lane, "team", lane.team)
+        lane.lead_team()
         if self._journal.plan.depth is Depth.LAYERS:
             with lane.quietly():
                 self._hook_graph(undo, lane, roots, args[0])
@@ -131,12 +133,13 @@ class Backward:
         journal = self._journal
         names = tuple(journal.marks[target].site.module if target >= 0 else None for target in targets)
         base = journal.marks[owner] if owner >= 0 else journal.mark(Kind.EXIT, "", Phase.BACKWARD, lane, None)
-        outside = {} if owner >= 0 else {"module": None, "module_type": None}
+        outside = {} if owner >= 0 else {"module": None, "module_type": None, "model": None}
         mark = journal.vary(base, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, **outside)
         self._marks[owner, targets] = mark
         return mark
 
     def _send(self, lane: Lane, mark: Mark, slots: Sequence[int], gradients: Sequence[Any], _: object) -> None:
+        lane = lane.of_this_thread()
         lane.quiet += 1
         try:
             tensors = [gradients[slot] for slot in slots]

@@ -9,8 +9,8 @@ import torch
 from detaudit.record.fingerprints import Fingerprints
 from detaudit.record.journal import Context, Journal, Lane, Scope
 from detaudit.record.pins import Pins
-from detaudit.report.model import Frame, Phase
-from detaudit.trace.events import Boundary, Kind
+from detaudit.report.model import Phase
+from detaudit.trace.events import Boundary, Kind, Site
 
 
 class Boundaries:
@@ -24,14 +24,26 @@ class Boundaries:
         module: str | None,
         module_type: str | None,
         code: tuple[str, Callable[..., Any]] | None = None,
-        called_from: tuple[Frame, ...] | None = None,
+        called_from: Site | Context | None = None,
+        model: str | None = None,
     ) -> Scope:
-        """A scope inside the current one. `code` is the name and function of a boundary."""
+        """A scope inside the current one. `code` is the name and function of a boundary.
+
+        A module's call gives its `model`. A Function's backward gives the forward call, as `called_from`.
+        """
         journal, parent = self._journal, lane.scope
-        key: list[object] = [module, module_type, code and code[0], called_from]
+        around = called_from or parent.context
+        key: list[object] = [
+            module,
+            module_type,
+            code and code[0],
+            called_from and called_from.stack,
+            model or around.model,
+        ]
         context: Context | None = journal.lookup(key, parent, frame)
         if context is None:
-            stack = journal.stack(parent, frame) if called_from is None else called_from
+            stack = journal.stack(parent, frame) if called_from is None else called_from.stack
+            calls = (*around.calls, (len(stack), module or "", module_type or "")) if model else around.calls
             boundary = parent.context.boundary
             if code:
                 definition = journal.frames.definition(code[1])
@@ -42,7 +54,14 @@ class Boundaries:
                     stack=stack + definition if called_from is None else stack,  # backward goes by its forward call
                     users=any(line.user for line in definition),
                 )
-            context = Context(module=module, module_type=module_type, stack=stack, boundary=boundary)
+            context = Context(
+                module=module,
+                module_type=module_type,
+                model=model or around.model,
+                calls=calls,
+                stack=stack,
+                boundary=boundary,
+            )
             journal.remember(key, context, parent, frame)
         return Scope(parent, context, frame)
 

@@ -109,6 +109,10 @@ class Fingerprints:
         """The accelerators that tensors were seen on."""
         return [device for device in self._hashers if device.type != "cpu"]
 
+    def forked(self) -> None:
+        """A child may not touch its parent's devices."""
+        self._hashers = {}
+
     def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Tensors of one device share launches, which cost more than the hashing."""
         if internals.capturing():

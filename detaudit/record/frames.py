@@ -1,5 +1,8 @@
 """Turns Python frames into stacks, and tells the user's code from libraries."""
 
+import dis
+import functools
+import importlib.util
 import linecache
 import os
 import sysconfig
@@ -26,6 +29,20 @@ def is_own(file: str) -> bool:
 
 def is_stdlib(file: str) -> bool:
     return file.startswith("<frozen") or (file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED))
+
+
+@functools.cache
+def _go_betweens() -> tuple[str, ...]:
+    specs = {name: importlib.util.find_spec(name) for name in ("torch", "numpy")}
+    folders = {name: os.path.dirname(spec.origin) + os.sep for name, spec in specs.items() if spec and spec.origin}
+    return _PACKAGE + "record" + os.sep, *(path + "_tensor.py" * (name == "torch") for name, path in folders.items())
+
+
+def true_caller(frame: FrameType | None) -> FrameType | None:
+    """Skip the code that only reads a tensor on behalf of its caller."""
+    while frame is not None and frame.f_code.co_filename.startswith(_go_betweens()):
+        frame = frame.f_back
+    return frame
 
 
 class Frames:
@@ -60,10 +77,18 @@ class Frames:
 
     def definition(self, function: Callable[..., object]) -> tuple[Frame, ...]:
         """The `def` line of a function, as a stack of at most one frame."""
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        code = getattr(function, "__code__", None)
+        code = _code_of(function)
         return () if code is None else (self._frame(code, code.co_firstlineno),)
+
+    def ending(self, function: Callable[..., object]) -> tuple[Frame, ...]:
+        """As `definition`, but the `return` line if there is only one."""
+        code = _code_of(function)
+        return () if code is None else (self._frame(code, _return_line(code)),)
+
+    def by_user(self, frame: FrameType | None) -> bool:
+        """Did the user's own code ask for what `frame` does?"""
+        caller = true_caller(frame)
+        return caller is not None and self.is_user(caller.f_code.co_filename)
 
     def _frame(self, code: CodeType, line: int) -> Frame:
         # A function's first line is that of its decorator, and compiled code is on that line throughout.
@@ -81,3 +106,16 @@ class Frames:
             file = code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
             self._frames[key] = Frame(file=file, line=line, function=code.co_name, source=source, user=user)
         return self._frames[key]
+
+
+def _code_of(function: Callable[..., object]) -> CodeType | None:
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return getattr(function, "__code__", None)
+
+
+@functools.cache
+def _return_line(code: CodeType) -> int:
+    returns = (each.positions for each in dis.get_instructions(code) if each.opname.startswith("RETURN_"))
+    lines = {position.lineno for position in returns if position and position.lineno}
+    return lines.pop() if len(lines) == 1 else code.co_firstlineno

@@ -97,7 +97,7 @@ class Functions:
         cls, forward = internals.function_class(node), self._attribution.forward_of(node, lane)
         site = forward.site if forward else lane.scope.context
         code = f"{cls.__name__}.backward", cls.backward
-        scope = self._boundaries.scope(lane, frame, site.module, site.module_type, code, called_from=site.stack)
+        scope = self._boundaries.scope(lane, frame, site.module, site.module_type, code, called_from=site)
         return self._enter(lane, scope, Phase.BACKWARD, gradients)
 
     def _enter(self, lane: Lane, scope: Scope, phase: Phase, args: tuple[Any, ...]) -> Scope:

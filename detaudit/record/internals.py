@@ -1,5 +1,6 @@
 """Every use of torch's private API, checked against torch 2.11 to 2.14."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,6 +16,8 @@ from detaudit.record import patching
 _C: Any = torch._C
 _TLS: Any = torch._guards._TLS
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+# Calls in generated code that advance a generator, or talk to other ranks.
+_EFFECTS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_|c10d")
 
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
@@ -31,6 +34,7 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 LOADER_WORKER = (torch.utils.data._utils.worker, "_worker_loop")
+LOADER_START = (torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__")
 COMPILED_MODULE = "torch._inductor.output_code"
 
 
@@ -212,7 +216,8 @@ def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:
 def may_repeat_racy_graph(graph: Any) -> bool:
     """Does the generated code add atomically, with no effect but its outputs?"""
     code = getattr(graph, "source_code", None) or ""
-    has_effects = graph.mutated_input_idxs or graph.fx_kwargs.get("cudagraphs") or "rand" in code or "c10d" in code
+    calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
+    has_effects = graph.mutated_input_idxs or graph.fx_kwargs.get("cudagraphs") or _EFFECTS.search(calls)
     return "atomic_add" in code and not has_effects and not capturing()
 
 

@@ -1,5 +1,6 @@
 """Knows where each thread of the audited process is, and writes events down. Imports no torch."""
 
+import copy
 import os
 import re
 import sys
@@ -15,15 +16,22 @@ from detaudit.record.frames import Frames
 from detaudit.record.plan import Hold, HoldKind, Plan
 from detaudit.record.timeline import Timeline
 from detaudit.report.model import Frame, Phase
-from detaudit.trace.events import Boundary, Kind, Site
+from detaudit.trace.events import REVISION, Boundary, Kind, Site
 from detaudit.trace.writer import TraceWriter, encode_event
 
 PARENT_VARIABLE = "DETAUDIT_PARENT"
+LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
+_OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
 
 
 def in_process_pool(stack: tuple[Frame, ...]) -> bool:
     return any(frame.file.endswith(_POOL_LOOPS) and frame.function.endswith("worker") for frame in stack)
+
+
+def in_pool(stack: tuple[Frame, ...]) -> bool:
+    """Of threads or processes, or among a DataLoader's workers."""
+    return in_process_pool(stack) or any(frame.file.endswith(_OTHER_LOOPS) for frame in stack)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,6 +40,8 @@ class Context:
 
     module: str | None = None
     module_type: str | None = None
+    model: str | None = None
+    calls: tuple[tuple[int, str, str], ...] = ()
     stack: tuple[Frame, ...] = ()
     boundary: Boundary | None = None
     marks: "tuple[Mark, Mark] | None" = None  # of its entry and exit, at the depth of layers
@@ -51,7 +61,7 @@ class Scope:
 
 
 class Lane:
-    """One thread of the program, together with the device threads that run its backward passes."""
+    """One thread of the program, or a device thread while it works on that thread's backward pass."""
 
     def __init__(self, pooled: bool) -> None:
         self.pooled = pooled
@@ -63,6 +73,19 @@ class Lane:
         self.loading = 0
         self.modules = 0  # module calls in progress
         self.timelines: dict[int, Timeline] = {}
+        self.root = self  # the lane of the program's own thread
+        self.team: tuple[Lane, dict[int, Lane]] | None = None  # in backward: as it began, and each thread's lane
+
+    def lead_team(self) -> None:
+        self.team = copy.copy(self), {threading.get_ident(): self}
+
+    def of_this_thread(self) -> "Lane":
+        """Autograd's threads work at the same time, so none may see where another is."""
+        if self.team is None:
+            return self
+        start, lanes = self.team
+        thread = threading.get_ident()
+        return lanes.get(thread) or lanes.setdefault(thread, copy.copy(start))
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
@@ -80,13 +103,14 @@ class Lane:
 class Mark:
     """A site, with its number in the trace and what the plan asks for there."""
 
-    __slots__ = ("fill", "number", "pin", "seen", "site", "slots")
+    __slots__ = ("draws", "fill", "number", "pin", "seen", "site", "slots")
 
     def __init__(self, site: Site, number: int, holds: tuple[Hold, ...]) -> None:
         self.site, self.number = site, number
         here = [hold for hold in holds if hold.place == site.place]
         self.pin = any(hold.kind is HoldKind.OUTPUTS for hold in here)
         self.fill = any(hold.kind is HoldKind.FILL for hold in here)
+        self.draws = any(hold.kind is HoldKind.DRAWS for hold in here)
         self.slots = [hold.number for hold in here if hold.kind is HoldKind.VALUES]
         self.seen = 0  # calls that were judged against the table of known ops
 
@@ -104,6 +128,7 @@ class Journal:
         self.lanes = {threading.get_ident(): self.main}
         self.in_backward: list[Lane] = []
         self._parent = os.environ.get(PARENT_VARIABLE) if plan.script else None
+        self.launch = os.environ.get(LAUNCH_VARIABLE, "")  # tells this process from others of its name
         self._forked = False
         self._process: str | None = None
         self._known: dict[tuple[object, ...], Any] = {}
@@ -116,7 +141,7 @@ class Journal:
         if lane is not None:
             return lane
         if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
-            return self.in_backward[-1]
+            return self.in_backward[-1].root.of_this_thread()
         return self.lanes.setdefault(threading.get_ident(), Lane(pooled=True))
 
     def lookup(self, key: list[object], scope: Scope, frame: FrameType | None) -> Any:
@@ -146,8 +171,8 @@ class Journal:
         if mark is None:
             context, stack = scope.context, self.stack(scope, frame)
             pooled = lane.pooled or in_process_pool(stack)
-            fields = {"module": context.module, "module_type": context.module_type, **fields}
-            site = Site(kind=kind, op=op, phase=phase, stack=stack, boundary=context.boundary, pooled=pooled, **fields)
+            around = {name: getattr(context, name) for name in ("module", "module_type", "model", "calls", "boundary")}
+            site = Site(kind=kind, op=op, phase=phase, stack=stack, pooled=pooled, **around | fields)
             mark = self._add(site)
             self.remember(key, mark, scope, frame)
         return mark
@@ -217,9 +242,13 @@ class Journal:
             self._process = self.guess_name()
         return self._process
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        """As `process`, and unlike that of any other process of the run."""
+        return self.process, self.launch
+
     def guess_name(self) -> str:
-        processes = sys.modules.get("multiprocessing.process")
-        own = processes.current_process().name if processes else "MainProcess"
+        own = _process_name()
         rank = os.environ.get("RANK", "") if self.plan.script else ""
         if own == "MainProcess":
             if rank.isdigit() and not (self._parent or "").startswith("rank"):
@@ -228,4 +257,15 @@ class Journal:
         return f"{self._parent}.{re.sub(r'[^A-Za-z0-9-]', '_', own)[:40]}" if self._parent else "main"
 
     def _header(self) -> dict[str, Any]:
-        return {"process": self.process, "rank": self.rank}
+        who = {"process": self.process, "rank": self.rank, "pid": os.getpid(), "launch": self.launch}
+        return {**who, "revision": REVISION}
+
+
+def _process_name() -> str:
+    """The name that multiprocessing gives by default. One that the program chose may hold a pid or the time."""
+    processes = sys.modules.get("multiprocessing.process")
+    current = processes.current_process() if processes else None
+    if current is None or not current._identity:
+        return "MainProcess"
+    number = ":".join(map(str, current._identity))
+    return str(current.name) if re.fullmatch(f"[A-Za-z]+-{number}", current.name) else f"Process-{number}"

@@ -41,7 +41,7 @@ class Keeper:
     def _offer(self, mark: Mark, tensors: Sequence[torch.Tensor], values: list[Any], optional: bool) -> None:
         journal, site = self._journal, mark.site
         self._counts[site.key, journal.step] += 1
-        event = journal.process, site.key, journal.step, self._counts[site.key, journal.step]
+        event = journal.identity, site.key, journal.step, self._counts[site.key, journal.step]
         for slot, (tensor, fingerprint) in enumerate(zip(tensors, settled(values), strict=True)):
             if not fingerprint[0]:
                 continue  # has no values that can be read

@@ -65,7 +65,15 @@ class Modules:
         finally:
             self._leave(lane, scope)
         if not (lane.modules or lane.backward or lane.loading):
-            self._results.of_value("output", output, lane, sys._getframe(), scope.context.module)
+            self._results.of_value(
+                "output",
+                output,
+                lane,
+                sys._getframe(),
+                module.forward,
+                module=scope.context.module,
+                model=scope.context.model,
+            )
             self._after_top(self._names.root_of(module))
         return output
 
@@ -77,7 +85,7 @@ class Modules:
             return None
         name = self._names.of(module)
         if name is None and journal.plan.find_models and not lane.modules:
-            self._names.discover(module)
+            self._names.discover(module, frame, journal.frames)
             name = self._names.of(module)
         if name is None:
             return None  # not part of the model, so its work counts as its caller's
@@ -90,12 +98,13 @@ class Modules:
                 if self.first_call is None:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
-                top = journal.mark(Kind.TOP, "", lane.phase, lane, frame, module=name, module_type=kind.__name__)
+                called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(module)}
+                top = journal.mark(Kind.TOP, "", lane.phase, lane, frame, **called)
                 journal.emit(top, 0, [], [])
             phase = _FORWARD if lane.backward else lane.phase
             opaque = not self._layers and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
-            scope = self._boundaries.scope(lane, frame, name, kind.__name__, code)
+            scope = self._boundaries.scope(lane, frame, name, kind.__name__, code, model=self._names.model_of(module))
             scope.owner = module
             if opaque:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
@@ -117,6 +126,7 @@ class Modules:
             # Both marks follow from the context, which saves walking the stack for them.
             outer = journal.mark(Kind.ENTER, "", phase, lane, scope.frame, names=(context.module, context.module_type))
             inner = {"module": context.module, "module_type": context.module_type, "names": (outer.site.module,)}
+            outer = journal.vary(outer, model=context.model)
             context.marks = outer, journal.vary(outer, kind=Kind.EXIT, **inner)
         simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
         tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))

@@ -1,23 +1,27 @@
-"""Names each module as `named_modules()` of the outermost model does."""
+"""Names each module as `named_modules()` of the outermost model does, and each such model."""
 
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from operator import itemgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 
+from detaudit.record.frames import Frames
 from detaudit.record.patching import wrap
+from detaudit.record.variables import variable_of
 
 
 class Names:
     """Keyed by id, since a module may define its own hash and equality."""
 
     def __init__(self) -> None:
-        self._names: dict[int, tuple[str, weakref.ref[Module], weakref.ref[Module]]] = {}
+        self._names: dict[int, tuple[str, weakref.ref[Module], weakref.ref[Module], str]] = {}
+        self._models: dict[str, weakref.ref[Module]] = {}
         self._parents: dict[int, list[weakref.ref[Module]]] = {}
         self._parameters: dict[int, tuple[str, weakref.ref[Module], str]] = {}
         self._roots: list[tuple[int, weakref.ref[Module]]] = []
@@ -51,6 +55,10 @@ class Names:
         known = self._names.get(id(module))
         return known[0] if known and known[1]() is module else None
 
+    def model_of(self, module: Module) -> str:
+        """For a module that has a name."""
+        return self._names[id(module)][3]
+
     def root_of(self, module: Module) -> Module:
         known = self._names.get(id(module))
         root = known[2]() if known and known[1]() is module else None
@@ -81,18 +89,24 @@ class Names:
                     name = f"{path}.{attribute}".lstrip(".") + (f" of model {number}" if number > 1 else "")
                     self._parameters[id(parameter)] = name, weakref.ref(module), attribute
 
-    def adopt(self, root: Module) -> None:
-        if next(root.parameters(), None) is not None and all(known() is not root for _, known in self._roots):
-            self._roots = [known for known in self._roots if known[1]() is not None]
+    def adopt(self, root: Module, variable: str | None = None) -> None:
+        stem = variable or type(root).__name__
+        models = (stem if number == 1 else f"{stem} {number}" for number in itertools.count(1))
+        model = next(
+            m for m in models if m not in self._models or (known := self._models[m]()) is None or known is root
+        )
+        self._models[model] = weakref.ref(root)
+        if next(root.parameters(), None) is not None and all(other() is not root for _, other in self._roots):
+            self._roots = [pair for pair in self._roots if pair[1]() is not None]
             self._roots.append((next(self._numbers), weakref.ref(root)))
         for name, module in root.named_modules():
-            self._names[id(module)] = name, weakref.ref(module), weakref.ref(root)
+            self._names[id(module)] = name, weakref.ref(module), weakref.ref(root), model
 
-    def discover(self, module: Module) -> None:
+    def discover(self, module: Module, frame: FrameType, frames: Frames) -> None:
         seen = set()
         while id(module) not in seen:
             seen.add(id(module))
             parents = (known() for known in self._parents.get(id(module), ()))
             holds = (p for p in parents if p is not None and any(child is module for child in p.children()))
             module = next(holds, module)
-        self.adopt(module)
+        self.adopt(module, variable_of(module, frame, frames))

@@ -23,7 +23,7 @@ from detaudit.record.signatures import Category, Signature, fingerprint, signatu
 from detaudit.record.store import Store
 from detaudit.record.torch_generators import TorchGenerators
 from detaudit.tensors import label
-from detaudit.trace.events import Kind
+from detaudit.trace.events import STORAGE, Kind
 
 CALLS_TO_FORECAST = 32
 _SIGNATURES: dict[int, Signature] = {}
@@ -34,7 +34,7 @@ Kwargs = dict[str, Any]
 
 
 class OpMode(internals.Mode):
-    """One for each lane. Autograd carries it over to its device threads, and the lane with it."""
+    """One for each lane. Autograd carries it over to its device threads."""
 
     def __init__(self, ops: "Ops", lane: Lane) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ class OpMode(internals.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op, lane = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._lane
-        kwargs = kwargs or _NO_KWARGS
+        kwargs, lane = kwargs or _NO_KWARGS, lane.of_this_thread() if lane.team else lane
         if op.ignored or lane.quiet or (op.simple and not op.watched and not self._recording) or compiling():
             return op.call(*args, **kwargs)
         frame = sys._getframe().f_back
@@ -161,6 +161,8 @@ class Ops:
         for index, tensor in enumerate(written):
             if _is_part(tensor):
                 outputs[index] += (1,)
+            else:
+                self._escapes.unwritten.written(outputs[index][STORAGE])
         if states:
             outputs.append(states.after)
         self.journal.emit(mark, constants, inputs, outputs)
@@ -228,10 +230,10 @@ class Ops:
             return provoke.Call(op, args, kwargs)
         return None
 
-    def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, float | None]:
+    def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, provoke.Fill | None]:
         had_memory = op.written and args[0].untyped_storage().nbytes() > 0
         tensor = op.call(*args, **kwargs)
-        value = 0 if held else provoke.filler(tensor, self._plan.run + self._plan.filler)
+        value = 0 if held else provoke.filler(tensor, self._plan.run, self._plan.filler)
         filled = (held or self._plan.provoke) and not had_memory and provoke.fill(tensor, value)
         return tensor, value if filled else None
 
@@ -239,7 +241,7 @@ class Ops:
         mark = self._attribution.op(Kind.EMPTY, op.name, lane, frame)
         tensor, value = self._allocate(op, args, kwargs, held=mark.fill)
         if value is not None:
-            self._escapes.unwritten[storage_id(tensor)] = value
+            self._escapes.unwritten.add(tensor, value)
             self.journal.emit(mark, 0, [], [(digest(value), storage_id(tensor), self._fingerprints.form(tensor), 0)])
         elif not op.written:
             self.journal.emit(mark, 0, [], [self._fingerprints.of(tensor)])

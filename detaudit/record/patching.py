@@ -57,12 +57,31 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
 
 
 def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-        return
-    finder = _Finder(name, action)
-    sys.meta_path.insert(0, finder)
-    undo.callback(finder.remove)
+    """Call `action` on a module once its code has run to the end, which may be now."""
+    module = sys.modules.get(name)
+    if module is None:
+        finder = _Finder(name, action)
+        sys.meta_path.insert(0, finder)
+        undo.callback(finder.remove)
+    elif getattr(module.__spec__, "_initializing", False):
+        _when_initialized(undo, module, action)
+    else:
+        action(module)
+
+
+def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
+    """For a module that is itself importing torch. Python clears a flag on its spec when it is done."""
+    spec: Any = module.__spec__
+    plain = type(spec)
+
+    def set_attribute(_: object, name: str, value: object) -> None:
+        object.__setattr__(spec, name, value)
+        if name == "_initializing" and not value:
+            spec.__class__ = plain
+            when_imported(undo, module.__name__, action)  # if the import failed, it may be tried again
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+    undo.callback(setattr, spec, "__class__", plain)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -92,7 +111,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)  # another finder may wait for the same module
                 execute(module)
                 if self in sys.meta_path:
                     self.remove()

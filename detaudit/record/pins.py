@@ -9,6 +9,7 @@ import torch
 from detaudit.record import internals
 from detaudit.record.fingerprints import Fingerprints, digest, settled, without_repeats
 from detaudit.record.journal import Journal, Mark, Scope
+from detaudit.record.plan import OUTPUTS
 from detaudit.record.sizes import measure, on_host
 from detaudit.record.store import Store
 
@@ -21,14 +22,18 @@ class Pins:
 
     def key_for_inputs(self, mark: Mark, constants: int, inputs: list[Any]) -> int:
         """Only equal inputs share a key, so a pin never hides a difference that arose before it."""
-        return digest(self._journal.process, mark.site.op, constants, settled(inputs))
+        values, turn = settled(inputs), 0
+        if not mark.site.pooled and not all(fingerprint for fingerprint, _ in values):
+            # Inputs that cannot be read are not known to be equal.
+            turn = self._counts[mark.site.key, OUTPUTS] = self._counts[mark.site.key, OUTPUTS] + 1
+        return digest(self._journal.identity, mark.site.op, constants, values, turn and (mark.site.key, turn))
 
     def key_for_turn(self, mark: Mark, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
         """For values whose real inputs cannot be seen: the nth time here, with equal inputs to the code around."""
         site = mark.site
         self._counts[site.key, slot] += 1
         turn = 0 if site.pooled and scope.inputs else self._counts[site.key, slot]
-        return digest(self._journal.process, site.key, slot, turn, settled([*scope.inputs, *inputs]))
+        return digest(self._journal.identity, site.key, slot, turn, settled([*scope.inputs, *inputs]))
 
     def in_place(self, mark: Mark, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
         """Pin the held ones among values that code outside torch has written."""

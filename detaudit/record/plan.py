@@ -22,9 +22,12 @@ class HoldKind(StrEnum):
     VALUES = "values"  # these values, written unseen, are pinned where they are first seen
     FILL = "fill"  # this allocation is filled with zeros
     SEED = "seed"
+    DRAWS = "draws"  # this place draws from a seeded generator of its own, and leaves the shared one as it is
     HASH_SEED = "hash-seed"
     TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
     SERIAL = "serial"  # the program's threads run one after another
+    IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
+    FILES = "files"  # each run starts from the files that there were before the audit
 
 
 @dataclass(frozen=True, order=True)
@@ -37,7 +40,8 @@ class Hold:
 
     @property
     def needs_ops(self) -> bool:
-        return self.kind in (HoldKind.OUTPUTS, HoldKind.VALUES, HoldKind.FILL) or self.place.startswith("draw ")
+        on_ops = (HoldKind.OUTPUTS, HoldKind.VALUES, HoldKind.FILL, HoldKind.DRAWS)
+        return self.kind in on_ops or self.place.startswith("draw ")
 
 
 def seed_place(seeding: Seeding) -> str:
@@ -67,6 +71,7 @@ class Plan:
     provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
     holds: tuple[Hold, ...] = ()
     remedies: tuple[str, ...] = ()  # Python code
+    keep_files: bool = False  # every run finds the files of the run before it, the first too
     trial: bool = False  # the holds and remedies are a fix under trial
     keep: Keep = Keep.FINAL
     keep_step: int | None = None  # the step at which the values of `keep_layers` are stored

@@ -6,9 +6,12 @@ from contextlib import ExitStack
 
 from detaudit.record.files import watch_files
 from detaudit.record.journal import Journal
+from detaudit.record.launches import Launches
 from detaudit.record.patching import wrap
 from detaudit.record.plan import Depth, Plan
+from detaudit.record.printed import Printed
 from detaudit.record.python_generators import PythonGenerators
+from detaudit.record.saves import Saves
 from detaudit.record.seeds import Seeds
 from detaudit.record.threads import Threads
 from detaudit.trace.events import FORK
@@ -22,7 +25,11 @@ class Process:
         self.journal = Journal(plan)
         self.seeds = Seeds(self.journal)
         self.threads = Threads(self.journal)
+        self.saves = Saves(self.journal)
         self.on_loaded = on_loaded
+        self.on_fork: Callable[[], None] = lambda: None
+        self._launches, self._printed = Launches(self.journal), Printed()
+        self._child_launch = ""
         self.summarize: Callable[[], dict[str, object]] = dict
         self._generators: PythonGenerators | None = None
 
@@ -38,12 +45,16 @@ class Process:
             self._generators.install(self.undo)
         if plan.depth is Depth.OPS:
             watch_files(self.undo, self.journal)
+            if plan.find_models:
+                self.saves.install(self.undo)
+        if plan.script:
+            self._launches.install(self.undo)
+            self._printed.install(self.undo)
 
     def finish(self, stopped: bool = False) -> None:
         if self.journal.open:
-            # A forked child may not touch its parent's GPU, and a loader has nothing to sum up.
             summary = {} if self.journal.loads_data else self.summarize()
-            self.journal.close(stopped=stopped, **summary)
+            self.journal.close(stopped=stopped, **self._printed.summary(), **summary)
 
     def _exit(self, original: Callable[[int], None], status: int, /) -> None:
         try:
@@ -51,15 +62,22 @@ class Process:
         finally:
             original(status)
 
+    def _forking(self) -> None:
+        self.journal.process  # noqa: B018  (settles the name that the child's is built on)
+        self._child_launch = self._launches.next_launch()
+
     def _forked(self) -> None:
         self.journal.forked()
+        self.journal.launch = self._child_launch
+        self._printed.restart()
+        self.on_fork()
         if self._generators:
             self._generators.restart_random(FORK)
 
 
 def _before_fork() -> None:
     for process in _current:
-        process.journal.process  # noqa: B018  (settles the name that the child's is built on)
+        process._forking()
 
 
 def _in_child() -> None:

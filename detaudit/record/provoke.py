@@ -1,10 +1,12 @@
 """Brings out faults that often hide: rare races, and memory that is read before it is written."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
 from detaudit.record.signatures import Signature
@@ -16,14 +18,31 @@ MIN_REPEATS = 3
 SECONDS_FOR_ONE_CALL = 0.25
 SECONDS_FOR_ONE_RUN = 5.0
 MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
+PATTERN = 61
+Fill = float | tuple[int, ...]
 
 
-def filler(tensor: torch.Tensor, run: int) -> float | int:
-    """Another value in each run: finite, so that multiplying by zero removes it, and valid as an index."""
-    return 0.25 + run * 37 % 101 / 128 if tensor.is_floating_point() or tensor.is_complex() else run % 2
+def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
+    """Another fill in each run: finite, so that multiplying by zero removes it, and valid as an index."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return 0.25 + (run + salt) * 37 % 101 / 128
+    # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
+    return _pattern(run + salt) if salt else run % 2
 
 
-def fill(tensor: torch.Tensor, value: float | int) -> bool:
+@functools.cache
+def _pattern(number: int) -> tuple[int, ...]:
+    return tuple(xxh3_64_intdigest(str(number).encode()) >> bit & 1 for bit in range(PATTERN))
+
+
+def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
+    if not isinstance(value, tuple):
+        return value
+    pattern = torch.tensor(value, dtype=torch.uint8, device=tensor.device)
+    return pattern.repeat(tensor.numel() // PATTERN + 1)[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
+
+
+def fill(tensor: torch.Tensor, value: Fill) -> bool:
     """Return whether the allocation could be filled."""
     torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     if torch_fills or tensor.is_meta or internals.parts(tensor) is not None or internals.capturing():
@@ -31,7 +50,8 @@ def fill(tensor: torch.Tensor, value: float | int) -> bool:
     if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
         return False
     try:
-        tensor.fill_(value)
+        values = filling(tensor, value)
+        tensor.copy_(values) if isinstance(values, torch.Tensor) else tensor.fill_(values)
     except RuntimeError:  # a dtype with no arithmetic, or strides that overlap
         return False
     return True

@@ -1,5 +1,6 @@
 """Follows the generators of NumPy and `random`, whose draws torch never sees. Imports no torch."""
 
+import _random
 import os
 import random
 import sys
@@ -23,6 +24,7 @@ from detaudit.trace.events import Kind, Seeded, Seeding
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
 _LAUNCHER = os.path.join("torch", "distributed", "elastic")
 _SEED = random.Random.seed
+_SEEDED_RANDOM = partial(_random.Random, 0)  # the base class, whose draws are not followed
 _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -44,6 +46,7 @@ class PythonGenerators:
         self._streams: weakref.WeakKeyDictionary[object, Stream] = weakref.WeakKeyDictionary()
         self._numpy = Stream(Seeding(family="numpy", how=Seeded.NEVER))
         self._making = threading.local()
+        self._own: dict[str, Any] = {}  # the generator of each held place
 
     def install(self, undo: ExitStack) -> None:
         self.restart_random()
@@ -71,7 +74,7 @@ class PythonGenerators:
 
     def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
         if _has_identity(generator) and (stream := self._streams.get(generator)):
-            self._draw(stream, "random", generator.getstate)
+            generator = self._draw(stream, "random", generator.getstate, _SEEDED_RANDOM) or generator
         return original(generator, *args)
 
     def _install_numpy(self, undo: ExitStack, module: ModuleType) -> None:
@@ -80,7 +83,7 @@ class PythonGenerators:
         get_state, base = module.get_state, module.RandomState
         for name in _draws(base):
             if hasattr(module, name):
-                wrap(undo, module, name, partial(self._draw_numpy, f"numpy.random.{name}", get_state))
+                wrap(undo, module, name, partial(self._draw_numpy, name, get_state, base))
         wrap(undo, module, "seed", self._seed_numpy)
         wrap(undo, module, "default_rng", partial(self._default_rng, self._followed(module.Generator)))
         patch(undo, module, "RandomState", self._random_state(self._followed(base)))
@@ -92,10 +95,17 @@ class PythonGenerators:
         self._make(original, seed if held is None else held)
 
     def _draw_numpy(
-        self, name: str, state: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self,
+        name: str,
+        state: Callable[..., Any],
+        base: type,
+        original: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        self._draw(self._numpy, name, partial(state, legacy=False))
-        return original(*args, **kwargs)
+        own = self._draw(self._numpy, f"numpy.random.{name}", partial(state, legacy=False), partial(base, 0))
+        return (getattr(own, name) if own else original)(*args, **kwargs)
 
     def _default_rng(self, followed: type, original: Callable[..., Any], /, seed: Any = None) -> Any:
         if isinstance(seed, followed.__base__ or ()):
@@ -129,12 +139,15 @@ class PythonGenerators:
     def _followed(self, base: type) -> type:
         """A subclass that reports its draws, since NumPy's own classes cannot be changed."""
 
+        def seeded() -> object:
+            return base(sys.modules["numpy.random"].PCG64(0))
+
         def method(name: str) -> Callable[..., Any]:
             original, op = getattr(base, name), f"numpy.random.{base.__name__}.{name}"
 
             def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if self._journal.open and (stream := self._streams.get(generator)):
-                    self._draw(stream, op, partial(_numpy_state, generator))
+                    generator = self._draw(stream, op, partial(_numpy_state, generator), seeded) or generator
                 return original(generator, *args, **kwargs)
 
             draw.__name__ = name  # a bound method is pickled by it
@@ -147,7 +160,7 @@ class PythonGenerators:
             return original(bits)
         stream, held = self._seeded("numpy", "numpy.random.SeedSequence", None, shared=False)
         entropy = original(bits) if held is None else held
-        self._draw(stream, "numpy.random.SeedSequence", lambda: entropy)
+        self._draw(stream, "numpy.random.SeedSequence", lambda: entropy, object)
         return entropy
 
     def _make(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -165,30 +178,39 @@ class PythonGenerators:
         seeding, held = self._seeds.seeding(family, how, call, caller, shared=shared)
         return Stream(seeding), held
 
-    def _draw(self, stream: Stream, op: str, state: Callable[[], object]) -> None:
-        """Record the first draw that each line, in each module, makes from a stream."""
-        caller = _caller(sys._getframe())
+    def _draw(self, stream: Stream, op: str, state: Callable[[], object], seeded: Callable[[], object]) -> Any:
+        """Record the first draw that each line, in each module, makes from a stream.
+
+        If the plan holds this place, return the generator to draw from instead, which `seeded` makes.
+        """
+        caller = users = _caller(sys._getframe())
         if caller is None:
-            return
-        where = id(caller.f_code) + caller.f_lasti, self._journal.lane().scope.context
+            return None
+        while users is not None and not self._journal.frames.is_user(users.f_code.co_filename):
+            users = users.f_back
+        line = users and id(users.f_code) + users.f_lasti
+        where = id(caller.f_code) + caller.f_lasti, line, self._journal.lane().scope.context
         if where not in stream.callers:
-            first = stream.callers[where] = self._record(stream, op, state, caller)
-            if first:
-                self._seeds.note_if_pool_shares(first, stream.seeding)
+            stream.callers[where] = self._record(stream, op, state, caller)
         thread, mark = threading.get_ident(), stream.callers[where]
+        if mark and mark.draws:
+            return self._own.get(mark.site.place) or self._own.setdefault(mark.site.place, self._make(seeded))
         if mark and stream.thread != thread:
             if stream.thread:
                 self._seeds.shared(mark, stream.seeding.family)
             stream.thread = thread
+        return None
 
     def _record(self, stream: Stream, op: str, state: Callable[[], object], caller: FrameType) -> Mark | None:
         if self._is_housekeeping(caller):
             return None
-        if stream.state is None:
-            stream.state = xxh3_64_intdigest(_as_bytes(state()))
         lane = self._journal.lane()
         mark = self._journal.mark(Kind.DRAW, op, lane.phase, lane, caller, seeding=stream.seeding)
-        self._journal.emit(mark, 0, [(stream.state, 0, 0, 0)], [])
+        if not mark.draws:
+            if stream.state is None:
+                stream.state = xxh3_64_intdigest(_as_bytes(state()))
+            self._journal.emit(mark, 0, [(stream.state, 0, 0, 0)], [])
+            self._seeds.note_if_pool_shares(mark, stream.seeding)
         return mark
 
     def _is_housekeeping(self, caller: FrameType) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Protocol
 
 import torch
@@ -14,6 +15,7 @@ from detaudit.record.backward import Backward
 from detaudit.record.boundaries import Boundaries
 from detaudit.record.escapes import Escapes
 from detaudit.record.fingerprints import Fingerprints
+from detaudit.record.frames import true_caller
 from detaudit.record.functions import Functions
 from detaudit.record.journal import Lane
 from detaudit.record.keeper import Keeper
@@ -99,7 +101,8 @@ class Recorder:
             self._apply_remedies()
             self._modules.before_first_call = self._settle
         internals.hide_from_dynamo()
-        self._process.summarize = self._summary
+        self._process.summarize, self._process.on_fork = self._summary, self._forked
+        self._process.saves.record = self._saved
         if plan.depth is Depth.OPS or plan.provoke:
             self._process.threads.watch = self._mode
             undo.enter_context(self._mode(self._journal.lane()))
@@ -112,6 +115,16 @@ class Recorder:
             yield
         finally:
             internals.remove_mode(mode)
+
+    def _forked(self) -> None:
+        self._fingerprints.forked()
+        self._results.forked()
+
+    def _saved(self, value: object, lane: Lane, frame: FrameType, revision: int) -> None:
+        # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
+        caller = true_caller(frame)
+        if not internals.compiling() and not (caller and caller.f_code.co_filename == torch.storage.__file__):
+            self._results.of_saved(value, lane, frame, revision)
 
     def _apply_remedies(self) -> None:
         with self._journal.lane().quietly():
@@ -135,7 +148,7 @@ class Recorder:
         for role, named in (("parameter", whole.named_parameters()), ("buffer", whole.named_buffers())):
             with self._journal.lane().quietly():
                 used = {
-                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._escapes.is_unwritten(t)
+                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._escapes.unwritten.holds(t)
                 }
             self.result(role, used)
 

@@ -1,7 +1,7 @@
 """Records the values that the verdict depends on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from types import FrameType
 from typing import Any
@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from detaudit.record import internals
-from detaudit.record.fingerprints import Fingerprints, digest
+from detaudit.record import internals, plain
+from detaudit.record.fingerprints import Fingerprints
 from detaudit.record.journal import Journal, Lane
 from detaudit.record.keeper import Keeper
 from detaudit.record.pins import Pins
-from detaudit.tensors import contents
-from detaudit.trace.events import Kind
+from detaudit.record.plain import Plain
+from detaudit.report.model import Frame
+from detaudit.tensors import Contents, contents
+from detaudit.trace.events import ESCAPED_ROLES, LABEL, NO_STORAGE, REVISION, Kind
 
 Named = Sequence[tuple[str, torch.Tensor]]
+_NOTHING = Plain([], {}, 0)
 
 
 class Results:
@@ -25,28 +28,49 @@ class Results:
         self._pins = pins
         self._journal, self._fingerprints, self._keeper = journal, fingerprints, keeper
         self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._lanes: dict[str, Lane | None] = {}  # the one thread that has come to each site, or None for several
 
     def of_value(
-        self, role: str, value: object, lane: Lane, frame: FrameType | None, module: str | None = None
+        self,
+        role: str,
+        value: object,
+        lane: Lane,
+        frame: FrameType | None,
+        maker: Callable[..., object] | None = None,
+        **fields: Any,
     ) -> None:
-        """Record all that `value` holds. Outside scripts, its numbers and strings are results too."""
+        """Record all that `value` holds. `maker` is the function that returned it."""
         found = contents(value)
-        named, texts = list(found.tensors), []
-        if not self._journal.plan.script and role != "saved":  # a checkpoint may well hold the time
-            for path, kind in found.opaque:
-                self._journal.note_once("not_compared", f"{role}{path}, of type {kind}")
-            lane.quiet += 1
-            try:
-                for path, plain in found.plain:
-                    array = np.array(plain)
-                    if array.dtype.kind in "biufc":
-                        named.append((path, torch.from_numpy(array)))
-                    else:
-                        texts.append(array.tolist())
-            finally:
-                lane.quiet -= 1
-        named.sort(key=itemgetter(0))  # the order of a dict's keys is no result
-        self.record(role, named, lane, frame, module, digest(texts) if texts else 0)
+        if type(value) is not torch.Tensor:
+            with lane.quietly():
+                beside = plain.prepare(found, found.plain)
+            self._note_opaque(role, found)
+            ending = self._journal.frames.ending(maker) if maker else ()
+            self.record(role, [], lane, frame, beside, ending, revision=REVISION, **fields)
+        # The order of a dict's keys is no result.
+        self.record(role, sorted(found.tensors, key=itemgetter(0)), lane, frame, **fields)
+
+    def of_saved(self, value: object, lane: Lane, frame: FrameType | None, revision: int) -> None:
+        """`revision` is the first that saw this way of saving. What that one missed goes in events of its own."""
+        journal, first = self._journal, []
+        with lane.quietly():
+            if revision == 1 and not (journal.loads_data or lane.loading):
+                state = value.state_dict(keep_vars=True) if isinstance(value, torch.nn.Module) else value
+                first = sorted(contents(state).tensors, key=itemgetter(0))
+            found, known = contents(value, saved=True), {id(tensor) for _, tensor in first}
+            by_user = journal.frames.by_user(frame)
+            # A library adds its own books to a checkpoint: folders, timers, the state of every generator.
+            labels = dict(leaf for leaf in found.plain if plain.is_label(*leaf) or not (by_user or _is_data(leaf[1])))
+            beside = plain.prepare(found, [leaf for leaf in found.plain if leaf[0] not in labels])
+            named = sorted((pair for pair in found.tensors if id(pair[1]) not in known), key=itemgetter(0))
+        self._note_opaque("saved", found)
+        self.record("saved", first, lane, frame)
+        self.record("saved", named, lane, frame, beside if by_user else beside._replace(structure=0), revision=REVISION)
+        self.record(LABEL, [], lane, frame, Plain([], plain.fingerprints(list(labels.items())), 0), revision=REVISION)
+
+    def _note_opaque(self, role: str, found: Contents) -> None:
+        for path, kind in found.opaque[: plain.MAX_NAMED]:
+            self._journal.note_once("not_compared", f"{role}{path}, of type {kind}")
 
     def record(
         self,
@@ -54,35 +78,52 @@ class Results:
         named: Named,
         lane: Lane,
         frame: FrameType | None,
-        module: str | None = None,
-        constants: int = 0,
+        beside: Plain = _NOTHING,
+        ending: tuple[Frame, ...] = (),
+        **fields: Any,
     ) -> None:
+        """`ending` is added to the stack, and `fields` to the site."""
         journal = self._journal
-        # How far a loader has read ahead is a matter of timing.
-        if (not named and not constants) or journal.loads_data or lane.loading:
+        if not named and not any(beside):
             return
-        names, tensors = tuple(name for name, _ in named), [tensor for _, tensor in named]
+        if journal.loads_data or lane.loading:
+            fields["revision"] = REVISION
+        real, named = len(named), [*named, *beside.numbers]
+        names, tensors = (*(name for name, _ in named), *beside.texts), [tensor for _, tensor in named]
         lane.quiet += 1
         try:
-            mark = journal.mark(Kind.RESULT, role, lane.phase, lane, frame, names=names, module=module)
+            fields = {"names": names, "module": None, "revision": 1} | fields
+            mark = journal.mark(Kind.RESULT, role, lane.phase, lane, frame, **fields)
+            if ending and ending[0].user:
+                mark = journal.vary(mark, stack=mark.site.stack + ending)
+            if mark.site.pooled and self._lanes.setdefault(mark.site.key, lane) not in (lane, None):
+                self._lanes[mark.site.key] = None
+                journal.writer.note("threads", site=mark.number)
             self._pins.in_place(mark, lane.scope, tensors)
             values = self._fingerprints.in_order(tensors)
-            journal.emit(mark, constants, values, [])
+            values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
+            texts = [(fingerprint, NO_STORAGE, 0, 0) for fingerprint in beside.texts.values()]
+            journal.emit(mark, beside.structure, values + texts, [])
             if not internals.capturing():
                 self._keeper.result(mark, tensors, values)
                 # The other runs either equal the first or differ, and a difference outranks NaN.
-                if journal.plan.run == 0 or journal.plan.tolerance:
+                watched = mark.site.revision == 1 or role not in ESCAPED_ROLES
+                if watched and (journal.plan.run == 0 or journal.plan.tolerance):
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             lane.quiet -= 1
+
+    def forked(self) -> None:
+        """The parent sums up its own results, which may be on a device that a child may not touch."""
+        self._peaks = {}
 
     def _note_peaks(self, role: str, named: Named) -> None:
         """Track each result's extremes on its device. They are NaN if any element was."""
         groups: dict[torch.device, tuple[list[str], list[torch.Tensor]]] = {}
         with internals.plain_torch():
             for name, whole in named:
-                plain = internals.unwrap(whole)
-                for tensor in internals.parts(plain) or [plain]:
+                inner = internals.unwrap(whole)
+                for tensor in internals.parts(inner) or [inner]:
                     real = tensor.abs() if tensor.is_complex() else tensor
                     if real.is_floating_point() and real.numel():
                         names, extremes = groups.setdefault(tensor.device, ([], []))
@@ -102,3 +143,7 @@ class Results:
                 if role == "gradient":
                     gradients[name] = gradients.get(name, False) or peak != 0
         return {"nan": sorted(nan), "gradients": gradients}
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype != np.uint32  # the state of NumPy's generator is none

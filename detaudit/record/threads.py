@@ -18,6 +18,7 @@ _POOLS = {
     "concurrent.futures.process": "ProcessPoolExecutor",
     "multiprocessing.pool": "Pool",
 }
+_BY_ARRIVAL = {"concurrent.futures": ("as_completed", "wait"), "multiprocessing.pool": ("imap_unordered",)}
 
 
 class Threads:
@@ -28,9 +29,20 @@ class Threads:
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, threading.Thread, "start", self._start)
+        for module, names in _BY_ARRIVAL.items():
+            when_imported(undo, module, partial(self._watch_arrivals, undo, names))
         if self._serial:
             for module, pool in _POOLS.items():
                 when_imported(undo, module, partial(self._limit, undo, pool))
+
+    def _watch_arrivals(self, undo: ExitStack, names: tuple[str, ...], module: ModuleType) -> None:
+        for name in names:
+            wrap(undo, getattr(module, "Pool", module), name, self._by_arrival)
+
+    def _by_arrival(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._journal.frames.is_user(sys._getframe(2).f_code.co_filename):  # past the wrapper
+            self._journal.note_once("by_arrival", original.__name__)
+        return original(*args, **kwargs)
 
     @staticmethod
     def _limit(undo: ExitStack, name: str, module: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -27,6 +28,7 @@ class Draw(NamedTuple):
     state: int
     default: bool
     seeded_anew: bool  # its state is not the one that the last draw left
+    aside: torch.Tensor | None = None  # the generator's own state, while a held place borrows it
 
 
 class States(NamedTuple):
@@ -40,6 +42,7 @@ class TorchGenerators:
         self._journal, self._seeds = journal, seeds
         self._left: dict[int, int] = {}  # the state that the last draw left each generator in
         self._threads: dict[int, int] = {}
+        self._held: Counter[str] = Counter()  # the draws at each held place
         self._first_seed = torch.initial_seed()
         self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
 
@@ -69,6 +72,10 @@ class TorchGenerators:
         given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
         generator = given or _default_generator(kwargs.get("device"), args)
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
+        if mark.draws:
+            aside = generator.get_state()
+            self._held[mark.site.place] += 1
+            return Draw(mark, generator.manual_seed(self._held[mark.site.place]), 0, default, False, aside)
         state = _state(generator)
         anew = self._left.get(internals.generator_id(generator)) != state
         if anew and (seed := self._seeds.at(draw_place(mark.site))) is not None:
@@ -77,6 +84,9 @@ class TorchGenerators:
 
     def after(self, draw: Draw, lane: Lane) -> States | None:
         """None if the op drew nothing after all, as attention without dropout does."""
+        if draw.aside is not None:
+            draw.generator.set_state(draw.aside)
+            return None
         state, key = _state(draw.generator), internals.generator_id(draw.generator)
         if state == draw.state:
             return None
@@ -107,6 +117,9 @@ class _BackendGenerator:
 
     def get_state(self) -> Any:
         return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Any) -> None:
+        self._module.set_rng_state(state, self._device)
 
     def manual_seed(self, seed: int) -> "_BackendGenerator":
         self._module.manual_seed_all(seed)

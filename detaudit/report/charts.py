@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from detaudit.report.model import Growth, Layer, Phase, Report, Size, Status, Stretch
-from detaudit.report.phrases import count, percent
+from detaudit.report.phrases import count, percent, qualified
 
 MAX_ROWS, MAX_COLUMNS = 120, 200
 MAX_POINTS = 300
@@ -82,7 +82,7 @@ def _spread_map(phase: Phase, layers: Sequence[Layer], first: int, steps: int) -
                 left, right = stretch.first * columns // steps, stretch.last * columns // steps
                 bits[stretch.status][row] |= (2 << right) - (1 << left)
                 if stretch.status is Status.ORIGIN:
-                    origins.setdefault(row, (layer.module, left))
+                    origins.setdefault(row, (qualified(layer.module, layer.model), left))
     names = _row_names(layers, rows, {row: name for row, (name, _) in origins.items()})
     small = rows > _NAMED_ROWS or columns > _RULED_COLUMNS
     caption = f"{count(len(layers), 'layer')}, {count(steps, 'step')}"
@@ -114,7 +114,8 @@ def _row_names(layers: Sequence[Layer], rows: int, origins: dict[int, str]) -> d
     names: dict[int, Tick] = {}
     for row in (*origins, *landmarks):
         if all(abs(row - other) * _NAMED_ROWS >= rows for other in names):
-            name = origins.get(row, layers[-(-row * len(layers) // rows)].module)
+            layer = layers[-(-row * len(layers) // rows)]
+            name = origins.get(row, qualified(layer.module, layer.model))
             names[row] = Tick(round(100 * (row + 0.5) / rows, 2), name or "<model>", row in origins)
     return names
 

@@ -87,7 +87,7 @@ def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
 
 
 def name(layer: Layer) -> str:
-    return f"{layer.module or '<model>'} ({layer.module_type})"
+    return f"{phrases.qualified(layer.module, layer.model) or '<model>'} ({layer.module_type})"
 
 
 def _room(page: Page, widths: dict[str, int]) -> int:

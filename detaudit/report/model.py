@@ -120,6 +120,7 @@ class Finding:
     confirmed: bool = False  # holding it fixed was seen to remove its difference
     module: str | None = None  # "" is the model itself, None is outside any module
     module_type: str | None = None
+    model: str | None = None  # where there are several outermost models, the one that `module` is part of
     modules: tuple[str, ...] = ()  # every module that hit this place, `module` first
     phase: Phase
     step: int | None = None
@@ -158,6 +159,7 @@ class Layer:
 
     module: str
     module_type: str
+    model: str | None = None  # as a finding's
     phase: Phase
     status: Status
     tensor: str | None = None
@@ -221,6 +223,27 @@ class FixTrial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Skipped:
+    """Results of one role that were not compared, for one reason."""
+
+    role: str
+    reason: str
+    count: int
+    example: str | None = None  # where one of them is
+    blocks_pass: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """What became of each result, summed over the repeats. A result and its partner in the first run count once."""
+
+    total: int = 0
+    equal: int = 0
+    differing: int = 0
+    not_compared: tuple[Skipped, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Coverage:
     """What the audit looked at."""
 
@@ -232,7 +255,8 @@ class Coverage:
     ops: int = 0
     results: int = 0
     phases_not_reached: tuple[Phase, ...] = ()
-    not_compared: tuple[str, ...] = ()
+    not_compared: tuple[str, ...] = ()  # in words; includes those of the account
+    account: Account | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,10 +31,11 @@ class Node:
 
 
 def module_tree(layers: Sequence[Layer]) -> Node:
-    root = Node("<model>")
+    root = Node("<models>" if any(layer.model for layer in layers) else "<model>")
     nodes: dict[tuple[str, ...], Node] = {(): root}
     for layer in layers:
         path = tuple(layer.module.split(".", MAX_DEPTH)) if layer.module else ()
+        path = (layer.model, *path) if layer.model else path
         for depth in range(len(path) + 1):
             if (node := nodes.get(path[:depth])) is None:
                 node = nodes[path[:depth]] = Node(path[depth - 1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from detaudit.report.model import Evidence, Finding, Fix, Frame, Size, SizeKind
+from detaudit.report.model import Evidence, Finding, Fix, Frame, Size, SizeKind, Skipped
 
 _KINDS = {
     SizeKind.ROUNDING: "rounding in the last bits",
@@ -69,11 +69,21 @@ def size_sentence(size: Size) -> str:
     return f"{', '.join([elements, *figures])}: {_KINDS[size.kind]}"
 
 
-def module_label(module: str | None, module_type: str | None = None) -> str:
+def qualified(module: str, model: str | None) -> str:
+    return ".".join(filter(None, [model, module]))
+
+
+def module_label(module: str | None, module_type: str | None = None, model: str | None = None) -> str:
     if module is None:
         return "outside any module"
-    name = module or "the model itself"
+    name = qualified(module, model) or "the model itself"
     return f"{name} ({module_type})" if module_type else name
+
+
+def skipped_sentence(skipped: Skipped) -> str:
+    nouns = {"read": "read value", "saved": "saved value", "label": "saved label", "returned": "returned value"}
+    example = f" ({skipped.example})" if skipped.example else ""
+    return f"{count(skipped.count, nouns.get(skipped.role, skipped.role))} {skipped.reason}{example}"
 
 
 def location(finding: Finding) -> str | None:
@@ -90,7 +100,7 @@ def place(finding: Finding) -> str:
     """When and where in the model, as in `step 0, forward, encoder.pool (Pool)`."""
     parts = [] if finding.rank is None else [f"rank {finding.rank}"]
     parts += [] if finding.step is None else [f"step {finding.step}"]
-    return ", ".join([*parts, finding.phase, module_label(finding.module, finding.module_type)])
+    return ", ".join([*parts, finding.phase, module_label(finding.module, finding.module_type, finding.model)])
 
 
 def callers(finding: Finding, *, libraries: bool = False) -> list[Frame]:

@@ -72,7 +72,7 @@ def answer(report: Report) -> str:
     if not origins:
         return f"{runs} differ; {'no further' if levels[Level.ALLOWED] else 'no'} origin was located"
     first = origins[0]
-    where = module_label(first.module, first.module_type)
+    where = module_label(first.module, first.module_type, first.model)
     if first.module is not None:
         where = f"in {where}"
     elif first.file:
@@ -110,8 +110,8 @@ def coverage(report: Report) -> str:
 def tally(report: Report) -> str:
     """The findings in numbers, as in `1 origin, 11 modules downstream, 0 allowed`."""
     levels = Counter(found for found, _ in ranked(report))
-    origins = {layer.module for layer in report.layers if layer.status is Status.ORIGIN}
-    downstream = {layer.module for layer in report.layers if layer.status is Status.INHERITED} - origins
+    origins = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.ORIGIN}
+    downstream = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED} - origins
     parts = [count(levels[Level.ERROR], "origin")] if report.verdict is Verdict.DIVERGED or levels[Level.ERROR] else []
     parts += [f"{count(len(downstream), 'module')} downstream"] if downstream else []
     parts += [f"{levels[found]:,} {found}" for found in (Level.PREDICTED, Level.TOLERATED) if levels[found]]
@@ -231,6 +231,8 @@ def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
         for change in report.changes
     ]
     rows += [("note", remark) for remark in report.remarks]
-    if report.coverage.not_compared:
-        rows.append(("note", f"not compared: {listing(report.coverage.not_compared, limit)}"))
+    skipped = report.coverage.not_compared
+    rows += [("note", f"not compared: {text}") for text in skipped[:limit]]
+    if limit is not None and skipped[limit:]:
+        rows.append(("note", f"not compared: {len(skipped) - limit:,} more, which --verbose lists"))
     return rows

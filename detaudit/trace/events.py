@@ -1,5 +1,6 @@
 """What a trace is made of. docs/recordings.md describes the file format."""
 
+import os
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -9,14 +10,18 @@ from detaudit.report.model import Frame, Phase
 
 FORMAT = "detaudit-trace"
 VERSION = 1
+REVISION = 2  # of what counts as a result. Two traces are compared on what both revisions hold
 SUFFIX = ".jsonl"
 STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
+UNRECORDED = ".unrecorded"  # a file for each Python process that the recorder did not reach, with its command
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
-ESCAPED_ROLES = frozenset({"read", "saved"})  # results that the program itself takes out of torch
+LABEL = "label"  # the role of what is saved to describe a run, such as the time
+ESCAPED_ROLES = frozenset({"read", "saved", LABEL})  # results that the program itself takes out of torch
 
 # A value is a plain sequence, since a step has thousands. These are its fields.
 FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)
 Value = tuple[int, ...]
+NO_STORAGE = 0  # of a value that is no tensor, or has no memory
 
 
 class Kind(StrEnum):
@@ -80,21 +85,33 @@ class Site:
     seeding: Seeding | None = None
     random: bool = False  # the last input and the last output are a generator's state
     pooled: bool = False  # in a thread or process whose share of the work may change from run to run
+    model: str | None = None  # the outermost model that `module` is part of
+    # The module calls in progress, outermost first: where each begins in `stack`, its name and its type.
+    calls: tuple[tuple[int, str, str], ...] = ()
+    revision: int = 1  # the first that records such an event
 
     @cached_property
     def frame(self) -> Frame | None:
         return user_frame(self.stack)
 
     @cached_property
+    def where(self) -> str:
+        """The line, as a reader is told it."""
+        return line_of(self.stack).removeprefix(os.getcwd() + os.sep)
+
+    @cached_property
     def place(self) -> str:
         """Names the line of code, whichever module runs it. Holds apply to places."""
         if self.kind is Kind.EXIT and self.boundary:
             return f"{self.kind} {self.op} {line_of(self.boundary.stack)}"
-        return f"{self.kind} {self.op} {'backward ' * (self.phase is Phase.BACKWARD)}{line_of(self.stack)}"
+        return f"{self._label(' ')} {'backward ' * (self.phase is Phase.BACKWARD)}{line_of(self.stack)}"
 
     @cached_property
     def loose_key(self) -> str:
-        return f"{self.kind}|{self.op}|{self.module}|{self.phase is Phase.BACKWARD}"
+        return f"{self._label('|')}|{self.module}|{self.phase is Phase.BACKWARD}"
+
+    def _label(self, separator: str) -> str:
+        return f"{self.kind}{separator}{self.op}{'+' * (self.revision - 1)}"
 
     @cached_property
     def key(self) -> str:
@@ -104,6 +121,11 @@ class Site:
             return f"{self.loose_key}|{self.module_type}"
         return f"{self.loose_key}|{self.frame.source.strip() if self.frame else ''}"
 
+    @cached_property
+    def exact_key(self) -> str:
+        """For runs of the same code that do different work, where a call must not pass for another."""
+        return f"{self.key}|{self.model}|{[frame.line for frame in self.stack if frame.user]}"
+
 
 class Event(NamedTuple):
     site: Site
@@ -111,6 +133,11 @@ class Event(NamedTuple):
     constants: int  # fingerprint of the arguments that are not tensors
     inputs: list[Value]
     outputs: list[Value]
+
+    @property
+    def results(self) -> int:
+        """How many a result event holds: each value is one, and so is their structure."""
+        return len(self.inputs) + bool(self.constants)
 
 
 def user_frame(stack: tuple[Frame, ...]) -> Frame | None:

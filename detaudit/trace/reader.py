@@ -1,14 +1,26 @@
 """Reads trace files a batch at a time, so that memory does not grow with the run."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from detaudit.errors import UsageError
 from detaudit.report.model import Frame, Phase
-from detaudit.trace.events import FORMAT, STOPPED, SUFFIX, VERSION, Boundary, Event, Kind, Seeded, Seeding, Site
+from detaudit.trace.events import (
+    FORMAT,
+    STOPPED,
+    SUFFIX,
+    UNRECORDED,
+    VERSION,
+    Boundary,
+    Event,
+    Kind,
+    Seeded,
+    Seeding,
+    Site,
+)
 
 MAX_HEADER = 1 << 16
 DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
@@ -22,6 +34,10 @@ class Trace:
         header = _read_header(path)
         self.process: str = str(header.get("process"))
         self.rank: int | None = header["rank"] if isinstance(header.get("rank"), int) else None
+        self.revision: int = header["revision"] if isinstance(header.get("revision"), int) else 1
+        self.pid: int = header["pid"] if isinstance(header.get("pid"), int) else 0
+        self.launch = str(header.get("launch", ""))  # how the process was started
+        self.results = 0  # that have been read
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
         self.notes: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -36,7 +52,7 @@ class Trace:
             self._frames, self.forms = [], {}
 
     def has_events(self) -> bool:
-        return next(self.events(), None) is not None
+        return next(Trace(self.path).events(), None) is not None  # reading fills a trace up, so read another
 
     def ends_before(self, step: int) -> bool:
         """Was the process killed or stopped, so that it had no chance to match another run's events in `step`?"""
@@ -44,6 +60,23 @@ class Trace:
             return False
         ends = self.notes.get("end")
         return step > self._last_step and bool(ends[0].get("stopped")) if ends else step >= self._last_step
+
+    def is_empty(self, form: int) -> bool:
+        return "0" in self.forms.get(form, "").partition("[")[2].rstrip("]").split(",")
+
+    def is_scalar(self, form: int) -> bool:
+        return self.forms.get(form, "").endswith(("[]", "[1]"))
+
+    def steps(self) -> int:
+        """How many the process made, if it came to its end."""
+        with self.path.open("rb") as file:
+            last = deque(file, maxlen=1)[0]
+        notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
+        return next((int(note["steps"]) for note in notes if note["note"] == "end"), 0)
+
+    def ending(self, field: str) -> Any:
+        """A field of the closing note, once all is read."""
+        return next((end.get(field) for end in self.notes.get("end", ())), None)
 
     def events(self) -> Iterator[Event]:
         step = 0
@@ -56,6 +89,7 @@ class Trace:
                     batch = self._batch(json.loads(line))
                 except DAMAGE:
                     raise UsageError(f"{self.path}:{number}: the trace is damaged; record it again") from None
+                self.results += sum(event.results for event in batch if event.site.kind is Kind.RESULT)
                 yield from batch
                 step = batch[-1].step if batch else step
         self._last_step = step
@@ -88,6 +122,9 @@ class Trace:
             seeding=seeding and Seeding(**{**seeding, "how": Seeded(seeding["how"]), "stack": self._stack(seeding)}),
             random=fields["random"],
             pooled=fields["pooled"],
+            model=fields.get("model"),
+            calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields.get("calls", ())),
+            revision=int(fields.get("revision", 1)),
         )
 
     def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
@@ -117,6 +154,11 @@ def _read_header(path: Path) -> dict[str, Any]:
     if header.get("version") != VERSION:
         raise UsageError(f"{path} has trace format {header.get('version')}; this detaudit reads format {VERSION}")
     return header
+
+
+def unrecorded(folder: Path) -> list[str]:
+    """The commands of the Python processes that ran without the recorder."""
+    return sorted({path.read_text(errors="replace") for path in folder.glob(f"*{UNRECORDED}")})
 
 
 def was_stopped(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from detaudit.errors import UsageError
 from detaudit.report.outputs import check_path, write_atomically
-from detaudit.trace.events import STOPPED, SUFFIX
+from detaudit.trace.events import STOPPED, SUFFIX, UNRECORDED
 
 FORMAT = "detaudit-recording"
 VERSION = 1
@@ -44,7 +44,7 @@ class Recorded:
             raise UsageError("--overwrite would remove the other nodes' traces; record into a new folder")
         if overwrite:
             for path in present:
-                if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED):
+                if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED, UNRECORDED):
                     path.unlink()
         elif self._path.exists() or (folder / "recording.json").exists() or (present and not self._node):
             raise UsageError(f"{folder} already holds a recording; choose another folder, or pass --overwrite")

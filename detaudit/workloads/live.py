@@ -16,6 +16,8 @@ from detaudit.workloads.worker import record
 
 class LiveWorkload:
     fresh = False
+    carried: tuple[str, ...] = ()
+    carried_caches: tuple[str, ...] = ()
     leftover_state = (
         "the model, its inputs and the global generators were put back before each run; "
         "state kept anywhere else was not, and is a likely cause"
@@ -47,6 +49,9 @@ class LiveWorkload:
             raise from_exception(error) from None
         finally:
             self._snapshot.restore()
+
+    def rewind(self) -> None:
+        """Files are not followed in this process."""
 
     def _perform(self, recorder: Recorder) -> None:
         recorder.know(self._snapshot.modules)

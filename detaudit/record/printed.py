@@ -1,0 +1,37 @@
+"""Fingerprints what the program prints. It is no result, but it shows whether an order mattered. Imports no torch."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from xxhash import xxh3_64
+
+from detaudit.record.patching import wrap
+
+
+class Printed:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._local = threading.local()
+        self._local.text = self._main = xxh3_64()
+        self._threads: list[xxh3_64] = []
+
+    def install(self, undo: ExitStack) -> None:
+        if hasattr(sys.stdout, "__dict__"):
+            wrap(undo, sys.stdout, "write", self._write)
+
+    def _write(self, original: Callable[..., Any], text: str, /) -> Any:
+        written = original(text)
+        if not hasattr(self._local, "text"):
+            self._local.text = xxh3_64()
+            self._threads.append(self._local.text)
+        self._local.text.update(text.encode(errors="replace"))
+        return written
+
+    def summary(self) -> dict[str, int]:
+        threads = sum(text.intdigest() for text in self._threads) % 2**64
+        return {"printed": self._main.intdigest(), "printed_by_threads": threads}
