@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 ZOO := .venv-zoo
 
-.PHONY: demo test lint bench gpu-check zoo
+.PHONY: demo test lint soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,6 +23,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+soak: $(READY)
+	$(BIN)/python -m soak --programs 300 --seed 0 --jobs 2 --keep build/soak $(SOAK)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py

@@ -1,0 +1,165 @@
+"""Chooses the parts of a program, and the faults and twins to plant in it, from a seed."""
+
+import random
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from soak import parts
+from soak.faults import HASH_SEED, KINDS, NUMPY, PYTHON, Kind
+
+T = TypeVar("T")
+
+# Weights. New interpreters, ranks and torch.optim are rare because each adds seconds to every launch.
+PLACES = {
+    "main": 24,
+    "helper-thread": 10,
+    "thread": 10,
+    "thread-map": 10,
+    "thread-completed": 10,
+    "fork": 8,
+    "fork-named": 8,
+    "process-pool": 8,
+    "spawn": 2,
+    "subprocess": 4,
+    "ranks": 6,
+}
+OPTIMIZER_SHARE = 0.08
+CACHES = {None: 64, "torch": 9, "numpy": 8, "vocabulary": 8, "checkpoint": 11}
+FAULT_COUNTS = {0: 45, 1: 40, 2: 15}
+# A stage that few programs have weighs more where it exists.
+STAGES = {
+    "setup": 1,
+    "data": 3,
+    "sample": 4,
+    "cache": 10,
+    "forward": 4,
+    "backward": 3,
+    "final": 2,
+    "saved": 4,
+    "metric": 3,
+}
+# These change control flow, and so are the likeliest to hide a second fault.
+KIND_WEIGHTS = {"set-ops": 2, "set-layers": 5}
+
+
+@dataclass
+class Recipe:
+    rows: str
+    workers: int | None  # None: no DataLoader
+    shuffle: bool
+    place: str
+    pooled: str | None  # the function that a pool runs
+    cache: str | None
+    models: str
+    layer: str
+    gradient: str
+    optimizer: bool
+    prints_loss: bool
+    output: str | None
+    saver: str | None
+    harmless: list[str]
+    faults: dict[str, Kind] = field(default_factory=dict)  # by stage
+    twins: dict[str, Kind] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        words = [
+            self.rows,
+            self.workers is not None and f"loader({self.workers}{', shuffled' * self.shuffle})",
+            self.place,
+            self.cache and f"cache:{self.cache}",
+            self.models != "one" and self.models,
+            self.optimizer and "optim",
+            self.output and f"out:{self.output}",
+            self.saver and f"save:{self.saver}",
+            *self.harmless,
+        ]
+        return " ".join(word for word in words if word)
+
+    def spoils(self, shared: str | None) -> bool:
+        return shared is not None and any(kind.shares == shared for kind in self.faults.values())
+
+    def forms(self) -> dict[str, tuple[str, ...]]:
+        """The stages that this program has, and the forms of fault that fit each."""
+        forms = dict.fromkeys(["data", "backward", "final"], ("tensor",))
+        forms |= {"setup": ("seed",), "forward": ("tensor", "layers")}
+        if self.workers is not None:
+            forms["sample"] = ("tensor",)
+        if self.cache in parts.CACHES:
+            forms["cache"] = ({"torch": "tensor", "numpy": "array", "vocabulary": "words"}[self.cache],)
+        if self.saver:
+            forms["saved"] = (parts.SAVERS[self.saver][1],)
+        if self.output:
+            forms["metric"] = ("tensor",)
+        return forms
+
+
+def choose(seed: int, number: int) -> Recipe:
+    dice = random.Random(f"{seed}:{number}")
+    recipe = choose_parts(dice)
+    count = weighted(dice, FAULT_COUNTS)
+    while len(recipe.faults) < count:
+        stage = weighted(dice, {stage: STAGES[stage] for stage in recipe.forms() if stage not in recipe.faults})
+        if kinds := [kind for kind in fitting(recipe, stage) if fires(recipe, stage, kind)]:
+            recipe.faults[stage] = weighted(dice, {kind: KIND_WEIGHTS.get(kind.name, 1) for kind in kinds})
+    for stage in recipe.forms():
+        kinds = [kind for kind in fitting(recipe, stage) if repeats(recipe, stage, kind)]
+        if kinds and stage not in recipe.faults and dice.random() < 0.25:
+            recipe.twins[stage] = dice.choice(kinds)
+    return recipe
+
+
+def weighted(dice: random.Random, weights: dict[T, int]) -> T:
+    return dice.choices(list(weights), list(weights.values()))[0]
+
+
+def choose_parts(dice: random.Random) -> Recipe:
+    place, cache = weighted(dice, PLACES), weighted(dice, CACHES)
+    workers = dice.choice([None, None, None, 0, 2])
+    if workers and place == "helper-thread":
+        workers = 0  # a fork beside a running thread can deadlock
+    has_output, has_saver = weighted(dice, {(True, False): 35, (False, True): 20, (True, True): 45})
+    pooled = None
+    if place in parts.POOLS:
+        pooled = dice.choice(["augment", "predict"]) if has_output and place != "process-pool" else "augment"
+    saver = dice.choice(list(parts.SAVERS)) if has_saver else None
+    fits = {
+        "temp-name": has_saver,
+        "stamp": cache == "checkpoint" or (saver is not None and "EXTRA" in parts.SAVERS[saver][2]),
+    }
+    return Recipe(
+        rows=dice.choice(list(parts.ROWS)),
+        workers=workers,
+        shuffle=dice.random() < 0.5,
+        place=place,
+        pooled=pooled,
+        cache=cache,
+        models=weighted(dice, {"one": 3, "teacher": 1, "critic": 1}),
+        layer=dice.choice(["nn.Identity()", "nn.Dropout(0.1)", "nn.LayerNorm(8)", "nn.BatchNorm1d(8)"]),
+        gradient=dice.choice(list(parts.GRADIENTS)),
+        optimizer=dice.random() < OPTIMIZER_SHARE,
+        # A resumed run skips its steps, and must still print the same.
+        prints_loss=dice.random() < 0.3 and cache != "checkpoint",
+        output=dice.choice(list(parts.OUTPUTS)) if has_output else None,
+        saver=saver,
+        harmless=[
+            name
+            for name in parts.HARMLESS
+            if fits.get(name, True) and dice.random() < (0.5 if name == "stamp" else 0.2)
+        ],
+    )
+
+
+def fitting(recipe: Recipe, stage: str) -> list[Kind]:
+    return [kind for kind in KINDS if kind.form in recipe.forms()[stage] and not recipe.spoils(kind.shares)]
+
+
+def fires(recipe: Recipe, stage: str, kind: Kind) -> bool:
+    # A DataLoader seeds these two generators in its workers.
+    return not (stage == "sample" and recipe.workers and kind.shares in (NUMPY, PYTHON))
+
+
+def repeats(recipe: Recipe, stage: str, kind: Kind) -> bool:
+    if kind.shares in (None, HASH_SEED):
+        return bool(kind.twin)
+    # A global generator is in the same state only after the seeding, outside pools, and before any skipped work.
+    return stage == "data" and recipe.pooled != "augment"

@@ -1,0 +1,56 @@
+"""Joins blocks of program text, and keeps track of the lines that carry a `#@tag`."""
+
+import re
+import textwrap
+from collections import defaultdict
+
+IMPORTS = {
+    "copy": "import copy",
+    "csv": "import csv",
+    "json": "import json",
+    "logging": "import logging",
+    "multiprocessing": "import multiprocessing",
+    "os": "import os",
+    "pickle": "import pickle",
+    "random": "import random",
+    "subprocess": "import subprocess",
+    "sys": "import sys",
+    "tempfile": "import tempfile",
+    "threading": "import threading",
+    "time": "import time",
+    "futures": "from concurrent import futures",
+    "np": "import numpy as np",
+    "safetensors": "import safetensors.torch",
+    "torch": "import torch",
+    "dist": "import torch.distributed as dist",
+    "nn": "from torch import nn",
+}
+
+
+def fill(template: str, **slots: str) -> str:
+    """Puts each slot's block in place of the line `$slot`, at that line's indentation."""
+    lines = []
+    for line in textwrap.dedent(template).strip("\n").rstrip().splitlines():
+        if slot := re.fullmatch(r"( *)\$(\w+)", line):
+            lines += textwrap.indent(slots[slot[2]], slot[1]).splitlines()
+        else:
+            lines.append(line)
+    return "\n".join(lines)
+
+
+def when(condition: object, template: str, **slots: str) -> str:
+    return fill(template, **slots) if condition else ""
+
+
+def finish(definitions: list[str]) -> tuple[str, defaultdict[str, set[int]]]:
+    """Returns the program with the imports that it needs and no tags, and the line numbers of each tag."""
+    body = "\n\n\n".join(block for block in definitions if block)
+    imports = [line for name, line in IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", body)]
+    lines = []
+    tagged: defaultdict[str, set[int]] = defaultdict(set)
+    for number, line in enumerate([*imports, "", *body.splitlines()], 1):
+        code, *tags = line.split("#@")
+        lines.append(code.rstrip())
+        for tag in tags:
+            tagged[tag.strip()].add(number)
+    return "\n".join(lines) + "\n", tagged

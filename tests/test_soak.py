@@ -1,0 +1,131 @@
+"""A slice of the soak, and checks that its generator, truth and judge can be relied on."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+from soak import __main__ as command
+from soak.faults import Fault
+from soak.judge import Error, Wrong, judge
+from soak.launch import ROOT
+from soak.program import Program, generate
+from soak.recipe import choose
+from soak.saved import contents
+from soak.trial import Outcome, trial
+from soak.truth import GeneratorError, confirm
+
+FAULTS_IN_SLICE = {1: 0, 6: 0, 3: 1, 4: 1, 5: 2, 9: 2}
+
+NOISE = Fault("numpy-private", "data", frozenset({10, 11}), frozenset({"random-state"}), spoiled=frozenset({30}))
+CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-input"}))
+
+
+@pytest.mark.parametrize("number", FAULTS_IN_SLICE)
+def test_the_audit_of_a_generated_program_is_right(number):
+    program = generate(0, number)
+    assert len(program.faults) == FAULTS_IN_SLICE[number]
+    outcome = trial(program)
+    assert not outcome.errors, f"{outcome}\n{program.listing()}"
+
+
+def at(line, cause="random-state", file="/some/where/train.py"):
+    return {"file": file, "line": line, "cause": cause}
+
+
+@pytest.mark.parametrize(
+    ("faults", "status", "verdict", "findings", "expected"),
+    [
+        ((), 0, "identical", [], []),
+        ((NOISE,), 1, "diverged", [at(11)], []),
+        ((NOISE,), 1, "diverged", [at(10), at(30)], []),
+        ((NOISE, CLOCK), 1, "diverged", [at(20, "outside-input"), at(10)], []),
+        ((NOISE,), 0, "identical", [], [Wrong.FALSE_PASS]),
+        ((NOISE,), 0, "tolerated", [at(10)], [Wrong.FALSE_PASS]),
+        ((), 1, "diverged", [at(10)], [Wrong.FALSE_ALARM]),
+        ((), 1, "diverged", [], [Wrong.FALSE_ALARM]),
+        ((NOISE,), 1, "diverged", [at(10), at(12)], [Wrong.INNOCENT_LINE]),
+        ((NOISE,), 1, "diverged", [at(10), at(None, file=None)], [Wrong.INNOCENT_LINE]),
+        ((NOISE,), 1, "diverged", [at(10, file="other.py")], [Wrong.INNOCENT_LINE, Wrong.MISSED_FAULT]),
+        ((NOISE,), 1, "diverged", [at(30)], [Wrong.MISSED_FAULT]),
+        ((NOISE, CLOCK), 1, "diverged", [at(10)], [Wrong.MISSED_FAULT]),
+        ((NOISE,), 1, "diverged", [at(10, "kernel")], [Wrong.WRONG_CAUSE]),
+        ((NOISE,), 3, "inconclusive", [], [Wrong.NO_ANSWER]),
+        ((NOISE,), 0, "diverged", [at(10)], [Wrong.NO_ANSWER]),
+        ((), 1, None, [], [Wrong.NO_ANSWER]),
+        ((), None, "identical", [], [Wrong.NO_ANSWER]),
+    ],
+)
+def test_the_judge(faults, status, verdict, findings, expected):
+    report = verdict and {"verdict": verdict, "findings": findings}
+    assert [error.kind for error in judge(faults, status, report)] == expected
+
+
+def test_a_seed_gives_the_same_programs_in_another_interpreter():
+    code = "from soak.program import generate\nfor n in range(60): print(generate(3, n).listing(), end='')"
+    env = {**os.environ, "PYTHONHASHSEED": "random"}
+    other = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True, check=True)
+    assert other.stdout == "".join(generate(3, number).listing() for number in range(60))
+    assert generate(3, 0).source != generate(4, 0).source
+
+
+def test_programs_compile_and_their_faults_can_be_told_apart():
+    counts = Counter()
+    for number in range(300):
+        program = generate(0, number)
+        compile(program.source, "train.py", "exec")
+        assert "#@" not in program.source
+        assert all(fault.lines for fault in program.faults)
+        counts[len(program.faults)] += 1
+        if len(program.faults) == 2:
+            assert not program.faults[0].lines & program.faults[1].lines
+            first, second = choose(0, number).faults.values()
+            assert first.shares is None or first.shares != second.shares
+    assert counts[0] > counts[1] > counts[2] > 30
+
+
+@pytest.mark.parametrize(
+    ("source", "faults", "complaint"),
+    [
+        ("print(1)", (NOISE,), "plain runs agree"),
+        ("import os; print(os.urandom(8))", (), "differ in stdout"),
+        ("import os; open('a.csv', 'wb').write(os.urandom(8))", (), "differ in a.csv"),
+        ("import os; print(os.path.exists('a')); open('a', 'w')", (), "differ in stdout"),
+        ("import threading; threading.Thread(target=lambda: 1 / 0).start()", (), "ZeroDivisionError"),
+    ],
+)
+def test_plain_runs_that_contradict_the_planting_are_an_error(tmp_path, source, faults, complaint):
+    with pytest.raises(GeneratorError, match=complaint):
+        confirm(Program(0, "", source, faults, cached=True), tmp_path, timeout=60)
+
+
+def test_saves_are_compared_by_value_without_the_time_stamp(tmp_path):
+    def saved(module, stamp):
+        torch.save({"best": {"module": module}, "saved_at": stamp}, tmp_path / "model.pt")
+        return contents(tmp_path)
+
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    first = saved(module, 1.0)
+    assert saved(module, 2.0) == first
+    module[0].bias.data += 1
+    assert saved(module, 1.0) != first
+
+
+def test_a_wrong_case_is_kept(tmp_path):
+    outcome = trial(dataclasses.replace(generate(0, 3), source="print(1)\n"), keep=tmp_path)
+    assert [error.kind for error in outcome.errors] == [Wrong.GENERATOR]
+    assert (tmp_path / "3" / "plain1" / "run.out").read_text() == "1\n"
+
+
+def test_one_wrong_answer_fails_the_command(monkeypatch, capsys):
+    def wrong_on_five(program, keep, timeout):
+        return Outcome(program, [Error(Wrong.FALSE_PASS, "identical")] * (program.number == 5), 1.0)
+
+    monkeypatch.setattr(command, "trial", wrong_on_five)
+    assert command.main(["--only", "3,4"]) == 0
+    assert command.main(["--start", "4", "--programs", "3"]) == 1
+    assert "2 of 3 right" in capsys.readouterr().out
