@@ -6,6 +6,13 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _originals_stay_out_of_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("DETAUDIT_ORIGINALS", str(tmp_path_factory.mktemp("originals")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -88,6 +88,7 @@ def run(
     step_size: o.StepSize = None,
     depth: o.Depth = None,
     timeout: o.Timeout = None,
+    keep_limit: o.KeepLimit = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
     max_fraction: o.MaxFraction = None,
@@ -124,6 +125,8 @@ def script(
     step_on: o.StepOn = None,
     runs: o.Runs = None,
     timeout: o.Timeout = None,
+    restore_files: o.RestoreFiles = False,
+    keep_limit: o.KeepLimit = None,
     atol: o.Atol = None,
     rtol: o.Rtol = None,
     max_fraction: o.MaxFraction = None,
@@ -162,6 +165,7 @@ def record(
     steps: o.StopAfter = None,
     step_on: o.StepOn = None,
     timeout: o.Timeout = None,
+    keep_limit: o.KeepLimit = None,
     portable: Annotated[bool, typer.Option("--portable", help="Slower; lets `diff` compare a CPU with a GPU.")] = False,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Add this node to a shared folder.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the recording in DIR.")] = False,
@@ -172,7 +176,7 @@ def record(
 
     if not program:
         raise UsageError("nothing to record: name a program")
-    flags = {"script": program, "steps": steps, "step_on": step_on, "timeout": timeout}
+    flags = {"script": program, "steps": steps, "step_on": step_on, "timeout": timeout, "keep_limit": keep_limit}
     (spec,) = load_specs(None, {name: value for name, value in flags.items() if value is not None})
     recordings.record(spec, output, node=node, portable=portable, overwrite=overwrite)
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")

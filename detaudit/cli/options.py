@@ -32,6 +32,9 @@ Fix = Annotated[
 ]
 Repro = Annotated[Path | None, _text("--repro", "DIR", "Write a standalone script for each kernel origin.")]
 MaxRounds = Annotated[str | None, _text("--max-rounds", "N", "The most rounds of holding origins fixed. Default 10.")]
+KeepLimit = Annotated[
+    str | None, _text("--keep-limit", "SIZE", "The most to keep of files that the runs change. Default 5GB.")
+]
 
 Loop = Annotated[
     str | None,
@@ -59,6 +62,7 @@ Program = Annotated[
     ),
 ]
 StopAfter = Annotated[str | None, _text("--steps", "K", "Stop the program after K steps.")]
+RestoreFiles = Annotated[bool, _switch("--restore-files", help="Undo what the program did to files, after each run.")]
 StepOn = Annotated[
     str | None,
     _text(

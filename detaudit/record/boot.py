@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from types import ModuleType
 
+from detaudit.record.disk.watch import Watch
 from detaudit.record.journal import PARENT_VARIABLE
 from detaudit.record.patching import when_imported
 from detaudit.record.plan import PLAN_VARIABLE, Plan
@@ -12,6 +13,7 @@ from detaudit.record.process import Process
 
 
 def start() -> None:
+    watch = Watch()
     process = Process(Plan.loads(Path(os.environ[PLAN_VARIABLE]).read_text()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
     os.environ[PARENT_VARIABLE] = process.journal.guess_name()
@@ -19,9 +21,10 @@ def start() -> None:
     atexit.register(process.undo.close)
     atexit.register(process.finish)
 
-    def record_torch(_: ModuleType) -> None:
+    def record_torch(torch: ModuleType) -> None:
         from detaudit.record.recorder import Recorder
 
+        watch.native.follow_torch(torch)
         Recorder(process).install()
         # Registered again, to run before torch's own handlers shut the devices down.
         atexit.register(process.finish)

@@ -97,6 +97,10 @@ class Spec(Section):
     )
     steps: Count | None = Field(None, description="Loop length, or the step after which a script is stopped.")
     step_on: _StepOn | None = Field(None, description="What ends a step of a script.")
+    restore_files: Switch = Field(False, description="Undo what a script did to files, after each run.")
+    keep_limit: values.Size | None = Field(
+        None, description="The most bytes of originals to keep, as in 20GB. Default 5GB."
+    )
     loop: _Loop | None = Field(None, description="Default `step` if the model file defines it, else `backward`.")
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
     fresh: Switch = Field(False, description="Start a new interpreter for each run.")

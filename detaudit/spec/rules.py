@@ -30,7 +30,7 @@ def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
     """Why `key` has no meaning in the audit that `keys` describe, or None if it has one."""
     if "script" in keys:
         return "applies to a model, not to a script" if key in _MODEL_ONLY else None
-    if key == "step_on":
+    if key in ("step_on", "restore_files"):
         return "applies to a script, not to a model"
     loop = keys.get("loop", "backward")
     if key in _LOOPS_OF and loop not in _LOOPS_OF[key] and loop is not None:

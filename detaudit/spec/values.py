@@ -10,7 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    WithJsonSchema,
+)
 
 ITEM_BYTES = {
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16,
@@ -86,6 +95,14 @@ def whole(value: object) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     raise ValueError(f"expected a whole number, got {shown(value)}")
+
+
+def size(value: object) -> int:
+    """Read `500MB`, `2 GiB` or a number of bytes."""
+    # pydantic reads only as far as it understands, so `1,5GB` would be one byte.
+    if re.fullmatch(r"\s*[0-9]{1,30}(\.[0-9]+)?\s*(b|[kmgt]i?b)?\s*", str(value), re.IGNORECASE):
+        return int(TypeAdapter(ByteSize).validate_python(str(value)))
+    raise ValueError(f"expected a size such as 500MB or 20GB, got {shown(value)}")
 
 
 def switch(value: object) -> bool:
@@ -175,6 +192,7 @@ Share = Annotated[
     float, Field(ge=0, le=1), BeforeValidator(number), WithJsonSchema({**_NUMBER_SCHEMA, "minimum": 0, "maximum": 1})
 ]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole)]
+Size = Annotated[int, BeforeValidator(size), WithJsonSchema({"type": ["integer", "string"], "minimum": 0})]
 Switch = Annotated[bool, BeforeValidator(switch)]
 Text = Annotated[str, Field(min_length=1, strict=True)]
 File = Annotated[Path, BeforeValidator(existing_file)]

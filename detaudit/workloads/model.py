@@ -30,6 +30,8 @@ class NeedsFresh(DetauditError):
 
 class ModelWorkload:
     leftover_state = "if a library keeps state from one run to the next, that may be the cause; --fresh rules it out"
+    carried: tuple[str, ...] = ()
+    carried_caches: tuple[str, ...] = ()
 
     def __init__(self, spec: Mapping[str, Any], folder: Path, notice: Callable[[str], None], *, fresh: bool) -> None:
         source, _ = split_target(spec["model"])
@@ -47,6 +49,9 @@ class ModelWorkload:
         except BaseException:
             self.close()
             raise
+
+    def rewind(self) -> None:
+        """What a model's runs read is not followed, so there is never a reason to."""
 
     def close(self) -> None:
         if self._worker:

@@ -14,6 +14,7 @@ from detaudit.spec.model import Spec
 from detaudit.trace.reader import was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
+from detaudit.workloads.footprint import Footprint, uninterrupted
 
 _STARTUP = Path(__file__).with_name("startup")
 
@@ -34,8 +35,25 @@ class ScriptWorkload:
             step_on=spec.step_on,
             user_paths=own,
         )
+        self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own)
+        self._restores = spec.restore_files
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """The paths that the last run read or looked for, as an earlier run had left them."""
+        return self.footprint.carried
+
+    @property
+    def carried_caches(self) -> tuple[str, ...]:
+        """The cache folders of libraries in which it did so."""
+        return self.footprint.carried_caches
+
+    def rewind(self) -> None:
+        """Undo what the runs so far did to files, other than in the caches of libraries."""
+        self.footprint.rewind()
 
     def run(self, plan: Plan) -> None:
+        self.footprint.begin([plan.folder, plan.store], follow_reads=True)
         plan_file = self._folder / "plan.json"
         plan_file.write_text(plan.dumps())
         search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
@@ -43,6 +61,7 @@ class ScriptWorkload:
             PLAN_VARIABLE: str(plan_file),
             PARENT_VARIABLE: self._node,
             "PYTHONPATH": search_path,
+            **self.footprint.variables,
             **hash_seed(plan),
         }
         try:
@@ -55,7 +74,12 @@ class ScriptWorkload:
             hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
             raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail()) from None
         finally:
-            child.end()
+            with uninterrupted():
+                child.end()
+                self.footprint.finish()
+                if self._restores:
+                    self.rewind()
+        self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
         if status and not was_stopped(Path(plan.folder)):
             raise from_log(f"the program {how_it_ended(status)} in run {plan.run + 1}", child.tail())

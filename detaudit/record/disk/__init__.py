@@ -1,0 +1,1 @@
+"""What the audited processes do to files. Nothing here imports torch."""

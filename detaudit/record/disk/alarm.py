@@ -1,0 +1,28 @@
+"""Lets an audited process stop the audit with a message, even if the program catches errors or the disk is full."""
+
+import os
+import posix
+from contextlib import suppress
+from pathlib import Path
+
+ALARM_VARIABLE = "DETAUDIT_ALARM"
+_SIZE = 4096
+
+
+def prepare(path: Path) -> None:
+    """The file has its block from the start, so that the message needs no free space."""
+    path.write_bytes(b" " * _SIZE)
+
+
+def sound(message: str) -> None:
+    with suppress(KeyError, OSError):
+        descriptor = posix.open(os.environ[ALARM_VARIABLE], os.O_RDWR)
+        try:
+            if not os.pread(descriptor, _SIZE, 0).strip():
+                os.pwrite(descriptor, os.fsencode(message)[:_SIZE], 0)
+        finally:
+            posix.close(descriptor)
+
+
+def heard(path: Path) -> str:
+    return os.fsdecode(path.read_bytes()).strip()

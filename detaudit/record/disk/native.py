@@ -1,0 +1,69 @@
+"""Wraps the functions of torch and safetensors that open files from native code."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from detaudit.record.disk.handles import Handle, Handles
+from detaudit.record.disk.places import resolve
+from detaudit.record.disk.reads import Reads
+from detaudit.record.disk.writes import How, Writes
+from detaudit.record.patching import wrap
+
+
+class Native:
+    def __init__(self, writes: Writes, reads: Reads, handles: Handles) -> None:
+        self._writes, self._reads, self._handles = writes, reads, handles
+        self._archives: dict[int, Handle] = {}
+        self._undo = ExitStack()  # never closed: writes are followed until the process is gone
+
+    def follow_torch(self, torch: ModuleType) -> None:
+        core = torch._C
+        wrap(self._undo, core.PyTorchFileWriter, "__init__", self._open_archive)
+        wrap(self._undo, core.PyTorchFileWriter, "write_end_of_file", self._close_archive)
+        wrap(self._undo, core.PyTorchFileReader, "__init__", self._load)
+        savers = (core.ScriptModule, "save"), (core.ScriptModule, "_save_for_mobile"), (core.ScriptFunction, "save")
+        for owner, name in (*savers, (core, "_save_jit_module")):
+            if hasattr(owner, name):
+                wrap(self._undo, owner, name, partial(self._save, False))
+
+    def follow_safetensors(self, safetensors: ModuleType) -> None:
+        """Its modules for each framework import these names from the package."""
+        wrap(self._undo, safetensors, "serialize_file", partial(self._save, True))
+        # The class opens its file in __new__, and has no __init__ of its own.
+        safetensors.safe_open.__init__ = lambda _, filename, *args, **kwargs: self._reads.read(filename)
+
+    def _open_archive(self, original: Callable[..., None], archive: object, /, *args: Any, **kwargs: Any) -> None:
+        target = args[0] if args else kwargs.get("file_name")
+        path = resolve(target, follow=True) if isinstance(target, str | os.PathLike) else ""
+        token = self._writes.begin([path], How.TRUNCATE)
+        try:
+            original(archive, *args, **kwargs)
+        except BaseException:
+            self._writes.end(token)
+            raise
+        if token:
+            handle = self._archives[id(archive)] = Handle(token, path, False, False, os.getpid())
+            self._handles.add(handle)
+
+    def _close_archive(self, original: Callable[..., None], archive: object, /) -> None:
+        try:
+            original(archive)
+        finally:
+            if handle := self._archives.pop(id(archive), None):
+                self._handles.closed(handle)
+
+    def _save(self, may_replace: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Newer versions of safetensors replace a link, where older ones write through it."""
+        target = args[1] if len(args) > 1 else kwargs.get("filename")
+        paths = {resolve(target, follow=True), resolve(target, follow=not may_replace)}
+        with self._writes.changing(sorted(paths), How.TRUNCATE):
+            return original(*args, **kwargs)
+
+    def _load(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if args[1:] and isinstance(args[1], str):
+            self._reads.read(args[1])
+        original(*args, **kwargs)

@@ -1,0 +1,171 @@
+"""Enters each change to a path in the ledger: what was there before it, and what it left."""
+
+import itertools
+import os
+import posix
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+
+from detaudit.record.disk import alarm, originals
+from detaudit.record.disk.ledger import FILE, FOLDER, LINK, MIXED, OTHER, Entry, Ledger, Settings, Stamp, size_of, stamp
+from detaudit.record.disk.originals import CannotKeep
+from detaudit.record.disk.places import Places
+
+
+class How(Enum):
+    REPLACE = auto()  # the name gets another file, or none
+    TRUNCATE = auto()
+    UPDATE = auto()
+    APPEND = auto()
+
+
+class Writes:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.ledger, self.places = settings, Ledger(settings.ledger), Places(settings)
+        self._numbers = itertools.count()
+
+    def begin(self, paths: Sequence[str], how: How, *, like_log: bool = False) -> str:
+        """Keep what is there, and return a token for `end`. Raises if the change must not be made."""
+        paths = [path for path in paths if self.places.is_followed(path)]
+        if not paths:
+            return ""
+        token = f"{os.getpid()}.{next(self._numbers)}"
+        try:
+            with self.ledger.locked():
+                if how is not How.REPLACE:
+                    paths += self._twins(paths)
+                if len(paths) > 2:  # a folder is refused whole, before any of it is copied
+                    size = sum(size_of(now) for path in paths if self._needs_copy(path, now := stamp(path)))
+                    originals.check_room(self.ledger, self.settings, paths[0], size)
+                for path, entry in [(path, self._entry(path)) for path in paths if stamp(path) != [OTHER]]:
+                    if how is not How.APPEND:
+                        entry.size = None
+                    elif not entry.writers:
+                        entry.size = size_of(entry.after)
+                    if how in (How.REPLACE, How.TRUNCATE):
+                        entry.renewed_in = self.settings.run
+                    entry.writers[token] = (os.getpid(), threading.get_ident(), time.time(), like_log)
+                    self.ledger.put(path, entry)
+        except (CannotKeep, OSError) as error:
+            message = str(error) if isinstance(error, CannotKeep) else self._unwritable(error)
+            alarm.sound(message)
+            raise SystemExit(message) from None
+        return token
+
+    def end(self, token: str, appended: int | None = None) -> None:
+        """`appended` is the number of bytes that this writer added, if they were counted."""
+        if not token:
+            return
+        with self.recording():
+            for path in list(self.ledger.in_progress):
+                entry = self.ledger.entries[path]
+                if entry.writers.pop(token, None):
+                    entry.size = None if entry.size is None or appended is None else entry.size + appended
+                    entry.after = stamp(path)
+                    if not entry.writers and entry.size not in (None, size_of(entry.after)):
+                        entry.after = [MIXED]
+                    self.ledger.put(path, entry)
+
+    def appended(self, path: str, count: int) -> None:
+        """Count what a forked child added through its parent's file."""
+        with self.recording():
+            if (entry := self.ledger.entries.get(path)) and entry.size is not None:
+                entry.size += count
+                if not entry.writers and entry.size == size_of(now := stamp(path)):
+                    entry.after = now
+                self.ledger.put(path, entry)
+
+    @contextmanager
+    def changing(self, paths: Sequence[str], how: How = How.REPLACE) -> Iterator[None]:
+        token = self.begin(paths, how)
+        try:
+            yield
+        finally:
+            self.end(token)
+
+    @contextmanager
+    def moving(self, source: str, target: str) -> Iterator[None]:
+        """A folder moves as all that is in it. A file that is still open is followed to its new name."""
+        names = [""]
+        if stamp(source) == [FOLDER] and any(map(self.places.is_followed, (source, target))):
+            for folder, folders, files in os.walk(source):
+                names += [os.path.join(folder, name)[len(source) :] for name in (*folders, *files)]
+        token = self.begin([place + name for place in (source, target) for name in names], How.REPLACE)
+        try:
+            yield
+            with self.recording():
+                for name in names:
+                    old, new = (self.ledger.entries.get(place + name) for place in (source, target))
+                    if token and old and new and old is not new:
+                        new.writers, new.twin, old.writers = old.writers, old.twin, {token: old.writers[token]}
+                        self.ledger.put(source + name, old)
+                        self.ledger.put(target + name, new)
+        finally:
+            self.end(token)
+
+    @contextmanager
+    def restamping(self, path: str) -> Iterator[None]:
+        """Setting the times of a file leaves it whose it was."""
+        was = stamp(path)
+        yield
+        if self.places.is_followed(path):
+            with self.recording():
+                if (entry := self.ledger.entries.get(path)) and entry.after == was:
+                    entry.after = stamp(path)
+                    self.ledger.put(path, entry)
+
+    def amend(self, path: str, **fields: object) -> None:
+        with self.recording():
+            if entry := self.ledger.entries.get(path):
+                vars(entry).update(fields)
+                self.ledger.put(path, entry)
+
+    def _twins(self, paths: list[str]) -> list[str]:
+        """Writing through a hard link that the program made also changes the file that it was made from."""
+        pairs = [(path, entry.twin) for path in paths if (entry := self.ledger.entries.get(path)) and entry.twin]
+        return [twin for path, twin in pairs if stamp(path) == stamp(twin) and self.places.is_followed(twin)]
+
+    def _entry(self, path: str) -> Entry:
+        now, entry = stamp(path), self.ledger.entries.get(path)
+        cache, libraries_only = self.places.cache_of(path)
+        if entry and self._is_as_left(entry, now) and (cache or not entry.cache):
+            return entry
+        if libraries_only or self._is_temporary(path):
+            return Entry(before=[], after=now, cache=cache)
+        entry = Entry(before=now, after=now, cache=cache, mode=posix.lstat(path).st_mode & 0o7777 if now else 0)
+        if now[:1] in ([FILE], [LINK]):
+            entry.copy = originals.keep(self.ledger, self.settings, path)
+        return entry
+
+    def _needs_copy(self, path: str, now: Stamp) -> bool:
+        entry = self.ledger.entries.get(path)
+        return not (
+            (entry and self._is_as_left(entry, now)) or self.places.cache_of(path)[1] or self._is_temporary(path)
+        )
+
+    @staticmethod
+    def _is_as_left(entry: Entry, now: Stamp) -> bool:
+        return bool(entry.writers) or entry.after == now
+
+    def _is_temporary(self, path: str) -> bool:
+        """Is it in a folder that this run got from `tempfile`? Tools that are not followed write there too."""
+        while (parent := os.path.dirname(path)) != path:
+            if (entry := self.ledger.entries.get(parent)) and entry.temporary_in == self.settings.run:
+                return True
+            path = parent
+        return False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """For after the fact, when the program's own call has succeeded and must not raise."""
+        with self.ledger.locked():
+            try:
+                yield
+            except OSError as error:
+                alarm.sound(self._unwritable(error))
+
+    def _unwritable(self, error: OSError) -> str:
+        return f"cannot note the program's writes in {os.path.dirname(self.ledger.path)}: {error.strerror}"

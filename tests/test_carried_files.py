@@ -1,0 +1,243 @@
+"""What one run leaves for the next, and putting it back."""
+
+import os
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+from detaudit.spec.load import load_specs
+from detaudit.workloads.script import ScriptWorkload
+
+IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile\nfrom pathlib import Path\n"
+
+
+class Program:
+    def __init__(self, root, text, **keys):
+        self.folder, self._scratch = root / "work", root / "scratch"
+        (self.folder / "train.py").write_text(IMPORTS + textwrap.dedent(text))
+        (spec,) = load_specs(None, {"script": ["train.py"], **keys})
+        self._scratch.mkdir()
+        self.workload = ScriptWorkload(spec, self._scratch)
+
+    def run(self):
+        traces = self._scratch / f"run{len(os.listdir(self._scratch))}"
+        traces.mkdir()
+        self.workload.run(replace(self.workload.plan, folder=str(traces), store=str(traces)))
+        return [os.path.relpath(path, self.folder) for path in self.workload.carried]
+
+
+def tree(folder):
+    """Everything about a folder that a rewind must bring back."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path)
+        if path.is_symlink()
+        else (path.stat().st_mode, path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns))
+        for path in folder.rglob("*")
+    }
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    for name in ("work", "tmp"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "work"
+
+
+def test_what_a_run_reads_or_looks_for_is_carried_and_what_it_only_writes_is_not(tmp_path, work):
+    (work / "queue").write_text("job")
+    program = Program(
+        tmp_path,
+        """
+        for folder in ("listed", "globbed", "made/deep", "wiped"):
+            os.makedirs(folder, exist_ok=True)
+        Path("made").mkdir(parents=True, exist_ok=True)
+        os.path.isdir("made")
+        shutil.rmtree("wiped")
+        os.mkdir("wiped")
+        os.path.exists("exists"), Path("path").exists(), os.path.isfile("isfile"), os.listdir("listed")
+        glob.glob("globbed/*.pt"), list(Path("globbed").glob("*.npy")), Path("overwritten").resolve()
+        os.path.exists(tempfile.gettempdir() + "/far")
+        if os.path.exists("queue"):
+            os.remove("queue")
+        try:
+            open("read").read()
+        except OSError:
+            pass
+        open("appended", "a").write("x")
+        shutil.copy("train.py", "copied")
+        for name in ("exists path isfile listed/a globbed/a.pt globbed/b.npy globbed/c.txt read overwritten wiped/a "
+                     "../tmp/far").split():
+            Path(name).write_text("x")
+        subprocess.run([sys.executable, "-c", "open('overwritten').read()"], check=True)
+        """,
+    )
+    assert program.run() == []
+    expected = "../tmp/far exists globbed/a.pt globbed/b.npy isfile listed/a path queue read"
+    assert program.run() == expected.split()
+    program.workload.rewind()
+    assert sorted(os.listdir(work)) == ["queue", "train.py"] and not os.listdir(tmp_path / "tmp")
+    assert program.run() == []
+
+
+def test_native_saves_are_kept_carried_and_rewound(tmp_path, work):
+    saved = ["jit.pt", "method.pt", "numpy.npy", "package.pt", "safe.st", "torch.pt"]
+    for name in (*saved, "mapped"):
+        (work / name).write_text(name)
+    program = Program(
+        tmp_path,
+        """
+        import safetensors.numpy, numpy as np, torch, torch.package
+        if os.path.exists("again"):
+            torch.load("torch.pt"), np.load("numpy.npy"), safetensors.numpy.load_file("safe.st")
+            torch.jit.load("jit.pt")
+        torch.save(torch.ones(1), "torch.pt")
+        np.save("numpy.npy", np.ones(1))
+        safetensors.numpy.save_file({"a": np.ones(1)}, "safe.st")
+        scripted = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
+        torch.jit.save(scripted, "jit.pt")
+        scripted.save("method.pt")
+        with torch.package.PackageExporter("package.pt") as package:
+            package.save_text("a", "b", "c")
+        mapped = np.memmap("mapped", mode="w+", shape=10)
+        mapped[:] = 1
+        Path("again").touch()
+        """,
+    )
+    before = tree(work)
+    program.run()
+    assert program.run() == ["again", "jit.pt", "numpy.npy", "safe.st", "torch.pt"]
+    kept = program.workload.footprint.ledger.kept
+    assert sorted(open(copy).read() for _, copy, _ in kept) == sorted([*saved, "mapped"])  # noqa: SIM115
+    program.workload.rewind()
+    assert tree(work) == before
+
+
+def test_the_caches_of_libraries_are_listed_apart_and_never_rewound(tmp_path, work, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "hub.py").write_text(
+        "import os\ndef fetch(path):\n    os.makedirs(os.path.dirname(path), exist_ok=True)\n"
+        "    os.path.exists(path) or open(path, 'w').close()\n"
+    )
+    program = Program(
+        tmp_path,
+        """
+        sys.path.append("../site-packages")
+        import hub
+        hub.fetch("../cache/hub/weights")
+        os.path.exists("../cache/mine") or open("../cache/mine", "w").close()
+        """,
+    )
+    program.run()
+    assert program.run() == ["../cache/mine"]
+    assert program.workload.carried_caches == (str(tmp_path / "cache" / "hub"),)
+    program.workload.rewind()
+    assert sorted(tree(tmp_path / "cache")) == ["hub", "hub/weights"]
+
+
+CHANGES = """
+    open("w", "w").write("new")
+    open("a", "a").write("new")
+    with open("r+", "r+b", buffering=0) as file:
+        file.write(b"!")
+    io.FileIO("fileio", "w").write(b"new")
+    os.write(os.open("descriptor", os.O_WRONLY | os.O_TRUNC), b"new")
+    os.truncate("truncated", 1)
+    Path("removed").unlink()
+    Path("link").write_text("new")
+    os.remove("link")
+    os.link("linked", "second name")
+    Path("second name").write_text("new")
+    with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft:
+        os.replace(draft.name, "replaced")
+        draft.write("new")
+    shutil.copy2("train.py", "copied")
+    shutil.rmtree("tree")
+    os.symlink("../outside", "tree")
+    os.rename("folder", "moved")
+    os.chdir("moved")
+    Path("inner").write_text("new")
+    os.chdir("..")
+    import bz2, logging, multiprocessing
+    bz2.open("packed", "wb").close()
+    logging.basicConfig(filename="log")
+    logging.error("parent")
+    def race(number):
+        logging.error("child")
+        Path("raced").write_text(str(number))
+    children = [multiprocessing.Process(target=race, args=(n,)) for n in range(4)]
+    [child.start() for child in children], [child.join() for child in children]
+    os.makedirs("new/deep")
+    Path("new/deep/file").touch()
+"""
+CHANGED = [
+    "w",
+    "a",
+    "r+",
+    "fileio",
+    "descriptor",
+    "truncated",
+    "removed",
+    "target",
+    "linked",
+    "replaced",
+    "copied",
+    "tree/file",
+    "tree/deep/file",
+    "folder/inner",
+    "packed",
+    "log",
+    "raced",
+]
+
+
+def test_every_way_of_changing_a_file_keeps_one_original_and_is_undone(tmp_path, work):
+    for name in (*CHANGED, "untouched", "../outside/file"):
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text(f"old {name}")
+    (work / "link").symlink_to("target")
+    (work / "tree/deep").chmod(0o750)
+    program = Program(tmp_path, CHANGES, restore_files=True)
+    before = tree(work), tree(tmp_path / "outside")
+    for _ in range(2):
+        assert program.run() == []
+        assert (tree(work), tree(tmp_path / "outside")) == before
+    footprint = program.workload.footprint
+    copies = tmp_path / footprint.settings.originals / "1" / work.relative_to("/")
+    assert {name: (copies / name).read_text() for name in CHANGED} == {name: f"old {name}" for name in CHANGED}
+    assert len(footprint.ledger.kept) == len(CHANGED) + 1 and os.readlink(copies / "link") == "target"
+    assert len(footprint.remarks()) == 1
+
+
+def test_what_someone_else_writes_meanwhile_stays(tmp_path, work):
+    for name in ("closed", "rewritten", "log", "notes", "mine"):
+        (work / name).write_text("old\n")
+    program = Program(
+        tmp_path,
+        """
+        def someone_else(command):
+            subprocess.run(command, shell=True, check=True)
+        os.mkdir("out")
+        for name in ("closed", "rewritten", "created", "out/result", "mine"):
+            Path(name).write_text("program\\n")
+        with open("log", "a") as log:
+            log.write("program\\n")
+            someone_else("for name in closed rewritten created log notes out/theirs; do echo user >> $name; done")
+        Path("rewritten").write_text("program again\\n")
+        """,
+        restore_files=True,
+    )
+    program.run()
+    assert {str(path.relative_to(work)): path.read_text() for path in work.rglob("*[!y]") if path.is_file()} == {
+        "closed": "program\nuser\n",
+        "rewritten": "program\nuser\n",
+        "created": "program\nuser\n",
+        "log": "old\nuser\nprogram\n",
+        "notes": "old\nuser\n",
+        "out/theirs": "user\n",
+        "mine": "old\n",
+    }
+    assert any(remark.startswith("closed was not put back") for remark in program.workload.footprint.remarks())
