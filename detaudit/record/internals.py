@@ -16,6 +16,7 @@ from detaudit.record import patching
 _C: Any = torch._C
 _TLS: Any = torch._guards._TLS
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_FAKE = _C._TorchDispatchModeKey.FAKE
 # Calls in generated code that advance a generator, or talk to other ranks.
 _EFFECTS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_|c10d")
 
@@ -36,6 +37,7 @@ LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 LOADER_WORKER = (torch.utils.data._utils.worker, "_worker_loop")
 LOADER_START = (torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__")
 COMPILED_MODULE = "torch._inductor.output_code"
+ON_UNFINISHED = (".wait_tensor", "._wrap_tensor_autograd")  # ops that take what a collective is still writing
 
 
 class Mode(TorchDispatchMode):
@@ -84,6 +86,15 @@ def compiling() -> bool:
     return _TLS.__dict__.get("tracing_context") is not None
 
 
+def faking() -> bool:
+    """Are ops run only for the shapes of their results, as DTensor does to plan them?"""
+    return _C._get_dispatch_mode(_FAKE) is not None
+
+
+def is_distributed(types: tuple[type, ...]) -> bool:
+    return any(kind.__module__.startswith("torch.distributed.") for kind in types)
+
+
 def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -114,6 +125,9 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The dense tensors that a sparse, nested, quantized or wrapping tensor consists of."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        with modes_off():
+            return [torch.ops._c10d_functional.wait_tensor(tensor.elem)]  # type: ignore[attr-defined]
     if hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [part for part in inner if isinstance(part, torch.Tensor)]

@@ -44,7 +44,11 @@ class OpMode(internals.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op, lane = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._lane
         kwargs, lane = kwargs or _NO_KWARGS, lane.of_this_thread() if lane.team else lane
+        if types and internals.is_distributed(types):
+            return NotImplemented  # so that its local ops and its collectives come here one by one
         if op.ignored or lane.quiet or (op.simple and not op.watched and not self._recording) or compiling():
+            return op.call(*args, **kwargs)
+        if (types or not op.simple) and internals.faking():
             return op.call(*args, **kwargs)
         frame = sys._getframe().f_back
         if op.simple and self._recording:
@@ -269,7 +273,7 @@ class Ops:
         tensors = tensors_in(args)
         sent = (
             []
-            if op.name.endswith("wait_tensor")
+            if op.name.endswith(internals.ON_UNFINISHED)
             else tensors_in(v for n, v in op.named(args, kwargs) if "out" not in n)
         )
         inputs = [self._fingerprints.of(tensor) for tensor in sent]

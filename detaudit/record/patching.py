@@ -1,11 +1,12 @@
 """Replaces attributes for the length of a run, also in modules that are imported later."""
 
 import functools
+import gc
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
@@ -84,6 +85,18 @@ def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[Mod
     undo.callback(setattr, spec, "__class__", plain)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for garbage is a quarter of the time that torch takes to load, which every run has to pay."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class _Finder(importlib.abc.MetaPathFinder):
     """Stays until the module really executes, since libraries also look for modules without importing them."""
 
@@ -112,7 +125,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)  # another finder may wait for the same module
-                execute(module)
+                with _collector_paused():
+                    execute(module)
                 if self in sys.meta_path:
                     self.remove()
                     self._action(module)
