@@ -1,6 +1,5 @@
 """Audits from Python, for notebooks and tests."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from detaudit.diagnose.rounds import Rounds
 from detaudit.errors import UsageError
 from detaudit.report.model import Report, Verdict
 from detaudit.report.terminal import as_text
+from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_spec
 from detaudit.workloads.live import LiveWorkload
 
@@ -41,8 +41,8 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     workload = LiveWorkload(target, args, kwargs, spec.model_dump(mode="json"), **objective)
     name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
     settings = replace(options_of(spec, Path()), name=spec.name or name)
-    with tempfile.TemporaryDirectory(prefix="detaudit-", ignore_cleanup_errors=True) as scratch:
-        report = audit(Rounds(workload, Path(scratch), spec.runs or MODEL_RUNS, _Silent()), settings)
+    with scratch_folder() as scratch:
+        report = audit(Rounds(workload, scratch, spec.runs or MODEL_RUNS, _Silent()), settings)
     if report.verdict is Verdict.INCONCLUSIVE and workload.raised:
         raise workload.raised
     return report

@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import tempfile
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from detaudit.errors import DetauditError, UsageError
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
 from detaudit.report.model import Failure, Report, Tolerance, Verdict
+from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.workloads.model import ModelWorkload, NeedsFresh
 from detaudit.workloads.script import ScriptWorkload
@@ -64,23 +64,30 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
 
 def _audit(spec: Spec, options: Options, progress: Progress) -> Report:
     runs = spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS)
+    workload = None
     try:
-        with tempfile.TemporaryDirectory(prefix="detaudit-", ignore_cleanup_errors=True) as scratch:
-            workload = _workload(spec, Path(scratch), progress)
+        with scratch_folder() as scratch:
+            workload = _workload(spec, scratch, progress)
             with contextlib.closing(workload):
-                return _audit_afresh_if_needed(Rounds(workload, Path(scratch), runs, progress), options)
-    except UsageError:
-        raise
-    except (DetauditError, OSError) as error:
-        failure = Failure(message=str(error))
-    except Exception:
-        failure = Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
-    return Report(verdict=Verdict.INCONCLUSIVE, runs=runs, name=options.name, failure=failure)
+                report = _audit_afresh_if_needed(Rounds(workload, scratch, runs, progress), options)
+    except BaseException as error:
+        if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
+            for remark in workload.footprint.remarks() if workload else ():
+                progress.notice(remark)
+            raise
+        report = Report(verdict=Verdict.INCONCLUSIVE, runs=runs, name=options.name, failure=_failure(error))
+    return replace(report, remarks=(*report.remarks, *(workload.footprint.remarks() if workload else ())))
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, DetauditError | OSError):
+        return Failure(message=str(error))
+    return Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
 
 
 def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | ScriptWorkload:
     if spec.script:
-        return ScriptWorkload(spec, scratch)
+        return ScriptWorkload(spec, scratch, notice=progress.notice)
     return ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
 
 

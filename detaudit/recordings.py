@@ -1,7 +1,7 @@
 """Saves one run of a program, and compares runs that were saved."""
 
 import secrets
-import tempfile
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from detaudit.errors import RunError, UsageError
 from detaudit.gate.verdict import why_no_pass
 from detaudit.record.plan import Depth, Plan
 from detaudit.report.model import Change, Failure, Report, Verdict
+from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.trace.reader import DAMAGE, open_run
 from detaudit.trace.recording import Recorded, Recording, open_recording
@@ -27,17 +28,25 @@ from detaudit.workloads.script import ScriptWorkload
 def record(spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool) -> None:
     """If the program fails, what was recorded up to there stays in `folder`."""
     recorded = Recorded(folder, spec.script or (), node, portable)
-    with tempfile.TemporaryDirectory(prefix="detaudit-") as scratch:
-        workload = ScriptWorkload(spec, Path(scratch), node)
+    with scratch_folder() as scratch:
+        workload = ScriptWorkload(spec, scratch, node, _notice)
         recorded.begin(overwrite)
-        plan = replace(workload.plan, folder=str(folder.absolute()), store=scratch, portable=portable)
-        # Two recordings must fill unwritten memory differently, or a read of it would not show.
-        workload.run(replace(plan, filler=secrets.randbelow(1000)))
+        plan = replace(workload.plan, folder=str(folder.absolute()), store=str(scratch), portable=portable)
+        try:
+            # Two recordings must fill unwritten memory differently, or a read of it would not show.
+            workload.run(replace(plan, filler=secrets.randbelow(1000)))
+        finally:
+            for remark in workload.footprint.remarks():
+                _notice(remark)
     if not any(trace.has_events() for trace in open_run(folder).values()):
         raise RunError(
             "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         )
     recorded.finish()
+
+
+def _notice(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def diff(first: Path, second: Path) -> Report:

@@ -13,6 +13,17 @@ def _originals_stay_out_of_the_home_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """A working folder, beside the temporary folder and the caches of what runs in it."""
+    for name in ("work", "tmp"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "work"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -1,50 +1,11 @@
 """What one run leaves for the next, and putting it back."""
 
 import os
-import textwrap
-from dataclasses import replace
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
-import pytest
-
-from detaudit.spec.load import load_specs
-from detaudit.workloads.script import ScriptWorkload
-
-IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile\nfrom pathlib import Path\n"
-
-
-class Program:
-    def __init__(self, root, text, **keys):
-        self.folder, self._scratch = root / "work", root / "scratch"
-        (self.folder / "train.py").write_text(IMPORTS + textwrap.dedent(text))
-        (spec,) = load_specs(None, {"script": ["train.py"], **keys})
-        self._scratch.mkdir()
-        self.workload = ScriptWorkload(spec, self._scratch)
-
-    def run(self):
-        traces = self._scratch / f"run{len(os.listdir(self._scratch))}"
-        traces.mkdir()
-        self.workload.run(replace(self.workload.plan, folder=str(traces), store=str(traces)))
-        return [os.path.relpath(path, self.folder) for path in self.workload.carried]
-
-
-def tree(folder):
-    """Everything about a folder that a rewind must bring back."""
-    return {
-        str(path.relative_to(folder)): os.readlink(path)
-        if path.is_symlink()
-        else (path.stat().st_mode, path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns))
-        for path in folder.rglob("*")
-    }
-
-
-@pytest.fixture
-def work(tmp_path, monkeypatch):
-    for name in ("work", "tmp"):
-        (tmp_path / name).mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "work"
+from file_support import Program, tree
 
 
 def test_what_a_run_reads_or_looks_for_is_carried_and_what_it_only_writes_is_not(tmp_path, work):
@@ -84,7 +45,7 @@ def test_what_a_run_reads_or_looks_for_is_carried_and_what_it_only_writes_is_not
 
 
 def test_native_saves_are_kept_carried_and_rewound(tmp_path, work):
-    saved = ["jit.pt", "method.pt", "numpy.npy", "package.pt", "safe.st", "torch.pt"]
+    saved = ["jit.pt", "method.pt", "numpy.npy", "package.pt", "raw", "safe.st", "torch.pt"]
     for name in (*saved, "mapped"):
         (work / name).write_text(name)
     program = Program(
@@ -96,6 +57,7 @@ def test_native_saves_are_kept_carried_and_rewound(tmp_path, work):
             torch.jit.load("jit.pt")
         torch.save(torch.ones(1), "torch.pt")
         np.save("numpy.npy", np.ones(1))
+        np.ones(1).tofile("raw")
         safetensors.numpy.save_file({"a": np.ones(1)}, "safe.st")
         scripted = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
         torch.jit.save(scripted, "jit.pt")
@@ -111,7 +73,7 @@ def test_native_saves_are_kept_carried_and_rewound(tmp_path, work):
     program.run()
     assert program.run() == ["again", "jit.pt", "numpy.npy", "safe.st", "torch.pt"]
     kept = program.workload.footprint.ledger.kept
-    assert sorted(open(copy).read() for _, copy, _ in kept) == sorted([*saved, "mapped"])  # noqa: SIM115
+    assert sorted(Path(copy).read_text() for _, copy, _ in kept) == sorted([*saved, "mapped"])
     program.workload.rewind()
     assert tree(work) == before
 
@@ -241,3 +203,47 @@ def test_what_someone_else_writes_meanwhile_stays(tmp_path, work):
         "mine": "old\n",
     }
     assert any(remark.startswith("closed was not put back") for remark in program.workload.footprint.remarks())
+
+
+def test_an_edit_to_a_file_that_the_program_has_open_is_not_lost(tmp_path, work):
+    program = Program(
+        tmp_path,
+        """
+        with open("swapped", "w") as swapped, open("grown", "w") as grown, open("mine", "w") as mine:
+            print("program", file=mine)
+            subprocess.run("echo user > draft; mv draft swapped; echo user >> grown", shell=True, check=True)
+        """,
+        restore_files=True,
+    )
+    program.run()
+    assert sorted(os.listdir(work)) == ["swapped", "train.py"] and (work / "swapped").read_text() == "user\n"
+    ((_, copy, _),) = program.workload.footprint.ledger.kept
+    assert Path(copy).read_text() == "user\n" and "someone else may also have written to grown" in program.remarks
+
+
+def test_only_the_working_folder_is_restored_with_what_it_links_to_and_what_was_moved_into_it(tmp_path, work):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "inbox").write_text("job")
+    (work / "checkpoints").symlink_to("../disk")
+    text = 'Path("../elsewhere").touch(), Path("checkpoints/last").touch(), os.rename("../inbox", "taken")'
+    Program(tmp_path, text, restore_files=True).run()
+    assert (tmp_path / "elsewhere").exists() and not os.listdir(tmp_path / "disk")
+    assert (tmp_path / "inbox").read_text() == "job" and not (work / "taken").exists()
+
+
+def test_a_database_is_kept_once_and_left_as_the_runs_made_it(tmp_path, work):
+    for name in ("runs.db", "data.db"):
+        with closing(sqlite3.connect(name)) as database:
+            database.execute("create table runs (number)")
+    before = (work / "runs.db").read_bytes()
+    text = """
+        import sqlite3
+        sqlite3.connect("file:data.db?mode=ro", uri=True), sqlite3.connect(":memory:")
+        with sqlite3.connect("runs.db") as database:
+            database.execute("insert into runs values (1)")
+    """
+    program = Program(tmp_path, text, restore_files=True)
+    program.run(), program.run()
+    assert [Path(copy).read_bytes() for _, copy, _ in program.workload.footprint.ledger.kept] == [before]
+    with closing(sqlite3.connect("runs.db")) as database:
+        assert database.execute("select count(*) from runs").fetchone() == (2,)

@@ -1,5 +1,6 @@
 """What `run` and `script` have in common."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ def audit_command(flags: dict[str, Any]) -> int:
     specs = load_specs(config, {key: flags[key] for key in KEYS if flags.get(key) not in (None, False, [])})
 
     # Imported only now, so that a mistake in the spec is reported at once.
-    from detaudit.audits import audit_all
     from detaudit.cli.output import Output
+
+    arguments = [(spec.folder or Path()) / word for spec in specs for word in spec.script or ()]
+    output = Output.from_flags(flags, [*_paths([config, *specs]), *filter(os.path.isfile, arguments)])
+
+    from detaudit.audits import audit_all
     from detaudit.cli.progress import progress_display
     from detaudit.report.outputs import check_path
 
-    output = Output.from_flags(flags, _paths([config, *specs]))
     if repro := flags["repro"]:
         check_path(repro / "repro.py", "--repro")
     update, folder = flags["update_baseline"], config.parent if config else Path()

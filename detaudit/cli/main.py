@@ -222,7 +222,8 @@ def report(
     from detaudit.cli.output import Output
     from detaudit.report.json_format import read
 
-    Output.from_flags(flags, [saved], source=saved).deliver(read(saved))
+    reports = read(saved)
+    Output.from_flags(flags, [saved], source=saved).deliver(reports)
     return 0
 
 

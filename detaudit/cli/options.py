@@ -62,7 +62,9 @@ Program = Annotated[
     ),
 ]
 StopAfter = Annotated[str | None, _text("--steps", "K", "Stop the program after K steps.")]
-RestoreFiles = Annotated[bool, _switch("--restore-files", help="Undo what the program did to files, after each run.")]
+RestoreFiles = Annotated[
+    bool, _switch("--restore-files", help="After each run, undo what it wrote in the working folder.")
+]
 StepOn = Annotated[
     str | None,
     _text(

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from detaudit.report.annotations import annotations
 from detaudit.report.model import Report
-from detaudit.report.outputs import check_paths, overall_verdict, write_reports
+from detaudit.report.outputs import check_paths, overall_verdict, withdraw, write_reports
 from detaudit.report.terminal import print_reports
 
 FORMATS = ("json", "html", "junit", "sarif", "markdown")
@@ -34,9 +34,10 @@ class Output:
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> Self:
-        """Check the paths now, before the slow part."""
+        """Check the paths now, before the slow part, and withdraw the reports that are there."""
         paths = {name: flags[name] for name in FORMATS if flags[name]}
         check_paths(paths, inputs)
+        withdraw(paths)
         return cls(paths, flags["verbose"], flags["color"], source)
 
     def deliver(self, reports: Sequence[Report]) -> int:

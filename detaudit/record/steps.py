@@ -1,26 +1,26 @@
 """Works out the steps and phases of a program that does not announce them."""
 
-import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from detaudit.record.journal import Journal
+from detaudit.record.disk.watch import Watch
+from detaudit.record.journal import Journal, Lane
 from detaudit.record.names import Names
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.results import Results
 from detaudit.report.model import Phase
 from detaudit.trace.events import STOPPED
 
-GRACE_S = 5.0  # for the program's own clean-up once it has been stopped
 WAIT_FOR_RANKS_S = 20.0
+_OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
 class Steps:
@@ -41,6 +41,7 @@ class Steps:
         wrap(undo, torch.optim.Optimizer, "__init__", self._optimizer_built)
 
     def after_forward(self, model: torch.nn.Module) -> None:
+        _forget_failed_updates(self._journal.lane())
         if self._ends_step("forward"):
             # A loss or a transform is a module too, but no step of the model.
             has_parameters = next(model.parameters(), None) is not None
@@ -49,6 +50,7 @@ class Steps:
                 self._end_step()
 
     def after_backward(self) -> None:
+        _forget_failed_updates(self._journal.lane())
         if self._ends_step("backward"):
             self._end_step()
 
@@ -71,6 +73,8 @@ class Steps:
         if torch.compiler.is_dynamo_compiling():
             return
         lane = self._journal.lane()
+        if lane.optimizing > 1:
+            _forget_failed_updates(lane)
         lane.optimizing = max(0, lane.optimizing - 1)
         if self._journal.plan.find_models and not lane.optimizing and not lane.backward:
             updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
@@ -87,13 +91,13 @@ class Steps:
         if not journal.open:
             return
         journal.set_step(journal.step + 1)
+        if journal.step == 1 and Watch.current:
+            Watch.current.first_step_ended()
         if journal.plan.steps is not None and journal.step >= journal.plan.steps:
             self._finish(stopped=True)
             self._wait_for_other_ranks()
-            # The program may catch the exit, or have threads that never end.
-            timer = threading.Timer(GRACE_S, os._exit, [0])
-            timer.daemon = True
-            timer.start()
+            if Watch.current:
+                Watch.current.stop()
             raise SystemExit(0)
 
     def _wait_for_other_ranks(self) -> None:
@@ -105,3 +109,14 @@ class Steps:
         deadline = time.monotonic() + WAIT_FOR_RANKS_S
         while len(list(folder.glob(f"*{STOPPED}"))) < ranks and time.monotonic() < deadline:
             time.sleep(0.02)
+
+
+def _forget_failed_updates(lane: Lane) -> None:
+    """torch calls no hook after a `step()` that raised, so the stack tells how many are still in progress."""
+    if lane.optimizing:
+        frame: FrameType | None = sys._getframe(1)
+        depth = 0
+        while frame is not None:
+            depth += frame.f_code.co_filename == _OPTIMIZERS and "wrapper" in frame.f_code.co_name
+            frame = frame.f_back
+        lane.optimizing = min(lane.optimizing, depth)

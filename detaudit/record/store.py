@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from detaudit.record.disk import alarm
+from detaudit.record.disk.space import why_unwritten
 from detaudit.trace.writer import TraceWriteError
 
 
@@ -26,7 +28,9 @@ class Store:
             self.bytes_written += partial.stat().st_size
             partial.replace(path)
         except (OSError, RuntimeError) as error:
-            raise TraceWriteError(f"cannot store a tensor in {self.folder} (is the disk full?): {error}") from None
+            message = why_unwritten("a tensor", str(self.folder), error)
+            alarm.sound(message)
+            raise TraceWriteError(message) from None
 
     def get(self, key: int) -> Any:
         path = self.path(key)

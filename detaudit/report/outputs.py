@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
-from detaudit.report.model import Report
+from detaudit.record.disk.space import FULL, full_disk
+from detaudit.report.model import Failure, Report, Verdict
 from detaudit.report.wording import overall_verdict
 
-__all__ = ["check_path", "check_paths", "overall_verdict", "write_atomically", "write_reports"]
+__all__ = ["check_path", "check_paths", "overall_verdict", "withdraw", "write_atomically", "write_reports"]
 
 # Each module has `dumps(reports) -> str`. JSON comes first, since every other format can be drawn from it.
 _RENDERERS = {"json": "json_format", "junit": "junit", "sarif": "sarif", "markdown": "markdown", "html": "html"}
@@ -39,6 +40,17 @@ def check_path(path: Path, flag: str) -> None:
             raise UsageError(f"{flag} {path}: {problem}; choose another path")
     except OSError as error:
         raise UsageError(f"{flag} {path}: cannot write there: {error.strerror}; choose another path") from None
+
+
+def withdraw(paths: Mapping[str, Path]) -> None:
+    """Replace earlier reports with one that gives no answer, so that none is taken for that of an unfinished audit."""
+    failure = Failure(message="the audit has not finished: it is still running, or it was interrupted or failed")
+    for name, path in paths.items():
+        if path.is_file() and _standard_stream(path) is None and not _is_appended(path):
+            try:
+                write_reports([Report(verdict=Verdict.INCONCLUSIVE, runs=0, failure=failure)], {name: path})
+            except DetauditError:  # a full disk has no room even for that
+                os.unlink(os.path.realpath(path))
 
 
 def write_reports(reports: Sequence[Report], paths: Mapping[str, Path]) -> None:
@@ -69,7 +81,8 @@ def write_atomically(path: Path, text: str) -> None:
         else:
             _replace(Path(os.path.realpath(path)), content)
     except OSError as error:
-        raise DetauditError(f"cannot write {path}: {error.strerror or error}") from None
+        reason = full_disk(os.path.dirname(os.path.abspath(path))) if error.errno in FULL else error.strerror or error
+        raise DetauditError(f"cannot write {path}: {reason}") from None
 
 
 def _replace(target: Path, content: bytes) -> None:

@@ -9,14 +9,18 @@ from detaudit.errors import UsageError
 from detaudit.report.phrases import listing, visible
 
 T = TypeVar("T")
+SIZE_LIMIT = 64 * 10**6  # parsing takes several times a file's size in memory
 
 
 def read_document(path: Path, noun: str, version: int, marker: str, remedy: str) -> dict[str, Any]:
     """Read a JSON object that has the key `marker` and this `schema_version`. `remedy` says how to get one."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(SIZE_LIMIT + 1)
     except OSError as error:
         raise UsageError(f"{path}: cannot read the {noun}: {error.strerror}; {remedy}") from None
+    if len(content) > SIZE_LIMIT:
+        raise UsageError(f"{path}: larger than {SIZE_LIMIT // 10**6} MB, which is the limit for a {noun}; {remedy}")
     try:
         document = json.loads(content)
     except json.JSONDecodeError as error:

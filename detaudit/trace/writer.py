@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.errors import DetauditError
+from detaudit.record.disk import alarm
+from detaudit.record.disk.space import why_unwritten
 from detaudit.report.model import Frame
 from detaudit.trace.events import FORMAT, SUFFIX, VERSION, Site
 
@@ -126,7 +128,8 @@ class TraceWriter:
             while data:
                 data = data[os.write(self._descriptor, data) :]
         except OSError as error:
-            self._failure = TraceWriteError(f"cannot write the trace in {self._folder}: {error.strerror}")
+            self._failure = TraceWriteError(why_unwritten("the trace", str(self._folder), error))
+            alarm.sound(str(self._failure))
             raise self._failure from None
 
     def _create(self) -> tuple[int, dict[str, Any]]:

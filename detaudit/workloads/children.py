@@ -1,17 +1,17 @@
 """Starts the audited processes, and makes sure that none outlives its run."""
 
-import contextlib
 import os
 import secrets
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from detaudit import processes
 from detaudit.record.plan import HoldKind, Plan
 
 TAIL_LINES = 40
-_MARKER = "DETAUDIT_CHILD"
 
 
 class Child:
@@ -25,18 +25,33 @@ class Child:
         folder: Path | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
-        self._log, self._token = log, secrets.token_hex(8)
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env={**os.environ, **variables, _MARKER: self._token},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
+        self._log, self.token = log, secrets.token_hex(8)
+        # It outlives even a SIGKILL of this process or its group, and then does what `end` would have done.
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", processes.__file__, self.token],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            with log.open("wb") as output:
+                self.process = subprocess.Popen(
+                    command,
+                    cwd=folder,
+                    env={**os.environ, **variables, processes.MARKER: self.token},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=descriptors,
+                    start_new_session=True,
+                )
+            assert self._guard.stdin
+            self._guard.stdin.write(str(self.process.pid).encode())
+        except BaseException:
+            self._guard.communicate()
+            raise
 
     def tail(self) -> str:
         with self._log.open("rb") as file:
@@ -46,24 +61,10 @@ class Child:
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines[-TAIL_LINES:]).strip("\n")
 
     def end(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        # Launchers such as torchrun put their workers in sessions of their own, but pass the environment on.
-        for _ in range(10):
-            if not (strays := self._strays()):
-                break
-            for pid in strays:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
+        processes.kill_all(self.token, self.process.pid)
+        self._guard.kill()
+        self._guard.communicate()
         self.process.wait()
-
-    def _strays(self) -> list[int]:
-        marker, found = f"{_MARKER}={self._token}".encode(), []
-        for file in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if marker in file.read_bytes():
-                    found.append(int(file.parent.name))
-        return found
 
 
 def hash_seed(plan: Plan) -> dict[str, str]:

@@ -5,19 +5,23 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from detaudit.diagnose.findings import shown_path
 from detaudit.errors import RunError
 from detaudit.record.disk import alarm
-from detaudit.record.disk.ledger import SETTINGS_VARIABLE, Ledger, Settings, stamp
+from detaudit.record.disk.ending import Ending
+from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, Ledger, Settings, Use, stamp
 from detaudit.record.disk.originals import ORIGINALS_VARIABLE
+from detaudit.record.disk.places import Places
+from detaudit.record.disk.space import full_disk, is_full
 from detaudit.report.phrases import count, listing
 from detaudit.workloads.rewind import rewind
 
 DEFAULT_LIMIT = 5 * 10**9
+SLOW_SAVE_S = 10.0
 
 
 def originals_root() -> str:
@@ -26,24 +30,33 @@ def originals_root() -> str:
 
 
 class Footprint:
-    def __init__(self, scratch: Path, working_folder: Path, limit: int | None, user_paths: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        working_folder: Path,
+        limit: int | None,
+        user_paths: Sequence[str],
+        notice: Callable[[str], None],
+    ) -> None:
+        self._scratch, self._notice = scratch, notice
         self._settings_file, self._alarm = scratch / "files.json", scratch / "alarm"
         self.variables = {SETTINGS_VARIABLE: str(self._settings_file), alarm.ALARM_VARIABLE: str(self._alarm)}
-        root = originals_root()
+        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.settings = Settings(
             ledger=str(scratch / "ledger.jsonl"),
-            originals=os.path.join(root, f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}"),
+            originals=os.path.join(originals_root(), name),
             limit=DEFAULT_LIMIT if limit is None else limit,
             own=[],
             working_folder=os.path.realpath(working_folder),
             user_paths=list(user_paths),
         )
-        self._own = [os.path.realpath(scratch), self.settings.originals]
         self.ledger = Ledger(self.settings.ledger)
         self.carried: tuple[str, ...] = ()
         self.carried_caches: tuple[str, ...] = ()
-        self.cut: set[str] = set()  # files that were open when their process was ended
         self._stayed: dict[str, str] = {}
+        self._set_aside: list[tuple[str, str, int]] = []  # kept by a rewind, and so no originals
+        self._told: set[str] = set()
+        self._saving_since: dict[tuple[str, str], float] = {}
         Path(self.ledger.path).touch()
         alarm.prepare(self._alarm)
 
@@ -54,15 +67,40 @@ class Footprint:
         changed = [path for path, entry in self.ledger.entries.items() if entry.after != entry.before]
         self.settings.run += 1
         self.settings.left = changed if follow_reads else []
-        self.settings.own = [*self._own, *map(os.path.realpath, filter(None, own))]
+        self.settings.own = [
+            os.path.realpath(each) for each in (str(self._scratch), self.settings.originals, *own) if each
+        ]
         self._settings_file.write_text(json.dumps(vars(self.settings)))
 
+    def tell(self, *, waiting: bool = False) -> None:
+        """While a run goes on, so that the user knows even if detaudit is killed. `waiting` is for its end."""
+        if os.path.isdir(f"{self.settings.originals}/1"):
+            self._tell_once(f"keeping the originals of files that the runs change in {self.settings.originals}")
+        for write in self._ending("").unfinished() if waiting else ():
+            if time.monotonic() - self._saving_since.setdefault(write, time.monotonic()) > SLOW_SAVE_S:
+                self._tell_once(f"waiting for the program to finish writing {shown_path(write[0])}")
+
+    def let_finish(self, token: str, in_time: Callable[[], bool]) -> None:
+        """The run is over, but some of its processes may still be saving."""
+
+        def goes_on() -> bool:
+            self.tell(waiting=True)
+            return in_time()
+
+        ending = self._ending(token)
+        uses: dict[str, str] = {Use.APPEND: Use.LOG, Use.TEXT: Use.STREAM}
+        ending.reclassify(lambda writer: uses.get(writer.use, writer.use))
+        ending.let_finish(EVERYONE, goes_on)
+        ending.await_unfollowed(goes_on)
+
     def finish(self) -> None:
-        """After its last process has gone."""
+        """After the last process of a run has gone."""
         ledger = self.ledger
         with ledger.locked():
             for path in ledger.in_progress:
                 entry = ledger.entries[path]
+                if any(writer.use not in (Use.LOG, Use.APPEND) for writer in entry.writers.values()):
+                    ledger.cut.add(path)
                 entry.after, entry.unsure, entry.writers = stamp(path), True, {}
             ledger.in_progress.clear()
         read = {path: ledger.entries[path].cache for path in ledger.read}
@@ -76,23 +114,51 @@ class Footprint:
         if message := self.alarm():
             raise RunError(message)
 
-    def rewind(self) -> None:
+    def full_disk(self, *others: str) -> str:
+        """For a run that failed, since a full disk may have left it no room to say why."""
+        written = sorted({os.path.dirname(path) for path in self.ledger.entries})
+        return next((full_disk(each) for each in (str(self._scratch), *others, *written) if is_full(each)), "")
+
+    def rewind(self, *, only_working_folder: bool = False) -> None:
         with uninterrupted(), self.ledger.locked():
-            self._stayed = dict(rewind(self.ledger, self.settings))
+            known = len(self.ledger.kept)
+            self._stayed = dict(rewind(self.ledger, self.settings, only_working_folder))
+            self._set_aside += self.ledger.kept[known:]
 
     def remarks(self) -> list[str]:
         remarks = [f"{shown_path(path)} was not put back: {reason}" for path, reason in self._stayed.items()]
         if len(remarks) > 5:
             remarks[4:] = [f"{len(remarks) - 4} more paths were not put back"]
-        if self.cut:
-            names = listing([shown_path(path) for path in sorted(self.cut)], 3)
-            remarks.append(f"the program was ended with {names} still open, after waiting for it to finish")
-        if kept := list(dict.fromkeys(path for path, _, _ in self.ledger.kept)):
-            one = len(self.ledger.kept) == 1
-            where = f"the original is kept as {self.ledger.kept[0][1]}" if one else None
-            where = where or f"the originals of {count(len(kept), 'file')} are kept in {self.settings.originals}"
-            remarks.append(f"the program changed {listing([shown_path(path) for path in kept], 3)}; {where}")
+        if cut := [path for path in sorted(self.ledger.cut) if not self._is_as_before(path)]:
+            remarks.append(f"a run ended while it was still writing {_names(cut)}, which may be incomplete")
+        if kept := [each for each in self.ledger.kept if each not in self._set_aside]:
+            paths = list(dict.fromkeys(path for path, _, _ in kept))
+            back = " (since put back)" if all(map(self._is_as_before, paths)) else ""
+            where = f"the originals of {count(len(paths), 'file')} are kept in {self.settings.originals}"
+            where = f"the original is kept as {kept[0][1]}" if len(kept) == 1 else where
+            remarks.append(f"the runs changed {_names(paths)}{back}; {where}")
+        if aside := list(dict.fromkeys(path for path, _, _ in self._set_aside)):
+            remarks.append(
+                f"someone else may also have written to {_names(aside)}; "
+                f"what was there before it was put back is kept in {self.settings.originals}"
+            )
         return remarks
+
+    def _is_as_before(self, path: str) -> bool:
+        entry = self.ledger.entries.get(path)
+        return stamp(path) == (entry.before if entry else [])
+
+    def _ending(self, token: str) -> Ending:
+        return Ending(self.ledger, Places(self.settings).is_followed, token)
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._notice(text)
+
+
+def _names(paths: Sequence[str]) -> str:
+    return listing([shown_path(path) for path in paths], 3)
 
 
 @contextmanager

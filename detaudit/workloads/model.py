@@ -17,6 +17,7 @@ from detaudit.record.frames import Frames
 from detaudit.record.plan import Plan
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
+from detaudit.workloads.footprint import Footprint, uninterrupted
 from detaudit.workloads.source import split_target
 
 SLOW_LOAD_S = 30.0
@@ -39,37 +40,59 @@ class ModelWorkload:
         self.plan = Plan(user_paths=(source,) if source.endswith(".py") else ())
         self._spec, self._folder, self._notice = spec, folder, notice
         self._worker: _Worker | None = None
+        self.footprint = Footprint(folder, Path.cwd(), spec.get("keep_limit"), self.plan.user_paths, notice)
 
     def run(self, plan: Plan) -> None:
         if self.fresh and not (plan.one_process and plan.run):
             self.close()
-        worker = self._worker = self._worker or _Worker(self._folder, hash_seed(plan), self._notice)
+        if not self._worker:
+            self.footprint.begin(follow_reads=False)
+            self._worker = _Worker(self._folder, hash_seed(plan), self._notice, self.footprint)
         try:
-            worker.run(self._spec, plan)
+            self._worker.run(self._spec, plan)
+            self.footprint.check()
+        except DetauditError as error:
+            self.close(patient=False)
+            self.footprint.check()
+            if isinstance(error, RunError) and (full := self.footprint.full_disk()):
+                raise RunError(f"{error}, and {full}", error.details) from None
+            raise
         except BaseException:
-            self.close()
+            self.close(patient=False)
             raise
 
     def rewind(self) -> None:
         """What a model's runs read is not followed, so there is never a reason to."""
 
-    def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None
+    def close(self, *, patient: bool = True) -> None:
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return
+        try:
+            if patient:
+                deadline = time.monotonic() + (self._spec.get("timeout") or float("inf"))
+                self.footprint.let_finish(worker.token, lambda: time.monotonic() < deadline)
+        finally:
+            with uninterrupted():
+                worker.close()
+                self.footprint.finish()
 
 
 class _Worker:
-    def __init__(self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None]) -> None:
-        self._stacks, self._notice = folder / "stack.txt", notice
+    def __init__(
+        self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], footprint: Footprint
+    ) -> None:
+        self._stacks, self._notice, self._footprint = folder / "stack.txt", notice, footprint
         (their_inbox, self._requests), (self._replies, their_outbox) = os.pipe(), os.pipe()
         # -P keeps a torch.py in the working folder from standing in for torch.
-        start = (
-            f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import detaudit.workloads.worker as w"
-        )
-        serve = f"w.serve({their_inbox}, {their_outbox}, {str(self._stacks)!r})"
-        command = [sys.executable, "-P", "-c", f"{start}; {serve}"]
+        start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})"
+        # Files are followed first, before any library takes its own reference to a function that writes.
+        watch = "from detaudit.record.disk.watch import Watch; Watch()"
+        serve = f"import detaudit.workloads.worker as w; w.serve({their_inbox}, {their_outbox}, {str(self._stacks)!r})"
+        command = [sys.executable, "-P", "-c", f"{start}; {watch}; {serve}"]
+        variables = {**variables, **footprint.variables}
         self._child = Child(command, folder / "output.log", variables, descriptors=(their_inbox, their_outbox))
+        self.token = self._child.token
         os.close(their_inbox)
         os.close(their_outbox)
         self._received = b""
@@ -83,13 +106,15 @@ class _Worker:
         self._await(f"run {plan.run + 1}", spec.get("timeout"))
 
     def close(self) -> None:
+        self._child.end()
         os.close(self._requests)
         os.close(self._replies)
-        self._child.end()
 
     def _await(self, activity: str, timeout: float | None) -> dict[str, str]:
         started, slow = time.monotonic(), activity == "loading"
         while b"\n" not in self._received:
+            self._footprint.tell()
+            self._footprint.check()
             waited = time.monotonic() - started
             if timeout is not None and waited > timeout:
                 hint = f". {_SCRIPT_HINT}" if activity == "loading" else ""

@@ -3,15 +3,21 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from detaudit.record.disk import originals
 from detaudit.record.disk.ledger import FILE, FOLDER, LINK, Entry, Ledger, Settings, stamp
+from detaudit.record.disk.places import is_within
 
 
-def rewind(ledger: Ledger, settings: Settings) -> Iterator[tuple[str, str]]:
+def rewind(ledger: Ledger, settings: Settings, only_working_folder: bool) -> Iterator[tuple[str, str]]:
     """Yield each path that stays as it is, with the reason. No audited process may be running."""
     changed = sorted((path, entry) for path, entry in ledger.entries.items() if entry.after != entry.before)
     changed = [(path, entry) for path, entry in changed if not entry.cache]
+    if only_working_folder:
+        roots = _working_roots(settings.working_folder)
+        # What was removed elsewhere may have been moved here, and would be left in neither place.
+        changed = [(p, entry) for p, entry in changed if not entry.after or any(is_within(p, root) for root in roots)]
     problems: dict[str, str] = {}
     # Inner paths go first and come back last. A file may have taken the place of a folder, or a link that of either.
     for step, order in ((_clear, changed[::-1]), (_restore, changed)):
@@ -24,6 +30,13 @@ def rewind(ledger: Ledger, settings: Settings) -> Iterator[tuple[str, str]]:
     for path, entry in changed:
         if _found(path) != entry.before:
             yield path, problems.get(path, "it holds a change that the audit did not see its program make")
+
+
+def _working_roots(folder: str) -> list[str]:
+    """`checkpoints` is often a link to a larger disk."""
+    with suppress(OSError):
+        return [folder, *(os.path.realpath(each) for each in os.scandir(folder) if each.is_symlink())]
+    return [folder]
 
 
 def _found(path: str) -> list[object]:

@@ -5,9 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
+from detaudit.record.disk.space import FULL
 from detaudit.record.journal import PARENT_VARIABLE
 from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
 from detaudit.spec.model import Spec
@@ -16,6 +20,7 @@ from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import Footprint, uninterrupted
 
+POLL_S = 0.2
 _STARTUP = Path(__file__).with_name("startup")
 
 
@@ -23,7 +28,9 @@ class ScriptWorkload:
     fresh = True
     leftover_state = ""
 
-    def __init__(self, spec: Spec, folder: Path, node: str | None = None) -> None:
+    def __init__(
+        self, spec: Spec, folder: Path, node: str | None = None, notice: Callable[[str], None] = lambda _: None
+    ) -> None:
         self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
         self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
         self.plan = Plan(
@@ -35,7 +42,7 @@ class ScriptWorkload:
             step_on=spec.step_on,
             user_paths=own,
         )
-        self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own)
+        self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
         self._restores = spec.restore_files
 
     @property
@@ -67,24 +74,39 @@ class ScriptWorkload:
         try:
             child = Child(self._command, self._folder / "output.log", variables, self._cwd)
         except OSError as error:
+            if error.errno in FULL:
+                raise
             raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from None
         try:
-            status = child.process.wait(self._timeout)
-        except subprocess.TimeoutExpired:
-            hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
-            raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail()) from None
+            status = self._wait(child, plan)
         finally:
             with uninterrupted():
                 child.end()
                 self.footprint.finish()
+                full = self.footprint.full_disk(plan.folder) if child.process.returncode else ""
                 if self._restores:
-                    self.rewind()
+                    self.footprint.rewind(only_working_folder=True)
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
         if status and not was_stopped(Path(plan.folder)):
-            raise from_log(f"the program {how_it_ended(status)} in run {plan.run + 1}", child.tail())
+            ending = f"the program {how_it_ended(status)} in run {plan.run + 1}"
+            raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
         if not any(Path(plan.folder).iterdir()) and "Error in sitecustomize" in child.tail():
             raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
+
+    def _wait(self, child: Child, plan: Plan) -> int | None:
+        """Return the exit status, or None if one of its processes has stopped the audit."""
+        deadline = time.monotonic() + (self._timeout or float("inf"))
+        while child.process.returncode is None and not self.footprint.alarm():
+            if time.monotonic() > deadline:
+                hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
+                raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail())
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(POLL_S)
+            self.footprint.tell(waiting=was_stopped(Path(plan.folder)))
+        status = child.process.returncode
+        self.footprint.let_finish(child.token, lambda: time.monotonic() < deadline)
+        return status
 
     def close(self) -> None:
         """Nothing outlives a run."""

@@ -9,8 +9,11 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from detaudit.errors import DetauditError, RunError, UsageError
 from detaudit.record import internals
+from detaudit.record.disk.watch import Watch
 from detaudit.record.plan import Plan
 from detaudit.record.process import Process
 from detaudit.record.recorder import Recorder
@@ -36,6 +39,8 @@ def serve(requests: int, replies: int, stacks: str) -> None:
     for descriptor in (requests, replies):
         os.set_inheritable(descriptor, False)
     faulthandler.enable()
+    if Watch.current:
+        Watch.current.native.follow_torch(torch)
     with open(requests) as inbox, open(replies, "w", buffering=1) as outbox, open(stacks, "w") as dump:
         # Works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
@@ -44,6 +49,8 @@ def serve(requests: int, replies: int, stacks: str) -> None:
         def reply(event: str, **fields: str) -> None:
             if os.getpid() != worker:  # the user's code forked, and the child came back here
                 os._exit(0)
+            if Watch.current and event == "done":
+                Watch.current.run_ended()
             sys.stdout.flush()
             print(json.dumps({"event": event, **fields}), file=outbox)
 

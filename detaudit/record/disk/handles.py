@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from detaudit.record.disk.ledger import Use
 from detaudit.record.disk.writes import Writes
 
 
@@ -16,7 +17,10 @@ class Handle:
     appends: bool
     readable: bool  # only then can it be mapped into memory
     pid: int
+    sequential: bool = False  # it was emptied, and is written as text, so from front to back
     appended: int | None = None
+    inode: int | None = None
+    reach: int | None = None  # its position when it was closed
 
 
 def raw_of(file: Any) -> Any:
@@ -33,7 +37,7 @@ class Handles:
     def add(self, handle: Handle, descriptor: int | None = None) -> None:
         self._open.add(handle)
         if descriptor is not None:
-            self._by_descriptor[descriptor] = handle
+            self._by_descriptor[descriptor], handle.inode = handle, os.fstat(descriptor).st_ino
 
     def take(self, descriptor: object) -> Handle | None:
         return self._by_descriptor.pop(descriptor, None) if isinstance(descriptor, int) else None
@@ -43,7 +47,7 @@ class Handles:
         self._open.add(handle)
         self._files.add(file)
         raw = raw_of(file)
-        kind = type(raw)
+        kind, handle.inode = type(raw), os.fstat(raw.fileno()).st_ino
         # A cycle would keep an unbuffered file open after the program has dropped it.
         target = weakref.ref(raw) if raw is file else lambda: raw
 
@@ -51,6 +55,8 @@ class Handles:
             if (found := target()) is not None:
                 vars(found).pop("close", None)
                 vars(found).pop("write", None)
+                with suppress(OSError, ValueError):
+                    handle.reach = found.tell() if handle.sequential else None
                 try:
                     kind.close(found)
                 finally:
@@ -66,12 +72,15 @@ class Handles:
             handle.appended, raw.write = 0, write
 
     def closed(self, handle: Handle, *, exiting: bool = False) -> None:
-        if handle not in self._open or (handle.readable and not exiting and _is_mapped(handle.path)):
+        if handle not in self._open:
             return
-        self._open.discard(handle)
         with suppress(OSError):  # the audit may be over
+            if handle.readable and not exiting and _is_mapped(handle.path):
+                self._writes.set_use(handle.token, Use.LOG)
+                return
+            self._open.discard(handle)
             if handle.pid == os.getpid():
-                self._writes.end(handle.token, handle.appended)
+                self._writes.end(handle.token, handle.appended, handle.inode, handle.reach)
             elif handle.appended:
                 self._writes.appended(handle.path, handle.appended)
 

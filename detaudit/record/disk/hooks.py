@@ -17,7 +17,7 @@ from typing import Any
 
 from detaudit.record import patching
 from detaudit.record.disk.handles import Handle, Handles, raw_of
-from detaudit.record.disk.ledger import FOLDER, stamp
+from detaudit.record.disk.ledger import FOLDER, Use, stamp
 from detaudit.record.disk.places import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
@@ -47,8 +47,8 @@ class StandIn:
 
 
 class Hooks:
-    def __init__(self, writes: Writes, reads: Reads, handles: Handles) -> None:
-        self._writes, self._reads, self._handles = writes, reads, handles
+    def __init__(self, writes: Writes, reads: Reads, handles: Handles, exiting: Callable[[], None]) -> None:
+        self._writes, self._reads, self._handles, self._exiting = writes, reads, handles, exiting
 
     def install(self) -> None:
         arounds: dict[str, Function] = {
@@ -123,8 +123,10 @@ class Hooks:
             return None  # the call fails, or makes a file with no name
         appends = bool(flags & os.O_APPEND and not flags & os.O_TRUNC)
         how = How.TRUNCATE if flags & os.O_TRUNC or not found else How.UPDATE
-        token = self._writes.begin([path], How.APPEND if appends else how, like_log=text or appends)
-        return Handle(token, path, appends, access == os.O_RDWR, os.getpid()) if token else None
+        use = Use.APPEND if appends else Use.TEXT if text else Use.SAVE
+        token = self._writes.begin([path], How.APPEND if appends else how, use=use)
+        sequential = use is Use.TEXT and how is How.TRUNCATE and access == os.O_WRONLY
+        return Handle(token, path, appends, access == os.O_RDWR, os.getpid(), sequential) if token else None
 
     def _file_io(self) -> type:
         hooks = self
@@ -132,6 +134,9 @@ class Hooks:
         class Alike(abc.ABCMeta):
             def __instancecheck__(cls, value: object) -> bool:
                 return isinstance(value, _FileIO) if cls is FileIO else super().__instancecheck__(value)
+
+            def __subclasscheck__(cls, kind: type) -> bool:
+                return issubclass(kind, _FileIO) if cls is FileIO else type.__subclasscheck__(cls, kind)
 
         class FileIO(_FileIO, metaclass=Alike):
             def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
@@ -154,7 +159,7 @@ class Hooks:
 
     def _exit(self, original: Function, /, status: int) -> None:
         try:
-            self._handles.exiting()
+            self._exiting()
         finally:
             original(status)
 

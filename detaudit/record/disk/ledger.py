@@ -9,10 +9,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 SETTINGS_VARIABLE = "DETAUDIT_FILES"
 FILE, FOLDER, LINK, OTHER, MIXED = "file", "folder", "link", "other", "mixed"
+EVERYONE = 0  # in place of a process
 # What is at a path: its kind, then whatever changes when its content does. Empty if nothing is there.
 Stamp = list[Any]
 
@@ -47,6 +49,22 @@ class Settings:
     left: list[str] = field(default_factory=list)  # the paths that earlier runs changed
 
 
+class Use(StrEnum):
+    """How a file was opened, or what it has turned out to be. This decides how long it is waited for."""
+
+    SAVE = "save"
+    TEXT = "text"
+    APPEND = "append"
+    STREAM = "stream"  # may never be closed
+    LOG = "log"  # is never waited for
+
+
+class Writer(NamedTuple):
+    pid: int
+    thread: int
+    use: str
+
+
 @dataclass(kw_only=True)
 class Entry:
     before: Stamp  # the latest state that the audit did not make, which is the one to go back to
@@ -58,12 +76,8 @@ class Entry:
     renewed_in: int = 0  # the last run that made it anew, so that nothing of earlier runs shows
     temporary_in: int | None = None  # the run that made this folder with `tempfile`
     size: int | None = None  # while it is only appended to, the size that the audit's own writes explain
-    unsure: bool = False  # a process died with it open, so `after` may include someone else's edit
-    writers: dict[str, "Writer"] = field(default_factory=dict)
-
-
-# The process, the thread, the time of opening, and whether it is opened as logs are: as text, or for appending.
-Writer = tuple[int, int, float, bool]
+    unsure: bool = False  # `after` may include someone else's edit, made while the program had it open
+    writers: dict[str, Writer] = field(default_factory=dict)
 
 
 class Ledger:
@@ -76,6 +90,8 @@ class Ledger:
         self.kept: list[tuple[str, str, int]] = []  # each original, its copy and its size
         self.kept_bytes = 0
         self.read: set[str] = set()
+        self.closing: set[int] = set()  # the processes that are about to be ended
+        self.cut: set[str] = set()  # the paths that were still being written then
         self._offset = 0
         self.forked()
 
@@ -115,6 +131,7 @@ class Ledger:
         """Between runs: keep only what the next needs, since each of its processes reads it all."""
         self.entries = {path: entry for path, entry in self.entries.items() if entry.before or entry.after}
         self.read.clear()
+        self.closing.clear()
         records: list[object] = [("entry", path, vars(entry)) for path, entry in self.entries.items()]
         records += [("kept", *kept) for kept in self.kept]
         with open(f"{self.path}.new", "w") as file:
@@ -132,9 +149,12 @@ class Ledger:
                     continue
                 if kind == "entry":
                     entry = self.entries[path] = Entry(**rest[0])
+                    entry.writers = {token: Writer(*writer) for token, writer in entry.writers.items()}
                     (self.in_progress.add if entry.writers else self.in_progress.discard)(path)
                 elif kind == "kept":
                     self.kept.append((path, rest[0], rest[1]))
                     self.kept_bytes += rest[1]
+                elif kind == "closing":
+                    self.closing.add(rest[0])
                 else:
-                    self.read.add(path)
+                    (self.read if kind == "read" else self.cut).add(path)

@@ -1,4 +1,4 @@
-"""Wraps the functions of torch and safetensors that open files from native code."""
+"""Wraps the functions of torch, safetensors and sqlite3 that open files from native code."""
 
 import os
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 from detaudit.record.disk.handles import Handle, Handles
 from detaudit.record.disk.places import resolve
@@ -35,6 +36,22 @@ class Native:
         wrap(self._undo, safetensors, "serialize_file", partial(self._save, True))
         # The class opens its file in __new__, and has no __init__ of its own.
         safetensors.safe_open.__init__ = lambda _, filename, *args, **kwargs: self._reads.read(filename)
+
+    def follow_sqlite(self, sqlite3: ModuleType) -> None:
+        for owner in (sqlite3, sqlite3.dbapi2):
+            wrap(self._undo, owner, "connect", self._connect)
+
+    def _connect(self, original: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+        """A database is kept once and never put back, since other programs may have it open."""
+        name, options = database, ""
+        if isinstance(name, str) and name.startswith("file:"):
+            name, _, options = unquote(name.removeprefix("file:")).partition("?")
+        unwritten = name == ":memory:" or any(each in options for each in ("mode=ro", "mode=memory", "immutable=1"))
+        path = "" if unwritten else resolve(name, follow=True)
+        with self._writes.recording():
+            known = not path or path in self._writes.ledger.entries
+        with self._writes.changing([] if known else [path, f"{path}-wal"], How.UPDATE):
+            return original(database, *args, **kwargs)
 
     def _open_archive(self, original: Callable[..., None], archive: object, /, *args: Any, **kwargs: Any) -> None:
         target = args[0] if args else kwargs.get("file_name")

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from detaudit.errors import DetauditError
 from detaudit.record.disk.ledger import FOLDER, Ledger, Settings, size_of, stamp
+from detaudit.record.disk.space import FULL
 
 ORIGINALS_VARIABLE = "DETAUDIT_ORIGINALS"
 _UNITS = ("B", "kB", "MB", "GB", "TB")
@@ -48,9 +49,10 @@ def keep(ledger: Ledger, settings: Settings, path: str) -> str:
     except OSError as error:
         with suppress(OSError):
             os.unlink(draft)
+        reason = "that disk is full" if error.errno in FULL else error.strerror or error
         raise CannotKeep(
             f"stopped before the program changed {path}, since it cannot be copied to {settings.originals}: "
-            f"{error.strerror or error}. {ORIGINALS_VARIABLE} names another folder for kept originals"
+            f"{reason}. {ORIGINALS_VARIABLE} names another folder for kept originals"
         ) from None
     ledger.add("kept", path, copy, size)
     return copy

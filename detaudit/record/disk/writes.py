@@ -4,15 +4,30 @@ import itertools
 import os
 import posix
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 
 from detaudit.record.disk import alarm, originals
-from detaudit.record.disk.ledger import FILE, FOLDER, LINK, MIXED, OTHER, Entry, Ledger, Settings, Stamp, size_of, stamp
+from detaudit.record.disk.ledger import (
+    EVERYONE,
+    FILE,
+    FOLDER,
+    LINK,
+    MIXED,
+    OTHER,
+    Entry,
+    Ledger,
+    Settings,
+    Stamp,
+    Use,
+    Writer,
+    size_of,
+    stamp,
+)
 from detaudit.record.disk.originals import CannotKeep
 from detaudit.record.disk.places import Places
+from detaudit.record.disk.space import why_unwritten
 
 
 class How(Enum):
@@ -26,15 +41,16 @@ class Writes:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.ledger, self.places = settings, Ledger(settings.ledger), Places(settings)
         self._numbers = itertools.count()
+        self.last_thread: int | None = None  # the one that is taking the process down
 
-    def begin(self, paths: Sequence[str], how: How, *, like_log: bool = False) -> str:
+    def begin(self, paths: Sequence[str], how: How, *, use: Use = Use.SAVE) -> str:
         """Keep what is there, and return a token for `end`. Raises if the change must not be made."""
         paths = [path for path in paths if self.places.is_followed(path)]
         if not paths:
             return ""
         token = f"{os.getpid()}.{next(self._numbers)}"
         try:
-            with self.ledger.locked():
+            with self._admitted(how):
                 if how is not How.REPLACE:
                     paths += self._twins(paths)
                 if len(paths) > 2:  # a folder is refused whole, before any of it is copied
@@ -47,7 +63,7 @@ class Writes:
                         entry.size = size_of(entry.after)
                     if how in (How.REPLACE, How.TRUNCATE):
                         entry.renewed_in = self.settings.run
-                    entry.writers[token] = (os.getpid(), threading.get_ident(), time.time(), like_log)
+                    entry.writers[token] = Writer(os.getpid(), threading.get_ident(), use)
                     self.ledger.put(path, entry)
         except (CannotKeep, OSError) as error:
             message = str(error) if isinstance(error, CannotKeep) else self._unwritable(error)
@@ -55,8 +71,21 @@ class Writes:
             raise SystemExit(message) from None
         return token
 
-    def end(self, token: str, appended: int | None = None) -> None:
-        """`appended` is the number of bytes that this writer added, if they were counted."""
+    @contextmanager
+    def _admitted(self, how: How) -> Iterator[None]:
+        """In a process that is about to be ended, a thread may finish its save, but waits here with a new one."""
+        ledger, me = self.ledger, (os.getpid(), threading.get_ident())
+        exempt = how is How.REPLACE or me[1] in (self.last_thread, ledger.holder)
+        with ledger.locked():
+            writers = (writer for path in ledger.in_progress for writer in ledger.entries[path].writers.values())
+            saving = (writer[:2] == me and writer.use not in (Use.LOG, Use.STREAM) for writer in writers)
+            if exempt or not ledger.closing & {EVERYONE, me[0]} or any(saving):
+                yield
+                return
+        threading.Event().wait()
+
+    def end(self, token: str, appended: int | None = None, inode: int | None = None, reach: int | None = None) -> None:
+        """Where they are known: the bytes that this writer appended, the file that it had, and how far it wrote."""
         if not token:
             return
         with self.recording():
@@ -64,9 +93,12 @@ class Writes:
                 entry = self.ledger.entries[path]
                 if entry.writers.pop(token, None):
                     entry.size = None if entry.size is None or appended is None else entry.size + appended
-                    entry.after = stamp(path)
-                    if not entry.writers and entry.size not in (None, size_of(entry.after)):
-                        entry.after = [MIXED]
+                    now = stamp(path)
+                    # An editor saves by putting another file in its place.
+                    swapped = inode and now[:1] == [FILE] and now[1] != inode and now != entry.after
+                    grown = entry.size not in (None, size_of(now))
+                    entry.unsure |= reach is not None and now[1:2] == [inode] and size_of(now) > reach
+                    entry.after = [MIXED] if not entry.writers and (swapped or grown) else now
                     self.ledger.put(path, entry)
 
     def appended(self, path: str, count: int) -> None:
@@ -123,6 +155,13 @@ class Writes:
                 vars(entry).update(fields)
                 self.ledger.put(path, entry)
 
+    def set_use(self, token: str, use: Use) -> None:
+        with self.recording():
+            for path in list(self.ledger.in_progress):
+                if writer := (entry := self.ledger.entries[path]).writers.get(token):
+                    entry.writers[token] = writer._replace(use=use)
+                    self.ledger.put(path, entry)
+
     def _twins(self, paths: list[str]) -> list[str]:
         """Writing through a hard link that the program made also changes the file that it was made from."""
         pairs = [(path, entry.twin) for path in paths if (entry := self.ledger.entries.get(path)) and entry.twin]
@@ -168,4 +207,4 @@ class Writes:
                 alarm.sound(self._unwritable(error))
 
     def _unwritable(self, error: OSError) -> str:
-        return f"cannot note the program's writes in {os.path.dirname(self.ledger.path)}: {error.strerror}"
+        return why_unwritten("the list of changed files", os.path.dirname(self.ledger.path), error)
