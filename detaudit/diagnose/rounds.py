@@ -20,8 +20,14 @@ class Workload(Protocol):
     fresh: bool  # each run has an interpreter of its own
     plan: Plan  # what every run of it needs
     leftover_state: str  # a remark for when state from an earlier run may be the cause
-    carried: tuple[str, ...]  # files that the latest run read, and an earlier one had written
-    carried_caches: tuple[str, ...]  # the same for the folders where libraries keep their caches
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """The paths that the latest run read or looked for, as an earlier run had left them."""
+
+    @property
+    def carried_caches(self) -> tuple[str, ...]:
+        """The folders where libraries keep their caches, in which it did so."""
 
     def rewind(self) -> None:
         """Put the files that the runs have written back as they were before the audit."""

@@ -129,8 +129,8 @@ class Loop:
                 loss.backward()
             return loss.requires_grad
         if tensors := differentiable(output):
-            cotangents = [self._objective.noise(path, tensor) for path, tensor in tensors.items()]
-            torch.autograd.backward(list(tensors.values()), cotangents)
+            outputs, cotangents = zip(*self._objective.with_noise(tensors), strict=True)
+            torch.autograd.backward(outputs, cotangents)
         return bool(tensors)
 
     def _train(self, arguments: Arguments) -> None:

@@ -67,11 +67,15 @@ class Objective:
                 raise UsageError(f"loss.output: the model's output has no `{step}`; it holds {paths or 'no tensors'}")
         return output
 
-    def noise(self, path: str, like: Tensor) -> Tensor:
+    def with_noise(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor's noise goes by its rank among the paths. Keys may vary between runs, and the noise must not."""
+        return [(tensors[path], self._noise(tensors[path], position)) for position, path in enumerate(sorted(tensors))]
+
+    def _noise(self, like: Tensor, position: int = 0) -> Tensor:
         """Unequal values: sums of equal ones are exact in any order, which would hide a race."""
-        key = path, like.shape, like.dtype, like.device
+        key = position, like.shape, like.dtype, like.device
         if key not in self._kept:
-            generator = private_generator(self._seed, f"output{path}")
+            generator = private_generator(self._seed, f"output{position or ''}")
             dtype = torch.complex64 if like.is_complex() else torch.float32
             dtype = like.dtype if like.dtype in (torch.float64, torch.complex128) else dtype
             drawn = torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu")
@@ -98,7 +102,7 @@ class Objective:
         if name in ("cross_entropy", "nll"):
             return self._class_loss(name, scores, predicted)
         if targets is None:
-            targets = self.noise("", scores) > 0 if name.startswith("bce") else self.noise("", scores)
+            targets = self._noise(scores) > 0 if name.startswith("bce") else self._noise(scores)
         if targets.squeeze().shape != scores.squeeze().shape:
             raise _misfit(name, scores, targets)
         with torch.autocast(scores.device.type, enabled=False):  # which refuses bce
@@ -110,8 +114,8 @@ class Objective:
         if any(path in tensors for path in _OWN_LOSS):
             return _own_loss(tensors)
         terms = []
-        for path, tensor in tensors.items():
-            distance = _finite(_widened(tensor) - self.noise(path, tensor)).abs()
+        for tensor, noise in self.with_noise(tensors):
+            distance = _finite(_widened(tensor) - noise).abs()
             terms.append(distance.square().log1p().mean())
         return _total(terms)
 
@@ -125,7 +129,7 @@ class Objective:
             scores = _widened(scores)
             chosen = torch.arange(scores.shape[1], device=scores.device) == self._prediction(scores)[:, None]
             return (scores.masked_fill(chosen, -torch.inf).logsumexp(1) - scores.masked_fill(~chosen, 0).sum(1)).sum()
-        return _total([(_finite(_widened(t)) * self.noise(path, t)).sum().real for path, t in tensors.items()])
+        return _total([(_finite(_widened(t)) * noise).sum().real for t, noise in self.with_noise(tensors)])
 
     def _prediction(self, scores: Tensor) -> Tensor:
         key = "prediction", scores.shape

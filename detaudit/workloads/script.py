@@ -47,12 +47,10 @@ class ScriptWorkload:
 
     @property
     def carried(self) -> tuple[str, ...]:
-        """The paths that the last run read or looked for, as an earlier run had left them."""
         return self.footprint.carried
 
     @property
     def carried_caches(self) -> tuple[str, ...]:
-        """The cache folders of libraries in which it did so."""
         return self.footprint.carried_caches
 
     def rewind(self) -> None:
