@@ -13,15 +13,16 @@ from pathlib import Path
 from detaudit.errors import RunError, UsageError
 from detaudit.record.disk.space import FULL
 from detaudit.record.journal import PARENT_VARIABLE
+from detaudit.record.launches import STARTUP
 from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
 from detaudit.spec.model import Spec
-from detaudit.trace.reader import was_stopped
+from detaudit.trace.reader import open_run, was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import Footprint, uninterrupted
+from detaudit.workloads.unrecorded import Lookout
 
-POLL_S = 0.2
-_STARTUP = Path(__file__).with_name("startup")
+POLL_S = 0.03  # hardly longer than Python takes to start
 
 
 class ScriptWorkload:
@@ -61,7 +62,7 @@ class ScriptWorkload:
         self.footprint.begin([plan.folder, plan.store], follow_reads=True)
         plan_file = self._folder / "plan.json"
         plan_file.write_text(plan.dumps())
-        search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+        search_path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
         variables = {
             PLAN_VARIABLE: str(plan_file),
             PARENT_VARIABLE: self._node,
@@ -89,18 +90,20 @@ class ScriptWorkload:
         if status and not was_stopped(Path(plan.folder)):
             ending = f"the program {how_it_ended(status)} in run {plan.run + 1}"
             raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
-        if not any(Path(plan.folder).iterdir()) and "Error in sitecustomize" in child.tail():
+        if not open_run(Path(plan.folder)) and "Error in sitecustomize" in child.tail():
             raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
 
     def _wait(self, child: Child, plan: Plan) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
+        lookout = Lookout(child.process.pid, plan.folder)
         while child.process.returncode is None and not self.footprint.alarm():
             if time.monotonic() > deadline:
                 hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
                 raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail())
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(POLL_S)
+            lookout.look()
             self.footprint.tell(waiting=was_stopped(Path(plan.folder)))
         status = child.process.returncode
         self.footprint.let_finish(child.token, lambda: time.monotonic() < deadline)

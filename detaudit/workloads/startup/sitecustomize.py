@@ -6,21 +6,41 @@ import os
 import sys
 
 
-def _load(name: str, folders: list[str]) -> None:
+def _load(name: str, folders: "list[str]") -> None:
     spec = importlib.machinery.PathFinder.find_spec(name, folders)
     if spec is not None and spec.loader is not None:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
+def _note_unrecorded() -> None:
+    """This may be a Python too old for the rest of detaudit, so it uses none of that."""
+    import json
+
+    with open(os.environ["DETAUDIT_PLAN"], "rb") as plan:
+        folder = json.load(plan)["folder"]
+    with open(os.path.join(folder, f"{os.getpid()}.unrecorded"), "wb") as note:
+        note.write(os.fsencode(" ".join([sys.executable, *getattr(sys, "orig_argv", [])[1:]])[:200]))
+
+
 def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
-    _load("sitecustomize", sys.path)  # the one that this file hides
-    if "DETAUDIT_PLAN" in os.environ:
+    try:
+        _load("sitecustomize", sys.path)  # the one that this file hides
+    finally:
+        if "DETAUDIT_PLAN" in os.environ:
+            _record(os.path.dirname(os.path.dirname(os.path.dirname(here))))
+
+
+def _record(root: str) -> None:
+    try:
         # The program's interpreter need not have detaudit installed, and must use this very copy.
-        _load("detaudit", [os.path.dirname(os.path.dirname(os.path.dirname(here)))])
+        _load("detaudit", [root])
         importlib.import_module("detaudit.record.boot").start()
+    except Exception:
+        _note_unrecorded()
+        raise
 
 
 _start()
