@@ -12,6 +12,17 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 IMPORTS = "import os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn\n"
+# Updates by hand, since building a torch optimizer costs each run seconds of imports.
+TRAIN = """
+    def train(model, batches):
+        for batch in batches:
+            model.zero_grad()
+            model(batch).square().mean().backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.1 * parameter.grad
+        print(sum(parameter.sum() for parameter in model.parameters()).item())
+"""
 
 
 @dataclass
@@ -64,6 +75,11 @@ def write(folder, text, name="net.py"):
     path = folder / name
     path.write_text((IMPORTS if name.endswith(".py") else "") + textwrap.dedent(text))
     return path
+
+
+def script(folder, text, *words, flags=(), **variables):
+    path = write(folder, text, "train.py")
+    return path, detaudit(folder, "script", "--runs", "2", *flags, path, *words, **variables)
 
 
 def line_with(where, text):

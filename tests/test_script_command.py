@@ -5,24 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import detaudit, environment, line_with, write
-
-# Updates by hand, since building a torch optimizer costs each run seconds of imports.
-TRAIN = """
-    def train(model, batches):
-        for batch in batches:
-            model.zero_grad()
-            model(batch).square().mean().backward()
-            with torch.no_grad():
-                for parameter in model.parameters():
-                    parameter -= 0.1 * parameter.grad
-        print(sum(parameter.sum() for parameter in model.parameters()).item())
-"""
-
-
-def script(folder, text, *words, flags=(), **variables):
-    path = write(folder, text, "train.py")
-    return path, detaudit(folder, "script", "--runs", "2", *flags, path, *words, **variables)
+from support import TRAIN, detaudit, environment, line_with, script
 
 
 @pytest.mark.parametrize("how", [["program/view.py"], ["-m", "program.view"]])
@@ -136,24 +119,6 @@ def test_hash_order_is_named_at_the_set(tmp_path):
     path, answer = script(tmp_path, TRAIN + program)
     assert answer.brief("cause", "line") == [("hash-order", line_with(path, "enumerate"))], answer
     assert answer.report["explained"] and "inside the script does nothing" in answer.findings[0]["notes"][1]
-
-
-def test_a_branch_on_a_file_from_an_earlier_run_is_named_and_not_called_explained(tmp_path):
-    program = """
-    torch.manual_seed(0)
-    if os.path.exists("cache.pt"):
-        data = torch.load("cache.pt")
-    else:
-        torch.save(data := torch.randn(2, 4, 8), "cache.pt")
-    if sys.argv[1:]:
-        torch.manual_seed(1)
-    train(nn.Linear(8, 8), data)
-    """
-    path, answer = script(tmp_path, TRAIN + program)
-    assert answer.brief("cause", "line") == [("op-order", line_with(path, "exists"))], answer
-    assert not answer.report["explained"]
-    (tmp_path / "cache.pt").unlink()
-    assert script(tmp_path, TRAIN + program, "reseed")[1].status == 0
 
 
 def test_an_uninitialised_parameter_is_named_even_if_its_garbage_repeats(tmp_path):

@@ -47,6 +47,7 @@ class _Unused:
 
     role: str
     found: Differences
+    imbalance: int
     counted: bool = False
 
 
@@ -64,7 +65,8 @@ class Outcome:
         self._idle: Counter[str] = Counter()  # of those unused, by role
         self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
         self._last_output: list[_Unused] = []
-        self._imbalance: Counter[str] = Counter()  # zero for a site whose values differ only in their order
+        self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
+        self._idle_imbalance: Counter[str] = Counter()
         self.roles: set[str] = set()
         self.compared = 0
 
@@ -102,7 +104,7 @@ class Outcome:
             self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
             return
         self.compared += 1
-        self._imbalance[site.key] += hash((slot, a.inputs[slot][FINGERPRINT])) - hash((slot, value[FINGERPRINT]))
+        imbalance = hash((site.key, slot, a.inputs[slot][FINGERPRINT])) - hash((site.key, slot, value[FINGERPRINT]))
         found = Differences()
         found.add(site, b.step, slot, value[FINGERPRINT], taint)
         if self._measured:
@@ -110,10 +112,12 @@ class Outcome:
         if not self._script or role not in ("output", "gradient") or value[STORAGE] == NO_STORAGE:
             self._counted.absorb(found)
             self._differing[role] += 1
+            self._imbalance += imbalance
             return
         self._unused[role].absorb(found)
         self._idle[role] += 1
-        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found))
+        self._idle_imbalance[role] += imbalance
+        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found, imbalance))
         if role == "output":
             self._last_output.append(unused)
 
@@ -131,6 +135,8 @@ class Outcome:
                 self._counted.absorb(result.found)
                 self._idle[result.role] -= 1
                 self._differing[result.role] += 1
+                self._idle_imbalance[result.role] -= result.imbalance
+                self._imbalance += result.imbalance
 
     def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
         """`may_reorder` says whether results with these origins may come in another order."""
@@ -141,9 +147,10 @@ class Outcome:
             if final:
                 counted.absorb(self._unused[role])
                 self._differing[role] += self._idle.pop(role, 0)
+                self._imbalance += self._idle_imbalance[role]
         for role, count in self._idle.items():
             self._account.add(Fate.UNUSED, role, count)
-        shuffled = not counted.unmeasurable and not any(self._imbalance.values())
+        shuffled = not counted.unmeasurable and not self._imbalance
         reordered = shuffled and may_reorder(self._origins_of(counted.taint))
         for role, count in self._differing.items():
             self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)

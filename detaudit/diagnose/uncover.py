@@ -19,10 +19,11 @@ _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
 def uncover(
     diagnosis: Diagnosis, rounds: Rounds, first: Round, accepts: Accepts, max_rounds: int, repro: Path | None
 ) -> None:
-    """While all origins are accepted, hold each at its own line only, and search whatever still differs."""
+    """Hold each accepted origin at its own line only, and search whatever still differs."""
+    diagnosis.cases = [part for case in diagnosis.cases for part in _apart(case, accepts, device_type(first))]
     tried = {hold for case in diagnosis.cases for suspect in case.suspects for hold in suspect.holds}
     for _ in range(max(1, max_rounds)):
-        if not diagnosis.explained or not accepts([case.finding for case in diagnosis.cases]):
+        if not diagnosis.explained or not _accepted(diagnosis, accepts):
             return
         holds = narrow_holds(diagnosis, accepts, device_type(first))
         if holds == tried:
@@ -45,7 +46,9 @@ def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hol
     for case in list(diagnosis.cases):
         for suspect in case.suspects:
             kinds = {hold.kind for hold in suspect.holds}
-            if HoldKind.SEED in kinds:
+            if not accepts([case.finding]):
+                holds |= suspect.holds
+            elif HoldKind.SEED in kinds:
                 holds |= _draw_holds(suspect, diagnosis, accepts, device)
             elif kinds.isdisjoint(_OF_SETS):
                 holds |= suspect.holds
@@ -58,26 +61,49 @@ def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hol
     return holds
 
 
-def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device: str) -> frozenset[Hold]:
+def _accepted(diagnosis: Diagnosis, accepts: Accepts) -> list[Finding]:
+    return [case.finding for case in diagnosis.cases if accepts([case.finding])]
+
+
+def _apart(case: Case, accepts: Accepts, device: str) -> list[Case]:
+    """A generator's finding lists every module that draws from it. Where only some are accepted, each has its line."""
+    if accepts([case.finding]):
+        return [case]
+    seeded = (suspect for suspect in case.suspects if any(hold.kind is HoldKind.SEED for hold in suspect.holds))
+    parts = [part for suspect in seeded for part, _ in _by_line(suspect, device)]
+    own = [part for part in parts if _line(part) == _line(case)]
+    if len(own) != 1 or not (accepted := [part for part in parts if accepts([part.finding])]):
+        return [case]
+    narrowed = replace(case, finding=replace(case.finding, modules=own[0].finding.modules), rows=own[0].rows)
+    return [narrowed, *(replace(part, suspects=()) for part in accepted if part is not own[0])]
+
+
+def _by_line(suspect: Suspect, device: str) -> list[tuple[Case, list[Origin]]]:
+    """Each line that draws from the suspect's generator, with its draws."""
     lines: dict[tuple[str, int] | None, list[Origin]] = {}
     for draw in (suspect.origin, *suspect.fellows):
         # A draw that the comparison follows through tensors, and that reaches no result, is no origin.
         if draw.relevant or draw.escaped or not draw.site.random or not suspect.origin.relevant:
             lines.setdefault((draw.site.frame.file, draw.site.frame.line) if draw.site.frame else None, []).append(draw)
-    if len(lines) < 2:
+    return [
+        (cases([Suspect(draws[0], suspect.holds, fellows=draws[1:])], [], device, explained=False)[0], draws)
+        for draws in lines.values()
+    ]
+
+
+def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device: str) -> frozenset[Hold]:
+    if len(lines := _by_line(suspect, device)) < 2:
         return suspect.holds
-    accepted = []
-    for draws in lines.values():
-        (case,) = cases([Suspect(draws[0], suspect.holds, fellows=draws[1:])], [], device, explained=False)
-        known = [each.finding for each in diagnosis.cases]
+    held = []
+    for case, draws in lines:
         if _line(case) in map(_line, diagnosis.cases):
-            accepted += draws
-        elif accepts([*known, case.finding]):
-            accepted += draws
+            held += draws
+        elif accepts([*_accepted(diagnosis, accepts), case.finding]):
+            held += draws
             diagnosis.cases.append(replace(case, suspects=()))
-    if len(accepted) == sum(map(len, lines.values())):
+    if len(held) == sum(len(draws) for _, draws in lines):
         return suspect.holds
-    return frozenset(Hold(HoldKind.DRAWS, draw.site.place) for draw in accepted)
+    return frozenset(Hold(HoldKind.DRAWS, draw.site.place) for draw in held)
 
 
 def _line(case: Case) -> tuple[object, ...]:

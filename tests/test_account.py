@@ -1,0 +1,104 @@
+"""Every result of a script is accounted for. Each rule that sets a difference aside has a real fault beside it."""
+
+import pytest
+from support import detaudit, line_with, write
+
+from detaudit import recordings
+from detaudit.diagnose.account import Account, Fate
+from detaudit.report.terminal import as_text
+
+PROGRAM = """
+    import threading
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+    run, faults = int(sys.argv[1]), sys.argv[2:]
+    def varied(fault):
+        return run * (fault in faults)
+    torch.manual_seed(0)
+    model, rows = nn.Linear(4, 1), torch.randn(4, 4)
+
+    warm_up = model(torch.full((4,), float(run)))
+    if "used warm-up" in faults:
+        rows += warm_up.detach() * 0
+
+    shuffle = torch.Generator().manual_seed(run)
+    for batch in torch.utils.data.DataLoader(rows, 2, shuffle="shuffled" in faults, generator=shuffle):
+        model(batch).sum().backward()
+
+    helper = threading.Thread(target=lambda: torch.ones(1) + 1)
+    helper.start()
+    helper.join()
+    scores = [model(row).item() for row in list(rows)[:: (-1) ** varied("order beside a thread")]]
+
+    def task(index):
+        turns[index].wait()
+        return rows[index] + varied("pooled value")
+    turns, sums = [threading.Event(), threading.Event()], []
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(task, index) for index in (0, 1)]
+        turns[run].set()
+        for future in as_completed(futures):
+            sums.append(future.result().tolist())
+            turns[1 - run].set()
+    print(scores, sums if "printed order" in faults else sorted(sums))
+
+    labels = {"time": time.time(), "name": f"run {run}", "elapsed": run}
+    torch.save({"weight": model.weight, "best": 0.5 + varied("saved number"), **labels}, os.devnull)
+    if run:
+        print(model.bias.tolist(), file=sys.stderr)
+    if varied("lone save"):
+        torch.save(model.bias, os.devnull)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("account")
+    write(folder, PROGRAM, "train.py")
+    return folder
+
+
+def recorded(folder, *words):
+    path = folder / "-".join(words)
+    if not path.exists():
+        assert detaudit(folder, "record", "-o", path, "train.py", *words).status == 0
+    return path
+
+
+def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder):
+    answer = detaudit(folder, "diff", recorded(folder, "0"), recorded(folder, "1"))
+    assert answer.status == 0, answer
+    account = answer.report["coverage"]["account"]
+    skipped = {Fate(each["reason"]): each for each in account["not_compared"]}
+    assert set(skipped) == {Fate.UNUSED, Fate.HOUSEKEEPING, Fate.REORDERED, Fate.LABEL, Fate.UNPAIRED}
+    assert skipped[Fate.LABEL]["count"] == 3 and account["differing"] == 0
+    assert skipped[Fate.UNPAIRED]["example"].endswith(f"train.py:{line_with(folder / 'train.py', 'bias.tolist')}")
+    assert account["total"] == account["equal"] + sum(each["count"] for each in account["not_compared"])
+    assert all(fate.value in " ".join(answer.out.split()) for fate in skipped)
+
+
+@pytest.mark.parametrize("fault", ["order beside a thread", "pooled value", "saved number"])
+def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
+    report = recordings.diff(recorded(folder, "0"), recorded(folder, "1", fault))
+    assert report.verdict == "diverged" and report.coverage.account.differing
+
+
+@pytest.mark.parametrize("use", ["used warm-up", "shuffled", "printed order"])
+def test_a_harmless_difference_counts_once_it_is_used(folder, use):
+    assert recordings.diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
+
+
+def test_a_save_that_only_one_run_makes_blocks_the_pass(folder):
+    runs = recorded(folder, "0"), recorded(folder, "1", "lone save")
+    for report in (recordings.diff(*runs), recordings.diff(*runs[::-1])):
+        blocking = [(each.role, each.count) for each in report.coverage.account.not_compared if each.blocks_pass]
+        assert (report.verdict, blocking) == ("inconclusive", [("saved", 1)])
+        assert "only one run has" in " ".join(as_text(report).split())
+
+
+def test_a_result_that_no_rule_has_placed_is_an_error():
+    account = Account()
+    account.add(Fate.EQUAL, "output", 2)
+    account.add(Fate.UNPAIRED, "saved", 1, runs=(1,))
+    account.close([2, 3])
+    with pytest.raises(AssertionError, match="accounted for"):
+        account.close([3, 3])

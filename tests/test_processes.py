@@ -1,0 +1,131 @@
+"""Children are compared whatever they are called and however they are started, or else they are named."""
+
+import pytest
+from support import TRAIN, detaudit, line_with, script, write
+
+STAGE = "import os, sys, time, torch\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
+
+
+def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
+    program = """
+    import multiprocessing
+    def work():
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8)
+        shift = random.random() if sys.argv[1:] else 0
+        train(model, torch.ones(2, 8) + shift)
+    worker = multiprocessing.Process(target=work, name=f"trainer-{os.getpid()}")
+    worker.start()
+    worker.join()
+    print(torch.ones(2).tolist())
+    """
+    path, answer = script(tmp_path, TRAIN + program, "faulty")
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "random.random"))], answer
+    clean = script(tmp_path, TRAIN + program)[1]
+    assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
+
+
+def test_a_stage_with_an_environment_of_its_own_is_recorded(tmp_path):
+    stage = tmp_path / "stage.py"
+    (tmp_path / "train.py").write_text(
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'stage.py'], env={'PYTHONPATH': 'src'}, check=True)\n"
+    )
+    stage.write_text(STAGE.replace("manual_seed(0)", "seed()"))
+    answer = detaudit(tmp_path, "script", "--runs", "2", "--max-rounds", "0", "train.py")
+    assert answer.brief("file", "line") == [("stage.py", line_with(stage, "randn"))], answer
+    stage.write_text(STAGE)
+    assert detaudit(tmp_path, "script", "--runs", "2", "train.py").status == 0
+
+
+@pytest.mark.parametrize(
+    ("launch", "reached"),
+    [
+        ("subprocess.run([sys.executable, '-I', 'stage.py'])", False),
+        ("os.system(f'PYTHONPATH=. {sys.executable} stage.py')", False),
+        ("os.system(f'env -i {sys.executable} stage.py')", False),
+        ("os.system(f'PYTHONPATH=.:$PYTHONPATH {sys.executable} stage.py')", True),
+    ],
+)
+def test_python_that_the_recorder_cannot_reach_is_named_and_blocks_the_pass(tmp_path, launch, reached):
+    # The stage stays until it has been noticed, if it must be.
+    (tmp_path / "stage.py").write_text(
+        "import glob, sys, time\n"
+        f"while 'detaudit' not in sys.modules and not glob.glob('{tmp_path}/*/*.unrecorded'):\n"
+        "    time.sleep(0.01)\n"
+    )
+    write(tmp_path, f"import subprocess\n{launch}\nprint(torch.ones(2).tolist())\n", "train.py")
+    assert detaudit(tmp_path, "record", "--timeout", "100", "-o", "run", "train.py").status == 0
+    answer = detaudit(tmp_path, "diff", "run", "run")
+    named = [text for text in answer.report["coverage"]["not_compared"] if "stage.py" in text]
+    assert (answer.status, len(named)) == ((0, 0) if reached else (3, 1)), answer
+
+
+@pytest.mark.parametrize("first", ["safetensors.torch", "numpy, torch.utils.data", "torch.distributed.checkpoint"])
+def test_any_order_of_imports_works(tmp_path, first):
+    (tmp_path / "train.py").write_text(
+        f"import {first}\nimport safetensors.torch, torch\nsafetensors.torch.save_file({{'w': torch.ones(2)}}, 'w')\n"
+    )
+    assert detaudit(tmp_path, "record", "-o", "run", "train.py").status == 0
+    answer = detaudit(tmp_path, "diff", "run", "run")
+    assert answer.status == 0 and answer.report["coverage"]["results"] == 1, answer
+
+
+def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
+    program = """
+    from pathlib import Path
+    from torch.utils.data import DataLoader
+    class Rows:
+        def __len__(self):
+            return 2
+        def __getitem__(self, index):
+            while not loader.in_order and index == late and not Path(taken).exists():
+                time.sleep(0.01)
+            return torch.randn(8, generator=torch.Generator().manual_seed(index))
+    def batches():
+        for batch in loader:
+            Path(taken).touch()
+            yield batch
+    # A count of the runs that detaudit does not follow decides which batch is late.
+    late = int(os.popen("echo >> runs; wc -l < runs").read()) % 2
+    taken = f"tmp/taken-{os.getpid()}"
+    torch.manual_seed(0)
+    loader = DataLoader(Rows(), num_workers=2, in_order=not sys.argv[1:])
+    train(nn.Linear(8, 8), batches())
+    """
+    path, answer = script(tmp_path, TRAIN + program, "faulty")
+    assert answer.brief("cause", "line") == [("op-order", line_with(path, "loader = "))], answer
+    assert answer.report["explained"] and "in_order" in answer.findings[0]["fix"]["summary"]
+    assert script(tmp_path, TRAIN + program)[1].status == 0
+
+
+def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
+    program = """
+    import tempfile
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    def main(rank, folder):
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cpu", (2,))
+        split, sharded = (nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)) for _ in range(2))
+        parallelize_module(split, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        fully_shard(sharded, mesh=mesh)
+        optimizer = torch.optim.SGD([*split.parameters(), *sharded.parameters()], lr=0.1, foreach=False)
+        for _ in range(2):
+            x = torch.randn(8, 16)
+            if rank == 1 and sys.argv[1:]:
+                x = x + random.random()
+            sharded(split(x)).square().mean().backward()
+            optimizer.step()
+        dist.barrier()
+        dist.destroy_process_group()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(main, [folder], nprocs=2, start_method="fork")
+    """
+    path, answer = script(tmp_path, program, "faulty", OMP_NUM_THREADS="1")
+    assert answer.brief("rank", "line") == [(1, line_with(path, "random.random"))], answer
+    assert answer.report["explained"]
+    clean = script(tmp_path, program, OMP_NUM_THREADS="1")[1]
+    assert clean.status == 0 and not clean.report["coverage"]["not_compared"], clean
