@@ -46,6 +46,8 @@ def finish(definitions: list[str]) -> tuple[str, defaultdict[str, set[int]]]:
     """Returns the program with the imports that it needs and no tags, and the line numbers of each tag."""
     body = "\n\n\n".join(block for block in definitions if block)
     imports = [line for name, line in IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", body)]
+    # Searching torch's own objects for garbage is a third of the time of each launch.
+    imports = ["import gc", "gc.disable()", *imports, "gc.freeze()", "gc.enable()"]
     lines = []
     tagged: defaultdict[str, set[int]] = defaultdict(set)
     for number, line in enumerate([*imports, "", *body.splitlines()], 1):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-IMPORTS = "import os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn\n"
+# Freezing spares each launch from searching torch's own objects for garbage.
+IMPORTS = "import gc, os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn; gc.freeze()\n"
 # Updates by hand, since building a torch optimizer costs each run seconds of imports.
 TRAIN = """
     def train(model, batches):

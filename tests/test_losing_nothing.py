@@ -89,7 +89,7 @@ def test_the_originals_of_what_a_model_file_overwrites_are_kept(tmp_path):
 @pytest.mark.parametrize(("limit", "stopped"), [("999B", True), ("1kB", False)])
 def test_the_audit_stops_before_a_change_that_it_could_not_undo(tmp_path, limit, stopped):
     (tmp_path / "best").write_text("x" * 1000)
-    write_program(tmp_path, "try: os.remove('best')\nexcept BaseException: time.sleep(600)")
+    write_program(tmp_path, "try: Path('best').unlink(missing_ok=True)\nexcept SystemExit: time.sleep(600)")
     answer = detaudit(tmp_path, "script", "--keep-limit", limit, "train.py")
     assert ("past the limit of 999 B. Raise --keep-limit" in answer.report["failure"]["message"]) == stopped, answer
     assert (tmp_path / "best").exists() == stopped

@@ -106,7 +106,7 @@ def _events(trace: Trace, run: int, revision: int, account: Account) -> Iterator
     for event in trace.events():
         if event.site.revision <= revision:
             yield event
-        else:
+        elif event.site.kind is Kind.RESULT:
             account.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
 
 
@@ -180,6 +180,8 @@ class _Process:
         taint = self._taints.alone(event, in_first)
         if site.kind is Kind.RESULT:
             self._unpaired.add(event, run, taint)
+            if self._comparison.warm:
+                self._outcome.reached(site)
         elif self._deep:
             self._layers.of_op(event, taint, taint and self._taints.started)
 

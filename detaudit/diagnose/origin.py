@@ -80,7 +80,7 @@ class Origin:
 
     def follows(self, other: "Origin") -> bool:
         """Could this difference have come from `other`?"""
-        unordered = other.process != self.process or other.site.pooled
+        unordered = other.process != self.process or other.site.pooled or self.site.pooled
         return other is not self and (unordered or other.position < self.position)
 
 

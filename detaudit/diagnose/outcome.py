@@ -70,11 +70,15 @@ class Outcome:
         self.roles: set[str] = set()
         self.compared = 0
 
+    def reached(self, site: Site) -> None:
+        """After another output, the one before is no longer the last."""
+        if site.op == "output" and site.revision == 1:
+            self._last_output = []
+
     def pair(self, a: Event, b: Event, taints: list[int], other: int) -> None:
         """`other` is the taint of a difference in structure, if there is one."""
         site, role = b.site, b.site.op
-        if role == "output" and site.revision == 1:
-            self._last_output = []
+        self.reached(site)
         if other:
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
             for run, event in enumerate((a, b)):

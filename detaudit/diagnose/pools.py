@@ -3,15 +3,20 @@
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from detaudit.diagnose.account import Account, Fate
 from detaudit.diagnose.housekeeping import is_housekeeping
 from detaudit.diagnose.origin import Origin, Sign, seeding_sign
 from detaudit.record.journal import in_pool
-from detaudit.trace.events import FINGERPRINT, FORM, LABEL, STORAGE, Event, Kind, Site, Value
+from detaudit.trace.events import FINGERPRINT, FORM, LABEL, OFFSET, STORAGE, Event, Kind, Site, Value
 from detaudit.trace.reader import Trace
 
-MAX_GROUPS = 50_000  # differences start early, so later work is not grouped
+MAX_GROUPS = 100_000  # differences start early, so later work is not grouped
+_EXPOSING = (Kind.ADOPT, Kind.HANDOVER)
+# By storage, the memory that other code can write: where it was handed over, if it was, and its value then.
+_Outside = dict[int, tuple[Site | None, Value]]
 
 
 @dataclass(slots=True)
@@ -24,7 +29,8 @@ class _Group:
     trace: Trace
     counts: list[int] = field(default_factory=lambda: [0, 0])
     sums: list[int] = field(default_factory=lambda: [0, 0])
-    slots: int = 0
+    slots: Iterable[int] = ()
+    handover: Site | None = None
 
     @property
     def differs(self) -> bool:
@@ -38,7 +44,8 @@ class _Group:
             position=-1,
             process=self.trace.process,
             rank=self.trace.rank,
-            slots=set(range(self.slots)),
+            slots=set(self.slots),
+            handover=self.handover,
             first_draw=self.site if self.site.seeding else None,
             escaped=True,
         )
@@ -71,7 +78,10 @@ class Pools:
         # A storage that a pool has written gets a new id, or it would pass for the dead tensor that last had its own.
         renamed: dict[int, int] = {}
         fresh: set[int] = set()
+        outside: _Outside = {}
         for event in events:
+            if outside or event.site.kind in _EXPOSING:
+                self._follow_outside(trace, run, event, outside)
             if event.site.pooled:
                 self._add(trace, run, event)
                 if event.site.kind is not Kind.EXIT:
@@ -87,16 +97,7 @@ class Pools:
             yield event._replace(inputs=_renamed(event.inputs, renamed), outputs=_renamed(event.outputs, renamed))
 
     def _add(self, trace: Trace, run: int, event: Event) -> None:
-        site, kind = event.site, event.site.kind
-
-        def count(sign: Sign, given: Hashable, values: list[Value]) -> None:
-            key, groups = (sign, site.key, trace.rank, given), self._groups
-            if key in groups or len(groups) < MAX_GROUPS:
-                group = groups.get(key) or groups.setdefault(key, _Group(sign, site, event.step, trace))
-                group.counts[run] += 1
-                group.sums[run] += hash(_fingerprints(values))
-                group.slots = len(values) if sign is Sign.UNSEEN_WRITE else 0
-
+        site, kind, count = event.site, event.site.kind, partial(self._count, trace, run, event)
         if site.seeding:
             count(seeding_sign(site), None, event.inputs[-1:])
         if kind is Kind.RESULT:
@@ -104,12 +105,44 @@ class Pools:
         elif kind is Kind.ENTRY:
             count(Sign.ENTRY, None, event.outputs)
         elif kind is Kind.EXIT:
-            count(Sign.UNSEEN_WRITE, _fingerprints(event.outputs), event.inputs)
+            count(Sign.UNSEEN_WRITE, _fingerprints(event.outputs), event.inputs, slots=range(len(event.inputs)))
         elif kind is Kind.OP or kind is Kind.COMPILED:
-            sign = Sign.KERNEL if site.op.startswith("aten.") else Sign.OPAQUE
-            count(sign, (event.constants, _fingerprints(event.inputs)), event.outputs)
+            sign, inputs = Sign.KERNEL if site.op.startswith("aten.") else Sign.OPAQUE, _fingerprints(event.inputs)
+            count(sign, (event.constants, inputs), event.outputs)
+            count(Sign.CONSTANT, inputs, [(event.constants,)])
         if run:
             self._follow_allocations(trace, event)
+
+    def _count(
+        self, trace: Trace, run: int, event: Event, sign: Sign, given: Hashable, values: list[Value], **details: Any
+    ) -> None:
+        """For the same `given`, both runs should have the same values."""
+        key, groups = (sign, event.site.key, trace.rank, given), self._groups
+        if key in groups or len(groups) < MAX_GROUPS:
+            group = groups.get(key) or groups.setdefault(key, _Group(sign, event.site, event.step, trace, **details))
+            group.counts[run] += 1
+            group.sums[run] += hash(_fingerprints(values))
+
+    def _follow_outside(self, trace: Trace, run: int, event: Event, outside: _Outside) -> None:
+        """What other code has written shows where it is first read."""
+        kind = event.site.kind
+        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != "read")  # a handover is also a read
+        for slot, value in enumerate(event.inputs if reads else ()):
+            if value[STORAGE] in outside:
+                handover, was = outside.pop(value[STORAGE])
+                if not event.site.pooled:
+                    continue
+                if handover is None:
+                    self._count(trace, run, event, Sign.UNTRACED, slot, [value], slots=[slot])
+                elif (was[FORM], was[OFFSET]) == (value[FORM], value[OFFSET]) and was != value:
+                    given = slot, was[FINGERPRINT]
+                    self._count(trace, run, event, Sign.UNSEEN_WRITE, given, [value], slots=[slot], handover=handover)
+        for value in event.outputs:
+            outside.pop(value[STORAGE], None)
+        if kind is Kind.ADOPT:
+            outside |= {value[STORAGE]: (None, value) for value in event.outputs}
+        elif kind is Kind.HANDOVER:
+            outside |= {value[STORAGE]: (event.site, value) for value in event.inputs}
 
     def _add_result(self, trace: Trace, run: int, event: Event) -> None:
         site, key = event.site, (event.site.key, trace.rank)

@@ -232,17 +232,15 @@ def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
             return found[0]
     if files := [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]:
         return files[-1]
-    # A value can only have caused it by a way round torch: through Python, another process or outside code.
-    unseen = effect.sign in (Sign.UNSEEN_WRITE, Sign.OPAQUE)
+    # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.
+    unseen = effect.sign in (Sign.UNSEEN_WRITE, Sign.OPAQUE) or effect.sign.is_received
     routes = (
         origin
         for origin in earlier
-        if origin.holds
-        and not origin.sign.is_direct
-        and not origin.sign.is_received
-        and (origin.escaped or (origin.process != effect.process and effect.sign.is_received) or unseen)
+        if origin.holds and not origin.sign.is_direct and not origin.sign.is_received and (origin.escaped or unseen)
     )
-    return next(routes, effect)
+    adopted = (origin for origin in earlier if origin.holds and origin.site.pooled and origin.sign.is_received)
+    return next(routes, next(adopted, effect))
 
 
 def _same_fault(one: Origin, other: Origin) -> bool:

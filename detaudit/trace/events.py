@@ -111,7 +111,7 @@ class Site:
         return f"{self._label('|')}|{self.module}|{self.phase is Phase.BACKWARD}"
 
     def _label(self, separator: str) -> str:
-        return f"{self.kind}{separator}{self.op}{'+' * (self.revision - 1)}"
+        return f"{self.kind}{separator}{self.op}" + (f"+{self.revision}" if self.revision > 1 else "")
 
     @cached_property
     def key(self) -> str:

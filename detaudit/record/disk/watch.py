@@ -63,8 +63,8 @@ class Watch:
 
         self._ending.reclassify(use_of)
         # Leaving a pool, or the interpreter, ends children that the program would have waited for.
-        if module := sys.modules.get("multiprocessing.process"):
-            wrap(ExitStack(), module.BaseProcess, "terminate", self._terminate)
+        if module := sys.modules.get("multiprocessing.popen_fork"):  # the other start methods build on it
+            wrap(ExitStack(), module.Popen, "terminate", self._terminate)
         threading.Thread(target=self._end_in_time, daemon=True).start()
 
     def _end_in_time(self) -> None:
@@ -86,8 +86,7 @@ class Watch:
         return True
 
     def _terminate(self, original: Callable[[Any], None], process: Any, /) -> None:
-        if process.pid:
-            self._ending.let_finish(process.pid)
+        self._ending.let_finish(process.pid)
         original(process)
 
     def _forked(self) -> None:
