@@ -34,7 +34,7 @@ def record(spec: Spec, folder: Path, *, node: str | None, portable: bool, overwr
         plan = replace(workload.plan, folder=str(folder.absolute()), store=str(scratch), portable=portable)
         try:
             # Two recordings must fill unwritten memory differently, or a read of it would not show.
-            workload.run(replace(plan, filler=secrets.randbelow(1000)))
+            workload.run(replace(plan, filler=1 + secrets.randbelow(2**31)))
         finally:
             for remark in workload.footprint.remarks():
                 _notice(remark)

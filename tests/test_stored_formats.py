@@ -26,6 +26,18 @@ def test_recordings_of_format_1_still_open():
     ]
 
 
+def test_a_recording_of_format_1_compares_with_a_new_one(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys, torch\n\ntorch.manual_seed(int(sys.argv[1]))\nmodel = torch.nn.Tanh()\n"
+        "print(model(torch.randn(4)).tolist())\ntorch.save([0.5], 'history')\n"
+    )
+    assert detaudit(tmp_path, "record", "-o", "new", "train.py", "1").status == 0
+    same = recordings.diff(FORMATS / "recording-1/first", tmp_path / "new")
+    assert same.verdict == "identical" and "the older recording does not hold" in same.coverage.not_compared[0]
+    other = recordings.diff(tmp_path / "new", FORMATS / "recording-1/second")
+    assert [(finding.cause, finding.line) for finding in other.findings] == [("random-state", 5)]
+
+
 def test_a_report_of_format_1_opens_whole(tmp_path):
     stored = FORMATS / "gate-1/report.json"
     answer = detaudit(tmp_path, "report", stored, "--json", "again.json")

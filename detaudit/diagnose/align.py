@@ -1,5 +1,6 @@
 """Pairs the events of two runs, a bounded window at a time."""
 
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
@@ -37,7 +38,7 @@ class _Stream:
         return True
 
 
-def align(first: Iterable[Event], second: Iterable[Event], *, exact: bool = False) -> Iterator[Pair]:
+def align(first: Iterable[Event], second: Iterable[Event], exact: bool) -> Iterator[Pair]:
     """Yield pairs in the first run's order. An event that only one run has is paired with None."""
     a, b = _Stream(first, exact), _Stream(second, exact)
     while steps := [stream.next.step for stream in (a, b) if stream.next is not None]:
@@ -55,6 +56,16 @@ def align(first: Iterable[Event], second: Iterable[Event], *, exact: bool = Fals
             ends = (len(left), len(right)) if done or not partners else (max(partners) + 1, max(partners.values()) + 1)
             yield from _merge(left[: ends[0]], right[: ends[1]], partners)
             left, right = left[ends[0] :], right[ends[1] :]
+
+
+def align_resumed(first: Iterator[Event], second: Iterator[Event], skipped: int) -> Iterator[Pair]:
+    """A run that resumes begins as the first does, and ends where that ends, but counts its steps from 0."""
+    for a, b in itertools.zip_longest(first, second):
+        if a is None or b is None or a.step or a.site.exact_key != b.site.exact_key:
+            rest = (event._replace(step=event.step + skipped) for event in itertools.chain([b] if b else [], second))
+            yield from align(itertools.chain([a] if a else [], first), rest, exact=True)
+            return
+        yield a, b
 
 
 def _match(left: list[Anchored], right: list[Anchored], exact: bool) -> dict[int, int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detaudit.diagnose.account import Account, Fate
-from detaudit.diagnose.align import align
+from detaudit.diagnose.align import align, align_resumed
 from detaudit.diagnose.layers import Key, Layers
 from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.outcome import Differences, Outcome
@@ -46,6 +46,7 @@ class Comparison:
     printed_differs: bool = False
     warm: bool = False  # the second run read files that an earlier one wrote
     added: bool = False  # and has results that the first lacks
+    resumed: bool = False  # and made fewer steps
 
     @property
     def differs(self) -> bool:
@@ -129,10 +130,9 @@ class _Process:
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
-        # A run that resumes counts its steps from 0, and ends where the first does.
-        if comparison.warm and (skipped := self._traces[0].steps() - self._traces[1].steps()) > 0:
-            second = (event._replace(step=event.step + skipped) for event in second)
-        for a, b in align(first, second, exact=comparison.warm):
+        skipped = self._traces[0].steps() - self._traces[1].steps() if comparison.warm else 0
+        comparison.resumed |= skipped > 0
+        for a, b in align_resumed(first, second, skipped) if skipped > 0 else align(first, second, comparison.warm):
             if b is not None and outcome.waiting and b.site.kind is not Kind.RESULT:
                 outcome.follow(b)
             if a is None or b is None:
@@ -196,7 +196,7 @@ class _Process:
 
     def finish(self) -> None:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
-        differences.absorb(self._unpaired.finish(loader="loader" in self._traces[1].notes))
+        differences.absorb(self._unpaired.finish("loader" in self._traces[1].notes, self._outcome.roles <= {"output"}))
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles

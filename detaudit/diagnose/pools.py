@@ -102,6 +102,8 @@ class Pools:
             count(seeding_sign(site), None, event.inputs[-1:])
         if kind is Kind.RESULT:
             self._add_result(trace, run, event)
+        elif kind is Kind.FILE:
+            count(Sign.FILE, None, event.inputs)
         elif kind is Kind.ENTRY:
             count(Sign.ENTRY, None, event.outputs)
         elif kind is Kind.EXIT:

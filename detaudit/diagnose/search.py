@@ -13,6 +13,7 @@ from detaudit.trace.events import line_of
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
 _BY_ADDRESS = (Sign.SWAP, Sign.PARTING, Sign.ENTRY, Sign.CONSTANT, Sign.VIEW)
+_BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)
 
 
 @dataclass(eq=False)
@@ -77,6 +78,8 @@ class Search:
 
     def _advance(self) -> bool:
         """Hold more, and play a round. Returns False if there is nothing left to hold."""
+        if self.last.differs_only_warm and self._leave_out_resumed_runs():
+            return True
         origins = self._open(self.last)
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
@@ -97,6 +100,16 @@ class Search:
             return False
         self.played += 1
         self._move_on(self.play(f"holding origins fixed, round {self.played}", self.holds), new)
+        return True
+
+    def _leave_out_resumed_runs(self) -> bool:
+        """A run that skips steps meets held values and seeded draws at other turns, so its difference may be ours."""
+        resumed = any(comparison.resumed for comparison in self.last.comparisons)
+        if not resumed or not any(hold.kind in _BY_TURN for hold in self.holds):
+            return False
+        self.remarks.append("the proof leaves out runs that resume from earlier files; audit again after the fixes")
+        self.plan = replace(self.plan, holds=(*self.plan.holds, Hold(HoldKind.FILES)))
+        self._move_on(self.play("starting each run from the original files", self.holds), [])
         return True
 
     def _move_on(self, round: Round, new: list[Suspect]) -> None:

@@ -32,7 +32,8 @@ class Unpaired:
         series.results += event.results
         series.fingerprint = hash((series.fingerprint, event.constants, *_fingerprints(event)))
 
-    def finish(self, loader: bool) -> Differences:
+    def finish(self, loader: bool, only_outputs: bool) -> Differences:
+        """Unless the process has `only_outputs`, one that matters shows in the results that follow from it."""
         found = Differences()
         in_branches = [] if self._warm or loader else self._in_own_branches()
         for key in dict.fromkeys([*self._series[0], *self._series[1]]):
@@ -43,7 +44,8 @@ class Unpaired:
                 site, other = series.first.site, both[not run]
                 if self._warm and other and other.results == series.results:
                     equal = other.fingerprint == series.fingerprint
-                    fate = Fate.EQUAL if equal else Fate.DIFFERS if _is_users(series) else Fate.SKIPPED
+                    counts = _is_users(series) and (only_outputs or site.op != "output")
+                    fate = Fate.EQUAL if equal else Fate.DIFFERS if counts else Fate.SKIPPED
                 else:
                     fate = Fate.DIFFERS if series in in_branches else self._fate(series, run, loader)
                 self._account.add(fate, site.op, series.results, (run,), example=site.where)

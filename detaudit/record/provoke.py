@@ -25,7 +25,7 @@ Fill = float | tuple[int, ...]
 def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
     """Another fill in each run: finite, so that multiplying by zero removes it, and valid as an index."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return 0.25 + (run + salt) * 37 % 101 / 128
+        return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
     # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
     return _pattern(run + salt) if salt else run % 2
 
