@@ -24,7 +24,11 @@ PROGRAM = """
     for batch in torch.utils.data.DataLoader(rows, 2, shuffle="shuffled" in faults, generator=shuffle):
         model(batch).sum().backward()
 
-    helper = threading.Thread(target=lambda: torch.ones(1) + 1)
+    def warm_up_too():
+        output = model(torch.full((4,), float(run)))
+        if "used in a thread" in faults:
+            output * 0
+    helper = threading.Thread(target=warm_up_too)
     helper.start()
     helper.join()
     scores = [model(row).item() for row in list(rows)[:: (-1) ** varied("order beside a thread")]]
@@ -82,7 +86,7 @@ def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
     assert report.verdict == "diverged" and report.coverage.account.differing
 
 
-@pytest.mark.parametrize("use", ["used warm-up", "shuffled", "printed order"])
+@pytest.mark.parametrize("use", ["used warm-up", "used in a thread", "shuffled", "printed order"])
 def test_a_harmless_difference_counts_once_it_is_used(folder, use):
     assert recordings.diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
 

@@ -10,6 +10,7 @@ from detaudit.diagnose.align import align, align_resumed
 from detaudit.diagnose.layers import Key, Layers
 from detaudit.diagnose.origin import Origin, Sign
 from detaudit.diagnose.outcome import Differences, Outcome
+from detaudit.diagnose.pooled_results import PooledResults
 from detaudit.diagnose.pools import Pools
 from detaudit.diagnose.processes import pair_processes
 from detaudit.diagnose.taint import Taints
@@ -67,13 +68,14 @@ class Comparison:
 
 def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False) -> Comparison:
     """With `warm`, the second run has read files that an earlier one wrote, and the first has not."""
-    runs, pools = (list(open_run(first).values()), list(open_run(second).values())), Pools()
+    runs = list(open_run(first).values()), list(open_run(second).values())
+    pools, pooled = Pools(), PooledResults()
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
     revision = min((trace.revision for run in runs for trace in run), default=REVISION)
     processes = []
     for pair in pair_processes(*runs):
         streams = [
-            pools.sift(trace, _events(trace, run, revision, comparison.account), run)
+            pools.sift(trace, pooled.take(trace, _events(trace, run, revision, comparison.account), run), run)
             for run, trace in enumerate(pair)
             if trace
         ]
@@ -84,12 +86,13 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False) -> Com
             _lone_process(comparison, streams[0], run=int(pair[0] is None))
     for process in processes:
         process.finish()
-    comparison.origins += pools.origins()
-    for origin, fingerprint in pools.settle(comparison.account, warm):
+    comparison.origins += (in_pools := pools.origins())
+    warm_ups = plan.script and bool((comparison.roles | pooled.seen_roles) - {"output"})
+    for origin, fingerprint in pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups):
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
-    comparison.compared += pools.compared
-    comparison.roles |= pools.roles
+    comparison.compared += pooled.compared
+    comparison.roles |= pooled.roles
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
     for kind, sign in (("shared", Sign.SHARED), ("unordered", Sign.ARRIVAL)):
         for fields, site, trace in comparison.notes(kind):

@@ -1,16 +1,13 @@
-"""Compares the work of threads and process pools as a whole, since who does which task is no difference."""
+"""Finds origins in the work of threads and process pools as a whole, since who does which task is no difference."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from detaudit.diagnose.account import Account, Fate
-from detaudit.diagnose.housekeeping import is_housekeeping
 from detaudit.diagnose.origin import Origin, Sign, seeding_sign
-from detaudit.record.journal import in_pool
-from detaudit.trace.events import FINGERPRINT, FORM, LABEL, OFFSET, STORAGE, Event, Kind, Site, Value
+from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Kind, Site, Value
 from detaudit.trace.reader import Trace
 
 MAX_GROUPS = 100_000  # differences start early, so later work is not grouped
@@ -51,27 +48,12 @@ class _Group:
         )
 
 
-@dataclass(slots=True)
-class _Results:
-    """The results of one site."""
-
-    group: _Group
-    scalar: bool
-    results: list[int] = field(default_factory=lambda: [0, 0])
-    unreadable: int = 0  # in the first run
-    chains: list[int] = field(default_factory=lambda: [0, 0])  # as the sums, but in order
-    traces: set[Trace] = field(default_factory=set)
-
-
 class Pools:
     def __init__(self) -> None:
         self._groups: dict[Hashable, _Group] = {}
-        self._results: dict[Hashable, _Results] = {}
         self._unwritten: dict[int, _Group] = {}
         self._numbers = itertools.count(1 << 64)  # beyond any address
         self.written: set[int] = set()  # storages of the second run
-        self.compared = 0
-        self.roles: set[str] = set()
 
     def sift(self, trace: Trace, events: Iterable[Event], run: int) -> Iterator[Event]:
         """Take in the pooled events, and yield the others."""
@@ -100,9 +82,7 @@ class Pools:
         site, kind, count = event.site, event.site.kind, partial(self._count, trace, run, event)
         if site.seeding:
             count(seeding_sign(site), None, event.inputs[-1:])
-        if kind is Kind.RESULT:
-            self._add_result(trace, run, event)
-        elif kind is Kind.FILE:
+        if kind is Kind.FILE:
             count(Sign.FILE, None, event.inputs)
         elif kind is Kind.ENTRY:
             count(Sign.ENTRY, None, event.outputs)
@@ -146,20 +126,6 @@ class Pools:
         elif kind is Kind.HANDOVER:
             outside |= {value[STORAGE]: (event.site, value) for value in event.inputs}
 
-    def _add_result(self, trace: Trace, run: int, event: Event) -> None:
-        site, key = event.site, (event.site.key, trace.rank)
-        if key not in self._results:
-            scalar = all(trace.is_scalar(value[FORM]) for value in event.inputs)
-            self._results[key] = _Results(_Group(Sign.UNTRACED, site, event.step, trace), scalar)
-        found, fingerprint = self._results[key], hash((event.constants, _fingerprints(event.inputs)))
-        found.group.counts[run] += 1
-        found.group.sums[run] += fingerprint
-        found.results[run] += event.results
-        found.chains[run] = hash((found.chains[run], fingerprint))
-        found.traces.add(trace)
-        if not run:
-            found.unreadable += sum(not (v[FINGERPRINT] or trace.is_empty(v[FORM])) for v in event.inputs)
-
     def _follow_allocations(self, trace: Trace, event: Event) -> None:
         if event.site.kind is Kind.OP:
             for value in event.inputs:
@@ -170,54 +136,9 @@ class Pools:
             if event.site.kind is Kind.EMPTY and value[FINGERPRINT]:
                 self._unwritten[value[STORAGE]] = _Group(Sign.UNINITIALIZED, event.site, event.step, trace, sums=[0, 1])
 
-    def settle(self, account: Account, warm: bool) -> Iterator[tuple[Origin, int]]:
-        """Account for the results. Yield those that differ, each with a fingerprint of the second run's values."""
-        origins = self.origins()
-        for found in self._results.values():
-            site, fate = found.group.site, _fate(found, origins, warm)
-            if found.results[0] == found.results[1]:
-                unreadable = found.unreadable if fate is Fate.EQUAL else 0
-                account.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
-                account.add(fate, site.op, found.results[0] - unreadable, example=site.where)
-                if site.op != LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
-                    self.compared += found.results[0] - unreadable
-                    self.roles.add(site.op)
-            else:
-                for run, count in enumerate(found.results):
-                    account.add(fate, site.op, count, (run,), example=site.where)
-            if fate is Fate.DIFFERS:
-                sign = Sign.UNTRACED if found.group.differs else Sign.SWAP
-                yield (
-                    replace(found.group.origin(), sign=sign, relevant=True),
-                    found.chains[1] if sign is Sign.SWAP else found.group.sums[1],
-                )
-
     def origins(self) -> list[Origin]:
         places = {(g.sign, g.site.place, g.site.module): g for g in reversed(self._groups.values()) if g.differs}
         return [group.origin() for group in reversed(places.values())]
-
-
-def _fate(found: _Results, origins: list[Origin], warm: bool) -> Fate:
-    group, site = found.group, found.group.site
-    if group.counts[0] != group.counts[1]:
-        if any("loader" in trace.notes for trace in found.traces):
-            return Fate.READ_AHEAD
-        stopped = any(trace.ending("stopped") for trace in found.traces)
-        return Fate.SKIPPED if warm else Fate.CUT_OFF if stopped else Fate.UNPAIRED
-    if not group.differs:
-        return Fate.DIFFERS if found.chains[0] != found.chains[1] and _order_counts(found) else Fate.EQUAL
-    if site.op == LABEL:
-        return Fate.LABEL
-    own = site.revision > 1 and any(is_housekeeping(site, [origin], found.scalar) for origin in origins)
-    return Fate.HOUSEKEEPING if own else Fate.DIFFERS
-
-
-def _order_counts(found: _Results) -> bool:
-    """One thread of the program's own has an order, as the main thread has. It counts if it shows in print."""
-    site, traces = found.group.site, found.traces
-    threads = (trace.sites[note["site"]].key for trace in traces for note in trace.notes.get("threads", ()))
-    alone = len(traces) == 2 and not in_pool(site.stack) and site.key not in threads
-    return alone and len({(trace.ending("printed"), trace.ending("printed_by_threads")) for trace in traces}) > 1
 
 
 def _renamed(values: list[Value], storages: dict[int, int]) -> list[Value]:
