@@ -45,6 +45,19 @@ PROGRAM = """
             turns[1 - run].set()
     print(scores, sums if "printed order" in faults else sorted(sums))
 
+    def draw(turn, after):
+        turn.wait()
+        drawn[turn] = torch.rand(1).item()
+        after.set()
+    drawn, events = {}, [threading.Event() for _ in range(3)]
+    threads = [threading.Thread(target=draw, args=events[index : index + 2]) for index in (run, 1 - run)]
+    for thread in threads:
+        thread.start()
+    events[0].set()
+    for thread in threads:
+        thread.join()
+    print([drawn[events[index]] for index in ((run, 1 - run) if "printed by thread" in faults else (0, 1))])
+
     labels = {"time": time.time(), "name": f"run {run}", "elapsed": run}
     torch.save({"weight": model.weight, "best": 0.5 + varied("saved number"), **labels}, os.devnull)
     if run:
@@ -86,7 +99,7 @@ def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
     assert report.verdict == "diverged" and report.coverage.account.differing
 
 
-@pytest.mark.parametrize("use", ["used warm-up", "used in a thread", "shuffled", "printed order"])
+@pytest.mark.parametrize("use", ["used warm-up", "used in a thread", "shuffled", "printed order", "printed by thread"])
 def test_a_harmless_difference_counts_once_it_is_used(folder, use):
     assert recordings.diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
 
@@ -97,6 +110,17 @@ def test_a_save_that_only_one_run_makes_blocks_the_pass(folder):
         blocking = [(each.role, each.count) for each in report.coverage.account.not_compared if each.blocks_pass]
         assert (report.verdict, blocking) == ("inconclusive", [("saved", 1)])
         assert "only one run has" in " ".join(as_text(report).split())
+
+
+def test_calls_that_follow_an_unseeded_draw_block_the_pass(tmp_path):
+    program = """
+    calls = int(sys.argv[1] + "0" * (random.random() > 1))
+    print([nn.Tanh()(torch.ones(1)).item() for _ in range(calls)])
+    """
+    path = write(tmp_path, program, "train.py")
+    report = recordings.diff(recorded(tmp_path, "1"), recorded(tmp_path, "2"))
+    assert report.verdict == "inconclusive"
+    assert f"train.py:{line_with(path, 'random.random')} draws" in report.failure.message
 
 
 def test_a_result_that_no_rule_has_placed_is_an_error():

@@ -231,6 +231,19 @@ def test_only_the_working_folder_is_restored_with_what_it_links_to_and_what_was_
     assert (tmp_path / "inbox").read_text() == "job" and not (work / "taken").exists()
 
 
+def test_a_database_that_the_audit_made_is_carried_and_rewound(tmp_path, work):
+    text = """
+        import sqlite3
+        with sqlite3.connect("cache.db") as database:
+            database.execute("create table if not exists splits (number)")
+            database.execute("insert into splits values (1)")
+    """
+    program = Program(tmp_path, text)
+    assert (program.run(), program.run()) == ([], ["cache.db"])
+    program.workload.rewind()
+    assert os.listdir(work) == ["train.py"] and program.run() == []
+
+
 def test_a_database_is_kept_once_and_left_as_the_runs_made_it(tmp_path, work):
     for name in ("runs.db", "data.db"):
         with closing(sqlite3.connect(name)) as database:

@@ -25,6 +25,29 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
 
 
+def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_path):
+    program = """
+    import multiprocessing, threading
+    torch.manual_seed(0)
+    model = nn.Linear(8, 8)
+    def score(scale):
+        return model(torch.ones(8) * scale).sum().item()
+    score(0)
+    trainer = threading.Thread(target=lambda: (train(model, torch.ones(2, 8)), print(time.time())))
+    trainer.start()
+    trainer.join()
+    with multiprocessing.Pool(2) as pool:
+        print(pool.map(score, range(4)), file=open("scores.txt", "w"))
+    print(time.time(), file=open("time.txt", "w"))
+    """
+    answer = script(tmp_path, TRAIN + program)[1]
+    assert answer.status == 0 and answer.report["coverage"]["steps"] == 2, answer
+    assert [text.partition(",")[0] for text in answer.report["coverage"]["not_compared"]] == [
+        "printed text",
+        "the text in time.txt",
+    ]
+
+
 def test_a_stage_with_an_environment_of_its_own_is_recorded(tmp_path):
     stage = tmp_path / "stage.py"
     (tmp_path / "train.py").write_text(

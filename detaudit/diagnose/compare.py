@@ -45,6 +45,7 @@ class Comparison:
     account: Account = field(default_factory=Account)
     unrecorded: list[str] = field(default_factory=list)  # commands
     printed_differs: bool = False
+    files_differ: tuple[str, ...] = ()  # text files that both runs wrote
     warm: bool = False  # the second run read files that an earlier one wrote
     added: bool = False  # and has results that the first lacks
     resumed: bool = False  # and made fewer steps
@@ -52,6 +53,11 @@ class Comparison:
     @property
     def differs(self) -> bool:
         return bool(self.differences.first_steps)
+
+    @property
+    def text_differs(self) -> bool:
+        """Text is no result, since it may hold the time. But it tells whether something else has mattered."""
+        return self.printed_differs or bool(self.files_differ)
 
     def slim(self) -> None:
         """Drop what the round's first comparison also has, so that memory does not grow with the runs."""
@@ -66,11 +72,14 @@ class Comparison:
                 yield Note(fields, trace.sites[fields["site"]] if "site" in fields else None, trace)
 
 
-def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False) -> Comparison:
+def compare(
+    first: Path, second: Path, plan: Plan, *, warm: bool = False, files_differ: tuple[str, ...] = ()
+) -> Comparison:
     """With `warm`, the second run has read files that an earlier one wrote, and the first has not."""
     runs = list(open_run(first).values()), list(open_run(second).values())
     pools, pooled = Pools(), PooledResults()
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
+    comparison.files_differ = files_differ
     revision = min((trace.revision for run in runs for trace in run), default=REVISION)
     processes = []
     for pair in pair_processes(*runs):
@@ -93,12 +102,19 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False) -> Com
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
     comparison.compared += pooled.compared
     comparison.roles |= pooled.roles
+    comparison.ops += pools.ops
+    comparison.phases |= pools.phases
+    comparison.steps = max(comparison.steps, pooled.steps)
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
+    racing = [process.traces[1] for process in processes if process.ends_differ("turns")]
     for kind, sign in (("shared", Sign.SHARED), ("unordered", Sign.ARRIVAL)):
         for fields, site, trace in comparison.notes(kind):
             assert site is not None
             where = {"step": fields["step"], "position": -1, "process": trace.process, "rank": trace.rank}
-            comparison.origins.append(Origin(sign=sign, site=site, escaped=True, **where))
+            raced = site.random and trace in racing and comparison.text_differs
+            comparison.origins.append(Origin(sign=sign, site=site, escaped=True, relevant=raced, **where))
+            if raced:  # the same values may have gone to other threads, which no result shows
+                comparison.differences.add_text(fields["step"], trace.ending("turns"))
     return comparison
 
 
@@ -125,7 +141,7 @@ def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> 
 class _Process:
     def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
-        self._traces, self._script = (first, second), plan.script
+        self.traces, self._script = (first, second), plan.script
         self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
         measured = plan.tolerance is not None
         self._outcome = Outcome(comparison.account, second, self._taints.origins_of, plan.script, measured)
@@ -133,7 +149,7 @@ class _Process:
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
-        skipped = self._traces[0].steps() - self._traces[1].steps() if comparison.warm else 0
+        skipped = self.traces[0].steps() - self.traces[1].steps() if comparison.warm else 0
         comparison.resumed |= skipped > 0
         for a, b in align_resumed(first, second, skipped) if skipped > 0 else align(first, second, comparison.warm):
             if b is not None and outcome.waiting and b.site.kind is not Kind.RESULT:
@@ -176,7 +192,7 @@ class _Process:
     def _alone(self, event: Event | None, in_first: bool) -> None:
         assert event is not None
         site, run = event.site, int(not in_first)
-        if self._traces[in_first].ends_before(event.step):
+        if self.traces[in_first].ends_before(event.step):
             if site.kind is Kind.RESULT:
                 self._comparison.account.add(Fate.CUT_OFF, site.op, event.results, (run,))
             return
@@ -190,21 +206,20 @@ class _Process:
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
         """Tasks finish in no fixed order. That is harmless only if the program goes on to print the same."""
-        arrived = "by_arrival" in self._traces[1].notes or all(origin.sign is Sign.UNTRACED for origin in origins)
-        return self._deep and arrived and self._prints_alike()
+        arrived = "by_arrival" in self.traces[1].notes or all(origin.sign is Sign.UNTRACED for origin in origins)
+        return self._deep and arrived and not self.ends_differ("printed")
 
-    def _prints_alike(self) -> bool:
-        printed = {trace.ending("printed") for trace in self._traces}
-        return len(printed - {None}) < 2
+    def ends_differ(self, field: str) -> bool:
+        return len({trace.ending(field) for trace in self.traces} - {None}) > 1
 
     def finish(self) -> None:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
-        differences.absorb(self._unpaired.finish("loader" in self._traces[1].notes, self._outcome.roles <= {"output"}))
+        differences.absorb(self._unpaired.finish("loader" in self.traces[1].notes, self._outcome.roles <= {"output"}))
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles
         comparison.added |= self._unpaired.added
-        comparison.printed_differs |= not self._prints_alike()
+        comparison.printed_differs |= self.ends_differ("printed") or self.ends_differ("pieces")
         if self._deep:
             comparison.origins += self._taints.finish(differences.taint)
         # With several ranks, the table is that of the one where the difference starts.

@@ -78,6 +78,9 @@ def _not_compared(round: Round) -> Iterator[str]:
     yield from (note.fields["text"] for note in round.notes("not_compared"))
     if not round.differs and any(comparison.printed_differs for comparison in round.comparisons):
         yield "printed text, which differs between the runs"
+    files = {shown_path(path) for comparison in round.comparisons for path in comparison.files_differ}
+    if files and not round.differs:
+        yield f"the text in {listing(sorted(files), 3)}, which differs between the runs"
 
 
 def remarks(round: Round) -> list[str]:

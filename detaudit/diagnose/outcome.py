@@ -32,6 +32,11 @@ class Differences:
         if slot is None:
             self.unmeasurable.add((site.op, name))
 
+    def add_text(self, step: int, fingerprint: int) -> None:
+        self.first_steps.setdefault(("text", ""), step)
+        self.unmeasurable.add(("text", ""))
+        self.signature += fingerprint
+
     def absorb(self, other: "Differences") -> None:
         for key, step in other.first_steps.items():
             self.first_steps[key] = min(step, self.first_steps.get(key, step))

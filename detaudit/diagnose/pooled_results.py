@@ -35,7 +35,7 @@ class _Series:
 class PooledResults:
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = {}
-        self.compared = 0
+        self.compared = self.steps = 0
         self.roles: set[str] = set()
 
     def take(self, trace: Trace, events: Iterator[Event], run: int) -> Iterator[Event]:
@@ -76,6 +76,8 @@ class PooledResults:
         series.results[run] += event.results
         series.chains[run] = hash((series.chains[run], fingerprint))
         series.traces.add(trace)
+        if event.site.op in ("gradient", "parameter"):
+            self.steps = max(self.steps, event.step + 1)
         if not run:
             series.unreadable += sum(not (v[FINGERPRINT] or trace.is_empty(v[FORM])) for v in event.inputs)
         return series

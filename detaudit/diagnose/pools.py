@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from detaudit.diagnose.origin import Origin, Sign, seeding_sign
+from detaudit.report.model import Phase
 from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Kind, Site, Value
 from detaudit.trace.reader import Trace
 
@@ -54,6 +55,8 @@ class Pools:
         self._unwritten: dict[int, _Group] = {}
         self._numbers = itertools.count(1 << 64)  # beyond any address
         self.written: set[int] = set()  # storages of the second run
+        self.ops = 0
+        self.phases: set[Phase] = set()
 
     def sift(self, trace: Trace, events: Iterable[Event], run: int) -> Iterator[Event]:
         """Take in the pooled events, and yield the others."""
@@ -93,6 +96,8 @@ class Pools:
             count(sign, (event.constants, inputs), event.outputs)
             count(Sign.CONSTANT, inputs, [(event.constants,)])
         if run:
+            self.ops += kind is Kind.OP
+            self.phases.add(site.phase)
             self._follow_allocations(trace, event)
 
     def _count(

@@ -29,6 +29,9 @@ class Workload(Protocol):
     def carried_caches(self) -> tuple[str, ...]:
         """The folders where libraries keep their caches, in which it did so."""
 
+    def texts(self) -> dict[str, int]:
+        """A fingerprint of each text file that the latest run wrote."""
+
     def rewind(self) -> None:
         """Put the files that the runs have written back as they were before the audit."""
 
@@ -47,6 +50,7 @@ class Round:
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
+    texts: dict[str, int] = field(default_factory=dict)  # of the first run
     tried_warm: bool = False  # one run was left the files of the run before it
 
     @property
@@ -139,15 +143,16 @@ class Rounds:
         folder = self._folder / f"round{next(self._numbers)}"
         (folder / "store").mkdir(parents=True)
         self._run(purpose, replace(plan, run=0), folder, "first", rewind=True)
-        return Round(plan, folder)
+        return Round(plan, folder, texts=self.workload.texts())
 
     def against(self, round: Round, purpose: str, plan: Plan, *, rewind: bool = True) -> Comparison:
         """Make one more run, perhaps under another plan, and compare it with the round's first."""
         rewind = rewind and bool(self.carried)
         second = self._run(purpose, replace(plan, run=round.runs), round.folder, "other", rewind)
         warm = bool(self.workload.carried) and not rewind and not plan.keep_files
+        changed = (path for path, text in self.workload.texts().items() if round.texts.get(path, text) != text)
         try:
-            comparison = compare(round.folder / "first", second, plan, warm=warm)
+            comparison = compare(round.folder / "first", second, plan, warm=warm, files_differ=tuple(changed))
         finally:
             shutil.rmtree(second)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:

@@ -242,7 +242,7 @@ def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     """Of the differences that may have caused `effect`, the one to try first."""
     for sign in (Sign.ARRIVAL, Sign.SHARED, Sign.RESEEDED):
         if found := [origin for origin in [*earlier, effect] if origin.sign is sign]:
-            return found[0]
+            return max(found, key=lambda origin: origin.relevant)
     if files := [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]:
         return files[-1]
     # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.

@@ -1,6 +1,8 @@
 """Decides what the results of a round amount to."""
 
 from detaudit.diagnose import coverage
+from detaudit.diagnose.account import Fate
+from detaudit.diagnose.origin import Sign
 from detaudit.diagnose.rounds import Round
 from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.trace.events import ESCAPED_ROLES, Kind
@@ -52,9 +54,17 @@ def why_no_pass(round: Round) -> str | None:
         )
     if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
         return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
+    for comparison in round.comparisons:
+        draws = [
+            origin for origin in comparison.origins if origin.sign is Sign.UNSEEDED and origin.site.kind is Kind.DRAW
+        ]
+        if draws and comparison.text_differs and comparison.account.counts[Fate.UNPAIRED, "output"]:
+            return (
+                "the runs call a model a different number of times, and print or write different text; "
+                f"{draws[-1].site.where} draws from a generator that has no seed"
+            )
     for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
-        results = (site for site in trace.sites if site.kind is Kind.RESULT and site.revision == 1)
-        if "end" not in trace.notes and any(not site.pooled for site in results):
+        if "end" not in trace.notes and trace.own_results:
             return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
     if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
         return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"

@@ -63,8 +63,9 @@ class Scope:
 class Lane:
     """One thread of the program, or a device thread while it works on that thread's backward pass."""
 
-    def __init__(self, pooled: bool) -> None:
+    def __init__(self, pooled: bool, number: int = 0) -> None:
         self.pooled = pooled
+        self.number = number  # in the order in which the threads were started
         self.scope = Scope(None, Context(), None)
         self.phase = Phase.SETUP
         self.quiet = 0  # above zero while detaudit's own code, or a compiled graph, is running

@@ -19,6 +19,7 @@ class Printed:
         self._local = threading.local()
         self._local.text = self._main = xxh3_64()
         self._threads: list[xxh3_64] = []
+        self._pieces = 0  # of other threads, in any order and whichever of them wrote each
 
     def install(self, undo: ExitStack) -> None:
         if hasattr(sys.stdout, "__dict__"):
@@ -29,9 +30,11 @@ class Printed:
         if not hasattr(self._local, "text"):
             self._local.text = xxh3_64()
             self._threads.append(self._local.text)
-        self._local.text.update(text.encode(errors="replace"))
+        self._local.text.update(data := text.encode(errors="replace"))
+        if self._local.text is not self._main:
+            self._pieces += xxh3_64(data).intdigest()
         return written
 
     def summary(self) -> dict[str, int]:
         threads = sum(text.intdigest() for text in self._threads) % 2**64
-        return {"printed": self._main.intdigest(), "printed_by_threads": threads}
+        return {"printed": self._main.intdigest(), "printed_by_threads": threads, "pieces": self._pieces % 2**64}

@@ -54,7 +54,7 @@ class Process:
     def finish(self, stopped: bool = False) -> None:
         if self.journal.open:
             summary = {} if self.journal.loads_data else self.summarize()
-            self.journal.close(stopped=stopped, **self._printed.summary(), **summary)
+            self.journal.close(stopped=stopped, turns=self.seeds.turns, **self._printed.summary(), **summary)
 
     def _exit(self, original: Callable[[int], None], status: int, /) -> None:
         try:

@@ -3,7 +3,7 @@
 from collections import Counter
 from types import FrameType
 
-from detaudit.record.journal import Journal, Mark, in_process_pool
+from detaudit.record.journal import Journal, Mark, in_pool, in_process_pool
 from detaudit.record.plan import HoldKind, seed_place
 from detaudit.trace.events import Seeded, Seeding, user_frame
 
@@ -14,6 +14,7 @@ class Seeds:
         self._held = {hold.place for hold in journal.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[str] = Counter()
         self._noted: set[object] = set()
+        self.turns = 0  # a hash of the order in which the program's own threads took over one of torch's generators
 
     def at(self, place: str) -> int | None:
         """The seed to use at `place`, if it is held."""
@@ -47,6 +48,8 @@ class Seeds:
 
     def shared(self, mark: Mark, family: str) -> None:
         """Another thread drew from this generator last."""
+        if mark.site.random and not (mark.site.seeding or in_pool(mark.site.stack)):
+            self.turns = hash((self.turns, self._journal.lane().number))
         if mark not in self._noted:
             self._noted.add(mark)
             self._journal.writer.note("shared", site=mark.number, step=self._journal.step, family=family)

@@ -1,5 +1,6 @@
 """Gives each thread that the program starts a lane of its own. Imports no torch."""
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _BY_ARRIVAL = {"concurrent.futures": ("as_completed", "wait"), "multiprocessing.
 class Threads:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._numbers = itertools.count(1)
         self._serial = journal.holds(HoldKind.SERIAL)
         self.watch: Callable[[Lane], AbstractContextManager[object]] = nullcontext
 
@@ -50,7 +52,7 @@ class Threads:
 
     def _start(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
         journal, run = self._journal, thread.run
-        starter, lane = journal.lane(), Lane(pooled=True)
+        starter, lane = journal.lane(), Lane(pooled=True, number=next(self._numbers))
         lane.phase, lane.loading = starter.phase, starter.loading
 
         def run_in_lane() -> None:

@@ -38,6 +38,7 @@ class Trace:
         self.pid: int = header["pid"] if isinstance(header.get("pid"), int) else 0
         self.launch = str(header.get("launch", ""))  # how the process was started
         self.results = 0  # that have been read
+        self.own_results = False  # some of them are of no pool, which may end its workers without warning
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
         self.notes: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -89,7 +90,9 @@ class Trace:
                     batch = self._batch(json.loads(line))
                 except DAMAGE:
                     raise UsageError(f"{self.path}:{number}: the trace is damaged; record it again") from None
-                self.results += sum(event.results for event in batch if event.site.kind is Kind.RESULT)
+                results = [event for event in batch if event.site.kind is Kind.RESULT]
+                self.results += sum(event.results for event in results)
+                self.own_results |= any(event.site.revision == 1 and not event.site.pooled for event in results)
                 yield from batch
                 step = batch[-1].step if batch else step
         self._last_step = step

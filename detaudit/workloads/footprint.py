@@ -5,15 +5,16 @@ import os
 import secrets
 import signal
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from detaudit.diagnose.findings import shown_path
 from detaudit.errors import RunError
 from detaudit.record.disk import alarm
 from detaudit.record.disk.ending import Ending
-from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, Ledger, Settings, Use, stamp
+from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, Ledger, Settings, Use, size_of, stamp
 from detaudit.record.disk.originals import ORIGINALS_VARIABLE
 from detaudit.record.disk.places import Places
 from detaudit.record.disk.space import full_disk, is_full
@@ -22,6 +23,7 @@ from detaudit.workloads.rewind import rewind
 
 DEFAULT_LIMIT = 5 * 10**9
 SLOW_SAVE_S = 10.0
+MAX_TEXT = 10**7
 
 
 def originals_root() -> str:
@@ -53,6 +55,7 @@ class Footprint:
         self.ledger = Ledger(self.settings.ledger)
         self.carried: tuple[str, ...] = ()
         self.carried_caches: tuple[str, ...] = ()
+        self.texts: dict[str, int] = {}
         self._stayed: dict[str, str] = {}
         self._set_aside: list[tuple[str, str, int]] = []  # kept by a rewind, and so no originals
         self._told: set[str] = set()
@@ -103,6 +106,11 @@ class Footprint:
                     ledger.cut.add(path)
                 entry.after, entry.unsure, entry.writers = stamp(path), True, {}
             ledger.in_progress.clear()
+        self.texts = {
+            path: zlib.crc32(data)
+            for path, entry in ledger.entries.items()
+            if entry.renewed_in == self.settings.run and not entry.cache and (data := _text(path))
+        }
         read = {path: ledger.entries[path].cache for path in ledger.read}
         self.carried = tuple(sorted(path for path, cache in read.items() if not cache))
         self.carried_caches = tuple(sorted(set(filter(None, read.values()))))
@@ -155,6 +163,14 @@ class Footprint:
         if text not in self._told:
             self._told.add(text)
             self._notice(text)
+
+
+def _text(path: str) -> bytes:
+    """Empty for anything else. Binary formats hold times and random names of their own."""
+    with suppress(OSError):
+        if 0 < size_of(stamp(path)) <= MAX_TEXT and b"\0" not in (data := Path(path).read_bytes()):
+            return data
+    return b""
 
 
 def _names(paths: Sequence[str]) -> str:

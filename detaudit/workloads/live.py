@@ -50,6 +50,9 @@ class LiveWorkload:
         finally:
             self._snapshot.restore()
 
+    def texts(self) -> dict[str, int]:
+        return {}
+
     def rewind(self) -> None:
         """Files are not followed in this process."""
 

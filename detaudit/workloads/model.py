@@ -61,6 +61,9 @@ class ModelWorkload:
             self.close(patient=False)
             raise
 
+    def texts(self) -> dict[str, int]:
+        return {}
+
     def rewind(self) -> None:
         """What a model's runs read is not followed, so there is never a reason to."""
 

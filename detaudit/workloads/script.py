@@ -54,6 +54,9 @@ class ScriptWorkload:
     def carried_caches(self) -> tuple[str, ...]:
         return self.footprint.carried_caches
 
+    def texts(self) -> dict[str, int]:
+        return self.footprint.texts
+
     def rewind(self) -> None:
         """Undo what the runs so far did to files, other than in the caches of libraries."""
         self.footprint.rewind()

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from detaudit.record.disk.handles import Handle, Handles
+from detaudit.record.disk.ledger import Use, stamp
 from detaudit.record.disk.places import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
@@ -42,15 +43,22 @@ class Native:
             wrap(self._undo, owner, "connect", self._connect)
 
     def _connect(self, original: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
-        """A database is kept once and never put back, since other programs may have it open."""
+        """A database that was there is kept once and never put back, since other programs may have it open."""
         name, options = database, ""
         if isinstance(name, str) and name.startswith("file:"):
             name, _, options = unquote(name.removeprefix("file:")).partition("?")
         unwritten = name == ":memory:" or any(each in options for each in ("mode=ro", "mode=memory", "immutable=1"))
         path = "" if unwritten else resolve(name, follow=True)
+        if path:
+            self._reads.read(path)
         with self._writes.recording():
-            known = not path or path in self._writes.ledger.entries
-        with self._writes.changing([] if known else [path, f"{path}-wal"], How.UPDATE):
+            entry = self._writes.ledger.entries.get(path)
+        paths = [path, f"{path}-wal", f"{path}-shm"] if path else []
+        if not (entry.before if entry else stamp(path)):
+            # One that the audit made counts as being written until the run ends, as a log does.
+            self._writes.begin([] if entry and entry.writers else paths, How.UPDATE, use=Use.LOG)
+            return original(database, *args, **kwargs)
+        with self._writes.changing([] if entry else paths[:2], How.UPDATE):
             return original(database, *args, **kwargs)
 
     def _open_archive(self, original: Callable[..., None], archive: object, /, *args: Any, **kwargs: Any) -> None:
