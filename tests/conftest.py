@@ -1,9 +1,16 @@
+import compileall
 import os
+from pathlib import Path
 
 import pytest
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of launches would compile the package anew.
+    compileall.compile_dir(Path(__file__).parents[1] / "detaudit", quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

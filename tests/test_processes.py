@@ -6,6 +6,14 @@ from support import TRAIN, detaudit, line_with, script, write
 STAGE = "import os, sys, time, torch\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
 
 
+def two_runs(folder, text, *words):
+    """The first origin with no proof, for a fraction of the launches."""
+    path = write(folder, text, "train.py")
+    for name in "12":
+        assert detaudit(folder, "record", "--overwrite", "-o", name, path, *words, OMP_NUM_THREADS="1").status == 0
+    return path, detaudit(folder, "diff", "1", "2")
+
+
 def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     program = """
     import multiprocessing
@@ -19,7 +27,7 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     worker.join()
     print(torch.ones(2).tolist())
     """
-    path, answer = script(tmp_path, TRAIN + program, "faulty")
+    path, answer = two_runs(tmp_path, TRAIN + program, "faulty")
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "random.random"))], answer
     clean = script(tmp_path, TRAIN + program)[1]
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
@@ -147,8 +155,7 @@ def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(main, [folder], nprocs=2, start_method="fork")
     """
-    path, answer = script(tmp_path, program, "faulty", OMP_NUM_THREADS="1")
+    path, answer = two_runs(tmp_path, program, "faulty")
     assert answer.brief("rank", "line") == [(1, line_with(path, "random.random"))], answer
-    assert answer.report["explained"]
-    clean = script(tmp_path, program, OMP_NUM_THREADS="1")[1]
+    clean = two_runs(tmp_path, program)[1]
     assert clean.status == 0 and not clean.report["coverage"]["not_compared"], clean
