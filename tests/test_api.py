@@ -16,7 +16,7 @@ import numpy as np
 import planted
 import pytest
 import torch
-from support import environment, write
+from support import environment, line_with, write
 from torch import nn
 
 import detaudit
@@ -226,7 +226,7 @@ def test_a_second_module_that_draws_from_an_allowed_generator_is_shown_at_its_ow
     report = detaudit.run(model, X, runs=2, allow=[{"module": "1", "reason": "meant to vary"}])
     (refused,) = [finding for finding in report.findings if not finding.allowed]
     assert (report.verdict, refused.module) == ("diverged", "2")
-    assert [each.frame.function for each in refused.related if "`2` draws" in each.label] == ["second"]
+    assert refused.line == line_with(second, "uniform")
 
 
 def test_marked_methods_of_a_test_case_are_audited(tmp_path):

@@ -129,6 +129,17 @@ def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
     assert script(tmp_path, TRAIN + program)[1].status == 0
 
 
+def test_unwritten_memory_that_a_collective_does_read_is_named(tmp_path):
+    program = """
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    total = torch.empty(4)
+    torch.distributed.all_reduce(total)
+    print(total.tolist())
+    """
+    path, answer = script(tmp_path, program)
+    assert answer.brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))], answer
+
+
 def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
     program = """
     import tempfile

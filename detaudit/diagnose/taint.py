@@ -180,6 +180,8 @@ class Taints:
         return drawn
 
     def _receive(self, a: Event, b: Event, taint: int) -> None:
+        # A collective is handed the buffers that it fills. If it does read one, holding the allocation shows that.
+        taint &= ~sum(1 << index for index, each in enumerate(self.origins) if each.sign is Sign.UNINITIALIZED)
         for x, y in zip(a.outputs, b.outputs, strict=False):
             if a.site.kind is Kind.ADOPT:
                 self._partner.pop(x[STORAGE], None)
