@@ -33,6 +33,17 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
 
 
+def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_batch_arrives(tmp_path):
+    program = """
+    def sample(_):
+        return torch.frombuffer(bytearray(os.urandom(8)), dtype=torch.uint8) / 255
+    torch.manual_seed(0)
+    train(nn.Linear(8, 8), torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=sample))
+    """
+    path, answer = two_runs(tmp_path, TRAIN + program)
+    assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
+
+
 def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_path):
     program = """
     import multiprocessing, threading

@@ -54,6 +54,7 @@ class Origin:
     handover: Site | None = None  # where the memory was given to outside code
     counterpart: Site | None = None  # what the other run did instead
     first_draw: Site | None = None  # of a generator, since it was last seeded
+    adopted: bool = False  # in memory that Python handed to torch here, and not another process
     relevant: bool = False  # reaches a result through tensors
     escaped: bool = False  # was read into Python or by outside code
 

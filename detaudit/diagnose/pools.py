@@ -44,6 +44,7 @@ class _Group:
             rank=self.trace.rank,
             slots=set(self.slots),
             handover=self.handover,
+            adopted=self.sign is Sign.UNTRACED,
             first_draw=self.site if self.site.seeding else None,
             escaped=True,
         )

@@ -252,7 +252,9 @@ def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
         for origin in earlier
         if origin.holds and not origin.sign.is_direct and not origin.sign.is_received and (origin.escaped or unseen)
     )
-    adopted = (origin for origin in earlier if origin.holds and origin.site.pooled and origin.sign.is_received)
+    # torch also adopts memory for its own ends, as when it sends a tensor, and then there is no line of the user's.
+    elsewhere = (origin for origin in earlier if origin.site.pooled or origin.process != effect.process)
+    adopted = (origin for origin in elsewhere if origin.adopted and origin.site.frame)
     return next(routes, next(adopted, effect))
 
 

@@ -37,6 +37,7 @@ class Taints:
         self._a: dict[int, int] = {}
         self._b: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
+        self._adopted: int | None = None  # the latest such storage
         self._handovers: dict[int, Site] = {}
         self._last_handover: Site | None = None
         self._generators: dict[int, tuple[Site | None, int]] = {}  # first draw, or else the taint
@@ -116,6 +117,7 @@ class Taints:
             sign = Sign.UNSEEN_WRITE if x[FORM] == y[FORM] and x[OFFSET] == y[OFFSET] else Sign.VIEW
         taint = self._origin(sign, event, shapes=self._shapes(x, y), handover=self._handovers.get(y[STORAGE]))
         self.origins[taint.bit_length() - 1].slots.add(slot)
+        self.origins[taint.bit_length() - 1].adopted |= partner is None and y[STORAGE] == self._adopted
         if stored and sign is not Sign.SWAP and sign is not Sign.VIEW:
             self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint
         return taint
@@ -185,6 +187,7 @@ class Taints:
         for x, y in zip(a.outputs, b.outputs, strict=False):
             if a.site.kind is Kind.ADOPT:
                 self._partner.pop(x[STORAGE], None)
+                self._adopted = y[STORAGE]
                 # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
                 if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
                     self._a.pop(x[STORAGE], None)
