@@ -44,6 +44,19 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
     assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
 
 
+def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
+    program = """
+    import multiprocessing
+    def task(number):
+        time.sleep(os.urandom(1)[0] / 9000)
+        return torch.full((2,), number) + time.time_ns() % 999983
+    with multiprocessing.Pool(3) as pool:
+        print(torch.cat(pool.map(task, range(9), 1)).tolist())
+    """
+    path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
+    assert answer.brief("line") == [(line_with(path, "time_ns"),)] and answer.report["explained"], answer
+
+
 def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_path):
     program = """
     import multiprocessing, threading

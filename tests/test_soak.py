@@ -19,7 +19,7 @@ from soak.saved import contents
 from soak.trial import Outcome, trial
 from soak.truth import GeneratorError, confirm
 
-FAULTS_IN_SLICE = {1: 0, 10: 0, 3: 1, 9: 2}
+FAULTS_IN_SLICE = {1: 0, 10: 0, 24: 1, 9: 2}
 
 NOISE = Fault("numpy-private", "data", frozenset({10, 11}), frozenset({"random-state"}), spoiled=frozenset({30}))
 CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-input"}))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from detaudit.record.journal import in_process_pool
 from detaudit.record.plan import OUTPUTS, Hold, HoldKind, draw_place, seed_place
 from detaudit.trace.events import Seeded, Site
 
@@ -62,12 +63,15 @@ class Origin:
     def holds(self) -> frozenset[Hold]:
         """What would keep it fixed; empty if nothing would."""
         sign, place = self.sign, self.site.place
+        # A value with no inputs is known by its turn, which is the same in each run only if a pool has one worker.
+        in_turn = [Hold(HoldKind.SERIAL)] * (sign is not Sign.CONSTANT and in_process_pool(self.site.stack))
         if sign in (Sign.KERNEL, Sign.OPAQUE):
             return frozenset([Hold(HoldKind.OUTPUTS, place)])
         if sign in (Sign.UNSEEN_WRITE, Sign.UNTRACED):
-            return frozenset(Hold(HoldKind.VALUES, place, slot) for slot in self.slots)
+            values = [Hold(HoldKind.VALUES, place, slot) for slot in self.slots]
+            return frozenset(values and values + in_turn)
         if sign in (Sign.ENTRY, Sign.CONSTANT):
-            return frozenset([Hold(HoldKind.VALUES, place, OUTPUTS)])
+            return frozenset([Hold(HoldKind.VALUES, place, OUTPUTS), *in_turn])
         if sign is Sign.UNINITIALIZED:
             return frozenset([Hold(HoldKind.FILL, place)])
         if sign is Sign.ARRIVAL:

@@ -67,7 +67,7 @@ def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
             fix = Fix(summary="Fix Python's hash seed.", edits=(edit,))
         elif HoldKind.FILL in kinds:
             fix = Fix(summary="Start the memory at zero.", edits=zero_edits(suspect.origin.site))
-        elif HoldKind.SERIAL in kinds:
+        elif HoldKind.SERIAL in kinds and HoldKind.VALUES not in kinds:
             fix = _ONE_TASK
         elif HoldKind.IN_ORDER in kinds:
             edit = Edit(where=f"in the DataLoader at {suspect.origin.site.where}", code="in_order=True")

@@ -252,10 +252,14 @@ def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
         for origin in earlier
         if origin.holds and not origin.sign.is_direct and not origin.sign.is_received and (origin.escaped or unseen)
     )
-    # torch also adopts memory for its own ends, as when it sends a tensor, and then there is no line of the user's.
     elsewhere = (origin for origin in earlier if origin.site.pooled or origin.process != effect.process)
-    adopted = (origin for origin in elsewhere if origin.adopted and origin.site.frame)
+    adopted = (origin for origin in elsewhere if origin.adopted and not _sends_tensor(origin))
     return next(routes, next(adopted, effect))
+
+
+def _sends_tensor(origin: Origin) -> bool:
+    """torch adopts a tensor's memory to copy it for another process."""
+    return any(frame.file.endswith(os.path.join("torch", "storage.py")) for frame in origin.site.stack)
 
 
 def _same_fault(one: Origin, other: Origin) -> bool:

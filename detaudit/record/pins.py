@@ -26,14 +26,20 @@ class Pins:
         if not mark.site.pooled and not all(fingerprint for fingerprint, _ in values):
             # Inputs that cannot be read are not known to be equal.
             turn = self._counts[mark.site.key, OUTPUTS] = self._counts[mark.site.key, OUTPUTS] + 1
-        return digest(self._journal.identity, mark.site.op, constants, values, turn and (mark.site.key, turn))
+        return digest(self._owner(mark), mark.site.op, constants, values, turn and (mark.site.key, turn))
 
     def key_for_turn(self, mark: Mark, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
         """For values whose real inputs cannot be seen: the nth time here, with equal inputs to the code around."""
         site = mark.site
         self._counts[site.key, slot] += 1
-        turn = 0 if site.pooled and scope.inputs else self._counts[site.key, slot]
+        if site.pooled and (scope.inputs or inputs):
+            return digest(self._owner(mark), site.key, slot, settled([*scope.inputs, *inputs]))
+        turn = self._counts[site.key, slot]
         return digest(self._journal.identity, site.key, slot, turn, settled([*scope.inputs, *inputs]))
+
+    def _owner(self, mark: Mark) -> object:
+        """Any of a pool's workers may get the task."""
+        return self._journal.rank if mark.site.pooled else self._journal.identity
 
     def in_place(self, mark: Mark, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
         """Pin the held ones among values that code outside torch has written."""
