@@ -104,7 +104,7 @@ class Modules:
             phase = _FORWARD if lane.backward else lane.phase
             opaque = not self._layers and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
-            scope = self._boundaries.scope(lane, frame, name, kind.__name__, code, model=self._names.model_of(module))
+            scope = self._boundaries.scope(lane, frame, name, kind.__name__, code, None, self._names.model_of(module))
             scope.owner = module
             if opaque:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]

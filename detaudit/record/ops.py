@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -27,7 +28,7 @@ from detaudit.trace.events import STORAGE, Kind
 
 CALLS_TO_FORECAST = 32
 _SIGNATURES: dict[int, Signature] = {}
-_OP = Kind.OP  # looking a member up takes longer than much of the rest
+_OP, _VIEW = Kind.OP, Category.VIEW  # looking a member up takes longer than much of the rest
 _NO_KWARGS: dict[str, Any] = {}
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -38,19 +39,28 @@ class OpMode(internals.Mode):
 
     def __init__(self, ops: "Ops", lane: Lane) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._ops, self._lane = ops, lane
+        self._ops, self._lane, self._thread = ops, lane, get_ident()
+        self._view = ops.attribution.view
         self._recording = ops.journal.plan.depth is Depth.OPS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         op, lane = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._lane
-        kwargs, lane = kwargs or _NO_KWARGS, lane.of_this_thread() if lane.team else lane
+        kwargs = kwargs or _NO_KWARGS
+        if lane.team and get_ident() != self._thread:
+            lane = lane.of_this_thread()
         if types and internals.is_distributed(types):
             return NotImplemented  # so that its local ops and its collectives come here one by one
         if op.ignored or lane.quiet or (op.simple and not op.watched and not self._recording) or compiling():
             return op.call(*args, **kwargs)
-        if (types or not op.simple) and internals.faking():
-            return op.call(*args, **kwargs)
         frame = sys._getframe().f_back
+        if not types and self._recording:
+            if op.simple:
+                return self._ops.record_simple(op, lane, frame, args, kwargs)
+            if op.category is _VIEW and not op.split:
+                self._view(op.name, lane, frame)
+                return op.call(*args, **kwargs)
+        if internals.faking():
+            return op.call(*args, **kwargs)
         if op.simple and self._recording:
             return self._ops.record_simple(op, lane, frame, args, kwargs)
         if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
@@ -76,7 +86,7 @@ class Ops:
     ) -> None:
         self.journal, self._plan = journal, journal.plan
         self._fingerprints, self._store, self._pins = fingerprints, store, pins
-        self._attribution, self._escapes, self._generators = attribution, escapes, generators
+        self.attribution, self._escapes, self._generators = attribution, escapes, generators
         self._placement = placement
         self._predicted: set[tuple[Mark, bool]] = set()
         self._examined: set[Mark] = set()
@@ -95,7 +105,7 @@ class Ops:
 
     def record_simple(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         """As `_compute`, with nothing that most ops do not need."""
-        mark = self._attribution.op(_OP, op.name, lane, frame)
+        mark = self.attribution.op(_OP, op.name, lane, frame)
         if mark.pin or mark.slots or (op.watched and mark.seen < self._calls_to_judge) or self._placement.active:
             return self._compute(op, lane, frame, args, kwargs)
         tensors: list[torch.Tensor] = []
@@ -110,7 +120,7 @@ class Ops:
 
     def record(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         if op.category is Category.VIEW:
-            self._attribution.view(op.name, lane, frame)
+            self.attribution.view(op.name, lane, frame)
             return op.call(*args, **kwargs)
         if op.category is Category.COMPUTE and op.builtin and not op.random:
             return self._compute(op, lane, frame, args, kwargs)
@@ -137,7 +147,7 @@ class Ops:
         return result
 
     def _compute(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        mark = self._attribution.op(Kind.OP, op.name, lane, frame)
+        mark = self.attribution.op(Kind.OP, op.name, lane, frame)
         tensors, constants = op.read(args, kwargs)
         if mark.slots:
             self._quietly(lane, self._pins.in_place, mark, lane.scope, tensors)
@@ -242,7 +252,7 @@ class Ops:
         return tensor, value if filled else None
 
     def _empty(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        mark = self._attribution.op(Kind.EMPTY, op.name, lane, frame)
+        mark = self.attribution.op(Kind.EMPTY, op.name, lane, frame)
         tensor, value = self._allocate(op, args, kwargs, held=mark.fill)
         if value is not None:
             self._escapes.unwritten.add(tensor, value)
@@ -252,7 +262,7 @@ class Ops:
         return tensor
 
     def _entry(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        mark = self._attribution.op(Kind.ENTRY, op.name, lane, frame)
+        mark = self.attribution.op(Kind.ENTRY, op.name, lane, frame)
         tensor = op.call(*args, **kwargs)
         tensor, _ = self.hold(mark, lane, 0, [], tensor, [tensor])
         self.journal.emit(mark, 0, [], [self._fingerprints.of(tensor)])
@@ -260,7 +270,7 @@ class Ops:
 
     def _adopt(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         tensor = op.call(*args, **kwargs)
-        self.journal.emit(self._attribution.op(Kind.ADOPT, op.name, lane, frame), 0, [], _unread([tensor]))
+        self.journal.emit(self.attribution.op(Kind.ADOPT, op.name, lane, frame), 0, [], _unread([tensor]))
         return tensor
 
     def _read(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
@@ -269,7 +279,7 @@ class Ops:
 
     def _collective(self, op: Signature, lane: Lane, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         """It returns before it has finished, so what it writes is fingerprinted only when that is used."""
-        mark = self._attribution.op(Kind.COLLECTIVE, op.name, lane, frame)
+        mark = self.attribution.op(Kind.COLLECTIVE, op.name, lane, frame)
         tensors = tensors_in(args)
         sent = (
             []

@@ -21,6 +21,7 @@ _OVERWRITES = {
     "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
 }  # fmt: skip
 _SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
+_TENSORS, _SEQUENCES = {torch.Tensor, torch.nn.Parameter}, (list, tuple)
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"}
 _CONSTANTS = {
     bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format,
@@ -83,14 +84,14 @@ class Signature:
 def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
     for value in values:
         kind = type(value)
-        if kind is torch.Tensor:
+        if kind in _TENSORS:
             tensors.append(value)
         elif kind in _CONSTANTS:
             constants.append(value)
+        elif isinstance(value, _SEQUENCES):
+            sort(value, tensors, constants)
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
-        elif isinstance(value, list | tuple):
-            sort(value, tensors, constants)
 
 
 def fingerprint(constants: list[object]) -> int:
