@@ -24,8 +24,9 @@ from forecast_cases import CASES, CLEAR, FLAGGED, REMARK, Case
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detaudit.ops import seen
-from detaudit.ops.table import Flag, Seen, by_id
-from detaudit.record.judge import WATCHED, forecast, may_race
+from detaudit.ops.known import Flag, Seen
+from detaudit.ops.table import by_id
+from detaudit.record.forecast.judge import WATCHED, forecast, may_race
 
 REPEATS = 100
 

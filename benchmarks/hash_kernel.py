@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from detaudit.record.hashing.device import Hasher
+from detaudit.record.values.hashing.device import Hasher
 
 MIB = 1 << 20
 SIZES = (1 * MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, 1024 * MIB)

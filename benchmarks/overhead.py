@@ -12,9 +12,9 @@ import time
 import nets
 import torch
 
-from detaudit.record.plan import Depth, Plan
-from detaudit.record.process import Process
+from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
+from detaudit.trace.plan import Depth, Plan
 
 SECONDS_A_TURN = 0.15
 
@@ -34,7 +34,7 @@ def recording(depth):
                 recorder = Recorder(process)
                 recorder.install()
                 recorder.watch(model, (), {})
-                yield process.journal.writer.flush  # so that fetching and writing the trace are counted
+                yield process.log.writer.flush  # so that fetching and writing the trace are counted
                 process.finish()
 
     return variant

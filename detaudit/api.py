@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.audit import audit
-from detaudit.audits import MODEL_RUNS, options_of
-from detaudit.diagnose.rounds import Rounds
+from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
 from detaudit.report.model import Report, Verdict
 from detaudit.report.terminal import as_text
 from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_spec
+from detaudit.suite import MODEL_RUNS, options_of
 from detaudit.workloads.live import LiveWorkload
 
 
@@ -42,7 +42,7 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
     settings = replace(options_of(spec, Path()), name=spec.name or name)
     with scratch_folder() as scratch:
-        report = audit(Rounds(workload, scratch, spec.runs or MODEL_RUNS, _Silent()), settings)
+        report = audit(Runner(workload, scratch, spec.runs or MODEL_RUNS, _Silent()), settings)
     if report.verdict is Verdict.INCONCLUSIVE and workload.raised:
         raise workload.raised
     return report

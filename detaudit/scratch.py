@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from detaudit.errors import RunError
-from detaudit.record.disk.space import FULL, SCRATCH_PREFIX, full_disk
+from detaudit.space import FULL, SCRATCH_PREFIX, full_disk
 
 
 @contextmanager

@@ -6,30 +6,23 @@ from enum import Enum
 
 from detaudit.report.model import (
     Attack,
-    Cause,
     Change,
     Coverage,
-    Edit,
     Evidence,
     Failure,
     Finding,
-    Fix,
     FixTrial,
-    Frame,
     Growth,
     Layer,
-    Phase,
     Proof,
     Related,
     Report,
     Result,
-    Size,
-    SizeKind,
     Status,
     Stretch,
-    Tolerance,
     Verdict,
 )
+from detaudit.terms import Cause, Edit, Fix, Frame, Phase, Size, SizeKind, Tolerance
 
 HOSTILE = "<lambda> ]]> a|b `t` ``u *v* [bold]x[/] :key: 5%0A &amp; \"'</script><img src=x>"
 HOSTILE += "\n::error::no ##[error]\x1b[2J\x00\udcff"

@@ -3,8 +3,8 @@
 import pytest
 from support import detaudit, line_with, write
 
-from detaudit import recordings
-from detaudit.diagnose.account import Account, Fate
+from detaudit import diff as recordings
+from detaudit.compare.tally import Fate, Tally
 from detaudit.report.terminal import as_text
 
 PROGRAM = """
@@ -124,7 +124,7 @@ def test_calls_that_follow_an_unseeded_draw_block_the_pass(tmp_path):
 
 
 def test_a_result_that_no_rule_has_placed_is_an_error():
-    account = Account()
+    account = Tally()
     account.add(Fate.EQUAL, "output", 2)
     account.add(Fate.UNPAIRED, "saved", 1, runs=(1,))
     account.close([2, 3])

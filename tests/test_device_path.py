@@ -10,8 +10,8 @@ from support import environment, write
 PROGRAM = """
     import json, tempfile, threading
     import accelerator, detaudit
-    from detaudit.record.plan import Depth, Plan
-    from detaudit.workloads.worker import record
+    from detaudit.trace.plan import Depth, Plan
+    from detaudit.workloads.child.worker import record
     device = accelerator.install()
     planted.keep_racy_kernels()
     torch.manual_seed(0)

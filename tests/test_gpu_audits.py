@@ -12,8 +12,8 @@ from support import ROOT, brief, detaudit, write
 from torch import nn
 
 import detaudit as api
-from detaudit.record.plan import Depth, Plan
-from detaudit.workloads.worker import record
+from detaudit.trace.plan import Depth, Plan
+from detaudit.workloads.child.worker import record
 
 pytestmark = pytest.mark.gpu
 

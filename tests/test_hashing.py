@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detaudit.record.hashing import device, plain
-from detaudit.record.hashing.device import Hasher
+from detaudit.record.values.hashing import device, plain
+from detaudit.record.values.hashing.device import Hasher
 
 MASK = 2**64 - 1
 DTYPES = [

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detaudit.record.hashing.device import BATCH, Hasher
+from detaudit.record.values.hashing.device import BATCH, Hasher
 
 
 class Net(nn.Module):

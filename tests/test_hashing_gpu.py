@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from detaudit.record.hashing import launch, plain
-from detaudit.record.hashing.device import BATCH, Hasher
+from detaudit.record.values.hashing import launch, plain
+from detaudit.record.values.hashing.device import BATCH, Hasher
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -31,8 +31,8 @@ def values(pending):
 def without_triton(notice):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "triton", None)
-        patch.delitem(sys.modules, "detaudit.record.hashing.kernel", raising=False)
-        patch.delattr("detaudit.record.hashing.kernel", raising=False)
+        patch.delitem(sys.modules, "detaudit.record.values.hashing.kernel", raising=False)
+        patch.delattr("detaudit.record.values.hashing.kernel", raising=False)
         return Hasher(CUDA, notice)
 
 

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from detaudit.record.hashing import launch, plain
-from detaudit.record.hashing.device import Hasher
+from detaudit.record.values.hashing import launch, plain
+from detaudit.record.values.hashing.device import Hasher
 
 triton = pytest.importorskip("triton")
 
-from detaudit.record.hashing import kernel  # noqa: E402
+from detaudit.record.values.hashing import kernel  # noqa: E402
 
 
 class Interpreted:
@@ -28,7 +28,7 @@ class Interpreted:
 
 def interpret():
     """Drive the interpreted kernel through the real launcher and hasher, with host memory for the device's."""
-    from detaudit.record.hashing import device
+    from detaudit.record.values.hashing import device
 
     cpu = torch.device("cpu")
     torch._C._cuda_getDevice = lambda: None

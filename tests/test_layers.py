@@ -11,8 +11,8 @@ from support import brief
 from torch import nn
 
 import detaudit
-from detaudit.record.sizes import measure
-from detaudit.report.model import Tolerance
+from detaudit.record.values.sizes import measure
+from detaudit.terms import Tolerance
 
 pytestmark = pytest.mark.usefixtures("racy_kernels")
 X = torch.linspace(-2, 2, 512).view(16, 32)

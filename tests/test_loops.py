@@ -12,8 +12,8 @@ from workload_support import Keeper, isolated, run, run_spec  # noqa: F401
 
 from detaudit.errors import UsageError
 from detaudit.spec.load import load_specs
-from detaudit.workloads.arguments import move
-from detaudit.workloads.job import perform_live
+from detaudit.workloads.child.arguments import move
+from detaudit.workloads.child.job import perform_live
 
 # ruff: noqa: F811
 

@@ -13,12 +13,13 @@ from support import brief, line_with, write
 from support import detaudit as command
 
 import detaudit
-from detaudit.record import internals, provoke
-from detaudit.record.journal import Journal
-from detaudit.record.pins import Pins
-from detaudit.record.plan import Plan
-from detaudit.report.model import Phase
+from detaudit.record import internals
+from detaudit.record.intervene import provoke
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.log.event_log import EventLog
+from detaudit.terms import Phase
 from detaudit.trace.events import Kind
+from detaudit.trace.plan import Plan
 
 X = torch.linspace(-2, 2, 64)
 WRAPPER = """
@@ -91,20 +92,20 @@ def test_new_memory_is_not_taken_for_a_dead_tensor_that_was_never_written():
 
 
 def test_calls_share_a_pin_only_if_their_inputs_are_known_to_be_equal(tmp_path):
-    journal = Journal(Plan(folder=str(tmp_path)))
-    mark, pins = journal.mark(Kind.OP, "op", Phase.FORWARD, journal.lane(), None), Pins(journal, None, None)
+    log = EventLog(Plan(folder=str(tmp_path)))
+    mark, pins = log.mark(Kind.OP, "op", Phase.FORWARD, log.thread(), None), Pins(log, None, None)
     readable, unreadable = [(7, 1, 1, 0)], [(0, 1, 1, 0)]
     assert pins.key_for_inputs(mark, 0, readable) == pins.key_for_inputs(mark, 0, readable)
     assert pins.key_for_inputs(mark, 0, unreadable) != pins.key_for_inputs(mark, 0, unreadable)
 
 
 def test_one_of_autograds_threads_cannot_silence_another(tmp_path):
-    journal, seen = Journal(Plan(folder=str(tmp_path))), queue.Queue()
-    journal.in_backward.append(lane := journal.lane())
-    lane.phase = Phase.BACKWARD
-    lane.lead_team()
-    with lane.quietly():
-        _thread.start_new_thread(lambda: seen.put((journal.lane().quiet, journal.lane().phase)), ())
+    log, seen = EventLog(Plan(folder=str(tmp_path))), queue.Queue()
+    log.in_backward.append(thread := log.thread())
+    thread.phase = Phase.BACKWARD
+    thread.lead_team()
+    with thread.pause():
+        _thread.start_new_thread(lambda: seen.put((log.thread().paused, log.thread().phase)), ())
         assert seen.get() == (0, Phase.BACKWARD)
 
 

@@ -8,8 +8,9 @@ from safetensors.torch import save_file
 from workload_support import isolated, run  # noqa: F401
 
 from detaudit.errors import UsageError
-from detaudit.workloads.flags import read_settings
-from detaudit.workloads.job import CannotReload, resolve_device
+from detaudit.workloads.child.execution import CannotReload
+from detaudit.workloads.child.flags import read_settings
+from detaudit.workloads.child.job import resolve_device
 
 # ruff: noqa: F811
 

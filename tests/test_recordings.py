@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import detaudit, line_with, write
 
-from detaudit import recordings
+from detaudit import diff as recordings
 from detaudit.errors import UsageError
 
 PROGRAM = """

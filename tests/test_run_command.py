@@ -175,7 +175,7 @@ def test_a_full_disk_is_no_answer(tmp_path):
 
 
 def test_a_bug_in_detaudit_never_exits_1(tmp_path):
-    broken = "import detaudit.audits as a, detaudit.cli.main as m; a.audit = None; m.main()"
+    broken = "import detaudit.suite as a, detaudit.cli.main as m; a.audit = None; m.main()"
     command = [sys.executable, "-c", broken, "run", write(tmp_path, "model = nn.Tanh()")]
     done = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
     assert done.returncode == 3 and "detaudit itself failed" in done.stdout

@@ -11,7 +11,7 @@ from detaudit.spec.document import read_document
 from detaudit.spec.inputs import Input
 from detaudit.spec.load import load_specs
 from detaudit.spec.model import KEYS
-from detaudit.spec.sections import Allow, Attack, Flags, Loss, Optimizer, Weights
+from detaudit.spec.sections import Allow, AttackSettings, Flags, Loss, Optimizer, Weights
 
 SPEC = "model: mes mod\u00e8les/net.py\ninputs:\n  - shape: [1, 3]\n    dtype: float32\nattack:\n  eps: 8/255\n"
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -106,7 +106,7 @@ def test_a_missing_spec_is_named(file):
 
 plain = st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats(allow_nan=False, allow_infinity=False)
 keys = st.sampled_from(
-    sorted({k for s in (Input, Allow, Attack, Flags, Loss, Optimizer, Weights) for k in s.model_fields})
+    sorted({k for s in (Input, Allow, AttackSettings, Flags, Loss, Optimizer, Weights) for k in s.model_fields})
 )
 words = st.sampled_from(["", "2x3", "2x3:int8:0..9", "8/255", "fgsm", "train", "int64", "uniform", "a.py", "-m", "\0"])
 

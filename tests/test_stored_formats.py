@@ -5,7 +5,7 @@ import shutil
 
 from support import TESTS, detaudit
 
-from detaudit import recordings
+from detaudit import diff as recordings
 
 FORMATS = TESTS / "formats"
 

@@ -10,8 +10,8 @@ import torch
 
 from detaudit.spec.load import load_specs
 from detaudit.tensors import contents
-from detaudit.workloads import execution
-from detaudit.workloads.job import perform
+from detaudit.workloads.child import execution
+from detaudit.workloads.child.job import perform
 
 
 class Keeper:

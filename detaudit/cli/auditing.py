@@ -21,9 +21,9 @@ def audit_command(flags: dict[str, Any]) -> int:
     arguments = [(spec.folder or Path()) / word for spec in specs for word in spec.script or ()]
     output = Output.from_flags(flags, [*_paths([config, *specs]), *filter(os.path.isfile, arguments)])
 
-    from detaudit.audits import audit_all
     from detaudit.cli.progress import progress_display
-    from detaudit.report.outputs import check_path
+    from detaudit.files import check_path
+    from detaudit.suite import audit_all
 
     if repro := flags["repro"]:
         check_path(repro / "repro.py", "--repro")

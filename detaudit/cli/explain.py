@@ -3,10 +3,10 @@
 import difflib
 import textwrap
 
-from detaudit.diagnose.causes import CAUSES
+from detaudit.causes.table import CAUSES
 from detaudit.errors import UsageError
 from detaudit.ops.explain import explain_op, suggestions
-from detaudit.report.model import Cause
+from detaudit.terms import Cause
 
 
 def explanation(topic: str | None) -> str:

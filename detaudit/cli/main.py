@@ -171,7 +171,7 @@ def record(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the recording in DIR.")] = False,
 ) -> int:
     """Save one run of a program, op by op."""
-    from detaudit import recordings
+    from detaudit import diff as recordings
     from detaudit.spec.load import load_specs
 
     if not program:
@@ -198,7 +198,7 @@ def diff(
 ) -> int:
     """Compare two saved runs, from other commits, machines or flags."""
     flags = dict(locals())
-    from detaudit import recordings
+    from detaudit import diff as recordings
     from detaudit.cli.output import Output
     from detaudit.trace.recording import files_of
 
@@ -244,7 +244,7 @@ def init(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to.")] = Path("detaudit.yaml"),
 ) -> int:
     """Write a commented starter spec for a model."""
-    from detaudit.report.outputs import check_path, write_atomically
+    from detaudit.files import check_path, write_atomically
     from detaudit.spec.starter import starter_spec
 
     if output.is_file():

@@ -12,8 +12,9 @@ from rich.console import Console
 
 from detaudit.report.annotations import annotations
 from detaudit.report.model import Report
-from detaudit.report.outputs import check_paths, overall_verdict, withdraw, write_reports
+from detaudit.report.outputs import check_paths, withdraw, write_reports
 from detaudit.report.terminal import print_reports
+from detaudit.report.wording import overall_verdict
 
 FORMATS = ("json", "html", "junit", "sarif", "markdown")
 

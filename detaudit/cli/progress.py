@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from detaudit.diagnose.rounds import Progress
+from detaudit.diagnose.runner import Progress
 
 
 class _Lines:

@@ -1,1 +1,1 @@
-"""From traces to findings: alignment, origins, causes and remedies."""
+"""The experiments: repeating runs, holding origins fixed, and trying remedies."""

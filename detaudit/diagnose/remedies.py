@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from detaudit.diagnose.edits import seed_edits, zero_edits
-from detaudit.diagnose.findings import Case, size_from
-from detaudit.diagnose.rounds import Round, Rounds
+from detaudit.causes.edits import seed_edits, zero_edits
+from detaudit.diagnose.runner import Round, Runner
 from detaudit.errors import RunError
+from detaudit.findings.drafts import Draft, size_from
 from detaudit.gate.verdict import why_no_pass
-from detaudit.ops.table import Flag, KnownOp, lookup
-from detaudit.record.plan import Depth, Hold, HoldKind, Keep, Plan
-from detaudit.report.model import Cause, Edit, Finding, Fix, FixTrial, SizeKind
+from detaudit.ops.known import Flag, KnownOp
+from detaudit.ops.table import lookup
+from detaudit.report.model import Finding, FixTrial
+from detaudit.terms import Cause, Edit, Fix, SizeKind
+from detaudit.trace.plan import Depth, Hold, HoldKind, Keep, Plan
 
 MAX_TRIALS = 8
 MAX_TIMINGS = 7
@@ -31,34 +33,34 @@ class Remedy:
     holds: frozenset[Hold] = frozenset()
 
 
-def try_remedies(rounds: Rounds, plan: Plan, cases: Sequence[Case], device: str) -> tuple[FixTrial, list[Finding]]:
+def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: str) -> tuple[FixTrial, list[Finding]]:
     """`plan` is that of the round in which the runs differed. No value is pinned in any trial."""
     plan = replace(plan, keep=Keep.FINAL, tolerance=None, provoke=True, trial=True)
-    certain = [remedy for index, case in enumerate(cases) for remedy in _from_holds(index, case)]
+    certain = [remedy for index, draft in enumerate(drafts) for remedy in _from_holds(index, draft)]
     rejected = []
-    for extra in itertools.islice(_combinations(certain, cases, device), MAX_TRIALS):
+    for extra in itertools.islice(_combinations(certain, drafts, device), MAX_TRIALS):
         remedies = [*certain, *extra]
-        if problem := _problem(rounds, _with(plan, remedies)):
+        if problem := _problem(runner, _with(plan, remedies)):
             rejected.append(f"{' + '.join(remedy.fix.summary.rstrip('.') for remedy in remedies)}: {problem}")
             continue
         fixes = tuple(replace(remedy.fix, verified=True) for remedy in remedies)
-        slowdown, changed = _cost(rounds, plan, _with(plan, remedies))
+        slowdown, changed = _cost(runner, plan, _with(plan, remedies))
         trial = FixTrial(
             verified=True,
-            runs=rounds.runs,
+            runs=runner.runs,
             remedies=fixes,
             rejected=tuple(rejected),
             slowdown=slowdown,
             values_changed=changed,
         )
-        return trial, [replace(case.finding, fix=_joined(index, remedies)) for index, case in enumerate(cases)]
-    findings = [_failed(case.finding) if rejected else case.finding for case in cases]
-    return FixTrial(verified=False, runs=rounds.runs, rejected=tuple(rejected)), findings
+        return trial, [replace(draft.finding, fix=_joined(index, remedies)) for index, draft in enumerate(drafts)]
+    findings = [_failed(draft.finding) if rejected else draft.finding for draft in drafts]
+    return FixTrial(verified=False, runs=runner.runs, rejected=tuple(rejected)), findings
 
 
-def _from_holds(index: int, case: Case) -> Iterator[Remedy]:
+def _from_holds(index: int, draft: Draft) -> Iterator[Remedy]:
     """A cause in Python was held fixed by the very change that cures it."""
-    for suspect in case.suspects:
+    for suspect in draft.suspects:
         kinds, draw = {hold.kind for hold in suspect.holds}, suspect.origin.first_draw
         if HoldKind.SEED in kinds and draw and (seeding := draw.seeding):
             fix = Fix(summary="Seed the generator.", edits=seed_edits(draw, seeding))
@@ -87,10 +89,10 @@ _ONE_TASK = Fix(
 )
 
 
-def _combinations(certain: Sequence[Remedy], cases: Sequence[Case], device: str) -> Iterator[tuple[Remedy, ...]]:
+def _combinations(certain: Sequence[Remedy], drafts: Sequence[Draft], device: str) -> Iterator[tuple[Remedy, ...]]:
     """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
-    left = {i: case.finding for i, case in enumerate(cases) if not any(i in remedy.cures for remedy in certain)}
-    rows = {index: cases[index].row or lookup(finding.op or "", device) for index, finding in left.items()}
+    left = {i: draft.finding for i, draft in enumerate(drafts) if not any(i in remedy.cures for remedy in certain)}
+    rows = {index: drafts[index].row or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
     raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
 
@@ -132,30 +134,30 @@ def _with(plan: Plan, remedies: Sequence[Remedy]) -> Plan:
     )
 
 
-def _problem(rounds: Rounds, plan: Plan) -> str | None:
+def _problem(runner: Runner, plan: Plan) -> str | None:
     try:
-        round = rounds.play("trying a remedy", plan)
+        round = runner.play("trying a remedy", plan)
     except RunError as error:
         raised = error.details.strip().rpartition("\n")[2] if plan.script else ""
         return f"{error}{f' ({raised[:200]})' if raised else ''}"
-    rounds.discard(round)
+    runner.discard(round)
     return "the runs still differ" if round.differs else why_no_pass(round)
 
 
-def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
+def _cost(runner: Runner, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
     """The slowdown, and whether the first results to change do so by more than rounding."""
     # A remedy that the op recorder applies is measured with that on both sides.
     depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS
     before, after = (replace(plan, depth=depth, provoke=False) for plan in (before, after))
     try:
-        round = rounds.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))
-        values = rounds.against(round, "measuring the remedy", replace(after, keep=Keep.SAMPLED))
+        round = runner.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))
+        values = runner.against(round, "measuring the remedy", replace(after, keep=Keep.SAMPLED))
         seconds: list[list[float]] = []
         while len(seconds) < (1 if before.script else MAX_TIMINGS) and sum(map(sum, seconds)) < ENOUGH_S:
-            seconds.append([_seconds(rounds, round, plan) for plan in (before, after)])
+            seconds.append([_seconds(runner, round, plan) for plan in (before, after)])
     except RunError:
         return None, None
-    rounds.discard(round)
+    runner.discard(round)
     notes = [note.fields for note in values.notes("size")]
     first = [size_from(note["size"]) for note in notes if note["step"] == notes[0]["step"]]
     changed = any(size.kind is not SizeKind.ROUNDING for size in first) if first or not values.differs else None
@@ -164,8 +166,8 @@ def _cost(rounds: Rounds, before: Plan, after: Plan) -> tuple[float | None, bool
     return fixed / unfixed if timed else None, changed
 
 
-def _seconds(rounds: Rounds, round: Round, plan: Plan) -> float:
-    ends = rounds.against(round, "measuring the remedy", plan).notes("end", (1,))
+def _seconds(runner: Runner, round: Round, plan: Plan) -> float:
+    ends = runner.against(round, "measuring the remedy", plan).notes("end", (1,))
     return max((float(note.fields.get("seconds") or 0) for note in ends), default=0.0)
 
 

@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from detaudit.diagnose.compare import Note
-from detaudit.diagnose.origin import Origin, Sign
-from detaudit.diagnose.rounds import Round, Rounds
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.comparison import Note
+from detaudit.diagnose.runner import Round, Runner
 from detaudit.errors import RunError
-from detaudit.record.plan import Hold, HoldKind, Plan
 from detaudit.trace.events import line_of
+from detaudit.trace.plan import Hold, HoldKind, Plan
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
-_BY_ADDRESS = (Sign.SWAP, Sign.PARTING, Sign.ENTRY, Sign.CONSTANT, Sign.VIEW)
+_BY_ADDRESS = (Symptom.SWAP, Symptom.PARTING, Symptom.ENTRY, Symptom.CONSTANT, Symptom.VIEW)
 _BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)
 
 
@@ -23,14 +23,14 @@ class Suspect:
     origin: Origin
     holds: frozenset[Hold]
     effect: Origin | None = None  # the difference that it was held to explain, if it does not reach a result itself
-    fellows: list[Origin] = field(default_factory=list)  # the same place in other modules, or later draws
+    covered: list[Origin] = field(default_factory=list)  # the same place in other modules, or later draws
     proven: bool = False  # runs were seen to differ because of it
     gone: bool = False  # its difference was seen to stop once it was held
 
 
 @dataclass
 class Search:
-    rounds: Rounds
+    runner: Runner
     plan: Plan  # of each round; the search adds to its holds
     last: Round
     max_rounds: int
@@ -67,7 +67,7 @@ class Search:
 
     def play(self, purpose: str, holds: Iterable[Hold]) -> Round:
         held = frozenset(holds)
-        round = self.rounds.play(purpose, replace(self.plan, holds=tuple(sorted({*held, *self.plan.holds}))))
+        round = self.runner.play(purpose, replace(self.plan, holds=tuple(sorted({*held, *self.plan.holds}))))
         self.notes += (
             note for kind in ("repeated", "repro", "hashed", "known", "reseeded") for note in round.notes(kind)
         )
@@ -83,20 +83,24 @@ class Search:
         origins = self._open(self.last)
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
-        new = group([o for o in origins if o.sign.is_direct and (o.relevant or o in earlier)], effect)
+        new = group([o for o in origins if o.symptom.is_direct and (o.relevant or o in earlier)], effect)
         if not new and effect and self.last.differs_only_warm:
-            tests = [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]
+            tests = [
+                origin for origin in earlier if origin.symptom is Symptom.FILE and origin.process == effect.process
+            ]
             new = [Suspect(tests[-1] if tests else effect, frozenset([Hold(HoldKind.FILES)]), effect)]
         elif not new and effect:
             cause = _likeliest(earlier, effect)
-            if cause.sign not in (Sign.ARRIVAL, Sign.SHARED, Sign.RESEEDED, Sign.FILE) and self._probe(cause):
+            if cause.symptom not in (Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED, Symptom.FILE) and self._probe(
+                cause
+            ):
                 return True
             new = group([o for o in origins if o is cause or (o.holds and _same_fault(o, cause))], effect)
         for suspect in new:  # a hold also covers what comes later at its place, or from its generator
             covered = (origin for origin in origins if origin.holds and origin.holds <= suspect.holds)
-            suspect.fellows = [origin for origin in covered if origin is not suspect.origin]
+            suspect.covered = [origin for origin in covered if origin is not suspect.origin]
         self.suspects += new
-        if not any(suspect.holds or suspect.origin.sign is Sign.FILE for suspect in new):
+        if not any(suspect.holds or suspect.origin.symptom is Symptom.FILE for suspect in new):
             return False
         self.played += 1
         self._move_on(self.play(f"holding origins fixed, round {self.played}", self.holds), new)
@@ -117,30 +121,35 @@ class Search:
             recurs = _recurs(suspect.effect or suspect.origin, round)
             suspect.gone = bool(suspect.holds) and not recurs
             # By now every run finds the file, so it does not explain a difference that is still there.
-            if suspect.origin.sign is Sign.FILE and not suspect.holds and recurs and not _recurs(suspect.origin, round):
+            if (
+                suspect.origin.symptom is Symptom.FILE
+                and not suspect.holds
+                and recurs
+                and not _recurs(suspect.origin, round)
+            ):
                 self.suspects.remove(suspect)
         if self.last is not self._first and not self.last.plan.repro:
-            self.rounds.discard(self.last)
+            self.runner.discard(self.last)
         self.last = round
 
     def _open(self, round: Round) -> list[Origin]:
         """The round's origins that nothing has been done about."""
         holds, places = (
             {*self.holds, *self.plan.holds},
-            {(s.origin.sign, s.origin.site.place) for s in self.suspects if not s.holds},
+            {(s.origin.symptom, s.origin.site.place) for s in self.suspects if not s.holds},
         )
         return [
             origin
             for origin in round.origins
-            if not (origin.holds and origin.holds <= holds) and (origin.sign, origin.site.place) not in places
+            if not (origin.holds and origin.holds <= holds) and (origin.symptom, origin.site.place) not in places
         ]
 
     def _probe(self, effect: Origin) -> bool:
         """Test the causes that leave no event: the order of sets."""
-        hash_varies = self.rounds.workload.fresh and os.environ.get("PYTHONHASHSEED", "random") in ("random", "")
+        hash_varies = self.runner.workload.fresh and os.environ.get("PYTHONHASHSEED", "random") in ("random", "")
         by_address, by_string = Hold(HoldKind.TENSOR_HASH), Hold(HoldKind.HASH_SEED)
-        candidates = [by_address] * (effect.sign in _BY_ADDRESS) + [by_string] * hash_varies
-        if effect.sign is not Sign.SWAP:
+        candidates = [by_address] * (effect.symptom in _BY_ADDRESS) + [by_string] * hash_varies
+        if effect.symptom is not Symptom.SWAP:
             candidates.reverse()
         for hold in candidates:
             if hold in (*self.holds, *self.plan.holds) or (hold.kind, line_of(effect.site.stack)) in self._probed:
@@ -153,14 +162,14 @@ class Search:
                 self.suspects.append(Suspect(effect, frozenset([hold]), proven=hold is by_string))
                 self._move_on(round, self.suspects[-1:])
                 return True
-            self.rounds.discard(round)
+            self.runner.discard(round)
         return False
 
     def _other_seed_changes(self, effect: Origin, steady: Round) -> bool:
         """One hash seed may steady a program by luck. Another must bring the difference back, and repeat too."""
         for seed in HASH_SEEDS:
             holds = tuple(sorted({*self.holds, *self.plan.holds, Hold(HoldKind.HASH_SEED, number=seed)}))
-            changed = self.rounds.against(steady, "trying another hash seed", replace(steady.plan, holds=holds))
+            changed = self.runner.against(steady, "trying another hash seed", replace(steady.plan, holds=holds))
             if _recurs(effect, Round(steady.plan, steady.folder, [changed])):
                 return not _recurs(effect, self.play("trying another hash seed", holds))
         return False
@@ -195,7 +204,7 @@ class Search:
             for suspect in self.suspects
             if not suspect.effect
             or not suspect.holds
-            or suspect.origin.sign is Sign.SHARED
+            or suspect.origin.symptom is Symptom.SHARED
             or [other for other in helpers if other.effect is suspect.effect] == [suspect]
         ]
         if self.played >= self.max_rounds or not self.suspects:
@@ -206,51 +215,58 @@ class Search:
 
 def first_effect(origins: list[Origin]) -> Origin | None:
     """The earliest difference that reaches a result and does not speak for itself."""
-    effects = [origin for origin in origins if origin.relevant and not origin.sign.is_direct]
-    return min(effects, key=lambda origin: origin.sign.is_received, default=None)
+    effects = [origin for origin in origins if origin.relevant and not origin.symptom.is_direct]
+    return min(effects, key=lambda origin: origin.symptom.is_received, default=None)
 
 
 def guesses(origins: list[Origin]) -> list[Suspect]:
     """The origins that can be named without an experiment."""
-    direct = [origin for origin in origins if origin.sign.is_direct and origin.relevant]
+    direct = [origin for origin in origins if origin.symptom.is_direct and origin.relevant]
     effect = first_effect(origins)
     if effect is None or any(effect.follows(origin) for origin in direct):
         return group(direct, None)
     earlier = [origin for origin in origins if effect.follows(origin)]
-    sources = [o for o in earlier if o.sign.is_direct and (o.escaped or (not o.site.random and o.first_draw))]
+    sources = [o for o in earlier if o.symptom.is_direct and (o.left_torch or (not o.site.random and o.first_draw))]
     # Only a value that comes from Python can have been drawn there.
-    sources = sources if effect.sign is not Sign.UNSEEN_WRITE else []
+    sources = sources if effect.symptom is not Symptom.UNSEEN_WRITE else []
     return group([sources[-1] if sources else _likeliest(earlier, effect)], effect) + group(direct, None)
 
 
 def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
     """One suspect for each way of holding."""
     suspects: dict[object, Suspect] = {}
-    for origin in sorted(origins, key=lambda origin: (not origin.relevant, not origin.escaped)):
+    for origin in sorted(origins, key=lambda origin: (not origin.relevant, not origin.left_torch)):
         key = origin.site.place if origin.slots or not origin.holds else origin.holds
         if key in suspects:
-            suspects[key].fellows.append(origin)
+            suspects[key].covered.append(origin)
             suspects[key].holds |= origin.holds
         else:
             # A generator's or allocation's taint may linger on memory that has been partly overwritten.
-            proven = origin.relevant and origin.sign not in (Sign.UNSEEDED, Sign.RESEEDED, Sign.UNINITIALIZED)
+            proven = origin.relevant and origin.symptom not in (
+                Symptom.UNSEEDED,
+                Symptom.RESEEDED,
+                Symptom.UNINITIALIZED,
+            )
             suspects[key] = Suspect(origin, origin.holds, None if origin.relevant else effect, proven=proven)
     return list(suspects.values())
 
 
 def _likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     """Of the differences that may have caused `effect`, the one to try first."""
-    for sign in (Sign.ARRIVAL, Sign.SHARED, Sign.RESEEDED):
-        if found := [origin for origin in [*earlier, effect] if origin.sign is sign]:
+    for symptom in (Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED):
+        if found := [origin for origin in [*earlier, effect] if origin.symptom is symptom]:
             return max(found, key=lambda origin: origin.relevant)
-    if files := [origin for origin in earlier if origin.sign is Sign.FILE and origin.process == effect.process]:
+    if files := [origin for origin in earlier if origin.symptom is Symptom.FILE and origin.process == effect.process]:
         return files[-1]
     # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.
-    unseen = effect.sign in (Sign.UNSEEN_WRITE, Sign.OPAQUE) or effect.sign.is_received
+    unseen = effect.symptom in (Symptom.UNSEEN_WRITE, Symptom.OPAQUE) or effect.symptom.is_received
     routes = (
         origin
         for origin in earlier
-        if origin.holds and not origin.sign.is_direct and not origin.sign.is_received and (origin.escaped or unseen)
+        if origin.holds
+        and not origin.symptom.is_direct
+        and not origin.symptom.is_received
+        and (origin.left_torch or unseen)
     )
     elsewhere = (origin for origin in earlier if origin.site.pooled or origin.process != effect.process)
     adopted = (origin for origin in elsewhere if origin.adopted and not _sends_tensor(origin))
@@ -263,13 +279,13 @@ def _sends_tensor(origin: Origin) -> bool:
 
 
 def _same_fault(one: Origin, other: Origin) -> bool:
-    return one.sign is other.sign and (one.holds == other.holds or one.site.place == other.site.place)
+    return one.symptom is other.symptom and (one.holds == other.holds or one.site.place == other.site.place)
 
 
 def _recurs(effect: Origin, round: Round) -> bool:
     line = line_of(effect.site.stack)
     return any(
-        origin.sign.is_direct == effect.sign.is_direct
+        origin.symptom.is_direct == effect.symptom.is_direct
         and line_of(origin.site.stack) == line
         and (origin.relevant or not effect.relevant)
         for origin in round.origins

@@ -10,7 +10,7 @@ from detaudit.gate.accept import accept, modules_of
 from detaudit.report.model import Finding
 
 
-class Entry(Protocol):
+class AllowEntry(Protocol):
     """An entry of the spec's `allow`. A field that is None matches anything."""
 
     @property
@@ -26,7 +26,7 @@ class Entry(Protocol):
 
 
 def apply_allow(
-    findings: Sequence[Finding], entries: Sequence[Entry], folder: Path = Path()
+    findings: Sequence[Finding], entries: Sequence[AllowEntry], folder: Path = Path()
 ) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
     """Mark the findings that entries match, and warn of entries that match none.
 
@@ -52,7 +52,7 @@ def apply_allow(
     return tuple(marked), tuple(warnings)
 
 
-def _matches_place(entry: Entry, finding: Finding, folder: Path) -> bool:
+def _matches_place(entry: AllowEntry, finding: Finding, folder: Path) -> bool:
     return (
         entry.cause in (None, finding.cause)
         and (entry.op is None or (finding.op is not None and _matches_op(finding.op, entry.op)))
@@ -87,6 +87,6 @@ def _glob(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)  # a name may itself hold brackets
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: AllowEntry) -> str:
     fields = {"module": entry.module, "op": entry.op, "cause": entry.cause, "file": entry.file}
     return ", ".join(f"{key} `{value}`" for key, value in fields.items() if value is not None) or "anything"

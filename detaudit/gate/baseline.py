@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detaudit.errors import RunError
+from detaudit.files import check_path, write_atomically
 from detaudit.gate.accept import accept, modules_of
-from detaudit.report.model import Cause, Evidence, Finding, Phase, Report, Verdict
-from detaudit.report.outputs import check_path, write_atomically
+from detaudit.report.model import Evidence, Finding, Report, Verdict
 from detaudit.report.phrases import module_label
 from detaudit.report.stored import read_document, validate
+from detaudit.terms import Cause, Phase
 
 VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class BaselineEntry:
     """One accepted origin in one module. Two lines with the same key take two entries."""
 
     audit: str | None = None  # None holds for every audit
@@ -40,7 +41,7 @@ class Entry:
 @dataclass(frozen=True, kw_only=True)
 class Baseline:
     path: Path
-    accepted: tuple[Entry, ...] = ()
+    accepted: tuple[BaselineEntry, ...] = ()
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -98,13 +99,13 @@ def _previous(path: Path) -> Baseline:
     return _read(path, "it was left as it is: mend it, delete it or choose another path")
 
 
-def _entries(finding: Finding, path: Path) -> list[Entry]:
+def _entries(finding: Finding, path: Path) -> list[BaselineEntry]:
     """What would accept a finding in the baseline at `path`."""
     file = finding.file
     if file is not None and not file.startswith("<"):  # `<string>` and its like are in no folder
         file = Path(os.path.relpath(os.path.realpath(file), os.path.realpath(path.parent))).as_posix()
     return [
-        Entry(
+        BaselineEntry(
             file=file,
             module=module,
             phase=finding.phase,
@@ -119,13 +120,13 @@ def _entries(finding: Finding, path: Path) -> list[Entry]:
 
 def _match(
     findings: Sequence[Finding], baseline: Baseline, audit_name: str
-) -> tuple[list[dict[str | None, Entry]], list[Entry]]:
+) -> tuple[list[dict[str | None, BaselineEntry]], list[BaselineEntry]]:
     """Give each entry to at most one finding. Returns each finding's entries by module, and those left over."""
     free = defaultdict(list)
     for entry in baseline.accepted:
         if entry.audit in (None, audit_name):
             free[entry.key].append(entry)
-    matches: list[dict[str | None, Entry]] = [{} for _ in findings]
+    matches: list[dict[str | None, BaselineEntry]] = [{} for _ in findings]
     wanted = [_entries(finding, baseline.path) for finding in findings]
     # Unchanged lines choose first, so that the new one is what fails, wherever it was put.
     for edited in (False, True):
@@ -138,7 +139,7 @@ def _match(
     return matches, [entry for entries in free.values() for entry in entries]
 
 
-def _warnings(unused: Sequence[Entry]) -> tuple[str, ...]:
+def _warnings(unused: Sequence[BaselineEntry]) -> tuple[str, ...]:
     places = defaultdict(list)
     for entry in unused:
         op, file = f" `{entry.op}`" if entry.op else "", f", {entry.file}" if entry.file else ""

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from detaudit.gate.allow import Entry, apply_allow
+from detaudit.gate.allow import AllowEntry, apply_allow
 from detaudit.gate.baseline import Baseline, apply_baseline
 from detaudit.report.model import Finding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    allow: Sequence[Entry] = ()
+    allow: Sequence[AllowEntry] = ()
     folder: Path = Path()  # the one that file patterns are relative to
     baseline: Baseline | None = None
     audit_name: str = ""

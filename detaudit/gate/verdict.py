@@ -1,11 +1,11 @@
 """Decides what the results of a round amount to."""
 
-from detaudit.diagnose import coverage
-from detaudit.diagnose.account import Fate
-from detaudit.diagnose.origin import Sign
-from detaudit.diagnose.rounds import Round
+from detaudit.causes.origin import Symptom
+from detaudit.compare.tally import Fate
+from detaudit.diagnose.runner import Round
+from detaudit.findings import coverage
 from detaudit.report.phrases import listing, skipped_sentence
-from detaudit.trace.events import ESCAPED_ROLES, Kind
+from detaudit.trace.events import READ_OR_SAVED, Kind
 
 # The sum of many tolerated differences is no difference of its own.
 _NOT_JUDGED = ("loss",)
@@ -56,9 +56,11 @@ def why_no_pass(round: Round) -> str | None:
         return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
     for comparison in round.comparisons:
         draws = [
-            origin for origin in comparison.origins if origin.sign is Sign.UNSEEDED and origin.site.kind is Kind.DRAW
+            origin
+            for origin in comparison.origins
+            if origin.symptom is Symptom.UNSEEDED and origin.site.kind is Kind.DRAW
         ]
-        if draws and comparison.text_differs and comparison.account.counts[Fate.UNPAIRED, "output"]:
+        if draws and comparison.text_differs and comparison.tally.counts[Fate.UNPAIRED, "output"]:
             return (
                 "the runs call a model a different number of times, and print or write different text; "
                 f"{draws[-1].site.where} draws from a generator that has no seed"
@@ -96,8 +98,8 @@ def _gradients(round: Round) -> dict[str, bool]:
 
 def _may_be_nan(round: Round, role: str, name: str) -> bool:
     roles = round.main.roles
-    if role in ESCAPED_ROLES:
-        return bool(roles - ESCAPED_ROLES)  # a metric may be NaN by design
+    if role in READ_OR_SAVED:
+        return bool(roles - READ_OR_SAVED)  # a metric may be NaN by design
     if round.plan.script:
         return role == "gradient" and "parameter" in roles  # a loss scaler skips steps whose gradients overflow
     # The loop asks for the gradient of every input, also of labels and boxes that have none.

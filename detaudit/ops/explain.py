@@ -5,8 +5,10 @@ import re
 import textwrap
 from collections import defaultdict
 
+from detaudit.ops.known import KnownOp, Seen, SteadyOp
+from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import ROWS, STEADY, KnownOp, Seen, SteadyOp
+from detaudit.ops.table import ROWS
 
 _PREFIX = re.compile(r"^(?:(?:torch|ops|aten|linalg|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
 _SUFFIX = re.compile(r"(?:_backward(?:_data)?|_forward|Backward\d*)$")

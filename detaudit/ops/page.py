@@ -1,7 +1,9 @@
 """Writes the docs page of known ops: `python -m detaudit.ops.page > docs/ops.md`."""
 
+from detaudit.ops.known import KnownOp
+from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import ROWS, STEADY, KnownOp
+from detaudit.ops.table import ROWS
 
 _INTRODUCTION = """\
 # Known ops

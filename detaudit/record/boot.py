@@ -6,17 +6,17 @@ from pathlib import Path
 from types import ModuleType
 
 from detaudit.record.disk.watch import Watch
-from detaudit.record.journal import PARENT_VARIABLE
+from detaudit.record.log.event_log import PARENT_VARIABLE
 from detaudit.record.patching import when_imported
-from detaudit.record.plan import PLAN_VARIABLE, Plan
-from detaudit.record.process import Process
+from detaudit.record.process.process import Process
+from detaudit.trace.plan import PLAN_VARIABLE, Plan
 
 
 def start() -> None:
     watch = Watch()
     process = Process(Plan.loads(Path(os.environ[PLAN_VARIABLE]).read_text()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
-    os.environ[PARENT_VARIABLE] = process.journal.guess_name()
+    os.environ[PARENT_VARIABLE] = process.log.guess_name()
     process.start()
     atexit.register(process.undo.close)
     atexit.register(process.finish)

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from detaudit.report.model import Frame
+from detaudit.terms import Frame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep

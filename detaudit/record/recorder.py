@@ -8,35 +8,36 @@ from typing import Protocol
 
 import torch
 
-from detaudit.record import environment, internals
-from detaudit.record.addresses import hash_by_first_use
-from detaudit.record.attribution import Attribution
-from detaudit.record.backward import Backward
-from detaudit.record.boundaries import Boundaries
-from detaudit.record.escapes import Escapes
-from detaudit.record.fingerprints import Fingerprints
+from detaudit.record import internals
+from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
-from detaudit.record.functions import Functions
-from detaudit.record.journal import Lane
-from detaudit.record.keeper import Keeper
-from detaudit.record.loaders import Loaders
-from detaudit.record.modules import Modules
-from detaudit.record.names import Names
-from detaudit.record.ops import OpMode, Ops
-from detaudit.record.pins import Pins
-from detaudit.record.placement import Placement
-from detaudit.record.plan import Depth, HoldKind
-from detaudit.record.process import Process
-from detaudit.record.redirect import Patches, Redirect, cuda_on_cpu
-from detaudit.record.remedies import apply_remedies
-from detaudit.record.results import Results
-from detaudit.record.sizes import same_bits
-from detaudit.record.steps import Steps
-from detaudit.record.store import Store
-from detaudit.record.torch_generators import TorchGenerators
-from detaudit.report.model import Phase
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.intervene.remedies import apply_remedies
+from detaudit.record.intervene.set_order import hash_by_first_use
+from detaudit.record.log.event_log import ThreadState
+from detaudit.record.process.process import Process
+from detaudit.record.random.torch_generators import TorchGenerators
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.values.measurements import Measurements
+from detaudit.record.values.sizes import same_bits
+from detaudit.record.values.store import Store
+from detaudit.record.watch import environment
+from detaudit.record.watch.attribution import Attribution
+from detaudit.record.watch.backward import Backward
+from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.functions import Functions
+from detaudit.record.watch.loaders import Loaders
+from detaudit.record.watch.modules import Modules
+from detaudit.record.watch.names import Names
+from detaudit.record.watch.ops import OpMode, Ops
+from detaudit.record.watch.placement import Placement
+from detaudit.record.watch.reads import TensorReads
+from detaudit.record.watch.results import Results
+from detaudit.record.watch.steps import Steps
 from detaudit.tensors import contents
+from detaudit.terms import Phase
 from detaudit.trace.events import Kind
+from detaudit.trace.plan import Depth, HoldKind
 
 
 class _Part(Protocol):
@@ -48,38 +49,38 @@ class Recorder:
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        journal = self._journal = process.journal
-        journal.frames.libraries += (torch.__path__[0] + "/",)
-        store = Store(journal.plan.store)
-        fingerprints = self._fingerprints = Fingerprints(journal)
-        self._keeper = Keeper(journal, store)
-        pins = Pins(journal, fingerprints, store)
-        results = self._results = Results(journal, fingerprints, self._keeper, pins)
+        log = self._log = process.log
+        log.frames.libraries += (torch.__path__[0] + "/",)
+        store = Store(log.plan.store)
+        fingerprints = self._fingerprints = Fingerprints(log)
+        self._measurements = Measurements(log, store)
+        pins = Pins(log, fingerprints, store)
+        results = self._results = Results(log, fingerprints, self._measurements, pins)
         names = self._names = Names()
-        boundaries, attribution = Boundaries(journal, fingerprints, pins), Attribution(journal, names)
-        generators = TorchGenerators(journal, process.seeds)
-        escapes = self._escapes = Escapes(journal, fingerprints, attribution, pins, results)
-        steps = self._steps = Steps(journal, results, names, process.finish)
-        self._placement = Placement(journal, attribution)
-        self._ops = Ops(journal, fingerprints, store, pins, attribution, escapes, generators, self._placement)
-        self._modules = Modules(journal, fingerprints, boundaries, self._keeper, results, names, self._after_forward)
+        boundaries, attribution = Boundaries(log, fingerprints, pins), Attribution(log, names)
+        generators = TorchGenerators(log, process.seeds)
+        reads = self._reads = TensorReads(log, fingerprints, attribution, pins, results)
+        steps = self._steps = Steps(log, results, names, process.finish)
+        self._placement = Placement(log, attribution)
+        self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement)
+        self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._parts: tuple[_Part, ...] = (
             steps,
-            Loaders(journal, process.finish),
-            escapes,
+            Loaders(log, process.finish),
+            reads,
             self._modules,
-            Functions(journal, fingerprints, boundaries, attribution, generators, self._ops),
+            Functions(log, fingerprints, boundaries, attribution, generators, self._ops),
             Backward(
-                journal,
+                log,
                 fingerprints,
                 boundaries,
                 attribution,
-                self._keeper,
+                self._measurements,
                 results,
                 names,
                 steps.after_backward,
             ),
-            *([generators] if journal.plan.depth is Depth.OPS or journal.plan.holds else []),
+            *([generators] if log.plan.depth is Depth.OPS or log.plan.holds else []),
         )
         self._spelling = environment.FlagSpelling()
         self._called: dict[int, torch.nn.Module] = {}
@@ -88,13 +89,13 @@ class Recorder:
         self._redirect: Redirect | None = None
 
     def install(self) -> None:
-        undo, plan = self._process.undo, self._journal.plan
+        undo, plan = self._process.undo, self._log.plan
         if plan.redirect and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
         if plan.forecast:
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
-        if self._journal.holds(HoldKind.TENSOR_HASH):
-            hash_by_first_use(undo, self._journal)
+        if self._log.holds(HoldKind.TENSOR_HASH):
+            hash_by_first_use(undo, self._log)
         for part in self._parts:
             part.install(undo)
         if plan.script:
@@ -105,11 +106,11 @@ class Recorder:
         self._process.saves.record = self._saved
         if plan.depth is Depth.OPS or plan.provoke:
             self._process.threads.watch = self._mode
-            undo.enter_context(self._mode(self._journal.lane()))
+            undo.enter_context(self._mode(self._log.thread()))
 
     @contextmanager
-    def _mode(self, lane: Lane) -> Iterator[None]:
-        mode = OpMode(self._ops, lane)
+    def _mode(self, thread: ThreadState) -> Iterator[None]:
+        mode = OpMode(self._ops, thread)
         internals.push_mode(mode)
         try:
             yield
@@ -120,24 +121,24 @@ class Recorder:
         self._fingerprints.forked()
         self._results.forked()
 
-    def _saved(self, value: object, lane: Lane, frame: FrameType, revision: int) -> None:
+    def _saved(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> None:
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
         caller = true_caller(frame)
         if not internals.compiling() and not (caller and caller.f_code.co_filename == torch.storage.__file__):
-            self._results.of_saved(value, lane, frame, revision)
+            self._results.of_saved(value, thread, frame, revision)
 
     def _apply_remedies(self) -> None:
-        with self._journal.lane().quietly():
-            apply_remedies(self._process.undo, self._journal.plan.remedies)
+        with self._log.thread().pause():
+            apply_remedies(self._process.undo, self._log.plan.remedies)
 
     def _settle(self) -> None:
         """By its first forward pass, a script has set its own flags."""
         self._apply_remedies()
         # For a run that is killed before it can sum itself up.
-        self._journal.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
+        self._log.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
 
     def _after_forward(self, model: torch.nn.Module) -> None:
-        if self._journal.plan.find_models and not self._journal.plan.script and not self._journal.lane().pooled:
+        if self._log.plan.find_models and not self._log.plan.script and not self._log.thread().pooled:
             self._called[id(model)] = model
         self._steps.after_forward(model)
 
@@ -146,9 +147,9 @@ class Recorder:
         whole = torch.nn.ModuleList([*models, *self._called.values()])
         self._called.clear()
         for role, named in (("parameter", whole.named_parameters()), ("buffer", whole.named_buffers())):
-            with self._journal.lane().quietly():
+            with self._log.thread().pause():
                 used = {
-                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._escapes.unwritten.holds(t)
+                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._reads.unwritten.holds(t)
                 }
             self.result(role, used)
 
@@ -167,39 +168,39 @@ class Recorder:
         self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
         self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
-        if self._journal.plan.depth is Depth.LAYERS:
-            lane = self._journal.lane()
+        if self._log.plan.depth is Depth.LAYERS:
+            thread = self._log.thread()
             state = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
             owners = tuple(name.rpartition(".")[0] for name, _ in state)
-            with lane.quietly():
+            with thread.pause():
                 values = [self._fingerprints.of(tensor) for _, tensor in state]
-            self._journal.emit(self._journal.mark(Kind.STATE, "", Phase.SETUP, lane, None, names=owners), 0, values, [])
+            self._log.emit(self._log.mark(Kind.STATE, "", Phase.SETUP, thread, None, names=owners), 0, values, [])
 
     def begin_step(self, step: int, last: bool) -> None:
-        self._journal.set_step(step)
-        self._keeper.last_step = last
+        self._log.set_step(step)
+        self._measurements.last_step = last
         self.set_phase(Phase.FORWARD)
 
     def set_phase(self, phase: Phase) -> None:
-        self._journal.lane().phase = phase
+        self._log.thread().phase = phase
 
     def result(self, role: str, value: object) -> None:
-        self._results.of_value(role, value, self._journal.lane(), None)
+        self._results.of_value(role, value, self._log.thread(), None)
 
     def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-        with self._journal.lane().quietly():
+        with self._log.thread().pause():
             named = [(name, now) for name, now, then in tensors if not same_bits(now, then)]
-        self._results.record(role, named, self._journal.lane(), None)
+        self._results.record(role, named, self._log.thread(), None)
 
     def remark(self, text: str) -> None:
-        self._journal.note_once("remark", text)
+        self._log.note_once("remark", text)
 
     def _summary(self) -> dict[str, object]:
         for text in self._spelling.remarks():
             self.remark(text)
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
-        with self._journal.lane().quietly():
+        with self._log.thread().pause():
             peaks = self._results.summary()
         started, devices = self._modules.first_call, self._fingerprints.devices()
         return {

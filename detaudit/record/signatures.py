@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
 from detaudit.record import internals
-from detaudit.record.judge import WATCHED
+from detaudit.record.forecast.judge import WATCHED
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}

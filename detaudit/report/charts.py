@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from detaudit.report.model import Growth, Layer, Phase, Report, Size, Status, Stretch
+from detaudit.report.model import Growth, Layer, Report, Status, Stretch
 from detaudit.report.phrases import count, percent, qualified
+from detaudit.terms import Phase, Size
 
 MAX_ROWS, MAX_COLUMNS = 120, 200
 MAX_POINTS = 300

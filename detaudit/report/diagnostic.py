@@ -1,9 +1,10 @@
 """One finding, laid out as a compiler lays out an error."""
 
 from detaudit.report import phrases
-from detaudit.report.model import Finding, Fix
+from detaudit.report.model import Finding
 from detaudit.report.page import Page
 from detaudit.report.wording import Level
+from detaudit.terms import Fix
 
 CALLERS = 3
 _COLOURS = {Level.ERROR: "red", Level.PREDICTED: "yellow", Level.TOLERATED: "yellow", Level.ALLOWED: "green"}

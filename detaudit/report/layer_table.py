@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from detaudit.report import phrases
-from detaudit.report.model import Layer, Report, SizeKind, Status
+from detaudit.report.model import Layer, Report, Status
 from detaudit.report.page import Page
+from detaudit.terms import SizeKind
 
 HEADINGS = ("status", "runs", "elements", "share", "max abs", "max rel", "ULP", "tensor")
 _DROPPED_FIRST = ("tensor", "share")

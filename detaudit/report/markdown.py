@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from detaudit.report import layer_table, phrases, wording
-from detaudit.report.model import Finding, Fix, Report, Status
+from detaudit.report.model import Finding, Report, Status
 from detaudit.report.wording import Level
+from detaudit.terms import Fix
 
 MAX_BYTES = 1_000_000  # GitHub shows nothing of a job summary above 1 MiB
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from detaudit.terms import Cause, Fix, Frame, Phase, Size, Tolerance
+
 SCHEMA_VERSION = 1
 
 
@@ -18,26 +20,6 @@ class Verdict(StrEnum):
         return {"identical": 0, "tolerated": 0, "diverged": 1, "at_risk": 1, "inconclusive": 3}[self.value]
 
 
-class Cause(StrEnum):
-    KERNEL = "kernel"
-    EXTENSION = "extension"
-    AUTOTUNING = "autotuning"
-    RANDOM_STATE = "random-state"
-    HASH_ORDER = "hash-order"
-    UNINITIALIZED_MEMORY = "uninitialized-memory"
-    OP_ORDER = "op-order"
-    OUTSIDE_INPUT = "outside-input"
-    UNKNOWN = "unknown"
-
-
-class Phase(StrEnum):
-    SETUP = "setup"
-    DATA = "data"
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    OPTIMIZER = "optimizer"
-
-
 class Evidence(StrEnum):
     OBSERVED = "observed"
     PREDICTED = "predicted"
@@ -47,58 +29,6 @@ class Status(StrEnum):
     IDENTICAL = "identical"
     ORIGIN = "origin"
     INHERITED = "inherited"
-
-
-class SizeKind(StrEnum):
-    ROUNDING = "rounding"  # the last bits only
-    REORDERED = "reordered"  # the same values in another order
-    GROSS = "gross"
-    SHAPE = "shape"  # shapes or dtypes differ, so there are no figures
-
-
-@dataclass(frozen=True, kw_only=True)
-class Frame:
-    """One line of a call stack. `user` is false for installed libraries."""
-
-    file: str
-    line: int
-    function: str = ""
-    source: str = ""
-    user: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class Size:
-    """How far apart two values of one tensor are. The maxima cover the pairs where both are finite."""
-
-    tensor: str  # dtype and shape, as in f32[512,128]
-    kind: SizeKind
-    elements: int
-    differing: int
-    non_finite: int = 0  # differing elements where either value is NaN or infinite
-    max_abs: float | None = None
-    max_rel: float | None = None
-    max_ulp: int | None = None
-    # The share of differing elements in each cell of a coarse grid: last dimension across, the others down.
-    grid: tuple[tuple[float, ...], ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Edit:
-    """Lines to paste, and where."""
-
-    where: str
-    code: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fix:
-    """Advice for one finding. `verified` is None unless a trial was made."""
-
-    summary: str
-    verified: bool | None = None
-    device: str | None = None  # the device type that the advice holds for; None for all
-    edits: tuple[Edit, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,13 +187,6 @@ class Coverage:
     phases_not_reached: tuple[Phase, ...] = ()
     not_compared: tuple[str, ...] = ()  # in words; includes those of the account
     account: Account | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
-    atol: float = 0.0
-    rtol: float = 0.0
-    max_fraction: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from detaudit.report.model import Layer, Phase, Status
+from detaudit.report.model import Layer, Status
+from detaudit.terms import Phase
 
 MAX_DEPTH = 16
 _UNFOLDED = 10  # siblings that are always shown

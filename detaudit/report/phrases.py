@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from detaudit.report.model import Evidence, Finding, Fix, Frame, Size, SizeKind, Skipped
+from detaudit.report.model import Evidence, Finding, Skipped
+from detaudit.terms import Fix, Frame, Size, SizeKind
 
 _KINDS = {
     SizeKind.ROUNDING: "rounding in the last bits",

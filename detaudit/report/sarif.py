@@ -11,9 +11,10 @@ from urllib.parse import quote
 
 from detaudit import __version__
 from detaudit.report import phrases, wording
-from detaudit.report.model import Cause, Finding, Frame, Report, Verdict
+from detaudit.report.model import Finding, Report, Verdict
 from detaudit.report.repository import in_repository, repository_root
 from detaudit.report.wording import Level
+from detaudit.terms import Cause, Frame
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {Level.ERROR: "error", Level.PREDICTED: "warning", Level.TOLERATED: "note", Level.ALLOWED: "note"}

@@ -12,7 +12,7 @@ from detaudit.spec import messages, rules
 from detaudit.spec.document import Document, Location, read_document
 from detaudit.spec.inputs import shorthand
 from detaudit.spec.model import KEYS, Spec
-from detaudit.spec.values import Origin, shown
+from detaudit.spec.values import Validating, shown
 
 MAX_MISTAKES = 50
 _MERGED = ("attack", "flags")  # merged key by key; any other value replaces the one it overrides
@@ -31,7 +31,7 @@ _FLAG_NAMES = {
 
 
 @dataclass(eq=False)
-class _Layer:
+class _KeySource:
     """One source of keys: the top of the file, one entry of `audits`, or the flags (which have no document)."""
 
     given: dict[str, Any]
@@ -50,7 +50,7 @@ class _Mistakes:
         self._as_flags = as_flags
         self.lines: dict[str, tuple[int, int]] = {}
 
-    def add(self, layer: _Layer, location: Location, text: str, *, key: bool = False) -> None:
+    def add(self, layer: _KeySource, location: Location, text: str, *, key: bool = False) -> None:
         """With `key`, the mistake is the key itself, which `text` names."""
         if layer.document:
             line, column = layer.document.position(layer.prefix + location, key=key)
@@ -73,16 +73,16 @@ class _Mistakes:
 def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Spec, ...]:
     """One spec for each audit in `config`. `overrides` are the flags that were given, by field name."""
     mistakes = _Mistakes()
-    flags = _Layer(_from_flags(overrides))
-    top, entries = _file_layers(read_document(config), mistakes) if config else (_Layer({}), [])
+    flags = _KeySource(_from_flags(overrides))
+    top, entries = _file_layers(read_document(config), mistakes) if config else (_KeySource({}), [])
     replaced = {*flags.given, *(_SUBJECTS if flags.given.keys() & _SUBJECTS else ())}
     for layer in (top, *entries, flags):
         _validate(layer, mistakes, unused=set() if layer is flags else replaced)
 
     specs: list[Spec] = []
-    misfits: dict[tuple[_Layer, str], str] = {}
-    used: set[tuple[_Layer, str]] = set()
-    stacks: list[tuple[_Layer, ...]] = [(top, entry, flags) for entry in entries]
+    misfits: dict[tuple[_KeySource, str], str] = {}
+    used: set[tuple[_KeySource, str]] = set()
+    stacks: list[tuple[_KeySource, ...]] = [(top, entry, flags) for entry in entries]
     for layers in stacks or [(top, flags)]:
         keys, sources = _merge(layers)
         if not keys.keys() & _SUBJECTS and not any(layer.given.get(key) for layer in layers for key in _SUBJECTS):
@@ -111,7 +111,7 @@ def live_spec(options: Mapping[str, object]) -> Spec:
     """The spec for an object that already exists, from the keyword arguments of the Python API."""
     if built := [key for key in options if key in _FOR_BUILDING]:
         raise UsageError(f"`{built[0]}` does not apply to a live object; set it up yourself before the audit")
-    mistakes, given = _Mistakes(as_flags=False), _Layer(dict(options))
+    mistakes, given = _Mistakes(as_flags=False), _KeySource(dict(options))
     _validate(given, mistakes, unused=set())
     keys, sources = _merge((given,))
     for key, reason in _misfits(keys).items():
@@ -134,21 +134,21 @@ def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:
     return given
 
 
-def _file_layers(document: Document, mistakes: _Mistakes) -> tuple[_Layer, list[_Layer]]:
+def _file_layers(document: Document, mistakes: _Mistakes) -> tuple[_KeySource, list[_KeySource]]:
     if not isinstance(document.data, dict):
         found = "nothing" if document.data is None else shown(document.data)
         raise UsageError(f"{document.file}:1:1: expected keys such as `model: net.py`, found {found}")
-    top = _Layer(dict(document.data), document, inherited="audits" in document.data)
+    top = _KeySource(dict(document.data), document, inherited="audits" in document.data)
     for location, text in document.problems:
         mistakes.add(top, location, text, key=True)
     audits = top.given.pop("audits", None)
     if top.inherited and not (isinstance(audits, list) and audits and all(isinstance(item, dict) for item in audits)):
         mistakes.add(top, ("audits",), "expected a list of mappings, one for each audit")
         mistakes.raise_any()
-    return top, [_Layer(item, document, ("audits", index)) for index, item in enumerate(audits or ())]
+    return top, [_KeySource(item, document, ("audits", index)) for index, item in enumerate(audits or ())]
 
 
-def _validate(layer: _Layer, mistakes: _Mistakes, unused: set[str]) -> None:
+def _validate(layer: _KeySource, mistakes: _Mistakes, unused: set[str]) -> None:
     """Key by key, so that one wrong value does not hide what is wrong with the others together."""
     if all(layer.given.get(key) for key in _SUBJECTS):
         mistakes.add(layer, ("script",), "an audit has a `model` or a `script`, not both; list two under `audits`")
@@ -158,7 +158,7 @@ def _validate(layer: _Layer, mistakes: _Mistakes, unused: set[str]) -> None:
         elif value is not None:
             try:
                 given = {key: _as_text(layer, (key,), value)}
-                spec = Spec.model_validate(given, context=Origin(layer.folder, check=key not in unused))
+                spec = Spec.model_validate(given, context=Validating(layer.folder, check=key not in unused))
                 layer.valid[key] = getattr(spec, key)
             except ValidationError as failure:
                 for error in failure.errors(include_url=False):
@@ -167,7 +167,7 @@ def _validate(layer: _Layer, mistakes: _Mistakes, unused: set[str]) -> None:
                     mistakes.add(layer, error["loc"], text, key=unknown)
 
 
-def _as_text(layer: _Layer, location: Location, value: Any) -> object:
+def _as_text(layer: _KeySource, location: Location, value: Any) -> object:
     """Undo YAML's reading of numbers where text is meant, as in `module: 3.10` or `[train.py, --lr, 1e-3]`."""
     if layer.document is None or location[0] not in ("name", "script", "allow", "loss"):
         return value
@@ -178,10 +178,10 @@ def _as_text(layer: _Layer, location: Location, value: Any) -> object:
     return layer.document.as_typed(layer.prefix + location, value)
 
 
-def _merge(layers: tuple[_Layer, ...]) -> tuple[dict[str, Any], dict[str, _Layer]]:
+def _merge(layers: tuple[_KeySource, ...]) -> tuple[dict[str, Any], dict[str, _KeySource]]:
     """Later layers win. A value that was invalid is None here; `key: null` restores the default."""
     keys: dict[str, Any] = {}
-    sources: dict[str, _Layer] = {}
+    sources: dict[str, _KeySource] = {}
     for layer in layers:
         for key in (key for key in layer.given if key in KEYS):
             value, earlier = layer.valid.get(key), keys.pop(key, None)
@@ -202,7 +202,9 @@ def _misfits(keys: Mapping[str, Any]) -> dict[str, str]:
     return {key: reason for key in keys if (reason := rules.misfit(key, keys))}
 
 
-def _build(keys: dict[str, Any], sources: dict[str, _Layer], layers: tuple[_Layer, ...], mistakes: _Mistakes) -> Spec:
+def _build(
+    keys: dict[str, Any], sources: dict[str, _KeySource], layers: tuple[_KeySource, ...], mistakes: _Mistakes
+) -> Spec:
     fields = {key: value for key, value in keys.items() if value is not None}
     for key in fields.keys() & _SUBJECTS:
         if sources[key].document and not (key == "model" and Path(fields[key]).is_absolute()):

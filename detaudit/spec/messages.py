@@ -5,11 +5,11 @@ from pydantic_core import ErrorDetails
 from detaudit.spec.document import Location
 from detaudit.spec.inputs import Input
 from detaudit.spec.model import KEYS
-from detaudit.spec.sections import Allow, Attack, Flags, Loss, Optimizer, Weights
+from detaudit.spec.sections import Allow, AttackSettings, Flags, Loss, Optimizer, Weights
 from detaudit.spec.values import Section, shown, suggest
 
 _SECTIONS: dict[str | int, type[Section]] = {
-    "attack": Attack, "flags": Flags, "optimizer": Optimizer, "loss": Loss, "weights": Weights, "allow": Allow,
+    "attack": AttackSettings, "flags": Flags, "optimizer": Optimizer, "loss": Loss, "weights": Weights, "allow": Allow,
     "inputs": Input,
 }  # fmt: skip
 # What other tools call the same thing.

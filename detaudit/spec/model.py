@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field, ValidationInfo, WithJsonSchema
 from detaudit.spec import values
 from detaudit.spec.inputs import Input
 from detaudit.spec.sections import Allow as Allow
-from detaudit.spec.sections import Attack, Flags, Loss, Optimizer, Weights
+from detaudit.spec.sections import AttackSettings, Flags, Loss, Optimizer, Weights
+from detaudit.spec.target import split_target
 from detaudit.spec.values import Count, HalfDtype, NonNegative, Positive, Section, Share, Switch, Text, choice, whole
-from detaudit.workloads.source import split_target
 
 SPEC_VERSION = 1
 
@@ -121,7 +121,7 @@ class Spec(Section):
     loss: Loss | None = None
     optimizer: Optimizer | None = None
     autocast: HalfDtype | None = Field(None, description="Run forward and the loss under torch.autocast.")
-    attack: Attack | None = None
+    attack: AttackSettings | None = None
     flags: Flags | None = None
 
     atol: NonNegative | None = Field(None, description="Absolute tolerance.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detaudit.errors import UsageError
 from detaudit.spec.load import load_specs
-from detaudit.workloads.source import definitions, outermost, split_target
+from detaudit.spec.target import definitions, outermost, split_target
 
 _REST = """\
 # weights: model.safetensors   # or a state dict written by torch.save

@@ -43,15 +43,15 @@ class Section(BaseModel):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Validating:
     """The validation context: the folder that paths start from, and whether their files must exist."""
 
     folder: Path
     check: bool = True
 
     @staticmethod
-    def of(info: ValidationInfo) -> "Origin":
-        return info.context if isinstance(info.context, Origin) else Origin(Path.cwd())
+    def of(info: ValidationInfo) -> "Validating":
+        return info.context if isinstance(info.context, Validating) else Validating(Path.cwd())
 
 
 def shown(value: object) -> str:
@@ -156,7 +156,7 @@ def path(value: object, info: ValidationInfo) -> Path:
     text = os.path.expanduser(value)
     slashed = text.replace("\\", "/")
     spellings = [text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
-    paths = [os.path.abspath(Origin.of(info).folder / spelling) for spelling in spellings]
+    paths = [os.path.abspath(Validating.of(info).folder / spelling) for spelling in spellings]
     chosen = next((found for found in paths if os.path.exists(found)), paths[1])
     try:
         os.fsencode(chosen), chosen.encode()
@@ -167,7 +167,7 @@ def path(value: object, info: ValidationInfo) -> Path:
 
 def existing_file(value: object, info: ValidationInfo) -> Path:
     file = path(value, info)
-    if not Origin.of(info).check:
+    if not Validating.of(info).check:
         return file
     if os.path.isdir(file):
         raise ValueError(f"{file} is a folder, not a file")

@@ -1,1 +1,1 @@
-"""The events of a run, and their file format."""
+"""All that crosses between the auditor and an audited process: plans go in, and events and notes come out."""

@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from detaudit.report.model import Frame, Phase
+from detaudit.terms import Frame, Phase
 
 FORMAT = "detaudit-trace"
 VERSION = 1
@@ -16,7 +16,7 @@ STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
 UNRECORDED = ".unrecorded"  # a file for each Python process that the recorder did not reach, with its command
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 LABEL = "label"  # the role of what is saved to describe a run, such as the time
-ESCAPED_ROLES = frozenset({"read", "saved", LABEL})  # results that the program itself takes out of torch
+READ_OR_SAVED = frozenset({"read", "saved", LABEL})  # results that the program itself takes out of torch
 
 # A value is a plain sequence, since a step has thousands. These are its fields.
 FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)
@@ -116,7 +116,7 @@ class Site:
     @cached_property
     def key(self) -> str:
         """Pairs events across runs. It has the line's text, not its number, to survive a change of commit."""
-        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in ESCAPED_ROLES)
+        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in READ_OR_SAVED)
         if named:
             return f"{self.loose_key}|{self.module_type}"
         return f"{self.loose_key}|{self.frame.source.strip() if self.frame else ''}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.errors import UsageError
-from detaudit.report.model import Frame, Phase
+from detaudit.terms import Frame, Phase
 from detaudit.trace.events import (
     FORMAT,
     STOPPED,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.errors import UsageError
-from detaudit.report.outputs import check_path, write_atomically
+from detaudit.files import check_path, write_atomically
 from detaudit.trace.events import STOPPED, SUFFIX, UNRECORDED
 
 FORMAT = "detaudit-recording"

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.errors import DetauditError
-from detaudit.record.disk import alarm
-from detaudit.record.disk.space import why_unwritten
-from detaudit.report.model import Frame
+from detaudit.space import why_unwritten
+from detaudit.terms import Frame
+from detaudit.trace import alarm
 from detaudit.trace.events import FORMAT, SUFFIX, VERSION, Site
 
 try:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detaudit import processes
-from detaudit.record.plan import HoldKind, Plan
+from detaudit.trace.plan import HoldKind, Plan
 
 TAIL_LINES = 40
 

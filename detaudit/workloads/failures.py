@@ -55,7 +55,7 @@ def from_log(message: str, log: str) -> RunError:
 def _is_ours(file: str, line: str) -> bool:
     """An op or function that the recorder only passed on has no frame of its own, so its error ends in ours."""
     passed_on = any(call in line for call in ("op.call(", "op.split(", "original(", "_op_dk(", ".apply(", "function(*"))
-    return is_own(file) and os.path.basename(os.path.dirname(file)) != "workloads" and not passed_on
+    return is_own(file) and not file.startswith(os.path.dirname(__file__)) and not passed_on
 
 
 def _drop_own_frames(report: traceback.TracebackException | None, seen: set[int]) -> None:

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from detaudit.diagnose.findings import shown_path
 from detaudit.errors import RunError
-from detaudit.record.disk import alarm
+from detaudit.files import shown_path
 from detaudit.record.disk.ending import Ending
 from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, Ledger, Settings, Use, size_of, stamp
 from detaudit.record.disk.originals import ORIGINALS_VARIABLE
-from detaudit.record.disk.places import Places
-from detaudit.record.disk.space import full_disk, is_full
+from detaudit.record.disk.paths import PathKinds
 from detaudit.report.phrases import count, listing
+from detaudit.space import full_disk, is_full
+from detaudit.trace import alarm
 from detaudit.workloads.rewind import rewind
 
 DEFAULT_LIMIT = 5 * 10**9
@@ -157,7 +157,7 @@ class Footprint:
         return stamp(path) == (entry.before if entry else [])
 
     def _ending(self, token: str) -> Ending:
-        return Ending(self.ledger, Places(self.settings).is_followed, token)
+        return Ending(self.ledger, PathKinds(self.settings).is_followed, token)
 
     def _tell_once(self, text: str) -> None:
         if text not in self._told:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from detaudit.errors import UsageError
-from detaudit.record.plan import Depth, Plan
 from detaudit.record.recorder import Recorder
+from detaudit.trace.plan import Depth, Plan
+from detaudit.workloads.child.job import perform_live
+from detaudit.workloads.child.worker import record
 from detaudit.workloads.failures import from_exception
-from detaudit.workloads.job import perform_live
 from detaudit.workloads.snapshot import Snapshot
-from detaudit.workloads.worker import record
 
 
 class LiveWorkload:

@@ -14,11 +14,11 @@ from typing import Any
 
 from detaudit.errors import DetauditError, RunError, UsageError
 from detaudit.record.frames import Frames
-from detaudit.record.plan import Plan
+from detaudit.spec.target import split_target
+from detaudit.trace.plan import Plan
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import Footprint, uninterrupted
-from detaudit.workloads.source import split_target
 
 SLOW_LOAD_S = 30.0
 POLL_S = 0.2
@@ -91,7 +91,8 @@ class _Worker:
         start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})"
         # Files are followed first, before any library takes its own reference to a function that writes.
         watch = "from detaudit.record.disk.watch import Watch; Watch()"
-        serve = f"import detaudit.workloads.worker as w; w.serve({their_inbox}, {their_outbox}, {str(self._stacks)!r})"
+        serve = "import detaudit.workloads.child.worker as w"
+        serve += f"; w.serve({their_inbox}, {their_outbox}, {str(self._stacks)!r})"
         command = [sys.executable, "-P", "-c", f"{start}; {watch}; {serve}"]
         variables = {**variables, **footprint.variables}
         self._child = Child(command, folder / "output.log", variables, descriptors=(their_inbox, their_outbox))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from detaudit.record.disk import originals
-from detaudit.record.disk.ledger import FILE, FOLDER, LINK, Entry, Ledger, Settings, stamp
-from detaudit.record.disk.places import is_within
+from detaudit.record.disk.ledger import FILE, FOLDER, LINK, Ledger, LedgerEntry, Settings, stamp
+from detaudit.record.disk.paths import is_within
 
 
 def rewind(ledger: Ledger, settings: Settings, only_working_folder: bool) -> Iterator[tuple[str, str]]:
@@ -48,7 +48,7 @@ def _is_direct(path: str) -> bool:
     return os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)
 
 
-def _clear(path: str, entry: Entry, ledger: Ledger, settings: Settings) -> None:
+def _clear(path: str, entry: LedgerEntry, ledger: Ledger, settings: Settings) -> None:
     if entry.copy and not os.path.lexists(entry.copy):
         raise FileNotFoundError(0, "its kept original is gone")
     if entry.unsure and entry.after[:1] == [FILE]:
@@ -65,7 +65,7 @@ def _clear(path: str, entry: Entry, ledger: Ledger, settings: Settings) -> None:
     entry.after = []
 
 
-def _restore(path: str, entry: Entry, *_: object) -> None:
+def _restore(path: str, entry: LedgerEntry, *_: object) -> None:
     if not entry.before or not _is_direct(path):
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)

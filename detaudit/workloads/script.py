@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
-from detaudit.record.disk.space import FULL
-from detaudit.record.journal import PARENT_VARIABLE
-from detaudit.record.launches import STARTUP
-from detaudit.record.plan import PLAN_VARIABLE, Depth, Plan
+from detaudit.record.log.event_log import PARENT_VARIABLE
+from detaudit.record.process.launches import STARTUP
+from detaudit.space import FULL
 from detaudit.spec.model import Spec
+from detaudit.trace.plan import PLAN_VARIABLE, Depth, Plan
 from detaudit.trace.reader import open_run, was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from detaudit.record.launches import escapes_recorder, note_unrecorded
+from detaudit.record.process.launches import avoids_recorder, note_unrecorded
 
 
 class Lookout:
@@ -25,7 +25,7 @@ class Lookout:
         for pid in self._ours - self._noted:
             with suppress(OSError):
                 # Read twice, since a process may start another program, or end, between the two files.
-                if escapes_recorder(*(launch := _launch(pid))) and launch == _launch(pid):
+                if avoids_recorder(*(launch := _launch(pid))) and launch == _launch(pid):
                     note_unrecorded(self._folder, launch[0])
                     self._noted.add(pid)
 

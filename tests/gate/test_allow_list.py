@@ -6,7 +6,7 @@ import pytest
 from sample_reports import NOISE, RACE
 
 from detaudit.gate.allow import apply_allow
-from detaudit.report.model import Cause
+from detaudit.terms import Cause
 
 
 def entry(**fields):

@@ -9,7 +9,8 @@ from sample_reports import ALLOWED, DIVERGED, FORECAST, GROSS, INCONCLUSIVE, NOI
 from detaudit.errors import RunError, UsageError
 from detaudit.gate.baseline import apply_baseline, check_update, read_baseline, write_baseline
 from detaudit.report import json_format
-from detaudit.report.model import Cause, Evidence, Phase
+from detaudit.report.model import Evidence
+from detaudit.terms import Cause, Phase
 
 PATH = Path("ci/baseline.json")
 

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from detaudit.ops.table import ROWS, STEADY, Flag, by_id, plain_variant
-from detaudit.record.conditions import collisions, reductions
-from detaudit.record.judge import WATCHED, forecast, may_race
+from detaudit.ops.known import Flag
+from detaudit.ops.rows_steady import STEADY
+from detaudit.ops.table import ROWS, by_id, plain_variant
+from detaudit.record.forecast.conditions import collisions, reductions
+from detaudit.record.forecast.judge import WATCHED, forecast, may_race
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import forecast_check

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from detaudit.ops.explain import explain_op, suggestions
+from detaudit.ops.known import Flag
 from detaudit.ops.page import page
+from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
-from detaudit.ops.table import ROWS, STEADY, Flag, by_id, lookup
+from detaudit.ops.table import ROWS, by_id, lookup
 
 
 def schemas(op):

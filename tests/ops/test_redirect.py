@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detaudit.ops.cuda_errors import needs_cuda
-from detaudit.record.redirect import cuda_on_cpu
+from detaudit.record.forecast.redirect import cuda_on_cpu
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="the redirect is for machines without a GPU"),
@@ -181,7 +181,7 @@ def test_lazy_modules_and_torchscript_still_work():
 def test_torch_compile_can_be_imported_and_used_under_the_redirect():
     program = """
 import torch
-from detaudit.record.redirect import cuda_on_cpu
+from detaudit.record.forecast.redirect import cuda_on_cpu
 with cuda_on_cpu():
     step = torch.compile(lambda x: x.cuda().to(0) + torch.ones(2, device="cuda"), backend="eager", fullgraph=True)
     print(step(torch.ones(2)).tolist())

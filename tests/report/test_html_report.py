@@ -11,9 +11,10 @@ import pytest
 import sample_reports as samples
 
 from detaudit.report import charts, html
-from detaudit.report.model import Coverage, Growth, Layer, Phase, Status, Stretch
+from detaudit.report.model import Coverage, Growth, Layer, Status, Stretch
 from detaudit.report.module_tree import module_tree
 from detaudit.report.phrases import visible
+from detaudit.terms import Phase
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
 --disable-component-update --disable-sync --dump-dom"""

@@ -6,9 +6,11 @@ import pytest
 import sample_reports as samples
 
 from detaudit.errors import DetauditError, UsageError
+from detaudit.files import write_atomically
 from detaudit.report import json_format
 from detaudit.report.model import Verdict
-from detaudit.report.outputs import check_paths, overall_verdict, write_atomically, write_reports
+from detaudit.report.outputs import check_paths, write_reports
+from detaudit.report.wording import overall_verdict
 
 
 def test_checking_creates_nothing_and_writing_makes_the_folder(tmp_path):

@@ -9,8 +9,9 @@ from rich.console import Console
 
 from detaudit.report import phrases
 from detaudit.report.layer_table import fold
-from detaudit.report.model import Failure, FixTrial, Layer, Phase, Proof, Status
+from detaudit.report.model import Failure, FixTrial, Layer, Proof, Status
 from detaudit.report.terminal import as_text, print_reports
+from detaudit.terms import Phase
 
 GOLDEN = Path(__file__).parent / "golden"
 

@@ -11,7 +11,7 @@ from detaudit.record.disk.writes import Writes
 
 
 @dataclass(eq=False)
-class Handle:
+class OpenFile:
     token: str
     path: str
     appends: bool
@@ -27,22 +27,22 @@ def raw_of(file: Any) -> Any:
     return getattr(getattr(file, "buffer", file), "raw", file)
 
 
-class Handles:
+class OpenFiles:
     def __init__(self, writes: Writes) -> None:
         self._writes = writes
-        self._open: set[Handle] = set()
-        self._by_descriptor: dict[int, Handle] = {}
+        self._open: set[OpenFile] = set()
+        self._by_descriptor: dict[int, OpenFile] = {}
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def add(self, handle: Handle, descriptor: int | None = None) -> None:
+    def add(self, handle: OpenFile, descriptor: int | None = None) -> None:
         self._open.add(handle)
         if descriptor is not None:
             self._by_descriptor[descriptor], handle.inode = handle, os.fstat(descriptor).st_ino
 
-    def take(self, descriptor: object) -> Handle | None:
+    def take(self, descriptor: object) -> OpenFile | None:
         return self._by_descriptor.pop(descriptor, None) if isinstance(descriptor, int) else None
 
-    def attach(self, handle: Handle, file: Any) -> None:
+    def attach(self, handle: OpenFile, file: Any) -> None:
         """The program gets the real file object. Its buffers call the methods of the raw file by name."""
         self._open.add(handle)
         self._files.add(file)
@@ -71,7 +71,7 @@ class Handles:
         if handle.appends and raw is not file:
             handle.appended, raw.write = 0, write
 
-    def closed(self, handle: Handle, *, exiting: bool = False) -> None:
+    def closed(self, handle: OpenFile, *, exiting: bool = False) -> None:
         if handle not in self._open:
             return
         with suppress(OSError):  # the audit may be over

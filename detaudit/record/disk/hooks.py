@@ -16,9 +16,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from detaudit.record import patching
-from detaudit.record.disk.handles import Handle, Handles, raw_of
+from detaudit.record.disk.handles import OpenFile, OpenFiles, raw_of
 from detaudit.record.disk.ledger import FOLDER, Use, stamp
-from detaudit.record.disk.places import resolve
+from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
 
@@ -47,7 +47,7 @@ class StandIn:
 
 
 class Hooks:
-    def __init__(self, writes: Writes, reads: Reads, handles: Handles, exiting: Callable[[], None]) -> None:
+    def __init__(self, writes: Writes, reads: Reads, handles: OpenFiles, exiting: Callable[[], None]) -> None:
         self._writes, self._reads, self._handles, self._exiting = writes, reads, handles, exiting
 
     def install(self) -> None:
@@ -111,7 +111,7 @@ class Hooks:
             self._handles.add(handle, descriptor)
         return descriptor
 
-    def _opening(self, file: Any, flags: int, dir_fd: int | None, *, text: bool) -> Handle | None:
+    def _opening(self, file: Any, flags: int, dir_fd: int | None, *, text: bool) -> OpenFile | None:
         access = flags & os.O_ACCMODE
         if flags & os.O_EXCL or (access != os.O_WRONLY and not flags & os.O_TRUNC):
             self._reads.opened(file, dir_fd)
@@ -126,7 +126,7 @@ class Hooks:
         use = Use.APPEND if appends else Use.TEXT if text else Use.SAVE
         token = self._writes.begin([path], How.APPEND if appends else how, use=use)
         sequential = use is Use.TEXT and how is How.TRUNCATE and access == os.O_WRONLY
-        return Handle(token, path, appends, access == os.O_RDWR, os.getpid(), sequential) if token else None
+        return OpenFile(token, path, appends, access == os.O_RDWR, os.getpid(), sequential) if token else None
 
     def _file_io(self) -> type:
         hooks = self

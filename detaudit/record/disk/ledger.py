@@ -66,7 +66,7 @@ class Writer(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Entry:
+class LedgerEntry:
     before: Stamp  # the latest state that the audit did not make, which is the one to go back to
     after: Stamp  # the state in which the audit left it
     copy: str = ""  # of `before`
@@ -85,7 +85,7 @@ class Ledger:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, LedgerEntry] = {}
         self.in_progress: set[str] = set()  # the paths that have writers
         self.kept: list[tuple[str, str, int]] = []  # each original, its copy and its size
         self.kept_bytes = 0
@@ -117,7 +117,7 @@ class Ledger:
                 self.holder = None
                 posix.close(descriptor)
 
-    def put(self, path: str, entry: Entry) -> None:
+    def put(self, path: str, entry: LedgerEntry) -> None:
         self.add("entry", path, vars(entry))
 
     def add(self, *record: object) -> None:
@@ -148,7 +148,7 @@ class Ledger:
                 except ValueError:
                     continue
                 if kind == "entry":
-                    entry = self.entries[path] = Entry(**rest[0])
+                    entry = self.entries[path] = LedgerEntry(**rest[0])
                     entry.writers = {token: Writer(*writer) for token, writer in entry.writers.items()}
                     (self.in_progress.add if entry.writers else self.in_progress.discard)(path)
                 elif kind == "kept":

@@ -8,18 +8,18 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
 
-from detaudit.record.disk.handles import Handle, Handles
+from detaudit.record.disk.handles import OpenFile, OpenFiles
 from detaudit.record.disk.ledger import Use, stamp
-from detaudit.record.disk.places import resolve
+from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
 from detaudit.record.patching import wrap
 
 
 class Native:
-    def __init__(self, writes: Writes, reads: Reads, handles: Handles) -> None:
+    def __init__(self, writes: Writes, reads: Reads, handles: OpenFiles) -> None:
         self._writes, self._reads, self._handles = writes, reads, handles
-        self._archives: dict[int, Handle] = {}
+        self._archives: dict[int, OpenFile] = {}
         self._undo = ExitStack()  # never closed: writes are followed until the process is gone
 
     def follow_torch(self, torch: ModuleType) -> None:
@@ -71,7 +71,7 @@ class Native:
             self._writes.end(token)
             raise
         if token:
-            handle = self._archives[id(archive)] = Handle(token, path, False, False, os.getpid())
+            handle = self._archives[id(archive)] = OpenFile(token, path, False, False, os.getpid())
             self._handles.add(handle)
 
     def _close_archive(self, original: Callable[..., None], archive: object, /) -> None:

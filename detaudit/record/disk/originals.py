@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from detaudit.errors import DetauditError
 from detaudit.record.disk.ledger import FOLDER, Ledger, Settings, size_of, stamp
-from detaudit.record.disk.space import FULL
+from detaudit.space import FULL
 
 ORIGINALS_VARIABLE = "DETAUDIT_ORIGINALS"
 _UNITS = ("B", "kB", "MB", "GB", "TB")

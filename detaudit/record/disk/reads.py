@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import suppress
 from types import FrameType
 
-from detaudit.record.disk.places import resolve
+from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.writes import Writes
 from detaudit.record.frames import is_own, is_stdlib
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from detaudit.processes import MARKER
 from detaudit.record.disk.ending import Ending
-from detaudit.record.disk.handles import Handles
+from detaudit.record.disk.handles import OpenFiles
 from detaudit.record.disk.hooks import Hooks
 from detaudit.record.disk.ledger import SETTINGS_VARIABLE, Settings, Use, Writer
 from detaudit.record.disk.native import Native
@@ -26,8 +26,8 @@ class Watch:
 
     def __init__(self) -> None:
         self._writes = writes = Writes(Settings(**json.loads(Path(os.environ[SETTINGS_VARIABLE]).read_text())))
-        reads, self._handles = Reads(writes), Handles(writes)
-        self._ending = Ending(writes.ledger, writes.places.is_followed, os.environ.get(MARKER, "none"))
+        reads, self._handles = Reads(writes), OpenFiles(writes)
+        self._ending = Ending(writes.ledger, writes.path_kinds.is_followed, os.environ.get(MARKER, "none"))
         self._stopped = False
         self.native = Native(writes, reads, self._handles)
         Hooks(writes, reads, self._handles, self._exiting).install()

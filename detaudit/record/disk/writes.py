@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 
-from detaudit.record.disk import alarm, originals
+from detaudit.record.disk import originals
 from detaudit.record.disk.ledger import (
     EVERYONE,
     FILE,
@@ -16,8 +16,8 @@ from detaudit.record.disk.ledger import (
     LINK,
     MIXED,
     OTHER,
-    Entry,
     Ledger,
+    LedgerEntry,
     Settings,
     Stamp,
     Use,
@@ -26,8 +26,9 @@ from detaudit.record.disk.ledger import (
     stamp,
 )
 from detaudit.record.disk.originals import CannotKeep
-from detaudit.record.disk.places import Places
-from detaudit.record.disk.space import why_unwritten
+from detaudit.record.disk.paths import PathKinds
+from detaudit.space import why_unwritten
+from detaudit.trace import alarm
 
 
 class How(Enum):
@@ -39,13 +40,13 @@ class How(Enum):
 
 class Writes:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.ledger, self.places = settings, Ledger(settings.ledger), Places(settings)
+        self.settings, self.ledger, self.path_kinds = settings, Ledger(settings.ledger), PathKinds(settings)
         self._numbers = itertools.count()
         self.last_thread: int | None = None  # the one that is taking the process down
 
     def begin(self, paths: Sequence[str], how: How, *, use: Use = Use.SAVE) -> str:
         """Keep what is there, and return a token for `end`. Raises if the change must not be made."""
-        paths = [path for path in paths if self.places.is_followed(path)]
+        paths = [path for path in paths if self.path_kinds.is_followed(path)]
         if not paths:
             return ""
         token = f"{os.getpid()}.{next(self._numbers)}"
@@ -122,7 +123,7 @@ class Writes:
     def moving(self, source: str, target: str) -> Iterator[None]:
         """A folder moves as all that is in it. A file that is still open is followed to its new name."""
         names = [""]
-        if stamp(source) == [FOLDER] and any(map(self.places.is_followed, (source, target))):
+        if stamp(source) == [FOLDER] and any(map(self.path_kinds.is_followed, (source, target))):
             for folder, folders, files in os.walk(source):
                 names += [os.path.join(folder, name)[len(source) :] for name in (*folders, *files)]
         token = self.begin([place + name for place in (source, target) for name in names], How.REPLACE)
@@ -143,7 +144,7 @@ class Writes:
         """Setting the times of a file leaves it whose it was."""
         was = stamp(path)
         yield
-        if self.places.is_followed(path):
+        if self.path_kinds.is_followed(path):
             with self.recording():
                 if (entry := self.ledger.entries.get(path)) and entry.after == was:
                     entry.after = stamp(path)
@@ -165,16 +166,16 @@ class Writes:
     def _twins(self, paths: list[str]) -> list[str]:
         """Writing through a hard link that the program made also changes the file that it was made from."""
         pairs = [(path, entry.twin) for path in paths if (entry := self.ledger.entries.get(path)) and entry.twin]
-        return [twin for path, twin in pairs if stamp(path) == stamp(twin) and self.places.is_followed(twin)]
+        return [twin for path, twin in pairs if stamp(path) == stamp(twin) and self.path_kinds.is_followed(twin)]
 
-    def _entry(self, path: str) -> Entry:
+    def _entry(self, path: str) -> LedgerEntry:
         now, entry = stamp(path), self.ledger.entries.get(path)
-        cache, libraries_only = self.places.cache_of(path)
+        cache, libraries_only = self.path_kinds.cache_of(path)
         if entry and self._is_as_left(entry, now) and (cache or not entry.cache):
             return entry
         if libraries_only or self._is_temporary(path):
-            return Entry(before=[], after=now, cache=cache)
-        entry = Entry(before=now, after=now, cache=cache, mode=posix.lstat(path).st_mode & 0o7777 if now else 0)
+            return LedgerEntry(before=[], after=now, cache=cache)
+        entry = LedgerEntry(before=now, after=now, cache=cache, mode=posix.lstat(path).st_mode & 0o7777 if now else 0)
         if now[:1] in ([FILE], [LINK]):
             entry.copy = originals.keep(self.ledger, self.settings, path)
         return entry
@@ -182,11 +183,11 @@ class Writes:
     def _needs_copy(self, path: str, now: Stamp) -> bool:
         entry = self.ledger.entries.get(path)
         return not (
-            (entry and self._is_as_left(entry, now)) or self.places.cache_of(path)[1] or self._is_temporary(path)
+            (entry and self._is_as_left(entry, now)) or self.path_kinds.cache_of(path)[1] or self._is_temporary(path)
         )
 
     @staticmethod
-    def _is_as_left(entry: Entry, now: Stamp) -> bool:
+    def _is_as_left(entry: LedgerEntry, now: Stamp) -> bool:
         return bool(entry.writers) or entry.after == now
 
     def _is_temporary(self, path: str) -> bool:

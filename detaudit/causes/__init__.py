@@ -1,0 +1,1 @@
+"""What an origin is, and the table of what can cause one."""

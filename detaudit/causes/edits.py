@@ -1,0 +1,80 @@
+"""The edit that cures a cause in Python, in the user's own spelling so that it can be pasted."""
+
+import ast
+
+from detaudit.causes.source import SourceFile
+from detaudit.causes.wording import SEED_CALLS
+from detaudit.files import shown_path
+from detaudit.terms import Edit, Frame
+from detaudit.trace.events import FORK, Seeded, Seeding, Site, user_frame
+
+# The last name of a call that shows as each kind of seeding.
+_SPELLINGS = {
+    "numpy.random.RandomState": ("RandomState", "seed"),
+    "numpy.random.SeedSequence": ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"),
+    "random.Random": ("Random", "seed"),
+}
+_AT_TOP = "at the top of the program, outside any `if __name__` block"  # a spawned process skips that block
+_IN_CHILD = "at the start of the function that each forked process runs"
+_ZEROED = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
+
+
+def seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
+    if seeding.how is Seeded.NEVER:
+        where = _IN_CHILD if seeding.call == FORK else _AT_TOP
+        return (Edit(where=where, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),)
+    if not seeding.stack:
+        return (_unseen_seeding(draw),)
+    line, names = seeding.stack[-1], _SPELLINGS.get(seeding.call, (seeding.call.rpartition(".")[2],))
+    source, edits = SourceFile(line.file), []
+    calls = source.calls(names, line.line)
+    for call in calls:
+        if any(inner in calls for inner in ast.walk(call) if inner is not call):
+            continue  # as in PCG64(SeedSequence())
+        function = ast.unparse(call.func)
+        if seeding.call == "torch.seed":
+            function = function.removesuffix("seed") + "manual_seed"
+        edits.append(Edit(where=_instead_of(source.spelling(call), line), code=f"{function}(0)"))
+    return tuple(dict.fromkeys(edits)) or (Edit(where=f"as the seed of the generator made {_at(line)}", code="0"),)
+
+
+def _unseen_seeding(draw: Site) -> Edit:
+    """A torch.Generator is seeded out of sight, so only the source can tell where."""
+    if frame := draw.frame:
+        source = SourceFile(frame.file)
+        given = (keyword for call in source.calls(None, frame.line) for keyword in call.keywords)
+        if generator := next((ast.unparse(each.value) for each in given if each.arg == "generator"), None):
+            seedings = source.calls(("seed", "manual_seed"))
+            own = [call for call in seedings if ast.unparse(call.func).rpartition(".")[0] == generator]
+            where = (
+                _instead_of(source.spelling(own[0]), Frame(file=frame.file, line=own[0].lineno))
+                if len(own) == 1
+                else f"in place of the seeding of the generator that is drawn from {_at(frame)}"
+            )
+            return Edit(where=where, code=f"{generator}.manual_seed(0)")
+    return Edit(
+        where=f"on the generator that is drawn from {_at(frame)}, in place of its seeding", code=".manual_seed(0)"
+    )
+
+
+def zero_edits(allocation: Site) -> tuple[Edit, ...]:
+    frame = user_frame(allocation.stack)
+    edits = []
+    if frame and frame == allocation.stack[-1]:
+        source = SourceFile(frame.file)
+        for call in source.calls(tuple(_ZEROED), frame.line):
+            text, function = source.spelling(call), source.spelling(call.func)
+            owner, dot, name = function.rpartition(".")
+            if dot and text.startswith(function):  # a bare `empty` does not mean that `zeros` is imported too
+                code = f"{owner}.{_ZEROED[name]}{text.removeprefix(function)}"
+                edits.append(Edit(where=_instead_of(text, frame), code=code))
+    where = f"right after the tensor is allocated {_at(frame)}, with its name for `tensor`"
+    return tuple(dict.fromkeys(edits)) or (Edit(where=where, code="torch.nn.init.zeros_(tensor)"),)
+
+
+def _instead_of(code: str, frame: Frame) -> str:
+    return f"in place of `{code}` {_at(frame)}"
+
+
+def _at(frame: Frame | None) -> str:
+    return f"at {shown_path(frame.file)}:{frame.line}" if frame else "where the finding points"

@@ -1,0 +1,1 @@
+"""Compares the traces of runs. It reads files, and starts nothing."""

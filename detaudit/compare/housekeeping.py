@@ -1,0 +1,44 @@
+"""Tells a library's own values from the user's, by where their difference began."""
+
+import os
+import re
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.terms import Frame
+from detaudit.trace.events import Site
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
+_OBJECT_COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
+_FROM_PYTHON = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.PARTING)
+_DRAWN = (Symptom.UNSEEDED, Symptom.RESEEDED)
+
+
+def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
+    """Did the library that reads this value also bring in all that differs about it?
+
+    Such are a step's time for a progress bar, and a number drawn for the library's own use, as a loader's seed is.
+    If that number matters, the results that follow from it show so.
+    """
+    if read.op != "read" or not (readers := _library_frames(read)):
+        return False
+    if any(frame.file.endswith(_OBJECT_COLLECTIVES) for frame in readers):
+        return True  # the bytes of pickled objects on their way to another rank
+    libraries = {_library(frame) for frame in readers}
+    began = [origin for origin in origins if origin.symptom is not Symptom.COLLECTIVE]
+    return bool(began) and all(
+        (origin.symptom in _FROM_PYTHON or (scalar and origin.symptom in _DRAWN))
+        and any(_library(frame) in libraries for frame in _library_frames(origin.site)[-1:])
+        for origin in began
+    )
+
+
+def _library_frames(site: Site) -> list[Frame]:
+    """Those inside the user's innermost line, but for the methods of tensors."""
+    inside = site.stack[max((index + 1 for index, frame in enumerate(site.stack) if frame.user), default=0) :]
+    return [frame for frame in inside if not frame.file.endswith(os.path.join("torch", "_tensor.py"))]
+
+
+def _library(frame: Frame) -> str:
+    """Each part of torch is a library of its own."""
+    installed = _INSTALLED.match(frame.file)
+    return installed[0] if installed and not installed[0].endswith("/torch") else os.path.dirname(frame.file)

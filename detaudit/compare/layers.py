@@ -1,0 +1,163 @@
+"""Gives each layer its status, step by step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from detaudit.report.model import Layer, Status, Stretch
+from detaudit.terms import Phase
+from detaudit.trace.events import FINGERPRINT, FORM, Event, Kind, Site
+from detaudit.trace.reader import Trace
+
+Key = tuple[str | None, str, str, Phase]  # model, module, its type, phase
+_PASSES = (Phase.FORWARD, Phase.BACKWARD)
+
+
+@dataclass
+class _Row:
+    tensor: str | None = None
+    # First step, last step, the origins that it carries, and those that start in it.
+    spans: list[list[int]] = field(default_factory=list)
+
+    def differs(self, step: int, taint: int, started: int) -> None:
+        spans = self.spans
+        if spans and spans[-1][0] == spans[-1][1] == step:
+            spans[-1][2] |= taint
+            spans[-1][3] |= started
+            return
+        if len(spans) > 1 and spans[-2][2:] == spans[-1][2:] and spans[-2][1] + 1 == spans[-1][0]:
+            spans[-2][1] = spans[-1][1]
+            spans.pop()
+        spans.append([step, step, taint, started])
+
+
+class Layers:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._rows: dict[Key, _Row] = {}
+        self._order: dict[Key, int] = {}  # a row may be reached by a difference before its module has run
+        self._types: dict[tuple[str | None, str], str] = {}  # by model and module
+        self._lineage: dict[tuple[str | None, ...], list[tuple[str, str]]] = {}
+        self._touched: set[str] = set()  # modules that something differing has reached in this step
+        self._step = 0
+        self._first_step: int | None = None
+        self._origins: set[tuple[str, Phase]] = set()
+
+    def of_op(self, event: Event, taint: int, started: int) -> None:
+        """At the depth of ops, the status follows from the ops inside the module."""
+        site = event.site
+        if site.module is None or site.phase not in _PASSES or site.kind is Kind.EMPTY:
+            return
+        row = self._row(site.model, site.module, site.module_type, site.phase)
+        if event.outputs and site.kind is Kind.OP:
+            row.tensor = self._trace.forms.get(event.outputs[0][FORM])
+        key = site.model, site.module, site.module_type
+        if key not in self._lineage:
+            self._lineage[key] = self._known(site.model, _ancestors(site.module))
+        if taint or started:
+            row.differs(event.step, taint | started, started)
+            for name, module_type in self._lineage[key]:
+                self._rows.setdefault((site.model, name, module_type, site.phase), _Row()).differs(
+                    event.step, taint | started, 0
+                )
+
+    def of_layer(self, a: Event, b: Event) -> None:
+        """A module is an origin if it hands on a difference when none has reached it."""
+        site = b.site
+        if b.step != self._step:
+            self._step, self._touched = b.step, set()
+        slots = [
+            slot
+            for slot, (x, y) in enumerate(zip(a.inputs, b.inputs, strict=False))
+            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]
+        ]
+        differs = bool(slots) or a.constants != b.constants or len(a.inputs) != len(b.inputs)
+        if site.kind is Kind.STATE:
+            for slot in slots:
+                owner = site.names[slot] or ""
+                self._touched.update([owner, *_ancestors(owner)])
+        elif site.kind is Kind.ENTER:
+            if differs:
+                self._hand_on(site, Phase.FORWARD, [site.names[0]])
+        elif site.module is not None or differs:
+            phase = Phase.BACKWARD if site.kind is Kind.GRADIENT else Phase.FORWARD
+            if site.module is not None:
+                self._show(site, phase, b)
+            if differs:
+                # An output goes to the caller; each gradient goes to the module that made its tensor.
+                receivers = (
+                    site.names if site.kind is Kind.EXIT else [site.names[s] for s in slots if s < len(site.names)]
+                )
+                self._hand_on(site, phase, receivers)
+
+    def open(self, site: Site) -> None:
+        """Give a module its row when it is entered, so that rows are in the order of execution."""
+        if site.names[0] is not None:
+            self._row(site.model, site.names[0], site.names[1], Phase.FORWARD)
+
+    def results_differ(self, step: int) -> None:
+        """From the next step on, parameters and other state may carry the difference."""
+        self._first_step = step if self._first_step is None else self._first_step
+
+    def _show(self, site: Site, phase: Phase, event: Event) -> None:
+        assert site.module is not None
+        if (site.model, site.module, site.module_type, phase) not in self._order:
+            for name, module_type in self._known(site.model, _ancestors(site.module)):
+                self._row(site.model, name, module_type, phase)
+        row = self._row(site.model, site.module, site.module_type, phase)
+        if row.tensor is None and event.inputs:
+            row.tensor = self._trace.forms.get(event.inputs[0][FORM])
+
+    def _hand_on(self, site: Site, phase: Phase, receivers: Sequence[str | None]) -> None:
+        self.results_differ(self._step)
+        if (module := site.module) is not None:
+            if module not in self._touched and self._step == self._first_step:
+                self._origins.add((module, phase))
+            is_origin = module not in self._touched and (module, phase) in self._origins
+            self._row(site.model, module, site.module_type, phase).differs(self._step, 1, is_origin)
+        for reached in (module, *receivers):
+            names = [] if reached is None else [reached, *_ancestors(reached)]
+            self._touched.update(names)
+            for name, module_type in self._known(site.model, names):
+                self._rows.setdefault((site.model, name, module_type, phase), _Row()).differs(self._step, 1, 0)
+
+    def _known(self, model: str | None, modules: list[str]) -> list[tuple[str, str]]:
+        """Those that have been called, with their types."""
+        return [(name, self._types[model, name]) for name in modules if (model, name) in self._types]
+
+    def _row(self, model: str | None, module: str, module_type: str | None, phase: Phase) -> _Row:
+        if module_type:
+            self._types[model, module] = module_type
+        key = model, module, self._types.get((model, module), ""), phase
+        self._order.setdefault(key, len(self._order))
+        return self._rows.get(key) or self._rows.setdefault(key, _Row())
+
+    def finish(self, relevant: int) -> dict[Key, Layer]:
+        """Each row with its history, counting only what the origins in `relevant` caused."""
+        layers = {}
+        order = self._order
+        in_order = sorted(
+            self._rows.items(), key=lambda item: (item[0][3] is Phase.BACKWARD, order.get(item[0], len(order)))
+        )
+        for (model, module, module_type, phase), row in in_order:
+            history: list[Stretch] = []
+            for first, last, taint, started in row.spans:
+                status = Status.ORIGIN if started & relevant else Status.INHERITED
+                if taint & relevant:
+                    joins = history and history[-1].last + 1 == first and history[-1].status is status
+                    history.append(Stretch(first=history.pop().first if joins else first, last=last, status=status))
+            layers[model, module, module_type, phase] = Layer(
+                model=model,
+                module=module,
+                module_type=module_type,
+                phase=phase,
+                status=Status.IDENTICAL,
+                tensor=row.tensor,
+                history=tuple(history),
+            )
+        return layers
+
+
+def _ancestors(module: str) -> list[str]:
+    """Outermost first."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:length]) for length in range(len(parts))]

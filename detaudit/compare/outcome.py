@@ -1,0 +1,166 @@
+"""Compares the results of one process in two runs. The verdict depends on these alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from detaudit.causes.origin import Origin
+from detaudit.compare.housekeeping import is_housekeeping
+from detaudit.compare.tally import Fate, Tally
+from detaudit.trace.events import FINGERPRINT, FORM, LABEL, NO_STORAGE, STORAGE, Event, Site
+from detaudit.trace.reader import Trace
+
+# A result's site, step, slot and fingerprint in the second run: the key of its size.
+Instance = tuple[int, int, int, int]
+
+
+@dataclass
+class Differences:
+    """Results that differ."""
+
+    first_steps: dict[tuple[str, str], int] = field(default_factory=dict)  # by role and name
+    instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)  # kept only under a tolerance
+    unmeasurable: set[tuple[str, str]] = field(default_factory=set)  # not a tensor that both runs have
+    taint: int = 0
+    signature: int = 0  # equal for two runs that differ from the first alike
+
+    def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
+        name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
+        self.first_steps.setdefault((site.op, name), step)
+        self.taint |= taint
+        self.signature += hash((step, fingerprint))
+        if slot is None:
+            self.unmeasurable.add((site.op, name))
+
+    def add_text(self, step: int, fingerprint: int) -> None:
+        self.first_steps.setdefault(("text", ""), step)
+        self.unmeasurable.add(("text", ""))
+        self.signature += fingerprint
+
+    def absorb(self, other: "Differences") -> None:
+        for key, step in other.first_steps.items():
+            self.first_steps[key] = min(step, self.first_steps.get(key, step))
+        self.instances += other.instances
+        self.unmeasurable |= other.unmeasurable
+        self.taint |= other.taint
+        self.signature += other.signature
+
+
+@dataclass
+class _Unused:
+    """A differing output or gradient that nothing has used so far."""
+
+    role: str
+    found: Differences
+    imbalance: int
+    counted: bool = False
+
+
+class Outcome:
+    """Takes in the results that both runs have. In a script, one that nothing goes on to use may be a warm-up."""
+
+    def __init__(
+        self, tally: Tally, trace: Trace, origins_of: Callable[[int], list[Origin]], script: bool, measured: bool
+    ) -> None:
+        self._tally, self._trace, self._origins_of = tally, trace, origins_of
+        self._script, self._measured = script, measured
+        self._counted = Differences()
+        self._differing: Counter[str] = Counter()  # of those counted, by role
+        self._unused: dict[str, Differences] = defaultdict(Differences)
+        self._idle: Counter[str] = Counter()  # of those unused, by role
+        self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
+        self._last_output: list[_Unused] = []
+        self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
+        self._idle_imbalance: Counter[str] = Counter()
+        self.roles: set[str] = set()
+        self.compared = 0
+
+    def reached(self, site: Site) -> None:
+        """After another output, the one before is no longer the last."""
+        if site.op == "output" and site.revision == 1:
+            self._last_output = []
+
+    def pair(self, a: Event, b: Event, taints: list[int], other: int) -> None:
+        """`other` is the taint of a difference in structure, if there is one."""
+        site, role = b.site, b.site.op
+        self.reached(site)
+        if other:
+            self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
+            for run, event in enumerate((a, b)):
+                self._tally.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
+        else:
+            self._tally.add(Fate.EQUAL, role, bool(b.constants))
+        equal = 0
+        for slot, (x, y, taint) in enumerate(zip(a.inputs, b.inputs, taints, strict=False)):
+            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
+                self._differs(a, b, slot, taint)
+            elif y[FINGERPRINT]:
+                equal += 1
+            else:
+                empty = self._trace.is_empty(y[FORM])
+                self._tally.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
+        self._tally.add(Fate.EQUAL, role, equal)
+        if role != LABEL and b.inputs:
+            self.roles.add(role)
+            self.compared += equal
+
+    def _differs(self, a: Event, b: Event, slot: int, taint: int) -> None:
+        site, role, value = b.site, b.site.op, b.inputs[slot]
+        if role == LABEL:
+            self._tally.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
+            return
+        if site.revision > 1 and is_housekeeping(site, self._origins_of(taint), self._trace.is_scalar(value[FORM])):
+            self._tally.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
+            return
+        self.compared += 1
+        imbalance = hash((site.key, slot, a.inputs[slot][FINGERPRINT])) - hash((site.key, slot, value[FINGERPRINT]))
+        found = Differences()
+        found.add(site, b.step, slot, value[FINGERPRINT], taint)
+        if self._measured:
+            found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
+        if not self._script or role not in ("output", "gradient") or value[STORAGE] == NO_STORAGE:
+            self._counted.absorb(found)
+            self._differing[role] += 1
+            self._imbalance += imbalance
+            return
+        self._unused[role].absorb(found)
+        self._idle[role] += 1
+        self._idle_imbalance[role] += imbalance
+        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found, imbalance))
+        if role == "output":
+            self._last_output.append(unused)
+
+    def follow(self, event: Event) -> None:
+        """Notice when an event of the second run uses a differing result, or writes over it."""
+        for value in event.inputs:
+            self._count(self.waiting.pop(value[STORAGE], []))
+        for value in event.outputs:
+            self.waiting.pop(value[STORAGE], None)
+
+    def _count(self, results: list[_Unused]) -> None:
+        for result in results:
+            if not result.counted:
+                result.counted = True
+                self._counted.absorb(result.found)
+                self._idle[result.role] -= 1
+                self._differing[result.role] += 1
+                self._idle_imbalance[result.role] -= result.imbalance
+                self._imbalance += result.imbalance
+
+    def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
+        """`may_reorder` says whether results with these origins may come in another order."""
+        counted = self._counted
+        self._count(self._last_output)
+        # With nothing that could have used them, they are the results.
+        for role, final in (("output", self.roles <= {"output"}), ("gradient", "parameter" not in self.roles)):
+            if final:
+                counted.absorb(self._unused[role])
+                self._differing[role] += self._idle.pop(role, 0)
+                self._imbalance += self._idle_imbalance[role]
+        for role, count in self._idle.items():
+            self._tally.add(Fate.UNUSED, role, count)
+        shuffled = not counted.unmeasurable and not self._imbalance
+        reordered = shuffled and may_reorder(self._origins_of(counted.taint))
+        for role, count in self._differing.items():
+            self._tally.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
+        return Differences() if reordered else counted

@@ -1,0 +1,150 @@
+"""Compares the results of threads and process pools site by site, in any order."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.housekeeping import is_housekeeping
+from detaudit.compare.tally import Fate, Tally
+from detaudit.record.log.event_log import in_pool
+from detaudit.trace.events import FINGERPRINT, FORM, LABEL, NO_STORAGE, STORAGE, Event, Kind, Site
+from detaudit.trace.reader import Trace
+
+
+def _per_run() -> list[int]:
+    return [0, 0]
+
+
+@dataclass(slots=True, eq=False)
+class _Series:
+    """The results of one site."""
+
+    site: Site
+    step: int
+    trace: Trace
+    scalar: bool
+    events: list[int] = field(default_factory=_per_run)
+    results: list[int] = field(default_factory=_per_run)
+    sums: list[int] = field(default_factory=_per_run)  # of fingerprints
+    chains: list[int] = field(default_factory=_per_run)  # as the sums, but in order
+    used: list[int] = field(default_factory=_per_run)  # as the sums, but without outputs that nothing used
+    unreadable: int = 0  # in the first run
+    traces: set[Trace] = field(default_factory=set)
+
+
+class PooledResults:
+    def __init__(self) -> None:
+        self._series: dict[Hashable, _Series] = {}
+        self.compared = self.steps = 0
+        self.roles: set[str] = set()
+
+    def take(self, trace: Trace, events: Iterator[Event], run: int) -> Iterator[Event]:
+        """Pass all events on. An output counts as used once any thread reads it, or if it is the last."""
+        waiting: dict[int, list[tuple[_Series, int]]] = {}  # by storage
+        last: list[tuple[_Series, int]] = []
+        for event in events:
+            site = event.site
+            if site.kind is Kind.RESULT:
+                if site.op == "output" and site.revision == 1:
+                    last = []
+                if site.pooled:
+                    series = self._add(trace, event, run)
+                    series.used[run] += event.constants
+                    for slot, value in enumerate(event.inputs):
+                        output = series, hash((slot, value[FINGERPRINT]))
+                        if site.op == "output" and value[STORAGE] != NO_STORAGE:
+                            waiting.setdefault(value[STORAGE], []).append(output)
+                            last.append(output)
+                        else:
+                            _use([output], run)
+            elif waiting:
+                for value in event.inputs:
+                    _use(waiting.pop(value[STORAGE], []), run)
+                for value in event.outputs:
+                    waiting.pop(value[STORAGE], None)
+            yield event
+        _use([output for outputs in waiting.values() for output in outputs if output in last], run)
+
+    def _add(self, trace: Trace, event: Event, run: int) -> _Series:
+        key = event.site.key, trace.rank
+        if key not in self._series:
+            scalar = all(trace.is_scalar(value[FORM]) for value in event.inputs)
+            self._series[key] = _Series(event.site, event.step, trace, scalar)
+        series, fingerprint = self._series[key], hash((event.constants, *(v[FINGERPRINT] for v in event.inputs)))
+        series.events[run] += 1
+        series.sums[run] += fingerprint
+        series.results[run] += event.results
+        series.chains[run] = hash((series.chains[run], fingerprint))
+        series.traces.add(trace)
+        if event.site.op in ("gradient", "parameter"):
+            self.steps = max(self.steps, event.step + 1)
+        if not run:
+            series.unreadable += sum(not (v[FINGERPRINT] or trace.is_empty(v[FORM])) for v in event.inputs)
+        return series
+
+    def settle(
+        self, tally: Tally, origins: list[Origin], *, warm: bool, warm_ups: bool
+    ) -> Iterator[tuple[Origin, int]]:
+        """Account for the results. Yield those that differ, each with a fingerprint of the second run's values.
+
+        With `warm_ups`, an output that nothing used is no result.
+        """
+        for series in self._series.values():
+            site, fate = series.site, _fate(series, origins, warm, warm_ups)
+            if series.results[0] == series.results[1]:
+                unreadable = series.unreadable if fate is Fate.EQUAL else 0
+                tally.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
+                tally.add(fate, site.op, series.results[0] - unreadable, example=site.where)
+                if site.op != LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
+                    self.compared += series.results[0] - unreadable
+                    self.roles.add(site.op)
+            else:
+                for run, count in enumerate(series.results):
+                    tally.add(fate, site.op, count, (run,), example=site.where)
+            if fate is Fate.DIFFERS:
+                reordered = series.sums[0] == series.sums[1]
+                origin = Origin(
+                    symptom=Symptom.SWAP if reordered else Symptom.UNTRACED,
+                    site=site,
+                    step=series.step,
+                    position=-1,
+                    process=series.trace.process,
+                    rank=series.trace.rank,
+                    relevant=True,
+                    left_torch=True,
+                )
+                yield origin, (series.chains if reordered else series.sums)[1]
+
+    @property
+    def seen_roles(self) -> set[str]:
+        return {series.site.op for series in self._series.values()} - {LABEL}
+
+
+def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
+    for series, fingerprint in outputs:
+        series.used[run] += fingerprint
+
+
+def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) -> Fate:
+    site = series.site
+    if series.events[0] != series.events[1]:
+        if any("loader" in trace.notes for trace in series.traces):
+            return Fate.READ_AHEAD
+        stopped = any(trace.ending("stopped") for trace in series.traces)
+        return Fate.SKIPPED if warm else Fate.CUT_OFF if stopped else Fate.UNPAIRED
+    if series.sums[0] == series.sums[1]:
+        return Fate.DIFFERS if series.chains[0] != series.chains[1] and _order_counts(series) else Fate.EQUAL
+    if site.op == LABEL:
+        return Fate.LABEL
+    if warm_ups and site.op == "output" and series.used[0] == series.used[1]:
+        return Fate.UNUSED
+    own = site.revision > 1 and any(is_housekeeping(site, [origin], series.scalar) for origin in origins)
+    return Fate.HOUSEKEEPING if own else Fate.DIFFERS
+
+
+def _order_counts(series: _Series) -> bool:
+    """One thread of the program's own has an order, as the main thread has. It counts if it shows in print."""
+    site, traces = series.site, series.traces
+    threads = (trace.sites[note["site"]].key for trace in traces for note in trace.notes.get("threads", ()))
+    alone = len(traces) == 2 and not in_pool(site.stack) and site.key not in threads
+    return alone and len({(trace.ending("printed"), trace.ending("printed_by_threads")) for trace in traces}) > 1

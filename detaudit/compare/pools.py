@@ -1,0 +1,169 @@
+"""Finds origins in the work of threads and process pools as a whole, since who does which task is no difference."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from detaudit.causes.origin import Origin, Symptom, seeding_symptom
+from detaudit.terms import Phase
+from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Kind, Site, Value
+from detaudit.trace.reader import Trace
+
+MAX_GROUPS = 100_000  # differences start early, so later work is not grouped
+_EXPOSING = (Kind.ADOPT, Kind.HANDOVER)
+# By storage, the memory that other code can write: where it was handed over, if it was, and its value then.
+_Outside = dict[int, tuple[Site | None, Value]]
+
+
+@dataclass(slots=True)
+class _Group:
+    """Events that should give the same values in both runs, in any order."""
+
+    symptom: Symptom
+    site: Site
+    step: int
+    trace: Trace
+    counts: list[int] = field(default_factory=lambda: [0, 0])
+    sums: list[int] = field(default_factory=lambda: [0, 0])
+    slots: Iterable[int] = ()
+    handover: Site | None = None
+
+    @property
+    def differs(self) -> bool:
+        return self.sums[0] != self.sums[1] and (self.counts[0] == self.counts[1] or self.symptom is Symptom.UNSEEDED)
+
+    def origin(self) -> Origin:
+        return Origin(
+            symptom=self.symptom,
+            site=self.site,
+            step=self.step,
+            position=-1,
+            process=self.trace.process,
+            rank=self.trace.rank,
+            slots=set(self.slots),
+            handover=self.handover,
+            adopted=self.symptom is Symptom.UNTRACED,
+            first_draw=self.site if self.site.seeding else None,
+            left_torch=True,
+        )
+
+
+class Pools:
+    def __init__(self) -> None:
+        self._groups: dict[Hashable, _Group] = {}
+        self._unwritten: dict[int, _Group] = {}
+        self._numbers = itertools.count(1 << 64)  # beyond any address
+        self.written: set[int] = set()  # storages of the second run
+        self.ops = 0
+        self.phases: set[Phase] = set()
+
+    def sift(self, trace: Trace, events: Iterable[Event], run: int) -> Iterator[Event]:
+        """Take in the pooled events, and yield the others."""
+        # A storage that a pool has written gets a new id, or it would pass for the dead tensor that last had its own.
+        renamed: dict[int, int] = {}
+        fresh: set[int] = set()
+        outside: _Outside = {}
+        for event in events:
+            if outside or event.site.kind in _EXPOSING:
+                self._follow_outside(trace, run, event, outside)
+            if event.site.pooled:
+                self._add(trace, run, event)
+                if event.site.kind is not Kind.EXIT:
+                    fresh.update(value[STORAGE] for value in event.outputs if value[STORAGE] > 0)
+                continue
+            if not (renamed or fresh):
+                yield event
+                continue
+            for storage in fresh.intersection(value[STORAGE] for value in event.inputs):
+                renamed[storage] = next(self._numbers)
+                self.written.update([renamed[storage]] * run)
+            fresh.difference_update(value[STORAGE] for value in (*event.inputs, *event.outputs))
+            yield event._replace(inputs=_renamed(event.inputs, renamed), outputs=_renamed(event.outputs, renamed))
+
+    def _add(self, trace: Trace, run: int, event: Event) -> None:
+        site, kind, count = event.site, event.site.kind, partial(self._count, trace, run, event)
+        if site.seeding:
+            count(seeding_symptom(site), None, event.inputs[-1:])
+        if kind is Kind.FILE:
+            count(Symptom.FILE, None, event.inputs)
+        elif kind is Kind.ENTRY:
+            count(Symptom.ENTRY, None, event.outputs)
+        elif kind is Kind.EXIT:
+            count(Symptom.UNSEEN_WRITE, _fingerprints(event.outputs), event.inputs, slots=range(len(event.inputs)))
+        elif kind is Kind.OP or kind is Kind.COMPILED:
+            symptom, inputs = (
+                Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE,
+                _fingerprints(event.inputs),
+            )
+            count(symptom, (event.constants, inputs), event.outputs)
+            count(Symptom.CONSTANT, inputs, [(event.constants,)])
+        if run:
+            self.ops += kind is Kind.OP
+            self.phases.add(site.phase)
+            self._follow_allocations(trace, event)
+
+    def _count(
+        self,
+        trace: Trace,
+        run: int,
+        event: Event,
+        symptom: Symptom,
+        given: Hashable,
+        values: list[Value],
+        **details: Any,
+    ) -> None:
+        """For the same `given`, both runs should have the same values."""
+        key, groups = (symptom, event.site.key, trace.rank, given), self._groups
+        if key in groups or len(groups) < MAX_GROUPS:
+            group = groups.get(key) or groups.setdefault(key, _Group(symptom, event.site, event.step, trace, **details))
+            group.counts[run] += 1
+            group.sums[run] += hash(_fingerprints(values))
+
+    def _follow_outside(self, trace: Trace, run: int, event: Event, outside: _Outside) -> None:
+        """What other code has written shows where it is first read."""
+        kind = event.site.kind
+        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != "read")  # a handover is also a read
+        for slot, value in enumerate(event.inputs if reads else ()):
+            if value[STORAGE] in outside:
+                handover, was = outside.pop(value[STORAGE])
+                if not event.site.pooled:
+                    continue
+                if handover is None:
+                    self._count(trace, run, event, Symptom.UNTRACED, slot, [value], slots=[slot])
+                elif (was[FORM], was[OFFSET]) == (value[FORM], value[OFFSET]) and was != value:
+                    given = slot, was[FINGERPRINT]
+                    self._count(
+                        trace, run, event, Symptom.UNSEEN_WRITE, given, [value], slots=[slot], handover=handover
+                    )
+        for value in event.outputs:
+            outside.pop(value[STORAGE], None)
+        if kind is Kind.ADOPT:
+            outside |= {value[STORAGE]: (None, value) for value in event.outputs}
+        elif kind is Kind.HANDOVER:
+            outside |= {value[STORAGE]: (event.site, value) for value in event.inputs}
+
+    def _follow_allocations(self, trace: Trace, event: Event) -> None:
+        if event.site.kind is Kind.OP:
+            for value in event.inputs:
+                if group := self._unwritten.get(value[STORAGE]):
+                    self._groups[group.site.key] = group
+        for value in event.outputs:
+            self._unwritten.pop(value[STORAGE], None)
+            if event.site.kind is Kind.EMPTY and value[FINGERPRINT]:
+                self._unwritten[value[STORAGE]] = _Group(
+                    Symptom.UNINITIALIZED, event.site, event.step, trace, sums=[0, 1]
+                )
+
+    def origins(self) -> list[Origin]:
+        places = {(g.symptom, g.site.place, g.site.module): g for g in reversed(self._groups.values()) if g.differs}
+        return [group.origin() for group in reversed(places.values())]
+
+
+def _renamed(values: list[Value], storages: dict[int, int]) -> list[Value]:
+    return [(value[0], storages.get(value[STORAGE], value[STORAGE]), *value[2:]) for value in values]
+
+
+def _fingerprints(values: Iterable[Value]) -> tuple[int, ...]:
+    return tuple(value[FINGERPRINT] for value in values)

@@ -1,0 +1,231 @@
+"""Follows differences from where they start to the results, through the storages that hold them."""
+
+from typing import Any
+
+from detaudit.causes.origin import Origin, Symptom, seeding_symptom
+from detaudit.trace.events import (
+    FINGERPRINT,
+    FORM,
+    NO_STORAGE,
+    OFFSET,
+    PARTIAL,
+    READ_OR_SAVED,
+    STORAGE,
+    Event,
+    Kind,
+    Site,
+    Value,
+)
+from detaudit.trace.reader import Trace
+
+REMEMBERED_STATES = 4096
+_WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
+
+
+class Taints:
+    """A taint is a set of origins, as the bits of an integer. It counts only where a value is seen to differ."""
+
+    def __init__(self, first: Trace, second: Trace, pooled: set[int]) -> None:
+        self._pooled = pooled  # the second run's storages that a pool has written at some time
+        self._traces = first, second
+        self.origins: list[Origin] = []
+        self.left_torch = 0
+        self.read = 0
+        self.carried = 0  # the taint of the latest event's inputs
+        self.started = 0  # the origins of the latest event
+        self._bits: dict[tuple[object, ...], int] = {}
+        self._a: dict[int, int] = {}
+        self._b: dict[int, int] = {}
+        self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
+        self._adopted: int | None = None  # the latest such storage
+        self._handovers: dict[int, Site] = {}
+        self._last_handover: Site | None = None
+        self._generators: dict[int, tuple[Site | None, int]] = {}  # first draw, or else the taint
+        self._states: dict[tuple[int, int], tuple[Site | None, int]] = {}
+        self._position = 0
+        self._parting = 0
+
+    def pair(self, a: Event, b: Event) -> list[int]:
+        """Take in an event of both runs, and return the taint of each input."""
+        self._position += 1
+        self._parting = self.started = self.carried = 0
+        kind = a.site.kind
+        if kind is Kind.DRAW or kind is Kind.FILE:
+            if a.inputs != b.inputs:
+                self._origin(Symptom.FILE if kind is Kind.FILE else seeding_symptom(b.site), b, first_draw=b.site)
+            return []
+        random = a.site.random and b.site.random
+        count = len(a.inputs) - random
+        taints = [
+            self._input(b, slot, x, y) if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM] else 0
+            for slot, x, y in zip(range(count), a.inputs, b.inputs, strict=False)
+        ]
+        taint = 0
+        for each in taints:
+            taint |= each
+        self.read |= taint
+        self.carried = taint
+        if kind in _WRITERS:
+            self._write(a, b, taint, random)
+        elif kind is Kind.ENTER:
+            for x, y in zip(a.inputs, b.inputs, strict=False):  # a live model's tensors are older than the trace
+                self._partner.setdefault(x[STORAGE], y[STORAGE])
+        elif kind is Kind.READ or kind is Kind.HANDOVER:
+            self.left_torch |= taint
+            if kind is Kind.HANDOVER:
+                self._partner.setdefault(a.inputs[0][STORAGE], b.inputs[0][STORAGE])
+                self._handovers[b.inputs[0][STORAGE]] = self._last_handover = b.site
+        elif kind is Kind.ADOPT or kind is Kind.COLLECTIVE:
+            self._receive(a, b, taint)
+        return taints
+
+    def alone(self, event: Event, in_first: bool) -> int:
+        """Take in an event that only one run has. Those in a row count as one parting."""
+        self._position += 1
+        if event.site.kind not in (*_WRITERS, Kind.ADOPT, Kind.RESULT):
+            return 0
+        self.started = 0
+        self._parting = self._parting or self._origin(Symptom.PARTING, event, only_in_first=in_first)
+        parting = self.origins[self._parting.bit_length() - 1]
+        if parting.only_in_first != in_first and parting.counterpart is None:
+            parting.counterpart = event.site
+        storages = self._a if in_first else self._b
+        for value in event.outputs:
+            storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if len(value) > PARTIAL else 0)
+        return self._parting
+
+    def origins_of(self, taint: int) -> list[Origin]:
+        return [origin for index, origin in enumerate(self.origins) if taint >> index & 1]
+
+    def outside(self, event: Event) -> int:
+        """The taint of a result that differs in something other than its tensors."""
+        return self._origin(Symptom.CONSTANT, event)
+
+    def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
+        stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
+        taint = self._a.get(x[STORAGE], 0) | self._b.get(y[STORAGE], 0) if stored else 0
+        if taint:
+            return taint
+        partner = self._partner.get(x[STORAGE]) if stored else None
+        # At a read or a save, a result that is another tensor is the program's choice. Elsewhere it may be a copy.
+        copied = event.site.kind is Kind.RESULT and event.site.op not in READ_OR_SAVED and partner != y[STORAGE]
+        if partner is None or copied or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
+            symptom = Symptom.UNTRACED
+        elif partner != y[STORAGE]:
+            symptom = Symptom.SWAP
+        else:
+            symptom = Symptom.UNSEEN_WRITE if x[FORM] == y[FORM] and x[OFFSET] == y[OFFSET] else Symptom.VIEW
+        taint = self._origin(symptom, event, shapes=self._shapes(x, y), handover=self._handovers.get(y[STORAGE]))
+        self.origins[taint.bit_length() - 1].slots.add(slot)
+        self.origins[taint.bit_length() - 1].adopted |= partner is None and y[STORAGE] == self._adopted
+        if stored and symptom is not Symptom.SWAP and symptom is not Symptom.VIEW:
+            self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint
+        return taint
+
+    def _write(self, a: Event, b: Event, taint: int, random: bool) -> None:
+        if len(a.inputs) != len(b.inputs) and not taint:
+            taint = self._origin(Symptom.PARTING, b)
+        if random:
+            taint |= self._draw(a, b, taint)
+        for x, y in zip(a.outputs[:-1] if random else a.outputs, b.outputs, strict=False):
+            ours, theirs = x[STORAGE], y[STORAGE]
+            self._partner[ours] = theirs
+            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
+                taint = taint or self._unexplained(a, b, x, y)
+                kept = self._a.get(ours, 0) | self._b.get(theirs, 0) if len(x) > PARTIAL else 0
+                self._a[ours] = self._b[theirs] = taint | kept
+            elif len(x) <= PARTIAL and (ours in self._a or theirs in self._b):
+                self._a.pop(ours, None)
+                self._b.pop(theirs, None)
+        if self._handovers and b.outputs:
+            self._handovers.pop(b.outputs[0][STORAGE], None)
+
+    def _unexplained(self, a: Event, b: Event, x: Value, y: Value) -> int:
+        site, shapes = b.site, self._shapes(x, y)
+        if site.kind is Kind.ENTRY:
+            near = self._last_handover
+            inside = near and site.boundary and near.boundary == site.boundary
+            return self._origin(Symptom.ENTRY, b, shapes=shapes, handover=near if inside else None)
+        if a.constants != b.constants or (site.kind is Kind.EMPTY and shapes):
+            return self._origin(Symptom.CONSTANT, b, shapes=shapes)
+        if site.kind is Kind.EMPTY:
+            return self._origin(Symptom.UNINITIALIZED, b)
+        return self._origin(Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE, b, shapes=shapes)
+
+    def _draw(self, a: Event, b: Event, taint: int) -> int:
+        """The taint that a generator's state gives to a draw."""
+        before, after = (
+            (x[-1][FINGERPRINT], y[-1][FINGERPRINT]) for x, y in ((a.inputs, b.inputs), (a.outputs, b.outputs))
+        )
+        ours, theirs = a.inputs[-1][STORAGE], b.inputs[-1][STORAGE]
+        source: tuple[Site | None, int] = None, 0
+        if before[0] != before[1]:
+            parted = self._a.get(ours, 0) | self._b.get(theirs, 0)
+            continued = None if b.site.seeding else self._generators.get(theirs)
+            # A checkpoint puts back a state that was seen before.
+            source = self._states.get(before) or continued or (None if parted else b.site, parted)
+        first_draw, drawn = source
+        if first_draw:
+            drawn = self._origin(seeding_symptom(first_draw), b, first_draw=first_draw)
+        self._a.pop(ours, None)
+        self._b.pop(theirs, None)
+        if after[0] == after[1]:
+            self._generators.pop(theirs, None)
+        else:
+            if source == (None, 0):  # the runs drew different amounts
+                source = None, taint or self._origin(Symptom.CONSTANT, b)
+            self._generators[theirs] = self._states[after] = source
+            if before[0] != before[1]:
+                self._states[before] = source
+            while len(self._states) > REMEMBERED_STATES:
+                del self._states[next(iter(self._states))]
+        return drawn
+
+    def _receive(self, a: Event, b: Event, taint: int) -> None:
+        # A collective is handed the buffers that it fills. If it does read one, holding the allocation shows that.
+        taint &= ~sum(1 << index for index, each in enumerate(self.origins) if each.symptom is Symptom.UNINITIALIZED)
+        for x, y in zip(a.outputs, b.outputs, strict=False):
+            if a.site.kind is Kind.ADOPT:
+                self._partner.pop(x[STORAGE], None)
+                self._adopted = y[STORAGE]
+                # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
+                if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
+                    self._a.pop(x[STORAGE], None)
+                    self._b.pop(y[STORAGE], None)
+            else:
+                self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint | self._origin(Symptom.COLLECTIVE, b)
+        self.left_torch |= taint
+
+    def _shapes(self, x: Value, y: Value) -> tuple[str, str] | None:
+        ours, theirs = (trace.forms.get(value[FORM], "?") for trace, value in zip(self._traces, (x, y), strict=True))
+        return None if ours == theirs else (ours, theirs)
+
+    def _origin(self, symptom: Symptom, event: Event, **details: Any) -> int:
+        site, trace = event.site, self._traces[not details.get("only_in_first")]
+        draw = details.get("first_draw")
+        key = symptom, site.place + (draw.place if draw else ""), site.module, site.model
+        if key not in self._bits:
+            self._bits[key] = 1 << len(self.origins)
+            tensors = event.inputs[: len(event.inputs) - site.random] if site.kind is Kind.OP else []
+            self.origins.append(
+                Origin(
+                    symptom=symptom,
+                    site=site,
+                    step=event.step,
+                    position=self._position,
+                    process=trace.process,
+                    rank=trace.rank,
+                    arguments=tuple(trace.forms.get(value[FORM], "?") for value in tensors[:8]),
+                    **details,
+                )
+            )
+        self.started |= self._bits[key]
+        return self._bits[key]
+
+    def finish(self, relevant: int) -> list[Origin]:
+        for index, origin in enumerate(self.origins):
+            origin.relevant = bool(relevant >> index & 1)
+            origin.left_torch = bool(self.left_torch >> index & 1)
+        # Every allocation differs, since each run fills it with another value. Only one that is read matters.
+        unread = (Symptom.UNINITIALIZED, Symptom.COLLECTIVE)
+        return [o for index, o in enumerate(self.origins) if o.symptom not in unread or self.read >> index & 1]

@@ -1,0 +1,49 @@
+"""Says what became of every result of two runs: equal, differing, or not compared for a reason."""
+
+from collections import Counter
+from enum import Enum
+
+BOTH = (0, 1)
+_ESSENTIAL = ("gradient", "parameter", "saved")
+
+
+class Fate(Enum):
+    """All but the first two are reasons for not comparing, worded to follow "3 gradients"."""
+
+    EQUAL = "equal"
+    DIFFERS = "differing"
+    UNPAIRED = "that only one run has"
+    OTHER_PROCESS = "of a process that only one run has"
+    SKIPPED = "of work that a run skipped or added, having found an earlier run's files"
+    CUT_OFF = "made after the other run was stopped"
+    READ_AHEAD = "that a DataLoader's worker made in one run only"
+    UNREADABLE = "whose values cannot be read"
+    UNUSED = "that differed, but that nothing used"
+    HOUSEKEEPING = "that differed, but that a library made and read for itself"
+    LABEL = "that differed, but only describe the run"
+    REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"
+    NEWER = "of a kind that the older recording does not hold"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[Fate, str]] = Counter()  # by role; a pair counts once
+        self.examples: dict[tuple[Fate, str], str] = {}
+        self._totals = [0, 0]
+
+    def add(self, fate: Fate, role: str, count: int, runs: tuple[int, ...] = BOTH, example: str = "") -> None:
+        if count:
+            self.counts[fate, role] += count
+            for run in runs:
+                self._totals[run] += count
+            if example:
+                self.examples.setdefault((fate, role), example)
+
+    def close(self, recorded: list[int]) -> None:
+        """`recorded` is what the readers counted in each run. No rule may lose a result, even under `python -O`."""
+        if self._totals != recorded:
+            raise AssertionError(f"the runs have {recorded} results, but {self._totals} are accounted for")
+
+
+def blocks_pass(fate: Fate, role: str) -> bool:
+    return fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS) and role in _ESSENTIAL

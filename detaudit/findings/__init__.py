@@ -1,0 +1,1 @@
+"""Puts what comparisons and experiments showed into the parts of a report."""

@@ -1,0 +1,137 @@
+"""Builds the layer table, and attaches figures to what differed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from detaudit.compare.comparison import Note
+from detaudit.compare.layers import Key
+from detaudit.diagnose.runner import Round
+from detaudit.findings.drafts import Draft, Row, size_from
+from detaudit.report.model import Attack, Growth, Layer, Result, Status, Stretch
+from detaudit.terms import Size
+from detaudit.trace.events import Kind
+
+
+def layer_table(round: Round) -> tuple[list[Layer], int | None]:
+    """The rows at the first step where any run differs from the first, and that step."""
+    differing = round.telling
+    starts = [
+        min(
+            [
+                *comparison.differences.first_steps.values(),
+                *(row.history[0].first for row in comparison.layers.values() if row.history),
+            ]
+        )
+        for comparison in differing
+    ]
+    if not starts:
+        return [replace(row, history=()) for row in round.main.layers.values()], None
+    step = min(starts)
+    rows: dict[Key, Layer] = {}
+    for comparison in sorted(differing, key=lambda comparison: starts[differing.index(comparison)]):
+        for key, layer in comparison.layers.items():
+            row = rows.setdefault(key, layer)
+            if layer.history and layer.history[0].first == step:
+                status = Status.ORIGIN if row.status is Status.ORIGIN else layer.history[0].status
+                history = row.history if row.history and row.history[0].first == step else layer.history
+                rows[key] = replace(row, status=status, runs_differing=row.runs_differing + 1, history=history)
+    return list(rows.values()), step
+
+
+def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None, explained: bool) -> list[Layer]:
+    """Make each proved origin one in the table, also where an earlier origin hid it.
+
+    Once every origin is known, also correct the rows that a global or a write in place has fooled.
+    """
+    proved: dict[Row, int] = {}
+    for draft in drafts:
+        for row, start in draft.rows.items() if draft.finding.confirmed else ():
+            proved[row] = max(step or 0, min(start, proved.get(row, start)))
+    blamed = {(model, module) for model, module, _ in proved}
+    rows = []
+    for layer in layers:
+        if (start := proved.get((layer.model, layer.module, layer.phase), -1)) >= 0:
+            layer = replace(layer, status=Status.ORIGIN, history=_with_origin(layer.history, start))
+        elif explained and (layer.model, layer.module) not in blamed:
+            status = Status.INHERITED if layer.status is Status.ORIGIN else layer.status
+            history = tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history)
+            layer = replace(layer, status=status, history=history)
+        rows.append(layer)
+    return rows
+
+
+def _with_origin(history: Sequence[Stretch], step: int) -> tuple[Stretch, ...]:
+    if any(stretch.status is Status.ORIGIN for stretch in history):
+        return tuple(history)
+    before = [replace(stretch, last=min(stretch.last, step - 1)) for stretch in history if stretch.first < step]
+    after = [replace(stretch, first=max(stretch.first, step + 1)) for stretch in history if stretch.last > step]
+    return *before, Stretch(first=step, last=step, status=Status.ORIGIN), *after
+
+
+def with_sizes(layers: Sequence[Layer], notes: Iterable[Note]) -> list[Layer]:
+    """Give each differing row the figures of its first differing call."""
+    sizes: dict[tuple[str | None, ...], tuple[object, Size]] = {}
+    for fields, site, _ in notes:
+        if site is not None and site.kind is not Kind.RESULT:
+            size, key = size_from(fields["size"]), (site.model, site.module, site.phase)
+            if key not in sizes or (sizes[key][0] is site and size.differing > sizes[key][1].differing):
+                sizes[key] = site, size
+    return [
+        replace(layer, size=found[1], tensor=found[1].tensor)
+        if layer.status is not Status.IDENTICAL and (found := sizes.get((layer.model, layer.module, layer.phase)))
+        else layer
+        for layer in layers
+    ]
+
+
+def results(round: Round, notes: Iterable[Note], beyond: set[tuple[str, str]] | None) -> list[Result]:
+    """`beyond` names those that exceed the tolerance, if there is one."""
+    steps: dict[tuple[str, str], int] = {}
+    for comparison in round.comparisons:
+        for key, step in comparison.differences.first_steps.items():
+            steps[key] = min(step, steps.get(key, step))
+    sizes: dict[tuple[str, str], Size] = {}
+    for fields, site, _ in notes:
+        if site is not None and site.kind is Kind.RESULT:
+            key, size = (site.op, site.names[fields["slot"]] or ""), size_from(fields["size"])
+            if fields["step"] == steps.get(key) and (key not in sizes or _largest(size) > _largest(sizes[key])):
+                sizes[key] = size
+    return [
+        Result(
+            role=key[0], name=key[1], step=step, size=sizes.get(key), tolerated=beyond is not None and key not in beyond
+        )
+        for key, step in sorted(steps.items(), key=lambda item: item[1])
+    ]
+
+
+def growth(notes: Iterable[Note]) -> list[Growth]:
+    points: dict[tuple[int, str], Growth] = {}
+    for fields, site, _ in notes:
+        size = size_from(fields["size"])
+        if site is not None and site.kind is Kind.RESULT and size.max_abs is not None:
+            point = Growth(
+                step=fields["step"], role=site.op, max_abs=size.max_abs, fraction=size.differing / size.elements
+            )
+            key = point.step, point.role
+            points[key] = max(point, points.get(key, point), key=lambda each: each.max_abs)
+    return [points[key] for key in sorted(points)]
+
+
+def attack(method: str, round: Round, differing: Sequence[Result]) -> Attack:
+    def first_step(role: str) -> int | None:
+        return min((result.step for result in differing if result.role == role), default=None)
+
+    last = round.main.steps - 1
+    ends = [
+        size_from(fields["size"])
+        for fields, site, _ in round.notes("size")
+        if site and site.op == "adversarial" and fields["step"] == last
+    ]
+    final = max(ends, key=lambda size: (_largest(size), size.differing), default=None)
+    return Attack(
+        method=method, gradient_step=first_step("gradient"), input_step=first_step("adversarial"), final=final
+    )
+
+
+def _largest(size: Size) -> float:
+    return size.max_abs or 0.0

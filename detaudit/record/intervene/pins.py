@@ -1,0 +1,91 @@
+"""Holds origins fixed: the first value seen at a held place replaces all later ones."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog, Mark, Scope
+from detaudit.record.values.fingerprints import Fingerprints, digest, settled, without_repeats
+from detaudit.record.values.sizes import measure, on_host
+from detaudit.record.values.store import Store
+from detaudit.trace.plan import OUTPUTS
+
+
+class Pins:
+    def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store) -> None:
+        self._log, self._fingerprints, self._store = log, fingerprints, store
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self._measured: Counter[Mark] = Counter()
+
+    def key_for_inputs(self, mark: Mark, constants: int, inputs: list[Any]) -> int:
+        """Only equal inputs share a key, so a pin never hides a difference that arose before it."""
+        values, turn = settled(inputs), 0
+        if not mark.site.pooled and not all(fingerprint for fingerprint, _ in values):
+            # Inputs that cannot be read are not known to be equal.
+            turn = self._counts[mark.site.key, OUTPUTS] = self._counts[mark.site.key, OUTPUTS] + 1
+        return digest(self._owner(mark), mark.site.op, constants, values, turn and (mark.site.key, turn))
+
+    def key_for_turn(self, mark: Mark, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
+        """For values whose real inputs cannot be seen: the nth time here, with equal inputs to the code around."""
+        site = mark.site
+        self._counts[site.key, slot] += 1
+        if site.pooled and (scope.inputs or inputs):
+            return digest(self._owner(mark), site.key, slot, settled([*scope.inputs, *inputs]))
+        turn = self._counts[site.key, slot]
+        return digest(self._log.identity, site.key, slot, turn, settled([*scope.inputs, *inputs]))
+
+    def _owner(self, mark: Mark) -> object:
+        """Any of a pool's workers may get the task."""
+        return self._log.rank if mark.site.pooled else self._log.identity
+
+    def in_place(self, mark: Mark, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
+        """Pin the held ones among values that code outside torch has written."""
+        for slot in mark.slots:
+            if 0 <= slot < len(tensors):
+                self.pin(mark, self.key_for_turn(mark, slot, scope), [tensors[slot]], replace=False)
+
+    def pin(
+        self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool
+    ) -> dict[int, torch.Tensor] | None:
+        """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
+        fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
+        first = self._store.get(key)
+        if first is None or len(first[0]) != len(tensors):
+            self._store.put(key, (fingerprints, [_stored(tensor) for tensor in tensors]))
+            return None
+        if first[0] == fingerprints:
+            return None
+        replacements = {}
+        for tensor, now, before, value in zip(tensors, fingerprints, *first, strict=True):
+            if now == before:
+                continue
+            self._measure(mark, value, tensor)
+            with internals.plain_torch():
+                if replace or value.shape != tensor.shape or tensor.layout is not torch.strided:
+                    replacements[id(tensor)] = value.to(tensor.device, copy=True)
+                else:
+                    _overwrite(internals.unwrap(tensor), value)
+        return replacements
+
+    def _measure(self, mark: Mark, first: torch.Tensor, now: torch.Tensor) -> None:
+        self._measured[mark] += 1
+        if self._measured[mark] <= 2:
+            # Only a pin on an op knows all of its inputs, and so is `sure` that they were equal.
+            size, _ = measure(on_host(first), on_host(now))
+            self._log.writer.note("pin", site=mark.number, step=self._log.step, size=size, sure=mark.pin)
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    sparse = tensor.layout is not torch.strided and not tensor.is_nested and not tensor.is_mkldnn
+    return tensor.detach().to("cpu", copy=True) if sparse else on_host(tensor)
+
+
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    # Through `.data`, so that autograd does not see a saved tensor change.
+    with torch.inference_mode(tensor.is_inference()):
+        target = without_repeats(tensor.data)
+        target.copy_(value[tuple(slice(0, length) for length in target.shape)])
+    torch.clear_autocast_cache()

@@ -1,0 +1,116 @@
+"""Brings out faults that often hide: rare races, and memory that is read before it is written."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from xxhash import xxh3_64_intdigest
+
+from detaudit.record import internals
+from detaudit.record.signatures import Signature
+from detaudit.record.values.sizes import same_bits
+
+CALLS_TO_PROVOKE = 2  # at each site
+MAX_REPEATS = 200
+MIN_REPEATS = 3
+SECONDS_FOR_ONE_CALL = 0.25
+SECONDS_FOR_ONE_RUN = 5.0
+MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
+PATTERN = 61
+Fill = float | tuple[int, ...]
+
+
+def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
+    """Another fill in each run: finite, so that multiplying by zero removes it, and valid as an index."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
+    # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
+    return _pattern(run + salt) if salt else run % 2
+
+
+@functools.cache
+def _pattern(number: int) -> tuple[int, ...]:
+    return tuple(xxh3_64_intdigest(str(number).encode()) >> bit & 1 for bit in range(PATTERN))
+
+
+def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
+    if not isinstance(value, tuple):
+        return value
+    pattern = torch.tensor(value, dtype=torch.uint8, device=tensor.device)
+    return pattern.repeat(tensor.numel() // PATTERN + 1)[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
+
+
+def fill(tensor: torch.Tensor, value: Fill) -> bool:
+    """Return whether the allocation could be filled."""
+    torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    if torch_fills or tensor.is_meta or internals.parts(tensor) is not None or internals.capturing():
+        return False
+    if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
+        return False
+    try:
+        values = filling(tensor, value)
+        tensor.copy_(values) if isinstance(values, torch.Tensor) else tensor.fill_(values)
+    except RuntimeError:  # a dtype with no arithmetic, or strides that overlap
+        return False
+    return True
+
+
+class RepeatableCall:
+    """An op with its arguments as they were before it ran, so that it can run again."""
+
+    def __init__(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.signature = signature
+        self.args, self.kwargs = self._copy(args, kwargs)
+
+    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        copies = {
+            name: _clone(value) if name in self.signature.written else value
+            for name, value in self.signature.named(args, kwargs)
+        }
+        values = tuple(copies.values())
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def again(self) -> list[torch.Tensor]:
+        args, kwargs = self._copy(self.args, self.kwargs)
+        signature = self.signature
+        return signature.outputs(signature.call(*args, **kwargs), signature.written_by(args, kwargs))
+
+
+class Repeater:
+    def __init__(self) -> None:
+        self._seconds_left = SECONDS_FOR_ONE_RUN
+        self.repeats = 0
+
+    def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> bool:
+        """Any outcome of a call could have been this run's. Handing on a rare one shows whether it matters."""
+        others = self.other_outcome(again, outputs)
+        for tensor, other in zip(outputs, others or (), strict=False):
+            if tensor.shape == other.shape and not same_bits(tensor, other):
+                tensor.copy_(other)
+        return others is not None
+
+    def other_outcome(
+        self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """Repeat the call until it gives something other than `outputs`."""
+        started = time.monotonic()
+        limit = min(SECONDS_FOR_ONE_CALL, self._seconds_left)
+        try:
+            for repeat in range(MAX_REPEATS):
+                if repeat >= MIN_REPEATS and time.monotonic() - started > limit:
+                    break
+                self.repeats += 1
+                other = again()
+                if not all(map(same_bits, outputs, other)):
+                    return other
+            return None
+        finally:
+            self._seconds_left -= time.monotonic() - started
+
+
+def _clone(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_clone(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,34 @@
+"""Tensors and modules hash by address, so a set of them has a new order in each run."""
+
+import itertools
+import sys
+import weakref
+from contextlib import ExitStack
+
+import torch
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import patch
+
+
+def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
+    """Hash by order of first use instead, and note the user's lines that do the hashing."""
+    numbers: dict[int, int] = {}
+    counter = itertools.count(1)
+    noted: set[tuple[str, int]] = set()
+
+    def number(item: object) -> int:
+        if torch.compiler.is_dynamo_compiling():
+            return id(item)
+        caller = sys._getframe(1)
+        line = caller.f_code.co_filename, caller.f_lineno
+        if line not in noted and log.frames.is_user(line[0]):
+            noted.add(line)
+            log.writer.note("hashed", frame=vars(log.frames.stack(caller)[-1]))
+        if id(item) not in numbers:
+            numbers[id(item)] = next(counter)
+            weakref.finalize(item, numbers.pop, id(item), None).atexit = False
+        return numbers[id(item)]
+
+    patch(undo, torch.Tensor, "__hash__", number)
+    patch(undo, torch.nn.Module, "__hash__", number)

@@ -1,0 +1,33 @@
+"""Remembers the allocations that were filled to bring out a read before a write."""
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from detaudit.record.internals import storage_id
+from detaudit.record.intervene import provoke
+
+
+class Unwritten:
+    def __init__(self) -> None:
+        # The weak reference keeps a dead storage's id from going to a new one.
+        self._fills: dict[int, tuple[provoke.Fill, StorageWeakRef]] = {}
+        self._limit = 256
+
+    def add(self, tensor: torch.Tensor, fill: provoke.Fill) -> None:
+        if not tensor.is_cpu:
+            return
+        if len(self._fills) > self._limit:
+            self._fills = {key: entry for key, entry in list(self._fills.items()) if not entry[1].expired()}
+            self._limit = 256 + 2 * len(self._fills)
+        self._fills[storage_id(tensor)] = fill, StorageWeakRef(tensor.untyped_storage())
+
+    def written(self, storage: int) -> None:
+        self._fills.pop(storage, None)
+
+    def holds(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
+        """Is the fill still there? `torch.empty(n).numpy()` asks for a buffer, not for its contents."""
+        entry = self._fills.get(storage_id(tensor)) if tensor.layout is torch.strided and tensor.is_cpu else None
+        if entry is None:
+            return False
+        same = tensor.detach() == provoke.filling(tensor, entry[0])
+        return bool(same.any() if in_part else same.all())

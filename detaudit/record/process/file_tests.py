@@ -1,0 +1,35 @@
+"""Records the program's tests of whether a file exists, since an earlier run may have left it."""
+
+import os.path
+import pathlib
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import wrap
+from detaudit.trace.events import Kind
+
+_TESTS = (
+    (os.path, "exists"),
+    (os.path, "isfile"),
+    (os.path, "isdir"),
+    (pathlib.Path, "exists"),
+    (pathlib.Path, "is_file"),
+)
+
+
+def watch_files(undo: ExitStack, log: EventLog) -> None:
+    for owner, name in _TESTS:
+        wrap(undo, owner, name, partial(_test, log, name))
+
+
+def _test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+    found = original(*args, **kwargs)
+    caller = sys._getframe(2)  # past the wrapper
+    if log.frames.is_user(caller.f_code.co_filename):
+        thread = log.thread()
+        log.emit(log.mark(Kind.FILE, name, thread.phase, thread, caller), 0, [(int(found), 0, 0, 0)], [])
+    return found

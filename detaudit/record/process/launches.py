@@ -1,0 +1,118 @@
+"""Carries the recorder into the programs that this one starts, whatever environment it gives them. Imports no torch."""
+
+import inspect
+import os
+import secrets
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detaudit.record.log.event_log import LAUNCH_VARIABLE, EventLog
+from detaudit.record.patching import wrap
+from detaudit.trace.events import UNRECORDED, user_frame
+from detaudit.trace.plan import PLAN_VARIABLE
+
+STARTUP = str(Path(__file__).parents[1] / "startup")  # has the sitecustomize that starts the recorder
+_OURS = "DETAUDIT_"
+_POPEN = inspect.signature(subprocess.Popen.__init__)
+
+
+def avoids_recorder(words: Sequence[str], environment: Mapping[str, str]) -> bool:
+    """Is this a Python interpreter that will not load the recorder?"""
+    if not words or os.path.basename(words[0]).rstrip("0123456789.t") != "python":
+        return False
+    rest = iter(words[1:])
+    for word in rest:
+        if word == "-" or not word.startswith("-"):
+            break
+        flags = "" if word.startswith("--") else word[1:]
+        # These take a value, in the same word or the next.
+        end = min((flags.index(flag) for flag in "cmWX" if flag in flags), default=len(flags))
+        if set(flags[:end]) & set("IES"):
+            return True
+        if flags[end : end + 1] in ("c", "m"):
+            break
+        if flags[end:] in ("W", "X"):
+            next(rest, None)
+    return PLAN_VARIABLE not in environment or STARTUP not in environment.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def note_unrecorded(folder: str, words: Sequence[str]) -> None:
+    command = shlex.join([os.path.basename(words[0]), *words[1:]])[:200]
+    Path(folder, f"{secrets.token_hex(4)}{UNRECORDED}").write_bytes(os.fsencode(command))
+
+
+class Launches:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._counts: Counter[str] = Counter()
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, subprocess.Popen, "__init__", self._popen)
+        for name in ("execve", "posix_spawn", "posix_spawnp"):
+            wrap(undo, os, name, self._execute)
+        # `os.environ` goes on showing what the program put there; only what children inherit keeps our part.
+        wrap(undo, os, "putenv", self._put)
+        wrap(undo, os, "unsetenv", partial(self._unset, os.putenv))
+        self._variables = {name: value for name, value in os.environ.items() if name.startswith(_OURS)}
+
+    def next_launch(self) -> str:
+        """The line that starts a process, and how many it has started. Other lines may run in one run only."""
+        frame = user_frame(self._log.frames.stack(sys._getframe()))
+        line = frame.source.strip() if frame else ""
+        self._counts[line] += 1
+        return f"{self._log.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
+
+    def _completed(self, given: Mapping[Any, Any]) -> dict[str, str]:
+        environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        ours = self._variables | {name: value for name, value in os.environ.items() if name.startswith(_OURS)}
+        return ours | environment | {"PYTHONPATH": _with_startup(environment.get("PYTHONPATH", ""))}
+
+    def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        call = _POPEN.bind(*args, **kwargs)
+        given, command = call.arguments.get("env"), call.arguments["args"]
+        # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`.
+        os.putenv(LAUNCH_VARIABLE, launch := self.next_launch())
+        if given is not None:
+            call.arguments["env"] = self._completed(given) | {LAUNCH_VARIABLE: launch}
+        try:
+            original(*call.args, **call.kwargs)
+        finally:
+            os.putenv(LAUNCH_VARIABLE, self._log.launch)
+        if isinstance(command, list | tuple) and self._log.frames.is_user(_launcher()):
+            words = list(map(os.fsdecode, command))
+            if avoids_recorder(words, self._completed({})):
+                note_unrecorded(self._log.plan.folder, words)
+
+    def _execute(self, original: Callable[..., Any], /, path: Any, argv: Any, env: Any, **kwargs: Any) -> Any:
+        return original(path, argv, env if env is None else self._completed(env), **kwargs)
+
+    @staticmethod
+    def _put(original: Callable[..., None], name: Any, value: Any, /) -> None:
+        original(name, _with_startup(os.fsdecode(value)) if os.fsdecode(name) == "PYTHONPATH" else value)
+
+    @staticmethod
+    def _unset(put: Callable[..., None], original: Callable[..., None], name: Any, /) -> None:
+        if os.fsdecode(name) == "PYTHONPATH":
+            put(name, "")
+        elif not os.fsdecode(name).startswith(_OURS):
+            original(name)
+
+
+def _with_startup(search_path: str) -> str:
+    folders = search_path.split(os.pathsep) if search_path else []
+    return os.pathsep.join([STARTUP, *(folder for folder in folders if folder != STARTUP)])
+
+
+def _launcher() -> str:
+    """The file of the code that called `subprocess`."""
+    frame = sys._getframe(3)  # past `_popen` and its wrapper
+    while frame.f_back and frame.f_code.co_filename in (subprocess.__file__, wrap.__code__.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename

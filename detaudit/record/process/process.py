@@ -1,0 +1,88 @@
+"""The recording of one run in one process, from before torch is imported until the process ends."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import wrap
+from detaudit.record.process.file_tests import watch_files
+from detaudit.record.process.launches import Launches
+from detaudit.record.process.printed import Printed
+from detaudit.record.process.saves import Saves
+from detaudit.record.process.threads import Threads
+from detaudit.record.random.python_generators import PythonGenerators
+from detaudit.record.random.seeds import Seeds
+from detaudit.trace.events import FORK
+from detaudit.trace.plan import Depth, Plan
+
+_current: list["Process"] = []
+
+
+class Process:
+    def __init__(self, plan: Plan, on_loaded: Callable[[], None] = lambda: None) -> None:
+        self.undo = ExitStack()
+        self.log = EventLog(plan)
+        self.seeds = Seeds(self.log)
+        self.threads = Threads(self.log)
+        self.saves = Saves(self.log)
+        self.on_loaded = on_loaded
+        self.on_fork: Callable[[], None] = lambda: None
+        self._launches, self._printed = Launches(self.log), Printed()
+        self._child_launch = ""
+        self.summarize: Callable[[], dict[str, object]] = dict
+        self._generators: PythonGenerators | None = None
+
+    def start(self) -> None:
+        plan = self.log.plan
+        _current.append(self)
+        self.undo.callback(_current.remove, self)
+        self.threads.install(self.undo)
+        # Forked workers leave through os._exit, which skips atexit.
+        wrap(self.undo, os, "_exit", self._exit)
+        if plan.depth is Depth.OPS or plan.holds:
+            self._generators = PythonGenerators(self.log, self.seeds)
+            self._generators.install(self.undo)
+        if plan.depth is Depth.OPS:
+            watch_files(self.undo, self.log)
+            if plan.find_models:
+                self.saves.install(self.undo)
+        if plan.script:
+            self._launches.install(self.undo)
+            self._printed.install(self.undo)
+
+    def finish(self, stopped: bool = False) -> None:
+        if self.log.open:
+            summary = {} if self.log.loads_data else self.summarize()
+            self.log.close(stopped=stopped, turns=self.seeds.turns, **self._printed.summary(), **summary)
+
+    def _exit(self, original: Callable[[int], None], status: int, /) -> None:
+        try:
+            self.finish()
+        finally:
+            original(status)
+
+    def _forking(self) -> None:
+        self.log.process  # noqa: B018  (settles the name that the child's is built on)
+        self._child_launch = self._launches.next_launch()
+
+    def _forked(self) -> None:
+        self.log.forked()
+        self.log.launch = self._child_launch
+        self._printed.restart()
+        self.on_fork()
+        if self._generators:
+            self._generators.restart_random(FORK)
+
+
+def _before_fork() -> None:
+    for process in _current:
+        process._forking()
+
+
+def _in_child() -> None:
+    for process in _current:
+        process._forked()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

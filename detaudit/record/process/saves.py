@@ -1,0 +1,76 @@
+"""Notices what the program saves. Imports no torch, since a saving function may be imported before it."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import attrgetter
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.patching import when_imported, wrap
+
+
+class Saver(NamedTuple):
+    """A function that saves. Tensors that are pickled in any other way are seen as they are."""
+
+    module: str
+    name: str
+    saved: slice  # of its positional arguments
+    keywords: tuple[str, ...] | None  # that may hold what is saved; None for all
+    revision: int = 2
+    any_caller: bool = True  # or else only the user's code, since libraries use it for their own ends
+
+
+_FIRST, _SECOND, _REST = slice(0, 1), slice(1, 2), slice(1, None)
+_SAVERS = (
+    Saver("torch", "save", _FIRST, ("obj",), revision=1),
+    Saver("safetensors.torch", "save_file", _FIRST, ("tensors",), revision=1),
+    Saver("pickle", "dump", _FIRST, ("obj",), revision=1, any_caller=False),
+    Saver("torch.serialization", "save", _FIRST, ("obj",)),
+    Saver("torch.jit", "save", _FIRST, ("m",)),
+    Saver("torch.jit", "save_jit_module_to_flatbuffer", _FIRST, ("m",)),
+    Saver("torch.jit", "RecursiveScriptModule.save", _FIRST, ()),
+    Saver("torch.jit", "RecursiveScriptModule.save_to_buffer", _FIRST, ()),
+    Saver("torch.jit", "RecursiveScriptModule._save_for_lite_interpreter", _FIRST, ()),
+    Saver("torch.export", "save", _FIRST, ("ep",)),
+    Saver("torch.onnx", "export", _FIRST, ("model",)),
+    Saver("torch.package", "PackageExporter.save_pickle", slice(3, 4), ("obj",)),
+    Saver("safetensors.torch", "save", _FIRST, ("tensors",)),
+    Saver("safetensors.numpy", "save_file", _FIRST, ("tensor_dict",)),
+    Saver("joblib", "dump", _FIRST, ("value",), any_caller=False),
+    Saver("numpy", "save", _SECOND, ("arr",), any_caller=False),
+    Saver("numpy", "savetxt", _SECOND, ("X",), any_caller=False),
+    Saver("numpy", "savez", _REST, None, any_caller=False),
+    Saver("numpy", "savez_compressed", _REST, None, any_caller=False),
+)
+
+
+class Saves:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        # Takes what is saved, the lane, the frame and the revision. It is set once torch is loaded.
+        self.record: Callable[[object, ThreadState, FrameType, int], None] | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        for saver in _SAVERS:
+            when_imported(undo, saver.module, partial(self._wrap, undo, saver))
+
+    def _wrap(self, undo: ExitStack, saver: Saver, module: ModuleType) -> None:
+        path, _, name = saver.name.rpartition(".")
+        owner = attrgetter(path)(module) if path else module
+        if hasattr(owner, name):
+            wrap(undo, owner, name, partial(self._save, saver))
+
+    def _save(self, saver: Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._log.thread()
+        if not self.record or thread.paused or not (saver.any_caller or self._log.frames.by_user(sys._getframe())):
+            return original(*args, **kwargs)
+        if saver.keywords is None:
+            saved: object = dict(enumerate(args[saver.saved])) | {k: v for k, v in kwargs.items() if k != "file"}
+        else:
+            saved = next(iter([*args[saver.saved], *(kwargs[k] for k in saver.keywords if k in kwargs)]), None)
+        self.record(saved, thread, sys._getframe(), saver.revision)
+        with thread.pause():
+            return original(*args, **kwargs)

@@ -1,0 +1,75 @@
+"""Gives each thread that the program starts a lane of its own. Imports no torch."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.patching import when_imported, wrap
+from detaudit.trace.plan import HoldKind
+
+TURN_S = 2.0  # how long a thread runs alone, when threads are held to one at a time
+_POOLS = {
+    "concurrent.futures.thread": "ThreadPoolExecutor",
+    "concurrent.futures.process": "ProcessPoolExecutor",
+    "multiprocessing.pool": "Pool",
+}
+_BY_ARRIVAL = {"concurrent.futures": ("as_completed", "wait"), "multiprocessing.pool": ("imap_unordered",)}
+
+
+class Threads:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._numbers = itertools.count(1)
+        self._serial = log.holds(HoldKind.SERIAL)
+        self.watch: Callable[[ThreadState], AbstractContextManager[object]] = nullcontext
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, threading.Thread, "start", self._start)
+        for module, names in _BY_ARRIVAL.items():
+            when_imported(undo, module, partial(self._watch_arrivals, undo, names))
+        if self._serial:
+            for module, pool in _POOLS.items():
+                when_imported(undo, module, partial(self._limit, undo, pool))
+
+    def _watch_arrivals(self, undo: ExitStack, names: tuple[str, ...], module: ModuleType) -> None:
+        for name in names:
+            wrap(undo, getattr(module, "Pool", module), name, self._by_arrival)
+
+    def _by_arrival(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._log.frames.is_user(sys._getframe(2).f_code.co_filename):  # past the wrapper
+            self._log.note_once("by_arrival", original.__name__)
+        return original(*args, **kwargs)
+
+    @staticmethod
+    def _limit(undo: ExitStack, name: str, module: ModuleType) -> None:
+        wrap(undo, getattr(module, name), "__init__", _one_worker)
+
+    def _start(self, original: Callable[..., None], started: threading.Thread, /) -> None:
+        log, run = self._log, started.run
+        starter, thread = log.thread(), ThreadState(pooled=True, number=next(self._numbers))
+        thread.phase, thread.loading = starter.phase, starter.loading
+
+        def run_watched() -> None:
+            del started.run
+            log.threads[threading.get_ident()] = thread
+            try:
+                with self.watch(thread):
+                    run()
+            finally:
+                log.threads.pop(threading.get_ident(), None)
+
+        started.run = run_watched  # type: ignore[method-assign]
+        original(started)
+        if self._serial and (stack := log.frames.stack(sys._getframe())) and stack[-1].user:
+            started.join(TURN_S)
+
+
+def _one_worker(original: Callable[..., None], pool: object, /, *args: Any, **kwargs: Any) -> None:
+    rest = {name: value for name, value in kwargs.items() if name not in ("max_workers", "processes")}
+    original(pool, 1, *args[1:], **rest)

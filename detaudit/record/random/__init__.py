@@ -1,0 +1,1 @@
+"""Follows random generators and their seeds."""

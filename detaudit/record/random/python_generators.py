@@ -1,0 +1,255 @@
+"""Follows the generators of NumPy and `random`, whose draws torch never sees. Imports no torch."""
+
+import _random
+import os
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.log.event_log import EventLog, Mark
+from detaudit.record.patching import patch, when_imported, wrap
+from detaudit.record.random.seeds import Seeds
+from detaudit.trace.events import Kind, Seeded, Seeding
+from detaudit.trace.plan import seed_place
+
+_NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
+_LAUNCHER = os.path.join("torch", "distributed", "elastic")
+_SEED = random.Random.seed
+_SEEDED_RANDOM = partial(_random.Random, 0)  # the base class, whose draws are not followed
+_GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
+
+
+class Draws:
+    """A generator's draws since it was last seeded. They all follow from its state at the first."""
+
+    __slots__ = ("callers", "seeding", "state", "thread")
+
+    def __init__(self, seeding: Seeding) -> None:
+        self.seeding = seeding
+        self.state: int | None = None
+        self.callers: dict[object, Mark | None] = {}
+        self.thread = 0
+
+
+class PythonGenerators:
+    def __init__(self, log: EventLog, seeds: Seeds) -> None:
+        self._log, self._seeds = log, seeds
+        self._draws_of: weakref.WeakKeyDictionary[object, Draws] = weakref.WeakKeyDictionary()
+        self._numpy = Draws(Seeding(family="numpy", how=Seeded.NEVER))
+        self._making = threading.local()
+        self._own: dict[str, Any] = {}  # the generator of each held place
+
+    def install(self, undo: ExitStack) -> None:
+        self.restart_random()
+        wrap(undo, random.Random, "seed", self._seed_random)
+        patch(undo, random, "seed", _GLOBAL.seed)
+        # Every other method of Random draws through these two.
+        for name in ("random", "getrandbits"):
+            wrap(undo, random.Random, name, self._draw_random)
+            patch(undo, random, name, getattr(_GLOBAL, name))
+        when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
+
+    def restart_random(self, call: str = "") -> None:
+        """Python seeds `random` from entropy at the start of a process, and again after a fork."""
+        seeding = Seeding(family="random", how=Seeded.NEVER, call=call)
+        if (seed := self._seeds.at(seed_place(seeding))) is not None:
+            _SEED(_GLOBAL, seed)
+        self._draws_of[_GLOBAL] = Draws(seeding)
+
+    def _seed_random(self, original: Callable[..., None], generator: Any, /, a: Any = None, version: int = 2) -> None:
+        call = "random.seed" if generator is _GLOBAL else "random.Random"
+        draws, seed = self._seeded("random", call, a, shared=generator is _GLOBAL)
+        original(generator, a if seed is None else seed, version)
+        if _has_identity(generator):
+            self._draws_of[generator] = draws
+
+    def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
+        if _has_identity(generator) and (draws := self._draws_of.get(generator)):
+            generator = self._draw(draws, "random", generator.getstate, _SEEDED_RANDOM) or generator
+        return original(generator, *args)
+
+    def _install_numpy(self, undo: ExitStack, module: ModuleType) -> None:
+        if (seed := self._seeds.at_start("numpy")) is not None:
+            module.seed(seed)
+        get_state, base = module.get_state, module.RandomState
+        for name in _draw_methods(base):
+            if hasattr(module, name):
+                wrap(undo, module, name, partial(self._draw_numpy, name, get_state, base))
+        wrap(undo, module, "seed", self._seed_numpy)
+        wrap(undo, module, "default_rng", partial(self._default_rng, self._followed(module.Generator)))
+        patch(undo, module, "RandomState", self._random_state(self._followed(base)))
+        # All other generators that are given no seed get their entropy here.
+        wrap(undo, module.bit_generator, "randbits", self._entropy)
+
+    def _seed_numpy(self, original: Callable[..., None], /, seed: Any = None) -> None:
+        self._numpy, held = self._seeded("numpy", "numpy.random.seed", seed, shared=True)
+        self._make(original, seed if held is None else held)
+
+    def _draw_numpy(
+        self,
+        name: str,
+        state: Callable[..., Any],
+        base: type,
+        original: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        own = self._draw(self._numpy, f"numpy.random.{name}", partial(state, legacy=False), partial(base, 0))
+        return (getattr(own, name) if own else original)(*args, **kwargs)
+
+    def _default_rng(self, followed: type, original: Callable[..., Any], /, seed: Any = None) -> Any:
+        if isinstance(seed, followed.__base__ or ()):
+            return seed
+        draws, held = self._seeded("numpy", "numpy.random.default_rng", seed, shared=False)
+        generator = followed(self._make(original, seed if held is None else held).bit_generator)
+        self._draws_of[generator] = draws
+        return generator
+
+    def _random_state(self, followed: type) -> type:
+        generators = self
+        base: Any = followed.__base__
+
+        class Transparent(type):
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, base) if cls is stand_in else super().__instancecheck__(instance)
+
+        def seed(generator: Any, seed: Any = None, *, method: Any = base.seed) -> None:
+            draws, held = generators._seeded("numpy", "numpy.random.RandomState", seed, shared=False)
+            generators._make(method, generator, seed if held is None else held)
+            generators._draws_of[generator] = draws
+
+        def start(generator: Any, seed: Any = None, *, seed_with: Any = seed) -> None:
+            # The constructor seeds through `seed`, which must not count a second time.
+            seed_with(generator, seed, method=base.__init__)
+
+        members = {"__init__": start, "seed": seed, "__module__": "numpy.random"}
+        stand_in = Transparent(base.__name__, (followed,), members)
+        return stand_in
+
+    def _followed(self, base: type) -> type:
+        """A subclass that reports its draws, since NumPy's own classes cannot be changed."""
+
+        def seeded() -> object:
+            return base(sys.modules["numpy.random"].PCG64(0))
+
+        def method(name: str) -> Callable[..., Any]:
+            original, op = getattr(base, name), f"numpy.random.{base.__name__}.{name}"
+
+            def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if self._log.open and (draws := self._draws_of.get(generator)):
+                    generator = self._draw(draws, op, partial(_numpy_state, generator), seeded) or generator
+                return original(generator, *args, **kwargs)
+
+            draw.__name__ = name  # a bound method is pickled by it
+            return draw
+
+        return type(
+            base.__name__, (base,), {"__module__": base.__module__} | {n: method(n) for n in _draw_methods(base)}
+        )
+
+    def _entropy(self, original: Callable[[int], int], bits: int, /) -> int:
+        if getattr(self._making, "busy", False):
+            return original(bits)
+        draws, held = self._seeded("numpy", "numpy.random.SeedSequence", None, shared=False)
+        entropy = original(bits) if held is None else held
+        self._draw(draws, "numpy.random.SeedSequence", lambda: entropy, object)
+        return entropy
+
+    def _make(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._making.busy = True
+        try:
+            return function(*args)
+        finally:
+            self._making.busy = False
+
+    def _seeded(self, family: str, call: str, seed: object, *, shared: bool) -> tuple[Draws, int | None]:
+        how = Seeded.ENTROPY if seed is None else Seeded.VALUE
+        caller = _caller(sys._getframe())
+        if caller is not None and is_stdlib(caller.f_code.co_filename):
+            return Draws(Seeding(family=family, how=how, call=call)), None
+        seeding, held = self._seeds.seeding(family, how, call, caller, shared=shared)
+        return Draws(seeding), held
+
+    def _draw(self, draws: Draws, op: str, state: Callable[[], object], seeded: Callable[[], object]) -> Any:
+        """Record the first draw that each line, in each module, makes from a stream.
+
+        If the plan holds this place, return the generator to draw from instead, which `seeded` makes.
+        """
+        caller = users = _caller(sys._getframe())
+        if caller is None:
+            return None
+        while users is not None and not self._log.frames.is_user(users.f_code.co_filename):
+            users = users.f_back
+        line = users and id(users.f_code) + users.f_lasti
+        where = id(caller.f_code) + caller.f_lasti, line, self._log.thread().scope.context
+        if where not in draws.callers:
+            draws.callers[where] = self._record(draws, op, state, caller)
+        ident, mark = threading.get_ident(), draws.callers[where]
+        if mark and mark.draws:
+            return self._own.get(mark.site.place) or self._own.setdefault(mark.site.place, self._make(seeded))
+        if mark and draws.thread != ident:
+            if draws.thread:
+                self._seeds.shared(mark, draws.seeding.family)
+            draws.thread = ident
+        return None
+
+    def _record(self, draws: Draws, op: str, state: Callable[[], object], caller: FrameType) -> Mark | None:
+        if self._is_housekeeping(caller):
+            return None
+        thread = self._log.thread()
+        mark = self._log.mark(Kind.DRAW, op, thread.phase, thread, caller, seeding=draws.seeding)
+        if not mark.draws:
+            if draws.state is None:
+                draws.state = xxh3_64_intdigest(_as_bytes(state()))
+            self._log.emit(mark, 0, [(draws.state, 0, 0, 0)], [])
+            self._seeds.note_if_pool_shares(mark, draws.seeding)
+        return mark
+
+    def _is_housekeeping(self, caller: FrameType) -> bool:
+        """Names of temporary files, a launcher's delays, and what a library draws as it is imported."""
+        if is_stdlib(caller.f_code.co_filename) or _LAUNCHER in caller.f_code.co_filename:
+            return True
+        frame: FrameType | None = caller
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                return True
+            frame = frame.f_back
+        return False
+
+
+def _has_identity(generator: Any) -> bool:
+    """A subclass that compares by value cannot be a key."""
+    kind: Any = type(generator)
+    return kind.__hash__ is object.__hash__
+
+
+def _draw_methods(cls: type) -> list[str]:
+    return [name for name in dir(cls) if not name.startswith("_") and name not in _NOT_DRAWS]
+
+
+def _numpy_state(generator: Any) -> object:
+    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+
+
+def _as_bytes(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return b"".join(map(_as_bytes, state.values()))
+    return bytes(state.tobytes()) if hasattr(state, "tobytes") else repr(state).encode()
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and (is_own(file := frame.f_code.co_filename) or file.endswith(f"{os.sep}random.py")):
+        if not is_own(file) and not is_stdlib(file):
+            break
+        frame = frame.f_back
+    return frame

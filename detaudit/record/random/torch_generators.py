@@ -1,0 +1,143 @@
+"""Follows torch's random generators: their state at each draw, and how they were seeded."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64_intdigest
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.patching import wrap
+from detaudit.record.random.seeds import Seeds
+from detaudit.record.signatures import tensors_in
+from detaudit.trace.events import Seeded, Seeding
+from detaudit.trace.plan import draw_place
+
+FAMILY = "torch"
+
+
+class Draw(NamedTuple):
+    mark: Mark
+    generator: torch.Generator
+    state: int
+    default: bool
+    seeded_anew: bool  # its state is not the one that the last draw left
+    aside: torch.Tensor | None = None  # the generator's own state, while a held place borrows it
+
+
+class States(NamedTuple):
+    mark: Mark
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+class TorchGenerators:
+    def __init__(self, log: EventLog, seeds: Seeds) -> None:
+        self._log, self._seeds = log, seeds
+        self._left: dict[int, int] = {}  # the state that the last draw left each generator in
+        self._threads: dict[int, int] = {}
+        self._held: Counter[str] = Counter()  # the draws at each held place
+        self._first_seed = torch.initial_seed()
+        self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
+
+    def install(self, undo: ExitStack) -> None:
+        manual_seed = torch.manual_seed
+        if (seed := self._seeds.at_start(FAMILY)) is not None:
+            manual_seed(seed)
+        for owner in (torch, torch.random):
+            wrap(undo, owner, "manual_seed", partial(self._seed, "torch.manual_seed", manual_seed))
+            wrap(undo, owner, "seed", partial(self._seed, "torch.seed", manual_seed))
+            internals.script_as_builtin(undo, owner.manual_seed, "aten::manual_seed")
+
+    def _seed(
+        self, call: str, manual_seed: Callable[[int], Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(*args, **kwargs)
+        how = Seeded.VALUE if args or kwargs else Seeded.ENTROPY
+        seeding, seed = self._seeds.seeding(FAMILY, how, call, sys._getframe(), shared=True)
+        if seed is not None:
+            manual_seed(seed)
+        self._latest = torch.initial_seed(), seeding
+        return seed if seed is not None and how is Seeded.ENTROPY else result
+
+    def before(self, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
+        if internals.capturing():
+            return None
+        given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
+        generator = given or _default_generator(kwargs.get("device"), args)
+        default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
+        if mark.draws:
+            aside = generator.get_state()
+            self._held[mark.site.place] += 1
+            return Draw(mark, generator.manual_seed(self._held[mark.site.place]), 0, default, False, aside)
+        state = _state(generator)
+        anew = self._left.get(internals.generator_id(generator)) != state
+        if anew and (seed := self._seeds.at(draw_place(mark.site))) is not None:
+            state = _state(generator.manual_seed(seed))
+        return Draw(mark, generator, state, default, anew)
+
+    def after(self, draw: Draw, thread: ThreadState) -> States | None:
+        """None if the op drew nothing after all, as attention without dropout does."""
+        if draw.aside is not None:
+            draw.generator.set_state(draw.aside)
+            return None
+        state, key = _state(draw.generator), internals.generator_id(draw.generator)
+        if state == draw.state:
+            return None
+        self._left[key] = state
+        mark = self._log.vary(draw.mark, random=True, seeding=self._seeding(draw) if draw.seeded_anew else None)
+        if not thread.backward and (draw.default or not draw.seeded_anew):
+            earlier = self._threads.get(key, threading.get_ident())
+            if earlier != threading.get_ident():
+                self._seeds.shared(mark, FAMILY)
+        if draw.default and mark.site.pooled:
+            self._seeds.note_if_pool_shares(mark, self._seeding(draw))
+        self._threads[key] = threading.get_ident()
+        return States(mark, (draw.state, -key, 0, 0), (state, -key, 0, 0))
+
+    def _seeding(self, draw: Draw) -> Seeding:
+        if draw.default and self._latest and self._latest[0] == draw.generator.initial_seed():
+            return self._latest[1]
+        untouched = draw.default and self._latest is None and torch.initial_seed() == self._first_seed
+        return Seeding(family=FAMILY, how=Seeded.NEVER if untouched else Seeded.VALUE)
+
+
+class _BackendGenerator:
+    """Stands in for the generator of a backend that offers only `get_rng_state`."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._cdata = id(module) + (device.index or 0)
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Any) -> None:
+        self._module.set_rng_state(state, self._device)
+
+    def manual_seed(self, seed: int) -> "_BackendGenerator":
+        self._module.manual_seed_all(seed)
+        return self
+
+    initial_seed = staticmethod(torch.initial_seed)
+
+
+def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> Any:
+    device = device or next((tensor.device for tensor in tensors_in(args)), None)
+    module: Any = getattr(torch, device.type, None) if device else None
+    if device is None or not hasattr(module, "get_rng_state"):
+        return torch.default_generator
+    if generators := getattr(module, "default_generators", ()):
+        return generators[module.current_device() if device.index is None else device.index]
+    return _BackendGenerator(module, device)
+
+
+def _state(generator: torch.Generator) -> int:
+    with internals.plain_torch():
+        return xxh3_64_intdigest(torch._C.TensorBase.numpy(generator.get_state()).data)

@@ -1,0 +1,1 @@
+"""Fingerprints tensors, stores them, and measures how far apart two are."""

@@ -1,0 +1,171 @@
+"""Turns tensors into the values that a trace holds."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
+
+from detaudit.record import internals
+from detaudit.record.internals import data_ptr, storage_id
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.values.hashing.device import Hasher
+from detaudit.tensors import label
+
+# Slicing one view of the whole address space is several times faster than making a buffer for each tensor.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
+UNSEEN = (0, 0, 0, 0)
+
+
+class Form(NamedTuple):
+    number: int
+    size: int  # in bytes
+    itemsize: int
+    dense: bool  # its elements fill one stretch of memory
+
+
+class Combined:
+    """The fingerprint of several tensors, some of which may still be on their device."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values = values
+
+    def value(self) -> int:
+        return digest(settled(self._values))
+
+
+def digest(*parts: object) -> int:
+    return xxh3_64_intdigest(repr(parts).encode())
+
+
+def settled(values: Iterable[Any]) -> list[tuple[int, int]]:
+    """What identifies each value in any run. Waits for the device."""
+    return [(value[0] if isinstance(value[0], int) else value[0].value(), value[2]) for value in values]
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor, with each element once."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+class Fingerprints:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._forms: dict[tuple[Any, ...], Form] = {}
+        self._hashers: dict[torch.device, Hasher] = {}
+        self._on_host = not log.plan.portable
+
+    def of(self, tensor: torch.Tensor) -> Any:
+        return self.of_all((tensor,))[0]
+
+    def of_all(self, tensors: Sequence[Any]) -> list[Any]:
+        """Fingerprint, storage, form and offset of each. Permuted tensors are read in memory order."""
+        values: list[Any] = []
+        on_device: list[int] = []
+        for tensor in tensors:
+            if type(tensor) in _PLAIN:
+                try:
+                    pointer, offset = data_ptr(tensor), tensor.storage_offset()
+                    key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
+                    number, size, itemsize, dense = self._forms.get(key) or self._add_form(key)
+                except RuntimeError:
+                    dense = False
+                # A storage that was freed, as sharded training does, has address zero.
+                if dense and pointer != offset * itemsize:
+                    if self._on_host and tensor.is_cpu:
+                        hashed = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
+                        values.append((hashed, storage_id(tensor), number, offset))
+                    else:
+                        on_device.append(len(values))
+                        values.append((storage_id(tensor), number, offset))
+                    continue
+            values.append(UNSEEN if tensor is None else self._unusual(tensor))
+        if on_device:
+            for index, hashed in zip(on_device, self._on_device([tensors[i] for i in on_device]), strict=True):
+                values[index] = (hashed, *values[index])
+        return values
+
+    def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """As `of_all`, but equal for equal values in any memory layout."""
+        values = self.of_all(tensors)
+        for index, tensor in enumerate(tensors):
+            dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+            if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
+                with internals.plain_torch():
+                    fingerprint, _, form, _ = self.of(internals.unwrap(tensor).detach().resolve_conj().contiguous())
+                values[index] = fingerprint, values[index][1], form, 0
+        return values
+
+    def form(self, tensor: torch.Tensor) -> int:
+        key = (tensor.dtype, tensor.shape, None)
+        return (self._forms.get(key) or self._add_form(key)).number
+
+    def devices(self) -> list[torch.device]:
+        """The accelerators that tensors were seen on."""
+        return [device for device in self._hashers if device.type != "cpu"]
+
+    def forked(self) -> None:
+        """A child may not touch its parent's devices."""
+        self._hashers = {}
+
+    def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
+        """Tensors of one device share launches, which cost more than the hashing."""
+        if internals.capturing():
+            self._log.note_once("not_compared", "ops inside a CUDA graph, whose replays dispatch nothing")
+            return [0] * len(tensors)
+        devices = [tensor.device for tensor in tensors]
+        if devices.count(devices[0]) == len(devices):
+            return self._hasher(devices[0]).submit_many(tensors)
+        return [self._hasher(device).submit(tensor) for device, tensor in zip(devices, tensors, strict=True)]
+
+    def _hasher(self, device: torch.device) -> Hasher:
+        hasher = self._hashers.get(device)
+        if hasher is None:
+            with internals.plain_torch(), internals.modes_off():
+                hasher = self._hashers[device] = Hasher(device, lambda text: self._log.note_once("remark", text))
+            self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
+            self._log.writer.must_wait = internals.capturing  # a flush fetches, which would end the capture
+        return hasher
+
+    def _unusual(self, tensor: torch.Tensor) -> Any:
+        if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
+            return UNSEEN
+        with internals.plain_torch():
+            inner = internals.unwrap(tensor)
+            if inner is not tensor:
+                return self.of(inner)
+            if (parts := internals.parts(tensor)) is not None:
+                values = [self.of(part) for part in parts]
+                shaped = 0 if tensor.is_nested else self.form(tensor)
+                return Combined(values), values[0][1] if values else 0, shaped, 0
+            if tensor.is_meta or tensor.numel() == 0:
+                return 0, 0, self.form(tensor), 0
+            wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            if wrapper and tensor.is_cpu:
+                self._log.note_once("not_compared", f"tensors of the class {type(tensor).__name__}")
+                return 0, 0, self.form(tensor), 0
+            place = storage_id(tensor), self.form(tensor), tensor.storage_offset()
+            if wrapper:
+                return *self._on_device([tensor.detach().contiguous()]), *place
+            if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
+                return 0, *place
+            if internals.capturing():
+                return *self._on_device([tensor]), *place
+            return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
+
+    def _add_form(self, key: tuple[Any, ...]) -> Form:
+        dtype, shape, strides = key
+        expected, dense = 1, shape.numel() > 0 and not str(dtype).startswith(("torch.qint", "torch.quint"))
+        for stride, length in sorted(zip(strides or (), shape, strict=False)):
+            dense = dense and (length == 1 or stride == expected)
+            expected *= length
+        name = label(dtype, shape)
+        number = xxh32_intdigest(f"{name}{strides}".encode())
+        self._log.writer.note("form", form=number, label=name)
+        form = self._forms[key] = Form(number, shape.numel() * dtype.itemsize, dtype.itemsize, dense)
+        return form

@@ -1,0 +1,177 @@
+"""Queues hashes on a device, and fetches their values in batches."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from detaudit.record.values.hashing import plain
+from detaudit.record.values.hashing.launch import Launcher, address_of, to_list
+
+BATCH = 4096  # hashes in one buffer on the device
+_UNSIGNED = 2**64 - 1
+
+
+class _Batch:
+    """A buffer of hashes. One stream allocates, zeroes and fills it, so none of that needs ordering."""
+
+    __slots__ = ("__weakref__", "address", "hasher", "stream", "totals", "used", "values")
+
+    def __init__(self, hasher: "Hasher", stream: Any) -> None:
+        self.hasher = hasher
+        self.stream = stream
+        self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device)
+        self.address = address_of(self.totals) if hasher.uses_kernel else 0
+        self.used = 0
+        self.values: list[int] | None = None
+
+
+class Pending:
+    """A hash that may still be on its device."""
+
+    __slots__ = ("_batch", "_slot")
+
+    def __init__(self, batch: _Batch, slot: int) -> None:
+        self._batch = batch
+        self._slot = slot
+
+    def value(self) -> int:
+        """The unsigned 64-bit hash. If it is not on the host yet, one synchronisation fetches all that are due."""
+        batch = self._batch
+        while batch.values is None:
+            batch.hasher._fetch(batch)
+        return batch.values[self._slot] & _UNSIGNED
+
+
+class Hasher:
+    """Hashes tensors of one device, on its current stream and without waiting for it. Thread-safe.
+
+    A tensor must be strided, non-empty and dense in memory, with no conj or neg bit. Its bytes are hashed in memory
+    order, with the same result on every device. Nothing here may be called during CUDA graph capture.
+    """
+
+    def __init__(self, device: torch.device, notice: Callable[[str], None]) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.device = device
+        self.fetches = 0
+        self._index = device.index
+        self._lock = threading.RLock()
+        self._filling: dict[Hashable, _Batch] = {}  # by stream
+        # Weak, so that hashes which nobody can ask for any more take no memory.
+        self._unfetched: weakref.WeakSet[_Batch] = weakref.WeakSet()
+        module = None if device.type == "cpu" else getattr(torch, device.type, None)
+        self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
+        self._launcher = _load_kernel(device, notice) if device.type == "cuda" else None
+
+    @property
+    def uses_kernel(self) -> bool:
+        """Whether the Triton kernel does the work, rather than plain torch ops."""
+        return self._launcher is not None
+
+    def submit(self, tensor: torch.Tensor) -> Pending:
+        """Queue the hash of the tensor as it is at this point of the stream."""
+        launcher = self._launcher
+        if launcher is None or not _has_memory(tensor, address := address_of(tensor)):
+            return self._submit_plain(tensor)
+        with self._lock:
+            stream = launcher.raw_stream(self._index)
+            batch, slot = self._reserve(stream, 1)
+            launcher.add_hash(address, tensor.nbytes, batch.address + 8 * slot, stream)
+        return Pending(batch, slot)
+
+    def submit_many(self, tensors: Sequence[torch.Tensor]) -> list[Pending]:
+        """Like `submit` for each tensor, but cheaper: several share a launch."""
+        launcher = self._launcher
+        if launcher is None:
+            return [self._submit_plain(tensor) for tensor in tensors]
+        if len(tensors) == 1:
+            return [self.submit(tensors[0])]
+        spans: list[int] = []
+        for tensor in tensors:
+            if not _has_memory(tensor, address := address_of(tensor)):
+                return [self.submit(tensor) for tensor in tensors]
+            spans += (address, tensor.nbytes)
+        pending = []
+        step = 2 * launcher.width
+        with self._lock:
+            stream = launcher.raw_stream(self._index)
+            for first in range(0, len(spans), step):
+                group = spans[first : first + step]
+                count = len(group) // 2
+                batch, start = self._reserve(stream, count)
+                launcher.add_hashes(group, batch.address + 8 * start, stream)
+                for slot in range(start, start + count):
+                    pending.append(Pending(batch, slot))
+        return pending
+
+    def _submit_plain(self, tensor: torch.Tensor) -> Pending:
+        with self._lock, _unobserved():
+            batch, slot = self._reserve(self._current_stream(self.device), 1)
+            plain.add_hash(tensor, batch.totals[slot])
+        return Pending(batch, slot)
+
+    def _reserve(self, stream: Hashable, count: int) -> tuple[_Batch, int]:
+        batch = self._filling.get(stream)
+        if batch is None or batch.used + count > BATCH:
+            with _unobserved():
+                batch = self._filling[stream] = _Batch(self, self._current_stream(self.device))
+            self._unfetched.add(batch)
+        slot = batch.used
+        batch.used = slot + count
+        return batch, slot
+
+    def _fetch(self, wanted: _Batch) -> None:
+        with self._lock, _unobserved():
+            if wanted.values is not None:  # another thread came first
+                return
+            batches = list(self._unfetched)
+            current = self._current_stream(self.device)
+            for stream in {batch.stream for batch in batches} - {current}:
+                current.wait_stream(stream)
+            values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
+            self.fetches += 1
+            self._filling.clear()
+            self._unfetched.clear()
+            start = 0
+            for batch in batches:
+                batch.values = values[start : start + batch.used]
+                start += batch.used
+                del batch.totals
+
+
+def _has_memory(tensor: torch.Tensor, address: int) -> bool:
+    # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
+    # Real addresses are nearly always too large to be mere offsets, which spares the slower test.
+    return address > 1 << 40 or address > tensor.storage_offset() * tensor.element_size()
+
+
+def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launcher | None:
+    try:
+        with _unobserved():
+            return Launcher(device)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            reason = "Triton is not installed"
+        else:
+            detail = str(error).strip().partition("\n")[0]
+            reason = f"the Triton kernel failed its start-up check ({type(error).__name__}: {detail})"
+    notice(f"{device}: {reason}, so tensors are hashed with plain torch ops: same results, but slower")
+    return None
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """Keep our own ops out of whatever modes and transforms the caller is under."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield

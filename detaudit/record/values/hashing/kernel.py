@@ -1,0 +1,98 @@
+"""The hash of `plain.py` as a one-pass Triton kernel. Importing this module needs Triton."""
+
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# Triton reads annotations as part of a kernel's signature, so kernels carry none.
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from detaudit.record.values.hashing import plain
+
+WIDTH = 8  # tensors in one launch
+BLOCK = 1 << 14  # bytes hashed by one program
+WARPS = 4
+
+_WIDTH = tl.constexpr(WIDTH)
+_BLOCK = tl.constexpr(BLOCK)
+_WORDS = tl.constexpr(BLOCK // 8)
+# A ragged block goes in pieces: taken whole, it doubles the registers of every program and halves their number.
+_PIECE = tl.constexpr(BLOCK // 32)
+_POSITION = tl.constexpr(plain.POSITION)
+_LENGTH = tl.constexpr(plain.LENGTH)
+_MULTIPLIER = tl.constexpr(plain.MULTIPLIER)
+
+
+@triton.jit
+def _mix(words, first, offsets):
+    words ^= (first + 1).to(tl.uint64) * _POSITION + offsets.to(tl.uint64) * _POSITION
+    words = (words ^ (words >> 32)) * _MULTIPLIER
+    words = (words ^ (words >> 29)) * _MULTIPLIER
+    words = (words ^ (words >> 32)) * _MULTIPLIER
+    return words ^ (words >> 29)
+
+
+@triton.jit
+def _whole_block(address, first):
+    pointer = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
+    offsets = tl.arange(0, _WORDS)
+    return tl.sum(_mix(tl.load(pointer + offsets), first, offsets))
+
+
+@triton.jit
+def _ragged_block(address, size, first):
+    # Each word is cut from two aligned ones. Only those that hold one of the tensor's bytes are loaded, and an
+    # aligned word never crosses into another page.
+    skew = (address & 7).to(tl.int32)
+    pointer = (address - skew).to(tl.pointer_type(tl.uint64))
+    padding = (8 * (-size & 7)).to(tl.uint64)
+    sums = tl.full((_PIECE,), 0, tl.uint64)
+    done = tl.full((), 0, tl.int32)
+    while 8 * done < size:
+        offsets = done + tl.arange(0, _PIECE)
+        left = size - 8 * offsets
+        words = tl.load(pointer + offsets, mask=left > 0, other=0)
+        if skew != 0:
+            following = tl.load(pointer + offsets + 1, mask=left + skew > 8, other=0)
+            words = (words >> (8 * skew).to(tl.uint64)) | (following << (64 - 8 * skew).to(tl.uint64))
+        words = tl.where(left < 8, (words << padding) >> padding, words)
+        sums += tl.where(left > 0, _mix(words, first, offsets), 0)
+        done += _PIECE
+    return tl.sum(sums)
+
+
+@triton.jit
+def hash_kernel(totals, a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, a7, s7):
+    """Add the hash of the `s<n>` bytes at address `a<n>` to the nth int64 at address `totals`.
+
+    The grid has one program for each started block of each tensor. Unused places come last and have size 0.
+    """
+    addresses = (a0, a1, a2, a3, a4, a5, a6, a7)
+    sizes = (s0, s1, s2, s3, s4, s5, s6, s7)
+    block = tl.program_id(0)
+    slot = tl.full((), 0, tl.int32)
+    address = a0.to(tl.int64)
+    size = s0.to(tl.int64)
+    for index in tl.static_range(1, _WIDTH):
+        blocks = ((size + (_BLOCK - 1)).to(tl.uint64) // _BLOCK).to(tl.int32)
+        beyond = block >= blocks
+        block = tl.where(beyond, block - blocks, block)
+        slot = tl.where(beyond, index, slot)
+        address = tl.where(beyond, addresses[index].to(tl.int64), address)
+        size = tl.where(beyond, sizes[index].to(tl.int64), size)
+
+    start = block.to(tl.int64) * _BLOCK
+    first = block.to(tl.int64) * _WORDS
+    if (size - start >= _BLOCK) & (address & 15 == 0):
+        total = _whole_block(address + start, first)
+    else:
+        total = _ragged_block(address + start, tl.minimum(size - start, _BLOCK).to(tl.int32), first)
+    total += tl.where(block == 0, size, 0).to(tl.uint64) * _LENGTH
+    tl.atomic_add(totals.to(tl.int64).to(tl.pointer_type(tl.uint64)) + slot, total, sem="relaxed")
+
+
+def build(target: Any = None) -> Any:
+    """Compile for the current device, or for `target`. No argument is specialised, so one binary serves every call."""
+    source = triton.compiler.ASTSource(hash_kernel, dict.fromkeys(hash_kernel.arg_names, "i64"))
+    return triton.compile(source, target=target, options={"num_warps": WARPS})

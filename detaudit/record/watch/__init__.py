@@ -1,0 +1,1 @@
+"""Hooks into torch: ops, modules, backward passes, steps and results."""

@@ -1,0 +1,150 @@
+"""Records backward passes: the gradients that cross from one module to another, and those that result."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.internals import ACCUMULATE, node_number
+from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.log.timeline import NO_OWNER
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.values.measurements import Measurements
+from detaudit.record.watch.attribution import Attribution
+from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.names import Names
+from detaudit.record.watch.results import Results
+from detaudit.terms import Phase
+from detaudit.trace.events import Kind
+from detaudit.trace.plan import Depth
+
+_LEAF = -2
+
+
+class Backward:
+    def __init__(
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        boundaries: Boundaries,
+        attribution: Attribution,
+        measurements: Measurements,
+        results: Results,
+        names: Names,
+        after: Callable[[], None],
+    ) -> None:
+        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
+        self._attribution, self._measurements, self._results = attribution, measurements, results
+        self._names, self._after = names, after
+        self._marks: dict[tuple[int, tuple[int, ...]], Mark] = {}
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, *internals.ENGINE, self._run)
+
+    @transparent
+    def _run(self, original: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._log.thread()
+        if thread.paused or internals.compiling():
+            return original(roots, *args, **kwargs)
+        outermost = thread.backward is None and not thread.modules
+        with ExitStack() as undo:
+            self._begin(undo, thread, roots, args, sys._getframe())
+            returned = original(roots, *args, **kwargs)
+        if outermost:
+            self._end(thread, None if kwargs.get("accumulate_grad") else args, returned, sys._getframe())
+        return returned
+
+    def _begin(
+        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], args: tuple[Any, ...], frame: FrameType
+    ) -> None:
+        """`args` are the engine's: root gradients, retain_graph, create_graph, inputs."""
+        context = thread.scope.context
+        scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
+        undo.callback(setattr, thread, "backward", thread.backward)
+        undo.callback(setattr, thread, "phase", thread.phase)
+        undo.callback(self._boundaries.leave, thread, scope)
+        undo.callback(self._log.in_backward.remove, thread)
+        if thread.backward is None:
+            self._attribution.leaves.clear()
+        self._log.in_backward.append(thread)
+        thread.backward, thread.phase, thread.scope = (scope, bool(args[2]), thread.timeline()), Phase.BACKWARD, scope
+        undo.callback(setattr, thread, "team", thread.team)
+        thread.lead_team()
+        if self._log.plan.depth is Depth.LAYERS:
+            with thread.pause():
+                self._hook_graph(undo, thread, roots, args[0])
+
+    def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
+        """`args` is None after `backward`, which leaves its gradients on the leaves."""
+        leaves = self._attribution.leaves
+        if args is None:
+            pairs = [(leaf, leaf.grad) for leaf in leaves.values()]
+        else:
+            pairs = list(zip(args[3], returned, strict=False))
+        named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in pairs if gradient is not None])
+        leaves.clear()
+        thread.phase = Phase.BACKWARD
+        self._results.record("gradient", named, thread, frame)
+        thread.phase = Phase.OPTIMIZER
+        self._after()
+
+    def _hook_graph(self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """Hook each node that sends a gradient out of the module that made it."""
+        owner_of, leaves = thread.timeline().owner, self._attribution.leaves
+        handles: list[Any] = []
+        undo.callback(lambda: [handle.remove() for handle in handles])
+        owners: dict[Any, int] = {}
+        # The roots' gradients are sent from outside any module.
+        starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        leaves.update((id(root), root) for root, node in zip(roots, starts, strict=True) if node is None)
+        waiting: list[tuple[Any, int, Any]] = [(None, NO_OWNER, [(start, 0) for start in starts])]
+        while waiting:
+            node, owner, edges = waiting.pop()
+            slots: tuple[int, ...] = ()
+            targets: tuple[int, ...] = ()
+            for slot, (target, _) in enumerate(edges):
+                if target is None:
+                    continue
+                other = owners.get(target)
+                if other is None:
+                    if type(target) is ACCUMULATE:
+                        leaf, other = target.variable, _LEAF
+                        leaves[id(leaf)] = leaf
+                    else:
+                        other = owner_of(node_number(target))
+                        waiting.append((target, other, target.next_functions))
+                    owners[target] = other
+                if other != owner:
+                    slots, targets = (*slots, slot), (*targets, other)
+            if slots:
+                mark = self._marks.get((owner, targets)) or self._mark(thread, owner, targets)
+                if node is None:
+                    self._send(thread, mark, slots, gradients, ())
+                else:
+                    handles.append(node.register_hook(partial(self._send, thread, mark, slots)))
+
+    def _mark(self, thread: ThreadState, owner: int, targets: tuple[int, ...]) -> Mark:
+        log = self._log
+        names = tuple(log.marks[target].site.module if target >= 0 else None for target in targets)
+        base = log.marks[owner] if owner >= 0 else log.mark(Kind.EXIT, "", Phase.BACKWARD, thread, None)
+        outside = {} if owner >= 0 else {"module": None, "module_type": None, "model": None}
+        mark = log.vary(base, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, **outside)
+        self._marks[owner, targets] = mark
+        return mark
+
+    def _send(self, thread: ThreadState, mark: Mark, slots: Sequence[int], gradients: Sequence[Any], _: object) -> None:
+        thread = thread.of_this_thread()
+        thread.paused += 1
+        try:
+            tensors = [gradients[slot] for slot in slots]
+            values = self._fingerprints.of_all(tensors)
+            self._log.emit(mark, 0, values, [])
+            self._measurements.layer(mark, tensors, values)
+        finally:
+            thread.paused -= 1

@@ -1,0 +1,92 @@
+"""Opens and closes scopes, and fingerprints what crosses the edge of those that may hide writes."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.log.event_log import Context, EventLog, Scope, ThreadState
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.terms import Phase
+from detaudit.trace.events import Boundary, Kind, Site
+
+
+class Boundaries:
+    def __init__(self, log: EventLog, fingerprints: Fingerprints, pins: Pins) -> None:
+        self._log, self._fingerprints, self._pins = log, fingerprints, pins
+
+    def scope(
+        self,
+        thread: ThreadState,
+        frame: FrameType,
+        module: str | None,
+        module_type: str | None,
+        code: tuple[str, Callable[..., Any]] | None = None,
+        called_from: Site | Context | None = None,
+        model: str | None = None,
+    ) -> Scope:
+        """A scope inside the current one. `code` is the name and function of a boundary.
+
+        A module's call gives its `model`. A Function's backward gives the forward call, as `called_from`.
+        """
+        log, parent = self._log, thread.scope
+        around = called_from or parent.context
+        key: list[object] = [
+            module,
+            module_type,
+            code and code[0],
+            called_from and called_from.stack,
+            model or around.model,
+        ]
+        context: Context | None = log.lookup(key, parent, frame)
+        if context is None:
+            stack = log.stack(parent, frame) if called_from is None else called_from.stack
+            calls = (*around.calls, (len(stack), module or "", module_type or "")) if model else around.calls
+            boundary = parent.context.boundary
+            if code:
+                definition = log.frames.definition(code[1])
+                boundary = Boundary(
+                    name=code[0],
+                    module=module,
+                    module_type=module_type,
+                    stack=stack + definition if called_from is None else stack,  # backward goes by its forward call
+                    users=any(line.user for line in definition),
+                )
+            context = Context(
+                module=module,
+                module_type=module_type,
+                model=model or around.model,
+                calls=calls,
+                stack=stack,
+                boundary=boundary,
+            )
+            log.remember(key, context, parent, frame)
+        return Scope(parent, context, frame)
+
+    def enter(
+        self, thread: ThreadState, scope: Scope, phase: Phase, tensors: Sequence[torch.Tensor], watch: bool
+    ) -> None:
+        """Seen from outside: a value that already differs here is not this boundary's doing."""
+        assert scope.context.boundary is not None
+        mark = self._log.mark(Kind.ENTER, scope.context.boundary.name, phase, thread, scope.frame)
+        self._pins.in_place(mark, thread.scope, tensors)
+        scope.inputs = self._fingerprints.of_all(tensors)
+        scope.watched = list(tensors) if watch else []
+        self._log.emit(mark, 0, scope.inputs, [])
+
+    def exit(self, thread: ThreadState, phase: Phase, outputs: Sequence[torch.Tensor]) -> None:
+        scope = thread.scope
+        assert scope.context.boundary is not None
+        tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
+        mark = self._log.mark(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
+        self._pins.in_place(mark, scope, tensors)
+        values = self._fingerprints.of_all(tensors)
+        # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
+        self._log.emit(mark, 0, values, scope.inputs if mark.site.pooled else [])
+
+    @staticmethod
+    def leave(thread: ThreadState, scope: Scope) -> None:
+        assert scope.parent is not None
+        thread.scope, scope.frame, scope.watched = scope.parent, None, None

@@ -1,0 +1,158 @@
+"""Records the edges of code that may bypass the dispatcher: autograd.Functions and compiled graphs."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
+from detaudit.record.log.event_log import EventLog, Scope, ThreadState
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.random.torch_generators import TorchGenerators
+from detaudit.record.signatures import tensors_in
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.watch.attribution import Attribution
+from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.ops import Ops
+from detaudit.record.watch.reads import TensorReads
+from detaudit.terms import Phase
+from detaudit.trace.events import Kind
+from detaudit.trace.plan import Depth
+
+COMPILED = "torch.compile graph"
+
+
+class Functions:
+    def __init__(
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        boundaries: Boundaries,
+        attribution: Attribution,
+        generators: TorchGenerators,
+        ops: Ops,
+    ) -> None:
+        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
+        self._attribution, self._generators, self._ops = attribution, generators, ops
+        self._graph_calls: Counter[int] = Counter()
+
+    def install(self, undo: ExitStack) -> None:
+        internals.watch_compiled_graphs(undo, self._compiled)
+        if self._log.plan.depth is not Depth.OPS:
+            internals.watch_functions(undo, None)
+            return
+
+        @transparent
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            thread = self._log.thread()
+            if thread.paused or internals.compiling():
+                return internals.apply_function(cls, args, kwargs)
+            scope = self._enter_forward(thread, cls, args, sys._getframe())
+            try:
+                return self._exit(thread, thread.phase, internals.apply_function(cls, args, kwargs))
+            finally:
+                self._leave_forward(thread, scope)
+
+        internals.watch_functions(undo, apply)
+        node = torch.autograd.function.BackwardCFunction
+        for name in ("apply", "apply_boxed"):
+            if name in vars(node):
+                wrap(undo, node, name, self._backward)
+        wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._save)
+
+    def _enter_forward(self, thread: ThreadState, cls: Any, args: tuple[Any, ...], frame: FrameType) -> Scope:
+        timeline, number = thread.timeline(), internals.sequence_number()
+        mark = self._attribution.op(Kind.ENTER, cls.__name__, thread, frame)
+        # The Function's own node takes the next number.
+        timeline.claim(number, mark.number)
+        timeline.unclaimed = number + 1
+        context = thread.scope.context
+        code = f"{cls.__name__}.forward", cls.forward
+        scope = self._boundaries.scope(thread, frame, context.module, context.module_type, code)
+        return self._enter(thread, scope, thread.phase, args)
+
+    def _leave_forward(self, thread: ThreadState, scope: Scope) -> None:
+        self._boundaries.leave(thread, scope)
+        thread.timeline().unclaimed = internals.sequence_number()
+
+    @transparent
+    def _backward(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
+        thread = self._log.thread()
+        scope = self._enter_backward(thread, node, gradients, sys._getframe())
+        if scope is None:
+            return original(node, *gradients)
+        try:
+            return self._exit(thread, Phase.BACKWARD, original(node, *gradients))
+        finally:
+            self._boundaries.leave(thread, scope)
+
+    def _enter_backward(
+        self, thread: ThreadState, node: Any, gradients: tuple[Any, ...], frame: FrameType
+    ) -> Scope | None:
+        if thread.paused or not thread.backward or internals.compiling():
+            return None
+        cls, forward = internals.function_class(node), self._attribution.forward_of(node, thread)
+        site = forward.site if forward else thread.scope.context
+        code = f"{cls.__name__}.backward", cls.backward
+        scope = self._boundaries.scope(thread, frame, site.module, site.module_type, code, called_from=site)
+        return self._enter(thread, scope, Phase.BACKWARD, gradients)
+
+    def _enter(self, thread: ThreadState, scope: Scope, phase: Phase, args: tuple[Any, ...]) -> Scope:
+        assert scope.context.boundary is not None
+        # Holding on to a compiled Function's arguments would keep it from reusing their memory.
+        watch = phase is not Phase.BACKWARD and not scope.context.boundary.name.startswith("CompiledFunction")
+        with thread.pause():
+            self._boundaries.enter(thread, scope, phase, tensors_in(args), watch)
+        thread.scope = scope
+        return scope
+
+    def _exit(self, thread: ThreadState, phase: Phase, result: Any) -> Any:
+        with thread.pause():
+            self._boundaries.exit(thread, phase, tensors_in([result]))
+        return result
+
+    def _save(self, original: Callable[..., None], context: object, /, *tensors: object) -> None:
+        TensorReads.watch(self._log.thread(), *tensors)
+        original(context, *tensors)
+
+    def _compiled(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
+        """One event for the whole graph, run with no mode on so that its own races stay as they are."""
+        thread = self._log.thread()
+        if thread.paused or internals.compiling():
+            return original(graph, inputs)
+        with thread.pause(), internals.modes_off():
+            if self._log.plan.depth is not Depth.OPS:
+                return self._run_graph(original, graph, inputs)
+            mark = self._attribution.op(Kind.COMPILED, COMPILED, thread, sys._getframe())
+            tensors = tensors_in(inputs)  # the call empties `inputs`
+            written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
+            values = self._fingerprints.of_all(tensors)
+            draw = self._generators.before(mark, tuple(tensors), {})
+            if self._log.plan.forecast:
+                self._log.note_once("not_compared", "the forecast does not look inside torch.compile graphs")
+            result = self._run_graph(original, graph, inputs)
+            states = self._generators.after(draw, thread) if draw else None
+            mark, values = (states.mark, [*values, states.before]) if states else (mark, values)
+            result, made = self._ops.hold(mark, thread, 0, values, result, written + tensors_in([result]))
+            outputs = self._fingerprints.of_all(made)
+            self._log.emit(mark, 0, values, [*outputs, states.after] if states else outputs)
+            return result
+
+    def _run_graph(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
+        """A graph with atomic adds is repeated, as an op that is known to race is."""
+        plan = self._log.plan
+        self._graph_calls[id(graph)] += 1
+        wanted = plan.provoke and plan.run > 0 and self._graph_calls[id(graph)] <= CALLS_TO_PROVOKE
+        if not wanted or not internals.may_repeat_racy_graph(graph):
+            return original(graph, inputs)
+        kept = internals.copies(inputs)  # a graph may write over any of its inputs
+        result = original(graph, inputs)
+        self._ops.repeater.prefer_other(
+            lambda: tensors_in([original(graph, internals.copies(kept))]), tensors_in([result])
+        )
+        return result

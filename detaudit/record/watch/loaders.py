@@ -1,0 +1,74 @@
+"""Follows DataLoaders and their workers."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import transparent, wrap
+from detaudit.terms import Phase
+from detaudit.trace.events import Kind
+from detaudit.trace.plan import HoldKind
+
+_UNORDERED = "DETAUDIT_UNORDERED"  # set while a loader starts workers that take batches as they become free
+
+
+class Loaders:
+    def __init__(self, log: EventLog, finish: Callable[[], None]) -> None:
+        self._log, self._finish = log, finish
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, torch.utils.data.DataLoader, "__init__", self._built)
+        wrap(undo, *internals.LOADER_START, self._start_workers)
+        wrap(undo, *internals.LOADER_NEXT, self._next_batch)
+        wrap(undo, *internals.LOADER_WORKER, self._load_in_worker)
+
+    def _built(self, original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if _is_unordered(loader):
+            log = self._log
+            mark = log.mark(Kind.OP, "DataLoader", Phase.DATA, log.thread(), sys._getframe())
+            loader.in_order = log.holds(HoldKind.IN_ORDER, mark.site.place)
+            if not loader.in_order:
+                log.writer.note("unordered", site=mark.number, step=log.step)
+
+    @staticmethod
+    def _start_workers(original: Callable[..., None], iterator: object, loader: Any, /) -> None:
+        if not _is_unordered(loader):
+            return original(iterator, loader)
+        os.environ[_UNORDERED] = "1"
+        try:
+            return original(iterator, loader)
+        finally:
+            os.environ[_UNORDERED] = ""
+
+    @transparent
+    def _next_batch(self, original: Callable[..., Any], iterator: object, /) -> Any:
+        thread = self._log.thread()
+        thread.loading += 1
+        thread.phase = Phase.DATA
+        try:
+            return original(iterator)
+        finally:
+            thread.loading -= 1
+
+    def _load_in_worker(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        thread = self._log.thread()
+        self._log.loads_data = True
+        self._log.writer.batch = 1  # the loader may end it without warning
+        self._log.writer.note("loader")
+        self._log.step, thread.phase, thread.loading = 0, Phase.DATA, 1
+        thread.pooled = bool(os.environ.get(_UNORDERED))
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._finish()
+
+
+def _is_unordered(loader: Any) -> bool:
+    return bool(loader.num_workers > 1 and not loader.in_order)

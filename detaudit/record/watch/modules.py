@@ -1,0 +1,182 @@
+"""Records module calls. Wrapping the call, unlike a hook, sees keyword arguments and keeps fused paths on."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog, Scope, ThreadState
+from detaudit.record.log.timeline import NO_OWNER
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.values.measurements import Measurements
+from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.names import Names
+from detaudit.record.watch.results import Results
+from detaudit.tensors import contents
+from detaudit.terms import Phase
+from detaudit.trace.events import Kind
+from detaudit.trace.plan import Depth
+
+_FORWARD = Phase.FORWARD
+_FLAT = (torch.Tensor, type(None), bool, int, float)
+
+
+class Modules:
+    def __init__(
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        boundaries: Boundaries,
+        measurements: Measurements,
+        results: Results,
+        names: Names,
+        after_top: Callable[[Module], None],
+    ) -> None:
+        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
+        self._measurements, self._results, self._after_top = measurements, results, after_top
+        self._layers = log.plan.depth is Depth.LAYERS
+        self._last_output: tuple[int, list[Any]] = 0, []
+        self._names = names
+        self.calls = 0
+        self.before_first_call: Callable[[], None] = lambda: None
+        self.first_call: float | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, *internals.MODULE_CALL, self._call)
+        if self._log.plan.find_models:
+            self._names.follow_parents(undo)
+
+    @transparent
+    def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._log.thread()
+        scope = None if thread.paused else self._enter(thread, module, args, kwargs, sys._getframe())
+        if scope is None:
+            return original(module, *args, **kwargs)
+        try:
+            output = original(module, *args, **kwargs)
+            self._exit(thread, scope, output)
+        finally:
+            self._leave(thread, scope)
+        if not (thread.modules or thread.backward or thread.loading):
+            self._results.of_value(
+                "output",
+                output,
+                thread,
+                sys._getframe(),
+                module.forward,
+                module=scope.context.module,
+                model=scope.context.model,
+            )
+            self._after_top(self._names.root_of(module))
+        return output
+
+    def _enter(
+        self, thread: ThreadState, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Scope | None:
+        log = self._log
+        if internals.compiling():
+            return None
+        name = self._names.of(module)
+        if name is None and log.plan.find_models and not thread.modules:
+            self._names.discover(module, frame, log.frames)
+            name = self._names.of(module)
+        if name is None:
+            return None  # not part of the model, so its work counts as its caller's
+        kind = type(module)
+        self.calls += 1
+        thread.paused += 1
+        try:
+            if not (thread.modules or thread.backward or thread.loading):
+                thread.phase = Phase.FORWARD
+                if self.first_call is None:
+                    self.before_first_call()
+                    self.first_call = time.perf_counter()
+                called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(module)}
+                top = log.mark(Kind.TOP, "", thread.phase, thread, frame, **called)
+                log.emit(top, 0, [], [])
+            phase = _FORWARD if thread.backward else thread.phase
+            opaque = not self._layers and _may_hide_writes(module)
+            code = (f"{kind.__name__}.forward", module.forward) if opaque else None
+            scope = self._boundaries.scope(thread, frame, name, kind.__name__, code, None, self._names.model_of(module))
+            scope.owner = module
+            if opaque:
+                tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
+                tensors += module.buffers(recurse=False)
+                self._boundaries.enter(thread, scope, phase, tensors, watch=True)
+            elif self._layers:
+                self._enter_layer(thread, scope, phase, args, kwargs)
+        finally:
+            thread.paused -= 1
+        thread.scope = scope
+        thread.modules += 1
+        return scope
+
+    def _enter_layer(
+        self, thread: ThreadState, scope: Scope, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        log, context = self._log, scope.context
+        if context.marks is None:
+            # Both marks follow from the context, which saves walking the stack for them.
+            outer = log.mark(Kind.ENTER, "", phase, thread, scope.frame, names=(context.module, context.module_type))
+            inner = {"module": context.module, "module_type": context.module_type, "names": (outer.site.module,)}
+            outer = log.vary(outer, model=context.model)
+            context.marks = outer, log.vary(outer, kind=Kind.EXIT, **inner)
+        simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
+        tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
+        if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == self._last_output[0]:
+            values = self._last_output[1]  # no code runs between the layers of a Sequential
+        else:
+            values = self._fingerprints.of_all(tensors)
+        self._last_output = 0, []
+        log.emit(context.marks[0], constants, values, [])
+        thread.timeline().claim(internals.sequence_number(), context.marks[1].number)
+
+    def _exit(self, thread: ThreadState, scope: Scope, output: object) -> None:
+        context = scope.context
+        thread.paused += 1
+        try:
+            if self._layers and context.marks:
+                simple = isinstance(output, torch.Tensor)
+                tensors, constants = (
+                    ([output], 0)
+                    if isinstance(output, torch.Tensor)
+                    else _flatten(output if type(output) is tuple else (output,))
+                )
+                values = self._fingerprints.of_all(tensors)
+                self._last_output = (id(output) if simple else 0), values
+                self._log.emit(context.marks[1], constants, values, [])
+                self._measurements.layer(context.marks[1], tensors, values)
+            elif scope.parent and context.boundary is not scope.parent.context.boundary:
+                phase = _FORWARD if thread.backward else thread.phase
+                self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
+        finally:
+            thread.paused -= 1
+
+    def _leave(self, thread: ThreadState, scope: Scope) -> None:
+        self._boundaries.leave(thread, scope)
+        thread.modules -= 1
+        if self._layers:
+            marks = thread.scope.context.marks
+            thread.timeline().claim(internals.sequence_number(), marks[1].number if marks else NO_OWNER)
+
+
+def _may_hide_writes(module: Module) -> bool:
+    """torch's own layers write nothing that the dispatcher does not see."""
+    home = getattr(getattr(module, "forward", None), "__globals__", {}).get("__name__", "")
+    return not home.startswith("torch.nn.") or internals.has_hooks(module)
+
+
+def _flatten(items: Sequence[object]) -> tuple[list[torch.Tensor], int]:
+    if all(type(item) in _FLAT for item in items):
+        plain = [item for item in items if type(item) is not torch.Tensor]
+        return [item for item in items if type(item) is torch.Tensor], digest(plain) if plain else 0
+    found = contents(items)
+    plain = [item.tobytes() if hasattr(item, "tobytes") else item for _, item in found.plain]
+    return [tensor for _, tensor in found.tensors], digest(plain) if plain else 0

@@ -1,0 +1,93 @@
+"""Follows what a program moves to the CPU on purpose, so that the forecast does not judge it as CUDA work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from detaudit.record import internals
+from detaudit.record.forecast.redirect import Patches
+from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.signatures import Signature
+from detaudit.record.watch.attribution import Attribution
+
+
+class Placement:
+    """Any tensor that is not known to be kept on the CPU is taken to be on the GPU."""
+
+    def __init__(self, log: EventLog, attribution: Attribution) -> None:
+        self._log, self._attribution = log, attribution
+        self._kept = WeakIdKeyDictionary()  # storages
+        self._on_cpu: dict[Mark, bool] = {}  # whether every call at a forward site was
+        self.active = False  # something has been moved
+
+    def install(self, patches: Patches) -> None:
+        """A move copies, as it does between devices. Otherwise both sides would share one storage."""
+
+        def cpu(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return self._moved(tensor, original(tensor, *args, **kwargs), to_cpu=True)
+
+        def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result, target = original(tensor, *args, **kwargs), kwargs.get("device", args[0] if args else None)
+            if target is None or isinstance(target, torch.dtype):
+                return result
+            # A program that never names CUDA may only be falling back to the CPU, and `x.device` is always the CPU.
+            named = isinstance(target, str) and target == "cpu" and patches.redirect.count > 0
+            return self._moved(tensor, result, to_cpu=named or self._is_kept(target))
+
+        def type_as(original: Any, tensor: torch.Tensor, other: torch.Tensor) -> Any:
+            return self._moved(tensor, original(tensor, other), to_cpu=self._is_kept(other))
+
+        def convert(original: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            return self._moved(args[0], result, to_cpu=False) if args and kwargs.get("device") is not None else result
+
+        def model_to_cpu(original: Any, module: torch.nn.Module) -> Any:
+            # A model is moved there to be saved, and its way back is often behind `is_available()`.
+            with self._log.thread().pause():
+                return original(module)
+
+        patches.wrap(torch.nn.Module, "cpu", model_to_cpu)
+        patches.wrap(torch.Tensor, "cpu", cpu)
+        patches.wrap(torch.Tensor, "to", to)
+        patches.wrap(torch.Tensor, "type_as", type_as)
+        for name in ("as_tensor", "asarray"):
+            patches.wrap(torch, name, convert)
+
+    def _moved(self, source: object, result: torch.Tensor, *, to_cpu: bool) -> torch.Tensor:
+        if torch.compiler.is_compiling() or self._log.thread().paused or not _has_storage(result):
+            return result
+        if self._is_kept(result) != to_cpu:
+            result = result.clone() if result is source else result
+            self._kept[result.untyped_storage()] = to_cpu
+            self.active = True
+        return result
+
+    def _is_kept(self, tensor: Any) -> bool:
+        return _has_storage(tensor) and bool(self._kept.get(tensor.untyped_storage()))
+
+    def runs_on_cpu(
+        self, op: Signature, mark: Mark, thread: ThreadState, tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]
+    ) -> bool:
+        if thread.backward and not torch.is_grad_enabled():
+            node = internals.current_node()
+            forward = None if node is None else self._attribution.forward_of(node, thread)
+            return forward is not None and self._on_cpu.get(forward, False)
+        # CUDA ops accept scalars, indices and lengths from the CPU, but no other operand.
+        operands = (t for index, t in enumerate(tensors) if t.dim() and (index == 0 or t.is_floating_point()))
+        crosses = op.name == "aten.copy_" or "device" in kwargs or any(map(internals.is_of_parameter, tensors))
+        on_cpu = not crosses and any(map(self._is_kept, operands))
+        self._on_cpu[mark] = on_cpu and self._on_cpu.get(mark, True)
+        return on_cpu
+
+    def keep(self, thread: ThreadState, made: Sequence[torch.Tensor]) -> None:
+        """Gradients flow back through a move unchanged, so they are never marked."""
+        for tensor in () if thread.backward else filter(_has_storage, made):
+            self._kept[tensor.untyped_storage()] = True
+
+
+def _has_storage(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or internals.unwrap(value) is not value:
+        return False
+    return bool(value.is_cpu and value.layout is torch.strided and not value.is_nested)

@@ -1,0 +1,66 @@
+"""Prepares the parts of a result that are no tensors: numbers, arrays, text and structure."""
+
+import re
+import time
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from detaudit.record.values.fingerprints import digest
+from detaudit.tensors import Contents
+
+Leaves = Sequence[tuple[str, object]]
+MAX_NAMED = 64  # more numbers than this go into one tensor
+_WEEK_S = 7 * 24 * 3600
+_OF_THE_CLOCK = frozenset(
+    {"time", "times", "timestamp", "date", "elapsed", "duration", "seconds", "secs", "sec", "runtime", "walltime",
+     "took", "throughput", "pid"}
+)  # fmt: skip
+
+
+def is_label(path: str, value: object) -> bool:
+    """Does this saved value only describe the run? A checkpoint may well hold the time, a path or a run's name."""
+    if isinstance(value, str):
+        return not re.search(r"\[\d+\]$", path)  # a list of strings is data, such as a vocabulary
+    if not isinstance(value, int | float):
+        return False
+    is_now = isinstance(value, float) and abs(value - time.time()) < _WEEK_S
+    return is_now or not _OF_THE_CLOCK.isdisjoint(re.findall("[a-z]+", path.lower()))
+
+
+class Plain(NamedTuple):
+    """What a result holds beside tensors."""
+
+    numbers: list[tuple[str, torch.Tensor]]  # numbers and arrays, so that they are measured as tensors are
+    texts: dict[str, int]  # fingerprints
+    structure: int
+
+
+def prepare(found: Contents, leaves: Leaves) -> Plain:
+    """`leaves` are the plain values of `found` that count."""
+    arrays, numbers, texts = [], [], []
+    for path, leaf in sorted(leaves, key=itemgetter(0)):
+        array = np.array(leaf)
+        if array.dtype.kind not in "biufc" or array.dtype in (np.longdouble, np.clongdouble):
+            texts.append((path, array.tolist()))
+        elif isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**53):
+            numbers.append((path, array))
+        else:
+            arrays.append((path, array.astype(array.dtype.newbyteorder("="), copy=False)))
+    paths = sorted(path for path, _ in (*found.tensors, *numbers, *arrays))
+    if len(numbers) > MAX_NAMED:
+        numbers = [("(numbers)", np.array([number for _, number in numbers], np.float64))]
+    named = [(path, torch.from_numpy(array)) for path, array in numbers + arrays]
+    return Plain(named, fingerprints(texts), digest(paths, sorted(found.structure)) if found.structure else 0)
+
+
+def fingerprints(leaves: Leaves) -> dict[str, int]:
+    """One for each value, by name. The items of a list share one."""
+    groups: dict[str, list[object]] = {}
+    for path, leaf in sorted(leaves, key=itemgetter(0)):
+        name = re.sub(r"(\[\d+\])+$", "", path) if len(groups) < MAX_NAMED else "(others)"
+        groups.setdefault(name, []).append((path, leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf))
+    return {name: digest(values) for name, values in groups.items()}

@@ -1,0 +1,122 @@
+"""Records tensors that leave torch: read into Python, pickled, or handed to other code as memory."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.frames import true_caller
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.intervene.unwritten import Unwritten
+from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.patching import wrap
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.watch.attribution import Attribution
+from detaudit.record.watch.results import Results
+from detaudit.trace.events import REVISION, Kind
+from detaudit.trace.plan import Depth
+
+MAX_WATCHED = 64
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class TensorReads:
+    def __init__(
+        self, log: EventLog, fingerprints: Fingerprints, attribution: Attribution, pins: Pins, results: Results
+    ) -> None:
+        self._attribution = attribution
+        self._log, self._fingerprints, self._pins, self._results = log, fingerprints, pins, results
+        self.unwritten = Unwritten()
+
+    def install(self, undo: ExitStack) -> None:
+        if self._log.plan.depth is not Depth.OPS:
+            return
+        for name in ("tolist", "__repr__", "numpy", "data_ptr", "__dlpack__"):
+            wrap(undo, torch.Tensor, name, partial(self._method, name))
+        for name in ("frombuffer", "from_dlpack"):
+            wrap(undo, torch, name, partial(self._adopt, name))
+        if self._log.plan.script:
+            wrap(undo, torch, "load", self._load)
+        if self._log.plan.find_models:
+            wrap(undo, torch.Tensor, "__reduce_ex__", self._pickle)
+
+    def read(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType | None) -> None:
+        """Whoever reads a tensor reads a result. The comparison sets aside what a library made for itself."""
+        self._emit(Kind.READ, how, tensor, thread, frame)
+        if not self._log.plan.find_models:
+            return
+        by_user = self._log.frames.by_user(frame)
+        if by_user and thread.scope.parent is None:
+            self._results.record("read", [("", tensor)], thread, frame)
+        elif thread.optimizing and not by_user:
+            return  # it goes into the parameters, which are results
+        elif how != "numpy" or not self.unwritten.holds(tensor, in_part=True):
+            self._results.record("read", [("", tensor)], thread, frame, revision=REVISION)
+
+    def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
+        """Covers every pickler. Libraries also pickle for their own ends, so theirs is no more than a read."""
+        thread, caller = self._log.thread(), true_caller(sys._getframe())
+        copied = caller is not None and caller.f_code.co_filename == copy.__file__
+        if not (thread.paused or copied or internals.compiling()):
+            role = "saved" if self._log.frames.by_user(caller) else "read"
+            self._results.record(role, [("", tensor)], thread, caller, revision=REVISION)
+        return original(tensor, protocol)
+
+    def _method(
+        self, name: str, original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        thread = self._log.thread()
+        # Never this function's own frame: a local that holds it is a cycle, which keeps all callers' locals alive.
+        frame = sys._getframe(1)
+        if thread.paused or internals.compiling():
+            return original(tensor, *args, **kwargs)
+        thread.paused += 1
+        try:
+            if name not in ("tolist", "__repr__"):
+                self._hand_over(tensor, name, thread, frame)
+            if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.holds(tensor)):
+                self.read(tensor, name, thread, frame)
+            return original(tensor, *args, **kwargs)
+        finally:
+            thread.paused -= 1
+
+    def _hand_over(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType) -> None:
+        caller = true_caller(frame)
+        if caller is None or caller.f_code.co_filename.startswith(_TORCH):
+            return
+        self._emit(Kind.HANDOVER, how, tensor, thread, frame)
+        self.watch(thread, tensor)
+
+    @staticmethod
+    def watch(thread: ThreadState, *tensors: object) -> None:
+        """Have these tensors looked at again when the boundary ends, since they may be written unseen."""
+        watched = thread.scope.watched
+        if watched is not None and len(watched) < MAX_WATCHED:
+            watched += [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+
+    def _emit(self, kind: Kind, how: str, tensor: torch.Tensor, thread: ThreadState, frame: FrameType | None) -> None:
+        mark = self._attribution.op(kind, how, thread, frame)
+        self._pins.in_place(mark, thread.scope, [tensor])
+        self._log.emit(mark, 0, [self._fingerprints.of(tensor)], [])
+
+    def _adopt(self, name: str, original: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor, thread = original(*args, **kwargs), self._log.thread()
+        if not thread.paused:
+            mark = self._log.mark(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
+            self._log.emit(mark, 0, [], [(0, internals.storage_id(tensor), 0, 0)])
+        return tensor
+
+    def _load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Trying to load a checkpoint is also a way of testing whether it exists."""
+        thread = self._log.thread()
+        if args and isinstance(args[0], str | os.PathLike) and not thread.paused:
+            mark = self._log.mark(Kind.FILE, "torch.load", thread.phase, thread, sys._getframe())
+            self._log.emit(mark, 0, [(int(os.access(args[0], os.F_OK)), 0, 0, 0)], [])
+        return original(*args, **kwargs)

@@ -1,0 +1,154 @@
+"""Records the values that the verdict depends on."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from detaudit.record import internals
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.values.measurements import Measurements
+from detaudit.record.watch import plain
+from detaudit.record.watch.plain import Plain
+from detaudit.tensors import Contents, contents
+from detaudit.terms import Frame
+from detaudit.trace.events import LABEL, NO_STORAGE, READ_OR_SAVED, REVISION, Kind
+
+Named = Sequence[tuple[str, torch.Tensor]]
+_NOTHING = Plain([], {}, 0)
+
+
+class Results:
+    def __init__(self, log: EventLog, fingerprints: Fingerprints, measurements: Measurements, pins: Pins) -> None:
+        self._pins = pins
+        self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
+        self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._threads: dict[
+            str, ThreadState | None
+        ] = {}  # the one thread that has come to each site, or None for several
+
+    def of_value(
+        self,
+        role: str,
+        value: object,
+        thread: ThreadState,
+        frame: FrameType | None,
+        maker: Callable[..., object] | None = None,
+        **fields: Any,
+    ) -> None:
+        """Record all that `value` holds. `maker` is the function that returned it."""
+        found = contents(value)
+        if type(value) is not torch.Tensor:
+            with thread.pause():
+                beside = plain.prepare(found, found.plain)
+            self._note_opaque(role, found)
+            ending = self._log.frames.ending(maker) if maker else ()
+            self.record(role, [], thread, frame, beside, ending, revision=REVISION, **fields)
+        # The order of a dict's keys is no result.
+        self.record(role, sorted(found.tensors, key=itemgetter(0)), thread, frame, **fields)
+
+    def of_saved(self, value: object, thread: ThreadState, frame: FrameType | None, revision: int) -> None:
+        """`revision` is the first that saw this way of saving. What that one missed goes in events of its own."""
+        log, first = self._log, []
+        with thread.pause():
+            if revision == 1 and not (log.loads_data or thread.loading):
+                state = value.state_dict(keep_vars=True) if isinstance(value, torch.nn.Module) else value
+                first = sorted(contents(state).tensors, key=itemgetter(0))
+            found, known = contents(value, saved=True), {id(tensor) for _, tensor in first}
+            by_user = log.frames.by_user(frame)
+            # A library adds its own books to a checkpoint: folders, timers, the state of every generator.
+            labels = dict(leaf for leaf in found.plain if plain.is_label(*leaf) or not (by_user or _is_data(leaf[1])))
+            beside = plain.prepare(found, [leaf for leaf in found.plain if leaf[0] not in labels])
+            named = sorted((pair for pair in found.tensors if id(pair[1]) not in known), key=itemgetter(0))
+        self._note_opaque("saved", found)
+        self.record("saved", first, thread, frame)
+        self.record(
+            "saved", named, thread, frame, beside if by_user else beside._replace(structure=0), revision=REVISION
+        )
+        self.record(LABEL, [], thread, frame, Plain([], plain.fingerprints(list(labels.items())), 0), revision=REVISION)
+
+    def _note_opaque(self, role: str, found: Contents) -> None:
+        for path, kind in found.opaque[: plain.MAX_NAMED]:
+            self._log.note_once("not_compared", f"{role}{path}, of type {kind}")
+
+    def record(
+        self,
+        role: str,
+        named: Named,
+        thread: ThreadState,
+        frame: FrameType | None,
+        beside: Plain = _NOTHING,
+        ending: tuple[Frame, ...] = (),
+        **fields: Any,
+    ) -> None:
+        """`ending` is added to the stack, and `fields` to the site."""
+        log = self._log
+        if not named and not any(beside):
+            return
+        if log.loads_data or thread.loading:
+            fields["revision"] = REVISION
+        real, named = len(named), [*named, *beside.numbers]
+        names, tensors = (*(name for name, _ in named), *beside.texts), [tensor for _, tensor in named]
+        thread.paused += 1
+        try:
+            fields = {"names": names, "module": None, "revision": 1} | fields
+            mark = log.mark(Kind.RESULT, role, thread.phase, thread, frame, **fields)
+            if ending and ending[0].user:
+                mark = log.vary(mark, stack=mark.site.stack + ending)
+            if mark.site.pooled and self._threads.setdefault(mark.site.key, thread) not in (thread, None):
+                self._threads[mark.site.key] = None
+                log.writer.note("threads", site=mark.number)
+            self._pins.in_place(mark, thread.scope, tensors)
+            values = self._fingerprints.in_order(tensors)
+            values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
+            texts = [(fingerprint, NO_STORAGE, 0, 0) for fingerprint in beside.texts.values()]
+            log.emit(mark, beside.structure, values + texts, [])
+            if not internals.capturing():
+                self._measurements.result(mark, tensors, values)
+                # The other runs either equal the first or differ, and a difference outranks NaN.
+                watched = mark.site.revision == 1 or role not in READ_OR_SAVED
+                if watched and (log.plan.run == 0 or log.plan.tolerance):
+                    self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
+        finally:
+            thread.paused -= 1
+
+    def forked(self) -> None:
+        """The parent sums up its own results, which may be on a device that a child may not touch."""
+        self._peaks = {}
+
+    def _note_peaks(self, role: str, named: Named) -> None:
+        """Track each result's extremes on its device. They are NaN if any element was."""
+        groups: dict[torch.device, tuple[list[str], list[torch.Tensor]]] = {}
+        with internals.plain_torch():
+            for name, whole in named:
+                inner = internals.unwrap(whole)
+                for tensor in internals.parts(inner) or [inner]:
+                    real = tensor.abs() if tensor.is_complex() else tensor
+                    if real.is_floating_point() and real.numel():
+                        names, extremes = groups.setdefault(tensor.device, ([], []))
+                        names.append(name)
+                        extremes += (real.float() if real.element_size() == 1 else real).aminmax()
+            for device, (names, extremes) in groups.items():
+                peaks, key = torch.stack(extremes).abs().view(-1, 2).amax(1), (role, device, *names)
+                self._peaks[key] = torch.maximum(peaks, self._peaks[key]) if key in self._peaks else peaks
+
+    def summary(self) -> dict[str, object]:
+        """The results that held a NaN, and for each gradient whether it was ever other than zero."""
+        nan, gradients = set(), dict[str, bool]()
+        for (role, _, *names), peaks in self._peaks.items():
+            for name, peak in zip(names, peaks.tolist(), strict=True):
+                if math.isnan(peak):
+                    nan.add((role, name))
+                if role == "gradient":
+                    gradients[name] = gradients.get(name, False) or peak != 0
+        return {"nan": sorted(nan), "gradients": gradients}
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype != np.uint32  # the state of NumPy's generator is none

@@ -1,0 +1,122 @@
+"""Works out the steps and phases of a program that does not announce them."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from detaudit.record.disk.watch import Watch
+from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.watch.names import Names
+from detaudit.record.watch.results import Results
+from detaudit.terms import Phase
+from detaudit.trace.events import STOPPED
+
+WAIT_FOR_RANKS_S = 20.0
+_OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+class Steps:
+    def __init__(
+        self,
+        log: EventLog,
+        results: Results,
+        names: Names,
+        finish: Callable[..., None],
+    ) -> None:
+        self._log, self._results, self._names, self._finish = log, results, names, finish
+        self._script = log.plan.script
+        self._has_optimizer = self._has_parameters = False
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        wrap(undo, torch.optim.Optimizer, "__init__", self._optimizer_built)
+
+    def after_forward(self, model: torch.nn.Module) -> None:
+        _forget_failed_updates(self._log.thread())
+        if self._ends_step("forward"):
+            # A loss or a transform is a module too, but no step of the model.
+            has_parameters = next(model.parameters(), None) is not None
+            self._has_parameters |= has_parameters
+            if has_parameters or not self._has_parameters:
+                self._end_step()
+
+    def after_backward(self) -> None:
+        _forget_failed_updates(self._log.thread())
+        if self._ends_step("backward"):
+            self._end_step()
+
+    def _ends_step(self, event: str) -> bool:
+        default = "optimizer" if self._has_optimizer else "backward"
+        return self._script and (self._log.plan.step_on or default) == event
+
+    @transparent
+    def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._has_optimizer = True
+        original(*args, **kwargs)
+
+    def _before_update(self, *_: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            thread = self._log.thread()
+            thread.optimizing += 1
+            thread.phase = Phase.OPTIMIZER
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        thread = self._log.thread()
+        if thread.optimizing > 1:
+            _forget_failed_updates(thread)
+        thread.optimizing = max(0, thread.optimizing - 1)
+        if self._log.plan.find_models and not thread.optimizing and not thread.backward:
+            updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
+            thread.phase = Phase.OPTIMIZER
+            self._results.record("parameter", named, thread, sys._getframe())
+            if self._script:
+                thread.phase = Phase.DATA
+            if self._ends_step("optimizer"):
+                self._end_step()
+
+    def _end_step(self) -> None:
+        log = self._log
+        if not log.open:
+            return
+        log.set_step(log.step + 1)
+        if log.step == 1 and Watch.current:
+            Watch.current.first_step_ended()
+        if log.plan.steps is not None and log.step >= log.plan.steps:
+            self._finish(stopped=True)
+            self._wait_for_other_ranks()
+            if Watch.current:
+                Watch.current.stop()
+            raise SystemExit(0)
+
+    def _wait_for_other_ranks(self) -> None:
+        """Leaving early would break the last collective of a slower rank."""
+        folder = Path(self._log.plan.folder)
+        (folder / f"{self._log.process}{STOPPED}").touch()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        ranks = torch.distributed.get_world_size() if distributed else 1
+        deadline = time.monotonic() + WAIT_FOR_RANKS_S
+        while len(list(folder.glob(f"*{STOPPED}"))) < ranks and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _forget_failed_updates(thread: ThreadState) -> None:
+    """torch calls no hook after a `step()` that raised, so the stack tells how many are still in progress."""
+    if thread.optimizing:
+        frame: FrameType | None = sys._getframe(1)
+        depth = 0
+        while frame is not None:
+            depth += frame.f_code.co_filename == _OPTIMIZERS and "wrapper" in frame.f_code.co_name
+            frame = frame.f_back
+        thread.optimizing = min(thread.optimizing, depth)

@@ -1,0 +1,119 @@
+"""Runs the audits that specs describe, each in a temporary folder of its own."""
+
+import contextlib
+import shlex
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.audit import Options, audit
+from detaudit.diagnose.runner import Progress, Runner
+from detaudit.errors import DetauditError, UsageError
+from detaudit.files import shown_path
+from detaudit.gate.baseline import check_update, read_baseline, write_baseline
+from detaudit.gate.policy import Policy
+from detaudit.report.model import Failure, Report, Verdict
+from detaudit.scratch import scratch_folder
+from detaudit.spec.model import Spec
+from detaudit.terms import Tolerance
+from detaudit.workloads.model import ModelWorkload, NeedsFresh
+from detaudit.workloads.script import ScriptWorkload
+
+MODEL_RUNS = 5
+SCRIPT_RUNS = 3
+
+
+def audit_all(
+    specs: Sequence[Spec], progress: Progress, *, folder: Path, repro: Path | None, update_baseline: bool
+) -> list[Report]:
+    """`folder` is the config's. Everything that can be checked is checked before the first run."""
+    if update_baseline and not any(spec.baseline for spec in specs):
+        raise UsageError("--update-baseline needs --baseline FILE, or `baseline` in the spec")
+    baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
+    for path in baselines if update_baseline else ():
+        check_update(path)
+    options = [options_of(spec, folder, repro, with_baseline=not update_baseline) for spec in specs]
+    reports = [_audit(spec, each, progress) for spec, each in zip(specs, options, strict=True)]
+    for path in baselines if update_baseline else ():
+        indices = [index for index, spec in enumerate(specs) if spec.baseline == path]
+        if any(reports[index].verdict is Verdict.INCONCLUSIVE for index in indices):
+            progress.notice(f"{path} was left as it is, since an audit gave no answer")
+            continue
+        write_baseline(path, [reports[index] for index in indices])
+        for index in indices:
+            reports[index] = _accepted(reports[index], path)
+    return reports
+
+
+def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_baseline: bool = True) -> Options:
+    target = shown_path(spec.model) if spec.model else shlex.join(map(shown_path, spec.script or ()))
+    limits = spec.atol, spec.rtol, spec.max_fraction
+    tolerance = Tolerance(atol=spec.atol or 0.0, rtol=spec.rtol or 0.0, max_fraction=spec.max_fraction or 0.0)
+    baseline = read_baseline(spec.baseline) if spec.baseline and with_baseline else None
+    return Options(
+        name=spec.name or target,
+        policy=Policy(
+            allow=spec.allow,
+            folder=folder,
+            baseline=baseline,
+            audit_name=spec.name or target,
+            updating=bool(spec.baseline) and not with_baseline,
+        ),
+        tolerance=None if limits == (None, None, None) else tolerance,
+        depth=spec.depth,
+        max_rounds=spec.max_rounds,
+        forecast=spec.forecast,
+        fix=spec.fix,
+        repro=repro,
+    )
+
+
+def _audit(spec: Spec, options: Options, progress: Progress) -> Report:
+    runs = spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS)
+    workload = None
+    try:
+        with scratch_folder() as scratch:
+            workload = _workload(spec, scratch, progress)
+            with contextlib.closing(workload):
+                report = _audit_afresh_if_needed(Runner(workload, scratch, runs, progress), options)
+    except BaseException as error:
+        if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
+            for remark in workload.footprint.remarks() if workload else ():
+                progress.notice(remark)
+            raise
+        report = Report(verdict=Verdict.INCONCLUSIVE, runs=runs, name=options.name, failure=_failure(error))
+    return replace(report, remarks=(*report.remarks, *(workload.footprint.remarks() if workload else ())))
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, DetauditError | OSError):
+        return Failure(message=str(error))
+    return Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
+
+
+def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | ScriptWorkload:
+    if spec.script:
+        return ScriptWorkload(spec, scratch, notice=progress.notice)
+    return ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
+
+
+def _audit_afresh_if_needed(runner: Runner, options: Options) -> Report:
+    try:
+        return audit(runner, options)
+    except NeedsFresh as reason:
+        runner.workload.fresh = True
+        report = audit(runner, options)
+        return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
+
+
+def _accepted(report: Report, path: Path) -> Report:
+    """The report as the baseline that was just written makes it."""
+    findings, _ = Policy(baseline=read_baseline(path), audit_name=report.name).apply(report.findings)
+    remarks = [*report.remarks, f"today's findings were written to {shown_path(str(path))}"]
+    verdict = report.verdict
+    if verdict is Verdict.DIVERGED and not report.explained:
+        remarks.append("the audit will go on failing, since it was not shown that nothing else differs")
+    elif verdict.exit_status == 1:
+        verdict = Verdict.TOLERATED if report.results else Verdict.IDENTICAL
+    return replace(report, verdict=verdict, findings=findings, remarks=tuple(remarks))

@@ -1,0 +1,31 @@
+"""What a model's loop tells the recorder."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import torch
+
+from detaudit.terms import Phase
+
+
+class Watcher(Protocol):
+    """The model's outputs, and the gradients of each backward pass, are recorded without being told."""
+
+    def loaded(self, device: torch.device) -> None:
+        """The file has been executed; the model is about to be built for `device`."""
+
+    def watch(self, model: torch.nn.Module, inputs: object, facts: Mapping[str, str]) -> None:
+        """The model and its inputs are ready. `facts` has `loop` and `seed`, and `attack` for an attack."""
+
+    def begin_step(self, step: int, last: bool) -> None: ...
+
+    def set_phase(self, phase: Phase) -> None:
+        """Only needed for updates made without an optimizer, such as an attack's."""
+
+    def result(self, role: str, value: object) -> None:
+        """Record every tensor in `value`. Roles: loss, parameter, buffer, adversarial, returned."""
+
+    def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+        """Each comes with its name and an earlier copy. Record those that no longer equal their copy."""
+
+    def remark(self, text: str) -> None: ...
