@@ -14,7 +14,7 @@ import torch
 
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Depth, Plan, Run
 
 SECONDS_A_TURN = 0.15
 
@@ -28,7 +28,7 @@ def recording(depth):
     @contextlib.contextmanager
     def variant(model):
         with tempfile.TemporaryDirectory() as folder:
-            process = Process(Plan(folder=folder, store=folder, run=1, depth=depth))
+            process = Process(Run(plan=Plan(depth=depth), number=1, folder=folder, store=folder))
             with process.undo:
                 process.start()
                 recorder = Recorder(process)

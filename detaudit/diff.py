@@ -1,52 +1,26 @@
-"""Saves one run of a program, and compares runs that were saved."""
+"""Compares two runs that were saved."""
 
-import secrets
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from detaudit.audit import describe
 from detaudit.causes.origin import Symptom
-from detaudit.causes.wording import short
-from detaudit.compare.comparison import compare
-from detaudit.diagnose.diagnosis import Diagnosis, device_type
-from detaudit.diagnose.runner import Round
-from detaudit.diagnose.search import guesses
-from detaudit.errors import RunError, UsageError
+from detaudit.causes.pattern import short
+from detaudit.compare.round import Round
+from detaudit.compare.traces import compare
+from detaudit.diagnose.describe import describe
+from detaudit.diagnose.diagnosis import Diagnosis
+from detaudit.errors import UsageError
 from detaudit.findings import coverage, figures
-from detaudit.findings.drafts import Draft, drafts
-from detaudit.gate.verdict import why_no_pass
-from detaudit.report.model import Change, Failure, Report, Verdict
-from detaudit.scratch import scratch_folder
-from detaudit.spec.model import Spec
-from detaudit.trace.plan import Depth, Plan
-from detaudit.trace.reader import DAMAGE, open_run
-from detaudit.trace.recording import Recorded, Recording, open_recording
-from detaudit.workloads.script import ScriptWorkload
-
-
-def record(spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool) -> None:
-    """If the program fails, what was recorded up to there stays in `folder`."""
-    recorded = Recorded(folder, spec.script or (), node, portable)
-    with scratch_folder() as scratch:
-        workload = ScriptWorkload(spec, scratch, node, _notice)
-        recorded.begin(overwrite)
-        plan = replace(workload.plan, folder=str(folder.absolute()), store=str(scratch), portable=portable)
-        try:
-            # Two recordings must fill unwritten memory differently, or a read of it would not show.
-            workload.run(replace(plan, filler=1 + secrets.randbelow(2**31)))
-        finally:
-            for remark in workload.footprint.remarks():
-                _notice(remark)
-    if not any(trace.has_events() for trace in open_run(folder).values()):
-        raise RunError(
-            "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
-        )
-    recorded.finish()
-
-
-def _notice(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+from detaudit.findings.coverage import device_type
+from detaudit.findings.drafts import Draft, drafts_of
+from detaudit.findings.gaps import why_no_pass
+from detaudit.findings.suspects import guesses
+from detaudit.gate.verdict import verdict_of
+from detaudit.report.model import Change, Failure, Report
+from detaudit.trace.notes import FirstSeeding, Notes
+from detaudit.trace.plan import Depth, Plan, RecordRun, Setup, WorkloadKind
+from detaudit.trace.reader import DAMAGE
+from detaudit.trace.recording import Recording, open_recording
 
 
 def diff(first: Path, second: Path) -> Report:
@@ -60,7 +34,7 @@ def diff(first: Path, second: Path) -> Report:
 
 
 def _compare(first: Recording, second: Recording) -> Report:
-    plan = Plan(depth=Depth.OPS, script=True)
+    plan = Plan(setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=Depth.OPS)
     round = Round(plan, first.folder, [compare(first.folder, second.folder, plan)])
     before, after = (
         {"command": recording.command, **coverage.environment(round, run)}
@@ -79,9 +53,11 @@ def _compare(first: Recording, second: Recording) -> Report:
     ]
 
     diagnosis = Diagnosis(*figures.layer_table(round))
-    diagnosis.drafts = drafts(guesses(round.origins), list(round.notes("seeded")), device_type(round), explained=False)
-    diagnosis.drafts = [_reworded(draft, first, second) for draft in diagnosis.drafts]
-    steps = [max((end.get("steps", 0) for end in coverage.summaries(round, run)), default=0) for run in (0, 1)]
+    notes = Notes()
+    notes.add(round.notes(FirstSeeding))
+    drafts = drafts_of(guesses(round.origins), notes, device_type(round), explained=False)
+    diagnosis.drafts = [_reworded(draft, first, second) for draft in drafts]
+    steps = [max((end.steps for end in round.main.ends((run,))), default=0) for run in (0, 1)]
     if 0 < min(steps) < max(steps):
         diagnosis.remarks.append(f"{first.folder} made {steps[0]} steps and {second.folder} made {steps[1]}")
         if diagnosis.first_step is not None and diagnosis.first_step >= min(steps):
@@ -92,19 +68,19 @@ def _compare(first: Recording, second: Recording) -> Report:
         remarks.append(
             "saved runs cannot be repeated, so origins behind the first may be hidden; `detaudit script` finds them"
         )
-    report = replace(
-        describe(round, diagnosis, fresh=True, remarks=remarks),
+    gap = why_no_pass(round) or (f"the runs agree as far as both go, but {unfinished[0]}" if unfinished else None)
+    verdict = verdict_of(differs=round.differs, excused=False, complete=not gap)
+    findings = [draft.finding for draft in diagnosis.drafts]
+    return replace(
+        describe(round, diagnosis, verdict, findings, fresh=True, remarks=remarks),
         name=f"{first.folder} and {second.folder}",
         changes=tuple(changes),
+        failure=Failure(message=gap) if gap and not round.differs else None,
     )
-    reason = why_no_pass(round) or (unfinished and f"the runs agree as far as both go, but {unfinished[0]}")
-    if reason and not round.differs:
-        return replace(report, verdict=Verdict.INCONCLUSIVE, failure=Failure(message=reason))
-    return report
 
 
 def _reworded(draft: Draft, first: Recording, second: Recording) -> Draft:
-    """Between recordings the code itself may have changed, which is likelier than anything that varies."""
+    """Word a finding for two recordings, between which a change of the code is likelier than anything that varies."""
     finding, origin = draft.finding, draft.suspects[0].origin
     if origin.only_in_first is not None:
         has, lacks = (first, second) if origin.only_in_first else (second, first)

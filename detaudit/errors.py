@@ -15,3 +15,7 @@ class RunError(DetauditError):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
+
+
+class CannotReload(DetauditError):
+    """The file does not start afresh in a process that has run it; each run needs an interpreter of its own."""

@@ -5,10 +5,12 @@ import os
 import secrets
 import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
 from detaudit.space import FULL, full_disk
+from detaudit.terms import Frame
 
 
 def shown_path(file: str) -> str:
@@ -99,3 +101,7 @@ def _is_appended(path: Path) -> bool:
     if summary and os.path.realpath(summary) == os.path.realpath(path):
         return True
     return path.exists() and not path.is_file()
+
+
+def shown_frame(frame: Frame) -> Frame:
+    return replace(frame, file=shown_path(frame.file))

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from detaudit.audit import Options, audit
 from detaudit.diagnose.runner import Progress, Runner
-from detaudit.errors import DetauditError, UsageError
+from detaudit.errors import CannotReload, DetauditError, UsageError
 from detaudit.files import shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
+from detaudit.gate.verdict import no_answer, verdict_of
 from detaudit.report.model import Failure, Report, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
-from detaudit.workloads.model import ModelWorkload, NeedsFresh
+from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 
 MODEL_RUNS = 5
@@ -27,7 +28,7 @@ SCRIPT_RUNS = 3
 def audit_all(
     specs: Sequence[Spec], progress: Progress, *, folder: Path, repro: Path | None, update_baseline: bool
 ) -> list[Report]:
-    """`folder` is the config's. Everything that can be checked is checked before the first run."""
+    """Run each audit, having checked all that can be checked before the first run. `folder` is the config's."""
     if update_baseline and not any(spec.baseline for spec in specs):
         raise UsageError("--update-baseline needs --baseline FILE, or `baseline` in the spec")
     baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
@@ -82,7 +83,7 @@ def _audit(spec: Spec, options: Options, progress: Progress) -> Report:
             for remark in workload.footprint.remarks() if workload else ():
                 progress.notice(remark)
             raise
-        report = Report(verdict=Verdict.INCONCLUSIVE, runs=runs, name=options.name, failure=_failure(error))
+        report = no_answer(_failure(error), runs=runs, name=options.name)
     return replace(report, remarks=(*report.remarks, *(workload.footprint.remarks() if workload else ())))
 
 
@@ -101,7 +102,7 @@ def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | 
 def _audit_afresh_if_needed(runner: Runner, options: Options) -> Report:
     try:
         return audit(runner, options)
-    except NeedsFresh as reason:
+    except CannotReload as reason:
         runner.workload.fresh = True
         report = audit(runner, options)
         return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
@@ -111,9 +112,8 @@ def _accepted(report: Report, path: Path) -> Report:
     """The report as the baseline that was just written makes it."""
     findings, _ = Policy(baseline=read_baseline(path), audit_name=report.name).apply(report.findings)
     remarks = [*report.remarks, f"today's findings were written to {shown_path(str(path))}"]
-    verdict = report.verdict
-    if verdict is Verdict.DIVERGED and not report.explained:
+    excused = report.explained or report.verdict is not Verdict.DIVERGED
+    if not excused:
         remarks.append("the audit will go on failing, since it was not shown that nothing else differs")
-    elif verdict.exit_status == 1:
-        verdict = Verdict.TOLERATED if report.results else Verdict.IDENTICAL
+    verdict = verdict_of(differs=bool(report.results), excused=excused, complete=True, findings=findings)
     return replace(report, verdict=verdict, findings=findings, remarks=tuple(remarks))

@@ -4,18 +4,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Cause(StrEnum):
-    KERNEL = "kernel"
-    EXTENSION = "extension"
-    AUTOTUNING = "autotuning"
-    RANDOM_STATE = "random-state"
-    HASH_ORDER = "hash-order"
-    UNINITIALIZED_MEMORY = "uninitialized-memory"
-    OP_ORDER = "op-order"
-    OUTSIDE_INPUT = "outside-input"
-    UNKNOWN = "unknown"
-
-
 class Phase(StrEnum):
     SETUP = "setup"
     DATA = "data"
@@ -81,3 +69,23 @@ class Fix:
     verified: bool | None = None
     device: str | None = None  # the device type that the advice holds for; None for all
     edits: tuple[Edit, ...] = ()
+
+
+class Role(StrEnum):
+    """What a result is."""
+
+    OUTPUT = "output"  # of an outermost module
+    GRADIENT = "gradient"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    LOSS = "loss"
+    ADVERSARIAL = "adversarial"  # an attack's perturbed input
+    RETURNED = "returned"  # by the user's own step or function
+    INPUT = "input"  # that the user's own step changed in place
+    READ = "read"  # into Python
+    SAVED = "saved"
+    LABEL = "label"  # saved only to describe a run, as the time is
+    TEXT = "text"  # printed or written, where it shows that a race has mattered
+
+
+READ_OR_SAVED = frozenset({Role.READ, Role.SAVED, Role.LABEL})  # what the program itself takes out of torch

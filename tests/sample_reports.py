@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import replace
 from enum import Enum
 
+from detaudit.causes.table import Cause
 from detaudit.report.model import (
     Attack,
     Change,
@@ -22,7 +23,7 @@ from detaudit.report.model import (
     Stretch,
     Verdict,
 )
-from detaudit.terms import Cause, Edit, Fix, Frame, Phase, Size, SizeKind, Tolerance
+from detaudit.terms import Edit, Fix, Frame, Phase, Size, SizeKind, Tolerance
 
 HOSTILE = "<lambda> ]]> a|b `t` ``u *v* [bold]x[/] :key: 5%0A &amp; \"'</script><img src=x>"
 HOSTILE += "\n::error::no ##[error]\x1b[2J\x00\udcff"

@@ -10,7 +10,7 @@ from support import environment, write
 PROGRAM = """
     import json, tempfile, threading
     import accelerator, detaudit
-    from detaudit.trace.plan import Depth, Plan
+    from detaudit.trace.plan import Depth, Plan, Run
     from detaudit.workloads.child.worker import record
     device = accelerator.install()
     planted.keep_racy_kernels()
@@ -42,7 +42,7 @@ PROGRAM = """
                     model(x).square().mean().backward()
             before = accelerator.counts.syncs
             with tempfile.TemporaryDirectory() as folder:
-                record(Plan(folder=folder, store=folder, depth=depth), work)
+                record(Run(plan=Plan(depth=depth), folder=folder, store=folder), work)
             facts[f"syncs {depth} {steps}"] = accelerator.counts.syncs - before
     # While a graph is being captured, nothing may be fetched, however many events pile up.
     def capture(recorder):
@@ -57,7 +57,7 @@ PROGRAM = """
     capturing = [False]
     torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: capturing[0]
     with tempfile.TemporaryDirectory() as folder:
-        record(Plan(folder=folder, store=folder, depth=Depth.OPS), capture)
+        record(Run(plan=Plan(depth=Depth.OPS), folder=folder, store=folder), capture)
     print(json.dumps(facts))
 """
 

@@ -12,7 +12,7 @@ from support import ROOT, brief, detaudit, write
 from torch import nn
 
 import detaudit as api
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Depth, Plan, Run
 from detaudit.workloads.child.worker import record
 
 pytestmark = pytest.mark.gpu
@@ -222,7 +222,7 @@ def test_a_recorded_step_never_waits_for_the_device(tmp_path, depth):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    record(Plan(folder=str(tmp_path), store=str(tmp_path), depth=depth), work)
+    record(Run(plan=Plan(depth=depth), folder=str(tmp_path), store=str(tmp_path)), work)
 
 
 def test_portable_recordings_compare_a_cpu_with_a_gpu(tmp_path):

@@ -18,8 +18,8 @@ from detaudit.record.intervene import provoke
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
 from detaudit.terms import Phase
-from detaudit.trace.events import Kind
-from detaudit.trace.plan import Plan
+from detaudit.trace.plan import Run
+from detaudit.trace.sites import Kind
 
 X = torch.linspace(-2, 2, 64)
 WRAPPER = """
@@ -92,15 +92,15 @@ def test_new_memory_is_not_taken_for_a_dead_tensor_that_was_never_written():
 
 
 def test_calls_share_a_pin_only_if_their_inputs_are_known_to_be_equal(tmp_path):
-    log = EventLog(Plan(folder=str(tmp_path)))
-    mark, pins = log.mark(Kind.OP, "op", Phase.FORWARD, log.thread(), None), Pins(log, None, None)
+    log = EventLog(Run(folder=str(tmp_path), store=""))
+    site, pins = log.site(Kind.OP, "op", Phase.FORWARD, log.thread(), None), Pins(log, None, None)
     readable, unreadable = [(7, 1, 1, 0)], [(0, 1, 1, 0)]
-    assert pins.key_for_inputs(mark, 0, readable) == pins.key_for_inputs(mark, 0, readable)
-    assert pins.key_for_inputs(mark, 0, unreadable) != pins.key_for_inputs(mark, 0, unreadable)
+    assert pins.key_for_inputs(site, 0, readable) == pins.key_for_inputs(site, 0, readable)
+    assert pins.key_for_inputs(site, 0, unreadable) != pins.key_for_inputs(site, 0, unreadable)
 
 
 def test_one_of_autograds_threads_cannot_silence_another(tmp_path):
-    log, seen = EventLog(Plan(folder=str(tmp_path))), queue.Queue()
+    log, seen = EventLog(Run(folder=str(tmp_path), store="")), queue.Queue()
     log.in_backward.append(thread := log.thread())
     thread.phase = Phase.BACKWARD
     thread.lead_team()

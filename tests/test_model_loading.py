@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import save_file
 from workload_support import isolated, run  # noqa: F401
 
-from detaudit.errors import UsageError
-from detaudit.workloads.child.execution import CannotReload
+from detaudit.errors import CannotReload, UsageError
 from detaudit.workloads.child.flags import read_settings
 from detaudit.workloads.child.job import resolve_device
 

@@ -1,12 +1,13 @@
-"""The edit that cures a cause in Python, in the user's own spelling so that it can be pasted."""
+"""The edits that cure causes in Python, in the user's own spelling so that they can be pasted."""
 
 import ast
 
+from detaudit.causes.origin import Origin
 from detaudit.causes.source import SourceFile
 from detaudit.causes.wording import SEED_CALLS
 from detaudit.files import shown_path
-from detaudit.terms import Edit, Frame
-from detaudit.trace.events import FORK, Seeded, Seeding, Site, user_frame
+from detaudit.terms import Edit, Fix, Frame
+from detaudit.trace.sites import FORK, Seeded, Seeding, Site, user_frame
 
 # The last name of a call that shows as each kind of seeding.
 _SPELLINGS = {
@@ -19,7 +20,34 @@ _IN_CHILD = "at the start of the function that each forked process runs"
 _ZEROED = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
 
 
-def seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
+ONE_TASK = Fix(
+    summary="Run the program's own tasks one at a time.",
+    edits=(
+        Edit(where="for each pool of threads or processes (or join each thread as it starts)", code="max_workers=1"),
+    ),
+)
+HASH_SEED = Fix(
+    summary="Fix Python's hash seed.",
+    edits=(Edit(where="in the shell, before Python starts", code="export PYTHONHASHSEED=0"),),
+)
+ORIGINAL_FILES = Fix(summary="Before each run, undo what the last one wrote; `--restore-files` does so in an audit.")
+
+
+def seed(origin: Origin) -> Fix:
+    assert origin.first_draw and origin.first_draw.seeding  # or else it could not have been held
+    return Fix(summary="Seed the generator.", edits=_seed_edits(origin.first_draw, origin.first_draw.seeding))
+
+
+def zero(origin: Origin) -> Fix:
+    return Fix(summary="Start the memory at zero.", edits=_zero_edits(origin.site))
+
+
+def keep_order(origin: Origin) -> Fix:
+    edit = Edit(where=f"in the DataLoader at {origin.site.where}", code="in_order=True")
+    return Fix(summary="Have the loader keep its order.", edits=(edit,))
+
+
+def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
     if seeding.how is Seeded.NEVER:
         where = _IN_CHILD if seeding.call == FORK else _AT_TOP
         return (Edit(where=where, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),)
@@ -39,7 +67,7 @@ def seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
 
 
 def _unseen_seeding(draw: Site) -> Edit:
-    """A torch.Generator is seeded out of sight, so only the source can tell where."""
+    """The edit for a torch.Generator, which is seeded out of sight, so that only the source can tell where."""
     if frame := draw.frame:
         source = SourceFile(frame.file)
         given = (keyword for call in source.calls(None, frame.line) for keyword in call.keywords)
@@ -57,7 +85,7 @@ def _unseen_seeding(draw: Site) -> Edit:
     )
 
 
-def zero_edits(allocation: Site) -> tuple[Edit, ...]:
+def _zero_edits(allocation: Site) -> tuple[Edit, ...]:
     frame = user_frame(allocation.stack)
     edits = []
     if frame and frame == allocation.stack[-1]:

@@ -1,35 +1,33 @@
-"""A place where two runs were seen to start differing, before any experiment has confirmed it."""
+"""Where two runs were seen to start differing, before any experiment has confirmed it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from detaudit.record.log.event_log import in_process_pool
-from detaudit.trace.events import Seeded, Site
-from detaudit.trace.plan import OUTPUTS, Hold, HoldKind, draw_place, seed_place
+from detaudit.trace.sites import Seeded, Site
 
 
 class Symptom(Enum):
-    """What was seen."""
+    """How a difference first showed in two traces."""
 
-    # These speak for themselves.
-    KERNEL = auto()  # equal inputs, different outputs
-    UNSEEDED = auto()
-    UNINITIALIZED = auto()
+    # Direct: these cannot follow from an earlier difference.
+    KERNEL = auto()  # one of torch's ops had equal inputs and different outputs
+    UNSEEDED = auto()  # a draw from a generator that was given no seed
+    UNINITIALIZED = auto()  # an allocation was read before it was written
     # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
-    SHARED = auto()  # a generator that several threads draw from
-    ARRIVAL = auto()  # a DataLoader that hands out batches as they arrive
-    RESEEDED = auto()  # a generator that was given different seeds
-    FILE = auto()
-    OPAQUE = auto()  # a custom op or compiled graph with equal inputs and different outputs
-    UNSEEN_WRITE = auto()
-    ENTRY = auto()
-    CONSTANT = auto()  # an argument that is no tensor
-    VIEW = auto()  # another part of the same tensor
-    SWAP = auto()  # another tensor
-    PARTING = auto()
-    # These most likely come from another process or thread.
-    UNTRACED = auto()
-    COLLECTIVE = auto()
+    SHARED = auto()  # a draw from a generator that several threads use
+    ARRIVAL = auto()  # a DataLoader hands out batches as they arrive
+    RESEEDED = auto()  # a draw from a generator that was given different seeds
+    FILE = auto()  # a test of whether a file exists came out differently
+    OPAQUE = auto()  # a custom op or compiled graph had equal inputs and different outputs
+    UNSEEN_WRITE = auto()  # a tensor changed, and no op wrote to it
+    ENTRY = auto()  # a tensor made from Python data differs
+    CONSTANT = auto()  # an argument that is no tensor differs
+    VIEW = auto()  # an op got another part of the same tensor
+    SWAP = auto()  # an op got another tensor
+    PARTING = auto()  # only one run has the event
+    # Received: these most likely come from another process or thread.
+    UNTRACED = auto()  # a tensor differs that no event has made
+    COLLECTIVE = auto()  # a collective delivered different values
 
     @property
     def is_direct(self) -> bool:
@@ -48,7 +46,7 @@ class Origin:
     position: int  # in its process; -1 in a pool, whose events have no order
     process: str
     rank: int | None = None
-    slots: set[int] = field(default_factory=set)
+    slots: set[int] = field(default_factory=set)  # the inputs that differ
     arguments: tuple[str, ...] = ()
     shapes: tuple[str, str] | None = None  # where they part
     only_in_first: bool | None = None  # which run has an event that the other lacks
@@ -59,30 +57,6 @@ class Origin:
     relevant: bool = False  # reaches a result through tensors
     left_torch: bool = False  # was read into Python or by outside code
 
-    @property
-    def holds(self) -> frozenset[Hold]:
-        """What would keep it fixed; empty if nothing would."""
-        symptom, place = self.symptom, self.site.place
-        # A value with no inputs is known by its turn, which is the same in each run only if a pool has one worker.
-        in_turn = [Hold(HoldKind.SERIAL)] * (symptom is not Symptom.CONSTANT and in_process_pool(self.site.stack))
-        if symptom in (Symptom.KERNEL, Symptom.OPAQUE):
-            return frozenset([Hold(HoldKind.OUTPUTS, place)])
-        if symptom in (Symptom.UNSEEN_WRITE, Symptom.UNTRACED):
-            values = [Hold(HoldKind.VALUES, place, slot) for slot in self.slots]
-            return frozenset(values and values + in_turn)
-        if symptom in (Symptom.ENTRY, Symptom.CONSTANT):
-            return frozenset([Hold(HoldKind.VALUES, place, OUTPUTS), *in_turn])
-        if symptom is Symptom.UNINITIALIZED:
-            return frozenset([Hold(HoldKind.FILL, place)])
-        if symptom is Symptom.ARRIVAL:
-            return frozenset([Hold(HoldKind.IN_ORDER, place)])
-        if symptom is Symptom.SHARED:
-            return frozenset([Hold(HoldKind.SERIAL)])
-        if self.first_draw and (seeding := self.first_draw.seeding):
-            seen = seeding.stack or seeding.how is Seeded.NEVER
-            return frozenset([Hold(HoldKind.SEED, seed_place(seeding) if seen else draw_place(self.first_draw))])
-        return frozenset()
-
     def follows(self, other: "Origin") -> bool:
         """Could this difference have come from `other`?"""
         unordered = other.process != self.process or other.site.pooled or self.site.pooled
@@ -90,6 +64,7 @@ class Origin:
 
 
 def seeding_symptom(site: Site) -> Symptom:
+    """The symptom of a draw at which the generator's state differed."""
     if site.seeding is None:
         return Symptom.SHARED  # its state is as the last draw left it, so that draw was another thread's
     return Symptom.UNSEEDED if site.seeding.how is not Seeded.VALUE else Symptom.RESEEDED

@@ -1,89 +1,276 @@
-"""What each cause means, for `detaudit explain` and docs/causes.md."""
+"""The table of causes: how each shows, and how it is held, confirmed, worded and mended.
 
+A new cause is a name in `Cause` and a row in `CAUSES`. causes/pattern.py says what each field means.
+"""
+
+from dataclasses import replace
+from enum import StrEnum
 from typing import NamedTuple
 
-from detaudit.terms import Cause
+from detaudit.causes import edits, holds, lines, wording
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.pattern import CauseRow, Confirm, Pattern, say
+from detaudit.trace.plan import Hold, HoldKind
+from detaudit.trace.sites import Kind
 
 
-class Explanation(NamedTuple):
-    meaning: str
-    mechanism: str
-    evidence: str
-    remedy: str
+class Cause(StrEnum):
+    KERNEL = "kernel"
+    EXTENSION = "extension"
+    AUTOTUNING = "autotuning"
+    RANDOM_STATE = "random-state"
+    HASH_ORDER = "hash-order"
+    UNINITIALIZED_MEMORY = "uninitialized-memory"
+    OP_ORDER = "op-order"
+    OUTSIDE_INPUT = "outside-input"
+    UNKNOWN = "unknown"
 
 
 CAUSES = {
-    Cause.KERNEL: Explanation(
-        "a PyTorch op gave different results for identical inputs",
-        "Floating-point addition is not associative. When threads add into one element in the order in which they "
-        "arrive, the last bits change from run to run. When they write to one element, the last writer wins, and "
-        "whole values change. Which ops do this depends on the device.",
-        "the op's tensors, other arguments and generator state matched bit for bit, and its outputs did not.",
-        "`detaudit explain OP` has the advice for one op, and `--fix` tries the remedies. `--repro DIR` writes a "
-        "script for a bug report.",
+    Cause.KERNEL: CauseRow(
+        patterns=(Pattern(symptoms=(Symptom.KERNEL, Symptom.OPAQUE), hold=holds.outputs, words=wording.kernel),),
+        races=True,
+        title="A PyTorch op can give different results for identical inputs",
+        meaning="a PyTorch op gave different results for identical inputs",
+        mechanism="Floating-point addition is not associative. When threads add into one element in the order in "
+        "which they arrive, the last bits change from run to run. When they write to one element, the last writer "
+        "wins, and whole values change. Which ops do this depends on the device.",
+        evidence="the op's tensors, other arguments and generator state matched bit for bit, and its outputs did not.",
+        advice="`detaudit explain OP` has the advice for one op, and `--fix` tries the remedies. `--repro DIR` writes "
+        "a script for a bug report.",
     ),
-    Cause.EXTENSION: Explanation(
-        "code that torch's dispatcher cannot see gave different results for identical inputs",
-        "C++, CUDA, Triton and NumPy code writes through raw pointers, and a `torch.compile` graph runs generated "
-        "kernels. They race as torch's own kernels do, and most ignore `torch.use_deterministic_algorithms`.",
-        "a tensor differed although no op had written anything different into it, and every earlier difference was "
-        "held fixed. The nearest enclosing module, `autograd.Function` or compiled graph is named.",
-        "sum in a fixed order, and break ties by index; `detaudit.fixes.resolve_ties` does so for a rasterizer. "
-        "Compiled graphs do obey `torch.use_deterministic_algorithms(True)`.",
+    Cause.EXTENSION: CauseRow(
+        patterns=(
+            Pattern(symptoms=(Symptom.UNSEEN_WRITE,), hold=holds.inputs, words=wording.extension),
+            Pattern(
+                symptoms=(Symptom.OPAQUE,),
+                when=lambda origin: origin.site.kind is Kind.COMPILED,
+                hold=holds.outputs,
+                words=wording.extension,
+            ),
+            Pattern(
+                symptoms=(Symptom.ENTRY,),
+                when=lambda origin: origin.handover is not None,  # tensors went out, and a differing result came back
+                hold=holds.entry,
+                words=wording.extension,
+            ),
+        ),
+        races=True,
+        title="Code outside PyTorch's dispatcher can give different results for identical inputs",
+        meaning="code that torch's dispatcher cannot see gave different results for identical inputs",
+        mechanism="C++, CUDA, Triton and NumPy code writes through raw pointers, and a `torch.compile` graph runs "
+        "generated kernels. They race as torch's own kernels do, and most ignore "
+        "`torch.use_deterministic_algorithms`.",
+        evidence="a tensor differed although no op had written anything different into it, and every earlier "
+        "difference was held fixed. The nearest enclosing module, `autograd.Function` or compiled graph is named.",
+        advice="sum in a fixed order, and break ties by index; `detaudit.fixes.resolve_ties` does so for a "
+        "rasterizer. Compiled graphs do obey `torch.use_deterministic_algorithms(True)`.",
     ),
-    Cause.AUTOTUNING: Explanation(
-        "a kernel repeats within a process, but is chosen anew in each",
-        "cuDNN's benchmark mode and Triton's autotuner time several kernels and keep the fastest. The kernels round "
-        "differently, and the winner depends on timing.",
-        "the op differed between fresh processes for identical inputs, and repeated within one. A model needs "
-        "`--fresh` for this to show.",
-        "set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration, or cache its choice.",
+    Cause.AUTOTUNING: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=(Symptom.KERNEL, Symptom.OPAQUE, Symptom.UNSEEN_WRITE),
+                confirm=Confirm.ONE_PROCESS,
+                words=say(
+                    "`{op}` repeats within a process, but differs from one process to the next",
+                    "A choice is made once in each process, usually by timing several kernels, and the winner varies.",
+                    "Fix the choice: `torch.backends.cudnn.benchmark = False`, or one config for an autotuner.",
+                ),
+            ),
+        ),
+        title="A kernel is chosen anew in each process",
+        meaning="a kernel repeats within a process, but is chosen anew in each",
+        mechanism="cuDNN's benchmark mode and Triton's autotuner time several kernels and keep the fastest. The "
+        "kernels round differently, and the winner depends on timing.",
+        evidence="the op differed between fresh processes for identical inputs, and repeated within one. A model "
+        "needs `--fresh` for this to show.",
+        advice="set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration, or cache its "
+        "choice.",
     ),
-    Cause.RANDOM_STATE: Explanation(
-        "a generator is unseeded, seeded late, seeded from something that varies, or shared between threads",
-        "torch, NumPy and `random` each have a global generator, and `numpy.random.default_rng()` makes a private "
-        "one that no global seed reaches. Each process and each rank needs its own seeding. Threads that share a "
-        "generator take its numbers in the order in which they arrive.",
-        "the generator's state differed at a draw, the runs repeated once it was seeded (or its threads took "
+    Cause.RANDOM_STATE: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=(Symptom.UNSEEDED, Symptom.RESEEDED),
+                hold=holds.seed,
+                confirm=Confirm.RELEASING,  # a draw may be followed into memory that has been partly overwritten
+                words=wording.generator,
+                remedy=edits.seed,
+            ),
+            Pattern(
+                symptoms=(Symptom.SHARED,),
+                hold=holds.everywhere(HoldKind.SERIAL),
+                words=wording.generator,
+                remedy=lambda origin: edits.ONE_TASK,
+            ),
+        ),
+        title="A random generator is not in the same state in each run",
+        meaning="a generator is unseeded, seeded late, seeded from something that varies, or shared between threads",
+        mechanism="torch, NumPy and `random` each have a global generator, and `numpy.random.default_rng()` makes a "
+        "private one that no global seed reaches. Each process and each rank needs its own seeding. Threads that "
+        "share a generator take its numbers in the order in which they arrive.",
+        evidence="the generator's state differed at a draw, the runs repeated once it was seeded (or its threads took "
         "turns), and they differed without that.",
-        "seed it before its first draw, from fixed values. Give each thread a generator of its own.",
+        advice="seed it before its first draw, from fixed values. Give each thread a generator of its own.",
     ),
-    Cause.HASH_ORDER: Explanation(
-        "the result depends on PYTHONHASHSEED",
-        "Python salts the hashes of strings anew in each process, so a set of strings has another order each time. "
-        "Assigning to `os.environ` in the script comes too late to change that.",
-        "runs with one hash seed repeated, and runs with another repeated too, with another result. The line is "
-        "found by reading the source back from the first tensor that differs.",
-        "sort the set, or export `PYTHONHASHSEED=0` before Python starts.",
+    Cause.HASH_ORDER: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=tuple(Symptom),
+                hold=holds.everywhere(HoldKind.HASH_SEED),
+                confirm=Confirm.OTHER_SEED,
+                words=say(
+                    "the result depends on Python's hash seed",
+                    "Strings hash differently in each process, so a set of them has another order each time.",
+                    "Sort the set, or start Python with `PYTHONHASHSEED=0`.",
+                    "confirmed both ways: one hash seed repeats, and another changes the result",
+                    "setting `PYTHONHASHSEED` inside the script does nothing; Python reads it only at start-up",
+                ),
+                remedy=lambda origin: edits.HASH_SEED,
+                line=lines.walks_a_set,
+            ),
+        ),
+        title="A result depends on Python's hash seed",
+        meaning="the result depends on PYTHONHASHSEED",
+        mechanism="Python salts the hashes of strings anew in each process, so a set of strings has another order "
+        "each time. Assigning to `os.environ` in the script comes too late to change that.",
+        evidence="runs with one hash seed repeated, and runs with another repeated too, with another result. The line "
+        "is found by reading the source back from the first tensor that differs.",
+        advice="sort the set, or export `PYTHONHASHSEED=0` before Python starts.",
     ),
-    Cause.UNINITIALIZED_MEMORY: Explanation(
-        "memory was read before it was written",
-        "`torch.empty` and `torch.Tensor(n)` return whatever the memory held. That often repeats by luck, and then "
-        "changes with an unrelated edit.",
-        "each run filled the allocation with another value and the results followed; with one value they repeated.",
-        "allocate with `torch.zeros`, or initialise every element. For a parameter, call an initialiser.",
+    Cause.UNINITIALIZED_MEMORY: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=(Symptom.UNINITIALIZED,),
+                hold=holds.here(HoldKind.FILL),
+                confirm=Confirm.RELEASING,  # the part that is read may have been written after all
+                words=say(
+                    "memory allocated by `{op}` is read before it is written",
+                    "It holds whatever was there before. To show that, each run filled it with another value.",
+                    "Allocate with `torch.zeros`, or initialise every element before use.",
+                ),
+                remedy=edits.zero,
+            ),
+        ),
+        title="Memory is read before it is written",
+        meaning="memory was read before it was written",
+        mechanism="`torch.empty` and `torch.Tensor(n)` return whatever the memory held. That often repeats by luck, "
+        "and then changes with an unrelated edit.",
+        evidence="each run filled the allocation with another value and the results followed; with one value they "
+        "repeated.",
+        advice="allocate with `torch.zeros`, or initialise every element. For a parameter, call an initialiser.",
     ),
-    Cause.OP_ORDER: Explanation(
-        "the runs executed different ops, or the same ops in another order",
-        "Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test for a "
-        "file that an earlier run left; and a condition on the clock.",
-        "one run had ops that the other lacked, or gave an op other tensors. Control flow cannot be held fixed, "
-        "so there is no proof, except for sets of tensors and modules.",
-        "keep tensors in lists. After a branch that draws random numbers on one side only, seed again.",
+    Cause.OP_ORDER: CauseRow(
+        patterns=(
+            Pattern(symptoms=(Symptom.SWAP, Symptom.PARTING), words=wording.control_flow),
+            Pattern(
+                symptoms=(Symptom.FILE,),
+                words=say(
+                    "a file exists in one run and not in another, and the runs part ways after this test",
+                    "An earlier run has most likely left it, and the two branches leave different state behind.",
+                    "Seed again after the branch, so that both ways lead to the same state; or remove the file.",
+                ),
+            ),
+            Pattern(
+                symptoms=(Symptom.ARRIVAL,),
+                hold=holds.here(HoldKind.IN_ORDER),
+                words=say(
+                    "this DataLoader hands out batches in the order in which they arrive",
+                    "With `in_order=False`, timing decides which batch comes next, and which worker makes it.",
+                    "Remove `in_order=False`.",
+                ),
+                remedy=edits.keep_order,
+            ),
+            Pattern(
+                symptoms=(Symptom.SWAP, Symptom.PARTING, Symptom.ENTRY, Symptom.CONSTANT, Symptom.VIEW),
+                hold=holds.everywhere(HoldKind.TENSOR_HASH),
+                confirm=Confirm.HASHING,
+                likeliest_for=(Symptom.SWAP,),
+                words=say(
+                    "the order of a set of tensors or modules changes the result",
+                    "They hash by their address, which differs in each run whatever `PYTHONHASHSEED` is.",
+                    "Keep them in a list or a dict, and use the set only to test membership.",
+                ),
+                line=lines.hashes_a_tensor,
+            ),
+        ),
+        title="The runs execute different ops, or the same ops in another order",
+        meaning="the runs executed different ops, or the same ops in another order",
+        mechanism="Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test "
+        "for a file that an earlier run left; and a condition on the clock.",
+        evidence="one run had ops that the other lacked, or gave an op other tensors. Control flow cannot be held "
+        "fixed, so there is no proof, except for sets of tensors and modules.",
+        advice="keep tensors in lists. After a branch that draws random numbers on one side only, seed again.",
     ),
-    Cause.OUTSIDE_INPUT: Explanation(
-        "a value that entered from outside torch differed, for none of the other reasons",
-        "A tensor or number came from the clock, entropy, a file, a directory listing, or a library with a "
+    Cause.OUTSIDE_INPUT: CauseRow(
+        patterns=(
+            Pattern(symptoms=(Symptom.ENTRY, Symptom.CONSTANT), hold=holds.entry, words=wording.outside),
+            Pattern(symptoms=(Symptom.UNTRACED,), hold=holds.inputs, words=wording.outside),
+            Pattern(symptoms=(Symptom.VIEW,), words=wording.outside),
+        ),
+        title="A value from outside torch differs between runs",
+        meaning="a value that entered from outside torch differed, for none of the other reasons",
+        mechanism="A tensor or number came from the clock, entropy, a file, a directory listing, or a library with a "
         "generator of its own.",
-        "it differed where it entered, with every earlier difference and the hash seed held fixed.",
-        "follow the value back from the line given, and fix or sort its source.",
+        evidence="it differed where it entered, with every earlier difference and the hash seed held fixed.",
+        advice="follow the value back from the line given, and fix or sort its source.",
     ),
-    Cause.UNKNOWN: Explanation(
-        "the origin was located, but not classified",
-        "Either only layers were recorded, or the difference did not come back while ops were; recording shifts "
-        "timing, and a race may be rare. A collective that delivers different values for equal inputs is also "
+    Cause.UNKNOWN: CauseRow(
+        patterns=(Pattern(symptoms=(Symptom.COLLECTIVE,), words=wording.outside),),
+        races=True,
+        title="The runs differ for a reason that was not classified",
+        meaning="the origin was located, but not classified",
+        mechanism="Either only layers were recorded, or the difference did not come back while ops were; recording "
+        "shifts timing, and a race may be rare. A collective that delivers different values for equal inputs is also "
         "reported here.",
-        "the layer's inputs matched and its outputs did not.",
-        "audit again with more `--runs`, or with `--depth ops`.",
+        evidence="the layer's inputs matched and its outputs did not.",
+        advice="audit again with more `--runs`, or with `--depth ops`.",
     ),
 }
+_SEEN_IN_TRACES = (Confirm.HOLDING, Confirm.RELEASING)
+_TRIED = (Confirm.TRYING, Confirm.OTHER_SEED, Confirm.HASHING)
+_FOUND_FILES = say(
+    "a run that finds the files of an earlier one starts to differ here",
+    "Runs that start from the same files agree.",
+    "Make the result the same with and without those files, or audit with `--restore-files`.",
+)
+
+
+class Hypothesis(NamedTuple):
+    """A cause that an origin may have, and the pattern that says how to go on."""
+
+    cause: Cause
+    pattern: Pattern
+
+
+def hypotheses(origin: Origin, *confirms: Confirm) -> list[Hypothesis]:
+    """Those that fit the origin and are confirmed in one of these ways, the likeliest first."""
+    found = [
+        Hypothesis(cause, pattern)
+        for cause, row in CAUSES.items()
+        for pattern in row.patterns
+        if pattern.confirm in confirms and pattern.fits(origin)
+    ]
+    return sorted(found, key=lambda each: (each.pattern.when is None, origin.symptom not in each.pattern.likeliest_for))
+
+
+def from_traces(origin: Origin) -> Hypothesis:
+    """The cause that the traces alone point to. Every symptom has one."""
+    return hypotheses(origin, *_SEEN_IN_TRACES)[0]
+
+
+def to_try(origin: Origin) -> list[Hypothesis]:
+    """The causes that leave no event, and that only an experiment can bring out."""
+    return hypotheses(origin, *_TRIED)
+
+
+def from_found_files(origin: Origin) -> Hypothesis:
+    """For an origin that shows only in runs that find an earlier run's files. Its cause stays; its hold changes."""
+    cause, pattern = from_traces(origin)
+    words = pattern.words if origin.symptom is Symptom.FILE else _FOUND_FILES
+    hold = holds.everywhere(HoldKind.FILES)
+    return Hypothesis(cause, replace(pattern, hold=hold, words=words, remedy=lambda origin: edits.ORIGINAL_FILES))
+
+
+def holds_of(origin: Origin) -> frozenset[Hold]:
+    """What would keep it fixed, going by the traces; empty if nothing would."""
+    return from_traces(origin).pattern.holds(origin)

@@ -3,10 +3,9 @@
 import difflib
 import textwrap
 
-from detaudit.causes.table import CAUSES
+from detaudit.causes.table import CAUSES, Cause
 from detaudit.errors import UsageError
 from detaudit.ops.explain import explain_op, suggestions
-from detaudit.terms import Cause
 
 
 def explanation(topic: str | None) -> str:
@@ -20,7 +19,7 @@ def explanation(topic: str | None) -> str:
             f"{word}: {text.meaning}.",
             text.mechanism,
             f"How it is established: {text.evidence}",
-            f"What to do: {text.remedy}",
+            f"What to do: {text.advice}",
         )
         return "\n\n".join(textwrap.fill(paragraph, 80) for paragraph in paragraphs)
     if described := explain_op(topic):

@@ -171,14 +171,14 @@ def record(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the recording in DIR.")] = False,
 ) -> int:
     """Save one run of a program, op by op."""
-    from detaudit import diff as recordings
+    from detaudit import recording
     from detaudit.spec.load import load_specs
 
     if not program:
         raise UsageError("nothing to record: name a program")
     flags = {"script": program, "steps": steps, "step_on": step_on, "timeout": timeout, "keep_limit": keep_limit}
     (spec,) = load_specs(None, {name: value for name, value in flags.items() if value is not None})
-    recordings.record(spec, output, node=node, portable=portable, overwrite=overwrite)
+    recording.record(spec, output, node=node, portable=portable, overwrite=overwrite)
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")
     return 0
 

@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from rich.console import Console
 
+from detaudit.gate.verdict import no_answer
 from detaudit.report.annotations import annotations
-from detaudit.report.model import Report
+from detaudit.report.model import Failure, Report
 from detaudit.report.outputs import check_paths, withdraw, write_reports
 from detaudit.report.terminal import print_reports
 from detaudit.report.wording import overall_verdict
 
+_UNFINISHED = Failure(message="the audit has not finished: it is still running, or it was interrupted or failed")
 FORMATS = ("json", "html", "junit", "sarif", "markdown")
 
 
@@ -38,7 +40,7 @@ class Output:
         """Check the paths now, before the slow part, and withdraw the reports that are there."""
         paths = {name: flags[name] for name in FORMATS if flags[name]}
         check_paths(paths, inputs)
-        withdraw(paths)
+        withdraw(paths, no_answer(_UNFINISHED))
         return cls(paths, flags["verbose"], flags["color"], source)
 
     def deliver(self, reports: Sequence[Report]) -> int:

@@ -4,7 +4,8 @@ import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from detaudit.trace.events import FINGERPRINT, Event, Kind
+from detaudit.trace.events import FINGERPRINT, Event
+from detaudit.trace.sites import Kind
 
 WINDOW = 8192
 Pair = tuple[Event | None, Event | None]
@@ -59,7 +60,7 @@ def align(first: Iterable[Event], second: Iterable[Event], exact: bool) -> Itera
 
 
 def align_resumed(first: Iterator[Event], second: Iterator[Event], skipped: int) -> Iterator[Pair]:
-    """A run that resumes begins as the first does, and ends where that ends, but counts its steps from 0."""
+    """Pair a run with one that resumes: that begins as the first does and ends where it ends, but counts from 0."""
     for a, b in itertools.zip_longest(first, second):
         if a is None or b is None or a.step or a.site.exact_key != b.site.exact_key:
             rest = (event._replace(step=event.step + skipped) for event in itertools.chain([b] if b else [], second))

@@ -4,8 +4,8 @@ import os
 import re
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.terms import Frame
-from detaudit.trace.events import Site
+from detaudit.terms import Frame, Role
+from detaudit.trace.sites import Site
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
 _OBJECT_COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -19,7 +19,7 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
     Such are a step's time for a progress bar, and a number drawn for the library's own use, as a loader's seed is.
     If that number matters, the results that follow from it show so.
     """
-    if read.op != "read" or not (readers := _library_frames(read)):
+    if read.op != Role.READ or not (readers := _library_frames(read)):
         return False
     if any(frame.file.endswith(_OBJECT_COLLECTIVES) for frame in readers):
         return True  # the bytes of pickled objects on their way to another rank
@@ -33,12 +33,12 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
 
 
 def _library_frames(site: Site) -> list[Frame]:
-    """Those inside the user's innermost line, but for the methods of tensors."""
+    """The frames inside the user's innermost line, but for the methods of tensors."""
     inside = site.stack[max((index + 1 for index, frame in enumerate(site.stack) if frame.user), default=0) :]
     return [frame for frame in inside if not frame.file.endswith(os.path.join("torch", "_tensor.py"))]
 
 
 def _library(frame: Frame) -> str:
-    """Each part of torch is a library of its own."""
+    """The folder of a frame's library. Each part of torch is a library of its own."""
     installed = _INSTALLED.match(frame.file)
     return installed[0] if installed and not installed[0].endswith("/torch") else os.path.dirname(frame.file)

@@ -5,29 +5,40 @@ from dataclasses import dataclass, field
 
 from detaudit.report.model import Layer, Status, Stretch
 from detaudit.terms import Phase
-from detaudit.trace.events import FINGERPRINT, FORM, Event, Kind, Site
+from detaudit.trace.events import FINGERPRINT, FORM, Event
 from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind, Site
 
 Key = tuple[str | None, str, str, Phase]  # model, module, its type, phase
 _PASSES = (Phase.FORWARD, Phase.BACKWARD)
 
 
+@dataclass(slots=True)
+class _Span:
+    """Consecutive steps in which a layer differed alike."""
+
+    first: int
+    last: int
+    taint: int  # the origins that it carries
+    started: int  # those that start in it
+
+
 @dataclass
 class _Row:
     tensor: str | None = None
-    # First step, last step, the origins that it carries, and those that start in it.
-    spans: list[list[int]] = field(default_factory=list)
+    spans: list[_Span] = field(default_factory=list)
 
     def differs(self, step: int, taint: int, started: int) -> None:
         spans = self.spans
-        if spans and spans[-1][0] == spans[-1][1] == step:
-            spans[-1][2] |= taint
-            spans[-1][3] |= started
+        if spans and spans[-1].first == spans[-1].last == step:
+            spans[-1].taint |= taint
+            spans[-1].started |= started
             return
-        if len(spans) > 1 and spans[-2][2:] == spans[-1][2:] and spans[-2][1] + 1 == spans[-1][0]:
-            spans[-2][1] = spans[-1][1]
-            spans.pop()
-        spans.append([step, step, taint, started])
+        if len(spans) > 1:  # the latest step is complete, and may continue the span before it
+            before, latest = spans[-2:]
+            if (before.taint, before.started, before.last + 1) == (latest.taint, latest.started, latest.first):
+                before.last = spans.pop().last
+        spans.append(_Span(step, step, taint, started))
 
 
 class Layers:
@@ -43,7 +54,7 @@ class Layers:
         self._origins: set[tuple[str, Phase]] = set()
 
     def of_op(self, event: Event, taint: int, started: int) -> None:
-        """At the depth of ops, the status follows from the ops inside the module."""
+        """Take in an event at the depth of ops, where a layer's status follows from the ops inside it."""
         site = event.site
         if site.module is None or site.phase not in _PASSES or site.kind is Kind.EMPTY:
             return
@@ -61,7 +72,7 @@ class Layers:
                 )
 
     def of_layer(self, a: Event, b: Event) -> None:
-        """A module is an origin if it hands on a difference when none has reached it."""
+        """Take in a layer's event. A module is an origin if it hands on a difference when none has reached it."""
         site = b.site
         if b.step != self._step:
             self._step, self._touched = b.step, set()
@@ -140,11 +151,12 @@ class Layers:
         )
         for (model, module, module_type, phase), row in in_order:
             history: list[Stretch] = []
-            for first, last, taint, started in row.spans:
-                status = Status.ORIGIN if started & relevant else Status.INHERITED
-                if taint & relevant:
-                    joins = history and history[-1].last + 1 == first and history[-1].status is status
-                    history.append(Stretch(first=history.pop().first if joins else first, last=last, status=status))
+            for span in (span for span in row.spans if span.taint & relevant):
+                status = Status.ORIGIN if span.started & relevant else Status.INHERITED
+                joins = history and history[-1].last + 1 == span.first and history[-1].status is status
+                history.append(
+                    Stretch(first=history.pop().first if joins else span.first, last=span.last, status=status)
+                )
             layers[model, module, module_type, phase] = Layer(
                 model=model,
                 module=module,

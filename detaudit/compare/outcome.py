@@ -2,48 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from detaudit.causes.origin import Origin
+from detaudit.compare.differences import Differences
 from detaudit.compare.housekeeping import is_housekeeping
 from detaudit.compare.tally import Fate, Tally
-from detaudit.trace.events import FINGERPRINT, FORM, LABEL, NO_STORAGE, STORAGE, Event, Site
+from detaudit.terms import Role
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.reader import Trace
-
-# A result's site, step, slot and fingerprint in the second run: the key of its size.
-Instance = tuple[int, int, int, int]
-
-
-@dataclass
-class Differences:
-    """Results that differ."""
-
-    first_steps: dict[tuple[str, str], int] = field(default_factory=dict)  # by role and name
-    instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)  # kept only under a tolerance
-    unmeasurable: set[tuple[str, str]] = field(default_factory=set)  # not a tensor that both runs have
-    taint: int = 0
-    signature: int = 0  # equal for two runs that differ from the first alike
-
-    def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
-        name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
-        self.first_steps.setdefault((site.op, name), step)
-        self.taint |= taint
-        self.signature += hash((step, fingerprint))
-        if slot is None:
-            self.unmeasurable.add((site.op, name))
-
-    def add_text(self, step: int, fingerprint: int) -> None:
-        self.first_steps.setdefault(("text", ""), step)
-        self.unmeasurable.add(("text", ""))
-        self.signature += fingerprint
-
-    def absorb(self, other: "Differences") -> None:
-        for key, step in other.first_steps.items():
-            self.first_steps[key] = min(step, self.first_steps.get(key, step))
-        self.instances += other.instances
-        self.unmeasurable |= other.unmeasurable
-        self.taint |= other.taint
-        self.signature += other.signature
+from detaudit.trace.sites import Site
 
 
 @dataclass
@@ -76,12 +44,12 @@ class Outcome:
         self.compared = 0
 
     def reached(self, site: Site) -> None:
-        """After another output, the one before is no longer the last."""
-        if site.op == "output" and site.revision == 1:
+        """Note that a result has come. After another output, the one before is no longer the last."""
+        if site.op == Role.OUTPUT and site.revision == 1:
             self._last_output = []
 
     def pair(self, a: Event, b: Event, taints: list[int], other: int) -> None:
-        """`other` is the taint of a difference in structure, if there is one."""
+        """Take in a result of both runs. `other` is the taint of a difference in structure, if there is one."""
         site, role = b.site, b.site.op
         self.reached(site)
         if other:
@@ -100,13 +68,13 @@ class Outcome:
                 empty = self._trace.is_empty(y[FORM])
                 self._tally.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
         self._tally.add(Fate.EQUAL, role, equal)
-        if role != LABEL and b.inputs:
+        if role != Role.LABEL and b.inputs:
             self.roles.add(role)
             self.compared += equal
 
     def _differs(self, a: Event, b: Event, slot: int, taint: int) -> None:
         site, role, value = b.site, b.site.op, b.inputs[slot]
-        if role == LABEL:
+        if role == Role.LABEL:
             self._tally.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
             return
         if site.revision > 1 and is_housekeeping(site, self._origins_of(taint), self._trace.is_scalar(value[FORM])):
@@ -118,7 +86,7 @@ class Outcome:
         found.add(site, b.step, slot, value[FINGERPRINT], taint)
         if self._measured:
             found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
-        if not self._script or role not in ("output", "gradient") or value[STORAGE] == NO_STORAGE:
+        if not self._script or role not in (Role.OUTPUT, Role.GRADIENT) or value[STORAGE] == NO_STORAGE:
             self._counted.absorb(found)
             self._differing[role] += 1
             self._imbalance += imbalance
@@ -127,7 +95,7 @@ class Outcome:
         self._idle[role] += 1
         self._idle_imbalance[role] += imbalance
         self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found, imbalance))
-        if role == "output":
+        if role == Role.OUTPUT:
             self._last_output.append(unused)
 
     def follow(self, event: Event) -> None:
@@ -148,11 +116,15 @@ class Outcome:
                 self._imbalance += result.imbalance
 
     def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
-        """`may_reorder` says whether results with these origins may come in another order."""
+        """Return what differs. `may_reorder` says whether results with these origins may come in another order."""
         counted = self._counted
         self._count(self._last_output)
         # With nothing that could have used them, they are the results.
-        for role, final in (("output", self.roles <= {"output"}), ("gradient", "parameter" not in self.roles)):
+        finals: dict[str, bool] = {
+            Role.OUTPUT: self.roles <= {Role.OUTPUT},
+            Role.GRADIENT: Role.PARAMETER not in self.roles,
+        }
+        for role, final in finals.items():
             if final:
                 counted.absorb(self._unused[role])
                 self._differing[role] += self._idle.pop(role, 0)

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.housekeeping import is_housekeeping
+from detaudit.compare.processes import ends_differ
 from detaudit.compare.tally import Fate, Tally
-from detaudit.record.log.event_log import in_pool
-from detaudit.trace.events import FINGERPRINT, FORM, LABEL, NO_STORAGE, STORAGE, Event, Kind, Site
+from detaudit.terms import Role
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
+from detaudit.trace.notes import LoaderWorker, SeveralThreads
 from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind, Site, in_pool
 
 
 def _per_run() -> list[int]:
@@ -45,14 +48,14 @@ class PooledResults:
         for event in events:
             site = event.site
             if site.kind is Kind.RESULT:
-                if site.op == "output" and site.revision == 1:
+                if site.op == Role.OUTPUT and site.revision == 1:
                     last = []
                 if site.pooled:
                     series = self._add(trace, event, run)
                     series.used[run] += event.constants
                     for slot, value in enumerate(event.inputs):
                         output = series, hash((slot, value[FINGERPRINT]))
-                        if site.op == "output" and value[STORAGE] != NO_STORAGE:
+                        if site.op == Role.OUTPUT and value[STORAGE] != NO_STORAGE:
                             waiting.setdefault(value[STORAGE], []).append(output)
                             last.append(output)
                         else:
@@ -76,7 +79,7 @@ class PooledResults:
         series.results[run] += event.results
         series.chains[run] = hash((series.chains[run], fingerprint))
         series.traces.add(trace)
-        if event.site.op in ("gradient", "parameter"):
+        if event.site.op in (Role.GRADIENT, Role.PARAMETER):
             self.steps = max(self.steps, event.step + 1)
         if not run:
             series.unreadable += sum(not (v[FINGERPRINT] or trace.is_empty(v[FORM])) for v in event.inputs)
@@ -95,7 +98,7 @@ class PooledResults:
                 unreadable = series.unreadable if fate is Fate.EQUAL else 0
                 tally.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
                 tally.add(fate, site.op, series.results[0] - unreadable, example=site.where)
-                if site.op != LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
+                if site.op != Role.LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
                     self.compared += series.results[0] - unreadable
                     self.roles.add(site.op)
             else:
@@ -117,7 +120,7 @@ class PooledResults:
 
     @property
     def seen_roles(self) -> set[str]:
-        return {series.site.op for series in self._series.values()} - {LABEL}
+        return {series.site.op for series in self._series.values()} - {Role.LABEL}
 
 
 def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
@@ -128,23 +131,23 @@ def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
 def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) -> Fate:
     site = series.site
     if series.events[0] != series.events[1]:
-        if any("loader" in trace.notes for trace in series.traces):
+        if any(trace.notes.of(LoaderWorker) for trace in series.traces):
             return Fate.READ_AHEAD
-        stopped = any(trace.ending("stopped") for trace in series.traces)
+        stopped = any(trace.end and trace.end.stopped for trace in series.traces)
         return Fate.SKIPPED if warm else Fate.CUT_OFF if stopped else Fate.UNPAIRED
     if series.sums[0] == series.sums[1]:
         return Fate.DIFFERS if series.chains[0] != series.chains[1] and _order_counts(series) else Fate.EQUAL
-    if site.op == LABEL:
+    if site.op == Role.LABEL:
         return Fate.LABEL
-    if warm_ups and site.op == "output" and series.used[0] == series.used[1]:
+    if warm_ups and site.op == Role.OUTPUT and series.used[0] == series.used[1]:
         return Fate.UNUSED
     own = site.revision > 1 and any(is_housekeeping(site, [origin], series.scalar) for origin in origins)
     return Fate.HOUSEKEEPING if own else Fate.DIFFERS
 
 
 def _order_counts(series: _Series) -> bool:
-    """One thread of the program's own has an order, as the main thread has. It counts if it shows in print."""
+    """Does the order of these results count? It does if one of the program's own threads made them, and it shows."""
     site, traces = series.site, series.traces
-    threads = (trace.sites[note["site"]].key for trace in traces for note in trace.notes.get("threads", ()))
+    threads = (note.site.key for trace in traces for note in trace.notes.of(SeveralThreads))
     alone = len(traces) == 2 and not in_pool(site.stack) and site.key not in threads
-    return alone and len({(trace.ending("printed"), trace.ending("printed_by_threads")) for trace in traces}) > 1
+    return alone and ends_differ(traces, lambda end: (end.printed, end.printed_by_threads))

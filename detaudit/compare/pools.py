@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
-from detaudit.terms import Phase
-from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Kind, Site, Value
+from detaudit.terms import Phase, Role
+from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Value
 from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind, Site
 
 MAX_GROUPS = 100_000  # differences start early, so later work is not grouped
 _EXPOSING = (Kind.ADOPT, Kind.HANDOVER)
@@ -78,7 +79,8 @@ class Pools:
                 continue
             for storage in fresh.intersection(value[STORAGE] for value in event.inputs):
                 renamed[storage] = next(self._numbers)
-                self.written.update([renamed[storage]] * run)
+                if run == 1:
+                    self.written.add(renamed[storage])
             fresh.difference_update(value[STORAGE] for value in (*event.inputs, *event.outputs))
             yield event._replace(inputs=_renamed(event.inputs, renamed), outputs=_renamed(event.outputs, renamed))
 
@@ -114,7 +116,7 @@ class Pools:
         values: list[Value],
         **details: Any,
     ) -> None:
-        """For the same `given`, both runs should have the same values."""
+        """Add an event to its group. For the same `given`, both runs should have the same values."""
         key, groups = (symptom, event.site.key, trace.rank, given), self._groups
         if key in groups or len(groups) < MAX_GROUPS:
             group = groups.get(key) or groups.setdefault(key, _Group(symptom, event.site, event.step, trace, **details))
@@ -122,9 +124,9 @@ class Pools:
             group.sums[run] += hash(_fingerprints(values))
 
     def _follow_outside(self, trace: Trace, run: int, event: Event, outside: _Outside) -> None:
-        """What other code has written shows where it is first read."""
+        """Follow memory that other code can write. What it has written shows where it is first read."""
         kind = event.site.kind
-        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != "read")  # a handover is also a read
+        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != Role.READ)  # a handover is also a read
         for slot, value in enumerate(event.inputs if reads else ()):
             if value[STORAGE] in outside:
                 handover, was = outside.pop(value[STORAGE])

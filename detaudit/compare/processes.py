@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
+from detaudit.trace.notes import End
 from detaudit.trace.reader import Trace
 
 TracePair = tuple[Trace | None, Trace | None]
@@ -15,8 +16,8 @@ def _family(trace: Trace) -> str:
 
 # From the surest to the loosest. Processes with one key pair up in the order in which they were started.
 _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
-    lambda trace: (_family(trace), trace.launch, trace.rank),
-    lambda trace: (trace.launch, trace.rank, trace.process.count(".")),
+    lambda trace: (_family(trace), trace.header.launch, trace.rank),
+    lambda trace: (trace.header.launch, trace.rank, trace.process.count(".")),
     lambda trace: (_family(trace), trace.rank),
     lambda trace: trace.process,
     lambda trace: (trace.rank, trace.process.count(".")),
@@ -25,7 +26,7 @@ _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
 
 def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[TracePair]:
     """Parents come before their children. A process that only one run has is paired with None."""
-    runs = [sorted(run, key=lambda trace: (trace.pid, trace.process)) for run in (first, second)]
+    runs = [sorted(run, key=lambda trace: (trace.header.pid, trace.process)) for run in (first, second)]
     pairs: list[tuple[Trace, TracePair]] = []
     # One that recorded nothing, such as a resource tracker, must not take another's place.
     for busy in (True, False):
@@ -41,3 +42,9 @@ def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[Trac
             left = [[trace for trace in run if trace not in taken] for run in left]
         pairs += [*((trace, (trace, None)) for trace in left[0]), *((trace, (None, trace)) for trace in left[1])]
     return [pair for _, pair in sorted(pairs, key=lambda item: (len(item[0].process), item[0].process))]
+
+
+def ends_differ(traces: Iterable[Trace], part: Callable[[End], object]) -> bool:
+    """Do the processes that came to their end differ in this part of their closing note?"""
+    ends = (trace.end for trace in traces if trace.end and trace.header.revision > 1)  # older ones hold less
+    return len(set(map(part, ends))) > 1

@@ -1,40 +1,42 @@
-"""Follows differences from where they start to the results, through the storages that hold them."""
+"""Follows differences from where they start to the results, through the storages that hold them.
+
+A *taint* is a set of origins, as the bits of an integer. The events of both runs are taken in order, and then:
+
+1. Each storage's taint names the origins of whatever differs in it. A write replaces the taint, or adds to it if it
+   covers only part of the storage. A whole write of equal values clears it.
+2. A taint counts only where a value is seen to differ. So a difference that has died out blames nothing.
+3. No difference is without a taint. One that no tainted input explains starts a new origin, on the spot.
+
+Hence the taint of a differing result is the walk back from it: exactly the origins that reach it through tensors. What
+takes a way round torch starts an origin of its own where it comes back, and the search links the two by experiment.
+"""
 
 from typing import Any
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
-from detaudit.trace.events import (
-    FINGERPRINT,
-    FORM,
-    NO_STORAGE,
-    OFFSET,
-    PARTIAL,
-    READ_OR_SAVED,
-    STORAGE,
-    Event,
-    Kind,
-    Site,
-    Value,
-)
+from detaudit.terms import READ_OR_SAVED
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, PARTIAL, STORAGE, Event, Value
 from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind, Site
 
+ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not followed
 REMEMBERED_STATES = 4096
 _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
 
 
 class Taints:
-    """A taint is a set of origins, as the bits of an integer. It counts only where a value is seen to differ."""
+    """The taints of one process. `a` and `x` are the first run's event and value, `b` and `y` the second's."""
 
     def __init__(self, first: Trace, second: Trace, pooled: set[int]) -> None:
         self._pooled = pooled  # the second run's storages that a pool has written at some time
         self._traces = first, second
         self.origins: list[Origin] = []
-        self.left_torch = 0
-        self.read = 0
+        self.left_torch = 0  # the origins that were read into Python or by outside code
+        self.read = 0  # those that any event has read
         self.carried = 0  # the taint of the latest event's inputs
         self.started = 0  # the origins of the latest event
         self._bits: dict[tuple[object, ...], int] = {}
-        self._a: dict[int, int] = {}
+        self._a: dict[int, int] = {}  # the taint of each storage, in each run
         self._b: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
         self._adopted: int | None = None  # the latest such storage
@@ -43,7 +45,7 @@ class Taints:
         self._generators: dict[int, tuple[Site | None, int]] = {}  # first draw, or else the taint
         self._states: dict[tuple[int, int], tuple[Site | None, int]] = {}
         self._position = 0
-        self._parting = 0
+        self._parting = 0  # the origin of the unpaired events in a row that are being read
 
     def pair(self, a: Event, b: Event) -> list[int]:
         """Take in an event of both runs, and return the taint of each input."""
@@ -55,7 +57,7 @@ class Taints:
                 self._origin(Symptom.FILE if kind is Kind.FILE else seeding_symptom(b.site), b, first_draw=b.site)
             return []
         random = a.site.random and b.site.random
-        count = len(a.inputs) - random
+        count = len(a.inputs) - 1 if random else len(a.inputs)  # without the generator's state
         taints = [
             self._input(b, slot, x, y) if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM] else 0
             for slot, x, y in zip(range(count), a.inputs, b.inputs, strict=False)
@@ -86,7 +88,7 @@ class Taints:
             return 0
         self.started = 0
         self._parting = self._parting or self._origin(Symptom.PARTING, event, only_in_first=in_first)
-        parting = self.origins[self._parting.bit_length() - 1]
+        parting = self._only(self._parting)
         if parting.only_in_first != in_first and parting.counterpart is None:
             parting.counterpart = event.site
         storages = self._a if in_first else self._b
@@ -95,13 +97,18 @@ class Taints:
         return self._parting
 
     def origins_of(self, taint: int) -> list[Origin]:
-        return [origin for index, origin in enumerate(self.origins) if taint >> index & 1]
+        return [origin for index, origin in enumerate(self.origins) if _has(taint, index)]
+
+    def _only(self, taint: int) -> Origin:
+        """The origin of a taint that has just one."""
+        return self.origins[taint.bit_length() - 1]
 
     def outside(self, event: Event) -> int:
         """The taint of a result that differs in something other than its tensors."""
         return self._origin(Symptom.CONSTANT, event)
 
     def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
+        """The taint of an input that differs: its storage's, or else that of a new origin."""
         stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
         taint = self._a.get(x[STORAGE], 0) | self._b.get(y[STORAGE], 0) if stored else 0
         if taint:
@@ -116,13 +123,15 @@ class Taints:
         else:
             symptom = Symptom.UNSEEN_WRITE if x[FORM] == y[FORM] and x[OFFSET] == y[OFFSET] else Symptom.VIEW
         taint = self._origin(symptom, event, shapes=self._shapes(x, y), handover=self._handovers.get(y[STORAGE]))
-        self.origins[taint.bit_length() - 1].slots.add(slot)
-        self.origins[taint.bit_length() - 1].adopted |= partner is None and y[STORAGE] == self._adopted
+        origin = self._only(taint)
+        origin.slots.add(slot)
+        origin.adopted |= partner is None and y[STORAGE] == self._adopted
         if stored and symptom is not Symptom.SWAP and symptom is not Symptom.VIEW:
             self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint
         return taint
 
     def _write(self, a: Event, b: Event, taint: int, random: bool) -> None:
+        """Give the outputs that differ the taint of the inputs, and clear those that are equal."""
         if len(a.inputs) != len(b.inputs) and not taint:
             taint = self._origin(Symptom.PARTING, b)
         if random:
@@ -141,6 +150,7 @@ class Taints:
             self._handovers.pop(b.outputs[0][STORAGE], None)
 
     def _unexplained(self, a: Event, b: Event, x: Value, y: Value) -> int:
+        """Start an origin for an output that differs although no input does."""
         site, shapes = b.site, self._shapes(x, y)
         if site.kind is Kind.ENTRY:
             near = self._last_handover
@@ -182,6 +192,7 @@ class Taints:
         return drawn
 
     def _receive(self, a: Event, b: Event, taint: int) -> None:
+        """Take in memory that arrives from elsewhere, by adoption or from a collective."""
         # A collective is handed the buffers that it fills. If it does read one, holding the allocation shows that.
         taint &= ~sum(1 << index for index, each in enumerate(self.origins) if each.symptom is Symptom.UNINITIALIZED)
         for x, y in zip(a.outputs, b.outputs, strict=False):
@@ -201,12 +212,14 @@ class Taints:
         return None if ours == theirs else (ours, theirs)
 
     def _origin(self, symptom: Symptom, event: Event, **details: Any) -> int:
-        site, trace = event.site, self._traces[not details.get("only_in_first")]
+        """The taint of the origin with this symptom here, which is added if it is new."""
+        site, trace = event.site, self._traces[0] if details.get("only_in_first") else self._traces[1]
         draw = details.get("first_draw")
-        key = symptom, site.place + (draw.place if draw else ""), site.module, site.model
+        key = symptom, site.place, draw and draw.place, site.module, site.model
         if key not in self._bits:
             self._bits[key] = 1 << len(self.origins)
-            tensors = event.inputs[: len(event.inputs) - site.random] if site.kind is Kind.OP else []
+            inputs = event.inputs[:-1] if site.random else event.inputs
+            tensors = inputs if site.kind is Kind.OP else []
             self.origins.append(
                 Origin(
                     symptom=symptom,
@@ -223,9 +236,14 @@ class Taints:
         return self._bits[key]
 
     def finish(self, relevant: int) -> list[Origin]:
+        """The origins, marked by whether they are in `relevant`, the taint of the results that differ."""
         for index, origin in enumerate(self.origins):
-            origin.relevant = bool(relevant >> index & 1)
-            origin.left_torch = bool(self.left_torch >> index & 1)
+            origin.relevant = _has(relevant, index)
+            origin.left_torch = _has(self.left_torch, index)
         # Every allocation differs, since each run fills it with another value. Only one that is read matters.
         unread = (Symptom.UNINITIALIZED, Symptom.COLLECTIVE)
-        return [o for index, o in enumerate(self.origins) if o.symptom not in unread or self.read >> index & 1]
+        return [o for index, o in enumerate(self.origins) if o.symptom not in unread or _has(self.read, index)]
+
+
+def _has(taint: int, index: int) -> bool:
+    return bool(taint >> index & 1)

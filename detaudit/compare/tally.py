@@ -3,8 +3,10 @@
 from collections import Counter
 from enum import Enum
 
+from detaudit.terms import Role
+
 BOTH = (0, 1)
-_ESSENTIAL = ("gradient", "parameter", "saved")
+_ESSENTIAL = (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
 
 
 class Fate(Enum):
@@ -40,7 +42,7 @@ class Tally:
                 self.examples.setdefault((fate, role), example)
 
     def close(self, recorded: list[int]) -> None:
-        """`recorded` is what the readers counted in each run. No rule may lose a result, even under `python -O`."""
+        """Check that no rule has lost a result, even under `python -O`. `recorded` is what the readers counted."""
         if self._totals != recorded:
             raise AssertionError(f"the runs have {recorded} results, but {self._totals} are accounted for")
 

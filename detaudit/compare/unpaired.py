@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from detaudit.compare.outcome import Differences
+from detaudit.compare.differences import Differences
 from detaudit.compare.tally import Fate, Tally
-from detaudit.trace.events import FINGERPRINT, LABEL, READ_OR_SAVED, Event
+from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.events import FINGERPRINT, Event
 
 
 @dataclass
@@ -18,7 +19,7 @@ class _Leftovers:
 
 
 class Unpaired:
-    """With `warm`, the second run found files of an earlier one, so it may well do less, and in other steps."""
+    """The unpaired results of a process. A `warm` second run may well do less than the first, and in other steps."""
 
     def __init__(self, tally: Tally, *, script: bool, warm: bool) -> None:
         self._tally, self._script, self._warm = tally, script, warm
@@ -33,18 +34,21 @@ class Unpaired:
         series.fingerprint = hash((series.fingerprint, event.constants, *_fingerprints(event)))
 
     def finish(self, loader: bool, only_outputs: bool) -> Differences:
-        """Unless the process has `only_outputs`, one that matters shows in the results that follow from it."""
+        """Settle them, and return those that differ.
+
+        Unless the process has `only_outputs`, an output that matters shows in the results that follow from it.
+        """
         found = Differences()
         in_branches = [] if self._warm or loader else self._in_own_branches()
         for key in dict.fromkeys([*self._series[0], *self._series[1]]):
-            both = [run.get(key) for run in self._series]
-            for run, series in enumerate(both):
+            first, second = (run.get(key) for run in self._series)
+            for run, series, other in ((0, first, second), (1, second, first)):
                 if series is None:
                     continue
-                site, other = series.first.site, both[not run]
+                site = series.first.site
                 if self._warm and other and other.results == series.results:
                     equal = other.fingerprint == series.fingerprint
-                    counts = _is_users(series) and (only_outputs or site.op != "output")
+                    counts = _is_users(series) and (only_outputs or site.op != Role.OUTPUT)
                     fate = Fate.EQUAL if equal else Fate.DIFFERS if counts else Fate.SKIPPED
                 else:
                     fate = Fate.DIFFERS if series in in_branches else self._fate(series, run, loader)
@@ -59,30 +63,30 @@ class Unpaired:
         if self._warm and not run:
             return Fate.SKIPPED
         # A script may save or read something in one run only, as it does to log by the clock.
-        if site.op in ("gradient", "parameter") or not (
+        if site.op in (Role.GRADIENT, Role.PARAMETER) or not (
             self._script or (site.op in READ_OR_SAVED and site.revision > 1)
         ):
             return Fate.READ_AHEAD if loader else Fate.DIFFERS
         return Fate.SKIPPED if self._warm else Fate.READ_AHEAD if loader else Fate.UNPAIRED
 
     def _in_own_branches(self) -> list[_Leftovers]:
-        """Runs that each take a branch of their own differ, unless both arrive at the same values."""
+        """The results of branches that only one run took each. They differ, unless both arrive at the same values."""
         own = [
             [
                 series
-                for key, series in self._series[run].items()
-                if key not in self.paired and key not in self._series[not run] and _is_users(series)
+                for key, series in ours.items()
+                if key not in self.paired and key not in theirs and _is_users(series)
             ]
-            for run in (0, 1)
+            for ours, theirs in (self._series, self._series[::-1])
         ]
         values = [sorted(value for series in run for value in _fingerprints(series.first)) for run in own]
         return own[0] + own[1] if all(own) and values[0] != values[1] else []
 
 
 def _is_users(series: _Leftovers) -> bool:
-    """With no partner, there is no telling whether a library's read is of its own value."""
+    """Is it surely the user's result? With no partner, there is no telling whether a library reads its own value."""
     site = series.first.site
-    return site.op != LABEL and (site.op != "read" or site.revision == 1)
+    return site.op != Role.LABEL and (site.op != Role.READ or site.revision == 1)
 
 
 def _fingerprints(event: Event) -> list[int]:

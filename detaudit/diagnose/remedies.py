@@ -4,16 +4,19 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from detaudit.causes.edits import seed_edits, zero_edits
-from detaudit.diagnose.runner import Round, Runner
+from detaudit.causes.edits import ONE_TASK
+from detaudit.causes.table import CAUSES, Cause
+from detaudit.compare.round import Round
+from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.drafts import Draft, size_from
-from detaudit.gate.verdict import why_no_pass
+from detaudit.findings.drafts import Draft
+from detaudit.findings.gaps import why_no_pass
 from detaudit.ops.known import Flag, KnownOp
 from detaudit.ops.table import lookup
 from detaudit.report.model import Finding, FixTrial
-from detaudit.terms import Cause, Edit, Fix, SizeKind
-from detaudit.trace.plan import Depth, Hold, HoldKind, Keep, Plan
+from detaudit.terms import Edit, Fix, SizeKind
+from detaudit.trace.notes import Measured
+from detaudit.trace.plan import Depth, Hold, HoldKind, Plan, TrialRun
 
 MAX_TRIALS = 8
 MAX_TIMINGS = 7
@@ -34,8 +37,11 @@ class Remedy:
 
 
 def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: str) -> tuple[FixTrial, list[Finding]]:
-    """`plan` is that of the round in which the runs differed. No value is pinned in any trial."""
-    plan = replace(plan, keep=Keep.FINAL, tolerance=None, provoke=True, trial=True)
+    """Return the trial, and the findings with their fixes.
+
+    `plan` is that of the round in which the runs differed. No value is pinned in any trial.
+    """
+    plan = replace(plan, kind=TrialRun(), provoke=True)
     certain = [remedy for index, draft in enumerate(drafts) for remedy in _from_holds(index, draft)]
     rejected = []
     for extra in itertools.islice(_combinations(certain, drafts, device), MAX_TRIALS):
@@ -59,40 +65,16 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
 
 
 def _from_holds(index: int, draft: Draft) -> Iterator[Remedy]:
-    """A cause in Python was held fixed by the very change that cures it."""
+    """The remedies of causes in Python, which were held fixed by the very change that cures them."""
     for suspect in draft.suspects:
-        kinds, draw = {hold.kind for hold in suspect.holds}, suspect.origin.first_draw
-        if HoldKind.SEED in kinds and draw and (seeding := draw.seeding):
-            fix = Fix(summary="Seed the generator.", edits=seed_edits(draw, seeding))
-        elif HoldKind.HASH_SEED in kinds:
-            edit = Edit(where="in the shell, before Python starts", code="export PYTHONHASHSEED=0")
-            fix = Fix(summary="Fix Python's hash seed.", edits=(edit,))
-        elif HoldKind.FILL in kinds:
-            fix = Fix(summary="Start the memory at zero.", edits=zero_edits(suspect.origin.site))
-        elif HoldKind.SERIAL in kinds and HoldKind.VALUES not in kinds:
-            fix = _ONE_TASK
-        elif HoldKind.IN_ORDER in kinds:
-            edit = Edit(where=f"in the DataLoader at {suspect.origin.site.where}", code="in_order=True")
-            fix = Fix(summary="Have the loader keep its order.", edits=(edit,))
-        elif HoldKind.FILES in kinds:
-            fix = Fix(summary="Before each run, undo what the last one wrote; `--restore-files` does so in an audit.")
-        else:
-            continue
-        yield Remedy(fix=fix, cures=frozenset([index]), holds=suspect.holds)
-
-
-_ONE_TASK = Fix(
-    summary="Run the program's own tasks one at a time.",
-    edits=(
-        Edit(where="for each pool of threads or processes (or join each thread as it starts)", code="max_workers=1"),
-    ),
-)
+        if suspect.holds and (remedy := suspect.hypothesis.pattern.remedy):
+            yield Remedy(fix=remedy(suspect.origin), cures=frozenset([index]), holds=suspect.holds)
 
 
 def _combinations(certain: Sequence[Remedy], drafts: Sequence[Draft], device: str) -> Iterator[tuple[Remedy, ...]]:
     """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
     left = {i: draft.finding for i, draft in enumerate(drafts) if not any(i in remedy.cures for remedy in certain)}
-    rows = {index: drafts[index].row or lookup(finding.op or "", device) for index, finding in left.items()}
+    rows = {index: drafts[index].known or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
     raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
 
@@ -113,7 +95,7 @@ def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: 
     def ops_with(*words: str) -> list[int]:
         return [i for i, finding in left.items() if device == "cuda" and any(w in (finding.op or "") for w in words)]
 
-    racing = [i for i, f in left.items() if f.cause in (Cause.KERNEL, Cause.EXTENSION, Cause.UNKNOWN)]
+    racing = [i for i, f in left.items() if CAUSES[f.cause].races]
     yield remedy("Make cuDNN choose the same deterministic kernels each time.", _CUDNN, ops_with("convolution", "_rnn"))
     yield remedy("Use the math backend for attention.", _ATTENTION, ops_with("attention"))
     switched = [index for index in racing if (row := rows[index]) is None or row.flag is Flag.SWITCHES]
@@ -122,23 +104,22 @@ def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: 
     code = f"import detaudit.fixes\ndetaudit.fixes.apply(only={sorted(set(drop_ins.values()))!r})"
     yield remedy("Replace the ops with detaudit's drop-ins.", code, list(drop_ins), only_on=None)
     unseen = frozenset(index for index in racing if left[index].cause is Cause.EXTENSION)
-    yield Remedy(fix=_ONE_TASK, cures=unseen, holds=frozenset([Hold(HoldKind.SERIAL)]))
+    yield Remedy(fix=ONE_TASK, cures=unseen, holds=frozenset([Hold(HoldKind.SERIAL)]))
     yield remedy("Run torch on one thread.", "torch.set_num_threads(1)", racing if device == "cpu" else [])
 
 
 def _with(plan: Plan, remedies: Sequence[Remedy]) -> Plan:
-    holds = sorted({hold for remedy in remedies for hold in remedy.holds})
+    holds = frozenset(hold for remedy in remedies for hold in remedy.holds)
     depth = Depth.OPS if any(hold.needs_ops for hold in holds) else plan.depth
-    return replace(
-        plan, depth=depth, holds=tuple(holds), remedies=tuple(remedy.code for remedy in remedies if remedy.code)
-    )
+    trial = TrialRun(code=tuple(remedy.code for remedy in remedies if remedy.code))
+    return replace(plan, kind=trial, depth=depth, holds=holds)
 
 
 def _problem(runner: Runner, plan: Plan) -> str | None:
     try:
         round = runner.play("trying a remedy", plan)
     except RunError as error:
-        raised = error.details.strip().rpartition("\n")[2] if plan.script else ""
+        raised = error.details.strip().rpartition("\n")[2] if plan.is_script else ""
         return f"{error}{f' ({raised[:200]})' if raised else ''}"
     runner.discard(round)
     return "the runs still differ" if round.differs else why_no_pass(round)
@@ -150,25 +131,30 @@ def _cost(runner: Runner, before: Plan, after: Plan) -> tuple[float | None, bool
     depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS
     before, after = (replace(plan, depth=depth, provoke=False) for plan in (before, after))
     try:
-        round = runner.begin("measuring the remedy", replace(before, keep=Keep.SAMPLED))
-        values = runner.against(round, "measuring the remedy", replace(after, keep=Keep.SAMPLED))
+        round = runner.begin("measuring the remedy", _measured(before))
+        values = runner.against(round, "measuring the remedy", _measured(after))
         seconds: list[list[float]] = []
-        while len(seconds) < (1 if before.script else MAX_TIMINGS) and sum(map(sum, seconds)) < ENOUGH_S:
+        while len(seconds) < (1 if before.is_script else MAX_TIMINGS) and sum(map(sum, seconds)) < ENOUGH_S:
             seconds.append([_seconds(runner, round, plan) for plan in (before, after)])
     except RunError:
         return None, None
     runner.discard(round)
-    notes = [note.fields for note in values.notes("size")]
-    first = [size_from(note["size"]) for note in notes if note["step"] == notes[0]["step"]]
+    notes = list(values.notes(Measured))
+    first = [note.size for note in notes if note.step == notes[0].step]
     changed = any(size.kind is not SizeKind.ROUNDING for size in first) if first or not values.differs else None
     unfixed, fixed = map(min, zip(*seconds, strict=True))
     timed = min(unfixed, fixed) > (TOO_SHORT_S if len(seconds) == 1 else 0)
     return fixed / unfixed if timed else None, changed
 
 
+def _measured(plan: Plan) -> Plan:
+    assert isinstance(plan.kind, TrialRun)
+    return replace(plan, kind=replace(plan.kind, measured=True))
+
+
 def _seconds(runner: Runner, round: Round, plan: Plan) -> float:
-    ends = runner.against(round, "measuring the remedy", plan).notes("end", (1,))
-    return max((float(note.fields.get("seconds") or 0) for note in ends), default=0.0)
+    ends = runner.against(round, "measuring the remedy", plan).ends((1,))
+    return max((end.seconds or 0.0 for end in ends), default=0.0)
 
 
 def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:

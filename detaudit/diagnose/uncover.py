@@ -5,11 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from detaudit.causes.origin import Origin
-from detaudit.diagnose.diagnosis import Diagnosis, deep_plan, device_type, search_from
-from detaudit.diagnose.runner import Round, Runner
-from detaudit.diagnose.search import Suspect
-from detaudit.findings.drafts import Draft, drafts
+from detaudit.causes.table import from_traces, holds_of
+from detaudit.compare.round import Round
+from detaudit.diagnose.diagnosis import Diagnosis, deep_plan, search_from
+from detaudit.diagnose.runner import Runner
+from detaudit.findings.coverage import device_type
+from detaudit.findings.drafts import Draft, drafts_of
+from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Finding
+from detaudit.trace.notes import Notes
 from detaudit.trace.plan import Hold, HoldKind
 
 Accepts = Callable[[Sequence[Finding]], bool]  # are all of these accepted?
@@ -28,7 +32,7 @@ def uncover(
         holds = narrow_holds(diagnosis, accepts, device_type(first))
         if holds == tried:
             return
-        plan = replace(deep_plan(first, repro), holds=tuple(sorted(holds)))
+        plan = replace(deep_plan(first, repro), holds=frozenset(holds))
         diagnosis.explained = False  # until it is shown again
         start = runner.play("looking behind the accepted origins", plan)
         if not start.differs:
@@ -41,19 +45,22 @@ def uncover(
 
 
 def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hold]:
-    """Adds to the diagnosis the other lines that draw from the same generators and are accepted too."""
+    """Holds that keep each accepted origin fixed at its own line only, and every other origin as before.
+
+    It adds to the diagnosis the other lines that draw from the same generators and are accepted too.
+    """
     holds: set[Hold] = set()
     for draft in list(diagnosis.drafts):
         for suspect in draft.suspects:
-            kinds = {hold.kind for hold in suspect.holds}
+            kinds = suspect.hold_kinds
             if not accepts([draft.finding]):
                 holds |= suspect.holds
             elif HoldKind.SEED in kinds:
                 holds |= _draw_holds(suspect, diagnosis, accepts, device)
             elif kinds.isdisjoint(_OF_SETS):
                 holds |= suspect.holds
-            elif suspect.origin.holds:
-                holds |= suspect.origin.holds
+            elif first_effect := holds_of(suspect.origin):
+                holds |= first_effect
             else:
                 holds |= suspect.holds
                 place = f"{draft.finding.file}:{draft.finding.line}"
@@ -66,10 +73,10 @@ def _accepted(diagnosis: Diagnosis, accepts: Accepts) -> list[Finding]:
 
 
 def _apart(draft: Draft, accepts: Accepts, device: str) -> list[Draft]:
-    """A generator's finding lists every module that draws from it. Where only some are accepted, each has its line."""
+    """Split a generator's finding, which lists every module that draws from it, if only some are accepted."""
     if accepts([draft.finding]):
         return [draft]
-    seeded = (suspect for suspect in draft.suspects if any(hold.kind is HoldKind.SEED for hold in suspect.holds))
+    seeded = (suspect for suspect in draft.suspects if HoldKind.SEED in suspect.hold_kinds)
     parts = [part for suspect in seeded for part, _ in _by_line(suspect, device)]
     own = [part for part in parts if _line(part) == _line(draft)]
     if len(own) != 1 or not (accepted := [part for part in parts if accepts([part.finding])]):
@@ -85,10 +92,8 @@ def _by_line(suspect: Suspect, device: str) -> list[tuple[Draft, list[Origin]]]:
         # A draw that the comparison follows through tensors, and that reaches no result, is no origin.
         if draw.relevant or draw.left_torch or not draw.site.random or not suspect.origin.relevant:
             lines.setdefault((draw.site.frame.file, draw.site.frame.line) if draw.site.frame else None, []).append(draw)
-    return [
-        (drafts([Suspect(draws[0], suspect.holds, covered=draws[1:])], [], device, explained=False)[0], draws)
-        for draws in lines.values()
-    ]
+    parts = [Suspect(draws[0], from_traces(draws[0]), suspect.holds, covered=draws[1:]) for draws in lines.values()]
+    return [(drafts_of([part], Notes(), device, explained=False)[0], [part.origin, *part.covered]) for part in parts]
 
 
 def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device: str) -> frozenset[Hold]:
@@ -111,7 +116,7 @@ def _line(draft: Draft) -> tuple[object, ...]:
 
 
 def _merged(found: list[Draft]) -> list[Draft]:
-    """One set may show at several places, each of which is held in turn."""
+    """Join the findings of one set, which may show at several places, each of which is held in turn."""
     merged: dict[object, Draft] = {}
     for draft in found:
         of_set = any(hold.kind in _OF_SETS for suspect in draft.suspects for hold in suspect.holds)

@@ -1,45 +1,49 @@
 """Sums up what a round looked at, and under which conditions."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.wording import short
+from detaudit.causes.pattern import short
+from detaudit.compare.round import Round
 from detaudit.compare.tally import Fate, blocks_pass
-from detaudit.diagnose.runner import Round, Runner
 from detaudit.files import shown_path
 from detaudit.report.model import Account, Coverage, Skipped, Status
 from detaudit.report.phrases import listing, skipped_sentence
-from detaudit.terms import Phase
-from detaudit.trace.events import READ_OR_SAVED, Site
+from detaudit.terms import READ_OR_SAVED, Phase, Role
+from detaudit.trace.notes import End, Environment, NotCompared, Provoked, Remark
 from detaudit.trace.plan import Depth
+from detaudit.trace.sites import Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
-def summaries(round: Round, run: int = 0) -> list[dict[str, Any]]:
+def _ends(round: Round, run: int = 0) -> list[End]:
     """The closing note of each process of one run, that of the process which did the most coming first."""
-    ends = [note.fields for note in round.main.notes("end", (run,))]
-    return sorted(ends, key=lambda end: -end.get("module_calls", -1))
+    return sorted(round.main.ends((run,)), key=lambda end: -(end.module_calls or 0))
 
 
 def environment(round: Round, run: int = 0) -> dict[str, str]:
-    notes = [note.fields for note in round.main.notes("environment", (run,))]
-    found = [fields["environment"] for fields in summaries(round, run) + notes if "environment" in fields]
-    return {str(name): str(value) for name, value in found[0].items()} if found else {}
+    """The versions and flags of one run."""
+    at_end = [end.environment for end in _ends(round, run) if end.environment is not None]
+    at_start = [note.environment for note in round.main.notes(Environment, (run,))]
+    return dict(next(iter(at_end + at_start), {}))
+
+
+def device_type(round: Round) -> str:
+    return environment(round).get("device", "cpu").partition(",")[0].partition(":")[0]
 
 
 def coverage(round: Round, fresh: bool) -> Coverage:
-    first, ends = round.main, summaries(round)
+    first, ends = round.main, _ends(round)
     loop = environment(round).get("loop")
-    stopped = any(end.get("stopped") for end in ends)
+    stopped = any(end.stopped for end in ends)
     return Coverage(
-        loop="forward" if loop == "backward" and "gradient" not in first.roles else loop,
+        loop="forward" if loop == "backward" and Role.GRADIENT not in first.roles else loop,
         steps=first.steps,
         fresh=fresh,
         processes=max(1, sum(bool(trace.sites) for trace in first.traces[0])),
-        module_calls=sum(end.get("module_calls", 0) for end in ends),
+        module_calls=sum(end.module_calls or 0 for end in ends),
         ops=first.ops,
         results=first.compared,
         phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in first.phases),
@@ -76,7 +80,7 @@ def unrecorded(round: Round) -> list[str]:
 def _not_compared(round: Round) -> Iterator[str]:
     yield from map(skipped_sentence, account(round).not_compared)
     yield from (f"the process `{command}`, which ran Python without the recorder" for command in unrecorded(round))
-    yield from (note.fields["text"] for note in round.notes("not_compared"))
+    yield from (note.text for note in round.notes(NotCompared))
     if not round.differs and any(comparison.printed_differs for comparison in round.comparisons):
         yield "printed text, which differs between the runs"
     files = {shown_path(path) for comparison in round.comparisons for path in comparison.files_differ}
@@ -85,10 +89,10 @@ def _not_compared(round: Round) -> Iterator[str]:
 
 
 def remarks(round: Round) -> list[str]:
-    found = [note.fields["text"] for note in round.notes("remark")]
-    if any(end.get("stopped") for end in summaries(round)):
-        found.append(f"the program was stopped after step {round.plan.steps}; what it does later was not audited")
-    if differing_roles(round) == {"read"} and (others := sorted(round.main.roles - READ_OR_SAVED)):
+    found = [note.text for note in round.notes(Remark)]
+    if any(end.stopped for end in _ends(round)):
+        found.append(f"the program was stopped after step {round.plan.setup.steps}; what it does later was not audited")
+    if round.differing_roles == {Role.READ} and (others := sorted(round.main.roles - READ_OR_SAVED)):
         found.append(
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"
@@ -105,10 +109,11 @@ def remarks(round: Round) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def carried_files(runner: Runner, round: Round) -> list[str]:
-    if not runner.carried:
+def carried_files(carried: Collection[str], round: Round) -> list[str]:
+    """A remark on the files that a later run read as an earlier one had left them."""
+    if not carried:
         return []
-    files = listing([shown_path(path) for path in runner.carried], 3)
+    files = listing([shown_path(path) for path in carried], 3)
     how = (
         "and runs that all found them were compared"
         if round.plan.keep_files
@@ -126,8 +131,8 @@ def _harmless_races(round: Round) -> list[str]:
         for origin in origins
         if origin.symptom is Symptom.KERNEL or _is_telling(origin, round)
     ]
-    notes = [] if round.differs else list(round.notes("provoked"))
-    provoked = [(_op_at(site, round), fields["varied"]) for fields, site, _ in notes if site]
+    notes = [] if round.differs else list(round.notes(Provoked))
+    provoked = [(_op_at(note.site, round), note.varied) for note in notes]
     varied += (op for op, did in provoked if did)
     steady = list(dict.fromkeys(op for op, _ in provoked if op not in varied))
     return [f"{op} varied, but that never reached a result" for op in varied] + [
@@ -136,19 +141,15 @@ def _harmless_races(round: Round) -> list[str]:
 
 
 def _is_telling(origin: Origin, round: Round) -> bool:
-    """A script has many harmless draws, as for weights that it then loads. A function has few."""
+    """Is this origin worth a remark, though it did no harm? A function has few such draws, and a script many."""
     return (
-        not round.plan.script
+        not round.plan.is_script
         and origin.symptom in (Symptom.UNSEEDED, Symptom.ENTRY, Symptom.CONSTANT)
         and bool(origin.site.frame)
     )
 
 
-def differing_roles(round: Round) -> set[str]:
-    return {role for comparison in round.comparisons for role, _ in comparison.differences.first_steps}
-
-
 def _op_at(site: Site, round: Round) -> str:
-    """At the depth of layers, a backward op has no line of its own."""
+    """Name an op and its line. At the depth of layers, a backward op has no line of its own."""
     frame = site.frame if site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS else None
     return f"`{short(site.op)}` " + (f"at {shown_path(frame.file)}:{frame.line}" if frame else f"in {site.phase}")

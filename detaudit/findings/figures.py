@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from detaudit.compare.comparison import Note
 from detaudit.compare.layers import Key
-from detaudit.diagnose.runner import Round
-from detaudit.findings.drafts import Draft, Row, size_from
+from detaudit.compare.round import Round
+from detaudit.findings.drafts import Draft, Row
 from detaudit.report.model import Attack, Growth, Layer, Result, Status, Stretch
-from detaudit.terms import Size
-from detaudit.trace.events import Kind
+from detaudit.terms import Role, Size
+from detaudit.trace.notes import Measured
+from detaudit.trace.sites import Kind
 
 
 def layer_table(round: Round) -> tuple[list[Layer], int | None]:
@@ -68,34 +68,35 @@ def _with_origin(history: Sequence[Stretch], step: int) -> tuple[Stretch, ...]:
     return *before, Stretch(first=step, last=step, status=Status.ORIGIN), *after
 
 
-def with_sizes(layers: Sequence[Layer], notes: Iterable[Note]) -> list[Layer]:
+def with_sizes(layers: Sequence[Layer], notes: Iterable[Measured]) -> list[Layer]:
     """Give each differing row the figures of its first differing call."""
-    sizes: dict[tuple[str | None, ...], tuple[object, Size]] = {}
-    for fields, site, _ in notes:
-        if site is not None and site.kind is not Kind.RESULT:
-            size, key = size_from(fields["size"]), (site.model, site.module, site.phase)
-            if key not in sizes or (sizes[key][0] is site and size.differing > sizes[key][1].differing):
-                sizes[key] = site, size
+    firsts: dict[tuple[str | None, ...], Measured] = {}
+    for note in notes:
+        site = note.site
+        if site.kind is not Kind.RESULT:
+            first = firsts.setdefault(key := (site.model, site.module, site.phase), note)
+            if first.site is site and note.size.differing > first.size.differing:
+                firsts[key] = note
     return [
-        replace(layer, size=found[1], tensor=found[1].tensor)
-        if layer.status is not Status.IDENTICAL and (found := sizes.get((layer.model, layer.module, layer.phase)))
+        replace(layer, size=found.size, tensor=found.size.tensor)
+        if layer.status is not Status.IDENTICAL and (found := firsts.get((layer.model, layer.module, layer.phase)))
         else layer
         for layer in layers
     ]
 
 
-def results(round: Round, notes: Iterable[Note], beyond: set[tuple[str, str]] | None) -> list[Result]:
-    """`beyond` names those that exceed the tolerance, if there is one."""
+def results(round: Round, notes: Iterable[Measured], beyond: set[tuple[str, str]] | None) -> list[Result]:
+    """The results that differ. `beyond` names those that exceed the tolerance, if there is one."""
     steps: dict[tuple[str, str], int] = {}
     for comparison in round.comparisons:
         for key, step in comparison.differences.first_steps.items():
             steps[key] = min(step, steps.get(key, step))
     sizes: dict[tuple[str, str], Size] = {}
-    for fields, site, _ in notes:
-        if site is not None and site.kind is Kind.RESULT:
-            key, size = (site.op, site.names[fields["slot"]] or ""), size_from(fields["size"])
-            if fields["step"] == steps.get(key) and (key not in sizes or _largest(size) > _largest(sizes[key])):
-                sizes[key] = size
+    for note in notes:
+        if note.site.kind is Kind.RESULT:
+            key = note.site.op, note.site.names[note.slot] or ""
+            if note.step == steps.get(key) and (key not in sizes or _largest(note.size) > _largest(sizes[key])):
+                sizes[key] = note.size
     return [
         Result(
             role=key[0], name=key[1], step=step, size=sizes.get(key), tolerated=beyond is not None and key not in beyond
@@ -104,14 +105,13 @@ def results(round: Round, notes: Iterable[Note], beyond: set[tuple[str, str]] | 
     ]
 
 
-def growth(notes: Iterable[Note]) -> list[Growth]:
+def growth(notes: Iterable[Measured]) -> list[Growth]:
     points: dict[tuple[int, str], Growth] = {}
-    for fields, site, _ in notes:
-        size = size_from(fields["size"])
-        if site is not None and site.kind is Kind.RESULT and size.max_abs is not None:
-            point = Growth(
-                step=fields["step"], role=site.op, max_abs=size.max_abs, fraction=size.differing / size.elements
-            )
+    for note in notes:
+        size = note.size
+        if note.site.kind is Kind.RESULT and size.max_abs is not None:
+            share = size.differing / size.elements
+            point = Growth(step=note.step, role=note.site.op, max_abs=size.max_abs, fraction=share)
             key = point.step, point.role
             points[key] = max(point, points.get(key, point), key=lambda each: each.max_abs)
     return [points[key] for key in sorted(points)]
@@ -122,14 +122,10 @@ def attack(method: str, round: Round, differing: Sequence[Result]) -> Attack:
         return min((result.step for result in differing if result.role == role), default=None)
 
     last = round.main.steps - 1
-    ends = [
-        size_from(fields["size"])
-        for fields, site, _ in round.notes("size")
-        if site and site.op == "adversarial" and fields["step"] == last
-    ]
+    ends = [note.size for note in round.notes(Measured) if note.site.op == Role.ADVERSARIAL and note.step == last]
     final = max(ends, key=lambda size: (_largest(size), size.differing), default=None)
     return Attack(
-        method=method, gradient_step=first_step("gradient"), input_step=first_step("adversarial"), final=final
+        method=method, gradient_step=first_step(Role.GRADIENT), input_step=first_step(Role.ADVERSARIAL), final=final
     )
 
 

@@ -3,23 +3,23 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from detaudit.causes.wording import short
-from detaudit.compare.comparison import Note
-from detaudit.files import shown_path
-from detaudit.findings.drafts import shown_frame
+from detaudit.causes.pattern import short
+from detaudit.causes.table import Cause
+from detaudit.files import shown_frame, shown_path
 from detaudit.ops.table import by_id
 from detaudit.report.model import Evidence, Finding
-from detaudit.terms import Cause, Fix, Phase
+from detaudit.terms import Fix, Phase
+from detaudit.trace.notes import Predicted
 
 
-def predictions(notes: Iterable[Note]) -> tuple[list[Finding], list[str]]:
+def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
     findings: dict[object, Finding] = {}
     remarks: dict[str, str] = {}
-    for fields, site, trace in notes:
-        assert site is not None
-        op, row, frame = fields["op"], by_id(fields["row"]), site.frame
-        if not fields["certain"]:
-            remarks.setdefault(row.id, f"on CUDA, `{short(op)}` may or may not repeat: {fields['reason']}")
+    for note in notes:
+        site = note.site
+        op, row, frame = note.op, by_id(note.row), site.frame
+        if not note.certain:
+            remarks.setdefault(row.id, f"on CUDA, `{short(op)}` may or may not repeat: {note.reason}")
             continue
         phase = Phase.BACKWARD if "backward" in op else site.phase
         modules = () if site.module is None else (site.module,)
@@ -27,7 +27,7 @@ def predictions(notes: Iterable[Note]) -> tuple[list[Finding], list[str]]:
         if earlier := findings.get(key):
             findings[key] = replace(earlier, modules=tuple(dict.fromkeys(earlier.modules + modules)))
             continue
-        outcome = "raise an error" if fields["raises"] else "vary"
+        outcome = "raise an error" if note.raises else "vary"
         findings[key] = Finding(
             evidence=Evidence.PREDICTED,
             cause=Cause.KERNEL,
@@ -37,15 +37,15 @@ def predictions(notes: Iterable[Note]) -> tuple[list[Finding], list[str]]:
             module_type=site.module_type,
             modules=modules,
             phase=phase,
-            step=fields["step"],
-            rank=trace.rank,
+            step=note.step,
+            rank=note.rank,
             op=op,
-            arguments=tuple(fields["arguments"]),
+            arguments=note.arguments,
             file=shown_path(frame.file) if frame else None,
             line=frame.line if frame else None,
             source=frame.source if frame else None,
             stack=tuple(map(shown_frame, site.stack)),
-            notes=(fields["reason"], row.flag_note),
+            notes=(note.reason, row.flag_note),
             fix=Fix(summary=row.advice, device="cuda"),
         )
     return list(findings.values()), list(remarks.values())

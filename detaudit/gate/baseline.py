@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from detaudit.causes.table import Cause
 from detaudit.errors import RunError
 from detaudit.files import check_path, write_atomically
 from detaudit.gate.accept import accept, modules_of
 from detaudit.report.model import Evidence, Finding, Report, Verdict
 from detaudit.report.phrases import module_label
 from detaudit.report.stored import read_document, validate
-from detaudit.terms import Cause, Phase
+from detaudit.terms import Phase
 
 VERSION = 1
 

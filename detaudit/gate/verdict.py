@@ -1,107 +1,26 @@
-"""Decides what the results of a round amount to."""
+"""Gives the verdict. Nothing else does."""
 
-from detaudit.causes.origin import Symptom
-from detaudit.compare.tally import Fate
-from detaudit.diagnose.runner import Round
-from detaudit.findings import coverage
-from detaudit.report.phrases import listing, skipped_sentence
-from detaudit.trace.events import READ_OR_SAVED, Kind
+from collections.abc import Sequence
 
-# The sum of many tolerated differences is no difference of its own.
-_NOT_JUDGED = ("loss",)
+from detaudit.report.model import Evidence, Failure, Finding, Report, Verdict
 
 
-def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
-    """The results, by role and name, with a difference that was not measured to be within the tolerance."""
-    beyond = set()
-    for comparison in round.comparisons:
-        differences = comparison.differences
-        within = {
-            (id(site), fields["step"], fields["slot"], fields["fingerprint"])
-            for fields, site, _ in comparison.notes("size", (1,))
-            if fields["within"]
-        }
-        beyond |= {key for key, instance in differences.instances if instance not in within}
-        beyond |= differences.unmeasurable
-    return {key for key in beyond if key[0] not in _NOT_JUDGED}
+def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequence[Finding] = ()) -> Verdict:
+    """A difference that was seen outranks all else, and nothing passes that was not compared whole.
+
+    `excused` says that each difference was shown to be within the tolerance or to come from allowed origins.
+    `complete` says that no run failed, and that nothing was left out which would make agreement mean nothing.
+    """
+    if differs and not excused:
+        return Verdict.DIVERGED
+    if not complete:
+        return Verdict.INCONCLUSIVE
+    if any(finding.evidence is Evidence.PREDICTED and not finding.allowed for finding in findings):
+        return Verdict.AT_RISK
+    return Verdict.TOLERATED if differs else Verdict.IDENTICAL
 
 
-def is_tolerated(round: Round) -> bool:
-    return not round.differs or (round.plan.tolerance is not None and not beyond_tolerance(round))
-
-
-def why_no_pass(round: Round) -> str | None:
-    """Runs that agree prove nothing about what was not compared."""
-    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
-        if round.plan.find_models and not round.plan.script:
-            return "nothing was recorded: the function called no module and read no tensor; return those to compare"
-        if not round.plan.script:
-            return "nothing was recorded: the model returned no values that could be compared"
-        if not any(trace.sites for trace in round.main.traces[0]):
-            return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
-        if not coverage.unrecorded(round) and not coverage.account(round).not_compared:
-            return "nothing was compared: the program called no model, and read or saved no tensor"
-    if commands := coverage.unrecorded(round):
-        return (
-            f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
-            "it must be Python 3.11 or later with xxhash, started without -I, -E and -S, "
-            "and be handed PYTHONPATH and the DETAUDIT_ variables, as in `PYTHONPATH=src:$PYTHONPATH`"
-        )
-    skipped = coverage.account(round).not_compared
-    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
-        return (
-            f"nothing was compared, since all that the runs made is {listing(list(map(skipped_sentence, skipped)), 3)}"
-        )
-    if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
-        return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
-    for comparison in round.comparisons:
-        draws = [
-            origin
-            for origin in comparison.origins
-            if origin.symptom is Symptom.UNSEEDED and origin.site.kind is Kind.DRAW
-        ]
-        if draws and comparison.text_differs and comparison.tally.counts[Fate.UNPAIRED, "output"]:
-            return (
-                "the runs call a model a different number of times, and print or write different text; "
-                f"{draws[-1].site.where} draws from a generator that has no seed"
-            )
-    for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
-        if "end" not in trace.notes and trace.own_results:
-            return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
-    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
-        return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
-    if (gradients := _gradients(round)) and not any(gradients.values()):
-        return "the runs agree, but every gradient is zero, so backward was not put to the test"
-    return None
-
-
-def weaknesses(round: Round) -> list[str]:
-    """What lessens a pass without ruling it out."""
-    found = []
-    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if _may_be_nan(round, role, name)]:
-        found.append(f"there is NaN in {listing(nan, 3)}, which may hide differences there")
-    gradients = _gradients(round)
-    if len(gradients) > (zero := sum(not nonzero for nonzero in gradients.values())) > len(gradients) / 2:
-        found.append(f"{zero} of {len(gradients)} gradients are all zero, so backward was hardly put to the test")
-    return found
-
-
-def _nan(round: Round) -> list[tuple[str, str]]:
-    return sorted({(role, name) for note in round.notes("end") for role, name in note.fields.get("nan", ())})
-
-
-def _gradients(round: Round) -> dict[str, bool]:
-    """Whether each was ever other than zero, in any process."""
-    pairs = [pair for note in round.notes("end") for pair in note.fields.get("gradients", {}).items()]
-    return dict(sorted(pairs))
-
-
-def _may_be_nan(round: Round, role: str, name: str) -> bool:
-    roles = round.main.roles
-    if role in READ_OR_SAVED:
-        return bool(roles - READ_OR_SAVED)  # a metric may be NaN by design
-    if round.plan.script:
-        return role == "gradient" and "parameter" in roles  # a loss scaler skips steps whose gradients overflow
-    # The loop asks for the gradient of every input, also of labels and boxes that have none.
-    of_parameters = any(not other.startswith("input[") for other in _gradients(round))
-    return role == "gradient" and name.startswith("input[") and of_parameters
+def no_answer(failure: Failure, *, runs: int = 0, name: str = "") -> Report:
+    """The report of an audit that compared nothing."""
+    verdict = verdict_of(differs=False, excused=False, complete=False)
+    return Report(verdict=verdict, runs=runs, name=name, failure=failure)

@@ -2,21 +2,21 @@
 
 import atexit
 import os
+import pickle
 from pathlib import Path
 from types import ModuleType
 
 from detaudit.record.disk.watch import Watch
-from detaudit.record.log.event_log import PARENT_VARIABLE
 from detaudit.record.patching import when_imported
 from detaudit.record.process.process import Process
-from detaudit.trace.plan import PLAN_VARIABLE, Plan
+from detaudit.trace.names import PARENT_VARIABLE, PLAN_VARIABLE
 
 
 def start() -> None:
     watch = Watch()
-    process = Process(Plan.loads(Path(os.environ[PLAN_VARIABLE]).read_text()))
+    process = Process(pickle.loads(Path(os.environ[PLAN_VARIABLE]).read_bytes()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
-    os.environ[PARENT_VARIABLE] = process.log.guess_name()
+    os.environ[PARENT_VARIABLE] = process.log.identity.guess_name()
     process.start()
     atexit.register(process.undo.close)
     atexit.register(process.finish)

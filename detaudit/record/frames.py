@@ -9,9 +9,10 @@ import sysconfig
 from collections.abc import Callable
 from types import CodeType, FrameType
 
+import detaudit
 from detaudit.terms import Frame
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
 _STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
@@ -33,9 +34,12 @@ def is_stdlib(file: str) -> bool:
 
 @functools.cache
 def _go_betweens() -> tuple[str, ...]:
-    specs = {name: importlib.util.find_spec(name) for name in ("torch", "numpy")}
-    folders = {name: os.path.dirname(spec.origin) + os.sep for name, spec in specs.items() if spec and spec.origin}
-    return _PACKAGE + "record" + os.sep, *(path + "_tensor.py" * (name == "torch") for name, path in folders.items())
+    """How the files begin that read a tensor for their caller: the recorder, a tensor's own methods, and NumPy."""
+    found = [os.path.dirname(__file__) + os.sep]
+    for package, file in (("torch", "_tensor.py"), ("numpy", "")):
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            found.append(os.path.join(os.path.dirname(spec.origin), file))
+    return tuple(found)
 
 
 def true_caller(frame: FrameType | None) -> FrameType | None:

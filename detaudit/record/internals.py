@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -173,7 +174,7 @@ def function_class(node: Any) -> Any:
 
 
 def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return super(FUNCTION_BASE, cls).apply(*args, **kwargs)
+    return patching.pass_on(super(FUNCTION_BASE, cls).apply, args, kwargs)
 
 
 patching.transparent(apply_function)
@@ -218,7 +219,7 @@ def decomposition(func: Any) -> Callable[..., Any] | None:
     name = func.name()
     if not _C._dispatch_has_kernel(name) or not has(name, _COMPOSITE) or has(name, "CPU") or has(name, "CUDA"):
         return None
-    return lambda *args, **kwargs: func._op_dk(_COMPOSITE, *args, **kwargs)
+    return partial(func._op_dk, _COMPOSITE)
 
 
 def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:

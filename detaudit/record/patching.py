@@ -22,8 +22,20 @@ def is_traced() -> bool:
 
 
 def transparent(function: Function) -> Function:
+    """Declare that torch.compile may look through this wrapper, to the user's code behind it."""
     TRANSPARENT.add(function.__code__)
     return function
+
+
+@transparent
+def pass_on(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call that is the program's own. Built-in code has no frame, so this one tells whose its errors are."""
+    return function(*args, **kwargs)
+
+
+def passing_on(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with each call made through `pass_on`."""
+    return transparent(lambda *args, **kwargs: pass_on(function, args, kwargs))
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
@@ -38,6 +50,8 @@ def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
     """Make `owner.name(...)` call `around(original, ...)`."""
     original = getattr(owner, name)
+    # A transparent wrapper calls into Python, which has frames of its own, and is on the hot path.
+    handed = original if getattr(around, "__code__", None) in TRANSPARENT else passing_on(original)
     # Someone may keep the wrapper, as `from x import y` does; after the run it must only pass calls on.
     active = [True]
 
@@ -46,7 +60,7 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_traced() or not active:
             return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
+        return around(handed, *args, **kwargs)
 
     # So that pickle, which goes by these names, finds the wrapper where it has been put.
     if isinstance(owner, type):

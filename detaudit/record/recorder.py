@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import FrameType
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from detaudit.record.frames import true_caller
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.remedies import apply_remedies
 from detaudit.record.intervene.set_order import hash_by_first_use
-from detaudit.record.log.event_log import ThreadState
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.values.fingerprints import Fingerprints
@@ -25,19 +26,21 @@ from detaudit.record.watch import environment
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.backward import Backward
 from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.dispatch import OpMode
 from detaudit.record.watch.functions import Functions
 from detaudit.record.watch.loaders import Loaders
 from detaudit.record.watch.modules import Modules
 from detaudit.record.watch.names import Names
-from detaudit.record.watch.ops import OpMode, Ops
+from detaudit.record.watch.ops import Ops
 from detaudit.record.watch.placement import Placement
 from detaudit.record.watch.reads import TensorReads
 from detaudit.record.watch.results import Results
 from detaudit.record.watch.steps import Steps
 from detaudit.tensors import contents
-from detaudit.terms import Phase
-from detaudit.trace.events import Kind
-from detaudit.trace.plan import Depth, HoldKind
+from detaudit.terms import Phase, Role
+from detaudit.trace.notes import End, Environment, Remark
+from detaudit.trace.plan import Depth, ForecastRun, HoldKind, TrialRun
+from detaudit.trace.sites import Kind
 
 
 class _Part(Protocol):
@@ -51,7 +54,7 @@ class Recorder:
         self._process = process
         log = self._log = process.log
         log.frames.libraries += (torch.__path__[0] + "/",)
-        store = Store(log.plan.store)
+        store = Store(log.run.store)
         fingerprints = self._fingerprints = Fingerprints(log)
         self._measurements = Measurements(log, store)
         pins = Pins(log, fingerprints, store)
@@ -90,19 +93,19 @@ class Recorder:
 
     def install(self) -> None:
         undo, plan = self._process.undo, self._log.plan
-        if plan.redirect and not torch.cuda.is_available():
+        if plan.setup.cuda_on_cpu and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
-        if plan.forecast:
+        if isinstance(plan.kind, ForecastRun):
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
-        if self._log.holds(HoldKind.TENSOR_HASH):
+        if self._log.plan.has_hold(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._log)
         for part in self._parts:
             part.install(undo)
-        if plan.script:
+        if plan.is_script:
             self._apply_remedies()
             self._modules.before_first_call = self._settle
         internals.hide_from_dynamo()
-        self._process.summarize, self._process.on_fork = self._summary, self._forked
+        self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
         self._process.saves.record = self._saved
         if plan.depth is Depth.OPS or plan.provoke:
             self._process.threads.watch = self._mode
@@ -128,17 +131,17 @@ class Recorder:
             self._results.of_saved(value, thread, frame, revision)
 
     def _apply_remedies(self) -> None:
-        with self._log.thread().pause():
-            apply_remedies(self._process.undo, self._log.plan.remedies)
+        if isinstance(trial := self._log.plan.kind, TrialRun):
+            with self._log.thread().pause():
+                apply_remedies(self._process.undo, trial.code)
 
     def _settle(self) -> None:
-        """By its first forward pass, a script has set its own flags."""
+        """Apply remedies and note the flags. By its first forward pass, a script has set its own."""
         self._apply_remedies()
-        # For a run that is killed before it can sum itself up.
-        self._log.writer.note("environment", environment=environment.describe(self._fingerprints.devices()))
+        self._log.note(Environment(environment=environment.describe(self._fingerprints.devices())))
 
     def _after_forward(self, model: torch.nn.Module) -> None:
-        if self._log.plan.find_models and not self._log.plan.script and not self._log.thread().pooled:
+        if self._log.plan.finds_models and not self._log.plan.is_script and not self._log.thread().pooled:
             self._called[id(model)] = model
         self._steps.after_forward(model)
 
@@ -146,7 +149,7 @@ class Recorder:
         """Record as results the parameters and buffers of these, and of the models that a function has just called."""
         whole = torch.nn.ModuleList([*models, *self._called.values()])
         self._called.clear()
-        for role, named in (("parameter", whole.named_parameters()), ("buffer", whole.named_buffers())):
+        for role, named in ((Role.PARAMETER, whole.named_parameters()), (Role.BUFFER, whole.named_buffers())):
             with self._log.thread().pause():
                 used = {
                     n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._reads.unwritten.holds(t)
@@ -174,7 +177,7 @@ class Recorder:
             owners = tuple(name.rpartition(".")[0] for name, _ in state)
             with thread.pause():
                 values = [self._fingerprints.of(tensor) for _, tensor in state]
-            self._log.emit(self._log.mark(Kind.STATE, "", Phase.SETUP, thread, None, names=owners), 0, values, [])
+            self._log.emit(self._log.site(Kind.STATE, "", Phase.SETUP, thread, None, names=owners), 0, values, [])
 
     def begin_step(self, step: int, last: bool) -> None:
         self._log.set_step(step)
@@ -184,34 +187,33 @@ class Recorder:
     def set_phase(self, phase: Phase) -> None:
         self._log.thread().phase = phase
 
-    def result(self, role: str, value: object) -> None:
+    def result(self, role: Role, value: object) -> None:
         self._results.of_value(role, value, self._log.thread(), None)
 
-    def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+    def changed(self, role: Role, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
         with self._log.thread().pause():
             named = [(name, now) for name, now, then in tensors if not same_bits(now, then)]
         self._results.record(role, named, self._log.thread(), None)
 
     def remark(self, text: str) -> None:
-        self._log.note_once("remark", text)
+        self._log.note_once(Remark(text=text))
 
-    def _summary(self) -> dict[str, object]:
+    def _summed_up(self, end: End) -> End:
         for text in self._spelling.remarks():
             self.remark(text)
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
         with self._log.thread().pause():
-            peaks = self._results.summary()
+            end = self._results.summed_up(end)
         started, devices = self._modules.first_call, self._fingerprints.devices()
-        return {
-            "environment": environment.describe(devices)
-            | self._facts
-            | ({"device": _names(devices)} if devices else {}),
-            "module_calls": self._modules.calls,
-            "repeats": self._ops.repeater.repeats,
-            "seconds": None if started is None else time.perf_counter() - started,
-            **peaks,
-        }
+        used = {"device": _names(devices)} if devices else {}
+        return replace(
+            end,
+            environment=environment.describe(devices) | self._facts | used,
+            module_calls=self._modules.calls,
+            repeats=self._ops.repeater.repeats,
+            seconds=None if started is None else time.perf_counter() - started,
+        )
 
 
 def _names(devices: list[torch.device]) -> str:

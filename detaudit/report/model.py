@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from detaudit.terms import Cause, Fix, Frame, Phase, Size, Tolerance
+from detaudit.causes.table import Cause
+from detaudit.terms import Fix, Frame, Phase, Size, Tolerance
 
 SCHEMA_VERSION = 1
 

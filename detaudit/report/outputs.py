@@ -7,7 +7,7 @@ from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
 from detaudit.files import check_path, is_replaced, write_atomically
-from detaudit.report.model import Failure, Report, Verdict
+from detaudit.report.model import Report
 
 # Each module has `dumps(reports) -> str`. JSON comes first, since every other format can be drawn from it.
 _RENDERERS = {"json": "json_format", "junit": "junit", "sarif": "sarif", "markdown": "markdown", "html": "html"}
@@ -26,13 +26,12 @@ def check_paths(paths: Mapping[str, Path], inputs: Iterable[Path] = ()) -> None:
             raise UsageError(f"--{other} and --{name} both name {path}; give each format a file of its own")
 
 
-def withdraw(paths: Mapping[str, Path]) -> None:
+def withdraw(paths: Mapping[str, Path], unanswered: Report) -> None:
     """Replace earlier reports with one that gives no answer, so that none is taken for that of an unfinished audit."""
-    failure = Failure(message="the audit has not finished: it is still running, or it was interrupted or failed")
     for name, path in paths.items():
         if is_replaced(path):
             try:
-                write_reports([Report(verdict=Verdict.INCONCLUSIVE, runs=0, failure=failure)], {name: path})
+                write_reports([unanswered], {name: path})
             except DetauditError:  # a full disk has no room even for that
                 os.unlink(os.path.realpath(path))
 

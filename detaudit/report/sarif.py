@@ -10,25 +10,15 @@ from typing import Any
 from urllib.parse import quote
 
 from detaudit import __version__
+from detaudit.causes.table import CAUSES, Cause
 from detaudit.report import phrases, wording
 from detaudit.report.model import Finding, Report, Verdict
 from detaudit.report.repository import in_repository, repository_root
 from detaudit.report.wording import Level
-from detaudit.terms import Cause, Frame
+from detaudit.terms import Frame
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {Level.ERROR: "error", Level.PREDICTED: "warning", Level.TOLERATED: "note", Level.ALLOWED: "note"}
-_RULES = {
-    Cause.KERNEL: "A PyTorch op can give different results for identical inputs",
-    Cause.EXTENSION: "Code outside PyTorch's dispatcher can give different results for identical inputs",
-    Cause.AUTOTUNING: "A kernel is chosen anew in each process",
-    Cause.RANDOM_STATE: "A random generator is not in the same state in each run",
-    Cause.HASH_ORDER: "A result depends on Python's hash seed",
-    Cause.UNINITIALIZED_MEMORY: "Memory is read before it is written",
-    Cause.OP_ORDER: "The runs execute different ops, or the same ops in another order",
-    Cause.OUTSIDE_INPUT: "A value from outside torch differs between runs",
-    Cause.UNKNOWN: "The runs differ for a reason that was not classified",
-}
 
 Object = dict[str, Any]
 
@@ -61,8 +51,8 @@ def dumps(reports: Sequence[Report]) -> str:
 def _rule(cause: Cause) -> Object:
     return {
         "id": cause,
-        "shortDescription": {"text": _RULES[cause]},
-        "fullDescription": {"text": f"{_RULES[cause]}."},
+        "shortDescription": {"text": CAUSES[cause].title},
+        "fullDescription": {"text": f"{CAUSES[cause].title}."},
         "help": {"text": f"`detaudit explain {cause}` says why this happens and what to do."},
     }
 

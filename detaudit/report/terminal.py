@@ -7,12 +7,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from detaudit.causes.table import Cause
 from detaudit.report import phrases, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
 from detaudit.report.layer_table import add_layer_table
 from detaudit.report.model import Report, Status, Verdict
 from detaudit.report.page import Page
-from detaudit.terms import Cause
 
 MAX_WIDTH = 120
 _STYLES = {

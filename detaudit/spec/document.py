@@ -1,6 +1,6 @@
 """Reads a YAML file into plain data, within limits, and remembers where each value stood."""
 
-import codecs
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,12 +25,6 @@ _SCALARS = {
     "float": r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)",
     "merge": r"<<",
 }
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
@@ -149,15 +143,18 @@ def _read_text(file: Path) -> str:
         raise UsageError(f"{file}: cannot read the spec: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{file}: a spec may have at most {MAX_BYTES // 1024} KiB; put tensors in files of their own")
-    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), unmarked)
     try:
-        text = raw.decode(encoding)
+        # PyYAML's own reader takes neither UTF-32 nor UTF-16 with no byte-order mark, and format 1 allows both.
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}:{line}: this is not {encoding.upper()} text; save the spec as UTF-8") from None
+        raise UsageError(f"{file}:{line}: this is not {error.encoding.upper()} text; save the spec as UTF-8") from None
+    return _as_yaml(text)
+
+
+def _as_yaml(text: str) -> str:
+    """Turn into YAML what format 1 allows beyond it: the leavings of editors, and no-break spaces from a web page."""
     text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    # Text pasted from a web page is indented with no-break spaces, which YAML would read as part of a key.
     return re.sub("(?m)^[ \xa0-]+|[:,][ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
 
 

@@ -98,7 +98,7 @@ class Spec(Section):
     steps: Count | None = Field(None, description="Loop length, or the step after which a script is stopped.")
     step_on: _StepOn | None = Field(None, description="What ends a step of a script.")
     restore_files: Switch = Field(False, description="After each run, undo what a script wrote in the working folder.")
-    keep_limit: values.Size | None = Field(
+    keep_limit: values.ByteCount | None = Field(
         None, description="The most bytes of originals to keep, as in 20GB. Default 5GB."
     )
     loop: _Loop | None = Field(None, description="Default `step` if the model file defines it, else `backward`.")

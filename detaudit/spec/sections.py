@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, WithJsonSchem
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
+from detaudit.causes.table import Cause
 from detaudit.spec import values
 from detaudit.spec.values import File, NonNegative, Positive, Section, Share, Switch, Text, choice
-from detaudit.terms import Cause
 
 
 class _Abbreviated(Section):

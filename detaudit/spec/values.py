@@ -192,7 +192,7 @@ Share = Annotated[
     float, Field(ge=0, le=1), BeforeValidator(number), WithJsonSchema({**_NUMBER_SCHEMA, "minimum": 0, "maximum": 1})
 ]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole)]
-Size = Annotated[int, BeforeValidator(size), WithJsonSchema({"type": ["integer", "string"], "minimum": 0})]
+ByteCount = Annotated[int, BeforeValidator(size), WithJsonSchema({"type": ["integer", "string"], "minimum": 0})]
 Switch = Annotated[bool, BeforeValidator(switch)]
 Text = Annotated[str, Field(min_length=1, strict=True)]
 File = Annotated[Path, BeforeValidator(existing_file)]

@@ -1,18 +1,17 @@
-"""What the auditor asks of one run. It travels to the audited process as JSON."""
+"""What the auditor asks of an audited process."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Self
 
-from detaudit.terms import Tolerance
-from detaudit.trace.events import Seeding, Site, line_of
+from detaudit.terms import Phase, Tolerance
+from detaudit.trace.sites import Place, SeedPlace
 
-PLAN_VARIABLE = "DETAUDIT_PLAN"
 OUTPUTS = -1  # the slot that stands for all of an op's outputs
 
 
 class Depth(StrEnum):
+    """How much is recorded."""
+
     LAYERS = "layers"
     OPS = "ops"
 
@@ -21,7 +20,7 @@ class HoldKind(StrEnum):
     OUTPUTS = "outputs"  # equal inputs at this place give the outputs that they gave first
     VALUES = "values"  # these values, written unseen, are pinned where they are first seen
     FILL = "fill"  # this allocation is filled with zeros
-    SEED = "seed"
+    SEED = "seed"  # this seeding call gets a fixed seed; or, where none was seen, the generator of this draw does
     DRAWS = "draws"  # this place draws from a seeded generator of its own, and leaves the shared one as it is
     HASH_SEED = "hash-seed"
     TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
@@ -30,79 +29,121 @@ class HoldKind(StrEnum):
     FILES = "files"  # each run starts from the files that there were before the audit
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Hold:
-    """One way of keeping an origin fixed."""
+    """One way of keeping an origin fixed. With no place, it applies to the whole run."""
 
     kind: HoldKind
-    place: str = ""
+    place: Place | SeedPlace | None = None
     number: int = 0  # the slot of a value, or a hash seed
 
     @property
     def needs_ops(self) -> bool:
-        on_ops = (HoldKind.OUTPUTS, HoldKind.VALUES, HoldKind.FILL, HoldKind.DRAWS)
-        return self.kind in on_ops or self.place.startswith("draw ")
+        """Can it be applied only while ops are recorded?"""
+        return isinstance(self.place, Place) and self.kind is not HoldKind.IN_ORDER
 
 
-def seed_place(seeding: Seeding) -> str:
-    """The place of a hold on a seeding call, or on the start of the process if there was none."""
-    return f"{seeding.call or seeding.family} {line_of(seeding.stack) or 'start'}"
+class WorkloadKind(StrEnum):
+    MODEL = "model"  # one given model, in a loop that announces its steps and results
+    FUNCTION = "function"  # a live function; its models and results are found as it runs
+    SCRIPT = "script"  # a whole program; its steps and phases are inferred too
 
 
-def draw_place(site: Site) -> str:
-    """The place of a hold on a torch generator whose seeding was not seen: its first draw."""
-    return f"draw {site.place}"
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What is the same in every run of an audit."""
+
+    workload: WorkloadKind = WorkloadKind.MODEL
+    user_paths: tuple[str, ...] = ()  # counted as the user's own code even where installed
+    steps: int | None = None  # after which a script is stopped
+    step_on: str | None = None
+    cuda_on_cpu: bool = False  # where there is no GPU, calls meant for one go to the CPU
 
 
-class Keep(StrEnum):
-    """Which results the first run stores, for later runs to measure themselves against."""
+@dataclass(frozen=True, kw_only=True)
+class CompareRun:
+    """The verdict is about these. Under a tolerance, every result is measured against the first run's."""
 
-    FINAL = "final"  # only the end of an attack
-    SAMPLED = "sampled"
-    ALL = "all"
+    tolerance: Tolerance | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRun:
+    """Looks for origins, with those found so far held fixed."""
+
+    repro: bool = False  # save each op that differs as a script
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneProcessRun:
+    """Repeats a model without loading it again, to tell a race from a choice that each process makes once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureRun:
+    """Measures a sample of the results against the first run's, and these layers at this step."""
+
+    step: int | None = None
+    layers: frozenset[tuple[str, Phase]] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastRun:
+    """Judges each call against the table of known ops, as if it ran on CUDA."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialRun:
+    """Tries a fix exactly as it is handed over: these lines of Python, and the plan's holds."""
+
+    code: tuple[str, ...] = ()
+    measured: bool = False  # a sample of the results is measured, as in a `MeasureRun`
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordRun:
+    """Is saved, to be compared with a run that it knows nothing of."""
+
+    portable: bool = False  # fingerprints are the same on every device
+    salt: int = 0  # makes two recordings fill unwritten memory differently
+
+
+RunKind = CompareRun | SearchRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    folder: str = ""  # for this run's traces
-    store: str = ""  # for values shared between runs
-    run: int = 0
+    """What is the same in every run of a round."""
+
+    setup: Setup = Setup()
+    kind: RunKind = CompareRun()
     depth: Depth = Depth.LAYERS
     provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
-    holds: tuple[Hold, ...] = ()
-    remedies: tuple[str, ...] = ()  # Python code
+    holds: frozenset[Hold] = frozenset()
     keep_files: bool = False  # every run finds the files of the run before it, the first too
-    trial: bool = False  # the holds and remedies are a fix under trial
-    keep: Keep = Keep.FINAL
-    keep_step: int | None = None  # the step at which the values of `keep_layers` are stored
-    keep_layers: tuple[tuple[str, str], ...] = ()  # module and phase
-    tolerance: Tolerance | None = None
-    forecast: bool = False
-    redirect: bool = False  # send calls meant for CUDA to the CPU, where there is no GPU
-    repro: bool = False
-    portable: bool = False  # fingerprints that are the same on every device
-    filler: int = 0  # with `run`, picks the value for unwritten memory
-    find_models: bool = False  # name any module that is called, not only those of one given model
-    reload: bool = True
-    one_process: bool = False  # even if the workload is otherwise fresh
-    script: bool = False  # steps, phases and results are inferred
-    steps: int | None = None
-    step_on: str | None = None
-    user_paths: tuple[str, ...] = ()  # counted as the user's own code even where installed
 
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
+    @property
+    def is_script(self) -> bool:
+        return self.setup.workload is WorkloadKind.SCRIPT
 
-    @classmethod
-    def loads(cls, text: str) -> Self:
-        fields = json.loads(text)
-        fields.update(
-            depth=Depth(fields["depth"]),
-            keep=Keep(fields["keep"]),
-            holds=tuple(Hold(HoldKind(h["kind"]), h["place"], h["number"]) for h in fields["holds"]),
-            remedies=tuple(fields["remedies"]),
-            keep_layers=tuple(map(tuple, fields["keep_layers"])),
-            tolerance=fields["tolerance"] and Tolerance(**fields["tolerance"]),
-            user_paths=tuple(fields["user_paths"]),
-        )
-        return cls(**fields)
+    @property
+    def finds_models(self) -> bool:
+        """Is any module that is called a model, and anything that is read or saved a result?"""
+        return self.setup.workload is not WorkloadKind.MODEL
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        return self.kind.tolerance if isinstance(self.kind, CompareRun) else None
+
+    def has_hold(self, kind: HoldKind, place: Place | None = None) -> bool:
+        return Hold(kind, place) in self.holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One execution of a plan. This is what travels to the audited process, pickled."""
+
+    plan: Plan = Plan()
+    number: int = 0  # in its round, from 0
+    folder: str  # for its traces
+    store: str  # for the values that the runs of a round share

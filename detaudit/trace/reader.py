@@ -1,27 +1,22 @@
 """Reads trace files a batch at a time, so that memory does not grow with the run."""
 
 import json
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
 
 from detaudit.errors import UsageError
 from detaudit.terms import Frame, Phase
-from detaudit.trace.events import (
-    FORMAT,
-    STOPPED,
-    SUFFIX,
-    UNRECORDED,
-    VERSION,
-    Boundary,
-    Event,
-    Kind,
-    Seeded,
-    Seeding,
-    Site,
-)
+from detaudit.trace.events import Event, Header
+from detaudit.trace.names import FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
+from detaudit.trace.notes import KINDS, End, FormLabel, Note, Notes
+from detaudit.trace.sites import Boundary, Kind, Seeded, Seeding, Site
 
+T = TypeVar("T")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 MAX_HEADER = 1 << 16
 DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
 
@@ -30,27 +25,20 @@ class Trace:
     """One process of one run. Sites, forms and notes fill up as `events` is consumed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        header = _read_header(path)
-        self.process: str = str(header.get("process"))
-        self.rank: int | None = header["rank"] if isinstance(header.get("rank"), int) else None
-        self.revision: int = header["revision"] if isinstance(header.get("revision"), int) else 1
-        self.pid: int = header["pid"] if isinstance(header.get("pid"), int) else 0
-        self.launch = str(header.get("launch", ""))  # how the process was started
+        self.path, self.header = path, _read_header(path)
+        self.process, self.rank = self.header.process, self.header.rank
         self.results = 0  # that have been read
         self.own_results = False  # some of them are of no pool, which may end its workers without warning
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
-        self.notes: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.notes = Notes()
+        self.end: End | None = None  # once all is read, unless the process was killed
         self._frames: list[Frame] = []
         self._last_step: int | None = None  # once all is read
 
     def slim(self) -> None:
-        """Keep only the sites that notes are about."""
-        if self.sites and "end" in self.notes:
-            noted = {note.get("site") for notes in self.notes.values() for note in notes}
-            self.sites = [site if number in noted else self.sites[0] for number, site in enumerate(self.sites)]
-            self._frames, self.forms = [], {}
+        """Drop what was needed only to read the events. Notes keep their own sites."""
+        self.sites, self._frames, self.forms = [], [], {}
 
     def has_events(self) -> bool:
         return next(Trace(self.path).events(), None) is not None  # reading fills a trace up, so read another
@@ -59,8 +47,9 @@ class Trace:
         """Was the process killed or stopped, so that it had no chance to match another run's events in `step`?"""
         if self._last_step is None:
             return False
-        ends = self.notes.get("end")
-        return step > self._last_step and bool(ends[0].get("stopped")) if ends else step >= self._last_step
+        if self.end is None:
+            return step >= self._last_step
+        return self.end.stopped and step > self._last_step
 
     def is_empty(self, form: int) -> bool:
         return "0" in self.forms.get(form, "").partition("[")[2].rstrip("]").split(",")
@@ -73,11 +62,7 @@ class Trace:
         with self.path.open("rb") as file:
             last = deque(file, maxlen=1)[0]
         notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
-        return next((int(note["steps"]) for note in notes if note["note"] == "end"), 0)
-
-    def ending(self, field: str) -> Any:
-        """A field of the closing note, once all is read."""
-        return next((end.get(field) for end in self.notes.get("end", ())), None)
+        return next((_validated(End, fields).steps for fields in notes if fields["note"] == End.tag), 0)
 
     def events(self) -> Iterator[Event]:
         step = 0
@@ -102,16 +87,22 @@ class Trace:
             Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
             for file, line, function, source, user in batch["frames"]
         ]
-        self.sites += map(self._site, batch["sites"])
-        for note in batch["notes"]:
-            if note["note"] == "form":
-                self.forms[note["form"]] = str(note["label"])
+        self.sites += [self._site(fields, number) for number, fields in enumerate(batch["sites"], len(self.sites))]
+        for note in (self._note(fields) for fields in batch["notes"] if fields["note"] in KINDS):
+            if isinstance(note, FormLabel):
+                self.forms[note.form] = note.label
+            elif isinstance(note, End):
+                self.end = note
             else:
-                self.notes[note["note"]].append(note)
+                self.notes.add([note])
         sites = self.sites
         return [Event(sites[site], *rest) for site, *rest in batch["events"]]
 
-    def _site(self, fields: dict[str, Any]) -> Site:
+    def _note(self, fields: dict[str, Any]) -> Note:
+        site = {"site": self.sites[fields["site"]]} if "site" in fields else {}
+        return _validated(KINDS[fields["note"]], {**fields, **site, "process": self.process, "rank": self.rank})
+
+    def _site(self, fields: dict[str, Any], number: int) -> Site:
         boundary, seeding = fields["boundary"], fields["seeding"]
         return Site(
             kind=Kind(fields["kind"]),
@@ -128,6 +119,7 @@ class Trace:
             model=fields.get("model"),
             calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields.get("calls", ())),
             revision=int(fields.get("revision", 1)),
+            number=number,
         )
 
     def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
@@ -144,7 +136,15 @@ def _is_empty(path: Path) -> bool:
     return path.is_file() and path.stat().st_size == 0
 
 
-def _read_header(path: Path) -> dict[str, Any]:
+def _validated(kind: type[T], fields: object) -> T:
+    """Build a dataclass from its JSON, or raise ValueError. Fields that it does not have are ignored."""
+    if kind not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(kind)
+    built: T = _ADAPTERS[kind].validate_python(fields)
+    return built
+
+
+def _read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             header = json.loads(file.readline(MAX_HEADER))
@@ -156,7 +156,10 @@ def _read_header(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not a detaudit trace, or is cut within its first line")
     if header.get("version") != VERSION:
         raise UsageError(f"{path} has trace format {header.get('version')}; this detaudit reads format {VERSION}")
-    return header
+    try:
+        return _validated(Header, header)
+    except DAMAGE:
+        raise UsageError(f"{path}:1: the trace is damaged; record it again") from None
 
 
 def unrecorded(folder: Path) -> list[str]:

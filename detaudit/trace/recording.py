@@ -9,7 +9,7 @@ from typing import Any
 
 from detaudit.errors import UsageError
 from detaudit.files import check_path, write_atomically
-from detaudit.trace.events import STOPPED, SUFFIX, UNRECORDED
+from detaudit.trace.names import STOPPED, SUFFIX, UNRECORDED
 
 FORMAT = "detaudit-recording"
 VERSION = 1
@@ -24,7 +24,7 @@ class Recording:
     finished: bool  # the program came to its end, or was stopped by --steps
 
 
-class Recorded:
+class Manifest:
     """The manifest of a recording that is being made."""
 
     def __init__(self, folder: Path, command: Sequence[str], node: str | None, portable: bool) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ from detaudit.errors import DetauditError
 from detaudit.space import why_unwritten
 from detaudit.terms import Frame
 from detaudit.trace import alarm
-from detaudit.trace.events import FORMAT, SUFFIX, VERSION, Site
+from detaudit.trace.events import Header
+from detaudit.trace.names import FORMAT, SUFFIX, VERSION
+from detaudit.trace.notes import FormLabel, Note
+from detaudit.trace.sites import SITE_FIELDS, Boundary, Seeding, Site
 
 try:
     import orjson
@@ -32,7 +36,7 @@ def _fetched(pending: Any) -> object:
 
 
 def encode_event(event: tuple[Any, ...]) -> bytes:
-    """Waits for any fingerprint that is still on its device."""
+    """One event as JSON. It waits for any fingerprint that is still on its device."""
     if orjson is None:
         return json.dumps(event, separators=(",", ":"), default=_fetched).encode()
     try:
@@ -41,10 +45,20 @@ def encode_event(event: tuple[Any, ...]) -> bytes:
         raise error.__cause__ or error from None  # the device's own error, or Ctrl-C
 
 
-class TraceWriter:
-    """The file is created at the first flush, by which time the process knows its name."""
+def _note_fields(note: Note) -> dict[str, object]:
+    found: dict[str, object] = {"note": note.tag}
+    for name, value in vars(note).items():
+        if isinstance(value, Site):
+            found[name] = value.number
+        elif name not in ("process", "rank"):
+            found[name] = vars(value) if is_dataclass(value) else value
+    return found
 
-    def __init__(self, folder: Path, header: Callable[[], dict[str, Any]]) -> None:
+
+class TraceWriter:
+    """Writes one trace. The file is created at the first flush, by which time the process knows its name."""
+
+    def __init__(self, folder: Path, header: Callable[[], Header]) -> None:
         self.events: list[bytes | tuple[Any, ...]] = []
         self.batch = BATCH
         self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
@@ -55,20 +69,19 @@ class TraceWriter:
         self._sites_written = 0
         self._frames: dict[Frame, int] = {}
         self._new_frames: list[Frame] = []
-        self._notes: list[dict[str, Any]] = []
+        self._notes: list[Note] = []
         self._descriptor: int | None = None
         self._failure: TraceWriteError | None = None
         self._flushed_at = time.monotonic()
         self.lock = threading.RLock()
         self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
 
-    def add_site(self, site: Site) -> int:
-        with self.lock:
-            self._sites.append(site)
-            return len(self._sites) - 1
+    def add_site(self, site: Site) -> None:
+        """Sites come in the order of their numbers."""
+        self._sites.append(site)
 
-    def note(self, kind: str, **fields: object) -> None:
-        self._notes.append({"note": kind, **fields})
+    def note(self, note: Note) -> None:
+        self._notes.append(note)
 
     def flush_if_stale(self) -> None:
         if time.monotonic() - self._flushed_at > FLUSH_AFTER_S:
@@ -83,7 +96,7 @@ class TraceWriter:
             del self.events[: len(events)], self._notes[: len(notes)]
             sites = self._sites[self._sites_written :]
             self._sites_written += len(sites)
-            body = self._encode({"sites": sites, "notes": notes})
+            body = self._encode({"sites": sites, "notes": [_note_fields(note) for note in notes]})
             encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
             frames = [[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames]
             self._new_frames.clear()
@@ -100,7 +113,7 @@ class TraceWriter:
     def restart(self) -> None:
         """In a forked child: drop the parent's file and events, and keep the numbers of its sites."""
         self.events.clear()
-        self._notes = [note for note in self._notes if note["note"] == "form"]
+        self._notes = [note for note in self._notes if isinstance(note, FormLabel)]
         self._frames.clear()
         self._sites_written = 0
         self._descriptor = None
@@ -113,8 +126,10 @@ class TraceWriter:
                 self._frames[value] = len(self._frames)
                 self._new_frames.append(value)
             return self._frames[value]
-        if hasattr(value, "__dataclass_fields__"):
-            return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        if isinstance(value, Site):
+            return {name: getattr(value, name) for name in SITE_FIELDS}
+        if isinstance(value, Boundary | Seeding):
+            return vars(value)
         return _fetched(value)
 
     def _write(self, line: str) -> None:
@@ -133,7 +148,7 @@ class TraceWriter:
             raise self._failure from None
 
     def _create(self) -> tuple[int, dict[str, Any]]:
-        header = {"format": FORMAT, "version": VERSION, **self._header()}
+        header = {"format": FORMAT, "version": VERSION, **asdict(self._header())}
         name, count = header["process"], 1
         while True:
             try:

@@ -7,10 +7,14 @@ import traceback
 from detaudit.errors import DetauditError, RunError
 from detaudit.ops.cuda_errors import needs_cuda
 from detaudit.record.frames import is_own
+from detaudit.record.patching import pass_on
 
 _OUR_FAULT = "detaudit itself failed; please report this"
+_WORKLOADS = os.path.dirname(__file__) + os.sep
 # A launcher may put a tag, such as the rank, before each line.
-_FRAME = re.compile(r'^(?P<tag>.*?) {2}File "(?P<file>.*)", line .*\n(?:(?P=tag) {4}.*\n)*', re.MULTILINE)
+_FRAME = re.compile(
+    r'^(?P<tag>.*?) {2}File "(?P<file>.*)", line .*?(?:, in (?P<function>.*))?\n(?:(?P=tag) {4}.*\n)*', re.MULTILINE
+)
 
 
 def from_exception(error: BaseException) -> DetauditError:
@@ -20,7 +24,7 @@ def from_exception(error: BaseException) -> DetauditError:
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).splitlines()
     summary_line = next((line for line in summary if not line.startswith(" ")), type(error).__name__)[:300]
-    if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].line or ""):
+    if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].name):
         return RunError(f"{_OUR_FAULT} ({summary_line})", "".join(report.format()))
     _drop_own_frames(report, set())
     details = "".join(report.format()).rstrip()
@@ -47,15 +51,14 @@ def from_log(message: str, log: str) -> RunError:
     frames = list(_FRAME.finditer(log))
     if unwritten := re.search(r"TraceWriteError: (.*)", log):
         return RunError(unwritten[1])
-    if frames and "most recent call first" not in log and _is_ours(frames[-1]["file"], frames[-1][0]):
+    if frames and "most recent call first" not in log and _is_ours(frames[-1]["file"], frames[-1]["function"]):
         return RunError(f"{message}, because {_OUR_FAULT}", log)
     return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))
 
 
-def _is_ours(file: str, line: str) -> bool:
-    """An op or function that the recorder only passed on has no frame of its own, so its error ends in ours."""
-    passed_on = any(call in line for call in ("op.call(", "op.split(", "original(", "_op_dk(", ".apply(", "function(*"))
-    return is_own(file) and not file.startswith(os.path.dirname(__file__)) and not passed_on
+def _is_ours(file: str, function: str | None) -> bool:
+    """Is an error that ends in this function a fault of detaudit's? A loop makes its calls on the user's behalf."""
+    return is_own(file) and not file.startswith(_WORKLOADS) and function != pass_on.__name__
 
 
 def _drop_own_frames(report: traceback.TracebackException | None, seen: set[int]) -> None:

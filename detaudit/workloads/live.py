@@ -7,7 +7,7 @@ import torch
 
 from detaudit.errors import UsageError
 from detaudit.record.recorder import Recorder
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.workloads.child.job import perform_live
 from detaudit.workloads.child.worker import record
 from detaudit.workloads.failures import from_exception
@@ -36,14 +36,15 @@ class LiveWorkload:
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
         # What a function reads into Python is a result, and only the op recorder sees that.
         deep = not is_model and spec.get("depth") != "layers"
-        self.plan = Plan(find_models=not is_model, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
+        setup = Setup(workload=WorkloadKind.MODEL if is_model else WorkloadKind.FUNCTION)
+        self.plan = Plan(setup=setup, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
         self.raised: BaseException | None = None
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
 
-    def run(self, plan: Plan) -> None:
+    def run(self, run: Run) -> None:
         try:
-            record(plan, self._perform)
+            record(run, self._perform)
         except Exception as error:
             self.raised = self.raised or error
             raise from_exception(error) from None

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -11,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
-from detaudit.record.log.event_log import PARENT_VARIABLE
 from detaudit.record.process.launches import STARTUP
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
-from detaudit.trace.plan import PLAN_VARIABLE, Depth, Plan
+from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
+from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.trace.reader import open_run, was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
@@ -34,15 +35,8 @@ class ScriptWorkload:
     ) -> None:
         self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
         self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
-        self.plan = Plan(
-            depth=Depth.OPS,
-            provoke=True,
-            script=True,
-            find_models=True,
-            steps=spec.steps,
-            step_on=spec.step_on,
-            user_paths=own,
-        )
+        setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
+        self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
         self._restores = spec.restore_files
 
@@ -61,17 +55,18 @@ class ScriptWorkload:
         """Undo what the runs so far did to files, other than in the caches of libraries."""
         self.footprint.rewind()
 
-    def run(self, plan: Plan) -> None:
-        self.footprint.begin([plan.folder, plan.store], follow_reads=True)
-        plan_file = self._folder / "plan.json"
-        plan_file.write_text(plan.dumps())
+    def run(self, run: Run) -> None:
+        self.footprint.begin([run.folder, run.store], follow_reads=True)
+        plan_file = self._folder / "plan.pickle"
+        plan_file.write_bytes(pickle.dumps(run))
         search_path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
         variables = {
             PLAN_VARIABLE: str(plan_file),
+            FOLDER_VARIABLE: run.folder,
             PARENT_VARIABLE: self._node,
             "PYTHONPATH": search_path,
             **self.footprint.variables,
-            **hash_seed(plan),
+            **hash_seed(run.plan),
         }
         try:
             child = Child(self._command, self._folder / "output.log", variables, self._cwd)
@@ -80,34 +75,34 @@ class ScriptWorkload:
                 raise
             raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from None
         try:
-            status = self._wait(child, plan)
+            status = self._wait(child, run)
         finally:
             with uninterrupted():
                 child.end()
                 self.footprint.finish()
-                full = self.footprint.full_disk(plan.folder) if child.process.returncode else ""
+                full = self.footprint.full_disk(run.folder) if child.process.returncode else ""
                 if self._restores:
                     self.footprint.rewind(only_working_folder=True)
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
-        if status and not was_stopped(Path(plan.folder)):
-            ending = f"the program {how_it_ended(status)} in run {plan.run + 1}"
+        if status and not was_stopped(Path(run.folder)):
+            ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
             raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
-        if not open_run(Path(plan.folder)) and "Error in sitecustomize" in child.tail():
+        if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
             raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
 
-    def _wait(self, child: Child, plan: Plan) -> int | None:
+    def _wait(self, child: Child, run: Run) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
-        lookout = Lookout(child.process.pid, plan.folder)
+        lookout = Lookout(child.process.pid, run.folder)
         while child.process.returncode is None and not self.footprint.alarm():
             if time.monotonic() > deadline:
-                hint = "" if plan.steps else "; `--steps K` stops a long program after K steps"
-                raise RunError(f"run {plan.run + 1} took over {self._timeout:g} s{hint}", child.tail())
+                hint = "" if run.plan.setup.steps else "; `--steps K` stops a long program after K steps"
+                raise RunError(f"run {run.number + 1} took over {self._timeout:g} s{hint}", child.tail())
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(POLL_S)
             lookout.look()
-            self.footprint.tell(waiting=was_stopped(Path(plan.folder)))
+            self.footprint.tell(waiting=was_stopped(Path(run.folder)))
         status = child.process.returncode
         self.footprint.let_finish(child.token, lambda: time.monotonic() < deadline)
         return status

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from sample_reports import NOISE, RACE
 
+from detaudit.causes.table import Cause
 from detaudit.gate.allow import apply_allow
-from detaudit.terms import Cause
 
 
 def entry(**fields):

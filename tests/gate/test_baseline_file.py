@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 from sample_reports import ALLOWED, DIVERGED, FORECAST, GROSS, INCONCLUSIVE, NOISE, RACE, with_text
 
+from detaudit.causes.table import Cause
 from detaudit.errors import RunError, UsageError
 from detaudit.gate.baseline import apply_baseline, check_update, read_baseline, write_baseline
 from detaudit.report import json_format
 from detaudit.report.model import Evidence
-from detaudit.terms import Cause, Phase
+from detaudit.terms import Phase
 
 PATH = Path("ci/baseline.json")
 

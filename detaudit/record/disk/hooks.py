@@ -33,11 +33,12 @@ class StandIn:
     def __init__(self, original: Function, around: Function, module: str) -> None:
         functools.update_wrapper(self, original)
         self._original, self._around, self.__module__ = original, around, module
+        self._handed = patching.passing_on(original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if patching.is_traced():
             return self._original(*args, **kwargs)
-        return self._around(self._original, *args, **kwargs)
+        return self._around(self._handed, *args, **kwargs)
 
     def __reduce__(self) -> str:
         return self._original.__name__

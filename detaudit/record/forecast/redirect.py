@@ -15,6 +15,8 @@ import torch
 import torch.jit._builtins
 import torch.utils._device
 
+from detaudit.record.patching import passing_on
+
 _ABSENT = object()
 _CPU = torch.device("cpu")
 _FACTORIES = """
@@ -119,11 +121,12 @@ class Patches(contextlib.ExitStack):
     def wrap(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         """Install `replacement(original, *args, **kwargs)`."""
         original = getattr(owner, name)
+        handed = passing_on(original)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # `from torch import zeros` keeps a wrapper beyond the exit.
-            return replacement(original, *args, **kwargs) if self.active else original(*args, **kwargs)
+            return replacement(handed, *args, **kwargs) if self.active else original(*args, **kwargs)
 
         # TorchScript and lazy modules both know torch's functions by identity.
         builtins = torch.jit._builtins._get_builtin_table()

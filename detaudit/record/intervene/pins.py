@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
-from detaudit.record.log.event_log import EventLog, Mark, Scope
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.identity import current_rank
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import Scope
 from detaudit.record.values.fingerprints import Fingerprints, digest, settled, without_repeats
 from detaudit.record.values.sizes import measure, on_host
 from detaudit.record.values.store import Store
+from detaudit.trace.notes import Pinned
 from detaudit.trace.plan import OUTPUTS
 
 
@@ -18,37 +22,36 @@ class Pins:
     def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store) -> None:
         self._log, self._fingerprints, self._store = log, fingerprints, store
         self._counts: Counter[tuple[str, int]] = Counter()
-        self._measured: Counter[Mark] = Counter()
+        self._measured: Counter[LoggedSite] = Counter()
 
-    def key_for_inputs(self, mark: Mark, constants: int, inputs: list[Any]) -> int:
-        """Only equal inputs share a key, so a pin never hides a difference that arose before it."""
+    def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> int:
+        """The key of an op's outputs. Only equal inputs share one, so a pin never hides a difference from before it."""
         values, turn = settled(inputs), 0
-        if not mark.site.pooled and not all(fingerprint for fingerprint, _ in values):
+        if not site.pooled and not all(fingerprint for fingerprint, _ in values):
             # Inputs that cannot be read are not known to be equal.
-            turn = self._counts[mark.site.key, OUTPUTS] = self._counts[mark.site.key, OUTPUTS] + 1
-        return digest(self._owner(mark), mark.site.op, constants, values, turn and (mark.site.key, turn))
+            turn = self._counts[site.key, OUTPUTS] = self._counts[site.key, OUTPUTS] + 1
+        return digest(self._owner(site), site.op, constants, values, turn and (site.key, turn))
 
-    def key_for_turn(self, mark: Mark, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
-        """For values whose real inputs cannot be seen: the nth time here, with equal inputs to the code around."""
-        site = mark.site
+    def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
+        """The key of a value whose inputs cannot be seen: the nth time here, with equal inputs to the code around."""
         self._counts[site.key, slot] += 1
         if site.pooled and (scope.inputs or inputs):
-            return digest(self._owner(mark), site.key, slot, settled([*scope.inputs, *inputs]))
+            return digest(self._owner(site), site.key, slot, settled([*scope.inputs, *inputs]))
         turn = self._counts[site.key, slot]
-        return digest(self._log.identity, site.key, slot, turn, settled([*scope.inputs, *inputs]))
+        return digest(self._log.identity.key(), site.key, slot, turn, settled([*scope.inputs, *inputs]))
 
-    def _owner(self, mark: Mark) -> object:
-        """Any of a pool's workers may get the task."""
-        return self._log.rank if mark.site.pooled else self._log.identity
+    def _owner(self, site: LoggedSite) -> object:
+        """Whose pin it is. Any of a pool's workers may get a task, so they share their rank's."""
+        return current_rank() if site.pooled else self._log.identity.key()
 
-    def in_place(self, mark: Mark, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
+    def in_place(self, site: LoggedSite, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
         """Pin the held ones among values that code outside torch has written."""
-        for slot in mark.slots:
+        for slot in site.slots:
             if 0 <= slot < len(tensors):
-                self.pin(mark, self.key_for_turn(mark, slot, scope), [tensors[slot]], replace=False)
+                self.pin(site, self.key_for_turn(site, slot, scope), [tensors[slot]], replace=False)
 
     def pin(
-        self, mark: Mark, key: int, tensors: Sequence[torch.Tensor], *, replace: bool
+        self, site: LoggedSite, key: int, tensors: Sequence[torch.Tensor], *, replace: bool
     ) -> dict[int, torch.Tensor] | None:
         """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
         fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
@@ -62,7 +65,7 @@ class Pins:
         for tensor, now, before, value in zip(tensors, fingerprints, *first, strict=True):
             if now == before:
                 continue
-            self._measure(mark, value, tensor)
+            self._measure(site, value, tensor)
             with internals.plain_torch():
                 if replace or value.shape != tensor.shape or tensor.layout is not torch.strided:
                     replacements[id(tensor)] = value.to(tensor.device, copy=True)
@@ -70,12 +73,11 @@ class Pins:
                     _overwrite(internals.unwrap(tensor), value)
         return replacements
 
-    def _measure(self, mark: Mark, first: torch.Tensor, now: torch.Tensor) -> None:
-        self._measured[mark] += 1
-        if self._measured[mark] <= 2:
-            # Only a pin on an op knows all of its inputs, and so is `sure` that they were equal.
+    def _measure(self, site: LoggedSite, first: torch.Tensor, now: torch.Tensor) -> None:
+        self._measured[site] += 1
+        if self._measured[site] <= 2:
             size, _ = measure(on_host(first), on_host(now))
-            self._log.writer.note("pin", site=mark.number, step=self._log.step, size=size, sure=mark.pin)
+            self._log.note(Pinned(site=site, step=self._log.step, size=size, sure=site.pin))
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,10 @@ class Repeater:
         self.repeats = 0
 
     def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> bool:
-        """Any outcome of a call could have been this run's. Handing on a rare one shows whether it matters."""
+        """Repeat a call, and if another outcome turns up, put that in `outputs`.
+
+        Any outcome could have been this run's, and handing on a rare one shows whether it matters.
+        """
         others = self.other_outcome(again, outputs)
         for tensor, other in zip(outputs, others or (), strict=False):
             if tensor.shape == other.shape and not same_bits(tensor, other):

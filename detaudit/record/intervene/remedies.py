@@ -8,7 +8,7 @@ from detaudit.record.patching import patch
 
 
 def apply_remedies(undo: ExitStack, remedies: tuple[str, ...]) -> None:
-    """The flags that these set are put back by the workload, along with those of the spec."""
+    """Run each remedy. The workload puts back the flags that they set, along with those of the spec."""
     if any("detaudit.fixes" in code for code in remedies):
         from detaudit import fixes
 

@@ -1,4 +1,4 @@
-"""Tensors and modules hash by address, so a set of them has a new order in each run."""
+"""Holds the order of sets of tensors and modules, which hash by address and so have a new order in each run."""
 
 import itertools
 import sys
@@ -9,10 +9,11 @@ import torch
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch
+from detaudit.trace.notes import Hashed
 
 
 def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
-    """Hash by order of first use instead, and note the user's lines that do the hashing."""
+    """Hash tensors and modules by the order of their first use, and note the user's lines that hash them."""
     numbers: dict[int, int] = {}
     counter = itertools.count(1)
     noted: set[tuple[str, int]] = set()
@@ -24,7 +25,7 @@ def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
         line = caller.f_code.co_filename, caller.f_lineno
         if line not in noted and log.frames.is_user(line[0]):
             noted.add(line)
-            log.writer.note("hashed", frame=vars(log.frames.stack(caller)[-1]))
+            log.note(Hashed(frame=log.frames.stack(caller)[-1]))
         if id(item) not in numbers:
             numbers[id(item)] = next(counter)
             weakref.finalize(item, numbers.pop, id(item), None).atexit = False

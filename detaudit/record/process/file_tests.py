@@ -10,7 +10,8 @@ from typing import Any
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
-from detaudit.trace.events import Kind
+from detaudit.trace.events import plain_value
+from detaudit.trace.sites import Kind
 
 _TESTS = (
     (os.path, "exists"),
@@ -31,5 +32,5 @@ def _test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any
     caller = sys._getframe(2)  # past the wrapper
     if log.frames.is_user(caller.f_code.co_filename):
         thread = log.thread()
-        log.emit(log.mark(Kind.FILE, name, thread.phase, thread, caller), 0, [(int(found), 0, 0, 0)], [])
+        log.emit(log.site(Kind.FILE, name, thread.phase, thread, caller), 0, [plain_value(int(found))], [])
     return found

@@ -1,4 +1,4 @@
-"""Carries the recorder into the programs that this one starts, whatever environment it gives them. Imports no torch."""
+"""Carries the recorder into the programs that this one starts, whatever environment it gives them."""
 
 import inspect
 import os
@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detaudit.record.log.event_log import LAUNCH_VARIABLE, EventLog
+from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
-from detaudit.trace.events import UNRECORDED, user_frame
-from detaudit.trace.plan import PLAN_VARIABLE
+from detaudit.trace.names import FOLDER_VARIABLE, LAUNCH_VARIABLE, PLAN_VARIABLE, UNRECORDED
+from detaudit.trace.sites import user_frame
 
 STARTUP = str(Path(__file__).parents[1] / "startup")  # has the sitecustomize that starts the recorder
 _OURS = "DETAUDIT_"
@@ -40,7 +40,11 @@ def avoids_recorder(words: Sequence[str], environment: Mapping[str, str]) -> boo
             break
         if flags[end:] in ("W", "X"):
             next(rest, None)
-    return PLAN_VARIABLE not in environment or STARTUP not in environment.get("PYTHONPATH", "").split(os.pathsep)
+    return not (
+        PLAN_VARIABLE in environment
+        and FOLDER_VARIABLE in environment
+        and STARTUP in environment.get("PYTHONPATH", "").split(os.pathsep)
+    )
 
 
 def note_unrecorded(folder: str, words: Sequence[str]) -> None:
@@ -67,7 +71,7 @@ class Launches:
         frame = user_frame(self._log.frames.stack(sys._getframe()))
         line = frame.source.strip() if frame else ""
         self._counts[line] += 1
-        return f"{self._log.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
+        return f"{self._log.identity.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
 
     def _completed(self, given: Mapping[Any, Any]) -> dict[str, str]:
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
@@ -84,11 +88,11 @@ class Launches:
         try:
             original(*call.args, **call.kwargs)
         finally:
-            os.putenv(LAUNCH_VARIABLE, self._log.launch)
+            os.putenv(LAUNCH_VARIABLE, self._log.identity.launch)
         if isinstance(command, list | tuple) and self._log.frames.is_user(_launcher()):
             words = list(map(os.fsdecode, command))
             if avoids_recorder(words, self._completed({})):
-                note_unrecorded(self._log.plan.folder, words)
+                note_unrecorded(self._log.run.folder, words)
 
     def _execute(self, original: Callable[..., Any], /, path: Any, argv: Any, env: Any, **kwargs: Any) -> Any:
         return original(path, argv, env if env is None else self._completed(env), **kwargs)

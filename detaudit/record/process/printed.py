@@ -1,14 +1,16 @@
-"""Fingerprints what the program prints. It is no result, but it shows whether an order mattered. Imports no torch."""
+"""Fingerprints what the program prints. It is no result, but it shows whether an order mattered."""
 
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from xxhash import xxh3_64
 
 from detaudit.record.patching import wrap
+from detaudit.trace.notes import End
 
 
 class Printed:
@@ -35,6 +37,6 @@ class Printed:
             self._pieces += xxh3_64(data).intdigest()
         return written
 
-    def summary(self) -> dict[str, int]:
+    def summed_up(self, end: End) -> End:
         threads = sum(text.intdigest() for text in self._threads) % 2**64
-        return {"printed": self._main.intdigest(), "printed_by_threads": threads, "pieces": self._pieces % 2**64}
+        return replace(end, printed=self._main.intdigest(), printed_by_threads=threads, pieces=self._pieces % 2**64)

@@ -13,16 +13,17 @@ from detaudit.record.process.saves import Saves
 from detaudit.record.process.threads import Threads
 from detaudit.record.random.python_generators import PythonGenerators
 from detaudit.record.random.seeds import Seeds
-from detaudit.trace.events import FORK
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.notes import End
+from detaudit.trace.plan import Depth, Run
+from detaudit.trace.sites import FORK
 
 _current: list["Process"] = []
 
 
 class Process:
-    def __init__(self, plan: Plan, on_loaded: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, run: Run, on_loaded: Callable[[], None] = lambda: None) -> None:
         self.undo = ExitStack()
-        self.log = EventLog(plan)
+        self.log = EventLog(run)
         self.seeds = Seeds(self.log)
         self.threads = Threads(self.log)
         self.saves = Saves(self.log)
@@ -30,7 +31,7 @@ class Process:
         self.on_fork: Callable[[], None] = lambda: None
         self._launches, self._printed = Launches(self.log), Printed()
         self._child_launch = ""
-        self.summarize: Callable[[], dict[str, object]] = dict
+        self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
         self._generators: PythonGenerators | None = None
 
     def start(self) -> None:
@@ -45,16 +46,16 @@ class Process:
             self._generators.install(self.undo)
         if plan.depth is Depth.OPS:
             watch_files(self.undo, self.log)
-            if plan.find_models:
+            if plan.finds_models:
                 self.saves.install(self.undo)
-        if plan.script:
+        if plan.is_script:
             self._launches.install(self.undo)
             self._printed.install(self.undo)
 
     def finish(self, stopped: bool = False) -> None:
         if self.log.open:
-            summary = {} if self.log.loads_data else self.summarize()
-            self.log.close(stopped=stopped, turns=self.seeds.turns, **self._printed.summary(), **summary)
+            end = self._printed.summed_up(End(steps=self.log.step, stopped=stopped, turns=self.seeds.turns))
+            self.log.close(end if self.log.loads_data else self.sum_up(end))
 
     def _exit(self, original: Callable[[int], None], status: int, /) -> None:
         try:
@@ -63,12 +64,11 @@ class Process:
             original(status)
 
     def _forking(self) -> None:
-        self.log.process  # noqa: B018  (settles the name that the child's is built on)
+        self.log.identity.name()  # settles the name that the child's is built on
         self._child_launch = self._launches.next_launch()
 
     def _forked(self) -> None:
-        self.log.forked()
-        self.log.launch = self._child_launch
+        self.log.forked(self._child_launch)
         self._printed.restart()
         self.on_fork()
         if self._generators:

@@ -8,7 +8,8 @@ from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import when_imported, wrap
 
 
@@ -50,7 +51,7 @@ _SAVERS = (
 class Saves:
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        # Takes what is saved, the lane, the frame and the revision. It is set once torch is loaded.
+        # Takes what is saved, the thread, the frame and the revision. It is set once torch is loaded.
         self.record: Callable[[object, ThreadState, FrameType, int], None] | None = None
 
     def install(self, undo: ExitStack) -> None:

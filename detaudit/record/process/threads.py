@@ -1,4 +1,4 @@
-"""Gives each thread that the program starts a lane of its own. Imports no torch."""
+"""Gives each thread that the program starts a state of its own, and holds tasks to one at a time."""
 
 import itertools
 import sys
@@ -9,8 +9,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import when_imported, wrap
+from detaudit.trace.notes import ByArrival
 from detaudit.trace.plan import HoldKind
 
 TURN_S = 2.0  # how long a thread runs alone, when threads are held to one at a time
@@ -26,7 +28,7 @@ class Threads:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._numbers = itertools.count(1)
-        self._serial = log.holds(HoldKind.SERIAL)
+        self._serial = log.plan.has_hold(HoldKind.SERIAL)
         self.watch: Callable[[ThreadState], AbstractContextManager[object]] = nullcontext
 
     def install(self, undo: ExitStack) -> None:
@@ -43,7 +45,7 @@ class Threads:
 
     def _by_arrival(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._log.frames.is_user(sys._getframe(2).f_code.co_filename):  # past the wrapper
-            self._log.note_once("by_arrival", original.__name__)
+            self._log.note_once(ByArrival())
         return original(*args, **kwargs)
 
     @staticmethod

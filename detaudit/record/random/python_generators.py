@@ -15,11 +15,12 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from detaudit.record.frames import is_own, is_stdlib
-from detaudit.record.log.event_log import EventLog, Mark
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.patching import patch, when_imported, wrap
 from detaudit.record.random.seeds import Seeds
-from detaudit.trace.events import Kind, Seeded, Seeding
-from detaudit.trace.plan import seed_place
+from detaudit.trace.events import plain_value
+from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
 _LAUNCHER = os.path.join("torch", "distributed", "elastic")
@@ -36,7 +37,7 @@ class Draws:
     def __init__(self, seeding: Seeding) -> None:
         self.seeding = seeding
         self.state: int | None = None
-        self.callers: dict[object, Mark | None] = {}
+        self.callers: dict[object, LoggedSite | None] = {}
         self.thread = 0
 
 
@@ -46,7 +47,7 @@ class PythonGenerators:
         self._draws_of: weakref.WeakKeyDictionary[object, Draws] = weakref.WeakKeyDictionary()
         self._numpy = Draws(Seeding(family="numpy", how=Seeded.NEVER))
         self._making = threading.local()
-        self._own: dict[str, Any] = {}  # the generator of each held place
+        self._own: dict[Place, Any] = {}  # the generator of each held place
 
     def install(self, undo: ExitStack) -> None:
         self.restart_random()
@@ -59,9 +60,9 @@ class PythonGenerators:
         when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
 
     def restart_random(self, call: str = "") -> None:
-        """Python seeds `random` from entropy at the start of a process, and again after a fork."""
+        """Start following `random`, which Python seeds from entropy as a process starts and after a fork."""
         seeding = Seeding(family="random", how=Seeded.NEVER, call=call)
-        if (seed := self._seeds.at(seed_place(seeding))) is not None:
+        if (seed := self._seeds.at(seeding.place)) is not None:
             _SEED(_GLOBAL, seed)
         self._draws_of[_GLOBAL] = Draws(seeding)
 
@@ -194,26 +195,26 @@ class PythonGenerators:
         where = id(caller.f_code) + caller.f_lasti, line, self._log.thread().scope.context
         if where not in draws.callers:
             draws.callers[where] = self._record(draws, op, state, caller)
-        ident, mark = threading.get_ident(), draws.callers[where]
-        if mark and mark.draws:
-            return self._own.get(mark.site.place) or self._own.setdefault(mark.site.place, self._make(seeded))
-        if mark and draws.thread != ident:
+        ident, site = threading.get_ident(), draws.callers[where]
+        if site and site.draws:
+            return self._own.get(site.place) or self._own.setdefault(site.place, self._make(seeded))
+        if site and draws.thread != ident:
             if draws.thread:
-                self._seeds.shared(mark, draws.seeding.family)
+                self._seeds.shared(site)
             draws.thread = ident
         return None
 
-    def _record(self, draws: Draws, op: str, state: Callable[[], object], caller: FrameType) -> Mark | None:
+    def _record(self, draws: Draws, op: str, state: Callable[[], object], caller: FrameType) -> LoggedSite | None:
         if self._is_housekeeping(caller):
             return None
         thread = self._log.thread()
-        mark = self._log.mark(Kind.DRAW, op, thread.phase, thread, caller, seeding=draws.seeding)
-        if not mark.draws:
+        site = self._log.site(Kind.DRAW, op, thread.phase, thread, caller, seeding=draws.seeding)
+        if not site.draws:
             if draws.state is None:
                 draws.state = xxh3_64_intdigest(_as_bytes(state()))
-            self._log.emit(mark, 0, [(draws.state, 0, 0, 0)], [])
-            self._seeds.note_if_pool_shares(mark, draws.seeding)
-        return mark
+            self._log.emit(site, 0, [plain_value(draws.state)], [])
+            self._seeds.note_if_pool_shares(site, draws.seeding)
+        return site
 
     def _is_housekeeping(self, caller: FrameType) -> bool:
         """Names of temporary files, a launcher's delays, and what a library draws as it is imported."""

@@ -3,32 +3,37 @@
 from collections import Counter
 from types import FrameType
 
-from detaudit.record.log.event_log import EventLog, Mark, in_pool, in_process_pool
-from detaudit.trace.events import Seeded, Seeding, user_frame
-from detaudit.trace.plan import HoldKind, seed_place
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
+from detaudit.trace.plan import HoldKind, TrialRun
+from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
 
 
 class Seeds:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[Place | SeedPlace] = Counter()
         self._noted: set[object] = set()
         self.turns = 0  # a hash of the order in which the program's own threads took over one of torch's generators
 
-    def at(self, place: str) -> int | None:
+    def at(self, place: Place | SeedPlace) -> int | None:
         """The seed to use at `place`, if it is held."""
         if place not in self._held:
             return None
+        earlier = self._counts[place]
         self._counts[place] += 1
-        if self._counts[place] == 2 - self._log.loads_data and not place.endswith(" start"):
-            self._log.writer.note("reseeded", place=place)
-        # A hold counts up, so that code which needs new numbers each time still gets them.
-        # A remedy is tried exactly as it is handed over.
-        return 0 if self._log.plan.trial else self._counts[place] - 1
+        # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
+        is_first_repeat = earlier == (0 if self._log.loads_data else 1)
+        at_start = isinstance(place, SeedPlace) and place.line is None
+        if is_first_repeat and not at_start:
+            self._log.note(SeededOften(place=place))
+        # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
+        return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
 
     def at_start(self, family: str) -> int | None:
-        return self.at(seed_place(Seeding(family=family, how=Seeded.NEVER)))
+        return self.at(Seeding(family=family, how=Seeded.NEVER).place)
 
     def seeding(
         self, family: str, how: Seeded, call: str, frame: FrameType | None, *, shared: bool
@@ -38,18 +43,18 @@ class Seeds:
         seeding = Seeding(family=family, how=how, call=call, stack=stack)
         if shared and family not in self._noted and (line := user_frame(stack)) and how is Seeded.VALUE:
             self._noted.add(family)
-            self._log.writer.note("seeded", family=family, frame=vars(line))
-        return seeding, self.at(seed_place(seeding))
+            self._log.note(FirstSeeding(family=family, frame=line))
+        return seeding, self.at(seeding.place)
 
-    def note_if_pool_shares(self, mark: Mark, seeding: Seeding) -> None:
-        """In a process pool, the tasks that a worker happens to get share whatever was seeded before them."""
-        if in_process_pool(mark.site.stack) and not in_process_pool(seeding.stack):
-            self.shared(mark, seeding.family)
+    def note_if_pool_shares(self, site: LoggedSite, seeding: Seeding) -> None:
+        """Note a draw in a process pool from a generator that was seeded before the task, and so is shared by tasks."""
+        if in_process_pool(site.stack) and not in_process_pool(seeding.stack):
+            self.shared(site)
 
-    def shared(self, mark: Mark, family: str) -> None:
-        """Another thread drew from this generator last."""
-        if mark.site.random and not (mark.site.seeding or in_pool(mark.site.stack)):
+    def shared(self, site: LoggedSite) -> None:
+        """Note that another thread drew from this generator last."""
+        if site.random and not (site.seeding or in_pool(site.stack)):
             self.turns = hash((self.turns, self._log.thread().number))
-        if mark not in self._noted:
-            self._noted.add(mark)
-            self._log.writer.note("shared", site=mark.number, step=self._log.step, family=family)
+        if site not in self._noted:
+            self._noted.add(site)
+            self._log.note(SharedDraw(site=site, step=self._log.step))

@@ -12,18 +12,20 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
-from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.random.seeds import Seeds
 from detaudit.record.signatures import tensors_in
-from detaudit.trace.events import Seeded, Seeding
-from detaudit.trace.plan import draw_place
+from detaudit.trace.events import generator_value
+from detaudit.trace.sites import Place, Seeded, Seeding
 
 FAMILY = "torch"
 
 
 class Draw(NamedTuple):
-    mark: Mark
+    site: LoggedSite
     generator: torch.Generator
     state: int
     default: bool
@@ -32,7 +34,7 @@ class Draw(NamedTuple):
 
 
 class States(NamedTuple):
-    mark: Mark
+    site: LoggedSite
     before: tuple[int, ...]
     after: tuple[int, ...]
 
@@ -42,7 +44,7 @@ class TorchGenerators:
         self._log, self._seeds = log, seeds
         self._left: dict[int, int] = {}  # the state that the last draw left each generator in
         self._threads: dict[int, int] = {}
-        self._held: Counter[str] = Counter()  # the draws at each held place
+        self._held: Counter[Place] = Counter()  # the draws at each held place
         self._first_seed = torch.initial_seed()
         self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
 
@@ -66,24 +68,24 @@ class TorchGenerators:
         self._latest = torch.initial_seed(), seeding
         return seed if seed is not None and how is Seeded.ENTROPY else result
 
-    def before(self, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
+    def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
         if internals.capturing():
             return None
         given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
         generator = given or _default_generator(kwargs.get("device"), args)
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
-        if mark.draws:
+        if site.draws:
             aside = generator.get_state()
-            self._held[mark.site.place] += 1
-            return Draw(mark, generator.manual_seed(self._held[mark.site.place]), 0, default, False, aside)
+            self._held[site.place] += 1
+            return Draw(site, generator.manual_seed(self._held[site.place]), 0, default, False, aside)
         state = _state(generator)
         anew = self._left.get(internals.generator_id(generator)) != state
-        if anew and (seed := self._seeds.at(draw_place(mark.site))) is not None:
+        if anew and (seed := self._seeds.at(site.place)) is not None:
             state = _state(generator.manual_seed(seed))
-        return Draw(mark, generator, state, default, anew)
+        return Draw(site, generator, state, default, anew)
 
     def after(self, draw: Draw, thread: ThreadState) -> States | None:
-        """None if the op drew nothing after all, as attention without dropout does."""
+        """The generator's states around a draw, or None if the op drew nothing, as attention without dropout does."""
         if draw.aside is not None:
             draw.generator.set_state(draw.aside)
             return None
@@ -91,15 +93,15 @@ class TorchGenerators:
         if state == draw.state:
             return None
         self._left[key] = state
-        mark = self._log.vary(draw.mark, random=True, seeding=self._seeding(draw) if draw.seeded_anew else None)
+        site = self._log.vary(draw.site, random=True, seeding=self._seeding(draw) if draw.seeded_anew else None)
         if not thread.backward and (draw.default or not draw.seeded_anew):
             earlier = self._threads.get(key, threading.get_ident())
             if earlier != threading.get_ident():
-                self._seeds.shared(mark, FAMILY)
-        if draw.default and mark.site.pooled:
-            self._seeds.note_if_pool_shares(mark, self._seeding(draw))
+                self._seeds.shared(site)
+        if draw.default and site.pooled:
+            self._seeds.note_if_pool_shares(site, self._seeding(draw))
         self._threads[key] = threading.get_ident()
-        return States(mark, (draw.state, -key, 0, 0), (state, -key, 0, 0))
+        return States(site, generator_value(draw.state, key), generator_value(state, key))
 
     def _seeding(self, draw: Draw) -> Seeding:
         if draw.default and self._latest and self._latest[0] == draw.generator.initial_seed():

@@ -14,12 +14,8 @@ def _load(name: str, folders: "list[str]") -> None:
 
 
 def _note_unrecorded() -> None:
-    """This may be a Python too old for the rest of detaudit, so it uses none of that."""
-    import json
-
-    with open(os.environ["DETAUDIT_PLAN"], "rb") as plan:
-        folder = json.load(plan)["folder"]
-    with open(os.path.join(folder, f"{os.getpid()}.unrecorded"), "wb") as note:
+    """Leave word that this process is not recorded. It may be a Python too old for the rest of detaudit."""
+    with open(os.path.join(os.environ["DETAUDIT_FOLDER"], f"{os.getpid()}.unrecorded"), "wb") as note:
         note.write(os.fsencode(" ".join([sys.executable, *getattr(sys, "orig_argv", [])[1:]])[:200]))
 
 

@@ -12,6 +12,8 @@ from detaudit.record.internals import data_ptr, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.hashing.device import Hasher
 from detaudit.tensors import label
+from detaudit.trace.notes import FormLabel, NotCompared, Remark
+from detaudit.trace.plan import RecordRun
 
 # Slicing one view of the whole address space is several times faster than making a buffer for each tensor.
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
@@ -58,7 +60,7 @@ class Fingerprints:
         self._log = log
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
-        self._on_host = not log.plan.portable
+        self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
 
     def of(self, tensor: torch.Tensor) -> Any:
         return self.of_all((tensor,))[0]
@@ -110,13 +112,13 @@ class Fingerprints:
         return [device for device in self._hashers if device.type != "cpu"]
 
     def forked(self) -> None:
-        """A child may not touch its parent's devices."""
+        """Forget the parent's devices, which a child may not touch."""
         self._hashers = {}
 
     def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
-        """Tensors of one device share launches, which cost more than the hashing."""
+        """Start hashing tensors on their devices. Those of one device share launches, which cost more than the work."""
         if internals.capturing():
-            self._log.note_once("not_compared", "ops inside a CUDA graph, whose replays dispatch nothing")
+            self._log.note_once(NotCompared(text="ops inside a CUDA graph, whose replays dispatch nothing"))
             return [0] * len(tensors)
         devices = [tensor.device for tensor in tensors]
         if devices.count(devices[0]) == len(devices):
@@ -127,7 +129,7 @@ class Fingerprints:
         hasher = self._hashers.get(device)
         if hasher is None:
             with internals.plain_torch(), internals.modes_off():
-                hasher = self._hashers[device] = Hasher(device, lambda text: self._log.note_once("remark", text))
+                hasher = self._hashers[device] = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
             self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
             self._log.writer.must_wait = internals.capturing  # a flush fetches, which would end the capture
         return hasher
@@ -147,7 +149,7 @@ class Fingerprints:
                 return 0, 0, self.form(tensor), 0
             wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
             if wrapper and tensor.is_cpu:
-                self._log.note_once("not_compared", f"tensors of the class {type(tensor).__name__}")
+                self._log.note_once(NotCompared(text=f"tensors of the class {type(tensor).__name__}"))
                 return 0, 0, self.form(tensor), 0
             place = storage_id(tensor), self.form(tensor), tensor.storage_offset()
             if wrapper:
@@ -166,6 +168,6 @@ class Fingerprints:
             expected *= length
         name = label(dtype, shape)
         number = xxh32_intdigest(f"{name}{strides}".encode())
-        self._log.writer.note("form", form=number, label=name)
+        self._log.note(FormLabel(form=number, label=name))
         form = self._forms[key] = Form(number, shape.numel() * dtype.itemsize, dtype.itemsize, dense)
         return form

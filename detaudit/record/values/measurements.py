@@ -1,16 +1,20 @@
-"""Keeps the first run's values where figures are wanted, and measures later runs against them."""
+"""Stores the first run's values where figures are wanted, and measures later runs against them."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from detaudit.record.log.event_log import EventLog, Mark
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import digest, settled
 from detaudit.record.values.sizes import measure, on_host
 from detaudit.record.values.store import Store
-from detaudit.trace.plan import Keep
+from detaudit.terms import Role
+from detaudit.trace.notes import Measured
+from detaudit.trace.plan import MeasureRun, TrialRun
 
 BUDGET = 1 << 30  # bytes for figures that no verdict depends on
 
@@ -23,33 +27,44 @@ def is_sampled(step: int) -> bool:
 class Measurements:
     def __init__(self, log: EventLog, store: Store) -> None:
         self._log, self._store, self._plan = log, store, log.plan
-        self._layers = set(self._plan.keep_layers)
+        kind = self._plan.kind
+        self._step, self._layers = (kind.step, kind.layers) if isinstance(kind, MeasureRun) else (None, frozenset())
+        self._samples = isinstance(kind, MeasureRun) or (isinstance(kind, TrialRun) and kind.measured)
+        self._measures_all = self._plan.tolerance is not None
         self._counts: Counter[tuple[str, int]] = Counter()
         self.last_step = False
 
-    def result(self, mark: Mark, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        keep = self._plan.keep
-        if keep is Keep.ALL or (self.last_step and mark.site.op == "adversarial"):
-            self._offer(mark, tensors, values, optional=False)
-        elif keep is Keep.SAMPLED and (self.last_step or is_sampled(self._log.step)):
-            self._offer(mark, tensors, values, optional=True)
+    def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+        if self._measures_all or (self.last_step and site.op == Role.ADVERSARIAL):
+            self._offer(site, tensors, values, optional=False)
+        elif self._samples and (self.last_step or is_sampled(self._log.step)):
+            self._offer(site, tensors, values, optional=True)
 
-    def layer(self, mark: Mark, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        if self._log.step == self._plan.keep_step and (mark.site.module, mark.site.phase) in self._layers:
-            self._offer(mark, tensors, values, optional=True)
+    def layer(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+        if self._log.step == self._step and (site.module, site.phase) in self._layers:
+            self._offer(site, tensors, values, optional=True)
 
-    def _offer(self, mark: Mark, tensors: Sequence[torch.Tensor], values: list[Any], optional: bool) -> None:
-        log, site = self._log, mark.site
+    def _offer(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any], optional: bool) -> None:
+        """Store the values in the first run, and measure them in the others. `optional` ones share a budget."""
+        log = self._log
         self._counts[site.key, log.step] += 1
-        event = log.identity, site.key, log.step, self._counts[site.key, log.step]
+        event = log.identity.key(), site.key, log.step, self._counts[site.key, log.step]
         for slot, (tensor, fingerprint) in enumerate(zip(tensors, settled(values), strict=True)):
             if not fingerprint[0]:
                 continue  # has no values that can be read
             key = digest(event, slot)
-            if self._plan.run == 0:
+            if log.run.number == 0:
                 if not optional or self._store.bytes_written + tensor.numel() * tensor.element_size() < BUDGET:
                     self._store.put(key, (list(fingerprint), on_host(tensor)))
             elif (first := self._store.get(key)) is not None and tuple(first[0]) != fingerprint:
                 size, within = measure(first[1], on_host(tensor), self._plan.tolerance)
-                fields = {"site": mark.number, "step": log.step, "slot": slot, "fingerprint": fingerprint[0]}
-                log.writer.note("size", **fields, size={**vars(size), "grid": ()}, within=within)
+                log.note(
+                    Measured(
+                        site=site,
+                        step=log.step,
+                        slot=slot,
+                        fingerprint=fingerprint[0],
+                        size=replace(size, grid=()),
+                        within=within,
+                    )
+                )

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from detaudit.record.internals import ACCUMULATE, current_node, node_number, sequence_number
-from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.watch.names import Names
 from detaudit.terms import Phase
-from detaudit.trace.events import Kind
+from detaudit.trace.sites import Kind
 
 _FORWARD = Phase.FORWARD
 
@@ -18,30 +20,32 @@ _FORWARD = Phase.FORWARD
 class Attribution:
     def __init__(self, log: EventLog, names: Names) -> None:
         self._log, self._names = log, names
-        self._backward: dict[tuple[Mark, str], Mark] = {}
+        self._backward: dict[tuple[LoggedSite, str], LoggedSite] = {}
         self.leaves: dict[int, torch.Tensor] = {}  # those that got a gradient in this backward pass
 
-    def op(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> Mark:
+    def op(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
+        """The site of an op that is about to run, or has just made an autograd node."""
         timeline, number = thread.timeline(), sequence_number()
         made_node = number != timeline.unclaimed
         if thread.backward:
-            mark = self._in_backward(kind, name, thread, frame)
+            site = self._in_backward(kind, name, thread, frame)
         else:
             if made_node and thread.phase is not _FORWARD and self._starts_forward(thread):
                 thread.phase = _FORWARD
-            mark = self._log.mark(kind, name, thread.phase, thread, frame)
+            site = self._log.site(kind, name, thread.phase, thread, frame)
         if made_node:
-            timeline.claim(timeline.unclaimed, mark.number)
+            timeline.claim(timeline.unclaimed, site.number)
             timeline.unclaimed = number
-        return mark
+        return site
 
     def _starts_forward(self, thread: ThreadState) -> bool:
-        """Outside modules, making a node is the only sign of a forward pass. Building a model may make some too."""
-        building = thread.phase is Phase.SETUP and (not self._log.plan.script or self._names.any_built)
+        """Does this op, which made an autograd node outside any module, begin a forward pass?"""
+        # Building a model may make nodes too.
+        building = thread.phase is Phase.SETUP and (not self._log.plan.is_script or self._names.any_built)
         return not building and not thread.loading and torch.is_grad_enabled()
 
     def view(self, name: str, thread: ThreadState, frame: FrameType | None) -> None:
-        """A view is no event, but its backward may be."""
+        """Note the line of a view. It is no event, but its backward may be."""
         if thread.backward:
             if type(node := current_node()) is ACCUMULATE:
                 self.leaves[id(node.variable)] = node.variable
@@ -50,45 +54,51 @@ class Attribution:
         if sequence_number() != thread.timeline().unclaimed:
             self.op(Kind.OP, name, thread, frame)
 
-    def forward_of(self, node: Any, thread: ThreadState) -> Mark | None:
-        """The mark of the forward call that made `node`."""
+    def forward_of(self, node: Any, thread: ThreadState) -> LoggedSite | None:
+        """The site of the forward call that made `node`."""
         number = node_number(node)
         assert thread.backward is not None
-        timeline = thread.backward[2]
+        timeline = thread.backward.timeline
         owner = timeline.owner(number) if number < timeline.unclaimed else NO_OWNER
         if len(thread.timelines) > 1:
             # Each thread numbers its own nodes, and a device thread makes some for a second derivative.
             others = [t.owner(number) for t in thread.timelines.values() if t is not timeline and number < t.unclaimed]
             known = [each for each in (owner, *others) if each != NO_OWNER]
             if len(known) > 1:
-                name, marks = node.name().lower(), self._log.marks
-                known = [each for each in known if name.startswith(f"{_stem(marks[each].site.op)}backward")] or known
+                name, sites = node.name().lower(), self._log.sites
+                known = [each for each in known if name.startswith(f"{_stem(sites[each].op)}backward")] or known
             owner = known[0] if known else NO_OWNER
-        return None if owner == NO_OWNER else self._log.marks[owner]
+        return None if owner == NO_OWNER else self._log.sites[owner]
 
-    def _in_backward(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> Mark:
+    def _in_backward(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
         assert thread.backward is not None
-        log, (scope, create_graph, _) = self._log, thread.backward
+        log, scope = self._log, thread.backward.scope
         node = current_node()
         # On a device thread there is no Python frame; on the caller's thread it is the one that started the engine.
         if thread.scope is scope and (frame is None or frame.f_back is scope.frame) and node is not None:
             if type(node) is ACCUMULATE:
                 self.leaves[id(node.variable)] = node.variable
             elif forward := self.forward_of(node, thread):
-                mark = self._backward.get((forward, name))
-                if mark is None:
+                site = self._backward.get((forward, name))
+                if site is None:
                     changes = {"kind": kind, "op": name, "phase": Phase.BACKWARD, "names": ()}
-                    mark = self._backward[forward, name] = log.vary(forward, **changes)
-                return mark
-            return log.mark(kind, name, Phase.BACKWARD, thread, None)
+                    site = self._backward[forward, name] = log.vary(forward, **changes)
+                return site
+            return log.site(kind, name, Phase.BACKWARD, thread, None)
         # Python is running: a hook, a Function's backward, or a checkpoint repeating its forward.
-        phase = Phase.FORWARD if torch.is_grad_enabled() and not create_graph else Phase.BACKWARD
+        phase = Phase.FORWARD if torch.is_grad_enabled() and not thread.backward.create_graph else Phase.BACKWARD
         if thread.scope is scope and node is not None and (forward := self.forward_of(node, thread)):
-            site = forward.site
-            return log.mark(
-                kind, name, phase, thread, frame, module=site.module, module_type=site.module_type, model=site.model
+            return log.site(
+                kind,
+                name,
+                phase,
+                thread,
+                frame,
+                module=forward.module,
+                module_type=forward.module_type,
+                model=forward.model,
             )
-        return log.mark(kind, name, phase, thread, frame)
+        return log.site(kind, name, phase, thread, frame)
 
 
 def _stem(op: str) -> str:

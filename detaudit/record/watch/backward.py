@@ -11,7 +11,9 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.internals import ACCUMULATE, node_number
-from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import BackwardPass, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.values.fingerprints import Fingerprints
@@ -20,9 +22,9 @@ from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
-from detaudit.terms import Phase
-from detaudit.trace.events import Kind
+from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
+from detaudit.trace.sites import Kind
 
 _LEAF = -2
 
@@ -42,7 +44,7 @@ class Backward:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._attribution, self._measurements, self._results = attribution, measurements, results
         self._names, self._after = names, after
-        self._marks: dict[tuple[int, tuple[int, ...]], Mark] = {}
+        self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.ENGINE, self._run)
@@ -63,7 +65,7 @@ class Backward:
     def _begin(
         self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], args: tuple[Any, ...], frame: FrameType
     ) -> None:
-        """`args` are the engine's: root gradients, retain_graph, create_graph, inputs."""
+        """Put the thread into a backward pass. `args` are root gradients, retain_graph, create_graph and inputs."""
         context = thread.scope.context
         scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
         undo.callback(setattr, thread, "backward", thread.backward)
@@ -73,7 +75,8 @@ class Backward:
         if thread.backward is None:
             self._attribution.leaves.clear()
         self._log.in_backward.append(thread)
-        thread.backward, thread.phase, thread.scope = (scope, bool(args[2]), thread.timeline()), Phase.BACKWARD, scope
+        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), timeline=thread.timeline())
+        thread.phase, thread.scope = Phase.BACKWARD, scope
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
         if self._log.plan.depth is Depth.LAYERS:
@@ -81,7 +84,7 @@ class Backward:
                 self._hook_graph(undo, thread, roots, args[0])
 
     def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
-        """`args` is None after `backward`, which leaves its gradients on the leaves."""
+        """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""
         leaves = self._attribution.leaves
         if args is None:
             pairs = [(leaf, leaf.grad) for leaf in leaves.values()]
@@ -90,7 +93,7 @@ class Backward:
         named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in pairs if gradient is not None])
         leaves.clear()
         thread.phase = Phase.BACKWARD
-        self._results.record("gradient", named, thread, frame)
+        self._results.record(Role.GRADIENT, named, thread, frame)
         thread.phase = Phase.OPTIMIZER
         self._after()
 
@@ -123,28 +126,30 @@ class Backward:
                 if other != owner:
                     slots, targets = (*slots, slot), (*targets, other)
             if slots:
-                mark = self._marks.get((owner, targets)) or self._mark(thread, owner, targets)
+                site = self._sites.get((owner, targets)) or self._site(thread, owner, targets)
                 if node is None:
-                    self._send(thread, mark, slots, gradients, ())
+                    self._send(thread, site, slots, gradients, ())
                 else:
-                    handles.append(node.register_hook(partial(self._send, thread, mark, slots)))
+                    handles.append(node.register_hook(partial(self._send, thread, site, slots)))
 
-    def _mark(self, thread: ThreadState, owner: int, targets: tuple[int, ...]) -> Mark:
+    def _site(self, thread: ThreadState, owner: int, targets: tuple[int, ...]) -> LoggedSite:
         log = self._log
-        names = tuple(log.marks[target].site.module if target >= 0 else None for target in targets)
-        base = log.marks[owner] if owner >= 0 else log.mark(Kind.EXIT, "", Phase.BACKWARD, thread, None)
+        names = tuple(log.sites[target].module if target >= 0 else None for target in targets)
+        base = log.sites[owner] if owner >= 0 else log.site(Kind.EXIT, "", Phase.BACKWARD, thread, None)
         outside = {} if owner >= 0 else {"module": None, "module_type": None, "model": None}
-        mark = log.vary(base, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, **outside)
-        self._marks[owner, targets] = mark
-        return mark
+        site = log.vary(base, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, **outside)
+        self._sites[owner, targets] = site
+        return site
 
-    def _send(self, thread: ThreadState, mark: Mark, slots: Sequence[int], gradients: Sequence[Any], _: object) -> None:
+    def _send(
+        self, thread: ThreadState, site: LoggedSite, slots: Sequence[int], gradients: Sequence[Any], _: object
+    ) -> None:
         thread = thread.of_this_thread()
         thread.paused += 1
         try:
             tensors = [gradients[slot] for slot in slots]
             values = self._fingerprints.of_all(tensors)
-            self._log.emit(mark, 0, values, [])
-            self._measurements.layer(mark, tensors, values)
+            self._log.emit(site, 0, values, [])
+            self._measurements.layer(site, tensors, values)
         finally:
             thread.paused -= 1

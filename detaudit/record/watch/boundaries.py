@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from detaudit.record.intervene.pins import Pins
-from detaudit.record.log.event_log import Context, EventLog, Scope, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import Context, Scope, ThreadState
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.terms import Phase
-from detaudit.trace.events import Boundary, Kind, Site
+from detaudit.trace.sites import Boundary, Kind, Site
 
 
 class Boundaries:
@@ -68,23 +69,24 @@ class Boundaries:
     def enter(
         self, thread: ThreadState, scope: Scope, phase: Phase, tensors: Sequence[torch.Tensor], watch: bool
     ) -> None:
-        """Seen from outside: a value that already differs here is not this boundary's doing."""
+        """Record what goes into a boundary. A value that already differs here is not its doing."""
         assert scope.context.boundary is not None
-        mark = self._log.mark(Kind.ENTER, scope.context.boundary.name, phase, thread, scope.frame)
-        self._pins.in_place(mark, thread.scope, tensors)
+        site = self._log.site(Kind.ENTER, scope.context.boundary.name, phase, thread, scope.frame)
+        self._pins.in_place(site, thread.scope, tensors)
         scope.inputs = self._fingerprints.of_all(tensors)
         scope.watched = list(tensors) if watch else []
-        self._log.emit(mark, 0, scope.inputs, [])
+        self._log.emit(site, 0, scope.inputs, [])
 
     def exit(self, thread: ThreadState, phase: Phase, outputs: Sequence[torch.Tensor]) -> None:
+        """Record what comes out of a boundary, and the tensors that it may have written unseen."""
         scope = thread.scope
         assert scope.context.boundary is not None
         tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
-        mark = self._log.mark(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
-        self._pins.in_place(mark, scope, tensors)
+        site = self._log.site(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
+        self._pins.in_place(site, scope, tensors)
         values = self._fingerprints.of_all(tensors)
         # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
-        self._log.emit(mark, 0, values, scope.inputs if mark.site.pooled else [])
+        self._log.emit(site, 0, values, scope.inputs if site.pooled else [])
 
     @staticmethod
     def leave(thread: ThreadState, scope: Scope) -> None:

@@ -64,7 +64,7 @@ def describe(devices: Iterable[torch.device]) -> dict[str, str]:
 
 
 class FlagSpelling:
-    """Assigning to a flag that does not exist raises nothing, and does nothing."""
+    """Notices assignments to flags that do not exist, which raise nothing and do nothing."""
 
     def __init__(self) -> None:
         self._before = {name: set(vars(owner)) for name, owner in _BACKENDS.items()}

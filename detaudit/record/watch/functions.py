@@ -11,7 +11,8 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
-from detaudit.record.log.event_log import EventLog, Scope, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.signatures import tensors_in
@@ -21,8 +22,9 @@ from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.ops import Ops
 from detaudit.record.watch.reads import TensorReads
 from detaudit.terms import Phase
-from detaudit.trace.events import Kind
-from detaudit.trace.plan import Depth
+from detaudit.trace.notes import NotCompared
+from detaudit.trace.plan import Depth, ForecastRun
+from detaudit.trace.sites import Kind
 
 COMPILED = "torch.compile graph"
 
@@ -67,9 +69,9 @@ class Functions:
 
     def _enter_forward(self, thread: ThreadState, cls: Any, args: tuple[Any, ...], frame: FrameType) -> Scope:
         timeline, number = thread.timeline(), internals.sequence_number()
-        mark = self._attribution.op(Kind.ENTER, cls.__name__, thread, frame)
+        site = self._attribution.op(Kind.ENTER, cls.__name__, thread, frame)
         # The Function's own node takes the next number.
-        timeline.claim(number, mark.number)
+        timeline.claim(number, site.number)
         timeline.unclaimed = number + 1
         context = thread.scope.context
         code = f"{cls.__name__}.forward", cls.forward
@@ -97,9 +99,9 @@ class Functions:
         if thread.paused or not thread.backward or internals.compiling():
             return None
         cls, forward = internals.function_class(node), self._attribution.forward_of(node, thread)
-        site = forward.site if forward else thread.scope.context
+        call = forward or thread.scope.context
         code = f"{cls.__name__}.backward", cls.backward
-        scope = self._boundaries.scope(thread, frame, site.module, site.module_type, code, called_from=site)
+        scope = self._boundaries.scope(thread, frame, call.module, call.module_type, code, called_from=call)
         return self._enter(thread, scope, Phase.BACKWARD, gradients)
 
     def _enter(self, thread: ThreadState, scope: Scope, phase: Phase, args: tuple[Any, ...]) -> Scope:
@@ -121,33 +123,32 @@ class Functions:
         original(context, *tensors)
 
     def _compiled(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
-        """One event for the whole graph, run with no mode on so that its own races stay as they are."""
+        """Record a whole graph as one event. It runs with no mode on, so that its own races stay as they are."""
         thread = self._log.thread()
         if thread.paused or internals.compiling():
             return original(graph, inputs)
         with thread.pause(), internals.modes_off():
             if self._log.plan.depth is not Depth.OPS:
                 return self._run_graph(original, graph, inputs)
-            mark = self._attribution.op(Kind.COMPILED, COMPILED, thread, sys._getframe())
+            site = self._attribution.op(Kind.COMPILED, COMPILED, thread, sys._getframe())
             tensors = tensors_in(inputs)  # the call empties `inputs`
             written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
             values = self._fingerprints.of_all(tensors)
-            draw = self._generators.before(mark, tuple(tensors), {})
-            if self._log.plan.forecast:
-                self._log.note_once("not_compared", "the forecast does not look inside torch.compile graphs")
+            draw = self._generators.before(site, tuple(tensors), {})
+            if isinstance(self._log.plan.kind, ForecastRun):
+                self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
             result = self._run_graph(original, graph, inputs)
             states = self._generators.after(draw, thread) if draw else None
-            mark, values = (states.mark, [*values, states.before]) if states else (mark, values)
-            result, made = self._ops.hold(mark, thread, 0, values, result, written + tensors_in([result]))
+            site, values = (states.site, [*values, states.before]) if states else (site, values)
+            result, made = self._ops.hold(site, thread, 0, values, result, written + tensors_in([result]))
             outputs = self._fingerprints.of_all(made)
-            self._log.emit(mark, 0, values, [*outputs, states.after] if states else outputs)
+            self._log.emit(site, 0, values, [*outputs, states.after] if states else outputs)
             return result
 
     def _run_graph(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        """A graph with atomic adds is repeated, as an op that is known to race is."""
-        plan = self._log.plan
+        """Run a graph. One with atomic adds is repeated, as an op that is known to race is."""
         self._graph_calls[id(graph)] += 1
-        wanted = plan.provoke and plan.run > 0 and self._graph_calls[id(graph)] <= CALLS_TO_PROVOKE
+        wanted = self._ops.provokes and self._graph_calls[id(graph)] <= CALLS_TO_PROVOKE
         if not wanted or not internals.may_repeat_racy_graph(graph):
             return original(graph, inputs)
         kept = internals.copies(inputs)  # a graph may write over any of its inputs

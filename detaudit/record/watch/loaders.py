@@ -12,8 +12,9 @@ from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
 from detaudit.terms import Phase
-from detaudit.trace.events import Kind
+from detaudit.trace.notes import LoaderWorker, UnorderedLoader
 from detaudit.trace.plan import HoldKind
+from detaudit.trace.sites import Kind
 
 _UNORDERED = "DETAUDIT_UNORDERED"  # set while a loader starts workers that take batches as they become free
 
@@ -32,10 +33,10 @@ class Loaders:
         original(loader, *args, **kwargs)
         if _is_unordered(loader):
             log = self._log
-            mark = log.mark(Kind.OP, "DataLoader", Phase.DATA, log.thread(), sys._getframe())
-            loader.in_order = log.holds(HoldKind.IN_ORDER, mark.site.place)
+            site = log.site(Kind.OP, "DataLoader", Phase.DATA, log.thread(), sys._getframe())
+            loader.in_order = log.plan.has_hold(HoldKind.IN_ORDER, site.place)
             if not loader.in_order:
-                log.writer.note("unordered", site=mark.number, step=log.step)
+                log.note(UnorderedLoader(site=site, step=log.step))
 
     @staticmethod
     def _start_workers(original: Callable[..., None], iterator: object, loader: Any, /) -> None:
@@ -61,7 +62,7 @@ class Loaders:
         thread = self._log.thread()
         self._log.loads_data = True
         self._log.writer.batch = 1  # the loader may end it without warning
-        self._log.writer.note("loader")
+        self._log.note(LoaderWorker())
         self._log.step, thread.phase, thread.loading = 0, Phase.DATA, 1
         thread.pooled = bool(os.environ.get(_UNORDERED))
         try:

@@ -11,7 +11,8 @@ import torch
 from torch.nn import Module
 
 from detaudit.record import internals
-from detaudit.record.log.event_log import EventLog, Scope, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.values.fingerprints import Fingerprints, digest
@@ -20,9 +21,9 @@ from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.tensors import contents
-from detaudit.terms import Phase
-from detaudit.trace.events import Kind
+from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
+from detaudit.trace.sites import Kind
 
 _FORWARD = Phase.FORWARD
 _FLAT = (torch.Tensor, type(None), bool, int, float)
@@ -50,7 +51,7 @@ class Modules:
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.MODULE_CALL, self._call)
-        if self._log.plan.find_models:
+        if self._log.plan.finds_models:
             self._names.follow_parents(undo)
 
     @transparent
@@ -66,7 +67,7 @@ class Modules:
             self._leave(thread, scope)
         if not (thread.modules or thread.backward or thread.loading):
             self._results.of_value(
-                "output",
+                Role.OUTPUT,
                 output,
                 thread,
                 sys._getframe(),
@@ -84,7 +85,7 @@ class Modules:
         if internals.compiling():
             return None
         name = self._names.of(module)
-        if name is None and log.plan.find_models and not thread.modules:
+        if name is None and log.plan.finds_models and not thread.modules:
             self._names.discover(module, frame, log.frames)
             name = self._names.of(module)
         if name is None:
@@ -99,7 +100,7 @@ class Modules:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
                 called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(module)}
-                top = log.mark(Kind.TOP, "", thread.phase, thread, frame, **called)
+                top = log.site(Kind.TOP, "", thread.phase, thread, frame, **called)
                 log.emit(top, 0, [], [])
             phase = _FORWARD if thread.backward else thread.phase
             opaque = not self._layers and _may_hide_writes(module)
@@ -122,12 +123,12 @@ class Modules:
         self, thread: ThreadState, scope: Scope, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         log, context = self._log, scope.context
-        if context.marks is None:
-            # Both marks follow from the context, which saves walking the stack for them.
-            outer = log.mark(Kind.ENTER, "", phase, thread, scope.frame, names=(context.module, context.module_type))
-            inner = {"module": context.module, "module_type": context.module_type, "names": (outer.site.module,)}
+        if context.sites is None:
+            # Both sites follow from the context, which saves walking the stack for them.
+            outer = log.site(Kind.ENTER, "", phase, thread, scope.frame, names=(context.module, context.module_type))
+            inner = {"module": context.module, "module_type": context.module_type, "names": (outer.module,)}
             outer = log.vary(outer, model=context.model)
-            context.marks = outer, log.vary(outer, kind=Kind.EXIT, **inner)
+            context.sites = outer, log.vary(outer, kind=Kind.EXIT, **inner)
         simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
         tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
         if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == self._last_output[0]:
@@ -135,14 +136,14 @@ class Modules:
         else:
             values = self._fingerprints.of_all(tensors)
         self._last_output = 0, []
-        log.emit(context.marks[0], constants, values, [])
-        thread.timeline().claim(internals.sequence_number(), context.marks[1].number)
+        log.emit(context.sites[0], constants, values, [])
+        thread.timeline().claim(internals.sequence_number(), context.sites[1].number)
 
     def _exit(self, thread: ThreadState, scope: Scope, output: object) -> None:
         context = scope.context
         thread.paused += 1
         try:
-            if self._layers and context.marks:
+            if self._layers and context.sites:
                 simple = isinstance(output, torch.Tensor)
                 tensors, constants = (
                     ([output], 0)
@@ -151,8 +152,8 @@ class Modules:
                 )
                 values = self._fingerprints.of_all(tensors)
                 self._last_output = (id(output) if simple else 0), values
-                self._log.emit(context.marks[1], constants, values, [])
-                self._measurements.layer(context.marks[1], tensors, values)
+                self._log.emit(context.sites[1], constants, values, [])
+                self._measurements.layer(context.sites[1], tensors, values)
             elif scope.parent and context.boundary is not scope.parent.context.boundary:
                 phase = _FORWARD if thread.backward else thread.phase
                 self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
@@ -163,8 +164,8 @@ class Modules:
         self._boundaries.leave(thread, scope)
         thread.modules -= 1
         if self._layers:
-            marks = thread.scope.context.marks
-            thread.timeline().claim(internals.sequence_number(), marks[1].number if marks else NO_OWNER)
+            sites = thread.scope.context.sites
+            thread.timeline().claim(internals.sequence_number(), sites[1].number if sites else NO_OWNER)
 
 
 def _may_hide_writes(module: Module) -> bool:

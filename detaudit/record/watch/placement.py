@@ -8,7 +8,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from detaudit.record import internals
 from detaudit.record.forecast.redirect import Patches
-from detaudit.record.log.event_log import EventLog, Mark, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.signatures import Signature
 from detaudit.record.watch.attribution import Attribution
 
@@ -19,7 +21,7 @@ class Placement:
     def __init__(self, log: EventLog, attribution: Attribution) -> None:
         self._log, self._attribution = log, attribution
         self._kept = WeakIdKeyDictionary()  # storages
-        self._on_cpu: dict[Mark, bool] = {}  # whether every call at a forward site was
+        self._on_cpu: dict[LoggedSite, bool] = {}  # whether every call at a forward site was
         self.active = False  # something has been moved
 
     def install(self, patches: Patches) -> None:
@@ -68,7 +70,12 @@ class Placement:
         return _has_storage(tensor) and bool(self._kept.get(tensor.untyped_storage()))
 
     def runs_on_cpu(
-        self, op: Signature, mark: Mark, thread: ThreadState, tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]
+        self,
+        op: Signature,
+        site: LoggedSite,
+        thread: ThreadState,
+        tensors: Sequence[torch.Tensor],
+        kwargs: dict[str, Any],
     ) -> bool:
         if thread.backward and not torch.is_grad_enabled():
             node = internals.current_node()
@@ -78,7 +85,7 @@ class Placement:
         operands = (t for index, t in enumerate(tensors) if t.dim() and (index == 0 or t.is_floating_point()))
         crosses = op.name == "aten.copy_" or "device" in kwargs or any(map(internals.is_of_parameter, tensors))
         on_cpu = not crosses and any(map(self._is_kept, operands))
-        self._on_cpu[mark] = on_cpu and self._on_cpu.get(mark, True)
+        self._on_cpu[site] = on_cpu and self._on_cpu.get(site, True)
         return on_cpu
 
     def keep(self, thread: ThreadState, made: Sequence[torch.Tensor]) -> None:

@@ -15,13 +15,17 @@ from detaudit.record import internals
 from detaudit.record.frames import true_caller
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.unwritten import Unwritten
-from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.results import Results
-from detaudit.trace.events import REVISION, Kind
+from detaudit.terms import Role
+from detaudit.trace.events import plain_value, unread_value
+from detaudit.trace.names import REVISION
 from detaudit.trace.plan import Depth
+from detaudit.trace.sites import Kind
 
 MAX_WATCHED = 64
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -42,30 +46,30 @@ class TensorReads:
             wrap(undo, torch.Tensor, name, partial(self._method, name))
         for name in ("frombuffer", "from_dlpack"):
             wrap(undo, torch, name, partial(self._adopt, name))
-        if self._log.plan.script:
+        if self._log.plan.is_script:
             wrap(undo, torch, "load", self._load)
-        if self._log.plan.find_models:
+        if self._log.plan.finds_models:
             wrap(undo, torch.Tensor, "__reduce_ex__", self._pickle)
 
     def read(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType | None) -> None:
-        """Whoever reads a tensor reads a result. The comparison sets aside what a library made for itself."""
+        """Record a read, which is a result whoever makes it. The comparison sets aside a library's own."""
         self._emit(Kind.READ, how, tensor, thread, frame)
-        if not self._log.plan.find_models:
+        if not self._log.plan.finds_models:
             return
         by_user = self._log.frames.by_user(frame)
         if by_user and thread.scope.parent is None:
-            self._results.record("read", [("", tensor)], thread, frame)
+            self._results.record(Role.READ, [("", tensor)], thread, frame)
         elif thread.optimizing and not by_user:
             return  # it goes into the parameters, which are results
         elif how != "numpy" or not self.unwritten.holds(tensor, in_part=True):
-            self._results.record("read", [("", tensor)], thread, frame, revision=REVISION)
+            self._results.record(Role.READ, [("", tensor)], thread, frame, revision=REVISION)
 
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
-        """Covers every pickler. Libraries also pickle for their own ends, so theirs is no more than a read."""
+        """Record a tensor that any pickler takes. Libraries pickle for their own ends, so theirs is only a read."""
         thread, caller = self._log.thread(), true_caller(sys._getframe())
         copied = caller is not None and caller.f_code.co_filename == copy.__file__
         if not (thread.paused or copied or internals.compiling()):
-            role = "saved" if self._log.frames.by_user(caller) else "read"
+            role = Role.SAVED if self._log.frames.by_user(caller) else Role.READ
             self._results.record(role, [("", tensor)], thread, caller, revision=REVISION)
         return original(tensor, protocol)
 
@@ -102,21 +106,21 @@ class TensorReads:
             watched += [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
     def _emit(self, kind: Kind, how: str, tensor: torch.Tensor, thread: ThreadState, frame: FrameType | None) -> None:
-        mark = self._attribution.op(kind, how, thread, frame)
-        self._pins.in_place(mark, thread.scope, [tensor])
-        self._log.emit(mark, 0, [self._fingerprints.of(tensor)], [])
+        site = self._attribution.op(kind, how, thread, frame)
+        self._pins.in_place(site, thread.scope, [tensor])
+        self._log.emit(site, 0, [self._fingerprints.of(tensor)], [])
 
     def _adopt(self, name: str, original: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tensor, thread = original(*args, **kwargs), self._log.thread()
         if not thread.paused:
-            mark = self._log.mark(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
-            self._log.emit(mark, 0, [], [(0, internals.storage_id(tensor), 0, 0)])
+            site = self._log.site(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
+            self._log.emit(site, 0, [], [unread_value(internals.storage_id(tensor))])
         return tensor
 
     def _load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Trying to load a checkpoint is also a way of testing whether it exists."""
+        """Record whether the file exists, since trying to load a checkpoint is one way of testing that."""
         thread = self._log.thread()
         if args and isinstance(args[0], str | os.PathLike) and not thread.paused:
-            mark = self._log.mark(Kind.FILE, "torch.load", thread.phase, thread, sys._getframe())
-            self._log.emit(mark, 0, [(int(os.access(args[0], os.F_OK)), 0, 0, 0)], [])
+            site = self._log.site(Kind.FILE, "torch.load", thread.phase, thread, sys._getframe())
+            self._log.emit(site, 0, [plain_value(int(os.access(args[0], os.F_OK)))], [])
         return original(*args, **kwargs)

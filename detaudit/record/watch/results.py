@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from types import FrameType
 from typing import Any
@@ -11,14 +12,18 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.intervene.pins import Pins
-from detaudit.record.log.event_log import EventLog, ThreadState
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.watch import plain
 from detaudit.record.watch.plain import Plain
 from detaudit.tensors import Contents, contents
-from detaudit.terms import Frame
-from detaudit.trace.events import LABEL, NO_STORAGE, READ_OR_SAVED, REVISION, Kind
+from detaudit.terms import READ_OR_SAVED, Frame, Role
+from detaudit.trace.events import NO_STORAGE, plain_value
+from detaudit.trace.names import REVISION
+from detaudit.trace.notes import End, NotCompared, SeveralThreads
+from detaudit.trace.sites import Kind
 
 Named = Sequence[tuple[str, torch.Tensor]]
 _NOTHING = Plain([], {}, 0)
@@ -35,7 +40,7 @@ class Results:
 
     def of_value(
         self,
-        role: str,
+        role: Role,
         value: object,
         thread: ThreadState,
         frame: FrameType | None,
@@ -54,7 +59,10 @@ class Results:
         self.record(role, sorted(found.tensors, key=itemgetter(0)), thread, frame, **fields)
 
     def of_saved(self, value: object, thread: ThreadState, frame: FrameType | None, revision: int) -> None:
-        """`revision` is the first that saw this way of saving. What that one missed goes in events of its own."""
+        """Record what is saved.
+
+        `revision` is the first that saw this way of saving. What that one missed goes in events of its own.
+        """
         log, first = self._log, []
         with thread.pause():
             if revision == 1 and not (log.loads_data or thread.loading):
@@ -66,20 +74,22 @@ class Results:
             labels = dict(leaf for leaf in found.plain if plain.is_label(*leaf) or not (by_user or _is_data(leaf[1])))
             beside = plain.prepare(found, [leaf for leaf in found.plain if leaf[0] not in labels])
             named = sorted((pair for pair in found.tensors if id(pair[1]) not in known), key=itemgetter(0))
-        self._note_opaque("saved", found)
-        self.record("saved", first, thread, frame)
+        self._note_opaque(Role.SAVED, found)
+        self.record(Role.SAVED, first, thread, frame)
         self.record(
-            "saved", named, thread, frame, beside if by_user else beside._replace(structure=0), revision=REVISION
+            Role.SAVED, named, thread, frame, beside if by_user else beside._replace(structure=0), revision=REVISION
         )
-        self.record(LABEL, [], thread, frame, Plain([], plain.fingerprints(list(labels.items())), 0), revision=REVISION)
+        self.record(
+            Role.LABEL, [], thread, frame, Plain([], plain.fingerprints(list(labels.items())), 0), revision=REVISION
+        )
 
-    def _note_opaque(self, role: str, found: Contents) -> None:
+    def _note_opaque(self, role: Role, found: Contents) -> None:
         for path, kind in found.opaque[: plain.MAX_NAMED]:
-            self._log.note_once("not_compared", f"{role}{path}, of type {kind}")
+            self._log.note_once(NotCompared(text=f"{role}{path}, of type {kind}"))
 
     def record(
         self,
-        role: str,
+        role: Role,
         named: Named,
         thread: ThreadState,
         frame: FrameType | None,
@@ -87,7 +97,7 @@ class Results:
         ending: tuple[Frame, ...] = (),
         **fields: Any,
     ) -> None:
-        """`ending` is added to the stack, and `fields` to the site."""
+        """Record tensors and what is `beside` them as one event, adding `ending` and `fields` to its site."""
         log = self._log
         if not named and not any(beside):
             return
@@ -98,31 +108,31 @@ class Results:
         thread.paused += 1
         try:
             fields = {"names": names, "module": None, "revision": 1} | fields
-            mark = log.mark(Kind.RESULT, role, thread.phase, thread, frame, **fields)
+            site = log.site(Kind.RESULT, role, thread.phase, thread, frame, **fields)
             if ending and ending[0].user:
-                mark = log.vary(mark, stack=mark.site.stack + ending)
-            if mark.site.pooled and self._threads.setdefault(mark.site.key, thread) not in (thread, None):
-                self._threads[mark.site.key] = None
-                log.writer.note("threads", site=mark.number)
-            self._pins.in_place(mark, thread.scope, tensors)
+                site = log.vary(site, stack=site.stack + ending)
+            if site.pooled and self._threads.setdefault(site.key, thread) not in (thread, None):
+                self._threads[site.key] = None
+                log.note(SeveralThreads(site=site))
+            self._pins.in_place(site, thread.scope, tensors)
             values = self._fingerprints.in_order(tensors)
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
-            texts = [(fingerprint, NO_STORAGE, 0, 0) for fingerprint in beside.texts.values()]
-            log.emit(mark, beside.structure, values + texts, [])
+            texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
+            log.emit(site, beside.structure, values + texts, [])
             if not internals.capturing():
-                self._measurements.result(mark, tensors, values)
+                self._measurements.result(site, tensors, values)
                 # The other runs either equal the first or differ, and a difference outranks NaN.
-                watched = mark.site.revision == 1 or role not in READ_OR_SAVED
-                if watched and (log.plan.run == 0 or log.plan.tolerance):
+                watched = site.revision == 1 or role not in READ_OR_SAVED
+                if watched and (log.run.number == 0 or log.plan.tolerance):
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             thread.paused -= 1
 
     def forked(self) -> None:
-        """The parent sums up its own results, which may be on a device that a child may not touch."""
+        """Forget the parent's results, which may be on a device that a child may not touch."""
         self._peaks = {}
 
-    def _note_peaks(self, role: str, named: Named) -> None:
+    def _note_peaks(self, role: Role, named: Named) -> None:
         """Track each result's extremes on its device. They are NaN if any element was."""
         groups: dict[torch.device, tuple[list[str], list[torch.Tensor]]] = {}
         with internals.plain_torch():
@@ -138,16 +148,16 @@ class Results:
                 peaks, key = torch.stack(extremes).abs().view(-1, 2).amax(1), (role, device, *names)
                 self._peaks[key] = torch.maximum(peaks, self._peaks[key]) if key in self._peaks else peaks
 
-    def summary(self) -> dict[str, object]:
-        """The results that held a NaN, and for each gradient whether it was ever other than zero."""
+    def summed_up(self, end: End) -> End:
+        """Add the results that held a NaN, and for each gradient whether it was ever other than zero."""
         nan, gradients = set(), dict[str, bool]()
         for (role, _, *names), peaks in self._peaks.items():
             for name, peak in zip(names, peaks.tolist(), strict=True):
                 if math.isnan(peak):
                     nan.add((role, name))
-                if role == "gradient":
+                if role == Role.GRADIENT:
                     gradients[name] = gradients.get(name, False) or peak != 0
-        return {"nan": sorted(nan), "gradients": gradients}
+        return replace(end, nan=tuple(sorted(nan)), gradients=gradients)
 
 
 def _is_data(value: object) -> bool:

@@ -12,12 +12,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from detaudit.record.disk.watch import Watch
-from detaudit.record.log.event_log import EventLog, ThreadState
-from detaudit.record.patching import transparent, wrap
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.patching import pass_on, transparent, wrap
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
-from detaudit.terms import Phase
-from detaudit.trace.events import STOPPED
+from detaudit.terms import Phase, Role
+from detaudit.trace.names import STOPPED
 
 WAIT_FOR_RANKS_S = 20.0
 _OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__].__file__
@@ -32,7 +33,7 @@ class Steps:
         finish: Callable[..., None],
     ) -> None:
         self._log, self._results, self._names, self._finish = log, results, names, finish
-        self._script = log.plan.script
+        self._script = log.plan.is_script
         self._has_optimizer = self._has_parameters = False
 
     def install(self, undo: ExitStack) -> None:
@@ -56,12 +57,12 @@ class Steps:
 
     def _ends_step(self, event: str) -> bool:
         default = "optimizer" if self._has_optimizer else "backward"
-        return self._script and (self._log.plan.step_on or default) == event
+        return self._script and (self._log.plan.setup.step_on or default) == event
 
     @transparent
     def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
-        original(*args, **kwargs)
+        pass_on(original, args, kwargs)
 
     def _before_update(self, *_: object) -> None:
         if not torch.compiler.is_dynamo_compiling():
@@ -76,11 +77,11 @@ class Steps:
         if thread.optimizing > 1:
             _forget_failed_updates(thread)
         thread.optimizing = max(0, thread.optimizing - 1)
-        if self._log.plan.find_models and not thread.optimizing and not thread.backward:
+        if self._log.plan.finds_models and not thread.optimizing and not thread.backward:
             updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
             thread.phase = Phase.OPTIMIZER
-            self._results.record("parameter", named, thread, sys._getframe())
+            self._results.record(Role.PARAMETER, named, thread, sys._getframe())
             if self._script:
                 thread.phase = Phase.DATA
             if self._ends_step("optimizer"):
@@ -93,7 +94,7 @@ class Steps:
         log.set_step(log.step + 1)
         if log.step == 1 and Watch.current:
             Watch.current.first_step_ended()
-        if log.plan.steps is not None and log.step >= log.plan.steps:
+        if log.plan.setup.steps is not None and log.step >= log.plan.setup.steps:
             self._finish(stopped=True)
             self._wait_for_other_ranks()
             if Watch.current:
@@ -101,9 +102,9 @@ class Steps:
             raise SystemExit(0)
 
     def _wait_for_other_ranks(self) -> None:
-        """Leaving early would break the last collective of a slower rank."""
-        folder = Path(self._log.plan.folder)
-        (folder / f"{self._log.process}{STOPPED}").touch()
+        """Wait until every rank has stopped, since leaving early would break the last collective of a slower one."""
+        folder = Path(self._log.run.folder)
+        (folder / f"{self._log.identity.name()}{STOPPED}").touch()
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         ranks = torch.distributed.get_world_size() if distributed else 1
         deadline = time.monotonic() + WAIT_FOR_RANKS_S
@@ -112,7 +113,7 @@ class Steps:
 
 
 def _forget_failed_updates(thread: ThreadState) -> None:
-    """torch calls no hook after a `step()` that raised, so the stack tells how many are still in progress."""
+    """Count the updates in progress again, from the stack: torch calls no hook after a `step()` that raised."""
     if thread.optimizing:
         frame: FrameType | None = sys._getframe(1)
         depth = 0

@@ -13,15 +13,11 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from detaudit.errors import DetauditError, UsageError
+from detaudit.errors import CannotReload, UsageError
 from detaudit.workloads.child.flags import read_settings, write_settings
 
 _SPARE_NAME = "detaudit_target"
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-
-
-class CannotReload(DetauditError):
-    """The file does not start afresh in a process that has run it; each run needs an interpreter of its own."""
 
 
 @dataclass

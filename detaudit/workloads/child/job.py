@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from detaudit.errors import UsageError
+from detaudit.errors import CannotReload, UsageError
 from detaudit.spec.target import split_target
 from detaudit.tensors import contents
 from detaudit.workloads.child.arguments import move, rebuild
-from detaudit.workloads.child.execution import CannotReload, ModelFile, source_of
+from detaudit.workloads.child.execution import ModelFile, source_of
 from detaudit.workloads.child.flags import apply_flags, settings_restored
 from detaudit.workloads.child.inputs import InputMaker
 from detaudit.workloads.child.loops import BuiltModel, Loop, loop_of

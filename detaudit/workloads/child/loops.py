@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from detaudit.errors import UsageError
 from detaudit.tensors import contents
-from detaudit.terms import Phase
+from detaudit.terms import Phase, Role
 from detaudit.workloads.child.arguments import Arguments, positional_names
 from detaudit.workloads.child.attacks import Perturbation, method_of
 from detaudit.workloads.child.inputs import private_generator
@@ -93,7 +93,7 @@ class Loop:
         given = self._objective.is_given
         with self._autocast():
             loss = self._objective.given(output, predicted=self._name == "attack") if given else default(output)
-        self._watcher.result("loss", loss)
+        self._watcher.result(Role.LOSS, loss)
         return loss
 
     def _forward(self, arguments: Arguments) -> None:
@@ -177,7 +177,7 @@ class Loop:
             for perturbation, gradient in zip(perturbations, gradients, strict=True):
                 if gradient is not None:
                     perturbation.advance(gradient)
-            self._watcher.result("adversarial", leaves if len(leaves) > 1 else perturbations[0].leaf)
+            self._watcher.result(Role.ADVERSARIAL, leaves if len(leaves) > 1 else perturbations[0].leaf)
 
     def _differentiable_loss(self, arguments: Arguments, default: Callable[[Any], Tensor], source: str) -> Tensor:
         output = self._call(arguments)
@@ -204,13 +204,16 @@ class Loop:
         for number in self._steps(inputs):
             returned = step(self._model, *args, **kwargs)
             if returned is not None:
-                self._watcher.result("returned", returned)
+                self._watcher.result(Role.RETURNED, returned)
             if number == steps - 1:  # an earlier change shows in the next step
-                self._watcher.changed("input", before)
+                self._watcher.changed(Role.INPUT, before)
             self._report_state()
 
     def _report_state(self) -> None:
-        for role, named in (("parameter", self._model.named_parameters()), ("buffer", self._model.named_buffers())):
+        for role, named in (
+            (Role.PARAMETER, self._model.named_parameters()),
+            (Role.BUFFER, self._model.named_buffers()),
+        ):
             if tensors := {name: tensor for name, tensor in named if not nn.parameter.is_lazy(tensor)}:
                 self._watcher.result(role, tensors)
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from detaudit.terms import Phase
+from detaudit.terms import Phase, Role
 
 
 class Watcher(Protocol):
@@ -22,10 +22,10 @@ class Watcher(Protocol):
     def set_phase(self, phase: Phase) -> None:
         """Only needed for updates made without an optimizer, such as an attack's."""
 
-    def result(self, role: str, value: object) -> None:
-        """Record every tensor in `value`. Roles: loss, parameter, buffer, adversarial, returned."""
+    def result(self, role: Role, value: object) -> None:
+        """Record every tensor in `value`."""
 
-    def changed(self, role: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+    def changed(self, role: Role, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
         """Each comes with its name and an earlier copy. Record those that no longer equal their copy."""
 
     def remark(self, text: str) -> None: ...

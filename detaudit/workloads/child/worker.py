@@ -1,30 +1,29 @@
-"""The child process that runs a model. It takes one plan after another, a line of JSON each."""
+"""The process that runs a model. It takes one request after another from the auditor."""
 
 import faulthandler
 import gc
-import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 import torch
 
-from detaudit.errors import DetauditError, RunError, UsageError
+from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
 from detaudit.record.disk.watch import Watch
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
-from detaudit.trace.plan import Plan
-from detaudit.workloads.child.execution import CannotReload
+from detaudit.trace.messages import Reply, Request, Stage
+from detaudit.trace.plan import OneProcessRun, Run
 from detaudit.workloads.child.job import perform
 from detaudit.workloads.failures import from_exception
 
 
-def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
+def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
     """Record one run in this process, and leave nothing of the recorder behind."""
-    process = Process(plan, on_loaded)
+    process = Process(run, on_loaded)
     process.log.frames.root = sys._getframe()
     process.undo.callback(setattr, process.log.frames, "root", None)
     # TorchScript optimises a function after its first calls, so the first run would round differently from the rest.
@@ -36,43 +35,37 @@ def record(plan: Plan, work: Callable[[Recorder], None], on_loaded: Callable[[],
         process.finish()
 
 
-def serve(requests: int, replies: int, stacks: str) -> None:
-    for descriptor in (requests, replies):
-        os.set_inheritable(descriptor, False)
+def serve(descriptor: int, stacks: str) -> None:
+    """Answer requests until the auditor ends this process. On SIGUSR1, write the main thread's stack to `stacks`."""
+    os.set_inheritable(descriptor, False)
     faulthandler.enable()
     if Watch.current:
         Watch.current.native.follow_torch(torch)
-    with open(requests) as inbox, open(replies, "w", buffering=1) as outbox, open(stacks, "w") as dump:
+    with Connection(descriptor) as auditor, open(stacks, "w") as dump:
         # Works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
         worker = os.getpid()
 
-        def reply(event: str, **fields: str) -> None:
+        def reply(message: Reply) -> None:
             if os.getpid() != worker:  # the user's code forked, and the child came back here
                 os._exit(0)
-            if Watch.current and event == "done":
+            if Watch.current and message is Stage.DONE:
                 Watch.current.run_ended()
             sys.stdout.flush()
-            print(json.dumps({"event": event, **fields}), file=outbox)
+            auditor.send(message)
 
         gc.freeze()  # so that the collection after each run does not walk all of torch
-        reply("ready")
-        for line in inbox:
-            request = json.loads(line)
-            _run(request["spec"], Plan.loads(request["plan"]), reply)
+        reply(Stage.READY)
+        while True:
+            reply(_answer(auditor.recv(), lambda: reply(Stage.LOADED)))
             gc.collect()  # the last model must be gone before the next is built
 
 
-def _run(spec: Mapping[str, Any], plan: Plan, reply: Callable[..., None]) -> None:
+def _answer(request: Request, on_loaded: Callable[[], None]) -> Reply:
+    reload = not isinstance(request.run.plan.kind, OneProcessRun)
     try:
-        record(plan, lambda recorder: perform(spec, recorder, reload=plan.reload), lambda: reply("loaded"))
+        record(request.run, lambda recorder: perform(request.spec, recorder, reload=reload), on_loaded)
     except BaseException as raised:
-        error: DetauditError = from_exception(raised)
-        event = "reload" if isinstance(error, CannotReload) else "usage" if isinstance(error, UsageError) else "failed"
-        reply(event, message=str(error), details=error.details if isinstance(error, RunError) else "")
-    else:
-        reply("done")
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+        error = from_exception(raised)
+        return error if isinstance(error, UsageError | RunError | CannotReload) else RunError(str(error))
+    return Stage.DONE

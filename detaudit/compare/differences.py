@@ -1,0 +1,39 @@
+"""The results that differ between two runs."""
+
+from dataclasses import dataclass, field
+
+from detaudit.terms import Role
+from detaudit.trace.sites import Site
+
+# A result's site, step, slot and fingerprint in the second run: the key of its size.
+Instance = tuple[int, int, int, int]
+
+
+@dataclass
+class Differences:
+    first_steps: dict[tuple[str, str], int] = field(default_factory=dict)  # by role and name
+    instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)  # kept only under a tolerance
+    unmeasurable: set[tuple[str, str]] = field(default_factory=set)  # not a tensor that both runs have
+    taint: int = 0
+    signature: int = 0  # equal for two runs that differ from the first alike
+
+    def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
+        name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
+        self.first_steps.setdefault((site.op, name), step)
+        self.taint |= taint
+        self.signature += hash((step, fingerprint))
+        if slot is None:
+            self.unmeasurable.add((site.op, name))
+
+    def add_text(self, step: int, fingerprint: int) -> None:
+        self.first_steps.setdefault((Role.TEXT, ""), step)
+        self.unmeasurable.add((Role.TEXT, ""))
+        self.signature += fingerprint
+
+    def absorb(self, other: "Differences") -> None:
+        for key, step in other.first_steps.items():
+            self.first_steps[key] = min(step, self.first_steps.get(key, step))
+        self.instances += other.instances
+        self.unmeasurable |= other.unmeasurable
+        self.taint |= other.taint
+        self.signature += other.signature

@@ -1,0 +1,121 @@
+"""Compares one process of one run with its partner in the other, event by event."""
+
+from collections.abc import Iterator
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.align import align, align_resumed
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.layers import Key, Layers
+from detaudit.compare.outcome import Outcome
+from detaudit.compare.pools import Pools
+from detaudit.compare.processes import ends_differ
+from detaudit.compare.taint import ANY_ORIGIN, Taints
+from detaudit.compare.tally import Fate
+from detaudit.compare.unpaired import Unpaired
+from detaudit.report.model import Layer
+from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.events import FINGERPRINT, Event
+from detaudit.trace.notes import ByArrival, LoaderWorker
+from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind
+
+_LAYER_KINDS = (Kind.ENTER, Kind.EXIT, Kind.GRADIENT, Kind.STATE)
+
+
+class ProcessPair:
+    def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools) -> None:
+        self._comparison, self._deep = comparison, plan.depth is Depth.OPS
+        self.traces, self._script = (first, second), plan.is_script
+        self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
+        measured = plan.tolerance is not None
+        self._outcome = Outcome(comparison.tally, second, self._taints.origins_of, plan.is_script, measured)
+        self._unpaired = Unpaired(comparison.tally, script=plan.is_script, warm=comparison.warm)
+
+    def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
+        comparison, outcome = self._comparison, self._outcome
+        skipped = self.traces[0].steps() - self.traces[1].steps() if comparison.warm else 0
+        comparison.resumed |= skipped > 0
+        for a, b in align_resumed(first, second, skipped) if skipped > 0 else align(first, second, comparison.warm):
+            if b is not None and outcome.waiting and b.site.kind is not Kind.RESULT:
+                outcome.follow(b)
+            if a is None or b is None:
+                self._alone(a or b, in_first=b is None)
+                continue
+            site = b.site
+            comparison.phases.add(site.phase)
+            followed = self._deep and site.op != Role.LABEL
+            taints = self._taints.pair(a, b) if followed else [ANY_ORIGIN] * min(len(a.inputs), len(b.inputs))
+            if site.kind is Kind.RESULT:
+                self._result(a, b, taints)
+            elif self._deep:
+                comparison.ops += site.kind is Kind.OP
+                same = all(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.outputs, b.outputs, strict=False))
+                carried = 0 if same and b.outputs else self._taints.carried
+                self._layers.of_op(b, carried, self._taints.started)
+            elif site.kind in _LAYER_KINDS:
+                if site.kind is Kind.ENTER:
+                    self._layers.open(site)
+                self._layers.of_layer(a, b)
+
+    def _result(self, a: Event, b: Event, taints: list[int]) -> None:
+        role = b.site.op
+        if role == Role.LABEL and a.site.names != b.site.names:
+            for run, event in enumerate((a, b)):
+                self._unpaired.add(event, run, 0)
+            return
+        other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
+        self._outcome.pair(a, b, taints, self._taints.outside(b) if other else 0)
+        self._unpaired.paired.add(b.site.key)
+        # What a script computes after its last update, such as an evaluation, is no further step.
+        trailing = role == Role.OUTPUT and self._script and self._outcome.roles & {Role.GRADIENT, Role.PARAMETER}
+        if role not in READ_OR_SAVED and not trailing:
+            self._comparison.steps = max(self._comparison.steps, b.step + 1)
+        if not self._deep and any(x[FINGERPRINT] != y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False)):
+            self._layers.results_differ(b.step)
+
+    def _alone(self, event: Event | None, in_first: bool) -> None:
+        assert event is not None
+        site = event.site
+        run, other = (0, self.traces[1]) if in_first else (1, self.traces[0])
+        if other.ends_before(event.step):
+            if site.kind is Kind.RESULT:
+                self._comparison.tally.add(Fate.CUT_OFF, site.op, event.results, (run,))
+            return
+        taint = self._taints.alone(event, in_first)
+        if site.kind is Kind.RESULT:
+            self._unpaired.add(event, run, taint)
+            if self._comparison.warm:
+                self._outcome.reached(site)
+        elif self._deep:
+            self._layers.of_op(event, taint, taint and self._taints.started)
+
+    def _may_reorder(self, origins: list[Origin]) -> bool:
+        """May these results come in another order? Tasks finish in any, which is harmless if the same is printed."""
+        arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
+            origin.symptom is Symptom.UNTRACED for origin in origins
+        )
+        return self._deep and arrived and not ends_differ(self.traces, lambda end: end.printed)
+
+    def finish(self) -> None:
+        comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
+        differences.absorb(
+            self._unpaired.finish(bool(self.traces[1].notes.of(LoaderWorker)), self._outcome.roles <= {Role.OUTPUT})
+        )
+        comparison.differences.absorb(differences)
+        comparison.compared += self._outcome.compared
+        comparison.roles |= self._outcome.roles
+        comparison.added |= self._unpaired.added
+        comparison.printed_differs |= ends_differ(self.traces, lambda end: (end.printed, end.pieces))
+        if self._deep:
+            comparison.origins += self._taints.finish(differences.taint)
+        # With several ranks, the table is that of the one where the difference starts.
+        layers = self._layers.finish(differences.taint if self._deep else ANY_ORIGIN)
+        if layers and (not comparison.layers or _start(layers) < _start(comparison.layers)):
+            comparison.layers = layers
+
+
+def _start(layers: dict[Key, Layer]) -> tuple[float, int]:
+    """The step and row at which a table first differs."""
+    starts = ((layer.history[0].first, index) for index, layer in enumerate(layers.values()) if layer.history)
+    return min(starts, default=(float("inf"), 0))

@@ -1,0 +1,77 @@
+"""A round is a number of runs under one plan, each compared with the first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detaudit.causes.origin import Origin
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.tally import BOTH
+from detaudit.trace.notes import End, N
+from detaudit.trace.plan import Plan
+
+
+@dataclass
+class Round:
+    plan: Plan
+    folder: Path
+    comparisons: list[Comparison] = field(default_factory=list)
+    texts: dict[str, int] = field(default_factory=dict)  # of the first run
+    tried_warm: bool = False  # one run was left the files of the run before it
+
+    @property
+    def runs(self) -> int:
+        return len(self.comparisons) + 1
+
+    @property
+    def main(self) -> Comparison:
+        """The one that describes the round: the first of runs with the same start. It is kept whole."""
+        return next((comparison for comparison in self.comparisons if not comparison.warm), self.comparisons[0])
+
+    @property
+    def differs(self) -> bool:
+        return any(comparison.differs for comparison in self.comparisons)
+
+    @property
+    def identical(self) -> int:
+        return 1 + sum(not comparison.differs for comparison in self.comparisons)
+
+    @property
+    def agreement(self) -> list[list[int]]:
+        """Runs with equal results, numbered from 1."""
+        groups: dict[int | None, list[int]] = {None: [1]}
+        for number, comparison in enumerate(self.comparisons, start=2):
+            groups.setdefault(comparison.differences.signature if comparison.differs else None, []).append(number)
+        return list(groups.values())
+
+    @property
+    def differs_only_warm(self) -> bool:
+        """Runs that started from the same files agree, and one that found an earlier run's files does not."""
+        cold = [comparison for comparison in self.comparisons if not comparison.warm]
+        return self.differs and bool(cold) and not any(comparison.differs for comparison in cold)
+
+    @property
+    def telling(self) -> list[Comparison]:
+        """The comparisons that differ. Those of runs with the same start say more, so they hide the others."""
+        differing = [comparison for comparison in self.comparisons if comparison.differs]
+        return [comparison for comparison in differing if not comparison.warm] or differing
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Those of the runs that differ from the first, in order of execution."""
+        found = [origin for comparison in self.telling for origin in comparison.origins]
+        return sorted(found, key=lambda origin: (origin.step, origin.position))
+
+    def notes(self, kind: type[N]) -> Iterator[N]:
+        """The notes of every run, each once."""
+        for index, comparison in enumerate(self.comparisons):
+            yield from comparison.notes(kind, (1,) if index else BOTH)
+
+    def ends(self) -> Iterator[End]:
+        """As `notes`, for the closing note of each process."""
+        for index, comparison in enumerate(self.comparisons):
+            yield from comparison.ends((1,) if index else BOTH)
+
+    @property
+    def differing_roles(self) -> set[str]:
+        return {role for comparison in self.comparisons for role, _ in comparison.differences.first_steps}

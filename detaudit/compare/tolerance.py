@@ -1,0 +1,24 @@
+"""Says whether the differences of a round are within its tolerance."""
+
+from detaudit.compare.round import Round
+from detaudit.terms import Role
+from detaudit.trace.notes import Measured
+
+# The sum of many tolerated differences is no difference of its own.
+_NOT_JUDGED = (Role.LOSS,)
+
+
+def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
+    """The results, by role and name, with a difference that was not measured to be within the tolerance."""
+    beyond = set()
+    for comparison in round.comparisons:
+        differences = comparison.differences
+        measured = comparison.notes(Measured, (1,))
+        within = {(id(note.site), note.step, note.slot, note.fingerprint) for note in measured if note.within}
+        beyond |= {key for key, instance in differences.instances if instance not in within}
+        beyond |= differences.unmeasurable
+    return {key for key in beyond if key[0] not in _NOT_JUDGED}
+
+
+def is_tolerated(round: Round) -> bool:
+    return not round.differs or (round.plan.tolerance is not None and not beyond_tolerance(round))

@@ -1,0 +1,103 @@
+"""Compares two runs, reading each trace once."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.pooled_results import PooledResults
+from detaudit.compare.pools import Pools
+from detaudit.compare.process_pair import ProcessPair
+from detaudit.compare.processes import ends_differ, pair_processes
+from detaudit.compare.tally import Fate, Tally
+from detaudit.terms import Role
+from detaudit.trace.events import Event
+from detaudit.trace.names import REVISION
+from detaudit.trace.notes import SharedDraw, UnorderedLoader
+from detaudit.trace.plan import Plan
+from detaudit.trace.reader import Trace, open_run, unrecorded
+from detaudit.trace.sites import Kind
+
+
+def compare(
+    first: Path, second: Path, plan: Plan, *, warm: bool = False, files_differ: tuple[str, ...] = ()
+) -> Comparison:
+    """Compare the traces in two folders.
+
+    With `warm`, the second run has read files that an earlier one wrote, and the first has not.
+    """
+    runs = list(open_run(first).values()), list(open_run(second).values())
+    pools, pooled = Pools(), PooledResults()
+    comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
+    comparison.files_differ = files_differ
+    revision = min((trace.header.revision for run in runs for trace in run), default=REVISION)
+    processes = []
+    for pair in pair_processes(*runs):
+        streams = [
+            pools.sift(trace, pooled.take(trace, _events(trace, run, revision, comparison.tally), run), run)
+            for run, trace in enumerate(pair)
+            if trace
+        ]
+        if pair[0] and pair[1]:
+            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, pools))
+            processes[-1].read(*streams)
+        else:
+            _lone_process(comparison, streams[0], run=int(pair[0] is None))
+    for process in processes:
+        process.finish()
+    comparison.origins += (in_pools := pools.origins())
+    warm_ups = plan.is_script and bool((comparison.roles | pooled.seen_roles) - {Role.OUTPUT})
+    for origin, fingerprint in pooled.settle(comparison.tally, in_pools, warm=warm, warm_ups=warm_ups):
+        comparison.origins.append(origin)
+        comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
+    comparison.compared += pooled.compared
+    comparison.roles |= pooled.roles
+    comparison.ops += pools.ops
+    comparison.phases |= pools.phases
+    comparison.steps = max(comparison.steps, pooled.steps)
+    comparison.tally.close([sum(trace.results for trace in run) for run in runs])
+    _add_noted_origins(comparison, [process.traces for process in processes])
+    return comparison
+
+
+def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]]) -> None:
+    """Add the origins that no pair of events shows, since the recorder saw them within one run."""
+    racing = [pair[1] for pair in pairs if ends_differ(pair, lambda end: end.turns)]
+    for trace in (*comparison.traces[0], *comparison.traces[1]):
+        noted: list[SharedDraw | UnorderedLoader] = [*trace.notes.of(SharedDraw), *trace.notes.of(UnorderedLoader)]
+        for note in noted:
+            # The same values may have gone to other threads, which no result shows.
+            raced = note.site.random and trace in racing and comparison.text_differs
+            origin = Origin(
+                symptom=Symptom.SHARED if isinstance(note, SharedDraw) else Symptom.ARRIVAL,
+                site=note.site,
+                step=note.step,
+                position=-1,
+                process=trace.process,
+                rank=trace.rank,
+                left_torch=True,
+                relevant=raced,
+            )
+            comparison.origins.append(origin)
+            if raced and trace.end:
+                comparison.differences.add_text(note.step, trace.end.turns or 0)
+
+
+def _events(trace: Trace, run: int, revision: int, tally: Tally) -> Iterator[Event]:
+    """The events of a trace that both runs could have recorded."""
+    if trace.header.revision == revision:
+        yield from trace.events()
+        return
+    for event in trace.events():
+        if event.site.revision <= revision:
+            yield event
+        elif event.site.kind is Kind.RESULT:
+            tally.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
+
+
+def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:
+    for event in events:
+        if event.site.kind is Kind.RESULT:
+            fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
+            comparison.tally.add(fate, event.site.op, event.results, (run,), example=event.site.where)
+            comparison.added |= comparison.warm and bool(run)

@@ -1,0 +1,62 @@
+"""Makes the runs that the verdict is about, and the one that a forecast needs."""
+
+from dataclasses import replace
+
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.diagnose.runner import Runner
+from detaudit.errors import RunError
+from detaudit.findings.forecast import predictions
+from detaudit.findings.gaps import why_no_pass
+from detaudit.report.model import Failure, Finding
+from detaudit.trace.notes import Predicted
+from detaudit.trace.plan import Depth, ForecastRun, Plan
+
+
+def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | None]:
+    """The round that the verdict is about, and why it ended early if a run failed after a difference was seen.
+
+    `depth` is the user's choice: layers, ops, or auto, which goes deeper when the last run brings something out.
+    """
+    in_depth = replace(plan, depth=Depth.OPS, provoke=True)
+    plan = in_depth if depth == "ops" else plan
+    first = runner.begin("comparing", plan)
+    try:
+        while runner.lacks_runs(first):
+            last_chance = first.runs == runner.runs - 1 and not (first.differs or plan.provoke)
+            if not last_chance or depth != "auto":
+                runner.extend(first, "comparing")
+                continue
+            # All is quiet so far, so the last run tries harder.
+            provoked = runner.against(first, "comparing", replace(plan, provoke=True))
+            if provoked.differs:
+                second = runner.play("recording ops", in_depth, until=lambda _: False)
+                if second.differs:
+                    return second, None
+                provoked = _unless_provoking_explains(provoked, runner, first)
+            first.comparisons.append(provoked)
+    except RunError as error:
+        if not first.differs:
+            raise
+        return first, Failure(message=str(error), details=error.details)
+    if not first.differs and any(comparison.added for comparison in first.comparisons):
+        # What only a run that finds the files does must be compared with another such run.
+        second = runner.play("comparing runs that find the files", replace(plan, keep_files=True))
+        return second if second.differs or why_no_pass(second) else first, None
+    return first, None
+
+
+def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Round) -> Comparison:
+    """The provoked run, or a plain one in its place: provoking changes how some ops round, but alike each time."""
+    again = runner.against(first, "comparing", replace(first.plan, provoke=True))
+    alike = again.differs and again.differences.signature == provoked.differences.signature
+    return runner.against(first, "comparing", first.plan) if alike else provoked
+
+
+def forecast(runner: Runner, first: Round) -> tuple[list[Finding], list[str]]:
+    """What is predicted for CUDA: findings, and remarks.
+
+    It takes a run of its own, in which `.cpu()` makes a copy as it does on a GPU. That must not change the verdict.
+    """
+    plan = replace(first.plan, kind=ForecastRun(), depth=Depth.OPS, provoke=False)
+    return predictions(runner.notes_of_one_run("forecasting", plan, Predicted))

@@ -1,0 +1,109 @@
+"""Chooses the line and the module that a finding names, and the other lines that explain it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.pattern import Pattern
+from detaudit.causes.source import SourceFile
+from detaudit.findings.suspects import Suspect
+from detaudit.report.model import Related
+from detaudit.report.phrases import module_label
+from detaudit.terms import Frame
+from detaudit.trace.notes import FirstSeeding, Hashed, Notes
+from detaudit.trace.sites import Boundary, Kind, Line, Seeded, Site, line_of, user_frame
+
+MAX_OTHER_DRAWS = 5
+
+
+def blamed_code(origin: Origin) -> Site | Boundary:
+    """The code to blame. For an unseen write it is the tightest boundary, never the op that read it first."""
+    site, handover = origin.site, origin.handover
+    if origin.symptom is not Symptom.UNSEEN_WRITE:
+        return site
+    # In a hook, or in a script's own lines, the best that is known is where the memory was handed over.
+    if handover and handover.frame and not (handover.boundary and handover.boundary.users):
+        return _at_its_use(handover)
+    return site.boundary or site
+
+
+def nearest_draw(suspect: Suspect) -> Origin:
+    """Of the lines that draw from one Python generator, the one that feeds the differing value."""
+    origin, effect = suspect.origin, suspect.effect
+    if origin.site.kind is not Kind.DRAW or effect is None:
+        return origin
+    draws = {line_of(draw.site.stack): draw for draw in [*suspect.covered[::-1], origin] if draw.site.frame}
+    for frame in (frame for frame in reversed(effect.site.stack) if frame.user):
+        for number in SourceFile(frame.file).lines_feeding(frame.line):
+            if draw := draws.get(Line(frame.file, number)):
+                return draw
+    return origin
+
+
+def lines(origin: Origin, pattern: Pattern, notes: Notes) -> tuple[Frame | None, list[Related]]:
+    """The line to report, and others that explain it."""
+    frame = user_frame(blamed_code(origin).stack)
+    own = pattern.line(origin, [note.frame for note in notes.of(Hashed)]) if pattern.line else None
+    if own and frame and (own.file, own.line) != (frame.file, frame.line):
+        return own, [Related(label="the first tensor to differ is here", frame=frame)]
+    related = []
+    if origin.counterpart and (instead := origin.counterpart.frame):
+        related.append(Related(label="the other run executed this instead", frame=instead))
+    if origin.handover and (handed := _at_its_use(origin.handover).frame):
+        related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
+    if origin.first_draw and (seeding := origin.first_draw.seeding):
+        if seeded := user_frame(seeding.stack):
+            label = "given no seed here" if seeding.how is Seeded.ENTROPY else "given another seed in each run here"
+            related.append(Related(label=label, frame=seeded))
+        late = [
+            note for note in notes.of(FirstSeeding) if (note.family, note.process) == (seeding.family, origin.process)
+        ]
+        if seeding.how is Seeded.NEVER and late:
+            related.append(Related(label="seeded only here, which is too late", frame=late[0].frame))
+    return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def other_draws(sites: Iterable[Site], shown: Frame | None, module: str | None) -> list[Related]:
+    """Where the other modules that a generator's finding lists draw from it."""
+    firsts: dict[str | None, Frame | None] = {module: shown}
+    for site in sites:
+        firsts.setdefault(site.module, site.frame)
+    modules: dict[Frame, str] = {}  # the first at each line
+    for name, frame in firsts.items():
+        if frame and frame != shown and name is not None:
+            modules.setdefault(frame, name)
+    return [
+        Related(label=f"`{module_label(name)}` draws from the same generator here", frame=frame)
+        for frame, name in list(modules.items())[:MAX_OTHER_DRAWS]
+    ]
+
+
+class Owner(NamedTuple):
+    """The module that a line is part of."""
+
+    module: str | None = None
+    module_type: str | None = None
+    apart: bool = False  # the line ran apart from the code around the site
+
+
+def owner_of(line: Frame, site: Site) -> Owner:
+    """The owner of a line that feeds `site`."""
+    source = SourceFile(line.file)
+    for depth, frame in reversed(list(enumerate(site.stack))):
+        if frame.file == line.file and (frame.line == line.line or source.in_one_body(frame, line)):
+            if not site.calls:  # also in a recording that has no calls
+                return Owner(site.module, site.module_type)
+            around = [Owner(name, kind) for start, name, kind in site.calls if start <= depth]
+            return around[-1] if around else Owner()
+    return Owner(apart=True)
+
+
+def _at_its_use(handover: Site) -> Site:
+    """Where the memory is used. A line that takes it from a tensor and returns leaves that to its caller."""
+    frame, callers = handover.frame, handover.stack[:-1]
+    if frame is None or frame != handover.stack[-1] or not user_frame(callers):
+        return handover
+    returns = frame.function == "<lambda>" or "return" in re.findall(r"\w+", frame.source)
+    return replace(handover, stack=callers) if returns else handover

@@ -1,0 +1,88 @@
+"""Says what runs that agree have left unproved."""
+
+from detaudit.causes.origin import Symptom
+from detaudit.compare.round import Round
+from detaudit.compare.tally import Fate
+from detaudit.findings import coverage
+from detaudit.report.phrases import listing, skipped_sentence
+from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.plan import WorkloadKind
+from detaudit.trace.sites import Kind
+
+
+def why_no_pass(round: Round) -> str | None:
+    """Why it would be no pass if these runs agreed: that proves nothing of what was not compared."""
+    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
+        if round.plan.setup.workload is WorkloadKind.FUNCTION:
+            return "nothing was recorded: the function called no module and read no tensor; return those to compare"
+        if not round.plan.is_script:
+            return "nothing was recorded: the model returned no values that could be compared"
+        if not any(trace.sites for trace in round.main.traces[0]):
+            return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
+        if not coverage.unrecorded(round) and not coverage.account(round).not_compared:
+            return "nothing was compared: the program called no model, and read or saved no tensor"
+    if commands := coverage.unrecorded(round):
+        return (
+            f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
+            "it must be Python 3.11 or later with xxhash, started without -I, -E and -S, "
+            "and be handed PYTHONPATH and the DETAUDIT_ variables, as in `PYTHONPATH=src:$PYTHONPATH`"
+        )
+    skipped = coverage.account(round).not_compared
+    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
+        return (
+            f"nothing was compared, since all that the runs made is {listing(list(map(skipped_sentence, skipped)), 3)}"
+        )
+    if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
+        return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
+    for comparison in round.comparisons:
+        draws = [
+            origin
+            for origin in comparison.origins
+            if origin.symptom is Symptom.UNSEEDED and origin.site.kind is Kind.DRAW
+        ]
+        if draws and comparison.text_differs and comparison.tally.counts[Fate.UNPAIRED, Role.OUTPUT]:
+            return (
+                "the runs call a model a different number of times, and print or write different text; "
+                f"{draws[-1].site.where} draws from a generator that has no seed"
+            )
+    for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
+        if trace.end is None and trace.own_results:
+            return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
+    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
+        return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
+    if (gradients := _gradients(round)) and not any(gradients.values()):
+        return "the runs agree, but every gradient is zero, so backward was not put to the test"
+    return None
+
+
+def weaknesses(round: Round) -> list[str]:
+    """What lessens a pass without ruling it out."""
+    found = []
+    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if _may_be_nan(round, role, name)]:
+        found.append(f"there is NaN in {listing(nan, 3)}, which may hide differences there")
+    gradients = _gradients(round)
+    zero = sum(not nonzero for nonzero in gradients.values())
+    if len(gradients) / 2 < zero < len(gradients):
+        found.append(f"{zero} of {len(gradients)} gradients are all zero, so backward was hardly put to the test")
+    return found
+
+
+def _nan(round: Round) -> list[tuple[str, str]]:
+    return sorted({result for end in round.ends() for result in end.nan})
+
+
+def _gradients(round: Round) -> dict[str, bool]:
+    """Whether each was ever other than zero, in any process."""
+    pairs = [pair for end in round.ends() for pair in end.gradients.items()]
+    return dict(sorted(pairs))  # True sorts last, and so wins
+
+
+def _may_be_nan(round: Round, role: str, name: str) -> bool:
+    roles = round.main.roles
+    if role in READ_OR_SAVED:
+        return bool(roles - READ_OR_SAVED)  # a metric may be NaN by design
+    if round.plan.is_script:
+        return role == Role.GRADIENT and Role.PARAMETER in roles  # a loss scaler skips steps whose gradients overflow
+    # The loop asks for the gradient of every input, also of labels and boxes that have none.
+    of_parameters = any(not other.startswith("input[") for other in _gradients(round))
+    return role == Role.GRADIENT and name.startswith("input[") and of_parameters

@@ -1,0 +1,99 @@
+"""Picks, from the origins of a comparison, those to act on."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Self
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.pattern import Confirm
+from detaudit.causes.table import Hypothesis, from_traces, holds_of
+from detaudit.trace.plan import Hold, HoldKind
+
+_SENDING = os.path.join("torch", "storage.py")  # where torch adopts a tensor's memory to copy it for another process
+# These explain whatever follows them, so they are held before anything else is tried. The likeliest comes first.
+UPSTREAM = (Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED)
+
+
+@dataclass(eq=False)
+class Suspect:
+    """An origin that has been picked, with its supposed cause and what holds it."""
+
+    origin: Origin
+    hypothesis: Hypothesis
+    holds: frozenset[Hold]  # empty if it cannot be held, or was only guessed at
+    effect: Origin | None = None  # the difference that it was held to explain, if it does not reach a result itself
+    covered: list[Origin] = field(default_factory=list)  # by its holds: the same place in other modules, later draws
+    proven: bool = False  # runs were seen to differ because of it
+    gone: bool = False  # its difference was seen to stop once it was held
+
+    @classmethod
+    def of(cls, origin: Origin, hypothesis: Hypothesis, effect: Origin | None = None, *, proven: bool = False) -> Self:
+        return cls(origin, hypothesis, hypothesis.pattern.holds(origin), effect, proven=proven)
+
+    @property
+    def hold_kinds(self) -> set[HoldKind]:
+        return {hold.kind for hold in self.holds}
+
+
+def first_effect(origins: list[Origin]) -> Origin | None:
+    """The earliest difference that reaches a result and is not direct, and so may be the effect of another."""
+    effects = [origin for origin in origins if origin.relevant and not origin.symptom.is_direct]
+    return min(effects, key=lambda origin: origin.symptom.is_received, default=None)
+
+
+def guesses(origins: list[Origin]) -> list[Suspect]:
+    """The origins that can be named without an experiment."""
+    direct = [origin for origin in origins if origin.symptom.is_direct and origin.relevant]
+    effect = first_effect(origins)
+    if effect is None or any(effect.follows(origin) for origin in direct):
+        return group(direct, None)
+    earlier = [origin for origin in origins if effect.follows(origin)]
+    # Only a value that comes from Python can have been drawn there.
+    sources = [] if effect.symptom is Symptom.UNSEEN_WRITE else list(filter(_reaches_python, earlier))
+    return group([sources[-1] if sources else likeliest(earlier, effect)], effect) + group(direct, None)
+
+
+def _reaches_python(origin: Origin) -> bool:
+    drawn_in_python = origin.first_draw is not None and not origin.site.random
+    return origin.symptom.is_direct and (origin.left_torch or drawn_in_python)
+
+
+def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
+    """One suspect for each way of holding. Those that reach no result themselves are to explain `effect`."""
+    suspects: dict[object, Suspect] = {}
+    for origin in sorted(origins, key=lambda origin: (not origin.relevant, not origin.left_torch)):
+        hypothesis = from_traces(origin)
+        proven = origin.relevant and hypothesis.pattern.confirm is Confirm.HOLDING
+        suspect = Suspect.of(origin, hypothesis, None if origin.relevant else effect, proven=proven)
+        # Each input of an event has a hold of its own, but they are one suspect.
+        key = suspect.holds if suspect.holds and not origin.slots else origin.site.place
+        if (first := suspects.setdefault(key, suspect)) is not suspect:
+            first.covered.append(origin)
+            first.holds |= suspect.holds
+    return list(suspects.values())
+
+
+def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
+    """Of the differences that may have caused `effect`, the one to try first. It may be `effect` itself."""
+    for symptom in UPSTREAM:
+        if found := [origin for origin in [*earlier, effect] if origin.symptom is symptom]:
+            return max(found, key=lambda origin: origin.relevant)
+    if test := last_file_test(earlier, effect):
+        return test
+    # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.
+    unseen = effect.symptom in (Symptom.UNSEEN_WRITE, Symptom.OPAQUE) or effect.symptom.is_received
+    for origin in earlier:
+        indirect = not origin.symptom.is_direct and not origin.symptom.is_received
+        if indirect and (origin.left_torch or unseen) and holds_of(origin):
+            return origin
+    for origin in earlier:
+        elsewhere = origin.site.pooled or origin.process != effect.process
+        if elsewhere and origin.adopted and not any(frame.file.endswith(_SENDING) for frame in origin.site.stack):
+            return origin
+    return effect
+
+
+def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:
+    """The latest test for a file that came out differently in the process of `effect`."""
+    tests = [origin for origin in earlier if origin.symptom is Symptom.FILE and origin.process == effect.process]
+    return tests[-1] if tests else None

@@ -1,0 +1,39 @@
+"""Establishes whether the differences of a round are all excused, by the tolerance or by allowed origins."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from detaudit.compare.round import Round
+from detaudit.compare.tolerance import is_tolerated
+from detaudit.diagnose.diagnosis import Diagnosis
+from detaudit.diagnose.runner import Runner
+from detaudit.diagnose.uncover import narrow_holds
+from detaudit.errors import RunError
+from detaudit.findings.coverage import device_type
+from detaudit.gate.policy import Policy
+from detaudit.report.model import Evidence, Finding
+from detaudit.trace.plan import Depth
+
+
+def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Sequence[Finding], policy: Policy) -> bool:
+    """Allowed origins excuse the runs only if nothing else was seen to differ behind them. This may take a round."""
+    if is_tolerated(first):
+        return True
+    observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
+    if not any(finding.allowed for finding in observed):
+        return False
+    if all(finding.allowed for finding in observed) and (diagnosis.explained or diagnosis.quiet_in_depth):
+        return True
+    refused = {finding.place for finding in observed if not finding.allowed}
+    allowed = [draft for draft in diagnosis.drafts if draft.finding.place not in refused]
+    accepted = replace(diagnosis, drafts=allowed, remarks=[])
+    holds = frozenset(narrow_holds(accepted, policy.accepts, device_type(first)))
+    if first.plan.tolerance and holds:
+        plan = replace(first.plan, depth=Depth.OPS, provoke=True, holds=holds)
+        try:
+            return is_tolerated(runner.play("holding allowed origins fixed", plan, until=lambda r: not is_tolerated(r)))
+        except RunError as error:
+            diagnosis.remarks.append(f"a run with the allowed origins held fixed failed: {error}")
+    if not refused:
+        diagnosis.remarks.append("every origin found is allowed, but it was not shown that nothing else differs")
+    return False

@@ -1,0 +1,60 @@
+"""Names this process in a way that is the same in every run."""
+
+import os
+import re
+import sys
+
+from detaudit.trace.events import Header
+from detaudit.trace.names import LAUNCH_VARIABLE, PARENT_VARIABLE, REVISION
+
+
+class Identity:
+    def __init__(self, in_script: bool) -> None:
+        self._in_script = in_script
+        self.parent = os.environ.get(PARENT_VARIABLE) if in_script else None
+        self.launch = os.environ.get(LAUNCH_VARIABLE, "")  # tells this process from others of its name
+        self._forked = False
+        self._name: str | None = None
+
+    def name(self) -> str:
+        """The name is settled at the first call, so call it as late as possible."""
+        if self._name is None:
+            self._name = self.guess_name()
+        return self._name
+
+    def key(self) -> tuple[str, str]:
+        """As `name`, and unlike that of any other process of the run."""
+        return self.name(), self.launch
+
+    def guess_name(self) -> str:
+        own = _multiprocessing_name()
+        rank = os.environ.get("RANK", "") if self._in_script else ""
+        if own == "MainProcess":
+            if rank.isdigit() and not (self.parent or "").startswith("rank"):
+                return f"rank{rank}"
+            own = "fork" if self._forked else "child"
+        return f"{self.parent}.{re.sub(r'[^A-Za-z0-9-]', '_', own)[:40]}" if self.parent else "main"
+
+    def header(self) -> Header:
+        return Header(process=self.name(), rank=current_rank(), pid=os.getpid(), launch=self.launch, revision=REVISION)
+
+    def forked(self, launch: str) -> None:
+        self.parent, self.launch, self._forked, self._name = self._name, launch, True, None
+
+
+def current_rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and hasattr(distributed, "get_rank") and distributed.is_initialized():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdigit() else None
+
+
+def _multiprocessing_name() -> str:
+    """The name that multiprocessing gives by default. One that the program chose may hold a pid or the time."""
+    processes = sys.modules.get("multiprocessing.process")
+    current = processes.current_process() if processes else None
+    if current is None or not current._identity:
+        return "MainProcess"
+    number = ":".join(map(str, current._identity))
+    return str(current.name) if re.fullmatch(f"[A-Za-z]+-{number}", current.name) else f"Process-{number}"

@@ -1,0 +1,94 @@
+"""Where one thread of the program is: in which module calls, and in which phase."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.timeline import Timeline
+from detaudit.terms import Frame, Phase
+from detaudit.trace.sites import Boundary
+
+
+@dataclass(eq=False, kw_only=True)
+class Context:
+    """What all calls of one module or Function, reached by one path, have in common."""
+
+    module: str | None = None
+    module_type: str | None = None
+    model: str | None = None
+    calls: tuple[tuple[int, str, str], ...] = ()
+    stack: tuple[Frame, ...] = ()
+    boundary: Boundary | None = None
+    sites: tuple[LoggedSite, LoggedSite] | None = None  # of its entry and exit, at the depth of layers
+
+
+class Scope:
+    """One call of a module or Function that is in progress."""
+
+    __slots__ = ("context", "frame", "inputs", "owner", "parent", "watched")
+
+    def __init__(self, parent: "Scope | None", context: Context, frame: FrameType | None) -> None:
+        self.parent, self.context, self.frame = parent, context, frame
+        self.owner: object = None
+        # A boundary starts its own lists; any other call shares those of the boundary around it.
+        self.inputs: list[Any] = parent.inputs if parent else []
+        self.watched: list[Any] | None = parent.watched if parent else None
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardPass:
+    """A backward pass in progress."""
+
+    scope: Scope
+    create_graph: bool
+    timeline: Timeline  # of the thread that started it
+
+
+class ThreadState:
+    """One thread of the program, or a device thread while it works on that thread's backward pass."""
+
+    def __init__(self, pooled: bool, number: int = 0) -> None:
+        self.pooled = pooled  # its share of the work may change from run to run
+        self.number = number  # in the order in which the threads were started
+        self.scope = Scope(None, Context(), None)
+        self.phase = Phase.SETUP
+        self.paused = 0  # above zero while detaudit's own code, or a compiled graph, is running
+        self.backward: BackwardPass | None = None
+        # How many of each are in progress.
+        self.optimizing = 0
+        self.loading = 0
+        self.modules = 0
+        self.timelines: dict[int, Timeline] = {}
+        self.root = self  # the state of the program's own thread
+        # During a backward pass: this state as the pass began, and that of each thread which works on it.
+        self.team: tuple[ThreadState, dict[int, ThreadState]] | None = None
+
+    def lead_team(self) -> None:
+        """Let autograd's threads join the backward pass that this thread is starting."""
+        self.team = copy.copy(self), {threading.get_ident(): self}
+
+    def of_this_thread(self) -> "ThreadState":
+        """The calling thread's own copy of this state, since autograd's threads work at the same time."""
+        if self.team is None:
+            return self
+        start, threads = self.team
+        ident = threading.get_ident()
+        return threads.get(ident) or threads.setdefault(ident, copy.copy(start))
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Record nothing that this thread does meanwhile."""
+        self.paused += 1
+        try:
+            yield
+        finally:
+            self.paused -= 1
+
+    def timeline(self) -> Timeline:
+        ident = threading.get_ident()
+        return self.timelines.get(ident) or self.timelines.setdefault(ident, Timeline())

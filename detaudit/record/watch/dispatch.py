@@ -1,0 +1,55 @@
+"""Takes each call from torch's dispatcher, and sends it the shortest way through the recorder."""
+
+import sys
+from threading import get_ident
+from typing import Any
+
+from detaudit.record import internals
+from detaudit.record.internals import compiling
+from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.patching import pass_on
+from detaudit.record.signatures import Category, Signature, signature, tensors_in
+from detaudit.record.watch.ops import Args, Kwargs, Ops
+from detaudit.trace.plan import Depth
+
+_SIGNATURES: dict[int, Signature] = {}
+_VIEW = Category.VIEW  # looking a member up takes longer than much of the rest
+_NO_KWARGS: dict[str, Any] = {}
+
+
+class OpMode(internals.Mode):
+    """One for each thread of the program. Autograd carries it over to its device threads."""
+
+    def __init__(self, ops: Ops, thread: ThreadState) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ops, self._thread, self._ident = ops, thread, get_ident()
+        self._view = ops.attribution.view
+        self._recording = ops.log.plan.depth is Depth.OPS
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        op, thread = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._thread
+        kwargs = kwargs or _NO_KWARGS
+        if thread.team and get_ident() != self._ident:
+            thread = thread.of_this_thread()
+        if types and internals.is_distributed(types):
+            return NotImplemented  # so that its local ops and its collectives come here one by one
+        if op.ignored or thread.paused or (op.simple and not op.watched and not self._recording) or compiling():
+            return pass_on(op.call, args, kwargs)
+        frame = sys._getframe().f_back
+        if not types and self._recording:
+            if op.simple:
+                return self._ops.record_simple(op, thread, frame, args, kwargs)
+            if op.category is _VIEW and not op.split:
+                self._view(op.name, thread, frame)
+                return pass_on(op.call, args, kwargs)
+        if internals.faking():
+            return pass_on(op.call, args, kwargs)
+        if op.simple and self._recording:
+            return self._ops.record_simple(op, thread, frame, args, kwargs)
+        if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
+            internals.push_mode(self)
+            try:
+                return pass_on(op.split, args, kwargs)
+            finally:
+                internals.remove_mode(self)
+        return (self._ops.record if self._recording else self._ops.only_provoke)(op, thread, frame, args, kwargs)

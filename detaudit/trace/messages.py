@@ -1,0 +1,28 @@
+"""What the auditor and a model's process send each other over their connection."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from detaudit.errors import CannotReload, RunError, UsageError
+from detaudit.trace.plan import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Make one run."""
+
+    spec: Mapping[str, Any]  # a validated `Spec`, dumped so that the model's process need not import pydantic
+    run: Run
+
+
+class Stage(Enum):
+    """How far the model's process has come."""
+
+    READY = auto()  # once, when torch is imported
+    LOADED = auto()  # in each run, when the model's file has been executed
+    DONE = auto()
+
+
+Reply = Stage | UsageError | RunError | CannotReload

@@ -1,0 +1,16 @@
+"""The files and environment variables through which the auditor and an audited process reach each other."""
+
+FORMAT = "detaudit-trace"
+VERSION = 1
+REVISION = 2  # of what counts as a result. Two traces are compared on what both revisions hold
+
+# In a run's folder.
+SUFFIX = ".jsonl"  # a trace, for each process
+STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
+UNRECORDED = ".unrecorded"  # a file for each Python process that the recorder did not reach, with its command
+
+# record/startup/sitecustomize.py must run on any Python, so it spells out the first two.
+PLAN_VARIABLE = "DETAUDIT_PLAN"  # the file that holds the `Run`
+FOLDER_VARIABLE = "DETAUDIT_FOLDER"  # the run's folder
+PARENT_VARIABLE = "DETAUDIT_PARENT"  # the name of the process that started this one
+LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"  # the lines that started this process and its ancestors

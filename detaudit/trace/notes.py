@@ -1,0 +1,210 @@
+"""All that an audited process reports other than events. A class's tag and fields are its JSON in a trace."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from detaudit.terms import Frame, Size
+from detaudit.trace.sites import Place, SeedPlace, Site
+
+KINDS: dict[str, type["Note"]] = {}  # by tag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Note:
+    tag: ClassVar[str]
+    # Who wrote it. The reader fills these in.
+    process: str = ""
+    rank: int | None = None
+
+    def __init_subclass__(cls, tag: str) -> None:
+        cls.tag, KINDS[tag] = tag, cls
+
+
+N = TypeVar("N", bound=Note)
+
+
+class Notes:
+    """Notes by kind, each kind in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[type[Note], list[Any]] = {}
+
+    def add(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self._by_kind.setdefault(type(note), []).append(note)
+
+    def of(self, kind: type[N]) -> list[N]:
+        return self._by_kind.get(kind, [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormLabel(Note, tag="form"):
+    """What the form of a value stands for."""
+
+    form: int
+    label: str  # as in f32[2,3]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment(Note, tag="environment"):
+    """Versions and flags at the first forward pass, in case the process is killed before its end."""
+
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class End(Note, tag="end"):
+    """The process came to its end. A trace without this note was cut off. None stands for not recorded."""
+
+    steps: int = 0
+    stopped: bool = False  # by --steps
+    # Fingerprints.
+    turns: int | None = None  # of the order in which the program's own threads drew from torch's generators
+    printed: int | None = None  # of the main thread's text
+    printed_by_threads: int | None = None  # of each other thread's text
+    pieces: int | None = None  # of what other threads printed, whichever of them did and in any order
+    # Only from a process that imported torch.
+    environment: dict[str, str] | None = None
+    module_calls: int | None = None
+    repeats: int = 0  # of ops, to provoke them
+    seconds: float | None = None  # since the first forward pass
+    nan: tuple[tuple[str, str], ...] = ()  # the results that held one, by role and name
+    gradients: dict[str, bool] = field(default_factory=dict)  # whether each was ever other than zero
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remark(Note, tag="remark"):
+    """A sentence for the report."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotCompared(Note, tag="not_compared"):
+    """Something that the recorder could not look into."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderWorker(Note, tag="loader"):
+    """This process is a DataLoader's worker, and so may have read ahead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByArrival(Note, tag="by_arrival"):
+    """The user's code takes the results of tasks in the order in which they finish."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnorderedLoader(Note, tag="unordered"):
+    """A DataLoader that hands out batches as they arrive was built here."""
+
+    site: Site
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeveralThreads(Note, tag="threads"):
+    """More than one thread has recorded a result here."""
+
+    site: Site
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedDraw(Note, tag="shared"):
+    """This draw is from a generator that another thread or task draws from too."""
+
+    site: Site
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstSeeding(Note, tag="seeded"):
+    """The first line of the user's that gave a global generator a seed."""
+
+    family: str
+    frame: Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeededOften(Note, tag="reseeded"):
+    """A held seeding ran more than once, or in a loader's worker, so a constant seed would repeat its numbers."""
+
+    place: Place | SeedPlace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hashed(Note, tag="hashed"):
+    """A line of the user's hashed a tensor or a module."""
+
+    frame: Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured(Note, tag="size"):
+    """A result or a layer's value differs from the first run's by this much."""
+
+    site: Site
+    step: int
+    slot: int
+    fingerprint: int
+    size: Size
+    within: bool  # the tolerance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pinned(Note, tag="pin"):
+    """A held value differed by this much, and was replaced with the first run's."""
+
+    site: Site
+    step: int
+    size: Size
+    sure: bool  # all of its inputs are known to have been equal, as only an op's can be
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provoked(Note, tag="provoked"):
+    """An op that is known to race was repeated on the spot."""
+
+    site: Site
+    varied: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeated(Note, tag="repeated"):
+    """A pinned op that differed from the first run's was repeated within this process."""
+
+    site: Site
+    steady: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recognised(Note, tag="known"):
+    """The arguments of a pinned op that differed meet this row of the table of known ops."""
+
+    site: Site
+    row: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproSaved(Note, tag="repro"):
+    """The inputs of a pinned op that differed are at this path, with a script beside them."""
+
+    site: Site
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predicted(Note, tag="prediction"):
+    """What a call is expected to do on CUDA, by this row of the table of known ops."""
+
+    site: Site
+    step: int
+    arguments: tuple[str, ...]
+    row: str
+    op: str  # what CUDA would run
+    reason: str
+    certain: bool
+    raises: bool

@@ -1,0 +1,96 @@
+"""The auditor's end of the process that runs a model."""
+
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+
+import detaudit
+from detaudit.errors import RunError
+from detaudit.record.frames import Frames
+from detaudit.trace.messages import Reply, Request, Stage
+from detaudit.workloads.children import Child, how_it_ended
+from detaudit.workloads.failures import from_log
+from detaudit.workloads.footprint import Footprint
+
+SLOW_LOAD_S = 30.0
+POLL_S = 0.2
+_SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
+# Files are followed first, before any library takes its own reference to a function that writes.
+_PROGRAM = """\
+import sys; sys.path.append({root!r})
+from detaudit.record.disk.watch import Watch; Watch()
+from detaudit.workloads.child.worker import serve; serve({descriptor}, {stacks!r})
+"""
+
+
+class ModelProcess:
+    def __init__(
+        self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], footprint: Footprint
+    ) -> None:
+        self._stacks, self._notice, self._footprint = folder / "stack.txt", notice, footprint
+        self._connection, theirs = Pipe()
+        with theirs:
+            root = os.path.dirname(detaudit.__path__[0])
+            program = _PROGRAM.format(root=root, descriptor=theirs.fileno(), stacks=str(self._stacks))
+            # -P keeps a torch.py in the working folder from standing in for torch.
+            command, variables = [sys.executable, "-P", "-c", program], {**variables, **footprint.variables}
+            self._child = Child(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
+        self.token = self._child.token
+        self._ready = False
+
+    def run(self, request: Request) -> None:
+        """Return once the run is done, or raise what the process has replied."""
+        if not self._ready:
+            self._await(Stage.READY, "starting torch", None)
+            self._ready = True
+        with suppress(ConnectionError):  # the wait that follows says how it ended
+            self._connection.send(request)
+        self._await(Stage.LOADED, "loading", request.spec.get("timeout"))
+        self._await(Stage.DONE, f"run {request.run.number + 1}", request.spec.get("timeout"))
+
+    def close(self) -> None:
+        self._child.end()
+        self._connection.close()
+
+    def _await(self, stage: Stage, activity: str, timeout: float | None) -> None:
+        started, may_be_script = time.monotonic(), stage is Stage.LOADED
+        while (reply := self._receive(activity)) is None:
+            waited = time.monotonic() - started
+            if timeout is not None and waited > timeout:
+                hint = f". {_SCRIPT_HINT}" if stage is Stage.LOADED else ""
+                raise RunError(f"{activity} took over {timeout:g} s{self._whereabouts()}{hint}", self._child.tail())
+            if may_be_script and waited > SLOW_LOAD_S:
+                may_be_script = False
+                self._notice(f"still loading after {SLOW_LOAD_S:g} s{self._whereabouts()}. {_SCRIPT_HINT}")
+        if not isinstance(reply, Stage):
+            raise reply
+
+    def _receive(self, activity: str) -> Reply | None:
+        """The next reply, or None if there is none after a short wait."""
+        self._footprint.tell()
+        self._footprint.check()
+        with suppress(EOFError, ConnectionError):
+            if self._connection.poll(POLL_S):
+                reply: Reply = self._connection.recv()
+                return reply
+            # The connection may stay open after a crash, in a process that the model forked.
+            if self._child.process.poll() is None:
+                return None
+        ending = how_it_ended(self._child.process.wait())
+        raise from_log(f"the model's process {ending} during {activity}", self._child.tail())
+
+    def _whereabouts(self) -> str:
+        """Ask the worker for its stack, and name the user's innermost line."""
+        before = self._stacks.stat().st_size
+        self._child.process.send_signal(signal.SIGUSR1)
+        time.sleep(POLL_S)
+        text = self._stacks.read_bytes()[before:].decode("unicode_escape")
+        frames = Frames()
+        lines = [(file, line) for file, line in re.findall(r'File "(.*)", line (\d+)', text) if frames.is_user(file)]
+        return f", at {lines[0][0]}:{lines[0][1]}" if lines else ""
