@@ -2,25 +2,28 @@
 
 import functools
 import gc
+import inspect
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import Annotated, Any, ParamSpec
 
 import typer
 
 import detaudit
 from detaudit.cli import options as o
+from detaudit.cli.help import Command, Heading, TopLevel
 from detaudit.errors import DetauditError, RunError, UsageError
 
 BAD_USAGE, NO_ANSWER, INTERRUPTED = 2, 3, 130
-_TAKES_A_PROGRAM = {"allow_interspersed_args": False}
 Parameters = ParamSpec("Parameters")
 
 app = typer.Typer(
+    cls=TopLevel,
     help="Find where and why two seeded PyTorch runs disagree.",
+    epilog="detaudit run model.py --input 1x3x256x256\ndetaudit script train.py --lr 3e-4\ndetaudit script --help",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -52,6 +55,24 @@ def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
     return guarded
 
 
+def _command(
+    *, options: Sequence[inspect.Parameter] = (), examples: Sequence[str], takes_a_program: bool = False
+) -> Callable[[Callable[..., int]], object]:
+    """Register a command. Its positional parameters are its arguments, and it gets the options by keyword."""
+
+    def register(function: Callable[..., int]) -> object:
+        guarded = exits(function)
+        own = inspect.signature(function).parameters.values()
+        parameters = [*(each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD), *options]
+        # Typer reads both of these to learn what a command takes.
+        guarded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        guarded.__annotations__ = {each.name: each.annotation for each in parameters}
+        settings = {"allow_interspersed_args": not takes_a_program}
+        return app.command(cls=Command, epilog="\n".join(examples), context_settings=settings)(guarded)
+
+    return register
+
+
 def _complain(text: str, status: int) -> int:
     print(text, file=sys.stderr)
     return status
@@ -65,110 +86,58 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _top(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.", rich_help_panel=Heading.HELP)
+    ] = False,
 ) -> None:
     pass
 
 
-@app.command()
-@exits
-def run(
-    target: Annotated[str | None, typer.Argument(help="file.py, file.py:NAME or package.module:NAME.")] = None,
-    config: o.Config = None,
-    inputs: o.Inputs = None,
-    loop: o.Loop = None,
-    steps: o.LoopSteps = None,
-    runs: o.Runs = None,
-    device: o.Device = None,
-    fresh: o.Fresh = False,
-    mode: o.Mode = None,
-    seed: o.Seed = None,
-    attack: o.Attack = None,
-    eps: o.Eps = None,
-    step_size: o.StepSize = None,
-    depth: o.Depth = None,
-    timeout: o.Timeout = None,
-    keep_limit: o.KeepLimit = None,
-    atol: o.Atol = None,
-    rtol: o.Rtol = None,
-    max_fraction: o.MaxFraction = None,
-    baseline: o.Baseline = None,
-    update_baseline: o.UpdateBaseline = False,
-    forecast: o.Forecast = None,
-    fix: o.Fix = False,
-    repro: o.Repro = None,
-    max_rounds: o.MaxRounds = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    junit: o.Junit = None,
-    sarif: o.Sarif = None,
-    markdown: o.Markdown = None,
-    verbose: o.Verbose = False,
-    quiet: o.Quiet = False,
-    color: o.Color = "auto",
-) -> int:
+@_command(
+    options=[*o.MODEL, *o.AUDITING],
+    examples=[
+        "detaudit run model.py --input 1x3x256x256",
+        "detaudit run model.py:Net --input 8x3x32x32 --loop train --steps 20 --fix",
+        "detaudit run --config audit.yaml --atol 1e-6 --html report.html",
+    ],
+)
+def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARGETS)] = None, **flags: Any) -> int:
     """Audit a model."""
-    flags = dict(locals())
     from detaudit.cli.auditing import audit_command
 
     settings = {"method": flags.pop("attack"), "eps": flags.pop("eps"), "step_size": flags.pop("step_size")}
     given = {name: value for name, value in settings.items() if value is not None}
-    return audit_command({"model": flags.pop("target"), "attack": given or None, **flags})
+    return audit_command({"model": target, "inputs": flags.pop("input"), "attack": given or None, **flags})
 
 
-@app.command(context_settings=_TAKES_A_PROGRAM)
-@exits
-def script(
-    program: o.Program = None,
-    config: o.Config = None,
-    steps: o.StopAfter = None,
-    step_on: o.StepOn = None,
-    runs: o.Runs = None,
-    timeout: o.Timeout = None,
-    restore_files: o.RestoreFiles = False,
-    keep_limit: o.KeepLimit = None,
-    atol: o.Atol = None,
-    rtol: o.Rtol = None,
-    max_fraction: o.MaxFraction = None,
-    baseline: o.Baseline = None,
-    update_baseline: o.UpdateBaseline = False,
-    forecast: o.Forecast = None,
-    fix: o.Fix = False,
-    repro: o.Repro = None,
-    max_rounds: o.MaxRounds = None,
-    json: o.Json = None,
-    html: o.Html = None,
-    junit: o.Junit = None,
-    sarif: o.Sarif = None,
-    markdown: o.Markdown = None,
-    verbose: o.Verbose = False,
-    quiet: o.Quiet = False,
-    color: o.Color = "auto",
-) -> int:
+@_command(
+    options=[*o.PROGRAM, o.RESTORE_FILES, *o.AUDITING],
+    examples=[
+        "detaudit script train.py --lr 3e-4",
+        "detaudit script --steps 20 --json report.json -m package.train --epochs 1",
+        "detaudit script -- torchrun --nproc-per-node 2 train.py",
+    ],
+    takes_a_program=True,
+)
+def script(program: o.Program = None, **flags: Any) -> int:
     """Audit a whole program, unmodified.
 
     Everything after the program's name belongs to the program.
     """
-    flags = dict(locals())
     from detaudit.cli.auditing import audit_command
 
-    if not program and not config:
+    if not program and not flags["config"]:
         raise UsageError("nothing to audit: name a program, or a spec with --config")
-    return audit_command({"script": flags.pop("program") or None, **flags})
+    return audit_command({"script": program or None, **flags})
 
 
-@app.command(context_settings=_TAKES_A_PROGRAM)
-@exits
+@_command(
+    options=[*o.PROGRAM, *o.LIMITS, *o.RECORDING],
+    examples=["detaudit record -o before --steps 20 train.py --lr 3e-4"],
+    takes_a_program=True,
+)
 def record(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to record into.")],
-    program: o.Program = None,
-    steps: o.StopAfter = None,
-    step_on: o.StepOn = None,
-    timeout: o.Timeout = None,
-    keep_limit: o.KeepLimit = None,
-    portable: Annotated[bool, typer.Option("--portable", help="Slower; lets `diff` compare a CPU with a GPU.")] = False,
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="Add this node to a shared folder.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the recording in DIR.")] = False,
+    program: o.Program = None, *, output: Path, overwrite: bool, node: str | None, portable: bool, **flags: Any
 ) -> int:
     """Save one run of a program, op by op."""
     from detaudit import diff as recordings
@@ -176,28 +145,20 @@ def record(
 
     if not program:
         raise UsageError("nothing to record: name a program")
-    flags = {"script": program, "steps": steps, "step_on": step_on, "timeout": timeout, "keep_limit": keep_limit}
-    (spec,) = load_specs(None, {name: value for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    (spec,) = load_specs(None, {"script": program, **given})
     recordings.record(spec, output, node=node, portable=portable, overwrite=overwrite)
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")
     return 0
 
 
-@app.command()
-@exits
+@_command(options=o.REPORTING, examples=["detaudit diff before after --html report.html"])
 def diff(
-    first: Annotated[Path, typer.Argument(metavar="DIR_A")],
-    second: Annotated[Path, typer.Argument(metavar="DIR_B")],
-    json: o.Json = None,
-    html: o.Html = None,
-    junit: o.Junit = None,
-    sarif: o.Sarif = None,
-    markdown: o.Markdown = None,
-    verbose: o.Verbose = False,
-    color: o.Color = "auto",
+    first: Annotated[Path, o.argument(Heading.READ, "DIR_A", "A folder that `detaudit record` wrote.")],
+    second: Annotated[Path, o.argument(Heading.READ, "DIR_B", "The one to compare it with.")],
+    **flags: Any,
 ) -> int:
     """Compare two saved runs, from other commits, machines or flags."""
-    flags = dict(locals())
     from detaudit import diff as recordings
     from detaudit.cli.output import Output
     from detaudit.trace.recording import files_of
@@ -205,20 +166,14 @@ def diff(
     return Output.from_flags(flags, [*files_of(first), *files_of(second)]).deliver([recordings.diff(first, second)])
 
 
-@app.command()
-@exits
+@_command(
+    options=o.REPORTING,
+    examples=["detaudit report report.json --verbose", "detaudit report report.json --html report.html"],
+)
 def report(
-    saved: Annotated[Path, typer.Argument(metavar="REPORT.json")],
-    json: o.Json = None,
-    html: o.Html = None,
-    junit: o.Junit = None,
-    sarif: o.Sarif = None,
-    markdown: o.Markdown = None,
-    verbose: o.Verbose = False,
-    color: o.Color = "auto",
+    saved: Annotated[Path, o.argument(Heading.READ, "REPORT.json", "A report that --json wrote.")], **flags: Any
 ) -> int:
     """Draw a saved report again, in any format."""
-    flags = dict(locals())
     from detaudit.cli.output import Output
     from detaudit.report.json_format import read
 
@@ -227,22 +182,19 @@ def report(
     return 0
 
 
-@app.command()
-@exits
-def explain(topic: Annotated[str | None, typer.Argument(metavar="[CAUSE|OP]")] = None) -> int:
-    """Say more about a cause, such as `kernel`, or an op, such as `index_add`."""
+@_command(examples=["detaudit explain kernel", "detaudit explain index_add"])
+def explain(
+    topic: Annotated[str | None, o.argument(Heading.READ, "[CAUSE|OP]", "Leave it out to list the causes.")] = None,
+) -> int:
+    """Say more about a cause or an op."""
     from detaudit.cli.explain import explanation
 
     print(explanation(topic))
     return 0
 
 
-@app.command()
-@exits
-def init(
-    target: Annotated[str, typer.Argument(help="file.py, file.py:NAME or package.module:NAME.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to.")] = Path("detaudit.yaml"),
-) -> int:
+@_command(options=[o.SPEC_OUTPUT], examples=["detaudit init model.py:Net -o audit.yaml"])
+def init(target: Annotated[str, o.argument(Heading.RUN, "TARGET", o.TARGETS)], *, output: Path) -> int:
     """Write a commented starter spec for a model."""
     from detaudit.files import check_path, write_atomically
     from detaudit.spec.starter import starter_spec

@@ -1,84 +1,96 @@
-"""The options that several commands share. Numbers arrive as text, so that the spec words their errors."""
+"""The options, in the sets that commands share. Numbers arrive as text, so that the spec words their errors."""
 
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from detaudit.cli.help import Heading
+from detaudit.report.formats import FORMATS
 
-def _text(flag: str, metavar: str, help: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, show_default=False)
-
-
-def _switch(*flags: str, help: str) -> Any:
-    return typer.Option(*flags, help=help)
+RUN, REPEAT, ATTACK, ACCEPT, LOOK = Heading.RUN, Heading.REPEAT, Heading.ATTACK, Heading.ACCEPT, Heading.LOOK
+SAVE, WRITE, SHOW = Heading.SAVE, Heading.WRITE, Heading.SHOW
 
 
-Config = Annotated[Path | None, _text("--config", "FILE", "A YAML spec. Flags override it.")]
-Runs = Annotated[str | None, _text("--runs", "N", "Repeats: 2 or more. Default 5 for a model, 3 for a script.")]
-Timeout = Annotated[str | None, _text("--timeout", "SECONDS", "Limit for loading, and for each run.")]
-Atol = Annotated[str | None, _text("--atol", "X", "Absolute tolerance. With no tolerance, results must be bit-exact.")]
-Rtol = Annotated[str | None, _text("--rtol", "X", "Tolerance relative to the first run's value.")]
-MaxFraction = Annotated[
-    str | None, _text("--max-fraction", "X", "The share of a tensor's elements that may exceed them.")
-]
-Baseline = Annotated[Path | None, _text("--baseline", "FILE", "Accept the findings in FILE.")]
-UpdateBaseline = Annotated[
-    bool, _switch("--update-baseline", help="Write today's findings to the baseline, and exit 0.")
-]
-Forecast = Annotated[str | None, _text("--forecast", "cuda", "Also list what is expected to diverge on CUDA.")]
-Fix = Annotated[
-    bool, _switch("--fix", help="Try remedies, and report those that made the runs identical. Edits no file.")
-]
-Repro = Annotated[Path | None, _text("--repro", "DIR", "Write a standalone script for each kernel origin.")]
-MaxRounds = Annotated[str | None, _text("--max-rounds", "N", "The most rounds of holding origins fixed. Default 10.")]
-KeepLimit = Annotated[
-    str | None, _text("--keep-limit", "SIZE", "The most to keep of files that the runs change. Default 5GB.")
-]
+def key(flag: str) -> str:
+    """The name under which a command gets the flag's value."""
+    return flag.removeprefix("--").replace("-", "_")
 
-Loop = Annotated[
-    str | None,
-    _text("--loop", "NAME", "forward, backward, train or attack. Default: the file's step(), else backward."),
-]
-LoopSteps = Annotated[str | None, _text("--steps", "K", "Loop length. Default 1, or 10 for train and attack.")]
-Inputs = Annotated[
-    list[str] | None, _text("--input", "SHAPE[:DTYPE]", "One for each input, as in 1x3x256x256 or 2x16:int64:0..100.")
-]
-Device = Annotated[str | None, _text("--device", "DEVICE", "auto, cpu, cuda, cuda:1, ... Default auto.")]
-Fresh = Annotated[bool, _switch("--fresh", help="Start a new interpreter for each run.")]
-Mode = Annotated[str | None, _text("--mode", "train|eval", "Default: as the file left the model.")]
-Seed = Annotated[str | None, _text("--seed", "N", "The seed of every run. Default 0.")]
-Depth = Annotated[
-    str | None, _text("--depth", "auto|layers|ops", "What to record. auto: layers, then ops if they differ.")
-]
-Attack = Annotated[str | None, _text("--attack", "METHOD", "fgsm, bim, pgd or mim. Implies --loop attack.")]
-Eps = Annotated[str | None, _text("--eps", "X", "The attack's radius, as in 8/255.")]
-StepSize = Annotated[str | None, _text("--step-size", "X", "The attack's step size.")]
+
+def argument(heading: Heading, metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, rich_help_panel=heading)
+
+
+def _option(heading: Heading, usage: str, help: str, kind: Any = str | None, default: object = None) -> Parameter:
+    """`usage` is as in `--runs N` or `--output -o DIR`. Without a word for a value, the option is a switch."""
+    flags = usage.split()
+    metavar = None if flags[-1].startswith("-") else flags.pop()
+    if metavar is None:
+        kind, default = bool, False
+    option = typer.Option(*flags, metavar=metavar, help=help, show_default=False, rich_help_panel=heading)
+    return Parameter(key(flags[0]), Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
 
 Program = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="PROGRAM [ARGS]...", help="train.py, `-m package`, or after `--` any command that starts Python."
+    argument(RUN, "PROGRAM [ARGS]...", "train.py, `-m package`, or after `--` any command that starts Python."),
+]
+TARGETS = "file.py, file.py:NAME or package.module:NAME."
+
+MODEL = (
+    _option(
+        RUN, "--input SHAPE[:DTYPE]", "One for each input, as in 1x3x256x256 or 2x16:int64:0..100.", list[str] | None
     ),
-]
-StopAfter = Annotated[str | None, _text("--steps", "K", "Stop the program after K steps.")]
-RestoreFiles = Annotated[
-    bool, _switch("--restore-files", help="After each run, undo what it wrote in the working folder.")
-]
-StepOn = Annotated[
-    str | None,
-    _text(
-        "--step-on",
-        "EVENT",
+    _option(RUN, "--loop NAME", "forward, backward, train or attack. Default: the file's step(), else backward."),
+    _option(RUN, "--steps K", "Loop length. Default 1, or 10 for train and attack."),
+    _option(RUN, "--mode train|eval", "Default: as the file left the model."),
+    _option(RUN, "--device DEVICE", "auto, cpu, cuda, cuda:1, ... Default auto."),
+    _option(REPEAT, "--seed N", "The seed of every run. Default 0."),
+    _option(REPEAT, "--fresh", "Start a new interpreter for each run."),
+    _option(ATTACK, "--attack METHOD", "fgsm, bim, pgd or mim. Implies --loop attack."),
+    _option(ATTACK, "--eps X", "The attack's radius, as in 8/255."),
+    _option(ATTACK, "--step-size X", "The attack's step size."),
+    _option(LOOK, "--depth auto|layers|ops", "What to record. auto: layers, then ops if they differ."),
+)
+PROGRAM = (
+    _option(RUN, "--steps K", "Stop the program after K steps."),
+    _option(
+        RUN,
+        "--step-on EVENT",
         "What ends a step: optimizer, backward or forward. Default: optimizer once one exists, else backward.",
     ),
-]
-
-Json = Annotated[Path | None, _text("--json", "FILE", "Write the report as JSON.")]
-Html = Annotated[Path | None, _text("--html", "FILE", "Write the report as one offline page.")]
-Junit = Annotated[Path | None, _text("--junit", "FILE", "Write JUnit XML.")]
-Sarif = Annotated[Path | None, _text("--sarif", "FILE", "Write SARIF 2.1.0.")]
-Markdown = Annotated[Path | None, _text("--markdown", "FILE", "Write Markdown, for a job summary.")]
-Verbose = Annotated[bool, _switch("--verbose", "-v", help="List every layer and frame.")]
-Quiet = Annotated[bool, _switch("--quiet", "-q", help="Show no progress.")]
-Color = Annotated[Literal["auto", "always", "never"], typer.Option("--color", help="When to use colour.")]
+)
+RESTORE_FILES = _option(REPEAT, "--restore-files", "After each run, undo what it wrote in the working folder.")
+LIMITS = (
+    _option(REPEAT, "--timeout SECONDS", "Limit for loading, and for each run."),
+    _option(REPEAT, "--keep-limit SIZE", "The most to keep of files that the runs change. Default 5GB."),
+)
+REPORTING = (
+    *(_option(WRITE, f"--{name} FILE", row.help, Path | None) for name, row in FORMATS.items()),
+    _option(SHOW, "--verbose -v", "Unfold everything: each layer, frame and figure."),
+    _option(SHOW, "--color WHEN", "auto, always or never. Default auto.", Literal["auto", "always", "never"], "auto"),
+)
+AUDITING = (
+    _option(RUN, "--config FILE", "A YAML spec. Flags override it.", Path | None),
+    _option(REPEAT, "--runs N", "Repeats: 2 or more. Default 5 for a model, 3 for a script."),
+    *LIMITS,
+    _option(ACCEPT, "--atol X", "Absolute tolerance. With no tolerance, results must be bit-exact."),
+    _option(ACCEPT, "--rtol X", "Tolerance relative to the first run's value."),
+    _option(ACCEPT, "--max-fraction X", "The share of a tensor's elements that may exceed them."),
+    _option(ACCEPT, "--baseline FILE", "Accept the findings in FILE.", Path | None),
+    _option(ACCEPT, "--update-baseline", "Write today's findings to the baseline, and exit 0."),
+    _option(LOOK, "--fix", "Try remedies, and report those that made the runs identical. Edits no file."),
+    _option(LOOK, "--repro DIR", "Write a standalone script for each kernel origin.", Path | None),
+    _option(LOOK, "--forecast cuda", "Also list what is expected to diverge on CUDA."),
+    _option(LOOK, "--max-rounds N", "The most rounds of holding origins fixed. Default 10."),
+    *REPORTING,
+    _option(SHOW, "--quiet -q", "Show no progress."),
+)
+RECORDING = (
+    _option(SAVE, "--output -o DIR", "The folder to record into.", Path, Parameter.empty),
+    _option(SAVE, "--overwrite", "Replace the recording in DIR."),
+    _option(SAVE, "--node NAME", "Add this node to a shared folder."),
+    _option(SAVE, "--portable", "Slower; lets `diff` compare a CPU with a GPU."),
+)
+SPEC_OUTPUT = _option(SAVE, "--output -o FILE", "Where to. Default detaudit.yaml.", Path, Path("detaudit.yaml"))

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from rich.console import Console
 
+from detaudit.cli.options import key
 from detaudit.report.annotations import annotations
+from detaudit.report.formats import FORMATS
 from detaudit.report.model import Report
 from detaudit.report.outputs import check_paths, withdraw, write_reports
 from detaudit.report.terminal import print_reports
 from detaudit.report.wording import overall_verdict
-
-FORMATS = ("json", "html", "junit", "sarif", "markdown")
 
 
 class _Console(Console):
@@ -36,7 +36,7 @@ class Output:
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> Self:
         """Check the paths now, before the slow part, and withdraw the reports that are there."""
-        paths = {name: flags[name] for name in FORMATS if flags[name]}
+        paths = {name: path for name in FORMATS if (path := flags[key(name)])}
         check_paths(paths, inputs)
         withdraw(paths)
         return cls(paths, flags["verbose"], flags["color"], source)

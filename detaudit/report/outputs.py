@@ -1,16 +1,13 @@
 """Checks where reports are to go, and writes them there whole or not at all."""
 
-import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
 from detaudit.files import check_path, is_replaced, write_atomically
+from detaudit.report.formats import FORMATS
 from detaudit.report.model import Failure, Report, Verdict
-
-# Each module has `dumps(reports) -> str`. JSON comes first, since every other format can be drawn from it.
-_RENDERERS = {"json": "json_format", "junit": "junit", "sarif": "sarif", "markdown": "markdown", "html": "html"}
 
 
 def check_paths(paths: Mapping[str, Path], inputs: Iterable[Path] = ()) -> None:
@@ -40,10 +37,9 @@ def withdraw(paths: Mapping[str, Path]) -> None:
 def write_reports(reports: Sequence[Report], paths: Mapping[str, Path]) -> None:
     """Write every format. One that cannot be written does not cost the others."""
     problems = []
-    for name in sorted(paths, key=list(_RENDERERS).index):
-        renderer = importlib.import_module(f"detaudit.report.{_RENDERERS[name]}")
+    for name in sorted(paths, key=list(FORMATS).index):
         try:
-            write_atomically(paths[name], renderer.dumps(reports))
+            write_atomically(paths[name], FORMATS[name].render(reports))
         except DetauditError as error:
             problems.append(str(error))
     if problems:

@@ -1,0 +1,29 @@
+"""The table of report formats. Each row gives every reporting command a flag, and names what writes the file."""
+
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # --help reads this table, and must stay quick
+    from detaudit.report.model import Report
+
+
+class Format(NamedTuple):
+    """`renderer` is a module of this package that has `dumps(reports) -> str`. It is imported only when used."""
+
+    renderer: str
+    help: str
+
+    def render(self, reports: "Sequence[Report]") -> str:
+        text: str = importlib.import_module(f"detaudit.report.{self.renderer}").dumps(reports)
+        return text
+
+
+# By flag name, in the order of writing. JSON comes first, since every other format can be drawn from it.
+FORMATS = {
+    "json": Format("json_format", "Write JSON, which `detaudit report` can draw again."),
+    "html": Format("html", "Write one offline page."),
+    "junit": Format("junit", "Write JUnit XML."),
+    "sarif": Format("sarif", "Write SARIF 2.1.0."),
+    "markdown": Format("markdown", "Write Markdown, for a job summary."),
+}
