@@ -168,6 +168,60 @@ INCONCLUSIVE = Report(
         details='Traceback (most recent call last):\n  File "broken.py", line 3\nValueError: no such split\n',
     ),
 )
+
+
+def _deep_model():
+    """One origin as a Hugging Face Trainer gives it: long names, every block hit, a deep stack and file caveats."""
+    blocks = [f"base_model.model.bert.encoder.layer.{index}" for index in range(24)]
+    hit = [f"{block}.attention.output.LayerNorm" for block in blocks]
+    parts = ("attention.self.query", "attention.self.key", "attention.output.LayerNorm", "intermediate.dense")
+    layers = [
+        Layer(module=name, module_type="LayerNorm" if name in hit else "Linear", phase=phase, size=ROUNDING,
+              status=Status.ORIGIN if name in hit and phase is Phase.BACKWARD else Status.INHERITED, runs_differing=2)
+        for phase in (Phase.FORWARD, Phase.BACKWARD)
+        for name in (f"{block}.{part}" for block in blocks for part in parts)
+    ]  # fmt: skip
+    library = [Frame(file="/lib/transformers/trainer.py", line=n, function="train", user=False) for n in range(30)]
+    own = [Frame(file="train.py", line=line, function="main") for line in (80, 61, 44)]
+    finding = replace(
+        RACE,
+        headline="`hardshrink_backward` gave different outputs for identical inputs",
+        why="It is not among the ops known to vary on this device; most that do combine values in no fixed order.",
+        module=hit[0],
+        module_type="LayerNorm",
+        modules=tuple(hit),
+        phase=Phase.BACKWARD,
+        stack=(*own, *library, RACE.stack[-1]),
+        notes=("`torch.use_deterministic_algorithms(True)` switches it to a kernel that repeats",),
+        fix=Fix(
+            summary="Try `torch.use_deterministic_algorithms(True)`. `--repro DIR` writes a script for a bug report.",
+            device="cpu",
+        ),
+        repro=None,
+    )
+    files = ", ".join(f"checkpoints/checkpoint-2/{name}" for name in ("model.safetensors", "optimizer.pt", "rng.pth"))
+    return replace(
+        DIVERGED,
+        name="train.py --model_name_or_path bert-large-uncased --per_device_train_batch_size 4 --output_dir out",
+        findings=(finding,),
+        layers=tuple(layers),
+        results=tuple(Result(role="gradient", name=f"{name}.weight", step=2) for name in hit),
+        attack=None,
+        proof=replace(DIVERGED.proof, held=1),
+        fix_trial=None,
+        coverage=Coverage(steps=4, ops=3609, fresh=True, not_compared=("12 outputs that nothing used",)),
+        changes=(),
+        remarks=(
+            f"a later run read what an earlier one wrote ({files} and 11 more), so others started from the original "
+            "files; `--restore-files` starts every run from the working folder as it was, and leaves it so",
+            f"the runs changed {files} and 14 more; the originals of 17 files are kept in "
+            "/home/ada/.local/state/detaudit/originals/2026-01-02-030405-5f5782",
+            "the program was stopped after step 4; what it does later was not audited",
+        ),
+    )
+
+
+DEEP = _deep_model()
 ALL = (DIVERGED, PASSED, TOLERATED, AT_RISK, INCONCLUSIVE)
 
 

@@ -1,10 +1,10 @@
-"""The per-layer table, with its quiet stretches folded."""
+"""The per-layer view: a table, whole or with its quiet stretches folded, or a summary of a few lines."""
 
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from detaudit.report import phrases
+from detaudit.report import phrases, wording
 from detaudit.report.model import Layer, Report, Status
 from detaudit.report.page import Page
 from detaudit.terms import SizeKind
@@ -49,15 +49,50 @@ def cells(layer: Layer, runs: int) -> dict[str, str]:
     return row
 
 
-def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
-    sections = [
-        (phase, list(layers) if verbose else fold(list(layers)))
-        for phase, layers in groupby(report.layers, key=lambda layer: layer.phase)
+def summary(report: Report, limit: int) -> list[tuple[str, str]]:
+    """Labelled sentences: up to `limit` for the origins, with repeated blocks as one, and one for all that inherit."""
+    origins = _origin_families(report.layers)
+    failing = {(finding.model, finding.module) for level, finding in wording.ranked(report) if level.fails}
+    origins.sort(key=lambda family: failing.isdisjoint((layer.model, layer.module) for layer in family[1]))
+    rows = []
+    for family, layers in origins[:limit]:
+        parts = [f"{family or '<model>'} ({layers[0].module_type})", layers[0].phase]
+        parts += [f"{len(layers):,} modules"] if len(layers) > 1 else []
+        rows.append(("origin", ", ".join([*parts, *_largest(layers)])))
+    if others := {_path(layer) for _, layers in origins[limit:] for layer in layers}:
+        rows.append(("origin", f"in {phrases.count(len(others), 'more module')} (-v lists them)"))
+    downstream = wording.downstream(report)
+    if inherited := [x for x in report.layers if x.status is Status.INHERITED and (x.model, x.module) in downstream]:
+        modules = phrases.count(len({(layer.model, layer.module) for layer in report.layers}), "module")
+        parts = [f"{len(downstream):,} of {modules}"]
+        parts += [] if report.first_step is None else [f"step {report.first_step}"]
+        parts.append(" and ".join(dict.fromkeys(layer.phase for layer in inherited)))
+        rows.append(("inherited", ", ".join([*parts, *_largest(inherited)])))
+    return rows
+
+
+def _origin_families(layers: Sequence[Layer]) -> list[tuple[str, list[Layer]]]:
+    kinds: dict[tuple[str, str], dict[str, Layer]] = {}
+    for layer in layers:
+        if layer.status is Status.ORIGIN:
+            kinds.setdefault((layer.phase, layer.module_type), {})[_path(layer)] = layer
+    return [
+        (family, [by_path[path] for path in paths])
+        for by_path in kinds.values()
+        for family, paths in phrases.families(by_path).items()
     ]
-    shown = [row for _, rows in sections for row in rows if isinstance(row, Layer)]
+
+
+def _largest(layers: Sequence[Layer]) -> list[str]:
+    sizes = [layer.size.max_abs for layer in layers if layer.size and layer.size.max_abs is not None]
+    return [f"max abs {phrases.magnitude(max(sizes))}"] if sizes else []
+
+
+def add_layer_table(page: Page, report: Report) -> None:
+    """Every layer, with its figures."""
     step = "" if report.first_step is None else f"step {report.first_step}, "
-    widest = max([len(f"{step}optimizer"), *(page.measure(name(layer)) for layer in shown)])
-    table = [cells(layer, report.runs) for layer in shown]
+    widest = max([len(f"{step}optimizer"), *(page.measure(name(layer)) for layer in report.layers)])
+    table = [cells(layer, report.runs) for layer in report.layers]
     widths = {
         heading: max(len(heading), *(page.measure(row[heading]) for row in table))
         for heading in HEADINGS
@@ -75,20 +110,19 @@ def add_layer_table(page: Page, report: Report, *, verbose: bool) -> None:
         columns = [row[h].ljust(w) if h in ("status", "tensor") else row[h].rjust(w) for h, w in widths.items()]
         page.line(("  ".join(["", label + " " * (name_width - page.measure(label)), *columns]), style))
 
-    hint = " (-v lists them)"
-    for phase, rows in sections:
+    for phase, layers in groupby(report.layers, key=lambda layer: layer.phase):
         add_row(f"{step}{phase}", {heading: heading for heading in HEADINGS}, "bold")
-        for row in rows:
-            if isinstance(row, str):
-                page.line((f"  ... {row}{hint}", "dim"))
-                hint = ""
-            else:
-                add_row(name(row), cells(row, report.runs), _STYLES[row.status])
+        for layer in layers:
+            add_row(name(layer), cells(layer, report.runs), _STYLES[layer.status])
         page.gap()
 
 
 def name(layer: Layer) -> str:
-    return f"{phrases.qualified(layer.module, layer.model) or '<model>'} ({layer.module_type})"
+    return f"{_path(layer) or '<model>'} ({layer.module_type})"
+
+
+def _path(layer: Layer) -> str:
+    return phrases.qualified(layer.module, layer.model)
 
 
 def _room(page: Page, widths: dict[str, int]) -> int:

@@ -1,7 +1,9 @@
 """Lines of styled text for a terminal or a log, in which users' text can only be text."""
 
+import math
 import re
 import textwrap
+from enum import IntEnum
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -14,13 +16,35 @@ Part = str | tuple[str, str]  # text, or text and its style
 _COMMAND = re.compile(r"^\s*(?=::)|##(?:vso)?(?=\[)")
 
 
+class Fold(IntEnum):
+    """How much is left to --verbose. Each level also folds what those before it do."""
+
+    NOTHING = 0
+    REPEATS = 1  # inherited layers, library frames and long lists
+    FIGURES = 2  # how the differences grow, and the op's arguments
+    CONTEXT = 3  # callers, the code of related lines, accepted findings and what else was tried
+    MOST = 4  # all but the line, the cause, the next step and what limits the claim
+
+
 class Page:
     """Collects lines. Nothing is read as markup, and only sentences are wrapped, so paths and code can be copied."""
 
-    def __init__(self, width: int, encoding: str = "utf-8") -> None:
+    def __init__(self, width: int, encoding: str = "utf-8", fold: Fold = Fold.NOTHING) -> None:
         self.width = width
+        self.fold = fold
+        self.folded: list[str] = []
         self.lines: list[Text] = []
         self._encoding = encoding
+
+    def folds(self, level: Fold, what: str) -> bool:
+        """Whether to leave `what` out. If so it is noted, so that the reader can be told."""
+        if self.fold >= level and what not in self.folded:
+            self.folded.append(what)
+        return self.fold >= level
+
+    def height(self) -> int:
+        """The rows that a terminal needs, which breaks long lines itself."""
+        return sum(max(1, math.ceil(line.cell_len / max(1, self.width))) for line in self.lines)
 
     def clean(self, text: str) -> str:
         return visible(text).encode(self._encoding, "backslashreplace").decode(self._encoding)

@@ -1,10 +1,13 @@
 """Numbers, names and places, written the same way in every format."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Sequence
 
 from detaudit.report.model import Evidence, Finding, Skipped
 from detaudit.terms import Fix, Frame, Size, SizeKind
 
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 _KINDS = {
     SizeKind.ROUNDING: "rounding in the last bits",
     SizeKind.REORDERED: "the same values in another order",
@@ -81,6 +84,28 @@ def module_label(module: str | None, module_type: str | None = None, model: str 
     return f"{name} ({module_type})" if module_type else name
 
 
+def families(names: Iterable[str]) -> dict[str, list[str]]:
+    """Gather dotted names that differ only in their numbers, under a name such as `layers.{0..11}.mlp`."""
+    alike: dict[tuple[str | None, ...], list[str]] = {}
+    for name in dict.fromkeys(names):
+        alike.setdefault(tuple(None if _INDEX.fullmatch(part) else part for part in name.split(".")), []).append(name)
+    return {_family_name(members): members for members in alike.values()}
+
+
+def _family_name(members: Sequence[str]) -> str:
+    columns = [set(column) for column in zip(*(name.split(".") for name in members), strict=True)]
+    # Ranges would name modules that are not members, unless every combination is one.
+    complete = math.prod(map(len, columns)) == len(members)
+    return ".".join(min(column) if len(column) == 1 else _numbers(column) if complete else "*" for column in columns)
+
+
+def _numbers(column: Iterable[str]) -> str:
+    numbers = sorted(map(int, column))
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    return f"{{{','.join(map(str, numbers))}}}" if len(numbers) <= 4 else "*"
+
+
 def skipped_sentence(skipped: Skipped) -> str:
     nouns = {"read": "read value", "saved": "saved value", "label": "saved label", "returned": "returned value"}
     example = f" ({skipped.example})" if skipped.example else ""
@@ -112,30 +137,37 @@ def callers(finding: Finding, *, libraries: bool = False) -> list[Frame]:
     return [frame for frame in frames if frame.user and (frame.file, frame.line) != (finding.file, finding.line)]
 
 
+def call(finding: Finding) -> str:
+    return f"{finding.op}({', '.join(finding.arguments)})" if finding.arguments else finding.op or ""
+
+
 def fix_status(fix: Fix) -> str:
     status = {True: "verified by a trial", False: "failed in a trial", None: "untried"}[fix.verified]
     return f"{status}; for {fix.device}" if fix.device else status
 
 
-def facts(finding: Finding, forecast: str | None, *, limit: int | None = 4) -> list[tuple[str, str]]:
-    """What is known of a finding, as labelled sentences. `limit` folds its list of modules."""
+def certainty(finding: Finding, forecast: str | None) -> str:
+    if finding.evidence is Evidence.PREDICTED:
+        return f"predicted{f' for {forecast}' if forecast else ''}, not seen in these runs"
+    if finding.confirmed:
+        return "confirmed: holding it fixed removed its difference"
+    return "suspected: not confirmed by holding it fixed"
+
+
+def facts(finding: Finding, forecast: str | None) -> list[tuple[str, str]]:
+    """What is known of a finding, as labelled sentences."""
     found = []
     if finding.op:
-        found.append(("op", f"{finding.op}({', '.join(finding.arguments)})" if finding.arguments else finding.op))
+        found.append(("op", call(finding)))
     if finding.why:
         found.append(("why", finding.why))
     if finding.size:
         found.append(("size", size_sentence(finding.size)))
     if len(finding.modules) > 1:
         names = [module_label(module) for module in finding.modules]
-        found.append(("note", f"in {len(names):,} modules: {listing(names, limit)}"))
+        found.append(("note", f"in {len(names):,} modules: {listing(names, 4)}"))
     found += [("note", note) for note in finding.notes]
-    if finding.evidence is Evidence.PREDICTED:
-        found.append(("note", f"predicted{f' for {forecast}' if forecast else ''}, not seen in these runs"))
-    elif finding.confirmed:
-        found.append(("note", "confirmed: holding it fixed removed its difference"))
-    else:
-        found.append(("note", "suspected: not confirmed by holding it fixed"))
+    found.append(("note", certainty(finding, forecast)))
     if finding.allowed:
         found.append(("allowed", finding.allowed_reason or "no reason given"))
     return found

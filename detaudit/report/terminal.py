@@ -1,20 +1,23 @@
 """The report for a terminal or a CI log: the answer first, then the evidence."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from detaudit.report import phrases, wording
+from detaudit.report import layer_table, phrases, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
-from detaudit.report.layer_table import add_layer_table
-from detaudit.report.model import Report, Status, Verdict
-from detaudit.report.page import Page
+from detaudit.report.model import FixTrial, Report, Verdict
+from detaudit.report.page import Fold, Page
 from detaudit.terms import Cause
 
 MAX_WIDTH = 120
+SCREEN = 40  # rows for a failure with one origin
+ROWS_PER_FURTHER_ORIGIN = 20
+_NAME_LENGTH = 40  # of a command line that is cut short
+_OVERVIEW_FOLDS = {"agreement": Fold.FIGURES, "growth": Fold.FIGURES, "results": Fold.CONTEXT, "attack": Fold.MOST}
 _STYLES = {
     Verdict.IDENTICAL: "bold green",
     Verdict.TOLERATED: "bold green",
@@ -29,42 +32,62 @@ def print_reports(
 ) -> None:
     """Print each report, and a summary if there are several. `saved` is where their JSON was written."""
     page = Page(min(console.width, MAX_WIDTH), console.encoding)
-    if len(reports) == 1:
-        _add_report(page, reports[0], verbose=verbose)
-    else:
-        for number, report in enumerate(reports, 1):
+    for number, report in enumerate(reports, 1):
+        if len(reports) > 1:
             page.line((f"== {wording.audit_name(report, number)} ==", "bold"))
-            _add_report(page, report, verbose=verbose)
+        page.fold = Fold.NOTHING if verbose else _fold_that_fits(report, page.width, console.encoding, saved)
+        _add_report(page, report)
+        if len(reports) > 1:
             page.gap()
+    if len(reports) != 1:
+        page.fold = Fold.NOTHING  # the closing lines belong to no one audit
         _add_summary(page, reports)
     _add_next_commands(page, reports, saved)
     console.print(Text("\n").join(page.lines), soft_wrap=True)
 
 
 def as_text(report: Report) -> str:
-    """The same report as plain text, for the message of an assertion."""
-    page = Page(100)
-    _add_report(page, report, verbose=False)
+    """The same report as plain text, for the message of an assertion. It has no screen to fit."""
+    page = Page(100, fold=Fold.REPEATS)
+    _add_report(page, report)
     return "\n".join(line.plain for line in page.lines).rstrip()
 
 
-def _add_report(page: Page, report: Report, *, verbose: bool) -> None:
-    passed = report.verdict.exit_status == 0
+def _fold_that_fits(report: Report, width: int, encoding: str, saved: Path | None) -> Fold:
+    """Fold a failure no further than it takes to fit the screen."""
+    if report.verdict.exit_status != 1:
+        return Fold.REPEATS
+    rows = SCREEN + ROWS_PER_FURTHER_ORIGIN * max(0, _failing(report) - 1)
+    for fold in (Fold.REPEATS, Fold.FIGURES, Fold.CONTEXT):
+        draft = Page(width, encoding, fold)
+        _add_report(draft, report)
+        _add_next_commands(draft, [report], saved)
+        if draft.height() <= rows:
+            return fold
+    return Fold.MOST
+
+
+def _failing(report: Report) -> int:
+    return sum(level.fails for level, _ in wording.ranked(report))
+
+
+def _add_report(page: Page, report: Report) -> None:
+    page.folded.clear()
     _add_answer(page, report)
     for level, finding in wording.ranked(report):
-        page.gap()
-        if verbose or level.fails:
-            add_diagnostic(page, finding, level, report.forecast, verbose=verbose)
-        else:
+        if level.fails or not page.folds(Fold.REPEATS, "accepted findings"):
+            page.gap()
+            add_diagnostic(page, finding, level, report.forecast)
+        elif page.fold < Fold.CONTEXT:
+            page.gap()
             add_brief(page, finding, level)
-    differs = any(layer.status is not Status.IDENTICAL for layer in report.layers)
-    if report.layers and (verbose or (differs and report.verdict is Verdict.DIVERGED)):
+    if report.layers and page.fold is Fold.NOTHING:
         page.gap()
-        add_layer_table(page, report, verbose=verbose)
-    if report.findings or not passed:
+        layer_table.add_layer_table(page, report)
+    if report.findings or report.verdict.exit_status:
         page.gap()
-    _add_sentences(page, report, verbose=verbose)
-    if report.verdict.exit_status == 1:
+    _add_sentences(page, report)
+    if report.verdict.exit_status == 1 and page.fold is not Fold.MOST:
         page.gap()
         page.line(_word(report.verdict), wording.tally(report))
     while not page.lines[-1].plain:
@@ -81,38 +104,82 @@ def _add_answer(page: Page, report: Report) -> None:
     page.line(_word(report.verdict), (first, "bold"))
     if rest:
         page.block("  ", rest)
-    if context := ": ".join(filter(None, [report.name, covered])):
+    name = report.name
+    if len(name) > _NAME_LENGTH and page.folds(Fold.CONTEXT, "the command"):
+        name = f"{name[: _NAME_LENGTH - 3]}..."
+    if context := ": ".join(filter(None, [name, covered])):
         page.sentence("", context, "dim", indent=2)
     if report.failure and report.verdict is not Verdict.INCONCLUSIVE:
         page.sentence(("stopped early: ", "bold"), report.failure.message, indent=2)
-    if report.failure and report.failure.details.strip():
+    if report.failure and report.failure.details.strip() and not page.folds(Fold.CONTEXT, "the traceback"):
         page.gap()
         page.block("  | ", report.failure.details)
 
 
-def _add_sentences(page: Page, report: Report, *, verbose: bool) -> None:
-    overview = [] if report.verdict is Verdict.IDENTICAL else wording.overview(report)
-    closing = wording.caveats(report, limit=None if verbose else 6)
-    if verbose and report.environment:
-        closing.append(("setting", ", ".join(f"{name}={value}" for name, value in report.environment.items())))
-    if proof := wording.proof(report):
-        closing.append(("proof", proof))
-    width = max([len("fix"), *(len(label) for label, _ in overview + closing)])
+def _add_sentences(page: Page, report: Report) -> None:
+    opening = [*_layers(page, report), *_overview(page, report)]
+    closing = list(_limits(page, report))
+    if report.verdict.exit_status == 1:
+        page.folds(Fold.REPEATS, "settings")
+        page.folds(Fold.MOST, "hints")
+    width = max(map(len, ["folded" if page.folded else "fix", *(label for label, _ in opening + closing)]))
+
+    width, indent = (0, 4) if page.fold is Fold.MOST else (width, None)  # longer lines, and so fewer
 
     def add(label: str, sentence: str) -> None:
-        page.sentence((f"  {label:{width}}  ", "bold"), sentence)
+        page.sentence((f"  {label.ljust(width)}  ", "bold"), sentence, indent=indent)
 
-    for label, sentence in overview:
+    for label, sentence in opening:
         add(label, sentence)
     if trial := report.fix_trial:
         add("fix", wording.fix_trial(trial))
-        margin = " " * (width + 4)
-        for number, remedy in enumerate(trial.remedies, 1):
-            add_fix(page, f"{margin}{number}. ", remedy)
-        for rejected in trial.rejected:
-            page.sentence((f"{margin}did not help: ", "dim"), rejected, indent=len(margin) + 2)
+        _add_remedies(page, " " * (width + 4), trial, report)
     for label, sentence in closing:
         add(label, sentence)
+    if page.folded:
+        add("folded", f"-v shows {', '.join(page.folded)}")
+
+
+def _layers(page: Page, report: Report) -> list[tuple[str, str]]:
+    if report.layers and report.verdict is Verdict.DIVERGED and page.folds(Fold.REPEATS, "layers"):
+        per_origin = 3 if page.fold < Fold.CONTEXT else 1
+        return layer_table.summary(report, limit=per_origin * max(1, _failing(report)))
+    return []
+
+
+def _overview(page: Page, report: Report) -> Iterator[tuple[str, str]]:
+    """How the runs differ."""
+    if report.verdict is Verdict.IDENTICAL:
+        return
+    sentences = dict(wording.overview(report))
+    for label, write in (("results", wording.results), ("agreement", wording.agreement)):
+        whole, short = write(report, None), write(report, 3 if page.fold < Fold.FIGURES else 1)
+        if whole and short:
+            sentences[label] = short if short != whole and page.folds(Fold.REPEATS, "figures") else whole
+    for label, sentence in sentences.items():
+        if label not in _OVERVIEW_FOLDS or not page.folds(_OVERVIEW_FOLDS[label], "figures"):
+            yield label, sentence
+
+
+def _limits(page: Page, report: Report) -> Iterator[tuple[str, str]]:
+    """What the verdict rests on and what limits it. Only the list of what was not compared is ever shortened."""
+    yield from wording.caveats(report, limit={Fold.NOTHING: None, Fold.CONTEXT: 2, Fold.MOST: 1}.get(page.fold, 6))
+    if page.fold is Fold.NOTHING and report.environment:
+        yield "setting", ", ".join(f"{name}={value}" for name, value in report.environment.items())
+    if proof := wording.proof(report):
+        yield "proof", proof
+
+
+def _add_remedies(page: Page, margin: str, trial: FixTrial, report: Report) -> None:
+    shown = [finding.fix for level, finding in wording.ranked(report) if level.fails]
+    for number, remedy in enumerate(trial.remedies, 1):
+        if remedy in shown and page.fold is not Fold.NOTHING:
+            page.sentence(f"{margin}{number}. ", "the help above" if len(shown) == 1 else f"as above: {remedy.summary}")
+        else:
+            add_fix(page, f"{margin}{number}. ", remedy)
+    if trial.rejected and not page.folds(Fold.CONTEXT, "remedies that did not help"):
+        for rejected in trial.rejected:
+            page.sentence((f"{margin}did not help: ", "dim"), rejected, indent=len(margin) + 2)
 
 
 def _add_summary(page: Page, reports: Sequence[Report]) -> None:
@@ -125,7 +192,7 @@ def _add_summary(page: Page, reports: Sequence[Report]) -> None:
 
 def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None) -> None:
     failed = [report for report in reports if report.verdict.exit_status == 1]
-    if not failed:
+    if not failed or page.fold is Fold.MOST:
         return
     causes = (finding.cause for report in failed for level, finding in wording.ranked(report) if level.fails)
     for cause in dict.fromkeys(causes):

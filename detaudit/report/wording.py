@@ -107,13 +107,18 @@ def coverage(report: Report) -> str:
     return "; ".join(filter(None, [", ".join(parts), *missed]))
 
 
+def downstream(report: Report) -> set[tuple[str | None, str]]:
+    """The modules, each with its model, that differ but are an origin in no phase."""
+    origins = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.ORIGIN}
+    return {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED} - origins
+
+
 def tally(report: Report) -> str:
     """The findings in numbers, as in `1 origin, 11 modules downstream, 0 allowed`."""
     levels = Counter(found for found, _ in ranked(report))
-    origins = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.ORIGIN}
-    downstream = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED} - origins
+    inherited = downstream(report)
     parts = [count(levels[Level.ERROR], "origin")] if report.verdict is Verdict.DIVERGED or levels[Level.ERROR] else []
-    parts += [f"{count(len(downstream), 'module')} downstream"] if downstream else []
+    parts += [f"{count(len(inherited), 'module')} downstream"] if inherited else []
     parts += [f"{levels[found]:,} {found}" for found in (Level.PREDICTED, Level.TOLERATED) if levels[found]]
     return ", ".join([*parts, f"{levels[Level.ALLOWED]:,} allowed"])
 
@@ -142,14 +147,14 @@ def proof(report: Report) -> str | None:
     return f"{rounds}: with {held} held fixed, {matching}; there may be other origins"
 
 
-def agreement(report: Report) -> str | None:
+def agreement(report: Report, limit: int | None = 8) -> str | None:
     groups = [group for group in report.agreement if len(group) > 1]
     if len(report.agreement) < 2:
         return None
     if not groups:
         return "no two runs gave the same results"
     alone = len(report.agreement) - len(groups)
-    agreeing = [f"runs {listing([str(run) for run in group], 8)} match" for group in groups]
+    agreeing = [f"runs {listing([str(run) for run in group], limit)} match" for group in groups]
     return "; ".join(agreeing + ([f"{count(alone, 'run matches', 'runs match')} no other"] if alone else []))
 
 
@@ -184,9 +189,9 @@ def result_label(result: Result) -> str:
     return result.name if result.name.startswith(result.role) else f"{result.role} {result.name}".strip()
 
 
-def results(report: Report) -> str | None:
+def results(report: Report, limit: int | None = 3) -> str | None:
     names = [result_label(result) for result in report.results if not result.tolerated]
-    return f"{count(len(names), 'differs', 'differ')}: {listing(names, 3)}" if names else None
+    return f"{count(len(names), 'differs', 'differ')}: {listing(names, limit)}" if names else None
 
 
 def tolerance(report: Report) -> str | None:

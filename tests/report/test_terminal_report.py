@@ -25,7 +25,7 @@ def printed(*reports, colour=False, **options):
 @pytest.mark.parametrize(
     ("name", "reports"),
     [(report.verdict, [report]) for report in samples.ALL]
-    + [("several", [samples.PASSED, samples.AT_RISK, samples.INCONCLUSIVE])],
+    + [("deep", [samples.DEEP]), ("several", [samples.PASSED, samples.AT_RISK, samples.INCONCLUSIVE])],
 )
 def test_output_at_80_columns(name, reports):
     """Set UPDATE_GOLDEN=1 to rewrite the files."""
@@ -33,7 +33,7 @@ def test_output_at_80_columns(name, reports):
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{name}.txt").write_text(text)
     assert text == (GOLDEN / f"{name}.txt").read_text()
-    assert all(len(line) <= 80 for line in text.splitlines() if not line.startswith("PASSED"))
+    assert all(len(line) <= 80 for line in text.splitlines() if not line.startswith(("PASSED", "FAILED")))
 
 
 def test_a_pass_is_one_line_that_says_what_it_covered():
