@@ -9,7 +9,6 @@ from markupsafe import Markup, escape
 
 from detaudit.report import charts, layer_table, phrases, wording
 from detaudit.report.model import Report
-from detaudit.report.module_tree import module_tree
 
 
 def dumps(reports: Sequence[Report]) -> str:
@@ -34,9 +33,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["prose"] = _prose
-    environment.globals.update(
-        charts=charts, layer_cells=layer_table.cells, module_tree=module_tree, phrases=phrases, wording=wording
-    )
+    environment.globals.update(charts=charts, layer_cells=layer_table.cells, phrases=phrases, wording=wording)
     return environment
 
 

@@ -11,8 +11,8 @@ import pytest
 import sample_reports as samples
 
 from detaudit.report import charts, html
+from detaudit.report.charts import module_tree
 from detaudit.report.model import Coverage, Growth, Layer, Status, Stretch
-from detaudit.report.module_tree import module_tree
 from detaudit.report.phrases import visible
 from detaudit.terms import Phase
 
