@@ -9,7 +9,7 @@ import pytest
 
 # With more threads, some of these models race of their own accord.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 models = set()
 outcomes = Counter()

@@ -9,7 +9,7 @@ import pytest
 import torchvision
 from catalogue import CASES, Case, images
 from judging import expect_only, expect_pass
-from support import ROOT, TESTS, detaudit
+from support import HELPERS, ROOT, detaudit
 
 MODEL_FILE = """
 from catalogue import CASES
@@ -28,7 +28,7 @@ def get_inputs():
 
 
 def run(folder, *words):
-    path = os.pathsep.join(filter(None, map(str, [Path(__file__).parent, TESTS, ROOT, os.getenv("PYTHONPATH", "")])))
+    path = os.pathsep.join(filter(None, map(str, [Path(__file__).parent, HELPERS, ROOT, os.getenv("PYTHONPATH", "")])))
     answer = detaudit(folder, "run", *words, PYTHONPATH=path)
     assert answer.report and answer.status == {"identical": 0, "diverged": 1}.get(answer.report["verdict"]), answer
     return answer.report, repr(answer)

@@ -95,15 +95,6 @@ def test_saved_values_count_that_never_were_tensors(save, tmp_path):
     assert detaudit.run(lambda: function(np.ones), runs=2).verdict == "identical"
 
 
-class Decoder(nn.Module):
-    def __init__(self, decode):
-        super().__init__()
-        self.decode = decode
-
-    def forward(self, x):
-        return self.decode(x)
-
-
 @pytest.mark.parametrize(
     "decode",
     [
@@ -118,8 +109,8 @@ class Decoder(nn.Module):
 def test_an_output_counts_beyond_its_tensors(decode):
     texts = ("a" * number for number in range(1, 1000))
     options = {"runs": 2, "loop": "forward"}
-    assert detaudit.run(Decoder(lambda x: decode(x, next(texts))), X, **options).verdict == "diverged"
-    assert detaudit.run(Decoder(lambda x: decode(x, "a")), X, **options).verdict == "identical"
+    assert detaudit.run(planted.Call(lambda x: decode(x, next(texts))), X, **options).verdict == "diverged"
+    assert detaudit.run(planted.Call(lambda x: decode(x, "a")), X, **options).verdict == "identical"
 
 
 @pytest.mark.parametrize("loop", ["forward", "backward"])
@@ -133,12 +124,12 @@ def test_the_order_of_keys_is_no_difference_but_their_values_are(loop):
     def by_place(x):
         return dict(zip(next(orders), (x + 1, x + 2), strict=True))
 
-    assert detaudit.run(Decoder(by_key), X, runs=2, loop=loop).verdict == "identical"
-    assert detaudit.run(Decoder(by_place), X, runs=2, loop=loop).verdict == "diverged"
+    assert detaudit.run(planted.Call(by_key), X, runs=2, loop=loop).verdict == "identical"
+    assert detaudit.run(planted.Call(by_place), X, runs=2, loop=loop).verdict == "diverged"
 
 
 @pytest.mark.parametrize("odd_run", [2, 3, 4, 5])
 def test_a_difference_in_any_one_run_fails(odd_run):
     runs = iter(range(1, 1000))
-    report = detaudit.run(Decoder(lambda x: x + (next(runs) == odd_run)), X, runs=5)
+    report = detaudit.run(planted.Call(lambda x: x + (next(runs) == odd_run)), X, runs=5)
     assert report.verdict == "diverged" and not report.explained

@@ -3,11 +3,11 @@
 import json
 import shutil
 
-from support import TESTS, detaudit
+from support import ROOT, detaudit
 
 from detaudit import diff as recordings
 
-FORMATS = TESTS / "formats"
+FORMATS = ROOT / "tests" / "formats"
 
 
 def includes(whole, part):

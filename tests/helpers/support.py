@@ -9,8 +9,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-TESTS = Path(__file__).parent
-ROOT = TESTS.parent
+HELPERS = Path(__file__).parent
+ROOT = HELPERS.parents[1]
 # Freezing spares each launch from searching torch's own objects for garbage.
 IMPORTS = "import gc, os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn; gc.freeze()\n"
 # Updates by hand, since building a torch optimizer costs each run seconds of imports.
@@ -46,7 +46,7 @@ class Answer:
 
 def environment(folder, **variables):
     (folder / "tmp").mkdir(exist_ok=True)
-    path = os.pathsep.join(filter(None, [str(TESTS), str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(HELPERS), str(ROOT), os.environ.get("PYTHONPATH")]))
     inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONHASHSEED", "GITHUB_ACTIONS")}
     return {**inherited, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp"), "GLOO_SOCKET_IFNAME": "lo", **variables}
 

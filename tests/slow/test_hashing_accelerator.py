@@ -9,6 +9,7 @@ import threading
 
 import pytest
 import torch
+from support import environment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -101,8 +102,9 @@ def observe():
 
 
 @pytest.fixture(scope="module")
-def seen():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
+def seen(tmp_path_factory):
+    variables = environment(tmp_path_factory.mktemp("accelerator"))
+    done = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

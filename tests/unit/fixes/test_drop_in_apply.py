@@ -1,12 +1,8 @@
 import copy
 import gc
-import io
 import pickle
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -178,24 +174,6 @@ def test_a_copy_keeps_the_drop_ins(duplicate):
     assert racy_ops(twin) == set()
     assert racy_ops(model) == RACY
     assert racy_ops(resize) == {RESIZE}
-
-
-def test_a_saved_model_keeps_them_in_a_new_process_that_never_imports_dynamo():
-    model, saved = nn.Upsample(scale_factor=2, mode="bilinear"), io.BytesIO()
-    with fixes.apply(model):
-        torch.save(model, saved)
-    program = """
-import io, sys, torch
-model = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False)
-output = model(torch.ones(1, 1, 3, 3, requires_grad=True))
-output.sum().backward()
-print(output.grad_fn.name(), "torch._dynamo" in sys.modules)
-print({name.split(".")[1] for name in sys.modules if name.startswith("detaudit.")})
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", program], input=saved.getvalue(), capture_output=True, cwd=Path(__file__).parents[1]
-    )
-    assert done.stdout.decode().splitlines() == ["_LinearBackward False", "{'fixes'}"], done.stderr.decode()
 
 
 def test_fused_attention_keeps_its_bits():

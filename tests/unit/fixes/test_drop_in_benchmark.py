@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "drop_ins.py"))
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "drop_ins.py"))
 
 
 def test_a_row_holds_the_memory_that_each_op_needs():

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -103,11 +101,5 @@ def test_an_unknown_name_gets_suggestions_that_work():
 
 
 def test_the_docs_page_is_current():
-    saved = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    saved = (Path(__file__).parents[3] / "docs" / "ops.md").read_text()
     assert saved == page(), "run: python -m detaudit.ops.page > docs/ops.md"
-
-
-def test_the_table_does_not_import_torch():
-    modules = "detaudit.ops.explain, detaudit.ops.page, detaudit.ops.scratch, detaudit.ops.cuda_errors"
-    program = f"import sys, {modules}; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

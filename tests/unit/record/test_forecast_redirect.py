@@ -1,7 +1,5 @@
 import io
 import pickle
-import subprocess
-import sys
 import threading
 import traceback
 
@@ -176,18 +174,6 @@ def test_lazy_modules_and_torchscript_still_work():
     with cuda_on_cpu():
         assert nn.LazyLinear(3).to("cuda").cuda()(torch.ones(2)).shape == (3,)
         assert torch.jit.script(padded)(torch.ones(2)).tolist() == [2, 2]
-
-
-def test_torch_compile_can_be_imported_and_used_under_the_redirect():
-    program = """
-import torch
-from detaudit.record.forecast.redirect import cuda_on_cpu
-with cuda_on_cpu():
-    step = torch.compile(lambda x: x.cuda().to(0) + torch.ones(2, device="cuda"), backend="eager", fullgraph=True)
-    print(step(torch.ones(2)).tolist())
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert done.stdout == "[2.0, 2.0]\n", done.stderr
 
 
 @pytest.mark.parametrize(

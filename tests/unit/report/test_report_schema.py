@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from detaudit.report import json_format
 from detaudit.report.model import Report
 
-SCHEMA = Path(__file__).parents[2] / "docs" / "schemas" / "report.schema.json"
+SCHEMA = Path(__file__).parents[3] / "docs" / "schemas" / "report.schema.json"
 
 
 class ReportSchema(GenerateJsonSchema):

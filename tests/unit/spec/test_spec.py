@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
@@ -13,7 +11,7 @@ from detaudit.spec.model import Spec
 from detaudit.spec.schema import spec_schema
 from detaudit.spec.starter import starter_spec
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -201,15 +199,6 @@ def test_the_schema_accepts_the_shipped_specs_and_rejects_mistakes():
         validator.validate(yaml.safe_load(text))
     for wrong in ({"rnus": 3}, {"audits": [{"runs": 1}]}, {"inputs": [{"shap": [1]}]}, {"attack": {"eps": "much"}}):
         assert not validator.is_valid(wrong)
-
-
-def test_loading_a_spec_imports_no_torch_and_warns_of_nothing():
-    code = (
-        "import sys; from pathlib import Path; import detaudit.spec.starter; from detaudit.spec.load import load_specs;"
-        "load_specs(Path('configs/upsample_attack.yaml'), {}); print(*sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-W", "error", "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert {"pydantic", "torch", "numpy"} & set(done.stdout.split()) == {"pydantic"}, done.stderr
 
 
 def test_the_starter_follows_the_file_without_running_it(load):

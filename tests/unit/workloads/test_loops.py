@@ -17,7 +17,7 @@ from detaudit.workloads.child.job import perform_live
 
 # ruff: noqa: F811
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 
 
 class Apply(nn.Module):
