@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 ZOO := .venv-zoo
 
-.PHONY: demo test lint soak bench gpu-check zoo
+.PHONY: demo quick test lint soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -15,6 +15,10 @@ $(READY): pyproject.toml
 # The demo's model has a real race, so the audit must fail with status 1.
 demo: $(READY)
 	$(BIN)/detaudit run --config configs/graph_net.yaml --fix; test $$? -eq 1
+
+# The unit tests start no process, and must take under 30 s.
+quick: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal
