@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 ZOO := .venv-zoo
 
-.PHONY: demo quick test lint soak bench gpu-check zoo
+.PHONY: docs demo quick test lint soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+docs: $(READY)
+	$(BIN)/python -m tools.docs
 
 soak: $(READY)
 	$(BIN)/python -m soak --programs 300 --seed 0 --jobs 2 --keep build/soak $(SOAK)

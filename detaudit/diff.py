@@ -23,7 +23,7 @@ from detaudit.trace.reader import DAMAGE
 from detaudit.trace.recording import Recording, open_recording
 
 
-def diff_recordings(first: Path, second: Path) -> Report:
+def diff(first: Path, second: Path) -> Report:
     recordings = open_recording(first), open_recording(second)
     if recordings[0].portable != recordings[1].portable:
         raise UsageError("only one of the recordings was made with --portable; record both with it, or neither")

@@ -160,7 +160,7 @@ def diff(
 ) -> int:
     """Compare two saved runs, from other commits, machines or flags."""
     from detaudit.cli.output import Output
-    from detaudit.diff import diff_recordings
+    from detaudit.diff import diff as diff_recordings
     from detaudit.trace.recording import files_of
 
     return Output.from_flags(flags, [*files_of(first), *files_of(second)]).deliver([diff_recordings(first, second)])
@@ -175,7 +175,7 @@ def report(
 ) -> int:
     """Draw a saved report again, in any format."""
     from detaudit.cli.output import Output
-    from detaudit.report.json_format import read
+    from detaudit.report.formats.json_format import read
 
     reports = read(saved)
     Output.from_flags(flags, [saved], source=saved).deliver(reports)

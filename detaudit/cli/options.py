@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from detaudit.cli.help import Heading
-from detaudit.report.formats import FORMATS
+from detaudit.report.formats.table import FORMATS
 
 RUN, REPEAT, ATTACK, ACCEPT, LOOK = Heading.RUN, Heading.REPEAT, Heading.ATTACK, Heading.ACCEPT, Heading.LOOK
 SAVE, WRITE, SHOW = Heading.SAVE, Heading.WRITE, Heading.SHOW

@@ -12,8 +12,8 @@ from rich.console import Console
 
 from detaudit.cli.options import key
 from detaudit.gate.verdict import no_answer
-from detaudit.report.annotations import annotations
-from detaudit.report.formats import FORMATS
+from detaudit.report.formats.annotations import annotations
+from detaudit.report.formats.table import FORMATS
 from detaudit.report.model import Failure, Report
 from detaudit.report.outputs import check_paths, withdraw, write_reports
 from detaudit.report.terminal import print_reports

@@ -241,6 +241,6 @@ class Report:
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from detaudit.report.html import notebook_html
+        from detaudit.report.formats.html import notebook_html
 
         return notebook_html(self)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detaudit.errors import DetauditError, UsageError
 from detaudit.files import check_path, is_replaced, write_atomically
-from detaudit.report.formats import FORMATS
+from detaudit.report.formats.table import FORMATS
 from detaudit.report.model import Report
 
 

@@ -8,7 +8,7 @@ from support import detaudit as command
 from torch import nn
 
 import detaudit
-from detaudit.report import html
+from detaudit.report.formats import html
 from detaudit.report.terminal import as_text
 
 pytestmark = pytest.mark.usefixtures("racy_kernels")

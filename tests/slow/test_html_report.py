@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 import sample_reports as samples
 
-from detaudit.report import charts, html
-from detaudit.report.charts import module_tree
+from detaudit.report.formats import charts, html
+from detaudit.report.formats.charts import module_tree
 from detaudit.report.model import Coverage, Growth, Layer, Status, Stretch
 from detaudit.report.phrases import visible
 from detaudit.terms import Phase

@@ -21,7 +21,7 @@ def test_loading_a_spec_imports_no_torch_and_warns_of_nothing():
 
 
 def test_the_table_does_not_import_torch():
-    modules = "detaudit.ops.explain, detaudit.ops.page, detaudit.ops.scratch, detaudit.ops.cuda_errors"
+    modules = "detaudit.ops.explain, detaudit.ops.scratch, detaudit.ops.cuda_errors"
     program = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 

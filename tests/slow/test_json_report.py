@@ -8,7 +8,7 @@ import pytest
 import sample_reports as samples
 
 from detaudit.errors import UsageError
-from detaudit.report import json_format
+from detaudit.report.formats import json_format
 
 
 def saved(tmp_path, content):
@@ -88,7 +88,8 @@ def test_a_missing_file_is_a_usage_error(tmp_path):
 def test_only_reading_imports_pydantic(tmp_path):
     program = """
 import pathlib, sys
-from detaudit.report import json_format, model, outputs, terminal
+from detaudit.report.formats import json_format
+from detaudit.report import model, outputs, terminal
 path = pathlib.Path(sys.argv[1])
 outputs.write_reports([model.Report(verdict=model.Verdict.IDENTICAL, runs=2)], {"json": path})
 print(*{"pydantic", "torch", "jinja2"} & set(sys.modules), end="|")

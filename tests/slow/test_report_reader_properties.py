@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from detaudit.errors import UsageError
-from detaudit.report import html, json_format, junit, markdown, sarif
-from detaudit.report.annotations import annotations
+from detaudit.report.formats import html, json_format, junit, markdown, sarif
+from detaudit.report.formats.annotations import annotations
 from detaudit.report.terminal import print_reports
 
 SMALL = replace(

@@ -9,7 +9,7 @@ from sample_reports import ALLOWED, DIVERGED, FORECAST, GROSS, INCONCLUSIVE, NOI
 from detaudit.causes.table import Cause
 from detaudit.errors import RunError, UsageError
 from detaudit.gate.baseline import apply_baseline, check_update, read_baseline, write_baseline
-from detaudit.report import json_format
+from detaudit.report.formats import json_format
 from detaudit.report.model import Evidence
 from detaudit.terms import Phase
 

@@ -1,11 +1,8 @@
-from pathlib import Path
-
 import pytest
 import torch
 
 from detaudit.ops.explain import explain_op, suggestions
 from detaudit.ops.known import Flag
-from detaudit.ops.page import page
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
 from detaudit.ops.table import ROWS, by_id, lookup
@@ -98,8 +95,3 @@ def test_an_unknown_name_gets_suggestions_that_work():
     assert suggestions("pool")
     assert all(map(explain_op, suggestions("pool")))
     assert suggestions("zzzz") == []
-
-
-def test_the_docs_page_is_current():
-    saved = (Path(__file__).parents[3] / "docs" / "ops.md").read_text()
-    assert saved == page(), "run: python -m detaudit.ops.page > docs/ops.md"

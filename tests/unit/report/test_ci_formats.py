@@ -13,8 +13,8 @@ import sample_reports as samples
 from markdown_it import MarkdownIt
 
 from detaudit.errors import DetauditError
-from detaudit.report import json_format, junit, markdown, sarif
-from detaudit.report.annotations import annotations
+from detaudit.report.formats import json_format, junit, markdown, sarif
+from detaudit.report.formats.annotations import annotations
 from detaudit.report.outputs import write_reports
 from detaudit.report.phrases import visible
 

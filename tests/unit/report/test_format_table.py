@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from detaudit import cli
 from detaudit.cli.main import app
-from detaudit.report import json_format
-from detaudit.report.formats import FORMATS, Format
+from detaudit.report.formats import json_format
+from detaudit.report.formats.table import FORMATS, Format
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_each_flag_writes_its_format(saved, tmp_path, name):
 
 def test_a_row_and_a_renderer_are_all_that_a_new_format_needs(saved, tmp_path, monkeypatch):
     renderer = types.SimpleNamespace(dumps=lambda reports: reports[0].verdict.value)
-    monkeypatch.setitem(sys.modules, "detaudit.report.one_word", renderer)
+    monkeypatch.setitem(sys.modules, "detaudit.report.formats.one_word", renderer)
     monkeypatch.setitem(FORMATS, "one-word", Format("one_word", "Write the verdict."))
     # Flags are declared on import, so build a second command line from the longer table.
     monkeypatch.setattr(cli, "options", types.SimpleNamespace(**runpy.run_path(cli.options.__file__)))

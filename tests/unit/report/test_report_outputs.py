@@ -7,7 +7,7 @@ import sample_reports as samples
 
 from detaudit.errors import DetauditError, UsageError
 from detaudit.files import write_atomically
-from detaudit.report import json_format
+from detaudit.report.formats import json_format
 from detaudit.report.model import Verdict
 from detaudit.report.outputs import check_paths, write_reports
 from detaudit.report.wording import overall_verdict

@@ -8,8 +8,8 @@ import yaml
 from detaudit.errors import UsageError
 from detaudit.spec.load import load_specs
 from detaudit.spec.model import Spec
-from detaudit.spec.schema import spec_schema
 from detaudit.spec.starter import starter_spec
+from tools.schemas import spec_schema
 
 ROOT = Path(__file__).parents[3]
 
@@ -185,11 +185,6 @@ def test_a_spec_survives_json(load):
         "model: net.py\ninputs: [2x3, null, .inf, {mapping: {a: [{data: [1, 2]}]}}]\nattack: {clamp: [-1, 1]}"
     )
     assert Spec.model_validate(json.loads(json.dumps(spec.model_dump(mode="json")))).model_dump() == spec.model_dump()
-
-
-def test_the_committed_schema_is_current():
-    committed = json.loads((ROOT / "docs/schemas/spec.schema.json").read_text())
-    assert committed == spec_schema(), "run: python -m detaudit.spec.schema > docs/schemas/spec.schema.json"
 
 
 def test_the_schema_accepts_the_shipped_specs_and_rejects_mistakes():

@@ -12,8 +12,8 @@ from urllib.parse import quote
 from detaudit import __version__
 from detaudit.causes.table import CAUSES, Cause
 from detaudit.report import phrases, wording
+from detaudit.report.formats.repository import in_repository, repository_root
 from detaudit.report.model import Finding, Report, Verdict
-from detaudit.report.repository import in_repository, repository_root
 from detaudit.report.wording import Level
 from detaudit.terms import Frame
 

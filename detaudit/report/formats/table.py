@@ -15,7 +15,7 @@ class Format(NamedTuple):
     help: str
 
     def render(self, reports: "Sequence[Report]") -> str:
-        text: str = importlib.import_module(f"detaudit.report.{self.renderer}").dumps(reports)
+        text: str = importlib.import_module(f"detaudit.report.formats.{self.renderer}").dumps(reports)
         return text
 
 

@@ -1,4 +1,4 @@
-"""Writes the docs page of known ops: `python -m detaudit.ops.page > docs/ops.md`."""
+"""The docs page of known ops."""
 
 from detaudit.ops.known import KnownOp
 from detaudit.ops.rows_steady import STEADY
@@ -8,7 +8,7 @@ from detaudit.ops.table import ROWS
 _INTRODUCTION = """\
 # Known ops
 
-<!-- Generated from detaudit/ops by `python -m detaudit.ops.page > docs/ops.md`. -->
+<!-- Generated from detaudit/ops by `make docs`. -->
 
 These ops can give different results for identical inputs. `--forecast cuda` judges each call against this table, using
 its real arguments, and `detaudit explain OP` prints an op's rows. The table describes eager mode in torch 2.11 to 2.14.
@@ -53,10 +53,9 @@ kernel 100 times, compares the bits, and tries the deterministic flag. The Seen 
 Flag column what `torch.use_deterministic_algorithms(True)` does. A row that was not run rests on the sources and
 binaries of torch and of the library concerned.
 
-The check has run once on a GPU, with 162 calls. None of those that the forecast cleared varied. Four that it flagged
-never varied (efficient attention with 512 keys, with and without dropout; antialiased bilinear; `AvgPool3d`), so such
-calls are remarks. One, `grid_sample` by cuDNN, varied under the flag instead of raising, and has its own row. The
-check's case of 4,096 keys has not run on a GPU.
+On the GPU named below, none of its 162 calls varies that the forecast clears. Four that meet a row's condition do not
+vary there (efficient attention with 512 keys, with and without dropout; antialiased bilinear; `AvgPool3d`), so such
+calls are remarks. The case of 4,096 keys is not verified on a GPU.
 
 Each row was tried at only a few sizes. **The size thresholds are estimates**: a flagged call that is smaller than
 those in `benchmarks/forecast_cases.py`, or of another shape, may repeat. "Repeated" does not prove a kernel steady.
@@ -74,7 +73,7 @@ def _table(rows: list[KnownOp]) -> list[str]:
     ]
 
 
-def page() -> str:
+def ops_page() -> str:
     lines = [_INTRODUCTION]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
         checked = f"Checked on {MACHINES[device]}." if device in MACHINES else "**Not yet checked on hardware.**"
@@ -82,7 +81,3 @@ def page() -> str:
     lines += ["## Often suspected, but steady", "", "These are expected to repeat on CUDA.", ""]
     lines += [_line("Call", "Why", "Seen"), "|---|---|---|", *(_line(row.api, row.why, row.seen) for row in STEADY)]
     return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    print(page(), end="")

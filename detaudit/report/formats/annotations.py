@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from detaudit.report import phrases, wording
+from detaudit.report.formats.repository import in_repository, repository_root
 from detaudit.report.model import Report
-from detaudit.report.repository import in_repository, repository_root
 
 LIMIT = 10  # GitHub drops a step's further errors without a word
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

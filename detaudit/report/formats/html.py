@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup, escape
 
-from detaudit.report import charts, layer_table, phrases, wording
+from detaudit.report import layer_table, phrases, wording
+from detaudit.report.formats import charts
 from detaudit.report.model import Report
 
 
@@ -25,7 +26,7 @@ def notebook_html(report: Report) -> str:
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("detaudit.report"),
+        loader=jinja2.PackageLoader("detaudit.report.formats"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_printable,

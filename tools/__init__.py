@@ -1,0 +1,1 @@
+"""Generates the docs that follow from the code. `make docs` writes them."""
