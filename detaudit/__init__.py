@@ -18,7 +18,7 @@ _HOMES = {"run": "api", "assert_identical": "api", "Report": "report.model", "Us
 
 
 def __getattr__(name: str) -> object:
-    """Loaded on first use, so that the command line and the pytest plugin start without torch."""
+    """Load the public names on first use, so that the command line and the pytest plugin start without torch."""
     if name == "fixes":
         return importlib.import_module("detaudit.fixes")
     if name not in _HOMES:

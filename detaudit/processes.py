@@ -9,19 +9,19 @@ _SIGKILL = 9  # importing `signal` would double the time that this takes to star
 
 
 def members(token: str) -> list[int]:
-    """Launchers such as torchrun put their workers in sessions of their own, but pass the environment on."""
+    """The processes of a run, found by their environment: torchrun puts its workers in sessions of their own."""
     marker = f"{MARKER}={token}".encode()
     names = os.listdir("/proc") if os.path.isdir("/proc") else []
     return [int(name) for name in names if name.isdigit() and marker in _read(f"/proc/{name}/environ")]
 
 
 def is_running(pid: int) -> bool:
-    """An orphan that nobody has collected still has its number."""
+    """Is the process alive? An orphan that nobody has collected is not, though it still has its number."""
     return _send(pid, 0) and not _read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"Z")
 
 
 def kill_all(token: str, group: int | None) -> None:
-    """Wait a little for them to be gone, since what they wrote is looked at next."""
+    """Kill the processes of a run, and wait a little for them to be gone, since their files are looked at next."""
     dying = members(token)
     if group:
         _send(-group, _SIGKILL)

@@ -32,7 +32,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _lock_of(folder: Path) -> Path:
-    """A copy of the folder has another name, and another machine that shares the disk may not see the lock."""
+    """The lock of a folder, named for it and this machine: a copy, or another machine's, is never cleared."""
     return folder / f"{folder.name}@{os.uname().nodename}.lock"
 
 

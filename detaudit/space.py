@@ -19,7 +19,7 @@ def is_full(folder: str) -> bool:
 
 
 def full_disk(folder: str) -> str:
-    """An audit's temporary folder is gone by the time that this is read, so the one around it is named."""
+    """Say that a folder's disk is full. An audit's temporary folder will be gone, so the one around it is named."""
     root = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     if folder == root or folder.startswith(os.path.join(root, SCRATCH_PREFIX)):
         return f"the disk that holds the temporary folder {root} is full; free some space, or set TMPDIR to another"
@@ -27,7 +27,7 @@ def full_disk(folder: str) -> str:
 
 
 def why_unwritten(what: str, folder: str, error: Exception) -> str:
-    """torch's own errors have no error number, so the disk is looked at too."""
+    """Say why something could not be written. torch's errors have no number, so the disk is looked at too."""
     if getattr(error, "errno", None) in FULL or is_full(folder):
         return f"cannot write {what}: {full_disk(folder)}"
     return f"cannot write {what} in {folder}: {getattr(error, 'strerror', None) or error}"

@@ -13,7 +13,7 @@ _BODIES = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class SourceFile:
-    """One file. Names are matched by spelling alone, and an attribute counts as a name."""
+    """The statements of one file. Names are matched by spelling alone, and an attribute counts as a name."""
 
     def __init__(self, file: str) -> None:
         self._file = file
@@ -98,7 +98,7 @@ class SourceFile:
         return None
 
     def in_one_body(self, one: Frame, other: Frame) -> bool:
-        """Of a function or a class."""
+        """Are both lines inside one function or class?"""
         functions = (node for node in self._statements if isinstance(node, ast.FunctionDef | ast.ClassDef))
         spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in functions)
         return one.file == other.file and any(one.line in span and other.line in span for span in spans)

@@ -42,6 +42,8 @@ class _Row:
 
 
 class Layers:
+    """Builds the layer table of one process from its paired events."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._rows: dict[Key, _Row] = {}
@@ -106,7 +108,7 @@ class Layers:
             self._row(site.model, site.names[0], site.names[1], Phase.FORWARD)
 
     def results_differ(self, step: int) -> None:
-        """From the next step on, parameters and other state may carry the difference."""
+        """Note the first step that differs. From the next on, parameters and other state may carry the difference."""
         self._first_step = step if self._first_step is None else self._first_step
 
     def _show(self, site: Site, phase: Phase, event: Event) -> None:
@@ -132,7 +134,7 @@ class Layers:
                 self._rows.setdefault((site.model, name, module_type, phase), _Row()).differs(self._step, 1, 0)
 
     def _known(self, model: str | None, modules: list[str]) -> list[tuple[str, str]]:
-        """Those that have been called, with their types."""
+        """Those of the modules that have been called, with their types."""
         return [(name, self._types[model, name]) for name in modules if (model, name) in self._types]
 
     def _row(self, model: str | None, module: str, module_type: str | None, phase: Phase) -> _Row:
@@ -170,6 +172,6 @@ class Layers:
 
 
 def _ancestors(module: str) -> list[str]:
-    """Outermost first."""
+    """The names of the modules around this one, outermost first."""
     parts = module.split(".") if module else []
     return [".".join(parts[:length]) for length in range(len(parts))]

@@ -52,6 +52,8 @@ class _Group:
 
 
 class Pools:
+    """Sums up pooled events in groups, and finds an origin in each group whose sums differ."""
+
     def __init__(self) -> None:
         self._groups: dict[Hashable, _Group] = {}
         self._unwritten: dict[int, _Group] = {}

@@ -24,6 +24,8 @@ _LAYER_KINDS = (Kind.ENTER, Kind.EXIT, Kind.GRADIENT, Kind.STATE)
 
 
 class ProcessPair:
+    """Hands each pair of events to the parts that follow differences, results and layers."""
+
     def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self.traces, self._script = (first, second), plan.is_script

@@ -25,7 +25,7 @@ _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
 
 
 def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[TracePair]:
-    """Parents come before their children. A process that only one run has is paired with None."""
+    """Pair them, parents before children. A process that only one run has is paired with None."""
     runs = [sorted(run, key=lambda trace: (trace.header.pid, trace.process)) for run in (first, second)]
     pairs: list[tuple[Trace, TracePair]] = []
     # One that recorded nothing, such as a resource tracker, must not take another's place.

@@ -25,7 +25,7 @@ class Round:
 
     @property
     def main(self) -> Comparison:
-        """The one that describes the round: the first of runs with the same start. It is kept whole."""
+        """The comparison that describes the round: the first of runs with the same start. It is kept whole."""
         return next((comparison for comparison in self.comparisons if not comparison.warm), self.comparisons[0])
 
     @property
@@ -38,7 +38,7 @@ class Round:
 
     @property
     def agreement(self) -> list[list[int]]:
-        """Runs with equal results, numbered from 1."""
+        """The groups of runs with equal results, numbered from 1."""
         groups: dict[int | None, list[int]] = {None: [1]}
         for number, comparison in enumerate(self.comparisons, start=2):
             groups.setdefault(comparison.differences.signature if comparison.differs else None, []).append(number)
@@ -46,7 +46,7 @@ class Round:
 
     @property
     def differs_only_warm(self) -> bool:
-        """Runs that started from the same files agree, and one that found an earlier run's files does not."""
+        """Do runs that started from the same files agree, while one that found an earlier run's does not?"""
         cold = [comparison for comparison in self.comparisons if not comparison.warm]
         return self.differs and bool(cold) and not any(comparison.differs for comparison in cold)
 
@@ -58,7 +58,7 @@ class Round:
 
     @property
     def origins(self) -> list[Origin]:
-        """Those of the runs that differ from the first, in order of execution."""
+        """The origins of the runs that differ from the first, in order of execution."""
         found = [origin for comparison in self.telling for origin in comparison.origins]
         return sorted(found, key=lambda origin: (origin.step, origin.position))
 

@@ -10,7 +10,7 @@ _ESSENTIAL = (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
 
 
 class Fate(Enum):
-    """All but the first two are reasons for not comparing, worded to follow "3 gradients"."""
+    """What became of a result. A reason for not comparing it is worded to follow a count, as in `3 gradients`."""
 
     EQUAL = "equal"
     DIFFERS = "differing"

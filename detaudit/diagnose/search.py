@@ -35,7 +35,7 @@ _FOR_FINDINGS = (Repeated, ReproSaved, Hashed, Recognised, SeededOften)
 
 class Search:
     def __init__(self, runner: Runner, plan: Plan, start: Round, max_rounds: int) -> None:
-        """`start` is a round that differs. The search adds to the holds of `plan`."""
+        """Prepare a search from `start`, a round that differs. It will add to the holds of `plan`."""
         self.runner, self.plan, self.last, self._max_rounds = runner, plan, start, max_rounds
         self.suspects: list[Suspect] = []
         self.played = 0
@@ -160,7 +160,7 @@ class Search:
         return seed_varies or pattern.confirm is not Confirm.OTHER_SEED
 
     def _is_confirmed(self, pattern: Pattern, effect: Origin, steady: Round) -> bool:
-        """`steady` is the round in which the pattern's hold made `effect` go."""
+        """Make the pattern's own check. `steady` is the round in which its hold made `effect` go."""
         if pattern.confirm is Confirm.OTHER_SEED:
             return self._other_seed_changes(effect, steady)
         return pattern.confirm is not Confirm.HASHING or any(steady.notes(Hashed))

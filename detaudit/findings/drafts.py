@@ -36,7 +36,7 @@ class Draft:
 
 
 def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained: bool) -> list[Draft]:
-    """`explained` says that the runs were identical with all of these held."""
+    """The findings of these suspects. `explained` says that the runs were identical with all of them held."""
     merged: dict[object, Draft] = {}
     for suspect in sorted(suspects, key=lambda s: (s.origin.step, s.origin.position)):
         draft = _draft(suspect, notes, device, confirmed=bool(suspect.holds) and (explained or suspect.gone))
@@ -76,7 +76,7 @@ def layer_drafts(layers: Iterable[Layer], step: int | None) -> list[Draft]:
 
 
 def _same_finding(finding: Finding) -> object:
-    """Equal for findings that are to be one. Only kernels are told apart by their op, and values by no phase."""
+    """A key that is equal for findings that are to be merged. Only kernels are told apart by their op."""
     op = finding.op if finding.cause is Cause.KERNEL or finding.line is None else None
     backward = finding.phase is Phase.BACKWARD and finding.cause is not Cause.OUTSIDE_INPUT
     return finding.cause, op, finding.file, finding.line, backward
@@ -162,7 +162,7 @@ def _op(origin: Origin, code: Site | Boundary) -> str | None:
 
 
 def _size(origin: Origin, pins: Sequence[Pinned]) -> Size | None:
-    """From the last round, which had the most held fixed, so that its inputs are the surest to have been equal."""
+    """The size of the fault in the last round, which held the most, so that its inputs were surest to be equal."""
     own = [note for note in pins if note.site.module == origin.site.module] or pins
     return own[-1].size if own else None
 

@@ -16,7 +16,10 @@ from detaudit.trace.plan import Depth
 
 
 def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Sequence[Finding], policy: Policy) -> bool:
-    """Allowed origins excuse the runs only if nothing else was seen to differ behind them. This may take a round."""
+    """Is every difference within the tolerance, or from an allowed origin? Finding out may take a round.
+
+    Allowed origins excuse the runs only if nothing else was seen to differ behind them.
+    """
     if is_tolerated(first):
         return True
     observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]

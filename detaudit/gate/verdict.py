@@ -6,7 +6,7 @@ from detaudit.report.model import Evidence, Failure, Finding, Report, Verdict
 
 
 def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequence[Finding] = ()) -> Verdict:
-    """A difference that was seen outranks all else, and nothing passes that was not compared whole.
+    """The verdict. A difference that was seen outranks all else, and nothing passes that is not complete.
 
     `excused` says that each difference was shown to be within the tolerance or to come from allowed origins.
     `complete` says that no run failed, and that nothing was left out which would make agreement mean nothing.

@@ -19,7 +19,7 @@ def plain_variant(op: str) -> str:
 def lookup(op: str, device: str) -> KnownOp | None:
     """How `op` can vary on a device type, or None if it is not known to.
 
-    An op such as `scatter` has several rows, and this is the commonest. `record.judge` picks one by the arguments.
+    An op such as `scatter` has several rows, and this is the commonest. The recorder picks by the arguments.
     """
     return _BY_OP.get((plain_variant(op), device))
 

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, checked against torch 2.11 to 2.14."""
+"""The recorder's uses of torch's private API, checked against torch 2.11 to 2.14."""
 
 import re
 import sys
@@ -183,7 +183,7 @@ _around_apply: list[Callable[..., Any]] = []
 
 @patching.transparent
 def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """Outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
+    """Stand in for `Function.apply`. It outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
     # Under vmap or grad, torch applies the Function again for each level, and those calls are the ones recorded.
     if not _around_apply or _C._are_functorch_transforms_active():
         return apply_function(cls, args, kwargs)
@@ -203,7 +203,7 @@ def watch_functions(undo: ExitStack, around: Callable[..., Any] | None) -> None:
 
 
 def schema(func: Any) -> Any:
-    """None for a higher-order operator."""
+    """The schema of an op, or None for a higher-order operator."""
     return getattr(func, "_schema", None)
 
 
@@ -214,7 +214,7 @@ def kernel(func: Any) -> Callable[..., Any]:
 
 
 def decomposition(func: Any) -> Callable[..., Any] | None:
-    """In inference mode, ops such as `linear` arrive whole. This gives the C++ code that splits them."""
+    """The C++ code that splits an op such as `linear`, which arrives whole in inference mode; None if there is none."""
     has = _C._dispatch_has_kernel_for_dispatch_key
     name = func.name()
     if not _C._dispatch_has_kernel(name) or not has(name, _COMPOSITE) or has(name, "CPU") or has(name, "CUDA"):
@@ -237,7 +237,7 @@ def may_repeat_racy_graph(graph: Any) -> bool:
 
 
 def copies(values: list[Any]) -> list[Any]:
-    """Compiled code asserts the strides of its inputs."""
+    """Copy the inputs of a graph with their strides, which compiled code asserts."""
     from torch._prims_common import clone_preserve_strides
 
     return [clone_preserve_strides(value.detach()) if isinstance(value, torch.Tensor) else value for value in values]

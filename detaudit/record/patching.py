@@ -85,7 +85,7 @@ def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], Non
 
 
 def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
-    """For a module that is itself importing torch. Python clears a flag on its spec when it is done."""
+    """Call `action` once a module that is being imported is done, which is when Python clears a flag on its spec."""
     spec: Any = module.__spec__
     plain = type(spec)
 
@@ -101,7 +101,7 @@ def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[Mod
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Looking for garbage is a quarter of the time that torch takes to load, which every run has to pay."""
+    """Pause the garbage collector, which takes a quarter of the time that torch needs to load."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -112,7 +112,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """Stays until the module really executes, since libraries also look for modules without importing them."""
+    """Calls `action` once a module has run. It stays until then, since libraries also look without importing."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action = name, action

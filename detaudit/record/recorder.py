@@ -157,7 +157,7 @@ class Recorder:
             self.result(role, used)
 
     def know(self, modules: Iterable[torch.nn.Module]) -> None:
-        """Modules that were built before the run, and may be called in parts."""
+        """Learn the parents of modules that were built before the run, and may be called in parts."""
         for module in modules:
             self._names.know(module)
 

@@ -77,7 +77,9 @@ class Input(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         given = [name for name, value in self if value is not None]
-        kinds = [name for name in given if name in _KINDS] or ["value"] * ("value" in self.model_fields_set)
+        kinds = [name for name in given if name in _KINDS]
+        if not kinds and "value" in self.model_fields_set:  # it was given as null
+            kinds = ["value"]
         if len(kinds) != 1:
             raise ValueError(f"an input takes exactly one of {', '.join(f'`{kind}`' for kind in _KINDS)}")
         if strays := [name for name in given if name not in (kinds[0], *_KINDS[kinds[0]])]:

@@ -137,7 +137,7 @@ class Site:
 
     @cached_property
     def exact_key(self) -> str:
-        """For runs of the same code that do different work, where a call must not pass for another."""
+        """As `key`, with the line of each caller, for runs of the same code that do different work."""
         return f"{self.key}|{self.model}|{[frame.line for frame in self.stack if frame.user]}"
 
 

@@ -77,7 +77,7 @@ class TraceWriter:
         self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
 
     def add_site(self, site: Site) -> None:
-        """Sites come in the order of their numbers."""
+        """Add the site with the next number."""
         self._sites.append(site)
 
     def note(self, note: Note) -> None:

@@ -32,6 +32,8 @@ def originals_root() -> str:
 
 
 class Footprint:
+    """All that the runs of an audit have done to files."""
+
     def __init__(
         self,
         scratch: Path,
@@ -64,7 +66,7 @@ class Footprint:
         alarm.prepare(self._alarm)
 
     def begin(self, own: Sequence[str] = (), *, follow_reads: bool) -> None:
-        """Before the first process of a run starts."""
+        """Write the settings for a run, before its first process starts."""
         self.check()
         self.ledger.compact()
         changed = [path for path, entry in self.ledger.entries.items() if entry.after != entry.before]
@@ -76,7 +78,7 @@ class Footprint:
         self._settings_file.write_text(json.dumps(vars(self.settings)))
 
     def tell(self, *, waiting: bool = False) -> None:
-        """While a run goes on, so that the user knows even if detaudit is killed. `waiting` is for its end."""
+        """Say where originals are kept, at once, in case detaudit is killed. With `waiting`, name slow saves too."""
         if os.path.isdir(f"{self.settings.originals}/1"):
             self._tell_once(f"keeping the originals of files that the runs change in {self.settings.originals}")
         for write in self._ending("").unfinished() if waiting else ():
@@ -84,7 +86,7 @@ class Footprint:
                 self._tell_once(f"waiting for the program to finish writing {shown_path(write[0])}")
 
     def let_finish(self, token: str, in_time: Callable[[], bool]) -> None:
-        """The run is over, but some of its processes may still be saving."""
+        """Wait for the processes of a run that is over, and that may still be saving."""
 
         def goes_on() -> bool:
             self.tell(waiting=True)
@@ -97,7 +99,7 @@ class Footprint:
         ending.await_unfollowed(goes_on)
 
     def finish(self) -> None:
-        """After the last process of a run has gone."""
+        """Sum up what a run wrote and read, after its last process has gone."""
         ledger = self.ledger
         with ledger.locked():
             for path in ledger.in_progress:
@@ -123,7 +125,7 @@ class Footprint:
             raise RunError(message)
 
     def full_disk(self, *others: str) -> str:
-        """For a run that failed, since a full disk may have left it no room to say why."""
+        """Name a full disk, if there is one. It may have left a run that failed no room to say why."""
         written = sorted({os.path.dirname(path) for path in self.ledger.entries})
         return next((full_disk(each) for each in (str(self._scratch), *others, *written) if is_full(each)), "")
 
@@ -166,7 +168,7 @@ class Footprint:
 
 
 def _text(path: str) -> bytes:
-    """Empty for anything else. Binary formats hold times and random names of their own."""
+    """The content of a text file, and nothing for a binary one, which may hold times and random names."""
     with suppress(OSError):
         if 0 < size_of(stamp(path)) <= MAX_TEXT and b"\0" not in (data := Path(path).read_bytes()):
             return data
@@ -179,7 +181,7 @@ def _names(paths: Sequence[str]) -> str:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C waits until the clean-up after the first is done."""
+    """Make a second Ctrl-C wait until the clean-up after the first is done."""
     received: list[int] = []
     try:
         endings = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]

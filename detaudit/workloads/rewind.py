@@ -33,7 +33,7 @@ def rewind(ledger: Ledger, settings: Settings, only_working_folder: bool) -> Ite
 
 
 def _working_roots(folder: str) -> list[str]:
-    """`checkpoints` is often a link to a larger disk."""
+    """The working folder, and where its links lead: `checkpoints` is often a link to a larger disk."""
     with suppress(OSError):
         return [folder, *(os.path.realpath(each) for each in os.scandir(folder) if each.is_symlink())]
     return [folder]
@@ -44,7 +44,7 @@ def _found(path: str) -> list[object]:
 
 
 def _is_direct(path: str) -> bool:
-    """Where a link has replaced a folder, the path now names someone else's file."""
+    """Has the path no link in it? Where one has replaced a folder, the path names someone else's file."""
     return os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)
 
 

@@ -135,5 +135,5 @@ def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
 
 
 def _is_importable(module: str) -> bool:
-    """Editable installs are found by finders of their own."""
+    """Does any finder know the module? Editable installs have finders of their own."""
     return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)

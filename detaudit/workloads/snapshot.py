@@ -20,7 +20,7 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 
 
 class Snapshot:
-    """Covers tensors, generators, containers, modules, optimizers and instances of the user's own classes."""
+    """The state of tensors, generators, containers, modules, optimizers and instances of the user's own classes."""
 
     def __init__(self, *roots: object) -> None:
         self._undo: list[Callable[[], object]] = []

@@ -8,7 +8,7 @@ from detaudit.record.process.launches import avoids_recorder, note_unrecorded
 
 
 class Lookout:
-    """Goes by parent and session, since such a process may have been given an empty environment."""
+    """Finds a run's processes by parent and session, since one may have been given an empty environment."""
 
     def __init__(self, root: int, folder: str) -> None:
         self._root, self._folder = root, folder

@@ -23,7 +23,7 @@ Fill = float | tuple[int, ...]
 
 
 def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
-    """Another fill in each run: finite, so that multiplying by zero removes it, and valid as an index."""
+    """What unwritten memory is filled with in this run: finite, so that zero times it is zero, and a valid index."""
     if tensor.is_floating_point() or tensor.is_complex():
         return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
     # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
@@ -79,6 +79,8 @@ class RepeatableCall:
 
 
 class Repeater:
+    """Repeats calls within a budget of time, to see whether they vary."""
+
     def __init__(self) -> None:
         self._seconds_left = SECONDS_FOR_ONE_RUN
         self.repeats = 0

@@ -8,7 +8,7 @@ NO_OWNER = -1
 
 
 class Timeline:
-    """Node numbers only rise within a thread, so each claim covers the numbers up to the next claim."""
+    """Which site made each node. Numbers only rise in a thread, so a claim covers those up to the next claim."""
 
     def __init__(self) -> None:
         self.unclaimed = 0  # the first number that no op has claimed

@@ -229,7 +229,7 @@ class PythonGenerators:
 
 
 def _has_identity(generator: Any) -> bool:
-    """A subclass that compares by value cannot be a key."""
+    """Can this generator be a key? A subclass that compares by value cannot."""
     kind: Any = type(generator)
     return kind.__hash__ is object.__hash__
 

@@ -20,7 +20,7 @@ BUDGET = 1 << 30  # bytes for figures that no verdict depends on
 
 
 def is_sampled(step: int) -> bool:
-    """Every step at first, then eight for each doubling."""
+    """Is this step measured? Every one is at first, then eight for each doubling."""
     return step < 32 or step % (1 << (step.bit_length() - 4)) == 0
 
 

@@ -96,7 +96,7 @@ def _peak(tensor: torch.Tensor) -> float:
 
 
 def _ulps(first: torch.Tensor, second: torch.Tensor) -> int:
-    """Floats are ordered like their bits, once the sign is taken out."""
+    """The largest distance in units of the last place. Floats are ordered like their bits, but for the sign."""
     magnitude = torch.iinfo(first.dtype).max
     a, b = (first & magnitude).long(), (second & magnitude).long()
     if first.element_size() < 8:  # the difference fits

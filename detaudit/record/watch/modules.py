@@ -169,7 +169,7 @@ class Modules:
 
 
 def _may_hide_writes(module: Module) -> bool:
-    """torch's own layers write nothing that the dispatcher does not see."""
+    """May this module write what the dispatcher does not see? torch's own layers do not."""
     home = getattr(getattr(module, "forward", None), "__globals__", {}).get("__name__", "")
     return not home.startswith("torch.nn.") or internals.has_hooks(module)
 

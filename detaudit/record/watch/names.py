@@ -17,7 +17,7 @@ from detaudit.record.watch.variables import variable_of
 
 
 class Names:
-    """Keyed by id, since a module may define its own hash and equality."""
+    """The names of modules and parameters, keyed by id, since a module may define its own hash and equality."""
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, weakref.ref[Module], weakref.ref[Module], str]] = {}
@@ -29,12 +29,12 @@ class Names:
         self.inputs: dict[int, str] = {}
 
     def follow_parents(self, undo: ExitStack) -> None:
-        """A script may call only parts of its model, as `generate` does."""
+        """Note the parent of each module as it is built, since a script may call only parts of its model."""
         undo.callback(torch.nn.modules.module.register_module_module_registration_hook(self._registered).remove)
         wrap(undo, Module, "__setstate__", self._restored)
 
     def know(self, parent: Module) -> None:
-        """For a module that was built unwatched."""
+        """Note the children of a module that was built unwatched."""
         for name, child in parent.named_children():
             self._registered(parent, name, child)
 
@@ -56,7 +56,7 @@ class Names:
         return known[0] if known and known[1]() is module else None
 
     def model_of(self, module: Module) -> str:
-        """For a module that has a name."""
+        """The name of the outermost model of a module that has a name."""
         return self._names[id(module)][3]
 
     def root_of(self, module: Module) -> Module:
@@ -90,6 +90,7 @@ class Names:
                     self._parameters[id(parameter)] = name, weakref.ref(module), attribute
 
     def adopt(self, root: Module, variable: str | None = None) -> None:
+        """Name `root` as an outermost model, and every module in it."""
         stem = variable or type(root).__name__
         models = (stem if number == 1 else f"{stem} {number}" for number in itertools.count(1))
         model = next(
@@ -103,6 +104,7 @@ class Names:
             self._names[id(module)] = name, weakref.ref(module), weakref.ref(root), model
 
     def discover(self, module: Module, frame: FrameType, frames: Frames) -> None:
+        """Adopt the outermost module that holds this one."""
         seen = set()
         while id(module) not in seen:
             seen.add(id(module))

@@ -16,7 +16,7 @@ from detaudit.record.watch.attribution import Attribution
 
 
 class Placement:
-    """Any tensor that is not known to be kept on the CPU is taken to be on the GPU."""
+    """Knows which tensors the program keeps on the CPU. Any other is taken to be on the GPU."""
 
     def __init__(self, log: EventLog, attribution: Attribution) -> None:
         self._log, self._attribution = log, attribution
@@ -25,7 +25,7 @@ class Placement:
         self.active = False  # something has been moved
 
     def install(self, patches: Patches) -> None:
-        """A move copies, as it does between devices. Otherwise both sides would share one storage."""
+        """Make each move copy, as it does between devices, or else both sides would share one storage."""
 
         def cpu(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return self._moved(tensor, original(tensor, *args, **kwargs), to_cpu=True)
@@ -89,7 +89,7 @@ class Placement:
         return on_cpu
 
     def keep(self, thread: ThreadState, made: Sequence[torch.Tensor]) -> None:
-        """Gradients flow back through a move unchanged, so they are never marked."""
+        """Mark these as kept on the CPU, unless they are gradients, which flow back through a move unchanged."""
         for tensor in () if thread.backward else filter(_has_storage, made):
             self._kept[tensor.untyped_storage()] = True
 

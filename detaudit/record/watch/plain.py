@@ -40,7 +40,7 @@ class Plain(NamedTuple):
 
 
 def prepare(found: Contents, leaves: Leaves) -> Plain:
-    """`leaves` are the plain values of `found` that count."""
+    """Sort `leaves`, the plain values of `found` that count, into numbers, texts and structure."""
     arrays, numbers, texts = [], [], []
     for path, leaf in sorted(leaves, key=itemgetter(0)):
         array = np.array(leaf)

@@ -65,7 +65,7 @@ def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
 
 
 def move(value: Any, device: torch.device) -> Any:
-    """Objects with a `to` of their own are moved by it."""
+    """Move all that `value` holds to the device. Objects with a `to` of their own are moved by it."""
 
     def moved(item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -125,7 +125,7 @@ class Arguments:
         return found
 
     def copies(self) -> tuple[list[Any], dict[str, Any]]:
-        """Clones are not leaves, so the model may change them in place; gradients still reach the leaves."""
+        """Clone the inputs for one step. The model may change them in place, and gradients still reach the leaves."""
         values = rebuild(self._values, lambda leaf: leaf.clone() if _is_dense(leaf) else leaf)
         return values[: self._count], dict(zip(self._keywords, values[self._count :], strict=True))
 

@@ -54,7 +54,7 @@ class Perturbation:
             self.leaf.copy_(value.clamp(*self._range) if self._range else value)
 
     def _random_offset(self, generator: torch.Generator) -> Tensor:
-        """Uniform over the ball."""
+        """Draw an offset, uniformly over the ball."""
         offset = torch.empty(self.leaf.shape, dtype=torch.float32, device="cpu")
         if not self._l2:
             return offset.uniform_(-self._eps, self._eps, generator=generator)

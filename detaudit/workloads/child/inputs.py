@@ -16,13 +16,13 @@ _FALLBACK_HIGH = 10
 
 
 def private_generator(seed: int, purpose: str) -> torch.Generator:
-    """On the CPU, so that every device gets the same values, and the model's own draws are not shifted."""
+    """A generator for one purpose. It is on the CPU, so that every device gets the same values."""
     return torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}:{purpose}".encode()))
 
 
 @dataclass
 class InputMaker:
-    """Each tensor has a generator of its own, so adding an input leaves the others as they were."""
+    """Makes inputs. Each tensor has a generator of its own, so adding an input leaves the others as they were."""
 
     model: nn.Module
     device: torch.device

@@ -77,7 +77,7 @@ def perform_live(
 
 
 def resolve_device(name: str) -> torch.device:
-    """An accelerator comes back with its index."""
+    """The device that a spec names, with its index if it is an accelerator."""
     if name.partition(":")[0] == "cpu":
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

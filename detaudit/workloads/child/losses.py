@@ -68,11 +68,11 @@ class Objective:
         return output
 
     def with_noise(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor's noise goes by its rank among the paths. Keys may vary between runs, and the noise must not."""
+        """Pair each tensor with its noise, by its rank among the paths, since keys may vary between runs."""
         return [(tensors[path], self._noise(tensors[path], position)) for position, path in enumerate(sorted(tensors))]
 
     def _noise(self, like: Tensor, position: int = 0) -> Tensor:
-        """Unequal values: sums of equal ones are exact in any order, which would hide a race."""
+        """Fixed, unequal values. Sums of equal ones are exact in any order, which would hide a race."""
         key = position, like.shape, like.dtype, like.device
         if key not in self._kept:
             generator = private_generator(self._seed, f"output{position or ''}")
@@ -188,7 +188,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """Masked scores are infinite on purpose. NaN stays, since it must be seen."""
+    """Zero the infinities, which masked scores have on purpose. NaN stays, since it must be seen."""
     return tensor.masked_fill(tensor.isinf(), 0)
 
 

@@ -82,7 +82,7 @@ def convention(module: ModuleType, name: str) -> Callable[..., Any] | None:
 
 
 def as_arguments(value: object, provider: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A list is positional, a dict is by keyword, and anything else is the only argument."""
+    """Turn a value into arguments: a list is positional, a dict is by keyword, and anything else is the only one."""
     if value is None:
         raise UsageError(f"{provider}() returned None; return a list, or a dict of keyword arguments")
     if isinstance(value, Mapping):

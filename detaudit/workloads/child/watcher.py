@@ -20,12 +20,12 @@ class Watcher(Protocol):
     def begin_step(self, step: int, last: bool) -> None: ...
 
     def set_phase(self, phase: Phase) -> None:
-        """Only needed for updates made without an optimizer, such as an attack's."""
+        """Announce a phase. Only updates made without an optimizer need to, such as an attack's."""
 
     def result(self, role: Role, value: object) -> None:
         """Record every tensor in `value`."""
 
     def changed(self, role: Role, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-        """Each comes with its name and an earlier copy. Record those that no longer equal their copy."""
+        """Record the tensors that have changed. Each comes with its name and an earlier copy."""
 
     def remark(self, text: str) -> None: ...

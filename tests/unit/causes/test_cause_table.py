@@ -1,0 +1,65 @@
+import re
+import time
+
+import pytest
+import torch
+from planted import Call
+from support import ROOT, brief, line_with
+
+import detaudit
+from detaudit.causes import table
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.pattern import Sighting
+from detaudit.causes.table import CAUSES, Cause, from_traces, to_try
+from detaudit.terms import Phase
+from detaudit.trace.sites import Kind, Site
+
+
+def origin(symptom, kind=Kind.OP, **details):
+    site = Site(kind=kind, op="aten.add", phase=Phase.FORWARD)
+    return Origin(symptom=symptom, site=site, step=0, position=1, process="main", **details)
+
+
+def test_each_cause_has_a_row():
+    assert list(CAUSES) == list(Cause) and all(row.patterns for row in CAUSES.values())
+
+
+@pytest.mark.parametrize("symptom", Symptom)
+def test_each_symptom_has_a_cause_and_words(symptom):
+    words = from_traces(origin(symptom)).pattern.words(Sighting(origin(symptom), "cpu", None))
+    assert words.headline and "{" not in words.headline and words.why and words.fix.summary
+
+
+def test_a_pattern_with_a_condition_goes_first_only_where_that_holds():
+    assert from_traces(origin(Symptom.OPAQUE, Kind.COMPILED)).cause == "extension"
+    assert from_traces(origin(Symptom.OPAQUE)).cause == "kernel"
+
+
+@pytest.mark.parametrize(
+    ("symptom", "causes"),
+    [
+        (Symptom.SWAP, ["op-order", "hash-order"]),
+        (Symptom.ENTRY, ["hash-order", "op-order"]),
+        (Symptom.UNTRACED, ["hash-order"]),
+    ],
+)
+def test_causes_that_leave_no_event_are_tried_likeliest_first(symptom, causes):
+    assert [hypothesis.cause for hypothesis in to_try(origin(symptom))] == causes
+
+
+def test_the_row_in_the_contributors_page_is_all_that_a_cause_needs(monkeypatch):
+    (row,) = re.findall(r"```python\nCause.CLOCK: (.*?),\n```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
+    monkeypatch.setitem(CAUSES, "clock", eval(row, vars(table)))
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(time, "time_ns", lambda: next(ticks))
+
+    def forward(x):
+        x = x + time.time_ns()
+        return x * next(ticks)
+
+    report = detaudit.run(Call(forward), torch.ones(4), runs=2, loop="forward")
+    assert report.explained and brief(report, "cause", "line", "confirmed") == [
+        ("clock", line_with(forward, "time_ns"), True),
+        ("outside-input", line_with(forward, "return"), True),
+    ]
+    assert report.findings[0].headline == "`add` was given the time"
