@@ -181,7 +181,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.adopt:
         adopt(json.loads(options.adopt.read_text()))
-        print("Now run: python -m detaudit.ops.page > docs/ops.md")
+        print("Now run: make docs")
         return 0
     results = []
     for case in CASES:

@@ -130,11 +130,12 @@ def place(finding: Finding) -> str:
 
 
 def callers(finding: Finding, *, libraries: bool = False) -> list[Frame]:
-    """The stack, innermost first. Without `libraries`, only the user's lines that lead to the finding's own."""
+    """The stack, innermost first. Without `libraries`, only the user's lines that the finding shows nowhere else."""
     frames = finding.stack[::-1]
     if libraries:
         return list(frames)
-    return [frame for frame in frames if frame.user and (frame.file, frame.line) != (finding.file, finding.line)]
+    shown = {(finding.file, finding.line), *((each.frame.file, each.frame.line) for each in finding.related)}
+    return [frame for frame in frames if frame.user and (frame.file, frame.line) not in shown]
 
 
 def call(finding: Finding) -> str:
