@@ -1,16 +1,42 @@
 import compileall
+import gc
 import os
 from pathlib import Path
 
 import pytest
+import warm
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="give every run a new interpreter; see tests/helpers/warm.py")
+
+
+def pytest_configure(config):
+    warm.enabled = not config.getoption("--cold")
+
+
 def pytest_sessionstart():
     # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of launches would compile the package anew.
     compileall.compile_dir(Path(__file__).parents[1] / "detaudit", quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Collection imports torch, whose objects every later search for garbage would have to walk.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    # A long test that started last would leave the other core idle.
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 @pytest.fixture(scope="session", autouse=True)

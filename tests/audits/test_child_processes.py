@@ -3,14 +3,15 @@
 import pytest
 from support import TRAIN, detaudit, line_with, script, write
 
-STAGE = "import os, sys, time, torch\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
+STAGE = "import gc, torch\ngc.freeze()\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
 
 
-def two_runs(folder, text, *words):
+def two_runs(folder, text, *words, **options):
     """The first origin with no proof, for a fraction of the launches."""
     path = write(folder, text, "train.py")
+    options["OMP_NUM_THREADS"] = "1"
     for name in "12":
-        assert detaudit(folder, "record", "--overwrite", "-o", name, path, *words, OMP_NUM_THREADS="1").status == 0
+        assert detaudit(folder, "record", "--overwrite", "-o", name, path, *words, **options).status == 0
     return path, detaudit(folder, "diff", "1", "2")
 
 
@@ -27,7 +28,7 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     worker.join()
     print(torch.ones(2).tolist())
     """
-    path, answer = two_runs(tmp_path, TRAIN + program, "faulty")
+    path, answer = two_runs(tmp_path, TRAIN + program, "faulty", warm=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "random.random"))], answer
     clean = script(tmp_path, TRAIN + program)[1]
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
@@ -40,7 +41,7 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
     torch.manual_seed(0)
     train(nn.Linear(8, 8), torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=sample))
     """
-    path, answer = two_runs(tmp_path, TRAIN + program)
+    path, answer = two_runs(tmp_path, TRAIN + program, warm=True)
     assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
 
 
@@ -53,7 +54,7 @@ def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     with multiprocessing.Pool(3) as pool:
         print(torch.cat(pool.map(task, range(9), 1)).tolist())
     """
-    path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
+    path, answer = script(tmp_path, program, warm=True, PYTHONHASHSEED="0")
     assert answer.brief("line") == [(line_with(path, "time_ns"),)] and answer.report["explained"], answer
 
 
@@ -86,7 +87,9 @@ def test_a_stage_with_an_environment_of_its_own_is_recorded(tmp_path):
         "import subprocess, sys\nsubprocess.run([sys.executable, 'stage.py'], env={'PYTHONPATH': 'src'}, check=True)\n"
     )
     stage.write_text(STAGE.replace("manual_seed(0)", "seed()"))
-    answer = detaudit(tmp_path, "script", "--runs", "2", "--max-rounds", "0", "train.py")
+    for name in "12":
+        assert detaudit(tmp_path, "record", "-o", name, "train.py").status == 0
+    answer = detaudit(tmp_path, "diff", "1", "2")
     assert answer.brief("file", "line") == [("stage.py", line_with(stage, "randn"))], answer
     stage.write_text(STAGE)
     assert detaudit(tmp_path, "script", "--runs", "2", "train.py").status == 0
@@ -147,7 +150,7 @@ def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
     loader = DataLoader(Rows(), num_workers=2, in_order=not sys.argv[1:])
     train(nn.Linear(8, 8), batches())
     """
-    path, answer = script(tmp_path, TRAIN + program, "faulty")
+    path, answer = script(tmp_path, TRAIN + program, "faulty", warm=True)
     assert answer.brief("cause", "line") == [("op-order", line_with(path, "loader = "))], answer
     assert answer.report["explained"] and "in_order" in answer.findings[0]["fix"]["summary"]
     assert script(tmp_path, TRAIN + program)[1].status == 0
@@ -160,10 +163,11 @@ def test_unwritten_memory_that_a_collective_does_read_is_named(tmp_path):
     torch.distributed.all_reduce(total)
     print(total.tolist())
     """
-    path, answer = script(tmp_path, program)
+    path, answer = script(tmp_path, program, warm=True)
     assert answer.brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))], answer
 
 
+@pytest.mark.long
 def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
     program = """
     import tempfile
@@ -190,7 +194,7 @@ def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(main, [folder], nprocs=2, start_method="fork")
     """
-    path, answer = two_runs(tmp_path, program, "faulty")
+    path, answer = two_runs(tmp_path, program, "faulty", warm=True)
     assert answer.brief("rank", "line") == [(1, line_with(path, "random.random"))], answer
     clean = two_runs(tmp_path, program)[1]
     assert clean.status == 0 and not clean.report["coverage"]["not_compared"], clean

@@ -39,6 +39,7 @@ def test_an_origin_behind_another_is_an_origin_in_the_table_and_the_map():
         assert (row.status == "origin") == any(stretch.status == "origin" for stretch in row.history)
 
 
+@pytest.mark.long
 def test_the_module_that_holds_a_set_is_the_origin_and_not_the_layers_that_it_orders(tmp_path):
     text = """
     class Heads(nn.Module):

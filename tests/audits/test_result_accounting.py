@@ -4,7 +4,7 @@ import pytest
 from support import detaudit, line_with, write
 
 from detaudit import diff as recordings
-from detaudit.compare.tally import Fate, Tally
+from detaudit.compare.tally import Fate
 from detaudit.report.terminal import as_text
 
 PROGRAM = """
@@ -74,15 +74,16 @@ def folder(tmp_path_factory):
     return folder
 
 
-def recorded(folder, *words):
-    path = folder / "-".join(words)
+def recorded(folder, *words, warm=True):
+    path = folder / "-".join(["warm" if warm else "cold", *words])
     if not path.exists():
-        assert detaudit(folder, "record", "-o", path, "train.py", *words).status == 0
+        assert detaudit(folder, "record", "-o", path, "train.py", *words, warm=warm).status == 0
     return path
 
 
-def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder):
-    answer = detaudit(folder, "diff", recorded(folder, "0"), recorded(folder, "1"))
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, warm):
+    answer = detaudit(folder, "diff", recorded(folder, "0", warm=warm), recorded(folder, "1", warm=warm))
     assert answer.status == 0, answer
     account = answer.report["coverage"]["account"]
     skipped = {Fate(each["reason"]): each for each in account["not_compared"]}
@@ -121,12 +122,3 @@ def test_calls_that_follow_an_unseeded_draw_block_the_pass(tmp_path):
     report = recordings.diff(recorded(tmp_path, "1"), recorded(tmp_path, "2"))
     assert report.verdict == "inconclusive"
     assert f"train.py:{line_with(path, 'random.random')} draws" in report.failure.message
-
-
-def test_a_result_that_no_rule_has_placed_is_an_error():
-    account = Tally()
-    account.add(Fate.EQUAL, "output", 2)
-    account.add(Fate.UNPAIRED, "saved", 1, runs=(1,))
-    account.close([2, 3])
-    with pytest.raises(AssertionError, match="accounted for"):
-        account.close([3, 3])

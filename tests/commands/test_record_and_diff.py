@@ -35,13 +35,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-def record(folder, name, extra="", after="", head="", **variables):
+def record(folder, name, extra="", after="", head="", warm=True, **variables):
     path = write(folder, head + PROGRAM.format(extra=extra, after=after))
-    return path, detaudit(folder, "record", "-o", name, "net.py", **{"OMP_NUM_THREADS": "1", **variables})
+    return path, detaudit(folder, "record", "-o", name, "net.py", warm=warm, **{"OMP_NUM_THREADS": "1", **variables})
 
 
 def test_moved_lines_and_added_ops_that_change_nothing_are_no_difference(folder):
-    record(folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True")
+    record(folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True", warm=False)
     answer = detaudit(folder, "diff", "base", "logged")
     assert answer.status == 0 and answer.report["verdict"] == "identical", answer
     assert answer.report["changes"] == [{"name": "cudnn.benchmark", "first": "false", "second": "true"}]
@@ -64,7 +64,7 @@ def test_an_edited_line_is_shown_in_both_versions(folder):
 
 def test_a_killed_run_is_readable_as_far_as_it_went(folder):
     after = "time.sleep(1.1 * (step == 1)); step == 2 and os.kill(os.getpid(), 9)"
-    _, recorded = record(folder, "killed", after=after)
+    _, recorded = record(folder, "killed", after=after, warm=False)
     assert recorded.status == 3 and "SIGKILL" in recorded.err
     answer = detaudit(folder, "diff", "base", "killed")
     assert answer.status == 3 and "agree as far as both go" in answer.out, answer
@@ -81,7 +81,7 @@ def test_a_recording_is_never_overwritten_unasked(folder):
 def test_nodes_share_a_folder(folder):
     write(folder, PROGRAM.format(extra="", after=""))
     for node, rank in (("a", "0"), ("b", "1")):
-        assert detaudit(folder, "record", "-o", "nodes", "--node", node, "net.py", RANK=rank).status == 0
+        assert detaudit(folder, "record", "-o", "nodes", "--node", node, "net.py", warm=True, RANK=rank).status == 0
     assert sorted(path.name for path in (folder / "nodes").glob("*.jsonl")) == ["rank0.jsonl", "rank1.jsonl"]
     assert recordings.diff(folder / "nodes", folder / "nodes").coverage.processes == 2
 

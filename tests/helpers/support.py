@@ -9,6 +9,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from warm import warmed
+
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
 # Freezing spares each launch from searching torch's own objects for garbage.
@@ -51,8 +53,8 @@ def environment(folder, **variables):
     return {**inherited, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp"), "GLOO_SOCKET_IFNAME": "lo", **variables}
 
 
-def detaudit(folder, command, *words, **variables):
-    """Run in `folder`, asking for JSON if the command reports."""
+def detaudit(folder, command, *words, warm=False, dynamo=False, **variables):
+    """Run in `folder`, asking for JSON if the command reports. `warm.py` says which tests may start warm."""
     saved = folder / "report.json"
     reports = command in ("run", "script", "diff")
     if reports:
@@ -60,10 +62,11 @@ def detaudit(folder, command, *words, **variables):
     flags = ["--json", saved] * reports
     if command == "run" and not {"--device", "--config"} & set(words):
         flags += ["--device", "cpu"]
+    variables = environment(folder, **variables)
     done = subprocess.run(
         [sys.executable, "-m", "detaudit", command, *map(str, (*flags, *words))],
         cwd=folder,
-        env=environment(folder, **variables),
+        env=warmed(variables, dynamo=dynamo) if warm else variables,
         capture_output=True,
         text=True,
         timeout=400,

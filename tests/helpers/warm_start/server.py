@@ -1,0 +1,122 @@
+"""Imports torch, then forks a process for each command line that it is sent. Ends when its input does.
+
+python server.py SOCKET [MODULE ...]
+"""
+
+import atexit
+import contextlib
+import fcntl
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+import types
+
+import numpy.random
+import torch
+
+for name in sys.argv[2:]:
+    importlib.import_module(name)
+
+
+def accept(address):
+    """Returns only in a forked process, with the connection that it is to serve."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        gc.freeze()
+        print("ready", flush=True)
+        while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+            connection, _ = listener.accept()
+            if not os.fork():
+                return connection
+            connection.close()
+            os.waitpid(-1, os.WNOHANG)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+    os._exit(0)
+
+
+def supervise(connection):
+    """Returns only in the run's process. The run and its children end when it does, or when the client does."""
+    os.setsid()
+    _, descriptors, _, _ = socket.recv_fds(connection, 1, 64)
+    with connection.makefile() as lines:
+        request = json.loads(lines.readline())
+    if not (child := os.fork()):
+        connection.close()
+        return request, descriptors
+
+    def end_with_client():
+        connection.recv(1)
+        os.kill(child, signal.SIGKILL)
+
+    threading.Thread(target=end_with_client).start()
+    try:
+        connection.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def take_over(request, descriptors):
+    """Give this process the files, folder and variables of the client, and generators that nobody has seeded."""
+    aside = [fcntl.fcntl(each, fcntl.F_DUPFD, max(request["descriptors"]) + 1) for each in descriptors]
+    for each in descriptors:
+        os.close(each)
+    for each, number in zip(aside, request["descriptors"], strict=True):
+        os.dup2(each, number)
+        os.close(each)
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    sys.path[:], sys.orig_argv, tempfile.tempdir = request["path"], request["words"], None
+    torch.seed()
+    numpy.random.seed()
+
+
+def start_up(words):
+    """Do as Python does for `python FILE ...` and `python -P -c CODE`. Returns the code and its globals."""
+    is_file = words[:2] != ["-P", "-c"]
+    sys.argv = words if is_file else ["-c", *words[3:]]
+    sys.modules.pop("sitecustomize", None)
+    importlib.import_module("sitecustomize")
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if not is_file:
+        return compile(words[2], "<string>", "exec"), vars(main)
+    main.__file__ = os.path.abspath(words[0])
+    sys.path.insert(0, os.path.dirname(main.__file__))
+    with open(main.__file__, "rb") as source:
+        return compile(source.read(), main.__file__, "exec"), vars(main)
+
+
+def run(code, variables):
+    """Ends as Python does, but without taking torch apart, which costs more than most runs."""
+    status = 0
+    try:
+        exec(code, variables)
+    except SystemExit as ending:
+        status = ending.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    variables.clear()  # closes the files that the program left open
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+take_over(*supervise(accept(sys.argv[1])))
+run(*start_up(sys.orig_argv[1:]))

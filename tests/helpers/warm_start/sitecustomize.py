@@ -1,0 +1,37 @@
+"""In an interpreter that detaudit has started: has the server run the command line, and ends as that run does."""
+
+import os
+import sys
+
+
+def hand_over(address):
+    import _signal
+    import json
+    import socket
+
+    numbers = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
+    own_paths = os.environ["PYTHONPATH"].split(os.pathsep)
+    request = {
+        "words": sys.orig_argv,
+        "folder": os.getcwd(),
+        "environment": dict(os.environ),
+        "path": [*own_paths, *(path for path in sys.path if path not in own_paths)],
+        "descriptors": numbers,
+    }
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        socket.send_fds(connection, [b" "], numbers)
+        connection.sendall(json.dumps(request).encode() + b"\n")
+        status = int(connection.makefile().read())
+    if status < 0:
+        if -status != _signal.SIGKILL:
+            _signal.signal(-status, _signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+if "DETAUDIT_CHILD" in os.environ and "WARM_SOCKET" in os.environ:
+    # Taken out, so that interpreters which the program starts are cold. So is a run with a hash seed of its own.
+    address, hash_seed = os.environ.pop("WARM_SOCKET"), os.environ.pop("WARM_HASH_SEED")
+    if os.environ.get("PYTHONHASHSEED", "") == hash_seed:
+        hand_over(address)
