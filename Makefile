@@ -18,7 +18,7 @@ demo: $(READY)
 
 # The unit tests start no process, and must take under 30 s.
 quick: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu" tests/unit
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal

@@ -31,8 +31,11 @@ def _attempts():
 
 
 @pytest.fixture(autouse=True)
-def refused_processes(_attempts):
+def refused_processes(request, _attempts):
     """Fails the test even if the refusal was caught, or happened in another thread."""
+    if request.node.get_closest_marker("gpu"):  # CUDA may start its compilers; `make quick` leaves these tests out
+        _watching.pop()
+        request.addfinalizer(lambda: _watching.append(_attempts))
     yield _attempts
     tried = _attempts.copy()
     _attempts.clear()
