@@ -19,7 +19,7 @@ from detaudit.ops.table import ROWS, by_id, plain_variant
 from detaudit.record.forecast.conditions import collisions, reductions
 from detaudit.record.forecast.judge import WATCHED, forecast, may_race
 
-sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import forecast_check
 import scratch_check
 from forecast_calls import Draw, attention
