@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from detaudit.causes.origin import Origin
+from detaudit.compare.account import BOTH, RunningAccount
 from detaudit.compare.differences import Differences
 from detaudit.compare.layers import Key
-from detaudit.compare.tally import BOTH, Tally
 from detaudit.report.model import Layer
 from detaudit.terms import Phase
 from detaudit.trace.notes import End, N
@@ -24,7 +24,7 @@ class Comparison:
     ops: int = 0
     steps: int = 0
     phases: set[Phase] = field(default_factory=set)
-    tally: Tally = field(default_factory=Tally)
+    account: RunningAccount = field(default_factory=RunningAccount)
     unrecorded: list[str] = field(default_factory=list)  # commands
     printed_differs: bool = False
     files_differ: tuple[str, ...] = ()  # text files that both runs wrote

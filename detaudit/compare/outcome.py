@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from detaudit.causes.origin import Origin
+from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
 from detaudit.compare.housekeeping import is_housekeeping
-from detaudit.compare.tally import Fate, Tally
 from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.reader import Trace
@@ -28,9 +28,14 @@ class Outcome:
     """Takes in the results that both runs have. In a script, one that nothing goes on to use may be a warm-up."""
 
     def __init__(
-        self, tally: Tally, trace: Trace, origins_of: Callable[[int], list[Origin]], script: bool, measured: bool
+        self,
+        account: RunningAccount,
+        trace: Trace,
+        origins_of: Callable[[int], list[Origin]],
+        script: bool,
+        measured: bool,
     ) -> None:
-        self._tally, self._trace, self._origins_of = tally, trace, origins_of
+        self._account, self._trace, self._origins_of = account, trace, origins_of
         self._script, self._measured = script, measured
         self._counted = Differences()
         self._differing: Counter[str] = Counter()  # of those counted, by role
@@ -55,9 +60,9 @@ class Outcome:
         if other:
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
             for run, event in enumerate((a, b)):
-                self._tally.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
+                self._account.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
         else:
-            self._tally.add(Fate.EQUAL, role, bool(b.constants))
+            self._account.add(Fate.EQUAL, role, bool(b.constants))
         equal = 0
         for slot, (x, y, taint) in enumerate(zip(a.inputs, b.inputs, taints, strict=False)):
             if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
@@ -66,8 +71,8 @@ class Outcome:
                 equal += 1
             else:
                 empty = self._trace.is_empty(y[FORM])
-                self._tally.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
-        self._tally.add(Fate.EQUAL, role, equal)
+                self._account.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
+        self._account.add(Fate.EQUAL, role, equal)
         if role != Role.LABEL and b.inputs:
             self.roles.add(role)
             self.compared += equal
@@ -75,10 +80,10 @@ class Outcome:
     def _differs(self, a: Event, b: Event, slot: int, taint: int) -> None:
         site, role, value = b.site, b.site.op, b.inputs[slot]
         if role == Role.LABEL:
-            self._tally.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
+            self._account.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
             return
         if site.revision > 1 and is_housekeeping(site, self._origins_of(taint), self._trace.is_scalar(value[FORM])):
-            self._tally.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
+            self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
             return
         self.compared += 1
         imbalance = hash((site.key, slot, a.inputs[slot][FINGERPRINT])) - hash((site.key, slot, value[FINGERPRINT]))
@@ -130,9 +135,9 @@ class Outcome:
                 self._differing[role] += self._idle.pop(role, 0)
                 self._imbalance += self._idle_imbalance[role]
         for role, count in self._idle.items():
-            self._tally.add(Fate.UNUSED, role, count)
+            self._account.add(Fate.UNUSED, role, count)
         shuffled = not counted.unmeasurable and not self._imbalance
         reordered = shuffled and may_reorder(self._origins_of(counted.taint))
         for role, count in self._differing.items():
-            self._tally.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
+            self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
         return Differences() if reordered else counted

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.housekeeping import is_housekeeping
 from detaudit.compare.processes import ends_differ
-from detaudit.compare.tally import Fate, Tally
 from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.notes import LoaderWorker, SeveralThreads
@@ -86,7 +86,7 @@ class PooledResults:
         return series
 
     def settle(
-        self, tally: Tally, origins: list[Origin], *, warm: bool, warm_ups: bool
+        self, account: RunningAccount, origins: list[Origin], *, warm: bool, warm_ups: bool
     ) -> Iterator[tuple[Origin, int]]:
         """Account for the results. Yield those that differ, each with a fingerprint of the second run's values.
 
@@ -96,14 +96,14 @@ class PooledResults:
             site, fate = series.site, _fate(series, origins, warm, warm_ups)
             if series.results[0] == series.results[1]:
                 unreadable = series.unreadable if fate is Fate.EQUAL else 0
-                tally.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
-                tally.add(fate, site.op, series.results[0] - unreadable, example=site.where)
+                account.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
+                account.add(fate, site.op, series.results[0] - unreadable, example=site.where)
                 if site.op != Role.LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
                     self.compared += series.results[0] - unreadable
                     self.roles.add(site.op)
             else:
                 for run, count in enumerate(series.results):
-                    tally.add(fate, site.op, count, (run,), example=site.where)
+                    account.add(fate, site.op, count, (run,), example=site.where)
             if fate is Fate.DIFFERS:
                 reordered = series.sums[0] == series.sums[1]
                 origin = Origin(

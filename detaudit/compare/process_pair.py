@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.account import Fate
 from detaudit.compare.align import align, align_resumed
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.layers import Key, Layers
@@ -10,7 +11,6 @@ from detaudit.compare.outcome import Outcome
 from detaudit.compare.pools import Pools
 from detaudit.compare.processes import ends_differ
 from detaudit.compare.taint import ANY_ORIGIN, Taints
-from detaudit.compare.tally import Fate
 from detaudit.compare.unpaired import Unpaired
 from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
@@ -31,8 +31,8 @@ class ProcessPair:
         self.traces, self._script = (first, second), plan.is_script
         self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
         measured = plan.tolerance is not None
-        self._outcome = Outcome(comparison.tally, second, self._taints.origins_of, plan.is_script, measured)
-        self._unpaired = Unpaired(comparison.tally, script=plan.is_script, warm=comparison.warm)
+        self._outcome = Outcome(comparison.account, second, self._taints.origins_of, plan.is_script, measured)
+        self._unpaired = Unpaired(comparison.account, script=plan.is_script, warm=comparison.warm)
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
@@ -82,7 +82,7 @@ class ProcessPair:
         run, other = (0, self.traces[1]) if in_first else (1, self.traces[0])
         if other.ends_before(event.step):
             if site.kind is Kind.RESULT:
-                self._comparison.tally.add(Fate.CUT_OFF, site.op, event.results, (run,))
+                self._comparison.account.add(Fate.CUT_OFF, site.op, event.results, (run,))
             return
         taint = self._taints.alone(event, in_first)
         if site.kind is Kind.RESULT:

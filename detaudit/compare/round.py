@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from detaudit.causes.origin import Origin
+from detaudit.compare.account import BOTH
 from detaudit.compare.comparison import Comparison
-from detaudit.compare.tally import BOTH
 from detaudit.trace.notes import End, N
 from detaudit.trace.plan import Plan
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.pooled_results import PooledResults
 from detaudit.compare.pools import Pools
 from detaudit.compare.process_pair import ProcessPair
 from detaudit.compare.processes import ends_differ, pair_processes
-from detaudit.compare.tally import Fate, Tally
 from detaudit.terms import Role
 from detaudit.trace.events import Event
 from detaudit.trace.names import REVISION
@@ -34,7 +34,7 @@ def compare(
     processes = []
     for pair in pair_processes(*runs):
         streams = [
-            pools.sift(trace, pooled.take(trace, _events(trace, run, revision, comparison.tally), run), run)
+            pools.sift(trace, pooled.take(trace, _events(trace, run, revision, comparison.account), run), run)
             for run, trace in enumerate(pair)
             if trace
         ]
@@ -47,7 +47,7 @@ def compare(
         process.finish()
     comparison.origins += (in_pools := pools.origins())
     warm_ups = plan.is_script and bool((comparison.roles | pooled.seen_roles) - {Role.OUTPUT})
-    for origin, fingerprint in pooled.settle(comparison.tally, in_pools, warm=warm, warm_ups=warm_ups):
+    for origin, fingerprint in pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups):
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
     comparison.compared += pooled.compared
@@ -55,7 +55,7 @@ def compare(
     comparison.ops += pools.ops
     comparison.phases |= pools.phases
     comparison.steps = max(comparison.steps, pooled.steps)
-    comparison.tally.close([sum(trace.results for trace in run) for run in runs])
+    comparison.account.close([sum(trace.results for trace in run) for run in runs])
     _add_noted_origins(comparison, [process.traces for process in processes])
     return comparison
 
@@ -83,7 +83,7 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
                 comparison.differences.add_text(note.step, trace.end.turns or 0)
 
 
-def _events(trace: Trace, run: int, revision: int, tally: Tally) -> Iterator[Event]:
+def _events(trace: Trace, run: int, revision: int, account: RunningAccount) -> Iterator[Event]:
     """The events of a trace that both runs could have recorded."""
     if trace.header.revision == revision:
         yield from trace.events()
@@ -92,12 +92,12 @@ def _events(trace: Trace, run: int, revision: int, tally: Tally) -> Iterator[Eve
         if event.site.revision <= revision:
             yield event
         elif event.site.kind is Kind.RESULT:
-            tally.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
+            account.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
 
 
 def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:
     for event in events:
         if event.site.kind is Kind.RESULT:
             fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
-            comparison.tally.add(fate, event.site.op, event.results, (run,), example=event.site.where)
+            comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)
             comparison.added |= comparison.warm and bool(run)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
-from detaudit.compare.tally import Fate, Tally
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, Event
 
@@ -21,8 +21,8 @@ class _Leftovers:
 class Unpaired:
     """The unpaired results of a process. A `warm` second run may well do less than the first, and in other steps."""
 
-    def __init__(self, tally: Tally, *, script: bool, warm: bool) -> None:
-        self._tally, self._script, self._warm = tally, script, warm
+    def __init__(self, account: RunningAccount, *, script: bool, warm: bool) -> None:
+        self._account, self._script, self._warm = account, script, warm
         self._series: tuple[dict[str, _Leftovers], ...] = {}, {}
         self.paired: set[str] = set()  # the keys of sites that also have paired results
         self.added = False  # a warm run has results that the first lacks
@@ -52,7 +52,7 @@ class Unpaired:
                     fate = Fate.EQUAL if equal else Fate.DIFFERS if counts else Fate.SKIPPED
                 else:
                     fate = Fate.DIFFERS if series in in_branches else self._fate(series, run, loader)
-                self._tally.add(fate, site.op, series.results, (run,), example=site.where)
+                self._account.add(fate, site.op, series.results, (run,), example=site.where)
                 self.added |= bool(run) and fate is Fate.SKIPPED
                 if fate is Fate.DIFFERS:
                     found.add(site, series.first.step, None, series.fingerprint if run else 0, series.taint)

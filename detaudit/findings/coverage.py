@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import short
+from detaudit.compare.account import Fate, blocks_pass
 from detaudit.compare.round import Round
-from detaudit.compare.tally import Fate, blocks_pass
 from detaudit.files import shown_path
 from detaudit.report.model import Account, Coverage, Skipped, Status
 from detaudit.report.phrases import listing, skipped_sentence
@@ -53,8 +53,8 @@ def coverage(round: Round, fresh: bool) -> Coverage:
 
 
 def account(round: Round) -> Account:
-    counts = sum((comparison.tally.counts for comparison in round.comparisons), Counter[tuple[Fate, str]]())
-    examples = ChainMap(*(comparison.tally.examples for comparison in round.comparisons))
+    counts = sum((comparison.account.counts for comparison in round.comparisons), Counter[tuple[Fate, str]]())
+    examples = ChainMap(*(comparison.account.examples for comparison in round.comparisons))
     return Account(
         total=counts.total(),
         equal=sum(count for (fate, _), count in counts.items() if fate is Fate.EQUAL),

@@ -1,8 +1,8 @@
 """Says what runs that agree have left unproved."""
 
 from detaudit.causes.origin import Symptom
+from detaudit.compare.account import Fate
 from detaudit.compare.round import Round
-from detaudit.compare.tally import Fate
 from detaudit.findings import coverage
 from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
@@ -40,7 +40,7 @@ def why_no_pass(round: Round) -> str | None:
             for origin in comparison.origins
             if origin.symptom is Symptom.UNSEEDED and origin.site.kind is Kind.DRAW
         ]
-        if draws and comparison.text_differs and comparison.tally.counts[Fate.UNPAIRED, Role.OUTPUT]:
+        if draws and comparison.text_differs and comparison.account.counts[Fate.UNPAIRED, Role.OUTPUT]:
             return (
                 "the runs call a model a different number of times, and print or write different text; "
                 f"{draws[-1].site.where} draws from a generator that has no seed"

@@ -6,14 +6,14 @@ import pickle
 from pathlib import Path
 from types import ModuleType
 
-from detaudit.record.disk.watch import Watch
+from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.patching import when_imported
 from detaudit.record.process.process import Process
 from detaudit.trace.names import PARENT_VARIABLE, PLAN_VARIABLE
 
 
 def start() -> None:
-    watch = Watch()
+    watch = DiskWatch()
     process = Process(pickle.loads(Path(os.environ[PLAN_VARIABLE]).read_bytes()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
     os.environ[PARENT_VARIABLE] = process.log.identity.guess_name()

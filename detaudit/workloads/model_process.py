@@ -24,7 +24,7 @@ _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps 
 # Files are followed first, before any library takes its own reference to a function that writes.
 _PROGRAM = """\
 import sys; sys.path.append({root!r})
-from detaudit.record.disk.watch import Watch; Watch()
+from detaudit.record.disk.watch import DiskWatch; DiskWatch()
 from detaudit.workloads.child.worker import serve; serve({descriptor}, {stacks!r})
 """
 

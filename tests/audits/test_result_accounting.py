@@ -3,8 +3,8 @@
 import pytest
 from support import detaudit, line_with, write
 
-from detaudit import diff as recordings
-from detaudit.compare.tally import Fate
+from detaudit.compare.account import Fate
+from detaudit.diff import diff
 from detaudit.report.terminal import as_text
 
 PROGRAM = """
@@ -96,18 +96,18 @@ def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, warm):
 
 @pytest.mark.parametrize("fault", ["order beside a thread", "pooled value", "saved number"])
 def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
-    report = recordings.diff(recorded(folder, "0"), recorded(folder, "1", fault))
+    report = diff(recorded(folder, "0"), recorded(folder, "1", fault))
     assert report.verdict == "diverged" and report.coverage.account.differing
 
 
 @pytest.mark.parametrize("use", ["used warm-up", "used in a thread", "shuffled", "printed order", "printed by thread"])
 def test_a_harmless_difference_counts_once_it_is_used(folder, use):
-    assert recordings.diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
+    assert diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
 
 
 def test_a_save_that_only_one_run_makes_blocks_the_pass(folder):
     runs = recorded(folder, "0"), recorded(folder, "1", "lone save")
-    for report in (recordings.diff(*runs), recordings.diff(*runs[::-1])):
+    for report in (diff(*runs), diff(*runs[::-1])):
         blocking = [(each.role, each.count) for each in report.coverage.account.not_compared if each.blocks_pass]
         assert (report.verdict, blocking) == ("inconclusive", [("saved", 1)])
         assert "only one run has" in " ".join(as_text(report).split())
@@ -119,6 +119,6 @@ def test_calls_that_follow_an_unseeded_draw_block_the_pass(tmp_path):
     print([nn.Tanh()(torch.ones(1)).item() for _ in range(calls)])
     """
     path = write(tmp_path, program, "train.py")
-    report = recordings.diff(recorded(tmp_path, "1"), recorded(tmp_path, "2"))
+    report = diff(recorded(tmp_path, "1"), recorded(tmp_path, "2"))
     assert report.verdict == "inconclusive"
     assert f"train.py:{line_with(path, 'random.random')} draws" in report.failure.message

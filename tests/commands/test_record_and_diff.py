@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import detaudit, line_with, write
 
-from detaudit import diff as recordings
+from detaudit.diff import diff
 from detaudit.errors import UsageError
 
 PROGRAM = """
@@ -58,7 +58,7 @@ def test_an_added_op_that_matters_is_the_first_origin_in_either_order(folder):
 def test_an_edited_line_is_shown_in_both_versions(folder):
     record(folder, "half", extra="h = h * 0.5")
     record(folder, "quarter", extra="h = h * 0.25")
-    (finding,) = recordings.diff(folder / "half", folder / "quarter").findings
+    (finding,) = diff(folder / "half", folder / "quarter").findings
     assert "0.5" in finding.source and "0.25" in finding.related[0].frame.source and finding.fix is None
 
 
@@ -83,7 +83,7 @@ def test_nodes_share_a_folder(folder):
     for node, rank in (("a", "0"), ("b", "1")):
         assert detaudit(folder, "record", "-o", "nodes", "--node", node, "net.py", warm=True, RANK=rank).status == 0
     assert sorted(path.name for path in (folder / "nodes").glob("*.jsonl")) == ["rank0.jsonl", "rank1.jsonl"]
-    assert recordings.diff(folder / "nodes", folder / "nodes").coverage.processes == 2
+    assert diff(folder / "nodes", folder / "nodes").coverage.processes == 2
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_cut_or_foreign_file_is_refused(folder, tmp_path, name, damage, messag
     copy = shutil.copytree(folder / "base", tmp_path / "copy")
     (copy / name).write_bytes(damage((copy / name).read_bytes()))
     with pytest.raises(UsageError, match=message):
-        recordings.diff(folder / "base", copy)
+        diff(folder / "base", copy)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -125,7 +125,7 @@ def test_any_damage_gives_a_report_or_a_clear_error(folder, tmp_path, seed):
     holder[key] = rng.choice([None, -1, 10**30, 0.5, "text", [], {}, [[]], True])
     (copy / "main.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     try:
-        report = recordings.diff(*rng.sample([folder / "base", copy], 2))
+        report = diff(*rng.sample([folder / "base", copy], 2))
     except UsageError as error:
         assert "copy" in str(error)
     else:
@@ -135,4 +135,4 @@ def test_any_damage_gives_a_report_or_a_clear_error(folder, tmp_path, seed):
 def test_a_helper_process_that_was_killed_as_it_made_its_trace_is_no_damage(folder, tmp_path):
     copy = shutil.copytree(folder / "base", tmp_path / "copy")
     (copy / "main.child.jsonl").touch()
-    assert recordings.diff(folder / "base", copy).verdict == "identical"
+    assert diff(folder / "base", copy).verdict == "identical"

@@ -11,14 +11,14 @@ from support import detaudit, write
 STOPPING = """
     import multiprocessing
     from detaudit.record.disk import ending
-    from detaudit.record.disk.watch import Watch
+    from detaudit.record.disk.watch import DiskWatch
     ending.GRACE_S = 1000
     begun = multiprocessing.Event()
     def stop():
-        Watch.current.first_step_ended()
+        DiskWatch.current.first_step_ended()
         stop_later()
     def stop_later():
-        Watch.current.stop()
+        DiskWatch.current.stop()
         sys.exit()
     def save(name="last", mode="wb"):
         with open(name, mode) as file:
@@ -30,7 +30,7 @@ STOPPING = """
         while True:
             action()
     def in_background(kind, target=save, **options):
-        Watch.current.first_step_ended()
+        DiskWatch.current.first_step_ended()
         kind(target=target, **options).start()
         begun.wait()
 """
@@ -65,7 +65,7 @@ def test_a_write_in_progress_is_finished(tmp_path, work, text):
 def test_the_time_spent_saving_does_not_count_against_the_next_file(tmp_path, work):
     text = """
         ending.GRACE_S = 2
-        Watch.current.first_step_ended()
+        DiskWatch.current.first_step_ended()
         def save_both():
             with open("first", "wb"):
                 begun.set()

@@ -5,7 +5,7 @@ import shutil
 
 from support import ROOT, detaudit
 
-from detaudit import diff as recordings
+from detaudit.diff import diff
 
 FORMATS = ROOT / "tests" / "formats"
 
@@ -20,7 +20,7 @@ def includes(whole, part):
 
 
 def test_recordings_of_format_1_still_open():
-    report = recordings.diff(FORMATS / "recording-1/first", FORMATS / "recording-1/second")
+    report = diff(FORMATS / "recording-1/first", FORMATS / "recording-1/second")
     assert [(finding.cause, finding.op, finding.line) for finding in report.findings] == [
         ("random-state", "aten.randn", 5)
     ]
@@ -32,9 +32,9 @@ def test_a_recording_of_format_1_compares_with_a_new_one(tmp_path):
         "print(model(torch.randn(4)).tolist())\ntorch.save([0.5], 'history')\n"
     )
     assert detaudit(tmp_path, "record", "-o", "new", "train.py", "1").status == 0
-    same = recordings.diff(FORMATS / "recording-1/first", tmp_path / "new")
+    same = diff(FORMATS / "recording-1/first", tmp_path / "new")
     assert same.verdict == "identical" and "the older recording does not hold" in same.coverage.not_compared[0]
-    other = recordings.diff(tmp_path / "new", FORMATS / "recording-1/second")
+    other = diff(tmp_path / "new", FORMATS / "recording-1/second")
     assert [(finding.cause, finding.line) for finding in other.findings] == [("random-state", 5)]
 
 

@@ -52,3 +52,17 @@ with cuda_on_cpu():
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.stdout == "[2.0, 2.0]\n", done.stderr
+
+
+def test_only_reading_imports_pydantic(tmp_path):
+    program = """
+import pathlib, sys
+from detaudit.report.formats import json_format
+from detaudit.report import model, outputs, terminal
+path = pathlib.Path(sys.argv[1])
+outputs.write_reports([model.Report(verdict=model.Verdict.IDENTICAL, runs=2)], {"json": path})
+print(*{"pydantic", "torch", "jinja2"} & set(sys.modules), end="|")
+json_format.read(path)
+print(*{"pydantic", "torch", "jinja2"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "r.json"], text=True) == "|pydantic\n"

@@ -5,7 +5,7 @@ import warm
 from file_support import wait_until
 from support import TRAIN, detaudit, line_with, write
 
-from detaudit import diff as recordings
+from detaudit.diff import diff
 from detaudit.processes import is_running
 
 PROGRAM = """
@@ -23,7 +23,7 @@ def test_a_warm_run_is_recorded_as_a_cold_one_is(tmp_path):
     assert (tmp_path / "warm").read_text().split() == ["False", str(warm.enabled)]
     cold_view, warm_view = (tmp_path / "views").read_text().splitlines()
     assert cold_view == warm_view
-    report = recordings.diff(tmp_path / "first", tmp_path / "second")
+    report = diff(tmp_path / "first", tmp_path / "second")
     assert (report.verdict, report.coverage.processes, report.changes) == ("identical", 2, ())
 
 
@@ -32,7 +32,7 @@ def test_warm_runs_do_not_share_a_seed(tmp_path, draw):
     path = write(tmp_path, f"print({draw}.tolist())")
     for name in "12":
         assert detaudit(tmp_path, "record", "-o", name, path, warm=True).status == 0
-    (finding,) = recordings.diff(tmp_path / "1", tmp_path / "2").findings
+    (finding,) = diff(tmp_path / "1", tmp_path / "2").findings
     assert (finding.cause, finding.line) == ("random-state", line_with(path, draw))
 
 

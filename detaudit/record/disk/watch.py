@@ -21,8 +21,8 @@ from detaudit.record.disk.writes import Writes
 from detaudit.record.patching import when_imported, wrap
 
 
-class Watch:
-    current: "Watch | None" = None
+class DiskWatch:
+    current: "DiskWatch | None" = None
 
     def __init__(self) -> None:
         self._writes = writes = Writes(Settings(**json.loads(Path(os.environ[SETTINGS_VARIABLE]).read_text())))
@@ -35,7 +35,7 @@ class Watch:
         when_imported(ExitStack(), "sqlite3", self.native.follow_sqlite)
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._at_exit)  # the first to be registered, so the last to run
-        Watch.current = self
+        DiskWatch.current = self
 
     def first_step_ended(self) -> None:
         """What has been open since before training is likely to stay open."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from detaudit.record.disk.watch import Watch
+from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on, transparent, wrap
@@ -92,13 +92,13 @@ class Steps:
         if not log.open:
             return
         log.set_step(log.step + 1)
-        if log.step == 1 and Watch.current:
-            Watch.current.first_step_ended()
+        if log.step == 1 and DiskWatch.current:
+            DiskWatch.current.first_step_ended()
         if log.plan.setup.steps is not None and log.step >= log.plan.setup.steps:
             self._finish(stopped=True)
             self._wait_for_other_ranks()
-            if Watch.current:
-                Watch.current.stop()
+            if DiskWatch.current:
+                DiskWatch.current.stop()
             raise SystemExit(0)
 
     def _wait_for_other_ranks(self) -> None:

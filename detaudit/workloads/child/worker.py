@@ -12,7 +12,7 @@ import torch
 
 from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
-from detaudit.record.disk.watch import Watch
+from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
 from detaudit.trace.messages import Reply, Request, Stage
@@ -39,8 +39,8 @@ def serve(descriptor: int, stacks: str) -> None:
     """Answer requests until the auditor ends this process. On SIGUSR1, write the main thread's stack to `stacks`."""
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
-    if Watch.current:
-        Watch.current.native.follow_torch(torch)
+    if DiskWatch.current:
+        DiskWatch.current.native.follow_torch(torch)
     with Connection(descriptor) as auditor, open(stacks, "w") as dump:
         # Works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
@@ -49,8 +49,8 @@ def serve(descriptor: int, stacks: str) -> None:
         def reply(message: Reply) -> None:
             if os.getpid() != worker:  # the user's code forked, and the child came back here
                 os._exit(0)
-            if Watch.current and message is Stage.DONE:
-                Watch.current.run_ended()
+            if DiskWatch.current and message is Stage.DONE:
+                DiskWatch.current.run_ended()
             sys.stdout.flush()
             auditor.send(message)
 

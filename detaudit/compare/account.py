@@ -27,7 +27,9 @@ class Fate(Enum):
     NEWER = "of a kind that the older recording does not hold"
 
 
-class Tally:
+class RunningAccount:
+    """The account of two runs while they are compared. A report's `Account` sums these up."""
+
     def __init__(self) -> None:
         self.counts: Counter[tuple[Fate, str]] = Counter()  # by role; a pair counts once
         self.examples: dict[tuple[Fate, str], str] = {}

@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -83,17 +81,3 @@ def test_other_files_are_refused_with_the_reason(tmp_path, content, message):
 def test_a_missing_file_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match=r"nothing\.json: cannot read the report"):
         json_format.read(tmp_path / "nothing.json")
-
-
-def test_only_reading_imports_pydantic(tmp_path):
-    program = """
-import pathlib, sys
-from detaudit.report.formats import json_format
-from detaudit.report import model, outputs, terminal
-path = pathlib.Path(sys.argv[1])
-outputs.write_reports([model.Report(verdict=model.Verdict.IDENTICAL, runs=2)], {"json": path})
-print(*{"pydantic", "torch", "jinja2"} & set(sys.modules), end="|")
-json_format.read(path)
-print(*{"pydantic", "torch", "jinja2"} & set(sys.modules))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "r.json"], text=True) == "|pydantic\n"
