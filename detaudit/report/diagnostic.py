@@ -102,14 +102,13 @@ def _callers(page: Page, finding: Finding) -> list[str]:
     stack = phrases.callers(finding, libraries=True)
     if page.fold is Fold.NOTHING:
         return [phrases.frame_label(frame) for frame in stack]
-    others = [frame for frame in stack if (frame.file, frame.line) != (finding.file, finding.line)]
-    if not others or page.folds(Fold.CONTEXT, "frames"):
+    own, libraries = phrases.callers(finding), sum(not frame.user for frame in stack)
+    if not (own or libraries) or page.folds(Fold.CONTEXT, "frames"):
         return []
-    own = phrases.callers(finding)
     parts = [phrases.frame_label(frame) for frame in own[:1]]
     parts += [f"{len(own) - 1:,} more of yours"] if own[1:] else []
-    parts += [phrases.count(len(others) - len(own), "library frame")] if len(others) > len(own) else []
-    if len(others) > len(own[:1]):
+    parts += [phrases.count(libraries, "library frame")] if libraries else []
+    if libraries or own[1:]:
         page.folds(Fold.REPEATS, "frames")
     return [", ".join(parts)]
 

@@ -3,9 +3,9 @@
 import os
 import textwrap
 import time
-from dataclasses import replace
 
 from detaudit.spec.load import load_specs
+from detaudit.trace.plan import Run
 from detaudit.workloads.script import ScriptWorkload
 
 IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile, threading, time\nfrom pathlib import Path\n"
@@ -28,7 +28,7 @@ class Program:
     def run(self):
         traces = self._scratch / f"run{len(os.listdir(self._scratch))}"
         traces.mkdir()
-        self.workload.run(replace(self.workload.plan, folder=str(traces), store=str(traces)))
+        self.workload.run(Run(plan=self.workload.plan, folder=str(traces), store=str(traces)))
         return [os.path.relpath(path, self.folder) for path in self.workload.carried]
 
     @property
