@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from detaudit.diagnose.accepted import look_behind_accepted
 from detaudit.diagnose.describe import describe
 from detaudit.diagnose.diagnosis import diagnose
 from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
-from detaudit.diagnose.uncover import uncover
 from detaudit.errors import RunError
 from detaudit.findings.coverage import carried_files, device_type
 from detaudit.findings.gaps import why_no_pass
@@ -46,7 +46,7 @@ def audit(runner: Runner, options: Options) -> Report:
     deep = options.depth != "layers"
     diagnosis = diagnose(runner, first, deep=deep, max_rounds=options.max_rounds, repro=options.repro)
     try:
-        uncover(diagnosis, runner, first, policy.accepts, options.max_rounds, options.repro)
+        look_behind_accepted(diagnosis, runner, first, policy.accepts, options.max_rounds, options.repro)
     except RunError as error:
         diagnosis.remarks.append(f"a run with the accepted origins held fixed failed: {error}")
 
@@ -58,7 +58,7 @@ def audit(runner: Runner, options: Options) -> Report:
 
     findings, warnings = policy.apply([*observed, *predicted])
     excused = is_excused(runner, first, diagnosis, findings, policy)
-    if excused and not failure and (gap := why_no_pass(first)):
+    if excused and not failure and (gap := why_no_pass(first)):  # a gap matters only if the audit would pass
         failure = Failure(message=gap)
     verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
 

@@ -57,6 +57,7 @@ def _compare(first: Recording, second: Recording) -> Report:
     notes.add(round.notes(FirstSeeding))
     drafts = drafts_of(guesses(round.origins), notes, device_type(round), explained=False)
     diagnosis.drafts = [_reworded(draft, first, second) for draft in drafts]
+    diagnosis.layers = figures.only_named_origins(diagnosis.layers, drafts)
     steps = [max((end.steps for end in round.main.ends((run,))), default=0) for run in (0, 1)]
     if 0 < min(steps) < max(steps):
         diagnosis.remarks.append(f"{first.folder} made {steps[0]} steps and {second.folder} made {steps[1]}")
@@ -64,6 +65,8 @@ def _compare(first: Recording, second: Recording) -> Report:
             diagnosis = Diagnosis([], None, remarks=[f"{diagnosis.remarks[0]}; the steps that both made are identical"])
     unfinished = [f"{each.folder} is of a run that did not finish" for each in (first, second) if not each.finished]
     remarks = [f"{text}; it was compared as far as it goes" for text in unfinished]
+    if first.folder.samefile(second.folder):
+        remarks.append("both are the same recording, so they could not have differed")
     if round.differs:
         remarks.append(
             "saved runs cannot be repeated, so origins behind the first may be hidden; `detaudit script` finds them"

@@ -62,7 +62,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         repeat = functools.partial(_once, test, fixtures, frozenset(folder.rglob("*") if folder else ()))
         report = run(repeat, (), **{"name": item.name, **options})
         line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
-        notes = () if report.verdict.exit_status else (f"  note: {remark}" for remark in report.remarks)
+        notes = () if report.verdict.exit_status else (f"  remark: {remark}" for remark in report.remarks)
         config.stash.setdefault(_LINES, []).extend(map(visible, [line, *notes]))
         if report.verdict.exit_status:
             pytest.fail(as_text(report), pytrace=False)

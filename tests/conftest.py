@@ -3,19 +3,21 @@ import gc
 import os
 from pathlib import Path
 
+import preload
 import pytest
-import warm
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cold", action="store_true", help="give every run a new interpreter; see tests/helpers/warm.py")
+    parser.addoption(
+        "--no-preload", action="store_true", help="give every run a new interpreter; see tests/helpers/preload.py"
+    )
 
 
 def pytest_configure(config):
-    warm.enabled = not config.getoption("--cold")
+    preload.enabled = not config.getoption("--no-preload")
 
 
 def pytest_sessionstart():

@@ -53,8 +53,8 @@ class ProcessPair:
             elif self._deep:
                 comparison.ops += site.kind is Kind.OP
                 same = all(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.outputs, b.outputs, strict=False))
-                carried = 0 if same and b.outputs else self._taints.carried
-                self._layers.of_op(b, carried, self._taints.started)
+                incoming = 0 if same and b.outputs else self._taints.incoming
+                self._layers.of_op(b, incoming, self._taints.started)
             elif site.kind in _LAYER_KINDS:
                 if site.kind is Kind.ENTER:
                     self._layers.open(site)

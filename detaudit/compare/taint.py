@@ -11,17 +11,24 @@ Hence the taint of a differing result is the walk back from it: exactly the orig
 takes a way round torch starts an origin of its own where it comes back, and the search links the two by experiment.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
 from detaudit.terms import READ_OR_SAVED
-from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, PARTIAL, STORAGE, Event, Value
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 
 ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not followed
 REMEMBERED_STATES = 4096
 _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
+
+
+class _Drift(NamedTuple):
+    """Why a generator's state differs: it already did at this first draw, or else these origins made it."""
+
+    first_draw: Site | None = None
+    taint: int = 0
 
 
 class Taints:
@@ -33,24 +40,24 @@ class Taints:
         self.origins: list[Origin] = []
         self.left_torch = 0  # the origins that were read into Python or by outside code
         self.read = 0  # those that any event has read
-        self.carried = 0  # the taint of the latest event's inputs
+        self.incoming = 0  # the taint of the latest event's inputs
         self.started = 0  # the origins of the latest event
         self._bits: dict[tuple[object, ...], int] = {}
-        self._a: dict[int, int] = {}  # the taint of each storage, in each run
-        self._b: dict[int, int] = {}
+        self._in_first: dict[int, int] = {}  # the taint of each storage, in each run
+        self._in_second: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
-        self._adopted: int | None = None  # the latest such storage
+        self._adopted: int | None = None  # the storage that the second run has adopted last
         self._handovers: dict[int, Site] = {}
         self._last_handover: Site | None = None
-        self._generators: dict[int, tuple[Site | None, int]] = {}  # first draw, or else the taint
-        self._states: dict[tuple[int, int], tuple[Site | None, int]] = {}
+        self._generators: dict[int, _Drift] = {}  # those of the second run whose state differs
+        self._states: dict[tuple[int, int], _Drift] = {}  # by the state in each run
         self._position = 0
         self._parting = 0  # the origin of the unpaired events in a row that are being read
 
     def pair(self, a: Event, b: Event) -> list[int]:
         """Take in an event of both runs, and return the taint of each input."""
         self._position += 1
-        self._parting = self.started = self.carried = 0
+        self._parting = self.started = self.incoming = 0
         kind = a.site.kind
         if kind is Kind.DRAW or kind is Kind.FILE:
             if a.inputs != b.inputs:
@@ -66,7 +73,7 @@ class Taints:
         for each in taints:
             taint |= each
         self.read |= taint
-        self.carried = taint
+        self.incoming = taint
         if kind in _WRITERS:
             self._write(a, b, taint, random)
         elif kind is Kind.ENTER:
@@ -91,13 +98,16 @@ class Taints:
         parting = self._only(self._parting)
         if parting.only_in_first != in_first and parting.counterpart is None:
             parting.counterpart = event.site
-        storages = self._a if in_first else self._b
+        storages = self._in_first if in_first else self._in_second
         for value in event.outputs:
-            storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if len(value) > PARTIAL else 0)
+            storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if is_partial(value) else 0)
         return self._parting
 
     def origins_of(self, taint: int) -> list[Origin]:
         return [origin for index, origin in enumerate(self.origins) if _has(taint, index)]
+
+    def _of(self, x: Value, y: Value) -> int:
+        return self._in_first.get(x[STORAGE], 0) | self._in_second.get(y[STORAGE], 0)
 
     def _only(self, taint: int) -> Origin:
         """The origin of a taint that has just one."""
@@ -110,11 +120,11 @@ class Taints:
     def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
         """The taint of an input that differs: its storage's, or else that of a new origin."""
         stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
-        taint = self._a.get(x[STORAGE], 0) | self._b.get(y[STORAGE], 0) if stored else 0
+        taint = self._of(x, y) if stored else 0
         if taint:
             return taint
         partner = self._partner.get(x[STORAGE]) if stored else None
-        # At a read or a save, a result that is another tensor is the program's choice. Elsewhere it may be a copy.
+        # If a read or a save gets another tensor, the program chose it. Any other result may be a copy made unseen.
         copied = event.site.kind is Kind.RESULT and event.site.op not in READ_OR_SAVED and partner != y[STORAGE]
         if partner is None or copied or (y[STORAGE] in self._pooled and y[STORAGE] not in self._handovers):
             symptom = Symptom.UNTRACED
@@ -127,7 +137,7 @@ class Taints:
         origin.slots.add(slot)
         origin.adopted |= partner is None and y[STORAGE] == self._adopted
         if stored and symptom is not Symptom.SWAP and symptom is not Symptom.VIEW:
-            self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint
+            self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
         return taint
 
     def _write(self, a: Event, b: Event, taint: int, random: bool) -> None:
@@ -141,11 +151,11 @@ class Taints:
             self._partner[ours] = theirs
             if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
                 taint = taint or self._unexplained(a, b, x, y)
-                kept = self._a.get(ours, 0) | self._b.get(theirs, 0) if len(x) > PARTIAL else 0
-                self._a[ours] = self._b[theirs] = taint | kept
-            elif len(x) <= PARTIAL and (ours in self._a or theirs in self._b):
-                self._a.pop(ours, None)
-                self._b.pop(theirs, None)
+                kept = self._of(x, y) if is_partial(x) else 0
+                self._in_first[ours] = self._in_second[theirs] = taint | kept
+            elif not is_partial(x) and (ours in self._in_first or theirs in self._in_second):
+                self._in_first.pop(ours, None)
+                self._in_second.pop(theirs, None)
         if self._handovers and b.outputs:
             self._handovers.pop(b.outputs[0][STORAGE], None)
 
@@ -163,48 +173,52 @@ class Taints:
         return self._origin(Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE, b, shapes=shapes)
 
     def _draw(self, a: Event, b: Event, taint: int) -> int:
-        """The taint that a generator's state gives to a draw."""
-        before, after = (
-            (x[-1][FINGERPRINT], y[-1][FINGERPRINT]) for x, y in ((a.inputs, b.inputs), (a.outputs, b.outputs))
-        )
-        ours, theirs = a.inputs[-1][STORAGE], b.inputs[-1][STORAGE]
-        source: tuple[Site | None, int] = None, 0
-        if before[0] != before[1]:
-            parted = self._a.get(ours, 0) | self._b.get(theirs, 0)
-            continued = None if b.site.seeding else self._generators.get(theirs)
-            # A checkpoint puts back a state that was seen before.
-            source = self._states.get(before) or continued or (None if parted else b.site, parted)
-        first_draw, drawn = source
-        if first_draw:
-            drawn = self._origin(seeding_symptom(first_draw), b, first_draw=first_draw)
-        self._a.pop(ours, None)
-        self._b.pop(theirs, None)
-        if after[0] == after[1]:
-            self._generators.pop(theirs, None)
-        else:
-            if source == (None, 0):  # the runs drew different amounts
-                source = None, taint or self._origin(Symptom.CONSTANT, b)
-            self._generators[theirs] = self._states[after] = source
-            if before[0] != before[1]:
-                self._states[before] = source
-            while len(self._states) > REMEMBERED_STATES:
-                del self._states[next(iter(self._states))]
+        """Follow a generator through a draw whose other inputs have `taint`, and return the taint that it gives."""
+        x, y = a.inputs[-1], b.inputs[-1]
+        before, after = (x[FINGERPRINT], y[FINGERPRINT]), (a.outputs[-1][FINGERPRINT], b.outputs[-1][FINGERPRINT])
+        differed, differs = before[0] != before[1], after[0] != after[1]
+        drift = self._drift(b.site, x, y) if differed else _Drift()
+        drawn = drift.taint
+        if drift.first_draw:
+            drawn = self._origin(seeding_symptom(drift.first_draw), b, first_draw=drift.first_draw)
+        self._in_first.pop(x[STORAGE], None)
+        self._in_second.pop(y[STORAGE], None)
+        if not differs:
+            self._generators.pop(y[STORAGE], None)
+            return drawn
+        if not differed:  # the runs drew different amounts
+            drift = _Drift(taint=taint or self._origin(Symptom.CONSTANT, b))
+        self._generators[y[STORAGE]] = self._states[after] = drift
+        if differed:
+            self._states[before] = drift
+        while len(self._states) > REMEMBERED_STATES:
+            del self._states[next(iter(self._states))]
         return drawn
+
+    def _drift(self, site: Site, x: Value, y: Value) -> _Drift:
+        """Why the states `x` and `y` differ at this draw."""
+        if restored := self._states.get((x[FINGERPRINT], y[FINGERPRINT])):  # as a checkpoint does
+            return restored
+        if not site.seeding and (continued := self._generators.get(y[STORAGE])):
+            return continued
+        parted = self._of(x, y)  # only one run has drawn from it
+        return _Drift(taint=parted) if parted else _Drift(first_draw=site)
 
     def _receive(self, a: Event, b: Event, taint: int) -> None:
         """Take in memory that arrives from elsewhere, by adoption or from a collective."""
         # A collective is handed the buffers that it fills. If it does read one, holding the allocation shows that.
-        taint &= ~sum(1 << index for index, each in enumerate(self.origins) if each.symptom is Symptom.UNINITIALIZED)
+        allocations = [index for index, each in enumerate(self.origins) if each.symptom is Symptom.UNINITIALIZED]
+        taint &= ~sum(1 << index for index in allocations)
         for x, y in zip(a.outputs, b.outputs, strict=False):
             if a.site.kind is Kind.ADOPT:
                 self._partner.pop(x[STORAGE], None)
                 self._adopted = y[STORAGE]
                 # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
                 if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
-                    self._a.pop(x[STORAGE], None)
-                    self._b.pop(y[STORAGE], None)
+                    self._in_first.pop(x[STORAGE], None)
+                    self._in_second.pop(y[STORAGE], None)
             else:
-                self._a[x[STORAGE]] = self._b[y[STORAGE]] = taint | self._origin(Symptom.COLLECTIVE, b)
+                self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint | self._origin(Symptom.COLLECTIVE, b)
         self.left_torch |= taint
 
     def _shapes(self, x: Value, y: Value) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ The search keeps these invariants:
    agreement.
 2. A direct origin is held as soon as it is seen to matter. Any other difference may be the echo of an earlier one, so
    it is acted on only once it comes first, and only after the causes that leave no event were tried on it.
-3. Each step adds a suspect, and no origin is acted on twice. So the search ends, at the latest after `max_rounds`.
+3. Each advance adds a suspect, and no origin is acted on twice. So the search ends, at the latest after `max_rounds`.
 4. Once the runs are identical, a suspect stays only if it is *proven*: it was followed to a result, or the runs were
    seen to differ without its hold. Nothing is blamed for having been held when a difference went.
 5. If the runs never become identical, what was held in vain is dropped, and what is only guessed at has no holds, so
@@ -29,7 +29,7 @@ from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
 from detaudit.trace.sites import Line, line_of
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
-_BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)
+_BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)  # these count how often their place has been reached
 _FOR_FINDINGS = (Repeated, ReproSaved, Hashed, Recognised, SeededOften)
 
 
@@ -39,7 +39,7 @@ class Search:
         self.runner, self.plan, self.last, self._max_rounds = runner, plan, start, max_rounds
         self.suspects: list[Suspect] = []
         self.played = 0
-        self.notes = Notes()  # that findings are made from; later rounds come later
+        self.notes = Notes()  # of all rounds, in their order; findings are made from them
         self.remarks: list[str] = []
         self._start = start
         self._tried: set[tuple[Pattern, Line | None]] = set()
@@ -47,7 +47,7 @@ class Search:
         # A script's first run may be the odd one out, and then its difference would vanish under any hold at all.
         only_first_differs = len(start.agreement) <= 2 and len(start.agreement[0]) == 1
         if not (start.plan.is_script and only_first_differs):
-            self._seen_to_differ.add(frozenset())
+            self._seen_to_differ.add(frozenset())  # with nothing held
 
     @property
     def explained(self) -> bool:
@@ -72,6 +72,7 @@ class Search:
         round = self.runner.play(purpose, replace(self.plan, holds=holds | self.plan.holds))
         for kind in _FOR_FINDINGS:
             self.notes.add(round.notes(kind))
+        # While runs differ, a pinned value may only echo an earlier difference, unless its inputs were equal.
         self.notes.add(note for note in round.notes(Pinned) if note.sure or not round.differs)
         if round.differs:
             self._seen_to_differ.add(holds)
@@ -82,6 +83,7 @@ class Search:
         if self.last.differs_only_warm and self._leave_out_resumed_runs():
             return True
         origins = self._open()
+        # Direct origins go first. With none, act on what most likely caused the first other difference, the effect.
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
         new = group([o for o in origins if o.symptom.is_direct and (o.relevant or o in earlier)], effect)
@@ -126,7 +128,8 @@ class Search:
             is_file_test = suspect.origin.symptom is Symptom.FILE and not suspect.holds
             if is_file_test and recurs and not _recurs(suspect.origin, round):
                 self.suspects.remove(suspect)
-        if self.last is not self._start and self.last.plan.kind != SearchRun(repro=True):
+        has_repros = self.last.plan.kind == SearchRun(repro=True)  # in its store, from where they are copied later
+        if self.last is not self._start and not has_repros:
             self.runner.discard(self.last)
         self.last = round
 
@@ -140,6 +143,7 @@ class Search:
         """Try the hold of each such cause, once for each line. Returns whether one was confirmed."""
         for hypothesis in to_try(effect):
             pattern = hypothesis.pattern
+            # Another seed brings the difference back, which is all that letting go of the hold would show.
             suspect = Suspect.of(effect, hypothesis, proven=pattern.confirm is Confirm.OTHER_SEED)
             attempt = pattern, line_of(effect.site.stack)
             if suspect.holds <= self.holds | self.plan.holds or attempt in self._tried or not self._can_vary(pattern):

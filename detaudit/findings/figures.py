@@ -53,11 +53,21 @@ def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None
         if (start := proved.get((layer.model, layer.module, layer.phase), -1)) >= 0:
             layer = replace(layer, status=Status.ORIGIN, history=_with_origin(layer.history, start))
         elif explained and (layer.model, layer.module) not in blamed:
-            status = Status.INHERITED if layer.status is Status.ORIGIN else layer.status
-            history = tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history)
-            layer = replace(layer, status=status, history=history)
+            layer = _as_inherited(layer)
         rows.append(layer)
     return rows
+
+
+def only_named_origins(layers: Sequence[Layer], drafts: Sequence[Draft]) -> list[Layer]:
+    """Leave as origins only the layers of the findings. Any other may just be the first to get a differing batch."""
+    named = {(model, module) for draft in drafts for model, module, _ in draft.rows}
+    return [layer if (layer.model, layer.module) in named else _as_inherited(layer) for layer in layers]
+
+
+def _as_inherited(layer: Layer) -> Layer:
+    status = Status.INHERITED if layer.status is Status.ORIGIN else layer.status
+    history = tuple(replace(stretch, status=Status.INHERITED) for stretch in layer.history)
+    return replace(layer, status=status, history=history)
 
 
 def _with_origin(history: Sequence[Stretch], step: int) -> tuple[Stretch, ...]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
+from detaudit.diagnose.accepted import narrow_holds
 from detaudit.diagnose.diagnosis import Diagnosis
 from detaudit.diagnose.runner import Runner
-from detaudit.diagnose.uncover import narrow_holds
 from detaudit.errors import RunError
 from detaudit.findings.coverage import device_type
 from detaudit.gate.policy import Policy

@@ -38,6 +38,11 @@ def passing_on(function: Callable[..., Any]) -> Callable[..., Any]:
     return transparent(lambda *args, **kwargs: pass_on(function, args, kwargs))
 
 
+def did_not_fit(error: TypeError) -> bool:
+    """Did a call fail before its function began? The original, not its wrapper, should then judge the arguments."""
+    return error.__traceback__ is not None and error.__traceback__.tb_next is None
+
+
 def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
@@ -60,7 +65,12 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_traced() or not active:
             return original(*args, **kwargs)
-        return around(handed, *args, **kwargs)
+        try:
+            return around(handed, *args, **kwargs)
+        except TypeError as error:
+            if not did_not_fit(error):
+                raise
+        return pass_on(original, args, kwargs)
 
     # So that pickle, which goes by these names, finds the wrapper where it has been put.
     if isinstance(owner, type):

@@ -152,7 +152,9 @@ class Recorder:
         for role, named in ((Role.PARAMETER, whole.named_parameters()), (Role.BUFFER, whole.named_buffers())):
             with self._log.thread().pause():
                 used = {
-                    n: t for n, t in named if not torch.nn.parameter.is_lazy(t) and not self._reads.unwritten.holds(t)
+                    n: t
+                    for n, t in named
+                    if not torch.nn.parameter.is_lazy(t) and not self._reads.unwritten.has_fill(t)
                 }
             self.result(role, used)
 

@@ -19,9 +19,9 @@ def add_diagnostic(page: Page, finding: Finding, level: Level, forecast: str | N
     if where := phrases.location(finding):
         page.line((f"{gutter}--> ", _FRAME), where)
     if finding.source and finding.source.strip():
-        _add_source(page, gutter, finding.line, finding.source, ("^", accent), phrases.place(finding))
+        _add_source(page, gutter, finding.line, finding.source, ("^", accent), phrases.whereabouts(finding))
     else:
-        page.sentence((f"{gutter} = at: " if where else f"{gutter}--> ", _FRAME), phrases.place(finding))
+        page.sentence((f"{gutter} = at: " if where else f"{gutter}--> ", _FRAME), phrases.whereabouts(finding))
     _add_related(page, gutter, finding)
     for label, sentence in _facts(page, finding, forecast):
         page.sentence((f"{gutter} = {label}: ", _FRAME), sentence)
@@ -36,7 +36,9 @@ def add_diagnostic(page: Page, finding: Finding, level: Level, forecast: str | N
 def add_brief(page: Page, finding: Finding, level: Level) -> None:
     """A finding that does not fail the audit, in short."""
     page.sentence((f"{level}[{finding.cause}]: ", f"bold {_COLOURS[level]}"), finding.headline, indent=4)
-    page.sentence(("  --> ", _FRAME), ", ".join(filter(None, [phrases.location(finding), phrases.place(finding)])))
+    page.sentence(
+        ("  --> ", _FRAME), ", ".join(filter(None, [phrases.location(finding), phrases.whereabouts(finding)]))
+    )
     if finding.allowed_reason:
         page.sentence(("   = reason: ", _FRAME), finding.allowed_reason)
     if finding.evidence is Evidence.OBSERVED and not finding.confirmed:

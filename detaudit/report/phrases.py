@@ -122,7 +122,7 @@ def frame_label(frame: Frame) -> str:
     return f"{frame.file}:{frame.line}" + (f" in {frame.function}" if frame.function else "")
 
 
-def place(finding: Finding) -> str:
+def whereabouts(finding: Finding) -> str:
     """When and where in the model, as in `step 0, forward, encoder.pool (Pool)`."""
     parts = [] if finding.rank is None else [f"rank {finding.rank}"]
     parts += [] if finding.step is None else [f"step {finding.step}"]
@@ -176,7 +176,7 @@ def facts(finding: Finding, forecast: str | None) -> list[tuple[str, str]]:
 
 def description(finding: Finding, forecast: str | None) -> str:
     """A finding in lines of plain text, for formats that show its source line themselves."""
-    rows = [("at", place(finding)), *facts(finding, forecast)]
+    rows = [("at", whereabouts(finding)), *facts(finding, forecast)]
     rows += [("see", f"{frame_label(related.frame)}: {related.label}") for related in finding.related]
     rows += [("help", f"{finding.fix.summary} ({fix_status(finding.fix)})")] if finding.fix else []
     return "\n".join(map(visible, [finding.headline, *(f"{label}: {sentence}" for label, sentence in rows)]))

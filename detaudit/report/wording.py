@@ -235,9 +235,9 @@ def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
         ("changed", f"{change.name}: {change.first or '(unset)'} -> {change.second or '(unset)'}")
         for change in report.changes
     ]
-    rows += [("note", remark) for remark in report.remarks]
+    rows += [("remark", remark) for remark in report.remarks]
     skipped = report.coverage.not_compared
-    rows += [("note", f"not compared: {text}") for text in skipped[:limit]]
+    rows += [("remark", f"not compared: {text}") for text in skipped[:limit]]
     if limit is not None and skipped[limit:]:
-        rows.append(("note", f"not compared: {len(skipped) - limit:,} more, which --verbose lists"))
+        rows.append(("remark", f"not compared: {len(skipped) - limit:,} more, which --verbose lists"))
     return rows

@@ -1,7 +1,7 @@
 """Lets an audited process stop the audit with a message, even if the program catches errors or the disk is full."""
 
 import os
-import posix
+import posix  # the functions that `os` had before they were wrapped
 from contextlib import suppress
 from pathlib import Path
 

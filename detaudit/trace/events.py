@@ -39,8 +39,12 @@ class Event(NamedTuple):
 
     @property
     def results(self) -> int:
-        """How many a result event holds: each value is one, and so is their structure."""
+        """How many results a result event holds: one for each value, and one for the container around them."""
         return len(self.inputs) + bool(self.constants)
+
+
+def is_partial(value: Value) -> bool:
+    return len(value) > PARTIAL
 
 
 def plain_value(fingerprint: int) -> Value:

@@ -2,7 +2,10 @@
 
 FORMAT = "detaudit-trace"
 VERSION = 1
-REVISION = 2  # of what counts as a result. Two traces are compared on what both revisions hold
+# Revisions of what counts as a result. Each site has the first that records it, and two traces are compared on what
+# both of their revisions hold.
+WHOLE_RESULTS = 2  # added reads by libraries and in modules, pickles, and what a result holds beside tensors
+REVISION = WHOLE_RESULTS  # the latest
 
 # In a run's folder.
 SUFFIX = ".jsonl"  # a trace, for each process

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from detaudit.terms import Frame, Size
 from detaudit.trace.sites import Place, SeedPlace, Site
 
-KINDS: dict[str, type["Note"]] = {}  # by tag
+BY_TAG: dict[str, type["Note"]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Note:
     rank: int | None = None
 
     def __init_subclass__(cls, tag: str) -> None:
-        cls.tag, KINDS[tag] = tag, cls
+        cls.tag, BY_TAG[tag] = tag, cls
 
 
 N = TypeVar("N", bound=Note)

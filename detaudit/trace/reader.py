@@ -12,7 +12,7 @@ from detaudit.errors import UsageError
 from detaudit.terms import Frame, Phase
 from detaudit.trace.events import Event, Header
 from detaudit.trace.names import FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
-from detaudit.trace.notes import KINDS, End, FormLabel, Note, Notes
+from detaudit.trace.notes import BY_TAG, End, FormLabel, Note, Notes
 from detaudit.trace.sites import Boundary, Kind, Seeded, Seeding, Site
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Trace:
         self.path, self.header = path, _read_header(path)
         self.process, self.rank = self.header.process, self.header.rank
         self.results = 0  # that have been read
-        self.own_results = False  # some of them are of no pool, which may end its workers without warning
+        self.own_results = False  # it has results that make it matter if it was killed
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
         self.notes = Notes()
@@ -77,6 +77,7 @@ class Trace:
                     raise UsageError(f"{self.path}:{number}: the trace is damaged; record it again") from None
                 results = [event for event in batch if event.site.kind is Kind.RESULT]
                 self.results += sum(event.results for event in results)
+                # Pools and loaders end their workers without warning. A loader's results are of later revisions.
                 self.own_results |= any(event.site.revision == 1 and not event.site.pooled for event in results)
                 yield from batch
                 step = batch[-1].step if batch else step
@@ -88,7 +89,7 @@ class Trace:
             for file, line, function, source, user in batch["frames"]
         ]
         self.sites += [self._site(fields, number) for number, fields in enumerate(batch["sites"], len(self.sites))]
-        for note in (self._note(fields) for fields in batch["notes"] if fields["note"] in KINDS):
+        for note in (self._note(fields) for fields in batch["notes"] if fields["note"] in BY_TAG):
             if isinstance(note, FormLabel):
                 self.forms[note.form] = note.label
             elif isinstance(note, End):
@@ -100,7 +101,7 @@ class Trace:
 
     def _note(self, fields: dict[str, Any]) -> Note:
         site = {"site": self.sites[fields["site"]]} if "site" in fields else {}
-        return _validated(KINDS[fields["note"]], {**fields, **site, "process": self.process, "rank": self.rank})
+        return _validated(BY_TAG[fields["note"]], {**fields, **site, "process": self.process, "rank": self.rank})
 
     def _site(self, fields: dict[str, Any], number: int) -> Site:
         boundary, seeding = fields["boundary"], fields["seeding"]

@@ -1,4 +1,4 @@
-"""Where events happen. A site is one way of reaching a line; a place is the line, whatever reaches it."""
+"""Where events happen. A site is one way of reaching an op on a line; a place is that op, whatever reaches it."""
 
 import os
 from dataclasses import dataclass, field, fields

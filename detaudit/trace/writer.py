@@ -96,11 +96,13 @@ class TraceWriter:
             del self.events[: len(events)], self._notes[: len(notes)]
             sites = self._sites[self._sites_written :]
             self._sites_written += len(sites)
-            body = self._encode({"sites": sites, "notes": [_note_fields(note) for note in notes]})
             encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
-            frames = [[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames]
+            sites_json = self._encode(sites)  # this numbers the new frames, so it comes before them
+            frames_json = self._encode([[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames])
+            notes_json = self._encode([_note_fields(note) for note in notes])
             self._new_frames.clear()
-            self._write(f'{{"frames":{self._encode(frames)},{body[1:-1]},"events":[{encoded.decode()}]}}\n')
+            tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
+            self._write(f'{{{tables},"events":[{encoded.decode()}]}}\n')
             self._flushed_at = time.monotonic()
 
     def close(self) -> None:

@@ -25,13 +25,13 @@ def test_a_cache_that_changes_nothing_passes_with_a_remark(tmp_path):
 
 
 def test_a_fault_in_the_making_of_a_cache_is_named_though_later_runs_only_read_it(tmp_path):
-    path, answer = script(tmp_path, TRAIN + CACHED, "noisy", warm=True)
+    path, answer = script(tmp_path, TRAIN + CACHED, "noisy", preloaded=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "random.random"))], answer
     assert answer.report["explained"]
 
 
 def test_a_branch_on_a_cache_that_changes_the_results_is_named(tmp_path):
-    path, answer = script(tmp_path, TRAIN + CACHED, "drifting", warm=True)
+    path, answer = script(tmp_path, TRAIN + CACHED, "drifting", preloaded=True)
     assert answer.brief("cause", "line") == [("op-order", line_with(path, "exists"))], answer
 
 
@@ -51,5 +51,5 @@ def test_restoring_files_makes_a_resuming_program_repeat_and_leaves_the_folder_a
     before = tree(work)
     assert script(tmp_path, TRAIN + program, flags=["--restore-files"])[1].status == 0
     assert tree(work) == before
-    answer = script(tmp_path, TRAIN + program, flags=["--max-rounds", "0"], warm=True)[1]
+    answer = script(tmp_path, TRAIN + program, flags=["--max-rounds", "0"], preloaded=True)[1]
     assert answer.status == 1 and "--restore-files" in answer.out, answer

@@ -28,7 +28,7 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     worker.join()
     print(torch.ones(2).tolist())
     """
-    path, answer = two_runs(tmp_path, TRAIN + program, "faulty", warm=True)
+    path, answer = two_runs(tmp_path, TRAIN + program, "faulty", preloaded=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "random.random"))], answer
     clean = script(tmp_path, TRAIN + program)[1]
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
@@ -41,7 +41,7 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
     torch.manual_seed(0)
     train(nn.Linear(8, 8), torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=sample))
     """
-    path, answer = two_runs(tmp_path, TRAIN + program, warm=True)
+    path, answer = two_runs(tmp_path, TRAIN + program, preloaded=True)
     assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
 
 
@@ -54,7 +54,7 @@ def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     with multiprocessing.Pool(3) as pool:
         print(torch.cat(pool.map(task, range(9), 1)).tolist())
     """
-    path, answer = script(tmp_path, program, warm=True, PYTHONHASHSEED="0")
+    path, answer = script(tmp_path, program, preloaded=True, PYTHONHASHSEED="0")
     assert answer.brief("line") == [(line_with(path, "time_ns"),)] and answer.report["explained"], answer
 
 
@@ -150,7 +150,7 @@ def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
     loader = DataLoader(Rows(), num_workers=2, in_order=not sys.argv[1:])
     train(nn.Linear(8, 8), batches())
     """
-    path, answer = script(tmp_path, TRAIN + program, "faulty", warm=True)
+    path, answer = script(tmp_path, TRAIN + program, "faulty", preloaded=True)
     assert answer.brief("cause", "line") == [("op-order", line_with(path, "loader = "))], answer
     assert answer.report["explained"] and "in_order" in answer.findings[0]["fix"]["summary"]
     assert script(tmp_path, TRAIN + program)[1].status == 0
@@ -163,7 +163,7 @@ def test_unwritten_memory_that_a_collective_does_read_is_named(tmp_path):
     torch.distributed.all_reduce(total)
     print(total.tolist())
     """
-    path, answer = script(tmp_path, program, warm=True)
+    path, answer = script(tmp_path, program, preloaded=True)
     assert answer.brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))], answer
 
 
@@ -194,7 +194,7 @@ def test_distributed_tensors_pass_and_a_fault_names_only_its_own_line(tmp_path):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(main, [folder], nprocs=2, start_method="fork")
     """
-    path, answer = two_runs(tmp_path, program, "faulty", warm=True)
+    path, answer = two_runs(tmp_path, program, "faulty", preloaded=True)
     assert answer.brief("rank", "line") == [(1, line_with(path, "random.random"))], answer
     clean = two_runs(tmp_path, program)[1]
     assert clean.status == 0 and not clean.report["coverage"]["not_compared"], clean

@@ -64,7 +64,7 @@ def test_a_folder_named_after_an_op_changes_no_cause(tmp_path):
     print(nn.functional.softshrink(torch.ones(64), 0).tolist())
     """
     (folder := tmp_path / "convolution").mkdir()
-    answer = command(folder, "script", "--runs", "2", write(folder, program), warm=True)
+    answer = command(folder, "script", "--runs", "2", write(folder, program), preloaded=True)
     assert answer.brief("cause", "op") == [("kernel", "aten.softshrink")], answer
 
 

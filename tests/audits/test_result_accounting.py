@@ -74,16 +74,18 @@ def folder(tmp_path_factory):
     return folder
 
 
-def recorded(folder, *words, warm=True):
-    path = folder / "-".join(["warm" if warm else "cold", *words])
+def recorded(folder, *words, preloaded=True):
+    path = folder / "-".join(["preloaded" if preloaded else "new", *words])
     if not path.exists():
-        assert detaudit(folder, "record", "-o", path, "train.py", *words, warm=warm).status == 0
+        assert detaudit(folder, "record", "-o", path, "train.py", *words, preloaded=preloaded).status == 0
     return path
 
 
-@pytest.mark.parametrize("warm", [False, True])
-def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, warm):
-    answer = detaudit(folder, "diff", recorded(folder, "0", warm=warm), recorded(folder, "1", warm=warm))
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, preloaded):
+    answer = detaudit(
+        folder, "diff", recorded(folder, "0", preloaded=preloaded), recorded(folder, "1", preloaded=preloaded)
+    )
     assert answer.status == 0, answer
     account = answer.report["coverage"]["account"]
     skipped = {Fate(each["reason"]): each for each in account["not_compared"]}

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 import torch
-from warm import warmed
+from preload import with_preload
 
 from soak import __main__ as command
 from soak import launch
@@ -22,7 +22,7 @@ from soak.trial import Outcome, trial
 from soak.truth import GeneratorError, confirm
 
 FAULTS_IN_SLICE = {1: 0, 10: 0, 24: 1, 9: 2}
-WARM = {10, 24, 9}  # 10 is clean, but does all its work in a new interpreter of its own
+PRELOAD = {10, 24, 9}  # 10 is clean, but does all its work in a new interpreter of its own
 
 NOISE = Fault("numpy-private", "data", frozenset({10, 11}), frozenset({"random-state"}), spoiled=frozenset({30}))
 CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-input"}))
@@ -33,9 +33,9 @@ CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-inp
 def test_the_audit_of_a_generated_program_is_right(number, monkeypatch):
     program = generate(0, number)
     assert len(program.faults) == FAULTS_IN_SLICE[number]
-    if number in WARM:  # the plain runs, which tell the truth, start cold either way
-        cold = launch.environment
-        monkeypatch.setattr(launch, "environment", lambda scratch: warmed(cold(scratch)))
+    if number in PRELOAD:  # the plain runs, which tell the truth, get new interpreters either way
+        plain = launch.environment
+        monkeypatch.setattr(launch, "environment", lambda scratch: with_preload(plain(scratch)))
     outcome = trial(program)
     assert not outcome.errors, f"{outcome}\n{program.listing()}"
 

@@ -2,6 +2,8 @@
 
 import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -260,3 +262,22 @@ def test_a_database_is_kept_once_and_left_as_the_runs_made_it(tmp_path, work):
     assert [Path(copy).read_bytes() for _, copy, _ in program.workload.footprint.ledger.kept] == [before]
     with closing(sqlite3.connect("runs.db")) as database:
         assert database.execute("select count(*) from runs").fetchone() == (2,)
+
+
+def test_the_arguments_of_a_followed_call_are_judged_as_python_judges_them(tmp_path, work):
+    program = Program(
+        tmp_path,
+        """
+        for mistake in (lambda: os.rename("a"), lambda: open(), lambda: subprocess.Popen(["true"], bogus=1)):
+            try:
+                mistake()
+            except TypeError as error:
+                with open("errors", "a") as errors:
+                    print(error, file=errors)
+        os._exit(status=0)
+        """,
+    )
+    subprocess.run([sys.executable, "train.py"], check=True)
+    plain = (work / "errors").read_text()
+    program.run()
+    assert plain.count("\n") == 3 and (work / "errors").read_text() == plain * 2

@@ -35,13 +35,17 @@ def folder(tmp_path_factory):
     return folder
 
 
-def record(folder, name, extra="", after="", head="", warm=True, **variables):
+def record(folder, name, extra="", after="", head="", preloaded=True, **variables):
     path = write(folder, head + PROGRAM.format(extra=extra, after=after))
-    return path, detaudit(folder, "record", "-o", name, "net.py", warm=warm, **{"OMP_NUM_THREADS": "1", **variables})
+    return path, detaudit(
+        folder, "record", "-o", name, "net.py", preloaded=preloaded, **{"OMP_NUM_THREADS": "1", **variables}
+    )
 
 
 def test_moved_lines_and_added_ops_that_change_nothing_are_no_difference(folder):
-    record(folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True", warm=False)
+    record(
+        folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True", preloaded=False
+    )
     answer = detaudit(folder, "diff", "base", "logged")
     assert answer.status == 0 and answer.report["verdict"] == "identical", answer
     assert answer.report["changes"] == [{"name": "cudnn.benchmark", "first": "false", "second": "true"}]
@@ -62,9 +66,33 @@ def test_an_edited_line_is_shown_in_both_versions(folder):
     assert "0.5" in finding.source and "0.25" in finding.related[0].frame.source and finding.fix is None
 
 
+def test_a_layer_that_only_gets_a_differing_batch_is_no_origin_beside_one_that_is(folder):
+    program = """
+        torch.manual_seed(0)
+        random.seed(int(sys.argv[1]))
+        batches, model = list(torch.randn(9, 4, 8)), nn.Sequential(nn.Linear(8, 8), nn.Identity())
+        random.shuffle(batches)
+        if sys.argv[2] == "racy":
+            kernels, model[1], batches = planted.racy_kernels(), planted.ForwardKernel(), [torch.ones(4, 8)]
+        model(batches[0]).sum().backward()
+    """
+    path = write(folder, program, "shuffled.py")
+    for kind, origins in (("steady", set()), ("racy", {"1"})):
+        for seed in "01":
+            assert detaudit(folder, "record", "-o", kind + seed, path, seed, kind, preloaded=True).status == 0
+        report = diff(folder / f"{kind}0", folder / f"{kind}1")
+        assert (
+            report.verdict == "diverged" and {row.module for row in report.layers if row.status == "origin"} == origins
+        )
+
+
+def test_a_recording_that_is_compared_with_itself_says_so(folder):
+    assert any("same recording" in remark for remark in diff(folder / "base", folder / "." / "base").remarks)
+
+
 def test_a_killed_run_is_readable_as_far_as_it_went(folder):
     after = "time.sleep(1.1 * (step == 1)); step == 2 and os.kill(os.getpid(), 9)"
-    _, recorded = record(folder, "killed", after=after, warm=False)
+    _, recorded = record(folder, "killed", after=after, preloaded=False)
     assert recorded.status == 3 and "SIGKILL" in recorded.err
     answer = detaudit(folder, "diff", "base", "killed")
     assert answer.status == 3 and "agree as far as both go" in answer.out, answer
@@ -81,7 +109,9 @@ def test_a_recording_is_never_overwritten_unasked(folder):
 def test_nodes_share_a_folder(folder):
     write(folder, PROGRAM.format(extra="", after=""))
     for node, rank in (("a", "0"), ("b", "1")):
-        assert detaudit(folder, "record", "-o", "nodes", "--node", node, "net.py", warm=True, RANK=rank).status == 0
+        assert (
+            detaudit(folder, "record", "-o", "nodes", "--node", node, "net.py", preloaded=True, RANK=rank).status == 0
+        )
     assert sorted(path.name for path in (folder / "nodes").glob("*.jsonl")) == ["rank0.jsonl", "rank1.jsonl"]
     assert diff(folder / "nodes", folder / "nodes").coverage.processes == 2
 

@@ -40,7 +40,7 @@ def test_a_fault_is_reported_in_every_format_and_can_be_drawn_again(tmp_path):
     path = write(tmp_path, TWO_FAULTS.format(second="nn.Identity()"))
     formats = [word for name in ("html", "junit", "sarif", "markdown") for word in (f"--{name}", f"out.{name}")]
     answer = detaudit(
-        tmp_path, "run", path, "--input", "16x32", "--repro", "repro", *formats, warm=True, GITHUB_ACTIONS="true"
+        tmp_path, "run", path, "--input", "16x32", "--repro", "repro", *formats, preloaded=True, GITHUB_ACTIONS="true"
     )
     line = line_with(path, "softshrink")
     assert answer.status == 1 and answer.brief("module", "file", "line") == [("1", "net.py", line)], answer
@@ -69,15 +69,15 @@ def test_a_fault_is_reported_in_every_format_and_can_be_drawn_again(tmp_path):
 def test_a_baseline_accepts_the_first_fault_and_still_fails_on_a_second_behind_it(tmp_path):
     flags = "net.py", "--input", "16x32", "--runs", "3", "--baseline", "accepted.json"
     write(tmp_path, TWO_FAULTS.format(second="nn.Identity()"))
-    assert detaudit(tmp_path, "run", *flags, "--update-baseline", warm=True).status == 0
+    assert detaudit(tmp_path, "run", *flags, "--update-baseline", preloaded=True).status == 0
     baseline = (tmp_path / "accepted.json").read_text()
 
     write(tmp_path, "\n\n\n" + TWO_FAULTS.format(second="nn.Identity()"))
-    answer = detaudit(tmp_path, "run", *flags, warm=True)
+    answer = detaudit(tmp_path, "run", *flags, preloaded=True)
     assert (answer.status, answer.report["verdict"], answer.brief("allowed")) == (0, "tolerated", [(True,)]), answer
 
     write(tmp_path, TWO_FAULTS.format(second="planted.ForwardExtension()"))
-    answer = detaudit(tmp_path, "run", *flags, warm=True)
+    answer = detaudit(tmp_path, "run", *flags, preloaded=True)
     assert answer.status == 1 and answer.brief("module", "allowed") == [("1", True), ("3", False)], answer
     assert answer.out.count("error[") == 1 and (tmp_path / "accepted.json").read_text() == baseline
 
@@ -93,7 +93,7 @@ def test_several_audits_share_one_summary_and_status(tmp_path):
           - {name: known, model: net.py, allow: [{op: softshrink, reason: upstream}]}
           - {name: new, model: net.py, depth: layers}
     """
-    answer = detaudit(tmp_path, "run", "--config", write(tmp_path, config, "audit.yaml"), warm=True)
+    answer = detaudit(tmp_path, "run", "--config", write(tmp_path, config, "audit.yaml"), preloaded=True)
     assert [audit["verdict"] for audit in answer.report["audits"]] == ["identical", "tolerated", "diverged"], answer
     assert answer.status == 1 and "3 audits" in answer.out and "matched no finding" in answer.out
 
@@ -106,7 +106,7 @@ def test_fresh_tells_a_choice_made_once_in_each_process_from_a_race(tmp_path):
             return nn.Sequential(nn.Hardshrink(), planted.ForwardExtension())
     """
     flags = "--input", "16x32", "--loop", "forward", "--runs", "2"
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), *flags, "--fresh", warm=True, PYTHONHASHSEED="0")
+    answer = detaudit(tmp_path, "run", write(tmp_path, model), *flags, "--fresh", preloaded=True, PYTHONHASHSEED="0")
     assert answer.brief("module", "cause") == [("0", "autotuning"), ("1", "extension")], answer
     assert answer.report["explained"] and answer.report["coverage"]["fresh"]
 
@@ -161,7 +161,7 @@ def test_forecast_sends_cuda_to_the_cpu_and_words_no_prediction_as_seen(tmp_path
 def test_failures_end_with_the_right_status_and_one_message(tmp_path, code, flags, status, message):
     # Where the process dies or hangs, it must be the command's own child.
     raises = not any(word in code for word in ("os._exit", "ctypes", "while True"))
-    answer = detaudit(tmp_path, "run", write(tmp_path, code), "--input", "2x2", *flags, warm=raises)
+    answer = detaudit(tmp_path, "run", write(tmp_path, code), "--input", "2x2", *flags, preloaded=raises)
     assert answer.status == status and message in answer.out + answer.err, answer
     assert str(ROOT / "detaudit") not in (answer.out + answer.err)
     assert (answer.report and answer.report["verdict"]) == ("inconclusive" if status == 3 else None)
@@ -234,7 +234,7 @@ def test_init_writes_a_spec_that_runs_and_never_overwrites(tmp_path):
     write(tmp_path, "model = nn.Linear(4, 2)\ndef get_inputs(): return [torch.ones(4)]")
     assert detaudit(tmp_path, "init", "net.py").status == 0
     assert detaudit(tmp_path, "init", "net.py").status == 2
-    assert detaudit(tmp_path, "run", "--config", "detaudit.yaml", "--device", "cpu", warm=True).status == 0
+    assert detaudit(tmp_path, "run", "--config", "detaudit.yaml", "--device", "cpu", preloaded=True).status == 0
 
 
 def test_a_fault_in_the_constructor_is_in_the_setup_phase(tmp_path):
@@ -248,7 +248,7 @@ def test_a_fault_in_the_constructor_is_in_the_setup_phase(tmp_path):
                 return self.layer(x) + self.bias
     """
     path = write(tmp_path, model)
-    answer = detaudit(tmp_path, "run", path, "--input", "2x4", warm=True)
+    answer = detaudit(tmp_path, "run", path, "--input", "2x4", preloaded=True)
     assert answer.brief("cause", "phase", "line") == [("uninitialized-memory", "setup", line_with(path, "empty"))], (
         answer
     )

@@ -53,7 +53,7 @@ def test_a_generator_seeded_too_late_is_named_and_fixed(tmp_path):
     torch.manual_seed(0)
     train(model, torch.randn(2, 4, 8))
     """
-    path, answer = script(tmp_path, TRAIN + program, flags=["--fix"], warm=True)
+    path, answer = script(tmp_path, TRAIN + program, flags=["--fix"], preloaded=True)
     (finding,) = answer.findings
     assert (finding["cause"], finding["phase"], finding["line"]) == (
         "random-state",
@@ -83,7 +83,7 @@ def test_a_seed_from_the_clock_in_a_loader_worker_is_named_at_its_draw(tmp_path,
         options = dict(num_workers=1, worker_init_fn=reseed, multiprocessing_context="{start}")
         train(nn.Linear(8, 8), torch.utils.data.DataLoader(Noisy(), batch_size=4, **options))
     """
-    path, answer = script(tmp_path, TRAIN + program, warm=True)
+    path, answer = script(tmp_path, TRAIN + program, preloaded=True)
     assert answer.brief("cause", "phase", "line") == [("random-state", "data", line_with(path, "random.rand"))], answer
     assert (
         answer.findings[0]["related"][0]["frame"]["line"] == line_with(path, "time_ns") and answer.report["explained"]
@@ -102,7 +102,7 @@ def test_a_generator_that_the_tasks_of_a_process_pool_share_is_named(tmp_path):
         rows = list(pool.map(prepare, range(24)))
     train(nn.Linear(8, 8), [torch.tensor(rows)])
     """
-    path, answer = script(tmp_path, TRAIN + program, warm=True)
+    path, answer = script(tmp_path, TRAIN + program, preloaded=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "gauss"))], answer
 
 
@@ -130,7 +130,7 @@ def test_an_uninitialised_parameter_is_named_even_if_its_garbage_repeats(tmp_pat
     model.bias = nn.Parameter(torch.Tensor(8))
     train(model, torch.randn(2, 4, 8))
     """
-    path, answer = script(tmp_path, TRAIN + program, warm=True)
+    path, answer = script(tmp_path, TRAIN + program, preloaded=True)
     assert answer.brief("cause", "line") == [("uninitialized-memory", line_with(path, "torch.Tensor("))], answer
     assert answer.report["explained"]
 
@@ -152,8 +152,8 @@ def test_the_rank_where_a_difference_starts_is_named(tmp_path):
             parameter.data -= parameter.grad
     """
     launch = "--", "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
-    # Only the launcher starts warm. The ranks are its own new interpreters.
-    _, answer = script(tmp_path, program, "faulty", flags=["--steps", "3", *launch], warm=True)
+    # Only the launcher is preloaded. The ranks are its own new interpreters.
+    _, answer = script(tmp_path, program, "faulty", flags=["--steps", "3", *launch], preloaded=True)
     assert answer.brief("rank", "module", "op") == [(1, "1", "aten.softshrink")] and answer.report["explained"], answer
     assert script(tmp_path, program, flags=["--steps", "3", *launch])[1].status == 0
 
@@ -188,7 +188,7 @@ def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):
             optimizer.step()
     """
     _, answer = script(
-        tmp_path, program, flags=["--steps", "3", "--atol", "1e-4", "--max-rounds", "0"], warm=True, dynamo=True
+        tmp_path, program, flags=["--steps", "3", "--atol", "1e-4", "--max-rounds", "0"], preloaded=True, dynamo=True
     )
     assert (answer.report["verdict"], answer.report["coverage"]["module_calls"]) == ("tolerated", 18), answer
     assert answer.brief("module", "phase") == [("1", "backward")]
@@ -224,7 +224,7 @@ def test_random_in_a_forked_child_is_to_be_seeded_in_the_child(tmp_path):
     context.Process(target=act).start()
     print(torch.tensor(queue.get()).item())
     """
-    path, answer = script(tmp_path, program, flags=["--fix"], warm=True)
+    path, answer = script(tmp_path, program, flags=["--fix"], preloaded=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "queue.put"))], answer
     fix = answer.findings[0]["fix"]
     assert fix["verified"] and "forked process" in fix["edits"][0]["where"]

@@ -47,7 +47,7 @@ def test_a_report_of_format_1_opens_whole(tmp_path):
 
 def test_a_spec_and_a_baseline_of_format_1_still_gate(tmp_path):
     shutil.copytree(FORMATS / "gate-1", tmp_path, dirs_exist_ok=True)
-    answer = detaudit(tmp_path, "run", "--config", "spec.yaml", warm=True)
+    answer = detaudit(tmp_path, "run", "--config", "spec.yaml", preloaded=True)
     assert (answer.status, answer.brief("module", "allowed")) == (0, [("1", True)])
     (tmp_path / "baseline.json").write_text('{"schema_version": 1, "accepted": []}')
-    assert detaudit(tmp_path, "run", "--config", "spec.yaml", warm=True).status == 1
+    assert detaudit(tmp_path, "run", "--config", "spec.yaml", preloaded=True).status == 1

@@ -9,7 +9,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from warm import warmed
+from preload import with_preload
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
@@ -53,8 +53,8 @@ def environment(folder, **variables):
     return {**inherited, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp"), "GLOO_SOCKET_IFNAME": "lo", **variables}
 
 
-def detaudit(folder, command, *words, warm=False, dynamo=False, **variables):
-    """Run in `folder`, asking for JSON if the command reports. `warm.py` says which tests may start warm."""
+def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables):
+    """Run in `folder`, asking for JSON if the command reports. `preload.py` says which tests may be preloaded."""
     saved = folder / "report.json"
     reports = command in ("run", "script", "diff")
     if reports:
@@ -66,7 +66,7 @@ def detaudit(folder, command, *words, warm=False, dynamo=False, **variables):
     done = subprocess.run(
         [sys.executable, "-m", "detaudit", command, *map(str, (*flags, *words))],
         cwd=folder,
-        env=warmed(variables, dynamo=dynamo) if warm else variables,
+        env=with_preload(variables, dynamo=dynamo) if preloaded else variables,
         capture_output=True,
         text=True,
         timeout=400,

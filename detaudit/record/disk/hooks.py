@@ -38,7 +38,12 @@ class StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if patching.is_traced():
             return self._original(*args, **kwargs)
-        return self._around(self._handed, *args, **kwargs)
+        try:
+            return self._around(self._handed, *args, **kwargs)
+        except TypeError as error:
+            if not patching.did_not_fit(error):
+                raise
+        return patching.pass_on(self._original, args, kwargs)
 
     def __reduce__(self) -> str:
         return self._original.__name__

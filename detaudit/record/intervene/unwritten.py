@@ -24,7 +24,7 @@ class Unwritten:
     def written(self, storage: int) -> None:
         self._fills.pop(storage, None)
 
-    def holds(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
+    def has_fill(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
         """Is the fill still there? `torch.empty(n).numpy()` asks for a buffer, not for its contents."""
         entry = self._fills.get(storage_id(tensor)) if tensor.layout is torch.strided and tensor.is_cpu else None
         if entry is None:

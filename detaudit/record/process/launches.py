@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -25,14 +26,21 @@ _POPEN = inspect.signature(subprocess.Popen.__init__)
 
 def avoids_recorder(words: Sequence[str], environment: Mapping[str, str]) -> bool:
     """Is this a Python interpreter that will not load the recorder?"""
-    if not words or os.path.basename(words[0]).rstrip("0123456789.t") != "python":
+    if not words or not re.fullmatch(r"python[0-9.]*t?", os.path.basename(words[0])):  # `t` is free-threaded
         return False
-    rest = iter(words[1:])
+    has_variables = PLAN_VARIABLE in environment and FOLDER_VARIABLE in environment
+    has_startup = STARTUP in environment.get("PYTHONPATH", "").split(os.pathsep)
+    return _is_isolated(words[1:]) or not (has_variables and has_startup)
+
+
+def _is_isolated(arguments: Sequence[str]) -> bool:
+    """Do Python's own options, which end at the program, include -I, -E or -S?"""
+    rest = iter(arguments)
     for word in rest:
         if word == "-" or not word.startswith("-"):
             break
         flags = "" if word.startswith("--") else word[1:]
-        # These take a value, in the same word or the next.
+        # One word may hold several flags, up to one that takes a value from the rest of it or from the next word.
         end = min((flags.index(flag) for flag in "cmWX" if flag in flags), default=len(flags))
         if set(flags[:end]) & set("IES"):
             return True
@@ -40,11 +48,7 @@ def avoids_recorder(words: Sequence[str], environment: Mapping[str, str]) -> boo
             break
         if flags[end:] in ("W", "X"):
             next(rest, None)
-    return not (
-        PLAN_VARIABLE in environment
-        and FOLDER_VARIABLE in environment
-        and STARTUP in environment.get("PYTHONPATH", "").split(os.pathsep)
-    )
+    return False
 
 
 def note_unrecorded(folder: str, words: Sequence[str]) -> None:
@@ -74,12 +78,18 @@ class Launches:
         return f"{self._log.identity.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
 
     def _completed(self, given: Mapping[Any, Any]) -> dict[str, str]:
+        """An environment, with what the recorder needs added."""
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         ours = self._variables | {name: value for name, value in os.environ.items() if name.startswith(_OURS)}
         return ours | environment | {"PYTHONPATH": _with_startup(environment.get("PYTHONPATH", ""))}
 
     def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        call = _POPEN.bind(*args, **kwargs)
+        try:
+            call = _POPEN.bind(*args, **kwargs)
+        except TypeError:
+            call = None
+        if call is None:  # Popen words the mistake best
+            return original(*args, **kwargs)
         given, command = call.arguments.get("env"), call.arguments["args"]
         # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`.
         os.putenv(LAUNCH_VARIABLE, launch := self.next_launch())
@@ -91,8 +101,9 @@ class Launches:
             os.putenv(LAUNCH_VARIABLE, self._log.identity.launch)
         if isinstance(command, list | tuple) and self._log.frames.is_user(_launcher()):
             words = list(map(os.fsdecode, command))
-            if avoids_recorder(words, self._completed({})):
+            if avoids_recorder(words, self._completed({})):  # it has our variables, so only its options count
                 note_unrecorded(self._log.run.folder, words)
+        return None
 
     def _execute(self, original: Callable[..., Any], /, path: Any, argv: Any, env: Any, **kwargs: Any) -> Any:
         return original(path, argv, env if env is None else self._completed(env), **kwargs)

@@ -1,4 +1,4 @@
-"""The recording of one run in one process, from before torch is imported until the process ends."""
+"""Follows one run in one process, from before torch is imported until the process ends."""
 
 import os
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Process:
             end = self._printed.summed_up(End(steps=self.log.step, stopped=stopped, turns=self.seeds.turns))
             self.log.close(end if self.log.loads_data else self.sum_up(end))
 
-    def _exit(self, original: Callable[[int], None], status: int, /) -> None:
+    def _exit(self, original: Callable[[int], None], /, status: int) -> None:
         try:
             self.finish()
         finally:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import when_imported, wrap
+from detaudit.trace.names import WHOLE_RESULTS
 
 
 class Saver(NamedTuple):
@@ -20,7 +21,7 @@ class Saver(NamedTuple):
     name: str
     saved: slice  # of its positional arguments
     keywords: tuple[str, ...] | None  # that may hold what is saved; None for all
-    revision: int = 2
+    revision: int = WHOLE_RESULTS
     any_caller: bool = True  # or else only the user's code, since libraries use it for their own ends
 
 
@@ -71,7 +72,8 @@ class Saves:
         if saver.keywords is None:
             saved: object = dict(enumerate(args[saver.saved])) | {k: v for k, v in kwargs.items() if k != "file"}
         else:
-            saved = next(iter([*args[saver.saved], *(kwargs[k] for k in saver.keywords if k in kwargs)]), None)
+            given = [*args[saver.saved], *(kwargs[k] for k in saver.keywords if k in kwargs)]
+            saved = given[0] if given else None
         self.record(saved, thread, sys._getframe(), saver.revision)
         with thread.pause():
             return original(*args, **kwargs)

@@ -58,7 +58,7 @@ class Threads:
         thread.phase, thread.loading = starter.phase, starter.loading
 
         def run_watched() -> None:
-            del started.run
+            del started.run  # this function holds the thread, and must not keep it alive
             log.threads[threading.get_ident()] = thread
             try:
                 with self.watch(thread):

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.record.patching import patch, when_imported, wrap
+from detaudit.record.patching import pass_on, patch, when_imported, wrap
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.events import plain_value
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
@@ -149,7 +149,7 @@ class PythonGenerators:
             def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if self._log.open and (draws := self._draws_of.get(generator)):
                     generator = self._draw(draws, op, partial(_numpy_state, generator), seeded) or generator
-                return original(generator, *args, **kwargs)
+                return pass_on(original, (generator, *args), kwargs)
 
             draw.__name__ = name  # a bound method is pickled by it
             return draw
@@ -169,7 +169,7 @@ class PythonGenerators:
     def _make(self, function: Callable[..., Any], *args: Any) -> Any:
         self._making.busy = True
         try:
-            return function(*args)
+            return pass_on(function, args, {})
         finally:
             self._making.busy = False
 

@@ -23,7 +23,7 @@ from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.results import Results
 from detaudit.terms import Role
 from detaudit.trace.events import plain_value, unread_value
-from detaudit.trace.names import REVISION
+from detaudit.trace.names import WHOLE_RESULTS
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
@@ -61,8 +61,8 @@ class TensorReads:
             self._results.record(Role.READ, [("", tensor)], thread, frame)
         elif thread.optimizing and not by_user:
             return  # it goes into the parameters, which are results
-        elif how != "numpy" or not self.unwritten.holds(tensor, in_part=True):
-            self._results.record(Role.READ, [("", tensor)], thread, frame, revision=REVISION)
+        elif how != "numpy" or not self.unwritten.has_fill(tensor, in_part=True):
+            self._results.record(Role.READ, [("", tensor)], thread, frame, revision=WHOLE_RESULTS)
 
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
         """Record a tensor that any pickler takes. Libraries pickle for their own ends, so theirs is only a read."""
@@ -70,7 +70,7 @@ class TensorReads:
         copied = caller is not None and caller.f_code.co_filename == copy.__file__
         if not (thread.paused or copied or internals.compiling()):
             role = Role.SAVED if self._log.frames.by_user(caller) else Role.READ
-            self._results.record(role, [("", tensor)], thread, caller, revision=REVISION)
+            self._results.record(role, [("", tensor)], thread, caller, revision=WHOLE_RESULTS)
         return original(tensor, protocol)
 
     def _method(
@@ -85,7 +85,7 @@ class TensorReads:
         try:
             if name not in ("tolist", "__repr__"):
                 self._hand_over(tensor, name, thread, frame)
-            if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.holds(tensor)):
+            if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
             return original(tensor, *args, **kwargs)
         finally:

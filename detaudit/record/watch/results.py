@@ -21,7 +21,7 @@ from detaudit.record.watch.plain import Plain
 from detaudit.tensors import Contents, contents
 from detaudit.terms import READ_OR_SAVED, Frame, Role
 from detaudit.trace.events import NO_STORAGE, plain_value
-from detaudit.trace.names import REVISION
+from detaudit.trace.names import WHOLE_RESULTS
 from detaudit.trace.notes import End, NotCompared, SeveralThreads
 from detaudit.trace.sites import Kind
 
@@ -54,7 +54,7 @@ class Results:
                 beside = plain.prepare(found, found.plain)
             self._note_opaque(role, found)
             ending = self._log.frames.ending(maker) if maker else ()
-            self.record(role, [], thread, frame, beside, ending, revision=REVISION, **fields)
+            self.record(role, [], thread, frame, beside, ending, revision=WHOLE_RESULTS, **fields)
         # The order of a dict's keys is no result.
         self.record(role, sorted(found.tensors, key=itemgetter(0)), thread, frame, **fields)
 
@@ -77,10 +77,20 @@ class Results:
         self._note_opaque(Role.SAVED, found)
         self.record(Role.SAVED, first, thread, frame)
         self.record(
-            Role.SAVED, named, thread, frame, beside if by_user else beside._replace(structure=0), revision=REVISION
+            Role.SAVED,
+            named,
+            thread,
+            frame,
+            beside if by_user else beside._replace(structure=0),
+            revision=WHOLE_RESULTS,
         )
         self.record(
-            Role.LABEL, [], thread, frame, Plain([], plain.fingerprints(list(labels.items())), 0), revision=REVISION
+            Role.LABEL,
+            [],
+            thread,
+            frame,
+            Plain([], plain.fingerprints(list(labels.items())), 0),
+            revision=WHOLE_RESULTS,
         )
 
     def _note_opaque(self, role: Role, found: Contents) -> None:
@@ -102,7 +112,7 @@ class Results:
         if not named and not any(beside):
             return
         if log.loads_data or thread.loading:
-            fields["revision"] = REVISION
+            fields["revision"] = WHOLE_RESULTS
         real, named = len(named), [*named, *beside.numbers]
         names, tensors = (*(name for name, _ in named), *beside.texts), [tensor for _, tensor in named]
         thread.paused += 1

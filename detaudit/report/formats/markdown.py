@@ -69,7 +69,7 @@ def _report(report: Report, title: str) -> Iterator[str]:
 def _finding(finding: Finding, level: Level, report: Report) -> Iterator[str]:
     yield f"### {level}\\[{finding.cause}\\]: {_prose(finding.headline)}"
     where = phrases.location(finding)
-    yield f"At {f'{_code(where)}, ' if where else ''}{_text(phrases.place(finding))}"
+    yield f"At {f'{_code(where)}, ' if where else ''}{_text(phrases.whereabouts(finding))}"
     if finding.source and finding.source.strip():
         yield _fence(finding.source.strip(), "python")
     rows = phrases.facts(finding, report.forecast)

@@ -45,9 +45,9 @@ def signed(note):
     return dataclasses.replace(note, process="main", rank=2)
 
 
-@pytest.mark.parametrize("tag", sorted(notes.KINDS.keys() - {"form", "end"}))
+@pytest.mark.parametrize("tag", sorted(notes.BY_TAG.keys() - {"form", "end"}))
 def test_a_note_comes_back_whole(tmp_path, tag):
-    kind = notes.KINDS[tag]
+    kind = notes.BY_TAG[tag]
     note = kind(**{each.name: FIELDS[each.name] for each in dataclasses.fields(kind) if each.name in FIELDS})
     assert read(written(tmp_path, note)).notes.of(kind) == [signed(note)]
 

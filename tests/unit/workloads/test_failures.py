@@ -1,6 +1,9 @@
 """An error of the program's own is never called a fault of detaudit's, nor the other way round."""
 
 import os
+import random
+import re
+import threading
 import traceback
 
 import numpy as np
@@ -29,6 +32,9 @@ MISTAKES = {
     "the global generator": lambda: np.random.normal(0, -1),
     "too few arguments": lambda: torch.manual_seed(),
     "too many arguments": lambda: os.path.exists(1, 2),
+    "a wrong keyword": lambda: np.random.default_rng(random_state=1),
+    "a wrong keyword for random": lambda: random.seed(seed=1),
+    "an argument for a thread's start": lambda: threading.Thread().start(1),
     "a Function's arguments": lambda: Doubled.apply(),
     "an optimizer's arguments": lambda: torch.optim.Optimizer([]),
 }
@@ -45,6 +51,7 @@ def worded(folder, mistake):
 def test_a_call_that_was_only_passed_on_is_the_programs(tmp_path, name):
     for error in worded(tmp_path, MISTAKES[name]):
         assert "detaudit itself" not in str(error)
+        assert not re.search(r"\._[a-z]\w*\(\) (got|takes|missing)", error.details), "it names a wrapper"
         assert __file__ in error.details and "patching.py" not in error.details
 
 

@@ -1,7 +1,7 @@
-"""The warm starts that other tests use must be like cold ones, and must hide no difference."""
+"""The preloaded runs of other tests must be like those in new interpreters, and must hide no difference."""
 
+import preload
 import pytest
-import warm
 from file_support import wait_until
 from support import TRAIN, detaudit, line_with, write
 
@@ -15,33 +15,33 @@ PROGRAM = """
 """
 
 
-def test_a_warm_run_is_recorded_as_a_cold_one_is(tmp_path):
+def test_a_preloaded_run_is_recorded_as_any_other_is(tmp_path):
     path = write(tmp_path, TRAIN + PROGRAM)
-    path.write_text("import sys; print('torch' in sys.modules, file=open('warm', 'a'))\n" + path.read_text())
-    for name, is_warm in (("first", False), ("second", True)):
-        assert detaudit(tmp_path, "record", "-o", name, "net.py", "word", warm=is_warm).status == 0
-    assert (tmp_path / "warm").read_text().split() == ["False", str(warm.enabled)]
-    cold_view, warm_view = (tmp_path / "views").read_text().splitlines()
-    assert cold_view == warm_view
+    path.write_text("import sys; print('torch' in sys.modules, file=open('had_torch', 'a'))\n" + path.read_text())
+    for name, preloaded in (("first", False), ("second", True)):
+        assert detaudit(tmp_path, "record", "-o", name, "net.py", "word", preloaded=preloaded).status == 0
+    assert (tmp_path / "had_torch").read_text().split() == ["False", str(preload.enabled)]
+    new_view, preloaded_view = (tmp_path / "views").read_text().splitlines()
+    assert new_view == preloaded_view
     report = diff(tmp_path / "first", tmp_path / "second")
     assert (report.verdict, report.coverage.processes, report.changes) == ("identical", 2, ())
 
 
 @pytest.mark.parametrize("draw", ["torch.rand(4)", "torch.tensor(np.random.rand(4))", "torch.tensor(random.random())"])
-def test_warm_runs_do_not_share_a_seed(tmp_path, draw):
+def test_preloaded_runs_do_not_share_a_seed(tmp_path, draw):
     path = write(tmp_path, f"print({draw}.tolist())")
     for name in "12":
-        assert detaudit(tmp_path, "record", "-o", name, path, warm=True).status == 0
+        assert detaudit(tmp_path, "record", "-o", name, path, preloaded=True).status == 0
     (finding,) = diff(tmp_path / "1", tmp_path / "2").findings
     assert (finding.cause, finding.line) == ("random-state", line_with(path, draw))
 
 
-def test_a_warm_run_ends_with_its_audit(tmp_path):
+def test_a_preloaded_run_ends_with_its_audit(tmp_path):
     program = """
     print(os.getpid(), file=open("pid", "w"), flush=True)
     os.remove("large")
     """
     (tmp_path / "large").write_text("x" * 1000)
     path = write(tmp_path, "    import atexit; atexit.register(time.sleep, 600)" + program)
-    assert detaudit(tmp_path, "script", "--keep-limit", "999B", path, warm=True).status == 3
+    assert detaudit(tmp_path, "script", "--keep-limit", "999B", path, preloaded=True).status == 3
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))

@@ -1,6 +1,6 @@
-"""Warm starts: each run of an audit is forked from an interpreter that has already imported torch.
+"""Preloading: each run of an audit is forked from an interpreter that has already imported torch.
 
-A launch takes two seconds, nearly all of it that import, and the audit of one fault makes up to 14. In a warm start the
+A launch takes two seconds, nearly all of it that import, and the audit of one fault makes up to 14. With preloading the
 command, the recorder, torch and whatever processes the program starts are all real, and each run is a process of its
 own with unseeded generators. But:
 
@@ -9,8 +9,8 @@ own with unseeded generators. But:
 - the interpreter is not torn down at the end, though its exit handlers run;
 - the run is not the command's own child, so signals and the search for leftover processes do not reach it.
 
-A test of any of those must start cold. So should a program's clean twin, since a varying hash seed is one way to a
-false alarm. `pytest --cold` starts everything cold.
+A test of any of those needs new interpreters. So does a program's clean twin, since a varying hash seed is one way to a
+false alarm. `pytest --no-preload` switches it off.
 """
 
 import atexit
@@ -23,13 +23,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-STARTUP = Path(__file__).with_name("warm_start")
+STARTUP = Path(__file__).with_name("preload_server")
 READ_AT_IMPORT = ("PYTHONHASHSEED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 enabled = True
 
 
-def warmed(environment, *, dynamo=False):
-    """The environment, changed so that the runs of a command that has it start warm.
+def with_preload(environment, *, dynamo=False):
+    """The environment, changed so that the runs of a command that has it are preloaded.
 
     `dynamo` imports that too, as building an optimizer would in each run.
     """
@@ -39,17 +39,17 @@ def warmed(environment, *, dynamo=False):
     return {
         **environment,
         "PYTHONPATH": os.pathsep.join([str(STARTUP), environment["PYTHONPATH"]]),
-        "WARM_SOCKET": _server(settings, dynamo),
-        "WARM_HASH_SEED": environment.get("PYTHONHASHSEED", ""),
+        "PRELOAD_SOCKET": _server(settings, dynamo),
+        "PRELOAD_HASH_SEED": environment.get("PYTHONHASHSEED", ""),
     }
 
 
 @functools.cache
 def _server(settings, dynamo):
-    folder = tempfile.mkdtemp(prefix="warm-")
+    folder = tempfile.mkdtemp(prefix="preload-")
     address, program = os.path.join(folder, "socket"), os.path.join(folder, "server.pyc")
-    # The recorder leaves frozen code out of its stacks, so under this name they are those of a cold start.
-    py_compile.compile(STARTUP / "server.py", program, "<frozen warm start>", doraise=True)
+    # The recorder leaves frozen code out of its stacks, so under this name they are those of a new interpreter.
+    py_compile.compile(STARTUP / "server.py", program, "<frozen preload>", doraise=True)
     variables = {name: value for name, value in os.environ.items() if name not in READ_AT_IMPORT} | dict(settings)
     server = subprocess.Popen(
         [sys.executable, "-P", program, address, *["torch._dynamo"] * dynamo],

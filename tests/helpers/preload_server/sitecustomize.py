@@ -30,8 +30,8 @@ def hand_over(address):
     os._exit(status)
 
 
-if "DETAUDIT_CHILD" in os.environ and "WARM_SOCKET" in os.environ:
-    # Taken out, so that interpreters which the program starts are cold. So is a run with a hash seed of its own.
-    address, hash_seed = os.environ.pop("WARM_SOCKET"), os.environ.pop("WARM_HASH_SEED")
+if "DETAUDIT_CHILD" in os.environ and "PRELOAD_SOCKET" in os.environ:
+    # Taken out, so that the program's own children are new interpreters. So is a run with a hash seed of its own.
+    address, hash_seed = os.environ.pop("PRELOAD_SOCKET"), os.environ.pop("PRELOAD_HASH_SEED")
     if os.environ.get("PYTHONHASHSEED", "") == hash_seed:
         hand_over(address)

@@ -20,10 +20,10 @@ Accepts = Callable[[Sequence[Finding]], bool]  # are all of these accepted?
 _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
 
 
-def uncover(
+def look_behind_accepted(
     diagnosis: Diagnosis, runner: Runner, first: Round, accepts: Accepts, max_rounds: int, repro: Path | None
 ) -> None:
-    """Hold each accepted origin at its own line only, and search whatever still differs."""
+    """Hold each accepted origin at its own line only, and add to the diagnosis whatever still differs."""
     diagnosis.drafts = [part for draft in diagnosis.drafts for part in _apart(draft, accepts, device_type(first))]
     tried = {hold for draft in diagnosis.drafts for suspect in draft.suspects for hold in suspect.holds}
     for _ in range(max(1, max_rounds)):
