@@ -26,7 +26,7 @@ class Frame:
     file: str
     line: int
     function: str = ""
-    source: str = ""
+    source: str = ""  # the whole line, if it is the user's
     user: bool = True
 
 

@@ -46,6 +46,10 @@ def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -
     try:
         built = TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
+        for found in error.errors():
+            if found["type"] == "enum" and found["loc"][-1:] == ("cause",):  # a later release may have added it
+                cause = visible(str(found["input"]))[:80]
+                raise UsageError(f"{path}: this detaudit knows no cause `{cause}`; mend it, or upgrade") from None
         problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
         raise UsageError(f"{path}: the {noun} is damaged ({visible(listing(problems, 2))}); {remedy}") from None
     if _holds_huge_integer(built):

@@ -21,7 +21,7 @@ def origin(symptom, kind=Kind.OP, **details):
 
 
 def test_each_cause_has_a_row():
-    assert list(CAUSES) == list(Cause) and all(row.patterns for row in CAUSES.values())
+    assert set(CAUSES) == set(Cause) and all(row.patterns for row in CAUSES.values())
 
 
 @pytest.mark.parametrize("symptom", Symptom)

@@ -60,6 +60,7 @@ def test_unknown_fields_and_other_encodings_are_read(tmp_path, encoding):
     ("content", "message"),
     [
         (json_format.dumps([samples.DIVERGED])[:900], r"report.json:\d+:\d+: the report is cut short"),
+        (" " + json_format.dumps([samples.DIVERGED]).replace('"kernel"', '"later"'), "knows no cause `later`"),
         ("", "is not JSON"),
         ("<html>", "is not JSON"),
         (b"\x80\x02\xff", "not a detaudit report"),
