@@ -81,10 +81,20 @@ class CauseRow:
     evidence: str
     advice: str
 
+    @property
+    def has_remedy(self) -> bool:
+        """May `--fix` have something to try? For a choice made once in each process, it has the cuDNN flags."""
+        return self.races or any(each.remedy or each.confirm is Confirm.ONE_PROCESS for each in self.patterns)
+
 
 def say(headline: str, why: str, advice: str, *notes: str) -> Callable[[Sighting], Words]:
-    """Words that are always the same, but for `{op}` in the headline."""
-    return lambda seen: Words(headline.replace("{op}", seen.op), why, Fix(summary=advice), notes)
+    """Words that are always the same, but for `{op}`."""
+
+    def words(seen: Sighting) -> Words:
+        texts = [text.replace("{op}", seen.op) for text in (headline, why, advice, *notes)]
+        return Words(texts[0], texts[1], Fix(summary=texts[2]), tuple(texts[3:]))
+
+    return words
 
 
 def short(op: str) -> str:

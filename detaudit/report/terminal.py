@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from detaudit.causes.table import Cause
+from detaudit.causes.table import CAUSES
 from detaudit.report import layer_table, phrases, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
 from detaudit.report.model import FixTrial, Report, Verdict
@@ -198,7 +198,7 @@ def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None
     for cause in dict.fromkeys(causes):
         page.line(("  why     ", "dim"), f"detaudit explain {cause}")
     untried = (report for report in failed if report.proof and not report.fix_trial)
-    if any(all(finding.cause is not Cause.OUTSIDE_INPUT for finding in report.findings) for report in untried):
+    if any(all(CAUSES[finding.cause].has_remedy for finding in report.findings) for report in untried):
         page.line(("  fix     ", "dim"), "audit with --fix to try remedies")
     if saved is None:
         page.line(("  browse  ", "dim"), "add --html report.html")

@@ -64,3 +64,8 @@ def test_the_row_in_the_contributors_page_is_all_that_a_cause_needs(monkeypatch)
         ("outside-input", line_with(forward, "return"), True),
     ]
     assert report.findings[0].headline == "`add` was given the time"
+
+
+def test_fix_is_offered_only_for_causes_with_something_to_try():
+    assert CAUSES[Cause.AUTOTUNING].has_remedy and CAUSES[Cause.KERNEL].has_remedy and CAUSES[Cause.OP_ORDER].has_remedy
+    assert not CAUSES[Cause.OUTSIDE_INPUT].has_remedy
