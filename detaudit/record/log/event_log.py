@@ -68,7 +68,9 @@ class EventLog:
     ) -> LoggedSite:
         """The site of the code that is now running at `frame`."""
         scope = thread.scope
-        key: list[object] = [op, kind, phase, thread.pooled, *fields.values()]
+        key: list[object] = [op, kind, phase, thread.pooled]
+        if fields:  # ops have none, and are the hot path
+            key += fields.values()
         site: LoggedSite | None = self.lookup(key, scope, frame)
         if site is None:
             context, stack = scope.context, self.stack(scope, frame)

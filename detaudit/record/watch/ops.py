@@ -123,7 +123,7 @@ class Ops:
         return result
 
     def _compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        site = self.attribution.op(Kind.OP, op.name, thread, frame)
+        site = self.attribution.op(_OP, op.name, thread, frame)
         tensors, constants = op.read(args, kwargs)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
