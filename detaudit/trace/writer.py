@@ -50,7 +50,7 @@ def _note_fields(note: Note) -> dict[str, object]:
     for name, value in vars(note).items():
         if isinstance(value, Site):
             found[name] = value.number
-        elif name not in ("process", "rank"):
+        elif name not in ("process", "rank") and value is not None:  # format 1 leaves out what was not recorded
             found[name] = vars(value) if is_dataclass(value) else value
     return found
 
