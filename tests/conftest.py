@@ -74,3 +74,16 @@ def racy_kernels():
     library = planted.racy_kernels()
     yield
     library._destroy()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def one_thread():
+    from drop_in_calls import threads
+
+    with threads(1):
+        yield

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from detaudit.causes.origin import Origin
-from detaudit.compare.account import BOTH
 from detaudit.compare.comparison import Comparison
 from detaudit.trace.notes import End, N
 from detaudit.trace.plan import Plan
+from detaudit.trace.reader import Trace
 
 
 @dataclass
@@ -62,15 +62,18 @@ class Round:
         found = [origin for comparison in self.telling for origin in comparison.origins]
         return sorted(found, key=lambda origin: (origin.step, origin.position))
 
-    def notes(self, kind: type[N]) -> Iterator[N]:
-        """The notes of every run, each once."""
-        for index, comparison in enumerate(self.comparisons):
-            yield from comparison.notes(kind, (1,) if index else BOTH)
+    @property
+    def traces(self) -> list[Trace]:
+        """The traces of every run, each once."""
+        first = [trace for comparison in self.comparisons[:1] for trace in comparison.traces[0]]
+        return first + [trace for comparison in self.comparisons for trace in comparison.traces[1]]
 
-    def ends(self) -> Iterator[End]:
-        """As `notes`, for the closing note of each process."""
-        for index, comparison in enumerate(self.comparisons):
-            yield from comparison.ends((1,) if index else BOTH)
+    def notes(self, kind: type[N]) -> Iterator[N]:
+        return (note for trace in self.traces for note in trace.notes.of(kind))
+
+    def ends(self) -> list[End]:
+        """The closing note of each process that came to its end."""
+        return [trace.end for trace in self.traces if trace.end]
 
     @property
     def differing_roles(self) -> set[str]:

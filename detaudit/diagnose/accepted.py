@@ -15,6 +15,7 @@ from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Finding
 from detaudit.trace.notes import Notes
 from detaudit.trace.plan import Hold, HoldKind
+from detaudit.trace.sites import Line, line_of
 
 Accepts = Callable[[Sequence[Finding]], bool]  # are all of these accepted?
 _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
@@ -87,11 +88,11 @@ def _apart(draft: Draft, accepts: Accepts, device: str) -> list[Draft]:
 
 def _by_line(suspect: Suspect, device: str) -> list[tuple[Draft, list[Origin]]]:
     """Each line that draws from the suspect's generator, with its draws."""
-    lines: dict[tuple[str, int] | None, list[Origin]] = {}
+    lines: dict[Line | None, list[Origin]] = {}
     for draw in (suspect.origin, *suspect.covered):
         # A draw that the comparison follows through tensors, and that reaches no result, is no origin.
         if draw.relevant or draw.left_torch or not draw.site.random or not suspect.origin.relevant:
-            lines.setdefault((draw.site.frame.file, draw.site.frame.line) if draw.site.frame else None, []).append(draw)
+            lines.setdefault(line_of(draw.site.stack) if draw.site.frame else None, []).append(draw)
     parts = [Suspect(draws[0], from_traces(draws[0]), suspect.holds, covered=draws[1:]) for draws in lines.values()]
     return [(drafts_of([part], Notes(), device, explained=False)[0], [part.origin, *part.covered]) for part in parts]
 
@@ -119,7 +120,7 @@ def _merged(found: list[Draft]) -> list[Draft]:
     """Join the findings of one set, which may show at several places, each of which is held in turn."""
     merged: dict[object, Draft] = {}
     for draft in found:
-        of_set = any(hold.kind in _OF_SETS for suspect in draft.suspects for hold in suspect.holds)
+        of_set = any(suspect.hold_kinds.intersection(_OF_SETS) for suspect in draft.suspects)
         earlier = merged.setdefault(key := _line(draft) if of_set else id(draft), draft)
         if earlier is not draft:
             merged[key] = replace(earlier, suspects=earlier.suspects + draft.suspects)

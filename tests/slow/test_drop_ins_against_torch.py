@@ -7,22 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from drop_in_calls import CROWDED, LOSSES, MAXIMA, NAMES, Call, Ops, close, drawn, threads
+from drop_in_calls import CROWDED, LOSSES, MAXIMA, NAMES, Call, Ops, close, drawn
 from torch.testing import assert_close
 
 from detaudit import fixes
 from detaudit.fixes.sums import scatter_rows
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    with threads(1):
-        yield
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -7,16 +7,7 @@ from drop_in_calls import CROWDED, LOSSES, Call, Ops, close, threads
 
 from detaudit import fixes
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    with threads(1):
-        yield
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def distinct_results(call, module, runs):
