@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from detaudit.trace.notes import MissingWait
 from detaudit.trace.sites import Seeded, Site
 
 
@@ -15,6 +16,7 @@ class Symptom(Enum):
     UNINITIALIZED = auto()  # an allocation was read before it was written
     # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
     SHARED = auto()  # a draw from a generator that several threads use
+    RACE = auto()  # a use that lacked a wait was made to come before the work that it clashes with
     ARRIVAL = auto()  # a DataLoader hands out batches as they arrive
     RESEEDED = auto()  # a draw from a generator that was given different seeds
     FILE = auto()  # a test of whether a file exists came out differently
@@ -53,6 +55,7 @@ class Origin:
     handover: Site | None = None  # where the memory was given to outside code
     counterpart: Site | None = None  # what the other run did instead
     first_draw: Site | None = None  # of a generator, since it was last seeded
+    race: MissingWait | None = None
     adopted: bool = False  # in memory that Python handed to torch here, and not another process
     relevant: bool = False  # reaches a result through tensors
     left_torch: bool = False  # was read into Python or by outside code

@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from detaudit.causes import edits, holds, lines, wording
+from detaudit.causes import edits, holds, lines, streams, wording
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import CauseRow, Confirm, Pattern, say
 from detaudit.trace.plan import Hold, HoldKind
@@ -18,6 +18,7 @@ class Cause(StrEnum):
     KERNEL = "kernel"
     EXTENSION = "extension"
     AUTOTUNING = "autotuning"
+    STREAM_RACE = "stream-race"
     RANDOM_STATE = "random-state"
     HASH_ORDER = "hash-order"
     UNINITIALIZED_MEMORY = "uninitialized-memory"
@@ -86,6 +87,24 @@ CAUSES = {
         "needs `--fresh` for this to show.",
         advice="set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration, or cache its "
         "choice.",
+    ),
+    Cause.STREAM_RACE: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=(Symptom.RACE,),
+                hold=holds.here(HoldKind.WAIT),
+                confirm=Confirm.RELEASING,
+                words=streams.words,
+                remedy=streams.add_wait,
+            ),
+        ),
+        title="Memory is used without waiting for work that is queued on a stream",
+        meaning="a wait is missing between two uses of the same memory",
+        mechanism="Work on a stream runs some time after it is queued. Another stream, or the host after a "
+        "`non_blocking` copy, may get to the same memory first. Plain runs often agree, until the timing changes.",
+        evidence="no wait of the program's ordered the two uses. With the earlier one delayed the results changed, and "
+        "with the wait added they did not.",
+        advice="add the wait: `wait_stream` or `wait_event` for a stream, and `synchronize` for the host.",
     ),
     Cause.RANDOM_STATE: CauseRow(
         patterns=(

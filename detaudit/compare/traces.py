@@ -13,7 +13,7 @@ from detaudit.compare.processes import ends_differ, pair_processes
 from detaudit.terms import Role
 from detaudit.trace.events import Event
 from detaudit.trace.names import REVISION
-from detaudit.trace.notes import SharedDraw, UnorderedLoader
+from detaudit.trace.notes import MissingWait, SharedDraw, Trial, UnorderedLoader
 from detaudit.trace.plan import Plan
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
@@ -57,7 +57,27 @@ def compare(
     comparison.steps = max(comparison.steps, pooled.steps)
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
     _add_noted_origins(comparison, [process.traces for process in processes])
+    _add_races(comparison, plan)
     return comparison
+
+
+def _add_races(comparison: Comparison, plan: Plan) -> None:
+    """Add an origin for each use that was made to come before the work that it should have waited for."""
+    if plan.setup.text_counts and comparison.text_differs:
+        comparison.differences.add_text(0, 0)
+    comparison.origins += (
+        Origin(
+            symptom=Symptom.RACE,
+            site=note.site,
+            step=note.step,
+            position=-1,
+            process=note.process,
+            rank=note.rank,
+            race=note,
+        )
+        for note in comparison.notes(MissingWait)
+        if note.trial is Trial.RACED
+    )
 
 
 def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]]) -> None:

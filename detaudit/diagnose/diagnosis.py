@@ -113,9 +113,12 @@ def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
 def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     """Add the sizes of the differences, from runs made for the purpose, since traces hold no values."""
     wanted = frozenset((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
-    depth = Depth.OPS if first.differing_roles <= READ_OR_SAVED else Depth.LAYERS  # layers see neither
+    # Layers see no reads or saves, and delay nothing.
+    raced = any(draft.finding.cause is Cause.STREAM_RACE for draft in diagnosis.drafts)
+    depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED else Depth.LAYERS
     # It provokes if the first round did, which is the likeliest way to see again what only that brought out.
-    plan = replace(first.plan, kind=MeasureRun(step=diagnosis.first_step, layers=wanted), depth=depth)
+    kind = MeasureRun(step=diagnosis.first_step, layers=wanted)
+    plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced)
     round = runner.play("measuring the differences", plan)
     runner.discard(round)
     diagnosis.layers = figures.with_sizes(diagnosis.layers, round.notes(Measured))

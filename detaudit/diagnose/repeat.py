@@ -9,8 +9,8 @@ from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import why_no_pass
 from detaudit.report.model import Failure, Finding
-from detaudit.trace.notes import Predicted
-from detaudit.trace.plan import Depth, ForecastRun, Plan
+from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
+from detaudit.trace.plan import Depth, ForecastRun, Hold, HoldKind, Plan
 
 
 def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | None]:
@@ -29,10 +29,11 @@ def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | Non
                 continue
             # All is quiet so far, so the last run tries harder.
             provoked = runner.against(first, "comparing", replace(plan, provoke=True))
-            if provoked.differs:
+            if provoked.differs or any(provoked.notes(SeveralStreams)):
                 second = runner.play("recording ops", in_depth, until=lambda _: False)
-                if second.differs:
+                if second.differs or (not provoked.differs and any(second.notes(MissingWait))):
                     return second, None
+            if provoked.differs:
                 provoked = _unless_provoking_explains(provoked, runner, first)
             first.comparisons.append(provoked)
     except RunError as error:
@@ -43,7 +44,19 @@ def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | Non
         # What only a run that finds the files does must be compared with another such run.
         second = runner.play("comparing runs that find the files", replace(plan, keep_files=True))
         return second if second.differs or why_no_pass(second) else first, None
-    return first, None
+    return _with_text(runner, first) or first, None
+
+
+def _with_text(runner: Runner, first: Round) -> Round | None:
+    """A round in which text is a result, if only that shows a missing wait, as when NumPy reads a copy too soon."""
+    origins = (origin for comparison in first.comparisons if comparison.text_differs for origin in comparison.origins)
+    waits = frozenset(Hold(HoldKind.WAIT, origin.site.place) for origin in origins if origin.race)
+    if first.differs or not waits:
+        return None
+    plan = replace(first.plan, setup=replace(first.plan.setup, text_counts=True))
+    if runner.play("adding the missing waits", replace(plan, holds=waits)).differs:
+        return None  # the text differs anyway, as timings do
+    return runner.play("comparing", plan, until=lambda _: False)
 
 
 def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Round) -> Comparison:

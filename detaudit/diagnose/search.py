@@ -23,7 +23,8 @@ from detaudit.causes.table import from_found_files, holds_of, to_try
 from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.suspects import UPSTREAM, Suspect, first_effect, group, guesses, last_file_test, likeliest
+from detaudit.findings.suspects import UPSTREAM, Suspect, first_effect, group, guesses, last_file_test, likeliest, races
+from detaudit.findings.waits import untried_waits
 from detaudit.trace.notes import Hashed, Notes, Pinned, Recognised, Repeated, ReproSaved, SeededOften
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
 from detaudit.trace.sites import Line, line_of
@@ -83,10 +84,13 @@ class Search:
         if self.last.differs_only_warm and self._leave_out_resumed_runs():
             return True
         origins = self._open()
-        # Direct origins go first. With none, act on what most likely caused the first other difference, the effect.
+        # Missing waits go first, then direct origins. With none, act on what most likely caused the first other
+        # difference, the effect.
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
-        new = group([o for o in origins if o.symptom.is_direct and (o.relevant or o in earlier)], effect)
+        new = races(origins) or group(
+            [o for o in origins if o.symptom.is_direct and (o.relevant or o in earlier)], effect
+        )
         if not new and effect and self.last.differs_only_warm:
             parting = last_file_test(earlier, effect) or effect
             new = [Suspect.of(parting, from_found_files(parting), effect)]
@@ -187,6 +191,8 @@ class Search:
                 continue
             round = self._play("checking that each origin matters", rest)
             suspect.proven = round.differs
+            if untried := [note for note in untried_waits(round) if note.site.place == suspect.origin.site.place]:
+                self.remarks.append(f"{untried[0].sentence}, which could not be tried with the other origins held")
             if not round.differs:
                 self.suspects.remove(suspect)
                 self.last = round

@@ -49,6 +49,8 @@ def lines(origin: Origin, pattern: Pattern, notes: Notes) -> tuple[Frame | None,
     if own and frame and (own.file, own.line) != (frame.file, frame.line):
         return own, [Related(label="the first tensor to differ is here", frame=frame)]
     related = []
+    if origin.race and (queued := origin.race.earlier.frame):
+        related.append(Related(label=f"the {'write' if origin.race.writes else 'read'} is queued here", frame=queued))
     if origin.counterpart and (instead := origin.counterpart.frame):
         related.append(Related(label="the other run executed this instead", frame=instead))
     if origin.handover and (handed := _at_its_use(origin.handover).frame):

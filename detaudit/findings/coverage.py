@@ -8,6 +8,7 @@ from detaudit.causes.pattern import short
 from detaudit.compare.account import Fate, blocks_pass
 from detaudit.compare.round import Round
 from detaudit.files import shown_path
+from detaudit.findings.waits import harmless_waits
 from detaudit.report.model import Account, Coverage, Skipped, Status
 from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Phase, Role
@@ -97,7 +98,7 @@ def remarks(round: Round) -> list[str]:
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"
         )
-    found += _harmless_races(round)
+    found += _harmless_races(round) + harmless_waits(round)
     if not round.differs:
         varied = {
             row.module or "the model"

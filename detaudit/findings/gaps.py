@@ -4,6 +4,7 @@ from detaudit.causes.origin import Symptom
 from detaudit.compare.account import Fate
 from detaudit.compare.round import Round
 from detaudit.findings import coverage
+from detaudit.findings.waits import untried_waits
 from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.plan import WorkloadKind
@@ -48,6 +49,8 @@ def why_no_pass(round: Round) -> str | None:
     for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
         if trace.end is None and trace.own_results:
             return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
+    if untried := untried_waits(round):
+        return f"the runs agree, but {untried[0].sentence}, and no delay could try that; add `{untried[0].wait}`"
     if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
         return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
     if (gradients := _gradients(round)) and not any(gradients.values()):

@@ -8,6 +8,7 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm
 from detaudit.causes.table import Hypothesis, from_traces, holds_of
 from detaudit.trace.plan import Hold, HoldKind
+from detaudit.trace.sites import line_of
 
 _SENDING = os.path.join("torch", "storage.py")  # where torch adopts a tensor's memory to copy it for another process
 # These explain whatever follows them, so they are held before anything else is tried. The likeliest comes first.
@@ -41,8 +42,21 @@ def first_effect(origins: list[Origin]) -> Origin | None:
     return min(effects, key=lambda origin: origin.symptom.is_received, default=None)
 
 
+def races(origins: list[Origin]) -> list[Suspect]:
+    """A suspect for each missing wait. Until it is added, the ops around it look as if they were at fault."""
+    relevant = [origin for origin in origins if origin.relevant]
+    suspects = group([origin for origin in origins if origin.race], None)
+    for suspect in suspects:
+        assert suspect.origin.race is not None
+        lines = {line_of(site.stack) for site in (suspect.origin.site, suspect.origin.race.earlier)}
+        suspect.effect = min(relevant, key=lambda origin: line_of(origin.site.stack) not in lines, default=None)
+    return suspects
+
+
 def guesses(origins: list[Origin]) -> list[Suspect]:
     """The origins that can be named without an experiment."""
+    if racing := races(origins):
+        return racing
     direct = [origin for origin in origins if origin.symptom.is_direct and origin.relevant]
     effect = first_effect(origins)
     if effect is None or any(effect.follows(origin) for origin in direct):

@@ -20,6 +20,7 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE = _C._TorchDispatchModeKey.FAKE
 # Calls in generated code that advance a generator, or talk to other ranks.
 _EFFECTS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_|c10d")
+_accelerators: list[Any] = []
 
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
@@ -96,8 +97,20 @@ def is_distributed(types: tuple[type, ...]) -> bool:
     return any(kind.__module__.startswith("torch.distributed.") for kind in types)
 
 
+def add_accelerator(module: Any) -> None:
+    """Have `capturing` ask this module, which has the names of `torch.cuda`."""
+    if module not in _accelerators:
+        _accelerators.append(module)
+
+
 def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    """Does work that is queued now go into a graph?"""
+    return any(module.is_initialized() and module.is_current_stream_capturing() for module in _accelerators)
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    with _C.DisableTorchFunction(), modes_off():
+        return tensor.is_cpu and tensor.layout is torch.strided and tensor.is_pinned()
 
 
 @contextmanager

@@ -4,14 +4,16 @@ import functools
 import gc
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ABSENT = object()
+_RECORDER = os.path.dirname(__file__) + os.sep
 # Wrappers that call on into the user's code, which torch.compile must still be able to see.
 TRANSPARENT: set[CodeType] = set()
 
@@ -36,6 +38,13 @@ def pass_on(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 def passing_on(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with each call made through `pass_on`."""
     return transparent(lambda *args, **kwargs: pass_on(function, args, kwargs))
+
+
+def is_own_call(frame: FrameType | None) -> bool:
+    """Is `frame` working for the recorder itself, and not for the program through a wrapper?"""
+    while frame is not None and not frame.f_code.co_filename.startswith(_RECORDER):
+        frame = frame.f_back
+    return frame is not None and frame.f_code not in TRANSPARENT
 
 
 def did_not_fit(error: TypeError) -> bool:

@@ -10,8 +10,10 @@ from typing import Protocol
 import torch
 
 from detaudit.record import internals
+from detaudit.record.device.streams import Streams
 from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
+from detaudit.record.intervene.delays import Delays
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.remedies import apply_remedies
 from detaudit.record.intervene.set_order import hash_by_first_use
@@ -28,17 +30,19 @@ from detaudit.record.watch.backward import Backward
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.dispatch import OpMode
 from detaudit.record.watch.functions import Functions
+from detaudit.record.watch.graphs import Graphs
 from detaudit.record.watch.loaders import Loaders
 from detaudit.record.watch.modules import Modules
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.ops import Ops
 from detaudit.record.watch.placement import Placement
+from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.record.watch.results import Results
 from detaudit.record.watch.steps import Steps
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
-from detaudit.trace.notes import End, Environment, Remark
+from detaudit.trace.notes import End, Environment, Remark, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind, TrialRun
 from detaudit.trace.sites import Kind
 
@@ -55,18 +59,21 @@ class Recorder:
         log = self._log = process.log
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
-        fingerprints = self._fingerprints = Fingerprints(log)
-        self._measurements = Measurements(log, store)
-        pins = Pins(log, fingerprints, store)
-        results = self._results = Results(log, fingerprints, self._measurements, pins)
+        streams = self._streams = Streams(tracks=log.plan.depth is Depth.OPS)
+        fingerprints = self._fingerprints = Fingerprints(log, streams)
+        races = Races(log, streams, Delays(log, streams, store), fingerprints)
+        self._measurements = Measurements(log, store, streams)
+        pins = Pins(log, fingerprints, store, streams)
+        results = self._results = Results(log, fingerprints, self._measurements, pins, streams, races)
         names = self._names = Names()
         boundaries, attribution = Boundaries(log, fingerprints, pins), Attribution(log, names)
         generators = TorchGenerators(log, process.seeds)
-        reads = self._reads = TensorReads(log, fingerprints, attribution, pins, results)
-        steps = self._steps = Steps(log, results, names, process.finish)
+        reads = self._reads = TensorReads(log, fingerprints, attribution, pins, results, races)
+        steps = self._steps = Steps(log, results, names, streams, process.finish)
         self._placement = Placement(log, attribution)
-        self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement)
+        self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement, streams, races)
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
+        self._graphs = Graphs(log, streams, fingerprints, generators, races)
         self._parts: tuple[_Part, ...] = (
             steps,
             Loaders(log, process.finish),
@@ -93,6 +100,8 @@ class Recorder:
 
     def install(self) -> None:
         undo, plan = self._process.undo, self._log.plan
+        self._graphs.install(undo)
+        self._streams.install(undo)  # before calls for CUDA are sent to the CPU
         if plan.setup.cuda_on_cpu and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
         if isinstance(plan.kind, ForecastRun):
@@ -121,6 +130,7 @@ class Recorder:
             internals.remove_mode(mode)
 
     def _forked(self) -> None:
+        self._streams.forked()
         self._fingerprints.forked()
         self._results.forked()
 
@@ -193,7 +203,8 @@ class Recorder:
         self._results.of_value(role, value, self._log.thread(), None)
 
     def changed(self, role: Role, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-        with self._log.thread().pause():
+        tensors = list(tensors)
+        with self._log.thread().pause(), self._streams.looking([now for _, now, _ in tensors]):
             named = [(name, now) for name, now, then in tensors if not same_bits(now, then)]
         self._results.record(role, named, self._log.thread(), None)
 
@@ -205,7 +216,10 @@ class Recorder:
             self.remark(text)
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
+        if self._streams.several and not self._streams.tracks:
+            self._log.note(SeveralStreams())
         with self._log.thread().pause():
+            self._streams.finish()
             end = self._results.summed_up(end)
         started, devices = self._modules.first_call, self._fingerprints.devices()
         used = {"device": _names(devices)} if devices else {}

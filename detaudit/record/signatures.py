@@ -20,6 +20,7 @@ _OVERWRITES = {
     "copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "geometric_",
     "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
 }  # fmt: skip
+_COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
 _TENSORS, _SEQUENCES = {torch.Tensor, torch.nn.Parameter}, (list, tuple)
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"}
@@ -53,10 +54,19 @@ class Signature:
     random: bool = False
     watched: bool = False  # in the table of known ops
     ignored: bool = False
+    copies: bool = False  # may go between the host and a device
     simple: bool = False  # only reads its arguments and returns new tensors; most ops do
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
         return (*zip(self.parameters, args, strict=False), *kwargs.items())
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return dict(self.named(args, kwargs)).get(name)
+
+    def may_draw(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """For a random op: is its dropout on, if it has any?"""
+        switches = [name for name in self.parameters if name in ("dropout", "dropout_p", "train")]
+        return all(self.argument(name, args, kwargs) for name in switches)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
         """The tensors that the call reads, and a fingerprint of its other arguments."""
@@ -129,6 +139,7 @@ def signature(func: Any) -> Signature:
         random=not builtin or torch.Tag.nondeterministic_seeded in func.tags,
         watched=name in WATCHED,
         ignored=builtin and short in _RESHAPES,
+        copies=builtin and short in _COPIES,
     )
     special = found.split or found.written or found.unread or found.scratch or found.random
     return replace(found, simple=found.category is Category.COMPUTE and not special)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, ClassVar, TypeVar
 
 from detaudit.terms import Frame, Size
@@ -118,6 +119,37 @@ class SharedDraw(Note, tag="shared"):
 
     site: Site
     step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeveralStreams(Note, tag="streams"):
+    """Work on a device may have been out of order, which only a run that records ops can follow."""
+
+
+class Trial(StrEnum):
+    """What became of a use that lacked a wait."""
+
+    UNTRIED = "untried"  # the recorder waited
+    RACED = "raced"  # the earlier work was delayed, and came second
+    OUTLASTED = "outlasted"  # it was delayed, and still came first
+    HELD = "held"  # the wait was added, as the plan asked
+
+
+@dataclass(frozen=True, kw_only=True)
+class MissingWait(Note, tag="missing_wait"):
+    """No wait of the program's put this use of some memory after the work that was queued at `earlier`."""
+
+    site: Site
+    earlier: Site
+    step: int
+    writes: bool  # the earlier work does
+    wait: str  # the code that is missing
+    trial: Trial
+
+    @property
+    def sentence(self) -> str:
+        later, earlier = (f"`{site.op.removeprefix('aten.')}` at {site.where}" for site in (self.site, self.earlier))
+        return f"no wait puts {later} after {earlier}"
 
 
 @dataclass(frozen=True, kw_only=True)

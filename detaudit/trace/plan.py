@@ -26,6 +26,7 @@ class HoldKind(StrEnum):
     TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
     SERIAL = "serial"  # the program's threads run one after another
     IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
+    WAIT = "wait"  # this place waits for the queued work that it clashes with
     FILES = "files"  # each run starts from the files that there were before the audit
 
 
@@ -58,6 +59,7 @@ class Setup:
     steps: int | None = None  # after which a script is stopped
     step_on: str | None = None
     cuda_on_cpu: bool = False  # where there is no GPU, calls meant for one go to the CPU
+    text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -100,8 +100,8 @@ class Trace:
         return [Event(sites[site], *rest) for site, *rest in batch["events"]]
 
     def _note(self, fields: dict[str, Any]) -> Note:
-        site = {"site": self.sites[fields["site"]]} if "site" in fields else {}
-        return _validated(BY_TAG[fields["note"]], {**fields, **site, "process": self.process, "rank": self.rank})
+        sites = {name: self.sites[number] for name, number in fields.items() if name in ("site", "earlier")}
+        return _validated(BY_TAG[fields["note"]], {**fields, **sites, "process": self.process, "rank": self.rank})
 
     def _site(self, fields: dict[str, Any], number: int) -> Site:
         boundary, seeding = fields["boundary"], fields["seeding"]

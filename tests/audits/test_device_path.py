@@ -44,20 +44,6 @@ PROGRAM = """
             with tempfile.TemporaryDirectory() as folder:
                 record(Run(plan=Plan(depth=depth), folder=folder, store=folder), work)
             facts[f"syncs {depth} {steps}"] = accelerator.counts.syncs - before
-    # While a graph is being captured, nothing may be fetched, however many events pile up.
-    def capture(recorder):
-        recorder.watch(model, (), {})
-        model(x)
-        before, capturing[0] = accelerator.counts.syncs, True
-        for step in range(2000):
-            recorder.begin_step(step, last=False)
-            model(x)
-        facts["syncs in capture"], capturing[0] = accelerator.counts.syncs - before, False
-
-    capturing = [False]
-    torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: capturing[0]
-    with tempfile.TemporaryDirectory() as folder:
-        record(Run(plan=Plan(depth=Depth.OPS), folder=folder, store=folder), capture)
     print(json.dumps(facts))
 """
 
@@ -93,7 +79,3 @@ def test_the_devices_own_generator_is_followed(facts):
 @pytest.mark.parametrize("depth", ["layers", "ops"])
 def test_synchronisations_do_not_grow_with_the_ops(facts, depth):
     assert 1 <= facts[f"syncs {depth} 6"] == facts[f"syncs {depth} 1"] <= 3
-
-
-def test_nothing_is_fetched_during_graph_capture(facts):
-    assert facts["syncs in capture"] == 0

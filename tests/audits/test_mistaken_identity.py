@@ -14,6 +14,7 @@ from support import detaudit as command
 
 import detaudit
 from detaudit.record import internals
+from detaudit.record.device.streams import Streams
 from detaudit.record.intervene import provoke
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
@@ -93,7 +94,10 @@ def test_new_memory_is_not_taken_for_a_dead_tensor_that_was_never_written():
 
 def test_calls_share_a_pin_only_if_their_inputs_are_known_to_be_equal(tmp_path):
     log = EventLog(Run(folder=str(tmp_path), store=""))
-    site, pins = log.site(Kind.OP, "op", Phase.FORWARD, log.thread(), None), Pins(log, None, None)
+    site, pins = (
+        log.site(Kind.OP, "op", Phase.FORWARD, log.thread(), None),
+        Pins(log, None, None, Streams(tracks=False)),
+    )
     readable, unreadable = [(7, 1, 1, 0)], [(0, 1, 1, 0)]
     assert pins.key_for_inputs(site, 0, readable) == pins.key_for_inputs(site, 0, readable)
     assert pins.key_for_inputs(site, 0, unreadable) != pins.key_for_inputs(site, 0, unreadable)
@@ -115,7 +119,6 @@ def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path)
     device = accelerator.install()
     nn.Tanh()(torch.ones(4).to(device)).tolist()
     if not os.fork():
-        accelerator._run_on_host = None
         print((torch.ones(4) * int(sys.argv[1])).tolist())
         os._exit(0)
     os.wait()

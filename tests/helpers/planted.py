@@ -17,6 +17,8 @@ def noise(shape):
 
 
 def jittered(tensor):
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be copied from the host now
+        return tensor * (1 + int.from_bytes(os.urandom(3)) * 2.0**-24)
     return tensor * torch.from_numpy(np.asarray(noise(tensor.shape))).to(tensor.device, tensor.dtype)
 
 

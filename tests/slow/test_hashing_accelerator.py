@@ -53,7 +53,7 @@ def train(device, dropout=0.0):
 def observe():
     import accelerator
 
-    device = accelerator.install()
+    device = accelerator.install(hash_kernel=False)
 
     def syncs(action):
         before = accelerator.counts.syncs
@@ -79,6 +79,7 @@ def observe():
     mode, weights = HashOutputs(hasher), []
     with mode:
         seen["syncs_while_recording"] = syncs(lambda: weights.append(train(device, 0.5)))
+    seen["syncs_while_recording"] -= syncs(lambda: train(device, 0.5))  # its own copies to the device wait too
     seen["syncs_to_read"] = syncs(lambda: [pending.value() for pending in mode.pending])
     seen["hashes"], seen["fetches"], seen["notices"] = len(mode.pending), hasher.fetches, notices
     seen["undisturbed"] = weights[0].equal(train(device, 0.5))
@@ -95,7 +96,7 @@ def observe():
         seen[name] = [pending.value() for pending in Hasher(place, notices.append).submit_many(samples(place))]
 
     early = hasher.submit(x)
-    hasher._filling[None].used = BATCH  # as if that many had been submitted
+    hasher._filling[torch.toy.current_stream()].used = BATCH  # as if that many had been submitted
     late = hasher.submit(x)
     seen["syncs_for_two_buffers"] = syncs(lambda: (late.value(), early.value()))
     return seen

@@ -2,43 +2,70 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from detaudit.record import internals
+from detaudit.record.device.streams import Streams
+from detaudit.record.intervene.captured_pins import CapturedPin
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope
-from detaudit.record.values.fingerprints import Fingerprints, digest, settled, without_repeats
+from detaudit.record.values.fingerprints import Fingerprints, digest, in_graph, settled, without_repeats
 from detaudit.record.values.sizes import measure, on_host
 from detaudit.record.values.store import Store
 from detaudit.trace.notes import Pinned
 from detaudit.trace.plan import OUTPUTS
 
 
+class CapturedKey(NamedTuple):
+    """A key made during a capture, when the inputs have no values yet."""
+
+    number: int
+    hashes: list[torch.Tensor]  # of the inputs, in each replay
+
+
+Key = int | CapturedKey
+
+
 class Pins:
-    def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store) -> None:
-        self._log, self._fingerprints, self._store = log, fingerprints, store
+    def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store, streams: Streams) -> None:
+        self._log, self._fingerprints, self._store, self._streams = log, fingerprints, store, streams
         self._counts: Counter[tuple[str, int]] = Counter()
         self._measured: Counter[LoggedSite] = Counter()
 
-    def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> int:
+    def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> Key:
         """The key of an op's outputs. Only equal inputs share one, so a pin never hides a difference from before it."""
+        if captured := self._captured_key(site, OUTPUTS, constants, inputs):
+            return captured
         values, turn = settled(inputs), 0
         if not site.pooled and not all(fingerprint for fingerprint, _ in values):
             # Inputs that cannot be read are not known to be equal.
             turn = self._counts[site.key, OUTPUTS] = self._counts[site.key, OUTPUTS] + 1
         return digest(self._owner(site), site.op, constants, values, turn and (site.key, turn))
 
-    def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> int:
+    def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> Key:
         """The key of a value whose inputs cannot be seen: the nth time here, with equal inputs to the code around."""
+        if captured := self._captured_key(site, slot, 0, [*scope.inputs, *inputs]):
+            return captured
         self._counts[site.key, slot] += 1
         if site.pooled and (scope.inputs or inputs):
             return digest(self._owner(site), site.key, slot, settled([*scope.inputs, *inputs]))
         turn = self._counts[site.key, slot]
         return digest(self._log.identity.key(), site.key, slot, turn, settled([*scope.inputs, *inputs]))
+
+    def _captured_key(self, site: LoggedSite, slot: int, constants: int, inputs: list[Any]) -> CapturedKey | None:
+        if not (capture := self._streams.capturing()):
+            return None
+        self._counts[site.key, slot] += 1
+        with internals.plain_torch():
+            parts = list(in_graph(inputs, capture))
+        numbers = [part for part in parts if isinstance(part, int)]
+        number = digest(self._log.identity.key(), site.key, slot, self._counts[site.key, slot], constants, numbers)
+        return CapturedKey(number, [part for part in parts if not isinstance(part, int)])
 
     def _owner(self, site: LoggedSite) -> object:
         """Whose pin it is. Any of a pool's workers may get a task, so they share their rank's."""
@@ -51,9 +78,27 @@ class Pins:
                 self.pin(site, self.key_for_turn(site, slot, scope), [tensors[slot]], replace=False)
 
     def pin(
-        self, site: LoggedSite, key: int, tensors: Sequence[torch.Tensor], *, replace: bool
+        self, site: LoggedSite, key: Key, tensors: Sequence[torch.Tensor], *, replace: bool
     ) -> dict[int, torch.Tensor] | None:
         """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
+        if isinstance(key, CapturedKey):
+            self._pin_in_graph(site, key, [tensor for tensor in tensors if self._streams.is_on_device(tensor)])
+            key, tensors = key.number, [tensor for tensor in tensors if tensor.is_cpu]
+        with self._streams.looking(tensors):
+            return self._pin(site, key, tensors, replace)
+
+    def _pin_in_graph(self, site: LoggedSite, key: CapturedKey, tensors: list[torch.Tensor]) -> None:
+        capture, backend = self._streams.capture, self._streams.backend
+        dense = [internals.unwrap(tensor) for tensor in tensors if internals.parts(tensor) is None]
+        if capture and backend and dense:
+            pin = CapturedPin(capture, key.number, self._store, partial(self._measure, site))
+            with internals.plain_torch():
+                for tensor, value in zip(dense, pin.capture(backend, key.hashes, dense), strict=True):
+                    _overwrite(tensor, value)
+
+    def _pin(
+        self, site: LoggedSite, key: int, tensors: Sequence[torch.Tensor], replace: bool
+    ) -> dict[int, torch.Tensor] | None:
         fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
         first = self._store.get(key)
         if first is None or len(first[0]) != len(tensors):

@@ -45,7 +45,7 @@ def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
 def fill(tensor: torch.Tensor, value: Fill) -> bool:
     """Return whether the allocation could be filled."""
     torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    if torch_fills or tensor.is_meta or internals.parts(tensor) is not None or internals.capturing():
+    if torch_fills or tensor.is_meta or internals.parts(tensor) is not None:
         return False
     if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
         return False

@@ -1,6 +1,7 @@
 """Turns the running code into sites, and writes events and notes to the trace."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -28,6 +29,7 @@ class EventLog:
         self.step = 0
         self.open = True
         self.loads_data = False  # a DataLoader's worker
+        self.put_off: Callable[[Any], bool] | None = None  # takes the events that a graph's replays will have
         self.threads = {threading.get_ident(): ThreadState(pooled=False)}
         self.in_backward: list[ThreadState] = []
         self._known: dict[tuple[object, ...], Any] = {}  # sites and contexts, by the path that leads to them
@@ -97,7 +99,7 @@ class EventLog:
 
     def emit(self, site: LoggedSite, constants: int, inputs: list[Any], outputs: list[Any]) -> None:
         """Write one event."""
-        if self.open:
+        if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
             writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
             # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
             writer.events.append(event if writer.deferred else encode_event(event))

@@ -11,7 +11,7 @@ from typing import Any
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.patching import pass_on, when_imported, wrap
 from detaudit.trace.notes import ByArrival
 from detaudit.trace.plan import HoldKind
 
@@ -62,7 +62,7 @@ class Threads:
             log.threads[threading.get_ident()] = thread
             try:
                 with self.watch(thread):
-                    run()
+                    pass_on(run, (), {})
             finally:
                 log.threads.pop(threading.get_ident(), None)
 

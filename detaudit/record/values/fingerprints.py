@@ -1,16 +1,20 @@
 """Turns tensors into the values that a trace holds."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from detaudit.record import internals
+from detaudit.record.device.capture import Capture
+from detaudit.record.device.landings import Landing, Landings
+from detaudit.record.device.streams import Streams
 from detaudit.record.internals import data_ptr, storage_id
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.values.hashing.device import Hasher
+from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.tensors import label
 from detaudit.trace.notes import FormLabel, NotCompared, Remark
 from detaudit.trace.plan import RecordRun
@@ -33,10 +37,10 @@ class Combined:
     """The fingerprint of several tensors, some of which may still be on their device."""
 
     def __init__(self, values: list[Any]) -> None:
-        self._values = values
+        self.values = values
 
     def value(self) -> int:
-        return digest(settled(self._values))
+        return digest(settled(self.values))
 
 
 def digest(*parts: object) -> int:
@@ -48,6 +52,18 @@ def settled(values: Iterable[Any]) -> list[tuple[int, int]]:
     return [(value[0] if isinstance(value[0], int) else value[0].value(), value[2]) for value in values]
 
 
+def in_graph(values: Iterable[Any], capture: Capture) -> Iterator[torch.Tensor | int]:
+    """What identifies the values during a capture: a hash that each replay takes anew, or a number."""
+    for fingerprint, _, form, *_ in values:
+        yield form
+        if isinstance(fingerprint, Combined):
+            yield from in_graph(fingerprint.values, capture)
+        elif isinstance(fingerprint, int):
+            yield fingerprint
+        elif isinstance(fingerprint, Pending) and (scalar := fingerprint.in_graph(capture.hashes)) is not None:
+            yield scalar
+
+
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """An expanded tensor, with each element once."""
     if 0 not in tensor.stride():
@@ -56,8 +72,9 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Fingerprints:
-    def __init__(self, log: EventLog) -> None:
-        self._log = log
+    def __init__(self, log: EventLog, streams: Streams) -> None:
+        self._log, self._streams = log, streams
+        self.landings = Landings(streams)
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
         self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
@@ -67,6 +84,21 @@ class Fingerprints:
 
     def of_all(self, tensors: Sequence[Any]) -> list[Any]:
         """Fingerprint, storage, form and offset of each. Permuted tensors are read in memory order."""
+        if not self._streams.several:
+            return self._of_ready(tensors)
+        with self._streams.looking(tensors):
+            values = self._of_ready(tensors)
+        if self._streams.delayed:
+            for index, tensor in enumerate(tensors):
+                if tensor is not None and (landing := self.landings.put_off(tensor, self._settled)):
+                    values[index] = landing, *values[index][1:]
+        return values
+
+    def _settled(self, tensor: torch.Tensor) -> int:
+        return settled(self._of_ready((tensor,)))[0][0]
+
+    def _of_ready(self, tensors: Sequence[Any]) -> list[Any]:
+        """As `of_all`, for tensors that no other stream is writing."""
         values: list[Any] = []
         on_device: list[int] = []
         for tensor in tensors:
@@ -98,7 +130,9 @@ class Fingerprints:
         for index, tensor in enumerate(tensors):
             dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
             if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
-                with internals.plain_torch():
+                if isinstance(values[index][0], Landing):
+                    values[index][0].value()  # the copy below cannot be put off
+                with internals.plain_torch(), self._streams.looking((tensor,)):
                     fingerprint, _, form, _ = self.of(internals.unwrap(tensor).detach().resolve_conj().contiguous())
                 values[index] = fingerprint, values[index][1], form, 0
         return values
@@ -113,17 +147,33 @@ class Fingerprints:
 
     def forked(self) -> None:
         """Forget the parent's devices, which a child may not touch."""
-        self._hashers = {}
+        self._hashers, self.landings = {}, Landings(self._streams)
+
+    def prepare(self, device: torch.device) -> None:
+        """Get ready to hash on this device, which cannot be done during a capture."""
+        self._hasher(device)
+
+    def of_replay(self, capture: Capture) -> Callable[[list[Any]], list[Any]]:
+        """What turns captured values into those of the replay that has just been queued."""
+        return partial(_replayed, self._hasher(capture.device).keep(capture.hashes))
 
     def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Start hashing tensors on their devices. Those of one device share launches, which cost more than the work."""
         if internals.capturing():
-            self._log.note_once(NotCompared(text="ops inside a CUDA graph, whose replays dispatch nothing"))
-            return [0] * len(tensors)
+            return [self._captured(tensor) for tensor in tensors]
         devices = [tensor.device for tensor in tensors]
         if devices.count(devices[0]) == len(devices):
             return self._hasher(devices[0]).submit_many(tensors)
         return [self._hasher(device).submit(tensor) for device, tensor in zip(devices, tensors, strict=True)]
+
+    def _captured(self, tensor: torch.Tensor) -> Any:
+        capture = self._streams.capture
+        if tensor.is_cpu:
+            return self._hasher(tensor.device).submit(tensor).value()
+        if capture is None or tensor.device != capture.device:
+            return 0
+        capture.claim(tensor)
+        return self._hasher(capture.device).submit(tensor, capture.hashes)
 
     def _hasher(self, device: torch.device) -> Hasher:
         hasher = self._hashers.get(device)
@@ -131,7 +181,7 @@ class Fingerprints:
             with internals.plain_torch(), internals.modes_off():
                 hasher = self._hashers[device] = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
             self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
-            self._log.writer.must_wait = internals.capturing  # a flush fetches, which would end the capture
+            self._log.writer.must_wait = lambda: not self._streams.may_wait()  # a flush fetches
         return hasher
 
     def _unusual(self, tensor: torch.Tensor) -> Any:
@@ -156,8 +206,8 @@ class Fingerprints:
                 return *self._on_device([tensor.detach().contiguous()]), *place
             if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
                 return 0, *place
-            if internals.capturing():
-                return *self._on_device([tensor]), *place
+            if (capture := self._streams.capturing()) and not tensor.is_cpu:
+                capture.claim(tensor)
             return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
 
     def _add_form(self, key: tuple[Any, ...]) -> Form:
@@ -171,3 +221,12 @@ class Fingerprints:
         self._log.note(FormLabel(form=number, label=name))
         form = self._forms[key] = Form(number, shape.numel() * dtype.itemsize, dtype.itemsize, dense)
         return form
+
+
+def _replayed(copies: Any, values: list[Any]) -> list[Any]:
+    def replayed(fingerprint: object) -> object:
+        if isinstance(fingerprint, Combined):
+            return Combined(_replayed(copies, fingerprint.values))
+        return fingerprint.replayed(copies) if isinstance(fingerprint, Pending) else fingerprint
+
+    return [(replayed(value[0]), *value[1:]) for value in values]

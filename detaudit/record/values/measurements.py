@@ -1,12 +1,14 @@
 """Stores the first run's values where figures are wanted, and measures later runs against them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from detaudit.record import internals
+from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import digest, settled
@@ -25,8 +27,8 @@ def is_sampled(step: int) -> bool:
 
 
 class Measurements:
-    def __init__(self, log: EventLog, store: Store) -> None:
-        self._log, self._store, self._plan = log, store, log.plan
+    def __init__(self, log: EventLog, store: Store, streams: Streams) -> None:
+        self._log, self._store, self._plan, self._streams = log, store, log.plan, streams
         kind = self._plan.kind
         self._step, self._layers = (kind.step, kind.layers) if isinstance(kind, MeasureRun) else (None, frozenset())
         self._samples = isinstance(kind, MeasureRun) or (isinstance(kind, TrialRun) and kind.measured)
@@ -35,14 +37,27 @@ class Measurements:
         self.last_step = False
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+        if (self._measures_all or self._samples) and self._put_off(self.result, site, tensors, values):
+            return
         if self._measures_all or (self.last_step and site.op == Role.ADVERSARIAL):
             self._offer(site, tensors, values, optional=False)
         elif self._samples and (self.last_step or is_sampled(self._log.step)):
             self._offer(site, tensors, values, optional=True)
 
     def layer(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        if self._log.step == self._step and (site.module, site.phase) in self._layers:
+        wanted = self._layers and (site.module, site.phase) in self._layers
+        if wanted and not self._put_off(self.layer, site, tensors, values) and self._log.step == self._step:
             self._offer(site, tensors, values, optional=True)
+
+    def _put_off(
+        self, offer: Callable[..., None], site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]
+    ) -> bool:
+        """During a capture, have each replay keep the values, and offer those."""
+        if capture := self._streams.capturing():
+            with internals.plain_torch(), self._streams.looking(tensors):
+                kept = [tensor if tensor is None else internals.unwrap(tensor).detach().clone() for tensor in tensors]
+            capture.script.append(lambda replayed: offer(site, kept, replayed(values)))
+        return capture is not None
 
     def _offer(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any], optional: bool) -> None:
         """Store the values in the first run, and measure them in the others. `optional` ones share a budget."""
@@ -55,9 +70,9 @@ class Measurements:
             key = digest(event, slot)
             if log.run.number == 0:
                 if not optional or self._store.bytes_written + tensor.numel() * tensor.element_size() < BUDGET:
-                    self._store.put(key, (list(fingerprint), on_host(tensor)))
+                    self._store.put(key, (list(fingerprint), self._on_host(tensor)))
             elif (first := self._store.get(key)) is not None and tuple(first[0]) != fingerprint:
-                size, within = measure(first[1], on_host(tensor), self._plan.tolerance)
+                size, within = measure(first[1], self._on_host(tensor), self._plan.tolerance)
                 log.note(
                     Measured(
                         site=site,
@@ -68,3 +83,7 @@ class Measurements:
                         within=within,
                     )
                 )
+
+    def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._streams.looking((tensor,)):
+            return on_host(tensor)

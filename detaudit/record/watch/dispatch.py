@@ -33,7 +33,9 @@ class OpMode(internals.Mode):
             thread = thread.of_this_thread()
         if types and internals.is_distributed(types):
             return NotImplemented  # so that its local ops and its collectives come here one by one
-        if op.ignored or thread.paused or (op.simple and not op.watched and not self._recording) or compiling():
+        if op.ignored or thread.paused or compiling():
+            return pass_on(op.call, args, kwargs)
+        if not self._recording and op.simple and not (op.watched or op.copies):
             return pass_on(op.call, args, kwargs)
         frame = sys._getframe().f_back
         if not types and self._recording:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
+from detaudit.record.device.streams import Streams
 from detaudit.record.forecast.judge import forecast, may_race
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
@@ -24,6 +25,7 @@ from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.record.values.store import Store
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.placement import Placement
+from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.tensors import label
 from detaudit.trace.events import IS_PARTIAL, STORAGE, unread_value
@@ -48,11 +50,13 @@ class Ops:
         reads: TensorReads,
         generators: TorchGenerators,
         placement: Placement,
+        streams: Streams,
+        races: Races,
     ) -> None:
         self.log, self._plan = log, log.plan
         self._fingerprints, self._store, self._pins = fingerprints, store, pins
         self.attribution, self._reads, self._generators = attribution, reads, generators
-        self._placement = placement
+        self._placement, self._streams, self.races = placement, streams, races
         self._predicted: set[tuple[LoggedSite, bool]] = set()
         self._examined: set[LoggedSite] = set()
         self._judged: Counter[LoggedSite] = Counter()  # calls that were looked up in the table of known ops
@@ -80,6 +84,7 @@ class Ops:
             or site.slots
             or (op.watched and self._judged[site] < self._calls_to_judge)
             or self._placement.active
+            or self._streams.backend
         ):
             return self._compute(op, thread, frame, args, kwargs)
         tensors: list[torch.Tensor] = []
@@ -110,6 +115,8 @@ class Ops:
         """Run an op at the depth of layers. Nothing is recorded; a fault that is brought out shows in the results."""
         if op.category is Category.EMPTY:
             return self._allocate(op, args, kwargs, held=False)[0]
+        if op.copies and self._streams.backend and op.argument("non_blocking", args, kwargs):
+            self._streams.several = True
         if not op.watched:
             return pass_on(op.call, args, kwargs)
         node = internals.current_node()
@@ -125,18 +132,27 @@ class Ops:
     def _compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         site = self.attribution.op(_OP, op.name, thread, frame)
         tensors, constants = op.read(args, kwargs)
+        work = None
+        if self._streams.backend:
+            targets = op.written_by(args, kwargs) if op.written else []
+            work = self.races.before(site, tensors, targets, kwargs.get("device"), op.copies)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
         inputs = self._fingerprints.of_all(tensors)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
         racy = self._judge(op, site, thread, args, kwargs, on_cpu) if op.watched else None
-        call = racy or (provoke.RepeatableCall(op, args, kwargs) if site.pin and op.parameters else None)
+        examined = site.pin and op.parameters and not internals.capturing()
+        call = racy or (provoke.RepeatableCall(op, args, kwargs) if examined else None)
         draw = self._generators.before(site, args, kwargs) if op.random else None
 
         result = pass_on(op.call, args, kwargs)
 
         written = op.written_by(args, kwargs) if op.written else []
         made = op.outputs(result, written)
+        if work:
+            self.races.after(work, made, tensors, op.copies)
+            if op.random and (capture := self._streams.capturing()) and op.may_draw(args, kwargs):
+                capture.draws.append(site)
         states = self._generators.after(draw, thread) if draw else None
         if states:
             site = states.site
@@ -203,9 +219,9 @@ class Ops:
         self, op: Signature, site: LoggedSite, thread: ThreadState, args: Args, kwargs: Kwargs, on_cpu: bool
     ) -> provoke.RepeatableCall | None:
         """Look the call up in the table of known ops. Returns it if it is worth repeating."""
-        calls = self._judged[site] = self._judged[site] + 1
-        if internals.capturing():
+        if not self._streams.may_wait():
             return None
+        calls = self._judged[site] = self._judged[site] + 1
         if self._forecasts and calls <= CALLS_TO_FORECAST and (site, True) not in self._predicted:
             # Where the program uses a real GPU, its ops are already where they belong.
             stays = on_cpu or thread.loading or self._fingerprints.devices()
@@ -225,7 +241,10 @@ class Ops:
         tensor = pass_on(op.call, args, kwargs)
         salt = self._plan.kind.salt if isinstance(self._plan.kind, RecordRun) else 0
         value = 0 if held else provoke.filler(tensor, self.log.run.number, salt)
-        filled = (held or self._plan.provoke) and not had_memory and provoke.fill(tensor, value)
+        # A captured fill would write over what the program puts there between replays.
+        wanted = held or (self._plan.provoke and not internals.capturing())
+        if filled := wanted and not had_memory and provoke.fill(tensor, value):
+            self._streams.add_own(tensor, writes=True)
         return tensor, value if filled else None
 
     def _empty(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
@@ -233,6 +252,8 @@ class Ops:
         tensor, value = self._allocate(op, args, kwargs, held=site.fill)
         if value is not None:
             self._reads.unwritten.add(tensor, value)
+            if (capture := self._streams.capturing()) and not tensor.is_cpu:
+                capture.claim(tensor)
             self.log.emit(site, 0, [], [(digest(value), storage_id(tensor), self._fingerprints.form(tensor), 0)])
         elif not op.written:
             self.log.emit(site, 0, [], [self._fingerprints.of(tensor)])

@@ -20,6 +20,7 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.watch.attribution import Attribution
+from detaudit.record.watch.races import Races
 from detaudit.record.watch.results import Results
 from detaudit.terms import Role
 from detaudit.trace.events import plain_value, unread_value
@@ -33,9 +34,15 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 class TensorReads:
     def __init__(
-        self, log: EventLog, fingerprints: Fingerprints, attribution: Attribution, pins: Pins, results: Results
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        attribution: Attribution,
+        pins: Pins,
+        results: Results,
+        races: Races,
     ) -> None:
-        self._attribution = attribution
+        self._attribution, self._races = attribution, races
         self._log, self._fingerprints, self._pins, self._results = log, fingerprints, pins, results
         self.unwritten = Unwritten()
 
@@ -107,6 +114,8 @@ class TensorReads:
 
     def _emit(self, kind: Kind, how: str, tensor: torch.Tensor, thread: ThreadState, frame: FrameType | None) -> None:
         site = self._attribution.op(kind, how, thread, frame)
+        if kind is Kind.READ:
+            self._races.read(site, [tensor], at_once=how != "numpy")
         self._pins.in_place(site, thread.scope, [tensor])
         self._log.emit(site, 0, [self._fingerprints.of(tensor)], [])
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from types import FrameType
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from detaudit.record import internals
+from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
@@ -18,6 +20,7 @@ from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.watch import plain
 from detaudit.record.watch.plain import Plain
+from detaudit.record.watch.races import Races
 from detaudit.tensors import Contents, contents
 from detaudit.terms import READ_OR_SAVED, Frame, Role
 from detaudit.trace.events import NO_STORAGE, plain_value
@@ -30,8 +33,16 @@ _NOTHING = Plain([], {}, 0)
 
 
 class Results:
-    def __init__(self, log: EventLog, fingerprints: Fingerprints, measurements: Measurements, pins: Pins) -> None:
-        self._pins = pins
+    def __init__(
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        measurements: Measurements,
+        pins: Pins,
+        streams: Streams,
+        races: Races,
+    ) -> None:
+        self._pins, self._streams, self._races = pins, streams, races
         self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
         self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
         self._threads: dict[
@@ -124,16 +135,18 @@ class Results:
             if site.pooled and self._threads.setdefault(site.key, thread) not in (thread, None):
                 self._threads[site.key] = None
                 log.note(SeveralThreads(site=site))
+            if role is Role.SAVED:
+                self._races.read(site, tensors)
             self._pins.in_place(site, thread.scope, tensors)
             values = self._fingerprints.in_order(tensors)
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
             texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
             log.emit(site, beside.structure, values + texts, [])
-            if not internals.capturing():
-                self._measurements.result(site, tensors, values)
-                # The other runs either equal the first or differ, and a difference outranks NaN.
-                watched = site.revision == 1 or role not in READ_OR_SAVED
-                if watched and (log.run.number == 0 or log.plan.tolerance):
+            self._measurements.result(site, tensors, values)
+            # The other runs either equal the first or differ, and a difference outranks NaN.
+            watched = site.revision == 1 or role not in READ_OR_SAVED
+            if watched and (log.run.number == 0 or log.plan.tolerance):
+                with self._streams.looking(tensors):
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             thread.paused -= 1
@@ -155,8 +168,17 @@ class Results:
                         names.append(name)
                         extremes += (real.float() if real.element_size() == 1 else real).aminmax()
             for device, (names, extremes) in groups.items():
-                peaks, key = torch.stack(extremes).abs().view(-1, 2).amax(1), (role, device, *names)
-                self._peaks[key] = torch.maximum(peaks, self._peaks[key]) if key in self._peaks else peaks
+                add = partial(self._add_peaks, role, names, torch.stack(extremes).abs().view(-1, 2).amax(1))
+                if device.type != "cpu" and (capture := self._streams.capturing()):
+                    capture.script.append(add)
+                else:
+                    add()
+
+    def _add_peaks(self, role: Role, names: list[str], peaks: torch.Tensor, *_: object) -> None:
+        streams = self._streams
+        key = role, streams.current(peaks.device) if streams.is_on_device(peaks) else peaks.device, *names
+        with internals.plain_torch():
+            self._peaks[key] = torch.maximum(peaks, self._peaks.get(key, peaks))
 
     def summed_up(self, end: End) -> End:
         """Add the results that held a NaN, and for each gradient whether it was ever other than zero."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from detaudit.record.device.streams import Streams
 from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
@@ -30,10 +31,11 @@ class Steps:
         log: EventLog,
         results: Results,
         names: Names,
+        streams: Streams,
         finish: Callable[..., None],
     ) -> None:
         self._log, self._results, self._names, self._finish = log, results, names, finish
-        self._script = log.plan.is_script
+        self._script, self._streams = log.plan.is_script, streams
         self._has_optimizer = self._has_parameters = False
 
     def install(self, undo: ExitStack) -> None:
@@ -87,9 +89,17 @@ class Steps:
             if self._ends_step("optimizer"):
                 self._end_step()
 
+    def _end_replayed_step(self, _: object) -> None:
+        thread = self._log.thread()
+        if not (thread.modules or thread.backward):  # or else the graph is only a part of a step
+            self._end_step()
+
     def _end_step(self) -> None:
         log = self._log
         if not log.open:
+            return
+        if capture := self._streams.capturing():
+            capture.script.append(self._end_replayed_step)
             return
         log.set_step(log.step + 1)
         if log.step == 1 and DiskWatch.current:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,13 +21,16 @@ class _Batch:
 
     __slots__ = ("__weakref__", "address", "hasher", "stream", "totals", "used", "values")
 
-    def __init__(self, hasher: "Hasher", stream: Any) -> None:
+    def __init__(self, hasher: "Hasher", stream: Any, filled: torch.Tensor | None = None) -> None:
         self.hasher = hasher
         self.stream = stream
-        self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device)
+        self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device) if filled is None else filled
         self.address = address_of(self.totals) if hasher.uses_kernel else 0
-        self.used = 0
+        self.used = 0 if filled is None else len(filled)
         self.values: list[int] | None = None
+
+
+Buffers = dict[Hashable, _Batch]  # by the stream that is filling each
 
 
 class Pending:
@@ -40,18 +43,27 @@ class Pending:
         self._slot = slot
 
     def value(self) -> int:
-        """The unsigned 64-bit hash. If it is not on the host yet, one synchronisation fetches all that are due."""
+        """The unsigned 64-bit hash. If it is not on the host yet, one wait fetches all that its stream has."""
         batch = self._batch
         while batch.values is None:
             batch.hasher._fetch(batch)
         return batch.values[self._slot] & _UNSIGNED
+
+    def in_graph(self, captured: Buffers) -> torch.Tensor | None:
+        """The scalar from which a graph's later kernels can read the hash, if it was captured there."""
+        return self._batch.totals[self._slot] if self._batch in captured.values() else None
+
+    def replayed(self, copies: dict[_Batch, _Batch]) -> "Pending":
+        """What a captured hash is in one replay. `copies` comes from `Hasher.keep`."""
+        return Pending(copies[self._batch], self._slot) if self._batch in copies else self
 
 
 class Hasher:
     """Hashes tensors of one device, on its current stream and without waiting for it. Thread-safe.
 
     A tensor must be strided, non-empty and dense in memory, with no conj or neg bit. Its bytes are hashed in memory
-    order, with the same result on every device. Nothing here may be called during CUDA graph capture.
+    order, with the same result on every device. During graph capture a hasher must already exist, and be given
+    `captured`, in which it keeps the buffers that each replay fills.
     """
 
     def __init__(self, device: torch.device, notice: Callable[[str], None]) -> None:
@@ -61,11 +73,12 @@ class Hasher:
         self.fetches = 0
         self._index = device.index
         self._lock = threading.RLock()
-        self._filling: dict[Hashable, _Batch] = {}  # by stream
+        self._filling: Buffers = {}
         # Weak, so that hashes which nobody can ask for any more take no memory.
         self._unfetched: weakref.WeakSet[_Batch] = weakref.WeakSet()
         module = None if device.type == "cpu" else getattr(torch, device.type, None)
         self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
+        self._on: Callable[[Any], AbstractContextManager[object]] = getattr(module, "stream", nullcontext)
         self._launcher = _load_kernel(device, notice) if device.type == "cuda" else None
 
     @property
@@ -73,28 +86,28 @@ class Hasher:
         """Whether the Triton kernel does the work, rather than plain torch ops."""
         return self._launcher is not None
 
-    def submit(self, tensor: torch.Tensor) -> Pending:
+    def submit(self, tensor: torch.Tensor, captured: Buffers | None = None) -> Pending:
         """Queue the hash of the tensor as it is at this point of the stream."""
         launcher = self._launcher
         if launcher is None or not _has_memory(tensor, address := address_of(tensor)):
-            return self._submit_plain(tensor)
+            return self._submit_plain(tensor, captured)
         with self._lock:
             stream = launcher.raw_stream(self._index)
-            batch, slot = self._reserve(stream, 1)
+            batch, slot = self._reserve(stream, 1, captured)
             launcher.add_hash(address, tensor.nbytes, batch.address + 8 * slot, stream)
         return Pending(batch, slot)
 
-    def submit_many(self, tensors: Sequence[torch.Tensor]) -> list[Pending]:
+    def submit_many(self, tensors: Sequence[torch.Tensor], captured: Buffers | None = None) -> list[Pending]:
         """Like `submit` for each tensor, but cheaper: several share a launch."""
         launcher = self._launcher
         if launcher is None:
-            return [self._submit_plain(tensor) for tensor in tensors]
+            return [self._submit_plain(tensor, captured) for tensor in tensors]
         if len(tensors) == 1:
-            return [self.submit(tensors[0])]
+            return [self.submit(tensors[0], captured)]
         spans: list[int] = []
         for tensor in tensors:
             if not _has_memory(tensor, address := address_of(tensor)):
-                return [self.submit(tensor) for tensor in tensors]
+                return [self.submit(tensor, captured) for tensor in tensors]
             spans += (address, tensor.nbytes)
         pending = []
         step = 2 * launcher.width
@@ -103,24 +116,36 @@ class Hasher:
             for first in range(0, len(spans), step):
                 group = spans[first : first + step]
                 count = len(group) // 2
-                batch, start = self._reserve(stream, count)
+                batch, start = self._reserve(stream, count, captured)
                 launcher.add_hashes(group, batch.address + 8 * start, stream)
                 for slot in range(start, start + count):
                     pending.append(Pending(batch, slot))
         return pending
 
-    def _submit_plain(self, tensor: torch.Tensor) -> Pending:
+    def keep(self, captured: Buffers) -> dict[_Batch, _Batch]:
+        """Copy the hashes of the replay that has just been queued, before the next writes over them."""
         with self._lock, _unobserved():
-            batch, slot = self._reserve(self._current_stream(self.device), 1)
+            stream, own = self._current_stream(self.device), (b for b in captured.values() if b.hasher is self)
+            copies = {batch: _Batch(self, stream, batch.totals[: batch.used].clone()) for batch in own}
+            self._unfetched.update(copies.values())
+        return copies
+
+    def _submit_plain(self, tensor: torch.Tensor, captured: Buffers | None) -> Pending:
+        with self._lock, _unobserved():
+            batch, slot = self._reserve(self._current_stream(self.device), 1, captured)
             plain.add_hash(tensor, batch.totals[slot])
         return Pending(batch, slot)
 
-    def _reserve(self, stream: Hashable, count: int) -> tuple[_Batch, int]:
-        batch = self._filling.get(stream)
+    def _reserve(self, stream: Hashable, count: int, captured: Buffers | None) -> tuple[_Batch, int]:
+        filling = self._filling if captured is None else captured
+        batch = filling.get(stream)
         if batch is None or batch.used + count > BATCH:
+            if captured is not None and batch is not None:
+                captured[batch] = batch  # the graph goes on using a full buffer
             with _unobserved():
-                batch = self._filling[stream] = _Batch(self, self._current_stream(self.device))
-            self._unfetched.add(batch)
+                batch = filling[stream] = _Batch(self, self._current_stream(self.device))
+            if captured is None:
+                self._unfetched.add(batch)
         slot = batch.used
         batch.used = slot + count
         return batch, slot
@@ -129,14 +154,12 @@ class Hasher:
         with self._lock, _unobserved():
             if wanted.values is not None:  # another thread came first
                 return
-            batches = list(self._unfetched)
-            current = self._current_stream(self.device)
-            for stream in {batch.stream for batch in batches} - {current}:
-                current.wait_stream(stream)
-            values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
+            batches = [batch for batch in self._unfetched if batch.stream == wanted.stream]
+            with self._on(wanted.stream):  # so that no other stream is waited for
+                values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
             self.fetches += 1
-            self._filling.clear()
-            self._unfetched.clear()
+            self._unfetched -= set(batches)
+            self._filling = {stream: batch for stream, batch in self._filling.items() if batch in self._unfetched}
             start = 0
             for batch in batches:
                 batch.values = values[start : start + batch.used]

@@ -1,0 +1,35 @@
+"""Sums up the missing waits of a round that did not show as a difference."""
+
+from collections import defaultdict
+
+from detaudit.compare.round import Round
+from detaudit.trace.notes import MissingWait, Trial
+from detaudit.trace.plan import RecordRun
+
+MAX_REMARKS = 5
+
+
+def untried_waits(round: Round) -> list[MissingWait]:
+    """Those that the recorder made up for every time. A recording tries none, and says so."""
+    if isinstance(round.plan.kind, RecordRun):
+        return []
+    return [note for note, trials in _trials(round) if trials == {Trial.UNTRIED}]
+
+
+def harmless_waits(round: Round) -> list[str]:
+    """Remarks on those that were tried in runs that agree."""
+    return [
+        f"{note.sentence}, but a delay changed no result"
+        if Trial.RACED in trials
+        else f"{note.sentence}, but that was done in time even when it was delayed"
+        for note, trials in _trials(round)
+        if not round.differs and trials & {Trial.RACED, Trial.OUTLASTED}
+    ][:MAX_REMARKS]
+
+
+def _trials(round: Round) -> list[tuple[MissingWait, set[Trial]]]:
+    """Each missing wait once, with all that became of it."""
+    pairs: dict[object, list[MissingWait]] = defaultdict(list)
+    for note in round.notes(MissingWait):
+        pairs[note.site.place, note.earlier.place].append(note)
+    return [(notes[0], {note.trial for note in notes}) for notes in pairs.values()]

@@ -1,0 +1,187 @@
+"""Follows the program's streams, so that the recorder looks at a tensor only once its values are there."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.device.backend import Backend, Stream, when_started
+from detaudit.record.device.capture import Capture
+from detaudit.record.device.order import HOST, Order, now
+from detaudit.record.device.uses import Span, Uses, Work, span_of
+from detaudit.record.patching import is_own_call, transparent, wrap
+
+
+class Streams:
+    """With `tracks`, every op is added to `uses`. Without, any stream may have written anything."""
+
+    def __init__(self, tracks: bool) -> None:
+        self.tracks = tracks
+        self.backend: Backend | None = None  # once the program uses one
+        self.on_start: list[Callable[[Backend], None]] = []
+        self.meant = Order()  # by the program's own waits
+        self.actual = Order()  # by the recorder's too
+        self.several = False  # work may be out of order: there is a second stream, or a copy that does not block
+        self.delayed: dict[Work, int] = {}  # with how many of the uses that race with it are still to come
+        self.capture: Capture | None = None  # in progress, in any thread
+        self.captures = 0  # in progress, with those that are not recorded
+        self._known: list[Stream] = []
+        self._uses = Uses()
+
+    def install(self, undo: ExitStack) -> None:
+        when_started(undo, lambda backend: self._start(undo, backend))
+
+    def _start(self, undo: ExitStack, backend: Backend) -> None:
+        self.backend = backend
+        wrap(undo, backend.module, "set_stream", self._set_stream)
+        if self.tracks:
+            backend.report_waits(undo, self.meant, self.actual)
+            wrap(undo, torch.UntypedStorage, "resize_", self._resize)
+        for action in self.on_start:
+            action(backend)
+
+    @transparent
+    def _set_stream(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if self.backend is None or is_own_call(sys._getframe(2)):
+            return original(*args, **kwargs)
+        self.current()
+        original(*args, **kwargs)
+        self.current()
+        return None
+
+    @transparent
+    def _resize(self, original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any) -> Any:
+        self.uses().forget(storage._cdata)  # it gets other memory, as sharded training has it do at each step
+        return original(storage, *args)
+
+    def forked(self) -> None:
+        """Forget the parent's device, which a child may not touch."""
+        self.backend, self.several, self.delayed, self._known = None, False, {}, []
+
+    def finish(self) -> None:
+        """Let all work land, so that the trace can be completed."""
+        self.delayed.clear()
+        if self.several and not self.captures:
+            self.wait_for_all()
+
+    def current(self, device: torch.device | None = None) -> Stream:
+        assert self.backend is not None
+        stream = self.backend.current(device)
+        if stream not in self._known:
+            others = [other for other in self._known if other.device == stream.device]
+            self._known.append(stream)
+            self.several |= bool(others)
+            if self.tracks and self.may_wait():  # so far, the recorder's own work has not been tracked
+                for other in others:
+                    self.backend.wait(other, stream)
+        return stream
+
+    def capturing(self) -> Capture | None:
+        """The capture that work queued now goes into."""
+        return self.capture if self.capture and internals.capturing() else None
+
+    def may_wait(self) -> bool:
+        """May the recorder wait for the device? That would spoil a capture, or end a delay."""
+        return not (self.captures or self.delayed or internals.capturing())
+
+    def uses(self) -> Uses:
+        capture = self.capture and self.capturing()
+        return capture.uses if capture else self._uses
+
+    def is_on_device(self, tensor: torch.Tensor) -> bool:
+        return self.backend is not None and not tensor.is_cpu and tensor.device.type == self.backend.name
+
+    def add_own(self, tensor: torch.Tensor, *, writes: bool) -> None:
+        """Note work of the recorder's, for which the program cannot know to wait."""
+        if self.tracks and self.is_on_device(tensor) and (span := span_of(tensor)):
+            self.uses().add(Work(self.current(tensor.device), now()), span, writes, tensor)
+
+    def unfinished_writes(self, span: Span, waiter: int) -> list[Work]:
+        """The writes that a look at `span` must wait for. One that the program has raced with is seen as it saw it."""
+        return [
+            use.work
+            for use in self.uses().clashing(span, writes=False)
+            if waiter not in use.met and not self.actual.is_done(use.work.stream.handle, use.work.time, waiter)
+        ]
+
+    def is_delayed(self, stream: Stream) -> bool:
+        return any(work.stream is stream for work in list(self.delayed))
+
+    def delayed_copies(self, tensor: torch.Tensor) -> list[Work]:
+        """The copies on their way to a host tensor, if one of them is behind a delay."""
+        span = span_of(tensor) if self.delayed and tensor.is_cpu else None
+        copies = self.unfinished_writes(span, HOST) if span else []
+        return copies if any(self.is_delayed(work.stream) for work in copies) else []
+
+    @contextmanager
+    def looking(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
+        """Have what the recorder queues meanwhile see the values that the program has queued for these tensors."""
+        if not self.several or (internals.capturing() and not self.capture):
+            yield
+            return
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for tensor in (internals.unwrap(tensor) for tensor in tensors if tensor is not None):
+            if self.is_on_device(tensor):
+                by_device.setdefault(tensor.device, []).append(tensor)
+            elif tensor.is_cpu and not self.delayed_copies(tensor):
+                self.wait_on_host(tensor)
+        with ExitStack() as stack:
+            for device, group in by_device.items():
+                look = self._on_writers_stream if self.tracks else self._between_waits
+                stack.enter_context(look(self.current(device), group))
+            yield
+
+    def wait_on_host(self, tensor: torch.Tensor) -> None:
+        """Wait for the copies that are on their way to a host tensor."""
+        if self.backend is None or self.captures or (span := span_of(tensor)) is None:
+            return
+        if self.tracks:
+            for stream in {work.stream for work in self.unfinished_writes(span, HOST)}:
+                self.backend.wait(stream, None)
+        elif internals.is_pinned(tensor):
+            self.wait_for_all()
+
+    def wait_for_all(self) -> None:
+        if self.backend:
+            for stream in list(self._known):
+                self.backend.wait(stream, None)
+
+    def same_side(self, stream: Stream) -> list[Stream]:
+        """The other streams of its device that may be waited for. No wait may cross the edge of a capture."""
+        assert self.backend is not None
+        others = [other for other in self._known if other.device == stream.device and other is not stream]
+        if not self.captures:
+            return others
+        return [other for other in others if self.backend.is_capturing(other) == internals.capturing()]
+
+    @contextmanager
+    def _on_writers_stream(self, current: Stream, tensors: list[torch.Tensor]) -> Iterator[None]:
+        """Queue behind the write, since having the current stream wait for it would hide a missing wait."""
+        assert self.backend is not None
+        spans = filter(None, map(span_of, tensors))
+        writers = {work.stream for span in spans for work in self.unfinished_writes(span, current.handle)}
+        with ExitStack() as stack:
+            if writers:
+                chosen = max(writers, key=lambda stream: (self.is_delayed(stream), stream.handle))
+                for other in (*writers, current):
+                    self.backend.wait(other, chosen)
+                with internals.plain_torch(), internals.modes_off():
+                    for tensor in filter(span_of, tensors):
+                        tensor.record_stream(chosen.real)  # or its memory could be handed out again meanwhile
+                stack.enter_context(self.backend.on(chosen))
+            yield
+            for tensor in tensors:
+                self.add_own(tensor, writes=False)
+
+    @contextmanager
+    def _between_waits(self, current: Stream, _: list[torch.Tensor]) -> Iterator[None]:
+        assert self.backend is not None
+        others = self.same_side(current)
+        for other in others:
+            self.backend.wait(other, current)
+        yield
+        for other in others:
+            self.backend.wait(current, other)

@@ -1,0 +1,107 @@
+"""Remembers which queued work has read and written which memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from detaudit.record.device.backend import Stream
+from detaudit.record.internals import storage_id
+from detaudit.record.log.logged_site import LoggedSite
+
+MAX_USES = 256  # of one storage; a flat buffer has one for each part
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Span(NamedTuple):
+    """The bytes of a storage that a tensor covers. Of each `pitch` bytes, it covers only the first `width`."""
+
+    storage: int
+    start: int
+    end: int
+    pitch: int = 0
+    width: int = 0
+
+    def overlaps(self, other: "Span") -> bool:
+        if self.start >= other.end or other.start >= self.end:
+            return False
+        if not self.pitch or self.pitch != other.pitch:
+            return True
+        shift = other.start - self.start
+        return shift % self.pitch < self.width or -shift % self.pitch < other.width
+
+
+def span_of(tensor: torch.Tensor) -> Span | None:
+    """None for a tensor that has no memory of its own."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+        return None
+    size = tensor.element_size()
+    storage, start = storage_id(tensor), int(tensor.storage_offset()) * size
+    if tensor.is_contiguous():
+        return Span(storage, start, start + tensor.nbytes)
+    axes = [(stride * size, length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True)]
+    reach = size + sum(step * steps for step, steps in axes)
+    pitch, rows = max(axis for axis in axes if axis[1])
+    return Span(storage, start, start + reach, pitch, reach - pitch * rows)
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """One launch on a stream."""
+
+    stream: Stream
+    time: int  # by the clock of `Order`
+    site: LoggedSite | None = None  # None for the recorder's own
+    turn: int = 0  # how often its place had been reached
+    seconds: float = 0.0  # when it was queued
+
+
+@dataclass(eq=False, slots=True)
+class Use:
+    work: Work
+    span: Span
+    writes: bool
+    met: set[int] = field(default_factory=set)  # the streams, or the host, that went on to use it without waiting
+
+
+class Uses:
+    """A stream's latest use of a span stands for its earlier ones, since they are done if that is."""
+
+    def __init__(self) -> None:
+        # The weak reference keeps a dead storage's id from going to a new one.
+        self._storages: dict[int, tuple[StorageWeakRef, dict[object, Use]]] = {}
+        self._limit = 1024
+
+    def __contains__(self, storage: int) -> bool:
+        return storage in self._storages
+
+    def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
+        """Add a use. `owner` is the tensor, or a table that knows its storage."""
+        entry = self._storages.get(span.storage)
+        if entry is None:
+            if len(self._storages) > self._limit:
+                self._storages = {key: each for key, each in list(self._storages.items()) if not each[0].expired()}
+                self._limit = 1024 + 2 * len(self._storages)
+            known = isinstance(owner, Uses) and owner._storages[span.storage][0]
+            entry = self._storages[span.storage] = known or StorageWeakRef(owner.untyped_storage()), {}  # type: ignore[union-attr]
+        uses, key = entry[1], (span, writes, work.stream.handle, work.site is None)
+        uses.pop(key, None)
+        uses[key] = Use(work, span, writes)
+        if len(uses) > MAX_USES:
+            del uses[next(iter(uses))]
+
+    def clashing(self, span: Span, writes: bool) -> list[Use]:
+        """The uses that must be done before this one begins, the latest first."""
+        entry = self._storages.get(span.storage)
+        uses = list(entry[1].values()) if entry else []
+        return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
+
+    def forget(self, storage: int) -> None:
+        self._storages.pop(storage, None)
+
+    def of_program(self) -> Iterator[Use]:
+        """The program's uses of storages that are still alive."""
+        alive = (uses for reference, uses in self._storages.values() if not reference.expired())
+        return (use for uses in alive for use in uses.values() if use.work.site)

@@ -1,0 +1,92 @@
+"""Delays work that the program does not wait for, to show whether that matters.
+
+The first run of a round adds each missing wait, and leaves word of the work that it was for. Later runs delay that
+work and leave the wait out, so the two differ in nothing but the order of the two uses.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from detaudit.record.device.order import HOST
+from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import Work
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.values.fingerprints import digest
+from detaudit.record.values.store import Store
+from detaudit.trace.notes import Trial
+from detaudit.trace.sites import Place
+
+MARGIN_S = 0.05
+MAX_DELAY_S = 2.0
+GIVE_UP_S = 60.0  # on a use that has not come, since a run may take another path
+Key = tuple[str, int]  # a place, and the turn at it
+
+
+class Delays:
+    def __init__(self, log: EventLog, streams: Streams, store: Store) -> None:
+        self._log, self._streams, self._store = log, streams, store
+        self._seen: Counter[tuple[Place, Place]] = Counter()
+        self._planned: dict[Key, tuple[float, int]] | None = None  # for how long, and how many uses race with it
+        self._turns: set[int] = set()  # of those
+        self._is_over: dict[Work, Callable[[], bool]] = {}
+
+    def before(self, work: Work) -> None:
+        """Delay the work that is about to be queued, if the first run has asked for that."""
+        planned = self._load() if self._planned is None else self._planned
+        if work.turn in self._turns and (entry := planned.get(_key(work))) and self._streams.backend:
+            self._is_over[work] = self._streams.backend.delay(work.stream, entry[0])
+            self._streams.delayed[work] = entry[1]
+        for late in [each for each in list(self._streams.delayed) if work.seconds - each.seconds > GIVE_UP_S]:
+            self._end(late)
+
+    def meet(self, work: Work, later: Place, waiter: int) -> Trial:
+        """Take in a use that nothing has ordered after `work`, and say what becomes of it if no wait is added."""
+        streams = self._streams
+        if self._log.run.number == 0 and self._log.plan.provoke:
+            self._plan(work, later)
+        if work not in streams.delayed:
+            return Trial.UNTRIED
+        if any(streams.actual.is_done(work.stream.handle, work.time, each) for each in (waiter, HOST)):
+            trial = Trial.UNTRIED  # the recorder had to wait for it
+        else:
+            trial = Trial.OUTLASTED if self._is_over[work]() else Trial.RACED
+        streams.delayed[work] -= 1
+        return trial
+
+    def tidy(self) -> None:
+        """Forget the delays whose uses have come, or that the program has waited out."""
+        streams = self._streams
+        for work, uses in list(streams.delayed.items()):
+            if uses <= 0 or streams.meant.is_done(work.stream.handle, work.time, HOST):
+                self._end(work)
+
+    def _end(self, work: Work) -> None:
+        self._streams.delayed.pop(work, None)
+        self._is_over.pop(work, None)
+
+    def _plan(self, work: Work, later: Place) -> None:
+        assert work.site is not None
+        seen = self._seen[work.site.place, later] = self._seen[work.site.place, later] + 1
+        if seen <= 4 or seen.bit_count() == 1:  # at first, the old values may well equal the new
+            planned = self._planned = self._planned or {}
+            seconds, uses = planned.get(_key(work), (0.0, 0))
+            needed = min(2 * (time.monotonic() - work.seconds) + MARGIN_S, MAX_DELAY_S)
+            planned[_key(work)] = max(seconds, needed), uses + 1
+            with self._log.thread().pause():
+                self._store.put(self._file(), planned)
+
+    def _load(self) -> dict[Key, tuple[float, int]]:
+        with self._log.thread().pause():
+            stored = self._store.get(self._file()) if self._log.run.number and self._log.plan.provoke else None
+        self._planned = planned = stored or {}
+        self._turns = {turn for _, turn in planned}
+        return planned
+
+    def _file(self) -> int:
+        return digest("delays", self._log.identity.guess_name(), self._log.identity.launch)
+
+
+def _key(work: Work) -> Key:
+    assert work.site is not None
+    return repr(work.site.place), work.turn

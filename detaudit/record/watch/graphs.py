@@ -1,0 +1,110 @@
+"""Records CUDA graphs. Hashes are captured with the ops, and each replay has the events of all that was captured."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from detaudit.record import internals
+from detaudit.record.device.backend import Backend
+from detaudit.record.device.capture import Capture, CapturedEvent
+from detaudit.record.device.streams import Streams
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.patching import wrap
+from detaudit.record.random.torch_generators import States, TorchGenerators
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.watch.races import Races
+from detaudit.trace.notes import NotCompared
+from detaudit.trace.sites import Kind
+
+REPLAY = "CUDAGraph.replay"
+_KEPT = "_detaudit_capture"  # the attribute of a graph that keeps its capture alive
+
+
+class Graphs:
+    def __init__(
+        self, log: EventLog, streams: Streams, fingerprints: Fingerprints, generators: TorchGenerators, races: Races
+    ) -> None:
+        self._log, self._streams, self._fingerprints = log, streams, fingerprints
+        self._generators, self._races = generators, races
+        self._run = object()  # a graph may outlive the run that captured it, and with it the meaning of its sites
+
+    def install(self, undo: ExitStack) -> None:
+        def watch(backend: Backend) -> None:
+            for name, around in (("capture_begin", self._begin), ("capture_end", self._end), ("replay", self._replay)):
+                wrap(undo, backend.module.CUDAGraph, name, around)
+
+        self._streams.on_start.append(watch)
+
+    def _begin(self, original: Callable[..., None], graph: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Start a capture. One that compiled code makes is left as it is, since that is recorded as a whole."""
+        streams, thread = self._streams, self._log.thread()
+        capture = None
+        if streams.backend and not (thread.paused or internals.compiling() or streams.captures):
+            capture = Capture(streams.current().device)
+            with thread.pause():
+                self._fingerprints.prepare(capture.device)
+        with self._log.writer.lock:  # another thread may be flushing, which reads the device
+            original(graph, *args, **kwargs)
+            streams.captures += 1
+        setattr(graph, _KEPT, (self._run, capture))
+        if capture:
+            streams.capture, self._log.put_off = capture, capture.takes
+
+    def _end(self, original: Callable[..., None], graph: Any, /) -> None:
+        streams = self._streams
+        try:
+            if streams.backend and streams.capture and streams.capturing() is self._capture_of(graph):
+                streams.capture = self._log.put_off = None
+                current = streams.current()
+                for other in streams.same_side(current):  # hashes may have been queued behind the program's last wait
+                    streams.backend.wait(other, current)
+            original(graph)
+        finally:
+            if streams.capture is self._capture_of(graph):
+                streams.capture = self._log.put_off = None
+            streams.captures = max(0, streams.captures - 1)
+
+    def _capture_of(self, graph: Any) -> Capture | None:
+        run, capture = getattr(graph, _KEPT, (None, None))
+        return capture if run is self._run else None
+
+    def _replay(self, original: Callable[..., None], graph: Any, /) -> None:
+        thread, capture = self._log.thread(), self._capture_of(graph)
+        if thread.paused:
+            original(graph)
+        elif capture is None:
+            self._log.note_once(NotCompared(text="ops inside a CUDA graph that was captured before the run"))
+            original(graph)
+        else:
+            with thread.pause():
+                self._record(lambda: original(graph), capture, thread, sys._getframe())
+
+    def _record(self, replay: Callable[[], None], capture: Capture, thread: ThreadState, frame: FrameType) -> None:
+        capture.replays += 1
+        for action in capture.before:
+            action()
+        if self._streams.tracks:
+            site = self._log.site(Kind.OP, REPLAY, thread.phase, thread, frame)
+            self._races.replay(site, self._streams.current(capture.device), capture.uses)
+        # The generator moves once for the whole graph. Whether a custom op draws cannot be seen.
+        draws = [site for site in capture.draws if site.op.startswith("aten.")] or capture.draws
+        draw = self._generators.before(draws[0], (), {"device": capture.device}) if draws else None
+        replay()
+        states = self._generators.after(draw, thread) if draw else None
+        replayed, drawing = self._fingerprints.of_replay(capture), set(draws)
+        for entry in capture.script:
+            if callable(entry):
+                entry(replayed)
+                continue
+            event = entry[0], entry[1], replayed(entry[2]), replayed(entry[3])
+            if states and entry[0] in drawing:
+                event, states = self._drawn(event, states), states._replace(before=states.after)
+            self._log.emit(*event)
+
+    def _drawn(self, event: CapturedEvent, states: States) -> CapturedEvent:
+        site, constants, inputs, outputs = event
+        site = self._log.vary(site, random=True) if states.before is states.after else states.site
+        return site, constants, [*inputs, states.before], [*outputs, states.after]

@@ -1,0 +1,176 @@
+"""Finds missing waits: uses of memory that nothing has ordered after the queued work that they clash with."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.device.backend import Stream
+from detaudit.record.device.order import HOST, now
+from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import Span, Use, Uses, Work, span_of
+from detaudit.record.intervene.delays import Delays
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.trace.notes import MissingWait, NotCompared, Trial
+from detaudit.trace.plan import HoldKind, RecordRun
+from detaudit.trace.sites import Place
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Races:
+    def __init__(self, log: EventLog, streams: Streams, delays: Delays, fingerprints: Fingerprints) -> None:
+        self._log, self._streams, self._delays, self._fingerprints = log, streams, delays, fingerprints
+        self._turns: Counter[Place] = Counter()
+        self._noted: set[tuple[Place, Place, Trial]] = set()
+
+    def before(
+        self, site: LoggedSite, read: Tensors, written: Tensors = (), device: object = None, copies: bool = False
+    ) -> Work | None:
+        """Check the uses of an op that is about to run. Returns its work, unless the host does that itself.
+
+        `device` is where it makes its outputs, if it is told. Only a copy has the device use the host's memory.
+        """
+        streams = self._streams
+        if streams.backend is None or (streams.captures and internals.capturing() and not streams.capture):
+            return None
+        devices = [tensor.device for tensor in (*written, *read) if streams.is_on_device(tensor)]
+        if isinstance(device, torch.device) and device.type == streams.backend.name:
+            devices.append(device)
+        stream = streams.current(devices[0]) if devices else None
+        users = []
+        for tensors, writes in ((read, False), (written, True)):
+            for tensor in tensors:
+                if streams.is_on_device(tensor):
+                    user = stream if tensor.device == devices[0] else streams.current(tensor.device)
+                else:
+                    user = stream if copies and stream and internals.is_pinned(tensor) else None
+                if (user or streams.several) and (span := span_of(tensor)):
+                    users.append((tensor, span, writes, user))
+        if streams.several:
+            self._check(site, [use[1:] for use in users])
+        if stream is None:
+            return None
+        work = self._queue(site, stream)
+        for tensor, span, writes, user in users:
+            if user:
+                streams.uses().add(work if user is stream else Work(user, work.time, site), span, writes, tensor)
+        return work
+
+    def after(self, work: Work, made: Tensors, read: Tensors, copies: bool) -> None:
+        """Take in the tensors that the work writes."""
+        streams, stream = self._streams, work.stream
+        for tensor in made:
+            if not (span := span_of(tensor)):
+                continue
+            if streams.is_on_device(tensor):
+                here = tensor.device == stream.device
+                streams.uses().add(work if here else Work(streams.current(tensor.device), now()), span, True, tensor)
+            elif copies and internals.is_pinned(tensor):
+                streams.uses().add(work, span, True, tensor)
+            elif copies:  # CUDA waits for a copy to pageable memory, and does not say so
+                for order in (streams.meant, streams.actual):
+                    order.wait_for_stream(stream.handle)
+        if copies and not streams.meant.is_done(stream.handle, work.time, HOST):
+            streams.several |= any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made))
+
+    def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
+        """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
+        streams = self._streams
+        if streams.several and streams.tracks and not internals.capturing():
+            real = [(tensor, span) for tensor in map(internals.unwrap, tensors) if (span := span_of(tensor))]
+            users = [streams.current(tensor.device) if streams.is_on_device(tensor) else None for tensor, _ in real]
+            self._check(site, [(span, False, user) for (_, span), user in zip(real, users, strict=True)], at_once)
+
+    def replay(self, site: LoggedSite, stream: Stream, captured: Uses) -> None:
+        """Check a graph that is about to be replayed, as one piece of work with all the uses that were captured."""
+        uses = list(captured.of_program())
+        if self._streams.several:
+            self._check(site, [(use.span, use.writes, stream) for use in uses])
+        work = self._queue(site, stream)
+        for use in uses:
+            self._streams.uses().add(work, use.span, use.writes, captured)
+
+    def _queue(self, site: LoggedSite, stream: Stream) -> Work:
+        turn = self._turns[site.place] = self._turns[site.place] + 1
+        work = Work(stream, now(), site, turn, time.monotonic())
+        self._delays.before(work)
+        return work
+
+    def _check(self, site: LoggedSite, uses: list[tuple[Span, bool, Stream | None]], at_once: bool = True) -> None:
+        """Note the missing waits of one event, and add those that no delay is there to try."""
+        streams, backend = self._streams, self._streams.backend
+        assert backend is not None
+        if at_once:
+            self._delays.tidy()  # only now has the last event's use been made
+        held = self._log.plan.has_hold(HoldKind.WAIT, site.place)
+        waits: dict[tuple[Stream, Stream | None], None] = {}
+        trials: dict[Work, Trial] = {}
+        racing: set[Stream] = set()
+        for span, writes, user in uses:
+            if user is None and streams.capturing():
+                continue  # the captured work has not been queued
+            waiter = user.handle if user else HOST
+            for use in streams.uses().clashing(span, writes):
+                work = use.work
+                if streams.meant.is_done(work.stream.handle, work.time, waiter):
+                    continue
+                if work.site and waiter not in use.met and work not in trials:
+                    trials[work] = self._delays.meet(work, site.place, waiter)
+                    self._note(site, use, user, Trial.HELD if held else trials[work])
+                if work.site and not held and streams.is_delayed(work.stream):
+                    racing.add(work.stream)
+                elif waiter not in use.met and not streams.actual.is_done(work.stream.handle, work.time, waiter):
+                    waits[work.stream, user] = None
+                if work.site and held:
+                    waits[work.stream, user] = None
+                elif work.site and (at_once or work.stream not in racing):
+                    use.met.add(waiter)
+        for stream, user in waits:
+            if stream not in racing:
+                backend.wait(stream, user)
+                if held:  # as the program's own wait would, it covers later uses too
+                    streams.meant.wait_for_stream(stream.handle, user.handle if user else HOST)
+        self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
+
+    def _note(self, site: LoggedSite, use: Use, user: Stream | None, trial: Trial) -> None:
+        earlier, log = use.work.site, self._log
+        assert earlier is not None
+        if (site.place, earlier.place, trial) not in self._noted:
+            self._noted.add((site.place, earlier.place, trial))
+            wait = self._wait_code(use.work.stream, user)
+            note = MissingWait(site=site, earlier=earlier, step=log.step, writes=use.writes, wait=wait, trial=trial)
+            log.note(note)
+            if isinstance(log.plan.kind, RecordRun):
+                log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
+
+    def _wait_code(self, stream: Stream, waiter: Stream | None) -> str:
+        """The missing wait, as it can be written on the user's line that is running."""
+        assert self._streams.backend is not None
+        module = f"torch.{self._streams.backend.name}"
+        frame: FrameType | None = sys._getframe().f_back
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            frame = frame.f_back
+        name = _name_of(stream, frame) if frame and not self._log.thread().backward else None
+        if name is None and not stream.handle and waiter:
+            name = f"{module}.default_stream()"
+        if name is None:
+            return f"{module}.synchronize()"
+        return f"{module}.current_stream().wait_stream({name})" if waiter else f"{name}.synchronize()"
+
+
+def _name_of(stream: Stream, frame: FrameType) -> str | None:
+    """What the code at `frame` can call the stream: a variable, or an attribute of one."""
+    names = frame.f_globals | frame.f_locals
+    for name, owner in list(names.items()):
+        with suppress(AttributeError, TypeError):  # without running any code of the program's
+            names |= {f"{name}.{key}": value for key, value in object.__getattribute__(owner, "__dict__").items()}
+    kind = type(stream.real)
+    return next((name for name, value in names.items() if issubclass(type(value), kind) and value == stream.real), None)

@@ -1,0 +1,231 @@
+"""Missing waits beside their twins that have them, and programs whose work is merely late."""
+
+import json
+
+import pytest
+from device_programs import CUDA, audit, name_of, plain, program
+from support import detaudit, line_with
+
+FAULTS = """
+    steady = "steady" in sys.argv
+    model, side = nn.Linear(8, 8).to(device), gpu.Stream()
+    batches = [torch.randn(4, 8).pin_memory() for _ in range(3)]
+    buffer, staging = torch.zeros(4, 8, device=device), torch.zeros(4, 8).pin_memory()
+
+    def prefetched(batch):
+        side.wait_stream(gpu.current_stream())
+        with gpu.stream(side):
+            buffer.copy_(batch, non_blocking=True)
+        if steady:
+            gpu.current_stream().wait_stream(side)
+        return model(buffer).sum().item()
+
+    def offloaded(batch):
+        features = model(batch.to(device)).to("cpu", non_blocking=True)
+        if steady:
+            gpu.synchronize()
+        return features.abs().sum().item()
+
+    def refilled(batch):
+        staging.copy_(batch)
+        sent = staging.to(device, non_blocking=True)
+        if steady:
+            gpu.current_stream().record_event().synchronize()
+        staging.zero_()
+        return sent.sum().item()
+
+    with torch.no_grad():
+        for part in (prefetched, offloaded, refilled):
+            print(*(part(batch) for batch in batches))
+            gpu.synchronize()
+"""
+
+
+def pairs(answer):
+    return sorted((each["line"], *(other["frame"]["line"] for other in each["related"])) for each in answer.findings)
+
+
+@pytest.fixture(scope="module", params=["early", CUDA])
+def faults(request, tmp_path_factory):
+    path = program(tmp_path_factory.mktemp("streams"), FAULTS)
+    return path, request.param, audit(path, request.param, flags=["--fix"])
+
+
+@pytest.mark.long
+def test_each_missing_wait_is_named_with_both_lines_though_plain_runs_may_agree(faults):
+    path, _, answer = faults
+    expected = [("model(buffer)", "buffer.copy_"), ("features.abs", "features = "), ("staging.zero_", "sent = ")]
+    assert pairs(answer) == [(line_with(path, use), line_with(path, queued)) for use, queued in expected], answer
+    assert set(answer.brief("cause", "confirmed")) == {("stream-race", True)}
+    assert (answer.status, answer.report["explained"]) == (1, True)
+
+
+def test_the_waits_that_are_handed_over_make_plain_runs_right(faults, tmp_path):
+    path, kind, answer = faults
+    edits = [edit for finding in answer.findings for edit in finding["fix"]["edits"]]
+    assert answer.report["fix_trial"]["verified"]
+    assert edits[0]["code"] == f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
+    lines = path.read_text().split("\n")
+    for number, code in sorted(((int(edit["where"].rpartition(":")[2]), edit["code"]) for edit in edits), reverse=True):
+        lines.insert(number - 1, f"    {code}")
+    (fixed := tmp_path / "fixed.py").write_text("\n".join(lines))
+    late = "cuda" if kind == "cuda" else "late"
+    right = plain(path, late, "steady")
+    assert plain(fixed, late) == right
+    if kind != "cuda":
+        assert set(plain(path, late).splitlines()).isdisjoint(right.splitlines())
+
+
+CORRECT = """
+    class Offload(nn.Module):
+        def forward(self, x):
+            return x.to("cpu", non_blocking=True)
+
+    class Aside(nn.Module):
+        def forward(self, x):
+            side.wait_stream(gpu.current_stream())
+            with gpu.stream(side):
+                return x.tanh()
+
+    class Waits(nn.Module):
+        def forward(self, x):
+            gpu.current_stream().wait_stream(side)
+            return x * 2
+
+    x = torch.randn(4, 8, device=device)
+    for offload in (Offload(), Offload()):
+        y = offload(x + 1)
+        gpu.synchronize()
+        print(y.sum().item())
+    side, other = gpu.Stream(), gpu.Stream()
+    print(Waits()(Aside()(x + 2)).sum().item())
+
+    fresh = torch.empty(4, 8, device=device)  # the recorder fills it, on a stream that nobody waits for
+    with gpu.stream(side):
+        fresh.copy_(x)
+        done = side.record_event()
+    while not done.query():
+        pass
+    print(fresh.sum().item())
+
+    for stream, half in ((side, fresh[:, :4]), (other, fresh[:, 4:])):
+        with gpu.stream(stream):
+            half.mul_(3)
+    side.wait_stream(other)
+    gpu.current_stream().wait_stream(side)  # and so for both
+    pageable = torch.zeros(4, 8)
+    pageable.copy_(fresh, non_blocking=True)
+    print(pageable.sum().item())
+    if "racy" in sys.argv:
+        print(planted.ForwardKernel()(fresh).to("cpu").sum().item())
+"""
+
+
+@pytest.mark.parametrize("kind", ["early", "late", CUDA])
+@pytest.mark.parametrize(("text", "words"), [(FAULTS, ["steady"]), (CORRECT, [])], ids=["twins", "late work"])
+def test_programs_that_wait_pass_with_nothing_to_remark(tmp_path, kind, text, words):
+    answer = audit(program(tmp_path, text), kind, *words)
+    assert (answer.status, answer.report["remarks"], answer.report["coverage"]["not_compared"]) == (0, [], []), answer
+
+
+@pytest.mark.parametrize("kind", ["late", CUDA])
+def test_a_tensor_is_fingerprinted_after_it_lands(tmp_path, kind):
+    """Were it hashed too soon, both recordings would hold the same zeros."""
+    text = """
+    nn.Module.forward = lambda self, x: x.to("cpu", non_blocking=True)
+    nn.Module()(torch.full((4,), float(sys.argv[1]), device=device) + 1)
+    gpu.synchronize()
+    """
+    path = program(tmp_path, text)
+    for name in "12":
+        assert audit(path, kind, name, flags=["-o", name], command="record").status == 0
+    assert [detaudit(tmp_path, "diff", "1", name).status for name in "12"] == [0, 1]
+
+
+HARMLESS = """
+    x, side = torch.randn(64, device=device), gpu.Stream()
+    same = x.clone()
+    side.wait_stream(gpu.current_stream())
+    with gpu.stream(side):
+        same.copy_(x)
+    y = same * 2
+    if "racy" in sys.argv:
+        y = nn.functional.softshrink(y, 0)
+    print(y.tolist(), time.time())
+"""
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_missing_wait_that_changes_nothing_is_a_remark_and_hides_no_fault(tmp_path, kind):
+    path = program(tmp_path, HARMLESS)
+    clean, racy = audit(path, kind), audit(path, kind, "racy")
+    use, queued = line_with(path, "same * 2"), line_with(path, "same.copy_")
+    sentence = f"no wait puts `mul` at train.py:{use} after `copy_` at train.py:{queued}"
+    assert (clean.status, clean.report["remarks"]) == (0, [f"{sentence}, but a delay changed no result"]), clean
+    assert racy.brief("cause", "line", "confirmed") == [("kernel", line_with(path, "softshrink"), True)], racy
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_copy_that_numpy_reads_too_soon_is_found_by_what_is_printed(tmp_path, kind):
+    text = """
+    array = (torch.randn(64, device=device) + 1).to("cpu", non_blocking=True).numpy()
+    if "steady" in sys.argv:
+        gpu.synchronize()
+    print(array.sum())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path, kind)
+    assert answer.brief("cause", "line", "confirmed") == [("stream-race", line_with(path, "array ="), True)], answer
+    assert audit(path, kind, "steady").status == 0
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path, kind):
+    """Under a tolerance each result is read at once, which ends the delay before the use comes."""
+    text = """
+    x = torch.randn(64, device=device) + 1
+    y = x.to("cpu", non_blocking=True)
+    nn.Tanh()(x)
+    print(y.sum().item())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path, kind, flags=["--atol", "1e-6"])
+    assert answer.status == 3, answer
+    assert f"no wait puts `sum` at train.py:{line_with(path, 'y.sum')} after" in answer.report["failure"]["message"]
+    assert audit(path, kind, flags=["-o", "one"], command="record").status == 0
+    (unknown,) = detaudit(tmp_path, "diff", "one", "one").report["coverage"]["not_compared"]
+    assert "no wait puts `sum`" in unknown
+
+
+MODELS = """
+    import json, detaudit
+    side = gpu.Stream()
+
+    class Branches(nn.Module):
+        def __init__(self, waits):
+            super().__init__()
+            self.left, self.right, self.waits = nn.Linear(8, 8), nn.Linear(8, 8), waits
+
+        def forward(self, x):
+            side.wait_stream(gpu.current_stream())
+            with gpu.stream(side):
+                left = self.left(x)
+            right = self.right(x)
+            if self.waits:
+                gpu.current_stream().wait_stream(side)
+            both = left + right
+            gpu.synchronize()
+            return both
+
+    for waits in (True, False):
+        report = detaudit.run(nn.Sequential(Branches(waits)).to(device), torch.randn(4, 8).to(device), runs=2)
+        print(json.dumps([report.verdict, report.remarks, [[f.cause, f.module, f.line] for f in report.findings]]))
+"""
+
+
+@pytest.mark.parametrize("kind", ["late", CUDA])
+def test_a_model_that_uses_a_second_stream_is_checked_too(tmp_path, kind):
+    path = program(tmp_path, MODELS)
+    steady, racy = map(json.loads, plain(path, kind).splitlines())
+    assert steady == ["identical", [], []]
+    assert (racy[0], racy[2]) == ("diverged", [["stream-race", "0", line_with(path, "left + right")]])
