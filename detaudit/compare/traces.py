@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.compare.account import Fate, RunningAccount
+from detaudit.compare.account import Fate
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.pooled_results import PooledResults
 from detaudit.compare.pools import Pools
 from detaudit.compare.process_pair import ProcessPair
 from detaudit.compare.processes import ends_differ, pair_processes
+from detaudit.compare.revisions import CommonRevision
 from detaudit.terms import Role
 from detaudit.trace.events import Event
-from detaudit.trace.names import REVISION
 from detaudit.trace.notes import MissingWait, SharedDraw, Trial, UnorderedLoader
 from detaudit.trace.plan import Plan
 from detaudit.trace.reader import Trace, open_run, unrecorded
@@ -30,11 +30,11 @@ def compare(
     pools, pooled = Pools(), PooledResults()
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
     comparison.files_differ = files_differ
-    revision = min((trace.header.revision for run in runs for trace in run), default=REVISION)
+    common = CommonRevision([*runs[0], *runs[1]], comparison.account)
     processes = []
     for pair in pair_processes(*runs):
         streams = [
-            pools.sift(trace, pooled.take(trace, _events(trace, run, revision, comparison.account), run), run)
+            pools.sift(trace, pooled.take(trace, common.events(trace, run), run), run)
             for run, trace in enumerate(pair)
             if trace
         ]
@@ -101,18 +101,6 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
             comparison.origins.append(origin)
             if raced and trace.end:
                 comparison.differences.add_text(note.step, trace.end.turns or 0)
-
-
-def _events(trace: Trace, run: int, revision: int, account: RunningAccount) -> Iterator[Event]:
-    """The events of a trace that both runs could have recorded."""
-    if trace.header.revision == revision:
-        yield from trace.events()
-        return
-    for event in trace.events():
-        if event.site.revision <= revision:
-            yield event
-        elif event.site.kind is Kind.RESULT:
-            account.add(Fate.NEWER, event.site.op, event.results, (run,), example=event.site.where)
 
 
 def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:

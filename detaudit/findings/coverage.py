@@ -93,7 +93,8 @@ def remarks(round: Round) -> list[str]:
     found = [note.text for note in round.notes(Remark)]
     if any(end.stopped for end in _ends(round)):
         found.append(f"the program was stopped after step {round.plan.setup.steps}; what it does later was not audited")
-    if round.differing_roles == {Role.READ} and (others := sorted(round.main.roles - READ_OR_SAVED)):
+    raced = any(origin.race for origin in round.origins)
+    if round.differing_roles == {Role.READ} and not raced and (others := sorted(round.main.roles - READ_OR_SAVED)):
         found.append(
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"

@@ -5,7 +5,8 @@ VERSION = 1
 # Revisions of what counts as a result. Each site has the first that records it, and two traces are compared on what
 # both of their revisions hold.
 WHOLE_RESULTS = 2  # added reads by libraries and in modules, pickles, and what a result holds beside tensors
-REVISION = WHOLE_RESULTS  # the latest
+REPLAYS = 3  # put the events of a graph's replays in place of those of its capture
+REVISION = REPLAYS  # the latest
 
 # In a run's folder.
 SUFFIX = ".jsonl"  # a trace, for each process

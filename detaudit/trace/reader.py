@@ -120,6 +120,7 @@ class Trace:
             model=fields.get("model"),
             calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields.get("calls", ())),
             revision=int(fields.get("revision", 1)),
+            replayed=bool(fields.get("replayed")),
             number=number,
         )
 

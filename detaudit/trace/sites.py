@@ -104,6 +104,7 @@ class Site:
     # The module calls in progress, outermost first: where each begins in `stack`, its name and its type.
     calls: tuple[tuple[int, str, str], ...] = ()
     revision: int = 1  # the first that records such an event
+    replayed: bool = False  # as part of a CUDA graph. Only recordings say so
     number: int = field(default=0, compare=False)  # its position among the sites of its trace
 
     @cached_property

@@ -57,13 +57,13 @@ def test_each_missing_wait_is_named_with_both_lines_though_plain_runs_may_agree(
     expected = [("model(buffer)", "buffer.copy_"), ("features.abs", "features = "), ("staging.zero_", "sent = ")]
     assert pairs(answer) == [(line_with(path, use), line_with(path, queued)) for use, queued in expected], answer
     assert set(answer.brief("cause", "confirmed")) == {("stream-race", True)}
-    assert (answer.status, answer.report["explained"]) == (1, True)
+    assert (answer.status, answer.report["explained"], answer.report["remarks"]) == (1, True, [])
 
 
 def test_the_waits_that_are_handed_over_make_plain_runs_right(faults, tmp_path):
     path, kind, answer = faults
     edits = [edit for finding in answer.findings for edit in finding["fix"]["edits"]]
-    assert answer.report["fix_trial"]["verified"]
+    assert (answer.report["fix_trial"]["verified"], answer.report["fix_trial"]["values_changed"]) == (True, None)
     assert edits[0]["code"] == f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
     lines = path.read_text().split("\n")
     for number, code in sorted(((int(edit["where"].rpartition(":")[2]), edit["code"]) for edit in edits), reverse=True):

@@ -38,6 +38,15 @@ def test_a_recording_of_format_1_compares_with_a_new_one(tmp_path):
     assert [(finding.cause, finding.line) for finding in other.findings] == [("random-state", 5)]
 
 
+def test_a_recording_that_has_a_graphs_capture_compares_with_one_that_has_its_replays(tmp_path):
+    shutil.copy(FORMATS / "recording-1/graph.py", tmp_path / "train.py")
+    for last in "34":
+        assert detaudit(tmp_path, "record", "-o", last, "train.py", last, preloaded=True, dynamo=True).status == 0
+    same, other = (diff(FORMATS / "recording-1/graph", tmp_path / last) for last in "34")
+    assert same.verdict == "identical" and "the older recording does not hold" in same.coverage.not_compared[0]
+    assert [finding.op for finding in other.findings] == ["aten.fill_"]
+
+
 def test_a_report_of_format_1_opens_whole(tmp_path):
     stored = FORMATS / "gate-1/report.json"
     answer = detaudit(tmp_path, "report", stored, "--json", "again.json")

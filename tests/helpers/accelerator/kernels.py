@@ -181,6 +181,8 @@ def _run(op, /, *args, **kwargs):
             queues.counts.threads.add(threading.get_ident())
             with _seeded(_next_seed() if random else None):
                 result = op(*host_args, **host_kwargs)
+            if op.overloadpacket in (aten.empty, aten.empty_strided) and not result.is_floating_point():
+                result.zero_()  # a trial may take it for indices before the work that fills it has landed
         else:
             result = _run_later(op, host_args, host_kwargs, random)
         for host, value in given.values():
