@@ -33,6 +33,13 @@ def seed(origin: Origin) -> list[Hold]:
     return [Hold(HoldKind.SEED, draw.seeding.place if seen else draw.place)]
 
 
+def wait(origin: Origin) -> list[Hold]:
+    """The missing wait is added: before the later use, or after the earlier if the later is not seen."""
+    race = origin.race
+    assert race is not None
+    return [Hold(HoldKind.FINISH, race.earlier.place) if race.unseen else Hold(HoldKind.WAIT, race.site.place)]
+
+
 def here(kind: HoldKind) -> Callable[[Origin], list[Hold]]:
     """A hold of this kind at the origin's place."""
     return lambda origin: [Hold(kind, origin.site.place)]

@@ -92,7 +92,7 @@ CAUSES = {
         patterns=(
             Pattern(
                 symptoms=(Symptom.RACE,),
-                hold=holds.here(HoldKind.WAIT),
+                hold=holds.wait,
                 confirm=Confirm.RELEASING,
                 words=streams.words,
                 remedy=streams.add_wait,

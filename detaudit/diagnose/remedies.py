@@ -127,7 +127,7 @@ def _problem(runner: Runner, plan: Plan) -> str | None:
 
 def _cost(runner: Runner, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
     """The slowdown, and whether the first results to change do so by more than rounding."""
-    if any(hold.kind is HoldKind.WAIT for hold in after.holds):
+    if any(hold.kind in (HoldKind.WAIT, HoldKind.FINISH) for hold in after.holds):
         return None, None  # a run without the wait has no one result or time to compare with
     # A remedy that the op recorder applies is measured with that on both sides.
     depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS

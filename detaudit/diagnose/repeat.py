@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from detaudit.causes import holds
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner
@@ -10,7 +11,7 @@ from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import why_no_pass
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
-from detaudit.trace.plan import Depth, ForecastRun, Hold, HoldKind, Plan
+from detaudit.trace.plan import Depth, ForecastRun, Plan
 
 
 def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | None]:
@@ -50,7 +51,7 @@ def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | Non
 def _with_text(runner: Runner, first: Round) -> Round | None:
     """A round in which text is a result, if only that shows a missing wait, as when NumPy reads a copy too soon."""
     origins = (origin for comparison in first.comparisons if comparison.text_differs for origin in comparison.origins)
-    waits = frozenset(Hold(HoldKind.WAIT, origin.site.place) for origin in origins if origin.race)
+    waits = frozenset(hold for origin in origins if origin.race for hold in holds.wait(origin))
     if first.differs or not waits:
         return None
     plan = replace(first.plan, setup=replace(first.plan.setup, text_counts=True))

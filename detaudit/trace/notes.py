@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, ClassVar, TypeVar
 
 from detaudit.terms import Frame, Size
-from detaudit.trace.sites import Place, SeedPlace, Site
+from detaudit.trace.sites import Kind, Place, SeedPlace, Site
 
 BY_TAG: dict[str, type["Note"]] = {}
 
@@ -147,9 +147,14 @@ class MissingWait(Note, tag="missing_wait"):
     trial: Trial
 
     @property
+    def unseen(self) -> bool:
+        """Is the use a write by outside code, of which only the handover is known?"""
+        return self.site.kind is Kind.HANDOVER
+
+    @property
     def sentence(self) -> str:
         later, earlier = (f"`{site.op.removeprefix('aten.')}` at {site.where}" for site in (self.site, self.earlier))
-        return f"no wait puts {later} after {earlier}"
+        return f"no wait puts {'a write through ' * self.unseen}{later} after {earlier}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ class HoldKind(StrEnum):
     SERIAL = "serial"  # the program's threads run one after another
     IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
     WAIT = "wait"  # this place waits for the queued work that it clashes with
+    FINISH = "finish"  # the host waits for the copy that this place queues
     FILES = "files"  # each run starts from the files that there were before the audit
 
 

@@ -180,6 +180,32 @@ def test_a_copy_that_numpy_reads_too_soon_is_found_by_what_is_printed(tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_pinned_buffer_that_numpy_refills_too_soon_is_found_though_the_write_is_not_seen(tmp_path, kind):
+    text = """
+    staging, total = torch.zeros(2, 8).pin_memory(), torch.zeros(8, device=device)
+    array = staging.numpy()
+    for value in range(1, 4):
+        array[0] = value
+        sent = staging[0].to(device, non_blocking=True)
+        array[1] = value  # no part of the copy
+        if "steady" in sys.argv:
+            gpu.current_stream().synchronize()
+        total += sent
+    print(total.tolist())
+    """
+    path = program(tmp_path, text)
+    racy, steady = audit(path, kind, flags=["--fix"]), audit(path, kind, "steady")
+    assert (racy.brief("cause", "confirmed"), racy.report["explained"]) == ([("stream-race", True)], True), racy
+    copy = line_with(path, "sent = ")
+    assert pairs(racy) == [(line_with(path, "numpy()"), copy)]
+    wait = {"where": f"after train.py:{copy}", "code": f"torch.{name_of(kind)}.current_stream().synchronize()"}
+    assert racy.findings[0]["fix"]["verified"] and racy.findings[0]["fix"]["edits"] == [wait]
+    assert (steady.status, steady.report["remarks"]) == (0, []), steady
+    if kind != "cuda":
+        assert plain(path, "late") != plain(path, "late", "steady")
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
 def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path, kind):
     """Under a tolerance each result is read at once, which ends the delay before the use comes."""
     text = """

@@ -178,7 +178,7 @@ def test_a_script_with_an_unseeded_device_generator(tmp_path):
     assert answer.brief("cause", "op") == [("random-state", "aten.randn")] and answer.report["explained"], answer
 
 
-def test_graph_capture_is_left_undisturbed(tmp_path):
+def test_a_capture_with_more_events_than_one_flush_holds_is_compared_whole(tmp_path):
     script = """
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5), nn.Linear(16, 4)).cuda()
@@ -194,7 +194,7 @@ def test_graph_capture_is_left_undisturbed(tmp_path):
         print(y.sum().item())
     """
     answer = detaudit(tmp_path, "script", "--runs", "2", write(tmp_path, script))
-    assert answer.status == 0 and "CUDA graph" in answer.out, answer
+    assert (answer.status, answer.report["coverage"]["not_compared"]) == (0, []), answer
 
 
 def test_running_out_of_memory_is_explained(tmp_path):

@@ -98,9 +98,9 @@ class Backend:
 
 
 def _report(tell: Callable[..., None], meant: Order, actual: Order, *handles: int) -> None:
-    tell(actual, *handles)
     if not is_own_call(sys._getframe().f_back):
         tell(meant, *handles)
+    tell(actual, *handles)
 
 
 def _poll(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 
 HOST = -1  # stands where the handle of a stream does
 now = itertools.count(1).__next__  # one clock for all streams, which ticks whenever it is read
@@ -14,6 +15,7 @@ class Order:
         self._done: dict[int, dict[int, int]] = defaultdict(dict)  # for each waiter: up to when, on each stream
         self._events: dict[int, dict[int, int]] = {}
         self._all_done = 0
+        self.before_host_waits: Callable[[], None] = lambda: None
 
     def is_done(self, stream: int, time: int, waiter: int) -> bool:
         """Is what was queued on `stream` at `time` done before what `waiter` does next?"""
@@ -34,12 +36,15 @@ class Order:
         self._learn(self._up_to_now(stream), waiter)
 
     def wait_for_all(self) -> None:
+        self.before_host_waits()
         self._all_done = now()
 
     def _up_to_now(self, stream: int) -> dict[int, int]:
         return self._done[stream] | {stream: now()}
 
     def _learn(self, done: dict[int, int], waiter: int) -> None:
+        if waiter == HOST:
+            self.before_host_waits()
         known = self._done[waiter]
         for stream, time in done.items():
             known[stream] = max(time, known.get(stream, 0))

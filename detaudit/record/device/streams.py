@@ -10,6 +10,7 @@ import torch
 from detaudit.record import internals
 from detaudit.record.device.backend import Backend, Stream, when_started
 from detaudit.record.device.capture import Capture
+from detaudit.record.device.exposed import Exposed
 from detaudit.record.device.order import HOST, Order, now
 from detaudit.record.device.uses import Span, Uses, Work, span_of
 from detaudit.record.patching import is_own_call, transparent, wrap
@@ -24,6 +25,7 @@ class Streams:
         self.on_start: list[Callable[[Backend], None]] = []
         self.meant = Order()  # by the program's own waits
         self.actual = Order()  # by the recorder's too
+        self.exposed = Exposed(self.meant)
         self.several = False  # work may be out of order: there is a second stream, or a copy that does not block
         self.delayed: dict[Work, int] = {}  # with how many of the uses that race with it are still to come
         self.capture: Capture | None = None  # in progress, in any thread
@@ -60,6 +62,7 @@ class Streams:
     def forked(self) -> None:
         """Forget the parent's device, which a child may not touch."""
         self.backend, self.several, self.delayed, self._known = None, False, {}, []
+        self.exposed.forked()
 
     def finish(self) -> None:
         """Let all work land, so that the trace can be completed."""

@@ -13,14 +13,14 @@ from detaudit.record import internals
 from detaudit.record.device.backend import Stream
 from detaudit.record.device.order import HOST, now
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Span, Use, Uses, Work, span_of
+from detaudit.record.device.uses import Span, Uses, Work, span_of
 from detaudit.record.intervene.delays import Delays
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.trace.notes import MissingWait, NotCompared, Trial
 from detaudit.trace.plan import HoldKind, RecordRun
-from detaudit.trace.sites import Place
+from detaudit.trace.sites import Kind, Place
 
 Tensors = Sequence[torch.Tensor]
 
@@ -30,6 +30,7 @@ class Races:
         self._log, self._streams, self._delays, self._fingerprints = log, streams, delays, fingerprints
         self._turns: Counter[Place] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
+        streams.meant.before_host_waits = self._check_exposed
 
     def before(
         self, site: LoggedSite, read: Tensors, written: Tensors = (), device: object = None, copies: bool = False
@@ -55,6 +56,8 @@ class Races:
                 if (user or streams.several) and (span := span_of(tensor)):
                     users.append((tensor, span, writes, user))
         if streams.several:
+            if copies or written:
+                self._check_exposed([*written, *read] if copies and stream else written)
             self._check(site, [use[1:] for use in users])
         if stream is None:
             return None
@@ -80,6 +83,13 @@ class Races:
                     order.wait_for_stream(stream.handle)
         if copies and not streams.meant.is_done(stream.handle, work.time, HOST):
             streams.several |= any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made))
+            if not streams.captures and all(map(streams.is_on_device, made)):
+                self._watch_sources(work, read)
+
+    def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
+        """Take in a tensor that other code can write from now on."""
+        if self._streams.backend and span_of(tensor) and internals.is_pinned(tensor):
+            self._streams.exposed.add(tensor, site)
 
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
         """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
@@ -97,6 +107,20 @@ class Races:
         work = self._queue(site, stream)
         for use in uses:
             self._streams.uses().add(work, use.span, use.writes, captured)
+
+    def _watch_sources(self, work: Work, read: Tensors) -> None:
+        """Wait for a copy whose source may be written unseen, since no wait can be added before that write."""
+        streams = self._streams
+        assert streams.backend is not None and work.site is not None
+        if any(streams.exposed.watch(work, tensor) for tensor in read):
+            if held := self._log.plan.has_hold(HoldKind.FINISH, work.site.place):
+                streams.meant.wait_for_stream(work.stream.handle)
+            if held or streams.may_wait():
+                streams.backend.wait(work.stream, None)
+
+    def _check_exposed(self, tensors: Tensors | None = None) -> None:
+        for work, handover in self._streams.exposed.overwritten(tensors):
+            self._note(handover, work, False, None, self._delays.meet(work, handover.place, HOST))
 
     def _queue(self, site: LoggedSite, stream: Stream) -> Work:
         turn = self._turns[site.place] = self._turns[site.place] + 1
@@ -124,7 +148,7 @@ class Races:
                     continue
                 if work.site and waiter not in use.met and work not in trials:
                     trials[work] = self._delays.meet(work, site.place, waiter)
-                    self._note(site, use, user, Trial.HELD if held else trials[work])
+                    self._note(site, work, use.writes, user, Trial.HELD if held else trials[work])
                 if work.site and not held and streams.is_delayed(work.stream):
                     racing.add(work.stream)
                 elif waiter not in use.met and not streams.actual.is_done(work.stream.handle, work.time, waiter):
@@ -140,21 +164,23 @@ class Races:
                     streams.meant.wait_for_stream(stream.handle, user.handle if user else HOST)
         self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
 
-    def _note(self, site: LoggedSite, use: Use, user: Stream | None, trial: Trial) -> None:
-        earlier, log = use.work.site, self._log
+    def _note(self, site: LoggedSite, work: Work, writes: bool, user: Stream | None, trial: Trial) -> None:
+        earlier, log = work.site, self._log
         assert earlier is not None
         if (site.place, earlier.place, trial) not in self._noted:
             self._noted.add((site.place, earlier.place, trial))
-            wait = self._wait_code(use.work.stream, user)
-            note = MissingWait(site=site, earlier=earlier, step=log.step, writes=use.writes, wait=wait, trial=trial)
+            wait = self._wait_code(work.stream, user, after_it=site.kind is Kind.HANDOVER)
+            note = MissingWait(site=site, earlier=earlier, step=log.step, writes=writes, wait=wait, trial=trial)
             log.note(note)
             if isinstance(log.plan.kind, RecordRun):
                 log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
 
-    def _wait_code(self, stream: Stream, waiter: Stream | None) -> str:
-        """The missing wait, as it can be written on the user's line that is running."""
+    def _wait_code(self, stream: Stream, waiter: Stream | None, *, after_it: bool) -> str:
+        """The missing wait, as it can be written on the user's line that is running, or right after the work."""
         assert self._streams.backend is not None
         module = f"torch.{self._streams.backend.name}"
+        if after_it:
+            return f"{module}.current_stream().synchronize()"
         frame: FrameType | None = sys._getframe().f_back
         while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
             frame = frame.f_back

@@ -116,6 +116,8 @@ class TensorReads:
         site = self._attribution.op(kind, how, thread, frame)
         if kind is Kind.READ:
             self._races.read(site, [tensor], at_once=how != "numpy")
+        else:
+            self._races.hand_over(site, tensor)
         self._pins.in_place(site, thread.scope, [tensor])
         self._log.emit(site, 0, [self._fingerprints.of(tensor)], [])
 
