@@ -66,16 +66,23 @@ def indexed(function: Callable[..., Any], count: int, rows: int | None, *width: 
 
 
 def attention(
-    keys: int, dtype: torch.dtype, *backends: SDPBackend, heads: int = 4, width: int = 64, **kwargs: Any
+    keys: int,
+    dtype: torch.dtype,
+    *backends: SDPBackend,
+    heads: int = 4,
+    width: int = 64,
+    masked: bool = False,
+    **kwargs: Any,
 ) -> Run:
     def attend(*inputs: Tensor) -> Tensor:
         torch.manual_seed(0)
+        mask = {"attn_mask": torch.arange(keys, device=inputs[0].device).expand(keys, -1) < keys - 8} if masked else {}
+        if not backends:
+            return F.scaled_dot_product_attention(*inputs, **mask, **kwargs)
         # The CPU has no kernel for the efficient and cuDNN backends, and falls back on math.
         fallback = [SDPBackend.MATH] if inputs[0].is_cpu else []
-        if not backends:
-            return F.scaled_dot_product_attention(*inputs, **kwargs)
-        with sdpa_kernel([*backends, *fallback]):
-            return F.scaled_dot_product_attention(*inputs, **kwargs)
+        with sdpa_kernel([*backends, *fallback], set_priority=bool(fallback)):
+            return F.scaled_dot_product_attention(*inputs, **mask, **kwargs)
 
     return lambda d: d.gradients(attend, *(d.normal(1, heads, keys, width).to(dtype) for _ in range(3)))
 

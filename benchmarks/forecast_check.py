@@ -109,7 +109,8 @@ def _problem(case: Case, result: dict[str, Any]) -> str | None:
     if case.expected == CLEAR and result["differing"]:
         return "a miss: cleared, yet it varied"
     # The CPU's rows only choose what is worth repeating, and their races can hide on a busy machine.
-    if case.expected == FLAGGED and not result["differing"] and device_of(case) == "cuda":
+    # A choice made once in each process cannot show here.
+    if case.expected == FLAGGED and not result["differing"] and device_of(case) == "cuda" and not by_id(case.row).tuned:
         return "a false alarm: flagged, yet it never varied"
     if result.get("forecast_raises", result["flag"] == "raises") != (result["flag"] == "raises"):
         return f"under the flag it {result['flag']}, against the forecast"

@@ -11,7 +11,8 @@ from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.coverage import carried_files, device_type
+from detaudit.findings.coverage import carried_files, device_type, environment
+from detaudit.findings.forecast import which_gpu
 from detaudit.findings.gaps import why_no_pass
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
@@ -35,7 +36,7 @@ class Options:
 
 def audit(runner: Runner, options: Options) -> Report:
     started, policy, plan = time.monotonic(), options.policy, runner.workload.plan
-    setup = replace(plan.setup, cuda_on_cpu=bool(options.forecast))
+    setup = replace(plan.setup, cuda_on_cpu=bool(options.forecast), forecast=options.forecast)
     plan = replace(plan, setup=setup, kind=CompareRun(tolerance=options.tolerance))
     try:
         first, failure = repeat(runner, plan, options.depth)
@@ -62,6 +63,8 @@ def audit(runner: Runner, options: Options) -> Report:
         failure = Failure(message=gap)
     verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
 
+    if options.forecast:
+        remarks.append(which_gpu(options.forecast, environment(first)))
     remarks += [*carried_files(runner.carried, first), *warnings]
     report = describe(first, diagnosis, verdict, findings, fresh=runner.workload.fresh, remarks=remarks)
     caches = tuple(f"what an earlier run cached in {folder}, which later runs read" for folder in runner.carried_caches)

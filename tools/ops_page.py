@@ -1,5 +1,6 @@
 """The docs page of known ops."""
 
+from detaudit.ops.gpus import ASSUMED, GPUS
 from detaudit.ops.known import KnownOp
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
@@ -26,9 +27,37 @@ A sum depends on order only where three or more non-zero terms meet, counting th
 all equal nor small whole numbers. An overwrite depends on order only where the values differ. A forecast therefore
 holds for the shapes and values of the audited run: use inputs of a realistic size.
 
-Attention, recurrent layers and CTC run other kernels on the CPU, and are translated to what CUDA would run. Where that
-depends on the GPU, the forecast assumes an H100 or H200. Calls on tensor subclasses with their own dispatch (such as
-`DTensor`) and calls during CUDA graph capture are not judged.
+Attention, recurrent layers and CTC run other kernels on the CPU, and are translated to what CUDA would run. Calls on
+tensor subclasses with their own dispatch (such as `DTensor`) and calls during CUDA graph capture are not judged.
+
+Convolutions under `cudnn.benchmark = True` make one finding, with the cause `autotuning`, at the first of them. Neither
+`cudnn.deterministic` nor the deterministic flag clears it. It is a risk: the same engine may win every time.
+
+## Which GPU
+
+`--forecast cuda:NAME` is for that GPU. Plain `cuda` is for the GPU that the runs use, or an {assumed} if they use none.
+A remark in the report says which. The names are
+{names}.
+
+The GPU decides the size at which an embedding's backward turns to atomic adds, and the backend of attention. Torch takes
+the first backend that is switched on and accepts the call, in the order that `sdpa_kernel(..., set_priority=True)` gives,
+or else in this one:
+
+| GPU | Order |
+|---|---|
+| H100, H200, B200 | cuDNN, flash, efficient, math |
+| those with `TORCH_CUDNN_SDPA_DEPRIORITIZED=1`, or with a real GPU and cuDNN 9.15.0 or older; all others | flash, efficient, math, cuDNN |
+
+| Backend | Accepts, in training |
+|---|---|
+| cuDNN | half precision, on an A100 or later; heads of up to 128 in multiples of 8; a mask that needs no gradient; from torch 2.12, dropout only in sixteenths |
+| flash | half precision, on an A100 or later; heads of up to 256, with gaps above 192 on A10, A40, L4, L40S and RTX cards; no mask; `is_causal` only with as many queries as keys |
+| efficient | float32, float16 and, on an A100 or later, bfloat16; heads in multiples of 8, or of 4 in float32 |
+
+So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1
+it goes to the efficient backend on both, from torch 2.12. These rules come from
+torch's source and are **not verified on a GPU**. The newest cuDNN also takes some heads wider than 128, which the
+forecast gives to the next backend. Values are taken to be as wide as queries.
 
 ## Programs that hard-code CUDA
 
@@ -55,7 +84,7 @@ binaries of torch and of the library concerned.
 
 On the GPU named below, none of its 162 calls varies that the forecast clears. Four that meet a row's condition do not
 vary there (efficient attention with 512 keys, with and without dropout; antialiased bilinear; `AvgPool3d`), so such
-calls are remarks. The case of 4,096 keys is not verified on a GPU.
+calls are remarks. The cases of 4,096 keys and of masked attention are not verified on a GPU.
 
 Each row was tried at only a few sizes. **The size thresholds are estimates**: a flagged call that is smaller than
 those in `benchmarks/forecast_cases.py`, or of another shape, may repeat. "Repeated" does not prove a kernel steady.
@@ -74,7 +103,7 @@ def _table(rows: list[KnownOp]) -> list[str]:
 
 
 def ops_page() -> str:
-    lines = [_INTRODUCTION]
+    lines = [_INTRODUCTION.format(assumed=ASSUMED.name, names=", ".join(f"`{name}`" for name in GPUS))]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
         checked = f"Checked on {MACHINES[device]}." if device in MACHINES else "**Not yet checked on hardware.**"
         lines += [f"## {title}", "", checked, "", *_table([row for row in ROWS if row.device == device]), ""]

@@ -82,7 +82,7 @@ AUDITING = (
     _option(ACCEPT, "--update-baseline", "Write today's findings to the baseline, and exit 0."),
     _option(LOOK, "--fix", "Try remedies, and report those that made the runs identical. Edits no file."),
     _option(LOOK, "--repro DIR", "Write a standalone script for each kernel origin.", Path | None),
-    _option(LOOK, "--forecast cuda", "Also list what is expected to diverge on CUDA."),
+    _option(LOOK, "--forecast cuda[:GPU]", "Also list what is expected to diverge on CUDA, or on one GPU: cuda:a100."),
     _option(LOOK, "--max-rounds N", "The most rounds of holding origins fixed. Default 10."),
     *REPORTING,
     _option(SHOW, "--quiet -q", "Show no progress."),

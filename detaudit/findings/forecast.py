@@ -1,11 +1,12 @@
 """Turns the recorder's predictions into findings and remarks. Nothing here was observed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from detaudit.causes.pattern import short
 from detaudit.causes.table import Cause
 from detaudit.files import shown_frame, shown_path
+from detaudit.ops.gpus import ASSUMED, named_by
 from detaudit.ops.table import by_id
 from detaudit.report.model import Evidence, Finding
 from detaudit.terms import Fix, Phase
@@ -23,14 +24,14 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
             continue
         phase = Phase.BACKWARD if "backward" in op else site.phase
         modules = () if site.module is None else (site.module,)
-        key = op, phase is Phase.BACKWARD, frame and (frame.file, frame.line)
+        key = row.id if row.tuned else (op, phase is Phase.BACKWARD, frame and (frame.file, frame.line))
         if earlier := findings.get(key):
             findings[key] = replace(earlier, modules=tuple(dict.fromkeys(earlier.modules + modules)))
             continue
-        outcome = "raise an error" if note.raises else "vary"
+        outcome = "raise an error" if note.raises else "be tuned anew in each process" if row.tuned else "vary"
         findings[key] = Finding(
             evidence=Evidence.PREDICTED,
-            cause=Cause.KERNEL,
+            cause=Cause.AUTOTUNING if row.tuned else Cause.KERNEL,
             headline=f"`{short(op)}` is expected to {outcome} on CUDA",
             why=row.why,
             module=site.module,
@@ -49,3 +50,11 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
             fix=Fix(summary=row.advice, device="cuda"),
         )
     return list(findings.values()), list(remarks.values())
+
+
+def which_gpu(forecast: str, environment: Mapping[str, str]) -> str:
+    """The remark that says which GPU a forecast is for."""
+    if gpu := named_by(forecast):
+        return f"the forecast is for an NVIDIA {gpu.name}"
+    found = f"is for the {environment['gpu']} in use" if "gpu" in environment else f"assumes an NVIDIA {ASSUMED.name}"
+    return f"the forecast {found}; name another GPU as in `--forecast cuda:a100`"

@@ -39,6 +39,7 @@ class KnownOp:
     strict_only: bool = False  # the flag does not switch under warn_only=True
     advice: str
     drop_in: str | None = None  # a name in detaudit.fixes
+    tuned: bool = False  # one setting makes all these calls vary, and only between processes
 
     @property
     def seen(self) -> Seen:

@@ -56,6 +56,7 @@ CUDA = (
         why="cuDNN times its engines anew in each process, and engines round differently.",
         flag=Flag.SILENT,
         advice="Set `torch.backends.cudnn.benchmark = False`.",
+        tuned=True,
     ),
     KnownOp(
         id="cuda-flash-attention",
@@ -87,7 +88,7 @@ CUDA = (
     KnownOp(
         id="cuda-cudnn-attention",
         ops=aten("_scaled_dot_product_cudnn_attention_backward _cudnn_attention_backward"),
-        api="`scaled_dot_product_attention`, cuDNN backend",
+        api="`scaled_dot_product_attention`, cuDNN backend (the first choice for half precision on H100 and B200)",
         names=_SDPA_NAMES,
         phase="backward",
         when="the keys span three or more blocks",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, WithJsonSchema
 
+from detaudit.ops.gpus import FORECASTS
 from detaudit.spec import values
 from detaudit.spec.inputs import Input
 from detaudit.spec.sections import Allow as Allow
@@ -132,8 +133,8 @@ class Spec(Section):
         None, description="A file of accepted findings."
     )
 
-    forecast: Annotated[Literal["cuda"], choice("cuda")] | None = Field(
-        None, description="Also list what is expected to diverge on this device."
+    forecast: Annotated[str, choice(*FORECASTS), WithJsonSchema({"type": "string", "enum": list(FORECASTS)})] | None = (
+        Field(None, description="Also list what is expected to diverge on CUDA, or on the GPU that is named.")
     )
     fix: Switch = Field(False, description="Try remedies, and report those that made the runs identical.")
     max_rounds: Annotated[int, Field(ge=0, le=1000), BeforeValidator(whole)] = Field(

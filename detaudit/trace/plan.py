@@ -61,6 +61,7 @@ class Setup:
     step_on: str | None = None
     cuda_on_cpu: bool = False  # where there is no GPU, calls meant for one go to the CPU
     text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
+    forecast: str | None = None  # what a forecast is asked for: `cuda`, or a GPU as in `cuda:a100`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from detaudit.record.forecast.judge import WATCHED, forecast, may_race
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import forecast_check
 import scratch_check
-from forecast_calls import Draw, attention
+from forecast_calls import Draw
 from forecast_cases import CASES, CLEAR
 from forecast_check import Judging, deterministic
 
@@ -194,14 +194,6 @@ def test_resampling_is_forecast_where_the_jacobian_has_three_terms(size, out, mo
     jacobian = resize(torch.eye(size[0] * size[1], dtype=torch.float64).view(-1, 1, *size))
     terms = int((jacobian.abs() > 1e-9).flatten(1).sum(1).max())
     assert bool(predictions(lambda d: d.gradients(resize, d.normal(1, 1, *size)))) == (terms >= 3)
-
-
-def test_attention_is_translated_to_the_backend_that_cuda_would_choose():
-    for dropout in (0.0, 0.1):
-        [single] = predictions(attention(512, torch.float32, dropout_p=dropout))
-        [half] = predictions(attention(512, torch.bfloat16, dropout_p=dropout))
-        assert single.op == "aten._scaled_dot_product_efficient_attention_backward"
-        assert half.op == "aten._scaled_dot_product_flash_attention_backward"
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

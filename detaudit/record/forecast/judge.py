@@ -21,6 +21,7 @@ def _by_op(*groups: dict[str, Condition]) -> dict[str, Condition]:
 
 _SPARSE = _by_op(reductions.SPARSE)
 _CUDA = _SPARSE | _by_op(attention.CUDA, cudnn.CUDA, indexing.CUDA, reductions.CUDA, vision.CUDA, windows.CUDA)
+_FORECAST = _CUDA | _by_op(cudnn.BETWEEN_PROCESSES)
 _CPU_SERIAL = _by_op(reductions.CPU)
 _CPU = _CPU_SERIAL | _by_op(indexing.CPU)
 
@@ -47,16 +48,18 @@ def may_race(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         risk = _assess(_CUDA, op, func, args, kwargs)
     else:
         return None
-    # A process keeps the engine that it has timed, so repeating the call shows nothing.
-    if risk is None or risk.reason is None or risk.row == "cuda-conv-benchmark":
+    if risk is None or risk.reason is None:
         return None
     row = by_id(risk.row)
     return None if _switched(row) or _raises(row) else row
 
 
-def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prediction | None:
-    """Whether this call would vary on CUDA. Pass forward ops too: attention's backward is judged by its forward."""
-    risk = _assess(_CUDA, op, func, args, kwargs) if _device(args) in ("cpu", "cuda") else None
+def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on: str = "cuda") -> Prediction | None:
+    """Whether this call would vary on CUDA, or on the GPU that `on` names, as `cuda:a100` does.
+
+    Pass forward ops too: attention's backward is judged by its forward.
+    """
+    risk = _assess(_FORECAST, op, func, args, kwargs, on) if _device(args) in ("cpu", "cuda") else None
     if risk is None or _switched(row := by_id(risk.row)):
         return None
     if _raises(row):
@@ -77,7 +80,12 @@ def _device(args: Sequence[Any]) -> str | None:
 
 
 def _assess(
-    conditions: dict[str, Condition], op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    conditions: dict[str, Condition],
+    op: str,
+    func: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    on: str = "cuda",
 ) -> Risk | None:
     if op not in conditions:
         return None
@@ -91,7 +99,7 @@ def _assess(
         return None
     try:
         with torch.no_grad():
-            return conditions[op](Call(op, func, args, kwargs))
+            return conditions[op](Call(op, func, args, kwargs, on))
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
         # Arguments that make no sense are for the op itself to reject, in its own words.
         return None

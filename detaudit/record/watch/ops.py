@@ -226,7 +226,8 @@ class Ops:
             # Where the program uses a real GPU, its ops are already where they belong.
             stays = on_cpu or thread.loading or self._fingerprints.devices()
             skip = stays and all(tensor.is_cpu for tensor in tensors_in(args))
-            prediction = None if skip else self._paused(thread, forecast, op.name, op.func, args, kwargs)
+            on = self._plan.setup.forecast or "cuda"
+            prediction = None if skip else self._paused(thread, forecast, op.name, op.func, args, kwargs, on)
             if prediction and (site, prediction.certain) not in self._predicted:
                 self._predicted.add((site, prediction.certain))
                 labels = _labels(tensors_in(args))

@@ -1,51 +1,42 @@
-"""Conditions of fused attention, and the backend that CUDA would choose for a call made on the CPU."""
+"""Conditions of fused attention. A call that runs elsewhere is judged by the backend that the GPU would give it."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from detaudit.record.forecast.conditions import backends
+from detaudit.record.forecast.conditions.backends import HALVES, Preferences, Shape
 from detaudit.record.forecast.conditions.call import Call, Condition, Risk
+from detaudit.record.forecast.target import present
 
 _SETTLES = "`torch.use_deterministic_algorithms(True)` settles it"
-_HALVES = (torch.float16, torch.bfloat16)
 _REMEMBERED = 4096
 # On an H200 the efficient backend varied with this many keys, and repeated with 512.
 _KEYS_SEEN_TO_VARY = 4096
 
-
-@dataclass(frozen=True)
-class _Backends:
-    flash: bool
-    efficient: bool
-    cudnn: bool
-
-    @classmethod
-    def now(cls) -> "_Backends":
-        cuda = torch.backends.cuda
-        return cls(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled())
+# What only the forward pass shows, such as the `sdpa_kernel` around it, by the number of autograd's latest node.
+_noted: OrderedDict[tuple[str, int], Any] = OrderedDict()
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Shape:
-    heads: int  # over the whole batch
-    keys: int
-    width: int
-    dtype: torch.dtype
-    masked: bool = False
-    grouped: bool = False  # fewer key heads than query heads
+def _note(what: str, value: object) -> None:
+    _noted[what, torch.autograd._get_sequence_nr() - 1] = value  # type: ignore[attr-defined]
+    if len(_noted) > _REMEMBERED:
+        _noted.popitem(last=False)
 
 
-# `sdpa_kernel` usually covers the forward pass alone, so what it allowed is kept by autograd's sequence number.
-_allowed: OrderedDict[int, _Backends] = OrderedDict()
+def _recall(what: str, node: Any) -> Any:
+    return None if node is None else _noted.get((what, node._sequence_nr()))
 
 
-def _note_backends(call: Call) -> None:
-    # Autograd has just made this op's node.
-    _allowed[torch.autograd._get_sequence_nr() - 1] = _Backends.now()  # type: ignore[attr-defined]
-    if len(_allowed) > _REMEMBERED:
-        _allowed.popitem(last=False)
+def _preferences(call: Call) -> Preferences:
+    return Preferences.now(present(call.device))
+
+
+def _runs_elsewhere(call: Call) -> bool:
+    """Is the forecast for a device that may choose another backend than this one did?"""
+    real = present(call.device)
+    return real is None or real.capability != call.gpu.capability
 
 
 def _blocks(row: str, keys: int, op: str | None = None) -> Risk | None:
@@ -57,42 +48,45 @@ def _blocks(row: str, keys: int, op: str | None = None) -> Risk | None:
     return Risk(row, f"{keys:,} keys span three or more blocks", op=op)
 
 
-def _splits(shape: _Shape, op: str | None = None) -> Risk | None:
+def _splits(shape: Shape, op: str | None = None) -> Risk | None:
     row = "cuda-efficient-attention"
     if shape.keys <= 64:
         return None
     # Many wide heads keep the GPU busy with fewer splits.
-    if shape.keys < _KEYS_SEEN_TO_VARY or (shape.dtype in _HALVES and shape.width > 128 and shape.heads > 64):
+    if shape.keys < _KEYS_SEEN_TO_VARY or (shape.dtype in HALVES and shape.width > 128 and shape.heads > 64):
         reason = f"{shape.keys:,} keys may be split over blocks, though a call of this size can repeat; {_SETTLES}"
         return Risk(row, reason, False, op)
     return Risk(row, f"{shape.keys:,} keys are split over several blocks", op=op)
 
 
-def _translate(shape: _Shape, backends: _Backends) -> Risk | None:
-    if shape.dtype in _HALVES and shape.width <= 256:
-        if backends.flash and not shape.masked:
-            return _blocks("cuda-flash-attention", shape.keys, "aten._scaled_dot_product_flash_attention_backward")
-        if backends.cudnn and not backends.efficient and shape.width % 8 == 0:
-            return _blocks("cuda-cudnn-attention", shape.keys, "aten._scaled_dot_product_cudnn_attention_backward")
-    alignment = 8 if shape.dtype in _HALVES else 4
-    if not backends.efficient or shape.dtype == torch.float64 or shape.width % alignment:
-        return None  # the math backend
+def _translate(call: Call, shape: Shape, preferences: Preferences) -> Risk | None:
+    backend = backends.choose(shape, preferences, call.gpu)
+    if backend == backends.MATH:
+        return None
+    if backend == backends.FLASH:
+        return _blocks("cuda-flash-attention", shape.keys, "aten._scaled_dot_product_flash_attention_backward")
+    if backend == backends.CUDNN:
+        return _blocks("cuda-cudnn-attention", shape.keys, "aten._scaled_dot_product_cudnn_attention_backward")
     risk = _splits(shape, "aten._scaled_dot_product_efficient_attention_backward")
     if risk and shape.grouped:
         return Risk(risk.row, f"only some versions fuse attention with grouped queries; {_SETTLES}", False, risk.op)
     return risk
 
 
-def _shape(call: Call) -> _Shape:
+def _shape(call: Call) -> Shape:
     query, key = call["query"], call["key"]
     heads, length = (1, 2) if "scaled_dot_product" in call.op else (2, 1)
     packed = query.dim() != 4 or call.get("cu_seqlens_k") is not None
-    return _Shape(
+    return Shape(
         heads=0 if packed else len(query) * query.shape[heads],
+        queries=0 if packed else query.shape[length],
         keys=call.get("max_k", call.get("max_seqlen_k")) if packed else key.shape[length],
         width=query.shape[-1],
         dtype=query.dtype,
-        masked=call.get("attn_mask") is not None,
+        masked=call.get("attn_mask", call.get("attn_bias")) is not None,
+        learned_mask=call.get("grad_input_mask", [False])[-1],
+        causal=call.get("is_causal", False),
+        dropout=call.get("dropout_p", 0.0),
         grouped=not packed and key.shape[heads] != query.shape[heads],
     )
 
@@ -101,8 +95,8 @@ def _fused(call: Call) -> Risk | None:
     node = torch._C._current_autograd_node()
     if not call.args[0].any() or (node is not None and "Attention" in node.name() and not node.next_functions[0][0]):
         return None  # only the query's gradient varies
-    if "for_cpu" in call.op:
-        return _translate(_shape(call), _allowed.get(node._sequence_nr() if node else -1) or _Backends.now())
+    if "scaled_dot_product" in call.op and _runs_elsewhere(call):
+        return _translate(call, _shape(call), _recall("preferences", node) or _preferences(call))
     if "efficient" in call.op:
         return None if call.get("num_splits_key") == 1 else _splits(_shape(call))
     return _blocks("cuda-cudnn-attention" if "cudnn" in call.op else "cuda-flash-attention", _shape(call).keys)
@@ -121,12 +115,12 @@ def _ancestors(edge: tuple[Any, int], count: int) -> list[tuple[Any, Any]]:
 def _unfused(call: Call) -> Risk | None:
     """With dropout the CPU spells attention out in plain ops, of which only the softmax is its own."""
     node, weights = torch._C._current_autograd_node(), call["output"]
-    if node is None or node.name() != "SafeSoftmaxBackward0" or not weights.is_cpu or weights.dim() != 4:
+    if node is None or node.name() != "SafeSoftmaxBackward0" or weights.dim() != 4 or not _runs_elsewhere(call):
         return None
-    backends = _allowed.get(node._sequence_nr())
+    preferences = _recall("preferences", node)
     scores = [each for each, _ in _ancestors(node.next_functions[0], 4)]
     product = next((each for each in scores if each.name() == "BmmBackward0"), None)
-    if backends is None or product is None or not call["grad_output"].any():
+    if preferences is None or product is None or not call["grad_output"].any():
         return None
     query, key = (_ancestors(edge, 8) for edge in product.next_functions)
     if not query:
@@ -134,15 +128,22 @@ def _unfused(call: Call) -> Risk | None:
     # Half precision is widened just before the query is scaled.
     scaled = next((at for at, (each, _) in enumerate(query) if each.name() == "MulBackward1"), len(query))
     widened = len(query) > scaled + 2 and query[scaled + 1][0].name() == "ToCopyBackward0"
-    shape = _Shape(
+    # `is_causal` is spelled out as a mask, which is made just after that.
+    causal = scaled < len(query) and bool(_recall("triangle", query[scaled][0]))
+    masked = scores[0].name() == "AddBackward0" and not causal
+    shape = Shape(
         heads=weights.shape[0] * weights.shape[1],
+        queries=weights.shape[-2],
         keys=weights.shape[-1],
         width=query[0][1].shape[-1],
         dtype=query[scaled + 2][1].dtype if widened else weights.dtype,
-        masked=scores[0].name() == "AddBackward0",
+        masked=masked,
+        learned_mask=masked and scores[0].next_functions[1][0] is not None,
+        causal=causal,
+        dropout=_recall("dropout", node) or 0.0,
         grouped=any(each.name() == "CloneBackward0" and len(result.shape) == 5 for each, result in key),
     )
-    return _translate(shape, backends)
+    return _translate(call, shape, preferences)
 
 
 def _flash_attn(call: Call) -> Risk | None:
@@ -154,7 +155,11 @@ def _flash_attn(call: Call) -> Risk | None:
 
 
 CUDA: dict[str, Condition] = {
-    "aten._scaled_dot_product_flash_attention_for_cpu aten._safe_softmax": _note_backends,
+    "aten._scaled_dot_product_flash_attention_for_cpu aten._scaled_dot_product_flash_attention "
+    "aten._scaled_dot_product_efficient_attention aten._scaled_dot_product_cudnn_attention "
+    "aten._safe_softmax": lambda call: _note("preferences", _preferences(call)),
+    "aten.tril aten.tril_": lambda call: _note("triangle", True),
+    "aten.bernoulli_": lambda call: _note("dropout", 1 - float(call["p"])),
     "aten._scaled_dot_product_flash_attention_for_cpu_backward aten._scaled_dot_product_flash_attention_backward "
     "aten._flash_attention_backward aten._scaled_dot_product_efficient_attention_backward "
     "aten._efficient_attention_backward aten._scaled_dot_product_cudnn_attention_backward "

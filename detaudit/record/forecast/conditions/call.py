@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from detaudit.ops.gpus import Gpu
+from detaudit.record.forecast.target import target
+
 # The atomic updates of one warp are issued together, so timing has little hold on their order.
 WARP = 32
 
@@ -14,11 +17,12 @@ WARP = 32
 class Call:
     """One call of an op, with its arguments by their names in the schema."""
 
-    def __init__(self, op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], forecast: str) -> None:
         self.op = op
         self.func = func
         self.args = args
         self.kwargs = kwargs
+        self._forecast = forecast
 
     def __getitem__(self, name: str) -> Any:
         position, default = _parameters(self.func)[name]
@@ -31,6 +35,11 @@ class Call:
     @property
     def device(self) -> torch.device:
         return torch.device(self.args[0].device)
+
+    @property
+    def gpu(self) -> Gpu:
+        """The GPU that the call is judged for."""
+        return target(self._forecast, self.device)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Conditions that rest on choices inside cuDNN, and so are never more than remarks."""
+"""Conditions that rest on choices inside cuDNN. All but its benchmarking are only remarks."""
 
 import inspect
 
@@ -7,23 +7,33 @@ import torch
 from detaudit.record.forecast.conditions.call import Call, Condition, Risk
 
 _ENGINE = "cuDNN chooses the engine, and some vary; `torch.backends.cudnn.deterministic = True` settles it"
-_BENCHMARK = "each process may time its way to another engine; `torch.backends.cudnn.benchmark = False` settles it"
+_BENCHMARK = "`torch.backends.cudnn.benchmark` is on here, which `cudnn.deterministic` does not undo"
 _RNN = "some versions of cuDNN are documented to vary here; `CUBLAS_WORKSPACE_CONFIG=:4096:8` settles it"
 _RNN_FORWARDS = {kind.forward.__code__ for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU)}
 
 
-def _convolution(call: Call) -> Risk | None:
-    cudnn = torch.backends.cudnn
-    if not cudnn.enabled or not call.args[0].is_floating_point() or call.args[0].numel() == 0:
+def _by_cudnn(call: Call) -> str | None:
+    """The op that CUDA would run, if it can hand this convolution to cuDNN."""
+    if not torch.backends.cudnn.enabled or not call.args[0].is_floating_point() or call.args[0].numel() == 0:
         return None
-    backward = call.op == "aten.convolution_backward"
-    op = call.op if backward else "aten.convolution"
-    if not cudnn.deterministic and not torch.are_deterministic_algorithms_enabled():
-        if backward and any(call["output_mask"][:2]):
-            return Risk("cuda-conv-backward", _ENGINE, False, op)
-        if not backward and call.get("transposed", "transpose" in call.op):
-            return Risk("cuda-conv-transpose", _ENGINE, False, op)
-    return Risk("cuda-conv-benchmark", _BENCHMARK, False, op) if cudnn.benchmark else None
+    if call.op == "aten.convolution_backward":
+        return call.op if any(call["output_mask"][:2]) else None
+    return "aten.convolution"
+
+
+def _convolution(call: Call) -> Risk | None:
+    op = _by_cudnn(call)
+    if op is None or torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        return None
+    if op == "aten.convolution_backward":
+        return Risk("cuda-conv-backward", _ENGINE, False, op)
+    return Risk("cuda-conv-transpose", _ENGINE, False, op) if call.get("transposed", "transpose" in call.op) else None
+
+
+def _benchmarked(call: Call) -> Risk | None:
+    if torch.backends.cudnn.benchmark and (op := _by_cudnn(call)):
+        return Risk("cuda-conv-benchmark", _BENCHMARK, op=op)
+    return _convolution(call)
 
 
 def _rnn(call: Call) -> Risk | None:
@@ -40,9 +50,14 @@ def _unfused_rnn(call: Call) -> Risk | None:
     return _rnn(call) if frame is not None and call.args[0][0].is_cpu else None
 
 
-CUDA: dict[str, Condition] = {
+_CONVOLUTIONS = (
     "aten.convolution aten._convolution aten.convolution_backward aten.conv1d aten.conv2d aten.conv3d "
-    "aten.conv_transpose1d aten.conv_transpose2d aten.conv_transpose3d": _convolution,
+    "aten.conv_transpose1d aten.conv_transpose2d aten.conv_transpose3d"
+)
+# A process keeps the engine that it has timed, so repeating a call shows nothing of this.
+BETWEEN_PROCESSES: dict[str, Condition] = {_CONVOLUTIONS: _benchmarked}
+CUDA: dict[str, Condition] = {
+    _CONVOLUTIONS: _convolution,
     "aten._cudnn_rnn aten._cudnn_rnn_backward aten.mkldnn_rnn_layer aten.lstm aten.gru aten.rnn_tanh "
     "aten.rnn_relu": _rnn,
     "aten.stack": _unfused_rnn,

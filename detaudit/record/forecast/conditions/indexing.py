@@ -10,7 +10,6 @@ from detaudit.record.forecast.conditions.call import Call, Condition, Risk, inex
 from detaudit.record.forecast.conditions.collisions import Updates, clash, rounding
 
 _SERIAL_INDICES = 16  # up to here, CUDA's index kernels take the indices one after another
-_H100_MULTIPROCESSORS = 132
 _CPU_ADD_GRAIN = 32768  # smaller calls stay on one thread
 _CPU_WRITE_GRAIN = 3000
 
@@ -94,13 +93,9 @@ def _bincount(call: Call) -> Risk | None:
 def _embedding(call: Call) -> Risk | None:
     indices, gradient = call["indices"].reshape(-1), call["grad_output"]
     lookups, rows = len(indices), min(len(indices), call["num_weights"])
-    on_gpu = call.device.type == "cuda"
-    multiprocessors = (
-        torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else _H100_MULTIPROCESSORS
-    )
     if (
         (lookups <= 3072 and not call["scale_grad_by_freq"])
-        or rows * math.ceil(gradient.shape[-1] / 1024) >= 4 * multiprocessors
+        or rows * math.ceil(gradient.shape[-1] / 1024) >= 4 * call.gpu.multiprocessors
         or lookups // 10 <= 3 * rows
     ):
         return None

@@ -1,0 +1,104 @@
+"""The backend that torch gives to a call of `scaled_dot_product_attention` that needs gradients, on a given GPU.
+
+It takes the first backend in an order of priority that is switched on and accepts the call.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from detaudit.ops.gpus import Gpu
+
+MATH, FLASH = int(SDPBackend.MATH), int(SDPBackend.FLASH_ATTENTION)
+EFFICIENT, CUDNN = int(SDPBackend.EFFICIENT_ATTENTION), int(SDPBackend.CUDNN_ATTENTION)
+HALVES = (torch.float16, torch.bfloat16)
+_USUAL, _CUDNN_FIRST = (FLASH, EFFICIENT, MATH, CUDNN), (CUDNN, FLASH, EFFICIENT, MATH)
+_LAST_CUDNN_NOT_PREFERRED = 91500
+_AMPERE = (8, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What the backends ask about a call."""
+
+    heads: int  # over the whole batch
+    queries: int
+    keys: int
+    width: int
+    dtype: torch.dtype
+    masked: bool = False
+    learned_mask: bool = False  # it needs a gradient
+    causal: bool = False
+    dropout: float = 0.0
+    grouped: bool = False  # fewer key heads than query heads
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What the program has said about backends."""
+
+    enabled: frozenset[int]
+    order: tuple[int, ...] | None  # None leaves it to torch
+
+    @classmethod
+    def now(cls, running_on: Gpu | None = None) -> Self:
+        cuda = torch.backends.cuda
+        switches = {
+            MATH: cuda.math_sdp_enabled(),
+            FLASH: cuda.flash_sdp_enabled(),
+            EFFICIENT: cuda.mem_efficient_sdp_enabled(),
+            CUDNN: cuda.cudnn_sdp_enabled(),
+        }
+        order = tuple(dict.fromkeys(each for each in torch._C._get_sdp_priority_order() if each in switches))
+        # Torch itself changes the order at the first call on a GPU.
+        own = _default_order(running_on) if running_on else _USUAL
+        return cls(frozenset(each for each, on in switches.items() if on), None if order == own else order)
+
+
+def choose(shape: Shape, preferences: Preferences, gpu: Gpu) -> int:
+    order = preferences.order or _default_order(gpu)
+    return next((each for each in order if each in preferences.enabled and _ACCEPTS[each](shape, gpu)), MATH)
+
+
+def _default_order(gpu: Gpu) -> tuple[int, ...]:
+    if gpu.capability[0] not in (9, 10) or os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1":
+        return _USUAL
+    # With no GPU, the cuDNN that happens to be installed says nothing of the one that will be used.
+    version = torch.backends.cudnn.version() if torch.cuda.is_available() else None  # type: ignore[no-untyped-call]
+    return _USUAL if version and version <= _LAST_CUDNN_NOT_PREFERRED else _CUDNN_FIRST
+
+
+def _flash(shape: Shape, gpu: Gpu) -> bool:
+    if gpu.capability < _AMPERE or shape.dtype not in HALVES or shape.masked or shape.width > 256:
+        return False
+    if shape.causal and shape.queries != shape.keys:
+        return False
+    little_shared_memory = (8, 6) <= gpu.capability <= (8, 9) or gpu.capability[0] == 12
+    return not little_shared_memory or shape.width <= 192 or (shape.width > 224 and not shape.dropout)
+
+
+def _efficient(shape: Shape, gpu: Gpu) -> bool:
+    if shape.dtype == torch.float32:
+        return gpu.capability < _AMPERE or shape.width % 4 == 0
+    supported = HALVES if gpu.capability >= _AMPERE else (torch.float16,)
+    return shape.dtype in supported and shape.width % 8 == 0
+
+
+def _cudnn(shape: Shape, gpu: Gpu) -> bool:
+    if gpu.capability < _AMPERE or shape.dtype not in HALVES or shape.learned_mask or shape.keys == 1:
+        return False
+    if shape.dropout and (shape.queries == 1 or (torch.__version__ >= "2.12" and shape.dropout * 16 % 1)):
+        return False  # it drops in sixteenths, which an earlier torch overlooks
+    return shape.width <= 128 and shape.width % 8 == 0
+
+
+_ACCEPTS: dict[int, Callable[[Shape, Gpu], bool]] = {
+    MATH: lambda shape, gpu: True,
+    FLASH: _flash,
+    EFFICIENT: _efficient,
+    CUDNN: _cudnn,
+}

@@ -1,0 +1,17 @@
+"""Which GPU a call is judged for: the one that was named, else the one that runs it, else a common one."""
+
+import torch
+
+from detaudit.ops.gpus import ASSUMED, Gpu, named_by
+
+
+def present(device: torch.device) -> Gpu | None:
+    """The GPU that `device` is, if it is one."""
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)
+
+
+def target(forecast: str, device: torch.device) -> Gpu:
+    return named_by(forecast) or present(device) or ASSUMED
