@@ -39,25 +39,23 @@ Convolutions under `cudnn.benchmark = True` make one finding, with the cause `au
 A remark in the report says which. The names are
 {names}.
 
-The GPU decides the size at which an embedding's backward turns to atomic adds, and the backend of attention. Torch takes
-the first backend that is switched on and accepts the call, in the order that `sdpa_kernel(..., set_priority=True)` gives,
-or else in this one:
+The GPU decides the size at which an embedding's backward turns to atomic adds, and the backend of attention. Torch
+takes the first backend that is switched on and accepts the call. The order is flash, efficient, math, cuDNN, unless
+`sdpa_kernel(..., set_priority=True)` gives another. On an H100, H200 or B200, cuDNN comes first, except with
+`TORCH_CUDNN_SDPA_DEPRIORITIZED=1`, or on a machine that has a GPU and cuDNN 9.15.0 or older.
 
-| GPU | Order |
-|---|---|
-| H100, H200, B200 | cuDNN, flash, efficient, math |
-| those with `TORCH_CUDNN_SDPA_DEPRIORITIZED=1`, or with a real GPU and cuDNN 9.15.0 or older; all others | flash, efficient, math, cuDNN |
+| In training | cuDNN | flash | efficient |
+|---|---|---|---|
+| GPU | A100 or later | A100 or later | any; bfloat16 from the A100 |
+| Precision | half | half | half and float32 |
+| Head size | up to 128, in eights | up to 256; gaps over 192 on A10, A40, L4, L40S, RTX | in eights (float32: fours) |
+| Mask | one that needs no gradient | none; `is_causal` with as many queries as keys | any |
+| Dropout | from torch 2.12, only in sixteenths | any | any |
 
-| Backend | Accepts, in training |
-|---|---|
-| cuDNN | half precision, on an A100 or later; heads of up to 128 in multiples of 8; a mask that needs no gradient; from torch 2.12, dropout only in sixteenths |
-| flash | half precision, on an A100 or later; heads of up to 256, with gaps above 192 on A10, A40, L4, L40S and RTX cards; no mask; `is_causal` only with as many queries as keys |
-| efficient | float32, float16 and, on an A100 or later, bfloat16; heads in multiples of 8, or of 4 in float32 |
-
-So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1
-it goes to the efficient backend on both, from torch 2.12. These rules come from
-torch's source and are **not verified on a GPU**. The newest cuDNN also takes some heads wider than 128, which the
-forecast gives to the next backend. Values are taken to be as wide as queries.
+So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1 it
+goes to the efficient backend on both, from torch 2.12. These rules come from torch's source and are **not verified on a
+GPU**. The newest cuDNN also takes some heads wider than 128, which the forecast gives to the next backend. Values are
+taken to be as wide as queries.
 
 ## Programs that hard-code CUDA
 

@@ -7,7 +7,7 @@ from detaudit.compare.layers import Key
 from detaudit.compare.round import Round
 from detaudit.findings.drafts import Draft, Row
 from detaudit.report.model import Attack, Growth, Layer, Result, Status, Stretch
-from detaudit.terms import Role, Size
+from detaudit.terms import Phase, Role, Size
 from detaudit.trace.notes import Measured
 from detaudit.trace.sites import Kind
 
@@ -49,12 +49,26 @@ def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None
             proved[row] = max(step or 0, min(start, proved.get(row, start)))
     blamed = {(model, module) for model, module, _ in proved}
     rows = []
-    for layer in layers:
+    for layer in [*layers, *_of_threads(layers, drafts)]:
         if (start := proved.get((layer.model, layer.module, layer.phase), -1)) >= 0:
             layer = replace(layer, status=Status.ORIGIN, history=_with_origin(layer.history, start))
         elif explained and (layer.model, layer.module) not in blamed:
             layer = _as_inherited(layer)
         rows.append(layer)
+    return rows
+
+
+def _of_threads(layers: Sequence[Layer], drafts: Sequence[Draft]) -> list[Layer]:
+    """Rows for the proved origins that have none, since they ran in a thread, as the layers of a replica do."""
+    rows, listed = [], {(layer.model, layer.module, layer.phase) for layer in layers}
+    for draft in drafts:
+        sites = [origin.site for each in draft.suspects for origin in (each.origin, *each.covered)]
+        types = {name: kind for site in sites if site.pooled for _, name, kind in site.calls}
+        for model, module, phase in draft.rows if types and draft.finding.confirmed else ():
+            if (model, module, phase) not in listed and phase in (Phase.FORWARD, Phase.BACKWARD):
+                listed.add((model, module, phase))
+                kind = types.get(module, "")
+                rows.append(Layer(model=model, module=module, module_type=kind, phase=phase, status=Status.ORIGIN))
     return rows
 
 

@@ -174,6 +174,24 @@ def node_number(node: Any) -> int:
     return number - 1 if type(node) is COPY_SLICES else number
 
 
+@contextmanager
+def leading(thread: object) -> Iterator[None]:
+    """Have `leader` return `thread` in autograd's threads, while they work on a pass that starts meanwhile."""
+    outer = leader()
+    _C._stash_obj_in_tls(__name__, thread)
+    try:
+        yield
+    finally:
+        if outer is None and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(__name__)  # a thread that ends with an object there can hang
+        else:
+            _C._stash_obj_in_tls(__name__, outer)
+
+
+def leader() -> Any:
+    return _C._get_obj_in_tls(__name__) if _C._is_key_in_tls(__name__) else None
+
+
 def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 

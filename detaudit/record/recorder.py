@@ -28,7 +28,7 @@ from detaudit.record.watch import environment
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.backward import Backward
 from detaudit.record.watch.boundaries import Boundaries
-from detaudit.record.watch.dispatch import OpMode
+from detaudit.record.watch.dispatch import MarkingMode, OpMode
 from detaudit.record.watch.functions import Functions
 from detaudit.record.watch.graphs import Graphs
 from detaudit.record.watch.loaders import Loaders
@@ -116,13 +116,18 @@ class Recorder:
         internals.hide_from_dynamo()
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
         self._process.saves.record = self._saved
+        self._process.threads.watch, self._log.leader = self._started, internals.leader
         if plan.depth is Depth.OPS or plan.provoke:
-            self._process.threads.watch = self._mode
             undo.enter_context(self._mode(self._log.thread()))
 
     @contextmanager
+    def _started(self, thread: ThreadState) -> Iterator[None]:
+        with self._ops.attribution.marking(thread), self._mode(thread):
+            yield
+
+    @contextmanager
     def _mode(self, thread: ThreadState) -> Iterator[None]:
-        mode = OpMode(self._ops, thread)
+        mode = (MarkingMode if thread.marks else OpMode)(self._ops, thread)
         internals.push_mode(mode)
         try:
             yield

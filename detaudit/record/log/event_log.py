@@ -32,6 +32,7 @@ class EventLog:
         self.put_off: Callable[[Any], bool] | None = None  # takes the events that a graph's replays will have
         self.threads = {threading.get_ident(): ThreadState(pooled=False)}
         self.in_backward: list[ThreadState] = []
+        self.leader: Callable[[], ThreadState | None] = lambda: None  # the thread whose backward pass this one works on
         self._known: dict[tuple[object, ...], Any] = {}  # sites and contexts, by the path that leads to them
         self._alive: list[object] = []
         self._noted: set[Note] = set()
@@ -42,7 +43,7 @@ class EventLog:
         if thread is not None:
             return thread
         if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
-            return self.in_backward[-1].root.of_this_thread()
+            return (self.leader() or self.in_backward[-1].root).of_this_thread()
         return self.threads.setdefault(threading.get_ident(), ThreadState(pooled=True))
 
     def lookup(self, key: list[object], scope: Scope, frame: FrameType | None) -> Any:

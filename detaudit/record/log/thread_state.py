@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.marks import Marks
 from detaudit.record.log.timeline import Timeline
 from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Boundary
@@ -46,7 +47,7 @@ class BackwardPass:
 
     scope: Scope
     create_graph: bool
-    timeline: Timeline  # of the thread that started it
+    pooled: bool  # as the thread that started it
 
 
 class ThreadState:
@@ -64,13 +65,19 @@ class ThreadState:
         self.loading = 0
         self.modules = 0
         self.timelines: dict[int, Timeline] = {}
+        self.marks: Marks | None = None  # if the program started it
+        self.started_in: Scope | None = None  # the module call that started it, at the line where it did
+        self.last_output: tuple[int, list[Any]] = 0, []  # the id and the values of what the latest layer returned
+        self.leaves: dict[int, Any] = {}  # the tensors that got a gradient in its backward pass
         self.root = self  # the state of the program's own thread
         # During a backward pass: this state as the pass began, and that of each thread which works on it.
         self.team: tuple[ThreadState, dict[int, ThreadState]] | None = None
 
     def lead_team(self) -> None:
         """Let autograd's threads join the backward pass that this thread is starting."""
-        self.team = copy.copy(self), {threading.get_ident(): self}
+        start = copy.copy(self)
+        start.marks = None  # they follow this thread's numbers
+        self.team = start, {threading.get_ident(): self}
 
     def of_this_thread(self) -> "ThreadState":
         """The calling thread's own copy of this state, since autograd's threads work at the same time."""
@@ -88,6 +95,17 @@ class ThreadState:
             yield
         finally:
             self.paused -= 1
+
+    @contextmanager
+    def continuing(self, scope: Scope) -> Iterator[None]:
+        """Count what this thread does meanwhile as part of another thread's module call."""
+        own, self.scope = self.scope, scope
+        self.modules += 1
+        try:
+            yield
+        finally:
+            self.scope = own
+            self.modules -= 1
 
     def timeline(self) -> Timeline:
         ident = threading.get_ident()

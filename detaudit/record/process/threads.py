@@ -5,12 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.patching import pass_on, when_imported, wrap
 from detaudit.trace.notes import ByArrival
 from detaudit.trace.plan import HoldKind
@@ -56,6 +57,8 @@ class Threads:
         log, run = self._log, started.run
         starter, thread = log.thread(), ThreadState(pooled=True, number=next(self._numbers))
         thread.phase, thread.loading = starter.phase, starter.loading
+        if starter.modules:
+            thread.started_in = self._here(starter.scope, sys._getframe())
 
         def run_watched() -> None:
             del started.run  # this function holds the thread, and must not keep it alive
@@ -68,8 +71,17 @@ class Threads:
 
         started.run = run_watched  # type: ignore[method-assign]
         original(started)
-        if self._serial and (stack := log.frames.stack(sys._getframe())) and stack[-1].user:
+        if self._serial and (starter.modules or ((stack := log.frames.stack(sys._getframe())) and stack[-1].user)):
             started.join(TURN_S)
+
+    def _here(self, scope: Scope, frame: FrameType) -> Scope:
+        """The line of `scope` that is running, as the outermost scope of another thread."""
+        log = self._log
+        key: list[object] = [Threads]
+        if (context := log.lookup(key, scope, frame)) is None:
+            context = replace(scope.context, stack=log.stack(scope, frame), sites=None)
+            log.remember(key, context, scope, frame)
+        return Scope(None, context, None)
 
 
 def _one_worker(original: Callable[..., None], pool: object, /, *args: Any, **kwargs: Any) -> None:

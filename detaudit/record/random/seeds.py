@@ -16,7 +16,12 @@ class Seeds:
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[Place | SeedPlace] = Counter()
         self._noted: set[object] = set()
-        self.turns = 0  # a hash of the order in which the program's own threads took over one of torch's generators
+        self._turns: dict[int, int] = {}  # by generator, since replicas on separate devices draw in any order
+
+    @property
+    def turns(self) -> int:
+        """A hash of the order in which the program's own threads took over each of torch's generators."""
+        return hash(tuple(sorted(self._turns.values()))) if self._turns else 0
 
     def at(self, place: Place | SeedPlace) -> int | None:
         """The seed to use at `place`, if it is held."""
@@ -51,10 +56,10 @@ class Seeds:
         if in_process_pool(site.stack) and not in_process_pool(seeding.stack):
             self.shared(site)
 
-    def shared(self, site: LoggedSite) -> None:
+    def shared(self, site: LoggedSite, generator: int = 0) -> None:
         """Note that another thread drew from this generator last."""
         if site.random and not (site.seeding or in_pool(site.stack)):
-            self.turns = hash((self.turns, self._log.thread().number))
+            self._turns[generator] = hash((self._turns.get(generator, 0), self._log.thread().number))
         if site not in self._noted:
             self._noted.add(site)
             self._log.note(SharedDraw(site=site, step=self._log.step))

@@ -1,7 +1,6 @@
 """Follows torch's random generators: their state at each draw, and how they were seeded."""
 
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -43,7 +42,7 @@ class TorchGenerators:
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
         self._log, self._seeds = log, seeds
         self._left: dict[int, int] = {}  # the state that the last draw left each generator in
-        self._threads: dict[int, int] = {}
+        self._threads: dict[int, ThreadState] = {}  # the last to draw; a new thread may get an old one's ident
         self._held: Counter[Place] = Counter()  # the draws at each held place
         self._first_seed = torch.initial_seed()
         self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
@@ -94,13 +93,12 @@ class TorchGenerators:
             return None
         self._left[key] = state
         site = self._log.vary(draw.site, random=True, seeding=self._seeding(draw) if draw.seeded_anew else None)
-        if not thread.backward and (draw.default or not draw.seeded_anew):
-            earlier = self._threads.get(key, threading.get_ident())
-            if earlier != threading.get_ident():
-                self._seeds.shared(site)
+        taken_over = self._threads.get(key, thread.root) is not thread.root
+        if taken_over and not thread.backward and (draw.default or not draw.seeded_anew):
+            self._seeds.shared(site, key)
         if draw.default and site.pooled:
             self._seeds.note_if_pool_shares(site, self._seeding(draw))
-        self._threads[key] = threading.get_ident()
+        self._threads[key] = thread.root
         return States(site, generator_value(draw.state, key), generator_value(state, key))
 
     def _seeding(self, draw: Draw) -> Seeding:

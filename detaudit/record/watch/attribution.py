@@ -1,16 +1,20 @@
 """Says which line, module and phase an op belongs to. A backward op belongs to the forward call that made it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import torch
 
-from detaudit.record.internals import ACCUMULATE, current_node, node_number, sequence_number
+from detaudit.record.internals import ACCUMULATE, current_node, node_number, plain_torch, sequence_number
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.marks import Marks
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.log.timeline import NO_OWNER
+from detaudit.record.log.timeline import NO_OWNER, Timeline
 from detaudit.record.watch.names import Names
+from detaudit.tensors import contents
 from detaudit.terms import Phase
 from detaudit.trace.sites import Kind
 
@@ -21,7 +25,33 @@ class Attribution:
     def __init__(self, log: EventLog, names: Names) -> None:
         self._log, self._names = log, names
         self._backward: dict[tuple[LoggedSite, str], LoggedSite] = {}
-        self.leaves: dict[int, torch.Tensor] = {}  # those that got a gradient in this backward pass
+        self._main = log.thread().timeline()
+        self._threaded = False
+
+    @contextmanager
+    def marking(self, thread: ThreadState) -> Iterator[None]:
+        """Mark the nodes of a thread that the program has started."""
+        self._threaded = True
+        # The key tells this run's marks from those in a graph that an earlier run has left.
+        marks = thread.marks = Marks(self._main, thread.timeline(), _nodes_of)
+        try:
+            yield
+        finally:
+            marks.settle()
+            thread.marks = None
+
+    def before_backward(self, thread: ThreadState, roots: object) -> None:
+        """Mark the last node of each thread, which may have handed it over and be idle."""
+        for other in list(self._log.threads.values()) if self._threaded else ():
+            if marks := other.marks:
+                marks.settle()
+        if thread.marks:
+            thread.marks.mark(roots, sequence_number())
+
+    def timeline_of(self, node: Any) -> Timeline:
+        """That of the thread which made `node`."""
+        timeline: Timeline = node.metadata.get(self._main, self._main) if self._threaded else self._main
+        return timeline
 
     def op(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
         """The site of an op that is about to run, or has just made an autograd node."""
@@ -48,27 +78,29 @@ class Attribution:
         """Note the line of a view. It is no event, but its backward may be."""
         if thread.backward:
             if type(node := current_node()) is ACCUMULATE:
-                self.leaves[id(node.variable)] = node.variable
+                thread.leaves[id(node.variable)] = node.variable
             if not torch.is_grad_enabled():
                 return
         if sequence_number() != thread.timeline().unclaimed:
             self.op(Kind.OP, name, thread, frame)
 
     def forward_of(self, node: Any, thread: ThreadState) -> LoggedSite | None:
-        """The site of the forward call that made `node`."""
-        number = node_number(node)
+        """The site of the forward call that made `node`. What the thread does for it is pooled if that call was."""
         assert thread.backward is not None
-        timeline = thread.backward.timeline
+        number = node_number(node)
+        timeline = self.timeline_of(node)
         owner = timeline.owner(number) if number < timeline.unclaimed else NO_OWNER
-        if len(thread.timelines) > 1:
-            # Each thread numbers its own nodes, and a device thread makes some for a second derivative.
+        if len(thread.timelines) > 1 and timeline is self._main:
+            # A device thread makes nodes for a second derivative, and they have no marks.
             others = [t.owner(number) for t in thread.timelines.values() if t is not timeline and number < t.unclaimed]
             known = [each for each in (owner, *others) if each != NO_OWNER]
             if len(known) > 1:
                 name, sites = node.name().lower(), self._log.sites
                 known = [each for each in known if name.startswith(f"{_stem(sites[each].op)}backward")] or known
             owner = known[0] if known else NO_OWNER
-        return None if owner == NO_OWNER else self._log.sites[owner]
+        site = None if owner == NO_OWNER else self._log.sites[owner]
+        thread.pooled = thread.backward.pooled or (site is not None and site.pooled)
+        return site
 
     def _in_backward(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
         assert thread.backward is not None
@@ -77,7 +109,7 @@ class Attribution:
         # On a device thread there is no Python frame; on the caller's thread it is the one that started the engine.
         if thread.scope is scope and (frame is None or frame.f_back is scope.frame) and node is not None:
             if type(node) is ACCUMULATE:
-                self.leaves[id(node.variable)] = node.variable
+                thread.leaves[id(node.variable)], thread.pooled = node.variable, thread.backward.pooled
             elif forward := self.forward_of(node, thread):
                 site = self._backward.get((forward, name))
                 if site is None:
@@ -99,6 +131,15 @@ class Attribution:
                 model=forward.model,
             )
         return log.site(kind, name, phase, thread, frame)
+
+
+def _nodes_of(result: object) -> list[Any]:
+    nodes = []
+    with plain_torch():
+        for tensor in [result] if isinstance(result, torch.Tensor) else dict(contents(result).tensors).values():
+            with suppress(RuntimeError):  # some views may not be asked once they have been written
+                nodes.append(tensor.grad_fn)
+    return nodes
 
 
 def _stem(op: str) -> str:

@@ -70,22 +70,25 @@ class Backward:
         scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
         undo.callback(setattr, thread, "backward", thread.backward)
         undo.callback(setattr, thread, "phase", thread.phase)
+        undo.callback(setattr, thread, "pooled", thread.pooled)
         undo.callback(self._boundaries.leave, thread, scope)
         undo.callback(self._log.in_backward.remove, thread)
         if thread.backward is None:
-            self._attribution.leaves.clear()
+            thread.leaves.clear()
+        self._attribution.before_backward(thread, roots)
         self._log.in_backward.append(thread)
-        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), timeline=thread.timeline())
+        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), pooled=thread.pooled)
         thread.phase, thread.scope = Phase.BACKWARD, scope
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
+        undo.enter_context(internals.leading(thread.root))
         if self._log.plan.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])
 
     def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
         """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""
-        leaves = self._attribution.leaves
+        leaves = thread.leaves
         if args is None:
             pairs = [(leaf, leaf.grad) for leaf in leaves.values()]
         else:
@@ -99,7 +102,7 @@ class Backward:
 
     def _hook_graph(self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         """Hook each node that sends a gradient out of the module that made it."""
-        owner_of, leaves = thread.timeline().owner, self._attribution.leaves
+        timeline_of, leaves = self._attribution.timeline_of, thread.leaves
         handles: list[Any] = []
         undo.callback(lambda: [handle.remove() for handle in handles])
         owners: dict[Any, int] = {}
@@ -120,7 +123,7 @@ class Backward:
                         leaf, other = target.variable, _LEAF
                         leaves[id(leaf)] = leaf
                     else:
-                        other = owner_of(node_number(target))
+                        other = timeline_of(target).owner(node_number(target))
                         waiting.append((target, other, target.next_functions))
                     owners[target] = other
                 if other != owner:

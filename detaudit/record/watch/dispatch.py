@@ -26,7 +26,9 @@ class OpMode(internals.Mode):
         self._view = ops.attribution.view
         self._recording = ops.log.plan.depth is Depth.OPS
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 0
+    ) -> Any:
         op, thread = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._thread
         kwargs = kwargs or _NO_KWARGS
         if thread.team and get_ident() != self._ident:
@@ -37,7 +39,7 @@ class OpMode(internals.Mode):
             return pass_on(op.call, args, kwargs)
         if not self._recording and op.simple and not (op.watched or op.copies):
             return pass_on(op.call, args, kwargs)
-        frame = sys._getframe().f_back
+        frame = sys._getframe(up).f_back
         if not types and self._recording:
             if op.simple:
                 return self._ops.record_simple(op, thread, frame, args, kwargs)
@@ -55,3 +57,18 @@ class OpMode(internals.Mode):
             finally:
                 internals.remove_mode(self)
         return (self._ops.record if self._recording else self._ops.only_provoke)(op, thread, frame, args, kwargs)
+
+
+class MarkingMode(OpMode):
+    """The mode of a thread that the program started, which also marks the autograd nodes made there."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 1
+    ) -> Any:
+        marks = self._thread.marks
+        if marks is None or self._thread.paused or get_ident() != self._ident or compiling():
+            return super().__torch_dispatch__(func, types, args, kwargs, up)
+        marks.settle()
+        result = super().__torch_dispatch__(func, types, args, kwargs, up)
+        marks.expect(result, internals.sequence_number())
+        return result

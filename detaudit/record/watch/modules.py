@@ -43,7 +43,6 @@ class Modules:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._measurements, self._results, self._after_top = measurements, results, after_top
         self._layers = log.plan.depth is Depth.LAYERS
-        self._last_output: tuple[int, list[Any]] = 0, []
         self._names = names
         self.calls = 0
         self.before_first_call: Callable[[], None] = lambda: None
@@ -51,12 +50,16 @@ class Modules:
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.MODULE_CALL, self._call)
+        self._names.follow_replicas(undo)
         if self._log.plan.finds_models:
             self._names.follow_parents(undo)
 
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
+        if thread.started_in and not thread.modules and self._names.original_of(module) is not module:
+            with thread.continuing(thread.started_in):  # a replica works for the module call that waits for it
+                return self._call(original, module, *args, **kwargs)
         scope = None if thread.paused else self._enter(thread, module, args, kwargs, sys._getframe())
         if scope is None:
             return original(module, *args, **kwargs)
@@ -75,7 +78,7 @@ class Modules:
                 module=scope.context.module,
                 model=scope.context.model,
             )
-            self._after_top(self._names.root_of(module))
+            self._after_top(self._names.root_of(self._names.original_of(module)))
         return output
 
     def _enter(
@@ -84,10 +87,11 @@ class Modules:
         log = self._log
         if internals.compiling():
             return None
-        name = self._names.of(module)
+        named = self._names.original_of(module)
+        name = self._names.of(named)
         if name is None and log.plan.finds_models and not thread.modules:
-            self._names.discover(module, frame, log.frames)
-            name = self._names.of(module)
+            self._names.discover(named, frame, log.frames)
+            name = self._names.of(named)
         if name is None:
             return None  # not part of the model, so its work counts as its caller's
         kind = type(module)
@@ -99,13 +103,13 @@ class Modules:
                 if self.first_call is None:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
-                called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(module)}
+                called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(named)}
                 top = log.site(Kind.TOP, "", thread.phase, thread, frame, **called)
                 log.emit(top, 0, [], [])
             phase = _FORWARD if thread.backward else thread.phase
             opaque = not self._layers and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
-            scope = self._boundaries.scope(thread, frame, name, kind.__name__, code, None, self._names.model_of(module))
+            scope = self._boundaries.scope(thread, frame, name, kind.__name__, code, None, self._names.model_of(named))
             scope.owner = module
             if opaque:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
@@ -131,11 +135,11 @@ class Modules:
             context.sites = outer, log.vary(outer, kind=Kind.EXIT, **inner)
         simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
         tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
-        if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == self._last_output[0]:
-            values = self._last_output[1]  # no code runs between the layers of a Sequential
+        if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == thread.last_output[0]:
+            values = thread.last_output[1]  # no code runs between the layers of a Sequential
         else:
             values = self._fingerprints.of_all(tensors)
-        self._last_output = 0, []
+        thread.last_output = 0, []
         log.emit(context.sites[0], constants, values, [])
         thread.timeline().claim(internals.sequence_number(), context.sites[1].number)
 
@@ -143,6 +147,8 @@ class Modules:
         context = scope.context
         thread.paused += 1
         try:
+            if thread.marks:
+                thread.marks.mark(output, internals.sequence_number())
             if self._layers and context.sites:
                 simple = isinstance(output, torch.Tensor)
                 tensors, constants = (
@@ -151,7 +157,7 @@ class Modules:
                     else _flatten(output if type(output) is tuple else (output,))
                 )
                 values = self._fingerprints.of_all(tensors)
-                self._last_output = (id(output) if simple else 0), values
+                thread.last_output = (id(output) if simple else 0), values
                 self._log.emit(context.sites[1], constants, values, [])
                 self._measurements.layer(context.sites[1], tensors, values)
             elif scope.parent and context.boundary is not scope.parent.context.boundary:

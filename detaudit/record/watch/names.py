@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.fx
 from torch.nn import Module, Parameter
 
 from detaudit.record.frames import Frames
@@ -25,6 +26,7 @@ class Names:
         self._parents: dict[int, list[weakref.ref[Module]]] = {}
         self._parameters: dict[int, tuple[str, weakref.ref[Module], str]] = {}
         self._roots: list[tuple[int, weakref.ref[Module]]] = []
+        self._originals: dict[int, tuple[weakref.ref[Module], Module]] = {}  # of the replicas that are alive
         self._numbers = itertools.count(1)
         self.inputs: dict[int, str] = {}
 
@@ -32,6 +34,22 @@ class Names:
         """Note the parent of each module as it is built, since a script may call only parts of its model."""
         undo.callback(torch.nn.modules.module.register_module_module_registration_hook(self._registered).remove)
         wrap(undo, Module, "__setstate__", self._restored)
+
+    def follow_replicas(self, undo: ExitStack) -> None:
+        """Note what each of `DataParallel`'s copies is a copy of. It makes new ones for every call."""
+        for kind in (Module, torch.jit._script.RecursiveScriptModule, torch.fx.GraphModule):
+            wrap(undo, kind, "_replicate_for_data_parallel", self._replicated)
+
+    def _replicated(self, original: Callable[..., Module], module: Module, /) -> Module:
+        replica, originals = original(module), self._originals
+        key = id(replica)
+        originals[key] = weakref.ref(replica, lambda _: originals.pop(key, None)), self.original_of(module)
+        return replica
+
+    def original_of(self, module: Module) -> Module:
+        """The module whose name this one goes by: itself, unless it is a replica."""
+        known = self._originals.get(id(module))
+        return known[1] if known else module
 
     def know(self, parent: Module) -> None:
         """Note the children of a module that was built unwatched."""

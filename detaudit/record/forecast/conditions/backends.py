@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend
 
 from detaudit.ops.gpus import Gpu
 
-MATH, FLASH = int(SDPBackend.MATH), int(SDPBackend.FLASH_ATTENTION)
-EFFICIENT, CUDNN = int(SDPBackend.EFFICIENT_ATTENTION), int(SDPBackend.CUDNN_ATTENTION)
+MATH, FLASH = SDPBackend.MATH.value, SDPBackend.FLASH_ATTENTION.value
+EFFICIENT, CUDNN = SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value
 HALVES = (torch.float16, torch.bfloat16)
 _USUAL, _CUDNN_FIRST = (FLASH, EFFICIENT, MATH, CUDNN), (CUDNN, FLASH, EFFICIENT, MATH)
 _LAST_CUDNN_NOT_PREFERRED = 91500
@@ -68,7 +68,7 @@ def _default_order(gpu: Gpu) -> tuple[int, ...]:
     if gpu.capability[0] not in (9, 10) or os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1":
         return _USUAL
     # With no GPU, the cuDNN that happens to be installed says nothing of the one that will be used.
-    version = torch.backends.cudnn.version() if torch.cuda.is_available() else None  # type: ignore[no-untyped-call]
+    version = torch.backends.cudnn.version() if torch.cuda.is_available() else None
     return _USUAL if version and version <= _LAST_CUDNN_NOT_PREFERRED else _CUDNN_FIRST
 
 

@@ -1,0 +1,223 @@
+"""DataParallel's replicas, and other threads that build a graph, keep their layers' names and lines."""
+
+import itertools
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+import planted
+import pytest
+import replicas
+import torch
+import torch.nn.functional as F
+from planted import Call
+from replicas import parallel
+from support import brief, environment, line_with, script, write
+from torch import nn
+
+import detaudit
+
+
+@pytest.fixture
+def x(device, racy_kernels, one_thread):
+    torch.manual_seed(0)
+    with replicas.on_cpu() as undo:
+        if device == "cuda":
+            undo.close()
+        yield torch.randn(4, 32, device=device)
+
+
+def net(pool):
+    return nn.Sequential(OrderedDict(body=nn.Linear(32, 32), pool=pool, act=nn.ReLU(True), head=nn.Linear(32, 32)))
+
+
+@pytest.mark.parametrize("depth", ["auto", "ops"])
+def test_a_clean_model_passes(x, device, depth):
+    report = detaudit.run(parallel(net(nn.BatchNorm1d(32)), device), x, runs=2, depth=depth)
+    assert report.verdict == "identical" and report.coverage.module_calls == 2 * 5 + 1, report
+    assert not report.coverage.not_compared
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase", "cause", "line"),
+    [
+        (planted.ForwardKernel, "forward", "kernel", "softshrink"),
+        (planted.BackwardKernel, "backward", "kernel", "hardshrink"),
+        (planted.UnseededNoise, "forward", "random-state", "default_rng"),
+        (planted.ForwardExtension, "forward", "extension", "def forward"),
+        (planted.BackwardExtension, "backward", "extension", "apply"),
+    ],
+)
+def test_a_fault_in_a_replica_is_named_with_its_layer_and_line(x, device, fault, phase, cause, line):
+    report = detaudit.run(parallel(net(fault()), device), x, runs=2)
+    expected = "module.pool", phase, cause, line_with(fault, line)
+    assert brief(report, "module", "phase", "cause", "line") == [expected] and report.explained, report
+    assert [(row.module, row.phase) for row in report.layers if row.status == "origin"] == [expected[:2]]
+
+
+def test_faults_around_the_replicas_stay_outside_them(x, device):
+    model = nn.Sequential(planted.ForwardKernel(), parallel(net(nn.Softplus()), device), planted.BackwardKernel())
+    report = detaudit.run(model, x, runs=2)
+    assert sorted(brief(report, "module", "phase")) == [("0", "forward"), ("2", "backward")] and report.explained, (
+        report
+    )
+
+
+class Penalised(nn.Module):
+    """Leaves a penalty in a list that all replicas share, so that no output leads to its nodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.penalties = []
+
+    def forward(self, x):
+        self.penalties.append(F.hardshrink(x, 0).square())
+        return x.sin()
+
+
+def test_a_node_that_leaves_a_replica_by_a_side_door_keeps_its_line(x, device):
+    model = parallel(net(Penalised()), device)
+
+    def step(x):
+        model.module.pool.penalties.clear()
+        model(x)
+        torch.add(*model.module.pool.penalties).sum().backward()
+
+    report = detaudit.run(step, x, runs=2)
+    assert brief(report, "module", "line") == [("module.pool", line_with(Penalised, "hardshrink"))], report
+
+
+def test_a_node_of_the_main_thread_is_not_taken_for_a_replicas_with_its_number(x, device):
+    def step(x):
+        shared[:] = [F.hardshrink(x.requires_grad_()[:2], 0)]
+        model(x).square().sum().backward()
+
+    def in_new_thread():  # where the numbers start from zero, as the replicas' do
+        return detaudit.run(step, x, runs=2, depth="ops")
+
+    shared = []
+    model = parallel(net(Call(lambda x: x.tanh() * shared[0])), device)
+    with ThreadPoolExecutor(1) as pool:
+        report = pool.submit(in_new_thread).result()
+    assert brief(report, "module", "line") == [(None, line_with(step, "hardshrink"))], report
+
+
+@pytest.mark.parametrize("backward_in_thread", [False, True])
+def test_a_graph_that_crosses_threads_keeps_its_lines(x, backward_in_thread):
+    def step(x):
+        with ThreadPoolExecutor(1) as pool:
+            if backward_in_thread:
+                pool.submit(torch.Tensor.backward, faulty(x).square().sum()).result()
+            else:
+                pool.submit(faulty, x).result().square().sum().backward()
+
+    def faulty(x):
+        return F.hardshrink(x.requires_grad_().tanh(), 0)
+
+    report = detaudit.run(step, x, runs=2)
+    assert brief(report, "phase", "line") == [("backward", line_with(faulty, "hardshrink"))], report
+
+
+def test_backward_passes_that_overlap_each_keep_their_gradients(x):
+    """One thread's pass starts and ends while the other's is half done."""
+
+    def step(x):
+        first, second = (x.clone().requires_grad_() for _ in range(2))
+        inner = threading.Thread(target=lambda: second.cpu().sin().sum().backward())
+        paused = torch.ones(1, requires_grad=True).tanh()
+        paused.register_hook(lambda _: (inner.start(), inner.join())[0])
+        (F.hardshrink(first, 0) * paused.item() + paused.to(x.device)).square().sum().backward()
+
+    report = detaudit.run(step, x, runs=2, depth="ops")
+    assert brief(report, "phase", "line") == [("backward", line_with(step, "hardshrink"))], report
+
+
+def test_replicas_that_share_a_generator_are_told_so(x, device, monkeypatch):
+    """On one device they draw in any order. Here it changes with each call, unless they are made to take turns."""
+    calls, may_draw, join = itertools.count(), threading.Event(), threading.Thread.join
+
+    def taking_turns(thread, timeout=None):
+        if timeout:
+            may_draw.set()
+        join(thread)
+
+    def dropout(half):
+        if bool(half[0, 0] == x[0, 0]) == bool(next(calls) // 2 % 2):
+            may_draw.wait()
+        half = F.dropout(half)
+        may_draw.set()
+        return half
+
+    monkeypatch.setattr(threading.Thread, "join", taking_turns)
+    model = parallel(Call(dropout), device)
+    model.register_forward_hook(lambda *_: may_draw.clear())
+    report = detaudit.run(model, x, runs=2, loop="forward")
+    assert brief(report, "module", "cause", "line") == [("module", "random-state", line_with(dropout, "F.dropout"))]
+    assert report.explained
+
+
+PROGRAM = """
+    import replicas, threading
+    device = sys.argv[1]
+    undo = replicas.on_cpu() if device == "cpu" else None
+    torch.manual_seed(0)
+    generators, both = [torch.Generator(device).manual_seed(seed) for seed in (1, 2)], threading.Barrier(2)
+
+    class Noise(nn.Module):  # as on two devices, each replica has a generator, and either may draw first
+        def forward(self, x):
+            for late in (False, True):
+                if late == (len(x) == second):
+                    noise = torch.rand(x.shape, generator=generators[len(x) - 1], device=device)
+                both.wait()
+            return x * noise
+
+    model = replicas.parallel(nn.Sequential(nn.Linear(32, 32), Noise(), nn.Linear(32, 4)), device)
+    for batch in torch.randn(12, 3, 32, device=device):
+        second = random.SystemRandom().choice([1, 2])
+        print(time.perf_counter(), flush=True)
+        model(batch).square().mean().backward()
+"""
+
+
+def test_a_clean_script_passes_with_one_step_for_all_replicas(tmp_path, device):
+    flags = "--step-on", "forward", "--steps", "10"
+    _, answer = script(tmp_path, PROGRAM, device, flags=flags, preloaded=device == "cpu")
+    assert answer.status == 0 and answer.report["coverage"]["module_calls"] == 10 * (1 + 2 * 4), answer
+
+
+TWO_PASSES = """
+    import accelerator, threading
+    from detaudit.trace.plan import Plan, Run
+    from detaudit.workloads.child.worker import record
+    device = accelerator.install() if sys.argv[1] == "cpu" else "cuda"
+    begun, done = threading.Event(), threading.Event()
+
+    def backward(on_host, on_device):
+        inner = torch.ones(2).to(device).requires_grad_().sin()
+        inner.register_hook(lambda _: on_device() and None)
+        outer = inner.cpu().sin()
+        outer.register_hook(lambda _: on_host() and None)
+        outer.sum().backward()
+
+    def work(recorder):
+        def look():
+            seen.append((threading.get_ident() not in log.threads, log.thread().root.number))
+
+        log, seen = recorder._log, []
+        other = threading.Thread(target=backward, args=(lambda: (begun.set(), done.wait()), look))
+        backward(lambda: (other.start(), begun.wait()), look)
+        done.set()
+        other.join()
+        print(seen)
+
+    record(Run(plan=Plan(), folder=".", store="."), work)
+"""
+
+
+def test_a_device_thread_works_in_the_state_of_the_thread_whose_pass_it_is(tmp_path, device):
+    command = [sys.executable, write(tmp_path, TWO_PASSES), device]
+    variables = environment(tmp_path, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[(True, 0), (True, 1)]\n", done.stderr
