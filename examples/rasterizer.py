@@ -1,7 +1,7 @@
 """A z-buffer rasterizer drawing a sheet that has a front and a back face at every point.
 
-Faces at equal depth write their number to the same pixel, and whichever thread writes last keeps it.
-`fixed` settles the ties afterwards.
+As in PyTorch3D's, threads gather the faces in the order in which they arrive, and the nearest is then chosen by depth
+alone. So among faces at equal depth, the first to arrive wins. `fixed` sorts them by number too.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,9 @@ import torch
 from torch import nn
 
 from detaudit import fixes
+
+if torch.cuda.is_available():
+    import atomic_slots
 
 HEIGHT, WIDTH = 384, 512
 BOX = (4, 8)  # no face is larger than this many pixels
@@ -35,6 +38,18 @@ def cover(triangles):
     return pixel, inside.nonzero()[:, 0], (weights * triangles[:, None, :, 2]).sum(-1)[inside]
 
 
+def append(lists, pixel):
+    """Put the number of each fragment in its pixel's row of `lists`, in whatever order the threads get there."""
+    if lists.is_cuda:
+        atomic_slots.append(lists, pixel)
+        return
+    # No op of torch's hands out slots. Here all write to the next one, and those that were written over try again.
+    waiting = torch.arange(len(pixel), dtype=lists.dtype, device=lists.device)
+    for slot in lists.unbind(1):
+        slot[pixel[waiting]] = waiting
+        waiting = waiting[slot[pixel[waiting]] != waiting]
+
+
 class Rasterizer(nn.Module):
     def __init__(self, faces_per_pixel=1):
         super().__init__()
@@ -43,16 +58,13 @@ class Rasterizer(nn.Module):
     @torch.no_grad()
     def forward(self, triangles):
         pixel, face, depth = cover(triangles)
-        layers = []
-        for _ in range(self.faces_per_pixel):
-            zbuf = depth.new_full((HEIGHT * WIDTH,), -1).scatter_reduce(0, pixel, depth, "amin", include_self=False)
-            nearest = depth == zbuf[pixel]
-            winner = face.new_full((HEIGHT * WIDTH,), -1)
-            winner[pixel[nearest]] = face[nearest]
-            layers.append((winner, zbuf))
-            hidden = face != winner[pixel]
-            pixel, face, depth = pixel[hidden], face[hidden], depth[hidden]
-        return Fragments(*(torch.stack(parts, -1).view(HEIGHT, WIDTH, -1) for parts in zip(*layers, strict=True)))
+        slots = max(self.faces_per_pixel, int(pixel.bincount().max()))
+        lists = torch.full((HEIGHT * WIDTH, slots), -1, dtype=torch.int32, device=pixel.device)
+        append(lists, pixel)
+        zbuf, order = depth[lists].masked_fill(lists < 0, torch.inf).sort(stable=True)
+        kept = lists.gather(1, order[:, : self.faces_per_pixel])
+        parts = face[kept], zbuf[:, : self.faces_per_pixel]
+        return Fragments(*(part.masked_fill(kept < 0, -1).view(HEIGHT, WIDTH, -1) for part in parts))
 
 
 class Renderer(nn.Module):
@@ -87,10 +99,11 @@ def get_model(faces_per_pixel=1):
 
 
 def get_inputs():
-    """Triangles as [face, corner, (row, column, depth)]. The back repeats the front, in reverse order."""
+    """Triangles as [face, corner, (row, column, depth)]. The back repeats the front."""
     rows, columns = torch.meshgrid(torch.arange(ROWS + 1.0), torch.arange(COLUMNS + 1.0), indexing="ij")
     grid = torch.stack([rows * BOX[0], columns * BOX[1], 1 + torch.rand(rows.shape)], -1)
     upper = torch.stack([grid[:-1, :-1], grid[:-1, 1:], grid[1:, 1:]], 2)
     lower = torch.stack([grid[:-1, :-1], grid[1:, 1:], grid[1:, :-1]], 2)
     front = torch.stack([upper, lower], 2).view(-1, 3, 3)
-    return [torch.cat([front, front.flip(0)])]
+    # Shuffled, so that any two threads have ties between them, and any change in their timing shows.
+    return [torch.cat([front, front])[torch.randperm(2 * len(front))]]
