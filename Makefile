@@ -40,7 +40,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/audits.py
 	$(BIN)/python benchmarks/drop_ins.py
 
-# Installs nothing: PYTHON must have a CUDA build of torch, detaudit's dependencies, pytest, pytest-xdist and hypothesis.
+# Ends within 8 minutes and installs nothing: PYTHON must have a CUDA build of torch, detaudit's dependencies, and
+# what the tests import (pytest, hypothesis and jsonschema). A test file that cannot be loaded counts as a failure.
 gpu-check:
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py gpu-check.json
 

@@ -1,76 +1,150 @@
-"""Everything that needs a CUDA device, with one file of results. Needs no network.
+"""Everything that needs a CUDA device, in under 8 minutes whatever hangs. Needs no network.
 
-python benchmarks/gpu_check.py [RESULTS.json]
+    python benchmarks/gpu_check.py [RESULTS.json] [-k TESTS] [--seconds N] [--lanes N]
+
+The tests marked `gpu` run side by side, with the checks of the tables. The timings get what time is left, with the
+device to themselves. The results file is rewritten whenever there is news, and is whole at any moment. The exit status
+is 1 if anything failed, crashed, was cut or was not started. This process never imports torch, which could hang too.
 """
 
+import argparse
+import faulthandler
 import json
 import os
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-import traceback
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from xml.etree import ElementTree
 
-import drop_ins
-import forecast_check
-import hash_kernel
-import overhead
-import scratch_check
-import torch
+from lanes import Job, Lanes, Row
 
-ROOT = Path(__file__).parents[1]
-
-
-def start_tests(junit):
-    """They spend their time starting interpreters, so several share the device."""
-    workers = str(max(1, min(12, (os.cpu_count() or 2) - 2)))
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", workers, "--durations=5", f"--junitxml={junit}"]
-    # Collecting the other files would need their dependencies too.
-    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    return subprocess.Popen([*command, *files, "-o", "junit_logging=system-out"], cwd=ROOT)
+ROOT = Path(__file__).resolve().parents[1]
+PARTS = (sys.executable, str(ROOT / "benchmarks" / "gpu_parts.py"))
+SECONDS, SECONDS_TO_KILL = 450, 20
+ITEM_SECONDS = 300
+MOST_LANES = 14
+TABLES, TIMINGS = ("forecast", "scratch"), ("hash_kernel", "overhead", "drop_ins")
+# The most important first. Whole audits are slow, so few share a process; the last two folders have many quick tests.
+TESTS_IN_A_JOB = {"gpu": 2, "audits": 2, "commands": 2, "slow": 60, "unit": 60}
+FINE = ("passed", "skipped")
 
 
-def test_results(process, junit):
-    process.wait()
-    cases = list(ElementTree.parse(junit).iter("testcase"))
-    failed = {c.get("name"): bad.text for c in cases for bad in (*c.findall("failure"), *c.findall("error"))}
-    skipped = [case.get("name") for case in cases if case.find("skipped") is not None]
-    # Whether cuDNN's benchmarking picks other kernels depends on timing, so what it did is worth keeping.
-    tuning = [case.findtext("system-out") for case in cases if "cudnn_benchmarking" in case.get("name")]
-    return {"passed": len(cases) - len(failed) - len(skipped), "failed": failed, "skipped": skipped, "tuning": tuning}
+class Results:
+    """The results file, and a line on the terminal for each outcome."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._started = path, time.monotonic()
+        self.items: dict[str, Row] = {}
+        self.finished = False
+        self.take([])
+
+    def rows(self, item: str) -> list[Row]:
+        rows: list[Row] = self.items.get(item, {}).get("rows", [])
+        return rows
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(entry["outcome"] for entry in self.items.values())
+
+    def expect(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        """List the items before they run, so that the file never looks more complete than it is."""
+        self.items |= {item: {"outcome": "not started"} for job in jobs for item in job.items}
+        self.take([])
+        return jobs
+
+    def take(self, news: list[Row]) -> None:
+        seconds = round(time.monotonic() - self._started)
+        for row in news:
+            entry = self.items.setdefault(row["item"], {})
+            entry |= {"outcome": "running"} | {key: row[key] for key in ("outcome", "seconds", "text") if key in row}
+            if "row" in row:
+                entry.setdefault("rows", []).append(row["row"])
+            if entry["outcome"] not in ("running", "not started"):
+                print(f"{seconds:3} s  {entry['outcome']:8}{row['item']}", flush=True)
+        [machine] = self.rows("machine") or [{}]
+        summary = {"schema_version": 2, **machine, "finished": self.finished, "seconds": seconds, "counts": self.counts}
+        partial = self._path.with_name(f"{self._path.name}.partial")
+        partial.write_text(json.dumps(summary | {"items": self.items}, indent=1) + "\n")
+        partial.replace(self._path)
+
+    def close(self) -> int:
+        """Say what went wrong, and return the exit status."""
+        self.finished = True
+        self.take([])
+        problems = {item: entry for item, entry in self.items.items() if entry["outcome"] not in FINE}
+        for item, entry in problems.items():
+            print(f"{entry['outcome'].upper()}: {item}  {entry.get('text', '').strip().partition(chr(10))[0][:100]}")
+        [machine] = self.rows("machine") or [{}]
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.most_common())
+        print(f"{machine.get('gpu') or 'no GPU'}, torch {machine.get('torch')}: {counts}; see {self._path}")
+        return int(bool(problems))
 
 
-def main():
-    if not torch.cuda.is_available():
-        sys.exit("This check needs a CUDA device, and torch finds none.")
-    output, started = Path(sys.argv[1] if sys.argv[1:] else "gpu-check.json"), time.monotonic()
-    results = {"schema_version": 1, "gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "crashed": {}}
+def parts(*names: str) -> list[Job]:
+    return [Job((*PARTS, "part"), (name,)) for name in names]
+
+
+def jobs_of(tests: Sequence[Row]) -> list[Job]:
+    """The files of a folder take turns, so that the first tests of each subject run before the last of any."""
+    files: dict[str, list[Row]] = defaultdict(list)
+    for test in tests:
+        files[test["test"].partition("::")[0]].append(test)
+    ranked = []
+    for file, own in files.items():
+        folder = next((name for name in Path(file).parts if name in TESTS_IN_A_JOB), "audits")
+        size, rest = TESTS_IN_A_JOB[folder], [test["test"] for test in own if not test["long"]]
+        groups = [[test["test"]] for test in own if test["long"]]
+        groups += [rest[start : start + size] for start in range(0, len(rest), size)]
+        ranked += [((size, turn, list(TESTS_IN_A_JOB).index(folder)), group) for turn, group in enumerate(groups)]
+    return [Job((*PARTS, "tests"), tuple(group)) for _, group in sorted(ranked)]
+
+
+def collect(lanes: Lanes, results: Results, *options: str, beside: Sequence[Job] = ()) -> list[Job]:
+    """The jobs of all tests under `tests` that are marked `gpu`."""
+    lanes.run(results.expect([*beside, Job((*PARTS, "collect", *options), ("tests",))]), 2)
+    return jobs_of(results.items["tests"].pop("rows", []))
+
+
+def check(lanes: Lanes, results: Results, width: int, only: str | None) -> None:
+    tests = collect(lanes, results, *(("-k", only) if only else ()), beside=parts("machine"))
+    together = results.expect(tests if only else [*parts(*TABLES), *tests])
+    alone = results.expect([] if only else parts(*TIMINGS))
+    if not any(machine["gpu"] for machine in results.rows("machine")):
+        results.items = {"machine": results.items["machine"]}
+        if results.items["machine"]["outcome"] == "passed":
+            results.take([{"item": "machine", "outcome": "failed", "text": "torch finds no CUDA device"}])
+        return
+    lanes.run(together, width)
+    lanes.run(alone, 1)
+
+
+def main() -> int:
+    cores = len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", nargs="?", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("-k", metavar="TESTS", help="run only these tests, as pytest's -k")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="after which all is cut")
+    parser.add_argument("--lanes", type=int, default=max(1, min(MOST_LANES, cores - 2)), help="processes at a time")
+    options = parser.parse_args()
+    results = Results(options.results.resolve())
+    os.chdir(ROOT)
+    # Each lane would otherwise start a thread, or a compiler, for every core.
+    for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+        os.environ.setdefault(name, "2")
+    # Even looking at a process that is stuck in the driver can hang.
+    faulthandler.dump_traceback_later(max(0, options.seconds) + SECONDS_TO_KILL, exit=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
-        junit = Path(folder, "junit.xml")
-        tests = start_tests(junit)
-        parts = {
-            "forecast": forecast_check.check,
-            "scratch": lambda: scratch_check.check("cuda"),
-            "tests": lambda: test_results(tests, junit),
-            # The timings come last, with the device to themselves.
-            "hash_kernel": hash_kernel.measure,
-            "overhead": lambda: {"resnet50": overhead.measure("resnet50", "cuda", turns=5)},
-            "drop_ins": lambda: drop_ins.measure("cuda"),
-        }
-        for name, part in parts.items():
-            try:
-                results[name] = part()
-            except Exception:
-                results["crashed"][name] = traceback.format_exc()
-            results["seconds"] = round(time.monotonic() - started)
-            output.write_text(json.dumps(results, indent=1) + "\n")
-            print(f"{name}: done after {results['seconds']} s", flush=True)
-    problems = [row for name in ("forecast", "scratch") for row in results.get(name, ()) if row["problem"]]
-    problems += [*results["crashed"].values(), *results.get("tests", {}).get("failed", ())]
-    print(*problems, results.get("overhead"), f"{len(problems)} problems; results are in {output}", sep="\n")
-    return int(bool(problems) or tests.returncode != 0)
+        lanes = Lanes(Path(folder), results.take, options.seconds, ITEM_SECONDS)
+        try:
+            check(lanes, results, max(1, options.lanes), options.k)
+        except KeyboardInterrupt:
+            results.close()
+            return 130
+    return results.close()
 
 
 if __name__ == "__main__":
