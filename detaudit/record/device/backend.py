@@ -45,7 +45,7 @@ class Backend:
         stream = self._streams.get((index, handle))
         if stream is None:
             real = self.module.current_stream(index)
-            stream = self._streams[index, handle] = Stream(handle, torch.device(self.name, index), real)
+            stream = self._streams.setdefault((index, handle), Stream(handle, torch.device(self.name, index), real))
         return stream
 
     def on(self, stream: Stream) -> AbstractContextManager[object]:

@@ -30,7 +30,8 @@ class Exposed:
 
     def add(self, tensor: torch.Tensor, handover: LoggedSite) -> None:
         if (storage := storage_id(tensor)) not in self._handovers:
-            self._handovers = {key: each for key, each in list(self._handovers.items()) if not each[0].expired()}
+            for dead in [key for key, each in list(self._handovers.items()) if each[0].expired()]:
+                self._handovers.pop(dead, None)  # in place, since other threads may be adding theirs
         self._handovers[storage] = StorageWeakRef(tensor.untyped_storage()), handover
 
     def watch(self, work: Work, source: torch.Tensor) -> bool:

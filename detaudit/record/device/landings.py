@@ -1,6 +1,7 @@
 """Puts off the fingerprint of a host tensor whose copy is delayed, since waiting for it would end the delay."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -20,7 +21,7 @@ class Landing:
         self._value = 0
 
     def has_landed(self) -> bool:
-        return all(self._streams.actual.is_done(work.stream.handle, work.time, HOST) for work in self._copies)
+        return all(self._streams.has_landed(work, HOST) for work in self._copies)
 
     def value(self) -> int:
         if (take := self._take) and (backend := self._streams.backend):
@@ -45,7 +46,7 @@ class Landings:
     def settle(self, written: Collection[int]) -> None:
         """Take the fingerprints of what has landed, and of the storages that are about to be written."""
         if self._waiting and not self._streams.captures:
-            due = [each for each in self._waiting if each.storage in written or each.has_landed()]
-            self._waiting = [each for each in self._waiting if each not in due]
-            for each in due:
+            for each in [each for each in list(self._waiting) if each.storage in written or each.has_landed()]:
                 each.value()
+                with suppress(ValueError):  # another thread came first
+                    self._waiting.remove(each)

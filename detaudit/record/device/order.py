@@ -1,10 +1,12 @@
 """Works out from waits which work on one stream is done before later work elsewhere begins."""
 
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 
 HOST = -1  # stands where the handle of a stream does
+_ALL = -2  # likewise, for every stream
 now = itertools.count(1).__next__  # one clock for all streams, which ticks whenever it is read
 
 
@@ -14,14 +16,19 @@ class Order:
     def __init__(self) -> None:
         self._done: dict[int, dict[int, int]] = defaultdict(dict)  # for each waiter: up to when, on each stream
         self._events: dict[int, dict[int, int]] = {}
-        self._all_done = 0
         self.before_host_waits: Callable[[], None] = lambda: None
+        self._threads: dict[int, dict[int, int]] = defaultdict(dict)  # the host's waits, by the thread that made them
+        self._lock = threading.RLock()
 
-    def is_done(self, stream: int, time: int, waiter: int) -> bool:
-        """Is what was queued on `stream` at `time` done before what `waiter` does next?"""
-        if stream == waiter or time <= self._all_done:
+    def is_done(self, stream: int, time: int, waiter: int, *, alone: bool = False) -> bool:
+        """Is what was queued on `stream` at `time` done before what `waiter` does next?
+
+        With `alone`, only this thread's waits count for the host.
+        """
+        host = self._threads[threading.get_ident()] if alone else self._done[HOST]
+        if stream == waiter or time <= host.get(_ALL, 0) or time <= host.get(stream, 0):
             return True
-        return time <= self._done[waiter].get(stream, 0) or time <= self._done[HOST].get(stream, 0)
+        return waiter != HOST and time <= self._done[waiter].get(stream, 0)
 
     def record(self, event: int, stream: int) -> None:
         self._events[event] = self._up_to_now(stream)
@@ -36,8 +43,7 @@ class Order:
         self._learn(self._up_to_now(stream), waiter)
 
     def wait_for_all(self) -> None:
-        self.before_host_waits()
-        self._all_done = now()
+        self._learn({_ALL: now()}, HOST)
 
     def _up_to_now(self, stream: int) -> dict[int, int]:
         return self._done[stream] | {stream: now()}
@@ -45,6 +51,7 @@ class Order:
     def _learn(self, done: dict[int, int], waiter: int) -> None:
         if waiter == HOST:
             self.before_host_waits()
-        known = self._done[waiter]
-        for stream, time in done.items():
-            known[stream] = max(time, known.get(stream, 0))
+        learners = [self._done[waiter], *([self._threads[threading.get_ident()]] if waiter == HOST else [])]
+        with self._lock:
+            for known, (stream, time) in itertools.product(learners, done.items()):
+                known[stream] = max(time, known.get(stream, 0))

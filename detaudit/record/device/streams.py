@@ -1,6 +1,7 @@
 """Follows the program's streams, so that the recorder looks at a tensor only once its values are there."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -63,6 +64,7 @@ class Streams:
         """Forget the parent's device, which a child may not touch."""
         self.backend, self.several, self.delayed, self._known = None, False, {}, []
         self.exposed.forked()
+        self._uses = Uses()  # another thread may have held its lock
 
     def finish(self) -> None:
         """Let all work land, so that the trace can be completed."""
@@ -74,9 +76,10 @@ class Streams:
         assert self.backend is not None
         stream = self.backend.current(device)
         if stream not in self._known:
-            others = [other for other in self._known if other.device == stream.device]
-            self._known.append(stream)
-            self.several |= bool(others)
+            self._known.append(stream)  # first, so that of two threads with new streams one sees the other's
+            others = [other for other in self._known if other.device == stream.device and other is not stream]
+            if others:
+                self.several = True
             if self.tracks and self.may_wait():  # so far, the recorder's own work has not been tracked
                 for other in others:
                     self.backend.wait(other, stream)
@@ -107,8 +110,15 @@ class Streams:
         return [
             use.work
             for use in self.uses().clashing(span, writes=False)
-            if waiter not in use.met and not self.actual.is_done(use.work.stream.handle, use.work.time, waiter)
+            if waiter not in use.met and not self.has_landed(use.work, waiter)
         ]
+
+    def has_landed(self, work: Work, waiter: int) -> bool:
+        """May the recorder look at what `work` wrote?
+
+        A thread trusts no other's wait for its own work: that may have come just before the launch, or not be over.
+        """
+        return self.actual.is_done(work.stream.handle, work.time, waiter, alone=work.thread == threading.get_ident())
 
     def is_delayed(self, stream: Stream) -> bool:
         return any(work.stream is stream for work in list(self.delayed))

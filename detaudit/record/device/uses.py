@@ -1,5 +1,6 @@
 """Remembers which queued work has read and written which memory."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -56,6 +57,7 @@ class Work:
     site: LoggedSite | None = None  # None for the recorder's own
     turn: int = 0  # how often its place had been reached
     seconds: float = 0.0  # when it was queued
+    thread: int = field(default_factory=threading.get_ident)  # that queued it
 
 
 @dataclass(eq=False, slots=True)
@@ -73,12 +75,17 @@ class Uses:
         # The weak reference keeps a dead storage's id from going to a new one.
         self._storages: dict[int, tuple[StorageWeakRef, dict[object, Use]]] = {}
         self._limit = 1024
+        self._lock = threading.RLock()
 
     def __contains__(self, storage: int) -> bool:
         return storage in self._storages
 
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""
+        with self._lock:
+            self._add(work, span, writes, owner)
+
+    def _add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         entry = self._storages.get(span.storage)
         if entry is None:
             if len(self._storages) > self._limit:
@@ -94,12 +101,14 @@ class Uses:
 
     def clashing(self, span: Span, writes: bool) -> list[Use]:
         """The uses that must be done before this one begins, the latest first."""
-        entry = self._storages.get(span.storage)
-        uses = list(entry[1].values()) if entry else []
+        with self._lock:
+            entry = self._storages.get(span.storage)
+            uses = list(entry[1].values()) if entry else []
         return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
 
     def forget(self, storage: int) -> None:
-        self._storages.pop(storage, None)
+        with self._lock:
+            self._storages.pop(storage, None)
 
     def of_program(self) -> Iterator[Use]:
         """The program's uses of storages that are still alive."""

@@ -4,6 +4,7 @@ The first run of a round adds each missing wait, and leaves word of the work tha
 work and leave the wait out, so the two differ in nothing but the order of the two uses.
 """
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -30,6 +31,7 @@ class Delays:
         self._planned: dict[Key, tuple[float, int]] | None = None  # for how long, and how many uses race with it
         self._turns: set[int] = set()  # of those
         self._is_over: dict[Work, Callable[[], bool]] = {}
+        self._lock = threading.RLock()
 
     def before(self, work: Work) -> None:
         """Delay the work that is about to be queued, if the first run has asked for that."""
@@ -44,15 +46,16 @@ class Delays:
         """Take in a use that nothing has ordered after `work`, and say what becomes of it if no wait is added."""
         streams = self._streams
         if self._log.run.number == 0 and self._log.plan.provoke:
-            self._plan(work, later)
-        if work not in streams.delayed:
-            return Trial.UNTRIED
+            with self._lock:
+                self._plan(work, later)
+        with self._lock:  # any thread may end a delay
+            if work not in streams.delayed:
+                return Trial.UNTRIED
+            is_over = self._is_over[work]
+            streams.delayed[work] -= 1
         if any(streams.actual.is_done(work.stream.handle, work.time, each) for each in (waiter, HOST)):
-            trial = Trial.UNTRIED  # the recorder had to wait for it
-        else:
-            trial = Trial.OUTLASTED if self._is_over[work]() else Trial.RACED
-        streams.delayed[work] -= 1
-        return trial
+            return Trial.UNTRIED  # the recorder had to wait for it
+        return Trial.OUTLASTED if is_over() else Trial.RACED
 
     def tidy(self) -> None:
         """Forget the delays whose uses have come, or that the program has waited out."""
@@ -62,8 +65,9 @@ class Delays:
                 self._end(work)
 
     def _end(self, work: Work) -> None:
-        self._streams.delayed.pop(work, None)
-        self._is_over.pop(work, None)
+        with self._lock:
+            self._streams.delayed.pop(work, None)
+            self._is_over.pop(work, None)
 
     def _plan(self, work: Work, later: Place) -> None:
         assert work.site is not None
@@ -79,9 +83,11 @@ class Delays:
     def _load(self) -> dict[Key, tuple[float, int]]:
         with self._log.thread().pause():
             stored = self._store.get(self._file()) if self._log.run.number and self._log.plan.provoke else None
-        self._planned = planned = stored or {}
-        self._turns = {turn for _, turn in planned}
-        return planned
+        with self._lock:
+            if self._planned is None:
+                self._turns = {turn for _, turn in stored or {}}  # first, since other threads look without the lock
+                self._planned = stored or {}
+            return self._planned
 
     def _file(self) -> int:
         return digest("delays", self._log.identity.guess_name(), self._log.identity.launch)

@@ -143,7 +143,7 @@ class Fingerprints:
 
     def devices(self) -> list[torch.device]:
         """The accelerators that tensors were seen on."""
-        return [device for device in self._hashers if device.type != "cpu"]
+        return [device for device in list(self._hashers) if device.type != "cpu"]
 
     def forked(self) -> None:
         """Forget the parent's devices, which a child may not touch."""
@@ -179,7 +179,8 @@ class Fingerprints:
         hasher = self._hashers.get(device)
         if hasher is None:
             with internals.plain_torch(), internals.modes_off():
-                hasher = self._hashers[device] = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
+                hasher = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
+            hasher = self._hashers.setdefault(device, hasher)  # another thread may have come first
             self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
             self._log.writer.must_wait = lambda: not self._streams.may_wait()  # a flush fetches
         return hasher

@@ -81,8 +81,9 @@ class Races:
             elif copies:  # CUDA waits for a copy to pageable memory, and does not say so
                 for order in (streams.meant, streams.actual):
                     order.wait_for_stream(stream.handle)
-        if copies and not streams.meant.is_done(stream.handle, work.time, HOST):
-            streams.several |= any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made))
+        if copies and not streams.meant.is_done(stream.handle, work.time, HOST, alone=True):
+            if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made)):
+                streams.several = True
             if not streams.captures and all(map(streams.is_on_device, made)):
                 self._watch_sources(work, read)
 

@@ -1,0 +1,101 @@
+"""What the recorder knows of streams stays right wherever one thread is interrupted by another."""
+
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from detaudit.record.device.backend import Stream
+from detaudit.record.device.order import HOST, Order, now
+from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import Uses, Work, span_of
+from detaudit.record.intervene.delays import Delays
+
+STREAM = Stream(1, torch.device("cpu"), None)
+LOCK = type(threading.RLock())
+
+
+def interleavings(make):
+    """Run `second` before each bytecode of `first` in turn, but for those where a lock would keep it out.
+
+    `make` returns a new subject, `first` and `second`. Each subject is yielded once both are done.
+    """
+    for turn in itertools.count():
+        subject, first, second = make()
+        if not _interrupt(first, turn, second, [each for each in vars(subject).values() if isinstance(each, LOCK)]):
+            assert turn > 5
+            return
+        yield subject
+
+
+def _interrupt(first, turn, second, locks):
+    turns, before = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if not any(lock._is_owned() for lock in locks) and next(turns) == turn:
+            second()
+        return trace
+
+    sys.settrace(trace)
+    try:
+        first()
+    finally:
+        sys.settrace(before)
+    return next(turns) > turn
+
+
+@pytest.mark.parametrize("wait", [lambda order: order.wait_for_stream(1), Order.wait_for_all])
+def test_an_earlier_wait_does_not_undo_a_later_one(wait):
+    def make():
+        order = Order()
+        return order, lambda: wait(order), lambda: (times.append(now()), wait(order))
+
+    times = []
+    for order in interleavings(make):
+        assert order.is_done(1, times[-1], HOST) and not order.is_done(1, now(), HOST)
+
+
+def test_no_use_is_lost_or_hidden_while_another_thread_adds_one():
+    def make():
+        def write(part):
+            uses.add(Work(STREAM, now()), span_of(part), True, part)
+
+        def second():
+            found.append(len(uses.clashing(span_of(old), False)))
+            write(new[1])
+
+        uses = Uses()
+        write(old)
+        uses._limit = 0  # the next new storage sweeps out the dead ones
+        return uses, lambda: (write(old), write(new[0])), second
+
+    old, new, found = torch.zeros(1), torch.zeros(2), []
+    assert {len(uses.clashing(span_of(new), False)) for uses in interleavings(make)} == {2}
+    assert set(found) == {1}
+
+
+def test_a_delay_may_end_while_another_thread_meets_it():
+    def make():
+        streams, work = Streams(tracks=True), Work(STREAM, now())
+        delays = Delays(SimpleNamespace(run=SimpleNamespace(number=1)), streams, None)
+        streams.delayed[work], delays._is_over[work] = 0, lambda: False
+        return delays, lambda: delays.meet(work, None, HOST), delays.tidy
+
+    assert not any(delays._streams.delayed for delays in interleavings(make))
+
+
+def test_a_thread_waits_for_its_own_copy_though_another_has_begun_to_wait():
+    """Torch tells of a wait before it is over."""
+    streams, tensor = Streams(tracks=True), torch.zeros(1)
+    streams.uses().add(work := Work(STREAM, now()), span := span_of(tensor), True, tensor)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(streams.actual.wait_for_all).result()
+        assert other.submit(streams.unfinished_writes, span, HOST).result() == []
+    assert streams.unfinished_writes(span, HOST) == [work]
+    streams.actual.wait_for_stream(STREAM.handle)
+    assert streams.unfinished_writes(span, HOST) == []
