@@ -12,6 +12,7 @@ import pytest
 import replicas
 import torch
 import torch.nn.functional as F
+from device_programs import CUDA, audit, program
 from planted import Call
 from replicas import parallel
 from support import brief, environment, line_with, script, write
@@ -221,3 +222,47 @@ def test_a_device_thread_works_in_the_state_of_the_thread_whose_pass_it_is(tmp_p
     variables = environment(tmp_path, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=120)
     assert done.stdout == "[(True, 0), (True, 1)]\n", done.stderr
+
+
+ON_STREAMS = """
+    import replicas, threading
+    undo = None if kind == "cuda" else replicas.on_cpu()
+    sides, both = {rows: gpu.Stream() for rows in (1, 2)}, threading.Barrier(2, timeout=60)
+    counter = os.open("launches", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.write(counter, b".")
+    launch = os.fstat(counter).st_size
+
+    class Aside(nn.Module):
+        def forward(self, x):
+            side, scale = sides[len(x)], torch.zeros_like(x)
+            side.wait_stream(gpu.current_stream())
+            for late in (False, True):  # which replica comes first changes from run to run
+                if late == (len(x) == 1 + launch % 2):
+                    with gpu.stream(side), torch.no_grad():
+                        scale.copy_(x)
+                both.wait()
+            if "faulty" not in sys.argv or len(x) == 1:
+                gpu.current_stream().wait_stream(side)
+            return x * scale
+
+    last = planted.BackwardKernel() if "faulty" in sys.argv else nn.Tanh()
+    model = replicas.parallel(nn.Sequential(nn.Linear(32, 32), Aside(), last).to(device), device)
+    for batch in torch.randn(2, 3, 32).to(device):
+        model(batch).square().mean().backward()
+"""
+
+
+@pytest.mark.parametrize("kind", ["late", CUDA])
+def test_replicas_that_wait_for_their_own_streams_pass(tmp_path, kind):
+    answer = audit(program(tmp_path, ON_STREAMS), kind)
+    assert (answer.status, answer.report["remarks"], answer.report["coverage"]["not_compared"]) == (0, [], []), answer
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_one_replicas_missing_wait_and_a_fault_on_the_backward_thread_keep_their_layers(tmp_path, kind):
+    answer = audit(path := program(tmp_path, ON_STREAMS), kind, "faulty")
+    assert sorted(answer.brief("module", "phase", "cause", "line")) == [
+        ("module.1", "forward", "stream-race", line_with(path, "x * scale")),
+        ("module.2", "backward", "kernel", line_with(planted.BackwardKernel, "hardshrink")),
+    ], answer
+    assert answer.report["explained"], answer

@@ -1,4 +1,4 @@
-"""`DataParallel` on the CPU. Torch's own code splits the work, copies the model and runs the threads.
+"""`DataParallel` without a GPU. Torch's own code splits the work, copies the model and runs the threads.
 
 Only what needs a GPU is replaced: the three Functions that copy between devices, and the choice of device and stream.
 """
@@ -59,9 +59,10 @@ def on_cpu():
 
 def parallel(model, device):
     """`model` as two replicas on one device."""
-    if device == "cuda":
+    if str(device) == "cuda":
         return nn.DataParallel(model.cuda(), device_ids=[0, 0])
     with patch.object(sys.modules[nn.DataParallel.__module__], "_get_available_device_type", lambda: None):
         wrapped = nn.DataParallel(model)
-    wrapped.device_ids, wrapped.output_device, wrapped.src_device_obj, wrapped.dim = [0, 0], 0, CPU, 0
+    wrapped.device_ids, wrapped.output_device, wrapped.dim = [0, 0], 0, 0
+    wrapped.src_device_obj = torch.device(device)
     return wrapped

@@ -57,6 +57,7 @@ class Work:
     site: LoggedSite | None = None  # None for the recorder's own
     turn: int = 0  # how often its place had been reached
     seconds: float = 0.0  # when it was queued
+    replica: int = 0  # each counts its own turns, since they reach a place in any order
     thread: int = field(default_factory=threading.get_ident)  # that queued it
 
 

@@ -21,7 +21,7 @@ from detaudit.trace.sites import Place
 MARGIN_S = 0.05
 MAX_DELAY_S = 2.0
 GIVE_UP_S = 60.0  # on a use that has not come, since a run may take another path
-Key = tuple[str, int]  # a place, and the turn at it
+Key = tuple[str, int]  # a place with its replica, and the turn at it
 
 
 class Delays:
@@ -95,4 +95,4 @@ class Delays:
 
 def _key(work: Work) -> Key:
     assert work.site is not None
-    return repr(work.site.place), work.turn
+    return repr((work.site.place, work.replica)), work.turn

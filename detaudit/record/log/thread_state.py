@@ -67,6 +67,7 @@ class ThreadState:
         self.timelines: dict[int, Timeline] = {}
         self.marks: Marks | None = None  # if the program started it
         self.started_in: Scope | None = None  # the module call that started it, at the line where it did
+        self.replica = 0  # the number of the replica that it runs
         self.last_output: tuple[int, list[Any]] = 0, []  # the id and the values of what the latest layer returned
         self.leaves: dict[int, Any] = {}  # the tensors that got a gradient in its backward pass
         self.root = self  # the state of the program's own thread

@@ -57,7 +57,8 @@ class Modules:
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
-        if thread.started_in and not thread.modules and self._names.original_of(module) is not module:
+        if thread.started_in and not thread.modules and (replica := self._names.replica_number(module)):
+            thread.replica = replica
             with thread.continuing(thread.started_in):  # a replica works for the module call that waits for it
                 return self._call(original, module, *args, **kwargs)
         scope = None if thread.paused else self._enter(thread, module, args, kwargs, sys._getframe())

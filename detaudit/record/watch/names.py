@@ -26,7 +26,8 @@ class Names:
         self._parents: dict[int, list[weakref.ref[Module]]] = {}
         self._parameters: dict[int, tuple[str, weakref.ref[Module], str]] = {}
         self._roots: list[tuple[int, weakref.ref[Module]]] = []
-        self._originals: dict[int, tuple[weakref.ref[Module], Module]] = {}  # of the replicas that are alive
+        self._originals: dict[int, tuple[weakref.ref[Module], Module, int]] = {}  # of the replicas that are alive
+        self._replicas = itertools.count(1)
         self._numbers = itertools.count(1)
         self.inputs: dict[int, str] = {}
 
@@ -43,8 +44,14 @@ class Names:
     def _replicated(self, original: Callable[..., Module], module: Module, /) -> Module:
         replica, originals = original(module), self._originals
         key = id(replica)
-        originals[key] = weakref.ref(replica, lambda _: originals.pop(key, None)), self.original_of(module)
+        reference = weakref.ref(replica, lambda _: originals.pop(key, None))
+        originals[key] = reference, self.original_of(module), next(self._replicas)
         return replica
+
+    def replica_number(self, module: Module) -> int:
+        """In the order in which the copies were made, or 0 if it is none."""
+        known = self._originals.get(id(module))
+        return known[2] if known else 0
 
     def original_of(self, module: Module) -> Module:
         """The module whose name this one goes by: itself, unless it is a replica."""

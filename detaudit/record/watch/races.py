@@ -28,7 +28,7 @@ Tensors = Sequence[torch.Tensor]
 class Races:
     def __init__(self, log: EventLog, streams: Streams, delays: Delays, fingerprints: Fingerprints) -> None:
         self._log, self._streams, self._delays, self._fingerprints = log, streams, delays, fingerprints
-        self._turns: Counter[Place] = Counter()
+        self._turns: Counter[tuple[Place, int]] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
         streams.meant.before_host_waits = self._check_exposed
 
@@ -124,8 +124,9 @@ class Races:
             self._note(handover, work, False, None, self._delays.meet(work, handover.place, HOST))
 
     def _queue(self, site: LoggedSite, stream: Stream) -> Work:
-        turn = self._turns[site.place] = self._turns[site.place] + 1
-        work = Work(stream, now(), site, turn, time.monotonic())
+        key = site.place, self._log.thread().replica if site.pooled else 0
+        turn = self._turns[key] = self._turns[key] + 1
+        work = Work(stream, now(), site, turn, time.monotonic(), key[1])
         self._delays.before(work)
         return work
 
