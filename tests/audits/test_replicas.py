@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import planted
 import pytest
 import replicas
@@ -157,6 +158,21 @@ def test_replicas_that_share_a_generator_are_told_so(x, device, monkeypatch):
     report = detaudit.run(model, x, runs=2, loop="forward")
     assert brief(report, "module", "cause", "line") == [("module", "random-state", line_with(dropout, "F.dropout"))]
     assert report.explained
+
+
+def test_an_unseeded_generator_is_held_whichever_replica_makes_its_own_first(x, device):
+    calls, both = itertools.count(), threading.Barrier(2, timeout=60)
+
+    def noisy(half):
+        first = bool(half[0, 0] == x[0, 0]) == bool(next(calls) // 2 % 2)
+        for late in (False, True):
+            if late != first:
+                noise = np.random.default_rng().normal(size=half.shape)
+            both.wait()
+        return half + torch.from_numpy(noise).to(half)
+
+    report = detaudit.run(parallel(Call(noisy), device), x, runs=2, loop="forward")
+    assert brief(report, "cause", "line") == [("random-state", line_with(noisy, "default_rng"))] and report.explained
 
 
 PROGRAM = """

@@ -15,6 +15,7 @@ class Seeds:
         self._log = log
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[Place | SeedPlace] = Counter()
+        self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
         self._noted: set[object] = set()
         self._turns: dict[int, int] = {}  # by generator, since replicas on separate devices draw in any order
 
@@ -34,6 +35,9 @@ class Seeds:
         at_start = isinstance(place, SeedPlace) and place.line is None
         if is_first_repeat and not at_start:
             self._log.note(SeededOften(place=place))
+        if replica := self._log.thread().replica:  # they come here in any order, so each has seeds of its own
+            earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
+            self._in_replicas[place, replica] += 1
         # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
 
