@@ -14,7 +14,7 @@ _PASSES = (Phase.FORWARD, Phase.BACKWARD)
 
 
 @dataclass(slots=True)
-class _Span:
+class _StepSpan:
     """Consecutive steps in which a layer differed alike."""
 
     first: int
@@ -26,7 +26,7 @@ class _Span:
 @dataclass
 class _Row:
     tensor: str | None = None
-    spans: list[_Span] = field(default_factory=list)
+    spans: list[_StepSpan] = field(default_factory=list)
 
     def differs(self, step: int, taint: int, started: int) -> None:
         spans = self.spans
@@ -38,7 +38,7 @@ class _Row:
             before, latest = spans[-2:]
             if (before.taint, before.started, before.last + 1) == (latest.taint, latest.started, latest.first):
                 before.last = spans.pop().last
-        spans.append(_Span(step, step, taint, started))
+        spans.append(_StepSpan(step, step, taint, started))
 
 
 class Layers:

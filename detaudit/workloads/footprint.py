@@ -13,7 +13,7 @@ from pathlib import Path
 from detaudit.errors import RunError
 from detaudit.files import shown_path
 from detaudit.record.disk.ending import Ending
-from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, Ledger, Settings, Use, size_of, stamp
+from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, FileUse, Ledger, Settings, size_of, stamp
 from detaudit.record.disk.originals import ORIGINALS_VARIABLE
 from detaudit.record.disk.paths import PathKinds
 from detaudit.report.phrases import count, listing
@@ -93,7 +93,7 @@ class Footprint:
             return in_time()
 
         ending = self._ending(token)
-        uses: dict[str, str] = {Use.APPEND: Use.LOG, Use.TEXT: Use.STREAM}
+        uses: dict[str, str] = {FileUse.APPEND: FileUse.LOG, FileUse.TEXT: FileUse.STREAM}
         ending.reclassify(lambda writer: uses.get(writer.use, writer.use))
         ending.let_finish(EVERYONE, goes_on)
         ending.await_unfollowed(goes_on)
@@ -104,7 +104,7 @@ class Footprint:
         with ledger.locked():
             for path in ledger.in_progress:
                 entry = ledger.entries[path]
-                if any(writer.use not in (Use.LOG, Use.APPEND) for writer in entry.writers.values()):
+                if any(writer.use not in (FileUse.LOG, FileUse.APPEND) for writer in entry.writers.values()):
                     ledger.cut.add(path)
                 entry.after, entry.unsure, entry.writers = stamp(path), True, {}
             ledger.in_progress.clear()

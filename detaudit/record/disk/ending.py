@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from detaudit import processes
-from detaudit.record.disk.ledger import EVERYONE, Ledger, Stamp, Use, Writer, stamp
+from detaudit.record.disk.ledger import EVERYONE, FileUse, Ledger, Stamp, Writer, stamp
 
 GRACE_S = 5.0  # for the program's own clean-up, not counting the time that it spends saving
 BETWEEN_FILES_S = 1.0  # the same for a thread or child that was in the middle of a checkpoint
@@ -41,7 +41,7 @@ class Ending:
                 (path, token)
                 for path in self._ledger.in_progress
                 for token, writer in self._ledger.entries[path].writers.items()
-                if writer.use != Use.LOG and pid in (EVERYONE, writer.pid) and writer[:2] != asker
+                if writer.use != FileUse.LOG and pid in (EVERYONE, writer.pid) and writer[:2] != asker
                 if processes.is_running(writer.pid)
             }
 
@@ -79,7 +79,7 @@ class Ending:
         found, now = [], time.monotonic()
         with self._ledger.locked():
             for path, token in self.unfinished(pid):
-                stream = self._ledger.entries[path].writers[token].use == Use.STREAM
+                stream = self._ledger.entries[path].writers[token].use == FileUse.STREAM
                 since, was = self._seen.setdefault((path, token), (now, stamp(path)))
                 if not stream and (state := stamp(path)) != was:
                     since, _ = self._seen[path, token] = now, state

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from detaudit.record.disk.ledger import Use
+from detaudit.record.disk.ledger import FileUse
 from detaudit.record.disk.writes import Writes
 
 
@@ -76,7 +76,7 @@ class OpenFiles:
             return
         with suppress(OSError):  # the audit may be over
             if handle.readable and not exiting and _is_mapped(handle.path):
-                self._writes.set_use(handle.token, Use.LOG)
+                self._writes.set_use(handle.token, FileUse.LOG)
                 return
             self._open.discard(handle)
             if handle.pid == os.getpid():

@@ -17,7 +17,7 @@ from typing import Any
 
 from detaudit.record import patching
 from detaudit.record.disk.handles import OpenFile, OpenFiles, raw_of
-from detaudit.record.disk.ledger import FOLDER, Use, stamp
+from detaudit.record.disk.ledger import FOLDER, FileUse, stamp
 from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
@@ -129,9 +129,9 @@ class Hooks:
             return None  # the call fails, or makes a file with no name
         appends = bool(flags & os.O_APPEND and not flags & os.O_TRUNC)
         how = How.TRUNCATE if flags & os.O_TRUNC or not found else How.UPDATE
-        use = Use.APPEND if appends else Use.TEXT if text else Use.SAVE
+        use = FileUse.APPEND if appends else FileUse.TEXT if text else FileUse.SAVE
         token = self._writes.begin([path], How.APPEND if appends else how, use=use)
-        sequential = use is Use.TEXT and how is How.TRUNCATE and access == os.O_WRONLY
+        sequential = use is FileUse.TEXT and how is How.TRUNCATE and access == os.O_WRONLY
         return OpenFile(token, path, appends, access == os.O_RDWR, os.getpid(), sequential) if token else None
 
     def _file_io(self) -> type:

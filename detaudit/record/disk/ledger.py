@@ -49,7 +49,7 @@ class Settings:
     left: list[str] = field(default_factory=list)  # the paths that earlier runs changed
 
 
-class Use(StrEnum):
+class FileUse(StrEnum):
     """How a file was opened, or what it has turned out to be. This decides how long it is waited for."""
 
     SAVE = "save"

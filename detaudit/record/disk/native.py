@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from detaudit.record.disk.handles import OpenFile, OpenFiles
-from detaudit.record.disk.ledger import Use, stamp
+from detaudit.record.disk.ledger import FileUse, stamp
 from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
@@ -56,7 +56,7 @@ class Native:
         paths = [path, f"{path}-wal", f"{path}-shm"] if path else []
         if not (entry.before if entry else stamp(path)):
             # One that the audit made counts as being written until the run ends, as a log does.
-            self._writes.begin([] if entry and entry.writers else paths, How.UPDATE, use=Use.LOG)
+            self._writes.begin([] if entry and entry.writers else paths, How.UPDATE, use=FileUse.LOG)
             return original(database, *args, **kwargs)
         with self._writes.changing([] if entry else paths[:2], How.UPDATE):
             return original(database, *args, **kwargs)

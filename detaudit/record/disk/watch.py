@@ -14,7 +14,7 @@ from detaudit.processes import MARKER
 from detaudit.record.disk.ending import Ending
 from detaudit.record.disk.handles import OpenFiles
 from detaudit.record.disk.hooks import Hooks
-from detaudit.record.disk.ledger import SETTINGS_VARIABLE, Settings, Use, Writer
+from detaudit.record.disk.ledger import SETTINGS_VARIABLE, FileUse, Settings, Writer
 from detaudit.record.disk.native import Native
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import Writes
@@ -39,14 +39,14 @@ class DiskWatch:
 
     def first_step_ended(self) -> None:
         """What has been open since before training is likely to stay open."""
-        uses: dict[str, str] = {Use.TEXT: Use.LOG, Use.APPEND: Use.LOG, Use.SAVE: Use.STREAM}
+        uses: dict[str, str] = {FileUse.TEXT: FileUse.LOG, FileUse.APPEND: FileUse.LOG, FileUse.SAVE: FileUse.STREAM}
         self._ending.reclassify(lambda writer: uses.get(writer.use, writer.use))
 
     def run_ended(self) -> None:
         """For a process that stays for the next run. What this thread has left open, it will not finish."""
         me = os.getpid(), threading.get_ident()
         self._handles.flush()
-        self._ending.reclassify(lambda writer: Use.LOG if writer[:2] == me else writer.use)
+        self._ending.reclassify(lambda writer: FileUse.LOG if writer[:2] == me else writer.use)
         self.first_step_ended()
 
     def stop(self) -> None:
@@ -57,9 +57,13 @@ class DiskWatch:
         me = os.getpid(), threading.get_ident()
 
         def use_of(writer: Writer) -> str:
-            if writer.use == Use.APPEND or (writer.use == Use.TEXT and writer[:2] == me):
-                return Use.LOG
-            return Use.STREAM if writer.use == Use.TEXT or (writer.use == Use.SAVE and writer[:2] == me) else writer.use
+            if writer.use == FileUse.APPEND or (writer.use == FileUse.TEXT and writer[:2] == me):
+                return FileUse.LOG
+            return (
+                FileUse.STREAM
+                if writer.use == FileUse.TEXT or (writer.use == FileUse.SAVE and writer[:2] == me)
+                else writer.use
+            )
 
         self._ending.reclassify(use_of)
         # Leaving a pool, or the interpreter, ends children that the program would have waited for.
@@ -81,7 +85,9 @@ class DiskWatch:
         """A file that outlasts the thread that opened it may have been forgotten."""
         alive = {thread.ident for thread in threading.enumerate() if thread.is_alive()}
         self._ending.reclassify(
-            lambda w: Use.STREAM if w.pid == os.getpid() and w.thread not in alive and w.use != Use.LOG else w.use
+            lambda w: (
+                FileUse.STREAM if w.pid == os.getpid() and w.thread not in alive and w.use != FileUse.LOG else w.use
+            )
         )
         return True
 

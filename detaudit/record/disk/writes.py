@@ -16,11 +16,11 @@ from detaudit.record.disk.ledger import (
     LINK,
     MIXED,
     OTHER,
+    FileUse,
     Ledger,
     LedgerEntry,
     Settings,
     Stamp,
-    Use,
     Writer,
     size_of,
     stamp,
@@ -44,7 +44,7 @@ class Writes:
         self._numbers = itertools.count()
         self.last_thread: int | None = None  # the one that is taking the process down
 
-    def begin(self, paths: Sequence[str], how: How, *, use: Use = Use.SAVE) -> str:
+    def begin(self, paths: Sequence[str], how: How, *, use: FileUse = FileUse.SAVE) -> str:
         """Keep what is there, and return a token for `end`. Raises if the change must not be made."""
         paths = [path for path in paths if self.path_kinds.is_followed(path)]
         if not paths:
@@ -79,7 +79,7 @@ class Writes:
         exempt = how is How.REPLACE or me[1] in (self.last_thread, ledger.holder)
         with ledger.locked():
             writers = (writer for path in ledger.in_progress for writer in ledger.entries[path].writers.values())
-            saving = (writer[:2] == me and writer.use not in (Use.LOG, Use.STREAM) for writer in writers)
+            saving = (writer[:2] == me and writer.use not in (FileUse.LOG, FileUse.STREAM) for writer in writers)
             if exempt or not ledger.closing & {EVERYONE, me[0]} or any(saving):
                 yield
                 return
@@ -156,7 +156,7 @@ class Writes:
                 vars(entry).update(fields)
                 self.ledger.put(path, entry)
 
-    def set_use(self, token: str, use: Use) -> None:
+    def set_use(self, token: str, use: FileUse) -> None:
         with self.recording():
             for path in list(self.ledger.in_progress):
                 if writer := (entry := self.ledger.entries[path]).writers.get(token):

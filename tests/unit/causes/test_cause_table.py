@@ -12,11 +12,14 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Sighting
 from detaudit.causes.table import CAUSES, Cause, from_traces, to_try
 from detaudit.terms import Phase
+from detaudit.trace.notes import MissingWait, Trial
 from detaudit.trace.sites import Kind, Site
 
 
 def origin(symptom, kind=Kind.OP, **details):
     site = Site(kind=kind, op="aten.add", phase=Phase.FORWARD)
+    if symptom is Symptom.RACE:
+        details["race"] = MissingWait(site=site, earlier=site, step=0, writes=True, wait="wait()", trial=Trial.RACED)
     return Origin(symptom=symptom, site=site, step=0, position=1, process="main", **details)
 
 

@@ -37,13 +37,11 @@ def test_what_the_host_has_waited_for_is_done_for_every_stream():
 
 def test_views_that_share_an_element_overlap_and_blocks_that_share_none_do_not():
     whole = torch.arange(24).view(4, 6)
-    blocks = [
-        whole[rows, columns] for rows in (slice(2), slice(1, 4), slice(2, 4)) for columns in (slice(3), slice(3, 6))
-    ]
+    blocks = [block for rows in (whole[:2], whole[1:], whole[2:]) for block in rows.chunk(2, dim=1)]
     others = [whole, whole.T, whole[1], whole[:, 2], whole[::2, ::2], whole[3].expand(2, 6), whole.diagonal()]
 
     def share(a, b):
-        return bool(torch.isin(a, b).any())
+        return bool(set(a.flatten().tolist()) & set(b.flatten().tolist()))
 
     for a, b in itertools.product(blocks, repeat=2):
         assert span_of(a).overlaps(span_of(b)) == share(a, b)

@@ -21,7 +21,8 @@ FIELDS = {
     "site": SITES[1], "frame": FRAME, "size": SIZE, "place": SITES[1].place, "text": FRAME.file, "path": FRAME.file,
     "step": 4, "slot": 1, "fingerprint": 2**64 - 1, "family": "numpy", "row": "cpu-put", "op": "aten.put",
     "reason": "why", "arguments": ("f32[2]",), "environment": {"device": "cpu"},
-    **dict.fromkeys(("within", "sure", "varied", "steady", "certain", "raises"), True),
+    "earlier": SITES[0], "wait": "side.synchronize()", "trial": notes.Trial.RACED,
+    **dict.fromkeys(("writes", "within", "sure", "varied", "steady", "certain", "raises"), True),
 }  # fmt: skip
 
 
