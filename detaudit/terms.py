@@ -88,4 +88,5 @@ class Role(StrEnum):
     TEXT = "text"  # printed or written, where it shows that a race has mattered
 
 
+GRAPH = "torch.compile graph"  # as the op of a compiled graph that is taken as a whole
 READ_OR_SAVED = frozenset({Role.READ, Role.SAVED, Role.LABEL})  # what the program itself takes out of torch

@@ -9,7 +9,7 @@ from detaudit.trace.sites import Seeded, in_process_pool
 
 def outputs(origin: Origin) -> list[Hold]:
     """Equal inputs give the outputs that they gave first."""
-    return [Hold(HoldKind.OUTPUTS, origin.site.place)]
+    return [Hold(HoldKind.OUTPUTS, origin.site.place), *([Hold(HoldKind.INSIDE)] if origin.site.graph else [])]
 
 
 def inputs(origin: Origin) -> list[Hold]:

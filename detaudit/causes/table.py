@@ -75,18 +75,20 @@ CAUSES = {
                 words=say(
                     "`{op}` repeats within a process, but differs from one process to the next",
                     "A choice is made once in each process, usually by timing several kernels, and the winner varies.",
-                    "Fix the choice: `torch.backends.cudnn.benchmark = False`, or one config for an autotuner.",
+                    "Fix the choice: `torch.backends.cudnn.benchmark = False`, one config for an autotuner, or "
+                    "`TORCHINDUCTOR_DETERMINISTIC=1` for `torch.compile`.",
                 ),
             ),
         ),
         title="A kernel is chosen anew in each process",
         meaning="a kernel repeats within a process, but is chosen anew in each",
-        mechanism="cuDNN's benchmark mode and Triton's autotuner time several kernels and keep the fastest. The "
-        "kernels round differently, and the winner depends on timing.",
-        evidence="the op differed between fresh processes for identical inputs, and repeated within one. A model "
-        "needs `--fresh` for this to show.",
+        mechanism="cuDNN's benchmark mode and the autotuners of Triton and Inductor time several kernels and keep the "
+        "fastest. The kernels round differently, and the winner depends on timing.",
+        evidence="an autotuner was seen to choose otherwise in another run, and the op repeated once it chose alike; "
+        "or the op differed between fresh processes and repeated within one. A model may need `--fresh` for this to "
+        "show.",
         advice="set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration, or cache its "
-        "choice.",
+        "choice. For `torch.compile`, export `TORCHINDUCTOR_DETERMINISTIC=1`.",
     ),
     Cause.STREAM_RACE: CauseRow(
         patterns=(

@@ -8,12 +8,16 @@ from detaudit.trace.sites import FORK, Kind, Seeded
 
 SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", "random": "random.seed(0)"}
 _OWNERS = {"torch": "torch's", "numpy": "NumPy's", "random": "Python's"}
+_GENERATED = "The compiler turns scatters, and the backward of lookups, into atomic adds, whose order is not fixed."
+_BEFORE_COMPILING = "Call `torch.use_deterministic_algorithms(True)` before compiling."
 _DROPOUT_NOTE = "if this dropout is meant to be off, note that `F.dropout` needs `training=self.training`"
 
 
 def kernel(seen: Sighting) -> Words:
     origin, device, row = seen.origin, seen.device, seen.known
     headline = f"`{short(origin.site.op)}` gave different outputs for identical inputs"
+    if origin.site.graph and origin.site.names:  # what is known of torch's own kernel says nothing of this one
+        return Words(headline, _GENERATED, Fix(summary=_BEFORE_COMPILING))
     if known := row or lookup(origin.site.op, device):
         if row is None and is_ambiguous(origin.site.op, device):
             advice = f"The remedy depends on its arguments; see `detaudit explain {short(origin.site.op)}`."
@@ -30,9 +34,9 @@ def extension(seen: Sighting) -> Words:
     site = seen.origin.site
     if site.kind is Kind.COMPILED:
         return Words(
-            "a `torch.compile` graph gave different outputs for identical inputs",
-            "The compiler turns scatters, and the backward of lookups, into atomic adds, whose order is not fixed.",
-            Fix(summary="Call `torch.use_deterministic_algorithms(True)` before compiling."),
+            f"a `torch.compile` {'kernel' if site.graph else 'graph'} gave different outputs for identical inputs",
+            _GENERATED,
+            Fix(summary=_BEFORE_COMPILING),
         )
     where = f" in `{site.boundary.name}`" if site.boundary else ""
     return Words(

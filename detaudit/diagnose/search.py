@@ -21,13 +21,14 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm, Pattern
 from detaudit.causes.table import from_found_files, holds_of, to_try
 from detaudit.compare.round import Round
+from detaudit.diagnose.choices import differing_choices
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.suspects import UPSTREAM, Suspect, first_effect, group, guesses, last_file_test, likeliest, races
 from detaudit.findings.waits import untried_waits
-from detaudit.trace.notes import Hashed, Notes, Pinned, Recognised, Repeated, ReproSaved, SeededOften
+from detaudit.trace.notes import Chose, Hashed, Notes, Pinned, Recognised, Remark, Repeated, ReproSaved, SeededOften
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
-from detaudit.trace.sites import Line, line_of
+from detaudit.trace.sites import Kind, Line, line_of
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
 _BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)  # these count how often their place has been reached
@@ -43,6 +44,8 @@ class Search:
         self.notes = Notes()  # of all rounds, in their order; findings are made from them
         self.remarks: list[str] = []
         self._start = start
+        self.notes.add(differing_choices(start))
+        self._looked_inside = plan.has_hold(HoldKind.INSIDE)
         self._tried: set[tuple[Pattern, Line | None]] = set()
         self._seen_to_differ: set[frozenset[Hold]] = set()  # the holds under which runs did
         # A script's first run may be the odd one out, and then its difference would vanish under any hold at all.
@@ -69,10 +72,11 @@ class Search:
         if self.last.differs:
             self._settle_for_guesses()
 
-    def _play(self, purpose: str, holds: frozenset[Hold]) -> Round:
-        round = self.runner.play(purpose, replace(self.plan, holds=holds | self.plan.holds))
+    def _play(self, purpose: str, holds: frozenset[Hold], times: int = 1) -> Round:
+        round = self.runner.play(purpose, replace(self.plan, holds=holds | self.plan.holds), times=times)
         for kind in _FOR_FINDINGS:
             self.notes.add(round.notes(kind))
+        self.notes.add(differing_choices(round))
         # While runs differ, a pinned value may only echo an earlier difference, unless its inputs were equal.
         self.notes.add(note for note in round.notes(Pinned) if note.sure or not round.differs)
         if round.differs:
@@ -96,6 +100,8 @@ class Search:
             new = [Suspect.of(parting, from_found_files(parting), effect)]
         elif not new and effect:
             first = likeliest(earlier, effect)
+            if first.site.kind is Kind.COMPILED and first.symptom is Symptom.OPAQUE and self._look_inside_graphs():
+                return True
             if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_causes_without_events(first):
                 return True
             new = group([origin for origin in origins if origin is first or _same_fault(origin, first)], effect)
@@ -108,6 +114,25 @@ class Search:
             return False
         self.played += 1
         self._move_on(self._play(f"holding origins fixed, round {self.played}", self.holds), new)
+        return True
+
+    def _look_inside_graphs(self) -> bool:
+        """Go on with compiled graphs recorded kernel by kernel, if the runs still differ that way. It is tried once."""
+        if self._looked_inside:
+            return False
+        self._looked_inside, inside = True, frozenset([Hold(HoldKind.INSIDE)])
+        try:
+            round = self._play("looking inside compiled graphs", self.holds | inside, times=2)
+        except RunError as error:
+            self.remarks.append(f"compiled graphs are named as a whole, since a run that looked inside failed: {error}")
+            return False
+        # Runs that generate different code have no kernels to pair.
+        if any(note.compiling for note in self.notes.of(Chose)) or not _shows_in_graphs(round):
+            self.runner.discard(round)
+            return False
+        self.remarks += dict.fromkeys(note.text for note in round.notes(Remark))
+        self.plan = replace(self.plan, holds=self.plan.holds | inside)
+        self._move_on(round, [])
         return True
 
     def _leave_out_resumed_runs(self) -> bool:
@@ -220,6 +245,10 @@ class Search:
 def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:
     own = holds_of(origin)
     return bool(own) and own <= holds
+
+
+def _shows_in_graphs(round: Round) -> bool:
+    return any(origin.site.graph and origin.symptom in (Symptom.KERNEL, Symptom.OPAQUE) for origin in round.origins)
 
 
 def _same_fault(origin: Origin, other: Origin) -> bool:

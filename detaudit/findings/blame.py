@@ -12,7 +12,7 @@ from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Related
 from detaudit.report.phrases import module_label
 from detaudit.terms import Frame
-from detaudit.trace.notes import FirstSeeding, Hashed, Notes
+from detaudit.trace.notes import Chose, FirstSeeding, Hashed, Notes
 from detaudit.trace.sites import Boundary, Kind, Line, Seeded, Site, line_of, user_frame
 
 MAX_OTHER_DRAWS = 5
@@ -65,6 +65,22 @@ def lines(origin: Origin, pattern: Pattern, notes: Notes) -> tuple[Frame | None,
         if seeding.how is Seeded.NEVER and late:
             related.append(Related(label="seeded only here, which is too late", frame=late[0].frame))
     return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def choices_behind(origin: Origin, notes: Notes) -> list[Chose]:
+    """The choices of autotuners that differed between runs, and were made for the code that is blamed."""
+    site, frame = origin.site, user_frame(blamed_code(origin).stack)
+
+    def is_for_it(tuned: Site) -> bool:
+        if site.graph and site.names:
+            return tuned.op in site.names or (tuned.graph is None and line_of(tuned.stack) == line_of(site.stack))
+        if origin.symptom is Symptom.KERNEL:  # no tuner runs inside one of torch's ops
+            return False
+        if frame is None:
+            return tuned.module == site.module
+        return any((each.file, each.function) == (frame.file, frame.function) for each in tuned.stack)
+
+    return [note for note in notes.of(Chose) if note.process == origin.process and is_for_it(note.site)]
 
 
 def other_draws(sites: Iterable[Site], shown: Frame | None, module: str | None) -> list[Related]:

@@ -12,11 +12,11 @@ from detaudit.findings import blame
 from detaudit.findings.suspects import Suspect
 from detaudit.ops.known import KnownOp
 from detaudit.ops.table import by_id
-from detaudit.report.model import Evidence, Finding, Layer, Related, Status
+from detaudit.report.model import Evidence, Finding, Graph, Layer, Related, Status
 from detaudit.terms import Phase, Size
-from detaudit.trace.notes import Notes, Pinned, Recognised, SeededOften
+from detaudit.trace.notes import Chose, Notes, Pinned, Recognised, SeededOften
 from detaudit.trace.plan import Hold, HoldKind
-from detaudit.trace.sites import Boundary, Kind, Site
+from detaudit.trace.sites import Boundary, Kind, Site, user_frame
 
 Row = tuple[str | None, str, Phase]  # of the layer table: model, module and phase
 _SEEDED_OFTEN = (
@@ -43,9 +43,10 @@ def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained:
         key = _same_finding(draft.finding)
         if earlier := merged.get(key):
             modules = tuple(dict.fromkeys(earlier.finding.modules + draft.finding.modules))
+            graphs = tuple(dict.fromkeys(earlier.finding.graphs + draft.finding.graphs))
             draft = replace(
                 earlier,
-                finding=replace(earlier.finding, modules=modules),
+                finding=replace(earlier.finding, modules=modules, graphs=graphs),
                 suspects=(*earlier.suspects, suspect),
                 rows=draft.rows | earlier.rows,
             )
@@ -97,6 +98,9 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         rows = _rows(origin, [origin, *others, *pins])
     if cause is Cause.RANDOM_STATE:
         related += blame.other_draws((other.site for other in others), frame, code.module)
+    choices = blame.choices_behind(origin, notes) if cause is Cause.AUTOTUNING else []
+    if choices and (tuned := choices[0].site.frame) and tuned != frame:
+        related.append(Related(label="the choice is made for this line", frame=tuned))
     library = code.stack[-1] if code.stack and not code.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:
         related.append(Related(label=f"the library's line, in `{library.function}`", frame=library))
@@ -120,10 +124,13 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         source=frame.source if frame else None,
         stack=tuple(map(shown_frame, code.stack)),
         related=tuple(replace(each, frame=shown_frame(each.frame)) for each in related),
-        notes=(*words.notes, *_more_notes(suspect, origin, notes)),
+        notes=(*words.notes, *_choice_notes(choices), *_more_notes(suspect, origin, notes)),
         size=_size(origin, pins),
         fix=words.fix,
+        graphs=_graphs([origin, *others, *pins]) if suspect.hold_kinds & {HoldKind.INSIDE} else (),
     )
+    # Modules inside a graph have no rows, so the one that calls it stands for them.
+    rows |= {(origin.site.model, g.module, phase): origin.step for g in finding.graphs if g.module is not None}
     return Draft(finding=finding, suspects=(suspect,), known=known, rows=rows)
 
 
@@ -153,6 +160,33 @@ def _rows(origin: Origin, hits: Sequence[Origin | Pinned]) -> dict[Row, int]:
     return rows
 
 
+def _graphs(hits: Sequence[Origin | Pinned]) -> tuple[Graph, ...]:
+    """The compiled graphs in which the fault was seen."""
+    found = []
+    for site in (hit.site for hit in hits):
+        if site.graph:
+            frame = user_frame(site.graph.stack)
+            found.append(
+                Graph(
+                    module=site.graph.module,
+                    file=shown_path(frame.file) if frame else None,
+                    line=frame.line if frame else None,
+                    source=frame.source if frame else None,
+                    inner_module=site.module,
+                    kernel=next(iter(site.names), None),
+                )
+            )
+    return tuple(dict.fromkeys(found))
+
+
+def _choice_notes(choices: Sequence[Chose]) -> Iterator[str]:
+    if choices:
+        first = choices[0]
+        same = (note for note in choices if (note.site.op, note.turn) == (first.site.op, first.turn))
+        other = next(note.choice for note in same if note.choice != first.choice)
+        yield f"for `{first.site.op}`, the autotuner chose `{first.choice}` in one run and `{other}` in another"
+
+
 def _op(origin: Origin, code: Site | Boundary) -> str | None:
     if isinstance(code, Boundary):
         return code.name
@@ -168,6 +202,8 @@ def _size(origin: Origin, pins: Sequence[Pinned]) -> Size | None:
 
 
 def _more_notes(suspect: Suspect, origin: Origin, notes: Notes) -> Iterator[str]:
+    if origin.site.graph and origin.site.names and origin.symptom in (Symptom.KERNEL, Symptom.OPAQUE):
+        yield f"it runs in the kernel `{origin.site.names[0]}`, which `torch.compile` generated"
     if origin.shapes:
         yield f"the shapes part here: {' in one run, '.join(origin.shapes)} in another"
     lines = {draw.site.frame for draw in suspect.covered if draw.site.frame} - {origin.site.frame}

@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Protocol
 
 from detaudit.gate.accept import accept, modules_of
+from detaudit.gate.graphs import graphs_around
 from detaudit.report.model import Finding
 
 
@@ -37,10 +38,10 @@ def apply_allow(
     for finding in findings:
         reasons: dict[str | None, str] = {}
         for number, entry in enumerate(entries, 1):
-            if not _matches_place(entry, finding, folder):
-                continue
             for module in modules_of(finding):
-                if entry.module is None or (module is not None and _glob(module, entry.module)):
+                graphs = graphs_around(finding, module)
+                by_graph = bool(graphs) and all(_matches(entry, graph, graph.module, folder) for graph in graphs)
+                if by_graph or _matches(entry, finding, module, folder):
                     reasons.setdefault(module, entry.reason or f"allow entry {number}")
                     used.add(number)
         marked += accept(finding, reasons)
@@ -52,9 +53,10 @@ def apply_allow(
     return tuple(marked), tuple(warnings)
 
 
-def _matches_place(entry: AllowEntry, finding: Finding, folder: Path) -> bool:
+def _matches(entry: AllowEntry, finding: Finding, module: str | None, folder: Path) -> bool:
     return (
         entry.cause in (None, finding.cause)
+        and (entry.module is None or (module is not None and _glob(module, entry.module)))
         and (entry.op is None or (finding.op is not None and _matches_op(finding.op, entry.op)))
         and (entry.file is None or (finding.file is not None and _matches_file(finding.file, entry.file, folder)))
     )

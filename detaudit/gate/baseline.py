@@ -12,6 +12,7 @@ from detaudit.causes.table import Cause
 from detaudit.errors import RunError
 from detaudit.files import check_path, write_atomically
 from detaudit.gate.accept import accept, modules_of
+from detaudit.gate.graphs import graphs_around
 from detaudit.report.model import Evidence, Finding, Report, Verdict
 from detaudit.report.phrases import module_label
 from detaudit.report.stored import read_document, validate
@@ -122,13 +123,33 @@ def _entries(finding: Finding, path: Path) -> list[BaselineEntry]:
 def _match(
     findings: Sequence[Finding], baseline: Baseline, audit_name: str
 ) -> tuple[list[dict[str | None, BaselineEntry]], list[BaselineEntry]]:
-    """Give each entry to at most one finding. Returns each finding's entries by module, and those left over."""
+    """Returns each finding's entries by module, and those left over. A graph's entry serves all that is inside it."""
+    entries = [entry for entry in baseline.accepted if entry.audit in (None, audit_name)]
+    matches, unused = _share_out(entries, findings, baseline.path)
+    open_places = [
+        (found, module, graphs_around(finding, module))
+        for finding, found in zip(findings, matches, strict=True)
+        for module in modules_of(finding)
+        if module not in found
+    ]
+    graphs = {(graph.place, graph.module): graph for _, _, around in open_places for graph in around}
+    of_graphs, unused = _share_out(unused, list(graphs.values()), baseline.path)
+    accepted = {key: entry for key, found in zip(graphs, of_graphs, strict=True) for entry in found.values()}
+    for found, module, around in open_places:
+        if around and all((graph.place, graph.module) in accepted for graph in around):
+            found[module] = accepted[around[0].place, around[0].module]
+    return matches, unused
+
+
+def _share_out(
+    entries: Sequence[BaselineEntry], findings: Sequence[Finding], path: Path
+) -> tuple[list[dict[str | None, BaselineEntry]], list[BaselineEntry]]:
+    """Give each entry to at most one finding."""
     free = defaultdict(list)
-    for entry in baseline.accepted:
-        if entry.audit in (None, audit_name):
-            free[entry.key].append(entry)
+    for entry in entries:
+        free[entry.key].append(entry)
     matches: list[dict[str | None, BaselineEntry]] = [{} for _ in findings]
-    wanted = [_entries(finding, baseline.path) for finding in findings]
+    wanted = [_entries(finding, path) for finding in findings]
     # Unchanged lines choose first, so that the new one is what fails, wherever it was put.
     for edited in (False, True):
         for found, needs in zip(matches, wanted, strict=True):
@@ -137,7 +158,7 @@ def _match(
                 if fitting and need.module not in found:
                     found[need.module] = fitting[0]
                     free[need.key].remove(fitting[0])
-    return matches, [entry for entries in free.values() for entry in entries]
+    return matches, [entry for left in free.values() for entry in left]
 
 
 def _warnings(unused: Sequence[BaselineEntry]) -> tuple[str, ...]:

@@ -103,12 +103,15 @@ class Frames:
         ):
             below = range(line, line + 20)
             line = next((n for n in below if linecache.getline(code.co_filename, n).lstrip().startswith("def ")), line)
-        key = (code.co_filename, line, code.co_name)
+        return self.at(code.co_filename, line, code.co_name)
+
+    def at(self, file: str, line: int, function: str) -> Frame:
+        key = (file, line, function)
         if key not in self._frames:
-            user = self.is_user(code.co_filename)
-            source = linecache.getline(code.co_filename, line).rstrip()[:500] if user else ""
-            file = code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
-            self._frames[key] = Frame(file=file, line=line, function=code.co_name, source=source, user=user)
+            user = self.is_user(file)
+            source = linecache.getline(file, line).rstrip()[:500] if user else ""
+            path = file if file.startswith("<") else os.path.abspath(file)
+            self._frames[key] = Frame(file=path, line=line, function=function, source=source, user=user)
         return self._frames[key]
 
 

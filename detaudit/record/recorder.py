@@ -10,6 +10,9 @@ from typing import Protocol
 import torch
 
 from detaudit.record import internals
+from detaudit.record.compiled.calls import GraphCalls
+from detaudit.record.compiled.inside import Inside
+from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
 from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
@@ -74,12 +77,15 @@ class Recorder:
         self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement, streams, races)
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
+        inside = Inside(log, fingerprints, boundaries, names, self._ops)
         self._parts: tuple[_Part, ...] = (
             steps,
             Loaders(log, process.finish),
             reads,
             self._modules,
-            Functions(log, fingerprints, boundaries, attribution, generators, self._ops),
+            Functions(log, boundaries, attribution),
+            GraphCalls(log, fingerprints, generators, self._ops, inside),
+            Tuners(log, store),
             Backward(
                 log,
                 fingerprints,

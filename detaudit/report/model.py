@@ -41,6 +41,18 @@ class Related:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Graph:
+    """A torch.compile graph that an origin is inside: where the compiled function is, and which module calls it."""
+
+    module: str | None
+    file: str | None
+    line: int | None
+    source: str | None
+    inner_module: str | None  # the one of the finding's modules that it runs
+    kernel: str | None  # the generated one; None where the graph calls the op itself
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One origin: a place in the code where runs start to differ, or are predicted to."""
 
@@ -69,6 +81,7 @@ class Finding:
     allowed_reason: str | None = None
     fix: Fix | None = None
     repro: str | None = None  # path of a standalone script
+    graphs: tuple[Graph, ...] = ()  # for an origin inside compiled code
 
     @property
     def place(self) -> tuple[object, ...]:

@@ -218,6 +218,16 @@ class Repeated(Note, tag="repeated"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Chose(Note, tag="chose"):
+    """An autotuner picked one of several candidates for the kernel that is the site's op."""
+
+    site: Site
+    turn: int  # among the choices for kernels of that name
+    choice: str
+    compiling: bool  # the choice decides what code is generated
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recognised(Note, tag="known"):
     """The arguments of a pinned op that differed meet this row of the table of known ops."""
 

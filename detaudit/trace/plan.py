@@ -22,6 +22,8 @@ class HoldKind(StrEnum):
     FILL = "fill"  # this allocation is filled with zeros
     SEED = "seed"  # this seeding call gets a fixed seed; or, where none was seen, the generator of this draw does
     DRAWS = "draws"  # this place draws from a seeded generator of its own, and leaves the shared one as it is
+    INSIDE = "inside"  # compiled graphs are recorded kernel by kernel, so that places inside them can be held
+    TIMINGS = "timings"  # autotuners get the timings that they first measured, and so choose alike
     HASH_SEED = "hash-seed"
     TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
     SERIAL = "serial"  # the program's threads run one after another

@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from detaudit.terms import READ_OR_SAVED, Frame, Phase
+from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase
 
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
@@ -110,6 +110,11 @@ class Site:
     @cached_property
     def frame(self) -> Frame | None:
         return user_frame(self.stack)
+
+    @property
+    def graph(self) -> Boundary | None:
+        """The compiled graph that this is inside. A generated kernel's name is in `names`."""
+        return self.boundary if self.boundary and self.boundary.name == GRAPH else None
 
     @cached_property
     def where(self) -> str:

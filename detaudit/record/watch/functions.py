@@ -1,7 +1,6 @@
-"""Records the edges of code that may bypass the dispatcher: autograd.Functions and compiled graphs."""
+"""Records the edges of autograd.Functions, whose code may bypass the dispatcher."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -10,41 +9,23 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
-from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.patching import transparent, wrap
-from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.signatures import tensors_in
-from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.boundaries import Boundaries
-from detaudit.record.watch.ops import Ops
 from detaudit.record.watch.reads import TensorReads
 from detaudit.terms import Phase
-from detaudit.trace.notes import NotCompared
-from detaudit.trace.plan import Depth, ForecastRun
+from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
-
-COMPILED = "torch.compile graph"
 
 
 class Functions:
-    def __init__(
-        self,
-        log: EventLog,
-        fingerprints: Fingerprints,
-        boundaries: Boundaries,
-        attribution: Attribution,
-        generators: TorchGenerators,
-        ops: Ops,
-    ) -> None:
-        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
-        self._attribution, self._generators, self._ops = attribution, generators, ops
-        self._graph_calls: Counter[int] = Counter()
+    def __init__(self, log: EventLog, boundaries: Boundaries, attribution: Attribution) -> None:
+        self._log, self._boundaries, self._attribution = log, boundaries, attribution
 
     def install(self, undo: ExitStack) -> None:
-        internals.watch_compiled_graphs(undo, self._compiled)
         if self._log.plan.depth is not Depth.OPS:
             internals.watch_functions(undo, None)
             return
@@ -121,39 +102,3 @@ class Functions:
     def _save(self, original: Callable[..., None], context: object, /, *tensors: object) -> None:
         TensorReads.watch(self._log.thread(), *tensors)
         original(context, *tensors)
-
-    def _compiled(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
-        """Record a whole graph as one event. It runs with no mode on, so that its own races stay as they are."""
-        thread = self._log.thread()
-        if thread.paused or internals.compiling():
-            return original(graph, inputs)
-        with thread.pause(), internals.modes_off():
-            if self._log.plan.depth is not Depth.OPS:
-                return self._run_graph(original, graph, inputs)
-            site = self._attribution.op(Kind.COMPILED, COMPILED, thread, sys._getframe())
-            tensors = tensors_in(inputs)  # the call empties `inputs`
-            written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
-            values = self._fingerprints.of_all(tensors)
-            draw = self._generators.before(site, tuple(tensors), {})
-            if isinstance(self._log.plan.kind, ForecastRun):
-                self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
-            result = self._run_graph(original, graph, inputs)
-            states = self._generators.after(draw, thread) if draw else None
-            site, values = (states.site, [*values, states.before]) if states else (site, values)
-            result, made = self._ops.hold(site, thread, 0, values, result, written + tensors_in([result]))
-            outputs = self._fingerprints.of_all(made)
-            self._log.emit(site, 0, values, [*outputs, states.after] if states else outputs)
-            return result
-
-    def _run_graph(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        """Run a graph. One with atomic adds is repeated, as an op that is known to race is."""
-        self._graph_calls[id(graph)] += 1
-        wanted = self._ops.provokes and self._graph_calls[id(graph)] <= CALLS_TO_PROVOKE
-        if not wanted or not internals.may_repeat_racy_graph(graph):
-            return original(graph, inputs)
-        kept = internals.copies(inputs)  # a graph may write over any of its inputs
-        result = original(graph, inputs)
-        self._ops.repeater.prefer_other(
-            lambda: tensors_in([original(graph, internals.copies(kept))]), tensors_in([result])
-        )
-        return result

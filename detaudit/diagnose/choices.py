@@ -1,0 +1,19 @@
+"""Compares what the autotuners chose in the runs of a round."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from detaudit.compare.round import Round
+from detaudit.trace.notes import Chose
+
+
+def differing_choices(round: Round) -> list[Chose]:
+    """Each choice that was made otherwise in another run."""
+    return [note for notes in _by_tuning(round.notes(Chose)) if len({n.choice for n in notes}) > 1 for note in notes]
+
+
+def _by_tuning(notes: Iterable[Chose]) -> Iterable[list[Chose]]:
+    found = defaultdict(list)
+    for note in notes:
+        found[note.process, note.site.op, note.turn].append(note)
+    return found.values()

@@ -1,0 +1,45 @@
+"""Finds the modules that compiled code stands for. One graph serves many, so this is done at each call."""
+
+import re
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+_STEP = re.compile(r"\['([^']*)'\]|'([^']*)'|(\w+)")  # as in getattr(L['self']._modules['blocks'], '0').up
+
+
+class Caller(NamedTuple):
+    """The variables of the function that Dynamo compiled, under the names that its expressions have for them."""
+
+    L: Mapping[str, Any]
+    G: Mapping[str, Any]
+
+    def module(self, path: str, kind: str) -> Module | None:
+        """The module at `path`, if it can be reached and is of the class that was traced."""
+        found: Any = self
+        for step in ("".join(groups) for groups in _STEP.findall(path.replace("getattr(", ""))):
+            found = _inside(found, step)
+        return found if isinstance(found, Module) and type(found).__name__ == kind else None
+
+
+def caller_of(frame: FrameType | None) -> Caller | None:
+    """The nearest compiled function on the stack."""
+    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
+    while frame is not None and frame.f_code not in rewritten:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    # It is kept until the backward pass, and must not keep activations alive.
+    return Caller({k: v for k, v in frame.f_locals.items() if not isinstance(v, torch.Tensor)}, frame.f_globals)
+
+
+def _inside(owner: Any, step: str) -> Any:
+    if isinstance(owner, Mapping):
+        return owner.get(step, owner.get(int(step)) if step.isdigit() else None)
+    if isinstance(owner, list | tuple) and step.isdigit():
+        return owner[int(step)] if int(step) < len(owner) else None
+    return getattr(owner, step, None)

@@ -1,0 +1,182 @@
+"""Runs a graph line by line: each generated kernel is an event, and each op that it calls is recorded as any other."""
+
+import sys
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.compiled.callers import Caller
+from detaudit.record.compiled.listing import Launch, Listing, Share
+from detaudit.record.compiled.marks import Source
+from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.log.thread_state import Context, Scope, ThreadState
+from detaudit.record.signatures import tensors_in
+from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.watch.boundaries import Boundaries
+from detaudit.record.watch.names import Names
+from detaudit.record.watch.ops import Ops
+from detaudit.terms import GRAPH, Frame
+from detaudit.trace.events import IS_PARTIAL, unread_value
+from detaudit.trace.sites import Boundary, Kind, Site
+
+FUSED = "torch.compile kernel"  # as the op of outputs that no one op answers for
+
+
+@dataclass(frozen=True)
+class GraphCall:
+    """One call of a graph."""
+
+    site: LoggedSite  # of the graph as a whole
+    file: str  # part of the name of its generated code
+    listing: Listing
+    caller: Caller | None
+    thread: ThreadState
+
+
+class Inside:
+    def __init__(
+        self, log: EventLog, fingerprints: Fingerprints, boundaries: Boundaries, names: Names, ops: Ops
+    ) -> None:
+        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
+        self._names, self._ops = names, ops
+        self._contexts: dict[tuple[object, ...], Context] = {}
+        self._launches: Counter[tuple[LoggedSite, int]] = Counter()
+
+    def run(self, call: GraphCall, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+        thread, phase, tracer = call.thread, call.site.phase, sys.gettrace()
+        scope = Scope(thread.scope, self._context(call, None), sys._getframe())
+        with thread.pause():  # a difference that is already there is not the graph's doing
+            self._boundaries.enter(thread, scope, phase, tensors_in(inputs), watch=False)
+        thread.scope = scope
+        sys.settrace(partial(self._on_call, call))
+        try:
+            return graph(inputs)
+        finally:
+            sys.settrace(tracer)
+            self._boundaries.leave(thread, scope)
+
+    def _on_call(self, call: GraphCall, frame: FrameType, event: str, value: object) -> Any:
+        if call.file not in frame.f_code.co_filename:
+            return None
+        line = ExitStack()
+
+        def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            line.__exit__(*value if event == "exception" else (None, None, None))
+            if event == "line":
+                line.enter_context(self._line(call, frame))
+            return on_event
+
+        return on_event
+
+    @contextmanager
+    def _line(self, call: GraphCall, frame: FrameType) -> Iterator[None]:
+        """Lasts while one line of the generated code runs."""
+        listing, thread, number, outer = call.listing, call.thread, frame.f_lineno, call.thread.scope
+        thread.scope = Scope(outer, self._context(call, listing.sources.get(number)), frame)
+        try:
+            if launch := listing.launches.get(number):
+                with thread.pause(), internals.modes_off(), self._kernel(call, launch, frame):
+                    yield
+            elif number in listing.reads:
+                with thread.pause():
+                    yield
+            else:
+                if whole := listing.wholes.get(number):  # what last had this memory has no part in it
+                    fresh = unread_value(internals.storage_id(frame.f_locals[whole]))
+                    self._log.emit(self._site(call, Kind.EMPTY, GRAPH, None), 0, [], [fresh])
+                yield
+        finally:
+            thread.scope = outer
+
+    @contextmanager
+    def _kernel(self, call: GraphCall, launch: Launch, frame: FrameType) -> Iterator[None]:
+        values = ChainMap(dict(frame.f_locals), frame.f_globals)
+        sites = [
+            self._site(call, Kind.OP, share.source.op, share.source, launch.kernel)
+            if share.source
+            else self._site(call, Kind.COMPILED, FUSED, None, launch.kernel)
+            for share in launch.shares
+        ]
+        inputs = [
+            self._fingerprints.of_all(tensors_in(values[name] for name in share.reads)) for share in launch.shares
+        ]
+        # The kernel is in the key of a pin, since two of them may have the same op and inputs.
+        constants = digest(launch.identity, [values[name] for name in launch.sizes])
+        again = self._repeatable(sites[0], launch, values) if self._ops.provokes else None
+        yield
+        for share, site, read in zip(launch.shares, sites, inputs, strict=True):
+            made, own = [values[name] for name in share.writes], digest(constants, share.writes)
+            if again and share.scatters:
+                self._ops.repeater.prefer_other(partial(again, share), made)
+            self._ops.hold(site, call.thread, own, read, None, made)
+            outputs = self._fingerprints.of_all(made)
+            for index, name in enumerate(share.writes):
+                if name in call.listing.pieces or (name in share.reads and _is_part(made[index])):
+                    outputs[index] += IS_PARTIAL
+            self._log.emit(site, own, read, outputs)
+
+    def _repeatable(
+        self, site: LoggedSite, launch: Launch, values: Mapping[str, Any]
+    ) -> Callable[[Share], list[torch.Tensor]] | None:
+        """For the first calls of a kernel that scatters: a way to run it again, on copies of what it writes."""
+        self._launches[site, launch.identity] += 1
+        if self._launches[site, launch.identity] > CALLS_TO_PROVOKE or not any(p.scatters for p in launch.shares):
+            return None
+        names = [name for share in launch.shares for name in share.writes]
+        kept = internals.copies([values[name] for name in names])
+
+        def again(share: Share) -> list[torch.Tensor]:
+            copies = dict(zip(names, internals.copies(kept), strict=True))
+            eval(launch.call, {**values, **copies})
+            return [copies[name] for name in share.writes]
+
+        return again
+
+    def _site(self, call: GraphCall, kind: Kind, op: str, source: Source | None, *kernel: str) -> LoggedSite:
+        context = self._context(call, source)
+        around = {name: getattr(context, name) for name in ("module", "module_type", "model", "stack", "boundary")}
+        return self._log.vary(call.site, kind=kind, op=op, names=kernel, **around)
+
+    def _context(self, call: GraphCall, source: Source | None) -> Context:
+        site = call.site
+        module = call.caller.module(*source.module) if call.caller and source and source.module else None
+        if module is not None and self._names.of(module) is None and self._log.plan.finds_models:
+            with call.thread.pause():  # a model that is only ever called by compiled code
+                self._names.discover(module, sys._getframe(), self._log.frames)
+        name = None if module is None else self._names.of(module)
+        model = site.model if module is None or name is None else self._names.model_of(module)
+        key = site, source, name, model
+        if key not in self._contexts:
+            graph = Boundary(name=GRAPH, module=site.module, module_type=site.module_type, stack=site.stack, users=True)
+            context = Context(
+                module=site.module,
+                module_type=site.module_type,
+                model=model,
+                calls=site.calls,
+                stack=self._stack(site, source) if source else site.stack,
+                boundary=graph,
+            )
+            named = replace(context, module=name, module_type=type(module).__name__)
+            self._contexts[key] = context if name is None else named
+        return self._contexts[key]
+
+    def _stack(self, site: Site, source: Source) -> tuple[Frame, ...]:
+        """The stack up to the compiled function, and from there on the one that Dynamo traced."""
+        traced = tuple(self._log.frames.at(*frame) for frame in source.frames)
+        starts = (depth for depth, frame in enumerate(site.stack) if frame == site.frame)
+        depth = max(starts, default=0)
+        same = site.frame and site.frame.file == traced[0].file and traced[0].function in site.frame.function
+        return site.stack[: depth if same else depth + 1] + traced
+
+
+def _is_part(tensor: torch.Tensor) -> bool:
+    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())

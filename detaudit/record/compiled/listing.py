@@ -1,0 +1,145 @@
+"""Reads the Python that Inductor generated for a graph: what each of its lines does, and for which op."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+
+from xxhash import xxh3_64_intdigest
+
+from detaudit.record.compiled.marks import PREFIX, Mark, Source, mark_in
+
+_SIZE = re.compile(r"(s|u|ps|zuf|zf)\d+|\w*numel\w*")
+_NO_DATA = re.compile(r"\w*stream\w*|(workspace|semaphores)\w*|reinterpret_tensor|math|torch|int|float|min|max")
+_RENAME = re.compile(r"\s*(\w+) = (?:reinterpret_tensor\()?(\w+)\b.*# (reuse|alias)")
+
+
+class _Unreadable(Exception):
+    """Something is written in a way that cannot be followed."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """The outputs of a kernel that one op answers for. Tensors go by the names of their variables."""
+
+    source: Source | None
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    scatters: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A line that calls a generated kernel."""
+
+    kernel: str
+    identity: int  # of the kernel's code
+    call: CodeType
+    sizes: tuple[str, ...]
+    shares: tuple[Share, ...]
+
+
+@dataclass
+class Listing:
+    """The lines of a graph that matter, by number."""
+
+    launches: dict[int, Launch] = field(default_factory=dict)
+    sources: dict[int, Source] = field(default_factory=dict)  # of lines that call ops through the dispatcher
+    reads: set[int] = field(default_factory=set)  # these take a number from a tensor, for the graph's own use
+    wholes: dict[int, str] = field(default_factory=dict)  # from here on, this buffer is written piece by piece
+    pieces: set[str] = field(default_factory=set)
+
+
+def listing_of(code: str) -> Listing | None:
+    """None unless every generated kernel is accounted for, since one that wrote unseen would get its reader blamed."""
+    if f"# {PREFIX}" not in code and "# [Provenance debug handles]" not in code:
+        return None
+    try:
+        return _Reader(code).read()
+    except (_Unreadable, SyntaxError):
+        return None
+
+
+class _Reader:
+    def __init__(self, code: str) -> None:
+        self._lines, self._tree = code.split("\n"), ast.parse(code)
+        self._kernels = {
+            node.targets[0].id: xxh3_64_intdigest(ast.dump(node.value).encode())
+            for node in self._tree.body
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) and _is_compiled(node.value)
+        }
+        calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
+        self._calls = {call.lineno: call for call in calls if self._kernel_of(call)}
+        self._renamed: dict[str, str] = {}  # a buffer's memory is handed on under another name
+
+    def read(self) -> Listing:
+        listing, marks, source = Listing(), {}, None
+        for number, line in enumerate(self._lines, 1):
+            if mark := mark_in(line):
+                marks[mark.kernel] = mark
+                source = mark.source
+            elif call := self._calls.get(number):
+                listing.launches[number] = self._launch(call, marks.pop(self._kernel_of(call), None))
+            elif rename := _RENAME.match(line):
+                self._rename(listing, number, *rename.groups())
+            elif ".item()" in line:
+                listing.reads.add(number)
+            elif source:
+                listing.sources[number] = source
+        if len(listing.launches) < len(self._kernels):  # they are called from C++, or by another kernel
+            raise _Unreadable
+        return listing
+
+    def _rename(self, listing: Listing, number: int, new: str, old: str, how: str) -> None:
+        if how == "reuse":
+            self._renamed[old] = new
+            return
+        if old not in listing.pieces and old not in listing.wholes.values():
+            listing.wholes[number] = old
+        listing.pieces.add(new)
+
+    def _kernel_of(self, node: ast.Call) -> str:
+        called = node.func.value if isinstance(node.func, ast.Attribute) else node.func  # Triton's are `kernel.run`
+        return called.id if isinstance(called, ast.Name) and called.id in self._kernels else ""
+
+    def _launch(self, call: ast.Call, mark: Mark | None) -> Launch:
+        if mark is None or not mark.writes or call.lineno != call.end_lineno:
+            raise _Unreadable
+        names = sorted({node.id for node in ast.walk(call) if isinstance(node, ast.Name)} - {mark.kernel})
+        # Where buffers share their memory, it ends up holding the last.
+        last = {variable: write for write in mark.writes for variable in self._variables([write.buffer], names)}
+        written: dict[Source | None, list[str]] = defaultdict(list)
+        for variable, write in last.items():
+            written[write.source].append(variable)
+        shares = tuple(
+            Share(
+                source,
+                self._variables((name for variable in variables for name in last[variable].reads), names),
+                tuple(variables),
+                any(last[variable].scatters for variable in variables),
+            )
+            for source, variables in written.items()
+        )
+        others = [name for name in names if not any(name in (*share.reads, *share.writes) for share in shares)]
+        if not all(_SIZE.fullmatch(name) or _NO_DATA.fullmatch(name) for name in others):
+            raise _Unreadable
+        code = compile(ast.Expression(call), "<generated>", "eval")
+        return Launch(mark.kernel, self._kernels[mark.kernel], code, tuple(filter(_SIZE.fullmatch, others)), shares)
+
+    def _variables(self, buffers: Iterable[str], arguments: list[str]) -> tuple[str, ...]:
+        """The arguments that hold these buffers. One that lives only inside the kernel has none."""
+        found = set()
+        for name in buffers:
+            seen = set()
+            while name not in arguments and name in self._renamed and name not in seen:
+                seen.add(name)
+                name = self._renamed[name]
+            found.add(name)
+        return tuple(name for name in arguments if name in found)
+
+
+def _is_compiled(value: ast.expr) -> bool:
+    owner = getattr(getattr(value, "func", None), "value", None)
+    return isinstance(owner, ast.Name) and owner.id == "async_compile"
