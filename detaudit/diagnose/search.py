@@ -128,6 +128,7 @@ class Search:
             return False
         # Runs that generate different code have no kernels to pair.
         if any(note.compiling for note in self.notes.of(Chose)) or not _shows_in_graphs(round):
+            self.remarks.append("compiled graphs are named as a whole, since no one kernel of theirs was seen to vary")
             self.runner.discard(round)
             return False
         self.remarks += dict.fromkeys(note.text for note in round.notes(Remark))

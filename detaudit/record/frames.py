@@ -6,7 +6,7 @@ import importlib.util
 import linecache
 import os
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 
 import detaudit
@@ -26,6 +26,10 @@ _PLUMBING = tuple(
 
 def is_own(file: str) -> bool:
     return file.startswith(_PACKAGE) and not file.startswith(_FIXES)
+
+
+def _is_shown(file: str) -> bool:
+    return not is_own(file) and not file.endswith(_PLUMBING) and not file.startswith("<frozen")
 
 
 def is_stdlib(file: str) -> bool:
@@ -74,10 +78,14 @@ class Frames:
         found = []
         while frame is not None and frame is not stop and frame is not self.root:
             file = frame.f_code.co_filename
-            if not is_own(file) and not file.endswith(_PLUMBING) and not file.startswith("<frozen"):
+            if _is_shown(file):
                 found.append(self._frame(frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
             frame = frame.f_back
         return tuple(reversed(found))
+
+    def traced(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+        """A stack that a compiler kept, as files, lines and functions."""
+        return tuple(self._at(*frame) for frame in frames if _is_shown(frame[0]))
 
     def definition(self, function: Callable[..., object]) -> tuple[Frame, ...]:
         """The `def` line of a function, as a stack of at most one frame."""
@@ -103,9 +111,9 @@ class Frames:
         ):
             below = range(line, line + 20)
             line = next((n for n in below if linecache.getline(code.co_filename, n).lstrip().startswith("def ")), line)
-        return self.at(code.co_filename, line, code.co_name)
+        return self._at(code.co_filename, line, code.co_name)
 
-    def at(self, file: str, line: int, function: str) -> Frame:
+    def _at(self, file: str, line: int, function: str) -> Frame:
         key = (file, line, function)
         if key not in self._frames:
             user = self.is_user(file)

@@ -1,6 +1,5 @@
 """The recorder's uses of torch's private API, checked against torch 2.11 to 2.14."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,8 +17,6 @@ _C: Any = torch._C
 _TLS: Any = torch._guards._TLS
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE = _C._TorchDispatchModeKey.FAKE
-# Calls in generated code that advance a generator, or talk to other ranks.
-_EFFECTS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_|c10d")
 _accelerators: list[Any] = []
 
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
@@ -257,14 +254,6 @@ def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:
     patching.when_imported(
         undo, COMPILED_MODULE, lambda module: patching.wrap(undo, module.CompiledFxGraph, "__call__", around)
     )
-
-
-def may_repeat_racy_graph(graph: Any) -> bool:
-    """Does the generated code add atomically, with no effect but its outputs?"""
-    code = getattr(graph, "source_code", None) or ""
-    calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
-    has_effects = graph.mutated_input_idxs or graph.fx_kwargs.get("cudagraphs") or _EFFECTS.search(calls)
-    return "atomic_add" in code and not has_effects and not capturing()
 
 
 def copies(values: list[Any]) -> list[Any]:

@@ -77,14 +77,14 @@ class Recorder:
         self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement, streams, races)
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
-        inside = Inside(log, fingerprints, boundaries, names, self._ops)
+        inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
         self._parts: tuple[_Part, ...] = (
             steps,
             Loaders(log, process.finish),
             reads,
             self._modules,
             Functions(log, boundaries, attribution),
-            GraphCalls(log, fingerprints, generators, self._ops, inside),
+            GraphCalls(log, fingerprints, generators, streams, self._ops, inside),
             Tuners(log, store),
             Backward(
                 log,

@@ -13,7 +13,7 @@ from support import brief, line_with, write
 from support import detaudit as command
 
 import detaudit
-from detaudit.record import internals
+from detaudit.record.compiled.traits import traits_of
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene import provoke
 from detaudit.record.intervene.pins import Pins
@@ -36,7 +36,7 @@ def benchmark_compiled_module(times=10):
 @pytest.mark.parametrize(("line", "repeats"), [("pass", True), ("aten.randint.low_out(0, 9, [1], out=seed)", False)])
 def test_a_racy_compiled_graph_is_repeated_unless_it_really_draws(line, repeats):
     graph = types.SimpleNamespace(source_code=WRAPPER.format(line), mutated_input_idxs=[], fx_kwargs={})
-    assert internals.may_repeat_racy_graph(graph) == repeats
+    assert traits_of(graph).worth_repeating == repeats
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float32])

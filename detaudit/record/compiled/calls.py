@@ -14,7 +14,11 @@ from detaudit.record import internals
 from detaudit.record.compiled.callers import Caller, caller_of
 from detaudit.record.compiled.inside import GraphCall, Inside
 from detaudit.record.compiled.listing import Listing, listing_of
-from detaudit.record.compiled.provenance import Provenance
+from detaudit.record.compiled.provenance import Provenance, recompile_unless
+from detaudit.record.compiled.traits import code_of, traits_of
+from detaudit.record.device.order import now
+from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import Work
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -29,21 +33,30 @@ from detaudit.trace.notes import NotCompared
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind
 from detaudit.trace.sites import Kind
 
+Tensors = list[torch.Tensor]
+
 
 class GraphCalls:
     def __init__(
-        self, log: EventLog, fingerprints: Fingerprints, generators: TorchGenerators, ops: Ops, inside: Inside
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        generators: TorchGenerators,
+        streams: Streams,
+        ops: Ops,
+        inside: Inside,
     ) -> None:
         self._log, self._fingerprints, self._generators = log, fingerprints, generators
-        self._ops, self._inside = ops, inside
+        self._streams, self._ops, self._inside = streams, ops, inside
         self._calls: Counter[int] = Counter()
         self._looks_inside = log.plan.has_hold(HoldKind.INSIDE)
-        self._held = {hold.place for hold in log.plan.holds}
+        self._held = {hold.place for hold in log.plan.holds if hold.kind is not HoldKind.WAIT}
         self._listings: dict[str, Listing | None] = {}
         self._callers: weakref.WeakKeyDictionary[Any, Caller | None] = weakref.WeakKeyDictionary()  # by autograd node
 
     def install(self, undo: ExitStack) -> None:
         internals.watch_compiled_graphs(undo, self._call)
+        recompile_unless(marked=self._looks_inside)
         if self._looks_inside:
             Provenance(self._log).install(undo)
             wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep_caller)
@@ -62,18 +75,40 @@ class GraphCalls:
             with thread.pause(), internals.modes_off():
                 return self._run(original, graph, inputs)
         site = self._ops.attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())
-        if listing := self._listing(graph, site):
-            call = GraphCall(site, graph.cache_key, listing, self._caller(site), thread)
-            return self._inside.run(call, partial(original, graph), inputs)
+        # The call empties `inputs`. No other may be kept: CUDA graph trees share out memory by what is still alive.
+        written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
         with thread.pause(), internals.modes_off():
-            return self._whole(original, graph, inputs, site, thread)
+            work = self._queue(graph, site, tensors_in(inputs), written)
+            if not (listing := self._listing(graph, site)):
+                return self._whole(original, graph, inputs, written, site, thread, work)
+        call = GraphCall(site, graph.cache_key, listing, self._caller(site), thread)
+        result = self._inside.run(call, partial(original, graph), inputs)
+        with thread.pause():
+            self._queued(work, written + tensors_in([result]))
+        return result
+
+    def _queue(self, graph: Any, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
+        """Check for missing waits, with the graph as one piece of work on the caller's stream."""
+        if self._streams.backend is None or traits_of(graph).picks_streams:
+            return None
+        if (name := self._streams.backend.name) not in graph.device_types:
+            return self._ops.races.before(site, read, written)
+        # Whether the host or a copy uses a tensor of the host's cannot be told from outside.
+        read, written = ([tensor for tensor in tensors if not tensor.is_cpu] for tensors in (read, written))
+        return self._ops.races.before(site, read, written, torch.device(name))
+
+    def _queued(self, work: Work | None, made: Tensors) -> None:
+        if work:
+            work.time = now()  # a wait during the call does not cover what was queued after it
+            late = [tensor for tensor in made if not tensor.is_cpu or internals.is_pinned(tensor)]
+            self._ops.races.after(work, late, (), copies=any(tensor.is_cpu for tensor in late))
 
     def _listing(self, graph: Any, site: LoggedSite) -> Listing | None:
         """The graph's lines, if this call is to be recorded from inside. A hold on the whole graph needs its event."""
-        if not self._looks_inside or site.place in self._held or internals.capturing():
+        if not self._looks_inside or site.place in self._held or traits_of(graph).picks_streams:
             return None
         if graph.cache_key not in self._listings:
-            self._listings[graph.cache_key] = listing_of(getattr(graph, "source_code", None) or "")
+            self._listings[graph.cache_key] = listing_of(code_of(graph))
         return self._listings[graph.cache_key]
 
     def _caller(self, site: LoggedSite) -> Caller | None:
@@ -83,33 +118,46 @@ class GraphCalls:
         return self._callers.get(node) if type(node).__name__ == "CompiledFunctionBackward" else None
 
     def _whole(
-        self, original: Callable[..., Any], graph: Any, inputs: list[Any], site: LoggedSite, thread: ThreadState
+        self,
+        original: Callable[..., Any],
+        graph: Any,
+        inputs: list[Any],
+        written: Tensors,
+        site: LoggedSite,
+        thread: ThreadState,
+        work: Work | None,
     ) -> Any:
         """Record a graph as one event, with no mode on, so that its own races stay as they are.
 
         All is done before and after the call, since Inductor may warm up or capture a CUDA graph during it.
         """
-        tensors = tensors_in(inputs)  # the call empties `inputs`
-        written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
-        values = self._fingerprints.of_all(tensors)
-        draw = self._generators.before(site, tuple(tensors), {})
-        del tensors  # CUDA graph trees share out their memory by which tensors are still alive
+        values = self._fingerprints.of_all(tensors_in(inputs))
+        draw = self._generators.before(site, tuple(tensors_in(inputs)), {})
+        if (capture := self._streams.capturing()) and traits_of(graph).draws:
+            capture.draws.append(site)
         if isinstance(self._log.plan.kind, ForecastRun):
             self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
         result = self._run(original, graph, inputs)
+        made = written + tensors_in([result])
+        self._queued(work, made)
         states = self._generators.after(draw, thread) if draw else None
         site, values = (states.site, [*values, states.before]) if states else (site, values)
         which = digest(site.place) if site.pin else 0  # two graphs may be given the same inputs
-        result, made = self._ops.hold(site, thread, which, values, result, written + tensors_in([result]))
+        result, made = self._ops.hold(site, thread, which, values, result, made)
         outputs = self._fingerprints.of_all(made)
         self._log.emit(site, 0, values, [*outputs, states.after] if states else outputs)
         return result
 
     def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
         """Run a graph. One with atomic adds is repeated, as an op that is known to race is."""
+        traits = traits_of(graph)
+        if traits.graphed:
+            with self._streams.left_alone():
+                return original(graph, inputs)
+        if not (self._ops.provokes and traits.worth_repeating and self._streams.may_wait()):
+            return original(graph, inputs)
         self._calls[id(graph)] += 1
-        wanted = self._ops.provokes and self._calls[id(graph)] <= CALLS_TO_PROVOKE
-        if not wanted or not internals.may_repeat_racy_graph(graph):
+        if self._calls[id(graph)] > CALLS_TO_PROVOKE:
             return original(graph, inputs)
         kept = internals.copies(inputs)  # a graph may write over any of its inputs
         result = original(graph, inputs)

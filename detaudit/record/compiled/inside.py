@@ -15,6 +15,7 @@ from detaudit.record import internals
 from detaudit.record.compiled.callers import Caller
 from detaudit.record.compiled.listing import Launch, Listing, Share
 from detaudit.record.compiled.marks import Source
+from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -44,10 +45,16 @@ class GraphCall:
 
 class Inside:
     def __init__(
-        self, log: EventLog, fingerprints: Fingerprints, boundaries: Boundaries, names: Names, ops: Ops
+        self,
+        log: EventLog,
+        fingerprints: Fingerprints,
+        boundaries: Boundaries,
+        names: Names,
+        streams: Streams,
+        ops: Ops,
     ) -> None:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
-        self._names, self._ops = names, ops
+        self._names, self._streams, self._ops = names, streams, ops
         self._contexts: dict[tuple[object, ...], Context] = {}
         self._launches: Counter[tuple[LoggedSite, int]] = Counter()
 
@@ -91,11 +98,15 @@ class Inside:
                     yield
             else:
                 if whole := listing.wholes.get(number):  # what last had this memory has no part in it
-                    fresh = unread_value(internals.storage_id(frame.f_locals[whole]))
-                    self._log.emit(self._site(call, Kind.EMPTY, GRAPH, None), 0, [], [fresh])
+                    self._allocated(call, frame.f_locals[whole])
                 yield
         finally:
             thread.scope = outer
+
+    def _allocated(self, call: GraphCall, buffer: torch.Tensor) -> None:
+        if (capture := self._streams.capturing()) and not buffer.is_cpu:
+            capture.claim(buffer)
+        self._log.emit(self._site(call, Kind.EMPTY, GRAPH, None), 0, [], [unread_value(internals.storage_id(buffer))])
 
     @contextmanager
     def _kernel(self, call: GraphCall, launch: Launch, frame: FrameType) -> Iterator[None]:
@@ -111,7 +122,7 @@ class Inside:
         ]
         # The kernel is in the key of a pin, since two of them may have the same op and inputs.
         constants = digest(launch.identity, [values[name] for name in launch.sizes])
-        again = self._repeatable(sites[0], launch, values) if self._ops.provokes else None
+        again = self._repeatable(sites[0], launch, values) if self._ops.provokes and self._streams.may_wait() else None
         yield
         for share, site, read in zip(launch.shares, sites, inputs, strict=True):
             made, own = [values[name] for name in share.writes], digest(constants, share.writes)
@@ -171,10 +182,10 @@ class Inside:
 
     def _stack(self, site: Site, source: Source) -> tuple[Frame, ...]:
         """The stack up to the compiled function, and from there on the one that Dynamo traced."""
-        traced = tuple(self._log.frames.at(*frame) for frame in source.frames)
+        traced = self._log.frames.traced(source.frames)
         starts = (depth for depth, frame in enumerate(site.stack) if frame == site.frame)
         depth = max(starts, default=0)
-        same = site.frame and site.frame.file == traced[0].file and traced[0].function in site.frame.function
+        same = traced and site.frame and site.frame.file == traced[0].file and traced[0].function in site.frame.function
         return site.stack[: depth if same else depth + 1] + traced
 
 

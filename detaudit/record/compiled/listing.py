@@ -54,7 +54,7 @@ class Listing:
 
 def listing_of(code: str) -> Listing | None:
     """None unless every generated kernel is accounted for, since one that wrote unseen would get its reader blamed."""
-    if f"# {PREFIX}" not in code and "# [Provenance debug handles]" not in code:
+    if PREFIX not in code:
         return None
     try:
         return _Reader(code).read()

@@ -16,6 +16,7 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _TRACING = "set_kernel_post_grad_provenance_tracing"
 _NO_GRAPHS = "to look inside compiled code, the search ran the same kernels without CUDA graphs"
 _CHANGED = (AttributeError, KeyError, TypeError, ValueError, NotImplementedError)  # another Inductor than is known
+_marked = False  # the graphs that Dynamo has at hand
 
 
 class _Flow(NamedTuple):
@@ -37,6 +38,14 @@ def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) ->
             wrap(undo, owner, name, around)
 
     when_imported(undo, module, install)
+
+
+def recompile_unless(*, marked: bool) -> None:
+    """Have Dynamo forget what earlier runs of this process compiled, if that was done the other way."""
+    global _marked
+    if marked != _marked and (dynamo := sys.modules.get("torch._dynamo")):
+        dynamo.reset_code_caches()
+    _marked = marked
 
 
 class Provenance:

@@ -63,7 +63,7 @@ class Tuners:
         timings = {choice: self._timing(timing, name, _label(choice)) for choice, timing in timings.items()}
         node = getattr(sys.modules["torch._inductor.virtualized"].V.graph, "current_node", None)
         source = source_of(node) if hasattr(node, "meta") else None
-        traced = tuple(self._log.frames.at(*frame) for frame in source.frames) if source else ()
+        traced = self._log.frames.traced(source.frames) if source else ()
         self._chose(name, _label(min(timings, key=timings.__getitem__)), traced)
         return timings
 

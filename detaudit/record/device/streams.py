@@ -33,6 +33,7 @@ class Streams:
         self.captures = 0  # in progress, with those that are not recorded
         self._known: list[Stream] = []
         self._uses = Uses()
+        self._left_alone: set[int] = set()  # threads
 
     def install(self, undo: ExitStack) -> None:
         when_started(undo, lambda backend: self._start(undo, backend))
@@ -48,7 +49,7 @@ class Streams:
 
     @transparent
     def _set_stream(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        if self.backend is None or is_own_call(sys._getframe(2)):
+        if self.backend is None or threading.get_ident() in self._left_alone or is_own_call(sys._getframe(2)):
             return original(*args, **kwargs)
         self.current()
         original(*args, **kwargs)
@@ -91,7 +92,16 @@ class Streams:
 
     def may_wait(self) -> bool:
         """May the recorder wait for the device? That would spoil a capture, or end a delay."""
-        return not (self.captures or self.delayed or internals.capturing())
+        return not (self.captures or self.delayed or internals.capturing() or threading.get_ident() in self._left_alone)
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Queue and fetch nothing in this thread, and take no notice of streams that are joined again by the end."""
+        self._left_alone.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._left_alone.discard(threading.get_ident())
 
     def uses(self) -> Uses:
         capture = self.capture and self.capturing()

@@ -16,6 +16,7 @@ from detaudit.record.patching import wrap
 from detaudit.record.random.torch_generators import States, TorchGenerators
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.watch.races import Races
+from detaudit.terms import GRAPH
 from detaudit.trace.notes import NotCompared
 from detaudit.trace.plan import RecordRun
 from detaudit.trace.sites import Kind
@@ -91,7 +92,7 @@ class Graphs:
             site = self._log.site(Kind.OP, REPLAY, thread.phase, thread, frame)
             self._races.replay(site, self._streams.current(capture.device), capture.uses)
         # The generator moves once for the whole graph. Whether a custom op draws cannot be seen.
-        draws = [site for site in capture.draws if site.op.startswith("aten.")] or capture.draws
+        draws = [site for site in capture.draws if site.op.startswith(("aten.", GRAPH))] or capture.draws
         draw = self._generators.before(draws[0], (), {"device": capture.device}) if draws else None
         replay()
         states = self._generators.after(draw, thread) if draw else None

@@ -1,0 +1,31 @@
+"""What a graph may do besides computing its outputs, as its generated code shows."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+_DRAWS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_")
+_STREAMS = re.compile(r"torch\.ops\.streams\.|get_external_object_by_index\(")
+
+
+class Traits(NamedTuple):
+    draws: bool
+    picks_streams: bool  # it has waits or streams of its own, so it is no one piece of work on the caller's
+    graphed: bool  # Inductor warms it up, captures it and replays it
+    worth_repeating: bool  # it adds atomically, and has no effect but its outputs
+
+
+def code_of(graph: Any) -> str:
+    return getattr(graph, "source_code", None) or ""
+
+
+def traits_of(graph: Any) -> Traits:
+    return _traits(code_of(graph), bool(graph.fx_kwargs.get("cudagraphs")), bool(graph.mutated_input_idxs))
+
+
+@functools.lru_cache(1024)
+def _traits(code: str, graphed: bool, mutates: bool) -> Traits:
+    calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
+    draws, picks_streams = bool(_DRAWS.search(calls)), bool(_STREAMS.search(calls))
+    has_effects = mutates or graphed or draws or picks_streams or "c10d" in calls
+    return Traits(draws, picks_streams, graphed, "atomic_add" in code and not has_effects)
