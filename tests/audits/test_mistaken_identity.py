@@ -35,7 +35,7 @@ def benchmark_compiled_module(times=10):
 
 @pytest.mark.parametrize(("line", "repeats"), [("pass", True), ("aten.randint.low_out(0, 9, [1], out=seed)", False)])
 def test_a_racy_compiled_graph_is_repeated_unless_it_really_draws(line, repeats):
-    graph = types.SimpleNamespace(source_code=WRAPPER.format(line), mutated_input_idxs=[], fx_kwargs={})
+    graph = types.SimpleNamespace(source_code=WRAPPER.format(line), mutated_input_idxs=[], cudagraph_info=None)
     assert traits_of(graph).worth_repeating == repeats
 
 

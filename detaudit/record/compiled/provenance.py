@@ -66,7 +66,8 @@ class Provenance:
         """A replay runs no Python. This comes after the code is generated, so the kernels stay the same."""
         if wanted := options.get("cudagraphs"):
             options = options | {"cudagraphs": type(wanted)(False)}
-            self._log.note_once(Remark(text=_NO_GRAPHS))
+            if graph.cudagraph_info is not None:
+                self._log.note_once(Remark(text=_NO_GRAPHS))
         original(graph, inputs, constants, options)
 
 

@@ -11,7 +11,7 @@ _STREAMS = re.compile(r"torch\.ops\.streams\.|get_external_object_by_index\(")
 class Traits(NamedTuple):
     draws: bool
     picks_streams: bool  # it has waits or streams of its own, so it is no one piece of work on the caller's
-    graphed: bool  # Inductor warms it up, captures it and replays it
+    graphed: bool  # Inductor may warm it up, capture it and replay it
     worth_repeating: bool  # it adds atomically, and has no effect but its outputs
 
 
@@ -20,7 +20,7 @@ def code_of(graph: Any) -> str:
 
 
 def traits_of(graph: Any) -> Traits:
-    return _traits(code_of(graph), bool(graph.fx_kwargs.get("cudagraphs")), bool(graph.mutated_input_idxs))
+    return _traits(code_of(graph), graph.cudagraph_info is not None, bool(graph.mutated_input_idxs))
 
 
 @functools.lru_cache(1024)
