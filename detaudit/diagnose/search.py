@@ -131,7 +131,8 @@ class Search:
             self.remarks.append("compiled graphs are named as a whole, since no one kernel of theirs was seen to vary")
             self.runner.discard(round)
             return False
-        self.remarks += dict.fromkeys(note.text for note in round.notes(Remark))
+        known = {note.text for note in self._start.notes(Remark)}
+        self.remarks += (note.text for note in round.notes(Remark) if note.text not in known)
         self.plan = replace(self.plan, holds=self.plan.holds | inside)
         self._move_on(round, [])
         return True

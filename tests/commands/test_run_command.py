@@ -111,7 +111,7 @@ def test_fresh_tells_a_choice_made_once_in_each_process_from_a_race(tmp_path):
     assert answer.report["explained"] and answer.report["coverage"]["fresh"]
 
 
-def test_compiled_code_stays_compiled_and_is_one_boundary(tmp_path):
+def test_compiled_code_stays_compiled_and_an_op_that_it_calls_is_named(tmp_path):
     model = """
         @torch.library.custom_op("planted::varies", mutates_args=())
         def varies(x: torch.Tensor) -> torch.Tensor:
@@ -124,7 +124,7 @@ def test_compiled_code_stays_compiled_and_is_one_boundary(tmp_path):
         model = nn.Sequential(nn.Tanh(), torch.compile(Compiled(), fullgraph=True), nn.Tanh())
     """
     answer = detaudit(tmp_path, "run", write(tmp_path, model), "--input", "16x32", "--loop", "forward", "--runs", "2")
-    assert answer.brief("module", "cause", "op") == [("1._orig_mod", "extension", "torch.compile graph")], answer
+    assert answer.brief("module", "cause", "op") == [("1._orig_mod", "kernel", "planted.varies")], answer
     assert answer.report["explained"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planted import Call
-from support import ROOT, brief, detaudit, write
+from support import ROOT, brief, detaudit, line_with, write
 from torch import nn
 
 import detaudit as api
@@ -154,18 +154,22 @@ def test_a_triton_kernel_is_blamed_at_its_module(tmp_path):
     assert answer.brief("module", "cause") == [("1", "extension")] and answer.report["explained"], answer
 
 
-def test_a_compiled_lookup_is_caught_and_stays_compiled(tmp_path):
-    model = """
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_lookup_is_named_at_its_line_and_stays_compiled(tmp_path, mode):
+    model = f"""
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
                 self.table = nn.Parameter(torch.randn(64, 64))
-            @torch.compile(fullgraph=True)
+            @torch.compile(fullgraph=True, mode="{mode}")
             def forward(self, ids):
-                return nn.functional.embedding(ids, self.table).sin()
+                rows = nn.functional.embedding(ids, self.table)
+                return rows.sin()
     """
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--device", "cuda", "--input", "50000:int64:0..64")
-    assert answer.brief("op", "phase") == [("torch.compile graph", "backward")] and answer.report["explained"], answer
+    path = write(tmp_path, model)
+    answer = detaudit(tmp_path, "run", path, "--device", "cuda", "--input", "50000:int64:0..64")
+    origin = "kernel", "aten.embedding_dense_backward", "backward", line_with(path, "embedding(")
+    assert answer.brief("cause", "op", "phase", "line") == [origin] and answer.report["explained"], answer
 
 
 def test_a_script_with_an_unseeded_device_generator(tmp_path):

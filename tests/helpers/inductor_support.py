@@ -1,7 +1,10 @@
-"""Faults in generated kernels that differ on every call, and Inductor's Triton code without a GPU."""
+"""Faults in generated kernels that differ on every call, and Inductor's GPU paths without a GPU."""
 
+import contextlib
 import functools
+import itertools
 import os
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,17 +12,37 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 
 RACY = 7  # atomic adds vary if their target's size is a multiple of this
+_TAG = 1024.0  # added by generated Triton code, so that the interpreter knows which values to move
+device_calls = []  # how many the test accelerator got during each of Inductor's warm-ups and captures
 
 
 @functools.cache
 def use(backend):
-    """Have torch.compile generate `cpp` or `triton` code for the CPU, with the fault planted. `cuda` needs neither."""
+    """Have torch.compile generate code with the fault planted.
+
+    `cpp` runs on the CPU, `triton` in Triton's interpreter, `toy` on the test accelerator, and `cuda` on a GPU.
+    """
     config.compile_threads = 1
-    if backend == "cpp":
-        _plant_in_cpp()
+    if backend == "cuda":
+        _plant_in_cuda()
     elif backend == "triton":
         _interpret_triton()
-        _plant_in_triton()
+        _plant_in_interpreter()
+    else:
+        _plant_in_cpp()
+    if backend == "toy":
+        _launch_on_toy()
+        _capture_on_toy()
+
+
+def _alter_atomic_adds(kind, altered):
+    store = kind.store
+
+    def planted(kernel, name, index, value, mode=None):
+        racy = mode == "atomic_add" and V.graph.get_numel(name) % RACY == 0
+        return store(kernel, name, index, altered.format(value) if racy else value, mode)
+
+    kind.store = planted
 
 
 def _plant_in_cpp():
@@ -28,14 +51,13 @@ def _plant_in_cpp():
     torch.set_num_threads(1)  # so that nothing else races
     config.cpp.dynamic_threads = True  # or one thread would add without atomics
     config.cpp.vec_isa_ok = False  # scalar code compiles in a fraction of the time
-    store = CppKernel.store
+    _alter_atomic_adds(CppKernel, "{} * (1 + int64_t(omp_get_wtime() * 1e9) % 61 * 1e-6f)")
 
-    def jittered(kernel, name, index, value, mode=None):
-        if mode == "atomic_add" and V.graph.get_numel(name) % RACY == 0:
-            value = f"{value} * (1 + int64_t(omp_get_wtime() * 1e9) % 61 * 1e-6f)"
-        return store(kernel, name, index, value, mode)
 
-    CppKernel.store = jittered
+def _plant_in_cuda():
+    from torch._inductor.codegen.triton import TritonKernel
+
+    _alter_atomic_adds(TritonKernel, "{} * (1 + (tl.extra.cuda.globaltimer() % 1021).to(tl.float32) * 1e-7)")
 
 
 def _interpret_triton():
@@ -43,6 +65,7 @@ def _interpret_triton():
     import triton
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.backends.compiler import GPUTarget
+    from triton.runtime import interpreter
 
     class Driver:
         get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
@@ -52,18 +75,16 @@ def _interpret_triton():
     triton_helpers.set_driver_to_cpu = lambda: None
     triton_heuristics.CachingAutotuner.precompile = lambda *args, **kwargs: None
     config.cpu_backend = "triton"
+    # As on a GPU, a kernel writes through pointers, and not to copies that ops bring back.
+    interpreter.GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *args: None
 
 
-def _plant_in_triton():
+def _plant_in_interpreter():
     from torch._inductor.codegen.triton import TritonKernel
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    store, add = TritonKernel.store, InterpreterBuilder.create_atomic_rmw
-
-    def marked(kernel, name, index, value, mode=None):
-        if mode == "atomic_add" and V.graph.get_numel(name) % RACY == 0:
-            value = f"{value} + {_TAG}"
-        return store(kernel, name, index, value, mode)
+    add = InterpreterBuilder.create_atomic_rmw
 
     def jittered(builder, op, pointers, values, *rest):
         if values.data.mean() > _TAG / 2:
@@ -71,7 +92,76 @@ def _plant_in_triton():
             values = TensorHandle((values.data - _TAG + noise * 1e-6).astype(values.data.dtype), values.dtype)
         return add(builder, op, pointers, values, *rest)
 
-    TritonKernel.store, InterpreterBuilder.create_atomic_rmw = marked, jittered
+    _alter_atomic_adds(TritonKernel, f"{{}} + {_TAG}")
+    InterpreterBuilder.create_atomic_rmw = jittered
 
 
-_TAG = 1024.0  # added by the generated code, so that the interpreter knows which values to move
+def fickle_timer():
+    """A benchmark for two candidates, by which they take turns at being the faster."""
+    timings = itertools.cycle([1.0, 2.0, 2.0, 1.0])
+    return lambda *args, quantiles=None, **kwargs: [next(timings)] * 3 if quantiles else next(timings)
+
+
+@contextlib.contextmanager
+def tuning_reductions():
+    """In Triton's interpreter, have Inductor choose a block size for a reduction at each call, as new processes do."""
+    import triton
+    from torch._inductor.runtime import triton_heuristics
+
+    run = triton_heuristics.CachingAutotuner.run
+
+    def tuned(tuner, *args, **kwargs):
+        if "R0_BLOCK" in tuner.configs[0].kwargs:
+            configs = [triton.Config({"XBLOCK": 1, "R0_BLOCK": size}) for size in (16, 64)]
+            tuner.launchers = [mock.Mock(config=each, n_spills=0, cache_hash="") for each in configs]
+            tuner.save_cache_hook = None
+            tuner.autotune_to_one_config(*args)
+            tuner.configs = [tuner.launchers[0].config]
+        return run(tuner, *args, **kwargs)
+
+    with (
+        mock.patch.object(triton_heuristics.CachingAutotuner, "run", tuned),
+        mock.patch.object(triton_heuristics, "benchmarker", mock.Mock(benchmark=fickle_timer())),
+        config.patch({"triton.persistent_reductions": False}),
+    ):
+        yield
+
+
+def _launch_on_toy():
+    """Generate C++ for the test accelerator, and queue each call of a kernel there."""
+    import accelerator
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codegen import common, cpp, cpu_device_op_overrides, wrapper
+
+    class Wrapper(wrapper.PythonWrapperCodegen):
+        @staticmethod
+        def create(*args, **kwargs):
+            return Wrapper()
+
+        def _generate_kernel_call_helper(self, *args, **kwargs):
+            super()._generate_kernel_call_helper(*args, **kwargs | {"device": torch.device("cpu")})
+
+    common.register_backend_for_device("toy", cpp.CppScheduling, Wrapper)
+    common.register_device_op_overrides("toy", cpu_device_op_overrides.CpuDeviceOpOverrides())
+    build = AsyncCompile.cpp_pybinding
+    AsyncCompile.cpp_pybinding = lambda *args: functools.partial(accelerator.launch, build(*args))
+
+
+def _capture_on_toy():
+    """Have `reduce-overhead` use Inductor's plain warm-up and capture. Its trees of graphs need CUDA's allocator."""
+    from accelerator import queues
+    from torch._inductor import compile_fx, cudagraph_utils
+
+    config.triton.cudagraph_trees = config.graph_partition = False
+    cudagraph_utils.check_lowering_disable_cudagraph = lambda *args: None
+    names = ("synchronize", "Stream", "current_stream", "stream", "CUDAGraph", "graph")
+    capture = compile_fx.cudagraphify_impl
+
+    @mock.patch.multiple(torch.cuda, **{name: getattr(torch.toy, name) for name in names})
+    def counted(*args):
+        with mock.patch.object(queues, "refuse_in_bad_fork") as called:  # by each op, allocation and wait
+            replay = capture(*args)
+        device_calls.append(called.call_count)
+        return replay
+
+    compile_fx.cudagraphify_impl = counted

@@ -35,7 +35,7 @@ class Graph:
 
 
 @contextlib.contextmanager
-def capture(graph, pool=None, stream=None):
+def capture(graph, pool=None, stream=None, capture_error_mode="global"):
     queues.synchronize()
     with queues.on_stream(stream or queues.Stream()):
         graph.capture_begin()
