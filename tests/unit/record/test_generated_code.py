@@ -1,0 +1,61 @@
+"""Reading Inductor's generated Python. The sample is written after its code generator for CUDA."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from detaudit.record.compiled.listing import Share, listing_of
+from detaudit.record.compiled.marks import Mark, Source, Write
+from detaudit.record.compiled.traits import traits_of
+
+LOOKUP = Source("aten.embedding_dense_backward", (("it's.py", 3, "forward"),), ("L['self'].letters", "Embedding"))
+PRODUCT = Source("aten.mm", (("it's.py", 4, "forward"),), None)
+WRITES = Write("buf1", ("buf0", "arg0_1"), LOOKUP, True), Write("buf2", ("arg0_1",), None, False)
+MARK = Mark("triton_poi_0", WRITES).encode()
+CODE = f"""
+triton_poi_0 = async_compile.triton('triton_poi_0', '''tl.atomic_add(out_ptr0, tmp0)''', device_str='cuda')
+def partition_0(args):
+    arg0_1, arg1_1, s7 = args
+    with torch.cuda._DeviceGuard(0):
+        # {Mark(source=PRODUCT).encode()}
+        extern_kernels.mm(arg1_1, arg1_1, out=buf0)
+        # {Mark().encode()}
+        buf2 = reinterpret_tensor(arg1_1, (4, ), (1, ), 0); del arg1_1  # reuse
+        # [Provenance debug handles] triton_poi_0:1 {MARK}
+        triton_poi_0_xnumel = 4*s7
+        raw_stream0 = get_raw_stream(0)
+        triton_poi_0.run(arg0_1, buf0, buf1, buf2, s7, triton_poi_0_xnumel, stream=raw_stream0)
+    return (buf1, buf2, )
+"""
+
+
+def test_each_output_of_a_kernel_goes_with_its_own_op_and_inputs():
+    listing = listing_of(CODE)
+    assert listing.sources == {7: PRODUCT} and list(listing.launches) == [13]
+    assert listing.launches[13].sizes == ("s7", "triton_poi_0_xnumel")
+    assert listing.launches[13].shares == (
+        Share(LOOKUP, ("arg0_1", "buf0"), ("buf1",), True),
+        Share(None, ("arg0_1",), ("buf2",), False),
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        pytest.param(MARK, "", id="a kernel of the user's own"),
+        pytest.param("buf2, s7", "buf2, buf9, s7", id="a tensor that no mark explains"),
+        pytest.param("triton_poi_0.run", "call_from_cpp", id="a kernel that Python does not call"),
+        pytest.param("detaudit-", "", id="compiled without marks"),
+    ],
+)
+def test_a_graph_with_a_write_that_cannot_be_followed_is_left_whole(old, new):
+    assert listing_of(CODE.replace(old, new)) is None
+
+
+def test_a_graph_with_waits_of_its_own_is_no_single_piece_of_work():
+    def traits(code):
+        return traits_of(SimpleNamespace(source_code=code, mutated_input_idxs=[], cudagraph_info=None))
+
+    assert traits(CODE).worth_repeating and not traits(CODE).picks_streams
+    waiting = traits(CODE + "    torch.ops.streams.wait_stream.default(0, 1)")
+    assert waiting.picks_streams and not waiting.worth_repeating
