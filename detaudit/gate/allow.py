@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Protocol
 
 from detaudit.gate.accept import accept, modules_of
-from detaudit.gate.graphs import graphs_around
+from detaudit.gate.graphs import WHOLE_CAUSES, graphs_around
 from detaudit.report.model import Finding
 
 
@@ -39,9 +39,9 @@ def apply_allow(
         reasons: dict[str | None, str] = {}
         for number, entry in enumerate(entries, 1):
             for module in modules_of(finding):
-                graphs = graphs_around(finding, module)
-                by_graph = bool(graphs) and all(_matches(entry, graph, graph.module, folder) for graph in graphs)
-                if by_graph or _matches(entry, finding, module, folder):
+                ways = [graphs_around(finding, module, cause) for cause in WHOLE_CAUSES]
+                whole = any(way and all(_matches(entry, graph, graph.module, folder) for graph in way) for way in ways)
+                if whole or _matches(entry, finding, module, folder):
                     reasons.setdefault(module, entry.reason or f"allow entry {number}")
                     used.add(number)
         marked += accept(finding, reasons)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from sample_reports import RACE
 
+from detaudit.causes.table import Cause
 from detaudit.gate.allow import apply_allow
 from detaudit.gate.baseline import apply_baseline, read_baseline
 from detaudit.report.model import Graph
@@ -39,6 +40,26 @@ def test_a_baseline_entry_for_a_graph_accepts_every_origin_inside_it(baseline):
 @pytest.mark.parametrize("finding", [*ELSEWHERE, IN_TWO_GRAPHS, replace(INSIDE, phase=Phase.BACKWARD)])
 def test_a_baseline_entry_for_a_graph_accepts_nothing_outside_it(baseline, finding):
     assert not apply_baseline([finding], baseline, "train.py")[0][0].allowed
+
+
+@pytest.mark.parametrize(
+    ("finding", "accepted"),
+    [
+        (INSIDE, True),
+        (replace(RACE, op=ENTRY["op"], module="blocks", modules=("blocks",)), True),
+        (replace(RACE, module="blocks", modules=("blocks",)), False),
+    ],
+)
+def test_an_entry_for_a_graph_still_holds_once_its_autotuner_is_known(baseline, finding, accepted):
+    tuned = replace(finding, cause=Cause.AUTOTUNING)
+    assert apply_baseline([tuned], baseline, "train.py")[0][0].allowed == accepted
+    assert apply_allow([tuned], [SimpleNamespace(**ENTRY, reason="")], Path())[0][0].allowed == accepted
+
+
+def test_an_autotuning_entry_for_a_graph_accepts_no_race_inside_it():
+    entry = SimpleNamespace(**ENTRY | {"cause": "autotuning"}, reason="")
+    marked, _ = apply_allow([replace(INSIDE, cause=Cause.AUTOTUNING), INSIDE], [entry], Path())
+    assert [finding.allowed for finding in marked] == [True, False]
 
 
 def test_an_allow_entry_for_a_graph_accepts_only_what_is_inside_it():
