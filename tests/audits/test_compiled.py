@@ -158,6 +158,9 @@ ON_DEVICE = """
     def squashed(x):
         return x.sigmoid()
 
+    def dropped(x):
+        return nn.functional.dropout(x)
+
     def audit(name, function, *more, **options):
         report = detaudit.run(function, runs=2, **options)
         tell(name, report, *(each(report) for each in more))
@@ -165,11 +168,12 @@ ON_DEVICE = """
     def thrice(compiled, *inputs):
         return lambda: [compiled(*inputs).sum().item() for _ in range(3)]
 
-    def captured(compiled, *inputs):
+    def captured(compiled, *inputs, seed=int):
         def step():
             compiled(*inputs)
             with gpu.graph(graph := gpu.CUDAGraph()):
                 y = compiled(*inputs)
+            torch.manual_seed(seed())
             graph.replay()
             return y.tolist()
         return step
@@ -205,6 +209,7 @@ ON_DEVICE = """
     audit("replayed, racy", thrice(torch.compile(pooled, **overhead), x, ids), lambda report: report.remarks)
     audit("captured", captured(torch.compile(squashed), x))
     audit("captured, racy", captured(torch.compile(pooled), x, ids))
+    audit("captured, unseeded", captured(torch.compile(dropped), x, seed=time.time_ns))
     for way in (prefetched, offloaded):
         audit(way.__name__, way(torch.compile(squashed), waits=True))
         audit(f"{way.__name__}, racy", way(torch.compile(squashed), waits=False), related)
@@ -223,6 +228,8 @@ def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_
     racy = ["diverged", [["kernel", "aten.index_add", None, "forward", line_with(path, ".index_add("), True]]]
     assert answers["captured, racy"] == answers["replayed, racy"][:2] == racy
     assert "without CUDA graphs" in answers["replayed, racy"][2][0]
+
+    assert [finding[0] for finding in answers["captured, unseeded"][1]] == ["random-state"]
 
     compiled, filled, used = (line_with(path, text) for text in ("def squashed", "batch.copy_", "y + 1"))
     for name, op, line, writer in (("prefetched", GRAPH, compiled, filled), ("offloaded", "aten.add", used, compiled)):
