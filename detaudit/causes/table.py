@@ -63,7 +63,8 @@ CAUSES = {
         "generated kernels. They race as torch's own kernels do, and most ignore "
         "`torch.use_deterministic_algorithms`.",
         evidence="a tensor differed although no op had written anything different into it, and every earlier "
-        "difference was held fixed. The nearest enclosing module, `autograd.Function` or compiled graph is named.",
+        "difference was held fixed. The nearest enclosing module or `autograd.Function` is named, or a compiled graph "
+        "in which no one op was found.",
         advice="sum in a fixed order, and break ties by index; `detaudit.fixes.resolve_ties` does so for a "
         "rasterizer. Compiled graphs do obey `torch.use_deterministic_algorithms(True)`.",
     ),
