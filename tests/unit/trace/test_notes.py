@@ -22,6 +22,7 @@ FIELDS = {
     "step": 4, "slot": 1, "fingerprint": 2**64 - 1, "family": "numpy", "row": "cpu-put", "op": "aten.put",
     "reason": "why", "arguments": ("f32[2]",), "environment": {"device": "cpu"},
     "earlier": SITES[0], "wait": "side.synchronize()", "trial": notes.Trial.RACED,
+    "turn": 2, "choice": "BLOCK: 16", "compiling": True,
     **dict.fromkeys(("writes", "within", "sure", "varied", "steady", "certain", "raises"), True),
 }  # fmt: skip
 
