@@ -14,6 +14,7 @@ class Symptom(Enum):
     KERNEL = auto()  # one of torch's ops had equal inputs and different outputs
     UNSEEDED = auto()  # a draw from a generator that was given no seed
     UNINITIALIZED = auto()  # an allocation was read before it was written
+    COLLECTIVE = auto()  # a collective had equal inputs on every rank, and different outputs
     # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
     SHARED = auto()  # a draw from a generator that several threads use
     RACE = auto()  # a use that lacked a wait was made to come before the work that it clashes with
@@ -29,15 +30,15 @@ class Symptom(Enum):
     PARTING = auto()  # only one run has the event
     # Received: these most likely come from another process or thread.
     UNTRACED = auto()  # a tensor differs that no event has made
-    COLLECTIVE = auto()  # a collective delivered different values
+    RECEIVED = auto()  # a collective delivered different values, and its inputs were not known to be equal
 
     @property
     def is_direct(self) -> bool:
-        return self in (Symptom.KERNEL, Symptom.UNSEEDED, Symptom.UNINITIALIZED)
+        return self in (Symptom.KERNEL, Symptom.UNSEEDED, Symptom.UNINITIALIZED, Symptom.COLLECTIVE)
 
     @property
     def is_received(self) -> bool:
-        return self in (Symptom.UNTRACED, Symptom.COLLECTIVE)
+        return self in (Symptom.UNTRACED, Symptom.RECEIVED)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -24,6 +24,7 @@ class Cause(StrEnum):
     UNINITIALIZED_MEMORY = "uninitialized-memory"
     OP_ORDER = "op-order"
     OUTSIDE_INPUT = "outside-input"
+    COLLECTIVE = "collective"
     UNKNOWN = "unknown"
 
 
@@ -236,14 +237,37 @@ CAUSES = {
         evidence="it differed where it entered, with every earlier difference and the hash seed held fixed.",
         advice="follow the value back from the line given, and fix or sort its source.",
     ),
+    Cause.COLLECTIVE: CauseRow(
+        patterns=(
+            Pattern(
+                symptoms=(Symptom.COLLECTIVE,),
+                hold=holds.outputs,
+                words=say(
+                    "`{op}` gave different outputs for identical inputs on every rank",
+                    "The backend most likely combines the ranks' values in another order in each run.",
+                    "Fix the backend's algorithm (for NCCL, `NCCL_ALGO` and `NCCL_PROTO`), or gather the values and "
+                    "add them in the order of the ranks.",
+                ),
+            ),
+        ),
+        races=True,
+        title="A collective can give different results for identical inputs on every rank",
+        meaning="a collective gave different results for identical inputs on every rank",
+        mechanism="Floating-point addition is not associative, and a backend is free to choose the order in which it "
+        "adds the ranks' values. That order can follow from the algorithm, the topology or the network's switches.",
+        evidence="the tensors and other arguments of every rank that sends matched bit for bit, and the outputs did "
+        "not, once the work was done.",
+        advice="fix the backend's algorithm; for NCCL, set `NCCL_ALGO` and `NCCL_PROTO` before the group is made. Or "
+        "gather the values and add them in the order of the ranks.",
+    ),
     Cause.UNKNOWN: CauseRow(
-        patterns=(Pattern(symptoms=(Symptom.COLLECTIVE,), words=wording.outside),),
+        patterns=(Pattern(symptoms=(Symptom.RECEIVED,), words=wording.outside),),
         races=True,
         title="The runs differ for a reason that was not classified",
         meaning="the origin was located, but not classified",
         mechanism="Either only layers were recorded, or the difference did not come back while ops were; recording "
-        "shifts timing, and a race may be rare. A collective that delivers different values for equal inputs is also "
-        "reported here.",
+        "shifts timing, and a race may be rare. A collective that delivers different values is also reported here if "
+        "what some rank sent is not known.",
         evidence="the layer's inputs matched and its outputs did not.",
         advice="audit again with more `--runs`, or with `--depth ops`.",
     ),

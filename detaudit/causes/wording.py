@@ -106,7 +106,7 @@ def outside(seen: Sighting) -> Words:
         Symptom.ENTRY: "a tensor made from Python data differs between runs",
         Symptom.CONSTANT: f"`{op}` was given a number or size that differs between runs",
         Symptom.VIEW: f"`{op}` was given another part of the same tensor",
-        Symptom.COLLECTIVE: f"`{op}` delivered different values, though no rank was seen to send any",
+        Symptom.RECEIVED: f"`{op}` delivered different values, and what differed before it was not found",
     }
     if origin.site.kind is Kind.RESULT:
         headlines = {origin.symptom: f"a result ({op}) differs in a value that no torch op computed"}

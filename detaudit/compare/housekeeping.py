@@ -24,7 +24,7 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
     if any(frame.file.endswith(_OBJECT_COLLECTIVES) for frame in readers):
         return True  # the bytes of pickled objects on their way to another rank
     libraries = {_library(frame) for frame in readers}
-    began = [origin for origin in origins if origin.symptom is not Symptom.COLLECTIVE]
+    began = [origin for origin in origins if origin.symptom is not Symptom.RECEIVED]
     return bool(began) and all(
         (origin.symptom in _FROM_PYTHON or (scalar and origin.symptom in _DRAWN))
         and any(_library(frame) in libraries for frame in _library_frames(origin.site)[-1:])

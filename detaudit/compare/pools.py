@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
+from detaudit.compare.collectives import Senders
 from detaudit.terms import Phase, Role
 from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Value
 from detaudit.trace.reader import Trace
@@ -54,7 +55,8 @@ class _Group:
 class Pools:
     """Sums up pooled events in groups, and finds an origin in each group whose sums differ."""
 
-    def __init__(self) -> None:
+    def __init__(self, senders: Senders) -> None:
+        self._senders = senders
         self._groups: dict[Hashable, _Group] = {}
         self._unwritten: dict[int, _Group] = {}
         self._numbers = itertools.count(1 << 64)  # beyond any address
@@ -96,6 +98,8 @@ class Pools:
             count(Symptom.ENTRY, None, event.outputs)
         elif kind is Kind.EXIT:
             count(Symptom.UNSEEN_WRITE, _fingerprints(event.outputs), event.inputs, slots=range(len(event.inputs)))
+        elif kind is Kind.DELIVERY and (sent := self._senders.inputs(event, run)) is not None:
+            count(Symptom.COLLECTIVE, sent, event.outputs)
         elif kind is Kind.OP or kind is Kind.COMPILED:
             symptom, inputs = (
                 Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
 from detaudit.compare.align import align, align_resumed
+from detaudit.compare.collectives import Senders
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.layers import Key, Layers
 from detaudit.compare.outcome import Outcome
@@ -26,10 +27,12 @@ _LAYER_KINDS = (Kind.ENTER, Kind.EXIT, Kind.GRADIENT, Kind.STATE)
 class ProcessPair:
     """Hands each pair of events to the parts that follow differences, results and layers."""
 
-    def __init__(self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools) -> None:
+    def __init__(
+        self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools, senders: Senders
+    ) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self.traces, self._script = (first, second), plan.is_script
-        self._taints, self._layers = Taints(first, second, pools.written), Layers(second)
+        self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
         measured = plan.tolerance is not None
         self._outcome = Outcome(comparison.account, second, self._taints.origins_of, plan.is_script, measured)
         self._unpaired = Unpaired(comparison.account, script=plan.is_script, warm=comparison.warm)

@@ -14,10 +14,12 @@ takes a way round torch starts an origin of its own where it comes back, and the
 from typing import Any, NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
+from detaudit.compare.collectives import Senders
 from detaudit.terms import READ_OR_SAVED
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
+from detaudit.trace.tickets import ticket_of
 
 ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not followed
 REMEMBERED_STATES = 4096
@@ -34,9 +36,9 @@ class _Drift(NamedTuple):
 class Taints:
     """The taints of one process. `a` and `x` are the first run's event and value, `b` and `y` the second's."""
 
-    def __init__(self, first: Trace, second: Trace, pooled: set[int]) -> None:
+    def __init__(self, first: Trace, second: Trace, pooled: set[int], senders: Senders) -> None:
         self._pooled = pooled  # the second run's storages that a pool has written at some time
-        self._traces = first, second
+        self._traces, self._senders = (first, second), senders
         self.origins: list[Origin] = []
         self.left_torch = 0  # the origins that were read into Python or by outside code
         self.read = 0  # those that any event has read
@@ -47,6 +49,8 @@ class Taints:
         self._in_second: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
         self._adopted: int | None = None  # the storage that the second run has adopted last
+        self._awaited: dict[int, dict[int, Event]] = {}  # by its storages and ticket, collectives yet to deliver
+        self._sent_differences: set[int] = set()  # the tickets of calls whose inputs differed here
         self._handovers: dict[int, Site] = {}
         self._last_handover: Site | None = None
         self._generators: dict[int, _Drift] = {}  # those of the second run whose state differs
@@ -84,8 +88,12 @@ class Taints:
             if kind is Kind.HANDOVER:
                 self._partner.setdefault(a.inputs[0][STORAGE], b.inputs[0][STORAGE])
                 self._handovers[b.inputs[0][STORAGE]] = self._last_handover = b.site
-        elif kind is Kind.ADOPT or kind is Kind.COLLECTIVE:
-            self._receive(a, b, taint)
+        elif kind is Kind.ADOPT:
+            self._adopt(a, b)
+        elif kind is Kind.COLLECTIVE:
+            self._send(a, b, taint)
+        elif kind is Kind.DELIVERY:
+            self._deliver(a, b)
         return taints
 
     def alone(self, event: Event, in_first: bool) -> int:
@@ -121,6 +129,9 @@ class Taints:
         """The taint of an input that differs: its storage's, or else that of a new origin."""
         stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
         taint = self._of(x, y) if stored else 0
+        for call in self._awaited.get(y[STORAGE], {}).values():
+            taint |= self._origin(Symptom.RECEIVED, call)
+            self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
         if taint:
             return taint
         partner = self._partner.get(x[STORAGE]) if stored else None
@@ -149,6 +160,8 @@ class Taints:
         for x, y in zip(a.outputs[:-1] if random else a.outputs, b.outputs, strict=False):
             ours, theirs = x[STORAGE], y[STORAGE]
             self._partner[ours] = theirs
+            if self._awaited and not is_partial(y):
+                self._awaited.pop(theirs, None)
             if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
                 taint = taint or self._unexplained(a, b, x, y)
                 kept = self._of(x, y) if is_partial(x) else 0
@@ -204,22 +217,49 @@ class Taints:
         parted = self._of(x, y)  # only one run has drawn from it
         return _Drift(taint=parted) if parted else _Drift(first_draw=site)
 
-    def _receive(self, a: Event, b: Event, taint: int) -> None:
-        """Take in memory that arrives from elsewhere, by adoption or from a collective."""
-        # A collective is handed the buffers that it fills. If it does read one, holding the allocation shows that.
+    def _adopt(self, a: Event, b: Event) -> None:
+        """Take in memory that arrives from elsewhere."""
+        for x, y in zip(a.outputs, b.outputs, strict=False):
+            self._partner.pop(x[STORAGE], None)
+            self._adopted = y[STORAGE]
+            # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
+            if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
+                self._in_first.pop(x[STORAGE], None)
+                self._in_second.pop(y[STORAGE], None)
+                self._awaited.pop(y[STORAGE], None)
+
+    def _send(self, a: Event, b: Event, taint: int) -> None:
+        """Take in the call of a collective. Until it delivers, whatever differs in its outputs has been received."""
+        # Buffers are padded with unwritten memory. If that does matter, holding the allocation shows so.
         allocations = [index for index, each in enumerate(self.origins) if each.symptom is Symptom.UNINITIALIZED]
         taint &= ~sum(1 << index for index in allocations)
-        for x, y in zip(a.outputs, b.outputs, strict=False):
-            if a.site.kind is Kind.ADOPT:
-                self._partner.pop(x[STORAGE], None)
-                self._adopted = y[STORAGE]
-                # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
-                if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
-                    self._in_first.pop(x[STORAGE], None)
-                    self._in_second.pop(y[STORAGE], None)
-            else:
-                self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint | self._origin(Symptom.COLLECTIVE, b)
         self.left_torch |= taint
+        for event, storages in ((a, self._in_first), (b, self._in_second)):
+            for value in event.outputs:
+                if value[STORAGE] != NO_STORAGE:
+                    storages[value[STORAGE]] = taint | (storages.get(value[STORAGE], 0) if is_partial(value) else 0)
+        if (ticket := ticket_of(b)) and taint:
+            self._sent_differences.add(ticket.number)
+        for value in b.outputs:
+            if value[STORAGE] != NO_STORAGE:
+                others = self._awaited.get(value[STORAGE], {}) if is_partial(value) else {}
+                self._awaited[value[STORAGE]] = others | {ticket.number if ticket else 0: b}
+
+    def _deliver(self, a: Event, b: Event) -> None:
+        """Take in the outputs of a collective. It is their origin only if no rank sent anything different."""
+        for x, y in zip(a.outputs, b.outputs, strict=False):
+            ours, theirs = x[STORAGE], y[STORAGE]
+            self._partner[ours] = theirs
+            self._awaited.get(theirs, {}).pop(b.constants, None)
+            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
+                self.incoming |= (taint := self._of(x, y))
+                if not taint or b.constants not in self._sent_differences:
+                    own = x[FORM] == y[FORM] and self._senders.agree(a, b)
+                    taint |= self._origin(Symptom.COLLECTIVE if own else Symptom.RECEIVED, b)
+                self._in_first[ours] = self._in_second[theirs] = taint
+            elif not is_partial(x):
+                self._in_first.pop(ours, None)
+                self._in_second.pop(theirs, None)
 
     def _shapes(self, x: Value, y: Value) -> tuple[str, str] | None:
         ours, theirs = (trace.forms.get(value[FORM], "?") for trace, value in zip(self._traces, (x, y), strict=True))
@@ -233,7 +273,7 @@ class Taints:
         if key not in self._bits:
             self._bits[key] = 1 << len(self.origins)
             inputs = event.inputs[:-1] if site.random else event.inputs
-            tensors = inputs if site.kind is Kind.OP else []
+            tensors = {Kind.OP: inputs, Kind.DELIVERY: event.outputs}.get(site.kind, [])
             self.origins.append(
                 Origin(
                     symptom=symptom,
@@ -255,7 +295,7 @@ class Taints:
             origin.relevant = _has(relevant, index)
             origin.left_torch = _has(self.left_torch, index)
         # Every allocation differs, since each run fills it with another value. Only one that is read matters.
-        unread = (Symptom.UNINITIALIZED, Symptom.COLLECTIVE)
+        unread = (Symptom.UNINITIALIZED, Symptom.RECEIVED)
         return [o for index, o in enumerate(self.origins) if o.symptom not in unread or _has(self.read, index)]
 
 

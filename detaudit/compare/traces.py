@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
+from detaudit.compare.collectives import Senders
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.pooled_results import PooledResults
 from detaudit.compare.pools import Pools
@@ -27,7 +28,8 @@ def compare(
     With `warm`, the second run has read files that an earlier one wrote, and the first has not.
     """
     runs = list(open_run(first).values()), list(open_run(second).values())
-    pools, pooled = Pools(), PooledResults()
+    senders = Senders(runs)
+    pools, pooled = Pools(senders), PooledResults()
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
     comparison.files_differ = files_differ
     common = CommonRevision([*runs[0], *runs[1]], comparison.account)
@@ -39,7 +41,7 @@ def compare(
             if trace
         ]
         if pair[0] and pair[1]:
-            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, pools))
+            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, pools, senders))
             processes[-1].read(*streams)
         else:
             _lone_process(comparison, streams[0], run=int(pair[0] is None))

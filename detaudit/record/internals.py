@@ -134,14 +134,35 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_awaitable(tensor: object) -> bool:
+    """Is this the output of a functional collective, which waits for the work when it is used?"""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and waits for nothing."""
+    return [each for part in _inner(tensor) for each in wrapped(part)] or [tensor]
+
+
+def is_unawaited(tensor: torch.Tensor) -> bool:
+    """Would reading it wait for a functional collective?"""
+    if is_awaitable(tensor):
+        return not tensor.completed  # type: ignore[attr-defined]
+    return any(map(is_unawaited, _inner(tensor)))
+
+
+def _inner(tensor: torch.Tensor) -> list[torch.Tensor]:
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)]
+
+
 def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The dense tensors that a sparse, nested, quantized or wrapping tensor consists of."""
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        with modes_off():
-            return [torch.ops._c10d_functional.wait_tensor(tensor.elem)]  # type: ignore[attr-defined]
+    if is_awaitable(tensor):
+        with modes_off():  # as the program's own wait, which will find nothing left to wait for
+            return [patching.pass_on(torch.ops._c10d_functional.wait_tensor, (tensor.elem,), {})]  # type: ignore[attr-defined]
     if hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [part for part in inner if isinstance(part, torch.Tensor)]
+        return _inner(tensor)
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_quantized:

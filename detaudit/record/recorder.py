@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 
 from detaudit.record import internals
+from detaudit.record.collectives.callbacks import Callbacks
+from detaudit.record.collectives.recording import Collectives
 from detaudit.record.compiled.calls import GraphCalls
 from detaudit.record.compiled.inside import Inside
 from detaudit.record.compiled.tuners import Tuners
@@ -74,7 +76,20 @@ class Recorder:
         reads = self._reads = TensorReads(log, fingerprints, attribution, pins, results, races)
         steps = self._steps = Steps(log, results, names, streams, process.finish)
         self._placement = Placement(log, attribution)
-        self._ops = Ops(log, fingerprints, store, pins, attribution, reads, generators, self._placement, streams, races)
+        collectives = self._collectives = Collectives(log, fingerprints, store, pins, streams, races)
+        self._ops = Ops(
+            log,
+            fingerprints,
+            store,
+            pins,
+            attribution,
+            reads,
+            generators,
+            self._placement,
+            streams,
+            races,
+            collectives.record,
+        )
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
@@ -82,6 +97,7 @@ class Recorder:
             steps,
             Loaders(log, process.finish),
             reads,
+            Callbacks(log, boundaries, collectives, self._mode),
             self._modules,
             Functions(log, boundaries, attribution),
             GraphCalls(log, fingerprints, generators, streams, self._ops, inside),
@@ -107,6 +123,7 @@ class Recorder:
     def install(self) -> None:
         undo, plan = self._process.undo, self._log.plan
         self._graphs.install(undo)
+        self._collectives.install(undo)
         self._streams.install(undo)  # before calls for CUDA are sent to the CPU
         if plan.setup.cuda_on_cpu and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
@@ -144,6 +161,7 @@ class Recorder:
         self._streams.forked()
         self._fingerprints.forked()
         self._results.forked()
+        self._collectives.forget()
 
     def _saved(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> None:
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.

@@ -24,6 +24,7 @@ _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
 _TENSORS, _SEQUENCES = {torch.Tensor, torch.nn.Parameter}, (list, tuple)
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"}
+_MAY_COMMUNICATE = {"_dtensor", "symm_mem"}
 _CONSTANTS = {
     bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format,
 }  # fmt: skip
@@ -146,7 +147,7 @@ def signature(func: Any) -> Signature:
 
 
 def _category(func: Any, namespace: str, short: str, writes: bool) -> Category:
-    if namespace in _COLLECTIVES:
+    if namespace in _COLLECTIVES or (namespace in _MAY_COMMUNICATE and "group_name" in str(internals.schema(func))):
         return Category.COLLECTIVE
     if namespace in ("profiler", "prim"):
         return Category.VIEW

@@ -6,7 +6,8 @@ VERSION = 1
 # both of their revisions hold.
 WHOLE_RESULTS = 2  # added reads by libraries and in modules, pickles, and what a result holds beside tensors
 REPLAYS = 3  # put the events of a graph's replays in place of those of its capture
-REVISION = REPLAYS  # the latest
+DELIVERIES = 4  # added what a collective delivers
+REVISION = DELIVERIES  # the latest
 
 # In a run's folder.
 SUFFIX = ".jsonl"  # a trace, for each process

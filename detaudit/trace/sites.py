@@ -19,7 +19,8 @@ class Kind(StrEnum):
     EMPTY = "empty"  # an allocation that nothing has written yet
     ENTRY = "entry"  # a tensor made from Python data
     ADOPT = "adopt"  # a tensor laid over memory that came from elsewhere
-    COLLECTIVE = "collective"
+    COLLECTIVE = "collective"  # its call; see tickets.py
+    DELIVERY = "delivery"  # its outputs, once its work is done
     READ = "read"  # a tensor read into Python
     HANDOVER = "handover"  # a tensor's memory given to code outside torch
     DRAW = "draw"  # from a generator of NumPy or `random`

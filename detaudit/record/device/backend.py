@@ -48,6 +48,12 @@ class Backend:
             stream = self._streams.setdefault((index, handle), Stream(handle, torch.device(self.name, index), real))
         return stream
 
+    def with_handle(self, handle: int, device: torch.device) -> Stream:
+        """A stream that was made in C++."""
+        if (key := (device.index, handle)) not in self._streams:
+            self._streams.setdefault(key, Stream(handle, device, self.module.ExternalStream(handle, device)))
+        return self._streams[key]
+
     def on(self, stream: Stream) -> AbstractContextManager[object]:
         manager: AbstractContextManager[object] = self.module.stream(stream.real)
         return manager
@@ -84,15 +90,18 @@ class Backend:
         current.wait_stream(aside)
         return tensors
 
+    def listen(self, undo: ExitStack, name: str, callback: Callable[..., None]) -> None:
+        trace = importlib.import_module("torch.cuda._gpu_trace") if self.name == "cuda" else self.module._gpu_trace
+        callbacks = getattr(trace, f"{name}Callbacks").callback_list
+        callbacks.append(callback)
+        undo.callback(callbacks.remove, callback)
+
     def report_waits(self, undo: ExitStack, meant: Order, actual: Order) -> None:
         """Tell `actual` of every wait, and `meant` of those that are the program's."""
-        trace = importlib.import_module("torch.cuda._gpu_trace") if self.name == "cuda" else self.module._gpu_trace
         if self.name == "cuda":
             _C._activate_gpu_trace()
         for name, tell in _REPORTS.items():
-            callbacks = getattr(trace, f"{name}Callbacks").callback_list
-            callbacks.append(callback := partial(_report, tell, meant, actual))
-            undo.callback(callbacks.remove, callback)
+            self.listen(undo, name, partial(_report, tell, meant, actual))
         wrap(undo, self.module.Event, "query", partial(_poll, Order.wait_for_event, (meant, actual), "cuda_event"))
         wrap(undo, self.module.Stream, "query", partial(_poll, Order.wait_for_stream, (meant, actual), "cuda_stream"))
 

@@ -1,7 +1,7 @@
 """Remembers which queued work has read and written which memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +55,7 @@ class Work:
     stream: Stream
     time: int  # by the clock of `Order`
     site: LoggedSite | None = None  # None for the recorder's own
+    handle: Callable[[], object] | None = field(default=None, kw_only=True)  # a collective's, weakly
     turn: int = 0  # how often its place had been reached
     seconds: float = 0.0  # when it was queued
     replica: int = 0  # each counts its own turns, since they reach a place in any order

@@ -13,6 +13,7 @@ class Identity:
         self._in_script = in_script
         self.parent = os.environ.get(PARENT_VARIABLE) if in_script else None
         self.launch = os.environ.get(LAUNCH_VARIABLE, "")  # tells this process from others of its name
+        self.rank: int | None = None  # for a header that is written when the group is gone
         self._forked = False
         self._name: str | None = None
 
@@ -36,10 +37,12 @@ class Identity:
         return f"{self.parent}.{re.sub(r'[^A-Za-z0-9-]', '_', own)[:40]}" if self.parent else "main"
 
     def header(self) -> Header:
-        return Header(process=self.name(), rank=current_rank(), pid=os.getpid(), launch=self.launch, revision=REVISION)
+        rank = current_rank() if self.rank is None else self.rank
+        return Header(process=self.name(), rank=rank, pid=os.getpid(), launch=self.launch, revision=REVISION)
 
     def forked(self, launch: str) -> None:
         self.parent, self.launch, self._forked, self._name = self._name, launch, True, None
+        self.rank = None
 
 
 def current_rank() -> int | None:

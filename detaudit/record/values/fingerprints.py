@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
@@ -31,6 +31,16 @@ class Form(NamedTuple):
     size: int  # in bytes
     itemsize: int
     dense: bool  # its elements fill one stretch of memory
+
+
+class Awaited(Protocol):
+    """The collectives that are under way."""
+
+    def before_read(self, tensors: Sequence[Any]) -> None: ...
+
+    def before_write(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+    def is_filling(self, tensor: torch.Tensor, result: bool) -> bool: ...
 
 
 class Combined:
@@ -78,12 +88,15 @@ class Fingerprints:
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
         self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
+        self.awaited: Awaited | None = None
 
     def of(self, tensor: torch.Tensor) -> Any:
         return self.of_all((tensor,))[0]
 
     def of_all(self, tensors: Sequence[Any]) -> list[Any]:
         """Fingerprint, storage, form and offset of each. Permuted tensors are read in memory order."""
+        if awaited := self.awaited:
+            awaited.before_read(tensors)
         if not self._streams.several:
             return self._of_ready(tensors)
         with self._streams.looking(tensors):
@@ -123,6 +136,14 @@ class Fingerprints:
             for index, hashed in zip(on_device, self._on_device([tensors[i] for i in on_device]), strict=True):
                 values[index] = (hashed, *values[index])
         return values
+
+    def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
+        """With None for each that a collective is filling. For tensors that the program only passes along."""
+        if awaited := self.awaited:
+            return [None if awaited.is_filling(each, result) else each for each in tensors]
+        if result or self._streams.tracks:
+            return tensors
+        return [each if type(each) in _PLAIN or not internals.is_unawaited(each) else None for each in tensors]
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """As `of_all`, but equal for equal values in any memory layout."""

@@ -73,7 +73,7 @@ class Boundaries:
         assert scope.context.boundary is not None
         site = self._log.site(Kind.ENTER, scope.context.boundary.name, phase, thread, scope.frame)
         self._pins.in_place(site, thread.scope, tensors)
-        scope.inputs = self._fingerprints.of_all(tensors)
+        scope.inputs = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
         scope.watched = list(tensors) if watch else []
         self._log.emit(site, 0, scope.inputs, [])
 
@@ -84,7 +84,7 @@ class Boundaries:
         tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
         site = self._log.site(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
         self._pins.in_place(site, scope, tensors)
-        values = self._fingerprints.of_all(tensors)
+        values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
         # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
         self._log.emit(site, 0, values, scope.inputs if site.pooled else [])
 

@@ -139,7 +139,7 @@ class Modules:
         if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == thread.last_output[0]:
             values = thread.last_output[1]  # no code runs between the layers of a Sequential
         else:
-            values = self._fingerprints.of_all(tensors)
+            values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
         thread.last_output = 0, []
         log.emit(context.sites[0], constants, values, [])
         thread.timeline().claim(internals.sequence_number(), context.sites[1].number)
@@ -157,7 +157,7 @@ class Modules:
                     if isinstance(output, torch.Tensor)
                     else _flatten(output if type(output) is tuple else (output,))
                 )
-                values = self._fingerprints.of_all(tensors)
+                values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
                 thread.last_output = (id(output) if simple else 0), values
                 self._log.emit(context.sites[1], constants, values, [])
                 self._measurements.layer(context.sites[1], tensors, values)

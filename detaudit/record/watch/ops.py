@@ -52,10 +52,12 @@ class Ops:
         placement: Placement,
         streams: Streams,
         races: Races,
+        collective: Callable[[Signature, LoggedSite, FrameType | None, Args, Kwargs], Any],
     ) -> None:
         self.log, self._plan = log, log.plan
         self._fingerprints, self._store, self._pins = fingerprints, store, pins
         self.attribution, self._reads, self._generators = attribution, reads, generators
+        self._record_collective = collective
         self._placement, self._streams, self.races = placement, streams, races
         self._predicted: set[tuple[LoggedSite, bool]] = set()
         self._examined: set[LoggedSite] = set()
@@ -115,7 +117,8 @@ class Ops:
         """Run an op at the depth of layers. Nothing is recorded; a fault that is brought out shows in the results."""
         if op.category is Category.EMPTY:
             return self._allocate(op, args, kwargs, held=False)[0]
-        if op.copies and self._streams.backend and op.argument("non_blocking", args, kwargs):
+        late = op.category is Category.COLLECTIVE or (op.copies and op.argument("non_blocking", args, kwargs))
+        if late and self._streams.backend:
             self._streams.several = True
         if not op.watched:
             return pass_on(op.call, args, kwargs)
@@ -136,6 +139,8 @@ class Ops:
         if self._streams.backend:
             targets = op.written_by(args, kwargs) if op.written else []
             work = self.races.before(site, tensors, targets, kwargs.get("device"), op.copies)
+        if op.written and (awaited := self._fingerprints.awaited):
+            awaited.before_write(op.written_by(args, kwargs))
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
         inputs = self._fingerprints.of_all(tensors)
@@ -279,18 +284,8 @@ class Ops:
     def _collective(
         self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs
     ) -> Any:
-        """Record a collective. It returns unfinished, so what it writes is fingerprinted only when that is used."""
         site = self.attribution.op(Kind.COLLECTIVE, op.name, thread, frame)
-        tensors = tensors_in(args)
-        sent = (
-            []
-            if op.name.endswith(internals.ON_UNFINISHED)
-            else tensors_in(v for n, v in op.named(args, kwargs) if "out" not in n)
-        )
-        inputs = [self._fingerprints.of(tensor) for tensor in sent]
-        result = pass_on(op.call, args, kwargs)
-        self.log.emit(site, 0, inputs, _unread(tensors + tensors_in([result])))
-        return result
+        return self._record_collective(op, site, frame, args, kwargs)
 
     @staticmethod
     def _paused(thread: ThreadState, function: Callable[..., Any], *args: Any) -> Any:

@@ -61,7 +61,7 @@ class Races:
             self._check(site, [use[1:] for use in users])
         if stream is None:
             return None
-        work = self._queue(site, stream)
+        work = self.queue(site, stream)
         for tensor, span, writes, user in users:
             if user:
                 streams.uses().add(work if user is stream else Work(user, work.time, site), span, writes, tensor)
@@ -105,7 +105,7 @@ class Races:
         uses = list(captured.of_program())
         if self._streams.several:
             self._check(site, [(use.span, use.writes, stream) for use in uses])
-        work = self._queue(site, stream)
+        work = self.queue(site, stream)
         for use in uses:
             self._streams.uses().add(work, use.span, use.writes, captured)
 
@@ -123,7 +123,7 @@ class Races:
         for work, handover in self._streams.exposed.overwritten(tensors):
             self._note(handover, work, False, None, self._delays.meet(work, handover.place, HOST))
 
-    def _queue(self, site: LoggedSite, stream: Stream) -> Work:
+    def queue(self, site: LoggedSite, stream: Stream) -> Work:
         key = site.place, self._log.thread().replica if site.pooled else 0
         turn = self._turns[key] = self._turns[key] + 1
         work = Work(stream, now(), site, turn, time.monotonic(), key[1])
@@ -171,13 +171,13 @@ class Races:
         assert earlier is not None
         if (site.place, earlier.place, trial) not in self._noted:
             self._noted.add((site.place, earlier.place, trial))
-            wait = self._wait_code(work.stream, user, after_it=site.kind is Kind.HANDOVER)
+            wait = self._wait_code(work, user, after_it=site.kind is Kind.HANDOVER)
             note = MissingWait(site=site, earlier=earlier, step=log.step, writes=writes, wait=wait, trial=trial)
             log.note(note)
             if isinstance(log.plan.kind, RecordRun):
                 log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
 
-    def _wait_code(self, stream: Stream, waiter: Stream | None, *, after_it: bool) -> str:
+    def _wait_code(self, work: Work, waiter: Stream | None, *, after_it: bool) -> str:
         """The missing wait, as it can be written on the user's line that is running, or right after the work."""
         assert self._streams.backend is not None
         module = f"torch.{self._streams.backend.name}"
@@ -186,7 +186,10 @@ class Races:
         frame: FrameType | None = sys._getframe().f_back
         while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
             frame = frame.f_back
-        name = _name_of(stream, frame) if frame and not self._log.thread().backward else None
+        stream, frame = work.stream, None if self._log.thread().backward else frame
+        if frame and work.handle and (handle := work.handle()) and (name := _name_of(handle, frame)):
+            return f"{name}.wait()"
+        name = _name_of(stream.real, frame) if frame else None
         if name is None and not stream.handle and waiter:
             name = f"{module}.default_stream()"
         if name is None:
@@ -194,11 +197,11 @@ class Races:
         return f"{module}.current_stream().wait_stream({name})" if waiter else f"{name}.synchronize()"
 
 
-def _name_of(stream: Stream, frame: FrameType) -> str | None:
-    """What the code at `frame` can call the stream: a variable, or an attribute of one."""
+def _name_of(thing: object, frame: FrameType) -> str | None:
+    """What the code at `frame` can call a stream or a handle: a variable, or an attribute of one."""
     names = frame.f_globals | frame.f_locals
     for name, owner in list(names.items()):
         with suppress(AttributeError, TypeError):  # without running any code of the program's
             names |= {f"{name}.{key}": value for key, value in object.__getattribute__(owner, "__dict__").items()}
-    kind = type(stream.real)
-    return next((name for name, value in names.items() if issubclass(type(value), kind) and value == stream.real), None)
+    kind = type(thing)
+    return next((name for name, value in names.items() if issubclass(type(value), kind) and value == thing), None)

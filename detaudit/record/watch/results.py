@@ -138,7 +138,8 @@ class Results:
             if role is Role.SAVED:
                 self._races.read(site, tensors)
             self._pins.in_place(site, thread.scope, tensors)
-            values = self._fingerprints.in_order(tensors)
+            ready = tensors if role in READ_OR_SAVED else self._fingerprints.at_rest(tensors, result=True)
+            values = self._fingerprints.in_order(ready)
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
             texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
             log.emit(site, beside.structure, values + texts, [])

@@ -1,0 +1,1 @@
+"""Records what ranks send each other, and what they get once the work is done."""

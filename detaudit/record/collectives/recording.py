@@ -1,0 +1,229 @@
+"""Records a collective in two parts: the call with its inputs, and later the delivery of its outputs.
+
+The recorder does not wait for a call, which could stop a rank that has yet to make the call that another is waiting
+for. Outputs are fingerprinted when the program has waited. Where it does so in C++, as DDP does, they are
+fingerprinted just before their first use.
+"""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.collectives.calls import Ends, describe, work_of
+from detaudit.record.collectives.flights import Flight, Flights
+from detaudit.record.collectives.holding import Holding
+from detaudit.record.collectives.queueing import Queueing
+from detaudit.record.collectives.waits import Waits
+from detaudit.record.device.capture import Capture
+from detaudit.record.device.streams import Streams
+from detaudit.record.intervene.pins import Pins
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.identity import current_rank
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.patching import pass_on
+from detaudit.record.signatures import Signature
+from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.values.store import Store
+from detaudit.record.watch.races import Races
+from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
+from detaudit.trace.names import DELIVERIES
+from detaudit.trace.plan import Depth, RecordRun
+from detaudit.trace.sites import Kind
+from detaudit.trace.tickets import NO_SENDER, Ticket
+
+MAX_FLIGHTS = 1024
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PYTHON_API = "distributed_c10d.py"
+_Event = tuple[int, list[Any], list[Any]]  # constants, inputs and outputs
+
+
+class Collectives:
+    def __init__(
+        self, log: EventLog, fingerprints: Fingerprints, store: Store, pins: Pins, streams: Streams, races: Races
+    ) -> None:
+        self._log, self._fingerprints, self._streams = log, fingerprints, streams
+        self._holding, self._queueing = Holding(log, store, pins, streams), Queueing(streams, races)
+        self._flights = Flights()
+        self.waits = Waits(log, self._flights, streams, self._land)
+        self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
+        self._lock = threading.RLock()  # callbacks run on the backend's threads
+
+    def install(self, undo: ExitStack) -> None:
+        if self._log.plan.depth is Depth.OPS and torch.distributed.is_available():
+            self.waits.install(undo)
+            self._queueing.install(undo)
+            undo.callback(self.forget)
+
+    @property
+    def used(self) -> bool:
+        return bool(self._turns)
+
+    def forget(self) -> None:
+        """Let go of all that is under way, when the run ends and in a forked child."""
+        self._lock = threading.RLock()
+        for flight in self._flights:
+            self._remove(flight)
+
+    def record(
+        self, op: Signature, site: LoggedSite, frame: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if op.name.endswith(internals.ON_UNFINISHED):
+            result = pass_on(op.call, args, kwargs)
+            if op.name.endswith(".wait_tensor"):
+                self._waited_for(args[0])
+            return result
+        call = describe(op, args, kwargs)
+        self._log.identity.rank = current_rank()
+        # Each group has its own order, so ranks may take turns at several in any way.
+        series = call.group and (call.group.name, call.group.members), op.name
+        number = digest(series, next(self._turns[series]))
+        self._forget_stale()
+        launch = self._queueing.before(site, call)
+        ready = self._settle(self._flights.touching(call.sent))
+        self.before_write(call.filled)
+        inputs = self._fingerprints.of_all(call.sent)
+        known = ready and all(v[FINGERPRINT] or not t.numel() for v, t in zip(inputs, call.sent, strict=True))
+        self._holding.announce(call, number, inputs if known else None)
+
+        result = self._queueing.run(launch, op, args, kwargs)
+
+        received = call.received(result)
+        queued = self._queueing.after(launch, received, self.waits.is_batched(call)) if launch else None
+        capture = self._streams.capturing() if launch else None
+        ticket = Ticket(
+            number, len(call.senders), call.group.rank if call.group and call.sends and known else NO_SENDER
+        )
+        memory = [_marked(unread_value(internals.storage_id(tensor)), tensor) for tensor in received]
+        self._emit(
+            capture, site, number, lambda n: (call.constants, inputs, [*memory, ticket._replace(number=n).value()])
+        )
+        if received or (call.read_late and call.ends is Ends.BY_WORK):
+            flight = Flight(
+                site=site,
+                step=self._log.step,
+                # Aliases, since FSDP points its tensors at other memory.
+                call=replace(call, sent=[tensor.detach() for tensor in call.read_late], filled=[]),
+                received=[tensor.detach() for tensor in received],
+                ticket=number,
+                by_hand=frame is not None and frame.f_code.co_filename.endswith(_PYTHON_API),
+                capture=capture,
+                queued=queued,
+            )
+            self._launch(flight, result)
+        return result
+
+    def before_read(self, tensors: Sequence[Any]) -> None:
+        """The program is about to read these, so whatever fills them should be done."""
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN and internals.is_awaitable(tensor):
+                for flight in self._waited_for(*internals.parts(tensor) or ()):
+                    if flight.queued:
+                        flight.queued.site = None  # the program can no longer wait for it on another stream
+        self._settle(self._flights.touching(tensors))
+
+    def before_write(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._settle(self._flights.touching(tensors, or_reading=True))
+
+    def is_filling(self, tensor: torch.Tensor, result: bool) -> bool:
+        """May a collective be writing this tensor? A `result` is left out only if no wait can have been made."""
+        if result:
+            return any(not flight.may_end_unseen for flight in self._flights.touching([tensor]))
+        return bool(self._flights.touching(internals.wrapped(tensor)))
+
+    def _launch(self, flight: Flight, result: Any) -> None:
+        with self._lock:
+            self._flights.add(flight)
+            self._fingerprints.awaited = self
+        if flight.call.ends is Ends.BY_WORK:
+            self.waits.expect(flight, work_of(result))
+        elif flight.call.ends is Ends.ON_RETURN:
+            self._land([flight])
+
+    def _waited_for(self, *tensors: torch.Tensor) -> list[Flight]:
+        """`wait_tensor` waits for each functional collective that writes the tensor's storage."""
+        flights = [flight for tensor in tensors for flight in self._flights.writing_storage_of(tensor)]
+        self._land(flights := [flight for flight in flights if flight.call.ends is Ends.BY_WAIT_TENSOR])
+        return flights
+
+    def _settle(self, flights: list[Flight]) -> bool:
+        """End flights whose memory is about to be used, though no wait was seen. Returns whether all were done."""
+        unfinished = [flight for flight in flights if not flight.landed and not self._is_ready(flight)]
+        self._land(unfinished, done=False)
+        self._land(flights)
+        return not unfinished
+
+    def _is_ready(self, flight: Flight) -> bool:
+        if flight.queued:
+            return self._queueing.is_waited_for(flight.queued)
+        if flight.work is not None and not flight.on_host and self._streams.captures:
+            return True  # asking the device would spoil the capture
+        return flight.is_done()
+
+    def _land(self, flights: list[Flight], done: bool = True) -> None:
+        for flight in flights:
+            # It stays listed until its outputs are final, so that another thread which wants them waits here.
+            with self._lock, self._log.thread().pause():
+                if flight.landed:
+                    continue
+                flight.landed = True
+                try:
+                    self._deliver(flight, done)
+                finally:
+                    self._remove(flight)
+
+    def _deliver(self, flight: Flight, done: bool) -> None:
+        if not flight.on_host and flight.capture is not self._streams.capturing():
+            return  # a graph would have the one event without the other
+        log, outputs = self._log, []
+        pooled = flight.site.pooled or log.thread().pooled
+        site = log.vary(flight.site, kind=Kind.DELIVERY, pooled=pooled, revision=DELIVERIES)
+        if not done:
+            self._holding.announce(flight.call, flight.ticket, None)
+        elif not flight.received:
+            return
+        else:
+            outputs = self._fingerprints.of_all(flight.received)
+            if site.pin and self._holding.pin(site, flight, outputs):
+                outputs = self._fingerprints.of_all(flight.received)
+        outputs = list(map(_marked, outputs, flight.received))
+        self._emit(flight.capture, site, flight.ticket, lambda number: (number, [], outputs))
+
+    def _emit(self, capture: Capture | None, site: LoggedSite, number: int, event: Callable[[int], _Event]) -> None:
+        """Write the event that goes with a ticket's number. Each replay of a graph is a call with its own."""
+        if capture is None:
+            self._log.emit(site, *event(number))
+            return
+        log, replays = self._log, itertools.count()
+        again = log.vary(site, replayed=True) if isinstance(log.plan.kind, RecordRun) else site
+
+        def replay(replayed: Callable[[list[Any]], list[Any]]) -> None:
+            constants, inputs, outputs = event(digest(number, next(replays)))
+            log.emit(again, constants, replayed(inputs), replayed(outputs))
+
+        capture.script.append(replay)
+
+    def _forget_stale(self) -> None:
+        """A flight keeps its memory alive, so drop those that nothing is going to ask for."""
+        for flight in self._flights:
+            old = flight.step < self._log.step - 1 or len(self._flights) >= MAX_FLIGHTS
+            if old or (not flight.received and self._is_ready(flight)):
+                self._remove(flight)
+
+    def _remove(self, flight: Flight) -> None:
+        with self._lock:
+            self._flights.remove(flight)
+            self.waits.forget(flight)
+            if not self._flights:
+                self._fingerprints.awaited = None
+
+
+def _marked(value: Any, tensor: torch.Tensor) -> Any:
+    return value + IS_PARTIAL if tensor.nbytes < tensor.untyped_storage().nbytes() else value
