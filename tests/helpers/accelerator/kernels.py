@@ -49,9 +49,9 @@ def get_rng_state(device=None):
 
 def launch(function, *tensors):
     """Queue a kernel that no dispatcher sees, as an extension does. It gets the tensors' memory as CPU tensors."""
-    with _below_modes():
-        on_host = [_to_host(tensor) for tensor in tensors]
-    _queue(lambda: function(*on_host))
+    with below_modes():
+        on_host = [to_host(tensor) for tensor in tensors]
+    queue(lambda: function(*on_host))
 
 
 def _kernel(name, /, *args, **kwargs):
@@ -59,18 +59,27 @@ def _kernel(name, /, *args, **kwargs):
     op = getattr(getattr(aten, packet), overload or "default")
     if name in _METADATA_OPS:
         return op.redispatch(_CPU_KEYS, *args, **kwargs)
-    with _below_modes():
+    with below_modes():
         return {"copy_": _copy, "_to_copy": _to_copy}.get(name, functools.partial(_run, op))(*args, **kwargs)
 
 
 def _allocate_storages():
     """A Python backend has no allocator, so `deepcopy` and `torch.load` would crash on asking it for a storage."""
-    clone, to = torch.UntypedStorage.clone, torch.UntypedStorage.to
+    clone, to, resize = torch.UntypedStorage.clone, torch.UntypedStorage.to, torch.UntypedStorage.resize_
+
+    def renew(storage, size):
+        """Give it other memory, without its contents. That serves FSDP, which only frees and allocates."""
+        with below_modes():
+            other = _on_the_device(torch.zeros(size, dtype=torch.uint8)).untyped_storage()
+        storage._swap_data_ptr_(other)
+        storage.host = other.host
+        return storage
 
     def copy(storage):
         return torch.empty(storage.nbytes(), dtype=torch.uint8, device=NAME).untyped_storage().copy_(storage)
 
     torch.UntypedStorage.clone = lambda self: copy(self) if self.device.type == NAME else clone(self)
+    torch.UntypedStorage.resize_ = lambda self, size: (renew if self.device.type == NAME else resize)(self, size)
     torch.UntypedStorage.to = lambda self, *, device, non_blocking=False: (
         copy(self) if torch.device(device).type == NAME else to(self, device=device, non_blocking=non_blocking)
     )
@@ -80,7 +89,7 @@ def _on_device(value):
     return isinstance(value, torch.Tensor) and value.device.type == NAME
 
 
-def _to_host(value):
+def to_host(value):
     if isinstance(value, torch.device) and value.type == NAME:
         return torch.device("cpu")
     if not _on_device(value):
@@ -115,7 +124,7 @@ def _is_pinned(tensor):
 
 
 @contextlib.contextmanager
-def _below_modes():
+def below_modes():
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
@@ -124,15 +133,15 @@ def _below_modes():
         yield
 
 
-def _queue(work, random=False):
+def queue(work, random=False):
     """Queue work on the current stream, or capture it. Its random numbers are settled each time that it is queued."""
 
     def launched():
-        with _below_modes():
+        with below_modes():
             seed = _next_seed() if random else None
 
         def land():
-            with _below_modes(), _seeded(seed):
+            with below_modes(), _seeded(seed):
                 work()
 
         return land
@@ -144,7 +153,7 @@ def _queue(work, random=False):
 
 def _to_copy(source, *, non_blocking=False, device=None, pin_memory=None, **options):
     options["memory_format"] = options.get("memory_format") or torch.preserve_format
-    like = torch.empty_like(_to_host(source), **options).zero_()
+    like = torch.empty_like(to_host(source), **options).zero_()
     if (device or source.device).type == NAME:
         return _copy(_on_the_device(like), source, non_blocking)
     return _copy(_pinned(like) if non_blocking else like, source, non_blocking)
@@ -152,10 +161,10 @@ def _to_copy(source, *, non_blocking=False, device=None, pin_memory=None, **opti
 
 def _copy(target, source, non_blocking=False):
     """Only pinned memory is read or written late. Any other is read at once, or waited for."""
-    into, values = _to_host(target), _to_host(source)
+    into, values = to_host(target), to_host(source)
     if source.is_cpu and not _is_pinned(source):
         values = values.clone()
-    _queue(lambda: into.copy_(values))
+    queue(lambda: into.copy_(values))
     if (target.is_cpu or source.is_cpu) and not non_blocking:
         queues.current_stream().synchronize()
     elif target.is_cpu and not _is_pinned(target):
@@ -169,8 +178,8 @@ def _on_the_device(host):
 
 def _run(op, /, *args, **kwargs):
     queues.refuse_in_bad_fork()
-    with _below_modes():
-        host_args, host_kwargs = tree_map(_to_host, (args, kwargs))
+    with below_modes():
+        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
         pairs = zip(tree_leaves((host_args, host_kwargs)), tree_leaves((args, kwargs)), strict=True)
         given = {id(host): (host, value) for host, value in pairs if isinstance(value, torch.Tensor)}
         host_args = _rewrap_numbers(op, host_args)
@@ -222,7 +231,7 @@ def _run_later(op, args, kwargs, random):
     trial_args, trial_kwargs = tree_map(copied, (args, kwargs))
     with _seeded(0 if random else None):
         outputs = tree_map(output, op(*trial_args, **trial_kwargs))
-    _queue(work, random)
+    queue(work, random)
     return outputs
 
 

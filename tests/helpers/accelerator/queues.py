@@ -98,7 +98,7 @@ class Stream:
         host_waits(self.mark())
 
     def query(self):
-        return _poll(self, self.mark())
+        return poll(self, self.mark())
 
 
 class Event:
@@ -133,7 +133,7 @@ class Event:
             host_waits(self.mark)
 
     def query(self):
-        return self.mark is None or _poll(self, self.mark)
+        return self.mark is None or poll(self, self.mark)
 
 
 Stream()
@@ -211,7 +211,7 @@ def host_waits(*marks):
             _land_what_can()
 
 
-def _poll(asker, mark):
+def poll(asker, mark):
     refuse_in_capture()
     asker.polls += 1
     if asker.polls % POLLS == 0:
