@@ -60,9 +60,16 @@ class SourceFile:
         text = ast.get_source_segment("\n".join(self._lines), node)
         return text if text and "\n" not in text else ast.unparse(node)
 
+    def statement_at(self, line: int) -> tuple[int, int]:
+        """The first and last line of the statement on `line`."""
+        return next(((node.lineno, node.end_lineno or line) for node in self._on(line)), (line, line))
+
+    def _on(self, line: int) -> list[ast.stmt]:
+        return [s for s in self._statements if any(getattr(n, "lineno", 0) == line for n in _own_nodes(s))]
+
     def feeding(self, line: int) -> Iterator[ast.stmt]:
         """The statement on `line`, then those that it depends on, nearest first."""
-        here = [s for s in self._statements if any(getattr(n, "lineno", 0) == line for n in _own_nodes(s))]
+        here = self._on(line)
         waiting, seen = deque(here), set(here)
         while waiting:
             yield (statement := waiting.popleft())

@@ -2,8 +2,9 @@
 
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting, Words, short
-from detaudit.terms import Edit, Fix, Phase
-from detaudit.trace.sites import Kind
+from detaudit.causes.source import SourceFile
+from detaudit.terms import Edit, Fix
+from detaudit.trace.sites import Kind, Site
 
 
 def words(seen: Sighting) -> Words:
@@ -22,8 +23,21 @@ def words(seen: Sighting) -> Words:
 
 
 def add_wait(origin: Origin) -> Fix:
-    assert origin.race is not None
-    site = origin.site
-    where = f"before the backward pass through {site.where}" if site.phase is Phase.BACKWARD else f"before {site.where}"
-    where = f"after {origin.race.earlier.where}" if origin.race.unseen else where
-    return Fix(summary="Add the missing wait.", edits=(Edit(where=where, code=origin.race.wait),))
+    race = origin.race
+    assert race is not None
+    if race.unseen:
+        where = f"after {_statement(race.earlier)[1]}"
+    elif race.in_autograd:
+        where = f"before the backward pass through {race.site.where}"
+    else:
+        where = f"before {_statement(race.site)[0]}"
+    return Fix(summary=f"Add the missing wait: `{race.wait}`.", edits=(Edit(where=where, code=race.wait),))
+
+
+def _statement(site: Site) -> tuple[str, str]:
+    """Where the statement on the site's line starts and ends, since a wait cannot go into the middle of one."""
+    if site.frame is None:
+        return site.where, site.where
+    first, last = SourceFile(site.frame.file).statement_at(site.frame.line)
+    file = site.where.rpartition(":")[0]
+    return f"{file}:{first}", f"{file}:{last}"

@@ -125,4 +125,6 @@ def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     if first.plan.tolerance is None:  # or else every result has been measured already
         diagnosis.sizes = list(round.notes(Measured)) or diagnosis.sizes
     if not round.differs:
-        diagnosis.remarks.append("the runs made to measure the differences had none, so some figures are missing")
+        why = "measuring waits for the device, which hides a missing wait"
+        why = why if raced else "the runs made to measure the differences had none"
+        diagnosis.remarks.append(f"{why}, so some figures are missing")

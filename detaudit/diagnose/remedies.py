@@ -47,9 +47,10 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
     for extra in itertools.islice(_combinations(certain, drafts, device), MAX_TRIALS):
         remedies = [*certain, *extra]
         if problem := _problem(runner, _with(plan, remedies)):
-            rejected.append(f"{' + '.join(remedy.fix.summary.rstrip('.') for remedy in remedies)}: {problem}")
+            summaries = dict.fromkeys(remedy.fix.summary.rstrip(".") for remedy in remedies)
+            rejected.append(f"{' + '.join(summaries)}: {problem}")
             continue
-        fixes = tuple(replace(remedy.fix, verified=True) for remedy in remedies)
+        fixes = tuple(dict.fromkeys(replace(remedy.fix, verified=True) for remedy in remedies))
         slowdown, changed = _cost(runner, plan, _with(plan, remedies))
         trial = FixTrial(
             verified=True,
@@ -60,7 +61,10 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
             values_changed=changed,
         )
         return trial, [replace(draft.finding, fix=_joined(index, remedies)) for index, draft in enumerate(drafts)]
-    findings = [_failed(draft.finding) if rejected else draft.finding for draft in drafts]
+    # The search has seen the certain remedies work, so beside any other they are not what failed.
+    cured = {index for remedy in certain for index in remedy.cures}
+    failed = (set(range(len(drafts))) - cured or cured) if rejected else set()
+    findings = [_failed(draft.finding) if index in failed else draft.finding for index, draft in enumerate(drafts)]
     return FixTrial(verified=False, runs=runner.runs, rejected=tuple(rejected)), findings
 
 
@@ -165,7 +169,7 @@ def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
         summary=" ".join(dict.fromkeys(fix.summary for fix in own)),
         verified=True,
         device=next((fix.device for fix in own if fix.device), None),
-        edits=tuple(edit for fix in own for edit in fix.edits),
+        edits=tuple(dict.fromkeys(edit for fix in own for edit in fix.edits)),
     )
 
 

@@ -92,7 +92,7 @@ class Search:
         # difference, the effect.
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
-        new = races(origins) or group(
+        new = races(origins, suppose=True) or group(
             [o for o in origins if o.symptom.is_direct and (o.relevant or o in earlier)], effect
         )
         if not new and effect and self.last.differs_only_warm:
@@ -232,6 +232,8 @@ class Search:
         helped = [suspect for suspect in self.suspects if suspect.effect and suspect.gone]
 
         def stays(suspect: Suspect) -> bool:
+            if (race := suspect.origin.race) and race.supposed and not suspect.effect:
+                return False
             if not suspect.effect or not suspect.holds or suspect.origin.symptom is Symptom.SHARED:
                 return True
             return [other for other in helped if other.effect is suspect.effect] == [suspect]

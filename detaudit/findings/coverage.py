@@ -93,7 +93,7 @@ def remarks(round: Round) -> list[str]:
     found = [note.text for note in round.notes(Remark)]
     if any(end.stopped for end in _ends(round)):
         found.append(f"the program was stopped after step {round.plan.setup.steps}; what it does later was not audited")
-    raced = any(origin.race for origin in round.origins)
+    raced = any(origin.race and not origin.race.supposed for origin in round.origins)
     if round.differing_roles == {Role.READ} and not raced and (others := sorted(round.main.roles - READ_OR_SAVED)):
         found.append(
             f"every {' and '.join(others)} matched, and only values that the program reads differ; "

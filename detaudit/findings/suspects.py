@@ -42,10 +42,16 @@ def first_effect(origins: list[Origin]) -> Origin | None:
     return min(effects, key=lambda origin: origin.symptom.is_received, default=None)
 
 
-def races(origins: list[Origin]) -> list[Suspect]:
-    """A suspect for each missing wait. Until it is added, the ops around it look as if they were at fault."""
+def races(origins: list[Origin], *, suppose: bool = False) -> list[Suspect]:
+    """A suspect for each missing wait. Until it is added, the ops around it look as if they were at fault.
+
+    With `suppose`, also for a read that was not seen, if no surer origin is left.
+    """
     relevant = [origin for origin in origins if origin.relevant]
-    suspects = group([origin for origin in origins if origin.race], None)
+    racing = [origin for origin in origins if origin.race and not origin.race.supposed]
+    if suppose and not racing and not any(origin.symptom.is_direct for origin in relevant):
+        racing = [origin for origin in origins if origin.race]
+    suspects = group(racing, None)
     for suspect in suspects:
         assert suspect.origin.race is not None
         lines = {line_of(site.stack) for site in (suspect.origin.site, suspect.origin.race.earlier)}

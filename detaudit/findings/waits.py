@@ -31,5 +31,6 @@ def _trials(round: Round) -> list[tuple[MissingWait, set[Trial]]]:
     """Each missing wait once, with all that became of it."""
     pairs: dict[object, list[MissingWait]] = defaultdict(list)
     for note in round.notes(MissingWait):
-        pairs[note.site.place, note.earlier.place].append(note)
+        if not note.supposed:
+            pairs[note.site.place, note.earlier.place].append(note)
     return [(notes[0], {note.trial for note in notes}) for notes in pairs.values()]

@@ -56,6 +56,7 @@ class Signature:
     watched: bool = False  # in the table of known ops
     ignored: bool = False
     copies: bool = False  # may go between the host and a device
+    clones: bool = False  # returns its argument's values in new memory
     simple: bool = False  # only reads its arguments and returns new tensors; most ops do
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
@@ -141,8 +142,9 @@ def signature(func: Any) -> Signature:
         watched=name in WATCHED,
         ignored=builtin and short in _RESHAPES,
         copies=builtin and short in _COPIES,
+        clones=builtin and short in ("clone", "_pin_memory"),
     )
-    special = found.split or found.written or found.unread or found.scratch or found.random
+    special = found.split or found.written or found.unread or found.scratch or found.random or found.clones
     return replace(found, simple=found.category is Category.COMPUTE and not special)
 
 

@@ -145,16 +145,22 @@ class MissingWait(Note, tag="missing_wait"):
     writes: bool  # the earlier work does
     wait: str  # the code that is missing
     trial: Trial
+    in_autograd: bool = False  # no line of the user's is running
 
     @property
     def unseen(self) -> bool:
-        """Is the use a write by outside code, of which only the handover is known?"""
+        """Is the use by outside code, of which only the handover is known?"""
         return self.site.kind is Kind.HANDOVER
+
+    @property
+    def supposed(self) -> bool:
+        """Is it a read that outside code could have made, and perhaps did not?"""
+        return self.unseen and self.writes
 
     @property
     def sentence(self) -> str:
         later, earlier = (f"`{site.op.removeprefix('aten.')}` at {site.where}" for site in (self.site, self.earlier))
-        return f"no wait puts {'a write through ' * self.unseen}{later} after {earlier}"
+        return f"no wait puts {'a use through ' * self.unseen}{later} after {earlier}"
 
 
 @dataclass(frozen=True, kw_only=True)

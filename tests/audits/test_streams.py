@@ -205,6 +205,77 @@ def test_a_pinned_buffer_that_numpy_refills_too_soon_is_found_though_the_write_i
         assert plain(path, "late") != plain(path, "late", "steady")
 
 
+KEPT_VIEW = """
+    out = torch.empty(8).pin_memory()  # its garbage is never read
+    array, seen = out.numpy(), []
+    for value in range(1, 4):
+        out.copy_(
+            torch.full((8,), 1.0, device=device) * value, non_blocking=True
+        )  # the wait goes here
+        if "steady" in sys.argv:
+            gpu.synchronize()
+        seen.append(array.copy())
+    total = torch.from_numpy(sum(seen))
+    if "racy" in sys.argv:
+        total = nn.functional.softshrink(total / 7, 0)
+    print(total.tolist())
+"""
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_read_through_a_kept_array_is_blamed_only_if_a_delay_shows_it(tmp_path, kind):
+    path = program(tmp_path, KEPT_VIEW)
+    answer = audit(path, kind, flags=["--fix"])
+    assert (answer.brief("cause", "confirmed"), answer.report["explained"]) == ([("stream-race", True)], True), answer
+    assert pairs(answer) == [(line_with(path, "out.numpy"), line_with(path, "out.copy_"))]
+    (edit,) = answer.findings[0]["fix"]["edits"]
+    assert answer.report["fix_trial"]["verified"] and edit["where"] == f"after train.py:{line_with(path, 'goes here')}"
+    steady = audit(path, kind, "steady")
+    assert (steady.status, steady.report["remarks"]) == (0, []), steady
+    assert audit(path, kind, "steady", "racy").brief("cause", "line") == [("kernel", line_with(path, "softshrink"))]
+
+
+def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwritten(tmp_path):
+    text = """
+    buffer = torch.empty(8).clone()
+    buffer.numpy()[: int(sys.argv[1])] = 1
+    print(buffer.sum().item())
+    """
+    path = program(tmp_path, text)
+    assert audit(path, "early", "8").status == 0
+    assert audit(path, "early", "7").brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))]
+
+
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_not_blamed_for_a_failed_trial(tmp_path, kind):
+    text = """
+    side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
+    def pack(tensor):
+        side.wait_stream(gpu.current_stream())
+        with gpu.stream(side):
+            return tensor.to("cpu", non_blocking=True)
+    def unpack(host):
+        return (
+            host.to(device, non_blocking=True)
+        )
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        y = x.tanh()
+    y.sum().backward()
+    print(x.grad.tolist())
+    if "racy" in sys.argv:
+        print(nn.functional.softshrink(torch.randn(64), 0).tolist())
+    """
+    path = program(tmp_path, text)
+    beside = audit(path, kind, "racy", flags=["--fix"])  # no remedy mends a planted kernel
+    assert {each["cause"]: each["fix"]["verified"] for each in beside.findings} == {
+        "stream-race": None,
+        "kernel": False,
+    }
+    (finding,) = audit(path, kind, flags=["--fix"]).findings
+    code = f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
+    assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]
+
+
 @pytest.mark.parametrize("kind", ["early", CUDA])
 def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path, kind):
     """Under a tolerance each result is read at once, which ends the delay before the use comes."""

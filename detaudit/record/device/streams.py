@@ -69,6 +69,7 @@ class Streams:
 
     def finish(self) -> None:
         """Let all work land, so that the trace can be completed."""
+        self.meant.before_host_waits()
         self.delayed.clear()
         if self.several and not self.captures:
             self.wait_for_all()

@@ -21,6 +21,11 @@ class Unwritten:
             self._limit = 256 + 2 * len(self._fills)
         self._fills[storage_id(tensor)] = fill, StorageWeakRef(tensor.untyped_storage())
 
+    def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        """A copy of unwritten memory is as unwritten, as in `torch.empty(n).pin_memory()`."""
+        if entry := self._fills.get(storage_id(source)):
+            self.add(copy, entry[0])
+
     def written(self, storage: int) -> None:
         self._fills.pop(storage, None)
 

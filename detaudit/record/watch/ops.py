@@ -10,6 +10,7 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import span_of
 from detaudit.record.forecast.judge import forecast, may_race
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
@@ -174,6 +175,8 @@ class Ops:
                 outputs[index] += IS_PARTIAL
             else:
                 self._reads.unwritten.written(outputs[index][STORAGE])
+        if op.clones and span_of(tensors[0]):
+            self._reads.unwritten.copied(tensors[0], result)
         if states:
             outputs.append(states.after)
         self.log.emit(site, constants, inputs, outputs)

@@ -18,6 +18,7 @@ from detaudit.record.intervene.delays import Delays
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.terms import Phase
 from detaudit.trace.notes import MissingWait, NotCompared, Trial
 from detaudit.trace.plan import HoldKind, RecordRun
 from detaudit.trace.sites import Kind, Place
@@ -84,13 +85,18 @@ class Races:
         if copies and not streams.meant.is_done(stream.handle, work.time, HOST, alone=True):
             if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made)):
                 streams.several = True
-            if not streams.captures and all(map(streams.is_on_device, made)):
-                self._watch_sources(work, read)
+            if not streams.captures:
+                self._watch_exposed(work, read, made)
 
     def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
         """Take in a tensor that other code can write from now on."""
         if self._streams.backend and span_of(tensor) and internals.is_pinned(tensor):
             self._streams.exposed.add(tensor, site)
+
+    def viewed(self, tensor: torch.Tensor, array: object) -> None:
+        """Take in the NumPy array that a handover has made."""
+        if self._streams.backend:
+            self._streams.exposed.add_array(tensor, array)
 
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
         """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
@@ -109,19 +115,22 @@ class Races:
         for use in uses:
             self._streams.uses().add(work, use.span, use.writes, captured)
 
-    def _watch_sources(self, work: Work, read: Tensors) -> None:
-        """Wait for a copy whose source may be written unseen, since no wait can be added before that write."""
-        streams = self._streams
+    def _watch_exposed(self, work: Work, read: Tensors, made: Tensors) -> None:
+        """Wait for a copy whose memory may be used unseen, since no wait can be added before that use."""
+        streams, exposed = self._streams, self._streams.exposed
         assert streams.backend is not None and work.site is not None
-        if any(streams.exposed.watch(work, tensor) for tensor in read):
+        watched = [exposed.watch_target(work, tensor) for tensor in made if tensor.is_cpu]
+        if any(watched or [exposed.watch_source(work, tensor) for tensor in read]):
             if held := self._log.plan.has_hold(HoldKind.FINISH, work.site.place):
                 streams.meant.wait_for_stream(work.stream.handle)
             if held or streams.may_wait():
                 streams.backend.wait(work.stream, None)
 
     def _check_exposed(self, tensors: Tensors | None = None) -> None:
-        for work, handover in self._streams.exposed.overwritten(tensors):
-            self._note(handover, work, False, None, self._delays.meet(work, handover.place, HOST))
+        for work, handover, writes in self._streams.exposed.clashes(tensors):
+            trial = self._delays.meet(work, handover.place, HOST)
+            if trial is Trial.RACED or not writes:  # nothing but a trial can show that an array was read
+                self._note(handover, work, writes, None, trial)
 
     def queue(self, site: LoggedSite, stream: Stream) -> Work:
         key = site.place, self._log.thread().replica if site.pooled else 0
@@ -171,22 +180,36 @@ class Races:
         assert earlier is not None
         if (site.place, earlier.place, trial) not in self._noted:
             self._noted.add((site.place, earlier.place, trial))
-            wait = self._wait_code(work, user, after_it=site.kind is Kind.HANDOVER)
-            note = MissingWait(site=site, earlier=earlier, step=log.step, writes=writes, wait=wait, trial=trial)
+            frame = self._running(site)
+            wait = self._wait_code(work, user, frame, after_it=site.kind is Kind.HANDOVER)
+            note = MissingWait(
+                site=site,
+                earlier=earlier,
+                step=log.step,
+                writes=writes,
+                wait=wait,
+                trial=trial,
+                in_autograd=site.phase is Phase.BACKWARD and frame is None,
+            )
             log.note(note)
             if isinstance(log.plan.kind, RecordRun):
                 log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
 
-    def _wait_code(self, work: Work, waiter: Stream | None, *, after_it: bool) -> str:
-        """The missing wait, as it can be written on the user's line that is running, or right after the work."""
+    def _running(self, site: LoggedSite) -> FrameType | None:
+        """The frame of the site's line. A backward op has the line of its forward call, which is over."""
+        frame: FrameType | None = sys._getframe().f_back
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            frame = frame.f_back
+        line = frame and (frame.f_code.co_filename, frame.f_lineno)
+        return frame if site.frame and line == (site.frame.file, site.frame.line) else None
+
+    def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
+        """The missing wait, as it can be written at `frame`, or right after the work."""
         assert self._streams.backend is not None
         module = f"torch.{self._streams.backend.name}"
         if after_it:
             return f"{module}.current_stream().synchronize()"
-        frame: FrameType | None = sys._getframe().f_back
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
-            frame = frame.f_back
-        stream, frame = work.stream, None if self._log.thread().backward else frame
+        stream = work.stream
         if frame and work.handle and (handle := work.handle()) and (name := _name_of(handle, frame)):
             return f"{name}.wait()"
         name = _name_of(stream.real, frame) if frame else None

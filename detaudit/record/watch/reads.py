@@ -94,7 +94,10 @@ class TensorReads:
                 self._hand_over(tensor, name, thread, frame)
             if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
-            return original(tensor, *args, **kwargs)
+            result = original(tensor, *args, **kwargs)
+            if name == "numpy":
+                self._races.viewed(tensor, result)
+            return result
         finally:
             thread.paused -= 1
 
