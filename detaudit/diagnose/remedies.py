@@ -61,10 +61,11 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
             values_changed=changed,
         )
         return trial, [replace(draft.finding, fix=_joined(index, remedies)) for index, draft in enumerate(drafts)]
-    # The search has seen the certain remedies work, so beside any other they are not what failed.
     cured = {index for remedy in certain for index in remedy.cures}
-    failed = (set(range(len(drafts))) - cured or cured) if rejected else set()
-    findings = [_failed(draft.finding) if index in failed else draft.finding for index, draft in enumerate(drafts)]
+    findings = [
+        _failed(draft.finding, needed=index in cured and len(cured) < len(drafts)) if rejected else draft.finding
+        for index, draft in enumerate(drafts)
+    ]
     return FixTrial(verified=False, runs=runner.runs, rejected=tuple(rejected)), findings
 
 
@@ -173,7 +174,11 @@ def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
     )
 
 
-def _failed(finding: Finding) -> Finding:
+def _failed(finding: Finding, *, needed: bool) -> Finding:
+    """Word a finding after trials that failed. A fix that the search has shown to be `needed` stays the advice."""
+    if needed and finding.fix:
+        summary = f"{finding.fix.summary} This is needed but not enough: another origin has no remedy that worked."
+        return replace(finding, fix=replace(finding.fix, summary=summary, verified=False))
     advice = (f"advice, apart from the trials: {finding.fix.summary}",) if finding.fix else ()
     fix = Fix(summary="No remedy that was tried made all runs identical.", verified=False)
     return replace(finding, fix=fix, notes=finding.notes + advice)

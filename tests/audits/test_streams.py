@@ -45,23 +45,16 @@ def pairs(answer):
     return sorted((each["line"], *(other["frame"]["line"] for other in each["related"])) for each in answer.findings)
 
 
-@pytest.fixture(scope="module", params=["early", CUDA])
-def faults(request, tmp_path_factory):
-    path = program(tmp_path_factory.mktemp("streams"), FAULTS)
-    return path, request.param, audit(path, request.param, flags=["--fix"])
-
-
 @pytest.mark.long
-def test_each_missing_wait_is_named_with_both_lines_though_plain_runs_may_agree(faults):
-    path, _, answer = faults
+@pytest.mark.parametrize("kind", ["early", CUDA])
+def test_each_missing_wait_is_named_with_both_lines_and_its_fix_makes_plain_runs_right(tmp_path, kind):
+    path = program(tmp_path, FAULTS)
+    answer = audit(path, kind, flags=["--fix"])
     expected = [("model(buffer)", "buffer.copy_"), ("features.abs", "features = "), ("staging.zero_", "sent = ")]
     assert pairs(answer) == [(line_with(path, use), line_with(path, queued)) for use, queued in expected], answer
     assert set(answer.brief("cause", "confirmed")) == {("stream-race", True)}
     assert (answer.status, answer.report["explained"], answer.report["remarks"]) == (1, True, [])
 
-
-def test_the_waits_that_are_handed_over_make_plain_runs_right(faults, tmp_path):
-    path, kind, answer = faults
     edits = [edit for finding in answer.findings for edit in finding["fix"]["edits"]]
     assert (answer.report["fix_trial"]["verified"], answer.report["fix_trial"]["values_changed"]) == (True, None)
     assert edits[0]["code"] == f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
@@ -247,7 +240,7 @@ def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwrit
 
 
 @pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_not_blamed_for_a_failed_trial(tmp_path, kind):
+def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_stays_the_advice_after_a_failed_trial(tmp_path, kind):
     text = """
     side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
     def pack(tensor):
@@ -267,10 +260,8 @@ def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_not_blamed_for_
     """
     path = program(tmp_path, text)
     beside = audit(path, kind, "racy", flags=["--fix"])  # no remedy mends a planted kernel
-    assert {each["cause"]: each["fix"]["verified"] for each in beside.findings} == {
-        "stream-race": None,
-        "kernel": False,
-    }
+    wait, kernel = (each["fix"]["summary"] for each in beside.findings)
+    assert "wait_stream(side)`. This is needed but not enough" in wait and kernel.startswith("No remedy")
     (finding,) = audit(path, kind, flags=["--fix"]).findings
     code = f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
     assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]
