@@ -36,7 +36,7 @@ class Options:
 
 def audit(runner: Runner, options: Options) -> Report:
     started, policy, plan = time.monotonic(), options.policy, runner.workload.plan
-    setup = replace(plan.setup, cuda_on_cpu=bool(options.forecast), forecast=options.forecast)
+    setup = replace(plan.setup, forecast=options.forecast)
     plan = replace(plan, setup=setup, kind=CompareRun(tolerance=options.tolerance))
     try:
         first, failure = repeat(runner, plan, options.depth)

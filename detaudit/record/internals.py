@@ -19,6 +19,7 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE = _C._TorchDispatchModeKey.FAKE
 _accelerators: list[Any] = []
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)  # the types that are no subclass with ways of its own
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -132,6 +133,11 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def is_part(tensor: torch.Tensor) -> bool:
+    """Does a strided tensor cover less than its whole storage?"""
+    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
 
 
 def is_awaitable(tensor: object) -> bool:

@@ -125,7 +125,7 @@ class Recorder:
         self._graphs.install(undo)
         self._collectives.install(undo)
         self._streams.install(undo)  # before calls for CUDA are sent to the CPU
-        if plan.setup.cuda_on_cpu and not torch.cuda.is_available():
+        if plan.setup.forecast and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
         if isinstance(plan.kind, ForecastRun):
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))

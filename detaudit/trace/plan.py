@@ -61,9 +61,8 @@ class Setup:
     user_paths: tuple[str, ...] = ()  # counted as the user's own code even where installed
     steps: int | None = None  # after which a script is stopped
     step_on: str | None = None
-    cuda_on_cpu: bool = False  # where there is no GPU, calls meant for one go to the CPU
     text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
-    forecast: str | None = None  # what a forecast is asked for: `cuda`, or a GPU as in `cuda:a100`
+    forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import torch
 
 from detaudit.record.collectives.calls import CollectiveCall, Ends, has_memory
 from detaudit.record.device.capture import Capture
-from detaudit.record.device.uses import Work
+from detaudit.record.device.uses import Work, covered
 from detaudit.record.internals import storage_id
 from detaudit.record.log.logged_site import LoggedSite
 
@@ -73,8 +73,9 @@ class Flights:
         storages = self._storages[flight] = set()
         for written, tensors in ((True, flight.received), (False, flight.call.read_late)):
             for tensor in filter(has_memory, tensors):
-                storages.add(storage := storage_id(tensor))
-                self._stretches.setdefault(storage, []).append(_Claim(flight, *_extent(tensor), written))
+                span = covered(tensor)
+                storages.add(span.storage)
+                self._stretches.setdefault(span.storage, []).append(_Claim(flight, span.start, span.end, written))
 
     def remove(self, flight: Flight) -> None:
         for storage in self._storages.pop(flight, ()):
@@ -87,9 +88,9 @@ class Flights:
         found: dict[Flight, None] = {}
         for tensor in tensors:
             if stretches := self._in_storage_of(tensor):
-                start, end = _extent(tensor)
+                span = covered(tensor)
                 wanted = (each for each in stretches if each.written or or_reading)
-                found |= {each.flight: None for each in wanted if each.start < end and start < each.end}
+                found |= {each.flight: None for each in wanted if each.start < span.end and span.start < each.end}
         return list(found)
 
     def writing_storage_of(self, tensor: torch.Tensor) -> list[Flight]:
@@ -101,10 +102,3 @@ class Flights:
         except (RuntimeError, TypeError, ValueError):  # it has no storage, or is None
             return []
         return stretches if stretches and has_memory(tensor) else []
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes of its storage from its first element to its last."""
-    start = int(tensor.storage_offset())
-    span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.element_size(), (start + span) * tensor.element_size()

@@ -35,12 +35,11 @@ from detaudit.record.values.store import Store
 from detaudit.record.watch.races import Races
 from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
 from detaudit.trace.names import DELIVERIES
-from detaudit.trace.plan import Depth, RecordRun
+from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 from detaudit.trace.tickets import NO_SENDER, Ticket
 
 MAX_FLIGHTS = 1024
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PYTHON_API = "distributed_c10d.py"
 _Event = tuple[int, list[Any], list[Any]]  # constants, inputs and outputs
 
@@ -123,7 +122,7 @@ class Collectives:
     def before_read(self, tensors: Sequence[Any]) -> None:
         """The program is about to read these, so whatever fills them should be done."""
         for tensor in tensors:
-            if type(tensor) not in _PLAIN and internals.is_awaitable(tensor):
+            if type(tensor) not in internals.PLAIN and internals.is_awaitable(tensor):
                 for flight in self._waited_for(*internals.parts(tensor) or ()):
                     if flight.queued:
                         flight.queued.site = None  # the program can no longer wait for it on another stream
@@ -201,12 +200,11 @@ class Collectives:
         if capture is None:
             self._log.emit(site, *event(number))
             return
-        log, replays = self._log, itertools.count()
-        again = log.vary(site, replayed=True) if isinstance(log.plan.kind, RecordRun) else site
+        again, replays = self._log.replayed(site), itertools.count()
 
         def replay(replayed: Callable[[list[Any]], list[Any]]) -> None:
             constants, inputs, outputs = event(digest(number, next(replays)))
-            log.emit(again, constants, replayed(inputs), replayed(outputs))
+            self._log.emit(again, constants, replayed(inputs), replayed(outputs))
 
         capture.script.append(replay)
 
@@ -226,4 +224,4 @@ class Collectives:
 
 
 def _marked(value: Any, tensor: torch.Tensor) -> Any:
-    return value + IS_PARTIAL if tensor.nbytes < tensor.untyped_storage().nbytes() else value
+    return value + IS_PARTIAL if internals.is_part(tensor) else value

@@ -104,8 +104,7 @@ class Inside:
             thread.scope = outer
 
     def _allocated(self, call: GraphCall, buffer: torch.Tensor) -> None:
-        if (capture := self._streams.capturing()) and not buffer.is_cpu:
-            capture.claim(buffer)
+        self._streams.claim(buffer)
         self._log.emit(self._site(call, Kind.EMPTY, GRAPH, None), 0, [], [unread_value(internals.storage_id(buffer))])
 
     @contextmanager
@@ -131,7 +130,7 @@ class Inside:
             self._ops.hold(site, call.thread, own, read, None, made)
             outputs = self._fingerprints.of_all(made)
             for index, name in enumerate(share.writes):
-                if name in call.listing.pieces or (name in share.reads and _is_part(made[index])):
+                if name in call.listing.pieces or (name in share.reads and internals.is_part(made[index])):
                     outputs[index] += IS_PARTIAL
             self._log.emit(site, own, read, outputs)
 
@@ -187,7 +186,3 @@ class Inside:
         depth = max(starts, default=0)
         same = traced and site.frame and site.frame.file == traced[0].file and traced[0].function in site.frame.function
         return site.stack[: depth if same else depth + 1] + traced
-
-
-def _is_part(tensor: torch.Tensor) -> bool:
-    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())

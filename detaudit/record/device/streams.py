@@ -91,6 +91,11 @@ class Streams:
         """The capture that work queued now goes into."""
         return self.capture if self.capture and internals.capturing() else None
 
+    def claim(self, tensor: torch.Tensor) -> None:
+        """During a capture, have the events of a device's tensor wait for the replays, though it is not hashed."""
+        if (capture := self.capturing()) and not tensor.is_cpu:
+            capture.claim(tensor)
+
     def may_wait(self) -> bool:
         """May the recorder wait for the device? That would spoil a capture, or end a delay."""
         return not (self.captures or self.delayed or internals.capturing() or threading.get_ident() in self._left_alone)

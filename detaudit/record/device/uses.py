@@ -9,11 +9,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from detaudit.record.device.backend import Stream
-from detaudit.record.internals import storage_id
+from detaudit.record.internals import PLAIN, storage_id
 from detaudit.record.log.logged_site import LoggedSite
 
 MAX_USES = 256  # of one storage; a flat buffer has one for each part
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Span(NamedTuple):
@@ -36,8 +35,13 @@ class Span(NamedTuple):
 
 def span_of(tensor: torch.Tensor) -> Span | None:
     """None for a tensor that has no memory of its own."""
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return None
+    return covered(tensor)
+
+
+def covered(tensor: torch.Tensor) -> Span:
+    """The span of a strided tensor that has elements."""
     size = tensor.element_size()
     storage, start = storage_id(tensor), int(tensor.storage_offset()) * size
     if tensor.is_contiguous():
@@ -78,9 +82,6 @@ class Uses:
         self._storages: dict[int, tuple[StorageWeakRef, dict[object, Use]]] = {}
         self._limit = 1024
         self._lock = threading.RLock()
-
-    def __contains__(self, storage: int) -> bool:
-        return storage in self._storages
 
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""

@@ -13,7 +13,7 @@ from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.terms import Frame, Phase
 from detaudit.trace.notes import End, Note
-from detaudit.trace.plan import Run
+from detaudit.trace.plan import RecordRun, Run
 from detaudit.trace.sites import Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
 
@@ -90,6 +90,11 @@ class EventLog:
             self._known[key] = self._add(replace(base, **changes))
         site: LoggedSite = self._known[key]
         return site
+
+    def replayed(self, site: LoggedSite) -> LoggedSite:
+        """The site of a captured event at a replay."""
+        # An audit's notes name the captured site, and only a recording can meet a trace that lacks replays.
+        return self.vary(site, replayed=True) if isinstance(self.plan.kind, RecordRun) else site
 
     def _add(self, described: Site) -> LoggedSite:
         with self.writer.lock:

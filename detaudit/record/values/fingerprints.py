@@ -12,7 +12,7 @@ from detaudit.record import internals
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.landings import Landing, Landings
 from detaudit.record.device.streams import Streams
-from detaudit.record.internals import data_ptr, storage_id
+from detaudit.record.internals import PLAIN, data_ptr, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.tensors import label
@@ -21,7 +21,6 @@ from detaudit.trace.plan import RecordRun
 
 # Slicing one view of the whole address space is several times faster than making a buffer for each tensor.
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
 UNSEEN = (0, 0, 0, 0)
 
@@ -115,7 +114,7 @@ class Fingerprints:
         values: list[Any] = []
         on_device: list[int] = []
         for tensor in tensors:
-            if type(tensor) in _PLAIN:
+            if type(tensor) in PLAIN:
                 try:
                     pointer, offset = data_ptr(tensor), tensor.storage_offset()
                     key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
@@ -143,13 +142,13 @@ class Fingerprints:
             return [None if awaited.is_filling(each, result) else each for each in tensors]
         if result or self._streams.tracks:
             return tensors
-        return [each if type(each) in _PLAIN or not internals.is_unawaited(each) else None for each in tensors]
+        return [each if type(each) in PLAIN or not internals.is_unawaited(each) else None for each in tensors]
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """As `of_all`, but equal for equal values in any memory layout."""
         values = self.of_all(tensors)
         for index, tensor in enumerate(tensors):
-            dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+            dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
             if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
                 if isinstance(values[index][0], Landing):
                     values[index][0].value()  # the copy below cannot be put off
@@ -228,8 +227,7 @@ class Fingerprints:
                 return *self._on_device([tensor.detach().contiguous()]), *place
             if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
                 return 0, *place
-            if (capture := self._streams.capturing()) and not tensor.is_cpu:
-                capture.claim(tensor)
+            self._streams.claim(tensor)
             return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
 
     def _add_form(self, key: tuple[Any, ...]) -> Form:

@@ -18,7 +18,6 @@ from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.watch.races import Races
 from detaudit.terms import GRAPH
 from detaudit.trace.notes import NotCompared
-from detaudit.trace.plan import RecordRun
 from detaudit.trace.sites import Kind
 
 REPLAY = "CUDAGraph.replay"
@@ -104,9 +103,7 @@ class Graphs:
             event = entry[0], entry[1], replayed(entry[2]), replayed(entry[3])
             if states and entry[0] in drawing:
                 event, states = self._drawn(event, states), states._replace(before=states.after)
-            # An audit's notes name the captured site, and only a recording can meet a trace that lacks replays.
-            site = self._log.vary(event[0], replayed=True) if isinstance(self._log.plan.kind, RecordRun) else event[0]
-            self._log.emit(site, *event[1:])
+            self._log.emit(self._log.replayed(event[0]), *event[1:])
 
     def _drawn(self, event: CapturedEvent, states: States) -> CapturedEvent:
         site, constants, inputs, outputs = event

@@ -118,8 +118,9 @@ class Ops:
         """Run an op at the depth of layers. Nothing is recorded; a fault that is brought out shows in the results."""
         if op.category is Category.EMPTY:
             return self._allocate(op, args, kwargs, held=False)[0]
-        late = op.category is Category.COLLECTIVE or (op.copies and op.argument("non_blocking", args, kwargs))
-        if late and self._streams.backend:
+        if self._streams.backend and (
+            op.category is Category.COLLECTIVE or (op.copies and op.argument("non_blocking", args, kwargs))
+        ):
             self._streams.several = True
         if not op.watched:
             return pass_on(op.call, args, kwargs)
@@ -136,12 +137,12 @@ class Ops:
     def _compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         site = self.attribution.op(_OP, op.name, thread, frame)
         tensors, constants = op.read(args, kwargs)
+        written = op.written_by(args, kwargs) if op.written else []
         work = None
         if self._streams.backend:
-            targets = op.written_by(args, kwargs) if op.written else []
-            work = self.races.before(site, tensors, targets, kwargs.get("device"), op.copies)
+            work = self.races.before(site, tensors, written, kwargs.get("device"), op.copies)
         if op.written and (awaited := self._fingerprints.awaited):
-            awaited.before_write(op.written_by(args, kwargs))
+            awaited.before_write(written)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
         inputs = self._fingerprints.of_all(tensors)
@@ -153,7 +154,6 @@ class Ops:
 
         result = pass_on(op.call, args, kwargs)
 
-        written = op.written_by(args, kwargs) if op.written else []
         made = op.outputs(result, written)
         if work:
             self.races.after(work, made, tensors, op.copies)
@@ -261,8 +261,7 @@ class Ops:
         tensor, value = self._allocate(op, args, kwargs, held=site.fill)
         if value is not None:
             self._reads.unwritten.add(tensor, value)
-            if (capture := self._streams.capturing()) and not tensor.is_cpu:
-                capture.claim(tensor)
+            self._streams.claim(tensor)
             self.log.emit(site, 0, [], [(digest(value), storage_id(tensor), self._fingerprints.form(tensor), 0)])
         elif not op.written:
             self.log.emit(site, 0, [], [self._fingerprints.of(tensor)])
@@ -308,9 +307,7 @@ def _unread(tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
 
 
 def _is_part(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-        return False
-    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
+    return type(tensor) in internals.PLAIN and tensor.layout is torch.strided and internals.is_part(tensor)
 
 
 def _swapped(result: Any, swaps: dict[int, torch.Tensor]) -> Any:
