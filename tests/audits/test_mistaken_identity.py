@@ -113,10 +113,10 @@ def test_one_of_autograds_threads_cannot_silence_another(tmp_path):
         assert seen.get() == (0, Phase.BACKWARD)
 
 
-def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path):
+def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path, device):
     program = """
     import accelerator
-    device = accelerator.install()
+    device = accelerator.install() if sys.argv[2] == "cpu" else "cuda"
     nn.Tanh()(torch.ones(4).to(device)).tolist()
     if not os.fork():
         print((torch.ones(4) * int(sys.argv[1])).tolist())
@@ -124,7 +124,8 @@ def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path)
     os.wait()
     """
     path = write(tmp_path, program)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     for name in "12":
-        assert command(tmp_path, "record", "-o", name, path, name, CUDA_VISIBLE_DEVICES="").status == 0
+        assert command(tmp_path, "record", "-o", name, path, name, device, **hidden).status == 0
     assert command(tmp_path, "diff", "1", "1").status == 0
-    assert command(tmp_path, "diff", "1", "2").brief("line") == [(line_with(path, "argv"),)]
+    assert command(tmp_path, "diff", "1", "2").brief("line") == [(line_with(path, "argv[1]"),)]
