@@ -1,25 +1,21 @@
 """Audits from Python, for notebooks and tests."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detaudit.audit import audit
+from detaudit.diagnose.progress import Silent
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
 from detaudit.report.model import Report, Verdict
 from detaudit.report.terminal import as_text
 from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_spec
-from detaudit.suite import MODEL_RUNS, options_of
+from detaudit.suite import MODEL_RUNS, deadline_of, options_of
 from detaudit.workloads.live import LiveWorkload
-
-
-class _Silent:
-    def run(self, purpose: str, number: int, runs: int) -> None: ...
-
-    def notice(self, text: str) -> None: ...
 
 
 def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:
@@ -42,7 +38,8 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
     settings = replace(options_of(spec, Path()), name=spec.name or name)
     with scratch_folder() as scratch:
-        report = audit(Runner(workload, scratch, spec.runs or MODEL_RUNS, _Silent()), settings)
+        runner = Runner(workload, scratch, spec.runs or MODEL_RUNS, Silent(), deadline_of(spec, time.monotonic()))
+        report = audit(runner, settings)
     if report.verdict is Verdict.INCONCLUSIVE and workload.raised:
         raise workload.raised
     return report

@@ -1,23 +1,28 @@
 """One audit: repeat the runs, find the origins of any difference, try remedies, and give the verdict."""
 
+import secrets
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from detaudit.compare.round import Round
+from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose.accepted import look_behind_accepted
 from detaudit.diagnose.describe import describe
-from detaudit.diagnose.diagnosis import diagnose
+from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, diagnose, name_first
+from detaudit.diagnose.launcher import OutOfTime
 from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.coverage import carried_files, device_type, environment
 from detaudit.findings.forecast import which_gpu
-from detaudit.findings.gaps import why_no_pass
+from detaudit.findings.gaps import how_far, why_no_pass
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
 from detaudit.gate.verdict import no_answer, verdict_of
-from detaudit.report.model import Failure, Report
+from detaudit.report.model import Failure, Finding, Report, Unfinished, Verdict
+from detaudit.report.wording import ENDINGS
 from detaudit.terms import Tolerance
 from detaudit.trace.plan import CompareRun
 
@@ -29,51 +34,117 @@ class Options:
     tolerance: Tolerance | None = None
     depth: str = "auto"
     max_rounds: int = 10
+    quick: bool = False
     forecast: str | None = None
     fix: bool = False
     repro: Path | None = None
+    reports_on_interrupt: bool = False  # or else Ctrl-C is raised
 
 
 def audit(runner: Runner, options: Options) -> Report:
-    started, policy, plan = time.monotonic(), options.policy, runner.workload.plan
-    setup = replace(plan.setup, forecast=options.forecast)
-    plan = replace(plan, setup=setup, kind=CompareRun(tolerance=options.tolerance))
+    started, under_way = time.monotonic(), _Audit(runner, options)
     try:
-        first, failure = repeat(runner, plan, options.depth)
-        predicted, remarks = forecast(runner, first) if options.forecast else ([], [])
-    except RunError as error:
-        return no_answer(Failure(message=str(error), details=error.details), runs=runner.runs, name=options.name)
+        report = under_way.run()
+    except KeyboardInterrupt as ending:
+        if not (isinstance(ending, OutOfTime) or options.reports_on_interrupt):
+            raise
+        report = under_way.so_far(Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED)
+    return replace(report, name=options.name, timings={"total": round(time.monotonic() - started, 3)})
 
-    deep = options.depth != "layers"
-    diagnosis = diagnose(runner, first, deep=deep, max_rounds=options.max_rounds, repro=options.repro)
-    try:
-        look_behind_accepted(diagnosis, runner, first, policy.accepts, options.max_rounds, options.repro)
-    except RunError as error:
-        diagnosis.remarks.append(f"a run with the accepted origins held fixed failed: {error}")
 
-    observed, trial = [draft.finding for draft in diagnosis.drafts], None
-    if options.fix and observed:
-        trial, observed = try_remedies(runner, first.plan, diagnosis.drafts, device_type(first))
-    elif options.fix and predicted:
-        remarks.append("no remedy was tried, since a trial can only judge a difference that shows here")
+class _Audit:
+    """Keeps what is known, so that there is a report wherever the audit ends."""
 
-    findings, warnings = policy.apply([*observed, *predicted])
-    excused = is_excused(runner, first, diagnosis, findings, policy)
-    if excused and not failure and (gap := why_no_pass(first)):  # a gap matters only if the audit would pass
-        failure = Failure(message=gap)
-    verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
+    def __init__(self, runner: Runner, options: Options) -> None:
+        self._runner, self._options, self._policy = runner, options, options.policy
+        self._known: tuple[Round, Diagnosis] | None = None
 
-    if options.forecast:
-        remarks.append(which_gpu(options.forecast, environment(first)))
-    remarks += [*carried_files(runner.carried, first), *warnings]
-    report = describe(first, diagnosis, verdict, findings, fresh=runner.workload.fresh, remarks=remarks)
-    caches = tuple(f"what an earlier run cached in {folder}, which later runs read" for folder in runner.carried_caches)
-    return replace(
-        report,
-        name=options.name,
-        coverage=replace(report.coverage, not_compared=report.coverage.not_compared + caches),
-        fix_trial=trial,
-        forecast=options.forecast,
-        failure=failure,
-        timings={"total": round(time.monotonic() - started, 3)},
-    )
+    def run(self) -> Report:
+        runner, options, policy = self._runner, self._options, self._policy
+        plan = runner.workload.plan
+        kind = CompareRun(tolerance=options.tolerance, entropy=1 + secrets.randbits(63) if plan.is_script else 0)
+        plan = replace(plan, setup=replace(plan.setup, forecast=options.forecast), kind=kind)
+        try:
+            first, failure = repeat(runner, plan, options.depth, self._is_enough)
+            self._known = first, (diagnosis := Diagnosis.of(first))
+            predicted, remarks = forecast(runner, first) if options.forecast else ([], [])
+        except RunError as error:
+            return no_answer(Failure(message=str(error), details=error.details), runs=runner.runs)
+
+        if first.differs and not self._diagnose(first, diagnosis):
+            return self.so_far(Unfinished.QUICK)
+
+        observed, trial = [draft.finding for draft in diagnosis.drafts], None
+        if options.fix and observed:
+            trial, observed = try_remedies(runner, first.plan, diagnosis.drafts, device_type(first))
+        elif options.fix and predicted:
+            remarks.append("no remedy was tried, since a trial can only judge a difference that shows here")
+
+        findings, warnings = policy.apply([*observed, *predicted])
+        excused = is_excused(runner, first, diagnosis, findings, policy)
+        if excused and not failure and (gap := why_no_pass(first)):  # a gap matters only if the audit would pass
+            failure = Failure(message=gap)
+        verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
+        if options.forecast:
+            remarks.append(which_gpu(options.forecast, environment(first)))
+        report = self._report(first, diagnosis, verdict, findings, [*remarks, *warnings])
+        return replace(report, fix_trial=trial, forecast=options.forecast, failure=failure)
+
+    def _is_enough(self, round: Round) -> bool:
+        """Would further runs that differ tell nothing that is asked for?"""
+        if self._options.quick:
+            return True
+        (diagnosis := Diagnosis([], None)).guess(round)
+        return self._policy.is_in_baseline([draft.finding for draft in diagnosis.drafts])
+
+    def _diagnose(self, first: Round, diagnosis: Diagnosis) -> bool:
+        """Find the origins. Returns False if `--quick` ends the audit, as it does unless that may yet pass."""
+        runner, options, policy = self._runner, self._options, self._policy
+        deep = options.depth != "layers"
+        if options.quick:
+            if is_tolerated(first):
+                return True
+            name_first(named := replace(diagnosis, remarks=[]), runner, first, deep=deep)
+            if not named.drafts or not policy.accepts([draft.finding for draft in named.drafts]):
+                self._known = first, named
+                return False
+        inquiry = Inquiry(max_rounds=options.max_rounds, repro=options.repro, in_baseline=policy.is_in_baseline)
+        diagnose(diagnosis, runner, first, inquiry if deep else None)
+        try:
+            look_behind_accepted(diagnosis, runner, first, policy.accepts, inquiry)
+        except RunError as error:
+            diagnosis.remarks.append(f"a run with the accepted origins held fixed failed: {error}")
+        return True
+
+    def so_far(self, why: Unfinished) -> Report:
+        """The report of an audit that ends here. It never passes."""
+        runner = self._runner
+        first, diagnosis = self._known or (_furthest(runner.judged), None)
+        if first is None:
+            position = runner.launcher.position
+            at = f"after {position.step:,} steps of" if position.step else "during"
+            message = f"{ENDINGS[why]} {at} run {position.number}, before any two runs could be compared"
+            return replace(no_answer(Failure(message=message)), unfinished=why)
+        diagnosis = diagnosis or Diagnosis.of(first)
+        differs = first.differs and not first.is_doubtful
+        if differs and not diagnosis.drafts and not diagnosis.proof and why is not Unfinished.QUICK:
+            diagnosis.guess(first)
+        findings, _ = self._policy.apply([draft.finding for draft in diagnosis.drafts])
+        verdict = verdict_of(differs=differs, excused=is_tolerated(first), complete=False)
+        failure = Failure(message=f"{ENDINGS[why]}; {how_far(first)}") if verdict is Verdict.INCONCLUSIVE else None
+        return replace(self._report(first, diagnosis, verdict, findings, []), unfinished=why, failure=failure)
+
+    def _report(
+        self, first: Round, diagnosis: Diagnosis, verdict: Verdict, findings: tuple[Finding, ...], remarks: list[str]
+    ) -> Report:
+        runner = self._runner
+        remarks = [*carried_files(runner.carried, first), *remarks]
+        report = describe(first, diagnosis, verdict, findings, fresh=runner.workload.fresh, remarks=remarks)
+        caches = tuple(f"what an earlier run cached in {each}, which later runs read" for each in runner.carried_caches)
+        return replace(report, coverage=replace(report.coverage, not_compared=report.coverage.not_compared + caches))
+
+
+def _furthest(rounds: list[Round]) -> Round | None:
+    """The round that has shown the most: a difference, or else the most steps."""
+    compared = [round for round in rounds if round.comparisons]
+    return max(compared, key=lambda r: (r.differs and not r.is_doubtful, r.main.steps, r.runs), default=None)

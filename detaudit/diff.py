@@ -1,5 +1,6 @@
 """Compares two runs that were saved."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +11,16 @@ from detaudit.compare.traces import compare
 from detaudit.diagnose.describe import describe
 from detaudit.diagnose.diagnosis import Diagnosis
 from detaudit.errors import UsageError
-from detaudit.findings import coverage, figures
-from detaudit.findings.coverage import device_type
-from detaudit.findings.drafts import Draft, drafts_of
+from detaudit.files import shown_path
+from detaudit.findings import coverage
+from detaudit.findings.drafts import Draft
 from detaudit.findings.gaps import why_no_pass
-from detaudit.findings.suspects import guesses
 from detaudit.gate.verdict import verdict_of
 from detaudit.report.model import Change, Failure, Report
-from detaudit.trace.notes import FirstSeeding, Notes
 from detaudit.trace.plan import Depth, Plan, RecordRun, Setup, WorkloadKind
 from detaudit.trace.reader import DAMAGE
 from detaudit.trace.recording import Recording, open_recording
+from detaudit.trace.sites import user_frame
 
 
 def diff(first: Path, second: Path) -> Report:
@@ -34,10 +34,14 @@ def diff(first: Path, second: Path) -> Report:
 
 
 def _compare(first: Recording, second: Recording) -> Report:
-    plan = Plan(setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=Depth.OPS)
-    round = Round(plan, first.folder, [compare(first.folder, second.folder, plan)])
+    alike = _depth(first) == _depth(second)
+    plan = Plan(
+        setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=first.depth if alike else Depth.STEPS
+    )
+    comparison = compare(first.folder, second.folder, plan)
+    round = Round(plan, first.folder, [comparison], first_ends=comparison.ends((0,)))
     before, after = (
-        {"command": recording.command, **coverage.environment(round, run)}
+        {"command": " ".join(recording.command), "depth": _depth(recording), **coverage.environment(round, run)}
         for run, recording in enumerate((first, second))
     )
     on_cpu = {environment["device"] == "cpu" for environment in (before, after) if "device" in environment}
@@ -52,12 +56,9 @@ def _compare(first: Recording, second: Recording) -> Report:
         if before.get(n) != after.get(n)
     ]
 
-    diagnosis = Diagnosis(*figures.layer_table(round))
-    notes = Notes()
-    notes.add(round.notes(FirstSeeding))
-    drafts = drafts_of(guesses(round.origins), notes, device_type(round), explained=False)
-    diagnosis.drafts = [_reworded(draft, first, second) for draft in drafts]
-    diagnosis.layers = figures.only_named_origins(diagnosis.layers, drafts)
+    diagnosis = Diagnosis.of(round)
+    diagnosis.guess(round)
+    diagnosis.drafts = [_reworded(draft, first, second) if draft.suspects else draft for draft in diagnosis.drafts]
     steps = [max((end.steps for end in round.main.ends((run,))), default=0) for run in (0, 1)]
     if 0 < min(steps) < max(steps):
         diagnosis.remarks.append(f"{first.folder} made {steps[0]} steps and {second.folder} made {steps[1]}")
@@ -67,18 +68,49 @@ def _compare(first: Recording, second: Recording) -> Report:
     remarks = [f"{text}; it was compared as far as it goes" for text in unfinished]
     if first.folder.samefile(second.folder):
         remarks.append("both are the same recording, so they could not have differed")
-    if round.differs:
+    if round.differs and not alike:
+        remarks.append("the depths of the recordings differ, and recording ops changes how some of them round")
+    if round.blur and diagnosis.first_step is not None:
+        remarks += [*_generator(round), _closer(first, diagnosis.first_step)]
+    elif round.differs:
         remarks.append(
             "saved runs cannot be repeated, so origins behind the first may be hidden; `detaudit script` finds them"
         )
     gap = why_no_pass(round) or (f"the runs agree as far as both go, but {unfinished[0]}" if unfinished else None)
-    verdict = verdict_of(differs=round.differs, excused=False, complete=not gap)
+    if doubtful := round.is_doubtful and alike:
+        gap = f"values differ at step {diagnosis.first_step}, but only their ops tell whether the program uses them"
+    verdict = verdict_of(differs=round.differs and not doubtful, excused=False, complete=not gap)
     findings = [draft.finding for draft in diagnosis.drafts]
     return replace(
         describe(round, diagnosis, verdict, findings, fresh=True, remarks=remarks),
         name=f"{first.folder} and {second.folder}",
         changes=tuple(changes),
-        failure=Failure(message=gap) if gap and not round.differs else None,
+        failure=Failure(message=gap) if gap and (doubtful or not round.differs) else None,
+    )
+
+
+def _depth(recording: Recording) -> str:
+    return f"ops from step {recording.ops_from}" if recording.ops_from else recording.depth.value
+
+
+def _generator(round: Round) -> list[str]:
+    """A remark on torch's generators, if they had parted by the time that the results did."""
+    event, step = round.main.generator, round.main.differences.first_step
+    if event is None or step is None or event.step > step or (seeding := event.site.seeding) is None:
+        return []
+    frame = user_frame(seeding.stack)
+    seeded = f"was last seeded at {shown_path(frame.file)}:{frame.line}" if frame else "was not seen to be seeded"
+    return [f"torch's generator is in another state after step {event.step}; it {seeded}"]
+
+
+def _closer(first: Recording, step: int) -> str:
+    """The commands that record the ops of this step."""
+    program = shlex.join(first.command)
+    program = program if first.command[0].endswith(".py") or first.command[0] == "-m" else f"-- {program}"
+    start = f" --ops-from {step - 1}" if step > 1 and first.ops_from is None else ""
+    return (
+        f"to look closer, audit with `detaudit script --steps {step + 2} {program}`; or, if the two setups differ, "
+        f"record each with `detaudit record --steps {step + 2}{start}` and compare those"
     )
 
 

@@ -5,22 +5,29 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from detaudit.errors import RunError
+from detaudit.errors import RunError, UsageError
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
-from detaudit.trace.plan import RecordRun, Run
+from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
 from detaudit.trace.reader import open_run
 from detaudit.trace.recording import Manifest
 from detaudit.workloads.script import ScriptWorkload
 
 
-def record(spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool) -> None:
+def record(
+    spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool, ops_from: int | None
+) -> None:
     """Record the spec's program into `folder`. If it fails, what was recorded up to there stays."""
-    manifest = Manifest(folder, spec.script or (), node, portable)
+    depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
+    if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
+        raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
+    zoom = Zoom(first=False, since=ops_from) if ops_from else None
     with scratch_folder() as scratch:
         workload = ScriptWorkload(spec, scratch, node, _notice)
+        kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))
+        plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth is Depth.OPS)
+        manifest = Manifest(folder, spec.script or (), node, plan)
         manifest.begin(overwrite)
-        plan = replace(workload.plan, kind=RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31)))
         try:
             workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)))
         finally:

@@ -1,20 +1,23 @@
 """Runs the audits that specs describe, each in a temporary folder of its own."""
 
 import contextlib
+import math
 import shlex
+import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from detaudit.audit import Options, audit
-from detaudit.diagnose.runner import Progress, Runner
+from detaudit.diagnose.progress import Progress
+from detaudit.diagnose.runner import Runner
 from detaudit.errors import CannotReload, DetauditError, UsageError
 from detaudit.files import shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
 from detaudit.gate.verdict import no_answer, verdict_of
-from detaudit.report.model import Failure, Report, Verdict
+from detaudit.report.model import Failure, Report, Unfinished, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
@@ -31,14 +34,23 @@ def audit_all(
     """Run each audit, having checked all that can be checked before the first run. `folder` is the config's."""
     if update_baseline and not any(spec.baseline for spec in specs):
         raise UsageError("--update-baseline needs --baseline FILE, or `baseline` in the spec")
+    if any(spec.quick for spec in specs) and (update_baseline or repro):
+        flag = "--update-baseline" if update_baseline else "--repro"
+        raise UsageError(f"{flag} needs origins that were proved, and --quick proves none; leave out one of them")
     baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
     for path in baselines if update_baseline else ():
         check_update(path)
     options = [options_of(spec, folder, repro, with_baseline=not update_baseline) for spec in specs]
-    reports = [_audit(spec, each, progress) for spec, each in zip(specs, options, strict=True)]
+    started, reports = time.monotonic(), list[Report]()
+    for spec, each in zip(specs, options, strict=True):
+        if any(report.unfinished is Unfinished.INTERRUPTED for report in reports):
+            skipped = no_answer(Failure(message="it was not started, since an earlier audit was interrupted"))
+            reports.append(replace(skipped, name=each.name, unfinished=Unfinished.INTERRUPTED))
+        else:
+            reports.append(_audit(spec, replace(each, reports_on_interrupt=True), progress, deadline_of(spec, started)))
     for path in baselines if update_baseline else ():
         indices = [index for index, spec in enumerate(specs) if spec.baseline == path]
-        if any(reports[index].verdict is Verdict.INCONCLUSIVE for index in indices):
+        if any(reports[index].verdict is Verdict.INCONCLUSIVE or reports[index].unfinished for index in indices):
             progress.notice(f"{path} was left as it is, since an audit gave no answer")
             continue
         write_baseline(path, [reports[index] for index in indices])
@@ -64,20 +76,25 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
         tolerance=None if limits == (None, None, None) else tolerance,
         depth=spec.depth,
         max_rounds=spec.max_rounds,
+        quick=spec.quick,
         forecast=spec.forecast,
         fix=spec.fix,
         repro=repro,
     )
 
 
-def _audit(spec: Spec, options: Options, progress: Progress) -> Report:
+def deadline_of(spec: Spec, started: float) -> float:
+    return started + (spec.budget or math.inf)
+
+
+def _audit(spec: Spec, options: Options, progress: Progress, deadline: float) -> Report:
     runs = spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS)
     workload = None
     try:
         with scratch_folder() as scratch:
             workload = _workload(spec, scratch, progress)
             with contextlib.closing(workload):
-                report = _audit_afresh_if_needed(Runner(workload, scratch, runs, progress), options)
+                report = _audit_afresh_if_needed(Runner(workload, scratch, runs, progress, deadline), options)
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
             for remark in workload.footprint.remarks() if workload else ():

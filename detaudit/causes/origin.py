@@ -31,6 +31,8 @@ class Symptom(Enum):
     # Received: these most likely come from another process or thread.
     UNTRACED = auto()  # a tensor differs that no event has made
     RECEIVED = auto()  # a collective delivered different values, and its inputs were not known to be equal
+    # No origin at all, but the place from which to look closer.
+    UNWATCHED = auto()  # a value differs that was made while ops were not recorded
 
     @property
     def is_direct(self) -> bool:

@@ -31,7 +31,7 @@ def audit_command(flags: dict[str, Any]) -> int:
     with progress_display(quiet=flags["quiet"]) as progress:
         reports = audit_all(specs, progress, folder=folder, repro=repro, update_baseline=update)
     status = output.deliver(reports)
-    answered = all(report.verdict.exit_status < 2 for report in reports)
+    answered = all(report.verdict.exit_status < 2 and not report.unfinished for report in reports)
     return 0 if update and answered and all(spec.baseline for spec in specs) else status
 
 

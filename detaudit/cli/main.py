@@ -133,13 +133,23 @@ def script(program: o.Program = None, **flags: Any) -> int:
 
 @_command(
     options=[*o.PROGRAM, *o.LIMITS, *o.RECORDING],
-    examples=["detaudit record -o before --steps 20 train.py --lr 3e-4"],
+    examples=[
+        "detaudit record -o before --steps 20 train.py --lr 3e-4",
+        "detaudit record -o night --depth steps train.py",
+    ],
     takes_a_program=True,
 )
 def record(
-    program: o.Program = None, *, output: Path, overwrite: bool, node: str | None, portable: bool, **flags: Any
+    program: o.Program = None,
+    *,
+    output: Path,
+    overwrite: bool,
+    node: str | None,
+    portable: bool,
+    ops_from: int | None,
+    **flags: Any,
 ) -> int:
-    """Save one run of a program, op by op."""
+    """Save one run of a program, op by op or step by step."""
     from detaudit import recording
     from detaudit.spec.load import load_specs
 
@@ -147,7 +157,7 @@ def record(
         raise UsageError("nothing to record: name a program")
     given = {name: value for name, value in flags.items() if value is not None}
     (spec,) = load_specs(None, {"script": program, **given})
-    recording.record(spec, output, node=node, portable=portable, overwrite=overwrite)
+    recording.record(spec, output, node=node, portable=portable, overwrite=overwrite, ops_from=ops_from)
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")
     return 0
 

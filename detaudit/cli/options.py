@@ -51,7 +51,6 @@ MODEL = (
     _option(ATTACK, "--attack METHOD", "fgsm, bim, pgd or mim. Implies --loop attack."),
     _option(ATTACK, "--eps X", "The attack's radius, as in 8/255."),
     _option(ATTACK, "--step-size X", "The attack's step size."),
-    _option(LOOK, "--depth auto|layers|ops", "What to record. auto: layers, then ops if they differ."),
 )
 PROGRAM = (
     _option(RUN, "--steps K", "Stop the program after K steps."),
@@ -80,6 +79,9 @@ AUDITING = (
     _option(ACCEPT, "--max-fraction X", "The share of a tensor's elements that may exceed them."),
     _option(ACCEPT, "--baseline FILE", "Accept the findings in FILE.", Path | None),
     _option(ACCEPT, "--update-baseline", "Write today's findings to the baseline, and exit 0."),
+    _option(LOOK, "--quick", "Stop at the first difference and name it, with no proof or sizes."),
+    _option(LOOK, "--budget SECONDS", "After this long, report what is known so far. So does Ctrl-C."),
+    _option(LOOK, "--depth DEPTH", "What to record: steps, layers or ops. Default auto: ops where they are needed."),
     _option(LOOK, "--fix", "Try remedies, and report those that made the runs identical. Edits no file."),
     _option(LOOK, "--repro DIR", "Write a standalone script for each kernel origin.", Path | None),
     _option(LOOK, "--forecast cuda[:GPU]", "Also list what is expected to diverge on CUDA, or on one GPU: cuda:a100."),
@@ -89,6 +91,8 @@ AUDITING = (
 )
 RECORDING = (
     _option(SAVE, "--output -o DIR", "The folder to record into.", Path, Parameter.empty),
+    _option(SAVE, "--depth DEPTH", "steps, layers or ops. Default ops. steps is cheap enough for real training."),
+    _option(SAVE, "--ops-from STEP", "Record ops from this step on, and only results before it.", int | None),
     _option(SAVE, "--overwrite", "Replace the recording in DIR."),
     _option(SAVE, "--node NAME", "Add this node to a shared folder."),
     _option(SAVE, "--portable", "Slower; lets `diff` compare a CPU with a GPU."),

@@ -1,31 +1,64 @@
 """Shows progress on standard error: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from detaudit.diagnose.runner import Progress
+from detaudit.diagnose.progress import Position, Progress
+from detaudit.report.phrases import visible
+
+LINE_EVERY_S = 10.0  # at first; a long run gets ten lines each time its age doubles
+
+
+def describe(position: Position) -> str:
+    parts = [f"{position.purpose}: run {position.number}/{position.runs}"]
+    if position.step:
+        parts.append(f"step {position.step:,}" + (f" of {position.steps:,}" if position.steps else ""))
+    if position.seconds_left is not None and position.seconds_left >= 1:
+        parts.append(f"about {_duration(position.seconds_left)} left in this round")
+    if position.budget_left is not None:
+        parts.append(f"{_duration(position.budget_left)} of the budget left")
+    return ", ".join(parts)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 class _Lines:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
-        self._last = ""
+        self._run: tuple[str, int] | None = None
+        self._started = self._shown = 0.0
+        self._stepped = False
 
-    def run(self, purpose: str, number: int, runs: int) -> None:
-        line = f"{purpose}: run {number}/{runs}"
-        if not self._quiet and line != self._last:  # timings repeat one run many times
-            self.notice(line)
-        self._last = line
+    def show(self, position: Position) -> None:
+        now, run = time.monotonic(), (position.purpose, position.number)
+        if run != self._run:  # timings repeat one run many times
+            self._run, self._started, self._stepped = run, now, False
+        elif position.step and not self._stepped and now - self._started > LINE_EVERY_S / 5:
+            self._stepped = True
+        elif now - self._shown < max(LINE_EVERY_S, (now - self._started) / 10):
+            return
+        self._shown = now
+        self.found(describe(position))
 
     def notice(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
+
+    def found(self, text: str) -> None:
+        if not self._quiet:
+            self.notice(visible(text))
 
 
 class _Bar(_Lines):
     def __init__(self) -> None:
         from rich import console, progress
 
+        super().__init__(quiet=False)
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -34,8 +67,9 @@ class _Bar(_Lines):
         self.bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
         self._task = self.bar.add_task("starting")
 
-    def run(self, purpose: str, number: int, runs: int) -> None:
-        self.bar.update(self._task, description=f"{purpose}: run {number}/{runs}", completed=number - 1, total=runs)
+    def show(self, position: Position) -> None:
+        done = position.number - 1 + (min(1, position.step / position.steps) if position.steps else 0)
+        self.bar.update(self._task, description=describe(position), completed=done, total=position.runs)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class Fate(Enum):
     READ_AHEAD = "that a DataLoader's worker made in one run only"
     UNREADABLE = "whose values cannot be read"
     UNUSED = "that differed, but that nothing used"
+    UNFOLLOWED = "that differed in steps whose ops were not recorded, before anything else did"
     HOUSEKEEPING = "that differed, but that a library made and read for itself"
     LABEL = "that differed, but only describe the run"
     REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"

@@ -9,6 +9,7 @@ from detaudit.compare.differences import Differences
 from detaudit.compare.layers import Key
 from detaudit.report.model import Layer
 from detaudit.terms import Phase
+from detaudit.trace.events import Event
 from detaudit.trace.notes import End, N
 from detaudit.trace.reader import Trace
 
@@ -31,10 +32,29 @@ class Comparison:
     warm: bool = False  # the second run read files that an earlier one wrote
     added: bool = False  # and has results that the first lacks
     resumed: bool = False  # and made fewer steps
+    unfinished: bool = False  # the second run was interrupted
+    # Where ops were not recorded.
+    unwatched: list[Origin] = field(default_factory=list)  # the first values there to differ
+    generator: Event | None = None  # the first step after which torch's generators differ
+    sure: bool = False  # something differs that is not doubtful
+    doubted_steps: set[int] = field(default_factory=set)
+    unlike: bool = False  # the runs were recorded at different depths
 
     @property
     def differs(self) -> bool:
         return bool(self.differences.first_steps)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Does it take the ops to tell whether what differs counts?"""
+        return self.differs and not self.sure
+
+    @property
+    def blur(self) -> Origin | None:
+        """The first value to differ, if the ops that lead to it were not recorded."""
+        first = min((each for each in self.unwatched if each.relevant), key=lambda each: each.step, default=None)
+        located = (each.step + each.symptom.is_received for each in self.origins if each.relevant or each.race)
+        return first if first and all(step > first.step for step in located) else None
 
     @property
     def text_differs(self) -> bool:

@@ -17,6 +17,10 @@ class Differences:
     taint: int = 0
     signature: int = 0  # equal for two runs that differ from the first alike
 
+    @property
+    def first_step(self) -> int | None:
+        return min(self.first_steps.values(), default=None)
+
     def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
         name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
         self.first_steps.setdefault((site.op, name), step)

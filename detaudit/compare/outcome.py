@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from detaudit.causes.origin import Origin
+from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
+from detaudit.compare.doubts import Doubts, Tally
 from detaudit.compare.housekeeping import is_housekeeping
 from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
@@ -43,18 +44,31 @@ class Outcome:
         self._idle: Counter[str] = Counter()  # of those unused, by role
         self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
         self._last_output: list[_Unused] = []
+        self._last_doubted = False  # the last output differs, at the depth of steps
         self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
         self._idle_imbalance: Counter[str] = Counter()
         self.roles: set[str] = set()
+        self.later_roles: set[str] = set()  # of the results that one run made after the other was stopped
         self.compared = 0
+        self.doubts = Doubts()
+        self.unlike = False  # the runs have been recorded at different depths
+        self.doubtful = False  # once finished: all that differs is
 
     def reached(self, site: Site) -> None:
         """Note that a result has come. After another output, the one before is no longer the last."""
         if site.op == Role.OUTPUT and site.revision == 1:
-            self._last_output = []
+            self._last_output, self._last_doubted = [], False
 
-    def pair(self, a: Event, b: Event, taints: list[int], other: int) -> None:
-        """Take in a result of both runs. `other` is the taint of a difference in structure, if there is one."""
+    def cut_off(self, site: Site) -> None:
+        """Note a result that only the longer run has. What the shorter made last was then not the program's last."""
+        self.reached(site)
+        self.later_roles |= {site.op} - {Role.LABEL}
+
+    def pair(self, a: Event, b: Event, taints: list[int], other: int, *, followed: bool = True) -> None:
+        """Take in a result of both runs, which is `followed` if the ops around it were recorded.
+
+        `other` is the taint of a difference in structure, if there is one.
+        """
         site, role = b.site, b.site.op
         self.reached(site)
         if other:
@@ -66,7 +80,7 @@ class Outcome:
         equal = 0
         for slot, (x, y, taint) in enumerate(zip(a.inputs, b.inputs, taints, strict=False)):
             if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
-                self._differs(a, b, slot, taint)
+                self._differs(a, b, slot, taint, followed)
             elif y[FINGERPRINT]:
                 equal += 1
             else:
@@ -77,12 +91,13 @@ class Outcome:
             self.roles.add(role)
             self.compared += equal
 
-    def _differs(self, a: Event, b: Event, slot: int, taint: int) -> None:
+    def _differs(self, a: Event, b: Event, slot: int, taint: int, followed: bool) -> None:
         site, role, value = b.site, b.site.op, b.inputs[slot]
         if role == Role.LABEL:
             self._account.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
             return
-        if site.revision > 1 and is_housekeeping(site, self._origins_of(taint), self._trace.is_scalar(value[FORM])):
+        origins = self._origins_of(taint) if site.revision > 1 else []
+        if site.revision > 1 and is_housekeeping(site, origins, self._trace.is_scalar(value[FORM])):
             self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
             return
         self.compared += 1
@@ -91,7 +106,17 @@ class Outcome:
         found.add(site, b.step, slot, value[FINGERPRINT], taint)
         if self._measured:
             found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
-        if not self._script or role not in (Role.OUTPUT, Role.GRADIENT) or value[STORAGE] == NO_STORAGE:
+        # Packed values have no storage, but numbers that are no tensors have events of a later revision.
+        is_tensor = value[STORAGE] != NO_STORAGE or (site.shallow and site.revision == 1)
+        may_be_unused = self._script and role in (Role.OUTPUT, Role.GRADIENT) and is_tensor
+        may_be_own = role == Role.READ and any(origin.symptom is Symptom.UNWATCHED for origin in origins)
+        in_doubt = self.unlike or may_be_own or (may_be_unused and not followed)
+        if in_doubt and not self._counted.first_steps:
+            self.doubts.add(found, role, b.step)
+            self._last_doubted = self._last_doubted or role == Role.OUTPUT
+            return
+        if in_doubt or not may_be_unused:
+            self._absorb(self.doubts.take_step(b.step))
             self._counted.absorb(found)
             self._differing[role] += 1
             self._imbalance += imbalance
@@ -110,6 +135,11 @@ class Outcome:
         for value in event.outputs:
             self.waiting.pop(value[STORAGE], None)
 
+    def _absorb(self, doubted: Tally) -> None:
+        self._counted.absorb(doubted.found)
+        self._differing.update(doubted.counts)
+        self._imbalance += doubted.found.signature
+
     def _count(self, results: list[_Unused]) -> None:
         for result in results:
             if not result.counted:
@@ -122,13 +152,14 @@ class Outcome:
 
     def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
         """Return what differs. `may_reorder` says whether results with these origins may come in another order."""
-        counted = self._counted
+        counted, end = self._counted, self._trace.end
+        is_cut = end is None or end.early
+        if end and end.early:  # its last output was not the program's
+            self._last_output, self._last_doubted = [], False
         self._count(self._last_output)
         # With nothing that could have used them, they are the results.
-        finals: dict[str, bool] = {
-            Role.OUTPUT: self.roles <= {Role.OUTPUT},
-            Role.GRADIENT: Role.PARAMETER not in self.roles,
-        }
+        roles = self.roles | self.later_roles
+        finals: dict[str, bool] = {Role.OUTPUT: roles <= {Role.OUTPUT}, Role.GRADIENT: Role.PARAMETER not in roles}
         for role, final in finals.items():
             if final:
                 counted.absorb(self._unused[role])
@@ -136,8 +167,24 @@ class Outcome:
                 self._imbalance += self._idle_imbalance[role]
         for role, count in self._idle.items():
             self._account.add(Fate.UNUSED, role, count)
-        shuffled = not counted.unmeasurable and not self._imbalance
-        reordered = shuffled and may_reorder(self._origins_of(counted.taint))
+        self._settle_doubts({role for role, final in finals.items() if final})
+        origins = self._origins_of(counted.taint)
+        # The rest of a run that was cut might have evened its reads out.
+        unbalanced = self._imbalance and not (is_cut and set(self._differing) == {Role.READ})
+        reordered = not counted.unmeasurable and not unbalanced and may_reorder(origins)
+        if reordered and (self._imbalance or any(origin.symptom is Symptom.UNWATCHED for origin in origins)):
+            reordered, self.doubtful = False, True
         for role, count in self._differing.items():
             self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
         return Differences() if reordered else counted
+
+    def _settle_doubts(self, finals: set[str]) -> None:
+        """Count the doubtful differences if nothing else differs, so that they never pass."""
+        rest = self.doubts.rest()
+        sure = not self.unlike and (self._last_doubted or not finals.isdisjoint(rest.counts))
+        if sure or not self._counted.first_steps:
+            self.doubtful = bool(rest.counts) and not sure
+            self._absorb(rest)
+            return
+        for role, count in rest.counts.items():
+            self._account.add(Fate.UNFOLLOWED, role, count)

@@ -31,12 +31,14 @@ class _Series:
     sums: list[int] = field(default_factory=_per_run)  # of fingerprints
     chains: list[int] = field(default_factory=_per_run)  # as the sums, but in order
     used: list[int] = field(default_factory=_per_run)  # as the sums, but without outputs that nothing used
+    followed: bool = True  # the ops around all of them were recorded
     unreadable: int = 0  # in the first run
     traces: set[Trace] = field(default_factory=set)
 
 
 class PooledResults:
-    def __init__(self) -> None:
+    def __init__(self, *, has_ops: bool) -> None:
+        self._has_ops = has_ops
         self._series: dict[Hashable, _Series] = {}
         self.compared = self.steps = 0
         self.roles: set[str] = set()
@@ -55,7 +57,7 @@ class PooledResults:
                     series.used[run] += event.constants
                     for slot, value in enumerate(event.inputs):
                         output = series, hash((slot, value[FINGERPRINT]))
-                        if site.op == Role.OUTPUT and value[STORAGE] != NO_STORAGE:
+                        if site.op == Role.OUTPUT and value[STORAGE] != NO_STORAGE and self._is_followed(site):
                             waiting.setdefault(value[STORAGE], []).append(output)
                             last.append(output)
                         else:
@@ -68,6 +70,9 @@ class PooledResults:
             yield event
         _use([output for outputs in waiting.values() for output in outputs if output in last], run)
 
+    def _is_followed(self, site: Site) -> bool:
+        return self._has_ops and not site.shallow
+
     def _add(self, trace: Trace, event: Event, run: int) -> _Series:
         key = event.site.key, trace.rank
         if key not in self._series:
@@ -75,6 +80,7 @@ class PooledResults:
             self._series[key] = _Series(event.site, event.step, trace, scalar)
         series, fingerprint = self._series[key], hash((event.constants, *(v[FINGERPRINT] for v in event.inputs)))
         series.events[run] += 1
+        series.followed &= self._is_followed(event.site)
         series.sums[run] += fingerprint
         series.results[run] += event.results
         series.chains[run] = hash((series.chains[run], fingerprint))
@@ -106,8 +112,9 @@ class PooledResults:
                     account.add(fate, site.op, count, (run,), example=site.where)
             if fate is Fate.DIFFERS:
                 reordered = series.sums[0] == series.sums[1]
+                symptom = Symptom.SWAP if reordered else Symptom.UNTRACED
                 origin = Origin(
-                    symptom=Symptom.SWAP if reordered else Symptom.UNTRACED,
+                    symptom=symptom if series.followed else Symptom.UNWATCHED,
                     site=site,
                     step=series.step,
                     position=-1,

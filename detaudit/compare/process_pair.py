@@ -31,6 +31,7 @@ class ProcessPair:
         self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools, senders: Senders
     ) -> None:
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
+        self._has_layers, self._follows = plan.depth is Depth.LAYERS, plan.follows_python
         self.traces, self._script = (first, second), plan.is_script
         self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
         measured = plan.tolerance is not None
@@ -49,35 +50,51 @@ class ProcessPair:
                 continue
             site = b.site
             comparison.phases.add(site.phase)
-            followed = self._deep and site.op != Role.LABEL
-            taints = self._taints.pair(a, b) if followed else [ANY_ORIGIN] * min(len(a.inputs), len(b.inputs))
+            if site.shallow or a.site.shallow or not self._deep:
+                self._without_ops(a, b)
+                continue
+            taints = [ANY_ORIGIN] * len(b.inputs) if site.op == Role.LABEL else self._taints.pair(a, b)
             if site.kind is Kind.RESULT:
-                self._result(a, b, taints)
-            elif self._deep:
+                self._result(a, b, taints, None)
+            else:
                 comparison.ops += site.kind is Kind.OP
                 same = all(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.outputs, b.outputs, strict=False))
                 incoming = 0 if same and b.outputs else self._taints.incoming
                 self._layers.of_op(b, incoming, self._taints.started)
-            elif site.kind in _LAYER_KINDS:
-                if site.kind is Kind.ENTER:
-                    self._layers.open(site)
-                self._layers.of_layer(a, b)
 
-    def _result(self, a: Event, b: Event, taints: list[int]) -> None:
+    def _without_ops(self, a: Event, b: Event) -> None:
+        site = b.site
+        self._outcome.unlike |= site.shallow is not a.site.shallow
+        if site.kind is Kind.RESULT:
+            taint = ANY_ORIGIN if site.op == Role.LABEL else self._taints.in_gap(a, b)
+            self._result(a, b, [taint] * len(b.inputs), taint)
+            if self._has_layers and taint and site.op != Role.LABEL:
+                self._layers.results_differ(b.step)
+        elif site.kind is Kind.DRAW or site.kind is Kind.FILE:
+            self._taints.pair(a, b)
+        elif site.kind is Kind.GENERATOR:
+            if a.inputs != b.inputs and self._comparison.generator is None:
+                self._comparison.generator = b
+        elif self._has_layers and site.kind in _LAYER_KINDS:
+            if site.kind is Kind.ENTER:
+                self._layers.open(site)
+            self._layers.of_layer(a, b)
+
+    def _result(self, a: Event, b: Event, taints: list[int], in_gap: int | None) -> None:
+        """`in_gap` is the taint of a result whose ops were not recorded."""
         role = b.site.op
         if role == Role.LABEL and a.site.names != b.site.names:
             for run, event in enumerate((a, b)):
                 self._unpaired.add(event, run, 0)
             return
         other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
-        self._outcome.pair(a, b, taints, self._taints.outside(b) if other else 0)
+        outside = (in_gap or self._taints.outside(b)) if other else 0
+        self._outcome.pair(a, b, taints, outside, followed=in_gap is None)
         self._unpaired.paired.add(b.site.key)
         # What a script computes after its last update, such as an evaluation, is no further step.
         trailing = role == Role.OUTPUT and self._script and self._outcome.roles & {Role.GRADIENT, Role.PARAMETER}
         if role not in READ_OR_SAVED and not trailing:
             self._comparison.steps = max(self._comparison.steps, b.step + 1)
-        if not self._deep and any(x[FINGERPRINT] != y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False)):
-            self._layers.results_differ(b.step)
 
     def _alone(self, event: Event | None, in_first: bool) -> None:
         assert event is not None
@@ -86,34 +103,44 @@ class ProcessPair:
         if other.ends_before(event.step):
             if site.kind is Kind.RESULT:
                 self._comparison.account.add(Fate.CUT_OFF, site.op, event.results, (run,))
+                self._outcome.cut_off(site)
+            return
+        if site.shallow or not self._deep:
+            if site.kind is Kind.RESULT:
+                self._lone_result(event, run, self._taints.alone_in_gap(event, in_first))
             return
         taint = self._taints.alone(event, in_first)
         if site.kind is Kind.RESULT:
-            self._unpaired.add(event, run, taint)
-            if self._comparison.warm:
-                self._outcome.reached(site)
-        elif self._deep:
+            self._lone_result(event, run, taint)
+        else:
             self._layers.of_op(event, taint, taint and self._taints.started)
+
+    def _lone_result(self, event: Event, run: int, taint: int) -> None:
+        self._unpaired.add(event, run, taint)
+        if self._comparison.warm:
+            self._outcome.reached(event.site)
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
         """May these results come in another order? Tasks finish in any, which is harmless if the same is printed."""
         arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
-            origin.symptom is Symptom.UNTRACED for origin in origins
+            origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins
         )
-        return self._deep and arrived and not ends_differ(self.traces, lambda end: end.printed)
+        return self._follows and arrived and not ends_differ(self.traces, lambda end: end.printed)
 
     def finish(self) -> None:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
-        differences.absorb(
-            self._unpaired.finish(bool(self.traces[1].notes.of(LoaderWorker)), self._outcome.roles <= {Role.OUTPUT})
-        )
+        outcome = self._outcome
+        unpaired = self._unpaired.finish(bool(self.traces[1].notes.of(LoaderWorker)), outcome.roles <= {Role.OUTPUT})
+        comparison.sure |= bool(unpaired.first_steps or (differences.first_steps and not outcome.doubtful))
+        comparison.doubted_steps |= outcome.doubts.steps
+        comparison.unlike |= outcome.unlike
+        differences.absorb(unpaired)
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles
         comparison.added |= self._unpaired.added
         comparison.printed_differs |= ends_differ(self.traces, lambda end: (end.printed, end.pieces))
-        if self._deep:
-            comparison.origins += self._taints.finish(differences.taint)
+        comparison.origins += self._taints.finish(differences.taint)
         # With several ranks, the table is that of the one where the difference starts.
         layers = self._layers.finish(differences.taint if self._deep else ANY_ORIGIN)
         if layers and (not comparison.layers or _start(layers) < _start(comparison.layers)):

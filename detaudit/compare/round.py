@@ -11,12 +11,13 @@ from detaudit.trace.plan import Plan
 from detaudit.trace.reader import Trace
 
 
-@dataclass
+@dataclass(eq=False)
 class Round:
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)  # of the first run
+    first_ends: list[End] = field(default_factory=list)  # of the first run, known before any comparison
     tried_warm: bool = False  # one run was left the files of the run before it
 
     @property
@@ -31,6 +32,31 @@ class Round:
     @property
     def differs(self) -> bool:
         return any(comparison.differs for comparison in self.comparisons)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Do the runs differ, but only in ways that may turn out harmless once their ops are recorded?"""
+        return self.differs and not any(comparison.sure for comparison in self.comparisons)
+
+    @property
+    def blur(self) -> Origin | None:
+        """The first value to differ, if no run has recorded the ops that lead to its difference."""
+        blurs = [comparison.blur for comparison in self.telling]
+        return min(filter(None, blurs), key=lambda origin: origin.step) if blurs and all(blurs) else None
+
+    @property
+    def is_cut(self) -> bool:
+        """Was the first run ended early? Then agreement proves nothing of the rest."""
+        return any(end.early for end in self.first_ends)
+
+    @property
+    def is_long(self) -> bool:
+        """Were some of its steps left out, or recorded without their ops?"""
+        return any(end.early or end.in_depth is not None for end in self.first_ends)
+
+    @property
+    def new_steps(self) -> frozenset[int]:
+        return frozenset(step for end in self.first_ends for step in end.new_steps)
 
     @property
     def identical(self) -> int:

@@ -9,6 +9,9 @@ A *taint* is a set of origins, as the bits of an integer. The events of both run
 
 Hence the taint of a differing result is the walk back from it: exactly the origins that reach it through tensors. What
 takes a way round torch starts an origin of its own where it comes back, and the search links the two by experiment.
+
+Where ops were not recorded, nothing can be followed. Whatever differs there, or may have come from there, gets an
+origin that is *unwatched*, and blames no line.
 """
 
 from typing import Any, NamedTuple
@@ -23,6 +26,8 @@ from detaudit.trace.tickets import ticket_of
 
 ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not followed
 REMEMBERED_STATES = 4096
+# After steps without ops, these may only be the echo of what happened in them.
+_ECHOES = (Symptom.UNTRACED, Symptom.RECEIVED, Symptom.RESEEDED, Symptom.SHARED)
 _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
 
 
@@ -57,6 +62,25 @@ class Taints:
         self._states: dict[tuple[int, int], _Drift] = {}  # by the state in each run
         self._position = 0
         self._parting = 0  # the origin of the unpaired events in a row that are being read
+        self.unwatched = 0  # the origins that are
+        self._has_gap = False  # ops have gone unrecorded
+
+    def in_gap(self, a: Event, b: Event) -> int:
+        """Take in a result that either run made while its ops were not recorded, and return its taint."""
+        self._position += 1
+        self._forget()
+        same = a.constants == b.constants and (a.inputs == b.inputs or _contents(a) == _contents(b))
+        return 0 if same else self._origin(Symptom.UNWATCHED, b)
+
+    def alone_in_gap(self, event: Event, in_first: bool) -> int:
+        """As `in_gap`, for a result that only one run has."""
+        return self._origin(Symptom.UNWATCHED, event, only_in_first=in_first)
+
+    def _forget(self) -> None:
+        """Drop what is known of storages and generators, since anything may have been written."""
+        self._has_gap = True
+        for known in (self._in_first, self._in_second, self._partner, self._awaited, self._handovers, self._generators):
+            known.clear()
 
     def pair(self, a: Event, b: Event) -> list[int]:
         """Take in an event of both runs, and return the taint of each input."""
@@ -269,9 +293,12 @@ class Taints:
         """The taint of the origin with this symptom here, which is added if it is new."""
         site, trace = event.site, self._traces[0] if details.get("only_in_first") else self._traces[1]
         draw = details.get("first_draw")
+        if self._has_gap and symptom in _ECHOES and site.kind is not Kind.DRAW:
+            symptom = Symptom.UNWATCHED
         key = symptom, site.place, draw and draw.place, site.module, site.model
         if key not in self._bits:
             self._bits[key] = 1 << len(self.origins)
+            self.unwatched |= self._bits[key] if symptom is Symptom.UNWATCHED else 0
             inputs = event.inputs[:-1] if site.random else event.inputs
             tensors = {Kind.OP: inputs, Kind.DELIVERY: event.outputs}.get(site.kind, [])
             self.origins.append(
@@ -297,6 +324,10 @@ class Taints:
         # Every allocation differs, since each run fills it with another value. Only one that is read matters.
         unread = (Symptom.UNINITIALIZED, Symptom.RECEIVED)
         return [o for index, o in enumerate(self.origins) if o.symptom not in unread or _has(self.read, index)]
+
+
+def _contents(event: Event) -> list[tuple[int, int]]:
+    return [(value[FINGERPRINT], value[FORM]) for value in event.inputs]
 
 
 def _has(taint: int, index: int) -> bool:

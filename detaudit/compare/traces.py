@@ -14,8 +14,8 @@ from detaudit.compare.processes import ends_differ, pair_processes
 from detaudit.compare.revisions import CommonRevision
 from detaudit.terms import Role
 from detaudit.trace.events import Event
-from detaudit.trace.notes import MissingWait, SharedDraw, Trial, UnorderedLoader
-from detaudit.trace.plan import Plan
+from detaudit.trace.notes import MissingWait, ShallowWorker, SharedDraw, Trial, UnorderedLoader
+from detaudit.trace.plan import Depth, Plan
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
 
@@ -29,7 +29,7 @@ def compare(
     """
     runs = list(open_run(first).values()), list(open_run(second).values())
     senders = Senders(runs)
-    pools, pooled = Pools(senders), PooledResults()
+    pools, pooled = Pools(senders), PooledResults(has_ops=plan.depth is Depth.OPS)
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
     comparison.files_differ = files_differ
     common = CommonRevision([*runs[0], *runs[1]], comparison.account)
@@ -52,6 +52,10 @@ def compare(
     for origin, fingerprint in pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups):
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
+        if origin.symptom is Symptom.UNWATCHED and (origin.site.op == Role.OUTPUT or origin.site.revision > 1):
+            comparison.doubted_steps.add(origin.step)
+        else:
+            comparison.sure = True
     comparison.compared += pooled.compared
     comparison.roles |= pooled.roles
     comparison.ops += pools.ops
@@ -60,7 +64,24 @@ def compare(
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
     _add_noted_origins(comparison, [process.traces for process in processes])
     _add_races(comparison, plan)
+    comparison.sure |= (Role.TEXT, "") in comparison.differences.first_steps
+    _set_unwatched_apart(comparison)
     return comparison
+
+
+def _set_unwatched_apart(comparison: Comparison) -> None:
+    """Take out of the origins those that only show where recording began."""
+    has_gap = any(comparison.notes(ShallowWorker))
+    for origin in comparison.origins:
+        if has_gap and origin.symptom is Symptom.UNTRACED:  # a batch, most likely
+            origin.symptom = Symptom.UNWATCHED
+    comparison.unwatched = [origin for origin in comparison.origins if origin.symptom is Symptom.UNWATCHED]
+    # Ops that only one run has recorded look like a parting.
+    comparison.origins = [
+        origin
+        for origin in comparison.origins
+        if origin.symptom is not Symptom.UNWATCHED and not (comparison.unlike and origin.symptom is Symptom.PARTING)
+    ]
 
 
 def _add_races(comparison: Comparison, plan: Plan) -> None:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from detaudit.causes.origin import Origin
 from detaudit.causes.table import from_traces, holds_of
 from detaudit.compare.round import Round
-from detaudit.diagnose.diagnosis import Diagnosis, deep_plan, search_from
+from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, deep_plan, search_from
 from detaudit.diagnose.runner import Runner
 from detaudit.findings.coverage import device_type
 from detaudit.findings.drafts import Draft, drafts_of
@@ -22,24 +21,24 @@ _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
 
 
 def look_behind_accepted(
-    diagnosis: Diagnosis, runner: Runner, first: Round, accepts: Accepts, max_rounds: int, repro: Path | None
+    diagnosis: Diagnosis, runner: Runner, first: Round, accepts: Accepts, inquiry: Inquiry
 ) -> None:
     """Hold each accepted origin at its own line only, and add to the diagnosis whatever still differs."""
     diagnosis.drafts = [part for draft in diagnosis.drafts for part in _apart(draft, accepts, device_type(first))]
     tried = {hold for draft in diagnosis.drafts for suspect in draft.suspects for hold in suspect.holds}
-    for _ in range(max(1, max_rounds)):
+    for _ in range(max(1, inquiry.max_rounds)):
         if not diagnosis.explained or not _accepted(diagnosis, accepts):
             return
         holds = narrow_holds(diagnosis, accepts, device_type(first))
         if holds == tried:
             return
-        plan = replace(deep_plan(first, repro), holds=frozenset(holds))
+        plan = replace(deep_plan(first, inquiry.repro), holds=frozenset(holds))
         diagnosis.explained = False  # until it is shown again
         start = runner.play("looking behind the accepted origins", plan)
         if not start.differs:
             diagnosis.explained = True
             return
-        tried = holds | search_from(diagnosis, runner, plan, start, max_rounds, repro).holds
+        tried = holds | search_from(diagnosis, runner, plan, start, inquiry).holds
         diagnosis.drafts = _merged(diagnosis.drafts)
     if accepts([draft.finding for draft in diagnosis.drafts]):
         diagnosis.explained = False

@@ -1,25 +1,38 @@
 """Goes from runs that differ to their origins, with the proof."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from detaudit.causes.table import Cause
 from detaudit.compare.round import Round
+from detaudit.diagnose import zoom
 from detaudit.diagnose.one_process import reclassify
 from detaudit.diagnose.repro import with_repro
 from detaudit.diagnose.runner import Runner
-from detaudit.diagnose.search import Search
+from detaudit.diagnose.search import PATIENCE, Search
 from detaudit.errors import RunError
 from detaudit.findings import coverage, figures
 from detaudit.findings.coverage import device_type
 from detaudit.findings.drafts import Draft, drafts_of, layer_drafts
-from detaudit.report.model import Layer, Proof, Status
+from detaudit.findings.suspects import Suspect, guesses_of
+from detaudit.report.model import Finding, Layer, Proof, Status
 from detaudit.terms import READ_OR_SAVED
-from detaudit.trace.notes import FirstSeeding, Measured
-from detaudit.trace.plan import Depth, HoldKind, MeasureRun, Plan, SearchRun
+from detaudit.trace.notes import FirstSeeding, Measured, Notes
+from detaudit.trace.plan import Depth, HoldKind, MeasureRun, Plan, SearchRun, Zoom
 from detaudit.trace.sites import Kind, Place
 
-PATIENCE = 3  # times the runs, to see again with ops what was seen with layers
+STEPS_TO_MEASURE = 32  # of a long job, from its first difference on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inquiry:
+    """How origins are searched for."""
+
+    max_rounds: int
+    repro: Path | None
+    in_baseline: Callable[[Sequence[Finding]], bool]  # are all of these?
 
 
 @dataclass
@@ -35,25 +48,71 @@ class Diagnosis:
     proof: Proof | None = None
     remarks: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, first: Round) -> Self:
+        """What the first round shows by itself."""
+        return cls(*figures.layer_table(first), sizes=list(first.notes(Measured)))
 
-def diagnose(runner: Runner, first: Round, *, deep: bool, max_rounds: int, repro: Path | None) -> Diagnosis:
-    """Find the origins of the differences in `first`, and measure them. Without `deep`, stop at the layers."""
-    diagnosis = Diagnosis(*figures.layer_table(first), sizes=list(first.notes(Measured)))
-    if not first.differs:
-        return diagnosis
+    def guess(self, round: Round) -> None:
+        """Name what the round shows with no experiment."""
+        notes = Notes()
+        notes.add(round.notes(FirstSeeding))
+        self.drafts = drafts_of(guesses_of(round), notes, device_type(round), explained=False)
+        if self.drafts:
+            self.layers = figures.only_named_origins(self.layers or figures.layer_table(round)[0], self.drafts)
+        else:
+            self.drafts = layer_drafts(self.layers, self.first_step)
+
+
+class _Wording:
+    """Words the suspects of a search that is under way."""
+
+    def __init__(self, runner: Runner, inquiry: Inquiry, device: str) -> None:
+        self._runner, self._inquiry, self._device = runner, inquiry, device
+
+    def tell(self, suspects: list[Suspect], notes: Notes) -> None:
+        self._runner.news.of_origins(self._findings(suspects, notes))
+
+    def is_in_baseline(self, suspect: Suspect, notes: Notes) -> bool:
+        return self._inquiry.in_baseline(self._findings([suspect], notes))
+
+    def _findings(self, suspects: list[Suspect], notes: Notes) -> list[Finding]:
+        return [draft.finding for draft in drafts_of(suspects, notes, self._device, explained=False)]
+
+
+def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry | None) -> None:
+    """Add the origins of the differences in `first`, and measure them. With no inquiry, stop at the layers."""
     try:
-        if deep:
-            _find_origins(diagnosis, runner, first, max_rounds, repro)
-        _measure(diagnosis, runner, first)
+        if inquiry:
+            _find_origins(diagnosis, runner, first, inquiry)
+        findings = [draft.finding for draft in diagnosis.drafts]
+        if not (inquiry and diagnosis.explained and inquiry.in_baseline(findings)):
+            _measure(diagnosis, runner, first)
     except RunError as error:
         diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
     diagnosis.drafts = diagnosis.drafts or layer_drafts(diagnosis.layers, diagnosis.first_step)
-    return diagnosis
 
 
-def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, max_rounds: int, repro: Path | None) -> None:
-    plan = deep_plan(first, repro)
-    start = first if first.plan.depth is Depth.OPS else runner.play("recording ops", plan, times=PATIENCE)
+def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool) -> None:
+    """Name the first difference and prove nothing. With `deep`, record its ops if that takes them."""
+    diagnosis.guess(first)
+    if deep and (blur := first.blur) and not guesses_of(first):
+        step = blur.step if diagnosis.first_step is None else diagnosis.first_step
+        plan = zoom.around(replace(first.plan, kind=SearchRun()), step)
+        try:
+            closer = runner.up_to("looking closer", plan, step + zoom.STEPS_AFTER + 1 if first.is_long else None)
+        except RunError as error:
+            diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
+            return
+        if closer.differs and not closer.is_doubtful:
+            diagnosis.guess(closer)
+
+
+def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry) -> None:
+    plan, start = deep_plan(first, inquiry.repro), first
+    if first.plan.depth is Depth.LAYERS:
+        plan = replace(zoom.around(first.plan, diagnosis.first_step or 0), kind=plan.kind)
+        start = runner.play("recording ops", plan, times=PATIENCE)
     if not start.differs:
         diagnosis.quiet_in_depth = True
         diagnosis.remarks.append(
@@ -61,7 +120,7 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, max_rounds
             "layers. A rare race may show with more --runs"
         )
         return
-    search = search_from(diagnosis, runner, plan, start, max_rounds, repro)
+    search = search_from(diagnosis, runner, plan, start, inquiry)
     # A generator that was never seen to be seeded may simply have gone on from the last run.
     unseen = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in search.holds)
     causes = {draft.finding.cause for draft in diagnosis.drafts}
@@ -71,17 +130,25 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, max_rounds
 
 def deep_plan(first: Round, repro: Path | None) -> Plan:
     """The plan of a search."""
-    return replace(first.plan, kind=SearchRun(repro=repro is not None), depth=Depth.OPS, provoke=True)
+    return zoom.with_ops(replace(first.plan, kind=SearchRun(repro=repro is not None)))
 
 
-def search_from(
-    diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, max_rounds: int, repro: Path | None
-) -> Search:
-    """Add to the diagnosis the origins of the differences in `start`."""
-    search = Search(runner, plan, start, max_rounds)
-    search.run()
+def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, inquiry: Inquiry) -> Search:
+    """Add to the diagnosis the origins of the differences in `start`: if it is interrupted, those found so far."""
+    search = Search(runner, plan, start, inquiry.max_rounds, _Wording(runner, inquiry, device_type(start)))
     search.notes.add(start.notes(FirstSeeding))
-    reclassify(search, coverage.environment(start))
+    try:
+        search.run()
+        reclassify(search, coverage.environment(start))
+    finally:
+        _add_findings(diagnosis, search, start, inquiry)
+    return search
+
+
+def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: Inquiry) -> None:
+    repro = inquiry.repro
+    if not diagnosis.layers and search.located:
+        diagnosis.layers, diagnosis.first_step = figures.layer_table(search.located)
     found = drafts_of(search.suspects, search.notes, device_type(start), search.explained)
     found = [with_repro(draft, search.notes, repro) if repro else draft for draft in found]
     diagnosis.drafts += [_placed_by_layers(draft, diagnosis.layers) for draft in found]
@@ -90,10 +157,9 @@ def search_from(
     held = sum(any(suspect.holds for suspect in draft.suspects) for draft in diagnosis.drafts)
     last = search.last
     diagnosis.proof = Proof(
-        held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=max_rounds
+        held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=inquiry.max_rounds
     )
     diagnosis.layers = figures.reconcile(diagnosis.layers, diagnosis.drafts, diagnosis.first_step, search.explained)
-    return search
 
 
 def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
@@ -112,15 +178,20 @@ def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
 
 def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     """Add the sizes of the differences, from runs made for the purpose, since traces hold no values."""
-    wanted = frozenset((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
-    # Layers see no reads or saves, and delay nothing.
+    rows, step = diagnosis.layers, diagnosis.first_step or 0
+    wanted = frozenset((row.module, row.phase) for row in rows if row.status is not Status.IDENTICAL)
+    # Layers delay nothing, and do not tell a library's own reads from results.
     raced = any(draft.finding.cause is Cause.STREAM_RACE for draft in diagnosis.drafts)
     depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED else Depth.LAYERS
     # It provokes if the first round did, which is the likeliest way to see again what only that brought out.
-    kind = MeasureRun(step=diagnosis.first_step, layers=wanted)
-    plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced)
-    round = runner.play("measuring the differences", plan)
+    kind = MeasureRun(step=diagnosis.first_step, layers=wanted if rows else None)
+    plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced, zoom=None)
+    if first.is_long and first.plan.zoom:
+        plan = replace(plan, zoom=Zoom(first=False, steps=frozenset(range(step, step + STEPS_TO_MEASURE))))
+    round = runner.up_to("measuring the differences", plan, step + STEPS_TO_MEASURE if first.is_long else None)
     runner.discard(round)
+    if not rows and figures.layer_table(round)[1] == step:
+        diagnosis.layers = figures.reconcile(figures.layer_table(round)[0], diagnosis.drafts, step, diagnosis.explained)
     diagnosis.layers = figures.with_sizes(diagnosis.layers, round.notes(Measured))
     if first.plan.tolerance is None:  # or else every result has been measured already
         diagnosis.sizes = list(round.notes(Measured)) or diagnosis.sizes

@@ -136,7 +136,7 @@ def _cost(runner: Runner, before: Plan, after: Plan) -> tuple[float | None, bool
         return None, None  # a run without the wait has no one result or time to compare with
     # A remedy that the op recorder applies is measured with that on both sides.
     depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS
-    before, after = (replace(plan, depth=depth, provoke=False) for plan in (before, after))
+    before, after = (replace(plan, depth=depth, provoke=False, zoom=None) for plan in (before, after))
     try:
         round = runner.begin("measuring the remedy", _measured(before))
         values = runner.against(round, "measuring the remedy", _measured(after))

@@ -5,7 +5,9 @@ from dataclasses import replace
 from detaudit.causes import holds
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.diagnose.runner import Runner
+from detaudit.compare.tolerance import is_tolerated
+from detaudit.diagnose import zoom
+from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import why_no_pass
@@ -14,38 +16,46 @@ from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, Plan
 
 
-def repeat(runner: Runner, plan: Plan, depth: str) -> tuple[Round, Failure | None]:
+def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Round, Failure | None]:
     """The round that the verdict is about, and why it ended early if a run failed after a difference was seen.
 
-    `depth` is the user's choice: layers, ops, or auto, which goes deeper when the last run brings something out.
+    `depth` is the user's choice. A round that differs ends early if it is long, or if that `is_enough`.
     """
-    in_depth = replace(plan, depth=Depth.OPS, provoke=True)
-    plan = in_depth if depth == "ops" else plan
-    first = runner.begin("comparing", plan)
+
+    def until(round: Round) -> bool:
+        return not is_tolerated(round) and (round.is_long or is_enough(round))
+
+    plan = zoom.with_depth(plan, depth)
     try:
-        while runner.lacks_runs(first):
-            last_chance = first.runs == runner.runs - 1 and not (first.differs or plan.provoke)
-            if not last_chance or depth != "auto":
-                runner.extend(first, "comparing")
-                continue
-            # All is quiet so far, so the last run tries harder.
-            provoked = runner.against(first, "comparing", replace(plan, provoke=True))
-            if provoked.differs or any(provoked.notes(SeveralStreams)):
-                second = runner.play("recording ops", in_depth, until=lambda _: False)
-                if second.differs or (not provoked.differs and any(second.notes(MissingWait))):
-                    return second, None
-            if provoked.differs:
-                provoked = _unless_provoking_explains(provoked, runner, first)
-            first.comparisons.append(provoked)
+        first = runner.look("comparing", plan, until)
+        if depth == "auto" and not plan.provoke:
+            first = _with_a_provoked_run(runner, first, until)
+        first = runner.complete(first, "comparing", until)
     except RunError as error:
-        if not first.differs:
+        if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
             raise
-        return first, Failure(message=str(error), details=error.details)
+        return differing[-1], Failure(message=str(error), details=error.details)
     if not first.differs and any(comparison.added for comparison in first.comparisons):
         # What only a run that finds the files does must be compared with another such run.
         second = runner.play("comparing runs that find the files", replace(plan, keep_files=True))
         return second if second.differs or why_no_pass(second) else first, None
     return _with_text(runner, first) or first, None
+
+
+def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
+    """Make the runs of a model. If all is quiet, the last tries harder, and what it brings out takes a deeper round."""
+    while first.runs < runner.runs - 1 and not until(first):
+        runner.extend(first, "comparing")
+    if first.differs:
+        return first
+    provoked = runner.against(first, "comparing", replace(first.plan, provoke=True))
+    if provoked.differs or any(provoked.notes(SeveralStreams)):
+        in_depth = zoom.around(first.plan, provoked.differences.first_step or 0)
+        second = runner.play("recording ops", in_depth, until)
+        if second.differs or (not provoked.differs and any(second.notes(MissingWait))):
+            return second
+    first.comparisons.append(_unless_provoking_explains(provoked, runner, first) if provoked.differs else provoked)
+    return first
 
 
 def _with_text(runner: Runner, first: Round) -> Round | None:
@@ -72,5 +82,5 @@ def forecast(runner: Runner, first: Round) -> tuple[list[Finding], list[str]]:
 
     It takes a run of its own, in which `.cpu()` makes a copy as it does on a GPU. That must not change the verdict.
     """
-    plan = replace(first.plan, kind=ForecastRun(), depth=Depth.OPS, provoke=False)
+    plan = replace(first.plan, kind=ForecastRun(), depth=Depth.OPS, provoke=False, zoom=None)
     return predictions(runner.notes_of_one_run("forecasting", plan, Predicted))

@@ -2,24 +2,33 @@
 
 import collections
 import itertools
+import math
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.traces import compare
-from detaudit.trace.notes import N
-from detaudit.trace.plan import HoldKind, Plan, Run
+from detaudit.diagnose import zoom
+from detaudit.diagnose.launcher import WHOLE, Launcher, Limits, OutOfTime
+from detaudit.diagnose.news import News
+from detaudit.diagnose.progress import Position, Progress
+from detaudit.trace.notes import End, N, SeveralStreams
+from detaudit.trace.plan import CompareRun, Depth, HoldKind, MeasureRun, Plan, Run
 from detaudit.trace.reader import open_run
 from detaudit.workloads.workload import Workload
 
+FIRST_LOOK_S = 20.0
+NEXT_LOOK = 10  # times as long
+BUDGET_SHARE = 0.45  # for a first run, so that a second fits too
+Until = Callable[[Round], bool]
 
-class Progress(Protocol):
-    def run(self, purpose: str, number: int, runs: int) -> None: ...
 
-    def notice(self, text: str) -> None: ...
+def _differs(round: Round) -> bool:
+    return round.differs
 
 
 class Runner:
@@ -29,21 +38,66 @@ class Runner:
 
     Warm runs alone would pass whatever went wrong in making a cache, and cold runs alone a cache that changes the
     results. So once a program is seen to carry files over, each round has one warm run, and the others are made cold.
+
+    A long job gets *looks* first: two runs that are ended early. A look is returned only if it differs.
     """
 
-    def __init__(self, workload: Workload, folder: Path, runs: int, progress: Progress) -> None:
-        self.workload, self.runs, self.progress = workload, runs, progress
+    def __init__(
+        self, workload: Workload, folder: Path, runs: int, progress: Progress, deadline: float = math.inf
+    ) -> None:
+        self.workload, self.runs, self.news = workload, runs, News(progress)
+        self.launcher = Launcher(workload, progress, deadline)
         self._folder = folder
         self._numbers = itertools.count()
+        self._look_s = FIRST_LOOK_S
         self.carried: dict[str, None] = {}  # in order
         self.carried_caches: dict[str, None] = {}
+        self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
 
-    def play(
-        self, purpose: str, plan: Plan, until: Callable[[Round], bool] = lambda round: round.differs, times: int = 1
-    ) -> Round:
+    def play(self, purpose: str, plan: Plan, until: Until = _differs, times: int = 1) -> Round:
         """Run up to the full number of times. A round may stop early on a difference, never on agreement."""
-        round = self.begin(purpose, plan)
-        while self.lacks_runs(round, times) and not until(round):
+        return self.complete(self.look(purpose, plan, until), purpose, until, times)
+
+    def complete(self, round: Round, purpose: str, until: Until = _differs, times: int = 1) -> Round:
+        """Add the runs that a round lacks. If that leaves a doubt, play one with the ops that settle it."""
+        while self.lacks_runs(round, times) and not round.is_doubtful and not until(round):
+            self.extend(round, purpose)
+        if round.plan.is_all_ops or not (round.is_doubtful or _has_unfollowed_streams(round)):
+            return round
+        return self.play("looking closer", zoom.settling(round), until, times)
+
+    def look(self, purpose: str, plan: Plan, until: Until = _differs) -> Round:
+        """Begin a round, unless a look at the first part of the job already shows what `until` asks for."""
+        share = BUDGET_SHARE
+        while True:
+            whole = self.launcher.whole_seconds
+            worth_it = not plan.keep_files and (whole is None or whole > 4 * self._look_s)
+            limits = Limits(
+                loop_seconds=self._look_s if worth_it else math.inf, seconds=share * self.launcher.seconds_left
+            )
+            round = self.begin(purpose, plan, limits)
+            if not round.is_cut:
+                return round
+            by_budget = self.launcher.seconds > limits.seconds
+            self.extend(round, purpose)
+            if not round.plan.is_all_ops if round.is_doubtful else until(round):
+                return round
+            self.discard(round)
+            if self.launcher.seconds_left < self.launcher.seconds:
+                raise OutOfTime  # no further run could get as far
+            share, self._look_s = math.inf if by_budget else share, self._look_s * NEXT_LOOK
+
+    def up_to(self, purpose: str, plan: Plan, steps: int | None) -> Round:
+        """Play a round that only looks for a difference, and whose runs end after so many steps."""
+        return self._until_it_differs(self.begin(purpose, plan, until=steps), purpose)
+
+    def replay(self, purpose: str, earlier: Round, plan: Plan) -> Round:
+        """Play a round under another plan, whose first run is that of an earlier round."""
+        round = self._until_it_differs(replace(earlier, plan=plan, comparisons=[], tried_warm=False), purpose)
+        return round if round.differs else self.complete(round, purpose)
+
+    def _until_it_differs(self, round: Round, purpose: str) -> Round:
+        while self.lacks_runs(round) and not round.differs:
             self.extend(round, purpose)
         return round
 
@@ -53,35 +107,71 @@ class Runner:
 
     def _lacks_warm(self, round: Round) -> bool:
         held = round.plan.has_hold(HoldKind.FILES)
-        return bool(self.carried) and not (round.tried_warm or held or round.plan.keep_files)
+        return bool(self.carried) and not (round.tried_warm or held or round.plan.keep_files or round.is_cut)
 
     def extend(self, round: Round, purpose: str) -> None:
         """Add the next run. The warm one comes last, so that it reads files that are like the first run's."""
         warm = self._lacks_warm(round) and round.runs >= max(2, self.runs - 1)
-        comparison = self.against(round, purpose, round.plan, rewind=not warm)
+        comparison = self.against(round, purpose, round.plan, rewind=not warm, may_end=True)
         round.comparisons.append(comparison)
         round.tried_warm |= warm or comparison.warm
+        self.news.of_round(round)
 
-    def begin(self, purpose: str, plan: Plan) -> Round:
+    def begin(self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None) -> Round:
         """Make the first run of a round."""
-        folder = self._folder / f"round{next(self._numbers)}"
-        (folder / "store").mkdir(parents=True)
-        self._run(purpose, plan, 0, folder, rewind=True)
-        return Round(plan, folder, texts=self.workload.texts())
+        round = Round(zoom.for_holds(plan), self._folder / f"round{next(self._numbers)}")
+        (round.folder / "store").mkdir(parents=True)
+        run = Run(plan=round.plan, folder=str(round.folder / "first"), store=str(round.folder / "store"), until=until)
+        round.first_ends = self._run(purpose, run, limits, round, rewind=True)
+        round.texts = self.workload.texts()
+        if isinstance(plan.kind, CompareRun) and not plan.holds:
+            self.judged.append(round)
+        return round
 
-    def against(self, round: Round, purpose: str, plan: Plan, *, rewind: bool = True) -> Comparison:
-        """Make one more run, perhaps under another plan, and compare it with the round's first."""
+    def against(
+        self, round: Round, purpose: str, plan: Plan, *, rewind: bool = True, may_end: bool = False
+    ) -> Comparison:
+        """Make one more run, perhaps under another plan, and compare it with the round's first.
+
+        With `may_end`, a long run is ended once it has parted from the first.
+        """
         rewind = rewind and bool(self.carried)
-        second = self._run(purpose, plan, round.runs, round.folder, rewind)
-        warm = bool(self.workload.carried) and not rewind and not plan.keep_files
-        changed = (path for path, text in self.workload.texts().items() if round.texts.get(path, text) != text)
+        run = Run(
+            plan=zoom.for_run(plan, round, is_last=round.runs == self.runs - 1),
+            number=round.runs,
+            folder=str(round.folder / "other"),
+            store=str(round.folder / "store"),
+            stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
+        )
+        may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)  # these measure what follows
+        limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
         try:
-            comparison = compare(round.folder / "first", second, plan, warm=warm, files_differ=tuple(changed))
+            ends = self._run(purpose, run, limits, round, rewind)
+            comparison = self._compare(round, run, rewind)
+        except KeyboardInterrupt:
+            self._keep_unfinished(round, run, rewind)
+            raise
         finally:
-            shutil.rmtree(second)
+            shutil.rmtree(run.folder, ignore_errors=True)
+        ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
+        if may_end and ended and not comparison.sure:
+            return self.against(round, purpose, plan, rewind=rewind)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
         return comparison
+
+    def _compare(self, round: Round, run: Run, rewound: bool) -> Comparison:
+        warm = bool(self.workload.carried) and not rewound and not run.plan.keep_files
+        changed = (path for path, text in self.workload.texts().items() if round.texts.get(path, text) != text)
+        return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, files_differ=tuple(changed))
+
+    def _keep_unfinished(self, round: Round, run: Run, rewound: bool) -> None:
+        """Compare what an interrupted run has written. One that may have resumed cannot be lined up."""
+        if round in self.judged and Path(run.folder).is_dir() and open_run(Path(run.folder)):
+            comparison = self._compare(round, run, rewound)
+            if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
+                comparison.unfinished = True
+                round.comparisons.append(comparison)
 
     def notes_of_one_run(self, purpose: str, plan: Plan, kind: type[N]) -> list[N]:
         round = self.begin(purpose, plan)
@@ -91,19 +181,26 @@ class Runner:
         self.discard(round)
         return [note for trace in traces for note in trace.notes.of(kind)]
 
-    def _run(self, purpose: str, plan: Plan, number: int, round_folder: Path, rewind: bool) -> Path:
-        """Make one run, and return the folder of its traces. Only the first run's are kept for long."""
-        if rewind and self.carried and not plan.keep_files:
+    def _run(self, purpose: str, run: Run, limits: Limits, round: Round, rewind: bool) -> list[End]:
+        """Make one run, and return its closing notes."""
+        if rewind and self.carried and not run.plan.keep_files:
             self.workload.rewind()
-        self.progress.run(purpose, number + 1, max(self.runs, number + 1))
-        folder = round_folder / ("other" if number else "first")
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        self.workload.run(Run(plan=plan, number=number, folder=str(folder), store=str(round_folder / "store")))
+        runs = 2 if round.is_cut else self.runs
+        position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))
+        ends = self.launcher.launch(run, position, limits, round.first_ends)
         self.carried |= dict.fromkeys(self.workload.carried)
         self.carried_caches |= dict.fromkeys(self.workload.carried_caches)
-        return folder
+        if any(end.early for end in ends) and not run.plan.keep_files:
+            self.workload.rewind()  # no run of the program would have left these files
+        return ends
 
     @staticmethod
     def discard(round: Round) -> None:
         shutil.rmtree(round.folder, ignore_errors=True)
+
+
+def _has_unfollowed_streams(round: Round) -> bool:
+    """May new code that ran without its ops lack a wait? Only ops show that."""
+    plan = round.plan
+    has_new_code = plan.follows_python and plan.provoke and (round.new_steps or plan.depth is Depth.LAYERS)
+    return bool(has_new_code) and not round.differs and any(round.notes(SeveralStreams))

@@ -12,33 +12,58 @@ The search keeps these invariants:
    seen to differ without its hold. Nothing is blamed for having been held when a difference went.
 5. If the runs never become identical, what was held in vain is dropped, and what is only guessed at has no holds, so
    that it is never reported as confirmed.
+6. A round whose runs were ended early is `last` only while it differs. A proof has the whole length.
 """
 
 import os
 from dataclasses import replace
+from typing import Protocol
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm, Pattern
 from detaudit.causes.table import from_found_files, holds_of, to_try
 from detaudit.compare.round import Round
+from detaudit.diagnose import zoom
 from detaudit.diagnose.choices import differing_choices
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.suspects import UPSTREAM, Suspect, first_effect, group, guesses, last_file_test, likeliest, races
+from detaudit.findings.suspects import (
+    UPSTREAM,
+    Suspect,
+    first_effect,
+    group,
+    guesses,
+    guesses_of,
+    last_file_test,
+    likeliest,
+    prompt_draws,
+    races,
+)
 from detaudit.findings.waits import untried_waits
 from detaudit.trace.notes import Chose, Hashed, Notes, Pinned, Recognised, Remark, Repeated, ReproSaved, SeededOften
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
 from detaudit.trace.sites import Kind, Line, line_of
 
+PATIENCE = 3  # times the runs, to see again with ops what was seen without
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
 _BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)  # these count how often their place has been reached
 _FOR_FINDINGS = (Repeated, ReproSaved, Hashed, Recognised, SeededOften)
 
 
+class Wording(Protocol):
+    """Knows suspects as the findings that they would be."""
+
+    def tell(self, suspects: list[Suspect], notes: Notes) -> None: ...
+
+    def is_in_baseline(self, suspect: Suspect, notes: Notes) -> bool: ...
+
+
 class Search:
-    def __init__(self, runner: Runner, plan: Plan, start: Round, max_rounds: int) -> None:
+    def __init__(self, runner: Runner, plan: Plan, start: Round, max_rounds: int, wording: Wording) -> None:
         """Prepare a search from `start`, a round that differs. It will add to the holds of `plan`."""
         self.runner, self.plan, self.last, self._max_rounds = runner, plan, start, max_rounds
+        self._wording = wording
+        self.located = None if start.blur else start  # the first round to have the ops of its first difference
         self.suspects: list[Suspect] = []
         self.played = 0
         self.notes = Notes()  # of all rounds, in their order; findings are made from them
@@ -55,7 +80,7 @@ class Search:
 
     @property
     def explained(self) -> bool:
-        return not self.last.differs and bool(self.suspects) and all(suspect.holds for suspect in self.suspects)
+        return not self.last.differs and bool(self.suspects) and all(s.holds and s.proven for s in self.suspects)
 
     @property
     def holds(self) -> frozenset[Hold]:
@@ -69,11 +94,25 @@ class Search:
                 self._release_the_innocent()
         except RunError as error:
             self.remarks.append(f"the search ended early, since a run with origins held fixed failed: {error}")
-        if self.last.differs:
-            self._settle_for_guesses()
+        finally:
+            if self.last.differs:
+                self._settle_for_guesses()
+            for suspect in self.suspects if not self.last.differs else ():
+                suspect.gone &= suspect.proven
+
+    def _holding(self, holds: frozenset[Hold]) -> Plan:
+        """The plan with these holds. One on a value that came late from Python needs ops only from there on."""
+        plan = replace(self.plan, holds=holds | self.plan.holds)
+        origins = [s.origin for s in self.suspects if any(hold.needs_ops for hold in s.holds & holds)]
+        since = min((0 if o.symptom.is_direct or o.race else o.step - 1 for o in origins), default=0)
+        if plan.zoom and since > 0 and not any(hold.needs_ops for hold in self.plan.holds):
+            return replace(plan, zoom=replace(plan.zoom, since=since))
+        return zoom.for_holds(plan)
 
     def _play(self, purpose: str, holds: frozenset[Hold], times: int = 1) -> Round:
-        round = self.runner.play(purpose, replace(self.plan, holds=holds | self.plan.holds), times=times)
+        return self._noted(self.runner.play(purpose, self._holding(holds), times=times), holds)
+
+    def _noted(self, round: Round, holds: frozenset[Hold]) -> Round:
         for kind in _FOR_FINDINGS:
             self.notes.add(round.notes(kind))
         self.notes.add(differing_choices(round))
@@ -88,6 +127,8 @@ class Search:
         if self.last.differs_only_warm and self._leave_out_resumed_runs():
             return True
         origins = self._open()
+        if blur := self.last.blur:
+            return self._hold(new) if (new := prompt_draws(origins, blur)) else self._look_closer(blur)
         # Missing waits go first, then direct origins. With none, act on what most likely caused the first other
         # difference, the effect.
         effect = first_effect(origins)
@@ -108,13 +149,52 @@ class Search:
         holdable = {origin: holds for origin in origins if (holds := holds_of(origin))}
         for suspect in new:  # a hold also covers what comes later at its place, or from its generator
             suspect.covered = [o for o, holds in holdable.items() if o is not suspect.origin and holds <= suspect.holds]
+        return self._hold(new)
+
+    def _hold(self, new: list[Suspect]) -> bool:
         self.suspects += new
+        self._wording.tell([suspect for suspect in new if suspect.proven], self.notes)
         # A test for a file needs no hold: in the next round, every run finds the file.
         if not any(suspect.holds or suspect.origin.symptom is Symptom.FILE for suspect in new):
             return False
         self.played += 1
-        self._move_on(self._play(f"holding origins fixed, round {self.played}", self.holds), new)
+        purpose = f"holding origins fixed, round {self.played}"
+        self._move_on(self._repeat_first_run(purpose) or self._play(purpose, self.holds), new)
         return True
+
+    def _repeat_first_run(self, purpose: str) -> Round | None:
+        """A proof with one run less, if unseeded generators are all there is: others get the first run's entropy."""
+        start = self._start
+        draws = [(s.origin.process, s.origin.first_draw) for s in self.suspects if s.hold_kinds == {HoldKind.SEED}]
+        repeatable = [name == "main" and draw and draw.seeding and draw.seeding.is_repeatable for name, draw in draws]
+        if self.last is not start or start.is_cut or not start.plan.entropy or start.plan.holds:
+            return None
+        if len(draws) < len(self.suspects) or not all(repeatable):
+            return None
+        round = self.runner.replay(purpose, start, replace(start.plan, holds=self.holds))
+        if round.differs:
+            return None
+        self._seen_to_differ.add(frozenset())  # so the first run was no odd one out
+        return self._noted(round, self.holds)
+
+    def _look_closer(self, blur: Origin) -> bool:
+        """Record the ops around the step where the runs part. If that does not show why, record them all."""
+        plan = zoom.around(self._holding(self.holds), blur.step)
+        round = self.runner.up_to("looking closer", plan, blur.step + zoom.STEPS_AFTER + 1) if plan.zoom else None
+        if round and round.differs and not round.blur and not round.is_doubtful:
+            self.plan = replace(self.plan, zoom=plan.zoom and replace(plan.zoom, since=None))
+        else:
+            self.plan = zoom.all_ops(self.plan)
+            round = self.runner.play("recording all ops", self._holding(self.holds), times=PATIENCE)
+        if not round.differs:
+            self.remarks.append(
+                f"runs differed from step {blur.step} on, but {round.runs} more with every op recorded did not. "
+                "A rare race may show with more --runs"
+            )
+            return False
+        self.located = self.located or round
+        self._move_on(self._noted(round, self.holds), [])
+        return not round.blur
 
     def _look_inside_graphs(self) -> bool:
         """Go on with compiled graphs recorded kernel by kernel, if the runs still differ that way. It is tried once."""
@@ -159,6 +239,7 @@ class Search:
             is_file_test = suspect.origin.symptom is Symptom.FILE and not suspect.holds
             if is_file_test and recurs and not _recurs(suspect.origin, round):
                 self.suspects.remove(suspect)
+        self._wording.tell([suspect for suspect in new if suspect.gone and suspect.proven], self.notes)
         has_repros = self.last.plan.kind == SearchRun(repro=True)  # in its store, from where they are copied later
         if self.last is not self._start and not has_repros:
             self.runner.discard(self.last)
@@ -171,40 +252,65 @@ class Search:
         return [o for o in self.last.origins if not _is_covered(o, holds) and (o.symptom, o.site.place) not in unheld]
 
     def _try_causes_without_events(self, effect: Origin) -> bool:
-        """Try the hold of each such cause, once for each line. Returns whether one was confirmed."""
+        """Try the holds of such causes, once for each line. Returns whether one was confirmed.
+
+        They are tried together first, since most often none of them is the cause.
+        """
+        if not (untried := self._untried(effect)):
+            return False
+        round = self._try(untried)
+        if not any(round.notes(Hashed)):  # that hold had nothing to act on
+            untried = [suspect for suspect in untried if suspect.hypothesis.pattern.confirm is not Confirm.HASHING]
+        for suspect in [] if _recurs(effect, round) else untried:
+            alone = round if len(untried) == 1 else self._try([suspect])
+            if not _recurs(effect, alone) and self._is_confirmed(suspect, alone):
+                self.played += 1
+                self.suspects.append(suspect)
+                self._move_on(alone, [suspect])
+                return True
+            self.runner.discard(alone)
+        self.runner.discard(round)
+        return False
+
+    def _untried(self, effect: Origin) -> list[Suspect]:
+        suspects = []
         for hypothesis in to_try(effect):
             pattern = hypothesis.pattern
             # Another seed brings the difference back, which is all that letting go of the hold would show.
             suspect = Suspect.of(effect, hypothesis, proven=pattern.confirm is Confirm.OTHER_SEED)
             attempt = pattern, line_of(effect.site.stack)
-            if suspect.holds <= self.holds | self.plan.holds or attempt in self._tried or not self._can_vary(pattern):
-                continue
-            self._tried.add(attempt)
-            round = self._play(f"testing for {hypothesis.cause}", self.holds | suspect.holds)
-            if not _recurs(effect, round) and self._is_confirmed(pattern, effect, round):
-                self.played += 1
-                self.suspects.append(suspect)
-                self._move_on(round, [suspect])
-                return True
-            self.runner.discard(round)
-        return False
+            is_new = not suspect.holds <= self.holds | self.plan.holds and attempt not in self._tried
+            if is_new and self._can_vary(pattern):
+                self._tried.add(attempt)
+                suspects.append(suspect)
+        return suspects
+
+    def _try(self, suspects: list[Suspect]) -> Round:
+        causes = " and ".join(suspect.hypothesis.cause for suspect in suspects)
+        return self._play(f"testing for {causes}", self.holds.union(*(suspect.holds for suspect in suspects)))
 
     def _can_vary(self, pattern: Pattern) -> bool:
         """The hash seed cannot be the cause if all runs have the same."""
         seed_varies = self.runner.workload.fresh and os.environ.get("PYTHONHASHSEED", "random") in ("random", "")
         return seed_varies or pattern.confirm is not Confirm.OTHER_SEED
 
-    def _is_confirmed(self, pattern: Pattern, effect: Origin, steady: Round) -> bool:
-        """Make the pattern's own check. `steady` is the round in which its hold made `effect` go."""
-        if pattern.confirm is Confirm.OTHER_SEED:
-            return self._other_seed_changes(effect, steady)
-        return pattern.confirm is not Confirm.HASHING or any(steady.notes(Hashed))
+    def _is_confirmed(self, suspect: Suspect, steady: Round) -> bool:
+        """Make the pattern's own check. `steady` is the round in which its hold made the difference go."""
+        confirm = suspect.hypothesis.pattern.confirm
+        if confirm is Confirm.OTHER_SEED:
+            return self._is_known(suspect) or self._other_seed_changes(suspect.origin, steady)
+        return confirm is not Confirm.HASHING or any(steady.notes(Hashed))
+
+    def _is_known(self, suspect: Suspect) -> bool:
+        """Was it proved when the baseline was written? That tells nothing of a first run that may be the odd one."""
+        return frozenset() in self._seen_to_differ and self._wording.is_in_baseline(suspect, self.notes)
 
     def _other_seed_changes(self, effect: Origin, steady: Round) -> bool:
         """Does another hash seed bring the difference back, and repeat too? One alone may steady a program by luck."""
         for seed in HASH_SEEDS:
             holds = self.holds | self.plan.holds | {Hold(HoldKind.HASH_SEED, number=seed)}
-            changed = self.runner.against(steady, "trying another hash seed", replace(steady.plan, holds=holds))
+            plan = replace(steady.plan, holds=holds)
+            changed = self.runner.against(steady, "trying another hash seed", plan, may_end=True)
             if _recurs(effect, Round(steady.plan, steady.folder, [changed])):
                 return not _recurs(effect, self._play("trying another hash seed", holds))
         return False
@@ -213,7 +319,8 @@ class Search:
         """Let go of each hold that is not proven. If the runs stay identical, it was no origin."""
         for suspect in list(self.suspects):
             rest = frozenset(hold for other in self.suspects if other is not suspect for hold in other.holds)
-            if suspect.proven or not suspect.holds or rest in self._seen_to_differ:
+            all_known = all(map(self._is_known, self.suspects))
+            if suspect.proven or not suspect.holds or rest in self._seen_to_differ or all_known:
                 suspect.proven = True
                 continue
             round = self._play("checking that each origin matters", rest)
@@ -225,7 +332,8 @@ class Search:
                 self.last = round
         if not self.suspects:
             self.remarks.append("the runs differed at first, but not when they were repeated")
-            self._add_guesses(self._start.origins)
+            self._add_guesses(guesses_of(self._start))
+        self._wording.tell([suspect for suspect in self.suspects if suspect.proven], self.notes)
 
     def _settle_for_guesses(self) -> None:
         """With no proof, keep what reaches a result, or was alone seen to remove a difference that does."""
@@ -240,10 +348,15 @@ class Search:
 
         self.suspects = list(filter(stays, self.suspects))
         if self.played >= self._max_rounds or not self.suspects:
-            self._add_guesses(self._open())
+            blur = self.last.blur
+            self._add_guesses(self._unrefuted(prompt_draws(self._open(), blur)) if blur else guesses(self._open()))
 
-    def _add_guesses(self, origins: list[Origin]) -> None:
-        self.suspects += (replace(suspect, holds=frozenset()) for suspect in guesses(origins))
+    def _unrefuted(self, suspects: list[Suspect]) -> list[Suspect]:
+        """Those that have not been held in runs that differed all the same."""
+        return [each for each in suspects if not any(each.holds <= holds for holds in self._seen_to_differ)]
+
+    def _add_guesses(self, suspects: list[Suspect]) -> None:
+        self.suspects += (replace(suspect, holds=frozenset()) for suspect in suspects)
 
 
 def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:
@@ -264,6 +377,8 @@ def _same_fault(origin: Origin, other: Origin) -> bool:
 
 def _recurs(effect: Origin, round: Round) -> bool:
     """Does the round have a difference like `effect` on its line?"""
+    if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
+        return True  # for all that was seen
     line = line_of(effect.site.stack)
     return any(
         origin.symptom.is_direct == effect.symptom.is_direct

@@ -10,7 +10,7 @@ from detaudit.compare.round import Round
 from detaudit.files import shown_path
 from detaudit.findings.waits import harmless_waits
 from detaudit.report.model import Account, Coverage, Skipped, Status
-from detaudit.report.phrases import listing, skipped_sentence
+from detaudit.report.phrases import count, listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Phase, Role
 from detaudit.trace.notes import End, Environment, NotCompared, Provoked, Remark
 from detaudit.trace.plan import Depth
@@ -38,7 +38,7 @@ def device_type(round: Round) -> str:
 def coverage(round: Round, fresh: bool) -> Coverage:
     first, ends = round.main, _ends(round)
     loop = environment(round).get("loop")
-    stopped = any(end.stopped for end in ends)
+    stopped = any(end.stopped and not end.early for end in ends)
     return Coverage(
         loop="forward" if loop == "backward" and Role.GRADIENT not in first.roles else loop,
         steps=first.steps,
@@ -46,6 +46,7 @@ def coverage(round: Round, fresh: bool) -> Coverage:
         processes=max(1, sum(bool(trace.sites) for trace in first.traces[0])),
         module_calls=sum(end.module_calls or 0 for end in ends),
         ops=first.ops,
+        steps_in_depth=next((end.in_depth for end in ends), None),
         results=first.compared,
         phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in first.phases),
         not_compared=tuple(dict.fromkeys(_not_compared(round))),
@@ -91,7 +92,9 @@ def _not_compared(round: Round) -> Iterator[str]:
 
 def remarks(round: Round) -> list[str]:
     found = [note.text for note in round.notes(Remark)]
-    if any(end.stopped for end in _ends(round)):
+    if round.is_cut and round.differs:
+        found.append(f"the runs were ended after {count(round.main.steps, 'step')}, to tell this sooner")
+    if any(end.stopped and not end.early for end in _ends(round)):
         found.append(f"the program was stopped after step {round.plan.setup.steps}; what it does later was not audited")
     raced = any(origin.race and not origin.race.supposed for origin in round.origins)
     if round.differing_roles == {Role.READ} and not raced and (others := sorted(round.main.roles - READ_OR_SAVED)):

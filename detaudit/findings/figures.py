@@ -27,6 +27,8 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
     if not starts:
         return [replace(row, history=()) for row in round.main.layers.values()], None
     step = min(starts)
+    if any(each.blur and not any(row.history for row in each.layers.values()) for each in differing) and round.is_long:
+        return [], step  # the layers of that step were not recorded
     rows: dict[Key, Layer] = {}
     for comparison in sorted(differing, key=lambda comparison: starts[differing.index(comparison)]):
         for key, layer in comparison.layers.items():

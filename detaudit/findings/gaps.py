@@ -5,7 +5,7 @@ from detaudit.compare.account import Fate
 from detaudit.compare.round import Round
 from detaudit.findings import coverage
 from detaudit.findings.waits import untried_waits
-from detaudit.report.phrases import listing, skipped_sentence
+from detaudit.report.phrases import count, listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.plan import WorkloadKind
 from detaudit.trace.sites import Kind
@@ -56,6 +56,18 @@ def why_no_pass(round: Round) -> str | None:
     if (gradients := _gradients(round)) and not any(gradients.values()):
         return "the runs agree, but every gradient is zero, so backward was not put to the test"
     return None
+
+
+def how_far(round: Round) -> str:
+    """What the runs of an unfinished audit have shown, if that is no failure."""
+    if round.is_doubtful:
+        step = min(step for each in round.telling if (step := each.differences.first_step) is not None)
+        return f"values differ at step {step:,}, but it was not yet seen whether the program uses them"
+    whole = not round.is_cut and any(not comparison.unfinished for comparison in round.comparisons)
+    runs = 1 + sum(not comparison.unfinished for comparison in round.comparisons) if whole else round.runs
+    steps = count(round.main.steps, "step")
+    agree = "stay within the tolerance" if round.differs else "agree"
+    return f"{runs} runs {agree} {f'in all {steps}' if whole else f'in the first {steps}'}, and the rest is unproved"
 
 
 def weaknesses(round: Round) -> list[str]:

@@ -7,8 +7,9 @@ from typing import Self
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm
 from detaudit.causes.table import Hypothesis, from_traces, holds_of
+from detaudit.compare.round import Round
 from detaudit.trace.plan import Hold, HoldKind
-from detaudit.trace.sites import line_of
+from detaudit.trace.sites import Kind, line_of
 
 _SENDING = os.path.join("torch", "storage.py")  # where torch adopts a tensor's memory to copy it for another process
 # These explain whatever follows them, so they are held before anything else is tried. The likeliest comes first.
@@ -71,6 +72,26 @@ def guesses(origins: list[Origin]) -> list[Suspect]:
     # Only a value that comes from Python can have been drawn there.
     sources = [] if effect.symptom is Symptom.UNSEEN_WRITE else list(filter(_reaches_python, earlier))
     return group([sources[-1] if sources else likeliest(earlier, effect)], effect) + group(direct, None)
+
+
+def guesses_of(round: Round) -> list[Suspect]:
+    """As `guesses`, for a round whose ops may not have been recorded."""
+    return prompt_draws(round.origins, blur) if (blur := round.blur) else guesses(round.origins)
+
+
+def prompt_draws(origins: list[Origin], blur: Origin) -> list[Suspect]:
+    """The unseeded generators of Python whose first draw came just before a difference that was not followed.
+
+    Only the ops tell which of several lines that draw from one generator has caused it.
+    """
+    draws = [o for o in origins if o.site.kind is Kind.DRAW and o.symptom is Symptom.UNSEEDED and o.step <= blur.step]
+    return [
+        suspect
+        for suspect in group(draws, blur)
+        if suspect.origin.process == blur.process
+        and suspect.origin.step >= blur.step - 1
+        and all(other.site.place == suspect.origin.site.place for other in suspect.covered)
+    ]
 
 
 def _reaches_python(origin: Origin) -> bool:

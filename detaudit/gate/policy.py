@@ -20,6 +20,12 @@ class Policy:
     def accepts(self, findings: Sequence[Finding]) -> bool:
         return self.updating or all(finding.allowed for finding in self.apply(findings)[0])
 
+    def is_in_baseline(self, findings: Sequence[Finding]) -> bool:
+        """Are there findings, and does the baseline accept them all?"""
+        if self.baseline is None or not findings:
+            return False
+        return all(finding.allowed for finding in apply_baseline(findings, self.baseline, self.audit_name)[0])
+
     def apply(self, findings: Sequence[Finding]) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
         """Mark the accepted findings, and warn of entries that match none."""
         marked, warnings = apply_allow(findings, self.allow, self.folder)

@@ -35,6 +35,8 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 LOADER_WORKER = (torch.utils.data._utils.worker, "_worker_loop")
+_FETCH = torch.utils.data._utils.fetch
+LOADER_FETCHES = ((_FETCH._MapDatasetFetcher, "fetch"), (_FETCH._IterableDatasetFetcher, "fetch"))
 LOADER_START = (torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__")
 COMPILED_MODULE = "torch._inductor.output_code"
 ON_UNFINISHED = (".wait_tensor", "._wrap_tensor_autograd")  # ops that take what a collective is still writing
@@ -52,6 +54,12 @@ class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # see hide_from_dynamo
+
+
+def add_mode(mode: object) -> None:
+    """Put `mode` under those of the program, which takes its own off the top."""
+    with modes_off():
+        push_mode(mode)
 
 
 def remove_mode(mode: object) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from types import FrameType
 from typing import Protocol
@@ -23,6 +23,8 @@ from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.remedies import apply_remedies
 from detaudit.record.intervene.set_order import hash_by_first_use
 from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.pace.depths import Depths
+from detaudit.record.pace.stops import Stops
 from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.values.fingerprints import Fingerprints
@@ -65,6 +67,8 @@ class Recorder:
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
         streams = self._streams = Streams(tracks=log.plan.depth is Depth.OPS)
+        streams.set_tracking(log.depth is Depth.OPS)
+        depths = self._depths = Depths(log, streams, self._mode)
         fingerprints = self._fingerprints = Fingerprints(log, streams)
         races = Races(log, streams, Delays(log, streams, store), fingerprints)
         self._measurements = Measurements(log, store, streams)
@@ -74,7 +78,7 @@ class Recorder:
         boundaries, attribution = Boundaries(log, fingerprints, pins), Attribution(log, names)
         generators = TorchGenerators(log, process.seeds)
         reads = self._reads = TensorReads(log, fingerprints, attribution, pins, results, races)
-        steps = self._steps = Steps(log, results, names, streams, process.finish)
+        steps = self._steps = Steps(log, results, names, streams, generators, depths, Stops(log, process.finish))
         self._placement = Placement(log, attribution)
         collectives = self._collectives = Collectives(log, fingerprints, store, pins, streams, races)
         self._ops = Ops(
@@ -95,7 +99,7 @@ class Recorder:
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
         self._parts: tuple[_Part, ...] = (
             steps,
-            Loaders(log, process.finish),
+            Loaders(log, depths, process.finish),
             reads,
             Callbacks(log, boundaries, collectives, self._mode),
             self._modules,
@@ -112,7 +116,7 @@ class Recorder:
                 names,
                 steps.after_backward,
             ),
-            *([generators] if log.plan.depth is Depth.OPS or log.plan.holds else []),
+            *([generators] if log.plan.follows_python or log.plan.holds else []),
         )
         self._spelling = environment.FlagSpelling()
         self._called: dict[int, torch.nn.Module] = {}
@@ -140,18 +144,20 @@ class Recorder:
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
         self._process.saves.record = self._saved
         self._process.threads.watch, self._log.leader = self._started, internals.leader
-        if plan.depth is Depth.OPS or plan.provoke:
-            undo.enter_context(self._mode(self._log.thread()))
+        self._depths.install(undo)
 
     @contextmanager
     def _started(self, thread: ThreadState) -> Iterator[None]:
-        with self._ops.attribution.marking(thread), self._mode(thread):
+        with (
+            self._ops.attribution.marking(thread),
+            nullcontext() if thread.depth is Depth.STEPS else self._mode(thread),
+        ):
             yield
 
     @contextmanager
     def _mode(self, thread: ThreadState) -> Iterator[None]:
         mode = (MarkingMode if thread.marks else OpMode)(self._ops, thread)
-        internals.push_mode(mode)
+        internals.add_mode(mode)
         try:
             yield
         finally:
@@ -212,7 +218,7 @@ class Recorder:
         self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
         self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
-        if self._log.plan.depth is Depth.LAYERS:
+        if self._log.depth is Depth.LAYERS:
             thread = self._log.thread()
             state = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
             owners = tuple(name.rpartition(".")[0] for name, _ in state)
@@ -221,7 +227,7 @@ class Recorder:
             self._log.emit(self._log.site(Kind.STATE, "", Phase.SETUP, thread, None, names=owners), 0, values, [])
 
     def begin_step(self, step: int, last: bool) -> None:
-        self._log.set_step(step)
+        self._steps.begin(step)
         self._measurements.last_step = last
         self.set_phase(Phase.FORWARD)
 
@@ -241,11 +247,12 @@ class Recorder:
         self._log.note_once(Remark(text=text))
 
     def _summed_up(self, end: End) -> End:
+        end = self._depths.summed_up(end)
         for text in self._spelling.remarks():
             self.remark(text)
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
-        if self._streams.several and not self._streams.tracks:
+        if self._streams.several and not (self._streams.tracks and end.in_depth is None):
             self._log.note(SeveralStreams())
         with self._log.thread().pause():
             self._streams.finish()

@@ -21,6 +21,14 @@ class Verdict(StrEnum):
         return {"identical": 0, "tolerated": 0, "diverged": 1, "at_risk": 1, "inconclusive": 3}[self.value]
 
 
+class Unfinished(StrEnum):
+    """Why an audit ended before it had done all its work."""
+
+    QUICK = "quick"
+    BUDGET = "budget"
+    INTERRUPTED = "interrupted"
+
+
 class Evidence(StrEnum):
     OBSERVED = "observed"
     PREDICTED = "predicted"
@@ -109,7 +117,7 @@ class Layer:
     tensor: str | None = None
     runs_differing: int = 0  # repeats that differ from the first run here
     size: Size | None = None
-    history: tuple[Stretch, ...] = ()  # identical at every step that no stretch covers
+    history: tuple[Stretch, ...] = ()  # identical at every other step that was recorded in depth
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,6 +205,8 @@ class Coverage:
     processes: int = 1
     module_calls: int = 0
     ops: int = 0
+    # If ops or layers were recorded only in some steps: the first and last of each stretch of those.
+    steps_in_depth: tuple[tuple[int, int], ...] | None = None
     results: int = 0
     phases_not_reached: tuple[Phase, ...] = ()
     not_compared: tuple[str, ...] = ()  # in words; includes those of the account
@@ -246,6 +256,7 @@ class Report:
     changes: tuple[Change, ...] = ()
     remarks: tuple[str, ...] = ()
     failure: Failure | None = None
+    unfinished: Unfinished | None = None
     timings: dict[str, float] = field(default_factory=dict)  # seconds
 
     def __str__(self) -> str:

@@ -36,6 +36,10 @@ def listing(items: Sequence[str], limit: int | None = None) -> str:
     return f"{', '.join(items[:limit])} and {len(items) - limit:,} more"
 
 
+def result_label(role: str, name: str) -> str:
+    return name if name.startswith(role) else f"{role} {name}".strip()
+
+
 def magnitude(value: float | None) -> str:
     if value is None:
         return "-"

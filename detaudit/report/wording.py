@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 
-from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Verdict
+from detaudit.report import phrases
+from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Unfinished, Verdict
 from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
 
 WORDS = {
@@ -13,6 +14,11 @@ WORDS = {
     Verdict.DIVERGED: "FAILED",
     Verdict.AT_RISK: "AT RISK",
     Verdict.INCONCLUSIVE: "INCONCLUSIVE",
+}
+ENDINGS = {
+    Unfinished.QUICK: "--quick stops at the first difference",
+    Unfinished.BUDGET: "the budget ran out",
+    Unfinished.INTERRUPTED: "the audit was interrupted",
 }
 _WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.AT_RISK, Verdict.TOLERATED, Verdict.IDENTICAL)
 
@@ -69,6 +75,8 @@ def answer(report: Report) -> str:
         case Verdict.INCONCLUSIVE:
             return report.failure.message if report.failure else "the audit gave no answer"
     origins = [finding for found, finding in ranked(report) if found is Level.ERROR]
+    if not origins and report.results and report.coverage.steps_in_depth is not None and not levels:
+        return f"{runs} differ from step {min(result.step for result in report.results):,} on; no origin was located"
     if not origins:
         return f"{runs} differ; {'no further' if levels[Level.ALLOWED] else 'no'} origin was located"
     first = origins[0]
@@ -78,7 +86,8 @@ def answer(report: Report) -> str:
     elif first.file:
         where = f"at {location(first)}"
     lead = "the origin is" if len(origins) == 1 else f"{len(origins):,} origins, the first"
-    return f"{runs} differ; {lead} {visible(where)}, {first.phase}"
+    unproved = " (unproved)" if report.unfinished and not report.explained else ""
+    return f"{runs} differ; {lead} {visible(where)}, {first.phase}{unproved}"
 
 
 def verdict_line(report: Report) -> str:
@@ -93,7 +102,11 @@ def coverage(report: Report) -> str:
         if covered.steps
         else []
     )
-    if covered.ops:
+    if (stretches := covered.steps_in_depth) is not None:
+        spans = [f"{first:,}" if first == last else f"{first:,} to {last:,}" for first, last in stretches]
+        detail = count(covered.ops, "op") if covered.ops else "layers"
+        parts.append(f"{detail} in steps {listing(spans, 2)}" if spans else "results only")
+    elif covered.ops:
         parts.append(count(covered.ops, "op"))
     elif covered.module_calls:
         parts.append(count(covered.module_calls, "module call"))
@@ -135,6 +148,8 @@ def audit_name(report: Report, number: int) -> str:
 
 
 def proof(report: Report) -> str | None:
+    if report.unfinished and report.verdict is Verdict.DIVERGED and not report.explained:
+        return f"unproved, since {ENDINGS[report.unfinished]}; origins may be missing, or may not be the cause"
     if (found := report.proof) is None:
         return None
     held = "this origin" if found.held == 1 else f"these {found.held:,} origins"
@@ -186,7 +201,7 @@ def attack(report: Report) -> str | None:
 
 
 def result_label(result: Result) -> str:
-    return result.name if result.name.startswith(result.role) else f"{result.role} {result.name}".strip()
+    return phrases.result_label(result.role, result.name)
 
 
 def results(report: Report, limit: int | None = 3) -> str | None:
@@ -236,6 +251,8 @@ def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
         for change in report.changes
     ]
     rows += [("remark", remark) for remark in report.remarks]
+    if report.unfinished and report.explained:
+        rows.append(("remark", f"{ENDINGS[report.unfinished]} after the proof, so figures or fixes may be missing"))
     skipped = report.coverage.not_compared
     rows += [("remark", f"not compared: {text}") for text in skipped[:limit]]
     if limit is not None and skipped[limit:]:

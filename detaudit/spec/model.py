@@ -140,9 +140,11 @@ class Spec(Section):
     max_rounds: Annotated[int, Field(ge=0, le=1000), BeforeValidator(whole)] = Field(
         10, description="The most rounds of holding origins fixed."
     )
-    depth: Annotated[Literal["auto", "layers", "ops"], choice("auto", "layers", "ops")] = Field(
-        "auto", description="What is recorded; `auto` is layers, then ops if they differ."
+    depth: Annotated[Literal["auto", "steps", "layers", "ops"], choice("auto", "steps", "layers", "ops")] = Field(
+        "auto", description="What is recorded; `auto` goes into depth in the first steps, and where runs part."
     )
+    quick: Switch = Field(False, description="Stop at the first difference and name it, with no proof or sizes.")
+    budget: Positive | None = Field(None, description="Seconds after which to report what is known so far.")
 
 
 KEYS = tuple(name for name in Spec.model_fields if name != "folder")

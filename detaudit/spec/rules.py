@@ -9,7 +9,7 @@ from detaudit.spec.model import Spec
 
 _MODEL_ONLY = (
     "loop", "device", "seed", "init_args", "init_kwargs", "weights", "mode", "inputs", "keyword_inputs", "targets",
-    "loss", "optimizer", "autocast", "attack", "flags", "fresh", "depth",
+    "loss", "optimizer", "autocast", "attack", "flags", "fresh",
 )  # fmt: skip
 _LOOPS_OF = {
     "attack": ("attack",),
@@ -41,6 +41,8 @@ def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
 
 def conflicts(spec: Spec) -> Iterator[tuple[Location, str]]:
     """The values that are valid alone but not together."""
+    if spec.quick and spec.fix:
+        yield ("quick",), "a remedy needs every origin, and this stops at the first; leave out one of `quick` and `fix`"
     if attack := spec.attack:
         if attack.method == "fgsm" and (spec.steps or 1) > 1:
             yield ("steps",), "fgsm takes one step; `method: bim` repeats it"

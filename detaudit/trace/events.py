@@ -1,5 +1,8 @@
 """Events, and the values that they hold. docs/recordings.md describes the file format."""
 
+import base64
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,3 +63,16 @@ def unread_value(storage: int) -> Value:
 def generator_value(state: int, generator: int) -> Value:
     """The value of one of torch's generators, which differences pass through as they do through a storage."""
     return state, -generator, 0, 0
+
+
+def packed(fingerprints: Sequence[int]) -> str:
+    """Fingerprints as one short text. At the depth of steps, a result's values are these and their forms."""
+    return base64.b64encode(struct.pack(f"<{len(fingerprints)}Q", *fingerprints)).decode()
+
+
+def unpacked(text: str, forms: Sequence[int]) -> list[Value]:
+    data = base64.b64decode(text, validate=True)
+    if len(data) != 8 * len(forms):
+        raise ValueError("the values do not fit their forms")
+    fingerprints = struct.unpack(f"<{len(forms)}Q", data)
+    return [(fingerprint, NO_STORAGE, form, 0) for fingerprint, form in zip(fingerprints, forms, strict=True)]

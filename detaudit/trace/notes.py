@@ -59,7 +59,10 @@ class End(Note, tag="end"):
     """The process came to its end. A trace without this note was cut off. None stands for not recorded."""
 
     steps: int = 0
-    stopped: bool = False  # by --steps
+    stopped: bool = False  # by --steps, or early
+    early: bool = False  # the auditor needed no more of it
+    in_depth: tuple[tuple[int, int], ...] | None = None  # first and last steps, if others had the depth of steps
+    new_steps: tuple[int, ...] = ()  # those others in which a model was called, or a result made, at a new place
     # Fingerprints.
     turns: int | None = None  # of the order in which the program's own threads drew from torch's generators
     printed: int | None = None  # of the main thread's text
@@ -91,6 +94,11 @@ class NotCompared(Note, tag="not_compared"):
 @dataclass(frozen=True, kw_only=True)
 class LoaderWorker(Note, tag="loader"):
     """This process is a DataLoader's worker, and so may have read ahead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShallowWorker(Note, tag="shallow_loader"):
+    """This DataLoader's worker has made a batch whose ops were not recorded."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,29 @@
 """What the auditor asks of an audited process."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from detaudit.terms import Phase, Tolerance
-from detaudit.trace.sites import Place, SeedPlace
+from detaudit.trace.sites import Depth as Depth
+from detaudit.trace.sites import Kind, Place, SeedPlace
 
 OUTPUTS = -1  # the slot that stands for all of an op's outputs
 
 
-class Depth(StrEnum):
-    """How much is recorded."""
+@dataclass(frozen=True, kw_only=True)
+class Zoom:
+    """The steps that are recorded at a plan's depth. All others are recorded at the depth of steps."""
 
-    LAYERS = "layers"
-    OPS = "ops"
+    first: bool = True  # the first ones; the first run of a round settles how many
+    steps: frozenset[int] = frozenset()
+    since: int | None = None  # this step, and all after it
+    provoked: frozenset[int] = frozenset()  # of the others, those whose ops are provoked
+    last: int | None = None  # the last step that updates anything, once it is known
+
+    def has(self, step: int) -> bool:
+        """Is this one of the later steps that are recorded in depth?"""
+        return step in self.steps or (self.since is not None and step >= self.since)
 
 
 class HoldKind(StrEnum):
@@ -44,7 +54,7 @@ class Hold:
     @property
     def needs_ops(self) -> bool:
         """Can it be applied only while ops are recorded?"""
-        return isinstance(self.place, Place) and self.kind is not HoldKind.IN_ORDER
+        return isinstance(self.place, Place) and self.kind is not HoldKind.IN_ORDER and self.place.kind is not Kind.DRAW
 
 
 class WorkloadKind(StrEnum):
@@ -70,6 +80,7 @@ class CompareRun:
     """The verdict is about these. Under a tolerance, every result is measured against the first run's."""
 
     tolerance: Tolerance | None = None
+    entropy: int = 0  # if given, the first run seeds unseeded generators from it, and held seeds repeat those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +97,10 @@ class OneProcessRun:
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureRun:
-    """Measures a sample of the results against the first run's, and these layers at this step."""
+    """Measures a sample of the results against the first run's, from this step on, and these layers at this step."""
 
     step: int | None = None
-    layers: frozenset[tuple[str, Phase]] = frozenset()
+    layers: frozenset[tuple[str, Phase]] | None = frozenset()  # None for all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +134,7 @@ class Plan:
     setup: Setup = Setup()
     kind: RunKind = CompareRun()
     depth: Depth = Depth.LAYERS
+    zoom: Zoom | None = None  # with none, the whole run has that depth
     provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
     holds: frozenset[Hold] = frozenset()
     keep_files: bool = False  # every run finds the files of the run before it, the first too
@@ -135,6 +147,19 @@ class Plan:
     def finds_models(self) -> bool:
         """Is any module that is called a model, and anything that is read or saved a result?"""
         return self.setup.workload is not WorkloadKind.MODEL
+
+    @property
+    def entropy(self) -> int:
+        return self.kind.entropy if isinstance(self.kind, CompareRun) else 0
+
+    @property
+    def follows_python(self) -> bool:
+        """Are generators, reads, saves and tests for files recorded? A model's layers go without."""
+        return self.depth is not Depth.LAYERS or self.finds_models
+
+    @property
+    def is_all_ops(self) -> bool:
+        return self.depth is Depth.OPS and self.zoom is None
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -152,3 +177,5 @@ class Run:
     number: int = 0  # in its round, from 0
     folder: str  # for its traces
     store: str  # for the values that the runs of a round share
+    stops: Mapping[str, int] = field(default_factory=dict)  # by process, the steps after which the first run was ended
+    until: int | None = None  # every process is ended after so many steps

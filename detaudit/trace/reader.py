@@ -10,10 +10,10 @@ from pydantic import TypeAdapter
 
 from detaudit.errors import UsageError
 from detaudit.terms import Frame, Phase
-from detaudit.trace.events import Event, Header
+from detaudit.trace.events import Event, Header, Value, unpacked
 from detaudit.trace.names import FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
 from detaudit.trace.notes import BY_TAG, End, FormLabel, Note, Notes
-from detaudit.trace.sites import Boundary, Kind, Seeded, Seeding, Site
+from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 
 T = TypeVar("T")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
@@ -34,6 +34,8 @@ class Trace:
         self.notes = Notes()
         self.end: End | None = None  # once all is read, unless the process was killed
         self._frames: list[Frame] = []
+        self._forms: dict[int, list[int]] = {}  # by site, those of its latest packed values
+        self._offset, self._lines = 0, 1  # of what has been read
         self._last_step: int | None = None  # once all is read
 
     def slim(self) -> None:
@@ -59,29 +61,41 @@ class Trace:
 
     def steps(self) -> int:
         """How many the process made, if it came to its end."""
+        end = self.peek_at_end()
+        return end.steps if end else 0
+
+    def peek_at_end(self) -> End | None:
+        """The closing note, without reading the events."""
         with self.path.open("rb") as file:
             last = deque(file, maxlen=1)[0]
         notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
-        return next((_validated(End, fields).steps for fields in notes if fields["note"] == End.tag), 0)
+        ends = (fields for fields in notes if fields["note"] == End.tag)
+        return next((_validated(End, fields | {"process": self.process, "rank": self.rank}) for fields in ends), None)
 
     def events(self) -> Iterator[Event]:
         step = 0
+        for batch in self.batches():
+            yield from batch
+            step = batch[-1].step if batch else step
+        self._last_step = step
+
+    def batches(self) -> Iterator[list[Event]]:
+        """The batches that have not been read yet. While the process runs, a later call may find more."""
         with self.path.open("rb") as file:
-            file.readline()
-            for number, line in enumerate(file, start=2):
+            self._offset = file.seek(self._offset) or len(file.readline())
+            for line in file:
                 if not line.endswith(b"\n"):
-                    break  # the process was killed while writing
+                    break  # the process is still writing it, or was killed meanwhile
+                self._offset, self._lines = self._offset + len(line), self._lines + 1
                 try:
                     batch = self._batch(json.loads(line))
                 except DAMAGE:
-                    raise UsageError(f"{self.path}:{number}: the trace is damaged; record it again") from None
+                    raise UsageError(f"{self.path}:{self._lines}: the trace is damaged; record it again") from None
                 results = [event for event in batch if event.site.kind is Kind.RESULT]
                 self.results += sum(event.results for event in results)
                 # Pools and loaders end their workers without warning. A loader's results are of later revisions.
                 self.own_results |= any(event.site.revision == 1 and not event.site.pooled for event in results)
-                yield from batch
-                step = batch[-1].step if batch else step
-        self._last_step = step
+                yield batch
 
     def _batch(self, batch: dict[str, Any]) -> list[Event]:
         self._frames += [
@@ -97,7 +111,16 @@ class Trace:
             else:
                 self.notes.add([note])
         sites = self.sites
-        return [Event(sites[site], *rest) for site, *rest in batch["events"]]
+        return [
+            Event(sites[site], step, constants, inputs, outputs)
+            if type(inputs) is list
+            else Event(sites[site], step, constants, self._unpacked(site, inputs, outputs), [])
+            for site, step, constants, inputs, outputs in batch["events"]
+        ]
+
+    def _unpacked(self, site: int, fingerprints: str, forms: list[int]) -> list[Value]:
+        self._forms[site] = forms or self._forms[site]
+        return unpacked(fingerprints, self._forms[site])
 
     def _note(self, fields: dict[str, Any]) -> Note:
         sites = {name: self.sites[number] for name, number in fields.items() if name in ("site", "earlier")}
@@ -121,6 +144,7 @@ class Trace:
             calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields.get("calls", ())),
             revision=int(fields.get("revision", 1)),
             replayed=bool(fields.get("replayed")),
+            shallow=Depth(fields["shallow"]) if fields.get("shallow") else None,
             number=number,
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 from detaudit.errors import UsageError
 from detaudit.files import check_path, write_atomically
 from detaudit.trace.names import STOPPED, SUFFIX, UNRECORDED
+from detaudit.trace.plan import Depth, Plan, RecordRun
 
 FORMAT = "detaudit-recording"
 VERSION = 1
@@ -19,20 +20,29 @@ _MANIFESTS = "recording*.json"
 @dataclass(frozen=True)
 class Recording:
     folder: Path
-    command: str
+    command: tuple[str, ...]
     portable: bool
+    depth: Depth
+    ops_from: int | None  # the step before which only results were recorded
     finished: bool  # the program came to its end, or was stopped by --steps
 
 
 class Manifest:
     """The manifest of a recording that is being made."""
 
-    def __init__(self, folder: Path, command: Sequence[str], node: str | None, portable: bool) -> None:
+    def __init__(self, folder: Path, command: Sequence[str], node: str | None, plan: Plan) -> None:
         if node is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", node):
             raise UsageError("--node takes up to 40 letters, digits, `-` and `_`")
         self._path = folder / (f"recording.{node}.json" if node else "recording.json")
         self._node = node
-        self._fields = {"format": FORMAT, "version": VERSION, "command": list(command), "portable": portable}
+        self._fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            "command": list(command),
+            "portable": isinstance(plan.kind, RecordRun) and plan.kind.portable,
+            "depth": plan.depth,
+            "ops_from": plan.zoom and plan.zoom.since,
+        }
 
     def begin(self, overwrite: bool) -> None:
         folder = self._path.parent
@@ -71,7 +81,14 @@ def open_recording(folder: Path) -> Recording:
         if not path.is_file() or path.stat().st_size < size:
             raise UsageError(f"{path} is missing or cut short: it had {size:,} bytes; copy or record it again")
     first = manifests[0]
-    return Recording(folder, " ".join(first["command"]), first["portable"], all("sizes" in each for each in manifests))
+    return Recording(
+        folder=folder,
+        command=tuple(first["command"]),
+        portable=first["portable"],
+        depth=Depth(first.get("depth", Depth.OPS)),
+        ops_from=first.get("ops_from"),
+        finished=all("sizes" in each for each in manifests),
+    )
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -88,6 +105,7 @@ def _manifest(path: Path) -> dict[str, Any]:
     command, sizes = fields.get("command"), fields.get("sizes", {})
     sound = isinstance(command, list) and all(isinstance(word, str) for word in command)
     sound = sound and isinstance(sizes, dict) and all(isinstance(size, int) for size in sizes.values())
+    sound = sound and fields.get("depth", Depth.OPS) in list(Depth) and isinstance(fields.get("ops_from"), int | None)
     if not sound or not isinstance(fields.get("portable"), bool):
         raise UsageError(f"{path} is damaged; record it again")
     return fields

@@ -13,6 +13,19 @@ _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurr
 _OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
 
 
+class Depth(StrEnum):
+    """How much is recorded."""
+
+    STEPS = "steps"  # results, and what happens to generators
+    PROVOKED = "provoked"  # as STEPS, while ops are provoked
+    LAYERS = "layers"
+    OPS = "ops"
+
+    @property
+    def is_shallow(self) -> bool:
+        return self in (Depth.STEPS, Depth.PROVOKED)
+
+
 class Kind(StrEnum):
     OP = "op"
     COMPILED = "compiled"  # one torch.compile graph
@@ -24,6 +37,7 @@ class Kind(StrEnum):
     READ = "read"  # a tensor read into Python
     HANDOVER = "handover"  # a tensor's memory given to code outside torch
     DRAW = "draw"  # from a generator of NumPy or `random`
+    GENERATOR = "generator"  # the state of torch's generators after a step that drew from them, at the depth of steps
     FILE = "file"  # a test of whether a file exists
     TOP = "top"  # a call of an outermost module starts
     ENTER = "enter"
@@ -74,6 +88,11 @@ class Seeding:
     def place(self) -> SeedPlace:
         return SeedPlace(self.call or self.family, line_of(self.stack))
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Does it take entropy that the recorder can supply? A seed for torch would also reach every device."""
+        return self.how is not Seeded.VALUE and self.family != "torch" and self.call != FORK
+
 
 @dataclass(frozen=True, kw_only=True)
 class Boundary:
@@ -106,6 +125,7 @@ class Site:
     calls: tuple[tuple[int, str, str], ...] = ()
     revision: int = 1  # the first that records such an event
     replayed: bool = False  # as part of a CUDA graph. Only recordings say so
+    shallow: Depth | None = None  # its depth, if that is one of steps
     number: int = field(default=0, compare=False)  # its position among the sites of its trace
 
     @cached_property

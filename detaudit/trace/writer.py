@@ -61,6 +61,7 @@ class TraceWriter:
     def __init__(self, folder: Path, header: Callable[[], Header]) -> None:
         self.events: list[bytes | tuple[Any, ...]] = []
         self.batch = BATCH
+        self._written = 0
         self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
         self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
         self._closed = False
@@ -75,6 +76,11 @@ class TraceWriter:
         self._flushed_at = time.monotonic()
         self.lock = threading.RLock()
         self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
+
+    @property
+    def count(self) -> int:
+        """The events so far."""
+        return self._written + len(self.events)
 
     def add_site(self, site: Site) -> None:
         """Add the site with the next number."""
@@ -94,6 +100,7 @@ class TraceWriter:
             # Other threads go on appending, so take what is there now and leave the lists in place.
             events, notes = self.events[:], self._notes[:]
             del self.events[: len(events)], self._notes[: len(notes)]
+            self._written += len(events)
             sites = self._sites[self._sites_written :]
             self._sites_written += len(sites)
             encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
@@ -117,7 +124,7 @@ class TraceWriter:
         self.events.clear()
         self._notes = [note for note in self._notes if isinstance(note, FormLabel)]
         self._frames.clear()
-        self._sites_written = 0
+        self._written = self._sites_written = 0
         self._descriptor = None
         self.must_wait = lambda: False
         self.lock = threading.RLock()

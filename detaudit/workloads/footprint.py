@@ -117,6 +117,11 @@ class Footprint:
         self.carried = tuple(sorted(path for path, cache in read.items() if not cache))
         self.carried_caches = tuple(sorted(set(filter(None, read.values()))))
 
+    def is_carrying(self) -> bool:
+        """Has the run that is under way read a file that an earlier one wrote?"""
+        with self.ledger.locked():
+            return any(not self.ledger.entries[path].cache for path in self.ledger.read)
+
     def alarm(self) -> str:
         return alarm.heard(self._alarm)
 

@@ -34,7 +34,7 @@ class LiveWorkload:
         is_model = isinstance(target, torch.nn.Module)
         if not is_model and spec.get("loop"):
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
-        # What a function reads into Python is a result, and only the op recorder sees that.
+        # Only its ops tell what a function reads from what a library reads for itself.
         deep = not is_model and spec.get("depth") != "layers"
         setup = Setup(workload=WorkloadKind.MODEL if is_model else WorkloadKind.FUNCTION)
         self.plan = Plan(setup=setup, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
@@ -42,7 +42,8 @@ class LiveWorkload:
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
 
-    def run(self, run: Run) -> None:
+    def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """The run takes this thread, so nothing happens meanwhile."""
         try:
             record(run, self._perform)
         except Exception as error:
@@ -53,6 +54,9 @@ class LiveWorkload:
 
     def texts(self) -> dict[str, int]:
         return {}
+
+    def is_warm(self) -> bool:
+        return False
 
     def rewind(self) -> None:
         """Files are not followed in this process."""

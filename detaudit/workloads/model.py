@@ -27,7 +27,7 @@ class ModelWorkload:
         self._worker: ModelProcess | None = None
         self.footprint = Footprint(folder, Path.cwd(), spec.get("keep_limit"), self.plan.setup.user_paths, notice)
 
-    def run(self, run: Run) -> None:
+    def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         stays = isinstance(run.plan.kind, OneProcessRun) and run.number > 0
         if self.fresh and not stays:
             self.close()
@@ -35,7 +35,7 @@ class ModelWorkload:
             self.footprint.begin(follow_reads=False)
             self._worker = ModelProcess(self._folder, hash_seed(run.plan), self._notice, self.footprint)
         try:
-            self._worker.run(Request(spec=self._spec, run=run))
+            self._worker.run(Request(spec=self._spec, run=run), meanwhile)
             self.footprint.check()
         except DetauditError as error:
             self.close(patient=False)
@@ -49,6 +49,9 @@ class ModelWorkload:
 
     def texts(self) -> dict[str, int]:
         return {}
+
+    def is_warm(self) -> bool:
+        return False
 
     def rewind(self) -> None:
         """What a model's runs read is not followed, so there is never a reason to."""

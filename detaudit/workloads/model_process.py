@@ -43,9 +43,11 @@ class ModelProcess:
             self._child = Child(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
         self.token = self._child.token
         self._ready = False
+        self._meanwhile: Callable[[], None] = lambda: None
 
-    def run(self, request: Request) -> None:
+    def run(self, request: Request, meanwhile: Callable[[], None]) -> None:
         """Return once the run is done, or raise what the process has replied."""
+        self._meanwhile = meanwhile
         if not self._ready:
             self._await(Stage.READY, "starting torch", None)
             self._ready = True
@@ -61,6 +63,7 @@ class ModelProcess:
     def _await(self, stage: Stage, activity: str, timeout: float | None) -> None:
         started, may_be_script = time.monotonic(), stage is Stage.LOADED
         while (reply := self._receive(activity)) is None:
+            self._meanwhile()
             waited = time.monotonic() - started
             if timeout is not None and waited > timeout:
                 hint = f". {_SCRIPT_HINT}" if stage is Stage.LOADED else ""

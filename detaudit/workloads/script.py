@@ -55,7 +55,10 @@ class ScriptWorkload:
         """Undo what the runs so far did to files, other than in the caches of libraries."""
         self.footprint.rewind()
 
-    def run(self, run: Run) -> None:
+    def is_warm(self) -> bool:
+        return self.footprint.is_carrying()
+
+    def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         self.footprint.begin([run.folder, run.store], follow_reads=True)
         plan_file = self._folder / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(run))
@@ -75,7 +78,7 @@ class ScriptWorkload:
                 raise
             raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from None
         try:
-            status = self._wait(child, run)
+            status = self._wait(child, run, meanwhile)
         finally:
             with uninterrupted():
                 child.end()
@@ -91,7 +94,7 @@ class ScriptWorkload:
         if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
             raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
 
-    def _wait(self, child: Child, run: Run) -> int | None:
+    def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
         lookout = Lookout(child.process.pid, run.folder)
@@ -102,6 +105,8 @@ class ScriptWorkload:
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(POLL_S)
             lookout.look()
+            if child.process.returncode is None:
+                meanwhile()
             self.footprint.tell(waiting=was_stopped(Path(run.folder)))
         status = child.process.returncode
         self.footprint.let_finish(child.token, lambda: time.monotonic() < deadline)

@@ -1,5 +1,6 @@
 """What the auditor needs of anything that it runs."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from detaudit.trace.plan import Plan, Run
@@ -26,5 +27,8 @@ class Workload(Protocol):
     def rewind(self) -> None:
         """Put the files that the runs have written back as they were before the audit."""
 
-    def run(self, run: Run) -> None:
-        """Leave traces in `run.folder`, or raise RunError."""
+    def is_warm(self) -> bool:
+        """Has the run that is under way read a file that an earlier one wrote?"""
+
+    def run(self, run: Run, meanwhile: Callable[[], None] = ...) -> None:
+        """Leave traces in `run.folder`, or raise RunError. Call `meanwhile` often; if that raises, end the run."""

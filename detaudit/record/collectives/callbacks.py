@@ -37,7 +37,7 @@ class Callbacks:
 
     def _add(self, original: Callable[..., Any], future: object, callback: Callable[..., Any], /) -> Any:
         thread = self._log.thread()
-        if thread.paused or not self._collectives.used:
+        if thread.paused or thread.depth is not Depth.OPS or not self._collectives.used:
             return original(future, callback)
         around = thread.scope.context
         context = self._boundaries.scope(thread, sys._getframe(), around.module, around.module_type).context
@@ -46,7 +46,7 @@ class Callbacks:
     def _run(self, callback: Callable[..., Any], context: Context, phase: Phase, future: object) -> Any:
         if not self._log.open:
             return callback(future)
-        threads, task = self._log.threads, ThreadState(pooled=True)
+        threads, task = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
         task.phase, task.scope = phase, Scope(None, context, sys._getframe())
         before = threads.get(get_ident())
         try:

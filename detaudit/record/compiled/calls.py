@@ -71,7 +71,7 @@ class GraphCalls:
         thread = self._log.thread()
         if thread.paused or internals.compiling():
             return original(graph, inputs)
-        if self._log.plan.depth is not Depth.OPS:
+        if thread.depth is not Depth.OPS:
             with thread.pause(), internals.modes_off():
                 return self._run(original, graph, inputs)
         site = self._ops.attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())

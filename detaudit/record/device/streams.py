@@ -18,10 +18,11 @@ from detaudit.record.patching import is_own_call, transparent, wrap
 
 
 class Streams:
-    """With `tracks`, every op is added to `uses`. Without, any stream may have written anything."""
+    """While it `tracks`, every op is added to `uses`. Otherwise, any stream may have written anything."""
 
     def __init__(self, tracks: bool) -> None:
-        self.tracks = tracks
+        self.tracks = self._ever_tracks = tracks
+        self.has_captured = False
         self.backend: Backend | None = None  # once the program uses one
         self.on_start: list[Callable[[Backend], None]] = []
         self.meant = Order()  # by the program's own waits
@@ -41,7 +42,7 @@ class Streams:
     def _start(self, undo: ExitStack, backend: Backend) -> None:
         self.backend = backend
         wrap(undo, backend.module, "set_stream", self._set_stream)
-        if self.tracks:
+        if self._ever_tracks:
             backend.report_waits(undo, self.meant, self.actual)
             wrap(undo, torch.UntypedStorage, "resize_", self._resize)
         for action in self.on_start:
@@ -60,6 +61,12 @@ class Streams:
     def _resize(self, original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any) -> Any:
         self.uses().forget(storage._cdata)  # it gets other memory, as sharded training has it do at each step
         return original(storage, *args)
+
+    def set_tracking(self, tracks: bool) -> None:
+        """Start or stop tracking, between two steps. Neither way knows of the work that was queued under the other."""
+        if tracks != self.tracks:
+            self.finish()
+            self.tracks = tracks
 
     def forked(self) -> None:
         """Forget the parent's device, which a child may not touch."""

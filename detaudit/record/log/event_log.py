@@ -12,10 +12,21 @@ from detaudit.record.log.identity import Identity
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.terms import Frame, Phase
+from detaudit.trace.events import FINGERPRINT, FORM, packed
 from detaudit.trace.notes import End, Note
 from detaudit.trace.plan import RecordRun, Run
-from detaudit.trace.sites import Kind, Site, in_process_pool
+from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
+
+
+class _Packed:
+    """Fingerprints that are packed when they are written, since some may still be on their device."""
+
+    def __init__(self, fingerprints: list[Any]) -> None:
+        self._fingerprints = fingerprints
+
+    def value(self) -> str:
+        return packed([each if type(each) is int else each.value() for each in self._fingerprints])
 
 
 class EventLog:
@@ -30,12 +41,19 @@ class EventLog:
         self.open = True
         self.loads_data = False  # a DataLoader's worker
         self.put_off: Callable[[Any], bool] | None = None  # takes the events that a graph's replays will have
-        self.threads = {threading.get_ident(): ThreadState(pooled=False)}
+        zoom = run.plan.zoom
+        # That of the thread which ends steps. A new thread starts with it.
+        self.depth = run.plan.depth if zoom is None or zoom.first or zoom.has(0) else Depth.STEPS
+        self.depth = Depth.PROVOKED if zoom and self.depth is Depth.STEPS and 0 in zoom.provoked else self.depth
+        self.new_steps: set[int] = set()  # shallow ones that called a model, or made a result, at a new place
+        self.threads = {threading.get_ident(): ThreadState(pooled=False, depth=self.depth)}
         self.in_backward: list[ThreadState] = []
         self.leader: Callable[[], ThreadState | None] = lambda: None  # the thread whose backward pass this one works on
         self._known: dict[tuple[object, ...], Any] = {}  # sites and contexts, by the path that leads to them
         self._alive: list[object] = []
         self._noted: set[Note] = set()
+        self._places: set[str] = set()
+        self._forms: dict[LoggedSite, list[int]] = {}  # those of the values that each site packed last
 
     def thread(self) -> ThreadState:
         """The state of the calling thread. Threads that Python did not start are autograd's."""
@@ -44,7 +62,7 @@ class EventLog:
             return thread
         if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
             return (self.leader() or self.in_backward[-1].root).of_this_thread()
-        return self.threads.setdefault(threading.get_ident(), ThreadState(pooled=True))
+        return self.threads.setdefault(threading.get_ident(), ThreadState(pooled=True, depth=self.depth))
 
     def lookup(self, key: list[object], scope: Scope, frame: FrameType | None) -> Any:
         """Extend `key` with the path from `scope` to `frame`, and return what is remembered under it."""
@@ -71,7 +89,7 @@ class EventLog:
     ) -> LoggedSite:
         """The site of the code that is now running at `frame`."""
         scope = thread.scope
-        key: list[object] = [op, kind, phase, thread.pooled]
+        key: list[object] = [op, kind, phase, thread.pooled, thread.depth]
         if fields:  # ops have none, and are the hot path
             key += fields.values()
         site: LoggedSite | None = self.lookup(key, scope, frame)
@@ -79,6 +97,7 @@ class EventLog:
             context, stack = scope.context, self.stack(scope, frame)
             pooled = thread.pooled or in_process_pool(stack)
             around = {name: getattr(context, name) for name in ("module", "module_type", "model", "calls", "boundary")}
+            around["shallow"] = thread.depth if thread.depth.is_shallow else None
             site = self._add(Site(kind=kind, op=op, phase=phase, stack=stack, pooled=pooled, **around | fields))
             self.remember(key, site, scope, frame)
         return site
@@ -101,9 +120,13 @@ class EventLog:
             site = LoggedSite.of(described, len(self.sites), self.plan.holds)
             self.writer.add_site(site)
             self.sites.append(site)
+        if site.kind in (Kind.TOP, Kind.RESULT) and site.exact_key not in self._places:
+            self._places.add(site.exact_key)
+            if site.shallow:
+                self.new_steps.add(self.step)
         return site
 
-    def emit(self, site: LoggedSite, constants: int, inputs: list[Any], outputs: list[Any]) -> None:
+    def emit(self, site: LoggedSite, constants: int, inputs: "list[Any] | _Packed", outputs: list[Any]) -> None:
         """Write one event."""
         if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
             writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
@@ -112,6 +135,15 @@ class EventLog:
             # A pool may end its workers at any moment, without warning.
             if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
                 writer.flush()
+
+    def emit_packed(self, site: LoggedSite, constants: int, values: list[Any]) -> None:
+        """Write a result in few bytes, for where nothing needs to know its memory."""
+        if not values or site.pooled or self.put_off:  # these may reach the trace in another order
+            self.emit(site, constants, values, [])
+            return
+        forms, fingerprints = [value[FORM] for value in values], _Packed([value[FINGERPRINT] for value in values])
+        known, self._forms[site] = self._forms.get(site), forms
+        self.emit(site, constants, fingerprints, [] if forms == known else forms)
 
     def note_once(self, note: Note) -> None:
         if note not in self._noted:
@@ -130,6 +162,7 @@ class EventLog:
         main = self.thread()
         main.pooled = False
         self.threads = {threading.get_ident(): main}
+        self._forms.clear()
         self.writer.restart()
 
     def close(self, end: End) -> None:

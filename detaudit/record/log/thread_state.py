@@ -12,7 +12,7 @@ from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.marks import Marks
 from detaudit.record.log.timeline import Timeline
 from detaudit.terms import Frame, Phase
-from detaudit.trace.sites import Boundary
+from detaudit.trace.sites import Boundary, Depth
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,7 +53,8 @@ class BackwardPass:
 class ThreadState:
     """One thread of the program, or a device thread while it works on that thread's backward pass."""
 
-    def __init__(self, pooled: bool, number: int = 0) -> None:
+    def __init__(self, pooled: bool, depth: Depth, number: int = 0) -> None:
+        self.depth = depth  # it changes only as this thread ends a step
         self.pooled = pooled  # its share of the work may change from run to run
         self.number = number  # in the order in which the threads were started
         self.scope = Scope(None, Context(), None)

@@ -14,7 +14,7 @@ from detaudit.record.process.threads import Threads
 from detaudit.record.random.python_generators import PythonGenerators
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.notes import End
-from detaudit.trace.plan import Depth, Run
+from detaudit.trace.plan import Run
 from detaudit.trace.sites import FORK
 
 _current: list["Process"] = []
@@ -41,10 +41,10 @@ class Process:
         self.threads.install(self.undo)
         # Forked workers leave through os._exit, which skips atexit.
         wrap(self.undo, os, "_exit", self._exit)
-        if plan.depth is Depth.OPS or plan.holds:
+        if plan.follows_python or plan.holds:
             self._generators = PythonGenerators(self.log, self.seeds)
             self._generators.install(self.undo)
-        if plan.depth is Depth.OPS:
+        if plan.follows_python:
             watch_files(self.undo, self.log)
             if plan.finds_models:
                 self.saves.install(self.undo)
@@ -52,9 +52,10 @@ class Process:
             self._launches.install(self.undo)
             self._printed.install(self.undo)
 
-    def finish(self, stopped: bool = False) -> None:
+    def finish(self, stopped: bool = False, early: bool = False) -> None:
         if self.log.open:
-            end = self._printed.summed_up(End(steps=self.log.step, stopped=stopped, turns=self.seeds.turns))
+            end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
+            end = self._printed.summed_up(end)
             self.log.close(end if self.log.loads_data else self.sum_up(end))
 
     def _exit(self, original: Callable[[int], None], /, status: int) -> None:

@@ -55,7 +55,8 @@ class Threads:
 
     def _start(self, original: Callable[..., None], started: threading.Thread, /) -> None:
         log, run = self._log, started.run
-        starter, thread = log.thread(), ThreadState(pooled=True, number=next(self._numbers))
+        starter = log.thread()
+        thread = ThreadState(pooled=True, depth=starter.depth, number=next(self._numbers))
         thread.phase, thread.loading = starter.phase, starter.loading
         if starter.modules:
             thread.started_in = self._here(starter.scope, sys._getframe())

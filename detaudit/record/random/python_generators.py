@@ -62,7 +62,7 @@ class PythonGenerators:
     def restart_random(self, call: str = "") -> None:
         """Start following `random`, which Python seeds from entropy as a process starts and after a fork."""
         seeding = Seeding(family="random", how=Seeded.NEVER, call=call)
-        if (seed := self._seeds.at(seeding.place)) is not None:
+        if (seed := self._seeds.at(seeding.place, unseeded=seeding.is_repeatable)) is not None:
             _SEED(_GLOBAL, seed)
         self._draws_of[_GLOBAL] = Draws(seeding)
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from types import FrameType
 
+from xxhash import xxh32_intdigest
+
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
@@ -24,12 +26,18 @@ class Seeds:
         """A hash of the order in which the program's own threads took over each of torch's generators."""
         return hash(tuple(sorted(self._turns.values()))) if self._turns else 0
 
-    def at(self, place: Place | SeedPlace) -> int | None:
-        """The seed to use at `place`, if it is held."""
-        if place not in self._held:
+    def at(self, place: Place | SeedPlace, *, unseeded: bool = False) -> int | None:
+        """The seed to use at `place`, if it is held, or if a later run may have to repeat an `unseeded` generator."""
+        log, held = self._log, place in self._held
+        repeatable = unseeded and log.plan.entropy and log.identity.guess_name() == "main"
+        if not held and not (repeatable and log.run.number == 0):
             return None
         earlier = self._counts[place]
         self._counts[place] += 1
+        seed = self._held_seed(place, earlier) if held else 0
+        return xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode()) if repeatable else seed
+
+    def _held_seed(self, place: Place | SeedPlace, earlier: int) -> int:
         # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
         is_first_repeat = earlier == (0 if self._log.loads_data else 1)
         at_start = isinstance(place, SeedPlace) and place.line is None
@@ -42,7 +50,8 @@ class Seeds:
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
 
     def at_start(self, family: str) -> int | None:
-        return self.at(Seeding(family=family, how=Seeded.NEVER).place)
+        seeding = Seeding(family=family, how=Seeded.NEVER)
+        return self.at(seeding.place, unseeded=seeding.is_repeatable)
 
     def seeding(
         self, family: str, how: Seeded, call: str, frame: FrameType | None, *, shared: bool
@@ -53,7 +62,7 @@ class Seeds:
         if shared and family not in self._noted and (line := user_frame(stack)) and how is Seeded.VALUE:
             self._noted.add(family)
             self._log.note(FirstSeeding(family=family, frame=line))
-        return seeding, self.at(seeding.place)
+        return seeding, self.at(seeding.place, unseeded=seeding.is_repeatable)
 
     def note_if_pool_shares(self, site: LoggedSite, seeding: Seeding) -> None:
         """Note a draw in a process pool from a generator that was seeded before the task, and so is shared by tasks."""

@@ -17,8 +17,9 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.random.seeds import Seeds
 from detaudit.record.signatures import tensors_in
-from detaudit.trace.events import generator_value
-from detaudit.trace.sites import Place, Seeded, Seeding
+from detaudit.terms import Phase
+from detaudit.trace.events import generator_value, plain_value
+from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 
 FAMILY = "torch"
 
@@ -44,6 +45,7 @@ class TorchGenerators:
         self._left: dict[int, int] = {}  # the state that the last draw left each generator in
         self._threads: dict[int, ThreadState] = {}  # the last to draw; a new thread may get an old one's ident
         self._held: Counter[Place] = Counter()  # the draws at each held place
+        self._states: list[int] = []  # of the default generators, after the latest shallow step
         self._first_seed = torch.initial_seed()
         self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
 
@@ -66,6 +68,16 @@ class TorchGenerators:
             manual_seed(seed)
         self._latest = torch.initial_seed(), seeding
         return seed if seed is not None and how is Seeded.ENTROPY else result
+
+    def after_shallow_step(self, thread: ThreadState) -> None:
+        """Record the state of the default generators, if the step has changed it."""
+        with thread.pause():
+            states = [_state(each) for each in (torch.default_generator, *torch.cuda.default_generators)]
+        if states != self._states:
+            self._states, log = states, self._log
+            site = log.site(Kind.GENERATOR, FAMILY, Phase.DATA, thread, None)
+            seeding = self._seeding(torch.default_generator, default=True)
+            log.emit(log.vary(site, seeding=seeding), 0, [plain_value(state) for state in states], [])
 
     def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
         if internals.capturing():
@@ -92,19 +104,20 @@ class TorchGenerators:
         if state == draw.state:
             return None
         self._left[key] = state
-        site = self._log.vary(draw.site, random=True, seeding=self._seeding(draw) if draw.seeded_anew else None)
+        seeding = partial(self._seeding, draw.generator, draw.default)
+        site = self._log.vary(draw.site, random=True, seeding=seeding() if draw.seeded_anew else None)
         taken_over = self._threads.get(key, thread.root) is not thread.root
         if taken_over and not thread.backward and (draw.default or not draw.seeded_anew):
             self._seeds.shared(site, key)
         if draw.default and site.pooled:
-            self._seeds.note_if_pool_shares(site, self._seeding(draw))
+            self._seeds.note_if_pool_shares(site, seeding())
         self._threads[key] = thread.root
         return States(site, generator_value(draw.state, key), generator_value(state, key))
 
-    def _seeding(self, draw: Draw) -> Seeding:
-        if draw.default and self._latest and self._latest[0] == draw.generator.initial_seed():
+    def _seeding(self, generator: torch.Generator, default: bool) -> Seeding:
+        if default and self._latest and self._latest[0] == generator.initial_seed():
             return self._latest[1]
-        untouched = draw.default and self._latest is None and torch.initial_seed() == self._first_seed
+        untouched = default and self._latest is None and torch.initial_seed() == self._first_seed
         return Seeding(family=FAMILY, how=Seeded.NEVER if untouched else Seeded.VALUE)
 
 

@@ -22,8 +22,8 @@ BUDGET = 1 << 30  # bytes for figures that no verdict depends on
 
 
 def is_sampled(step: int) -> bool:
-    """Is this step measured? Every one is at first, then eight for each doubling."""
-    return step < 32 or step % (1 << (step.bit_length() - 4)) == 0
+    """Is this step after the first difference measured? Every one is at first, then eight for each doubling."""
+    return step >= 0 and (step < 32 or step % (1 << (step.bit_length() - 4)) == 0)
 
 
 class Measurements:
@@ -41,11 +41,11 @@ class Measurements:
             return
         if self._measures_all or (self.last_step and site.op == Role.ADVERSARIAL):
             self._offer(site, tensors, values, optional=False)
-        elif self._samples and (self.last_step or is_sampled(self._log.step)):
+        elif self._samples and (self.last_step or is_sampled(self._log.step - (self._step or 0))):
             self._offer(site, tensors, values, optional=True)
 
     def layer(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        wanted = self._layers and (site.module, site.phase) in self._layers
+        wanted = self._layers is None or (site.module, site.phase) in self._layers
         if wanted and not self._put_off(self.layer, site, tensors, values) and self._log.step == self._step:
             self._offer(site, tensors, values, optional=True)
 

@@ -82,9 +82,11 @@ class Backward:
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
         undo.enter_context(internals.leading(thread.root))
-        if self._log.plan.depth is Depth.LAYERS:
+        if thread.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])
+        elif thread.depth is not Depth.OPS:
+            thread.leaves.update(_leaves_of(roots))
 
     def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
         """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""
@@ -156,3 +158,21 @@ class Backward:
             self._measurements.layer(site, tensors, values)
         finally:
             thread.paused -= 1
+
+
+def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
+    """The tensors that get a gradient from these, by id."""
+    starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    leaves = {id(root): root for root, node in zip(roots, starts, strict=True) if node is None}
+    seen = {None, *starts}
+    waiting: list[Any] = [node for node in starts if node is not None]
+    for node in waiting:  # it grows meanwhile
+        if type(node) is ACCUMULATE:
+            leaf = node.variable
+            leaves[id(leaf)] = leaf
+            continue
+        for target, _ in node.next_functions:
+            if target not in seen:
+                seen.add(target)
+                waiting.append(target)
+    return leaves

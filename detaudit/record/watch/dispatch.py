@@ -24,7 +24,7 @@ class OpMode(internals.Mode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._ops, self._thread, self._ident = ops, thread, get_ident()
         self._view = ops.attribution.view
-        self._recording = ops.log.plan.depth is Depth.OPS
+        self._recording = thread.depth is Depth.OPS
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 0

@@ -33,7 +33,7 @@ class Functions:
         @transparent
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             thread = self._log.thread()
-            if thread.paused or internals.compiling():
+            if thread.paused or thread.depth is not Depth.OPS or internals.compiling():
                 return internals.apply_function(cls, args, kwargs)
             scope = self._enter_forward(thread, cls, args, sys._getframe())
             try:
@@ -77,7 +77,7 @@ class Functions:
     def _enter_backward(
         self, thread: ThreadState, node: Any, gradients: tuple[Any, ...], frame: FrameType
     ) -> Scope | None:
-        if thread.paused or not thread.backward or internals.compiling():
+        if thread.paused or thread.depth is not Depth.OPS or not thread.backward or internals.compiling():
             return None
         cls, forward = internals.function_class(node), self._attribution.forward_of(node, thread)
         call = forward or thread.scope.context

@@ -52,7 +52,7 @@ class Graphs:
             streams.captures += 1
         setattr(graph, _KEPT, (self._run, capture))
         if capture:
-            streams.capture, self._log.put_off = capture, capture.takes
+            streams.capture, self._log.put_off, streams.has_captured = capture, capture.takes, True
 
     def _end(self, original: Callable[..., None], graph: Any, /) -> None:
         streams = self._streams

@@ -10,6 +10,7 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.pace.depths import Depths
 from detaudit.record.patching import transparent, wrap
 from detaudit.terms import Phase
 from detaudit.trace.notes import LoaderWorker, UnorderedLoader
@@ -20,8 +21,8 @@ _UNORDERED = "DETAUDIT_UNORDERED"  # set while a loader starts workers that take
 
 
 class Loaders:
-    def __init__(self, log: EventLog, finish: Callable[[], None]) -> None:
-        self._log, self._finish = log, finish
+    def __init__(self, log: EventLog, depths: Depths, finish: Callable[[], None]) -> None:
+        self._log, self._depths, self._finish = log, depths, finish
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, torch.utils.data.DataLoader, "__init__", self._built)
@@ -66,9 +67,17 @@ class Loaders:
         self._log.step, thread.phase, thread.loading = 0, Phase.DATA, 1
         thread.pooled = bool(os.environ.get(_UNORDERED))
         try:
-            original(*args, **kwargs)
+            with ExitStack() as undo:
+                for fetcher, name in internals.LOADER_FETCHES if self._log.plan.zoom else ():
+                    wrap(undo, fetcher, name, self._fetch)
+                original(*args, **kwargs)
         finally:
             self._finish()
+
+    @transparent
+    def _fetch(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        self._depths.before_batch()
+        return original(*args)
 
 
 def _is_unordered(loader: Any) -> bool:

@@ -25,7 +25,7 @@ from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
-_FORWARD = Phase.FORWARD
+_FORWARD, _LAYERS, _OPS = Phase.FORWARD, Depth.LAYERS, Depth.OPS  # looking a member up takes long
 _FLAT = (torch.Tensor, type(None), bool, int, float)
 
 
@@ -42,7 +42,7 @@ class Modules:
     ) -> None:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._measurements, self._results, self._after_top = measurements, results, after_top
-        self._layers = log.plan.depth is Depth.LAYERS
+        self._hides_writes = log.plan.depth is Depth.OPS
         self._names = names
         self.calls = 0
         self.before_first_call: Callable[[], None] = lambda: None
@@ -108,15 +108,15 @@ class Modules:
                 top = log.site(Kind.TOP, "", thread.phase, thread, frame, **called)
                 log.emit(top, 0, [], [])
             phase = _FORWARD if thread.backward else thread.phase
-            opaque = not self._layers and _may_hide_writes(module)
+            opaque = self._hides_writes and _may_hide_writes(module)
             code = (f"{kind.__name__}.forward", module.forward) if opaque else None
             scope = self._boundaries.scope(thread, frame, name, kind.__name__, code, None, self._names.model_of(named))
             scope.owner = module
-            if opaque:
+            if opaque and thread.depth is _OPS:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
                 tensors += module.buffers(recurse=False)
                 self._boundaries.enter(thread, scope, phase, tensors, watch=True)
-            elif self._layers:
+            elif thread.depth is _LAYERS:
                 self._enter_layer(thread, scope, phase, args, kwargs)
         finally:
             thread.paused -= 1
@@ -150,7 +150,7 @@ class Modules:
         try:
             if thread.marks:
                 thread.marks.mark(output, internals.sequence_number())
-            if self._layers and context.sites:
+            if thread.depth is _LAYERS and context.sites:
                 simple = isinstance(output, torch.Tensor)
                 tensors, constants = (
                     ([output], 0)
@@ -161,7 +161,7 @@ class Modules:
                 thread.last_output = (id(output) if simple else 0), values
                 self._log.emit(context.sites[1], constants, values, [])
                 self._measurements.layer(context.sites[1], tensors, values)
-            elif scope.parent and context.boundary is not scope.parent.context.boundary:
+            elif thread.depth is _OPS and scope.parent and context.boundary is not scope.parent.context.boundary:
                 phase = _FORWARD if thread.backward else thread.phase
                 self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
         finally:
@@ -170,7 +170,7 @@ class Modules:
     def _leave(self, thread: ThreadState, scope: Scope) -> None:
         self._boundaries.leave(thread, scope)
         thread.modules -= 1
-        if self._layers:
+        if thread.depth is _LAYERS:
             sites = thread.scope.context.sites
             thread.timeline().claim(internals.sequence_number(), sites[1].number if sites else NO_OWNER)
 

@@ -29,6 +29,8 @@ from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 MAX_WATCHED = 64
+# Where ops are recorded, these show as one op.
+_TO_NUMBER = ("item", "is_nonzero", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -47,12 +49,19 @@ class TensorReads:
         self.unwritten = Unwritten()
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.depth is not Depth.OPS:
+        plan = self._log.plan
+        if not plan.follows_python:
             return
-        for name in ("tolist", "__repr__", "numpy", "data_ptr", "__dlpack__"):
+        for name in ("tolist", "__repr__", "numpy"):
             wrap(undo, torch.Tensor, name, partial(self._method, name))
-        for name in ("frombuffer", "from_dlpack"):
-            wrap(undo, torch, name, partial(self._adopt, name))
+        if plan.depth is Depth.OPS:
+            for name in ("data_ptr", "__dlpack__"):
+                wrap(undo, torch.Tensor, name, partial(self._method, name))
+            for name in ("frombuffer", "from_dlpack"):
+                wrap(undo, torch, name, partial(self._adopt, name))
+        if plan.finds_models and not plan.is_all_ops:
+            for name in _TO_NUMBER:
+                wrap(undo, torch.Tensor, name, self._to_number)
         if self._log.plan.is_script:
             wrap(undo, torch, "load", self._load)
         if self._log.plan.finds_models:
@@ -60,7 +69,8 @@ class TensorReads:
 
     def read(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType | None) -> None:
         """Record a read, which is a result whoever makes it. The comparison sets aside a library's own."""
-        self._emit(Kind.READ, how, tensor, thread, frame)
+        if thread.depth is Depth.OPS:
+            self._emit(Kind.READ, how, tensor, thread, frame)
         if not self._log.plan.finds_models:
             return
         by_user = self._log.frames.by_user(frame)
@@ -70,6 +80,16 @@ class TensorReads:
             return  # it goes into the parameters, which are results
         elif how != "numpy" or not self.unwritten.has_fill(tensor, in_part=True):
             self._results.record(Role.READ, [("", tensor)], thread, frame, revision=WHOLE_RESULTS)
+
+    def _to_number(self, original: Callable[..., Any], tensor: torch.Tensor, /) -> Any:
+        number, thread = original(tensor), self._log.thread()
+        if not (thread.depth is Depth.OPS or thread.paused or internals.compiling()):
+            thread.paused += 1
+            try:
+                self.read(tensor, "item", thread, sys._getframe(1))
+            finally:
+                thread.paused -= 1
+        return number
 
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
         """Record a tensor that any pickler takes. Libraries pickle for their own ends, so theirs is only a read."""
@@ -90,7 +110,7 @@ class TensorReads:
             return original(tensor, *args, **kwargs)
         thread.paused += 1
         try:
-            if name not in ("tolist", "__repr__"):
+            if name not in ("tolist", "__repr__") and thread.depth is Depth.OPS:
                 self._hand_over(tensor, name, thread, frame)
             if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
@@ -126,7 +146,7 @@ class TensorReads:
 
     def _adopt(self, name: str, original: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tensor, thread = original(*args, **kwargs), self._log.thread()
-        if not thread.paused:
+        if thread.depth is Depth.OPS and not thread.paused:
             site = self._log.site(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
             self._log.emit(site, 0, [], [unread_value(internals.storage_id(tensor))])
         return tensor

@@ -15,6 +15,7 @@ from detaudit.record import internals
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
@@ -44,6 +45,7 @@ class Results:
     ) -> None:
         self._pins, self._streams, self._races = pins, streams, races
         self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
+        self._updates = False  # parameters have been among the results
         self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
         self._threads: dict[
             str, ThreadState | None
@@ -142,15 +144,30 @@ class Results:
             values = self._fingerprints.in_order(ready)
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
             texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
-            log.emit(site, beside.structure, values + texts, [])
+            if site.shallow:
+                log.emit_packed(site, beside.structure, values + texts)
+            else:
+                log.emit(site, beside.structure, values + texts, [])
             self._measurements.result(site, tensors, values)
-            # The other runs either equal the first or differ, and a difference outranks NaN.
-            watched = site.revision == 1 or role not in READ_OR_SAVED
-            if watched and (log.run.number == 0 or log.plan.tolerance):
+            if self._looks_for_nan(site, role):
                 with self._streams.looking(tensors):
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             thread.paused -= 1
+
+    def _looks_for_nan(self, site: LoggedSite, role: Role) -> bool:
+        log = self._log
+        if site.revision > 1 and role in READ_OR_SAVED:
+            return False
+        self._updates |= role is Role.PARAMETER
+        # NaN stays in a parameter that it has reached, so some steps will do, and the last.
+        if site.shallow and self._updates and role in (Role.GRADIENT, Role.PARAMETER):
+            if log.plan.zoom and log.step == log.plan.zoom.last:
+                return True
+            if log.step & (log.step - 1):
+                return False
+        # The other runs either equal the first or differ, and a difference outranks NaN.
+        return log.run.number == 0 or log.plan.tolerance is not None
 
     def forked(self) -> None:
         """Forget the parent's results, which may be on a device that a child may not touch."""

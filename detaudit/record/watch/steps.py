@@ -1,10 +1,8 @@
 """Works out the steps and phases of a program that does not announce them."""
 
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -15,13 +13,14 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
+from detaudit.record.pace.depths import Depths
+from detaudit.record.pace.stops import Stops
 from detaudit.record.patching import pass_on, transparent, wrap
+from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.terms import Phase, Role
-from detaudit.trace.names import STOPPED
 
-WAIT_FOR_RANKS_S = 20.0
 _OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
@@ -32,9 +31,12 @@ class Steps:
         results: Results,
         names: Names,
         streams: Streams,
-        finish: Callable[..., None],
+        generators: TorchGenerators,
+        depths: Depths,
+        stops: Stops,
     ) -> None:
-        self._log, self._results, self._names, self._finish = log, results, names, finish
+        self._log, self._results, self._names = log, results, names
+        self._generators, self._depths, self._stops = generators, depths, stops
         self._script, self._streams = log.plan.is_script, streams
         self._has_optimizer = self._has_parameters = False
 
@@ -101,25 +103,19 @@ class Steps:
         if capture := self._streams.capturing():
             capture.script.append(self._end_replayed_step)
             return
-        log.set_step(log.step + 1)
-        if log.step == 1 and DiskWatch.current:
-            DiskWatch.current.first_step_ended()
-        if log.plan.setup.steps is not None and log.step >= log.plan.setup.steps:
-            self._finish(stopped=True)
-            self._wait_for_other_ranks()
-            if DiskWatch.current:
-                DiskWatch.current.stop()
-            raise SystemExit(0)
+        self.begin(log.step + 1)
 
-    def _wait_for_other_ranks(self) -> None:
-        """Wait until every rank has stopped, since leaving early would break the last collective of a slower one."""
-        folder = Path(self._log.run.folder)
-        (folder / f"{self._log.identity.name()}{STOPPED}").touch()
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        ranks = torch.distributed.get_world_size() if distributed else 1
-        deadline = time.monotonic() + WAIT_FOR_RANKS_S
-        while len(list(folder.glob(f"*{STOPPED}"))) < ranks and time.monotonic() < deadline:
-            time.sleep(0.02)
+    def begin(self, step: int) -> None:
+        """Go on to this step, unless the run is to end here."""
+        log, thread = self._log, self._log.thread()
+        if step and thread.depth.is_shallow and self._streams.may_wait():
+            self._generators.after_shallow_step(thread)
+        log.set_step(step)
+        if step == 1 and self._script and DiskWatch.current:
+            DiskWatch.current.first_step_ended()
+        if step:
+            self._stops.after(step)
+            self._depths.begin_step()
 
 
 def _forget_failed_updates(thread: ThreadState) -> None:

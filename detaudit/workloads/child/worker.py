@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
 from detaudit.record.disk.watch import DiskWatch
+from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
 from detaudit.trace.messages import Reply, Request, Stage
@@ -31,7 +33,8 @@ def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], N
         process.start()
         recorder = Recorder(process)
         recorder.install()
-        work(recorder)
+        with suppress(LoopEnded):
+            work(recorder)
         process.finish()
 
 

@@ -1,0 +1,117 @@
+"""Makes one run and follows it: shows how far it is, tells when it parts from the first, and ends it in time."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from detaudit.compare.live import LiveRun, Parting
+from detaudit.diagnose.progress import Position, Progress
+from detaudit.trace import signals
+from detaudit.trace.notes import End
+from detaudit.trace.plan import Run
+from detaudit.trace.reader import open_run
+from detaudit.workloads.workload import Workload
+
+LOOK_EVERY_S = 0.25
+WORTH_ENDING_S = 3.0  # a run with less than this to go is left to end by itself, and so tells all that differs
+
+
+class OutOfTime(KeyboardInterrupt):
+    """The budget is used up. It ends an audit as Ctrl-C does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """When a run is ended early. It then ends after a step, as it does under `--steps`."""
+
+    seconds: float = math.inf
+    loop_seconds: float = math.inf  # of steps, and twice as long again as it took to get to them
+    on_parting: Callable[[Parting], None] | None = None  # is told, before a run that has parted is ended
+
+
+WHOLE = Limits()
+
+
+class Launcher:
+    def __init__(self, workload: Workload, progress: Progress, deadline: float) -> None:
+        self._workload, self._progress, self._deadline = workload, progress, deadline
+        # Of the latest run that was not ended early.
+        self.whole_seconds: float | None = None
+        self._whole_steps: int | None = None
+        # Of the latest run.
+        self.position = Position(purpose="starting", number=1, runs=1)
+        self.seconds = 0.0
+        self._loop_start: tuple[float, int] | None = None  # the time and step at which it was first seen to make steps
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def launch(self, run: Run, position: Position, limits: Limits, first: Sequence[End]) -> list[End]:
+        """Make the run, and return its closing notes. `first` has those of the round's first run."""
+        self._check_budget()
+        folder, started = Path(run.folder), time.monotonic()
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        steps = run.until or max(run.stops.values(), default=None) or self._whole_steps or run.plan.setup.steps
+        self.position, self.seconds, self._loop_start = replace(position, steps=steps), 0.0, None
+        live = LiveRun(folder, folder.with_name("first") if limits.on_parting else None, run.plan.is_script)
+
+        def meanwhile() -> None:
+            self._check_budget()
+            if time.monotonic() - started > self.seconds + LOOK_EVERY_S:
+                had_parted = live.parting is not None
+                live.look()
+                self._advance(live.step, time.monotonic() - started)
+                if self._is_late(limits) or (not had_parted and self._parts(live.parting, limits, first)):
+                    signals.send(run.folder, signals.STOP)
+
+        self._advance(0, 0.0)
+        self._workload.run(run, meanwhile)
+        self.seconds = time.monotonic() - started
+        ends = [end for trace in open_run(folder).values() if (end := trace.peek_at_end())]
+        if not any(end.early for end in ends):
+            self.whole_seconds = self.seconds
+            self._whole_steps = max((end.steps + (not run.plan.is_script) for end in ends), default=0) or None
+        return ends
+
+    def _check_budget(self) -> None:
+        if self.seconds_left <= 0:
+            raise OutOfTime
+
+    def _advance(self, step: int, seconds: float) -> None:
+        position, self.seconds = self.position, seconds
+        if step and self._loop_start is None:
+            self._loop_start = seconds, step
+        each = self.whole_seconds
+        if self._loop_start and position.steps and step > self._loop_start[1]:
+            pace = (seconds - self._loop_start[0]) / (step - self._loop_start[1])
+            each = seconds + max(0, position.steps - step) * pace
+        left = None if each is None else max(0.0, each - seconds) + each * (position.runs - position.number)
+        budget = self.seconds_left if math.isfinite(self._deadline) else None
+        self.position = replace(position, step=step, seconds_left=left, budget_left=budget)
+        self._progress.show(self.position)
+
+    def _is_late(self, limits: Limits) -> bool:
+        start = self._loop_start[0] if self._loop_start else math.inf
+        return self.seconds > min(limits.seconds, 3 * start + limits.loop_seconds)
+
+    def _parts(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
+        """Tell of a parting, and say whether the run is to end for it."""
+        # A warm run may have resumed, and count its steps from elsewhere.
+        if parting is None or limits.on_parting is None or self._workload.is_warm():
+            return False
+        limits.on_parting(parting)
+        to_go = ((end.seconds or 0) * (1 - self.position.step / end.steps) for end in first if end.steps)
+        return _is_one_loop(first) and max(to_go, default=0) > WORTH_ENDING_S
+
+
+def _is_one_loop(ends: Sequence[End]) -> bool:
+    """Is all the work that of one process, or of ranks? Any other process might go on with what an ended one left."""
+    working = [end for end in ends if end.steps or end.module_calls]
+    return all(end.steps and "+" not in end.process for end in working) and len({e.rank for e in working}) == len(
+        working
+    )

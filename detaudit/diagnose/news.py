@@ -1,0 +1,42 @@
+"""Tells of the first difference and of each origin as soon as they are seen, and once."""
+
+from collections.abc import Iterable, Sequence
+
+from detaudit.compare.live import Parting
+from detaudit.compare.round import Round
+from detaudit.compare.tolerance import is_tolerated
+from detaudit.diagnose.progress import Progress
+from detaudit.report.model import Finding
+from detaudit.report.phrases import listing, location, result_label
+from detaudit.trace.plan import CompareRun
+
+
+class News:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._told_difference = False
+        self._origins: set[tuple[object, ...]] = set()
+
+    def of_parting(self, round: Round, parting: Parting) -> None:
+        """Tell what differs in the run that is under way."""
+        self._difference(round, round.runs + 1, parting.step, parting.results)
+
+    def of_round(self, round: Round) -> None:
+        """Tell what differs in the run that has just been compared."""
+        latest = round.comparisons[-1]
+        if latest.sure and not is_tolerated(round) and (step := latest.differences.first_step) is not None:
+            results = [key for key, first in latest.differences.first_steps.items() if first == step]
+            self._difference(round, round.runs, step, results)
+
+    def of_origins(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.place not in self._origins:
+                self._origins.add(finding.place)
+                where = f" at {location(finding)}" if finding.file else ""
+                self._progress.found(f"origin{where}: {finding.headline} [{finding.cause}]")
+
+    def _difference(self, round: Round, run: int, step: int, results: Sequence[tuple[str, str]]) -> None:
+        if not self._told_difference and isinstance(round.plan.kind, CompareRun) and not round.plan.holds:
+            self._told_difference = True
+            names = listing([result_label(*result) for result in results], 2)
+            self._progress.found(f"run {run} differs from run 1 at step {step}: {names}")

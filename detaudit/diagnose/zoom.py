@@ -1,0 +1,61 @@
+"""Chooses the steps whose ops are recorded."""
+
+from dataclasses import replace
+
+from detaudit.compare.round import Round
+from detaudit.trace.plan import Depth, Plan, Zoom
+
+STEPS_AFTER = 2  # in case the difference comes a little later next time
+MAX_DOUBTED_STEPS = 64
+
+
+def with_depth(plan: Plan, depth: str) -> Plan:
+    """The plan of the first round, for the user's choice of depth. `auto` keeps the workload's own."""
+    if depth == "auto":
+        return replace(plan, zoom=Zoom()) if plan.is_script else plan
+    if depth == "steps":
+        return replace(plan, depth=Depth.STEPS, zoom=Zoom(first=False), provoke=True)
+    return replace(plan, depth=Depth(depth), provoke=depth == "ops" or plan.is_script)
+
+
+def with_ops(plan: Plan) -> Plan:
+    """Ops in the steps that the plan records in depth."""
+    return replace(plan, depth=Depth.OPS, provoke=True)
+
+
+def all_ops(plan: Plan) -> Plan:
+    return replace(with_ops(plan), zoom=None)
+
+
+def around(plan: Plan, *steps: int) -> Plan:
+    """Ops around these steps too, or in all steps if they were recorded there already."""
+    zoom = Zoom() if plan.depth is Depth.LAYERS else plan.zoom
+    if zoom is None or (plan.depth is Depth.OPS and all(map(zoom.has, steps))):
+        return all_ops(plan)
+    near = {each for step in steps for each in range(max(0, step - 1), step + STEPS_AFTER + 1)}
+    return replace(with_ops(plan), zoom=replace(zoom, steps=zoom.steps | near))
+
+
+def settling(round: Round) -> Plan:
+    """The plan that tells whether the doubtful differences of a round count."""
+    plan, steps = round.plan, {step for each in round.comparisons for step in each.doubted_steps}
+    resumed = any(each.resumed for each in round.comparisons)  # it counts its steps from elsewhere
+    # After a step at another depth, all later ones may differ.
+    steps = {*round.new_steps, *(() if any(each.unlike for each in round.comparisons) else steps)}
+    tried = plan.zoom is None or plan.zoom.steps
+    return all_ops(plan) if resumed or tried or not 0 < len(steps) <= MAX_DOUBTED_STEPS else around(plan, *steps)
+
+
+def for_holds(plan: Plan) -> Plan:
+    """The plan, with ops wherever its holds may need them."""
+    covered = plan.zoom is None or plan.zoom.since is not None
+    return plan if covered or not any(hold.needs_ops for hold in plan.holds) else replace(plan, zoom=None)
+
+
+def for_run(plan: Plan, round: Round, *, is_last: bool) -> Plan:
+    """The plan of a later run. The last one provokes wherever the first met new code."""
+    if plan.zoom is None:
+        return plan
+    last = max((end.steps for end in round.first_ends), default=0) - plan.is_script
+    provoked = round.new_steps if is_last and plan.provoke and not round.differs else frozenset[int]()
+    return replace(plan, zoom=replace(plan.zoom, provoked=provoked, last=last))

@@ -1,0 +1,96 @@
+"""Gives each step its depth, and puts the op mode on or takes it off.
+
+A dispatch mode makes torch take other paths, which may round differently. So the runs of a round must switch at the
+very same steps, and nothing here depends on time.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+
+from detaudit.record.device.streams import Streams
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.thread_state import ThreadState
+from detaudit.trace import signals
+from detaudit.trace.notes import End, ShallowWorker
+from detaudit.trace.plan import Depth
+
+# The first steps are recorded in depth until there have been this many of both.
+FIRST_STEPS = 10
+FIRST_EVENTS = 8000
+MAX_NEW_STEPS = 32
+
+
+class Depths:
+    def __init__(
+        self, log: EventLog, streams: Streams, mode: Callable[[ThreadState], AbstractContextManager[object]]
+    ) -> None:
+        self._log, self._plan, self._streams, self._mode = log, log.plan, streams, mode
+        self._mode_on = ExitStack()
+        self._owner = log.thread()
+        self._first_steps: int | None = None  # once it is settled
+        self._in_depth: list[tuple[int, int]] = []
+        self._since = None if log.depth.is_shallow else 0  # the step from which it has been recording in depth
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(self._mode_on)
+        self._put_mode_on(self._log.thread())
+
+    def begin_step(self) -> None:
+        """Switch, unless a call that has begun would end at another depth, or a graph would keep the old one."""
+        log, thread = self._log, self._log.thread()
+        if self._plan.zoom is None or thread is not self._owner or thread.scope.parent or self._streams.has_captured:
+            return
+        depth = self._depth_of(log.step)
+        if depth is thread.depth:
+            return
+        self._switch(thread, depth)
+        if not depth.is_shallow:
+            self._since = log.step
+        elif self._since is not None:
+            self._in_depth.append((self._since, log.step - 1))
+            self._since = None
+
+    def before_batch(self) -> None:
+        """A loader's worker has no steps. It goes on at their depth once it has had as many events as the first may."""
+        thread = self._log.thread()
+        if self._log.writer.count >= FIRST_EVENTS and thread is self._owner and not thread.depth.is_shallow:
+            self._switch(thread, Depth.STEPS)
+        if thread.depth.is_shallow:
+            self._log.note_once(ShallowWorker())
+
+    def _depth_of(self, step: int) -> Depth:
+        zoom = self._plan.zoom
+        assert zoom is not None
+        if zoom.has(step) or (zoom.first and self._is_among_first(step)):
+            return self._plan.depth
+        return Depth.PROVOKED if step in zoom.provoked else Depth.STEPS
+
+    def _is_among_first(self, step: int) -> bool:
+        run = self._log.run
+        if self._first_steps is None and step >= FIRST_STEPS - 1:
+            self._first_steps = signals.received(run.store, signals.FIRST_STEPS)
+            if self._first_steps is None and run.number == 0 and self._log.writer.count >= FIRST_EVENTS:
+                # Another rank may have begun this step already.
+                self._first_steps = signals.send(run.store, signals.FIRST_STEPS, step + 1)
+        return self._first_steps is None or step < self._first_steps
+
+    def _switch(self, thread: ThreadState, depth: Depth) -> None:
+        self._mode_on.close()
+        self._log.depth = thread.depth = depth
+        with thread.pause():
+            self._streams.set_tracking(depth is Depth.OPS)
+        self._put_mode_on(thread)
+
+    def _put_mode_on(self, thread: ThreadState) -> None:
+        if thread.depth in (Depth.OPS, Depth.PROVOKED) or (thread.depth is Depth.LAYERS and self._plan.provoke):
+            self._mode_on.enter_context(self._mode(thread))
+
+    def summed_up(self, end: End) -> End:
+        if self._since == 0:
+            return end
+        last = [] if self._since is None else [(self._since, end.steps)]
+        new_steps = sorted(self._log.new_steps)
+        # The last may be all that a script does after its loop.
+        kept = {*new_steps[: MAX_NEW_STEPS - 1], *new_steps[-1:]}
+        return replace(end, in_depth=(*self._in_depth, *last), new_steps=tuple(sorted(kept)))
