@@ -10,7 +10,7 @@ from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose.accepted import look_behind_accepted
 from detaudit.diagnose.describe import describe
 from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, diagnose, name_first
-from detaudit.diagnose.launcher import OutOfTime
+from detaudit.diagnose.follower import OutOfTime
 from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
@@ -121,7 +121,7 @@ class _Audit:
         runner = self._runner
         first, diagnosis = self._known or (_furthest(runner.judged), None)
         if first is None:
-            position = runner.launcher.position
+            position = runner.follower.position
             at = f"after {position.step:,} steps of" if position.step else "during"
             message = f"{ENDINGS[why]} {at} run {position.number}, before any two runs could be compared"
             return replace(no_answer(Failure(message=message)), unfinished=why)

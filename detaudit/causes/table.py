@@ -261,7 +261,7 @@ CAUSES = {
         "gather the values and add them in the order of the ranks.",
     ),
     Cause.UNKNOWN: CauseRow(
-        patterns=(Pattern(symptoms=(Symptom.RECEIVED,), words=wording.outside),),
+        patterns=(Pattern(symptoms=(Symptom.RECEIVED, Symptom.UNWATCHED), words=wording.outside),),
         races=True,
         title="The runs differ for a reason that was not classified",
         meaning="the origin was located, but not classified",

@@ -64,7 +64,7 @@ class Diagnosis:
             self.drafts = layer_drafts(self.layers, self.first_step)
 
 
-class _Wording:
+class _Drafting:
     """Words the suspects of a search that is under way."""
 
     def __init__(self, runner: Runner, inquiry: Inquiry, device: str) -> None:
@@ -135,7 +135,7 @@ def deep_plan(first: Round, repro: Path | None) -> Plan:
 
 def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, inquiry: Inquiry) -> Search:
     """Add to the diagnosis the origins of the differences in `start`: if it is interrupted, those found so far."""
-    search = Search(runner, plan, start, inquiry.max_rounds, _Wording(runner, inquiry, device_type(start)))
+    search = Search(runner, plan, start, inquiry.max_rounds, _Drafting(runner, inquiry, device_type(start)))
     search.notes.add(start.notes(FirstSeeding))
     try:
         search.run()

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from detaudit.compare.live import Parting
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
+from detaudit.diagnose.live import Parting
 from detaudit.diagnose.progress import Progress
 from detaudit.report.model import Finding
 from detaudit.report.phrases import listing, location, result_label

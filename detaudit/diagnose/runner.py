@@ -13,7 +13,7 @@ from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.traces import compare
 from detaudit.diagnose import zoom
-from detaudit.diagnose.launcher import WHOLE, Launcher, Limits, OutOfTime
+from detaudit.diagnose.follower import WHOLE, Follower, Limits, OutOfTime
 from detaudit.diagnose.news import News
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.trace.notes import End, N, SeveralStreams
@@ -46,7 +46,7 @@ class Runner:
         self, workload: Workload, folder: Path, runs: int, progress: Progress, deadline: float = math.inf
     ) -> None:
         self.workload, self.runs, self.news = workload, runs, News(progress)
-        self.launcher = Launcher(workload, progress, deadline)
+        self.follower = Follower(workload, progress, deadline)
         self._folder = folder
         self._numbers = itertools.count()
         self._look_s = FIRST_LOOK_S
@@ -70,20 +70,20 @@ class Runner:
         """Begin a round, unless a look at the first part of the job already shows what `until` asks for."""
         share = BUDGET_SHARE
         while True:
-            whole = self.launcher.whole_seconds
+            whole = self.follower.whole_seconds
             worth_it = not plan.keep_files and (whole is None or whole > 4 * self._look_s)
             limits = Limits(
-                loop_seconds=self._look_s if worth_it else math.inf, seconds=share * self.launcher.seconds_left
+                loop_seconds=self._look_s if worth_it else math.inf, seconds=share * self.follower.seconds_left
             )
             round = self.begin(purpose, plan, limits)
             if not round.is_cut:
                 return round
-            by_budget = self.launcher.seconds > limits.seconds
+            by_budget = self.follower.seconds > limits.seconds
             self.extend(round, purpose)
             if not round.plan.is_all_ops if round.is_doubtful else until(round):
                 return round
             self.discard(round)
-            if self.launcher.seconds_left < self.launcher.seconds:
+            if self.follower.seconds_left < self.follower.seconds:
                 raise OutOfTime  # no further run could get as far
             share, self._look_s = math.inf if by_budget else share, self._look_s * NEXT_LOOK
 
@@ -187,7 +187,7 @@ class Runner:
             self.workload.rewind()
         runs = 2 if round.is_cut else self.runs
         position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))
-        ends = self.launcher.launch(run, position, limits, round.first_ends)
+        ends = self.follower.launch(run, position, limits, round.first_ends)
         self.carried |= dict.fromkeys(self.workload.carried)
         self.carried_caches |= dict.fromkeys(self.workload.carried_caches)
         if any(end.early for end in ends) and not run.plan.keep_files:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from detaudit.compare.live import LiveRun, Parting
+from detaudit.diagnose.live import LiveRun, Parting
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.trace import signals
 from detaudit.trace.notes import End
@@ -35,7 +35,7 @@ class Limits:
 WHOLE = Limits()
 
 
-class Launcher:
+class Follower:
     def __init__(self, workload: Workload, progress: Progress, deadline: float) -> None:
         self._workload, self._progress, self._deadline = workload, progress, deadline
         # Of the latest run that was not ended early.

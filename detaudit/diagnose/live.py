@@ -27,7 +27,7 @@ class Parting:
     results: tuple[tuple[str, str], ...]
 
 
-class _Process:
+class _LiveProcess:
     """One process of the run, held against its partner's trace."""
 
     def __init__(self, trace: Trace, first: Path | None, script: bool) -> None:
@@ -69,7 +69,7 @@ class _Process:
 class LiveRun:
     def __init__(self, folder: Path, first: Path | None, script: bool) -> None:
         self._folder, self._first, self._script = folder, first, script
-        self._processes: dict[str, _Process] = {}
+        self._processes: dict[str, _LiveProcess] = {}
 
     def look(self) -> None:
         """Read what has been written since the last look, or as much of it as a moment allows."""
@@ -81,7 +81,7 @@ class LiveRun:
                 except UsageError:  # its first line is not there yet
                     continue
                 partner = self._first / path.name if self._first and "+" not in path.name else None
-                self._processes[path.name] = _Process(trace, partner if _has_lines(partner) else None, self._script)
+                self._processes[path.name] = _LiveProcess(trace, partner if _has_lines(partner) else None, self._script)
         # A loader's workers have no steps, and their names follow their parent's.
         for name in sorted(self._processes, key=lambda name: (not self._processes[name].step, len(name))):
             if time.monotonic() < deadline:
