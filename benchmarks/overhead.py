@@ -1,6 +1,8 @@
 """What recording costs: one forward and backward pass, as a ratio to the plain one measured beside it.
 
-python benchmarks/overhead.py [--device cuda] [NET...]
+python benchmarks/overhead.py [--device cuda] [--train] [NET...]
+
+With --train, each pass is followed by an update with SGD.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import torch
 
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
-from detaudit.trace.plan import Depth, Plan, Run
+from detaudit.trace.plan import Depth, Plan, RecordRun, Run, Setup, WorkloadKind
 
 SECONDS_A_TURN = 0.15
 
@@ -38,6 +40,20 @@ def recording(depth):
                 process.finish()
 
     return variant
+
+
+@contextlib.contextmanager
+def recording_steps(model):
+    """As `detaudit record --depth steps` has it, well into a job."""
+    plan = Plan(setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=Depth.STEPS)
+    with tempfile.TemporaryDirectory() as folder:
+        process = Process(Run(plan=plan, folder=folder, store=folder))
+        with process.undo:
+            process.start()
+            Recorder(process).install()
+            process.log.set_step(1025)
+            yield process.log.writer.flush
+            process.finish()
 
 
 @contextlib.contextmanager
@@ -65,21 +81,25 @@ def debug_mode(model):
         yield lambda: None
 
 
-OURS = {"plain": plain, "layers": recording(Depth.LAYERS), "ops": recording(Depth.OPS)}
+OURS = {"plain": plain, "steps": recording_steps, "layers": recording(Depth.LAYERS), "ops": recording(Depth.OPS)}
 OTHERS = {"cloning hooks": cloning_hooks, "DebugMode": debug_mode}
 
 
-def measure(net, device="cpu", turns=9, variants=OURS):
+def measure(net, device="cpu", turns=9, variants=OURS, train=False):
     """The plain step's milliseconds, and each variant's median ratio to the plain step of the same turn."""
     torch.manual_seed(0)
     model, x = (part.to(device) for part in getattr(nets, net)())
     clock = time.process_time if device == "cpu" else time.perf_counter
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3) if train else None
 
     def timed(steps, finish):
         started = clock()
         for _ in range(steps):
             model.zero_grad()
             model(x).square().mean().backward()
+            if optimizer:
+                optimizer.step()
         finish()
         if device != "cpu":
             torch.accelerator.synchronize()
@@ -106,12 +126,12 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--only-ours", action="store_true")
+    parser.add_argument("--train", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for net in options.nets:
-        print(
-            net, measure(net, options.device, options.turns, OURS if options.only_ours else OURS | OTHERS), flush=True
-        )
+        variants = OURS if options.only_ours else OURS | OTHERS
+        print(net, measure(net, options.device, options.turns, variants, options.train), flush=True)
 
 
 if __name__ == "__main__":

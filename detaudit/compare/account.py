@@ -25,6 +25,7 @@ class Fate(Enum):
     HOUSEKEEPING = "that differed, but that a library made and read for itself"
     LABEL = "that differed, but only describe the run"
     REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"
+    OTHER_DEPTH = "that one of the recordings, having another depth, does not hold alike"
     NEWER = "of a kind that the older recording does not hold"
 
 

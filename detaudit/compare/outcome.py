@@ -44,6 +44,7 @@ class Outcome:
         self._idle: Counter[str] = Counter()  # of those unused, by role
         self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
         self._last_output: list[_Unused] = []
+        self._only_unlike = True  # nothing was counted while the runs still had the same depth
         self._last_doubted = False  # the last output differs, at the depth of steps
         self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
         self._idle_imbalance: Counter[str] = Counter()
@@ -72,6 +73,7 @@ class Outcome:
         site, role = b.site, b.site.op
         self.reached(site)
         if other:
+            self._only_unlike &= self.unlike
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
             for run, event in enumerate((a, b)):
                 self._account.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
@@ -116,6 +118,7 @@ class Outcome:
             self._last_doubted = self._last_doubted or role == Role.OUTPUT
             return
         if in_doubt or not may_be_unused:
+            self._only_unlike &= self.unlike
             self._absorb(self.doubts.take_step(b.step))
             self._counted.absorb(found)
             self._differing[role] += 1
@@ -143,7 +146,7 @@ class Outcome:
     def _count(self, results: list[_Unused]) -> None:
         for result in results:
             if not result.counted:
-                result.counted = True
+                result.counted, self._only_unlike = True, False
                 self._counted.absorb(result.found)
                 self._idle[result.role] -= 1
                 self._differing[result.role] += 1
@@ -174,6 +177,7 @@ class Outcome:
         reordered = not counted.unmeasurable and not unbalanced and may_reorder(origins)
         if reordered and (self._imbalance or any(origin.symptom is Symptom.UNWATCHED for origin in origins)):
             reordered, self.doubtful = False, True
+        self.doubtful |= self.unlike and self._only_unlike
         for role, count in self._differing.items():
             self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
         return Differences() if reordered else counted

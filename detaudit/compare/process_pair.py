@@ -65,7 +65,10 @@ class ProcessPair:
     def _without_ops(self, a: Event, b: Event) -> None:
         site = b.site
         self._outcome.unlike |= site.shallow is not a.site.shallow
-        if site.kind is Kind.RESULT:
+        if site.op == Role.GRADIENT and site.shallow is not a.site.shallow and site.names != a.site.names:
+            for run, event in enumerate((a, b)):
+                self._comparison.account.add(Fate.OTHER_DEPTH, site.op, event.results, (run,))
+        elif site.kind is Kind.RESULT:
             taint = ANY_ORIGIN if site.op == Role.LABEL else self._taints.in_gap(a, b)
             self._result(a, b, [taint] * len(b.inputs), taint)
             if self._has_layers and taint and site.op != Role.LABEL:
@@ -131,7 +134,8 @@ class ProcessPair:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
         outcome = self._outcome
         unpaired = self._unpaired.finish(bool(self.traces[1].notes.of(LoaderWorker)), outcome.roles <= {Role.OUTPUT})
-        comparison.sure |= bool(unpaired.first_steps or (differences.first_steps and not outcome.doubtful))
+        comparison.sure |= bool(unpaired.first_steps) and not outcome.unlike
+        comparison.sure |= bool(differences.first_steps) and not outcome.doubtful
         comparison.doubted_steps |= outcome.doubts.steps
         comparison.unlike |= outcome.unlike
         differences.absorb(unpaired)

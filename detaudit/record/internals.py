@@ -24,6 +24,7 @@ storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
+no_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 push_mode: Callable[[object], None] = _C._push_on_torch_dispatch_stack
 
 ACCUMULATE: Any = _C._functions.AccumulateGrad
@@ -226,6 +227,12 @@ def leader() -> Any:
 
 def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def parameter(module: torch.nn.Module, name: str) -> object:
+    """As `getattr` with a default of None, which takes ten times as long for a parameter."""
+    found = module._parameters
+    return found[name] if type(found) is dict and name in found else getattr(module, name, None)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -115,6 +115,7 @@ class Recorder:
                 results,
                 names,
                 steps.after_backward,
+                steps.optimized,
             ),
             *([generators] if log.plan.follows_python or log.plan.holds else []),
         )

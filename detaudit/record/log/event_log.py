@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,6 +18,8 @@ from detaudit.trace.notes import End, Note
 from detaudit.trace.plan import RecordRun, Run
 from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
+
+_FINGERPRINT, _FORM = itemgetter(FINGERPRINT), itemgetter(FORM)
 
 
 class _Packed:
@@ -126,7 +129,7 @@ class EventLog:
                 self.new_steps.add(self.step)
         return site
 
-    def emit(self, site: LoggedSite, constants: int, inputs: "list[Any] | _Packed", outputs: list[Any]) -> None:
+    def emit(self, site: LoggedSite, constants: int, inputs: list[Any] | str | _Packed, outputs: list[Any]) -> None:
         """Write one event."""
         if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
             writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
@@ -141,9 +144,10 @@ class EventLog:
         if not values or site.pooled or self.put_off:  # these may reach the trace in another order
             self.emit(site, constants, values, [])
             return
-        forms, fingerprints = [value[FORM] for value in values], _Packed([value[FINGERPRINT] for value in values])
+        forms, fingerprints = list(map(_FORM, values)), list(map(_FINGERPRINT, values))
         known, self._forms[site] = self._forms.get(site), forms
-        self.emit(site, constants, fingerprints, [] if forms == known else forms)
+        inputs = packed(fingerprints) if set(map(type, fingerprints)) == {int} else _Packed(fingerprints)
+        self.emit(site, constants, inputs, [] if forms == known else forms)
 
     def note_once(self, note: Note) -> None:
         if note not in self._noted:

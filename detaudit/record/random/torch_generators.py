@@ -152,5 +152,5 @@ def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> An
 
 
 def _state(generator: torch.Generator) -> int:
-    with internals.plain_torch():
+    with internals.no_overrides():
         return xxh3_64_intdigest(torch._C.TensorBase.numpy(generator.get_state()).data)

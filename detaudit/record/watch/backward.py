@@ -40,10 +40,11 @@ class Backward:
         results: Results,
         names: Names,
         after: Callable[[], None],
+        optimized: Callable[[], list[torch.Tensor]],
     ) -> None:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._attribution, self._measurements, self._results = attribution, measurements, results
-        self._names, self._after = names, after
+        self._names, self._after, self._optimized = names, after, optimized
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
 
     def install(self, undo: ExitStack) -> None:
@@ -86,7 +87,9 @@ class Backward:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])
         elif thread.depth is not Depth.OPS:
-            thread.leaves.update(_leaves_of(roots))
+            # Any other leaf's gradient matters only through the results that it goes into.
+            optimized = self._optimized()
+            thread.leaves.update(zip(map(id, optimized), optimized, strict=True) if optimized else _leaves_of(roots))
 
     def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
         """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""

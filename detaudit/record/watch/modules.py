@@ -25,7 +25,8 @@ from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
-_FORWARD, _LAYERS, _OPS = Phase.FORWARD, Depth.LAYERS, Depth.OPS  # looking a member up takes long
+# Looking a member up takes long.
+_FORWARD, _STEPS, _LAYERS, _OPS = Phase.FORWARD, Depth.STEPS, Depth.LAYERS, Depth.OPS
 _FLAT = (torch.Tensor, type(None), bool, int, float)
 
 
@@ -57,6 +58,9 @@ class Modules:
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
+        if thread.depth is _STEPS and thread.modules and not _may_hide_writes(module):
+            self.calls += 1  # torch's own layers neither read nor draw in Python, so nothing would need their name
+            return original(module, *args, **kwargs)
         if thread.started_in and not thread.modules and (replica := self._names.replica_number(module)):
             thread.replica = replica
             with thread.continuing(thread.started_in):  # a replica works for the module call that waits for it

@@ -12,6 +12,7 @@ import torch
 import torch.fx
 from torch.nn import Module, Parameter
 
+from detaudit.record import internals
 from detaudit.record.frames import Frames
 from detaudit.record.patching import wrap
 from detaudit.record.watch.variables import variable_of
@@ -101,7 +102,9 @@ class Names:
     def _of_leaf(self, leaf: object) -> str | None:
         if known := self._parameters.get(id(leaf)):
             name, owner, attribute = known
-            if getattr(owner(), attribute, None) is leaf:  # the id may since have gone to another
+            if (module := owner()) is not None and internals.parameter(
+                module, attribute
+            ) is leaf:  # or its id is reused
                 return name
         return self.inputs.get(id(leaf))
 

@@ -161,10 +161,10 @@ class Results:
             return False
         self._updates |= role is Role.PARAMETER
         # NaN stays in a parameter that it has reached, so some steps will do, and the last.
-        if site.shallow and self._updates and role in (Role.GRADIENT, Role.PARAMETER):
+        if site.shallow and self._updates and role not in READ_OR_SAVED:
             if log.plan.zoom and log.step == log.plan.zoom.last:
                 return True
-            if log.step & (log.step - 1):
+            if log.step & (log.step - 1) and log.step not in log.new_steps:
                 return False
         # The other runs either equal the first or differ, and a difference outranks NaN.
         return log.run.number == 0 or log.plan.tolerance is not None

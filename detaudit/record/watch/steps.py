@@ -1,6 +1,7 @@
 """Works out the steps and phases of a program that does not announce them."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -39,6 +40,7 @@ class Steps:
         self._generators, self._depths, self._stops = generators, depths, stops
         self._script, self._streams = log.plan.is_script, streams
         self._has_optimizer = self._has_parameters = False
+        self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
@@ -58,6 +60,11 @@ class Steps:
         _forget_failed_updates(self._log.thread())
         if self._ends_step("backward"):
             self._end_step()
+
+    def optimized(self) -> list[torch.Tensor]:
+        """The parameters of a script's optimizers that have made an update, and may make more."""
+        optimizers = filter(None, (each() for each in list(self._updating.values())))
+        return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
     def _ends_step(self, event: str) -> bool:
         default = "optimizer" if self._has_optimizer else "backward"
@@ -87,7 +94,7 @@ class Steps:
             thread.phase = Phase.OPTIMIZER
             self._results.record(Role.PARAMETER, named, thread, sys._getframe())
             if self._script:
-                thread.phase = Phase.DATA
+                thread.phase, self._updating[id(optimizer)] = Phase.DATA, weakref.ref(optimizer)
             if self._ends_step("optimizer"):
                 self._end_step()
 
