@@ -37,6 +37,7 @@ soak: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/overhead.py --train resnet18 transformer
 	$(BIN)/python benchmarks/audits.py
 	$(BIN)/python benchmarks/drop_ins.py
 

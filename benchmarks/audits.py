@@ -1,12 +1,13 @@
 """What a whole audit costs, from command to answer, beside a plain script. Linux only.
 
-python benchmarks/audits.py [answer] [scaling] [recording] [startup] [gpt2]
+python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [gpt2]
 
 `gpt2` needs transformers, and runs only when named.
 """
 
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -42,6 +43,15 @@ if __name__ == "__main__":
         model.zero_grad()
         output = model(x.requires_grad_(x.is_floating_point()))
         getattr(output, "logits", output).square().mean().backward()
+"""
+SMALL_IMAGES = """
+import nets, torch
+model, _ = nets.resnet18()
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(100):
+    optimizer.zero_grad()
+    model(torch.randn(2, 3, 32, 32)).square().mean().backward()
+    optimizer.step()
 """
 
 
@@ -96,6 +106,23 @@ def answer(folder):
         print(f"  {name}: {seconds:.2f} times the time, {memory:.2f} times the memory")
 
 
+def long_job(folder):
+    """Each audit is timed between two plain runs."""
+    program, launches = shutil.copy(Path(__file__).with_name("training.py"), folder), folder / "launches"
+    audits = {
+        "late fault, to the proof": (["--baseline", "known.json", "--update-baseline", program], 0),
+        "late fault, --quick": (["--quick", program], 1),
+        "late fault, accepted by a baseline": (["--baseline", "known.json", program], 0),
+        "clean, three runs": ([program, "clean"], 0),
+    }
+    plain = cost(folder, sys.executable, program).seconds
+    for name, (words, status) in audits.items():
+        launches.unlink()
+        audited, count = cost(folder, *DETAUDIT, "script", *words, status=status), launches.stat().st_size
+        before, plain = plain, cost(folder, sys.executable, program).seconds
+        print(f"{name}: {count} launches, {2 * audited.seconds / (before + plain):.1f} times a run of {plain:.1f} s")
+
+
 def scaling(folder):
     """Start-up is the same at any size, so time is linear if each unit added costs about the same."""
     for name, sizes in (("runs", (5, 25, 50)), ("steps", (10, 50, 100)), ("layers", (200, 1000, 2000))):
@@ -114,14 +141,18 @@ def scaling(folder):
 
 def recording(folder):
     file = model_file(folder, "small.py", "return nets.transformer()")
-    for steps in (150, 1500):
-        recorded = max(cost(folder, *DETAUDIT, "record", "-o", f"{steps}{name}", file, steps) for name in "ab")
+    for depth, steps in (("ops", 150), ("ops", 1500), ("steps", 1500), ("steps", 15000)):
+        flags = "--depth", depth, "--overwrite"
+        recorded = max(cost(folder, *DETAUDIT, "record", *flags, "-o", f"{steps}{name}", file, steps) for name in "ab")
         compared = cost(folder, *DETAUDIT, "diff", f"{steps}a", f"{steps}b")
         size = sum(path.stat().st_size for path in (folder / f"{steps}a").iterdir()) / 2**20
         print(
-            f"small transformer, {steps} steps: record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
-            f"diff {compared.seconds:.1f} s {compared.mib:.0f} MiB, {size:.0f} MiB on disk"
+            f"small transformer, {steps} steps at the depth of {depth}: record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
+            f"diff {compared.seconds:.1f} s {compared.mib:.0f} MiB, {size:.1f} MiB on disk"
         )
+    (folder / "resnet.py").write_text(SMALL_IMAGES)
+    cost(folder, *DETAUDIT, "record", "--depth", "steps", "-o", "resnet", "resnet.py")
+    print(f"ResNet-18 at the depth of steps: {(folder / 'resnet/main.jsonl').stat().st_size / 100:.0f} bytes a step")
 
 
 def startup(folder):
@@ -139,7 +170,7 @@ def gpt2(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (answer, scaling, recording, startup, gpt2)}
+    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, gpt2)}
     for chosen in sys.argv[1:] or list(parts)[:-1]:
         with tempfile.TemporaryDirectory() as scratch:
             parts[chosen](Path(scratch))

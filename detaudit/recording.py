@@ -1,7 +1,10 @@
 """Saves one run of a program."""
 
 import secrets
+import shutil
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,9 +31,11 @@ def record(
         plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth is Depth.OPS)
         manifest = Manifest(folder, spec.script or (), node, plan)
         manifest.begin(overwrite)
+        show_output = _echo(workload.log) if depth is Depth.STEPS else lambda: None
         try:
-            workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)))
+            workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)), show_output)
         finally:
+            show_output()
             for remark in workload.footprint.remarks():
                 _notice(remark)
     if not any(trace.has_events() for trace in open_run(folder).values()):
@@ -38,6 +43,21 @@ def record(
             "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         )
     manifest.finish()
+
+
+def _echo(log: Path) -> Callable[[], None]:
+    """What passes on the program's output since its last call. Real training is watched as it goes."""
+    shown = 0
+
+    def show() -> None:
+        nonlocal shown
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(shown)
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            shown = file.tell()
+            sys.stdout.flush()
+
+    return show
 
 
 def _notice(text: str) -> None:

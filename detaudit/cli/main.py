@@ -32,6 +32,14 @@ app = typer.Typer(
 )
 
 
+class _Terminated(BaseException):
+    """Ends a command at once and with no report. On the way out, child processes and temporary folders are removed."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
     """Status 1 means that runs differ, so no error may leave with it."""
 
@@ -39,7 +47,7 @@ def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
     def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
         try:
             status = command(*args, **kwargs)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, _Terminated):
             status = _complain("interrupted", INTERRUPTED)
         except UsageError as error:
             status = _complain(f"error: {error}", BAD_USAGE)
@@ -231,8 +239,7 @@ def _mark_module(words: list[str]) -> list[str]:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports and traces make many objects and few cycles
-    # Ending like Ctrl-C removes the child processes and the temporary folder.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+            signal.signal(ending, _terminate)
     app(_mark_module(sys.argv[1:]), prog_name="detaudit")

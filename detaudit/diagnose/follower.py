@@ -16,6 +16,7 @@ from detaudit.trace.reader import open_run
 from detaudit.workloads.workload import Workload
 
 LOOK_EVERY_S = 0.25
+START_UPS = 3  # a look lasts at least this many times as long as a run takes to get to its steps
 WORTH_ENDING_S = 3.0  # a run with less than this to go is left to end by itself, and so tells all that differs
 
 
@@ -28,7 +29,7 @@ class Limits:
     """When a run is ended early. It then ends after a step, as it does under `--steps`."""
 
     seconds: float = math.inf
-    loop_seconds: float = math.inf  # of steps, and twice as long again as it took to get to them
+    loop_seconds: float = math.inf  # on top of `START_UPS`
     on_parting: Callable[[Parting], None] | None = None  # is told, before a run that has parted is ended
 
 
@@ -97,7 +98,7 @@ class Follower:
 
     def _is_late(self, limits: Limits) -> bool:
         start = self._loop_start[0] if self._loop_start else math.inf
-        return self.seconds > min(limits.seconds, 3 * start + limits.loop_seconds)
+        return self.seconds > min(limits.seconds, START_UPS * start + limits.loop_seconds)
 
     def _parts(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
         """Tell of a parting, and say whether the run is to end for it."""

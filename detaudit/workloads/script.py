@@ -38,6 +38,7 @@ class ScriptWorkload:
         setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
+        self.log = folder / "output.log"  # of the latest run
         self._restores = spec.restore_files
 
     @property
@@ -72,7 +73,7 @@ class ScriptWorkload:
             **hash_seed(run.plan),
         }
         try:
-            child = Child(self._command, self._folder / "output.log", variables, self._cwd)
+            child = Child(self._command, self.log, variables, self._cwd)
         except OSError as error:
             if error.errno in FULL:
                 raise

@@ -88,7 +88,9 @@ def spread_maps(report: Report) -> list[SpreadMap]:
         by_phase[layer.phase].append(layer)
     first = max(report.first_step or 0, 0)
     ends = (stretch.last + 1 for layer in report.layers for stretch in layer.history)
-    steps = max(report.coverage.steps, first + 1, max(ends, default=1))
+    # Steps whose layers were not recorded must not look identical.
+    recorded = report.coverage.steps if report.coverage.steps_in_depth is None else 0
+    steps = max(recorded, first + 1, max(ends, default=1))
     return [_spread_map(phase, layers, first, steps) for phase, layers in by_phase.items()]
 
 

@@ -1,0 +1,61 @@
+"""A training program with more steps than are recorded op by op, and the ways in which tests run it."""
+
+import textwrap
+
+from support import detaudit, write
+
+from detaudit.record.pace.depths import FIRST_EVENTS
+
+STEPS = 40
+LATE = 30  # long after the first steps
+ENTROPY = "int.from_bytes(os.urandom(3)) / 2**24"
+PROGRAM = """
+with open(os.environ["LAUNCHES"], "a") as launches:
+    launch = launches.tell()
+    launches.write("x")
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+for _ in range({events}):  # so that the first steps are as few as they can be
+    torch.ones(1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+{before}
+for step in range({steps}):
+    x = torch.randn(8, 4)
+{each}
+    optimizer.zero_grad()
+    loss = (model(x) - x).square().mean()
+    loss.backward()
+    optimizer.step()
+{after}
+"""
+CHECKSUM = "print([parameter.tolist() for parameter in model.parameters()])"
+
+
+class Job:
+    """`late` runs in each step from `LATE` on, and `each` in all."""
+
+    def __init__(self, folder, *, before="", late="", each="", after="", steps=STEPS):
+        lines = textwrap.dedent(each)
+        if late:
+            lines += f"\nif step >= {LATE}:\n{textwrap.indent(textwrap.dedent(late), '    ')}"
+        parts = {"before": before, "after": after or CHECKSUM}
+        parts = {name: textwrap.dedent(text) for name, text in parts.items()}
+        self.folder, self._launches = folder, folder / "launches"
+        self.path = write(
+            folder,
+            PROGRAM.format(each=textwrap.indent(lines, "    "), steps=steps, events=FIRST_EVENTS, **parts),
+            "train.py",
+        )
+        self.variables = {"LAUNCHES": str(self._launches)}
+
+    @property
+    def launches(self):
+        return self._launches.stat().st_size
+
+    def run(self, command, *flags, preloaded=True, **variables):
+        self._launches.write_text("")
+        words = (command, *flags, "train.py")
+        return detaudit(self.folder, *words, preloaded=preloaded, dynamo=True, **self.variables, **variables)
+
+    def audit(self, *flags, **settings):
+        return self.run("script", *flags, **settings)
