@@ -49,6 +49,7 @@ class Signature:
     split: Callable[..., Any] | None = None  # runs the ops that this one is made of
     parameters: tuple[str, ...] = ()
     written: frozenset[str] = frozenset()
+    written_at: tuple[int, ...] = ()  # their places among the parameters
     unread: frozenset[str] = frozenset()
     scratch: tuple[int, ...] = ()
     builtin: bool = True  # part of ATen, so that no Python runs inside it
@@ -57,7 +58,7 @@ class Signature:
     ignored: bool = False
     copies: bool = False  # may go between the host and a device
     clones: bool = False  # returns its argument's values in new memory
-    simple: bool = False  # only reads its arguments and returns new tensors; most ops do
+    simple: bool = False  # computes values, in one piece and with no generator; most ops do
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
         return (*zip(self.parameters, args, strict=False), *kwargs.items())
@@ -72,16 +73,21 @@ class Signature:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
         """The tensors that the call reads, and a fingerprint of its other arguments."""
-        values: Iterable[Any] = (*args, *kwargs.values()) if kwargs else args
+        values: Iterable[Any] = args
         if self.unread:
             values = [value for name, value in self.named(args, kwargs) if name not in self.unread]
+        elif kwargs:
+            values = (*args, *kwargs.values())
         tensors: list[torch.Tensor] = []
         constants: list[object] = []
         sort(values, tensors, constants)
         return tensors, fingerprint(constants)
 
     def written_by(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        return tensors_in(value for name, value in self.named(args, kwargs) if name in self.written)
+        written = [args[place] for place in self.written_at if place < len(args)]
+        if kwargs:
+            written += [value for name, value in kwargs.items() if name in self.written]
+        return tensors_in(written)
 
     def outputs(self, result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
         """The written arguments, then the new tensors."""
@@ -89,8 +95,10 @@ class Signature:
             return written if written and result is written[0] else [*written, result]
         if self.scratch:
             result = [value for index, value in enumerate(result) if index not in self.scratch]
+        if not written:
+            return tensors_in((result,))
         known = set(map(id, written))
-        return written + [tensor for tensor in tensors_in([result]) if id(tensor) not in known]
+        return written + [tensor for tensor in tensors_in((result,)) if id(tensor) not in known]
 
 
 def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
@@ -100,6 +108,8 @@ def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[obj
             tensors.append(value)
         elif kind in _CONSTANTS:
             constants.append(value)
+        elif kind is list and _CONSTANTS.issuperset(map(type, value)):
+            constants += value
         elif isinstance(value, _SEQUENCES):
             sort(value, tensors, constants)
         elif isinstance(value, torch.Tensor):
@@ -127,14 +137,17 @@ def signature(func: Any) -> Signature:
     unread = {a.name for a in schema.arguments if a.is_out} | set(SCRATCH_INPUTS.get(name, ()))
     if builtin and (short in _OVERWRITES or short in _SHAPE_ONLY or short.endswith("_like")):
         unread.add(schema.arguments[0].name)
+    parameters = tuple(argument.name for argument in schema.arguments)
+    all_written = frozenset(written | set(UNDECLARED_WRITES.get(name, ())))
     found = Signature(
         func,
         name,
         internals.kernel(func),
         category=_category(func, namespace, short, bool(written)),
         split=internals.decomposition(func) if builtin else None,
-        parameters=tuple(argument.name for argument in schema.arguments),
-        written=frozenset(written | set(UNDECLARED_WRITES.get(name, ()))),
+        parameters=parameters,
+        written=all_written,
+        written_at=tuple(place for place, parameter in enumerate(parameters) if parameter in all_written),
         unread=frozenset(unread),
         scratch=SCRATCH_OUTPUTS.get(name, ()),
         builtin=builtin,
@@ -144,8 +157,7 @@ def signature(func: Any) -> Signature:
         copies=builtin and short in _COPIES,
         clones=builtin and short in ("clone", "_pin_memory"),
     )
-    special = found.split or found.written or found.unread or found.scratch or found.random or found.clones
-    return replace(found, simple=found.category is Category.COMPUTE and not special)
+    return replace(found, simple=found.category is Category.COMPUTE and not (found.split or found.random))
 
 
 def _category(func: Any, namespace: str, short: str, writes: bool) -> Category:

@@ -1,6 +1,5 @@
 """Maps autograd's node numbers back to the forward code that made the nodes."""
 
-from array import array
 from bisect import bisect_right
 
 LIMIT = 1 << 17
@@ -12,8 +11,8 @@ class Timeline:
 
     def __init__(self) -> None:
         self.unclaimed = 0  # the first number that no op has claimed
-        self._starts = array("q")
-        self._owners = array("q")
+        self._starts: list[int] = []  # searching an array would make an int at each probe
+        self._owners: list[int] = []
 
     def claim(self, start: int, owner: int) -> None:
         self._starts.append(start)

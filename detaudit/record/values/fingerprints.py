@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
@@ -23,13 +23,12 @@ from detaudit.trace.plan import RecordRun
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
 DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
 UNSEEN = (0, 0, 0, 0)
+_PLAIN = frozenset(PLAIN)
+_is_contiguous, _is_conj = torch._C.TensorBase.is_contiguous, torch._C.TensorBase.is_conj
 
 
-class Form(NamedTuple):
-    number: int
-    size: int  # in bytes
-    itemsize: int
-    dense: bool  # its elements fill one stretch of memory
+# Its number, its bytes, those of one element, and whether its elements fill one stretch of memory.
+Form = tuple[int, int, int, bool]  # a named tuple is slower to unpack
 
 
 class Awaited(Protocol):
@@ -80,6 +79,18 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
+def _are_in_order(tensors: Sequence[torch.Tensor]) -> bool:
+    """Does the memory of each hold its values in order? The loops are C's, since a model has hundreds of results."""
+    try:
+        return are_plain(tensors) and all(map(_is_contiguous, tensors)) and not any(map(_is_conj, tensors))
+    except RuntimeError:  # some sparse layouts
+        return False
+
+
+def are_plain(tensors: Iterable[object]) -> bool:
+    return _PLAIN.issuperset(map(type, tensors))
+
+
 class Fingerprints:
     def __init__(self, log: EventLog, streams: Streams) -> None:
         self._log, self._streams = log, streams
@@ -113,17 +124,18 @@ class Fingerprints:
         """As `of_all`, for tensors that no other stream is writing."""
         values: list[Any] = []
         on_device: list[int] = []
+        forms, on_host = self._forms, self._on_host
         for tensor in tensors:
-            if type(tensor) in PLAIN:
+            if type(tensor) in _PLAIN:
                 try:
                     pointer, offset = data_ptr(tensor), tensor.storage_offset()
-                    key = (tensor.dtype, tensor.shape, None if tensor.is_contiguous() else tensor.stride())
-                    number, size, itemsize, dense = self._forms.get(key) or self._add_form(key)
+                    key = (tensor.dtype, tensor.shape, None if _is_contiguous(tensor) else tensor.stride())
+                    number, size, itemsize, dense = forms.get(key) or self._add_form(key)
                 except RuntimeError:
                     dense = False
                 # A storage that was freed, as sharded training does, has address zero.
                 if dense and pointer != offset * itemsize:
-                    if self._on_host and tensor.is_cpu:
+                    if on_host and tensor.is_cpu:
                         hashed = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
                         values.append((hashed, storage_id(tensor), number, offset))
                     else:
@@ -147,6 +159,8 @@ class Fingerprints:
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """As `of_all`, but equal for equal values in any memory layout."""
         values = self.of_all(tensors)
+        if _are_in_order(tensors):
+            return values
         for index, tensor in enumerate(tensors):
             dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
             if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
@@ -159,7 +173,7 @@ class Fingerprints:
 
     def form(self, tensor: torch.Tensor) -> int:
         key = (tensor.dtype, tensor.shape, None)
-        return (self._forms.get(key) or self._add_form(key)).number
+        return (self._forms.get(key) or self._add_form(key))[0]
 
     def devices(self) -> list[torch.device]:
         """The accelerators that tensors were seen on."""
@@ -239,7 +253,7 @@ class Fingerprints:
         name = label(dtype, shape)
         number = xxh32_intdigest(f"{name}{strides}".encode())
         self._log.note(FormLabel(form=number, label=name))
-        form = self._forms[key] = Form(number, shape.numel() * dtype.itemsize, dtype.itemsize, dense)
+        form = self._forms[key] = number, shape.numel() * dtype.itemsize, dtype.itemsize, dense
         return form
 
 

@@ -29,8 +29,11 @@ class OpMode(internals.Mode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 0
     ) -> Any:
-        op, thread = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func)), self._thread
+        op = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func))
         kwargs = kwargs or _NO_KWARGS
+        if op.ignored and not types:  # half of all calls
+            return pass_on(op.call, args, kwargs)
+        thread = self._thread
         if thread.team and get_ident() != self._ident:
             thread = thread.of_this_thread()
         if types and internals.is_distributed(types):
@@ -42,14 +45,12 @@ class OpMode(internals.Mode):
         frame = sys._getframe(up).f_back
         if not types and self._recording:
             if op.simple:
-                return self._ops.record_simple(op, thread, frame, args, kwargs)
+                return self._ops.compute(op, thread, frame, args, kwargs)
             if op.category is _VIEW and not op.split:
                 self._view(op.name, thread, frame)
                 return pass_on(op.call, args, kwargs)
         if internals.faking():
             return pass_on(op.call, args, kwargs)
-        if op.simple and self._recording:
-            return self._ops.record_simple(op, thread, frame, args, kwargs)
         if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
             internals.push_mode(self)
             try:

@@ -10,7 +10,6 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import span_of
 from detaudit.record.forecast.judge import forecast, may_race
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
@@ -21,7 +20,7 @@ from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on
 from detaudit.record.random.torch_generators import TorchGenerators
-from detaudit.record.signatures import Category, Signature, fingerprint, sort, tensors_in
+from detaudit.record.signatures import Category, Signature, tensors_in
 from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.record.values.store import Store
 from detaudit.record.watch.attribution import Attribution
@@ -35,7 +34,7 @@ from detaudit.trace.plan import OUTPUTS, ForecastRun, RecordRun, SearchRun
 from detaudit.trace.sites import Kind
 
 CALLS_TO_FORECAST = 32
-_OP = Kind.OP  # looking a member up takes longer than much of the rest
+_OP, _TENSOR = Kind.OP, torch.Tensor  # looking a member up takes longer than much of the rest
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -69,7 +68,7 @@ class Ops:
         self._calls_to_judge = CALLS_TO_FORECAST if self._forecasts else self._calls_to_provoke
         self.repeater = provoke.Repeater()
         self._handlers: dict[Category, Callable[[Signature, ThreadState, FrameType | None, Args, Kwargs], Any]] = {
-            Category.COMPUTE: self._compute,
+            Category.COMPUTE: self.compute,
             Category.EMPTY: self._empty,
             Category.ENTRY: self._entry,
             Category.ADOPT: self._adopt,
@@ -77,35 +76,12 @@ class Ops:
             Category.COLLECTIVE: self._collective,
         }
 
-    def record_simple(
-        self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs
-    ) -> Any:
-        """Record an op that only reads its arguments, as most do. It is `_compute`, less all that they do not need."""
-        site = self.attribution.op(_OP, op.name, thread, frame)
-        if (
-            site.pin
-            or site.slots
-            or (op.watched and self._judged[site] < self._calls_to_judge)
-            or self._placement.active
-            or self._streams.backend
-        ):
-            return self._compute(op, thread, frame, args, kwargs)
-        tensors: list[torch.Tensor] = []
-        constants: list[object] = []
-        sort((*args, *kwargs.values()) if kwargs else args, tensors, constants)
-        of_all = self._fingerprints.of_all
-        inputs = of_all(tensors)
-        result = pass_on(op.call, args, kwargs)
-        outputs = of_all((result,) if type(result) is torch.Tensor else tensors_in((result,)))
-        self.log.emit(site, fingerprint(constants), inputs, outputs)
-        return result
-
     def record(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         if op.category is Category.VIEW:
             self.attribution.view(op.name, thread, frame)
             return pass_on(op.call, args, kwargs)
         if op.category is Category.COMPUTE and op.builtin and not op.random:
-            return self._compute(op, thread, frame, args, kwargs)
+            return self.compute(op, thread, frame, args, kwargs)
         thread.paused += 1
         try:
             return self._handlers[op.category](op, thread, frame, args, kwargs)
@@ -134,27 +110,29 @@ class Ops:
             self._provoke(site, call, op.outputs(result, op.written_by(args, kwargs)))
         return result
 
-    def _compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
+    def compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
+        """Record an op that computes values. This is the hot path: what few ops need costs the others one test."""
         site = self.attribution.op(_OP, op.name, thread, frame)
         tensors, constants = op.read(args, kwargs)
         written = op.written_by(args, kwargs) if op.written else []
-        work = None
+        fingerprints, work = self._fingerprints, None
         if self._streams.backend:
             work = self.races.before(site, tensors, written, kwargs.get("device"), op.copies)
-        if op.written and (awaited := self._fingerprints.awaited):
+        if op.written and (awaited := fingerprints.awaited):
             awaited.before_write(written)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
-        inputs = self._fingerprints.of_all(tensors)
+        inputs = fingerprints.of_all(tensors)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
-        racy = self._judge(op, site, thread, args, kwargs, on_cpu) if op.watched else None
-        examined = site.pin and op.parameters and not internals.capturing()
-        call = racy or (provoke.RepeatableCall(op, args, kwargs) if examined else None)
+        judged = op.watched and self._judged.get(site, 0) < self._calls_to_judge
+        call = racy = self._judge(op, site, thread, args, kwargs, on_cpu) if judged else None
+        if site.pin and not racy and op.parameters and not internals.capturing():
+            call = provoke.RepeatableCall(op, args, kwargs)
         draw = self._generators.before(site, args, kwargs) if op.random else None
 
         result = pass_on(op.call, args, kwargs)
 
-        made = op.outputs(result, written)
+        made = [result] if type(result) is _TENSOR and not written else op.outputs(result, written)
         if work:
             self.races.after(work, made, tensors, op.copies)
             if op.random and (capture := self._streams.capturing()) and op.may_draw(args, kwargs):
@@ -169,18 +147,22 @@ class Ops:
             self._placement.keep(thread, made)
         if site.pin or site.slots:
             result, made = self._paused(thread, self.hold, site, thread, constants, inputs, result, made, call)
-        outputs = self._fingerprints.of_all(made)
-        for index, tensor in enumerate(written):
-            if _is_part(tensor):
-                outputs[index] += IS_PARTIAL
-            else:
-                self._reads.unwritten.written(outputs[index][STORAGE])
-        if op.clones and span_of(tensors[0]):
-            self._reads.unwritten.copied(tensors[0], result)
+        outputs = fingerprints.of_all(made)
+        if written:
+            self._note_writes(written, outputs)
+        elif op.clones and _is_strided(source := tensors[0]) and not source.is_nested and source.numel():
+            self._reads.unwritten.copied(source, result)
         if states:
             outputs.append(states.after)
         self.log.emit(site, constants, inputs, outputs)
         return result
+
+    def _note_writes(self, written: list[torch.Tensor], outputs: list[Any]) -> None:
+        for index, tensor in enumerate(written):
+            if _is_strided(tensor) and internals.is_part(tensor):
+                outputs[index] += IS_PARTIAL
+            else:
+                self._reads.unwritten.written(outputs[index][STORAGE])
 
     def hold(
         self,
@@ -306,8 +288,8 @@ def _unread(tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
     return [unread_value(storage_id(tensor)) for tensor in tensors if tensor.layout is torch.strided]
 
 
-def _is_part(tensor: torch.Tensor) -> bool:
-    return type(tensor) in internals.PLAIN and tensor.layout is torch.strided and internals.is_part(tensor)
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return type(tensor) in internals.PLAIN and tensor.layout is torch.strided
 
 
 def _swapped(result: Any, swaps: dict[int, torch.Tensor]) -> Any:
