@@ -63,6 +63,11 @@ def test_every_kind_of_tensor_matches_the_cpu(hasher):
     assert values(hasher.submit_many(tensors)) == on_cpu(tensors)
 
 
+def test_the_wide_kernel_passes_its_start_up_check():
+    pytest.importorskip("triton")
+    assert Hasher(CUDA, pytest.fail)._launcher._wide
+
+
 def test_offsets_beyond_32_bits():
     size = 2**32 + 2**20 + 3
     if torch.cuda.mem_get_info()[0] < size + 2**30:

@@ -22,8 +22,19 @@ from detaudit.record.values.hashing import kernel  # noqa: E402
 class Interpreted:
     """Stands in for a compiled kernel, whose arguments are all int64."""
 
+    launches = 0
+
+    def __init__(self, wide=False):
+        self.kernel = kernel.wide_hash_kernel if wide else kernel.hash_kernel
+
     def __getitem__(self, grid):
-        return lambda *arguments, stream: kernel.hash_kernel[grid](*arguments)
+        Interpreted.launches += 1
+        return lambda *arguments, stream: self.kernel[grid](*arguments)
+
+
+class Idle:
+    def __getitem__(self, grid):
+        return lambda *arguments, stream: None
 
 
 def interpret():
@@ -35,7 +46,8 @@ def interpret():
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     torch.cuda.device = lambda device: nullcontext()
     kernel.build = Interpreted
-    device.BATCH = 20
+    kernel.GROUPS = 3  # the interpreter is slow
+    device.BATCH = 30
     notices = []
     fast, slow = Hasher(cpu, notices.append), Hasher(cpu, notices.append)
     fast._launcher = device._load_kernel(cpu, notices.append)
@@ -50,6 +62,17 @@ def interpret():
     seen["together"] = [pending.value() for pending in fast.submit_many(tensors)]
     seen["alone"] = [pending.value() for pending in [fast.submit(tensor) for tensor in tensors[::4]]]
     seen["fetches"] = fast.fetches
+
+    def launched(count):
+        before = Interpreted.launches
+        hashes = [pending.value() for pending in fast.submit_many(tensors[:count])]
+        return [Interpreted.launches - before, hashes == seen["expected"][:count]]
+
+    seen["launches"] = [launched(count) for count in (8, 9, 17, 24, 25)]
+
+    kernel.build = lambda wide=False: Idle() if wide else Interpreted()
+    fast._launcher = device._load_kernel(cpu, notices.append)
+    seen["without_wide"] = launched(17)
 
     plain.SHIFTS = (32, 29, 32, 28)
     seen["wrong_kernel_refused"] = device._load_kernel(cpu, notices.append) is None
@@ -77,15 +100,25 @@ def test_the_kernel_agrees_with_the_plain_version(seen):
     assert seen["fetches"] == 2
 
 
+def test_many_tensors_share_one_wide_launch(seen):
+    assert seen["launches"] == [[1, True], [2, True], [1, True], [1, True], [2, True]]
+
+
+def test_a_wide_kernel_that_disagrees_leaves_its_work_to_the_other(seen):
+    assert seen["without_wide"] == [3, True]
+
+
 def test_a_kernel_that_disagrees_is_refused_with_a_notice(seen):
     assert seen["wrong_kernel_refused"]
     assert "results differ" in seen["refusal"]
 
 
-def test_the_kernel_compiles_for_sm_90_with_wide_loads_and_one_atomic(monkeypatch, tmp_path):
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_kernel_compiles_for_sm_90_with_wide_loads_and_one_atomic(monkeypatch, tmp_path, wide):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compiled = kernel.build(triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    compiled = kernel.build(triton.backends.compiler.GPUTarget("cuda", 90, 32), wide=wide)
     assert compiled.asm["cubin"]
+    assert 8 * len(re.findall(r"\.param ", compiled.asm["ptx"])) <= 4096
     assert re.search(r"ld\.global\S*\.(v2\.b64|v4\.b32)", compiled.asm["ptx"])
     assert len(re.findall(r"(?:atom|red)\.global", compiled.asm["ptx"])) == 1
 

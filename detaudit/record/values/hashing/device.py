@@ -14,6 +14,7 @@ from detaudit.record.values.hashing.launch import Launcher, address_of, to_list
 
 BATCH = 4096  # hashes in one buffer on the device
 _UNSIGNED = 2**64 - 1
+_NO_OFFSET = 1 << 40  # real addresses are nearly always too large to be mere offsets, which spares a slower test
 
 
 class _Batch:
@@ -106,20 +107,17 @@ class Hasher:
             return [self.submit(tensors[0], captured)]
         spans: list[int] = []
         for tensor in tensors:
-            if not _has_memory(tensor, address := address_of(tensor)):
+            if (address := address_of(tensor)) <= _NO_OFFSET and not _has_memory(tensor, address):
                 return [self.submit(tensor, captured) for tensor in tensors]
             spans += (address, tensor.nbytes)
-        pending = []
-        step = 2 * launcher.width
+        pending: list[Pending] = []
         with self._lock:
             stream = launcher.raw_stream(self._index)
-            for first in range(0, len(spans), step):
-                group = spans[first : first + step]
-                count = len(group) // 2
-                batch, start = self._reserve(stream, count, captured)
-                launcher.add_hashes(group, batch.address + 8 * start, stream)
-                for slot in range(start, start + count):
-                    pending.append(Pending(batch, slot))
+            for first in range(0, len(spans), 2 * BATCH):
+                part = spans[first : first + 2 * BATCH]
+                batch, start = self._reserve(stream, len(part) // 2, captured)
+                launcher.add_hashes(part, batch.address + 8 * start, stream)
+                pending += [Pending(batch, slot) for slot in range(start, start + len(part) // 2)]
         return pending
 
     def keep(self, captured: Buffers) -> dict[_Batch, _Batch]:
@@ -169,8 +167,7 @@ class Hasher:
 
 def _has_memory(tensor: torch.Tensor, address: int) -> bool:
     # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
-    # Real addresses are nearly always too large to be mere offsets, which spares the slower test.
-    return address > 1 << 40 or address > tensor.storage_offset() * tensor.element_size()
+    return address > _NO_OFFSET or address > tensor.storage_offset() * tensor.element_size()
 
 
 def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launcher | None:

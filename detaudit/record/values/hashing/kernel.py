@@ -10,7 +10,8 @@ import triton.language as tl
 
 from detaudit.record.values.hashing import plain
 
-WIDTH = 8  # tensors in one launch
+WIDTH = 8  # tensors in one group, which is all that most launches need
+GROUPS = 24  # in a wide launch, whose arguments must fit in 4 KiB
 BLOCK = 1 << 14  # bytes hashed by one program
 WARPS = 4
 
@@ -63,25 +64,23 @@ def _ragged_block(address, size, first):
 
 
 @triton.jit
-def hash_kernel(totals, a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, a7, s7):
-    """Add the hash of the `s<n>` bytes at address `a<n>` to the nth int64 at address `totals`.
-
-    The grid has one program for each started block of each tensor. Unused places come last and have size 0.
-    """
-    addresses = (a0, a1, a2, a3, a4, a5, a6, a7)
-    sizes = (s0, s1, s2, s3, s4, s5, s6, s7)
-    block = tl.program_id(0)
+def _locate(spans, block):
+    """Which tensor of a group the group's nth block is in, and which of that tensor's blocks it is."""
     slot = tl.full((), 0, tl.int32)
-    address = a0.to(tl.int64)
-    size = s0.to(tl.int64)
+    address = spans[0].to(tl.int64)
+    size = spans[1].to(tl.int64)
     for index in tl.static_range(1, _WIDTH):
         blocks = ((size + (_BLOCK - 1)).to(tl.uint64) // _BLOCK).to(tl.int32)
         beyond = block >= blocks
         block = tl.where(beyond, block - blocks, block)
         slot = tl.where(beyond, index, slot)
-        address = tl.where(beyond, addresses[index].to(tl.int64), address)
-        size = tl.where(beyond, sizes[index].to(tl.int64), size)
+        address = tl.where(beyond, spans[2 * index].to(tl.int64), address)
+        size = tl.where(beyond, spans[2 * index + 1].to(tl.int64), size)
+    return slot, address, size, block
 
+
+@triton.jit
+def _add_block(totals, slot, address, size, block):
     start = block.to(tl.int64) * _BLOCK
     first = block.to(tl.int64) * _WORDS
     if (size - start >= _BLOCK) & (address & 15 == 0):
@@ -92,7 +91,35 @@ def hash_kernel(totals, a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, 
     tl.atomic_add(totals.to(tl.int64).to(tl.pointer_type(tl.uint64)) + slot, total, sem="relaxed")
 
 
-def build(target: Any = None) -> Any:
+@triton.jit
+def hash_kernel(totals, a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, a7, s7):
+    """Add the hash of the `s<n>` bytes at address `a<n>` to the nth int64 at address `totals`.
+
+    The grid has one program for each started block of each tensor. Unused places come last and have size 0.
+    """
+    spans = (a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, a7, s7)
+    slot, address, size, block = _locate(spans, tl.program_id(0))
+    _add_block(totals, slot, address, size, block)
+
+
+@triton.jit
+def wide_hash_kernel(totals, groups, starts):
+    """`hash_kernel` for a tuple of groups. The nth has the programs from `starts[n]` up to `starts[n + 1]`."""
+    program = tl.program_id(0)
+    slot, address, size, block = _locate(groups[0], program)
+    for index in tl.static_range(1, len(groups)):
+        # A branch that only picked the group would be compiled to selections, which are more work than the hash.
+        if (program >= starts[index]) & (program < starts[index + 1]):
+            slot, address, size, block = _locate(groups[index], program - starts[index])
+            slot += index * _WIDTH
+    _add_block(totals, slot, address, size, block)
+
+
+def build(target: Any = None, *, wide: bool = False) -> Any:
     """Compile for the current device, or for `target`. No argument is specialised, so one binary serves every call."""
-    source = triton.compiler.ASTSource(hash_kernel, dict.fromkeys(hash_kernel.arg_names, "i64"))
+    if wide:
+        signature = {"totals": "i64", "groups": (("i64",) * 2 * WIDTH,) * GROUPS, "starts": ("i32",) * (GROUPS + 1)}
+        source = triton.compiler.ASTSource(wide_hash_kernel, signature)
+    else:
+        source = triton.compiler.ASTSource(hash_kernel, dict.fromkeys(hash_kernel.arg_names, "i64"))
     return triton.compile(source, target=target, options={"num_warps": WARPS})

@@ -1,6 +1,8 @@
-"""Launches the Triton kernel without Triton's dispatch, once it has proved itself on the device."""
+"""Launches the Triton kernels without Triton's dispatch, once they have proved themselves on the device."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ import torch
 from detaudit.record.values.hashing import plain
 
 # Takes the grid's size, the raw stream and the kernel's arguments.
-Launch = Callable[[int, int, tuple[int, ...]], None]
+Launch = Callable[[int, int, tuple[Any, ...]], None]
 
 # The recorder wraps `Tensor.data_ptr` and `Tensor.tolist` to watch the user's code.
 address_of = torch._C.TensorBase.data_ptr
@@ -16,26 +18,26 @@ to_list = torch._C.TensorBase.tolist
 
 
 class Launcher:
-    """The kernel, loaded on one CUDA device. Construction raises unless it agrees with the plain version there."""
+    """The kernels, loaded on one CUDA device. Construction raises unless they agree with the plain version there.
+
+    The wide kernel only saves launches, so where it fails, the other does its work.
+    """
 
     def __init__(self, device: torch.device) -> None:
         from detaudit.record.values.hashing import kernel
 
-        self.width = kernel.WIDTH
-        self._block = kernel.BLOCK
+        self._width, self._groups, self._block = kernel.WIDTH, kernel.GROUPS, kernel.BLOCK
         self._device = device
         self._index = device.index
         self._current_device = torch._C._cuda_getDevice
         self.raw_stream = torch._C._cuda_getCurrentRawStream
         self._padding = [(0,) * (2 * kernel.WIDTH - used) for used in range(2 * kernel.WIDTH + 1)]
+        self._compiled: list[Any] = []  # kept, since Triton unloads a kernel that it collects
+        self._wide: Launch | None = None
         with torch.cuda.device(device):
-            self._compiled = compiled = kernel.build()  # kept, since Triton unloads a kernel that it collects
-            try:
-                self._launch = _direct(compiled)
-                self._check()
-            except Exception:
-                self._launch = _ordinary(compiled)
-                self._check()
+            self._launch = self._load(kernel.build(), self._check)
+            with suppress(Exception):
+                self._wide = self._load(kernel.build(wide=True), self._check_wide)
 
     def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
         """A quicker `add_hashes` for one tensor."""
@@ -46,32 +48,82 @@ class Launcher:
 
     def add_hashes(self, spans: list[int], totals: int, stream: int) -> None:
         """Add hashes to consecutive int64s at address `totals`. `spans` alternates addresses and sizes."""
-        block = self._block
-        programs = 0
-        for size in spans[1::2]:
-            programs += (size + block - 1) // block
-        arguments = (totals, *spans, *self._padding[len(spans)])
         if self._current_device() == self._index:
-            self._launch(programs, stream, arguments)
+            self._add(spans, totals, stream)
         else:
             with torch.cuda.device(self._index):
-                self._launch(programs, stream, arguments)
+                self._add(spans, totals, stream)
 
-    def _check(self) -> None:
+    def _add(self, spans: list[int], totals: int, stream: int) -> None:
+        # A wide launch passes all its arguments, used or not, so two narrow ones are cheaper.
+        if self._wide and len(spans) > 4 * self._width:
+            self._add_wide(self._wide, spans, totals, stream)
+        else:
+            self._add_narrow(self._launch, spans, totals, stream)
+
+    def _add_narrow(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
+        step = 2 * self._width
+        for first in range(0, len(spans), step):
+            group = spans[first : first + step]
+            launch(self._programs(group), stream, (totals + 4 * first, *group, *self._padding[len(group)]))
+
+    def _add_wide(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
+        step = 2 * self._width
+        for first in range(0, len(spans), step * self._groups):
+            used = [spans[at : at + step] for at in range(first, min(len(spans), first + step * self._groups), step)]
+            starts = tuple(accumulate(map(self._programs, used), initial=0))
+            unused = self._groups - len(used)
+            groups = (*((*group, *self._padding[len(group)]) for group in used), *[self._padding[0]] * unused)
+            launch(starts[-1], stream, (totals + 4 * first, groups, starts + starts[-1:] * unused))
+
+    def _programs(self, spans: list[int]) -> int:
+        block, programs = self._block, 0
+        for size in spans[1::2]:
+            programs += (size + block - 1) // block
+        return programs
+
+    def _load(self, compiled: Any, check: Callable[[Launch], None]) -> Launch:
+        self._compiled.append(compiled)
+        try:
+            check(launch := _direct(compiled))
+        except Exception:
+            check(launch := _ordinary(compiled))
+        return launch
+
+    def _check(self, launch: Launch) -> None:
+        """Against plain torch ops: in every place of a launch, and then alone."""
+        data, cuts = self._samples()
+        totals = torch.zeros(2, len(cuts), dtype=torch.int64, device=self._device)
+        self._add_narrow(launch, _spans(data, cuts), address_of(totals), self.raw_stream(self._index))
+        for (start, size), total in zip(cuts, totals[1], strict=True):
+            plain.add_hash(data[start : start + size], total)
+        _require_equal(totals)
+
+    def _check_wide(self, launch: Launch) -> None:
+        """Against the other kernel: in every place of a launch, and then with most places unused."""
+        data, cuts = self._samples()
+        spans = _spans(data, [*((place, 5) for place in range(self._width * self._groups - 4)), *cuts])
+        totals = torch.zeros(2, len(spans) // 2, dtype=torch.int64, device=self._device)
+        self._add_wide(launch, spans, address_of(totals), self.raw_stream(self._index))
+        self._add_narrow(self._launch, spans, address_of(totals[1]), self.raw_stream(self._index))
+        _require_equal(totals)
+
+    def _samples(self) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+        """Bytes, and the starts and sizes of whole, partial and misaligned blocks in them."""
         block = self._block
         data = torch.arange(block, device=self._device).mul_(plain.MULTIPLIER).view(torch.uint8)
-        # Whole, partial and misaligned blocks, in every place of a launch and then alone.
         cuts = [(0, 3 * block), (16, block + 13), (0, 1), (1, 2 * block), (4, 12), (7, 2), (8, block), (0, 808), (3, 9)]
-        samples = [data[start : start + size] for start, size in cuts]
-        totals = torch.zeros(2, len(samples), dtype=torch.int64, device=self._device)
-        for first in range(0, len(samples), self.width):
-            spans = [n for sample in samples[first : first + self.width] for n in (address_of(sample), sample.nbytes)]
-            self.add_hashes(spans, address_of(totals) + 8 * first, self.raw_stream(self._index))
-        for sample, total in zip(samples, totals[1], strict=True):
-            plain.add_hash(sample, total)
-        got, expected = to_list(totals)
-        if got != expected:
-            raise RuntimeError("its results differ from those of plain torch ops")
+        return data, cuts
+
+
+def _spans(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
+    return [number for start, size in cuts for number in (address_of(data) + start, size)]
+
+
+def _require_equal(totals: torch.Tensor) -> None:
+    got, expected = to_list(totals)
+    if got != expected:
+        raise RuntimeError("its results differ from those of plain torch ops")
 
 
 def _direct(compiled: Any) -> Launch:
@@ -100,7 +152,7 @@ def _direct(compiled: Any) -> Launch:
 
 
 def _ordinary(compiled: Any) -> Launch:
-    def launch(programs: int, stream: int, arguments: tuple[int, ...]) -> None:
+    def launch(programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
         compiled[programs, 1, 1](*arguments, stream=stream)
 
     return launch
