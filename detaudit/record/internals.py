@@ -25,6 +25,7 @@ data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 no_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+modes_on_stack: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[object], None] = _C._push_on_torch_dispatch_stack
 
 ACCUMULATE: Any = _C._functions.AccumulateGrad

@@ -21,7 +21,7 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.signatures import Category, Signature, tensors_in
-from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest
 from detaudit.record.values.store import Store
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.placement import Placement
@@ -122,7 +122,8 @@ class Ops:
             awaited.before_write(written)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
-        inputs = fingerprints.of_all(tensors)
+        later = work and self._inputs_will_stay(op, site, tensors)
+        inputs = [] if later else fingerprints.of_all(tensors)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
         judged = op.watched and self._judged.get(site, 0) < self._calls_to_judge
         call = racy = self._judge(op, site, thread, args, kwargs, on_cpu) if judged else None
@@ -147,7 +148,11 @@ class Ops:
             self._placement.keep(thread, made)
         if site.pin or site.slots:
             result, made = self._paused(thread, self.hold, site, thread, constants, inputs, result, made, call)
-        outputs = fingerprints.of_all(made)
+        if later:  # one launch, not two
+            values = fingerprints.of_all(tensors + made)
+            inputs, outputs = values[: len(tensors)], values[len(tensors) :]
+        else:
+            outputs = fingerprints.of_all(made)
         if written:
             self._note_writes(written, outputs)
         elif op.clones and _is_strided(source := tensors[0]) and not source.is_nested and source.numel():
@@ -156,6 +161,22 @@ class Ops:
             outputs.append(states.after)
         self.log.emit(site, constants, inputs, outputs)
         return result
+
+    def _inputs_will_stay(self, op: Signature, site: LoggedSite, tensors: list[torch.Tensor]) -> bool:
+        """Will the inputs of a device's op be the same just after it, so that they can be hashed with its outputs?
+
+        The op is ATen's and writes no argument, by its schema and by `UNDECLARED_WRITES`. No subclass or other mode
+        runs code inside it, and no hold needs the inputs first. Nothing runs beside it either: there is no other
+        thread of the program's, no second stream, no copy under way and no collective. Any code that could write
+        unseen therefore runs before the op or after the hash. No fingerprint is ever carried from one op to the next.
+        """
+        return (
+            op.simple
+            and not (op.written or op.copies or site.pin or site.slots)
+            and not (self._streams.several or self._fingerprints.awaited or internals.modes_on_stack())
+            and len(self.log.threads) == 1
+            and are_plain(tensors)
+        )
 
     def _note_writes(self, written: list[torch.Tensor], outputs: list[Any]) -> None:
         for index, tensor in enumerate(written):

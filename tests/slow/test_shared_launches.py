@@ -1,0 +1,159 @@
+"""When a device's op has its inputs hashed with its outputs. Each case has a write that no dispatcher sees."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support import environment
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from detaudit.record.values.hashing.device import Hasher
+from detaudit.record.watch.ops import Ops
+from detaudit.trace.plan import Depth, Plan, Run
+from detaudit.trace.reader import open_run
+from detaudit.workloads.child.worker import record
+
+aten = torch.ops.aten
+
+
+def write_unseen(tensor):
+    import accelerator
+
+    accelerator.launch(lambda memory: memory.add_(1), tensor)
+
+
+class WritesInside(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is aten.neg.default:
+            write_unseen(args[0])
+        return result
+
+
+@contextmanager
+def idle_thread():
+    done = threading.Event()
+    started = threading.Event()
+    thread = threading.Thread(target=lambda: (started.set(), done.wait()))
+    thread.start()
+    started.wait()
+    yield
+    done.set()
+    thread.join()
+
+
+def between_ops(x):
+    write_unseen(x)
+    y = x.neg()
+    write_unseen(x)
+    write_unseen(y)
+    return x + y
+
+
+def in_a_hook(x):
+    y = x.requires_grad_().exp()
+    y.register_hook(write_unseen)
+    torch.autograd.grad((y * y).sum(), x)
+
+
+def in_place(x):
+    x.neg_()
+    write_unseen(x)
+    x.neg_()
+
+
+def undeclared(x):
+    mean, variance = x.sum(0), x.prod(0)
+    write_unseen(mean)
+    torch.batch_norm(x, None, None, mean, variance, True, 0.5, 1e-5, False)
+
+
+def beside_a_thread(x):
+    with idle_thread():
+        between_ops(x)
+
+
+def beside_a_stream(x):
+    side = torch.toy.Stream()
+    side.wait_stream(torch.toy.current_stream())
+    with torch.toy.stream(side):
+        between_ops(x)
+    torch.toy.synchronize()
+
+
+def in_another_mode(x):
+    x.neg()
+    x.neg()
+
+
+CASES = {
+    between_ops: 2,  # how many of its ops take one launch, not two
+    in_a_hook: 7,
+    in_place: 0,
+    undeclared: 2,
+    beside_a_thread: 0,
+    beside_a_stream: 0,
+    in_another_mode: 0,
+}
+
+
+def recorded(case, device):
+    """The events, less the names of storages, and how often the hasher was called."""
+    x = torch.arange(6.0).view(3, 2).to(device)
+    submit = mock.patch.object(Hasher, "submit_many", autospec=True, side_effect=Hasher.submit_many)
+    with tempfile.TemporaryDirectory() as folder, submit as calls:
+        with WritesInside() if case is in_another_mode else nullcontext():
+            record(Run(plan=Plan(depth=Depth.OPS), number=1, folder=folder, store=folder), lambda _: case(x))
+        (trace,) = open_run(Path(folder)).values()
+        events = [
+            [event.site.op, *([[value[0], *value[2:]] for value in each] for each in (event.inputs, event.outputs))]
+            for event in trace.events()
+        ]
+    return events, calls.call_count
+
+
+def observe():
+    import accelerator
+
+    seen = {}
+    for late in (False, True):
+        device = accelerator.install(late=late)
+        for case in CASES:
+            events, launches = recorded(case, device)
+            with mock.patch.object(Ops, "_inputs_will_stay", return_value=False):
+                apart, launches_apart = recorded(case, device)
+            seen[f"{case.__name__} {late}"] = {"events": events, "apart": apart, "saved": launches_apart - launches}
+    return seen
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    variables = environment(tmp_path_factory.mktemp("launches"), CUDA_VISIBLE_DEVICES="")
+    done = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+def test_the_trace_is_as_if_inputs_were_hashed_first(seen, case, late):
+    found = seen[f"{case.__name__} {late}"]
+    assert found["events"] and found["events"] == found["apart"]
+    assert found["saved"] == CASES[case]
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_write_right_after_an_op_shows_at_the_next_use(seen, late):
+    (_, (x,), (y,)), (_, (x_again, y_again), _) = seen[f"between_ops {late}"]["events"]
+    assert x != x_again and y != y_again
+
+
+if __name__ == "__main__":
+    print(json.dumps(observe()))
