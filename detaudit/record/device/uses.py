@@ -1,9 +1,9 @@
 """Remembers which queued work has read and written which memory."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -13,6 +13,7 @@ from detaudit.record.internals import PLAIN, storage_id
 from detaudit.record.log.logged_site import LoggedSite
 
 MAX_USES = 256  # of one storage; a flat buffer has one for each part
+_new = tuple.__new__  # a named tuple's own constructor is written in Python
 
 
 class Span(NamedTuple):
@@ -45,7 +46,7 @@ def covered(tensor: torch.Tensor) -> Span:
     size = tensor.element_size()
     storage, start = storage_id(tensor), int(tensor.storage_offset()) * size
     if tensor.is_contiguous():
-        return Span(storage, start, start + tensor.nbytes)
+        return _new(Span, (storage, start, start + tensor.nbytes, 0, 0))
     axes = [(stride * size, length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True)]
     reach = size + sum(step * steps for step, steps in axes)
     pitch, rows = max(axis for axis in axes if axis[1])
@@ -74,46 +75,71 @@ class Use:
     met: set[int] = field(default_factory=set)  # the streams, or the host, that went on to use it without waiting
 
 
+# The fields of a span, whether it is written, the stream's handle, and whether the work is the recorder's own.
+_Key = tuple[int, ...]
+
+
 class Uses:
-    """A stream's latest use of a span stands for its earlier ones, since they are done if that is."""
+    """A stream's latest use of a span stands for its earlier ones, since they are done if that is.
+
+    Most programs have one stream and never ask, so until then a use is only its key and its work. The garbage
+    collector stops visiting a flat tuple of numbers, where it would visit an object for several steps.
+    """
 
     def __init__(self) -> None:
-        # The weak reference keeps a dead storage's id from going to a new one.
-        self._storages: dict[int, tuple[StorageWeakRef, dict[object, Use]]] = {}
+        self._storages: dict[int, dict[_Key, Use | Work]] = {}
+        self._references: dict[int, StorageWeakRef] = {}  # each keeps a dead storage's id from going to a new one
         self._limit = 1024
         self._lock = threading.RLock()
 
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""
         with self._lock:
-            self._add(work, span, writes, owner)
+            self._add(work, (*span, writes, work.stream.handle, work.site is None), owner)
 
-    def _add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
-        entry = self._storages.get(span.storage)
-        if entry is None:
-            if len(self._storages) > self._limit:
-                self._storages = {key: each for key, each in list(self._storages.items()) if not each[0].expired()}
-                self._limit = 1024 + 2 * len(self._storages)
-            known = isinstance(owner, Uses) and owner._storages[span.storage][0]
-            entry = self._storages[span.storage] = known or StorageWeakRef(owner.untyped_storage()), {}  # type: ignore[union-attr]
-        uses, key = entry[1], (span, writes, work.stream.handle, work.site is None)
+    def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
+        """Add a use of each tensor that has memory of its own."""
+        how = writes, work.stream.handle, work.site is None
+        with self._lock:
+            for tensor in tensors:
+                if span := span_of(tensor):
+                    self._add(work, span + how, tensor)
+
+    def _add(self, work: Work, key: _Key, owner: "torch.Tensor | Uses") -> None:
+        uses = self._storages.get(key[0]) or self._add_storage(key[0], owner)
         uses.pop(key, None)
-        uses[key] = Use(work, span, writes)
+        uses[key] = work
         if len(uses) > MAX_USES:
             del uses[next(iter(uses))]
 
+    def _add_storage(self, storage: int, owner: "torch.Tensor | Uses") -> dict[_Key, Use | Work]:
+        if len(self._storages) > self._limit:
+            for dead in [key for key, reference in self._references.items() if reference.expired()]:
+                self.forget(dead)
+            self._limit = 1024 + 2 * len(self._storages)
+        known = owner._references[storage] if isinstance(owner, Uses) else StorageWeakRef(owner.untyped_storage())
+        self._references[storage] = known
+        return self._storages.setdefault(storage, {})
+
+    def _of_storage(self, storage: int) -> list[Use]:
+        with self._lock:
+            uses = self._storages.get(storage, {})
+            for key, use in uses.items():
+                if isinstance(use, Work):
+                    uses[key] = Use(use, Span(*key[:5]), bool(key[5]))
+            return cast("list[Use]", list(uses.values()))
+
     def clashing(self, span: Span, writes: bool) -> list[Use]:
         """The uses that must be done before this one begins, the latest first."""
-        with self._lock:
-            entry = self._storages.get(span.storage)
-            uses = list(entry[1].values()) if entry else []
+        uses = self._of_storage(span.storage)
         return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
 
     def forget(self, storage: int) -> None:
         with self._lock:
             self._storages.pop(storage, None)
+            self._references.pop(storage, None)
 
     def of_program(self) -> Iterator[Use]:
         """The program's uses of storages that are still alive."""
-        alive = (uses for reference, uses in self._storages.values() if not reference.expired())
-        return (use for uses in alive for use in uses.values() if use.work.site)
+        alive = (self._of_storage(key) for key, reference in self._references.items() if not reference.expired())
+        return (use for uses in alive for use in uses if use.work.site)

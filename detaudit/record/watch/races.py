@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from types import FrameType
 
 import torch
@@ -24,6 +25,7 @@ from detaudit.trace.plan import HoldKind, RecordRun
 from detaudit.trace.sites import Kind, Place
 
 Tensors = Sequence[torch.Tensor]
+_device_of = attrgetter("device")
 
 
 class Races:
@@ -43,6 +45,8 @@ class Races:
         streams = self._streams
         if streams.backend is None or (streams.captures and internals.capturing() and not streams.capture):
             return None
+        if not (streams.several or copies) and (work := self._on_only_stream(site, read, written)):
+            return work
         devices = [tensor.device for tensor in (*written, *read) if streams.is_on_device(tensor)]
         if isinstance(device, torch.device) and device.type == streams.backend.name:
             devices.append(device)
@@ -68,9 +72,26 @@ class Races:
                 streams.uses().add(work if user is stream else Work(user, work.time, site), span, writes, tensor)
         return work
 
+    def _on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
+        """`before` for most ops: with all tensors on one device, which has one stream, there is nothing to check."""
+        streams, tensors = self._streams, (*written, *read)
+        if len(devices := set(map(_device_of, tensors))) != 1 or not streams.is_on_device(tensors[0]):
+            return None
+        stream = streams.current(devices.pop())
+        if streams.several:  # it is a new one
+            return None
+        work, uses = self.queue(site, stream), streams.uses()
+        uses.add_all(work, read, writes=False)
+        if written:
+            uses.add_all(work, written, writes=True)
+        return work
+
     def after(self, work: Work, made: Tensors, read: Tensors, copies: bool) -> None:
         """Take in the tensors that the work writes."""
         streams, stream = self._streams, work.stream
+        if not copies and set(map(_device_of, made)) == {stream.device}:
+            streams.uses().add_all(work, made, writes=True)
+            return
         for tensor in made:
             if not (span := span_of(tensor)):
                 continue
