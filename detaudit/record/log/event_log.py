@@ -42,6 +42,7 @@ class EventLog:
         self.sites: list[LoggedSite] = []  # by number
         self.step = 0
         self.open = True
+        self.postponed: Callable[[Any], Any] = tuple  # what waits in place of an event, once a device is in use
         self.loads_data = False  # a DataLoader's worker
         self.put_off: Callable[[Any], bool] | None = None  # takes the events that a graph's replays will have
         zoom = run.plan.zoom
@@ -134,7 +135,7 @@ class EventLog:
         if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
             writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
             # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
-            writer.events.append(event if writer.deferred else encode_event(event))
+            writer.events.append(self.postponed(event) if writer.deferred else encode_event(event))
             # A pool may end its workers at any moment, without warning.
             if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
                 writer.flush()

@@ -15,6 +15,7 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.internals import PLAIN, data_ptr, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.hashing.device import Hasher, Pending
+from detaudit.record.values.hashing.postponed import postponed
 from detaudit.tensors import label
 from detaudit.trace.notes import FormLabel, NotCompared, Remark
 from detaudit.trace.plan import RecordRun
@@ -216,6 +217,7 @@ class Fingerprints:
                 hasher = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
             hasher = self._hashers.setdefault(device, hasher)  # another thread may have come first
             self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
+            self._log.postponed = postponed
             self._log.writer.must_wait = lambda: not self._streams.may_wait()  # a flush fetches
         return hasher
 

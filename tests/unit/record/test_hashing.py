@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detaudit.record.values.hashing import device, plain
+from detaudit.record.values.fingerprints import Combined
+from detaudit.record.values.hashing import device, plain, postponed
 from detaudit.record.values.hashing.device import Hasher
+from detaudit.trace.writer import encode_event
 
 MASK = 2**64 - 1
 DTYPES = [
@@ -202,12 +204,28 @@ def test_memory_stays_flat(monkeypatch, read):
     try:
         for _ in range(50):
             pending = hasher.submit(torch.ones(1))
-            batches.add(pending._batch)
+            batches.add(pending.batch)
             if read:
                 pending.value()
         assert len(batches) == 1
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("other", [7, None, "null", "%d", "combined", "next batch"])
+@pytest.mark.parametrize("has_orjson", [True, False])
+def test_a_postponed_event_is_written_as_the_event_is_and_does_not_wait(monkeypatch, other, has_orjson):
+    monkeypatch.setattr(device, "BATCH", 4)
+    if not has_orjson:
+        monkeypatch.setattr(postponed, "dumps", None)
+    hasher = new_hasher()
+    first, second, *_, last = hasher.submit_many([noise(size) for size in range(1, 6)])
+    other = {"combined": Combined([(first, 1, 2, 0)]), "next batch": last}.get(other, other)
+    event = (1, 2, MASK, [(second, 3, 4, 0), (other, 5, 6, 0)], [(first, 3, 4, 0, 1), (second, 3, 4, 0)])
+    kept = postponed.postponed(event)
+    assert hasher.fetches == 0
+    assert (kept is not event) == (has_orjson and other == 7)
+    assert encode_event(kept) == encode_event(event)
 
 
 def test_threads_submit_and_read_at_once(monkeypatch):

@@ -13,11 +13,11 @@ from detaudit.record.values.hashing import plain
 from detaudit.record.values.hashing.launch import Launcher, address_of, to_list
 
 BATCH = 4096  # hashes in one buffer on the device
-_UNSIGNED = 2**64 - 1
+UNSIGNED = 2**64 - 1
 _NO_OFFSET = 1 << 40  # real addresses are nearly always too large to be mere offsets, which spares a slower test
 
 
-class _Batch:
+class Batch:
     """A buffer of hashes. One stream allocates, zeroes and fills it, so none of that needs ordering."""
 
     __slots__ = ("__weakref__", "address", "hasher", "stream", "totals", "used", "values")
@@ -30,33 +30,36 @@ class _Batch:
         self.used = 0 if filled is None else len(filled)
         self.values: list[int] | None = None
 
+    def fetched(self) -> list[int]:
+        """The signed hashes. If they are not on the host yet, one wait fetches all that their stream has."""
+        while (values := self.values) is None:
+            self.hasher._fetch(self)
+        return values
 
-Buffers = dict[Hashable, _Batch]  # by the stream that is filling each
+
+Buffers = dict[Hashable, Batch]  # by the stream that is filling each
 
 
 class Pending:
     """A hash that may still be on its device."""
 
-    __slots__ = ("_batch", "_slot")
+    __slots__ = ("batch", "slot")
 
-    def __init__(self, batch: _Batch, slot: int) -> None:
-        self._batch = batch
-        self._slot = slot
+    def __init__(self, batch: Batch, slot: int) -> None:
+        self.batch = batch
+        self.slot = slot
 
     def value(self) -> int:
-        """The unsigned 64-bit hash. If it is not on the host yet, one wait fetches all that its stream has."""
-        batch = self._batch
-        while batch.values is None:
-            batch.hasher._fetch(batch)
-        return batch.values[self._slot] & _UNSIGNED
+        """The unsigned 64-bit hash. Waits for the device."""
+        return (self.batch.values or self.batch.fetched())[self.slot] & UNSIGNED
 
     def in_graph(self, captured: Buffers) -> torch.Tensor | None:
         """The scalar from which a graph's later kernels can read the hash, if it was captured there."""
-        return self._batch.totals[self._slot] if self._batch in captured.values() else None
+        return self.batch.totals[self.slot] if self.batch in captured.values() else None
 
-    def replayed(self, copies: dict[_Batch, _Batch]) -> "Pending":
+    def replayed(self, copies: dict[Batch, Batch]) -> "Pending":
         """What a captured hash is in one replay. `copies` comes from `Hasher.keep`."""
-        return Pending(copies[self._batch], self._slot) if self._batch in copies else self
+        return Pending(copies[self.batch], self.slot) if self.batch in copies else self
 
 
 class Hasher:
@@ -76,7 +79,7 @@ class Hasher:
         self._lock = threading.RLock()
         self._filling: Buffers = {}
         # Weak, so that hashes which nobody can ask for any more take no memory.
-        self._unfetched: weakref.WeakSet[_Batch] = weakref.WeakSet()
+        self._unfetched: weakref.WeakSet[Batch] = weakref.WeakSet()
         module = None if device.type == "cpu" else getattr(torch, device.type, None)
         self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
         self._on: Callable[[Any], AbstractContextManager[object]] = getattr(module, "stream", nullcontext)
@@ -120,11 +123,11 @@ class Hasher:
                 pending += [Pending(batch, slot) for slot in range(start, start + len(part) // 2)]
         return pending
 
-    def keep(self, captured: Buffers) -> dict[_Batch, _Batch]:
+    def keep(self, captured: Buffers) -> dict[Batch, Batch]:
         """Copy the hashes of the replay that has just been queued, before the next writes over them."""
         with self._lock, _unobserved():
             stream, own = self._current_stream(self.device), (b for b in captured.values() if b.hasher is self)
-            copies = {batch: _Batch(self, stream, batch.totals[: batch.used].clone()) for batch in own}
+            copies = {batch: Batch(self, stream, batch.totals[: batch.used].clone()) for batch in own}
             self._unfetched.update(copies.values())
         return copies
 
@@ -134,21 +137,21 @@ class Hasher:
             plain.add_hash(tensor, batch.totals[slot])
         return Pending(batch, slot)
 
-    def _reserve(self, stream: Hashable, count: int, captured: Buffers | None) -> tuple[_Batch, int]:
+    def _reserve(self, stream: Hashable, count: int, captured: Buffers | None) -> tuple[Batch, int]:
         filling = self._filling if captured is None else captured
         batch = filling.get(stream)
         if batch is None or batch.used + count > BATCH:
             if captured is not None and batch is not None:
                 captured[batch] = batch  # the graph goes on using a full buffer
             with _unobserved():
-                batch = filling[stream] = _Batch(self, self._current_stream(self.device))
+                batch = filling[stream] = Batch(self, self._current_stream(self.device))
             if captured is None:
                 self._unfetched.add(batch)
         slot = batch.used
         batch.used = slot + count
         return batch, slot
 
-    def _fetch(self, wanted: _Batch) -> None:
+    def _fetch(self, wanted: Batch) -> None:
         with self._lock, _unobserved():
             if wanted.values is not None:  # another thread came first
                 return

@@ -1,0 +1,46 @@
+"""Keeps an event whose hashes are still on their device as one object, until the trace is written."""
+
+from operator import attrgetter
+from typing import Any
+
+from detaudit.record.values.hashing.device import UNSIGNED, Batch, Pending
+
+try:
+    from orjson import Fragment, dumps
+except ImportError:  # an audited program may have an interpreter of its own
+    dumps = None  # type: ignore[assignment]
+
+_slot_of = attrgetter("slot")
+
+
+class Postponed:
+    """An event as JSON, with a null for each hash."""
+
+    __slots__ = ("_batch", "_slots", "_text")
+
+    def __init__(self, text: bytes, batch: Batch, slots: tuple[int, ...]) -> None:
+        self._text, self._batch, self._slots = text, batch, slots
+
+    def value(self) -> object:
+        """The event, for `encode_event`. Waits for the device."""
+        values = self._batch.fetched()
+        return Fragment(self._text.replace(b"null", b"%d") % tuple([values[slot] & UNSIGNED for slot in self._slots]))
+
+
+def postponed(event: tuple[Any, ...]) -> object:
+    """What the writer keeps in place of an event. Does not wait for the device.
+
+    An event is a dozen objects, and the garbage collector would visit those of thousands of events again and again.
+    """
+    if dumps is None:
+        return event
+    waiting: list[Any] = []
+    text = dumps(event, default=waiting.append)
+    if not waiting:
+        return text
+    if text.count(b"null") != len(waiting) or b"%" in text:  # it holds more than numbers
+        return event
+    for each in waiting:
+        if type(each) is not Pending or each.batch is not waiting[0].batch:
+            return event
+    return Postponed(text, waiting[0].batch, tuple(map(_slot_of, waiting)))
