@@ -143,6 +143,13 @@ def test_dense_views_are_hashed_in_memory_order():
     assert hash_of(base.flatten()[7::200]) == hash_of(torch.tensor(7.0))  # one element, with a stride of 200
 
 
+def test_conjugate_and_negated_views_are_hashed_by_their_memory():
+    base = torch.tensor([1 + 2j])
+    conjugate, negated = base.conj(), base.conj().imag
+    assert (hash_of(conjugate), hash_of(negated)) == (hash_of(base), hash_of(base.imag))
+    assert conjugate.is_conj() and negated.is_neg()
+
+
 def test_memory_that_is_itself_misaligned():
     data = bytes(range(41))
     assert hash_of(torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=1)) == reference(data[1:])

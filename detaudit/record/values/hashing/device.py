@@ -65,9 +65,9 @@ class Pending:
 class Hasher:
     """Hashes tensors of one device, on its current stream and without waiting for it. Thread-safe.
 
-    A tensor must be strided, non-empty and dense in memory, with no conj or neg bit. Its bytes are hashed in memory
-    order, with the same result on every device. During graph capture a hasher must already exist, and be given
-    `captured`, in which it keeps the buffers that each replay fills.
+    A tensor must be strided, non-empty and dense in memory. Its bytes are hashed in memory order, with the same result
+    on every device. During graph capture a hasher must already exist, and be given `captured`, in which it keeps the
+    buffers that each replay fills.
     """
 
     def __init__(self, device: torch.device, notice: Callable[[str], None]) -> None:

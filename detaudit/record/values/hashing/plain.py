@@ -25,7 +25,11 @@ DEVICE_CHUNK = 1 << 24
 
 def add_hash(tensor: torch.Tensor, total: torch.Tensor) -> None:
     """Add the hash of a dense tensor's bytes, in memory order, to an int64 scalar on the same device."""
-    data = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    # A conjugate or negated view counts by its memory, as it does in the kernel and on the host.
+    torch._C._set_conj(flat, False)
+    torch._C._set_neg(flat, False)
+    data = flat.view(torch.uint8)
     size = data.numel()
     chunk = CPU_CHUNK if data.device.type == "cpu" else DEVICE_CHUNK
     for start in range(0, size, chunk):
