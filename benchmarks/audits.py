@@ -147,7 +147,8 @@ def recording(folder):
         compared = cost(folder, *DETAUDIT, "diff", f"{steps}a", f"{steps}b")
         size = sum(path.stat().st_size for path in (folder / f"{steps}a").iterdir()) / 2**20
         print(
-            f"small transformer, {steps} steps at the depth of {depth}: record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
+            f"small transformer, {steps} steps at the depth of {depth}: "
+            f"record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
             f"diff {compared.seconds:.1f} s {compared.mib:.0f} MiB, {size:.1f} MiB on disk"
         )
     (folder / "resnet.py").write_text(SMALL_IMAGES)
