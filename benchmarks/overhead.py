@@ -14,6 +14,7 @@ import time
 import nets
 import torch
 
+from detaudit.record.internals import Mode
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
 from detaudit.trace.plan import Depth, Plan, RecordRun, Run, Setup, WorkloadKind
@@ -73,6 +74,19 @@ def cloning_hooks(model):
         handle.remove()
 
 
+class EmptyMode(Mode):
+    """What it costs to see each op in Python, and do nothing."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def empty_mode(model):
+    with EmptyMode():
+        yield lambda: None
+
+
 @contextlib.contextmanager
 def debug_mode(model):
     from torch.utils._debug_mode import DebugMode
@@ -82,7 +96,7 @@ def debug_mode(model):
 
 
 OURS = {"plain": plain, "steps": recording_steps, "layers": recording(Depth.LAYERS), "ops": recording(Depth.OPS)}
-OTHERS = {"cloning hooks": cloning_hooks, "DebugMode": debug_mode}
+OTHERS = {"empty mode": empty_mode, "cloning hooks": cloning_hooks, "DebugMode": debug_mode}
 
 
 def measure(net, device="cpu", turns=9, variants=OURS, train=False):

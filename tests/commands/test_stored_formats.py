@@ -47,6 +47,16 @@ def test_a_recording_that_has_a_graphs_capture_compares_with_one_that_has_its_re
     assert [finding.op for finding in other.findings] == ["aten.fill_"]
 
 
+def test_a_recording_at_the_depth_of_steps_compares_with_a_new_one(tmp_path):
+    shutil.copy(FORMATS / "recording-1/steps.py", tmp_path / "train.py")
+    for odd_step in "92":
+        words = "record", "-o", odd_step, "--depth", "steps", "train.py", odd_step
+        assert detaudit(tmp_path, *words, preloaded=True, dynamo=True).status == 0
+    same, other = (diff(FORMATS / "recording-1/steps", tmp_path / odd_step) for odd_step in "92")
+    assert (same.verdict, same.coverage.steps) == ("identical", 4)
+    assert (other.verdict, other.first_step) == ("diverged", 2)
+
+
 def test_a_report_of_format_1_opens_whole(tmp_path):
     stored = FORMATS / "gate-1/report.json"
     answer = detaudit(tmp_path, "report", stored, "--json", "again.json")
