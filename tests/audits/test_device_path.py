@@ -28,6 +28,8 @@ PROGRAM = """
         return nn.Linear(32, 32).to(device)
 
     audit("clean", linear(), nn.Dropout(), nn.ReLU(inplace=True), linear(), depth="ops")
+    audit("clean steps", linear(), nn.Dropout(), linear(), depth="steps", loop="train", steps=6)
+    audit("zoomed", linear(), planted.BackwardKernel(), linear(), depth="steps")
     audit("backward", linear(), planted.BackwardKernel(), linear())
     audit("two devices", linear(), planted.Call(torch.Tensor.cpu), planted.BackwardKernel(), nn.Linear(32, 4))
     audit("generator", linear(), planted.Call(lambda x: (torch.seed(), x + torch.rand_like(x))[1]))
@@ -57,11 +59,12 @@ def facts(tmp_path_factory):
     return json.loads(done.stdout)
 
 
-def test_a_clean_model_passes_on_the_device(facts):
-    assert facts["clean"] == ["identical", [], [], False, "toy:0"]
+@pytest.mark.parametrize("name", ["clean", "clean steps"])
+def test_a_clean_model_passes_on_the_device(facts, name):
+    assert facts[name] == ["identical", [], [], False, "toy:0"]
 
 
-@pytest.mark.parametrize(("name", "module"), [("backward", "1"), ("two devices", "2")])
+@pytest.mark.parametrize(("name", "module"), [("backward", "1"), ("zoomed", "1"), ("two devices", "2")])
 def test_a_backward_fault_keeps_its_module_and_line_on_the_device_thread(facts, name, module):
     import planted
     from support import line_with
@@ -76,6 +79,6 @@ def test_the_devices_own_generator_is_followed(facts):
     assert facts["generator"][3]
 
 
-@pytest.mark.parametrize("depth", ["layers", "ops"])
+@pytest.mark.parametrize("depth", ["steps", "layers", "ops"])
 def test_synchronisations_do_not_grow_with_the_ops(facts, depth):
     assert 1 <= facts[f"syncs {depth} 6"] == facts[f"syncs {depth} 1"] <= 3

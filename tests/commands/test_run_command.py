@@ -32,7 +32,8 @@ def test_a_pass_says_what_it_covered(tmp_path):
     assert answer.status == 0 and answer.out.startswith("PASSED: 5 runs bitwise identical (2 backward steps"), answer
     assert all(word in answer.out for word in ("cpu", "thread", "torch 2.")) and "deterministic" not in answer.out
     assert answer.report["environment"]["cudnn.benchmark"] == "false"
-    assert answer.err.splitlines() == [f"comparing: run {number}/5" for number in range(1, 6)]
+    shown = {line.partition(",")[0] for line in answer.err.splitlines()}  # the rest of a line depends on the time
+    assert shown == {f"comparing: run {number}/5" for number in range(1, 6)}
     assert not list((tmp_path / "tmp").glob("detaudit-*"))
 
 

@@ -29,7 +29,7 @@ HANGS = """
 
 def kept_in(text):
     """The content of the one original that a message names."""
-    return Path(re.search(r"the original is kept as (\S+)", text)[1]).read_text()
+    return Path(re.search(r"the original is kept as\s+(\S+)", text)[1]).read_text()
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def hanging(tmp_path):
                     [sys.executable, "-m", "detaudit", "script", *flags, "train.py"],
                     cwd=tmp_path,
                     env=environment(tmp_path),
+                    stdout=said,
                     stderr=said,
                     preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
                     start_new_session=True,

@@ -107,7 +107,7 @@ def test_cudnn_benchmarking_is_never_blamed_on_anything_but_convolutions(tmp_pat
         assert (cause == "autotuning" and "convolution" in op) or (cause, op) == ("unknown", None), answer
 
 
-@pytest.mark.parametrize("depth", ["auto", "ops"])
+@pytest.mark.parametrize("depth", ["auto", "steps", "ops"])
 @pytest.mark.parametrize("name", ["conv", "recurrent", "transformer"])
 def test_no_false_alarm_from_workspaces_or_device_generators(name, depth):
     conv = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(0.3), nn.MaxPool2d(2)

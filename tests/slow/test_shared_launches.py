@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ import torch
 from support import environment
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from detaudit.record import internals
 from detaudit.record.values.hashing.device import Hasher
 from detaudit.record.watch.ops import Ops
 from detaudit.trace.plan import Depth, Plan, Run
@@ -89,8 +90,16 @@ def beside_a_stream(x):
 
 
 def in_another_mode(x):
+    with WritesInside():
+        x.neg()
+        x.neg()
+
+
+def over_another_mode(x):
+    internals.add_mode(mode := WritesInside())
     x.neg()
     x.neg()
+    internals.remove_mode(mode)
 
 
 CASES = {
@@ -100,7 +109,8 @@ CASES = {
     undeclared: 2,
     beside_a_thread: 0,
     beside_a_stream: 0,
-    in_another_mode: 0,
+    in_another_mode: 2,  # the recorder is under it, so it writes between ops
+    over_another_mode: 0,
 }
 
 
@@ -109,8 +119,7 @@ def recorded(case, device):
     x = torch.arange(6.0).view(3, 2).to(device)
     submit = mock.patch.object(Hasher, "submit_many", autospec=True, side_effect=Hasher.submit_many)
     with tempfile.TemporaryDirectory() as folder, submit as calls:
-        with WritesInside() if case is in_another_mode else nullcontext():
-            record(Run(plan=Plan(depth=Depth.OPS), number=1, folder=folder, store=folder), lambda _: case(x))
+        record(Run(plan=Plan(depth=Depth.OPS), number=1, folder=folder, store=folder), lambda _: case(x))
         (trace,) = open_run(Path(folder)).values()
         events = [
             [event.site.op, *([[value[0], *value[2:]] for value in each] for each in (event.inputs, event.outputs))]
