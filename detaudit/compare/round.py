@@ -9,6 +9,7 @@ from detaudit.compare.comparison import Comparison
 from detaudit.trace.notes import End, N
 from detaudit.trace.plan import Plan
 from detaudit.trace.reader import Trace
+from detaudit.trace.sites import Kind
 
 
 @dataclass(eq=False)
@@ -53,6 +54,11 @@ class Round:
     def is_long(self) -> bool:
         """Were some of its steps left out, or recorded without their ops?"""
         return any(end.early or end.in_depth is not None for end in self.first_ends)
+
+    def shows_all(self, kind: Kind) -> bool:
+        """Were such events compared in every step, up to the program's end? Python's draws are at any depth."""
+        is_whole = any(not any(end.early for end in comparison.ends()) for comparison in self.telling)
+        return is_whole and (kind is Kind.DRAW or not self.is_long)
 
     @property
     def new_steps(self) -> frozenset[int]:

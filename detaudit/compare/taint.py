@@ -14,6 +14,7 @@ Where ops were not recorded, nothing can be followed. Whatever differs there, or
 origin that is *unwatched*, and blames no line.
 """
 
+import os
 from typing import Any, NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
@@ -28,6 +29,7 @@ ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not f
 REMEMBERED_STATES = 4096
 # After steps without ops, these may only be the echo of what happened in them.
 _ECHOES = (Symptom.UNTRACED, Symptom.RECEIVED, Symptom.RESEEDED, Symptom.SHARED)
+_RECEIVING = os.path.join("torch", "multiprocessing", "reductions.py")
 _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
 
 
@@ -113,7 +115,8 @@ class Taints:
                 self._partner.setdefault(a.inputs[0][STORAGE], b.inputs[0][STORAGE])
                 self._handovers[b.inputs[0][STORAGE]] = self._last_handover = b.site
         elif kind is Kind.ADOPT:
-            self._adopt(a, b)
+            self._adopt(a, in_first=True)
+            self._adopt(b, in_first=False)
         elif kind is Kind.COLLECTIVE:
             self._send(a, b, taint)
         elif kind is Kind.DELIVERY:
@@ -126,6 +129,10 @@ class Taints:
         if event.site.kind not in (*_WRITERS, Kind.ADOPT, Kind.RESULT):
             return 0
         self.started = 0
+        if any(frame.file.endswith(_RECEIVING) for frame in event.site.stack):
+            # What another process sends may be unpacked a step sooner or later. It is compared where it is used.
+            self._adopt(event, in_first)
+            return 0
         self._parting = self._parting or self._origin(Symptom.PARTING, event, only_in_first=in_first)
         parting = self._only(self._parting)
         if parting.only_in_first != in_first and parting.counterpart is None:
@@ -241,16 +248,18 @@ class Taints:
         parted = self._of(x, y)  # only one run has drawn from it
         return _Drift(taint=parted) if parted else _Drift(first_draw=site)
 
-    def _adopt(self, a: Event, b: Event) -> None:
+    def _adopt(self, event: Event, in_first: bool) -> None:
         """Take in memory that arrives from elsewhere."""
-        for x, y in zip(a.outputs, b.outputs, strict=False):
-            self._partner.pop(x[STORAGE], None)
-            self._adopted = y[STORAGE]
-            # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
-            if not any(frame.function == "__deepcopy__" for frame in b.site.stack[-1:]):
-                self._in_first.pop(x[STORAGE], None)
-                self._in_second.pop(y[STORAGE], None)
-                self._awaited.pop(y[STORAGE], None)
+        # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
+        is_new = not any(frame.function == "__deepcopy__" for frame in event.site.stack[-1:])
+        for storage in (value[STORAGE] for value in event.outputs):
+            if in_first:
+                self._partner.pop(storage, None)
+            else:
+                self._adopted = storage
+            if is_new:
+                for known in (self._in_first,) if in_first else (self._in_second, self._awaited):
+                    known.pop(storage, None)
 
     def _send(self, a: Event, b: Event, taint: int) -> None:
         """Take in the call of a collective. Until it delivers, whatever differs in its outputs has been received."""

@@ -97,16 +97,14 @@ def _by_line(suspect: Suspect, device: str) -> list[tuple[Draft, list[Origin]]]:
 
 
 def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device: str) -> frozenset[Hold]:
-    if len(lines := _by_line(suspect, device)) < 2:
-        return suspect.holds
-    held = []
+    held, lines = [], _by_line(suspect, device)
     for draft, draws in lines:
-        if _line(draft) in map(_line, diagnosis.drafts):
+        if len(lines) == 1 or _line(draft) in map(_line, diagnosis.drafts):
             held += draws
         elif accepts([*_accepted(diagnosis, accepts), draft.finding]):
             held += draws
             diagnosis.drafts.append(replace(draft, suspects=()))
-    if len(held) == sum(len(draws) for _, draws in lines):
+    if suspect.covers_no_more and len(held) == sum(len(draws) for _, draws in lines):
         return suspect.holds
     return frozenset(Hold(HoldKind.DRAWS, draw.site.place) for draw in held)
 
@@ -116,11 +114,16 @@ def _line(draft: Draft) -> tuple[object, ...]:
 
 
 def _merged(found: list[Draft]) -> list[Draft]:
-    """Join the findings of one set, which may show at several places, each of which is held in turn."""
+    """Join the findings of one set, or of one line's draws. They may show at several places, which are held in turn."""
     merged: dict[object, Draft] = {}
     for draft in found:
-        of_set = any(suspect.hold_kinds.intersection(_OF_SETS) for suspect in draft.suspects)
-        earlier = merged.setdefault(key := _line(draft) if of_set else id(draft), draft)
+        kinds = {kind for suspect in draft.suspects for kind in suspect.hold_kinds}
+        key: object = id(draft)
+        if kinds.intersection(_OF_SETS):
+            key = _line(draft)
+        elif HoldKind.SEED in kinds or not draft.suspects:
+            key = draft.finding.place, draft.finding.modules
+        earlier = merged.setdefault(key, draft)
         if earlier is not draft:
             merged[key] = replace(earlier, suspects=earlier.suspects + draft.suspects)
     return list(merged.values())

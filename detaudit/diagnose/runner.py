@@ -187,7 +187,11 @@ class Runner:
             self.workload.rewind()
         runs = 2 if round.is_cut else self.runs
         position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))
-        ends = self.follower.launch(run, position, limits, round.first_ends)
+        try:
+            ends = self.follower.launch(run, position, limits, round.first_ends)
+        except KeyboardInterrupt:
+            self.workload.rewind()  # it may have been half-way through moving or writing them
+            raise
         self.carried |= dict.fromkeys(self.workload.carried)
         self.carried_caches |= dict.fromkeys(self.workload.carried_caches)
         if any(end.early for end in ends) and not run.plan.keep_files:

@@ -128,7 +128,7 @@ class Search:
             return True
         origins = self._open()
         if blur := self.last.blur:
-            return self._hold(new) if (new := prompt_draws(origins, blur)) else self._look_closer(blur)
+            return self._hold(new, origins) if (new := prompt_draws(origins, blur)) else self._look_closer(blur)
         # Missing waits go first, then direct origins. With none, act on what most likely caused the first other
         # difference, the effect.
         effect = first_effect(origins)
@@ -146,12 +146,13 @@ class Search:
             if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_causes_without_events(first):
                 return True
             new = group([origin for origin in origins if origin is first or _same_fault(origin, first)], effect)
+        return self._hold(new, origins)
+
+    def _hold(self, new: list[Suspect], origins: list[Origin]) -> bool:
         holdable = {origin: holds for origin in origins if (holds := holds_of(origin))}
         for suspect in new:  # a hold also covers what comes later at its place, or from its generator
             suspect.covered = [o for o, holds in holdable.items() if o is not suspect.origin and holds <= suspect.holds]
-        return self._hold(new)
-
-    def _hold(self, new: list[Suspect]) -> bool:
+            suspect.covers_no_more = self.last.shows_all(suspect.origin.site.kind)
         self.suspects += new
         self._wording.tell([suspect for suspect in new if suspect.proven], self.notes)
         # A test for a file needs no hold: in the next round, every run finds the file.
@@ -192,7 +193,8 @@ class Search:
                 "A rare race may show with more --runs"
             )
             return False
-        self.located = self.located or round
+        if not self.suspects:  # with an origin held, the runs part later than they really do
+            self.located = self.located or round
         self._move_on(self._noted(round, self.holds), [])
         return not round.blur
 

@@ -34,7 +34,8 @@ def nearest_draw(suspect: Suspect) -> Origin:
     origin, effect = suspect.origin, suspect.effect
     if origin.site.kind is not Kind.DRAW or effect is None:
         return origin
-    draws = {line_of(draw.site.stack): draw for draw in [*suspect.covered[::-1], origin] if draw.site.frame}
+    in_time = [draw for draw in suspect.covered[::-1] if draw.step <= effect.step]
+    draws = {line_of(draw.site.stack): draw for draw in [*in_time, origin] if draw.site.frame}
     for frame in (frame for frame in reversed(effect.site.stack) if frame.user):
         for number in SourceFile(frame.file).lines_feeding(frame.line):
             if draw := draws.get(Line(frame.file, number)):

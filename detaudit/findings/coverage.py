@@ -94,12 +94,12 @@ def remarks(round: Round) -> list[str]:
     found = [note.text for note in round.notes(Remark)]
     if round.is_cut and round.differs:
         found.append(f"the runs were ended after {count(round.main.steps, 'step')}, to tell this sooner")
-    if any(end.stopped and not end.early for end in _ends(round)):
-        found.append(f"the program was stopped after step {round.plan.setup.steps}; what it does later was not audited")
+    if stops := [end.steps for end in _ends(round) if end.stopped and not end.early]:
+        found.append(f"the program was stopped after step {max(stops)}; what it does later was not audited")
     raced = any(origin.race and not origin.race.supposed for origin in round.origins)
     if round.differing_roles == {Role.READ} and not raced and (others := sorted(round.main.roles - READ_OR_SAVED)):
         found.append(
-            f"every {' and '.join(others)} matched, and only values that the program reads differ; "
+            f"in each step, every {' and '.join(others)} matched, and only values that the program reads differ; "
             "if those are timings or the like, add an `allow` entry"
         )
     found += _harmless_races(round) + harmless_waits(round)

@@ -25,6 +25,7 @@ class Suspect:
     holds: frozenset[Hold]  # empty if it cannot be held, or was only guessed at
     effect: Origin | None = None  # the difference that it was held to explain, if it does not reach a result itself
     covered: list[Origin] = field(default_factory=list)  # by its holds: the same place in other modules, later draws
+    covers_no_more: bool = False  # those are from the whole of the runs
     proven: bool = False  # runs were seen to differ because of it
     gone: bool = False  # its difference was seen to stop once it was held
 

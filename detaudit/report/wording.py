@@ -7,6 +7,7 @@ from enum import StrEnum
 from detaudit.report import phrases
 from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Unfinished, Verdict
 from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
+from detaudit.terms import Role
 
 WORDS = {
     Verdict.IDENTICAL: "PASSED",
@@ -149,7 +150,9 @@ def audit_name(report: Report, number: int) -> str:
 
 def proof(report: Report) -> str | None:
     if report.unfinished and report.verdict is Verdict.DIVERGED and not report.explained:
-        return f"unproved, since {ENDINGS[report.unfinished]}; origins may be missing, or may not be the cause"
+        doubt = "origins may be missing, or may not be the cause"
+        advice = ". Leave out --quick to search further" if report.unfinished is Unfinished.QUICK else ""
+        return f"unproved, since {ENDINGS[report.unfinished]}; {doubt}{advice}"
     if (found := report.proof) is None:
         return None
     held = "this origin" if found.held == 1 else f"these {found.held:,} origins"
@@ -216,9 +219,12 @@ def tolerance(report: Report) -> str | None:
     if report.results:
         within = sum(result.tolerated for result in report.results)
         parts.append(f"{within:,} of {count(len(report.results), 'differing result')} within it")
-    if sized := [(r.size.max_abs, r) for r in report.results if r.size and r.size.max_abs is not None]:
-        largest, result = max(sized, key=lambda pair: pair[0])
-        parts.append(f"max abs {magnitude(largest)} in {result_label(result)} at step {result.step}")
+    sized = [(r.size.max_abs, result_label(r), r.step) for r in report.results if r.size and r.size.max_abs is not None]
+    # A result's size is that of its first difference, which may have grown since.
+    sized += [(point.max_abs, point.role, point.step) for point in report.growth if sized and point.role != Role.LOSS]
+    if sized:
+        largest, label, step = max(sized, key=lambda each: each[0])
+        parts.append(f"max abs {magnitude(largest)} in {label} at step {step}")
     return "; ".join(parts)
 
 

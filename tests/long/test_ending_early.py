@@ -66,6 +66,14 @@ def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_ba
     assert not (tmp_path / "known.json").exists()
 
 
+def test_the_files_of_an_interrupted_run_are_put_back(tmp_path):
+    (tmp_path / "out").mkdir(), (tmp_path / "out" / "notes").write_text("mine")
+    job = Job(tmp_path, before="os.rename('out', 'aside'); os.mkdir('out')", each=hang(0, 2))
+    status, out, _ = interrupted(job)
+    assert (tmp_path / "out" / "notes").read_text() == "mine" and not (tmp_path / "aside").exists()
+    assert status == 3 and "put back" in " ".join(out.split())
+
+
 def test_a_budget_that_ends_in_the_first_run_is_no_pass(tmp_path):
     write(tmp_path, "time.sleep(600)", "train.py")
     answer = detaudit(tmp_path, "script", "--budget", 0.5, "train.py")

@@ -32,6 +32,7 @@ def test_diff_names_the_step_its_tensors_and_a_command_that_finds_the_line(tmp_p
     record(job, "e", *shlex.split(flags), FAULT="1")
     closer = detaudit(tmp_path, "diff", "d", "e")
     assert closer.brief("line", "step") == [(line_with(job.path, "1e-3"), LATE)], closer
+    assert f"stopped after step {shlex.split(flags)[1]};" in " ".join(closer.report["remarks"]), flags
 
     record(job, "ops", "--depth", "ops")
     assert [detaudit(tmp_path, "diff", "ops", name).status for name in "ac"] == [0, 1]

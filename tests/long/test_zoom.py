@@ -137,3 +137,34 @@ def test_a_late_fault_in_a_loaders_worker_is_named_there(tmp_path):
     """
     job = Job(tmp_path, before=before, each="x = x * next(batches)")
     assert only_origin(job, job.audit("--runs", 2), "softshrink")[0] == "kernel"
+
+
+@pytest.mark.parametrize("noise", [ENTROPY, "0.5"], ids=["faulty", "clean"])
+def test_a_batch_that_is_unpacked_a_step_sooner_in_one_run_is_blamed_on_its_worker(tmp_path, noise):
+    before = f"""
+        import multiprocessing
+        sent, used = multiprocessing.Event(), multiprocessing.Event()
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                if index == 7:
+                    time.sleep(0.2); sent.set()
+                if index == (4 if launch % 2 else 5):  # so batch 5 comes before batch 4, or after that was used
+                    (sent if launch % 2 else used).wait()
+                return torch.ones(4) * ({noise}) if index == 5 else torch.ones(4)
+        batches = iter(torch.utils.data.DataLoader(Data(), batch_size=None, num_workers=2))
+    """
+    job = Job(tmp_path, before=before, each="x = x * next(batches)\nif step == 4: used.set()", steps=8)
+    answer = job.audit("--runs", 2)
+    if noise == ENTROPY:
+        assert only_origin(job, answer, "urandom")[0] == "outside-input"
+    else:
+        assert answer.status == 0, answer
+
+
+def test_the_layers_and_sizes_of_two_late_faults_are_from_the_step_of_the_first(tmp_path):
+    job = Job(tmp_path, **UNSEEDED, each=f"if step == {LATE + 6}: x = x + {ENTROPY}")
+    report = job.audit("--runs", 2).report
+    assert [finding["step"] for finding in report["findings"]] == [LATE, LATE + 6] and report["first_step"] == LATE
+    assert {row["history"][0]["first"] for row in report["layers"]} == {LATE}

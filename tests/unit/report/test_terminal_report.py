@@ -120,3 +120,8 @@ def test_a_console_that_cannot_show_a_name_spells_it_out():
 )
 def test_a_share_never_rounds_to_none_or_all(share, text):
     assert phrases.percent(share) == text
+
+
+def test_the_tolerance_is_shown_beside_the_largest_difference_and_not_the_first():
+    text = printed(replace(samples.DIVERGED, tolerance=samples.TOLERATED.tolerance))
+    assert "max abs 0.0105 in output at step 19" in " ".join(text.split())
