@@ -4,9 +4,8 @@ import textwrap
 
 from support import detaudit, write
 
-from detaudit.record.pace.depths import FIRST_EVENTS
-
 STEPS = 40
+FEW_EVENTS = 200
 LATE = 30  # long after the first steps
 ENTROPY = "int.from_bytes(os.urandom(3)) / 2**24"
 PROGRAM = """
@@ -15,7 +14,9 @@ with open(os.environ["LAUNCHES"], "a") as launches:
     launches.write("x")
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
-for _ in range({events}):  # so that the first steps are as few as they can be
+from detaudit.record.pace import depths
+{limit}
+for _ in range(depths.FIRST_EVENTS):  # so that the first steps are as few as they can be
     torch.ones(1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 {before}
@@ -32,9 +33,13 @@ CHECKSUM = "print([parameter.tolist() for parameter in model.parameters()])"
 
 
 class Job:
-    """`late` runs in each step from `LATE` on, and `each` in all."""
+    """`late` runs in each step from `LATE` on, and `each` in all.
 
-    def __init__(self, folder, *, before="", late="", each="", after="", steps=STEPS):
+    Unless the job is `full_size`, its first steps need only `FEW_EVENTS`, which spares each launch a third of its time.
+    """
+
+    def __init__(self, folder, *, before="", late="", each="", after="", steps=STEPS, full_size=False):
+        limit = "" if full_size else f"depths.FIRST_EVENTS = {FEW_EVENTS}"
         lines = textwrap.dedent(each)
         if late:
             lines += f"\nif step >= {LATE}:\n{textwrap.indent(textwrap.dedent(late), '    ')}"
@@ -43,7 +48,7 @@ class Job:
         self.folder, self._launches = folder, folder / "launches"
         self.path = write(
             folder,
-            PROGRAM.format(each=textwrap.indent(lines, "    "), steps=steps, events=FIRST_EVENTS, **parts),
+            PROGRAM.format(each=textwrap.indent(lines, "    "), steps=steps, limit=limit, **parts),
             "train.py",
         )
         self.variables = {"LAUNCHES": str(self._launches)}

@@ -1,4 +1,4 @@
-"""Preloading: each run of an audit is forked from an interpreter that has already imported torch.
+"""Preloading: each run of an audit is forked from an interpreter that has already imported torch and detaudit.
 
 A launch takes two seconds, nearly all of it that import, and the audit of one fault makes up to 14. With preloading the
 command, the recorder, torch and whatever processes the program starts are all real, and each run is a process of its
@@ -23,6 +23,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 STARTUP = Path(__file__).with_name("preload_server")
 READ_AT_IMPORT = ("PYTHONHASHSEED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 enabled = True
@@ -51,6 +52,7 @@ def _server(settings, dynamo):
     # The recorder leaves frozen code out of its stacks, so under this name they are those of a new interpreter.
     py_compile.compile(STARTUP / "server.py", program, "<frozen preload>", doraise=True)
     variables = {name: value for name, value in os.environ.items() if name not in READ_AT_IMPORT} | dict(settings)
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     server = subprocess.Popen(
         [sys.executable, "-P", program, address, *["torch._dynamo"] * dynamo],
         cwd=folder,

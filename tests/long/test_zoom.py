@@ -1,7 +1,7 @@
 """Faults that come after the steps whose ops are recorded, and the launches that finding them takes."""
 
 import pytest
-from long_job import CHECKSUM, ENTROPY, LATE, STEPS, Job
+from long_job import CHECKSUM, ENTROPY, FEW_EVENTS, LATE, STEPS, Job
 from support import line_with
 
 UNSEEDED = {"before": "augment = np.random.default_rng()", "late": "x = x * augment.uniform(0.9, 1.1)"}
@@ -15,7 +15,7 @@ def only_origin(job, answer, text):
 
 
 def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops_recorded(tmp_path):
-    job = Job(tmp_path, before="augment = np.random.default_rng(0)", late=UNSEEDED["late"])
+    job = Job(tmp_path, before="augment = np.random.default_rng(0)", late=UNSEEDED["late"], full_size=True)
     answer = job.audit(preloaded=False)
     ((first, last),) = answer.report["coverage"]["steps_in_depth"]
     assert (answer.status, job.launches, answer.report["coverage"]["steps"]) == (0, 3, STEPS), answer
@@ -25,7 +25,7 @@ def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops
 
 @pytest.mark.long
 def test_a_late_unseeded_draw_takes_six_launches_or_two_when_quick_or_four_when_accepted(tmp_path):
-    job = Job(tmp_path, **UNSEEDED)
+    job = Job(tmp_path, **UNSEEDED, full_size=True)
     full = job.audit("--baseline", "known.json", "--update-baseline")
     assert full.brief("cause", "step", "line") == [("random-state", LATE, line_with(job.path, "uniform"))], full
     assert job.launches == 6 and (full.report["proof"]["identical"], full.report["first_step"]) == (3, LATE)
@@ -130,7 +130,7 @@ def test_a_late_fault_in_a_loaders_worker_is_named_there(tmp_path):
                 return {STEPS}
             def __getitem__(self, index):
                 item = torch.ones(4)
-                for _ in range(400):
+                for _ in range({FEW_EVENTS // 20}):
                     item = item * 1
                 return nn.functional.softshrink(item.repeat(8, 1), 0) if index >= {LATE} else item.repeat(8, 1)
         batches = iter(torch.utils.data.DataLoader(Data(), batch_size=None, num_workers=1))

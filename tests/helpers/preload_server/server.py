@@ -1,4 +1,4 @@
-"""Imports torch, then forks a process for each command line that it is sent. Ends when its input does.
+"""Imports torch and the recorder, then forks a process for each command line that it is sent. Ends when its input does.
 
 python server.py SOCKET [MODULE ...]
 """
@@ -21,6 +21,9 @@ import types
 
 import numpy.random
 import torch
+
+import detaudit.record.boot
+import detaudit.record.recorder  # noqa: F401
 
 for name in sys.argv[2:]:
     importlib.import_module(name)
