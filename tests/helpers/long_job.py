@@ -18,17 +18,19 @@ from detaudit.record.pace import depths
 {limit}
 for _ in range(depths.FIRST_EVENTS):  # so that the first steps are as few as they can be
     torch.ones(1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+{optimizer}
 {before}
 for step in range({steps}):
     x = torch.randn(8, 4)
 {each}
-    optimizer.zero_grad()
+    model.zero_grad()
     loss = (model(x) - x).square().mean()
     loss.backward()
-    optimizer.step()
+    {update}
 {after}
 """
+WITH_OPTIMIZER = {"optimizer": "optimizer = torch.optim.SGD(model.parameters(), 0.1)", "update": "optimizer.step()"}
+BY_HAND = {"optimizer": "", "update": "for each in model.parameters(): each.data -= 0.1 * each.grad"}
 CHECKSUM = "print([parameter.tolist() for parameter in model.parameters()])"
 
 
@@ -36,15 +38,17 @@ class Job:
     """`late` runs in each step from `LATE` on, and `each` in all.
 
     Unless the job is `full_size`, its first steps need only `FEW_EVENTS`, which spares each launch a third of its time.
+    Updating `by_hand` spares a new interpreter the imports of an optimizer.
     """
 
-    def __init__(self, folder, *, before="", late="", each="", after="", steps=STEPS, full_size=False):
+    def __init__(self, folder, *, before="", late="", each="", after="", steps=STEPS, full_size=False, by_hand=False):
         limit = "" if full_size else f"depths.FIRST_EVENTS = {FEW_EVENTS}"
         lines = textwrap.dedent(each)
         if late:
             lines += f"\nif step >= {LATE}:\n{textwrap.indent(textwrap.dedent(late), '    ')}"
         parts = {"before": before, "after": after or CHECKSUM}
         parts = {name: textwrap.dedent(text) for name, text in parts.items()}
+        parts |= BY_HAND if by_hand else WITH_OPTIMIZER
         self.folder, self._launches = folder, folder / "launches"
         self.path = write(
             folder,

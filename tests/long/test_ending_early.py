@@ -1,5 +1,6 @@
 """Audits that end before their work is done: by a budget, by Ctrl-C, or because a run has shown enough."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from detaudit.workloads.script import ScriptWorkload
 
 NOISE = f"x = x + {ENTROPY}"
 ENDLESS = 10**9
+job_in = functools.partial(Job, by_hand=True)
 
 
 def hang(launch, step):
@@ -50,14 +52,14 @@ def interrupted(job, *flags):
 
 
 def test_ctrl_c_in_a_clean_audit_says_what_was_covered_and_blames_no_warm_up(tmp_path):
-    job = Job(tmp_path, before=f"model(torch.ones(4) * {ENTROPY})", each=hang(1, 20))
+    job = job_in(tmp_path, before=f"model(torch.ones(4) * {ENTROPY})", each=hang(1, 20))
     status, out, report = interrupted(job)
     assert (status, report["unfinished"], report["findings"]) == (3, "interrupted", [])
     assert "2 runs agree in the first 21 steps" in out
 
 
 def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_baseline(tmp_path):
-    job = Job(tmp_path, before="augment = np.random.default_rng()", each=hang(2, 5), late="x = x * augment.random()")
+    job = job_in(tmp_path, before="augment = np.random.default_rng()", each=hang(2, 5), late="x = x * augment.random()")
     status, out, report = interrupted(job, "--baseline", "known.json", "--update-baseline")
     assert (status, report["explained"], report["first_step"]) == (1, False, LATE) and "unproved" in out
     assert [(each["line"], each["confirmed"]) for each in report["findings"]] == [
@@ -68,7 +70,7 @@ def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_ba
 
 def test_the_files_of_an_interrupted_run_are_put_back(tmp_path):
     (tmp_path / "out").mkdir(), (tmp_path / "out" / "notes").write_text("mine")
-    job = Job(tmp_path, before="os.rename('out', 'aside'); os.mkdir('out')", each=hang(0, 2))
+    job = job_in(tmp_path, before="os.rename('out', 'aside'); os.mkdir('out')", each=hang(0, 2))
     status, out, _ = interrupted(job)
     assert (tmp_path / "out" / "notes").read_text() == "mine" and not (tmp_path / "aside").exists()
     assert status == 3 and "put back" in " ".join(out.split())
@@ -113,7 +115,7 @@ def audit_here(job, monkeypatch, progress, **keys):
 
 
 def test_an_endless_job_is_ended_to_tell_an_early_fault(tmp_path, monkeypatch):
-    job, progress = Job(tmp_path, each=f"if step == 0: {NOISE}", steps=ENDLESS), Impatient(runs=9)
+    job, progress = job_in(tmp_path, each=f"if step == 0: {NOISE}", steps=ENDLESS), Impatient(runs=9)
     report = audit_here(job, monkeypatch, progress, quick=True)
     assert [finding.line for finding in report.findings] == [line_with(job.path, "urandom")]
     assert report.verdict == "diverged" and len(progress.starts) == 2 and "at step 0" in progress.told[0]
@@ -122,7 +124,7 @@ def test_an_endless_job_is_ended_to_tell_an_early_fault(tmp_path, monkeypatch):
 def test_a_look_at_an_endless_clean_job_is_no_pass_and_leaves_no_checkpoint(tmp_path, monkeypatch):
     before = "if os.path.exists('last.pt'): model.load_state_dict(torch.load('last.pt'))"
     each = f"if step == 0: torch.save(model.state_dict(), 'last.pt')\nmodel(x * {ENTROPY})"
-    job, progress = Job(tmp_path, before=before, each=each, steps=ENDLESS), Impatient(runs=2)
+    job, progress = job_in(tmp_path, before=before, each=each, steps=ENDLESS), Impatient(runs=2)
     report = audit_here(job, monkeypatch, progress, depth="ops")
     assert (report.verdict, report.unfinished, progress.told) == ("inconclusive", "budget", [])
     assert f"2 runs agree in the first {report.coverage.steps:,} step" in report.failure.message

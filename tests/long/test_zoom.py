@@ -15,7 +15,9 @@ def only_origin(job, answer, text):
 
 
 def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops_recorded(tmp_path):
-    job = Job(tmp_path, before="augment = np.random.default_rng(0)", late=UNSEEDED["late"], full_size=True)
+    job = Job(
+        tmp_path, before="augment = np.random.default_rng(0)", late=UNSEEDED["late"], full_size=True, by_hand=True
+    )
     answer = job.audit(preloaded=False)
     ((first, last),) = answer.report["coverage"]["steps_in_depth"]
     assert (answer.status, job.launches, answer.report["coverage"]["steps"]) == (0, 3, STEPS), answer
@@ -25,7 +27,7 @@ def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops
 
 @pytest.mark.long
 def test_a_late_unseeded_draw_takes_six_launches_or_two_when_quick_or_four_when_accepted(tmp_path):
-    job = Job(tmp_path, **UNSEEDED, full_size=True)
+    job = Job(tmp_path, **UNSEEDED)
     full = job.audit("--baseline", "known.json", "--update-baseline")
     assert full.brief("cause", "step", "line") == [("random-state", LATE, line_with(job.path, "uniform"))], full
     assert job.launches == 6 and (full.report["proof"]["identical"], full.report["first_step"]) == (3, LATE)
@@ -53,7 +55,7 @@ def test_a_late_unseeded_draw_takes_six_launches_or_two_when_quick_or_four_when_
 def test_an_unseeded_draw_that_changes_nothing_is_not_blamed_for_the_kernel_beside_it(tmp_path):
     late = "tag = names.integers(9**9)\nx = nn.functional.softshrink(x, 0)"
     job = Job(tmp_path, before="planted.keep_racy_kernels(); names = np.random.default_rng()", late=late)
-    assert only_origin(job, job.audit(), "softshrink") == ("kernel", LATE)
+    assert only_origin(job, job.audit("--runs", 2), "softshrink") == ("kernel", LATE)
 
 
 def test_of_two_lines_that_draw_from_one_generator_the_one_that_matters_is_named(tmp_path):
@@ -65,12 +67,12 @@ def test_of_two_lines_that_draw_from_one_generator_the_one_that_matters_is_named
 def test_a_difference_that_lay_unused_since_an_earlier_step_is_blamed_on_that_step(tmp_path):
     each = f"if step == {LATE - 10}: kept = x * ({ENTROPY})"
     job = Job(tmp_path, each=each, late="x = x + kept")
-    assert only_origin(job, job.audit(), "kept = x") == ("outside-input", LATE - 10)
+    assert only_origin(job, job.audit("--runs", 2), "kept = x") == ("outside-input", LATE - 10)
 
 
 def test_a_fault_in_the_first_steps_is_the_only_origin_though_all_later_steps_differ(tmp_path):
     job = Job(tmp_path, each=f"if step == 3: x = x + {ENTROPY}")
-    assert only_origin(job, job.audit(), "step == 3") == ("outside-input", 3)
+    assert only_origin(job, job.audit("--runs", 2), "step == 3") == ("outside-input", 3)
 
 
 READS = {
