@@ -301,7 +301,7 @@ def test_a_report_says_when_only_a_read_differs():
         torch.tensor(float(time.perf_counter_ns() % 10**6)).item()
 
     report = detaudit.run(log)
-    assert report.verdict == "diverged" and "every output matched" in report.remarks[0]
+    assert report.verdict == "diverged" and report.remarks[0].startswith("in each step, every output matched")
     assert report.results[0].size.differing == 1
 
 
