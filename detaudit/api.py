@@ -6,16 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from detaudit.audit import audit
+import torch
+
 from detaudit.diagnose.progress import Silent
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
 from detaudit.report.model import Report, Verdict
 from detaudit.report.terminal import as_text
+from detaudit.report.wording import overall_verdict
 from detaudit.scratch import scratch_folder
-from detaudit.spec.load import live_spec
-from detaudit.suite import MODEL_RUNS, deadline_of, options_of
+from detaudit.spec.load import live_specs
+from detaudit.suite import audit_spec, deadline_of, name_of, options_of, runs_of
+from detaudit.trace.sides import Variant
 from detaudit.workloads.live import LiveWorkload
+from detaudit.workloads.subjects import port_of, subjects_of
 
 
 def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:
@@ -24,6 +28,7 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     `inputs` is one input, a list or tuple of positional inputs, or a dict of keyword inputs.
     `options` are keys of the spec, such as `runs`, `loop`, `atol` or `allow`. `targets` may be a
     tensor, and `loss` a function. An exception from the audited code is raised again.
+    `vary` may also be another module, a port. Of several variants, the worst report is returned.
     """
     if not callable(target):
         raise UsageError(f"expected a torch.nn.Module or a function, got {type(target).__name__}")
@@ -31,18 +36,26 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
         "targets": options.pop("targets", None),
         "loss": options.pop("loss") if callable(options.get("loss")) else None,
     }
-    spec = live_spec(options)
+    port = options["vary"] if isinstance(options.get("vary"), torch.nn.Module) else None
+    specs = live_specs(options | {"vary": None} if port is not None else options)
+    if port is not None:
+        specs = [specs[0].model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})]
     positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]  # a PackedSequence is one input
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (positional, {})
-    workload = LiveWorkload(target, args, kwargs, spec.model_dump(mode="json"), **objective)
-    name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
-    settings = replace(options_of(spec, Path()), name=spec.name or name)
-    with scratch_folder() as scratch:
-        runner = Runner(workload, scratch, spec.runs or MODEL_RUNS, Silent(), deadline_of(spec, time.monotonic()))
-        report = audit(runner, settings)
-    if report.verdict is Verdict.INCONCLUSIVE and workload.raised:
-        raise workload.raised
-    return report
+    name, started = getattr(getattr(target, "func", target), "__name__", type(target).__name__), time.monotonic()
+    reports = []
+    for spec in specs:
+        for subject in subjects_of(target, args, kwargs, spec.variant):
+            keys = spec.model_dump(mode="json") | ({"loop": subject.loop} if subject.loop and not spec.loop else {})
+            other = port if port is not None else port_of(spec.variant, keys)
+            workload = LiveWorkload(subject.target, subject.args, subject.kwargs, keys, other, **objective)
+            settings = replace(options_of(spec, Path()), name=name_of(spec, name))
+            with scratch_folder() as scratch:
+                runner = Runner(workload, scratch, runs_of(spec), Silent(), deadline_of(spec, started))
+                reports.append(audit_spec(spec, runner, settings, scratch))
+            if reports[-1].verdict is Verdict.INCONCLUSIVE and workload.raised and not spec.variant:
+                raise workload.raised
+    return next(report for report in reports if report.verdict is overall_verdict(reports))
 
 
 def assert_identical(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:

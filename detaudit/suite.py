@@ -5,8 +5,9 @@ import math
 import shlex
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from detaudit.audit import Options, audit
@@ -21,11 +22,13 @@ from detaudit.report.model import Failure, Report, Unfinished, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
+from detaudit.vary.audit import audit_sides
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 
 MODEL_RUNS = 5
 SCRIPT_RUNS = 3
+SIDE_RUNS = 2
 
 
 def audit_all(
@@ -37,6 +40,8 @@ def audit_all(
     if any(spec.quick for spec in specs) and (update_baseline or repro):
         flag = "--update-baseline" if update_baseline else "--repro"
         raise UsageError(f"{flag} needs origins that were proved, and --quick proves none; leave out one of them")
+    if repro and any(spec.variant for spec in specs):
+        raise UsageError("--repro is for a kernel that varies within one setup, and does not go with --vary")
     baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
     for path in baselines if update_baseline else ():
         check_update(path)
@@ -65,12 +70,12 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
     tolerance = Tolerance(atol=spec.atol or 0.0, rtol=spec.rtol or 0.0, max_fraction=spec.max_fraction or 0.0)
     baseline = read_baseline(spec.baseline) if spec.baseline and with_baseline else None
     return Options(
-        name=spec.name or target,
+        name=name_of(spec, target),
         policy=Policy(
             allow=spec.allow,
             folder=folder,
             baseline=baseline,
-            audit_name=spec.name or target,
+            audit_name=name_of(spec, target),
             updating=bool(spec.baseline) and not with_baseline,
         ),
         tolerance=None if limits == (None, None, None) else tolerance,
@@ -83,18 +88,32 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
     )
 
 
+def runs_of(spec: Spec) -> int:
+    return spec.runs or (SIDE_RUNS if spec.variant else SCRIPT_RUNS if spec.script else MODEL_RUNS)
+
+
+def audit_spec(spec: Spec, runner: Runner, options: Options, scratch: Path) -> Report:
+    return audit_sides(runner, options, spec.variant, scratch) if spec.variant else audit(runner, options)
+
+
+def name_of(spec: Spec, target: str) -> str:
+    """A variant is part of the name, so that a baseline keeps the audits of one spec apart."""
+    return f"{spec.name or target} --vary {shlex.quote(spec.variant.text)}" if spec.variant else spec.name or target
+
+
 def deadline_of(spec: Spec, started: float) -> float:
     return started + (spec.budget or math.inf)
 
 
 def _audit(spec: Spec, options: Options, progress: Progress, deadline: float) -> Report:
-    runs = spec.runs or (SCRIPT_RUNS if spec.script else MODEL_RUNS)
+    runs = runs_of(spec)
     workload = None
     try:
         with scratch_folder() as scratch:
             workload = _workload(spec, scratch, progress)
             with contextlib.closing(workload):
-                report = _audit_afresh_if_needed(Runner(workload, scratch, runs, progress, deadline), options)
+                runner = Runner(workload, scratch, runs, progress, deadline)
+                report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
             for remark in workload.footprint.remarks() if workload else ():
@@ -116,12 +135,12 @@ def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | 
     return ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
 
 
-def _audit_afresh_if_needed(runner: Runner, options: Options) -> Report:
+def _audit_afresh_if_needed(run_audit: Callable[[], Report], runner: Runner) -> Report:
     try:
-        return audit(runner, options)
+        return run_audit()
     except CannotReload as reason:
         runner.workload.fresh = True
-        report = audit(runner, options)
+        report = run_audit()
         return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
 
 

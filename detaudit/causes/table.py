@@ -25,6 +25,9 @@ class Cause(StrEnum):
     OP_ORDER = "op-order"
     OUTSIDE_INPUT = "outside-input"
     COLLECTIVE = "collective"
+    ROUNDING = "rounding"
+    COMPUTATION = "computation"
+    LOST_STATE = "lost-state"
     UNKNOWN = "unknown"
 
 
@@ -259,6 +262,38 @@ CAUSES = {
         "not, once the work was done.",
         advice="fix the backend's algorithm; for NCCL, set `NCCL_ALGO` and `NCCL_PROTO` before the group is made. Or "
         "gather the values and add them in the order of the ranks.",
+    ),
+    # These are between two sides, where values decide and traces do not, so they have no patterns.
+    Cause.ROUNDING: CauseRow(
+        patterns=(),
+        title="Two sides do the same mathematics in another order or precision",
+        meaning="with `--vary`: the sides do the same mathematics in another order or precision",
+        mechanism="Another batch size, device, thread count or compiler picks other kernels, which add in another "
+        "order, and a narrower dtype keeps fewer bits. Neither side is wrong.",
+        evidence="given equal inputs the layer's outputs differed, and the difference went away in float64. Where "
+        "float64 could not run, it was no larger than the dtype's precision allows.",
+        advice="accept it with `--allow rounding`. If it is too large, keep the layers at the top of the table in a "
+        "wider dtype.",
+    ),
+    Cause.COMPUTATION: CauseRow(
+        patterns=(),
+        title="Two sides compute different things",
+        meaning="with `--vary`: the sides compute different things",
+        mechanism="A layer mixes the samples of a batch or counts their padding, a port or a compiled form has another "
+        "formula, or a loss is weighted differently. No precision would make the sides agree.",
+        evidence="given equal inputs the layer's outputs differed, the difference stayed in float64, and it reached a "
+        "result with every other origin held fixed.",
+        advice="mend the line that is named. If the difference is meant, add an `allow` entry for its module.",
+    ),
+    Cause.LOST_STATE: CauseRow(
+        patterns=(),
+        title="A resumed run or a recomputation lacks some state",
+        meaning="with `--vary`: a resumed run or a recomputation lacks some state",
+        mechanism="A run is more than its weights: the optimizer's moments, the schedule, each generator and the place "
+        "in the data all shape the next step. A recomputation gets back torch's global generators, and no others.",
+        evidence="the sides started a step from the same parameters, this state differed, and the results differed "
+        "with all other state made equal.",
+        advice="save that state in the checkpoint, and load it after everything else that changes it.",
     ),
     Cause.UNKNOWN: CauseRow(
         patterns=(Pattern(symptoms=(Symptom.RECEIVED, Symptom.UNWATCHED), words=wording.outside),),

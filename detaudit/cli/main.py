@@ -106,6 +106,7 @@ def _top(
     examples=[
         "detaudit run model.py --input 1x3x256x256",
         "detaudit run model.py:Net --input 8x3x32x32 --loop train --steps 20 --fix",
+        "detaudit run model.py --vary batch --allow rounding",
         "detaudit run --config audit.yaml --atol 1e-6 --html report.html",
     ],
 )
@@ -119,10 +120,11 @@ def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARG
 
 
 @_command(
-    options=[*o.PROGRAM, o.RESTORE_FILES, *o.AUDITING],
+    options=[*o.PROGRAM, o.VARY_PROGRAM, o.RESTORE_FILES, *o.AUDITING],
     examples=[
         "detaudit script train.py --lr 3e-4",
         "detaudit script --steps 20 --json report.json -m package.train --epochs 1",
+        "detaudit script --vary 'args=--resume last.pt' train.py",
         "detaudit script -- torchrun --nproc-per-node 2 train.py",
     ],
     takes_a_program=True,

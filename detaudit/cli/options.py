@@ -46,6 +46,12 @@ MODEL = (
     _option(RUN, "--steps K", "Loop length. Default 1, or 10 for train and attack."),
     _option(RUN, "--mode train|eval", "Default: as the file left the model."),
     _option(RUN, "--device DEVICE", "auto, cpu, cuda, cuda:1, ... Default auto."),
+    _option(
+        RUN,
+        "--vary CHANGE",
+        "Compare with a variant: batch, compile, model=TARGET, device=cpu, autocast=bfloat16, flags.threads=1.",
+        list[str] | None,
+    ),
     _option(REPEAT, "--seed N", "The seed of every run. Default 0."),
     _option(REPEAT, "--fresh", "Start a new interpreter for each run."),
     _option(ATTACK, "--attack METHOD", "fgsm, bim, pgd or mim. Implies --loop attack."),
@@ -60,6 +66,12 @@ PROGRAM = (
         "What ends a step: optimizer, backward or forward. Default: optimizer once one exists, else backward.",
     ),
 )
+VARY_PROGRAM = _option(
+    RUN,
+    "--vary CHANGE",
+    "Compare with a variant: 'args=--resume last.pt', env.NAME=VALUE, python=PATH or script=COMMAND.",
+    list[str] | None,
+)
 RESTORE_FILES = _option(REPEAT, "--restore-files", "After each run, undo what it wrote in the working folder.")
 LIMITS = (
     _option(REPEAT, "--timeout SECONDS", "Limit for loading, and for each run."),
@@ -72,11 +84,12 @@ REPORTING = (
 )
 AUDITING = (
     _option(RUN, "--config FILE", "A YAML spec. Flags override it.", Path | None),
-    _option(REPEAT, "--runs N", "Repeats: 2 or more. Default 5 for a model, 3 for a script."),
+    _option(REPEAT, "--runs N", "Repeats: 2 or more. Default 5 for a model, 3 for a script, 2 with --vary."),
     *LIMITS,
     _option(ACCEPT, "--atol X", "Absolute tolerance. With no tolerance, results must be bit-exact."),
     _option(ACCEPT, "--rtol X", "Tolerance relative to the first run's value."),
     _option(ACCEPT, "--max-fraction X", "The share of a tensor's elements that may exceed them."),
+    _option(ACCEPT, "--allow CAUSE", "Accept the findings of a cause, such as rounding. Repeatable.", list[str] | None),
     _option(ACCEPT, "--baseline FILE", "Accept the findings in FILE.", Path | None),
     _option(ACCEPT, "--update-baseline", "Write today's findings to the baseline, and exit 0."),
     _option(LOOK, "--quick", "Stop at the first difference and name it, with no proof or sizes."),

@@ -47,12 +47,18 @@ class Runner:
     ) -> None:
         self.workload, self.runs, self.news = workload, runs, News(progress)
         self.follower = Follower(workload, progress, deadline)
-        self._folder = folder
+        self._folder, self._progress, self._deadline = folder, progress, deadline
         self._numbers = itertools.count()
         self._look_s = FIRST_LOOK_S
         self.carried: dict[str, None] = {}  # in order
         self.carried_caches: dict[str, None] = {}
         self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
+
+    def for_workload(self, workload: Workload) -> "Runner":
+        """A runner like this one, which has made no run."""
+        runner = Runner(workload, self._folder, self.runs, self._progress, self._deadline)
+        runner._numbers = self._numbers
+        return runner
 
     def play(self, purpose: str, plan: Plan, until: Until = _differs, times: int = 1) -> Round:
         """Run up to the full number of times. A round may stop early on a difference, never on agreement."""

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Protocol
 
+from detaudit.causes.table import Cause
 from detaudit.gate.accept import accept, modules_of
 from detaudit.gate.graphs import WHOLE_CAUSES, graphs_around
 from detaudit.report.model import Finding
@@ -48,7 +49,7 @@ def apply_allow(
     warnings = [
         f"allow entry {number} ({_describe(entry)}) matched no finding; remove it if its fault is gone"
         for number, entry in enumerate(entries, 1)
-        if number not in used
+        if number not in used and entry.cause != Cause.ROUNDING  # which comes and goes with the machine
     ]
     return tuple(marked), tuple(warnings)
 

@@ -101,6 +101,28 @@ def faking() -> bool:
     return _C._get_dispatch_mode(_FAKE) is not None
 
 
+def transforming() -> bool:
+    """Is this inside vmap, grad or another of torch.func's transforms?"""
+    return bool(_C._are_functorch_transforms_active())
+
+
+def in_function() -> bool:
+    """Is this inside the forward of an autograd.Function, where gradients are off though training goes on?"""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def allow_single_values(undo: ExitStack) -> None:
+    """Let batch norm train on one value for each channel, which it otherwise refuses."""
+    patching.patch(undo, torch.nn.functional, "_verify_batch_size", lambda size: None)
+
+
+def compile_without_limit(undo: ExitStack) -> None:
+    """Keep torch.compile from running a module eagerly once it has compiled its code for many others."""
+    import torch._dynamo
+
+    undo.enter_context(torch._dynamo.config.patch(recompile_limit=10**4, accumulated_recompile_limit=10**5))
+
+
 def is_distributed(types: tuple[type, ...]) -> bool:
     return any(kind.__module__.startswith("torch.distributed.") for kind in types)
 
@@ -256,7 +278,7 @@ _around_apply: list[Callable[..., Any]] = []
 def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `Function.apply`. It outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
     # Under vmap or grad, torch applies the Function again for each level, and those calls are the ones recorded.
-    if not _around_apply or _C._are_functorch_transforms_active():
+    if not _around_apply or transforming():
         return apply_function(cls, args, kwargs)
     return _around_apply[-1](cls, *args, **kwargs)
 

@@ -27,6 +27,8 @@ from detaudit.record.pace.depths import Depths
 from detaudit.record.pace.stops import Stops
 from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
+from detaudit.record.sides.parts import Part
+from detaudit.record.sides.side import Side
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.values.sizes import same_bits
@@ -51,10 +53,11 @@ from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
 from detaudit.trace.notes import End, Environment, Remark, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind, TrialRun
+from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Kind
 
 
-class _Part(Protocol):
+class _Watch(Protocol):
     def install(self, undo: ExitStack) -> None: ...
 
 
@@ -97,7 +100,12 @@ class Recorder:
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
-        self._parts: tuple[_Part, ...] = (
+        self._side: Side | None = None
+        if isinstance(log.plan.kind, SideRun):
+            self._side = Side(log, names, log.plan.kind, lambda: steps.has_optimizer)
+            results.tell = self._side.result
+        self._parts: tuple[_Watch, ...] = (
+            *filter(None, [self._side]),
             steps,
             Loaders(log, depths, process.finish),
             reads,
@@ -219,6 +227,8 @@ class Recorder:
         self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
         self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
+        if self._side:
+            self._side.begin()
         if self._log.depth is Depth.LAYERS:
             thread = self._log.thread()
             state = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
@@ -231,6 +241,14 @@ class Recorder:
         self._steps.begin(step)
         self._measurements.last_step = last
         self.set_phase(Phase.FORWARD)
+
+    def begin_sample(self, part: Part) -> None:
+        if self._side:
+            self._side.visits.pairing.sample = part
+
+    def without_namesake(self, weights: Iterable[str]) -> None:
+        if self._side:
+            self._side.sheet.strangers = tuple(weights)
 
     def set_phase(self, phase: Phase) -> None:
         self._log.thread().phase = phase
@@ -246,6 +264,8 @@ class Recorder:
 
     def remark(self, text: str) -> None:
         self._log.note_once(Remark(text=text))
+        if self._side:
+            self._side.sheet.remarks.append(text)
 
     def _summed_up(self, end: End) -> End:
         end = self._depths.summed_up(end)
@@ -258,6 +278,8 @@ class Recorder:
         with self._log.thread().pause():
             self._streams.finish()
             end = self._results.summed_up(end)
+            if self._side:
+                self._side.finish()
         started, devices = self._modules.first_call, self._fingerprints.devices()
         used = {"device": _names(devices)} if devices else {}
         return replace(

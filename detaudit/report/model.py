@@ -215,11 +215,36 @@ class Coverage:
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """An entry of the environment that differs between two recordings."""
+    """An entry of the environment that differs between two recordings, or two sides."""
 
     name: str
     first: str | None
     second: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    """How far two sides are apart at one layer, as a share of the tensor's largest magnitude."""
+
+    module: str | None
+    module_type: str | None = None
+    model: str | None = None
+    phase: Phase
+    cause: Cause | None = None  # if it is an origin
+    added: float = 0.0  # by its own code, given equal inputs
+    total: float | None = None  # at its output, with nothing held fixed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variation:
+    """What `--vary` compared, and how far apart the sides are."""
+
+    change: str
+    unsteady: str | None = None  # `first` or `variant`: this side does not repeat, and the report is about that
+    judged_by: str | None = None  # what told rounding from the rest: `float64`, `precision`, or `bits` for lost state
+    error: float | None = None  # the largest among the results
+    resumed_at: int | None = None
+    layers: tuple[LayerError, ...] = ()  # in execution order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,6 +275,7 @@ class Report:
     fix_trial: FixTrial | None = None
     tolerance: Tolerance | None = None
     forecast: str | None = None
+    vary: Variation | None = None
     coverage: Coverage = Coverage()
     # Always has detaudit, python, torch, device and threads once a run has started; then seed, flags and so on.
     environment: dict[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from detaudit.causes.table import CAUSES
-from detaudit.report import layer_table, phrases, wording
+from detaudit.report import layer_table, phrases, sides, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
 from detaudit.report.model import FixTrial, Report, Verdict
 from detaudit.report.page import Fold, Page
@@ -16,6 +16,7 @@ from detaudit.report.page import Fold, Page
 MAX_WIDTH = 120
 SCREEN = 40  # rows for a failure with one origin
 ROWS_PER_FURTHER_ORIGIN = 20
+_ROUNDING_ROWS = 8
 _NAME_LENGTH = 40  # of a command line that is cut short
 _OVERVIEW_FOLDS = {"agreement": Fold.FIGURES, "growth": Fold.FIGURES, "results": Fold.CONTEXT, "attack": Fold.MOST}
 _STYLES = {
@@ -68,20 +69,23 @@ def _fold_that_fits(report: Report, width: int, encoding: str, saved: Path | Non
 
 
 def _failing(report: Report) -> int:
-    return sum(level.fails for level, _ in wording.ranked(report))
+    return sum(level.fails for level, _ in wording.unfolded(report))
 
 
 def _add_report(page: Page, report: Report) -> None:
     page.folded.clear()
     _add_answer(page, report)
-    for level, finding in wording.ranked(report):
+    for level, finding in wording.unfolded(report):
         if level.fails or not page.folds(Fold.REPEATS, "accepted findings"):
             page.gap()
             add_diagnostic(page, finding, level, report.forecast)
         elif page.fold < Fold.CONTEXT:
             page.gap()
             add_brief(page, finding, level)
-    if report.layers and page.fold is Fold.NOTHING:
+    if sides.rounding(report):
+        page.gap()
+        _add_rounding(page, report)
+    if report.layers and page.fold is Fold.NOTHING and not sides.is_comparison(report):
         page.gap()
         layer_table.add_layer_table(page, report)
     if report.findings or report.verdict.exit_status:
@@ -92,6 +96,24 @@ def _add_report(page: Page, report: Report) -> None:
         page.line(_word(report.verdict), wording.tally(report))
     while not page.lines[-1].plain:
         page.lines.pop()
+
+
+def _add_rounding(page: Page, report: Report) -> None:
+    rows, level = sides.rounding(report), wording.rounding_level(report)
+    page.sentence((f"{level}[rounding]: ", "bold red" if level.fails else "bold green"), sides.caption(rows), indent=4)
+    limit = _ROUNDING_ROWS if page.fold < Fold.CONTEXT and not wording.unfolded(report) else 3
+    shown = rows[:limit] if len(rows) > limit + 1 and page.folds(Fold.REPEATS, "layers") else rows
+    table = [list(sides.HEADINGS), *map(sides.cells, shown)]
+    widths = [max(page.measure(row[column]) for row in table) for column in range(len(sides.HEADINGS))]
+    for number, row in enumerate(table):
+        padded = (cell + " " * (width - page.measure(cell)) for cell, width in zip(row, widths, strict=True))
+        page.line(("    " + "  ".join(padded), "" if number else "bold"))
+    if len(shown) < len(rows):
+        page.line(
+            (f"    and {len(rows) - len(shown):,} more, at most {sides.error(rows[len(shown)].added)} each", "dim")
+        )
+    if level.fails:
+        page.line(("    help: ", "bold blue"), "`--allow rounding` accepts these")
 
 
 def _add_answer(page: Page, report: Report) -> None:
@@ -141,6 +163,8 @@ def _add_sentences(page: Page, report: Report) -> None:
 
 
 def _layers(page: Page, report: Report) -> list[tuple[str, str]]:
+    if sides.is_comparison(report):
+        return []
     if report.layers and report.verdict is Verdict.DIVERGED and page.folds(Fold.REPEATS, "layers"):
         per_origin = 3 if page.fold < Fold.CONTEXT else 1
         return layer_table.summary(report, limit=per_origin * max(1, _failing(report)))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 
-from detaudit.report import phrases
+from detaudit.report import phrases, sides
 from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Unfinished, Verdict
 from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
 from detaudit.terms import Role
@@ -51,6 +51,15 @@ def ranked(report: Report) -> list[tuple[Level, Finding]]:
     return sorted(pairs, key=lambda pair: list(Level).index(pair[0]))
 
 
+def unfolded(report: Report) -> list[tuple[Level, Finding]]:
+    """As `ranked`, without the findings that the table of rounding stands for."""
+    return [pair for pair in ranked(report) if not sides.is_folded(pair[1])]
+
+
+def rounding_level(report: Report) -> Level:
+    return next((found for found, finding in ranked(report) if sides.is_folded(finding)), Level.TOLERATED)
+
+
 def overall_verdict(reports: Sequence[Report]) -> Verdict:
     """The worst verdict. A difference that was seen outranks all else, and no audit at all is no pass."""
     return min((report.verdict for report in reports), key=_WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
@@ -58,6 +67,14 @@ def overall_verdict(reports: Sequence[Report]) -> Verdict:
 
 def answer(report: Report) -> str:
     """The verdict in words, to follow `WORDS[report.verdict]`."""
+    if report.vary is None or report.verdict is Verdict.INCONCLUSIVE:
+        return _answer(report)
+    if sides.is_comparison(report):
+        return sides.answer(report)
+    return f"The {'first side' if report.vary.unsteady == 'first' else 'variant'} does not repeat: {_answer(report)}"
+
+
+def _answer(report: Report) -> str:
     runs = count(report.runs, "run")
     levels = Counter(found for found, _ in ranked(report))
     match report.verdict:
@@ -111,6 +128,7 @@ def coverage(report: Report) -> str:
         parts.append(count(covered.ops, "op"))
     elif covered.module_calls:
         parts.append(count(covered.module_calls, "module call"))
+    parts += [f"{report.runs:,} runs of each side"] if sides.is_comparison(report) and environment else []
     parts += ["fresh processes"] if covered.fresh else []
     parts += [f"{covered.processes:,} processes each"] if covered.processes > 1 else []
     parts += [environment["device"]] if "device" in environment else []
@@ -129,7 +147,12 @@ def downstream(report: Report) -> set[tuple[str | None, str]]:
 
 def tally(report: Report) -> str:
     """The findings in numbers, as in `1 origin, 11 modules downstream, 0 allowed`."""
-    levels = Counter(found for found, _ in ranked(report))
+    levels = Counter(found for found, _ in unfolded(report))
+    if sides.is_comparison(report):
+        rounding = f"{count(len(sides.rounding(report)), 'layer')} with rounding"
+        allowed = " (allowed)" * (rounding_level(report) is Level.ALLOWED)
+        others = f", {levels[Level.ALLOWED]:,} more allowed" if levels[Level.ALLOWED] else ""
+        return f"{count(levels[Level.ERROR], 'origin')} beyond rounding{others}, {rounding}{allowed}"
     inherited = downstream(report)
     parts = [count(levels[Level.ERROR], "origin")] if report.verdict is Verdict.DIVERGED or levels[Level.ERROR] else []
     parts += [f"{count(len(inherited), 'module')} downstream"] if inherited else []
@@ -149,6 +172,8 @@ def audit_name(report: Report, number: int) -> str:
 
 
 def proof(report: Report) -> str | None:
+    if sides.is_comparison(report):
+        return sides.proof(report)
     if report.unfinished and report.verdict is Verdict.DIVERGED and not report.explained:
         doubt = "origins may be missing, or may not be the cause"
         advice = ". Leave out --quick to search further" if report.unfinished is Unfinished.QUICK else ""

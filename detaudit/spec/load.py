@@ -13,6 +13,7 @@ from detaudit.spec.document import Document, Location, read_document
 from detaudit.spec.inputs import shorthand
 from detaudit.spec.model import KEYS, Spec
 from detaudit.spec.values import Validating, shown
+from detaudit.spec.variants import read_variant
 
 MAX_MISTAKES = 50
 _MERGED = ("attack", "flags")  # merged key by key; any other value replaces the one it overrides
@@ -75,11 +76,12 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
     mistakes = _Mistakes()
     flags = _KeySource(_from_flags(overrides))
     top, entries = _file_layers(read_document(config), mistakes) if config else (_KeySource({}), [])
-    replaced = {*flags.given, *(_SUBJECTS if flags.given.keys() & _SUBJECTS else ())}
+    replaced = {*flags.given.keys() - {"allow"}, *(_SUBJECTS if flags.given.keys() & _SUBJECTS else ())}
     for layer in (top, *entries, flags):
         _validate(layer, mistakes, unused=set() if layer is flags else replaced)
 
     specs: list[Spec] = []
+    names: set[str | None] = set()
     misfits: dict[tuple[_KeySource, str], str] = {}
     used: set[tuple[_KeySource, str]] = set()
     stacks: list[tuple[_KeySource, ...]] = [(top, entry, flags) for entry in entries]
@@ -96,9 +98,11 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
                 misfits[sources[key], key] = reason
             del keys[key]
         used.update((layer, key) for key in keys for layer in (layers if key in _MERGED else [sources[key]]))
-        specs.append(_build(keys, sources, layers, mistakes))
-        if specs[-1].name and any(other.name == specs[-1].name for other in specs[:-1]):
-            mistakes.add(sources["name"], ("name",), f"two audits are called {shown(specs[-1].name)}")
+        spec = _build(keys, sources, layers, mistakes)
+        if spec.name and spec.name in names:
+            mistakes.add(sources["name"], ("name",), f"two audits are called {shown(spec.name)}")
+        names.add(spec.name)
+        specs += _one_for_each_variant(spec, sources, mistakes)
     # A key that several audits share needs a meaning in only one of them.
     for (layer, key), reason in misfits.items():
         if (layer, key) not in used:
@@ -107,8 +111,8 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
     return tuple(specs)
 
 
-def live_spec(options: Mapping[str, object]) -> Spec:
-    """The spec for an object that already exists, from the keyword arguments of the Python API."""
+def live_specs(options: Mapping[str, object]) -> list[Spec]:
+    """The specs for an object that already exists, from the keyword arguments of the Python API."""
     if built := [key for key in options if key in _FOR_BUILDING]:
         raise UsageError(f"`{built[0]}` does not apply to a live object; set it up yourself before the audit")
     mistakes, given = _Mistakes(as_flags=False), _KeySource(dict(options))
@@ -116,9 +120,22 @@ def live_spec(options: Mapping[str, object]) -> Spec:
     keys, sources = _merge((given,))
     for key, reason in _misfits(keys).items():
         mistakes.add(given, (key,), reason)
-    spec = _build(keys, sources, (given,), mistakes)
+    specs = _one_for_each_variant(_build(keys, sources, (given,), mistakes), sources, mistakes)
     mistakes.raise_any()
-    return spec
+    return specs
+
+
+def _one_for_each_variant(spec: Spec, sources: dict[str, _KeySource], mistakes: _Mistakes) -> list[Spec]:
+    specs = []
+    for index, text in enumerate(dict.fromkeys(spec.vary or ())):
+        try:
+            variant = read_variant(text, spec, Validating(sources["vary"].folder))
+        except ValueError as error:
+            mistakes.add(sources["vary"], ("vary", index), str(error))
+            continue
+        forward = {"loop": "forward", "steps": None} if variant.key == "batch" else {}
+        specs.append(spec.model_copy(update={"variant": variant, **forward}))
+    return specs or [spec]
 
 
 def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:
@@ -191,6 +208,8 @@ def _merge(layers: tuple[_KeySource, ...]) -> tuple[dict[str, Any], dict[str, _K
                 keys = {name: item for name, item in keys.items() if name not in _SUBJECTS}
             if key in _MERGED and value and earlier:
                 value = earlier.model_copy(update={name: getattr(value, name) for name in value.model_fields_set})
+            if key == "allow" and layer.document is None and value and earlier:  # flags add to the file's entries
+                value = earlier + value
             keys[key], sources[key] = value, layer
     for key, loop in (("attack", "attack"), ("optimizer", "train")):
         if key in keys and not keys.keys() & {"loop", "script"} and not sources[key].inherited:

@@ -1,12 +1,15 @@
 """One audit's settings. The field names are the YAML keys."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, WithJsonSchema
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationInfo, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
 
+from detaudit.causes.table import Cause
 from detaudit.ops.gpus import FORECASTS
 from detaudit.spec import values
 from detaudit.spec.inputs import Input
@@ -14,6 +17,7 @@ from detaudit.spec.sections import Allow as Allow
 from detaudit.spec.sections import AttackSettings, Flags, Loss, Optimizer, Weights
 from detaudit.spec.target import split_target
 from detaudit.spec.values import Count, HalfDtype, NonNegative, Positive, Section, Share, Switch, Text, choice, whole
+from detaudit.trace.sides import Variant
 
 SPEC_VERSION = 1
 
@@ -69,6 +73,27 @@ def _positional(value: object) -> object:
     return value
 
 
+def _changes(value: object) -> object:
+    """`autocast: bfloat16` is the same as `autocast=bfloat16`."""
+    changes = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        pairs = item.items() if isinstance(item, dict) else ()
+        changes += [f"{key}={given if isinstance(given, str) else json.dumps(given)}" for key, given in pairs] or [item]
+    return changes
+
+
+def _causes(value: object) -> object:
+    """A cause alone is an entry for all of its findings."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return value
+    return [
+        {"cause": item, "reason": f"every `{item}` finding is allowed"} if isinstance(item, str) else item
+        for item in items
+    ]
+
+
+_CHANGES = {"type": ["string", "array", "object"], "items": {"type": ["string", "object"]}}
 _Command = Annotated[
     tuple[Annotated[str, Field(strict=True)], ...],
     BeforeValidator(_command),
@@ -94,7 +119,7 @@ class Spec(Section):
     folder: Path | None = None
 
     runs: Annotated[int, Field(ge=2, le=10**6), BeforeValidator(whole)] | None = Field(
-        None, description="Repeats; default 5 for a model, 3 for a script."
+        None, description="Repeats; default 5 for a model, 3 for a script, and 2 of each side with `vary`."
     )
     steps: Count | None = Field(None, description="Loop length, or the step after which a script is stopped.")
     step_on: _StepOn | None = Field(None, description="What ends a step of a script.")
@@ -125,10 +150,19 @@ class Spec(Section):
     attack: AttackSettings | None = None
     flags: Flags | None = None
 
+    vary: Annotated[tuple[Text, ...], BeforeValidator(_changes), WithJsonSchema(_CHANGES)] | None = Field(
+        None,
+        description="Compare with a variant, such as `batch` or `autocast=bfloat16`. A list makes an audit of each.",
+    )
+    # Set by the loader, not a key: the one of those that this audit is about.
+    variant: Annotated[InstanceOf[Variant] | None, SkipJsonSchema()] = Field(None, exclude=True)
+
     atol: NonNegative | None = Field(None, description="Absolute tolerance.")
     rtol: NonNegative | None = Field(None, description="Tolerance relative to the first run's value.")
     max_fraction: Share | None = Field(None, description="The share of a tensor's elements that may exceed them.")
-    allow: tuple[Allow, ...] = Field((), description="Findings that do not fail the audit.")
+    allow: Annotated[
+        tuple[Allow, ...], BeforeValidator(_causes, json_schema_input_type=Cause | list[Allow | Cause])
+    ] = Field((), description="Findings that do not fail the audit.")
     baseline: Annotated[Path, BeforeValidator(values.path)] | None = Field(
         None, description="A file of accepted findings."
     )
@@ -147,4 +181,4 @@ class Spec(Section):
     budget: Positive | None = Field(None, description="Seconds after which to report what is known so far.")
 
 
-KEYS = tuple(name for name in Spec.model_fields if name != "folder")
+KEYS = tuple(name for name in Spec.model_fields if name not in ("folder", "variant"))

@@ -11,6 +11,7 @@ _MODEL_ONLY = (
     "loop", "device", "seed", "init_args", "init_kwargs", "weights", "mode", "inputs", "keyword_inputs", "targets",
     "loss", "optimizer", "autocast", "attack", "flags", "fresh",
 )  # fmt: skip
+_ONE_SIDE_ONLY = ("fix", "quick", "forecast", "depth")
 _LOOPS_OF = {
     "attack": ("attack",),
     "optimizer": ("train",),
@@ -28,6 +29,8 @@ _OPTIMIZERS_OF = {
 
 def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
     """Why `key` has no meaning in the audit that `keys` describe, or None if it has one."""
+    if keys.get("vary") and key in _ONE_SIDE_ONLY and keys[key] not in (None, False, "auto"):
+        return "is for an audit of one setup, and does not go with `vary`"
     if "script" in keys:
         return "applies to a model, not to a script" if key in _MODEL_ONLY else None
     if key in ("step_on", "restore_files"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from detaudit.terms import Phase, Tolerance
+from detaudit.trace.sides import SideRun, Variant
 from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace
 
@@ -73,6 +74,7 @@ class Setup:
     step_on: str | None = None
     text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
     forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
+    variant: Variant | None = None  # on the second of two sides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +126,7 @@ class RecordRun:
     salt: int = 0  # makes two recordings fill unwritten memory differently
 
 
-RunKind = CompareRun | SearchRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun
+RunKind = CompareRun | SearchRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun | SideRun
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Runs a model or function that already exists in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class LiveWorkload:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         spec: Mapping[str, Any],
+        port: torch.nn.Module | None = None,
         **objective: Any,
     ) -> None:
         is_model = isinstance(target, torch.nn.Module)
@@ -41,15 +43,17 @@ class LiveWorkload:
         self.raised: BaseException | None = None
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
+        self._port = port, Snapshot(port)
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         """The run takes this thread, so nothing happens meanwhile."""
         try:
-            record(run, self._perform)
+            record(run, partial(self._perform, run.plan))
         except Exception as error:
             self.raised = self.raised or error
             raise from_exception(error) from None
         finally:
+            self._port[1].restore()
             self._snapshot.restore()
 
     def texts(self) -> dict[str, int]:
@@ -61,10 +65,11 @@ class LiveWorkload:
     def rewind(self) -> None:
         """Files are not followed in this process."""
 
-    def _perform(self, recorder: Recorder) -> None:
+    def _perform(self, plan: Plan, recorder: Recorder) -> None:
         recorder.know(self._snapshot.modules)
         if isinstance(self._target, torch.nn.Module):
-            perform_live(self._target, *self._call, recorder, **self._objective)
+            port = self._port[0] if plan.setup.variant else None
+            perform_live(self._target, *self._call, recorder, plan=plan, port=port, **self._objective)
             return
 
         def step(_: object, /, *args: Any, **kwargs: Any) -> object:
@@ -72,4 +77,4 @@ class LiveWorkload:
             recorder.state_of(self._snapshot.modules)
             return returned
 
-        perform_live(torch.nn.Module(), *self._call, recorder, step=step)
+        perform_live(torch.nn.Module(), *self._call, recorder, plan=plan, step=step)

@@ -35,6 +35,14 @@ class ScriptWorkload:
     ) -> None:
         self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
         self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
+        self._variant_command = self._command
+        if (variant := spec.variant) and variant.key == "script":
+            self._variant_command, more = _command(list(variant.value), spec.folder or Path.cwd())
+            own += more
+        elif variant and variant.key == "python":
+            self._variant_command = [variant.value, *self._command[1:]]
+        elif variant and variant.key == "args":
+            self._variant_command = [*self._command, *variant.value]
         setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
@@ -63,8 +71,12 @@ class ScriptWorkload:
         self.footprint.begin([run.folder, run.store], follow_reads=True)
         plan_file = self._folder / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(run))
-        search_path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+        variant = run.plan.setup.variant
+        command = self._variant_command if variant else self._command
+        changed = variant.value if variant and variant.key == "env" else {}
+        search_path = os.pathsep.join(filter(None, [STARTUP, (os.environ | changed).get("PYTHONPATH")]))
         variables = {
+            **changed,
             PLAN_VARIABLE: str(plan_file),
             FOLDER_VARIABLE: run.folder,
             PARENT_VARIABLE: self._node,
@@ -73,11 +85,11 @@ class ScriptWorkload:
             **hash_seed(run.plan),
         }
         try:
-            child = Child(self._command, self.log, variables, self._cwd)
+            child = Child(command, self.log, variables, self._cwd)
         except OSError as error:
             if error.errno in FULL:
                 raise
-            raise UsageError(f"cannot start {self._command[0]}: {error.strerror}") from None
+            raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
         try:
             status = self._wait(child, run, meanwhile)
         finally:

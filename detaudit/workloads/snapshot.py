@@ -22,7 +22,8 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 class Snapshot:
     """The state of tensors, generators, containers, modules, optimizers and instances of the user's own classes."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, parameters: bool = True) -> None:
+        self._parameters = parameters
         self._undo: list[Callable[[], object]] = []
         self._frames = Frames()
         waiting = deque(roots)
@@ -49,6 +50,8 @@ class Snapshot:
 
     def _save(self, value: Any) -> list[object]:
         """Note how to restore `value`, and return what it refers to."""
+        if isinstance(value, torch.nn.Parameter) and not self._parameters:
+            return []
         if isinstance(value, torch.Tensor):
             self._undo.append(_tensor_restorer(value))
             return [value.grad] if value.is_leaf else []

@@ -45,6 +45,7 @@ class Results:
     ) -> None:
         self._pins, self._streams, self._races = pins, streams, races
         self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
+        self.tell: Callable[[LoggedSite, Named, Named], None] | None = None  # gets the tensors, and the numbers
         self._updates = False  # parameters have been among the results
         self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
         self._threads: dict[
@@ -137,6 +138,8 @@ class Results:
             if site.pooled and self._threads.setdefault(site.key, thread) not in (thread, None):
                 self._threads[site.key] = None
                 log.note(SeveralThreads(site=site))
+            if self.tell:
+                self.tell(site, named[:real], beside.numbers)
             if role is Role.SAVED:
                 self._races.read(site, tensors)
             self._pins.in_place(site, thread.scope, tensors)

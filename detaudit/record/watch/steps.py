@@ -39,7 +39,7 @@ class Steps:
         self._log, self._results, self._names = log, results, names
         self._generators, self._depths, self._stops = generators, depths, stops
         self._script, self._streams = log.plan.is_script, streams
-        self._has_optimizer = self._has_parameters = False
+        self.has_optimizer = self._has_parameters = False
         self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
@@ -67,12 +67,12 @@ class Steps:
         return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
     def _ends_step(self, event: str) -> bool:
-        default = "optimizer" if self._has_optimizer else "backward"
+        default = "optimizer" if self.has_optimizer else "backward"
         return self._script and (self._log.plan.setup.step_on or default) == event
 
     @transparent
     def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._has_optimizer = True
+        self.has_optimizer = True
         pass_on(original, args, kwargs)
 
     def _before_update(self, *_: object) -> None:

@@ -128,7 +128,7 @@ def _spread_map(phase: Phase, layers: Sequence[Layer], first: int, steps: int) -
             f"M{left + 0.5} {row + 0.5}h.001" for row, (_, left) in origins.items() if small and row in names
         ),
         names=list(names.values()),
-        steps=[Tick(round(100 * (step + 0.5) / steps, 2), f"{step:,}") for step in _round_numbers(0, steps - 1)],
+        steps=[Tick(round(100 * (step + 0.5) / steps, 2), f"{step:,}") for step in round_numbers(0, steps - 1)],
         caption=caption,
     )
 
@@ -170,8 +170,8 @@ def growth_plot(growth: Sequence[Growth]) -> GrowthPlot | None:
         lines[role] = [(across(point.step), down(math.log10(point.max_abs))) for point in peaks]
     return GrowthPlot(
         lines=lines,
-        decades=[Tick(down(power), f"1e{power}" if power else "1") for power in _round_numbers(low, high)],
-        steps=[Tick(across(step), f"{step:,}") for step in _round_numbers(first, first + span)],
+        decades=[Tick(down(power), f"1e{power}" if power else "1") for power in round_numbers(low, high)],
+        steps=[Tick(across(step), f"{step:,}") for step in round_numbers(first, first + span)],
         left_out=sum(point.max_abs != 0 for point in growth) - len(points),
     )
 
@@ -207,7 +207,7 @@ def _path(rows: Sequence[int]) -> str:
     return "".join(rectangles)
 
 
-def _round_numbers(low: int, high: int) -> range:
+def round_numbers(low: int, high: int) -> range:
     """At most seven multiples of 1, 2 or 5 times a power of ten, between two ends."""
     strides = (factor * 10**power for power in range(len(str(high - low)) + 1) for factor in (1, 2, 5))
     stride = next(stride for stride in strides if high - low < 7 * stride)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup, escape
 
-from detaudit.report import layer_table, phrases, wording
+from detaudit.report import layer_table, phrases, sides, wording
 from detaudit.report.formats import charts
+from detaudit.report.formats.error_plot import error_plot
 from detaudit.report.model import Report
 
 
@@ -35,6 +36,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["prose"] = _prose
     environment.globals.update(charts=charts, layer_cells=layer_table.cells, phrases=phrases, wording=wording)
+    environment.globals.update(sides=sides, error_plot=error_plot)
     return environment
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 
-from detaudit.report import layer_table, phrases, wording
+from detaudit.report import layer_table, phrases, sides, wording
 from detaudit.report.model import Finding, Report, Status
 from detaudit.report.wording import Level
 from detaudit.terms import Fix
@@ -48,8 +48,12 @@ def _report(report: Report, title: str) -> Iterator[str]:
         yield f"Stopped early: {_prose(report.failure.message)}"
     if report.failure and report.failure.details.strip():
         yield _fence(report.failure.details, "text")
-    for level, finding in wording.ranked(report):
+    for level, finding in wording.unfolded(report):
         yield from _finding(finding, level, report)
+    if rounding := sides.rounding(report):
+        yield f"### {wording.rounding_level(report)}\\[rounding\\]: {_text(sides.caption(rounding))}"
+        cells = ([_code(name), *rest] for name, *rest in map(sides.cells, rounding))
+        yield f"<details><summary>Layers</summary>\n\n{_table(list(sides.HEADINGS), cells)}\n\n</details>"
     proof = [("proof", sentence)] if (sentence := wording.proof(report)) else []
     if rows := wording.overview(report) + wording.caveats(report) + proof:
         yield from ["### Summary"] if report.findings else []
@@ -60,7 +64,7 @@ def _report(report: Report, title: str) -> Iterator[str]:
             yield from _fix("remedy", remedy)
         if trial.rejected:
             yield _bullets(("did not help", rejected) for rejected in trial.rejected)
-    if any(layer.status is not Status.IDENTICAL for layer in report.layers):
+    if any(layer.status is not Status.IDENTICAL for layer in report.layers) and not sides.is_comparison(report):
         step = "" if report.first_step is None else f" at step {report.first_step}"
         table = _table(["layer", "phase", *layer_table.HEADINGS], _layer_rows(report))
         yield f"<details><summary>Layers{step}</summary>\n\n{table}\n\n</details>"

@@ -1,67 +1,13 @@
 """A model's arguments: moved to the device once, and handed to each step as fresh copies."""
 
-import copy
-import enum
 import inspect
-import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from detaudit.tensors import MAX_DEPTH
-
-_LEFT_ALONE = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    enum.Enum,
-    nn.Module,
-    torch.optim.Optimizer,
-)
-
-
-def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], bool] = torch.is_tensor) -> Any:
-    """Replace the selected parts of `value`. Whatever holds one is copied; `value` itself is never modified."""
-    done: dict[int, tuple[Any, Any]] = {}
-
-    def visit(item: Any, depth: int) -> Any:
-        if id(item) not in done:
-            # Holding `item` keeps its id its own; the early entry ends cycles.
-            done[id(item)] = item, item
-            if selects(item):
-                done[id(item)] = item, change(item)
-            elif depth < MAX_DEPTH and not isinstance(item, _LEFT_ALONE):
-                done[id(item)] = item, _with_parts(item, lambda part: visit(part, depth + 1))
-        return done[id(item)][1]
-
-    return visit(value, 0)
-
-
-def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
-    parts: dict[Any, Any]
-    if isinstance(value, list | tuple | dict):
-        parts = dict(value if isinstance(value, dict) else enumerate(value))
-    else:
-        parts = dict(getattr(value, "__dict__", {}))
-        for base in type(value).__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    parts[name] = getattr(value, name)
-    changed = {key: new for key, part in parts.items() if (new := visit(part)) is not part}
-    if not changed:
-        return value
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", type(value))(list((parts | changed).values()))
-    duplicate = copy.copy(value)
-    for key, part in changed.items():
-        if isinstance(duplicate, list | dict):
-            duplicate[key] = part
-        else:
-            object.__setattr__(duplicate, key, part)  # frozen dataclasses too
-    return duplicate
+from detaudit.tensors import rebuild
 
 
 def move(value: Any, device: torch.device) -> Any:

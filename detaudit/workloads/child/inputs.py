@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from detaudit.errors import UsageError
-from detaudit.workloads.child.arguments import move, rebuild
+from detaudit.tensors import rebuild
+from detaudit.workloads.child.arguments import move
 from detaudit.workloads.child.tensor_files import read_input
 
 _FALLBACK_HIGH = 10

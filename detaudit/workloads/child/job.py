@@ -13,14 +13,17 @@ from torch import nn
 
 from detaudit.errors import CannotReload, UsageError
 from detaudit.spec.target import split_target
-from detaudit.tensors import contents
-from detaudit.workloads.child.arguments import move, rebuild
+from detaudit.tensors import contents, rebuild
+from detaudit.trace.plan import Plan
+from detaudit.workloads.child.arguments import move
+from detaudit.workloads.child.devices import resolve_device
 from detaudit.workloads.child.execution import ModelFile, source_of
 from detaudit.workloads.child.flags import apply_flags, settings_restored
 from detaudit.workloads.child.inputs import InputMaker
 from detaudit.workloads.child.loops import BuiltModel, Loop, loop_of
 from detaudit.workloads.child.target import as_arguments, build_model, convention, find_target, unfit_arguments
 from detaudit.workloads.child.tensor_files import load_weights
+from detaudit.workloads.child.variants import run_side
 from detaudit.workloads.child.watcher import Watcher
 
 
@@ -30,6 +33,18 @@ def perform(spec: Mapping[str, Any], watcher: Watcher, *, reload: bool = True) -
     Without `reload`, a file that has been executed is not executed again, unless its target is an instance.
     """
     spec = copy.deepcopy(dict(spec))  # the model may change the lists and dicts that it is given
+    with settings_restored():
+        Loop(build(spec, watcher.loaded, watcher.remark, reload=reload), spec, watcher).run()
+
+
+def build(
+    spec: Mapping[str, Any],
+    loaded: Callable[[torch.device], None],
+    remark: Callable[[str], None],
+    *,
+    reload: bool = True,
+) -> BuiltModel:
+    """Execute the file, and build the model and its inputs. PyTorch's flags are left as the run is to have them."""
     device = resolve_device(spec.get("device", "auto"))
     name, attribute = split_target(spec["model"])
     source = source_of(name, spec.get("folder"))
@@ -37,14 +52,22 @@ def perform(spec: Mapping[str, Any], watcher: Watcher, *, reload: bool = True) -
         torch.accelerator.set_device_index(device.index)
     if source.executions and "torch._dynamo" in sys.modules:
         torch.compiler.reset()
-    with settings_restored():
-        module = _load(source, attribute, spec, reload)
-        apply_flags(spec.get("flags"))
-        watcher.loaded(device)
-        seed_everything(spec.get("seed", 0))
-        built = _build(source, module, find_target(module, attribute), spec, device, watcher.remark)
-        apply_flags(spec.get("flags"))
-        Loop(built, spec, watcher).run()
+    module = _load(source, attribute, spec, reload)
+    apply_flags(spec.get("flags"))
+    loaded(device)
+    seed_everything(spec.get("seed", 0))
+    built = _build(source, module, find_target(module, attribute), spec, device, remark)
+    apply_flags(spec.get("flags"))
+    return built
+
+
+def build_port(spec: Mapping[str, Any]) -> nn.Module:
+    """Build a model that is to get the weights and inputs of another."""
+    name, attribute = split_target(spec["model"])
+    module = _load(source_of(name, spec.get("folder")), attribute, spec, reload=False)
+    seed_everything(spec.get("seed", 0))
+    model = build_model(module, find_target(module, attribute), spec)
+    return model.train(spec["mode"] == "train") if spec.get("mode") else model
 
 
 def perform_live(
@@ -54,6 +77,8 @@ def perform_live(
     spec: Mapping[str, Any],
     watcher: Watcher,
     *,
+    plan: Plan | None = None,
+    port: nn.Module | None = None,
     targets: Any = None,
     step: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
@@ -71,27 +96,7 @@ def perform_live(
         model=model, args=tuple(args), kwargs=kwargs, device=device, targets=targets, step=step, loss_function=loss
     )
     with settings_restored():
-        watcher.loaded(device)
-        apply_flags(spec.get("flags"))
-        Loop(built, spec, watcher).run()
-
-
-def resolve_device(name: str) -> torch.device:
-    """The device that a spec names, with its index if it is an accelerator."""
-    if name.partition(":")[0] == "cpu":
-        return torch.device("cpu")
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if name == "auto":
-        return torch.device(accelerator.type, 0) if accelerator else torch.device("cpu")
-    present = (
-        [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())] if accelerator else []
-    )
-    indexed = name if ":" in name else f"{name}:0"
-    if indexed not in present:
-        found = f"torch {torch.__version__} has {', '.join(['cpu', *present])}"
-        hint = "; `--forecast cuda` predicts CUDA's faults from a CPU" if name == "cuda" else ""
-        raise UsageError(f"there is no device `{name}` here; {found}{hint}")
-    return torch.device(indexed)
+        run_side(built, spec, plan or Plan(), watcher, port)
 
 
 def seed_everything(seed: int) -> None:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from detaudit.record.sides.parts import Part
 from detaudit.terms import Phase, Role
 
 
@@ -18,6 +19,12 @@ class Watcher(Protocol):
         """The model and its inputs are ready. `facts` has `loop` and `seed`, and `attack` for an attack."""
 
     def begin_step(self, step: int, last: bool) -> None: ...
+
+    def begin_sample(self, part: Part) -> None:
+        """The model is about to be given this part of its batch alone."""
+
+    def without_namesake(self, weights: Iterable[str]) -> None:
+        """These weights of a port were not given the first model's."""
 
     def set_phase(self, phase: Phase) -> None:
         """Announce a phase. Only updates made without an optimizer need to, such as an attack's."""

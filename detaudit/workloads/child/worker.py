@@ -1,6 +1,7 @@
 """The process that runs a model. It takes one request after another from the auditor."""
 
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -19,7 +20,9 @@ from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
 from detaudit.trace.messages import Reply, Request, Stage
 from detaudit.trace.plan import OneProcessRun, Run
+from detaudit.trace.sides import SideRun
 from detaudit.workloads.child.job import perform
+from detaudit.workloads.child.sides import perform_side
 from detaudit.workloads.failures import from_exception
 
 
@@ -65,9 +68,16 @@ def serve(descriptor: int, stacks: str) -> None:
 
 
 def _answer(request: Request, on_loaded: Callable[[], None]) -> Reply:
-    reload = not isinstance(request.run.plan.kind, OneProcessRun)
+    plan, loaded = request.run.plan, functools.cache(on_loaded)
+
+    def work(recorder: Recorder) -> None:
+        if plan.setup.variant or isinstance(plan.kind, SideRun):
+            perform_side(request.spec, plan, recorder, loaded)
+        else:
+            perform(request.spec, recorder, reload=not isinstance(plan.kind, OneProcessRun))
+
     try:
-        record(request.run, lambda recorder: perform(request.spec, recorder, reload=reload), on_loaded)
+        record(request.run, work, loaded)
     except BaseException as raised:
         error = from_exception(raised)
         return error if isinstance(error, UsageError | RunError | CannotReload) else RunError(str(error))

@@ -9,7 +9,7 @@ from workload_support import isolated, run  # noqa: F401
 
 from detaudit.errors import CannotReload, UsageError
 from detaudit.workloads.child.flags import read_settings
-from detaudit.workloads.child.job import resolve_device
+from detaudit.workloads.child.devices import resolve_device
 
 # ruff: noqa: F811
 

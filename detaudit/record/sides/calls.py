@@ -1,0 +1,232 @@
+"""Meets the inputs and outputs of each module call, and their gradients."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.sides import values, wide
+from detaudit.record.sides.distance import distance
+from detaudit.record.sides.kept import dense
+from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
+from detaudit.record.sides.models import Models, is_built_in
+from detaudit.record.sides.pairing import Pairing, Recomputations
+from detaudit.record.sides.state import CarriedState
+from detaudit.tensors import rebuild
+from detaudit.terms import Phase, Role
+from detaudit.trace.sides import Edge, Pinning, Point, Unpaired
+
+
+@dataclass(kw_only=True)
+class Visit:
+    """A module call that is under way, or whose gradients are still to come."""
+
+    spot: Spot  # of its inputs, which its caller answers for
+    top: str  # the outermost call that it is part of
+    counts: Counter[str]  # of the calls within that one
+    name: str = ""  # of an outermost call, as its own side counts
+    paired: bool = True  # the first side has this call; if not, its code counts as its caller's
+    muted: bool = False  # its inputs could not be matched, so nothing inside it can be judged
+    has_gradient: bool = False  # that of its output has been compared
+    stand_ins: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # input, what it got, and its version
+    tied: list[Tensor] = field(default_factory=list)
+
+    @property
+    def is_top(self) -> bool:
+        return bool(self.name)
+
+    @property
+    def blame(self) -> dict[str, Any]:
+        """Who answers for what its own code computes."""
+        spot = self.spot
+        return {"owner": spot.at, "call": spot.point.call} if self.paired else {"owner": spot.owner, "call": spot.call}
+
+
+class Visits:
+    def __init__(
+        self, log: EventLog, meeting: Meeting, models: Models, state: CarriedState, widen: Callable[[], None]
+    ) -> None:
+        self._log, self._meeting, self._models, self._state, self._widen = log, meeting, models, state, widen
+        self._task = meeting.task
+        self.pairing, self._recomputations = Pairing(log, meeting), Recomputations()
+        self.stack: list[Visit] = []
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, *internals.MODULE_CALL, self._call)
+
+    @transparent
+    def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._log.thread()
+        if thread.paused or thread.loading or self._log.loads_data or internals.compiling() or internals.transforming():
+            return original(module, *args, **kwargs)
+        if thread.pooled:
+            if thread.modules == 1:
+                self._meeting.leave_out(Role.OUTPUT, Unpaired.THREAD, type(module).__name__)
+            return original(module, *args, **kwargs)
+        differentiates = torch.is_grad_enabled()
+        if (visit := self._visit(module, args, kwargs, bool(thread.backward))) is None:
+            return original(module, *args, **kwargs)
+        if self._meeting.is_on:
+            args, kwargs = self._enter(visit, module, args, kwargs, differentiates)
+        self.stack.append(visit)
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            self.stack.pop()
+        return self._exit(visit, output, differentiates)
+
+    def _visit(self, module: Module, args: Any, kwargs: Any, in_backward: bool) -> Visit | None:
+        meeting, caller = self._meeting, self.stack[-1] if self.stack else None
+        meeting.sheet.recomputes |= in_backward
+        if (caller or in_backward) and not (meeting.is_on and self._task.layers and not (caller and caller.muted)):
+            return None
+        trains = torch.is_grad_enabled() or internals.in_function()
+        with meeting.aside():
+            at = self._models.owner(module)
+            if at is None or (caller and caller.spot.at == at):  # the second is a wrapper's model
+                return None
+            meeting.sheet.calls += 1
+            if in_backward:
+                first = self._recomputations.find(at, values.inputs(args, kwargs)) if self._task.gradients else None
+                return first and Visit(spot=replace(first.spot, again=True), top=first.top, counts=Counter())
+            if caller:
+                caller.counts[at.module] += 1
+                point = Point(
+                    meeting.step, Edge.INPUT, f"{caller.top}>{at.model}{at.module}#{caller.counts[at.module]}"
+                )
+                spot = replace(caller.spot, point=point, at=at, stack=(), **caller.blame)
+                return Visit(spot=spot, top=caller.top, counts=caller.counts)
+            trains |= not self._log.plan.is_script
+            name, spot = self.pairing.next(at, trains, values.inputs(args, kwargs, whole=True))
+            spot = replace(spot, stack=self._log.frames.stack(sys._getframe()))
+            self._state.before_call(self._models.root_of(module), spot)
+        if meeting.is_on:
+            self._widen()
+        return Visit(spot=spot, top=spot.point.call, counts=Counter(), name=name)
+
+    def _enter(self, visit: Visit, module: Module, args: Any, kwargs: Any, differentiates: bool) -> tuple[Any, Any]:
+        meeting, task, spot = self._meeting, self._task, visit.spot
+        with meeting.aside():
+            named = values.inputs(args, kwargs, whole=visit.is_top)
+            if task.gradients and not spot.again:
+                self._recomputations.add(visit, spot.at, spot.point.step, named)
+            if task.second and not meeting.pins:
+                met = None if meeting.refs(spot.point) is None else Met()
+            else:
+                met = self._meet_inputs(visit, named)
+        visit.paired, visit.muted = met is not None and not met.misfit, met is not None and met.misfit
+        changes: dict[int, Tensor] = {}
+        for name, tensor in named:
+            value = met.replacements.get(name) if met and visit.paired else None
+            partner = met.partners.get(name) if met and visit.paired else None
+            taps = partner is not None and task.gradients and differentiates and tensor.requires_grad
+            widens = task.wide and visit.is_top
+            if id(tensor) in changes or not (value is not None or taps or widens):
+                continue
+            with internals.no_overrides(), self._log.thread().pause():
+                stand_in = values.stand_in(tensor, value) if value is not None or taps else tensor
+                stand_in = changes[id(tensor)] = wide.widened(stand_in) if widens else stand_in
+                if taps and partner is not None:
+                    stand_in.register_hook(partial(self._gradient, visit, Edge.INPUT, partner, count(1)))
+                    # Code that detaches would send no gradient, and leave its caller to be blamed for that.
+                    has_it = task.second and partner in (meeting.refs(spot.point._replace(backward=1)) or ())
+                    if has_it and not is_built_in(module):
+                        visit.tied.append(stand_in.flatten()[:0].sum())
+                if stand_in is not tensor and not (visit.is_top and tensor.is_leaf and tensor.requires_grad):
+                    visit.stand_ins.append((tensor, stand_in, values.version(stand_in)))
+        if not changes:
+            return args, kwargs
+        if visit.is_top:
+            return rebuild((args, kwargs), lambda t: changes[id(t)], lambda t: id(t) in changes)  # type: ignore[no-any-return]
+        return values.replaced(args, changes), {key: values.replaced(each, changes) for key, each in kwargs.items()}
+
+    def _meet_inputs(self, visit: Visit, named: Named) -> Met | None:
+        gaps = self._meeting.sheet.gaps
+        before, met = len(gaps), self._meeting.meet(visit.spot, named)
+        if met and met.misfit:
+            del gaps[before:]
+        return met
+
+    def _exit(self, visit: Visit, output: Any, differentiates: bool) -> Any:
+        meeting, spot = self._meeting, visit.spot
+        with internals.no_overrides(), self._log.thread().pause():
+            for tensor, stand_in, version in visit.stand_ins:
+                if values.version(stand_in) != version:  # the caller may count on a change in place
+                    tensor.copy_(stand_in)
+            visit.stand_ins.clear()
+        if not (visit.is_top or visit.paired):
+            return output
+        role = Role.OUTPUT if visit.is_top else None
+        with meeting.aside():
+            named = values.outputs(output, whole=visit.is_top)
+            if role:
+                meeting.note(
+                    role, visit.name, named, piece=spot.piece if self.pairing.sample else 0, trains=spot.trains
+                )
+            if not meeting.is_on:
+                return output
+            point = spot.point._replace(edge=Edge.OUTPUT)
+            met = meeting.meet(replace(spot, point=point, role=role, **visit.blame), named)
+        changes: dict[int, Tensor] = {}
+        for name, tensor in named if met else ():
+            assert met is not None
+            value, partner = met.replacements.get(name), met.partners.get(name)
+            taps = partner is not None and self._task.gradients and differentiates and tensor.is_floating_point()
+            taps = taps and (tensor.requires_grad or bool(visit.tied)) and values.is_usual(tensor)
+            if id(tensor) not in changes and values.is_usual(tensor) and (value is not None or taps):
+                with internals.no_overrides(), self._log.thread().pause():
+                    tied = tensor - sum(visit.tied).to(tensor) if taps and visit.tied else tensor  # type: ignore[attr-defined]
+                    changes[id(tensor)] = values.stand_in(tied, value)
+                    if taps and partner is not None:
+                        hook = partial(self._gradient, visit, Edge.OUTPUT, partner, count(1))
+                        changes[id(tensor)].register_hook(hook)
+        visit.tied.clear()
+        return rebuild(output, lambda t: changes[id(t)], lambda t: id(t) in changes) if changes else output
+
+    def _gradient(self, visit: Visit, edge: Edge, name: str, passes: "count[int]", gradient: Tensor) -> Tensor | None:
+        if gradient is None or not values.is_usual(gradient):
+            return None
+        meeting, forward = self._meeting, visit.spot.point._replace(edge=edge)
+        spot = replace(visit.spot, point=forward._replace(backward=next(passes)), phase=Phase.BACKWARD, again=False)
+        if edge is Edge.INPUT and visit.has_gradient:
+            spot = replace(spot, **visit.blame)
+        if spot.owner is None and meeting.pins:
+            spot = replace(spot, stack=self._log.stack(self._log.thread().scope, None))  # the call of `backward`
+        with meeting.aside():
+            met = meeting.meet(spot, [(name, gradient)])
+            value = met.replacements.get(name) if met else None
+            if met and met.partners:
+                visit.has_gradient |= edge is Edge.OUTPUT
+            elif self._has_none_on_first_side(visit, forward, spot, name):
+                value = self._against_zero(spot, name, gradient)
+        if value is None:
+            return None
+        with internals.no_overrides(), self._log.thread().pause():
+            return values.stand_in(gradient, value)
+
+    def _has_none_on_first_side(self, visit: Visit, forward: Point, spot: Spot, name: str) -> bool:
+        """Did the first side's tensor ask for a gradient, and get none?"""
+        meeting = self._meeting
+        if not meeting.pins or spot.point.backward > 1 or name in (meeting.refs(spot.point) or ()):
+            return False
+        ref = (meeting.refs(forward) or {}).get(name)
+        return ref is not None and ref.requires_grad and (forward.edge is Edge.OUTPUT or visit.has_gradient)
+
+    def _against_zero(self, spot: Spot, name: str, gradient: Tensor) -> Tensor | None:
+        value, held = dense(gradient), (spot.point, spot.piece, False, name) in self._task.held
+        if (found := distance(zeros := torch.zeros_like(value), value)) is None:
+            return None
+        if not held:
+            self._meeting.add_gap(spot, name, zeros, value, found, gradient)
+        return torch.zeros_like(gradient) if held or self._task.pinning is Pinning.ALL else None

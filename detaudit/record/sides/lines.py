@@ -1,0 +1,160 @@
+"""Compares the ops of a module's own code, to find the line at which its values start to differ."""
+
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.sides import values
+from detaudit.record.sides.calls import Visits
+from detaudit.record.sides.kept import Ref, dense
+from detaudit.record.sides.meeting import Meeting, Spot
+from detaudit.tensors import contents
+from detaudit.terms import Frame
+from detaudit.trace.sides import Culprit, Edge, Point
+from detaudit.trace.sites import user_frame
+
+MAX_OPS = 2000  # of one call
+_FUNCTION = "torch/autograd/function.py"
+
+
+class Match(Enum):
+    """How an op's output stands to the first side's values."""
+
+    EQUAL = auto()  # to one of them
+    DIFFERS = auto()  # from that of the same op on the same line
+    UNMATCHED = auto()  # the same op gave a shape that cannot be matched
+    NEW = auto()  # the first side has no such op
+
+
+@dataclass(eq=False)
+class Made:
+    """One output of an op."""
+
+    number: int
+    op: str
+    stack: tuple[Frame, ...]
+    match: Match
+    inputs: list["Made"]
+    tensor: Tensor  # kept, so that its memory is not used again
+
+
+@dataclass
+class _Listing:
+    counts: Counter[str] = field(default_factory=Counter)
+    by_view: dict[tuple[object, ...], Made] = field(default_factory=dict)
+    writers: dict[int, Made] = field(default_factory=dict)  # the latest op that changed each storage in place
+
+    def maker(self, tensor: Tensor) -> Made | None:
+        found = self.by_view.get(_view(tensor)), self.writers.get(internals.storage_id(tensor))
+        return max(filter(None, found), key=lambda made: made.number, default=None)
+
+
+class OwnOps(internals.Mode):
+    def __init__(self, log: EventLog, meeting: Meeting, visits: Visits) -> None:
+        super().__init__()
+        self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
+        self._wanted = {key if self._task.second else key[:2] for key in self._task.inside}
+        self._listings: dict[tuple[object, ...], _Listing] = {}
+        self._nodes: dict[int, tuple[Spot, tuple[Frame, ...]] | None] = {}  # the forward op of each graph node
+
+    def install(self, undo: ExitStack) -> None:
+        internals.add_mode(self)
+        undo.callback(internals.remove_mode, self)
+        self._meeting.culprit = self._culprit
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, paused = func(*args, **(kwargs or {})), self._log.thread().paused
+        visit, node = self._visits.stack[-1] if self._visits.stack else None, internals.current_node()
+        where = None
+        if node is not None and visit is None:
+            where = None if paused else self._nodes.get(internals.node_number(node))
+            where = where and (replace(where[0], point=where[0].point._replace(backward=1), again=False), where[1])
+        else:
+            if visit and not paused and self._is_wanted(visit.spot, call := visit.blame["call"]):
+                spot = replace(visit.spot, point=Point(visit.spot.point.step, Edge.OP, call))
+                where = spot, self._log.frames.stack(sys._getframe())
+            self._nodes.setdefault(internals.sequence_number() - 1, where and (where[0], _outside_function(where[1])))
+        if where:
+            with self._meeting.aside():
+                self._add(*where, str(func.overloadpacket), (args, kwargs), result)
+        return result
+
+    def _is_wanted(self, spot: Spot, call: str) -> bool:
+        return (spot.point.step, call, spot.piece)[: 3 if self._task.second else 2] in self._wanted
+
+    def _listing(self, spot: Spot, call: str) -> _Listing:
+        key = spot.point.step, call, spot.piece, spot.again, bool(spot.point.backward)
+        return self._listings.setdefault(key, _Listing())
+
+    def _add(self, spot: Spot, stack: tuple[Frame, ...], op: str, given: object, result: object) -> None:
+        listing = self._listing(spot, spot.point.call)
+        frame = stack[-1] if stack and not stack[-1].user else user_frame(stack)
+        site = f"{op}|{frame and (frame.source.strip() or frame.line)}"
+        inputs = [tensor for _, tensor in contents(given).tensors if values.is_usual(tensor)]
+        makers = list(filter(None, map(listing.maker, inputs)))
+        for _, tensor in contents(result).tensors:
+            if not values.is_usual(tensor) or listing.counts.total() >= MAX_OPS:
+                continue
+            listing.counts[site] += 1
+            name = f"{site}|{listing.counts[site]}"
+            if not self._task.second:
+                self._meeting.meet(spot, [(name, tensor)])
+                continue
+            made = Made(listing.counts.total(), op, stack, self._match(spot, name, tensor), makers, tensor)
+            listing.by_view[_view(tensor)] = made
+            if any(tensor is each for each in inputs):
+                listing.writers[internals.storage_id(tensor)] = made
+
+    def _match(self, spot: Spot, name: str, tensor: Tensor) -> Match:
+        refs, value = self._meeting.refs(spot.point, spot.again) or {}, dense(tensor)
+        if name.startswith(("aten.empty", "aten.new_empty")):
+            return Match.EQUAL
+        if name in refs:
+            equal = self._is_equal(refs[name], value, spot)
+            if equal is not False:
+                return Match.EQUAL if equal else Match.UNMATCHED
+        site = name.rpartition("|")[0]  # the same op may have another turn on its line
+        others = (ref for other, ref in refs.items() if name not in refs or other.startswith(site))
+        if any(self._is_equal(ref, value, spot) for ref in others):
+            return Match.EQUAL
+        return Match.DIFFERS if name in refs else Match.NEW
+
+    def _is_equal(self, ref: Ref, value: Tensor, spot: Spot) -> bool | None:
+        if torch.Size(ref.shape).numel() == value.numel():
+            value = value.view(ref.shape)
+        match = self._meeting.closest(ref, value, spot.part)
+        return None if match is None else match[1] is None or match[1].is_near
+
+    def _culprit(self, spot: Spot, tensor: Tensor) -> Culprit | None:
+        """The first op that the gap can be followed back to, through values that the first side does not have."""
+        if not self._is_wanted(spot, spot.call) or not values.is_usual(tensor):
+            return None
+        chain = list(filter(None, [self._listing(spot, spot.call).maker(tensor)]))
+        for made in chain:  # it grows meanwhile
+            if made.match is not Match.EQUAL:
+                chain += [each for each in dict.fromkeys(made.inputs) if each not in chain]
+        suspects = sorted((m for m in chain if m.match in (Match.DIFFERS, Match.NEW)), key=lambda made: made.number)
+        if not suspects:
+            return None
+        first = suspects[0]
+        lines = (user_frame(made.stack) for made in suspects if made.match is Match.NEW)
+        others = [line for line in dict.fromkeys(lines) if line and line != user_frame(first.stack)]
+        sure = first.match is Match.DIFFERS
+        return Culprit(op=first.op, stack=first.stack, sure=sure, others=() if sure else tuple(others))
+
+
+def _view(tensor: Tensor) -> tuple[object, ...]:
+    return internals.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _outside_function(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """The stack up to where an autograd.Function is applied, since its backward has nothing to do with its forward."""
+    return stack[: next((depth for depth, frame in enumerate(stack) if frame.file.endswith(_FUNCTION)), len(stack))]

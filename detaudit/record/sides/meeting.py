@@ -1,0 +1,271 @@
+"""What happens at a point: the first side keeps its values, and the second measures its own and may take the first's."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.sides import parts
+from detaudit.record.sides.distance import Distance, distance, epsilon_of, factor, peak
+from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
+from detaudit.record.sides.parts import Part
+from detaudit.record.values.fingerprints import digest
+from detaudit.record.values.sizes import measure
+from detaudit.terms import Frame, Phase, Role
+from detaudit.trace.sides import Culprit, Edge, Gap, Owner, Pinning, Point, ResultKey, Sheet, SideRun, Unpaired
+
+Named = Sequence[tuple[str, torch.Tensor]]
+_CACHE = re.compile("cache|past_key_value")
+_OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
+_WORTH_CORRECTING = 1e-12
+_AGAIN = " again"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spot:
+    """A point as this side comes to it. The fields are those of a `Gap`."""
+
+    point: Point
+    phase: Phase
+    owner: Owner | None = None
+    call: str = ""
+    at: Owner | None = None
+    role: Role | None = None
+    trains: bool = True
+    piece: int = 0
+    part: Part | None = None
+    again: bool = False
+    stack: tuple[Frame, ...] = ()
+    holders: Callable[[str], tuple[Owner, ...]] | None = None  # the owners by tensor, if each has its own
+
+
+@dataclass
+class Met:
+    """How the values at a point compared."""
+
+    partners: dict[str, str] = field(default_factory=dict)  # the first side's name for each that was compared
+    replacements: dict[str, torch.Tensor] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
+    misfit: bool = False  # both sides have a float of some name, in shapes that cannot be matched
+
+
+class Meeting:
+    def __init__(self, log: EventLog, task: SideRun) -> None:
+        self._log, self.task, self.sheet = log, task, Sheet()
+        self.culprit: Callable[[Spot, torch.Tensor], Culprit | None] = lambda *_: None
+        self._seen: dict[tuple[object, ...], tuple[parts.Block, Distance | None]] = {}
+        self._choices: dict[tuple[object, ...], int] = {}
+        self._met: set[tuple[Point, str]] = set()
+        self._last_step = -1
+
+    @property
+    def step(self) -> int:
+        return self._log.step + self.task.offset
+
+    @property
+    def is_on(self) -> bool:
+        """Are the values of this step kept or compared?"""
+        full = self.sheet.full_at is not None
+        return self.task.values is not None and self.step in self.task.steps and not full
+
+    @property
+    def pins(self) -> bool:
+        return self.task.second and self.task.pinning is not Pinning.NONE
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For detaudit's own work on tensors, which nothing may record or widen."""
+        with self._log.thread().pause(), internals.plain_torch():
+            yield
+
+    def _path(self, suffix: str = "") -> Path:
+        """A lone process and the first of several ranks stand for each other."""
+        process = re.sub(r"^(main\.)?rank0$", "main", self._log.identity.name()).replace(".", "_")
+        return Path(self._log.run.store, f"{self.task.values}{suffix}-{process}")
+
+    @cached_property
+    def _keeper(self) -> Keeper:
+        return Keeper(self._path("-corrections" if self.task.second else ""))
+
+    @cached_property
+    def kept(self) -> Kept:
+        return Kept(self._path())
+
+    @cached_property
+    def _corrections(self) -> Kept:
+        return Kept(self._path("-corrections"))
+
+    def refs(self, point: Point, again: bool = False) -> dict[str, Ref] | None:
+        """What the first side kept. A recomputation is compared with the first side's own, if it made one."""
+        index = self.kept.index
+        return (index.get(point._replace(call=point.call + _AGAIN)) if again else None) or index.get(point)
+
+    def note(self, role: Role, call: str, named: Named, *, piece: int = 0, trains: bool = True) -> None:
+        """Note the fingerprint of a result, which tells whether a side repeats and where the sides part."""
+        if not (self.task.wide or self.pins):
+            value = digest([(name, fingerprint(dense(tensor))) for name, tensor in named])
+            self.sheet.results[ResultKey(self._log.step, role, call, piece, trains)] = value
+            self.sheet.counts[role] += len(named)
+
+    def meet(self, spot: Spot, named: Named) -> Met | None:
+        """Keep or compare these. None if the first side has no such point."""
+        if not spot.trains and self.step == self.task.resumed_at:
+            return None
+        if not self.task.wide:
+            self.sheet.epsilon = max([self.sheet.epsilon, *(epsilon_of(tensor.dtype) for _, tensor in named)])
+        if not self.task.second:
+            return self._keep(spot, named)
+        refs = self.refs(spot.point, spot.again)
+        names, met = [name for name, _ in named], Met()
+        by_order = spot.point.edge in _OF_CALLS and not spot.point.backward
+        partners = parts.partners(names, list(refs or ()), spot.part, by_order=by_order)
+        for name, tensor in named:
+            if refs is None or name not in partners:
+                self.leave_out(spot.role, Unpaired.ONE_SIDE, name)
+                continue
+            self._met.add((spot.point, partners[name]))
+            listed = bool(spot.part and parts.is_listed(name, names, list(refs), spot.part))
+            if reason := self._compare(spot, name, tensor, refs[partners[name]], met, listed):
+                self.leave_out(spot.role, reason, name)
+                met.misfit |= reason is Unpaired.SHAPE and tensor.is_floating_point()
+            else:
+                met.partners[name] = partners[name]
+        return None if refs is None else met
+
+    def _keep(self, spot: Spot, named: Named) -> Met | None:
+        if self.step > self._last_step >= 0 and self._keeper.size > self.task.limit:
+            self.sheet.full_at = self.step
+            return None
+        self._last_step = self.step
+        point = spot.point._replace(call=spot.point.call + _AGAIN) if spot.again else spot.point
+        self._keeper.touch(point)
+        for name, tensor in named:
+            self._keeper.add(point, name, tensor)
+        if spot.role:
+            self._keeper.touch((point, spot.role))
+        return Met(partners={name: name for name, _ in named})
+
+    def closest(self, ref: Ref, tensor: torch.Tensor, part: Part | None) -> tuple[parts.Block, Distance | None] | None:
+        """The block of a kept value that matches a host tensor best, and how well. None if no block has its shape."""
+        candidates = parts.blocks(ref.shape, tensor.shape, part)
+        if not candidates:
+            return None
+        key = ref.offset, ref.shape, part, fingerprint(tensor)
+        if candidates == [()] and (ref.fingerprint, ref.dtype) == (key[-1], tensor.dtype):
+            return (), None
+        if key not in self._seen:
+            whole, shapes = self.kept.load(ref), (ref.shape, tensor.shape)
+            usual, tried = self._choices.get(shapes, 0) % len(candidates), {}
+            for number in dict.fromkeys([usual, *range(len(candidates))]):
+                found = tried[number] = distance(parts.cut(whole, candidates[number]), tensor)
+                if found is None or found.is_near:
+                    break
+            errors = {number: found.error if found else 0.0 for number, found in tried.items()}
+            best = min(errors, key=errors.__getitem__)
+            # Where nothing is close, the least distant block is mere chance.
+            best = self._choices[shapes] = best if errors[best] < errors[usual] / 2 else usual
+            self._seen[key] = candidates[best], tried[best]
+        return self._seen[key]
+
+    def _compare(
+        self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool
+    ) -> Unpaired | None:
+        """Add what becomes of one tensor to `met`, or say why it cannot be compared."""
+        part, value, key = spot.part, dense(tensor), (spot.point, spot.piece, spot.again, name)
+        whole = part is not None and ref.shape == value.shape and not listed
+        if part and part.is_trimmed and _CACHE.search(name):
+            return Unpaired.CACHE
+        if part and whole and part.summed and value.numel() == 1:
+            return Unpaired.NO_BATCH_AXIS
+        held = key in self.task.held
+        correction = self._corrections.index.get(key) if held and not self.task.exact else None
+        if correction and correction[""].shape == value.shape:
+            value = value + self._corrections.load(correction[""])
+            met.replacements[name], held = value.to(tensor.device), False
+        if (match := self.closest(ref, value, part)) is None:
+            return Unpaired.SHAPE
+        block, found = match
+        if whole and spot.role:
+            return Unpaired.NO_BATCH_AXIS
+        if found is None:
+            self.sheet.equal += spot.role is not None
+            return None
+        first = parts.cut(self.kept.load(ref), block)
+        if not held:
+            met.gaps.append(self.add_gap(spot, name, first, value, found, tensor))
+        if held or self.task.pinning is Pinning.ALL or (self.pins and spot.role is Role.PARAMETER):
+            taken = first.to(value.dtype).contiguous()
+            self._seen[ref.offset, ref.shape, part, fingerprint(taken)] = block, None  # even if the cast rounded it
+            met.replacements[name] = taken.to(tensor.device)
+            worth_it = found.error > _WORTH_CORRECTING if self.task.wide else not found.is_near
+            if self.task.pinning is Pinning.ALL and worth_it and found.epsilon and not found.size.non_finite:
+                self._keeper.add(key, "", (taken - value).nan_to_num_(0.0, 0.0, 0.0))
+        return None
+
+    def add_gap(
+        self, spot: Spot, name: str, first: torch.Tensor, value: torch.Tensor, found: Distance, source: torch.Tensor
+    ) -> Gap:
+        holders = spot.holders(name) if spot.holders else ()
+        gap = Gap(
+            point=spot.point,
+            piece=spot.piece,
+            again=spot.again,
+            trimmed=bool(spot.part and spot.part.is_trimmed),
+            name=name,
+            owner=holders[0] if holders else spot.owner,
+            sharers=holders[1:],
+            call=spot.call,
+            at=spot.at,
+            phase=spot.phase,
+            role=spot.role,
+            size=found.size,
+            scale=found.scale,
+            epsilon=found.epsilon,
+            stack=spot.stack,
+            culprit=self.culprit(spot, source),
+        )
+        if value.numel() == 1 and not value.is_complex():
+            gap.values = float(first), float(value)
+        elif self.pins and not found.is_near and value.is_floating_point():
+            gap.factor = factor(first, value)
+        if spot.role and self.task.tolerance:
+            gap.within = measure(first.contiguous(), value.to(first.dtype), self.task.tolerance)[1]
+        self.sheet.gaps.append(gap)
+        return gap
+
+    def meet_together(self, spot: Spot, named: Named) -> Met | None:
+        """As `meet`, for gradients or parameters. One that is all but zero is no measure for its own noise."""
+        met = self.meet(spot, named)
+        if met and met.gaps:
+            peaks = (peak(dense(tensor)) for _, tensor in named)
+            scale = max((each for each in peaks if each < float("inf")), default=0.0)
+            for gap in met.gaps:
+                gap.scale = max(gap.scale, scale)
+        return met
+
+    def leave_out(self, role: Role | None, reason: Unpaired, name: str) -> None:
+        if role:
+            self.sheet.unpaired.setdefault((role, reason), []).append(name)
+
+    def next_batch(self) -> None:
+        self._seen.clear()
+
+    def finish(self) -> None:
+        task = self.task
+        if task.second and task.values is not None:
+            for key in self.kept.index:
+                if isinstance(key, tuple) and len(key) == 2 and key[0].step in task.steps:
+                    for name in self.kept.index[key[0]]:
+                        if (key[0], name) not in self._met:
+                            self.leave_out(key[1], Unpaired.ONE_SIDE, name)
+        if "_keeper" in vars(self):
+            self._keeper.close()
+        if self.sheet.results or self.sheet.calls or self.sheet.gaps or self.sheet.equal:
+            self.sheet.process = self._path().name.rpartition(f"{task.values}-")[2]
+            self.sheet.write(self._log.run.folder)

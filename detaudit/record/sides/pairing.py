@@ -1,0 +1,79 @@
+"""Tells which of the first side's calls an outermost call, or a recomputation, stands for."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.sides.kept import dense, fingerprint
+from detaudit.record.sides.meeting import Meeting, Named, Spot
+from detaudit.record.sides.parts import Part
+from detaudit.terms import Phase
+from detaudit.trace.sides import Edge, Owner, Point
+
+_SAMPLE = 64
+
+
+class Pairing:
+    def __init__(self, log: EventLog, meeting: Meeting) -> None:
+        self._log, self._meeting = log, meeting
+        self.sample: Part | None = None  # the one that a model is being given alone
+        self._calls: Counter[Hashable] = Counter()
+        self._turns: Counter[Hashable] = Counter()  # the first side's calls that are used up
+        self._rows: Counter[Hashable] = Counter()  # and the rows of its next one
+
+    def next(self, at: Owner, trains: bool, inputs: Named) -> tuple[str, Spot]:
+        """The call's own name on this side, and where its inputs are met."""
+        meeting, kind = self._meeting, f"{at.model}{at.module}|{trains}"
+        key, part = (meeting.step, kind, self.sample), self.sample
+        meeting.next_batch()
+        self._calls[key] += 1
+        point = Point(meeting.step, Edge.INPUT, f"{kind}#{self._turns[key] + 1}")
+        if meeting.task.second and meeting.is_on and self._log.plan.is_script:
+            part = self._piece(point, self._rows[key], inputs)
+        if part and part.summed and part.rows.stop < part.batch:
+            self._rows[key] = part.rows.stop
+        else:
+            self._turns[key], self._rows[key] = self._turns[key] + 1, 0
+        piece = part.rows.start if part else 0
+        spot = Spot(point=point, phase=Phase.FORWARD, at=at, trains=trains, piece=piece, part=part)
+        return f"{kind}#{self._calls[key]}", spot
+
+    def _piece(self, point: Point, start: int, inputs: Named) -> Part | None:
+        """The rows of the first side's batch that these inputs are, if they are fewer."""
+        refs = self._meeting.refs(point) or {}
+        name, tensor = next(((name, t) for name, t in inputs if name in refs and t.dim()), ("", None))
+        if tensor is None or len(whole := refs[name].shape) != tensor.dim():
+            return None
+        total, size = next(((a, b) for a, b in zip(whole, tensor.shape, strict=True) if a != b), (0, 0))
+        if not 0 < size <= total - start:
+            return None
+        part = Part(rows=range(start, start + size), batch=total, summed=True)
+        match = self._meeting.closest(refs[name], dense(tensor), part)
+        return part if match and (match[1] is None or match[1].is_near) else None
+
+
+class Recomputations:
+    """The calls of the present step, to find the one that a call during backward repeats."""
+
+    def __init__(self) -> None:
+        self._step = -1
+        self._calls: dict[Owner | None, list[tuple[int, Any]]] = {}
+
+    def add(self, visit: Any, at: Owner | None, step: int, inputs: Named) -> None:
+        if step != self._step:
+            self._step, self._calls = step, {}
+        self._calls.setdefault(at, []).append((_sampled(inputs), visit))
+
+    def find(self, at: Owner, inputs: Named) -> Any:
+        calls, sample = self._calls.get(at, []), _sampled(inputs)
+        alike = [visit for other, visit in calls if other == sample]
+        latest = [visit for _, visit in calls if visit.counts is calls[-1][1].counts]
+        return alike[-1] if alike else latest[0] if len(latest) == 1 else None
+
+
+def _sampled(inputs: Named) -> int:
+    flat: list[torch.Tensor] = [tensor.reshape(-1) for _, tensor in inputs]
+    return hash(tuple(fingerprint(dense(each[:: max(1, len(each) // _SAMPLE)])) for each in flat))

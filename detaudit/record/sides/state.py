@@ -1,0 +1,238 @@
+"""Meets what a step carries over from the one before: parameters, buffers, generators and the optimizer."""
+
+import random
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.sides import wide
+from detaudit.record.sides.distance import distance
+from detaudit.record.sides.kept import dense, fingerprint, is_strided
+from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
+from detaudit.record.sides.models import Models
+from detaudit.record.values.fingerprints import digest
+from detaudit.terms import Phase, Role
+from detaudit.trace.sides import Edge, Owner, Pinning, Point
+
+
+class CarriedState:
+    def __init__(self, log: EventLog, meeting: Meeting, models: Models, widen: Callable[[], None]) -> None:
+        self._log, self._meeting, self._models, self._widen = log, meeting, models, widen
+        self._done: set[tuple[int, str]] = set()
+        self._updates: Counter[int] = Counter()  # by step
+        self._known: set[int] = set()  # optimizers whose moments have been met
+        self._updating: list[Optimizer] = []
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+
+    def before_call(self, root: Module, spot: Spot) -> None:
+        """An outermost module is about to be called."""
+        assert spot.at is not None
+        meeting, model = self._meeting, spot.at.model
+        spot = replace(spot, phase=Phase.SETUP, at=None, part=None, piece=0)
+        if self._is_first(f"{model}|{spot.trains}"):
+            parameters, buffers = self._models.parameters(root), self._models.buffers(root)
+            if self._log.plan.is_script and parameters and not meeting.pins:
+                self._note_start(parameters, spot.trains)
+            if meeting.is_on:
+                # A model's parameters are the same by construction, and results once they are updated.
+                named = [*parameters, *buffers] if self._log.plan.is_script else buffers
+                point = Point(meeting.step, Edge.STATE, f"{model}|{spot.trains}")
+                self.meet_in_place(replace(spot, point=point), named, held_by=buffers)
+                if meeting.task.wide:
+                    wide.widen_in_place(tensor for _, tensor in (*parameters, *buffers))
+        if meeting.is_on and self._log.plan.is_script and spot.trains and self._is_first("generators"):
+            self._generators(replace(spot, point=Point(meeting.step, Edge.GENERATOR, "")))
+
+    def _is_first(self, what: str) -> bool:
+        first = (self._log.step, what) not in self._done
+        self._done.add((self._log.step, what))
+        return first
+
+    def _note_start(self, parameters: Named, trains: bool) -> None:
+        """Note what the step starts from: the first model that it trains, or else the first that it calls."""
+        sheet, step = self._meeting.sheet, self._log.step
+        if self._is_first("trained") if trains else step not in sheet.starts:
+            sheet.starts[step] = digest([(name, fingerprint(dense(tensor))) for name, tensor in parameters])
+            if step == 0:
+                sheet.start_norm = sum(float(dense(tensor).abs().double().sum()) for _, tensor in parameters)
+
+    def meet_in_place(self, spot: Spot, named: Named, *, held_by: Named = ()) -> Met | None:
+        """Meet tensors that the program keeps. `held_by` has, by name, the parameter or buffer that each belongs to."""
+        if held_by:
+            tensors, known = dict(held_by), self._models.holders()
+
+            def holders(name: str) -> tuple[Owner, ...]:
+                return tuple(dict.fromkeys(owner for _, owner in known.get(id(tensors.get(name)), ())))
+
+            spot = replace(spot, holders=holders)
+        together = spot.role in (Role.GRADIENT, Role.PARAMETER)
+        met = (self._meeting.meet_together if together else self._meeting.meet)(spot, named)
+        for name, tensor in named if met and met.replacements else ():
+            if met and name in met.replacements and is_strided(tensor) and 0 not in tensor.stride():
+                tensor.data.copy_(met.replacements[name])
+                torch.clear_autocast_cache()
+        return met
+
+    def _generators(self, spot: Spot) -> None:
+        generators = list(_generators())
+        met = self._meeting.meet(spot, [(name, state) for name, state, _ in generators])
+        for name, _, restore in generators:
+            if met and name in met.replacements:
+                restore(met.replacements[name])
+
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        # A subclass's `step` may call its base's. One that raised has left its entry behind.
+        self._updating = [*self._updating, optimizer] if self._log.thread().optimizing else [optimizer]
+        if len(self._updating) > 1 or self._log.thread().pooled:
+            return None
+        meeting = self._meeting
+        meeting.sheet.has_optimizer = True
+        self._updates[self._log.step] += 1
+        if meeting.is_on:
+            self._widen()
+        if (closure := kwargs.get("closure") or next(iter(args[1:]), None)) is None or not callable(closure):
+            self._update_begins(optimizer)
+            return None
+        # With a closure, the forward and backward passes are still to come.
+        once = [partial(self._update_begins, optimizer)]
+
+        def closure_then_meeting() -> Any:
+            loss = closure()
+            while once:
+                once.pop()()
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure_then_meeting}
+        return (args[0], closure_then_meeting, *args[2:]), kwargs
+
+    def _spot(self, edge: Edge, phase: Phase, role: Role | None = None) -> Spot:
+        point = Point(self._meeting.step, edge, f"update {self._updates[self._log.step]} {role or ''}")
+        stack = self._log.frames.stack(sys._getframe()) if self._meeting.pins else ()
+        return Spot(point=point, phase=phase, role=role, stack=stack)
+
+    def _named(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
+        holders, seen = self._models.holders(), Counter[str]()
+        named = []
+        for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+            name = holders[id(parameter)][0][0] if id(parameter) in holders else f"#{number}"
+            seen[name] += 1
+            named.append((name if seen[name] == 1 else f"{name} of model {seen[name]}", parameter))
+        return sorted(named, key=lambda pair: pair[0])
+
+    def _update_begins(self, optimizer: Optimizer) -> None:
+        meeting = self._meeting
+        with meeting.aside():
+            named = self._named(optimizer)
+            if self._log.plan.is_script:  # a loop of our own has had its gradients compared after backward
+                gradients = [(name, parameter.grad) for name, parameter in named if parameter.grad is not None]
+                self._result(Role.GRADIENT, Phase.BACKWARD, gradients, named)
+            if not meeting.is_on:
+                return
+            self._settings(optimizer)
+            if id(optimizer) not in self._known:
+                self._known.add(id(optimizer))
+                self._moments(optimizer, named)
+            if meeting.task.wide:
+                states = (optimizer.state.get(parameter, {}) for _, parameter in named)
+                moments = [v for state in states for k, v in state.items() if torch.is_tensor(v) and k != "step"]
+                wide.widen_in_place([*moments, *(parameter for _, parameter in named)])
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling() or not self._updating:
+            return
+        self._updating.pop()
+        if not (self._updating or self._log.thread().pooled) and self._log.plan.is_script:
+            with self._meeting.aside():
+                self._result(Role.PARAMETER, Phase.OPTIMIZER, self._named(optimizer))
+
+    def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> None:
+        spot = self._spot(Edge.RESULT, phase, role)
+        self._meeting.note(role, spot.point.call, named)
+        if self._meeting.is_on:
+            self.meet_in_place(spot, named, held_by=held_by)
+
+    def _settings(self, optimizer: Optimizer) -> None:
+        groups, places = optimizer.param_groups, {}
+        for number, group in enumerate(groups):
+            for key, value in group.items():
+                numbers = value if isinstance(value, tuple) else (value,)
+                if numbers and all(_is_number(each) for each in numbers) and key != "initial_lr":
+                    places[key if len(groups) == 1 else f"{key} of group {number}"] = group, key, numbers
+        spot = self._spot(Edge.SETTING, Phase.OPTIMIZER)
+        spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
+        named = [(name, _tensor([float(each) for each in numbers])) for name, (_, _, numbers) in places.items()]
+        met = self._meeting.meet(spot, named)
+        for name, taken in met.replacements.items() if met else ():
+            group, key, _ = places[name]
+            if torch.is_tensor(group[key]):
+                group[key].fill_(float(taken))
+            else:
+                group[key] = tuple(taken.tolist()) if isinstance(group[key], tuple) else float(taken)
+
+    def _moments(self, optimizer: Optimizer, named: Named) -> None:
+        meeting, spot = self._meeting, self._spot(Edge.MOMENT, Phase.OPTIMIZER)
+        spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
+        moments = {
+            f"{key} of {name}": value
+            for name, parameter in named
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if torch.is_tensor(value)
+        }
+        self.meet_in_place(spot, list(moments.items()))
+        parameters = dict(named)
+        for label, ref in (meeting.refs(spot.point) or {}).items() if meeting.task.second else ():
+            key, _, name = label.partition(" of ")
+            if label in moments or name not in parameters:
+                continue
+            first, parameter = meeting.kept.load(ref).clone(), parameters[name]
+            held = (spot.point, 0, False, label) in meeting.task.held
+            if not held and (found := distance(first, torch.zeros_like(first))):
+                meeting.add_gap(spot, label, first, torch.zeros_like(first), found, first).missing = True
+            if held or meeting.task.pinning is Pinning.ALL:
+                on_device = key != "step" or any(optimizer.defaults.get(each) for each in ("fused", "capturable"))
+                optimizer.state[parameter][key] = first.to(parameter.device) if on_device else first
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) or isinstance(value, np.floating) or (torch.is_tensor(value) and not value.dim())
+
+
+def _tensor(values: Any, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+def _generators() -> Iterator[tuple[str, torch.Tensor, Callable[[torch.Tensor], object]]]:
+    """The global generators: what each is called, its state, and how to set that."""
+    yield "torch's generator", torch.get_rng_state(), lambda state: torch.set_rng_state(state.clone())
+    if torch.cuda.is_initialized():
+        yield "torch's CUDA generator", torch.cuda.get_rng_state(), torch.cuda.set_rng_state
+    legacy: Any = np.random.get_state()
+    if isinstance(legacy, tuple):
+        yield (
+            "NumPy's generator",
+            _tensor([*legacy[1].tolist(), legacy[2]], torch.int64),
+            lambda state: np.random.set_state((legacy[0], state[:-1].tolist(), int(state[-1]))),
+        )
+    version, numbers, _ = random.getstate()
+    yield (
+        "the generator of `random`",
+        _tensor(numbers, torch.int64),
+        lambda state: random.setstate((version, tuple(state.tolist()), None)),
+    )

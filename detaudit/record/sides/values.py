@@ -1,0 +1,60 @@
+"""Finds the tensors that go into and come out of a call, and puts others in their place."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detaudit.record import internals
+from detaudit.record.sides.kept import is_strided
+from detaudit.record.watch import plain
+from detaudit.tensors import contents
+
+
+def is_usual(tensor: Tensor) -> bool:
+    return type(tensor) in internals.PLAIN and is_strided(tensor)
+
+
+def inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, whole: bool = False) -> list[tuple[str, Tensor]]:
+    """Only `whole` looks into lists and objects, which a module may share with its caller and change."""
+    given = [*((f"#{number}", value) for number, value in enumerate(args)), *kwargs.items()]
+    found = (
+        (name + path, tensor)
+        for name, value in given
+        for path, tensor in (contents(value).tensors if whole else _in_tuples(value))
+    )
+    return [(name, tensor) for name, tensor in found if is_usual(tensor)]
+
+
+def _in_tuples(value: object) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield "", value
+    elif type(value) is tuple:
+        yield from ((f"({index}){path}", t) for index, item in enumerate(value) for path, t in _in_tuples(item))
+
+
+def replaced(value: Any, changes: Mapping[int, Tensor]) -> Any:
+    return tuple(replaced(item, changes) for item in value) if type(value) is tuple else changes.get(id(value), value)
+
+
+def outputs(output: object, *, whole: bool) -> list[tuple[str, Tensor]]:
+    """With `whole`, also numbers, text and tensors of unusual layouts, as all of a result counts."""
+    found = contents(output)
+    if not whole:
+        return [(path, tensor) for path, tensor in found.tensors if is_usual(tensor)]
+    beside = plain.prepare(found, found.plain)
+    texts = [(path, torch.tensor(text >> 12, device="cpu")) for path, text in beside.texts.items()]
+    return [*(pair for pair in found.tensors if not pair[1].is_meta), *beside.numbers, *texts]
+
+
+def stand_in(tensor: Tensor, value: Tensor | None) -> Tensor:
+    """A copy, perhaps with other values, that sends its gradient on to the tensor."""
+    copy = tensor.clone()
+    if value is not None:
+        (copy if copy.is_inference() else copy.data).copy_(value)
+    return copy
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

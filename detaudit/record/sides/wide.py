@@ -1,0 +1,93 @@
+"""Runs a program in float64, from the middle of its run on."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from detaudit.errors import RunError
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_WIDER = dict.fromkeys(_NARROW, torch.float64) | {torch.complex64: torch.complex128}
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
+_FILLS = (Tensor.uniform_, Tensor.normal_)
+_AS_THEY_ARE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.register_hook)
+_WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+
+
+class Float64(TorchFunctionMode):
+    """Takes float64 wherever the program asks for a narrower float, or mixes the two."""
+
+    def __init__(self, in_module: Callable[[], bool]) -> None:
+        super().__init__()
+        self._in_module = in_module
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _AS_THEY_ARE:
+            return func(*args, **kwargs)
+        if func in _CASTS:
+            return args[0].double()
+        # The same numbers as in float32, so that the program meets the same data.
+        if func in _DRAWS and kwargs.get("dtype") in (None, torch.float32) and "out" not in kwargs:
+            drawn = func(*args, **{**kwargs, "dtype": torch.float32, "requires_grad": False}).double()
+            return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
+        if func in _FILLS and args[0].dtype is torch.float64:
+            return args[0].copy_(func(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
+        given = [*args, *kwargs.values()]
+        reads_bits = func is Tensor.data_ptr or (func is Tensor.view and isinstance(given[-1], torch.dtype))
+        if reads_bits and args[0].dtype is torch.float64 and self._in_module():
+            raise RunError("the model works on the bits of a tensor")
+        dtypes = [
+            item.dtype
+            for each in given
+            for item in (each if type(each) in (list, tuple) else (each,))
+            if isinstance(item, Tensor)
+        ]
+        target = None
+        if torch.float64 in dtypes and any(dtype in _NARROW for dtype in dtypes):
+            target = _dtype_for(func, args, kwargs)
+        return func(*[_cast(each, target) for each in args], **{k: _cast(v, target) for k, v in kwargs.items()})
+
+
+def _dtype_for(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    """What a call with floats of two widths is to use. What it writes to must stay the tensor that it is."""
+    name = getattr(func, "__name__", "")
+    if name == "__set__" or name.startswith("_foreach") or "out" in kwargs:
+        return None
+    if name in _WRITING or (name.endswith("_") and not name.endswith("__")):
+        return args[0].dtype if isinstance(args[0], Tensor) and args[0].is_floating_point() else None
+    return torch.float64
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    if dtype is not None and type(value) in (list, tuple):
+        return type(value)([_cast(item, dtype) for item in value])
+    if dtype is not None and isinstance(value, Tensor) and value.is_floating_point():
+        return value.to(dtype)
+    return value
+
+
+def switch_on(undo: ExitStack, mode: Float64) -> None:
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float64)
+    undo.enter_context(mode)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+def widen_in_place(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.dtype in _WIDER:
+            gradient = tensor.grad if tensor.is_leaf else None
+            tensor.data = widened(tensor.data)
+            if gradient is not None:
+                gradient.data = widened(gradient.data)

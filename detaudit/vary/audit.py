@@ -1,0 +1,174 @@
+"""One audit of two sides: see that each repeats, line them up, find the origins, and give the verdict."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.audit import Options, audit
+from detaudit.diagnose.follower import OutOfTime
+from detaudit.diagnose.runner import Runner
+from detaudit.errors import RunError
+from detaudit.gate.verdict import no_answer, verdict_of
+from detaudit.report.model import Failure, Finding, Report, Unfinished, Variation, Verdict
+from detaudit.report.phrases import listing
+from detaudit.report.wording import ENDINGS
+from detaudit.trace.sides import SideRun, Variant
+from detaudit.vary.account import account_of, changes_of, coverage_of, why_no_pass
+from detaudit.vary.align import Alignment, align
+from detaudit.vary.findings import Wording, layer_table
+from detaudit.vary.launch import Sheets, Sides
+from detaudit.vary.search import PLAIN, CompiledSearch, Outcome, SideSearch
+
+
+def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path) -> Report:
+    started, under_way = time.monotonic(), _TwoSides(runner, options, Sides(runner, variant, folder))
+    try:
+        report = under_way.run()
+    except RunError as error:
+        report = under_way.report(Failure(message=_with_hint(str(error), variant), details=error.details))
+    except KeyboardInterrupt as ending:
+        if not (isinstance(ending, OutOfTime) or options.reports_on_interrupt):
+            raise
+        why = Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED
+        report = replace(under_way.report(Failure(message=f"{ENDINGS[why]} before the answer")), unfinished=why)
+    finally:
+        runner.workload.rewind()  # the last runs were in float64, or had values put into them
+    vary = report.vary or Variation(change=variant.text)
+    return replace(report, name=options.name, vary=vary, timings={"total": round(time.monotonic() - started, 3)})
+
+
+def _with_hint(message: str, variant: Variant) -> str:
+    if variant.key == "batch" and message.startswith("in the variant, the model's code raised"):
+        return f"{message}; it does not take one sample alone, so axis {variant.value} may be no batch axis"
+    return message
+
+
+class _TwoSides:
+    """Keeps what is known, so that there is a report wherever the audit ends."""
+
+    def __init__(self, runner: Runner, options: Options, sides: Sides) -> None:
+        self._runner, self._options, self._sides = runner, options, sides
+        self._variant, self._is_script = sides.variant, sides.plan.is_script
+        self._known: tuple[list[Sheets], Alignment, Outcome] | None = None
+        self._own: list[Finding] = []  # accepted origins of a side that does not repeat
+
+    def run(self) -> Report:
+        sides, runs = self._sides, self._runner.runs
+        base = SideRun(same_program=self._variant.key != "script", limit=sides.limit, tolerance=self._options.tolerance)
+        surveys = [sides.run("comparing", replace(base, second=second), 1, runs) for second in (False, True)]
+        repeats: list[list[Sheets]] = [[], []]
+        try:
+            alignment = align(*surveys, is_script=self._is_script)
+        except RunError:
+            self._repeat(repeats, base)
+            if unsteady := self._unsteady(surveys, repeats):  # an unseeded side has no step in common with any run
+                return unsteady
+            raise
+        task = replace(alignment.task(base), wide_at_once=not surveys[0].main.calls)
+        outcome = Outcome(surveys[0], Sheets([], []))
+        if alignment.differing:
+            sides.swapped = alignment.swap and not sides.second_reads_first
+            task = replace(task, values=PLAIN, layers=self._variant.key != "compile")
+            outcome.first = sides.run("comparing", task, 2, runs)
+            outcome.full_at = min((s.full_at for s in outcome.first.all if s.full_at is not None), default=None)
+            task = replace(task, steps=range(task.steps.start, outcome.full_at or task.steps.stop))
+            outcome.plain = sides.run("comparing", replace(task, second=True, offset=alignment.offset), 2, runs)
+            repeats[sides.swapped].append(outcome.first)
+            repeats[not sides.swapped].append(outcome.plain)
+        self._repeat(repeats, base)
+        if unsteady := self._unsteady(surveys, repeats):
+            return unsteady
+        self._known = surveys, alignment, outcome
+        if outcome.plain.differing:
+            search = CompiledSearch if self._variant.key == "compile" else SideSearch
+            search(sides, task, alignment.offset, outcome).run()
+        return self.report()
+
+    def _repeat(self, repeats: list[list[Sheets]], base: SideRun) -> None:
+        sides, runs = self._sides, self._runner.runs
+        for number in range(len(repeats[0]) + 2, runs + 1):
+            for variant in (False, True):
+                task = replace(base, second=variant != sides.swapped)
+                repeats[variant].append(sides.run("comparing", task, number, runs))
+
+    def _unsteady(self, surveys: list[Sheets], repeats: list[list[Sheets]]) -> Report | None:
+        """The audit of a side whose runs differ from each other, unless that accepts all that it finds."""
+        for variant, survey in enumerate(surveys):
+            if all(_results(each) == _results(survey) for each in repeats[variant]):
+                continue
+            report = audit(self._sides.alone(variant=bool(variant)), self._options)
+            side = "variant" if variant else "first"
+            if report.verdict is Verdict.IDENTICAL:
+                name = "the variant" if variant else "the first side"
+                raise RunError(f"two runs of {name} differed, but no more did when that was audited; try more --runs")
+            if report.verdict is not Verdict.TOLERATED:
+                return replace(report, vary=Variation(change=self._variant.text, unsteady=side))
+            self._own += [each for each in report.findings if each.place not in {own.place for own in self._own}]
+        return None
+
+    def report(self, failure: Failure | None = None) -> Report:
+        if self._known is None:
+            assert failure is not None
+            return no_answer(failure, runs=self._runner.runs)
+        (surveys, alignment, outcome), is_script = self._known, self._is_script
+        wording = Wording(outcome, self._variant, resumed=bool(alignment.offset), swapped=self._sides.swapped)
+        findings, warnings = self._options.policy.apply([*wording.findings(), *self._own])
+        account = account_of(outcome.plain, alignment, is_script=is_script)
+        differing = outcome.plain.differing
+        tolerated = bool(self._options.tolerance) and all(gap.within for gap in differing)
+        accepted = all(finding.allowed for finding in findings) and outcome.judged is not None
+        gap = why_no_pass(surveys, alignment, account, is_script=is_script)
+        if outcome.full_at is not None:
+            steps = f"`--steps {outcome.full_at - alignment.offset}`"
+            gap = f"there was no room to keep values from step {outcome.full_at:,} on; {steps} compares those before it"
+        # An origin that is allowed, with a gap behind it, is no answer rather than a failure.
+        excused = tolerated or (accepted and bool(findings) and (outcome.explained or outcome.full_at is not None))
+        if gap and not failure and (excused or not differing):
+            failure = Failure(message=gap)
+        verdict = verdict_of(differs=bool(differing), excused=excused, complete=not failure)
+        errors = wording.errors() if differing else []
+        return Report(
+            verdict=verdict,
+            runs=self._runner.runs,
+            explained=outcome.explained and not any(each.blocks_pass for each in account.not_compared),
+            findings=findings,
+            layers=tuple(layer_table(errors)),
+            first_step=alignment.differing.start if differing else None,
+            results=tuple(wording.results()),
+            tolerance=self._options.tolerance,
+            vary=Variation(
+                change=self._variant.text,
+                judged_by=outcome.judged,
+                error=max((each.error for each in differing), default=0.0),
+                resumed_at=alignment.offset or None,
+                layers=tuple(errors),
+            ),
+            coverage=coverage_of(
+                surveys[0], alignment, account, fresh=self._runner.workload.fresh, is_script=is_script
+            ),
+            environment=dict(surveys[0].end.environment or {}),
+            changes=changes_of(*surveys),
+            remarks=(
+                *self._remarks(surveys, gap if not failure else None),
+                *wording.remarks(),
+                *outcome.remarks,
+                *warnings,
+            ),
+            failure=failure,
+        )
+
+    def _remarks(self, surveys: list[Sheets], gap: str | None) -> list[str]:
+        remarks = list(dict.fromkeys(text for sheets in surveys for sheet in sheets.all for text in sheet.remarks))
+        if strangers := surveys[1].main.strangers:
+            remarks.append(f"weights that found no namesake of their shape: {listing(strangers, 20)}")
+        if self._variant.text.startswith(("device", "flags.threads")) and not changes_of(*surveys):
+            remarks.append(f"the first side already has {self._variant.text}, so the variant changes nothing")
+        if self._own:
+            remarks.append("a side does not repeat, at origins that are allowed; the comparison includes their noise")
+        if any(sheets.end.stopped for sheets in surveys):
+            remarks.append("the programs were stopped by --steps; what they do later was not compared")
+        return [*remarks, *filter(None, [gap])]
+
+
+def _results(sheets: Sheets) -> object:
+    return {sheet.process: sheet.results for sheet in sheets.all if sheet.results}

@@ -1,0 +1,204 @@
+"""Turns what the runs of two sides have established into findings and figures."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from detaudit.causes.table import Cause
+from detaudit.files import shown_frame
+from detaudit.report.model import Evidence, Finding, Layer, LayerError, Related, Result, Status
+from detaudit.report.phrases import listing, module_label
+from detaudit.terms import Frame, Phase, SizeKind
+from detaudit.trace.sides import Edge, Gap, Owner, Variant
+from detaudit.trace.sites import user_frame
+from detaudit.vary.judge import Source, by_key
+from detaudit.vary.search import Outcome
+from detaudit.vary.words import Case, rounding_words, words_of
+
+_LayerKey = tuple[Owner | None, Phase]
+
+
+class Wording:
+    def __init__(self, outcome: Outcome, variant: Variant, *, resumed: bool, swapped: bool) -> None:
+        self._outcome, self._variant, self._resumed, self._swapped = outcome, variant, resumed, swapped
+        self._modules = outcome.first.modules | outcome.plain.modules
+        self._several = len({traits.model for traits in outcome.plain.modules.values()}) > 1
+        pinned = outcome.pinned.gaps if outcome.pinned and outcome.judged else []
+        self._narrow = by_key(pinned)
+        self._origins = [(source, gap) for source in outcome.sources for gap in source.firsts()]
+        self._rounding = self._rounding_gaps(pinned)
+
+    def _rounding_gaps(self, pinned: list[Gap]) -> dict[_LayerKey, Gap]:
+        """The largest gap of each layer that is no other kind of origin."""
+        outcome = self._outcome
+        others = {key for source in (*outcome.sources, *outcome.harmless) for key in source.keys}
+        origins = {gap.owner for _, gap in self._origins if gap.owner}
+        if self._variant.key == "compile":  # only the whole was seen at the program's own precision
+            pinned = [] if outcome.sources else [replace(gap, owner=Owner("", "")) for gap in pinned]
+        gaps = [gap for gap in pinned if gap.key not in others and gap.owner not in origins]
+        gaps = [gap for gap in gaps if gap.epsilon and gap.point.edge is not Edge.SETTING]
+        if not gaps and not outcome.sources:  # what cancels must have left its rounding behind
+            gaps = [replace(gap, role=None) for gap in outcome.plain.differing] if outcome.judged else []
+        largest: dict[_LayerKey, Gap] = {}
+        for gap in gaps:
+            key = gap.owner, gap.phase
+            largest[key] = max(largest.get(key, gap), gap, key=lambda each: each.error)
+        return largest
+
+    def findings(self) -> list[Finding]:
+        """One for each place: different computations first, then rounding by its size."""
+        found = [self._finding(self._cause(gap), source, gap) for source, gap in self._origins]
+        ranked = sorted(self._rounding.values(), key=lambda gap: -gap.error)
+        found += [self._finding(Cause.ROUNDING, Source([gap]), gap) for gap in ranked]
+        places: dict[object, Finding] = {}
+        for finding in found:
+            key = finding.place, finding.model, finding.module_type, finding.module is None and finding.headline
+            first = places.setdefault(key, finding)
+            places[key] = replace(first, modules=tuple(dict.fromkeys(first.modules + finding.modules)))
+        return list(places.values())
+
+    def _cause(self, gap: Gap) -> Cause:
+        return Cause.LOST_STATE if self._resumed or gap.again else Cause.COMPUTATION
+
+    def _finding(self, cause: Cause, source: Source, gap: Gap) -> Finding:
+        outcome, owner = self._outcome, gap.owner
+        traits = self._modules.get(owner) if owner else None
+        strangers = (name for name in outcome.plain.main.strangers if owner and self._holder(name) == owner.module)
+        harmless = (each.gaps[0] for each in outcome.harmless)
+        case = Case(
+            gap=gap,
+            source=source,
+            variant=self._variant,
+            judged=outcome.judged,
+            resumed=self._resumed,
+            traits=traits,
+            other=outcome.first.modules.get(owner) if owner else None,
+            at=self._label(gap.at),
+            padded=all(each.trimmed for each in source.gaps if each.owner == owner),
+            swapped=self._swapped,
+            strangers=tuple(strangers),
+            generators=tuple(each.name for each in harmless if each.point.edge is Edge.GENERATOR),
+        )
+        words = rounding_words(case) if cause is Cause.ROUNDING else words_of(case)
+        stack = tuple(map(shown_frame, self._stack(gap)))
+        frame = user_frame(stack)
+        others = gap.culprit.others if gap.culprit else ()
+        size = self._narrow.get(gap.key, gap).size
+        return Finding(
+            evidence=Evidence.OBSERVED,
+            cause=cause,
+            headline=words.headline,
+            why=words.why,
+            confirmed=outcome.judged is not None,
+            module=owner and owner.module,
+            module_type=traits and traits.kind,
+            model=traits.model if traits and self._several else None,
+            modules=(owner.module,) if owner else (),
+            phase=gap.phase,
+            step=gap.point.step,
+            op=gap.culprit and gap.culprit.op,
+            file=frame and frame.file,
+            line=frame and frame.line,
+            source=frame and frame.source,
+            stack=stack,
+            related=tuple(Related(label="or here", frame=shown_frame(each)) for each in others[:3]),
+            notes=words.notes,
+            size=None
+            if gap.point.edge in (Edge.GENERATOR, Edge.SETTING) or gap.missing
+            else replace(size, kind=SizeKind.ROUNDING if cause is Cause.ROUNDING else SizeKind.GROSS),
+            fix=words.fix,
+        )
+
+    def _stack(self, gap: Gap) -> tuple[Frame, ...]:
+        """Without an op to blame, a module of the user's is named by its `def`, since any of its lines may do."""
+        if gap.culprit:
+            return gap.culprit.stack
+        traits = self._modules.get(gap.owner) if gap.owner else None
+        if traits is None:
+            return gap.stack
+        return traits.called_from + (() if traits.built_in else traits.definition)
+
+    def _holder(self, weight: str) -> str:
+        """The innermost module around a weight that both sides call."""
+        shared = self._outcome.first.modules.keys() & self._outcome.plain.modules.keys()
+        while (weight := weight.rpartition(".")[0]) and Owner("", weight) not in shared:
+            pass
+        return weight
+
+    def _label(self, owner: Owner | None) -> str:
+        if owner is None or owner not in self._modules:
+            return "the model"
+        traits = self._modules[owner]
+        name = ".".join(filter(None, [traits.model if self._several else "", owner.module]))
+        return f"`{name}` ({traits.kind})" if name else "the model"
+
+    def errors(self) -> list[LayerError]:
+        """Each layer in the order in which its output is ready, then those that are origins in other phases."""
+        totals: dict[Owner, float] = {}
+        for gap in self._outcome.plain.gaps:
+            if gap.at and gap.point.edge is Edge.OUTPUT:
+                totals[gap.at] = max(totals.get(gap.at, 0.0), gap.error)
+        added = {key: (Cause.ROUNDING, gap.error) for key, gap in self._rounding.items()}
+        for _, gap in self._origins:
+            added[gap.owner, gap.phase] = self._cause(gap), self._narrow.get(gap.key, gap).error
+        called = [owner for owner in self._outcome.plain.modules if owner in self._outcome.first.modules]
+        order = list(_ends_first(called))
+        keys: list[_LayerKey] = [(owner, Phase.FORWARD) for owner in order]
+        keys += [(owner, Phase.BACKWARD) for owner in reversed(order) if (owner, Phase.BACKWARD) in added]
+        rows = []
+        for owner, phase in dict.fromkeys([*keys, *added]):
+            traits, (cause, error) = self._modules.get(owner) if owner else None, added.get((owner, phase), (None, 0.0))
+            rows.append(
+                LayerError(
+                    module=owner and owner.module,
+                    module_type=traits and traits.kind,
+                    model=traits.model if traits and self._several else None,
+                    phase=phase,
+                    cause=cause,
+                    added=error,
+                    total=totals.get(owner, 0.0) if owner and phase is Phase.FORWARD else None,
+                )
+            )
+        return rows
+
+    def results(self) -> list[Result]:
+        firsts: dict[tuple[str, str], Result] = {}
+        for gap in self._outcome.plain.differing:
+            name = gap.name or (f"at line {frame.line}" if (frame := user_frame(gap.stack)) and not gap.at else "")
+            result = Result(role=str(gap.role), name=name, step=gap.point.step, size=gap.size, tolerated=gap.within)
+            known = firsts.setdefault((result.role, name), result)
+            firsts[result.role, name] = replace(known, tolerated=known.tolerated and gap.within)
+        return list(firsts.values())
+
+    def remarks(self) -> list[str]:
+        owners = {gap.owner: None for source in self._outcome.harmless for gap in source.gaps if gap.owner}
+        forward = {gap.owner for source in self._outcome.harmless for gap in source.gaps if gap.phase is Phase.FORWARD}
+        names = [module_label(owner.module) for owner in owners if owner in forward]
+        return [f"values inside {listing(names, 3)} differ, but that cancels or reaches no result"] if names else []
+
+
+def layer_table(errors: list[LayerError]) -> list[Layer]:
+    return [
+        Layer(
+            module=row.module,
+            module_type=row.module_type or "",
+            model=row.model,
+            phase=row.phase,
+            status=Status.ORIGIN if row.cause else Status.INHERITED if row.total else Status.IDENTICAL,
+        )
+        for row in errors
+        if row.module is not None
+    ]
+
+
+def _ends_first(owners: list[Owner]) -> Iterator[Owner]:
+    """From the order in which modules are entered to that in which they return."""
+    entered: list[Owner] = []
+    for owner in owners:
+        while entered and not _holds(entered[-1], owner):
+            yield entered.pop()
+        entered.append(owner)
+    yield from reversed(entered)
+
+
+def _holds(outer: Owner, inner: Owner) -> bool:
+    return outer.model == inner.model and (not outer.module or inner.module.startswith(f"{outer.module}."))

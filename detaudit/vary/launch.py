@@ -1,0 +1,136 @@
+"""Makes the runs of two sides, each with the files that it should find."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from detaudit.diagnose.follower import WHOLE
+from detaudit.diagnose.progress import Position
+from detaudit.diagnose.runner import Runner
+from detaudit.errors import RunError
+from detaudit.trace.notes import End
+from detaudit.trace.plan import Depth, Plan, Run, Zoom
+from detaudit.trace.sides import Gap, Owner, Pinning, Sheet, SideRun, Traits, Variant, read_sheets
+from detaudit.workloads.workload import Workload
+
+MAX_KEPT = 20 * 10**9
+DISK_SHARE = 0.1  # of the free space; layers and float64 each take several times as much as the first values
+
+
+@dataclass
+class Sheets:
+    """What one run of a side has told."""
+
+    all: list[Sheet]
+    ends: list[End]
+    unrecorded: bool = False
+
+    @cached_property
+    def main(self) -> Sheet:
+        """That of the process which did the most."""
+        return max(self.all, key=lambda sheet: len(sheet.results) + sheet.calls, default=Sheet())
+
+    @cached_property
+    def end(self) -> End:
+        return max(self.ends, key=lambda end: (end.steps, end.module_calls or 0), default=End())
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        return [gap for sheet in self.all for gap in sheet.gaps]
+
+    @cached_property
+    def differing(self) -> list[Gap]:
+        """The gaps in results."""
+        return [gap for gap in self.gaps if gap.role]
+
+    @cached_property
+    def modules(self) -> dict[Owner, Traits]:
+        return {owner: traits for sheet in self.all for owner, traits in sheet.modules.items()}
+
+
+class Sides:
+    """The second side runs after the first, in the same folder, since it may resume from what that one saved."""
+
+    def __init__(self, runner: Runner, variant: Variant, folder: Path) -> None:
+        self.variant, self._runner, self._folder = variant, runner, folder / "sides"
+        self.plan = runner.workload.plan
+        self._store = self._folder / "store"
+        self._store.mkdir(parents=True, exist_ok=True)
+        self.limit = min(MAX_KEPT, int(DISK_SHARE * shutil.disk_usage(self._store).free))
+        self.second_reads_first = False
+        self.swapped = False  # the variant keeps its values, and the first side compares
+        self._first_ran_last = False
+
+    def run(self, purpose: str, task: SideRun, number: int = 1, runs: int = 1) -> Sheets:
+        is_variant = task.second != self.swapped
+        if not is_variant:
+            self._runner.workload.rewind()
+        elif not self._first_ran_last:
+            self._runner.workload.rewind()
+            if self.second_reads_first:
+                self._launch(Position(purpose=f"{purpose}, first side", number=1, runs=1), SideRun(), None)
+        side = "variant" if is_variant else "first side"
+        position = Position(purpose=f"{purpose}, {side}", number=number, runs=runs)
+        self._first_ran_last = False
+        try:
+            sheets = self._launch(position, task, self.variant if is_variant else None)
+        except RunError as error:
+            raise RunError(f"in the {side}, {error}", error.details) from None
+        self._first_ran_last = not is_variant
+        self.second_reads_first |= is_variant and bool(self._runner.workload.carried)
+        return sheets
+
+    def _launch(self, position: Position, task: SideRun, variant: Variant | None) -> Sheets:
+        setup = replace(self.plan.setup, variant=variant)
+        plan = Plan(setup=setup, kind=task, depth=Depth.STEPS, zoom=Zoom(first=False))
+        # A run that only serves the search ends with the steps that it is about.
+        searches = task.wide or task.gradients or task.inside or task.pinning is not Pinning.NONE
+        until = task.steps.stop - task.offset if searches else None
+        run = Run(plan=plan, folder=str(self._folder / "run"), store=str(self._store), until=until)
+        ends = self._runner.follower.launch(run, position, WHOLE, ())
+        return Sheets(read_sheets(Path(run.folder)), ends, any(Path(run.folder).glob("*.unrecorded")))
+
+    def forget(self, values: str) -> None:
+        for path in self._store.glob(f"{values}-*"):
+            path.unlink()
+
+    def alone(self, *, variant: bool) -> Runner:
+        """A runner for an audit of one side by itself."""
+        self._runner.workload.rewind()
+        self._first_ran_last = False
+        workload = self._runner.workload
+        if variant:
+            workload = _Variant(workload, self.variant, self._folder if self.second_reads_first else None)
+        return self._runner.for_workload(workload)
+
+
+class _Variant:
+    """The second side as a workload of its own. With a folder for it, each run follows one of the first side."""
+
+    def __init__(self, workload: Workload, variant: Variant, folder: Path | None) -> None:
+        self._workload, self._folder = workload, folder
+        self.fresh, self.leftover_state = workload.fresh, workload.leftover_state
+        self.plan = replace(workload.plan, setup=replace(workload.plan.setup, variant=variant))
+        self.texts, self.rewind = workload.texts, workload.rewind
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        return () if self._folder else self._workload.carried
+
+    @property
+    def carried_caches(self) -> tuple[str, ...]:
+        return self._workload.carried_caches
+
+    def is_warm(self) -> bool:
+        return not self._folder and self._workload.is_warm()
+
+    def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
+        if self._folder:
+            self._workload.rewind()
+            shutil.rmtree(before := self._folder / "before", ignore_errors=True)
+            before.mkdir()
+            plan = Plan(setup=self._workload.plan.setup, depth=Depth.STEPS, zoom=Zoom(first=False))
+            self._workload.run(Run(plan=plan, folder=str(before), store=str(before)), meanwhile)
+        self._workload.run(run, meanwhile)

@@ -1,0 +1,213 @@
+"""Goes from two sides whose results differ to the origins, and tells which of those are only rounding."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from detaudit.errors import RunError
+from detaudit.terms import Phase, Role
+from detaudit.trace.sides import Edge, Gap, Owner, Pinning, SideRun
+from detaudit.vary.judge import Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
+from detaudit.vary.launch import Sheets, Sides
+
+PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
+MAX_FOR_PAIRS = 4  # sources, among which two that cancel each other are looked for
+
+
+@dataclass
+class Outcome:
+    """What the runs of two sides have established so far."""
+
+    first: Sheets  # these two ran with nothing held fixed
+    plain: Sheets
+    pinned: Sheets | None = None  # each module was given the first side's inputs
+    judged: Judged | None = None
+    sources: list[Source] = field(default_factory=list)  # of more than rounding
+    harmless: list[Source] = field(default_factory=list)  # they differ by more than rounding, and reach no result
+    explained: bool = False
+    full_at: int | None = None  # from this step on there was no room to keep values
+    remarks: list[str] = field(default_factory=list)
+
+
+class SideSearch:
+    """The first side keeps its values. The second is given them at every point, so each gap is an origin.
+
+    The same in float64 shows which gaps stay. Each of those is then let go while the others are corrected by the
+    difference that was measured, which unlike a replacement lets an earlier difference pass through.
+    """
+
+    def __init__(self, sides: Sides, task: SideRun, offset: int, outcome: Outcome) -> None:
+        self._sides, self._task, self._offset, self._outcome = sides, task, offset, outcome
+        self._plain = by_key(outcome.plain.gaps)
+        self._narrow = dict(self._plain)
+        self._epsilon = max(sheet.epsilon for sheets in (outcome.first, outcome.plain) for sheet in sheets.all)
+        self._is_script = sides.plan.is_script
+
+    def run(self) -> None:
+        outcome = self._outcome
+        self._task = replace(self._task, gradients=self._task.layers and Role.GRADIENT in outcome.first.main.counts)
+        if self._task.gradients:
+            self._sides.forget(PLAIN)
+            self._task = replace(self._task, values=TAPPED)
+            self._keep("keeping gradients", self._task)
+        outcome.pinned = self._compare("giving each layer equal inputs", replace(self._task, pinning=Pinning.ALL))
+        self._narrow = by_key(outcome.pinned.gaps)
+        if self._offset and all(gap.owner is None or gap.point.edge is Edge.STATE for gap in outcome.pinned.gaps):
+            self._settle(Judged.BITS, outcome.pinned.gaps, replace(self._task, exact=True))
+            return
+        try:
+            self._in_float64()
+        except RunError as error:
+            reason = str(error).partition("\n")[0]
+            outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
+            gaps = [gap for gap in outcome.pinned.gaps if is_beyond(gap, self._epsilon)]
+            self._settle(Judged.PRECISION, gaps, self._task)
+
+    def _keep(self, purpose: str, task: SideRun) -> None:
+        kept = self._sides.run(purpose, replace(task, steps=self._task.steps))
+        if full := [sheet.full_at for sheet in kept.all if sheet.full_at is not None]:
+            self._outcome.full_at = min(full)
+            self._task = replace(self._task, steps=range(self._task.steps.start, min(full)))
+
+    def _compare(self, purpose: str, task: SideRun) -> Sheets:
+        return self._sides.run(purpose, replace(task, second=True, offset=self._offset, steps=self._task.steps))
+
+    def _in_float64(self) -> None:
+        outcome = self._outcome
+        assert outcome.pinned is not None
+        wide = replace(self._task, values=WIDE, wide=True, tolerance=None)
+        results_only = replace(wide, layers=False, gradients=False)
+        gross = [gap for gap in outcome.pinned.gaps if is_beyond(gap, self._epsilon)]
+        self._keep("redoing it in float64", wide if gross else results_only)
+        free = self._compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
+        self._check_whole(free)
+        overflows = [gap for gap in gross if gap.size.non_finite]
+        overflows = overflows if any(gap.size.non_finite for gap in outcome.plain.differing) else []
+        if not self._differs(free, Judged.FLOAT64):
+            # Infinity where the other side has a number is no rounding, though a wider dtype has room for it.
+            outcome.sources = self._sources(overflows)[0]
+            self._finish(Judged.FLOAT64, certain=True)
+            if not any(is_beyond(gap, self._epsilon) for gap in outcome.plain.differing):
+                outcome.harmless = self._sources(gross)[0]
+            return
+        if not gross:
+            self._keep("keeping layers in float64", wide)
+        pinned = self._compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL))
+        self._check_whole(pinned)
+        staying = [g for g in pinned.gaps if g.key in self._narrow and persists(g, self._narrow[g.key])]
+        slight = [gap for gap in pinned.gaps if gap.error > 0 and is_slight(gap) and persists(gap, None)]
+        self._settle(Judged.FLOAT64, [gap for gap in staying if not is_slight(gap)], wide, slight)
+
+    def _check_whole(self, wide: Sheets) -> None:
+        """Agreement in float64 says nothing of a result that it did not compare."""
+        assert self._outcome.pinned is not None
+        if not wide.differing and not any(sheet.equal for sheet in wide.all):
+            raise RunError("it compared no result")
+
+    def _differs(self, sheets: Sheets, judged: Judged) -> bool:
+        if judged is Judged.FLOAT64:
+            return any(persists(gap, self._plain.get(gap.key)) for gap in sheets.differing)
+        return any(judged is Judged.BITS or is_beyond(gap, self._epsilon) for gap in sheets.differing)
+
+    def _sources(self, gaps: Sequence[Gap]) -> tuple[list[Source], bool]:
+        return sources_of(gaps, self._outcome.plain.modules, is_script=self._is_script)
+
+    def _settle(self, judged: Judged, gaps: Sequence[Gap], task: SideRun, slight: Sequence[Gap] = ()) -> None:
+        """Keep the sources that reach a result, and find their lines."""
+        outcome = self._outcome
+        sources, certain = self._sources(gaps)
+        outcome.sources, outcome.harmless = sources, []
+        # Results are known to differ, so a lone source needs no trial.
+        is_known = judged is not Judged.PRECISION or self._differs(outcome.plain, judged)
+        if len(sources) > 1 or (sources and (not is_known or any(gap.key in self._narrow for gap in slight))):
+            pairs = itertools.combinations(sources, 2) if 2 < len(sources) <= MAX_FOR_PAIRS or not is_known else ()
+            for trial in [*((source,) for source in sources), *itertools.islice(pairs, 6)]:
+                if any(source in outcome.harmless for source in trial):
+                    continue
+                others = [source for source in outcome.sources if source not in trial]
+                held = frozenset(gap.key for gap in slight).union(*(source.keys for source in others))
+                released = self._compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=held))
+                if not self._differs(released, judged):
+                    outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
+        self._finish(judged, certain)
+        self._find_lines(task)
+
+    def _finish(self, judged: Judged, certain: bool) -> None:
+        self._outcome.judged, self._outcome.explained = judged, certain and self._outcome.full_at is None
+
+    def _find_lines(self, task: SideRun) -> None:
+        """Compare the ops of the modules that differ. torch's own layers have no line but the one that calls them."""
+        modules = self._outcome.plain.modules
+        firsts = [gap for source in self._outcome.sources for gap in source.firsts()]
+        firsts = [g for g in firsts if g.owner and g.call and g.point.edge is not Edge.STATE]
+        firsts = [gap for gap in firsts if gap.owner in modules and not modules[gap.owner].built_in]
+        if not firsts:
+            return
+        steps, inside = self._task.steps, frozenset((gap.point.step, gap.call, gap.piece) for gap in firsts)
+        self._task = replace(self._task, steps=range(steps.start, max(gap.point.step for gap in firsts) + 1))
+        gradients = any(gap.phase is Phase.BACKWARD or gap.again for gap in firsts)
+        task = replace(task, inside=inside, gradients=task.gradients and (gradients or self._is_script))
+        try:
+            self._keep("finding the lines", task)
+            found = by_key(self._compare("finding the lines", replace(task, pinning=Pinning.ALL)).gaps)
+        except RunError as error:
+            self._outcome.remarks.append(f"the lines were not found: {error}")
+            return
+        for gap in firsts:
+            gap.culprit = found[gap.key].culprit if gap.key in found else None
+
+
+class CompiledSearch(SideSearch):
+    """Nothing inside compiled code can be seen without changing it, so ever smaller modules are compiled alone."""
+
+    def run(self) -> None:
+        outcome = self._outcome
+        outcome.pinned = outcome.plain
+        layered = replace(self._task, layers=True, gradients=Role.GRADIENT in outcome.first.main.counts)
+        try:
+            self._locate(Judged.FLOAT64, replace(layered, values=WIDE, wide=True, tolerance=None))
+        except RunError as error:
+            reason = str(error).partition("\n")[0]
+            outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
+            self._locate(Judged.PRECISION, replace(layered, values=TAPPED))
+
+    def _locate(self, judged: Judged, task: SideRun) -> None:
+        outcome, whole = self._outcome, replace(task, layers=False, gradients=False, pinning=Pinning.HELD)
+        self._keep("redoing it eagerly", task)
+        found: dict[str, list[Gap]] = {}
+        while "" not in found:
+            rest = self._compare("compiling the whole model", replace(whole, eager=tuple(found)))
+            self._check_whole(rest)
+            if not self._differs(rest, judged):
+                break
+            staying = [gap for gap in rest.differing if self._stays(gap, judged)]
+            if judged is Judged.FLOAT64 and all(map(is_slight, staying)):
+                break
+            found |= self._smallest({"": staying}, judged, replace(task, eager=tuple(found)))
+            outcome.sources = self._sources([gap for gaps in found.values() for gap in gaps])[0]
+        self._finish(judged, certain=True)
+
+    def _stays(self, gap: Gap, judged: Judged) -> bool:
+        return persists(gap, self._plain.get(gap.key)) if judged is Judged.FLOAT64 else is_beyond(gap, self._epsilon)
+
+    def _smallest(self, suspects: dict[str, list[Gap]], judged: Judged, task: SideRun) -> dict[str, list[Gap]]:
+        """Of these modules and those inside them, the ones that differ when compiled while none of their parts does."""
+        called = [owner.module for owner in self._outcome.first.modules if owner.module not in task.eager]
+        called = [name for name in called if not any(_is_inside(name, each) for each in task.eager)]
+        inner = [name for name in called if any(_is_inside(name, suspect) for suspect in suspects)]
+        parts = [name for name in inner if not any(_is_inside(name, other) for other in inner)]
+        differing: dict[str, list[Gap]] = {}
+        if parts:
+            run = self._compare("compiling smaller parts", replace(task, compiled=tuple(parts), pinning=Pinning.ALL))
+            for gap in run.gaps:
+                module = gap.owner.module if gap.owner else ""
+                part = next((name for name in parts if module == name or _is_inside(module, name)), None)
+                if part and self._stays(gap, judged) and not is_slight(gap):
+                    differing.setdefault(part, []).append(gap)
+        whole = {name: gaps for name, gaps in suspects.items() if not any(_is_inside(p, name) for p in differing)}
+        smallest = {name: [replace(gap, owner=Owner("", name)) for gap in gaps] for name, gaps in whole.items()}
+        return smallest | (self._smallest(differing, judged, task) if differing else {})
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or name.startswith(f"{outer}."))

@@ -1,0 +1,91 @@
+"""Runs a built model as the second of two sides. Whoever calls this puts the model back afterwards."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from detaudit.errors import RunError
+from detaudit.record import internals
+from detaudit.trace.plan import Plan
+from detaudit.trace.sides import SideRun
+from detaudit.workloads.child.arguments import move
+from detaudit.workloads.child.devices import resolve_device
+from detaudit.workloads.child.flags import apply_flags
+from detaudit.workloads.child.loops import BuiltModel, Loop
+from detaudit.workloads.child.samples import SampleLoop
+from detaudit.workloads.child.tensor_files import load_weights
+from detaudit.workloads.child.watcher import Watcher
+
+REBUILT = ("model", "init_kwargs")  # the keys whose change gives another model, a port
+
+
+def run_side(
+    built: BuiltModel, spec: Mapping[str, Any], plan: Plan, watcher: Watcher, port: nn.Module | None = None
+) -> None:
+    """Run the loop on the model, or on its variant if the plan has one."""
+    variant = plan.setup.variant
+    key, value = (variant.key, variant.value) if variant else ("", None)
+    spec = {**spec, key: value} if key in spec else spec
+    if port is not None:
+        watcher.without_namesake(give_weights(built.model, port))
+        built = replace(built, model=port.to(built.device))
+    elif key == "device":
+        built = _moved(built, resolve_device(value))
+    elif key == "mode":
+        built.model.train(value == "train")
+    elif key == "weights":
+        load_weights(built.model, value, watcher.remark)
+    apply_flags(spec.get("flags"))
+    watcher.loaded(built.device)
+    with ExitStack() as undo:
+        if key == "compile":
+            _compile(undo, built.model, plan.kind if isinstance(plan.kind, SideRun) else SideRun())
+        if key == "autocast" and value and built.step and spec.get("loop") in (None, "step"):
+            undo.enter_context(torch.autocast(built.device.type, dtype=getattr(torch, value)))
+            spec = {**spec, "autocast": None}
+        (SampleLoop(built, spec, watcher, value) if key == "batch" else Loop(built, spec, watcher)).run()
+
+
+def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
+    """Copy the weights by name, and return the names that one of the two lacks or has in another shape."""
+    given, own = _weights(model), _weights(port)
+    fitting = [name for name in own if name in given and own[name].shape == given[name].shape]
+    if given and own and not fitting:
+        raise RunError(
+            f"no weight of the variant has the name and shape of one of the first side's ({next(iter(own))}, ... against "
+            f"{next(iter(given))}, ...), so the two cannot be given the same weights"
+        )
+    for name in fitting:
+        own[name].data.copy_(given[name].data)
+    # A tied weight needs only one of its names.
+    used = {id(tensors[name]) for tensors in (given, own) for name in fitting}
+    return [name for name, tensor in (given | own).items() if id(tensor) not in used]
+
+
+def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    state = model.state_dict(keep_vars=True)
+    tensors = {n: t for n, t in state.items() if torch.is_tensor(t) and not nn.parameter.is_lazy(t)}
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
+
+
+def _moved(built: BuiltModel, device: torch.device) -> BuiltModel:
+    args, kwargs, targets = move((built.args, dict(built.kwargs), built.targets), device)
+    for module in (built.model, built.loss_function):
+        if isinstance(module, nn.Module):
+            module.to(device)
+    return replace(built, args=args, kwargs=kwargs, targets=targets, device=device)
+
+
+def _compile(undo: ExitStack, model: nn.Module, task: SideRun) -> None:
+    """Compile `forward`, so that a module's call itself still shows its inputs and outputs."""
+    internals.compile_without_limit(undo)
+    for name in task.eager:
+        module = model.get_submodule(name)
+        module.forward = torch.compiler.disable(module.forward)  # type: ignore[no-untyped-call]
+    for name in task.compiled:
+        module = model.get_submodule(name)
+        module.forward = torch.compile(module.forward, dynamic=False if name else None)
