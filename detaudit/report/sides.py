@@ -48,7 +48,7 @@ def answer(report: Report) -> str:
         more = f", and there {'is' if len(failing) == 2 else 'are'} {count(len(failing) - 1, 'more origin')}"
         first = first[0].upper() + first[1:] if first.startswith(("the ", "a ", "what ")) else first  # not a name
         return first + more * (len(failing) > 1) + accepted
-    names = [visible(module_label(name, None, each.model)) for each in failing for name in each.modules]
+    names = [visible(module_label(name, each.module_type, each.model)) for each in failing for name in each.modules]
     names = list(dict.fromkeys(names))
     outside = [f"the code at {location(each) or 'no known line'}" for each in failing if each.module is None]
     verb = "computes" if len(names) == 1 else "compute"

@@ -109,9 +109,8 @@ def _add_rounding(page: Page, report: Report) -> None:
         padded = (cell + " " * (width - page.measure(cell)) for cell, width in zip(row, widths, strict=True))
         page.line(("    " + "  ".join(padded), "" if number else "bold"))
     if len(shown) < len(rows):
-        page.line(
-            (f"    and {len(rows) - len(shown):,} more, at most {sides.error(rows[len(shown)].added)} each", "dim")
-        )
+        rest = rows[len(shown) :]
+        page.line((f"    and {len(rest):,} more, at most {sides.error(rest[0].added)} each", "dim"))
     if level.fails:
         page.line(("    help: ", "bold blue"), "`--allow rounding` accepts these")
 

@@ -75,10 +75,11 @@ def _positional(value: object) -> object:
 
 def _changes(value: object) -> object:
     """`autocast: bfloat16` is the same as `autocast=bfloat16`."""
-    changes = []
+    changes: list[object] = []
     for item in value if isinstance(value, list | tuple) else [value]:
         pairs = item.items() if isinstance(item, dict) else ()
-        changes += [f"{key}={given if isinstance(given, str) else json.dumps(given)}" for key, given in pairs] or [item]
+        texts = [f"{key}={given if isinstance(given, str) else json.dumps(given)}" for key, given in pairs]
+        changes += texts if texts else [item]
     return changes
 
 
@@ -87,12 +88,10 @@ def _causes(value: object) -> object:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         return value
-    return [
-        {"cause": item, "reason": f"every `{item}` finding is allowed"} if isinstance(item, str) else item
-        for item in items
-    ]
+    return [{"cause": item, "reason": "this cause is allowed"} if isinstance(item, str) else item for item in items]
 
 
+_Allowed = Annotated[tuple[Allow, ...], BeforeValidator(_causes, json_schema_input_type=Cause | list[Allow | Cause])]
 _CHANGES = {"type": ["string", "array", "object"], "items": {"type": ["string", "object"]}}
 _Command = Annotated[
     tuple[Annotated[str, Field(strict=True)], ...],
@@ -152,7 +151,7 @@ class Spec(Section):
 
     vary: Annotated[tuple[Text, ...], BeforeValidator(_changes), WithJsonSchema(_CHANGES)] | None = Field(
         None,
-        description="Compare with a variant, such as `batch` or `autocast=bfloat16`. A list makes an audit of each.",
+        description="Compare with a variant, such as `batch` or `device=cpu`. A list makes an audit of each.",
     )
     # Set by the loader, not a key: the one of those that this audit is about.
     variant: Annotated[InstanceOf[Variant] | None, SkipJsonSchema()] = Field(None, exclude=True)
@@ -160,9 +159,7 @@ class Spec(Section):
     atol: NonNegative | None = Field(None, description="Absolute tolerance.")
     rtol: NonNegative | None = Field(None, description="Tolerance relative to the first run's value.")
     max_fraction: Share | None = Field(None, description="The share of a tensor's elements that may exceed them.")
-    allow: Annotated[
-        tuple[Allow, ...], BeforeValidator(_causes, json_schema_input_type=Cause | list[Allow | Cause])
-    ] = Field((), description="Findings that do not fail the audit.")
+    allow: _Allowed = Field((), description="Findings that do not fail the audit.")
     baseline: Annotated[Path, BeforeValidator(values.path)] | None = Field(
         None, description="A file of accepted findings."
     )

@@ -182,6 +182,7 @@ class Sheet:
     equal: int = 0  # results
     unpaired: dict[tuple[Role, Unpaired], list[str]] = field(default_factory=dict)
     epsilon: float = 0.0  # of the coarsest precision that it was seen to compute in
+    narrow: dict[Owner | None, str] = field(default_factory=dict)  # an op of each module that has no float64
     full_at: int | None = None  # the first step whose values were not kept, for want of room
     remarks: list[str] = field(default_factory=list)
     strangers: tuple[str, ...] = ()  # weights of a port that found no namesake

@@ -51,7 +51,9 @@ def coverage_of(first: Sheets, alignment: Alignment, account: Account, *, fresh:
 
 def changes_of(first: Sheets, second: Sheets) -> tuple[Change, ...]:
     before, after = first.end.environment or {}, second.end.environment or {}
-    names = (name for name in before | after if before.get(name) != after.get(name))
+    # A library that only one side imports is no change of the setup.
+    settings = (name for name in before | after if name in before.keys() & after.keys() or name.isupper())
+    names = (name for name in settings if before.get(name) != after.get(name))
     return tuple(Change(name=name, first=before.get(name), second=after.get(name)) for name in names)
 
 

@@ -57,9 +57,7 @@ def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
         equal=round(b.counts.total() * before),
         skipped=_without_partner(a, b, offset),
         left_over=left_over,
-        swap=is_script
-        and not offset
-        and (calls[0] > calls[1] or (calls[0] == calls[1] and a.recomputes > b.recomputes)),
+        swap=is_script and not offset and (calls[0], a.recomputes) > (calls[1], b.recomputes),
     )
 
 
@@ -76,9 +74,9 @@ def _offset(first: Sheet, second: Sheet) -> int:
     if alike or math.isclose(first.start_norm, second.start_norm, rel_tol=1e-6):
         return alike[0] if alike else 0
     raise RunError(
-        f"the sides have no step in common: none of the first side's {count(len(first.starts), 'step')} starts from the "
-        "parameters that the variant starts from. It is initialised differently, does not load all of the weights, or "
-        "resumes from a point that the first side does not train on from"
+        f"the sides have no step in common: none of the first side's {count(len(first.starts), 'step')} starts from "
+        "the parameters that the variant starts from. It is initialised differently, does not load all of the weights, "
+        "or resumes from a point that the first side does not train on from"
     )
 
 

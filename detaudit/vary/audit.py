@@ -127,6 +127,7 @@ class _TwoSides:
             failure = Failure(message=gap)
         verdict = verdict_of(differs=bool(differing), excused=excused, complete=not failure)
         errors = wording.errors() if differing else []
+        remarks, fresh = self._remarks(surveys, None if failure else gap), self._runner.workload.fresh
         return Report(
             verdict=verdict,
             runs=self._runner.runs,
@@ -143,13 +144,11 @@ class _TwoSides:
                 resumed_at=alignment.offset or None,
                 layers=tuple(errors),
             ),
-            coverage=coverage_of(
-                surveys[0], alignment, account, fresh=self._runner.workload.fresh, is_script=is_script
-            ),
+            coverage=coverage_of(surveys[0], alignment, account, fresh=fresh, is_script=is_script),
             environment=dict(surveys[0].end.environment or {}),
             changes=changes_of(*surveys),
             remarks=(
-                *self._remarks(surveys, gap if not failure else None),
+                *remarks,
                 *wording.remarks(),
                 *outcome.remarks,
                 *warnings,

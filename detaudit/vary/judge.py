@@ -78,7 +78,7 @@ def sources_of(gaps: Sequence[Gap], modules: Mapping[Owner, Traits], *, is_scrip
     by_kind: dict[object, Source] = {}
     for gap in gaps:
         by_kind.setdefault(_kind(gap, modules), Source([])).gaps.append(gap)
-    sources, certain = [], True
+    sources, certain = list[Source](), True
     for source in _with_draws_joined(by_kind):
         if cause := next((other for other in sources if _may_follow(source, other)), None):
             cause.effects += source.gaps

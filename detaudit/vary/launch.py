@@ -56,6 +56,7 @@ class Sides:
     def __init__(self, runner: Runner, variant: Variant, folder: Path) -> None:
         self.variant, self._runner, self._folder = variant, runner, folder / "sides"
         self.plan = runner.workload.plan
+        self._followers = [runner.for_workload(runner.workload).follower for _ in range(2)]  # each knows its length
         self._store = self._folder / "store"
         self._store.mkdir(parents=True, exist_ok=True)
         self.limit = min(MAX_KEPT, int(DISK_SHARE * shutil.disk_usage(self._store).free))
@@ -89,7 +90,7 @@ class Sides:
         searches = task.wide or task.gradients or task.inside or task.pinning is not Pinning.NONE
         until = task.steps.stop - task.offset if searches else None
         run = Run(plan=plan, folder=str(self._folder / "run"), store=str(self._store), until=until)
-        ends = self._runner.follower.launch(run, position, WHOLE, ())
+        ends = self._followers[variant is not None].launch(run, position, WHOLE, ())
         return Sheets(read_sheets(Path(run.folder)), ends, any(Path(run.folder).glob("*.unrecorded")))
 
     def forget(self, values: str) -> None:

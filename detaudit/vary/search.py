@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from detaudit.errors import RunError
 from detaudit.terms import Phase, Role
 from detaudit.trace.sides import Edge, Gap, Owner, Pinning, SideRun
-from detaudit.vary.judge import Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
+from detaudit.vary.judge import NOISE_64, Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
 
 PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
@@ -63,11 +63,12 @@ class SideSearch:
             gaps = [gap for gap in outcome.pinned.gaps if is_beyond(gap, self._epsilon)]
             self._settle(Judged.PRECISION, gaps, self._task)
 
-    def _keep(self, purpose: str, task: SideRun) -> None:
+    def _keep(self, purpose: str, task: SideRun) -> Sheets:
         kept = self._sides.run(purpose, replace(task, steps=self._task.steps))
         if full := [sheet.full_at for sheet in kept.all if sheet.full_at is not None]:
             self._outcome.full_at = min(full)
             self._task = replace(self._task, steps=range(self._task.steps.start, min(full)))
+        return kept
 
     def _compare(self, purpose: str, task: SideRun) -> Sheets:
         return self._sides.run(purpose, replace(task, second=True, offset=self._offset, steps=self._task.steps))
@@ -81,6 +82,10 @@ class SideSearch:
         self._keep("redoing it in float64", wide if gross else results_only)
         free = self._compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
         self._check_whole(free)
+        if ops := dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values()):
+            outcome.remarks.append(
+                f"{', '.join(ops)} has no float64, so its layers were judged by the dtype's precision"
+            )
         overflows = [gap for gap in gross if gap.size.non_finite]
         overflows = overflows if any(gap.size.non_finite for gap in outcome.plain.differing) else []
         if not self._differs(free, Judged.FLOAT64):
@@ -95,7 +100,7 @@ class SideSearch:
         pinned = self._compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL))
         self._check_whole(pinned)
         staying = [g for g in pinned.gaps if g.key in self._narrow and persists(g, self._narrow[g.key])]
-        slight = [gap for gap in pinned.gaps if gap.error > 0 and is_slight(gap) and persists(gap, None)]
+        slight = [gap for gap in pinned.gaps if gap.error > NOISE_64 and (is_slight(gap) or not persists(gap, None))]
         self._settle(Judged.FLOAT64, [gap for gap in staying if not is_slight(gap)], wide, slight)
 
     def _check_whole(self, wide: Sheets) -> None:
@@ -120,8 +125,8 @@ class SideSearch:
         # Results are known to differ, so a lone source needs no trial.
         is_known = judged is not Judged.PRECISION or self._differs(outcome.plain, judged)
         if len(sources) > 1 or (sources and (not is_known or any(gap.key in self._narrow for gap in slight))):
-            pairs = itertools.combinations(sources, 2) if 2 < len(sources) <= MAX_FOR_PAIRS or not is_known else ()
-            for trial in [*((source,) for source in sources), *itertools.islice(pairs, 6)]:
+            may_cancel = judged is not Judged.BITS and 2 + is_known <= len(sources) <= MAX_FOR_PAIRS
+            for trial in [*zip(sources), *(itertools.combinations(sources, 2) if may_cancel else ())]:
                 if any(source in outcome.harmless for source in trial):
                     continue
                 others = [source for source in outcome.sources if source not in trial]
@@ -173,7 +178,9 @@ class CompiledSearch(SideSearch):
 
     def _locate(self, judged: Judged, task: SideRun) -> None:
         outcome, whole = self._outcome, replace(task, layers=False, gradients=False, pinning=Pinning.HELD)
-        self._keep("redoing it eagerly", task)
+        modules = self._keep("redoing it eagerly", task).modules
+        for side in (outcome.first, outcome.plain):  # so far only the whole model has been seen
+            side.modules.update(modules)
         found: dict[str, list[Gap]] = {}
         while "" not in found:
             rest = self._compare("compiling the whole model", replace(whole, eager=tuple(found)))

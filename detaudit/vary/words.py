@@ -84,12 +84,14 @@ def _of_state(case: Case) -> tuple[str, str, str]:
         values = f" It is {second:.6g}, where the first side has {first:.6g}." if gap.values else ""
         advice = _SAVE.format("the scheduler's `state_dict()`", "load it after the optimizer's")
         advice = advice if case.resumed else "Give both sides the same setting and schedule."
-        return f"the optimizer's `{gap.name}` differs in {side}, from step {gap.point.step:,}", f"The schedule or the setting is another one.{values}", advice  # fmt: skip
+        headline = f"the optimizer's `{gap.name}` differs in {side}, from step {gap.point.step:,}"
+        return headline, f"The schedule or the setting is another one.{values}", advice
     if gap.point.edge is Edge.MOMENT:
         keys = dict.fromkeys(f"`{each.name.partition(' of ')[0]}`" for each in case.source.gaps)
         verb = "lacks" if gap.missing else "has other values for"
         advice = _SAVE.format("`optimizer.state_dict()`", "load it with `optimizer.load_state_dict`")
-        return f"{side} {verb} the optimizer's {listing(list(keys), 4)}", f"The update {start} starts from other state.", advice  # fmt: skip
+        why = f"The update {start} starts from other state than on the first side."
+        return f"{side} {verb} the optimizer's {listing(list(keys), 4)}", why, advice
     why = f"Before the model is called {start}, {side} holds other values than the first side."
     advice = _SAVE.format("it", "load it") + " A buffer with `persistent=False` is in no `state_dict`."
     advice = advice if case.resumed else "Look at the code that makes or updates it."
@@ -164,7 +166,7 @@ def _advice(case: Case, draws: bool) -> str:
     if key == "batch" and traits and traits.time_first:
         return "It takes axis 0 for time. Build it with `batch_first=True`; or, if time is first, use `batch=1`."
     if case.padded and case.gap.point.edge is Edge.INPUT and not case.gap.epsilon:
-        return "Positions count the padding. Take them from the mask, as in `position_ids=(mask.cumsum(-1) - 1).clamp(min=0)`."  # fmt: skip
+        return "If these are positions, count them from the mask: `position_ids=(mask.cumsum(-1) - 1).clamp(min=0)`."
     if case.padded:
         return "Use the mask here, so that padding is not counted, and check that no axis mixes the samples."
     if key == "batch":
@@ -175,22 +177,21 @@ def _advice(case: Case, draws: bool) -> str:
 
 
 def _stays(case: Case) -> str:
-    error = f"{magnitude(case.gap.error)} of the largest value"
+    error = magnitude(case.gap.error)
     if case.judged is Judged.FLOAT64:
-        return f" In float64 the difference stays, at {error}."
-    return f" At {error}, that is more than rounding." if case.judged is Judged.PRECISION else ""
+        return f" In float64 the difference stays (relative error {error})."
+    return f" A relative error of {error} is more than rounding." if case.judged is Judged.PRECISION else ""
 
 
 def _notes(case: Case) -> list[str]:
     gap, notes = case.gap, []
     first, second = (case.other, case.traits)[:: -1 if case.swapped else 1]
     if first and second and (first.kind, first.settings) != (second.kind, second.settings):
-        notes.append(
-            f"the first side has `{first.kind}({first.settings})`, the variant `{second.kind}({second.settings})`"
-        )
+        forms = [f"`{each.kind}({each.settings})`" for each in (first, second)]
+        notes.append(f"the first side has {forms[0]}, and the variant {forms[1]}")
     if second and second.training and (not first or not first.training or case.variant.key == "batch"):
         notes += ["it is in training mode"] if second.built_in else []
-    if gap.factor:
+    if gap.factor and case.variant.key != "batch":
         notes.append(f"the variant's is {1 / gap.factor if case.swapped else gap.factor:.6g} times the first side's")
     if gap.culprit and not gap.culprit.sure:
         lines = [f"line {frame.line}" for frame in gap.culprit.others]

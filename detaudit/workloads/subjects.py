@@ -68,8 +68,8 @@ def _first_calls(function: Callable[[], object]) -> list[Subject]:
     @transparent
     def around(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not running and id(module) not in calls:
-            inputs = rebuild((args, kwargs), lambda tensor: tensor.detach().clone())
-            calls[id(module)] = Subject(module, *inputs, None if torch.is_grad_enabled() else "forward")
+            own_args, own_kwargs = rebuild((args, kwargs), lambda tensor: tensor.detach().clone())
+            calls[id(module)] = Subject(module, own_args, own_kwargs, None if torch.is_grad_enabled() else "forward")
         running.append(module)
         try:
             return original(module, *args, **kwargs)

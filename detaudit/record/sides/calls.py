@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import count
 from typing import Any
 
@@ -102,10 +102,10 @@ class Visits:
                 return first and Visit(spot=replace(first.spot, again=True), top=first.top, counts=Counter())
             if caller:
                 caller.counts[at.module] += 1
-                point = Point(
-                    meeting.step, Edge.INPUT, f"{caller.top}>{at.model}{at.module}#{caller.counts[at.module]}"
+                call = f"{caller.top}>{at.model}{at.module}#{caller.counts[at.module]}"
+                spot = replace(
+                    caller.spot, point=Point(meeting.step, Edge.INPUT, call), at=at, stack=(), **caller.blame
                 )
-                spot = replace(caller.spot, point=point, at=at, stack=(), **caller.blame)
                 return Visit(spot=spot, top=caller.top, counts=caller.counts)
             trains |= not self._log.plan.is_script
             name, spot = self.pairing.next(at, trains, values.inputs(args, kwargs, whole=True))
@@ -171,9 +171,8 @@ class Visits:
         with meeting.aside():
             named = values.outputs(output, whole=visit.is_top)
             if role:
-                meeting.note(
-                    role, visit.name, named, piece=spot.piece if self.pairing.sample else 0, trains=spot.trains
-                )
+                sample = spot.piece if self.pairing.sample else 0
+                meeting.note(role, visit.name, named, piece=sample, trains=spot.trains)
             if not meeting.is_on:
                 return output
             point = spot.point._replace(edge=Edge.OUTPUT)
@@ -186,7 +185,7 @@ class Visits:
             taps = taps and (tensor.requires_grad or bool(visit.tied)) and values.is_usual(tensor)
             if id(tensor) not in changes and values.is_usual(tensor) and (value is not None or taps):
                 with internals.no_overrides(), self._log.thread().pause():
-                    tied = tensor - sum(visit.tied).to(tensor) if taps and visit.tied else tensor  # type: ignore[attr-defined]
+                    tied = reduce(torch.sub, (each.to(tensor) for each in visit.tied if taps), tensor)
                     changes[id(tensor)] = values.stand_in(tied, value)
                     if taps and partner is not None:
                         hook = partial(self._gradient, visit, Edge.OUTPUT, partner, count(1))

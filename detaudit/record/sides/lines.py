@@ -12,6 +12,7 @@ from torch import Tensor
 
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import pass_on
 from detaudit.record.sides import values
 from detaudit.record.sides.calls import Visits
 from detaudit.record.sides.kept import Ref, dense
@@ -59,7 +60,7 @@ class _Listing:
 
 class OwnOps(internals.Mode):
     def __init__(self, log: EventLog, meeting: Meeting, visits: Visits) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
         self._wanted = {key if self._task.second else key[:2] for key in self._task.inside}
         self._listings: dict[tuple[object, ...], _Listing] = {}
@@ -71,7 +72,8 @@ class OwnOps(internals.Mode):
         self._meeting.culprit = self._culprit
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, paused = func(*args, **(kwargs or {})), self._log.thread().paused
+        with internals.no_overrides():  # the op has been widened already, or is autograd's own
+            result, paused = pass_on(func, args, kwargs or {}), self._log.thread().paused
         visit, node = self._visits.stack[-1] if self._visits.stack else None, internals.current_node()
         where = None
         if node is not None and visit is None:

@@ -1,4 +1,4 @@
-"""What happens at a point: the first side keeps its values, and the second measures its own and may take the first's."""
+"""What happens at a point: the first side keeps its values; the second measures its own, and may take those."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,19 @@ from detaudit.record.sides.parts import Part
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.sizes import measure
 from detaudit.terms import Frame, Phase, Role
-from detaudit.trace.sides import Culprit, Edge, Gap, Owner, Pinning, Point, ResultKey, Sheet, SideRun, Unpaired
+from detaudit.trace.sides import (
+    EPSILON_32,
+    Culprit,
+    Edge,
+    Gap,
+    Owner,
+    Pinning,
+    Point,
+    ResultKey,
+    Sheet,
+    SideRun,
+    Unpaired,
+)
 
 Named = Sequence[tuple[str, torch.Tensor]]
 _CACHE = re.compile("cache|past_key_value")
@@ -191,8 +203,8 @@ class Meeting:
         if (match := self.closest(ref, value, part)) is None:
             return Unpaired.SHAPE
         block, found = match
-        if whole and spot.role:
-            return Unpaired.NO_BATCH_AXIS
+        if whole and spot.role:  # one that is equal for every sample is a constant, and says nothing
+            return found and Unpaired.NO_BATCH_AXIS
         if found is None:
             self.sheet.equal += spot.role is not None
             return None
@@ -212,13 +224,14 @@ class Meeting:
         self, spot: Spot, name: str, first: torch.Tensor, value: torch.Tensor, found: Distance, source: torch.Tensor
     ) -> Gap:
         holders = spot.holders(name) if spot.holders else ()
+        owner = holders[0] if holders else spot.owner
         gap = Gap(
             point=spot.point,
             piece=spot.piece,
             again=spot.again,
             trimmed=bool(spot.part and spot.part.is_trimmed),
             name=name,
-            owner=holders[0] if holders else spot.owner,
+            owner=owner,
             sharers=holders[1:],
             call=spot.call,
             at=spot.at,
@@ -226,7 +239,7 @@ class Meeting:
             role=spot.role,
             size=found.size,
             scale=found.scale,
-            epsilon=found.epsilon,
+            epsilon=max(found.epsilon, EPSILON_32) if found.epsilon and owner in self.sheet.narrow else found.epsilon,
             stack=spot.stack,
             culprit=self.culprit(spot, source),
         )

@@ -56,8 +56,11 @@ class Side:
 
     def _widen(self) -> None:
         if self._task.wide and self._mode is None:
-            self._mode = wide.Float64(lambda: bool(self.visits.stack))
+            self._mode = wide.Float64(lambda: bool(self.visits.stack), self._stays_narrow)
             wide.switch_on(self._undo, self._mode)
+
+    def _stays_narrow(self, op: str) -> None:
+        self.sheet.narrow[self.visits.stack[-1].blame["owner"] if self.visits.stack else None] = op
 
     @transparent
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

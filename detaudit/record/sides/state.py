@@ -228,7 +228,7 @@ def _generators() -> Iterator[tuple[str, torch.Tensor, Callable[[torch.Tensor], 
         yield (
             "NumPy's generator",
             _tensor([*legacy[1].tolist(), legacy[2]], torch.int64),
-            lambda state: np.random.set_state((legacy[0], state[:-1].tolist(), int(state[-1]))),
+            lambda state: np.random.set_state((legacy[0], state[:-1].numpy(), int(state[-1]), 0, 0.0)),
         )
     version, numbers, _ = random.getstate()
     yield (

@@ -1,5 +1,6 @@
 """Runs a program in float64, from the middle of its run on."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from detaudit.errors import RunError
+from detaudit.record.patching import pass_on
+from detaudit.tensors import rebuild
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _WIDER = dict.fromkeys(_NARROW, torch.float64) | {torch.complex64: torch.complex128}
@@ -16,20 +19,21 @@ _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
 _FILLS = (Tensor.uniform_, Tensor.normal_)
 _AS_THEY_ARE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.register_hook)
+_NO_FLOAT64 = re.compile("double|float64|float32", re.IGNORECASE)
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class Float64(TorchFunctionMode):
     """Takes float64 wherever the program asks for a narrower float, or mixes the two."""
 
-    def __init__(self, in_module: Callable[[], bool]) -> None:
+    def __init__(self, in_module: Callable[[], bool], on_narrow: Callable[[str], None]) -> None:
         super().__init__()
-        self._in_module = in_module
+        self._in_module, self._on_narrow = in_module, on_narrow
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _AS_THEY_ARE:
-            return func(*args, **kwargs)
+            return pass_on(func, args, kwargs)
         if func in _CASTS:
             return args[0].double()
         # The same numbers as in float32, so that the program meets the same data.
@@ -51,7 +55,23 @@ class Float64(TorchFunctionMode):
         target = None
         if torch.float64 in dtypes and any(dtype in _NARROW for dtype in dtypes):
             target = _dtype_for(func, args, kwargs)
-        return func(*[_cast(each, target) for each in args], **{k: _cast(v, target) for k, v in kwargs.items()})
+        try:
+            return _call(func, args, kwargs, target)
+        except RuntimeError as error:
+            lacks_kernel = torch.float64 in dtypes and _NO_FLOAT64.search(str(error))
+            if not lacks_kernel or _dtype_for(func, args, kwargs) is None or _writes(func):
+                raise
+        self._on_narrow(getattr(func, "__name__", "an op"))
+        return rebuild(_call(func, args, kwargs, torch.float32), widened)
+
+
+def _call(func: Any, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:
+    return pass_on(func, tuple(_cast(each, dtype) for each in args), {k: _cast(v, dtype) for k, v in kwargs.items()})
+
+
+def _writes(func: Any) -> bool:
+    name: str = getattr(func, "__name__", "")
+    return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
 
 
 def _dtype_for(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
@@ -59,7 +79,7 @@ def _dtype_for(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     name = getattr(func, "__name__", "")
     if name == "__set__" or name.startswith("_foreach") or "out" in kwargs:
         return None
-    if name in _WRITING or (name.endswith("_") and not name.endswith("__")):
+    if _writes(func):
         return args[0].dtype if isinstance(args[0], Tensor) and args[0].is_floating_point() else None
     return torch.float64
 

@@ -48,20 +48,16 @@ def error_plot(layers: Sequence[LayerError]) -> ErrorPlot | None:
     def name(layer: LayerError) -> str:
         return module_label(layer.module, None, layer.model)
 
+    def dot(index: int, layer: LayerError) -> Dot:
+        title = f"{name(layer)}, {layer.phase}: {error(layer.added)}"
+        return Dot(across(index), down(math.log10(layer.added)), layer.cause is Cause.ROUNDING, title)
+
     origins = sorted(((i, x) for i, x in enumerate(layers) if 0 < x.added < math.inf), key=lambda pair: -pair[1].added)
     totals = [(index, x.total) for index, x in enumerate(layers) if x.total and 0 < x.total < math.inf]
     landmarks = dict.fromkeys((2 * part + 1) * len(layers) // (2 * _NAMED) for part in range(_NAMED))
     return ErrorPlot(
         total=[(across(index), down(math.log10(total))) for index, total in totals[:: 1 + len(totals) // MAX_DOTS]],
-        added=[
-            Dot(
-                across(i),
-                down(math.log10(x.added)),
-                x.cause is Cause.ROUNDING,
-                f"{name(x)}, {x.phase}: {error(x.added)}",
-            )
-            for i, x in origins[:MAX_DOTS]
-        ],
+        added=[dot(index, layer) for index, layer in origins[:MAX_DOTS]],
         decades=[Tick(down(power), f"1e{power}" if power else "1") for power in round_numbers(low, high)],
         names=[Tick(across(index), name(layers[index])[-24:]) for index in landmarks],
     )

@@ -36,7 +36,7 @@ class Batch:
         if self.size < 2:
             shapes = ", ".join(f"{name} is {label(t.dtype, tuple(t.shape))}" for name, t in tensors[:4])
             raise RunError(
-                f"the inputs have no batch of two or more samples along axis {axis} ({shapes or 'there is no tensor'}); "
+                f"the inputs have no batch of two or more samples along axis {axis} ({shapes or 'no tensor'}); "
                 "give a larger batch, or name another axis, as in `batch=1`"
             )
         split = [name for name, tensor in tensors if self._is_split(tensor)]

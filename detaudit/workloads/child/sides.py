@@ -1,4 +1,4 @@
-"""One run of either side of a model from a file. The runs of two sides share one build, which is put back after each."""
+"""One run of either side of a model from a file. The runs share one build, which is put back after each."""
 
 import copy
 import sys

@@ -11,7 +11,7 @@ from torch import nn
 from detaudit.errors import RunError
 from detaudit.record import internals
 from detaudit.trace.plan import Plan
-from detaudit.trace.sides import SideRun
+from detaudit.trace.sides import SideRun, Variant
 from detaudit.workloads.child.arguments import move
 from detaudit.workloads.child.devices import resolve_device
 from detaudit.workloads.child.flags import apply_flags
@@ -27,8 +27,8 @@ def run_side(
     built: BuiltModel, spec: Mapping[str, Any], plan: Plan, watcher: Watcher, port: nn.Module | None = None
 ) -> None:
     """Run the loop on the model, or on its variant if the plan has one."""
-    variant = plan.setup.variant
-    key, value = (variant.key, variant.value) if variant else ("", None)
+    variant = plan.setup.variant or Variant(text="", key="")
+    key, value = variant.key, variant.value
     spec = {**spec, key: value} if key in spec else spec
     if port is not None:
         watcher.without_namesake(give_weights(built.model, port))
@@ -56,8 +56,8 @@ def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
     fitting = [name for name in own if name in given and own[name].shape == given[name].shape]
     if given and own and not fitting:
         raise RunError(
-            f"no weight of the variant has the name and shape of one of the first side's ({next(iter(own))}, ... against "
-            f"{next(iter(given))}, ...), so the two cannot be given the same weights"
+            f"no weight has the name and shape of one of the first side's (such as `{next(iter(own))}` "
+            f"against `{next(iter(given))}`), so the two cannot be given the same weights"
         )
     for name in fitting:
         own[name].data.copy_(given[name].data)
@@ -85,7 +85,7 @@ def _compile(undo: ExitStack, model: nn.Module, task: SideRun) -> None:
     internals.compile_without_limit(undo)
     for name in task.eager:
         module = model.get_submodule(name)
-        module.forward = torch.compiler.disable(module.forward)  # type: ignore[no-untyped-call]
+        module.forward = torch.compiler.disable(module.forward)
     for name in task.compiled:
         module = model.get_submodule(name)
         module.forward = torch.compile(module.forward, dynamic=False if name else None)

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from workload_support import isolated, run  # noqa: F401
 
 from detaudit.errors import CannotReload, UsageError
-from detaudit.workloads.child.flags import read_settings
 from detaudit.workloads.child.devices import resolve_device
+from detaudit.workloads.child.flags import read_settings
 
 # ruff: noqa: F811
 

@@ -1,0 +1,199 @@
+"""`vary="batch"`: each sample alone, and without its padding."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from planted import Call
+from support import line_with
+from torch import nn
+from vary_support import beyond_rounding, differs_alone, vary
+
+
+def net(middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(24, 96), middle, nn.Linear(96, 8))
+
+
+def rows():
+    return torch.randn(6, 24, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(96), nn.Dropout(0.3)], ids=["batch norm", "dropout"])
+def test_a_layer_left_in_training_mode(layer):
+    model = net(layer)
+    report = vary(model, rows(), "batch")
+    assert report.verdict == "diverged" and report.explained and beyond_rounding(report) == [("computation", "1")]
+    assert "model.eval()" in report.findings[0].fix.summary
+    assert str(report).startswith(f"FAILED: 1 layer computes something else: 1 ({type(layer).__name__})")
+    assert model.training and not getattr(layer, "num_batches_tracked", 0)
+    assert vary(model.eval(), rows(), "batch").verdict.exit_status == 0
+
+
+def test_the_line_is_that_of_the_reduction_and_not_those_around_it():
+    def forward(x, axis=0):
+        shifted = x.tanh() + 1
+        scale = shifted.norm(dim=axis, keepdim=True)
+        return shifted / scale
+
+    model = net(Call(forward))
+    assert differs_alone(model, rows())
+    finding = vary(model, rows(), "batch").findings[0]
+    assert (finding.module, finding.line, finding.op) == ("1", line_with(forward, ".norm("), "aten.linalg_vector_norm")
+    assert vary(net(Call(lambda x: forward(x, 1))), rows(), "batch").verdict.exit_status == 0
+
+
+def test_a_fault_of_a_millionth_is_no_rounding():
+    report = vary(net(Call(lambda x: x + 3e-6 * x.mean(0))), rows(), "batch")
+    assert beyond_rounding(report) == [("computation", "1")] and report.vary.error < 1e-5
+
+
+def by_batch_size(x):
+    """The same sum in another order for one sample, as kernels do."""
+    return x * 0.3 + x * 0.7 if len(x) > 1 else (x * 0.1 + x * 0.2) + x * 0.7
+
+
+def test_rounding_fails_unless_it_is_allowed():
+    model = net(Call(by_batch_size))
+    assert not torch.equal(model(rows())[:1], model(rows()[:1])) and not differs_alone(model, rows())
+    strict, allowed = vary(model, rows(), "batch", allow=()), vary(model, rows(), "batch")
+    assert (strict.verdict, allowed.verdict) == ("diverged", "tolerated") and allowed.explained
+    assert "1" in {module for finding in strict.findings for module in finding.modules}
+    assert str(strict).startswith("FAILED: Only rounding differs, at most ") and 0 < strict.vary.error < 1e-5
+    assert vary(model, rows(), "batch", allow=(), atol=1e-4).verdict == "tolerated"
+    assert vary(model, rows(), "batch", allow=(), atol=1e-12).verdict == "diverged"
+
+
+def test_rounding_that_a_model_blows_up_is_still_rounding():
+    model = net(Call(lambda x: (by_batch_size(x) * 3e5).sin()))
+    report = vary(model, rows(), "batch")
+    assert differs_alone(model, rows()) and report.verdict == "tolerated" and report.vary.error > 1e-3
+
+
+class Rotary(nn.Module):
+    def forward(self, positions):
+        return (positions[:, None] * torch.logspace(0, -2, 8)).to(torch.float32)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 48)
+
+    def forward(self, x, angles, keep):
+        q, k, v = self.project(x).chunk(3, -1)
+        q, k = (torch.view_as_real(torch.complex(*t.chunk(2, -1)) * (1j * angles).exp()).flatten(2) for t in (q, k))
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=keep[:, None])
+
+
+class Reader(nn.Module):
+    def __init__(self, absolute=False, pool=lambda x, keep: (x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.places = nn.Embedding(50, 16), nn.Embedding(8, 16) if absolute else None
+        self.rotary, self.attention, self.pool = Rotary(), Attention(), Pool(pool)
+
+    def forward(self, ids, attention_mask):
+        positions, keep = torch.arange(ids.shape[1]), attention_mask.bool()
+        x = self.words(ids) + (self.places(positions) if self.places else 0)
+        x = self.attention(x, self.rotary(positions), keep)
+        return {"states": x, "pooled": self.pool(x, keep), "loss": x.mean(), "cache": self.rotary(positions)}
+
+
+class Pool(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, keep):
+        return self.function(x, keep)
+
+
+def text(side):
+    mask = (torch.arange(8) < torch.tensor([8, 5, 3])[:, None]).long()
+    return [torch.arange(24).view(3, 8), mask.flip(1) if side == "left" else mask]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_positions_that_cancel_are_no_finding_even_beside_pooling_that_counts_the_padding(side):
+    clean = vary(Reader(), text(side), "batch")
+    assert clean.verdict.exit_status == 0, clean
+    assert {each.reason for each in clean.coverage.account.not_compared} == {
+        "with no batch axis",
+        "in a cache, whose content depends on the padding",
+    }
+
+    def pool(x, keep):
+        return x.mean(1)
+
+    report = vary(Reader(pool=pool), text(side), "batch")
+    assert beyond_rounding(report) == [("computation", "pool")] and report.explained
+    assert report.findings[0].line == line_with(pool, "mean") and "padding" in report.findings[0].headline
+
+
+def test_absolute_positions_count_padding_on_the_left_only():
+    assert vary(Reader(absolute=True), text("right"), "batch").verdict.exit_status == 0
+    report = vary(Reader(absolute=True), text("left"), "batch")
+    assert beyond_rounding(report) == [("computation", "")] and "`places` (Embedding)" in report.findings[0].headline
+
+
+def test_the_last_position_is_padding_on_the_right_only():
+    def last(x, keep):
+        return x[:, -1]
+
+    assert vary(Reader(pool=last), text("left"), "batch").verdict.exit_status == 0
+    assert vary(Reader(pool=last), text("right"), "batch").findings[0].line == line_with(last, "return")
+
+
+def test_a_batch_that_is_folded_into_time_is_followed():
+    class Folded(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.first, self.inner, self.last = nn.Linear(4, 64), inner, nn.Linear(64, 2)
+
+        def forward(self, x):
+            steps = x.transpose(0, 1).flatten(0, 1)
+            return self.last(self.inner(self.first(steps))).view(x.shape[1], -1, 2).mean(0)
+
+    x = torch.randn(3, 5, 4)
+    assert vary(Folded(nn.LayerNorm(64)), x, "batch").verdict.exit_status == 0
+    assert beyond_rounding(vary(Folded(nn.BatchNorm1d(64)), x, "batch")) == [("computation", "inner")]
+
+
+def test_time_first_is_named_unless_the_batch_axis_is_given():
+    model, x = nn.GRU(4, 8), torch.randn(5, 3, 4)
+    assert "batch_first=True" in vary(model, x, "batch").findings[0].fix.summary
+    assert vary(model, x, "batch=1").verdict.exit_status == 0
+
+
+def test_a_list_of_images_is_a_batch():
+    def detect(images, mix):
+        return [{"score": image.mean() + mix * images[0].mean()} for image in images]
+
+    images = [[torch.rand(3, 4, 5), torch.rand(3, 6, 4)]]
+    assert vary(Call(lambda images: detect(images, 0)), images, "batch").verdict == "identical"
+    assert beyond_rounding(vary(Call(lambda images: detect(images, 1)), images, "batch")) == [("computation", "")]
+
+
+@pytest.mark.parametrize(
+    ("forward", "x", "message"),
+    [
+        (torch.tanh, torch.ones(1, 4), "no batch of two or more samples"),
+        (torch.sum, torch.ones(3, 4), "with no batch axis"),
+        (lambda x: x[2], torch.ones(3, 4), "does not take one sample alone"),
+        (lambda x: x.squeeze(), torch.ones(3, 4), "shapes cannot be matched"),
+        (lambda x: x * torch.nan, torch.ones(3, 4), "NaN"),
+    ],
+)
+def test_sides_that_cannot_be_matched_never_pass(forward, x, message):
+    report = vary(Call(forward), x, "batch")
+    assert report.verdict == "inconclusive" and message in report.failure.message
+
+
+def test_a_side_that_does_not_repeat_is_the_finding(racy_kernels):
+    def racy_alone(x):
+        return F.softshrink(x, 0) if len(x) == 1 else x
+
+    for forward, side in ((lambda x: F.softshrink(x, 0), "first"), (racy_alone, "variant")):
+        report = vary(net(Call(forward)), rows(), "batch")
+        assert report.vary.unsteady == side and beyond_rounding(report) == [("kernel", "1")]
+        assert "does not repeat" in str(report).partition("\n")[0]
