@@ -58,7 +58,7 @@ GapKey = tuple[Point, int, bool, str]
 class Culprit:
     """The op of a module's own code at which a gap began."""
 
-    op: str
+    op: str | None
     stack: tuple[Frame, ...]
     sure: bool  # the other side has this op too, and its inputs were equal
     others: tuple[Frame, ...] = ()  # if not, the further lines that the other side lacks
@@ -126,6 +126,7 @@ class SideRun:
     wide: bool = False  # in float64
     wide_at_once: bool = False  # from the start of the first step, since no module is called
     inside: frozenset[tuple[int, str, int]] = frozenset()  # calls whose own ops are compared: step, call and piece
+    trails: frozenset[Owner] = frozenset()  # modules whose own calls of torch are noted
     compiled: tuple[str, ...] = ("",)  # the modules that the variant `compile` compiles
     eager: tuple[str, ...] = ()  # and those inside them that it leaves out
     tolerance: Tolerance | None = None
@@ -182,7 +183,8 @@ class Sheet:
     equal: int = 0  # results
     unpaired: dict[tuple[Role, Unpaired], list[str]] = field(default_factory=dict)
     epsilon: float = 0.0  # of the coarsest precision that it was seen to compute in
-    narrow: dict[Owner | None, str] = field(default_factory=dict)  # an op of each module that has no float64
+    narrow: dict[Owner, str] = field(default_factory=dict)  # an op of each module that has no float64
+    trails: dict[Owner, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)  # each call, with its stack
     full_at: int | None = None  # the first step whose values were not kept, for want of room
     remarks: list[str] = field(default_factory=list)
     strangers: tuple[str, ...] = ()  # weights of a port that found no namesake

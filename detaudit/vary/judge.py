@@ -51,6 +51,7 @@ class Source:
 
     gaps: list[Gap]
     effects: list[Gap] = field(default_factory=list)  # that follow from those
+    hidden: bool = False  # float64 does not show them
 
     @property
     def keys(self) -> frozenset[GapKey]:

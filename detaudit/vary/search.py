@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import Edge, Gap, Owner, Pinning, SideRun
+from detaudit.trace.sides import Culprit, Edge, Gap, GapKey, Owner, Pinning, SideRun
 from detaudit.vary.judge import NOISE_64, Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
 
@@ -74,38 +74,52 @@ class SideSearch:
         return self._sides.run(purpose, replace(task, second=True, offset=self._offset, steps=self._task.steps))
 
     def _in_float64(self) -> None:
-        outcome = self._outcome
-        assert outcome.pinned is not None
+        outcome, modules = self._outcome, self._outcome.plain.modules
+        gross = [gap for gap in self._narrow.values() if is_beyond(gap, self._epsilon)]
+        own_code = frozenset(gap.owner for gap in gross if gap.owner in modules and not modules[gap.owner].built_in)
         wide = replace(self._task, values=WIDE, wide=True, tolerance=None)
         results_only = replace(wide, layers=False, gradients=False)
-        gross = [gap for gap in outcome.pinned.gaps if is_beyond(gap, self._epsilon)]
-        self._keep("redoing it in float64", wide if gross else results_only)
+        kept = self._keep("redoing it in float64", replace(wide, trails=own_code) if gross else results_only)
         free = self._compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
         self._check_whole(free)
-        if ops := dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values()):
-            outcome.remarks.append(
-                f"{', '.join(ops)} has no float64, so its layers were judged by the dtype's precision"
-            )
-        overflows = [gap for gap in gross if gap.size.non_finite]
-        overflows = overflows if any(gap.size.non_finite for gap in outcome.plain.differing) else []
-        if not self._differs(free, Judged.FLOAT64):
-            # Infinity where the other side has a number is no rounding, though a wider dtype has room for it.
-            outcome.sources = self._sources(overflows)[0]
+        if ops := ", ".join(dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values())):
+            outcome.remarks.append(f"{ops} has no float64, so its layers were judged by the dtype's precision")
+        differs = self._differs(free, Judged.FLOAT64)
+        if not (differs or gross):
             self._finish(Judged.FLOAT64, certain=True)
-            if not any(is_beyond(gap, self._epsilon) for gap in outcome.plain.differing):
-                outcome.harmless = self._sources(gross)[0]
             return
         if not gross:
             self._keep("keeping layers in float64", wide)
-        pinned = self._compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL))
-        self._check_whole(pinned)
+        pinned = self._compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=own_code))
         staying = [g for g in pinned.gaps if g.key in self._narrow and persists(g, self._narrow[g.key])]
-        slight = [gap for gap in pinned.gaps if gap.error > NOISE_64 and (is_slight(gap) or not persists(gap, None))]
-        self._settle(Judged.FLOAT64, [gap for gap in staying if not is_slight(gap)], wide, slight)
+        real = [gap for gap in staying if not is_slight(gap)]
+        if differs:
+            rest = {gap.key for gap in pinned.gaps if gap.error > NOISE_64} - {gap.key for gap in real}
+            self._settle(Judged.FLOAT64, real, wide, frozenset(rest))
+        else:
+            outcome.harmless = self._sources(real)[0]
+            self._finish(Judged.FLOAT64, certain=True)
+        owners = {gap.owner for gap in real}
+        self._add_what_float64_hides([gap for gap in gross if gap.owner not in owners], own_code - owners, kept, pinned)
+
+    def _add_what_float64_hides(self, gone: list[Gap], owners: frozenset[Owner], *wide: Sheets) -> None:
+        """Large gaps that went away are no rounding if they are overflows, or if float64 took another branch."""
+        outcome, results = self._outcome, self._outcome.plain.differing
+        hidden = [gap for gap in gone if gap.size.non_finite and any(each.size.non_finite for each in results)]
+        if owners:
+            task = replace(self._task, trails=owners)
+            narrow = self._keep("checking the branches", task), self._compare("checking the branches", task)
+            for before, after in reversed(list(zip(narrow, wide, strict=True))):
+                for owner, calls in before.main.trails.items():
+                    stack = next((s for call, s in calls.items() if call not in after.main.trails.get(owner, ())), None)
+                    if stack and all(gap.owner != owner for gap in hidden):
+                        hidden += [gap for gap in gone if gap.owner == owner]
+                        next(g for g in hidden if g.owner == owner).culprit = Culprit(op=None, stack=stack, sure=True)
+        for source in self._sources(hidden)[0]:
+            outcome.sources.append(replace(source, hidden=True))
 
     def _check_whole(self, wide: Sheets) -> None:
         """Agreement in float64 says nothing of a result that it did not compare."""
-        assert self._outcome.pinned is not None
         if not wide.differing and not any(sheet.equal for sheet in wide.all):
             raise RunError("it compared no result")
 
@@ -117,20 +131,22 @@ class SideSearch:
     def _sources(self, gaps: Sequence[Gap]) -> tuple[list[Source], bool]:
         return sources_of(gaps, self._outcome.plain.modules, is_script=self._is_script)
 
-    def _settle(self, judged: Judged, gaps: Sequence[Gap], task: SideRun, slight: Sequence[Gap] = ()) -> None:
-        """Keep the sources that reach a result, and find their lines."""
+    def _settle(
+        self, judged: Judged, gaps: Sequence[Gap], task: SideRun, slight: frozenset[GapKey] = frozenset()
+    ) -> None:
+        """Keep the sources that reach a result, and find their lines. What is `slight` is held in every trial."""
         outcome = self._outcome
         sources, certain = self._sources(gaps)
         outcome.sources, outcome.harmless = sources, []
         # Results are known to differ, so a lone source needs no trial.
         is_known = judged is not Judged.PRECISION or self._differs(outcome.plain, judged)
-        if len(sources) > 1 or (sources and (not is_known or any(gap.key in self._narrow for gap in slight))):
+        if len(sources) > 1 or (sources and (not is_known or not slight.isdisjoint(self._narrow))):
             may_cancel = judged is not Judged.BITS and 2 + is_known <= len(sources) <= MAX_FOR_PAIRS
             for trial in [*zip(sources), *(itertools.combinations(sources, 2) if may_cancel else ())]:
                 if any(source in outcome.harmless for source in trial):
                     continue
                 others = [source for source in outcome.sources if source not in trial]
-                held = frozenset(gap.key for gap in slight).union(*(source.keys for source in others))
+                held = slight.union(*(source.keys for source in others))
                 released = self._compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=held))
                 if not self._differs(released, judged):
                     outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
@@ -158,6 +174,8 @@ class SideSearch:
         except RunError as error:
             self._outcome.remarks.append(f"the lines were not found: {error}")
             return
+        finally:
+            self._task = replace(self._task, steps=steps)
         for gap in firsts:
             gap.culprit = found[gap.key].culprit if gap.key in found else None
 

@@ -132,8 +132,13 @@ def _of_module(case: Case) -> tuple[str, str, str]:
     kind = f"`{traits.kind}`" if traits else "this module"
     backward = gap.phase is Phase.BACKWARD
     why = f"Given equal inputs, its {'gradients' if backward else 'values'} differ.{_stays(case)}"
-    draws = bool(_RANDOM.search(gap.culprit.op if gap.culprit else (traits.kind.lower() if traits else "")))
-    if gap.size.non_finite and case.judged is Judged.FLOAT64 and not case.padded:
+    draws = bool(_RANDOM.search((gap.culprit and gap.culprit.op) or kind.lower()))
+    if case.source.hidden and not gap.size.non_finite:
+        why = (
+            f"Given equal inputs its values differ by {magnitude(gap.error)}, and in float64 this line is not reached."
+        )
+        return f"{kind} takes a branch that depends on the dtype", why, "Check what the branch does for this dtype."
+    if gap.size.non_finite and (case.source.hidden or not case.padded):
         why = "Given equal inputs, one side has NaN or infinity where the other has a number."
         return f"{kind} gives NaN or infinity on one side only", why, "If it overflows, run it in a wider dtype."
     if gap.again:

@@ -23,7 +23,9 @@ class Block(nn.Module):
 
 
 def net(*inner, block=Block):
-    return nn.Sequential(nn.Linear(8, 16), block(*inner[:1]), block(*inner[1:]), nn.ReLU(inplace=True), nn.Linear(16, 4))
+    return nn.Sequential(
+        nn.Linear(8, 16), block(*inner[:1]), block(*inner[1:]), nn.ReLU(inplace=True), nn.Linear(16, 4)
+    )
 
 
 X = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
@@ -43,7 +45,9 @@ def test_a_port_is_given_the_weights_and_left_as_it_was():
     before = copy.deepcopy(port.state_dict())
     report = vary(model, X, port)
     assert report.verdict == "tolerated" and report.explained and report.vary.judged_by == "float64"
-    assert all(torch.equal(value, before[name]) and value.dtype == torch.float32 for name, value in port.state_dict().items())
+    assert all(
+        torch.equal(value, before[name]) and value.dtype == torch.float32 for name, value in port.state_dict().items()
+    )
     assert torch.get_default_dtype() == torch.float32 and vary(model, X, net()).verdict == "identical"
 
 
@@ -93,9 +97,13 @@ def test_a_port_that_differs_only_in_backward():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_detach_on_either_side_is_blamed_on_its_module_and_not_on_the_residual_around_it(order):
-    first, second = (net(), net(lambda x: F.gelu(x).detach() + 0 * x.sum().detach()))[::order]
+    def detaching(x):
+        return F.gelu(x).detach()
+
+    first, second = (net(), net(detaching))[::order]
     report = vary(first, X, second)
     assert beyond_rounding(report) == [("computation", "1.act")] and report.findings[0].phase == "backward"
+    assert order < 0 or report.findings[0].line == line_with(detaching, "return")
 
 
 def test_a_scale_that_moved_to_another_layer_is_no_finding_even_beside_a_real_one():

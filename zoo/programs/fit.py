@@ -1,4 +1,7 @@
-"""A Lightning fit with validation, a progress bar and checkpoints. With `faulty`, one backward kernel varies."""
+"""A Lightning fit with validation, a progress bar and checkpoints. With `faulty`, one backward kernel varies.
+
+`resume` goes on from the first epoch's checkpoint, and `steady` leaves out dropout and shuffling.
+"""
 
 import sys
 
@@ -12,11 +15,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 
+DRAWS = "steady" not in sys.argv
+
+
 class Classifier(lightning.LightningModule):
     def __init__(self, width=32):
         super().__init__()
         self.save_hyperparameters()
-        self.body = nn.Sequential(nn.Linear(16, width), nn.BatchNorm1d(width), nn.GELU(), nn.Dropout(0.1))
+        self.body = nn.Sequential(nn.Linear(16, width), nn.BatchNorm1d(width), nn.GELU(), nn.Dropout(0.1 * DRAWS))
         self.head = nn.Linear(width, 4)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=4)
 
@@ -47,6 +53,11 @@ trainer = lightning.Trainer(
     max_epochs=2,
     log_every_n_steps=1,
     gradient_clip_val=1.0,
-    callbacks=[ModelCheckpoint(monitor="val_loss", save_last=True)],
+    callbacks=[
+        ModelCheckpoint(monitor="val_loss", save_last=True),
+        ModelCheckpoint("epochs", "{epoch}", save_top_k=-1),
+    ],
 )
-trainer.fit(Classifier(), DataLoader(train, batch_size=16, shuffle=True), DataLoader(validation, batch_size=8))
+loaders = DataLoader(train, batch_size=16, shuffle=DRAWS), DataLoader(validation, batch_size=8)
+trainer.fit(Classifier(), *loaders, ckpt_path="epochs/epoch=0.ckpt" if "resume" in sys.argv else None)
+print("moments", sum(each["exp_avg"].double().abs().sum() for each in trainer.optimizers[0].state.values()).item())

@@ -1,4 +1,7 @@
-"""A Hugging Face Trainer with evaluation, logging and checkpoints. With `faulty`, its masking is unseeded."""
+"""A Hugging Face Trainer with evaluation, logging and checkpoints. With `faulty`, its masking is unseeded.
+
+`resume` goes on from the first epoch's checkpoint, and `unmasked` leaves out the masking, which no checkpoint holds.
+"""
 
 import sys
 
@@ -12,7 +15,7 @@ masking = np.random.default_rng(None if "faulty" in sys.argv else 0)
 
 def collate(rows):
     ids = torch.stack([row["input_ids"] for row in rows])
-    hidden = masking.random(ids.shape) < 0.3
+    hidden = masking.random(ids.shape) < (0 if "unmasked" in sys.argv else 0.3)
     return {
         "input_ids": ids.masked_fill(torch.from_numpy(hidden), 1),
         "labels": torch.tensor([row["labels"] for row in rows]),
@@ -32,7 +35,7 @@ arguments = TrainingArguments(
     gradient_accumulation_steps=2,
     eval_strategy="epoch",
     save_strategy="epoch",
-    load_best_model_at_end=True,
+    load_best_model_at_end="unmasked" not in sys.argv,
     logging_steps=1,
     report_to="none",
     use_cpu=True,
@@ -45,5 +48,6 @@ trainer = Trainer(
     eval_dataset=rows[16:],
     compute_metrics=accuracy,
 )
-trainer.train()
+trainer.train(resume_from_checkpoint="checkpoints/checkpoint-2" if "resume" in sys.argv else None)
 trainer.save_model("final")
+print("moments", sum(each["exp_avg"].double().abs().sum() for each in trainer.optimizer.state.values()).item())

@@ -74,17 +74,17 @@ class Visits:
             if thread.modules == 1:
                 self._meeting.leave_out(Role.OUTPUT, Unpaired.THREAD, type(module).__name__)
             return original(module, *args, **kwargs)
-        differentiates = torch.is_grad_enabled()
         if (visit := self._visit(module, args, kwargs, bool(thread.backward))) is None:
             return original(module, *args, **kwargs)
         if self._meeting.is_on:
-            args, kwargs = self._enter(visit, module, args, kwargs, differentiates)
+            visit.spot = replace(visit.spot, differentiates=torch.is_grad_enabled())
+            args, kwargs = self._enter(visit, module, args, kwargs)
         self.stack.append(visit)
         try:
             output = original(module, *args, **kwargs)
         finally:
             self.stack.pop()
-        return self._exit(visit, output, differentiates)
+        return self._exit(visit, output)
 
     def _visit(self, module: Module, args: Any, kwargs: Any, in_backward: bool) -> Visit | None:
         meeting, caller = self._meeting, self.stack[-1] if self.stack else None
@@ -103,9 +103,8 @@ class Visits:
             if caller:
                 caller.counts[at.module] += 1
                 call = f"{caller.top}>{at.model}{at.module}#{caller.counts[at.module]}"
-                spot = replace(
-                    caller.spot, point=Point(meeting.step, Edge.INPUT, call), at=at, stack=(), **caller.blame
-                )
+                point = Point(meeting.step, Edge.INPUT, call)
+                spot = replace(caller.spot, point=point, at=at, stack=(), given=frozenset(), **caller.blame)
                 return Visit(spot=spot, top=caller.top, counts=caller.counts)
             trains |= not self._log.plan.is_script
             name, spot = self.pairing.next(at, trains, values.inputs(args, kwargs, whole=True))
@@ -115,22 +114,23 @@ class Visits:
             self._widen()
         return Visit(spot=spot, top=spot.point.call, counts=Counter(), name=name)
 
-    def _enter(self, visit: Visit, module: Module, args: Any, kwargs: Any, differentiates: bool) -> tuple[Any, Any]:
+    def _enter(self, visit: Visit, module: Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         meeting, task, spot = self._meeting, self._task, visit.spot
         with meeting.aside():
             named = values.inputs(args, kwargs, whole=visit.is_top)
+            visit.spot = replace(spot, given=frozenset(tensor.dtype for _, tensor in named))
             if task.gradients and not spot.again:
                 self._recomputations.add(visit, spot.at, spot.point.step, named)
             if task.second and not meeting.pins:
                 met = None if meeting.refs(spot.point) is None else Met()
             else:
-                met = self._meet_inputs(visit, named)
+                met = self._meet_inputs(spot, named)
         visit.paired, visit.muted = met is not None and not met.misfit, met is not None and met.misfit
         changes: dict[int, Tensor] = {}
         for name, tensor in named:
             value = met.replacements.get(name) if met and visit.paired else None
             partner = met.partners.get(name) if met and visit.paired else None
-            taps = partner is not None and task.gradients and differentiates and tensor.requires_grad
+            taps = partner is not None and task.gradients and spot.differentiates and tensor.requires_grad
             widens = task.wide and visit.is_top
             if id(tensor) in changes or not (value is not None or taps or widens):
                 continue
@@ -151,14 +151,14 @@ class Visits:
             return rebuild((args, kwargs), lambda t: changes[id(t)], lambda t: id(t) in changes)  # type: ignore[no-any-return]
         return values.replaced(args, changes), {key: values.replaced(each, changes) for key, each in kwargs.items()}
 
-    def _meet_inputs(self, visit: Visit, named: Named) -> Met | None:
+    def _meet_inputs(self, spot: Spot, named: Named) -> Met | None:
         gaps = self._meeting.sheet.gaps
-        before, met = len(gaps), self._meeting.meet(visit.spot, named)
+        before, met = len(gaps), self._meeting.meet(spot, named)
         if met and met.misfit:
             del gaps[before:]
         return met
 
-    def _exit(self, visit: Visit, output: Any, differentiates: bool) -> Any:
+    def _exit(self, visit: Visit, output: Any) -> Any:
         meeting, spot = self._meeting, visit.spot
         with internals.no_overrides(), self._log.thread().pause():
             for tensor, stand_in, version in visit.stand_ins:
@@ -181,7 +181,7 @@ class Visits:
         for name, tensor in named if met else ():
             assert met is not None
             value, partner = met.replacements.get(name), met.partners.get(name)
-            taps = partner is not None and self._task.gradients and differentiates and tensor.is_floating_point()
+            taps = partner is not None and self._task.gradients and spot.differentiates and tensor.is_floating_point()
             taps = taps and (tensor.requires_grad or bool(visit.tied)) and values.is_usual(tensor)
             if id(tensor) not in changes and values.is_usual(tensor) and (value is not None or taps):
                 with internals.no_overrides(), self._log.thread().pause():
@@ -205,22 +205,16 @@ class Visits:
         with meeting.aside():
             met = meeting.meet(spot, [(name, gradient)])
             value = met.replacements.get(name) if met else None
-            if met and met.partners:
+            first = (meeting.refs(forward) or {}).get(name) if meeting.pins and spot.point.backward == 1 else None
+            if first and name not in (meeting.refs(spot.point) or ()):  # the first side's got no gradient
                 visit.has_gradient |= edge is Edge.OUTPUT
-            elif self._has_none_on_first_side(visit, forward, spot, name):
-                value = self._against_zero(spot, name, gradient)
+                if first.wants_gradient and visit.has_gradient:
+                    value = self._against_zero(spot, name, gradient)
+            visit.has_gradient |= edge is Edge.OUTPUT and bool(met and met.partners)
         if value is None:
             return None
         with internals.no_overrides(), self._log.thread().pause():
             return values.stand_in(gradient, value)
-
-    def _has_none_on_first_side(self, visit: Visit, forward: Point, spot: Spot, name: str) -> bool:
-        """Did the first side's tensor ask for a gradient, and get none?"""
-        meeting = self._meeting
-        if not meeting.pins or spot.point.backward > 1 or name in (meeting.refs(spot.point) or ()):
-            return False
-        ref = (meeting.refs(forward) or {}).get(name)
-        return ref is not None and ref.requires_grad and (forward.edge is Edge.OUTPUT or visit.has_gradient)
 
     def _against_zero(self, spot: Spot, name: str, gradient: Tensor) -> Tensor | None:
         value, held = dense(gradient), (spot.point, spot.piece, False, name) in self._task.held

@@ -24,7 +24,7 @@ class Ref(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     fingerprint: int
-    requires_grad: bool
+    wants_gradient: bool
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,7 +55,7 @@ class Keeper:
         self._offsets: dict[tuple[int, int], int] = {}
         self._index: dict[Hashable, dict[str, Ref]] = {}
 
-    def add(self, key: Hashable, name: str, tensor: torch.Tensor) -> None:
+    def add(self, key: Hashable, name: str, tensor: torch.Tensor, *, wants_gradient: bool = False) -> None:
         block = dense(tensor)
         content = fingerprint(block), block.nbytes
         if content not in self._offsets:
@@ -67,7 +67,7 @@ class Keeper:
             except OSError as error:
                 raise RunError(f"cannot keep values in {self._path.parent}: {error.strerror}; set TMPDIR") from None
             self.size += block.nbytes + padding
-        ref = Ref(self._offsets[content], block.dtype, tuple(block.shape), content[0], tensor.requires_grad)
+        ref = Ref(self._offsets[content], block.dtype, tuple(block.shape), content[0], wants_gradient)
         self.touch(key)[name] = ref
 
     def touch(self, key: Hashable) -> dict[str, Ref]:

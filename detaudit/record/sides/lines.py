@@ -52,6 +52,7 @@ class _Listing:
     counts: Counter[str] = field(default_factory=Counter)
     by_view: dict[tuple[object, ...], Made] = field(default_factory=dict)
     writers: dict[int, Made] = field(default_factory=dict)  # the latest op that changed each storage in place
+    detaches: list[Made] = field(default_factory=list)  # that the first side does not make
 
     def maker(self, tensor: Tensor) -> Made | None:
         found = self.by_view.get(_view(tensor)), self.writers.get(internals.storage_id(tensor))
@@ -87,7 +88,16 @@ class OwnOps(internals.Mode):
         if where:
             with self._meeting.aside():
                 self._add(*where, str(func.overloadpacket), (args, kwargs), result)
+        elif node is not None and not paused and isinstance(result, Tensor) and values.is_usual(result):
+            self._pass_through(args, result)
         return result
+
+    def _pass_through(self, args: Any, result: Tensor) -> None:
+        """Autograd adds up gradients at whichever node comes last, which need not be the module's."""
+        for listing in self._listings.values():
+            makers = (listing.maker(each) for each in args if isinstance(each, Tensor) and values.is_usual(each))
+            if made := next(filter(None, makers), None):
+                listing.by_view[_view(result)] = replace(made, tensor=result)
 
     def _is_wanted(self, spot: Spot, call: str) -> bool:
         return (spot.point.step, call, spot.piece)[: 3 if self._task.second else 2] in self._wanted
@@ -112,6 +122,13 @@ class OwnOps(internals.Mode):
                 continue
             made = Made(listing.counts.total(), op, stack, self._match(spot, name, tensor), makers, tensor)
             listing.by_view[_view(tensor)] = made
+            # Autograd detaches too, on the line of whatever it saves.
+            if (
+                op == "aten.detach"
+                and "detach" in name[len(op) :]
+                and name not in (self._meeting.refs(spot.point) or ())
+            ):
+                listing.detaches.append(made)
             if any(tensor is each for each in inputs):
                 listing.writers[internals.storage_id(tensor)] = made
 
@@ -144,6 +161,8 @@ class OwnOps(internals.Mode):
             if made.match is not Match.EQUAL:
                 chain += [each for each in dict.fromkeys(made.inputs) if each not in chain]
         suspects = sorted((m for m in chain if m.match in (Match.DIFFERS, Match.NEW)), key=lambda made: made.number)
+        if not suspects and spot.point.backward:  # what is missing from a gradient leaves no op in backward
+            suspects = self._listing(replace(spot, point=spot.point._replace(backward=0)), spot.call).detaches
         if not suspects:
             return None
         first = suspects[0]

@@ -53,6 +53,8 @@ class Spot:
     piece: int = 0
     part: Part | None = None
     again: bool = False
+    differentiates: bool = False
+    given: frozenset[torch.dtype] = frozenset()  # the dtypes of the call's inputs
     stack: tuple[Frame, ...] = ()
     holders: Callable[[str], tuple[Owner, ...]] | None = None  # the owners by tensor, if each has its own
 
@@ -158,7 +160,7 @@ class Meeting:
         point = spot.point._replace(call=spot.point.call + _AGAIN) if spot.again else spot.point
         self._keeper.touch(point)
         for name, tensor in named:
-            self._keeper.add(point, name, tensor)
+            self._keeper.add(point, name, tensor, wants_gradient=spot.differentiates and tensor.requires_grad)
         if spot.role:
             self._keeper.touch((point, spot.role))
         return Met(partners={name: name for name, _ in named})
@@ -209,6 +211,10 @@ class Meeting:
             self.sheet.equal += spot.role is not None
             return None
         first = parts.cut(self.kept.load(ref), block)
+        narrower = self.pins and not spot.role and value.dtype in spot.given and value.dtype != first.dtype
+        if narrower and torch.equal(first.to(value.dtype), value):
+            self._seen[ref.offset, ref.shape, part, fingerprint(value)] = block, None
+            return None  # it has added nothing to the rounding of its input
         if not held:
             met.gaps.append(self.add_gap(spot, name, first, value, found, tensor))
         if held or self.task.pinning is Pinning.ALL or (self.pins and spot.role is Role.PARAMETER):

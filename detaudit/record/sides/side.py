@@ -16,12 +16,14 @@ from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.models import Models
 from detaudit.record.sides.state import CarriedState
+from detaudit.record.sides.trail import Trail
 from detaudit.record.watch.names import Names
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import Edge, Point, SideRun, Unpaired
+from detaudit.trace.sides import Edge, Owner, Point, SideRun, Unpaired
 from detaudit.trace.sites import Site
 
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
+_UNKNOWN = Owner("?", "?")
 _TF32 = 2.0**-10
 
 
@@ -36,6 +38,7 @@ class Side:
         self._counts: Counter[tuple[int, str]] = Counter()
         self._undo = ExitStack()
         self._mode: wide.Float64 | None = None
+        self._trail: Trail | None = None
 
     def install(self, undo: ExitStack) -> None:
         """Before the recorder's other parts, so that those have named a module, and have not yet ended a step."""
@@ -55,12 +58,16 @@ class Side:
             self._widen()
 
     def _widen(self) -> None:
+        """The first step that is compared begins."""
         if self._task.wide and self._mode is None:
             self._mode = wide.Float64(lambda: bool(self.visits.stack), self._stays_narrow)
             wide.switch_on(self._undo, self._mode)
+        if self._task.trails and self._trail is None:  # on top, so that it sees the program's calls as they are
+            self._trail = self._undo.enter_context(Trail(self._log, self.visits, self._task.trails, self.sheet))
 
     def _stays_narrow(self, op: str) -> None:
-        self.sheet.narrow[self.visits.stack[-1].blame["owner"] if self.visits.stack else None] = op
+        known = self.visits.stack and self._task.layers  # or else only the outermost model is followed
+        self.sheet.narrow[self.visits.stack[-1].blame["owner"] if known else _UNKNOWN] = op
 
     @transparent
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
