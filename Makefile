@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/overhead.py --train resnet18 transformer
 	$(BIN)/python benchmarks/audits.py
+	$(BIN)/python benchmarks/variants.py
 	$(BIN)/python benchmarks/drop_ins.py
 
 # Ends within 8 minutes and installs nothing: PYTHON must have a CUDA build of torch, detaudit's dependencies, and

@@ -51,3 +51,34 @@ def conv():
 def transformer():
     layer = nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=128, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), torch.randn(2, 16, 64)
+
+
+class Decoder(nn.Module):
+    """One block of GPT-2."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(768), nn.Linear(768, 2304), nn.Linear(768, 768)
+        self.mlp = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU("tanh"), nn.Linear(3072, 768))
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 12, 64)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT2(nn.Module):
+    """The one with 124M parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.wte, self.wpe, self.norm = nn.Embedding(50257, 768), nn.Embedding(1024, 768), nn.LayerNorm(768)
+        self.blocks = nn.ModuleList(Decoder() for _ in range(12))
+
+    def forward(self, ids, attention_mask):
+        places = torch.arange(ids.shape[1], device=ids.device)
+        mask = (places <= places[:, None]) & attention_mask.bool()[:, None, None] | (places == places[:, None])
+        x = self.wte(ids) + self.wpe(places)
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.norm(x) @ self.wte.weight.T

@@ -48,6 +48,18 @@ def outputs(model, inputs):
     return [tensor for path, tensor in contents(output).tensors if "cache" not in path]
 
 
+def for_inference(name):
+    """In eval mode. Untrained running statistics and score thresholds would leave nothing of the input to compare."""
+    model, inputs = CASES[name].build()
+    for module in model.eval().modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.train().momentum = 1.0
+        if hasattr(module, "score_thresh"):
+            module.score_thresh = 0.0
+    outputs(model, inputs)
+    return model.eval(), inputs
+
+
 def change(model, name, how):
     layer = model.get_submodule(name)
     sound = type(layer)
@@ -71,8 +83,8 @@ def plant(name, model, inputs, how):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_sample_alone_only_rounds(name):
-    model, inputs = CASES[name].build()
-    report, text = vary(model.eval(), inputs, "batch")
+    model, inputs = for_inference(name)
+    report, text = vary(model, inputs, "batch")
     if name in GRAPH_NETS:
         assert report["verdict"] == "inconclusive" and "no batch axis" in report["failure"]["message"], text
     else:
@@ -81,15 +93,15 @@ def test_a_sample_alone_only_rounds(name):
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in GRAPH_NETS])
 def test_a_layer_that_depends_on_its_batch_is_the_only_other_computation(name):
-    model, inputs = CASES[name].build()
-    changed, layer = plant(name, model.eval(), inputs, lambda out: out + 0.02 * out.abs().mean())
+    model, inputs = for_inference(name)
+    changed, layer = plant(name, model, inputs, lambda out: out + 0.02 * out.abs().mean())
     expect(*vary(changed, inputs, "batch"), [("computation", layer)])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_changed_layer_of_a_port_is_the_only_other_computation(name):
-    model, inputs = CASES[name].build()
-    port, layer = plant(name, model.eval(), inputs, lambda out: out + 0.02 * out.tanh())
+    model, inputs = for_inference(name)
+    port, layer = plant(name, model, inputs, lambda out: out + 0.02 * out.tanh())
     expect(*vary(model, inputs, port), [("computation", layer)])
 
 

@@ -63,7 +63,7 @@ class Wording:
         outcome, owner = self._outcome, gap.owner
         traits = self._modules.get(owner) if owner else None
         strangers = (name for name in outcome.plain.main.strangers if owner and self._holder(name) == owner.module)
-        harmless = (each.gaps[0] for each in outcome.harmless)
+        firsts = (each.gaps[0] for each in (*outcome.sources, *outcome.harmless))
         case = Case(
             gap=gap,
             source=source,
@@ -76,13 +76,15 @@ class Wording:
             padded=all(each.trimmed for each in source.gaps if each.owner == owner),
             swapped=self._swapped,
             strangers=tuple(strangers),
-            generators=tuple(each.name for each in harmless if each.point.edge is Edge.GENERATOR),
+            generators=tuple(each.name for each in firsts if each.point.edge is Edge.GENERATOR),
         )
         words = rounding_words(case) if cause is Cause.ROUNDING else words_of(case)
         stack = tuple(map(shown_frame, self._stack(gap)))
         frame = user_frame(stack)
         others = gap.culprit.others if gap.culprit else ()
         size = self._narrow.get(gap.key, gap).size
+        if size.kind is not SizeKind.SHAPE:
+            size = replace(size, kind=SizeKind.ROUNDING if cause is Cause.ROUNDING else SizeKind.GROSS)
         return Finding(
             evidence=Evidence.OBSERVED,
             cause=cause,
@@ -102,9 +104,7 @@ class Wording:
             stack=stack,
             related=tuple(Related(label="or here", frame=shown_frame(each)) for each in others[:3]),
             notes=words.notes,
-            size=None
-            if gap.point.edge in (Edge.GENERATOR, Edge.SETTING) or gap.missing
-            else replace(size, kind=SizeKind.ROUNDING if cause is Cause.ROUNDING else SizeKind.GROSS),
+            size=None if gap.point.edge in (Edge.GENERATOR, Edge.SETTING) or gap.missing else size,
             fix=words.fix,
         )
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import Culprit, Edge, Gap, GapKey, Owner, Pinning, SideRun
+from detaudit.trace.sides import EPSILON_32, Culprit, Edge, Gap, GapKey, Owner, Pinning, SideRun
 from detaudit.vary.judge import NOISE_64, Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
 
 PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
+FADING = 1e-3  # amid the noise of ops without float64, a gap has cancelled if this share of it is left
 MAX_FOR_PAIRS = 4  # sources, among which two that cancel each other are looked for
 
 
@@ -41,6 +42,7 @@ class SideSearch:
         self._plain = by_key(outcome.plain.gaps)
         self._narrow = dict(self._plain)
         self._epsilon = max(sheet.epsilon for sheets in (outcome.first, outcome.plain) for sheet in sheets.all)
+        self._noise = 0.0  # that ops without float64 leave in the results
         self._is_script = sides.plan.is_script
 
     def run(self) -> None:
@@ -83,6 +85,7 @@ class SideSearch:
         free = self._compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
         self._check_whole(free)
         if ops := ", ".join(dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values())):
+            self._noise = 32 * EPSILON_32
             outcome.remarks.append(f"{ops} has no float64, so its layers were judged by the dtype's precision")
         differs = self._differs(free, Judged.FLOAT64)
         if not (differs or gross):
@@ -123,10 +126,13 @@ class SideSearch:
         if not wide.differing and not any(sheet.equal for sheet in wide.all):
             raise RunError("it compared no result")
 
-    def _differs(self, sheets: Sheets, judged: Judged) -> bool:
+    def _differs(self, sheets: Sheets, judged: Judged, noise: float = 0.0) -> bool:
+        return any(self._stays(gap, judged) and not 0 < gap.error <= noise for gap in sheets.differing)
+
+    def _stays(self, gap: Gap, judged: Judged) -> bool:
         if judged is Judged.FLOAT64:
-            return any(persists(gap, self._plain.get(gap.key)) for gap in sheets.differing)
-        return any(judged is Judged.BITS or is_beyond(gap, self._epsilon) for gap in sheets.differing)
+            return persists(gap, self._plain.get(gap.key))
+        return judged is Judged.BITS or is_beyond(gap, self._epsilon)
 
     def _sources(self, gaps: Sequence[Gap]) -> tuple[list[Source], bool]:
         return sources_of(gaps, self._outcome.plain.modules, is_script=self._is_script)
@@ -138,18 +144,21 @@ class SideSearch:
         outcome = self._outcome
         sources, certain = self._sources(gaps)
         outcome.sources, outcome.harmless = sources, []
-        # Results are known to differ, so a lone source needs no trial.
-        is_known = judged is not Judged.PRECISION or self._differs(outcome.plain, judged)
-        if len(sources) > 1 or (sources and (not is_known or not slight.isdisjoint(self._narrow))):
-            may_cancel = judged is not Judged.BITS and 2 + is_known <= len(sources) <= MAX_FOR_PAIRS
-            for trial in [*zip(sources), *(itertools.combinations(sources, 2) if may_cancel else ())]:
-                if any(source in outcome.harmless for source in trial):
-                    continue
-                others = [source for source in outcome.sources if source not in trial]
-                held = slight.union(*(source.keys for source in others))
-                released = self._compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=held))
-                if not self._differs(released, judged):
-                    outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
+        # If results differ and nothing else could have made them, a lone source needs no trial.
+        is_known = not (slight or self._noise) and (
+            judged is not Judged.PRECISION or self._differs(outcome.plain, judged)
+        )
+        may_cancel = judged is not Judged.BITS and 2 + is_known <= len(sources) <= MAX_FOR_PAIRS
+        trials = [*zip(sources), *(itertools.combinations(sources, 2) if may_cancel else ())]
+        for trial in trials if len(sources) > is_known else ():
+            if any(source in outcome.harmless for source in trial):
+                continue
+            others = [source for source in outcome.sources if source not in trial]
+            held = slight.union(*(source.keys for source in others))
+            released = self._compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=held))
+            largest = max(gap.error for source in trial for gap in source.gaps)
+            if not self._differs(released, judged, min(self._noise, FADING * largest)):
+                outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
         self._finish(judged, certain)
         self._find_lines(task)
 
@@ -211,9 +220,6 @@ class CompiledSearch(SideSearch):
             found |= self._smallest({"": staying}, judged, replace(task, eager=tuple(found)))
             outcome.sources = self._sources([gap for gaps in found.values() for gap in gaps])[0]
         self._finish(judged, certain=True)
-
-    def _stays(self, gap: Gap, judged: Judged) -> bool:
-        return persists(gap, self._plain.get(gap.key)) if judged is Judged.FLOAT64 else is_beyond(gap, self._epsilon)
 
     def _smallest(self, suspects: dict[str, list[Gap]], judged: Judged, task: SideRun) -> dict[str, list[Gap]]:
         """Of these modules and those inside them, the ones that differ when compiled while none of their parts does."""

@@ -35,7 +35,7 @@ class Case:
     padded: bool
     swapped: bool
     strangers: tuple[str, ...]  # its weights that found no namesake
-    generators: tuple[str, ...]  # those that differ, but that were not seen to matter
+    generators: tuple[str, ...]  # those that differ
 
     @property
     def side(self) -> str:

@@ -73,6 +73,15 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
     return Distance(size, scale, epsilon)
 
 
+def unlike(shape: tuple[int, ...], second: torch.Tensor) -> Distance:
+    """For values of different shapes."""
+    elements = max(math.prod(shape), second.numel())
+    size = Size(
+        tensor=label(second.dtype, shape), kind=SizeKind.SHAPE, elements=elements, differing=elements, max_abs=1
+    )
+    return Distance(size, scale=1.0, epsilon=0.0)
+
+
 def factor(first: torch.Tensor, second: torch.Tensor) -> float | None:
     """The number by which the first must be multiplied to give the second, if there is one."""
     a, b = (_real(each.reshape(-1)[:CHUNK], torch.float64) for each in (first, second))

@@ -12,12 +12,12 @@ import torch
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.sides import parts
-from detaudit.record.sides.distance import Distance, distance, epsilon_of, factor, peak
+from detaudit.record.sides.distance import Distance, distance, epsilon_of, factor, peak, unlike
 from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
 from detaudit.record.sides.parts import Part
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.sizes import measure
-from detaudit.terms import Frame, Phase, Role
+from detaudit.terms import Frame, Phase, Role, SizeKind
 from detaudit.trace.sides import (
     EPSILON_32,
     Culprit,
@@ -203,7 +203,11 @@ class Meeting:
             value = value + self._corrections.load(correction[""])
             met.replacements[name], held = value.to(tensor.device), False
         if (match := self.closest(ref, value, part)) is None:
-            return Unpaired.SHAPE
+            if not (listed and spot.role):
+                return Unpaired.SHAPE
+            # The sample's own entry, such as its detections, has another length.
+            met.gaps.append(self.add_gap(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))
+            return None
         block, found = match
         if whole and spot.role:  # one that is equal for every sample is a constant, and says nothing
             return found and Unpaired.NO_BATCH_AXIS
@@ -249,6 +253,9 @@ class Meeting:
             stack=spot.stack,
             culprit=self.culprit(spot, source),
         )
+        if found.size.kind is SizeKind.SHAPE:
+            self.sheet.gaps.append(gap)
+            return gap
         if value.numel() == 1 and not value.is_complex():
             gap.values = float(first), float(value)
         elif self.pins and not found.is_near and value.is_floating_point():
