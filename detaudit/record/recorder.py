@@ -242,9 +242,8 @@ class Recorder:
         self._measurements.last_step = last
         self.set_phase(Phase.FORWARD)
 
-    def begin_sample(self, part: Part) -> None:
-        if self._side:
-            self._side.visits.pairing.sample = part
+    def wants_sample(self, part: Part) -> bool:
+        return self._side is None or self._side.wants_sample(part)
 
     def without_namesake(self, weights: Iterable[str]) -> None:
         if self._side:

@@ -126,6 +126,7 @@ class SideRun:
     wide: bool = False  # in float64
     wide_at_once: bool = False  # from the start of the first step, since no module is called
     inside: frozenset[tuple[int, str, int]] = frozenset()  # calls whose own ops are compared: step, call and piece
+    last: frozenset[tuple[Point, int]] = frozenset()  # a model's run ends once it has met these, each with its piece
     trails: frozenset[Owner] = frozenset()  # modules whose own calls of torch are noted
     compiled: tuple[str, ...] = ("",)  # the modules that the variant `compile` compiles
     eager: tuple[str, ...] = ()  # and those inside them that it leaves out

@@ -176,7 +176,8 @@ class SideSearch:
         steps, inside = self._task.steps, frozenset((gap.point.step, gap.call, gap.piece) for gap in firsts)
         self._task = replace(self._task, steps=range(steps.start, max(gap.point.step for gap in firsts) + 1))
         gradients = any(gap.phase is Phase.BACKWARD or gap.again for gap in firsts)
-        task = replace(task, inside=inside, gradients=task.gradients and (gradients or self._is_script))
+        last = frozenset((gap.point, gap.piece) for gap in firsts if not gradients)
+        task = replace(task, inside=inside, last=last, gradients=task.gradients and (gradients or self._is_script))
         try:
             self._keep("finding the lines", task)
             found = by_key(self._compare("finding the lines", replace(task, pinning=Pinning.ALL)).gaps)

@@ -11,6 +11,7 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.sides import parts
 from detaudit.record.sides.distance import Distance, distance, epsilon_of, factor, peak, unlike
 from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
@@ -77,6 +78,7 @@ class Meeting:
         self._choices: dict[tuple[object, ...], int] = {}
         self._met: set[tuple[Point, str]] = set()
         self._last_step = -1
+        self._to_come = {(point, piece * task.second) for point, piece in task.last}
 
     @property
     def step(self) -> int:
@@ -129,6 +131,9 @@ class Meeting:
 
     def meet(self, spot: Spot, named: Named) -> Met | None:
         """Keep or compare these. None if the first side has no such point."""
+        if self.task.last and not (self._to_come or self._log.plan.is_script or self._log.thread().backward):
+            raise LoopEnded
+        self._to_come.discard((spot.point, spot.piece))
         if not spot.trains and self.step == self.task.resumed_at:
             return None
         if not self.task.wide:

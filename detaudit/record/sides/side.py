@@ -15,15 +15,17 @@ from detaudit.record.sides.calls import Visits
 from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.models import Models
+from detaudit.record.sides.parts import Part
 from detaudit.record.sides.state import CarriedState
 from detaudit.record.sides.trail import Trail
 from detaudit.record.watch.names import Names
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import Edge, Owner, Point, SideRun, Unpaired
+from detaudit.trace.sides import EPSILON_64, Edge, Owner, Pinning, Point, SideRun, Unpaired
 from detaudit.trace.sites import Site
 
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
 _UNKNOWN = Owner("?", "?")
+_BEYOND_ANY_NOISE = 1e-3
 _TF32 = 2.0**-10
 
 
@@ -56,6 +58,15 @@ class Side:
         """A model's or a function's loop is about to start."""
         if self._task.wide_at_once:
             self._widen()
+
+    def wants_sample(self, part: Part) -> bool:
+        """A search leaves out the samples that could tell it nothing more."""
+        self.visits.pairing.sample = part
+        if self._task.inside:
+            return any(piece == part.rows.start for _, _, piece in self._task.inside)
+        errors = (gap.error for gap in self.sheet.gaps if gap.role and gap.epsilon == EPSILON_64)
+        settled = self._task.wide and max(errors, default=0) > _BEYOND_ANY_NOISE
+        return not (settled and self._task.pinning is Pinning.HELD)
 
     def _widen(self) -> None:
         """The first step that is compared begins."""

@@ -98,6 +98,6 @@ class SampleLoop(Loop):
             for _ in self._steps(arguments.by_name):
                 before = Snapshot(self._model, parameters=False)
                 for part, sample in self._batch.samples():
-                    before.restore()
-                    self._watcher.begin_sample(part)
-                    self._call(sample)
+                    if self._watcher.wants_sample(part):
+                        before.restore()
+                        self._call(sample)

@@ -9,23 +9,41 @@ from typing import Any
 import torch
 from torch import nn
 
+from detaudit.record.sides.kept import dense, fingerprint
 from detaudit.trace.plan import Plan
 from detaudit.trace.sides import SideRun
 from detaudit.workloads.child.flags import read_settings, settings_restored, write_settings
 from detaudit.workloads.child.job import build, build_port
-from detaudit.workloads.child.loops import BuiltModel
+from detaudit.workloads.child.loops import BuiltModel, loop_of
 from detaudit.workloads.child.variants import REBUILT, run_side
 from detaudit.workloads.child.watcher import Watcher
 from detaudit.workloads.snapshot import Snapshot
 
 
+class _AsBuilt:
+    """Puts a model back. Parameters that no loop should change are only checked, which saves a copy of them."""
+
+    def __init__(self, model: nn.Module, *others: object, changes: bool) -> None:
+        self.model, self.settings = model, read_settings()
+        changes |= any(nn.parameter.is_lazy(each) or not each.is_cpu for each in model.parameters())
+        self._snapshot = Snapshot(model, *others, parameters=changes)
+        self._checked = [] if changes else [(p, p.data, fingerprint(dense(p.data))) for p in model.parameters()]
+
+    def restore(self) -> bool:
+        """False if it has to be built again."""
+        self._snapshot.restore()
+        torch.clear_autocast_cache()
+        for parameter, data, _ in self._checked:
+            parameter.grad, parameter.data = None, data
+        return all(fingerprint(dense(data)) == before for _, data, before in self._checked)
+
+
 @dataclass
 class _Build:
     built: BuiltModel
-    settings: dict[str, object]
-    snapshot: Snapshot
+    first: _AsBuilt
     remarks: list[str]
-    port: tuple[nn.Module, dict[str, object], Snapshot] | None = None
+    port: _AsBuilt | None = None
 
 
 _shared: list[_Build] = []
@@ -37,28 +55,29 @@ def perform_side(spec: Mapping[str, Any], plan: Plan, watcher: Watcher, loaded: 
         _shared.clear()
     with settings_restored():
         before = read_settings()
-        if not _shared:
-            remarks: list[str] = []
-            built = build(spec, lambda _: loaded(), remarks.append)
-            snapshot = Snapshot(built.model, built.args, dict(built.kwargs), built.step, built.loss_function)
-            _shared.append(_Build(built, read_settings(), snapshot, remarks))
-        first, port = _shared[0], None
-        for remark in first.remarks:
+        shared = _shared.pop() if _shared else _build(spec, loaded)
+        for remark in shared.remarks:
             watcher.remark(remark)
-        if variant and variant.key in REBUILT and first.port is None:
+        if variant and variant.key in REBUILT and shared.port is None:
             write_settings(before)
             path = list(sys.path)
-            model = build_port({**spec, variant.key: variant.value})
+            shared.port = _AsBuilt(build_port({**spec, variant.key: variant.value}), changes=True)
             sys.path += [folder for folder in path if folder not in sys.path]  # the first may import late
-            first.port = model, read_settings(), Snapshot(model)
-            first.snapshot.restore()
-        if variant and first.port:
-            port = first.port[0]
-        write_settings(first.port[1] if port is not None and first.port else first.settings)
+            shared.first.restore()  # the generators
+        port = shared.port if variant else None
+        write_settings((port or shared.first).settings)
         try:
-            run_side(first.built, spec, plan, watcher, port)
+            run_side(shared.built, spec, plan, watcher, port.model if port else None)
         finally:
-            if port is not None and first.port:
-                first.port[2].restore()
-            first.snapshot.restore()
-            torch.clear_autocast_cache()
+            if port:
+                port.restore()
+            if shared.first.restore():
+                _shared.append(shared)
+
+
+def _build(spec: Mapping[str, Any], loaded: Callable[[], None]) -> _Build:
+    remarks: list[str] = []
+    built = build(spec, lambda _: loaded(), remarks.append)
+    others = built.args, dict(built.kwargs), built.step, built.loss_function
+    trains = loop_of(spec, built.step is not None) in ("train", "step")
+    return _Build(built, _AsBuilt(built.model, *others, changes=trains), remarks)

@@ -20,8 +20,8 @@ class Watcher(Protocol):
 
     def begin_step(self, step: int, last: bool) -> None: ...
 
-    def begin_sample(self, part: Part) -> None:
-        """The model is about to be given this part of its batch alone."""
+    def wants_sample(self, part: Part) -> bool:
+        """Is the model to be given this part of its batch alone? If so, that comes next."""
 
     def without_namesake(self, weights: Iterable[str]) -> None:
         """These weights of a port were not given the first model's."""
