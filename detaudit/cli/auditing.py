@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from detaudit.spec.load import load_specs
 from detaudit.spec.model import KEYS
+from detaudit.spec.target import split_target
 
 
 def audit_command(flags: dict[str, Any]) -> int:
@@ -19,6 +20,7 @@ def audit_command(flags: dict[str, Any]) -> int:
     from detaudit.cli.output import Output
 
     arguments = [(spec.folder or Path()) / word for spec in specs for word in spec.script or ()]
+    arguments += [word for spec in specs if spec.variant for word in _words(spec.variant.value)]
     output = Output.from_flags(flags, [*_paths([config, *specs]), *filter(os.path.isfile, arguments)])
 
     from detaudit.cli.progress import progress_display
@@ -33,6 +35,12 @@ def audit_command(flags: dict[str, Any]) -> int:
     status = output.deliver(reports)
     answered = all(report.verdict.exit_status < 2 and not report.unfinished for report in reports)
     return 0 if update and answered and all(spec.baseline for spec in specs) else status
+
+
+def _words(value: object) -> list[Path]:
+    """What may be a file among the values of a variant."""
+    words = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return [Path(split_target(word)[0]) for word in words if isinstance(word, str)]
 
 
 def _paths(value: object) -> Iterator[Path]:

@@ -44,19 +44,19 @@ class Point(NamedTuple):
     backward: int = 0  # for the gradients of those values: which backward pass, from 1
 
 
-class Owner(NamedTuple):
+class ModuleKey(NamedTuple):
     """A module, by the names that both sides give it."""
 
     model: str
     module: str
 
 
-GapKey = tuple[Point, int, bool, str]
+DeltaKey = tuple[Point, int, bool, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Culprit:
-    """The op of a module's own code at which a gap began."""
+    """The op of a module's own code at which a delta began."""
 
     op: str | None
     stack: tuple[Frame, ...]
@@ -65,7 +65,7 @@ class Culprit:
 
 
 @dataclass(kw_only=True, slots=True)
-class Gap:
+class Delta:
     """One tensor that differs between the sides at a point."""
 
     point: Point
@@ -73,16 +73,16 @@ class Gap:
     again: bool  # in a recomputation
     trimmed: bool  # the sample has lost its padding
     name: str
-    owner: Owner | None  # whose own code ran since the point before; None is outside any module
+    owner: ModuleKey | None  # whose own code ran since the point before; None is outside any module
     call: str  # of the owner
-    at: Owner | None  # whose input or output it is
+    at: ModuleKey | None  # whose input or output it is
     phase: Phase
     role: Role | None  # if it is a result
     size: Size
     scale: float  # the magnitude that it is measured against
     epsilon: float  # of the coarser dtype; 0 for whole numbers
     stack: tuple[Frame, ...] = ()
-    sharers: tuple[Owner, ...] = ()  # of a tied parameter
+    sharers: tuple[ModuleKey, ...] = ()  # of a tied parameter
     values: tuple[float, float] | None = None  # if there is only one on each side
     factor: float | None = None  # if the second side's is a multiple of the first's
     missing: bool = False  # the second side has no such value
@@ -90,7 +90,7 @@ class Gap:
     culprit: Culprit | None = None
 
     @property
-    def key(self) -> GapKey:
+    def key(self) -> DeltaKey:
         return self.point, self.piece, self.again, self.name
 
     @property
@@ -121,20 +121,20 @@ class SideRun:
     layers: bool = False  # compare at every module call, and not only results
     gradients: bool = False  # and the gradients there too
     pinning: Pinning = Pinning.NONE
-    held: frozenset[GapKey] = frozenset()
+    held: frozenset[DeltaKey] = frozenset()
     exact: bool = False  # a held value is replaced, rather than corrected by the difference that was measured
     wide: bool = False  # in float64
     wide_at_once: bool = False  # from the start of the first step, since no module is called
     inside: frozenset[tuple[int, str, int]] = frozenset()  # calls whose own ops are compared: step, call and piece
     last: frozenset[tuple[Point, int]] = frozenset()  # a model's run ends once it has met these, each with its piece
-    trails: frozenset[Owner] = frozenset()  # modules whose own calls of torch are noted
+    trails: frozenset[ModuleKey] = frozenset()  # modules whose own calls of torch are noted
     compiled: tuple[str, ...] = ("",)  # the modules that the variant `compile` compiles
     eager: tuple[str, ...] = ()  # and those inside them that it leaves out
     tolerance: Tolerance | None = None
     limit: int = 0  # bytes of values, after which no further step is kept
 
 
-class Unpaired(StrEnum):
+class LeftOut(StrEnum):
     """Why a result was not compared, worded to follow a count."""
 
     ONE_SIDE = "that only one side has"
@@ -146,7 +146,7 @@ class Unpaired(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class ModuleTraits:
     """What a module is like, for the words of a finding."""
 
     model: str  # as the user's code calls it
@@ -176,16 +176,16 @@ class Sheet:
     counts: Counter[Role] = field(default_factory=Counter)  # of the tensors in those
     starts: dict[int, int] = field(default_factory=dict)  # fingerprints of the parameters that each step starts from
     start_norm: float = 0.0  # of the first of those
-    modules: dict[Owner, Traits] = field(default_factory=dict)  # in the order of their first calls
+    modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)  # in the order of their first calls
     calls: int = 0
     recomputes: bool = False
     has_optimizer: bool = False
-    gaps: list[Gap] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
     equal: int = 0  # results
-    unpaired: dict[tuple[Role, Unpaired], list[str]] = field(default_factory=dict)
+    unpaired: dict[tuple[Role, LeftOut], list[str]] = field(default_factory=dict)
     epsilon: float = 0.0  # of the coarsest precision that it was seen to compute in
-    narrow: dict[Owner, str] = field(default_factory=dict)  # an op of each module that has no float64
-    trails: dict[Owner, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)  # each call, with its stack
+    narrow: dict[ModuleKey, str] = field(default_factory=dict)  # an op of each module that has no float64
+    trails: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)  # each call, with its stack
     full_at: int | None = None  # the first step whose values were not kept, for want of room
     remarks: list[str] = field(default_factory=list)
     strangers: tuple[str, ...] = ()  # weights of a port that found no namesake

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from detaudit.report.model import Account, Change, Coverage, Skipped
 from detaudit.report.phrases import listing, result_label, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import Unpaired
+from detaudit.trace.sides import LeftOut
 from detaudit.vary.align import Alignment
 from detaudit.vary.launch import Sheets
 
-_EXPECTED = (Unpaired.NO_BATCH_AXIS, Unpaired.CACHE, Unpaired.SPLIT)
+_EXPECTED = (LeftOut.NO_BATCH_AXIS, LeftOut.CACHE, LeftOut.SPLIT)
 
 
 def account_of(compared: Sheets, alignment: Alignment, *, is_script: bool) -> Account:
-    names: dict[tuple[Role, Unpaired], list[str]] = {}
+    names: dict[tuple[Role, LeftOut], list[str]] = {}
     for sheet in compared.all:
         for key, each in sheet.unpaired.items():
             names.setdefault(key, []).extend(each)

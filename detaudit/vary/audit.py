@@ -15,9 +15,10 @@ from detaudit.report.wording import ENDINGS
 from detaudit.trace.sides import SideRun, Variant
 from detaudit.vary.account import account_of, changes_of, coverage_of, why_no_pass
 from detaudit.vary.align import Alignment, align
-from detaudit.vary.findings import Wording, layer_table
+from detaudit.vary.compiled import CompiledSearch
+from detaudit.vary.findings import SideFindings, layer_table
 from detaudit.vary.launch import Sheets, Sides
-from detaudit.vary.search import PLAIN, CompiledSearch, Outcome, SideSearch
+from detaudit.vary.search import PLAIN, SideOutcome, SideSearch
 
 
 def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path) -> Report:
@@ -49,7 +50,7 @@ class _TwoSides:
     def __init__(self, runner: Runner, options: Options, sides: Sides) -> None:
         self._runner, self._options, self._sides = runner, options, sides
         self._variant, self._is_script = sides.variant, sides.plan.is_script
-        self._known: tuple[list[Sheets], Alignment, Outcome] | None = None
+        self._known: tuple[list[Sheets], Alignment, SideOutcome] | None = None
         self._own: list[Finding] = []  # accepted origins of a side that does not repeat
 
     def run(self) -> Report:
@@ -65,7 +66,7 @@ class _TwoSides:
                 return unsteady
             raise
         task = replace(alignment.task(base), wide_at_once=not surveys[0].main.calls)
-        outcome = Outcome(surveys[0], Sheets([], []))
+        outcome = SideOutcome(surveys[0], Sheets([], []))
         if alignment.differing:
             sides.swapped = alignment.swap and not sides.second_reads_first
             task = replace(task, values=PLAIN, layers=self._variant.key != "compile")
@@ -111,11 +112,11 @@ class _TwoSides:
             assert failure is not None
             return no_answer(failure, runs=self._runner.runs)
         (surveys, alignment, outcome), is_script = self._known, self._is_script
-        wording = Wording(outcome, self._variant, resumed=bool(alignment.offset), swapped=self._sides.swapped)
+        wording = SideFindings(outcome, self._variant, resumed=bool(alignment.offset), swapped=self._sides.swapped)
         findings, warnings = self._options.policy.apply([*wording.findings(), *self._own])
         account = account_of(outcome.plain, alignment, is_script=is_script)
         differing = outcome.plain.differing
-        tolerated = bool(self._options.tolerance) and all(gap.within for gap in differing)
+        tolerated = bool(self._options.tolerance) and all(delta.within for delta in differing)
         accepted = all(finding.allowed for finding in findings) and outcome.judged is not None
         gap = why_no_pass(surveys, alignment, account, is_script=is_script)
         if outcome.full_at is not None:

@@ -8,47 +8,47 @@ from detaudit.files import shown_frame
 from detaudit.report.model import Evidence, Finding, Layer, LayerError, Related, Result, Status
 from detaudit.report.phrases import listing, module_label
 from detaudit.terms import Frame, Phase, SizeKind
-from detaudit.trace.sides import Edge, Gap, Owner, Variant
+from detaudit.trace.sides import Delta, Edge, ModuleKey, Variant
 from detaudit.trace.sites import user_frame
-from detaudit.vary.judge import Source, by_key
-from detaudit.vary.search import Outcome
+from detaudit.vary.judge import DeltaSource, by_key
+from detaudit.vary.search import SideOutcome
 from detaudit.vary.words import Case, rounding_words, words_of
 
-_LayerKey = tuple[Owner | None, Phase]
+_LayerKey = tuple[ModuleKey | None, Phase]
 
 
-class Wording:
-    def __init__(self, outcome: Outcome, variant: Variant, *, resumed: bool, swapped: bool) -> None:
+class SideFindings:
+    def __init__(self, outcome: SideOutcome, variant: Variant, *, resumed: bool, swapped: bool) -> None:
         self._outcome, self._variant, self._resumed, self._swapped = outcome, variant, resumed, swapped
         self._modules = outcome.first.modules | outcome.plain.modules
         self._several = len({traits.model for traits in outcome.plain.modules.values()}) > 1
-        pinned = outcome.pinned.gaps if outcome.pinned and outcome.judged else []
+        pinned = outcome.pinned.deltas if outcome.pinned and outcome.judged else []
         self._narrow = by_key(pinned)
-        self._origins = [(source, gap) for source in outcome.sources for gap in source.firsts()]
-        self._rounding = self._rounding_gaps(pinned)
+        self._origins = [(source, delta) for source in outcome.sources for delta in source.firsts()]
+        self._rounding = self._rounding_deltas(pinned)
 
-    def _rounding_gaps(self, pinned: list[Gap]) -> dict[_LayerKey, Gap]:
-        """The largest gap of each layer that is no other kind of origin."""
+    def _rounding_deltas(self, pinned: list[Delta]) -> dict[_LayerKey, Delta]:
+        """The largest delta of each layer that is no other kind of origin."""
         outcome = self._outcome
         others = {key for source in (*outcome.sources, *outcome.harmless) for key in source.keys}
-        origins = {gap.owner for _, gap in self._origins if gap.owner}
+        origins = {delta.owner for _, delta in self._origins if delta.owner}
         if self._variant.key == "compile":  # only the whole was seen at the program's own precision
-            pinned = [] if outcome.sources else [replace(gap, owner=Owner("", "")) for gap in pinned]
-        gaps = [gap for gap in pinned if gap.key not in others and gap.owner not in origins]
-        gaps = [gap for gap in gaps if gap.epsilon and gap.point.edge is not Edge.SETTING]
-        if not gaps and not outcome.sources:  # what cancels must have left its rounding behind
-            gaps = [replace(gap, role=None) for gap in outcome.plain.differing] if outcome.judged else []
-        largest: dict[_LayerKey, Gap] = {}
-        for gap in gaps:
-            key = gap.owner, gap.phase
-            largest[key] = max(largest.get(key, gap), gap, key=lambda each: each.error)
+            pinned = [] if outcome.sources else [replace(delta, owner=ModuleKey("", "")) for delta in pinned]
+        deltas = [delta for delta in pinned if delta.key not in others and delta.owner not in origins]
+        deltas = [delta for delta in deltas if delta.epsilon and delta.point.edge is not Edge.SETTING]
+        if not deltas and not outcome.sources:  # what cancels must have left its rounding behind
+            deltas = [replace(delta, role=None) for delta in outcome.plain.differing] if outcome.judged else []
+        largest: dict[_LayerKey, Delta] = {}
+        for delta in deltas:
+            key = delta.owner, delta.phase
+            largest[key] = max(largest.get(key, delta), delta, key=lambda each: each.error)
         return largest
 
     def findings(self) -> list[Finding]:
         """One for each place: different computations first, then rounding by its size."""
-        found = [self._finding(self._cause(gap), source, gap) for source, gap in self._origins]
-        ranked = sorted(self._rounding.values(), key=lambda gap: -gap.error)
-        found += [self._finding(Cause.ROUNDING, Source([gap]), gap) for gap in ranked]
+        found = [self._finding(self._cause(delta), source, delta) for source, delta in self._origins]
+        ranked = sorted(self._rounding.values(), key=lambda delta: -delta.error)
+        found += [self._finding(Cause.ROUNDING, DeltaSource([delta]), delta) for delta in ranked]
         places: dict[object, Finding] = {}
         for finding in found:
             key = finding.place, finding.model, finding.module_type, finding.module is None and finding.headline
@@ -56,33 +56,33 @@ class Wording:
             places[key] = replace(first, modules=tuple(dict.fromkeys(first.modules + finding.modules)))
         return list(places.values())
 
-    def _cause(self, gap: Gap) -> Cause:
-        return Cause.LOST_STATE if self._resumed or gap.again else Cause.COMPUTATION
+    def _cause(self, delta: Delta) -> Cause:
+        return Cause.LOST_STATE if self._resumed or delta.again else Cause.COMPUTATION
 
-    def _finding(self, cause: Cause, source: Source, gap: Gap) -> Finding:
-        outcome, owner = self._outcome, gap.owner
+    def _finding(self, cause: Cause, source: DeltaSource, delta: Delta) -> Finding:
+        outcome, owner = self._outcome, delta.owner
         traits = self._modules.get(owner) if owner else None
         strangers = (name for name in outcome.plain.main.strangers if owner and self._holder(name) == owner.module)
-        firsts = (each.gaps[0] for each in (*outcome.sources, *outcome.harmless))
+        firsts = (each.deltas[0] for each in (*outcome.sources, *outcome.harmless))
         case = Case(
-            gap=gap,
+            delta=delta,
             source=source,
             variant=self._variant,
             judged=outcome.judged,
             resumed=self._resumed,
             traits=traits,
             other=outcome.first.modules.get(owner) if owner else None,
-            at=self._label(gap.at),
-            padded=all(each.trimmed for each in source.gaps if each.owner == owner),
+            at=self._label(delta.at),
+            padded=all(each.trimmed for each in source.deltas if each.owner == owner),
             swapped=self._swapped,
             strangers=tuple(strangers),
             generators=tuple(each.name for each in firsts if each.point.edge is Edge.GENERATOR),
         )
         words = rounding_words(case) if cause is Cause.ROUNDING else words_of(case)
-        stack = tuple(map(shown_frame, self._stack(gap)))
+        stack = tuple(map(shown_frame, self._stack(delta)))
         frame = user_frame(stack)
-        others = gap.culprit.others if gap.culprit else ()
-        size = self._narrow.get(gap.key, gap).size
+        others = delta.culprit.others if delta.culprit else ()
+        size = self._narrow.get(delta.key, delta).size
         if size.kind is not SizeKind.SHAPE:
             size = replace(size, kind=SizeKind.ROUNDING if cause is Cause.ROUNDING else SizeKind.GROSS)
         return Finding(
@@ -95,36 +95,36 @@ class Wording:
             module_type=traits.kind if traits else None,
             model=traits.model if traits and self._several else None,
             modules=(owner.module,) if owner else (),
-            phase=gap.phase,
-            step=gap.point.step,
-            op=gap.culprit.op if gap.culprit else None,
+            phase=delta.phase,
+            step=delta.point.step,
+            op=delta.culprit.op if delta.culprit else None,
             file=frame.file if frame else None,
             line=frame.line if frame else None,
             source=frame.source if frame else None,
             stack=stack,
             related=tuple(Related(label="or here", frame=shown_frame(each)) for each in others[:3]),
             notes=words.notes,
-            size=None if gap.point.edge in (Edge.GENERATOR, Edge.SETTING) or gap.missing else size,
+            size=None if delta.point.edge in (Edge.GENERATOR, Edge.SETTING) or delta.missing else size,
             fix=words.fix,
         )
 
-    def _stack(self, gap: Gap) -> tuple[Frame, ...]:
+    def _stack(self, delta: Delta) -> tuple[Frame, ...]:
         """Without an op to blame, a module of the user's is named by its `def`, since any of its lines may do."""
-        if gap.culprit:
-            return gap.culprit.stack
-        traits = self._modules.get(gap.owner) if gap.owner else None
+        if delta.culprit:
+            return delta.culprit.stack
+        traits = self._modules.get(delta.owner) if delta.owner else None
         if traits is None:
-            return gap.stack
+            return delta.stack
         return traits.called_from + (() if traits.built_in else traits.definition)
 
     def _holder(self, weight: str) -> str:
         """The innermost module around a weight that both sides call."""
         shared = self._outcome.first.modules.keys() & self._outcome.plain.modules.keys()
-        while (weight := weight.rpartition(".")[0]) and Owner("", weight) not in shared:
+        while (weight := weight.rpartition(".")[0]) and ModuleKey("", weight) not in shared:
             pass
         return weight
 
-    def _label(self, owner: Owner | None) -> str:
+    def _label(self, owner: ModuleKey | None) -> str:
         if owner is None or owner not in self._modules:
             return "the model"
         traits = self._modules[owner]
@@ -133,13 +133,13 @@ class Wording:
 
     def errors(self) -> list[LayerError]:
         """Each layer in the order in which its output is ready, then those that are origins in other phases."""
-        totals: dict[Owner, float] = {}
-        for gap in self._outcome.plain.gaps:
-            if gap.at and gap.point.edge is Edge.OUTPUT:
-                totals[gap.at] = max(totals.get(gap.at, 0.0), gap.error)
-        added = {key: (Cause.ROUNDING, gap.error) for key, gap in self._rounding.items()}
-        for _, gap in self._origins:
-            added[gap.owner, gap.phase] = self._cause(gap), self._narrow.get(gap.key, gap).error
+        totals: dict[ModuleKey, float] = {}
+        for delta in self._outcome.plain.deltas:
+            if delta.at and delta.point.edge is Edge.OUTPUT:
+                totals[delta.at] = max(totals.get(delta.at, 0.0), delta.error)
+        added = {key: (Cause.ROUNDING, delta.error) for key, delta in self._rounding.items()}
+        for _, delta in self._origins:
+            added[delta.owner, delta.phase] = self._cause(delta), self._narrow.get(delta.key, delta).error
         called = [owner for owner in self._outcome.plain.modules if owner in self._outcome.first.modules]
         order = list(_ends_first(called))
         keys: list[_LayerKey] = [(owner, Phase.FORWARD) for owner in order]
@@ -162,16 +162,22 @@ class Wording:
 
     def results(self) -> list[Result]:
         firsts: dict[tuple[str, str], Result] = {}
-        for gap in self._outcome.plain.differing:
-            name = gap.name or (f"at line {frame.line}" if (frame := user_frame(gap.stack)) and not gap.at else "")
-            result = Result(role=str(gap.role), name=name, step=gap.point.step, size=gap.size, tolerated=gap.within)
+        for delta in self._outcome.plain.differing:
+            name = delta.name or (
+                f"at line {frame.line}" if (frame := user_frame(delta.stack)) and not delta.at else ""
+            )
+            result = Result(
+                role=str(delta.role), name=name, step=delta.point.step, size=delta.size, tolerated=delta.within
+            )
             known = firsts.setdefault((result.role, name), result)
-            firsts[result.role, name] = replace(known, tolerated=known.tolerated and gap.within)
+            firsts[result.role, name] = replace(known, tolerated=known.tolerated and delta.within)
         return list(firsts.values())
 
     def remarks(self) -> list[str]:
-        owners = {gap.owner: None for source in self._outcome.harmless for gap in source.gaps if gap.owner}
-        forward = {gap.owner for source in self._outcome.harmless for gap in source.gaps if gap.phase is Phase.FORWARD}
+        owners = {delta.owner: None for source in self._outcome.harmless for delta in source.deltas if delta.owner}
+        forward = {
+            delta.owner for source in self._outcome.harmless for delta in source.deltas if delta.phase is Phase.FORWARD
+        }
         names = [module_label(owner.module) for owner in owners if owner in forward]
         return [f"values inside {listing(names, 3)} differ, but that cancels or reaches no result"] if names else []
 
@@ -190,9 +196,9 @@ def layer_table(errors: list[LayerError]) -> list[Layer]:
     ]
 
 
-def _ends_first(owners: list[Owner]) -> Iterator[Owner]:
+def _ends_first(owners: list[ModuleKey]) -> Iterator[ModuleKey]:
     """From the order in which modules are entered to that in which they return."""
-    entered: list[Owner] = []
+    entered: list[ModuleKey] = []
     for owner in owners:
         while entered and not _holds(entered[-1], owner):
             yield entered.pop()
@@ -200,5 +206,5 @@ def _ends_first(owners: list[Owner]) -> Iterator[Owner]:
     yield from reversed(entered)
 
 
-def _holds(outer: Owner, inner: Owner) -> bool:
+def _holds(outer: ModuleKey, inner: ModuleKey) -> bool:
     return outer.model == inner.model and (not outer.module or inner.module.startswith(f"{outer.module}."))

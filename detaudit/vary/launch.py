@@ -12,7 +12,7 @@ from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
-from detaudit.trace.sides import Gap, Owner, Pinning, Sheet, SideRun, Traits, Variant, read_sheets
+from detaudit.trace.sides import Delta, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
 from detaudit.workloads.workload import Workload
 
 MAX_KEPT = 20 * 10**9
@@ -37,16 +37,16 @@ class Sheets:
         return max(self.ends, key=lambda end: (end.steps, end.module_calls or 0), default=End())
 
     @cached_property
-    def gaps(self) -> list[Gap]:
-        return [gap for sheet in self.all for gap in sheet.gaps]
+    def deltas(self) -> list[Delta]:
+        return [delta for sheet in self.all for delta in sheet.deltas]
 
     @cached_property
-    def differing(self) -> list[Gap]:
-        """The gaps in results."""
-        return [gap for gap in self.gaps if gap.role]
+    def differing(self) -> list[Delta]:
+        """The deltas in results."""
+        return [delta for delta in self.deltas if delta.role]
 
     @cached_property
-    def modules(self) -> dict[Owner, Traits]:
+    def modules(self) -> dict[ModuleKey, ModuleTraits]:
         return {owner: traits for sheet in self.all for owner, traits in sheet.modules.items()}
 
 
@@ -103,11 +103,11 @@ class Sides:
         self._first_ran_last = False
         workload = self._runner.workload
         if variant:
-            workload = _Variant(workload, self.variant, self._folder if self.second_reads_first else None)
+            workload = _SecondSide(workload, self.variant, self._folder if self.second_reads_first else None)
         return self._runner.for_workload(workload)
 
 
-class _Variant:
+class _SecondSide:
     """The second side as a workload of its own. With a folder for it, each run follows one of the first side."""
 
     def __init__(self, workload: Workload, variant: Variant, folder: Path | None) -> None:

@@ -6,40 +6,40 @@ from dataclasses import dataclass, field, replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import EPSILON_32, Culprit, Edge, Gap, GapKey, Owner, Pinning, SideRun
-from detaudit.vary.judge import NOISE_64, Judged, Source, by_key, is_beyond, is_slight, persists, sources_of
+from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, Edge, ModuleKey, Pinning, SideRun
+from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, is_slight, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
 
 PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
-FADING = 1e-3  # amid the noise of ops without float64, a gap has cancelled if this share of it is left
+FADING = 1e-3  # amid the noise of ops without float64, a delta has cancelled if this share of it is left
 MAX_FOR_PAIRS = 4  # sources, among which two that cancel each other are looked for
 
 
 @dataclass
-class Outcome:
+class SideOutcome:
     """What the runs of two sides have established so far."""
 
     first: Sheets  # these two ran with nothing held fixed
     plain: Sheets
     pinned: Sheets | None = None  # each module was given the first side's inputs
     judged: Judged | None = None
-    sources: list[Source] = field(default_factory=list)  # of more than rounding
-    harmless: list[Source] = field(default_factory=list)  # they differ by more than rounding, and reach no result
+    sources: list[DeltaSource] = field(default_factory=list)  # of more than rounding
+    harmless: list[DeltaSource] = field(default_factory=list)  # they differ by more than rounding, and reach no result
     explained: bool = False
     full_at: int | None = None  # from this step on there was no room to keep values
     remarks: list[str] = field(default_factory=list)
 
 
 class SideSearch:
-    """The first side keeps its values. The second is given them at every point, so each gap is an origin.
+    """The first side keeps its values. The second is given them at every point, so each delta is an origin.
 
-    The same in float64 shows which gaps stay. Each of those is then let go while the others are corrected by the
+    The same in float64 shows which deltas stay. Each of those is then let go while the others are corrected by the
     difference that was measured, which unlike a replacement lets an earlier difference pass through.
     """
 
-    def __init__(self, sides: Sides, task: SideRun, offset: int, outcome: Outcome) -> None:
+    def __init__(self, sides: Sides, task: SideRun, offset: int, outcome: SideOutcome) -> None:
         self._sides, self._task, self._offset, self._outcome = sides, task, offset, outcome
-        self._plain = by_key(outcome.plain.gaps)
+        self._plain = by_key(outcome.plain.deltas)
         self._narrow = dict(self._plain)
         self._epsilon = max(sheet.epsilon for sheets in (outcome.first, outcome.plain) for sheet in sheets.all)
         self._noise = 0.0  # that ops without float64 leave in the results
@@ -53,17 +53,22 @@ class SideSearch:
             self._task = replace(self._task, values=TAPPED)
             self._keep("keeping gradients", self._task)
         outcome.pinned = self._compare("giving each layer equal inputs", replace(self._task, pinning=Pinning.ALL))
-        self._narrow = by_key(outcome.pinned.gaps)
-        if self._offset and all(gap.owner is None or gap.point.edge is Edge.STATE for gap in outcome.pinned.gaps):
-            self._settle(Judged.BITS, outcome.pinned.gaps, replace(self._task, exact=True))
+        self._narrow = by_key(outcome.pinned.deltas)
+        if self._offset and all(
+            delta.owner is None or delta.point.edge is Edge.STATE for delta in outcome.pinned.deltas
+        ):
+            self._settle(Judged.BITS, outcome.pinned.deltas, replace(self._task, exact=True))
             return
         try:
             self._in_float64()
         except RunError as error:
-            reason = str(error).partition("\n")[0]
-            outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
-            gaps = [gap for gap in outcome.pinned.gaps if is_beyond(gap, self._epsilon)]
-            self._settle(Judged.PRECISION, gaps, self._task)
+            self._give_up_float64(error)
+            deltas = [delta for delta in outcome.pinned.deltas if is_beyond(delta, self._epsilon)]
+            self._settle(Judged.PRECISION, deltas, self._task)
+
+    def _give_up_float64(self, error: RunError) -> None:
+        reason = str(error).partition("\n")[0]
+        self._outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
 
     def _keep(self, purpose: str, task: SideRun) -> Sheets:
         kept = self._sides.run(purpose, replace(task, steps=self._task.steps))
@@ -77,8 +82,10 @@ class SideSearch:
 
     def _in_float64(self) -> None:
         outcome, modules = self._outcome, self._outcome.plain.modules
-        gross = [gap for gap in self._narrow.values() if is_beyond(gap, self._epsilon)]
-        own_code = frozenset(gap.owner for gap in gross if gap.owner in modules and not modules[gap.owner].built_in)
+        gross = [delta for delta in self._narrow.values() if is_beyond(delta, self._epsilon)]
+        own_code = frozenset(
+            delta.owner for delta in gross if delta.owner in modules and not modules[delta.owner].built_in
+        )
         wide = replace(self._task, values=WIDE, wide=True, tolerance=None)
         results_only = replace(wide, layers=False, gradients=False)
         kept = self._keep("redoing it in float64", replace(wide, trails=own_code) if gross else results_only)
@@ -94,29 +101,31 @@ class SideSearch:
         if not gross:
             self._keep("keeping layers in float64", wide)
         pinned = self._compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=own_code))
-        staying = [g for g in pinned.gaps if g.key in self._narrow and persists(g, self._narrow[g.key])]
-        real = [gap for gap in staying if not is_slight(gap)]
+        staying = [g for g in pinned.deltas if g.key in self._narrow and persists(g, self._narrow[g.key])]
+        real = [delta for delta in staying if not is_slight(delta)]
         if differs:
-            rest = {gap.key for gap in pinned.gaps if gap.error > NOISE_64} - {gap.key for gap in real}
+            rest = {delta.key for delta in pinned.deltas if delta.error > NOISE_64} - {delta.key for delta in real}
             self._settle(Judged.FLOAT64, real, wide, frozenset(rest))
         else:
             outcome.harmless = self._sources(real)[0]
             self._finish(Judged.FLOAT64, certain=True)
-        owners = {gap.owner for gap in real}
-        self._add_what_float64_hides([gap for gap in gross if gap.owner not in owners], own_code - owners, kept, pinned)
+        owners = {delta.owner for delta in real}
+        self._add_what_float64_hides(
+            [delta for delta in gross if delta.owner not in owners], own_code - owners, kept, pinned
+        )
 
-    def _add_what_float64_hides(self, gone: list[Gap], owners: frozenset[Owner], *wide: Sheets) -> None:
-        """Large gaps that went away are no rounding if they are overflows, or if float64 took another branch."""
+    def _add_what_float64_hides(self, gone: list[Delta], owners: frozenset[ModuleKey], *wide: Sheets) -> None:
+        """Large deltas that went away are no rounding if they are overflows, or if float64 took another branch."""
         outcome, results = self._outcome, self._outcome.plain.differing
-        hidden = [gap for gap in gone if gap.size.non_finite and any(each.size.non_finite for each in results)]
+        hidden = [delta for delta in gone if delta.size.non_finite and any(each.size.non_finite for each in results)]
         if owners:
             task = replace(self._task, trails=owners)
             narrow = self._keep("checking the branches", task), self._compare("checking the branches", task)
             for before, after in reversed(list(zip(narrow, wide, strict=True))):
                 for owner, calls in before.main.trails.items():
                     stack = next((s for call, s in calls.items() if call not in after.main.trails.get(owner, ())), None)
-                    if stack and all(gap.owner != owner for gap in hidden):
-                        hidden += [gap for gap in gone if gap.owner == owner]
+                    if stack and all(delta.owner != owner for delta in hidden):
+                        hidden += [delta for delta in gone if delta.owner == owner]
                         next(g for g in hidden if g.owner == owner).culprit = Culprit(op=None, stack=stack, sure=True)
         for source in self._sources(hidden)[0]:
             outcome.sources.append(replace(source, hidden=True))
@@ -127,22 +136,22 @@ class SideSearch:
             raise RunError("it compared no result")
 
     def _differs(self, sheets: Sheets, judged: Judged, noise: float = 0.0) -> bool:
-        return any(self._stays(gap, judged) and not 0 < gap.error <= noise for gap in sheets.differing)
+        return any(self._stays(delta, judged) and not 0 < delta.error <= noise for delta in sheets.differing)
 
-    def _stays(self, gap: Gap, judged: Judged) -> bool:
+    def _stays(self, delta: Delta, judged: Judged) -> bool:
         if judged is Judged.FLOAT64:
-            return persists(gap, self._plain.get(gap.key))
-        return judged is Judged.BITS or is_beyond(gap, self._epsilon)
+            return persists(delta, self._plain.get(delta.key))
+        return judged is Judged.BITS or is_beyond(delta, self._epsilon)
 
-    def _sources(self, gaps: Sequence[Gap]) -> tuple[list[Source], bool]:
-        return sources_of(gaps, self._outcome.plain.modules, is_script=self._is_script)
+    def _sources(self, deltas: Sequence[Delta]) -> tuple[list[DeltaSource], bool]:
+        return sources_of(deltas, self._outcome.plain.modules, is_script=self._is_script)
 
     def _settle(
-        self, judged: Judged, gaps: Sequence[Gap], task: SideRun, slight: frozenset[GapKey] = frozenset()
+        self, judged: Judged, deltas: Sequence[Delta], task: SideRun, slight: frozenset[DeltaKey] = frozenset()
     ) -> None:
         """Keep the sources that reach a result, and find their lines. What is `slight` is held in every trial."""
         outcome = self._outcome
-        sources, certain = self._sources(gaps)
+        sources, certain = self._sources(deltas)
         outcome.sources, outcome.harmless = sources, []
         # If results differ and nothing else could have made them, a lone source needs no trial.
         is_known = not (slight or self._noise) and (
@@ -156,7 +165,7 @@ class SideSearch:
             others = [source for source in outcome.sources if source not in trial]
             held = slight.union(*(source.keys for source in others))
             released = self._compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=held))
-            largest = max(gap.error for source in trial for gap in source.gaps)
+            largest = max(delta.error for source in trial for delta in source.deltas)
             if not self._differs(released, judged, min(self._noise, FADING * largest)):
                 outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
         self._finish(judged, certain)
@@ -168,78 +177,23 @@ class SideSearch:
     def _find_lines(self, task: SideRun) -> None:
         """Compare the ops of the modules that differ. torch's own layers have no line but the one that calls them."""
         modules = self._outcome.plain.modules
-        firsts = [gap for source in self._outcome.sources for gap in source.firsts()]
+        firsts = [delta for source in self._outcome.sources for delta in source.firsts()]
         firsts = [g for g in firsts if g.owner and g.call and g.point.edge is not Edge.STATE]
-        firsts = [gap for gap in firsts if gap.owner in modules and not modules[gap.owner].built_in]
+        firsts = [delta for delta in firsts if delta.owner in modules and not modules[delta.owner].built_in]
         if not firsts:
             return
-        steps, inside = self._task.steps, frozenset((gap.point.step, gap.call, gap.piece) for gap in firsts)
-        self._task = replace(self._task, steps=range(steps.start, max(gap.point.step for gap in firsts) + 1))
-        gradients = any(gap.phase is Phase.BACKWARD or gap.again for gap in firsts)
-        last = frozenset((gap.point, gap.piece) for gap in firsts if not gradients)
+        steps, inside = self._task.steps, frozenset((delta.point.step, delta.call, delta.piece) for delta in firsts)
+        self._task = replace(self._task, steps=range(steps.start, max(delta.point.step for delta in firsts) + 1))
+        gradients = any(delta.phase is Phase.BACKWARD or delta.again for delta in firsts)
+        last = frozenset((delta.point, delta.piece) for delta in firsts if not gradients)
         task = replace(task, inside=inside, last=last, gradients=task.gradients and (gradients or self._is_script))
         try:
             self._keep("finding the lines", task)
-            found = by_key(self._compare("finding the lines", replace(task, pinning=Pinning.ALL)).gaps)
+            found = by_key(self._compare("finding the lines", replace(task, pinning=Pinning.ALL)).deltas)
         except RunError as error:
             self._outcome.remarks.append(f"the lines were not found: {error}")
             return
         finally:
             self._task = replace(self._task, steps=steps)
-        for gap in firsts:
-            gap.culprit = found[gap.key].culprit if gap.key in found else None
-
-
-class CompiledSearch(SideSearch):
-    """Nothing inside compiled code can be seen without changing it, so ever smaller modules are compiled alone."""
-
-    def run(self) -> None:
-        outcome = self._outcome
-        outcome.pinned = outcome.plain
-        layered = replace(self._task, layers=True, gradients=Role.GRADIENT in outcome.first.main.counts)
-        try:
-            self._locate(Judged.FLOAT64, replace(layered, values=WIDE, wide=True, tolerance=None))
-        except RunError as error:
-            reason = str(error).partition("\n")[0]
-            outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
-            self._locate(Judged.PRECISION, replace(layered, values=TAPPED))
-
-    def _locate(self, judged: Judged, task: SideRun) -> None:
-        outcome, whole = self._outcome, replace(task, layers=False, gradients=False, pinning=Pinning.HELD)
-        modules = self._keep("redoing it eagerly", task).modules
-        for side in (outcome.first, outcome.plain):  # so far only the whole model has been seen
-            side.modules.update(modules)
-        found: dict[str, list[Gap]] = {}
-        while "" not in found:
-            rest = self._compare("compiling the whole model", replace(whole, eager=tuple(found)))
-            self._check_whole(rest)
-            if not self._differs(rest, judged):
-                break
-            staying = [gap for gap in rest.differing if self._stays(gap, judged)]
-            if judged is Judged.FLOAT64 and all(map(is_slight, staying)):
-                break
-            found |= self._smallest({"": staying}, judged, replace(task, eager=tuple(found)))
-            outcome.sources = self._sources([gap for gaps in found.values() for gap in gaps])[0]
-        self._finish(judged, certain=True)
-
-    def _smallest(self, suspects: dict[str, list[Gap]], judged: Judged, task: SideRun) -> dict[str, list[Gap]]:
-        """Of these modules and those inside them, the ones that differ when compiled while none of their parts does."""
-        called = [owner.module for owner in self._outcome.first.modules if owner.module not in task.eager]
-        called = [name for name in called if not any(_is_inside(name, each) for each in task.eager)]
-        inner = [name for name in called if any(_is_inside(name, suspect) for suspect in suspects)]
-        parts = [name for name in inner if not any(_is_inside(name, other) for other in inner)]
-        differing: dict[str, list[Gap]] = {}
-        if parts:
-            run = self._compare("compiling smaller parts", replace(task, compiled=tuple(parts), pinning=Pinning.ALL))
-            for gap in run.gaps:
-                module = gap.owner.module if gap.owner else ""
-                part = next((name for name in parts if module == name or _is_inside(module, name)), None)
-                if part and self._stays(gap, judged) and not is_slight(gap):
-                    differing.setdefault(part, []).append(gap)
-        whole = {name: gaps for name, gaps in suspects.items() if not any(_is_inside(p, name) for p in differing)}
-        smallest = {name: [replace(gap, owner=Owner("", name)) for gap in gaps] for name, gaps in whole.items()}
-        return smallest | (self._smallest(differing, judged, task) if differing else {})
-
-
-def _is_inside(name: str, outer: str) -> bool:
-    return name != outer and (not outer or name.startswith(f"{outer}."))
+        for delta in firsts:
+            delta.culprit = found[delta.key].culprit if delta.key in found else None

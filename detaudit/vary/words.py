@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from detaudit.causes.pattern import Words
 from detaudit.report.phrases import listing, magnitude
 from detaudit.terms import Fix, Phase, Role
-from detaudit.trace.sides import Edge, Gap, Traits, Variant
-from detaudit.vary.judge import Judged, Source
+from detaudit.trace.sides import Delta, Edge, ModuleTraits, Variant
+from detaudit.vary.judge import DeltaSource, Judged
 
 _RANDOM = re.compile("rand|bernoulli|dropout|normal|uniform|multinomial")
 _WHEN = {"batch": "for a sample alone", "compile": "when compiled", "model": "in the port"}
@@ -24,13 +24,13 @@ _GENERATORS = {
 class Case:
     """What the words are chosen from."""
 
-    gap: Gap
-    source: Source
+    delta: Delta
+    source: DeltaSource
     variant: Variant
     judged: Judged | None
     resumed: bool
-    traits: Traits | None  # of its module, on the side that compared
-    other: Traits | None  # and on the side that kept its values
+    traits: ModuleTraits | None  # of its module, on the side that compared
+    other: ModuleTraits | None  # and on the side that kept its values
     at: str  # the module whose input or output differs
     padded: bool
     swapped: bool
@@ -44,12 +44,12 @@ class Case:
     @property
     def names(self) -> str:
         """The values that differ at the same point."""
-        return listing([f"`{gap.name}`" for gap in self.source.gaps if gap.point == self.gap.point], 3)
+        return listing([f"`{delta.name}`" for delta in self.source.deltas if delta.point == self.delta.point], 3)
 
 
 def rounding_words(case: Case) -> Words:
-    subject = "the code outside the model" if case.gap.owner is None else f"`{case.traits and case.traits.kind}`"
-    subject = "the optimizer" if case.gap.phase is Phase.OPTIMIZER else subject
+    subject = "the code outside the model" if case.delta.owner is None else f"`{case.traits and case.traits.kind}`"
+    subject = "the optimizer" if case.delta.phase is Phase.OPTIMIZER else subject
     why = (
         "Given equal inputs its values differ, and in float64 the difference goes away."
         if case.judged is Judged.FLOAT64
@@ -60,10 +60,10 @@ def rounding_words(case: Case) -> Words:
 
 def words_of(case: Case) -> Words:
     """For an origin that is more than rounding."""
-    gap = case.gap
-    if gap.point.edge in (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT, Edge.STATE):
+    delta = case.delta
+    if delta.point.edge in (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT, Edge.STATE):
         headline, why, advice = _of_state(case)
-    elif gap.owner is None:
+    elif delta.owner is None:
         headline, why, advice = _of_outside(case)
     else:
         headline, why, advice = _of_module(case)
@@ -71,24 +71,24 @@ def words_of(case: Case) -> Words:
 
 
 def _of_state(case: Case) -> tuple[str, str, str]:
-    gap, side, start = case.gap, case.side, f"at step {case.gap.point.step:,}"
-    if gap.point.edge is Edge.GENERATOR:
-        read, write = _GENERATORS[gap.name]
+    delta, side, start = case.delta, case.side, f"at step {case.delta.point.step:,}"
+    if delta.point.edge is Edge.GENERATOR:
+        read, write = _GENERATORS[delta.name]
         advice = _SAVE.format(read, f"call {write} last, once nothing else will draw before the next step")
         why = f"It is in another state {start} than on the first side, so other numbers are drawn from there on."
         if case.resumed:
-            return f"{side} does not continue {gap.name}", why, advice
-        return f"{side} draws differently from {gap.name}", why, "Give the added draws a generator of their own."
-    if gap.point.edge is Edge.SETTING:
-        first, second = (gap.values or (None, None))[:: -1 if case.swapped else 1]
-        values = f" It is {second:.6g}, where the first side has {first:.6g}." if gap.values else ""
+            return f"{side} does not continue {delta.name}", why, advice
+        return f"{side} draws differently from {delta.name}", why, "Give the added draws a generator of their own."
+    if delta.point.edge is Edge.SETTING:
+        first, second = (delta.values or (None, None))[:: -1 if case.swapped else 1]
+        values = f" It is {second:.6g}, where the first side has {first:.6g}." if delta.values else ""
         advice = _SAVE.format("the scheduler's `state_dict()`", "load it after the optimizer's")
         advice = advice if case.resumed else "Give both sides the same setting and schedule."
-        headline = f"the optimizer's `{gap.name}` differs in {side}, from step {gap.point.step:,}"
+        headline = f"the optimizer's `{delta.name}` differs in {side}, from step {delta.point.step:,}"
         return headline, f"The schedule or the setting is another one.{values}", advice
-    if gap.point.edge is Edge.MOMENT:
-        keys = dict.fromkeys(f"`{each.name.partition(' of ')[0]}`" for each in case.source.gaps)
-        verb = "lacks" if gap.missing else "has other values for"
+    if delta.point.edge is Edge.MOMENT:
+        keys = dict.fromkeys(f"`{each.name.partition(' of ')[0]}`" for each in case.source.deltas)
+        verb = "lacks" if delta.missing else "has other values for"
         advice = _SAVE.format("`optimizer.state_dict()`", "load it with `optimizer.load_state_dict`")
         why = f"The update {start} starts from other state than on the first side."
         return f"{side} {verb} the optimizer's {listing(list(keys), 4)}", why, advice
@@ -99,26 +99,26 @@ def _of_state(case: Case) -> tuple[str, str, str]:
 
 
 def _of_outside(case: Case) -> tuple[str, str, str]:
-    gap, stays = case.gap, _stays(case)
-    if gap.role is Role.PARAMETER:
+    delta, stays = case.delta, _stays(case)
+    if delta.role is Role.PARAMETER:
         why = f"Given equal gradients and settings, {case.names} come out differently.{stays}"
         return "the optimizer makes another update", why, "Compare the optimizers and their arguments."
-    if gap.role is Role.GRADIENT:
+    if delta.role is Role.GRADIENT:
         why = f"The gradients of {case.names} differ.{stays}"
         advice = "Look at how the loss is weighted, at terms that use the parameters, and at clipping or scaling."
         return "the gradients that reach the update differ", why, advice
-    if gap.role is not None:
+    if delta.role is not None:
         why = f"Every value that came out of a model, and every parameter, was made equal before it.{stays}"
         advice = "Follow the value back from this line." + " Save any running sum or average." * case.resumed
-        return f"{_ROLES.get(gap.role, f'the {gap.role}')} differs", why, advice
-    if gap.phase is Phase.BACKWARD:
+        return f"{_ROLES.get(delta.role, f'the {delta.role}')} differs", why, advice
+    if delta.phase is Phase.BACKWARD:
         why = f"The model's outputs were equal, so the loss, its weight or its labels differ.{stays}"
         advice = (
             "Where a step is made of pieces, sum each piece's losses and divide by the count of the whole step. "
             "A mean of means weighs small pieces too much."
         )
         return f"the loss sends another gradient into {case.at}", why, "Check the labels." if case.resumed else advice
-    why = f"Its inputs differ at step {gap.point.step:,}, before it has computed anything."
+    why = f"Its inputs differ at step {delta.point.step:,}, before it has computed anything."
     advice = _SAVE.format("the place in the data and the state of what shuffles or augments it", "go on from there")
     advice = advice if case.resumed else "Compare the code that loads or prepares this input."
     return f"{case.side} gives {case.at} other data", why, advice
@@ -128,20 +128,18 @@ _ROLES = {Role.READ: "a value that the program reads", Role.SAVED: "what is save
 
 
 def _of_module(case: Case) -> tuple[str, str, str]:
-    gap, key, traits = case.gap, case.variant.key, case.traits
+    delta, key, traits = case.delta, case.variant.key, case.traits
     kind = f"`{traits.kind}`" if traits else "this module"
-    backward = gap.phase is Phase.BACKWARD
+    backward = delta.phase is Phase.BACKWARD
     why = f"Given equal inputs, its {'gradients' if backward else 'values'} differ.{_stays(case)}"
-    draws = bool(_RANDOM.search((gap.culprit and gap.culprit.op) or kind.lower()))
-    if case.source.hidden and not gap.size.non_finite:
-        why = (
-            f"Given equal inputs its values differ by {magnitude(gap.error)}, and in float64 this line is not reached."
-        )
+    draws = bool(_RANDOM.search((delta.culprit and delta.culprit.op) or kind.lower()))
+    if case.source.hidden and not delta.size.non_finite:
+        why = f"Given equal inputs its values differ by {magnitude(delta.error)}; float64 does not reach this line."
         return f"{kind} takes a branch that depends on the dtype", why, "Check what the branch does for this dtype."
-    if gap.size.non_finite and (case.source.hidden or not case.padded):
+    if delta.size.non_finite and (case.source.hidden or not case.padded):
         why = "Given equal inputs, one side has NaN or infinity where the other has a number."
         return f"{kind} gives NaN or infinity on one side only", why, "If it overflows, run it in a wider dtype."
-    if gap.again:
+    if delta.again:
         advice = "Draw from torch's global generator, with `preserve_rng_state=True`, or draw outside the checkpoint."
         why = "During backward it is run again on equal inputs, and gives other values than it did in forward."
         advice = advice if draws else "Keep what changes from call to call outside the checkpoint."
@@ -154,7 +152,7 @@ def _of_module(case: Case) -> tuple[str, str, str]:
         return f"{kind} has weights that found no namesake: {listing(case.strangers, 3)}", why, advice
     when = "without the padding" if case.padded else _WHEN.get(key, "in the variant")
     headline = f"{kind} computes {'another gradient' if backward else 'something else'} {when}"
-    if gap.point.edge is Edge.INPUT and not backward:
+    if delta.point.edge is Edge.INPUT and not backward:
         headline = f"{kind} gives {case.at} other values {when}"
     return headline, why, _advice(case, draws)
 
@@ -170,7 +168,7 @@ def _advice(case: Case, draws: bool) -> str:
         return "It normalises by the statistics of the batch." + " For inference, call `model.eval()`." * training
     if key == "batch" and traits and traits.time_first:
         return "It takes axis 0 for time. Build it with `batch_first=True`; or, if time is first, use `batch=1`."
-    if case.padded and case.gap.point.edge is Edge.INPUT and not case.gap.epsilon:
+    if case.padded and case.delta.point.edge is Edge.INPUT and not case.delta.epsilon:
         return "If these are positions, count them from the mask: `position_ids=(mask.cumsum(-1) - 1).clamp(min=0)`."
     if case.padded:
         return "Use the mask here, so that padding is not counted, and check that no axis mixes the samples."
@@ -182,28 +180,30 @@ def _advice(case: Case, draws: bool) -> str:
 
 
 def _stays(case: Case) -> str:
-    error = magnitude(case.gap.error)
+    error = magnitude(case.delta.error)
     if case.judged is Judged.FLOAT64:
         return f" In float64 the difference stays (relative error {error})."
     return f" A relative error of {error} is more than rounding." if case.judged is Judged.PRECISION else ""
 
 
 def _notes(case: Case) -> list[str]:
-    gap, notes = case.gap, []
+    delta, notes = case.delta, []
     first, second = (case.other, case.traits)[:: -1 if case.swapped else 1]
     if first and second and (first.kind, first.settings) != (second.kind, second.settings):
         forms = [f"`{each.kind}({each.settings})`" for each in (first, second)]
         notes.append(f"the first side has {forms[0]}, and the variant {forms[1]}")
     if second and second.training and (not first or not first.training or case.variant.key == "batch"):
         notes += ["it is in training mode"] if second.built_in else []
-    if gap.factor and case.variant.key != "batch":
-        notes.append(f"the variant's is {1 / gap.factor if case.swapped else gap.factor:.6g} times the first side's")
-    if gap.culprit and not gap.culprit.sure:
-        lines = [f"line {frame.line}" for frame in gap.culprit.others]
+    if delta.factor and case.variant.key != "batch":
+        notes.append(
+            f"the variant's is {1 / delta.factor if case.swapped else delta.factor:.6g} times the first side's"
+        )
+    if delta.culprit and not delta.culprit.sure:
+        lines = [f"line {frame.line}" for frame in delta.culprit.others]
         rest = f"; it may instead be at {listing(lines, 5)}, which differ from the other side's too" if lines else ""
         notes.append(f"this is the first line whose values the other side does not have{rest}")
-    if gap.owner is None and gap.point.edge is Edge.INPUT and case.generators:
+    if delta.owner is None and delta.point.edge is Edge.INPUT and case.generators:
         notes.append(f"{listing(case.generators)} is in another state too, which is the cause if the data come from it")
-    if gap.point.edge is Edge.GENERATOR and any(each.point.edge is Edge.INPUT for each in case.source.effects):
+    if delta.point.edge is Edge.GENERATOR and any(each.point.edge is Edge.INPUT for each in case.source.effects):
         notes.append("the data of that step differ too, and those of no later step once the generator is made equal")
     return notes

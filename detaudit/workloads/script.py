@@ -47,7 +47,7 @@ class ScriptWorkload:
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
         self.log = folder / "output.log"  # of the latest run
-        self._restores = spec.restore_files
+        self._restores = spec.restore_files and not spec.variant  # whoever runs two sides does that for each pair
 
     @property
     def carried(self) -> tuple[str, ...]:

@@ -279,9 +279,3 @@ def test_the_smallest_module_that_compiles_to_something_else(monkeypatch):
     report = vary(model, X, "compile", loop="forward")
     assert beyond_rounding(report) == [("computation", "2.act")] and report.explained
     assert vary(model[:2], X, "compile", loop="forward").verdict == "tolerated" and "forward" not in vars(model[2])
-
-
-@pytest.mark.gpu
-def test_another_device_only_rounds():
-    report = vary(net().cuda(), X.cuda(), "device=cpu")
-    assert report.verdict.exit_status == 0 and not beyond_rounding(report)

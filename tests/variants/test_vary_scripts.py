@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import device_programs
 import pytest
 from support import detaudit, environment, line_with, write
 
@@ -164,3 +165,20 @@ def test_a_model_file_a_port_and_a_spec_that_lists_several(tmp_path):
     assert [each["vary"]["change"] for each in audits] == ["batch", "model=port.py", "init_kwargs.eps=0.1"]
     assert [[f["module"] for f in each["findings"] if not f["allowed"]] for each in audits] == [[], ["1"], ["1"]]
     assert answer.status == 1 and "Error along the layers" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["late", device_programs.CUDA])
+def test_another_device_only_rounds_unless_the_model_asks_which_it_is(tmp_path, kind):
+    path = device_programs.program(
+        tmp_path,
+        """
+    import detaudit
+    for scale in (1, 2):
+        asks = planted.Call(lambda x: x * (1 if x.is_cpu else scale))
+        model = nn.Sequential(nn.Linear(8, 8), asks, nn.Tanh(), nn.Linear(8, 2)).to(device)
+        report = detaudit.run(model, torch.randn(4, 8).to(device), vary="device=cpu", allow="rounding")
+        print(report.verdict.exit_status, [f.module for f in report.findings if not f.allowed], model[0].bias.is_cpu)
+        print(report, file=sys.stderr)
+    """,
+    )
+    assert device_programs.plain(path, kind).splitlines() == ["0 [] False", "1 ['1'] False"]

@@ -25,7 +25,7 @@ from detaudit.record.sides.pairing import Pairing, Recomputations
 from detaudit.record.sides.state import CarriedState
 from detaudit.tensors import rebuild
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import Edge, Pinning, Point, Unpaired
+from detaudit.trace.sides import Edge, LeftOut, Pinning, Point
 
 
 @dataclass(kw_only=True)
@@ -72,7 +72,7 @@ class Visits:
             return original(module, *args, **kwargs)
         if thread.pooled:
             if thread.modules == 1:
-                self._meeting.leave_out(Role.OUTPUT, Unpaired.THREAD, type(module).__name__)
+                self._meeting.leave_out(Role.OUTPUT, LeftOut.THREAD, type(module).__name__)
             return original(module, *args, **kwargs)
         if (visit := self._visit(module, args, kwargs, bool(thread.backward))) is None:
             return original(module, *args, **kwargs)
@@ -152,10 +152,10 @@ class Visits:
         return values.replaced(args, changes), {key: values.replaced(each, changes) for key, each in kwargs.items()}
 
     def _meet_inputs(self, spot: Spot, named: Named) -> Met | None:
-        gaps = self._meeting.sheet.gaps
-        before, met = len(gaps), self._meeting.meet(spot, named)
+        deltas = self._meeting.sheet.deltas
+        before, met = len(deltas), self._meeting.meet(spot, named)
         if met and met.misfit:
-            del gaps[before:]
+            del deltas[before:]
         return met
 
     def _exit(self, visit: Visit, output: Any) -> Any:
@@ -221,5 +221,5 @@ class Visits:
         if (found := distance(zeros := torch.zeros_like(value), value)) is None:
             return None
         if not held:
-            self._meeting.add_gap(spot, name, zeros, value, found, gradient)
+            self._meeting.add_delta(spot, name, zeros, value, found, gradient)
         return torch.zeros_like(gradient) if held or self._task.pinning is Pinning.ALL else None

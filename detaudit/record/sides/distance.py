@@ -47,16 +47,16 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
     differing = non_finite = 0
     for chunks in zip(first.reshape(-1).split(CHUNK), second.reshape(-1).split(CHUNK), strict=True):
         a, b = (_real(chunk, dtype) for chunk in chunks)
-        gap = a - b
-        largest, magnitude = peak(gap), peak(a)
+        delta = a - b
+        largest, magnitude = peak(delta), peak(a)
         if not math.isfinite(largest):
             finite = a.isfinite() & b.isfinite()
             non_finite += int((~finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
-            gap, a = gap.nan_to_num().masked_fill_(~finite, 0), a.masked_fill(~finite, 0)
-            largest, magnitude = peak(gap), peak(a)
+            delta, a = delta.nan_to_num().masked_fill_(~finite, 0), a.masked_fill(~finite, 0)
+            largest, magnitude = peak(delta), peak(a)
         if magnitude >= MASK_LIKE:  # the fill of a mask, equal on both sides, must not dwarf what differs
-            magnitude = peak(a.masked_fill((gap == 0) & (a.abs() >= MASK_LIKE), 0))
-        differing += int(gap.count_nonzero()) if largest else 0
+            magnitude = peak(a.masked_fill((delta == 0) & (a.abs() >= MASK_LIKE), 0))
+        differing += int(delta.count_nonzero()) if largest else 0
         max_abs, scale = max(max_abs, largest), max(scale, magnitude)
     if not (differing or non_finite) and (first.dtype != second.dtype or same_bits(first, second)):
         return None

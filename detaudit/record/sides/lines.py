@@ -48,7 +48,7 @@ class Made:
 
 
 @dataclass
-class _Listing:
+class _OwnValues:
     counts: Counter[str] = field(default_factory=Counter)
     by_view: dict[tuple[object, ...], Made] = field(default_factory=dict)
     writers: dict[int, Made] = field(default_factory=dict)  # the latest op that changed each storage in place
@@ -64,7 +64,7 @@ class OwnOps(internals.Mode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
         self._wanted = {key if self._task.second else key[:2] for key in self._task.inside}
-        self._listings: dict[tuple[object, ...], _Listing] = {}
+        self._listings: dict[tuple[object, ...], _OwnValues] = {}
         self._nodes: dict[int, tuple[Spot, tuple[Frame, ...]] | None] = {}  # the forward op of each graph node
 
     def install(self, undo: ExitStack) -> None:
@@ -102,9 +102,9 @@ class OwnOps(internals.Mode):
     def _is_wanted(self, spot: Spot, call: str) -> bool:
         return (spot.point.step, call, spot.piece)[: 3 if self._task.second else 2] in self._wanted
 
-    def _listing(self, spot: Spot, call: str) -> _Listing:
+    def _listing(self, spot: Spot, call: str) -> _OwnValues:
         key = spot.point.step, call, spot.piece, spot.again, bool(spot.point.backward)
-        return self._listings.setdefault(key, _Listing())
+        return self._listings.setdefault(key, _OwnValues())
 
     def _add(self, spot: Spot, stack: tuple[Frame, ...], op: str, given: object, result: object) -> None:
         listing = self._listing(spot, spot.point.call)
@@ -153,7 +153,7 @@ class OwnOps(internals.Mode):
         return None if match is None else match[1] is None or match[1].is_near
 
     def _culprit(self, spot: Spot, tensor: Tensor) -> Culprit | None:
-        """The first op that the gap can be followed back to, through values that the first side does not have."""
+        """The first op that the delta can be followed back to, through values that the first side does not have."""
         if not self._is_wanted(spot, spot.call) or not values.is_usual(tensor):
             return None
         chain = list(filter(None, [self._listing(spot, spot.call).maker(tensor)]))

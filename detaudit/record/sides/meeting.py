@@ -22,15 +22,15 @@ from detaudit.terms import Frame, Phase, Role, SizeKind
 from detaudit.trace.sides import (
     EPSILON_32,
     Culprit,
+    Delta,
     Edge,
-    Gap,
-    Owner,
+    LeftOut,
+    ModuleKey,
     Pinning,
     Point,
     ResultKey,
     Sheet,
     SideRun,
-    Unpaired,
 )
 
 Named = Sequence[tuple[str, torch.Tensor]]
@@ -42,13 +42,13 @@ _AGAIN = " again"
 
 @dataclass(frozen=True, kw_only=True)
 class Spot:
-    """A point as this side comes to it. The fields are those of a `Gap`."""
+    """A point as this side comes to it. The fields are those of a `Delta`."""
 
     point: Point
     phase: Phase
-    owner: Owner | None = None
+    owner: ModuleKey | None = None
     call: str = ""
-    at: Owner | None = None
+    at: ModuleKey | None = None
     role: Role | None = None
     trains: bool = True
     piece: int = 0
@@ -57,7 +57,7 @@ class Spot:
     differentiates: bool = False
     given: frozenset[torch.dtype] = frozenset()  # the dtypes of the call's inputs
     stack: tuple[Frame, ...] = ()
-    holders: Callable[[str], tuple[Owner, ...]] | None = None  # the owners by tensor, if each has its own
+    holders: Callable[[str], tuple[ModuleKey, ...]] | None = None  # the owners by tensor, if each has its own
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Met:
 
     partners: dict[str, str] = field(default_factory=dict)  # the first side's name for each that was compared
     replacements: dict[str, torch.Tensor] = field(default_factory=dict)
-    gaps: list[Gap] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
     misfit: bool = False  # both sides have a float of some name, in shapes that cannot be matched
 
 
@@ -146,13 +146,13 @@ class Meeting:
         partners = parts.partners(names, list(refs or ()), spot.part, by_order=by_order)
         for name, tensor in named:
             if refs is None or name not in partners:
-                self.leave_out(spot.role, Unpaired.ONE_SIDE, name)
+                self.leave_out(spot.role, LeftOut.ONE_SIDE, name)
                 continue
             self._met.add((spot.point, partners[name]))
             listed = bool(spot.part and parts.is_listed(name, names, list(refs), spot.part))
             if reason := self._compare(spot, name, tensor, refs[partners[name]], met, listed):
                 self.leave_out(spot.role, reason, name)
-                met.misfit |= reason is Unpaired.SHAPE and tensor.is_floating_point()
+                met.misfit |= reason is LeftOut.SHAPE and tensor.is_floating_point()
             else:
                 met.partners[name] = partners[name]
         return None if refs is None else met
@@ -192,16 +192,14 @@ class Meeting:
             self._seen[key] = candidates[best], tried[best]
         return self._seen[key]
 
-    def _compare(
-        self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool
-    ) -> Unpaired | None:
+    def _compare(self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool) -> LeftOut | None:
         """Add what becomes of one tensor to `met`, or say why it cannot be compared."""
         part, value, key = spot.part, dense(tensor), (spot.point, spot.piece, spot.again, name)
         whole = part is not None and ref.shape == value.shape and not listed
         if part and part.is_trimmed and _CACHE.search(name):
-            return Unpaired.CACHE
+            return LeftOut.CACHE
         if part and whole and part.summed and value.numel() == 1:
-            return Unpaired.NO_BATCH_AXIS
+            return LeftOut.NO_BATCH_AXIS
         held = key in self.task.held
         correction = self._corrections.index.get(key) if held and not self.task.exact else None
         if correction and correction[""].shape == value.shape:
@@ -209,13 +207,13 @@ class Meeting:
             met.replacements[name], held = value.to(tensor.device), False
         if (match := self.closest(ref, value, part)) is None:
             if not (listed and spot.role):
-                return Unpaired.SHAPE
+                return LeftOut.SHAPE
             # The sample's own entry, such as its detections, has another length.
-            met.gaps.append(self.add_gap(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))
+            met.deltas.append(self.add_delta(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))
             return None
         block, found = match
         if whole and spot.role:  # one that is equal for every sample is a constant, and says nothing
-            return found and Unpaired.NO_BATCH_AXIS
+            return found and LeftOut.NO_BATCH_AXIS
         if found is None:
             self.sheet.equal += spot.role is not None
             return None
@@ -225,7 +223,7 @@ class Meeting:
             self._seen[ref.offset, ref.shape, part, fingerprint(value)] = block, None
             return None  # it has added nothing to the rounding of its input
         if not held:
-            met.gaps.append(self.add_gap(spot, name, first, value, found, tensor))
+            met.deltas.append(self.add_delta(spot, name, first, value, found, tensor))
         if held or self.task.pinning is Pinning.ALL or (self.pins and spot.role is Role.PARAMETER):
             taken = first.to(value.dtype).contiguous()
             self._seen[ref.offset, ref.shape, part, fingerprint(taken)] = block, None  # even if the cast rounded it
@@ -235,12 +233,12 @@ class Meeting:
                 self._keeper.add(key, "", (taken - value).nan_to_num_(0.0, 0.0, 0.0))
         return None
 
-    def add_gap(
+    def add_delta(
         self, spot: Spot, name: str, first: torch.Tensor, value: torch.Tensor, found: Distance, source: torch.Tensor
-    ) -> Gap:
+    ) -> Delta:
         holders = spot.holders(name) if spot.holders else ()
         owner = holders[0] if holders else spot.owner
-        gap = Gap(
+        delta = Delta(
             point=spot.point,
             piece=spot.piece,
             again=spot.again,
@@ -259,28 +257,28 @@ class Meeting:
             culprit=self.culprit(spot, source),
         )
         if found.size.kind is SizeKind.SHAPE:
-            self.sheet.gaps.append(gap)
-            return gap
+            self.sheet.deltas.append(delta)
+            return delta
         if value.numel() == 1 and not value.is_complex():
-            gap.values = float(first), float(value)
+            delta.values = float(first), float(value)
         elif self.pins and not found.is_near and value.is_floating_point():
-            gap.factor = factor(first, value)
+            delta.factor = factor(first, value)
         if spot.role and self.task.tolerance:
-            gap.within = measure(first.contiguous(), value.to(first.dtype), self.task.tolerance)[1]
-        self.sheet.gaps.append(gap)
-        return gap
+            delta.within = measure(first.contiguous(), value.to(first.dtype), self.task.tolerance)[1]
+        self.sheet.deltas.append(delta)
+        return delta
 
     def meet_together(self, spot: Spot, named: Named) -> Met | None:
         """As `meet`, for gradients or parameters. One that is all but zero is no measure for its own noise."""
         met = self.meet(spot, named)
-        if met and met.gaps:
+        if met and met.deltas:
             peaks = (peak(dense(tensor)) for _, tensor in named)
             scale = max((each for each in peaks if each < float("inf")), default=0.0)
-            for gap in met.gaps:
-                gap.scale = max(gap.scale, scale)
+            for delta in met.deltas:
+                delta.scale = max(delta.scale, scale)
         return met
 
-    def leave_out(self, role: Role | None, reason: Unpaired, name: str) -> None:
+    def leave_out(self, role: Role | None, reason: LeftOut, name: str) -> None:
         if role:
             self.sheet.unpaired.setdefault((role, reason), []).append(name)
 
@@ -294,9 +292,9 @@ class Meeting:
                 if isinstance(key, tuple) and len(key) == 2 and key[0].step in task.steps:
                     for name in self.kept.index[key[0]]:
                         if (key[0], name) not in self._met:
-                            self.leave_out(key[1], Unpaired.ONE_SIDE, name)
+                            self.leave_out(key[1], LeftOut.ONE_SIDE, name)
         if "_keeper" in vars(self):
             self._keeper.close()
-        if self.sheet.results or self.sheet.calls or self.sheet.gaps or self.sheet.equal:
+        if self.sheet.results or self.sheet.calls or self.sheet.deltas or self.sheet.equal:
             self.sheet.process = self._path().name.rpartition(f"{task.values}-")[2]
             self.sheet.write(self._log.run.folder)

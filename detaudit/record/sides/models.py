@@ -11,7 +11,7 @@ from torch.nn import Module
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.watch.names import Names
-from detaudit.trace.sides import Owner, Sheet, Traits
+from detaudit.trace.sides import ModuleKey, ModuleTraits, Sheet
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -25,12 +25,12 @@ class Models:
     def root_of(self, module: Module) -> Module:
         return self._names.root_of(module)
 
-    def owner(self, module: Module) -> Owner | None:
+    def owner(self, module: Module) -> ModuleKey | None:
         """None for a module that is no part of a model."""
         if (name := self._names.of(module)) is None:
             return None
         root = self.root_of(module)
-        owner = Owner(self._key(root), _plain(name, root))
+        owner = ModuleKey(self._key(root), _plain(name, root))
         if owner not in self._sheet.modules:
             self._sheet.modules[owner] = self._traits(module)
         return owner
@@ -46,10 +46,10 @@ class Models:
             known = self._keys[id(root)] = weakref.ref(root), f"{form:x}.{number}" * self._log.plan.finds_models
         return known[1]
 
-    def _traits(self, module: Module) -> Traits:
+    def _traits(self, module: Module) -> ModuleTraits:
         model, module = self._names.model_of(module), getattr(module, "_orig_mod", module)
         forward = type(module).forward if not isinstance(module, torch.jit.ScriptModule) else print
-        return Traits(
+        return ModuleTraits(
             model=model,
             kind=type(module).__name__,
             built_in=is_built_in(module),
@@ -66,9 +66,9 @@ class Models:
     def buffers(self, root: Module) -> list[tuple[str, torch.Tensor]]:
         return list(_ready(root, root.named_buffers()))
 
-    def holders(self) -> dict[int, list[tuple[str, Owner]]]:
+    def holders(self) -> dict[int, list[tuple[str, ModuleKey]]]:
         """By id, each name of the parameters and buffers of the models seen so far, with the module that uses it."""
-        found: dict[int, list[tuple[str, Owner]]] = {}
+        found: dict[int, list[tuple[str, ModuleKey]]] = {}
         for root, key in self._roots():
             named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
             for name, tensor in _ready(root, iter(named)):
@@ -83,11 +83,11 @@ class Models:
     def _roots(self) -> list[tuple[Module, str]]:
         return [(root, key) for reference, key in self._keys.values() if (root := reference()) is not None]
 
-    def _user_of(self, model: str, name: str) -> Owner:
+    def _user_of(self, model: str, name: str) -> ModuleKey:
         """The innermost module around a tensor that is ever called."""
-        while (name := name.rpartition(".")[0]) and Owner(model, name) not in self._sheet.modules:
+        while (name := name.rpartition(".")[0]) and ModuleKey(model, name) not in self._sheet.modules:
             pass
-        return Owner(model, name)
+        return ModuleKey(model, name)
 
 
 def is_built_in(module: Module) -> bool:

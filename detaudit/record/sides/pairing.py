@@ -11,7 +11,7 @@ from detaudit.record.sides.kept import dense, fingerprint
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.parts import Part
 from detaudit.terms import Phase
-from detaudit.trace.sides import Edge, Owner, Point
+from detaudit.trace.sides import Edge, ModuleKey, Point
 
 _SAMPLE = 64
 
@@ -24,7 +24,7 @@ class Pairing:
         self._turns: Counter[Hashable] = Counter()  # the first side's calls that are used up
         self._rows: Counter[Hashable] = Counter()  # and the rows of its next one
 
-    def next(self, at: Owner, trains: bool, inputs: Named) -> tuple[str, Spot]:
+    def next(self, at: ModuleKey, trains: bool, inputs: Named) -> tuple[str, Spot]:
         """The call's own name on this side, and where its inputs are met."""
         meeting, kind = self._meeting, f"{at.model}{at.module}|{trains}"
         key, part = (meeting.step, kind, self.sample), self.sample
@@ -60,14 +60,14 @@ class Recomputations:
 
     def __init__(self) -> None:
         self._step = -1
-        self._calls: dict[Owner | None, list[tuple[int, Any]]] = {}
+        self._calls: dict[ModuleKey | None, list[tuple[int, Any]]] = {}
 
-    def add(self, visit: Any, at: Owner | None, step: int, inputs: Named) -> None:
+    def add(self, visit: Any, at: ModuleKey | None, step: int, inputs: Named) -> None:
         if step != self._step:
             self._step, self._calls = step, {}
         self._calls.setdefault(at, []).append((_sampled(inputs), visit))
 
-    def find(self, at: Owner, inputs: Named) -> Any:
+    def find(self, at: ModuleKey, inputs: Named) -> Any:
         calls, sample = self._calls.get(at, []), _sampled(inputs)
         alike = [visit for other, visit in calls if other == sample]
         latest = [visit for _, visit in calls if visit.counts is calls[-1][1].counts]

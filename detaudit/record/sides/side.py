@@ -20,11 +20,11 @@ from detaudit.record.sides.state import CarriedState
 from detaudit.record.sides.trail import Trail
 from detaudit.record.watch.names import Names
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import EPSILON_64, Edge, Owner, Pinning, Point, SideRun, Unpaired
+from detaudit.trace.sides import EPSILON_64, Edge, LeftOut, ModuleKey, Pinning, Point, SideRun
 from detaudit.trace.sites import Site
 
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
-_UNKNOWN = Owner("?", "?")
+_UNKNOWN = ModuleKey("?", "?")
 _BEYOND_ANY_NOISE = 1e-3
 _TF32 = 2.0**-10
 
@@ -64,7 +64,7 @@ class Side:
         self.visits.pairing.sample = part
         if self._task.inside:
             return any(piece == part.rows.start for _, _, piece in self._task.inside)
-        errors = (gap.error for gap in self.sheet.gaps if gap.role and gap.epsilon == EPSILON_64)
+        errors = (delta.error for delta in self.sheet.deltas if delta.role and delta.epsilon == EPSILON_64)
         settled = self._task.wide and max(errors, default=0) > _BEYOND_ANY_NOISE
         return not (settled and self._task.pinning is Pinning.HELD)
 
@@ -109,7 +109,7 @@ class Side:
             if not meeting.is_on:
                 return
             if (meeting.step, kind) in self._task.skipped:
-                meeting.leave_out(role, Unpaired.SPLIT, site.where)
+                meeting.leave_out(role, LeftOut.SPLIT, site.where)
                 return
             point = Point(meeting.step, Edge.RESULT, call)
             spot = Spot(point=point, phase=site.phase, role=role, trains=trains, stack=site.stack)

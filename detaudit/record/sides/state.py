@@ -23,7 +23,7 @@ from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
 from detaudit.record.sides.models import Models
 from detaudit.record.values.fingerprints import digest
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import Edge, Owner, Pinning, Point
+from detaudit.trace.sides import Edge, ModuleKey, Pinning, Point
 
 
 class CarriedState:
@@ -75,7 +75,7 @@ class CarriedState:
         if held_by:
             tensors, known = dict(held_by), self._models.holders()
 
-            def holders(name: str) -> tuple[Owner, ...]:
+            def holders(name: str) -> tuple[ModuleKey, ...]:
                 return tuple(dict.fromkeys(owner for _, owner in known.get(id(tensors.get(name)), ())))
 
             spot = replace(spot, holders=holders)
@@ -204,7 +204,7 @@ class CarriedState:
             first, parameter = meeting.kept.load(ref).clone(), parameters[name]
             held = (spot.point, 0, False, label) in meeting.task.held
             if not held and (found := distance(first, torch.zeros_like(first))):
-                meeting.add_gap(spot, label, first, torch.zeros_like(first), found, first).missing = True
+                meeting.add_delta(spot, label, first, torch.zeros_like(first), found, first).missing = True
             if held or meeting.task.pinning is Pinning.ALL:
                 on_device = key != "step" or any(optimizer.defaults.get(each) for each in ("fused", "capturable"))
                 optimizer.state[parameter][key] = first.to(parameter.device) if on_device else first

@@ -8,13 +8,13 @@ from torch.overrides import TorchFunctionMode
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides.calls import Visits
-from detaudit.trace.sides import Owner, Sheet
+from detaudit.trace.sides import ModuleKey, Sheet
 
 _OF_DTYPES = frozenset({"__get__", "to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"})
 
 
 class Trail(TorchFunctionMode):
-    def __init__(self, log: EventLog, visits: Visits, owners: frozenset[Owner], sheet: Sheet) -> None:
+    def __init__(self, log: EventLog, visits: Visits, owners: frozenset[ModuleKey], sheet: Sheet) -> None:
         super().__init__()
         self._log, self._visits, self._owners, self._sheet = log, visits, owners, sheet
 

@@ -20,7 +20,7 @@ MASK = "attention_mask"
 _CHANNELS = (1, 3, 4)
 
 
-class Batch:
+class Samples:
     """A model's inputs, taken apart into samples."""
 
     def __init__(self, built: BuiltModel, axis: int) -> None:
@@ -44,7 +44,7 @@ class Batch:
         padded = self._mask is not None and not bool(self._mask.bool().all())
         self.description = f"the batch was split into {self.size} samples {how}" + ", without their padding" * padded
 
-    def samples(self) -> Iterator[tuple[Part, Arguments]]:
+    def __iter__(self) -> Iterator[tuple[Part, Arguments]]:
         length = 0 if self._mask is None else self._mask.shape[1]
         for row in range(self.size):
             kept = () if self._mask is None else tuple(self._mask[row].nonzero().flatten().tolist())
@@ -89,15 +89,15 @@ class SampleLoop(Loop):
 
     def __init__(self, built: BuiltModel, spec: Mapping[str, Any], watcher: Watcher, axis: int) -> None:
         super().__init__(built, spec, watcher)
-        self._batch = Batch(built, axis)
+        self._samples = Samples(built, axis)
 
     def _forward(self, arguments: Arguments) -> None:
-        self._watcher.remark(self._batch.description)
+        self._watcher.remark(self._samples.description)
         with ExitStack() as undo:
             internals.allow_single_values(undo)
             for _ in self._steps(arguments.by_name):
                 before = Snapshot(self._model, parameters=False)
-                for part, sample in self._batch.samples():
+                for part, sample in self._samples:
                     if self._watcher.wants_sample(part):
                         before.restore()
                         self._call(sample)
