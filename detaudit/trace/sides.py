@@ -178,7 +178,7 @@ class Sheet:
     start_norm: float = 0.0  # of the first of those
     modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)  # in the order of their first calls
     calls: int = 0
-    recomputes: bool = False
+    recomputed: set[ModuleKey] = field(default_factory=set)  # the modules that were called during backward
     has_optimizer: bool = False
     deltas: list[Delta] = field(default_factory=list)
     equal: int = 0  # results

@@ -57,7 +57,7 @@ def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
         equal=round(b.counts.total() * before),
         skipped=_without_partner(a, b, offset),
         left_over=left_over,
-        swap=is_script and not offset and (calls[0], a.recomputes) > (calls[1], b.recomputes),
+        swap=is_script and not offset and (calls[0], bool(a.recomputed)) > (calls[1], bool(b.recomputed)),
     )
 
 

@@ -15,10 +15,11 @@ from detaudit.report.wording import ENDINGS
 from detaudit.trace.sides import SideRun, Variant
 from detaudit.vary.account import account_of, changes_of, coverage_of, why_no_pass
 from detaudit.vary.align import Alignment, align
-from detaudit.vary.compiled import CompiledSearch
+from detaudit.vary.compiled import search_compiled
+from detaudit.vary.experiments import PLAIN, Experiments, SideOutcome
 from detaudit.vary.findings import SideFindings, layer_table
 from detaudit.vary.launch import Sheets, Sides
-from detaudit.vary.search import PLAIN, SideOutcome, SideSearch
+from detaudit.vary.search import search
 
 
 def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path) -> Report:
@@ -71,7 +72,7 @@ class _TwoSides:
             sides.swapped = alignment.swap and not sides.second_reads_first
             task = replace(task, values=PLAIN, layers=self._variant.key != "compile")
             outcome.first = sides.run("comparing", task, 2, runs)
-            outcome.full_at = min((s.full_at for s in outcome.first.all if s.full_at is not None), default=None)
+            outcome.full_at = outcome.first.full_at
             task = replace(task, steps=range(task.steps.start, outcome.full_at or task.steps.stop))
             outcome.plain = sides.run("comparing", replace(task, second=True, offset=alignment.offset), 2, runs)
             repeats[sides.swapped].append(outcome.first)
@@ -81,8 +82,8 @@ class _TwoSides:
             return unsteady
         self._known = surveys, alignment, outcome
         if outcome.plain.differing:
-            search = CompiledSearch if self._variant.key == "compile" else SideSearch
-            search(sides, task, alignment.offset, outcome).run()
+            find_origins = search_compiled if self._variant.key == "compile" else search
+            find_origins(Experiments(sides, task, alignment.offset, outcome))
         return self.report()
 
     def _repeat(self, repeats: list[list[Sheets]], base: SideRun) -> None:

@@ -10,8 +10,8 @@ from detaudit.report.phrases import listing, module_label
 from detaudit.terms import Frame, Phase, SizeKind
 from detaudit.trace.sides import Delta, Edge, ModuleKey, Variant
 from detaudit.trace.sites import user_frame
+from detaudit.vary.experiments import SideOutcome
 from detaudit.vary.judge import DeltaSource, by_key
-from detaudit.vary.search import SideOutcome
 from detaudit.vary.words import Case, rounding_words, words_of
 
 _LayerKey = tuple[ModuleKey | None, Phase]
@@ -57,7 +57,12 @@ class SideFindings:
         return list(places.values())
 
     def _cause(self, delta: Delta) -> Cause:
-        return Cause.LOST_STATE if self._resumed or delta.again else Cause.COMPUTATION
+        return Cause.LOST_STATE if self._resumed or self._is_recomputed(delta) else Cause.COMPUTATION
+
+    def _is_recomputed(self, delta: Delta) -> bool:
+        """A recomputation stops at the last value that backward needs, so it may show only in the gradient."""
+        first, second = self._outcome.first.main.recomputed, self._outcome.plain.main.recomputed
+        return delta.again or (delta.phase is Phase.BACKWARD and delta.owner in second - first)
 
     def _finding(self, cause: Cause, source: DeltaSource, delta: Delta) -> Finding:
         outcome, owner = self._outcome, delta.owner
@@ -70,6 +75,7 @@ class SideFindings:
             variant=self._variant,
             judged=outcome.judged,
             resumed=self._resumed,
+            recomputed=self._is_recomputed(delta),
             traits=traits,
             other=outcome.first.modules.get(owner) if owner else None,
             at=self._label(delta.at),

@@ -10,9 +10,10 @@ from detaudit.diagnose.follower import WHOLE
 from detaudit.diagnose.progress import Position
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
+from detaudit.terms import Role
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
-from detaudit.trace.sides import Delta, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
+from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
 from detaudit.workloads.workload import Workload
 
 MAX_KEPT = 20 * 10**9
@@ -44,6 +45,15 @@ class Sheets:
     def differing(self) -> list[Delta]:
         """The deltas in results."""
         return [delta for delta in self.deltas if delta.role]
+
+    @property
+    def full_at(self) -> int | None:
+        return min((sheet.full_at for sheet in self.all if sheet.full_at is not None), default=None)
+
+    @property
+    def unmatched(self) -> set[Role]:
+        """The roles of the results whose shapes could not be matched."""
+        return {role for sheet in self.all for role, reason in sheet.unpaired if reason is LeftOut.SHAPE}
 
     @cached_property
     def modules(self) -> dict[ModuleKey, ModuleTraits]:

@@ -29,6 +29,7 @@ class Case:
     variant: Variant
     judged: Judged | None
     resumed: bool
+    recomputed: bool
     traits: ModuleTraits | None  # of its module, on the side that compared
     other: ModuleTraits | None  # and on the side that kept its values
     at: str  # the module whose input or output differs
@@ -139,7 +140,7 @@ def _of_module(case: Case) -> tuple[str, str, str]:
     if delta.size.non_finite and (case.source.hidden or not case.padded):
         why = "Given equal inputs, one side has NaN or infinity where the other has a number."
         return f"{kind} gives NaN or infinity on one side only", why, "If it overflows, run it in a wider dtype."
-    if delta.again:
+    if case.recomputed:
         advice = "Draw from torch's global generator, with `preserve_rng_state=True`, or draw outside the checkpoint."
         why = "During backward it is run again on equal inputs, and gives other values than it did in forward."
         advice = advice if draws else "Keep what changes from call to call outside the checkpoint."

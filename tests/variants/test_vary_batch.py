@@ -136,6 +136,21 @@ def test_absolute_positions_count_padding_on_the_left_only():
     assert beyond_rounding(report) == [("computation", "")] and "`places` (Embedding)" in report.findings[0].headline
 
 
+@pytest.mark.parametrize("absolute", [False, True])
+def test_one_module_has_each_of_its_lines_named_but_not_one_that_cancels(absolute):
+    class Whole(Reader):
+        def forward(self, ids, attention_mask):
+            keep, length = attention_mask.bool(), ids.shape[1]
+            angles = self.rotary(torch.arange(length))
+            x = self.words(ids) + (self.places(torch.arange(length)) if absolute else 0)
+            x = self.attention(x, angles, keep)
+            return x.mean(1)
+
+    report = vary(Whole(absolute), text("left"), "batch")
+    lines = [finding.line for finding in report.findings if finding.cause == "computation"]
+    assert lines == [line_with(Whole, text) for text in ["self.places"] * absolute + ["x.mean"]], report
+
+
 def test_the_last_position_is_padding_on_the_right_only():
     def last(x, keep):
         return x[:, -1]

@@ -64,6 +64,13 @@ def test_every_layer_of_a_port_that_differs_is_named_and_none_behind_it():
     assert allowed.verdict == "diverged" and "1 layer computes something else: 2.act" in str(allowed)
 
 
+def test_half_precision_does_not_hide_a_small_change():
+    model, port = net().bfloat16(), net(erf_gelu).bfloat16()
+    assert vary(model, X.bfloat16(), port).verdict == "tolerated"
+    port[2].norm.eps = 1.2e-5
+    assert beyond_rounding(vary(model, X.bfloat16(), port)) == [("computation", "2.norm")]
+
+
 def test_a_constant_with_fewer_digits_is_rounding_and_a_wrong_one_is_not():
     def gelu(root):
         return lambda x: x * 0.5 * (1 + torch.erf(x * root))
@@ -273,9 +280,11 @@ def test_the_smallest_module_that_compiles_to_something_else(monkeypatch):
         return F.silu(x) if torch.compiler.is_compiling() else F.gelu(x)
 
     def reordered(x):
+        x = x.float()
         return erf_gelu(x) if torch.compiler.is_compiling() else F.gelu(x)
 
     model = nn.Sequential(nn.Linear(8, 16), Block(reordered), Block(shortcut))
     report = vary(model, X, "compile", loop="forward")
     assert beyond_rounding(report) == [("computation", "2.act")] and report.explained
+    assert report.vary.judged_by == "float64"
     assert vary(model[:2], X, "compile", loop="forward").verdict == "tolerated" and "forward" not in vars(model[2])

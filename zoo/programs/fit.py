@@ -14,7 +14,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-
 DRAWS = "steady" not in sys.argv
 
 

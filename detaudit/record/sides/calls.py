@@ -88,7 +88,8 @@ class Visits:
 
     def _visit(self, module: Module, args: Any, kwargs: Any, in_backward: bool) -> Visit | None:
         meeting, caller = self._meeting, self.stack[-1] if self.stack else None
-        meeting.sheet.recomputes |= in_backward
+        if in_backward and (recomputed := self._models.owner(module)):
+            meeting.sheet.recomputed.add(recomputed)
         if (caller or in_backward) and not (meeting.is_on and self._task.layers and not (caller and caller.muted)):
             return None
         trains = torch.is_grad_enabled() or internals.in_function()

@@ -149,7 +149,7 @@ class OwnOps(internals.Mode):
     def _is_equal(self, ref: Ref, value: Tensor, spot: Spot) -> bool | None:
         if torch.Size(ref.shape).numel() == value.numel():
             value = value.view(ref.shape)
-        match = self._meeting.closest(ref, value, spot.part)
+        match = self._meeting.matching.closest(ref, value, spot.part)
         return None if match is None else match[1] is None or match[1].is_near
 
     def _culprit(self, spot: Spot, tensor: Tensor) -> Culprit | None:

@@ -13,8 +13,9 @@ from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.sides import parts
-from detaudit.record.sides.distance import Distance, distance, epsilon_of, factor, peak, unlike
+from detaudit.record.sides.distance import Distance, epsilon_of, factor, peak, unlike
 from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
+from detaudit.record.sides.matching import Matching
 from detaudit.record.sides.parts import Part
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.sizes import measure
@@ -74,8 +75,6 @@ class Meeting:
     def __init__(self, log: EventLog, task: SideRun) -> None:
         self._log, self.task, self.sheet = log, task, Sheet()
         self.culprit: Callable[[Spot, torch.Tensor], Culprit | None] = lambda *_: None
-        self._seen: dict[tuple[object, ...], tuple[parts.Block, Distance | None]] = {}
-        self._choices: dict[tuple[object, ...], int] = {}
         self._met: set[tuple[Point, str]] = set()
         self._last_step = -1
         self._to_come = {(point, piece * task.second) for point, piece in task.last}
@@ -112,6 +111,10 @@ class Meeting:
     @cached_property
     def kept(self) -> Kept:
         return Kept(self._path())
+
+    @cached_property
+    def matching(self) -> Matching:
+        return Matching(self.kept)
 
     @cached_property
     def _corrections(self) -> Kept:
@@ -170,28 +173,6 @@ class Meeting:
             self._keeper.touch((point, spot.role))
         return Met(partners={name: name for name, _ in named})
 
-    def closest(self, ref: Ref, tensor: torch.Tensor, part: Part | None) -> tuple[parts.Block, Distance | None] | None:
-        """The block of a kept value that matches a host tensor best, and how well. None if no block has its shape."""
-        candidates = parts.blocks(ref.shape, tensor.shape, part)
-        if not candidates:
-            return None
-        key = ref.offset, ref.shape, part, fingerprint(tensor)
-        if candidates == [()] and (ref.fingerprint, ref.dtype) == (key[-1], tensor.dtype):
-            return (), None
-        if key not in self._seen:
-            whole, shapes = self.kept.load(ref), (ref.shape, tensor.shape)
-            usual, tried = self._choices.get(shapes, 0) % len(candidates), {}
-            for number in dict.fromkeys([usual, *range(len(candidates))]):
-                found = tried[number] = distance(parts.cut(whole, candidates[number]), tensor)
-                if found is None or found.is_near:
-                    break
-            errors = {number: found.error if found else 0.0 for number, found in tried.items()}
-            best = min(errors, key=errors.__getitem__)
-            # Where nothing is close, the least distant block is mere chance.
-            best = self._choices[shapes] = best if errors[best] < errors[usual] / 2 else usual
-            self._seen[key] = candidates[best], tried[best]
-        return self._seen[key]
-
     def _compare(self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool) -> LeftOut | None:
         """Add what becomes of one tensor to `met`, or say why it cannot be compared."""
         part, value, key = spot.part, dense(tensor), (spot.point, spot.piece, spot.again, name)
@@ -205,7 +186,7 @@ class Meeting:
         if correction and correction[""].shape == value.shape:
             value = value + self._corrections.load(correction[""])
             met.replacements[name], held = value.to(tensor.device), False
-        if (match := self.closest(ref, value, part)) is None:
+        if (match := self.matching.closest(ref, value, part)) is None:
             if not (listed and spot.role):
                 return LeftOut.SHAPE
             # The sample's own entry, such as its detections, has another length.
@@ -220,13 +201,13 @@ class Meeting:
         first = parts.cut(self.kept.load(ref), block)
         narrower = self.pins and not spot.role and value.dtype in spot.given and value.dtype != first.dtype
         if narrower and torch.equal(first.to(value.dtype), value):
-            self._seen[ref.offset, ref.shape, part, fingerprint(value)] = block, None
+            self.matching.take_as_equal(ref, value, part, block)
             return None  # it has added nothing to the rounding of its input
         if not held:
             met.deltas.append(self.add_delta(spot, name, first, value, found, tensor))
         if held or self.task.pinning is Pinning.ALL or (self.pins and spot.role is Role.PARAMETER):
             taken = first.to(value.dtype).contiguous()
-            self._seen[ref.offset, ref.shape, part, fingerprint(taken)] = block, None  # even if the cast rounded it
+            self.matching.take_as_equal(ref, taken, part, block)
             met.replacements[name] = taken.to(tensor.device)
             worth_it = found.error > _WORTH_CORRECTING if self.task.wide else not found.is_near
             if self.task.pinning is Pinning.ALL and worth_it and found.epsilon and not found.size.non_finite:
@@ -281,9 +262,6 @@ class Meeting:
     def leave_out(self, role: Role | None, reason: LeftOut, name: str) -> None:
         if role:
             self.sheet.unpaired.setdefault((role, reason), []).append(name)
-
-    def next_batch(self) -> None:
-        self._seen.clear()
 
     def finish(self) -> None:
         task = self.task

@@ -28,7 +28,8 @@ class Pairing:
         """The call's own name on this side, and where its inputs are met."""
         meeting, kind = self._meeting, f"{at.model}{at.module}|{trains}"
         key, part = (meeting.step, kind, self.sample), self.sample
-        meeting.next_batch()
+        if meeting.task.second and meeting.is_on:
+            meeting.matching.forget()
         self._calls[key] += 1
         point = Point(meeting.step, Edge.INPUT, f"{kind}#{self._turns[key] + 1}")
         if meeting.task.second and meeting.is_on and self._log.plan.is_script:
@@ -51,7 +52,7 @@ class Pairing:
         if not 0 < size <= total - start:
             return None
         part = Part(rows=range(start, start + size), batch=total, summed=True)
-        match = self._meeting.closest(refs[name], dense(tensor), part)
+        match = self._meeting.matching.closest(refs[name], dense(tensor), part)
         return part if match and (match[1] is None or match[1].is_near) else None
 
 

@@ -1,0 +1,44 @@
+"""Matches a tensor with the block of a kept value that is closest to it, and measures each pair only once."""
+
+import torch
+
+from detaudit.record.sides import parts
+from detaudit.record.sides.distance import Distance, distance
+from detaudit.record.sides.kept import Kept, Ref, fingerprint
+from detaudit.record.sides.parts import Part
+
+
+class Matching:
+    def __init__(self, kept: Kept) -> None:
+        self._kept = kept
+        self._seen: dict[tuple[object, ...], tuple[parts.Block, Distance | None]] = {}
+        self._choices: dict[tuple[object, ...], int] = {}  # by shapes, the block that matched last
+
+    def closest(self, ref: Ref, tensor: torch.Tensor, part: Part | None) -> tuple[parts.Block, Distance | None] | None:
+        """The block of a kept value that matches a host tensor best, and how well. None if no block has its shape."""
+        candidates = parts.blocks(ref.shape, tensor.shape, part)
+        if not candidates:
+            return None
+        key = ref.offset, ref.shape, part, fingerprint(tensor)
+        if candidates == [()] and (ref.fingerprint, ref.dtype) == (key[-1], tensor.dtype):
+            return (), None
+        if key not in self._seen:
+            whole, shapes = self._kept.load(ref), (ref.shape, tensor.shape)
+            usual, tried = self._choices.get(shapes, 0) % len(candidates), {}
+            for number in dict.fromkeys([usual, *range(len(candidates))]):
+                found = tried[number] = distance(parts.cut(whole, candidates[number]), tensor)
+                if found is None or found.is_near:
+                    break
+            errors = {number: found.error if found else 0.0 for number, found in tried.items()}
+            best = min(errors, key=errors.__getitem__)
+            # Where nothing is close, the least distant block is mere chance.
+            best = self._choices[shapes] = best if errors[best] < errors[usual] / 2 else usual
+            self._seen[key] = candidates[best], tried[best]
+        return self._seen[key]
+
+    def take_as_equal(self, ref: Ref, tensor: torch.Tensor, part: Part | None, block: parts.Block) -> None:
+        """A value that was cast to a narrower dtype is no new difference wherever it goes next."""
+        self._seen[ref.offset, ref.shape, part, fingerprint(tensor)] = block, None
+
+    def forget(self) -> None:
+        self._seen.clear()
