@@ -37,6 +37,8 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
         "loss": options.pop("loss") if callable(options.get("loss")) else None,
     }
     port = options["vary"] if isinstance(options.get("vary"), torch.nn.Module) else None
+    if port is None and callable(options.get("vary")):
+        raise UsageError("vary: a port must be a torch.nn.Module; wrap the function in one")
     specs = live_specs(options | {"vary": None} if port is not None else options)
     if port is not None:
         specs = [specs[0].model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})]

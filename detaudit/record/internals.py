@@ -116,6 +116,15 @@ def allow_single_values(undo: ExitStack) -> None:
     patching.patch(undo, torch.nn.functional, "_verify_batch_size", lambda size: None)
 
 
+def keep_fused_paths(undo: ExitStack) -> None:
+    """Under a function mode, attention and transformer layers would leave the fused kernels that they run otherwise."""
+
+    def has_subclass(values: Any) -> bool:
+        return any(isinstance(value, torch.Tensor) and type(value) not in PLAIN for value in values)
+
+    patching.patch(undo, torch.overrides, "has_torch_function", has_subclass)
+
+
 def compile_without_limit(undo: ExitStack) -> None:
     """Keep torch.compile from running a module eagerly once it has compiled its code for many others."""
     import torch._dynamo

@@ -118,6 +118,7 @@ class SideRun:
     resumed_at: int | None = None  # in this step only training is compared, since the rest came before the checkpoint
     same_program: bool = True
     skipped: frozenset[tuple[int, str]] = frozenset()  # reads and saves that have no one partner, by step and line
+    unseeded: frozenset[str] = frozenset()  # generators that differ within one side, and so cannot matter to it
     layers: bool = False  # compare at every module call, and not only results
     gradients: bool = False  # and the gradients there too
     pinning: Pinning = Pinning.NONE
@@ -176,6 +177,7 @@ class Sheet:
     counts: Counter[Role] = field(default_factory=Counter)  # of the tensors in those
     starts: dict[int, int] = field(default_factory=dict)  # fingerprints of the parameters that each step starts from
     start_norm: float = 0.0  # of the first of those
+    generators: dict[str, int] = field(default_factory=dict)  # fingerprints, as training begins
     modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)  # in the order of their first calls
     calls: int = 0
     recomputed: set[ModuleKey] = field(default_factory=set)  # the modules that were called during backward

@@ -83,7 +83,9 @@ class _TwoSides:
         self._known = surveys, alignment, outcome
         if outcome.plain.differing:
             find_origins = search_compiled if self._variant.key == "compile" else search
-            find_origins(Experiments(sides, task, alignment.offset, outcome))
+            states = [(a.main.generators, b[0].main.generators) for a, b in zip(surveys, repeats, strict=True)]
+            unseeded = frozenset(name for a, b in states for name in a if a[name] != b.get(name))
+            find_origins(Experiments(sides, replace(task, unseeded=unseeded), alignment.offset, outcome))
         return self.report()
 
     def _repeat(self, repeats: list[list[Sheets]], base: SideRun) -> None:

@@ -39,7 +39,7 @@ def _locate(runs: Experiments, judged: Judged, task: SideRun) -> None:
         if not runs.differs(rest, judged) or not staying:
             break
         found |= _smallest(runs, {"": staying}, judged, replace(task, eager=tuple(found)))
-        outcome.sources = runs.sources([delta for deltas in found.values() for delta in deltas])[0]
+        outcome.sources = runs.sources([delta for deltas in found.values() for delta in deltas])
     runs.finish(judged)
 
 

@@ -70,8 +70,8 @@ class Experiments:
         if not self.differs(released, judged, min(self.noise, FADING * largest)):
             outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
 
-    def sources(self, deltas: Sequence[Delta]) -> tuple[list[DeltaSource], bool]:
-        return sources_of(deltas, self.outcome.plain.modules, is_script=self.sides.plan.is_script)
+    def sources(self, deltas: Sequence[Delta]) -> list[DeltaSource]:
+        return sources_of(deltas, self.outcome.plain.modules, is_script=self.sides.plan.is_script, steps=self._steps)
 
     def give_up_float64(self, error: RunError) -> None:
         reason = str(error).partition("\n")[0]

@@ -11,7 +11,7 @@ from detaudit.terms import Frame, Phase, SizeKind
 from detaudit.trace.sides import Delta, Edge, ModuleKey, Variant
 from detaudit.trace.sites import user_frame
 from detaudit.vary.experiments import SideOutcome
-from detaudit.vary.judge import DeltaSource, by_key
+from detaudit.vary.judge import DeltaSource, by_key, is_beyond
 from detaudit.vary.words import Case, rounding_words, words_of
 
 _LayerKey = tuple[ModuleKey | None, Phase]
@@ -35,6 +35,8 @@ class SideFindings:
         if self._variant.key == "compile":  # only the whole was seen at the program's own precision
             pinned = [] if outcome.sources else [replace(delta, owner=ModuleKey("", "")) for delta in pinned]
         deltas = [delta for delta in pinned if delta.key not in others and delta.owner not in origins]
+        # Float64 may have called the parts of a module that is otherwise run as a whole.
+        deltas = [d for d in deltas if not (is_beyond(d) and d.owner and any(_holds(d.owner, o) for o in origins))]
         deltas = [delta for delta in deltas if delta.epsilon and delta.point.edge is not Edge.SETTING]
         if not deltas and not outcome.sources:  # what cancels must have left its rounding behind
             deltas = [replace(delta, role=None) for delta in outcome.plain.differing] if outcome.judged else []

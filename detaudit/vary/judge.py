@@ -1,5 +1,6 @@
 """Tells a delta that is rounding from one that is not, and sorts those into the places that they come from."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -58,19 +59,24 @@ class DeltaSource:
         return frozenset(delta.key for delta in (*self.deltas, *self.effects))
 
     def firsts(self) -> list[Delta]:
-        """The first delta of each module, or the largest of those in the same place."""
+        """Each module's first delta, or a larger one at the same point: of another result, or of a padded sample."""
         found: dict[ModuleKey | None, Delta] = {}
         for delta in self.deltas:
             first = found.setdefault(delta.owner, delta)
-            if (delta.point, delta.name) == (first.point, first.name) and delta.error > 10 * first.error:
+            times = 1 if delta.point.edge is Edge.RESULT else 10 if delta.name == first.name else math.inf
+            if (
+                delta.point == first.point
+                and delta.error > times * first.error
+                and (delta.culprit or not first.culprit)
+            ):
                 found[delta.owner] = delta
         return list(found.values())
 
 
 def sources_of(
-    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], *, is_script: bool
-) -> tuple[list[DeltaSource], bool]:
-    """The sources in the order of their first deltas, and whether all that is put down to them is known to follow."""
+    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], *, is_script: bool, steps: range
+) -> list[DeltaSource]:
+    """The sources in the order of their first deltas."""
     origins = {delta.owner for delta in deltas if delta.point.edge in (Edge.INPUT, Edge.OUTPUT)}
     deltas = [_with_owner(delta, origins) for delta in deltas]
     # A script may change a gradient anywhere before the update, and torch's own layers do not differ in backward alone.
@@ -83,14 +89,19 @@ def sources_of(
     by_kind: dict[object, DeltaSource] = {}
     for delta in deltas:
         by_kind.setdefault(_kind(delta, modules), DeltaSource([])).deltas.append(delta)
-    sources, certain = list[DeltaSource](), True
-    for source in _with_draws_joined(by_kind):
-        if cause := next((other for other in sources if _may_follow(source, other)), None):
+    return _with_draws_joined(by_kind, steps)
+
+
+def without_effects(sources: Sequence[DeltaSource]) -> tuple[list[DeltaSource], bool]:
+    """The sources that cannot be put down to an earlier one, and whether the others are known to follow from those."""
+    causes, certain = list[DeltaSource](), True
+    for source in sources:
+        if cause := next((other for other in causes if _may_follow(source, other)), None):
             cause.effects += source.deltas
             certain &= source.deltas[0].point.edge is Edge.GENERATOR
         else:
-            sources.append(source)
-    return sources, certain
+            causes.append(source)
+    return causes, certain
 
 
 def _is_of_parameter(delta: Delta) -> bool:
@@ -115,13 +126,13 @@ def _kind(delta: Delta, modules: Mapping[ModuleKey, ModuleTraits]) -> object:
     return (edge, delta.role) if edge is Edge.RESULT else edge
 
 
-def _with_draws_joined(by_kind: dict[object, DeltaSource]) -> list[DeltaSource]:
+def _with_draws_joined(by_kind: dict[object, DeltaSource], steps: range) -> list[DeltaSource]:
     """Data that differ only until a generator is made equal were drawn from that generator."""
     data = by_kind.get(Edge.INPUT)
     generators = [source for source in by_kind.values() if source.deltas[0].point.edge is Edge.GENERATOR]
     if data and generators and data.deltas[0].phase is Phase.FORWARD:
         step = generators[0].deltas[0].point.step
-        if all(delta.point.step == step for delta in data.deltas):
+        if step + 2 < steps.stop and all(delta.point.step == step for delta in data.deltas):  # the last has no data
             generators[0].effects += by_kind.pop(Edge.INPUT).deltas
     return list(by_kind.values())
 

@@ -13,7 +13,7 @@ from detaudit.errors import RunError
 from detaudit.terms import Role
 from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, Edge, ModuleKey, Pinning, SideRun
 from detaudit.vary.experiments import PLAIN, TAPPED, WIDE, Experiments
-from detaudit.vary.judge import NOISE_64, Judged, by_key, is_beyond, is_slight, persists
+from detaudit.vary.judge import NOISE_64, Judged, by_key, is_beyond, is_slight, persists, without_effects
 from detaudit.vary.launch import Sheets
 from detaudit.vary.lines import find_lines
 
@@ -26,7 +26,12 @@ def search(runs: Experiments) -> None:
         runs.sides.forget(PLAIN)
         task = replace(task, values=TAPPED, gradients=True)
         runs.keep("keeping gradients", task)
-    outcome.pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL))
+    try:
+        outcome.pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL))
+    except RunError as error:
+        outcome.remarks.append(f"only results were compared: the layers could not be given equal inputs ({error})")
+        task = replace(task, layers=False, gradients=False)
+        outcome.pinned = runs.compare("giving each model equal inputs", replace(task, pinning=Pinning.ALL))
     deltas = outcome.pinned.deltas
     if runs.offset and all(delta.owner is None or delta.point.edge is Edge.STATE for delta in deltas):
         _settle(runs, Judged.BITS, deltas, replace(task, exact=True))
@@ -56,14 +61,16 @@ def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delt
     if not gross:
         runs.keep("keeping layers in float64", wide)
     pinned = runs.compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=own_code))
-    # What only float64 shows is its own doing, unless half precision is too coarse to show it.
-    seen = (delta for delta in pinned.deltas if delta.key in narrow or runs.epsilon > EPSILON_32)
-    real = [delta for delta in seen if persists(delta, narrow.get(delta.key)) and not is_slight(delta)]
+    staying = [delta for delta in pinned.deltas if persists(delta, narrow.get(delta.key))]
+    real = [delta for delta in staying if not is_slight(delta)]
     if differs:
         slight = {delta.key for delta in pinned.deltas if delta.error > NOISE_64} - {delta.key for delta in real}
         _settle(runs, Judged.FLOAT64, real, wide, frozenset(slight))
     else:
-        outcome.harmless = runs.sources(real)[0]
+        outcome.harmless = runs.sources(real)
+    # However slight its beginning, what is this large in float64 is no rounding.
+    if not outcome.sources and any(is_beyond(delta, EPSILON_32) for delta in free.differing) and not runs.noise:
+        _settle(runs, Judged.FLOAT64, real := staying or free.differing, wide)
     owners = {delta.owner for delta in real}
     gone = [delta for delta in gross if delta.owner not in owners]
     _add_what_float64_hides(runs, replace(task, trails=own_code - owners), gone, kept, pinned)
@@ -84,7 +91,7 @@ def _add_what_float64_hides(runs: Experiments, task: SideRun, gone: list[Delta],
                     branches[owner] = Culprit(op=None, stack=stacks[0], sure=True)
     branching = branches.keys() - {delta.owner for delta in hidden}
     hidden += [replace(each, culprit=branches[each.owner]) for each in gone if each.owner in branching]
-    runs.outcome.sources += [replace(source, hidden=True) for source in runs.sources(hidden)[0]]
+    runs.outcome.sources += [replace(source, hidden=True) for source in runs.sources(hidden)]
 
 
 def _settle(
@@ -92,7 +99,7 @@ def _settle(
 ) -> None:
     """Keep the sources that reach a result, and find their lines. What is `slight` is held in every trial."""
     outcome = runs.outcome
-    sources, certain = runs.sources(deltas)
+    sources = runs.sources(deltas)
     outcome.sources, outcome.harmless = sources, []
     # If results differ and nothing else could have made them, a lone source needs no trial.
     is_known = not (slight or runs.noise) and (judged is not Judged.PRECISION or runs.differs(outcome.plain, judged))
@@ -101,5 +108,6 @@ def _settle(
     for trial in trials if len(sources) > is_known else ():
         if not any(source in outcome.harmless for source in trial):
             runs.let_go(trial, judged, task, slight)
+    outcome.sources, certain = without_effects(outcome.sources)
     runs.finish(judged, certain=certain)
     find_lines(runs, judged, task, slight)

@@ -1,5 +1,7 @@
 """`vary="batch"`: each sample alone, and without its padding."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -178,6 +180,47 @@ def test_time_first_is_named_unless_the_batch_axis_is_given():
     model, x = nn.GRU(4, 8), torch.randn(5, 3, 4)
     assert "batch_first=True" in vary(model, x, "batch").findings[0].fix.summary
     assert vary(model, x, "batch=1").verdict.exit_status == 0
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_fused_transformer_layer_without_its_mask(masked):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.layer = nn.Embedding(50, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+        def forward(self, ids, attention_mask):
+            return self.layer(self.words(ids), src_key_padding_mask=attention_mask == 0 if masked else None)[:, 0]
+
+    report = vary(Encoder().eval(), text("right"), "batch")
+    assert beyond_rounding(report) == ([] if masked else [("computation", "layer")])
+    assert report.verdict.exit_status == (not masked)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mask_that_is_added_does_not_dwarf_a_difference(axis):
+    mask = (torch.arange(96) % 2) * -1e9
+    model = net(nn.Sequential(Call(lambda x: x - x.mean(axis, keepdim=True) + mask), nn.Softmax(1)))
+    report = vary(model, rows(), "batch")
+    assert beyond_rounding(report) == ([] if axis else [("computation", "1.0")])
+    assert axis or float(re.search(r"relative error (.*)\)", report.findings[0].why)[1]) > 0.1
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_packed_sequence_is_no_finding_and_hides_none(mixes):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.rnn = nn.Embedding(50, 8), nn.GRU(8, 64, batch_first=True)
+            self.head = nn.Sequential(nn.Linear(64, 4), nn.Softmax(0 if mixes else 1))
+
+        def forward(self, ids, attention_mask):
+            packed = nn.utils.rnn.pack_padded_sequence(self.words(ids), attention_mask.sum(1), batch_first=True)
+            states = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
+            return self.head(states.sum(1))
+
+    report = vary(Packed(), text("right"), "batch")
+    assert beyond_rounding(report) == [("computation", "head.1")] * mixes and report.verdict.exit_status == mixes
 
 
 def test_a_list_of_images_is_a_batch():

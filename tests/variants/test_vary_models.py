@@ -71,6 +71,13 @@ def test_half_precision_does_not_hide_a_small_change():
     assert beyond_rounding(vary(model, X.bfloat16(), port)) == [("computation", "2.norm")]
 
 
+def test_a_slight_change_that_stays_large_in_float64_is_no_rounding():
+    def scaled(factor):
+        return nn.Sequential(Call(lambda x: x * factor), Call(lambda x: (x * 1e6).sin()))
+
+    assert beyond_rounding(vary(scaled(1), X, scaled(1 + 1e-7), loop="forward")) == [("computation", "0")]
+
+
 def test_a_constant_with_fewer_digits_is_rounding_and_a_wrong_one_is_not():
     def gelu(root):
         return lambda x: x * 0.5 * (1 + torch.erf(x * root))

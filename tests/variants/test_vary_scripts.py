@@ -93,6 +93,7 @@ PIECES = """
             return x * (noise + 1)
 
     torch.manual_seed(0)
+    random.seed(9)
     own = torch.Generator().manual_seed(1)
     model = nn.Sequential(nn.Linear(8, 32), Noise(), nn.Tanh(), nn.Linear(32, 1))
     optimizer, pieces = torch.optim.SGD(model.parameters(), lr=0.1), int(os.environ.get("PIECES", 1))
@@ -102,6 +103,9 @@ PIECES = """
             y = checkpoint(model, x, use_reentrant=False) if "--recompute" in sys.argv else model(x)
             loss = y.square().mean() / pieces if "--mean" in sys.argv else y.square().sum() / 8
             loss.backward()
+        if clip := os.environ.get("CLIP"):
+            random.seed(step)  # nothing draws from it
+            nn.utils.clip_grad_norm_(model.parameters(), float(clip))
         optimizer.step()
         print(loss.item())
 """
@@ -119,6 +123,13 @@ def test_accumulation_that_weighs_them_rightly_only_rounds(tmp_path):
     answer = vary(tmp_path, "env.PIECES=3")
     assert answer.status == 0 and answer.report["verdict"] == "tolerated" and answer.report["explained"], answer
     assert "from a piece of the batch" in answer.report["coverage"]["not_compared"][0]
+
+
+def test_clipping_is_blamed_on_the_update_and_not_on_a_layer_or_an_unused_generator(tmp_path):
+    path = write(tmp_path, PIECES, "train.py")
+    answer = vary(tmp_path, "env.CLIP=0.01")
+    assert beyond_rounding(answer) == [("computation", None, line_with(path, "optimizer.step"))], answer
+    assert answer.findings[0]["headline"] == "the gradients that reach the update differ"
 
 
 def test_a_recomputation_that_draws_anew(tmp_path):

@@ -24,7 +24,7 @@ from detaudit.record.sides.models import Models, is_built_in
 from detaudit.record.sides.pairing import Pairing, Recomputations
 from detaudit.record.sides.state import CarriedState
 from detaudit.tensors import rebuild
-from detaudit.terms import Phase, Role
+from detaudit.terms import Phase, Role, SizeKind
 from detaudit.trace.sides import Edge, LeftOut, Pinning, Point
 
 
@@ -127,6 +127,10 @@ class Visits:
             else:
                 met = self._meet_inputs(spot, named)
         visit.paired, visit.muted = met is not None and not met.misfit, met is not None and met.misfit
+        if met and not visit.is_top:  # a module that cannot be given equal inputs cannot be blamed
+            unequal = (delta.name for delta in met.deltas if delta.size.kind is not SizeKind.ROUNDING)
+            visit.paired &= all(map(values.is_replaceable, unequal))
+            named = [pair for pair in named if values.is_replaceable(pair[0])]
         changes: dict[int, Tensor] = {}
         for name, tensor in named:
             value = met.replacements.get(name) if met and visit.paired else None

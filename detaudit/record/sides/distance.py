@@ -54,13 +54,14 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
             non_finite += int((~finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
             delta, a = delta.nan_to_num().masked_fill_(~finite, 0), a.masked_fill(~finite, 0)
             largest, magnitude = peak(delta), peak(a)
-        if magnitude >= MASK_LIKE:  # the fill of a mask, equal on both sides, must not dwarf what differs
-            magnitude = peak(a.masked_fill((delta == 0) & (a.abs() >= MASK_LIKE), 0))
         differing += int(delta.count_nonzero()) if largest else 0
         max_abs, scale = max(max_abs, largest), max(scale, magnitude)
     if not (differing or non_finite) and (first.dtype != second.dtype or same_bits(first, second)):
         return None
-    epsilon, scale = max(epsilon_of(first.dtype), epsilon_of(second.dtype)), scale or max_abs
+    epsilon, scale = max(epsilon_of(first.dtype), epsilon_of(second.dtype)), max(scale, max_abs)
+    beside = _beside_mask(first, second, scale) if epsilon and scale >= MASK_LIKE else None
+    if beside and beside.error > max_abs / scale:
+        max_abs, scale = beside.size.max_abs or 0.0, beside.scale
     near = bool(epsilon) and not non_finite and max_abs <= scale * rounding_bound(epsilon)
     size = Size(
         tensor=label(second.dtype, tuple(second.shape)),
@@ -71,6 +72,15 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
         max_abs=max_abs,
     )
     return Distance(size, scale, epsilon)
+
+
+def _beside_mask(first: torch.Tensor, second: torch.Tensor, largest: float) -> Distance | None:
+    """The distance of the other elements, if the largest stand far apart, as the fill of a mask does."""
+    sizes = first.abs().double()
+    rest = sizes < largest / 4
+    if rest.all() or peak(sizes[rest]) > largest / 50:
+        return None
+    return distance(first[rest], second[rest])
 
 
 def unlike(shape: tuple[int, ...], second: torch.Tensor) -> Distance:

@@ -154,7 +154,8 @@ class Meeting:
             self._met.add((spot.point, partners[name]))
             listed = bool(spot.part and parts.is_listed(name, names, list(refs), spot.part))
             if reason := self._compare(spot, name, tensor, refs[partners[name]], met, listed):
-                self.leave_out(spot.role, reason, name)
+                shapes = f" {list(refs[partners[name]].shape)} and {list(tensor.shape)}" if spot.role else ""
+                self.leave_out(spot.role, reason, (name + shapes).strip() if reason is LeftOut.SHAPE else name)
                 met.misfit |= reason is LeftOut.SHAPE and tensor.is_floating_point()
             else:
                 met.partners[name] = partners[name]
@@ -179,6 +180,8 @@ class Meeting:
         whole = part is not None and ref.shape == value.shape and not listed
         if part and part.is_trimmed and _CACHE.search(name):
             return LeftOut.CACHE
+        if not spot.role and ref.dtype.is_floating_point != value.dtype.is_floating_point:
+            return LeftOut.ONE_SIDE  # a mask, for one, may be of booleans on one side and be added on the other
         if part and whole and part.summed and value.numel() == 1:
             return LeftOut.NO_BATCH_AXIS
         held = key in self.task.held

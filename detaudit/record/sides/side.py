@@ -49,6 +49,8 @@ class Side:
         self.visits.install(undo)
         if self._task.inside:
             OwnOps(self._log, self._meeting, self.visits).install(undo)
+        if self._task.wide or self._task.trails:
+            internals.keep_fused_paths(undo)
         if self._task.wide:
             wrap(undo, *internals.ENGINE, self._backward)
             if self._task.wide_at_once and self._log.plan.is_script:

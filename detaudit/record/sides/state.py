@@ -54,8 +54,11 @@ class CarriedState:
                 self.meet_in_place(replace(spot, point=point), named, held_by=buffers)
                 if meeting.task.wide:
                     wide.widen_in_place(tensor for _, tensor in (*parameters, *buffers))
-        if meeting.is_on and self._log.plan.is_script and spot.trains and self._is_first("generators"):
-            self._generators(replace(spot, point=Point(meeting.step, Edge.GENERATOR, "")))
+        if self._log.plan.is_script and spot.trains and self._is_first("generators"):
+            if not meeting.sheet.generators:
+                meeting.sheet.generators = {name: fingerprint(state) for name, state, _ in _generators()}
+            if meeting.is_on:
+                self._generators(replace(spot, point=Point(meeting.step, Edge.GENERATOR, "")))
 
     def _is_first(self, what: str) -> bool:
         first = (self._log.step, what) not in self._done
@@ -88,7 +91,7 @@ class CarriedState:
         return met
 
     def _generators(self, spot: Spot) -> None:
-        generators = list(_generators())
+        generators = [each for each in _generators() if each[0] not in self._meeting.task.unseeded]
         met = self._meeting.meet(spot, [(name, state) for name, state, _ in generators])
         for name, _, restore in generators:
             if met and name in met.replacements:

@@ -9,7 +9,7 @@ from torch import Tensor
 from detaudit.record import internals
 from detaudit.record.sides.kept import is_strided
 from detaudit.record.watch import plain
-from detaudit.tensors import contents
+from detaudit.tensors import MAX_DEPTH, contents
 
 
 def is_usual(tensor: Tensor) -> bool:
@@ -17,21 +17,28 @@ def is_usual(tensor: Tensor) -> bool:
 
 
 def inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, whole: bool = False) -> list[tuple[str, Tensor]]:
-    """Only `whole` looks into lists and objects, which a module may share with its caller and change."""
+    """Only `whole` looks into objects, such as a cache that a module shares with its caller."""
     given = [*((f"#{number}", value) for number, value in enumerate(args)), *kwargs.items()]
     found = (
         (name + path, tensor)
         for name, value in given
-        for path, tensor in (contents(value).tensors if whole else _in_tuples(value))
+        for path, tensor in (contents(value).tensors if whole else _in_containers(value))
     )
     return [(name, tensor) for name, tensor in found if is_usual(tensor)]
 
 
-def _in_tuples(value: object) -> Iterator[tuple[str, Tensor]]:
+def _in_containers(value: object, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield "", value
-    elif type(value) is tuple:
-        yield from ((f"({index}){path}", t) for index, item in enumerate(value) for path, t in _in_tuples(item))
+    elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            step = f"({key})" if type(value) is tuple else f"[{key!r}]"
+            yield from ((step + path, tensor) for path, tensor in _in_containers(item, depth + 1))
+
+
+def is_replaceable(name: str) -> bool:
+    """A list or a dict must stay the caller's own, since the module may change it."""
+    return "[" not in name
 
 
 def replaced(value: Any, changes: Mapping[int, Tensor]) -> Any:

@@ -1,5 +1,6 @@
 """Runs a built model as the second of two sides. Whoever calls this puts the model back afterwards."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,6 +33,8 @@ def run_side(
     spec = {**spec, key: value} if key in spec else spec
     if port is not None:
         watcher.without_namesake(give_weights(built.model, port))
+        if tied := sorted(_tied(built.model) ^ _tied(port)):
+            watcher.remark(f"{', '.join(tied)} are one tied weight on one side, and apart on the other")
         built = replace(built, model=port.to(built.device))
     elif key == "device":
         built = _moved(built, resolve_device(value))
@@ -64,6 +67,12 @@ def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
     # A tied weight needs only one of its names.
     used = {id(tensors[name]) for tensors in (given, own) for name in fitting}
     return [name for name, tensor in (given | own).items() if id(tensor) not in used]
+
+
+def _tied(model: nn.Module) -> set[str]:
+    weights = _weights(model)
+    uses = Counter(map(id, weights.values()))
+    return {name for name, tensor in weights.items() if uses[id(tensor)] > 1}
 
 
 def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
