@@ -118,7 +118,7 @@ def test_hash_order_is_named_at_the_set(tmp_path):
     data = torch.tensor([ids[word] / 32 for word in words]).view(1, 4, 8)
     train(nn.Linear(8, 8), data * scale)
     """
-    path, answer = script(tmp_path, TRAIN + program)
+    path, answer = script(tmp_path, TRAIN + program, preloaded="held")
     assert answer.brief("cause", "line") == [("hash-order", line_with(path, "enumerate"))], answer
     assert answer.report["explained"] and "inside the script does nothing" in answer.findings[0]["notes"][1]
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import yaml
+from preload import with_preload
 from support import ROOT, environment
 
 PAGE = ROOT / "docs" / "walkthrough.md"
@@ -86,7 +87,7 @@ def test_the_walkthrough_is_true(tmp_path, work):
     page = PAGE.read_text()
     (example,) = re.findall(r"\]\((\.\./examples/.*?)\)", page)
     shutil.copy(PAGE.parent / example, work)
-    variables = environment(tmp_path, COLUMNS="80", OMP_NUM_THREADS="1")
+    variables = with_preload(environment(tmp_path, COLUMNS="80", OMP_NUM_THREADS="1"), held_only=True)
     seen = BLOCK.sub(Reader(work / os.path.basename(example), variables).follow, page)
     if os.environ.get("UPDATE_GOLDEN"):
         PAGE.write_text(seen)

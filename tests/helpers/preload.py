@@ -29,19 +29,21 @@ READ_AT_IMPORT = ("PYTHONHASHSEED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 enabled = True
 
 
-def with_preload(environment, *, dynamo=False):
+def with_preload(environment, *, dynamo=False, held_only=False):
     """The environment, changed so that the runs of a command that has it are preloaded.
 
-    `dynamo` imports that too, as building an optimizer would in each run.
+    `dynamo` imports that too, as building an optimizer would in each run. With `held_only`, only the runs whose hash
+    seed the search holds are preloaded, so that a test of hash order has new interpreters where they matter.
     """
     if not enabled:
         return environment
-    settings = tuple((name, environment[name]) for name in READ_AT_IMPORT if name in environment)
+    served = environment | {"PYTHONHASHSEED": "0"} if held_only else environment
+    settings = tuple((name, served[name]) for name in READ_AT_IMPORT if name in served)
     return {
         **environment,
         "PYTHONPATH": os.pathsep.join([str(STARTUP), environment["PYTHONPATH"]]),
         "PRELOAD_SOCKET": _server(settings, dynamo),
-        "PRELOAD_HASH_SEED": environment.get("PYTHONHASHSEED", ""),
+        "PRELOAD_HASH_SEED": served.get("PYTHONHASHSEED", ""),
     }
 
 

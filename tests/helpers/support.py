@@ -66,7 +66,7 @@ def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables
     done = subprocess.run(
         [sys.executable, "-m", "detaudit", command, *map(str, (*flags, *words))],
         cwd=folder,
-        env=with_preload(variables, dynamo=dynamo) if preloaded else variables,
+        env=with_preload(variables, dynamo=dynamo, held_only=preloaded == "held") if preloaded else variables,
         capture_output=True,
         text=True,
         timeout=400,

@@ -1,11 +1,10 @@
 """Two sides of a whole program, through the command."""
 
-import subprocess
 import sys
 
 import device_programs
 import pytest
-from support import detaudit, environment, line_with, write
+from support import detaudit, line_with, write
 
 TRAINING = """
     def flag(name, default=None):
@@ -152,11 +151,7 @@ def test_another_program_and_another_interpreter(tmp_path):
     python.write_text(f'#!/bin/sh\nFIXED=1 exec {sys.executable} "$@"\n')
     python.chmod(0o755)
     write(tmp_path, other.read_text(), "train.py")
-    plain = [
-        subprocess.check_output([each, "-c", "import os; print(os.environ.get('FIXED'))"], env=environment(tmp_path))
-        for each in (sys.executable, python)
-    ]
-    assert plain[0] != plain[1] and vary(tmp_path, "python=./python").status == 1
+    assert [cause for cause, _, _ in beyond_rounding(vary(tmp_path, "python=./python"))] == ["computation"]
 
 
 def test_a_model_file_a_port_and_a_spec_that_lists_several(tmp_path):
