@@ -50,6 +50,11 @@ class ModuleKey(NamedTuple):
     model: str
     module: str
 
+    @property
+    def has_weights(self) -> bool:
+        """Has its model? The key of one without, such as a loss, ends in the number 0."""
+        return not self.model.endswith(".0")
+
 
 DeltaKey = tuple[Point, int, bool, str]
 

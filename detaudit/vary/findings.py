@@ -21,7 +21,7 @@ class SideFindings:
     def __init__(self, outcome: SideOutcome, variant: Variant, *, resumed: bool, swapped: bool) -> None:
         self._outcome, self._variant, self._resumed, self._swapped = outcome, variant, resumed, swapped
         self._modules = outcome.first.modules | outcome.plain.modules
-        self._several = len({traits.model for traits in outcome.plain.modules.values()}) > 1
+        self._several = len({owner.model for owner in outcome.plain.modules if owner.has_weights}) > 1
         pinned = outcome.pinned.deltas if outcome.pinned and outcome.judged else []
         self._narrow = by_key(pinned)
         self._origins = [(source, delta) for source in outcome.sources for delta in source.firsts()]
@@ -101,7 +101,7 @@ class SideFindings:
             confirmed=outcome.judged is not None,
             module=owner and owner.module,
             module_type=traits.kind if traits else None,
-            model=traits.model if traits and self._several else None,
+            model=self._model(owner),
             modules=(owner.module,) if owner else (),
             phase=delta.phase,
             step=delta.point.step,
@@ -132,11 +132,16 @@ class SideFindings:
             pass
         return weight
 
+    def _model(self, owner: ModuleKey | None) -> str | None:
+        """The name of its model, unless that is the only one."""
+        named = owner in self._modules and (self._several or not owner.has_weights)
+        return self._modules[owner].model if owner and named else None
+
     def _label(self, owner: ModuleKey | None) -> str:
         if owner is None or owner not in self._modules:
             return "the model"
         traits = self._modules[owner]
-        name = ".".join(filter(None, [traits.model if self._several else "", owner.module]))
+        name = ".".join(filter(None, [self._model(owner), owner.module]))
         return f"`{name}` ({traits.kind})" if name else "the model"
 
     def errors(self) -> list[LayerError]:
@@ -159,7 +164,7 @@ class SideFindings:
                 LayerError(
                     module=owner and owner.module,
                     module_type=traits.kind if traits else None,
-                    model=traits.model if traits and self._several else None,
+                    model=self._model(owner),
                     phase=phase,
                     cause=cause,
                     added=error,

@@ -33,7 +33,9 @@ def persists(delta: Delta, before: Delta | None) -> bool:
     if delta.error <= NOISE_64:
         return False
     shrunk = before is not None and (delta.size.max_abs or 0) <= SHRINK * (before.size.max_abs or 0)
-    return not shrunk or (delta.role is not None and delta.error > EPSILON_32)  # drift may have made `before` large
+    # Drift or a flipped choice may have made a result's `before` large. Adam blows up the noise of a zero gradient.
+    most = math.inf if delta.role is None else EPSILON_32 if delta.role is Role.PARAMETER else 100 * NOISE_64
+    return not shrunk or delta.error > most
 
 
 def is_slight(delta: Delta) -> bool:
@@ -141,7 +143,7 @@ def _may_follow(source: DeltaSource, earlier: DeltaSource) -> bool:
     """Could these deltas come from an earlier source, by a way that holding it does not close?"""
     first, cause = source.deltas[0], earlier.deltas[0]
     if first.point.edge is Edge.GENERATOR:  # a module that draws differently leaves it in another state
-        return cause.owner is not None and cause.phase is Phase.FORWARD
+        return cause.owner is not None
     if not all(delta.point.edge is Edge.RESULT for delta in source.deltas) or first.role is Role.PARAMETER:
         return False
     if first.owner is None:  # labels, for one, reach the loss without passing through a model

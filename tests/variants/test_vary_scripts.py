@@ -88,18 +88,18 @@ PIECES = """
     class Noise(nn.Module):
         def forward(self, x):
             x = x.tanh()
-            noise = torch.rand(x.shape[1], generator=own) if "--own" in sys.argv else 0.5
+            noise = torch.rand(x.shape[1]) if "--noisy" in sys.argv else 0.5
             return x * (noise + 1)
 
     torch.manual_seed(0)
     random.seed(9)
-    own = torch.Generator().manual_seed(1)
     model = nn.Sequential(nn.Linear(8, 32), Noise(), nn.Tanh(), nn.Linear(32, 1))
     optimizer, pieces = torch.optim.SGD(model.parameters(), lr=0.1), int(os.environ.get("PIECES", 1))
     for step in range(2):
         optimizer.zero_grad()
         for x in torch.randn(8, 8).chunk(pieces):
-            y = checkpoint(model, x, use_reentrant=False) if "--recompute" in sys.argv else model(x)
+            options = {"use_reentrant": False, "preserve_rng_state": "--forget" not in sys.argv}
+            y = checkpoint(model, x, **options) if "--recompute" in sys.argv else model(x)
             loss = y.square().mean() / pieces if "--mean" in sys.argv else y.square().sum() / 8
             loss.backward()
         if clip := os.environ.get("CLIP"):
@@ -133,8 +133,8 @@ def test_clipping_is_blamed_on_the_update_and_not_on_a_layer_or_an_unused_genera
 
 def test_a_recomputation_that_draws_anew(tmp_path):
     path = write(tmp_path, PIECES, "train.py")
-    assert vary(tmp_path, "args=--recompute").report["verdict"] == "identical"
-    answer = vary(tmp_path, "args=--recompute", "--own")
+    assert vary(tmp_path, "args=--recompute", "--noisy").report["verdict"] == "identical"
+    answer = vary(tmp_path, "args=--recompute --forget", "--noisy")  # which also changes the next step's data
     assert beyond_rounding(answer) == [("lost-state", "1", line_with(path, "torch.rand("))], answer
 
 

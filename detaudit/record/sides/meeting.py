@@ -36,6 +36,7 @@ from detaudit.trace.sides import (
 
 Named = Sequence[tuple[str, torch.Tensor]]
 _CACHE = re.compile("cache|past_key_value")
+_OF_A_SAMPLE = re.compile(r"\[\d+\]\['")  # in a list of dicts
 _OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
 _WORTH_CORRECTING = 1e-12
 _AGAIN = " again"
@@ -190,7 +191,7 @@ class Meeting:
             value = value + self._corrections.load(correction[""])
             met.replacements[name], held = value.to(tensor.device), False
         if (match := self.matching.closest(ref, value, part)) is None:
-            if not (listed and spot.role):
+            if not (spot.role and (listed or _OF_A_SAMPLE.match(name))):
                 return LeftOut.SHAPE
             # The sample's own entry, such as its detections, has another length.
             met.deltas.append(self.add_delta(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))

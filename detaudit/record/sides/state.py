@@ -164,6 +164,8 @@ class CarriedState:
         if not (self._updating or self._log.thread().pooled) and self._log.plan.is_script:
             with self._meeting.aside():
                 self._result(Role.PARAMETER, Phase.OPTIMIZER, self._named(optimizer))
+                if self._meeting.is_on:  # before the next step's data are drawn
+                    self._generators(self._spot(Edge.GENERATOR, Phase.OPTIMIZER))
 
     def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> None:
         spot = self._spot(Edge.RESULT, phase, role)
