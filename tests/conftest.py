@@ -21,8 +21,9 @@ def pytest_configure(config):
 
 
 def pytest_sessionstart():
-    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of launches would compile the package anew.
-    compileall.compile_dir(Path(__file__).parents[1] / "detaudit", quiet=2)
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of launches would compile these anew.
+    for folder in ("detaudit", "tests/helpers"):
+        compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ false alarm. `pytest --no-preload` switches it off.
 
 import atexit
 import functools
+import json
 import os
 import py_compile
 import shutil
@@ -37,13 +38,15 @@ def with_preload(environment, *, dynamo=False, held_only=False):
     """
     if not enabled:
         return environment
-    served = environment | {"PYTHONHASHSEED": "0"} if held_only else environment
-    settings = tuple((name, served[name]) for name in READ_AT_IMPORT if name in served)
+    served = [environment | {"PYTHONHASHSEED": "0"}, *([] if held_only else [environment])]
+    sockets = {
+        each.get("PYTHONHASHSEED", ""): _server(tuple((n, each[n]) for n in READ_AT_IMPORT if n in each), dynamo)
+        for each in served
+    }
     return {
         **environment,
         "PYTHONPATH": os.pathsep.join([str(STARTUP), environment["PYTHONPATH"]]),
-        "PRELOAD_SOCKET": _server(settings, dynamo),
-        "PRELOAD_HASH_SEED": served.get("PYTHONHASHSEED", ""),
+        "PRELOAD_SOCKETS": json.dumps(sockets),
     }
 
 

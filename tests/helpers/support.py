@@ -13,8 +13,12 @@ from preload import with_preload
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
-# Freezing spares each launch from searching torch's own objects for garbage.
-IMPORTS = "import gc, os, random, sys, time\nimport numpy as np, planted, torch\nfrom torch import nn; gc.freeze()\n"
+# Searching torch's objects for garbage, while it loads and at the exit, is much of a short program's time.
+IMPORTS = (
+    "import atexit, gc, os, random, sys, time; gc.set_threshold(20_000); atexit.register(gc.freeze)\n"
+    "import numpy as np, planted, torch\n"
+    "from torch import nn; gc.freeze()\n"
+)
 # Updates by hand, since building a torch optimizer costs each run seconds of imports.
 TRAIN = """
     def train(model, batches):

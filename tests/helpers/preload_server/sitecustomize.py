@@ -30,8 +30,9 @@ def hand_over(address):
     os._exit(status)
 
 
-if "DETAUDIT_CHILD" in os.environ and "PRELOAD_SOCKET" in os.environ:
-    # Taken out, so that the program's own children are new interpreters. So is a run with a hash seed of its own.
-    address, hash_seed = os.environ.pop("PRELOAD_SOCKET"), os.environ.pop("PRELOAD_HASH_SEED")
-    if os.environ.get("PYTHONHASHSEED", "") == hash_seed:
+if "DETAUDIT_CHILD" in os.environ and "PRELOAD_SOCKETS" in os.environ:
+    import json
+
+    # Taken out, so that the program's own children are new interpreters. So is a run whose hash seed has no server.
+    if address := json.loads(os.environ.pop("PRELOAD_SOCKETS")).get(os.environ.get("PYTHONHASHSEED", "")):
         hand_over(address)
