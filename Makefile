@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 ZOO := .venv-zoo
 
-.PHONY: docs demo quick test lint soak bench gpu-check zoo
+.PHONY: docs demo quick test test-long lint soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,7 +21,10 @@ quick: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu" tests/unit
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
+
+test-long: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

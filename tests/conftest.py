@@ -37,11 +37,6 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_collection_modifyitems(items):
-    # A long test that started last would leave the other core idle.
-    items.sort(key=lambda item: not item.get_closest_marker("long"))
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _originals_stay_out_of_the_home_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patches:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 from preload import with_preload
 from support import ROOT, environment
@@ -83,6 +84,7 @@ class Reader:
         return text
 
 
+@pytest.mark.long
 def test_the_walkthrough_is_true(tmp_path, work):
     page = PAGE.read_text()
     (example,) = re.findall(r"\]\((\.\./examples/.*?)\)", page)
