@@ -71,6 +71,10 @@ def align_resumed(first: Iterator[Event], second: Iterator[Event], skipped: int)
 
 def _match(left: list[Anchored], right: list[Anchored], exact: bool) -> dict[int, int]:
     partners: dict[int, int] = {}
+    # All that a library does for one line has one key, so an extra event would shift the rest.
+    ours, theirs = (Counter(key for key, _ in items) for items in (left, right))
+    uneven = {key for key, count in ours.items() if count != theirs[key]}
+    _pair_by(lambda item: item[0] in uneven and (item[0], item[1].site.route), left, right, partners, same_counts=False)
     _pair_by(lambda item: item[0], left, right, partners, same_counts=False)
     # A second chance for events whose line was edited, or which follow a call that only one run made.
     _pair_by(lambda item: _content(item[1]), left, right, partners, same_counts=False)

@@ -167,6 +167,11 @@ class Site:
         """As `key`, with the line of each caller, for runs of the same code that do different work."""
         return f"{self.key}|{self.model}|{[frame.line for frame in self.stack if frame.user]}"
 
+    @cached_property
+    def route(self) -> str:
+        """Tells apart the ways to one `key`, through the user's code and the libraries'."""
+        return "|".join(f"{frame.function} {frame.source.strip() or frame.line}" for frame in self.stack)
+
 
 SITE_FIELDS = tuple(each.name for each in fields(Site) if each.name != "number")  # those that a trace holds
 

@@ -1,5 +1,6 @@
 """Programs whose later runs read what an earlier one wrote."""
 
+import pytest
 from file_support import tree
 from support import TRAIN, line_with, script
 
@@ -53,3 +54,32 @@ def test_restoring_files_makes_a_resuming_program_repeat_and_leaves_the_folder_a
     assert tree(work) == before
     answer = script(tmp_path, TRAIN + program, flags=["--max-rounds", "0"], preloaded=True)[1]
     assert answer.status == 1 and "--restore-files" in answer.out, answer
+
+
+VERSIONING = """
+import os, torch
+def end_epoch(epoch, loss):
+    epoch, version = torch.tensor(epoch), 0
+    name = f"epoch{epoch}.pt"
+    while os.path.exists(name):
+        name, version = f"epoch{epoch}-v{version}.pt", version + 1
+    torch.save(epoch, name)
+    print(loss.item())
+"""
+
+
+@pytest.mark.parametrize("twin", ["clean", "noisy"])
+def test_a_librarys_extra_read_in_a_later_run_does_not_shift_its_other_reads(tmp_path, twin):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "versioning.py").write_text(VERSIONING)
+    program = """
+    sys.path.append("site-packages")
+    import versioning
+    torch.manual_seed(0)
+    loss = nn.Linear(8, 8)(torch.randn(4, 8)).sum()
+    versioning.end_epoch(0, loss + (random.random() if "noisy" in sys.argv else 0))
+    """
+    path, answer = script(tmp_path, program, twin, preloaded=twin == "noisy")
+    expected = [("random-state", line_with(path, "random.random"))] * (twin == "noisy")
+    assert answer.brief("cause", "line") == expected and answer.status == len(expected), answer
+    assert any("epoch0.pt" in text and "earlier" in text for text in answer.report["remarks"]), answer
