@@ -131,6 +131,7 @@ def test_a_look_at_an_endless_clean_job_is_no_pass_and_leaves_no_checkpoint(tmp_
     assert report.coverage.steps > 0 and not (tmp_path / "last.pt").exists()
 
 
+@pytest.mark.long
 def test_a_run_that_has_parted_is_ended_and_its_difference_told_before_that(tmp_path, monkeypatch):
     monkeypatch.setattr(follower, "WORTH_ENDING_S", -1e9)
     # Only ending it early gets the second launch out of its loop.
