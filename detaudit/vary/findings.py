@@ -134,8 +134,9 @@ class SideFindings:
 
     def _model(self, owner: ModuleKey | None) -> str | None:
         """The name of its model, unless that is the only one."""
-        named = owner in self._modules and (self._several or not owner.has_weights)
-        return self._modules[owner].model if owner and named else None
+        if owner is None or owner not in self._modules:
+            return None
+        return self._modules[owner].model if self._several or not owner.has_weights else None
 
     def _label(self, owner: ModuleKey | None) -> str:
         if owner is None or owner not in self._modules:

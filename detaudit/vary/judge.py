@@ -33,9 +33,11 @@ def persists(delta: Delta, before: Delta | None) -> bool:
     if delta.error <= NOISE_64:
         return False
     shrunk = before is not None and (delta.size.max_abs or 0) <= SHRINK * (before.size.max_abs or 0)
+    if not shrunk:
+        return True
     # Drift or a flipped choice may have made a result's `before` large. Adam blows up the noise of a zero gradient.
-    most = math.inf if delta.role is None else EPSILON_32 if delta.role is Role.PARAMETER else 100 * NOISE_64
-    return not shrunk or delta.error > most
+    most = EPSILON_32 if delta.role is Role.PARAMETER else 100 * NOISE_64
+    return delta.role is not None and delta.error > most
 
 
 def is_slight(delta: Delta) -> bool:
