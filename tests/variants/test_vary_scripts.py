@@ -88,11 +88,12 @@ PIECES = """
     class Noise(nn.Module):
         def forward(self, x):
             x = x.tanh()
-            noise = torch.rand(x.shape[1]) if "--noisy" in sys.argv else 0.5
+            noise = torch.rand(x.shape[1], generator=own) if "--noisy" in sys.argv else 0.5
             return x * (noise + 1)
 
     torch.manual_seed(0)
     random.seed(9)
+    own = torch.Generator().manual_seed(1) if "--own" in sys.argv else None
     model = nn.Sequential(nn.Linear(8, 32), Noise(), nn.Tanh(), nn.Linear(32, 1))
     optimizer, pieces = torch.optim.SGD(model.parameters(), lr=0.1), int(os.environ.get("PIECES", 1))
     for step in range(2):
@@ -135,6 +136,8 @@ def test_a_recomputation_that_draws_anew(tmp_path):
     path = write(tmp_path, PIECES, "train.py")
     assert vary(tmp_path, "args=--recompute", "--noisy").report["verdict"] == "identical"
     answer = vary(tmp_path, "args=--recompute --forget", "--noisy")  # which also changes the next step's data
+    assert beyond_rounding(answer) == [("lost-state", "1", line_with(path, "torch.rand("))], answer
+    answer = vary(tmp_path, "args=--recompute", "--noisy", "--own")  # a generator that checkpointing does not restore
     assert beyond_rounding(answer) == [("lost-state", "1", line_with(path, "torch.rand("))], answer
 
 
