@@ -19,6 +19,14 @@ class SizeKind(StrEnum):
     SHAPE = "shape"  # shapes or dtypes differ, so there are no figures
 
 
+class Differs(StrEnum):
+    """What differs about a Python value."""
+
+    VALUES = "values"
+    ORDER = "order"  # the same items
+    NUMBER = "number"  # of items
+
+
 @dataclass(frozen=True, kw_only=True)
 class Frame:
     """One line of a call stack. `user` is false for installed libraries."""

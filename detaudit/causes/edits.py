@@ -2,8 +2,11 @@
 
 import ast
 
+from detaudit.causes import advice
+from detaudit.causes.advice import Advice
+from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
-from detaudit.causes.source import SourceFile
+from detaudit.causes.pattern import Sighting
 from detaudit.causes.wording import SEED_CALLS
 from detaudit.files import shown_path
 from detaudit.terms import Edit, Fix, Frame
@@ -15,7 +18,6 @@ _SPELLINGS = {
     "numpy.random.SeedSequence": ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"),
     "random.Random": ("Random", "seed"),
 }
-_AT_TOP = "at the top of the program, outside any `if __name__` block"  # a spawned process skips that block
 _IN_CHILD = "at the start of the function that each forked process runs"
 _ZEROED = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
 
@@ -42,6 +44,27 @@ def zero(origin: Origin) -> Fix:
     return Fix(summary="Start the memory at zero.", edits=_zero_edits(origin.site))
 
 
+def seed_argument(seen: Sighting) -> Advice | None:
+    """For a generator that a library made, inside a call that takes a seed."""
+    seeding = seen.origin.first_draw.seeding if seen.origin.first_draw else None
+    if not (seeding and seeding.argument and (frame := user_frame(seeding.stack))):
+        return None
+    source = SourceFile(frame.file)
+    calls = source.calls((seeding.through,), frame.line) or source.calls(None, frame.line)
+    return advice.seed_argument(source.expression(calls[0]), seeding.argument) if len(calls) == 1 else None
+
+
+def sort(seen: Sighting) -> Advice | None:
+    return advice.sorting(seen.source.expression) if seen.source and seen.source.expression else None
+
+
+def zero_array(seen: Sighting) -> Advice | None:
+    old = seen.source.expression if seen.source else None
+    if old is None or ".empty" not in old.code.partition("(")[0]:  # a bare `empty` has no `zeros` beside it
+        return None
+    return advice.replacing("Start the array at zero.", old, old.code.replace(".empty", ".zeros", 1))
+
+
 def keep_order(origin: Origin) -> Fix:
     edit = Edit(where=f"in the DataLoader at {origin.site.where}", code="in_order=True")
     return Fix(summary="Have the loader keep its order.", edits=(edit,))
@@ -49,7 +72,7 @@ def keep_order(origin: Origin) -> Fix:
 
 def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
     if seeding.how is Seeded.NEVER:
-        where = _IN_CHILD if seeding.call == FORK else _AT_TOP
+        where = _IN_CHILD if seeding.call == FORK else advice.AT_TOP
         return (Edit(where=where, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),)
     if not seeding.stack:
         return (_unseen_seeding(draw),)

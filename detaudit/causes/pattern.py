@@ -1,12 +1,15 @@
 """The shape of the table of causes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from detaudit.causes.advice import Advice
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.source import Source
 from detaudit.ops.known import KnownOp
-from detaudit.terms import Fix, Frame
+from detaudit.terms import Fix
+from detaudit.trace.notes import UnwrittenState
 from detaudit.trace.plan import Hold
 
 
@@ -20,8 +23,10 @@ class Confirm(Enum):
     TRYING = auto()  # as RELEASING
     OTHER_SEED = auto()  # as TRYING, but another hash seed must bring the difference back, and repeat it
     HASHING = auto()  # as TRYING, and the user's code must have hashed a tensor or module
-    # This one takes the place of the pattern that an origin was held as.
+    ALLOCATING = auto()  # as TRYING, and the user's code must have allocated an array
+    # These take the place of the pattern that an origin was held as.
     ONE_PROCESS = auto()  # it differs from one process to the next, and repeats within one
+    SOURCE = auto()  # the line where its value begins was found
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Sighting:
     origin: Origin
     device: str  # its type
     known: KnownOp | None  # the row that the op's arguments were seen to meet
+    source: Source | None = None
+    unwritten: tuple[UnwrittenState, ...] = ()  # the parameters and buffers in its allocation
 
     @property
     def op(self) -> str:
@@ -58,8 +65,8 @@ class Pattern:
     likeliest_for: tuple[Symptom, ...] = ()  # among the patterns that leave no event, it is tried first for these
     words: Callable[[Sighting], Words]
     remedy: Callable[[Origin], Fix] | None = None  # the edit that does what the hold does, for `--fix`
-    # The line to blame, if it is not the origin's own. It also gets the lines that hashed a tensor or module.
-    line: Callable[[Origin, Sequence[Frame]], Frame | None] | None = None
+    advice: Callable[[Sighting], Advice | None] | None = None  # an edit that `--fix` tries before that
+    from_python: bool = False  # the value is followed back through the user's lines
 
     def fits(self, origin: Origin) -> bool:
         return origin.symptom in self.symptoms and (self.when is None or self.when(origin))

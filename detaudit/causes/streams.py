@@ -1,8 +1,8 @@
 """The words and the edit for a missing wait."""
 
+from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting, Words, short
-from detaudit.causes.source import SourceFile
 from detaudit.terms import Edit, Fix
 from detaudit.trace.sites import Kind, Site
 

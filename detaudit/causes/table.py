@@ -7,9 +7,10 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from detaudit.causes import edits, holds, lines, streams, wording
+from detaudit.causes import edits, holds, shared, streams, wording
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import CauseRow, Confirm, Pattern, say
+from detaudit.causes.source import Source
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Kind
 
@@ -31,6 +32,12 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+_AT_SOURCE = Pattern(
+    symptoms=tuple(Symptom),
+    confirm=Confirm.SOURCE,
+    words=wording.source,
+    advice=lambda seen: seen.source.advice if seen.source else None,
+)
 CAUSES = {
     Cause.KERNEL: CauseRow(
         patterns=(Pattern(symptoms=(Symptom.KERNEL, Symptom.OPAQUE), hold=holds.outputs, words=wording.kernel),),
@@ -121,6 +128,14 @@ CAUSES = {
                 confirm=Confirm.RELEASING,  # a draw may be followed into memory that has been partly overwritten
                 words=wording.generator,
                 remedy=edits.seed,
+                advice=edits.seed_argument,
+            ),
+            Pattern(
+                symptoms=(Symptom.SHARED,),
+                when=shared.is_apart,
+                hold=shared.hold,
+                words=shared.words,
+                remedy=shared.private_generator,
             ),
             Pattern(
                 symptoms=(Symptom.SHARED,),
@@ -152,8 +167,9 @@ CAUSES = {
                     "setting `PYTHONHASHSEED` inside the script does nothing; Python reads it only at start-up",
                 ),
                 remedy=lambda origin: edits.HASH_SEED,
-                line=lines.walks_a_set,
+                advice=edits.sort,
             ),
+            _AT_SOURCE,
         ),
         title="A result depends on Python's hash seed",
         meaning="the result depends on PYTHONHASHSEED",
@@ -169,12 +185,15 @@ CAUSES = {
                 symptoms=(Symptom.UNINITIALIZED,),
                 hold=holds.here(HoldKind.FILL),
                 confirm=Confirm.RELEASING,  # the part that is read may have been written after all
-                words=say(
-                    "memory allocated by `{op}` is read before it is written",
-                    "It holds whatever was there before. To show that, each run filled it with another value.",
-                    "Allocate with `torch.zeros`, or initialise every element before use.",
-                ),
+                words=wording.unwritten,
                 remedy=edits.zero,
+            ),
+            Pattern(
+                symptoms=(Symptom.ENTRY, Symptom.CONSTANT, Symptom.VIEW, Symptom.UNTRACED, Symptom.UNSEEN_WRITE),
+                hold=holds.everywhere(HoldKind.ARRAYS),
+                confirm=Confirm.ALLOCATING,
+                words=wording.unwritten_array,
+                advice=edits.zero_array,
             ),
         ),
         title="Memory is read before it is written",
@@ -187,7 +206,7 @@ CAUSES = {
     ),
     Cause.OP_ORDER: CauseRow(
         patterns=(
-            Pattern(symptoms=(Symptom.SWAP, Symptom.PARTING), words=wording.control_flow),
+            Pattern(symptoms=(Symptom.SWAP, Symptom.PARTING), words=wording.control_flow, from_python=True),
             Pattern(
                 symptoms=(Symptom.FILE,),
                 words=say(
@@ -216,8 +235,8 @@ CAUSES = {
                     "They hash by their address, which differs in each run whatever `PYTHONHASHSEED` is.",
                     "Keep them in a list or a dict, and use the set only to test membership.",
                 ),
-                line=lines.hashes_a_tensor,
             ),
+            _AT_SOURCE,
         ),
         title="The runs execute different ops, or the same ops in another order",
         meaning="the runs executed different ops, or the same ops in another order",
@@ -229,9 +248,12 @@ CAUSES = {
     ),
     Cause.OUTSIDE_INPUT: CauseRow(
         patterns=(
-            Pattern(symptoms=(Symptom.ENTRY, Symptom.CONSTANT), hold=holds.entry, words=wording.outside),
-            Pattern(symptoms=(Symptom.UNTRACED,), hold=holds.inputs, words=wording.outside),
-            Pattern(symptoms=(Symptom.VIEW,), words=wording.outside),
+            Pattern(
+                symptoms=(Symptom.ENTRY, Symptom.CONSTANT), hold=holds.entry, words=wording.outside, from_python=True
+            ),
+            Pattern(symptoms=(Symptom.UNTRACED,), hold=holds.inputs, words=wording.outside, from_python=True),
+            Pattern(symptoms=(Symptom.VIEW,), words=wording.outside, from_python=True),
+            _AT_SOURCE,
         ),
         title="A value from outside torch differs between runs",
         meaning="a value that entered from outside torch differed, for none of the other reasons",
@@ -308,7 +330,7 @@ CAUSES = {
     ),
 }
 _SEEN_IN_TRACES = (Confirm.HOLDING, Confirm.RELEASING)
-_TRIED = (Confirm.TRYING, Confirm.OTHER_SEED, Confirm.HASHING)
+_TRIED = (Confirm.TRYING, Confirm.OTHER_SEED, Confirm.HASHING, Confirm.ALLOCATING)
 _FOUND_FILES = say(
     "a run that finds the files of an earlier one starts to differ here",
     "Runs that start from the same files agree.",
@@ -344,12 +366,21 @@ def to_try(origin: Origin) -> list[Hypothesis]:
     return hypotheses(origin, *_TRIED)
 
 
+def from_source(origin: Origin, source: Source) -> Hypothesis:
+    """For an origin whose value was followed back to this line."""
+    if source.probe and source.probe.is_set:
+        return Hypothesis(Cause.HASH_ORDER, _AT_SOURCE)
+    return Hypothesis(Cause.OP_ORDER if origin.symptom is Symptom.PARTING else Cause.OUTSIDE_INPUT, _AT_SOURCE)
+
+
 def from_found_files(origin: Origin) -> Hypothesis:
     """For an origin that shows only in runs that find an earlier run's files. Its cause stays; its hold changes."""
     cause, pattern = from_traces(origin)
     words = pattern.words if origin.symptom is Symptom.FILE else _FOUND_FILES
     hold = holds.everywhere(HoldKind.FILES)
-    return Hypothesis(cause, replace(pattern, hold=hold, words=words, remedy=lambda origin: edits.ORIGINAL_FILES))
+    return Hypothesis(
+        cause, replace(pattern, hold=hold, words=words, remedy=lambda origin: edits.ORIGINAL_FILES, advice=None)
+    )
 
 
 def holds_of(origin: Origin) -> frozenset[Hold]:

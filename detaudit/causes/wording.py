@@ -10,6 +10,7 @@ SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", 
 _OWNERS = {"torch": "torch's", "numpy": "NumPy's", "random": "Python's"}
 _GENERATED = "The compiler turns scatters, and the backward of lookups, into atomic adds, whose order is not fixed."
 _BEFORE_COMPILING = "Call `torch.use_deterministic_algorithms(True)` before compiling."
+_FILLED = "It holds whatever was there before. To show that, each run filled it with another value."
 _DROPOUT_NOTE = "if this dropout is meant to be off, note that `F.dropout` needs `training=self.training`"
 
 
@@ -70,6 +71,12 @@ def generator(seen: Sighting) -> Words:
             Fix(summary=f"Call `{SEED_CALLS[seeding.family]}` at the start of the program, in every process."),
             (_DROPOUT_NOTE,) if is_dropout else (),
         )
+    if seeding.argument:
+        return Words(
+            f"`{seeding.through}` makes a generator of its own, and was given no `{seeding.argument}=`",
+            "That generator takes its seed from the system's entropy, whatever else has been seeded.",
+            Fix(summary=f"Give `{seeding.through}` a fixed `{seeding.argument}=`."),
+        )
     if seeding.call == "numpy.random.SeedSequence":  # seen only as it takes its entropy
         return Words(
             "a NumPy bit generator or seed sequence was given no seed",
@@ -87,6 +94,39 @@ def generator(seen: Sighting) -> Words:
         "The seed comes from something that varies, such as the clock, a process id or entropy.",
         Fix(summary="Derive the seed from fixed values. In a DataLoader's worker, use `torch.initial_seed() % 2**32`."),
     )
+
+
+def unwritten(seen: Sighting) -> Words:
+    if not seen.unwritten:
+        return Words(
+            f"memory allocated by `{seen.op}` is read before it is written",
+            _FILLED,
+            Fix(summary="Allocate with `torch.zeros`, or initialise every element before use."),
+        )
+    first, *others = seen.unwritten
+    notes = [f"nothing wrote these either: {', '.join(f'`{each.name}`' for each in others[:8])}"] if others else []
+    if not first.in_state_dict:
+        notes.append(f"`{first.name}` is not persistent, so `load_state_dict` does not write it")
+    return Words(
+        f"the {first.role} `{first.name}` is allocated here, and is read before it is written",
+        _FILLED,
+        Fix(summary=f"Give `{first.name}` its values after this line."),
+        tuple(notes),
+    )
+
+
+def unwritten_array(seen: Sighting) -> Words:
+    name = f"the array `{seen.source.name}`" if seen.source and seen.source.name else "an array"
+    return Words(
+        f"{name} is allocated by `numpy.empty`, and is read before all of it is written",
+        _FILLED,
+        Fix(summary="Allocate with `numpy.zeros`, or write every element before use."),
+    )
+
+
+def source(seen: Sighting) -> Words:
+    assert seen.source is not None
+    return Words(seen.source.headline, seen.source.why, seen.source.advice.fix)
 
 
 def control_flow(seen: Sighting) -> Words:
@@ -114,6 +154,6 @@ def outside(seen: Sighting) -> Words:
         headlines.get(
             origin.symptom, f"`{op}` was given a tensor from another thread, process or file that differs between runs"
         ),
-        "No op or generator accounts for it; usual sources are the clock, entropy, and the order of files or tasks.",
+        "No op or generator accounts for it, and no one line of yours was shown to be where it begins.",
         Fix(summary="Follow the value back from this line, and fix or sort its source."),
     )

@@ -118,9 +118,13 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
                 position=-1,
                 process=trace.process,
                 rank=trace.rank,
+                counterpart=note.earlier if isinstance(note, SharedDraw) else None,
                 left_torch=True,
                 relevant=raced,
             )
+            for seen in comparison.origins if origin.counterpart else ():  # the same draw, as its events show it
+                if seen.symptom is Symptom.SHARED and seen.site.place == origin.site.place:
+                    seen.counterpart = seen.counterpart or origin.counterpart
             comparison.origins.append(origin)
             if raced and trace.end:
                 comparison.differences.add_text(note.step, trace.end.turns or 0)

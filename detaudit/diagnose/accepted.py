@@ -57,14 +57,16 @@ def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hol
                 holds |= suspect.holds
             elif HoldKind.SEED in kinds:
                 holds |= _draw_holds(suspect, diagnosis, accepts, device)
-            elif kinds.isdisjoint(_OF_SETS):
+            elif kinds.isdisjoint(_OF_SETS) and (not suspect.source or accepts([replace(draft.finding, traced=None)])):
                 holds |= suspect.holds
             elif first_effect := holds_of(suspect.origin):
                 holds |= first_effect
             else:
                 holds |= suspect.holds
                 place = f"{draft.finding.file}:{draft.finding.line}"
-                diagnosis.remarks.append(f"holding the set at {place} holds every set, so a new one would not show")
+                diagnosis.remarks.append(
+                    f"holding {place} holds all that it steadies, so a new fault of that kind would not show"
+                )
     return holds
 
 
@@ -119,7 +121,7 @@ def _merged(found: list[Draft]) -> list[Draft]:
     for draft in found:
         kinds = {kind for suspect in draft.suspects for kind in suspect.hold_kinds}
         key: object = id(draft)
-        if kinds.intersection(_OF_SETS):
+        if kinds.intersection(_OF_SETS) or draft.finding.traced:
             key = _line(draft)
         elif HoldKind.SEED in kinds or not draft.suspects:
             key = draft.finding.place, draft.finding.modules

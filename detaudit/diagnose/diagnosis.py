@@ -166,7 +166,7 @@ def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
     """Give a differing Python number among the results, which passes through no op, to the layer that returned it."""
     origins = [layer for layer in layers if layer.status is Status.ORIGIN]
     if len(origins) != 1 or any(
-        s.origin.site.kind is not Kind.RESULT or s.origin.site.op in READ_OR_SAVED for s in draft.suspects
+        s.source or s.origin.site.kind is not Kind.RESULT or s.origin.site.op in READ_OR_SAVED for s in draft.suspects
     ):
         return draft
     (layer,) = origins

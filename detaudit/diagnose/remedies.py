@@ -1,7 +1,7 @@
 """Tries remedies, least invasive first, and keeps the smallest set with which all runs are identical."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from detaudit.causes.edits import ONE_TASK
@@ -17,6 +17,7 @@ from detaudit.report.model import Finding, FixTrial
 from detaudit.terms import Edit, Fix, SizeKind
 from detaudit.trace.notes import Measured
 from detaudit.trace.plan import Depth, Hold, HoldKind, Plan, TrialRun
+from detaudit.trace.statements import Expression
 
 MAX_TRIALS = 8
 MAX_TIMINGS = 7
@@ -33,52 +34,86 @@ class Remedy:
     fix: Fix
     cures: frozenset[int]  # the cases that it is expected to cure, by index
     code: str = ""
+    edits: tuple[tuple[Expression, str], ...] = ()
     holds: frozenset[Hold] = frozenset()
 
 
 def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: str) -> tuple[FixTrial, list[Finding]]:
     """Return the trial, and the findings with their fixes.
 
-    `plan` is that of the round in which the runs differed. No value is pinned in any trial.
+    `plan` is that of the round in which the runs differed. If no set of remedies cures all findings, those of some are
+    tried with the others held fixed. A finding's own values are never pinned in a trial of its remedy.
     """
-    plan = replace(plan, kind=TrialRun(), provoke=True)
-    certain = [remedy for index, draft in enumerate(drafts) for remedy in _from_holds(index, draft)]
-    rejected = []
-    for extra in itertools.islice(_combinations(certain, drafts, device), MAX_TRIALS):
-        remedies = [*certain, *extra]
-        if problem := _problem(runner, _with(plan, remedies)):
-            summaries = dict.fromkeys(remedy.fix.summary.rstrip(".") for remedy in remedies)
-            rejected.append(f"{' + '.join(summaries)}: {problem}")
-            continue
-        fixes = tuple(dict.fromkeys(replace(remedy.fix, verified=True) for remedy in remedies))
-        slowdown, changed = _cost(runner, plan, _with(plan, remedies))
-        trial = FixTrial(
-            verified=True,
-            runs=runner.runs,
-            remedies=fixes,
-            rejected=tuple(rejected),
-            slowdown=slowdown,
-            values_changed=changed,
-        )
+    trials = _Trials(runner, replace(plan, kind=TrialRun(), provoke=True), dict(enumerate(drafts)), device)
+    if remedies := trials.cure(trials.drafts.keys()):
+        slowdown, changed = _cost(runner, trials.plan, _with(trials.plan, remedies))
+        trial = replace(trials.outcome(remedies), verified=True, slowdown=slowdown, values_changed=changed)
         return trial, [replace(draft.finding, fix=_joined(index, remedies)) for index, draft in enumerate(drafts)]
-    cured = {index for remedy in certain for index in remedy.cures}
+    curable = [index for index in trials.drafts if trials.has_remedy(index)]
+    remedies = trials.cure(curable)
+    if not remedies:
+        remedies = [remedy for index in curable for remedy in trials.cure([index])]
+    cured = {index for remedy in remedies for index in remedy.cures}
     findings = [
-        _failed(draft.finding, needed=index in cured and len(cured) < len(drafts)) if rejected else draft.finding
+        _cured_in_part(draft.finding, _joined(index, remedies))
+        if index in cured
+        else _failed(draft.finding, alone=frozenset([index]) in trials.tried)
+        if any(index in group for group in trials.tried)
+        else draft.finding
         for index, draft in enumerate(drafts)
     ]
-    return FixTrial(verified=False, runs=runner.runs, rejected=tuple(rejected)), findings
+    return replace(trials.outcome(remedies), held=len(drafts) - len(cured) if cured else 0), findings
 
 
-def _from_holds(index: int, draft: Draft) -> Iterator[Remedy]:
-    """The remedies of causes in Python, which were held fixed by the very change that cures them."""
+class _Trials:
+    def __init__(self, runner: Runner, plan: Plan, drafts: dict[int, Draft], device: str) -> None:
+        self._runner, self.plan, self.drafts, self._device = runner, plan, drafts, device
+        self.tried: set[frozenset[int]] = set()  # the groups of cases whose remedies were
+        self._rejected: list[str] = []
+
+    def has_remedy(self, index: int) -> bool:
+        return any(self._sets([index]))
+
+    def cure(self, group: Collection[int]) -> list[Remedy]:
+        """The first set of remedies for these cases with which the runs are identical, while all others are held."""
+        others = [draft.suspects for index, draft in self.drafts.items() if index not in group]
+        if not group or frozenset(group) in self.tried or not all(any(s.holds for s in each) for each in others):
+            return []
+        held = frozenset(hold for each in others for suspect in each for hold in suspect.holds)
+        for remedies in itertools.islice(self._sets(group), MAX_TRIALS):
+            self.tried.add(frozenset(group))
+            if not (problem := _problem(self._runner, _with(self.plan, remedies, held))):
+                return remedies
+            summaries = dict.fromkeys(remedy.fix.summary.rstrip(".") for remedy in remedies)
+            self._rejected.append(f"{' + '.join(summaries)}{', with the other origins held' * bool(others)}: {problem}")
+        return []
+
+    def outcome(self, remedies: Sequence[Remedy]) -> FixTrial:
+        fixes = tuple(dict.fromkeys(replace(remedy.fix, verified=True) for remedy in remedies))
+        return FixTrial(verified=False, runs=self._runner.runs, remedies=fixes, rejected=tuple(self._rejected))
+
+    def _sets(self, group: Collection[int]) -> Iterator[list[Remedy]]:
+        drafts = {index: self.drafts[index] for index in group}
+        choices = [found for index, draft in drafts.items() for found in _in_python(index, draft) if found]
+        for certain in dict.fromkeys(tuple(found[which] for found in choices) for which in (0, -1)):
+            yield from ([*certain, *extra] for extra in _combinations(certain, drafts, self._device))
+
+
+def _in_python(index: int, draft: Draft) -> Iterator[list[Remedy]]:
+    """For each suspect with a cause in Python: an edit to its line, and the change that it was held fixed by."""
+    cures = frozenset([index])
     for suspect in draft.suspects:
+        found = []
+        if (advice := draft.advice.get(suspect)) and advice.can_be_tried:
+            found.append(Remedy(fix=advice.fix, cures=cures, code=advice.code, edits=advice.edits))
         if suspect.holds and (remedy := suspect.hypothesis.pattern.remedy):
-            yield Remedy(fix=remedy(suspect.origin), cures=frozenset([index]), holds=suspect.holds)
+            found.append(Remedy(fix=remedy(suspect.origin), cures=cures, holds=suspect.holds))
+        yield found
 
 
-def _combinations(certain: Sequence[Remedy], drafts: Sequence[Draft], device: str) -> Iterator[tuple[Remedy, ...]]:
+def _combinations(certain: Sequence[Remedy], drafts: dict[int, Draft], device: str) -> Iterator[tuple[Remedy, ...]]:
     """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
-    left = {i: draft.finding for i, draft in enumerate(drafts) if not any(i in remedy.cures for remedy in certain)}
+    left = {i: draft.finding for i, draft in drafts.items() if not any(i in remedy.cures for remedy in certain)}
     rows = {index: drafts[index].known or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
     raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
@@ -113,10 +148,11 @@ def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: 
     yield remedy("Run torch on one thread.", "torch.set_num_threads(1)", racing if device == "cpu" else [])
 
 
-def _with(plan: Plan, remedies: Sequence[Remedy]) -> Plan:
-    holds = frozenset(hold for remedy in remedies for hold in remedy.holds)
+def _with(plan: Plan, remedies: Sequence[Remedy], held: frozenset[Hold] = frozenset()) -> Plan:
+    holds = held.union(*(remedy.holds for remedy in remedies))
     depth = Depth.OPS if any(hold.needs_ops for hold in holds) else plan.depth
-    trial = TrialRun(code=tuple(remedy.code for remedy in remedies if remedy.code))
+    edits = tuple(edit for remedy in remedies for edit in remedy.edits)
+    trial = TrialRun(code=tuple(remedy.code for remedy in remedies if remedy.code), edits=edits)
     return replace(plan, kind=trial, depth=depth, holds=holds)
 
 
@@ -174,10 +210,15 @@ def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
     )
 
 
-def _failed(finding: Finding, *, needed: bool) -> Finding:
-    """Word a finding after trials that failed. A fix that the search has shown to be `needed` stays the advice."""
-    if needed and finding.fix:
-        summary = f"{finding.fix.summary} This is needed but not enough: another origin has no remedy that worked."
+def _cured_in_part(finding: Finding, fix: Fix) -> Finding:
+    note = "its fix was tried with the other origins held fixed, and they need fixes of their own"
+    return replace(finding, fix=fix, notes=(*finding.notes, note))
+
+
+def _failed(finding: Finding, *, alone: bool) -> Finding:
+    """Word a finding after trials that failed. Unless its remedy was tried `alone`, another may have been at fault."""
+    if not alone and finding.fix:
+        summary = f"{finding.fix.summary} It was tried only together with the remedies of other origins."
         return replace(finding, fix=replace(finding.fix, summary=summary, verified=False))
     advice = (f"advice, apart from the trials: {finding.fix.summary}",) if finding.fix else ()
     fix = Fix(summary="No remedy that was tried made all runs identical.", verified=False)

@@ -26,6 +26,7 @@ from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.choices import differing_choices
 from detaudit.diagnose.runner import Runner
+from detaudit.diagnose.sources import Sources
 from detaudit.errors import RunError
 from detaudit.findings.suspects import (
     UPSTREAM,
@@ -38,16 +39,31 @@ from detaudit.findings.suspects import (
     likeliest,
     prompt_draws,
     races,
+    recurs,
 )
 from detaudit.findings.waits import untried_waits
-from detaudit.trace.notes import Chose, Hashed, Notes, Pinned, Recognised, Remark, Repeated, ReproSaved, SeededOften
+from detaudit.trace.notes import (
+    Chose,
+    EmptyArray,
+    Hashed,
+    Note,
+    Notes,
+    Pinned,
+    Recognised,
+    Remark,
+    Repeated,
+    ReproSaved,
+    SeededOften,
+    UnwrittenState,
+)
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
 from detaudit.trace.sites import Kind, Line, line_of
 
 PATIENCE = 3  # times the runs, to see again with ops what was seen without
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
-_BY_TURN = (HoldKind.VALUES, HoldKind.SEED, HoldKind.DRAWS)  # these count how often their place has been reached
-_FOR_FINDINGS = (Repeated, ReproSaved, Hashed, Recognised, SeededOften)
+_BY_TURN = (HoldKind.VALUES, HoldKind.LINE, HoldKind.SEED, HoldKind.DRAWS)  # these count the turns at their place
+_FOR_FINDINGS = (Repeated, ReproSaved, Recognised, SeededOften, UnwrittenState)
+_ACTS_ON: dict[Confirm, type[Note]] = {Confirm.HASHING: Hashed, Confirm.ALLOCATING: EmptyArray}
 
 
 class Wording(Protocol):
@@ -69,6 +85,7 @@ class Search:
         self.notes = Notes()  # of all rounds, in their order; findings are made from them
         self.remarks: list[str] = []
         self._start = start
+        self._sources = Sources(runner, self._holding, self._play, self.remarks)
         self.notes.add(differing_choices(start))
         self._looked_inside = plan.has_hold(HoldKind.INSIDE)
         self._tried: set[tuple[Pattern, Line | None]] = set()
@@ -146,9 +163,14 @@ class Search:
             if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_causes_without_events(first):
                 return True
             new = group([origin for origin in origins if origin is first or _same_fault(origin, first)], effect)
+            if new[0].hypothesis.pattern.from_python:
+                purpose = f"holding origins fixed, round {self.played + 1}"
+                new, round = self._sources.hold(new, self.holds, self.last, purpose)
+                return self._hold(new, origins, round)
         return self._hold(new, origins)
 
-    def _hold(self, new: list[Suspect], origins: list[Origin]) -> bool:
+    def _hold(self, new: list[Suspect], origins: list[Origin], round: Round | None = None) -> bool:
+        """Add the suspects, and go on from a round under their holds: this one, if it has been played."""
         holdable = {origin: holds for origin in origins if (holds := holds_of(origin))}
         for suspect in new:  # a hold also covers what comes later at its place, or from its generator
             suspect.covered = [o for o, holds in holdable.items() if o is not suspect.origin and holds <= suspect.holds]
@@ -160,7 +182,7 @@ class Search:
             return False
         self.played += 1
         purpose = f"holding origins fixed, round {self.played}"
-        self._move_on(self._repeat_first_run(purpose) or self._play(purpose, self.holds), new)
+        self._move_on(round or self._repeat_first_run(purpose) or self._play(purpose, self.holds), new)
         return True
 
     def _repeat_first_run(self, purpose: str) -> Round | None:
@@ -235,11 +257,11 @@ class Search:
     def _move_on(self, round: Round, new: list[Suspect]) -> None:
         """Note what the holds of the new suspects did in `round`, and make it the last."""
         for suspect in new:
-            recurs = _recurs(suspect.effect or suspect.origin, round)
-            suspect.gone = bool(suspect.holds) and not recurs
+            is_back = recurs(suspect.effect or suspect.origin, round)
+            suspect.gone = bool(suspect.holds) and not is_back
             # By now every run finds the file, so it does not explain a difference that is still there.
             is_file_test = suspect.origin.symptom is Symptom.FILE and not suspect.holds
-            if is_file_test and recurs and not _recurs(suspect.origin, round):
+            if is_file_test and is_back and not recurs(suspect.origin, round):
                 self.suspects.remove(suspect)
         self._wording.tell([suspect for suspect in new if suspect.gone and suspect.proven], self.notes)
         has_repros = self.last.plan.kind == SearchRun(repro=True)  # in its store, from where they are copied later
@@ -261,14 +283,14 @@ class Search:
         if not (untried := self._untried(effect)):
             return False
         round = self._try(untried)
-        if not any(round.notes(Hashed)):  # that hold had nothing to act on
-            untried = [suspect for suspect in untried if suspect.hypothesis.pattern.confirm is not Confirm.HASHING]
-        for suspect in [] if _recurs(effect, round) else untried:
+        untried = [suspect for suspect in untried if _has_acted(suspect, round)]
+        for suspect in [] if recurs(effect, round) else untried:
             alone = round if len(untried) == 1 else self._try([suspect])
-            if not _recurs(effect, alone) and self._is_confirmed(suspect, alone):
+            if not recurs(effect, alone) and self._is_confirmed(suspect, alone):
                 self.played += 1
-                self.suspects.append(suspect)
-                self._move_on(alone, [suspect])
+                located, alone = self._sources.locate(suspect, self.holds, self.last, alone)
+                self.suspects += located
+                self._move_on(alone, located)
                 return True
             self.runner.discard(alone)
         self.runner.discard(round)
@@ -301,7 +323,7 @@ class Search:
         confirm = suspect.hypothesis.pattern.confirm
         if confirm is Confirm.OTHER_SEED:
             return self._is_known(suspect) or self._other_seed_changes(suspect.origin, steady)
-        return confirm is not Confirm.HASHING or any(steady.notes(Hashed))
+        return _has_acted(suspect, steady)
 
     def _is_known(self, suspect: Suspect) -> bool:
         """Was it proved when the baseline was written? That tells nothing of a first run that may be the odd one."""
@@ -313,8 +335,8 @@ class Search:
             holds = self.holds | self.plan.holds | {Hold(HoldKind.HASH_SEED, number=seed)}
             plan = replace(steady.plan, holds=holds)
             changed = self.runner.against(steady, "trying another hash seed", plan, may_end=True)
-            if _recurs(effect, Round(steady.plan, steady.folder, [changed])):
-                return not _recurs(effect, self._play("trying another hash seed", holds))
+            if recurs(effect, Round(steady.plan, steady.folder, [changed])):
+                return not recurs(effect, self._play("trying another hash seed", holds))
         return False
 
     def _release_the_innocent(self) -> None:
@@ -361,6 +383,12 @@ class Search:
         self.suspects += (replace(suspect, holds=frozenset()) for suspect in suspects)
 
 
+def _has_acted(suspect: Suspect, round: Round) -> bool:
+    """Did the user's code do what the suspect's hold acts on?"""
+    note = _ACTS_ON.get(suspect.hypothesis.pattern.confirm)
+    return note is None or any(round.notes(note))
+
+
 def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:
     own = holds_of(origin)
     return bool(own) and own <= holds
@@ -375,16 +403,3 @@ def _same_fault(origin: Origin, other: Origin) -> bool:
     if origin.symptom is not other.symptom or not (holds := holds_of(origin)):
         return False
     return holds == holds_of(other) or origin.site.place == other.site.place
-
-
-def _recurs(effect: Origin, round: Round) -> bool:
-    """Does the round have a difference like `effect` on its line?"""
-    if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
-        return True  # for all that was seen
-    line = line_of(effect.site.stack)
-    return any(
-        origin.symptom.is_direct == effect.symptom.is_direct
-        and line_of(origin.site.stack) == line
-        and (origin.relevant or not effect.relevant)
-        for origin in round.origins
-    )

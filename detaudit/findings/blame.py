@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.pattern import Pattern
-from detaudit.causes.source import SourceFile
+from detaudit.causes.source import Source
 from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Related
 from detaudit.report.phrases import module_label
 from detaudit.terms import Frame
-from detaudit.trace.notes import Chose, FirstSeeding, Hashed, Notes
+from detaudit.trace.notes import Chose, FirstSeeding, Notes
 from detaudit.trace.sites import Boundary, Kind, Line, Seeded, Site, line_of, user_frame
 
 MAX_OTHER_DRAWS = 5
+MAX_ROUTE = 4
 
 
 def blamed_code(origin: Origin) -> Site | Boundary:
@@ -32,7 +33,7 @@ def blamed_code(origin: Origin) -> Site | Boundary:
 def nearest_draw(suspect: Suspect) -> Origin:
     """Of the lines that draw from one Python generator, the one that feeds the differing value."""
     origin, effect = suspect.origin, suspect.effect
-    if origin.site.kind is not Kind.DRAW or effect is None:
+    if origin.site.kind is not Kind.DRAW or effect is None or suspect.source:
         return origin
     in_time = [draw for draw in suspect.covered[::-1] if draw.step <= effect.step]
     draws = {line_of(draw.site.stack): draw for draw in [*in_time, origin] if draw.site.frame}
@@ -43,17 +44,18 @@ def nearest_draw(suspect: Suspect) -> Origin:
     return origin
 
 
-def lines(origin: Origin, pattern: Pattern, notes: Notes) -> tuple[Frame | None, list[Related]]:
+def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | None, list[Related]]:
     """The line to report, and others that explain it."""
     frame = user_frame(blamed_code(origin).stack)
-    own = pattern.line(origin, [note.frame for note in notes.of(Hashed)]) if pattern.line else None
-    if own and frame and (own.file, own.line) != (frame.file, frame.line):
-        return own, [Related(label="the first tensor to differ is here", frame=frame)]
+    if source:
+        return source.frame, _route(source, frame)
     related = []
     if origin.race and (queued := origin.race.earlier.frame):
         related.append(Related(label=f"the {'write' if origin.race.writes else 'read'} is queued here", frame=queued))
     if origin.counterpart and (instead := origin.counterpart.frame):
-        related.append(Related(label="the other run executed this instead", frame=instead))
+        is_shared = origin.symptom is Symptom.SHARED
+        label = "another thread draws from it here" if is_shared else "the other run executed this instead"
+        related.append(Related(label=label, frame=instead))
     if origin.handover and (handed := _at_its_use(origin.handover).frame):
         related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
     if origin.first_draw and (seeding := origin.first_draw.seeding):
@@ -66,6 +68,22 @@ def lines(origin: Origin, pattern: Pattern, notes: Notes) -> tuple[Frame | None,
         if seeding.how is Seeded.NEVER and late:
             related.append(Related(label="seeded only here, which is too late", frame=late[0].frame))
     return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def _route(source: Source, entry: Frame | None) -> list[Related]:
+    """The lines from a source to the tensor. Of a long way, the first and the last few."""
+    frames = {(frame.file, frame.line): frame for frame in source.route[:-1]}
+    last = entry or next(reversed(source.route), None)
+    for frame in filter(None, (source.frame, last)):
+        frames.pop((frame.file, frame.line), None)
+    between = list(frames.values())
+    related = [Related(label="it passes through here", frame=frame) for frame in between]
+    if len(related) > MAX_ROUTE:
+        skipped = Related(label=f"and, after {len(related) - MAX_ROUTE} more, through here", frame=between[-1])
+        related = [*related[: MAX_ROUTE - 1], skipped]
+    if last and (last.file, last.line) != (source.frame.file, source.frame.line):
+        related.append(Related(label="the first tensor to differ is here", frame=last))
+    return related
 
 
 def choices_behind(origin: Origin, notes: Notes) -> list[Chose]:

@@ -4,17 +4,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from detaudit.causes.advice import Advice
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.pattern import Sighting
-from detaudit.causes.table import Cause
+from detaudit.causes.pattern import Confirm, Sighting
+from detaudit.causes.source import Source
+from detaudit.causes.table import Cause, from_traces
 from detaudit.files import shown_frame, shown_path
 from detaudit.findings import blame
 from detaudit.findings.suspects import Suspect
 from detaudit.ops.known import KnownOp
 from detaudit.ops.table import by_id
-from detaudit.report.model import Evidence, Finding, Graph, Layer, Related, Status
+from detaudit.report.model import Entry, Evidence, Finding, Graph, Layer, Related, Status, Traced
 from detaudit.terms import Phase, Size
-from detaudit.trace.notes import Chose, Notes, Pinned, Recognised, SeededOften
+from detaudit.trace.notes import Chose, Notes, Pinned, Recognised, SeededOften, UnwrittenState
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Boundary, Kind, Site, user_frame
 
@@ -33,6 +35,7 @@ class Draft:
     suspects: tuple[Suspect, ...] = ()
     known: KnownOp | None = None  # the row that the op's arguments were seen to meet
     rows: dict[Row, int] = field(default_factory=dict)  # where it is an origin, and from which step
+    advice: dict[Suspect, Advice] = field(default_factory=dict)
 
 
 def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained: bool) -> list[Draft]:
@@ -49,6 +52,7 @@ def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained:
                 finding=replace(earlier.finding, modules=modules, graphs=graphs),
                 suspects=(*earlier.suspects, suspect),
                 rows=draft.rows | earlier.rows,
+                advice=earlier.advice | draft.advice,
             )
         merged[key] = draft
     return list(merged.values())
@@ -86,10 +90,17 @@ def _same_finding(finding: Finding) -> object:
 def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> Draft:
     cause, pattern = suspect.hypothesis
     origin, pins, known = blame.nearest_draw(suspect), _pins(suspect, notes), _known(suspect, notes)
-    code, (frame, related) = blame.blamed_code(origin), blame.lines(origin, pattern, notes)
-    words, others = pattern.words(Sighting(origin, device, known)), _same_fault(suspect, origin)
-    owner, phase = blame.Owner(code.module, code.module_type), origin.site.phase
-    if frame and pattern.line:  # it is not the doing of the layer that happens to meet its effect first
+    code, (frame, related) = blame.blamed_code(origin), blame.lines(origin, suspect.source, notes)
+    source = suspect.source
+    seen = Sighting(origin, device, known, source, _unwritten(origin, notes))
+    words, others = pattern.words(seen), _same_fault(suspect, origin)
+    advice = pattern.advice(seen) if pattern.advice else None
+    owner, phase, step = blame.Owner(code.module, code.module_type), origin.site.phase, origin.step
+    if source and source.probe:
+        code, step = source.probe.site, source.probe.step
+        owner, phase = blame.Owner(code.module, code.module_type), code.phase
+        rows = {(n.site.model, n.site.module, n.site.phase): n.step for n in source.probes if n.site.module is not None}
+    elif frame and source:  # it is not the doing of the layer that happens to meet its effect first
         owner = blame.owner_of(frame, origin.site)
         rows = {} if owner.module is None else {(origin.site.model, owner.module, phase): origin.step}
         if owner.apart and phase is not Phase.DATA and origin.step == 0:
@@ -98,6 +109,8 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         rows = _rows(origin, [origin, *others, *pins])
     if cause is Cause.RANDOM_STATE:
         related += blame.other_draws((other.site for other in others), frame, code.module)
+    if seen.unwritten and (made := seen.unwritten[0].frame) and made.line != (frame and frame.line):
+        related.append(Related(label=f"`{seen.unwritten[0].name}` is registered here", frame=made))
     choices = blame.choices_behind(origin, notes) if cause is Cause.AUTOTUNING else []
     if choices and (tuned := choices[0].site.frame) and tuned != frame:
         related.append(Related(label="the choice is made for this line", frame=tuned))
@@ -109,13 +122,13 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         cause=cause,
         headline=words.headline,
         why=words.why,
-        confirmed=confirmed,
+        confirmed=confirmed and (source is None or source.confirmed or pattern.confirm is not Confirm.SOURCE),
         module=owner.module,
         module_type=owner.module_type,
-        model=None if owner.module is None else origin.site.model,
+        model=None if owner.module is None else (source.probe.site if source and source.probe else origin.site).model,
         modules=tuple(dict.fromkeys(module for _, module, _ in rows)),
         phase=phase,
-        step=origin.step,
+        step=step,
         rank=origin.rank,
         op=_op(origin, code),
         arguments=() if origin.symptom is Symptom.UNSEEN_WRITE else origin.arguments,
@@ -126,12 +139,33 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         related=tuple(replace(each, frame=shown_frame(each.frame)) for each in related),
         notes=(*words.notes, *_choice_notes(choices), *_more_notes(suspect, origin, notes)),
         size=_size(origin, pins),
-        fix=words.fix,
+        fix=replace(words.fix, edits=advice.fix.edits) if advice else words.fix,
+        traced=_traced(origin, source) if source else None,
         graphs=_graphs([origin, *others, *pins]) if suspect.hold_kinds & {HoldKind.INSIDE} else (),
     )
     # Modules inside a graph have no rows, so the one that calls it stands for them.
     rows |= {(origin.site.model, g.module, phase): origin.step for g in finding.graphs if g.module is not None}
-    return Draft(finding=finding, suspects=(suspect,), known=known, rows=rows)
+    return Draft(
+        finding=finding, suspects=(suspect,), known=known, rows=rows, advice={suspect: advice} if advice else {}
+    )
+
+
+def _traced(origin: Origin, source: Source) -> Traced:
+    site, frame = origin.site, origin.site.frame
+    entry = Entry(
+        cause=from_traces(origin).cause,
+        module=site.module,
+        phase=site.phase,
+        file=shown_path(frame.file) if frame else None,
+        line=frame.line if frame else None,
+        source=frame.source if frame else None,
+    )
+    return Traced(call=source.call, differs=source.probe.differs if source.probe else None, entry=entry)
+
+
+def _unwritten(origin: Origin, notes: Notes) -> tuple[UnwrittenState, ...]:
+    here = {note.name: note for note in notes.of(UnwrittenState) if note.site.place == origin.site.place}
+    return tuple(here.values())
 
 
 def _pins(suspect: Suspect, notes: Notes) -> list[Pinned]:

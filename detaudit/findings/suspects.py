@@ -4,8 +4,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Self
 
+from detaudit.causes import shared
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm
+from detaudit.causes.source import Source
 from detaudit.causes.table import Hypothesis, from_traces, holds_of
 from detaudit.compare.round import Round
 from detaudit.trace.plan import Hold, HoldKind
@@ -28,6 +30,7 @@ class Suspect:
     covers_no_more: bool = False  # those are from the whole of the runs
     proven: bool = False  # runs were seen to differ because of it
     gone: bool = False  # its difference was seen to stop once it was held
+    source: Source | None = None  # the line where it begins, if that is in Python
 
     @classmethod
     def of(cls, origin: Origin, hypothesis: Hypothesis, effect: Origin | None = None, *, proven: bool = False) -> Self:
@@ -119,7 +122,10 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     """Of the differences that may have caused `effect`, the one to try first. It may be `effect` itself."""
     for symptom in UPSTREAM:
         if found := [origin for origin in [*earlier, effect] if origin.symptom is symptom]:
-            return max(found, key=lambda origin: origin.relevant)
+            # Threads that take turns at one line are held first, and a draw of the main thread's is the likelier.
+            return max(
+                found, key=lambda o: (not shared.is_apart(o), o.relevant, shared.is_apart(o) and not o.site.pooled)
+            )
     if test := last_file_test(earlier, effect):
         return test
     # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.
@@ -139,3 +145,16 @@ def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:
     """The latest test for a file that came out differently in the process of `effect`."""
     tests = [origin for origin in earlier if origin.symptom is Symptom.FILE and origin.process == effect.process]
     return tests[-1] if tests else None
+
+
+def recurs(effect: Origin, round: Round) -> bool:
+    """Does the round have a difference like `effect` on its line?"""
+    if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
+        return True  # for all that was seen
+    line = line_of(effect.site.stack)
+    return any(
+        origin.symptom.is_direct == effect.symptom.is_direct
+        and line_of(origin.site.stack) == line
+        and (origin.relevant or not effect.relevant)
+        for origin in round.origins
+    )

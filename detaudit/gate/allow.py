@@ -8,7 +8,7 @@ from typing import Protocol
 
 from detaudit.causes.table import Cause
 from detaudit.gate.accept import accept, modules_of
-from detaudit.gate.graphs import WHOLE_CAUSES, graphs_around
+from detaudit.gate.coarser import coarser
 from detaudit.report.model import Finding
 
 
@@ -40,8 +40,8 @@ def apply_allow(
         reasons: dict[str | None, str] = {}
         for number, entry in enumerate(entries, 1):
             for module in modules_of(finding):
-                ways = [graphs_around(finding, module, cause) for cause in WHOLE_CAUSES]
-                whole = any(way and all(_matches(entry, graph, graph.module, folder) for graph in way) for way in ways)
+                ways = coarser(finding, module)
+                whole = any(all(_matches(entry, each, each.module, folder) for each in way) for way in ways)
                 if whole or _matches(entry, finding, module, folder):
                     reasons.setdefault(module, entry.reason or f"allow entry {number}")
                     used.add(number)

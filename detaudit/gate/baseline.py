@@ -12,7 +12,7 @@ from detaudit.causes.table import Cause
 from detaudit.errors import RunError
 from detaudit.files import check_path, write_atomically
 from detaudit.gate.accept import accept, modules_of
-from detaudit.gate.graphs import WHOLE_CAUSES, graphs_around
+from detaudit.gate.coarser import coarser
 from detaudit.report.model import Evidence, Finding, Report, Verdict
 from detaudit.report.phrases import module_label
 from detaudit.report.stored import read_document, validate
@@ -127,17 +127,17 @@ def _match(
     entries = [entry for entry in baseline.accepted if entry.audit in (None, audit_name)]
     matches, unused = _share_out(entries, findings, baseline.path)
     open_places = [
-        (found, module, graphs_around(finding, module, cause))
+        (found, module, around)
         for finding, found in zip(findings, matches, strict=True)
         for module in modules_of(finding)
         if module not in found
-        for cause in WHOLE_CAUSES
+        for around in coarser(finding, module)
     ]
     graphs = {(graph.place, graph.module): graph for _, _, around in open_places for graph in around}
     of_graphs, unused = _share_out(unused, list(graphs.values()), baseline.path)
     accepted = {key: entry for key, found in zip(graphs, of_graphs, strict=True) for entry in found.values()}
     for found, module, around in open_places:
-        if around and all((graph.place, graph.module) in accepted for graph in around):
+        if all((graph.place, graph.module) in accepted for graph in around):
             found[module] = accepted[around[0].place, around[0].module]
     return matches, unused
 

@@ -90,6 +90,43 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     patch(undo, owner, name, wrapper)
 
 
+class StandIn:
+    """Takes the place of a built-in function. Like one, it does not become a method when a class holds it."""
+
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], module: str) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._around, self.__module__ = original, around, module
+        self._handed = passing_on(original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_traced():
+            return self._original(*args, **kwargs)
+        try:
+            return self._around(self._handed, *args, **kwargs)
+        except TypeError as error:
+            if not did_not_fit(error):
+                raise
+        return pass_on(self._original, args, kwargs)
+
+    # Numba knows NumPy's functions by a table of them, which may have been made before this run or during another.
+    def __eq__(self, other: object) -> bool:
+        return self._original is getattr(other, "_original", other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> str:
+        return str(self._original.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def stand_in(undo: ExitStack, module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, for a built-in function of a module. `around` may be called after the run too."""
+    patch(undo, module, name, StandIn(getattr(module, name), around, module.__name__))
+
+
 def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], None]) -> None:
     """Call `action` on a module once its code has run to the end, which may be now."""
     module = sys.modules.get(name)

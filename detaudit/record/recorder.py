@@ -18,6 +18,7 @@ from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
 from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
+from detaudit.record.intervene.arrays import fill_arrays
 from detaudit.record.intervene.delays import Delays
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.remedies import apply_remedies
@@ -29,7 +30,7 @@ from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.sides.parts import Part
 from detaudit.record.sides.side import Side
-from detaudit.record.values.fingerprints import Fingerprints
+from detaudit.record.values.fingerprints import Fingerprints, digest, settled
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.values.sizes import same_bits
 from detaudit.record.values.store import Store
@@ -49,6 +50,7 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.record.watch.results import Results
 from detaudit.record.watch.steps import Steps
+from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
 from detaudit.trace.notes import End, Environment, Remark, SeveralStreams
@@ -100,6 +102,8 @@ class Recorder:
         self._modules = Modules(log, fingerprints, boundaries, self._measurements, results, names, self._after_forward)
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
+        state_names = StateNames(log, reads.unwritten)
+        self._modules.before_top = state_names.before_call
         self._side: Side | None = None
         if isinstance(log.plan.kind, SideRun):
             self._side = Side(log, names, log.plan.kind, lambda: steps.has_optimizer)
@@ -109,6 +113,7 @@ class Recorder:
             steps,
             Loaders(log, depths, process.finish),
             reads,
+            state_names,
             Callbacks(log, boundaries, collectives, self._mode),
             self._modules,
             Functions(log, boundaries, attribution),
@@ -144,6 +149,7 @@ class Recorder:
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
         if self._log.plan.has_hold(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._log)
+        fill_arrays(undo, self._log)
         for part in self._parts:
             part.install(undo)
         if plan.is_script:
@@ -151,7 +157,7 @@ class Recorder:
             self._modules.before_first_call = self._settle
         internals.hide_from_dynamo()
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
-        self._process.saves.record = self._saved
+        self._process.saves.record, self._process.lines.digests.of_tensor = self._saved, self._fingerprint
         self._process.threads.watch, self._log.leader = self._started, internals.leader
         self._depths.install(undo)
 
@@ -183,6 +189,12 @@ class Recorder:
         caller = true_caller(frame)
         if not internals.compiling() and not (caller and caller.f_code.co_filename == torch.storage.__file__):
             self._results.of_saved(value, thread, frame, revision)
+
+    def _fingerprint(self, tensor: torch.Tensor) -> int:
+        """Of a tensor that a Python value holds; 0 while it may not be read."""
+        if internals.compiling() or internals.faking() or internals.capturing():
+            return 0
+        return digest(settled(self._fingerprints.in_order([tensor])))
 
     def _apply_remedies(self) -> None:
         if isinstance(trial := self._log.plan.kind, TrialRun):

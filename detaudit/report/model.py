@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from detaudit.causes.table import Cause
-from detaudit.terms import Fix, Frame, Phase, Size, Tolerance
+from detaudit.terms import Differs, Fix, Frame, Phase, Size, Tolerance
 
 SCHEMA_VERSION = 1
 
@@ -61,6 +61,27 @@ class Graph:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Entry:
+    """Where a value from Python first makes a tensor differ."""
+
+    cause: Cause  # going by that place alone
+    module: str | None
+    phase: Phase
+    file: str | None
+    line: int | None
+    source: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    """What was found by following a value back through Python."""
+
+    call: str | None  # that gave it
+    differs: Differs | None
+    entry: Entry
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One origin: a place in the code where runs start to differ, or are predicted to."""
 
@@ -90,6 +111,7 @@ class Finding:
     fix: Fix | None = None
     repro: str | None = None  # path of a standalone script
     graphs: tuple[Graph, ...] = ()  # for an origin inside compiled code
+    traced: Traced | None = None  # for an origin that was followed back to this line
 
     @property
     def place(self) -> tuple[object, ...]:
@@ -172,6 +194,7 @@ class FixTrial:
     rejected: tuple[str, ...] = ()  # each remedy that did not help, with the reason
     slowdown: float | None = None
     values_changed: bool | None = None  # beyond rounding; None where that could not be measured
+    held: int = 0  # the findings that no remedy cured, and that were held fixed while `remedies` cured the rest
 
 
 @dataclass(frozen=True, kw_only=True)

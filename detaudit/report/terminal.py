@@ -10,7 +10,7 @@ from rich.text import Text
 from detaudit.causes.table import CAUSES
 from detaudit.report import layer_table, phrases, sides, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
-from detaudit.report.model import FixTrial, Report, Verdict
+from detaudit.report.model import Finding, FixTrial, Report, Verdict
 from detaudit.report.page import Fold, Page
 
 MAX_WIDTH = 120
@@ -221,7 +221,7 @@ def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None
     for cause in dict.fromkeys(causes):
         page.line(("  why     ", "dim"), f"detaudit explain {cause}")
     untried = (report for report in failed if report.proof and not report.fix_trial)
-    if any(all(CAUSES[finding.cause].has_remedy for finding in report.findings) for report in untried):
+    if any(_has_remedy(finding) for report in untried for finding in report.findings):
         page.line(("  fix     ", "dim"), "audit with --fix to try remedies")
     if saved is None:
         page.line(("  browse  ", "dim"), "add --html report.html")
@@ -232,3 +232,7 @@ def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None
 
 def _word(verdict: Verdict) -> tuple[str, str]:
     return f"{wording.WORDS[verdict]}: ", _STYLES[verdict]
+
+
+def _has_remedy(finding: Finding) -> bool:
+    return CAUSES[finding.cause].has_remedy or bool(finding.fix and finding.fix.edits)

@@ -254,8 +254,11 @@ def tolerance(report: Report) -> str | None:
 
 
 def fix_trial(trial: FixTrial) -> str:
+    if not trial.verified and trial.remedies:
+        rest = f", but {count(trial.held, 'origin')} must still be mended" if trial.held else ", but not all together"
+        return f"each remedy below made the runs identical with the other origins held fixed{rest}"
     if not trial.verified and not trial.rejected:
-        return "no remedy was tried: one finding can only be mended in the code, and a trial needs all of them gone"
+        return "no remedy was tried: a finding can only be mended by hand, or another could not be held fixed"
     if not trial.verified:
         return "no remedy that was tried made the runs identical"
     remedies = "this remedy" if len(trial.remedies) == 1 else f"these {len(trial.remedies):,} remedies"

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar, TypeVar
 
-from detaudit.terms import Frame, Size
+from detaudit.terms import Differs, Frame, Size
 from detaudit.trace.sites import Kind, Place, SeedPlace, Site
+from detaudit.trace.statements import Expression, StatementKey
 
 BY_TAG: dict[str, type["Note"]] = {}
 
@@ -127,6 +128,7 @@ class SharedDraw(Note, tag="shared"):
 
     site: Site
     step: int
+    earlier: Site | None = None  # that thread's draw
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,7 +192,51 @@ class SeededOften(Note, tag="reseeded"):
 class Hashed(Note, tag="hashed"):
     """A line of the user's hashed a tensor or a module."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class EmptyArray(Note, tag="empty_array"):
+    """A line of the user's allocated a NumPy array, which was filled with zeros."""
+
     frame: Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnwrittenState(Note, tag="unwritten_state"):
+    """When its model was first called, nothing had written the parameter or buffer that was allocated here."""
+
+    site: Site
+    name: str
+    role: str
+    in_state_dict: bool
+    frame: Frame | None = None  # the user's line that registered it
+
+
+class Items(StrEnum):
+    """What it takes to sort the items of a value."""
+
+    SORTABLE = "sortable"
+    KEYS = "keys"  # of a dict, and sortable
+    ENTRIES = "entries"  # of a folder
+    ADDRESSED = "addressed"  # objects that hash by their address
+    UNSORTABLE = "unsortable"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probed(Note, tag="probed"):
+    """A part of a held statement had the first run's inputs, and gave another value."""
+
+    site: Site
+    step: int
+    run: int
+    statement: StatementKey
+    expression: Expression
+    differs: Differs
+    held: bool  # the first run's value took its place
+    items: Items = Items.UNSORTABLE
+    is_set: bool = False
+    # Of a call.
+    library: str = ""
+    seed_argument: str = ""  # that it takes, and was not given
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,10 @@ from detaudit.terms import Phase, Tolerance
 from detaudit.trace.sides import SideRun, Variant
 from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace
+from detaudit.trace.statements import Expression, StatementKey
 
 OUTPUTS = -1  # the slot that stands for all of an op's outputs
+ARRAY = "numpy.empty"  # as the op of a place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,9 @@ class Zoom:
 class HoldKind(StrEnum):
     OUTPUTS = "outputs"  # equal inputs at this place give the outputs that they gave first
     VALUES = "values"  # these values, written unseen, are pinned where they are first seen
+    LINE = "line"  # this statement's calls and iterables give, for equal inputs, what they gave first
     FILL = "fill"  # this allocation is filled with zeros
+    ARRAYS = "arrays"  # the arrays that the user's code leaves unwritten are filled with zeros
     SEED = "seed"  # this seeding call gets a fixed seed; or, where none was seen, the generator of this draw does
     DRAWS = "draws"  # this place draws from a seeded generator of its own, and leaves the shared one as it is
     INSIDE = "inside"  # compiled graphs are recorded kernel by kernel, so that places inside them can be held
@@ -49,13 +53,14 @@ class Hold:
     """One way of keeping an origin fixed. With no place, it applies to the whole run."""
 
     kind: HoldKind
-    place: Place | SeedPlace | None = None
-    number: int = 0  # the slot of a value, or a hash seed
+    place: Place | SeedPlace | StatementKey | None = None
+    number: int = 0  # the slot of a value, a hash seed, or 1 if a statement's own value is held too
 
     @property
     def needs_ops(self) -> bool:
         """Can it be applied only while ops are recorded?"""
-        return isinstance(self.place, Place) and self.kind is not HoldKind.IN_ORDER and self.place.kind is not Kind.DRAW
+        in_python = self.kind in (HoldKind.IN_ORDER, HoldKind.ARRAYS)
+        return isinstance(self.place, Place) and not in_python and self.place.kind is not Kind.DRAW
 
 
 class WorkloadKind(StrEnum):
@@ -93,6 +98,11 @@ class SearchRun:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LineRun:
+    """Records the values at the user's own lines, to find where a difference from Python begins."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class OneProcessRun:
     """Repeats a model without loading it again, to tell a race from a choice that each process makes once."""
 
@@ -112,9 +122,10 @@ class ForecastRun:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRun:
-    """Tries a fix exactly as it is handed over: these lines of Python, and the plan's holds."""
+    """Tries a fix exactly as it is handed over: these lines of Python, these edits, and the plan's holds."""
 
     code: tuple[str, ...] = ()
+    edits: tuple[tuple[Expression, str], ...] = ()  # each with the code that takes its place
     measured: bool = False  # a sample of the results is measured, as in a `MeasureRun`
 
 
@@ -126,7 +137,7 @@ class RecordRun:
     salt: int = 0  # makes two recordings fill unwritten memory differently
 
 
-RunKind = CompareRun | SearchRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun | SideRun
+RunKind = CompareRun | SearchRun | LineRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun | SideRun
 
 
 @dataclass(frozen=True, kw_only=True)

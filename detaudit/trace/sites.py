@@ -83,6 +83,9 @@ class Seeding:
     how: Seeded
     call: str = ""
     stack: tuple[Frame, ...] = ()
+    # If a library made the call: its function that the user called, and that one's argument for a seed.
+    through: str = ""
+    argument: str = ""
 
     @property
     def place(self) -> SeedPlace:

@@ -14,7 +14,7 @@ import torch
 from detaudit.record import internals
 from detaudit.record.compiled.callers import Caller
 from detaudit.record.compiled.listing import Launch, Listing, Share
-from detaudit.record.compiled.marks import Source
+from detaudit.record.compiled.marks import UserOp
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
@@ -151,12 +151,12 @@ class Inside:
 
         return again
 
-    def _site(self, call: GraphCall, kind: Kind, op: str, source: Source | None, *kernel: str) -> LoggedSite:
+    def _site(self, call: GraphCall, kind: Kind, op: str, source: UserOp | None, *kernel: str) -> LoggedSite:
         context = self._context(call, source)
         around = {name: getattr(context, name) for name in ("module", "module_type", "model", "stack", "boundary")}
         return self._log.vary(call.site, kind=kind, op=op, names=kernel, **around)
 
-    def _context(self, call: GraphCall, source: Source | None) -> Context:
+    def _context(self, call: GraphCall, source: UserOp | None) -> Context:
         site = call.site
         module = call.caller.module(*source.module) if call.caller and source and source.module else None
         if module is not None and self._names.of(module) is None and self._log.plan.finds_models:
@@ -179,7 +179,7 @@ class Inside:
             self._contexts[key] = context if name is None else named
         return self._contexts[key]
 
-    def _stack(self, site: Site, source: Source) -> tuple[Frame, ...]:
+    def _stack(self, site: Site, source: UserOp) -> tuple[Frame, ...]:
         """The stack up to the compiled function, and from there on the one that Dynamo traced."""
         traced = self._log.frames.traced(source.frames)
         starts = (depth for depth, frame in enumerate(site.stack) if frame == site.frame)

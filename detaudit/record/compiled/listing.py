@@ -9,7 +9,7 @@ from types import CodeType
 
 from xxhash import xxh3_64_intdigest
 
-from detaudit.record.compiled.marks import PREFIX, Mark, Source, mark_in
+from detaudit.record.compiled.marks import PREFIX, Mark, UserOp, mark_in
 
 _SIZE = re.compile(r"(s|u|ps|zuf|zf)\d+|\w*numel\w*")
 _NO_DATA = re.compile(r"\w*stream\w*|(workspace|semaphores)\w*|reinterpret_tensor|math|torch|int|float|min|max")
@@ -24,7 +24,7 @@ class _Unreadable(Exception):
 class Share:
     """The outputs of a kernel that one op answers for. Tensors go by the names of their variables."""
 
-    source: Source | None
+    source: UserOp | None
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     scatters: bool
@@ -46,7 +46,7 @@ class Listing:
     """The lines of a graph that matter, by number."""
 
     launches: dict[int, Launch] = field(default_factory=dict)
-    sources: dict[int, Source] = field(default_factory=dict)  # of lines that call ops through the dispatcher
+    sources: dict[int, UserOp] = field(default_factory=dict)  # of lines that call ops through the dispatcher
     reads: set[int] = field(default_factory=set)  # these take a number from a tensor, for the graph's own use
     wholes: dict[int, str] = field(default_factory=dict)  # from here on, this buffer is written piece by piece
     pieces: set[str] = field(default_factory=set)
@@ -110,7 +110,7 @@ class _Reader:
         names = sorted({node.id for node in ast.walk(call) if isinstance(node, ast.Name)} - {mark.kernel})
         # Where buffers share their memory, it ends up holding the last.
         last = {variable: write for write in mark.writes for variable in self._variables([write.buffer], names)}
-        written: dict[Source | None, list[str]] = defaultdict(list)
+        written: dict[UserOp | None, list[str]] = defaultdict(list)
         for variable, write in last.items():
             written[write.source].append(variable)
         shares = tuple(

@@ -9,7 +9,7 @@ PREFIX = "detaudit-1:"  # also part of the cache key, so change it whenever the 
 
 
 @dataclass(frozen=True)
-class Source:
+class UserOp:
     """The op of the user's program that a piece of generated code came from."""
 
     op: str
@@ -23,7 +23,7 @@ class Write:
 
     buffer: str
     reads: tuple[str, ...]  # the buffers from before the kernel that it is computed from
-    source: Source | None  # the only op on the way whose result can depend on the order of work
+    source: UserOp | None  # the only op on the way whose result can depend on the order of work
     scatters: bool
 
 
@@ -33,7 +33,7 @@ class Mark:
 
     kernel: str = ""
     writes: tuple[Write, ...] = ()
-    source: Source | None = None
+    source: UserOp | None = None
 
     def encode(self) -> str:
         # No quote or path may reach the generated code, where it could end a string or pass for code.
@@ -49,8 +49,8 @@ def mark_in(line: str) -> Mark | None:
     return Mark(fields["kernel"], tuple(writes), _source(fields["source"]))
 
 
-def _source(fields: dict[str, Any] | None) -> Source | None:
+def _source(fields: dict[str, Any] | None) -> UserOp | None:
     if fields is None:
         return None
     module = fields["module"]
-    return Source(fields["op"], tuple(map(tuple, fields["frames"])), module and tuple(module))
+    return UserOp(fields["op"], tuple(map(tuple, fields["frames"])), module and tuple(module))

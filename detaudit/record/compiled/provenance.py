@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from detaudit.record.compiled.marks import PREFIX, Mark, Source, Write
+from detaudit.record.compiled.marks import PREFIX, Mark, UserOp, Write
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import when_imported, wrap
 from detaudit.record.values.fingerprints import digest
@@ -23,7 +23,7 @@ class _Flow(NamedTuple):
     """What a buffer was computed from, within one kernel."""
 
     reads: frozenset[str]
-    sources: frozenset[Source | None]
+    sources: frozenset[UserOp | None]
     scatters: bool = False
 
 
@@ -71,13 +71,13 @@ class Provenance:
         original(graph, inputs, constants, options)
 
 
-def source_of(node: Any) -> Source | None:
+def source_of(node: Any) -> UserOp | None:
     """Where a node of an FX graph came from, if Inductor knows."""
     frames = tuple((file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or ""))
     op = node.meta.get("original_aten") or node.target
     if not frames or not hasattr(op, "overloadpacket"):
         return None
-    return Source(str(op.overloadpacket), frames, _module_of(node))
+    return UserOp(str(op.overloadpacket), frames, _module_of(node))
 
 
 def _module_of(node: Any) -> tuple[str, str] | None:
@@ -100,7 +100,7 @@ def _lowering() -> Any:
     return sys.modules["torch._inductor.virtualized"].V.graph
 
 
-def _made_by(operation: Any) -> Source | None:
+def _made_by(operation: Any) -> UserOp | None:
     """The origins of an operation are its own node and those that were inlined into it, which all come earlier."""
     return source_of(max(operation.origins)) if operation.origins else None
 

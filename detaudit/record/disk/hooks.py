@@ -15,41 +15,16 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from detaudit.record import patching
 from detaudit.record.disk.handles import OpenFile, OpenFiles, raw_of
 from detaudit.record.disk.ledger import FOLDER, FileUse, stamp
 from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
+from detaudit.record.patching import StandIn
 
 Function = Callable[..., Any]
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
 _FileIO = io.FileIO
-
-
-class StandIn:
-    """Takes the place of a built-in function. Like one, it does not become a method when a class holds it."""
-
-    def __init__(self, original: Function, around: Function, module: str) -> None:
-        functools.update_wrapper(self, original)
-        self._original, self._around, self.__module__ = original, around, module
-        self._handed = patching.passing_on(original)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if patching.is_traced():
-            return self._original(*args, **kwargs)
-        try:
-            return self._around(self._handed, *args, **kwargs)
-        except TypeError as error:
-            if not patching.did_not_fit(error):
-                raise
-        return patching.pass_on(self._original, args, kwargs)
-
-    def __reduce__(self) -> str:
-        return self._original.__name__
-
-    def __repr__(self) -> str:
-        return repr(self._original)
 
 
 class Hooks:

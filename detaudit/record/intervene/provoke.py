@@ -25,9 +25,13 @@ Fill = float | tuple[int, ...]
 def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
     """What unwritten memory is filled with in this run: finite, so that zero times it is zero, and a valid index."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
+        return finite(run, salt)
     # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
     return _pattern(run + salt) if salt else run % 2
+
+
+def finite(run: int, salt: int) -> float:
+    return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
 
 
 @functools.cache

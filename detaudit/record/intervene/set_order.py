@@ -13,19 +13,15 @@ from detaudit.trace.notes import Hashed
 
 
 def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
-    """Hash tensors and modules by the order of their first use, and note the user's lines that hash them."""
+    """Hash tensors and modules by the order of their first use, and note that the user's code hashes them."""
     numbers: dict[int, int] = {}
     counter = itertools.count(1)
-    noted: set[tuple[str, int]] = set()
 
     def number(item: object) -> int:
         if torch.compiler.is_dynamo_compiling():
             return id(item)
-        caller = sys._getframe(1)
-        line = caller.f_code.co_filename, caller.f_lineno
-        if line not in noted and log.frames.is_user(line[0]):
-            noted.add(line)
-            log.note(Hashed(frame=log.frames.stack(caller)[-1]))
+        if log.frames.is_user(sys._getframe(1).f_code.co_filename):
+            log.note_once(Hashed())
         if id(item) not in numbers:
             numbers[id(item)] = next(counter)
             weakref.finalize(item, numbers.pop, id(item), None).atexit = False

@@ -5,6 +5,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
+from detaudit.record.log.logged_site import LoggedSite
 
 
 class Unwritten:
@@ -12,8 +13,11 @@ class Unwritten:
         # The weak reference keeps a dead storage's id from going to a new one.
         self._fills: dict[int, tuple[provoke.Fill, StorageWeakRef]] = {}
         self._limit = 256
+        self.held: dict[int, tuple[LoggedSite, StorageWeakRef]] = {}  # those that a hold has filled with zeros
 
-    def add(self, tensor: torch.Tensor, fill: provoke.Fill) -> None:
+    def add(self, tensor: torch.Tensor, fill: provoke.Fill, site: LoggedSite | None = None) -> None:
+        if site and site.fill:
+            self.held[storage_id(tensor)] = site, StorageWeakRef(tensor.untyped_storage())
         if not tensor.is_cpu:
             return
         if len(self._fills) > self._limit:
@@ -28,6 +32,7 @@ class Unwritten:
 
     def written(self, storage: int) -> None:
         self._fills.pop(storage, None)
+        self.held.pop(storage, None)
 
     def has_fill(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
         """Is the fill still there? `torch.empty(n).numpy()` asks for a buffer, not for its contents."""

@@ -65,6 +65,7 @@ class ThreadState:
         self.optimizing = 0
         self.loading = 0
         self.modules = 0
+        self.ops = 0  # that it has recorded
         self.timelines: dict[int, Timeline] = {}
         self.marks: Marks | None = None  # if the program started it
         self.started_in: Scope | None = None  # the module call that started it, at the line where it did

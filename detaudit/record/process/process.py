@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from detaudit.record.lines.setup import Lines
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.record.process.file_tests import watch_files
@@ -27,6 +28,7 @@ class Process:
         self.seeds = Seeds(self.log)
         self.threads = Threads(self.log)
         self.saves = Saves(self.log)
+        self.lines = Lines(self.log)
         self.on_loaded = on_loaded
         self.on_fork: Callable[[], None] = lambda: None
         self._launches, self._printed = Launches(self.log), Printed()
@@ -51,9 +53,11 @@ class Process:
         if plan.is_script:
             self._launches.install(self.undo)
             self._printed.install(self.undo)
+        self.lines.install(self.undo)
 
     def finish(self, stopped: bool = False, early: bool = False) -> None:
         if self.log.open:
+            self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
             end = self._printed.summed_up(end)
             self.log.close(end if self.log.loads_data else self.sum_up(end))
@@ -71,6 +75,7 @@ class Process:
     def _forked(self) -> None:
         self.log.forked(self._child_launch)
         self._printed.restart()
+        self.lines.forked()
         self.on_fork()
         if self._generators:
             self._generators.restart_random(FORK)

@@ -45,7 +45,7 @@ class Threads:
             wrap(undo, getattr(module, "Pool", module), name, self._by_arrival)
 
     def _by_arrival(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._log.frames.is_user(sys._getframe(2).f_code.co_filename):  # past the wrapper
+        if self._log.frames.by_user(sys._getframe()):
             self._log.note_once(ByArrival())
         return original(*args, **kwargs)
 

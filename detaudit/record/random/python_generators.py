@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.record.patching import pass_on, patch, when_imported, wrap
+from detaudit.record.patching import pass_on, patch, stand_in, when_imported, wrap
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.events import plain_value
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
@@ -32,13 +32,14 @@ _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 class Draws:
     """A generator's draws since it was last seeded. They all follow from its state at the first."""
 
-    __slots__ = ("callers", "seeding", "state", "thread")
+    __slots__ = ("callers", "latest", "seeding", "state", "thread")
 
     def __init__(self, seeding: Seeding) -> None:
         self.seeding = seeding
         self.state: int | None = None
         self.callers: dict[object, LoggedSite | None] = {}
         self.thread = 0
+        self.latest: LoggedSite | None = None
 
 
 class PythonGenerators:
@@ -84,15 +85,17 @@ class PythonGenerators:
         get_state, base = module.get_state, module.RandomState
         for name in _draw_methods(base):
             if hasattr(module, name):
-                wrap(undo, module, name, partial(self._draw_numpy, name, get_state, base))
-        wrap(undo, module, "seed", self._seed_numpy)
+                stand_in(undo, module, name, partial(self._draw_numpy, name, get_state, base))
+        stand_in(undo, module, "seed", self._seed_numpy)
         wrap(undo, module, "default_rng", partial(self._default_rng, self._followed(module.Generator)))
         patch(undo, module, "RandomState", self._random_state(self._followed(base)))
         # All other generators that are given no seed get their entropy here.
         wrap(undo, module.bit_generator, "randbits", self._entropy)
 
     def _seed_numpy(self, original: Callable[..., None], /, seed: Any = None) -> None:
-        self._numpy, held = self._seeded("numpy", "numpy.random.seed", seed, shared=True)
+        held = None
+        if self._log.open:
+            self._numpy, held = self._seeded("numpy", "numpy.random.seed", seed, shared=True)
         self._make(original, seed if held is None else held)
 
     def _draw_numpy(
@@ -105,6 +108,8 @@ class PythonGenerators:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        if not self._log.open:
+            return original(*args, **kwargs)
         own = self._draw(self._numpy, f"numpy.random.{name}", partial(state, legacy=False), partial(base, 0))
         return (getattr(own, name) if own else original)(*args, **kwargs)
 
@@ -122,7 +127,7 @@ class PythonGenerators:
 
         class Transparent(type):
             def __instancecheck__(cls, instance: object) -> bool:
-                return isinstance(instance, base) if cls is stand_in else super().__instancecheck__(instance)
+                return isinstance(instance, base) if cls is replacement else super().__instancecheck__(instance)
 
         def seed(generator: Any, seed: Any = None, *, method: Any = base.seed) -> None:
             draws, held = generators._seeded("numpy", "numpy.random.RandomState", seed, shared=False)
@@ -134,8 +139,8 @@ class PythonGenerators:
             seed_with(generator, seed, method=base.__init__)
 
         members = {"__init__": start, "seed": seed, "__module__": "numpy.random"}
-        stand_in = Transparent(base.__name__, (followed,), members)
-        return stand_in
+        replacement = Transparent(base.__name__, (followed,), members)
+        return replacement
 
     def _followed(self, base: type) -> type:
         """A subclass that reports its draws, since NumPy's own classes cannot be changed."""
@@ -198,10 +203,10 @@ class PythonGenerators:
         ident, site = threading.get_ident(), draws.callers[where]
         if site and site.draws:
             return self._own.get(site.place) or self._own.setdefault(site.place, self._make(seeded))
-        if site and draws.thread != ident:
-            if draws.thread:
-                self._seeds.shared(site)
-            draws.thread = ident
+        if site:
+            if draws.thread not in (0, ident):
+                self._seeds.shared(site, earlier=draws.latest)
+            draws.thread, draws.latest = ident, site
         return None
 
     def _record(self, draws: Draws, op: str, state: Callable[[], object], caller: FrameType) -> LoggedSite | None:

@@ -1,10 +1,13 @@
 """Notes how generators are seeded, and supplies fixed seeds where the plan holds one."""
 
+import inspect
 from collections import Counter
 from types import FrameType
 
 from xxhash import xxh32_intdigest
 
+from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.lines.callees import seed_argument
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
@@ -58,21 +61,37 @@ class Seeds:
     ) -> tuple[Seeding, int | None]:
         """Describe a call that seeds a generator, and give the seed that is to replace its own."""
         stack = self._log.frames.stack(frame)
-        seeding = Seeding(family=family, how=how, call=call, stack=stack)
+        through, argument = self._argument(frame) if how is Seeded.ENTROPY else ("", "")
+        seeding = Seeding(family=family, how=how, call=call, stack=stack, through=through, argument=argument)
         if shared and family not in self._noted and (line := user_frame(stack)) and how is Seeded.VALUE:
             self._noted.add(family)
             self._log.note(FirstSeeding(family=family, frame=line))
         return seeding, self.at(seeding.place, unseeded=seeding.is_repeatable)
+
+    def _argument(self, frame: FrameType | None) -> tuple[str, str]:
+        """The library's function that the user called, past its decorators, and its argument for a seed."""
+        found = "", ""
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            code = frame.f_code
+            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            if not is_own(code.co_filename) and not is_stdlib(code.co_filename):
+                if name := seed_argument(parameters):
+                    is_init = code.co_name == "__init__"
+                    found = type(frame.f_locals[parameters[0]]).__name__ if is_init else code.co_name, name
+                elif not code.co_flags & inspect.CO_VARKEYWORDS:
+                    found = "", ""
+            frame = frame.f_back
+        return found if frame else ("", "")
 
     def note_if_pool_shares(self, site: LoggedSite, seeding: Seeding) -> None:
         """Note a draw in a process pool from a generator that was seeded before the task, and so is shared by tasks."""
         if in_process_pool(site.stack) and not in_process_pool(seeding.stack):
             self.shared(site)
 
-    def shared(self, site: LoggedSite, generator: int = 0) -> None:
-        """Note that another thread drew from this generator last."""
+    def shared(self, site: LoggedSite, generator: int = 0, earlier: LoggedSite | None = None) -> None:
+        """Note that another thread drew from this generator last, at `earlier`."""
         if site.random and not (site.seeding or in_pool(site.stack)):
             self._turns[generator] = hash((self._turns.get(generator, 0), self._log.thread().number))
-        if site not in self._noted:
-            self._noted.add(site)
-            self._log.note(SharedDraw(site=site, step=self._log.step))
+        if (site, earlier) not in self._noted:
+            self._noted.add((site, earlier))
+            self._log.note(SharedDraw(site=site, step=self._log.step, earlier=earlier))

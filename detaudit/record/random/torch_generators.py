@@ -1,9 +1,10 @@
 """Follows torch's random generators: their state at each draw, and how they were seeded."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from detaudit.record.random.seeds import Seeds
 from detaudit.record.signatures import tensors_in
 from detaudit.terms import Phase
 from detaudit.trace.events import generator_value, plain_value
+from detaudit.trace.plan import HoldKind
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 
 FAMILY = "torch"
@@ -44,8 +46,12 @@ class TorchGenerators:
         self._log, self._seeds = log, seeds
         self._left: dict[int, int] = {}  # the state that the last draw left each generator in
         self._threads: dict[int, ThreadState] = {}  # the last to draw; a new thread may get an old one's ident
+        self._sites: dict[int, LoggedSite] = {}  # of that draw
         self._held: Counter[Place] = Counter()  # the draws at each held place
         self._states: list[int] = []  # of the default generators, after the latest shallow step
+        # A held place borrows the generator, so no other thread may draw meanwhile.
+        borrows = any(hold.kind is HoldKind.DRAWS for hold in log.plan.holds)
+        self.turn: AbstractContextManager[object] = threading.RLock() if borrows else nullcontext()
         self._first_seed = torch.initial_seed()
         self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
 
@@ -108,10 +114,10 @@ class TorchGenerators:
         site = self._log.vary(draw.site, random=True, seeding=seeding() if draw.seeded_anew else None)
         taken_over = self._threads.get(key, thread.root) is not thread.root
         if taken_over and not thread.backward and (draw.default or not draw.seeded_anew):
-            self._seeds.shared(site, key)
+            self._seeds.shared(site, key, self._sites.get(key))
         if draw.default and site.pooled:
             self._seeds.note_if_pool_shares(site, seeding())
-        self._threads[key] = thread.root
+        self._threads[key], self._sites[key] = thread.root, site
         return States(site, generator_value(draw.state, key), generator_value(state, key))
 
     def _seeding(self, generator: torch.Generator, default: bool) -> Seeding:

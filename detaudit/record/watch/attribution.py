@@ -57,6 +57,7 @@ class Attribution:
         """The site of an op that is about to run, or has just made an autograd node."""
         timeline, number = thread.timeline(), sequence_number()
         made_node = number != timeline.unclaimed
+        thread.ops += 1
         if thread.backward:
             site = self._in_backward(kind, name, thread, frame)
         else:

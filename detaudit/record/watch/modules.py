@@ -47,6 +47,7 @@ class Modules:
         self._names = names
         self.calls = 0
         self.before_first_call: Callable[[], None] = lambda: None
+        self.before_top: Callable[[Module], None] = lambda model: None
         self.first_call: float | None = None
 
     def install(self, undo: ExitStack) -> None:
@@ -108,6 +109,7 @@ class Modules:
                 if self.first_call is None:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
+                self.before_top(named)
                 called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(named)}
                 top = log.site(Kind.TOP, "", thread.phase, thread, frame, **called)
                 log.emit(top, 0, [], [])

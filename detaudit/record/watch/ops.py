@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from types import FrameType
 from typing import Any
@@ -35,6 +36,7 @@ from detaudit.trace.sites import Kind
 
 CALLS_TO_FORECAST = 32
 _OP, _TENSOR = Kind.OP, torch.Tensor  # looking a member up takes longer than much of the rest
+_FREE = nullcontext()
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -84,7 +86,8 @@ class Ops:
             return self.compute(op, thread, frame, args, kwargs)
         thread.paused += 1
         try:
-            return self._handlers[op.category](op, thread, frame, args, kwargs)
+            with self._generators.turn if op.random and op.builtin else _FREE:
+                return self._handlers[op.category](op, thread, frame, args, kwargs)
         finally:
             thread.paused -= 1
 
@@ -263,7 +266,7 @@ class Ops:
         site = self.attribution.op(Kind.EMPTY, op.name, thread, frame)
         tensor, value = self._allocate(op, args, kwargs, held=site.fill)
         if value is not None:
-            self._reads.unwritten.add(tensor, value)
+            self._reads.unwritten.add(tensor, value, site)
             self._streams.claim(tensor)
             self.log.emit(site, 0, [], [(digest(value), storage_id(tensor), self._fingerprints.form(tensor), 0)])
         elif not op.written:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from detaudit.errors import CannotReload, UsageError
+from detaudit.record.lines import rewriting
 from detaudit.workloads.child.flags import read_settings, write_settings
 
 _SPARE_NAME = "detaudit_target"
@@ -127,7 +128,7 @@ class ModelFile:
             raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         # Compiled from source, as `python file.py` does: no cached bytecode is read or written.
-        exec(compile(text, self.name, "exec", dont_inherit=True), vars(module))
+        exec(rewriting.current(compile(text, self.name, "exec", dont_inherit=True)), vars(module))
         return module
 
     def _import(self) -> ModuleType:

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from detaudit.record.compiled.listing import Share, listing_of
-from detaudit.record.compiled.marks import Mark, Source, Write
+from detaudit.record.compiled.marks import Mark, UserOp, Write
 from detaudit.record.compiled.traits import traits_of
 
-LOOKUP = Source("aten.embedding_dense_backward", (("it's.py", 3, "forward"),), ("L['self'].letters", "Embedding"))
-PRODUCT = Source("aten.mm", (("it's.py", 4, "forward"),), None)
+LOOKUP = UserOp("aten.embedding_dense_backward", (("it's.py", 3, "forward"),), ("L['self'].letters", "Embedding"))
+PRODUCT = UserOp("aten.mm", (("it's.py", 4, "forward"),), None)
 WRITES = Write("buf1", ("buf0", "arg0_1"), LOOKUP, True), Write("buf2", ("arg0_1",), None, False)
 MARK = Mark("triton_poi_0", WRITES).encode()
 CODE = f"""

@@ -1,4 +1,4 @@
-"""Lets an entry that accepts compiled code as a whole accept the origins that are told more exactly inside it."""
+"""Lets an entry that names a place more coarsely accept the origins that are told more exactly behind it."""
 
 from dataclasses import replace
 
@@ -6,10 +6,18 @@ from detaudit.causes.table import Cause
 from detaudit.report.model import Finding
 from detaudit.terms import GRAPH
 
-WHOLE_CAUSES = (Cause.EXTENSION, Cause.AUTOTUNING)  # that such an entry may have
+_WHOLE_CAUSES = (Cause.EXTENSION, Cause.AUTOTUNING)  # that an entry for compiled code as a whole may have
 
 
-def graphs_around(finding: Finding, module: str | None, cause: Cause) -> list[Finding]:
+def coarser(finding: Finding, module: str | None) -> list[list[Finding]]:
+    """The other ways to name the origin in `module`. It is accepted if all findings of one way are."""
+    ways = [_graphs_around(finding, module, cause) for cause in _WHOLE_CAUSES]
+    if finding.traced and module == finding.module:
+        ways.append([replace(finding, **vars(finding.traced.entry), modules=(), traced=None)])
+    return list(filter(None, ways))
+
+
+def _graphs_around(finding: Finding, module: str | None, cause: Cause) -> list[Finding]:
     """The findings that name as a whole, with `cause`, each graph or extension in which `module` has this origin."""
     tuned = finding.cause is Cause.AUTOTUNING
     if cause is Cause.AUTOTUNING and not tuned:

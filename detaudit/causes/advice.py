@@ -1,0 +1,87 @@
+"""Advice that is an edit to the user's code. `--fix` tries the very edit that is handed over."""
+
+import ast
+from dataclasses import dataclass
+
+from detaudit.files import shown_path
+from detaudit.terms import Edit, Fix
+from detaudit.trace.notes import Items, Probed
+from detaudit.trace.statements import Expression
+
+AT_TOP = "at the top of the program, outside any `if __name__` block"  # a spawned process skips that block
+_NUMBA = "import numba, numpy, random\nnumba.njit(lambda: (numpy.random.seed(0), random.seed(0)))()"
+_SORTED = {
+    Items.SORTABLE: "sorted({})",
+    Items.KEYS: "dict(sorted({}.items()))",
+    Items.ENTRIES: "sorted({}, key=lambda entry: entry.name)",
+}
+
+
+@dataclass(frozen=True)
+class Advice:
+    fix: Fix
+    edits: tuple[tuple[Expression, str], ...] = ()  # each with the code that takes its place
+    code: str = ""  # to run at start-up
+
+    @property
+    def can_be_tried(self) -> bool:
+        return bool(self.edits or self.code)
+
+
+FIXED_VALUE = Advice(
+    Fix(summary="Put in its place a value that is the same in each run, such as a constant or a counter.")
+)
+IN_THREADS = Advice(
+    Fix(summary="Have each task put its result at an index of its own, or sort the results afterwards.")
+)
+SEED_NUMBA = Advice(
+    Fix(summary="Seed Numba's generator from compiled code.", edits=(Edit(where=AT_TOP, code=_NUMBA),)), code=_NUMBA
+)
+
+
+def replacing(summary: str, old: Expression, code: str) -> Advice:
+    edit = Edit(where=f"in place of `{old.code}` at {shown_path(old.file)}:{old.span[0]}", code=code)
+    return Advice(Fix(summary=summary, edits=(edit,)), edits=((old, code),))
+
+
+def own_seeding(library: str) -> Advice:
+    summary = f"Use the seeding or the deterministic option of `{library}` itself, or make the value once and save it."
+    return Advice(Fix(summary=summary))
+
+
+def seed_argument(old: Expression, name: str) -> Advice:
+    call = _parsed(old)
+    assert isinstance(call, ast.Call)
+    seed = "torch.Generator().manual_seed(0)" if name == "generator" else "0"
+    others = [each for each in call.keywords if each.arg != name]
+    if len(others) < len(call.keywords) or any(isinstance(each, ast.GeneratorExp) for each in call.args):
+        start = ast.unparse(ast.Call(call.func, call.args, others))
+    else:
+        start = old.code
+    start = start[:-1].rstrip(" ,")
+    code = f"{start}{', ' * bool(call.args or others)}{name}={seed})"
+    return replacing(f"Give `{ast.unparse(call.func)}` a fixed `{name}=`.", old, code)
+
+
+def sorting(old: Expression, items: Items = Items.SORTABLE) -> Advice:
+    is_whole = isinstance(_parsed(old), ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+    code = _SORTED[items].format(old.code if is_whole or items is not Items.KEYS else f"({old.code})")
+    return replacing("Fix the order with `sorted(...)`.", old, code)
+
+
+def order(probe: Probed, callee: str | None) -> Advice:
+    """For the same items in another order."""
+    old, call, name = probe.expression, _parsed(probe.expression), (callee or "").rpartition(".")[2]
+    if name == "as_completed" and isinstance(call, ast.Call) and call.args:
+        return replacing("Take the tasks in the order in which they were submitted.", old, ast.unparse(call.args[0]))
+    if name == "imap_unordered":
+        return replacing("Take the results in the order of the tasks.", old, old.code.replace(name, "imap", 1))
+    if probe.items in _SORTED:
+        return sorting(old, probe.items)
+    if probe.is_set:
+        return Advice(Fix(summary="Keep them in a list or a dict, or use `sorted(...)` with a `key=` of their own."))
+    return Advice(Fix(summary="Give each item an index or a name, and put them in that order with `sorted(...)`."))
+
+
+def _parsed(expression: Expression) -> ast.expr:
+    return ast.parse(f"({expression.code})", mode="eval").body

@@ -1,0 +1,131 @@
+"""Goes from where a difference enters torch to the line of the user's where it begins.
+
+Two runs are traced line by line, once in a search. They give the chain of statements that feeds an entry. The round
+that would pin the entry then holds that chain too. A source is confirmed if its value had to be held, and the entry's
+did not.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from detaudit.causes.origin import Origin
+from detaudit.causes.pattern import Confirm
+from detaudit.causes.source import Source
+from detaudit.causes.table import from_source
+from detaudit.compare.round import Round
+from detaudit.diagnose import zoom
+from detaudit.diagnose.runner import Runner
+from detaudit.errors import RunError
+from detaudit.findings.suspects import Suspect, recurs
+from detaudit.flow.chain import Chain, Flow
+from detaudit.flow.pairs import Pairs
+from detaudit.flow.picking import array_sources, held_sources, set_source, unconfirmed_source
+from detaudit.trace.notes import EmptyArray, Pinned, Probed
+from detaudit.trace.plan import ARRAY, Hold, HoldKind, LineRun, Plan
+from detaudit.trace.sites import Kind, Line, Place
+from detaudit.trace.statements import StatementKey
+from detaudit.trace.visits import records_in, visits_folder
+
+Holds = frozenset[Hold]
+_PURPOSE = "following a value back through Python"
+
+
+class Sources:
+    def __init__(
+        self, runner: Runner, plan: Callable[[Holds], Plan], play: Callable[[str, Holds], Round], remarks: list[str]
+    ) -> None:
+        self._runner, self._plan, self._play, self._remarks = runner, plan, play, remarks
+        self._traced: tuple[Flow, Round] | None = None
+        self._has_tried = False
+        self._named: set[StatementKey] = set()
+
+    def hold(self, new: list[Suspect], holds: Holds, last: Round, purpose: str) -> tuple[list[Suspect], Round | None]:
+        """The suspects for an entry, at their sources, and the round under their holds if one was played."""
+        entry, pins = new[0].origin, frozenset(hold for suspect in new for hold in suspect.holds)
+        if not (found := self._chain(entry, holds | {Hold(HoldKind.ARRAYS)}, last)):
+            return new, None
+        flow, chain = found
+        lines = {key: Hold(HoldKind.LINE, key, key in chain.roots) for key in chain.feeds if key not in self._named}
+        try:
+            round = self._play(purpose, holds | pins | frozenset(lines.values()))
+        except RunError as error:
+            self._remarks.append(f"a source is not confirmed, since a run with its value held failed: {error}")
+            return self._at(new, unconfirmed_source(flow, chain, [])), None
+        probes = [note for note in round.notes(Probed) if note.statement in lines]
+        sources = held_sources(flow, chain, probes)
+        if not sources or not _is_steady(entry, pins, round):
+            acted = frozenset(lines[note.statement] for note in probes)
+            new = self._at(new, unconfirmed_source(flow, chain, probes))
+            if pins:
+                new[0].holds |= acted
+            return new, round if pins else None
+        # With several, one may only have been handed to a call that does not use it.
+        for key in list(sources) if len(sources) > 1 else ():
+            rest = frozenset(lines[other] for other in sources if other != key)
+            if rest and _is_steady(
+                entry, pins, without := self._play("checking that each source matters", holds | pins | rest)
+            ):
+                del sources[key]
+                round = without
+        self._named |= sources.keys()
+        others = frozenset(hold for hold in pins if hold.kind is not HoldKind.VALUES)
+        return [
+            replace(new[0], hypothesis=from_source(entry, source), holds=others | {lines[key]}, source=source)
+            for key, source in sources.items()
+        ], round
+
+    def locate(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> tuple[list[Suspect], Round]:
+        """Give its line to a cause that leaves no event. `steady` is the round that its hold was confirmed by."""
+        is_array = suspect.hypothesis.pattern.confirm is Confirm.ALLOCATING
+        found = self._chain(suspect.origin, holds if is_array else holds | {Hold(HoldKind.ARRAYS)}, last)
+        if not is_array:
+            source = found and set_source(*found)
+            self._named |= found[1].roots.keys() if found and source else set()
+            return [replace(suspect, source=source or None)], steady
+        frames = list(dict.fromkeys(note.frame for note in steady.notes(EmptyArray)))
+        sources = array_sources(found, frames)
+        own = [Hold(HoldKind.ARRAYS, Place(Kind.EMPTY, ARRAY, Line(s.frame.file, s.frame.line))) for s in sources]
+        # Zeros in every array would hide the next one that is at fault.
+        if sources and len(sources) < len(frames):
+            narrow = self._play("holding origins fixed", holds | frozenset(own))
+            if recurs(suspect.origin, narrow):
+                return [suspect], steady
+            steady = narrow
+        located = [replace(suspect, source=s, holds=frozenset([hold])) for s, hold in zip(sources, own, strict=True)]
+        return located or [suspect], steady
+
+    def _at(self, new: Iterable[Suspect], source: Source | None) -> list[Suspect]:
+        return [replace(s, source=source, hypothesis=from_source(s.origin, source)) if source else s for s in new]
+
+    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[Flow, Chain] | None:
+        if not self._has_tried:
+            self._has_tried = True
+            try:
+                self._traced = self._trace(entry, holds, last)
+            except RunError as error:
+                self._remarks.append(f"values are named where they enter torch, since a traced run failed: {error}")
+        if self._traced is None:
+            return None
+        flow, round = self._traced
+        chain = flow.chain(entry.site.stack, differed=round.differs)
+        chain.roots = {key: name for key, name in chain.roots.items() if key not in self._named}
+        return (flow, chain) if chain.feeds else None
+
+    def _trace(self, entry: Origin, holds: Holds, last: Round) -> tuple[Flow, Round]:
+        runner, plan = self._runner, replace(self._plan(holds), kind=LineRun())
+        until = max(origin.step for origin in (entry, *last.origins)) + zoom.STEPS_AFTER + 1 if last.is_long else None
+        round = runner.begin(_PURPOSE, plan, until=until)
+        try:
+            # A further run in the same process is no launch.
+            while round.runs < (2 if runner.workload.fresh else max(runner.runs, 5)) and not round.differs:
+                round.comparisons.append(runner.against(round, _PURPOSE, round.plan))
+            runs = (records_in(visits_folder(round.folder / "store", number)) for number in (0, round.runs - 1))
+            return Flow(Pairs(*runs)), round
+        finally:
+            runner.discard(round)
+
+
+def _is_steady(entry: Origin, pins: Holds, round: Round) -> bool:
+    """Was the entry equal in every run, with no need of its own pin?"""
+    places = {hold.place for hold in pins}
+    return not recurs(entry, round) and not any(note.site.place in places for note in round.notes(Pinned))

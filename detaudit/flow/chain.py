@@ -1,0 +1,268 @@
+"""Walks back from the line where a difference enters torch, to the statements that it comes from.
+
+A differing input leads to the visit that made that very value, whichever name, thread or process it took. So a
+difference that feeds nothing, such as a timer's, is never met. Where visits went unrecorded, the walk goes on by names
+alone, and what it then meets is only a candidate for holding.
+"""
+
+import functools
+import re
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from detaudit.flow.pairs import Pair, Pairs, Values
+from detaudit.terms import Frame
+from detaudit.trace.statements import Statement, StatementKey, Statements
+from detaudit.trace.visits import RETURNED
+
+MAX_STATEMENTS = 64
+MAX_STARTS = 32
+_PARTS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+@dataclass
+class Chain:
+    """The statements that may feed one entry, nearest first."""
+
+    feeds: dict[StatementKey, StatementKey | None] = field(default_factory=dict)  # the next one towards the entry
+    # Those where a difference was first seen, each with the input that differed though no statement had made it so.
+    roots: dict[StatementKey, str] = field(default_factory=dict)
+
+    def route(self, statement: StatementKey) -> list[StatementKey]:
+        following = self.feeds.get(statement)
+        return [following, *self.route(following)] if following else []
+
+
+class Flow:
+    """What two traced runs tell of how values move between statements."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self._pairs = pairs
+        self.file = functools.cache(Statements)
+        self._branches = [pair for pair in pairs.all if pair.branches]
+        self._writers: dict[str, dict[StatementKey, None]] = defaultdict(dict)  # by the last part of a name
+        for pair in pairs.all:
+            for name in (name for visit in pair.visits if visit for name in visit.outputs):
+                self._writers[_last_part(name)][pair.statement] = None
+        # What threads, workers and a model's own loop are handed back.
+        self._handed_back = [pair for pair in pairs.all if pair.caller is None and RETURNED in pair.outputs]
+
+    def statement(self, key: StatementKey) -> Statement | None:
+        return self.file(key.file).get(key)
+
+    def frame(self, key: StatementKey, line: int | None = None) -> Frame:
+        return Frame(file=key.file, line=line or key.line, source=self.file(key.file).line(line or key.line))
+
+    def sets_at(self, key: StatementKey) -> set[str]:
+        """The names that were sets."""
+        visits = (visit for pair in self._pairs.of.get(key, ()) for visit in pair.visits if visit)
+        return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
+
+    def is_pooled(self, key: StatementKey) -> bool:
+        return any(not visit.process for pair in self._pairs.of.get(key, ()) for visit in pair.visits if visit)
+
+    def chain(self, stack: tuple[Frame, ...], *, differed: bool) -> Chain:
+        """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there."""
+        walk = _Backtrack(self)
+        entry = self._entry(stack)
+        pairs = self._pairs.of.get(entry, []) if entry else self._handed_back
+        starts = [pair for pair in pairs if pair.inputs or pair.outputs or self.returns(pair)][:MAX_STARTS]
+        if entry:
+            walk.chain.feeds[entry] = None
+        if entry and (not differed or (entry in self._pairs.cut and not starts)):
+            walk.by_names(entry, None, everywhere=not differed)
+        else:
+            # Once one tensor differs most do, so only the first visit is followed through tensors.
+            for index, pair in enumerate(starts or pairs[:1]):
+                walk.by_values(pair, tensors=not index or not entry)
+            for pair in pairs[-1:] if entry else ():  # it may have run more often in one run
+                walk.by_branches(pair)
+        return walk.finish()
+
+    def _entry(self, stack: tuple[Frame, ...]) -> StatementKey | None:
+        users = [frame for frame in stack if frame.user]
+        if not users:
+            return None
+        owner = next((frame for frame in reversed(users) if frame.function not in _PARTS), users[-1])
+        statements, line = self.file(users[-1].file), users[-1].line
+        found = (owner.function == "<lambda>" and statements.lambdas.get(owner.line)) or statements.by_line.get(line)
+        return found.key if found else None
+
+    def returns(self, pair: Pair) -> list[Pair]:
+        """The visits that handed it a differing value from the user's own functions."""
+        return [callee for callee in pair.callees if RETURNED in callee.outputs]
+
+    def deciding(self, statement: StatementKey, before: Pair) -> list[Pair]:
+        """The first visit to each branch that went another way, and decides whether `statement` runs."""
+        found: dict[StatementKey, Pair] = {}
+        for pair in self._branches:
+            branch = self.statement(pair.statement)
+            is_over_it = branch and pair.statement.file == statement.file and statement.line in branch.decides
+            if is_over_it and pair.statement != statement and (pair.is_before(before) or before.is_alone):
+                found.setdefault(pair.statement, pair)
+        return list(found.values())
+
+    def writers(self, reader: StatementKey, name: str) -> list[StatementKey]:
+        """The statements that were seen to write what may be the same variable."""
+        own = self.statement(reader)
+        found = []
+        for part in dict.fromkeys(filter(None, re.split(r"[.\[\]]", name))):
+            for key in self._writers.get(part, ()):
+                other = self.statement(key)
+                is_near = own and other and key.file == reader.file and other.scope in (0, own.scope)
+                if part != "self" and (is_near or part != _first_part(name)):
+                    found.append(key)
+        return found
+
+    def neighbours(self, key: StatementKey) -> list[StatementKey]:
+        """The statements that called its function with an argument that it reads, or returned it a value."""
+        own, found = self.statement(key), []
+        for pair in self._pairs.of.get(key, ()):
+            visits = [visit for visit in pair.visits if visit]
+            names = {_first_part(name) for visit in visits for name in visit.inputs} - {"self"}
+            found += [pair.caller.statement] if pair.caller and own and names & own.parameters else []
+            found += (each.statement for each in pair.callees if any(v and RETURNED in v.outputs for v in each.visits))
+        return list(dict.fromkeys(found))
+
+
+class _Backtrack:
+    """Builds one chain."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow, self._pairs = flow, flow._pairs
+        self.chain = Chain()
+        self._seen: set[Pair] = set()
+        self._named: set[tuple[StatementKey, str | None]] = set()
+        self._inherits: set[StatementKey] = set()
+
+    def finish(self) -> Chain:
+        roots = {key: name for key, name in self.chain.roots.items() if key not in self._inherits}
+        kept = {*list(self.chain.feeds)[:MAX_STATEMENTS], *roots}
+        kept |= {each for key in roots for each in self.chain.route(key)}
+        return Chain({key: following for key, following in self.chain.feeds.items() if key in kept}, roots)
+
+    def by_branches(self, pair: Pair) -> None:
+        for branch in self._flow.deciding(pair.statement, pair):
+            self._inherits.add(pair.statement)
+            self._add(branch.statement, pair.statement)
+            self.by_values(branch, tensors=False)
+
+    def by_values(self, start: Pair, *, tensors: bool) -> None:
+        self._add(start.statement, None)
+        waiting: deque[tuple[Pair, Pair | None]] = deque([(start, None)])
+        while waiting:
+            pair, callee = waiting.popleft()
+            if pair in self._seen and callee is None:
+                continue
+            self._seen.add(pair)
+            key, (causes, unexplained) = pair.statement, self._causes(pair, callee, tensors)
+            if any(cause.statement != key for cause in causes):
+                self._inherits.add(key)
+            elif not pair.is_alone and (pair is not start or tensors or unexplained or pair.branches):
+                self.chain.roots.setdefault(key, unexplained)
+                causes += self._possible(pair)
+            for cause in causes:
+                self._add(cause.statement, key)
+                waiting.append((cause, pair if cause is pair.caller else None))
+
+    def _causes(self, pair: Pair, callee: Pair | None, tensors: bool) -> tuple[list[Pair], str]:
+        """The visits that this one's difference comes from, and an input that none explains.
+
+        With `callee`, the difference is in the arguments of that call.
+        """
+        flow, pairs = self._flow, self._pairs
+        causes = flow.deciding(pair.statement, pair)
+        outputs = [] if callee else [each for each in pair.outputs.values() if tensors or not _has_tensors(each)]
+        returns = [each for each in flow.returns(pair) if not callee or each.is_before(callee)]
+        returns = [each for each in returns if each is not callee]
+        # A value that came through a function, a queue or a file is the one that was put in.
+        passed = [[] if _is_small(each) else pairs.makers(pair, each, by_its_end=True) for each in outputs]
+        causes += (maker for makers in passed for maker in makers if not maker.is_alone)
+        if outputs and all(_is_made_by(values, makers) for values, makers in zip(outputs, passed, strict=True)):
+            return causes, ""
+        unexplained = ""
+        for name, values in pair.inputs.items():
+            if tensors or not _has_tensors(values):
+                found = self._makers(pair, name, values)
+                causes += found or ()
+                unexplained = unexplained or (name if found == [] else "")
+        for maker in self._opaque_makers(pair):
+            causes += [maker] if maker.inputs else []
+        return causes + returns, unexplained
+
+    def _makers(self, pair: Pair, name: str, values: Values) -> list[Pair] | None:
+        """The visits that made an input differ. None if some that could have were not recorded."""
+        flow, pairs, key = self._flow, self._pairs, pair.statement
+        found = pairs.makers(pair, values)
+        statement, writers = flow.statement(key), flow.writers(key, name)
+        if not found and pair.caller and statement and _first_part(name) in statement.parameters - {"self"}:
+            found = [pair.caller]
+        if not found:
+            earlier = [each for writer in writers for each in pairs.of[writer] if each.is_before(pair)]
+            found = [each for each in earlier if any(name.startswith(made) for made in each.outputs)][-1:]
+            found = found or [branch for writer in writers for branch in flow.deciding(writer, pair)]
+            found = found or ([] if _is_small(values) else pairs.holders(pair, values))
+        is_large = any(seen and seen.fingerprint is None for seen in values)
+        if is_large or (not found and not pairs.cut.isdisjoint(writers)):
+            self._inherits.add(key)
+            self.by_names(key, name, everywhere=is_large)
+            return found or None
+        return found
+
+    def _opaque_makers(self, pair: Pair) -> list[Pair]:
+        """The visits that made those of its inputs which cannot be looked into, such as iterators."""
+        keys = {seen.maker for visit in pair.visits if visit for seen in visit.inputs.values() if seen.maker}
+        earlier = ([each for each in self._pairs.of.get(key, ()) if each.is_before(pair)] for key in sorted(keys))
+        return [found[-1] for found in earlier if found]
+
+    def _possible(self, root: Pair) -> list[Pair]:
+        """Add as candidates what a root may have had its value from unseen. Holding them tells."""
+        for maker in self._opaque_makers(root):
+            self._add(maker.statement, root.statement)
+        for pair in self._flow._handed_back:
+            if pair.is_before(root) and pair.statement not in self.chain.feeds and self._flow.is_pooled(pair.statement):
+                self._add(pair.statement, root.statement)
+                self.by_names(pair.statement, None, everywhere=False)
+        return []
+
+    def by_names(self, start: StatementKey, name: str | None, *, everywhere: bool) -> None:
+        """Add whatever writes the names that a statement reads, but for what was seen to be equal in all its visits."""
+        flow, waiting = self._flow, deque([(start, name)])
+        while waiting and len(self.chain.feeds) < MAX_STATEMENTS:
+            key, name = waiting.popleft()
+            if (key, name) in self._named:
+                continue
+            self._named.add((key, name))
+            visits = [visit for pair in self._pairs.of.get(key, ()) for visit in pair.visits if visit]
+            names = [name] if name else sorted({each for visit in visits for each in visit.inputs})
+            found = [writer for each in names for writer in flow.writers(key, each)] + flow.neighbours(key)
+            for other in found:
+                if everywhere or other in self._pairs.cut or any(pair.outputs for pair in self._pairs.of[other]):
+                    self._add(other, key)
+                    waiting.append((other, None))
+
+    def _add(self, statement: StatementKey, following: StatementKey | None) -> None:
+        self.chain.feeds.setdefault(statement, following)
+
+
+def _is_made_by(values: Values, makers: list[Pair]) -> bool:
+    prints = [seen and seen.fingerprint for seen in values]
+    return any(
+        [seen and seen.fingerprint for seen in made] == prints for each in makers for made in each.outputs.values()
+    )
+
+
+def _has_tensors(values: Values) -> bool:
+    return any(seen and seen.has_tensors for seen in values)
+
+
+def _is_small(values: Values) -> bool:
+    return all(seen is None or seen.is_small for seen in values)
+
+
+def _first_part(name: str) -> str:
+    return re.split(r"[.\[]", name)[0]
+
+
+def _last_part(name: str) -> str:
+    return re.split(r"[.\[]", name)[-1].rstrip("]")

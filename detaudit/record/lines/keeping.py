@@ -1,0 +1,127 @@
+"""Keeps the first run's Python values, and makes a later run's like them."""
+
+import io
+from _pickle import Pickler, loads
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from detaudit.record.lines.digests import NUMBERS, Digest, Digests, is_instance
+from detaudit.record.lines.lookup import ABSENT
+from detaudit.terms import Differs
+from detaudit.trace.notes import Items
+
+MAX_BYTES = 1 << 30  # of copies, for one process
+MAX_ITEMS = 200_000
+_ORDERED = (list, tuple, dict)
+
+
+class Kept(NamedTuple):
+    fingerprint: int | None
+    items: tuple[int | None, ...] | None = None  # the fingerprint of each, in order
+    copy: object = ()  # a number as it is, anything else as a pickle; () if there is none
+    is_plain: bool = True
+
+
+class Keeper:
+    def __init__(self, digests: Digests) -> None:
+        self._digests = digests
+        self._bytes = 0
+
+    def keep(self, value: object, digest: Digest) -> Kept:
+        if type(value) in NUMBERS:
+            return Kept(digest.fingerprint, None, value)
+        return Kept(digest.fingerprint, self._items(value), self._pickle(value, digest), digest.is_plain)
+
+    def reordered(self, value: Any, first: Kept) -> Any:
+        """The very same items, in the order of the first run's. ABSENT if they are others."""
+        items = self._items(value)
+        if items is None or first.items is None or None in items or sorted(items) != sorted(first.items, key=_number):  # type: ignore[type-var]
+            return ABSENT
+        by_fingerprint: dict[int | None, deque[Any]] = defaultdict(deque)
+        for fingerprint, item in zip(items, _items_of(value), strict=True):
+            by_fingerprint[fingerprint].append(item)
+        return type(value)(by_fingerprint[fingerprint].popleft() for fingerprint in first.items)
+
+    def copy(self, first: Kept) -> Any:
+        """The first run's value, or ABSENT."""
+        if type(first.copy) is not bytes:
+            return ABSENT if first.copy == () else first.copy
+        try:
+            return loads(self._digests.unmasked(first.copy))
+        except Exception:  # it is the library's own code that makes it
+            return ABSENT
+
+    def restore(self, target: Any, first: Kept) -> bool:
+        """Give an object that a call has changed the state that it had in the first run."""
+        value = self.reordered(target, first)
+        value = self.copy(first) if value is ABSENT else value
+        if type(value) is not type(target) or (isinstance(target, set) and not first.is_plain):
+            return False
+        with suppress(Exception):
+            if isinstance(target, dict | set):
+                target.clear()
+                target.update(value)
+            elif isinstance(target, list | bytearray) or is_instance(target, "numpy", "ndarray"):
+                target[:] = value
+            elif hasattr(target, "__setstate__"):
+                target.__setstate__(value.__getstate__())
+        return self._digests.of(target).fingerprint == first.fingerprint
+
+    def what_differs(self, value: Any, first: Kept) -> Differs:
+        if self.reordered(value, first) is not ABSENT:
+            return Differs.ORDER
+        earlier = self.copy(first)
+        if first.items is not None and type(value) in _ORDERED and len(value) != len(first.items):
+            return Differs.NUMBER
+        if earlier is ABSENT:
+            return Differs.VALUES
+        if is_instance(value, "numpy", "ndarray") and value.shape != getattr(earlier, "shape", None):
+            return Differs.NUMBER
+        ours, theirs = (self._digests.of(each, ordered=False).fingerprint for each in (value, earlier))
+        return Differs.ORDER if ours is not None and ours == theirs else Differs.VALUES
+
+    def _items(self, value: Any) -> tuple[int | None, ...] | None:
+        if type(value) not in _ORDERED or len(value) > MAX_ITEMS:
+            return None
+        return tuple(self._digests.of(item).fingerprint for item in _items_of(value))
+
+    def _pickle(self, value: object, digest: Digest) -> object:
+        if digest.is_opaque or digest.fingerprint is None or self._bytes > MAX_BYTES:
+            return ()
+        stream = io.BytesIO()
+        try:
+            Pickler(stream).dump(value)
+        except Exception:
+            return ()
+        self._bytes += stream.tell()
+        return self._digests.masked(stream.getvalue())
+
+
+def kind_of_items(value: Any) -> Items:
+    """What it would take to sort a list or a dict."""
+    if type(value) not in _ORDERED or not value:
+        return Items.UNSORTABLE
+    kinds: set[Any] = set(map(type, value))
+    if all(kind.__name__ == "DirEntry" for kind in kinds):
+        return Items.ENTRIES
+    if any(kind.__hash__ is object.__hash__ and kind is not type(None) for kind in kinds):
+        return Items.ADDRESSED
+    if all(_is_sortable(item) for item in list(value)[:100]):
+        return Items.KEYS if type(value) is dict else Items.SORTABLE
+    return Items.UNSORTABLE
+
+
+def _is_sortable(item: Any) -> bool:
+    """A tuple is taken to be told from others by its first item."""
+    if type(item) is tuple and item:
+        return _is_sortable(item[0])
+    return type(item) in (int, float, str, bytes) or is_instance(item, "pathlib", "PurePath")
+
+
+def _items_of(value: Any) -> list[Any]:
+    return list(value.items() if type(value) is dict else value)
+
+
+def _number(fingerprint: int | None) -> int:
+    return fingerprint or 0

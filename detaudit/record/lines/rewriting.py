@@ -1,0 +1,105 @@
+"""Runs changed code in place of that of the user's files, which stay as they are."""
+
+import ast
+import gc
+import importlib.machinery
+import os
+import runpy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from detaudit.record.frames import Frames
+from detaudit.record.patching import pass_on, transparent, wrap
+from detaudit.trace.statements import Statements, span_of
+
+Change = Callable[[ast.expr], ast.expr]
+_trees: dict[str, ast.Module] = {}  # of the run that is under way, by file
+
+
+def changed(statements: Statements, changes: Mapping[tuple[int, int, int, int], Change]) -> None:
+    """Change the expressions at these spans of a file's tree. Every line keeps its number."""
+
+    class Changer(ast.NodeTransformer):
+        def visit(self, node: Any) -> Any:
+            change = changes.get(span_of(node)) if isinstance(node, ast.expr) else None
+            node = self.generic_visit(node)
+            return ast.copy_location(change(node), node) if change else node
+
+    ast.fix_missing_locations(Changer().visit(statements.tree))
+
+
+def install(undo: ExitStack, files: Mapping[str, Statements], frames: Frames, *, at_start: bool) -> None:
+    """Have these trees run, however their files are loaded. Unless Python is `at_start`, some may have been."""
+    _trees.update({file: statements.tree for file, statements in files.items()})
+    undo.callback(_trees.clear)
+    wrap(undo, importlib.machinery.SourceFileLoader, "get_code", _get_code)
+    wrap(undo, runpy, "_run_code", _run_code)  # for `-m`, and for the main file in a spawned process
+    if at_start:
+        sys.setprofile(partial(_replace_main, frames))
+    else:
+        codes = [(_compiled(ast.parse(each.text), file), _compiled(each.tree, file)) for file, each in files.items()]
+        _swap(codes)
+        undo.callback(_swap, [(new, old) for old, new in codes])
+
+
+def current(code: CodeType) -> CodeType:
+    """The code to run for a file that compiles to `code`."""
+    tree = _trees.get(os.path.abspath(code.co_filename))
+    return code if tree is None else _compiled(tree, code.co_filename)
+
+
+def _compiled(tree: ast.Module, file: str) -> CodeType:
+    return compile(tree, file, "exec", dont_inherit=True)
+
+
+def _get_code(original: Callable[..., CodeType], /, *args: Any) -> CodeType:
+    return current(original(*args))
+
+
+@transparent
+def _run_code(original: Callable[..., Any], code: CodeType, /, *args: Any, **kwargs: Any) -> Any:
+    return original(current(code), *args, **kwargs)
+
+
+def _replace_main(frames: Frames, frame: FrameType, event: str, argument: object) -> None:
+    """Python runs the main file from C. All that can be done is to run the other code first, as that begins."""
+    code = frame.f_code
+    if event == "call" and code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+        sys.setprofile(None)
+        if (new := current(code)) != code:
+            frames.root = frame
+            pass_on(exec, (new, frame.f_globals), {})
+            raise SystemExit
+
+
+def _swap(files: list[tuple[CodeType, CodeType]]) -> None:
+    """Give each function that has code from the first of a pair its counterpart from the second."""
+    old: dict[object, list[CodeType]] = defaultdict(list)
+    new: dict[object, list[CodeType]] = defaultdict(list)
+    for pair in files:
+        for found, module in zip((old, new), pair, strict=True):
+            for code in _nested(module):
+                found[_identity(code)].append(code)
+    names = {os.path.basename(module.co_filename) for module, _ in files}
+    for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
+        code = function.__code__
+        if os.path.basename(code.co_filename) in names:
+            pairs = list(zip(old[_identity(code)], new[_identity(code)], strict=False))
+            fitting = [after for before, after in pairs if before == code and after.co_freevars == code.co_freevars]
+            if fitting:
+                function.__code__ = fitting[0]
+
+
+def _identity(code: CodeType) -> tuple[str, str, int]:
+    return os.path.abspath(code.co_filename), code.co_name, code.co_firstlineno
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield inner
+        yield from _nested(inner)
