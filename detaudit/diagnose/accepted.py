@@ -9,10 +9,10 @@ from detaudit.compare.round import Round
 from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, deep_plan, search_from
 from detaudit.diagnose.runner import Runner
 from detaudit.findings.coverage import device_type
-from detaudit.findings.drafts import Draft, drafts_of
+from detaudit.findings.drafts import Draft, drafts_of, entry_at, with_entries
 from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Finding
-from detaudit.trace.notes import Notes
+from detaudit.trace.notes import Notes, Pinned
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Line, line_of
 
@@ -29,12 +29,17 @@ def look_behind_accepted(
     for _ in range(max(1, inquiry.max_rounds)):
         if not diagnosis.explained or not _accepted(diagnosis, accepts):
             return
+        at_entry = (draft for draft in diagnosis.drafts if _is_accepted_at_entry(draft, accepts))
+        if not all(holds_of(suspect.origin) for draft in at_entry for suspect in draft.suspects):
+            diagnosis.explained = False  # what else its source feeds cannot be seen
+            return
         holds = narrow_holds(diagnosis, accepts, device_type(first))
         if holds == tried:
             return
         plan = replace(deep_plan(first, inquiry.repro), holds=frozenset(holds))
         diagnosis.explained = False  # until it is shown again
         start = runner.play("looking behind the accepted origins", plan)
+        diagnosis.drafts = [_with_pinned_entries(draft, start) for draft in diagnosis.drafts]
         if not start.differs:
             diagnosis.explained = True
             return
@@ -57,17 +62,32 @@ def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hol
                 holds |= suspect.holds
             elif HoldKind.SEED in kinds:
                 holds |= _draw_holds(suspect, diagnosis, accepts, device)
-            elif kinds.isdisjoint(_OF_SETS) and (not suspect.source or accepts([replace(draft.finding, traced=None)])):
+            elif _is_accepted_at_entry(draft, accepts):
+                holds |= holds_of(suspect.origin)
+            elif kinds.isdisjoint(_OF_SETS):
                 holds |= suspect.holds
             elif first_effect := holds_of(suspect.origin):
                 holds |= first_effect
             else:
                 holds |= suspect.holds
                 place = f"{draft.finding.file}:{draft.finding.line}"
-                diagnosis.remarks.append(
-                    f"holding {place} holds all that it steadies, so a new fault of that kind would not show"
-                )
+                diagnosis.remarks.append(f"holding the set at {place} holds every set, so a new one would not show")
     return holds
+
+
+def _is_accepted_at_entry(draft: Draft, accepts: Accepts) -> bool:
+    """Is it accepted only where its value enters torch? Holding its source would hide wherever else that does."""
+    finding = draft.finding
+    return finding.traced is not None and accepts([finding]) and not accepts([replace(finding, traced=None)])
+
+
+def _with_pinned_entries(draft: Draft, round: Round) -> Draft:
+    """Add the entries in the other modules that a pin has acted in."""
+    causes = {suspect.origin.site.place: from_traces(suspect.origin).cause for suspect in draft.suspects}
+    entries = (
+        entry_at(note.site, causes[note.site.place]) for note in round.notes(Pinned) if note.site.place in causes
+    )
+    return replace(draft, finding=with_entries(draft.finding, entries))
 
 
 def _accepted(diagnosis: Diagnosis, accepts: Accepts) -> list[Finding]:
@@ -121,7 +141,7 @@ def _merged(found: list[Draft]) -> list[Draft]:
     for draft in found:
         kinds = {kind for suspect in draft.suspects for kind in suspect.hold_kinds}
         key: object = id(draft)
-        if kinds.intersection(_OF_SETS) or draft.finding.traced:
+        if kinds.intersection(_OF_SETS):
             key = _line(draft)
         elif HoldKind.SEED in kinds or not draft.suspects:
             key = draft.finding.place, draft.finding.modules

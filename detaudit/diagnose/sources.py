@@ -17,7 +17,7 @@ from detaudit.diagnose import zoom
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.suspects import Suspect, recurs
-from detaudit.flow.chain import Chain, Flow
+from detaudit.flow.chain import Chain, LineFlow
 from detaudit.flow.pairs import Pairs
 from detaudit.flow.picking import array_sources, held_sources, set_source, unconfirmed_source
 from detaudit.trace.notes import EmptyArray, Pinned, Probed
@@ -35,7 +35,7 @@ class Sources:
         self, runner: Runner, plan: Callable[[Holds], Plan], play: Callable[[str, Holds], Round], remarks: list[str]
     ) -> None:
         self._runner, self._plan, self._play, self._remarks = runner, plan, play, remarks
-        self._traced: tuple[Flow, Round] | None = None
+        self._traced: tuple[LineFlow, Round] | None = None
         self._has_tried = False
         self._named: set[StatementKey] = set()
 
@@ -97,7 +97,7 @@ class Sources:
     def _at(self, new: Iterable[Suspect], source: Source | None) -> list[Suspect]:
         return [replace(s, source=source, hypothesis=from_source(s.origin, source)) if source else s for s in new]
 
-    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[Flow, Chain] | None:
+    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Chain] | None:
         if not self._has_tried:
             self._has_tried = True
             try:
@@ -111,7 +111,7 @@ class Sources:
         chain.roots = {key: name for key, name in chain.roots.items() if key not in self._named}
         return (flow, chain) if chain.feeds else None
 
-    def _trace(self, entry: Origin, holds: Holds, last: Round) -> tuple[Flow, Round]:
+    def _trace(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Round]:
         runner, plan = self._runner, replace(self._plan(holds), kind=LineRun())
         until = max(origin.step for origin in (entry, *last.origins)) + zoom.STEPS_AFTER + 1 if last.is_long else None
         round = runner.begin(_PURPOSE, plan, until=until)
@@ -120,7 +120,7 @@ class Sources:
             while round.runs < (2 if runner.workload.fresh else max(runner.runs, 5)) and not round.differs:
                 round.comparisons.append(runner.against(round, _PURPOSE, round.plan))
             runs = (records_in(visits_folder(round.folder / "store", number)) for number in (0, round.runs - 1))
-            return Flow(Pairs(*runs)), round
+            return LineFlow(Pairs(*runs)), round
         finally:
             runner.discard(round)
 

@@ -47,9 +47,10 @@ def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained:
         if earlier := merged.get(key):
             modules = tuple(dict.fromkeys(earlier.finding.modules + draft.finding.modules))
             graphs = tuple(dict.fromkeys(earlier.finding.graphs + draft.finding.graphs))
+            entries = draft.finding.traced.entries if draft.finding.traced else ()
             draft = replace(
                 earlier,
-                finding=replace(earlier.finding, modules=modules, graphs=graphs),
+                finding=with_entries(replace(earlier.finding, modules=modules, graphs=graphs), entries),
                 suspects=(*earlier.suspects, suspect),
                 rows=draft.rows | earlier.rows,
                 advice=earlier.advice | draft.advice,
@@ -140,7 +141,7 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         notes=(*words.notes, *_choice_notes(choices), *_more_notes(suspect, origin, notes)),
         size=_size(origin, pins),
         fix=replace(words.fix, edits=advice.fix.edits) if advice else words.fix,
-        traced=_traced(origin, source) if source else None,
+        traced=_traced(origin, source, pins) if source and pattern.confirm is Confirm.SOURCE else None,
         graphs=_graphs([origin, *others, *pins]) if suspect.hold_kinds & {HoldKind.INSIDE} else (),
     )
     # Modules inside a graph have no rows, so the one that calls it stands for them.
@@ -150,17 +151,29 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
     )
 
 
-def _traced(origin: Origin, source: Source) -> Traced:
-    site, frame = origin.site, origin.site.frame
-    entry = Entry(
-        cause=from_traces(origin).cause,
+def entry_at(site: Site, cause: Cause) -> Entry:
+    frame = site.frame
+    return Entry(
+        cause=cause,
         module=site.module,
         phase=site.phase,
         file=shown_path(frame.file) if frame else None,
         line=frame.line if frame else None,
         source=frame.source if frame else None,
     )
-    return Traced(call=source.call, differs=source.probe.differs if source.probe else None, entry=entry)
+
+
+def with_entries(finding: Finding, entries: Iterable[Entry]) -> Finding:
+    if finding.traced is None:
+        return finding
+    return replace(
+        finding, traced=replace(finding.traced, entries=tuple(dict.fromkeys((*finding.traced.entries, *entries))))
+    )
+
+
+def _traced(origin: Origin, source: Source, pins: Sequence[Pinned]) -> Traced:
+    entries = dict.fromkeys(entry_at(hit.site, from_traces(origin).cause) for hit in (origin, *pins))
+    return Traced(call=source.call, differs=source.probe.differs if source.probe else None, entries=tuple(entries))
 
 
 def _unwritten(origin: Origin, notes: Notes) -> tuple[UnwrittenState, ...]:

@@ -33,11 +33,11 @@ class Chain:
         return [following, *self.route(following)] if following else []
 
 
-class Flow:
+class LineFlow:
     """What two traced runs tell of how values move between statements."""
 
     def __init__(self, pairs: Pairs) -> None:
-        self._pairs = pairs
+        self.pairs = pairs
         self.file = functools.cache(Statements)
         self._branches = [pair for pair in pairs.all if pair.branches]
         self._writers: dict[str, dict[StatementKey, None]] = defaultdict(dict)  # by the last part of a name
@@ -45,7 +45,7 @@ class Flow:
             for name in (name for visit in pair.visits if visit for name in visit.outputs):
                 self._writers[_last_part(name)][pair.statement] = None
         # What threads, workers and a model's own loop are handed back.
-        self._handed_back = [pair for pair in pairs.all if pair.caller is None and RETURNED in pair.outputs]
+        self.handed_back = [pair for pair in pairs.all if pair.caller is None and RETURNED in pair.outputs]
 
     def statement(self, key: StatementKey) -> Statement | None:
         return self.file(key.file).get(key)
@@ -55,21 +55,21 @@ class Flow:
 
     def sets_at(self, key: StatementKey) -> set[str]:
         """The names that were sets."""
-        visits = (visit for pair in self._pairs.of.get(key, ()) for visit in pair.visits if visit)
+        visits = (visit for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
         return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
 
     def is_pooled(self, key: StatementKey) -> bool:
-        return any(not visit.process for pair in self._pairs.of.get(key, ()) for visit in pair.visits if visit)
+        return any(not visit.process for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
 
     def chain(self, stack: tuple[Frame, ...], *, differed: bool) -> Chain:
         """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there."""
         walk = _Backtrack(self)
         entry = self._entry(stack)
-        pairs = self._pairs.of.get(entry, []) if entry else self._handed_back
+        pairs = self.pairs.of.get(entry, []) if entry else self.handed_back
         starts = [pair for pair in pairs if pair.inputs or pair.outputs or self.returns(pair)][:MAX_STARTS]
         if entry:
             walk.chain.feeds[entry] = None
-        if entry and (not differed or (entry in self._pairs.cut and not starts)):
+        if entry and (not differed or (entry in self.pairs.cut and not starts)):
             walk.by_names(entry, None, everywhere=not differed)
         else:
             # Once one tensor differs most do, so only the first visit is followed through tensors.
@@ -117,7 +117,7 @@ class Flow:
     def neighbours(self, key: StatementKey) -> list[StatementKey]:
         """The statements that called its function with an argument that it reads, or returned it a value."""
         own, found = self.statement(key), []
-        for pair in self._pairs.of.get(key, ()):
+        for pair in self.pairs.of.get(key, ()):
             visits = [visit for visit in pair.visits if visit]
             names = {_first_part(name) for visit in visits for name in visit.inputs} - {"self"}
             found += [pair.caller.statement] if pair.caller and own and names & own.parameters else []
@@ -128,8 +128,8 @@ class Flow:
 class _Backtrack:
     """Builds one chain."""
 
-    def __init__(self, flow: Flow) -> None:
-        self._flow, self._pairs = flow, flow._pairs
+    def __init__(self, flow: LineFlow) -> None:
+        self._flow, self._pairs = flow, flow.pairs
         self.chain = Chain()
         self._seen: set[Pair] = set()
         self._named: set[tuple[StatementKey, str | None]] = set()
@@ -160,7 +160,7 @@ class _Backtrack:
                 self._inherits.add(key)
             elif not pair.is_alone and (pair is not start or tensors or unexplained or pair.branches):
                 self.chain.roots.setdefault(key, unexplained)
-                causes += self._possible(pair)
+                self._add_candidates(pair)
             for cause in causes:
                 self._add(cause.statement, key)
                 waiting.append((cause, pair if cause is pair.caller else None))
@@ -210,20 +210,21 @@ class _Backtrack:
         return found
 
     def _opaque_makers(self, pair: Pair) -> list[Pair]:
-        """The visits that made those of its inputs which cannot be looked into, such as iterators."""
-        keys = {seen.maker for visit in pair.visits if visit for seen in visit.inputs.values() if seen.maker}
-        earlier = ([each for each in self._pairs.of.get(key, ()) if each.is_before(pair)] for key in sorted(keys))
+        earlier = (
+            [each for each in self._pairs.of.get(key, ()) if each.is_before(pair)] for key in sorted(pair.opaque)
+        )
         return [found[-1] for found in earlier if found]
 
-    def _possible(self, root: Pair) -> list[Pair]:
-        """Add as candidates what a root may have had its value from unseen. Holding them tells."""
+    def _add_candidates(self, root: Pair) -> None:
+        """Add what a root may have had its value from unseen, as through a queue or a pool. Holding them tells."""
+        flow, key = self._flow, root.statement
         for maker in self._opaque_makers(root):
-            self._add(maker.statement, root.statement)
-        for pair in self._flow._handed_back:
-            if pair.is_before(root) and pair.statement not in self.chain.feeds and self._flow.is_pooled(pair.statement):
-                self._add(pair.statement, root.statement)
+            self._add(maker.statement, key)
+        sharing = [pair for pair in self._pairs.all if pair.opaque & root.opaque] if root.opaque else []
+        for pair in (*sharing, *(each for each in flow.handed_back if flow.is_pooled(each.statement))):
+            if pair.statement not in self.chain.feeds and pair.starts_by_end_of(root):
+                self._add(pair.statement, key)
                 self.by_names(pair.statement, None, everywhere=False)
-        return []
 
     def by_names(self, start: StatementKey, name: str | None, *, everywhere: bool) -> None:
         """Add whatever writes the names that a statement reads, but for what was seen to be equal in all its visits."""

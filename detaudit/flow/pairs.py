@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from detaudit.trace.statements import StatementKey
-from detaudit.trace.visits import Seen, Visit, VisitId
+from detaudit.trace.visits import LineVisit, Variable, VisitId
 
 RUNS = (1, 0)
-Values = tuple[Seen | None, Seen | None]  # in each run
+Values = tuple[Variable | None, Variable | None]  # in each run
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Pair:
     """One visit to a statement in both runs, or in one alone."""
 
     statement: StatementKey
-    visits: tuple[Visit | None, Visit | None]
+    visits: tuple[LineVisit | None, LineVisit | None]
     callees: list["Pair"] = field(default_factory=list)
     caller: "Pair | None" = None
 
@@ -46,7 +46,15 @@ class Pair:
     def is_before(self, other: "Pair") -> bool:
         return any(a and b and a.start < b.start for a, b in zip(self.visits, other.visits, strict=True))
 
-    def _differing(self, part: Callable[[Visit], dict[str, Seen]], unknown: bool = False) -> dict[str, Values]:
+    def starts_by_end_of(self, other: "Pair") -> bool:
+        return any(a and b and a.start < b.end for a, b in zip(self.visits, other.visits, strict=True))
+
+    @cached_property
+    def opaque(self) -> set[StatementKey]:
+        """The makers of those of its inputs that cannot be looked into, such as iterators and queues."""
+        return {seen.maker for visit in self.visits if visit for seen in visit.inputs.values() if seen.maker}
+
+    def _differing(self, part: Callable[[LineVisit], dict[str, Variable]], unknown: bool = False) -> dict[str, Values]:
         first, second = self.visits
         if first is None or second is None:
             return {}
@@ -60,8 +68,8 @@ class Pair:
 
 
 class Pairs:
-    def __init__(self, first: Iterable[Visit], second: Iterable[Visit]) -> None:
-        groups: dict[tuple[StatementKey, str], tuple[list[Visit], list[Visit]]] = defaultdict(lambda: ([], []))
+    def __init__(self, first: Iterable[LineVisit], second: Iterable[LineVisit]) -> None:
+        groups: dict[tuple[StatementKey, str], tuple[list[LineVisit], list[LineVisit]]] = defaultdict(lambda: ([], []))
         for run, visits in enumerate((first, second)):
             for visit in sorted(visits, key=lambda visit: visit.start):
                 groups[visit.statement, visit.process][run].append(visit)
@@ -142,18 +150,18 @@ class Pairs:
                 yield pair, name
 
 
-def _unordered(first: list[Visit], second: list[Visit]) -> Iterator[tuple[Visit | None, Visit | None]]:
+def _unordered(first: list[LineVisit], second: list[LineVisit]) -> Iterator[tuple[LineVisit | None, LineVisit | None]]:
     """Pair pooled visits: those that are all alike, then those with equal inputs, then the rest as they come."""
 
-    def prints(values: dict[str, Seen]) -> Hashable:
+    def prints(values: dict[str, Variable]) -> Hashable:
         return frozenset((name, seen.fingerprint) for name, seen in values.items())
 
-    keys: tuple[Callable[[Visit], Hashable], ...] = (
+    keys: tuple[Callable[[LineVisit], Hashable], ...] = (
         lambda visit: (prints(visit.inputs), prints(visit.outputs), visit.then),
         lambda visit: prints(visit.inputs),
     )
     for key in keys:
-        waiting: dict[Hashable, deque[Visit]] = defaultdict(deque)
+        waiting: dict[Hashable, deque[LineVisit]] = defaultdict(deque)
         for visit in second:
             waiting[key(visit)].append(visit)
         matched = [(visit, found.popleft() if (found := waiting[key(visit)]) else None) for visit in first]

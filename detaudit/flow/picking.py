@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from detaudit.causes.source import Source
-from detaudit.flow.chain import Chain, Flow
+from detaudit.flow.chain import Chain, LineFlow
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Probed
 from detaudit.trace.statements import StatementKey, access_of, called_name, spelled, walked_by
@@ -13,7 +13,7 @@ from detaudit.trace.statements import StatementKey, access_of, called_name, spel
 _MAKING_SETS = ("set", "frozenset", "union", "intersection", "difference", "symmetric_difference")
 
 
-def held_sources(flow: Flow, chain: Chain, probes: Sequence[Probed]) -> dict[StatementKey, Source]:
+def held_sources(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> dict[StatementKey, Source]:
     """The statements at which a value had to be held, and could be."""
     acted = dict.fromkeys(note.statement for note in probes if note.held)
     failed = {note.statement for note in probes if not note.held}
@@ -22,7 +22,7 @@ def held_sources(flow: Flow, chain: Chain, probes: Sequence[Probed]) -> dict[Sta
     return {key: replace(_source(flow, chain, key, probes), confirmed=True) for key in acted if key not in echoes}
 
 
-def unconfirmed_source(flow: Flow, chain: Chain, probes: Sequence[Probed]) -> Source | None:
+def unconfirmed_source(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> Source | None:
     """The source, if there is only one that it can be."""
     failed = list(dict.fromkeys(note.statement for note in probes if not note.held))
     first = [key for key in failed if not any(key in chain.route(other) for other in failed)]
@@ -33,7 +33,7 @@ def unconfirmed_source(flow: Flow, chain: Chain, probes: Sequence[Probed]) -> So
     return source if source.probes or source.name or chain.feeds[candidates[0]] else None  # or else it is the entry
 
 
-def set_source(flow: Flow, chain: Chain) -> Source | None:
+def set_source(flow: LineFlow, chain: Chain) -> Source | None:
     """The statement that depends on hashes: a root that walks through a set or calls `hash`, or the only root."""
     for key in (*chain.roots, *chain.feeds):
         statement, sets = flow.statement(key), flow.sets_at(key)
@@ -47,7 +47,7 @@ def set_source(flow: Flow, chain: Chain) -> Source | None:
     return Source(frame=flow.frame(roots[0]), route=_route(flow, chain, roots[0])) if len(roots) == 1 else None
 
 
-def array_sources(found: tuple[Flow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:
+def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:
     """Of the lines that allocate an array, those that feed the entry."""
     if found is None:
         return [Source(frame=frame) for frame in frames] if len(frames) == 1 else []
@@ -69,7 +69,7 @@ def array_sources(found: tuple[Flow, Chain] | None, frames: Sequence[Frame]) -> 
     return sources
 
 
-def _source(flow: Flow, chain: Chain, key: StatementKey, probes: Sequence[Probed]) -> Source:
+def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Probed]) -> Source:
     own = [note for note in probes if note.statement == key]
     # A series of values is told last how it ended, and may look like a new order by chance in one run only.
     if first := next(iter(own), None):
@@ -88,7 +88,7 @@ def _source(flow: Flow, chain: Chain, key: StatementKey, probes: Sequence[Probed
     )
 
 
-def _route(flow: Flow, chain: Chain, key: StatementKey) -> tuple[Frame, ...]:
+def _route(flow: LineFlow, chain: Chain, key: StatementKey) -> tuple[Frame, ...]:
     return tuple(flow.frame(each) for each in chain.route(key))
 
 

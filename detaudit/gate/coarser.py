@@ -13,7 +13,7 @@ def coarser(finding: Finding, module: str | None) -> list[list[Finding]]:
     """The other ways to name the origin in `module`. It is accepted if all findings of one way are."""
     ways = [_graphs_around(finding, module, cause) for cause in _WHOLE_CAUSES]
     if finding.traced and module == finding.module:
-        ways.append([replace(finding, **vars(finding.traced.entry), modules=(), traced=None)])
+        ways.append([replace(finding, **vars(entry), modules=(), traced=None) for entry in finding.traced.entries])
     return list(filter(None, ways))
 
 

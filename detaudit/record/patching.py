@@ -108,9 +108,12 @@ class StandIn:
                 raise
         return pass_on(self._original, args, kwargs)
 
-    # Numba knows NumPy's functions by a table of them, which may have been made before this run or during another.
+    # Numba knows such functions by a table of them, which may have been made before this run or during another.
     def __eq__(self, other: object) -> bool:
         return self._original is getattr(other, "_original", other)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)
 
     def __hash__(self) -> int:
         return hash(self._original)

@@ -78,7 +78,7 @@ class Traced:
 
     call: str | None  # that gave it
     differs: Differs | None
-    entry: Entry
+    entries: tuple[Entry, ...]  # those that were seen before it was held
 
 
 @dataclass(frozen=True, kw_only=True)

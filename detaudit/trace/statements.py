@@ -165,10 +165,9 @@ def _own_children(node: ast.AST) -> list[ast.AST]:
 
 
 def _parameters(scope: ast.AST) -> frozenset[str]:
-    arguments = getattr(scope, "args", None)
-    return (
-        frozenset(node.arg for node in ast.walk(arguments) if isinstance(node, ast.arg)) if arguments else frozenset()
-    )
+    if not isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return frozenset()
+    return frozenset(node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg))
 
 
 def _decided(node: ast.stmt, scope: ast.AST, loop: ast.AST, attempt: ast.AST | None) -> range:

@@ -12,7 +12,7 @@ RETURNED = "return"  # the name of what a statement returns or yields
 VisitId = tuple[int, int]  # the process, and a number in it
 
 
-class Seen(NamedTuple):
+class Variable(NamedTuple):
     """The value of one name, before or after a statement."""
 
     fingerprint: int | None  # None if it is too large
@@ -23,15 +23,15 @@ class Seen(NamedTuple):
     maker: StatementKey | None = None  # of a value that cannot be looked into: the statement that assigned it
 
 
-class Visit(NamedTuple):
+class LineVisit(NamedTuple):
     id: VisitId
     statement: StatementKey
     process: str  # empty for pooled work, whose visits have no order
     caller: VisitId | None  # the visit that called its function, directly or through a library
     start: int  # on a clock that all processes share
     end: int
-    inputs: dict[str, Seen]
-    outputs: dict[str, Seen]  # what it assigned, changed or returned
+    inputs: dict[str, Variable]
+    outputs: dict[str, Variable]  # what it assigned, changed or returned
     then: int  # the line that ran next in its function; 0 if none did
     is_last: bool  # its statement's later visits were not recorded
 

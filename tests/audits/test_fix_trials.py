@@ -59,10 +59,11 @@ def test_unwritten_memory_is_cured_by_zeros():
     assert codes(report) == ["x.new_zeros(x.shape[-1])"] and report.findings[0].fix.verified
 
 
-def test_no_fix_is_claimed_when_none_works(racy_kernels):
+def test_only_the_fix_that_works_is_claimed(racy_kernels):
     report = detaudit.run(nn.Sequential(planted.UnseededNoise(), planted.ForwardKernel()), X, fix=True)
     assert report.explained and not report.fix_trial.verified
-    assert [finding.fix.verified for finding in report.findings] == [False, False]
+    assert [finding.fix.verified for finding in report.findings] == [True, False]
+    assert report.fix_trial.held == 1 and "other origins held fixed" in report.findings[0].notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -88,9 +89,15 @@ def test_each_drop_in_is_clean_under_the_forecast_where_torch_is_at_risk(functio
         assert report.verdict == verdict, report
 
 
-def test_nothing_is_tried_when_a_finding_has_no_remedy(racy_kernels):
+def test_a_finding_with_no_remedy_is_held_while_the_others_are_tried(racy_kernels):
     report = detaudit.run(nn.Sequential(Call(planted.jittered), planted.ForwardKernel()), X, fix=True)
-    assert not report.fix_trial.verified and [finding.fix.verified for finding in report.findings] == [None, None]
+    assert not report.fix_trial.verified and [finding.fix.verified for finding in report.findings] == [None, False]
+    assert all("with the other origins held" in each for each in report.fix_trial.rejected)
+
+
+def test_nothing_is_tried_when_no_finding_has_a_remedy():
+    report = detaudit.run(Call(planted.jittered), X, fix=True)
+    assert not report.fix_trial.verified and report.findings[0].fix.verified is None
     assert "no remedy was tried" in str(report) and "did not help" not in str(report)
 
 

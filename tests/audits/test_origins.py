@@ -238,7 +238,8 @@ def test_runs_that_part_say_where_and_keep_what_came_before():
 
     report = audit(around(planted.ForwardKernel(), Call(branches)))
     assert brief(report, "cause", "module") == [("kernel", "1"), ("op-order", "2")]
-    assert report.findings[1].line == line_with(branches, "sin") and not report.explained
+    assert report.findings[1].line == line_with(branches, "next") and report.explained
+    assert [entry.line for entry in report.findings[1].traced.entries] == [line_with(branches, "sin")]
 
 
 def test_shapes_that_part_are_given():
@@ -382,8 +383,11 @@ def test_a_write_into_an_input_or_a_buffer_is_blamed_on_the_writer(target):
 
 
 def test_a_python_number_among_the_results_is_blamed_on_the_module_that_returned_it():
-    report = audit(nn.Sequential(nn.Tanh(), Call(lambda x: {"x": x, "at": time.time_ns()})))
-    assert brief(report, "module", "cause", "line") == [("1", "outside-input", None)]
+    def stamped(x):
+        return {"x": x, "at": time.time_ns()}
+
+    report = audit(nn.Sequential(nn.Tanh(), Call(stamped)))
+    assert brief(report, "module", "cause", "line") == [("1", "outside-input", line_with(stamped, "time_ns"))]
 
 
 def test_torchscript_warming_up_is_no_difference():

@@ -240,7 +240,7 @@ def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwrit
 
 
 @pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_stays_the_advice_after_a_failed_trial(tmp_path, kind):
+def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside_a_fault_with_no_remedy(tmp_path, kind):
     text = """
     side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
     def pack(tensor):
@@ -260,8 +260,8 @@ def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_stays_the_advice_a
     """
     path = program(tmp_path, text)
     beside = audit(path, kind, "racy", flags=["--fix"])  # no remedy mends a planted kernel
-    wait, kernel = (each["fix"]["summary"] for each in beside.findings)
-    assert "wait_stream(side)`. This is needed but not enough" in wait and kernel.startswith("No remedy")
+    wait, kernel = (each["fix"] for each in beside.findings)
+    assert "wait_stream(side)" in wait["summary"] and wait["verified"] and kernel["summary"].startswith("No remedy")
     (finding,) = audit(path, kind, flags=["--fix"]).findings
     code = f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
     assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]

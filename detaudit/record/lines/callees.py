@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+from detaudit.record.lines.lookup import is_code
+from detaudit.record.patching import StandIn
+
 SEED_ARGUMENTS = ("seed", "rng", "random_state", "generator", "random_seed")
 
 
@@ -22,6 +25,6 @@ def unused_seed_argument(callee: Any, positional: int, keywords: Collection[str]
 
 def library_of(callee: Any) -> str:
     """The package whose code a call runs. A function that a library has compiled belongs to that library."""
-    is_function = inspect.isroutine(callee) or inspect.isclass(callee)
+    is_function = is_code(callee) or type(callee) is StandIn
     module = getattr(callee, "__module__", None) if is_function else type(callee).__module__
     return str(module or type(getattr(callee, "__self__", None)).__module__).partition(".")[0]

@@ -31,7 +31,7 @@ _MASK = 2**64 - 1
 
 
 class Digest(NamedTuple):
-    fingerprint: int | None  # None if the value is too large
+    fingerprint: int | None  # None if the value cannot be read
     parts: tuple[int, ...] = ()
     has_tensors: bool = False
     is_plain: bool = True  # a copy would do as well: it holds no object of the user's, and nothing that is opaque
@@ -56,7 +56,7 @@ class Digests:
         walk = _Walk(self, ordered)
         try:
             fingerprint = walk.visit(value, 0, 0)
-        except (_TooLarge, RuntimeError):  # or another thread has changed a container meanwhile
+        except Exception:  # too large, unreadable, or changed by another thread: none of which is the program's error
             return Digest(None, is_plain=False)
         return Digest(fingerprint, tuple(walk.parts[:-1]), walk.has_tensors, walk.is_plain, id(value) in walk.opaque)
 

@@ -15,7 +15,7 @@ from detaudit.record import patching
 from detaudit.record.frames import true_caller
 from detaudit.record.lines.callees import library_of, unused_seed_argument
 from detaudit.record.lines.digests import NUMBERS, Digest, Digests, is_instance
-from detaudit.record.lines.keeping import Keeper, Kept, kind_of_items
+from detaudit.record.lines.keeping import FirstValue, FirstValues, kind_of_items
 from detaudit.record.lines.lookup import ABSENT, code_of, receiver_of
 from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.spool import Spool
@@ -29,7 +29,7 @@ from detaudit.trace.visits import records_in
 SECONDS_FOR_ONE = 5.0  # after which a probe is given up, if it also takes this long each time:
 SLOW_S = 0.001
 _STEADY = (list, tuple, dict, str, bytes, bytearray, int, float)  # their own methods give equal values
-_END = Kept(None)  # of an iterator
+_END = FirstValue(None)  # of an iterator
 Key = tuple[Any, ...]  # the probe, which part of it, and whose work it is
 
 
@@ -37,12 +37,12 @@ class Turn(NamedTuple):
     """What one call or item was in the first run."""
 
     inputs: object
-    value: Kept
-    changed: tuple[tuple[int, Kept], ...] = ()  # the arguments that the call changed, by position
+    value: FirstValue
+    changed: tuple[tuple[int, FirstValue], ...] = ()  # the arguments that the call changed, by position
 
 
 @dataclass
-class _Series:
+class _Turns:
     """The turns under one key, as far as this run has come."""
 
     first: list[Turn]
@@ -57,13 +57,13 @@ class Holder:
     """The probed code calls `call`, `items` and `value`."""
 
     def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
-        self._log, self._digests, self._probes, self._keeper = log, digests, probes, Keeper(digests)
+        self._log, self._digests, self._probes, self._keeper = log, digests, probes, FirstValues(digests)
         folder = Path(log.run.store, "held")
         self._spool, self._is_first = Spool(log, folder), log.run.number == 0
         self._first: dict[Key, list[Turn]] = defaultdict(list)
         for key, turn in () if self._is_first else records_in(folder):
             self._first[key].append(turn)
-        self._series: dict[Key, _Series] = {}
+        self._series: dict[Key, _Turns] = {}
         self._seconds: Counter[int] = Counter()
         self._given_up: set[int] = set()
 
@@ -103,6 +103,8 @@ class Holder:
     def _may_vary(self, callee: Any) -> bool:
         """The user's code has statements of its own, and what torch does is recorded op by op."""
         receiver = receiver_of(callee)
+        if callee is print or callee is len:
+            return False
         if type(callee) is BuiltinFunctionType and type(receiver) in _STEADY:
             return False
         if (code := code_of(callee)) and self._log.frames.is_user(code.co_filename):
@@ -154,8 +156,8 @@ class Holder:
         given = [frame.f_locals.get(name) for name in names if frame]
         return self._digests.of([each for each in given if type(each) in (int, str)]).fingerprint
 
-    def _next(self, key: Key) -> tuple[_Series, Turn | None]:
-        series = self._series.get(key) or self._series.setdefault(key, _Series(self._first.get(key, [])))
+    def _next(self, key: Key) -> tuple[_Turns, Turn | None]:
+        series = self._series.get(key) or self._series.setdefault(key, _Turns(self._first.get(key, [])))
         turn, series.count = series.count, series.count + 1
         return series, series.first[turn] if turn < len(series.first) else None
 
@@ -189,11 +191,11 @@ class Holder:
     def _replace(
         self,
         number: int,
-        series: _Series,
+        series: _Turns,
         turn: Turn,
         value: Any,
         digest: Digest,
-        strayed: list[tuple[Any, Kept]],
+        strayed: list[tuple[Any, FirstValue]],
         facts: dict[str, Any],
     ) -> Any:
         """Hand on the first run's value in place of one that differs, and say that it did."""
@@ -232,7 +234,7 @@ class Holder:
         thread = self._log.thread()
         return self._log.site(Kind.ENTRY, "", thread.phase, thread, true_caller(sys._getframe()))
 
-    def _tell(self, series: _Series, note: Probed) -> None:
+    def _tell(self, series: _Turns, note: Probed) -> None:
         if note is not series.told and note != series.told:
             series.told = note
             self._log.note(note)
@@ -244,7 +246,7 @@ class Holder:
         key = (*key, self._next(key)[0].count)  # each iterator has a series of its own
         if self._is_first:
             return self._keep_items(number, key, iterator, inputs)
-        series = _Series(self._first.get(key, []))
+        series = _Turns(self._first.get(key, []))
         if not series.first or series.first[0].inputs != inputs:
             return iterator
         return self._held_items(number, series, iterator, facts)
@@ -257,9 +259,7 @@ class Holder:
             yield item
         self._spool.add((key, Turn(inputs, _END)))
 
-    def _held_items(
-        self, number: int, series: _Series, iterator: Iterator[Any], facts: dict[str, Any]
-    ) -> Iterator[Any]:
+    def _held_items(self, number: int, series: _Turns, iterator: Iterator[Any], facts: dict[str, Any]) -> Iterator[Any]:
         """The first run's items: copies of plain ones, and any other picked from this run's, which may be to come."""
         wanted = [turn.value for turn in series.first if turn.value != _END]
         known, ends = Counter(kept.fingerprint for kept in wanted), len(wanted) < len(series.first)

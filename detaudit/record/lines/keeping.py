@@ -16,24 +16,24 @@ MAX_ITEMS = 200_000
 _ORDERED = (list, tuple, dict)
 
 
-class Kept(NamedTuple):
+class FirstValue(NamedTuple):
     fingerprint: int | None
     items: tuple[int | None, ...] | None = None  # the fingerprint of each, in order
     copy: object = ()  # a number as it is, anything else as a pickle; () if there is none
     is_plain: bool = True
 
 
-class Keeper:
+class FirstValues:
     def __init__(self, digests: Digests) -> None:
         self._digests = digests
         self._bytes = 0
 
-    def keep(self, value: object, digest: Digest) -> Kept:
+    def keep(self, value: object, digest: Digest) -> FirstValue:
         if type(value) in NUMBERS:
-            return Kept(digest.fingerprint, None, value)
-        return Kept(digest.fingerprint, self._items(value), self._pickle(value, digest), digest.is_plain)
+            return FirstValue(digest.fingerprint, None, value)
+        return FirstValue(digest.fingerprint, self._items(value), self._pickle(value, digest), digest.is_plain)
 
-    def reordered(self, value: Any, first: Kept) -> Any:
+    def reordered(self, value: Any, first: FirstValue) -> Any:
         """The very same items, in the order of the first run's. ABSENT if they are others."""
         items = self._items(value)
         if items is None or first.items is None or None in items or sorted(items) != sorted(first.items, key=_number):  # type: ignore[type-var]
@@ -43,7 +43,7 @@ class Keeper:
             by_fingerprint[fingerprint].append(item)
         return type(value)(by_fingerprint[fingerprint].popleft() for fingerprint in first.items)
 
-    def copy(self, first: Kept) -> Any:
+    def copy(self, first: FirstValue) -> Any:
         """The first run's value, or ABSENT."""
         if type(first.copy) is not bytes:
             return ABSENT if first.copy == () else first.copy
@@ -52,7 +52,7 @@ class Keeper:
         except Exception:  # it is the library's own code that makes it
             return ABSENT
 
-    def restore(self, target: Any, first: Kept) -> bool:
+    def restore(self, target: Any, first: FirstValue) -> bool:
         """Give an object that a call has changed the state that it had in the first run."""
         value = self.reordered(target, first)
         value = self.copy(first) if value is ABSENT else value
@@ -68,7 +68,7 @@ class Keeper:
                 target.__setstate__(value.__getstate__())
         return self._digests.of(target).fingerprint == first.fingerprint
 
-    def what_differs(self, value: Any, first: Kept) -> Differs:
+    def what_differs(self, value: Any, first: FirstValue) -> Differs:
         if self.reordered(value, first) is not ABSENT:
             return Differs.ORDER
         earlier = self.copy(first)

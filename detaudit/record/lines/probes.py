@@ -18,8 +18,11 @@ from detaudit.trace.statements import (
 )
 
 NAME = "__detaudit__"  # among the builtins
-# These look at their caller's frame, or do not depend on an order.
-_LEFT_ALONE = {"super", "locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "print", "len"}
+# These look at their caller's frame, themselves or through the recorder.
+_LEFT_ALONE = {
+    *("super", "locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"),
+    *("exists", "isfile", "isdir", "is_file", "empty", "empty_like"),
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from detaudit.record.frames import Frames
+from detaudit.record.lines.lookup import own_attributes
 from detaudit.record.patching import pass_on, transparent, wrap
 from detaudit.trace.statements import Statements, span_of
 
@@ -43,8 +44,7 @@ def install(undo: ExitStack, files: Mapping[str, Statements], frames: Frames, *,
         sys.setprofile(partial(_replace_main, frames))
     else:
         codes = [(_compiled(ast.parse(each.text), file), _compiled(each.tree, file)) for file, each in files.items()]
-        _swap(codes)
-        undo.callback(_swap, [(new, old) for old, new in codes])
+        undo.callback(_swap, [(new, old) for old, new in codes], _swap(codes, []))
 
 
 def current(code: CodeType) -> CodeType:
@@ -77,22 +77,32 @@ def _replace_main(frames: Frames, frame: FrameType, event: str, argument: object
             raise SystemExit
 
 
-def _swap(files: list[tuple[CodeType, CodeType]]) -> None:
-    """Give each function that has code from the first of a pair its counterpart from the second."""
+def _swap(files: list[tuple[CodeType, CodeType]], known: list[FunctionType]) -> list[FunctionType]:
+    """Give each function that has code from the first of a pair its counterpart from the second. Returns those."""
     old: dict[object, list[CodeType]] = defaultdict(list)
     new: dict[object, list[CodeType]] = defaultdict(list)
     for pair in files:
         for found, module in zip((old, new), pair, strict=True):
             for code in _nested(module):
                 found[_identity(code)].append(code)
-    names = {os.path.basename(module.co_filename) for module, _ in files}
-    for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
+    names, swapped = {os.path.basename(module.co_filename) for module, _ in files}, []
+    for function in {each for each in (*known, *gc.get_objects(), *_defined(names)) if type(each) is FunctionType}:
         code = function.__code__
         if os.path.basename(code.co_filename) in names:
             pairs = list(zip(old[_identity(code)], new[_identity(code)], strict=False))
             fitting = [after for before, after in pairs if before == code and after.co_freevars == code.co_freevars]
             if fitting:
                 function.__code__ = fitting[0]
+                swapped.append(function)
+    return swapped
+
+
+def _defined(files: set[str]) -> Iterator[object]:
+    """What the modules of these files and their classes hold, which `gc` does not list after a `gc.freeze()`."""
+    for module in map(own_attributes, list(sys.modules.values())):
+        if os.path.basename(str(module.get("__file__"))) in files:
+            for value in module.values():
+                yield from vars(value).values() if issubclass(type(value), type) else [value]
 
 
 def _identity(code: CodeType) -> tuple[str, str, int]:

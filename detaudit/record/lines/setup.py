@@ -17,7 +17,7 @@ from detaudit.trace.plan import LineRun, TrialRun
 from detaudit.trace.statements import StatementKey, Statements
 
 
-class Lines:
+class UserLines:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self.digests = Digests(log.frames)

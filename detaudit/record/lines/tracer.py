@@ -17,7 +17,7 @@ from detaudit.record.lines.lookup import ABSENT, code_of, is_code, look_up, rece
 from detaudit.record.lines.spool import Spool
 from detaudit.record.log.event_log import EventLog
 from detaudit.trace.statements import Access, Statement, StatementKey, Statements, spelled
-from detaudit.trace.visits import RETURNED, Seen, Visit, VisitId, visits_folder
+from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits_folder
 
 # A statement's later visits go unrecorded after any of these.
 MAX_VISITS = 256
@@ -35,8 +35,9 @@ class _Running:
     id: VisitId
     statement: Statement
     start: int
-    inputs: dict[str, Seen] = field(default_factory=dict)
+    inputs: dict[str, Variable] = field(default_factory=dict)
     exposed: dict[str, Any] = field(default_factory=dict)  # the inputs that it may change in place
+    given: set[int] = field(default_factory=set)  # the ids of all its inputs
 
 
 class Tracer:
@@ -140,6 +141,7 @@ class Tracer:
             if is_instance(view, "numpy", "ndarray") and view.base is not None:
                 running.exposed[f"{spelled(access)}.base"] = view.base
         running.inputs = self._seen(values | running.exposed)
+        running.given = set(map(id, (values | running.exposed).values()))
         running.exposed = {name: value for name, value in running.exposed.items() if _may_change(value)}
         return running
 
@@ -150,9 +152,9 @@ class Tracer:
         outputs = {name: seen for name, seen in after.items() if seen.fingerprint != running.inputs[name].fingerprint}
         assigned = {spelled(access): look_up(access, scopes)[0] for access in running.statement.assigns}
         assigned |= {} if returned is None else {RETURNED: returned}
-        self._write(running, frame, outputs | self._seen(assigned, running.statement.key), line)
+        self._write(running, frame, outputs | self._seen(assigned, running), line)
 
-    def _write(self, running: _Running, frame: FrameType | None, outputs: dict[str, Seen], then: int) -> None:
+    def _write(self, running: _Running, frame: FrameType | None, outputs: dict[str, Variable], then: int) -> None:
         statement = running.statement
         visits, seconds = self._counts.get(statement, (0, 0.0))
         if is_last := visits + 1 >= MAX_VISITS or seconds > SECONDS_FOR_ONE or self._seconds > SECONDS_FOR_ALL:
@@ -163,7 +165,7 @@ class Tracer:
         times = running.start, time.monotonic_ns()
         process = self._spool.process()
         self._spool.add(
-            Visit(running.id, statement.key, process, caller, *times, running.inputs, outputs, then, is_last)
+            LineVisit(running.id, statement.key, process, caller, *times, running.inputs, outputs, then, is_last)
         )
 
     def _read(self, access: Access, scopes: tuple[Mapping[str, Any], ...]) -> Any:
@@ -173,18 +175,18 @@ class Tracer:
     def _is_users(self, callee: object) -> bool:
         return (code := code_of(callee)) is not None and self._log.frames.is_user(code.co_filename)
 
-    def _seen(self, values: dict[str, Any], maker: StatementKey | None = None) -> dict[str, Seen]:
+    def _seen(self, values: dict[str, Any], by: _Running | None = None) -> dict[str, Variable]:
         found = {}
         for name, value in values.items():
             if value is ABSENT or is_code(value):
                 continue
             digest, key = self._digests.of(value), (id(value), type(value))
-            if digest.is_opaque and maker:
-                self._makers[key] = maker
+            if digest.is_opaque and by and id(value) not in by.given:  # or else it only gets another name
+                self._makers[key] = by.statement.key
             made_by = self._makers.get(key) if digest.is_opaque else None
             is_set = issubclass(type(value), set | frozenset)
             is_small = value is None or (type(value) in (int, bool) and abs(value) < SMALL)
-            found[name] = Seen(digest.fingerprint, digest.parts, digest.has_tensors, is_set, is_small, made_by)
+            found[name] = Variable(digest.fingerprint, digest.parts, digest.has_tensors, is_set, is_small, made_by)
         return found
 
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from detaudit.record.frames import true_caller
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.trace.events import plain_value
@@ -30,8 +29,8 @@ def watch_files(undo: ExitStack, log: EventLog) -> None:
 
 def _test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     found = original(*args, **kwargs)
-    caller = true_caller(sys._getframe())
-    if caller and log.frames.is_user(caller.f_code.co_filename):
+    caller = sys._getframe(2)  # past the wrapper
+    if log.frames.is_user(caller.f_code.co_filename):
         thread = log.thread()
         log.emit(log.site(Kind.FILE, name, thread.phase, thread, caller), 0, [plain_value(int(found))], [])
     return found

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from detaudit.record.lines.setup import Lines
+from detaudit.record.lines.setup import UserLines
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.record.process.file_tests import watch_files
@@ -28,7 +28,7 @@ class Process:
         self.seeds = Seeds(self.log)
         self.threads = Threads(self.log)
         self.saves = Saves(self.log)
-        self.lines = Lines(self.log)
+        self.lines = UserLines(self.log)
         self.on_loaded = on_loaded
         self.on_fork: Callable[[], None] = lambda: None
         self._launches, self._printed = Launches(self.log), Printed()

@@ -53,11 +53,11 @@ class PythonGenerators:
     def install(self, undo: ExitStack) -> None:
         self.restart_random()
         wrap(undo, random.Random, "seed", self._seed_random)
-        patch(undo, random, "seed", _GLOBAL.seed)
         # Every other method of Random draws through these two.
         for name in ("random", "getrandbits"):
             wrap(undo, random.Random, name, self._draw_random)
-            patch(undo, random, name, getattr(_GLOBAL, name))
+        for name in ("seed", "random", "getrandbits"):  # these were bound before the wrapping
+            stand_in(undo, random, name, partial(_on_global, name))
         when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
 
     def restart_random(self, call: str = "") -> None:
@@ -231,6 +231,10 @@ class PythonGenerators:
                 return True
             frame = frame.f_back
         return False
+
+
+def _on_global(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return pass_on(getattr(_GLOBAL, name), args, kwargs)
 
 
 def _has_identity(generator: Any) -> bool:

@@ -7,11 +7,12 @@ import math
 import pytest
 
 from detaudit.errors import UsageError
-from detaudit.terms import Frame, Phase, Size, SizeKind
+from detaudit.terms import Differs, Frame, Phase, Size, SizeKind
 from detaudit.trace import notes
 from detaudit.trace.events import Header
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Line, SeedPlace, Site
+from detaudit.trace.statements import Expression, StatementKey
 from detaudit.trace.writer import TraceWriter
 
 FRAME = Frame(file="/caf\udce9/net.py", line=3, function="forward", source="x = f(x)")  # a name that is not UTF-8
@@ -23,6 +24,9 @@ FIELDS = {
     "reason": "why", "arguments": ("f32[2]",), "environment": {"device": "cpu"},
     "earlier": SITES[0], "wait": "side.synchronize()", "trial": notes.Trial.RACED,
     "turn": 2, "choice": "BLOCK: 16", "compiling": True,
+    "run": 1, "statement": StatementKey(FRAME.file, 3), "expression": Expression(FRAME.file, (3, 4, 3, 8), "f(x)"),
+    "differs": Differs.ORDER, "items": notes.Items.KEYS, "name": "head.bias", "role": "buffer",
+    **dict.fromkeys(("held", "in_state_dict"), True),
     **dict.fromkeys(("writes", "within", "sure", "varied", "steady", "certain", "raises"), True),
 }  # fmt: skip
 

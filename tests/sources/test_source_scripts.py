@@ -1,0 +1,109 @@
+"""Sources in whole programs: in other files and processes, and what finding them costs."""
+
+import subprocess
+import sys
+
+import pytest
+from python_sources import HEAD, marked, with_edits
+from support import detaudit, environment
+
+
+def program(folder, text, name="train.py"):
+    path = folder / name
+    path.write_text(HEAD + text.replace("\n    ", "\n"))
+    return path
+
+
+def audit(path, *flags, preloaded=True):
+    return detaudit(path.parent, "script", "--runs", "2", *flags, path, preloaded=preloaded)
+
+
+def printed(path):
+    done = subprocess.run([sys.executable, path], capture_output=True, check=True, env=environment(path.parent))
+    return done.stdout
+
+
+LOADER = """
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+        def __getitem__(self, index):
+            started = time.time()
+            salt = os.getpid()  # source
+            row = [index, salt % 9973]
+            print(time.time() - started, file=sys.stderr)
+            return ROW
+    if __name__ == "__main__":
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        for batch in torch.utils.data.DataLoader(Rows(), 2, num_workers=WORKERS):
+            print(model(batch.float()).tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("row", "workers"),
+    [
+        ("torch.tensor(row)", "2"),
+        ("np.array(row)", "2"),
+        ("np.array(row)", "0"),
+        pytest.param("np.array(row)", "1, multiprocessing_context='spawn'", marks=pytest.mark.long),
+    ],
+)
+def test_a_source_in_a_dataset_is_named_wherever_that_runs(tmp_path, row, workers):
+    path = program(tmp_path, LOADER.replace("ROW", row).replace("WORKERS", workers))
+    answer = audit(path)
+    assert answer.brief("cause", "line", "confirmed") == [("outside-input", *marked(path), True)], answer
+    assert answer.findings[0]["traced"]["call"] == "os.getpid" and answer.report["explained"]
+    assert answer.err.count("following a value back through Python") == 2
+
+
+def test_an_edit_is_tried_in_an_imported_file_which_stays_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    text = """
+    def order():
+        return elsewhere.shuffled(range(12))  # source
+    """
+    helper = program(tmp_path, text, "shards.py")
+    path = program(tmp_path, "import shards\nprint(torch.arange(12.0)[shards.order()].tolist())")
+    before, answer = helper.read_text(), audit(path, "--fix")
+    assert answer.brief("file", "line", "confirmed") == [("shards.py", *marked(helper), True)], answer
+    assert answer.findings[0]["fix"]["verified"] and helper.read_text() == before
+    assert printed(path) != printed(path)  # so no edit has gone into cached bytecode either
+
+
+def test_a_clean_program_and_an_unseeded_one_are_not_traced(tmp_path):
+    for seeding, status in (("torch.manual_seed(0)", 0), ("", 1)):
+        answer = audit(program(tmp_path, f"{seeding}\nstarted = time.time()\nprint(torch.rand(4).tolist())"))
+        assert answer.status == status and "following a value" not in answer.err
+
+
+def test_a_program_that_fails_once_its_value_is_held_keeps_its_finding(tmp_path):
+    text = """
+    made = time.time_ns()  # source
+    assert abs(made - time.time_ns()) < 10**12 and not os.path.exists(mark := f"{sys.argv[0]}.{made}")
+    subprocess = __import__("subprocess").run(["touch", mark])
+    print(torch.tensor(made % 99991).item())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(*marked(path), False)] and answer.report["explained"], answer
+    assert any("a run with its value held failed" in remark for remark in answer.report["remarks"])
+
+
+@pytest.mark.long
+def test_a_set_of_strings_is_named_beside_a_timer_and_sorting_it_is_verified(tmp_path):
+    text = """
+    started = time.time()
+    words = {f"word{number}" for number in range(32)}
+    ids = {word: index for index, word in enumerate(words)}  # source
+    report = {"ids": ids, "took": time.time() - started}
+    print(torch.tensor([report["ids"][word] for word in sorted(words)]).tolist())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path, "--fix", preloaded="held")
+    assert answer.brief("cause", "line") == [("hash-order", *marked(path))], answer
+    fix = answer.findings[0]["fix"]
+    assert fix["verified"] and [edit["code"] for edit in fix["edits"]] == ["sorted(words)"]
+    path.write_text(with_edits(path.read_text(), fix["edits"]))
+    assert printed(path) == printed(path)
