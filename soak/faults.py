@@ -5,6 +5,7 @@ a finding is right.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 RANDOM = ("random-state",)
 OUTSIDE = ("outside-input",)
@@ -46,7 +47,65 @@ NUMPY_WRITE = """
     {v} = {v} + shift  #@here
 """
 
+# In these the value enters torch on a later line, which is innocent.
+NAMES = """
+    names = {{NAME: index for index in range(8)}}  #@here
+    ranking = [names[name] for name in sorted(names)]
+    {v} = {v} + 0.05 * torch.tensor(ranking)
+"""
+TASKS = """
+    started = time.perf_counter()
+    with futures.ThreadPoolExecutor(8) as waiters:
+        naps = [waiters.submit(lambda n: time.sleep(os.urandom(1)[0] / 2e4) or n, n) for n in range(8)]
+        arrivals = [nap.result() for nap in ORDER]  #@here
+    summary = dict(arrivals=arrivals, took=time.perf_counter() - started)
+    {v} = {v} + 0.05 * torch.tensor(summary["arrivals"])
+"""
+QUEUE = """
+    box, taken = queue.Queue(), []
+    for number in range(8):
+        threading.Timer(os.urandom(1)[0] / 2e4, box.put, [number]).start()
+    for number in range(8):
+        taken.append(box.get())  #@here
+    {v} = {v} + 0.05 * torch.tensor(TAKEN)
+"""
+OBJECTS = """
+    class Probe:
+        def __init__(self, depth):
+            self.depth, self.spare = depth, [Probe.__new__(Probe) for _ in range(os.urandom(1)[0] % 16)]
+    probes = [Probe(0.05 * number) for number in range(8)]
+    for probe in probes:
+        del probe.spare
+    depths = [probe.depth for probe in GROUP(probes)]  #@here
+    {v} = {v} + torch.tensor(depths)
+"""
+THREAD = """
+    shared = random.Random(7)
+    other = threading.Thread(target=lambda: [shared.random() for _ in range(COUNT)])  #@here
+    other.start()
+    other.join()
+    drawn = 0.3 * shared.random()  #@here
+    {v} = {v} + drawn
+"""
+PROCESS_ID = "salt = SALT  #@here\noffset = salt % 9973 / 4e4\n{v} = {v} + offset"
+PRIVATE = "spread = [DICE.random() for _ in range(8)]  #@here\nspread = np.array(spread) / 9\n{v} = {v} + spread"
+SIZE = "count = 1 + COUNT % 4000  #@here\nkept = torch.ones(4000)[:count]\n{v} = {v} + kept.sum() / 2e4"
+
+
+def source(name: str, text: str, word: str, faulty: str, twin: str, **fields: Any) -> Kind:
+    """A fault that begins in Python, where `word` stands."""
+    return Kind(name, fields.pop("causes", OUTSIDE), text.replace(word, faulty), text.replace(word, twin), **fields)
+
+
 KINDS = (
+    source("uuid-order", NAMES, "NAME", "uuid.uuid4().hex", "str(index) + uuid.uuid4().hex"),
+    source("as-completed", TASKS, "ORDER", "futures.as_completed(naps)", "naps"),
+    source("queue", QUEUE, "TAKEN", "taken", "sorted(taken)"),
+    source("set-of-objects", OBJECTS, "GROUP", "set", "list", causes=HASH),
+    source("thread-draws", THREAD, "COUNT", 'int.from_bytes(os.urandom(2), "big") % 999 + 1', "3", causes=RANDOM),
+    source("process-id", PROCESS_ID, "SALT", "os.getpid()", "os.getpid() * 0"),
+    source("private-generator", PRIVATE, "DICE", "random.SystemRandom()", "random.Random(7)", form="array"),
+    source("size", SIZE, "COUNT", 'int.from_bytes(os.urandom(3), "big")', "7"),
     Kind("torch-never-seeded", RANDOM, "", shares=TORCH, form="seed"),
     Kind("torch-reseeded", RANDOM, f"torch.seed()  #@here\n{TORCH_DRAW}", TORCH_DRAW, TORCH),
     Kind(

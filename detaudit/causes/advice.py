@@ -76,6 +76,8 @@ def order(probe: Probed, callee: str | None) -> Advice:
         return replacing("Take the tasks in the order in which they were submitted.", old, ast.unparse(call.args[0]))
     if name == "imap_unordered":
         return replacing("Take the results in the order of the tasks.", old, old.code.replace(name, "imap", 1))
+    if probe.in_place:
+        return Advice(Fix(summary="Put the items in a fixed order after this call, as with `sorted(...)`."))
     if probe.items in _SORTED:
         return sorting(old, probe.items)
     if probe.is_set:

@@ -42,6 +42,9 @@ class Source:
         probe = self.probe
         if probe and probe.is_set:
             return f"the set `{probe.expression.code}` has its items in another order in each run"
+        if probe and probe.in_place:
+            left = "its items in another order" if probe.differs is Differs.ORDER else "other values"
+            return f"`{self.call}` left what it changes with {left}, for the same arguments"
         if probe and self.call:
             return f"`{self.call}` gave {_GAVE[probe.differs]} for the same arguments"
         if self.name and self.pooled:

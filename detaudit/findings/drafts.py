@@ -172,7 +172,9 @@ def with_entries(finding: Finding, entries: Iterable[Entry]) -> Finding:
 
 
 def _traced(origin: Origin, source: Source, pins: Sequence[Pinned]) -> Traced:
-    entries = dict.fromkeys(entry_at(hit.site, from_traces(origin).cause) for hit in (origin, *pins))
+    entries = dict.fromkeys(
+        entry_at(site, from_traces(origin).cause) for site in (origin.site, *(n.site for n in pins))
+    )
     return Traced(call=source.call, differs=source.probe.differs if source.probe else None, entries=tuple(entries))
 
 

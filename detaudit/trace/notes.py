@@ -235,6 +235,7 @@ class Probed(Note, tag="probed"):
     items: Items = Items.UNSORTABLE
     is_set: bool = False
     # Of a call.
+    in_place: bool = False  # what differs is not its value, but the object or argument that it changed
     library: str = ""
     seed_argument: str = ""  # that it takes, and was not given
 

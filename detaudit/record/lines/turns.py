@@ -1,0 +1,144 @@
+"""Lines up the turns of each probe with the first run's, and tells the auditor of those that differ."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from detaudit.record.frames import true_caller
+from detaudit.record.lines.callees import library_of, unused_seed_argument
+from detaudit.record.lines.digests import Digests
+from detaudit.record.lines.keeping import FirstValue, kind_of_items
+from detaudit.record.lines.probes import Probe
+from detaudit.record.lines.spool import Spool
+from detaudit.record.log.event_log import EventLog
+from detaudit.terms import Differs
+from detaudit.trace.notes import Items, Probed
+from detaudit.trace.sites import Kind
+from detaudit.trace.visits import records_in
+
+SLOW_S = 0.001
+SECONDS_FOR_ONE = 10.0  # a probe is given up once its slow turns have taken so long
+Key = tuple[Any, ...]  # the probe, which part of it, and whose work it is
+# What one call or item was in the first run: its inputs, its value, and by position the arguments that it changed.
+# These are plain tuples, since there may be millions.
+Turn = tuple[object, tuple[Any, ...], tuple[tuple[int, FirstValue], ...]]
+T = TypeVar("T")
+
+
+class Occasion(NamedTuple):
+    """What gave a value."""
+
+    probe: int
+    callee: Any = None
+    positional: int = 0
+    keywords: tuple[str, ...] = ()
+    ran_ops: bool = False
+    is_set: bool = False
+    in_place: bool = False
+
+
+@dataclass
+class TurnSeries:
+    """The turns under one key, as far as this run has come."""
+
+    first: list[Turn]
+    count: int = 0
+    balance: int = 0  # zero if the values so far are the first run's, in any order
+    told: Probed | None = None
+    modules: set[str | None] = field(default_factory=set)  # those that it was told of
+    _known: set[int | None] = field(default_factory=set)
+
+    def next(self) -> Turn | None:
+        self.count += 1
+        return self.first[self.count - 1] if self.count <= len(self.first) else None
+
+    def has(self, fingerprint: int | None) -> bool:
+        """Did the first run have this value at any turn?"""
+        self._known = self._known or {value[0] for _, value, _ in self.first}
+        return fingerprint in self._known
+
+
+class Turns:
+    def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
+        self._log, self._digests, self._probes = log, digests, probes
+        folder = Path(log.run.store, "held")
+        self._spool, self.is_first = Spool(log, folder), log.run.number == 0
+        self._first: dict[Key, list[Turn]] = defaultdict(list)
+        for key, turn in () if self.is_first else records_in(folder):
+            self._first[key].append(turn)
+        self._series: dict[Key, TurnSeries] = {}
+        self._seconds: dict[int, float] = defaultdict(float)
+
+    def finish(self) -> None:
+        self._spool.flush()
+        for series in list(self._series.values()):
+            if series.told and series.count > 1 and not series.balance:
+                self._log.note(replace(series.told, differs=Differs.ORDER, items=Items.UNSORTABLE))
+
+    def is_open(self, probe: int) -> bool:
+        return self._log.open and self._seconds[probe] < SECONDS_FOR_ONE
+
+    def aside(self, probe: int, work: Callable[..., T], *args: Any) -> T:
+        """Do a probe's own work, which is not recorded and has a budget."""
+        thread, started = self._log.thread(), time.perf_counter()
+        thread.paused += 1
+        try:
+            return work(*args)
+        finally:
+            thread.paused -= 1
+            if (taken := time.perf_counter() - started) > SLOW_S:
+                self._seconds[probe] += taken
+
+    def key(self, probe: int, part: str, inputs: object) -> Key:
+        """Pooled work has no order, so there a turn is counted among those of one task with equal inputs."""
+        process = self._spool.process()
+        return (probe, part, process) if process else (probe, part, inputs, self._task())
+
+    def keep(
+        self, key: Key, inputs: object, value: FirstValue, changed: tuple[tuple[int, FirstValue], ...] = ()
+    ) -> None:
+        self._spool.add((key, (inputs, tuple(value), changed)))
+
+    def series(self, key: Key) -> TurnSeries:
+        return self._series.get(key) or self._series.setdefault(key, TurnSeries(self._first.get(key, [])))
+
+    def is_news(self, series: TurnSeries, held: bool) -> bool:
+        told = series.told
+        return told is None or (told.held and not held) or self._log.thread().scope.context.module not in series.modules
+
+    def tell(self, series: TurnSeries, occasion: Occasion, differs: Differs, items: Any, held: bool) -> None:
+        log, probe, callee, thread = self._log, self._probes[occasion.probe], occasion.callee, self._log.thread()
+        series.modules.add(thread.scope.context.module)
+        series.told = Probed(
+            site=log.site(Kind.ENTRY, "", thread.phase, thread, true_caller(sys._getframe())),
+            step=log.step,
+            run=log.run.number,
+            statement=probe.statement,
+            expression=probe.expression,
+            differs=differs,
+            held=held and (series.told is None or series.told.held),
+            items=kind_of_items(items),
+            is_set=occasion.is_set,
+            in_place=occasion.in_place,
+            library="" if callee is None else library_of(callee),
+            seed_argument=""
+            if callee is None
+            else unused_seed_argument(callee, occasion.positional, occasion.keywords),
+        )
+        log.note(series.told)
+        if log.identity.parent:  # a worker may be ended without warning
+            log.writer.flush()
+
+    def _task(self) -> int | None:
+        """Tells a task from others by the numbers and names that its function was given."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and (not self._log.frames.is_user(frame.f_code.co_filename) or ".0" in frame.f_code.co_varnames):
+            frame = frame.f_back
+        names = frame.f_code.co_varnames[: frame.f_code.co_argcount] if frame else ()
+        given = [frame.f_locals.get(name) for name in names if frame]
+        return self._digests.of([each for each in given if type(each) in (int, str)]).fingerprint
