@@ -1,6 +1,6 @@
 """What a whole audit costs, from command to answer, beside a plain script. Linux only.
 
-python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [gpt2]
+python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [sources] [gpt2]
 
 `gpt2` needs transformers, and runs only when named.
 """
@@ -53,6 +53,28 @@ for _ in range(100):
     model(torch.randn(2, 3, 32, 32)).square().mean().backward()
     optimizer.step()
 """
+# Each ends with a number that varies, which then enters torch.
+BEFORE_THE_ENTRY = {
+    "nothing": "salt = uuid.uuid4().int % 9973",
+    "1 GiB of arrays": """
+data = np.concatenate([np.full((64, 1024, 512), shard, np.float32) for shard in range(8)])
+sums = [float(block.sum()) for block in data]
+salt = uuid.uuid4().int % 9973 + data[7].mean()
+""",
+    "a million turns of a loop": """
+def feature(turn):
+    return turn * 31 % 17
+rows = []
+for turn in range(1_000_000):
+    rows.append(feature(turn) + 0.5)
+salt = uuid.uuid4().int % 9973 + rows[-1]
+""",
+    "a million calls of the source": """
+salt = 0
+for turn in range(1_000_000):
+    salt += time.perf_counter_ns() % 3
+""",
+}
 
 
 class Cost(NamedTuple):
@@ -163,6 +185,21 @@ def startup(folder):
         print(f"detaudit {' '.join(words)}: {seconds:.2f} s")
 
 
+def sources(folder):
+    for name, code in BEFORE_THE_ENTRY.items():
+        text = f"import time, uuid, numpy as np, torch\n{code}\nprint(torch.tensor(float(salt)).item())\n"
+        (folder / "job.py").write_text(text)
+        plain = cost(folder, sys.executable, "job.py")
+        audited = cost(folder, *DETAUDIT, "script", "--runs", 2, "job.py", status=1)
+        log = (folder / "log").read_text()
+        launches = len(set(re.findall(r"^(.*: run \d+)/", log, re.MULTILINE)))
+        assert "note: confirmed" in log and "for the same" in log, log
+        print(
+            f"{name} before the entry: plain {plain.seconds:.1f} s, {plain.mib:.0f} MiB; audit {launches} launches, "
+            f"{audited.seconds / plain.seconds:.1f} times as long, {audited.mib / plain.mib:.1f} times the memory"
+        )
+
+
 def gpt2(folder):
     build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
     file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
@@ -171,7 +208,7 @@ def gpt2(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, gpt2)}
+    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, sources, gpt2)}
     for chosen in sys.argv[1:] or list(parts)[:-1]:
         with tempfile.TemporaryDirectory() as scratch:
             parts[chosen](Path(scratch))

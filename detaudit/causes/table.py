@@ -171,13 +171,14 @@ CAUSES = {
             ),
             _AT_SOURCE,
         ),
-        title="A result depends on Python's hash seed",
-        meaning="the result depends on PYTHONHASHSEED",
+        title="A result depends on the order of a set, or on a hash",
+        meaning="the result depends on PYTHONHASHSEED, or on the addresses of objects in a set",
         mechanism="Python salts the hashes of strings anew in each process, so a set of strings has another order "
-        "each time. Assigning to `os.environ` in the script comes too late to change that.",
-        evidence="runs with one hash seed repeated, and runs with another repeated too, with another result. The line "
-        "is found by reading the source back from the first tensor that differs.",
-        advice="sort the set, or export `PYTHONHASHSEED=0` before Python starts.",
+        "each time. Assigning to `os.environ` in the script comes too late to change that. Objects of your own hash "
+        "by their address, which differs whatever the seed.",
+        evidence="runs with one hash seed repeated, and runs with another repeated too, with another result; or the "
+        "runs repeated once one set was walked in the first run's order. The line is found by following the value back.",
+        advice="sort the set, or export `PYTHONHASHSEED=0` before Python starts. Keep objects in a list or a dict.",
     ),
     Cause.UNINITIALIZED_MEMORY: CauseRow(
         patterns=(
@@ -198,8 +199,8 @@ CAUSES = {
         ),
         title="Memory is read before it is written",
         meaning="memory was read before it was written",
-        mechanism="`torch.empty` and `torch.Tensor(n)` return whatever the memory held. That often repeats by luck, "
-        "and then changes with an unrelated edit.",
+        mechanism="`torch.empty`, `torch.Tensor(n)`, `to_empty` and `numpy.empty` return whatever the memory held. "
+        "That often repeats by luck, and then changes with an unrelated edit.",
         evidence="each run filled the allocation with another value and the results followed; with one value they "
         "repeated.",
         advice="allocate with `torch.zeros`, or initialise every element. For a parameter, call an initialiser.",
@@ -242,8 +243,8 @@ CAUSES = {
         meaning="the runs executed different ops, or the same ops in another order",
         mechanism="Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test "
         "for a file that an earlier run left; and a condition on the clock.",
-        evidence="one run had ops that the other lacked, or gave an op other tensors. Control flow cannot be held "
-        "fixed, so there is no proof, except for sets of tensors and modules.",
+        evidence="one run had ops that the other lacked, or gave an op other tensors. There is a proof only if the value "
+        "that decides this could be followed back and held.",
         advice="keep tensors in lists. After a branch that draws random numbers on one side only, seed again.",
     ),
     Cause.OUTSIDE_INPUT: CauseRow(
@@ -259,8 +260,9 @@ CAUSES = {
         meaning="a value that entered from outside torch differed, for none of the other reasons",
         mechanism="A tensor or number came from the clock, entropy, a file, a directory listing, or a library with a "
         "generator of its own.",
-        evidence="it differed where it entered, with every earlier difference and the hash seed held fixed.",
-        advice="follow the value back from the line given, and fix or sort its source.",
+        evidence="it differed where it entered, with every earlier difference and the hash seed held fixed. It was "
+        "followed back to a line of yours that had equal inputs, and is confirmed if holding it there was enough.",
+        advice="pass the call a seed, sort what comes in no fixed order, and keep the clock and ids out of results.",
     ),
     Cause.COLLECTIVE: CauseRow(
         patterns=(
