@@ -177,7 +177,7 @@ CAUSES = {
         "each time. Assigning to `os.environ` in the script comes too late to change that. Objects of your own hash "
         "by their address, which differs whatever the seed.",
         evidence="runs with one hash seed repeated, and runs with another repeated too, with another result; or the "
-        "runs repeated once one set was walked in the first run's order. The line is found by following the value back.",
+        "runs repeated once one set was walked in the first run's order. Following the value back gives the line.",
         advice="sort the set, or export `PYTHONHASHSEED=0` before Python starts. Keep objects in a list or a dict.",
     ),
     Cause.UNINITIALIZED_MEMORY: CauseRow(
@@ -243,8 +243,8 @@ CAUSES = {
         meaning="the runs executed different ops, or the same ops in another order",
         mechanism="Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test "
         "for a file that an earlier run left; and a condition on the clock.",
-        evidence="one run had ops that the other lacked, or gave an op other tensors. There is a proof only if the value "
-        "that decides this could be followed back and held.",
+        evidence="one run had ops that the other lacked, or gave an op other tensors. There is a proof only if the "
+        "value that decides this could be followed back and held.",
         advice="keep tensors in lists. After a branch that draws random numbers on one side only, seed again.",
     ),
     Cause.OUTSIDE_INPUT: CauseRow(

@@ -1,5 +1,7 @@
 """`--fix` reports only what a trial has shown."""
 
+import os
+
 import planted
 import pytest
 import torch
@@ -90,8 +92,10 @@ def test_each_drop_in_is_clean_under_the_forecast_where_torch_is_at_risk(functio
 
 
 def test_a_finding_with_no_remedy_is_held_while_the_others_are_tried(racy_kernels):
-    report = detaudit.run(nn.Sequential(Call(planted.jittered), planted.ForwardKernel()), X, fix=True)
+    salted = Call(lambda x: x + sum(os.urandom(4096)) / 4096)  # the planted kernel has its noise from another line
+    report = detaudit.run(nn.Sequential(salted, planted.ForwardKernel()), X, fix=True)
     assert not report.fix_trial.verified and [finding.fix.verified for finding in report.findings] == [None, False]
+    assert report.fix_trial.rejected
     assert all("with the other origins held" in each for each in report.fix_trial.rejected)
 
 

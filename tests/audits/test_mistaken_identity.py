@@ -52,7 +52,8 @@ def test_a_folder_named_after_a_library_holds_the_users_code(tmp_path):
     text = "def work():\n    torch.from_numpy(planted.noise(64)).tolist()\n    return torch.ones(1)\n"
     path = write(tmp_path / "numpy", text)
     report = detaudit.run(runpy.run_path(str(path))["work"], runs=2)
-    assert brief(report, "line") == [(line_with(path, "tolist"),)]
+    (finding,) = report.findings
+    assert [entry.line for entry in finding.traced.entries] == [line_with(path, "tolist")]
 
 
 def test_a_folder_named_after_an_op_changes_no_cause(tmp_path):

@@ -73,7 +73,8 @@ def function_with(leave, faulty, path):
 @pytest.mark.parametrize("way", LEAVING)
 def test_a_tensor_counts_however_it_leaves(way, tmp_path):
     report = detaudit.run(function_with(LEAVING[way], True, tmp_path / "saved"), runs=2)
-    assert brief(report, "line") == [(line_with(function_with, "from_numpy"),)] and report.explained
+    assert brief(report, "line") == [(line_with(planted.noise, "urandom"),)] and report.explained
+    assert [entry.line for entry in report.findings[0].traced.entries] == [line_with(function_with, "from_numpy")]
     assert detaudit.run(function_with(LEAVING[way], False, tmp_path / "saved"), runs=2).verdict == "identical"
 
 

@@ -70,3 +70,13 @@ def test_a_spec_and_a_baseline_of_format_1_still_gate(tmp_path):
     assert (answer.status, answer.brief("module", "allowed")) == (0, [("1", True)])
     (tmp_path / "baseline.json").write_text('{"schema_version": 1, "accepted": []}')
     assert detaudit(tmp_path, "run", "--config", "spec.yaml", preloaded=True).status == 1
+
+
+def test_a_baseline_that_names_where_a_value_enters_torch_accepts_its_source(tmp_path):
+    shutil.copytree(FORMATS / "gate-1", tmp_path, dirs_exist_ok=True)
+    words = "run", "entry.py", "--input", "2x8", "--runs", "2", "--baseline", "entry.json"
+    answer = detaudit(tmp_path, *words, preloaded=True)
+    assert (answer.status, answer.brief("line", "allowed")) == (0, [(9, True)])
+    model = tmp_path / "entry.py"
+    model.write_text(model.read_text().replace("Salt())", "Salt(), Salt())"))
+    assert detaudit(tmp_path, *words, preloaded=True).status == 1

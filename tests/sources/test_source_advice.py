@@ -40,6 +40,14 @@ EDITS = {
             return x * torch.tensor(noise)
         """,
     ),
+    "seed=, given as None": (
+        "elsewhere.noise(12, seed=0)",
+        """
+        def function(x, seed=None):
+            noise = elsewhere.noise(12, seed=seed)  # source
+            return x * torch.tensor(noise)
+        """,
+    ),
     "rng=, for a generator of NumPy's inside a library": (
         "elsewhere.Sampler(12, rng=0)",
         """

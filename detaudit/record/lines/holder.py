@@ -86,7 +86,8 @@ class Holder:
         inputs = tuple([digest.fingerprint for _, digest in before])
         if None in inputs:
             return value
-        occasion = Occasion(number, callee, len(args), tuple(kwargs), thread.ops != ops)
+        keywords = tuple(name for name, each in kwargs.items() if each is not None) if kwargs else ()
+        occasion = Occasion(number, callee, len(args), keywords, thread.ops != ops)
         if (type(value) is GeneratorType or self._probes[number].is_walked) and self._is_outside_iterator(value):
             return self._iterators.held(occasion, value, inputs)
         return turns.aside(number, self._hold, occasion, "call", inputs, value, before)

@@ -36,7 +36,7 @@ class Occasion(NamedTuple):
     probe: int
     callee: Any = None
     positional: int = 0
-    keywords: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()  # those with a value other than None
     ran_ops: bool = False
     is_set: bool = False
     in_place: bool = False
