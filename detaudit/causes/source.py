@@ -25,6 +25,7 @@ class Source:
     probes: tuple[Probed, ...] = ()  # what was seen of it while it was held; the first is what is told
     expression: Expression | None = None  # the part at fault, where no probe has shown it
     name: str = ""  # a variable: one that differed for no reason that was seen, or the array that the line makes
+    field: str = ""  # that the line gives a default, if the probe is at the call of its class
     pooled: bool = False  # threads or tasks run the line
 
     @property
@@ -42,6 +43,8 @@ class Source:
         probe = self.probe
         if probe and probe.is_set:
             return f"the set `{probe.expression.code}` has its items in another order in each run"
+        if self.field:
+            return f"the default of `{self.call}.{self.field}` has another value in each run"
         if probe and probe.in_place:
             left = "its items in another order" if probe.differs is Differs.ORDER else "other values"
             return f"`{self.call}` left what it changes with {left}, for the same arguments"

@@ -3,7 +3,7 @@
 from detaudit.causes.origin import Symptom
 from detaudit.causes.pattern import Sighting, Words, short
 from detaudit.ops.table import is_ambiguous, lookup
-from detaudit.terms import Fix
+from detaudit.terms import Fix, Phase
 from detaudit.trace.sites import FORK, Kind, Seeded
 
 SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", "random": "random.seed(0)"}
@@ -89,10 +89,11 @@ def generator(seen: Sighting) -> Words:
             f"With no seed, `{seeding.call}` takes one from the system's entropy, whatever else has been seeded.",
             Fix(summary=f"Give `{seeding.call}` a fixed seed."),
         )
+    in_worker = " In a DataLoader's worker, use `torch.initial_seed() % 2**32`." * (origin.site.phase is Phase.DATA)
     return Words(
         f"`{op}` draws from a generator whose seed differs from run to run",
         "The seed comes from something that varies, such as the clock, a process id or entropy.",
-        Fix(summary="Derive the seed from fixed values. In a DataLoader's worker, use `torch.initial_seed() % 2**32`."),
+        Fix(summary=f"Derive the seed from fixed values.{in_worker}"),
     )
 
 

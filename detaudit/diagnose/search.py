@@ -167,6 +167,8 @@ class Search:
                 purpose = f"holding origins fixed, round {self.played + 1}"
                 new, round = self._sources.hold(new, self.holds, self.last, purpose)
                 return self._hold(new, origins, round)
+            if first.symptom is Symptom.RESEEDED and not self._is_known(new[0]):
+                self._sources.follow_seed(new[0], self.holds, self.last)
         return self._hold(new, origins)
 
     def _hold(self, new: list[Suspect], origins: list[Origin], round: Round | None = None) -> bool:

@@ -22,8 +22,8 @@ from detaudit.flow.pairs import Pairs
 from detaudit.flow.picking import array_sources, held_sources, set_source, unconfirmed_source
 from detaudit.trace.notes import EmptyArray, Pinned, Probed
 from detaudit.trace.plan import ARRAY, Hold, HoldKind, LineRun, Plan
-from detaudit.trace.sites import Kind, Line, Place
-from detaudit.trace.statements import StatementKey
+from detaudit.trace.sites import Kind, Line, Place, user_frame
+from detaudit.trace.statements import StatementKey, Statements
 from detaudit.trace.visits import records_in, visits_folder
 
 Holds = frozenset[Hold]
@@ -59,8 +59,9 @@ class Sources:
             if pins:
                 new[0].holds |= acted
             return new, round if pins else None
-        # With several, one may only have been handed to a call that does not use it.
-        for key in list(sources) if len(sources) > 1 else ():
+        # With several, one may only have been handed to a call that does not use it. The last go first, since holding
+        # one that carries an earlier one's value would make that look needless.
+        for key in list(sources)[::-1] if len(sources) > 1 else ():
             rest = frozenset(lines[other] for other in sources if other != key)
             if rest and _is_steady(
                 entry, pins, without := self._play("checking that each source matters", holds | pins | rest)
@@ -94,19 +95,34 @@ class Sources:
         located = [replace(suspect, source=s, holds=frozenset([hold])) for s, hold in zip(sources, own, strict=True)]
         return located or [suspect], steady
 
+    def follow_seed(self, suspect: Suspect, holds: Holds, last: Round) -> None:
+        """Find the line that a differing seed comes from, unless the line that seeds has it from no variable."""
+        seeding = suspect.origin.first_draw and suspect.origin.first_draw.seeding
+        frame = seeding and user_frame(seeding.stack)
+        statement = frame and Statements(frame.file).by_line.get(frame.line)
+        if not (seeding and statement and (statement.reads or any(call.arguments for call in statement.calls))):
+            return
+        if traced := self._traced_once(suspect.origin, holds | suspect.holds | {Hold(HoldKind.ARRAYS)}, last):
+            roots = list(traced[0].chain(seeding.stack, differed=True).roots)
+            if len(roots) == 1 and roots[0] != statement.key:
+                suspect.seed_source = traced[0].frame(roots[0])
+
     def _at(self, new: Iterable[Suspect], source: Source | None) -> list[Suspect]:
         return [replace(s, source=source, hypothesis=from_source(s.origin, source)) if source else s for s in new]
 
-    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Chain] | None:
+    def _traced_once(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Round] | None:
         if not self._has_tried:
             self._has_tried = True
             try:
                 self._traced = self._trace(entry, holds, last)
             except RunError as error:
                 self._remarks.append(f"values are named where they enter torch, since a traced run failed: {error}")
-        if self._traced is None:
+        return self._traced
+
+    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Chain] | None:
+        if (traced := self._traced_once(entry, holds, last)) is None:
             return None
-        flow, round = self._traced
+        flow, round = traced
         chain = flow.chain(entry.site.stack, differed=round.differs)
         chain.roots = {key: name for key, name in chain.roots.items() if key not in self._named}
         return (flow, chain) if chain.feeds else None

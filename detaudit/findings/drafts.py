@@ -108,6 +108,8 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
             phase = Phase.SETUP
     else:
         rows = _rows(origin, [origin, *others, *pins])
+    if suspect.seed_source:
+        related.append(Related(label="the seed begins to differ here", frame=suspect.seed_source))
     if cause is Cause.RANDOM_STATE:
         related += blame.other_draws((other.site for other in others), frame, code.module)
     if seen.unwritten and (made := seen.unwritten[0].frame) and made.line != (frame and frame.line):

@@ -10,6 +10,7 @@ from detaudit.causes.pattern import Confirm
 from detaudit.causes.source import Source
 from detaudit.causes.table import Hypothesis, from_traces, holds_of
 from detaudit.compare.round import Round
+from detaudit.terms import Frame
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Kind, line_of
 
@@ -31,6 +32,7 @@ class Suspect:
     proven: bool = False  # runs were seen to differ because of it
     gone: bool = False  # its difference was seen to stop once it was held
     source: Source | None = None  # the line where it begins, if that is in Python
+    seed_source: Frame | None = None  # the line where its generator's seed begins to differ
 
     @classmethod
     def of(cls, origin: Origin, hypothesis: Hypothesis, effect: Origin | None = None, *, proven: bool = False) -> Self:

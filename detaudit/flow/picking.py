@@ -79,13 +79,24 @@ def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Pr
         differs = next(each for each in (Differs.NUMBER, *Differs) if each in kinds)
         own.insert(0, next(note for note in endings.values() if note.differs is differs))
     line = own[0].expression.span[0] if own else None
+    frame, route = flow.frame(key, line), _route(flow, chain, key)
+    defaults = [each for each in own[0].defaults if each.function in _attributes(flow, chain)] if own else []
+    if len(defaults) == 1:
+        frame, route = defaults[0], (frame, *route)
     return Source(
-        frame=flow.frame(key, line),
-        route=_route(flow, chain, key),
+        frame=frame,
+        route=route,
+        field=defaults[0].function if len(defaults) == 1 else "",
         probes=tuple(own),
         name=chain.roots.get(key, ""),
         pooled=flow.is_pooled(key),
     )
+
+
+def _attributes(flow: LineFlow, chain: Chain) -> set[str]:
+    """Those that the chain's statements mention."""
+    statements = filter(None, map(flow.statement, chain.feeds))
+    return {node.attr for each in statements for node in each.expressions() if isinstance(node, ast.Attribute)}
 
 
 def _route(flow: LineFlow, chain: Chain, key: StatementKey) -> tuple[Frame, ...]:

@@ -258,7 +258,7 @@ def fix_trial(trial: FixTrial) -> str:
         rest = f", but {count(trial.held, 'origin')} must still be mended" if trial.held else ", but not all together"
         return f"each remedy below made the runs identical with the other origins held fixed{rest}"
     if not trial.verified and not trial.rejected:
-        return "no remedy was tried: a finding can only be mended by hand, or another could not be held fixed"
+        return "no remedy was tried, since none is known for an origin that can be tried apart from the others"
     if not trial.verified:
         return "no remedy that was tried made the runs identical"
     remedies = "this remedy" if len(trial.remedies) == 1 else f"these {len(trial.remedies):,} remedies"

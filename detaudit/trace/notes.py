@@ -238,6 +238,7 @@ class Probed(Note, tag="probed"):
     in_place: bool = False  # what differs is not its value, but the object or argument that it changed
     library: str = ""
     seed_argument: str = ""  # that it takes, and was not given
+    defaults: tuple[Frame, ...] = ()  # if it makes an object of the user's: those of the fields that differ
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,8 +51,14 @@ def _note_fields(note: Note) -> dict[str, object]:
         if isinstance(value, Site):
             found[name] = value.number
         elif name not in ("process", "rank") and value is not None:  # format 1 leaves out what was not recorded
-            found[name] = vars(value) if is_dataclass(value) else value
+            found[name] = _written_out(value)
     return found
+
+
+def _written_out(value: Any) -> object:
+    if type(value) is tuple:
+        return [_written_out(each) for each in value]
+    return vars(value) if is_dataclass(value) else value
 
 
 class TraceWriter:

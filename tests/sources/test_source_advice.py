@@ -103,6 +103,17 @@ EDITS = {
             return x * torch.tensor(numbers)
         """,
     ),
+    "the same behind a progress bar": (
+        "pool.imap(",
+        """
+        from multiprocessing.pool import ThreadPool
+        def function(x):
+            with ThreadPool(12) as pool:
+                results = pool.imap_unordered(lambda n: elsewhere.dawdle() or n, range(12))  # source
+                numbers = list(elsewhere.Progress(results))
+            return x * torch.tensor(numbers)
+        """,
+    ),
     "random's generator": ("rng_1.choice", sharing("random.seed(1)", "random.choice('ab')", "random.random()")),
     "NumPy's generator": ("rng_1.randn", sharing("np.random.seed(1)", "np.random.randn()", "np.random.uniform()")),
     "torch's generator": ("generator=rng_1", sharing("torch.manual_seed(1)", "torch.randn(2)", "torch.rand(12)")),

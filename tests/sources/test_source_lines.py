@@ -234,6 +234,56 @@ def test_a_source_is_named_with_its_call_and_confirmed(tmp_path, name):
     assert report.explained
 
 
+PARCELS = """
+from dataclasses import dataclass, field
+@dataclass(slots=SLOTS)
+class Parcel:
+    weight: float
+    made: float = field(default_factory=time.time_ns)
+    notes: list = field(default_factory=list)
+    label: object = field(default_factory=FACTORY)  # source
+def is_kept(parcel):
+    return str(parcel.label) < "8"
+def function(x):
+    parcels = [Parcel(float(n)) for n in range(40)]
+    kept = [parcel for parcel in parcels if is_kept(parcel)]
+    return x * sum([2**parcel.weight for parcel in kept])
+"""
+
+
+@pytest.mark.parametrize(
+    ("factory", "slots", "named"),
+    [
+        ("lambda: uuid.uuid4().hex", False, "`uuid.uuid4`"),
+        ("uuid.uuid4", False, "`Parcel.label`"),
+        ("uuid.uuid4", True, "`Parcel.label`"),
+    ],
+)
+def test_a_default_is_named_beside_a_timestamp_that_nothing_reads(tmp_path, factory, slots, named):
+    text = PARCELS.replace("SLOTS", str(slots))
+    program = Program(tmp_path, text.replace("FACTORY", factory))
+    report = program.audit()
+    assert brief(report, "line", "confirmed") == [(*program.lines(), True)] and report.explained, report
+    assert named in report.findings[0].headline and "a constant or a counter" in report.findings[0].fix.summary
+    assert not program.repeats() and Program(tmp_path, text.replace("FACTORY", "int")).repeats()
+
+
+def test_a_seed_is_followed_back_to_the_clock_and_not_to_a_timer(tmp_path):
+    text = """
+    def seed_all(seed):
+        np.random.seed(seed)
+    def function(x):
+        settings = {"started": time.perf_counter()}
+        settings["seed"] = time.time_ns() % 2**31  # source
+        seed_all(settings["seed"])
+        return x * torch.from_numpy(np.random.rand(12))
+    """
+    program = Program(tmp_path, text)
+    (finding,) = program.audit().findings
+    assert finding.cause == "random-state" and finding.confirmed and "DataLoader" not in finding.fix.summary
+    assert [each.frame.line for each in finding.related if "begins" in each.label] == program.lines()
+
+
 def test_the_finding_shows_the_way_to_the_tensor_and_no_timer(tmp_path):
     text = """
     def doubled(values, since):

@@ -60,6 +60,13 @@ class Digests:
             return Digest(None, is_plain=False)
         return Digest(fingerprint, tuple(walk.parts[:-1]), walk.has_tensors, walk.is_plain, id(value) in walk.opaque)
 
+    def is_users(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(file, str):
+            return self.frames.is_user(file)
+        return kind.__module__ == "__main__" or (module is None and "__dict__" in dir(kind))  # as under `runpy`
+
     def masked(self, data: bytes) -> bytes:
         """With the names that `tempfile` has made up replaced by their numbers, which are the same in each run."""
         for name, mask in self._temporary:
@@ -170,7 +177,7 @@ class _Walk:
             self.is_plain = False
             weights = own_attributes(value).get("_parameters", {}).values()
             return _mixed(kind.__name__, each(itertools.islice(weights, 1)))
-        if self._is_users(kind):
+        if self._digests.is_users(kind):
             self.is_plain = False
             return _mixed(kind.__name__, each(_state(value), inside=1) if nesting < MAX_NESTING else [])
         if kind is os.DirEntry or is_instance(value, "pathlib", "PurePath"):
@@ -231,13 +238,6 @@ class _Walk:
         if self._bytes > MAX_BYTES:
             raise _TooLarge
         return 0
-
-    def _is_users(self, kind: type) -> bool:
-        module = sys.modules.get(kind.__module__)
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if isinstance(file, str):
-            return self._digests.frames.is_user(file)
-        return kind.__module__ == "__main__" or (module is None and "__dict__" in dir(kind))  # as under `runpy`
 
 
 def _entries(mapping: dict[Any, Any]) -> Iterable[object]:

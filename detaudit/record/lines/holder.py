@@ -7,11 +7,11 @@ from typing import Any
 
 from detaudit.record import patching
 from detaudit.record.frames import is_own
-from detaudit.record.lines.callees import library_of
+from detaudit.record.lines.callees import differing_defaults, library_of
 from detaudit.record.lines.digests import NUMBERS, Digest, Digests, is_instance
 from detaudit.record.lines.iterators import Iterators
 from detaudit.record.lines.keeping import FirstValue, FirstValues
-from detaudit.record.lines.lookup import ABSENT, code_of, receiver_of
+from detaudit.record.lines.lookup import ABSENT, code_of, own_attributes, receiver_of
 from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.turns import Occasion, Turns, TurnSeries
 from detaudit.record.log.event_log import EventLog
@@ -88,7 +88,7 @@ class Holder:
             return value
         keywords = tuple(name for name, each in kwargs.items() if each is not None) if kwargs else ()
         occasion = Occasion(number, callee, len(args), keywords, thread.ops != ops)
-        if (type(value) is GeneratorType or self._probes[number].is_walked) and self._is_outside_iterator(value):
+        if self._is_outside_iterator(value) and (self._probes[number].is_walked or _only_iterates(value)):
             return self._iterators.held(occasion, value, inputs)
         return turns.aside(number, self._hold, occasion, "call", inputs, value, before)
 
@@ -134,9 +134,18 @@ class Holder:
         is_held = held is not ABSENT and (all(restored) if differs else any(restored))
         series.balance += (digest.fingerprint or 0) - (first.fingerprint or 0) if differs else 1
         if self._turns.is_news(series, is_held):
-            self._turns.tell(series, occasion._replace(in_place=not differs), how, value if differs else [], is_held)
+            defaults = tuple(differing_defaults(occasion.callee, (value, held), self._digests))
+            occasion = occasion._replace(in_place=not differs, defaults=defaults)
+            self._turns.tell(series, occasion, how, value if differs else [], is_held)
         return held if is_held else value
 
 
 def _may_change(value: object, digest: Digest) -> bool:
     return not (type(value) in _IMMUTABLE or digest.has_tensors or digest.is_opaque)
+
+
+def _only_iterates(iterator: object) -> bool:
+    """Would a generator do in its place, whatever it is handed to? A file or a cursor has other uses."""
+    names = {name for owner in type(iterator).__mro__ for name in vars(owner)} | own_attributes(iterator).keys()
+    others = {name for name in names if not name.startswith("_") or name in ("__enter__", "__len__")} - {"next"}
+    return type(iterator) is GeneratorType or not others

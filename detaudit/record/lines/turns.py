@@ -10,13 +10,13 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from detaudit.record.frames import true_caller
-from detaudit.record.lines.callees import library_of, unused_seed_argument
+from detaudit.record.lines.callees import library_behind, unused_seed_argument
 from detaudit.record.lines.digests import Digests
 from detaudit.record.lines.keeping import FirstValue, kind_of_items
 from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.spool import Spool
 from detaudit.record.log.event_log import EventLog
-from detaudit.terms import Differs
+from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
 from detaudit.trace.sites import Kind
 from detaudit.trace.visits import records_in
@@ -40,6 +40,7 @@ class Occasion(NamedTuple):
     ran_ops: bool = False
     is_set: bool = False
     in_place: bool = False
+    defaults: tuple[Frame, ...] = ()
 
 
 @dataclass
@@ -125,7 +126,8 @@ class Turns:
             items=kind_of_items(items),
             is_set=occasion.is_set,
             in_place=occasion.in_place,
-            library="" if callee is None else library_of(callee),
+            library="" if callee is None else library_behind(callee, self._digests),
+            defaults=occasion.defaults,
             seed_argument=""
             if callee is None
             else unused_seed_argument(callee, occasion.positional, occasion.keywords),

@@ -26,6 +26,7 @@ FIELDS = {
     "turn": 2, "choice": "BLOCK: 16", "compiling": True,
     "run": 1, "statement": StatementKey(FRAME.file, 3), "expression": Expression(FRAME.file, (3, 4, 3, 8), "f(x)"),
     "differs": Differs.ORDER, "items": notes.Items.KEYS, "name": "head.bias", "role": "buffer",
+    "defaults": (FRAME,),
     **dict.fromkeys(("held", "in_state_dict"), True),
     **dict.fromkeys(("writes", "within", "sure", "varied", "steady", "certain", "raises"), True),
 }  # fmt: skip
