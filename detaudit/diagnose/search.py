@@ -157,7 +157,7 @@ class Search:
             parting = last_file_test(earlier, effect) or effect
             new = [Suspect.of(parting, from_found_files(parting), effect)]
         elif not new and effect:
-            first = likeliest(earlier, effect)
+            first = likeliest(self._sources.without_idle_draws(earlier, effect, self.holds, self.last), effect)
             if first.site.kind is Kind.COMPILED and first.symptom is Symptom.OPAQUE and self._look_inside_graphs():
                 return True
             if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_causes_without_events(first):

@@ -8,10 +8,10 @@ did not.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from detaudit.causes.origin import Origin
+from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm
 from detaudit.causes.source import Source
-from detaudit.causes.table import from_source
+from detaudit.causes.table import from_source, from_traces
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.runner import Runner
@@ -59,10 +59,13 @@ class Sources:
             if pins:
                 new[0].holds |= acted
             return new, round if pins else None
+        # Holding a statement's whole value would hide any other fault in its inputs, so that is kept only if needed.
+        whole = {note.statement for note in probes if not (note.library or note.is_set)}
+        narrow = {key: Hold(HoldKind.LINE, key, key in whole and key in chain.roots) for key in sources}
         # With several, one may only have been handed to a call that does not use it. The last go first, since holding
         # one that carries an earlier one's value would make that look needless.
         for key in list(sources)[::-1] if len(sources) > 1 else ():
-            rest = frozenset(lines[other] for other in sources if other != key)
+            rest = frozenset(narrow[other] for other in sources if other != key)
             if rest and _is_steady(
                 entry, pins, without := self._play("checking that each source matters", holds | pins | rest)
             ):
@@ -71,7 +74,7 @@ class Sources:
         self._named |= sources.keys()
         others = frozenset(hold for hold in pins if hold.kind is not HoldKind.VALUES)
         return [
-            replace(new[0], hypothesis=from_source(entry, source), holds=others | {lines[key]}, source=source)
+            replace(new[0], hypothesis=from_source(entry, source), holds=others | {narrow[key]}, source=source)
             for key, source in sources.items()
         ], round
 
@@ -94,6 +97,20 @@ class Sources:
             steady = narrow
         located = [replace(suspect, source=s, holds=frozenset([hold])) for s, hold in zip(sources, own, strict=True)]
         return located or [suspect], steady
+
+    def without_idle_draws(self, origins: list[Origin], effect: Origin, holds: Holds, last: Round) -> list[Origin]:
+        """Leave out the draws from a shared generator that do not feed `effect`, such as those for a task's delay.
+
+        Running tasks in turn steadies all that they do, so that alone would confirm any of them.
+        """
+        draws = [o for o in origins if o.symptom is Symptom.SHARED and o.site.kind is Kind.DRAW and o.site.frame]
+        if not draws or not from_traces(effect).pattern.from_python:
+            return origins
+        found = self._chain(effect, holds | {Hold(HoldKind.ARRAYS)}, last)
+        if not found or not found[1].roots:
+            return origins
+        idle = {id(draw) for draw in draws if found[0].statement_at(draw.site.stack) not in found[1].feeds}
+        return [origin for origin in origins if id(origin) not in idle]
 
     def follow_seed(self, suspect: Suspect, holds: Holds, last: Round) -> None:
         """Find the line that a differing seed comes from, unless the line that seeds has it from no variable."""

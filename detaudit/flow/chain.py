@@ -64,7 +64,7 @@ class LineFlow:
     def chain(self, stack: tuple[Frame, ...], *, differed: bool) -> Chain:
         """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there."""
         walk = _Backtrack(self)
-        entry = self._entry(stack)
+        entry = self.statement_at(stack)
         pairs = self.pairs.of.get(entry, []) if entry else self.handed_back
         starts = [pair for pair in pairs if pair.inputs or pair.outputs or self.returns(pair)][:MAX_STARTS]
         if entry:
@@ -73,13 +73,26 @@ class LineFlow:
             walk.by_names(entry, None, everywhere=not differed)
         else:
             # Once one tensor differs most do, so only the first visit is followed through tensors.
-            for index, pair in enumerate(starts or pairs[:1]):
+            lazy = self._fed_lazily(stack)
+            for index, pair in enumerate(starts or ([] if lazy else pairs[:1])):
                 walk.by_values(pair, tensors=not index or not entry)
+            for index, pair in enumerate(lazy):
+                walk.chain.feeds.setdefault(pair.statement, entry)
+                walk.by_values(pair, tensors=not index)
             for pair in pairs[-1:] if entry else ():  # it may have run more often in one run
                 walk.by_branches(pair)
         return walk.finish()
 
-    def _entry(self, stack: tuple[Frame, ...]) -> StatementKey | None:
+    def _fed_lazily(self, stack: tuple[Frame, ...]) -> list[Pair]:
+        """What the user's functions hand to a generator expression, which runs when another statement asks it to."""
+        users = [frame for frame in stack if frame.user]
+        asking = self.statement_at(tuple(users[:-1])) if users and users[-1].function == "<genexpr>" else None
+        if asking is None or asking == self.statement_at(stack):
+            return []
+        return [each for pair in self.pairs.of.get(asking, ()) for each in self.returns(pair)][:MAX_STARTS]
+
+    def statement_at(self, stack: tuple[Frame, ...]) -> StatementKey | None:
+        """That of the user's innermost line."""
         users = [frame for frame in stack if frame.user]
         if not users:
             return None

@@ -122,6 +122,40 @@ SOURCES = {
             return x * torch.tensor(rows)
         """,
     ),
+    "a queue behind a generator expression that another line walks": (
+        "box.get",
+        "order",
+        """
+        def arrivals():
+            box = queue.Queue()
+            for number in range(12):
+                threading.Thread(target=lambda n: elsewhere.dawdle() or box.put([n * 1.5]), args=(number,)).start()
+            for _ in range(12):
+                yield box.get()  # source
+        def joined(batches):
+            found = []
+            for batch in batches:
+                found.append(batch)
+            return torch.cat(found)
+        def function(x):
+            return x * joined(torch.tensor(row) for row in arrivals())
+        """,
+    ),
+    "tasks that share a generator only for their delays": (
+        "futures.as_completed",
+        "order",
+        """
+        def task(number):
+            delay = random.random() / 1000
+            time.sleep(delay), elsewhere.dawdle()
+            return number
+        def function(x):
+            with futures.ThreadPoolExecutor(12) as pool:
+                jobs = [pool.submit(task, number) for number in range(12)]
+                numbers = [job.result() for job in futures.as_completed(jobs)]  # source
+            return x * torch.tensor(numbers)
+        """,
+    ),
     "a value that a queue only carries": (
         "uuid.uuid4",
         "values",
@@ -331,6 +365,34 @@ def test_two_sources_are_both_named(tmp_path, use):
     program = Program(tmp_path, text)
     report = program.audit()
     assert sorted(brief(report, "line", "confirmed")) == [(line, True) for line in program.lines()] and report.explained
+
+
+def test_a_source_does_not_hide_an_unseeded_generator_in_its_input(tmp_path):
+    text = """
+    def function(x):
+        points = np.random.default_rng().random(12).tolist()  # draw
+        points = elsewhere.shuffled(points)  # source
+        return x * torch.tensor(points)
+    """
+    program = Program(tmp_path, text)
+    report = program.audit()
+    expected = [("outside-input", *program.lines()), ("random-state", *program.lines("draw"))]
+    assert sorted(brief(report, "cause", "line")) == expected and report.explained
+
+
+def test_of_the_lines_that_share_a_generator_with_a_thread_the_one_that_feeds_is_named(tmp_path):
+    text = """
+    def function(x):
+        thread = threading.Thread(target=lambda: [random.random() for _ in elsewhere.some(range(9000))])
+        thread.start()
+        thread.join()
+        label = random.choice("abc")
+        scale = random.random()  # source
+        return x * scale
+    """
+    program = Program(tmp_path, text)
+    report = program.audit()
+    assert brief(report, "cause", "line") == [("random-state", *program.lines())] and report.explained
 
 
 def test_a_source_does_not_hide_a_kernel_on_its_way(tmp_path, racy_kernels):

@@ -32,7 +32,7 @@ _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 class Draws:
     """A generator's draws since it was last seeded. They all follow from its state at the first."""
 
-    __slots__ = ("callers", "latest", "seeding", "state", "thread")
+    __slots__ = ("callers", "latest", "other", "seeding", "state", "thread")
 
     def __init__(self, seeding: Seeding) -> None:
         self.seeding = seeding
@@ -40,6 +40,7 @@ class Draws:
         self.callers: dict[object, LoggedSite | None] = {}
         self.thread = 0
         self.latest: LoggedSite | None = None
+        self.other: LoggedSite | None = None  # the latest draw of a thread other than `thread`
 
 
 class PythonGenerators:
@@ -205,7 +206,9 @@ class PythonGenerators:
             return self._own.get(site.place) or self._own.setdefault(site.place, self._make(seeded))
         if site:
             if draws.thread not in (0, ident):
-                self._seeds.shared(site, earlier=draws.latest)
+                draws.other = draws.latest
+            if draws.other:
+                self._seeds.shared(site, earlier=draws.other)
             draws.thread, draws.latest = ident, site
         return None
 

@@ -89,7 +89,7 @@ class Seeds:
             self.shared(site)
 
     def shared(self, site: LoggedSite, generator: int = 0, earlier: LoggedSite | None = None) -> None:
-        """Note that another thread drew from this generator last, at `earlier`."""
+        """Note that another thread has drawn from this generator, at `earlier`."""
         if site.random and not (site.seeding or in_pool(site.stack)):
             self._turns[generator] = hash((self._turns.get(generator, 0), self._log.thread().number))
         if (site, earlier) not in self._noted:
