@@ -9,7 +9,7 @@ from typing import Any
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
 from detaudit.compare.collectives import Senders
 from detaudit.terms import Phase, Role
-from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Value
+from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Value, is_partial
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 
@@ -70,9 +70,12 @@ class Pools:
         renamed: dict[int, int] = {}
         fresh: set[int] = set()
         outside: _Outside = {}
+        whole: dict[int, Value] = {}  # by storage, what a pool's op has filled it with
         for event in events:
             if outside or event.site.kind in _EXPOSING:
                 self._follow_outside(trace, run, event, outside)
+            if whole or event.site.pooled:
+                self._follow_views(trace, run, event, whole)
             if event.site.pooled:
                 self._add(trace, run, event)
                 if event.site.kind is not Kind.EXIT:
@@ -151,6 +154,19 @@ class Pools:
             outside |= {value[STORAGE]: (None, value) for value in event.outputs}
         elif kind is Kind.HANDOVER:
             outside |= {value[STORAGE]: (event.site, value) for value in event.inputs}
+
+    def _follow_views(self, trace: Trace, run: int, event: Event, whole: dict[int, Value]) -> None:
+        """Of equal tensors, both runs should take the same parts."""
+        is_op = event.site.kind is Kind.OP and event.site.pooled
+        for slot, value in enumerate(event.inputs if is_op else ()):
+            if (was := whole.get(value[STORAGE])) and (was[FORM], was[OFFSET]) != (value[FORM], value[OFFSET]):
+                self._count(trace, run, event, Symptom.VIEW, (slot, was[FINGERPRINT]), [value], slots=[slot])
+        for value in event.inputs if event.site.kind is Kind.HANDOVER else ():
+            whole.pop(value[STORAGE], None)
+        for value in () if event.site.kind is Kind.EXIT else event.outputs:
+            whole.pop(value[STORAGE], None)
+            if is_op and value[STORAGE] > 0 and not is_partial(value):
+                whole[value[STORAGE]] = value
 
     def _follow_allocations(self, trace: Trace, event: Event) -> None:
         if event.site.kind is Kind.OP:

@@ -132,9 +132,12 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
         return test
     # A value can only have caused it by a way round torch: through Python, a thread, a process or outside code.
     unseen = effect.symptom in (Symptom.UNSEEN_WRITE, Symptom.OPAQUE) or effect.symptom.is_received
+    # What another process has received may be the echo of an entry, which is followed back through Python anyway.
+    earlier = [origin for origin in earlier if not (origin.adopted and effect.symptom is Symptom.ENTRY)]
     for origin in earlier:
         indirect = not origin.symptom.is_direct and not origin.symptom.is_received
-        if indirect and (origin.left_torch or unseen) and holds_of(origin):
+        is_pooled_view = origin.symptom is Symptom.VIEW and origin.site.pooled  # it is held at its source
+        if indirect and (origin.left_torch or unseen) and (holds_of(origin) or is_pooled_view):
             return origin
     for origin in earlier:
         elsewhere = origin.site.pooled or origin.process != effect.process

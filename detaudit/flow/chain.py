@@ -208,8 +208,11 @@ class _Backtrack:
         flow, pairs, key = self._flow, self._pairs, pair.statement
         found = pairs.makers(pair, values)
         statement, writers = flow.statement(key), flow.writers(key, name)
-        if not found and pair.caller and statement and _first_part(name) in statement.parameters - {"self"}:
-            found = [pair.caller]
+        if not found and statement and _first_part(name) in statement.parameters - {"self"}:
+            if pair.caller is None and _has_tensors(values):  # a pool handed it over, and its ops tell where it is from
+                self._inherits.add(key)
+                return None
+            found = [pair.caller] if pair.caller else []
         if not found:
             earlier = [each for writer in writers for each in pairs.of[writer] if each.is_before(pair)]
             found = [each for each in earlier if any(name.startswith(made) for made in each.outputs)][-1:]

@@ -11,6 +11,7 @@ from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
 _OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
+TASK_LOOPS = (*_POOL_LOOPS, _OTHER_LOOPS[0])  # these give a task to whichever worker is free
 
 
 class Depth(StrEnum):

@@ -62,6 +62,19 @@ SOURCES = {
             return part.sum() * 2
         """,
     ),
+    "a size in a thread": (
+        "os.urandom",
+        "values",
+        """
+        class Trim(nn.Module):
+            def forward(self, x):
+                count = 1 + int.from_bytes(os.urandom(3), "big") % 4000  # source
+                return x + torch.ones(4000)[:count].sum()
+        def function(x):
+            with futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(Trim(), x).result()
+        """,
+    ),
     "an index": (
         "os.urandom",
         "values",
@@ -378,6 +391,20 @@ def test_a_source_does_not_hide_an_unseeded_generator_in_its_input(tmp_path):
     report = program.audit()
     expected = [("outside-input", *program.lines()), ("random-state", *program.lines("draw"))]
     assert sorted(brief(report, "cause", "line")) == expected and report.explained
+
+
+def test_an_unseeded_generator_in_a_task_is_held_whichever_worker_gets_that(tmp_path):
+    text = """
+    def task(number):
+        elsewhere.dawdle()
+        return np.random.default_rng().random()  # source
+    def function(x):
+        with futures.ThreadPoolExecutor(12) as pool:
+            return x * torch.tensor(list(pool.map(task, range(12))))
+    """
+    program = Program(tmp_path, text)
+    report = program.audit()
+    assert brief(report, "cause", "line") == [("random-state", *program.lines())] and report.explained
 
 
 def test_of_the_lines_that_share_a_generator_with_a_thread_the_one_that_feeds_is_named(tmp_path):

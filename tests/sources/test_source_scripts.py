@@ -107,3 +107,19 @@ def test_a_set_of_strings_is_named_beside_a_timer_and_sorting_it_is_verified(tmp
     assert fix["verified"] and [edit["code"] for edit in fix["edits"]] == ["sorted(words)"]
     path.write_text(with_edits(path.read_text(), fix["edits"]))
     assert printed(path) == printed(path)
+
+
+def test_a_value_that_goes_on_to_a_pool_is_named_at_its_source(tmp_path):
+    text = """
+    import multiprocessing
+    def squash(rows):
+        return (rows + 1).tanh()
+    if __name__ == "__main__":
+        order = elsewhere.shuffled(range(12))  # source
+        torch.save(torch.tensor(order) / 9, path := os.path.join(tempfile.mkdtemp(dir="."), "rows.pt"))
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(torch.cat(pool.map(squash, [part.clone() for part in torch.load(path).chunk(4)])).tolist())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer

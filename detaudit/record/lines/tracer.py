@@ -164,6 +164,8 @@ class Tracer:
         caller = None if frame is None else self._running[frame].id
         times = running.start, time.monotonic_ns()
         process = self._spool.process()
+        if caller and caller[0] != os.getpid() and not process:  # it only made the pool, and gave no task its arguments
+            caller = None
         self._spool.add(
             LineVisit(running.id, statement.key, process, caller, *times, running.inputs, outputs, then, is_last)
         )

@@ -1,6 +1,8 @@
 """Notes how generators are seeded, and supplies fixed seeds where the plan holds one."""
 
 import inspect
+import sys
+import threading
 from collections import Counter
 from types import FrameType
 
@@ -12,7 +14,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
 from detaudit.trace.plan import HoldKind, TrialRun
-from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
+from detaudit.trace.sites import TASK_LOOPS, Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
 
 
 class Seeds:
@@ -21,6 +23,7 @@ class Seeds:
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[Place | SeedPlace] = Counter()
         self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
+        self._tasks: dict[int, tuple[FrameType, Counter[Place | SeedPlace]]] = {}  # each thread's latest
         self._noted: set[object] = set()
         self._turns: dict[int, int] = {}  # by generator, since replicas on separate devices draw in any order
 
@@ -49,8 +52,18 @@ class Seeds:
         if replica := self._log.thread().replica:  # they come here in any order, so each has seeds of its own
             earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
             self._in_replicas[place, replica] += 1
+        elif self._log.thread().pooled and (task := _task(sys._getframe())):  # any worker may get it
+            earlier = self._count_in(task, place)
         # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
+
+    def _count_in(self, task: FrameType, place: Place | SeedPlace) -> int:
+        """How often this task has come to `place` before."""
+        latest, counts = self._tasks.get(threading.get_ident(), (None, Counter()))
+        counts = counts if latest is task else Counter()
+        self._tasks[threading.get_ident()] = task, counts
+        counts[place] += 1
+        return counts[place] - 1
 
     def at_start(self, family: str) -> int | None:
         seeding = Seeding(family=family, how=Seeded.NEVER)
@@ -95,3 +108,14 @@ class Seeds:
         if (site, earlier) not in self._noted:
             self._noted.add((site, earlier))
             self._log.note(SharedDraw(site=site, step=self._log.step, earlier=earlier))
+
+
+def _task(frame: FrameType | None) -> FrameType | None:
+    """The call of a pool's task that `frame` is part of."""
+    outermost = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file.endswith(TASK_LOOPS) and frame.f_code.co_name.endswith("worker"):
+            return outermost
+        outermost, frame = outermost if is_stdlib(file) or is_own(file) else frame, frame.f_back
+    return None
