@@ -39,6 +39,11 @@ class Source:
         return ast.unparse(node.func) if isinstance(node, ast.Call) and self.probe and self.probe.library else None
 
     @property
+    def _is_in_turns(self) -> bool:
+        """Is all that was seen that threads find a variable in another state?"""
+        return self.pooled and bool(self.name) and not self.call
+
+    @property
     def headline(self) -> str:
         probe = self.probe
         if probe and probe.is_set:
@@ -50,7 +55,7 @@ class Source:
             return f"`{self.call}` left what it changes with {left}, for the same arguments"
         if probe and self.call:
             return f"`{self.call}` gave {_GAVE[probe.differs]} for the same arguments"
-        if self.name and self.pooled:
+        if self._is_in_turns:
             return f"threads or tasks find `{self.name}` in another state in each run"
         if self.name:
             return f"`{self.name}` differs here, and none of your lines was seen to make it so"
@@ -71,7 +76,7 @@ class Source:
             return f"It takes `{probe.seed_argument}=` and was given none, so no global seed need reach it."
         if probe and probe.differs is Differs.ORDER:
             return "Nothing fixes that order: it may follow timing, the file system or a hash table."
-        if self.name and self.pooled:
+        if self._is_in_turns:
             return "They come to this line in an order that depends on timing."
         if probe and probe.library and probe.library not in sys.stdlib_module_names:
             return f"`{probe.library}` has state of its own, such as a generator, that no seed of yours has reached."
@@ -81,14 +86,14 @@ class Source:
     def advice(self) -> Advice:
         probe = self.probe
         if probe is None:
-            return advice.IN_THREADS if self.pooled and self.name else advice.FIXED_VALUE
+            return advice.IN_THREADS if self._is_in_turns else advice.FIXED_VALUE
         if probe.seed_argument:
             return advice.seed_argument(probe.expression, probe.seed_argument)
         if probe.library == "numba":
             return advice.SEED_NUMBA
         if probe.differs is Differs.ORDER:
             return advice.order(probe, self.call)
-        if self.pooled and self.name:
+        if self._is_in_turns:
             return advice.IN_THREADS
         is_library = probe.library and probe.library not in sys.stdlib_module_names
         return advice.own_seeding(probe.library) if is_library else advice.FIXED_VALUE

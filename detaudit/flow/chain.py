@@ -7,10 +7,10 @@ alone, and what it then meets is only a candidate for holding.
 
 import functools
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from detaudit.flow.pairs import Pair, Pairs, Values
+from detaudit.flow.pairs import RUNS, Pair, Pairs, Values
 from detaudit.terms import Frame
 from detaudit.trace.statements import Statement, StatementKey, Statements
 from detaudit.trace.visits import RETURNED
@@ -59,7 +59,7 @@ class LineFlow:
         return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
 
     def is_pooled(self, key: StatementKey) -> bool:
-        return any(not visit.process for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
+        return any(pair.is_pooled for pair in self.pairs.of.get(key, ()))
 
     def chain(self, stack: tuple[Frame, ...], *, differed: bool) -> Chain:
         """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there."""
@@ -198,7 +198,10 @@ class _Backtrack:
             if tensors or not _has_tensors(values):
                 found = self._makers(pair, name, values)
                 causes += found or ()
-                unexplained = unexplained or (name if found == [] else "")
+                # Threads that take turns at one line explain nothing to each other.
+                own = pair.statement if pair.is_pooled else None
+                if found is not None and all(each.statement == own for each in found):
+                    unexplained = unexplained or name
         for maker in self._opaque_makers(pair):
             causes += [maker] if maker.inputs else []
         return causes + returns, unexplained
@@ -237,6 +240,8 @@ class _Backtrack:
         for maker in self._opaque_makers(root):
             self._add(maker.statement, key)
         sharing = [pair for pair in self._pairs.all if pair.opaque & root.opaque] if root.opaque else []
+        if sharing and _is_reordered(self._pairs.of[key]):  # whatever else they do only sets the timing
+            sharing = [pair for pair in sharing if pair.inputs]
         for pair in (*sharing, *(each for each in flow.handed_back if flow.is_pooled(each.statement))):
             if pair.statement not in self.chain.feeds and pair.starts_by_end_of(root):
                 self._add(pair.statement, key)
@@ -267,6 +272,16 @@ def _is_made_by(values: Values, makers: list[Pair]) -> bool:
     return any(
         [seen and seen.fingerprint for seen in made] == prints for each in makers for made in each.outputs.values()
     )
+
+
+def _is_reordered(pairs: list[Pair]) -> bool:
+    """Did a statement give the same values in both runs: one in each visit, or gathered by its last?"""
+    runs = [[visit for pair in pairs if (visit := pair.visits[run])] for run in RUNS]
+    given = [Counter(seen.fingerprint for visit in visits for seen in visit.outputs.values()) for visits in runs]
+    gathered = [
+        Counter(part for v in visits[-1:] for seen in v.outputs.values() for part in seen.parts) for visits in runs
+    ]
+    return any(first and first == second for first, second in (given, gathered))
 
 
 def _has_tensors(values: Values) -> bool:

@@ -27,6 +27,10 @@ class Pair:
     def is_alone(self) -> bool:
         return None in self.visits
 
+    @property
+    def is_pooled(self) -> bool:
+        return any(not visit.process for visit in self.visits if visit)
+
     @cached_property
     def inputs(self) -> dict[str, Values]:
         """Those that differ, or are too large to tell."""

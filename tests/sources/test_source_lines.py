@@ -135,6 +135,32 @@ SOURCES = {
             return x * torch.tensor(rows)
         """,
     ),
+    "a queue that timers fill": (
+        "box.get",
+        "order",
+        """
+        def function(x):
+            box, taken = queue.Queue(), []
+            for number in range(12):
+                threading.Timer(os.urandom(1)[0] / 5e3, box.put, [number]).start()
+            for number in range(12):
+                taken.append(box.get())  # source
+            return x * torch.tensor(taken)
+        """,
+    ),
+    "an order that a queue only carries": (
+        "elsewhere.shuffled",
+        "order",
+        """
+        def function(x):
+            box, taken = queue.Queue(), []
+            for number in elsewhere.shuffled(range(12)):  # source
+                box.put(number)
+            for _ in range(12):
+                taken.append(box.get())
+            return x * torch.tensor(taken)
+        """,
+    ),
     "a queue behind a generator expression that another line walks": (
         "box.get",
         "order",

@@ -52,7 +52,7 @@ class Seeds:
         if replica := self._log.thread().replica:  # they come here in any order, so each has seeds of its own
             earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
             self._in_replicas[place, replica] += 1
-        elif self._log.thread().pooled and (task := _task(sys._getframe())):  # any worker may get it
+        elif task := _task(sys._getframe()):  # any worker may get it
             earlier = self._count_in(task, place)
         # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
