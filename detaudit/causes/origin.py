@@ -65,7 +65,9 @@ class Origin:
 
     def follows(self, other: "Origin") -> bool:
         """Could this difference have come from `other`?"""
-        unordered = other.process != self.process or other.site.pooled or self.site.pooled
+        if other.process == self.process and other.site.pooled and not self.site.pooled:
+            return other.step <= self.step
+        unordered = other.process != self.process or self.site.pooled
         return other is not self and (unordered or other.position < self.position)
 
 

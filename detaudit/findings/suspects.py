@@ -134,16 +134,15 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     unseen = effect.symptom in (Symptom.UNSEEN_WRITE, Symptom.OPAQUE) or effect.symptom.is_received
     # What another process has received may be the echo of an entry, which is followed back through Python anyway.
     earlier = [origin for origin in earlier if not (origin.adopted and effect.symptom is Symptom.ENTRY)]
+    adopted = [o for o in earlier if o.adopted and not any(frame.file.endswith(_SENDING) for frame in o.site.stack)]
     for origin in earlier:
         indirect = not origin.symptom.is_direct and not origin.symptom.is_received
         is_pooled_view = origin.symptom is Symptom.VIEW and origin.site.pooled  # it is held at its source
         if indirect and (origin.left_torch or unseen) and (holds_of(origin) or is_pooled_view):
-            return origin
-    for origin in earlier:
-        elsewhere = origin.site.pooled or origin.process != effect.process
-        if elsewhere and origin.adopted and not any(frame.file.endswith(_SENDING) for frame in origin.site.stack):
-            return origin
-    return effect
+            # In pooled work, a call seems to have written unseen if memory that differs was adopted inside it.
+            around = origin.site.pooled and origin.symptom is Symptom.UNSEEN_WRITE and origin.site.boundary
+            return next((o for o in adopted if around and o.site.pooled and o.site.boundary == around), origin)
+    return next((o for o in adopted if o.site.pooled or o.process != effect.process), effect)
 
 
 def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:

@@ -75,6 +75,19 @@ SOURCES = {
                 return pool.submit(Trim(), x).result()
         """,
     ),
+    "bytes that a thread adopts": (
+        "os.urandom",
+        "values",
+        """
+        class Salt(nn.Module):
+            def forward(self, x):
+                data = bytearray(os.urandom(12))  # source
+                return x + torch.frombuffer(data, dtype=torch.uint8) / 9
+        def function(x):
+            with futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(Salt(), x).result()
+        """,
+    ),
     "an index": (
         "os.urandom",
         "values",

@@ -123,3 +123,20 @@ def test_a_value_that_goes_on_to_a_pool_is_named_at_its_source(tmp_path):
     path = program(tmp_path, text)
     answer = audit(path)
     assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
+
+
+def test_a_thread_that_meets_a_difference_steps_later_is_not_blamed(tmp_path):
+    text = """
+    torch.manual_seed(0)
+    model = nn.Linear(12, 1)
+    for step in range(2):
+        order = elsewhere.shuffled(range(12))  # source
+        model(torch.ones(12)).sum().backward()
+        model.weight.data += torch.tensor(order)
+    model(torch.ones(12)).sum().backward()
+    with futures.ThreadPoolExecutor(2) as pool:
+        print(torch.cat(list(pool.map(model, torch.eye(12).chunk(2)))).tolist())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
