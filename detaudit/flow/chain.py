@@ -58,6 +58,12 @@ class LineFlow:
         visits = (visit for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
         return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
 
+    def varies_in_python(self, key: StatementKey) -> bool:
+        """Did it branch another way, or give a differing value that is not just a tensor?"""
+        pairs = self.pairs.of.get(key, ())
+        outputs = (seen for pair in pairs for values in pair.outputs.values() for seen in values if seen)
+        return any(pair.branches for pair in pairs) or any(seen.parts or not seen.has_tensors for seen in outputs)
+
     def is_pooled(self, key: StatementKey) -> bool:
         return any(pair.is_pooled for pair in self.pairs.of.get(key, ()))
 

@@ -1,7 +1,7 @@
 """Picks the sources from a chain, by what was seen when its statements were held."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from detaudit.causes.source import Source
@@ -34,8 +34,11 @@ def unconfirmed_source(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -
 
 
 def set_source(flow: LineFlow, chain: Chain) -> Source | None:
-    """The statement that depends on hashes: a root that walks through a set or calls `hash`, or the only root."""
-    for key in (*chain.roots, *chain.feeds):
+    """The statement that depends on hashes: one that walks through a set or calls `hash`, or else the only root.
+
+    A root where only tensors differ is none, since they may have come to it unseen, as a gradient does.
+    """
+    for key in (*chain.roots, *chain.feeds, *_loops_around(flow, chain)):
         statement, sets = flow.statement(key), flow.sets_at(key)
         nodes = [*statement.nodes, *statement.expressions()] if statement else []
         if found := next((each for node in nodes for each in walked_by(node) if _is_set(each, sets)), None):
@@ -44,6 +47,7 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
         if key in chain.roots and any(isinstance(node, ast.Call) and called_name(node) == "hash" for node in nodes):
             return Source(frame=flow.frame(key), route=_route(flow, chain, key))
     roots = list(chain.roots)
+    roots = roots if all(map(flow.varies_in_python, roots)) else []
     return Source(frame=flow.frame(roots[0]), route=_route(flow, chain, roots[0])) if len(roots) == 1 else None
 
 
@@ -91,6 +95,14 @@ def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Pr
         name=chain.roots.get(key, ""),
         pooled=flow.is_pooled(key),
     )
+
+
+def _loops_around(flow: LineFlow, chain: Chain) -> Iterator[StatementKey]:
+    """Those around the roots, innermost first. Visits in a thread have no order, so a loop's own may all look equal."""
+    for root in chain.roots:
+        for each in reversed(dict.fromkeys(flow.file(root.file).by_line.values())):
+            if isinstance(each.nodes[0], ast.For) and root.line in each.decides:
+                yield each.key
 
 
 def _attributes(flow: LineFlow, chain: Chain) -> set[str]:

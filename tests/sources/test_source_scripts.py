@@ -140,3 +140,35 @@ def test_a_thread_that_meets_a_difference_steps_later_is_not_blamed(tmp_path):
     path = program(tmp_path, text)
     answer = audit(path)
     assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
+
+
+@pytest.mark.long
+def test_a_set_in_a_threads_backward_is_not_blamed_on_the_update(tmp_path):
+    text = """
+    class Bend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+        @staticmethod
+        def backward(ctx, grad):
+            for name in {"sin", "cos", "tanh", "sigmoid", "atan", "erf", "neg", "abs"}:  # source
+                grad = grad + getattr(torch, name)(grad)
+            return grad
+    def train():
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        for step in range(2):
+            output = model(torch.ones(4))
+            output = Bend.apply(output)  # source
+            output.square().sum().backward()
+            for parameter in model.parameters():
+                with torch.no_grad():
+                    parameter -= parameter.grad
+        print(model.bias.tolist())
+    (thread := threading.Thread(target=train)).start()
+    thread.join()
+    """
+    path = program(tmp_path, text)
+    answer = audit(path, preloaded="held")
+    ((cause, line),) = answer.brief("cause", "line")
+    assert cause == "hash-order" and line in marked(path), answer
