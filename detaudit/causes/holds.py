@@ -52,4 +52,4 @@ def everywhere(kind: HoldKind) -> Callable[[Origin], list[Hold]]:
 
 def _in_turn(origin: Origin) -> list[Hold]:
     """A value with no inputs is known by its turn, which is the same in each run only if a pool has one worker."""
-    return [Hold(HoldKind.SERIAL)] if in_process_pool(origin.site.stack) else []
+    return [Hold(HoldKind.ONE_WORKER)] if in_process_pool(origin.site.stack) else []

@@ -42,6 +42,7 @@ class HoldKind(StrEnum):
     HASH_SEED = "hash-seed"
     TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
     SERIAL = "serial"  # the program's threads run one after another
+    ONE_WORKER = "one worker"  # each pool of processes has a single one
     IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
     WAIT = "wait"  # this place waits for the queued work that it clashes with
     FINISH = "finish"  # the host waits for the copy that this place queues

@@ -172,3 +172,22 @@ def test_a_set_in_a_threads_backward_is_not_blamed_on_the_update(tmp_path):
     answer = audit(path, preloaded="held")
     ((cause, line),) = answer.brief("cause", "line")
     assert cause == "hash-order" and line in marked(path), answer
+
+
+def test_threads_inside_a_pools_task_are_named_beside_a_timer(tmp_path):
+    text = """
+    import multiprocessing
+    def task(rows):
+        started = time.perf_counter()
+        with futures.ThreadPoolExecutor(12) as threads:
+            jobs = [threads.submit(lambda n: elsewhere.dawdle() or n, n) for n in range(12)]
+            arrivals = [job.result() for job in futures.as_completed(jobs)]  # source
+        summary = dict(arrivals=arrivals, took=time.perf_counter() - started)
+        return rows + torch.tensor(summary["arrivals"])
+    if __name__ == "__main__":
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(torch.cat(pool.map(task, [torch.full((12,), n / 2) for n in range(4)])).tolist())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer

@@ -22,6 +22,7 @@ _POOLS = {
     "concurrent.futures.process": "ProcessPoolExecutor",
     "multiprocessing.pool": "Pool",
 }
+_OF_THREADS = ("ThreadPoolExecutor", "ThreadPool")
 _BY_ARRIVAL = {"concurrent.futures": ("as_completed", "wait"), "multiprocessing.pool": ("imap_unordered",)}
 
 
@@ -36,7 +37,7 @@ class Threads:
         wrap(undo, threading.Thread, "start", self._start)
         for module, names in _BY_ARRIVAL.items():
             when_imported(undo, module, partial(self._watch_arrivals, undo, names))
-        if self._serial:
+        if self._serial or self._log.plan.has_hold(HoldKind.ONE_WORKER):
             for module, pool in _POOLS.items():
                 when_imported(undo, module, partial(self._limit, undo, pool))
 
@@ -49,9 +50,14 @@ class Threads:
             self._log.note_once(ByArrival())
         return original(*args, **kwargs)
 
-    @staticmethod
-    def _limit(undo: ExitStack, name: str, module: ModuleType) -> None:
-        wrap(undo, getattr(module, name), "__init__", _one_worker)
+    def _limit(self, undo: ExitStack, name: str, module: ModuleType) -> None:
+        wrap(undo, getattr(module, name), "__init__", self._one_worker)
+
+    def _one_worker(self, original: Callable[..., None], pool: object, /, *args: Any, **kwargs: Any) -> None:
+        if not self._serial and any(kind.__name__ in _OF_THREADS for kind in type(pool).__mro__):
+            return original(pool, *args, **kwargs)
+        rest = {name: value for name, value in kwargs.items() if name not in ("max_workers", "processes")}
+        return original(pool, 1, *args[1:], **rest)
 
     def _start(self, original: Callable[..., None], started: threading.Thread, /) -> None:
         log, run = self._log, started.run
@@ -83,8 +89,3 @@ class Threads:
             context = replace(scope.context, stack=log.stack(scope, frame), sites=None)
             log.remember(key, context, scope, frame)
         return Scope(None, context, None)
-
-
-def _one_worker(original: Callable[..., None], pool: object, /, *args: Any, **kwargs: Any) -> None:
-    rest = {name: value for name, value in kwargs.items() if name not in ("max_workers", "processes")}
-    original(pool, 1, *args[1:], **rest)
