@@ -5,6 +5,7 @@ difference that feeds nothing, such as a timer's, is never met. Where visits wen
 alone, and what it then meets is only a candidate for holding.
 """
 
+import ast
 import functools
 import re
 from collections import Counter, defaultdict, deque
@@ -58,6 +59,11 @@ class LineFlow:
         visits = (visit for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
         return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
 
+    def loops_around(self, key: StatementKey) -> list[StatementKey]:
+        """Innermost first."""
+        others = reversed(dict.fromkeys(self.file(key.file).by_line.values()))
+        return [s.key for s in others if isinstance(s.nodes[0], ast.For | ast.While) and key.line in s.decides]
+
     def varies_in_python(self, key: StatementKey) -> bool:
         """Did it branch another way, or give a differing value that is not just a tensor?"""
         pairs = self.pairs.of.get(key, ())
@@ -87,6 +93,8 @@ class LineFlow:
                 walk.by_values(pair, tensors=not index)
             for pair in pairs[-1:] if entry else ():  # it may have run more often in one run
                 walk.by_branches(pair)
+        if entry and entry in self.pairs.cut and not starts:  # its loop may have ended behind the recorded visits
+            walk.by_loops(entry)
         return walk.finish()
 
     def _fed_lazily(self, stack: tuple[Frame, ...]) -> list[Pair]:
@@ -165,6 +173,11 @@ class _Backtrack:
             self._inherits.add(pair.statement)
             self._add(branch.statement, pair.statement)
             self.by_values(branch, tensors=False)
+
+    def by_loops(self, inner: StatementKey) -> None:
+        for loop in self._flow.loops_around(inner):
+            self._add(loop, inner)
+            self.by_names(loop, None, everywhere=False)
 
     def by_values(self, start: Pair, *, tensors: bool) -> None:
         self._add(start.statement, None)

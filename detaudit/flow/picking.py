@@ -1,7 +1,7 @@
 """Picks the sources from a chain, by what was seen when its statements were held."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from detaudit.causes.source import Source
@@ -38,7 +38,9 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
 
     A root where only tensors differ is none, since they may have come to it unseen, as a gradient does.
     """
-    for key in (*chain.roots, *chain.feeds, *_loops_around(flow, chain)):
+    # Visits in a thread have no order, so those of the loop itself may all look equal.
+    loops = [loop for root in chain.roots for loop in flow.loops_around(root)]
+    for key in (*chain.roots, *chain.feeds, *loops):
         statement, sets = flow.statement(key), flow.sets_at(key)
         nodes = [*statement.nodes, *statement.expressions()] if statement else []
         if found := next((each for node in nodes for each in walked_by(node) if _is_set(each, sets)), None):
@@ -95,14 +97,6 @@ def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Pr
         name=chain.roots.get(key, ""),
         pooled=flow.is_pooled(key),
     )
-
-
-def _loops_around(flow: LineFlow, chain: Chain) -> Iterator[StatementKey]:
-    """Those around the roots, innermost first. Visits in a thread have no order, so a loop's own may all look equal."""
-    for root in chain.roots:
-        for each in reversed(dict.fromkeys(flow.file(root.file).by_line.values())):
-            if isinstance(each.nodes[0], ast.For) and root.line in each.decides:
-                yield each.key
 
 
 def _attributes(flow: LineFlow, chain: Chain) -> set[str]:

@@ -505,11 +505,12 @@ def test_threads_that_append_are_named_where_they_do(tmp_path):
     assert not program.repeats() and Program(tmp_path, indexed).repeats()
 
 
-def test_a_loop_that_the_clock_ends_is_named_and_held(tmp_path):
-    text = """
+@pytest.mark.parametrize("least", [1, 300])  # the second is more than the visits that are recorded
+def test_a_loop_that_the_clock_ends_is_named_and_held(tmp_path, least):
+    text = f"""
     def function(x):
         turns = 0
-        while turns < 400 and os.urandom(1)[0] > 3:  # source
+        while turns < {least} or os.urandom(1)[0] > 3:  # source
             x, turns = x.cos() + turns, turns + 1
         return x
     """

@@ -151,8 +151,8 @@ def test_a_set_in_a_threads_backward_is_not_blamed_on_the_update(tmp_path):
             return x.clone()
         @staticmethod
         def backward(ctx, grad):
-            for name in {"sin", "cos", "tanh", "sigmoid", "atan", "erf", "neg", "abs"}:  # source
-                grad = grad + getattr(torch, name)(grad)
+            for name in {"sin", "cos", "tanh", "sigmoid", "atan", "erf", "asinh", "sinc"}:  # source
+                grad = grad + 0.3 * getattr(torch, name)(grad)
             return grad
     def train():
         torch.manual_seed(0)
