@@ -20,7 +20,7 @@ DETAUDIT = [sys.executable, "-m", "detaudit"]
 FAULT = """
 @torch.library.custom_op("bench::varies", mutates_args=())
 def varies(x: torch.Tensor) -> torch.Tensor:
-    return x * (1 + int.from_bytes(os.urandom(2)) * 2.0**-23)
+    return x * (1 + int.from_bytes(os.urandom(2), "big") * 2.0**-23)
 varies.register_autograd(lambda ctx, gradient: gradient)
 """
 MODEL = """

@@ -193,7 +193,8 @@ def check(device: str) -> list[dict[str, Any]]:
     probe, results = Probe(device), []
     for name, run in layers(device):
         try:
-            with warnings.catch_warnings(action="ignore"), probe:
+            with warnings.catch_warnings(), probe:
+                warnings.simplefilter("ignore")
                 run(Draw(device))
         except Exception as error:  # one broken layer should not cost the others
             results.append({"device": device, "op": name, "problem": f"{type(error).__name__}: {error}"})

@@ -1,7 +1,14 @@
 """The words that every stage shares. Those that a report holds are part of its JSON."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
+
+
+class StrEnum(str, Enum):
+    """An enum whose members print as their values. Python 3.10 has none."""
+
+    def __str__(self) -> str:
+        return str.__str__(self)
 
 
 class Phase(StrEnum):

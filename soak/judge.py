@@ -1,10 +1,10 @@
 """Says what is wrong with an audit's answer, given the faults that plain runs have confirmed."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from detaudit.terms import StrEnum
 from soak.faults import Fault
 from soak.program import FILE
 

@@ -27,7 +27,8 @@ PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
 
 
 def contents(folder: Path) -> dict[str, object]:
-    with _loading, warnings.catch_warnings(action="ignore"):
+    with _loading, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return {path.name: plain(load(path)) for path in sorted(folder.iterdir()) if path.name != FILE}
 
 

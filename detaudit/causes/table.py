@@ -4,13 +4,13 @@ A new cause is a name in `Cause` and a row in `CAUSES`. causes/pattern.py says w
 """
 
 from dataclasses import replace
-from enum import StrEnum
 from typing import NamedTuple
 
 from detaudit.causes import edits, holds, shared, streams, wording
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import CauseRow, Confirm, Pattern, say
 from detaudit.causes.source import Source
+from detaudit.terms import StrEnum
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Kind
 

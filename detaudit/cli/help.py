@@ -1,9 +1,10 @@
 """Lays out --help as plain text: options under what one wants to do, then examples."""
 
-from enum import StrEnum
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
+
+from detaudit.terms import StrEnum
 
 
 class Heading(StrEnum):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 
@@ -37,7 +37,7 @@ class Output:
     source: Path | None = None  # the saved report that is being drawn again
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> Self:
+    def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> "Output":
         """Check the paths now, before the slow part, and withdraw the reports that are there."""
         paths = {name: path for name in FORMATS if (path := flags[key(name)])}
         check_paths(paths, inputs)

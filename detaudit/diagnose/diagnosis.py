@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
 
 from detaudit.causes.table import Cause
 from detaudit.compare.round import Round
@@ -49,7 +48,7 @@ class Diagnosis:
     remarks: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, first: Round) -> Self:
+    def of(cls, first: Round) -> "Diagnosis":
         """What the first round shows by itself."""
         return cls(*figures.layer_table(first), sizes=list(first.notes(Measured)))
 

@@ -25,7 +25,7 @@ def why_no_pass(round: Round) -> str | None:
     if commands := coverage.unrecorded(round):
         return (
             f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
-            "it must be Python 3.11 or later with xxhash, started without -I, -E and -S, "
+            "it must be Python 3.10 or later with xxhash, started without -I, -E and -S, "
             "and be handed PYTHONPATH and the DETAUDIT_ variables, as in `PYTHONPATH=src:$PYTHONPATH`"
         )
     skipped = coverage.account(round).not_compared

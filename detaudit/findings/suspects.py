@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Self
 
 from detaudit.causes import shared
 from detaudit.causes.origin import Origin, Symptom
@@ -35,7 +34,9 @@ class Suspect:
     seed_source: Frame | None = None  # the line where its generator's seed begins to differ
 
     @classmethod
-    def of(cls, origin: Origin, hypothesis: Hypothesis, effect: Origin | None = None, *, proven: bool = False) -> Self:
+    def of(
+        cls, origin: Origin, hypothesis: Hypothesis, effect: Origin | None = None, *, proven: bool = False
+    ) -> "Suspect":
         return cls(origin, hypothesis, hypothesis.pattern.holds(origin), effect, proven=proven)
 
     @property

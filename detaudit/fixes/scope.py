@@ -4,7 +4,7 @@ import difflib
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ class Handle:
     def remove(self) -> None:
         self._undo.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Handle":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,9 +1,9 @@
 """The shape of a row in the table of known ops."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
 from detaudit.ops.seen import OUTCOMES
+from detaudit.terms import StrEnum
 
 
 class Flag(StrEnum):

@@ -131,6 +131,6 @@ def _code_of(function: Callable[..., object]) -> CodeType | None:
 
 @functools.cache
 def _return_line(code: CodeType) -> int:
-    returns = (each.positions for each in dis.get_instructions(code) if each.opname.startswith("RETURN_"))
-    lines = {position.lineno for position in returns if position and position.lineno}
+    returns = [each.offset for each in dis.get_instructions(code) if each.opname.startswith("RETURN_")]
+    lines = {line for start, end, line in code.co_lines() if line and any(start <= at < end for at in returns)}
     return lines.pop() if len(lines) == 1 else code.co_firstlineno

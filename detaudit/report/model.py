@@ -1,10 +1,9 @@
 """The report as plain data. Field names are the JSON's, so they are a public contract."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from detaudit.causes.table import Cause
-from detaudit.terms import Differs, Fix, Frame, Phase, Size, Tolerance
+from detaudit.terms import Differs, Fix, Frame, Phase, Size, StrEnum, Tolerance
 
 SCHEMA_VERSION = 1
 

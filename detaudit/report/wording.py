@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from enum import StrEnum
 
 from detaudit.report import phrases, sides
 from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Unfinished, Verdict
 from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
-from detaudit.terms import Role
+from detaudit.terms import Role, StrEnum
 
 WORDS = {
     Verdict.IDENTICAL: "PASSED",

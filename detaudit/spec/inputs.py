@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, model_validator
 from pydantic.json_schema import JsonSchemaValue
@@ -75,7 +75,7 @@ class Input(Section):
         return {"value": given}
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "Input":
         given = [name for name, value in self if value is not None]
         kinds = [name for name in given if name in _KINDS]
         if not kinds and "value" in self.model_fields_set:  # it was given as null

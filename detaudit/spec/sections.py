@@ -1,7 +1,7 @@
 """The spec's nested mappings: weights, loss, optimizer, attack, backend flags and allow entries."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, WithJsonSchema, model_validator
 from pydantic.json_schema import JsonSchemaValue
@@ -53,7 +53,7 @@ class Loss(_Abbreviated):
     output: Text | None = Field(None, description="The part of the output to use, such as `logits` or `0`.")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "Loss":
         if self.name and self.function:
             raise ValueError("give `name` or `function`, not both")
         return self
@@ -148,7 +148,7 @@ class Allow(Section):
     reason: Annotated[str, Field(strict=True)] = Field(description="Why these findings are accepted.")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "Allow":
         if self.module is None and self.op is None and self.cause is None and self.file is None:
             raise ValueError("an entry needs at least one of `module`, `op`, `cause` and `file`")
         if not self.reason.strip():

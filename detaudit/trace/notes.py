@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, ClassVar, TypeVar
 
-from detaudit.terms import Differs, Frame, Size
+from detaudit.terms import Differs, Frame, Size, StrEnum
 from detaudit.trace.sites import Kind, Place, SeedPlace, Site
 from detaudit.trace.statements import Expression, StatementKey
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 
-from detaudit.terms import Phase, Tolerance
+from detaudit.terms import Phase, StrEnum, Tolerance
 from detaudit.trace.sides import SideRun, Variant
 from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace

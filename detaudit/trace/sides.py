@@ -3,11 +3,11 @@
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detaudit.terms import Frame, Phase, Role, Size, Tolerance
+from detaudit.terms import Frame, Phase, Role, Size, StrEnum, Tolerance
 
 SHEET = ".sheet"
 EPSILON_64, EPSILON_32 = 2.0**-52, 2.0**-23

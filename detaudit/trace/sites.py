@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass, field, fields
-from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase
+from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase, StrEnum
 
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 
-from detaudit.terms import Phase, Role
+from detaudit.terms import Phase, Role, StrEnum
 from detaudit.trace.sides import EPSILON_32, EPSILON_64, Delta, DeltaKey, Edge, ModuleKey, ModuleTraits, rounding_bound
 
 NOISE_64 = 1e-11  # below this, a difference in float64 is rounding whatever it was before

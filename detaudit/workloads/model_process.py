@@ -21,9 +21,10 @@ from detaudit.workloads.footprint import Footprint
 SLOW_LOAD_S = 30.0
 POLL_S = 0.2
 _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
+# The working folder leaves the path, so that a torch.py there does not stand in for torch.
 # Files are followed first, before any library takes its own reference to a function that writes.
 _PROGRAM = """\
-import sys; sys.path.append({root!r})
+import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]
 from detaudit.record.disk.watch import DiskWatch; DiskWatch()
 from detaudit.workloads.child.worker import serve; serve({descriptor}, {stacks!r})
 """
@@ -38,8 +39,7 @@ class ModelProcess:
         with theirs:
             root = os.path.dirname(detaudit.__path__[0])
             program = _PROGRAM.format(root=root, descriptor=theirs.fileno(), stacks=str(self._stacks))
-            # -P keeps a torch.py in the working folder from standing in for torch.
-            command, variables = [sys.executable, "-P", "-c", program], {**variables, **footprint.variables}
+            command, variables = [sys.executable, "-c", program], {**variables, **footprint.variables}
             self._child = Child(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
         self.token = self._child.token
         self._ready = False

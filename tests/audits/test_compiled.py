@@ -105,7 +105,7 @@ TRITON = """
             self.configs, self.racy = [triton.Config({"BLOCK": size}) for size in blocks], racy
 
         def forward(self, x):
-            sums, noise = x.new_zeros(len(x)), self.racy * int.from_bytes(os.urandom(4)) * 2.0**-32
+            sums, noise = x.new_zeros(len(x)), self.racy * int.from_bytes(os.urandom(4), "big") * 2.0**-32
             triton.autotune(self.configs, key=[], do_bench=timer)(add_rows)[len(x),](x, sums, noise)  # tuned anew
             return sums
 

@@ -7,7 +7,7 @@ from support import detaudit, write
 STEPS = 40
 FEW_EVENTS = 200
 LATE = 30  # long after the first steps
-ENTROPY = "int.from_bytes(os.urandom(3)) / 2**24"
+ENTROPY = "int.from_bytes(os.urandom(3), 'big') / 2**24"
 PROGRAM = """
 with open(os.environ["LAUNCHES"], "a") as launches:
     launch = launches.tell()

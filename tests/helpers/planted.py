@@ -1,5 +1,6 @@
 """Faults that differ on every call, so that no test has to win a race. Importable by audited files too."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -18,7 +19,7 @@ def noise(shape):
 
 def jittered(tensor):
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be copied from the host now
-        return tensor * (1 + int.from_bytes(os.urandom(3)) * 2.0**-24)
+        return tensor * (1 + int.from_bytes(os.urandom(3), "big") * 2.0**-24)
     return tensor * torch.from_numpy(np.asarray(noise(tensor.shape))).to(tensor.device, tensor.dtype)
 
 
@@ -28,8 +29,11 @@ def scribble(tensor):
     np.ctypeslib.as_array(memory)[:] *= noise(tensor.numel())
 
 
+@contextlib.contextmanager
 def warnings_off():
-    return warnings.catch_warnings(action="ignore")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def racy_kernels():

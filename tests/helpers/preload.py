@@ -59,7 +59,7 @@ def _server(settings, dynamo):
     variables = {name: value for name, value in os.environ.items() if name not in READ_AT_IMPORT} | dict(settings)
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     server = subprocess.Popen(
-        [sys.executable, "-P", program, address, *["torch._dynamo"] * dynamo],
+        [sys.executable, program, address, *["torch._dynamo"] * dynamo],
         cwd=folder,
         env=variables,
         stdin=subprocess.PIPE,

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, NamedTuple
+
+from detaudit.terms import StrEnum
 
 SETTINGS_VARIABLE = "DETAUDIT_FILES"
 FILE, FOLDER, LINK, OTHER, MIXED = "file", "folder", "link", "other", "mixed"

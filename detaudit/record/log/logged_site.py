@@ -1,7 +1,6 @@
 """A site as the recorder holds it while the program runs."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import SITE_FIELDS, Site
@@ -21,7 +20,7 @@ class LoggedSite(Site):
     __hash__ = object.__hash__
 
     @classmethod
-    def of(cls, site: Site, number: int, holds: frozenset[Hold]) -> Self:
+    def of(cls, site: Site, number: int, holds: frozenset[Hold]) -> "LoggedSite":
         here = [hold for hold in holds if hold.place == site.place]
         kinds = {hold.kind for hold in here}
         return cls(

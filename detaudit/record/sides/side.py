@@ -126,10 +126,14 @@ class Side:
         return named if role is Role.BUFFER else ()
 
     def finish(self) -> None:
-        on_gpu = torch.cuda.is_initialized()
-        if on_gpu and torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
+        if torch.cuda.is_initialized() and _convolves_in_tf32():
             self.sheet.epsilon = max(self.sheet.epsilon, _TF32)
         self._meeting.finish()
+
+
+def _convolves_in_tf32() -> bool:
+    cudnn = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
 def _is_generator(name: str, tensor: torch.Tensor) -> bool:

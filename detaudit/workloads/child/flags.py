@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,23 +11,24 @@ _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 _backends: Any = torch.backends
 
 
-def _attribute(owner: object, name: str) -> _Setting:
-    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+def _attribute(path: str, name: str) -> _Setting:
+    owner = attrgetter(path)
+    return lambda: getattr(owner(torch), name), lambda value: setattr(owner(torch), name, value)
 
 
 # In the order of writing: the older precision switches overwrite the newer, finer ones.
 _SETTINGS: dict[str, _Setting] = {
-    "cudnn_enabled": _attribute(_backends.cudnn, "enabled"),
-    "cudnn_deterministic": _attribute(_backends.cudnn, "deterministic"),
-    "cudnn_benchmark": _attribute(_backends.cudnn, "benchmark"),
-    "mkldnn_enabled": _attribute(_backends.mkldnn, "enabled"),
+    "cudnn_enabled": _attribute("backends.cudnn", "enabled"),
+    "cudnn_deterministic": _attribute("backends.cudnn", "deterministic"),
+    "cudnn_benchmark": _attribute("backends.cudnn", "benchmark"),
+    "mkldnn_enabled": _attribute("backends.mkldnn", "enabled"),
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    "cudnn_tf32": _attribute(_backends.cudnn, "allow_tf32"),
-    "precision": _attribute(_backends, "fp32_precision"),
-    "cuda_matmul_precision": _attribute(_backends.cuda.matmul, "fp32_precision"),
-    "mkldnn_matmul_precision": _attribute(_backends.mkldnn.matmul, "fp32_precision"),
-    "cudnn_conv_precision": _attribute(_backends.cudnn.conv, "fp32_precision"),
-    "cudnn_rnn_precision": _attribute(_backends.cudnn.rnn, "fp32_precision"),
+    "cudnn_tf32": _attribute("backends.cudnn", "allow_tf32"),
+    "precision": _attribute("backends", "fp32_precision"),
+    "cuda_matmul_precision": _attribute("backends.cuda.matmul", "fp32_precision"),
+    "mkldnn_matmul_precision": _attribute("backends.mkldnn.matmul", "fp32_precision"),
+    "cudnn_conv_precision": _attribute("backends.cudnn.conv", "fp32_precision"),
+    "cudnn_rnn_precision": _attribute("backends.cudnn.rnn", "fp32_precision"),
     "deterministic_algorithms": (
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
@@ -48,7 +50,8 @@ _SETTINGS: dict[str, _Setting] = {
 def _read(name: str) -> object:
     try:
         return _SETTINGS[name][0]()
-    except RuntimeError:  # the older precision getters raise once the newer setters have been used
+    # The older precision getters raise once the newer setters have been used, and an older torch has no newer ones.
+    except (RuntimeError, AttributeError):
         return None
 
 

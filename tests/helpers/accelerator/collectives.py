@@ -68,7 +68,8 @@ class _Future(torch.futures.Future):
 def register():
     library = torch.library.Library("c10d", "IMPL")
     for name in _OPS:
-        with warnings.catch_warnings(action="ignore"):  # that it replaces a kernel
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it replaces a kernel
             library.impl(name, functools.partial(_launch, getattr(torch.ops.c10d, name).default), "PrivateUse1")
     return library
 

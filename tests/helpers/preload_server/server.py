@@ -86,14 +86,14 @@ def take_over(request, descriptors):
 
 
 def start_up(words):
-    """Do as Python does for `python FILE ...` and `python -P -c CODE`. Returns the code and its globals."""
-    is_file = words[:2] != ["-P", "-c"]
-    sys.argv = words if is_file else ["-c", *words[3:]]
+    """Do as Python does for `python FILE ...` and `python -c CODE`. Returns the code and its globals."""
+    is_file = words[0] != "-c"
+    sys.argv = words if is_file else ["-c", *words[2:]]
     sys.modules.pop("sitecustomize", None)
     importlib.import_module("sitecustomize")
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if not is_file:
-        return compile(words[2], "<string>", "exec"), vars(main)
+        return compile(words[1], "<string>", "exec"), vars(main)
     main.__file__ = os.path.abspath(words[0])
     sys.path.insert(0, os.path.dirname(main.__file__))
     with open(main.__file__, "rb") as source:

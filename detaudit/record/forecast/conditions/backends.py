@@ -6,7 +6,6 @@ It takes the first backend in an order of priority that is switched on and accep
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -45,7 +44,7 @@ class Preferences:
     order: tuple[int, ...] | None  # None leaves it to torch
 
     @classmethod
-    def now(cls, running_on: Gpu | None = None) -> Self:
+    def now(cls, running_on: Gpu | None = None) -> "Preferences":
         cuda = torch.backends.cuda
         switches = {
             MATH: cuda.math_sdp_enabled(),
