@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 
 ZOO := .venv-zoo
 
-.PHONY: docs demo quick test test-long lint soak bench gpu-check zoo
+.PHONY: docs demo quick test test-long lint matrix soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -34,6 +34,10 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m tools.docs
+
+# MATRIX may name some of the sets: oldest, middle, newest.
+matrix: $(READY)
+	$(BIN)/python -m tools.matrix $(MATRIX)
 
 soak: $(READY)
 	$(BIN)/python -m soak --programs 300 --seed 0 --jobs 2 --keep build/soak $(SOAK)

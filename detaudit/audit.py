@@ -16,7 +16,7 @@ from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.coverage import carried_files, device_type, environment
-from detaudit.findings.forecast import which_gpu
+from detaudit.findings.forecast import assumptions
 from detaudit.findings.gaps import how_far, why_no_pass
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
@@ -86,7 +86,7 @@ class _Audit:
             failure = Failure(message=gap)
         verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
         if options.forecast:
-            remarks.append(which_gpu(options.forecast, environment(first)))
+            remarks += assumptions(options.forecast, environment(first))
         report = self._report(first, diagnosis, verdict, findings, [*remarks, *warnings])
         return replace(report, fix_trial=trial, forecast=options.forecast, failure=failure)
 

@@ -19,3 +19,7 @@ class RunError(DetauditError):
 
 class CannotReload(DetauditError):
     """The file does not start afresh in a process that has run it; each run needs an interpreter of its own."""
+
+
+class MissingFeature(RunError):
+    """The audit needs a private name that this torch lacks."""

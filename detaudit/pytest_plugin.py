@@ -1,16 +1,21 @@
-"""Audits the tests that are marked `detaudit`. Until one runs, nothing else is imported."""
+"""Audits the tests that are marked `detaudit`. Until one runs, nothing else is imported.
+
+Every pytest run of the environment loads this, so it keeps to what pytest 6.2 and pluggy 0.12 have.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
 import unittest
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-_LINES = pytest.StashKey[list[str]]()
+_LINES = "detaudit_lines"  # an attribute of the config, since the stash came with pytest 7
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,19 +28,20 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "detaudit(**options): repeat the test, and fail if its torch results differ")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
     with _audited(pyfuncitem):
-        return (yield)
+        yield
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
     """The methods of a unittest.TestCase never reach the hook above."""
-    if isinstance(item, pytest.Function) and isinstance(item.instance, unittest.TestCase):
+    if isinstance(item, pytest.Function) and issubclass(item.cls or object, unittest.TestCase):
         with _audited(item):
-            return (yield)
-    return (yield)
+            yield
+    else:
+        yield
 
 
 @contextlib.contextmanager
@@ -63,7 +69,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         report = run(repeat, (), **{"name": item.name, **options})
         line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
         notes = () if report.verdict.exit_status else (f"  remark: {remark}" for remark in report.remarks)
-        config.stash.setdefault(_LINES, []).extend(map(visible, [line, *notes]))
+        vars(config).setdefault(_LINES, []).extend(map(visible, [line, *notes]))
         if report.verdict.exit_status:
             pytest.fail(as_text(report), pytrace=False)
 
@@ -85,7 +91,7 @@ def _once(test: Callable[..., object], fixtures: dict[str, Any], files: frozense
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if lines := config.stash.get(_LINES, []):
+    if lines := vars(config).get(_LINES):
         terminalreporter.section("detaudit")
         for line in lines:
             terminalreporter.line(line)

@@ -12,7 +12,7 @@ from detaudit.errors import RunError, UsageError
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
-from detaudit.trace.reader import open_run
+from detaudit.trace.reader import closing_notes, open_run
 from detaudit.trace.recording import Manifest
 from detaudit.workloads.script import ScriptWorkload
 
@@ -38,6 +38,7 @@ def record(
             show_output()
             for remark in workload.footprint.remarks():
                 _notice(remark)
+    closing_notes(folder)
     if not any(trace.has_events() for trace in open_run(folder).values()):
         raise RunError(
             "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 MAX_DEPTH = 12
+SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())  # torch is dropping TorchScript
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, enum.Enum, range, slice)
 # Code, and state that is seen where it is used.
 _IGNORED = (
@@ -100,7 +101,7 @@ def _saved_children(value: Any) -> list[tuple[str, object]] | None:
 
 def _own_state(module: torch.nn.Module) -> list[tuple[str, object]]:
     state: list[tuple[str, object]] = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "code_with_constants"):
+    if isinstance(module, SCRIPTED) and hasattr(module, "code_with_constants"):
         state += module.code_with_constants[1].const_mapping.items()  # tracing and freezing turn tensors into these
     return state + [(name, item) for name, item in vars(module).items() if not name.startswith("_")]
 

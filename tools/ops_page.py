@@ -4,7 +4,7 @@ from detaudit.ops.gpus import ASSUMED, GPUS
 from detaudit.ops.known import KnownOp
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import ROWS
+from detaudit.ops.table import DESCRIBED, ROWS
 
 _INTRODUCTION = """\
 # Known ops
@@ -12,7 +12,9 @@ _INTRODUCTION = """\
 <!-- Generated from detaudit/ops by `make docs`. -->
 
 These ops can give different results for identical inputs. `--forecast cuda` judges each call against this table, using
-its real arguments, and `detaudit explain OP` prints an op's rows. The table describes eager mode in torch 2.11 to 2.14.
+its real arguments, and `detaudit explain OP` prints an op's rows. The table describes eager mode in {described}.
+Under another release, an op may race that is not listed, or the reverse, and a forecast says so in a remark. What an
+audit sees does not rest on the table, which only makes a listed op's race show sooner.
 `torch.compile` generates other kernels, in which even the [steady ops](#often-suspected-but-steady) can race.
 
 ## Reading a forecast
@@ -101,7 +103,9 @@ def _table(rows: list[KnownOp]) -> list[str]:
 
 
 def ops_page() -> str:
-    lines = [_INTRODUCTION.format(assumed=ASSUMED.name, names=", ".join(f"`{name}`" for name in GPUS))]
+    lines = [
+        _INTRODUCTION.format(described=DESCRIBED, assumed=ASSUMED.name, names=", ".join(f"`{name}`" for name in GPUS))
+    ]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
         checked = f"Checked on {MACHINES[device]}." if device in MACHINES else "**Not yet checked on hardware.**"
         lines += [f"## {title}", "", checked, "", *_table([row for row in ROWS if row.device == device]), ""]

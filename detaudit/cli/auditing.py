@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from detaudit.files import check_path, shown_path
 from detaudit.spec.load import load_specs
-from detaudit.spec.model import KEYS
+from detaudit.spec.model import KEYS, Spec
 from detaudit.spec.target import split_target
 
 
@@ -24,7 +26,6 @@ def audit_command(flags: dict[str, Any]) -> int:
     output = Output.from_flags(flags, [*_paths([config, *specs]), *filter(os.path.isfile, arguments)])
 
     from detaudit.cli.progress import progress_display
-    from detaudit.files import check_path
     from detaudit.suite import audit_all
 
     if repro := flags["repro"]:
@@ -32,9 +33,16 @@ def audit_command(flags: dict[str, Any]) -> int:
     update, folder = flags["update_baseline"], config.parent if config else Path()
     with progress_display(quiet=flags["quiet"]) as progress:
         reports = audit_all(specs, progress, folder=folder, repro=repro, update_baseline=update)
+    reports = [replace(report, files=_files(spec, config)) for spec, report in zip(specs, reports, strict=True)]
     status = output.deliver(reports)
     answered = all(report.verdict.exit_status < 2 and not report.unfinished for report in reports)
     return 0 if update and answered and all(spec.baseline for spec in specs) else status
+
+
+def _files(spec: Spec, config: Path | None) -> tuple[str, ...]:
+    words = [split_target(spec.model)[0]] if spec.model else spec.script or ()
+    programs = [(spec.folder or Path()) / word for word in words if word.endswith(".py")]
+    return tuple(shown_path(str(file)) for file in (*programs[:1], config) if file)
 
 
 def _words(value: object) -> list[Path]:

@@ -106,6 +106,7 @@ def _top(
     examples=[
         "detaudit run model.py --input 1x3x256x256",
         "detaudit run model.py:Net --input 8x3x32x32 --loop train --steps 20 --fix",
+        "detaudit run timm:create_model --init-arg resnet18 --init-arg num_classes=10 --input 2x3x224x224",
         "detaudit run model.py --vary batch --allow rounding",
         "detaudit run --config audit.yaml --atol 1e-6 --html report.html",
     ],
@@ -113,7 +114,12 @@ def _top(
 def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARGETS)] = None, **flags: Any) -> int:
     """Audit a model."""
     from detaudit.cli.auditing import audit_command
+    from detaudit.spec.arguments import init_keys
 
+    if arguments := flags.pop("init_arg"):
+        flags |= init_keys(arguments)
+        if target and not flags["config"]:  # or else all models of one factory would have one name
+            flags["name"] = f"{target}({', '.join(arguments)})"
     settings = {"method": flags.pop("attack"), "eps": flags.pop("eps"), "step_size": flags.pop("step_size")}
     given = {name: value for name, value in settings.items() if value is not None}
     return audit_command({"model": target, "inputs": flags.pop("input"), "attack": given or None, **flags})

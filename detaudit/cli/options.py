@@ -42,6 +42,12 @@ MODEL = (
     _option(
         RUN, "--input SHAPE[:DTYPE]", "One for each input, as in 1x3x256x256 or 2x16:int64:0..100.", list[str] | None
     ),
+    _option(
+        RUN,
+        "--init-arg [NAME=]VALUE",
+        "One for each argument of the class or factory, as in resnet18 or num_classes=10.",
+        list[str] | None,
+    ),
     _option(RUN, "--loop NAME", "forward, backward, train or attack. Default: the file's step(), else backward."),
     _option(RUN, "--steps K", "Loop length. Default 1, or 10 for train and attack."),
     _option(RUN, "--mode train|eval", "Default: as the file left the model."),

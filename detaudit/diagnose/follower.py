@@ -12,7 +12,7 @@ from detaudit.diagnose.progress import Position, Progress
 from detaudit.trace import signals
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Run
-from detaudit.trace.reader import open_run
+from detaudit.trace.reader import closing_notes
 from detaudit.workloads.workload import Workload
 
 LOOK_EVERY_S = 0.25
@@ -73,7 +73,7 @@ class Follower:
         self._advance(0, 0.0)
         self._workload.run(run, meanwhile)
         self.seconds = time.monotonic() - started
-        ends = [end for trace in open_run(folder).values() if (end := trace.peek_at_end())]
+        ends = closing_notes(folder)
         if not any(end.early for end in ends):
             self.whole_seconds = self.seconds
             self._whole_steps = max((end.steps + (not run.plan.is_script) for end in ends), default=0) or None

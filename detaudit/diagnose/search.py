@@ -15,16 +15,15 @@ The search keeps these invariants:
 6. A round whose runs were ended early is `last` only while it differs. A proof has the whole length.
 """
 
-import os
 from dataclasses import replace
 from typing import Protocol
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.pattern import Confirm, Pattern
-from detaudit.causes.table import from_found_files, holds_of, to_try
+from detaudit.causes.table import from_found_files, holds_of
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.choices import differing_choices
+from detaudit.diagnose.eventless import EventlessCauses
 from detaudit.diagnose.runner import Runner
 from detaudit.diagnose.sources import Sources
 from detaudit.errors import RunError
@@ -44,9 +43,6 @@ from detaudit.findings.suspects import (
 from detaudit.findings.waits import untried_waits
 from detaudit.trace.notes import (
     Chose,
-    EmptyArray,
-    Hashed,
-    Note,
     Notes,
     Pinned,
     Recognised,
@@ -57,13 +53,11 @@ from detaudit.trace.notes import (
     UnwrittenState,
 )
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
-from detaudit.trace.sites import Kind, Line, line_of
+from detaudit.trace.sites import Kind
 
 PATIENCE = 3  # times the runs, to see again with ops what was seen without
-HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
 _BY_TURN = (HoldKind.VALUES, HoldKind.LINE, HoldKind.SEED, HoldKind.DRAWS)  # these count the turns at their place
 _FOR_FINDINGS = (Repeated, ReproSaved, Recognised, SeededOften, UnwrittenState)
-_ACTS_ON: dict[Confirm, type[Note]] = {Confirm.HASHING: Hashed, Confirm.ALLOCATING: EmptyArray}
 
 
 class Wording(Protocol):
@@ -88,7 +82,7 @@ class Search:
         self._sources = Sources(runner, self._holding, self._play, self.remarks)
         self.notes.add(differing_choices(start))
         self._looked_inside = plan.has_hold(HoldKind.INSIDE)
-        self._tried: set[tuple[Pattern, Line | None]] = set()
+        self._eventless = EventlessCauses(runner, self._play, self._is_known)
         self._seen_to_differ: set[frozenset[Hold]] = set()  # the holds under which runs did
         # A script's first run may be the odd one out, and then its difference would vanish under any hold at all.
         only_first_differs = len(start.agreement) <= 2 and len(start.agreement[0]) == 1
@@ -160,7 +154,7 @@ class Search:
             first = likeliest(self._sources.without_idle_draws(earlier, effect, self.holds, self.last), effect)
             if first.site.kind is Kind.COMPILED and first.symptom is Symptom.OPAQUE and self._look_inside_graphs():
                 return True
-            if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_causes_without_events(first):
+            if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_eventless_causes(first):
                 return True
             new = group([origin for origin in origins if origin is first or _same_fault(origin, first)], effect)
             if new[0].hypothesis.pattern.from_python:
@@ -277,69 +271,19 @@ class Search:
         unheld = {(s.origin.symptom, s.origin.site.place) for s in self.suspects if not s.holds}
         return [o for o in self.last.origins if not _is_covered(o, holds) and (o.symptom, o.site.place) not in unheld]
 
-    def _try_causes_without_events(self, effect: Origin) -> bool:
-        """Try the holds of such causes, once for each line. Returns whether one was confirmed.
-
-        They are tried together first, since most often none of them is the cause.
-        """
-        if not (untried := self._untried(effect)):
+    def _try_eventless_causes(self, effect: Origin) -> bool:
+        """Returns whether one was confirmed."""
+        if not (found := self._eventless.confirmed(effect, self.holds, self.plan.holds)):
             return False
-        round = self._try(untried)
-        untried = [suspect for suspect in untried if _has_acted(suspect, round)]
-        for suspect in [] if recurs(effect, round) else untried:
-            alone = round if len(untried) == 1 else self._try([suspect])
-            if not recurs(effect, alone) and self._is_confirmed(suspect, alone):
-                self.played += 1
-                located, alone = self._sources.locate(suspect, self.holds, self.last, alone)
-                self.suspects += located
-                self._move_on(alone, located)
-                return True
-            self.runner.discard(alone)
-        self.runner.discard(round)
-        return False
-
-    def _untried(self, effect: Origin) -> list[Suspect]:
-        suspects = []
-        for hypothesis in to_try(effect):
-            pattern = hypothesis.pattern
-            # Another seed brings the difference back, which is all that letting go of the hold would show.
-            suspect = Suspect.of(effect, hypothesis, proven=pattern.confirm is Confirm.OTHER_SEED)
-            attempt = pattern, line_of(effect.site.stack)
-            is_new = not suspect.holds <= self.holds | self.plan.holds and attempt not in self._tried
-            if is_new and self._can_vary(pattern):
-                self._tried.add(attempt)
-                suspects.append(suspect)
-        return suspects
-
-    def _try(self, suspects: list[Suspect]) -> Round:
-        causes = " and ".join(suspect.hypothesis.cause for suspect in suspects)
-        return self._play(f"testing for {causes}", self.holds.union(*(suspect.holds for suspect in suspects)))
-
-    def _can_vary(self, pattern: Pattern) -> bool:
-        """The hash seed cannot be the cause if all runs have the same."""
-        seed_varies = self.runner.workload.fresh and os.environ.get("PYTHONHASHSEED", "random") in ("random", "")
-        return seed_varies or pattern.confirm is not Confirm.OTHER_SEED
-
-    def _is_confirmed(self, suspect: Suspect, steady: Round) -> bool:
-        """Make the pattern's own check. `steady` is the round in which its hold made the difference go."""
-        confirm = suspect.hypothesis.pattern.confirm
-        if confirm is Confirm.OTHER_SEED:
-            return self._is_known(suspect) or self._other_seed_changes(suspect.origin, steady)
-        return _has_acted(suspect, steady)
+        self.played += 1
+        located, round = self._sources.locate(found[0], self.holds, self.last, found[1])
+        self.suspects += located
+        self._move_on(round, located)
+        return True
 
     def _is_known(self, suspect: Suspect) -> bool:
         """Was it proved when the baseline was written? That tells nothing of a first run that may be the odd one."""
         return frozenset() in self._seen_to_differ and self._wording.is_in_baseline(suspect, self.notes)
-
-    def _other_seed_changes(self, effect: Origin, steady: Round) -> bool:
-        """Does another hash seed bring the difference back, and repeat too? One alone may steady a program by luck."""
-        for seed in HASH_SEEDS:
-            holds = self.holds | self.plan.holds | {Hold(HoldKind.HASH_SEED, number=seed)}
-            plan = replace(steady.plan, holds=holds)
-            changed = self.runner.against(steady, "trying another hash seed", plan, may_end=True)
-            if recurs(effect, Round(steady.plan, steady.folder, [changed])):
-                return not recurs(effect, self._play("trying another hash seed", holds))
-        return False
 
     def _release_the_innocent(self) -> None:
         """Let go of each hold that is not proven. If the runs stay identical, it was no origin."""
@@ -383,12 +327,6 @@ class Search:
 
     def _add_guesses(self, suspects: list[Suspect]) -> None:
         self.suspects += (replace(suspect, holds=frozenset()) for suspect in suspects)
-
-
-def _has_acted(suspect: Suspect, round: Round) -> bool:
-    """Did the user's code do what the suspect's hold acts on?"""
-    note = _ACTS_ON.get(suspect.hypothesis.pattern.confirm)
-    return note is None or any(round.notes(note))
 
 
 def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:

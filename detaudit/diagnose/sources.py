@@ -42,7 +42,7 @@ class Sources:
     def hold(self, new: list[Suspect], holds: Holds, last: Round, purpose: str) -> tuple[list[Suspect], Round | None]:
         """The suspects for an entry, at their sources, and the round under their holds if one was played."""
         entry, pins = new[0].origin, frozenset(hold for suspect in new for hold in suspect.holds)
-        if not (found := self._chain(entry, holds | {Hold(HoldKind.ARRAYS)}, last)):
+        if not (found := self._chain(entry, holds, last)):
             return new, None
         flow, chain = found
         lines = {key: Hold(HoldKind.LINE, key, key in chain.roots) for key in chain.feeds if key not in self._named}
@@ -81,7 +81,7 @@ class Sources:
     def locate(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> tuple[list[Suspect], Round]:
         """Give its line to a cause that leaves no event. `steady` is the round that its hold was confirmed by."""
         is_array = suspect.hypothesis.pattern.confirm is Confirm.ALLOCATING
-        found = self._chain(suspect.origin, holds if is_array else holds | {Hold(HoldKind.ARRAYS)}, last)
+        found = self._chain(suspect.origin, holds, last, fill=not is_array)
         if not is_array:
             source = found and set_source(*found)
             self._named |= found[1].roots.keys() if found and source else set()
@@ -106,7 +106,7 @@ class Sources:
         draws = [o for o in origins if o.symptom is Symptom.SHARED and o.site.kind is Kind.DRAW and o.site.frame]
         if not draws or not from_traces(effect).pattern.from_python:
             return origins
-        found = self._chain(effect, holds | {Hold(HoldKind.ARRAYS)}, last)
+        found = self._chain(effect, holds, last)
         if not found or not found[1].roots:
             return origins
         idle = {id(draw) for draw in draws if found[0].statement_at(draw.site.stack) not in found[1].feeds}
@@ -119,7 +119,7 @@ class Sources:
         statement = frame and Statements(frame.file).by_line.get(frame.line)
         if not (seeding and statement and (statement.reads or any(call.arguments for call in statement.calls))):
             return
-        if traced := self._traced_once(suspect.origin, holds | suspect.holds | {Hold(HoldKind.ARRAYS)}, last):
+        if traced := self._traced_once(suspect.origin, holds | suspect.holds, last):
             roots = list(traced[0].chain(seeding.stack, differed=True).roots)
             if len(roots) == 1 and roots[0] != statement.key:
                 suspect.seed_source = traced[0].frame(roots[0])
@@ -127,17 +127,20 @@ class Sources:
     def _at(self, new: Iterable[Suspect], source: Source | None) -> list[Suspect]:
         return [replace(s, source=source, hypothesis=from_source(s.origin, source)) if source else s for s in new]
 
-    def _traced_once(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Round] | None:
+    def _traced_once(
+        self, entry: Origin, holds: Holds, last: Round, fill: bool = True
+    ) -> tuple[LineFlow, Round] | None:
+        """With `fill`, NumPy's empty arrays hold zeros, or each would look like a source."""
         if not self._has_tried:
             self._has_tried = True
             try:
-                self._traced = self._trace(entry, holds, last)
+                self._traced = self._trace(entry, holds | {Hold(HoldKind.ARRAYS)} if fill else holds, last)
             except RunError as error:
                 self._remarks.append(f"values are named where they enter torch, since a traced run failed: {error}")
         return self._traced
 
-    def _chain(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Chain] | None:
-        if (traced := self._traced_once(entry, holds, last)) is None:
+    def _chain(self, entry: Origin, holds: Holds, last: Round, fill: bool = True) -> tuple[LineFlow, Chain] | None:
+        if (traced := self._traced_once(entry, holds, last, fill)) is None:
             return None
         flow, round = traced
         chain = flow.chain(entry.site.stack, differed=round.differs)

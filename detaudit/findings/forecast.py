@@ -1,13 +1,13 @@
 """Turns the recorder's predictions into findings and remarks. Nothing here was observed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from detaudit.causes.pattern import short
 from detaudit.causes.table import Cause
 from detaudit.files import shown_frame, shown_path
 from detaudit.ops.gpus import ASSUMED, named_by
-from detaudit.ops.table import by_id
+from detaudit.ops.table import DESCRIBED, by_id, describes
 from detaudit.report.model import Evidence, Finding
 from detaudit.terms import Fix, Phase
 from detaudit.trace.notes import Predicted
@@ -52,8 +52,14 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
     return list(findings.values()), list(remarks.values())
 
 
-def which_gpu(forecast: str, environment: Mapping[str, str]) -> str:
-    """The remark that says which GPU a forecast is for."""
+def assumptions(forecast: str, environment: Mapping[str, str]) -> Iterator[str]:
+    """The remarks that say what a forecast is for."""
+    yield _which_gpu(forecast, environment)
+    if "torch" in environment and not describes(version := environment["torch"]):
+        yield f"the forecast describes {DESCRIBED}; in this torch, {version}, other ops may vary"
+
+
+def _which_gpu(forecast: str, environment: Mapping[str, str]) -> str:
     if gpu := named_by(forecast):
         return f"the forecast is for an NVIDIA {gpu.name}"
     found = f"is for the {environment['gpu']} in use" if "gpu" in environment else f"assumes an NVIDIA {ASSUMED.name}"

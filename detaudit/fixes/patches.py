@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from detaudit.features import FIXES
 from detaudit.fixes import private
 from detaudit.fixes.kernels import REPLACEABLE, Call, Kernel
 
@@ -22,6 +23,8 @@ class Switch:
     def __init__(self, names: frozenset[str], *, everywhere: bool) -> None:
         self.names, self.everywhere = names, everywhere
         with _lock:
+            if not _open:
+                FIXES.require()
             _open.append(self)
             if len(_open) == 1:
                 _install()

@@ -1,16 +1,20 @@
-"""The private torch API that the drop-ins use. All of it is there in torch 2.11 to 2.14."""
+"""The private torch API that the drop-ins use. `detaudit.features` lists the names."""
 
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.jit import _builtins
-from torch.nn import _reduction
-from torch.utils._python_dispatch import _disable_current_modes
+
+from detaudit.features import FIXES, TORCHSCRIPT
+
+_disable_current_modes = FIXES.find("torch.utils._python_dispatch", "_disable_current_modes")
+_transforms_active = FIXES.find("torch._C", "_are_functorch_transforms_active")
+_reduction_named = FIXES.find("torch.nn._reduction", "get_enum")
+_legacy_reduction = FIXES.find("torch.nn._reduction", "legacy_get_string")
 
 # The functions of torch.nn.functional look their kernels up here on every call.
-KERNELS: Any = torch._C._nn
+KERNELS = FIXES.find("torch._C", "_nn")
 # They take a reduction as its place in this list.
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -27,7 +31,7 @@ RECOMPUTATIONS: tuple[tuple[Any, str, int], ...] = (
 
 def under_func_transform() -> bool:
     """Whether `torch.func.vmap`, `grad` or the like is running."""
-    return bool(torch._C._are_functorch_transforms_active())
+    return bool(_transforms_active())
 
 
 def under_jit_trace() -> bool:
@@ -42,12 +46,12 @@ def unobserved() -> AbstractContextManager[Any]:
 
 def script_as(replacement: Any, original: Any) -> None:
     """Let TorchScript read `replacement` as the built-in op that it stands for."""
-    if (name := _builtins._find_builtin(original)) is not None:
-        _builtins._register_builtin(replacement, name)
+    if not TORCHSCRIPT.missing() and (name := torch.jit._builtins._find_builtin(original)) is not None:
+        torch.jit._builtins._register_builtin(replacement, name)
 
 
 def reduction(size_average: bool | None, reduce: bool | None, named: str) -> str:
     """A loss's reduction, with torch's reading of the deprecated ways to give it, and its warnings."""
     if size_average is not None or reduce is not None:
-        return _reduction.legacy_get_string(size_average, reduce)
-    return REDUCTIONS[_reduction.get_enum(named)]
+        return str(_legacy_reduction(size_average, reduce))
+    return REDUCTIONS[int(_reduction_named(named))]

@@ -42,9 +42,7 @@ def resolve_ties(faces: Tensor, depths: Tensor, *others: Tensor, k: int, warn: b
     def kept(tensor: Tensor) -> Tensor:
         rest = tensor.shape[faces.dim() :]
         # No slot is taken twice, so the gradient of `gather` adds nothing up.
-        return tensor.gather(
-            faces.dim() - 1, order[(..., *(None for _ in rest))].expand(*order.shape, *rest)
-        )
+        return tensor.gather(faces.dim() - 1, order[(..., *(None for _ in rest))].expand(*order.shape, *rest))
 
     return Resolved(tuple(kept(tensor) for tensor in (faces, depths, *others)), unsure)
 

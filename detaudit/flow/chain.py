@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 
 from detaudit.flow.pairs import RUNS, Pair, Pairs, Values
 from detaudit.terms import Frame
-from detaudit.trace.statements import Statement, StatementKey, Statements
+from detaudit.trace.statements import COMPREHENSIONS, Statement, StatementKey, Statements
 from detaudit.trace.visits import RETURNED
 
 MAX_STATEMENTS = 64
 MAX_STARTS = 32
-_PARTS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 @dataclass
@@ -110,7 +109,7 @@ class LineFlow:
         users = [frame for frame in stack if frame.user]
         if not users:
             return None
-        owner = next((frame for frame in reversed(users) if frame.function not in _PARTS), users[-1])
+        owner = next((frame for frame in reversed(users) if frame.function not in COMPREHENSIONS), users[-1])
         statements, line = self.file(users[-1].file), users[-1].line
         found = (owner.function == "<lambda>" and statements.lambdas.get(owner.line)) or statements.by_line.get(line)
         return found.key if found else None

@@ -8,7 +8,7 @@ from collections import defaultdict
 from detaudit.ops.known import KnownOp, Seen, SteadyOp
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import ROWS
+from detaudit.ops.table import DESCRIBED, ROWS
 
 _PREFIX = re.compile(r"^(?:(?:torch|ops|aten|linalg|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
 _SUFFIX = re.compile(r"(?:_backward(?:_data)?|_forward|Backward\d*)$")
@@ -47,7 +47,7 @@ def explain_op(name: str) -> str | None:
     """All that the table says of an op, a function or a layer, or None if it has nothing."""
     key = _key(name)
     rows = _INDEX.get(key) or _INDEX.get(_RANK.sub("", key))
-    return "\n\n".join(map(_describe, rows)) if rows else None
+    return "\n\n".join([*map(_describe, rows), f"This describes eager mode in {DESCRIBED}."]) if rows else None
 
 
 def suggestions(name: str) -> list[str]:

@@ -1,14 +1,35 @@
 """The table of known ops, which findings, the forecast, `detaudit explain` and the docs all read."""
 
+import re
+
 from detaudit.ops import rows_indexing, rows_layers, rows_libraries
 from detaudit.ops.known import Flag, KnownOp, Seen, SteadyOp
 from detaudit.ops.rows_steady import STEADY
 
-__all__ = ["ROWS", "STEADY", "Flag", "KnownOp", "Seen", "SteadyOp", "by_id", "is_ambiguous", "lookup", "plain_variant"]
+__all__ = [
+    "DESCRIBED",
+    "ROWS",
+    "STEADY",
+    "Flag",
+    "KnownOp",
+    "Seen",
+    "SteadyOp",
+    "by_id",
+    "describes",
+    "is_ambiguous",
+    "lookup",
+    "plain_variant",
+]
 
+_FIRST_TORCH, _LAST_TORCH = (2, 11), (2, 14)  # the rows were read from the source of these releases
+DESCRIBED = "torch {}.{} to {}.{}".format(*_FIRST_TORCH, *_LAST_TORCH)
 ROWS: tuple[KnownOp, ...] = (*rows_layers.CUDA, *rows_indexing.CUDA, *rows_libraries.CUDA, *rows_indexing.CPU)
 _BY_ID = {row.id: row for row in ROWS}
 _BY_OP = {(op, row.device): row for row in reversed(ROWS) for op in row.ops}
+
+
+def describes(torch_version: str) -> bool:
+    return _FIRST_TORCH <= tuple(map(int, re.findall(r"\d+", torch_version)[:2])) <= _LAST_TORCH
 
 
 def plain_variant(op: str) -> str:

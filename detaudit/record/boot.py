@@ -24,7 +24,7 @@ def start() -> None:
     def record_torch(torch: ModuleType) -> None:
         from detaudit.record.recorder import Recorder
 
-        watch.native.follow_torch(torch)
+        watch.native.follow_torch()
         Recorder(process).install()
         # Registered again, to run before torch's own handlers shut the devices down.
         atexit.register(process.finish)

@@ -1,50 +1,58 @@
-"""The recorder's uses of torch's private API, checked against torch 2.11 to 2.14."""
+"""The recorder's uses of torch's private API. `detaudit.features` lists the names, and says what each is for."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-import torch._guards
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from detaudit.features import COMPILED, FUNCTIONS, LOADERS, RECORDING, TORCHSCRIPT
 from detaudit.record import patching
 
 _C: Any = torch._C
-_TLS: Any = torch._guards._TLS
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-_FAKE = _C._TorchDispatchModeKey.FAKE
+_of_core = partial(RECORDING.find, "torch._C")
+_TLS = RECORDING.find("torch._guards", "_TLS")
+_COMPOSITE = _of_core("DispatchKey.CompositeImplicitAutograd")
+_FAKE = _of_core("_TorchDispatchModeKey.FAKE")
+_builtin_table = None if TORCHSCRIPT.missing() else TORCHSCRIPT.find("torch.jit._builtins", "_get_builtin_table")
 _accelerators: list[Any] = []
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # the types that are no subclass with ways of its own
-storage_id: Callable[[torch.Tensor], int] = _C._storage_id
-data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
-sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
-current_node: Callable[[], Any] = _C._current_autograd_node
-no_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
-modes_on_stack: Callable[[], int] = _C._len_torch_dispatch_stack
-push_mode: Callable[[object], None] = _C._push_on_torch_dispatch_stack
+storage_id: Callable[[torch.Tensor], int] = _of_core("_storage_id")
+# These pass by the recorder's own wrappers, and the methods of subclasses.
+data_ptr: Callable[[torch.Tensor], int] = _of_core("TensorBase.data_ptr")
+to_list: Callable[[torch.Tensor], Any] = _of_core("TensorBase.tolist")
+is_contiguous: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_contiguous")
+is_conj: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_conj")
+sequence_number: Callable[[], int] = _of_core("_autograd._get_sequence_nr")
+current_node: Callable[[], Any] = _of_core("_current_autograd_node")
+no_overrides: Callable[[], AbstractContextManager[None]] = _of_core("DisableTorchFunction")
+no_modes = RECORDING.find("torch.utils._python_dispatch", "_disable_current_modes")
+modes_on_stack: Callable[[], int] = _of_core("_len_torch_dispatch_stack")
+push_mode: Callable[[object], None] = _of_core("_push_on_torch_dispatch_stack")
 
-ACCUMULATE: Any = _C._functions.AccumulateGrad
-COPY_SLICES: Any = _C._functions.CopySlices
+ACCUMULATE = _of_core("_functions.AccumulateGrad")
+COPY_SLICES = _of_core("_functions.CopySlices")
+FUNCTION_BASE = FUNCTIONS.find("torch.autograd.function", "_SingleLevelFunction")
 
 # Attributes to wrap, as owner and name.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 ENGINE = (torch.autograd, "_engine_run_backward")
-FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
-LOADER_WORKER = (torch.utils.data._utils.worker, "_worker_loop")
-_FETCH = torch.utils.data._utils.fetch
-LOADER_FETCHES = ((_FETCH._MapDatasetFetcher, "fetch"), (_FETCH._IterableDatasetFetcher, "fetch"))
-LOADER_START = (torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__")
-COMPILED_MODULE = "torch._inductor.output_code"
+_of_data = partial(LOADERS.find, "torch.utils.data")
+LOADER_NEXT = (_of_data("dataloader._BaseDataLoaderIter"), "__next__")
+LOADER_START = (_of_data("dataloader._MultiProcessingDataLoaderIter"), "__init__")
+LOADER_WORKER = (_of_data("_utils.worker"), "_worker_loop")
+LOADER_FETCHES = [(_of_data(f"_utils.fetch._{kind}DatasetFetcher"), "fetch") for kind in ("Map", "Iterable")]
 ON_UNFINISHED = (".wait_tensor", "._wrap_tensor_autograd")  # ops that take what a collective is still writing
 
 
-class Mode(TorchDispatchMode):
+_Mode = RECORDING.find("torch.utils._python_dispatch", "TorchDispatchMode")
+
+
+class Mode(_Mode):  # type: ignore[misc, valid-type]
     """A dispatch mode that leaves compiled code compiled, and does not import Dynamo."""
 
     supports_higher_order_operators = True
@@ -129,6 +137,7 @@ def compile_without_limit(undo: ExitStack) -> None:
     """Keep torch.compile from running a module eagerly once it has compiled its code for many others."""
     import torch._dynamo
 
+    COMPILED.require()
     undo.enter_context(torch._dynamo.config.patch(recompile_limit=10**4, accumulated_recompile_limit=10**5))
 
 
@@ -247,7 +256,7 @@ def leading(thread: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if outer is None and hasattr(_C, "_remove_obj_from_tls"):
+        if outer is None:
             _C._remove_obj_from_tls(__name__)  # a thread that ends with an object there can hang
         else:
             _C._stash_obj_in_tls(__name__, outer)
@@ -324,12 +333,6 @@ def decomposition(func: Any) -> Callable[..., Any] | None:
     return partial(func._op_dk, _COMPOSITE)
 
 
-def watch_compiled_graphs(undo: ExitStack, around: Callable[..., Any]) -> None:
-    patching.when_imported(
-        undo, COMPILED_MODULE, lambda module: patching.wrap(undo, module.CompiledFxGraph, "__call__", around)
-    )
-
-
 def copies(values: list[Any]) -> list[Any]:
     """Copy the inputs of a graph with their strides, which compiled code asserts."""
     from torch._prims_common import clone_preserve_strides
@@ -338,11 +341,12 @@ def copies(values: list[Any]) -> list[Any]:
 
 
 def unoptimised_scripts() -> AbstractContextManager[None]:
-    return torch.jit._fuser.optimized_execution(False)
+    return nullcontext() if TORCHSCRIPT.missing() else torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
-def script_as_builtin(undo: ExitStack, function: object, op: str) -> None:
-    """Have TorchScript take a wrapper for the builtin that it wraps."""
-    table = torch.jit._builtins._get_builtin_table()
-    table[id(function)] = op
-    undo.callback(table.pop, id(function), None)
+def script_as_builtin(undo: ExitStack, wrapper: object, original: object) -> None:
+    """Have TorchScript take a wrapper for the builtin that it wraps, if it is one."""
+    table = _builtin_table() if _builtin_table else {}
+    if id(original) in table:
+        table[id(wrapper)] = table[id(original)]
+        undo.callback(table.pop, id(wrapper), None)

@@ -143,6 +143,19 @@ def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], Non
         action(module)
 
 
+def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) -> None:
+    """Wrap a function or method once its module is imported, unless this version has none of that name."""
+
+    def install(owner: Any) -> None:
+        *parents, name = path.split(".")
+        for parent in parents:
+            owner = getattr(owner, parent, None)
+        if hasattr(owner, name):
+            wrap(undo, owner, name, around)
+
+    when_imported(undo, module, install)
+
+
 def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
     """Call `action` once a module that is being imported is done, which is when Python clears a flag on its spec."""
     spec: Any = module.__spec__

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from detaudit.features import CUDA, FEATURES, FORECAST, RECORDING, SIDES
 from detaudit.record import internals
 from detaudit.record.collectives.callbacks import Callbacks
 from detaudit.record.collectives.recording import Collectives
@@ -69,6 +70,11 @@ class Recorder:
     def __init__(self, process: Process) -> None:
         self._process = process
         log = self._log = process.log
+        log.need(RECORDING)
+        if log.plan.setup.forecast:
+            log.need(FORECAST)
+        if isinstance(log.plan.kind, SideRun):
+            log.need(SIDES)
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
         streams = self._streams = Streams(tracks=log.plan.depth is Depth.OPS)
@@ -155,10 +161,9 @@ class Recorder:
         if plan.is_script:
             self._apply_remedies()
             self._modules.before_first_call = self._settle
-        internals.hide_from_dynamo()
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
         self._process.saves.record, self._process.lines.digests.of_tensor = self._saved, self._fingerprint
-        self._process.threads.watch, self._log.leader = self._started, internals.leader
+        self._process.threads.watch = self._started
         self._depths.install(undo)
 
     @contextmanager
@@ -280,7 +285,11 @@ class Recorder:
 
     def _summed_up(self, end: End) -> End:
         end = self._depths.summed_up(end)
-        for text in self._spelling.remarks():
+        if torch.cuda.is_initialized():
+            self._log.needed += CUDA, FORECAST
+        with self._log.thread().pause():
+            lacks = [lack for feature in FEATURES if (lack := feature.lack())]
+        for text in (*lacks, *self._spelling.remarks()):
             self.remark(text)
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")

@@ -288,6 +288,7 @@ class Report:
     findings: tuple[Finding, ...] = ()
     layers: tuple[Layer, ...] = ()  # in execution order
     name: str = ""  # the audit's name, or its target
+    files: tuple[str, ...] = ()  # the model's file or the program, and the spec, as far as the audit has those
     first_step: int | None = None  # the step that `layers` describes
     results: tuple[Result, ...] = ()
     growth: tuple[Growth, ...] = ()

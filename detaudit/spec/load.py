@@ -27,6 +27,8 @@ _FLAG_NAMES = {
     "script": "the program",
     "inputs": "--input",
     "keyword_inputs": "--input",
+    "init_args": "--init-arg",
+    "init_kwargs": "--init-arg",
     "method": "--attack",
 }
 
@@ -210,6 +212,8 @@ def _merge(layers: tuple[_KeySource, ...]) -> tuple[dict[str, Any], dict[str, _K
                 value = earlier.model_copy(update={name: getattr(value, name) for name in value.model_fields_set})
             if key == "allow" and layer.document is None and value and earlier:  # flags add to the file's entries
                 value = earlier + value
+            if key == "init_kwargs" and layer.document is None and value and earlier:
+                value = earlier | value
             keys[key], sources[key] = value, layer
     for key, loop in (("attack", "attack"), ("optimizer", "train")):
         if key in keys and not keys.keys() & {"loop", "script"} and not sources[key].inherited:

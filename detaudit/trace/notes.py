@@ -70,6 +70,7 @@ class End(Note, tag="end"):
     pieces: int | None = None  # of what other threads printed, whichever of them did and in any order
     # Only from a process that imported torch.
     environment: dict[str, str] | None = None
+    lack: str | None = None  # what the run needed of torch, and did not find
     module_calls: int | None = None
     repeats: int = 0  # of ops, to provoke them
     seconds: float | None = None  # since the first forward pass

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from detaudit.errors import UsageError
+from detaudit.errors import MissingFeature, UsageError
 from detaudit.terms import Frame, Phase
 from detaudit.trace.events import Event, Header, Value, unpacked
 from detaudit.trace.names import FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
@@ -150,6 +150,14 @@ class Trace:
 
     def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
         return tuple(self._frames[index] for index in fields["stack"])
+
+
+def closing_notes(folder: Path) -> list[End]:
+    """Those of a run that has just ended. Raises if any of its processes needed what its torch lacks."""
+    ends = [end for trace in open_run(folder).values() if (end := trace.peek_at_end())]
+    if lack := next((end.lack for end in ends if end.lack), None):
+        raise MissingFeature(lack)
+    return ends
 
 
 def open_run(folder: Path) -> dict[str, Trace]:

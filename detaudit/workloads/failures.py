@@ -49,8 +49,8 @@ def from_log(message: str, log: str) -> RunError:
     """As `from_exception`, for a program that has left its traceback in a log."""
     log = re.sub(r"\n+Extension modules: .*", "", log)
     frames = list(_FRAME.finditer(log))
-    if unwritten := re.search(r"TraceWriteError: (.*)", log):
-        return RunError(unwritten[1])
+    if ours := re.search(r"(?:TraceWriteError|MissingFeature): (.*)", log):
+        return RunError(ours[1])
     if frames and "most recent call first" not in log and _is_ours(frames[-1]["file"], frames[-1]["function"]):
         return RunError(f"{message}, because {_OUR_FAULT}", log)
     return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from detaudit.errors import UsageError
+from detaudit.errors import MissingFeature, UsageError
 from detaudit.record.recorder import Recorder
 from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.workloads.child.job import perform_live
@@ -49,6 +49,8 @@ class LiveWorkload:
         """The run takes this thread, so nothing happens meanwhile."""
         try:
             record(run, partial(self._perform, run.plan))
+        except MissingFeature:
+            raise  # no error of the audited code's
         except Exception as error:
             self.raised = self.raised or error
             raise from_exception(error) from None

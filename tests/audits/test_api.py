@@ -108,6 +108,8 @@ def test_wrong_options_are_refused(options, message):
 def run_pytest(folder, *words):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "detaudit.pytest_plugin", "--strict-markers", *words]
     variables = environment(folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    if other := os.environ.get("OTHER_PYTEST"):  # `make matrix` names a folder that has an old one
+        variables["PYTHONPATH"] = os.pathsep.join([other, variables["PYTHONPATH"]])
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
 
 

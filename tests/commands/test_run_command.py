@@ -264,3 +264,15 @@ def test_a_report_never_replaces_a_file_of_the_audit(tmp_path, name):
     before = (tmp_path / name).read_text()
     answer = detaudit(tmp_path, "run", "--config", "spec.yaml", "--html", name)
     assert answer.status == 2 and "your own files" in answer.err and (tmp_path / name).read_text() == before, answer
+
+
+def test_a_factory_of_a_package_takes_its_arguments_from_flags(tmp_path):
+    def audit(*arguments):
+        flags = [word for each in arguments for word in ("--init-arg", each)]
+        return detaudit(tmp_path, "run", "planted:by_name", *flags, "--input", "8x4", preloaded=True)
+
+    clean, faulty = audit("Tanh", "width=4"), audit("UnseededNoise", "width=4")
+    assert clean.status == 0 and clean.report["name"] == "planted:by_name(Tanh, width=4)", clean
+    assert faulty.brief("cause", "module") == [("random-state", "1")]
+    unfit = audit("Tanh", "widht=4")
+    assert unfit.status == 2 and "(it takes layer, width)" in unfit.err and "--init-arg" in unfit.err, unfit

@@ -105,3 +105,8 @@ class Unwritten(nn.Module):
     def forward(self, x):
         padding = x.new_empty(x.shape[-1])
         return x + padding.nan_to_num(0, 0, 0).clamp(-1, 1)
+
+
+def by_name(layer, width):
+    """A factory such as libraries have."""
+    return nn.Sequential(nn.Linear(width, 32), (globals().get(layer) or getattr(nn, layer))())

@@ -17,7 +17,8 @@ ROOT = HELPERS.parents[1]
 IMPORTS = (
     "import atexit, gc, os, random, sys, time; gc.set_threshold(20_000); atexit.register(gc.freeze)\n"
     "import numpy as np, planted, torch\n"
-    "from torch import nn; gc.freeze()\n"
+    # Python 3.14 has another default, under which a program needs a guard around its main part.
+    "from torch import nn; gc.freeze(); torch.multiprocessing.set_start_method('fork', force=True)\n"
 )
 # Updates by hand, since building a torch optimizer costs each run seconds of imports.
 TRAIN = """

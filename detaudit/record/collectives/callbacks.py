@@ -31,7 +31,7 @@ class Callbacks:
         self._log, self._boundaries, self._collectives, self._watch = log, boundaries, collectives, watch
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.depth is Depth.OPS:
+        if self._log.plan.depth is Depth.OPS and self._collectives.is_on:
             for name in ("then", "add_done_callback"):
                 wrap(undo, torch._C.Future, name, self._add)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from detaudit.features import COLLECTIVES
 from detaudit.record import internals
 from detaudit.record.collectives.calls import Ends, describe, work_of
 from detaudit.record.collectives.flights import Flight, Flights
@@ -54,9 +55,10 @@ class Collectives:
         self.waits = Waits(log, self._flights, streams, self._land)
         self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
         self._lock = threading.RLock()  # callbacks run on the backend's threads
+        self.is_on = not COLLECTIVES.missing()
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.depth is Depth.OPS and torch.distributed.is_available():
+        if self._log.plan.depth is Depth.OPS and self.is_on:
             self.waits.install(undo)
             self._queueing.install(undo)
             undo.callback(self.forget)
@@ -74,6 +76,8 @@ class Collectives:
     def record(
         self, op: Signature, site: LoggedSite, frame: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if not self.is_on:
+            self._log.need(COLLECTIVES)
         if op.name.endswith(internals.ON_UNFINISHED):
             result = pass_on(op.call, args, kwargs)
             if op.name.endswith(".wait_tensor"):

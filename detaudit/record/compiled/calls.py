@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from detaudit.features import COMPILED, INSIDE
 from detaudit.record import internals
 from detaudit.record.compiled.callers import Caller, caller_of
 from detaudit.record.compiled.inside import GraphCall, Inside
@@ -23,7 +24,7 @@ from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.patching import wrap
+from detaudit.record.patching import hook, when_imported, wrap
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.signatures import tensors_in
 from detaudit.record.values.fingerprints import Fingerprints, digest
@@ -55,11 +56,19 @@ class GraphCalls:
         self._callers: weakref.WeakKeyDictionary[Any, Caller | None] = weakref.WeakKeyDictionary()  # by autograd node
 
     def install(self, undo: ExitStack) -> None:
-        internals.watch_compiled_graphs(undo, self._call)
+        if COMPILED.missing():
+            wrap(undo, torch, "compile", self._refuse)
+        else:
+            internals.hide_from_dynamo()
+        when_imported(undo, "torch._inductor.compile_fx", lambda _: self._log.need(COMPILED))
+        hook(undo, "torch._inductor.output_code", "CompiledFxGraph.__call__", self._call)
         recompile_unless(marked=self._looks_inside)
         if self._looks_inside:
             Provenance(self._log).install(undo)
             wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep_caller)
+
+    def _refuse(self, *args: object, **kwargs: object) -> None:
+        self._log.need(COMPILED)
 
     def _keep_caller(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
         """By the backward pass, the compiled function has returned."""
@@ -108,7 +117,7 @@ class GraphCalls:
         if not self._looks_inside or site.place in self._held or traits_of(graph).picks_streams:
             return None
         if graph.cache_key not in self._listings:
-            self._listings[graph.cache_key] = listing_of(code_of(graph))
+            self._listings[graph.cache_key] = None if INSIDE.missing() else listing_of(code_of(graph))
         return self._listings[graph.cache_key]
 
     def _caller(self, site: LoggedSite) -> Caller | None:

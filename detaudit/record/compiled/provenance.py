@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from detaudit.record.compiled.marks import PREFIX, Mark, UserOp, Write
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.patching import hook
 from detaudit.record.values.fingerprints import digest
 from detaudit.trace.notes import Remark
 
@@ -25,19 +25,6 @@ class _Flow(NamedTuple):
     reads: frozenset[str]
     sources: frozenset[UserOp | None]
     scatters: bool = False
-
-
-def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) -> None:
-    """Wrap a function or method once its module is imported, unless this version has none of that name."""
-
-    def install(owner: Any) -> None:
-        *parents, name = path.split(".")
-        for parent in parents:
-            owner = getattr(owner, parent, None)
-        if hasattr(owner, name):
-            wrap(undo, owner, name, around)
-
-    when_imported(undo, module, install)
 
 
 def recompile_unless(*, marked: bool) -> None:

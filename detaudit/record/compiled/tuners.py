@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from detaudit.record.compiled.provenance import hook, source_of
+from detaudit.record.compiled.provenance import source_of
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import hook
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.store import Store
 from detaudit.terms import Frame

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from detaudit.features import CUDA
 from detaudit.record import internals
 from detaudit.record.device.order import Order
 from detaudit.record.patching import is_own_call, wrap
@@ -139,5 +140,5 @@ def when_started(undo: ExitStack, action: Callable[[Backend], None]) -> None:
 
     wrap(undo, torch, "_register_device_module", register)
     follow(_C._get_privateuse1_backend_name())
-    if torch.backends.cuda.is_built():
+    if torch.backends.cuda.is_built() and not CUDA.missing():
         follow("cuda")

@@ -13,7 +13,7 @@ from detaudit.record.disk.ledger import FileUse, stamp
 from detaudit.record.disk.paths import resolve
 from detaudit.record.disk.reads import Reads
 from detaudit.record.disk.writes import How, Writes
-from detaudit.record.patching import wrap
+from detaudit.record.patching import hook, wrap
 
 
 class Native:
@@ -22,15 +22,12 @@ class Native:
         self._archives: dict[int, OpenFile] = {}
         self._undo = ExitStack()  # never closed: writes are followed until the process is gone
 
-    def follow_torch(self, torch: ModuleType) -> None:
-        core = torch._C
-        wrap(self._undo, core.PyTorchFileWriter, "__init__", self._open_archive)
-        wrap(self._undo, core.PyTorchFileWriter, "write_end_of_file", self._close_archive)
-        wrap(self._undo, core.PyTorchFileReader, "__init__", self._load)
-        savers = (core.ScriptModule, "save"), (core.ScriptModule, "_save_for_mobile"), (core.ScriptFunction, "save")
-        for owner, name in (*savers, (core, "_save_jit_module")):
-            if hasattr(owner, name):
-                wrap(self._undo, owner, name, partial(self._save, False))
+    def follow_torch(self) -> None:
+        hook(self._undo, "torch._C", "PyTorchFileWriter.__init__", self._open_archive)
+        hook(self._undo, "torch._C", "PyTorchFileWriter.write_end_of_file", self._close_archive)
+        hook(self._undo, "torch._C", "PyTorchFileReader.__init__", self._load)
+        for name in ("ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save", "_save_jit_module"):
+            hook(self._undo, "torch._C", name, partial(self._save, False))
 
     def follow_safetensors(self, safetensors: ModuleType) -> None:
         """Its modules for each framework import these names from the package."""

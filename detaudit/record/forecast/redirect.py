@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.jit._builtins
-import torch.utils._device
 
+from detaudit.record import internals
 from detaudit.record.patching import passing_on
 
 _ABSENT = object()
@@ -129,10 +128,7 @@ class Patches(contextlib.ExitStack):
             return replacement(handed, *args, **kwargs) if self.active else original(*args, **kwargs)
 
         # TorchScript and lazy modules both know torch's functions by identity.
-        builtins = torch.jit._builtins._get_builtin_table()
-        if id(original) in builtins:
-            builtins[id(wrapper)] = builtins[id(original)]
-            self.callback(builtins.pop, id(wrapper))
+        internals.script_as_builtin(self, wrapper, original)
         allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
         if original in allowed:
             allowed.append(wrapper)
@@ -154,6 +150,8 @@ class Patches(contextlib.ExitStack):
 @contextlib.contextmanager
 def cuda_on_cpu() -> Iterator[Redirect]:
     """Run what asks for CUDA on the CPU, in every thread. `torch.cuda.is_available()` stays false."""
+    import torch.utils._device
+
     redirect = Redirect()
     torch.utils._device._device_constructors()  # cached on first use, and must hold the real functions
     with Patches(redirect) as patches:

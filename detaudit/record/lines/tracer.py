@@ -16,7 +16,7 @@ from detaudit.record.lines.digests import NUMBERS, Digests, is_instance
 from detaudit.record.lines.lookup import ABSENT, code_of, is_code, look_up, receiver_of
 from detaudit.record.lines.spool import Spool
 from detaudit.record.log.event_log import EventLog
-from detaudit.trace.statements import Access, Statement, StatementKey, Statements, spelled
+from detaudit.trace.statements import COMPREHENSIONS, Access, Statement, StatementKey, Statements, spelled
 from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits_folder
 
 # A statement's later visits go unrecorded after any of these.
@@ -24,7 +24,6 @@ MAX_VISITS = 256
 SECONDS_FOR_ONE = 0.3
 SECONDS_FOR_ALL = 30.0
 SMALL = 100
-_PART_OF_A_STATEMENT = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 Hook = Callable[[FrameType, str, Any], Any]
 
 
@@ -76,7 +75,7 @@ class Tracer:
             is_user = self._log.frames.is_user(code.co_filename)
             statements = Statements(os.path.abspath(code.co_filename)) if is_user else None
             self._files[code.co_filename] = statements
-        if statements is None or code.co_name in _PART_OF_A_STATEMENT or not self._log.open:
+        if statements is None or code.co_name in COMPREHENSIONS or not self._log.open:
             return None
         return self._following(statements, code)
 

@@ -19,6 +19,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
 from detaudit.trace.sites import Kind
+from detaudit.trace.statements import COMPREHENSIONS
 from detaudit.trace.visits import records_in
 
 SLOW_S = 0.001
@@ -139,7 +140,9 @@ class Turns:
     def _task(self) -> int | None:
         """Tells a task from others by the numbers and names that its function was given."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and (not self._log.frames.is_user(frame.f_code.co_filename) or ".0" in frame.f_code.co_varnames):
+        while frame and (
+            not self._log.frames.is_user(frame.f_code.co_filename) or frame.f_code.co_name in COMPREHENSIONS
+        ):
             frame = frame.f_back
         names = frame.f_code.co_varnames[: frame.f_code.co_argcount] if frame else ()
         given = [frame.f_locals.get(name) for name in names if frame]

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from detaudit.features import Feature
 from detaudit.record.frames import Frames
 from detaudit.record.log.identity import Identity
 from detaudit.record.log.logged_site import LoggedSite
@@ -51,6 +52,7 @@ class EventLog:
         self.depth = Depth.PROVOKED if zoom and self.depth is Depth.STEPS and 0 in zoom.provoked else self.depth
         self.new_steps: set[int] = set()  # shallow ones that called a model, or made a result, at a new place
         self.threads = {threading.get_ident(): ThreadState(pooled=False, depth=self.depth)}
+        self.needed: list[Feature] = []
         self.in_backward: list[ThreadState] = []
         self.leader: Callable[[], ThreadState | None] = lambda: None  # the thread whose backward pass this one works on
         self._known: dict[tuple[object, ...], Any] = {}  # sites and contexts, by the path that leads to them
@@ -149,6 +151,11 @@ class EventLog:
         known, self._forms[site] = self._forms.get(site), forms
         inputs = packed(fingerprints) if set(map(type, fingerprints)) == {int} else _Packed(fingerprints)
         self.emit(site, constants, inputs, [] if forms == known else forms)
+
+    def need(self, feature: Feature) -> None:
+        """Raise if torch lacks the feature. The run's end says so again, since the program may catch that."""
+        self.needed.append(feature)
+        feature.require()
 
     def note_once(self, note: Note) -> None:
         if note not in self._noted:

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
+from detaudit.features import Feature
 from detaudit.record.lines.setup import UserLines
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
@@ -60,7 +62,8 @@ class Process:
             self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
             end = self._printed.summed_up(end)
-            self.log.close(end if self.log.loads_data else self.sum_up(end))
+            end = end if self.log.loads_data else self.sum_up(end)
+            self.log.close(replace(end, lack=next(filter(None, map(Feature.lack, self.log.needed)), None)))
 
     def _exit(self, original: Callable[[int], None], /, status: int) -> None:
         try:

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from operator import attrgetter
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.patching import hook
 from detaudit.trace.names import WHOLE_RESULTS
 
 
@@ -57,13 +56,7 @@ class Saves:
 
     def install(self, undo: ExitStack) -> None:
         for saver in _SAVERS:
-            when_imported(undo, saver.module, partial(self._wrap, undo, saver))
-
-    def _wrap(self, undo: ExitStack, saver: Saver, module: ModuleType) -> None:
-        path, _, name = saver.name.rpartition(".")
-        owner = attrgetter(path)(module) if path else module
-        if hasattr(owner, name):
-            wrap(undo, owner, name, partial(self._save, saver))
+            hook(undo, saver.module, saver.name, partial(self._save, saver))
 
     def _save(self, saver: Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()

@@ -62,7 +62,7 @@ class TorchGenerators:
         for owner in (torch, torch.random):
             wrap(undo, owner, "manual_seed", partial(self._seed, "torch.manual_seed", manual_seed))
             wrap(undo, owner, "seed", partial(self._seed, "torch.seed", manual_seed))
-            internals.script_as_builtin(undo, owner.manual_seed, "aten::manual_seed")
+            internals.script_as_builtin(undo, owner.manual_seed, manual_seed)
 
     def _seed(
         self, call: str, manual_seed: Callable[[int], Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any

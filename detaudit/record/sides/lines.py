@@ -61,7 +61,7 @@ class _OwnValues:
 
 class OwnOps(internals.Mode):
     def __init__(self, log: EventLog, meeting: Meeting, visits: Visits) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
         self._wanted = {key if self._task.second else key[:2] for key in self._task.inside}
         self._listings: dict[tuple[object, ...], _OwnValues] = {}

@@ -11,6 +11,7 @@ from torch.nn import Module
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.watch.names import Names
+from detaudit.tensors import SCRIPTED
 from detaudit.trace.sides import ModuleKey, ModuleTraits, Sheet
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -48,7 +49,7 @@ class Models:
 
     def _traits(self, module: Module) -> ModuleTraits:
         model, module = self._names.model_of(module), getattr(module, "_orig_mod", module)
-        forward = type(module).forward if not isinstance(module, torch.jit.ScriptModule) else print
+        forward = type(module).forward if not isinstance(module, SCRIPTED) else print
         return ModuleTraits(
             model=model,
             kind=type(module).__name__,

@@ -12,7 +12,7 @@ from detaudit.record import internals
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.landings import Landing, Landings
 from detaudit.record.device.streams import Streams
-from detaudit.record.internals import PLAIN, data_ptr, storage_id
+from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.record.values.hashing.postponed import postponed
@@ -25,7 +25,6 @@ _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
 DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
 UNSEEN = (0, 0, 0, 0)
 _PLAIN = frozenset(PLAIN)
-_is_contiguous, _is_conj = torch._C.TensorBase.is_contiguous, torch._C.TensorBase.is_conj
 
 
 # Its number, its bytes, those of one element, and whether its elements fill one stretch of memory.
@@ -83,7 +82,7 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 def _are_in_order(tensors: Sequence[torch.Tensor]) -> bool:
     """Does the memory of each hold its values in order? The loops are C's, since a model has hundreds of results."""
     try:
-        return are_plain(tensors) and all(map(_is_contiguous, tensors)) and not any(map(_is_conj, tensors))
+        return are_plain(tensors) and all(map(is_contiguous, tensors)) and not any(map(is_conj, tensors))
     except RuntimeError:  # some sparse layouts
         return False
 
@@ -130,7 +129,7 @@ class Fingerprints:
             if type(tensor) in _PLAIN:
                 try:
                     pointer, offset = data_ptr(tensor), tensor.storage_offset()
-                    key = (tensor.dtype, tensor.shape, None if _is_contiguous(tensor) else tensor.stride())
+                    key = (tensor.dtype, tensor.shape, None if is_contiguous(tensor) else tensor.stride())
                     number, size, itemsize, dense = forms.get(key) or self._add_form(key)
                 except RuntimeError:
                     dense = False

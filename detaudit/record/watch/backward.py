@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from detaudit.features import LEADERS
 from detaudit.record import internals
 from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.log.event_log import EventLog
@@ -46,9 +47,12 @@ class Backward:
         self._attribution, self._measurements, self._results = attribution, measurements, results
         self._names, self._after, self._optimized = names, after, optimized
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
+        self._leads = not LEADERS.missing()
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.ENGINE, self._run)
+        if self._leads:
+            self._log.leader = internals.leader
 
     @transparent
     def _run(self, original: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +86,8 @@ class Backward:
         thread.phase, thread.scope = Phase.BACKWARD, scope
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
-        undo.enter_context(internals.leading(thread.root))
+        if self._leads:
+            undo.enter_context(internals.leading(thread.root))
         if thread.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])

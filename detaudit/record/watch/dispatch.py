@@ -21,7 +21,7 @@ class OpMode(internals.Mode):
     """One for each thread of the program. Autograd carries it over to its device threads."""
 
     def __init__(self, ops: Ops, thread: ThreadState) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._ops, self._thread, self._ident = ops, thread, get_ident()
         self._view = ops.attribution.view
         self._recording = thread.depth is Depth.OPS

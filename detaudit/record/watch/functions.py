@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from detaudit.features import FUNCTIONS
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
@@ -26,6 +27,8 @@ class Functions:
         self._log, self._boundaries, self._attribution = log, boundaries, attribution
 
     def install(self, undo: ExitStack) -> None:
+        if FUNCTIONS.missing():
+            return
         if self._log.plan.depth is not Depth.OPS:
             internals.watch_functions(undo, None)
             return

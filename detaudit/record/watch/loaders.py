@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from detaudit.features import LOADERS
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.depths import Depths
@@ -25,6 +26,9 @@ class Loaders:
         self._log, self._depths, self._finish = log, depths, finish
 
     def install(self, undo: ExitStack) -> None:
+        if LOADERS.missing():
+            wrap(undo, torch.utils.data.DataLoader, "__iter__", lambda *_: self._log.need(LOADERS))
+            return
         wrap(undo, torch.utils.data.DataLoader, "__init__", self._built)
         wrap(undo, *internals.LOADER_START, self._start_workers)
         wrap(undo, *internals.LOADER_NEXT, self._next_batch)

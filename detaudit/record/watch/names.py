@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 
 from detaudit.record import internals
 from detaudit.record.frames import Frames
-from detaudit.record.patching import wrap
+from detaudit.record.patching import hook, wrap
 from detaudit.record.watch.variables import variable_of
 
 
@@ -39,8 +39,8 @@ class Names:
 
     def follow_replicas(self, undo: ExitStack) -> None:
         """Note what each of `DataParallel`'s copies is a copy of. It makes new ones for every call."""
-        for kind in (Module, torch.jit._script.RecursiveScriptModule, torch.fx.GraphModule):
-            wrap(undo, kind, "_replicate_for_data_parallel", self._replicated)
+        for kind in ("nn.Module", "jit.RecursiveScriptModule", "fx.GraphModule"):
+            hook(undo, "torch", f"{kind}._replicate_for_data_parallel", self._replicated)
 
     def _replicated(self, original: Callable[..., Module], module: Module, /) -> Module:
         replica, originals = original(module), self._originals

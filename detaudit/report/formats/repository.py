@@ -18,7 +18,7 @@ def in_repository(file: str, root: Path) -> str | None:
     """A report's path relative to `root`, with forward slashes. None if it lies outside."""
     if "\0" in file:
         return None
-    for resolve in (os.path.abspath, os.path.realpath):
+    for resolve in (os.path.realpath, os.path.abspath):  # GitHub shows nothing at a link
         try:
             return Path(resolve(file)).relative_to(root).as_posix()
         except ValueError:

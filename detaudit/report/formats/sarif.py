@@ -19,6 +19,7 @@ from detaudit.terms import Frame
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {Level.ERROR: "error", Level.PREDICTED: "warning", Level.TOLERATED: "note", Level.ALLOWED: "note"}
+_BY_LINE = "primaryLocationLineHash"  # the only fingerprint that GitHub reads
 
 Object = dict[str, Any]
 
@@ -27,82 +28,110 @@ def dumps(reports: Sequence[Report]) -> str:
     root = repository_root()
     results: list[Object] = []
     notifications = []
-    seen: Counter[str] = Counter()
     for number, report in enumerate(reports, 1):
-        name = wording.audit_name(report, number)
-        verdict = _message(f"{name}: {wording.verdict_line(report)}")
+        verdict = f"{wording.audit_name(report, number)}: {wording.verdict_line(report)}"
         ranked = wording.ranked(report)
-        for level, finding in ranked:
-            results.append(_result(finding, level, report, root, seen))
+        results += (_result(finding, level, report, root) for level, finding in ranked)
         if report.verdict is Verdict.INCONCLUSIVE:
-            notifications.append({"level": "error", "message": verdict})
+            notifications.append({"level": "error", "message": _message(verdict)})
         elif report.verdict.exit_status and not any(level.fails for level, _ in ranked):
-            where = _location(_target(report), None, root)
-            results.append({"ruleId": Cause.UNKNOWN, "level": "error", "message": verdict, "locations": [where]})
+            where = _frame(_stand_in(report, root), root)
+            result = {"ruleId": Cause.UNKNOWN, "level": "error", "message": _message(verdict), "locations": [where]}
+            results.append(result | {"partialFingerprints": {_BY_LINE: _hash(report.name)}})
+    _number_fingerprints(results)
     # All audits share one run, since GitHub refuses several runs of one tool in a file.
     run = {
         "tool": {"driver": {"name": "detaudit", "version": __version__, "rules": [_rule(cause) for cause in Cause]}},
         "invocations": [{"executionSuccessful": not notifications, "toolExecutionNotifications": notifications}],
+        "originalUriBaseIds": {"%SRCROOT%": {"description": {"text": "The root of the repository."}}},
+        "columnKind": "unicodeCodePoints",
         "results": results,
     }
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _rule(cause: Cause) -> Object:
+    row = CAUSES[cause]
     return {
         "id": cause,
-        "shortDescription": {"text": CAUSES[cause].title},
-        "fullDescription": {"text": f"{CAUSES[cause].title}."},
-        "help": {"text": f"`detaudit explain {cause}` says why this happens and what to do."},
+        "shortDescription": {"text": row.title},
+        "fullDescription": _message(row.mechanism),
+        "help": _message(f"What to do: {row.advice} `detaudit explain {cause}` says more."),
     }
 
 
-def _result(finding: Finding, level: Level, report: Report, root: Path, seen: Counter[str]) -> Object:
-    where = _location(finding.file or _target(report), finding.line if finding.file else None, root)
+def _result(finding: Finding, level: Level, report: Report, root: Path) -> Object:
+    own = Frame(file=finding.file or "", line=finding.line or 1, function="", source=finding.source or "")
+    frames = [frame for frame in reversed(finding.stack) if frame.user]
+    inside = (frame for frame in (own, *frames) if frame.file and in_repository(frame.file, root))
+    place = next(inside, None) or _stand_in(report, root)
+    where, text = _frame(place, root), phrases.description(finding, report.forecast)
+    related = [(each.frame, each.label) for each in finding.related]
+    if place is not own:
+        at = f"at {phrases.location(finding)}, outside the repository" if finding.file else "in no line of the user's"
+        text += f"\nThe origin is {at}; this line only stands for it."
+        related += [(own, "the origin")] if finding.file else []
     if finding.module:
         where["logicalLocations"] = [{"fullyQualifiedName": phrases.visible(finding.module), "kind": "module"}]
-    # No line and no size, so that an alert survives edits above it.
+    # No line number and no size, so that an alert survives edits around it.
+    kind = [finding.evidence, finding.cause, finding.op, finding.phase]
     file = where["physicalLocation"]["artifactLocation"]["uri"]
-    key = json.dumps([finding.evidence, finding.cause, finding.op, finding.phase, finding.module, file, report.name])
-    seen[key] += 1
     result: Object = {
         "ruleId": finding.cause,
         "level": _LEVELS[level],
-        "message": _message(phrases.description(finding, report.forecast)),
+        "message": _message(text),
         "locations": [where],
-        "partialFingerprints": {"origin/v1": f"{hashlib.sha256(key.encode()).hexdigest()[:16]}:{seen[key]}"},
+        "partialFingerprints": {
+            # Which of the modules that run a line is the first to differ may change from one audit to the next.
+            _BY_LINE: _hash(*kind, own.source.strip() or finding.module, file, report.name),
+            "origin/v1": _hash(*kind, finding.module, file, report.name),
+        },
         "properties": {"audit": phrases.visible(report.name), "evidence": finding.evidence, "phase": finding.phase},
     }
-    if finding.related:
+    if related:
         result["relatedLocations"] = [
-            {"id": number, **_frame(related.frame, related.label, root)}
-            for number, related in enumerate(finding.related, 1)
+            {"id": number, **_frame(frame, root, label)} for number, (frame, label) in enumerate(related, 1)
         ]
-    if frames := [frame for frame in reversed(finding.stack) if frame.user]:
-        result["stacks"] = [{"frames": [{"location": _frame(frame, frame.function, root)} for frame in frames]}]
+    if frames:
+        result["stacks"] = [{"frames": [{"location": _frame(frame, root, frame.function)} for frame in frames]}]
     if finding.allowed:
         justification = phrases.visible(finding.allowed_reason or "allowed")
         result["suppressions"] = [{"kind": "external", "status": "accepted", "justification": justification}]
     return result
 
 
-def _target(report: Report) -> str:
-    """Where to show what has no line of its own: GitHub refuses a result without a file."""
-    file = report.name.rpartition(":")[0] or report.name
-    return file if os.path.isfile(file) else "."
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def _frame(frame: Frame, label: str, root: Path) -> Object:
-    return _location(frame.file, frame.line, root) | ({"message": _message(label)} if label else {})
+def _number_fingerprints(results: list[Object]) -> None:
+    """Tell equal ones apart by their order in the file."""
+    seen: Counter[tuple[str, str]] = Counter()
+    for result in sorted(results, key=lambda each: each["locations"][0]["physicalLocation"]["region"]["startLine"]):
+        for name, value in (prints := result["partialFingerprints"]).items():
+            seen[name, value] += 1
+            prints[name] = f"{value}:{seen[name, value]}"
 
 
-def _location(file: str, line: int | None, root: Path) -> Object:
-    if (relative := in_repository(file, root)) is not None:
+def _stand_in(report: Report, root: Path) -> Frame:
+    """Where to show what has no line in the repository: GitHub drops a result that is not in one of its files."""
+    workflow = os.environ.get("GITHUB_WORKFLOW_REF", "").partition("@")[0].split("/", 2)[-1]
+    named = (*report.files, report.name.rpartition(":")[0] or report.name)
+    files = (*named, *map(str, (root / workflow, *sorted(root.glob("README*")), *sorted(root.glob("*.*")))))
+    file = next((each for each in files if os.path.isfile(each) and in_repository(each, root)), ".")
+    return Frame(file=file, line=1, function="", source="")
+
+
+def _frame(frame: Frame, root: Path, label: str = "") -> Object:
+    if (relative := in_repository(frame.file, root)) is not None:
         artifact = {"uri": quote(relative, errors="backslashreplace"), "uriBaseId": "%SRCROOT%"}
     else:
-        artifact = {"uri": Path(phrases.visible(file)).absolute().as_uri()}
-    region = {"region": {"startLine": line}} if line and line > 0 else {}
-    return {"physicalLocation": {"artifactLocation": artifact, **region}}
+        artifact = {"uri": Path(phrases.visible(frame.file)).absolute().as_uri()}
+    line, source = max(1, frame.line), frame.source.rstrip()
+    start, end = 1 + len(source) - len(source.lstrip()), 1 + len(source)
+    region = {"startLine": line, "startColumn": start, "endLine": line, "endColumn": end}
+    location = {"physicalLocation": {"artifactLocation": artifact, "region": region}}
+    return location | ({"message": _message(label)} if label else {})
 
 
 def _message(text: str) -> Object:

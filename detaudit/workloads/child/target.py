@@ -55,7 +55,7 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
     if isinstance(target, nn.Module):
         if given:
             raise UsageError(
-                "the model is already built, so `init_args` and `init_kwargs` cannot apply; name its class"
+                "the model is already built, so --init-arg, `init_args` and `init_kwargs` cannot apply; name its class"
             )
         return target
     name = getattr(target, "__name__", type(target).__name__)
@@ -66,8 +66,8 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
             args, kwargs = (), {}
     if problem := unfit_arguments(target, args or (), kwargs or {}):
         raise UsageError(
-            f"cannot build `{name}`: {problem}. Give its arguments with get_init_inputs() in the model file, "
-            "or with `init_args` and `init_kwargs` in a spec"
+            f"cannot build `{name}`: {problem}. Give its arguments with --init-arg, with get_init_inputs() in the "
+            "model file, or with `init_args` and `init_kwargs` in a spec"
         )
     model = target(*(args or ()), **(kwargs or {}))
     if not isinstance(model, nn.Module):

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-import torch
-
 from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
 from detaudit.record.disk.watch import DiskWatch
@@ -46,7 +44,7 @@ def serve(descriptor: int, stacks: str) -> None:
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
     if DiskWatch.current:
-        DiskWatch.current.native.follow_torch(torch)
+        DiskWatch.current.native.follow_torch()
     with Connection(descriptor) as auditor, open(stacks, "w") as dump:
         # Works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import detaudit
 from detaudit.errors import UsageError
-from detaudit.findings.forecast import which_gpu
+from detaudit.findings.forecast import assumptions
 from detaudit.record.forecast import target
 from detaudit.record.forecast.conditions import backends
 from detaudit.record.forecast.judge import may_race
@@ -122,7 +122,7 @@ def test_the_gpu_that_runs_a_call_is_meant_unless_another_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
     assert target.target("cuda", CUDA) == ("NVIDIA A30", (8, 0), 56)
-    assert "NVIDIA A30" in which_gpu("cuda", {"gpu": found.name})
+    assert "NVIDIA A30" in next(assumptions("cuda", {"gpu": found.name}))
     assert target.target("cuda:h100", CUDA).name == target.target("cuda", torch.device("cpu")).name == "H100"
 
 

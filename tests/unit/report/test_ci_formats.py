@@ -81,13 +81,50 @@ def test_sarif_meets_the_oasis_schema(reports):
     assert not validator.is_valid(document)
 
 
-def test_sarif_paths_are_relative_to_the_repository(tmp_path):
-    files = ["models/a b#é.py", str(tmp_path / "lib.py"), "/elsewhere/x.py", None]
+def places(results):
+    found = (result["locations"][0]["physicalLocation"] for result in results)
+    return [(place["artifactLocation"]["uri"], place["region"]["startLine"]) for place in found]
+
+
+def test_sarif_paths_are_relative_to_the_repository_and_no_links(tmp_path):
+    (tmp_path / "src/link.py").symlink_to(tmp_path / "real.py")
+    files = ["models/a b#é.py", str(tmp_path / "lib.py"), "link.py"]
     results = sarif_run(with_findings(*(replace(samples.RACE, file=file) for file in files)))["results"]
-    places = [result["locations"][0]["physicalLocation"] for result in results]
-    uris = [place["artifactLocation"]["uri"] for place in places]
-    assert uris == ["src/models/a%20b%23%C3%A9.py", "lib.py", "file:///elsewhere/x.py", "src"]
-    assert places[0]["region"] == {"startLine": 48}
+    assert places(results) == [("src/models/a%20b%23%C3%A9.py", 48), ("lib.py", 48), ("real.py", 48)]
+
+
+def test_sarif_shows_an_origin_from_outside_at_the_nearest_file_of_the_repository(tmp_path, monkeypatch):
+    def shown(finding, **fields):
+        (result,) = sarif_run([replace(samples.DIVERGED, findings=(finding,), **fields)])["results"]
+        assert "this line only stands for it" in result["message"]["text"]
+        return places([result])[0]
+
+    for name in ("README.md", "ci.yml", "src/audit.yaml"):
+        (tmp_path / name).touch()
+    outside = replace(samples.RACE, file="/elsewhere/x.py", stack=samples.RACE.stack[:2])
+    lineless = replace(samples.RACE, file=None, line=None, source=None, stack=())
+    assert shown(outside) == ("src/train.py", 31)
+    assert shown(lineless, files=("/elsewhere/x.py", "audit.yaml")) == ("src/audit.yaml", 1)
+    monkeypatch.delenv("GITHUB_WORKFLOW_REF", raising=False)
+    assert shown(lineless) == ("README.md", 1)
+    monkeypatch.setenv("GITHUB_WORKFLOW_REF", "owner/repo/ci.yml@refs/heads/main")
+    assert shown(lineless) == ("ci.yml", 1)
+
+
+def test_sarif_has_all_that_code_scanning_requires(tmp_path):
+    (tmp_path / "README.md").touch()
+    run = sarif_run([*samples.ALL, UNLOCATED])
+    rules = {rule["id"]: rule for rule in run["tool"]["driver"]["rules"]}
+    texts = [rule[key]["text"] for rule in rules.values() for key in ("shortDescription", "fullDescription", "help")]
+    assert all(0 < len(text) <= 1024 for text in texts)
+    assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in run["results"]}) == 5
+    for result in run["results"]:
+        [where] = (each["physicalLocation"] for each in result["locations"])
+        assert result["ruleId"] in rules and result["message"]["text"]
+        assert re.fullmatch(r"\w[\w/]*\.(py|md)", where["artifactLocation"]["uri"])
+        assert where["region"].keys() == {"startLine", "startColumn", "endLine", "endColumn"}
+    region = run["results"][0]["locations"][0]["physicalLocation"]["region"]
+    assert samples.RACE.source[region["startColumn"] - 1 : region["endColumn"] - 1] == samples.RACE.source.strip()
 
 
 def test_sarif_tells_failing_predicted_allowed_and_unanswered_apart():
@@ -111,6 +148,18 @@ def test_sarif_fingerprints_survive_moved_lines_and_stay_distinct():
     first, second = fingerprints(48, 50)
     assert first != second
     assert fingerprints(90) == [first]
+    assert fingerprints(70, 60) == [second, first]
+
+
+def test_a_new_fault_above_does_not_take_over_an_alert():
+    def fingerprints(*findings):
+        results = sarif_run(with_findings(*findings))["results"]
+        return [result["partialFingerprints"]["primaryLocationLineHash"] for result in results]
+
+    [known] = fingerprints(samples.RACE)
+    moved = replace(samples.RACE, line=60, source=f"    {samples.RACE.source}", module="blocks.5.pool")
+    new, old = fingerprints(replace(samples.RACE, source="other.index_put_((rows,), messages)"), moved)
+    assert new != old == known
 
 
 def test_sarif_messages_hold_no_link_or_placeholder():

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from detaudit.record.internals import data_ptr, no_modes, plain_torch, to_list
 from detaudit.record.values.hashing import plain
-from detaudit.record.values.hashing.launch import Launcher, address_of, to_list
+from detaudit.record.values.hashing.launch import Launcher
 
 BATCH = 4096  # hashes in one buffer on the device
 UNSIGNED = 2**64 - 1
@@ -26,7 +26,7 @@ class Batch:
         self.hasher = hasher
         self.stream = stream
         self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device) if filled is None else filled
-        self.address = address_of(self.totals) if hasher.uses_kernel else 0
+        self.address = data_ptr(self.totals) if hasher.uses_kernel else 0
         self.used = 0 if filled is None else len(filled)
         self.values: list[int] | None = None
 
@@ -93,7 +93,7 @@ class Hasher:
     def submit(self, tensor: torch.Tensor, captured: Buffers | None = None) -> Pending:
         """Queue the hash of the tensor as it is at this point of the stream."""
         launcher = self._launcher
-        if launcher is None or not _has_memory(tensor, address := address_of(tensor)):
+        if launcher is None or not _has_memory(tensor, address := data_ptr(tensor)):
             return self._submit_plain(tensor, captured)
         with self._lock:
             stream = launcher.raw_stream(self._index)
@@ -110,7 +110,7 @@ class Hasher:
             return [self.submit(tensors[0], captured)]
         spans: list[int] = []
         for tensor in tensors:
-            if (address := address_of(tensor)) <= _NO_OFFSET and not _has_memory(tensor, address):
+            if (address := data_ptr(tensor)) <= _NO_OFFSET and not _has_memory(tensor, address):
                 return [self.submit(tensor, captured) for tensor in tensors]
             spans += (address, tensor.nbytes)
         pending: list[Pending] = []
@@ -190,11 +190,5 @@ def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launche
 @contextmanager
 def _unobserved() -> Iterator[None]:
     """Keep our own ops out of whatever modes and transforms the caller is under."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+    with no_modes(), torch.inference_mode(False), plain_torch():
         yield

@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
+from detaudit.record.internals import data_ptr, to_list
 from detaudit.record.values.hashing import plain
 
 # Takes the grid's size, the raw stream and the kernel's arguments.
 Launch = Callable[[int, int, tuple[Any, ...]], None]
-
-# The recorder wraps `Tensor.data_ptr` and `Tensor.tolist` to watch the user's code.
-address_of = torch._C.TensorBase.data_ptr
-to_list = torch._C.TensorBase.tolist
 
 
 class Launcher:
@@ -94,7 +91,7 @@ class Launcher:
         """Against plain torch ops: in every place of a launch, and then alone."""
         data, cuts = self._samples()
         totals = torch.zeros(2, len(cuts), dtype=torch.int64, device=self._device)
-        self._add_narrow(launch, _spans(data, cuts), address_of(totals), self.raw_stream(self._index))
+        self._add_narrow(launch, _spans(data, cuts), data_ptr(totals), self.raw_stream(self._index))
         for (start, size), total in zip(cuts, totals[1], strict=True):
             plain.add_hash(data[start : start + size], total)
         _require_equal(totals)
@@ -104,8 +101,8 @@ class Launcher:
         data, cuts = self._samples()
         spans = _spans(data, [*((place, 5) for place in range(self._width * self._groups - 4)), *cuts])
         totals = torch.zeros(2, len(spans) // 2, dtype=torch.int64, device=self._device)
-        self._add_wide(launch, spans, address_of(totals), self.raw_stream(self._index))
-        self._add_narrow(self._launch, spans, address_of(totals[1]), self.raw_stream(self._index))
+        self._add_wide(launch, spans, data_ptr(totals), self.raw_stream(self._index))
+        self._add_narrow(self._launch, spans, data_ptr(totals[1]), self.raw_stream(self._index))
         _require_equal(totals)
 
     def _samples(self) -> tuple[torch.Tensor, list[tuple[int, int]]]:
@@ -117,7 +114,7 @@ class Launcher:
 
 
 def _spans(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
-    return [number for start, size in cuts for number in (address_of(data) + start, size)]
+    return [number for start, size in cuts for number in (data_ptr(data) + start, size)]
 
 
 def _require_equal(totals: torch.Tensor) -> None:

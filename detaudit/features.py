@@ -1,0 +1,226 @@
+"""Every private name of torch's that detaudit uses, under the feature that it is for, and the check of those names."""
+
+import importlib
+import importlib.machinery
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from detaudit.errors import MissingFeature
+
+# These take seconds to import, so their names are tried only once the program has done that.
+_LATE = ("torch._dynamo", "torch._inductor", "torch.utils.checkpoint", "triton")
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    does: str  # as in "detaudit cannot ..."
+    names: Mapping[str, str]  # by module; each is tried as an expression, so one that ends in `()` is called
+    applies: Callable[[Any], object] = lambda torch: True  # false if this torch, or this run, has no use for it
+
+    def missing(self) -> list[str]:
+        return [name for module, names in self.names.items() for name in _failing(module, names.split())]
+
+    def lack(self) -> str | None:
+        """The sentence for the report, if a name is missing and the feature applies."""
+        missing = self.missing()
+        return self._sentence(missing) if missing and self.applies(sys.modules["torch"]) else None
+
+    def require(self) -> None:
+        if lack := self.lack():
+            raise MissingFeature(lack)
+
+    def find(self, module: str, name: str) -> Any:
+        """One of its names, for a module to keep. If that is missing, a class that says so when it is called."""
+
+        def refuse(*args: object, **kwargs: object) -> None:
+            raise MissingFeature(self._sentence([f"{module}.{name}"]))
+
+        try:
+            return _tried(module, name)
+        except Exception:
+            return type(name, (), {"__new__": refuse})
+
+    def _sentence(self, names: list[str]) -> str:
+        listed = ", ".join(f"`{name}`" for name in names)
+        return f"torch {sys.modules['torch'].__version__} lacks {listed}, so detaudit cannot {self.does}"
+
+
+def _tried(module: str, expression: str) -> Any:
+    return eval(f"module.{expression}", {"module": importlib.import_module(module)})
+
+
+def _failing(module: str, expressions: list[str]) -> Iterator[str]:
+    if module.startswith(_LATE) and module not in sys.modules:
+        yield from [] if _has_file(module) else [module]
+        return
+    for expression in expressions:
+        try:
+            _tried(module, expression)
+        except Exception:
+            yield f"{module}.{expression.removesuffix('()')}"
+
+
+def _has_file(module: str) -> bool:
+    """As `importlib.util.find_spec`, which would import the packages above it."""
+    top, *names = module.split(".")
+    folders = getattr(sys.modules.get(top), "__path__", None)
+    for name in names if folders else ():
+        if (spec := importlib.machinery.PathFinder.find_spec(name, list(folders or ()))) is None:
+            return False
+        folders = spec.submodule_search_locations
+    return True
+
+
+def _has_device(torch: Any) -> bool:
+    return torch.cuda.is_initialized() or torch.accelerator.current_accelerator() not in (None, torch.device("cuda"))
+
+
+# An audit that needs one of these, and lacks it, is inconclusive.
+RECORDING = Feature(
+    "record a run",
+    {
+        "torch._C": """
+            _storage_id _current_autograd_node() _autograd._get_sequence_nr() _len_torch_dispatch_stack()
+            _push_on_torch_dispatch_stack _pop_torch_dispatch_stack _get_dispatch_mode _TorchDispatchModeKey.FAKE
+            DispatchKey.CompositeImplicitAutograd _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
+            DisableTorchFunction _DisableFuncTorch _DisableAutocast _are_functorch_transforms_active()
+            _functorch.is_functorch_wrapped_tensor _functorch.get_unwrapped _set_conj _set_neg
+            TensorBase.data_ptr TensorBase.tolist TensorBase.is_contiguous TensorBase.is_conj TensorBase.numpy
+            _functions.AccumulateGrad._sequence_nr _functions.CopySlices _get_privateuse1_backend_name()
+            PyTorchFileWriter.write_end_of_file PyTorchFileReader
+        """,
+        "torch": """
+            Tensor._base Tensor._values Tensor._indices Generator._cdata _register_device_module
+            autograd._engine_run_backward nn.Module._call_impl nn.Module()._parameters nn.Module()._buffers
+            nn.Module()._modules nn.Module()._forward_hooks nn.Module()._forward_pre_hooks
+            nn.Module()._non_persistent_buffers_set _ops.OpOverload ops.aten.add.Tensor._schema
+            ops.aten.add.Tensor._op ops.aten.add.Tensor._op_dk
+        """,
+        "torch._guards": "_TLS",
+        "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    },
+)
+LOADERS = Feature(
+    "follow a DataLoader",
+    {
+        "torch.utils.data.dataloader": "_BaseDataLoaderIter.__next__ _MultiProcessingDataLoaderIter",
+        "torch.utils.data._utils.worker": "_worker_loop",
+        "torch.utils.data._utils.fetch": "_MapDatasetFetcher.fetch _IterableDatasetFetcher.fetch",
+    },
+)
+COMPILED = Feature(
+    "record compiled code",
+    {
+        "torch._C": """
+            _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
+            _dynamo.eval_frame._FrameAction.SKIP
+        """,
+        "torch._prims_common": "clone_preserve_strides",
+        "torch._dynamo": "reset_code_caches config.recompile_limit config.accumulated_recompile_limit",
+        "torch._inductor.output_code": """
+            CompiledFxGraph.__call__ CompiledFxGraph.__dataclass_fields__["cache_key"]
+            CompiledFxGraph.__dataclass_fields__["source_code"] CompiledFxGraph.__dataclass_fields__["device_types"]
+            CompiledFxGraph.__dataclass_fields__["mutated_input_idxs"]
+            CompiledFxGraph.__dataclass_fields__["cudagraph_info"]
+        """,
+    },
+)
+COLLECTIVES = Feature(
+    "follow collectives",
+    {
+        "torch._C": "Future.wait Future.then Future.add_done_callback _distributed_c10d._resolve_process_group",
+        "torch.distributed": "ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup.unbox",
+        "torch": "ops._c10d_functional.wait_tensor",
+    },
+    lambda torch: torch.distributed.is_available(),
+)
+CUDA = Feature(
+    "follow CUDA streams",
+    {
+        "torch._C": "_activate_gpu_trace _cuda_getDevice _cuda_getCurrentRawStream",
+        "torch": "UntypedStorage._cdata cuda._lazy_call cuda._sleep",
+        "torch.cuda._gpu_trace": """
+            EventRecordCallbacks.callback_list EventDeletionCallbacks EventWaitCallbacks EventSynchronizationCallbacks
+            StreamSynchronizationCallbacks DeviceSynchronizationCallbacks
+        """,
+    },
+    lambda torch: torch.backends.cuda.is_built(),
+)
+FORECAST = Feature(
+    "tell what CUDA would do with a call",
+    {
+        "torch._C": "_get_sdp_priority_order() _functions.AccumulateGrad._input_metadata",
+        "torch": "nn.parameter.UninitializedTensorMixin._allowed_methods",
+        "torch.utils._device": "DeviceContext _device_constructors",
+    },
+)
+SIDES = Feature(
+    "compare two setups",
+    {"torch._C": "_is_fwd_grad_enabled()", "torch": "Tensor._version nn.functional._verify_batch_size"},
+)
+
+# Without one of these, results are compared as ever, and a difference is told less exactly.
+FUNCTIONS = Feature(
+    "tell an autograd.Function's own writes from those of the module around it",
+    {"torch.autograd.function": "_SingleLevelFunction InplaceFunction._backward_cls._forward_cls"},
+)
+REPLICAS = Feature(
+    "name the modules of DataParallel's replicas",
+    {"torch": "nn.Module._replicate_for_data_parallel fx.GraphModule._replicate_for_data_parallel"},
+)
+LEADERS = Feature(
+    "tell apart backward passes that several threads run on a device at once",
+    # A torch without the last also frees what is stashed while it is still in use.
+    {"torch._C": "_stash_obj_in_tls _get_obj_in_tls _is_key_in_tls _remove_obj_from_tls"},
+    _has_device,
+)
+INSIDE = Feature(
+    "name the op inside a compiled graph",
+    {
+        "torch._dynamo.utils": "orig_code_map",
+        "torch._inductor.codecache": "FxGraphHashDetails",
+        "torch._inductor.codegen.cpp": "CppScheduling.codegen_node CppScheduling._set_flush_status",
+        "torch._inductor.debug": "set_kernel_post_grad_provenance_tracing",
+        "torch._inductor.ir": "ComputedBuffer Pointwise Scatter",
+        "torch._inductor.output_code": "CompiledFxGraph.post_compile",
+        "torch._inductor.scheduler": "Scheduler.codegen_extern_call",
+        "torch._inductor.virtualized": "V",
+    },
+)
+TUNERS = Feature(
+    "see or hold every choice of an autotuner",
+    {
+        "torch._inductor.runtime.triton_heuristics": """
+            CachingAutotuner.bench CachingAutotuner.autotune_to_one_config CachingAutotuner.coordinate_descent_tuning
+        """,
+        "torch._inductor.select_algorithm": "AlgorithmSelectorCache.do_autotuning",
+        "triton.runtime.autotuner": "Autotuner._bench Autotuner.run",
+    },
+)
+TORCHSCRIPT = Feature(
+    "follow all that TorchScript builds and saves",
+    {
+        "torch._C": "ScriptModule.save ScriptModule._save_for_mobile ScriptFunction.save _save_jit_module",
+        "torch.jit": """
+            optimized_execution RecursiveScriptModule._replicate_for_data_parallel
+            RecursiveScriptModule._save_for_lite_interpreter
+        """,
+        "torch.jit._builtins": "_get_builtin_table _find_builtin _register_builtin",
+    },
+    lambda torch: hasattr(torch.jit, "script"),
+)
+FIXES = Feature(
+    "run the drop-ins of `detaudit.fixes`",
+    {
+        "torch._C": "_nn _is_tracing() _are_functorch_transforms_active()",
+        "torch.nn._reduction": "get_enum legacy_get_string",
+        "torch.utils._python_dispatch": "_disable_current_modes",
+        "torch.utils.checkpoint": "_checkpoint_without_reentrant_generator",
+    },
+)
+FEATURES = (
+    *(RECORDING, LOADERS, COMPILED, COLLECTIVES, CUDA, FORECAST, SIDES),
+    *(FUNCTIONS, REPLICAS, LEADERS, INSIDE, TUNERS, TORCHSCRIPT, FIXES),
+)
