@@ -69,6 +69,8 @@ def _replace(target: Path, content: bytes) -> None:
 def _obstacle(path: Path) -> str | None:
     if _standard_stream(path) is not None:
         return None
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # from Python 3.14, the tests below hide such errors as a name that is too long
     if path.is_dir():
         return "that is a folder"
     if path.exists() and not os.access(path, os.W_OK):

@@ -93,7 +93,7 @@ def _saved_children(value: Any) -> list[tuple[str, object]] | None:
     if hasattr(type(value), "__array__"):  # an array of objects, or a table
         array = np.asarray(value)
         return [("", array.tolist() if array.dtype.hasobject else array)]
-    chooses = getattr(type(value), "__getstate__", None) not in (None, object.__getstate__)
+    chooses = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
     if chooses and not isinstance(value, Mapping | list | tuple):
         return [("", value.__getstate__())]
     return _children(value)

@@ -1,4 +1,5 @@
 import compileall
+import functools
 import gc
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+ON_THE_ACCELERATOR = ("early", "late", "toy", "toy-early")  # as the `kind` or `device` of a test
 
 
 def pytest_addoption(parser):
@@ -56,11 +58,36 @@ def work(tmp_path, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    needs = [name for marker in item.iter_markers("needs") for name in marker.args]
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if given.get("kind", given.get("device")) in ON_THE_ACCELERATOR:
+        needs.append("accelerator")
+    for name in needs:
+        if not _has(name):
+            pytest.skip(f"torch {torch.__version__} has no {name}")
+
+
+@functools.cache
+def _has(name):
+    """What tests may ask for with the mark `needs`, since only some releases of torch have it."""
+    import torch
+
+    if name == "looking inside":
+        import torch._inductor.compile_fx
+
+        from detaudit.features import INSIDE
+
+        return not INSIDE.missing()
+    owner, attribute = {
+        "accelerator": (torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+        "fp32_precision": (torch.backends.cudnn, "conv"),
+        "TorchScript": (torch.jit, "script"),
+    }[name]
+    return hasattr(owner, attribute)
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[1]
 UV = str(Path(sys.executable).with_name("uv"))
 TEST_TOOLS = ("hypothesis", "jsonschema", "numba", "pytest", "pytest-xdist")
-CORE = ("-n", "2", "--dist", "worksteal", "-m", "not long")
+# The generated docs are those that the pydantic of `make docs` writes.
+CORE = ("-n", "2", "--dist", "worksteal", "-m", "not long", "--ignore", "tests/unit/test_generated_docs.py")
 PLUGIN = ("tests/audits/test_api.py", "-k", "plugin or marked")
 OLD_PYTEST = ("pytest==6.2.5", "pluggy==0.12.0")  # the first that runs on Python 3.10
 

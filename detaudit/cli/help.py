@@ -6,6 +6,9 @@ from typer.core import TyperCommand, TyperGroup
 
 from detaudit.terms import StrEnum
 
+# The help of each argument, by its name. Under click 8.5, a typer before 0.26 loses what it was given.
+ARGUMENTS: dict[str, str] = {}
+
 
 class Heading(StrEnum):
     """The groups of options, in the order in which they are shown."""
@@ -29,7 +32,7 @@ class _Layout:
         rows: dict[Heading, list[tuple[str, str]]] = {heading: [] for heading in Heading}
         for parameter in ctx.command.params:
             is_argument = parameter.param_type_name == "argument"
-            row = (parameter.metavar, parameter.help) if is_argument else parameter.get_help_record(ctx)
+            row = (parameter.metavar, ARGUMENTS[parameter.metavar]) if is_argument else parameter.get_help_record(ctx)
             rows[parameter.rich_help_panel].append(row)
         rows[Heading.HELP].append(("-h, --help", "Show this text."))
         for heading in filter(rows.get, Heading):

@@ -106,7 +106,7 @@ def _top(
     examples=[
         "detaudit run model.py --input 1x3x256x256",
         "detaudit run model.py:Net --input 8x3x32x32 --loop train --steps 20 --fix",
-        "detaudit run timm:create_model --init-arg resnet18 --init-arg num_classes=10 --input 2x3x224x224",
+        "detaudit run timm:create_model --init-arg resnet18 --input 2x3x224x224",
         "detaudit run model.py --vary batch --allow rounding",
         "detaudit run --config audit.yaml --atol 1e-6 --html report.html",
     ],

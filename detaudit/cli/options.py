@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from detaudit.cli.help import Heading
+from detaudit.cli.help import ARGUMENTS, Heading
 from detaudit.report.formats.table import FORMATS
 
 RUN, REPEAT, ATTACK, ACCEPT, LOOK = Heading.RUN, Heading.REPEAT, Heading.ATTACK, Heading.ACCEPT, Heading.LOOK
@@ -19,7 +19,8 @@ def key(flag: str) -> str:
 
 
 def argument(heading: Heading, metavar: str, help: str) -> Any:
-    return typer.Argument(metavar=metavar, help=help, rich_help_panel=heading)
+    ARGUMENTS[metavar] = help
+    return typer.Argument(metavar=metavar, rich_help_panel=heading)
 
 
 def _option(heading: Heading, usage: str, help: str, kind: Any = str | None, default: object = None) -> Parameter:

@@ -11,7 +11,6 @@ from torch import nn
 
 from detaudit.fixes.kernels import DROP_INS
 from detaudit.fixes.patches import Switch
-from detaudit.tensors import SCRIPTED
 
 
 class Handle:
@@ -65,7 +64,7 @@ def apply(model: nn.Module | None = None, *, only: Iterable[str] | None = None) 
         raise TypeError(
             f"apply: expected a torch.nn.Module or nothing, not a {type(model).__name__}; name drop-ins with `only=`"
         )
-    if isinstance(model, SCRIPTED):
+    if isinstance(model, getattr(torch.jit, "ScriptModule", ())):
         raise TypeError("apply: the drop-ins cannot reach into TorchScript; use the model as it was before scripting")
     hooks = ModelHooks(names)
     undo.callback(hooks.switch.close)

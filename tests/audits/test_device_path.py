@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import environment, write
 
+pytestmark = pytest.mark.needs("accelerator")
+
 PROGRAM = """
     import json, tempfile, threading
     import accelerator, detaudit

@@ -114,6 +114,7 @@ def test_one_of_autograds_threads_cannot_silence_another(tmp_path):
         assert seen.get() == (0, Phase.BACKWARD)
 
 
+@pytest.mark.needs("accelerator")
 def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path, device):
     program = """
     import accelerator

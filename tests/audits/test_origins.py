@@ -390,6 +390,7 @@ def test_a_python_number_among_the_results_is_blamed_on_the_module_that_returned
     assert brief(report, "module", "cause", "line") == [("1", "outside-input", line_with(stamped, "time_ns"))]
 
 
+@pytest.mark.needs("TorchScript")
 def test_torchscript_warming_up_is_no_difference():
     with planted.warnings_off():
         model = torch.jit.script(around(nn.GELU(), nn.LayerNorm(32), nn.Dropout(), nn.SiLU()))

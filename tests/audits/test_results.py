@@ -70,7 +70,7 @@ def function_with(leave, faulty, path):
     return function
 
 
-@pytest.mark.parametrize("way", LEAVING)
+@pytest.mark.parametrize("way", [way for way in LEAVING if "script" not in way or hasattr(torch.jit, "script")])
 def test_a_tensor_counts_however_it_leaves(way, tmp_path):
     report = detaudit.run(function_with(LEAVING[way], True, tmp_path / "saved"), runs=2)
     assert brief(report, "line") == [(line_with(planted.noise, "urandom"),)] and report.explained

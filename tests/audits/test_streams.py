@@ -228,6 +228,7 @@ def test_a_read_through_a_kept_array_is_blamed_only_if_a_delay_shows_it(tmp_path
     assert audit(path, kind, "steady", "racy").brief("cause", "line") == [("kernel", line_with(path, "softshrink"))]
 
 
+@pytest.mark.needs("accelerator")
 def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwritten(tmp_path):
     text = """
     buffer = torch.empty(8).clone()

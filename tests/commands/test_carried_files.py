@@ -56,14 +56,17 @@ def test_native_saves_are_kept_carried_and_rewound(tmp_path, work):
         import safetensors.numpy, numpy as np, torch, torch.package
         if os.path.exists("again"):
             torch.load("torch.pt"), np.load("numpy.npy"), safetensors.numpy.load_file("safe.st")
-            torch.jit.load("jit.pt")
+            getattr(torch.jit, "load", torch.load)("jit.pt")
         torch.save(torch.ones(1), "torch.pt")
         np.save("numpy.npy", np.ones(1))
         np.ones(1).tofile("raw")
         safetensors.numpy.save_file({"a": np.ones(1)}, "safe.st")
-        scripted = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
-        torch.jit.save(scripted, "jit.pt")
-        scripted.save("method.pt")
+        if hasattr(torch.jit, "script"):
+            scripted = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
+            torch.jit.save(scripted, "jit.pt")
+            scripted.save("method.pt")
+        else:
+            torch.save(1, "jit.pt"), torch.save(1, "method.pt")
         with torch.package.PackageExporter("package.pt") as package:
             package.save_text("a", "b", "c")
         mapped = np.memmap("mapped", mode="w+", shape=10)

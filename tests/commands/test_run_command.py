@@ -112,6 +112,7 @@ def test_fresh_tells_a_choice_made_once_in_each_process_from_a_race(tmp_path):
     assert answer.report["explained"] and answer.report["coverage"]["fresh"]
 
 
+@pytest.mark.needs("looking inside")
 def test_compiled_code_stays_compiled_and_an_op_that_it_calls_is_named(tmp_path):
     model = """
         @torch.library.custom_op("planted::varies", mutates_args=())

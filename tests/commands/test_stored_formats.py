@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from support import ROOT, detaudit
 
 from detaudit.diff import diff
@@ -38,6 +39,7 @@ def test_a_recording_of_format_1_compares_with_a_new_one(tmp_path):
     assert [(finding.cause, finding.line) for finding in other.findings] == [("random-state", 5)]
 
 
+@pytest.mark.needs("accelerator")
 def test_a_recording_that_has_a_graphs_capture_compares_with_one_that_has_its_replays(tmp_path):
     shutil.copy(FORMATS / "recording-1/graph.py", tmp_path / "train.py")
     for last in "34":

@@ -9,6 +9,7 @@ from detaudit.trace.plan import Run
 from detaudit.workloads.script import ScriptWorkload
 
 IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile, threading, time\nfrom pathlib import Path\n"
+IMPORTS += "import multiprocessing; multiprocessing.set_start_method('fork')\n"
 
 
 def write_program(folder, text):

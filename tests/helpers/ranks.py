@@ -4,12 +4,14 @@ import contextlib
 import datetime
 import functools
 import os
+import sys
 import tempfile
 
 import accelerator
 import planted
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from accelerator import collectives
 
 # For each reduction, the position of the argument that it sends.
@@ -17,6 +19,12 @@ REDUCTIONS = {"allreduce_": 0, "allreduce_coalesced_": 0, "_reduce_scatter_base_
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "toy": collectives.BACKEND}
 _KEY = torch._C.DispatchKey.BackendSelect  # below the recorder, and above every device
 _uneven = []
+for owner, name, older in (
+    (dist, "all_gather_single", "all_gather_into_tensor"),
+    (dist, "reduce_scatter_single", "reduce_scatter_tensor"),
+    (functional, "all_gather_single", "all_gather_tensor"),
+):
+    vars(owner).setdefault(name, vars(owner).get(older))
 
 
 def count(device):
@@ -37,6 +45,9 @@ def _join(rank, main, device, late, size, folder):
         torch.cuda.set_device(rank)
     elif device == "toy":
         accelerator.install(late=late)
+        for name, module in list(sys.modules.items()):  # from torch 2.16, FSDP would ask for a real stream's number
+            if name.startswith("torch.distributed.fsdp") and hasattr(module, "record_grad_output_stream"):
+                module.record_grad_output_stream = lambda buffer, stream: None
         collectives.register()
     torch.set_num_threads(1)
     dist.init_process_group(_BACKENDS[device], f"file://{folder}/store", datetime.timedelta(seconds=60), size, rank)

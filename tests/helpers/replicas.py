@@ -35,6 +35,9 @@ class _Torch:
         device_index=lambda device: nullcontext(),
     )
 
+    # What an older torch uses instead.
+    cuda = SimpleNamespace(**dict.fromkeys(("current_stream", "device", "stream"), nullcontext), Stream=object)
+
     def __getattr__(self, name):
         return getattr(torch, name)
 

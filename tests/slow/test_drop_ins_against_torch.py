@@ -55,8 +55,8 @@ def test_narrow_floats_get_the_float32_gradient_rounded(name, dtype, tolerance, 
     for call in drawn(name, 6, device, dtype):
         try:
             expected = call.function(F)(*call.tensors)
-        except NotImplementedError:  # Antialiasing on the CPU, for one.
-            with pytest.raises(NotImplementedError):
+        except RuntimeError:  # Antialiasing on the CPU, for one.
+            with pytest.raises(RuntimeError, match="not implemented"):
                 call.run(fixes)
             continue
         outputs, grads = call.run(fixes)

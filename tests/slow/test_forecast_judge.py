@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from detaudit.ops.known import Flag
 from detaudit.ops.rows_steady import STEADY
-from detaudit.ops.table import ROWS, by_id, plain_variant
+from detaudit.ops.table import ROWS, by_id, describes, plain_variant
 from detaudit.record.forecast.conditions import collisions, reductions
 from detaudit.record.forecast.judge import WATCHED, forecast, may_race
 
@@ -70,6 +70,7 @@ def test_every_row_has_a_case_and_every_op_is_watched():
     assert {op for row in ROWS for op in row.ops} <= WATCHED
 
 
+@pytest.mark.skipif(not describes(torch.__version__), reason="the table describes other releases")
 def test_watched_ops_exist_and_include_their_in_place_variants():
     for op in (op.removeprefix("aten.") for op in WATCHED if op.startswith("aten.")):
         assert hasattr(aten, op)

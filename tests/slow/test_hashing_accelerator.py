@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detaudit.record.values.hashing.device import BATCH, Hasher
 
+pytestmark = pytest.mark.needs("accelerator")
+
 
 class Net(nn.Module):
     def __init__(self, dropout):

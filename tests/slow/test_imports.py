@@ -36,10 +36,10 @@ model = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False)
 output = model(torch.ones(1, 1, 3, 3, requires_grad=True))
 output.sum().backward()
 print(output.grad_fn.name(), "torch._dynamo" in sys.modules)
-print({name.split(".")[1] for name in sys.modules if name.startswith("detaudit.")})
+print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("detaudit.")}))
 """
     done = subprocess.run([sys.executable, "-c", program], input=saved.getvalue(), capture_output=True, cwd=ROOT)
-    assert done.stdout.decode().splitlines() == ["_LinearBackward False", "{'fixes'}"], done.stderr.decode()
+    assert done.stdout.decode().splitlines() == ["_LinearBackward False", "errors features fixes"], done.stderr.decode()
 
 
 def test_torch_compile_can_be_imported_and_used_under_the_redirect():

@@ -152,6 +152,7 @@ def seen(tmp_path_factory):
 
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.needs("accelerator")
 def test_the_trace_is_as_if_inputs_were_hashed_first(seen, case, late):
     found = seen[f"{case.__name__} {late}"]
     assert found["events"] and found["events"] == found["apart"]
@@ -159,6 +160,7 @@ def test_the_trace_is_as_if_inputs_were_hashed_first(seen, case, late):
 
 
 @pytest.mark.parametrize("late", [False, True])
+@pytest.mark.needs("accelerator")
 def test_a_write_right_after_an_op_shows_at_the_next_use(seen, late):
     (_, (x,), (y,)), (_, (x_again, y_again), _) = seen[f"between_ops {late}"]["events"]
     assert x != x_again and y != y_again

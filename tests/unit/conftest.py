@@ -3,6 +3,7 @@
 import sys
 from multiprocessing import util
 
+import numpy.testing  # noqa: F401  An older one starts a process as it is imported.
 import pytest
 
 # multiprocessing spawns by a way that Python does not audit, so it gets an event of our own.

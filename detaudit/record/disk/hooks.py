@@ -7,6 +7,7 @@ import abc
 import builtins
 import functools
 import glob
+import inspect
 import io
 import os
 import pathlib
@@ -61,6 +62,11 @@ class Hooks:
                 names.update(
                     {key: replacements[id(value)] for key, value in names.items() if id(value) in replacements}
                 )
+        # In Python 3.10, pathlib keeps its references in a class.
+        for kind in filter(inspect.isclass, list(vars(pathlib).values())):
+            for key, value in list(vars(kind).items()):
+                if id(value) in replacements:
+                    setattr(kind, key, replacements[id(value)])
         io.FileIO = self._file_io()  # type: ignore[misc,assignment]
 
     def _open(self, original: Function, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,12 @@
 """Compares the ops of a module's own code, to find the line at which its values start to differ."""
 
 import sys
+import traceback
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from detaudit.trace.sides import Culprit, Edge, Point
 from detaudit.trace.sites import user_frame
 
 MAX_OPS = 2000  # of one call
-_FUNCTION = "torch/autograd/function.py"
+_FUNCTION = torch.autograd.function.__file__
 
 
 class Match(Enum):
@@ -84,7 +86,8 @@ class OwnOps(internals.Mode):
             if visit and not paused and self._is_wanted(visit.spot, call := visit.blame["call"]):
                 spot = replace(visit.spot, point=Point(visit.spot.point.step, Edge.OP, call))
                 where = spot, self._log.frames.stack(sys._getframe())
-            self._nodes.setdefault(internals.sequence_number() - 1, where and (where[0], _outside_function(where[1])))
+            outside = where and (where[0], self._log.frames.stack(_outside_function(sys._getframe())))
+            self._nodes.setdefault(internals.sequence_number() - 1, outside)
         if where:
             with self._meeting.aside():
                 self._add(*where, str(func.overloadpacket), (args, kwargs), result)
@@ -176,6 +179,10 @@ def _view(tensor: Tensor) -> tuple[object, ...]:
     return internals.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _outside_function(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """The stack up to where an autograd.Function is applied, since its backward has nothing to do with its forward."""
-    return stack[: next((depth for depth, frame in enumerate(stack) if frame.file.endswith(_FUNCTION)), len(stack))]
+def _outside_function(frame: FrameType) -> FrameType | None:
+    """Where the outermost autograd.Function is applied, since its backward has nothing to do with its forward."""
+    frames = [each for each, _ in traceback.walk_stack(frame)]
+    applying = (
+        f for f in reversed(frames) if f.f_code is internals.apply.__code__ or f.f_code.co_filename == _FUNCTION
+    )
+    return next((each.f_back for each in applying), frame)

@@ -32,6 +32,7 @@ MAX_WATCHED = 64
 # Where ops are recorded, these show as one op.
 _TO_NUMBER = ("item", "is_nonzero", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_DYNAMO_PROBES = os.path.join(_TORCH, "_dynamo", "variables")  # in torch 2.7, these read a constant as they load
 
 
 class TensorReads:
@@ -71,7 +72,7 @@ class TensorReads:
         """Record a read, which is a result whoever makes it. The comparison sets aside a library's own."""
         if thread.depth is Depth.OPS:
             self._emit(Kind.READ, how, tensor, thread, frame)
-        if not self._log.plan.finds_models:
+        if not self._log.plan.finds_models or (frame and frame.f_code.co_filename.startswith(_DYNAMO_PROBES)):
             return
         by_user = self._log.frames.by_user(frame)
         if by_user and thread.scope.parent is None:

@@ -25,7 +25,6 @@ import sys
 import types
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from accelerator import graphs, kernels, queues
 from accelerator.kernels import launch
@@ -42,7 +41,7 @@ def install(*, late=False, hash_kernel=True):
     """
     queues.land_late(late)
     if not hasattr(torch, NAME):
-        _setup_privateuseone_for_python_backend(NAME, _module())
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, _module())
         kernels.register()
         os.register_at_fork(after_in_child=queues.forked)
         if hash_kernel and (plain := sys.modules.get("detaudit.record.values.hashing.plain")):

@@ -27,6 +27,8 @@ import detaudit.record.recorder  # noqa: F401
 
 for name in sys.argv[2:]:
     importlib.import_module(name)
+if len(sys.argv) > 2:  # an older torch writes into a temporary folder as this loads, which all runs would share
+    importlib.import_module("torch.distributed.nn")
 
 
 def accept(address):

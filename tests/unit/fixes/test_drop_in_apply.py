@@ -186,6 +186,7 @@ def test_fused_attention_keeps_its_bits():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.needs("TorchScript")
 def test_torchscript_still_compiles_but_is_refused_as_a_model():
     layers = nn.Sequential(nn.ReflectionPad2d(1), nn.Flatten(2), nn.AdaptiveAvgPool1d(7))
     with fixes.apply():
@@ -195,7 +196,8 @@ def test_torchscript_still_compiles_but_is_refused_as_a_model():
         fixes.apply(scripted)
 
 
-def test_compiled_code_runs_and_warns_that_it_is_out_of_reach():
+def test_compiled_code_runs_and_warns_that_it_is_out_of_reach(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)  # or an older torch starts its workers
     model = Net()
     expected = model(image())
     with fixes.apply(), fixes.apply(model), pytest.warns(RuntimeWarning, match="does not reach .* in compiled"):

@@ -167,12 +167,17 @@ def test_fused_paths_stay_on():
     assert "aten._transformer_encoder_layer_fwd" in seen
 
 
-def test_lazy_modules_and_torchscript_still_work():
+def test_lazy_modules_still_work():
+    with cuda_on_cpu():
+        assert nn.LazyLinear(3).to("cuda").cuda()(torch.ones(2)).shape == (3,)
+
+
+@pytest.mark.needs("TorchScript")
+def test_torchscript_still_works():
     def padded(x):
         return x + torch.ones(2).to(x.device)
 
     with cuda_on_cpu():
-        assert nn.LazyLinear(3).to("cuda").cuda()(torch.ones(2)).shape == (3,)
         assert torch.jit.script(padded)(torch.ones(2)).tolist() == [2, 2]
 
 

@@ -9,7 +9,6 @@ from detaudit.errors import UsageError
 from detaudit.spec.load import load_specs
 from detaudit.spec.model import Spec
 from detaudit.spec.starter import starter_spec
-from tools.schemas import spec_schema
 
 ROOT = Path(__file__).parents[3]
 
@@ -188,7 +187,7 @@ def test_a_spec_survives_json(load):
 
 
 def test_the_schema_accepts_the_shipped_specs_and_rejects_mistakes():
-    validator = jsonschema.Draft202012Validator(spec_schema())
+    validator = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/schemas/spec.schema.json").read_text()))
     manual = (ROOT / "docs/spec.md").read_text().split("```yaml\n")[1:]
     for text in [*(file.read_text() for file in ROOT.glob("configs/*.yaml")), *(b.split("```")[0] for b in manual)]:
         validator.validate(yaml.safe_load(text))

@@ -196,6 +196,7 @@ class Net(nn.Module):
     assert read_settings() == before
 
 
+@pytest.mark.needs("fp32_precision")
 def test_flags_are_put_back_after_an_error_and_after_the_newer_precision_setters(run):
     before = read_settings()
     with pytest.raises(ZeroDivisionError):

@@ -69,7 +69,7 @@ def _locate(spans, block):
     slot = tl.full((), 0, tl.int32)
     address = spans[0].to(tl.int64)
     size = spans[1].to(tl.int64)
-    for index in tl.static_range(1, _WIDTH):
+    for index in tl.static_range(1, len(spans) // 2):
         blocks = ((size + (_BLOCK - 1)).to(tl.uint64) // _BLOCK).to(tl.int32)
         beyond = block >= blocks
         block = tl.where(beyond, block - blocks, block)
