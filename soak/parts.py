@@ -4,6 +4,11 @@ Tags: `#@draw` is a draw from torch's global generator, and a stage's name is a 
 right for a fault in that stage.
 """
 
+import torch
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+_SAVE_SCRIPTED = "torch.jit.save(torch.jit.script(final.last), path)"
+
 ROWS = {
     "tensors": "rows, targets = torch.randn(16, 8), torch.randn(16, 8)  #@draw",
     "numpy": """
@@ -245,7 +250,7 @@ SAVERS = {
     "pickle-array": ("bias.pkl", "array", 'with open(path, "wb") as file:\n    pickle.dump(bias, file)  #@saved'),
     "safetensors": ("model.safetensors", "tensor", "safetensors.torch.save_file(final.state_dict(), path)"),
     "np.save": ("bias.npy", "array", "np.save(path, bias)  #@saved"),
-    "jit": ("head.jit", "tensor", "torch.jit.save(torch.jit.script(final.last), path)"),
+    "jit": ("head.jit", "tensor", _SAVE_SCRIPTED if HAS_TORCHSCRIPT else "torch.save(final.last, path)"),
 }
 
 HARMLESS = ("timing", "overwritten-init", "filled-empty", "warm-up", "temp-file", "temp-name", "stamp")

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from soak.parts import STAMP
+from soak.parts import HAS_TORCHSCRIPT, STAMP
 from soak.program import FILE
 
 _loading = threading.Lock()  # catch_warnings is not thread-safe
@@ -37,7 +37,7 @@ def load(path: Path) -> object:
         case ".pt":
             return torch.load(path, pickle_module=PICKLE, weights_only=False)
         case ".jit":
-            return torch.jit.load(path).state_dict()
+            return (torch.jit.load(path) if HAS_TORCHSCRIPT else torch.load(path, weights_only=False)).state_dict()
         case ".safetensors":
             return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
         case ".npy":

@@ -150,17 +150,18 @@ def _launch_on_toy():
 def _capture_on_toy():
     """Have `reduce-overhead` use Inductor's plain warm-up and capture. Its trees of graphs need CUDA's allocator."""
     from accelerator import queues
-    from torch._inductor import compile_fx, cudagraph_utils
+    from torch._inductor import compile_fx, cudagraph_utils, output_code
 
     config.triton.cudagraph_trees = config.graph_partition = False
-    cudagraph_utils.check_lowering_disable_cudagraph = lambda *args: None
+    cudagraph_utils.check_lowering_disable_cudagraph = lambda *args, **kwargs: None
+    output_code._get_runtime_cudagraph_fail_reason = lambda graph: None  # from torch 2.16, it asks for CUDA
     names = ("synchronize", "Stream", "current_stream", "stream", "CUDAGraph", "graph")
     capture = compile_fx.cudagraphify_impl
 
     @mock.patch.multiple(torch.cuda, **{name: getattr(torch.toy, name) for name in names})
-    def counted(*args):
+    def counted(*args, **kwargs):
         with mock.patch.object(queues, "refuse_in_bad_fork") as called:  # by each op, allocation and wait
-            replay = capture(*args)
+            replay = capture(*args, **kwargs)
         device_calls.append(called.call_count)
         return replay
 

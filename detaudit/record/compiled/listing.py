@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -65,11 +65,7 @@ def listing_of(code: str) -> Listing | None:
 class _Reader:
     def __init__(self, code: str) -> None:
         self._lines, self._tree = code.split("\n"), ast.parse(code)
-        self._kernels = {
-            node.targets[0].id: xxh3_64_intdigest(ast.dump(node.value).encode())
-            for node in self._tree.body
-            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) and _is_compiled(node.value)
-        }
+        self._kernels = {name: xxh3_64_intdigest(ast.dump(node).encode()) for name, node in _kernels_in(self._tree)}
         calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
         self._calls = {call.lineno: call for call in calls if self._kernel_of(call)}
         self._renamed: dict[str, str] = {}  # a buffer's memory is handed on under another name
@@ -89,6 +85,8 @@ class _Reader:
             elif source:
                 listing.sources[number] = source
         if len(listing.launches) < len(self._kernels):  # they are called from C++, or by another kernel
+            raise _Unreadable
+        if any(marks):  # a kernel's mark is left over, so that is defined in a way that is not known here
             raise _Unreadable
         return listing
 
@@ -140,6 +138,18 @@ class _Reader:
         return tuple(name for name in arguments if name in found)
 
 
-def _is_compiled(value: ast.expr) -> bool:
+def _kernels_in(tree: ast.Module) -> Iterator[tuple[str, ast.AST]]:
+    """Each is a string that is compiled, or from torch 2.16 may be a decorated function."""
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            if _is_call_of(node.value, "async_compile"):
+                yield node.targets[0].id, node.value
+        elif isinstance(node, ast.FunctionDef) and any(
+            _is_call_of(d, "triton_heuristics") for d in node.decorator_list
+        ):
+            yield node.name, node
+
+
+def _is_call_of(value: ast.expr, module: str) -> bool:
     owner = getattr(getattr(value, "func", None), "value", None)
-    return isinstance(owner, ast.Name) and owner.id == "async_compile"
+    return isinstance(owner, ast.Name) and owner.id == module

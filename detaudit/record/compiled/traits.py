@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 _DRAWS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_")
+_ATOMIC = re.compile(r"atomic_add(?!_found)")  # a Triton kernel's metadata has `atomic_add_found`
 _STREAMS = re.compile(r"torch\.ops\.streams\.|get_external_object_by_index\(")
 
 
@@ -28,4 +29,4 @@ def _traits(code: str, graphed: bool, mutates: bool) -> Traits:
     calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
     draws, picks_streams = bool(_DRAWS.search(calls)), bool(_STREAMS.search(calls))
     has_effects = mutates or graphed or draws or picks_streams or "c10d" in calls
-    return Traits(draws, picks_streams, graphed, "atomic_add" in code and not has_effects)
+    return Traits(draws, picks_streams, graphed, bool(_ATOMIC.search(code)) and not has_effects)

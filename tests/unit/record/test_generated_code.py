@@ -39,12 +39,19 @@ def test_each_output_of_a_kernel_goes_with_its_own_op_and_inputs():
     )
 
 
+def test_a_kernel_may_be_defined_as_a_function():
+    head = "@triton_heuristics.pointwise(size_hints={})\n@triton.jit\ndef triton_poi_0(out_ptr0): pass\n"
+    [launch] = listing_of(head + CODE[CODE.index("def partition_0") :]).launches.values()
+    assert launch.shares == listing_of(CODE).launches[13].shares
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         pytest.param(MARK, "", id="a kernel of the user's own"),
         pytest.param("buf2, s7", "buf2, buf9, s7", id="a tensor that no mark explains"),
         pytest.param("triton_poi_0.run", "call_from_cpp", id="a kernel that Python does not call"),
+        pytest.param("async_compile.triton", "new_way", id="a kernel that is defined in an unknown way"),
         pytest.param("detaudit-", "", id="compiled without marks"),
     ],
 )
@@ -57,5 +64,6 @@ def test_a_graph_with_waits_of_its_own_is_no_single_piece_of_work():
         return traits_of(SimpleNamespace(source_code=code, mutated_input_idxs=[], cudagraph_info=None))
 
     assert traits(CODE).worth_repeating and not traits(CODE).picks_streams
+    assert not traits(CODE.replace("tl.atomic_add", "'atomic_add_found': False")).worth_repeating
     waiting = traits(CODE + "    torch.ops.streams.wait_stream.default(0, 1)")
     assert waiting.picks_streams and not waiting.worth_repeating
