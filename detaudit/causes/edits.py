@@ -85,7 +85,8 @@ def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
         function = ast.unparse(call.func)
         if seeding.call == "torch.seed":
             function = function.removesuffix("seed") + "manual_seed"
-        edits.append(Edit(where=_instead_of(source.spelling(call), line), code=f"{function}(0)"))
+        if ast.unparse(call) != (code := f"{function}(0)"):
+            edits.append(Edit(where=_instead_of(source.spelling(call), line), code=code))
     return tuple(dict.fromkeys(edits)) or (Edit(where=f"as the seed of the generator made {_at(line)}", code="0"),)
 
 

@@ -70,7 +70,7 @@ class TraceWriter:
         self._written = 0
         self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
         self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
-        self._closed = False
+        self.closed = False
         self._folder, self._header = folder, header
         self._sites: list[Site] = []
         self._sites_written = 0
@@ -101,7 +101,7 @@ class TraceWriter:
 
     def flush(self) -> None:
         with self.lock:
-            if self._closed or self.must_wait():
+            if self.closed or self.must_wait():
                 return
             # Other threads go on appending, so take what is there now and leave the lists in place.
             events, notes = self.events[:], self._notes[:]
@@ -120,7 +120,7 @@ class TraceWriter:
 
     def close(self) -> None:
         self.flush()
-        self._closed = True
+        self.closed = True
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

@@ -67,7 +67,7 @@ def why_no_pass(sides: Sequence[Sheets], alignment: Alignment, account: Account,
     if alignment.left_over:
         return f"the sides cannot be matched in full: {alignment.left_over}; `--steps K` compares only the first K"
     if any(side.unrecorded for side in sides):
-        return "one of the program's processes ran Python without the recorder; it must be Python 3.11 with xxhash"
+        return "one of the program's processes ran Python without the recorder; it must be Python 3.10+ with xxhash"
     ends = [end for side in sides for end in side.ends]
     may_be_nan = {*READ_OR_SAVED, *([Role.GRADIENT] if is_script else [])}
     nan = [(role, name) for end in ends for role, name in end.nan if role not in may_be_nan]

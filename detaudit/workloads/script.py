@@ -105,7 +105,7 @@ class ScriptWorkload:
             ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
             raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
         if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
-            raise RunError("the recorder could not start; the program needs Python 3.11 and xxhash", child.tail())
+            raise RunError("the recorder could not start; the program needs Python 3.10+ and xxhash", child.tail())
 
     def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""

@@ -45,6 +45,31 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
     assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
 
 
+def test_what_a_fork_server_loads_is_compared_though_it_is_killed(tmp_path):
+    table = """
+    import os, time, torch
+    ROWS = torch.ones(2, 8) + (time.time_ns() % 999983 if "FAULTY" in os.environ else 1)
+    print(torch.ones(2).tolist())
+    """
+    program = """
+    import os, torch
+    from multiprocessing import forkserver, get_context
+    def work():
+        import table
+        print((table.ROWS * 2).tolist())
+    if __name__ == "__main__":
+        forkserver.set_forkserver_preload(["table"])
+        (worker := get_context("forkserver").Process(target=work)).start()
+        worker.join()
+        os.kill(forkserver._forkserver._forkserver_pid, 9)  # as the end of a run may
+    """
+    loaded = write(tmp_path, table, "table.py")
+    answer = two_runs(tmp_path, program, FAULTY="1")[1]
+    assert answer.brief("cause", "line") == [("outside-input", line_with(loaded, "time_ns"))], answer
+    clean = two_runs(tmp_path, program)[1]
+    assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
+
+
 def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     program = """
     import multiprocessing

@@ -177,6 +177,9 @@ class EventLog:
         self._forms.clear()
         self.writer.restart()
 
+    def reopen(self) -> None:
+        self.open, self.writer.closed = True, False
+
     def close(self, end: End) -> None:
         if self.open:
             self.open = False

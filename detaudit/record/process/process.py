@@ -1,6 +1,7 @@
 """Follows one run in one process, from before torch is imported until the process ends."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -35,6 +36,7 @@ class Process:
         self.on_fork: Callable[[], None] = lambda: None
         self._launches, self._printed = Launches(self.log), Printed()
         self._child_launch = ""
+        self._is_server = False  # multiprocessing's fork server
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
         self._generators: PythonGenerators | None = None
 
@@ -62,7 +64,7 @@ class Process:
             self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
             end = self._printed.summed_up(end)
-            end = end if self.log.loads_data else self.sum_up(end)
+            end = end if self.log.loads_data or self._is_server else self.sum_up(end)
             self.log.close(replace(end, lack=next(filter(None, map(Feature.lack, self.log.needed)), None)))
 
     def _exit(self, original: Callable[[int], None], /, status: int) -> None:
@@ -71,12 +73,18 @@ class Process:
         finally:
             original(status)
 
-    def _forking(self) -> None:
+    def _forking(self, by_server: bool) -> None:
         self.log.identity.name()  # settles the name that the child's is built on
         self._child_launch = self._launches.next_launch()
+        if by_server:  # it runs no more of the program, and outlives it, so it may be killed before its exit
+            self._is_server = True
+            self.finish()
 
     def _forked(self) -> None:
         self.log.forked(self._child_launch)
+        if self._is_server:
+            self._is_server = False
+            self.log.reopen()
         self._printed.restart()
         self.lines.forked()
         self.on_fork()
@@ -86,7 +94,7 @@ class Process:
 
 def _before_fork() -> None:
     for process in _current:
-        process._forking()
+        process._forking(sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver")
 
 
 def _in_child() -> None:

@@ -6,7 +6,7 @@ from accelerator import queues
 
 
 class Graph:
-    def __init__(self):
+    def __init__(self, num_rng_states=None):
         self.launches = []  # each returns the work to queue
         self.streams = []
         self.spoilt = False
