@@ -60,3 +60,15 @@ def test_a_factory_in_an_installed_package_trains(tmp_path):
     assert plain.distinct_results(case, *case.build(), runs=2) == 1
     words = "--input", "4x3x32x32", "--loop", "train", "--steps", "2", "--runs", "2"
     expect_pass(*run(tmp_path, "torchvision.models:mnasnet0_5", *words))
+
+
+@pytest.mark.parametrize(
+    ("factory", "arguments"),
+    [
+        ("timm:create_model", ["resnet18", "num_classes=10"]),
+        ("torchvision.models:resnet50", ["num_classes=10"]),
+    ],
+)
+def test_a_factory_gets_its_arguments_from_the_command_line(tmp_path, factory, arguments):
+    words = [word for argument in arguments for word in ("--init-arg", argument)]
+    expect_pass(*run(tmp_path, factory, *words, "--input", "2x3x32x32", "--runs", "2"))
