@@ -12,7 +12,7 @@ inputs:
     description: The folder to run in.
     default: "."
   reports:
-    description: The folder for report.html, report.json and report.sarif, relative to the working directory.
+    description: The folder for detaudit-report.html, .json and .sarif, relative to the working directory.
     default: detaudit-reports
   python:
     description: The interpreter that has your torch.
@@ -32,7 +32,7 @@ outputs:
     description: The path of the JSON report, if there is one.
     value: ${{ steps.audit.outputs.json }}
   sarif:
-    description: The path of the SARIF file. Empty if any audit gave no answer, since an upload would close its alerts.
+    description: The path of the SARIF file. Empty if any audit gave no answer or ended early, since an upload would close alerts.
     value: ${{ steps.audit.outputs.sarif }}
 
 runs:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from pathlib import Path
 BAD_USAGE = 2
 COMMANDS = ("run", "script", "diff")
 FORMATS = ("html", "json", "sarif")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+# These would become arguments of the program, and a second audit would pass unmade.
+_FOR_A_SHELL = re.compile(r"[;&|<>`$]+|(?<=\s)(#|detaudit (run|script|diff)\b)|\n\s*[^-\s]\S*")
 
 
 def install() -> int:
@@ -24,14 +28,18 @@ def install() -> int:
 def audit() -> int:
     from detaudit.cli.main import main
 
+    command = os.environ["INPUT_COMMAND"].replace("\\\n", "").strip()
+    if found := _FOR_A_SHELL.search(_QUOTED.sub("x", command)):
+        advice = "Give each audit a step of its own, and quote what is an argument."
+        return _refuse(f"`command` is one command, and no shell reads it, but it has `{found[0].strip()}`. {advice}")
     try:
-        words = shlex.split(os.environ["INPUT_COMMAND"].replace("\\\n", ""))
+        words = shlex.split(command)
     except ValueError as error:
         return _refuse(f"`command` cannot be split into words: {str(error).lower()}.")
     words = words[1:] if words[:1] == ["detaudit"] else words
     if not words or words[0] not in COMMANDS:
         return _refuse("`command` must begin with run, script or diff, as in `run --config audit.yaml`.")
-    paths = {name: Path(os.environ["INPUT_REPORTS"], f"report.{name}").absolute() for name in FORMATS}
+    paths = {name: Path(os.environ["INPUT_REPORTS"], f"detaudit-report.{name}").absolute() for name in FORMATS}
     flags = [f"--{name}={path}" for name, path in paths.items()] + [f"--markdown={os.environ['GITHUB_STEP_SUMMARY']}"]
     if taken := {flag.partition("=")[0] for flag in flags} & {word.partition("=")[0] for word in _own_flags(words)}:
         return _refuse(f"Leave {min(taken)} out of `command`: the action writes that report itself.")
@@ -45,6 +53,8 @@ def audit() -> int:
         return _refuse("detaudit refused the command or its files. The step's log says why.")
     if _stamp(paths["json"]) != before:  # or else it is an earlier step's
         _set_outputs(paths)
+    elif not status:
+        return _refuse("`command` asks for no audit.")
     return status
 
 

@@ -18,6 +18,7 @@ from detaudit.cli.help import Command, Heading, TopLevel
 from detaudit.errors import DetauditError, RunError, UsageError
 
 BAD_USAGE, NO_ANSWER, INTERRUPTED = 2, 3, 130
+_RARELY_A_PROGRAMS = {"--baseline", "--fix", "--forecast", "--html", "--junit", "--markdown", "--sarif", "--vary"}
 Parameters = ParamSpec("Parameters")
 
 app = typer.Typer(
@@ -144,6 +145,8 @@ def script(program: o.Program = None, **flags: Any) -> int:
 
     if not program and not flags["config"]:
         raise UsageError("nothing to audit: name a program, or a spec with --config")
+    for flag in sorted(_RARELY_A_PROGRAMS & {word.partition("=")[0] for word in program or ()}):
+        print(f"note: {flag} goes to the program; if it is meant for detaudit, put it first", file=sys.stderr)
     return audit_command({"script": program or None, **flags})
 
 

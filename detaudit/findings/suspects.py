@@ -157,9 +157,11 @@ def recurs(effect: Origin, round: Round) -> bool:
     if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
         return True  # for all that was seen
     line = line_of(effect.site.stack)
+    # Whether a difference can be followed through a pool depends on how that shared out its work.
+    echoes = [origin for origin in round.origins if origin.relevant and origin.symptom is Symptom.UNTRACED]
     return any(
         origin.symptom.is_direct == effect.symptom.is_direct
         and line_of(origin.site.stack) == line
-        and (origin.relevant or not effect.relevant)
+        and (origin.relevant or not effect.relevant or any(echo.follows(origin) for echo in echoes))
         for origin in round.origins
     )

@@ -2,15 +2,18 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from detaudit.errors import UsageError
-from detaudit.spec.values import shown
+from detaudit.spec.values import number, shown
 
 # As Python, YAML and JSON spell them. Taken for text, `false` would count as true.
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OPENING = tuple("[({'\"\u2018\u201c")
+# More likely a slip than text: a switch, two arguments in one, a name that is none, or a stray comma or comment.
+_DOUBTFUL = re.compile(r"^(yes|no|on|off|.*:\s*(true|false))$|[=#]|,$", re.IGNORECASE)
 
 
 def init_keys(texts: Iterable[str]) -> dict[str, Any]:
@@ -30,8 +33,11 @@ def init_keys(texts: Iterable[str]) -> dict[str, Any]:
 def _constant(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if not text.startswith(_OPENING) and _DOUBTFUL.search(text):
+        hint = f"give one `name=value` for each flag, with true or false for a switch, or quote text: '\"{text}\"'"
+        raise UsageError(f"--init-arg: {shown(text)} is ambiguous; {hint}")
     try:
-        return _plain(ast.parse(text, mode="eval").body)
+        return number(text) if re.fullmatch(r"[-\d.]+/[\d.]+", text) else _plain(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError):
         if text.startswith(_OPENING) or not text:
             hint = "write a number, text, or a list or dict of those, as in `depths=[2,2]` or `name='\"50\"'`"
@@ -41,9 +47,17 @@ def _constant(text: str) -> object:
 
 def _plain(node: ast.expr) -> object:
     """Only what a spec can hold too, so that nothing changes on its way to the model."""
+    value: object
     if isinstance(node, ast.List | ast.Tuple):
-        return [_constant(item.id) if isinstance(item, ast.Name) else _plain(item) for item in node.elts]
-    value = ast.literal_eval(node)
+        value = list(map(_item, node.elts))
+    elif isinstance(node, ast.Dict):
+        value = {key and _item(key): _item(item) for key, item in zip(node.keys, node.values, strict=True)}
+    else:
+        value = ast.literal_eval(node)
     if json.loads(json.dumps(value, allow_nan=False)) != value:
         raise ValueError
     return value
+
+
+def _item(node: ast.expr) -> object:
+    return _constant(node.id) if isinstance(node, ast.Name) else _plain(node)

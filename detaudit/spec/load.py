@@ -232,7 +232,8 @@ def _build(
     for key in fields.keys() & _SUBJECTS:
         if sources[key].document and not (key == "model" and Path(fields[key]).is_absolute()):
             fields["folder"] = sources[key].folder
-    spec = Spec.model_construct(**fields)
+    in_file = _merge(tuple(layer for layer in layers if layer.document))[0]
+    spec = Spec.model_construct(**fields, keeps_init_inputs=not in_file.keys() & {"init_args", "init_kwargs"})
     if None not in (keys.get("targets", ...), keys.get("attack", ...)):
         for location, text in rules.conflicts(spec):
             key = str(location[0])

@@ -134,6 +134,8 @@ class Spec(Section):
 
     init_args: tuple[Any, ...] | None = Field(None, description="Positional arguments of the class or factory.")
     init_kwargs: dict[str, Any] | None = Field(None, description="Keyword arguments of the class or factory.")
+    # Set by the loader, not a key: only flags give those, so they change what get_init_inputs() returns.
+    keeps_init_inputs: SkipJsonSchema[bool] = False
     weights: Weights | None = None
     mode: Annotated[Literal["train", "eval"], choice("train", "eval")] | None = Field(
         None, description="Default: as the model file left it."
@@ -178,4 +180,4 @@ class Spec(Section):
     budget: Positive | None = Field(None, description="Seconds after which to report what is known so far.")
 
 
-KEYS = tuple(name for name in Spec.model_fields if name not in ("folder", "variant"))
+KEYS = tuple(name for name in Spec.model_fields if name not in ("folder", "variant", "keeps_init_inputs"))

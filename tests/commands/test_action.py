@@ -66,14 +66,14 @@ def run_step(step, workspace, **given):
 def test_a_fault_fails_the_step_and_leaves_its_reports_until_it_is_mended(workspace):
     def audit(factor, above=""):
         path = write(workspace / "my project", above + MODEL.format(factor))
-        step = run_step(AUDIT, workspace, command="run net.py \\\n  --input 8x8 --device cpu --runs 2\n")
+        step = run_step(AUDIT, workspace, command="run net.py \\\n  --input 8x8 --device cpu\n--runs 2\n")
         with open(step.outputs["sarif"]) as file:
             return path, step, json.load(file)["runs"][0]["results"]
 
     path, step, (alert,) = audit("np.random.default_rng().random()")
     assert step.status == 1 and step.outputs.keys() == ACTION["outputs"].keys(), step.log
     assert step.outputs["verdict"] == "diverged" and "random-state" in step.summary and "::error " in step.log
-    assert "default_rng" in (workspace / "my project/detaudit-reports/report.html").read_text()
+    assert "default_rng" in (workspace / "my project/detaudit-reports/detaudit-report.html").read_text()
     place = alert["locations"][0]["physicalLocation"]
     assert place["artifactLocation"]["uri"] == "my%20project/net.py"
     assert place["region"]["startLine"] == line_with(path, "default_rng")
@@ -87,7 +87,7 @@ def test_a_fault_fails_the_step_and_leaves_its_reports_until_it_is_mended(worksp
 
 def test_no_shell_reads_the_command_and_no_answer_is_not_uploaded(workspace):
     write(workspace / "my project", "sys.exit(repr(sys.argv[1:]))", "train.py")
-    step = run_step(AUDIT, workspace, command="detaudit script train.py --json '$(touch x)' ; ls")
+    step = run_step(AUDIT, workspace, command="detaudit script train.py --json '$(touch x)' \\; ls")
     assert step.status == 3 and "['--json', '$(touch x)', ';', 'ls']" in step.log, step.log
     assert step.outputs["verdict"] == "inconclusive" and "sarif" not in step.outputs and "INCONCLUSIVE" in step.summary
 
@@ -99,14 +99,18 @@ def test_no_shell_reads_the_command_and_no_answer_is_not_uploaded(workspace):
         ("run 'net.py", "no closing quotation"),
         ("run net.py --html mine.html", "Leave --html out"),
         ("run gone.py", "gone.py"),
+        ("run --help", "asks for no audit"),
+        ("script good.py && false", "it has `&&`"),
+        ("script good.py\nscript bad.py", "it has `script`"),
+        ("detaudit script good.py detaudit script bad.py", "it has `detaudit script`"),
     ],
 )
 def test_bad_usage_gives_no_outputs_though_an_earlier_report_is_there(workspace, command, reason):
     (reports := workspace / "my project/detaudit-reports").mkdir()
-    (reports / "report.json").write_text("earlier")
+    (reports / "detaudit-report.json").write_text("earlier")
     step = run_step(AUDIT, workspace, command=command)
     assert (step.status, step.outputs) == (2, {}) and reason in step.log and "nothing was audited" in step.summary
-    assert (reports / "report.json").read_text() == "earlier"
+    assert (reports / "detaudit-report.json").read_text() == "earlier"
 
 
 def test_installing_asks_for_the_torch_that_is_there(workspace, tmp_path, monkeypatch):

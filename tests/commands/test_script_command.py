@@ -17,9 +17,10 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, how):
         "print(json.dumps(view), file=open('views', 'a'))\n"
         "print(torch.ones(2).tolist())\n"
     )
-    words = [*how, "--runs", "7", "--help", "--", "-m"]
+    words = [*how, "--runs", "7", "--html=x", "--help", "--", "-m"]
     subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment(tmp_path), check=True)
-    assert detaudit(tmp_path, "script", "--runs", "2", *words).status == 0
+    answer = detaudit(tmp_path, "script", "--runs", "2", *words)
+    assert answer.status == 0 and "--html goes to the program" in answer.err and "--runs goes" not in answer.err
     plain, *audited = map(json.loads, (tmp_path / "views").read_text().splitlines())
     assert audited == [plain, plain]
 

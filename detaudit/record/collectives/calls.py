@@ -122,8 +122,8 @@ def _memory(op: Signature, short: str, named: dict[str, Any]) -> tuple[list[torc
 
 def _constants(named: dict[str, Any], group: RankGroup | None) -> int:
     values = [value for name, value in named.items() if name not in _NO_EFFECT_ON_VALUES]
-    if hasattr(reduction := named.get("reduce_op"), "op"):  # torch 2.7 does not tell which it is
-        values.append(reduction.op())
+    if reduction := getattr(named.get("reduce_op"), "op", None):  # torch 2.7 does not tell which it is
+        values.append(reduction())
     constants: list[object] = [group and group.members]
     sort(values, [], constants)
     return fingerprint(constants)

@@ -13,6 +13,7 @@ from torch import nn
 from detaudit.errors import UsageError
 from detaudit.spec.target import outermost
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _CONVENTIONS = ("get_inputs", "get_init_inputs", "step")
 
 
@@ -59,11 +60,11 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
             )
         return target
     name = getattr(target, "__name__", type(target).__name__)
-    if not given and (provider := convention(module, "get_init_inputs")):
-        args, kwargs = as_arguments(provider(), "get_init_inputs")
+    if (not given or spec.get("keeps_init_inputs")) and (provider := convention(module, "get_init_inputs")):
+        provided = as_arguments(provider(), "get_init_inputs")
         # They are meant for one class; a factory beside it may need none.
-        if unfit_arguments(target, args, kwargs) and not unfit_arguments(target, (), {}):
-            args, kwargs = (), {}
+        if not unfit_arguments(target, *provided) or unfit_arguments(target, (), {}):
+            args, kwargs = _changed(target, provided, (args or (), kwargs or {})) if given else provided
     if problem := unfit_arguments(target, args or (), kwargs or {}):
         raise UsageError(
             f"cannot build `{name}`: {problem}. Give its arguments with --init-arg, with get_init_inputs() in the "
@@ -75,13 +76,26 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
     return model
 
 
+def _changed(target: Callable[..., Any], old: Arguments, new: Arguments) -> Arguments:
+    """The old arguments with the new in their places, whether each is given by position or by name."""
+    try:
+        signature = inspect.signature(target, follow_wrapped=False)
+        bound, changes = (signature.bind_partial(*args, **kwargs) for args, kwargs in (old, new))
+    except (TypeError, ValueError):  # the check of the call will say why
+        return new[0] or old[0], old[1] | new[1]
+    for name, value in changes.arguments.items():
+        is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        bound.arguments[name] = bound.arguments.get(name, {}) | value if is_rest else value
+    return bound.args, bound.kwargs
+
+
 def convention(module: ModuleType, name: str) -> Callable[..., Any] | None:
     """The file's function of that name; a variable or a submodule that shares the name is not it."""
     value = vars(module).get(name)
     return value if callable(value) and not isinstance(value, nn.Module | type) else None
 
 
-def as_arguments(value: object, provider: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(value: object, provider: str) -> Arguments:
     """Turn a value into arguments: a list is positional, a dict is by keyword, and anything else is the only one."""
     if value is None:
         raise UsageError(f"{provider}() returned None; return a list, or a dict of keyword arguments")

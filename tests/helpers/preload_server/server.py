@@ -29,6 +29,8 @@ for name in sys.argv[2:]:
     importlib.import_module(name)
 if len(sys.argv) > 2:  # an older torch writes into a temporary folder as this loads, which all runs would share
     importlib.import_module("torch.distributed.nn")
+    if folder := getattr(torch.distributed.nn.jit.instantiator, "_TEMP_DIR", None):
+        folder.cleanup()
 
 
 def accept(address):

@@ -196,15 +196,23 @@ def test_torchscript_still_compiles_but_is_refused_as_a_model():
         fixes.apply(scripted)
 
 
-def test_compiled_code_runs_and_warns_that_it_is_out_of_reach(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)  # or an older torch starts its workers
+@pytest.fixture
+def no_workers():
+    """An older torch starts Inductor's workers for any backend."""
+    from torch._inductor import config
+
+    with config.patch(compile_threads=1):
+        yield
+
+
+def test_compiled_code_runs_and_warns_that_it_is_out_of_reach(no_workers):
     model = Net()
     expected = model(image())
     with fixes.apply(), fixes.apply(model), pytest.warns(RuntimeWarning, match="does not reach .* in compiled"):
         torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(image()), expected)
 
 
-def test_a_drop_in_called_by_name_stays_out_of_a_compiled_graph():
+def test_a_drop_in_called_by_name_stays_out_of_a_compiled_graph(no_workers):
     compiled = torch.compile(lambda x: fixes.interpolate(x, scale_factor=2, mode="bilinear"), backend="aot_eager")
     assert compiled(image()).grad_fn.name() == "_LinearBackward"
 

@@ -20,6 +20,11 @@ READ = {
     "2,2": [2, 2],
     "[relu, false, [1]]": ["relu", False, [1]],
     "{'a': 1.5}": {"a": 1.5},
+    '{"a": true, b: relu}': {"a": True, "b": "relu"},
+    "1/4": 0.25,
+    "'no'": "no",
+    "'a=#'": "a=#",
+    "cuda:0": "cuda:0",
     "open('x', 'w')": "open('x', 'w')",
 }
 
@@ -36,6 +41,14 @@ def test_a_value_that_would_change_on_its_way_is_refused(text):
         init_keys([text])
 
 
+@pytest.mark.parametrize(
+    "text", ["seeded=no", "seeded=False,", "seeded:false", "is-seeded=false", "act=gelu,noisy=True", "k=50#x"]
+)
+def test_a_slip_is_not_taken_for_text(text):
+    with pytest.raises(UsageError, match="is ambiguous"):
+        init_keys([text])
+
+
 def test_a_name_is_given_once():
     with pytest.raises(UsageError, match="`width` is given twice"):
         init_keys(["width=1", "width = 2"])
@@ -45,3 +58,4 @@ def test_a_flag_changes_one_keyword_of_the_spec(tmp_path):
     (config := tmp_path / "audit.yaml").write_text("model: torch.nn:Linear\ninit_kwargs: {in_features: 4, bias: true}")
     (spec,) = load_specs(config, init_keys(["bias=false"]))
     assert spec.init_kwargs == {"in_features": 4, "bias": False}
+    assert not spec.keeps_init_inputs

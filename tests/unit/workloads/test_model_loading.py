@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -8,8 +9,11 @@ from safetensors.torch import save_file
 from workload_support import isolated, run  # noqa: F401
 
 from detaudit.errors import CannotReload, UsageError
+from detaudit.spec.arguments import init_keys
+from detaudit.spec.load import load_specs
 from detaudit.workloads.child.devices import resolve_device
 from detaudit.workloads.child.flags import read_settings
+from detaudit.workloads.child.target import build_model
 
 # ruff: noqa: F811
 
@@ -93,6 +97,15 @@ def test_constructor_arguments_and_mode(run):
     assert run(source, init_kwargs={"width": 7}).outputs[0].shape == (4, 7)
     source = NET + "model = Net().eval()"
     assert [run(source, mode=mode).model.training for mode in (None, "train")] == [False, True]
+
+
+@pytest.mark.parametrize("provided", ["[2, 3, False]", "dict(in_features=2, out_features=3, bias=False)"])
+@pytest.mark.parametrize("flag", ["4", "in_features=4"])
+def test_a_flag_changes_one_of_the_files_own_arguments(tmp_path, provided, flag):
+    exec(f"def get_init_inputs(): return {provided}", vars(module := ModuleType("net")))
+    (spec,) = load_specs(None, {"model": "torch.nn:Linear", **init_keys([flag])})
+    model = build_model(module, torch.nn.Linear, spec.model_dump(mode="json"))
+    assert (model.in_features, model.out_features, model.bias) == (4, 3, None)
 
 
 def test_the_file_runs_as_a_module_of_its_own(run, tmp_path):
