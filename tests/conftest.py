@@ -85,6 +85,8 @@ def _has(name):
     owner, attribute = {
         "accelerator": (torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
         "fp32_precision": (torch.backends.cudnn, "conv"),
+        "resizing on the accelerator": (torch.UntypedStorage, "_swap_data_ptr_"),
+        "state for each backward pass": (torch._C, "_remove_obj_from_tls"),
         "TorchScript": (torch.jit, "script"),
     }[name]
     return hasattr(owner, attribute)

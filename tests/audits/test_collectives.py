@@ -6,6 +6,7 @@ from device_programs import CUDA
 from rank_programs import assert_proven, assert_whole_pass, audit
 from support import line_with
 
+FSDP_ON_TOY = pytest.param("toy", marks=pytest.mark.needs("resizing on the accelerator"))
 TRAINING = """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
@@ -49,12 +50,12 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", "toy", CUDA])
+@pytest.mark.parametrize("device", ["cpu", FSDP_ON_TOY, CUDA])
 def test_ddp_and_fsdp_pass_with_nothing_left_out(tmp_path, device):
     assert_whole_pass(audit(tmp_path, TRAINING, device)[1])
 
 
-@pytest.mark.parametrize("device", ["toy", CUDA])
+@pytest.mark.parametrize("device", [FSDP_ON_TOY, CUDA])
 def test_an_uneven_reduction_is_named_in_ddp_and_fsdp(tmp_path, device):
     path, answer = audit(tmp_path, TRAINING, device, "uneven")
     ops = {"# buckets": "c10d.allreduce_", "# first FSDP": "c10d.allreduce_"}  # on one rank, FSDP shards nothing

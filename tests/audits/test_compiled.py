@@ -57,6 +57,7 @@ def origins_in_net(path, shift=0):
 
 
 @pytest.mark.long
+@pytest.mark.needs("looking inside")
 def test_two_racy_kernels_of_a_compiled_model_are_named_at_their_own_lines(tmp_path):
     model = """
     import inductor_support

@@ -233,7 +233,7 @@ TWO_PASSES = """
 """
 
 
-@pytest.mark.needs("accelerator")
+@pytest.mark.needs("accelerator", "state for each backward pass")
 def test_a_device_thread_works_in_the_state_of_the_thread_whose_pass_it_is(tmp_path, device):
     command = [sys.executable, write(tmp_path, TWO_PASSES), device]
     variables = environment(tmp_path, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))

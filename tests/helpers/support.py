@@ -9,10 +9,12 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from preload import with_preload
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
+_NEWER = "_remove_obj_from_tls"  # than torch 2.10
 # Searching torch's objects for garbage, while it loads and at the exit, is much of a short program's time.
 IMPORTS = (
     "import atexit, gc, os, random, sys, time; gc.set_threshold(20_000); atexit.register(gc.freeze)\n"
@@ -77,6 +79,8 @@ def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables
         timeout=400,
     )
     report = json.loads(saved.read_text()) if reports and saved.exists() else None
+    if report and "remarks" in report and not hasattr(torch._C, _NEWER):  # then any audit on a device says so
+        report["remarks"] = [remark for remark in report["remarks"] if _NEWER not in remark]
     return Answer(done.returncode, done.stdout, done.stderr, report)
 
 
