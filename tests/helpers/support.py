@@ -14,7 +14,6 @@ from preload import with_preload
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
-_NEWER = "_remove_obj_from_tls"  # than torch 2.10
 # Searching torch's objects for garbage, while it loads and at the exit, is much of a short program's time.
 IMPORTS = (
     "import atexit, gc, os, random, sys, time; gc.set_threshold(20_000); atexit.register(gc.freeze)\n"
@@ -79,9 +78,15 @@ def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables
         timeout=400,
     )
     report = json.loads(saved.read_text()) if reports and saved.exists() else None
-    if report and "remarks" in report and not hasattr(torch._C, _NEWER):  # then any audit on a device says so
-        report["remarks"] = [remark for remark in report["remarks"] if _NEWER not in remark]
+    if report and "remarks" in report:
+        report["remarks"] = own_remarks(report["remarks"])
     return Answer(done.returncode, done.stdout, done.stderr, report)
+
+
+def own_remarks(remarks):
+    """Without the one that every audit on a device gets before torch 2.11."""
+    name = "_remove_obj_from_tls"
+    return [remark for remark in remarks if hasattr(torch._C, name) or name not in remark]
 
 
 def write(folder, text, name="net.py"):
