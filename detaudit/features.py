@@ -18,6 +18,7 @@ class Feature:
     does: str  # as in "detaudit cannot ..."
     names: Mapping[str, str]  # by module; each is tried as an expression, so one that ends in `()` is called
     applies: Callable[[Any], object] = lambda torch: True  # false if this torch, or this run, has no use for it
+    always_named: bool = True  # or else only by the code that would have used it
 
     def missing(self) -> list[str]:
         return [name for module, names in self.names.items() for name in _failing(module, names.split())]
@@ -172,10 +173,11 @@ REPLICAS = Feature(
 )
 LEADERS = Feature(
     "tell apart backward passes that several threads run on a device at once",
-    # A torch without the last also frees what is stashed while it is still in use.
-    {"torch._C": "_stash_obj_in_tls _get_obj_in_tls _is_key_in_tls _remove_obj_from_tls"},
-    _has_device,
+    {"torch._C": "_stash_obj_in_tls _get_obj_in_tls _is_key_in_tls"},
 )
+# Before 2.13, torch lacks this, and before 2.12 it frees what is stashed while that is in use. So that not every audit
+# on a GPU says so, only a run in which several threads go backward does.
+SAFE_LEADERS = Feature(LEADERS.does, {"torch._C": "_remove_obj_from_tls"}, _has_device, always_named=False)
 INSIDE = Feature(
     "name the op inside a compiled graph",
     {
@@ -222,5 +224,5 @@ FIXES = Feature(
 )
 FEATURES = (
     *(RECORDING, LOADERS, COMPILED, COLLECTIVES, CUDA, FORECAST, SIDES),
-    *(FUNCTIONS, REPLICAS, LEADERS, INSIDE, TUNERS, TORCHSCRIPT, FIXES),
+    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TUNERS, TORCHSCRIPT, FIXES),
 )

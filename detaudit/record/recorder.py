@@ -288,7 +288,7 @@ class Recorder:
         if torch.cuda.is_initialized():
             self._log.needed += CUDA, FORECAST
         with self._log.thread().pause():
-            lacks = [lack for feature in FEATURES if (lack := feature.lack())]
+            lacks = [lack for feature in FEATURES if feature.always_named and (lack := feature.lack())]
         for text in (*lacks, *self._spelling.remarks()):
             self.remark(text)
         if self._redirect and self._redirect.count:

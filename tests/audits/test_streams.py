@@ -4,7 +4,7 @@ import json
 
 import pytest
 from device_programs import CUDA, audit, name_of, plain, program
-from support import detaudit, line_with, own_remarks
+from support import detaudit, line_with
 
 FAULTS = """
     steady = "steady" in sys.argv
@@ -316,5 +316,5 @@ MODELS = """
 def test_a_model_that_uses_a_second_stream_is_checked_too(tmp_path, kind):
     path = program(tmp_path, MODELS)
     steady, racy = map(json.loads, plain(path, kind).splitlines())
-    assert (steady[0], own_remarks(steady[1]), steady[2]) == ("identical", [], [])
+    assert steady == ["identical", [], []]
     assert (racy[0], racy[2]) == ("diverged", [["stream-race", "0", line_with(path, "left + right")]])

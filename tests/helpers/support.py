@@ -9,7 +9,6 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from preload import with_preload
 
 HELPERS = Path(__file__).parent
@@ -78,15 +77,7 @@ def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables
         timeout=400,
     )
     report = json.loads(saved.read_text()) if reports and saved.exists() else None
-    if report and "remarks" in report:
-        report["remarks"] = own_remarks(report["remarks"])
     return Answer(done.returncode, done.stdout, done.stderr, report)
-
-
-def own_remarks(remarks):
-    """Without the one that every audit on a device gets before torch 2.11."""
-    name = "_remove_obj_from_tls"
-    return [remark for remark in remarks if hasattr(torch._C, name) or name not in remark]
 
 
 def write(folder, text, name="net.py"):

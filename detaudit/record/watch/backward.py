@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from detaudit.features import LEADERS
+from detaudit.features import LEADERS, SAFE_LEADERS
 from detaudit.record import internals
 from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.log.event_log import EventLog
@@ -24,6 +24,7 @@ from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.terms import Phase, Role
+from detaudit.trace.notes import Remark
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
@@ -47,7 +48,8 @@ class Backward:
         self._attribution, self._measurements, self._results = attribution, measurements, results
         self._names, self._after, self._optimized = names, after, optimized
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
-        self._leads = not LEADERS.missing()
+        self._leads = not (LEADERS.missing() or SAFE_LEADERS.missing())
+        self._first_root: ThreadState | None = None
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.ENGINE, self._run)
@@ -88,6 +90,10 @@ class Backward:
         thread.lead_team()
         if self._leads:
             undo.enter_context(internals.leading(thread.root))
+        elif self._first_root is None:
+            self._first_root = thread.root
+        elif self._first_root is not thread.root and (lack := SAFE_LEADERS.lack()):
+            self._log.note_once(Remark(text=lack))
         if thread.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])
