@@ -61,7 +61,7 @@ NEEDED = {
 SPARE = (
     "torch.autograd.function._SingleLevelFunction",
     "torch._C._distributed_c10d._resolve_process_group",
-    "torch._C._is_tracing",
+    "torch.nn._reduction.legacy_get_string",
 )
 
 
