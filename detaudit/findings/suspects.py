@@ -140,9 +140,9 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
         indirect = not origin.symptom.is_direct and not origin.symptom.is_received
         is_pooled_view = origin.symptom is Symptom.VIEW and origin.site.pooled  # it is held at its source
         if indirect and (origin.left_torch or unseen) and (holds_of(origin) or is_pooled_view):
-            # In pooled work, a call seems to have written unseen if memory that differs was adopted inside it.
-            around = origin.site.pooled and origin.symptom is Symptom.UNSEEN_WRITE and origin.site.boundary
-            return next((o for o in adopted if around and o.site.pooled and o.site.boundary == around), origin)
+            # In pooled work, a call seems to have written unseen if memory that differs was adopted in or before it.
+            is_call = origin.site.pooled and origin.symptom is Symptom.UNSEEN_WRITE and origin.site.boundary
+            return next((o for o in adopted if is_call and o.site.pooled and o.step <= origin.step), origin)
     return next((o for o in adopted if o.site.pooled or o.process != effect.process), effect)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from python_sources import HEAD, marked, with_edits
-from support import detaudit, environment
+from support import detaudit, environment, line_with
 
 
 def program(folder, text, name="train.py"):
@@ -191,3 +191,26 @@ def test_threads_inside_a_pools_task_are_named_beside_a_timer(tmp_path):
     path = program(tmp_path, text)
     answer = audit(path)
     assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
+
+
+@pytest.mark.parametrize("fault", ["bytes", "write"])
+def test_bytes_that_a_thread_adopts_before_a_call_are_told_from_the_calls_own_write(tmp_path, fault):
+    text = f"""
+    torch.manual_seed(0)
+    class Net(nn.Linear):
+        def forward(self, x):  # write
+            y = super().forward(x).detach()
+            if {fault == "write"}:
+                y.numpy()[0] += elsewhere.shuffled(range(12))
+            return y
+    def work():
+        model = Net(12, 12)
+        salt = torch.frombuffer(bytearray(os.urandom(12)), dtype=torch.uint8) / 9  # bytes
+        model.bias.data.add_(salt * {int(fault == "bytes")})
+        print(model(torch.ones(2, 12)).tolist())
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line") == [(line_with(path, f"# {fault}"),)] and answer.report["explained"], answer
