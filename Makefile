@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
+CUDA := .venv-cuda
 ZOO := .venv-zoo
 
-.PHONY: docs demo quick test test-long lint matrix soak bench gpu-check zoo
+.PHONY: docs demo quick test test-long test-cuda lint matrix soak bench gpu-check zoo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -25,6 +26,18 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
+
+$(CUDA)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable ".[dev]"
+	touch $@
+
+# Runs the `gpu` tests with torch's CUDA build on the simulated runtime, which needs g++ and no GPU.
+SIMULATED := PATH="$(abspath $(CUDA))/bin:$$PATH" tests/cudasim/run pytest -q -rfEs -n 2 --dist worksteal
+test-cuda: $(CUDA)/.ready
+	CUDASIM_DEVICES=1 CUDASIM_LATE=0 $(SIMULATED) -m "gpu and not gpu(count=2)"
+	CUDASIM_DEVICES=2 CUDASIM_LATE=0 $(SIMULATED) -m "gpu(count=2)"
+	CUDASIM_DEVICES=2 CUDASIM_LATE=1 $(SIMULATED) -m "gpu(count=2) or (gpu and late)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

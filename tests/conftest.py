@@ -6,10 +6,10 @@ from pathlib import Path
 
 import preload
 import pytest
+from simulation import SIMULATED
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-ON_THE_ACCELERATOR = ("early", "late", "toy", "toy-early")  # as the `kind` or `device` of a test
 
 
 def pytest_addoption(parser):
@@ -60,15 +60,24 @@ def work(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu"):
+        _require_devices(item)
     needs = [name for marker in item.iter_markers("needs") for name in marker.args]
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    if given.get("kind", given.get("device")) in ON_THE_ACCELERATOR:
-        needs.append("accelerator")
     for name in needs:
         if not _has(name):
             pytest.skip(f"torch {torch.__version__} has no {name}")
+
+
+def _require_devices(item):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    count = max(marker.kwargs.get("count", 1) for marker in item.iter_markers("gpu"))
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} CUDA devices")
+    if SIMULATED and (marker := item.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated runtime lacks {marker.args[0]}")
 
 
 @functools.cache
@@ -85,7 +94,6 @@ def _has(name):
     owner, attribute = {
         "accelerator": (torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
         "fp32_precision": (torch.backends.cudnn, "conv"),
-        "resizing on the accelerator": (torch.UntypedStorage, "_swap_data_ptr_"),
         "state for each backward pass": (torch._C, "_remove_obj_from_tls"),
         "TorchScript": (torch.jit, "script"),
     }[name]

@@ -1,9 +1,10 @@
-"""Collectives on a stream of their own: on the test accelerator, and the same programs on NCCL."""
+"""Collectives on a stream of their own, as NCCL's are."""
 
 import pytest
-from device_programs import CUDA
 from rank_programs import assert_proven, assert_whole_pass, audit
 from support import line_with
+
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
 
 FAULTS = """
     def main(rank):
@@ -24,15 +25,14 @@ FAULTS = """
 """
 
 
-@pytest.mark.parametrize("device", ["toy-early", CUDA])
-def test_a_use_before_the_wait_is_named_with_both_lines_and_the_handle(tmp_path, device):
-    path, answer = audit(tmp_path, FAULTS, device, "racy")
+def test_a_use_before_the_wait_is_named_with_both_lines_and_the_handle(tmp_path):
+    path, answer = audit(tmp_path, FAULTS, "cuda", "racy")
     expected = [("early = ", "work = ", "work.wait()"), ("y.zero_", "sending = ", "sending.wait()")]
     assert_proven(answer, [("stream-race", line_with(path, use)) for use, _, _ in expected], "cause", "line")
     for finding, (_, call, wait) in zip(sorted(answer.findings, key=lambda each: each["line"]), expected, strict=True):
         assert [other["frame"]["line"] for other in finding["related"]] == [line_with(path, call)]
         assert f"`{wait}`" in finding["fix"]["summary"]
-    assert_whole_pass(audit(tmp_path, FAULTS, device)[1])
+    assert_whole_pass(audit(tmp_path, FAULTS, "cuda")[1])
 
 
 CORRECT = """
@@ -72,9 +72,8 @@ CORRECT = """
 """
 
 
-@pytest.mark.parametrize("device", ["toy", CUDA])
-def test_every_way_of_putting_a_use_behind_the_work_counts(tmp_path, device):
-    _, answer = audit(tmp_path, CORRECT, device)
+def test_every_way_of_putting_a_use_behind_the_work_counts(tmp_path):
+    _, answer = audit(tmp_path, CORRECT, "cuda")
     assert (answer.status, answer.report["remarks"]) == (0, []), answer
     (unread,) = answer.report["coverage"]["not_compared"]
     assert "gradients whose values cannot be read" in unread
@@ -98,8 +97,7 @@ CAPTURED = """
 """
 
 
-@pytest.mark.parametrize("device", ["toy", CUDA])
-def test_collectives_in_a_graph_are_followed_through_its_replays(tmp_path, device):
-    assert_whole_pass(audit(tmp_path, CAPTURED, device)[1])
-    path, answer = audit(tmp_path, CAPTURED, device, "uneven", flags=["--max-rounds", "1"])
+def test_collectives_in_a_graph_are_followed_through_its_replays(tmp_path):
+    assert_whole_pass(audit(tmp_path, CAPTURED, "cuda")[1])
+    path, answer = audit(tmp_path, CAPTURED, "cuda", "uneven", flags=["--max-rounds", "1"])
     assert answer.brief("cause", "line") == [("collective", line_with(path, "x.mul_"))], answer

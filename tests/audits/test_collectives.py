@@ -2,11 +2,11 @@
 
 import pytest
 import ranks
-from device_programs import CUDA
 from rank_programs import assert_proven, assert_whole_pass, audit
 from support import line_with
 
-FSDP_ON_TOY = pytest.param("toy", marks=pytest.mark.needs("resizing on the accelerator"))
+pytestmark = pytest.mark.late
+
 TRAINING = """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
@@ -41,7 +41,7 @@ TRAINING = """
         train(fsdp2(), lambda loss: loss.backward())  # second FSDP
         if not faults:
             train(fsdp2(offload_policy=CPUOffloadPolicy(device != "cpu")), torch.Tensor.backward)
-            train(ddp(gradient_as_bucket_view=True, find_unused_parameters=device != "toy"), torch.Tensor.backward)
+            train(ddp(gradient_as_bucket_view=True, find_unused_parameters=True), torch.Tensor.backward)
             train(ddp(None, fp16_compress_hook), torch.Tensor.backward)
             compress = PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
             train(ddp(compress, powerSGD_hook), torch.Tensor.backward, steps=3)
@@ -50,16 +50,15 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", FSDP_ON_TOY, CUDA])
 def test_ddp_and_fsdp_pass_with_nothing_left_out(tmp_path, device):
     assert_whole_pass(audit(tmp_path, TRAINING, device)[1])
 
 
-@pytest.mark.parametrize("device", [FSDP_ON_TOY, CUDA])
-def test_an_uneven_reduction_is_named_in_ddp_and_fsdp(tmp_path, device):
-    path, answer = audit(tmp_path, TRAINING, device, "uneven")
+@pytest.mark.gpu
+def test_an_uneven_reduction_is_named_in_ddp_and_fsdp(tmp_path):
+    path, answer = audit(tmp_path, TRAINING, "cuda", "uneven")
     ops = {"# buckets": "c10d.allreduce_", "# first FSDP": "c10d.allreduce_"}  # on one rank, FSDP shards nothing
-    if ranks.count(device) > 1:  # the second reduces in a backward node, which goes by its forward line, or at the end
+    if ranks.count("cuda") > 1:  # the second reduces in a backward node, which goes by its forward line, or at the end
         ops |= dict.fromkeys(["# first FSDP", "loss = ", "# second FSDP"], "c10d._reduce_scatter_base_")
     expected = [("collective", op, line_with(path, text)) for text, op in ops.items()]
     assert_proven(answer, expected, "cause", "op", "line")
@@ -135,10 +134,9 @@ def test_each_way_of_calling_and_waiting_is_named_at_its_line(tmp_path, device):
     assert audit(tmp_path, CALLS, device)[1].status == 0
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 def test_a_fault_on_another_rank_is_neither_blamed_on_the_collective_nor_hidden_by_its_hold(tmp_path, device):
     """Each is in the part that goes to rank 0, so rank 0 sends the same in each run and alone gets a difference."""
-    if ranks.count(device) < 2:
-        pytest.skip("NCCL needs a GPU for each of two ranks")
     program = """
     def main(rank):
         planted.keep_racy_kernels()

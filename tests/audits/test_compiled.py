@@ -7,7 +7,8 @@ and no id repeats, so that those into 5 rows are steady on any device.
 import json
 
 import pytest
-from device_programs import CUDA, plain, program
+from device_programs import plain, program
+from simulation import SIMULATED
 from support import detaudit, line_with, write
 
 from detaudit.terms import GRAPH
@@ -74,8 +75,8 @@ def test_two_racy_kernels_of_a_compiled_model_are_named_at_their_own_lines(tmp_p
 
 
 TRITON = """
-    inductor_support.use("cuda" if kind == "cuda" else "triton")
-    device = torch.device("cuda" if kind == "cuda" else "cpu")
+    device = torch.device(sys.argv[1])
+    inductor_support.use("cuda" if device.type == "cuda" else "triton")
 
     def audit(name, model):
         model.to(device).compile(fullgraph=True, dynamic=False)
@@ -124,7 +125,7 @@ TRITON = """
     x, timer = torch.randn(8, 64).to(device), inductor_support.fickle_timer()
     tuned("two configs", nn.Sequential(nn.Tanh(), Totals([16, 64])))
     tuned("one config", nn.Sequential(nn.Tanh(), Totals([16])))
-    if kind != "cuda":
+    if device.type == "cpu":
         with inductor_support.tuning_reductions():
             tuned("reduction", nn.Sequential(nn.Tanh(), torch.compile(Norms())))
     tuned("also racy", nn.Sequential(nn.Tanh(), Totals([16, 64], racy=True)))
@@ -132,18 +133,18 @@ TRITON = """
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_triton_kernels_are_named_whatever_the_caches_hold_and_tuning_is_told_from_a_race(tmp_path, kind, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "0" if kind == "cuda" else "1")
+@pytest.mark.not_simulated("Triton's compiled kernels")
+def test_triton_kernels_are_named_whatever_the_caches_hold_and_tuning_is_told_from_a_race(tmp_path, device):
     path = program(tmp_path, NET + TELL + TRITON)
-    answers = told(plain(path, kind))
+    variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    answers = told(plain(path, device, preloaded=False, **variables))
     assert answers["cold"] == ["diverged", origins_in_net(path), ["triton"] * 2]
     assert answers["warm"] == ["diverged", origins_in_net(path, shift=100), ["triton"] * 2]
     assert answers["clean"] == answers["one config"] == ["identical", [], []]
     for name, cause, notes in (("two configs", "autotuning", 1), ("also racy", "extension", 0)):
         _, ((found, _, module, _, _, confirmed),), choices = answers[name]
         assert (found, module, confirmed, len(choices)) == (cause, "1", True, notes)
-    if kind != "cuda":
+    if device == "cpu":
         origin = ["autotuning", "aten.sum", "1._orig_mod", "forward", line_with(path, "y.sum(1)"), True]
         assert answers["reduction"][:2] == ["diverged", [origin]]
 
@@ -219,10 +220,12 @@ ON_DEVICE = """
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["late", CUDA])
-def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_path, kind):
+@pytest.mark.gpu
+@pytest.mark.late
+@pytest.mark.not_simulated("Triton's compiled kernels")
+def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_path):
     path = program(tmp_path, TELL + ON_DEVICE)
-    answers = told(plain(path, kind))
+    answers = told(plain(path, preloaded=False))
     assert answers["replayed"] == ["identical", [], []]
     assert answers["captured"] == answers["prefetched"] == answers["offloaded"] == ["identical", []]
 
@@ -236,6 +239,6 @@ def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_
     for name, op, line, writer in (("prefetched", GRAPH, compiled, filled), ("offloaded", "aten.add", used, compiled)):
         assert answers[f"{name}, racy"] == ["diverged", [["stream-race", op, None, "forward", line, True]], [writer]]
 
-    if kind != "cuda":  # where Inductor checks its own memory pool
+    if SIMULATED:  # where Inductor checks its own memory pool
         unrecorded, recorded, *_ = answers["device calls"]
         assert recorded == unrecorded

@@ -3,8 +3,10 @@
 import json
 
 import pytest
-from device_programs import CUDA, audit, plain, program
+from device_programs import audit, plain, program
 from support import line_with
+
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
 
 WHOLE_STEP = """
     class Middle(nn.Module):
@@ -39,29 +41,25 @@ WHOLE_STEP = """
         graph.replay()
         print(loss.item())
 """
-KINDS = pytest.mark.parametrize("kind", ["late", CUDA])
 
 
-@KINDS
-def test_each_replay_of_a_training_step_is_a_step_whose_results_are_compared(tmp_path, kind):
-    answer = audit(program(tmp_path, WHOLE_STEP), kind, dynamo=True)
+def test_each_replay_of_a_training_step_is_a_step_whose_results_are_compared(tmp_path):
+    answer = audit(program(tmp_path, WHOLE_STEP), dynamo=True)
     coverage = answer.report["coverage"]
     assert (answer.status, coverage["steps"], coverage["not_compared"], answer.report["remarks"]) == (0, 5, [], [])
     assert coverage["results"] >= 5 * (1 + 4 + 4)  # the output, the gradients and the parameters
 
 
-@KINDS
 @pytest.mark.parametrize("steps", [2, 3])
-def test_steps_stop_after_a_replay_and_never_inside_the_capture(tmp_path, kind, steps):
-    answer = audit(program(tmp_path, WHOLE_STEP), kind, flags=["--steps", steps], dynamo=True)
+def test_steps_stop_after_a_replay_and_never_inside_the_capture(tmp_path, steps):
+    answer = audit(program(tmp_path, WHOLE_STEP), flags=["--steps", steps], dynamo=True)
     assert (answer.status, answer.report["coverage"]["steps"]) == (0, steps), answer
 
 
-@KINDS
 @pytest.mark.long
-def test_ops_that_vary_only_in_replays_are_named_and_held_inside_the_graph(tmp_path, kind):
+def test_ops_that_vary_only_in_replays_are_named_and_held_inside_the_graph(tmp_path):
     path = program(tmp_path, WHOLE_STEP)
-    answer = audit(path, kind, "racy", dynamo=True)
+    answer = audit(path, "racy", dynamo=True)
     assert answer.brief("cause", "op", "module", "phase", "step", "line", "confirmed") == [
         ("kernel", "aten.softshrink", "1", "forward", 1, line_with(path, "softshrink"), True),
         ("kernel", "aten.hardshrink_backward", "1", "backward", 1, line_with(path, "hardshrink"), True),
@@ -70,15 +68,13 @@ def test_ops_that_vary_only_in_replays_are_named_and_held_inside_the_graph(tmp_p
     assert all(finding["size"]["differing"] for finding in answer.findings)
 
 
-@KINDS
-def test_a_generator_that_differs_at_a_replay_is_not_taken_for_a_kernel(tmp_path, kind):
+def test_a_generator_that_differs_at_a_replay_is_not_taken_for_a_kernel(tmp_path):
     path = program(tmp_path, WHOLE_STEP)
-    answer = audit(path, kind, "unseeded", dynamo=True)
+    answer = audit(path, "unseeded", dynamo=True)
     assert answer.brief("cause", "line", "confirmed") == [("random-state", line_with(path, "dropout"), True)], answer
 
 
-@KINDS
-def test_a_replay_that_does_not_wait_for_its_input_is_a_missing_wait(tmp_path, kind):
+def test_a_replay_that_does_not_wait_for_its_input_is_a_missing_wait(tmp_path):
     text = """
     x, graph, side = torch.zeros(8, device=device), gpu.CUDAGraph(), gpu.Stream()
     with gpu.graph(graph):
@@ -92,10 +88,10 @@ def test_a_replay_that_does_not_wait_for_its_input_is_a_missing_wait(tmp_path, k
     print(y.tolist())
     """
     path = program(tmp_path, text)
-    (finding,) = audit(path, kind).findings
+    (finding,) = audit(path).findings
     assert (finding["cause"], finding["line"]) == ("stream-race", line_with(path, "replay"))
     assert [each["frame"]["line"] for each in finding["related"]] == [line_with(path, "fill_")]
-    assert audit(path, kind, "steady").status == 0
+    assert audit(path, "steady").status == 0
 
 
 MODELS = """
@@ -136,9 +132,8 @@ MODELS = """
 """
 
 
-@KINDS
-def test_layers_inside_a_models_graph_are_told_apart_and_flushing_spoils_no_capture(tmp_path, kind):
-    clean, racy, kept = map(json.loads, plain(program(tmp_path, MODELS), kind).splitlines())
+def test_layers_inside_a_models_graph_are_told_apart_and_flushing_spoils_no_capture(tmp_path):
+    clean, racy, kept = map(json.loads, plain(program(tmp_path, MODELS)).splitlines())
     assert clean == ["identical", [], [], []]
     assert racy == ["diverged", [["kernel", "middle", True]], ["middle"], []]
     assert kept == ["identical", [], [], ["ops inside a CUDA graph that was captured before the run"]]

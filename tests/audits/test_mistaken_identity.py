@@ -114,20 +114,17 @@ def test_one_of_autograds_threads_cannot_silence_another(tmp_path):
         assert seen.get() == (0, Phase.BACKWARD)
 
 
-@pytest.mark.needs("accelerator")
-def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path, device):
+@pytest.mark.gpu
+def test_a_child_that_may_not_touch_its_parents_device_keeps_its_trace(tmp_path):
     program = """
-    import accelerator
-    device = accelerator.install() if sys.argv[2] == "cpu" else "cuda"
-    nn.Tanh()(torch.ones(4).to(device)).tolist()
+    nn.Tanh()(torch.ones(4).cuda()).tolist()
     if not os.fork():
         print((torch.ones(4) * int(sys.argv[1])).tolist())
         os._exit(0)
     os.wait()
     """
     path = write(tmp_path, program)
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     for name in "12":
-        assert command(tmp_path, "record", "-o", name, path, name, device, **hidden).status == 0
+        assert command(tmp_path, "record", "-o", name, path, name).status == 0
     assert command(tmp_path, "diff", "1", "1").status == 0
     assert command(tmp_path, "diff", "1", "2").brief("line") == [(line_with(path, "argv[1]"),)]

@@ -1,8 +1,6 @@
 """DataParallel's replicas, and other threads that build a graph, keep their layers' names and lines."""
 
 import itertools
-import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +11,10 @@ import pytest
 import replicas
 import torch
 import torch.nn.functional as F
-from device_programs import CUDA, audit, program
+from device_programs import audit, plain, program
 from planted import Call
 from replicas import parallel
-from support import brief, environment, line_with, script, write
+from support import brief, line_with, script
 from torch import nn
 
 import detaudit
@@ -200,15 +198,14 @@ PROGRAM = """
 
 def test_a_clean_script_passes_with_one_step_for_all_replicas(tmp_path, device):
     flags = "--step-on", "forward", "--steps", "10"
-    _, answer = script(tmp_path, PROGRAM, device, flags=flags, preloaded=device == "cpu")
+    _, answer = script(tmp_path, PROGRAM, device, flags=flags, preloaded=True)
     assert answer.status == 0 and answer.report["coverage"]["module_calls"] == 10 * (1 + 2 * 4), answer
 
 
 TWO_PASSES = """
-    import accelerator, threading
+    import threading
     from detaudit.trace.plan import Plan, Run
     from detaudit.workloads.child.worker import record
-    device = accelerator.install() if sys.argv[1] == "cpu" else "cuda"
     begun, done = threading.Event(), threading.Event()
 
     def backward(on_host, on_device):
@@ -233,17 +230,14 @@ TWO_PASSES = """
 """
 
 
-@pytest.mark.needs("accelerator", "state for each backward pass")
-def test_a_device_thread_works_in_the_state_of_the_thread_whose_pass_it_is(tmp_path, device):
-    command = [sys.executable, write(tmp_path, TWO_PASSES), device]
-    variables = environment(tmp_path, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=120)
-    assert done.stdout == "[(True, 0), (True, 1)]\n", done.stderr
+@pytest.mark.gpu
+@pytest.mark.needs("state for each backward pass")
+def test_a_device_thread_works_in_the_state_of_the_thread_whose_pass_it_is(tmp_path):
+    assert plain(program(tmp_path, TWO_PASSES)) == "[(True, 0), (True, 1)]\n"
 
 
 ON_STREAMS = """
     import replicas, threading
-    undo = None if kind == "cuda" else replicas.on_cpu()
     sides, both = {rows: gpu.Stream() for rows in (1, 2)}, threading.Barrier(2, timeout=60)
     counter = os.open("launches", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.write(counter, b".")
@@ -269,15 +263,17 @@ ON_STREAMS = """
 """
 
 
-@pytest.mark.parametrize("kind", ["late", CUDA])
-def test_replicas_that_wait_for_their_own_streams_pass(tmp_path, kind):
-    answer = audit(program(tmp_path, ON_STREAMS), kind)
+@pytest.mark.gpu
+@pytest.mark.late
+def test_replicas_that_wait_for_their_own_streams_pass(tmp_path):
+    answer = audit(program(tmp_path, ON_STREAMS))
     assert (answer.status, answer.report["remarks"], answer.report["coverage"]["not_compared"]) == (0, [], []), answer
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_one_replicas_missing_wait_and_a_fault_on_the_backward_thread_keep_their_layers(tmp_path, kind):
-    answer = audit(path := program(tmp_path, ON_STREAMS), kind, "faulty")
+@pytest.mark.gpu
+@pytest.mark.late
+def test_one_replicas_missing_wait_and_a_fault_on_the_backward_thread_keep_their_layers(tmp_path):
+    answer = audit(path := program(tmp_path, ON_STREAMS), "faulty")
     assert sorted(answer.brief("module", "phase", "cause", "line")) == [
         ("module.1", "forward", "stream-race", line_with(path, "x * scale")),
         ("module.2", "backward", "kernel", line_with(planted.BackwardKernel, "hardshrink")),

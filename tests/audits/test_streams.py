@@ -3,8 +3,11 @@
 import json
 
 import pytest
-from device_programs import CUDA, audit, name_of, plain, program
+from device_programs import audit, plain, program
+from simulation import SIMULATED
 from support import detaudit, line_with
+
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
 
 FAULTS = """
     steady = "steady" in sys.argv
@@ -46,10 +49,9 @@ def pairs(answer):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_each_missing_wait_is_named_with_both_lines_and_its_fix_makes_plain_runs_right(tmp_path, kind):
+def test_each_missing_wait_is_named_with_both_lines_and_its_fix_makes_plain_runs_right(tmp_path):
     path = program(tmp_path, FAULTS)
-    answer = audit(path, kind, flags=["--fix"])
+    answer = audit(path, flags=["--fix"])
     expected = [("model(buffer)", "buffer.copy_"), ("features.abs", "features = "), ("staging.zero_", "sent = ")]
     assert pairs(answer) == [(line_with(path, use), line_with(path, queued)) for use, queued in expected], answer
     assert set(answer.brief("cause", "confirmed")) == {("stream-race", True)}
@@ -57,16 +59,15 @@ def test_each_missing_wait_is_named_with_both_lines_and_its_fix_makes_plain_runs
 
     edits = [edit for finding in answer.findings for edit in finding["fix"]["edits"]]
     assert (answer.report["fix_trial"]["verified"], answer.report["fix_trial"]["values_changed"]) == (True, None)
-    assert edits[0]["code"] == f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
+    assert edits[0]["code"] == "torch.cuda.current_stream().wait_stream(side)"
     lines = path.read_text().split("\n")
     for number, code in sorted(((int(edit["where"].rpartition(":")[2]), edit["code"]) for edit in edits), reverse=True):
         lines.insert(number - 1, f"    {code}")
     (fixed := tmp_path / "fixed.py").write_text("\n".join(lines))
-    late = "cuda" if kind == "cuda" else "late"
-    right = plain(path, late, "steady")
-    assert plain(fixed, late) == right
-    if kind != "cuda":
-        assert set(plain(path, late).splitlines()).isdisjoint(right.splitlines())
+    right = plain(path, "steady", late=True)
+    assert plain(fixed, late=True) == right
+    if SIMULATED:  # a GPU may win the race
+        assert set(plain(path, late=True).splitlines()).isdisjoint(right.splitlines())
 
 
 CORRECT = """
@@ -114,15 +115,13 @@ CORRECT = """
 """
 
 
-@pytest.mark.parametrize("kind", ["early", "late", CUDA])
 @pytest.mark.parametrize(("text", "words"), [(FAULTS, ["steady"]), (CORRECT, [])], ids=["twins", "late work"])
-def test_programs_that_wait_pass_with_nothing_to_remark(tmp_path, kind, text, words):
-    answer = audit(program(tmp_path, text), kind, *words)
+def test_programs_that_wait_pass_with_nothing_to_remark(tmp_path, text, words):
+    answer = audit(program(tmp_path, text), *words)
     assert (answer.status, answer.report["remarks"], answer.report["coverage"]["not_compared"]) == (0, [], []), answer
 
 
-@pytest.mark.parametrize("kind", ["late", CUDA])
-def test_a_tensor_is_fingerprinted_after_it_lands(tmp_path, kind):
+def test_a_tensor_is_fingerprinted_after_it_lands(tmp_path):
     """Were it hashed too soon, both recordings would hold the same zeros."""
     text = """
     nn.Module.forward = lambda self, x: x.to("cpu", non_blocking=True)
@@ -131,7 +130,7 @@ def test_a_tensor_is_fingerprinted_after_it_lands(tmp_path, kind):
     """
     path = program(tmp_path, text)
     for name in "12":
-        assert audit(path, kind, name, flags=["-o", name], command="record").status == 0
+        assert audit(path, name, flags=["-o", name], command="record").status == 0
     assert [detaudit(tmp_path, "diff", "1", name).status for name in "12"] == [0, 1]
 
 
@@ -148,18 +147,16 @@ HARMLESS = """
 """
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_missing_wait_that_changes_nothing_is_a_remark_and_hides_no_fault(tmp_path, kind):
+def test_a_missing_wait_that_changes_nothing_is_a_remark_and_hides_no_fault(tmp_path):
     path = program(tmp_path, HARMLESS)
-    clean, racy = audit(path, kind), audit(path, kind, "racy")
+    clean, racy = audit(path), audit(path, "racy")
     use, queued = line_with(path, "same * 2"), line_with(path, "same.copy_")
     sentence = f"no wait puts `mul` at train.py:{use} after `copy_` at train.py:{queued}"
     assert (clean.status, clean.report["remarks"]) == (0, [f"{sentence}, but a delay changed no result"]), clean
     assert racy.brief("cause", "line", "confirmed") == [("kernel", line_with(path, "softshrink"), True)], racy
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_copy_that_numpy_reads_too_soon_is_found_by_what_is_printed(tmp_path, kind):
+def test_a_copy_that_numpy_reads_too_soon_is_found_by_what_is_printed(tmp_path):
     text = """
     array = (torch.randn(64, device=device) + 1).to("cpu", non_blocking=True).numpy()
     if "steady" in sys.argv:
@@ -167,13 +164,12 @@ def test_a_copy_that_numpy_reads_too_soon_is_found_by_what_is_printed(tmp_path, 
     print(array.sum())
     """
     path = program(tmp_path, text)
-    answer = audit(path, kind)
+    answer = audit(path)
     assert answer.brief("cause", "line", "confirmed") == [("stream-race", line_with(path, "array ="), True)], answer
-    assert audit(path, kind, "steady").status == 0
+    assert audit(path, "steady").status == 0
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_pinned_buffer_that_numpy_refills_too_soon_is_found_though_the_write_is_not_seen(tmp_path, kind):
+def test_a_pinned_buffer_that_numpy_refills_too_soon_is_found_though_the_write_is_not_seen(tmp_path):
     text = """
     staging, total = torch.zeros(2, 8).pin_memory(), torch.zeros(8, device=device)
     array = staging.numpy()
@@ -187,15 +183,15 @@ def test_a_pinned_buffer_that_numpy_refills_too_soon_is_found_though_the_write_i
     print(total.tolist())
     """
     path = program(tmp_path, text)
-    racy, steady = audit(path, kind, flags=["--fix"]), audit(path, kind, "steady")
+    racy, steady = audit(path, flags=["--fix"]), audit(path, "steady")
     assert (racy.brief("cause", "confirmed"), racy.report["explained"]) == ([("stream-race", True)], True), racy
     copy = line_with(path, "sent = ")
     assert pairs(racy) == [(line_with(path, "numpy()"), copy)]
-    wait = {"where": f"after train.py:{copy}", "code": f"torch.{name_of(kind)}.current_stream().synchronize()"}
+    wait = {"where": f"after train.py:{copy}", "code": "torch.cuda.current_stream().synchronize()"}
     assert racy.findings[0]["fix"]["verified"] and racy.findings[0]["fix"]["edits"] == [wait]
     assert (steady.status, steady.report["remarks"]) == (0, []), steady
-    if kind != "cuda":
-        assert plain(path, "late") != plain(path, "late", "steady")
+    if SIMULATED:  # a GPU may win the race
+        assert plain(path, late=True) != plain(path, "steady", late=True)
 
 
 KEPT_VIEW = """
@@ -215,20 +211,18 @@ KEPT_VIEW = """
 """
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_read_through_a_kept_array_is_blamed_only_if_a_delay_shows_it(tmp_path, kind):
+def test_a_read_through_a_kept_array_is_blamed_only_if_a_delay_shows_it(tmp_path):
     path = program(tmp_path, KEPT_VIEW)
-    answer = audit(path, kind, flags=["--fix"])
+    answer = audit(path, flags=["--fix"])
     assert (answer.brief("cause", "confirmed"), answer.report["explained"]) == ([("stream-race", True)], True), answer
     assert pairs(answer) == [(line_with(path, "out.numpy"), line_with(path, "out.copy_"))]
     (edit,) = answer.findings[0]["fix"]["edits"]
     assert answer.report["fix_trial"]["verified"] and edit["where"] == f"after train.py:{line_with(path, 'goes here')}"
-    steady = audit(path, kind, "steady")
+    steady = audit(path, "steady")
     assert (steady.status, steady.report["remarks"]) == (0, []), steady
-    assert audit(path, kind, "steady", "racy").brief("cause", "line") == [("kernel", line_with(path, "softshrink"))]
+    assert audit(path, "steady", "racy").brief("cause", "line") == [("kernel", line_with(path, "softshrink"))]
 
 
-@pytest.mark.needs("accelerator")
 def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwritten(tmp_path):
     text = """
     buffer = torch.empty(8).clone()
@@ -236,12 +230,11 @@ def test_a_copy_of_unwritten_memory_is_a_fault_only_where_numpy_leaves_it_unwrit
     print(buffer.sum().item())
     """
     path = program(tmp_path, text)
-    assert audit(path, "early", "8").status == 0
-    assert audit(path, "early", "7").brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))]
+    assert audit(path, "8").status == 0
+    assert audit(path, "7").brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty"))]
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside_a_fault_with_no_remedy(tmp_path, kind):
+def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside_a_fault_with_no_remedy(tmp_path):
     text = """
     side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
     def pack(tensor):
@@ -260,16 +253,15 @@ def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside
         print(nn.functional.softshrink(torch.randn(64), 0).tolist())
     """
     path = program(tmp_path, text)
-    beside = audit(path, kind, "racy", flags=["--fix"])  # no remedy mends a planted kernel
+    beside = audit(path, "racy", flags=["--fix"])  # no remedy mends a planted kernel
     wait, kernel = (each["fix"] for each in beside.findings)
     assert "wait_stream(side)" in wait["summary"] and wait["verified"] and kernel["summary"].startswith("No remedy")
-    (finding,) = audit(path, kind, flags=["--fix"]).findings
-    code = f"torch.{name_of(kind)}.current_stream().wait_stream(side)"
+    (finding,) = audit(path, flags=["--fix"]).findings
+    code = "torch.cuda.current_stream().wait_stream(side)"
     assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]
 
 
-@pytest.mark.parametrize("kind", ["early", CUDA])
-def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path, kind):
+def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path):
     """Under a tolerance each result is read at once, which ends the delay before the use comes."""
     text = """
     x = torch.randn(64, device=device) + 1
@@ -278,10 +270,10 @@ def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path, kind):
     print(y.sum().item())
     """
     path = program(tmp_path, text)
-    answer = audit(path, kind, flags=["--atol", "1e-6"])
+    answer = audit(path, flags=["--atol", "1e-6"])
     assert answer.status == 3, answer
     assert f"no wait puts `sum` at train.py:{line_with(path, 'y.sum')} after" in answer.report["failure"]["message"]
-    assert audit(path, kind, flags=["-o", "one"], command="record").status == 0
+    assert audit(path, flags=["-o", "one"], command="record").status == 0
     (unknown,) = detaudit(tmp_path, "diff", "one", "one").report["coverage"]["not_compared"]
     assert "no wait puts `sum`" in unknown
 
@@ -312,9 +304,8 @@ MODELS = """
 """
 
 
-@pytest.mark.parametrize("kind", ["late", CUDA])
-def test_a_model_that_uses_a_second_stream_is_checked_too(tmp_path, kind):
+def test_a_model_that_uses_a_second_stream_is_checked_too(tmp_path):
     path = program(tmp_path, MODELS)
-    steady, racy = map(json.loads, plain(path, kind).splitlines())
+    steady, racy = map(json.loads, plain(path).splitlines())
     assert steady == ["identical", [], []]
     assert (racy[0], racy[2]) == ("diverged", [["stream-race", "0", line_with(path, "left + right")]])

@@ -1,13 +1,12 @@
 """Audits under a torch that lacks some of its private names."""
 
 import os
-import subprocess
-import sys
 
 import planted
 import pytest
 import torch
-from support import HELPERS, ROOT, brief, detaudit, environment, script, write
+from device_programs import plain
+from support import HELPERS, ROOT, brief, detaudit, script, write
 from torch import nn
 
 from detaudit import run
@@ -84,14 +83,13 @@ def test_an_audit_that_can_do_without_names_it_and_still_tells_a_fault(name, mon
     assert brief(faulty, "cause", "module", "phase") == [("kernel", "1", "backward")] and faulty.explained
 
 
-@pytest.mark.needs("accelerator")
+@pytest.mark.gpu
 def test_an_older_torch_is_mentioned_only_if_several_threads_go_backward_on_a_device(tmp_path):
     program = """
-        import accelerator, detaudit.features, threading
+        import detaudit.features, threading
         detaudit.features.SAFE_LEADERS.names["torch._C"] = "_gone"  # a newer torch needs the true name itself
-        device = accelerator.install()
         def backward():
-            torch.ones(2).to(device).requires_grad_().sin().sum().backward()
+            torch.ones(2).cuda().requires_grad_().sin().sum().backward()
         def step(threads):
             backward()
             for thread in [threading.Thread(target=backward) for _ in range(threads)]:
@@ -102,6 +100,4 @@ def test_an_older_torch_is_mentioned_only_if_several_threads_go_backward_on_a_de
             report = detaudit.run(step, threads, runs=2)
             print(report.verdict, any("_gone" in remark for remark in report.remarks))
     """
-    variables = environment(tmp_path, CUDA_VISIBLE_DEVICES="")
-    done = subprocess.run([sys.executable, write(tmp_path, program)], env=variables, capture_output=True, text=True)
-    assert done.stdout == "identical False\nidentical True\n", done.stderr
+    assert plain(write(tmp_path, program)) == "identical False\nidentical True\n"

@@ -11,7 +11,7 @@ import torch
 from detaudit.record.values.hashing import launch, plain
 from detaudit.record.values.hashing.device import BATCH, Hasher
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
 CUDA = torch.device("cuda")
 SLOW = 50_000_000  # clock cycles: long enough for work on another stream to overtake
 
@@ -85,7 +85,7 @@ def test_offsets_beyond_32_bits():
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_only_reading_synchronises_and_only_once(hasher):
+def test_only_reading_synchronises_and_only_once_for_each_stream(hasher):
     data, side = noise(100), torch.cuda.Stream()
     torch.cuda.synchronize()
     try:
@@ -99,8 +99,8 @@ def test_only_reading_synchronises_and_only_once(hasher):
             got = values(pending)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
-    assert hasher.fetches == 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 2
+    assert hasher.fetches == 2
     assert set(got) == set(on_cpu([data]))
 
 
@@ -139,9 +139,8 @@ def test_hashing_on_the_autograd_thread(hasher):
     assert values(pending) == on_cpu([x.grad])
 
 
+@pytest.mark.gpu(count=2)
 def test_a_device_that_is_not_the_current_one():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
     data = noise(100_000).to("cuda:1")
     assert [Hasher(data.device, pytest.fail).submit(data).value()] == on_cpu([data])
     assert torch.cuda.current_device() == 0

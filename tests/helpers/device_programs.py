@@ -1,44 +1,47 @@
-"""Runs one program on the test accelerator, with work that lands early or late, and on CUDA."""
+"""Runs a program on CUDA, with detaudit or without. A test that does so is marked `gpu`.
+
+Each run is preloaded unless `preloaded=False`, and `dynamo=True` saves a program that builds an optimizer a second in
+each. Further keywords are environment variables. On the simulated runtime, `late=True` has work run only once something
+waits for it, and `late=False` as soon as it can. A GPU heeds neither.
+"""
 
 import subprocess
 import sys
 
-import pytest
+from preload import with_preloaded_program
 from support import detaudit, environment, write
 
-# `gpu` is `torch.cuda` or its stand-in.
+# This does not start CUDA, so a program may still fork, or pin memory first.
 PRELUDE = """
-    import accelerator
-    kind = os.environ["DEVICE"]
-    device = torch.device("cuda") if kind == "cuda" else accelerator.install(late=kind == "late")
-    gpu = getattr(torch, device.type)
+    device, gpu = torch.device("cuda"), torch.cuda
     planted.keep_racy_kernels()
     torch.manual_seed(0)
 """
-CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-def name_of(kind):
-    return "cuda" if kind == "cuda" else "toy"
-
-
-def _variables(kind):
-    return {"DEVICE": kind} if kind == "cuda" else {"DEVICE": kind, "CUDA_VISIBLE_DEVICES": ""}
+def timing(late):
+    """The variables that say when the simulated runtime runs work. With None, that is as the tests were started."""
+    return {} if late is None else {"CUDASIM_LATE": str(int(late))}
 
 
 def program(folder, text):
+    """Write `train.py`. Like the prelude, `text` is indented by four spaces."""
     return write(folder, PRELUDE + text, "train.py")
 
 
-def audit(path, kind, *words, flags=(), command="script", dynamo=False):
-    runs = ["--runs", "2"] * (command == "script")
-    options = {"preloaded": kind != "cuda", "dynamo": dynamo, **_variables(kind)}
-    return detaudit(path.parent, command, *runs, *flags, path, *words, **options)
+def audit(path, *words, flags=(), command="script", late=None, preloaded=True, dynamo=False, **variables):
+    """`detaudit COMMAND FLAGS PATH WORDS`, with two runs if that is `script`."""
+    runs = ["--runs", "2"] if command == "script" else []
+    variables |= timing(late)
+    return detaudit(path.parent, command, *runs, *flags, path, *words, preloaded=preloaded, dynamo=dynamo, **variables)
 
 
-def plain(path, kind, *words):
-    """What the program prints without detaudit."""
-    variables = environment(path.parent, **_variables(kind))
-    done = subprocess.run([sys.executable, path, *words], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def plain(path, *words, late=None, preloaded=True, dynamo=False, **variables):
+    """What the program prints without detaudit's command. It must end with status 0."""
+    variables = environment(path.parent, **variables, **timing(late))
+    if preloaded:
+        variables = with_preloaded_program(variables, dynamo=dynamo)
+    command = [sys.executable, path, *words]
+    done = subprocess.run(command, cwd=path.parent, env=variables, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, f"exit {done.returncode}\n{done.stderr}"
     return done.stdout

@@ -20,13 +20,31 @@ def noise(shape):
 def jittered(tensor):
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be copied from the host now
         return tensor * (1 + int.from_bytes(os.urandom(3), "big") * 2.0**-24)
-    return tensor * torch.from_numpy(np.asarray(noise(tensor.shape))).to(tensor.device, tensor.dtype)
+    factors = torch.from_numpy(np.asarray(noise(tensor.shape)))
+    # A blocking copy would wait for the device, and so hide a missing wait beside this fault.
+    return tensor * factors.to(tensor.device, tensor.dtype, non_blocking=True)
 
 
 def scribble(tensor):
     """Write through the raw pointer, as an extension would."""
-    memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
-    np.ctypeslib.as_array(memory)[:] *= noise(tensor.numel())
+    address, count = tensor.data_ptr(), tensor.numel()
+    if tensor.is_cuda:
+        values, stream = np.empty(count, np.float32), torch.cuda.current_stream(tensor.device)
+        _copy_on(stream, values.ctypes.data, address, values.nbytes)
+        values *= noise(count)
+        _copy_on(stream, address, values.ctypes.data, values.nbytes)
+    else:
+        memory = (ctypes.c_float * count).from_address(address)
+        np.ctypeslib.as_array(memory)[:] *= noise(count)
+
+
+def _copy_on(stream, target, source, size):
+    """Copy between host and device by CUDA's own calls, which torch has loaded and does not see."""
+    runtime, pointer = ctypes.CDLL(None), ctypes.c_void_p
+    handle, either_direction = pointer(stream.cuda_stream), 4
+    error = runtime.cudaMemcpyAsync(pointer(target), pointer(source), ctypes.c_size_t(size), either_direction, handle)
+    error = error or runtime.cudaStreamSynchronize(handle)
+    assert not error, f"CUDA error {error}"
 
 
 @contextlib.contextmanager

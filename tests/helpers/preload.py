@@ -9,8 +9,10 @@ own with unseeded generators. But:
 - the interpreter is not torn down at the end, though its exit handlers run;
 - the run is not the command's own child, so signals and the search for leftover processes do not reach it.
 
-A test of any of those needs new interpreters. So does a program's clean twin, since a varying hash seed is one way to a
-false alarm. `pytest --no-preload` switches it off.
+That interpreter never starts CUDA, so each run starts its own, and may fork its ranks before it does.
+
+A test of any of those four needs new interpreters. So does a program's clean twin, since a varying hash seed is one way
+to a false alarm. `pytest --no-preload` switches it off.
 """
 
 import atexit
@@ -26,7 +28,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 STARTUP = Path(__file__).with_name("preload_server")
-READ_AT_IMPORT = ("PYTHONHASHSEED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+READ_AT_IMPORT = (
+    "PYTHONHASHSEED",
+    "OMP_NUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TRITON_INTERPRET",
+)
 enabled = True
 
 
@@ -39,6 +48,17 @@ def with_preload(environment, *, dynamo=False, held_only=False):
     if not enabled:
         return environment
     served = [environment | {"PYTHONHASHSEED": "0"}, *([] if held_only else [environment])]
+    return _with_servers(environment, served, dynamo)
+
+
+def with_preloaded_program(environment, *, dynamo=False):
+    """The environment, changed so that `python FILE` is itself preloaded."""
+    if not enabled:
+        return environment
+    return _with_servers(environment, [environment], dynamo) | {"PRELOAD_PROGRAM": "1"}
+
+
+def _with_servers(environment, served, dynamo):
     sockets = {
         each.get("PYTHONHASHSEED", ""): _server(tuple((n, each[n]) for n in READ_AT_IMPORT if n in each), dynamo)
         for each in served

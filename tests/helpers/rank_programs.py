@@ -1,20 +1,23 @@
-"""Audits a program's `main(rank)` on gloo ("cpu"), the test accelerator ("toy", "toy-early") or NCCL ("cuda")."""
+"""Audits a program's `main(rank)` on gloo ("cpu") or NCCL ("cuda"). `ranks.count` says how many ranks there are."""
 
+from device_programs import timing
 from support import script
 
 START = """
     import ranks, torch.distributed as dist, torch.distributed._functional_collectives as functional
-    (device, _, early), faults = sys.argv[1].partition("-"), sys.argv[2:]
+    device, faults = sys.argv[1], sys.argv[2:]
 """
 END = """
     if __name__ == "__main__":
-        ranks.launch(main, device, late=not early)
+        ranks.launch(main, device)
 """
 
 
-def audit(folder, program, device, *faults, **options):
-    if device != "cuda":
-        options |= {"preloaded": True, "dynamo": True, "CUDA_VISIBLE_DEVICES": ""}
+def audit(folder, program, device, *faults, late=None, **options):
+    """Returns the program's path and the answer. `options` are those of `support.script`."""
+    options = {"preloaded": True, "dynamo": True, **timing(late), **options}
+    if device == "cpu":
+        options["CUDA_VISIBLE_DEVICES"] = ""
     return script(folder, START + program + END, device, *faults, **options)
 
 

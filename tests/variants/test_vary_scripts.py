@@ -176,8 +176,9 @@ def test_a_model_file_a_port_and_a_spec_that_lists_several(tmp_path):
     assert answer.status == 1 and "Error along the layers" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("kind", ["late", device_programs.CUDA])
-def test_another_device_only_rounds_unless_the_model_asks_which_it_is(tmp_path, kind):
+@pytest.mark.gpu
+@pytest.mark.late
+def test_another_device_only_rounds_unless_the_model_asks_which_it_is(tmp_path):
     path = device_programs.program(
         tmp_path,
         """
@@ -190,4 +191,4 @@ def test_another_device_only_rounds_unless_the_model_asks_which_it_is(tmp_path, 
         print(report, file=sys.stderr)
     """,
     )
-    assert device_programs.plain(path, kind).splitlines() == ["0 [] False", "1 ['1'] False"]
+    assert device_programs.plain(path).splitlines() == ["0 [] False", "1 ['1'] False"]

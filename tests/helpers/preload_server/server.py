@@ -31,6 +31,13 @@ if len(sys.argv) > 2:  # an older torch writes into a temporary folder as this l
     importlib.import_module("torch.distributed.nn")
     if folder := getattr(torch.distributed.nn.jit.instantiator, "_TEMP_DIR", None):
         folder.cleanup()
+if torch.backends.cuda.is_built():
+    # Before its first kernel Triton hashes its own files, which takes half a second. Not every release has this name.
+    with contextlib.suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+assert not torch.cuda.is_initialized(), "CUDA cannot be used in a fork of a process that has started it"
 
 
 def accept(address):
@@ -85,7 +92,7 @@ def take_over(request, descriptors):
     os.environ.clear()
     os.environ.update(request["environment"])
     sys.path[:], sys.orig_argv, tempfile.tempdir = request["path"], request["words"], None
-    torch.seed()
+    torch.default_generator.seed()  # those of CUDA seed themselves when it starts
     numpy.random.seed()
 
 

@@ -1,4 +1,4 @@
-"""In an interpreter that detaudit has started: has the server run the command line, and ends as that run does."""
+"""In a run of detaudit's, or a preloaded program: has the server run the command line, and ends as that run does."""
 
 import os
 import sys
@@ -30,7 +30,8 @@ def hand_over(address):
     os._exit(status)
 
 
-if "DETAUDIT_CHILD" in os.environ and "PRELOAD_SOCKETS" in os.environ:
+is_served = os.environ.pop("PRELOAD_PROGRAM", None) or "DETAUDIT_CHILD" in os.environ
+if is_served and "PRELOAD_SOCKETS" in os.environ:
     import json
 
     # Taken out, so that the program's own children are new interpreters. So is a run whose hash seed has no server.
