@@ -132,7 +132,10 @@ COLLECTIVES = Feature(
     "follow collectives",
     {
         "torch._C": "Future.wait Future.then Future.add_done_callback _distributed_c10d._resolve_process_group",
-        "torch.distributed": "ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup.unbox",
+        "torch.distributed": """
+            ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup.unbox ProcessGroup._get_backend
+            _register_comm_hook
+        """,
         "torch": "ops._c10d_functional.wait_tensor",
     },
     lambda torch: torch.distributed.is_available(),
@@ -140,11 +143,13 @@ COLLECTIVES = Feature(
 CUDA = Feature(
     "follow CUDA streams",
     {
-        "torch._C": "_activate_gpu_trace _cuda_getDevice _cuda_getCurrentRawStream",
-        "torch": "UntypedStorage._cdata cuda._lazy_call cuda._sleep",
-        "torch.cuda._gpu_trace": """
-            EventRecordCallbacks.callback_list EventDeletionCallbacks EventWaitCallbacks EventSynchronizationCallbacks
-            StreamSynchronizationCallbacks DeviceSynchronizationCallbacks
+        "torch._C": """
+            _cuda_getDevice _cuda_getCurrentRawStream _cuda_setStream _cuda_synchronize _accelerator_setStream
+            _accelerator_synchronizeDevice _cuda_get_sync_debug_mode _cuda_set_sync_debug_mode
+        """,
+        "torch": """
+            UntypedStorage._cdata cuda._lazy_call cuda._sleep Event.event_id Stream.__enter__
+            autograd.Variable._execution_engine.queue_callback
         """,
     },
     lambda torch: torch.backends.cuda.is_built(),

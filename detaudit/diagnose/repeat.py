@@ -11,6 +11,7 @@ from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import why_no_pass
+from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, Plan
@@ -39,7 +40,7 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         # What only a run that finds the files does must be compared with another such run.
         second = runner.play("comparing runs that find the files", replace(plan, keep_files=True))
         return second if second.differs or why_no_pass(second) else first, None
-    return _with_text(runner, first) or first, None
+    return _with_text(runner, first) or _with_patience(runner, first, until) or first, None
 
 
 def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
@@ -68,6 +69,18 @@ def _with_text(runner: Runner, first: Round) -> Round | None:
     if runner.play("adding the missing waits", replace(plan, holds=waits)).differs:
         return None  # the text differs anyway, as timings do
     return runner.play("comparing", plan, until=lambda _: False)
+
+
+def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
+    """A round that differs once the missing waits are tried harder. A delay can end too soon to show anything."""
+    if not may_need_patience(first):
+        return None
+    plan = replace(first.plan, setup=replace(first.plan.setup, patient=True))
+    try:
+        second = runner.play("delaying for longer", plan, until)
+    except RunError:  # loading every kernel at once takes memory that the program may need
+        return None
+    return second if second.differs else _with_text(runner, second)
 
 
 def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Round) -> Comparison:

@@ -21,16 +21,22 @@ def harmless_waits(round: Round) -> list[str]:
     return [
         f"{note.sentence}, but a delay changed no result"
         if Trial.RACED in trials
-        else f"{note.sentence}, but that was done in time even when it was delayed"
+        else f"{note.sentence} as far as detaudit can see, but that was done in time even when it was delayed"
         for note, trials in _trials(round)
         if not round.differs and trials & {Trial.RACED, Trial.OUTLASTED}
     ][:MAX_REMARKS]
 
 
-def _trials(round: Round) -> list[tuple[MissingWait, set[Trial]]]:
+def may_need_patience(round: Round) -> bool:
+    """May a missing wait have been hidden by a delay that ended too soon?"""
+    too_short = any(Trial.RACED not in trials for _, trials in _trials(round, supposed=True))
+    return not round.differs and (too_short or bool(harmless_waits(round)))
+
+
+def _trials(round: Round, *, supposed: bool = False) -> list[tuple[MissingWait, set[Trial]]]:
     """Each missing wait once, with all that became of it."""
     pairs: dict[object, list[MissingWait]] = defaultdict(list)
     for note in round.notes(MissingWait):
-        if not note.supposed:
+        if note.supposed == supposed:
             pairs[note.site.place, note.earlier.place].append(note)
     return [(notes[0], {note.trial for note in notes}) for notes in pairs.values()]

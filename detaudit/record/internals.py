@@ -1,7 +1,8 @@
 """The recorder's uses of torch's private API. `detaudit.features` lists the names, and says what each is for."""
 
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -19,6 +20,7 @@ _COMPOSITE = _of_core("DispatchKey.CompositeImplicitAutograd")
 _FAKE = _of_core("_TorchDispatchModeKey.FAKE")
 _builtin_table = None if TORCHSCRIPT.missing() else TORCHSCRIPT.find("torch.jit._builtins", "_get_builtin_table")
 _accelerators: list[Any] = []
+_inherited: list[object] = []
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # the types that are no subclass with ways of its own
 storage_id: Callable[[torch.Tensor], int] = _of_core("_storage_id")
@@ -161,10 +163,48 @@ def is_pinned(tensor: torch.Tensor) -> bool:
         return tensor.is_cpu and tensor.layout is torch.strided and tensor.is_pinned()
 
 
+def keep_for_good(thing: object) -> None:
+    """In a forked child, keep what may own a CUDA event or stream. Freeing one there aborts the process."""
+    _inherited.append(thing)
+
+
+class _SyncCheck:
+    """Switches off `torch.cuda.set_sync_debug_mode`, which holds for all threads, while any of them is inside."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._mode = 0
+
+    def is_in_use(self) -> bool:
+        return bool(self._inside or (torch.cuda.is_initialized() and _C._cuda_get_sync_debug_mode()))
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._mode = _C._cuda_get_sync_debug_mode()
+            self._inside += 1
+            _C._cuda_set_sync_debug_mode(0)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                _C._cuda_set_sync_debug_mode(self._mode)
+
+
+_sync_check = _SyncCheck()
+
+
+def syncs_allowed() -> AbstractContextManager[None]:
+    """Let the recorder wait for the device, though the program has told torch to object to any such wait."""
+    return _sync_check if _sync_check.is_in_use() else nullcontext()
+
+
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Turn off what the program has switched on around its own ops."""
-    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad():
+    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad(), syncs_allowed():
         yield
 
 
@@ -195,6 +235,11 @@ def is_awaitable(tensor: object) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
+def wait_tensor(tensor: torch.Tensor) -> Any:
+    """Have the current stream wait for the functional collective that fills the tensor."""
+    return patching.pass_on(torch.ops._c10d_functional.wait_tensor, (tensor,), {})
+
+
 def wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and waits for nothing."""
     return [each for part in _inner(tensor) for each in wrapped(part)] or [tensor]
@@ -216,7 +261,7 @@ def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The dense tensors that a sparse, nested, quantized or wrapping tensor consists of."""
     if is_awaitable(tensor):
         with modes_off():  # as the program's own wait, which will find nothing left to wait for
-            return [patching.pass_on(torch.ops._c10d_functional.wait_tensor, (tensor.elem,), {})]  # type: ignore[attr-defined]
+            return [wait_tensor(tensor.elem)]  # type: ignore[attr-defined]
     if hasattr(tensor, "__tensor_flatten__"):
         return _inner(tensor)
     if tensor.is_nested:
@@ -246,6 +291,23 @@ def node_number(node: Any) -> int:
     # CopySlices stands in for the node of the in-place op that came just before it.
     number: int = node._sequence_nr()
     return number - 1 if type(node) is COPY_SLICES else number
+
+
+def nodes_behind(starts: Sequence[Any]) -> list[Any]:
+    """These nodes of autograd's graph, and all that get a gradient from them."""
+    nodes = list(dict.fromkeys(starts))
+    seen = {None, *nodes}
+    for node in nodes:  # it grows meanwhile
+        for target, _ in node.next_functions:
+            if target not in seen:
+                seen.add(target)
+                nodes.append(target)
+    return nodes
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass, have `action` called at its end, on the streams of the thread that started it."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 @contextmanager

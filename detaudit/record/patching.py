@@ -1,5 +1,6 @@
 """Replaces attributes for the length of a run, also in modules that are imported later."""
 
+import ctypes
 import functools
 import gc
 import importlib.abc
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ABSENT = object()
+_IMMUTABLE = 1 << 8  # among the flags of a type
 _RECORDER = os.path.dirname(__file__) + os.sep
 # Wrappers that call on into the user's code, which torch.compile must still be able to see.
 TRANSPARENT: set[CodeType] = set()
@@ -54,11 +56,20 @@ def did_not_fit(error: TypeError) -> bool:
 
 def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
     before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
+    is_built_in = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE
+    assign: Callable[[Any, str, object], None] = _replace_method if is_built_in else setattr
+    assign(owner, name, value)
     if before is _ABSENT:
         undo.callback(delattr, owner, name)
     else:
-        undo.callback(setattr, owner, name, before)
+        undo.callback(assign, owner, name, before)
+
+
+def _replace_method(owner: type, name: str, value: object) -> None:
+    """As `setattr`, which a type that is written in C refuses."""
+    (members,) = gc.get_referents(vars(owner))
+    members[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # Python has cached the old one
 
 
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:

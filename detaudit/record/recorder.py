@@ -17,6 +17,7 @@ from detaudit.record.compiled.calls import GraphCalls
 from detaudit.record.compiled.inside import Inside
 from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
+from detaudit.record.device.wait_calls import WaitCalls
 from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
 from detaudit.record.intervene.arrays import fill_arrays
@@ -77,11 +78,11 @@ class Recorder:
             log.need(SIDES)
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
-        streams = self._streams = Streams(tracks=log.plan.depth is Depth.OPS)
-        streams.set_tracking(log.depth is Depth.OPS)
+        streams = self._streams = Streams(tracks=log.depth is Depth.OPS)
         depths = self._depths = Depths(log, streams, self._mode)
         fingerprints = self._fingerprints = Fingerprints(log, streams)
-        races = Races(log, streams, Delays(log, streams, store), fingerprints)
+        delays = Delays(log, streams, store)
+        races = Races(log, streams, delays, fingerprints)
         self._measurements = Measurements(log, store, streams)
         pins = Pins(log, fingerprints, store, streams)
         results = self._results = Results(log, fingerprints, self._measurements, pins, streams, races)
@@ -116,6 +117,7 @@ class Recorder:
             results.tell = self._side.result
         self._parts: tuple[_Watch, ...] = (
             *filter(None, [self._side]),
+            delays,
             steps,
             Loaders(log, depths, process.finish),
             reads,
@@ -127,6 +129,7 @@ class Recorder:
             Tuners(log, store),
             Backward(
                 log,
+                streams,
                 fingerprints,
                 boundaries,
                 attribution,
@@ -146,6 +149,8 @@ class Recorder:
 
     def install(self) -> None:
         undo, plan = self._process.undo, self._log.plan
+        if plan.depth is Depth.OPS:
+            self._streams.on_start.append(lambda backend: WaitCalls(self._streams, backend).install(undo))
         self._graphs.install(undo)
         self._collectives.install(undo)
         self._streams.install(undo)  # before calls for CUDA are sent to the CPU
@@ -187,7 +192,7 @@ class Recorder:
         self._streams.forked()
         self._fingerprints.forked()
         self._results.forked()
-        self._collectives.forget()
+        self._collectives.forked()
 
     def _saved(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> None:
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
@@ -295,7 +300,7 @@ class Recorder:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
         if self._streams.several and not (self._streams.tracks and end.in_depth is None):
             self._log.note(SeveralStreams())
-        with self._log.thread().pause():
+        with self._log.thread().pause(), internals.syncs_allowed():
             self._streams.finish()
             end = self._results.summed_up(end)
             if self._side:

@@ -21,6 +21,9 @@ _OVERWRITES = {
     "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
 }  # fmt: skip
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
+# They wait for the device, as do the ops whose result or its shape depends on values, which have a tag for it.
+_WAITING = {*_COPIES, "lift_fresh", "index_put", "index_put_", "_index_put_impl_", "_linalg_check_errors"}
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
 _TENSORS, _SEQUENCES = {torch.Tensor, torch.nn.Parameter}, (list, tuple)
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"}
@@ -57,6 +60,7 @@ class Signature:
     watched: bool = False  # in the table of known ops
     ignored: bool = False
     copies: bool = False  # may go between the host and a device
+    may_wait: bool = False  # the host may wait for the device in it
     clones: bool = False  # returns its argument's values in new memory
     simple: bool = False  # computes values, in one piece and with no generator; most ops do
 
@@ -155,6 +159,7 @@ def signature(func: Any) -> Signature:
         watched=name in WATCHED,
         ignored=builtin and short in _RESHAPES,
         copies=builtin and short in _COPIES,
+        may_wait=builtin and (short in _WAITING or not _WAITING_TAGS.isdisjoint(func.tags)),
         clones=builtin and short in ("clone", "_pin_memory"),
     )
     return replace(found, simple=found.category is Category.COMPUTE and not (found.split or found.random))

@@ -78,6 +78,7 @@ class Setup:
     steps: int | None = None  # after which a script is stopped
     step_on: str | None = None
     text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
+    patient: bool = False  # missing waits are tried harder, since a first try changed nothing
     forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
     variant: Variant | None = None  # on the second of two sides
 

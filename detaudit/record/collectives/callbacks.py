@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from detaudit.record.collectives.queueing import Cover
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Context, Scope, ThreadState
@@ -16,6 +17,14 @@ from detaudit.record.patching import pass_on, wrap
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.terms import Phase
 from detaudit.trace.plan import Depth
+
+
+class _Task(NamedTuple):
+    callback: Callable[..., Any]
+    context: Context
+    phase: Phase
+    given: list[Cover]  # what a wait for the future covers
+    left: list[Cover]  # and one for the future of the callback itself, once that has run
 
 
 class Callbacks:
@@ -41,21 +50,30 @@ class Callbacks:
             return original(future, callback)
         around = thread.scope.context
         context = self._boundaries.scope(thread, sys._getframe(), around.module, around.module_type).context
-        return original(future, partial(self._run, callback, context, thread.phase))
+        covers = self._collectives.waits.covers
+        task = _Task(callback, context, thread.phase, given=covers.get(future, []), left=[])
+        chained = original(future, partial(self._run, task))
+        if chained is not None:
+            covers[chained] = task.left
+        return chained
 
-    def _run(self, callback: Callable[..., Any], context: Context, phase: Phase, future: object) -> Any:
+    def _run(self, task: _Task, future: object) -> Any:
         if not self._log.open:
-            return callback(future)
-        threads, task = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
-        task.phase, task.scope = phase, Scope(None, context, sys._getframe())
+            return task.callback(future)
+        threads, state = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
+        state.phase, state.scope = task.phase, Scope(None, task.context, sys._getframe())
         before = threads.get(get_ident())
+        queueing = self._collectives.queueing
         try:
-            with self._log.thread().pause(), self._watch(task):
-                threads[get_ident()] = task
+            with self._log.thread().pause(), self._watch(state):
+                threads[get_ident()] = state
+                queueing.waited_for(task.given)  # torch runs a callback on streams that have waited for the future
                 self._collectives.waits.completed(future)
-                return pass_on(callback, (future,), {})
+                result = pass_on(task.callback, (future,), {})
+                task.left.extend(queueing.cover(cover.device) for cover in task.given)
+                return result
         finally:
-            task.scope.frame = None
+            state.scope.frame = None
             if before is None:
                 threads.pop(get_ident(), None)
             else:

@@ -35,6 +35,8 @@ class RankGroup:
     members: tuple[int, ...]  # global ranks
     rank: int  # this process, within the group
     size: int
+    on_nccl: bool  # for the device of the call
+    is_bound: bool  # to a device, when it was made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +50,18 @@ class CollectiveCall:
     copies: bool  # it has read what it sends by the time it returns
     returns_data: bool
     between_points: bool
+    peer: int | None  # of a send or a receive
+    asynchronous: bool  # by its arguments; before torch 2.8, every call is
     device: torch.device | None
 
     @property
     def read_late(self) -> list[torch.Tensor]:
         """What it may still be reading when it has returned. Any other layout is copied first, or refused."""
         return [] if self.copies else [tensor for tensor in self.sent if has_memory(tensor) and tensor.is_contiguous()]
+
+    @property
+    def on_nccl(self) -> bool:
+        return self.group is not None and self.group.on_nccl
 
     @property
     def sends(self) -> bool:
@@ -73,7 +81,8 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def describe(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CollectiveCall:
     namespace, _, short = op.name.partition(".")
     named = dict(op.named(args, kwargs))
-    group = _group(next((named[name] for name in _GROUP if name in named), None))
+    device = next((tensor.device for tensor in tensors_in(named.values())), None)
+    group = _group(next((named[name] for name in _GROUP if name in named), None), device)
     sent, filled = _memory(op, short, named)
     between_points = short in _SENDS or short in _RECEIVES or short == _BATCH
     senders = range(group.size if group and not between_points else 0)
@@ -95,7 +104,9 @@ def describe(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Co
         copies=short in _ON_A_COPY,
         returns_data=namespace != "c10d" and not between_points and not op.written,
         between_points=between_points,
-        device=next((tensor.device for tensor in tensors_in(named.values())), None),
+        peer=named.get("dst", named.get("src")) if short in _SENDS | _RECEIVES else None,
+        asynchronous=named.get("async_op", True),
+        device=device,
     )
 
 
@@ -129,7 +140,7 @@ def _constants(named: dict[str, Any], group: RankGroup | None) -> int:
     return fingerprint(constants)
 
 
-def _group(argument: Any) -> RankGroup | None:
+def _group(argument: Any, device: torch.device | None) -> RankGroup | None:
     try:
         if isinstance(argument, str):
             argument = torch._C._distributed_c10d._resolve_process_group(argument)  # type: ignore[arg-type]
@@ -143,4 +154,18 @@ def _group(argument: Any) -> RankGroup | None:
     members: list[int] = []
     with suppress(KeyError, ValueError):  # one that was built by hand is not registered
         members = dist.get_process_group_ranks(argument)
-    return RankGroup(name=name, members=tuple(members), rank=argument.rank(), size=argument.size())
+    return RankGroup(
+        name=name,
+        members=tuple(members),
+        rank=argument.rank(),
+        size=argument.size(),
+        on_nccl=_is_on_nccl(argument, device),
+        is_bound=argument.bound_device_id is not None,
+    )
+
+
+def _is_on_nccl(group: Any, device: torch.device | None) -> bool:
+    try:
+        return device is not None and device.type == "cuda" and group._get_backend(device).name() == "nccl"
+    except RuntimeError:  # a group that is written in Python has no backend
+        return False

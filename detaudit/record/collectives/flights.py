@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from detaudit.record.collectives.calls import CollectiveCall, Ends, has_memory
+from detaudit.record.collectives.queueing import Cover
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.uses import Work, covered
 from detaudit.record.internals import storage_id
@@ -24,7 +25,8 @@ class Flight:
     received: list[torch.Tensor]
     by_hand: bool  # Python gets its handle
     capture: Capture | None
-    queued: Work | None  # on the backend's own stream
+    in_cpp: bool  # torch has made the call in C++, and will wait for it there
+    cover: Cover | None  # on a device
     work: Any = None
     batched: bool = False  # it will not start before its batch is closed
     landed: bool = False
@@ -39,6 +41,11 @@ class Flight:
             return bool(self.work.is_completed() or self.work.get_future().done())
         except RuntimeError:  # not every work has a future
             return False
+
+    @property
+    def queued(self) -> Work | None:
+        """Its work, if that is on NCCL's stream."""
+        return self.cover.queued if self.cover else None
 
     @property
     def on_host(self) -> bool:

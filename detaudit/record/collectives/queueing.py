@@ -1,25 +1,23 @@
 """Tells the search for missing waits on which stream a collective's work is.
 
-NCCL does not say. But an asynchronous call has its stream wait for the current one, launches, and records an event
-behind the launch, and torch reports both. Any other call is on the current stream.
+NCCL puts an asynchronous call on a stream of its own, behind the current one. Python cannot reach that stream, so one
+of the recorder's stands for it. Any other call is on the current stream, or is worked on by the host.
 """
 
-import sys
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from threading import get_ident
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from detaudit.record import internals
 from detaudit.record.collectives.calls import CollectiveCall, Ends
-from detaudit.record.device.backend import Backend, Stream
-from detaudit.record.device.streams import Streams
+from detaudit.record.device.backend import Stream
+from detaudit.record.device.streams import Milestone, Streams
 from detaudit.record.device.uses import Work, span_of
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.record.patching import is_own_call, pass_on
+from detaudit.record.patching import pass_on
 from detaudit.record.signatures import Signature
 from detaudit.record.watch.races import Races
 
@@ -31,70 +29,112 @@ class DeviceCall:
     site: LoggedSite
     call: CollectiveCall
     current: Stream
-    here: Work | None  # its part on the current stream
-    aside: Work | None = None  # and on the backend's own
-    recorded: bool = False  # gloo also has a stream wait, but then works on the host
+    own: Stream | None  # stands for NCCL's
+    here: Work | None = None  # its part on the current stream
+    aside: Work | None = None  # and on NCCL's
 
-    @property
-    def group(self) -> Hashable:
-        """Calls that share this are ordered by the backend."""
-        return self.call.group and self.call.group.name, self.current.device, self.call.between_points
+
+class Cover(NamedTuple):
+    """The work on one device that a wait for a handle or a future covers."""
+
+    device: torch.device
+    milestone: Milestone
+    queued: Work | None = None  # on NCCL's stream
 
 
 class Queueing:
     def __init__(self, streams: Streams, races: Races) -> None:
-        self._streams, self._races = streams, races
-        self._own: dict[Hashable, Stream] = {}  # by group
-        self._launching: dict[int, DeviceCall] = {}  # by thread
+        self._streams = streams
+        self._races = races
+        self._own: dict[Hashable, Stream] = {}
+        self._latest: dict[Stream, Work] = {}  # on each of those
+        self._caught_up: set[Work] = set()
 
-    def install(self, undo: ExitStack) -> None:
-        def listen(backend: Backend) -> None:
-            backend.listen(undo, "EventWait", self._waits)
-            backend.listen(undo, "EventRecord", self._records)
+    def before(self, site: LoggedSite, call: CollectiveCall, *, batched: bool, awaited: bool) -> DeviceCall | None:
+        """Check the uses of a call that is about to be made. None if it is not on a device.
 
-        self._streams.on_start.append(listen)
-
-    def before(self, site: LoggedSite, call: CollectiveCall) -> DeviceCall | None:
-        """Check the uses of a call that is about to be made. None if it is not on a device."""
+        One that is `awaited` is waited for in C++, before anything uses its memory.
+        """
         streams = self._streams
         if streams.backend is None or call.device is None or call.device.type != streams.backend.name:
             return None
-        launch = DeviceCall(site, call, streams.current(call.device), None)
-        if (own := self._own.get(launch.group)) and self._builds_on(own, launch):
-            self._follow(own, launch.current)
+        current = streams.current(call.device)
+        is_aside = call.on_nccl and call.asynchronous and call.ends is not Ends.ON_RETURN and not awaited
+        key = _order_key(call, current, batched)
+        if is_aside and key not in self._own:
+            self._own[key] = streams.backend.new_stream(current.device)
+        launch = DeviceCall(site, call, current, self._own.get(key))
+        if launch.own and self._builds_on(launch.own, launch):
+            streams.backend.wait(launch.own, current)  # so that its inputs can be hashed
+            streams.meant.wait_for_stream(launch.own.number, current.number)
         launch.here = self._races.before(site, call.sent, call.filled)
+        if is_aside and launch.own and launch.here:
+            launch.aside = self._races.queue(site, launch.own, behind=current)
         return launch
 
     def run(self, launch: DeviceCall | None, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if launch is None or launch.here is None or launch.call.ends is Ends.ON_RETURN:
-            return pass_on(op.call, args, kwargs)
-        self._launching[get_ident()] = launch
-        try:
-            return pass_on(op.call, args, kwargs)
-        finally:
-            del self._launching[get_ident()]
+        backend = self._streams.backend
+        if backend and launch and launch.aside and launch.aside in self._streams.delayed:
+            # NCCL's stream waits for the current one, and so for the delay that is queued there.
+            with backend.on(launch.aside.stream):
+                return pass_on(op.call, args, kwargs)
+        return pass_on(op.call, args, kwargs)
 
-    def after(self, launch: DeviceCall, received: list[torch.Tensor], batched: bool) -> Work | None:
-        """Take in what the work uses. Returns it, if it is on the backend's own stream."""
+    def after(self, launch: DeviceCall, received: list[torch.Tensor], is_aside: bool) -> Cover:
+        """Take in what the work uses."""
         streams, call = self._streams, launch.call
-        work = launch.aside if launch.recorded or batched else None
+        work = launch.aside if is_aside else None
         if work is None:
             if launch.here:
                 self._races.after(launch.here, received, call.sent, copies=False)
-            if (own := self._own.get(launch.group)) and not call.between_points:
-                self._follow(own, launch.current)
-            return None
-        self._own[launch.group], streams.several = work.stream, True
+            if launch.own:
+                streams.follows(launch.own, launch.current)  # NCCL keeps the order of calls, whatever their streams
+            return self.cover(launch.current.device)
+        streams.follows(launch.current, work.stream)
+        streams.several = True
         for tensors, writes in ((call.read_late, False), (received, True)):
             for tensor in tensors:
                 if span := span_of(tensor):
                     streams.uses().add(work, span, writes, tensor)
-        return work
+        return Cover(launch.current.device, streams.milestone(work.stream), work)
+
+    def cover(self, device: torch.device) -> Cover:
+        """Of all that is queued on the current stream."""
+        return Cover(device, self._streams.milestone(self._streams.current(device)))
+
+    def waited_for(self, covers: list[Cover], *, by_host: bool = False) -> None:
+        """Take in a wait that the program has had the current streams make, or else the host."""
+        streams = self._streams
+        if streams.backend is None:
+            return
+        for device, milestone, work in covers:
+            current = streams.current(device)
+            streams.waits_for(milestone, None if by_host else current)
+            if work and work in self._caught_up and not (by_host or streams.captures):
+                # Of the calls of `wait_tensor` for one tensor only the first waits, and that was the recorder's.
+                current.real.wait_stream(work.stream.real)
+            if work and self._latest.get(work.stream) is work and work.stream.catch_up:
+                # A handle would keep the call's memory alive.
+                self.ends_with(work, partial(streams.backend.wait, current, work.stream))
+
+    def ends_with(self, work: Work, wait: Callable[[], object]) -> None:
+        """Say what puts the current stream behind this work on NCCL's stream, and so behind all that came before.
+
+        It is called only if the recorder has to add a wait, so that a correct program is left as it is.
+        """
+        self._latest[work.stream] = work
+        work.stream.catch_up = partial(self._catch_up, work, wait, self._streams.capturing())
+
+    def _catch_up(self, work: Work, wait: Callable[[], object], capture: object) -> None:
+        if capture is self._streams.capturing():  # no wait may cross the edge of a capture
+            self._caught_up.add(work)
+            with internals.modes_off():
+                wait()
 
     def is_waited_for(self, work: Work) -> bool:
-        """Has the program put the current stream behind it? It may have done so in C++."""
+        """Has the program put the current stream behind it?"""
         current = self._streams.current(work.stream.device)
-        return self._streams.meant.is_done(work.stream.handle, work.time, current.handle)
+        return self._streams.meant.is_done(work.stream.number, work.time, current.number)
 
     def _builds_on(self, own: Stream, launch: DeviceCall) -> bool:
         """Does it use memory that is in order only because the group's earlier calls come first?"""
@@ -106,28 +146,13 @@ class Queueing:
             for use in streams.uses().clashing(span, writes)
         )
         return any(
-            streams.meant.is_done(work.stream.handle, work.time, own.handle) and not self.is_waited_for(work)
+            streams.meant.is_done(work.stream.number, work.time, own.number) and not self.is_waited_for(work)
             for work in earlier
         )
 
-    def _follow(self, own: Stream, current: Stream) -> None:
-        """Make a wait that NCCL makes unseen, since it runs a group's calls in order whatever their streams."""
-        streams = self._streams
-        if streams.backend and not (streams.captures and streams.backend.is_capturing(own) != internals.capturing()):
-            streams.backend.wait(own, current)
-            streams.meant.wait_for_stream(own.handle, current.handle)
 
-    def _waits(self, _: int, handle: int) -> None:
-        """This comes before the launch, so that a delay can still get ahead of it."""
-        launch, backend = self._launching.get(get_ident()), self._streams.backend
-        if not launch or not backend or launch.recorded or handle == launch.current.handle:
-            return
-        if not is_own_call(sys._getframe().f_back):
-            own = backend.with_handle(handle, launch.current.device)
-            if self._streams.capturing():
-                backend.wait(launch.current, own)  # or a delay would fall outside the graph
-            launch.aside = self._races.queue(launch.site, own)
-
-    def _records(self, _: int, handle: int) -> None:
-        if (launch := self._launching.get(get_ident())) and launch.aside and launch.aside.stream.handle == handle:
-            launch.recorded |= not is_own_call(sys._getframe().f_back)
+def _order_key(call: CollectiveCall, current: Stream, batched: bool) -> Hashable:
+    """NCCL keeps the order of the calls that share this."""
+    # Outside a batch each peer has its own stream, unless the group was bound to its device when it was made.
+    shares_stream = batched or (call.group and call.group.is_bound)
+    return call.group and call.group.name, current.device, None if shares_stream else call.peer

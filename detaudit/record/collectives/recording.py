@@ -6,11 +6,13 @@ fingerprinted just before their first use.
 """
 
 import itertools
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -42,6 +44,7 @@ from detaudit.trace.tickets import NO_SENDER, Ticket
 
 MAX_FLIGHTS = 1024
 _PYTHON_API = "distributed_c10d.py"
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _Event = tuple[int, list[Any], list[Any]]  # constants, inputs and outputs
 
 
@@ -50,9 +53,9 @@ class Collectives:
         self, log: EventLog, fingerprints: Fingerprints, store: Store, pins: Pins, streams: Streams, races: Races
     ) -> None:
         self._log, self._fingerprints, self._streams = log, fingerprints, streams
-        self._holding, self._queueing = Holding(log, store, pins, streams), Queueing(streams, races)
+        self._holding, self.queueing = Holding(log, store, pins, streams), Queueing(streams, races)
         self._flights = Flights()
-        self.waits = Waits(log, self._flights, streams, self._land)
+        self.waits = Waits(log, self._flights, self.queueing, self._land)
         self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
         self._lock = threading.RLock()  # callbacks run on the backend's threads
         self.is_on = not COLLECTIVES.missing()
@@ -60,7 +63,6 @@ class Collectives:
     def install(self, undo: ExitStack) -> None:
         if self._log.plan.depth is Depth.OPS and self.is_on:
             self.waits.install(undo)
-            self._queueing.install(undo)
             undo.callback(self.forget)
 
     @property
@@ -68,10 +70,14 @@ class Collectives:
         return bool(self._turns)
 
     def forget(self) -> None:
-        """Let go of all that is under way, when the run ends and in a forked child."""
-        self._lock = threading.RLock()
+        """Let go of all that is under way."""
         for flight in self._flights:
             self._remove(flight)
+
+    def forked(self) -> None:
+        self._lock = threading.RLock()
+        internals.keep_for_good(list(self._flights))
+        self.forget()
 
     def record(
         self, op: Signature, site: LoggedSite, frame: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -89,17 +95,27 @@ class Collectives:
         series = call.group and (call.group.name, call.group.members), op.name
         number = digest(series, next(self._turns[series]))
         self._forget_stale()
-        launch = self._queueing.before(site, call)
+        file = frame.f_code.co_filename if frame else _TORCH
+        by_hand = file.endswith(_PYTHON_API)
+        in_cpp = call.ends is Ends.BY_WORK and file.startswith(_TORCH) and not by_hand
+        batched = self.waits.is_batched(call)
+        # Only in a backward pass does torch's C++ go on with other work while a call is under way.
+        awaited = in_cpp and internals.current_node() is None
+        launch = self.queueing.before(site, call, batched=batched, awaited=awaited)
         ready = self._settle(self._flights.touching(call.sent))
         self.before_write(call.filled)
         inputs = self._fingerprints.of_all(call.sent)
         known = ready and all(v[FINGERPRINT] or not t.numel() for v, t in zip(inputs, call.sent, strict=True))
         self._holding.announce(call, number, inputs if known else None)
 
-        result = self._queueing.run(launch, op, args, kwargs)
+        result = self.queueing.run(launch, op, args, kwargs)
 
         received = call.received(result)
-        queued = self._queueing.after(launch, received, self.waits.is_batched(call)) if launch else None
+        work = work_of(result) if call.ends is Ends.BY_WORK else None
+        is_over = call.ends is Ends.BY_WORK and work is None and not batched  # as far as the current stream goes
+        cover = self.queueing.after(launch, received, is_aside=not is_over) if launch else None
+        if launch and is_over and op.name.endswith(".barrier"):
+            self._streams.follows(launch.current, None)
         capture = self._streams.capturing() if launch else None
         ticket = Ticket(
             number, len(call.senders), call.group.rank if call.group and call.sends and known else NO_SENDER
@@ -116,11 +132,12 @@ class Collectives:
                 call=replace(call, sent=[tensor.detach() for tensor in call.read_late], filled=[]),
                 received=[tensor.detach() for tensor in received],
                 ticket=number,
-                by_hand=frame is not None and frame.f_code.co_filename.endswith(_PYTHON_API),
+                by_hand=by_hand,
+                in_cpp=in_cpp,
                 capture=capture,
-                queued=queued,
+                cover=cover,
             )
-            self._launch(flight, result)
+            self._launch(flight, work)
         return result
 
     def before_read(self, tensors: Sequence[Any]) -> None:
@@ -141,19 +158,23 @@ class Collectives:
             return any(not flight.may_end_unseen for flight in self._flights.touching([tensor]))
         return bool(self._flights.touching(internals.wrapped(tensor)))
 
-    def _launch(self, flight: Flight, result: Any) -> None:
+    def _launch(self, flight: Flight, work: Any) -> None:
         with self._lock:
             self._flights.add(flight)
             self._fingerprints.awaited = self
         if flight.call.ends is Ends.BY_WORK:
-            self.waits.expect(flight, work_of(result))
+            self.waits.expect(flight, work)
         elif flight.call.ends is Ends.ON_RETURN:
             self._land([flight])
+        elif flight.queued:
+            self.queueing.ends_with(flight.queued, partial(internals.wait_tensor, flight.received[0]))
 
     def _waited_for(self, *tensors: torch.Tensor) -> list[Flight]:
         """`wait_tensor` waits for each functional collective that writes the tensor's storage."""
         flights = [flight for tensor in tensors for flight in self._flights.writing_storage_of(tensor)]
-        self._land(flights := [flight for flight in flights if flight.call.ends is Ends.BY_WAIT_TENSOR])
+        flights = [flight for flight in flights if flight.call.ends is Ends.BY_WAIT_TENSOR]
+        self.queueing.waited_for([flight.cover for flight in flights if flight.cover])
+        self._land(flights)
         return flights
 
     def _settle(self, flights: list[Flight]) -> bool:
@@ -165,7 +186,7 @@ class Collectives:
 
     def _is_ready(self, flight: Flight) -> bool:
         if flight.queued:
-            return self._queueing.is_waited_for(flight.queued)
+            return self.queueing.is_waited_for(flight.queued)
         if flight.work is not None and not flight.on_host and self._streams.captures:
             return True  # asking the device would spoil the capture
         return flight.is_done()
@@ -222,7 +243,6 @@ class Collectives:
     def _remove(self, flight: Flight) -> None:
         with self._lock:
             self._flights.remove(flight)
-            self.waits.forget(flight)
             if not self._flights:
                 self._fingerprints.awaited = None
 

@@ -1,35 +1,46 @@
-"""Notices when the program learns that a collective's work is done."""
+"""Notices when the program learns that a collective's work is done, or has a stream wait for that."""
 
-import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from detaudit.record import internals
 from detaudit.record.collectives.calls import CollectiveCall
 from detaudit.record.collectives.flights import Flight, Flights
-from detaudit.record.device.streams import Streams
+from detaudit.record.collectives.queueing import Cover, Queueing
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import wrap
+from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
 
 
 class Waits:
-    """Sees the waits that are made in Python. `done` gets the flights, on the thread and stream that has waited."""
+    """Sees the waits that are made in Python, and knows DDP's.
 
-    def __init__(self, log: EventLog, flights: Flights, streams: Streams, done: Callable[[list[Flight]], None]) -> None:
+    `done` gets the flights, on the thread and stream that has waited.
+    """
+
+    def __init__(
+        self, log: EventLog, flights: Flights, queueing: Queueing, done: Callable[[list[Flight]], None]
+    ) -> None:
         self._log, self._flights, self._done = log, flights, done
-        self._orders = streams.meant, streams.actual
+        self._queueing = queueing
         self._wrapped: set[tuple[type, str]] = set()
         self._batches: set[str] = set()  # the groups that have one open
+        # By handle or future. Unlike a flight, an entry lasts for as long as the program can wait.
+        self.covers: weakref.WeakKeyDictionary[object, list[Cover]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
         self._undo = undo
         wrap(undo, torch._C.Future, "wait", self._future_wait)
+        wrap(undo, torch.futures, "wait_all", self._wait_all)
         wrap(undo, dist.ProcessGroup, "_start_coalescing", self._open_batch)
         wrap(undo, dist.ProcessGroup, "_end_coalescing", self._close_batch)
+        wrap(undo, dist, "_register_comm_hook", self._register_hook)
 
     def is_batched(self, call: CollectiveCall) -> bool:
         return call.group is not None and call.group.name in self._batches
@@ -39,48 +50,59 @@ class Waits:
         flight.batched = self.is_batched(flight.call)
         if flight.batched:
             return
+        covers = [flight.cover] if flight.cover else []
         if work is None:
+            self._queueing.waited_for(covers)
             self._done([flight])
             return
         flight.work = work
+        self.covers.setdefault(work, []).extend(covers)
         if flight.queued:
             flight.queued.handle = weakref.ref(work)
-            for order in self._orders:
-                order.record(id(flight), flight.queued.stream.handle)
-        for name, around in (("wait", self._wait), ("is_completed", self._poll), ("get_future", self._get_future)):
+            self._queueing.ends_with(flight.queued, work.wait)
+            if flight.in_cpp:  # as DDP's reductions are, which it waits for when the backward pass ends
+                internals.after_backward(partial(self._queueing.waited_for, covers))
+        methods = {
+            "wait": self._wait,
+            "synchronize": self._wait,
+            "is_completed": self._poll,
+            "get_future": self._get_future,
+        }
+        for name, around in methods.items():
             owner = next(kind for kind in type(work).__mro__ if name in vars(kind))  # a backend may have its own
             if (owner, name) not in self._wrapped:
                 self._wrapped.add((owner, name))
                 wrap(self._undo, owner, name, around)
 
-    def forget(self, flight: Flight) -> None:
-        for order in self._orders:
-            order.forget(id(flight))
-
     def completed(self, future: object) -> None:
+        self._queueing.waited_for(self.covers.get(future, []))
         self._done([flight for flight in self._flights if any(each is future for each in flight.futures)])
 
     def _of(self, work: object) -> list[Flight]:
         return [flight for flight in self._flights if flight.work is work]
 
     def _wait(self, original: Callable[..., Any], work: object, /, *args: Any, **kwargs: Any) -> Any:
+        if is_own_call(sys._getframe(2)):
+            return original(work, *args, **kwargs)
         flights = self._of(work)
         with self._log.thread().pause() if flights else nullcontext():  # gloo may copy its outputs into place here
             result = original(work, *args, **kwargs)
         if result is not False:
+            self._queueing.waited_for(self.covers.get(work, []))
             self._done(flights)
         return result
 
     def _poll(self, original: Callable[..., bool], work: object, /) -> bool:
-        """Take the answer that it is done for a wait of the host's, which torch does not report."""
-        if completed := original(work):
-            for flight, order in itertools.product(self._of(work), self._orders):
-                order.wait_for_event(id(flight))
+        """Take the answer that it is done for a wait of the host's."""
+        completed = original(work)
+        if completed and not is_own_call(sys._getframe(2)):
+            self._queueing.waited_for(self.covers.get(work, []), by_host=True)
             self._done(self._of(work))
         return completed
 
     def _get_future(self, original: Callable[..., Any], work: object, /) -> Any:
         future = original(work)
+        self.covers[future] = self.covers.get(work, [])
         for flight in self._of(work):
             flight.futures.append(future)
         return future
@@ -89,6 +111,31 @@ class Waits:
         result = original(future)
         self.completed(future)
         return result
+
+    def _wait_all(self, original: Callable[..., Any], /, futures: list[object]) -> Any:
+        """Torch waits through other objects for the same futures."""
+        results = original(futures)
+        for future in futures:
+            self.completed(future)
+        return results
+
+    def _register_hook(
+        self, original: Callable[..., None], reducer: object, state: object, hook: Callable[..., Any], /
+    ) -> None:
+        """DDP waits in C++ for the future that a communication hook returns, when the backward pass ends."""
+
+        @transparent
+        def noting_future(*args: Any) -> Any:
+            future = pass_on(hook, args, {})
+            if self._log.open and isinstance(future, torch._C.Future) and future in self.covers:
+                wait = partial(self._queueing.waited_for, self.covers[future])
+                if internals.current_node() is None:  # the pass has ended, or this rank has joined
+                    wait()
+                else:
+                    internals.after_backward(wait)
+            return future
+
+        original(reducer, state, noting_future)
 
     def _open_batch(self, original: Callable[..., None], group: Any, /, *args: Any, **kwargs: Any) -> None:
         original(group, *args, **kwargs)

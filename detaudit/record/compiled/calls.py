@@ -143,7 +143,7 @@ class GraphCalls:
         values = self._fingerprints.of_all(tensors_in(inputs))
         draw = self._generators.before(site, tuple(tensors_in(inputs)), {})
         if (capture := self._streams.capturing()) and traits_of(graph).draws:
-            capture.draws.append(site)
+            capture.draws.append((site, None))
         if isinstance(self._log.plan.kind, ForecastRun):
             self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
         result = self._run(original, graph, inputs)

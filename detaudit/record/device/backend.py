@@ -1,59 +1,78 @@
 """The recorder's one way to streams and graphs: `torch.cuda`, or the module of another backend with its names."""
 
-import importlib
-import sys
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from detaudit.features import CUDA
 from detaudit.record import internals
-from detaudit.record.device.order import Order
-from detaudit.record.patching import is_own_call, wrap
+from detaudit.record.patching import wrap
 
 CYCLES_PER_S = 2e9
 _C: Any = torch._C
-# What `torch.cuda._gpu_trace` reports, and what takes its arguments.
-_REPORTS: dict[str, Callable[..., None]] = {
-    "EventRecord": Order.record,
-    "EventDeletion": Order.forget,
-    "EventWait": Order.wait_for_event,
-    "EventSynchronization": Order.wait_for_event,
-    "StreamSynchronization": Order.wait_for_stream,
-    "DeviceSynchronization": Order.wait_for_all,
-}
+# Torch hands out streams in turn from one pool for each priority. Few programs take any from these.
+_FOR_MEMORY = -1
+_FOR_OWN_WORK = -2
 
 
-class Stream(NamedTuple):
-    handle: int  # the default streams of all devices have the same
+@dataclass(eq=False, slots=True)
+class Stream:
+    number: int  # CUDA's handle would not do, since the default streams of all devices share one
     device: torch.device
     real: Any
+    # This stream may stand for one that Python cannot reach. Calling this on it then puts it behind that one's work.
+    catch_up: Callable[[], object] | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return not self.real.cuda_stream
 
 
 class Backend:
     def __init__(self, name: str, module: Any) -> None:
         self.name, self.module = name, module
         self._raw = getattr(_C, f"_{name}_getCurrentRawStream", None)
-        self._streams: dict[tuple[int, int], Stream] = {}
+        self._streams: dict[tuple[int, int], Stream] = {}  # by device and handle
+        self._numbers = itertools.count()
         self._has_happened = module.Event.query  # before it is wrapped
 
     def current(self, device: torch.device | None = None) -> Stream:
         index = self.module.current_device() if device is None or device.index is None else device.index
         handle = self._raw(index) if self._raw else self.module.current_stream(index).cuda_stream
-        stream = self._streams.get((index, handle))
-        if stream is None:
-            real = self.module.current_stream(index)
-            stream = self._streams.setdefault((index, handle), Stream(handle, torch.device(self.name, index), real))
-        return stream
+        return self._streams.get((index, handle)) or self._known_as(index, self.module.current_stream(index))
 
-    def with_handle(self, handle: int, device: torch.device) -> Stream:
-        """A stream that was made in C++."""
-        if (key := (device.index, handle)) not in self._streams:
-            self._streams.setdefault(key, Stream(handle, device, self.module.ExternalStream(handle, device)))
+    def default(self, device: torch.device) -> Stream:
+        key = device.index, 0
+        return self._streams.get(key) or self._known_as(device.index, self.module.default_stream(device))
+
+    def of(self, given: Any) -> Stream | None:
+        """The stream behind one of the program's, which may be a `torch.Stream`. None if it is another backend's."""
+        if not isinstance(given, self.module.Stream):
+            if not isinstance(given, torch.Stream) or given.device.type != self.name:
+                return None
+            given = self.module.Stream(
+                stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
+            )
+        return self._known_as(given.device.index, given)
+
+    def _known_as(self, index: int, real: Any) -> Stream:
+        key = index, real.cuda_stream
+        if key not in self._streams:
+            self._streams.setdefault(key, Stream(next(self._numbers), torch.device(self.name, index), real))
         return self._streams[key]
+
+    def streams_of(self, index: int) -> list[Stream]:
+        """All that have been met on a device."""
+        return [stream for stream in list(self._streams.values()) if stream.device.index == index]
+
+    def new_stream(self, device: torch.device) -> Stream:
+        """A stream for the recorder's own use."""
+        return self._known_as(device.index, self.module.Stream(device, priority=_FOR_OWN_WORK))
 
     def on(self, stream: Stream) -> AbstractContextManager[object]:
         manager: AbstractContextManager[object] = self.module.stream(stream.real)
@@ -61,8 +80,13 @@ class Backend:
 
     def wait(self, stream: Stream, waiter: Stream | None) -> None:
         """Have another stream, or else the host, wait for all that is queued on `stream`."""
+        if catch_up := stream.catch_up:
+            stream.catch_up = None
+            with self.on(stream):
+                catch_up()
         if waiter is None:
-            stream.real.synchronize()
+            with internals.syncs_allowed():
+                stream.real.synchronize()
         elif waiter is not stream:
             waiter.real.wait_stream(stream.real)
 
@@ -84,43 +108,12 @@ class Backend:
         A graph reuses the memory of its temporaries, but only within one stream.
         """
         current = self.current().real
-        aside = self.module.Stream(priority=-1)  # from a pool of which few programs take any
+        aside = self.module.Stream(priority=_FOR_MEMORY)
         aside.wait_stream(current)
         with self.module.stream(aside):
             tensors = list(map(torch.empty_like, like))
         current.wait_stream(aside)
         return tensors
-
-    def listen(self, undo: ExitStack, name: str, callback: Callable[..., None]) -> None:
-        trace = importlib.import_module("torch.cuda._gpu_trace") if self.name == "cuda" else self.module._gpu_trace
-        callbacks = getattr(trace, f"{name}Callbacks").callback_list
-        callbacks.append(callback)
-        undo.callback(callbacks.remove, callback)
-
-    def report_waits(self, undo: ExitStack, meant: Order, actual: Order) -> None:
-        """Tell `actual` of every wait, and `meant` of those that are the program's."""
-        if self.name == "cuda":
-            _C._activate_gpu_trace()
-        for name, tell in _REPORTS.items():
-            self.listen(undo, name, partial(_report, tell, meant, actual))
-        wrap(undo, self.module.Event, "query", partial(_poll, Order.wait_for_event, (meant, actual), "cuda_event"))
-        wrap(undo, self.module.Stream, "query", partial(_poll, Order.wait_for_stream, (meant, actual), "cuda_stream"))
-
-
-def _report(tell: Callable[..., None], meant: Order, actual: Order, *handles: int) -> None:
-    if not is_own_call(sys._getframe().f_back):
-        tell(meant, *handles)
-    tell(actual, *handles)
-
-
-def _poll(
-    tell: Callable[..., None], orders: tuple[Order, ...], handle: str, original: Callable[..., bool], asked: Any, /
-) -> bool:
-    """Take the answer that work is done for a wait, which torch does not."""
-    if done := original(asked):
-        for order in orders:
-            tell(order, getattr(asked, handle))
-    return done
 
 
 def when_started(undo: ExitStack, action: Callable[[Backend], None]) -> None:
@@ -130,7 +123,7 @@ def when_started(undo: ExitStack, action: Callable[[Backend], None]) -> None:
 
     def follow(name: str) -> None:
         module = getattr(torch, name, None)
-        if name == "cuda" or hasattr(module, "_gpu_trace"):
+        if hasattr(module, "CUDAGraph"):
             internals.add_accelerator(module)
             module._lazy_call(lambda: waiting and waiting.pop()(Backend(name, module)))  # type: ignore[union-attr]
 

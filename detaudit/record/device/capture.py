@@ -24,7 +24,8 @@ class Capture:
         self.uses = Uses()
         self.before: list[Callable[[], None]] = []  # each replay
         self.script: list[CapturedEvent | AfterReplay] = []  # in the order of capture
-        self.draws: list[LoggedSite] = []  # the ops that may take random numbers
+        # The ops that may take random numbers, each with its generator unless that is the device's default one.
+        self.draws: list[tuple[LoggedSite, torch.Generator | None]] = []
         self.hashes: dict[Hashable, Any] = {}  # the buffers that the graph's own hash kernels fill
         self.replays = 0
         # Weak references keep the ids of the graph's temporaries from going to later tensors.

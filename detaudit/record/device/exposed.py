@@ -68,7 +68,7 @@ class Exposed:
         found = []
         for span, (work, reader, memory, content) in list(self._copies.items()):
             used = any(span.storage == other.storage and span.overlaps(other) for other in spans)
-            done = self._meant.is_done(work.stream.handle, work.time, HOST)
+            done = self._meant.is_done(work.stream.number, work.time, HOST)
             clashes = not done and (used or tensors is None) and (reader is not None or _content(memory) != content)
             if clashes:
                 found.append((work, reader or self._handovers[span.storage][1], reader is not None))

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,16 +12,23 @@ from detaudit.record import internals
 from detaudit.record.device.backend import Backend, Stream, when_started
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.exposed import Exposed
-from detaudit.record.device.order import HOST, Order, now
+from detaudit.record.device.order import HOST, Order, Progress, now
 from detaudit.record.device.uses import Span, Uses, Work, span_of
 from detaudit.record.patching import is_own_call, transparent, wrap
+
+
+class Milestone(NamedTuple):
+    """The work that a wait covers, as an event does: by the program's own waits, and by the recorder's too."""
+
+    meant: Progress
+    actual: Progress
 
 
 class Streams:
     """While it `tracks`, every op is added to `uses`. Otherwise, any stream may have written anything."""
 
     def __init__(self, tracks: bool) -> None:
-        self.tracks = self._ever_tracks = tracks
+        self.tracks = tracks
         self.has_captured = False
         self.backend: Backend | None = None  # once the program uses one
         self.on_start: list[Callable[[Backend], None]] = []
@@ -32,7 +39,9 @@ class Streams:
         self.delayed: dict[Work, int] = {}  # with how many of the uses that race with it are still to come
         self.capture: Capture | None = None  # in progress, in any thread
         self.captures = 0  # in progress, with those that are not recorded
+        self.passes: list[Callable[[], None]] = []  # each takes in the latest waits of a backward pass in progress
         self._known: list[Stream] = []
+        self._has_filled = False
         self._uses = Uses()
         self._left_alone: set[int] = set()  # threads
 
@@ -41,21 +50,26 @@ class Streams:
 
     def _start(self, undo: ExitStack, backend: Backend) -> None:
         self.backend = backend
-        wrap(undo, backend.module, "set_stream", self._set_stream)
-        if self._ever_tracks:
-            backend.report_waits(undo, self.meant, self.actual)
-            wrap(undo, torch.UntypedStorage, "resize_", self._resize)
+        wrap(undo, torch.Stream, "__enter__", self._set_stream)
+        if backend.name == "cuda":
+            wrap(undo, torch._C, "_cuda_setStream", self._set_stream)
+            wrap(undo, torch._C, "_accelerator_setStream", self._set_stream)
+        else:
+            wrap(undo, backend.module, "set_stream", self._set_stream)
+        wrap(undo, torch.UntypedStorage, "resize_", self._resize)
         for action in self.on_start:
             action(backend)
 
     @transparent
-    def _set_stream(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _set_stream(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.backend is None or threading.get_ident() in self._left_alone or is_own_call(sys._getframe(2)):
             return original(*args, **kwargs)
         self.current()
-        original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        # The new stream may be on another device, whose default stream has had work that was not followed.
+        self._meet(self.backend.default(self.backend.current().device))
         self.current()
-        return None
+        return result
 
     @transparent
     def _resize(self, original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any) -> Any:
@@ -70,6 +84,7 @@ class Streams:
 
     def forked(self) -> None:
         """Forget the parent's device, which a child may not touch."""
+        internals.keep_for_good(dict(vars(self)))
         self.backend, self.several, self.delayed, self._known = None, False, {}, []
         self.exposed.forked()
         self._uses = Uses()  # another thread may have held its lock
@@ -83,16 +98,52 @@ class Streams:
 
     def current(self, device: torch.device | None = None) -> Stream:
         assert self.backend is not None
+        if self.passes:
+            self._follow_passes()
         stream = self.backend.current(device)
+        if stream not in self._known:
+            self._meet(stream)
+        return stream
+
+    def _meet(self, stream: Stream) -> None:
+        assert self.backend is not None
         if stream not in self._known:
             self._known.append(stream)  # first, so that of two threads with new streams one sees the other's
             others = [other for other in self._known if other.device == stream.device and other is not stream]
             if others:
                 self.several = True
-            if self.tracks and self.may_wait():  # so far, the recorder's own work has not been tracked
+            # So far, the recorder's own work has not been tracked.
+            if (self.tracks or self._has_filled) and self.may_wait():
                 for other in others:
                     self.backend.wait(other, stream)
-        return stream
+
+    def devices(self) -> set[torch.device]:
+        return {stream.device for stream in list(self._known)}
+
+    def has_second_stream(self) -> bool:
+        """On any one device."""
+        return len(self._known) > len(self.devices())
+
+    def milestone(self, stream: Stream) -> Milestone:
+        """All that is queued on the stream now."""
+        if self.passes:
+            self._follow_passes()
+        return Milestone(self.meant.up_to_now(stream.number), self.actual.up_to_now(stream.number))
+
+    def waits_for(self, milestone: Milestone, waiter: Stream | None, *, own: bool = False) -> None:
+        """Take in a wait of a stream's, or else of the host's. The recorder's `own` is none of the program's."""
+        number = waiter.number if waiter else HOST
+        if not own:
+            self.meant.wait_for(milestone.meant, number)
+        self.actual.wait_for(milestone.actual, number)
+
+    def follows(self, stream: Stream, waiter: Stream | None, *, own: bool = False) -> None:
+        """Take in a wait for all that is queued on `stream`."""
+        self.waits_for(self.milestone(stream), waiter, own=own)
+
+    def _follow_passes(self) -> None:
+        for catch_up in list(self.passes):
+            catch_up()
 
     def capturing(self) -> Capture | None:
         """The capture that work queued now goes into."""
@@ -128,6 +179,16 @@ class Streams:
         if self.tracks and self.is_on_device(tensor) and (span := span_of(tensor)):
             self.uses().add(Work(self.current(tensor.device), now()), span, writes, tensor)
 
+    def add_fill(self, tensor: torch.Tensor) -> None:
+        """Note that the recorder has filled an allocation, which the program may write on any stream without a wait."""
+        if self.tracks:
+            self.add_own(tensor, writes=True)
+        elif self.backend and self.is_on_device(tensor):
+            self._has_filled = True
+            current = self.current(tensor.device)
+            for other in self.same_side(current):
+                self.backend.wait(current, other)
+
     def unfinished_writes(self, span: Span, waiter: int) -> list[Work]:
         """The writes that a look at `span` must wait for. One that the program has raced with is seen as it saw it."""
         return [
@@ -141,7 +202,7 @@ class Streams:
 
         A thread trusts no other's wait for its own work: that may have come just before the launch, or not be over.
         """
-        return self.actual.is_done(work.stream.handle, work.time, waiter, alone=work.thread == threading.get_ident())
+        return self.actual.is_done(work.stream.number, work.time, waiter, alone=work.thread == threading.get_ident())
 
     def is_delayed(self, stream: Stream) -> bool:
         return any(work.stream is stream for work in list(self.delayed))
@@ -198,10 +259,10 @@ class Streams:
         """Queue behind the write, since having the current stream wait for it would hide a missing wait."""
         assert self.backend is not None
         spans = filter(None, map(span_of, tensors))
-        writers = {work.stream for span in spans for work in self.unfinished_writes(span, current.handle)}
+        writers = {work.stream for span in spans for work in self.unfinished_writes(span, current.number)}
         with ExitStack() as stack:
             if writers:
-                chosen = max(writers, key=lambda stream: (self.is_delayed(stream), stream.handle))
+                chosen = max(writers, key=lambda stream: (self.is_delayed(stream), stream.number))
                 for other in (*writers, current):
                     self.backend.wait(other, chosen)
                 with internals.plain_torch(), internals.modes_off():

@@ -75,7 +75,7 @@ class Use:
     met: set[int] = field(default_factory=set)  # the streams, or the host, that went on to use it without waiting
 
 
-# The fields of a span, whether it is written, the stream's handle, and whether the work is the recorder's own.
+# The fields of a span, whether it is written, the stream's number, and whether the work is the recorder's own.
 _Key = tuple[int, ...]
 
 
@@ -95,11 +95,11 @@ class Uses:
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""
         with self._lock:
-            self._add(work, (*span, writes, work.stream.handle, work.site is None), owner)
+            self._add(work, (*span, writes, work.stream.number, work.site is None), owner)
 
     def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
         """Add a use of each tensor that has memory of its own."""
-        how = writes, work.stream.handle, work.site is None
+        how = writes, work.stream.number, work.site is None
         with self._lock:
             for tensor in tensors:
                 if span := span_of(tensor):

@@ -4,14 +4,21 @@ The first run of a round adds each missing wait, and leaves word of the work tha
 work and leave the wait out, so the two differ in nothing but the order of the two uses.
 """
 
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 
+import torch
+
+from detaudit.record import internals
+from detaudit.record.device.backend import Stream
 from detaudit.record.device.order import HOST
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Work
+from detaudit.record.device.uses import Work, span_of
+from detaudit.record.intervene import provoke
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.store import Store
@@ -20,7 +27,10 @@ from detaudit.trace.sites import Place
 
 MARGIN_S = 0.05
 MAX_DELAY_S = 2.0
+PATIENCE = 5  # times as long, in a round that tries harder
+MAX_KEPT_BYTES = 1 << 30
 GIVE_UP_S = 60.0  # on a use that has not come, since a run may take another path
+_LOADING = "CUDA_MODULE_LOADING"
 Key = tuple[str, int]  # a place with its replica, and the turn at it
 
 
@@ -32,15 +42,48 @@ class Delays:
         self._turns: set[int] = set()  # of those
         self._is_over: dict[Work, Callable[[], bool]] = {}
         self._lock = threading.RLock()
+        self._idle: dict[torch.device, Stream] = {}
+        self._late_copies: list[torch.Tensor] = []
 
-    def before(self, work: Work) -> None:
+    def install(self, undo: ExitStack) -> None:
+        if self._log.plan.setup.patient and _LOADING not in os.environ:
+            # By default CUDA loads a kernel at its first launch, and may wait for the whole device to do so.
+            os.environ[_LOADING] = "EAGER"
+            undo.callback(os.environ.pop, _LOADING, None)
+
+    def before(self, work: Work, behind: Stream | None) -> None:
         """Delay the work that is about to be queued, if the first run has asked for that."""
         planned = self._load() if self._planned is None else self._planned
         if work.turn in self._turns and (entry := planned.get(_key(work))) and self._streams.backend:
-            self._is_over[work] = self._streams.backend.delay(work.stream, entry[0])
+            if behind:
+                self._streams.backend.wait(behind, work.stream)
+            seconds = entry[0] * (PATIENCE if self._log.plan.setup.patient else 1)
+            self._is_over[work] = self._streams.backend.delay(work.stream, seconds)
             self._streams.delayed[work] = entry[1]
         for late in [each for each in list(self._streams.delayed) if work.seconds - each.seconds > GIVE_UP_S]:
             self._end(late)
+
+    def late_copy(self, work: Work, source: torch.Tensor, like: torch.Tensor) -> torch.Tensor | None:
+        """A tensor that holds a filler until the delayed work is done, and then `source`. None if there can be none.
+
+        An allocator hands out the same block again and again, so the work's own output may hold the right values
+        before it is written, from an earlier step or run.
+        """
+        backend, device = self._streams.backend, work.stream.device
+        kept_bytes = sum(tensor.nbytes for tensor in self._late_copies) + like.nbytes * bool(span_of(like))
+        is_queued = like.device == device or internals.is_pinned(like)
+        if not (backend and span_of(like) and is_queued) or self._streams.captures or kept_bytes > MAX_KEPT_BYTES:
+            return None
+        idle = self._idle.get(device) or self._idle.setdefault(device, backend.new_stream(device))
+        with internals.plain_torch(), internals.modes_off():
+            with backend.on(idle):
+                late = torch.empty_like(like, pin_memory=like.is_cpu)
+                provoke.fill(late, provoke.filler(late, self._log.run.number, 0))
+            backend.wait(idle, None)
+            late.copy_(source, non_blocking=True)
+        # The program's waits do not cover the idle stream, which must therefore never get this memory back.
+        self._late_copies.append(late)
+        return late
 
     def meet(self, work: Work, later: Place, waiter: int) -> Trial:
         """Take in a use that nothing has ordered after `work`, and say what becomes of it if no wait is added."""
@@ -53,7 +96,7 @@ class Delays:
                 return Trial.UNTRIED
             is_over = self._is_over[work]
             streams.delayed[work] -= 1
-        if any(streams.actual.is_done(work.stream.handle, work.time, each) for each in (waiter, HOST)):
+        if any(streams.actual.is_done(work.stream.number, work.time, each) for each in (waiter, HOST)):
             return Trial.UNTRIED  # the recorder had to wait for it
         return Trial.OUTLASTED if is_over() else Trial.RACED
 
@@ -61,7 +104,7 @@ class Delays:
         """Forget the delays whose uses have come, or that the program has waited out."""
         streams = self._streams
         for work, uses in list(streams.delayed.items()):
-            if uses <= 0 or streams.meant.is_done(work.stream.handle, work.time, HOST):
+            if uses <= 0 or streams.meant.is_done(work.stream.number, work.time, HOST):
                 self._end(work)
 
     def _end(self, work: Work) -> None:

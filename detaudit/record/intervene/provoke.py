@@ -54,7 +54,8 @@ def fill(tensor: torch.Tensor, value: Fill) -> bool:
     if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
         return False
     try:
-        values = filling(tensor, value)
+        with internals.syncs_allowed():
+            values = filling(tensor, value)
         tensor.copy_(values) if isinstance(values, torch.Tensor) else tensor.fill_(values)
     except RuntimeError:  # a dtype with no arithmetic, or strides that overlap
         return False

@@ -88,7 +88,7 @@ class TorchGenerators:
     def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
         if internals.capturing():
             return None
-        given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
+        given = given_generator(args, kwargs)
         generator = given or _default_generator(kwargs.get("device"), args)
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
         if site.draws:
@@ -145,6 +145,10 @@ class _BackendGenerator:
         return self
 
     initial_seed = staticmethod(torch.initial_seed)
+
+
+def given_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
 
 
 def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> Any:

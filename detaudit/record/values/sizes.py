@@ -32,7 +32,8 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if first.layout is not torch.strided:
         first, second = on_host(first), on_host(second)
-    return torch.equal(_bits(first), _bits(second))
+    with internals.syncs_allowed():
+        return torch.equal(_bits(first), _bits(second))
 
 
 def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | None = None) -> tuple[Size, bool]:

@@ -11,6 +11,8 @@ import torch
 
 from detaudit.features import LEADERS, SAFE_LEADERS
 from detaudit.record import internals
+from detaudit.record.device.engine import EngineWaits
+from detaudit.record.device.streams import Streams
 from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -35,6 +37,7 @@ class Backward:
     def __init__(
         self,
         log: EventLog,
+        streams: Streams,
         fingerprints: Fingerprints,
         boundaries: Boundaries,
         attribution: Attribution,
@@ -47,6 +50,7 @@ class Backward:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._attribution, self._measurements, self._results = attribution, measurements, results
         self._names, self._after, self._optimized = names, after, optimized
+        self._streams = streams
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
         self._leads = not (LEADERS.missing() or SAFE_LEADERS.missing())
         self._first_root: ThreadState | None = None
@@ -94,6 +98,8 @@ class Backward:
             self._first_root = thread.root
         elif self._first_root is not thread.root and (lack := SAFE_LEADERS.lack()):
             self._log.note_once(Remark(text=lack))
+        if self._streams.tracks and self._streams.has_second_stream():
+            EngineWaits(self._streams, [node for node in _starts(roots) if node is not None]).install(undo)
         if thread.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])
@@ -123,7 +129,7 @@ class Backward:
         undo.callback(lambda: [handle.remove() for handle in handles])
         owners: dict[Any, int] = {}
         # The roots' gradients are sent from outside any module.
-        starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        starts = _starts(roots)
         leaves.update((id(root), root) for root, node in zip(roots, starts, strict=True) if node is None)
         waiting: list[tuple[Any, int, Any]] = [(None, NO_OWNER, [(start, 0) for start in starts])]
         while waiting:
@@ -174,19 +180,15 @@ class Backward:
             thread.paused -= 1
 
 
+def _starts(roots: Sequence[Any]) -> list[Any]:
+    """The node of each root, or None for a leaf."""
+    return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+
+
 def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
     """The tensors that get a gradient from these, by id."""
-    starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    leaves = {id(root): root for root, node in zip(roots, starts, strict=True) if node is None}
-    seen = {None, *starts}
-    waiting: list[Any] = [node for node in starts if node is not None]
-    for node in waiting:  # it grows meanwhile
-        if type(node) is ACCUMULATE:
-            leaf = node.variable
-            leaves[id(leaf)] = leaf
-            continue
-        for target, _ in node.next_functions:
-            if target not in seen:
-                seen.add(target)
-                waiting.append(target)
-    return leaves
+    starts = _starts(roots)
+    leaves = [root for root, node in zip(roots, starts, strict=True) if node is None]
+    nodes = internals.nodes_behind([node for node in starts if node is not None])
+    leaves += [node.variable for node in nodes if type(node) is ACCUMULATE]
+    return {id(leaf): leaf for leaf in leaves}

@@ -5,9 +5,10 @@ from threading import get_ident
 from typing import Any
 
 from detaudit.record import internals
+from detaudit.record.device.implied import noting_wait
 from detaudit.record.internals import compiling
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.patching import pass_on
+from detaudit.record.patching import is_own_call, pass_on
 from detaudit.record.signatures import Category, Signature, signature, tensors_in
 from detaudit.record.watch.ops import Args, Kwargs, Ops
 from detaudit.trace.plan import Depth
@@ -24,6 +25,7 @@ class OpMode(internals.Mode):
         super().__init__()
         self._ops, self._thread, self._ident = ops, thread, get_ident()
         self._view = ops.attribution.view
+        self._streams = ops.streams
         self._recording = thread.depth is Depth.OPS
 
     def __torch_dispatch__(
@@ -38,6 +40,9 @@ class OpMode(internals.Mode):
             thread = thread.of_this_thread()
         if types and internals.is_distributed(types):
             return NotImplemented  # so that its local ops and its collectives come here one by one
+        if op.may_wait and self._streams.backend and self._recording and not (types or compiling()):
+            own = bool(thread.paused) and is_own_call(sys._getframe(up).f_back)
+            op = noting_wait(op, self._streams, own)
         if op.ignored or thread.paused or compiling():
             return pass_on(op.call, args, kwargs)
         if not self._recording and op.simple and not (op.watched or op.copies):

@@ -6,11 +6,14 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+import torch
+
 from detaudit.record import internals
 from detaudit.record.device.backend import Backend
 from detaudit.record.device.capture import Capture, CapturedEvent
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.random.torch_generators import States, TorchGenerators
@@ -90,22 +93,39 @@ class Graphs:
         if self._streams.tracks:
             site = self._log.site(Kind.OP, REPLAY, thread.phase, thread, frame)
             self._races.replay(site, self._streams.current(capture.device), capture.uses)
-        # The generator moves once for the whole graph. Whether a custom op draws cannot be seen.
-        draws = [site for site in capture.draws if site.op.startswith(("aten.", GRAPH))] or capture.draws
-        draw = self._generators.before(draws[0], (), {"device": capture.device}) if draws else None
+        # Each generator moves once for the whole graph.
+        users = _users_of_generators(capture)
+        draws = [
+            self._generators.before(sites[0], (), {"device": capture.device, "generator": generator})
+            for generator, sites in users
+        ]
         replay()
-        states = self._generators.after(draw, thread) if draw else None
-        replayed, drawing = self._fingerprints.of_replay(capture), set(draws)
+        states = [self._generators.after(draw, thread) if draw else None for draw in draws]
+        places = {site: place for place, (_, sites) in enumerate(users) for site in sites}
+        replayed = self._fingerprints.of_replay(capture)
         for entry in capture.script:
             if callable(entry):
                 entry(replayed)
                 continue
             event = entry[0], entry[1], replayed(entry[2]), replayed(entry[3])
-            if states and entry[0] in drawing:
-                event, states = self._drawn(event, states), states._replace(before=states.after)
+            place = places.get(entry[0])
+            if place is not None and (moved := states[place]):
+                event = self._drawn(event, moved)
+                states[place] = moved._replace(before=moved.after)
             self._log.emit(self._log.replayed(event[0]), *event[1:])
 
     def _drawn(self, event: CapturedEvent, states: States) -> CapturedEvent:
         site, constants, inputs, outputs = event
         site = self._log.vary(site, random=True) if states.before is states.after else states.site
         return site, constants, [*inputs, states.before], [*outputs, states.after]
+
+
+def _users_of_generators(capture: Capture) -> list[tuple[torch.Generator | None, list[LoggedSite]]]:
+    """Each generator that the graph draws from, with the sites that do. None stands for the default one."""
+    # Whether a custom op draws cannot be seen.
+    draws = [draw for draw in capture.draws if draw[0].op.startswith(("aten.", GRAPH))] or capture.draws
+    users: dict[int, tuple[torch.Generator | None, list[LoggedSite]]] = {}
+    for site, generator in draws:
+        key = internals.generator_id(generator) if generator else 0
+        users.setdefault(key, (generator, []))[1].append(site)
+    return list(users.values())

@@ -11,6 +11,7 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.device.streams import Streams
+from detaudit.record.device.uses import Work
 from detaudit.record.forecast.judge import forecast, may_race
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
@@ -20,7 +21,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on
-from detaudit.record.random.torch_generators import TorchGenerators
+from detaudit.record.random.torch_generators import TorchGenerators, given_generator
 from detaudit.record.signatures import Category, Signature, tensors_in
 from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest
 from detaudit.record.values.store import Store
@@ -60,7 +61,7 @@ class Ops:
         self._fingerprints, self._store, self._pins = fingerprints, store, pins
         self.attribution, self._reads, self._generators = attribution, reads, generators
         self._record_collective = collective
-        self._placement, self._streams, self.races = placement, streams, races
+        self._placement, self.streams, self.races = placement, streams, races
         self._predicted: set[tuple[LoggedSite, bool]] = set()
         self._examined: set[LoggedSite] = set()
         self._judged: Counter[LoggedSite] = Counter()  # calls that were looked up in the table of known ops
@@ -97,10 +98,10 @@ class Ops:
         """Run an op at the depth of layers. Nothing is recorded; a fault that is brought out shows in the results."""
         if op.category is Category.EMPTY:
             return self._allocate(op, args, kwargs, held=False)[0]
-        if self._streams.backend and (
+        if self.streams.backend and (
             op.category is Category.COLLECTIVE or (op.copies and op.argument("non_blocking", args, kwargs))
         ):
-            self._streams.several = True
+            self.streams.several = True
         if not op.watched:
             return pass_on(op.call, args, kwargs)
         node = internals.current_node()
@@ -119,7 +120,7 @@ class Ops:
         tensors, constants = op.read(args, kwargs)
         written = op.written_by(args, kwargs) if op.written else []
         fingerprints, work = self._fingerprints, None
-        if self._streams.backend:
+        if self.streams.backend:
             work = self.races.before(site, tensors, written, kwargs.get("device"), op.copies)
         if op.written and (awaited := fingerprints.awaited):
             awaited.before_write(written)
@@ -138,9 +139,11 @@ class Ops:
 
         made = [result] if type(result) is _TENSOR and not written else op.outputs(result, written)
         if work:
+            if work in self.streams.delayed and not written:
+                result, made = self._paused(thread, self._without_old_values, op, work, tensors, result, made)
             self.races.after(work, made, tensors, op.copies)
-            if op.random and (capture := self._streams.capturing()) and op.may_draw(args, kwargs):
-                capture.draws.append(site)
+            if op.random and (capture := self.streams.capturing()) and op.may_draw(args, kwargs):
+                capture.draws.append((site, given_generator(args, kwargs)))
         states = self._generators.after(draw, thread) if draw else None
         if states:
             site = states.site
@@ -176,10 +179,22 @@ class Ops:
         return (
             op.simple
             and not (op.written or op.copies or site.pin or site.slots)
-            and not (self._streams.several or self._fingerprints.awaited or internals.modes_on_stack())
+            and not (self.streams.several or self._fingerprints.awaited or internals.modes_on_stack())
             and len(self.log.threads) == 1
             and are_plain(tensors)
         )
+
+    def _without_old_values(
+        self, op: Signature, work: Work, read: list[torch.Tensor], result: Any, made: list[torch.Tensor]
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Give a delayed op outputs in which a read that comes too soon cannot find the right values by chance."""
+        swaps = {}
+        for tensor in made:
+            # A copy from one place on the host to another would not be queued.
+            source = read[0] if tensor.is_cpu and op.copies else tensor
+            if (late := self.races.delays.late_copy(work, source, like=tensor)) is not None:
+                swaps[id(tensor)] = late
+        return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
     def _note_writes(self, written: list[torch.Tensor], outputs: list[Any]) -> None:
         for index, tensor in enumerate(written):
@@ -233,7 +248,7 @@ class Ops:
         self, op: Signature, site: LoggedSite, thread: ThreadState, args: Args, kwargs: Kwargs, on_cpu: bool
     ) -> provoke.RepeatableCall | None:
         """Look the call up in the table of known ops. Returns it if it is worth repeating."""
-        if not self._streams.may_wait():
+        if not self.streams.may_wait():
             return None
         calls = self._judged[site] = self._judged[site] + 1
         if self._forecasts and calls <= CALLS_TO_FORECAST and (site, True) not in self._predicted:
@@ -259,7 +274,7 @@ class Ops:
         # A captured fill would write over what the program puts there between replays.
         wanted = held or (self._plan.provoke and not internals.capturing())
         if filled := wanted and not had_memory and provoke.fill(tensor, value):
-            self._streams.add_own(tensor, writes=True)
+            self.streams.add_fill(tensor)
         return tensor, value if filled else None
 
     def _empty(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
@@ -267,7 +282,7 @@ class Ops:
         tensor, value = self._allocate(op, args, kwargs, held=site.fill)
         if value is not None:
             self._reads.unwritten.add(tensor, value, site)
-            self._streams.claim(tensor)
+            self.streams.claim(tensor)
             self.log.emit(site, 0, [], [(digest(value), storage_id(tensor), self._fingerprints.form(tensor), 0)])
         elif not op.written:
             self.log.emit(site, 0, [], [self._fingerprints.of(tensor)])
@@ -299,7 +314,8 @@ class Ops:
     def _paused(thread: ThreadState, function: Callable[..., Any], *args: Any) -> Any:
         thread.paused += 1
         try:
-            return function(*args)
+            with internals.syncs_allowed():
+                return function(*args)
         finally:
             thread.paused -= 1
 

@@ -1,5 +1,6 @@
 """Finds missing waits: uses of memory that nothing has ordered after the queued work that they clash with."""
 
+import itertools
 import sys
 import time
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -30,7 +32,7 @@ _device_of = attrgetter("device")
 
 class Races:
     def __init__(self, log: EventLog, streams: Streams, delays: Delays, fingerprints: Fingerprints) -> None:
-        self._log, self._streams, self._delays, self._fingerprints = log, streams, delays, fingerprints
+        self._log, self._streams, self.delays, self._fingerprints = log, streams, delays, fingerprints
         self._turns: Counter[tuple[Place, int]] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
         streams.meant.before_host_waits = self._check_exposed
@@ -51,6 +53,8 @@ class Races:
         if isinstance(device, torch.device) and device.type == streams.backend.name:
             devices.append(device)
         stream = streams.current(devices[0]) if devices else None
+        if copies:
+            self._join(devices)
         users = []
         for tensors, writes in ((read, False), (written, True)):
             for tensor in tensors:
@@ -100,24 +104,34 @@ class Races:
                 streams.uses().add(work if here else Work(streams.current(tensor.device), now()), span, True, tensor)
             elif copies and internals.is_pinned(tensor):
                 streams.uses().add(work, span, True, tensor)
-            elif copies:  # CUDA waits for a copy to pageable memory, and does not say so
-                for order in (streams.meant, streams.actual):
-                    order.wait_for_stream(stream.handle)
-        if copies and not streams.meant.is_done(stream.handle, work.time, HOST, alone=True):
+        if copies:
+            self._join([tensor.device for tensor in (*read, *made) if streams.is_on_device(tensor)])
+        if copies and not streams.meant.is_done(stream.number, work.time, HOST, alone=True):
             if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made)):
                 streams.several = True
             if not streams.captures:
                 self._watch_exposed(work, read, made)
 
+    def _join(self, devices: list[torch.device]) -> None:
+        """Around a copy between two devices, torch has the current stream of each wait for that of the other."""
+        streams = self._streams
+        for device, other in itertools.permutations({streams.current(device).device for device in devices}, 2):
+            streams.follows(streams.current(device), streams.current(other))
+
+    def printed(self, tensor: torch.Tensor) -> None:
+        """Take in the wait that printing a tensor makes, with every mode switched off."""
+        streams = self._streams
+        if streams.tracks and streams.is_on_device(tensor) and tensor.numel():
+            streams.follows(streams.current(tensor.device), None)
+
     def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
-        """Take in a tensor that other code can write from now on."""
-        if self._streams.backend and span_of(tensor) and internals.is_pinned(tensor):
+        """Take in a tensor that other code can write from now on. Pinning it need not have started the backend."""
+        if span_of(tensor) and internals.is_pinned(tensor):
             self._streams.exposed.add(tensor, site)
 
     def viewed(self, tensor: torch.Tensor, array: object) -> None:
         """Take in the NumPy array that a handover has made."""
-        if self._streams.backend:
-            self._streams.exposed.add_array(tensor, array)
+        self._streams.exposed.add_array(tensor, array)
 
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
         """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
@@ -143,21 +157,22 @@ class Races:
         watched = [exposed.watch_target(work, tensor) for tensor in made if tensor.is_cpu]
         if any(watched or [exposed.watch_source(work, tensor) for tensor in read]):
             if held := self._log.plan.has_hold(HoldKind.FINISH, work.site.place):
-                streams.meant.wait_for_stream(work.stream.handle)
+                streams.meant.wait_for_stream(work.stream.number)
             if held or streams.may_wait():
                 streams.backend.wait(work.stream, None)
 
     def _check_exposed(self, tensors: Tensors | None = None) -> None:
         for work, handover, writes in self._streams.exposed.clashes(tensors):
-            trial = self._delays.meet(work, handover.place, HOST)
-            if trial is Trial.RACED or not writes:  # nothing but a trial can show that an array was read
+            trial = self.delays.meet(work, handover.place, HOST)
+            if trial is not Trial.UNTRIED or not writes:  # nothing but a trial can show that an array was read
                 self._note(handover, work, writes, None, trial)
 
-    def queue(self, site: LoggedSite, stream: Stream) -> Work:
+    def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
+        """Take in work that is about to be queued, and that will first wait for the stream that it is `behind`."""
         key = site.place, self._log.thread().replica if site.pooled else 0
         turn = self._turns[key] = self._turns[key] + 1
         work = Work(stream, now(), site, turn, time.monotonic(), key[1])
-        self._delays.before(work)
+        self.delays.before(work, behind)
         return work
 
     def _check(self, site: LoggedSite, uses: list[tuple[Span, bool, Stream | None]], at_once: bool = True) -> None:
@@ -165,7 +180,7 @@ class Races:
         streams, backend = self._streams, self._streams.backend
         assert backend is not None
         if at_once:
-            self._delays.tidy()  # only now has the last event's use been made
+            self.delays.tidy()  # only now has the last event's use been made
         held = self._log.plan.has_hold(HoldKind.WAIT, site.place)
         waits: dict[tuple[Stream, Stream | None], None] = {}
         trials: dict[Work, Trial] = {}
@@ -173,17 +188,17 @@ class Races:
         for span, writes, user in uses:
             if user is None and streams.capturing():
                 continue  # the captured work has not been queued
-            waiter = user.handle if user else HOST
+            waiter = user.number if user else HOST
             for use in streams.uses().clashing(span, writes):
                 work = use.work
-                if streams.meant.is_done(work.stream.handle, work.time, waiter):
+                if streams.meant.is_done(work.stream.number, work.time, waiter):
                     continue
                 if work.site and waiter not in use.met and work not in trials:
-                    trials[work] = self._delays.meet(work, site.place, waiter)
+                    trials[work] = self.delays.meet(work, site.place, waiter)
                     self._note(site, work, use.writes, user, Trial.HELD if held else trials[work])
                 if work.site and not held and streams.is_delayed(work.stream):
                     racing.add(work.stream)
-                elif waiter not in use.met and not streams.actual.is_done(work.stream.handle, work.time, waiter):
+                elif waiter not in use.met and not streams.actual.is_done(work.stream.number, work.time, waiter):
                     waits[work.stream, user] = None
                 if work.site and held:
                     waits[work.stream, user] = None
@@ -193,7 +208,7 @@ class Races:
             if stream not in racing:
                 backend.wait(stream, user)
                 if held:  # as the program's own wait would, it covers later uses too
-                    streams.meant.wait_for_stream(stream.handle, user.handle if user else HOST)
+                    streams.meant.wait_for_stream(stream.number, user.number if user else HOST)
         self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
 
     def _note(self, site: LoggedSite, work: Work, writes: bool, user: Stream | None, trial: Trial) -> None:
@@ -227,18 +242,27 @@ class Races:
     def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
         """The missing wait, as it can be written at `frame`, or right after the work."""
         assert self._streams.backend is not None
-        module = f"torch.{self._streams.backend.name}"
-        if after_it:
-            return f"{module}.current_stream().synchronize()"
+        backend = self._streams.backend
+        module = f"torch.{backend.name}"
+
+        def call(function: str, on: Stream) -> str:
+            """Without an argument, each of these functions takes the current device."""
+            is_current = on.device.index == backend.module.current_device()
+            return f"{module}.{function}({'' if is_current else on.device.index})"
+
         stream = work.stream
+        if after_it:
+            return f"{call('current_stream', stream)}.synchronize()"
         if frame and work.handle and (handle := work.handle()) and (name := _name_of(handle, frame)):
             return f"{name}.wait()"
         name = _name_of(stream.real, frame) if frame else None
-        if name is None and not stream.handle and waiter:
-            name = f"{module}.default_stream()"
+        if name is None and stream.is_default and waiter:
+            name = call("default_stream", stream)
         if name is None:
-            return f"{module}.synchronize()"
-        return f"{module}.current_stream().wait_stream({name})" if waiter else f"{name}.synchronize()"
+            return call("synchronize", stream)
+        if waiter is None:
+            return f"{name}.synchronize()"
+        return f"{call('current_stream', waiter)}.wait_stream({name})"
 
 
 def _name_of(thing: object, frame: FrameType) -> str | None:
@@ -247,5 +271,11 @@ def _name_of(thing: object, frame: FrameType) -> str | None:
     for name, owner in list(names.items()):
         with suppress(AttributeError, TypeError):  # without running any code of the program's
             names |= {f"{name}.{key}": value for key, value in object.__getattribute__(owner, "__dict__").items()}
-    kind = type(thing)
-    return next((name for name, value in names.items() if issubclass(type(value), kind) and value == thing), None)
+    return next((name for name, value in names.items() if _is_same(value, thing)), None)
+
+
+def _is_same(value: Any, thing: Any) -> bool:
+    """One stream can have several objects, of `torch.Stream` and of its subclasses."""
+    if issubclass(type(value), torch.Stream) and isinstance(thing, torch.Stream):
+        return (value.device, value.stream_id) == (thing.device, thing.stream_id)
+    return value is thing

@@ -115,6 +115,8 @@ class TensorReads:
                 self._hand_over(tensor, name, thread, frame)
             if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
+            if name == "__repr__":
+                self._races.printed(tensor)
             result = original(tensor, *args, **kwargs)
             if name == "numpy":
                 self._races.viewed(tensor, result)

@@ -156,6 +156,8 @@ class Hasher:
             if wanted.values is not None:  # another thread came first
                 return
             batches = [batch for batch in self._unfetched if batch.stream == wanted.stream]
+            if wanted.stream is not None:
+                wanted.stream.synchronize()  # unlike the wait in the copy below, the recorder learns of this one
             with self._on(wanted.stream):  # so that no other stream is waited for
                 values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
             self.fetches += 1

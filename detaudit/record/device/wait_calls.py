@@ -1,0 +1,126 @@
+"""Learns of the waits that are called from Python, on streams, events and devices.
+
+Torch can report every wait itself, through `torch.cuda._gpu_trace`. That trace also calls Python whenever memory is
+freed, which loses an exception that is on its way and can deadlock, and it cannot be switched off. So it is not used.
+The waits that torch makes in C++ are worked out instead: in `implied.py` for ops, in `engine.py` for backward passes,
+and in `collectives/waits.py`.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from detaudit.record.device.backend import Backend, Stream
+from detaudit.record.device.streams import Milestone, Streams
+from detaudit.record.patching import is_own_call, wrap
+
+
+class WaitCalls:
+    """A wait of the host's is taken in before it is made, while a delay that it will end is still running."""
+
+    def __init__(self, streams: Streams, backend: Backend) -> None:
+        self._streams = streams
+        self._backend = backend
+        self._events: dict[int, Milestone] = {}  # by CUDA's handle, which is used again once its event is gone
+
+    def install(self, undo: ExitStack) -> None:
+        module = self._backend.module
+        for kind in (module.Event, torch.Event):
+            wrap(undo, kind, "record", self._record)
+            wrap(undo, kind, "wait", self._wait)
+            wrap(undo, kind, "synchronize", self._synchronize)
+            wrap(undo, kind, "query", self._query)
+        for kind in (module.Stream, torch.Stream):
+            wrap(undo, kind, "synchronize", self._synchronize)
+            wrap(undo, kind, "query", self._query)
+        # The namesakes in `torch.cuda.Stream` are written in Python, and call the methods of events.
+        wrap(undo, torch.Stream, "record_event", self._record_event)
+        wrap(undo, torch.Stream, "wait_event", self._wait_event)
+        wrap(undo, torch.Stream, "wait_stream", self._wait_stream)
+        if self._backend.name == "cuda":
+            # These are below the public functions, which a program may have imported by name.
+            wrap(undo, torch._C, "_cuda_synchronize", self._synchronize_device)
+            wrap(undo, torch._C, "_accelerator_synchronizeDevice", self._synchronize_device)
+        else:
+            wrap(undo, module, "synchronize", self._synchronize_device)
+
+    def _record(self, original: Callable[..., None], event: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(event, *args, **kwargs)
+        self._note_event(event, self._stream_for(event, *args, **kwargs))
+
+    def _record_event(self, original: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+        event = original(stream, *args, **kwargs)
+        self._note_event(event, self._backend.of(stream))
+        return event
+
+    def _wait(self, original: Callable[..., None], event: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(event, *args, **kwargs)
+        self._note_wait(event, self._stream_for(event, *args, **kwargs))
+
+    def _wait_event(self, original: Callable[..., None], stream: Any, event: Any, /) -> None:
+        original(stream, event)
+        self._note_wait(event, self._backend.of(stream))
+
+    def _wait_stream(self, original: Callable[..., None], stream: Any, other: Any, /) -> None:
+        original(stream, other)
+        self._note_wait(other, self._backend.of(stream))
+
+    def _synchronize(self, original: Callable[..., None], awaited: Any, /) -> None:
+        if milestone := self._milestone_of(awaited):
+            self._streams.waits_for(milestone, None, own=_is_own())
+        original(awaited)
+
+    def _query(self, original: Callable[..., bool], asked: Any, /) -> bool:
+        """Take the answer that work is done for a wait of the host's."""
+        milestone = self._milestone_of(asked)
+        done = original(asked)
+        if done and milestone:
+            self._streams.waits_for(milestone, None, own=_is_own())
+        return done
+
+    def _synchronize_device(self, original: Callable[..., None], /, *device: Any) -> None:
+        if self._streams.backend:
+            named = device and isinstance(device[0], int)
+            index = device[0] if named else self._backend.module.current_device()
+            for stream in self._backend.streams_of(index):
+                self._streams.follows(stream, None, own=_is_own())
+        original(*device)
+
+    def _stream_for(self, event: Any, stream: Any = None) -> Stream | None:
+        """The stream that an event's method acts on."""
+        if stream is not None:
+            return self._backend.of(stream)
+        is_of_backend = not isinstance(event, torch.Event) or getattr(event.device, "type", None) == self._backend.name
+        return self._backend.current() if is_of_backend and self._streams.backend else None
+
+    def _note_event(self, event: Any, stream: Stream | None) -> None:
+        if stream:
+            self._events[_handle(event)] = self._streams.milestone(stream)
+
+    def _note_wait(self, awaited: Any, waiter: Stream | None) -> None:
+        if waiter and (milestone := self._milestone_of(awaited)):
+            self._streams.waits_for(milestone, waiter, own=_is_own())
+
+    def _milestone_of(self, awaited: Any) -> Milestone | None:
+        """What a wait for this stream or event covers."""
+        if isinstance(awaited, self._backend.module.Event | torch.Event):
+            return self._events.get(_handle(awaited))
+        stream = self._backend.of(awaited)
+        return self._streams.milestone(stream) if stream else None
+
+
+def _handle(event: Any) -> int:
+    """Zero until the event is recorded."""
+    handle: int = event.cuda_event if hasattr(event, "cuda_event") else event.event_id
+    return handle
+
+
+def _is_own() -> bool:
+    """Did the recorder make the call that is being taken in?"""
+    frame = sys._getframe()
+    while frame.f_code.co_filename == __file__ and frame.f_back:
+        frame = frame.f_back
+    return is_own_call(frame.f_back)  # the wrapper is passed over too
