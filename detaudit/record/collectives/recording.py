@@ -124,7 +124,7 @@ class Collectives:
         self._emit(
             capture, site, number, lambda n: (call.constants, inputs, [*memory, ticket._replace(number=n).value()])
         )
-        if received or (call.read_late and call.ends is Ends.BY_WORK):
+        if received or (call.ends is Ends.BY_WORK and (call.read_late or cover)):
             flight = Flight(
                 site=site,
                 step=self._log.step,
