@@ -14,7 +14,7 @@ from detaudit.features import FEATURES, RECORDING, Feature
 LISTED = {word for each in FEATURES for pair in each.names.items() for word in re.findall(r"\w+", " ".join(pair))}
 OF_PYTHON = {"_exit", "_fields", "_getframe", "_identity", "_make", "_replace", "_run_code", "_initializing"}
 # Used only where they are found, since they tell what a program has done.
-LOOKED_FOR = {"_orig_mod", "_gpu_trace", "_detaudit_capture", "_original", "_keeper"}
+LOOKED_FOR = {"_orig_mod", "_detaudit_capture", "_original", "_keeper"}
 TAKE_A_NAME = {"wrap", "patch", "hook", "find", "_of_core", "getattr", "hasattr"}
 
 

@@ -12,9 +12,9 @@ A, B, C = 1, 2, 3
 
 def test_an_event_covers_only_what_was_queued_before_it_and_only_for_its_waiter():
     order, before = Order(), now()
-    order.record(7, A)
+    event = order.up_to_now(A)
     after = now()
-    order.wait_for_event(7, B)
+    order.wait_for(event, B)
     assert [order.is_done(A, before, waiter) for waiter in (A, B, C, HOST)] == [True, True, False, False]
     assert not order.is_done(A, after, B)
 
@@ -31,7 +31,7 @@ def test_what_the_host_has_waited_for_is_done_for_every_stream():
     order, time = Order(), now()
     order.wait_for_stream(A)
     assert (order.is_done(A, time, C), order.is_done(B, time, C)) == (True, False)
-    order.wait_for_all()
+    order.wait_for_stream(B)
     assert (order.is_done(B, time, C), order.is_done(B, now(), C)) == (True, False)
 
 

@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from detaudit.record.device.backend import Stream
@@ -49,8 +48,10 @@ def _interrupt(first, turn, second, locks):
     return next(turns) > turn
 
 
-@pytest.mark.parametrize("wait", [lambda order: order.wait_for_stream(1), Order.wait_for_all])
-def test_an_earlier_wait_does_not_undo_a_later_one(wait):
+def test_an_earlier_wait_does_not_undo_a_later_one():
+    def wait(order):
+        order.wait_for_stream(1)
+
     def make():
         order = Order()
         return order, lambda: wait(order), lambda: (times.append(now()), wait(order))
@@ -90,12 +91,12 @@ def test_a_delay_may_end_while_another_thread_meets_it():
 
 
 def test_a_thread_waits_for_its_own_copy_though_another_has_begun_to_wait():
-    """Torch tells of a wait before it is over."""
+    """A wait is taken in before it is over."""
     streams, tensor = Streams(tracks=True), torch.zeros(1)
     streams.uses().add(work := Work(STREAM, now()), span := span_of(tensor), True, tensor)
     with ThreadPoolExecutor(1) as other:
-        other.submit(streams.actual.wait_for_all).result()
+        other.submit(streams.actual.wait_for_stream, STREAM.number).result()
         assert other.submit(streams.unfinished_writes, span, HOST).result() == []
     assert streams.unfinished_writes(span, HOST) == [work]
-    streams.actual.wait_for_stream(STREAM.handle)
+    streams.actual.wait_for_stream(STREAM.number)
     assert streams.unfinished_writes(span, HOST) == []
