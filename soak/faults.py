@@ -23,6 +23,8 @@ class Kind:
     twin: str = ""
     shares: str | None = None
     form: str = "tensor"  # what `{v}` holds: a tensor, an array or words; "seed" and "layers" have one site each
+    weight: int = 1  # how often it is chosen, beside the other kinds that fit
+    draws: str = "draw"  # the tag of the lines that draw from the generator of torch's that it shares
 
 
 def seeded_twin(name: str, text: str, form: str = "tensor") -> Kind:
@@ -35,8 +37,8 @@ def global_draw(name: str, shares: str, text: str, form: str = "tensor") -> Kind
     return Kind(name, RANDOM, text, text, shares, form)
 
 
-def set_order(name: str, text: str, form: str = "tensor") -> Kind:
-    return Kind(name, HASH, text, text.replace("set(", "sorted("), HASH_SEED, form)
+def set_order(name: str, text: str, form: str = "tensor", weight: int = 1) -> Kind:
+    return Kind(name, HASH, text, text.replace("set(", "sorted("), HASH_SEED, form, weight)
 
 
 TORCH_DRAW = "{v} = {v} + 0.1 * torch.randn(8)  #@here"
@@ -134,11 +136,15 @@ KINDS = (
     Kind("clock-tensor", OUTSIDE, "{v} = {v} + torch.tensor(time.time_ns() % 999983 / 3e6)  #@here"),
     Kind("clock-scalar", OUTSIDE, "{v} = {v} + time.time() % 0.3  #@here"),
     set_order("set-values", "{v} = {v} + 0.05 * torch.tensor([WORDS.index(word) for word in set(WORDS)])  #@here"),
-    set_order("set-ops", "for name in set(CURVES):  #@here\n    {v} = {v} + 0.1 * getattr(torch, name)({v})  #@here"),
+    # The next two change control flow, and so are the likeliest to hide a second fault.
+    set_order(
+        "set-ops", "for name in set(CURVES):  #@here\n    {v} = {v} + 0.1 * getattr(torch, name)({v})  #@here", weight=2
+    ),
     set_order(
         "set-layers",
         "for name in set(self.heads):  #@here\n    {v} = {v} + 0.3 * self.heads[name]({v})  #@here",
         "layers",
+        weight=5,
     ),
     Kind(
         "numpy-write",

@@ -34,20 +34,21 @@ def prepare(scratch: Path, program: Program) -> Path:
     return scratch / "work"
 
 
-def environment(scratch: Path) -> dict[str, str]:
+def environment(scratch: Path, *, late: bool = False) -> dict[str, str]:
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONHASHSEED", "PYTHONDONTWRITEBYTECODE")}
     env |= {key: str(scratch / name) for key, name in OWN_FOLDERS.items()}
+    env["CUDASIM_LATE"] = str(int(late))  # only the simulated CUDA runtime reads it
     # PYTHONPATH makes it this checkout that is audited, whichever one is installed.
     return env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
 
 
-def launch(command: list[str], scratch: Path, timeout: float, log: str = "run") -> Exit:
+def launch(command: list[str], scratch: Path, env: dict[str, str], timeout: float, log: str = "run") -> Exit:
     out, err = scratch / f"{log}.out", scratch / f"{log}.err"
     with out.open("w") as stdout, err.open("w") as stderr:
         process = subprocess.Popen(
             command,
             cwd=scratch / "work",
-            env=environment(scratch),
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,

@@ -140,6 +140,7 @@ class Program:
     source: str
     faults: tuple[Fault, ...]
     cached: bool
+    late: bool = False  # whether the simulated runtime puts work off during the audit
 
     def listing(self) -> str:
         """The source, then comments that say what was planted; it runs as it is, with the same line numbers."""
@@ -151,6 +152,10 @@ class Program:
 def generate(seed: int, number: int) -> Program:
     recipe = choose(seed, number)
     blocks = [net(recipe), *data(recipe), *training(recipe), *publishing(recipe), *starting(recipe)]
+    return assemble(number, recipe, blocks)
+
+
+def assemble(number: int, recipe: Recipe, blocks: list[str]) -> Program:
     constants = [f"{name} = {value}".replace("'", '"') for name, value in CONSTANTS.items() if name in "".join(blocks)]
     source, tagged = finish(["\n".join(constants), *blocks])
     faults = tuple(locate(stage, kind, tagged) for stage, kind in recipe.faults.items())
@@ -158,12 +163,12 @@ def generate(seed: int, number: int) -> Program:
 
 
 def locate(stage: str, kind: Kind, tagged: defaultdict[str, set[int]]) -> Fault:
-    lines = tagged["draw"] if kind.form == "seed" else tagged[f"{stage}-fault"] | tagged[stage]
+    lines = tagged[kind.draws] if kind.form == "seed" else tagged[f"{stage}-fault"] | tagged[stage]
     if "extension" in kind.causes:
         lines |= tagged[f"{stage}-boundary"]  # the documented place of a write that torch cannot see
     # What reaches torch only by way of a file, or never, may be called an outside input.
     causes = kind.causes + (OUTSIDE if kind.form in ("array", "words") else ())
-    spoiled = tagged["draw"] if kind.shares == TORCH else set()
+    spoiled = tagged[kind.draws] if kind.shares == TORCH else set()
     return Fault(kind.name, stage, frozenset(lines), frozenset(causes), frozenset(spoiled))
 
 
@@ -226,16 +231,23 @@ def seeds(recipe: Recipe) -> str:
     return "\n".join(line for generator, line in lines.items() if not unseeded[generator])
 
 
-def batches(recipe: Recipe) -> str:
-    size = 4 if recipe.place == "ranks" else 6
+def batches(recipe: Recipe, size: int, more_options: str = "") -> str:
     if recipe.workers is None:
         return f"batches = zip(rows.split({size}), targets.split({size}))"
     options = f"batch_size={size}, shuffle={recipe.shuffle}, num_workers={recipe.workers}"
     forked = ', multiprocessing_context="fork"' if recipe.workers else ""
-    return f"pairs = Pairs(rows, targets)\nbatches = torch.utils.data.DataLoader(pairs, {options}{forked})"
+    return (
+        f"pairs = Pairs(rows, targets)\nbatches = torch.utils.data.DataLoader(pairs, {options}{forked}{more_options})"
+    )
 
 
 def training(recipe: Recipe) -> list[str]:
+    definitions, slots = training_slots(recipe)
+    return [*definitions, fill(TRAIN, **slots)]
+
+
+def training_slots(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
+    """The definitions that training needs, and the code for each slot of its template."""
     second_class, second_model, loss = parts.MODELS[recipe.models]
     gradient = site(recipe, "backward", "grad")
     gradient_class, before, after = (when(gradient, text, site=gradient) for text in parts.GRADIENTS[recipe.gradient])
@@ -243,33 +255,33 @@ def training(recipe: Recipe) -> list[str]:
     timed, overwritten = "timing" in recipe.harmless, "overwritten-init" in recipe.harmless
     state = '"model": model.state_dict(), ' + '"critic": critic.state_dict(), ' * critic + '"step": step + 1'
     save = when(resumes, f'torch.save({{{state}{stamp(recipe)}}}, "checkpoint.pt")')
-    train = fill(
-        TRAIN,
-        start_clock=when(timed, "began = time.perf_counter()"),
-        early_model=when(overwritten, "model = Net()"),
-        seeds=seeds(recipe),
-        shard=when(ranks, "rows, targets = rows[dist.get_rank() :: 2], targets[dist.get_rank() :: 2]"),
-        batches=batches(recipe),
-        model="model.load_state_dict(Net().state_dict())" if overwritten else "model = Net()",
-        second_model=second_model,
-        optimizer=when(recipe.optimizer, "optimizer = torch.optim.SGD(parameters, lr=0.1)"),
-        warm_up=when("warm-up" in recipe.harmless, WARM_UP),
-        resume=when(resumes, RESUME, critic=when(critic, 'critic.load_state_dict(checkpoint["critic"])')),
-        loop="for step, (x, y) in enumerate(batches):" + "  #@draw" * (recipe.workers is not None),
-        skip=when(resumes, "if step < start:\n    continue"),
-        before_backward=before,
-        loss=loss,
-        after_backward=after,
-        reduce=when(ranks, "for parameter in parameters:\n    dist.all_reduce(parameter.grad)"),
-        update="optimizer.step()\noptimizer.zero_grad()" if recipe.optimizer else fill(UPDATE),
-        each_step=on_first_rank(recipe, save or when(recipe.prints_loss, "print(step, loss.item())")),
-        stop_clock=when(timed, 'print(f"trained in {time.perf_counter() - began:.6f} s", file=sys.stderr)'),
-        publish=on_first_rank(recipe, "publish(model.eval(), rows, targets)"),
-    )
-    return [fill(second_class), gradient_class, train]
+    slots = {
+        "start_clock": when(timed, "began = time.perf_counter()"),
+        "early_model": when(overwritten, "model = Net()"),
+        "seeds": seeds(recipe),
+        "shard": when(ranks, "rows, targets = rows[dist.get_rank() :: 2], targets[dist.get_rank() :: 2]"),
+        "batches": batches(recipe, 4 if ranks else 6),
+        "model": "model.load_state_dict(Net().state_dict())" if overwritten else "model = Net()",
+        "second_model": second_model,
+        "optimizer": when(recipe.optimizer, "optimizer = torch.optim.SGD(parameters, lr=0.1)"),
+        "warm_up": when("warm-up" in recipe.harmless, WARM_UP),
+        "resume": when(resumes, RESUME, critic=when(critic, 'critic.load_state_dict(checkpoint["critic"])')),
+        "loop": "for step, (x, y) in enumerate(batches):" + "  #@draw" * (recipe.workers is not None),
+        "skip": when(resumes, "if step < start:\n    continue"),
+        "before_backward": before,
+        "loss": loss,
+        "after_backward": after,
+        "reduce": when(ranks, "for parameter in parameters:\n    dist.all_reduce(parameter.grad)"),
+        "update": "optimizer.step()\noptimizer.zero_grad()" if recipe.optimizer else fill(UPDATE),
+        "each_step": on_first_rank(recipe, save or when(recipe.prints_loss, "print(step, loss.item())")),
+        "stop_clock": when(timed, 'print(f"trained in {time.perf_counter() - began:.6f} s", file=sys.stderr)'),
+        "publish": on_first_rank(recipe, "publish(model.eval(), rows, targets)"),
+    }
+    return [fill(second_class), gradient_class], slots
 
 
-def publishing(recipe: Recipe) -> list[str]:
+def publishing(recipe: Recipe, to_host: str = "") -> list[str]:
+    """`to_host` is the call that brings a parameter to where NumPy can read it."""
     metric = site(recipe, "metric", "errors")
     decoder, output = (fill(text, site=metric) for text in parts.OUTPUTS.get(recipe.output or "", ("", "")))
     final = site(recipe, "final", "bias")
@@ -277,16 +289,16 @@ def publishing(recipe: Recipe) -> list[str]:
         "def publish(model, rows, targets):\n    $final\n    $evaluate\n    $save",
         final=when(final, "bias = model.last.bias.detach()\n$site\nmodel.last.bias.data.copy_(bias)", site=final),
         evaluate=when(output, EVALUATE, predict=call(recipe, "predict", "outputs"), output=output),
-        save=saving(recipe, recipe.saver) if recipe.saver else "",
+        save=saving(recipe, recipe.saver, to_host) if recipe.saver else "",
     )
     return [decoder, publish]
 
 
-def saving(recipe: Recipe, saver: str) -> str:
+def saving(recipe: Recipe, saver: str, to_host: str) -> str:
     name, form, write = parts.SAVERS[saver]
     code = site(recipe, "saved", "bias")
     if form == "array":
-        value = fill("bias = model.last.bias.detach().numpy()\n$site", site=code)
+        value = fill(f"bias = model.last.bias.detach(){to_host}.numpy()\n$site", site=code)
     else:
         edit = when(code, "bias = final.last.bias.detach()\n$site\nfinal.last.bias = nn.Parameter(bias)", site=code)
         value = fill("final = copy.deepcopy(model)\n$edit", edit=edit)

@@ -37,9 +37,9 @@ STAGES = {
     "final": 2,
     "saved": 4,
     "metric": 3,
+    "batch": 4,
+    "captured": 10,
 }
-# These change control flow, and so are the likeliest to hide a second fault.
-KIND_WEIGHTS = {"set-ops": 2, "set-layers": 5}
 
 
 @dataclass
@@ -92,20 +92,42 @@ class Recipe:
             forms["metric"] = ("tensor",)
         return forms
 
+    def kinds(self, stage: str) -> list[Kind]:
+        """The kinds whose code can run in this stage, whatever their form."""
+        return list(KINDS)
+
+    def fitting(self, stage: str) -> list[Kind]:
+        forms = self.forms()[stage]
+        return [kind for kind in self.kinds(stage) if kind.form in forms and not self.spoils(kind.shares)]
+
+    def fires(self, stage: str, kind: Kind) -> bool:
+        # A DataLoader seeds these two generators in its workers.
+        return not (stage == "sample" and self.workers and kind.shares in (NUMPY, PYTHON))
+
+    def repeats(self, stage: str, kind: Kind) -> bool:
+        if kind.shares in (None, HASH_SEED):
+            return bool(kind.twin)
+        # A global generator is in the same state only after the seeding, outside pools, and before any skipped work.
+        return stage == "data" and self.pooled != "augment"
+
 
 def choose(seed: int, number: int) -> Recipe:
     dice = random.Random(f"{seed}:{number}")
     recipe = choose_parts(dice)
+    plant(dice, recipe)
+    return recipe
+
+
+def plant(dice: random.Random, recipe: Recipe) -> None:
     count = weighted(dice, FAULT_COUNTS)
     while len(recipe.faults) < count:
         stage = weighted(dice, {stage: STAGES[stage] for stage in recipe.forms() if stage not in recipe.faults})
-        if kinds := [kind for kind in fitting(recipe, stage) if fires(recipe, stage, kind)]:
-            recipe.faults[stage] = weighted(dice, {kind: KIND_WEIGHTS.get(kind.name, 1) for kind in kinds})
+        if kinds := [kind for kind in recipe.fitting(stage) if recipe.fires(stage, kind)]:
+            recipe.faults[stage] = weighted(dice, {kind: kind.weight for kind in kinds})
     for stage in recipe.forms():
-        kinds = [kind for kind in fitting(recipe, stage) if repeats(recipe, stage, kind)]
+        kinds = [kind for kind in recipe.fitting(stage) if recipe.repeats(stage, kind)]
         if kinds and stage not in recipe.faults and dice.random() < 0.25:
             recipe.twins[stage] = dice.choice(kinds)
-    return recipe
 
 
 def weighted(dice: random.Random, weights: dict[T, int]) -> T:
@@ -147,19 +169,3 @@ def choose_parts(dice: random.Random) -> Recipe:
             if fits.get(name, True) and dice.random() < (0.5 if name == "stamp" else 0.2)
         ],
     )
-
-
-def fitting(recipe: Recipe, stage: str) -> list[Kind]:
-    return [kind for kind in KINDS if kind.form in recipe.forms()[stage] and not recipe.spoils(kind.shares)]
-
-
-def fires(recipe: Recipe, stage: str, kind: Kind) -> bool:
-    # A DataLoader seeds these two generators in its workers.
-    return not (stage == "sample" and recipe.workers and kind.shares in (NUMPY, PYTHON))
-
-
-def repeats(recipe: Recipe, stage: str, kind: Kind) -> bool:
-    if kind.shares in (None, HASH_SEED):
-        return bool(kind.twin)
-    # A global generator is in the same state only after the seeding, outside pools, and before any skipped work.
-    return stage == "data" and recipe.pooled != "augment"

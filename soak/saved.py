@@ -50,7 +50,7 @@ def load(path: Path) -> object:
 
 def plain(value: object) -> object:
     if isinstance(value, torch.Tensor):
-        value = value.detach().numpy()
+        value = value.detach().cpu().numpy()
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, dict):

@@ -26,6 +26,7 @@ IMPORTS = {
     "torch": "import torch",
     "dist": "import torch.distributed as dist",
     "nn": "from torch import nn",
+    "checkpointing": "from torch.utils import checkpoint as checkpointing",
 }
 
 

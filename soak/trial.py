@@ -8,8 +8,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from soak.forking import forking
 from soak.judge import Error, Wrong, judge
-from soak.launch import launch, prepare
+from soak.launch import environment, launch, prepare
 from soak.program import FILE, Program
 from soak.truth import GeneratorError, confirm
 
@@ -28,11 +29,12 @@ class Outcome:
         return " | ".join([head, self.program.parts, *map(str, self.errors)])
 
 
-def audit(program: Program, scratch: Path, timeout: float) -> list[Error]:
+def audit(program: Program, scratch: Path, timeout: float, preload: bool) -> list[Error]:
     prepare(scratch, program)
     path = scratch / "report.json"
     command = [sys.executable, "-m", "detaudit", "script", "--runs", "2", "--json", str(path), FILE]
-    status = launch(command, scratch, timeout).status
+    env = environment(scratch, late=program.late)
+    status = launch(command, scratch, forking(program, env) if preload else env, timeout).status
     try:
         report = json.loads(path.read_text())
     except (FileNotFoundError, json.JSONDecodeError):
@@ -40,7 +42,7 @@ def audit(program: Program, scratch: Path, timeout: float) -> list[Error]:
     return judge(program.faults, status, report)
 
 
-def trial(program: Program, keep: Path | None = None, timeout: float = TIMEOUT) -> Outcome:
+def trial(program: Program, keep: Path | None = None, timeout: float = TIMEOUT, preload: bool = False) -> Outcome:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="soak-") as name:
         scratch = Path(name)
@@ -49,7 +51,7 @@ def trial(program: Program, keep: Path | None = None, timeout: float = TIMEOUT) 
         except GeneratorError as error:
             errors = [Error(Wrong.GENERATOR, str(error))]
         else:
-            errors = audit(program, scratch / "audit", timeout)
+            errors = audit(program, scratch / "audit", timeout, preload)
         outcome = Outcome(program, errors, time.monotonic() - began)
         if errors and keep:
             save(outcome, scratch, keep / str(program.number))

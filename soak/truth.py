@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from soak.launch import launch, prepare
+from soak.launch import environment, launch, prepare
 from soak.program import FILE, Program
 from soak.saved import contents
 
@@ -12,8 +12,8 @@ class GeneratorError(Exception):
     """The program is not what the generator meant it to be, so no audit of it can be judged."""
 
 
-def plain_run(scratch: Path, timeout: float, log: str = "run") -> dict[str, object]:
-    result = launch([sys.executable, FILE], scratch, timeout, log)
+def plain_run(scratch: Path, timeout: float, log: str = "run", *, late: bool = False) -> dict[str, object]:
+    result = launch([sys.executable, FILE], scratch, environment(scratch, late=late), timeout, log)
     if result.status is None:
         raise GeneratorError("a plain run timed out")
     if result.status or "Traceback" in result.err:  # a thread's exception leaves the status at 0
@@ -33,11 +33,12 @@ def differing(runs: list[dict[str, object]]) -> list[str]:
 def confirm(program: Program, scratch: Path, timeout: float) -> None:
     """Raises GeneratorError unless plain runs differ exactly if a fault was planted."""
 
-    def from_empty(name: str) -> dict[str, object]:
+    def from_empty(name: str, *, late: bool = False) -> dict[str, object]:
         prepare(scratch / name, program)
-        return plain_run(scratch / name, timeout)
+        return plain_run(scratch / name, timeout, late=late)
 
-    runs = [from_empty("plain1"), from_empty("plain2")]
+    # A missing wait shows only between a run whose queued work is done at once and one in which it is put off.
+    runs = [from_empty("plain1"), from_empty("plain2", late=True)]
     if program.cached:
         runs.append(plain_run(scratch / "plain2", timeout, "again"))
     if program.faults and not differing(runs):

@@ -11,10 +11,15 @@ import torch
 from preload import with_preload
 
 from soak import __main__ as command
-from soak import launch
+from soak import trial as trials
+from soak.__main__ import SERIES
+from soak.cuda import program as cuda_program
+from soak.cuda import recipe as cuda_recipe
+from soak.cuda.faults import DEVICE_KINDS
 from soak.faults import Fault
+from soak.forking import forking
 from soak.judge import Error, Wrong, judge
-from soak.launch import ROOT
+from soak.launch import ROOT, environment
 from soak.program import Program, generate
 from soak.recipe import choose
 from soak.saved import contents
@@ -26,6 +31,7 @@ PRELOAD = {10, 24, 9}  # 10 is clean, but does all its work in a new interpreter
 
 NOISE = Fault("numpy-private", "data", frozenset({10, 11}), frozenset({"random-state"}), spoiled=frozenset({30}))
 CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-input"}))
+ORDER = Fault("set-values", "final", frozenset({40}), frozenset({"hash-order"}))
 
 
 @pytest.mark.parametrize("number", FAULTS_IN_SLICE)
@@ -34,9 +40,8 @@ def test_the_audit_of_a_generated_program_is_right(number, monkeypatch):
     program = generate(0, number)
     assert len(program.faults) == FAULTS_IN_SLICE[number]
     if number in PRELOAD:  # the plain runs, which tell the truth, get new interpreters either way
-        plain = launch.environment
-        monkeypatch.setattr(launch, "environment", lambda scratch: with_preload(plain(scratch)))
-    outcome = trial(program)
+        monkeypatch.setattr(trials, "forking", lambda program, variables: with_preload(variables))
+    outcome = trial(program, preload=number in PRELOAD)
     assert not outcome.errors, f"{outcome}\n{program.listing()}"
 
 
@@ -72,15 +77,19 @@ def test_the_judge(faults, status, verdict, findings, expected):
     assert [error.kind for error in judge(faults, status, report)] == expected
 
 
-def test_a_seed_gives_the_same_programs_in_another_interpreter():
-    code = "from soak.program import generate\nfor n in range(60): print(generate(3, n).listing(), end='')"
+@pytest.mark.parametrize("generate", SERIES.values(), ids=list(SERIES))
+def test_a_seed_gives_the_same_programs_in_another_interpreter(generate):
+    code = f"from {generate.__module__} import generate\nfor n in range(60): print(generate(3, n).listing(), end='')"
     env = {**os.environ, "PYTHONHASHSEED": "random"}
     other = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True, check=True)
     assert other.stdout == "".join(generate(3, number).listing() for number in range(60))
     assert generate(3, 0).source != generate(4, 0).source
 
 
-def test_programs_compile_and_their_faults_can_be_told_apart():
+@pytest.mark.parametrize(
+    ("generate", "choose"), [(generate, choose), (cuda_program.generate, cuda_recipe.choose)], ids=["cpu", "cuda"]
+)
+def test_programs_compile_and_their_faults_can_be_told_apart(generate, choose):
     counts = Counter()
     for number in range(300):
         program = generate(0, number)
@@ -92,7 +101,27 @@ def test_programs_compile_and_their_faults_can_be_told_apart():
             assert not program.faults[0].lines & program.faults[1].lines
             first, second = choose(0, number).faults.values()
             assert first.shares is None or first.shares != second.shares
-    assert counts[0] > counts[1] > counts[2] > 30
+    assert counts[2] > 30 and min(counts[0], counts[1]) > counts[2]
+
+
+def test_the_first_hundred_cuda_programs_have_each_fault_of_the_device():
+    planted = {fault.kind for number in range(100) for fault in cuda_program.generate(0, number).faults}
+    assert planted >= {kind.name for kind in DEVICE_KINDS}
+
+
+def test_a_result_that_depends_on_late_work_confirms_a_fault(tmp_path):
+    source = "import os; print(os.environ['CUDASIM_LATE'])"
+    confirm(Program(0, "", source, (NOISE,), cached=False), tmp_path / "faulty", timeout=60)
+    with pytest.raises(GeneratorError, match="differ in stdout"):
+        confirm(Program(0, "", source, (), cached=False), tmp_path / "clean", timeout=60)
+
+
+@pytest.mark.parametrize(("faults", "held_only"), [((), []), ((NOISE,), [False]), ((NOISE, ORDER), [True])])
+def test_preloading_leaves_new_interpreters_where_the_hash_seed_matters(tmp_path, monkeypatch, faults, held_only):
+    asked = []
+    monkeypatch.setattr("soak.forking.with_preload", lambda _, **options: asked.append(options["held_only"]))
+    forking(Program(0, "", "", faults, cached=False), environment(tmp_path))
+    assert asked == held_only
 
 
 @pytest.mark.parametrize(
@@ -129,7 +158,7 @@ def test_a_wrong_case_is_kept(tmp_path):
 
 
 def test_one_wrong_answer_fails_the_command(monkeypatch, capsys):
-    def wrong_on_five(program, keep, timeout):
+    def wrong_on_five(program, keep, timeout, preload):
         return Outcome(program, [Error(Wrong.FALSE_PASS, "identical")] * (program.number == 5), 1.0)
 
     monkeypatch.setattr(command, "trial", wrong_on_five)

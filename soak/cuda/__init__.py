@@ -1,0 +1,1 @@
+"""The series of programs that run on a CUDA device."""
