@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 CUDA := .venv-cuda
 ZOO := .venv-zoo
 
-.PHONY: docs demo quick test test-long test-cuda lint matrix soak bench gpu-check zoo
+.PHONY: docs demo quick test test-long test-cuda lint matrix soak soak-cuda bench gpu-check zoo zoo-cuda
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -55,6 +55,10 @@ matrix: $(READY)
 soak: $(READY)
 	$(BIN)/python -m soak --programs 300 --seed 0 --jobs 2 --keep build/soak $(SOAK)
 
+soak-cuda: $(CUDA)/.ready
+	PATH="$(abspath $(CUDA))/bin:$$PATH" tests/cudasim/run \
+		python -m soak --device cuda --preload --programs 100 --seed 0 --jobs 2 --keep build/soak-cuda $(SOAK)
+
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/overhead.py --train resnet18 transformer
@@ -75,3 +79,7 @@ $(ZOO)/.ready: pyproject.toml zoo/requirements.txt
 
 zoo: $(ZOO)/.ready
 	OMP_NUM_THREADS=1 $(ZOO)/bin/pytest -q zoo
+
+# On a machine with two GPUs, `.venv-zoo/bin/pytest zoo/cuda` runs the same on those.
+zoo-cuda: $(ZOO)/.ready
+	PATH="$(abspath $(ZOO))/bin:$$PATH" CUDASIM_DEVICES=2 tests/cudasim/run pytest -q zoo/cuda

@@ -30,25 +30,29 @@ def scribbled(x):
     return out
 
 
-def spoiled(x, phase, cause):
-    if cause == "kernel":
-        return F.softshrink(x, 0) if phase == "forward" else F.hardshrink(x, 0)
-    return scribbled(x) if phase == "forward" else ScribbledGradient.apply(x)
-
-
 @dataclass(frozen=True)
 class Fault:
     layer: str
     phase: str
     cause: str  # `kernel`: an ATen kernel varies; `extension`: a write through a raw pointer
 
-    def plant(self, model, method="forward"):
+    causes = ("kernel", "extension")
+
+    def prepare(self):
         planted.keep_racy_kernels()
+
+    def spoil(self, x):
+        if self.cause == "kernel":
+            return F.softshrink(x, 0) if self.phase == "forward" else F.hardshrink(x, 0)
+        return scribbled(x) if self.phase == "forward" else ScribbledGradient.apply(x)
+
+    def plant(self, model, method="forward"):
+        self.prepare()
         layer = model.get_submodule(self.layer)
         sound = type(layer)
 
         def faulty(layer, *args, **kwargs):
-            return spoiled(getattr(super(subclass, layer), method)(*args, **kwargs), self.phase, self.cause)
+            return self.spoil(getattr(super(subclass, layer), method)(*args, **kwargs))
 
         # A subclass, unlike a patched instance, survives `deepcopy`.
         layer.__class__ = subclass = type(sound.__name__, (sound,), {method: faulty, "__module__": sound.__module__})
@@ -72,14 +76,14 @@ def candidates(case, model, inputs):
     return [name for name, fit in fits.items() if name and fit]
 
 
-def choose(name, case, phase):
+def choose(name, case, phase, kind=Fault):
     """A seeded random fault that is seen, without detaudit, to change the results of every run."""
     model, inputs = case.build()
     layers = candidates(case, model, inputs)
     random.Random(f"{SEED} {name} {phase}").shuffle(layers)
-    causes = random.Random(f"{SEED} {name}").sample(["kernel", "extension"], 2)
+    causes = random.Random(f"{SEED} {name}").sample(kind.causes, 2)
     for layer in layers:
-        fault = Fault(layer, phase, causes[phase == "backward"])
+        fault = kind(layer, phase, causes[phase == "backward"])
         if plain.distinct_results(case, fault.plant(copy.deepcopy(model), case.method), inputs, RUNS) == RUNS:
             return fault
     raise LookupError(f"no {phase} fault in any of {len(layers)} layers of {name} reaches a result")

@@ -35,6 +35,6 @@ def distinct_results(case, model, inputs, runs):
     for _ in range(runs):
         digest = hashlib.sha1()
         for tensor in results(case, *copy.deepcopy((model, inputs))):
-            digest.update(tensor.detach().contiguous().numpy())
+            digest.update(tensor.detach().cpu().contiguous().numpy())
         digests.add(digest.digest())
     return len(digests)
