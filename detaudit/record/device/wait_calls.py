@@ -2,8 +2,8 @@
 
 Torch can report every wait itself, through `torch.cuda._gpu_trace`. That trace also calls Python whenever memory is
 freed, which loses an exception that is on its way and can deadlock, and it cannot be switched off. So it is not used.
-The waits that torch makes in C++ are worked out instead: in `implied.py` for ops, in `engine.py` for backward passes,
-and in `collectives/waits.py`.
+The waits that torch makes in C++ are worked out instead: in `implied_waits.py` for ops, in `engine.py` for backward
+passes, and in `collectives/waits.py`.
 """
 
 import sys

@@ -5,7 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from detaudit.record import internals
-from detaudit.record.device.implied import noting_wait
+from detaudit.record.implied_waits import noting_wait
 from detaudit.record.internals import compiling
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import is_own_call, pass_on
