@@ -78,6 +78,8 @@ def _require_devices(item):
         pytest.skip(f"needs {count} CUDA devices")
     if SIMULATED and (marker := item.get_closest_marker("not_simulated")):
         pytest.skip(f"the simulated runtime lacks {marker.args[0]}")
+    if not SIMULATED and (marker := item.get_closest_marker("only_simulated")):
+        pytest.skip(f"needs the simulated runtime, to {marker.args[0]}")
 
 
 @functools.cache
@@ -92,7 +94,6 @@ def _has(name):
 
         return not INSIDE.missing()
     owner, attribute = {
-        "accelerator": (torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
         "fp32_precision": (torch.backends.cudnn, "conv"),
         "state for each backward pass": (torch._C, "_remove_obj_from_tls"),
         "TorchScript": (torch.jit, "script"),

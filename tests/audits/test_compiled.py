@@ -8,7 +8,6 @@ import json
 
 import pytest
 from device_programs import plain, program
-from simulation import SIMULATED
 from support import detaudit, line_with, write
 
 from detaudit.terms import GRAPH
@@ -204,9 +203,8 @@ ON_DEVICE = """
     def related(report):
         return [each.frame.line for finding in report.findings for each in finding.related]
 
+    # In this mode Inductor raises if anything but the graph has allocated in its pool of memory.
     overhead = {"mode": "reduce-overhead"}
-    torch.compile(squashed, **overhead)(x)
-    torch.compiler.reset()
     audit("replayed", thrice(torch.compile(squashed, **overhead), x), lambda report: report.remarks)
     audit("replayed, racy", thrice(torch.compile(pooled, **overhead), x, ids), lambda report: report.remarks)
     audit("captured", captured(torch.compile(squashed), x))
@@ -215,17 +213,15 @@ ON_DEVICE = """
     for way in (prefetched, offloaded):
         audit(way.__name__, way(torch.compile(squashed), waits=True))
         audit(f"{way.__name__}, racy", way(torch.compile(squashed), waits=False), related)
-    print(json.dumps({"device calls": inductor_support.device_calls}))
 """
 
 
 @pytest.mark.long
 @pytest.mark.gpu
 @pytest.mark.late
-@pytest.mark.not_simulated("Triton's compiled kernels")
 def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_path):
     path = program(tmp_path, TELL + ON_DEVICE)
-    answers = told(plain(path, preloaded=False))
+    answers = told(plain(path, dynamo=True))
     assert answers["replayed"] == ["identical", [], []]
     assert answers["captured"] == answers["prefetched"] == answers["offloaded"] == ["identical", []]
 
@@ -238,7 +234,3 @@ def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_
     compiled, filled, used = (line_with(path, text) for text in ("def squashed", "batch.copy_", "y + 1"))
     for name, op, line, writer in (("prefetched", GRAPH, compiled, filled), ("offloaded", "aten.add", used, compiled)):
         assert answers[f"{name}, racy"] == ["diverged", [["stream-race", op, None, "forward", line, True]], [writer]]
-
-    if SIMULATED:  # where Inductor checks its own memory pool
-        unrecorded, recorded, *_ = answers["device calls"]
-        assert recorded == unrecorded

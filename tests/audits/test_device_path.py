@@ -1,86 +1,89 @@
-"""The accelerator path, on a device written in Python: backward has its own thread, and syncs are counted."""
+"""Audits of models on CUDA, where backward has its own thread and each wait of the host costs time."""
 
-import json
-import subprocess
-import sys
+import threading
 
+import planted
 import pytest
-from support import environment, write
+import simulation
+import torch
+from support import brief, line_with
+from torch import nn
 
-pytestmark = pytest.mark.needs("accelerator")
+import detaudit
+from detaudit.trace.plan import Depth, Plan, Run
+from detaudit.workloads.child.worker import record
 
-PROGRAM = """
-    import json, tempfile, threading
-    import accelerator, detaudit
-    from detaudit.trace.plan import Depth, Plan, Run
-    from detaudit.workloads.child.worker import record
-    device = accelerator.install()
-    planted.keep_racy_kernels()
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
+
+
+@pytest.fixture
+def x(racy_kernels):
     torch.manual_seed(0)
-    x = torch.randn(16, 32).to(device)
-    facts = {}
-
-    def audit(name, *layers, **options):
-        report = detaudit.run(nn.Sequential(*layers), x, runs=2, **options)
-        findings = sorted([f.module, f.phase, f.cause, f.line] for f in report.findings)
-        rows = [[row.module, row.phase] for row in report.layers if row.status == "origin"]
-        facts[name] = [report.verdict, findings, rows, report.explained, report.environment["device"]]
-
-    def linear():
-        return nn.Linear(32, 32).to(device)
-
-    audit("clean", linear(), nn.Dropout(), nn.ReLU(inplace=True), linear(), depth="ops")
-    audit("clean steps", linear(), nn.Dropout(), linear(), depth="steps", loop="train", steps=6)
-    audit("zoomed", linear(), planted.BackwardKernel(), linear(), depth="steps")
-    audit("backward", linear(), planted.BackwardKernel(), linear())
-    audit("two devices", linear(), planted.Call(torch.Tensor.cpu), planted.BackwardKernel(), nn.Linear(32, 4))
-    audit("generator", linear(), planted.Call(lambda x: (torch.seed(), x + torch.rand_like(x))[1]))
-    facts["threads"] = len(accelerator.counts.threads)
-
-    for depth in Depth:
-        for steps in (1, 6):
-            model = nn.Sequential(linear(), nn.Tanh(), linear())
-            def work(recorder):
-                recorder.watch(model, (), {})
-                for _ in range(steps):
-                    model(x).square().mean().backward()
-            before = accelerator.counts.syncs
-            with tempfile.TemporaryDirectory() as folder:
-                record(Run(plan=Plan(depth=depth), folder=folder, store=folder), work)
-            facts[f"syncs {depth} {steps}"] = accelerator.counts.syncs - before
-    print(json.dumps(facts))
-"""
+    return torch.randn(16, 32).cuda()
 
 
-@pytest.fixture(scope="module")
-def facts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("device")
-    variables = environment(folder, CUDA_VISIBLE_DEVICES="")
-    done = subprocess.run([sys.executable, write(folder, PROGRAM)], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def linear():
+    return nn.Linear(32, 32).cuda()
 
 
-@pytest.mark.parametrize("name", ["clean", "clean steps"])
-def test_a_clean_model_passes_on_the_device(facts, name):
-    assert facts[name] == ["identical", [], [], False, "toy:0"]
+def origins(report):
+    return [(row.module, row.phase) for row in report.layers if row.status == "origin"]
 
 
-@pytest.mark.parametrize(("name", "module"), [("backward", "1"), ("zoomed", "1"), ("two devices", "2")])
-def test_a_backward_fault_keeps_its_module_and_line_on_the_device_thread(facts, name, module):
-    import planted
-    from support import line_with
+@pytest.mark.parametrize(
+    "options", [{"depth": "ops"}, {"depth": "steps", "loop": "train", "steps": 6}], ids=["ops", "steps"]
+)
+def test_a_clean_model_passes_on_the_device(x, options):
+    model = nn.Sequential(linear(), nn.Dropout(), nn.ReLU(inplace=True), linear())
+    report = detaudit.run(model, x, runs=2, **options)
+    assert (report.verdict, report.environment["device"]) == ("identical", "cuda:0"), report
+    assert not (report.findings or origins(report) or report.explained)
 
+
+def assert_backward_kernel(report, module):
     line = line_with(planted.BackwardKernel, "hardshrink")
-    assert facts[name][:4] == ["diverged", [[module, "backward", "kernel", line]], [[module, "backward"]], True]
-    assert facts["threads"] > 1
+    assert brief(report, "module", "phase", "cause", "line") == [(module, "backward", "kernel", line)], report
+    assert (report.verdict, origins(report), report.explained) == ("diverged", [(module, "backward")], True)
 
 
-def test_the_devices_own_generator_is_followed(facts):
-    assert [finding[:3] for finding in facts["generator"][1]] == [["1", "forward", "random-state"]]
-    assert facts["generator"][3]
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_a_backward_fault_keeps_its_module_and_line_on_the_device_thread(x, depth):
+    model = nn.Sequential(linear(), planted.BackwardKernel(), linear())
+    assert_backward_kernel(detaudit.run(model, x, runs=2, depth=depth), "1")
+
+    threads, output = [], model(x)
+    output.register_hook(lambda _: threads.append(threading.get_ident()))
+    output.sum().backward()
+    assert threads and threads != [threading.get_ident()]
 
 
-@pytest.mark.parametrize("depth", ["steps", "layers", "ops"])
-def test_synchronisations_do_not_grow_with_the_ops(facts, depth):
-    assert 1 <= facts[f"syncs {depth} 6"] == facts[f"syncs {depth} 1"] <= 3
+def test_a_backward_fault_on_the_host_keeps_its_module_and_line_behind_a_layer_on_the_device(x):
+    model = nn.Sequential(linear(), planted.Call(torch.Tensor.cpu), planted.BackwardKernel(), nn.Linear(32, 4))
+    assert_backward_kernel(detaudit.run(model, x, runs=2), "2")
+
+
+def test_the_devices_own_generator_is_followed(x):
+    def unseeded_noise(x):
+        torch.seed()
+        return x + torch.rand_like(x)
+
+    report = detaudit.run(nn.Sequential(linear(), planted.Call(unseeded_noise)), x, runs=2)
+    assert brief(report, "module", "phase", "cause") == [("1", "forward", "random-state")] and report.explained, report
+
+
+@pytest.mark.only_simulated("count waits")
+@pytest.mark.parametrize("depth", list(Depth))
+def test_synchronisations_do_not_grow_with_the_ops(x, tmp_path_factory, depth):
+    def waits_in(steps):
+        def work(recorder):
+            recorder.watch(model, (), {})
+            for _ in range(steps):
+                model(x).square().mean().backward()
+
+        model, folder = nn.Sequential(linear(), nn.Tanh(), linear()), str(tmp_path_factory.mktemp("run"))
+        before = simulation.waits()
+        record(Run(plan=Plan(depth=depth), folder=folder, store=folder), work)
+        return simulation.waits() - before
+
+    kernel_checks = 2  # Each of the two hash kernels is tried as the run starts.
+    assert 1 <= waits_in(6) == waits_in(1) <= 3 + kernel_checks

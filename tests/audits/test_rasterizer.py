@@ -56,6 +56,7 @@ def test_the_gpus_kernel_gathers_the_same_faces_in_tritons_interpreter(example, 
 
 
 @pytest.mark.gpu
+@pytest.mark.not_simulated("Triton's compiled kernels")
 def test_the_race_is_caught_on_cuda_and_the_sort_is_the_fix(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = load("rasterizer")

@@ -39,9 +39,20 @@ def test_a_recording_of_format_1_compares_with_a_new_one(tmp_path):
     assert [(finding.cause, finding.line) for finding in other.findings] == [("random-state", 5)]
 
 
-@pytest.mark.needs("accelerator")
+# The stored program gets its device and `torch.toy` from a module of this name.
+ACCELERATOR = """
+import torch
+
+def install():
+    torch.toy = torch.cuda
+    return torch.device("cuda")
+"""
+
+
+@pytest.mark.gpu
 def test_a_recording_that_has_a_graphs_capture_compares_with_one_that_has_its_replays(tmp_path):
     shutil.copy(FORMATS / "recording-1/graph.py", tmp_path / "train.py")
+    (tmp_path / "accelerator.py").write_text(ACCELERATOR)
     for last in "34":
         assert detaudit(tmp_path, "record", "-o", last, "train.py", last, preloaded=True, dynamo=True).status == 0
     same, other = (diff(FORMATS / "recording-1/graph", tmp_path / last) for last in "34")

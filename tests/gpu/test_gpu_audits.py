@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planted import Call
+from simulation import SIMULATED
 from support import ROOT, brief, detaudit, line_with, write
 from torch import nn
 
@@ -34,7 +35,7 @@ def steady_convolutions():
 
 
 def test_bilinear_upsample_is_caught_under_attack_and_nearest_is_clean(tmp_path):
-    answer = detaudit(tmp_path, "run", "--config", ROOT / "configs/upsample_attack.yaml", "--fix")
+    answer = detaudit(tmp_path, "run", "--config", ROOT / "configs/upsample_attack.yaml", "--fix", preloaded=True)
     bilinear, nearest, fixed = answer.report["audits"]
     (finding,) = bilinear["findings"]
     assert (finding["op"], finding["phase"]) == ("aten.upsample_bilinear2d_backward", "backward"), answer
@@ -53,7 +54,7 @@ def test_bilinear_upsample_is_caught_under_attack_and_nearest_is_clean(tmp_path)
     ],
 )
 def test_examples(tmp_path, spec, verdict, modules):
-    answer = detaudit(tmp_path, "run", "--config", ROOT / f"configs/{spec}.yaml")
+    answer = detaudit(tmp_path, "run", "--config", ROOT / f"configs/{spec}.yaml", preloaded=True)
     assert answer.report["verdict"] == verdict, answer
     assert modules is None or {module for (module,) in answer.brief("module")} == modules, answer
     assert answer.report["explained"] == (verdict != "identical"), answer
@@ -75,7 +76,7 @@ def test_index_add_is_caught_and_its_repro_stands_alone(tmp_path):
         def get_inputs():
             return [torch.randn(100_000, 64), torch.randint(16, (100_000,))]
     """
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--device", "cuda", "--repro", "repro")
+    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--device", "cuda", "--repro", "repro", preloaded=True)
     assert answer.brief("op", "phase", "cause") == [("aten.index_add_", "forward", "kernel")], answer
     done = subprocess.run([sys.executable, tmp_path / answer.findings[0]["repro"]], capture_output=True, text=True)
     assert done.returncode == 1 and "distinct results" in done.stdout, done.stderr
@@ -84,7 +85,8 @@ def test_index_add_is_caught_and_its_repro_stands_alone(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_backward_is_caught(dtype):
     model = around(lambda x: F.scaled_dot_product_attention(x, x, x))
-    report = api.run(model, randn(1, 4, 4096, 64, dtype=dtype), fix=True)
+    length = 256 if SIMULATED else 4096  # A GPU needs that many keys to race, and a CPU takes minutes for them.
+    report = api.run(model, randn(1, 4, length, 64, dtype=dtype), fix=True)
     ((module, phase, op),) = brief(report, "module", "phase", "op")
     assert (module, phase) == ("1", "backward") and "attention_backward" in op, report
     assert report.explained and report.fix_trial.verified, report
@@ -108,7 +110,9 @@ def test_cudnn_benchmarking_is_never_blamed_on_anything_but_convolutions(tmp_pat
 
 
 @pytest.mark.parametrize("depth", ["auto", "steps", "ops"])
-@pytest.mark.parametrize("name", ["conv", "recurrent", "transformer"])
+@pytest.mark.parametrize(
+    "name", ["conv", pytest.param("recurrent", marks=pytest.mark.not_simulated("cuDNN's RNNs")), "transformer"]
+)
 def test_no_false_alarm_from_workspaces_or_device_generators(name, depth):
     conv = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(0.3), nn.MaxPool2d(2)
     model, shape = {
@@ -136,6 +140,7 @@ def test_a_model_that_spans_the_cpu_and_the_gpu(racy_kernels):
     ]
 
 
+@pytest.mark.not_simulated("Triton's compiled kernels")
 def test_a_triton_kernel_is_blamed_at_its_module(tmp_path):
     model = """
         import triton, triton.language as tl
@@ -154,6 +159,7 @@ def test_a_triton_kernel_is_blamed_at_its_module(tmp_path):
     assert answer.brief("module", "cause") == [("1", "extension")] and answer.report["explained"], answer
 
 
+@pytest.mark.not_simulated("Triton's compiled kernels")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_lookup_is_named_at_its_line_and_stays_compiled(tmp_path, mode):
     model = f"""
@@ -178,7 +184,7 @@ def test_a_script_with_an_unseeded_device_generator(tmp_path):
         model = nn.Linear(16, 16).cuda()
         print(model(torch.randn(8, 16, device="cuda")).sum().item())
     """
-    answer = detaudit(tmp_path, "script", "--runs", "2", write(tmp_path, script))
+    answer = detaudit(tmp_path, "script", "--runs", "2", write(tmp_path, script), preloaded=True)
     assert answer.brief("cause", "op") == [("random-state", "aten.randn")] and answer.report["explained"], answer
 
 
@@ -229,6 +235,15 @@ def test_a_recorded_step_never_waits_for_the_device(tmp_path, depth):
     record(Run(plan=Plan(depth=depth), folder=str(tmp_path), store=str(tmp_path)), work)
 
 
+def test_portable_recordings_of_exact_ops_are_the_same_on_either_device(tmp_path):
+    path = write(tmp_path, "print((torch.arange(8.0).to(sys.argv[1]) * int(sys.argv[2])).cpu().tolist())")
+    for name, words in {"host": ("cpu", 2), "same": ("cuda", 2), "other": ("cuda", 3)}.items():
+        assert detaudit(tmp_path, "record", "--portable", "-o", name, path, *words, preloaded=True).status == 0
+    assert detaudit(tmp_path, "diff", "host", "same").status == 0
+    assert detaudit(tmp_path, "diff", "host", "other").brief("op") == [("aten.mul",)]
+
+
+@pytest.mark.not_simulated("a GPU's own rounding")
 def test_portable_recordings_compare_a_cpu_with_a_gpu(tmp_path):
     script = """
         torch.manual_seed(0)

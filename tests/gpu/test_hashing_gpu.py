@@ -68,6 +68,7 @@ def test_the_wide_kernel_passes_its_start_up_check():
     assert Hasher(CUDA, pytest.fail)._launcher._wide
 
 
+@pytest.mark.not_simulated("the compiled hash kernel, whose offsets this is about")
 def test_offsets_beyond_32_bits():
     size = 2**32 + 2**20 + 3
     if torch.cuda.mem_get_info()[0] < size + 2**30:

@@ -7,32 +7,32 @@ import os
 from unittest import mock
 
 import numpy as np
+import simulation
 import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
 RACY = 7  # atomic adds vary if their target's size is a multiple of this
 _TAG = 1024.0  # added by generated Triton code, so that the interpreter knows which values to move
-device_calls = []  # how many the test accelerator got during each of Inductor's warm-ups and captures
 
 
 @functools.cache
 def use(backend):
     """Have torch.compile generate code with the fault planted.
 
-    `cpp` runs on the CPU, `triton` in Triton's interpreter, `toy` on the test accelerator, and `cuda` on a GPU.
+    `cpp` runs on the CPU, `triton` in Triton's interpreter, and `cuda` on a GPU or the simulated runtime.
     """
     config.compile_threads = 1
-    if backend == "cuda":
+    if backend == "cuda" and simulation.SIMULATED:
+        _interpret_on_streams()
+        _plant_in_interpreter()
+    elif backend == "cuda":
         _plant_in_cuda()
     elif backend == "triton":
         _interpret_triton()
         _plant_in_interpreter()
     else:
         _plant_in_cpp()
-    if backend == "toy":
-        _launch_on_toy()
-        _capture_on_toy()
 
 
 def _alter_atomic_adds(kind, altered):
@@ -65,7 +65,6 @@ def _interpret_triton():
     import triton
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import interpreter
 
     class Driver:
         get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
@@ -75,7 +74,13 @@ def _interpret_triton():
     triton_helpers.set_driver_to_cpu = lambda: None
     triton_heuristics.CachingAutotuner.precompile = lambda *args, **kwargs: None
     config.cpu_backend = "triton"
-    # As on a GPU, a kernel writes through pointers, and not to copies that ops bring back.
+    _pass_pointers()
+
+
+def _pass_pointers():
+    """As on a GPU, have a kernel write through pointers, and not to copies that ops bring back."""
+    from triton.runtime import interpreter
+
     interpreter.GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None
 
@@ -127,42 +132,44 @@ def tuning_reductions():
         yield
 
 
-def _launch_on_toy():
-    """Generate C++ for the test accelerator, and queue each call of a kernel there."""
-    import accelerator
-    from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.codegen import common, cpp, cpu_device_op_overrides, wrapper
+class _Pointer:
+    """A kernel's argument, as Triton's interpreter takes it. Like a real pointer, it keeps no memory alive."""
 
-    class Wrapper(wrapper.PythonWrapperCodegen):
-        @staticmethod
-        def create(*args, **kwargs):
-            return Wrapper()
+    def __init__(self, tensor):
+        self.dtype = tensor.dtype
+        self._address = simulation.on_host(torch._C.TensorBase.data_ptr(tensor))
 
-        def _generate_kernel_call_helper(self, *args, **kwargs):
-            super()._generate_kernel_call_helper(*args, **kwargs | {"device": torch.device("cpu")})
-
-    common.register_backend_for_device("toy", cpp.CppScheduling, Wrapper)
-    common.register_device_op_overrides("toy", cpu_device_op_overrides.CpuDeviceOpOverrides())
-    build = AsyncCompile.cpp_pybinding
-    AsyncCompile.cpp_pybinding = lambda *args: functools.partial(accelerator.launch, build(*args))
+    def data_ptr(self):
+        return self._address
 
 
-def _capture_on_toy():
-    """Have `reduce-overhead` use Inductor's plain warm-up and capture. Its trees of graphs need CUDA's allocator."""
-    from accelerator import queues
-    from torch._inductor import compile_fx, cudagraph_utils, output_code
+def _interpret_on_streams():
+    """The simulated runtime cannot run a compiled kernel, so each launch queues the same source for the interpreter."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    config.triton.cudagraph_trees = config.graph_partition = False
-    cudagraph_utils.check_lowering_disable_cudagraph = lambda *args, **kwargs: None
-    output_code._get_runtime_cudagraph_fail_reason = lambda graph: None  # from torch 2.16, it asks for CUDA
-    names = ("synchronize", "Stream", "current_stream", "stream", "CUDAGraph", "graph")
-    capture = compile_fx.cudagraphify_impl
+    def launch(tuner, *args, stream, **kwargs):
+        choice = tuner.compile_results[0].config
+        args, grid = tuner._interpret_args_grid(args, choice)
+        args = [_Pointer(each) if isinstance(each, torch.Tensor) else each for each in args]
+        simulation.queue(stream, lambda: _interpret(tuner.fn, grid, *args, **kwargs, **choice.kwargs))
 
-    @mock.patch.multiple(torch.cuda, **{name: getattr(torch.toy, name) for name in names})
-    def counted(*args, **kwargs):
-        with mock.patch.object(queues, "refuse_in_bad_fork") as called:  # by each op, allocation and wait
-            replay = capture(*args, **kwargs)
-        device_calls.append(called.call_count)
-        return replay
+    config.force_disable_caches = True  # A kernel from Inductor's caches comes without its function.
+    _pass_pointers()
+    CachingAutotuner.run = launch
 
-    compile_fx.cudagraphify_impl = counted
+
+def _interpret(kernel, grid, *args, **kwargs):
+    """Run a function that Triton has compiled, and leave Triton able to compile the next."""
+    from triton.runtime import JITFunction, interpreter
+
+    patch_language = interpreter._patch_lang
+
+    def call(function, *args, **kwargs):
+        scope = patch_language(function.fn)
+        try:
+            return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        finally:
+            scope.restore()
+
+    with mock.patch.object(JITFunction, "__call__", call):
+        interpreter.InterpretedFunction(kernel.fn)[grid](*args, **kwargs)

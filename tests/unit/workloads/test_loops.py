@@ -301,7 +301,15 @@ def test_the_factorization_example_descends_in_its_own_step(isolated):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["graph_net", "grid_sampler", "rasterizer", "upsample_attack"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "graph_net",
+        "grid_sampler",
+        pytest.param("rasterizer", marks=pytest.mark.not_simulated("Triton's compiled kernels")),
+        "upsample_attack",
+    ],
+)
 def test_the_examples_run_under_their_specs(isolated, name, device):
     for spec in load_specs(ROOT / f"configs/{name}.yaml", {"device": device, "steps": 1}):
         (output,) = run_spec(spec).outputs

@@ -1,8 +1,5 @@
 """When a device's op has its inputs hashed with its outputs. Each case has a write that no dispatcher sees."""
 
-import json
-import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import contextmanager
@@ -11,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import environment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detaudit.record import internals
@@ -21,13 +17,17 @@ from detaudit.trace.plan import Depth, Plan, Run
 from detaudit.trace.reader import open_run
 from detaudit.workloads.child.worker import record
 
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
 aten = torch.ops.aten
 
 
 def write_unseen(tensor):
-    import accelerator
-
-    accelerator.launch(lambda memory: memory.add_(1), tensor)
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        tensor.add_(1)
 
 
 class WritesInside(TorchDispatchMode):
@@ -82,11 +82,11 @@ def beside_a_thread(x):
 
 
 def beside_a_stream(x):
-    side = torch.toy.Stream()
-    side.wait_stream(torch.toy.current_stream())
-    with torch.toy.stream(side):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
         between_ops(x)
-    torch.toy.synchronize()
+    torch.cuda.synchronize()
 
 
 def in_another_mode(x):
@@ -114,9 +114,9 @@ CASES = {
 }
 
 
-def recorded(case, device):
+def recorded(case):
     """The events, less the names of storages, and how often the hasher was called."""
-    x = torch.arange(6.0).view(3, 2).to(device)
+    x = torch.arange(6.0).view(3, 2).cuda()
     submit = mock.patch.object(Hasher, "submit_many", autospec=True, side_effect=Hasher.submit_many)
     with tempfile.TemporaryDirectory() as folder, submit as calls:
         record(Run(plan=Plan(depth=Depth.OPS), number=1, folder=folder, store=folder), lambda _: case(x))
@@ -128,43 +128,16 @@ def recorded(case, device):
     return events, calls.call_count
 
 
-def observe():
-    import accelerator
-
-    seen = {}
-    for late in (False, True):
-        device = accelerator.install(late=late)
-        for case in CASES:
-            events, launches = recorded(case, device)
-            with mock.patch.object(Ops, "_inputs_will_stay", return_value=False):
-                apart, launches_apart = recorded(case, device)
-            seen[f"{case.__name__} {late}"] = {"events": events, "apart": apart, "saved": launches_apart - launches}
-    return seen
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    variables = environment(tmp_path_factory.mktemp("launches"), CUDA_VISIBLE_DEVICES="")
-    done = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-@pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.needs("accelerator")
-def test_the_trace_is_as_if_inputs_were_hashed_first(seen, case, late):
-    found = seen[f"{case.__name__} {late}"]
-    assert found["events"] and found["events"] == found["apart"]
-    assert found["saved"] == CASES[case]
+def test_the_trace_is_as_if_inputs_were_hashed_first(case):
+    events, launches = recorded(case)
+    with mock.patch.object(Ops, "_inputs_will_stay", return_value=False):
+        events_apart, launches_apart = recorded(case)
+    assert events and events == events_apart
+    assert launches_apart - launches == CASES[case]
 
 
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.needs("accelerator")
-def test_a_write_right_after_an_op_shows_at_the_next_use(seen, late):
-    (_, (x,), (y,)), (_, (x_again, y_again), _) = seen[f"between_ops {late}"]["events"]
+def test_a_write_right_after_an_op_shows_at_the_next_use():
+    events, _ = recorded(between_ops)
+    (_, (x,), (y,)), (_, (x_again, y_again), _) = events
     assert x != x_again and y != y_again
-
-
-if __name__ == "__main__":
-    print(json.dumps(observe()))

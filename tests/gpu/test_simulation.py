@@ -1,0 +1,58 @@
+"""What other tests rely on in the simulated runtime. Those that are not marked otherwise must hold on a GPU too."""
+
+import pytest
+import simulation
+import torch
+import torch.nn.functional as F
+from device_programs import plain, program
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+pytestmark = [pytest.mark.gpu, pytest.mark.late]
+
+
+@pytest.mark.only_simulated("count waits")
+def test_each_read_counts_as_a_wait_and_nothing_else_does():
+    def waits_in(action):
+        x = torch.arange(6.0, device="cuda")
+        before = simulation.waits()
+        action(x)
+        return simulation.waits() - before
+
+    reads = torch.Tensor.cpu, torch.Tensor.tolist, lambda x: x[0].item(), torch.nonzero, lambda x: x.equal(x + 1)
+    assert [waits_in(read) for read in reads] == [1] * len(reads)
+    assert waits_in(torch.exp) == waits_in(lambda x: x.to("cpu", non_blocking=True)) == 0
+
+
+@pytest.mark.only_simulated("decide when work runs")
+def test_late_work_runs_only_once_something_waits_for_it(tmp_path):
+    text = """
+    host = torch.zeros(1).pin_memory()
+    host.copy_(torch.ones(1, device=device), non_blocking=True)
+    print(host.item())
+    gpu.synchronize()
+    print(host.item())
+    """
+    path = program(tmp_path, text)
+    assert plain(path, late=False).split() == ["1.0", "1.0"]
+    assert plain(path, late=True).split() == ["0.0", "1.0"]
+
+
+@pytest.mark.parametrize("backend", ["EFFICIENT_ATTENTION", "FLASH_ATTENTION", "CUDNN_ATTENTION"])
+def test_attention_drops_the_same_weights_forward_and_backward(backend):
+    """With equal scores and the identity for values, the output is the mask, and so is the values' gradient."""
+    identity = torch.eye(64, device="cuda", dtype=torch.float16).expand(1, 1, 64, 64)
+    zeros = torch.zeros_like(identity)
+
+    def mask():
+        values = identity.clone().requires_grad_()
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            output = F.scaled_dot_product_attention(zeros, zeros, values, dropout_p=0.5)
+        output.backward(identity)
+        assert (values.grad.mT > 0).equal(output > 0)
+        return output > 0
+
+    torch.manual_seed(0)
+    first, second = mask(), mask()
+    torch.manual_seed(0)
+    assert first.equal(mask()) and not first.equal(second)
+    assert 0.4 < first.float().mean() < 0.6
