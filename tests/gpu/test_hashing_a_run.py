@@ -12,6 +12,7 @@ from detaudit.record.values.hashing.device import BATCH, Hasher
 
 pytestmark = [pytest.mark.gpu, pytest.mark.late]
 CUDA = torch.device("cuda")
+WAITS_OF_A_FETCH = 2  # One is for the stream, and one for the copy to the host.
 
 
 class Net(nn.Module):
@@ -74,22 +75,22 @@ def test_hashing_leaves_the_run_as_it_was_and_is_fetched_at_once(mode):
 
 
 @pytest.mark.only_simulated("count waits")
-def test_hashing_every_op_of_a_training_run_synchronises_once(mode):
+def test_hashing_every_op_of_a_training_run_waits_only_to_fetch(mode):
     train()  # A first run also sets up libraries.
     with mode:
         while_hashing = waits_in(train)
     assert while_hashing == waits_in(train)  # The run's own copies to the device wait too.
-    assert waits_in(lambda: [pending.value() for pending in mode.pending]) == 1
+    assert waits_in(lambda: [pending.value() for pending in mode.pending]) == WAITS_OF_A_FETCH
 
 
 @pytest.mark.only_simulated("count waits")
-def test_two_buffers_of_one_stream_are_read_with_one_wait(mode):
+def test_two_buffers_of_one_stream_are_read_in_one_fetch(mode):
     hasher, x = mode.hasher, torch.arange(6.0, device=CUDA)
     early = hasher.submit(x)
     early.batch.used = BATCH  # It is as if that many had been submitted.
     late = hasher.submit(x)
     assert late.batch is not early.batch
-    assert waits_in(lambda: (late.value(), early.value())) == 1
+    assert waits_in(lambda: (late.value(), early.value())) == WAITS_OF_A_FETCH
 
 
 def test_hashes_equal_those_on_the_cpu(mode):

@@ -56,3 +56,24 @@ def test_attention_drops_the_same_weights_forward_and_backward(backend):
     torch.manual_seed(0)
     assert first.equal(mask()) and not first.equal(second)
     assert 0.4 < first.float().mean() < 0.6
+
+
+def inverse_with_gradient(x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(torch.linalg.inv(x).sum(), x)[0]
+
+
+ROUTES = {
+    "an index on the host": lambda x: x[torch.tensor([2, 0, 0])],
+    "a kernel that is compiled at its first use": lambda x: x.prod(0),
+    "a solver": torch.linalg.inv,
+    "a solver for batches": lambda x: torch.linalg.inv(x.expand(32, 3, 3)),
+    "a solver in backward": inverse_with_gradient,
+    "a Fourier transform": torch.fft.rfft,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_each_route_to_a_kernel_gives_the_values_of_the_cpu(route):
+    x = torch.tensor([[3.0, 1, 0.5], [1, 4, 2], [0.25, 2, 5]])
+    torch.testing.assert_close(ROUTES[route](x.cuda()).cpu(), ROUTES[route](x))
