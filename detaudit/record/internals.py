@@ -160,7 +160,11 @@ def capturing() -> bool:
 
 def is_pinned(tensor: torch.Tensor) -> bool:
     with _C.DisableTorchFunction(), modes_off():
-        return tensor.is_cpu and tensor.layout is torch.strided and tensor.is_pinned()
+        try:
+            return tensor.is_cpu and tensor.layout is torch.strided and tensor.is_pinned()
+        except RuntimeError:
+            # CUDA answers nothing in the fork of a process that has used it, so no copy there uses pinned memory.
+            return False
 
 
 def keep_for_good(thing: object) -> None:
