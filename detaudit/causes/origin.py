@@ -60,6 +60,7 @@ class Origin:
     first_draw: Site | None = None  # of a generator, since it was last seeded
     race: MissingWait | None = None
     adopted: bool = False  # in memory that Python handed to torch here, and not another process
+    overwritten: bool = False  # an allocation that outside code wrote, so that it may only pass a difference on
     relevant: bool = False  # reaches a result through tensors
     left_torch: bool = False  # was read into Python or by outside code
 

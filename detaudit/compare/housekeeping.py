@@ -32,6 +32,20 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
     )
 
 
+def is_warm_up(gradient: Site, origins: list[Origin]) -> bool:
+    """Did the library that asks for this gradient make it differ, by going backward from unwritten memory?
+
+    `torch.cuda.make_graphed_callables` does so to warm up. Such a gradient counts only once something uses it.
+    """
+    if gradient.op != Role.GRADIENT or not origins:
+        return False
+    callers = {frame.file for frame in _library_frames(gradient)}
+    return all(
+        origin.symptom is Symptom.UNINITIALIZED and origin.site.stack and origin.site.stack[-1].file in callers
+        for origin in origins
+    )
+
+
 def _library_frames(site: Site) -> list[Frame]:
     """The frames inside the user's innermost line, but for the methods of tensors."""
     inside = site.stack[max((index + 1 for index, frame in enumerate(site.stack) if frame.user), default=0) :]

@@ -8,11 +8,13 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
 from detaudit.compare.doubts import Doubts, Tally
-from detaudit.compare.housekeeping import is_housekeeping
+from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
 from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Site
+
+_WARM_UP = "warm-up"  # gradients that are no results even where the program has no others
 
 
 @dataclass
@@ -20,6 +22,7 @@ class _Unused:
     """A differing output or gradient that nothing has used so far."""
 
     role: str
+    group: str  # its role, or `_WARM_UP`
     found: Differences
     imbalance: int
     counted: bool = False
@@ -41,7 +44,7 @@ class Outcome:
         self._counted = Differences()
         self._differing: Counter[str] = Counter()  # of those counted, by role
         self._unused: dict[str, Differences] = defaultdict(Differences)
-        self._idle: Counter[str] = Counter()  # of those unused, by role
+        self._idle: Counter[str] = Counter()  # of those unused, by group
         self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
         self._last_output: list[_Unused] = []
         self._only_unlike = True  # nothing was counted while the runs still had the same depth
@@ -124,10 +127,11 @@ class Outcome:
             self._differing[role] += 1
             self._imbalance += imbalance
             return
-        self._unused[role].absorb(found)
-        self._idle[role] += 1
-        self._idle_imbalance[role] += imbalance
-        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, found, imbalance))
+        group = _WARM_UP if is_warm_up(site, self._origins_of(taint)) else role
+        self._unused[group].absorb(found)
+        self._idle[group] += 1
+        self._idle_imbalance[group] += imbalance
+        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, group, found, imbalance))
         if role == Role.OUTPUT:
             self._last_output.append(unused)
 
@@ -148,9 +152,9 @@ class Outcome:
             if not result.counted:
                 result.counted, self._only_unlike = True, False
                 self._counted.absorb(result.found)
-                self._idle[result.role] -= 1
+                self._idle[result.group] -= 1
                 self._differing[result.role] += 1
-                self._idle_imbalance[result.role] -= result.imbalance
+                self._idle_imbalance[result.group] -= result.imbalance
                 self._imbalance += result.imbalance
 
     def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
@@ -168,8 +172,8 @@ class Outcome:
                 counted.absorb(self._unused[role])
                 self._differing[role] += self._idle.pop(role, 0)
                 self._imbalance += self._idle_imbalance[role]
-        for role, count in self._idle.items():
-            self._account.add(Fate.UNUSED, role, count)
+        for group, count in self._idle.items():
+            self._account.add(Fate.UNUSED, Role.GRADIENT if group == _WARM_UP else group, count)
         self._settle_doubts({role for role, final in finals.items() if final})
         origins = self._origins_of(counted.taint)
         # The rest of a run that was cut might have evened its reads out.

@@ -14,7 +14,7 @@ from detaudit.compare.processes import ends_differ, pair_processes
 from detaudit.compare.revisions import CommonRevision
 from detaudit.terms import Role
 from detaudit.trace.events import Event
-from detaudit.trace.notes import MissingWait, ShallowWorker, SharedDraw, Trial, UnorderedLoader
+from detaudit.trace.notes import MissingWait, Overwritten, ShallowWorker, SharedDraw, Trial, UnorderedLoader
 from detaudit.trace.plan import Depth, Plan
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
@@ -64,6 +64,7 @@ def compare(
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
     _add_noted_origins(comparison, [process.traces for process in processes])
     _add_races(comparison, plan)
+    _mark_overwritten(comparison)
     comparison.sure |= (Role.TEXT, "") in comparison.differences.first_steps
     _set_unwatched_apart(comparison)
     return comparison
@@ -82,6 +83,12 @@ def _set_unwatched_apart(comparison: Comparison) -> None:
         for origin in comparison.origins
         if origin.symptom is not Symptom.UNWATCHED and not (comparison.unlike and origin.symptom is Symptom.PARTING)
     ]
+
+
+def _mark_overwritten(comparison: Comparison) -> None:
+    places = {note.site.place for note in comparison.notes(Overwritten)}
+    for origin in comparison.origins:
+        origin.overwritten = origin.symptom is Symptom.UNINITIALIZED and origin.site.place in places
 
 
 def _add_races(comparison: Comparison, plan: Plan) -> None:

@@ -310,6 +310,8 @@ class Search:
         helped = [suspect for suspect in self.suspects if suspect.effect and suspect.gone]
 
         def stays(suspect: Suspect) -> bool:
+            if suspect.origin.overwritten:
+                return False
             if (race := suspect.origin.race) and race.supposed and not suspect.effect:
                 return False
             if not suspect.effect or not suspect.holds or suspect.origin.symptom is Symptom.SHARED:

@@ -71,6 +71,12 @@ def guesses(origins: list[Origin]) -> list[Suspect]:
     """The origins that can be named without an experiment."""
     if racing := races(origins):
         return racing
+    carrier = next((origin for origin in origins if origin.overwritten and origin.relevant), None)
+    origins = [origin for origin in origins if not origin.overwritten]
+    if carrier and not any(origin.relevant for origin in origins):
+        # Outside code has handed the difference on, so it came from one that went where it could not be followed.
+        lost = [o for o in origins if o.symptom.is_direct and (o.left_torch or o.site.pooled) and carrier.follows(o)]
+        return group(lost[:1], carrier)
     direct = [origin for origin in origins if origin.symptom.is_direct and origin.relevant]
     effect = first_effect(origins)
     if effect is None or any(effect.follows(origin) for origin in direct):

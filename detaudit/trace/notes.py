@@ -201,6 +201,13 @@ class EmptyArray(Note, tag="empty_array"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Overwritten(Note, tag="overwritten"):
+    """No op wrote the first allocation here, yet none of its fill was left when it was read. Outside code wrote it."""
+
+    site: Site
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnwrittenState(Note, tag="unwritten_state"):
     """When its model was first called, nothing had written the parameter or buffer that was allocated here."""
 

@@ -14,8 +14,15 @@ class Unwritten:
         self._fills: dict[int, tuple[provoke.Fill, StorageWeakRef]] = {}
         self._limit = 256
         self.held: dict[int, tuple[LoggedSite, StorageWeakRef]] = {}  # those that a hold has filled with zeros
+        # The first allocation of each site, until an op reads or writes it.
+        self.firsts: dict[int, tuple[LoggedSite, provoke.Fill, StorageWeakRef]] = {}
+        self._sites: set[LoggedSite] = set()
 
     def add(self, tensor: torch.Tensor, fill: provoke.Fill, site: LoggedSite | None = None) -> None:
+        if site and site not in self._sites and not site.fill:
+            self._sites.add(site)
+            self.firsts = {key: entry for key, entry in list(self.firsts.items()) if not entry[2].expired()}
+            self.firsts[storage_id(tensor)] = site, fill, StorageWeakRef(tensor.untyped_storage())
         if site and site.fill:
             self.held[storage_id(tensor)] = site, StorageWeakRef(tensor.untyped_storage())
         if not tensor.is_cpu:
@@ -33,6 +40,15 @@ class Unwritten:
     def written(self, storage: int) -> None:
         self._fills.pop(storage, None)
         self.held.pop(storage, None)
+        self.firsts.pop(storage, None)
+
+    def overwritten_site(self, tensor: torch.Tensor) -> LoggedSite | None:
+        """For one of the `firsts` that an op is about to read: its site, if none of the fill is left in the tensor."""
+        entry = self.firsts.pop(storage_id(tensor), None)
+        if entry is None or not tensor.is_floating_point():  # an integer may well be given the value of the fill
+            return None
+        site, fill, _ = entry
+        return None if (tensor.detach() == provoke.filling(tensor, fill)).any() else site
 
     def has_fill(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
         """Is the fill still there? `torch.empty(n).numpy()` asks for a buffer, not for its contents."""

@@ -31,7 +31,7 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.tensors import label
 from detaudit.trace.events import IS_PARTIAL, STORAGE, unread_value
-from detaudit.trace.notes import Predicted, Provoked, Recognised, Repeated, ReproSaved
+from detaudit.trace.notes import Overwritten, Predicted, Provoked, Recognised, Repeated, ReproSaved
 from detaudit.trace.plan import OUTPUTS, ForecastRun, RecordRun, SearchRun
 from detaudit.trace.sites import Kind
 
@@ -126,6 +126,10 @@ class Ops:
             awaited.before_write(written)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
+        if firsts := self._reads.unwritten.firsts:
+            for tensor in tensors:
+                if _is_strided(tensor) and storage_id(tensor) in firsts:
+                    self._paused(thread, self._note_if_overwritten, tensor)
         later = work and self._inputs_will_stay(op, site, tensors)
         inputs = [] if later else fingerprints.of_all(tensors)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
@@ -196,9 +200,17 @@ class Ops:
                 swaps[id(tensor)] = late
         return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
+    def _note_if_overwritten(self, tensor: torch.Tensor) -> None:
+        if self.streams.may_wait():
+            with internals.plain_torch(), self.streams.looking([tensor]):
+                site = self._reads.unwritten.overwritten_site(tensor)
+            if site:
+                self.log.note(Overwritten(site=site))
+
     def _note_writes(self, written: list[torch.Tensor], outputs: list[Any]) -> None:
         for index, tensor in enumerate(written):
             if _is_strided(tensor) and internals.is_part(tensor):
+                self._reads.unwritten.firsts.pop(outputs[index][STORAGE], None)
                 outputs[index] += IS_PARTIAL
             else:
                 self._reads.unwritten.written(outputs[index][STORAGE])
