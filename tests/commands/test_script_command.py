@@ -136,6 +136,25 @@ def test_an_uninitialised_parameter_is_named_even_if_its_garbage_repeats(tmp_pat
     assert answer.report["explained"]
 
 
+@pytest.mark.parametrize("flags", [["--quick"], pytest.param([], marks=pytest.mark.long)], ids=str)
+def test_a_buffer_that_outside_code_fills_is_unwritten_only_if_that_leaves_a_part_out(tmp_path, flags):
+    program = """
+    import ctypes
+    planted.keep_racy_kernels()
+    torch.manual_seed(0)
+    sent = torch.randn(2, 4, 8)
+    if "racy" in sys.argv:
+        sent = nn.functional.softshrink(sent, 0)
+    buffer = torch.empty(2, 4, 8)
+    ctypes.memmove(buffer.data_ptr(), sent.data_ptr(), sent.nbytes - 4 * ("short" in sys.argv))
+    train(nn.Linear(8, 8), buffer * 2)
+    """
+    path, racy = script(tmp_path, TRAIN + program, "racy", flags=flags, preloaded=True)
+    assert racy.brief("cause", "line") == [("kernel", line_with(path, "softshrink"))], racy
+    _, short = script(tmp_path, TRAIN + program, "short", flags=flags, preloaded=True)
+    assert short.brief("cause", "line") == [("uninitialized-memory", line_with(path, "torch.empty"))], short
+
+
 @pytest.mark.long
 def test_the_rank_where_a_difference_starts_is_named(tmp_path):
     program = """
