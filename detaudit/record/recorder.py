@@ -81,7 +81,7 @@ class Recorder:
         streams = self._streams = Streams(tracks=log.depth is Depth.OPS)
         depths = self._depths = Depths(log, streams, self._mode)
         fingerprints = self._fingerprints = Fingerprints(log, streams)
-        delays = Delays(log, streams, store)
+        delays = Delays(log, streams, store, fingerprints)
         races = Races(log, streams, delays, fingerprints)
         self._measurements = Measurements(log, store, streams)
         pins = Pins(log, fingerprints, store, streams)

@@ -194,6 +194,7 @@ ON_DEVICE = """
         def step():
             side.wait_stream(gpu.current_stream())
             with gpu.stream(side):
+                compiled(x).tolist()  # The memory that the next call gets now holds the right values.
                 y = compiled(x)
             if waits:
                 gpu.current_stream().wait_stream(side)

@@ -261,6 +261,20 @@ def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside
     assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]
 
 
+def test_the_first_op_of_a_run_is_delayed_like_any_other(tmp_path):
+    text = """
+    import detaudit
+    side, x = gpu.Stream(), torch.randn(8, device=device)
+    gpu.synchronize()
+    def step():
+        with gpu.stream(side):
+            y = x.sigmoid()
+        return (y + 1).tolist()
+    print(*(finding.cause for finding in detaudit.run(step, runs=2).findings))
+    """
+    assert plain(program(tmp_path, text)).split() == ["stream-race"]
+
+
 def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path):
     """Under a tolerance each result is read at once, which ends the delay before the use comes."""
     text = """

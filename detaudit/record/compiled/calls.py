@@ -19,7 +19,7 @@ from detaudit.record.compiled.provenance import Provenance, recompile_unless
 from detaudit.record.compiled.traits import code_of, traits_of
 from detaudit.record.device.order import now
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Work
+from detaudit.record.device.uses import Work, span_of
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -88,6 +88,8 @@ class GraphCalls:
         written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
         with thread.pause(), internals.modes_off():
             work = self._queue(graph, site, tensors_in(inputs), written)
+            if work in self._streams.delayed and not traits_of(graph).graphed:
+                original = partial(self._without_old_values, original, work)
             if not (listing := self._listing(graph, site)):
                 return self._whole(original, graph, inputs, written, site, thread, work)
         call = GraphCall(site, graph.cache_key, listing, self._caller(site), thread)
@@ -105,6 +107,26 @@ class GraphCalls:
         # Whether the host or a copy uses a tensor of the host's cannot be told from outside.
         read, written = ([tensor for tensor in tensors if not tensor.is_cpu] for tensors in (read, written))
         return self._ops.races.before(site, read, written, torch.device(name))
+
+    def _without_old_values(self, original: Callable[..., Any], work: Work, graph: Any, inputs: list[Any]) -> Any:
+        """Run a delayed graph, with outputs in which a read that comes too soon cannot find the right values by chance.
+
+        An output that shares its memory with an input or with another output stays as it is.
+        """
+        owners = Counter(span.storage for span in map(span_of, tensors_in(inputs)) if span)
+        result = original(graph, inputs)
+        owners.update(span.storage for span in map(span_of, tensors_in([result])) if span)
+
+        def late(output: Any) -> Any:
+            span = span_of(output) if isinstance(output, torch.Tensor) else None
+            if span is None or owners[span.storage] > 1 or output.is_cpu:
+                return output
+            copy = self._ops.races.delays.late_copy(work, output, like=output)
+            has_same_strides = copy is not None and copy.stride() == output.stride()  # Later graphs assert them.
+            return copy if has_same_strides else output
+
+        with self._log.thread().pause(), internals.modes_off():
+            return type(result)(map(late, result)) if isinstance(result, list | tuple) else late(result)
 
     def _queued(self, work: Work | None, made: Tensors) -> None:
         if work:

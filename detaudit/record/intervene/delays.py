@@ -20,7 +20,7 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.device.uses import Work, span_of
 from detaudit.record.intervene import provoke
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.values.fingerprints import digest
+from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.record.values.store import Store
 from detaudit.trace.notes import Trial
 from detaudit.trace.sites import Place
@@ -35,8 +35,9 @@ Key = tuple[str, int]  # a place with its replica, and the turn at it
 
 
 class Delays:
-    def __init__(self, log: EventLog, streams: Streams, store: Store) -> None:
+    def __init__(self, log: EventLog, streams: Streams, store: Store, fingerprints: Fingerprints) -> None:
         self._log, self._streams, self._store = log, streams, store
+        self._fingerprints = fingerprints
         self._seen: Counter[tuple[Place, Place]] = Counter()
         self._planned: dict[Key, tuple[float, int]] | None = None  # for how long, and how many uses race with it
         self._turns: set[int] = set()  # of those
@@ -55,6 +56,8 @@ class Delays:
         """Delay the work that is about to be queued, if the first run has asked for that."""
         planned = self._load() if self._planned is None else self._planned
         if work.turn in self._turns and (entry := planned.get(_key(work))) and self._streams.backend:
+            # The first hash on a device checks its kernel, which would wait the delay out.
+            self._fingerprints.prepare(work.stream.device)
             if behind:
                 self._streams.backend.wait(behind, work.stream)
             seconds = entry[0] * (PATIENCE if self._log.plan.setup.patient else 1)

@@ -83,7 +83,7 @@ def test_no_use_is_lost_or_hidden_while_another_thread_adds_one():
 def test_a_delay_may_end_while_another_thread_meets_it():
     def make():
         streams, work = Streams(tracks=True), Work(STREAM, now())
-        delays = Delays(SimpleNamespace(run=SimpleNamespace(number=1)), streams, None)
+        delays = Delays(SimpleNamespace(run=SimpleNamespace(number=1)), streams, None, None)
         streams.delayed[work], delays._is_over[work] = 0, lambda: False
         return delays, lambda: delays.meet(work, None, HOST), delays.tidy
 
