@@ -35,9 +35,11 @@ $(CUDA)/.ready: pyproject.toml
 # Runs the `gpu` tests with torch's CUDA build on the simulated runtime, which needs g++ and no GPU.
 SIMULATED := PATH="$(abspath $(CUDA))/bin:$$PATH" tests/cudasim/run pytest -q -rfEs -n 2 --dist worksteal
 test-cuda: $(CUDA)/.ready
-	CUDASIM_DEVICES=1 CUDASIM_LATE=0 $(SIMULATED) -m "gpu and not gpu(count=2)"
-	CUDASIM_DEVICES=2 CUDASIM_LATE=0 $(SIMULATED) -m "gpu(count=2)"
-	CUDASIM_DEVICES=2 CUDASIM_LATE=1 $(SIMULATED) -m "gpu(count=2) or (gpu and late)"
+	CUDASIM_DEVICES=1 CUDASIM_LATE=0 $(SIMULATED) -m one_gpu
+	CUDASIM_DEVICES=2 CUDASIM_LATE=0 $(SIMULATED) -m two_gpus
+	CUDASIM_DEVICES=2 CUDASIM_LATE=1 $(SIMULATED) -m "two_gpus or (one_gpu and late)"
+	CUDASIM_DEVICES=8 CUDASIM_LATE=0 $(SIMULATED) -m more_gpus
+	CUDASIM_DEVICES=8 CUDASIM_LATE=1 $(SIMULATED) -m more_gpus
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -57,6 +57,16 @@ def work(tmp_path, monkeypatch):
     return tmp_path / "work"
 
 
+def pytest_itemcollected(item):
+    # `make test-cuda` picks its passes by these marks, since `-m` cannot compare numbers.
+    if item.get_closest_marker("gpu"):
+        item.add_marker({1: "one_gpu", 2: "two_gpus"}.get(_devices_needed(item), "more_gpus"))
+
+
+def _devices_needed(item):
+    return max(marker.kwargs.get("count", 1) for marker in item.iter_markers("gpu"))
+
+
 def pytest_runtest_setup(item):
     import torch
 
@@ -73,7 +83,7 @@ def _require_devices(item):
 
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    count = max(marker.kwargs.get("count", 1) for marker in item.iter_markers("gpu"))
+    count = _devices_needed(item)
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} CUDA devices")
     if SIMULATED and (marker := item.get_closest_marker("not_simulated")):

@@ -69,11 +69,29 @@ ROUTES = {
     "a solver": torch.linalg.inv,
     "a solver for batches": lambda x: torch.linalg.inv(x.expand(32, 3, 3)),
     "a solver in backward": inverse_with_gradient,
+    "cuDNN": lambda x: F.conv2d(x[None, None], x[None, None], padding=1),
     "a Fourier transform": torch.fft.rfft,
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_to_a_kernel_gives_the_values_of_the_cpu(route):
-    x = torch.tensor([[3.0, 1, 0.5], [1, 4, 2], [0.25, 2, 5]])
+    x = torch.tensor([[3.0, 1, 0.5], [1, 4, 2], [0.25, 2, 5]], dtype=torch.float64)
     torch.testing.assert_close(ROUTES[route](x.cuda()).cpu(), ROUTES[route](x))
+
+
+def test_a_draw_on_the_device_moves_only_its_own_generator():
+    x = torch.ones(6, device="cuda")
+    host_state, device_state = torch.get_rng_state(), torch.cuda.get_rng_state()
+    F.dropout(x)
+    assert host_state.equal(torch.get_rng_state())
+    assert not device_state.equal(torch.cuda.get_rng_state())
+
+
+@pytest.mark.gpu(count=3)
+def test_values_travel_through_every_device():
+    x = torch.zeros(4)
+    for index in range(torch.cuda.device_count()):
+        x = x.to(index, non_blocking=True) + 1
+        assert x.device.index == index
+    assert x.tolist() == [torch.cuda.device_count()] * 4
