@@ -138,6 +138,10 @@ class Taints:
         if parting.only_in_first != in_first and parting.counterpart is None:
             parting.counterpart = event.site
         storages = self._in_first if in_first else self._in_second
+        if _only_moves(event) and (moved := storages.get(event.inputs[0][STORAGE])):
+            # A run on another device has copies of its own, which pass on the difference that they are given.
+            storages[event.outputs[0][STORAGE]] = moved
+            return moved
         for value in event.outputs:
             storages[value[STORAGE]] = self._parting | (storages.get(value[STORAGE], 0) if is_partial(value) else 0)
         return self._parting
@@ -341,3 +345,9 @@ def _contents(event: Event) -> list[tuple[int, int]]:
 
 def _has(taint: int, index: int) -> bool:
     return bool(taint >> index & 1)
+
+
+def _only_moves(event: Event) -> bool:
+    """Is it a copy with the very bytes of its source, as from one device to another?"""
+    is_copy = event.site.op == "aten._to_copy" and len(event.inputs) == len(event.outputs) == 1
+    return is_copy and event.inputs[0][FINGERPRINT] == event.outputs[0][FINGERPRINT]
