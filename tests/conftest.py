@@ -120,6 +120,12 @@ def racy_kernels():
     library._destroy()
 
 
+@pytest.fixture
+def own_waits_show(monkeypatch):
+    """Has `torch.cuda.set_sync_debug_mode` report the recorder's waits too, which it otherwise hides."""
+    monkeypatch.setattr("detaudit.record.internals._SyncCheck.is_in_use", lambda _: False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

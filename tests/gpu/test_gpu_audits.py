@@ -218,7 +218,7 @@ def test_running_out_of_memory_is_explained(tmp_path):
 
 
 @pytest.mark.parametrize("depth", list(Depth))
-def test_a_recorded_step_never_waits_for_the_device(tmp_path, depth):
+def test_a_recorded_step_never_waits_for_the_device(tmp_path, depth, own_waits_show):
     model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout()).cuda(), randn(4, 3, 32, 32)
 
     def work(recorder):
