@@ -9,13 +9,29 @@ import contextlib
 import functools
 import inspect
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-_LINES = "detaudit_lines"  # an attribute of the config, since the stash came with pytest 7
+_LINES = "detaudit_lines"  # an attribute of a test, and then of its report
+
+
+class _Summary:
+    """Takes its lines from the tests' reports, since under xdist only those reach the process that prints."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._lines += getattr(report, _LINES, ())
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._lines:
+            terminalreporter.section("detaudit")
+        for line in self._lines:
+            terminalreporter.line(line)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,6 +42,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "detaudit(**options): repeat the test, and fail if its torch results differ")
+    config.pluginmanager.register(_Summary(), "detaudit-summary")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    outcome = yield
+    if lines := vars(item).pop(_LINES, None):
+        setattr(outcome.get_result(), _LINES, lines)
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -69,7 +93,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         report = run(repeat, (), **{"name": item.name, **options})
         line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
         notes = () if report.verdict.exit_status else (f"  remark: {remark}" for remark in report.remarks)
-        vars(config).setdefault(_LINES, []).extend(map(visible, [line, *notes]))
+        setattr(item, _LINES, [visible(each) for each in (line, *notes)])
         if report.verdict.exit_status:
             pytest.fail(as_text(report), pytrace=False)
 
@@ -88,10 +112,3 @@ def _once(test: Callable[..., object], fixtures: dict[str, Any], files: frozense
             path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
     with pytest.MonkeyPatch.context() as patches:
         return test(**fixtures | ({"monkeypatch": patches} if "monkeypatch" in fixtures else {}))
-
-
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if lines := vars(config).get(_LINES):
-        terminalreporter.section("detaudit")
-        for line in lines:
-            terminalreporter.line(line)

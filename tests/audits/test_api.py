@@ -123,7 +123,10 @@ def test_the_plugin_imports_no_torch_until_it_is_used(tmp_path):
     assert "2 passed" in done.stdout, done.stdout
 
 
-def test_marked_tests_are_audited(tmp_path):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_marked_tests_are_audited_and_summed_up_in_whichever_process_they_run(tmp_path, workers):
+    if workers and os.environ.get("OTHER_PYTEST"):
+        pytest.skip("xdist needs a newer pytest")
     tests = """
         import pytest
         @pytest.mark.detaudit(runs=2)
@@ -131,9 +134,11 @@ def test_marked_tests_are_audited(tmp_path):
         def test_layer(layer):
             assert nn.Sequential(nn.Linear(4, 4), layer())(torch.ones(8, 4)).shape == (8, 4)
     """
-    done = run_pytest(tmp_path, write(tmp_path, tests, "test_marked.py"))
+    xdist = ["-p", "xdist.plugin", "-n", str(workers)] if workers else []
+    done = run_pytest(tmp_path, *xdist, write(tmp_path, tests, "test_marked.py"))
     assert "1 failed, 1 passed" in done.stdout and "error[random-state]" in done.stdout, done.stdout
-    assert "test_layer[Dropout]  PASSED: 2 runs bitwise identical" in done.stdout
+    assert done.stdout.count("test_layer[Dropout]  PASSED: 2 runs bitwise identical") == 1
+    assert done.stdout.count("test_layer[UnseededNoise]  FAILED") == 1
 
 
 @pytest.mark.parametrize("made", [lambda model: model, copy.deepcopy])
