@@ -12,7 +12,7 @@ inputs:
     description: The folder to run in.
     default: "."
   reports:
-    description: The folder for detaudit-report.html, .json and .sarif, relative to the working directory.
+    description: The folder for detaudit-report.html, .json and .sarif, relative to the working directory. Each use in a job needs its own, and so does the `category` of its upload.
     default: detaudit-reports
   python:
     description: The interpreter that has your torch.

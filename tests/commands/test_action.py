@@ -68,7 +68,9 @@ def test_a_fault_fails_the_step_and_leaves_its_reports_until_it_is_mended(worksp
         path = write(workspace / "my project", above + MODEL.format(factor))
         step = run_step(AUDIT, workspace, command="run net.py \\\n  --input 8x8 --device cpu\n--runs 2\n")
         with open(step.outputs["sarif"]) as file:
-            return path, step, json.load(file)["runs"][0]["results"]
+            [run] = json.load(file)["runs"]
+        assert "automationDetails" not in run  # or else the upload's `category` would count for nothing
+        return path, step, run["results"]
 
     path, step, (alert,) = audit("np.random.default_rng().random()")
     assert step.status == 1 and step.outputs.keys() == ACTION["outputs"].keys(), step.log
@@ -127,6 +129,23 @@ def test_installing_asks_for_the_torch_that_is_there(workspace, tmp_path, monkey
     assert (step.status, step.log.strip()) == (0, str(["install", str(ROOT), "torch==2.7.1+cpu"]))
 
 
+def workflow_of_the_manual():
+    """The example, with the steps of a second audit added to its job."""
+    text = (ROOT / "docs/ci.md").read_text()
+    first, second = re.findall(r"```yaml\n((?:name: determinism| +- uses:).*?)```", text, re.DOTALL)
+    return (first + second).replace("OWNER/detaudit@main", "./")
+
+
+def test_the_manual_keeps_two_audits_and_their_uploads_apart_and_may_upload_in_a_private_repository():
+    job = yaml.safe_load(workflow_of_the_manual())["jobs"]["audit"]
+
+    def given(action, name):
+        return [step["with"].get(name) for step in job["steps"] if step.get("uses", "").startswith(action)]
+
+    assert len(set(given("./", "reports"))) == len(set(given("github/codeql-action/upload-sarif", "category"))) == 2
+    assert job["permissions"] == {"contents": "read", "security-events": "write", "actions": "read"}
+
+
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_actionlint_accepts_the_action_and_the_workflow_of_the_manual(workspace):
     def complaints(text):
@@ -135,8 +154,7 @@ def test_actionlint_accepts_the_action_and_the_workflow_of_the_manual(workspace)
 
     os.makedirs(workspace / ".github/workflows")
     shutil.copy(ROOT / "action.yml", workspace)
-    [manual] = re.findall(r"```yaml\n(name: determinism.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
-    manual = manual.replace("OWNER/detaudit@main", "./")
+    manual = workflow_of_the_manual()
     assert complaints(manual) == ""
     assert "comand" in complaints(manual.replace("command:", "comand:"))
     # actionlint reads an action's steps only in a workflow.

@@ -40,6 +40,7 @@ def dumps(reports: Sequence[Report]) -> str:
             results.append(result | {"partialFingerprints": {_BY_LINE: _hash(report.name)}})
     _number_fingerprints(results)
     # All audits share one run, since GitHub refuses several runs of one tool in a file.
+    # It has no `automationDetails`, which would override the category that tells a workflow's uploads apart.
     run = {
         "tool": {"driver": {"name": "detaudit", "version": __version__, "rules": [_rule(cause) for cause in Cause]}},
         "invocations": [{"executionSuccessful": not notifications, "toolExecutionNotifications": notifications}],
