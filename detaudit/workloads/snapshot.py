@@ -6,7 +6,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,7 @@ class Snapshot:
             functools.partial(np.random.set_state, np.random.get_state()),
             functools.partial(random.setstate, random.getstate()),
         ]
-        devices = {value.device for value in seen.values() if isinstance(value, torch.Tensor)}
-        devices |= {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_available() else set()
-        for device in (device for device in devices if device.type not in ("cpu", "meta")):
+        for device in _devices(seen.values()):
             module = torch.get_device_module(device)
             self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
 
@@ -98,6 +96,15 @@ class Snapshot:
         module = type(value).__module__
         file = getattr(sys.modules.get(module), "__file__", None)
         return module == "__main__" or (file is not None and self._frames.is_user(file))
+
+
+def _devices(values: Iterable[object]) -> set[torch.device]:
+    """The devices whose generators a run may draw from. It can make tensors on one that holds none yet."""
+    kinds = {value.device.type for value in values if isinstance(value, torch.Tensor)} - {"cpu", "meta"}
+    if torch.cuda.is_available():
+        kinds.add("cuda")
+    counts = {kind: torch.get_device_module(kind).device_count() for kind in kinds}
+    return {torch.device(kind, index) for kind, count in counts.items() for index in range(count)}
 
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
