@@ -164,7 +164,10 @@ FORECAST = Feature(
 )
 SIDES = Feature(
     "compare two setups",
-    {"torch._C": "_is_fwd_grad_enabled()", "torch": "Tensor._version nn.functional._verify_batch_size"},
+    {
+        "torch._C": "_is_fwd_grad_enabled()",
+        "torch": "Tensor._version nn.functional._verify_batch_size amp.GradScaler._found_inf_per_device",
+    },
 )
 
 # Without one of these, results are compared as ever, and a difference is told less exactly.

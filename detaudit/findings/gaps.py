@@ -1,5 +1,7 @@
 """Says what runs that agree have left unproved."""
 
+from collections.abc import Iterable
+
 from detaudit.causes.origin import Symptom
 from detaudit.compare.account import Fate
 from detaudit.compare.round import Round
@@ -7,6 +9,7 @@ from detaudit.findings import coverage
 from detaudit.findings.waits import untried_waits
 from detaudit.report.phrases import count, listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.notes import End
 from detaudit.trace.plan import WorkloadKind
 from detaudit.trace.sites import Kind
 
@@ -53,6 +56,8 @@ def why_no_pass(round: Round) -> str | None:
         return f"the runs agree, but {untried[0].sentence}, and no delay could try that; add `{untried[0].wait}`"
     if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
         return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
+    if Role.PARAMETER in round.main.roles and (overflow := lasting_overflow(round.ends())):
+        return f"the runs agree, but {overflow}"
     if (gradients := _gradients(round)) and not any(gradients.values()):
         return "the runs agree, but every gradient is zero, so backward was not put to the test"
     return None
@@ -82,6 +87,17 @@ def weaknesses(round: Round) -> list[str]:
     return found
 
 
+def lasting_overflow(ends: Iterable[End]) -> str | None:
+    """Why a loop that trains has proved nothing of backward, if its gradients overflowed in every step."""
+    names = sorted({name for end in ends for name in end.never_finite if not name.startswith("input[")})
+    if not names:
+        return None
+    return (
+        f"in every step there is NaN or infinity in the gradient of {listing(names, 3)}, which hides differences; "
+        "if a loss scaler skipped those steps, audit more `--steps`"
+    )
+
+
 def _nan(round: Round) -> list[tuple[str, str]]:
     return sorted({result for end in round.ends() for result in end.nan})
 
@@ -96,8 +112,10 @@ def _may_be_nan(round: Round, role: str, name: str) -> bool:
     roles = round.main.roles
     if role in READ_OR_SAVED:
         return bool(roles - READ_OR_SAVED)  # a metric may be NaN by design
+    if role == Role.GRADIENT and Role.PARAMETER in roles:
+        return True  # a loss scaler skips steps whose gradients overflow
     if round.plan.is_script:
-        return role == Role.GRADIENT and Role.PARAMETER in roles  # a loss scaler skips steps whose gradients overflow
+        return False
     # The loop asks for the gradient of every input, also of labels and boxes that have none.
     of_parameters = any(not other.startswith("input[") for other in _gradients(round))
     return role == Role.GRADIENT and name.startswith("input[") and of_parameters

@@ -115,6 +115,7 @@ class Recorder:
         if isinstance(log.plan.kind, SideRun):
             self._side = Side(log, names, log.plan.kind, lambda: steps.has_optimizer)
             results.tell = self._side.result
+            steps.is_skipped = self._side.scaling.skips
         self._parts: tuple[_Watch, ...] = (
             *filter(None, [self._side]),
             delays,

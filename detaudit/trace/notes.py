@@ -76,6 +76,7 @@ class End(Note, tag="end"):
     seconds: float | None = None  # since the first forward pass
     nan: tuple[tuple[str, str], ...] = ()  # the results that held one, by role and name
     gradients: dict[str, bool] = field(default_factory=dict)  # whether each was ever other than zero
+    never_finite: tuple[str, ...] = ()  # those gradients, unless the parameters were seen to change all the same
 
 
 @dataclass(frozen=True, kw_only=True)

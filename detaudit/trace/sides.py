@@ -187,6 +187,7 @@ class Sheet:
     calls: int = 0
     recomputed: set[ModuleKey] = field(default_factory=set)  # the modules that were called during backward
     has_optimizer: bool = False
+    overflows: list[int] = field(default_factory=list)  # the step of each update that a loss scaler skipped
     deltas: list[Delta] = field(default_factory=list)
     equal: int = 0  # results
     unpaired: dict[tuple[Role, LeftOut], list[str]] = field(default_factory=dict)

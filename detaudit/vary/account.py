@@ -1,7 +1,9 @@
 """Says what became of the results of two sides, and why their agreement would be no pass."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from detaudit.findings.gaps import lasting_overflow
 from detaudit.report.model import Account, Change, Coverage, Skipped
 from detaudit.report.phrases import listing, result_label, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
@@ -62,6 +64,8 @@ def why_no_pass(sides: Sequence[Sheets], alignment: Alignment, account: Account,
     skipped = [skipped_sentence(each) for each in account.not_compared]
     if not account.equal + account.differing:
         return f"the sides cannot be matched: nothing could be compared, since all there is are {listing(skipped, 3)}"
+    if one_sided := _skipped_by_one_side(sides, alignment):
+        return f"the sides cannot be matched in full: {one_sided}; start the scaler with a smaller `init_scale`"
     if blocking := [skipped_sentence(each) for each in account.not_compared if each.blocks_pass]:
         return f"the sides cannot be matched in full: that leaves out {listing(blocking, 3)}"
     if alignment.left_over:
@@ -69,10 +73,24 @@ def why_no_pass(sides: Sequence[Sheets], alignment: Alignment, account: Account,
     if any(side.unrecorded for side in sides):
         return "one of the program's processes ran Python without the recorder; it must be Python 3.10+ with xxhash"
     ends = [end for side in sides for end in side.ends]
-    may_be_nan = {*READ_OR_SAVED, *([Role.GRADIENT] if is_script else [])}
+    trains = is_script or Role.PARAMETER in sides[0].main.counts
+    may_be_nan = {*READ_OR_SAVED, *([Role.GRADIENT] if trains else [])}
     nan = [(role, name) for end in ends for role, name in end.nan if role not in may_be_nan]
     if labels := [result_label(role, name) for role, name in dict.fromkeys(nan) if not name.startswith("input[")]:
         return f"NaN hides differences, and there is NaN in {listing(labels, 3)}"
+    if trains and (overflow := lasting_overflow(ends)):
+        return overflow
     if (gradients := [each for end in ends for each in end.gradients.values()]) and not any(gradients):
         return "every gradient is zero, so backward was not put to the test"
+    return None
+
+
+def _skipped_by_one_side(sides: Sequence[Sheets], alignment: Alignment) -> str | None:
+    """After such a step the sides train on other batches. Float64 does not overflow, and so would call it rounding."""
+    first = Counter(sides[0].main.overflows)
+    variant = Counter(step + alignment.offset for step in sides[1].main.overflows)
+    for step in sorted(first | variant):
+        if step in alignment.common and first[step] != variant[step]:
+            side = "the first side" if first[step] > variant[step] else "the variant"
+            return f"at step {step:,} the loss scaler of {side} skips an update that the other side makes"
     return None

@@ -51,6 +51,11 @@ class Sheets:
         return min((sheet.full_at for sheet in self.all if sheet.full_at is not None), default=None)
 
     @property
+    def nan(self) -> set[tuple[str, str]]:
+        """The results that held a NaN, by role and name."""
+        return {result for end in self.ends for result in end.nan}
+
+    @property
     def unmatched(self) -> set[Role]:
         """The roles of the results whose shapes could not be matched."""
         return {role for sheet in self.all for role, reason in sheet.unpaired if reason is LeftOut.SHAPE}

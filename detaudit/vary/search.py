@@ -51,6 +51,9 @@ def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delt
     results_only = replace(wide, layers=False, gradients=False)
     kept = runs.keep("redoing it in float64", replace(wide, trails=own_code) if gross else results_only)
     free = runs.compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
+    # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
+    if (kept.nan | free.nan) - (outcome.first.nan | outcome.plain.nan):
+        raise RunError("it gave NaN")
     if ops := ", ".join(dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values())):
         runs.noise = 32 * EPSILON_32
         outcome.remarks.append(f"{ops} has no float64, so its layers were judged by the dtype's precision")

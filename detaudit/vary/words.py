@@ -18,6 +18,7 @@ _GENERATORS = {
     "NumPy's generator": ("`numpy.random.get_state()`", "`numpy.random.set_state`"),
     "the generator of `random`": ("`random.getstate()`", "`random.setstate`"),
 }
+_OF_OTHER_GPUS = ("`torch.cuda.get_rng_state_all()`", "`torch.cuda.set_rng_state_all`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ def words_of(case: Case) -> Words:
 def _of_state(case: Case) -> tuple[str, str, str]:
     delta, side, start = case.delta, case.side, f"at step {case.delta.point.step:,}"
     if delta.point.edge is Edge.GENERATOR:
-        read, write = _GENERATORS[delta.name]
+        read, write = _GENERATORS.get(delta.name, _OF_OTHER_GPUS)
         advice = _SAVE.format(read, f"call {write} last, once nothing else will draw before the next step")
         why = f"It is in another state {start} than on the first side, so other numbers are drawn from there on."
         if case.resumed:

@@ -13,10 +13,11 @@ from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.sides import parts
-from detaudit.record.sides.distance import Distance, epsilon_of, factor, peak, unlike
+from detaudit.record.sides.distance import Distance, factor, peak, unlike
 from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
 from detaudit.record.sides.matching import Matching
 from detaudit.record.sides.parts import Part
+from detaudit.record.sides.precision import coarsest_epsilon
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.values.sizes import measure
 from detaudit.terms import Frame, Phase, Role, SizeKind
@@ -141,7 +142,7 @@ class Meeting:
         if not spot.trains and self.step == self.task.resumed_at:
             return None
         if not self.task.wide:
-            self.sheet.epsilon = max([self.sheet.epsilon, *(epsilon_of(tensor.dtype) for _, tensor in named)])
+            self.sheet.epsilon = max(self.sheet.epsilon, coarsest_epsilon([tensor for _, tensor in named]))
         if not self.task.second:
             return self._keep(spot, named)
         refs = self.refs(spot.point, spot.again)

@@ -16,6 +16,7 @@ from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.models import Models
 from detaudit.record.sides.parts import Part
+from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.sides.state import CarriedState
 from detaudit.record.sides.trail import Trail
 from detaudit.record.watch.names import Names
@@ -26,7 +27,6 @@ from detaudit.trace.sites import Site
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
 _UNKNOWN = ModuleKey("?", "?")
 _BEYOND_ANY_NOISE = 1e-3
-_TF32 = 2.0**-10
 
 
 class Side:
@@ -35,7 +35,8 @@ class Side:
         self._meeting = Meeting(log, task)
         self.sheet = self._meeting.sheet
         self._models = Models(log, names, self.sheet)
-        self._state = CarriedState(log, self._meeting, self._models, self._widen)
+        self.scaling = LossScaling(log, self.sheet)
+        self._state = CarriedState(log, self._meeting, self._models, self.scaling, self._widen)
         self.visits = Visits(log, self._meeting, self._models, self._state, self._widen)
         self._counts: Counter[tuple[int, str]] = Counter()
         self._undo = ExitStack()
@@ -45,6 +46,7 @@ class Side:
     def install(self, undo: ExitStack) -> None:
         """Before the recorder's other parts, so that those have named a module, and have not yet ended a step."""
         undo.enter_context(self._undo)
+        self.scaling.install(undo)
         self._state.install(undo)
         self.visits.install(undo)
         if self._task.inside:
@@ -107,6 +109,8 @@ class Side:
                 return
             self._counts[self._log.step, kind] += 1
             call, trains = f"{kind}#{self._counts[self._log.step, kind]}", role not in READ_OR_SAVED
+            if role is Role.GRADIENT and self.scaling.discards(named):
+                return
             meeting.note(role, call, named, trains=trains)
             if not meeting.is_on:
                 return
@@ -126,14 +130,7 @@ class Side:
         return named if role is Role.BUFFER else ()
 
     def finish(self) -> None:
-        if torch.cuda.is_initialized() and _convolves_in_tf32():
-            self.sheet.epsilon = max(self.sheet.epsilon, _TF32)
         self._meeting.finish()
-
-
-def _convolves_in_tf32() -> bool:
-    cudnn = torch.backends.cudnn
-    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
 def _is_generator(name: str, tensor: torch.Tensor) -> bool:

@@ -21,14 +21,18 @@ from detaudit.record.sides.distance import distance
 from detaudit.record.sides.kept import dense, fingerprint, is_strided
 from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
 from detaudit.record.sides.models import Models
+from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.values.fingerprints import digest
 from detaudit.terms import Phase, Role
 from detaudit.trace.sides import Edge, ModuleKey, Pinning, Point
 
 
 class CarriedState:
-    def __init__(self, log: EventLog, meeting: Meeting, models: Models, widen: Callable[[], None]) -> None:
+    def __init__(
+        self, log: EventLog, meeting: Meeting, models: Models, scaling: LossScaling, widen: Callable[[], None]
+    ) -> None:
         self._log, self._meeting, self._models, self._widen = log, meeting, models, widen
+        self._scaling = scaling
         self._done: set[tuple[int, str]] = set()
         self._updates: Counter[int] = Counter()  # by step
         self._known: set[int] = set()  # optimizers whose moments have been met
@@ -98,7 +102,7 @@ class CarriedState:
                 restore(met.replacements[name])
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or self._scaling.skips(optimizer):
             return None
         # A subclass's `step` may call its base's. One that raised has left its entry behind.
         self._updating = [*self._updating, optimizer] if self._log.thread().optimizing else [optimizer]
@@ -144,8 +148,7 @@ class CarriedState:
         with meeting.aside():
             named = self._named(optimizer)
             if self._log.plan.is_script:  # a loop of our own has had its gradients compared after backward
-                gradients = [(name, parameter.grad) for name, parameter in named if parameter.grad is not None]
-                self._result(Role.GRADIENT, Phase.BACKWARD, gradients, named)
+                self._gradients(optimizer, named)
             if not meeting.is_on:
                 return
             self._settings(optimizer)
@@ -157,8 +160,21 @@ class CarriedState:
                 moments = [v for state in states for k, v in state.items() if torch.is_tensor(v) and k != "step"]
                 wide.widen_in_place([*moments, *(parameter for _, parameter in named)])
 
+    def _gradients(self, optimizer: Optimizer, parameters: Named) -> None:
+        gradients = [(name, parameter.grad) for name, parameter in parameters if parameter.grad is not None]
+        # A loss scaler leaves it to a fused optimizer to unscale them, and the other side may have no such optimizer.
+        scale = getattr(optimizer, "grad_scale", None)
+        if not torch.is_tensor(scale):
+            self._result(Role.GRADIENT, Phase.BACKWARD, gradients, parameters)
+            return
+        unscaled = [(name, gradient / scale.to(gradient.device)) for name, gradient in gradients]
+        met = self._result(Role.GRADIENT, Phase.BACKWARD, unscaled, parameters)
+        for name, gradient in gradients:
+            if met and name in met.replacements:
+                gradient.data.copy_(met.replacements[name] * scale.to(gradient.device))
+
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_dynamo_compiling() or not self._updating:
+        if torch.compiler.is_dynamo_compiling() or not self._updating or self._scaling.skips(optimizer):
             return
         self._updating.pop()
         if not (self._updating or self._log.thread().pooled) and self._log.plan.is_script:
@@ -167,11 +183,10 @@ class CarriedState:
                 if self._meeting.is_on:  # before the next step's data are drawn
                     self._generators(self._spot(Edge.GENERATOR, Phase.OPTIMIZER))
 
-    def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> None:
+    def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> Met | None:
         spot = self._spot(Edge.RESULT, phase, role)
         self._meeting.note(role, spot.point.call, named)
-        if self._meeting.is_on:
-            self.meet_in_place(spot, named, held_by=held_by)
+        return self.meet_in_place(spot, named, held_by=held_by) if self._meeting.is_on else None
 
     def _settings(self, optimizer: Optimizer) -> None:
         groups, places = optimizer.param_groups, {}
@@ -228,6 +243,10 @@ def _generators() -> Iterator[tuple[str, torch.Tensor, Callable[[torch.Tensor], 
     yield "torch's generator", torch.get_rng_state(), lambda state: torch.set_rng_state(state.clone())
     if torch.cuda.is_initialized():
         yield "torch's CUDA generator", torch.cuda.get_rng_state(), torch.cuda.set_rng_state
+        for index in range(torch.cuda.device_count()):
+            if index != torch.cuda.current_device() and torch.cuda.max_memory_reserved(index):
+                restore = partial(torch.cuda.set_rng_state, device=index)
+                yield f"the generator of cuda:{index}", torch.cuda.get_rng_state(index), restore
     legacy: Any = np.random.get_state()
     if isinstance(legacy, tuple):
         yield (

@@ -1,8 +1,10 @@
 """Runs a program in float64, from the middle of its run on."""
 
 import re
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +23,16 @@ _FILLS = (Tensor.uniform_, Tensor.normal_)
 _AS_THEY_ARE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.register_hook)
 _NO_FLOAT64 = re.compile("double|float64|float32", re.IGNORECASE)
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+# These kernels work on float64, but read the arguments that steer them as float32, and some do not check that.
+_STEERED = {
+    "_amp_foreach_non_finite_check_and_unscale_": {1: "found_inf", 2: "inv_scale"},
+    "_amp_update_scale_": {0: "input", 2: "found_inf"},
+    "_fused_adagrad_": {3: "state_steps"},
+    "_fused_adam_": {5: "state_steps"},
+    "_fused_adamw_": {5: "state_steps"},
+    "_fused_sgd_": {},
+}
+_STEERING_KEYWORDS = ("lr", "grad_scale", "found_inf")
 
 
 class Float64(TorchFunctionMode):
@@ -42,8 +54,11 @@ class Float64(TorchFunctionMode):
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
         if func in _FILLS and args[0].dtype is torch.float64:
             return args[0].copy_(func(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
+        if (steering := _STEERED.get(getattr(func, "__name__", ""))) is not None:
+            return _call_steered(func, args, kwargs, steering)
         given = [*args, *kwargs.values()]
-        reads_bits = func is Tensor.data_ptr or (func is Tensor.view and isinstance(given[-1], torch.dtype))
+        hands_out_memory = func is Tensor.data_ptr and not _is_asked_by_a_layer_of_torch()
+        reads_bits = hands_out_memory or (func is Tensor.view and isinstance(given[-1], torch.dtype))
         if reads_bits and args[0].dtype is torch.float64 and self._in_module():
             raise RunError("the model works on the bits of a tensor")
         dtypes = [
@@ -67,6 +82,36 @@ class Float64(TorchFunctionMode):
 
 def _call(func: Any, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:
     return pass_on(func, tuple(_cast(each, dtype) for each in args), {k: _cast(v, dtype) for k, v in kwargs.items()})
+
+
+def _call_steered(func: Any, args: Any, kwargs: Any, steering: Mapping[int, str]) -> Any:
+    """Give the kernel float32 copies of the arguments that steer it, and take over what it writes to them."""
+    copies: list[tuple[Tensor, Tensor]] = []
+
+    def narrowed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [narrowed(item) for item in value]
+        if not (isinstance(value, Tensor) and value.dtype is torch.float64):
+            return value
+        copies.append((value, value.float()))
+        return copies[-1][1]
+
+    keywords = (*steering.values(), *_STEERING_KEYWORDS)
+    args = tuple(narrowed(value) if position in steering else value for position, value in enumerate(args))
+    kwargs = {name: narrowed(value) if name in keywords else value for name, value in kwargs.items()}
+    result = pass_on(func, args, kwargs)
+    for original, copy in copies:
+        # One that the kernel only read keeps all its digits.
+        original.data.copy_(torch.where(copy == original.float(), original, copy))
+    return result
+
+
+def _is_asked_by_a_layer_of_torch() -> bool:
+    """Torch's layers only compare addresses, as an RNN does to see whether its weights share memory."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("detaudit."):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.nn.")
 
 
 def _writes(func: Any) -> bool:

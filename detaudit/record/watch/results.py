@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,10 +27,18 @@ from detaudit.terms import READ_OR_SAVED, Frame, Role
 from detaudit.trace.events import NO_STORAGE, plain_value
 from detaudit.trace.names import WHOLE_RESULTS
 from detaudit.trace.notes import End, NotCompared, SeveralThreads
+from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Kind
 
 Named = Sequence[tuple[str, torch.Tensor]]
 _NOTHING = Plain([], {}, 0)
+
+
+class PeakRange(NamedTuple):
+    """The least and the most that the largest magnitude of each of some results has been."""
+
+    least: torch.Tensor  # NaN only if it always was
+    most: torch.Tensor  # NaN if it ever was
 
 
 class Results:
@@ -47,7 +55,7 @@ class Results:
         self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
         self.tell: Callable[[LoggedSite, Named, Named], None] | None = None  # gets the tensors, and the numbers
         self._updates = False  # parameters have been among the results
-        self._peaks: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._peaks: dict[tuple[Any, ...], PeakRange] = {}
         self._threads: dict[
             str, ThreadState | None
         ] = {}  # the one thread that has come to each site, or None for several
@@ -164,7 +172,9 @@ class Results:
             return False
         self._updates |= role is Role.PARAMETER
         # NaN stays in a parameter that it has reached, so some steps will do, and the last.
-        if site.shallow and self._updates and role not in READ_OR_SAVED:
+        # Two sides are compared in every step, and the last is not known beforehand.
+        is_side = isinstance(log.plan.kind, SideRun)
+        if site.shallow and self._updates and role not in READ_OR_SAVED and not is_side:
             if log.plan.zoom and log.step == log.plan.zoom.last:
                 return True
             if log.step & (log.step - 1) and log.step not in log.new_steps:
@@ -199,18 +209,23 @@ class Results:
         streams = self._streams
         key = role, streams.current(peaks.device) if streams.is_on_device(peaks) else peaks.device, *names
         with internals.plain_torch():
-            self._peaks[key] = torch.maximum(peaks, self._peaks.get(key, peaks))
+            least, most = self._peaks.get(key, (peaks, peaks))
+            self._peaks[key] = PeakRange(torch.fmin(peaks, least), torch.maximum(peaks, most))
 
     def summed_up(self, end: End) -> End:
-        """Add the results that held a NaN, and for each gradient whether it was ever other than zero."""
-        nan, gradients = set(), dict[str, bool]()
+        """Add the results that held a NaN, and for each gradient whether it was ever other than zero, or finite."""
+        nan, gradients, finite, trained = set(), dict[str, bool](), set(), False
         for (role, _, *names), peaks in self._peaks.items():
-            for name, peak in zip(names, peaks.tolist(), strict=True):
-                if math.isnan(peak):
+            for name, least, most in zip(names, peaks.least.tolist(), peaks.most.tolist(), strict=True):
+                if math.isnan(most):
                     nan.add((role, name))
                 if role == Role.GRADIENT:
-                    gradients[name] = gradients.get(name, False) or peak != 0
-        return replace(end, nan=tuple(sorted(nan)), gradients=gradients)
+                    gradients[name] = gradients.get(name, False) or most != 0
+                if role == Role.GRADIENT and math.isfinite(least):
+                    finite.add(name)
+                trained |= role == Role.PARAMETER and least < most
+        never_finite = () if trained else tuple(sorted(gradients.keys() - finite))
+        return replace(end, nan=tuple(sorted(nan)), gradients=gradients, never_finite=never_finite)
 
 
 def _is_data(value: object) -> bool:

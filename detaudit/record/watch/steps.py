@@ -40,6 +40,7 @@ class Steps:
         self._generators, self._depths, self._stops = generators, depths, stops
         self._script, self._streams = log.plan.is_script, streams
         self.has_optimizer = self._has_parameters = False
+        self.is_skipped: Callable[[torch.optim.Optimizer], bool] = lambda _: False  # such an update ends no step
         self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
@@ -95,7 +96,7 @@ class Steps:
             self._results.record(Role.PARAMETER, named, thread, sys._getframe())
             if self._script:
                 thread.phase, self._updating[id(optimizer)] = Phase.DATA, weakref.ref(optimizer)
-            if self._ends_step("optimizer"):
+            if self._ends_step("optimizer") and not self.is_skipped(optimizer):
                 self._end_step()
 
     def _end_replayed_step(self, _: object) -> None:

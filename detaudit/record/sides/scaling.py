@@ -1,0 +1,58 @@
+"""Follows a loss scaler, so that two sides are compared in the steps that it does not skip."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from detaudit.record import internals
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import transparent, wrap
+from detaudit.record.sides.distance import peak
+from detaudit.record.sides.kept import dense
+from detaudit.record.sides.meeting import Named
+from detaudit.trace.sides import Sheet
+
+
+class LossScaling:
+    def __init__(self, log: EventLog, sheet: Sheet) -> None:
+        self._log, self._sheet = log, sheet
+        self._is_used = False
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, torch.amp.GradScaler, "scale", self._scale)
+        wrap(undo, torch.amp.GradScaler, "step", self._step)
+
+    @transparent
+    def _scale(self, original: Callable[..., Any], scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        self._is_used |= scaler.is_enabled()
+        return original(scaler, *args, **kwargs)
+
+    @transparent
+    def _step(
+        self, original: Callable[..., Any], scaler: torch.amp.GradScaler, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        step = self._log.step
+        result = original(scaler, optimizer, *args, **kwargs)
+        if scaler.is_enabled() and self._is_set(scaler._found_inf_per_device(optimizer).values()):
+            self._sheet.overflows.append(step)
+        return result
+
+    def discards(self, gradients: Named) -> bool:
+        """Have these overflowed under a scaler? Which of their elements did is a matter of rounding."""
+        of_parameters = (gradient for name, gradient in gradients if not name.startswith("input["))
+        return self._is_used and not all(math.isfinite(peak(dense(gradient))) for gradient in of_parameters)
+
+    def skips(self, optimizer: Optimizer) -> bool:
+        """A scaler leaves out the `step` of most optimizers, but calls a fused one and tells it to do nothing."""
+        return self._is_set([getattr(optimizer, "found_inf", None)])
+
+    def _is_set(self, flags: Iterable[object]) -> bool:
+        tensors = [flag for flag in flags if isinstance(flag, torch.Tensor)]
+        if not tensors or internals.capturing():
+            return False
+        with self._log.thread().pause(), internals.plain_torch():
+            return any(tensor.any() for tensor in tensors)
