@@ -284,3 +284,19 @@ def test_the_arguments_of_a_followed_call_are_judged_as_python_judges_them(tmp_p
     plain = (work / "errors").read_text()
     program.run()
     assert plain.count("\n") == 3 and (work / "errors").read_text() == plain * 2
+
+
+def test_what_a_tool_names_after_a_temporary_file_is_not_taken_for_the_users(work):
+    (work / "notes.txt.o").write_text("old")
+    program = Program(
+        work.parent,
+        """
+        with tempfile.NamedTemporaryFile(suffix=".ptx") as source:
+            os.system(f"echo made > {source.name}.o")
+            os.remove(f"{source.name}.o")
+        Path("notes.txt").write_text("new")
+        os.remove("notes.txt.o")
+        """,
+    )
+    program.run()
+    assert "notes.txt.o" in program.remarks and ".ptx" not in program.remarks

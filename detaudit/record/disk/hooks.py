@@ -96,6 +96,8 @@ class Hooks:
             raise
         if handle:
             self._handles.add(handle, descriptor)
+            if (caller := sys._getframe(1).f_back) and caller.f_code.co_name == "_mkstemp_inner":
+                self._writes.amend(handle.path, temporary_in=self._writes.settings.run)
         return descriptor
 
     def _opening(self, file: Any, flags: int, dir_fd: int | None, *, text: bool) -> OpenFile | None:

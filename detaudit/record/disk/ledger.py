@@ -75,7 +75,7 @@ class LedgerEntry:
     cache: str = ""  # the library's cache folder that it belongs to
     twin: str = ""  # the file that this is a hard link to
     renewed_in: int = 0  # the last run that made it anew, so that nothing of earlier runs shows
-    temporary_in: int | None = None  # the run that made this folder with `tempfile`
+    temporary_in: int | None = None  # the run that made this folder or file with `tempfile`
     size: int | None = None  # while it is only appended to, the size that the audit's own writes explain
     unsure: bool = False  # `after` may include someone else's edit, made while the program had it open
     writers: dict[str, Writer] = field(default_factory=dict)

@@ -191,12 +191,22 @@ class Writes:
         return bool(entry.writers) or entry.after == now
 
     def _is_temporary(self, path: str) -> bool:
-        """Is it in a folder that this run got from `tempfile`? Tools that are not followed write there too."""
+        """Is it in a folder that this run got from `tempfile`, or named as such a file with a suffix added?
+
+        Tools that are not followed write there too, as the assembler does when Triton compiles a kernel.
+        """
+        stem, suffix = os.path.splitext(path)
+        if suffix and self._is_from_tempfile(stem):
+            return True
         while (parent := os.path.dirname(path)) != path:
-            if (entry := self.ledger.entries.get(parent)) and entry.temporary_in == self.settings.run:
+            if self._is_from_tempfile(parent):
                 return True
             path = parent
         return False
+
+    def _is_from_tempfile(self, path: str) -> bool:
+        entry = self.ledger.entries.get(path)
+        return entry is not None and entry.temporary_in == self.settings.run
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from detaudit.trace.sites import user_frame
 
 STARTUP = str(Path(__file__).parents[1] / "startup")  # has the sitecustomize that starts the recorder
 _OURS = "DETAUDIT_"
+_COMPILERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
 _POPEN = inspect.signature(subprocess.Popen.__init__)
 
 
@@ -72,8 +73,12 @@ class Launches:
 
     def next_launch(self) -> str:
         """The line that starts a process, and how many it has started. Other lines may run in one run only."""
-        frame = user_frame(self._log.frames.stack(sys._getframe()))
+        stack = self._log.frames.stack(sys._getframe())
+        frame = user_frame(stack)
         line = frame.source.strip() if frame else ""
+        # A compiler starts more tools while its cache is cold, which must not change the numbers of the line's own.
+        if any(folder in each.file for each in stack if not each.user for folder in _COMPILERS):
+            line = "a compiler"
         self._counts[line] += 1
         return f"{self._log.identity.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
 

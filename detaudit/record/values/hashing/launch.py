@@ -1,5 +1,7 @@
 """Launches the Triton kernels without Triton's dispatch, once they have proved themselves on the device."""
 
+import ctypes
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
@@ -29,12 +31,11 @@ class Launcher:
         self._current_device = torch._C._cuda_getDevice
         self.raw_stream = torch._C._cuda_getCurrentRawStream
         self._padding = [(0,) * (2 * kernel.WIDTH - used) for used in range(2 * kernel.WIDTH + 1)]
-        self._compiled: list[Any] = []  # kept, since Triton unloads a kernel that it collects
         self._wide: Launch | None = None
         with torch.cuda.device(device):
-            self._launch = self._load(kernel.build(), self._check)
+            self._launch = self._load(_kept(kernel.build, device), self._check)
             with suppress(Exception):
-                self._wide = self._load(kernel.build(wide=True), self._check_wide)
+                self._wide = self._load(_kept(kernel.build, device, wide=True), self._check_wide)
 
     def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
         """A quicker `add_hashes` for one tensor."""
@@ -80,7 +81,6 @@ class Launcher:
         return programs
 
     def _load(self, compiled: Any, check: Callable[[Launch], None]) -> Launch:
-        self._compiled.append(compiled)
         try:
             check(launch := _direct(compiled))
         except Exception:
@@ -111,6 +111,19 @@ class Launcher:
         data = torch.arange(block, device=self._device).mul_(plain.MULTIPLIER).view(torch.uint8)
         cuts = [(0, 3 * block), (16, block + 13), (0, 1), (1, 2 * block), (4, 12), (7, 2), (8, block), (0, 808), (3, 9)]
         return data, cuts
+
+
+@functools.cache
+def _kept(build: Callable[..., Any], device: torch.device, wide: bool = False) -> Any:
+    """A kernel for `device`, which must be the current one. It is built once, and lives as long as the process.
+
+    Triton unloads a kernel when it is collected. That fails in a forked child, spoils a capture that is under way, and
+    would take the kernel from a graph that was captured in an earlier run.
+    """
+    compiled = build(wide=wide)
+    # At the exit it would be collected after Triton's own modules, and Python would print the error that this causes.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiled))
+    return compiled
 
 
 def _spans(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
