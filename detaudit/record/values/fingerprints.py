@@ -16,6 +16,7 @@ from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, s
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.record.values.hashing.postponed import postponed
+from detaudit.record.values.reclaimed import without_reclaimed
 from detaudit.tensors import label
 from detaudit.trace.notes import FormLabel, NotCompared, Remark
 from detaudit.trace.plan import RecordRun
@@ -149,9 +150,10 @@ class Fingerprints:
         return values
 
     def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
-        """With None for each that a collective is filling. For tensors that the program only passes along."""
+        """With None for each that a collective is filling, or that is gone. For those that the program only holds."""
+        tensors = without_reclaimed(tensors)
         if awaited := self.awaited:
-            return [None if awaited.is_filling(each, result) else each for each in tensors]
+            return [None if each is None or awaited.is_filling(each, result) else each for each in tensors]
         if result or self._streams.tracks:
             return tensors
         return [each if type(each) in PLAIN or not internals.is_unawaited(each) else None for each in tensors]

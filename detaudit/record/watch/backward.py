@@ -21,6 +21,7 @@ from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
+from detaudit.record.values.reclaimed import without_reclaimed
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.names import Names
@@ -112,7 +113,9 @@ class Backward:
         """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""
         leaves = thread.leaves
         if args is None:
-            pairs = [(leaf, leaf.grad) for leaf in leaves.values()]
+            # Another optimizer's gradients may be left from an earlier pass, and their memory be gone.
+            gradients = without_reclaimed([leaf.grad for leaf in leaves.values()])
+            pairs = list(zip(leaves.values(), gradients, strict=True))
         else:
             pairs = list(zip(args[3], returned, strict=False))
         named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in pairs if gradient is not None])

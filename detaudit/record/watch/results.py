@@ -161,7 +161,7 @@ class Results:
                 log.emit(site, beside.structure, values + texts, [])
             self._measurements.result(site, tensors, values)
             if self._looks_for_nan(site, role):
-                with self._streams.looking(tensors):
+                with self._streams.looking(ready):
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             thread.paused -= 1

@@ -1,0 +1,31 @@
+"""Finds tensors that the program still holds, though CUDA graph trees have taken their memory back.
+
+The outputs of such a graph, gradients among them, last only until its next run. Torch raises at any later read.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+
+TREES_MODULE = "torch._inductor.cudagraph_trees"
+
+
+def without_reclaimed(tensors: Sequence[Any]) -> Sequence[Any]:
+    """With None in the place of each such tensor."""
+    if TREES_MODULE not in sys.modules:
+        return tensors
+    return [None if tensor is None or is_reclaimed(tensor) else tensor for tensor in tensors]
+
+
+def is_reclaimed(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in internals.PLAIN:
+        return any(type(part) in internals.PLAIN and is_reclaimed(part) for part in internals.wrapped(tensor))
+    try:
+        internals.data_ptr(tensor)
+    except RuntimeError as error:  # a sparse tensor has no address either
+        return "CUDAGraph" in str(error)
+    return False
