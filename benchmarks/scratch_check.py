@@ -22,7 +22,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
+from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, SCRATCH_WRITES, UNDECLARED_WRITES
 from detaudit.ops.table import lookup
 
 _GARBAGE = (0x11, 0x3D)
@@ -199,7 +199,7 @@ def check(device: str) -> list[dict[str, Any]]:
         except Exception as error:  # one broken layer should not cost the others
             results.append({"device": device, "op": name, "problem": f"{type(error).__name__}: {error}"})
     for op, kind, which in sorted(probe.found):
-        table = SCRATCH_OUTPUTS if kind == "return" else UNDECLARED_WRITES
+        table = SCRATCH_OUTPUTS if kind == "return" else UNDECLARED_WRITES | SCRATCH_WRITES
         problem = None if which in table.get(op, ()) else "not in the table"
         results.append({"device": device, "op": op, kind: which, "problem": problem})
     reached = sorted(probe.probed & {*SCRATCH_OUTPUTS, *SCRATCH_INPUTS, *UNDECLARED_WRITES})

@@ -199,6 +199,11 @@ INSIDE = Feature(
         "torch._inductor.virtualized": "V",
     },
 )
+TREES = Feature(
+    'record a function that is compiled with `backend="cudagraphs"`',
+    {"torch._inductor.cudagraph_trees": "CUDAGraphTreeManager._run WrappedFunction.__dataclass_fields__['model']"},
+    lambda torch: torch.cuda.is_initialized(),
+)
 TUNERS = Feature(
     "see or hold every choice of an autotuner",
     {
@@ -232,5 +237,5 @@ FIXES = Feature(
 )
 FEATURES = (
     *(RECORDING, LOADERS, COMPILED, COLLECTIVES, CUDA, FORECAST, SIDES),
-    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TUNERS, TORCHSCRIPT, FIXES),
+    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TREES, TUNERS, TORCHSCRIPT, FIXES),
 )

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
 from detaudit.compare.collectives import Senders
 from detaudit.terms import READ_OR_SAVED
-from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial, is_unread
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 from detaudit.trace.tickets import ticket_of
@@ -40,6 +40,31 @@ class _Drift(NamedTuple):
     taint: int = 0
 
 
+class _Sightings:
+    """The values that were last seen to differ in each storage, with their taints.
+
+    A new storage often gets the id of a dead one, so `set_` drops the taint of what it adopts. But it may also be given
+    memory that is in use. If a read then finds the very values that differed there before, it was such memory.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[int, dict[int, tuple[Value, int]]] = {}  # by the second run's storage, and the offset in it
+
+    def add(self, x: Value, y: Value, taint: int) -> None:
+        self._latest.setdefault(y[STORAGE], {})[y[OFFSET]] = self._key(x, y), taint
+
+    def forget(self, storage: int) -> None:
+        self._latest.pop(storage, None)
+
+    def taint_of(self, x: Value, y: Value) -> int:
+        key, taint = self._latest.get(y[STORAGE], {}).get(y[OFFSET], (None, 0))
+        return taint if key == self._key(x, y) else 0
+
+    @staticmethod
+    def _key(x: Value, y: Value) -> Value:
+        return x[STORAGE], x[FINGERPRINT], y[FINGERPRINT]
+
+
 class Taints:
     """The taints of one process. `a` and `x` are the first run's event and value, `b` and `y` the second's."""
 
@@ -56,6 +81,7 @@ class Taints:
         self._in_second: dict[int, int] = {}
         self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
         self._adopted: int | None = None  # the storage that the second run has adopted last
+        self._sightings = _Sightings()
         self._awaited: dict[int, dict[int, Event]] = {}  # by its storages and ticket, collectives yet to deliver
         self._sent_differences: set[int] = set()  # the tickets of calls whose inputs differed here
         self._handovers: dict[int, Site] = {}
@@ -81,6 +107,7 @@ class Taints:
     def _forget(self) -> None:
         """Drop what is known of storages and generators, since anything may have been written."""
         self._has_gap = True
+        self._sightings = _Sightings()
         for known in (self._in_first, self._in_second, self._partner, self._awaited, self._handovers, self._generators):
             known.clear()
 
@@ -162,12 +189,18 @@ class Taints:
 
     def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
         """The taint of an input that differs: its storage's, or else that of a new origin."""
+        if is_unread(x) or is_unread(y):  # scratch memory, which older recordings have hashed
+            return 0
         stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
         taint = self._of(x, y) if stored else 0
         for call in self._awaited.get(y[STORAGE], {}).values():
             taint |= self._origin(Symptom.RECEIVED, call)
             self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
         if taint:
+            return taint
+        if taint := self._sightings.taint_of(x, y):  # the storage was adopted, but is the old one
+            self._partner[x[STORAGE]] = y[STORAGE]
+            self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
             return taint
         partner = self._partner.get(x[STORAGE]) if stored else None
         # If a read or a save gets another tensor, the program chose it. Any other result may be a copy made unseen.
@@ -184,6 +217,7 @@ class Taints:
         origin.adopted |= partner is None and y[STORAGE] == self._adopted
         if stored and symptom is not Symptom.SWAP and symptom is not Symptom.VIEW:
             self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
+            self._sightings.add(x, y, taint)
         return taint
 
     def _write(self, a: Event, b: Event, taint: int, random: bool) -> None:
@@ -197,13 +231,16 @@ class Taints:
             self._partner[ours] = theirs
             if self._awaited and not is_partial(y):
                 self._awaited.pop(theirs, None)
-            if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]:
+            differs = x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM]
+            if differs and not (is_unread(x) or is_unread(y)):
                 taint = taint or self._unexplained(a, b, x, y)
                 kept = self._of(x, y) if is_partial(x) else 0
                 self._in_first[ours] = self._in_second[theirs] = taint | kept
+                self._sightings.add(x, y, taint | kept)
             elif not is_partial(x) and (ours in self._in_first or theirs in self._in_second):
                 self._in_first.pop(ours, None)
                 self._in_second.pop(theirs, None)
+                self._sightings.forget(theirs)
         if self._handovers and b.outputs:
             self._handovers.pop(b.outputs[0][STORAGE], None)
 

@@ -67,7 +67,15 @@ UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
     "aten.batch_norm_update_stats": _STATISTICS,
     "aten.batch_norm_gather_stats": _STATISTICS,
     "aten.batch_norm_gather_stats_with_counts": _STATISTICS,
+}
+
+# Scratch memory that an op writes, also without saying so. A repeat of the op needs a copy of it.
+SCRATCH_WRITES: dict[str, tuple[str, ...]] = {
     "aten._cudnn_rnn": ("dropout_state",),
     "aten._cudnn_rnn_backward": ("reserve",),
     "aten.mkldnn_rnn_layer_backward": ("workspace",),
 }
+
+# cuDNN keeps a generator of its own in scratch memory. One op makes that state from a seed, and another draws from it.
+STATE_MAKERS = frozenset({"aten._cudnn_init_dropout_state"})
+STATE_INPUTS: dict[str, str] = {"aten._cudnn_rnn": "dropout_state"}

@@ -34,6 +34,7 @@ from detaudit.record.sides.parts import Part
 from detaudit.record.sides.side import Side
 from detaudit.record.values.fingerprints import Fingerprints, digest, settled
 from detaudit.record.values.measurements import Measurements
+from detaudit.record.values.reclaimed import is_reclaimed
 from detaudit.record.values.sizes import same_bits
 from detaudit.record.values.store import Store
 from detaudit.record.watch import environment
@@ -125,7 +126,7 @@ class Recorder:
             state_names,
             Callbacks(log, boundaries, collectives, self._mode),
             self._modules,
-            Functions(log, boundaries, attribution),
+            Functions(log, boundaries, attribution, self._ops.opaque),
             GraphCalls(log, fingerprints, generators, streams, self._ops, inside),
             Tuners(log, store),
             Backward(
@@ -203,7 +204,7 @@ class Recorder:
 
     def _fingerprint(self, tensor: torch.Tensor) -> int:
         """Of a tensor that a Python value holds; 0 while it may not be read."""
-        if internals.compiling() or internals.faking() or internals.capturing():
+        if internals.compiling() or internals.faking() or internals.capturing() or is_reclaimed(tensor):
             return 0
         return digest(settled(self._fingerprints.in_order([tensor])))
 

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
+from detaudit.ops.scratch import (
+    SCRATCH_INPUTS,
+    SCRATCH_OUTPUTS,
+    SCRATCH_WRITES,
+    STATE_INPUTS,
+    STATE_MAKERS,
+    UNDECLARED_WRITES,
+)
 from detaudit.record import internals
 from detaudit.record.forecast.judge import WATCHED
 
@@ -55,6 +62,8 @@ class Signature:
     written_at: tuple[int, ...] = ()  # their places among the parameters
     unread: frozenset[str] = frozenset()
     scratch: tuple[int, ...] = ()
+    workspaces: tuple[str, ...] = ()  # arguments that it writes, but that are no outputs
+    opaque: bool = False  # it writes a workspace, or makes a library's random state
     builtin: bool = True  # part of ATen, so that no Python runs inside it
     random: bool = False
     watched: bool = False  # in the table of known ops
@@ -74,6 +83,10 @@ class Signature:
         """For a random op: is its dropout on, if it has any?"""
         switches = [name for name in self.parameters if name in ("dropout", "dropout_p", "train")]
         return all(self.argument(name, args, kwargs) for name in switches)
+
+    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Is this call known to take numbers from one of torch's generators? Of a custom op, that is not known."""
+        return self.builtin and self.random and self.may_draw(args, kwargs)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
         """The tensors that the call reads, and a fingerprint of its other arguments."""
@@ -96,7 +109,8 @@ class Signature:
     def outputs(self, result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
         """The written arguments, then the new tensors."""
         if isinstance(result, torch.Tensor):
-            return written if written and result is written[0] else [*written, result]
+            is_known = written and result is written[0]
+            return written if is_known or self.scratch else [*written, result]
         if self.scratch:
             result = [value for index, value in enumerate(result) if index not in self.scratch]
         if not written:
@@ -154,15 +168,24 @@ def signature(func: Any) -> Signature:
         written_at=tuple(place for place, parameter in enumerate(parameters) if parameter in all_written),
         unread=frozenset(unread),
         scratch=SCRATCH_OUTPUTS.get(name, ()),
+        workspaces=SCRATCH_WRITES.get(name, ()),
+        opaque=name in SCRATCH_WRITES or name in STATE_MAKERS,
         builtin=builtin,
-        random=not builtin or torch.Tag.nondeterministic_seeded in func.tags,
+        random=not builtin or _uses_generator(func, name, parameters),
         watched=name in WATCHED,
         ignored=builtin and short in _RESHAPES,
         copies=builtin and short in _COPIES,
         may_wait=builtin and (short in _WAITING or not _WAITING_TAGS.isdisjoint(func.tags)),
         clones=builtin and short in ("clone", "_pin_memory"),
     )
-    return replace(found, simple=found.category is Category.COMPUTE and not (found.split or found.random))
+    is_special = found.split or found.random or found.opaque
+    return replace(found, simple=found.category is Category.COMPUTE and not is_special)
+
+
+def _uses_generator(func: Any, name: str, parameters: tuple[str, ...]) -> bool:
+    """Torch also tags ops whose random numbers follow from their arguments, as those of attention's backward do."""
+    is_given_state = "philox_seed" in parameters or name in STATE_INPUTS or name in STATE_MAKERS
+    return torch.Tag.nondeterministic_seeded in func.tags and not is_given_state
 
 
 def _category(func: Any, namespace: str, short: str, writes: bool) -> Category:

@@ -60,6 +60,10 @@ def unread_value(storage: int) -> Value:
     return 0, storage, 0, 0
 
 
+def is_unread(value: Value) -> bool:
+    return value[STORAGE] != NO_STORAGE and not (value[FINGERPRINT] or value[FORM])
+
+
 def generator_value(state: int, generator: int) -> Value:
     """The value of one of torch's generators, which differences pass through as they do through a storage."""
     return state, -generator, 0, 0

@@ -2,12 +2,19 @@
 
 import re
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+
+from detaudit.record import internals
+from detaudit.record.patching import wrap
+from detaudit.record.watch.functions import is_compiled_node
+from detaudit.terms import Phase
 
 _STEP = re.compile(r"\['([^']*)'\]|'([^']*)'|(\w+)")  # as in getattr(L['self']._modules['blocks'], '0').up
 
@@ -24,6 +31,28 @@ class Caller(NamedTuple):
         for step in ("".join(groups) for groups in _STEP.findall(path.replace("getattr(", ""))):
             found = _inside(found, step)
         return found if isinstance(found, Module) and type(found).__name__ == kind else None
+
+
+class Callers:
+    """Keeps the caller of each compiled forward pass, since that has returned by the backward pass."""
+
+    def __init__(self) -> None:
+        self._by_node: weakref.WeakKeyDictionary[Any, Caller | None] = weakref.WeakKeyDictionary()
+
+    def install(self, undo: ExitStack) -> None:
+        wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep)
+
+    def of(self, phase: Phase) -> Caller | None:
+        """That of the graph which is being called."""
+        if phase is not Phase.BACKWARD:
+            return caller_of(sys._getframe())
+        node = internals.current_node()
+        return self._by_node.get(node) if is_compiled_node(node) else None
+
+    def _keep(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
+        if is_compiled_node(node):
+            self._by_node[node] = caller_of(sys._getframe())
+        original(node, *tensors)
 
 
 def caller_of(frame: FrameType | None) -> Caller | None:

@@ -1,9 +1,8 @@
 """Records each call of a torch.compile graph: as one event, or from inside if the plan asks for that."""
 
 import sys
-import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,11 +11,12 @@ import torch
 
 from detaudit.features import COMPILED, INSIDE
 from detaudit.record import internals
-from detaudit.record.compiled.callers import Caller, caller_of
+from detaudit.record.compiled.callers import Callers
 from detaudit.record.compiled.inside import GraphCall, Inside
 from detaudit.record.compiled.listing import Listing, listing_of
 from detaudit.record.compiled.provenance import Provenance, recompile_unless
 from detaudit.record.compiled.traits import code_of, traits_of
+from detaudit.record.compiled.trees import GraphTrees
 from detaudit.record.device.order import now
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.uses import Work, span_of
@@ -25,16 +25,19 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import hook, when_imported, wrap
-from detaudit.record.random.torch_generators import TorchGenerators
+from detaudit.record.random.torch_generators import TorchGenerators, default_states
 from detaudit.record.signatures import tensors_in
 from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.values.reclaimed import TREES_MODULE
 from detaudit.record.watch.ops import Ops
-from detaudit.terms import GRAPH, Phase
-from detaudit.trace.notes import NotCompared
+from detaudit.terms import GRAPH
+from detaudit.trace.events import Value, unread_value
+from detaudit.trace.notes import NotCompared, Remark
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind
 from detaudit.trace.sites import Kind
 
 Tensors = list[torch.Tensor]
+_NO_ROOM = "a compiled graph that may race was not repeated, since copies of its inputs would not fit on the device"
 
 
 class GraphCalls:
@@ -53,7 +56,8 @@ class GraphCalls:
         self._looks_inside = log.plan.has_hold(HoldKind.INSIDE)
         self._held = {hold.place for hold in log.plan.holds if hold.kind is not HoldKind.WAIT}
         self._listings: dict[str, Listing | None] = {}
-        self._callers: weakref.WeakKeyDictionary[Any, Caller | None] = weakref.WeakKeyDictionary()  # by autograd node
+        self._callers = Callers()
+        self._trees = GraphTrees(log, streams, ops.attribution, inside, self._callers)
 
     def install(self, undo: ExitStack) -> None:
         if COMPILED.missing():
@@ -65,16 +69,13 @@ class GraphCalls:
         recompile_unless(marked=self._looks_inside)
         if self._looks_inside:
             Provenance(self._log).install(undo)
-            wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep_caller)
+            self._callers.install(undo)
+        elif self._log.plan.depth is Depth.OPS:
+            when_imported(undo, TREES_MODULE, lambda _: self._callers.install(undo))
+        self._trees.install(undo)
 
     def _refuse(self, *args: object, **kwargs: object) -> None:
         self._log.need(COMPILED)
-
-    def _keep_caller(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
-        """By the backward pass, the compiled function has returned."""
-        if type(node).__name__ == "CompiledFunctionBackward":
-            self._callers[node] = caller_of(sys._getframe())
-        original(node, *tensors)
 
     def _call(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
         thread = self._log.thread()
@@ -92,7 +93,7 @@ class GraphCalls:
                 original = partial(self._without_old_values, original, work)
             if not (listing := self._listing(graph, site)):
                 return self._whole(original, graph, inputs, written, site, thread, work)
-        call = GraphCall(site, graph.cache_key, listing, self._caller(site), thread)
+        call = GraphCall(site, graph.cache_key, listing, self._callers.of(site.phase), thread)
         result = self._inside.run(call, partial(original, graph), inputs)
         with thread.pause():
             self._queued(work, written + tensors_in([result]))
@@ -142,12 +143,6 @@ class GraphCalls:
             self._listings[graph.cache_key] = None if INSIDE.missing() else listing_of(code_of(graph))
         return self._listings[graph.cache_key]
 
-    def _caller(self, site: LoggedSite) -> Caller | None:
-        if site.phase is not Phase.BACKWARD:
-            return caller_of(sys._getframe())
-        node = internals.current_node()
-        return self._callers.get(node) if type(node).__name__ == "CompiledFunctionBackward" else None
-
     def _whole(
         self,
         original: Callable[..., Any],
@@ -162,25 +157,29 @@ class GraphCalls:
 
         All is done before and after the call, since Inductor may warm up or capture a CUDA graph during it.
         """
-        values = self._fingerprints.of_all(tensors_in(inputs))
+        externs = traits_of(graph).externs
+        values = self._fingerprints.of_all(_compared(inputs, externs.scratch_inputs))
+        unread_inputs = _unread(inputs, externs.scratch_inputs)
         draw = self._generators.before(site, tuple(tensors_in(inputs)), {})
         if (capture := self._streams.capturing()) and traits_of(graph).draws:
             capture.draws.append((site, None))
         if isinstance(self._log.plan.kind, ForecastRun):
             self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
         result = self._run(original, graph, inputs)
-        made = written + tensors_in([result])
-        self._queued(work, made)
+        self._queued(work, written + tensors_in([result]))
+        returned = result if isinstance(result, list | tuple) else [result]
+        made = written + _compared(returned, externs.scratch_outputs)
+        unread_outputs = _unread([*written, *returned], {len(written) + place for place in externs.scratch_outputs})
         states = self._generators.after(draw, thread) if draw else None
         site, values = (states.site, [*values, states.before]) if states else (site, values)
         which = digest(site.place) if site.pin else 0  # two graphs may be given the same inputs
         result, made = self._ops.hold(site, thread, which, values, result, made)
-        outputs = self._fingerprints.of_all(made)
-        self._log.emit(site, 0, values, [*outputs, states.after] if states else outputs)
+        outputs = _with_unread(self._fingerprints.of_all(made), unread_outputs)
+        self._log.emit(site, 0, _with_unread(values, unread_inputs), [*outputs, states.after] if states else outputs)
         return result
 
     def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        """Run a graph. One with atomic adds is repeated, as an op that is known to race is."""
+        """Run a graph. One that may race is repeated, as such an op is."""
         traits = traits_of(graph)
         if traits.graphed:
             with self._streams.left_alone():
@@ -190,9 +189,55 @@ class GraphCalls:
         self._calls[id(graph)] += 1
         if self._calls[id(graph)] > CALLS_TO_PROVOKE:
             return original(graph, inputs)
+        if not _has_room_to_repeat(inputs):
+            self._log.note_once(Remark(text=_NO_ROOM))
+            return original(graph, inputs)
         kept = internals.copies(inputs)  # a graph may write over any of its inputs
+        states = default_states()
         result = original(graph, inputs)
+        if default_states() != states:  # it has drawn after all, and a repeat would draw other numbers
+            return result
+        scratch = traits.externs.scratch_outputs
         self._ops.repeater.prefer_other(
-            lambda: tensors_in([original(graph, internals.copies(kept))]), tensors_in([result])
+            lambda: _compared(original(graph, internals.copies(kept)), scratch), _compared(result, scratch)
         )
         return result
+
+
+def _has_room_to_repeat(inputs: list[Any]) -> bool:
+    """A backward graph's inputs are all the activations of a step. Two copies are made, and the work needs more."""
+    sizes: Counter[torch.device] = Counter()
+    for tensor in tensors_in(inputs):
+        if tensor.is_cuda:
+            sizes[tensor.device] += tensor.untyped_storage().nbytes()
+    return all(3 * size < _free_bytes(device) for device, size in sizes.items())
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _compared(values: Sequence[Any], scratch: Collection[int]) -> Tensors:
+    """The tensors among a graph's inputs or outputs, without those at the places of scratch memory."""
+    return tensors_in(value for place, value in enumerate(values) if place not in scratch)
+
+
+def _unread(values: Sequence[Any], scratch: Collection[int]) -> dict[int, Value]:
+    """What stands for each scratch tensor in an event, by its place among the tensors."""
+    if not scratch:
+        return {}
+    tensors = [(place, tensor) for place, value in enumerate(values) for tensor in tensors_in([value])]
+    return {
+        slot: unread_value(internals.storage_id(tensor))
+        for slot, (place, tensor) in enumerate(tensors)
+        if place in scratch
+    }
+
+
+def _with_unread(values: list[Any], unread: dict[int, Value]) -> list[Any]:
+    """Each tensor keeps its slot, so that the event lines up with that of an older recording."""
+    values = list(values)
+    for slot, value in unread.items():
+        values.insert(slot, value)
+    return values

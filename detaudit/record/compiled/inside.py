@@ -15,6 +15,7 @@ from detaudit.record import internals
 from detaudit.record.compiled.callers import Caller
 from detaudit.record.compiled.listing import Launch, Listing, Share
 from detaudit.record.compiled.marks import UserOp
+from detaudit.record.compiled.provenance import source_of
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
 from detaudit.record.log.event_log import EventLog
@@ -70,6 +71,26 @@ class Inside:
         finally:
             sys.settrace(tracer)
             self._boundaries.leave(thread, scope)
+
+    def run_nodes(self, call: GraphCall, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """Run an FX graph, with each op recorded at the line that it came from."""
+        thread, outer = call.thread, call.thread.scope
+        interpreter = torch.fx.Interpreter(module)
+        interpreter.extra_traceback = False  # an error reaches the program as the op raised it
+        run_node = interpreter.run_node
+
+        def in_scope(node: torch.fx.Node) -> Any:
+            thread.scope = Scope(outer, self._context(call, source_of(node)), sys._getframe())
+            try:
+                return run_node(node)
+            finally:
+                thread.scope = outer
+
+        interpreter.run_node = in_scope  # type: ignore[method-assign, assignment]
+        try:
+            return interpreter.boxed_run(inputs)
+        finally:
+            interpreter.env.clear()  # the interpreter is in a cycle, which would keep the outputs alive
 
     def _on_call(self, call: GraphCall, frame: FrameType, event: str, value: object) -> Any:
         if call.file not in frame.f_code.co_filename:

@@ -4,16 +4,22 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from detaudit.record.compiled.externs import Externs, externs_of
+
 _DRAWS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_")
+_COMMENT = re.compile(r"^ *#.*", re.MULTILINE)
 _ATOMIC = re.compile(r"atomic_add(?!_found)")  # a Triton kernel's metadata has `atomic_add_found`
 _STREAMS = re.compile(r"torch\.ops\.streams\.|get_external_object_by_index\(")
+# Every graph's header names `_distributed_c10d`, whether or not it communicates.
+_REACHES_OUT = re.compile(r"(?<!_distributed_)c10d|empty_strided_p2p\(|\bprint\(")
 
 
 class Traits(NamedTuple):
     draws: bool
     picks_streams: bool  # it has waits or streams of its own, so it is no one piece of work on the caller's
     graphed: bool  # Inductor may warm it up, capture it and replay it
-    worth_repeating: bool  # it adds atomically, and has no effect but its outputs
+    worth_repeating: bool  # it adds atomically or calls an op that races, and has no effect but its outputs
+    externs: Externs
 
 
 def code_of(graph: Any) -> str:
@@ -27,6 +33,12 @@ def traits_of(graph: Any) -> Traits:
 @functools.lru_cache(1024)
 def _traits(code: str, graphed: bool, mutates: bool) -> Traits:
     calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
-    draws, picks_streams = bool(_DRAWS.search(calls)), bool(_STREAMS.search(calls))
-    has_effects = mutates or graphed or draws or picks_streams or "c10d" in calls
-    return Traits(draws, picks_streams, graphed, bool(_ATOMIC.search(code)) and not has_effects)
+    externs = externs_of(calls)
+    draws = externs.draws or bool(_DRAWS.search(calls))
+    picks_streams = bool(_STREAMS.search(calls))
+    may_race = externs.may_race or bool(_ATOMIC.search(code))
+    # The comments of a backward graph name the dropout whose mask it only reads.
+    calls_random_op = externs.draws or bool(_DRAWS.search(_COMMENT.sub("", calls)))
+    reaches_out = externs.calls_foreign_op or bool(_REACHES_OUT.search(calls))
+    has_effects = mutates or graphed or calls_random_op or picks_streams or reaches_out
+    return Traits(draws, picks_streams, graphed, may_race and not has_effects, externs)

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
 from detaudit.record.signatures import Signature
+from detaudit.record.values.fingerprints import without_repeats
 from detaudit.record.values.sizes import same_bits
 
 CALLS_TO_PROVOKE = 2  # at each site
@@ -63,16 +64,26 @@ def fill(tensor: torch.Tensor, value: Fill) -> bool:
 
 
 class RepeatableCall:
-    """An op with its arguments as they were before it ran, so that it can run again."""
+    """An op with its arguments as they were before it ran, so that it can run again.
 
-    def __init__(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    Given the `generator` that the op is about to draw from, each repeat draws the same numbers from a copy of it.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        generator: torch.Generator | None = None,
+    ) -> None:
         self.signature = signature
         self.args, self.kwargs = self._copy(args, kwargs)
+        self._generator = None if generator is None else generator.clone_state()
 
     def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        changed = {*self.signature.written, *self.signature.workspaces}
         copies = {
-            name: _clone(value) if name in self.signature.written else value
-            for name, value in self.signature.named(args, kwargs)
+            name: _clone(value) if name in changed else value for name, value in self.signature.named(args, kwargs)
         }
         values = tuple(copies.values())
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
@@ -80,6 +91,8 @@ class RepeatableCall:
     def again(self) -> list[torch.Tensor]:
         args, kwargs = self._copy(self.args, self.kwargs)
         signature = self.signature
+        if self._generator is not None:
+            kwargs["generator"] = self._generator.clone_state()
         return signature.outputs(signature.call(*args, **kwargs), signature.written_by(args, kwargs))
 
 
@@ -98,7 +111,7 @@ class Repeater:
         others = self.other_outcome(again, outputs)
         for tensor, other in zip(outputs, others or (), strict=False):
             if tensor.shape == other.shape and not same_bits(tensor, other):
-                tensor.copy_(other)
+                _write_over(tensor, other)
         return others is not None
 
     def other_outcome(
@@ -118,6 +131,13 @@ class Repeater:
             return None
         finally:
             self._seconds_left -= time.monotonic() - started
+
+
+def _write_over(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    # A compiled graph may return an expanded tensor, which cannot be written as it is.
+    if tensor.layout is torch.strided and not tensor.is_nested and tensor.stride() == values.stride():
+        tensor, values = without_repeats(tensor), without_repeats(values)
+    tensor.copy_(values)
 
 
 def _clone(value: Any) -> Any:

@@ -13,12 +13,17 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.trace import signals
 from detaudit.trace.notes import End, ShallowWorker
-from detaudit.trace.plan import Depth
+from detaudit.trace.plan import Depth, Plan
 
 # The first steps are recorded in depth until there have been this many of both.
 FIRST_STEPS = 10
 FIRST_EVENTS = 8000
 MAX_NEW_STEPS = 32
+
+
+def watches_ops(depth: Depth, plan: Plan) -> bool:
+    """Is the op mode on, to record ops or only to provoke them?"""
+    return depth in (Depth.OPS, Depth.PROVOKED) or (depth is Depth.LAYERS and plan.provoke)
 
 
 class Depths:
@@ -83,7 +88,7 @@ class Depths:
         self._put_mode_on(thread)
 
     def _put_mode_on(self, thread: ThreadState) -> None:
-        if thread.depth in (Depth.OPS, Depth.PROVOKED) or (thread.depth is Depth.LAYERS and self._plan.provoke):
+        if watches_ops(thread.depth, self._plan):
             self._mode_on.enter_context(self._mode(thread))
 
     def summed_up(self, end: End) -> End:

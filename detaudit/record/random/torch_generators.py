@@ -78,7 +78,7 @@ class TorchGenerators:
     def after_shallow_step(self, thread: ThreadState) -> None:
         """Record the state of the default generators, if the step has changed it."""
         with thread.pause():
-            states = [_state(each) for each in (torch.default_generator, *torch.cuda.default_generators)]
+            states = default_states()
         if states != self._states:
             self._states, log = states, self._log
             site = log.site(Kind.GENERATOR, FAMILY, Phase.DATA, thread, None)
@@ -88,8 +88,7 @@ class TorchGenerators:
     def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
         if internals.capturing():
             return None
-        given = given_generator(args, kwargs)
-        generator = given or _default_generator(kwargs.get("device"), args)
+        given, generator = given_generator(args, kwargs), generator_of(args, kwargs)
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
         if site.draws:
             aside = generator.get_state()
@@ -145,6 +144,15 @@ class _BackendGenerator:
         return self
 
     initial_seed = staticmethod(torch.initial_seed)
+
+
+def default_states() -> list[int]:
+    return [_state(each) for each in (torch.default_generator, *torch.cuda.default_generators)]
+
+
+def generator_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The generator that a random op draws from."""
+    return given_generator(args, kwargs) or _default_generator(kwargs.get("device"), args)
 
 
 def given_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator | None:

@@ -14,6 +14,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.signatures import tensors_in
+from detaudit.record.values.opaque import OpaqueMemory
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.reads import TensorReads
@@ -23,8 +24,9 @@ from detaudit.trace.sites import Kind
 
 
 class Functions:
-    def __init__(self, log: EventLog, boundaries: Boundaries, attribution: Attribution) -> None:
+    def __init__(self, log: EventLog, boundaries: Boundaries, attribution: Attribution, opaque: OpaqueMemory) -> None:
         self._log, self._boundaries, self._attribution = log, boundaries, attribution
+        self._opaque = opaque
 
     def install(self, undo: ExitStack) -> None:
         if FUNCTIONS.missing():
@@ -103,5 +105,11 @@ class Functions:
         return result
 
     def _save(self, original: Callable[..., None], context: object, /, *tensors: object) -> None:
-        TensorReads.watch(self._log.thread(), *tensors)
+        # What a compiled graph saves has just been recorded as its outputs, and may be scratch memory.
+        if not is_compiled_node(context):
+            TensorReads.watch(self._log.thread(), *(each for each in tensors if not self._opaque.is_scratch(each)))
         original(context, *tensors)
+
+
+def is_compiled_node(node: object) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"

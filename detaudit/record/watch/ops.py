@@ -21,9 +21,11 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on
-from detaudit.record.random.torch_generators import TorchGenerators, given_generator
+from detaudit.record.random.torch_generators import TorchGenerators, generator_of, given_generator
 from detaudit.record.signatures import Category, Signature, tensors_in
+from detaudit.record.values.adoptions import Adoptions
 from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest
+from detaudit.record.values.opaque import OpaqueMemory
 from detaudit.record.values.store import Store
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.placement import Placement
@@ -70,6 +72,8 @@ class Ops:
         self._calls_to_provoke = provoke.CALLS_TO_PROVOKE if self.provokes else 0
         self._calls_to_judge = CALLS_TO_FORECAST if self._forecasts else self._calls_to_provoke
         self.repeater = provoke.Repeater()
+        self.opaque = OpaqueMemory()
+        self._adoptions = Adoptions()
         self._handlers: dict[Category, Callable[[Signature, ThreadState, FrameType | None, Args, Kwargs], Any]] = {
             Category.COMPUTE: self.compute,
             Category.EMPTY: self._empty,
@@ -132,16 +136,18 @@ class Ops:
                     self._paused(thread, self._note_if_overwritten, tensor)
         later = work and self._inputs_will_stay(op, site, tensors)
         inputs = [] if later else fingerprints.of_all(tensors)
+        if op.opaque:
+            inputs += self.opaque.read(op, args, kwargs)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
         judged = op.watched and self._judged.get(site, 0) < self._calls_to_judge
+        draw = self._generators.before(site, args, kwargs) if op.random else None  # a hold may seed the generator
         call = racy = self._judge(op, site, thread, args, kwargs, on_cpu) if judged else None
         if site.pin and not racy and op.parameters and not internals.capturing():
             call = provoke.RepeatableCall(op, args, kwargs)
-        draw = self._generators.before(site, args, kwargs) if op.random else None
 
         result = pass_on(op.call, args, kwargs)
 
-        made = [result] if type(result) is _TENSOR and not written else op.outputs(result, written)
+        made = [result] if type(result) is _TENSOR and not (written or op.scratch) else op.outputs(result, written)
         if work:
             if work in self.streams.delayed and not written:
                 result, made = self._paused(thread, self._without_old_values, op, work, tensors, result, made)
@@ -152,7 +158,7 @@ class Ops:
         if states:
             site = states.site
             inputs.append(states.before)
-        elif racy:
+        if racy and (op.builtin or not states):  # what a custom op has drawn cannot be drawn again
             self._provoke(site, racy, made)
         if on_cpu:
             self._placement.keep(thread, made)
@@ -167,6 +173,10 @@ class Ops:
             self._note_writes(written, outputs)
         elif op.clones and _is_strided(source := tensors[0]) and not source.is_nested and source.numel():
             self._reads.unwritten.copied(source, result)
+        if op.scratch:
+            self.opaque.returned(op, result)
+        if op.opaque:
+            outputs[:0] = self.opaque.written(op, args, kwargs, result, constants)
         if states:
             outputs.append(states.after)
         self.log.emit(site, constants, inputs, outputs)
@@ -273,9 +283,13 @@ class Ops:
                 self._predicted.add((site, prediction.certain))
                 labels = _labels(tensors_in(args))
                 self.log.note(Predicted(site=site, step=self.log.step, arguments=labels, **asdict(prediction)))
-        wanted = calls <= self._calls_to_provoke
-        if wanted and not (op.random and op.builtin) and self._paused(thread, may_race, op.name, op.func, args, kwargs):
+        if calls > self._calls_to_provoke or not self._paused(thread, may_race, op.name, op.func, args, kwargs):
+            return None
+        if not op.draws(args, kwargs):
             return provoke.RepeatableCall(op, args, kwargs)
+        # Another thread may draw between the copy of the generator and the op, which would then seem to vary.
+        if "generator" in op.parameters and len(self.log.threads) == 1:
+            return provoke.RepeatableCall(op, args, kwargs, generator_of(args, kwargs))
         return None
 
     def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, provoke.Fill | None]:
@@ -308,8 +322,10 @@ class Ops:
         return tensor
 
     def _adopt(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
+        is_known = self._adoptions.is_known(args[1] if len(args) > 1 else None)
         tensor = pass_on(op.call, args, kwargs)
-        self.log.emit(self.attribution.op(Kind.ADOPT, op.name, thread, frame), 0, [], _unread([tensor]))
+        site = self.attribution.op(Kind.ADOPT, op.name, thread, frame)
+        self.log.emit(site, 0, [], [] if is_known else _unread([tensor]))
         return tensor
 
     def _read(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:

@@ -4,7 +4,7 @@ import torch
 from detaudit.ops.explain import explain_op, suggestions
 from detaudit.ops.known import Flag
 from detaudit.ops.rows_steady import STEADY
-from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, UNDECLARED_WRITES
+from detaudit.ops.scratch import SCRATCH_INPUTS, SCRATCH_OUTPUTS, SCRATCH_WRITES, UNDECLARED_WRITES
 from detaudit.ops.table import ROWS, by_id, describes, lookup
 
 
@@ -33,7 +33,7 @@ def test_torchvision_op_names_exist():
 def test_scratch_tables_match_the_schemas():
     for op in in_torch(SCRATCH_OUTPUTS):
         assert max(SCRATCH_OUTPUTS[op]) < len(schemas(op)[0].returns), op
-    for table in (SCRATCH_INPUTS, UNDECLARED_WRITES):
+    for table in (SCRATCH_INPUTS, SCRATCH_WRITES, UNDECLARED_WRITES):
         for op in in_torch(table):
             assert set(table[op]) <= {argument.name for argument in schemas(op)[0].arguments}, op
 

@@ -1,0 +1,69 @@
+"""Records graphs that a backend other than Inductor hands to CUDA graph trees, as `backend="cudagraphs"` does.
+
+The trees own all memory that is allocated while they run a graph, so the recorder can do nothing there. Such a graph
+is made of ordinary ops. Where ops are watched, it therefore runs them one by one, as the trees themselves do with a
+graph that they cannot capture.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.compiled.callers import Callers
+from detaudit.record.compiled.inside import GraphCall, Inside
+from detaudit.record.compiled.listing import Listing
+from detaudit.record.device.streams import Streams
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.pace.depths import watches_ops
+from detaudit.record.patching import hook
+from detaudit.record.values.reclaimed import TREES_MODULE
+from detaudit.record.watch.attribution import Attribution
+from detaudit.terms import GRAPH
+from detaudit.trace.notes import Remark
+from detaudit.trace.plan import Depth
+from detaudit.trace.sites import Kind
+
+_NO_GRAPHS = "where ops were watched, those of a compiled function ran one by one, without its CUDA graphs"
+
+
+class GraphTrees:
+    def __init__(
+        self, log: EventLog, streams: Streams, attribution: Attribution, inside: Inside, callers: Callers
+    ) -> None:
+        self._log, self._streams, self._attribution = log, streams, attribution
+        self._inside, self._callers = inside, callers
+
+    def install(self, undo: ExitStack) -> None:
+        hook(undo, TREES_MODULE, "CUDAGraphTreeManager.__init__", self._unwatched)
+        hook(undo, TREES_MODULE, "CUDAGraphTreeManager._run", self._run)
+
+    def _unwatched(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._log.thread().pause(), internals.modes_off(), self._streams.left_alone():
+            return original(*args, **kwargs)
+
+    def _run(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function: object, /) -> Any:
+        thread = self._log.thread()
+        if thread.paused or internals.compiling():  # Inductor's graphs, which are recorded as a whole
+            return original(manager, inputs, function)
+        if not watches_ops(thread.depth, self._log.plan):
+            return self._unwatched(original, manager, inputs, function)
+        self._log.note_once(Remark(text=_NO_GRAPHS))
+        model = manager.ids_to_funcs[function].model
+        if thread.depth is not Depth.OPS or (module := _module_behind(model)) is None:
+            return model(inputs)
+        site = self._attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())
+        call = GraphCall(site, "", Listing(), self._callers.of(site.phase), thread)
+        return self._inside.run_nodes(call, module, inputs)
+
+
+def _module_behind(model: Callable[..., Any]) -> torch.fx.GraphModule | None:
+    """The FX graph that one of torch's own backends has wrapped in a function, which does nothing but run it."""
+    if getattr(model, "__module__", None) != "torch._dynamo.backends.debugging":
+        return None
+    held = (cell.cell_contents for cell in getattr(model, "__closure__", None) or ())
+    owners = (getattr(value, "__self__", value) for value in held)
+    return next((owner for owner in owners if isinstance(owner, torch.fx.GraphModule)), None)

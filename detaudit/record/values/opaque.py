@@ -1,0 +1,52 @@
+"""Gives values to memory that ops use, but whose bytes may differ between runs without harm."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from detaudit.ops.scratch import STATE_INPUTS, STATE_MAKERS
+from detaudit.record.internals import storage_id
+from detaudit.record.signatures import Signature, tensors_in
+from detaudit.record.values.fingerprints import digest
+from detaudit.trace.events import IS_PARTIAL, Value, unread_value
+
+
+class OpaqueMemory:
+    """A library's random state counts as its seed and the draws since. A workspace is not compared at all."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, int] = {}  # what stands for each, by storage
+        self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # by id
+
+    def returned(self, op: Signature, result: Any) -> None:
+        """Remember the scratch memory among an op's returns, which a Function may save for its backward pass."""
+        if isinstance(result, list | tuple):
+            scratch = tensors_in(value for place, value in enumerate(result) if place in op.scratch)
+            self._scratch.update((id(tensor), tensor) for tensor in scratch)
+
+    def is_scratch(self, value: object) -> bool:
+        return id(value) in self._scratch
+
+    def read(self, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
+        """The state that this call draws from, if the run has made it. The draw moves it on."""
+        if op.name not in STATE_INPUTS or not op.may_draw(args, kwargs):
+            return []
+        state = op.argument(STATE_INPUTS[op.name], args, kwargs)
+        if state is None or (storage := storage_id(state)) not in self._states:
+            return []
+        before = self._states[storage]
+        self._states[storage] = digest(before)
+        return [(before, storage, 0, 0)]
+
+    def written(
+        self, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, constants: int
+    ) -> list[Value]:
+        """What goes before the call's other outputs. A workspace has a place there, as it has in older recordings."""
+        if op.name in STATE_MAKERS:
+            storage = storage_id(result)
+            self._states[storage] = constants
+            return [(constants, storage, 0, 0)]
+        workspaces = tensors_in(op.argument(name, args, kwargs) for name in op.workspaces)
+        # The taint of a state must outlast its use, so that is no write of the whole.
+        return [unread_value(storage_id(tensor)) + IS_PARTIAL for tensor in workspaces]
