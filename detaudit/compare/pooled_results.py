@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
-from detaudit.compare.housekeeping import is_housekeeping
+from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
 from detaudit.compare.processes import ends_differ
 from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
@@ -30,7 +30,7 @@ class _Series:
     results: list[int] = field(default_factory=_per_run)
     sums: list[int] = field(default_factory=_per_run)  # of fingerprints
     chains: list[int] = field(default_factory=_per_run)  # as the sums, but in order
-    used: list[int] = field(default_factory=_per_run)  # as the sums, but without outputs that nothing used
+    used: list[int] = field(default_factory=_per_run)  # as the sums, but without results that nothing used
     followed: bool = True  # the ops around all of them were recorded
     unreadable: int = 0  # in the first run
     traces: set[Trace] = field(default_factory=set)
@@ -44,7 +44,7 @@ class PooledResults:
         self.roles: set[str] = set()
 
     def take(self, trace: Trace, events: Iterator[Event], run: int) -> Iterator[Event]:
-        """Pass all events on. An output counts as used once any thread reads it, or if it is the last."""
+        """Pass all events on. A result counts as used once any thread reads it, or if it is the last output."""
         waiting: dict[int, list[tuple[_Series, int]]] = {}  # by storage
         last: list[tuple[_Series, int]] = []
         for event in events:
@@ -55,13 +55,15 @@ class PooledResults:
                 if site.pooled:
                     series = self._add(trace, event, run)
                     series.used[run] += event.constants
+                    may_be_unused = site.op in (Role.OUTPUT, Role.GRADIENT) and self._is_followed(site)
                     for slot, value in enumerate(event.inputs):
-                        output = series, hash((slot, value[FINGERPRINT]))
-                        if site.op == Role.OUTPUT and value[STORAGE] != NO_STORAGE and self._is_followed(site):
-                            waiting.setdefault(value[STORAGE], []).append(output)
-                            last.append(output)
-                        else:
-                            _use([output], run)
+                        result = series, hash((slot, value[FINGERPRINT]))
+                        if not may_be_unused or value[STORAGE] == NO_STORAGE:
+                            _use([result], run)
+                            continue
+                        waiting.setdefault(value[STORAGE], []).append(result)
+                        if site.op == Role.OUTPUT:
+                            last.append(result)
             elif waiting:
                 for value in event.inputs:
                     _use(waiting.pop(value[STORAGE], []), run)
@@ -146,7 +148,8 @@ def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) ->
         return Fate.DIFFERS if series.chains[0] != series.chains[1] and _order_counts(series) else Fate.EQUAL
     if site.op == Role.LABEL:
         return Fate.LABEL
-    if warm_ups and site.op == Role.OUTPUT and series.used[0] == series.used[1]:
+    may_warm_up = site.op == Role.OUTPUT or any(is_warm_up(site, [origin]) for origin in origins)
+    if warm_ups and may_warm_up and series.used[0] == series.used[1]:
         return Fate.UNUSED
     own = site.revision > 1 and any(is_housekeeping(site, [origin], series.scalar) for origin in origins)
     return Fate.HOUSEKEEPING if own else Fate.DIFFERS

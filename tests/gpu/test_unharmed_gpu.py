@@ -177,19 +177,28 @@ def test_a_forked_worker_frees_nothing_of_its_parents_collectives(tmp_path):
 
 
 WARMS_UP = """
-    middle = planted.BackwardKernel() if "racy" in sys.argv else nn.Tanh()
-    model = nn.Sequential(nn.Linear(16, 16), middle, nn.Linear(16, 4)).to(device)
-    graphed = gpu.make_graphed_callables(model, (torch.randn(8, 16, device=device),))
-    output = graphed(torch.randn(8, 16, device=device))
-    output.backward(torch.empty_like(output) if "unwritten" in sys.argv else torch.ones_like(output))
+    import threading
+
+    def train():
+        middle = planted.BackwardKernel() if "racy" in sys.argv else nn.Tanh()
+        model = nn.Sequential(nn.Linear(16, 16), middle, nn.Linear(16, 4)).to(device)
+        graphed = gpu.make_graphed_callables(model, (torch.randn(8, 16, device=device),))
+        output = graphed(torch.randn(8, 16, device=device))
+        output.backward(torch.empty_like(output) if "unwritten" in sys.argv else torch.ones_like(output))
+
+    {start}
 """
+STARTS = {"main": "train()", "thread": "(thread := threading.Thread(target=train)).start(), thread.join()"}
 
 
-def test_torchs_warm_up_from_unwritten_memory_is_no_fault_and_hides_none(tmp_path):
-    path = program(tmp_path, WARMS_UP)
+@pytest.mark.parametrize("start", STARTS.values(), ids=list(STARTS))
+def test_torchs_warm_up_from_unwritten_memory_is_no_fault_and_hides_none(tmp_path, start):
+    path = program(tmp_path, WARMS_UP.format(start=start))
     clean = audit(path)
     assert clean.status == 0, clean
-    assert audit(path, "racy").brief("cause", "line") == [("kernel", line_with(planted.BackwardKernel, "hardshrink"))]
+    for flags in ([], ["--quick"]):
+        racy = audit(path, "racy", flags=flags)
+        assert racy.brief("cause", "line") == [("kernel", line_with(planted.BackwardKernel, "hardshrink"))], racy
     assert audit(path, "unwritten").brief("cause", "line") == [("uninitialized-memory", line_with(path, "empty_like"))]
 
 
