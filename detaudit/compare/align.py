@@ -4,7 +4,8 @@ import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from detaudit.trace.events import FINGERPRINT, Event
+from detaudit.terms import Phase
+from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event
 from detaudit.trace.sites import Kind
 
 WINDOW = 8192
@@ -49,13 +50,13 @@ def align(first: Iterable[Event], second: Iterable[Event], exact: bool) -> Itera
         while not done:
             done = a.fill(left, min(steps)) & b.fill(right, min(steps))
             if [key for key, _ in left] == [key for key, _ in right]:
-                yield from ((x, y) for (_, x), (_, y) in zip(left, right, strict=True))
+                yield from _uncrossed([(x, y) for (_, x), (_, y) in zip(left, right, strict=True)])
                 left, right = [], []
                 continue
             partners = _match(left, right, exact)
             # What follows the last pair may find its partner in the next window.
             ends = (len(left), len(right)) if done or not partners else (max(partners) + 1, max(partners.values()) + 1)
-            yield from _merge(left[: ends[0]], right[: ends[1]], partners)
+            yield from _uncrossed(list(_merge(left[: ends[0]], right[: ends[1]], partners)))
             left, right = left[ends[0] :], right[ends[1] :]
 
 
@@ -112,6 +113,46 @@ def _merge(left: list[Anchored], right: list[Anchored], partners: dict[int, int]
             yield None, right[alone.popleft()][1]
         yield event, None if partner is None else right[partner][1]
     yield from ((None, right[index][1]) for index in alone)
+
+
+def _uncrossed(pairs: list[Pair]) -> list[Pair]:
+    """Pair anew the ops that a library has run in another order during backward, on the very same values.
+
+    DDP goes through its unused parameters in the order of their addresses. Paired by turn, such ops would seem to vary.
+    """
+    misfits: dict[str, list[tuple[int, Event, Event]]] = defaultdict(list)
+    for index, (a, b) in enumerate(pairs):
+        if a is not None and b is not None and _is_library_backward(b) and _task(a) != _task(b):
+            misfits[b.site.key].append((index, a, b))
+    for group in misfits.values():
+        if _write_over_each_other(b for _, _, b in group):
+            continue  # their order decides what is left
+        left: list[Anchored] = [(_task(a), a) for _, a, _ in group]
+        right: list[Anchored] = [(_task(b), b) for _, _, b in group]
+        partners: dict[int, int] = {}
+        _pair_by(lambda item: item[0], left, right, partners, same_counts=False)
+        _pair_by(lambda item: "the rest, in turn", left, right, partners, same_counts=False)
+        for turn, (index, a, _) in enumerate(group):
+            pairs[index] = a, right[partners[turn]][1]
+    return pairs
+
+
+def _write_over_each_other(events: Iterable[Event]) -> bool:
+    tasks: dict[tuple[int, int], set[Hashable]] = defaultdict(set)
+    for event in events:
+        for value in event.outputs:
+            tasks[value[STORAGE], value[OFFSET]].add(_task(event))
+    return any(len(writers) > 1 for writers in tasks.values())
+
+
+def _is_library_backward(event: Event) -> bool:
+    site = event.site
+    return site.phase is Phase.BACKWARD and site.kind is Kind.OP and bool(site.stack) and not site.stack[-1].user
+
+
+def _task(event: Event) -> Hashable:
+    """What an op was asked to do. One that only overwrites a tensor has no input, so its output's form counts too."""
+    return _content(event), *(value[FORM] for value in event.outputs)
 
 
 def _key(event: Event, exact: bool) -> str:
