@@ -1,12 +1,14 @@
 """`set_` may bring in new memory, or lay a tensor over memory in use, as cuDNN's RNNs do with their weights."""
 
+from unittest import mock
+
 import planted
 import pytest
 import torch
 from support import brief, line_with
 
 import detaudit
-from detaudit.compare.taint import _Sightings
+from detaudit.compare.taint import Taints, _Sightings
 from detaudit.record.values.adoptions import Adoptions
 
 pytestmark = pytest.mark.usefixtures("racy_kernels")
@@ -37,8 +39,11 @@ def given_a_tensor():
 
 
 @pytest.mark.parametrize("function", [read_whole, read_in_part, given_a_tensor])
-def test_a_difference_is_followed_through_it_without_a_search(function):
-    report = detaudit.run(function, runs=2, depth="ops", max_rounds=1)
+def test_a_difference_is_followed_through_it_and_starts_no_other_origin(function):
+    with mock.patch.object(Taints, "finish", autospec=True, side_effect=Taints.finish) as finish:
+        report = detaudit.run(function, runs=2, depth="ops", max_rounds=1)
+    first_comparison = finish.call_args_list[0].args[0]
+    assert [origin.site.op for origin in first_comparison.origins] == ["aten.softshrink"]
     assert brief(report, "op", "line") == [("aten.softshrink", line_with(function, "softshrink"))], report
 
 
