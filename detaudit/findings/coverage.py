@@ -25,8 +25,9 @@ def _ends(round: Round, run: int = 0) -> list[End]:
 
 
 def environment(round: Round, run: int = 0) -> dict[str, str]:
-    """The versions and flags of one run."""
+    """The versions and flags of one run. A process that used an accelerator speaks for it before any other."""
     at_end = [end.environment for end in _ends(round, run) if end.environment is not None]
+    at_end.sort(key=lambda facts: facts.get("device", "cpu") == "cpu")
     at_start = [note.environment for note in round.main.notes(Environment, (run,))]
     return dict(next(iter(at_end + at_start), {}))
 

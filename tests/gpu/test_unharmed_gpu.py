@@ -213,3 +213,13 @@ def test_the_buffers_that_nccl_fills_for_data_parallel_are_not_taken_for_unwritt
     """
     answer = audit(program(tmp_path, text), flags=["--quick"], dynamo=True)
     assert answer.brief("cause", "line") == [("kernel", line_with(planted.ForwardKernel, "softshrink"))], answer
+
+
+def test_the_report_names_the_device_though_a_child_on_the_cpu_calls_more_modules(tmp_path):
+    text = """
+    import subprocess
+    subprocess.run([sys.executable, "-c", "import torch; torch.nn.Tanh()(torch.ones(4))"], check=True)
+    print(torch.ones(4, device=device).sum().item())
+    """
+    answer = audit(program(tmp_path, text))
+    assert answer.report["environment"]["device"] == "cuda:0", answer
