@@ -170,12 +170,14 @@ def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) ->
 def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
     """Call `action` once a module that is being imported is done, which is when Python clears a flag on its spec."""
     spec: Any = module.__spec__
-    plain = type(spec)
+    plain: Any = type(spec)
 
     def set_attribute(_: object, name: str, value: object) -> None:
-        object.__setattr__(spec, name, value)
-        if name == "_initializing" and not value:
+        has_ended = name == "_initializing" and not value
+        if has_ended:
             spec.__class__ = plain
+        plain.__setattr__(spec, name, value)  # this tells whoever began to wait earlier
+        if has_ended:
             when_imported(undo, module.__name__, action)  # if the import failed, it may be tried again
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
