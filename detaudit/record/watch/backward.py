@@ -70,6 +70,8 @@ class Backward:
         with ExitStack() as undo:
             self._begin(undo, thread, roots, args, sys._getframe())
             returned = original(roots, *args, **kwargs)
+            if outermost and thread.depth is Depth.OPS and _was_shared(thread):
+                thread.leaves = _in_steady_order(thread.leaves, roots)
         if outermost:
             self._end(thread, None if kwargs.get("accumulate_grad") else args, returned, sys._getframe())
         return returned
@@ -195,3 +197,22 @@ def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
     nodes = internals.nodes_behind([node for node in starts if node is not None])
     leaves += [node.variable for node in nodes if type(node) is ACCUMULATE]
     return {id(leaf): leaf for leaf in leaves}
+
+
+def _was_shared(thread: ThreadState) -> bool:
+    """Did several threads work on the pass that `thread` has just led? Its own takes the leaves on the CPU."""
+    assert thread.team is not None
+    start, members = thread.team
+    workers = {member for member in members.values() if member.ops > start.ops}
+    if any(leaf.is_cpu for leaf in thread.leaves.values()):
+        workers.add(thread)
+    return len(workers) > 1
+
+
+def _in_steady_order(leaves: dict[int, Any], roots: Sequence[Any]) -> dict[int, Any]:
+    """The leaves, in an order that does not depend on which thread was faster. One with no name goes by its place.
+
+    Those of a nested pass, as a reentrant checkpoint makes, are not in the graph. They go device by device.
+    """
+    in_graph = {key: leaf for key, leaf in _leaves_of(roots).items() if key in leaves}
+    return in_graph | dict(sorted(leaves.items(), key=lambda item: str(item[1].device)))
