@@ -86,4 +86,6 @@ def test_synchronisations_do_not_grow_with_the_ops(x, tmp_path_factory, depth):
         return simulation.waits() - before
 
     kernel_checks = 2  # Each of the two hash kernels is tried as the run starts.
-    assert 1 <= waits_in(6) == waits_in(1) <= 3 + kernel_checks
+    peaks = 4  # The least and the most of the outputs and of the gradients are read as it ends.
+    fetch = 2  # One is for the stream, and one for the copy of the hashes.
+    assert 1 <= waits_in(6) == waits_in(1) <= kernel_checks + peaks + fetch
