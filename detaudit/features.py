@@ -89,11 +89,11 @@ RECORDING = Feature(
             DisableTorchFunction _DisableFuncTorch _DisableAutocast _are_functorch_transforms_active()
             _functorch.is_functorch_wrapped_tensor _functorch.get_unwrapped _set_conj _set_neg
             TensorBase.data_ptr TensorBase.tolist TensorBase.is_contiguous TensorBase.is_conj TensorBase.numpy
-            _functions.AccumulateGrad._sequence_nr _functions.CopySlices _get_privateuse1_backend_name()
+            _functions.AccumulateGrad._sequence_nr _functions.CopySlices
             PyTorchFileWriter.write_end_of_file PyTorchFileReader
         """,
         "torch": """
-            Tensor._base Tensor._values Tensor._indices Generator._cdata _register_device_module
+            Tensor._base Tensor._values Tensor._indices Generator._cdata
             autograd._engine_run_backward nn.Module._call_impl nn.Module()._parameters nn.Module()._buffers
             nn.Module()._modules nn.Module()._forward_hooks nn.Module()._forward_pre_hooks
             nn.Module()._non_persistent_buffers_set _ops.OpOverload ops.aten.add.Tensor._schema

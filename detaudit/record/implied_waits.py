@@ -19,7 +19,7 @@ def noting_wait(op: Signature, streams: Streams, own: bool) -> Signature:
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         device = _waited_device(op, args, kwargs)
-        if device and streams.backend and device.type == streams.backend.name and not internals.faking():
+        if device and streams.backend and device.type == "cuda" and not internals.faking():
             streams.follows(streams.backend.current(device), None, own=own)
         return pass_on(op.call, args, kwargs)
 

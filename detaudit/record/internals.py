@@ -19,9 +19,9 @@ _TLS = RECORDING.find("torch._guards", "_TLS")
 _COMPOSITE = _of_core("DispatchKey.CompositeImplicitAutograd")
 _FAKE = _of_core("_TorchDispatchModeKey.FAKE")
 _builtin_table = None if TORCHSCRIPT.missing() else TORCHSCRIPT.find("torch.jit._builtins", "_get_builtin_table")
-_accelerators: list[Any] = []
 _inherited: list[object] = []
 
+IS_CUDA_BUILD = torch.backends.cuda.is_built()
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # the types that are no subclass with ways of its own
 storage_id: Callable[[torch.Tensor], int] = _of_core("_storage_id")
 # These pass by the recorder's own wrappers, and the methods of subclasses.
@@ -147,15 +147,9 @@ def is_distributed(types: tuple[type, ...]) -> bool:
     return any(kind.__module__.startswith("torch.distributed.") for kind in types)
 
 
-def add_accelerator(module: Any) -> None:
-    """Have `capturing` ask this module, which has the names of `torch.cuda`."""
-    if module not in _accelerators:
-        _accelerators.append(module)
-
-
 def capturing() -> bool:
     """Does work that is queued now go into a graph?"""
-    return any(module.is_initialized() and module.is_current_stream_capturing() for module in _accelerators)
+    return IS_CUDA_BUILD and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

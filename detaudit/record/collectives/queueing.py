@@ -56,7 +56,7 @@ class Queueing:
         One that is `awaited` is waited for in C++, before anything uses its memory.
         """
         streams = self._streams
-        if streams.backend is None or call.device is None or call.device.type != streams.backend.name:
+        if streams.backend is None or call.device is None or call.device.type != "cuda":
             return None
         current = streams.current(call.device)
         is_aside = call.on_nccl and call.asynchronous and call.ends is not Ends.ON_RETURN and not awaited

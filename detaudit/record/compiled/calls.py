@@ -103,11 +103,11 @@ class GraphCalls:
         """Check for missing waits, with the graph as one piece of work on the caller's stream."""
         if self._streams.backend is None or traits_of(graph).picks_streams:
             return None
-        if (name := self._streams.backend.name) not in graph.device_types:
+        if "cuda" not in graph.device_types:
             return self._ops.races.before(site, read, written)
         # Whether the host or a copy uses a tensor of the host's cannot be told from outside.
         read, written = ([tensor for tensor in tensors if not tensor.is_cpu] for tensors in (read, written))
-        return self._ops.races.before(site, read, written, torch.device(name))
+        return self._ops.races.before(site, read, written, torch.device("cuda"))
 
     def _without_old_values(self, original: Callable[..., Any], work: Work, graph: Any, inputs: list[Any]) -> Any:
         """Run a delayed graph, with outputs in which a read that comes too soon cannot find the right values by chance.

@@ -1,4 +1,4 @@
-"""The recorder's one way to streams and graphs: `torch.cuda`, or the module of another backend with its names."""
+"""The recorder's one way to CUDA's streams."""
 
 import itertools
 from collections.abc import Callable
@@ -11,10 +11,10 @@ import torch
 
 from detaudit.features import CUDA
 from detaudit.record import internals
-from detaudit.record.patching import wrap
 
 CYCLES_PER_S = 2e9
 _C: Any = torch._C
+_cuda: Any = torch.cuda
 # Torch hands out streams in turn from one pool for each priority. Few programs take any from these.
 _FOR_MEMORY = -1
 _FOR_OWN_WORK = -2
@@ -34,28 +34,26 @@ class Stream:
 
 
 class Backend:
-    def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module = name, module
-        self._raw = getattr(_C, f"_{name}_getCurrentRawStream", None)
+    def __init__(self) -> None:
         self._streams: dict[tuple[int, int], Stream] = {}  # by device and handle
         self._numbers = itertools.count()
-        self._has_happened = module.Event.query  # before it is wrapped
+        self._has_happened = _cuda.Event.query  # before it is wrapped
 
     def current(self, device: torch.device | None = None) -> Stream:
-        index = self.module.current_device() if device is None or device.index is None else device.index
-        handle = self._raw(index) if self._raw else self.module.current_stream(index).cuda_stream
-        return self._streams.get((index, handle)) or self._known_as(index, self.module.current_stream(index))
+        index = _cuda.current_device() if device is None or device.index is None else device.index
+        handle = _C._cuda_getCurrentRawStream(index)
+        return self._streams.get((index, handle)) or self._known_as(index, _cuda.current_stream(index))
 
     def default(self, device: torch.device) -> Stream:
         key = device.index, 0
-        return self._streams.get(key) or self._known_as(device.index, self.module.default_stream(device))
+        return self._streams.get(key) or self._known_as(device.index, _cuda.default_stream(device))
 
     def of(self, given: Any) -> Stream | None:
         """The stream behind one of the program's, which may be a `torch.Stream`. None if it is another backend's."""
-        if not isinstance(given, self.module.Stream):
-            if not isinstance(given, torch.Stream) or given.device.type != self.name:
+        if not isinstance(given, _cuda.Stream):
+            if not isinstance(given, torch.Stream) or given.device.type != "cuda":
                 return None
-            given = self.module.Stream(
+            given = _cuda.Stream(
                 stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
             )
         return self._known_as(given.device.index, given)
@@ -63,7 +61,7 @@ class Backend:
     def _known_as(self, index: int, real: Any) -> Stream:
         key = index, real.cuda_stream
         if key not in self._streams:
-            self._streams.setdefault(key, Stream(next(self._numbers), torch.device(self.name, index), real))
+            self._streams.setdefault(key, Stream(next(self._numbers), torch.device("cuda", index), real))
         return self._streams[key]
 
     def streams_of(self, index: int) -> list[Stream]:
@@ -72,10 +70,10 @@ class Backend:
 
     def new_stream(self, device: torch.device) -> Stream:
         """A stream for the recorder's own use."""
-        return self._known_as(device.index, self.module.Stream(device, priority=_FOR_OWN_WORK))
+        return self._known_as(device.index, _cuda.Stream(device, priority=_FOR_OWN_WORK))
 
     def on(self, stream: Stream) -> AbstractContextManager[object]:
-        manager: AbstractContextManager[object] = self.module.stream(stream.real)
+        manager: AbstractContextManager[object] = _cuda.stream(stream.real)
         return manager
 
     def wait(self, stream: Stream, waiter: Stream | None) -> None:
@@ -97,7 +95,7 @@ class Backend:
     def delay(self, stream: Stream, seconds: float) -> Callable[[], bool]:
         """Keep the stream busy. Returns a test of whether that is over."""
         with self.on(stream):
-            self.module._sleep(int(seconds * CYCLES_PER_S))
+            _cuda._sleep(int(seconds * CYCLES_PER_S))
             if internals.capturing():
                 return lambda: False
         return partial(self._has_happened, stream.real.record_event())
@@ -108,30 +106,22 @@ class Backend:
         A graph reuses the memory of its temporaries, but only within one stream.
         """
         current = self.current().real
-        aside = self.module.Stream(priority=_FOR_MEMORY)
+        aside = _cuda.Stream(priority=_FOR_MEMORY)
         aside.wait_stream(current)
-        with self.module.stream(aside):
+        with _cuda.stream(aside):
             tensors = list(map(torch.empty_like, like))
         current.wait_stream(aside)
         return tensors
 
 
 def when_started(undo: ExitStack, action: Callable[[Backend], None]) -> None:
-    """Call `action` once the program starts to use an accelerator, which it may have done already."""
+    """Call `action` once the program starts to use CUDA, which it may have done already."""
     waiting = [action]  # torch keeps a call until then, even if the run is over
     undo.callback(waiting.clear)
 
-    def follow(name: str) -> None:
-        module = getattr(torch, name, None)
-        if hasattr(module, "CUDAGraph"):
-            internals.add_accelerator(module)
-            module._lazy_call(lambda: waiting and waiting.pop()(Backend(name, module)))  # type: ignore[union-attr]
+    def start() -> None:
+        if waiting:
+            waiting.pop()(Backend())
 
-    def register(original: Callable[..., None], name: str, module: object, /) -> None:
-        original(name, module)
-        follow(name)
-
-    wrap(undo, torch, "_register_device_module", register)
-    follow(_C._get_privateuse1_backend_name())
-    if torch.backends.cuda.is_built() and not CUDA.missing():
-        follow("cuda")
+    if internals.IS_CUDA_BUILD and not CUDA.missing():
+        _cuda._lazy_call(start)

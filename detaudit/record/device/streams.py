@@ -51,11 +51,8 @@ class Streams:
     def _start(self, undo: ExitStack, backend: Backend) -> None:
         self.backend = backend
         wrap(undo, torch.Stream, "__enter__", self._set_stream)
-        if backend.name == "cuda":
-            wrap(undo, torch._C, "_cuda_setStream", self._set_stream)
-            wrap(undo, torch._C, "_accelerator_setStream", self._set_stream)
-        else:
-            wrap(undo, backend.module, "set_stream", self._set_stream)
+        wrap(undo, torch._C, "_cuda_setStream", self._set_stream)
+        wrap(undo, torch._C, "_accelerator_setStream", self._set_stream)
         wrap(undo, torch.UntypedStorage, "resize_", self._resize)
         for action in self.on_start:
             action(backend)
@@ -172,7 +169,7 @@ class Streams:
         return capture.uses if capture else self._uses
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
-        return self.backend is not None and not tensor.is_cpu and tensor.device.type == self.backend.name
+        return self.backend is not None and tensor.is_cuda
 
     def add_own(self, tensor: torch.Tensor, *, writes: bool) -> None:
         """Note work of the recorder's, for which the program cannot know to wait."""

@@ -27,25 +27,21 @@ class WaitCalls:
         self._events: dict[int, Milestone] = {}  # by CUDA's handle, which is used again once its event is gone
 
     def install(self, undo: ExitStack) -> None:
-        module = self._backend.module
-        for kind in (module.Event, torch.Event):
-            wrap(undo, kind, "record", self._record)
-            wrap(undo, kind, "wait", self._wait)
-            wrap(undo, kind, "synchronize", self._synchronize)
-            wrap(undo, kind, "query", self._query)
-        for kind in (module.Stream, torch.Stream):
-            wrap(undo, kind, "synchronize", self._synchronize)
-            wrap(undo, kind, "query", self._query)
+        for events in (torch.cuda.Event, torch.Event):
+            wrap(undo, events, "record", self._record)
+            wrap(undo, events, "wait", self._wait)
+            wrap(undo, events, "synchronize", self._synchronize)
+            wrap(undo, events, "query", self._query)
+        for streams in (torch.cuda.Stream, torch.Stream):
+            wrap(undo, streams, "synchronize", self._synchronize)
+            wrap(undo, streams, "query", self._query)
         # The namesakes in `torch.cuda.Stream` are written in Python, and call the methods of events.
         wrap(undo, torch.Stream, "record_event", self._record_event)
         wrap(undo, torch.Stream, "wait_event", self._wait_event)
         wrap(undo, torch.Stream, "wait_stream", self._wait_stream)
-        if self._backend.name == "cuda":
-            # These are below the public functions, which a program may have imported by name.
-            wrap(undo, torch._C, "_cuda_synchronize", self._synchronize_device)
-            wrap(undo, torch._C, "_accelerator_synchronizeDevice", self._synchronize_device)
-        else:
-            wrap(undo, module, "synchronize", self._synchronize_device)
+        # These are below the public functions, which a program may have imported by name.
+        wrap(undo, torch._C, "_cuda_synchronize", self._synchronize_device)
+        wrap(undo, torch._C, "_accelerator_synchronizeDevice", self._synchronize_device)
 
     def _record(self, original: Callable[..., None], event: Any, /, *args: Any, **kwargs: Any) -> None:
         original(event, *args, **kwargs)
@@ -84,7 +80,7 @@ class WaitCalls:
     def _synchronize_device(self, original: Callable[..., None], /, *device: Any) -> None:
         if self._streams.backend:
             named = device and isinstance(device[0], int)
-            index = device[0] if named else self._backend.module.current_device()
+            index = device[0] if named else torch.cuda.current_device()
             for stream in self._backend.streams_of(index):
                 self._streams.follows(stream, None, own=_is_own())
         original(*device)
@@ -93,8 +89,8 @@ class WaitCalls:
         """The stream that an event's method acts on."""
         if stream is not None:
             return self._backend.of(stream)
-        is_of_backend = not isinstance(event, torch.Event) or getattr(event.device, "type", None) == self._backend.name
-        return self._backend.current() if is_of_backend and self._streams.backend else None
+        is_of_cuda = not isinstance(event, torch.Event) or getattr(event.device, "type", None) == "cuda"
+        return self._backend.current() if is_of_cuda and self._streams.backend else None
 
     def _note_event(self, event: Any, stream: Stream | None) -> None:
         if stream:
@@ -106,7 +102,7 @@ class WaitCalls:
 
     def _milestone_of(self, awaited: Any) -> Milestone | None:
         """What a wait for this stream or event covers."""
-        if isinstance(awaited, self._backend.module.Event | torch.Event):
+        if isinstance(awaited, torch.cuda.Event | torch.Event):
             return self._events.get(_handle(awaited))
         stream = self._backend.of(awaited)
         return self._streams.milestone(stream) if stream else None

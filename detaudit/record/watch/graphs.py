@@ -38,7 +38,7 @@ class Graphs:
     def install(self, undo: ExitStack) -> None:
         def watch(backend: Backend) -> None:
             for name, around in (("capture_begin", self._begin), ("capture_end", self._end), ("replay", self._replay)):
-                wrap(undo, backend.module.CUDAGraph, name, around)
+                wrap(undo, torch.cuda.CUDAGraph, name, around)
 
         self._streams.on_start.append(watch)
 

@@ -50,7 +50,7 @@ class Races:
         if not (streams.several or copies) and (work := self._on_only_stream(site, read, written)):
             return work
         devices = [tensor.device for tensor in (*written, *read) if streams.is_on_device(tensor)]
-        if isinstance(device, torch.device) and device.type == streams.backend.name:
+        if isinstance(device, torch.device) and device.type == "cuda":
             devices.append(device)
         stream = streams.current(devices[0]) if devices else None
         if copies:
@@ -241,14 +241,11 @@ class Races:
 
     def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
         """The missing wait, as it can be written at `frame`, or right after the work."""
-        assert self._streams.backend is not None
-        backend = self._streams.backend
-        module = f"torch.{backend.name}"
 
         def call(function: str, on: Stream) -> str:
             """Without an argument, each of these functions takes the current device."""
-            is_current = on.device.index == backend.module.current_device()
-            return f"{module}.{function}({'' if is_current else on.device.index})"
+            is_current = on.device.index == torch.cuda.current_device()
+            return f"torch.cuda.{function}({'' if is_current else on.device.index})"
 
         stream = work.stream
         if after_it:
