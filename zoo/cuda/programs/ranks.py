@@ -22,9 +22,14 @@ class Net(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.1))
         self.head = nn.Linear(32, 4)
+        self.spare = nn.Sequential(nn.Linear(32, 3), nn.Linear(3, 2))  # never called, as a pooler often is not
 
     def forward(self, x):
         return self.head(InBackward.apply(self.body(x), shifted))
+
+
+def replicated(model):
+    return DistributedDataParallel(model, device_ids=[dist.get_rank()], find_unused_parameters=True)
 
 
 def sharded(model):
@@ -40,7 +45,7 @@ def train(rank, folder):
     data = TensorDataset(torch.randn(64, 16), torch.randint(4, (64,)))
     sampler = DistributedSampler(data)
     is_sharded = "fsdp2" in sys.argv
-    model = sharded(Net().cuda()) if is_sharded else DistributedDataParallel(Net().cuda(), device_ids=[rank])
+    model = sharded(Net().cuda()) if is_sharded else replicated(Net().cuda())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for epoch in range(2):
         sampler.set_epoch(epoch)
