@@ -88,3 +88,38 @@ def test_an_allowed_draw_does_not_cover_for_another_from_its_generator(allowed, 
 def test_a_generator_whose_draws_are_all_allowed_passes():
     allow = [{"module": module, "reason": "augmentation"} for module in "01"]
     assert detaudit.run(nn.Sequential(Jitter(), Mask()), X, runs=2, allow=allow).verdict == "tolerated"
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+def pack_by_op(tensor):
+    return tensor * 2
+
+
+def pack_by_view(tensor):
+    return tensor.view(tensor.shape) * 2
+
+
+def pack_by_function(tensor):
+    return Doubling.apply(tensor)
+
+
+@pytest.mark.parametrize("pack", [pack_by_op, pack_by_view, pack_by_function])
+def test_a_backward_op_has_the_line_of_its_forward_call_and_not_that_of_a_pack_hook(pack):
+    def step(racy):
+        x = X.clone().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed / 2):
+            hidden = x.sin()
+            activated = nn.functional.hardshrink(hidden, 0) if racy else hidden.cos()
+            loss = activated.square().sum()
+        loss.backward()
+        return x.grad
+
+    report = detaudit.run(lambda: step(racy=True), runs=2)
+    (finding,) = report.findings
+    assert (finding.phase, finding.source.split()[0]) == ("backward", "activated")
+    assert not detaudit.run(lambda: step(racy=False), runs=2).findings

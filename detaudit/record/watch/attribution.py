@@ -15,7 +15,7 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.log.timeline import NO_OWNER, Timeline
 from detaudit.record.watch.names import Names
 from detaudit.tensors import contents
-from detaudit.terms import Phase
+from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Kind
 
 _FORWARD = Phase.FORWARD
@@ -57,17 +57,35 @@ class Attribution:
         """The site of an op that is about to run, or has just made an autograd node."""
         timeline, number = thread.timeline(), sequence_number()
         made_node = number != timeline.unclaimed
+        takes_over = timeline.provisional and torch.is_grad_enabled()
         thread.ops += 1
         if thread.backward:
             site = self._in_backward(kind, name, thread, frame)
         else:
-            if made_node and thread.phase is not _FORWARD and self._starts_forward(thread):
+            if (made_node or takes_over) and thread.phase is not _FORWARD and self._starts_forward(thread):
                 thread.phase = _FORWARD
             site = self._log.site(kind, name, thread.phase, thread, frame)
+        if takes_over:
+            # In a backward pass, a site has the stack of its forward call and not that of the running code.
+            self._take_over(timeline, site, self._log.stack(thread.scope, frame) if thread.backward else site.stack)
         if made_node:
+            if not torch.is_grad_enabled():
+                timeline.provisional.append(timeline.unclaimed)
             timeline.claim(timeline.unclaimed, site.number)
             timeline.unclaimed = number
         return site
+
+    def _take_over(self, timeline: Timeline, site: LoggedSite, stack: tuple[Frame, ...]) -> None:
+        """Give the op at `stack` the nodes that were claimed by code which ran inside its call.
+
+        Autograd makes an op's node, then runs the pack hooks for its inputs with gradients off, and only then the op.
+        """
+        for number in timeline.provisional:
+            claimant = timeline.owner(number)
+            ran_inside = claimant != NO_OWNER and self._log.sites[claimant].stack[: len(stack)] == stack
+            if ran_inside:
+                timeline.reassign(number, site.number)
+        timeline.provisional.clear()
 
     def _starts_forward(self, thread: ThreadState) -> bool:
         """Does this op, which made an autograd node outside any module, begin a forward pass?"""
