@@ -157,6 +157,9 @@ class Search:
             if first.symptom not in (*UPSTREAM, Symptom.FILE) and self._try_eventless_causes(first):
                 return True
             new = group([origin for origin in origins if origin is first or _same_fault(origin, first)], effect)
+            if first is not effect and first.symptom.is_received:
+                # Processes have no common order, so this value may only be what `effect` has sent there.
+                new = [replace(suspect, proven=False) for suspect in new]
             if new[0].hypothesis.pattern.from_python:
                 purpose = f"holding origins fixed, round {self.played + 1}"
                 new, round = self._sources.hold(new, self.holds, self.last, purpose)

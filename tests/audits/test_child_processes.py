@@ -15,6 +15,24 @@ def two_runs(folder, text, *words, **options):
     return path, detaudit(folder, "diff", "1", "2")
 
 
+@pytest.mark.long
+def test_a_child_that_loads_what_its_parent_saved_is_not_blamed_for_the_parents_fault(tmp_path):
+    program = """
+    import multiprocessing
+    def work():
+        torch.manual_seed(0)
+        train(nn.Linear(8, 8), torch.ones(2, 8) + torch.load("shift.pt"))
+    count = 1 + int.from_bytes(os.urandom(3), "big") % 10**6
+    torch.save(torch.ones(10**6)[:count].sum() / 10**6, "shift.pt")
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    """
+    path, answer = script(tmp_path, TRAIN + program, preloaded=True, OMP_NUM_THREADS="1")
+    assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
+    assert answer.report["explained"]
+
+
 def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     program = """
     import multiprocessing
