@@ -13,6 +13,12 @@ def words(seen: Sighting) -> Words:
     user = "a save" if race.site.kind is Kind.RESULT else f"`{seen.op}`"
     user = f"code behind {user}" if race.unseen else user
     other = f"`{short(race.earlier.op)}`"
+    if race.freed:
+        return Words(
+            f"{user} may be given the memory of a freed tensor that {other} still uses",
+            f"Torch reuses freed memory without waiting for other streams. Delaying {other} showed that this matters.",
+            Fix(summary=f"Call `record_stream` on that tensor, with the stream of {other}, or wait: `{race.wait}`."),
+        )
     return Words(
         f"{user} uses memory that {other} may still be writing"
         if race.writes

@@ -156,6 +156,7 @@ class MissingWait(Note, tag="missing_wait"):
     writes: bool  # the earlier work does
     wait: str  # the code that is missing
     trial: Trial
+    freed: bool = False  # the earlier work uses a tensor that is gone, whose memory this one may be given
     in_autograd: bool = False  # no line of the user's is running
 
     @property
@@ -171,6 +172,8 @@ class MissingWait(Note, tag="missing_wait"):
     @property
     def sentence(self) -> str:
         later, earlier = (f"`{site.op.removeprefix('aten.')}` at {site.where}" for site in (self.site, self.earlier))
+        if self.freed:
+            return f"{later} may be given freed memory that {earlier} still uses, with no wait or `record_stream`"
         return f"no wait puts {'a use through ' * self.unseen}{later} after {earlier}"
 
 

@@ -12,6 +12,7 @@ from detaudit.record import internals
 from detaudit.record.device.backend import Backend, Stream, when_started
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.exposed import Exposed
+from detaudit.record.device.loans import Loans
 from detaudit.record.device.order import HOST, Order, Progress, now
 from detaudit.record.device.uses import Span, Uses, Work, span_of
 from detaudit.record.patching import is_own_call, transparent, wrap
@@ -43,6 +44,7 @@ class Streams:
         self._known: list[Stream] = []
         self._has_filled = False
         self._uses = Uses()
+        self.loans = Loans(self._uses)
         self._left_alone: set[int] = set()  # threads
 
     def install(self, undo: ExitStack) -> None:
@@ -54,6 +56,7 @@ class Streams:
         wrap(undo, torch._C, "_cuda_setStream", self._set_stream)
         wrap(undo, torch._C, "_accelerator_setStream", self._set_stream)
         wrap(undo, torch.UntypedStorage, "resize_", self._resize)
+        wrap(undo, torch.Tensor, "record_stream", self._record_stream)
         for action in self.on_start:
             action(backend)
 
@@ -73,6 +76,17 @@ class Streams:
         self.uses().forget(storage._cdata)  # it gets other memory, as sharded training has it do at each step
         return original(storage, *args)
 
+    @transparent
+    def _record_stream(self, original: Callable[..., None], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+        original(tensor, *args, **kwargs)
+        if self.backend is None or not self.tracks or is_own_call(sys._getframe(2)):
+            return
+        (given,) = (*args, *kwargs.values())
+        with internals.plain_torch():
+            real = internals.unwrap(tensor)
+            if (stream := self.backend.of(given)) and span_of(real):
+                self.loans.record(real, stream)
+
     def set_tracking(self, tracks: bool) -> None:
         """Start or stop tracking, between two steps. Neither way knows of the work that was queued under the other."""
         if tracks != self.tracks:
@@ -85,6 +99,7 @@ class Streams:
         self.backend, self.several, self.delayed, self._known = None, False, {}, []
         self.exposed.forked()
         self._uses = Uses()  # another thread may have held its lock
+        self.loans = Loans(self._uses)
 
     def finish(self) -> None:
         """Let all work land, so that the trace can be completed."""
@@ -175,6 +190,18 @@ class Streams:
         """Note work of the recorder's, for which the program cannot know to wait."""
         if self.tracks and self.is_on_device(tensor) and (span := span_of(tensor)):
             self.uses().add(Work(self.current(tensor.device), now()), span, writes, tensor)
+
+    def clear_for_fill(self, tensor: torch.Tensor) -> bool:
+        """Wait for other streams that may still use a new allocation's memory. False if that cannot be done now."""
+        if not (self.loans.freed and self.backend and self.is_on_device(tensor)):
+            return True
+        home = self.current(tensor.device)
+        borrowers = self.loans.borrowers(home)
+        if borrowers and not self.may_wait():
+            return False
+        for borrower in borrowers:
+            self.backend.wait(borrower, home)
+        return True
 
     def add_fill(self, tensor: torch.Tensor) -> None:
         """Note that the recorder has filled an allocation, which the program may write on any stream without a wait."""

@@ -89,6 +89,7 @@ class Uses:
     def __init__(self) -> None:
         self._storages: dict[int, dict[_Key, Use | Work]] = {}
         self._references: dict[int, StorageWeakRef] = {}  # each keeps a dead storage's id from going to a new one
+        self._homes: dict[int, Stream] = {}  # the streams that the storages were allocated on, where that was seen
         self._limit = 1024
         self._lock = threading.RLock()
 
@@ -96,6 +97,35 @@ class Uses:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""
         with self._lock:
             self._add(work, (*span, writes, work.stream.number, work.site is None), owner)
+
+    def add_made(self, stream: Stream, tensors: Iterable[torch.Tensor]) -> None:
+        """Take in the outputs of an op. Those that no use is known of have just been allocated on `stream`."""
+        with self._lock:
+            for tensor in tensors:
+                is_ordinary = type(tensor) in PLAIN and tensor.layout is torch.strided
+                if is_ordinary and tensor.device == stream.device and (key := storage_id(tensor)) not in self._storages:
+                    self._add_storage(key, tensor)
+                    self._homes[key] = stream
+
+    def home_of(self, storage: int) -> Stream | None:
+        return self._homes.get(storage)
+
+    def is_unused(self, storage: int) -> bool:
+        """Has the program done nothing with it but allocate it?"""
+        return all(use.work.site is None for use in self._of_storage(storage))
+
+    def is_freed(self, storage: int) -> bool:
+        reference = self._references.get(storage)
+        return reference is None or bool(reference.expired())
+
+    def keep_only(self, storage: int, streams: set[Stream]) -> None:
+        """Forget all but the program's uses on these streams."""
+        with self._lock:
+            uses = self._storages.get(storage, {})
+            for key, use in list(uses.items()):
+                work = use if isinstance(use, Work) else use.work
+                if work.site is None or work.stream not in streams:
+                    del uses[key]
 
     def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
         """Add a use of each tensor that has memory of its own."""
@@ -106,7 +136,9 @@ class Uses:
                     self._add(work, span + how, tensor)
 
     def _add(self, work: Work, key: _Key, owner: "torch.Tensor | Uses") -> None:
-        uses = self._storages.get(key[0]) or self._add_storage(key[0], owner)
+        uses = self._storages.get(key[0])
+        if uses is None:
+            uses = self._add_storage(key[0], owner)
         uses.pop(key, None)
         uses[key] = work
         if len(uses) > MAX_USES:
@@ -138,6 +170,7 @@ class Uses:
         with self._lock:
             self._storages.pop(storage, None)
             self._references.pop(storage, None)
+            self._homes.pop(storage, None)
 
     def of_program(self) -> Iterator[Use]:
         """The program's uses of storages that are still alive."""

@@ -295,11 +295,13 @@ class Ops:
     def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, provoke.Fill | None]:
         had_memory = op.written and args[0].untyped_storage().nbytes() > 0
         tensor = pass_on(op.call, args, kwargs)
+        if self.streams.tracks and self.streams.is_on_device(tensor) and not op.written:
+            self.races.allocated(self.streams.current(tensor.device), [tensor])
         salt = self._plan.kind.salt if isinstance(self._plan.kind, RecordRun) else 0
         value = 0 if held else provoke.filler(tensor, self.log.run.number, salt)
         # A captured fill would write over what the program puts there between replays.
         wanted = held or (self._plan.provoke and not internals.capturing())
-        if filled := wanted and not had_memory and provoke.fill(tensor, value):
+        if filled := wanted and not had_memory and self.streams.clear_for_fill(tensor) and provoke.fill(tensor, value):
             self.streams.add_fill(tensor)
         return tensor, value if filled else None
 

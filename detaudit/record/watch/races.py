@@ -67,14 +67,34 @@ class Races:
         if streams.several:
             if copies or written:
                 self._check_exposed([*written, *read] if copies and stream else written)
-            self._check(site, [use[1:] for use in users])
+            reused = self._reused(stream, [span for _, span, writes, _ in users if writes]) if stream else []
+            self._check(site, [use[1:] for use in users] + reused)
         if stream is None:
             return None
         work = self.queue(site, stream)
         for tensor, span, writes, user in users:
             if user:
                 streams.uses().add(work if user is stream else Work(user, work.time, site), span, writes, tensor)
+                if not streams.captures:
+                    streams.loans.use(tensor, span, user)
         return work
+
+    def _reused(self, stream: Stream, written: list[Span]) -> list[tuple[Span, bool, Stream | None]]:
+        """The writes that an op makes if its new memory is that of freed tensors, which other streams have used."""
+        streams = self._streams
+        if not streams.loans.freed or streams.captures:
+            return []
+        uses = streams.uses()
+        # An op that writes in place gets no memory, but may be the first to write what `empty` got.
+        homes = {uses.home_of(span.storage) for span in written if uses.is_unused(span.storage)}
+        if not written:
+            homes = {stream}
+        return [(span, True, stream) for home in homes if home for span in streams.loans.take_freed(home)]
+
+    def allocated(self, stream: Stream, made: Tensors) -> None:
+        """Take in new tensors. Autograd's engine calls `record_stream` in C++, so a backward pass's are left out."""
+        if internals.current_node() is None:
+            self._streams.uses().add_made(stream, made)
 
     def _on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
         """`before` for most ops: with all tensors on one device, which has one stream, there is nothing to check."""
@@ -93,6 +113,7 @@ class Races:
     def after(self, work: Work, made: Tensors, read: Tensors, copies: bool) -> None:
         """Take in the tensors that the work writes."""
         streams, stream = self._streams, work.stream
+        self.allocated(stream, made)
         if not copies and set(map(_device_of, made)) == {stream.device}:
             streams.uses().add_all(work, made, writes=True)
             return
@@ -195,7 +216,8 @@ class Races:
                     continue
                 if work.site and waiter not in use.met and work not in trials:
                     trials[work] = self.delays.meet(work, site.place, waiter)
-                    self._note(site, work, use.writes, user, Trial.HELD if held else trials[work])
+                    freed = streams.uses().is_freed(span.storage)
+                    self._note(site, work, use.writes, user, Trial.HELD if held else trials[work], freed=freed)
                 if work.site and not held and streams.is_delayed(work.stream):
                     racing.add(work.stream)
                 elif waiter not in use.met and not streams.actual.is_done(work.stream.number, work.time, waiter):
@@ -211,7 +233,9 @@ class Races:
                     streams.meant.wait_for_stream(stream.number, user.number if user else HOST)
         self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
 
-    def _note(self, site: LoggedSite, work: Work, writes: bool, user: Stream | None, trial: Trial) -> None:
+    def _note(
+        self, site: LoggedSite, work: Work, writes: bool, user: Stream | None, trial: Trial, *, freed: bool = False
+    ) -> None:
         earlier, log = work.site, self._log
         assert earlier is not None
         if (site.place, earlier.place, trial) not in self._noted:
@@ -225,6 +249,7 @@ class Races:
                 writes=writes,
                 wait=wait,
                 trial=trial,
+                freed=freed,
                 in_autograd=site.phase is Phase.BACKWARD and frame is None,
             )
             log.note(note)
