@@ -50,11 +50,14 @@ def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None
         for row, start in draft.rows.items() if draft.finding.confirmed else ():
             proved[row] = max(step or 0, min(start, proved.get(row, start)))
     blamed = {(model, module) for model, module, _ in proved}
+    # A fault in a module's backward pass cannot be what its forward pass was taken for.
+    blamed_outside_backward = {(model, module) for model, module, phase in proved if phase is not Phase.BACKWARD}
     rows = []
     for layer in [*layers, *_of_threads(layers, drafts)]:
+        may_be_origins = blamed_outside_backward if layer.phase is Phase.FORWARD else blamed
         if (start := proved.get((layer.model, layer.module, layer.phase), -1)) >= 0:
             layer = replace(layer, status=Status.ORIGIN, history=_with_origin(layer.history, start))
-        elif explained and (layer.model, layer.module) not in blamed:
+        elif explained and (layer.model, layer.module) not in may_be_origins:
             layer = _as_inherited(layer)
         rows.append(layer)
     return rows
