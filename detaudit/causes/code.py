@@ -63,6 +63,11 @@ class SourceFile:
         """The first and last line of the statement on `line`."""
         return next(((node.lineno, node.end_lineno or line) for node in self._on(line)), (line, line))
 
+    def returned_at(self, line: int) -> str | None:
+        """The value of the statement on `line`, if that is a `return`."""
+        values = (node.value for node in self._on(line) if isinstance(node, ast.Return))
+        return next((self.spelling(value) for value in values if value), None)
+
     def _on(self, line: int) -> list[ast.stmt]:
         return [s for s in self._statements if any(getattr(n, "lineno", 0) == line for n in _own_nodes(s))]
 

@@ -34,10 +34,12 @@ def seed(origin: Origin) -> list[Hold]:
 
 
 def wait(origin: Origin) -> list[Hold]:
-    """The missing wait is added: before the later use, or after the earlier if the later is not seen."""
+    """The missing wait is added: before the later use, or after the earlier if the later has no line for it."""
     race = origin.race
     assert race is not None
-    return [Hold(HoldKind.FINISH, race.earlier.place) if race.unseen else Hold(HoldKind.WAIT, race.site.place)]
+    if race.waits_after_work:
+        return [Hold(HoldKind.FINISH, race.earlier.place)]
+    return [Hold(HoldKind.WAIT, race.site.place)]
 
 
 def here(kind: HoldKind) -> Callable[[Origin], list[Hold]]:

@@ -4,6 +4,7 @@ from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting, Words, short
 from detaudit.terms import Edit, Fix
+from detaudit.trace.notes import MissingWait
 from detaudit.trace.sites import Kind, Site
 
 
@@ -24,20 +25,34 @@ def words(seen: Sighting) -> Words:
         if race.writes
         else f"{user} writes memory that {other} may still be reading",
         f"Nothing waits for {other}, so timing decides which comes first. Delaying it showed that this matters.",
-        Fix(summary=f"Wait for it {'once it is queued' if race.unseen else 'first'}: `{race.wait}`."),
+        Fix(summary=f"Wait for it {'once it is queued' if race.waits_after_work else 'first'}: `{race.wait}`."),
     )
 
 
 def add_wait(origin: Origin) -> Fix:
     race = origin.race
     assert race is not None
-    if race.unseen:
-        where = f"after {_statement(race.earlier)[1]}"
+    if race.waits_after_work:
+        edit = _after_work(race)
     elif race.in_autograd:
-        where = f"before the backward pass through {race.site.where}"
+        edit = Edit(where=f"before the backward pass through {race.site.where}", code=race.wait)
     else:
-        where = f"before {_statement(race.site)[0]}"
-    return Fix(summary=f"Add the missing wait: `{race.wait}`.", edits=(Edit(where=where, code=race.wait),))
+        edit = Edit(where=f"before {_statement(race.site)[0]}", code=race.wait)
+    return Fix(summary=f"Add the missing wait: `{race.wait}`.", edits=(edit,))
+
+
+def _after_work(race: MissingWait) -> Edit:
+    """The edit that has the wait run right after the work is queued. The next line does not always run then."""
+    frame = race.earlier.frame
+    first, last = _statement(race.earlier)
+    if race.queued_by_autograd:
+        hook = f"RESULT.grad_fn.register_hook(lambda *_: {race.wait})"
+        return Edit(where=f"on the RESULT of the forward op at {race.earlier.where}", code=hook)
+    if frame and frame.function == "<lambda>":
+        return Edit(where=f"around the BODY of the lambda at {race.earlier.where}", code=f"(BODY, {race.wait})[0]")
+    if frame and (value := SourceFile(frame.file).returned_at(frame.line)):
+        return Edit(where=f"in place of the `return` at {first}", code=f"queued = {value}\n{race.wait}\nreturn queued")
+    return Edit(where=f"after {last}", code=race.wait)
 
 
 def _statement(site: Site) -> tuple[str, str]:

@@ -158,11 +158,18 @@ class MissingWait(Note, tag="missing_wait"):
     trial: Trial
     freed: bool = False  # the earlier work uses a tensor that is gone, whose memory this one may be given
     in_autograd: bool = False  # no line of the user's is running
+    within_pass: bool = False  # autograd makes the use, in the backward pass that also queued the work
+    queued_by_autograd: bool = False  # the line of `earlier` is that of its forward call
 
     @property
     def unseen(self) -> bool:
         """Is the use by outside code, of which only the handover is known?"""
         return self.site.kind is Kind.HANDOVER
+
+    @property
+    def waits_after_work(self) -> bool:
+        """Does the wait belong right after the work, since there is no line between that and the use to put it on?"""
+        return self.unseen or self.within_pass
 
     @property
     def supposed(self) -> bool:

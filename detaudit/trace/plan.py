@@ -44,7 +44,7 @@ class HoldKind(StrEnum):
     ONE_WORKER = "one worker"  # each pool of processes has a single one
     IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
     WAIT = "wait"  # this place waits for the queued work that it clashes with
-    FINISH = "finish"  # the host waits for the copy that this place queues
+    FINISH = "finish"  # the host waits for the work that this place queues
     FILES = "files"  # each run starts from the files that there were before the audit
 
 

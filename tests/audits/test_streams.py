@@ -261,6 +261,48 @@ def test_a_wait_goes_before_the_whole_statement_in_a_hook_and_is_verified_beside
     assert finding["fix"]["edits"] == [{"where": f"before train.py:{line_with(path, 'return (')}", "code": code}]
 
 
+UNPACKED_ASIDE = """
+    side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
+    def fetch(host):
+        with gpu.stream(side):
+            {queueing}
+        return fetched
+    def unpack(host):
+        fetched = fetch(host)
+        if "steady" in sys.argv:
+            gpu.current_stream().wait_stream(side)
+        return fetched
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.cpu().pin_memory(), unpack):
+        y = x.sin()
+    y.sum().backward()
+    print(x.grad.tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "where", "keeps_line"),
+    [("fetched =", "after", True), ("return", "in place of the `return` at", False)],
+)
+def test_work_that_a_backward_pass_queues_for_itself_gets_its_wait_where_it_is_queued(
+    tmp_path, start, where, keeps_line
+):
+    queueing = f"{start} host.to(device, non_blocking=True)"
+    path = program(tmp_path, UNPACKED_ASIDE.format(queueing=queueing))
+    answer = audit(path, flags=["--fix"])
+    assert pairs(answer) == [(line_with(path, "x.sin"), line_with(path, queueing))], answer
+    fix = answer.findings[0]["fix"]
+    (edit,) = fix["edits"]
+    assert (fix["verified"], edit["where"]) == (True, f"{where} train.py:{line_with(path, queueing)}")
+
+    right = plain(path, "steady", late=True)
+    if SIMULATED:  # A GPU may win the race.
+        assert plain(path, late=True) != right
+    assert audit(path, "steady").status == 0
+    pasted = [queueing] * keeps_line + edit["code"].splitlines()
+    path.write_text(path.read_text().replace(queueing, "; ".join(pasted)))
+    assert plain(path, late=True) == right
+
+
 def test_the_first_op_of_a_run_is_delayed_like_any_other(tmp_path):
     text = """
     import detaudit

@@ -54,7 +54,7 @@ class GraphCalls:
         self._streams, self._ops, self._inside = streams, ops, inside
         self._calls: Counter[int] = Counter()
         self._looks_inside = log.plan.has_hold(HoldKind.INSIDE)
-        self._held = {hold.place for hold in log.plan.holds if hold.kind is not HoldKind.WAIT}
+        self._held = {hold.place for hold in log.plan.holds if hold.kind not in (HoldKind.WAIT, HoldKind.FINISH)}
         self._listings: dict[str, Listing | None] = {}
         self._callers = Callers()
         self._trees = GraphTrees(log, streams, ops.attribution, inside, self._callers)

@@ -48,6 +48,7 @@ class BackwardPass:
     scope: Scope
     create_graph: bool
     pooled: bool  # as the thread that started it
+    began: int  # by the clock of `Order`; a nested pass has the time of the outermost
 
 
 class ThreadState:

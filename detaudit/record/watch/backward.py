@@ -12,6 +12,7 @@ import torch
 from detaudit.features import LEADERS, SAFE_LEADERS
 from detaudit.record import internals
 from detaudit.record.device.engine import EngineWaits
+from detaudit.record.device.order import now
 from detaudit.record.device.streams import Streams
 from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.log.event_log import EventLog
@@ -91,7 +92,8 @@ class Backward:
             thread.leaves.clear()
         self._attribution.before_backward(thread, roots)
         self._log.in_backward.append(thread)
-        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), pooled=thread.pooled)
+        began = thread.backward.began if thread.backward else now()
+        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), pooled=thread.pooled, began=began)
         thread.phase, thread.scope = Phase.BACKWARD, scope
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -35,6 +36,9 @@ class Races:
         self._log, self._streams, self.delays, self._fingerprints = log, streams, delays, fingerprints
         self._turns: Counter[tuple[Place, int]] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
+        self._has_own_line: dict[LoggedSite, bool] = {}  # for the sites that queue work during a backward pass
+        self._to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
+        self._unfinished: set[tuple[Stream, int]] = set()  # where those places have queued work, and in which thread
         streams.meant.before_host_waits = self._check_exposed
 
     def before(
@@ -194,12 +198,28 @@ class Races:
         turn = self._turns[key] = self._turns[key] + 1
         work = Work(stream, now(), site, turn, time.monotonic(), key[1])
         self.delays.before(work, behind)
+        if self._log.in_backward and site not in self._has_own_line:
+            self._has_own_line[site] = self._runs_inside_pass(site)
+        if self._to_finish and site.place in self._to_finish and not self._streams.capturing():
+            self._unfinished.add((stream, work.thread))
         return work
+
+    def _finish_held_work(self) -> None:
+        """Make the waits that the plan puts right after some work. The program has used no memory since."""
+        streams = self._streams
+        assert streams.backend is not None
+        for stream, thread in list(self._unfinished):
+            streams.backend.wait(stream, None)
+            streams.meant.wait_for_stream(stream.number)
+            if thread == threading.get_ident():  # Another thread may have yet to launch its work.
+                self._unfinished.discard((stream, thread))
 
     def _check(self, site: LoggedSite, uses: list[tuple[Span, bool, Stream | None]], at_once: bool = True) -> None:
         """Note the missing waits of one event, and add those that no delay is there to try."""
         streams, backend = self._streams, self._streams.backend
         assert backend is not None
+        if self._unfinished and not streams.capturing():
+            self._finish_held_work()
         if at_once:
             self.delays.tidy()  # only now has the last event's use been made
         held = self._log.plan.has_hold(HoldKind.WAIT, site.place)
@@ -241,7 +261,12 @@ class Races:
         if (site.place, earlier.place, trial) not in self._noted:
             self._noted.add((site.place, earlier.place, trial))
             frame = self._running(site)
-            wait = self._wait_code(work, user, frame, after_it=site.kind is Kind.HANDOVER)
+            backward = log.thread().backward
+            within_pass = backward is not None and work.time > backward.began and not self._runs_inside_pass(site)
+            if within_pass:  # This is right whichever stream is current on the line after the work.
+                wait = _call("synchronize", work.stream)
+            else:
+                wait = self._wait_code(work, user, frame, after_it=site.kind is Kind.HANDOVER)
             note = MissingWait(
                 site=site,
                 earlier=earlier,
@@ -251,40 +276,47 @@ class Races:
                 trial=trial,
                 freed=freed,
                 in_autograd=site.phase is Phase.BACKWARD and frame is None,
+                within_pass=within_pass,
+                queued_by_autograd=within_pass and bool(earlier.frame) and not self._has_own_line.get(earlier),
             )
             log.note(note)
             if isinstance(log.plan.kind, RecordRun):
                 log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
 
-    def _running(self, site: LoggedSite) -> FrameType | None:
-        """The frame of the site's line. A backward op has the line of its forward call, which is over."""
+    def _runs_inside_pass(self, site: LoggedSite) -> bool:
+        """Is the site's line running, in code that this thread's backward pass has called, such as a hook?"""
+        backward = self._log.thread().backward
+        return self._running(site, stop=backward.scope.frame if backward else None) is not None
+
+    def _running(self, site: LoggedSite, stop: FrameType | None = None) -> FrameType | None:
+        """The frame of the site's line, inside `stop`. A backward op has the line of its forward call, now over."""
         frame: FrameType | None = sys._getframe().f_back
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+        while frame is not None and frame is not stop and not self._log.frames.is_user(frame.f_code.co_filename):
             frame = frame.f_back
         line = frame and (frame.f_code.co_filename, frame.f_lineno)
         return frame if site.frame and line == (site.frame.file, site.frame.line) else None
 
     def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
         """The missing wait, as it can be written at `frame`, or right after the work."""
-
-        def call(function: str, on: Stream) -> str:
-            """Without an argument, each of these functions takes the current device."""
-            is_current = on.device.index == torch.cuda.current_device()
-            return f"torch.cuda.{function}({'' if is_current else on.device.index})"
-
         stream = work.stream
         if after_it:
-            return f"{call('current_stream', stream)}.synchronize()"
+            return f"{_call('current_stream', stream)}.synchronize()"
         if frame and work.handle and (handle := work.handle()) and (name := _name_of(handle, frame)):
             return f"{name}.wait()"
         name = _name_of(stream.real, frame) if frame else None
         if name is None and stream.is_default and waiter:
-            name = call("default_stream", stream)
+            name = _call("default_stream", stream)
         if name is None:
-            return call("synchronize", stream)
+            return _call("synchronize", stream)
         if waiter is None:
             return f"{name}.synchronize()"
-        return f"{call('current_stream', waiter)}.wait_stream({name})"
+        return f"{_call('current_stream', waiter)}.wait_stream({name})"
+
+
+def _call(function: str, on: Stream) -> str:
+    """A call of a function of `torch.cuda`. Without an argument, each of them takes the current device."""
+    is_current = on.device.index == torch.cuda.current_device()
+    return f"torch.cuda.{function}({'' if is_current else on.device.index})"
 
 
 def _name_of(thing: object, frame: FrameType) -> str | None:
