@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from detaudit.features import COMPILED, FUNCTIONS, LOADERS, RECORDING, TORCHSCRIPT
+from detaudit.features import COMPILED, LOADERS, RECORDING, TORCHSCRIPT
 from detaudit.record import patching
 
 _C: Any = torch._C
@@ -38,7 +38,6 @@ push_mode: Callable[[object], None] = _of_core("_push_on_torch_dispatch_stack")
 
 ACCUMULATE = _of_core("_functions.AccumulateGrad")
 COPY_SLICES = _of_core("_functions.CopySlices")
-FUNCTION_BASE = FUNCTIONS.find("torch.autograd.function", "_SingleLevelFunction")
 
 # Attributes to wrap, as owner and name.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
@@ -338,39 +337,6 @@ def parameter(module: torch.nn.Module, name: str) -> object:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def function_class(node: Any) -> Any:
-    return node._forward_cls
-
-
-def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return patching.pass_on(super(FUNCTION_BASE, cls).apply, args, kwargs)
-
-
-patching.transparent(apply_function)
-_around_apply: list[Callable[..., Any]] = []
-
-
-@patching.transparent
-def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for `Function.apply`. It outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
-    # Under vmap or grad, torch applies the Function again for each level, and those calls are the ones recorded.
-    if not _around_apply or transforming():
-        return apply_function(cls, args, kwargs)
-    return _around_apply[-1](cls, *args, **kwargs)
-
-
-def watch_functions(undo: ExitStack, around: Callable[..., Any] | None) -> None:
-    """Have `around(cls, ...)` apply each autograd.Function. With None, only prepare for a later run that does."""
-    if around:
-        # Below Function.apply, so that an alias made earlier is seen too.
-        patching.patch(undo, FUNCTION_BASE, "apply", classmethod(around))
-    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from torch 2.14 it is in C++
-        patching.patch(undo, torch.autograd.Function, "apply", classmethod(apply))
-        if around:
-            _around_apply.append(around)
-            undo.callback(_around_apply.remove, around)
 
 
 def schema(func: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detaudit.record import internals
+from detaudit.record import applying, internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides import values
@@ -182,7 +182,5 @@ def _view(tensor: Tensor) -> tuple[object, ...]:
 def _outside_function(frame: FrameType) -> FrameType | None:
     """Where the outermost autograd.Function is applied, since its backward has nothing to do with its forward."""
     frames = [each for each, _ in traceback.walk_stack(frame)]
-    applying = (
-        f for f in reversed(frames) if f.f_code is internals.apply.__code__ or f.f_code.co_filename == _FUNCTION
-    )
+    applying = (f for f in reversed(frames) if f.f_code is applying.apply.__code__ or f.f_code.co_filename == _FUNCTION)
     return next((each.f_back for each in applying), frame)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from detaudit.features import FUNCTIONS
-from detaudit.record import internals
+from detaudit.record import applying, internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.patching import transparent, wrap
@@ -32,21 +32,21 @@ class Functions:
         if FUNCTIONS.missing():
             return
         if self._log.plan.depth is not Depth.OPS:
-            internals.watch_functions(undo, None)
+            applying.watch_functions(undo, None)
             return
 
         @transparent
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             thread = self._log.thread()
             if thread.paused or thread.depth is not Depth.OPS or internals.compiling():
-                return internals.apply_function(cls, args, kwargs)
+                return applying.apply_function(cls, args, kwargs)
             scope = self._enter_forward(thread, cls, args, sys._getframe())
             try:
-                return self._exit(thread, thread.phase, internals.apply_function(cls, args, kwargs))
+                return self._exit(thread, thread.phase, applying.apply_function(cls, args, kwargs))
             finally:
                 self._leave_forward(thread, scope)
 
-        internals.watch_functions(undo, apply)
+        applying.watch_functions(undo, apply)
         node = torch.autograd.function.BackwardCFunction
         for name in ("apply", "apply_boxed"):
             if name in vars(node):
@@ -84,7 +84,7 @@ class Functions:
     ) -> Scope | None:
         if thread.paused or thread.depth is not Depth.OPS or not thread.backward or internals.compiling():
             return None
-        cls, forward = internals.function_class(node), self._attribution.forward_of(node, thread)
+        cls, forward = applying.function_class(node), self._attribution.forward_of(node, thread)
         call = forward or thread.scope.context
         code = f"{cls.__name__}.backward", cls.backward
         scope = self._boundaries.scope(thread, frame, call.module, call.module_type, code, called_from=call)

@@ -1,0 +1,46 @@
+"""Takes over `autograd.Function.apply`, through torch's private API."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from detaudit.features import FUNCTIONS
+from detaudit.record import patching
+from detaudit.record.internals import transforming
+
+FUNCTION_BASE = FUNCTIONS.find("torch.autograd.function", "_SingleLevelFunction")
+
+
+def function_class(node: Any) -> Any:
+    return node._forward_cls
+
+
+def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return patching.pass_on(super(FUNCTION_BASE, cls).apply, args, kwargs)
+
+
+patching.transparent(apply_function)
+_around_apply: list[Callable[..., Any]] = []
+
+
+@patching.transparent
+def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `Function.apply`. It outlives a run, since a library may keep it, as in `op = MyFunction.apply`."""
+    # Under vmap or grad, torch applies the Function again for each level, and those calls are the ones recorded.
+    if not _around_apply or transforming():
+        return apply_function(cls, args, kwargs)
+    return _around_apply[-1](cls, *args, **kwargs)
+
+
+def watch_functions(undo: ExitStack, around: Callable[..., Any] | None) -> None:
+    """Have `around(cls, ...)` apply each autograd.Function. With None, only prepare for a later run that does."""
+    if around:
+        # Below Function.apply, so that an alias made earlier is seen too.
+        patching.patch(undo, FUNCTION_BASE, "apply", classmethod(around))
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from torch 2.14 it is in C++
+        patching.patch(undo, torch.autograd.Function, "apply", classmethod(apply))
+        if around:
+            _around_apply.append(around)
+            undo.callback(_around_apply.remove, around)
