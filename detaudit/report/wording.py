@@ -181,7 +181,16 @@ def proof(report: Report) -> str | None:
         return None
     held = "this origin" if found.held == 1 else f"these {found.held:,} origins"
     if report.explained:
-        return f"with {held} held fixed, {found.identical:,} of {found.runs:,} runs are identical"
+        identical = f"{found.identical:,} of {found.runs:,} runs are identical"
+        # For a source that could not be confirmed, what was held is the tensor that its value goes into.
+        suspected = sum(bool(finding.traced) and not finding.confirmed for finding in report.findings)
+        if not suspected:
+            return f"with {held} held fixed, {identical}"
+        doubt = "the line where they begin is" if suspected == 1 else f"{suspected:,} lines where they begin are"
+        values = "the values held fixed where they enter torch"
+        if found.held > suspected:
+            values = f"{count(found.held - suspected, 'origin')} held fixed, and other values where they enter torch"
+        return f"with {values}, {identical}; {doubt} only suspected"
     rounds = f"not reached in {count(found.rounds, 'round')} (the limit is {found.max_rounds:,})"
     if not found.held:
         return f"{rounds}: no origin could be held fixed"
