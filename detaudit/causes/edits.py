@@ -7,6 +7,7 @@ from detaudit.causes.advice import Advice
 from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting
+from detaudit.causes.seedings import generator_at, varying_seeding
 from detaudit.causes.wording import SEED_CALLS
 from detaudit.files import shown_path
 from detaudit.terms import Edit, Fix, Frame
@@ -92,18 +93,12 @@ def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
 
 def _unseen_seeding(draw: Site) -> Edit:
     """The edit for a torch.Generator, which is seeded out of sight, so that only the source can tell where."""
-    if frame := draw.frame:
-        source = SourceFile(frame.file)
-        given = (keyword for call in source.calls(None, frame.line) for keyword in call.keywords)
-        if generator := next((ast.unparse(each.value) for each in given if each.arg == "generator"), None):
-            seedings = source.calls(("seed", "manual_seed"))
-            own = [call for call in seedings if ast.unparse(call.func).rpartition(".")[0] == generator]
-            where = (
-                _instead_of(source.spelling(own[0]), Frame(file=frame.file, line=own[0].lineno))
-                if len(own) == 1
-                else f"in place of the seeding of the generator that is drawn from {_at(frame)}"
-            )
-            return Edit(where=where, code=f"{generator}.manual_seed(0)")
+    if (frame := draw.frame) and (generator := generator_at(frame)):
+        if call := varying_seeding(frame):
+            where = _instead_of(call.code, call.frame)
+        else:
+            where = f"in place of the seeding of the generator that is drawn from {_at(frame)}"
+        return Edit(where=where, code=f"{generator}.manual_seed(0)")
     return Edit(
         where=f"on the generator that is drawn from {_at(frame)}, in place of its seeding", code=".manual_seed(0)"
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.seedings import varying_seeding
 from detaudit.causes.source import Source
 from detaudit.findings.suspects import Suspect
 from detaudit.report.model import Related
@@ -59,15 +60,21 @@ def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | 
     if origin.handover and (handed := _at_its_use(origin.handover).frame):
         related.append(Related(label=f"memory is handed to outside code here, by `{origin.handover.op}`", frame=handed))
     if origin.first_draw and (seeding := origin.first_draw.seeding):
+        is_unseen = origin.symptom is Symptom.RESEEDED and not seeding.stack
         if seeded := user_frame(seeding.stack):
-            label = "given no seed here" if seeding.how is Seeded.ENTROPY else "given another seed in each run here"
-            related.append(Related(label=label, frame=seeded))
+            related.append(_seeded_at(seeded, has_seed=seeding.how is not Seeded.ENTROPY))
+        elif is_unseen and (draw := origin.first_draw.frame) and (call := varying_seeding(draw)):
+            related.append(_seeded_at(call.frame, has_seed=call.has_seed))
         late = [
             note for note in notes.of(FirstSeeding) if (note.family, note.process) == (seeding.family, origin.process)
         ]
         if seeding.how is Seeded.NEVER and late:
             related.append(Related(label="seeded only here, which is too late", frame=late[0].frame))
     return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def _seeded_at(frame: Frame, *, has_seed: bool) -> Related:
+    return Related(label="given another seed in each run here" if has_seed else "given no seed here", frame=frame)
 
 
 def _route(source: Source, entry: Frame | None) -> list[Related]:

@@ -123,3 +123,18 @@ def test_a_backward_op_has_the_line_of_its_forward_call_and_not_that_of_a_pack_h
     (finding,) = report.findings
     assert (finding.phase, finding.source.split()[0]) == ("backward", "activated")
     assert not detaudit.run(lambda: step(racy=False), runs=2).findings
+
+
+def test_a_private_generator_is_shown_with_the_line_that_leaves_its_seed_to_chance():
+    def step(seeded):
+        private = torch.Generator()
+        if seeded:
+            private.manual_seed(1)
+        else:
+            private.seed()
+        return torch.rand(8, generator=private)
+
+    (finding,) = detaudit.run(lambda: step(seeded=False), runs=2).findings
+    shown = [(each.frame.source.strip(), each.label) for each in finding.related]
+    assert shown == [("private.seed()", "given no seed here")]
+    assert not detaudit.run(lambda: step(seeded=True), runs=2).findings

@@ -27,6 +27,7 @@ def test_a_call_that_has_its_seed_already_gets_no_edit(tmp_path):
     ("text", "where", "code"),
     [
         ("g.seed()\nh.seed()\ntorch.rand(2, generator=g)", "in place of `g.seed()`", "g.manual_seed(0)"),
+        ("g.seed()\ng.manual_seed(1)\ntorch.rand(2, generator=g)", "in place of `g.seed()`", "g.manual_seed(0)"),
         (
             "torch.rand(2, generator=self.g)",
             "in place of the seeding of the generator that is drawn from",
