@@ -3,8 +3,9 @@
 from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting, Words, short
+from detaudit.files import shown_path
 from detaudit.terms import Edit, Fix
-from detaudit.trace.notes import MissingWait
+from detaudit.trace.notes import MissingWait, Queuer
 from detaudit.trace.sites import Kind, Site
 
 
@@ -45,7 +46,11 @@ def _after_work(race: MissingWait) -> Edit:
     """The edit that has the wait run right after the work is queued. The next line does not always run then."""
     frame = race.earlier.frame
     first, last = _statement(race.earlier)
-    if race.queued_by_autograd:
+    if race.queued_by is Queuer.LIBRARY:
+        line = race.earlier.stack[-1]
+        where = f"in the library, right after the call at {shown_path(line.file)}:{line.line}"
+        return Edit(where=where, code=race.wait)
+    if race.queued_by is Queuer.AUTOGRAD:
         hook = f"RESULT.grad_fn.register_hook(lambda *_: {race.wait})"
         return Edit(where=f"on the RESULT of the forward op at {race.earlier.where}", code=hook)
     if frame and frame.function == "<lambda>":

@@ -197,7 +197,7 @@ def _known(suspect: Suspect, notes: Notes) -> KnownOp | None:
 
 def _same_fault(suspect: Suspect, origin: Origin) -> list[Origin]:
     """The covered origins that are surely this fault too. Any other may only echo it, which its pin tells."""
-    if origin.symptom.is_direct or origin.symptom in (Symptom.OPAQUE, Symptom.RESEEDED):
+    if origin.symptom.is_direct or origin.symptom in (Symptom.OPAQUE, Symptom.RESEEDED, Symptom.RACE):
         return [each for each in suspect.covered if each.relevant or not origin.relevant]
     return []
 

@@ -146,6 +146,14 @@ class Trial(StrEnum):
     HELD = "held"  # the wait was added, as the plan asked
 
 
+class Queuer(StrEnum):
+    """Whose code queued some work during a backward pass."""
+
+    USER = "user"
+    LIBRARY = "library"  # a library's hook, whose site has the user's line that started the pass
+    AUTOGRAD = "autograd"  # a node, whose site has the line of its forward call
+
+
 @dataclass(frozen=True, kw_only=True)
 class MissingWait(Note, tag="missing_wait"):
     """No wait of the program's put this use of some memory after the work that was queued at `earlier`."""
@@ -159,7 +167,7 @@ class MissingWait(Note, tag="missing_wait"):
     freed: bool = False  # the earlier work uses a tensor that is gone, whose memory this one may be given
     in_autograd: bool = False  # no line of the user's is running
     within_pass: bool = False  # autograd makes the use, in the backward pass that also queued the work
-    queued_by_autograd: bool = False  # the line of `earlier` is that of its forward call
+    queued_by: Queuer = Queuer.USER  # known only within a pass
 
     @property
     def unseen(self) -> bool:

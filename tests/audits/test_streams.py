@@ -303,6 +303,33 @@ def test_work_that_a_backward_pass_queues_for_itself_gets_its_wait_where_it_is_q
     assert plain(path, late=True) == right
 
 
+OFFLOADER = """import torch
+def unpack(packed):
+    host, side = packed
+    with torch.cuda.stream(side):
+        fetched = host.to("cuda", non_blocking=True)
+    return fetched
+"""
+
+
+def test_work_that_a_librarys_hook_queues_gets_its_wait_in_the_library(tmp_path):
+    text = """
+    sys.path.insert(0, "site-packages")
+    from offloader import unpack
+    side, x = gpu.Stream(), torch.randn(8, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: (tensor.cpu().pin_memory(), side), unpack):
+        y = x.sin()
+    y.sum().backward()
+    print(x.grad.tolist())
+    """
+    (library := tmp_path / "site-packages" / "offloader.py").parent.mkdir()
+    library.write_text(OFFLOADER)
+    (finding,) = audit(program(tmp_path, text), flags=["--fix"]).findings
+    (edit,) = finding["fix"]["edits"]
+    assert finding["fix"]["verified"]
+    assert edit["where"].endswith(f"offloader.py:{line_with(library, 'host.to')}")
+
+
 def test_the_first_op_of_a_run_is_delayed_like_any_other(tmp_path):
     text = """
     import detaudit

@@ -23,7 +23,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.terms import Phase
-from detaudit.trace.notes import MissingWait, NotCompared, Trial
+from detaudit.trace.notes import MissingWait, NotCompared, Queuer, Trial
 from detaudit.trace.plan import HoldKind, RecordRun
 from detaudit.trace.sites import Kind, Place
 
@@ -36,7 +36,7 @@ class Races:
         self._log, self._streams, self.delays, self._fingerprints = log, streams, delays, fingerprints
         self._turns: Counter[tuple[Place, int]] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
-        self._has_own_line: dict[LoggedSite, bool] = {}  # for the sites that queue work during a backward pass
+        self._queuers: dict[LoggedSite, Queuer] = {}  # for the sites that queue work during a backward pass
         self._to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
         self._unfinished: set[tuple[Stream, int]] = set()  # where those places have queued work, and in which thread
         streams.meant.before_host_waits = self._check_exposed
@@ -198,8 +198,8 @@ class Races:
         turn = self._turns[key] = self._turns[key] + 1
         work = Work(stream, now(), site, turn, time.monotonic(), key[1])
         self.delays.before(work, behind)
-        if self._log.in_backward and site not in self._has_own_line:
-            self._has_own_line[site] = self._runs_inside_pass(site)
+        if self._log.in_backward and site not in self._queuers:
+            self._queuers[site] = self._queuer(site)
         if self._to_finish and site.place in self._to_finish and not self._streams.capturing():
             self._unfinished.add((stream, work.thread))
         return work
@@ -277,11 +277,19 @@ class Races:
                 freed=freed,
                 in_autograd=site.phase is Phase.BACKWARD and frame is None,
                 within_pass=within_pass,
-                queued_by_autograd=within_pass and bool(earlier.frame) and not self._has_own_line.get(earlier),
+                queued_by=self._queuers.get(earlier, Queuer.USER) if within_pass else Queuer.USER,
             )
             log.note(note)
             if isinstance(log.plan.kind, RecordRun):
                 log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
+
+    def _queuer(self, site: LoggedSite) -> Queuer:
+        backward = self._log.thread().backward
+        if backward is None or self._runs_inside_pass(site):
+            return Queuer.USER
+        start = backward.scope.context.stack
+        is_called_by_pass = len(site.stack) > len(start) and site.stack[: len(start)] == start
+        return Queuer.LIBRARY if is_called_by_pass else Queuer.AUTOGRAD
 
     def _runs_inside_pass(self, site: LoggedSite) -> bool:
         """Is the site's line running, in code that this thread's backward pass has called, such as a hook?"""
