@@ -47,6 +47,12 @@ def _originals_stay_out_of_the_home_folder(tmp_path_factory):
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """A folder with a short name. A loader's workers put a socket below it, whose path may have only 107 bytes."""
+    return tmp_path_factory.mktemp("test")
+
+
+@pytest.fixture
 def work(tmp_path, monkeypatch):
     """A working folder, beside the temporary folder and the caches of what runs in it."""
     for name in ("work", "tmp"):
