@@ -182,5 +182,5 @@ def _view(tensor: Tensor) -> tuple[object, ...]:
 def _outside_function(frame: FrameType) -> FrameType | None:
     """Where the outermost autograd.Function is applied, since its backward has nothing to do with its forward."""
     frames = [each for each, _ in traceback.walk_stack(frame)]
-    applying = (f for f in reversed(frames) if f.f_code is applying.apply.__code__ or f.f_code.co_filename == _FUNCTION)
-    return next((each.f_back for each in applying), frame)
+    calls = (f for f in reversed(frames) if f.f_code is applying.apply.__code__ or f.f_code.co_filename == _FUNCTION)
+    return next((each.f_back for each in calls), frame)
