@@ -155,7 +155,7 @@ def test_python_that_the_recorder_cannot_reach_is_named_and_blocks_the_pass(tmp_
         "    time.sleep(0.01)\n"
     )
     write(tmp_path, f"import subprocess\n{launch}\nprint(torch.ones(2).tolist())\n", "train.py")
-    assert detaudit(tmp_path, "record", "--timeout", "100", "-o", "run", "train.py").status == 0
+    assert detaudit(tmp_path, "record", "--timeout", "100", "-o", "run", "train.py", preloaded="command").status == 0
     answer = detaudit(tmp_path, "diff", "run", "run")
     named = [text for text in answer.report["coverage"]["not_compared"] if "stage.py" in text]
     assert (answer.status, len(named)) == ((0, 0) if reached else (3, 1)), answer
@@ -166,7 +166,7 @@ def test_any_order_of_imports_works(tmp_path, first):
     (tmp_path / "train.py").write_text(
         f"import {first}\nimport safetensors.torch, torch\nsafetensors.torch.save_file({{'w': torch.ones(2)}}, 'w')\n"
     )
-    assert detaudit(tmp_path, "record", "-o", "run", "train.py").status == 0
+    assert detaudit(tmp_path, "record", "-o", "run", "train.py", preloaded="command").status == 0
     answer = detaudit(tmp_path, "diff", "run", "run")
     assert answer.status == 0 and answer.report["coverage"]["results"] == 1, answer
 

@@ -58,7 +58,7 @@ def test_the_module_that_holds_a_set_is_the_origin_and_not_the_layers_that_it_or
     assert answer.brief("cause", "module", "line") == [("hash-order", "1", line_with(path, "set("))], answer
     assert [row["module"] for row in answer.report["layers"] if row["status"] == "origin"] == ["1"]
     write(tmp_path, text.replace("set(", "sorted("))
-    assert command(tmp_path, *words).status == 0
+    assert command(tmp_path, *words, preloaded="command").status == 0
 
 
 class Jitter(nn.Module):

@@ -65,7 +65,7 @@ def test_the_race_is_caught_on_cuda_and_the_sort_is_the_fix(tmp_path, monkeypatc
     assert any(not torch.equal(rasterizer(triangles).pix_to_face, first) for _ in range(5)), "plain runs repeat"
 
     flags = "--config", ROOT / "configs/rasterizer.yaml", "--device", "cuda"
-    racy = command(tmp_path, "run", *flags)
+    racy = command(tmp_path, "run", *flags, preloaded=False)
     assert racy.brief("module", "cause") == [("rasterizer", "extension")] and racy.report["explained"], racy
     fixed = command(tmp_path, "run", *flags, f"{ROOT}/examples/rasterizer.py:fixed")
     assert fixed.report["verdict"] == "identical", fixed

@@ -31,7 +31,7 @@ PROGRAM = """
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recordings")
     write(folder, PROGRAM.format(extra="", after=""))
-    assert detaudit(folder, "record", "-o", "base", "net.py", OMP_NUM_THREADS="1").status == 0
+    assert detaudit(folder, "record", "-o", "base", "net.py", preloaded=False, OMP_NUM_THREADS="1").status == 0
     return folder
 
 
@@ -43,9 +43,7 @@ def record(folder, name, extra="", after="", head="", preloaded=True, **variable
 
 
 def test_moved_lines_and_added_ops_that_change_nothing_are_no_difference(folder):
-    record(
-        folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True", preloaded=False
-    )
+    record(folder, "logged", extra="h.abs().mean()", head="\n\n    torch.backends.cudnn.benchmark = True")
     answer = detaudit(folder, "diff", "base", "logged")
     assert answer.status == 0 and answer.report["verdict"] == "identical", answer
     assert answer.report["changes"] == [{"name": "cudnn.benchmark", "first": "false", "second": "true"}]
@@ -92,7 +90,7 @@ def test_a_recording_that_is_compared_with_itself_says_so(folder):
 
 def test_a_killed_run_is_readable_as_far_as_it_went(folder):
     after = "time.sleep(1.1 * (step == 1)); step == 2 and os.kill(os.getpid(), 9)"
-    _, recorded = record(folder, "killed", after=after, preloaded=False)
+    _, recorded = record(folder, "killed", after=after, preloaded="command")
     assert recorded.status == 3 and "SIGKILL" in recorded.err
     answer = detaudit(folder, "diff", "base", "killed")
     assert answer.status == 3 and "agree as far as both go" in answer.out, answer

@@ -28,7 +28,7 @@ def test_a_pass_says_what_it_covered(tmp_path):
                 calls.append(1)
                 return nn.functional.dropout(x) * len(calls) + np.random.rand()
     """
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--input", "8x8", "--steps", "2")
+    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--input", "8x8", "--steps", "2", preloaded=False)
     assert answer.status == 0 and answer.out.startswith("PASSED: 5 runs bitwise identical (2 backward steps"), answer
     assert all(word in answer.out for word in ("cpu", "thread", "torch 2.")) and "deterministic" not in answer.out
     assert answer.report["environment"]["cudnn.benchmark"] == "false"
@@ -125,7 +125,9 @@ def test_compiled_code_stays_compiled_and_an_op_that_it_calls_is_named(tmp_path)
                 return varies(x)
         model = nn.Sequential(nn.Tanh(), torch.compile(Compiled(), fullgraph=True), nn.Tanh())
     """
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--input", "16x32", "--loop", "forward", "--runs", "2")
+    answer = detaudit(
+        tmp_path, "run", write(tmp_path, model), "--input", "16x32", "--loop", "forward", "--runs", "2", dynamo=True
+    )
     assert answer.brief("module", "cause", "op") == [("1._orig_mod", "kernel", "planted.varies")], answer
     assert answer.report["explained"]
 
@@ -163,7 +165,7 @@ def test_forecast_sends_cuda_to_the_cpu_and_words_no_prediction_as_seen(tmp_path
 def test_failures_end_with_the_right_status_and_one_message(tmp_path, code, flags, status, message):
     # Where the process dies or hangs, it must be the command's own child.
     raises = not any(word in code for word in ("os._exit", "ctypes", "while True"))
-    answer = detaudit(tmp_path, "run", write(tmp_path, code), "--input", "2x2", *flags, preloaded=raises)
+    answer = detaudit(tmp_path, "run", write(tmp_path, code), "--input", "2x2", *flags, preloaded=raises or "command")
     assert answer.status == status and message in answer.out + answer.err, answer
     assert str(ROOT / "detaudit") not in (answer.out + answer.err)
     assert (answer.report and answer.report["verdict"]) == ("inconclusive" if status == 3 else None)

@@ -19,7 +19,7 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, how):
     )
     words = [*how, "--runs", "7", "--html=x", "--help", "--", "-m"]
     subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment(tmp_path), check=True)
-    answer = detaudit(tmp_path, "script", "--runs", "2", *words)
+    answer = detaudit(tmp_path, "script", "--runs", "2", *words, preloaded=False)
     assert answer.status == 0 and "--html goes to the program" in answer.err and "--runs goes" not in answer.err
     plain, *audited = map(json.loads, (tmp_path / "views").read_text().splitlines())
     assert audited == [plain, plain]
@@ -43,7 +43,7 @@ def test_what_never_reaches_a_result_raises_no_alarm(tmp_path):
     train(model, torch.utils.data.DataLoader(torch.cat(outputs), batch_size=12, num_workers=2))
     torch.backends.cudnn.determinstic = True
     """
-    _, answer = script(tmp_path, TRAIN + program)
+    _, answer = script(tmp_path, TRAIN + program, preloaded=False)
     assert answer.status == 0 and answer.report["coverage"]["processes"] == 3, answer
     assert "did you mean `torch.backends.cudnn.deterministic`" in " ".join(answer.out.split())
 
@@ -224,7 +224,7 @@ def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):
     ],
 )
 def test_a_program_that_gives_no_answer_is_no_pass(tmp_path, program, flags, message):
-    _, answer = script(tmp_path, program, flags=flags)
+    _, answer = script(tmp_path, program, flags=flags, preloaded="command" if flags else True)
     assert answer.status == 3 and message in answer.out and "detaudit/record" not in answer.out, answer
 
 

@@ -102,7 +102,7 @@ def test_cudnn_benchmarking_is_never_blamed_on_anything_but_convolutions(tmp_pat
         model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
     """
     flags = "--device", "cuda", "--input", "2x3x20x20", "--runs", "2", "--fresh"
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), *flags, PYTHONHASHSEED="0")
+    answer = detaudit(tmp_path, "run", write(tmp_path, model), *flags, preloaded=False, PYTHONHASHSEED="0")
     print(answer)
     assert answer.status in (0, 1), answer
     for cause, op in answer.brief("cause", "op"):
@@ -155,7 +155,9 @@ def test_a_triton_kernel_is_blamed_at_its_module(tmp_path):
                 return out
         model = nn.Sequential(nn.Tanh(), Total(), nn.Linear(128, 4))
     """
-    answer = detaudit(tmp_path, "run", write(tmp_path, model), "--device", "cuda", "--input", "20000x128")
+    answer = detaudit(
+        tmp_path, "run", write(tmp_path, model), "--device", "cuda", "--input", "20000x128", preloaded=False
+    )
     assert answer.brief("module", "cause") == [("1", "extension")] and answer.report["explained"], answer
 
 
@@ -173,7 +175,7 @@ def test_a_compiled_lookup_is_named_at_its_line_and_stays_compiled(tmp_path, mod
                 return rows.sin()
     """
     path = write(tmp_path, model)
-    answer = detaudit(tmp_path, "run", path, "--device", "cuda", "--input", "50000:int64:0..64")
+    answer = detaudit(tmp_path, "run", path, "--device", "cuda", "--input", "50000:int64:0..64", preloaded=False)
     origin = "kernel", "aten.embedding_dense_backward", "backward", line_with(path, "embedding(")
     assert answer.brief("cause", "op", "phase", "line") == [origin] and answer.report["explained"], answer
 

@@ -35,7 +35,9 @@ def test_a_run_that_finds_tritons_cache_cold_is_like_the_next(tmp_path):
     path = program(tmp_path, ONE_LINE)
     launches = []
     for name in ("cold", "warm"):
-        answer = detaudit(tmp_path, "record", "-o", name, path, TRITON_CACHE_DIR=str(tmp_path / "triton"))
+        answer = detaudit(
+            tmp_path, "record", "-o", name, path, preloaded=False, TRITON_CACHE_DIR=str(tmp_path / "triton")
+        )
         assert answer.status == 0 and "originals" not in answer.err and "Exception ignored" not in answer.err, answer
         launches.append({Trace(file).header.launch for file in (tmp_path / name).glob("*.jsonl")})
     assert list((tmp_path / "triton").rglob("*.cubin"))

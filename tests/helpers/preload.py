@@ -1,23 +1,23 @@
-"""Preloading: each run of an audit is forked from an interpreter that has already imported torch and detaudit.
+"""Preloading: the command, and each run of its audit, is forked from an interpreter that has made the slow imports.
 
-A launch takes two seconds, nearly all of it that import, and the audit of one fault makes up to 14. With preloading the
+A new interpreter takes two seconds to import torch, and the audit of one fault launches up to 14. With preloading the
 command, the recorder, torch and whatever processes the program starts are all real, and each run is a process of its
 own with unseeded generators. But:
 
 - torch is imported before the recorder starts, and not after;
-- the runs share their hash seed and the addresses of what torch made;
+- the runs take turns between two interpreters, so they have only two hash seeds and two sets of addresses;
 - the interpreter is not torn down at the end, though its exit handlers run;
 - the run is not the command's own child, so signals and the search for leftover processes do not reach it.
 
-That interpreter never starts CUDA, so each run starts its own, and may fork its ranks before it does.
+A test of any of those four needs new interpreters. `pytest --no-preload` gives them to all tests, and a program whose
+file does not name torch always gets them.
 
-A test of any of those four needs new interpreters. So does a program's clean twin, since a varying hash seed is one way
-to a false alarm. `pytest --no-preload` switches it off.
+The interpreters never start CUDA, so each run starts its own, and may fork its ranks before it does.
 """
 
 import atexit
 import functools
-import json
+import importlib.metadata
 import os
 import py_compile
 import shutil
@@ -47,31 +47,58 @@ def with_preload(environment, *, dynamo=False, held_only=False):
     """
     if not enabled:
         return environment
-    served = [environment | {"PYTHONHASHSEED": "0"}, *([] if held_only else [environment])]
-    return _with_servers(environment, served, dynamo)
+    kind = "dynamo" if dynamo else "torch"
+    held = _server(kind, _settings(environment | {"PYTHONHASHSEED": "0"}))
+    servers = [("0", held)]
+    seed = environment.get("PYTHONHASHSEED", "")
+    if not held_only:
+        servers.append((seed, _server(kind, _settings(environment))))
+    # A hash seed that varies is one way to a false alarm, so a run must not have that of the run before it.
+    if not held_only and not seed:
+        servers.append((seed, held))
+    return _with_servers(environment, servers)
 
 
 def with_preloaded_program(environment, *, dynamo=False):
     """The environment, changed so that `python FILE` is itself preloaded."""
     if not enabled:
         return environment
-    return _with_servers(environment, [environment], dynamo) | {"PRELOAD_PROGRAM": "1"}
+    server = _server("dynamo" if dynamo else "torch", _settings(environment))
+    return _with_servers(environment, [(environment.get("PYTHONHASHSEED", ""), server)]) | {"PRELOAD_PROGRAM": "1"}
 
 
-def _with_servers(environment, served, dynamo):
-    sockets = {
-        each.get("PYTHONHASHSEED", ""): _server(tuple((n, each[n]) for n in READ_AT_IMPORT if n in each), dynamo)
-        for each in served
-    }
-    return {
-        **environment,
-        "PYTHONPATH": os.pathsep.join([str(STARTUP), environment["PYTHONPATH"]]),
-        "PRELOAD_SOCKETS": json.dumps(sockets),
-    }
+def with_preloaded_command(environment):
+    """The environment, changed so that `python -m detaudit` is itself preloaded. Signals then do not reach it."""
+    if not enabled:
+        return environment
+    return _with_client(environment) | {"PRELOAD_COMMAND": _server("command", ())}
+
+
+def _with_servers(environment, servers):
+    """`servers` has pairs of a run's PYTHONHASHSEED and the address of a server for it."""
+    return _with_client(environment) | {"PRELOAD_SOCKETS": "\n".join(f"{seed}={address}" for seed, address in servers)}
+
+
+def _with_client(environment):
+    others = [folder for folder in environment["PYTHONPATH"].split(os.pathsep) if folder != str(STARTUP)]
+    return environment | {"PYTHONPATH": os.pathsep.join([str(STARTUP), *others])}
+
+
+def _settings(environment):
+    """The variables that a server must be started with. Each other set of them costs a server."""
+    names = [name for name in READ_AT_IMPORT if name in environment]
+    if _lacks_cuda():
+        names = [name for name in names if "CUDA" not in name]
+    return tuple((name, environment[name]) for name in names)
 
 
 @functools.cache
-def _server(settings, dynamo):
+def _lacks_cuda():
+    return importlib.metadata.version("torch").endswith("+cpu")
+
+
+@functools.cache
+def _server(kind, settings):
     folder = tempfile.mkdtemp(prefix="preload-")
     address, program = os.path.join(folder, "socket"), os.path.join(folder, "server.pyc")
     # The recorder leaves frozen code out of its stacks, so under this name they are those of a new interpreter.
@@ -79,7 +106,7 @@ def _server(settings, dynamo):
     variables = {name: value for name, value in os.environ.items() if name not in READ_AT_IMPORT} | dict(settings)
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     server = subprocess.Popen(
-        [sys.executable, program, address, *["torch._dynamo"] * dynamo],
+        [sys.executable, program, address, kind],
         cwd=folder,
         env=variables,
         stdin=subprocess.PIPE,

@@ -9,10 +9,12 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from preload import with_preload
+from preload import with_preload, with_preloaded_command
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
+# Only a new interpreter heeds these variables.
+READ_AT_START = ("PYTHONPATH", "PYTHONIOENCODING", "PYTHONUTF8", "PYTHONWARNINGS", "LANG", "LC_ALL")
 # Searching torch's objects for garbage, while it loads and at the exit, is much of a short program's time.
 IMPORTS = (
     "import atexit, gc, os, random, sys, time; gc.set_threshold(20_000); atexit.register(gc.freeze)\n"
@@ -58,8 +60,12 @@ def environment(folder, **variables):
     return {**inherited, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp"), "GLOO_SOCKET_IFNAME": "lo", **variables}
 
 
-def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables):
-    """Run in `folder`, asking for JSON if the command reports. `preload.py` says which tests may be preloaded."""
+def detaudit(folder, command, *words, preloaded=True, dynamo=False, **variables):
+    """Run in `folder`, asking for JSON if the command reports.
+
+    `preloaded` is True for the command and its runs, "held" for the command and the runs whose hash seed is held,
+    "command" for the command alone, and False for neither. `preload.py` says which tests need new interpreters.
+    """
     saved = folder / "report.json"
     reports = command in ("run", "script", "diff")
     if reports:
@@ -67,11 +73,17 @@ def detaudit(folder, command, *words, preloaded=False, dynamo=False, **variables
     flags = ["--json", saved] * reports
     if command == "run" and not {"--device", "--config"} & set(words):
         flags += ["--device", "cpu"]
+    if any(name in variables for name in READ_AT_START):
+        preloaded = False
     variables = environment(folder, **variables)
+    if preloaded:
+        variables = with_preloaded_command(variables)
+    if preloaded in (True, "held") and command in ("run", "script", "record"):
+        variables = with_preload(variables, dynamo=dynamo, held_only=preloaded == "held")
     done = subprocess.run(
         [sys.executable, "-m", "detaudit", command, *map(str, (*flags, *words))],
         cwd=folder,
-        env=with_preload(variables, dynamo=dynamo, held_only=preloaded == "held") if preloaded else variables,
+        env=variables,
         capture_output=True,
         text=True,
         timeout=400,

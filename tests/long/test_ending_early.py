@@ -78,7 +78,7 @@ def test_the_files_of_an_interrupted_run_are_put_back(tmp_path):
 
 def test_a_budget_that_ends_in_the_first_run_is_no_pass(tmp_path):
     write(tmp_path, "time.sleep(600)", "train.py")
-    answer = detaudit(tmp_path, "script", "--budget", 0.5, "train.py")
+    answer = detaudit(tmp_path, "script", "--budget", 0.5, "train.py", preloaded="command")
     assert (answer.status, answer.report["unfinished"]) == (3, "budget") and "the budget ran out" in answer.out
 
 

@@ -36,6 +36,19 @@ def test_preloaded_runs_do_not_share_a_seed(tmp_path, draw):
     assert (finding.cause, finding.line) == ("random-state", line_with(path, draw))
 
 
+def test_each_preloaded_run_has_another_hash_seed_than_the_run_before_it(tmp_path):
+    path = write(tmp_path, "print(torch.tensor(hash('word')).item())")
+    for name in "12":
+        assert detaudit(tmp_path, "record", "-o", name, path).status == 0
+    assert diff(tmp_path / "1", tmp_path / "2").verdict == "diverged"
+
+
+def test_a_program_that_does_not_name_torch_does_not_find_it_imported(tmp_path):
+    (tmp_path / "train.py").write_text("import sys; print(*sys.modules, file=open('modules', 'w'))")
+    detaudit(tmp_path, "record", "-o", "run", "train.py")
+    assert "torch" not in (tmp_path / "modules").read_text().split()
+
+
 def test_a_preloaded_run_ends_with_its_audit(tmp_path):
     program = """
     print(os.getpid(), file=open("pid", "w"), flush=True)

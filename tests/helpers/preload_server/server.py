@@ -1,14 +1,14 @@
-"""Imports torch and the recorder, then forks a process for each command line that it is sent. Ends when its input does.
+"""Makes the slow imports, then forks a process for each command line that it is sent. Ends when its input does.
 
-python server.py SOCKET [MODULE ...]
+python server.py SOCKET command|torch|dynamo
 """
 
 import atexit
 import contextlib
 import fcntl
 import gc
-import importlib
-import json
+import importlib.util
+import marshal
 import os
 import select
 import signal
@@ -19,25 +19,44 @@ import threading
 import traceback
 import types
 
-import numpy.random
-import torch
 
-import detaudit.record.boot
-import detaudit.record.recorder  # noqa: F401
+def load_command():
+    """Imports what the commands import when they run. They never import torch."""
+    for name in ("cli.main", "cli.auditing", "cli.output", "cli.progress", "suite", "diff", "recording"):
+        importlib.import_module(f"detaudit.{name}")
+    assert "torch" not in sys.modules
 
-for name in sys.argv[2:]:
-    importlib.import_module(name)
-if len(sys.argv) > 2:  # an older torch writes into a temporary folder as this loads, which all runs would share
-    importlib.import_module("torch.distributed.nn")
+
+def load_torch():
+    import numpy.random  # noqa: F401
+    import torch
+
+    import detaudit.record.boot
+    import detaudit.record.recorder  # noqa: F401
+
+    if torch.backends.cuda.is_built():
+        # Before its first kernel Triton hashes its files, which takes half a second. Not every release has this name.
+        with contextlib.suppress(ImportError):
+            from triton.runtime.cache import triton_key
+
+            triton_key()
+    assert not torch.cuda.is_initialized(), "CUDA cannot be used in a fork of a process that has started it"
+
+
+def load_dynamo():
+    import torch._dynamo
+    import torch.distributed.nn
+
+    # An older torch writes into a temporary folder as this loads, which all runs would share.
     if folder := getattr(torch.distributed.nn.jit.instantiator, "_TEMP_DIR", None):
         folder.cleanup()
-if torch.backends.cuda.is_built():
-    # Before its first kernel Triton hashes its own files, which takes half a second. Not every release has this name.
-    with contextlib.suppress(ImportError):
-        from triton.runtime.cache import triton_key
+    load_torch()
 
-        triton_key()
-assert not torch.cuda.is_initialized(), "CUDA cannot be used in a fork of a process that has started it"
+
+def collect_ended():
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def accept(address):
@@ -46,13 +65,14 @@ def accept(address):
         listener.bind(address)
         listener.listen()
         gc.freeze()
+        gc.enable()
         print("ready", flush=True)
         while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
             connection, _ = listener.accept()
             if not os.fork():
                 return connection
             connection.close()
-            os.waitpid(-1, os.WNOHANG)
+            collect_ended()
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
@@ -63,8 +83,8 @@ def supervise(connection):
     """Returns only in the run's process. The run and its children end when it does, or when the client does."""
     os.setsid()
     _, descriptors, _, _ = socket.recv_fds(connection, 1, 64)
-    with connection.makefile() as lines:
-        request = json.loads(lines.readline())
+    with connection.makefile("rb") as stream:
+        request = marshal.load(stream)
     if not (child := os.fork()):
         connection.close()
         return request, descriptors
@@ -92,21 +112,25 @@ def take_over(request, descriptors):
     os.environ.clear()
     os.environ.update(request["environment"])
     sys.path[:], sys.orig_argv, tempfile.tempdir = request["path"], request["words"], None
-    torch.default_generator.seed()  # those of CUDA seed themselves when it starts
-    numpy.random.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()  # those of CUDA seed themselves when it starts
+        sys.modules["numpy"].random.seed()
 
 
 def start_up(words):
-    """Do as Python does for `python FILE ...` and `python -c CODE`. Returns the code and its globals."""
-    is_file = words[0] != "-c"
-    sys.argv = words if is_file else ["-c", *words[2:]]
+    """Do as Python does for `FILE ...`, `-c CODE ...` and `-m PACKAGE ...`. Returns the code and its globals."""
+    sys.argv = [words[0], *words[2:]] if words[0] in ("-c", "-m") else words
     sys.modules.pop("sitecustomize", None)
     importlib.import_module("sitecustomize")
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    if not is_file:
+    if words[0] == "-c":
         return compile(words[1], "<string>", "exec"), vars(main)
-    main.__file__ = os.path.abspath(words[0])
-    sys.path.insert(0, os.path.dirname(main.__file__))
+    if words[0] == "-m":
+        sys.path.insert(0, os.getcwd())
+        main.__file__ = sys.argv[0] = importlib.util.find_spec(f"{words[1]}.__main__").origin
+    else:
+        main.__file__ = os.path.abspath(words[0])
+        sys.path.insert(0, os.path.dirname(main.__file__))
     with open(main.__file__, "rb") as source:
         return compile(source.read(), main.__file__, "exec"), vars(main)
 
@@ -132,5 +156,7 @@ def run(code, variables):
     os._exit(status)
 
 
+gc.disable()  # the imports make many objects and no garbage
+{"command": load_command, "torch": load_torch, "dynamo": load_dynamo}[sys.argv[2]]()
 take_over(*supervise(accept(sys.argv[1])))
 run(*start_up(sys.orig_argv[1:]))

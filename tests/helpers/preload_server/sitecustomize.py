@@ -1,4 +1,7 @@
-"""In a run of detaudit's, or a preloaded program: has the server run the command line, and ends as that run does."""
+"""Has a server run this interpreter's command line, if there is one for it, and ends as that run does.
+
+It imports as little as it can, since that is most of what a preloaded launch costs.
+"""
 
 import os
 import sys
@@ -6,8 +9,8 @@ import sys
 
 def hand_over(address):
     import _signal
-    import json
-    import socket
+    import _socket
+    import marshal
 
     numbers = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
     own_paths = os.environ["PYTHONPATH"].split(os.pathsep)
@@ -18,11 +21,12 @@ def hand_over(address):
         "path": [*own_paths, *(path for path in sys.path if path not in own_paths)],
         "descriptors": numbers,
     }
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
-        socket.send_fds(connection, [b" "], numbers)
-        connection.sendall(json.dumps(request).encode() + b"\n")
-        status = int(connection.makefile().read())
+    descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in numbers)
+    connection = _socket.socket(_socket.AF_UNIX)
+    connection.connect(address)
+    connection.sendmsg([b" "], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
+    connection.sendall(marshal.dumps(request))
+    status = int(connection.recv(16))
     if status < 0:
         if -status != _signal.SIGKILL:
             _signal.signal(-status, _signal.SIG_DFL)
@@ -30,10 +34,38 @@ def hand_over(address):
     os._exit(status)
 
 
-is_served = os.environ.pop("PRELOAD_PROGRAM", None) or "DETAUDIT_CHILD" in os.environ
-if is_served and "PRELOAD_SOCKETS" in os.environ:
-    import json
+def names_torch(words):
+    """Is this `python FILE` or `python -c CODE`, and is it likely to import torch?"""
+    if words[:1] == ["-c"]:
+        return "torch" in words[1] or "detaudit" in words[1]
+    if not words or not os.path.isfile(words[0]):
+        return False
+    with open(words[0], "rb") as source:
+        return b"torch" in source.read()
 
-    # Taken out, so that the program's own children are new interpreters. So is a run whose hash seed has no server.
-    if address := json.loads(os.environ.pop("PRELOAD_SOCKETS")).get(os.environ.get("PYTHONHASHSEED", "")):
-        hand_over(address)
+
+def in_turn(addresses):
+    """Gives the runs in one folder each of the servers in turn, starting with the first."""
+    counter = os.path.join(os.path.dirname(addresses[0]), f"runs-in-{os.stat('.').st_ino}")
+    with open(counter, "ab") as runs:
+        earlier_runs = runs.tell()
+        runs.write(b"x")
+    return addresses[earlier_runs % len(addresses)]
+
+
+def find_server():
+    """Each variable is taken out as it is used, so that the program's own children are new interpreters."""
+    if address := os.environ.pop("PRELOAD_COMMAND", None):
+        return address
+    is_program = os.environ.pop("PRELOAD_PROGRAM", None) or "DETAUDIT_CHILD" in os.environ
+    if not is_program:
+        return None
+    servers = [each.partition("=") for each in os.environ.pop("PRELOAD_SOCKETS", "").splitlines()]
+    addresses = [address for seed, _, address in servers if seed == os.environ.get("PYTHONHASHSEED", "")]
+    if addresses and names_torch(sys.orig_argv[1:]):
+        return in_turn(addresses)
+    return None
+
+
+if address := find_server():
+    hand_over(address)
