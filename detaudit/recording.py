@@ -25,6 +25,7 @@ def record(
     if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
         raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
     zoom = Zoom(first=False, since=ops_from) if ops_from else None
+    spec = spec.model_copy(update={"allow_uploads": True})  # this is the one run that the user asked for
     with scratch_folder() as scratch:
         workload = ScriptWorkload(spec, scratch, node, _notice)
         kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))

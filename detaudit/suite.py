@@ -25,6 +25,7 @@ from detaudit.terms import Tolerance
 from detaudit.vary.audit import audit_sides
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
+from detaudit.workloads.uploads import Uploads
 
 MODEL_RUNS = 5
 SCRIPT_RUNS = 3
@@ -114,6 +115,7 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float) ->
             with contextlib.closing(workload):
                 runner = Runner(workload, scratch, runs, progress, deadline)
                 report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
+            report = _with_uploads(report, workload.uploads)
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
             for remark in workload.footprint.remarks() if workload else ():
@@ -121,6 +123,13 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float) ->
             raise
         report = no_answer(_failure(error), runs=runs, name=options.name)
     return replace(report, remarks=(*report.remarks, *(workload.footprint.remarks() if workload else ())))
+
+
+def _with_uploads(report: Report, uploads: Uploads) -> Report:
+    """A stopped upload ends the audit with no answer, in whichever run it came."""
+    if refusal := uploads.refusal():
+        report = no_answer(Failure(message=refusal), runs=report.runs, name=report.name)
+    return replace(report, remarks=(*report.remarks, *uploads.remarks()))
 
 
 def _failure(error: Exception) -> Failure:

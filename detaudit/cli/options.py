@@ -93,6 +93,7 @@ AUDITING = (
     _option(RUN, "--config FILE", "A YAML spec. Flags override it.", Path | None),
     _option(REPEAT, "--runs N", "Repeats: 2 or more. Default 5 for a model, 3 for a script, 2 with --vary."),
     *LIMITS,
+    _option(REPEAT, "--allow-uploads", "Let every run log to W&B, MLflow or Comet, and push to the Hugging Face Hub."),
     _option(ACCEPT, "--atol X", "Absolute tolerance. With no tolerance, results must be bit-exact."),
     _option(ACCEPT, "--rtol X", "Tolerance relative to the first run's value."),
     _option(ACCEPT, "--max-fraction X", "The share of a tensor's elements that may exceed them."),

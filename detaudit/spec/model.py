@@ -126,6 +126,7 @@ class Spec(Section):
     keep_limit: values.ByteCount | None = Field(
         None, description="The most bytes of originals to keep, as in 20GB. Default 5GB."
     )
+    allow_uploads: Switch = Field(False, description="Let every run log to W&B, MLflow or Comet, and push to the Hub.")
     loop: _Loop | None = Field(None, description="Default `step` if the model file defines it, else `backward`.")
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
     fresh: Switch = Field(False, description="Start a new interpreter for each run.")

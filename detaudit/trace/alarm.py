@@ -15,8 +15,14 @@ def prepare(path: Path) -> None:
 
 
 def sound(message: str) -> None:
-    with suppress(KeyError, OSError):
-        descriptor = posix.open(os.environ[ALARM_VARIABLE], os.O_RDWR)
+    if path := os.environ.get(ALARM_VARIABLE):
+        write(path, message)
+
+
+def write(path: str, message: str) -> None:
+    """Put the message into a prepared file, unless another came first."""
+    with suppress(OSError):
+        descriptor = posix.open(path, os.O_RDWR)
         try:
             if not os.pread(descriptor, _SIZE, 0).strip():
                 os.pwrite(descriptor, os.fsencode(message)[:_SIZE], 0)

@@ -12,6 +12,7 @@ from detaudit.trace.plan import OneProcessRun, Plan, Run, Setup
 from detaudit.workloads.children import hash_seed
 from detaudit.workloads.footprint import Footprint, uninterrupted
 from detaudit.workloads.model_process import ModelProcess
+from detaudit.workloads.uploads import Uploads
 
 
 class ModelWorkload:
@@ -25,6 +26,7 @@ class ModelWorkload:
         self.plan = Plan(setup=Setup(user_paths=(source,) if source.endswith(".py") else ()))
         self._spec, self._folder, self._notice = spec, folder, notice
         self._worker: ModelProcess | None = None
+        self.uploads = Uploads(folder, allowed=bool(spec.get("allow_uploads")))
         self.footprint = Footprint(folder, Path.cwd(), spec.get("keep_limit"), self.plan.setup.user_paths, notice)
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
@@ -33,7 +35,8 @@ class ModelWorkload:
             self.close()
         if not self._worker:
             self.footprint.begin(follow_reads=False)
-            self._worker = ModelProcess(self._folder, hash_seed(run.plan), self._notice, self.footprint)
+            variables = hash_seed(run.plan) | self.uploads.begin()
+            self._worker = ModelProcess(self._folder, variables, self._notice, self.footprint)
         try:
             self._worker.run(Request(spec=self._spec, run=run), meanwhile)
             self.footprint.check()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
-from detaudit.record.process.launches import STARTUP
+from detaudit.record.heritage import STARTUP
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
 from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
@@ -22,6 +22,7 @@ from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import Footprint, uninterrupted
 from detaudit.workloads.unrecorded import Lookout
+from detaudit.workloads.uploads import Uploads
 
 POLL_S = 0.03  # hardly longer than Python takes to start
 
@@ -46,6 +47,7 @@ class ScriptWorkload:
         setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
+        self.uploads = Uploads(folder, allowed=spec.allow_uploads)
         self.log = folder / "output.log"  # of the latest run
         self._restores = spec.restore_files and not spec.variant  # whoever runs two sides does that for each pair
 
@@ -76,6 +78,7 @@ class ScriptWorkload:
         changed = variant.value if variant and variant.key == "env" else {}
         search_path = os.pathsep.join(filter(None, [STARTUP, (os.environ | changed).get("PYTHONPATH")]))
         variables = {
+            **self.uploads.begin(is_variant=bool(variant)),
             **changed,
             PLAN_VARIABLE: str(plan_file),
             FOLDER_VARIABLE: run.folder,

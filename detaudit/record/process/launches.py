@@ -1,6 +1,5 @@
-"""Carries the recorder into the programs that this one starts, whatever environment it gives them."""
+"""Names the programs that this one starts, and carries the recorder into them."""
 
-import inspect
 import os
 import re
 import secrets
@@ -10,19 +9,16 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from detaudit.record.heritage import POPEN, STARTUP, Heritage
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.trace.names import FOLDER_VARIABLE, LAUNCH_VARIABLE, PLAN_VARIABLE, UNRECORDED
 from detaudit.trace.sites import user_frame
 
-STARTUP = str(Path(__file__).parents[1] / "startup")  # has the sitecustomize that starts the recorder
-_OURS = "DETAUDIT_"
 _COMPILERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
-_POPEN = inspect.signature(subprocess.Popen.__init__)
 
 
 def avoids_recorder(words: Sequence[str], environment: Mapping[str, str]) -> bool:
@@ -61,15 +57,11 @@ class Launches:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._counts: Counter[str] = Counter()
+        self._heritage = Heritage()
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, subprocess.Popen, "__init__", self._popen)
-        for name in ("execve", "posix_spawn", "posix_spawnp"):
-            wrap(undo, os, name, self._execute)
-        # `os.environ` goes on showing what the program put there; only what children inherit keeps our part.
-        wrap(undo, os, "putenv", self._put)
-        wrap(undo, os, "unsetenv", partial(self._unset, os.putenv))
-        self._variables = {name: value for name, value in os.environ.items() if name.startswith(_OURS)}
+        self._heritage.install(undo)
 
     def next_launch(self) -> str:
         """The line that starts a process, and how many it has started. Other lines may run in one run only."""
@@ -82,15 +74,9 @@ class Launches:
         self._counts[line] += 1
         return f"{self._log.identity.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
 
-    def _completed(self, given: Mapping[Any, Any]) -> dict[str, str]:
-        """An environment, with what the recorder needs added."""
-        environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-        ours = self._variables | {name: value for name, value in os.environ.items() if name.startswith(_OURS)}
-        return ours | environment | {"PYTHONPATH": _with_startup(environment.get("PYTHONPATH", ""))}
-
     def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         try:
-            call = _POPEN.bind(*args, **kwargs)
+            call = POPEN.bind(*args, **kwargs)
         except TypeError:
             call = None
         if call is None:  # Popen words the mistake best
@@ -99,35 +85,16 @@ class Launches:
         # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`.
         os.putenv(LAUNCH_VARIABLE, launch := self.next_launch())
         if given is not None:
-            call.arguments["env"] = self._completed(given) | {LAUNCH_VARIABLE: launch}
+            call.arguments["env"] = self._heritage.completed(given) | {LAUNCH_VARIABLE: launch}
         try:
             original(*call.args, **call.kwargs)
         finally:
             os.putenv(LAUNCH_VARIABLE, self._log.identity.launch)
         if isinstance(command, list | tuple) and self._log.frames.is_user(_launcher()):
             words = list(map(os.fsdecode, command))
-            if avoids_recorder(words, self._completed({})):  # it has our variables, so only its options count
+            if avoids_recorder(words, self._heritage.completed({})):  # it has our variables, so only its options count
                 note_unrecorded(self._log.run.folder, words)
         return None
-
-    def _execute(self, original: Callable[..., Any], /, path: Any, argv: Any, env: Any, **kwargs: Any) -> Any:
-        return original(path, argv, env if env is None else self._completed(env), **kwargs)
-
-    @staticmethod
-    def _put(original: Callable[..., None], name: Any, value: Any, /) -> None:
-        original(name, _with_startup(os.fsdecode(value)) if os.fsdecode(name) == "PYTHONPATH" else value)
-
-    @staticmethod
-    def _unset(put: Callable[..., None], original: Callable[..., None], name: Any, /) -> None:
-        if os.fsdecode(name) == "PYTHONPATH":
-            put(name, "")
-        elif not os.fsdecode(name).startswith(_OURS):
-            original(name)
-
-
-def _with_startup(search_path: str) -> str:
-    folders = search_path.split(os.pathsep) if search_path else []
-    return os.pathsep.join([STARTUP, *(folder for folder in folders if folder != STARTUP)])
 
 
 def _launcher() -> str:

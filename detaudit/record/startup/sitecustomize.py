@@ -25,14 +25,23 @@ def _start() -> None:
     try:
         _load("sitecustomize", sys.path)  # the one that this file hides
     finally:
+        root = os.path.dirname(os.path.dirname(os.path.dirname(here)))
         if "DETAUDIT_PLAN" in os.environ:
-            _record(os.path.dirname(os.path.dirname(os.path.dirname(here))))
+            _record(root)
+        elif "DETAUDIT_UPLOADS" in os.environ and sys.version_info >= (3, 10):
+            _prepare(root)
+
+
+def _prepare(root: str) -> None:
+    # The program's interpreter need not have detaudit installed, and must use this very copy.
+    _load("detaudit", [root])
+    if "DETAUDIT_UPLOADS" in os.environ:
+        importlib.import_module("detaudit.record.uploads.guard").start()
 
 
 def _record(root: str) -> None:
     try:
-        # The program's interpreter need not have detaudit installed, and must use this very copy.
-        _load("detaudit", [root])
+        _prepare(root)
         importlib.import_module("detaudit.record.boot").start()
     except Exception:
         _note_unrecorded()

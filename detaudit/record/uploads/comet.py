@@ -1,0 +1,73 @@
+"""Makes each of Comet's experiments an offline one. Queries go on, and a change through the API is stopped."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from detaudit.record.patching import hook
+from detaudit.record.uploads.outbox import note_offline, refuse_read, refuse_upload, store_of
+from detaudit.record.uploads.traffic import Outgoing, inspect_requests
+
+_TRACKER = "Comet"
+_QUERIES = ("/multi-metric-chart", "/search", "/query", "/health/ping", "/notify/event")
+
+
+def install(undo: ExitStack) -> None:
+    hook(undo, "comet_ml.comet_start.comet_start", "start", _start)
+    hook(undo, "comet_ml._online", "Experiment.__init__", _init_online)
+    hook(undo, "comet_ml.offline", "OfflineExperiment.__init__", _init_offline)
+
+    # An offline experiment raises an error for each of these.
+    hook(undo, "comet_ml.offline", "OfflineExperiment.log_artifact", _log_artifact)
+    hook(undo, "comet_ml.offline", "OfflineExperiment.get_artifact", _get_artifact)
+
+    inspect_requests(undo, _judge)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = [name for name in inspect.signature(function).parameters if name != "self"]
+    return dict(zip(parameters, args, strict=False)) | kwargs
+
+
+def _start(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    arguments = _by_name(sys.modules["comet_ml"].start, args, kwargs)
+    return original(**arguments | {"online": False})
+
+
+def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, **kwargs: Any) -> None:
+    comet = sys.modules["comet_ml"]
+    arguments = _by_name(comet.Experiment.__init__, args, kwargs)
+    is_subclass = type(experiment) not in (comet.Experiment, comet.ExistingExperiment)
+    if is_subclass:  # it must keep its own methods
+        note_offline(_TRACKER)
+        original(experiment, **arguments | {"disabled": True})
+        return
+    known = inspect.signature(comet.OfflineExperiment.__init__).parameters
+    experiment.__class__ = comet.OfflineExperiment
+    comet.OfflineExperiment.__init__(experiment, **{name: arguments[name] for name in arguments if name in known})
+
+
+def _init_offline(original: Callable[..., None], experiment: Any, /, *args: Any, **kwargs: Any) -> None:
+    arguments = _by_name(sys.modules["comet_ml"].OfflineExperiment.__init__, args, kwargs)
+    if not arguments.get("disabled"):
+        note_offline(_TRACKER)
+    original(experiment, **arguments | {"offline_directory": str(store_of("comet"))})
+
+
+def _log_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """An offline experiment has no place for artifacts."""
+
+
+def _get_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    refuse_read(_TRACKER, "get_artifact")
+
+
+def _judge(request: Outgoing) -> None:
+    if not request.comes_from("comet_ml"):
+        return
+    is_query = request.is_plain_read or request.path.endswith(_QUERIES)
+    # Comet also deletes with GET.
+    if "/write/" in request.path or not is_query:
+        refuse_upload(_TRACKER, str(request))

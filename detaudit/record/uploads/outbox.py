@@ -1,0 +1,58 @@
+"""Gives the trackers their local stores, and tells the auditor what was held back."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from detaudit.errors import RunError
+from detaudit.files import shown_path
+from detaudit.record.frames import Frames
+from detaudit.record.uploads import guard
+from detaudit.trace import alarm
+from detaudit.trace.sites import user_frame
+from detaudit.trace.uploads import FLAG, REFUSAL, STORES, UPLOADS_VARIABLE, USED
+
+_FOLDER = Path(guard.FOLDER)
+FRAMES = Frames()
+# Some programs build paths from the name that a tracker gives their run.
+RUN_NAME = "detaudit"
+
+
+def store_of(library: str) -> Path:
+    store = _FOLDER / STORES / library
+    store.mkdir(parents=True, exist_ok=True)
+    return store
+
+
+def note_offline(tracker: str) -> None:
+    """Have the report say that this tracker was kept from its server."""
+    with suppress(OSError):
+        (_FOLDER / USED / tracker).touch()
+
+
+def refuse_upload(service: str, request: str) -> NoReturn:
+    _stop(
+        f"the program was stopped before it could change anything on {service} ({request}){_whereabouts()}, "
+        f"since an audit would do so in every run. Switch that off in the program, or pass {FLAG}"
+    )
+
+
+def refuse_read(tracker: str, call: str) -> NoReturn:
+    _stop(
+        f"an audit runs {tracker} offline, where `{call}`{_whereabouts()} cannot work. "
+        f"With {FLAG} it is online, and every run is logged there"
+    )
+
+
+def _stop(message: str) -> NoReturn:
+    """End the audit, even if the program catches the error."""
+    alarm.write(str(_FOLDER / REFUSAL), message)
+    alarm.sound(message)
+    raise RunError(message)
+
+
+def _whereabouts() -> str:
+    frame = user_frame(FRAMES.stack(sys._getframe()))
+    return f" at {shown_path(frame.file)}:{frame.line}" if frame else ""

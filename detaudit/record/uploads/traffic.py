@@ -1,0 +1,65 @@
+"""Shows a guard each HTTP request before it is sent, whichever client a release of its library uses."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from detaudit.record.patching import hook
+from detaudit.record.uploads.outbox import FRAMES
+
+_SENDERS = (
+    ("requests.sessions", "Session.send"),
+    ("httpx", "Client.send"),
+    ("httpx", "AsyncClient.send"),
+    ("httpx2", "Client.send"),
+    ("httpx2", "AsyncClient.send"),
+)
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    method: str
+    url: str
+    callers: tuple[str, ...]  # as `module.function`, from the innermost out to the user's code
+
+    @property
+    def path(self) -> str:
+        return unquote(urlsplit(self.url).path)
+
+    @property
+    def is_plain_read(self) -> bool:
+        return self.method in ("GET", "HEAD", "OPTIONS")
+
+    def comes_from(self, package: str) -> bool:
+        return any(caller.startswith(f"{package}.") for caller in self.callers)
+
+    def __str__(self) -> str:
+        """Leaves out the host and the query, which may hold secrets."""
+        return f"{self.method} {self.path}"
+
+
+def inspect_requests(undo: ExitStack, judge: Callable[[Outgoing], None]) -> None:
+    """Call `judge` before each request. It stops one by raising."""
+
+    def send(original: Callable[..., Any], client: object, /, request: Any, *args: Any, **kwargs: Any) -> Any:
+        judge(Outgoing(str(request.method).upper(), str(request.url), _callers()))
+        return original(client, request, *args, **kwargs)
+
+    for module, method in _SENDERS:
+        hook(undo, module, method, send)
+
+
+def _callers() -> tuple[str, ...]:
+    callers = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        callers.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+        # A library that runs from a checkout counts as the user's code, so its innermost frame is kept too.
+        if FRAMES.is_user(frame.f_code.co_filename):
+            break
+        frame = frame.f_back
+    return tuple(callers)

@@ -1,0 +1,128 @@
+"""Puts each run of Weights & Biases into its offline mode. Queries go on, and a change through the API is stopped."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from detaudit.record.patching import hook
+from detaudit.record.uploads.outbox import RUN_NAME, note_offline, refuse_upload, store_of
+
+_TRACKER = "W&B"
+_MUTATION = re.compile(r"^\s*mutation\b\s*(\w*)", re.MULTILINE)
+# The kinds of request to W&B's service process that only read, other than those in GraphQL.
+_READS = ("read_", "download_", "features_", "auth_", "open_telemetry_")
+
+
+def install(undo: ExitStack) -> None:
+    hook(undo, "wandb.sdk.wandb_init", "init", _init)
+    hook(undo, "wandb.sdk.wandb_login", "login", _login)
+
+    # An offline run raises an error for each of these.
+    hook(undo, "wandb.sdk.wandb_run", "Run.use_artifact", _use_artifact)
+    hook(undo, "wandb.sdk.wandb_run", "Run.use_model", _use_model)
+    hook(undo, "wandb.sdk.wandb_run", "Run.link_artifact", _link_artifact)
+    hook(undo, "wandb.sdk.wandb_run", "Run.link_model", _link_model)
+    hook(undo, "wandb.sdk.artifacts.artifact", "Artifact.wait", _wait)
+
+    # The API pays no heed to the mode. New releases send it through the service process, and old ones directly.
+    for method in ("api_request", "api_request_async", "api_publish"):
+        hook(undo, "wandb.sdk.lib.service.service_connection", f"ServiceConnection.{method}", _api_request)
+    hook(undo, "wandb.sdk.lib.service.service_connection", "ServiceConnection.init_sync", _sync)
+    hook(undo, "wandb.sdk.lib.gql_request", "GraphQLSession.execute", _execute)
+
+
+def _init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Arguments outrank the environment, the settings and their files, so those need no change."""
+    parameters = inspect.signature(sys.modules["wandb.sdk.wandb_init"].init).parameters
+    arguments = dict(zip(parameters, args, strict=False)) | kwargs
+    settings = arguments.get("settings")
+
+    def setting(name: str) -> Any:
+        return settings.get(name) if isinstance(settings, dict) else getattr(settings, name, None)
+
+    modes = [arguments["mode"]] if arguments.get("mode") else [setting("mode"), os.environ.get("WANDB_MODE")]
+    if "disabled" in modes:
+        return original(**arguments | {"mode": "disabled"})
+
+    note_offline(_TRACKER)
+    if folder := arguments.get("dir"):
+        with suppress(OSError):  # the program may count on W&B to make it
+            os.makedirs(folder, exist_ok=True)
+    # It is the server that names a run, so an offline one would have no name.
+    name = arguments.get("name") or setting("run_name") or os.environ.get("WANDB_NAME") or RUN_NAME
+    return original(**arguments | {"mode": "offline", "dir": str(store_of("wandb")), "name": name})
+
+
+def _login(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+    """Offline, W&B would forget the key and report a failure. Queries need the key, and find it in the environment."""
+    parameters = inspect.signature(sys.modules["wandb.sdk.wandb_login"].login).parameters
+    arguments = dict(zip(parameters, args, strict=False)) | kwargs
+    is_command = sys._getframe(2).f_globals.get("__name__") == "wandb.cli.cli"
+    if is_command:
+        return original(*args, **kwargs)
+    if key := arguments.get("key"):
+        os.environ["WANDB_API_KEY"] = key
+    if host := arguments.get("host"):
+        os.environ["WANDB_BASE_URL"] = host
+    return True
+
+
+def _use_artifact(
+    original: Callable[..., Any],
+    run: Any,
+    /,
+    artifact_or_name: Any,
+    type: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Fetch the artifact through the API, which leaves no mark of its use on the server."""
+    if not isinstance(artifact_or_name, str):
+        return artifact_or_name
+    place = {"entity": run.entity, "project": run.project}
+    api = sys.modules["wandb"].Api({key: value for key, value in place.items() if value})
+    return api.artifact(artifact_or_name, type=type)
+
+
+def _use_model(original: Callable[..., Any], run: Any, /, name: str) -> str:
+    folder: str = run.use_artifact(name).download()
+    files = os.listdir(folder)
+    return os.path.join(folder, files[0]) if len(files) == 1 else folder
+
+
+def _link_artifact(original: Callable[..., Any], run: Any, /, artifact: Any, *args: Any, **kwargs: Any) -> Any:
+    return artifact
+
+
+def _link_model(original: Callable[..., Any], run: Any, /, *args: Any, **kwargs: Any) -> None:
+    """There is no registry offline."""
+
+
+def _wait(original: Callable[..., Any], artifact: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """There is no upload to wait for."""
+    return artifact
+
+
+def _api_request(original: Callable[..., Any], connection: Any, /, api_request: Any, *args: Any, **kwargs: Any) -> Any:
+    for field, value in api_request.ListFields():
+        if field.name == "graphql_request":
+            if mutation := _MUTATION.search(value.query):
+                refuse_upload(_TRACKER, mutation[0].strip())
+        elif field.name.endswith("_request") and not field.name.startswith(_READS):
+            refuse_upload(_TRACKER, field.name)
+    return original(connection, api_request, *args, **kwargs)
+
+
+def _sync(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    refuse_upload(_TRACKER, "wandb sync")
+
+
+def _execute(original: Callable[..., Any], session: Any, /, document: Any, *args: Any, **kwargs: Any) -> Any:
+    for definition in document.definitions:
+        if getattr(definition, "operation", None) == "mutation":
+            refuse_upload(_TRACKER, f"mutation {getattr(definition.name, 'value', '')}".strip())
+    return original(session, document, *args, **kwargs)
