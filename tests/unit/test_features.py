@@ -15,6 +15,8 @@ LISTED = {word for each in FEATURES for pair in each.names.items() for word in r
 OF_PYTHON = {"_exit", "_fields", "_getframe", "_identity", "_make", "_replace", "_run_code", "_initializing"}
 # Used only where they are found, since they tell what a program has done.
 LOOKED_FOR = {"_orig_mod", "_detaudit_capture", "_original", "_keeper"}
+# Of the trackers and the Hub's client. `tests/uploads` tries them on the real libraries.
+OF_TRACKERS = {"_create_experiment_with_id", "_list_file_model_versions_under_path", "_online", "_registry", "_xet"}
 TAKE_A_NAME = {"wrap", "patch", "hook", "find", "_of_core", "getattr", "hasattr"}
 
 
@@ -36,7 +38,7 @@ def unlisted(*trees):
     nodes = [node for tree in trees for node in ast.walk(tree)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    known = LISTED | OF_PYTHON | LOOKED_FOR | own
+    known = LISTED | OF_PYTHON | LOOKED_FOR | OF_TRACKERS | own
     return {name for tree in trees for name in private_names(tree) if not {name, name[1:]} & known}
 
 

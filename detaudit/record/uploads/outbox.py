@@ -1,6 +1,5 @@
 """Gives the trackers their local stores, and tells the auditor what was held back."""
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from detaudit.record.frames import Frames
 from detaudit.record.uploads import guard
 from detaudit.trace import alarm
 from detaudit.trace.sites import user_frame
-from detaudit.trace.uploads import FLAG, REFUSAL, STORES, UPLOADS_VARIABLE, USED
+from detaudit.trace.uploads import FLAG, REFUSAL, STORES, USED
 
 _FOLDER = Path(guard.FOLDER)
 FRAMES = Frames()
