@@ -1,10 +1,12 @@
 """Every private name of torch's that detaudit uses, under the feature that it is for, and the check of those names."""
 
+import functools
 import importlib
 import importlib.machinery
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from detaudit.errors import MissingFeature
@@ -49,7 +51,13 @@ class Feature:
 
 
 def _tried(module: str, expression: str) -> Any:
-    return eval(f"module.{expression}", {"module": importlib.import_module(module)})
+    return eval(_compiled(expression), {"module": importlib.import_module(module)})
+
+
+@functools.cache
+def _compiled(expression: str) -> CodeType:
+    """Each run tries hundreds of names, and compiling one takes longer than trying it."""
+    return compile(f"module.{expression}", "<string>", "eval")
 
 
 def _failing(module: str, expressions: list[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The recorder's uses of torch's private API. `detaudit.features` lists the names, and says what each is for."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -87,11 +88,19 @@ def hide_from_dynamo() -> None:
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     for name, module in list(sys.modules.items()):
         if name.startswith(("detaudit.record", "detaudit.trace", "detaudit.tensors")):
-            for code in _code_in(module):
-                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+            _hide_module(module, len(vars(module)))
     for code in patching.TRANSPARENT:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
     patching.is_traced = torch.compiler.is_dynamo_compiling
+
+
+@functools.cache
+def _hide_module(module: ModuleType, member_count: int) -> None:
+    """Once is enough for all runs in a process, unless the module was still being imported and has grown since."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for code in _code_in(module):
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def _code_in(module: ModuleType) -> Iterator[CodeType]:
