@@ -37,6 +37,13 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(20_000)  # traces make many objects and few cycles
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _what_earlier_files_imported_is_not_searched_for_garbage():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

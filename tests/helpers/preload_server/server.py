@@ -18,6 +18,7 @@ import tempfile
 import threading
 import traceback
 import types
+import weakref
 
 
 def load_command():
@@ -33,7 +34,14 @@ def load_torch():
 
     import detaudit.record.boot
     import detaudit.record.recorder  # noqa: F401
+    from detaudit import features
+    from detaudit.record import internals
 
+    # Each run still does both, but finds the slow parts cached.
+    internals.hide_from_dynamo()
+    for feature in features.FEATURES:
+        for expression in " ".join(feature.names.values()).split():
+            features._compiled(expression)
     if torch.backends.cuda.is_built():
         # Before its first kernel Triton hashes its files, which takes half a second. Not every release has this name.
         with contextlib.suppress(ImportError):
@@ -51,6 +59,13 @@ def load_dynamo():
     if folder := getattr(torch.distributed.nn.jit.instantiator, "_TEMP_DIR", None):
         folder.cleanup()
     load_torch()
+
+
+def keep_at_exit():
+    """Torch would unregister its own kernels as each run ends, which takes as long as a short run."""
+    for each in gc.get_objects():
+        if type(each) is weakref.finalize:
+            each.atexit = False
 
 
 def collect_ended():
@@ -158,5 +173,6 @@ def run(code, variables):
 
 gc.disable()  # the imports make many objects and no garbage
 {"command": load_command, "torch": load_torch, "dynamo": load_dynamo}[sys.argv[2]]()
+keep_at_exit()
 take_over(*supervise(accept(sys.argv[1])))
 run(*start_up(sys.orig_argv[1:]))
