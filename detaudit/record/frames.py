@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 
 import detaudit
+from detaudit.record.installed import is_in_package_folder, is_installed
 from detaudit.terms import Frame
 
 _PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
 _STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERATED = f"{os.sep}torchinductor_"
 # Frames that every module call or op has, and that tell a reader nothing.
 _PLUMBING = tuple(
@@ -33,7 +33,7 @@ def _is_shown(file: str) -> bool:
 
 
 def is_stdlib(file: str) -> bool:
-    return file.startswith("<frozen") or (file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED))
+    return file.startswith("<frozen") or (file.startswith(_STDLIB) and not is_in_package_folder(file))
 
 
 @functools.cache
@@ -68,7 +68,8 @@ class Frames:
                 is_stdlib(file)
                 or (file.startswith("<") and not file.startswith(("<ipython", "<stdin")))
                 or file.startswith(self.libraries)
-                or any(part in file for part in (*_INSTALLED, _GENERATED))
+                or _GENERATED in file
+                or is_installed(file)
             )
             known = self._is_user[file] = file.startswith(self._user_paths) or not library
         return known

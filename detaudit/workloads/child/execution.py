@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from detaudit.errors import CannotReload, UsageError
+from detaudit.record.installed import is_installed
 from detaudit.record.lines import rewriting
 from detaudit.workloads.child.flags import read_settings, write_settings
 
@@ -78,7 +79,7 @@ class ModelFile:
         # A package imported anew would lack the compiled submodule that stays loaded.
         for name, module in list(sys.modules.items()):
             if name not in own and name.rpartition(".")[0] in own and getattr(module, "__file__", None):
-                raise CannotReload(f"the compiled module {name} cannot be loaded twice")
+                raise CannotReload(f"the compiled or installed module {name} cannot be loaded twice")
         for name in own:
             del sys.modules[name]
 
@@ -92,7 +93,10 @@ class ModelFile:
         newer = {name: module for name, module in list(sys.modules.items()) if name not in self._older_modules}
         # Judged by the top package too: torch.compile keeps generated modules in folders that may be the user's.
         tops = {name for name, module in newer.items() if "." not in name and self._is_own(module)} - {"detaudit"}
-        return [name for name, module in newer.items() if name.partition(".")[0] in tops and self._is_own(module)]
+        own = [name for name, module in newer.items() if name.partition(".")[0] in tops and self._is_own(module)]
+        # A namespace package has no file to tell whose it is, so it goes with the user's modules inside it.
+        with_files = [f"{name}." for name in own if vars(newer[name]).get("__file__")]
+        return [name for name in own if any(each.startswith(f"{name}.") for each in with_files)]
 
     def _is_own(self, module: object) -> bool:
         # Not getattr: lazy modules answer it by importing.
@@ -108,7 +112,7 @@ class ModelFile:
             return False
 
     def _holds(self, file: str) -> bool:
-        if "site-packages" in file or "dist-packages" in file:
+        if is_installed(file):
             return False
         path = Path(file).parent.resolve() / Path(file).name
         return not path.is_relative_to(_STANDARD_LIBRARY) and any(path.is_relative_to(root) for root in self._roots)

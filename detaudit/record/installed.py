@@ -1,0 +1,119 @@
+"""Tells whether a file belongs to an installed library. Nothing else decides that.
+
+This runs inside the hooks that follow a program's files, so it uses `posix`, whose functions are never wrapped.
+"""
+
+import base64
+import csv
+import functools
+import hashlib
+import json
+import os
+import posix
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+# Debian and conda put libraries here without always listing their files.
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_SHA256 = "sha256="
+_SHA256_LENGTH = len(_SHA256) + 43
+
+
+def is_in_package_folder(path: str) -> bool:
+    return any(folder in path for folder in _PACKAGE_FOLDERS)
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    """Is this file in a folder for packages, or listed by the metadata that an installer has left above it?"""
+    if is_in_package_folder(file):
+        return True
+    paths = {os.path.abspath(file), _without_links(file)} - {""}
+    return any(is_in_package_folder(path) or _is_listed(path) for path in paths)
+
+
+def _is_listed(path: str) -> bool:
+    """Goes by the folders above the file and not by `sys.path`, which the program may change at any time."""
+    for metadata in _metadata_above(path):
+        digest = _installed_files(metadata).get(path)
+        if digest is not None and _has_content(path, digest):
+            return True
+    return False
+
+
+def _metadata_above(path: str) -> Iterator[str]:
+    while (folder := os.path.dirname(path)) != path:
+        path = folder
+        try:
+            names = _metadata_in(folder, posix.stat(folder).st_mtime_ns)
+        except (OSError, ValueError):
+            continue
+        yield from names
+
+
+@functools.lru_cache(maxsize=1024)
+def _metadata_in(folder: str, changed_at: int) -> tuple[str, ...]:
+    """`changed_at` is part of the cache's key, since a program may install a library itself."""
+    names = posix.listdir(folder)
+    return tuple(os.path.join(folder, name) for name in names if name.endswith((".dist-info", ".egg-info")))
+
+
+@functools.cache
+def _installed_files(metadata: str) -> dict[str, str]:
+    """The digest of each file that an installation has written, or an empty one where it gives none."""
+    folder = os.path.dirname(metadata)
+    if metadata.endswith(".egg-info"):
+        # A project's own egg-info, from a build or an editable install, has no such list.
+        names = _text(os.path.join(metadata, "installed-files.txt")).splitlines()
+        return {os.path.normpath(os.path.join(metadata, name)): "" for name in names}
+    if _source_of(metadata) == _without_links(folder):  # the user's project, installed over itself
+        return {}
+    try:
+        rows = [row for row in csv.reader(_text(os.path.join(metadata, "RECORD")).splitlines()) if len(row) > 1]
+    except csv.Error:
+        return {}
+    return {os.path.join(folder, name): digest for name, digest, *_ in rows}
+
+
+def _source_of(metadata: str) -> str | None:
+    """The folder that a distribution was installed from, if it was a local one."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        url = urlsplit(json.loads(_text(os.path.join(metadata, "direct_url.json")))["url"])
+        if url.scheme == "file":
+            return _without_links(unquote(url.path)) or None
+    return None
+
+
+def _has_content(path: str, digest: str) -> bool:
+    """`pip --target` lists a file even where it has left the user's own of that name in place."""
+    can_be_checked = digest.startswith(_SHA256) and len(digest) == _SHA256_LENGTH and path.endswith(".py")
+    if not can_be_checked:
+        return True
+    found = base64.urlsafe_b64encode(hashlib.sha256(_content(path)).digest())
+    return digest == _SHA256 + found.decode().rstrip("=")
+
+
+def _without_links(path: str) -> str:
+    """As `os.path.realpath`, but empty if there is no such file."""
+    with suppress(OSError, ValueError):
+        descriptor = posix.open(path, getattr(os, "O_PATH", os.O_RDONLY))
+        try:
+            return posix.readlink(f"/proc/self/fd/{descriptor}")
+        finally:
+            posix.close(descriptor)
+    return ""
+
+
+def _text(path: str) -> str:
+    return os.fsdecode(_content(path))
+
+
+def _content(path: str) -> bytes:
+    with suppress(OSError):
+        descriptor = posix.open(path, os.O_RDONLY)
+        try:
+            return posix.read(descriptor, posix.fstat(descriptor).st_size)
+        finally:
+            posix.close(descriptor)
+    return b""
