@@ -2,6 +2,7 @@ import compileall
 import functools
 import gc
 import os
+import sys
 from pathlib import Path
 
 import preload
@@ -33,7 +34,9 @@ def pytest_collection():
     # Collection imports torch, whose objects every later search for garbage would have to walk.
     gc.disable()
     try:
-        return (yield)
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(sys, "dont_write_bytecode", False)  # or else each session rewrites every assert anew
+            return (yield)
     finally:
         gc.freeze()
         gc.enable()

@@ -16,6 +16,7 @@ import numpy as np
 import planted
 import pytest
 import torch
+from preload import with_preloaded_program
 from support import environment, line_with, write
 from torch import nn
 
@@ -105,11 +106,13 @@ def test_wrong_options_are_refused(options, message):
         detaudit.run(nn.Tanh(), X, **options)
 
 
-def run_pytest(folder, *words):
+def run_pytest(folder, *words, preloaded=False):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "detaudit.pytest_plugin", "--strict-markers", *words]
     variables = environment(folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     if other := os.environ.get("OTHER_PYTEST"):  # `make matrix` names a folder that has an old one
         variables["PYTHONPATH"] = os.pathsep.join([other, variables["PYTHONPATH"]])
+    elif preloaded:
+        variables = with_preloaded_program(variables)
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
 
 
@@ -248,7 +251,7 @@ def test_marked_methods_of_a_test_case_are_audited(tmp_path):
             def test_noisy(self):
                 planted.UnseededNoise()(torch.ones(8, 4))
     """
-    done = run_pytest(tmp_path, write(tmp_path, tests, "test_case.py"))
+    done = run_pytest(tmp_path, write(tmp_path, tests, "test_case.py"), preloaded=True)
     assert "1 failed, 1 passed" in done.stdout and "error[random-state]" in done.stdout, done.stdout
     assert "test_steady  PASSED: 2 runs bitwise identical" in done.stdout
 
@@ -327,5 +330,5 @@ def test_a_marked_test_may_patch_and_make_folders(tmp_path):
             monkeypatch.setattr(model, "forward", torch.tanh)
             model(torch.ones(4))
     """
-    done = run_pytest(tmp_path, write(tmp_path, tests, "test_fixtures.py"))
+    done = run_pytest(tmp_path, write(tmp_path, tests, "test_fixtures.py"), preloaded=True)
     assert done.returncode == 0 and "PASSED: 5 runs" in done.stdout, done.stdout

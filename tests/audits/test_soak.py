@@ -78,6 +78,7 @@ def test_the_judge(faults, status, verdict, findings, expected):
 
 
 @pytest.mark.parametrize("generate", SERIES.values(), ids=list(SERIES))
+@pytest.mark.long
 def test_a_seed_gives_the_same_programs_in_another_interpreter(generate):
     code = f"from {generate.__module__} import generate\nfor n in range(60): print(generate(3, n).listing(), end='')"
     env = {**os.environ, "PYTHONHASHSEED": "random"}
@@ -89,6 +90,7 @@ def test_a_seed_gives_the_same_programs_in_another_interpreter(generate):
 @pytest.mark.parametrize(
     ("generate", "choose"), [(generate, choose), (cuda_program.generate, cuda_recipe.choose)], ids=["cpu", "cuda"]
 )
+@pytest.mark.long
 def test_programs_compile_and_their_faults_can_be_told_apart(generate, choose):
     counts = Counter()
     for number in range(300):

@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from preload import with_preloaded_program
 from support import ROOT, detaudit, environment, line_with, write
 
 TWO_FAULTS = """
@@ -63,7 +64,8 @@ def test_a_fault_is_reported_in_every_format_and_can_be_drawn_again(tmp_path):
                 runpy.run_path({str(repro)!r})
             planted.keep_racy_kernels()
     """
-    done = subprocess.run([sys.executable, "-c", both], env=environment(tmp_path), capture_output=True, text=True)
+    variables = with_preloaded_program(environment(tmp_path))
+    done = subprocess.run([sys.executable, "-c", both], env=variables, capture_output=True, text=True)
     assert [text.split()[0] for text in done.stdout.splitlines()] == ["1", "200"], done.stderr
 
 

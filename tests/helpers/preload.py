@@ -56,27 +56,23 @@ def with_preload(environment, *, dynamo=False, held_only=False):
     # A hash seed that varies is one way to a false alarm, so a run must not have that of the run before it.
     if not held_only and not seed:
         servers.append((seed, held))
-    return _with_servers(environment, servers)
+    sockets = "\n".join(f"{hash_seed}={address}" for hash_seed, address in servers)
+    return _with_client(environment) | {"PRELOAD_SOCKETS": sockets}
 
 
 def with_preloaded_program(environment, *, dynamo=False):
-    """The environment, changed so that `python FILE` is itself preloaded."""
+    """The environment, changed so that `python FILE`, `python -c CODE` or `python -m PACKAGE` is itself preloaded."""
     if not enabled:
         return environment
     server = _server("dynamo" if dynamo else "torch", _settings(environment))
-    return _with_servers(environment, [(environment.get("PYTHONHASHSEED", ""), server)]) | {"PRELOAD_PROGRAM": "1"}
+    return _with_client(environment) | {"PRELOAD_PROGRAM": server}
 
 
 def with_preloaded_command(environment):
     """The environment, changed so that `python -m detaudit` is itself preloaded. Signals then do not reach it."""
     if not enabled:
         return environment
-    return _with_client(environment) | {"PRELOAD_COMMAND": _server("command", ())}
-
-
-def _with_servers(environment, servers):
-    """`servers` has pairs of a run's PYTHONHASHSEED and the address of a server for it."""
-    return _with_client(environment) | {"PRELOAD_SOCKETS": "\n".join(f"{seed}={address}" for seed, address in servers)}
+    return _with_client(environment) | {"PRELOAD_PROGRAM": _server("command", ())}
 
 
 def _with_client(environment):

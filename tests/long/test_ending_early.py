@@ -9,6 +9,7 @@ import time
 
 import pytest
 from long_job import ENTROPY, LATE, Job
+from preload import with_preload
 from support import detaudit, environment, line_with, write
 
 from detaudit.audit import audit
@@ -32,12 +33,14 @@ def hang(launch, step):
     """
 
 
-def interrupted(job, *flags):
+def interrupted(job, *flags, preloaded=True):
+    """The command is a new interpreter either way, since the signal must reach it."""
+    variables = environment(job.folder, **job.variables)
     (job.folder / "launches").write_text("")
     process = subprocess.Popen(
         [sys.executable, "-m", "detaudit", "script", "--json", "report.json", *flags, "train.py"],
         cwd=job.folder,
-        env=environment(job.folder, **job.variables),
+        env=with_preload(variables) if preloaded else variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -71,7 +74,7 @@ def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_ba
 def test_the_files_of_an_interrupted_run_are_put_back(tmp_path):
     (tmp_path / "out").mkdir(), (tmp_path / "out" / "notes").write_text("mine")
     job = job_in(tmp_path, before="os.rename('out', 'aside'); os.mkdir('out')", each=hang(0, 2))
-    status, out, _ = interrupted(job)
+    status, out, _ = interrupted(job, preloaded=False)
     assert (tmp_path / "out" / "notes").read_text() == "mine" and not (tmp_path / "aside").exists()
     assert status == 3 and "put back" in " ".join(out.split())
 

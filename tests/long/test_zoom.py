@@ -18,7 +18,7 @@ def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops
     job = Job(
         tmp_path, before="augment = np.random.default_rng(0)", late=UNSEEDED["late"], full_size=True, by_hand=True
     )
-    answer = job.audit(preloaded=False)
+    answer = job.audit()
     ((first, last),) = answer.report["coverage"]["steps_in_depth"]
     assert (answer.status, job.launches, answer.report["coverage"]["steps"]) == (0, 3, STEPS), answer
     assert first == 0 and 9 <= last < LATE - 1 and f"ops in steps 0 to {last}" in answer.out

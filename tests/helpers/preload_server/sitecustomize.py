@@ -55,10 +55,9 @@ def in_turn(addresses):
 
 def find_server():
     """Each variable is taken out as it is used, so that the program's own children are new interpreters."""
-    if address := os.environ.pop("PRELOAD_COMMAND", None):
+    if address := os.environ.pop("PRELOAD_PROGRAM", None):
         return address
-    is_program = os.environ.pop("PRELOAD_PROGRAM", None) or "DETAUDIT_CHILD" in os.environ
-    if not is_program:
+    if "DETAUDIT_CHILD" not in os.environ:
         return None
     servers = [each.partition("=") for each in os.environ.pop("PRELOAD_SOCKETS", "").splitlines()]
     addresses = [address for seed, _, address in servers if seed == os.environ.get("PYTHONHASHSEED", "")]
