@@ -1,6 +1,6 @@
 """What a whole audit costs, from command to answer, beside a plain script. Linux only.
 
-python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [sources] [gpt2]
+python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [sources] [files] [gpt2]
 
 `gpt2` needs transformers, and runs only when named.
 """
@@ -130,7 +130,9 @@ def answer(folder):
 
 def long_job(folder):
     """Each audit is timed between two plain runs."""
-    program, launches = shutil.copy(Path(__file__).with_name("training.py"), folder), folder / "launches"
+    program = shutil.copy(Path(__file__).with_name("training.py"), folder)
+    launches = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('launches')}")  # a file on a disk would be put back
+    os.environ["LAUNCHES"] = str(launches)
     audits = {
         "late fault, to the proof": (["--baseline", "known.json", "--update-baseline", program], 0),
         "late fault, --quick": (["--quick", program], 1),
@@ -139,7 +141,7 @@ def long_job(folder):
     }
     plain = cost(folder, sys.executable, program).seconds
     for name, (words, status) in audits.items():
-        launches.unlink()
+        launches.write_text("")
         audited, count = cost(folder, *DETAUDIT, "script", *words, status=status), launches.stat().st_size
         before, plain = plain, cost(folder, sys.executable, program).seconds
         print(f"{name}: {count} launches, {2 * audited.seconds / (before + plain):.1f} times a run of {plain:.1f} s")
@@ -200,6 +202,27 @@ def sources(folder):
         )
 
 
+WRITERS = {
+    "nothing": "",
+    "5,000 new files": "os.makedirs('out', exist_ok=True); [open(f'out/{n}', 'w').write('x') for n in range(5000)]",
+    "5,000 appends": "[open('log', 'a').write('x') for _ in range(5000)]",
+    "500 MB saved over": "torch.save(torch.zeros(125 * 10**6), 'best.pt')",
+    "500 MB replaced by a rename": "torch.save(torch.zeros(125 * 10**6), 'new.pt'); os.replace('new.pt', 'best.pt')",
+}
+
+
+def files(folder):
+    """The plain run comes first, and so leaves files for the audit to keep. It makes the new ones anew."""
+    for name, line in WRITERS.items():
+        (folder / "job.py").write_text(f"import os, torch\n{line}\nprint(torch.ones(1).item())")
+        ratios = []
+        for _ in range(3):
+            plain = cost(folder, sys.executable, "job.py").seconds
+            shutil.rmtree(folder / "out", ignore_errors=True)
+            ratios.append(cost(folder, *DETAUDIT, "script", "job.py").seconds / plain)
+        print(f"{name}: a clean audit takes {statistics.median(ratios):.1f} times a run of {plain:.1f} s")
+
+
 def gpt2(folder):
     build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
     file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
@@ -208,7 +231,7 @@ def gpt2(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, sources, gpt2)}
+    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, sources, files, gpt2)}
     for chosen in sys.argv[1:] or list(parts)[:-1]:
         with tempfile.TemporaryDirectory() as scratch:
             parts[chosen](Path(scratch))

@@ -1,5 +1,6 @@
 """Trains the small transformer for 1,500 steps. Unless it is given `clean`, the last five do not repeat."""
 
+import os
 import sys
 
 import nets
@@ -8,7 +9,7 @@ import torch
 
 STEPS = 1500
 
-with open("launches", "a") as launches:
+with open(os.environ["LAUNCHES"], "a") as launches:
     launches.write("x")
 torch.manual_seed(0)
 model, _ = nets.transformer()

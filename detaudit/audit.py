@@ -15,7 +15,7 @@ from detaudit.diagnose.remedies import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.coverage import carried_files, device_type, environment
+from detaudit.findings.coverage import device_type, environment
 from detaudit.findings.forecast import assumptions
 from detaudit.findings.gaps import how_far, why_no_pass
 from detaudit.gate.excuse import is_excused
@@ -138,9 +138,9 @@ class _Audit:
         self, first: Round, diagnosis: Diagnosis, verdict: Verdict, findings: tuple[Finding, ...], remarks: list[str]
     ) -> Report:
         runner = self._runner
-        remarks = [*carried_files(runner.carried, first), *remarks]
+        remarks = [*runner.warm.remarks(), *remarks]
         report = describe(first, diagnosis, verdict, findings, fresh=runner.workload.fresh, remarks=remarks)
-        caches = tuple(f"what an earlier run cached in {each}, which later runs read" for each in runner.carried_caches)
+        caches = tuple(f"what an earlier run cached in {each}, which later runs read" for each in runner.warm.caches)
         return replace(report, coverage=replace(report.coverage, not_compared=report.coverage.not_compared + caches))
 
 

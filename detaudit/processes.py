@@ -10,9 +10,12 @@ _SIGKILL = 9  # importing `signal` would double the time that this takes to star
 
 def members(token: str) -> list[int]:
     """The processes of a run, found by their environment: torchrun puts its workers in sessions of their own."""
-    marker = f"{MARKER}={token}".encode()
     names = os.listdir("/proc") if os.path.isdir("/proc") else []
-    return [int(name) for name in names if name.isdigit() and marker in _read(f"/proc/{name}/environ")]
+    return [int(name) for name in names if name.isdigit() and is_member(int(name), token)]
+
+
+def is_member(pid: int, token: str) -> bool:
+    return f"{MARKER}={token}".encode() in _read(f"/proc/{pid}/environ")
 
 
 def is_running(pid: int) -> bool:
@@ -52,3 +55,6 @@ def _read(path: str) -> bytes:
 if __name__ == "__main__":
     # The auditor writes the process group and holds the pipe open, so it ends only if the auditor does.
     kill_all(sys.argv[1], int(sys.stdin.read() or 0))
+    # The next audit takes whatever was written after this moment for someone else's.
+    if os.path.exists(journal := sys.argv[2]):
+        os.utime(journal)

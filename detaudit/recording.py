@@ -4,7 +4,7 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from detaudit.spec.model import Spec
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
 from detaudit.trace.reader import closing_notes, open_run
 from detaudit.trace.recording import Manifest
+from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 
 
@@ -26,8 +27,9 @@ def record(
         raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
     zoom = Zoom(first=False, since=ops_from) if ops_from else None
     spec = spec.model_copy(update={"allow_uploads": True})  # this is the one run that the user asked for
-    with scratch_folder() as scratch:
-        workload = ScriptWorkload(spec, scratch, node, _notice)
+    # A run that `--steps` cuts short would put a half-trained checkpoint in the place of a real one.
+    files = FilePolicy(restores=False, is_recording=True, keeps_originals=bool(spec.steps), limit=spec.keep_limit)
+    with scratch_folder() as scratch, closing(ScriptWorkload(spec, scratch, files, node, _notice)) as workload:
         kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))
         plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth is Depth.OPS)
         manifest = Manifest(folder, spec.script or (), node, plan)

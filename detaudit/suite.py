@@ -13,8 +13,9 @@ from pathlib import Path
 from detaudit.audit import Options, audit
 from detaudit.diagnose.progress import Progress
 from detaudit.diagnose.runner import Runner
+from detaudit.disk.supervisor import NeedsPrivileges
 from detaudit.errors import CannotReload, DetauditError, UsageError
-from detaudit.files import shown_path
+from detaudit.files import check_path, shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
 from detaudit.gate.verdict import no_answer, verdict_of
@@ -23,6 +24,7 @@ from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
 from detaudit.vary.audit import audit_sides
+from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.uploads import Uploads
@@ -46,6 +48,7 @@ def audit_all(
     baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
     for path in baselines if update_baseline else ():
         check_update(path)
+    specs = _with_own_output_folders(specs)
     options = [options_of(spec, folder, repro, with_baseline=not update_baseline) for spec in specs]
     started, reports = time.monotonic(), list[Report]()
     for spec, each in zip(specs, options, strict=True):
@@ -63,6 +66,21 @@ def audit_all(
         for index in indices:
             reports[index] = _accepted(reports[index], path)
     return reports
+
+
+def _with_own_output_folders(specs: Sequence[Spec]) -> list[Spec]:
+    """Check the folders of `keep_outputs`. Audits that were given the same one get a numbered folder inside it."""
+    folders = [spec.keep_outputs for spec in specs]
+    for folder in filter(None, folders):
+        if folder.is_dir() and any(folder.iterdir()):
+            raise UsageError(f"--keep-outputs {shown_path(str(folder))}: it is not empty; empty it, or choose another")
+        check_path(folder / "run-1", "--keep-outputs")
+    return [
+        spec.model_copy(update={"keep_outputs": folder / f"audit-{number}"})
+        if folder and folders.count(folder) > 1
+        else spec
+        for number, (spec, folder) in enumerate(zip(specs, folders, strict=True), start=1)
+    ]
 
 
 def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_baseline: bool = True) -> Options:
@@ -106,16 +124,21 @@ def deadline_of(spec: Spec, started: float) -> float:
     return started + (spec.budget or math.inf)
 
 
-def _audit(spec: Spec, options: Options, progress: Progress, deadline: float) -> Report:
+def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no_kernel: str = "") -> Report:
     runs = runs_of(spec)
+    files = FilePolicy(
+        restores=spec.restore_files, limit=spec.keep_limit, outputs=spec.keep_outputs, no_kernel=no_kernel
+    )
     workload = None
     try:
         with scratch_folder() as scratch:
-            workload = _workload(spec, scratch, progress)
+            workload = _workload(spec, scratch, files, progress)
             with contextlib.closing(workload):
                 runner = Runner(workload, scratch, runs, progress, deadline)
                 report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
             report = _with_uploads(report, workload.uploads)
+    except NeedsPrivileges as reason:
+        return _audit(spec, options, progress, deadline, no_kernel=str(reason))
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
             for remark in workload.footprint.remarks() if workload else ():
@@ -138,10 +161,10 @@ def _failure(error: Exception) -> Failure:
     return Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
 
 
-def _workload(spec: Spec, scratch: Path, progress: Progress) -> ModelWorkload | ScriptWorkload:
+def _workload(spec: Spec, scratch: Path, files: FilePolicy, progress: Progress) -> ModelWorkload | ScriptWorkload:
     if spec.script:
-        return ScriptWorkload(spec, scratch, notice=progress.notice)
-    return ModelWorkload(spec.model_dump(mode="json"), scratch, progress.notice, fresh=spec.fresh)
+        return ScriptWorkload(spec, scratch, files, notice=progress.notice)
+    return ModelWorkload(spec.model_dump(mode="json"), scratch, files, progress.notice, fresh=spec.fresh)
 
 
 def _audit_afresh_if_needed(run_audit: Callable[[], Report], runner: Runner) -> Report:

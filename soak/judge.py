@@ -17,6 +17,7 @@ class Wrong(StrEnum):
     INNOCENT_LINE = "innocent line"
     MISSED_FAULT = "missed fault"
     WRONG_CAUSE = "wrong cause"
+    LEFT_FILES = "left files"
     NO_ANSWER = "no answer"
     GENERATOR = "generator error"
 

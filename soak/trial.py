@@ -30,7 +30,7 @@ class Outcome:
 
 
 def audit(program: Program, scratch: Path, timeout: float, preload: bool) -> list[Error]:
-    prepare(scratch, program)
+    work = prepare(scratch, program)
     path = scratch / "report.json"
     command = [sys.executable, "-m", "detaudit", "script", "--runs", "2", "--json", str(path), FILE]
     env = environment(scratch, late=program.late)
@@ -39,7 +39,10 @@ def audit(program: Program, scratch: Path, timeout: float, preload: bool) -> lis
         report = json.loads(path.read_text())
     except (FileNotFoundError, json.JSONDecodeError):
         report = None
-    return judge(program.faults, status, report)
+    errors = judge(program.faults, status, report)
+    if left := sorted(each.name for each in work.iterdir() if each.name != FILE):
+        errors.append(Error(Wrong.LEFT_FILES, ", ".join(left)))
+    return errors
 
 
 def trial(program: Program, keep: Path | None = None, timeout: float = TIMEOUT, preload: bool = False) -> Outcome:

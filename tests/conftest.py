@@ -64,13 +64,39 @@ def tmp_path(tmp_path_factory):
 
 @pytest.fixture
 def work(tmp_path, monkeypatch):
-    """A working folder, beside the temporary folder and the caches of what runs in it."""
+    """A working folder, beside the temporary folder, the originals and the caches of what runs in it."""
     for name in ("work", "tmp"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("DETAUDIT_ORIGINALS", str(tmp_path / "originals"))
     return tmp_path / "work"
+
+
+@pytest.fixture
+def start(work):
+    """Makes a `Program` in the working folder. Keywords are those of its `FilePolicy`."""
+    from file_support import Program
+
+    from detaudit.workloads.footprint import FilePolicy
+
+    programs = []
+
+    def make(text, **policy):
+        programs.append(Program(work.parent, text, FilePolicy(**policy)))
+        return programs[-1]
+
+    yield make
+    for program in programs:
+        program.close()
+
+
+@pytest.fixture(params=["", "this is a test"], ids=["kernel", "python"])
+def no_kernel(request):
+    """Runs a test with each way of following files."""
+    return request.param
 
 
 def pytest_itemcollected(item):

@@ -33,7 +33,7 @@ HASH_SEED = Fix(
     summary="Fix Python's hash seed.",
     edits=(Edit(where="in the shell, before Python starts", code="export PYTHONHASHSEED=0"),),
 )
-ORIGINAL_FILES = Fix(summary="Before each run, undo what the last one wrote; `--restore-files` does so in an audit.")
+ORIGINAL_FILES = Fix(summary="Before each run, remove the files that the last one created.")
 
 
 def seed(origin: Origin) -> Fix:

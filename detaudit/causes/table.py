@@ -336,7 +336,7 @@ _TRIED = (Confirm.TRYING, Confirm.OTHER_SEED, Confirm.HASHING, Confirm.ALLOCATIN
 _FOUND_FILES = say(
     "a run that finds the files of an earlier one starts to differ here",
     "Runs that start from the same files agree.",
-    "Make the result the same with and without those files, or audit with `--restore-files`.",
+    "Make the result the same with and without those files, or remove them before each run.",
 )
 
 

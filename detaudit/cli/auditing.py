@@ -16,7 +16,10 @@ from detaudit.spec.target import split_target
 
 def audit_command(flags: dict[str, Any]) -> int:
     config: Path | None = flags["config"]
-    specs = load_specs(config, {key: flags[key] for key in KEYS if flags.get(key) not in (None, False, [])})
+    given = {key: flags[key] for key in KEYS if flags.get(key) not in (None, False, [])}
+    if flags["restore_files"] is False:  # the one switch that is on unless it is turned off
+        given["restore_files"] = False
+    specs = load_specs(config, given)
 
     # Imported only now, so that a mistake in the spec is reported at once.
     from detaudit.cli.output import Output

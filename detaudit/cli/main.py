@@ -127,7 +127,7 @@ def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARG
 
 
 @_command(
-    options=[*o.PROGRAM, o.VARY_PROGRAM, o.RESTORE_FILES, *o.AUDITING],
+    options=[*o.PROGRAM, o.VARY_PROGRAM, *o.AUDITING],
     examples=[
         "detaudit script train.py --lr 3e-4",
         "detaudit script --steps 20 --json report.json -m package.train --epochs 1",

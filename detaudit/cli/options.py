@@ -15,7 +15,7 @@ SAVE, WRITE, SHOW = Heading.SAVE, Heading.WRITE, Heading.SHOW
 
 def key(flag: str) -> str:
     """The name under which a command gets the flag's value."""
-    return flag.removeprefix("--").replace("-", "_")
+    return flag.partition("/")[0].removeprefix("--").replace("-", "_")
 
 
 def argument(heading: Heading, metavar: str, help: str) -> Any:
@@ -28,7 +28,8 @@ def _option(heading: Heading, usage: str, help: str, kind: Any = str | None, def
     flags = usage.split()
     metavar = None if flags[-1].startswith("-") else flags.pop()
     if metavar is None:
-        kind, default = bool, False
+        has_opposite = "/" in usage  # then it may also be left to the spec
+        kind, default = (bool | None, None) if has_opposite else (bool, False)
     option = typer.Option(*flags, metavar=metavar, help=help, show_default=False, rich_help_panel=heading)
     return Parameter(key(flags[0]), Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
@@ -79,7 +80,6 @@ VARY_PROGRAM = _option(
     "Compare with a variant: 'args=--resume last.pt', env.NAME=VALUE, python=PATH or script=COMMAND.",
     list[str] | None,
 )
-RESTORE_FILES = _option(REPEAT, "--restore-files", "After each run, undo what it wrote in the working folder.")
 LIMITS = (
     _option(REPEAT, "--timeout SECONDS", "Limit for loading, and for each run."),
     _option(REPEAT, "--keep-limit SIZE", "The most to keep of files that the runs change. Default 5GB."),
@@ -93,6 +93,8 @@ AUDITING = (
     _option(RUN, "--config FILE", "A YAML spec. Flags override it.", Path | None),
     _option(REPEAT, "--runs N", "Repeats: 2 or more. Default 5 for a model, 3 for a script, 2 with --vary."),
     *LIMITS,
+    _option(REPEAT, "--restore-files/--no-restore-files", "Put back every file that the runs change. Default on."),
+    _option(REPEAT, "--keep-outputs DIR", "Keep what the first run wrote, and later files that differ.", Path | None),
     _option(REPEAT, "--allow-uploads", "Let every run log to W&B, MLflow or Comet, and push to the Hugging Face Hub."),
     _option(ACCEPT, "--atol X", "Absolute tolerance. With no tolerance, results must be bit-exact."),
     _option(ACCEPT, "--rtol X", "Tolerance relative to the first run's value."),

@@ -30,7 +30,6 @@ class Comparison:
     printed_differs: bool = False
     files_differ: tuple[str, ...] = ()  # text files that both runs wrote
     warm: bool = False  # the second run read files that an earlier one wrote
-    added: bool = False  # and has results that the first lacks
     resumed: bool = False  # and made fewer steps
     unfinished: bool = False  # the second run was interrupted
     # Where ops were not recorded.

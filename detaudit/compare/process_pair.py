@@ -142,7 +142,6 @@ class ProcessPair:
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles
-        comparison.added |= self._unpaired.added
         comparison.printed_differs |= ends_differ(self.traces, lambda end: (end.printed, end.pieces))
         comparison.origins += self._taints.finish(differences.taint)
         # With several ranks, the table is that of the one where the difference starts.

@@ -1,6 +1,6 @@
 """A round is a number of runs under one plan, each compared with the first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +17,7 @@ class Round:
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
-    texts: dict[str, int] = field(default_factory=dict)  # of the first run
+    texts: Mapping[str, int] = field(default_factory=dict)  # of the first run
     first_ends: list[End] = field(default_factory=list)  # of the first run, known before any comparison
     tried_warm: bool = False  # one run was left the files of the run before it
 

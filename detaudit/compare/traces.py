@@ -142,4 +142,3 @@ def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> 
         if event.site.kind is Kind.RESULT:
             fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
             comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)
-            comparison.added |= comparison.warm and bool(run)

@@ -25,7 +25,6 @@ class Unpaired:
         self._account, self._script, self._warm = account, script, warm
         self._series: tuple[dict[str, _Leftovers], ...] = {}, {}
         self.paired: set[str] = set()  # the keys of sites that also have paired results
-        self.added = False  # a warm run has results that the first lacks
 
     def add(self, event: Event, run: int, taint: int) -> None:
         key = event.site.exact_key if self._warm else event.site.key
@@ -53,7 +52,6 @@ class Unpaired:
                 else:
                     fate = Fate.DIFFERS if series in in_branches else self._fate(series, run, loader)
                 self._account.add(fate, site.op, series.results, (run,), example=site.where)
-                self.added |= bool(run) and fate is Fate.SKIPPED
                 if fate is Fate.DIFFERS:
                     found.add(site, series.first.step, None, series.fingerprint if run else 0, series.taint)
         return found

@@ -102,7 +102,7 @@ class Follower:
 
     def _parts(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
         """Tell of a parting, and say whether the run is to end for it."""
-        # A warm run may have resumed, and count its steps from elsewhere.
+        # A run that was left files may have resumed, and count its steps from elsewhere.
         if parting is None or limits.on_parting is None or self._workload.is_warm():
             return False
         limits.on_parting(parting)

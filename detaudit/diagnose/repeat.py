@@ -10,7 +10,6 @@ from detaudit.diagnose import zoom
 from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
-from detaudit.findings.gaps import why_no_pass
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
@@ -36,10 +35,6 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
-    if not first.differs and any(comparison.added for comparison in first.comparisons):
-        # What only a run that finds the files does must be compared with another such run.
-        second = runner.play("comparing runs that find the files", replace(plan, keep_files=True))
-        return second if second.differs or why_no_pass(second) else first, None
     return _with_text(runner, first) or _with_patience(runner, first, until) or first, None
 
 

@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,10 @@ from detaudit.diagnose import zoom
 from detaudit.diagnose.follower import WHOLE, Follower, Limits, OutOfTime
 from detaudit.diagnose.news import News
 from detaudit.diagnose.progress import Position, Progress
+from detaudit.diagnose.warm import WarmRuns
+from detaudit.errors import RunError
 from detaudit.trace.notes import End, N, SeveralStreams
-from detaudit.trace.plan import CompareRun, Depth, HoldKind, MeasureRun, Plan, Run
+from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run
 from detaudit.trace.reader import open_run
 from detaudit.workloads.workload import Workload
 
@@ -32,12 +34,7 @@ def _differs(round: Round) -> bool:
 
 
 class Runner:
-    """Starts runs, and gives each the files that it should find.
-
-    A run is *warm* if it reads files that an earlier one wrote, and *cold* otherwise.
-
-    Warm runs alone would pass whatever went wrong in making a cache, and cold runs alone a cache that changes the
-    results. So once a program is seen to carry files over, each round has one warm run, and the others are made cold.
+    """Starts runs, each from the files that `WarmRuns` chooses.
 
     A long job gets *looks* first: two runs that are ended early. A look is returned only if it differs.
     """
@@ -50,8 +47,8 @@ class Runner:
         self._folder, self._progress, self._deadline = folder, progress, deadline
         self._numbers = itertools.count()
         self._look_s = FIRST_LOOK_S
-        self.carried: dict[str, None] = {}  # in order
-        self.carried_caches: dict[str, None] = {}
+        self.warm = WarmRuns(workload)
+        self._last_cold_run: Round | None = None  # the round of the latest run, if that was cold and by its plan
         self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
 
     def for_workload(self, workload: Workload) -> "Runner":
@@ -77,7 +74,7 @@ class Runner:
         share = BUDGET_SHARE
         while True:
             whole = self.follower.whole_seconds
-            worth_it = not plan.keep_files and (whole is None or whole > 4 * self._look_s)
+            worth_it = whole is None or whole > 4 * self._look_s
             limits = Limits(
                 loop_seconds=self._look_s if worth_it else math.inf, seconds=share * self.follower.seconds_left
             )
@@ -112,36 +109,48 @@ class Runner:
         return round.runs < self.runs * times or not has_cold or self._lacks_warm(round)
 
     def _lacks_warm(self, round: Round) -> bool:
-        held = round.plan.has_hold(HoldKind.FILES)
-        return bool(self.carried) and not (round.tried_warm or held or round.plan.keep_files or round.is_cut)
+        return bool(self.warm.files_for(round))
 
     def extend(self, round: Round, purpose: str) -> None:
-        """Add the next run. The warm one comes last, so that it reads files that are like the first run's."""
-        warm = self._lacks_warm(round) and round.runs >= max(2, self.runs - 1)
-        comparison = self.against(round, purpose, round.plan, rewind=not warm, may_end=True)
-        round.comparisons.append(comparison)
-        round.tried_warm |= warm or comparison.warm
-        self.news.of_round(round)
+        """Add the next run. The one that is left files comes last, and follows a run like the first."""
+        is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
+        if is_due and (keep := self.warm.files_for(round)):
+            comparison = self._against_warm(round, purpose, keep)
+        else:
+            comparison = self.against(round, purpose, round.plan, may_end=True)
+        if comparison:
+            round.comparisons.append(comparison)
+            self.news.of_round(round)
+
+    def _against_warm(self, round: Round, purpose: str, keep: Sequence[str]) -> Comparison | None:
+        """Make a run that is left these files. There is no comparison if it did other work than the first."""
+        try:
+            comparison = self.against(round, purpose, round.plan, keep=keep)
+        except RunError as error:
+            self.warm.failed(keep, error)
+            return None
+        round.tried_warm = self.warm.counts(comparison)
+        return comparison if round.tried_warm else None
 
     def begin(self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None) -> Round:
         """Make the first run of a round."""
         round = Round(zoom.for_holds(plan), self._folder / f"round{next(self._numbers)}")
         (round.folder / "store").mkdir(parents=True)
         run = Run(plan=round.plan, folder=str(round.folder / "first"), store=str(round.folder / "store"), until=until)
-        round.first_ends = self._run(purpose, run, limits, round, rewind=True)
-        round.texts = self.workload.texts()
+        round.first_ends = self._run(purpose, run, limits, round, keep=())
+        self._last_cold_run = round
+        round.texts = self.workload.files.texts
         if isinstance(plan.kind, CompareRun) and not plan.holds:
             self.judged.append(round)
         return round
 
     def against(
-        self, round: Round, purpose: str, plan: Plan, *, rewind: bool = True, may_end: bool = False
+        self, round: Round, purpose: str, plan: Plan, *, keep: Sequence[str] = (), may_end: bool = False
     ) -> Comparison:
         """Make one more run, perhaps under another plan, and compare it with the round's first.
 
-        With `may_end`, a long run is ended once it has parted from the first.
+        With `may_end`, a long run is ended once it has parted from the first. `keep` are the files that it is left.
         """
-        rewind = rewind and bool(self.carried)
         run = Run(
             plan=zoom.for_run(plan, round, is_last=round.runs == self.runs - 1),
             number=round.runs,
@@ -152,29 +161,30 @@ class Runner:
         may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)  # these measure what follows
         limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
         try:
-            ends = self._run(purpose, run, limits, round, rewind)
-            comparison = self._compare(round, run, rewind)
+            ends = self._run(purpose, run, limits, round, keep)
+            self._last_cold_run = round if plan == round.plan and not keep else None
+            comparison = self._compare(round, run, keep)
         except KeyboardInterrupt:
-            self._keep_unfinished(round, run, rewind)
+            self._keep_unfinished(round, run, keep)
             raise
         finally:
             shutil.rmtree(run.folder, ignore_errors=True)
         ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
         if may_end and ended and not comparison.sure:
-            return self.against(round, purpose, plan, rewind=rewind)
+            return self.against(round, purpose, plan, keep=keep)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
         return comparison
 
-    def _compare(self, round: Round, run: Run, rewound: bool) -> Comparison:
-        warm = bool(self.workload.carried) and not rewound and not run.plan.keep_files
-        changed = (path for path, text in self.workload.texts().items() if round.texts.get(path, text) != text)
+    def _compare(self, round: Round, run: Run, keep: Sequence[str]) -> Comparison:
+        warm = bool(keep and self.workload.files.found)
+        changed = (path for path, text in self.workload.files.texts.items() if round.texts.get(path, text) != text)
         return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, files_differ=tuple(changed))
 
-    def _keep_unfinished(self, round: Round, run: Run, rewound: bool) -> None:
+    def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
         """Compare what an interrupted run has written. One that may have resumed cannot be lined up."""
         if round in self.judged and Path(run.folder).is_dir() and open_run(Path(run.folder)):
-            comparison = self._compare(round, run, rewound)
+            comparison = self._compare(round, run, keep)
             if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
                 comparison.unfinished = True
                 round.comparisons.append(comparison)
@@ -187,20 +197,15 @@ class Runner:
         self.discard(round)
         return [note for trace in traces for note in trace.notes.of(kind)]
 
-    def _run(self, purpose: str, run: Run, limits: Limits, round: Round, rewind: bool) -> list[End]:
+    def _run(self, purpose: str, run: Run, limits: Limits, round: Round, keep: Sequence[str]) -> list[End]:
         """Make one run, and return its closing notes."""
-        if rewind and self.carried and not run.plan.keep_files:
-            self.workload.rewind()
+        self._last_cold_run = None
+        self.workload.rewind(keep)
         runs = 2 if round.is_cut else self.runs
         position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))
-        try:
-            ends = self.follower.launch(run, position, limits, round.first_ends)
-        except KeyboardInterrupt:
-            self.workload.rewind()  # it may have been half-way through moving or writing them
-            raise
-        self.carried |= dict.fromkeys(self.workload.carried)
-        self.carried_caches |= dict.fromkeys(self.workload.carried_caches)
-        if any(end.early for end in ends) and not run.plan.keep_files:
+        ends = self.follower.launch(run, position, limits, round.first_ends)
+        self.warm.after_run()
+        if any(end.early for end in ends):
             self.workload.rewind()  # no run of the program would have left these files
         return ends
 

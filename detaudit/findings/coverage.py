@@ -1,7 +1,7 @@
 """Sums up what a round looked at, and under which conditions."""
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import short
@@ -113,20 +113,6 @@ def remarks(round: Round) -> list[str]:
         }
         found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
     return list(dict.fromkeys(found))
-
-
-def carried_files(carried: Collection[str], round: Round) -> list[str]:
-    """A remark on the files that a later run read as an earlier one had left them."""
-    if not carried:
-        return []
-    files = listing([shown_path(path) for path in carried], 3)
-    how = (
-        "and runs that all found them were compared"
-        if round.plan.keep_files
-        else "so others started from the original files"
-    )
-    advice = "`--restore-files` starts every run from the working folder as it was, and leaves it so"
-    return [f"a later run read what an earlier one wrote ({files}), {how}; {advice}"]
 
 
 def _harmless_races(round: Round) -> list[str]:

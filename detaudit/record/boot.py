@@ -13,7 +13,7 @@ from detaudit.trace.names import PARENT_VARIABLE, PLAN_VARIABLE
 
 
 def start() -> None:
-    watch = DiskWatch()
+    DiskWatch()
     process = Process(pickle.loads(Path(os.environ[PLAN_VARIABLE]).read_bytes()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
     os.environ[PARENT_VARIABLE] = process.log.identity.guess_name()
@@ -24,7 +24,6 @@ def start() -> None:
     def record_torch(torch: ModuleType) -> None:
         from detaudit.record.recorder import Recorder
 
-        watch.native.follow_torch()
         Recorder(process).install()
         # Registered again, to run before torch's own handlers shut the devices down.
         atexit.register(process.finish)

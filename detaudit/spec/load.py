@@ -20,7 +20,7 @@ _MERGED = ("attack", "flags")  # merged key by key; any other value replaces the
 _SUBJECTS = ("model", "script")
 _FOR_BUILDING = (
     "model", "script", "device", "fresh", "timeout", "step_on", "init_args", "init_kwargs", "weights", "mode", "inputs",
-    "keyword_inputs", "restore_files", "keep_limit", "allow_uploads",
+    "keyword_inputs", "restore_files", "keep_limit", "keep_outputs", "allow_uploads",
 )  # fmt: skip
 _FLAG_NAMES = {
     "model": "the model",

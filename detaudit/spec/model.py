@@ -122,7 +122,10 @@ class Spec(Section):
     )
     steps: Count | None = Field(None, description="Loop length, or the step after which a script is stopped.")
     step_on: _StepOn | None = Field(None, description="What ends a step of a script.")
-    restore_files: Switch = Field(False, description="After each run, undo what a script wrote in the working folder.")
+    restore_files: Switch = Field(True, description="Start every run from the files as they were, and leave them so.")
+    keep_outputs: Annotated[Path, BeforeValidator(values.path)] | None = Field(
+        None, description="A folder for what the first run wrote, and for each file of a later run that differs."
+    )
     keep_limit: values.ByteCount | None = Field(
         None, description="The most bytes of originals to keep, as in 20GB. Default 5GB."
     )

@@ -33,7 +33,7 @@ def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
         return "is for an audit of one setup, and does not go with `vary`"
     if "script" in keys:
         return "applies to a model, not to a script" if key in _MODEL_ONLY else None
-    if key in ("step_on", "restore_files"):
+    if key == "step_on":
         return "applies to a script, not to a model"
     loop = keys.get("loop", "backward")
     if key in _LOOPS_OF and loop not in _LOOPS_OF[key] and loop is not None:

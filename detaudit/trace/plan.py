@@ -151,7 +151,6 @@ class Plan:
     zoom: Zoom | None = None  # with none, the whole run has that depth
     provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
     holds: frozenset[Hold] = frozenset()
-    keep_files: bool = False  # every run finds the files of the run before it, the first too
 
     @property
     def is_script(self) -> bool:

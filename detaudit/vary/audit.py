@@ -33,8 +33,6 @@ def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path
             raise
         why = Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED
         report = replace(under_way.report(Failure(message=f"{ENDINGS[why]} before the answer")), unfinished=why)
-    finally:
-        runner.workload.rewind()  # the last runs were in float64, or had values put into them
     vary = report.vary or Variation(change=variant.text)
     return replace(report, name=options.name, vary=vary, timings={"total": round(time.monotonic() - started, 3)})
 

@@ -14,7 +14,7 @@ from detaudit.terms import Role
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
 from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
-from detaudit.workloads.workload import Workload
+from detaudit.workloads.workload import FilesOfRun, Workload
 
 MAX_KEPT = 20 * 10**9
 DISK_SHARE = 0.1  # of the free space; layers and float64 each take several times as much as the first values
@@ -95,7 +95,7 @@ class Sides:
         except RunError as error:
             raise RunError(f"in the {side}, {error}", error.details) from None
         self._first_ran_last = not is_variant
-        self.second_reads_first |= is_variant and bool(self._runner.workload.carried)
+        self.second_reads_first |= is_variant and bool(self._runner.workload.files.found)
         return sheets
 
     def _launch(self, position: Position, task: SideRun, variant: Variant | None) -> Sheets:
@@ -129,15 +129,14 @@ class _SecondSide:
         self._workload, self._folder = workload, folder
         self.fresh, self.leftover_state = workload.fresh, workload.leftover_state
         self.plan = replace(workload.plan, setup=replace(workload.plan.setup, variant=variant))
-        self.texts, self.rewind = workload.texts, workload.rewind
+        self.restores_files = workload.restores_files
+        self.rewind = workload.rewind
 
     @property
-    def carried(self) -> tuple[str, ...]:
-        return () if self._folder else self._workload.carried
-
-    @property
-    def carried_caches(self) -> tuple[str, ...]:
-        return self._workload.carried_caches
+    def files(self) -> FilesOfRun:
+        """What it finds of the first side's files is its input, and no leftover."""
+        files = self._workload.files
+        return FilesOfRun(caches=files.caches, texts=files.texts) if self._folder else files
 
     def is_warm(self) -> bool:
         return not self._folder and self._workload.is_warm()

@@ -5,13 +5,25 @@ import secrets
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from detaudit import processes
+from detaudit.interrupts import uninterrupted
 from detaudit.trace.plan import HoldKind, Plan
 
 TAIL_LINES = 40
+Launch = Callable[[], "subprocess.Popen[bytes]"]
+
+
+class Following(NamedTuple):
+    """How the files of a process are followed."""
+
+    start: Callable[[Launch], "subprocess.Popen[bytes]"]
+    journal: str
+    turn: int | None  # the guard holds it too, so that the next audit waits until this run is dead
 
 
 class Child:
@@ -22,22 +34,25 @@ class Child:
         command: Sequence[str],
         log: Path,
         variables: Mapping[str, str],
-        folder: Path | None = None,
-        descriptors: Sequence[int] = (),
+        folder: Path | None,
+        descriptors: Sequence[int],
+        watch: Following,
     ) -> None:
         self._log, self.token = log, secrets.token_hex(8)
         # It outlives even a SIGKILL of this process or its group, and then does what `end` would have done.
         self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", processes.__file__, self.token],
+            [sys.executable, "-I", "-S", processes.__file__, self.token, watch.journal],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            pass_fds=[] if watch.turn is None else [watch.turn],
             start_new_session=True,
         )
-        try:
+
+        def launch() -> "subprocess.Popen[bytes]":
             with log.open("wb") as output:
-                self.process = subprocess.Popen(
+                return subprocess.Popen(
                     command,
                     cwd=folder,
                     env={**os.environ, **variables, processes.MARKER: self.token},
@@ -46,9 +61,15 @@ class Child:
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
                     start_new_session=True,
+                    # A group avoids vfork, during which an older Python lets no thread of ours answer the kernel.
+                    group=os.getgid() if sys.version_info < (3, 11, 5) else None,
                 )
-            assert self._guard.stdin
-            self._guard.stdin.write(str(self.process.pid).encode())
+
+        try:
+            with uninterrupted():
+                self.process = watch.start(launch)
+                assert self._guard.stdin
+                self._guard.stdin.write(str(self.process.pid).encode())
         except BaseException:
             self._guard.communicate()
             raise
@@ -65,6 +86,16 @@ class Child:
         self._guard.kill()
         self._guard.communicate()
         self.process.wait()
+        self.collect_orphans()
+
+    def collect_orphans(self) -> None:
+        """The auditor adopts the orphans of a run. One that has ended would seem to live until it is collected."""
+        with suppress(ChildProcessError, ProcessLookupError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                is_orphan = ended.si_pid not in (self.process.pid, self._guard.pid)
+                if not is_orphan or os.getsid(ended.si_pid) == os.getsid(0):
+                    return
+                os.waitpid(ended.si_pid, 0)
 
 
 def hash_seed(plan: Plan) -> dict[str, str]:

@@ -1,170 +1,317 @@
-"""The auditor's side of following files: what the runs changed, what they carried over, and where originals are."""
+"""All that the runs of an audit do to files: gives each run the files that it should find, and puts them back."""
 
 import json
 import os
-import secrets
-import signal
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from detaudit import processes
+from detaudit.disk import saves
+from detaudit.disk.keeping.copies import FolderCopy
+from detaudit.disk.keeping.journal import JournalEntry
+from detaudit.disk.keeping.keeper import FileKeeper
+from detaudit.disk.keeping.leftovers import GivenFiles, ReadMarks
+from detaudit.disk.keeping.originals import Originals
+from detaudit.disk.keeping.outputs import KeptOutputs
+from detaudit.disk.keeping.recovery import recover
+from detaudit.disk.keeping.restoring import is_changed, restore
+from detaudit.disk.keeping.scope import FileScope
+from detaudit.disk.keeping.turns import take_turn
+from detaudit.disk.line import SETTINGS_VARIABLE, RunSettings
+from detaudit.disk.paths import is_within
+from detaudit.disk.places import is_bytecode
+from detaudit.disk.stamps import ABSENT, FILE, FOLDER, stamp
+from detaudit.disk.supervisor import SECCOMP_VARIABLE, NeedsPrivileges, Supervisor
 from detaudit.errors import RunError
 from detaudit.files import shown_path
-from detaudit.record.disk.ending import Ending
-from detaudit.record.disk.ledger import EVERYONE, SETTINGS_VARIABLE, FileUse, Ledger, Settings, size_of, stamp
-from detaudit.record.disk.originals import ORIGINALS_VARIABLE
-from detaudit.record.disk.paths import PathKinds
-from detaudit.report.phrases import count, listing
+from detaudit.interrupts import uninterrupted
 from detaudit.space import full_disk, is_full
 from detaudit.trace import alarm
-from detaudit.workloads.rewind import rewind
+from detaudit.trace.plan import CompareRun, Plan
+from detaudit.trace.sides import SideRun
+from detaudit.workloads import file_remarks
+from detaudit.workloads.children import Child, Following
+from detaudit.workloads.workload import FilesOfRun
 
-DEFAULT_LIMIT = 5 * 10**9
-SLOW_SAVE_S = 10.0
 MAX_TEXT = 10**7
 
 
-def originals_root() -> str:
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return os.path.realpath(os.path.expanduser(os.environ.get(ORIGINALS_VARIABLE) or f"{state}/detaudit/originals"))
+@dataclass(frozen=True, kw_only=True)
+class FilePolicy:
+    restores: bool = True
+    is_recording: bool = False  # the one run is the user's own, and no audit
+    keeps_originals: bool = True
+    limit: int | None = None
+    outputs: Path | None = None
+    no_kernel: str = ""  # why the kernel's filter is not to be used
 
 
 class Footprint:
-    """All that the runs of an audit have done to files."""
-
     def __init__(
         self,
         scratch: Path,
         working_folder: Path,
-        limit: int | None,
+        policy: FilePolicy,
         user_paths: Sequence[str],
         notice: Callable[[str], None],
     ) -> None:
-        self._scratch, self._notice = scratch, notice
-        self._settings_file, self._alarm = scratch / "files.json", scratch / "alarm"
-        self.variables = {SETTINGS_VARIABLE: str(self._settings_file), alarm.ALARM_VARIABLE: str(self._alarm)}
-        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self.settings = Settings(
-            ledger=str(scratch / "ledger.jsonl"),
-            originals=os.path.join(originals_root(), name),
-            limit=DEFAULT_LIMIT if limit is None else limit,
-            own=[],
-            working_folder=os.path.realpath(working_folder),
-            user_paths=list(user_paths),
-        )
-        self.ledger = Ledger(self.settings.ledger)
-        self.carried: tuple[str, ...] = ()
-        self.carried_caches: tuple[str, ...] = ()
-        self.texts: dict[str, int] = {}
-        self._stayed: dict[str, str] = {}
-        self._set_aside: list[tuple[str, str, int]] = []  # kept by a rewind, and so no originals
+        self.policy = policy
+        self.latest = FilesOfRun()
+        self._scratch = scratch
+        self._folder = os.path.realpath(working_folder)
+        self._user_paths = list(user_paths)
+        self._notice = notice
         self._told: set[str] = set()
-        self._saving_since: dict[tuple[str, str], float] = {}
-        Path(self.ledger.path).touch()
+        self._remarks: list[str] = []
+        self._child: Child | None = None
+        self._cache_marks = ReadMarks(())
+        self._is_closed = False
+        self._address = str(scratch / "line")
+        self._settings_file = scratch / "files.json"
+        self._alarm = scratch / "alarm"
         alarm.prepare(self._alarm)
+        self._outputs = KeptOutputs(policy.outputs, scratch / "outputs", self._folder) if policy.outputs else None
+        self._turn = None if policy.is_recording else take_turn(self._folder, self._tell_of_waiting)
+        with uninterrupted():
+            for recovered in recover(self._folder):
+                self._tell_and_remark(file_remarks.of_recovery(recovered))
+        self._originals = Originals(policy.limit)
+        self._scope = FileScope(self._folder)
+        self._keeper = FileKeeper(self._scope, self._originals, self._is_ours, restores=policy.restores)
+        self._supervisor = Supervisor(self._keeper, self._address)
+        self._refusal = self._supervisor.listen(policy.no_kernel) if policy.keeps_originals else ""
+        if self._refusal and policy.restores:
+            self._supervisor.copy = FolderCopy(self._keeper)
 
-    def begin(self, own: Sequence[str] = (), *, follow_reads: bool) -> None:
-        """Write the settings for a run, before its first process starts."""
+    def start(
+        self,
+        command: Sequence[str],
+        log: Path,
+        variables: Mapping[str, str],
+        *,
+        own: Sequence[str] = (),
+        folder: Path | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> Child:
+        """Start the first process of a run. `own` are further folders of detaudit's, whose files are not followed."""
         self.check()
-        self.ledger.compact()
-        changed = [path for path, entry in self.ledger.entries.items() if entry.after != entry.before]
-        self.settings.run += 1
-        self.settings.left = changed if follow_reads else []
-        self.settings.own = [
-            os.path.realpath(each) for each in (str(self._scratch), self.settings.originals, *own) if each
-        ]
-        self._settings_file.write_text(json.dumps(vars(self.settings)))
+        supervisor = self._supervisor
+        self._scope.own = [os.path.realpath(each) for each in (str(self._scratch), *own) if each]
+        with supervisor.paused():
+            unclaimed = list(supervisor.copy.unclaimed) if supervisor.copy else []
+            supervisor.leftovers = GivenFiles([*self._changed(), *unclaimed])
+            supervisor.callers.clear()
+            self._cache_marks = ReadMarks(path for paths in self._scope.cached.values() for path in paths)
+            if supervisor.copy:
+                supervisor.copy.run_begins()
+        if self._refusal and self._child is None:
+            self._tell_and_remark([file_remarks.of_fallback(self._refusal, supervisor.copy)])
+        settings = RunSettings(
+            socket=self._address,
+            auditor=os.getpid(),
+            hearing=supervisor.hearing,
+            watches_setuid=supervisor.watches_setuid,
+            own=self._scope.own,
+            working_folder=self._folder,
+            user_paths=self._user_paths,
+            left=list(supervisor.leftovers.given),
+        )
+        self._settings_file.write_text(json.dumps(settings._asdict()))
+        variables = {**variables, SETTINGS_VARIABLE: str(self._settings_file), alarm.ALARM_VARIABLE: str(self._alarm)}
+        watch = Following(supervisor.start, self._keeper.journal.path, self._turn)
+        self._child = Child(command, log, variables, folder, descriptors, watch)
+        return self._child
 
-    def tell(self, *, waiting: bool = False) -> None:
-        """Say where originals are kept, at once, in case detaudit is killed. With `waiting`, name slow saves too."""
-        if os.path.isdir(f"{self.settings.originals}/1"):
-            self._tell_once(f"keeping the originals of files that the runs change in {self.settings.originals}")
-        for write in self._ending("").unfinished() if waiting else ():
-            if time.monotonic() - self._saving_since.setdefault(write, time.monotonic()) > SLOW_SAVE_S:
-                self._tell_once(f"waiting for the program to finish writing {shown_path(write[0])}")
+    def tell(self) -> None:
+        """Say where originals are kept, at once, in case detaudit is killed."""
+        if self._originals.used or os.path.isdir(f"{self._originals.folder}/1"):
+            self._tell_once(f"keeping the originals of files that the runs change in {self._originals.folder}")
+        if self._child:
+            self._child.collect_orphans()
 
-    def let_finish(self, token: str, in_time: Callable[[], bool]) -> None:
+    def let_finish(self, in_time: Callable[[], bool]) -> None:
         """Wait for the processes of a run that is over, and that may still be saving."""
+        assert self._child
+        token, started = self._child.token, time.monotonic()
 
-        def goes_on() -> bool:
-            self.tell(waiting=True)
-            return in_time()
+        def unfinished() -> list[str]:
+            paths = saves.likely_saves(processes.members(token), self._scope.own)
+            if paths and time.monotonic() - started > 2 * saves.QUIET_S:
+                self._tell_once(f"waiting for the program to finish writing {shown_path(paths[0])}")
+            return paths
 
-        ending = self._ending(token)
-        uses: dict[str, str] = {FileUse.APPEND: FileUse.LOG, FileUse.TEXT: FileUse.STREAM}
-        ending.reclassify(lambda writer: uses.get(writer.use, writer.use))
-        ending.let_finish(EVERYONE, goes_on)
-        ending.await_unfollowed(goes_on)
+        cut = saves.await_saves(unfinished, lambda: in_time() and not self.is_stopped())
+        self._supervisor.cut |= dict.fromkeys(cut)
 
-    def finish(self) -> None:
+    def finish(self, plan: Plan) -> None:
         """Sum up what a run wrote and read, after its last process has gone."""
-        ledger = self.ledger
-        with ledger.locked():
-            for path in ledger.in_progress:
-                entry = ledger.entries[path]
-                if any(writer.use not in (FileUse.LOG, FileUse.APPEND) for writer in entry.writers.values()):
-                    ledger.cut.add(path)
-                entry.after, entry.unsure, entry.writers = stamp(path), True, {}
-            ledger.in_progress.clear()
-        self.texts = {
-            path: zlib.crc32(data)
-            for path, entry in ledger.entries.items()
-            if entry.renewed_in == self.settings.run and not entry.cache and (data := _text(path))
-        }
-        read = {path: ledger.entries[path].cache for path in ledger.read}
-        self.carried = tuple(sorted(path for path, cache in read.items() if not cache))
-        self.carried_caches = tuple(sorted(set(filter(None, read.values()))))
+        supervisor, leftovers = self._supervisor, self._supervisor.leftovers
+        with supervisor.paused():
+            leftovers.run_ended()
+            caches = [cache for cache, paths in self._scope.cached.items() if any(map(self._cache_marks.take, paths))]
+            self._keeper.hear_closes()
+            if supervisor.copy:
+                self._stop_for_unclaimed(supervisor.copy)
+                supervisor.copy.run_ended()
+            self._keeper.run_ended()
+            self._note_other_writers()
+            created = self._created()
+            advanced = leftovers.advanced(created)
+            written = [path for path in self._changed() if stamp(path) != leftovers.given.get(path)]
+            whole = [path for path in written if path not in leftovers.given or path in leftovers.renewed]
+            self.latest = FilesOfRun(
+                created=created,
+                found=tuple(sorted(leftovers.found)),
+                advanced=tuple(sorted(advanced)),
+                steady=tuple(sorted(leftovers.steady(advanced))),
+                caches=tuple(sorted(caches)),
+                texts={path: zlib.crc32(data) for path in whole if (data := _text(path))},
+            )
+            if self._outputs and _is_as_written(plan, self._outputs.runs):
+                self._outputs.add_run(written)
 
-    def is_carrying(self) -> bool:
-        """Has the run that is under way read a file that an earlier one wrote?"""
-        with self.ledger.locked():
-            return any(not self.ledger.entries[path].cache for path in self.ledger.read)
+    def is_warm(self) -> bool:
+        """Has the run that is under way been given files of an earlier one?"""
+        return bool(self._supervisor.leftovers.given)
 
-    def alarm(self) -> str:
-        return alarm.heard(self._alarm)
+    def has_changes(self) -> bool:
+        """Is there anything that the next run should not find?"""
+        with self._supervisor.paused():
+            return self.policy.restores and bool(self._changed())
+
+    def is_stopped(self) -> bool:
+        return bool(self._supervisor.failure or alarm.heard(self._alarm))
 
     def check(self) -> None:
-        if message := self.alarm():
+        failure = self._supervisor.failure
+        if isinstance(failure, NeedsPrivileges) and not self.policy.restores:  # so it cannot simply begin again
+            raise RunError(f"{failure}, and would not get them while files are followed; set {SECCOMP_VARIABLE}=0")
+        if failure:
+            raise failure
+        if message := alarm.heard(self._alarm):
             raise RunError(message)
 
     def full_disk(self, *others: str) -> str:
         """Name a full disk, if there is one. It may have left a run that failed no room to say why."""
-        written = sorted({os.path.dirname(path) for path in self.ledger.entries})
+        written = sorted({os.path.dirname(path) for path in list(self._keeper.entries)})
         return next((full_disk(each) for each in (str(self._scratch), *others, *written) if is_full(each)), "")
 
-    def rewind(self, *, only_working_folder: bool = False) -> None:
-        with uninterrupted(), self.ledger.locked():
-            known = len(self.ledger.kept)
-            self._stayed = dict(rewind(self.ledger, self.settings, only_working_folder))
-            self._set_aside += self.ledger.kept[known:]
+    def rewind(self, keep: Collection[str] = ()) -> None:
+        """Put back all but the created paths in `keep`. No process of a run may be left."""
+        if self.policy.restores:
+            # Compiling the user's modules anew for each run would only cost time.
+            self._restore([*keep, *filter(is_bytecode, self._keeper.entries)], is_last=False)
+            self.latest = self.latest._replace(created=tuple(keep))
+
+    def close(self) -> None:
+        """Leave the files as they were before the audit."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with uninterrupted():
+            try:
+                if self.policy.restores:
+                    self._restore((), is_last=True)
+                else:
+                    self._originals.tidy(self._kept_of_changed().values(), keeps_copies=False)
+                self._deliver_outputs()
+            finally:
+                self._supervisor.close()
+                self._keeper.claims.release()
+                if self._turn is not None:
+                    os.close(self._turn)
 
     def remarks(self) -> list[str]:
-        remarks = [f"{shown_path(path)} was not put back: {reason}" for path, reason in self._stayed.items()]
-        if len(remarks) > 5:
-            remarks[4:] = [f"{len(remarks) - 4} more paths were not put back"]
-        if cut := [path for path in sorted(self.ledger.cut) if not self._is_as_before(path)]:
-            remarks.append(f"a run ended while it was still writing {_names(cut)}, which may be incomplete")
-        if kept := [each for each in self.ledger.kept if each not in self._set_aside]:
-            paths = list(dict.fromkeys(path for path, _, _ in kept))
-            back = " (since put back)" if all(map(self._is_as_before, paths)) else ""
-            where = f"the originals of {count(len(paths), 'file')} are kept in {self.settings.originals}"
-            where = f"the original is kept as {kept[0][1]}" if len(kept) == 1 else where
-            remarks.append(f"the runs changed {_names(paths)}{back}; {where}")
-        if aside := list(dict.fromkeys(path for path, _, _ in self._set_aside)):
-            remarks.append(
-                f"someone else may also have written to {_names(aside)}; "
-                f"what was there before it was put back is kept in {self.settings.originals}"
-            )
+        supervisor = self._supervisor
+        remarks = [*self._remarks, *file_remarks.of_stayed(self._keeper.stayed), *list(supervisor.gaps)[:3]]
+        if supervisor.copy:
+            remarks += file_remarks.of_copy(supervisor.copy, self._originals.folder)
+        if not self.policy.restores:
+            remarks += file_remarks.of_lasting(list(supervisor.cut), self._kept_of_changed(), self._originals.folder)
         return remarks
 
-    def _is_as_before(self, path: str) -> bool:
-        entry = self.ledger.entries.get(path)
-        return stamp(path) == (entry.before if entry else [])
+    def _restore(self, keep: Collection[str], *, is_last: bool) -> None:
+        keeper, copy = self._keeper, self._supervisor.copy
+        with uninterrupted(), self._supervisor.paused():
+            kept = {*keep, *(str(folder) for path in keep for folder in Path(path).parents)}
+            paths = [path for path, entry in keeper.entries.items() if not (path in kept and entry.is_new)]
+            stayed = restore(keeper.entries, paths, lambda path: keeper.journal.write([path]))
+            for path in paths:
+                entry = keeper.entries.pop(path)
+                if path in stayed and not entry.is_private and not self._holds_cache(path):
+                    keeper.note_stayed(path, stayed[path])
+            keeper.forget_restored()
+            keeper.journal.compact()
+            if copy and is_last:
+                copy.audit_ended()
+            needed = [each.original for each in keeper.stayed.values()]
+            needed += (version for versions in copy.set_aside.values() for version in versions) if copy else ()
+            self._originals.tidy(needed, keeps_copies=not is_last)
 
-    def _ending(self, token: str) -> Ending:
-        return Ending(self.ledger, PathKinds(self.settings).is_followed, token)
+    def _changed(self) -> list[str]:
+        """The paths that are not as they were, and that a later run could come across."""
+        entries = self._keeper.entries.items()
+        return [path for path, entry in entries if not entry.is_private and is_changed(path, entry)]
+
+    def _created(self) -> tuple[str, ...]:
+        """The paths that can stay while all else is put back. An original that was moved is not among them."""
+        entries = self._keeper.entries
+        originals = {entry.before for entry in entries.values() if entry.before.kind == FILE}
+        inodes = {entry.before.inode for entry in entries.values() if entry.link}
+
+        def is_created(path: str, entry: JournalEntry) -> bool:
+            found = stamp(path)
+            is_moved = found in originals or (found.kind == FILE and found.inode in inodes)
+            around = [entries[folder] for folder in map(str, Path(path).parents) if folder in entries]
+            has_room = all(folder.before == ABSENT or folder.before.kind == FOLDER for folder in around)
+            return entry.is_new and entry.is_ours(found) and not is_moved and has_room
+
+        return tuple(path for path in self._changed() if is_created(path, entries[path]))
+
+    def _note_other_writers(self) -> None:
+        """Another program may have begun to write to a file, and not yet have closed it."""
+        for path in self._changed() if self.policy.restores else ():
+            if any(descriptor.can_write() for descriptor in self._keeper.others.holding(path)):
+                self._keeper.entries[path].is_shared = True
+
+    def _stop_for_unclaimed(self, copy: FolderCopy) -> None:
+        leftovers = self._supervisor.leftovers
+        read = [path for path in copy.unclaimed if path in leftovers.found and stamp(path) == leftovers.given[path]]
+        if read := [path for path in read if stamp(path).kind == FILE and path not in copy.awaited]:
+            self._supervisor.failure = self._supervisor.failure or RunError(file_remarks.of_unclaimed_read(read))
+
+    def _kept_of_changed(self) -> dict[str, str]:
+        entries = self._keeper.entries
+        kept = {path: each.original for path, each in self._keeper.stayed.items() if each.original}
+        return {path: entries[path].kept for path in self._changed() if entries[path].kept} | kept
+
+    def _holds_cache(self, folder: str) -> bool:
+        return any(is_within(cache, folder) for cache in self._scope.cached)
+
+    def _deliver_outputs(self) -> None:
+        if self._outputs:
+            self._outputs.deliver()
+            self._remarks.append(file_remarks.of_outputs(self._outputs))
+
+    def _is_ours(self, pid: int) -> bool:
+        """Is the process part of the run? One that has shed its variable has at least been heard."""
+        if self._child and processes.is_member(pid, self._child.token):
+            return True
+        with suppress(OSError):
+            return not self._supervisor.callers.isdisjoint(map(int, os.listdir(f"/proc/{pid}/task")))
+        return True  # it has gone
+
+    def _tell_of_waiting(self) -> None:
+        self._notice(f"another audit is working in {self._folder}; waiting for it to end")
+
+    def _tell_and_remark(self, texts: Sequence[str]) -> None:
+        self._remarks += texts
+        for text in texts:
+            self._notice(text)
 
     def _tell_once(self, text: str) -> None:
         if text not in self._told:
@@ -172,31 +319,15 @@ class Footprint:
             self._notice(text)
 
 
+def _is_as_written(plan: Plan, earlier_runs: int) -> bool:
+    """Did the program run as its user would run it? The search makes other runs, with values put into them."""
+    is_first_of_its_side = isinstance(plan.kind, SideRun) and earlier_runs < 2
+    return is_first_of_its_side or (isinstance(plan.kind, CompareRun) and not plan.holds)
+
+
 def _text(path: str) -> bytes:
     """The content of a text file, and nothing for a binary one, which may hold times and random names."""
     with suppress(OSError):
-        if 0 < size_of(stamp(path)) <= MAX_TEXT and b"\0" not in (data := Path(path).read_bytes()):
+        if 0 < stamp(path).size <= MAX_TEXT and b"\0" not in (data := Path(path).read_bytes()):
             return data
     return b""
-
-
-def _names(paths: Sequence[str]) -> str:
-    return listing([shown_path(path) for path in paths], 3)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Make a second Ctrl-C wait until the clean-up after the first is done."""
-    received: list[int] = []
-    try:
-        endings = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
-        handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in endings}
-    except ValueError:  # only the main thread gets signals
-        handlers = {}
-    try:
-        yield
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
-    if received:
-        signal.raise_signal(received[0])

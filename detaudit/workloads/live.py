@@ -1,6 +1,6 @@
 """Runs a model or function that already exists in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,13 @@ from detaudit.workloads.child.job import perform_live
 from detaudit.workloads.child.worker import record
 from detaudit.workloads.failures import from_exception
 from detaudit.workloads.snapshot import Snapshot
+from detaudit.workloads.workload import FilesOfRun
 
 
 class LiveWorkload:
     fresh = False
-    carried: tuple[str, ...] = ()
-    carried_caches: tuple[str, ...] = ()
+    restores_files = False
+    files = FilesOfRun()
     leftover_state = (
         "the model, its inputs and the global generators were put back before each run; "
         "state kept anywhere else was not, and is a likely cause"
@@ -58,13 +59,10 @@ class LiveWorkload:
             self._port[1].restore()
             self._snapshot.restore()
 
-    def texts(self) -> dict[str, int]:
-        return {}
-
     def is_warm(self) -> bool:
         return False
 
-    def rewind(self) -> None:
+    def rewind(self, keep: Collection[str] = ()) -> None:
         """Files are not followed in this process."""
 
     def _perform(self, plan: Plan, recorder: Recorder) -> None:

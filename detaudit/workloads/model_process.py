@@ -14,7 +14,7 @@ import detaudit
 from detaudit.errors import RunError
 from detaudit.record.frames import Frames
 from detaudit.trace.messages import Reply, Request, Stage
-from detaudit.workloads.children import Child, how_it_ended
+from detaudit.workloads.children import how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import Footprint
 
@@ -22,7 +22,7 @@ SLOW_LOAD_S = 30.0
 POLL_S = 0.2
 _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
 # The working folder leaves the path, so that a torch.py there does not stand in for torch.
-# Files are followed first, before any library takes its own reference to a function that writes.
+# Files are followed first, before any library takes its own reference to a function of `os`.
 _PROGRAM = """\
 import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]
 from detaudit.record.disk.watch import DiskWatch; DiskWatch()
@@ -39,9 +39,8 @@ class ModelProcess:
         with theirs:
             root = os.path.dirname(detaudit.__path__[0])
             program = _PROGRAM.format(root=root, descriptor=theirs.fileno(), stacks=str(self._stacks))
-            command, variables = [sys.executable, "-c", program], {**variables, **footprint.variables}
-            self._child = Child(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
-        self.token = self._child.token
+            command = [sys.executable, "-c", program]
+            self._child = footprint.start(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
         self._ready = False
         self._meanwhile: Callable[[], None] = lambda: None
 

@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
+from detaudit.interrupts import uninterrupted
 from detaudit.record.heritage import STARTUP
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
@@ -20,9 +21,10 @@ from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.trace.reader import open_run, was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
-from detaudit.workloads.footprint import Footprint, uninterrupted
+from detaudit.workloads.footprint import FilePolicy, Footprint
 from detaudit.workloads.unrecorded import Lookout
 from detaudit.workloads.uploads import Uploads
+from detaudit.workloads.workload import FilesOfRun
 
 POLL_S = 0.03  # hardly longer than Python takes to start
 
@@ -32,7 +34,12 @@ class ScriptWorkload:
     leftover_state = ""
 
     def __init__(
-        self, spec: Spec, folder: Path, node: str | None = None, notice: Callable[[str], None] = lambda _: None
+        self,
+        spec: Spec,
+        folder: Path,
+        policy: FilePolicy,
+        node: str | None = None,
+        notice: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
         self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
@@ -46,31 +53,22 @@ class ScriptWorkload:
             self._variant_command = [*self._command, *variant.value]
         setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
-        self.footprint = Footprint(folder, spec.folder or Path.cwd(), spec.keep_limit, own, notice)
         self.uploads = Uploads(folder, allowed=spec.allow_uploads)
         self.log = folder / "output.log"  # of the latest run
-        self._restores = spec.restore_files and not spec.variant  # whoever runs two sides does that for each pair
+        self.restores_files = policy.restores
+        self.footprint = Footprint(folder, spec.folder or Path.cwd(), policy, own, notice)
 
     @property
-    def carried(self) -> tuple[str, ...]:
-        return self.footprint.carried
+    def files(self) -> FilesOfRun:
+        return self.footprint.latest
 
-    @property
-    def carried_caches(self) -> tuple[str, ...]:
-        return self.footprint.carried_caches
-
-    def texts(self) -> dict[str, int]:
-        return self.footprint.texts
-
-    def rewind(self) -> None:
-        """Undo what the runs so far did to files, other than in the caches of libraries."""
-        self.footprint.rewind()
+    def rewind(self, keep: Collection[str] = ()) -> None:
+        self.footprint.rewind(keep)
 
     def is_warm(self) -> bool:
-        return self.footprint.is_carrying()
+        return self.footprint.is_warm()
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
-        self.footprint.begin([run.folder, run.store], follow_reads=True)
         plan_file = self._folder / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(run))
         variant = run.plan.setup.variant
@@ -84,11 +82,10 @@ class ScriptWorkload:
             FOLDER_VARIABLE: run.folder,
             PARENT_VARIABLE: self._node,
             "PYTHONPATH": search_path,
-            **self.footprint.variables,
             **hash_seed(run.plan),
         }
         try:
-            child = Child(command, self.log, variables, self._cwd)
+            child = self.footprint.start(command, self.log, variables, own=[run.folder, run.store], folder=self._cwd)
         except OSError as error:
             if error.errno in FULL:
                 raise
@@ -98,10 +95,8 @@ class ScriptWorkload:
         finally:
             with uninterrupted():
                 child.end()
-                self.footprint.finish()
+                self.footprint.finish(run.plan)
                 full = self.footprint.full_disk(run.folder) if child.process.returncode else ""
-                if self._restores:
-                    self.footprint.rewind(only_working_folder=True)
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
         if status and not was_stopped(Path(run.folder)):
@@ -114,7 +109,7 @@ class ScriptWorkload:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
         lookout = Lookout(child.process.pid, run.folder)
-        while child.process.returncode is None and not self.footprint.alarm():
+        while child.process.returncode is None and not self.footprint.is_stopped():
             if time.monotonic() > deadline:
                 hint = "" if run.plan.setup.steps else "; `--steps K` stops a long program after K steps"
                 raise RunError(f"run {run.number + 1} took over {self._timeout:g} s{hint}", child.tail())
@@ -123,13 +118,13 @@ class ScriptWorkload:
             lookout.look()
             if child.process.returncode is None:
                 meanwhile()
-            self.footprint.tell(waiting=was_stopped(Path(run.folder)))
+            self.footprint.tell()
         status = child.process.returncode
-        self.footprint.let_finish(child.token, lambda: time.monotonic() < deadline)
+        self.footprint.let_finish(lambda: time.monotonic() < deadline)
         return status
 
     def close(self) -> None:
-        """Nothing outlives a run."""
+        self.footprint.close()
 
 
 def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:

@@ -1,9 +1,20 @@
 """What the auditor needs of anything that it runs."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Protocol
 
 from detaudit.trace.plan import Plan, Run
+
+
+class FilesOfRun(NamedTuple):
+    """What a run has to do with files."""
+
+    created: tuple[str, ...] = ()  # the new paths that are there now, and that the next run could be left
+    found: tuple[str, ...] = ()  # those that it read or looked for, as an earlier run had left them
+    advanced: tuple[str, ...] = ()  # the found ones that it took further, as a run does that resumes
+    steady: tuple[str, ...] = ()  # the found ones that have nothing to do with those
+    caches: tuple[str, ...] = ()  # the caches of libraries in which it read what an earlier run had put there
+    texts: Mapping[str, int] = {}  # a fingerprint of each text file that it wrote
 
 
 class Workload(Protocol):
@@ -14,21 +25,17 @@ class Workload(Protocol):
     leftover_state: str  # a remark for when state from an earlier run may be the cause
 
     @property
-    def carried(self) -> tuple[str, ...]:
-        """The paths that the latest run read or looked for, as an earlier run had left them."""
+    def restores_files(self) -> bool: ...
 
     @property
-    def carried_caches(self) -> tuple[str, ...]:
-        """The folders where libraries keep their caches, in which it did so."""
+    def files(self) -> FilesOfRun:
+        """Those of the latest run."""
 
-    def texts(self) -> dict[str, int]:
-        """A fingerprint of each text file that the latest run wrote."""
-
-    def rewind(self) -> None:
-        """Put the files that the runs have written back as they were before the audit."""
+    def rewind(self, keep: Collection[str] = ()) -> None:
+        """Put the files back as they were before the audit, but for the created ones in `keep`."""
 
     def is_warm(self) -> bool:
-        """Has the run that is under way read a file that an earlier one wrote?"""
+        """Has the run that is under way been left files of an earlier one?"""
 
     def run(self, run: Run, meanwhile: Callable[[], None] = ...) -> None:
         """Leave traces in `run.folder`, or raise RunError. Call `meanwhile` often; if that raises, end the run."""

@@ -1,6 +1,7 @@
 """Children are compared whatever they are called and however they are started, or else they are named."""
 
 import pytest
+from preload import lasting_file
 from support import TRAIN, detaudit, line_with, script, write
 
 STAGE = "import gc, torch\ngc.freeze()\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
@@ -186,17 +187,18 @@ def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
         for batch in loader:
             Path(taken).touch()
             yield batch
-    # A count of the runs that detaudit does not follow decides which batch is late.
-    late = int(os.popen("echo >> runs; wc -l < runs").read()) % 2
+    # A count of the runs that detaudit does not put back decides which batch is late.
+    late = int(os.popen("echo >> $RUNS; wc -l < $RUNS").read()) % 2
     taken = f"tmp/taken-{os.getpid()}"
     torch.manual_seed(0)
     loader = DataLoader(Rows(), num_workers=2, in_order=not sys.argv[1:])
     train(nn.Linear(8, 8), batches())
     """
-    path, answer = script(tmp_path, TRAIN + program, "faulty", preloaded=True)
+    runs = str(lasting_file())
+    path, answer = script(tmp_path, TRAIN + program, "faulty", RUNS=runs)
     assert answer.brief("cause", "line") == [("op-order", line_with(path, "loader = "))], answer
     assert answer.report["explained"] and "in_order" in answer.findings[0]["fix"]["summary"]
-    assert script(tmp_path, TRAIN + program)[1].status == 0
+    assert script(tmp_path, TRAIN + program, RUNS=runs)[1].status == 0
 
 
 def test_unwritten_memory_that_a_collective_does_read_is_named(tmp_path):

@@ -208,9 +208,10 @@ def test_an_interrupt_leaves_no_process_and_no_file(tmp_path, command, ending, s
     while not (tmp_path / "pids").exists():
         assert process.poll() is None
         time.sleep(0.05)
+    pids = (tmp_path / "pids").read_text().split()
     process.send_signal(ending)
     assert b"Traceback" not in process.communicate()[1] and process.returncode == status
-    assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
+    assert not any(map(is_running, pids)) and not (tmp_path / "pids").exists()
     assert not list((tmp_path / "tmp").glob("detaudit-*")) and (tmp_path / "report.json").exists() == (status == 3)
 
 

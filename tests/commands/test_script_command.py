@@ -19,7 +19,7 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, how):
     )
     words = [*how, "--runs", "7", "--html=x", "--help", "--", "-m"]
     subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment(tmp_path), check=True)
-    answer = detaudit(tmp_path, "script", "--runs", "2", *words, preloaded=False)
+    answer = detaudit(tmp_path, "script", "--runs", "2", "--no-restore-files", *words, preloaded=False)
     assert answer.status == 0 and "--html goes to the program" in answer.err and "--runs goes" not in answer.err
     plain, *audited = map(json.loads, (tmp_path / "views").read_text().splitlines())
     assert audited == [plain, plain]
@@ -191,9 +191,9 @@ def test_steps_stop_an_endless_program_and_the_pass_says_what_it_missed(tmp_path
     finally:
         open("cleaned", "w").close()
     """
-    _, answer = script(tmp_path, program, flags=["--steps", "4", "--step-on", "forward"])
+    _, answer = script(tmp_path, program, flags=["--steps", "4", "--step-on", "forward", "--keep-outputs", "kept"])
     assert answer.status == 0 and answer.report["coverage"]["steps"] == 4, answer
-    assert "never reached: backward, optimizer" in answer.out and (tmp_path / "cleaned").exists()
+    assert "never reached: backward, optimizer" in answer.out and (tmp_path / "kept/run-1/cleaned").exists()
 
 
 def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from preload import lasting_file
 from support import detaudit, write
 
 STEPS = 40
@@ -49,7 +50,7 @@ class Job:
         parts = {"before": before, "after": after or CHECKSUM}
         parts = {name: textwrap.dedent(text) for name, text in parts.items()}
         parts |= BY_HAND if by_hand else WITH_OPTIMIZER
-        self.folder, self._launches = folder, folder / "launches"
+        self.folder, self._launches = folder, lasting_file()
         self.path = write(
             folder,
             PROGRAM.format(each=textwrap.indent(lines, "    "), steps=steps, limit=limit, **parts),
@@ -61,8 +62,11 @@ class Job:
     def launches(self):
         return self._launches.stat().st_size
 
-    def run(self, command, *flags, preloaded=True, **variables):
+    def forget_launches(self):
         self._launches.write_text("")
+
+    def run(self, command, *flags, preloaded=True, **variables):
+        self.forget_launches()
         words = (command, *flags, "train.py")
         return detaudit(self.folder, *words, preloaded=preloaded, dynamo=True, **self.variables, **variables)
 

@@ -213,9 +213,8 @@ def _deep_model():
         coverage=Coverage(steps=4, ops=3609, fresh=True, not_compared=("12 outputs that nothing used",)),
         changes=(),
         remarks=(
-            f"a later run read what an earlier one wrote ({files} and 11 more), so others started from the original "
-            "files; `--restore-files` starts every run from the working folder as it was, and leaves it so",
-            f"the runs changed {files} and 14 more; the originals of 17 files are kept in "
+            f"later runs read what earlier ones wrote ({files} and 11 more), since files were not put back",
+            f"the program changed {files} and 14 more; the originals of 17 files are kept in "
             "/home/ada/.local/state/detaudit/originals/2026-01-02-030405-5f5782",
             "the program was stopped after step 4; what it does later was not audited",
         ),

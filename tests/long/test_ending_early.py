@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 from long_job import ENTROPY, LATE, Job
@@ -17,6 +18,7 @@ from detaudit.diagnose import follower, runner
 from detaudit.diagnose.progress import Silent
 from detaudit.spec.load import load_specs
 from detaudit.suite import options_of
+from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 
 NOISE = f"x = x + {ENTROPY}"
@@ -33,14 +35,14 @@ def hang(launch, step):
     """
 
 
-def interrupted(job, *flags, preloaded=True):
-    """The command is a new interpreter either way, since the signal must reach it."""
+def interrupted(job, *flags):
+    """The command is a new interpreter, since the signal must reach it."""
     variables = environment(job.folder, **job.variables)
-    (job.folder / "launches").write_text("")
+    job.forget_launches()
     process = subprocess.Popen(
         [sys.executable, "-m", "detaudit", "script", "--json", "report.json", *flags, "train.py"],
         cwd=job.folder,
-        env=with_preload(variables) if preloaded else variables,
+        env=with_preload(variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -69,14 +71,6 @@ def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_ba
         (line_with(job.path, "random()"), False)
     ]
     assert not (tmp_path / "known.json").exists()
-
-
-def test_the_files_of_an_interrupted_run_are_put_back(tmp_path):
-    (tmp_path / "out").mkdir(), (tmp_path / "out" / "notes").write_text("mine")
-    job = job_in(tmp_path, before="os.rename('out', 'aside'); os.mkdir('out')", each=hang(0, 2))
-    status, out, _ = interrupted(job, preloaded=False)
-    assert (tmp_path / "out" / "notes").read_text() == "mine" and not (tmp_path / "aside").exists()
-    assert status == 3 and "put back" in " ".join(out.split())
 
 
 def test_a_budget_that_ends_in_the_first_run_is_no_pass(tmp_path):
@@ -114,7 +108,8 @@ def audit_here(job, monkeypatch, progress, **keys):
     monkeypatch.chdir(job.folder)
     (spec,) = load_specs(None, {"script": ["train.py"], **keys})
     (scratch := job.folder / "tmp" / "scratch").mkdir()
-    return audit(runner.Runner(ScriptWorkload(spec, scratch), scratch, 3, progress), options_of(spec, job.folder))
+    with closing(ScriptWorkload(spec, scratch, FilePolicy())) as workload:
+        return audit(runner.Runner(workload, scratch, 3, progress), options_of(spec, job.folder))
 
 
 def test_an_endless_job_is_ended_to_tell_an_early_fault(tmp_path, monkeypatch):

@@ -50,11 +50,12 @@ def test_a_program_that_does_not_name_torch_does_not_find_it_imported(tmp_path):
 
 
 def test_a_preloaded_run_ends_with_its_audit(tmp_path):
-    program = """
-    print(os.getpid(), file=open("pid", "w"), flush=True)
-    os.remove("large")
+    pid = preload.lasting_file()
+    program = f"""
+    print(os.getpid(), file=open("{pid}", "w"), flush=True)
+    open("large", "w")
     """
     (tmp_path / "large").write_text("x" * 1000)
     path = write(tmp_path, "    import atexit; atexit.register(time.sleep, 600)" + program)
     assert detaudit(tmp_path, "script", "--keep-limit", "999B", path, preloaded=True).status == 3
-    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+    wait_until(lambda: not is_running(int(pid.read_text())))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from preload import lasting_file
 from python_sources import HEAD, marked, with_edits
 from support import detaudit, environment, line_with
 
@@ -79,10 +80,10 @@ def test_a_clean_program_and_an_unseeded_one_are_not_traced(tmp_path):
 
 
 def test_a_program_that_fails_once_its_value_is_held_keeps_its_finding(tmp_path):
-    text = """
+    marks = lasting_file()
+    text = f"""
     made = time.time_ns()  # source
-    assert abs(made - time.time_ns()) < 10**12 and not os.path.exists(mark := f"{sys.argv[0]}.{made}")
-    subprocess = __import__("subprocess").run(["touch", mark])
+    assert os.system(f"! grep -q {{made}} {marks} && echo {{made}} >> {marks}") == 0
     print(torch.tensor(made % 99991).item())
     """
     path = program(tmp_path, text)

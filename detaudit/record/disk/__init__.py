@@ -1,1 +1,1 @@
-"""What the audited processes do to files. Nothing here imports torch."""
+"""The part of following files that runs inside each Python process of a run. The rest is in `detaudit.disk`."""

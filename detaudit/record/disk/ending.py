@@ -1,106 +1,161 @@
-"""Waits for the writes in progress, before a process is ended that would have gone on."""
+"""Ends a process that `--steps` has stopped, but not in the middle of a save."""
 
+import atexit
+import gc
+import io
 import os
-import posix
-import stat
+import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from detaudit import processes
-from detaudit.record.disk.ledger import EVERYONE, FileUse, Ledger, Stamp, Writer, stamp
+from detaudit.disk import saves
+from detaudit.disk.changes import WRITING
+from detaudit.disk.descriptors import Descriptor
+from detaudit.disk.line import RunSettings, Topic, tell
+from detaudit.disk.places import is_followed
+from detaudit.record.disk.callers import real_path
+from detaudit.record.patching import wrap
 
 GRACE_S = 5.0  # for the program's own clean-up, not counting the time that it spends saving
-BETWEEN_FILES_S = 1.0  # the same for a thread or child that was in the middle of a checkpoint
-STREAM_S = 30.0  # the longest wait for a file that may never be closed
-STALLED_S = 120.0  # a save is waited for until its file has not changed for this long
-POLL_S = 0.05
 
 
 class Ending:
-    def __init__(self, ledger: Ledger, is_followed: Callable[[str], bool], token: str) -> None:
-        self._ledger, self._is_followed, self._token = ledger, is_followed, token
-        self._seen: dict[tuple[str, str], tuple[float, Stamp]] = {}  # when each write was last seen to move
+    """Sorts the files that are open for writing by when they were opened.
 
-    def reclassify(self, use_of: Callable[[Writer], str]) -> None:
-        """What an open file is for shows only as the program goes on."""
-        with suppress(OSError), self._ledger.locked():
-            for path in list(self._ledger.in_progress):
-                entry = self._ledger.entries[path]
-                writers = {token: writer._replace(use=use_of(writer)) for token, writer in entry.writers.items()}
-                if writers != entry.writers:
-                    entry.writers = writers
-                    self._ledger.put(path, entry)
+    One that was open as the first step ended is a log, as is text or what is appended to when the program is stopped.
+    One that is opened after that is a save. Any other counts as a save for as long as it changes.
+    """
 
-    def unfinished(self, pid: int = EVERYONE) -> set[tuple[str, str]]:
-        """The path and token of each write, other than to logs and by the thread that asks."""
-        asker = os.getpid(), threading.get_ident()
-        with self._ledger.locked():
-            return {
-                (path, token)
-                for path in self._ledger.in_progress
-                for token, writer in self._ledger.entries[path].writers.items()
-                if writer.use != FileUse.LOG and pid in (EVERYONE, writer.pid) and writer[:2] != asker
-                if processes.is_running(writer.pid)
-            }
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
+        self._logs: set[Descriptor] = set()
+        self._open_at_stop: set[Descriptor] = set()
+        self._changed: dict[Descriptor, tuple[int, float]] = {}  # each save's time stamp, and when that was first seen
+        self._opened_by_main: set[str] = set()  # since the stop
+        self._stopped_process: int | None = None
+        self._is_closing = False
 
-    def allow_grace(self, goes_on: Callable[[], bool], *, short: bool = False) -> None:
+    def first_step_ended(self) -> None:
+        self._logs |= set(self._open_files())
+
+    def stop(self) -> None:
+        """The calling thread is about to raise SystemExit. The program may catch it, or have threads that never end."""
+        if self._stopped_process == os.getpid():
+            return
+        self._stopped_process = os.getpid()
+        self._open_at_stop = set(self._open_files()) - self._logs
+        if self._open_at_stop:
+            texts = {file.fileno() for file in _python_files() if isinstance(file, io.TextIOWrapper)}
+            self._logs |= {each for each in self._open_at_stop if each.number in texts or saves.is_appended(each)}
+        # Leaving a pool, or the interpreter, ends children that the program would have waited for.
+        if module := sys.modules.get("multiprocessing.popen_fork"):  # the other start methods build on it
+            wrap(ExitStack(), module.Popen, "terminate", self._terminate)
+        atexit.register(self._let_threads_finish)
+        sys.addaudithook(self._on_open)
+        threading.Thread(target=self._end_in_time, name=__name__, daemon=True).start()
+
+    def _end_in_time(self) -> None:
+        try:
+            self._allow_grace(lambda: GRACE_S)
+            self._close()
+            saves.await_saves(lambda: saves.likely_saves(self._other_processes(), self._settings.own))
+            for file in _python_files():
+                with suppress(Exception):
+                    file.flush()
+        finally:
+            os._exit(0)
+
+    def _let_threads_finish(self) -> None:
+        """Daemon threads die with the process."""
+        self._logs |= {each for each in self._open_files() if each.path in self._opened_by_main}
+        others = [each for each in threading.enumerate() if each.name != __name__ and each.daemon]
+        if others and self._stopped_process == os.getpid() and self._saves():
+            self._allow_grace(lambda: min(GRACE_S, saves.BETWEEN_FILES_S))
+            self._close()
+
+    def _allow_grace(self, seconds: Callable[[], float]) -> None:
         """A checkpoint may be many files, so the clock stands while one is saved for the first time."""
-        spent, first, started = 0.0, dict[str, str](), time.monotonic()
-        while spent < (BETWEEN_FILES_S if short else GRACE_S) and time.monotonic() - started < STALLED_S and goes_on():
-            fresh = [path for path, token in self._awaited(EVERYONE) if first.setdefault(path, token) == token]
+        started = time.monotonic()
+        spent = 0.0
+        saves_now: dict[Descriptor, os.stat_result] = {}
+        saved: set[str] = set()
+        while spent < seconds() and time.monotonic() - started < saves.STALLED_S:
+            saves_before, saves_now = saves_now, self._saves()
+            saved |= {each.path for each, was in saves_before.items() if _has_ended(was, saves_now.get(each))}
+            is_saving = any(each.path not in saved for each in saves_now)
             before = time.monotonic()
-            time.sleep(POLL_S)
-            spent += 0 if fresh else time.monotonic() - before
+            time.sleep(saves.POLL_S)
+            spent += 0 if is_saving else time.monotonic() - before
 
-    def let_finish(self, pid: int, goes_on: Callable[[], bool] = lambda: True) -> None:
-        """For processes or threads that would have been waited for, had the program not been stopped."""
-        if self.unfinished(pid):
-            self.allow_grace(goes_on, short=True)
-        self.close(pid, goes_on)
+    def _close(self) -> None:
+        """Let no thread begin another save, and wait for those that have begun."""
+        self._is_closing = True
+        time.sleep(saves.POLL_S)  # a thread may have just passed the hook
+        while self._saves():
+            time.sleep(saves.POLL_S)
+        for descriptor in set(self._open_files()) - self._logs - self._open_at_stop:
+            tell(self._settings.socket, Topic.CUT, descriptor.path)
 
-    def close(self, pid: int, goes_on: Callable[[], bool] = lambda: True) -> None:
-        """Let a process start no other write, and wait for those that it has started."""
-        with suppress(OSError), self._ledger.locked():
-            self._ledger.add("closing", "", pid)
-        while self._awaited(pid) and goes_on():
-            time.sleep(POLL_S)
-        with suppress(OSError), self._ledger.locked():
-            for path, _ in self.unfinished(pid):
-                self._ledger.add("cut", path)
+    def _on_open(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or self._stopped_process != os.getpid():
+            return
+        name, _, flags = arguments
+        if not flags & WRITING or isinstance(name, int):
+            return
+        path = real_path(name, follow=True)
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main:
+            self._opened_by_main.add(path)
+        is_exit_handler = is_main and not threading.main_thread().is_alive()
+        is_save = not flags & os.O_APPEND and is_followed(path, self._settings.own)
+        if self._is_closing and is_save and not is_exit_handler:
+            threading.Event().wait()  # until the process ends
 
-    def await_unfollowed(self, goes_on: Callable[[], bool] = lambda: True) -> None:
-        """Native libraries and programs that are not Python show only by the files that they have open."""
-        while any(map(self._writes_unfollowed, processes.members(self._token))) and goes_on():
-            time.sleep(5 * POLL_S)
-
-    def _awaited(self, pid: int) -> list[tuple[str, str]]:
-        found, now = [], time.monotonic()
-        with self._ledger.locked():
-            for path, token in self.unfinished(pid):
-                stream = self._ledger.entries[path].writers[token].use == FileUse.STREAM
-                since, was = self._seen.setdefault((path, token), (now, stamp(path)))
-                if not stream and (state := stamp(path)) != was:
-                    since, _ = self._seen[path, token] = now, state
-                if now - since < (STREAM_S if stream else STALLED_S):
-                    found.append((path, token))
+    def _saves(self) -> dict[Descriptor, os.stat_result]:
+        found = {}
+        now = time.monotonic()
+        for descriptor, file in self._open_files().items():
+            modified, since = self._changed.get(descriptor, (0, now))
+            if modified != file.st_mtime_ns:
+                since = now
+                self._changed[descriptor] = file.st_mtime_ns, now
+            if descriptor in self._open_at_stop:
+                is_save = time.time() - file.st_mtime < saves.QUIET_S
+            else:
+                is_save = now - since < saves.STALLED_S
+            if is_save and descriptor not in self._logs:
+                found[descriptor] = file
         return found
 
-    def _writes_unfollowed(self, pid: int) -> bool:
-        with suppress(OSError):
-            for number in set(posix.listdir(f"/proc/{pid}/fd")) - {"0", "1", "2"}:
-                with suppress(OSError):
-                    link = f"/proc/{pid}/fd/{number}"
-                    path, file = posix.readlink(link), posix.stat(link)
-                    if not (stat.S_ISREG(file.st_mode) and posix.lstat(link).st_mode & stat.S_IWUSR and file.st_nlink):
-                        continue
-                    with open(f"/proc/{pid}/fdinfo/{number}") as info:
-                        if int(info.read().partition("flags:")[2].split()[0], 8) & os.O_APPEND:
-                            continue
-                    # Nothing else tells a native log from a save, so the wait has a limit.
-                    since, _ = self._seen.setdefault((path, ""), (time.monotonic(), []))
-                    moving = time.time() - file.st_mtime < GRACE_S and time.monotonic() - since < STALLED_S
-                    if moving and self._is_followed(path) and path not in self._ledger.in_progress:
-                        return True
-        return False
+    def _terminate(self, original: Callable[[Any], None], process: Any, /) -> None:
+        inherited = {descriptor.path for descriptor in self._logs}
+        own = self._settings.own
+        saves.await_saves(lambda: [path for path in saves.likely_saves([process.pid], own) if path not in inherited])
+        original(process)
+
+    def _open_files(self) -> dict[Descriptor, os.stat_result]:
+        return saves.open_for_writing(os.getpid(), self._settings.own)
+
+    @staticmethod
+    def _other_processes() -> list[int]:
+        return [pid for pid in processes.members(os.environ.get(processes.MARKER, "none")) if pid != os.getpid()]
+
+
+def _has_ended(was: os.stat_result, now: os.stat_result | None) -> bool:
+    """Has a save ended? The next of the same file may have begun between two looks."""
+    return now is None or (now.st_mtime_ns != was.st_mtime_ns and now.st_size <= was.st_size)
+
+
+def _python_files() -> list[Any]:
+    """The files that Python has open and buffers."""
+    found = []
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter):
+            with suppress(OSError, ValueError):  # it is closed, or no real file
+                each.fileno()
+                found.append(each)
+    return found

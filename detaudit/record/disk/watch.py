@@ -1,112 +1,83 @@
-"""Follows what this process does to files, from now until it ends."""
+"""Sets a Python process of a run up for having its files followed."""
 
-import atexit
-import json
+import errno
 import os
-import sys
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from detaudit.processes import MARKER
+from detaudit.disk import places
+from detaudit.disk.line import Hearing, RunSettings, Topic, tell
+from detaudit.disk.paths import is_within
+from detaudit.record.disk.callers import frames_to_caller, real_path
 from detaudit.record.disk.ending import Ending
-from detaudit.record.disk.handles import OpenFiles
-from detaudit.record.disk.hooks import Hooks
-from detaudit.record.disk.ledger import SETTINGS_VARIABLE, FileUse, Settings, Writer
-from detaudit.record.disk.native import Native
-from detaudit.record.disk.reads import Reads
-from detaudit.record.disk.writes import Writes
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.disk.standins import Function, stand_in_for
+from detaudit.record.frames import Frames
+
+# Python tries `open` again when a signal interrupts it. These it does not, since nothing holds them up as a rule.
+_NOT_RETRIED = (
+    *("rename", "replace", "remove", "unlink", "rmdir", "link", "symlink"),
+    *("truncate", "chmod", "chown", "utime"),
+)
 
 
 class DiskWatch:
     current: "DiskWatch | None" = None
 
     def __init__(self) -> None:
-        self._writes = writes = Writes(Settings(**json.loads(Path(os.environ[SETTINGS_VARIABLE]).read_text())))
-        reads, self._handles = Reads(writes), OpenFiles(writes)
-        self._ending = Ending(writes.ledger, writes.path_kinds.is_followed, os.environ.get(MARKER, "none"))
-        self._stopped = False
-        self.native = Native(writes, reads, self._handles)
-        Hooks(writes, reads, self._handles, self._exiting).install()
-        when_imported(ExitStack(), "safetensors", self.native.follow_safetensors)
-        when_imported(ExitStack(), "sqlite3", self.native.follow_sqlite)
-        os.register_at_fork(after_in_child=self._forked)
-        atexit.register(self._at_exit)  # the first to be registered, so the last to run
+        self._settings = settings = RunSettings.read()
+        self._frames = Frames(tuple(settings.user_paths))
+        self.ending = Ending(settings)
         DiskWatch.current = self
-
-    def first_step_ended(self) -> None:
-        """What has been open since before training is likely to stay open."""
-        uses: dict[str, str] = {FileUse.TEXT: FileUse.LOG, FileUse.APPEND: FileUse.LOG, FileUse.SAVE: FileUse.STREAM}
-        self._ending.reclassify(lambda writer: uses.get(writer.use, writer.use))
-
-    def run_ended(self) -> None:
-        """For a process that stays for the next run. What this thread has left open, it will not finish."""
-        me = os.getpid(), threading.get_ident()
-        self._handles.flush()
-        self._ending.reclassify(lambda writer: FileUse.LOG if writer[:2] == me else writer.use)
-        self.first_step_ended()
-
-    def stop(self) -> None:
-        """The calling thread is about to raise SystemExit. The program may catch it, or have threads that never end."""
-        if self._stopped:
+        if settings.hearing == Hearing.NOBODY:
             return
-        self._stopped = True
-        me = os.getpid(), threading.get_ident()
+        is_filtered = settings.hearing == Hearing.KERNEL and self._come_under_filter()
+        stand_in_for(os, {"mkdir": self._make_folder, **dict.fromkeys(_NOT_RETRIED if is_filtered else (), _retried)})
+        if not is_filtered:
+            from detaudit.record.disk.hooks import AuditHooks
 
-        def use_of(writer: Writer) -> str:
-            if writer.use == FileUse.APPEND or (writer.use == FileUse.TEXT and writer[:2] == me):
-                return FileUse.LOG
-            return (
-                FileUse.STREAM
-                if writer.use == FileUse.TEXT or (writer.use == FileUse.SAVE and writer[:2] == me)
-                else writer.use
-            )
+            AuditHooks(settings).install()
+        if settings.left or not is_filtered:
+            from detaudit.record.disk.looks import Looks
 
-        self._ending.reclassify(use_of)
-        # Leaving a pool, or the interpreter, ends children that the program would have waited for.
-        if module := sys.modules.get("multiprocessing.popen_fork"):  # the other start methods build on it
-            wrap(ExitStack(), module.Popen, "terminate", self._terminate)
-        threading.Thread(target=self._end_in_time, daemon=True).start()
+            Looks(settings).install()
 
-    def _end_in_time(self) -> None:
+    def _come_under_filter(self) -> bool:
+        """A process inherits the filter, unless a server that was running before the audit has started it."""
+        from detaudit.disk.hearing import seccomp
+
+        if not os.path.exists(self._settings.socket):
+            return False
+        seccomp.let_read(self._settings.auditor)
         try:
-            self._ending.allow_grace(self._note_abandoned)
-            self._ending.await_unfollowed()
-            self._ending.close(os.getpid(), self._note_abandoned)
-            self._stopped = False  # there is nothing left for `_exiting` to wait for
-            self._handles.flush()
-        finally:
-            os._exit(0)
-
-    def _note_abandoned(self) -> bool:
-        """A file that outlasts the thread that opened it may have been forgotten."""
-        alive = {thread.ident for thread in threading.enumerate() if thread.is_alive()}
-        self._ending.reclassify(
-            lambda w: (
-                FileUse.STREAM if w.pid == os.getpid() and w.thread not in alive and w.use != FileUse.LOG else w.use
-            )
-        )
+            listener = seccomp.install(watches_setuid=self._settings.watches_setuid)
+        except OSError as error:
+            return error.errno == errno.EBUSY  # there can be only one listener
+        tell(self._settings.socket, Topic.LISTENER, descriptors=[listener])
+        os.close(listener)
         return True
 
-    def _terminate(self, original: Callable[[Any], None], process: Any, /) -> None:
-        self._ending.let_finish(process.pid)
-        original(process)
+    def _make_folder(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        if cache := self._cache_around(real_path(path, kwargs.get("dir_fd"), follow=False)):
+            tell(self._settings.socket, Topic.CACHE, cache)
+        _retried(original, path, *args, **kwargs)
 
-    def _forked(self) -> None:
-        self._stopped = False
-        self._writes.ledger.forked()
-        self._handles.forked()
+    def _cache_around(self, path: str) -> str:
+        """The cache in which a folder is being made. Only the process knows its variables, and whose code is asking."""
+        if known := places.cache_around(path, list(places.known_caches(os.environ)), self._settings.working_folder):
+            return known
+        for home in places.cache_homes(os.environ):
+            if is_within(os.path.dirname(path), home) and not self._is_asked_by_user():
+                library, _, _ = os.path.relpath(path, home).partition(os.sep)
+                return os.path.join(home, library)
+        return ""
 
-    def _at_exit(self) -> None:
-        # Python would flush these files later, after they had been stamped.
-        self._handles.flush()
-        self._exiting()
+    def _is_asked_by_user(self) -> bool:
+        *_, caller = frames_to_caller()
+        return self._frames.is_user(caller.f_code.co_filename)
 
-    def _exiting(self) -> None:
-        if self._stopped:  # daemon threads die with the process
-            self._writes.last_thread = threading.get_ident()
-            self._ending.let_finish(os.getpid())
-        self._handles.exiting()
+
+def _retried(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    while True:
+        try:
+            return original(*args, **kwargs)
+        except InterruptedError:
+            continue

@@ -33,7 +33,7 @@ class Stops:
             raise LoopEnded
         self._wait_for_other_ranks()
         if DiskWatch.current:
-            DiskWatch.current.stop()
+            DiskWatch.current.ending.stop()
         raise SystemExit(0)
 
     def _is_enough(self, steps: int) -> bool:

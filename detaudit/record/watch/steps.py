@@ -120,7 +120,7 @@ class Steps:
             self._generators.after_shallow_step(thread)
         log.set_step(step)
         if step == 1 and self._script and DiskWatch.current:
-            DiskWatch.current.first_step_ended()
+            DiskWatch.current.ending.first_step_ended()
         if step:
             self._stops.after(step)
             self._depths.begin_step()

@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection
 
 from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
-from detaudit.record.disk.watch import DiskWatch
 from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
@@ -43,8 +42,6 @@ def serve(descriptor: int, stacks: str) -> None:
     """Answer requests until the auditor ends this process. On SIGUSR1, write the main thread's stack to `stacks`."""
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
-    if DiskWatch.current:
-        DiskWatch.current.native.follow_torch()
     with Connection(descriptor) as auditor, open(stacks, "w") as dump:
         # Works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
@@ -53,8 +50,6 @@ def serve(descriptor: int, stacks: str) -> None:
         def reply(message: Reply) -> None:
             if os.getpid() != worker:  # the user's code forked, and the child came back here
                 os._exit(0)
-            if DiskWatch.current and message is Stage.DONE:
-                DiskWatch.current.run_ended()
             sys.stdout.flush()
             auditor.send(message)
 

@@ -106,7 +106,8 @@ def supervise(connection):
 
     def end_with_client():
         connection.recv(1)
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=end_with_client).start()
     try:

@@ -46,11 +46,12 @@ def names_torch(words):
 
 def in_turn(addresses):
     """Gives the runs in one folder each of the servers in turn, starting with the first."""
-    counter = os.path.join(os.path.dirname(addresses[0]), f"runs-in-{os.stat('.').st_ino}")
-    with open(counter, "ab") as runs:
-        earlier_runs = runs.tell()
-        runs.write(b"x")
-    return addresses[earlier_runs % len(addresses)]
+    folder = os.stat(".").st_ino % 2**40
+    turns = os.open(os.environ.pop("PRELOAD_TURNS"), os.O_RDWR)
+    turn = int.from_bytes(os.pread(turns, 1, folder), "big") % len(addresses)
+    os.pwrite(turns, bytes([turn + 1]), folder)
+    os.close(turns)
+    return addresses[turn]
 
 
 def find_server():

@@ -4,21 +4,21 @@ import textwrap
 import zipfile
 
 import pytest
-from file_support import Program
 from support import detaudit, write
 
 # The grace lasts until a save has begun and then runs out at once, so no test has to wait for it or beat it.
 STOPPING = """
     import multiprocessing
+    from detaudit.disk import saves
     from detaudit.record.disk import ending
     from detaudit.record.disk.watch import DiskWatch
     ending.GRACE_S = 1000
     begun = multiprocessing.Event()
     def stop():
-        DiskWatch.current.first_step_ended()
+        DiskWatch.current.ending.first_step_ended()
         stop_later()
     def stop_later():
-        DiskWatch.current.stop()
+        DiskWatch.current.ending.stop()
         sys.exit()
     def save(name="last", mode="wb"):
         with open(name, mode) as file:
@@ -30,16 +30,20 @@ STOPPING = """
         while True:
             action()
     def in_background(kind, target=save, **options):
-        DiskWatch.current.first_step_ended()
+        DiskWatch.current.ending.first_step_ended()
         kind(target=target, **options).start()
         begun.wait()
 """
 
 
-def stopped(tmp_path, text):
-    program = Program(tmp_path, textwrap.dedent(STOPPING) + textwrap.dedent(text))
-    program.run()
-    return program
+@pytest.fixture
+def stopped(start):
+    def run(text):
+        program = start(textwrap.dedent(STOPPING) + textwrap.dedent(text), restores=False)
+        program.run()
+        return program
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -57,15 +61,15 @@ def stopped(tmp_path, text):
         " stdout=-1).stdout.readline(), stop()",
     ],
 )
-def test_a_write_in_progress_is_finished(tmp_path, work, text):
-    program = stopped(tmp_path, text)
+def test_a_write_in_progress_is_finished(stopped, work, text):
+    program = stopped(text)
     assert (work / "last").read_text() == "whole" and not program.remarks
 
 
-def test_the_time_spent_saving_does_not_count_against_the_next_file(tmp_path, work):
+def test_the_time_spent_saving_does_not_count_against_the_next_file(stopped, work):
     text = """
         ending.GRACE_S = 2
-        DiskWatch.current.first_step_ended()
+        DiskWatch.current.ending.first_step_ended()
         def save_both():
             with open("first", "wb"):
                 begun.set()
@@ -73,7 +77,7 @@ def test_the_time_spent_saving_does_not_count_against_the_next_file(tmp_path, wo
             Path("last").write_text("whole")
         threading.Thread(target=save_both).start(), begun.wait(), stop_later()
     """
-    stopped(tmp_path, text)
+    stopped(text)
     assert (work / "last").read_text() == "whole"
 
 
@@ -85,23 +89,23 @@ def test_the_time_spent_saving_does_not_count_against_the_next_file(tmp_path, wo
         "try: stop()\nexcept SystemExit: for_ever(lambda: Path('beat').write_text('on'))",
     ],
 )
-def test_a_program_that_would_go_on_is_ended_and_its_log_is_not_waited_for(tmp_path, work, text):
-    start = "ending.GRACE_S, ending.STREAM_S, ending.STALLED_S = 0.1, 1000, 1000\nlog = open('log', 'w')\n"
-    program = stopped(tmp_path, f"{start}log.write('begun')\n{text}")
+def test_a_program_that_would_go_on_is_ended_and_its_log_is_not_waited_for(stopped, work, text):
+    start = "ending.GRACE_S, saves.QUIET_S, saves.STALLED_S = 0.1, 1000, 1000\nlog = open('log', 'w')\n"
+    program = stopped(f"{start}log.write('begun')\n{text}")
     assert (work / "log").read_text().startswith("begun") and not program.remarks
 
 
-def test_a_write_that_never_ends_is_given_up_and_named(tmp_path, work):
+def test_a_write_that_never_ends_is_given_up_and_named(stopped, work):
     (work / "last").write_text("old")
     text = """
         try:
             stop()
         finally:
             with open("last", "wb"):
-                ending.STALLED_S = 0
+                saves.STALLED_S = 0
                 for_ever()
     """
-    remarks = stopped(tmp_path, text).remarks
+    remarks = stopped(text).remarks
     assert "still writing last, which may be incomplete" in remarks and "the original is kept as" in remarks
 
 

@@ -1,0 +1,79 @@
+"""Chooses the files of an earlier run that a later one is left.
+
+Runs start *cold*, from the files as they were before the audit. That alone would pass a cache that changes the
+results. So the last run of a round is left the files that the run before it created, and is *warm* if it finds any.
+"""
+
+from collections.abc import Sequence
+
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.disk.paths import is_within
+from detaudit.errors import RunError
+from detaudit.files import shown_path
+from detaudit.report.phrases import listing
+from detaudit.trace.plan import HoldKind
+from detaudit.workloads.workload import Workload
+
+
+class WarmRuns:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._wanted: Sequence[str] | None = None  # the paths that are worth leaving; all, until more is known
+        self._found: dict[str, None] = {}  # in order
+        self._advanced: dict[str, None] = {}
+        self._failure = ""
+        self.caches: dict[str, None] = {}
+
+    def files_for(self, round: Round) -> list[str]:
+        """What to leave to a run of the round. There is nothing if the round needs no such run."""
+        if round.tried_warm or round.is_cut or round.plan.has_hold(HoldKind.FILES) or not self._workload.restores_files:
+            return []
+        created = self._workload.files.created
+        if self._wanted is None:
+            return list(created)
+        wanted = set(self._wanted)
+        return [path for path in created if path in wanted or any(is_within(path, each) for each in wanted)]
+
+    def after_run(self) -> None:
+        self._found |= dict.fromkeys(self._workload.files.found)
+        self.caches |= dict.fromkeys(self._workload.files.caches)
+
+    def counts(self, comparison: Comparison) -> bool:
+        """Is a run that was left files to be compared with the first?
+
+        It is not if it differs and has gone on from where the earlier run ended, as after a checkpoint or in a queue.
+        What else it found may still be a cache that changes the results, so the next such run is left only that.
+        """
+        files = self._workload.files
+        if not files.found:
+            self._wanted = ()
+        if not (comparison.differs and files.advanced):
+            return True
+        self._advanced |= dict.fromkeys(files.advanced)
+        is_fewer = self._wanted is None or set(files.steady) < set(self._wanted)
+        self._wanted = files.steady if is_fewer else ()
+        return False
+
+    def failed(self, left: Sequence[str], error: RunError) -> None:
+        """A program may well refuse to write over its earlier output."""
+        self._wanted = ()
+        self._failure = f"a run that was left an earlier one's files ({_names(left)}) was not compared: {error}"
+
+    def remarks(self) -> list[str]:
+        remarks = [self._failure] if self._failure else []
+        if self._advanced:
+            remarks.append(
+                f"a run that found {_names(list(self._advanced))} went on from there, and so did other work than the "
+                "runs that were compared"
+            )
+        found = [path for path in self._found if path not in self._advanced]
+        if found and not self._workload.restores_files:
+            remarks.append(f"later runs read what earlier ones wrote ({_names(found)}), since files were not put back")
+        elif found and not self._advanced:
+            remarks.append(f"a run that was left an earlier one's files read them ({_names(found)}); others had none")
+        return remarks
+
+
+def _names(paths: Sequence[str]) -> str:
+    return listing([shown_path(path) for path in paths], 3)

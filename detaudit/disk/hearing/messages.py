@@ -1,0 +1,53 @@
+"""The auditor's end of the line to the Python processes of a run."""
+
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from detaudit.disk.line import LARGEST_MESSAGE, Topic, short_address
+
+# It gets the topic, the fields and the descriptors of a message, and says whether the sender may go on.
+Handler = Callable[[Topic, list[Any], list[int]], bool]
+
+
+class MessageEar:
+    def __init__(self, address: str, handle: Handler) -> None:
+        self._handle = handle
+        self._held: list[socket.socket] = []  # their senders wait until they are killed
+        self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with short_address(address) as short:
+            self._server.bind(short)
+        self._server.listen(socket.SOMAXCONN)
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        for connection in (self._server, *self._held):
+            connection.close()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = self._server.accept()
+            except OSError:
+                return
+            # A sender may be interrupted before it sends, by a signal handler that sends a message of its own.
+            threading.Thread(target=self._answer, args=[connection], daemon=True).start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with suppress(ConnectionError):
+            message, descriptors, _, _ = socket.recv_fds(connection, LARGEST_MESSAGE, 1)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if message:
+                topic, *fields = json.loads(message)
+                if not self._handle(Topic(topic), fields, descriptors):
+                    self._held.append(connection)
+                    return
+        connection.close()

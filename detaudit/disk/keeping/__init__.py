@@ -1,0 +1,1 @@
+"""Keeps what a change would destroy, and puts it back. It runs in the auditor alone."""

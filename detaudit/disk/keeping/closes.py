@@ -1,0 +1,58 @@
+"""Hears from the kernel when a file is made, or is closed after writing, whoever does it. See inotify(7)."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+CLOSED = 0x8
+CREATED = 0x100
+REMOVED = 0x200
+_NOT_ONCE_REMOVED = 0x4000000  # or else a file that has lost its name would be taken for the next of that name
+_HEADER = struct.Struct("iIII")
+
+_libc = ctypes.CDLL(None)
+
+
+class FileEvent(NamedTuple):
+    path: str
+    kind: int
+
+
+class FolderWatch:
+    """If the kernel refuses, or has no watches left, there are no events. A file then counts as open for the run."""
+
+    def __init__(self) -> None:
+        self.descriptor = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self._folders: dict[int, str] = {}
+
+    def watch(self, folder: str) -> None:
+        wanted = CLOSED | CREATED | REMOVED | _NOT_ONCE_REMOVED
+        number = _libc.inotify_add_watch(self.descriptor, os.fsencode(folder), wanted)
+        self._folders[number] = folder
+
+    def events(self) -> Iterator[FileEvent]:
+        """Those that have happened since the last call."""
+        with suppress(OSError):  # there are no more
+            while data := os.read(self.descriptor, 1 << 16):
+                yield from self._parsed(data)
+
+    def forget(self) -> None:
+        for number in self._folders:
+            _libc.inotify_rm_watch(self.descriptor, number)
+        self._folders.clear()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.close(self.descriptor)
+
+    def _parsed(self, data: bytes) -> Iterator[FileEvent]:
+        offset = 0
+        while offset < len(data):
+            number, kind, _, length = _HEADER.unpack_from(data, offset)
+            offset += _HEADER.size + length
+            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+            if name and number in self._folders:
+                yield FileEvent(os.path.join(self._folders[number], name), kind)

@@ -1,0 +1,155 @@
+"""The paths that an audit has changed. Each is written down before it changes, so that a later audit can go on."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from detaudit.disk.stamps import ABSENT, FILE, Attributes, Stamp
+
+JOURNAL = "journal.jsonl"
+FORMAT = 1
+_MOST_STATES = 8  # a few processes may each have a call under way
+
+
+@dataclass(kw_only=True)
+class JournalEntry:
+    """A path that a run has changed, or has at least tried to.
+
+    The kernel tells of a call but not of its outcome. So an entry lists the states that the runs may have left, and any
+    other state is someone else's work.
+    """
+
+    before: Stamp  # the state to go back to
+    attributes: Attributes
+    states: list[Stamp] = field(default_factory=list)
+    copy: str = ""  # of the original's content
+    link: str = ""  # another name for the original itself
+    writers: int = 0  # how often the runs have it open for writing
+    is_shared: bool = False  # someone else has written to it as well
+    is_unsure: bool = False  # it changed during a run, and nobody was heard to change it
+    has_new_attributes: bool = False
+    is_private: bool = False  # it has a random name, so no later run will look for it
+
+    def expect(self, state: Stamp) -> None:
+        earlier = [each for each in self.states if each != state]
+        self.states = [*earlier[-_MOST_STATES:], state]
+
+    def state_for(self, found: Stamp) -> Stamp | None:
+        """The latest state that explains what was found, or None if someone else has changed the path."""
+        covering = [state for state in self.states if state.covers(found)]
+        return next((state for state in covering if state.is_open), found) if covering else None
+
+    def is_ours(self, found: Stamp) -> bool:
+        return not self.is_shared and self.state_for(found) is not None
+
+    def settle(self, found: Stamp) -> None:
+        """The runs have stopped writing to the file, so a further change to it is someone else's."""
+        if found.kind == FILE and self.state_for(found):
+            self.states = [state for state in self.states if not state.is_open]
+            self.expect(found)
+
+    @property
+    def is_new(self) -> bool:
+        return self.before == ABSENT
+
+    @property
+    def kept(self) -> str:
+        """Where the original's content is."""
+        return self.copy or self.link
+
+
+class Journal:
+    """The entries, and a file with a line for each change to one. The file is locked while its audit lives."""
+
+    def __init__(self, folder: str, working_folder: str, *, is_written: bool) -> None:
+        self.entries: dict[str, JournalEntry] = {}
+        self.path = os.path.join(folder, JOURNAL)
+        self._header = {"format": FORMAT, "host": os.uname().nodename, "folder": working_folder}
+        self._is_written = is_written
+        self._file: IO[str] | None = None
+
+    def write(self, paths: Iterable[str], *, durably: bool = False) -> None:
+        """Raises OSError only if the lines must survive a power cut. Others merely tell what to tidy up."""
+        if not self._is_written:
+            return
+        try:
+            if self._file is None:
+                self._start()
+            assert self._file
+            self._file.writelines(_line(path, self.entries.get(path)) for path in paths)
+            self._file.flush()
+            if durably:
+                os.fsync(self._file.fileno())
+        except OSError:
+            if durably:
+                raise
+
+    def compact(self) -> None:
+        """Drop the lines that no longer matter."""
+        if self._file and self.entries:
+            with suppress(OSError):
+                self._start()
+        else:
+            self.remove()
+
+    def remove(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                os.unlink(self.path)
+            self._close()
+
+    def _start(self) -> None:
+        folder = os.path.dirname(self.path)
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        # It gets its name only once it is locked, or another audit could take it for an abandoned one.
+        draft = open(f"{self.path}.new", "w")  # noqa: SIM115
+        try:
+            fcntl.flock(draft, fcntl.LOCK_EX)
+            draft.write(json.dumps(self._header))
+            draft.writelines(_line(path, entry) for path, entry in self.entries.items())
+            draft.flush()
+            if any(entry.kept for entry in self.entries.values()):
+                os.fsync(draft.fileno())
+            os.rename(draft.name, self.path)
+        except OSError:
+            os.unlink(draft.name)
+            draft.close()
+            raise
+        self._close()
+        self._file = draft
+
+    def _close(self) -> None:
+        with suppress(OSError):  # a full disk
+            if self._file:
+                self._file.close()
+        self._file = None
+
+
+def read_journal(file: IO[str]) -> tuple[dict[str, Any], dict[str, JournalEntry]]:
+    """The header and the entries. A line that a crash cut short is of a change that never happened."""
+    header = json.loads(file.readline())
+    entries = {}
+    for line in file:
+        try:
+            path, fields = json.loads(line)
+        except ValueError:
+            continue
+        entries[path] = fields
+    return header, {path: _entry(fields) for path, fields in entries.items() if fields}
+
+
+def _line(path: str, entry: JournalEntry | None) -> str:
+    # The newline comes first, to end a line that a full disk has cut short.
+    return "\n" + json.dumps([path, entry and vars(entry)])
+
+
+def _entry(fields: dict[str, Any]) -> JournalEntry:
+    entry = JournalEntry(**fields)
+    entry.before = Stamp(*entry.before)
+    entry.attributes = Attributes(*entry.attributes)
+    entry.states = [Stamp(*state) for state in entry.states]
+    return entry

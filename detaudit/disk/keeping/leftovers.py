@@ -1,0 +1,119 @@
+"""Tells which of the files that earlier runs left a run has found, and whether it took them for work in progress."""
+
+import fnmatch
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+import xxhash
+
+from detaudit.disk.changes import Act, FileChange
+from detaudit.disk.paths import is_within
+from detaudit.disk.stamps import FILE, Stamp, attributes, stamp
+
+_SECOND = 10**9
+
+
+class ReadMarks:
+    """Tells which files have been read, by whatever code. A disk that keeps no times of access tells of none."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._accessed: dict[str, int] = {}
+        for path in paths:
+            found = stamp(path)
+            if found.kind == FILE:
+                with suppress(OSError):
+                    # The kernel notes a read only if the file has not been read since it was written.
+                    os.utime(path, ns=(found.modified - 2 * _SECOND, found.modified))
+                    self._accessed[path] = attributes(path).accessed
+
+    def take(self, path: str) -> bool:
+        """Has the file been read? It can be asked once."""
+        marked = self._accessed.pop(path, None)
+        return marked is not None and attributes(path).accessed not in (marked, 0)
+
+
+class GivenFiles:
+    """The paths that one run is given as earlier runs left them."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.given: dict[str, Stamp] = {path: stamp(path) for path in paths}
+        self.found: set[str] = set()
+        self.renewed: set[str] = set()  # made anew or removed, so that nothing of earlier runs shows
+        self._marks = ReadMarks(self.given)
+        self._digests: dict[str, int] = {}  # of found files, from before the run changed them
+        self._found_by: dict[str, set[str]] = defaultdict(set)  # for each line of the program
+        self._sought_by: dict[str, set[str]] = defaultdict(set)  # patterns
+
+    def before(self, change: FileChange) -> None:
+        if change.act is Act.RENAME:  # what it holds lives on under the new name
+            self.note_found(change.source)
+        path = change.path
+        if path not in self.given:
+            return
+        is_opened = change.act is Act.OPEN and not change.flags & os.O_TRUNC
+        if self._marks.take(path) or (is_opened and change.flags & (os.O_RDWR | os.O_EXCL)):
+            self.note_found(path)
+        if path in self.found and path not in self._digests:
+            self._digests[path] = digest(path)
+        if change.act in (Act.REMOVE, Act.RENAME, Act.MAKE_FOLDER) or (change.act is Act.OPEN and not is_opened):
+            self.renewed.add(path)
+
+    def note_found(self, path: str, line: str = "") -> None:
+        if path in self.given and path not in self.renewed:
+            self.found.add(path)
+            self._found_by[line].add(path)
+
+    def note_sought(self, pattern: str, line: str) -> None:
+        self._sought_by[line].add(pattern)
+
+    def run_ended(self) -> None:
+        for path in self.given:
+            if self._marks.take(path):
+                self.note_found(path)
+
+    def advanced(self, created: Collection[str]) -> set[str]:
+        """The found paths that stand for work in progress, since the run took them further. A cache stays as it is.
+
+        One is a checkpoint that the run loaded and then saved with other content. Another is one of a series, such as
+        the marks of finished jobs: the line that found it also looked for a path that the run then made.
+        """
+        advanced = {path for path in self.found if self._has_other_content(path)}
+        new = [path for path in created if path not in self.given]
+        for line, patterns in self._sought_by.items():
+            if self._found_by[line] and any(_matches(new, pattern) for pattern in patterns):
+                advanced |= self._found_by[line]
+        return advanced | {path for path in self.found if _is_inside_any(path, advanced)}
+
+    def steady(self, advanced: Collection[str]) -> set[str]:
+        """The found paths that a run can be given with no work in progress."""
+        return {path for path in self.found if not any(is_within(each, path) for each in advanced)}
+
+    def _has_other_content(self, path: str) -> bool:
+        if stamp(path) == self.given[path]:
+            return False
+        return path not in self._digests or self._digests[path] != digest(path)
+
+
+def digest(path: str) -> int:
+    """Of a file's content, or 0 for anything else."""
+    if stamp(path).kind != FILE:
+        return 0
+    hashed = xxhash.xxh3_64()
+    with suppress(OSError), open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            hashed.update(block)
+    return hashed.intdigest()
+
+
+def _matches(paths: list[str], pattern: str) -> bool:
+    """Does any path fit the pattern? As for `glob`, only `**` reaches into folders."""
+    if "**" in pattern:
+        return bool(fnmatch.filter(paths, pattern.replace("**/", "*")))
+    return any(path.count(os.sep) == pattern.count(os.sep) for path in fnmatch.filter(paths, pattern))
+
+
+def _is_inside_any(path: str, folders: Collection[str]) -> bool:
+    parent = os.path.dirname(path)
+    return parent != path and (parent in folders or _is_inside_any(parent, folders))
