@@ -20,7 +20,7 @@ from detaudit.findings.forecast import assumptions
 from detaudit.findings.gaps import how_far, why_no_pass
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
-from detaudit.gate.verdict import no_answer, verdict_of
+from detaudit.gate.verdict import no_answer, owning_up, verdict_of
 from detaudit.report.model import Failure, Finding, Report, Unfinished, Verdict
 from detaudit.report.wording import ENDINGS
 from detaudit.terms import Tolerance
@@ -49,6 +49,7 @@ def audit(runner: Runner, options: Options) -> Report:
         if not (isinstance(ending, OutOfTime) or options.reports_on_interrupt):
             raise
         report = under_way.so_far(Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED)
+    report = owning_up(report, runner.follower.own_failures)
     return replace(report, name=options.name, timings={"total": round(time.monotonic() - started, 3)})
 
 

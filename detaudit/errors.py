@@ -21,5 +21,9 @@ class CannotReload(DetauditError):
     """The file does not start afresh in a process that has run it; each run needs an interpreter of its own."""
 
 
+class OwnFailure(RunError):
+    """The recorder raised an error. The details have its traceback, and the versions."""
+
+
 class MissingFeature(RunError):
     """The audit needs a private name that this torch lacks."""

@@ -98,10 +98,12 @@ RECORDING = Feature(
             _functorch.is_functorch_wrapped_tensor _functorch.get_unwrapped _set_conj _set_neg
             TensorBase.data_ptr TensorBase.tolist TensorBase.is_contiguous TensorBase.is_conj TensorBase.numpy
             _functions.AccumulateGrad._sequence_nr _functions.CopySlices
-            PyTorchFileWriter.write_end_of_file PyTorchFileReader
+            PyTorchFileWriter.write_end_of_file PyTorchFileReader _functorch.is_legacy_batchedtensor
+            _dispatch_tls_local_include_set() _dispatch_tls_local_exclude_set() _ForceDispatchKeyGuard
+            _dispatch_tls_is_dispatch_key_excluded _dispatch_tls_set_dispatch_key_excluded _RestorePythonTLSSnapshot
         """,
         "torch": """
-            Tensor._base Tensor._values Tensor._indices Generator._cdata
+            Tensor._base Tensor._values Tensor._indices Generator._cdata _remove_batch_dim
             autograd._engine_run_backward nn.Module._call_impl nn.Module()._parameters nn.Module()._buffers
             nn.Module()._modules nn.Module()._forward_hooks nn.Module()._forward_pre_hooks
             nn.Module()._non_persistent_buffers_set _ops.OpOverload ops.aten.add.Tensor._schema
@@ -234,6 +236,20 @@ TORCHSCRIPT = Feature(
     },
     lambda torch: hasattr(torch.jit, "script"),
 )
+# Without this, the ops whose bits a dispatch mode may change are named where they are met.
+PLAIN_PATHS = Feature(
+    "keep the bits of every op that it watches",
+    {
+        "torch._C": """
+            _dispatch_key_parse('Fake') _dispatch_has_backend_fallback _dispatch_keyset_full() _dispatch_keys
+            _dispatch_keyset_full_after DispatchKeySet _IncludeDispatchKeyGuard _ExcludeDispatchKeyGuard
+            _SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included _dispatch_tls_is_dispatch_key_included
+            _get_dispatch_stack_at _autograd._top_saved_tensors_default_hooks(True)
+        """,
+        "torch.library": "get_kernel Library.fallback Library._destroy",
+    },
+    always_named=False,
+)
 FIXES = Feature(
     "run the drop-ins of `detaudit.fixes`",
     {
@@ -245,5 +261,5 @@ FIXES = Feature(
 )
 FEATURES = (
     *(RECORDING, LOADERS, COMPILED, COLLECTIVES, CUDA, FORECAST, SIDES),
-    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TREES, TUNERS, TORCHSCRIPT, FIXES),
+    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TREES, TUNERS, TORCHSCRIPT, PLAIN_PATHS, FIXES),
 )

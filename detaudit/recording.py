@@ -11,8 +11,9 @@ from pathlib import Path
 from detaudit.errors import RunError, UsageError
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
+from detaudit.trace.notes import ChangedBits
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
-from detaudit.trace.reader import closing_notes, open_run
+from detaudit.trace.reader import closing_notes, final_notes, open_run, own_failure_first
 from detaudit.trace.recording import Manifest
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
@@ -36,7 +37,8 @@ def record(
         manifest.begin(overwrite)
         show_output = _echo(workload.log) if depth is Depth.STEPS else lambda: None
         try:
-            workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)), show_output)
+            with own_failure_first(folder):
+                workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)), show_output)
         finally:
             show_output()
             for remark in workload.footprint.remarks():
@@ -47,6 +49,8 @@ def record(
             "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
         )
     manifest.finish()
+    for sentence in dict.fromkeys(note.sentence for note in final_notes(folder, ChangedBits)):
+        _notice(sentence)
 
 
 def _echo(log: Path) -> Callable[[], None]:

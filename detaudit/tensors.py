@@ -54,7 +54,7 @@ def _walk(value: object, path: str, found: Contents, parents: set[int], depth: i
         found.plain.append((path, value))
     elif id(value) in parents or (isinstance(value, _IGNORED) and not (saved and isinstance(value, _STATEFUL))):
         return
-    elif depth >= MAX_DEPTH or (children := _saved_children(value) if saved else _children(value)) is None:
+    elif depth >= MAX_DEPTH or (children := _readable_children(value, saved)) is None:
         found.opaque.append((path, type(value).__name__))
     else:
         # Objects are visited once, since they may link to each other; equal tuples may or may not be shared.
@@ -67,6 +67,14 @@ def _walk(value: object, path: str, found: Contents, parents: set[int], depth: i
         found.alive.append(children)
         for suffix, child in children:
             _walk(child, path + suffix, found, parents, depth + 1, saved)
+
+
+def _readable_children(value: object, saved: bool) -> list[tuple[str, object]] | None:
+    """None if the value's own code raises as it is looked into. The program may never look there, or may catch that."""
+    try:
+        return _saved_children(value) if saved else _children(value)
+    except Exception:
+        return None
 
 
 def _is_unnamed_key(key: object) -> bool:

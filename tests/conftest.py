@@ -145,6 +145,10 @@ def _has(name):
         from detaudit.features import INSIDE
 
         return not INSIDE.missing()
+    if name == "plain paths":
+        from detaudit.features import PLAIN_PATHS
+
+        return not PLAIN_PATHS.missing()
     owner, attribute = {
         "fp32_precision": (torch.backends.cudnn, "conv"),
         "state for each backward pass": (torch._C, "_remove_obj_from_tls"),

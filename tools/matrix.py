@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 UV = str(Path(sys.executable).with_name("uv"))
-TEST_TOOLS = ("huggingface_hub", "hypothesis", "jsonschema", "numba", "pytest", "pytest-xdist")
+TEST_TOOLS = ("expecttest", "huggingface_hub", "hypothesis", "jsonschema", "numba", "pytest", "pytest-xdist")
 # The generated docs are those that the pydantic of `make docs` writes.
 CORE = ("-n", "2", "--dist", "worksteal", "-m", "not long", "--ignore", "tests/unit/test_generated_docs.py")
 PLUGIN = ("tests/audits/test_api.py", "-k", "plugin or marked")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from detaudit.diagnose.live import LiveRun, Parting
 from detaudit.diagnose.progress import Position, Progress
+from detaudit.errors import OwnFailure
 from detaudit.trace import signals
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Run
-from detaudit.trace.reader import closing_notes
+from detaudit.trace.reader import closing_notes, own_failure_first, raise_own_failure
 from detaudit.workloads.workload import Workload
 
 LOOK_EVERY_S = 0.25
@@ -39,6 +40,7 @@ WHOLE = Limits()
 class Follower:
     def __init__(self, workload: Workload, progress: Progress, deadline: float) -> None:
         self._workload, self._progress, self._deadline = workload, progress, deadline
+        self.own_failures: list[OwnFailure] = []  # also those of runs that the audit could do without
         # Of the latest run that was not ended early.
         self.whole_seconds: float | None = None
         self._whole_steps: int | None = None
@@ -64,6 +66,7 @@ class Follower:
         def meanwhile() -> None:
             self._check_budget()
             if time.monotonic() - started > self.seconds + LOOK_EVERY_S:
+                raise_own_failure(folder)
                 had_parted = live.parting is not None
                 live.look()
                 self._advance(live.step, time.monotonic() - started)
@@ -71,13 +74,21 @@ class Follower:
                     signals.send(run.folder, signals.STOP)
 
         self._advance(0, 0.0)
-        self._workload.run(run, meanwhile)
+        self._run(run, meanwhile)
         self.seconds = time.monotonic() - started
         ends = closing_notes(folder)
         if not any(end.early for end in ends):
             self.whole_seconds = self.seconds
             self._whole_steps = max((end.steps + (not run.plan.is_script) for end in ends), default=0) or None
         return ends
+
+    def _run(self, run: Run, meanwhile: Callable[[], None]) -> None:
+        try:
+            with own_failure_first(Path(run.folder)):
+                self._workload.run(run, meanwhile)
+        except OwnFailure as failure:
+            self.own_failures.append(failure)
+            raise
 
     def _check_budget(self) -> None:
         if self.seconds_left <= 0:

@@ -12,7 +12,7 @@ from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
-from detaudit.trace.notes import MissingWait, Predicted, SeveralStreams
+from detaudit.trace.notes import ChangedBits, MissingWait, Predicted, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, Plan
 
 
@@ -35,7 +35,8 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
-    return _with_text(runner, first) or _with_patience(runner, first, until) or first, None
+    other = _with_text(runner, first) or _with_patience(runner, first, until) or _unwatched(runner, first, until)
+    return other or first, None
 
 
 def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
@@ -64,6 +65,14 @@ def _with_text(runner: Runner, first: Round) -> Round | None:
     if runner.play("adding the missing waits", replace(plan, holds=waits)).differs:
         return None  # the text differs anyway, as timings do
     return runner.play("comparing", plan, until=lambda _: False)
+
+
+def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:
+    """A round that differs once no op is watched. It is played only if watching may have changed an op's bits."""
+    if first.differs or not any(first.notes(ChangedBits)):
+        return None
+    second = runner.play("comparing without watching ops", zoom.without_ops(first.plan), until)
+    return second if second.differs else None
 
 
 def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:

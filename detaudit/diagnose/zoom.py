@@ -27,6 +27,11 @@ def all_ops(plan: Plan) -> Plan:
     return replace(with_ops(plan), zoom=None)
 
 
+def without_ops(plan: Plan) -> Plan:
+    """No op is watched, not even to provoke it."""
+    return replace(plan, depth=Depth.STEPS, zoom=Zoom(first=False), provoke=False)
+
+
 def around(plan: Plan, *steps: int) -> Plan:
     """Ops around these steps too, or in all steps if they were recorded there already."""
     zoom = Zoom() if plan.depth is Depth.LAYERS else plan.zoom

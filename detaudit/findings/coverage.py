@@ -12,7 +12,7 @@ from detaudit.findings.waits import harmless_waits
 from detaudit.report.model import Account, Coverage, Skipped, Status
 from detaudit.report.phrases import count, listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Phase, Role
-from detaudit.trace.notes import End, Environment, NotCompared, Provoked, Remark
+from detaudit.trace.notes import ChangedBits, End, Environment, NotCompared, Provoked, Remark
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Site
 
@@ -93,6 +93,7 @@ def _not_compared(round: Round) -> Iterator[str]:
 
 def remarks(round: Round) -> list[str]:
     found = [note.text for note in round.notes(Remark)]
+    found += [note.sentence for note in round.notes(ChangedBits)]
     if round.is_cut and round.differs:
         found.append(f"the runs were ended after {count(round.main.steps, 'step')}, to tell this sooner")
     if stops := [end.steps for end in _ends(round) if end.stopped and not end.early]:

@@ -1,7 +1,9 @@
 """Gives the verdict. Nothing else does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from detaudit.errors import OwnFailure
 from detaudit.report.model import Evidence, Failure, Finding, Report, Verdict
 
 
@@ -18,6 +20,14 @@ def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequen
     if any(finding.evidence is Evidence.PREDICTED and not finding.allowed for finding in findings):
         return Verdict.AT_RISK
     return Verdict.TOLERATED if differs else Verdict.IDENTICAL
+
+
+def owning_up(report: Report, failures: Sequence[OwnFailure]) -> Report:
+    """The report, with the recorder's first failure. Even one in a run that the audit did without leaves no pass."""
+    if not failures:
+        return report
+    verdict = verdict_of(differs=report.verdict is Verdict.DIVERGED, excused=False, complete=False)
+    return replace(report, verdict=verdict, failure=Failure(message=str(failures[0]), details=failures[0].details))
 
 
 def no_answer(failure: Failure, *, runs: int = 0, name: str = "") -> Report:

@@ -8,9 +8,11 @@ import torch
 
 from detaudit.features import FUNCTIONS
 from detaudit.record import patching
+from detaudit.record.headroom import headroom
 from detaudit.record.internals import transforming
 
 FUNCTION_BASE = FUNCTIONS.find("torch.autograd.function", "_SingleLevelFunction")
+_FRAMES = 5  # at most, between the program's call and the Function's forward
 
 
 def function_class(node: Any) -> Any:
@@ -18,7 +20,13 @@ def function_class(node: Any) -> Any:
 
 
 def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return patching.pass_on(super(FUNCTION_BASE, cls).apply, args, kwargs)
+    headroom.used += _FRAMES
+    try:
+        if headroom.used > headroom.granted:
+            headroom.grow()
+        return patching.pass_on(super(FUNCTION_BASE, cls).apply, args, kwargs)
+    finally:
+        headroom.used -= _FRAMES
 
 
 patching.transparent(apply_function)

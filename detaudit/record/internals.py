@@ -228,6 +228,11 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     """The real tensor behind those that vmap and grad hand out."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
+    # Batched gradients, as of `jacobian(vectorize=True)`, come from an older vmap. Its levels count from 1.
+    level = 0
+    while _C._functorch.is_legacy_batchedtensor(tensor):
+        level += 1
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
     return tensor
 
 

@@ -1,16 +1,21 @@
 """Replaces attributes for the length of a run, also in modules that are imported later."""
 
+import contextlib
 import ctypes
 import functools
 import gc
 import importlib.abc
 import importlib.machinery
+import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ABSENT = object()
@@ -18,6 +23,8 @@ _IMMUTABLE = 1 << 8  # among the flags of a type
 _RECORDER = os.path.dirname(__file__) + os.sep
 # Wrappers that call on into the user's code, which torch.compile must still be able to see.
 TRANSPARENT: set[CodeType] = set()
+# These are told of each error that leaves the recorder for the program, whoever raised it.
+on_error: list[Callable[[Exception], None]] = []
 
 
 def is_traced() -> bool:
@@ -49,9 +56,67 @@ def is_own_call(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code not in TRANSPARENT
 
 
-def did_not_fit(error: TypeError) -> bool:
+def working_frame(stack: Sequence[FrameType]) -> FrameType | None:
+    """The frame in which the recorder is at work for itself, if any. `stack` has the outermost frame first."""
+    for frame, callee in itertools.pairwise(stack):
+        if _works(frame) and (_is_wrapper(callee) or not _is_recorder(callee)):
+            return frame
+    ends_in_recorder = stack and _is_recorder(stack[-1]) and stack[-1].f_code is not pass_on.__code__
+    return stack[-1] if ends_in_recorder else None
+
+
+def unfinished_frame(stack: Sequence[FrameType]) -> FrameType | None:
+    """The frame of the recorder's that must return before the program's code may interrupt this stack, if any."""
+    # A context manager works for the frame that uses it, and a generator's frame may never return.
+    frames = [frame for frame in stack if frame.f_code.co_filename != contextlib.__file__]
+    frames = [frame for frame in frames if not (_is_recorder(frame) and _is_generator(frame))]
+    return frames[-1] if frames and _is_recorder(frames[-1]) else working_frame(frames)
+
+
+def _is_recorder(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_RECORDER)
+
+
+def _is_wrapper(frame: FrameType) -> bool:
+    """Is this a call of a function that has been wrapped, such as the recorder makes of `torch.save`?"""
+    return frame.f_code.co_filename == __file__ and frame.f_code.co_name in ("wrapper", "__call__")
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _works(frame: FrameType) -> bool:
+    """Is other code that this frame calls working for the recorder? A generator may be one over the program's items."""
+    return _is_recorder(frame) and frame.f_code not in TRANSPARENT and not _is_generator(frame)
+
+
+def leaving(error: Exception) -> None:
+    """Every way into the recorder calls this with an error that it lets out."""
+    for listener in on_error:
+        listener(error)
+
+
+def guarded(function: Function) -> Function:
+    """`function` as a way into the recorder, for torch or Python to call. `wrap` makes its own."""
+
+    @functools.wraps(function, updated=())
+    @transparent
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        if is_traced():
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            leaving(error)
+            raise
+
+    return cast(Function, guard)
+
+
+def did_not_fit(error: Exception) -> bool:
     """Did a call fail before its function began? The original, not its wrapper, should then judge the arguments."""
-    return error.__traceback__ is not None and error.__traceback__.tb_next is None
+    return isinstance(error, TypeError) and error.__traceback__ is not None and error.__traceback__.tb_next is None
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
@@ -76,20 +141,29 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     """Make `owner.name(...)` call `around(original, ...)`."""
     original = getattr(owner, name)
     # A transparent wrapper calls into Python, which has frames of its own, and is on the hot path.
-    handed = original if getattr(around, "__code__", None) in TRANSPARENT else passing_on(original)
+    is_transparent = getattr(around, "__code__", None) in TRANSPARENT
+    handed = original if is_transparent else passing_on(original)
+    frames = 2 if is_transparent else 4  # between the program's call and the original
     # Someone may keep the wrapper, as `from x import y` does; after the run it must only pass calls on.
     active = [True]
 
     @functools.wraps(original)
     @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_traced() or not active:
+        if is_traced():
             return original(*args, **kwargs)
+        headroom.used += frames
         try:
-            return around(handed, *args, **kwargs)
-        except TypeError as error:
+            if headroom.used > headroom.granted:
+                headroom.grow()
+            if active:
+                return around(handed, *args, **kwargs)
+        except Exception as error:
             if not did_not_fit(error):
+                leaving(error)
                 raise
+        finally:
+            headroom.used -= frames
         return pass_on(original, args, kwargs)
 
     # So that pickle, which goes by these names, finds the wrapper where it has been put.
@@ -114,8 +188,9 @@ class StandIn:
             return self._original(*args, **kwargs)
         try:
             return self._around(self._handed, *args, **kwargs)
-        except TypeError as error:
+        except Exception as error:
             if not did_not_fit(error):
+                leaving(error)
                 raise
         return pass_on(self._original, args, kwargs)
 
@@ -145,13 +220,13 @@ def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], Non
     """Call `action` on a module once its code has run to the end, which may be now."""
     module = sys.modules.get(name)
     if module is None:
-        finder = _Finder(name, action)
+        finder = _Finder(name, guarded(action))
         sys.meta_path.insert(0, finder)
         undo.callback(finder.remove)
     elif getattr(module.__spec__, "_initializing", False):
         _when_initialized(undo, module, action)
     else:
-        action(module)
+        guarded(action)(module)
 
 
 def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) -> None:
@@ -214,7 +289,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             return None
         self._finding = True
         try:
-            specs = (f.find_spec(fullname, path, target) for f in sys.meta_path if hasattr(f, "find_spec"))
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            specs = (pass_on(finder.find_spec, (fullname, path, target), {}) for finder in finders)
             spec = next((spec for spec in specs if spec is not None), None)
         finally:
             self._finding = False
@@ -225,7 +301,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             def exec_module(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)  # another finder may wait for the same module
                 with _collector_paused():
-                    execute(module)
+                    pass_on(execute, (module,), {})
                 if self in sys.meta_path:
                     self.remove()
                     self._action(module)

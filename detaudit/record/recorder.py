@@ -18,6 +18,7 @@ from detaudit.record.compiled.inside import Inside
 from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.wait_calls import WaitCalls
+from detaudit.record.finalizers import Finalizers
 from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
 from detaudit.record.frames import true_caller
 from detaudit.record.intervene.arrays import fill_arrays
@@ -28,6 +29,7 @@ from detaudit.record.intervene.set_order import hash_by_first_use
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.pace.depths import Depths
 from detaudit.record.pace.stops import Stops
+from detaudit.record.plain_paths import PlainPaths
 from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.sides.parts import Part
@@ -41,7 +43,7 @@ from detaudit.record.watch import environment
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.backward import Backward
 from detaudit.record.watch.boundaries import Boundaries
-from detaudit.record.watch.dispatch import MarkingMode, OpMode
+from detaudit.record.watch.dispatch import MarkingMode, OpMode, approaching_frame
 from detaudit.record.watch.functions import Functions
 from detaudit.record.watch.graphs import Graphs
 from detaudit.record.watch.loaders import Loaders
@@ -56,7 +58,7 @@ from detaudit.record.watch.steps import Steps
 from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
-from detaudit.trace.notes import End, Environment, Remark, SeveralStreams
+from detaudit.trace.notes import ChangedBits, End, Environment, Remark, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind, TrialRun
 from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Kind
@@ -79,6 +81,7 @@ class Recorder:
             log.need(SIDES)
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
+        self._paths = PlainPaths()
         streams = self._streams = Streams(tracks=log.depth is Depth.OPS)
         depths = self._depths = Depths(log, streams, self._mode)
         fingerprints = self._fingerprints = Fingerprints(log, streams)
@@ -119,6 +122,7 @@ class Recorder:
             steps.is_skipped = self._side.scaling.skips
         self._parts: tuple[_Watch, ...] = (
             *filter(None, [self._side]),
+            Finalizers(log),
             delays,
             steps,
             Loaders(log, depths, process.finish),
@@ -140,6 +144,7 @@ class Recorder:
                 names,
                 steps.after_backward,
                 steps.optimized,
+                self._paths,
             ),
             *([generators] if log.plan.follows_python or log.plan.holds else []),
         )
@@ -163,6 +168,8 @@ class Recorder:
         if self._log.plan.has_hold(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._log)
         fill_arrays(undo, self._log)
+        if plan.provoke or plan.depth is Depth.OPS:
+            self._paths.install(undo)
         for part in self._parts:
             part.install(undo)
         if plan.is_script:
@@ -171,6 +178,7 @@ class Recorder:
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
         self._process.saves.record, self._process.lines.digests.of_tensor = self._saved, self._fingerprint
         self._process.threads.watch = self._started
+        self._process.signal_handlers.approaching_frame = approaching_frame
         self._depths.install(undo)
 
     @contextmanager
@@ -183,7 +191,7 @@ class Recorder:
 
     @contextmanager
     def _mode(self, thread: ThreadState) -> Iterator[None]:
-        mode = (MarkingMode if thread.marks else OpMode)(self._ops, thread)
+        mode = (MarkingMode if thread.marks else OpMode)(self._ops, thread, self._paths)
         internals.add_mode(mode)
         try:
             yield
@@ -298,6 +306,8 @@ class Recorder:
             lacks = [lack for feature in FEATURES if feature.always_named and (lack := feature.lack())]
         for text in (*lacks, *self._spelling.remarks()):
             self.remark(text)
+        for op in sorted(self._paths.changed(site.op for site in self._log.sites if site.kind is Kind.OP)):
+            self._log.note(ChangedBits(op=op))
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
         if self._streams.several and not (self._streams.tracks and end.in_depth is None):

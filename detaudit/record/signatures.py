@@ -16,7 +16,7 @@ from detaudit.ops.scratch import (
     STATE_MAKERS,
     UNDECLARED_WRITES,
 )
-from detaudit.record import internals
+from detaudit.record import internals, keys
 from detaudit.record.forecast.judge import WATCHED
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
@@ -144,6 +144,19 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return tensors
 
 
+def with_tensors_for_numbers(func: Any, args: tuple[Any, ...], error: Exception) -> tuple[Any, ...] | None:
+    """Torch hands a mode a number in place of the tensor that it made of one, and most ops then refuse the number."""
+    schema = internals.schema(func)
+    if schema is None or not str(error).startswith(f"{schema.name}() Expected a value of type 'Tensor'"):
+        return None
+    wide = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    mended = list(args)
+    for place, (parameter, value) in enumerate(zip(schema.arguments, args, strict=False)):
+        if str(parameter.type) == "Tensor" and type(value) in wide:
+            mended[place] = torch.scalar_tensor(value, dtype=wide[type(value)], device="cpu")
+    return tuple(mended) if any(new is not old for new, old in zip(mended, args, strict=True)) else None
+
+
 def signature(func: Any) -> Signature:
     schema = internals.schema(func)
     if schema is None:
@@ -178,6 +191,10 @@ def signature(func: Any) -> Signature:
         may_wait=builtin and (short in _WAITING or not _WAITING_TAGS.isdisjoint(func.tags)),
         clones=builtin and short in ("clone", "_pin_memory"),
     )
+    if found.split:
+        found = replace(found, call=keys.as_called(func, found.call), split=keys.as_called(func, found.split))
+    elif found.category is Category.COMPUTE and not builtin:
+        found = replace(found, call=keys.as_called(func, found.call))
     is_special = found.split or found.random or found.opaque
     return replace(found, simple=found.category is Category.COMPUTE and not is_special)
 

@@ -12,6 +12,7 @@ REVISION = DELIVERIES  # the latest
 # In a run's folder.
 SUFFIX = ".jsonl"  # a trace, for each process
 STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
+FAILED = ".failed"  # a file for each process in which the recorder raised an error, with the traceback
 UNRECORDED = ".unrecorded"  # a file for each Python process that the recorder did not reach, with its command
 
 # record/startup/sitecustomize.py must run on any Python, so it spells out the first two.

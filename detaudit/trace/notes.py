@@ -94,6 +94,18 @@ class NotCompared(Note, tag="not_compared"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangedBits(Note, tag="changed_bits"):
+    """Torch may have computed this op in another way than it does where ops are not watched."""
+
+    op: str
+
+    @property
+    def sentence(self) -> str:
+        op = self.op.removeprefix("aten.")
+        return f"watching ops may have changed the last bits of `{op}` or of its gradient; `--depth steps` does not"
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoaderWorker(Note, tag="loader"):
     """This process is a DataLoader's worker, and so may have read ahead."""
 

@@ -3,16 +3,17 @@
 import json
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from detaudit.errors import MissingFeature, UsageError
+from detaudit.errors import MissingFeature, OwnFailure, RunError, UsageError
 from detaudit.terms import Frame, Phase
 from detaudit.trace.events import Event, Header, Value, unpacked
-from detaudit.trace.names import FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
-from detaudit.trace.notes import BY_TAG, End, FormLabel, Note, Notes
+from detaudit.trace.names import FAILED, FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
+from detaudit.trace.notes import BY_TAG, End, FormLabel, N, Note, Notes
 from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 
 T = TypeVar("T")
@@ -66,11 +67,15 @@ class Trace:
 
     def peek_at_end(self) -> End | None:
         """The closing note, without reading the events."""
+        return next(self.peek_at_last(End), None)
+
+    def peek_at_last(self, kind: type[N]) -> Iterator[N]:
+        """The notes of this kind in the last batch. They must name no site."""
         with self.path.open("rb") as file:
             last = deque(file, maxlen=1)[0]
         notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
-        ends = (fields for fields in notes if fields["note"] == End.tag)
-        return next((_validated(End, fields | {"process": self.process, "rank": self.rank}) for fields in ends), None)
+        writer = {"process": self.process, "rank": self.rank}
+        return (_validated(kind, fields | writer) for fields in notes if fields["note"] == kind.tag)
 
     def events(self) -> Iterator[Event]:
         step = 0
@@ -158,6 +163,30 @@ def closing_notes(folder: Path) -> list[End]:
     if lack := next((end.lack for end in ends if end.lack), None):
         raise MissingFeature(lack)
     return ends
+
+
+def final_notes(folder: Path, kind: type[N]) -> list[N]:
+    """The notes of this kind that the processes of a run made as they ended."""
+    return [note for trace in open_run(folder).values() for note in trace.peek_at_last(kind)]
+
+
+def raise_own_failure(folder: Path) -> None:
+    """Raise if the recorder has failed in any process of this run, whatever the program made of that."""
+    for path in sorted(folder.glob(f"*{FAILED}")):
+        summary, _, details = path.read_text(errors="replace").partition("\n")
+        if summary:  # or else it is being written
+            raise OwnFailure(f"detaudit itself failed; please report this ({summary})", details) from None
+
+
+@contextmanager
+def own_failure_first(folder: Path) -> Iterator[None]:
+    """Around a run. A failure of the recorder's outranks the program's own, which may only follow from it."""
+    try:
+        yield
+    except RunError:
+        raise_own_failure(folder)
+        raise
+    raise_own_failure(folder)
 
 
 def open_run(folder: Path) -> dict[str, Trace]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from detaudit.errors import UsageError
 from detaudit.files import check_path, write_atomically
-from detaudit.trace.names import STOPPED, SUFFIX, UNRECORDED
+from detaudit.trace.names import FAILED, STOPPED, SUFFIX, UNRECORDED
 from detaudit.trace.plan import Depth, Plan, RecordRun
+from detaudit.trace.reader import raise_own_failure
 
 FORMAT = "detaudit-recording"
 VERSION = 1
@@ -54,7 +55,7 @@ class Manifest:
             raise UsageError("--overwrite would remove the other nodes' traces; record into a new folder")
         if overwrite:
             for path in present:
-                if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED, UNRECORDED):
+                if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED, UNRECORDED, FAILED):
                     path.unlink()
         elif self._path.exists() or (folder / "recording.json").exists() or (present and not self._node):
             raise UsageError(f"{folder} already holds a recording; choose another folder, or pass --overwrite")
@@ -76,6 +77,7 @@ def open_recording(folder: Path) -> Recording:
     manifests = [_manifest(path) for path in sorted(folder.glob(_MANIFESTS))]
     if not manifests:
         raise UsageError(f"{folder} is not a recording: it has no recording.json")
+    raise_own_failure(folder)
     for name, size in (item for manifest in manifests for item in manifest.get("sizes", {}).items()):
         path = folder / name
         if not path.is_file() or path.stat().st_size < size:

@@ -71,6 +71,7 @@ class TraceWriter:
         self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
         self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
         self.closed = False
+        self._flushing = False
         self._folder, self._header = folder, header
         self._sites: list[Site] = []
         self._sites_written = 0
@@ -101,22 +102,30 @@ class TraceWriter:
 
     def flush(self) -> None:
         with self.lock:
-            if self.closed or self.must_wait():
+            # A finalizer may record an event in the middle of a flush, which is then left for the next.
+            if self.closed or self._flushing or self.must_wait():
                 return
-            # Other threads go on appending, so take what is there now and leave the lists in place.
-            events, notes = self.events[:], self._notes[:]
-            del self.events[: len(events)], self._notes[: len(notes)]
-            self._written += len(events)
-            sites = self._sites[self._sites_written :]
-            self._sites_written += len(sites)
-            encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
-            sites_json = self._encode(sites)  # this numbers the new frames, so it comes before them
-            frames_json = self._encode([[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames])
-            notes_json = self._encode([_note_fields(note) for note in notes])
-            self._new_frames.clear()
-            tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
-            self._write(f'{{{tables},"events":[{encoded.decode()}]}}\n')
-            self._flushed_at = time.monotonic()
+            self._flushing = True
+            try:
+                self._write_batch()
+            finally:
+                self._flushing = False
+
+    def _write_batch(self) -> None:
+        # Other threads go on appending, so take what is there now and leave the lists in place.
+        events, notes = self.events[:], self._notes[:]
+        sites = self._sites[self._sites_written :]
+        encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
+        sites_json = self._encode(sites)  # this numbers the new frames, so it comes before them
+        frames_json = self._encode([[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames])
+        notes_json = self._encode([_note_fields(note) for note in notes])
+        tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
+        self._write(f'{{{tables},"events":[{encoded.decode()}]}}\n')
+        # Nothing is dropped before it is written, since the program may catch a RecursionError from here and go on.
+        del self.events[: len(events)], self._notes[: len(notes)], self._new_frames[:]
+        self._written += len(events)
+        self._sites_written += len(sites)
+        self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         self.flush()
@@ -130,9 +139,11 @@ class TraceWriter:
         self.events.clear()
         self._notes = [note for note in self._notes if isinstance(note, FormLabel)]
         self._frames.clear()
+        self._new_frames.clear()
         self._written = self._sites_written = 0
         self._descriptor = None
         self.must_wait = lambda: False
+        self._flushing = False
         self.lock = threading.RLock()
 
     def _plain(self, value: Any) -> object:

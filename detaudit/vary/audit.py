@@ -8,7 +8,7 @@ from detaudit.audit import Options, audit
 from detaudit.diagnose.follower import OutOfTime
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.gate.verdict import no_answer, verdict_of
+from detaudit.gate.verdict import no_answer, owning_up, verdict_of
 from detaudit.report.model import Failure, Finding, Report, Unfinished, Variation, Verdict
 from detaudit.report.phrases import listing
 from detaudit.report.wording import ENDINGS
@@ -33,6 +33,7 @@ def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path
             raise
         why = Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED
         report = replace(under_way.report(Failure(message=f"{ENDINGS[why]} before the answer")), unfinished=why)
+    report = owning_up(report, runner.follower.own_failures)
     vary = report.vary or Variation(change=variant.text)
     return replace(report, name=options.name, vary=vary, timings={"total": round(time.monotonic() - started, 3)})
 

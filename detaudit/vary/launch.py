@@ -72,6 +72,8 @@ class Sides:
         self.variant, self._runner, self._folder = variant, runner, folder / "sides"
         self.plan = runner.workload.plan
         self._followers = [runner.for_workload(runner.workload).follower for _ in range(2)]  # each knows its length
+        for follower in self._followers:
+            follower.own_failures = runner.follower.own_failures
         self._store = self._folder / "store"
         self._store.mkdir(parents=True, exist_ok=True)
         self.limit = min(MAX_KEPT, int(DISK_SHARE * shutil.disk_usage(self._store).free))

@@ -24,7 +24,7 @@ def from_exception(error: BaseException) -> DetauditError:
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).splitlines()
     summary_line = next((line for line in summary if not line.startswith(" ")), type(error).__name__)[:300]
-    if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].name):
+    if report.stack and _is_ours(report.stack[-1].filename, report.stack[-1].name, summary_line):
         return RunError(f"{_OUR_FAULT} ({summary_line})", "".join(report.format()))
     _drop_own_frames(report, set())
     details = "".join(report.format()).rstrip()
@@ -51,13 +51,16 @@ def from_log(message: str, log: str) -> RunError:
     frames = list(_FRAME.finditer(log))
     if ours := re.search(r"(?:TraceWriteError|MissingFeature): (.*)", log):
         return RunError(ours[1])
-    if frames and "most recent call first" not in log and _is_ours(frames[-1]["file"], frames[-1]["function"]):
+    last = frames[-1] if frames and "most recent call first" not in log else None
+    if last and _is_ours(last["file"], last["function"], log[last.end() :]):
         return RunError(f"{message}, because {_OUR_FAULT}", log)
     return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))
 
 
-def _is_ours(file: str, function: str | None) -> bool:
+def _is_ours(file: str, function: str | None, error: str) -> bool:
     """Is an error that ends in this function a fault of detaudit's? A loop makes its calls on the user's behalf."""
+    if "RecursionError" in error.partition("\n")[0]:
+        return False  # The stack may run out in any frame. The recorder tells of an endless recursion of its own.
     return is_own(file) and not file.startswith(_WORKLOADS) and function != pass_on.__name__
 
 

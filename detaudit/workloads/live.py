@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from detaudit.errors import MissingFeature, UsageError
 from detaudit.record.recorder import Recorder
 from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
+from detaudit.trace.reader import raise_own_failure
 from detaudit.workloads.child.job import perform_live
 from detaudit.workloads.child.worker import record
 from detaudit.workloads.failures import from_exception
@@ -53,6 +55,7 @@ class LiveWorkload:
         except MissingFeature:
             raise  # no error of the audited code's
         except Exception as error:
+            raise_own_failure(Path(run.folder))
             self.raised = self.raised or error
             raise from_exception(error) from None
         finally:

@@ -111,8 +111,9 @@ def test_a_late_output_that_nothing_uses_is_no_failure_but_one_that_is_read_is(t
 
 
 def test_rounding_that_provoking_changes_is_no_difference(tmp_path):
-    # Under a dispatch mode, torch takes another formula for this gradient.
-    after = "y = torch.rand(64).add(0.5).requires_grad_(); y.prod().backward(); print(y.grad.tolist())"
+    # Under a dispatch mode, torch takes another formula for this gradient. The hooks keep detaudit from undoing that.
+    hooks = "torch.autograd.graph.save_on_cpu().__enter__()"
+    after = f"{hooks}; y = torch.rand(64).add(0.5).requires_grad_(); y.prod().backward(); print(y.grad.tolist())"
     job = Job(tmp_path, after=after)
     answer = job.audit("--runs", 2)
     assert answer.status == 0 and "looking closer" in answer.err, answer

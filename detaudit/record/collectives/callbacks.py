@@ -13,7 +13,7 @@ from detaudit.record.collectives.queueing import Cover
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Context, Scope, ThreadState
-from detaudit.record.patching import pass_on, wrap
+from detaudit.record.patching import guarded, pass_on, wrap
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.terms import Phase
 from detaudit.trace.plan import Depth
@@ -52,14 +52,14 @@ class Callbacks:
         context = self._boundaries.scope(thread, sys._getframe(), around.module, around.module_type).context
         covers = self._collectives.waits.covers
         task = _Task(callback, context, thread.phase, given=covers.get(future, []), left=[])
-        chained = original(future, partial(self._run, task))
+        chained = original(future, partial(guarded(self._run), task))
         if chained is not None:
             covers[chained] = task.left
         return chained
 
     def _run(self, task: _Task, future: object) -> Any:
         if not self._log.open:
-            return task.callback(future)
+            return pass_on(task.callback, (future,), {})
         threads, state = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
         state.phase, state.scope = task.phase, Scope(None, task.context, sys._getframe())
         before = threads.get(get_ident())

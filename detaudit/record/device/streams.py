@@ -15,7 +15,7 @@ from detaudit.record.device.exposed import Exposed
 from detaudit.record.device.loans import Loans
 from detaudit.record.device.order import HOST, Order, Progress, now
 from detaudit.record.device.uses import Span, Uses, Work, span_of
-from detaudit.record.patching import is_own_call, transparent, wrap
+from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
 
 
 class Milestone(NamedTuple):
@@ -63,9 +63,9 @@ class Streams:
     @transparent
     def _set_stream(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.backend is None or threading.get_ident() in self._left_alone or is_own_call(sys._getframe(2)):
-            return original(*args, **kwargs)
+            return pass_on(original, args, kwargs)
         self.current()
-        result = original(*args, **kwargs)
+        result = pass_on(original, args, kwargs)
         # The new stream may be on another device, whose default stream has had work that was not followed.
         self._meet(self.backend.default(self.backend.current().device))
         self.current()
@@ -74,11 +74,11 @@ class Streams:
     @transparent
     def _resize(self, original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any) -> Any:
         self.uses().forget(storage._cdata)  # it gets other memory, as sharded training has it do at each step
-        return original(storage, *args)
+        return pass_on(original, (storage, *args), {})
 
     @transparent
     def _record_stream(self, original: Callable[..., None], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
-        original(tensor, *args, **kwargs)
+        pass_on(original, (tensor, *args), kwargs)
         if self.backend is None or not self.tracks or is_own_call(sys._getframe(2)):
             return
         (given,) = (*args, *kwargs.values())

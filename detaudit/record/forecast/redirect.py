@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
-from detaudit.record.patching import passing_on
+from detaudit.record.patching import pass_on, passing_on
 
 _ABSENT = object()
 _CPU = torch.device("cpu")
@@ -125,7 +125,7 @@ class Patches(contextlib.ExitStack):
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # `from torch import zeros` keeps a wrapper beyond the exit.
-            return replacement(handed, *args, **kwargs) if self.active else original(*args, **kwargs)
+            return replacement(handed, *args, **kwargs) if self.active else handed(*args, **kwargs)
 
         # TorchScript and lazy modules both know torch's functions by identity.
         internals.script_as_builtin(self, wrapper, original)
@@ -183,7 +183,7 @@ def _tensors(patches: Patches) -> None:
 
     def build(kind: Any, *args: Any, device: Any = None) -> Any:
         redirect.note()
-        return kind(*args)
+        return pass_on(kind, args, {})
 
     for name in _FACTORIES.split():
         patches.wrap(torch, name, by_keyword)

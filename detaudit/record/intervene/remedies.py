@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
-from detaudit.record.patching import patch
+from detaudit.record.patching import pass_on, patch
 
 
 def apply_remedies(undo: ExitStack, remedies: tuple[str, ...]) -> None:
@@ -15,4 +15,4 @@ def apply_remedies(undo: ExitStack, remedies: tuple[str, ...]) -> None:
         apply = fixes.apply
         patch(undo, fixes, "apply", lambda **options: undo.enter_context(apply(**options)))
     for code in remedies:
-        exec(code, {"torch": torch})
+        pass_on(exec, (code, {"torch": torch}), {})

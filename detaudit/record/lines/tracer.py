@@ -16,6 +16,7 @@ from detaudit.record.lines.digests import NUMBERS, Digests, is_instance
 from detaudit.record.lines.lookup import ABSENT, code_of, is_code, look_up, receiver_of
 from detaudit.record.lines.spool import Spool
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import guarded
 from detaudit.trace.statements import COMPREHENSIONS, Access, Statement, StatementKey, Statements, spelled
 from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits_folder
 
@@ -100,6 +101,7 @@ class Tracer:
 
         return hook
 
+    @guarded
     def _step(self, frame: FrameType, statement: Statement | None, line: int, returned: object) -> None:
         """End the frame's visit, and begin one to `statement`."""
         ended = self._running.pop(frame, None)

@@ -124,6 +124,8 @@ class EventLog:
     def _add(self, described: Site) -> LoggedSite:
         with self.writer.lock:
             site = LoggedSite.of(described, len(self.sites), self.plan.holds)
+            while site.number != len(self.sites):  # a finalizer has added a site meanwhile
+                site = replace(site, number=len(self.sites))
             self.writer.add_site(site)
             self.sites.append(site)
         if site.kind in (Kind.TOP, Kind.RESULT) and site.exact_key not in self._places:

@@ -9,11 +9,14 @@ from dataclasses import replace
 from detaudit.features import Feature
 from detaudit.record.lines.setup import UserLines
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import wrap
+from detaudit.record.patching import guarded, wrap
 from detaudit.record.process.file_tests import watch_files
 from detaudit.record.process.launches import Launches
+from detaudit.record.process.own_failures import OwnFailures
 from detaudit.record.process.printed import Printed
+from detaudit.record.process.recursion import hide_headroom
 from detaudit.record.process.saves import Saves
+from detaudit.record.process.signal_handlers import SignalHandlers
 from detaudit.record.process.threads import Threads
 from detaudit.record.random.python_generators import PythonGenerators
 from detaudit.record.random.seeds import Seeds
@@ -31,6 +34,7 @@ class Process:
         self.seeds = Seeds(self.log)
         self.threads = Threads(self.log)
         self.saves = Saves(self.log)
+        self.signal_handlers = SignalHandlers()
         self.lines = UserLines(self.log)
         self.on_loaded = on_loaded
         self.on_fork: Callable[[], None] = lambda: None
@@ -40,10 +44,14 @@ class Process:
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
         self._generators: PythonGenerators | None = None
 
+    @guarded
     def start(self) -> None:
         plan = self.log.plan
         _current.append(self)
         self.undo.callback(_current.remove, self)
+        OwnFailures(self.log.run.folder).install(self.undo)
+        hide_headroom(self.undo)
+        self.signal_handlers.install(self.undo)
         self.threads.install(self.undo)
         # Forked workers leave through os._exit, which skips atexit.
         wrap(self.undo, os, "_exit", self._exit)
@@ -59,6 +67,7 @@ class Process:
             self._printed.install(self.undo)
         self.lines.install(self.undo)
 
+    @guarded
     def finish(self, stopped: bool = False, early: bool = False) -> None:
         if self.log.open:
             self.lines.finish()
@@ -94,12 +103,12 @@ class Process:
 
 def _before_fork() -> None:
     for process in _current:
-        process._forking(sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver")
+        guarded(process._forking)(sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver")
 
 
 def _in_child() -> None:
     for process in _current:
-        process._forked()
+        guarded(process._forked)()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)

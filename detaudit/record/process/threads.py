@@ -12,7 +12,7 @@ from typing import Any
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
-from detaudit.record.patching import pass_on, when_imported, wrap
+from detaudit.record.patching import guarded, pass_on, when_imported, wrap
 from detaudit.trace.notes import ByArrival
 from detaudit.trace.plan import HoldKind
 
@@ -76,7 +76,7 @@ class Threads:
             finally:
                 log.threads.pop(threading.get_ident(), None)
 
-        started.run = run_watched  # type: ignore[method-assign]
+        started.run = guarded(run_watched)  # type: ignore[method-assign]
         original(started)
         if self._serial and (starter.modules or ((stack := log.frames.stack(sys._getframe())) and stack[-1].user)):
             started.join(TURN_S)

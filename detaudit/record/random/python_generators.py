@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.record.patching import pass_on, patch, stand_in, when_imported, wrap
+from detaudit.record.patching import guarded, pass_on, patch, stand_in, when_imported, wrap
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.events import plain_value
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
@@ -139,7 +139,7 @@ class PythonGenerators:
             # The constructor seeds through `seed`, which must not count a second time.
             seed_with(generator, seed, method=base.__init__)
 
-        members = {"__init__": start, "seed": seed, "__module__": "numpy.random"}
+        members = {"__init__": guarded(start), "seed": guarded(seed), "__module__": "numpy.random"}
         replacement = Transparent(base.__name__, (followed,), members)
         return replacement
 
@@ -158,7 +158,7 @@ class PythonGenerators:
                 return pass_on(original, (generator, *args), kwargs)
 
             draw.__name__ = name  # a bound method is pickled by it
-            return draw
+            return guarded(draw)
 
         return type(
             base.__name__, (base,), {"__module__": base.__module__} | {n: method(n) for n in _draw_methods(base)}

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import guarded
 from detaudit.record.sides import wide
 from detaudit.record.sides.distance import distance
 from detaudit.record.sides.kept import dense, fingerprint, is_strided
@@ -39,8 +40,8 @@ class CarriedState:
         self._updating: list[Optimizer] = []
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        undo.callback(register_optimizer_step_pre_hook(guarded(self._before_update)).remove)
+        undo.callback(register_optimizer_step_post_hook(guarded(self._after_update)).remove)
 
     def before_call(self, root: Module, spot: Spot) -> None:
         """An outermost module is about to be called."""

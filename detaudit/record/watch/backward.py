@@ -20,6 +20,7 @@ from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import BackwardPass, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
+from detaudit.record.plain_paths import PlainPaths
 from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.values.reclaimed import without_reclaimed
@@ -48,11 +49,12 @@ class Backward:
         names: Names,
         after: Callable[[], None],
         optimized: Callable[[], list[torch.Tensor]],
+        paths: PlainPaths,
     ) -> None:
         self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
         self._attribution, self._measurements, self._results = attribution, measurements, results
         self._names, self._after, self._optimized = names, after, optimized
-        self._streams = streams
+        self._streams, self._paths = streams, paths
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
         self._leads = not (LEADERS.missing() or SAFE_LEADERS.missing())
         self._first_root: ThreadState | None = None
@@ -105,6 +107,7 @@ class Backward:
             self._log.note_once(Remark(text=lack))
         if self._streams.tracks and self._streams.has_second_stream():
             EngineWaits(self._streams, [node for node in _starts(roots) if node is not None]).install(undo)
+        self._paths.before_backward(undo, roots)
         if thread.depth is Depth.LAYERS:
             with thread.pause():
                 self._hook_graph(undo, thread, roots, args[0])

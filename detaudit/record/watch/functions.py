@@ -12,7 +12,7 @@ from detaudit.features import FUNCTIONS
 from detaudit.record import applying, internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Scope, ThreadState
-from detaudit.record.patching import transparent, wrap
+from detaudit.record.patching import guarded, transparent, wrap
 from detaudit.record.signatures import tensors_in
 from detaudit.record.values.opaque import OpaqueMemory
 from detaudit.record.watch.attribution import Attribution
@@ -46,7 +46,7 @@ class Functions:
             finally:
                 self._leave_forward(thread, scope)
 
-        applying.watch_functions(undo, apply)
+        applying.watch_functions(undo, guarded(apply))
         node = torch.autograd.function.BackwardCFunction
         for name in ("apply", "apply_boxed"):
             if name in vars(node):

@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 
 from detaudit.record import internals
 from detaudit.record.frames import Frames
-from detaudit.record.patching import hook, wrap
+from detaudit.record.patching import guarded, hook, wrap
 from detaudit.record.watch.variables import variable_of
 
 
@@ -34,7 +34,8 @@ class Names:
 
     def follow_parents(self, undo: ExitStack) -> None:
         """Note the parent of each module as it is built, since a script may call only parts of its model."""
-        undo.callback(torch.nn.modules.module.register_module_module_registration_hook(self._registered).remove)
+        register = torch.nn.modules.module.register_module_module_registration_hook
+        undo.callback(register(guarded(self._registered)).remove)
         wrap(undo, Module, "__setstate__", self._restored)
 
     def follow_replicas(self, undo: ExitStack) -> None:

@@ -331,7 +331,10 @@ class Ops:
         return tensor
 
     def _read(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        self._reads.read(args[0], "item", thread, frame)
+        # A formula such as that of `prod` reads a value only to choose its way.
+        by_autograd = thread.backward and (frame is None or frame.f_back is thread.backward.scope.frame)
+        if not by_autograd:
+            self._reads.read(args[0], "item", thread, frame)
         return pass_on(op.call, args, kwargs)
 
     def _collective(

@@ -16,7 +16,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.pace.depths import Depths
 from detaudit.record.pace.stops import Stops
-from detaudit.record.patching import pass_on, transparent, wrap
+from detaudit.record.patching import guarded, pass_on, transparent, wrap
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
@@ -44,8 +44,8 @@ class Steps:
         self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        undo.callback(register_optimizer_step_pre_hook(guarded(self._before_update)).remove)
+        undo.callback(register_optimizer_step_post_hook(guarded(self._after_update)).remove)
         wrap(undo, torch.optim.Optimizer, "__init__", self._optimizer_built)
 
     def after_forward(self, model: torch.nn.Module) -> None:

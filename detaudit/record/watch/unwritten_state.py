@@ -10,6 +10,7 @@ from torch.nn.modules import module as modules
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene.unwritten import Unwritten
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import guarded
 from detaudit.terms import Frame, Role
 from detaudit.trace.notes import UnwrittenState
 from detaudit.trace.plan import HoldKind
@@ -24,8 +25,8 @@ class StateNames:
 
     def install(self, undo: ExitStack) -> None:
         if any(hold.kind is HoldKind.FILL for hold in self._log.plan.holds):
-            undo.callback(modules.register_module_buffer_registration_hook(self._register).remove)
-            undo.callback(modules.register_module_parameter_registration_hook(self._register).remove)
+            undo.callback(modules.register_module_buffer_registration_hook(guarded(self._register)).remove)
+            undo.callback(modules.register_module_parameter_registration_hook(guarded(self._register)).remove)
 
     def _register(self, module: Module, name: str, tensor: object) -> None:
         self._registered.setdefault((id(module), name), user_frame(self._log.frames.stack(sys._getframe())))

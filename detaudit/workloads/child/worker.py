@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from detaudit.errors import CannotReload, RunError, UsageError
 from detaudit.record import internals
 from detaudit.record.pace.stops import LoopEnded
+from detaudit.record.patching import guarded
 from detaudit.record.process.process import Process
 from detaudit.record.recorder import Recorder
 from detaudit.trace.messages import Reply, Request, Stage
@@ -31,10 +32,10 @@ def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], N
     # TorchScript optimises a function after its first calls, so the first run would round differently from the rest.
     with process.undo, internals.unoptimised_scripts():
         process.start()
-        recorder = Recorder(process)
-        recorder.install()
+        recorder = guarded(Recorder)(process)
+        guarded(recorder.install)()
         with suppress(LoopEnded):
-            work(recorder)
+            guarded(work)(recorder)
         process.finish()
 
 

@@ -1,0 +1,97 @@
+"""Switches on again what torch switches off while a mode handles an op, where the op would miss it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from detaudit.features import RECORDING
+from detaudit.record.internals import transforming
+from detaudit.record.patching import pass_on, transparent
+
+_C: Any = torch._C
+_of_core = partial(RECORDING.find, "torch._C")
+_SNAPSHOT = _of_core("DispatchKey.PythonTLSSnapshot")
+_CONJUGATE = _of_core("DispatchKey.Conjugate")
+_NEGATIVE = _of_core("DispatchKey.Negative")
+_ZERO = _of_core("DispatchKey.ZeroTensor")
+_AUTOCAST = [_of_core(f"DispatchKey.Autocast{device}") for device in ("CPU", "CUDA")]
+_TRANSFORMS = [
+    _of_core(f"DispatchKey.FuncTorch{name}")
+    for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode", "GradWrapper")
+]
+_AUTOGRAD = [_of_core(f"DispatchKey.{name}") for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")]
+_is_excluded = _of_core("_dispatch_tls_is_dispatch_key_excluded")
+_set_excluded = _of_core("_dispatch_tls_set_dispatch_key_excluded")
+excluded_keys: Callable[[], object] = _of_core("_dispatch_tls_local_exclude_set")
+
+
+def heed_lazy_bits() -> None:
+    """Let the op that is about to run see which tensors are conjugated, negated or zero by a flag alone.
+
+    Kernels that use such tensors go wrong without it. Torch puts the keys back after the op.
+    """
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    _set_excluded(_ZERO, False)
+
+
+def as_called(func: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """For an op that is made of others: `function`, with autocast, autograd and torch.func as at the op's call."""
+    # An op with a rule for autocast has switched that off itself.
+    casts = [key for key in _AUTOCAST if not _C._dispatch_has_kernel_for_dispatch_key(func.name(), key)]
+    is_custom = func.namespace != "aten"
+    # An op with a rule for autograd has switched that off too.
+    may_differentiate = is_custom and not _C._dispatch_has_kernel_for_dispatch_key(func.name(), "Autograd")
+
+    @transparent
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_custom and not _is_within_autocast():
+            return pass_on(function, args, kwargs)
+        wanted = casts
+        if is_custom and not transforming():
+            wanted = wanted + _TRANSFORMS
+        if may_differentiate and not any(map(_needs_gradient, (*args, *kwargs.values()))):
+            wanted = wanted + _AUTOGRAD  # with such an argument, the call would get a second node
+        restored = [key for key in _on_at_the_call(wanted) if _is_excluded(key)]
+        for key in restored:
+            _set_excluded(key, False)
+        try:
+            return pass_on(function, args, kwargs)
+        finally:
+            for key in restored:
+                _set_excluded(key, True)
+
+    return call
+
+
+def _is_within_autocast() -> bool:
+    """The count of `torch.autocast` blocks is the one sign that a mode leaves, and is quick to ask for."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def _needs_gradient(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_needs_gradient, value))
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _on_at_the_call(keys: list[Any]) -> list[Any]:
+    try:
+        with _C._RestorePythonTLSSnapshot():
+            return [key for key in keys if not _is_excluded(key)]
+    except RuntimeError:  # no mode was given this op, so torch has noted nothing
+        return []
+
+
+def is_inside_op() -> bool:
+    """Is a mode handling an op, so that autograd, autocast and the transforms of torch.func are off?"""
+    return bool(_is_excluded(_SNAPSHOT))
+
+
+def excluding_only(keys: object) -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), keys)
+    return guard

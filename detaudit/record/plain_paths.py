@@ -1,0 +1,205 @@
+"""Keeps torch on the paths that it takes without a dispatch mode, so that watching ops changes no bits.
+
+Some composite ops and derivatives ask whether any mode is on, and then compute the same thing in another way: `svdvals`
+also works out the vectors. While one of them runs, the mode is off the stack, and its ops reach the mode by a *detour*,
+through a dispatch key that torch leaves unused. tests/observer/op_samples.py tells whether the tables below are whole.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from detaudit.features import PLAIN_PATHS
+from detaudit.record import internals
+from detaudit.record.patching import guarded, is_traced, pass_on, transparent, wrap
+from detaudit.record.signatures import tensors_in
+
+# These take another path themselves.
+FORWARD = (
+    "matmul", "matmul.out", "linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh", "quantile", "nanquantile",
+    "cumprod_backward",
+)  # fmt: skip
+# The kernels of these call ops that autocast has a rule for, and under a mode it is off there.
+CASTING = ("_trilinear", "linalg_pinv.atol_rtol_tensor")
+# These take another path in their derivatives.
+BACKWARD = (
+    "prod", "prod.dim_int", "max", "min", "median", "nanmedian", "masked_fill.Tensor", "masked_fill_.Tensor", "ormqr",
+    "linalg_householder_product", "linalg_matrix_exp", "linalg_eig", "_linalg_eigh", "_linalg_svd", "_linalg_det",
+)  # fmt: skip
+# These do so only in forward-mode derivatives. They are common, so they take the detour only in a program with such.
+DUAL = (
+    "native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm_legit",
+    "_batch_norm_with_update", "_native_batch_norm_legit.no_stats", "cudnn_batch_norm",
+    "binary_cross_entropy",
+)  # fmt: skip
+# Where there is no detour, these ops in a trace show that torch may have taken another path.
+_SIGNS = {f"aten.{name.partition('.')[0]}" for name in (*BACKWARD, "cumprod")}
+
+_C: Any = torch._C
+_GATE = "PythonTLSSnapshot"  # a key above autograd, which a call has only under a mode or with a subclass
+_SPARE = "Fake"  # a key below autograd
+_FILES = (__file__, torch._ops.__file__)
+_decomposition = cache(internals.decomposition)
+
+
+class _Detour(threading.local):
+    mode: Any = None  # the one that this thread has taken off its stack
+
+
+class PlainPaths:
+    def __init__(self) -> None:
+        self._is_on = False
+        self._gated: set[str] = set()
+        self._unkept: set[str] = set()
+        self._detour = _Detour()
+
+    def install(self, undo: ExitStack) -> None:
+        if PLAIN_PATHS.missing():
+            return
+        self._spare = _C._dispatch_key_parse(_SPARE)
+        if _C._dispatch_has_backend_fallback(self._spare):
+            return  # a library has taken the key
+        python = _C.DispatchKeySet(_C.DispatchKey.Python)
+        above_modes = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python) - python
+        self._of_modes = python | _C.DispatchKeySet(_C.DispatchKey.PythonTLSSnapshot)
+        self._of_spare = _C.DispatchKeySet(self._spare)
+        autocast = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA)
+        self._done_with = (above_modes - autocast) | self._of_spare
+
+        every_op, self._aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        undo.callback(every_op._destroy)
+        undo.callback(self._aten._destroy)
+        every_op.fallback(self._on_op, _SPARE)
+        self._add_gates([*FORWARD, *CASTING, *BACKWARD])
+        wrap(undo, torch.autograd.forward_ad.dual_level, "__enter__", self._enter_dual_level)
+        self._is_on = True
+
+    def changed(self, recorded: Iterable[str]) -> set[str]:
+        """The ops whose bits may have been changed after all. `recorded` has the names of those in the trace."""
+        return self._unkept if self._is_on else _SIGNS.intersection(recorded)
+
+    @transparent
+    def run(self, mode: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `function` with its ops going to `mode`, which is not on the stack."""
+        if not self._is_on:
+            internals.push_mode(mode)
+            try:
+                return pass_on(function, args, kwargs)
+            finally:
+                internals.remove_mode(mode)
+        outer, self._detour.mode = self._detour.mode, mode
+        try:
+            with _C._IncludeDispatchKeyGuard(self._spare), _C._SetExcludeDispatchKeyGuard(self._spare, False):
+                return pass_on(function, args, kwargs)
+        finally:
+            self._detour.mode = outer
+
+    def before_backward(self, undo: ExitStack, roots: Sequence[Any]) -> None:
+        """The nodes that torch.func makes never pass a gate, so all of torch's own among them take the detour."""
+        starts = [root.grad_fn for root in roots if _is_transformed(root)] if self._is_on else []
+        for node in internals.nodes_behind([start for start in starts if start is not None]):
+            if not isinstance(node, torch.autograd.function.BackwardCFunction):
+                undo.callback(node.register_prehook(self._before_node).remove)
+                undo.callback(node.register_hook(self._after_node).remove)
+
+    def _enter_dual_level(self, original: Callable[..., Any], level: object, /) -> Any:
+        self._add_gates(DUAL)
+        return original(level)
+
+    def _add_gates(self, names: Iterable[str]) -> None:
+        for name in names:
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+            if op is not None and name not in self._gated:
+                self._gated.add(name)
+                usual = torch.library.get_kernel(op, _GATE).call_boxed
+                self._aten.impl(op, partial(self._gate, op, usual, name in BACKWARD), _GATE, with_keyset=True)
+
+    @transparent
+    def _gate(self, op: Any, usual: Callable[..., Any], hooks: bool, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mode = _mode_alone((*args, *kwargs.values()))
+        if mode is None:
+            result = pass_on(usual, (keys, *args), kwargs)
+        else:
+            _take_off(mode)
+            try:
+                result = self.run(mode, op.redispatch, ((keys - self._of_modes) | self._of_spare, *args), kwargs)
+            finally:
+                internals.push_mode(mode)
+        if hooks and (mode or self._is_on_detour()) and torch.is_grad_enabled():
+            guarded(self._hook_node)(op, tensors_in([result])[0])
+        return result
+
+    def _hook_node(self, op: Any, result: torch.Tensor) -> None:
+        with internals.no_overrides():
+            # The formula of a write into a view runs in the node of the view's base.
+            node = (result if result._base is None else result._base).grad_fn
+        if node is None:
+            return
+        if _C._autograd._top_saved_tensors_default_hooks(True):
+            # The node would run the program's code as it unpacks, which for a checkpoint is a whole forward pass.
+            self._unkept.add(str(op.overloadpacket))
+            return
+        node.register_prehook(self._before_node)
+        node.register_hook(self._after_node)
+
+    def _before_node(self, gradients: tuple[Any, ...]) -> None:
+        """If the node raises, autograd's engine puts the thread's modes and keys back."""
+        mode = None if is_traced() else _mode_alone(gradients)
+        if mode and mode.paths is self:  # the graph may be left from an earlier run
+            _take_off(mode)
+            self._detour.mode = mode
+            _C._dispatch_tls_set_dispatch_key_included(self._spare, True)
+
+    def _after_node(self, *_: object) -> None:
+        if not is_traced() and self._is_on_detour():
+            _C._dispatch_tls_set_dispatch_key_included(self._spare, False)
+            internals.push_mode(self._detour.mode)
+            self._detour.mode = None
+
+    def _is_on_detour(self) -> bool:
+        return bool(self._detour.mode and _C._dispatch_tls_is_dispatch_key_included(self._spare))
+
+    @transparent
+    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Hand an op to the mode, as torch would."""
+        mode = self._detour.mode
+        split = _decomposition(op) if op.namespace == "aten" else None
+        if split and not any(tensor.is_nested for tensor in tensors_in(args)):
+            return pass_on(split, args, kwargs)
+        with _C._ExcludeDispatchKeyGuard(self._done_with), internals.no_overrides():
+            if mode is None:
+                return pass_on(op, args, kwargs)
+            return mode.dispatch_from(_frames_of_detour(), op, args, kwargs)
+
+
+def _take_off(mode: object) -> None:
+    internals.remove_mode(mode)
+    # The gates stay, since the ops of a derivative have derivatives too.
+    _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PythonTLSSnapshot, True)
+
+
+def _is_transformed(root: object) -> bool:
+    return isinstance(root, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(root)
+
+
+def _mode_alone(values: Iterable[Any]) -> Any:
+    """The recorder's mode, if only that makes torch take another path. Any other mode or subclass does so anyway."""
+    if internals.modes_on_stack() != 1 or internals.compiling():
+        return None
+    mode = _C._get_dispatch_stack_at(0)
+    has_subclass = any(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python) for tensor in tensors_in(values))
+    return mode if hasattr(mode, "dispatch_from") and not has_subclass else None
+
+
+def _frames_of_detour() -> int:
+    """How many frames, from the caller's outward, a detour has added to the stack."""
+    count, frame = 0, sys._getframe().f_back
+    while frame is not None and (frame.f_code.co_filename in _FILES or frame.f_code is pass_on.__code__):
+        count, frame = count + 1, frame.f_back
+    return count

@@ -1,0 +1,64 @@
+"""Tells the auditor of an error in the recorder at once, since the program may catch it and go on."""
+
+import os
+import platform
+import posix  # the functions that `os` had before they were wrapped
+import sys
+import traceback
+from contextlib import ExitStack, suppress
+from types import FrameType
+
+import detaudit
+from detaudit.errors import DetauditError
+from detaudit.record import patching
+from detaudit.record.headroom import headroom
+from detaudit.space import FULL
+from detaudit.trace.names import FAILED
+
+_OF_THE_DEVICE = ("OutOfMemoryError", "AcceleratorError")
+_CALLERS = 6  # the frames above the recorder that are shown
+
+
+class OwnFailures:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def install(self, undo: ExitStack) -> None:
+        patching.on_error.append(self._check)
+        undo.callback(patching.on_error.remove, self._check)
+
+    def _check(self, error: Exception) -> None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        culprit = patching.working_frame(frames)
+        if culprit is None or _would_happen_anyway(error, culprit):
+            return
+        # Only a process's first failure is kept. The others may follow from it.
+        with suppress(OSError):
+            path = os.path.join(self._folder, f"{os.getpid()}{FAILED}")
+            descriptor = posix.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            try:
+                posix.write(descriptor, _described(error, frames[0]).encode(errors="replace"))
+            finally:
+                posix.close(descriptor)
+
+
+def _would_happen_anyway(error: Exception, culprit: FrameType) -> bool:
+    """Is this an error with a message of its own, or one that only happened to surface in the recorder?"""
+    if isinstance(error, RecursionError):
+        depth = sum(1 for _ in traceback.walk_stack(culprit))
+        # Calls through C count toward the limit too, and have no frames.
+        return depth > (headroom.limit or 0) // 4
+    is_of_the_device = type(error).__name__ in _OF_THE_DEVICE or str(error).startswith("CUDA error")
+    is_full_disk = isinstance(error, OSError) and error.errno in FULL
+    return is_of_the_device or is_full_disk or isinstance(error, DetauditError | MemoryError)
+
+
+def _described(error: Exception, entry: FrameType) -> str:
+    """A line that sums the error up, and then all that a bug report needs."""
+    summary = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    torch_version = getattr(sys.modules.get("torch"), "__version__", "not imported")
+    versions = f"detaudit {detaudit.__version__}, torch {torch_version}, Python {platform.python_version()}"
+    callers = traceback.format_stack(entry.f_back, limit=_CALLERS) if entry.f_back else []
+    within = traceback.format_tb(error.__traceback__)
+    ending = traceback.format_exception_only(error)
+    return "".join([f"{summary}\n", "Traceback (most recent call last):\n", *callers, *within, *ending, versions])

@@ -1,0 +1,32 @@
+"""Shows the program the recursion limit that it has set, and not the higher one that the recorder needs."""
+
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from detaudit.record.headroom import headroom
+from detaudit.record.patching import wrap
+
+
+def hide_headroom(undo: ExitStack) -> None:
+    if headroom.limit is not None:
+        return  # this is an audit within an audited program
+    headroom.set_limit(sys.getrecursionlimit())
+    undo.callback(headroom.give_back)
+    # These must be true functions, since Dynamo demands that of the first as it is imported.
+    wrap(undo, sys, "getrecursionlimit", _get)
+    wrap(undo, sys, "setrecursionlimit", _set)
+
+
+def _get(original: Callable[[], int], /) -> int:
+    return original() if headroom.limit is None else headroom.limit
+
+
+def _set(original: Callable[[Any], None], limit: Any, /) -> None:
+    is_valid = hasattr(limit, "__index__") and 0 < operator.index(limit) < 2**31
+    if is_valid and headroom.limit is not None:
+        headroom.set_limit(operator.index(limit))
+    else:
+        original(limit)
