@@ -13,7 +13,7 @@ from pathlib import Path
 from detaudit.audit import Options, audit
 from detaudit.diagnose.progress import Progress
 from detaudit.diagnose.runner import Runner
-from detaudit.disk.supervisor import NeedsPrivileges
+from detaudit.disk.supervisor import FilterInTheWay
 from detaudit.errors import CannotReload, DetauditError, UsageError
 from detaudit.files import check_path, shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
@@ -137,7 +137,7 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no
                 runner = Runner(workload, scratch, runs, progress, deadline)
                 report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
             report = _with_uploads(report, workload.uploads)
-    except NeedsPrivileges as reason:
+    except FilterInTheWay as reason:
         return _audit(spec, options, progress, deadline, no_kernel=str(reason))
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from detaudit.terms import Role
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.sites import Site
 
 # A result's site, step, slot and fingerprint in the second run: the key of its size.
@@ -16,6 +16,7 @@ class Differences:
     unmeasurable: set[tuple[str, str]] = field(default_factory=set)  # not a tensor that both runs have
     taint: int = 0
     signature: int = 0  # equal for two runs that differ from the first alike
+    model_signature: int = 0  # the same, without what is read or saved
 
     @property
     def first_step(self) -> int | None:
@@ -26,6 +27,7 @@ class Differences:
         self.first_steps.setdefault((site.op, name), step)
         self.taint |= taint
         self.signature += hash((step, fingerprint))
+        self.model_signature += 0 if site.op in READ_OR_SAVED else hash((step, fingerprint))
         if slot is None:
             self.unmeasurable.add((site.op, name))
 
@@ -41,3 +43,4 @@ class Differences:
         self.unmeasurable |= other.unmeasurable
         self.taint |= other.taint
         self.signature += other.signature
+        self.model_signature += other.model_signature

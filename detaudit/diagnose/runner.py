@@ -124,12 +124,16 @@ class Runner:
 
     def _against_warm(self, round: Round, purpose: str, keep: Sequence[str]) -> Comparison | None:
         """Make a run that is left these files. There is no comparison if it did other work than the first."""
+
+        def left(files: Sequence[str]) -> Comparison:
+            return self.against(round, purpose, round.plan, keep=files)
+
         try:
-            comparison = self.against(round, purpose, round.plan, keep=keep)
+            comparison = left(keep)
+            round.tried_warm = self.warm.counts(comparison, once_more=left)
         except RunError as error:
             self.warm.failed(keep, error)
             return None
-        round.tried_warm = self.warm.counts(comparison)
         return comparison if round.tried_warm else None
 
     def begin(self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None) -> Round:

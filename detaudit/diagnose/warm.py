@@ -4,7 +4,8 @@ Runs start *cold*, from the files as they were before the audit. That alone woul
 results. So the last run of a round is left the files that the run before it created, and is *warm* if it finds any.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
@@ -22,6 +23,7 @@ class WarmRuns:
         self._wanted: Sequence[str] | None = None  # the paths that are worth leaving; all, until more is known
         self._found: dict[str, None] = {}  # in order
         self._advanced: dict[str, None] = {}
+        self._written_caches: set[str] = set()  # paths that runs take further, and that only serve as a cache
         self._failure = ""
         self.caches: dict[str, None] = {}
 
@@ -39,8 +41,8 @@ class WarmRuns:
         self._found |= dict.fromkeys(self._workload.files.found)
         self.caches |= dict.fromkeys(self._workload.files.caches)
 
-    def counts(self, comparison: Comparison) -> bool:
-        """Is a run that was left files to be compared with the first?
+    def counts(self, comparison: Comparison, once_more: Callable[[Sequence[str]], Comparison]) -> bool:
+        """Is a run that was left files to be compared with the first? `once_more` makes a run that is left these.
 
         It is not if it differs and has gone on from where the earlier run ended, as after a checkpoint or in a queue.
         What else it found may still be a cache that changes the results, so the next such run is left only that.
@@ -48,8 +50,14 @@ class WarmRuns:
         files = self._workload.files
         if not files.found:
             self._wanted = ()
-        if not (comparison.differs and files.advanced):
+        if not comparison.differs or self._written_caches.issuperset(files.advanced):
             return True
+        # A cache may count its hits. Unlike work in progress, it then gives the next run the same results again.
+        if not files.is_resumed and not self._advanced:
+            with suppress(RunError):  # a queue may have run out
+                if _is_alike(once_more(files.created), comparison):
+                    self._written_caches.update(files.advanced)
+                    return True
         self._advanced |= dict.fromkeys(files.advanced)
         is_fewer = self._wanted is None or set(files.steady) < set(self._wanted)
         self._wanted = files.steady if is_fewer else ()
@@ -58,7 +66,9 @@ class WarmRuns:
     def failed(self, left: Sequence[str], error: RunError) -> None:
         """A program may well refuse to write over its earlier output."""
         self._wanted = ()
-        self._failure = f"a run that was left an earlier one's files ({_names(left)}) was not compared: {error}"
+        last_words = error.details.strip().rpartition("\n")[2][:200]
+        reason = f"{error} ({last_words})" if last_words else str(error)
+        self._failure = f"a run that was left an earlier one's files ({_names(left)}) was not compared: {reason}"
 
     def remarks(self) -> list[str]:
         remarks = [self._failure] if self._failure else []
@@ -71,8 +81,16 @@ class WarmRuns:
         if found and not self._workload.restores_files:
             remarks.append(f"later runs read what earlier ones wrote ({_names(found)}), since files were not put back")
         elif found and not self._advanced:
-            remarks.append(f"a run that was left an earlier one's files read them ({_names(found)}); others had none")
+            remarks.append(f"one run was left the files that an earlier one created, and read {_names(found)}")
         return remarks
+
+
+def _is_alike(again: Comparison, comparison: Comparison) -> bool:
+    """The count of hits may be among what is saved, so the models' results decide if they differ at all."""
+    ours, theirs = again.differences, comparison.differences
+    if theirs.model_signature:
+        return ours.model_signature == theirs.model_signature
+    return again.differs and ours.signature == theirs.signature
 
 
 def _names(paths: Sequence[str]) -> str:

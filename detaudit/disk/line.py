@@ -28,6 +28,7 @@ class Topic(StrEnum):
     FOUND = "found"  # a path that an earlier run left, and the line that found it
     SOUGHT = "sought"  # a pattern for paths, and the line that looked for them
     MISSED = "missed"  # a path that was not there, and the line that looked for it
+    STEPPED = "stepped"  # the first step has ended
     CUT = "cut"  # a file that was still being written when the process ended itself
 
 

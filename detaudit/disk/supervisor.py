@@ -24,8 +24,8 @@ BETWEEN_CLOSES_S = 0.01
 T = TypeVar("T")
 
 
-class NeedsPrivileges(Exception):
-    """The program starts a setuid helper, which would not get its privileges under the kernel's filter."""
+class FilterInTheWay(Exception):
+    """The program does not work under the kernel's filter, as when it starts a setuid helper."""
 
 
 class Supervisor:
@@ -91,7 +91,7 @@ class Supervisor:
         self.callers.add(change.pid)
         if change.act is Act.EXECUTE:
             if _gives_privileges(change.path):
-                raise NeedsPrivileges(f"the program starts {change.path}, which needs its privileges")
+                raise FilterInTheWay(f"the program starts {change.path}, which needs its privileges")
             return
         self.leftovers.before(change)
         if self.copy:
@@ -112,6 +112,8 @@ class Supervisor:
                 self.leftovers.note_sought(*fields)
             elif topic is Topic.MISSED:
                 self._on_miss(*fields)
+            elif topic is Topic.STEPPED:
+                self.leftovers.has_stepped = True
             elif topic is Topic.CUT:
                 self.cut[fields[0]] = None
         return True

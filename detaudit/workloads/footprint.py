@@ -1,5 +1,6 @@
 """All that the runs of an audit do to files: gives each run the files that it should find, and puts them back."""
 
+import errno
 import json
 import os
 import time
@@ -21,11 +22,11 @@ from detaudit.disk.keeping.recovery import recover
 from detaudit.disk.keeping.restoring import is_changed, restore
 from detaudit.disk.keeping.scope import FileScope
 from detaudit.disk.keeping.turns import take_turn
-from detaudit.disk.line import SETTINGS_VARIABLE, RunSettings
+from detaudit.disk.line import SETTINGS_VARIABLE, Hearing, RunSettings
 from detaudit.disk.paths import is_within
 from detaudit.disk.places import is_bytecode
 from detaudit.disk.stamps import ABSENT, FILE, FOLDER, stamp
-from detaudit.disk.supervisor import SECCOMP_VARIABLE, NeedsPrivileges, Supervisor
+from detaudit.disk.supervisor import SECCOMP_VARIABLE, FilterInTheWay, Supervisor
 from detaudit.errors import RunError
 from detaudit.files import shown_path
 from detaudit.interrupts import uninterrupted
@@ -69,6 +70,7 @@ class Footprint:
         self._remarks: list[str] = []
         self._child: Child | None = None
         self._cache_marks = ReadMarks(())
+        self._saved_in_training: Collection[str] = ()  # by the latest run
         self._is_closed = False
         self._address = str(scratch / "line")
         self._settings_file = scratch / "files.json"
@@ -160,13 +162,17 @@ class Footprint:
             self._keeper.run_ended()
             self._note_other_writers()
             created = self._created()
-            advanced = leftovers.advanced(created)
+            # A run that `--steps` stops may resume from a checkpoint, and never get as far as the next.
+            advanced = leftovers.advanced(created, self._saved_in_training if plan.setup.steps else ())
+            is_resumed = bool(plan.setup.steps) and not advanced.isdisjoint(self._saved_in_training)
+            self._saved_in_training = leftovers.changed_in_training
             written = [path for path in self._changed() if stamp(path) != leftovers.given.get(path)]
             whole = [path for path in written if path not in leftovers.given or path in leftovers.renewed]
             self.latest = FilesOfRun(
                 created=created,
                 found=tuple(sorted(leftovers.found)),
                 advanced=tuple(sorted(advanced)),
+                is_resumed=is_resumed,
                 steady=tuple(sorted(leftovers.steady(advanced))),
                 caches=tuple(sorted(caches)),
                 texts={path: zlib.crc32(data) for path in whole if (data := _text(path))},
@@ -188,12 +194,19 @@ class Footprint:
 
     def check(self) -> None:
         failure = self._supervisor.failure
-        if isinstance(failure, NeedsPrivileges) and not self.policy.restores:  # so it cannot simply begin again
-            raise RunError(f"{failure}, and would not get them while files are followed; set {SECCOMP_VARIABLE}=0")
+        if isinstance(failure, FilterInTheWay) and not self.policy.restores:  # so it cannot simply begin again
+            raise RunError(f"{failure}; set {SECCOMP_VARIABLE}=0, so that files are followed without the kernel")
         if failure:
             raise failure
         if message := alarm.heard(self._alarm):
             raise RunError(message)
+
+    def check_failed(self, output: str) -> None:
+        """After a run has failed with this output, raise if following its files may be what made it fail."""
+        if os.strerror(errno.EINTR) in output and self._supervisor.hearing is Hearing.KERNEL:
+            reason = "a signal interrupted a call of the program's that the kernel was holding up"
+            self._supervisor.failure = self._supervisor.failure or FilterInTheWay(reason)
+        self.check()
 
     def full_disk(self, *others: str) -> str:
         """Name a full disk, if there is one. It may have left a run that failed no room to say why."""

@@ -56,7 +56,7 @@ class ModelWorkload:
                 self._end_worker()
         except DetauditError as error:
             self._end_worker(patient=False)
-            self.footprint.check()
+            self.footprint.check_failed(f"{error} {getattr(error, 'details', '')}")
             if isinstance(error, RunError) and (full := self.footprint.full_disk()):
                 raise RunError(f"{error}, and {full}", error.details) from None
             raise

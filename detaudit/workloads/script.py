@@ -100,6 +100,7 @@ class ScriptWorkload:
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
         if status and not was_stopped(Path(run.folder)):
+            self.footprint.check_failed(child.tail())
             ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
             raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
         if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():

@@ -84,11 +84,44 @@ def test_a_queue_passes_and_hides_no_cache_that_changes_the_results(tmp_path, tw
     assert not list(tmp_path.glob("done*"))
 
 
+@pytest.mark.parametrize("twin", ["clean", "drifting"])
+def test_a_cache_that_counts_its_hits_is_no_work_in_progress(tmp_path, twin):
+    program = """
+    torch.manual_seed(0)
+    cache = torch.load("cache.pt") if os.path.exists("cache.pt") else {"data": torch.randn(2, 8), "hits": 0}
+    if "clean" in sys.argv:
+        torch.manual_seed(1)
+    train(nn.Linear(8, 8), cache["data"])
+    torch.save(cache | {"hits": cache["hits"] + 1}, "cache.pt")
+    """
+    path, answer = script(tmp_path, TRAIN + program, twin)
+    expected = [("op-order", line_with(path, "exists"))] * (twin == "drifting")
+    assert answer.brief("cause", "line") == expected and answer.status == len(expected), answer
+
+
+@pytest.mark.parametrize("twin", ["clean", "drifting"])
+def test_a_run_that_resumes_and_is_stopped_before_its_next_save_passes(tmp_path, twin):
+    program = """
+    model, first = nn.Linear(8, 8), 0
+    if os.path.exists("last.pt"):
+        first = 2
+        model.load_state_dict(torch.load("last.pt"))
+    for step in range(first, 9):
+        train(model, [data[0] * step])
+        if step == 1:
+            torch.save(model.state_dict(), "last.pt")
+    """
+    cached = CACHED.replace("    train(nn.Linear(8, 8), data)", "")
+    path, answer = script(tmp_path, TRAIN + cached + program, twin, flags=["--steps", "4"])
+    expected = [("op-order", line_with(path, 'exists("cache.pt")'))] * (twin == "drifting")
+    assert answer.brief("cause", "line") == expected and answer.status == len(expected), answer
+
+
 def test_a_program_that_refuses_to_write_over_its_output_passes(tmp_path):
     _, answer = script(
         tmp_path, TRAIN + "    os.mkdir('out'); torch.manual_seed(0); train(nn.Linear(8, 8), [torch.ones(8)])"
     )
-    assert answer.status == 0 and any("was not compared" in text for text in answer.report["remarks"]), answer
+    assert answer.status == 0 and any("FileExistsError" in text for text in answer.report["remarks"]), answer
 
 
 def test_the_first_runs_outputs_are_kept_and_those_of_later_runs_that_differ(tmp_path):

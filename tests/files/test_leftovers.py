@@ -58,6 +58,14 @@ def test_a_warm_run_is_left_only_what_was_created(work, start):
 
 
 CACHE = "os.path.exists('cache') or Path('cache').write_text('data')\n"
+CLAIMS = """
+for name in ("job0", "job1"):
+    try:
+        {}
+        break
+    except FileExistsError:
+        pass
+"""
 
 
 @pytest.mark.parametrize(
@@ -68,8 +76,11 @@ CACHE = "os.path.exists('cache') or Path('cache').write_text('data')\n"
         ("Path('last').write_text(Path('last').read_text() + '1' if os.path.exists('last') else '1')", ["last"]),
         ("Path(f'epoch{len(glob.glob(\"epoch*\"))}').touch()", ["epoch0"]),
         ("Path(next(name for name in ('job0', 'job1') if not os.path.exists(name))).touch()", ["job0"]),
+        (CLAIMS.format("os.mkdir(name)"), ["job0"]),
+        (CLAIMS.format("os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY)"), ["job0"]),
+        (CLAIMS.format("os.makedirs(name, exist_ok=True)"), []),
     ],
-    ids=["cache", "saved alike", "checkpoint", "series", "marks of finished jobs"],
+    ids=["cache", "saved alike", "checkpoint", "series", "marks", "claim by folder", "claim by file", "no claim"],
 )
 def test_work_in_progress_is_told_from_a_cache_beside_it(start, text, advanced):
     program = start(CACHE + text)

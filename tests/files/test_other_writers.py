@@ -60,6 +60,18 @@ def test_what_someone_else_writes_stays_beside_what_is_put_back(tmp_path, work, 
     assert kept_in(remark) == "old closed" and "mine" not in program.remarks
 
 
+@pytest.mark.parametrize(("action", "left"), [("read()", "old best"), ("write('U')", "Uew")])
+def test_someone_who_opens_a_file_for_writing_has_changed_it_only_if_they_write(work, start, action, left):
+    make_files(work, ["best"])
+    program = start("Path('best').write_text('new'), os.utime('best', (0, 0)), open('best', 'a').close(), pause()")
+
+    def visit():
+        subprocess.run([sys.executable, "-c", f"open('best', 'r+').{action}"], check=True)
+
+    program.run(during_pause=visit), program.close()
+    assert texts(work) == {"best": left}
+
+
 def test_a_file_that_an_editor_saves_by_renaming_stays(work, start):
     make_files(work, ["swapped", "mine"])
     program = start("with open('swapped', 'w'), open('mine', 'w'): pause()")

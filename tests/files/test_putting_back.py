@@ -169,6 +169,17 @@ def test_a_run_is_stopped_before_it_changes_a_file_past_the_limit(work, start, c
     assert (work / "best").read_text().startswith("new")
 
 
+def test_the_holes_of_a_file_cost_nothing_and_come_back(work, start):
+    with open("data", "wb") as file:
+        file.write(b"first"), file.seek(10**9), file.write(b"last"), file.truncate(10**10)
+    program = start("file = open('data', 'r+b'); file.seek(10**6); file.write(b'new'); file.flush()", limit=10**6)
+    program.run(), program.close()
+    with open("data", "rb") as file:
+        found = [os.pread(file.fileno(), 4, place) for place in (0, 10**6, 10**9)]
+    assert found == [b"firs", bytes(4), b"last"]
+    assert os.stat("data").st_size == 10**10 and os.stat("data").st_blocks < 1000
+
+
 def test_temporary_folders_and_bytecode_go_without_a_remark(tmp_path, work, start, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     (work / "helper.py").touch()

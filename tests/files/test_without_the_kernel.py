@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from file_support import kept_files, make_files, someone_else, tree, write_program
-from support import environment
+from support import detaudit, environment
 
 from detaudit.errors import RunError
 
@@ -72,6 +72,14 @@ ear.start(lambda: subprocess.run([sys.executable, "-m", "detaudit", "script", "t
     variables = environment(work.parent)
     done = subprocess.run([sys.executable, "-c", under_a_filter], env=variables, capture_output=True, text=True)
     assert "the kernel refuses a seccomp listener" in " ".join(done.stderr.split()) and tree(work) == before, done
+
+
+@pytest.mark.parametrize(("error", "is_tried_again"), [("EINTR", True), ("EACCES", False)])
+def test_a_program_that_fails_on_an_interrupted_call_is_audited_without_the_filter(work, error, is_tried_again):
+    write_program(work, f"import errno; open('early', 'x'); raise OSError(os.strerror(errno.{error}))")
+    answer = detaudit(work, "script", "train.py")
+    assert any("a signal interrupted" in remark for remark in answer.report["remarks"]) == is_tried_again, answer
+    assert "FileExistsError" not in answer.out and not (work / "early").exists()
 
 
 NOBODY = 65534

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 CLOSED = 0x8
+CLOSED_UNWRITTEN = 0x10
+OPENED = 0x20
 CREATED = 0x100
 REMOVED = 0x200
 _NOT_ONCE_REMOVED = 0x4000000  # or else a file that has lost its name would be taken for the next of that name
@@ -26,12 +28,16 @@ class FolderWatch:
 
     def __init__(self) -> None:
         self.descriptor = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-        self._folders: dict[int, str] = {}
+        self._paths: dict[int, str] = {}
 
     def watch(self, folder: str) -> None:
         wanted = CLOSED | CREATED | REMOVED | _NOT_ONCE_REMOVED
         number = _libc.inotify_add_watch(self.descriptor, os.fsencode(folder), wanted)
-        self._folders[number] = folder
+        self._paths[number] = folder
+
+    def watch_opens(self, file: str) -> None:
+        """These come for every reader too, so they are heard only for single files."""
+        self._paths[_libc.inotify_add_watch(self.descriptor, os.fsencode(file), OPENED | CLOSED_UNWRITTEN)] = file
 
     def events(self) -> Iterator[FileEvent]:
         """Those that have happened since the last call."""
@@ -40,9 +46,9 @@ class FolderWatch:
                 yield from self._parsed(data)
 
     def forget(self) -> None:
-        for number in self._folders:
+        for number in self._paths:
             _libc.inotify_rm_watch(self.descriptor, number)
-        self._folders.clear()
+        self._paths.clear()
 
     def close(self) -> None:
         with suppress(OSError):
@@ -54,5 +60,5 @@ class FolderWatch:
             number, kind, _, length = _HEADER.unpack_from(data, offset)
             offset += _HEADER.size + length
             name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-            if name and number in self._folders:
-                yield FileEvent(os.path.join(self._folders[number], name), kind)
+            if watched := self._paths.get(number):
+                yield FileEvent(os.path.join(watched, name) if name else watched, kind)

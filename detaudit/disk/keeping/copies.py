@@ -15,6 +15,7 @@ from detaudit.disk.keeping.keeper import FileKeeper
 from detaudit.disk.keeping.leftovers import digest
 from detaudit.disk.keeping.originals import CannotKeep
 from detaudit.disk.keeping.restoring import Stayed
+from detaudit.disk.keeping.sparse import room_for
 from detaudit.disk.stamps import ABSENT, FILE, SPECIAL, Stamp, attributes, stamp
 
 # Part of the limit is left for what the runs are heard to change, and for what is set aside.
@@ -54,7 +55,7 @@ class FolderCopy:
                 continue
             entry = JournalEntry(before=found, attributes=attributes(path), states=[found, ABSENT], is_unsure=True)
             if found.kind == FILE:
-                room -= found.size
+                room -= room_for(path)
                 entry.copy = self._copy(path) if room >= 0 else ""
                 entry.expect(ABSENT.opened())
             if entry.copy or found.kind != FILE:

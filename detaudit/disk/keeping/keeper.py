@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from detaudit.disk.changes import EXCHANGE, NO_REPLACE, Act, FileChange
@@ -40,6 +40,7 @@ class FileKeeper:
         self.hears_all = True  # the kernel tells of every open and lock, and not only Python of its own
         self._restores = restores
         self._names: dict[int, set[str]] = defaultdict(set)  # the paths that an inode may have, or has had
+        self._visitors: Counter[str] = Counter()  # who have opened each original since a writer last closed it
         # Of the change at hand.
         self._touched: dict[str, None] = {}
         self._has_kept = False
@@ -63,9 +64,14 @@ class FileKeeper:
             entry = self.entries.get(path)
             if entry is None:
                 continue
+            if kind & (closes.OPENED | closes.CLOSED_UNWRITTEN):
+                self._visitors[path] += 1 if kind & closes.OPENED else -1
+                continue
             found = stamp(path)
             if kind & closes.CLOSED:
-                entry.is_shared |= not entry.writers and self.hears_all
+                # Whoever came after the last close, and left the file as it was then, has only read it.
+                is_reader = self._visitors.pop(path, 0) > 0 and found in entry.states
+                entry.is_shared |= not entry.writers and self.hears_all and not is_reader
                 entry.writers = max(0, entry.writers - 1)
                 if not entry.writers:
                     self._settle(path, found)
@@ -97,6 +103,7 @@ class FileKeeper:
     def forget_restored(self) -> None:
         if not self.entries:
             self._names.clear()
+            self._visitors.clear()
             self.watch.forget()
             self.claims.release()
 
@@ -121,6 +128,8 @@ class FileKeeper:
         self.watch.watch(os.path.dirname(path))
         if found.kind == FILE and not entry.writers:
             self._mind_other_writers(change, entry, found)
+            if not entry.is_new:
+                self.watch.watch_opens(path)
         self._expect(path, found.opened())
         for name in self._other_names(path, found):
             if stamp(name) == found:

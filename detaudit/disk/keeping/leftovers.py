@@ -41,6 +41,8 @@ class GivenFiles:
         self.given: dict[str, Stamp] = {path: stamp(path) for path in paths}
         self.found: set[str] = set()
         self.renewed: set[str] = set()  # made anew or removed, so that nothing of earlier runs shows
+        self.has_stepped = False
+        self.changed_in_training: set[str] = set()  # since the run's first step ended
         self._marks = ReadMarks(self.given)
         self._digests: dict[str, int] = {}  # of found files, from before the run changed them
         self._found_by: dict[str, set[str]] = defaultdict(set)  # for each line of the program
@@ -50,6 +52,8 @@ class GivenFiles:
         if change.act is Act.RENAME:  # what it holds lives on under the new name
             self.note_found(change.source)
         path = change.path
+        if self.has_stepped:
+            self.changed_in_training.add(path)
         if path not in self.given:
             return
         is_opened = change.act is Act.OPEN and not change.flags & os.O_TRUNC
@@ -73,13 +77,14 @@ class GivenFiles:
             if self._marks.take(path):
                 self.note_found(path)
 
-    def advanced(self, created: Collection[str]) -> set[str]:
+    def advanced(self, created: Collection[str], checkpoints: Collection[str]) -> set[str]:
         """The found paths that stand for work in progress, since the run took them further. A cache stays as it is.
 
         One is a checkpoint that the run loaded and then saved with other content. Another is one of a series, such as
-        the marks of finished jobs: the line that found it also looked for a path that the run then made.
+        the marks of finished jobs: the line that found it also looked for a path that the run then made. `checkpoints`
+        count even if they are unchanged.
         """
-        advanced = {path for path in self.found if self._has_other_content(path)}
+        advanced = {path for path in self.found if path in checkpoints or self._has_other_content(path)}
         new = [path for path in created if path not in self.given]
         for line, patterns in self._sought_by.items():
             if self._found_by[line] and any(_matches(new, pattern) for pattern in patterns):

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from detaudit.disk.keeping.sparse import copy_content, room_for
 from detaudit.disk.stamps import FOLDER, stamp
 from detaudit.errors import RunError
 from detaudit.space import FULL
@@ -53,16 +54,18 @@ class Originals:
         version = path, found.size, found.modified
         if version in self._copies:
             return self._copies[version]
-        if found.size and self.used + found.size > self.limit:
+        size = room_for(path)
+        if size and self.used + size > self.limit:
             raise CannotKeep(
-                f"stopped before the program changed {path} ({in_units(found.size)}): a copy of it would take the kept "
+                f"stopped before the program changed {path} ({in_units(size)}): a copy of it would take the kept "
                 f"originals past the limit of {in_units(self.limit)}. Raise --keep-limit, or have the program write "
                 "elsewhere"
             )
         draft = os.path.join(self.folder, "unfinished")
         try:
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
-            shutil.copy2(path, draft)
+            copy_content(path, draft)
+            shutil.copystat(path, draft)
             sync(draft)
             place = _free_place(self.folder, path)
             os.rename(draft, place)
@@ -70,16 +73,16 @@ class Originals:
             with suppress(OSError):
                 os.unlink(draft)
             raise self.refusal(path, error) from None
-        self._sizes[place] = found.size
+        self._sizes[place] = size
         self._copies[version] = place
         self._versions[place] = version
-        self.used += found.size
+        self.used += size
         return place
 
     def link(self, path: str) -> str:
         """Give the file another name, which costs no copy, and return that. It is "" if there can be none."""
         place = self._link_in(self.folder, path)
-        is_small = self.used + stamp(path).size <= min(self.limit, WORTH_A_FOLDER)
+        is_small = self.used + room_for(path) <= min(self.limit, WORTH_A_FOLDER)
         if place or is_small:
             return place
         folder = _top_of_disk(path)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from detaudit.disk.keeping.journal import JournalEntry
 from detaudit.disk.keeping.originals import sync
+from detaudit.disk.keeping.sparse import copy_content
 from detaudit.disk.places import is_bytecode
 from detaudit.disk.stamps import ABSENT, FILE, FOLDER, LINK, Attributes, Stamp, attributes, direct_stamp, is_direct
 
-THEIRS = "someone else changed it too"
+THEIRS = "someone else changed it, or opened it for writing while a run had it open"
 _FOR_OWNER = 0o700
 
 
@@ -111,7 +112,7 @@ def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]
         raise FileNotFoundError(errno.ENOENT, "it was written to with no warning, so there is no copy")
     entry.expect(found.opened())
     note(path)
-    shutil.copyfile(entry.copy, path)
+    copy_content(entry.copy, path)
     with suppress(PermissionError):
         shutil.copystat(entry.copy, path)
     sync(path)  # its copy is about to go
@@ -127,7 +128,9 @@ def _reset(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
 
 def _set_attributes(path: str, found: Stamp, was: Attributes, now: Attributes) -> None:
     os.utime(path, ns=(was.accessed, was.modified), follow_symlinks=False)
-    if found.kind != LINK:
-        os.chmod(path, was.mode)
-    if (was.owner, was.group) != (now.owner, now.group):
-        os.chown(path, was.owner, was.group, follow_symlinks=False)
+    try:
+        if (was.owner, was.group) != (now.owner, now.group):
+            os.chown(path, was.owner, was.group, follow_symlinks=False)
+    finally:
+        if found.kind != LINK:
+            os.chmod(path, was.mode)  # last, since a change of owner clears the setuid and setgid bits

@@ -41,6 +41,7 @@ class Ending:
 
     def first_step_ended(self) -> None:
         self._logs |= set(self._open_files())
+        tell(self._settings.socket, Topic.STEPPED)
 
     def stop(self) -> None:
         """The calling thread is about to raise SystemExit. The program may catch it, or have threads that never end."""

@@ -44,7 +44,9 @@ class Looks:
 
     def install(self) -> None:
         stand_in_for(os, {"stat": self._stat, "lstat": self._stat, "access": self._access})
-        stand_in_for(os, {"listdir": self._list, "scandir": self._list, "open": self._os_open})
+        stand_in_for(
+            os, {"listdir": self._list, "scandir": self._list, "open": self._os_open, "mkdir": self._make_folder}
+        )
         stand_in_for(io, {"open": self._open})
         glob.iglob = self._telling_matches(glob.iglob, _pattern_of_iglob)
         pathlib.Path.glob = self._telling_matches(pathlib.Path.glob, os.path.join)  # type: ignore[method-assign]
@@ -81,7 +83,23 @@ class Looks:
     def _os_open(self, original: Function, /, path: Any, flags: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(flags, int) and not flags & (os.O_ACCMODE | os.O_DIRECTORY):
             self._read(path, kwargs.get("dir_fd"))
+        elif isinstance(flags, int) and flags & os.O_EXCL:
+            self._claim(path, kwargs.get("dir_fd"))
         return original(path, flags, *args, **kwargs)
+
+    def _make_folder(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> Any:
+        *helpers, _ = frames_to_caller()
+        if not any(frame.f_locals.get("exist_ok") for frame in helpers):
+            self._claim(path, kwargs.get("dir_fd"))
+        return original(path, *args, **kwargs)
+
+    def _claim(self, path: Any, dir_fd: int | None) -> None:
+        """A call that fails if the path is there tells the program whether it is."""
+        with suppress(OSError, TypeError, ValueError):
+            try:
+                self._found(self._paths.get(_identity(posix.lstat(path, dir_fd=dir_fd)), []), _line())
+            except FileNotFoundError:
+                self._tell(Topic.SOUGHT, glob.escape(real_path(path, dir_fd, follow=False)), _line())
 
     def _read(self, path: Any, dir_fd: int | None = None) -> None:
         try:
