@@ -6,6 +6,7 @@ It is a program of its own, since importing `torch.testing._internal` changes to
 """
 
 import argparse
+import gc
 import random
 import sys
 from collections import Counter
@@ -199,6 +200,9 @@ def main():
     first, stride = options.part
     ops = ops[first::stride]
     torch.set_num_threads(1)
+    # Each search for garbage would otherwise walk torch's whole table of ops.
+    gc.freeze()
+    gc.set_threshold(20_000)
     counts = Counter()
     for op in ops:
         changed = check(op, choose, counts)

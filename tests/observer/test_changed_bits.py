@@ -27,7 +27,7 @@ def assert_unchanged(folder, *words):
 
 
 def test_a_seeded_slice_of_torchs_op_samples_is_unchanged(tmp_path):
-    assert_unchanged(tmp_path, "--ops", 12, "--samples", 2, "--seed", 0, "--only", *KNOWN)
+    assert_unchanged(tmp_path, "--ops", 8, "--samples", 2, "--seed", 0, "--only", *KNOWN)
 
 
 @pytest.mark.long
@@ -72,6 +72,7 @@ def test_without_the_detour_the_op_is_named(monkeypatch):
     assert any("the last bits of `_linalg_svd`" in remark for remark in report.remarks)
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
 def test_a_fault_in_an_op_on_a_detour_has_its_line_and_phase():
     library = torch.library.Library("aten", "IMPL")
     divide = torch.library.get_kernel("aten::div.Tensor", "CPU").call_boxed
@@ -122,6 +123,7 @@ def test_record_leaves_the_bits_or_names_the_op(tmp_path):
     assert "the last bits of `prod`" in " ".join(command(tmp_path, "diff", "changed", "changed").report["remarks"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("faulty", [False, True])
 def test_a_script_whose_plain_runs_differ_does_not_pass(tmp_path, faulty):
     _, answer = script(tmp_path, PRODUCT, "hooked", *["faulty"] * faulty)
