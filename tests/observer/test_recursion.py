@@ -69,6 +69,7 @@ RECURSIONS = {
     "nested lists": nested_lists,
     "a thread": in_a_thread,
 }
+SLOW = ("nested modules", "a Function")
 
 
 def deepest(recursion):
@@ -81,7 +82,7 @@ def deepest(recursion):
     return works
 
 
-@pytest.mark.parametrize("name", RECURSIONS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in RECURSIONS])
 def test_the_deepest_recursion_that_works_plainly_works_at_each_depth(name):
     depth = deepest(RECURSIONS[name])
     assert depth > 100
