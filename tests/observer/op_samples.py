@@ -26,6 +26,8 @@ UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empt
 UNWRITTEN |= {"resize_", "resize_as_"}
 # Its default driver gives other bits now and then, with or without the recorder.
 UNSTEADY = {"linalg.lstsq"}
+# The recorder does change these, as docs/observer.md says. Each has an op, a case and a depth.
+KNOWN_CHANGES = {("cumprod", "second_order torch.complex64 #6", "ops")}
 
 
 def copied(tensor, wants_gradient):
@@ -166,6 +168,8 @@ def check(op, choose, counts):
                 continue
             if named:
                 counts["changed, and named by the recorder"] += 1
+            elif (op.name, case[0], depth) in KNOWN_CHANGES:
+                counts["known changes"] += 1
             elif is_steady(op, case, plain):
                 changed.append(f"{case[0]} at {depth}" + (f": {seen}" if isinstance(seen, Raised) else ""))
             else:

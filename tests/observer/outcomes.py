@@ -57,7 +57,9 @@ def recorded(calls, plan):
 def bits(value):
     """The bits and layout of every tensor in the value, or an exception's type and first line."""
     if isinstance(value, Exception):
-        return Raised(type(value).__name__, str(value).partition("\n")[0])
+        first_line = str(value).partition("\n")[0]
+        # Torch's list of an op's backends has the spare key too, while the recorder uses that.
+        return Raised(type(value).__name__, first_line.replace(" Fake,", ""))
     if isinstance(value, list | tuple):
         return [bits(item) for item in value]
     if isinstance(value, dict):
