@@ -19,6 +19,7 @@ from typing import Any
 from detaudit.disk.line import RunSettings, Topic, tell
 from detaudit.record.disk.callers import frames_to_caller, real_path
 from detaudit.record.disk.standins import Function, stand_in_for
+from detaudit.record.patching import pass_on
 
 MOST_MISSES = 20_000
 # Code of the standard library that looks at paths for its own ends, and tells the program nothing of them.
@@ -133,7 +134,7 @@ class Looks:
 
         @functools.wraps(original)
         def matching(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            matches = original(*args, **kwargs)
+            matches = pass_on(original, args, kwargs)
             named = [kwargs[name] for name in ("pathname", "pattern") if name in kwargs]
             root = os.fsdecode(kwargs.get("root_dir") or "")
             return told(matches, pattern_of(*map(os.fsdecode, (*args, *named))), root, _line())
