@@ -59,11 +59,9 @@ class PlainPaths:
         self._detour = _Detour()
 
     def install(self, undo: ExitStack) -> None:
-        if PLAIN_PATHS.missing():
+        if PLAIN_PATHS.missing() or not claim_spare_key():
             return
         self._spare = _C._dispatch_key_parse(_SPARE)
-        if _C._dispatch_has_backend_fallback(self._spare):
-            return  # a library has taken the key
         python = _C.DispatchKeySet(_C.DispatchKey.Python)
         above_modes = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python) - python
         self._of_modes = python | _C.DispatchKeySet(_C.DispatchKey.PythonTLSSnapshot)
@@ -71,10 +69,10 @@ class PlainPaths:
         autocast = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA)
         self._done_with = (above_modes - autocast) | self._of_spare
 
-        every_op, self._aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        undo.callback(every_op._destroy)
+        self._aten = torch.library.Library("aten", "IMPL")
         undo.callback(self._aten._destroy)
-        every_op.fallback(self._on_op, _SPARE)
+        _installed.append(self)
+        undo.callback(_installed.remove, self)
         self._add_gates([*FORWARD, *CASTING, *BACKWARD])
         wrap(undo, torch.autograd.forward_ad.dual_level, "__enter__", self._enter_dual_level)
         self._is_on = True
@@ -166,7 +164,7 @@ class PlainPaths:
         return bool(self._detour.mode and _C._dispatch_tls_is_dispatch_key_included(self._spare))
 
     @transparent
-    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Hand an op to the mode, as torch would."""
         mode = self._detour.mode
         split = _decomposition(op) if op.namespace == "aten" else None
@@ -176,6 +174,24 @@ class PlainPaths:
             if mode is None:
                 return pass_on(op, args, kwargs)
             return mode.dispatch_from(_frames_of_detour(), op, args, kwargs)
+
+
+_installed: list[PlainPaths] = []
+
+
+@cache
+def claim_spare_key() -> torch.library.Library | None:
+    """Once for all runs in a process, since torch goes through every op for it. None if a library has taken the key."""
+    if _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(_SPARE)):
+        return None
+    every_op = torch.library.Library("_", "IMPL")
+    every_op.fallback(_on_spare_key, _SPARE)
+    return every_op
+
+
+@transparent
+def _on_spare_key(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _installed[-1].on_op(op, *args, **kwargs)
 
 
 def _take_off(mode: object) -> None:

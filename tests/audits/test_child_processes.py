@@ -34,6 +34,7 @@ def test_a_child_that_loads_what_its_parent_saved_is_not_blamed_for_the_parents_
     assert answer.report["explained"]
 
 
+@pytest.mark.long
 def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     program = """
     import multiprocessing
@@ -64,6 +65,7 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
     assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
 
 
+@pytest.mark.long
 def test_what_a_fork_server_loads_is_compared_though_it_is_killed(tmp_path):
     table = """
     import os, time, torch
@@ -89,6 +91,7 @@ def test_what_a_fork_server_loads_is_compared_though_it_is_killed(tmp_path):
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
 
 
+@pytest.mark.long
 def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     program = """
     import multiprocessing
@@ -125,6 +128,7 @@ def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_pa
     ]
 
 
+@pytest.mark.long
 def test_a_stage_with_an_environment_of_its_own_is_recorded(tmp_path):
     stage = tmp_path / "stage.py"
     (tmp_path / "train.py").write_text(
@@ -163,6 +167,7 @@ def test_python_that_the_recorder_cannot_reach_is_named_and_blocks_the_pass(tmp_
 
 
 @pytest.mark.parametrize("first", ["safetensors.torch", "numpy, torch.utils.data", "torch.distributed.checkpoint"])
+@pytest.mark.long
 def test_any_order_of_imports_works(tmp_path, first):
     (tmp_path / "train.py").write_text(
         f"import {first}\nimport safetensors.torch, torch\nsafetensors.torch.save_file({{'w': torch.ones(2)}}, 'w')\n"

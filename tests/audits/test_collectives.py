@@ -115,6 +115,7 @@ CALLS = """
 """
 
 
+@pytest.mark.long
 def test_each_way_of_calling_and_waiting_is_named_at_its_line(tmp_path, device):
     path, answer = audit(tmp_path, CALLS, device, "uneven")
     ops = {
@@ -135,6 +136,7 @@ def test_each_way_of_calling_and_waiting_is_named_at_its_line(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@pytest.mark.long
 def test_a_fault_on_another_rank_is_neither_blamed_on_the_collective_nor_hidden_by_its_hold(tmp_path, device):
     """Each is in the part that goes to rank 0, so rank 0 sends the same in each run and alone gets a difference."""
     program = """

@@ -72,7 +72,7 @@ def graph(rng, shared, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.long) for n in range(6, 16))])
 def test_planted_faults_come_back_exactly(seed, racy_kernels):
     rng = random.Random(seed)
     torch.manual_seed(seed)

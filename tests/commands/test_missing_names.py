@@ -24,6 +24,7 @@ def without(folder, *names):
 
 
 @pytest.mark.parametrize("command", ["run", "script", "record"])
+@pytest.mark.long
 def test_no_run_is_recorded_without_the_names_that_recording_needs(tmp_path, command):
     names = "torch._C._storage_id", "torch._guards._TLS", "torch.utils._python_dispatch.TorchDispatchMode"
     words = {"run": ["--input", "4"], "script": [], "record": ["-o", "saved"]}[command]

@@ -9,6 +9,7 @@ from support import TRAIN, detaudit, environment, line_with, script
 
 
 @pytest.mark.parametrize("how", [["program/view.py"], ["-m", "program.view"]])
+@pytest.mark.long
 def test_the_program_sees_what_it_would_under_python(tmp_path, how):
     (tmp_path / "program").mkdir()
     (tmp_path / "program/view.py").write_text(

@@ -190,7 +190,7 @@ def test_a_librarys_extra_read_in_a_later_run_does_not_shift_its_other_reads(tmp
     loss = nn.Linear(8, 8)(torch.randn(4, 8)).sum()
     versioning.end_epoch(0, loss + (random.random() if "noisy" in sys.argv else 0))
     """
-    path, answer = script(tmp_path, program, twin, preloaded=twin == "noisy")
+    path, answer = script(tmp_path, program, twin)
     expected = [("random-state", line_with(path, "random.random"))] * (twin == "noisy")
     assert answer.brief("cause", "line") == expected and answer.status == len(expected), answer
     assert twin == "noisy" or any("epoch0.pt" in text for text in answer.report["remarks"]), answer

@@ -18,6 +18,7 @@ def job_with(folder, generator, since, *, new):
 
 
 @pytest.mark.parametrize(("generator", "since"), [("numpy", LATE), ("torch", 0)])
+@pytest.mark.long
 def test_a_new_line_that_draws_late_from_an_accepted_generator_fails(tmp_path, generator, since):
     flags = "--runs", 2, "--baseline", "known.json"
     job = job_with(tmp_path, generator, since, new=False)

@@ -112,6 +112,7 @@ def audit_here(job, monkeypatch, progress, **keys):
         return audit(runner.Runner(workload, scratch, 3, progress), options_of(spec, job.folder))
 
 
+@pytest.mark.long
 def test_an_endless_job_is_ended_to_tell_an_early_fault(tmp_path, monkeypatch):
     job, progress = job_in(tmp_path, each=f"if step == 0: {NOISE}", steps=ENDLESS), Impatient(runs=9)
     report = audit_here(job, monkeypatch, progress, quick=True)
@@ -119,6 +120,7 @@ def test_an_endless_job_is_ended_to_tell_an_early_fault(tmp_path, monkeypatch):
     assert report.verdict == "diverged" and len(progress.starts) == 2 and "at step 0" in progress.told[0]
 
 
+@pytest.mark.long
 def test_a_look_at_an_endless_clean_job_is_no_pass_and_leaves_no_checkpoint(tmp_path, monkeypatch):
     before = "if os.path.exists('last.pt'): model.load_state_dict(torch.load('last.pt'))"
     each = f"if step == 0: torch.save(model.state_dict(), 'last.pt')\nmodel(x * {ENTROPY})"

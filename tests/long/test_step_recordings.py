@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 
+import pytest
 from long_job import ENTROPY, LATE, STEPS, Job
 from support import detaudit, line_with
 
@@ -16,6 +17,7 @@ def record(job, name, *flags, **variables):
     return answer
 
 
+@pytest.mark.long
 def test_diff_names_the_step_its_tensors_and_a_command_that_finds_the_line(tmp_path):
     job = Job(tmp_path, each=FAULT)
     assert record(job, "a").out.startswith("[[[")

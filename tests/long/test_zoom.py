@@ -52,6 +52,7 @@ def test_a_late_unseeded_draw_takes_six_launches_or_two_when_quick_or_four_when_
     ]
 
 
+@pytest.mark.long
 def test_an_unseeded_draw_that_changes_nothing_is_not_blamed_for_the_kernel_beside_it(tmp_path):
     late = "tag = names.integers(9**9)\nx = nn.functional.softshrink(x, 0)"
     job = Job(tmp_path, before="planted.keep_racy_kernels(); names = np.random.default_rng()", late=late)
@@ -64,12 +65,14 @@ def test_of_two_lines_that_draw_from_one_generator_the_one_that_matters_is_named
     assert answer.brief("cause", "line") == [("random-state", line_with(job.path, "uniform"))], answer
 
 
+@pytest.mark.long
 def test_a_difference_that_lay_unused_since_an_earlier_step_is_blamed_on_that_step(tmp_path):
     each = f"if step == {LATE - 10}: kept = x * ({ENTROPY})"
     job = Job(tmp_path, each=each, late="x = x + kept")
     assert only_origin(job, job.audit("--runs", 2), "kept = x") == ("outside-input", LATE - 10)
 
 
+@pytest.mark.long
 def test_a_fault_in_the_first_steps_is_the_only_origin_though_all_later_steps_differ(tmp_path):
     job = Job(tmp_path, each=f"if step == 3: x = x + {ENTROPY}")
     assert only_origin(job, job.audit("--runs", 2), "step == 3") == ("outside-input", 3)
@@ -125,6 +128,7 @@ def test_nan_from_the_last_update_is_no_pass(tmp_path):
     assert answer.status == 3 and "NaN" in answer.out, answer
 
 
+@pytest.mark.long
 def test_a_late_fault_in_a_loaders_worker_is_named_there(tmp_path):
     before = f"""
         planted.keep_racy_kernels()
@@ -143,6 +147,7 @@ def test_a_late_fault_in_a_loaders_worker_is_named_there(tmp_path):
 
 
 @pytest.mark.parametrize("noise", [ENTROPY, "0.5"], ids=["faulty", "clean"])
+@pytest.mark.long
 def test_a_batch_that_is_unpacked_a_step_sooner_in_one_run_is_blamed_on_its_worker(tmp_path, noise):
     before = f"""
         import multiprocessing
@@ -166,6 +171,7 @@ def test_a_batch_that_is_unpacked_a_step_sooner_in_one_run_is_blamed_on_its_work
         assert answer.status == 0, answer
 
 
+@pytest.mark.long
 def test_the_layers_and_sizes_of_two_late_faults_are_from_the_step_of_the_first(tmp_path):
     job = Job(tmp_path, **UNSEEDED, each=f"if step == {LATE + 6}: x = x + {ENTROPY}")
     report = job.audit("--runs", 2).report

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import pytest
 import torch
 from support import ROOT
 from torch import nn
@@ -42,6 +43,7 @@ print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("de
     assert done.stdout.decode().splitlines() == ["_LinearBackward False", "errors features fixes"], done.stderr.decode()
 
 
+@pytest.mark.long
 def test_torch_compile_can_be_imported_and_used_under_the_redirect():
     program = """
 import torch

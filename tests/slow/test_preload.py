@@ -15,6 +15,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.long
 def test_a_preloaded_run_is_recorded_as_any_other_is(tmp_path):
     path = write(tmp_path, TRAIN + PROGRAM)
     path.write_text("import sys; print('torch' in sys.modules, file=open('had_torch', 'a'))\n" + path.read_text())

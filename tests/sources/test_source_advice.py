@@ -172,6 +172,7 @@ def test_an_edit_is_tried_although_another_finding_has_no_remedy(tmp_path):
     assert "1 origin must still be mended" in " ".join(str(report).split())
 
 
+@pytest.mark.long
 def test_numba_is_seeded_from_compiled_code(tmp_path):
     text = """
     import numba

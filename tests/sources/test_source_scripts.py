@@ -51,6 +51,7 @@ LOADER = """
         pytest.param("np.array(row)", "1, multiprocessing_context='spawn'", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_a_source_in_a_dataset_is_named_wherever_that_runs(tmp_path, row, workers):
     path = program(tmp_path, LOADER.replace("ROW", row).replace("WORKERS", workers))
     answer = audit(path)
@@ -59,6 +60,7 @@ def test_a_source_in_a_dataset_is_named_wherever_that_runs(tmp_path, row, worker
     assert answer.err.count("following a value back through Python") == 2
 
 
+@pytest.mark.long
 def test_an_edit_is_tried_in_an_imported_file_which_stays_as_it_is(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     text = """

@@ -111,6 +111,7 @@ def test_an_update_that_only_one_side_skips_is_not_taken_for_rounding(tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "expected"), [(1, []), (1.00005, [("computation", "1")])])
+@pytest.mark.long
 def test_a_step_that_both_sides_skip_may_overflow_in_other_places(tmp_path, factor, expected):
     """The two functions are the same, but at infinity one has the gradient NaN and the other infinity."""
     model = """

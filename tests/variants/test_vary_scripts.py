@@ -132,6 +132,7 @@ def test_clipping_is_blamed_on_the_update_and_not_on_a_layer_or_an_unused_genera
     assert answer.findings[0]["headline"] == "the gradients that reach the update differ"
 
 
+@pytest.mark.long
 def test_a_recomputation_that_draws_anew(tmp_path):
     path = write(tmp_path, PIECES, "train.py")
     assert vary(tmp_path, "args=--recompute", "--noisy").report["verdict"] == "identical"

@@ -11,6 +11,8 @@ from typing import Any
 from detaudit.record.patching import StandIn
 
 Function = Callable[..., Any]
+# These may be loaded already, and each has its own name for `open`.
+_WITH_OWN_REFERENCES = ("builtins", "bz2", "tarfile", "tokenize")
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 
 
@@ -23,11 +25,9 @@ def stand_in_for(module: ModuleType, arounds: Mapping[str, Function]) -> None:
         for capable in _CAPABILITIES:
             if original in capable:
                 capable.add(stand_in)
-    # Modules that are already loaded may have taken their own reference, as bz2 and tarfile do.
-    for name, loaded in list(sys.modules.items()):
-        if name not in ("posix", "_io") and type(loaded) is ModuleType:
-            names = vars(loaded)
-            names.update({key: replacements[id(value)] for key, value in names.items() if id(value) in replacements})
+    for loaded in filter(None, (module, *map(sys.modules.get, _WITH_OWN_REFERENCES))):
+        names = vars(loaded)
+        names.update({key: replacements[id(value)] for key, value in names.items() if id(value) in replacements})
     # In Python 3.10, pathlib keeps its references in a class.
     for kind in filter(inspect.isclass, list(vars(pathlib).values())):
         for key, value in list(vars(kind).items()):

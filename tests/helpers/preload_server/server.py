@@ -35,10 +35,12 @@ def load_torch():
     import detaudit.record.boot
     import detaudit.record.recorder  # noqa: F401
     from detaudit import features
-    from detaudit.record import internals
+    from detaudit.record import internals, plain_paths
 
-    # Each run still does both, but finds the slow parts cached.
+    # Each run still does these, but finds the slow parts cached.
     internals.hide_from_dynamo()
+    if not features.PLAIN_PATHS.missing():
+        plain_paths.claim_spare_key()
     for feature in features.FEATURES:
         for expression in " ".join(feature.names.values()).split():
             features._compiled(expression)
