@@ -120,6 +120,8 @@ class Runner:
             comparison = self.against(round, purpose, round.plan, may_end=True)
         if comparison:
             round.comparisons.append(comparison)
+            if round.differs and all(each.warm for each in round.comparisons):
+                self.extend(round, purpose)  # only a cold run tells whether the files have anything to do with it
             self.news.of_round(round)
 
     def _against_warm(self, round: Round, purpose: str, keep: Sequence[str]) -> Comparison | None:
