@@ -13,7 +13,7 @@ from pathlib import Path
 
 from detaudit.errors import RunError, UsageError
 from detaudit.interrupts import uninterrupted
-from detaudit.record.heritage import STARTUP
+from detaudit.record.heritage import with_startup
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
 from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
@@ -74,7 +74,7 @@ class ScriptWorkload:
         variant = run.plan.setup.variant
         command = self._variant_command if variant else self._command
         changed = variant.value if variant and variant.key == "env" else {}
-        search_path = os.pathsep.join(filter(None, [STARTUP, (os.environ | changed).get("PYTHONPATH")]))
+        search_path = with_startup((os.environ | changed).get("PYTHONPATH", ""))
         variables = {
             **self.uploads.begin(is_variant=bool(variant)),
             **changed,

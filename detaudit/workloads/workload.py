@@ -12,10 +12,9 @@ class FilesOfRun(NamedTuple):
     created: tuple[str, ...] = ()  # the new paths that are there now, and that the next run could be left
     found: tuple[str, ...] = ()  # those that it read or looked for, as an earlier run had left them
     advanced: tuple[str, ...] = ()  # the found ones that it took further, as a run does that resumes
-    is_resumed: bool = (
-        False  # one of those was saved in training, and the run may have been stopped before its own save
-    )
     steady: tuple[str, ...] = ()  # the found ones that have nothing to do with those
+    # An advanced one was saved in training, and the run may have been stopped before its own save.
+    is_resumed: bool = False
     caches: tuple[str, ...] = ()  # the caches of libraries in which it read what an earlier run had put there
     texts: Mapping[str, int] = {}  # a fingerprint of each text file that it wrote
 
