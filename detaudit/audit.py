@@ -85,7 +85,8 @@ class _Audit:
         excused = is_excused(runner, first, diagnosis, findings, policy)
         if excused and not failure and (gap := why_no_pass(first)):  # a gap matters only if the audit would pass
             failure = Failure(message=gap)
-        verdict = verdict_of(differs=first.differs, excused=excused, complete=not failure, findings=findings)
+        differs = first.differs or bool(first.allowed_by)
+        verdict = verdict_of(differs=differs, excused=excused, complete=not failure, findings=findings)
         if options.forecast:
             remarks += assumptions(options.forecast, environment(first))
         report = self._report(first, diagnosis, verdict, findings, [*remarks, *warnings])
@@ -140,7 +141,8 @@ class _Audit:
     ) -> Report:
         runner = self._runner
         remarks = [*runner.warm.remarks(), *remarks]
-        report = describe(first, diagnosis, verdict, findings, fresh=runner.workload.fresh, remarks=remarks)
+        fresh = runner.workload.fresh
+        report = describe(first, diagnosis, verdict, findings, runner.mismatches, fresh=fresh, remarks=remarks)
         caches = tuple(f"what an earlier run cached in {each}, which later runs read" for each in runner.warm.caches)
         return replace(report, coverage=replace(report.coverage, not_compared=report.coverage.not_compared + caches))
 

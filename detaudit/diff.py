@@ -6,8 +6,9 @@ from pathlib import Path
 
 from detaudit.causes.origin import Symptom
 from detaudit.causes.pattern import short
+from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.compare.traces import compare
+from detaudit.compare.traces import Outside, compare
 from detaudit.diagnose.describe import describe
 from detaudit.diagnose.diagnosis import Diagnosis
 from detaudit.errors import UsageError
@@ -21,6 +22,10 @@ from detaudit.trace.plan import Depth, Plan, RecordRun, Setup, WorkloadKind
 from detaudit.trace.reader import DAMAGE
 from detaudit.trace.recording import Recording, open_recording
 from detaudit.trace.sites import user_frame
+from detaudit.written.record import Written
+from detaudit.written.stored import load_pair
+
+_HASHED = ""  # a recording holds no text to show
 
 
 def diff(first: Path, second: Path) -> Report:
@@ -38,7 +43,7 @@ def _compare(first: Recording, second: Recording) -> Report:
     plan = Plan(
         setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=first.depth if alike else Depth.STEPS
     )
-    comparison = compare(first.folder, second.folder, plan)
+    comparison = _with_output(first, second, plan)
     round = Round(plan, first.folder, [comparison], first_ends=comparison.ends((0,)))
     before, after = (
         {"command": " ".join(recording.command), "depth": _depth(recording), **coverage.environment(round, run)}
@@ -66,6 +71,8 @@ def _compare(first: Recording, second: Recording) -> Report:
             diagnosis = Diagnosis([], None, remarks=[f"{diagnosis.remarks[0]}; the steps that both made are identical"])
     unfinished = [f"{each.folder} is of a run that did not finish" for each in (first, second) if not each.finished]
     remarks = [f"{text}; it was compared as far as it goes" for text in unfinished]
+    if comparison.is_unsettled:
+        remarks.append(f"to tell times from results in the output, record again with `--clock-from {first.folder}`")
     if first.folder.samefile(second.folder):
         remarks.append("both are the same recording, so they could not have differed")
     if round.differs and not alike:
@@ -81,12 +88,30 @@ def _compare(first: Recording, second: Recording) -> Report:
         gap = f"values differ at step {diagnosis.first_step}, but only their ops tell whether the program uses them"
     verdict = verdict_of(differs=round.differs and not doubtful, excused=False, complete=not gap)
     findings = [draft.finding for draft in diagnosis.drafts]
+    hidden = [replace(each, first=_HASHED, second=_HASHED) for each in comparison.mismatches]
     return replace(
-        describe(round, diagnosis, verdict, findings, fresh=True, remarks=remarks),
+        describe(round, diagnosis, verdict, findings, hidden, fresh=True, remarks=remarks),
         name=f"{first.folder} and {second.folder}",
         changes=tuple(changes),
         failure=Failure(message=gap) if gap and (doubtful or not round.differs) else None,
     )
+
+
+def _with_output(first: Recording, second: Recording, plan: Plan) -> Comparison:
+    """No further run can tell a label. So output counts if both had one clock, or as far as neither read it."""
+    if not (first.written and second.written and first.finished and second.finished):
+        return compare(first.folder, second.folder, plan)
+    runs = load_pair(first.written, second.written)
+    limits = [run.lines_before_clock for run in runs if run.lines_before_clock is not None]
+    if first.clock == second.clock or not limits:
+        return compare(first.folder, second.folder, plan, outside=Outside(*runs))
+    early = [Written(lines=run.lines[: min(limits)]) for run in runs]
+    outside = Outside(early[0], early[1]) if _texts(early[0]) != _texts(early[1]) else None
+    return compare(first.folder, second.folder, plan, outside=outside or Outside(*runs, may_hold_times=True))
+
+
+def _texts(written: Written) -> list[str]:
+    return sorted(line.text for line in written.lines)
 
 
 def _depth(recording: Recording) -> str:

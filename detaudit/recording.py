@@ -1,7 +1,6 @@
 """Saves one run of a program."""
 
 import secrets
-import shutil
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -13,19 +12,31 @@ from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.trace.notes import ChangedBits
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
+from detaudit.trace.printout import OutputReader
 from detaudit.trace.reader import closing_notes, final_notes, open_run, own_failure_first
-from detaudit.trace.recording import Manifest
+from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
+from detaudit.written.stored import store
 
 
 def record(
-    spec: Spec, folder: Path, *, node: str | None, portable: bool, overwrite: bool, ops_from: int | None
+    spec: Spec,
+    folder: Path,
+    *,
+    node: str | None,
+    portable: bool,
+    overwrite: bool,
+    ops_from: int | None,
+    clock_from: Path | None,
 ) -> None:
     """Record the spec's program into `folder`. If it fails, what was recorded up to there stays."""
     depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
     if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
         raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
+    clock = open_recording(clock_from).clock if clock_from else secrets.token_hex(8)
+    if clock_from and (not clock or clock_from.resolve() == folder.resolve()):
+        raise UsageError(f"--clock-from {clock_from}: give another recording, made with this version or a later one")
     zoom = Zoom(first=False, since=ops_from) if ops_from else None
     spec = spec.model_copy(update={"allow_uploads": True})  # this is the one run that the user asked for
     # A run that `--steps` cuts short would put a half-trained checkpoint in the place of a real one.
@@ -33,21 +44,29 @@ def record(
     with scratch_folder() as scratch, closing(ScriptWorkload(spec, scratch, files, node, _notice)) as workload:
         kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))
         plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth is Depth.OPS)
-        manifest = Manifest(folder, spec.script or (), node, plan)
+        manifest = Manifest(folder, spec.script or (), node, plan, clock)
         manifest.begin(overwrite)
         show_output = _echo(workload.log) if depth is Depth.STEPS else lambda: None
+        run = Run(
+            plan=plan,
+            folder=str(folder.absolute()),
+            store=str(scratch),
+            clock_to=str(folder.absolute() / CLOCK),
+            clock_from=str(clock_from.absolute() / CLOCK) if clock_from else "",
+        )
         try:
             with own_failure_first(folder):
-                workload.run(Run(plan=plan, folder=str(folder.absolute()), store=str(scratch)), show_output)
+                workload.run(run, show_output)
         finally:
             show_output()
             for remark in workload.footprint.remarks():
                 _notice(remark)
+        written = workload.written
+        assert written is not None
+        store(written, manifest.written)
     closing_notes(folder)
-    if not any(trace.has_events() for trace in open_run(folder).values()):
-        raise RunError(
-            "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
-        )
+    if not (written.lines or written.files or any(trace.has_events() for trace in open_run(folder).values())):
+        raise RunError("nothing was recorded: the program printed nothing, left no file and ran no torch code")
     manifest.finish()
     for sentence in dict.fromkeys(note.sentence for note in final_notes(folder, ChangedBits)):
         _notice(sentence)
@@ -55,14 +74,11 @@ def record(
 
 def _echo(log: Path) -> Callable[[], None]:
     """What passes on the program's output since its last call. Real training is watched as it goes."""
-    shown = 0
+    reader = OutputReader(log)
 
     def show() -> None:
-        nonlocal shown
-        with suppress(OSError), log.open("rb") as file:
-            file.seek(shown)
-            shutil.copyfileobj(file, sys.stdout.buffer)
-            shown = file.tell()
+        with suppress(OSError):
+            sys.stdout.buffer.write(reader.news())
             sys.stdout.flush()
 
     return show

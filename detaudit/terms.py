@@ -99,9 +99,12 @@ class Role(StrEnum):
     INPUT = "input"  # that the user's own step changed in place
     READ = "read"  # into Python
     SAVED = "saved"
-    LABEL = "label"  # saved only to describe a run, as the time is
-    TEXT = "text"  # printed or written, where it shows that a race has mattered
+    PRINTED = "printed line"
+    FILE = "file"  # that a run leaves
+    WRITTEN_LINE = "written line"  # of a file, where it is not compared as a whole
+    STATUS = "exit status"
 
 
 GRAPH = "torch.compile graph"  # as the op of a compiled graph that is taken as a whole
-READ_OR_SAVED = frozenset({Role.READ, Role.SAVED, Role.LABEL})  # what the program itself takes out of torch
+READ_OR_SAVED = frozenset({Role.READ, Role.SAVED})  # what the program itself takes out of torch
+WRITTEN = frozenset({Role.PRINTED, Role.FILE, Role.WRITTEN_LINE, Role.STATUS})  # what shows from outside

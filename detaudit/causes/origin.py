@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from detaudit.terms import Role
 from detaudit.trace.notes import MissingWait
 from detaudit.trace.sites import Seeded, Site
 
@@ -43,6 +44,22 @@ class Symptom(Enum):
         return self in (Symptom.UNTRACED, Symptom.RECEIVED)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mismatch:
+    """The first difference in what one line of code has printed, or in one file."""
+
+    role: Role
+    name: str  # of the stream or file
+    first: str  # each run's version, as a reader is shown it
+    second: str
+    site: Site
+    step: int
+    path: str = ""  # of the first run's file
+    where: str = ""  # in the file
+    process: str = "main"
+    rank: int | None = None
+
+
 @dataclass(eq=False, kw_only=True)
 class Origin:
     symptom: Symptom
@@ -61,7 +78,9 @@ class Origin:
     race: MissingWait | None = None
     adopted: bool = False  # in memory that Python handed to torch here, and not another process
     overwritten: bool = False  # an allocation that outside code wrote, so that it may only pass a difference on
+    mismatch: Mismatch | None = None  # if it first shows in what is printed or written
     relevant: bool = False  # reaches a result through tensors
+    only_read: bool = False  # it only reaches a read or a save, which may or may not be what is printed or written
     left_torch: bool = False  # was read into Python or by outside code
 
     def follows(self, other: "Origin") -> bool:

@@ -1,9 +1,9 @@
 """The words of findings that depend on more than the op's name."""
 
-from detaudit.causes.origin import Symptom
+from detaudit.causes.origin import Mismatch, Symptom
 from detaudit.causes.pattern import Sighting, Words, short
 from detaudit.ops.table import is_ambiguous, lookup
-from detaudit.terms import Fix, Phase
+from detaudit.terms import Fix, Phase, Role
 from detaudit.trace.sites import FORK, Kind, Seeded
 
 SEED_CALLS = {"torch": "torch.manual_seed(0)", "numpy": "numpy.random.seed(0)", "random": "random.seed(0)"}
@@ -141,8 +141,23 @@ def control_flow(seen: Sighting) -> Words:
     return Words(f"the runs part here: {which[seen.origin.only_in_first]} executed `{seen.op}`", why, fix)
 
 
+def _written(mismatch: Mismatch) -> Words:
+    headlines = {
+        Role.FILE: f"`{mismatch.name}` differs between runs",
+        Role.STATUS: "the program's exit status differs between runs",
+    }
+    return Words(
+        headlines.get(mismatch.role, "what is printed here differs between runs"),
+        "It still does with the first run's clock. No op or generator accounts for it, and no one line of yours was "
+        "shown to be where it begins.",
+        Fix(summary="Follow the value back and fix or sort its source. If it only describes the run, allow it."),
+    )
+
+
 def outside(seen: Sighting) -> Words:
     origin, op = seen.origin, seen.op
+    if origin.mismatch:
+        return _written(origin.mismatch)
     headlines = {
         Symptom.ENTRY: "a tensor made from Python data differs between runs",
         Symptom.CONSTANT: f"`{op}` was given a number or size that differs between runs",

@@ -166,6 +166,7 @@ def record(
     node: str | None,
     portable: bool,
     ops_from: int | None,
+    clock_from: Path | None,
     **flags: Any,
 ) -> int:
     """Save one run of a program, op by op or step by step."""
@@ -176,7 +177,9 @@ def record(
         raise UsageError("nothing to record: name a program")
     given = {name: value for name, value in flags.items() if value is not None}
     (spec,) = load_specs(None, {"script": program, **given})
-    recording.record(spec, output, node=node, portable=portable, overwrite=overwrite, ops_from=ops_from)
+    recording.record(
+        spec, output, node=node, portable=portable, overwrite=overwrite, ops_from=ops_from, clock_from=clock_from
+    )
     print(f"recorded into {output}; compare it with `detaudit diff {output} OTHER`")
     return 0
 

@@ -113,6 +113,7 @@ AUDITING = (
     _option(SHOW, "--quiet -q", "Show no progress."),
 )
 RECORDING = (
+    _option(SAVE, "--clock-from DIR", "Give the run that recording's clock, so that times do not differ.", Path | None),
     _option(SAVE, "--output -o DIR", "The folder to record into.", Path, Parameter.empty),
     _option(SAVE, "--depth DEPTH", "steps, layers or ops. Default ops. steps is cheap enough for real training."),
     _option(SAVE, "--ops-from STEP", "Record ops from this step on, and only results before it.", int | None),

@@ -23,7 +23,12 @@ class Fate(Enum):
     UNUSED = "that differed, but that nothing used"
     UNFOLLOWED = "that differed in steps whose ops were not recorded, before anything else did"
     HOUSEKEEPING = "that differed, but that a library made and read for itself"
-    LABEL = "that differed, but only describe the run"
+    UNSHOWN = "that differed, but changed nothing that was printed or written"
+    LABEL = "that differed, but not in a run with the first one's clock"
+    UNSETTLED = "that differed, as they would if they held the time"
+    ALLOWED = "that the allow list covers"
+    HELD = "that differed at a place that was held"
+    TOO_LARGE = "whose bytes differ, and that are too large to keep within --keep-limit"
     REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"
     OTHER_DEPTH = "that one of the recordings, having another depth, does not hold alike"
     NEWER = "of a kind that the older recording does not hold"
@@ -45,6 +50,12 @@ class RunningAccount:
             if example:
                 self.examples.setdefault((fate, role), example)
 
+    def move(self, fate: Fate, to: Fate) -> None:
+        for role in [role for each, role in self.counts if each is fate]:
+            self.counts[to, role] += self.counts.pop((fate, role))
+            if example := self.examples.pop((fate, role), ""):
+                self.examples.setdefault((to, role), example)
+
     def close(self, recorded: list[int]) -> None:
         """Check that no rule has lost a result, even under `python -O`. `recorded` is what the readers counted."""
         if self._totals != recorded:
@@ -52,4 +63,4 @@ class RunningAccount:
 
 
 def blocks_pass(fate: Fate, role: str) -> bool:
-    return fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS) and role in _ESSENTIAL
+    return fate is Fate.TOO_LARGE or (fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS) and role in _ESSENTIAL)

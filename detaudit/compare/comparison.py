@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from detaudit.causes.origin import Origin
-from detaudit.compare.account import BOTH, RunningAccount
+from detaudit.causes.origin import Mismatch, Origin
+from detaudit.compare.account import BOTH, Fate, RunningAccount
 from detaudit.compare.differences import Differences
 from detaudit.compare.layers import Key
+from detaudit.compare.written.tally import WrittenTally
 from detaudit.report.model import Layer
-from detaudit.terms import Phase
+from detaudit.terms import READ_OR_SAVED, WRITTEN, Phase
 from detaudit.trace.events import Event
 from detaudit.trace.notes import End, N
 from detaudit.trace.reader import Trace
@@ -27,8 +28,12 @@ class Comparison:
     phases: set[Phase] = field(default_factory=set)
     account: RunningAccount = field(default_factory=RunningAccount)
     unrecorded: list[str] = field(default_factory=list)  # commands
-    printed_differs: bool = False
-    files_differ: tuple[str, ...] = ()  # text files that both runs wrote
+    written: WrittenTally = field(default_factory=WrittenTally)
+    # Whether a difference is known to show from outside. It is None where the runs' output is not compared.
+    shows: bool | None = None
+    replayed: bool = False  # the second run had the first one's clock
+    is_unsettled: bool = False  # what is printed or written differs, and may only hold the time
+    is_echo: bool = False  # it is known to differ only since a replayed run does, which says where
     warm: bool = False  # the second run read files that an earlier one wrote
     resumed: bool = False  # and made fewer steps
     unfinished: bool = False  # the second run was interrupted
@@ -56,9 +61,24 @@ class Comparison:
         return first if first and all(step > first.step for step in located) else None
 
     @property
-    def text_differs(self) -> bool:
-        """Does printed or written text differ? It is no result, but it tells whether something else has mattered."""
-        return self.printed_differs or bool(self.files_differ)
+    def mismatches(self) -> list[Mismatch]:
+        """What is known to differ in what is printed or written."""
+        return [] if self.is_unsettled else self.written.mismatches
+
+    @property
+    def differs_only_written(self) -> bool:
+        """Do the models' outputs, gradients and parameters agree?"""
+        roles = {role for role, _ in self.differences.first_steps}
+        return bool(self.mismatches) and roles <= WRITTEN | READ_OR_SAVED
+
+    def settle(self, *, as_labels: bool) -> None:
+        """Say what a run with the first one's clock has shown of the differences that were unsettled."""
+        self.is_unsettled = False
+        self.account.move(Fate.UNSETTLED, Fate.LABEL if as_labels else Fate.DIFFERS)
+        for mismatch in () if as_labels else self.written.mismatches:
+            self.differences.add_mismatch(mismatch)
+        self.is_echo = not as_labels
+        self.written.mismatches = []  # some are labels, so the other run's are the ones to show
 
     def slim(self) -> None:
         """Drop what the round's first comparison also has, so that memory does not grow with the runs."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.causes.origin import Mismatch
+from detaudit.terms import READ_OR_SAVED
 from detaudit.trace.sites import Site
 
 # A result's site, step, slot and fingerprint in the second run: the key of its size.
@@ -31,10 +32,10 @@ class Differences:
         if slot is None:
             self.unmeasurable.add((site.op, name))
 
-    def add_text(self, step: int, fingerprint: int) -> None:
-        self.first_steps.setdefault((Role.TEXT, ""), step)
-        self.unmeasurable.add((Role.TEXT, ""))
-        self.signature += fingerprint
+    def add_mismatch(self, mismatch: Mismatch) -> None:
+        """It cannot be measured, and takes the status of its origins."""
+        self.first_steps.setdefault((mismatch.role, mismatch.name), mismatch.step)
+        self.signature += hash(mismatch.second)
 
     def absorb(self, other: "Differences") -> None:
         for key, step in other.first_steps.items():

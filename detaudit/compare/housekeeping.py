@@ -8,7 +8,6 @@ from detaudit.terms import Frame, Role
 from detaudit.trace.sites import Site
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
-_OBJECT_COLLECTIVES = os.path.join("torch", "distributed", "distributed_c10d.py")
 _FROM_PYTHON = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.PARTING)
 _DRAWN = (Symptom.UNSEEDED, Symptom.RESEEDED)
 
@@ -21,8 +20,6 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
     """
     if read.op != Role.READ or not (readers := _library_frames(read)):
         return False
-    if any(frame.file.endswith(_OBJECT_COLLECTIVES) for frame in readers):
-        return True  # the bytes of pickled objects on their way to another rank
     libraries = {_library(frame) for frame in readers}
     began = [origin for origin in origins if origin.symptom is not Symptom.RECEIVED]
     return bool(began) and all(

@@ -9,11 +9,12 @@ from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
 from detaudit.compare.doubts import Doubts, Tally
 from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
-from detaudit.terms import Role
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Site
 
+_MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECEIVED, Symptom.UNWATCHED)
 _WARM_UP = "warm-up"  # gradients that are no results even where the program has no others
 
 
@@ -38,7 +39,13 @@ class Outcome:
         origins_of: Callable[[int], list[Origin]],
         script: bool,
         measured: bool,
+        reads_count: bool,
+        keeps_explained: bool,
     ) -> None:
+        """Unless `reads_count`, what is read or saved is no result, since nothing that shows from outside differs."""
+        self._reads_count = reads_count
+        self._keeps_explained = keeps_explained
+        self.beyond_reads = 0  # the taint of the differing results that are no reads or saves
         self._account, self._trace, self._origins_of = account, trace, origins_of
         self._script, self._measured = script, measured
         self._counted = Differences()
@@ -66,7 +73,7 @@ class Outcome:
     def cut_off(self, site: Site) -> None:
         """Note a result that only the longer run has. What the shorter made last was then not the program's last."""
         self.reached(site)
-        self.later_roles |= {site.op} - {Role.LABEL}
+        self.later_roles |= {site.op}
 
     def pair(self, a: Event, b: Event, taints: list[int], other: int, *, followed: bool = True) -> None:
         """Take in a result of both runs, which is `followed` if the ops around it were recorded.
@@ -75,7 +82,11 @@ class Outcome:
         """
         site, role = b.site, b.site.op
         self.reached(site)
+        if role in READ_OR_SAVED and not self._reads_count and not self._is_explained(taints):
+            self._set_aside(a, b)
+            return
         if other:
+            self.beyond_reads |= 0 if role in READ_OR_SAVED else other
             self._only_unlike &= self.unlike
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
             for run, event in enumerate((a, b)):
@@ -92,20 +103,33 @@ class Outcome:
                 empty = self._trace.is_empty(y[FORM])
                 self._account.add(Fate.EQUAL if empty else Fate.UNREADABLE, role, 1, example=site.where)
         self._account.add(Fate.EQUAL, role, equal)
-        if role != Role.LABEL and b.inputs:
+        if b.inputs:
             self.roles.add(role)
             self.compared += equal
 
+    def _is_explained(self, taints: list[int]) -> bool:
+        origins = (origin for taint in taints if self._keeps_explained for origin in self._origins_of(taint))
+        return any(origin.symptom not in _MAY_BE_TIMES for origin in origins)
+
+    def _set_aside(self, a: Event, b: Event) -> None:
+        role = b.site.op
+        equal = sum(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False))
+        equal += bool(b.constants) and a.constants == b.constants
+        self._account.add(Fate.EQUAL, role, equal)
+        self._account.add(Fate.UNSHOWN, role, min(a.results, b.results) - equal, example=b.site.where)
+        for run, event in enumerate((a, b)):
+            self._account.add(Fate.UNSHOWN, role, event.results - min(a.results, b.results), (run,))
+        self.roles.add(role)
+        self.compared += equal
+
     def _differs(self, a: Event, b: Event, slot: int, taint: int, followed: bool) -> None:
         site, role, value = b.site, b.site.op, b.inputs[slot]
-        if role == Role.LABEL:
-            self._account.add(Fate.LABEL, role, 1, example=f"{site.names[slot]} at {site.where}".strip())
-            return
         origins = self._origins_of(taint) if site.revision > 1 else []
         if site.revision > 1 and is_housekeeping(site, origins, self._trace.is_scalar(value[FORM])):
             self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
             return
         self.compared += 1
+        self.beyond_reads |= 0 if role in READ_OR_SAVED else taint
         imbalance = hash((site.key, slot, a.inputs[slot][FINGERPRINT])) - hash((site.key, slot, value[FINGERPRINT]))
         found = Differences()
         found.add(site, b.step, slot, value[FINGERPRINT], taint)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
-from detaudit.compare.processes import ends_differ
-from detaudit.terms import Role
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.notes import LoaderWorker, SeveralThreads
 from detaudit.trace.reader import Trace
@@ -94,19 +93,22 @@ class PooledResults:
         return series
 
     def settle(
-        self, account: RunningAccount, origins: list[Origin], *, warm: bool, warm_ups: bool
+        self, account: RunningAccount, origins: list[Origin], *, warm: bool, warm_ups: bool, shows: bool | None
     ) -> Iterator[tuple[Origin, int]]:
         """Account for the results. Yield those that differ, each with a fingerprint of the second run's values.
 
-        With `warm_ups`, an output that nothing used is no result.
+        With `warm_ups`, an output that nothing used is no result. `shows` says whether what is printed or written
+        differs, and is None where that is not known.
         """
         for series in self._series.values():
-            site, fate = series.site, _fate(series, origins, warm, warm_ups)
+            site, fate = series.site, _fate(series, origins, warm, warm_ups, bool(shows))
+            if site.op in READ_OR_SAVED and shows is False and fate in (Fate.DIFFERS, Fate.UNPAIRED):
+                fate = Fate.UNSHOWN
             if series.results[0] == series.results[1]:
                 unreadable = series.unreadable if fate is Fate.EQUAL else 0
                 account.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
                 account.add(fate, site.op, series.results[0] - unreadable, example=site.where)
-                if site.op != Role.LABEL and fate in (Fate.EQUAL, Fate.DIFFERS):
+                if fate in (Fate.EQUAL, Fate.DIFFERS):
                     self.compared += series.results[0] - unreadable
                     self.roles.add(site.op)
             else:
@@ -123,13 +125,14 @@ class PooledResults:
                     process=series.trace.process,
                     rank=series.trace.rank,
                     relevant=True,
+                    only_read=site.op in READ_OR_SAVED and bool(shows),
                     left_torch=True,
                 )
                 yield origin, (series.chains if reordered else series.sums)[1]
 
     @property
     def seen_roles(self) -> set[str]:
-        return {series.site.op for series in self._series.values()} - {Role.LABEL}
+        return {series.site.op for series in self._series.values()}
 
 
 def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
@@ -137,7 +140,7 @@ def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
         series.used[run] += fingerprint
 
 
-def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) -> Fate:
+def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool, shows: bool) -> Fate:
     site = series.site
     if series.events[0] != series.events[1]:
         if any(trace.notes.of(LoaderWorker) for trace in series.traces):
@@ -145,9 +148,8 @@ def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) ->
         stopped = any(trace.end and trace.end.stopped for trace in series.traces)
         return Fate.SKIPPED if warm else Fate.CUT_OFF if stopped else Fate.UNPAIRED
     if series.sums[0] == series.sums[1]:
-        return Fate.DIFFERS if series.chains[0] != series.chains[1] and _order_counts(series) else Fate.EQUAL
-    if site.op == Role.LABEL:
-        return Fate.LABEL
+        is_reordered = series.chains[0] != series.chains[1]
+        return Fate.DIFFERS if is_reordered and shows and _has_one_thread(series) else Fate.EQUAL
     may_warm_up = site.op == Role.OUTPUT or any(is_warm_up(site, [origin]) for origin in origins)
     if warm_ups and may_warm_up and series.used[0] == series.used[1]:
         return Fate.UNUSED
@@ -155,9 +157,8 @@ def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool) ->
     return Fate.HOUSEKEEPING if own else Fate.DIFFERS
 
 
-def _order_counts(series: _Series) -> bool:
-    """Does the order of these results count? It does if one of the program's own threads made them, and it shows."""
+def _has_one_thread(series: _Series) -> bool:
+    """Has one of the program's own threads made all of these results? Only then can their order count."""
     site, traces = series.site, series.traces
     threads = (note.site.key for trace in traces for note in trace.notes.of(SeveralThreads))
-    alone = len(traces) == 2 and not in_pool(site.stack) and site.key not in threads
-    return alone and ends_differ(traces, lambda end: (end.printed, end.printed_by_threads))
+    return len(traces) == 2 and not in_pool(site.stack) and site.key not in threads

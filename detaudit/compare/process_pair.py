@@ -10,14 +10,13 @@ from detaudit.compare.comparison import Comparison
 from detaudit.compare.layers import Key, Layers
 from detaudit.compare.outcome import Outcome
 from detaudit.compare.pools import Pools
-from detaudit.compare.processes import ends_differ
 from detaudit.compare.taint import ANY_ORIGIN, Taints
 from detaudit.compare.unpaired import Unpaired
 from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, Event
 from detaudit.trace.notes import ByArrival, LoaderWorker
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Depth, Plan, RecordRun
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 
@@ -30,13 +29,21 @@ class ProcessPair:
     def __init__(
         self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools, senders: Senders
     ) -> None:
+        self._shows = comparison.shows
+        reads_count = self._shows is not False
+        # A recording cannot be run again to settle its output. So a read counts if no time can explain it.
+        keeps_explained = comparison.is_unsettled and isinstance(plan.kind, RecordRun)
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self._has_layers, self._follows = plan.depth is Depth.LAYERS, plan.follows_python
         self.traces, self._script = (first, second), plan.is_script
         self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
         measured = plan.tolerance is not None
-        self._outcome = Outcome(comparison.account, second, self._taints.origins_of, plan.is_script, measured)
-        self._unpaired = Unpaired(comparison.account, script=plan.is_script, warm=comparison.warm)
+        self._outcome = Outcome(
+            comparison.account, second, self._taints.origins_of, plan.is_script, measured, reads_count, keeps_explained
+        )
+        self._unpaired = Unpaired(
+            comparison.account, script=plan.is_script, warm=comparison.warm, reads_count=reads_count
+        )
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
@@ -53,7 +60,7 @@ class ProcessPair:
             if site.shallow or a.site.shallow or not self._deep:
                 self._without_ops(a, b)
                 continue
-            taints = [ANY_ORIGIN] * len(b.inputs) if site.op == Role.LABEL else self._taints.pair(a, b)
+            taints = self._taints.pair(a, b)
             if site.kind is Kind.RESULT:
                 self._result(a, b, taints, None)
             else:
@@ -69,9 +76,9 @@ class ProcessPair:
             for run, event in enumerate((a, b)):
                 self._comparison.account.add(Fate.OTHER_DEPTH, site.op, event.results, (run,))
         elif site.kind is Kind.RESULT:
-            taint = ANY_ORIGIN if site.op == Role.LABEL else self._taints.in_gap(a, b)
+            taint = self._taints.in_gap(a, b)
             self._result(a, b, [taint] * len(b.inputs), taint)
-            if self._has_layers and taint and site.op != Role.LABEL:
+            if self._has_layers and taint:
                 self._layers.results_differ(b.step)
         elif site.kind is Kind.DRAW or site.kind is Kind.FILE:
             self._taints.pair(a, b)
@@ -86,10 +93,6 @@ class ProcessPair:
     def _result(self, a: Event, b: Event, taints: list[int], in_gap: int | None) -> None:
         """`in_gap` is the taint of a result whose ops were not recorded."""
         role = b.site.op
-        if role == Role.LABEL and a.site.names != b.site.names:
-            for run, event in enumerate((a, b)):
-                self._unpaired.add(event, run, 0)
-            return
         other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
         outside = (in_gap or self._taints.outside(b)) if other else 0
         self._outcome.pair(a, b, taints, outside, followed=in_gap is None)
@@ -128,7 +131,7 @@ class ProcessPair:
         arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
             origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins
         )
-        return self._follows and arrived and not ends_differ(self.traces, lambda end: end.printed)
+        return self._follows and arrived and not self._shows
 
     def finish(self) -> None:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
@@ -142,8 +145,10 @@ class ProcessPair:
         comparison.differences.absorb(differences)
         comparison.compared += self._outcome.compared
         comparison.roles |= self._outcome.roles
-        comparison.printed_differs |= ends_differ(self.traces, lambda end: (end.printed, end.pieces))
         comparison.origins += self._taints.finish(differences.taint)
+        only_read = differences.taint & ~outcome.beyond_reads & ~unpaired.taint
+        for origin in self._taints.origins_of(only_read) if self._shows else ():
+            origin.only_read = True
         # With several ranks, the table is that of the one where the difference starts.
         layers = self._layers.finish(differences.taint if self._deep else ANY_ORIGIN)
         if layers and (not comparison.layers or _start(layers) < _start(comparison.layers)):

@@ -1,15 +1,16 @@
 """A round is a number of runs under one plan, each compared with the first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from detaudit.causes.origin import Origin
 from detaudit.compare.comparison import Comparison
 from detaudit.trace.notes import End, N
-from detaudit.trace.plan import Plan
+from detaudit.trace.plan import AllowedOutput, Plan
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
+from detaudit.written.record import Written
 
 
 @dataclass(eq=False)
@@ -17,13 +18,49 @@ class Round:
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
-    texts: Mapping[str, int] = field(default_factory=dict)  # of the first run
+    written: Written | None = None  # by the first run
+    has_labels: bool = False  # something that is printed or written has been seen to follow the clock
     first_ends: list[End] = field(default_factory=list)  # of the first run, known before any comparison
     tried_warm: bool = False  # one run was left the files of the run before it
 
     @property
     def runs(self) -> int:
         return len(self.comparisons) + 1
+
+    @property
+    def clock(self) -> Path:
+        """The folder that has the first run's readings."""
+        return self.folder / "store" / "clock"
+
+    @property
+    def reads_clock(self) -> bool:
+        return self.written is not None and any(self.clock.glob("*"))
+
+    @property
+    def awaits_replay(self) -> bool:
+        """Does it take a run with the first one's clock to tell whether the runs differ?"""
+        # If only a warm run's output is known to differ, it is still open whether that of the others does.
+        is_known = any(each.differs and not (each.warm and each.differs_only_written) for each in self.comparisons)
+        return not is_known and any(comparison.is_unsettled for comparison in self.comparisons)
+
+    @property
+    def differs_only_written(self) -> bool:
+        return self.differs and all(comparison.differs_only_written for comparison in self.telling)
+
+    @property
+    def has_free_run(self) -> bool:
+        """Has a later run had the first one's files, and a clock of its own?"""
+        return any(not comparison.replayed and not comparison.warm for comparison in self.comparisons)
+
+    @property
+    def may_differ_outside(self) -> bool:
+        """Does what is printed or written differ, if perhaps only in its labels?"""
+        return any(comparison.written.mismatches for comparison in self.comparisons)
+
+    @property
+    def allowed_by(self) -> set[AllowedOutput]:
+        """The entries of the allow list that have set a difference in the output aside."""
+        return {entry for comparison in self.comparisons for entry in comparison.written.allowed_by}
 
     @property
     def main(self) -> Comparison:
@@ -85,7 +122,7 @@ class Round:
     @property
     def telling(self) -> list[Comparison]:
         """The comparisons that differ. Those of runs with the same start say more, so they hide the others."""
-        differing = [comparison for comparison in self.comparisons if comparison.differs]
+        differing = [comparison for comparison in self.comparisons if comparison.differs and not comparison.is_echo]
         return [comparison for comparison in differing if not comparison.warm] or differing
 
     @property

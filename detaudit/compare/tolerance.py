@@ -21,4 +21,5 @@ def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
 
 
 def is_tolerated(round: Round) -> bool:
+    """Is every value within the tolerance? What is printed or written is not judged here, but by its origins."""
     return not round.differs or (round.plan.tolerance is not None and not beyond_tolerance(round))

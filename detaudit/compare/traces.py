@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
@@ -12,17 +13,26 @@ from detaudit.compare.pools import Pools
 from detaudit.compare.process_pair import ProcessPair
 from detaudit.compare.processes import ends_differ, pair_processes
 from detaudit.compare.revisions import CommonRevision
-from detaudit.terms import Role
+from detaudit.compare.written.runs import compare_written
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import Event
 from detaudit.trace.notes import MissingWait, Overwritten, ShallowWorker, SharedDraw, Trial, UnorderedLoader
 from detaudit.trace.plan import Depth, Plan
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
+from detaudit.written.record import Written
 
 
-def compare(
-    first: Path, second: Path, plan: Plan, *, warm: bool = False, files_differ: tuple[str, ...] = ()
-) -> Comparison:
+class Outside(NamedTuple):
+    """What two runs have printed and written."""
+
+    first: Written
+    second: Written
+    replayed: bool = False  # the second had the first one's clock
+    may_hold_times: bool = False  # it had not, and the first has read it
+
+
+def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outside: Outside | None = None) -> Comparison:
     """Compare the traces in two folders.
 
     With `warm`, the second run has read files that an earlier one wrote, and the first has not.
@@ -31,10 +41,15 @@ def compare(
     senders = Senders(runs)
     pools, pooled = Pools(senders), PooledResults(has_ops=plan.depth is Depth.OPS)
     comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
-    comparison.files_differ = files_differ
+    pairs = pair_processes(*runs)
+    if outside:
+        comparison.written = compare_written(outside.first, outside.second, pairs, plan, does_other_work=warm)
+        comparison.replayed = outside.replayed
+        comparison.is_unsettled = outside.may_hold_times and bool(comparison.written.mismatches)
+        comparison.shows = bool(comparison.mismatches)
     common = CommonRevision([*runs[0], *runs[1]], comparison.account)
     processes = []
-    for pair in pair_processes(*runs):
+    for pair in pairs:
         streams = [
             pools.sift(trace, pooled.take(trace, common.events(trace, run), run), run)
             for run, trace in enumerate(pair)
@@ -49,7 +64,8 @@ def compare(
         process.finish()
     comparison.origins += (in_pools := pools.origins())
     warm_ups = plan.is_script and bool((comparison.roles | pooled.seen_roles) - {Role.OUTPUT})
-    for origin, fingerprint in pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups):
+    settled = pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups, shows=comparison.shows)
+    for origin, fingerprint in settled:
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
         if origin.symptom is Symptom.UNWATCHED and (origin.site.op == Role.OUTPUT or origin.site.revision > 1):
@@ -63,11 +79,35 @@ def compare(
     comparison.steps = max(comparison.steps, pooled.steps)
     comparison.account.close([sum(trace.results for trace in run) for run in runs])
     _add_noted_origins(comparison, [process.traces for process in processes])
-    _add_races(comparison, plan)
+    _add_races(comparison)
     _mark_overwritten(comparison)
-    comparison.sure |= (Role.TEXT, "") in comparison.differences.first_steps
     _set_unwatched_apart(comparison)
+    _add_written(comparison)
     return comparison
+
+
+def _add_written(comparison: Comparison) -> None:
+    """Add what was printed and written. Each mismatch is an origin, which may only echo any that came before it."""
+    tally, account = comparison.written, comparison.account
+    for (fate, role), count in tally.counts.items():
+        is_unsettled = fate is Fate.DIFFERS and comparison.is_unsettled
+        account.add(Fate.UNSETTLED if is_unsettled else fate, role, count, example=tally.examples[fate, role])
+    comparison.compared += tally.compared
+    after_all = max((origin.position for origin in comparison.origins), default=0) + 1
+    for number, mismatch in enumerate(comparison.mismatches):
+        comparison.differences.add_mismatch(mismatch)
+        comparison.sure |= not comparison.unlike  # runs at different depths may round differently
+        origin = Origin(
+            symptom=Symptom.CONSTANT,
+            site=mismatch.site,
+            step=mismatch.step,
+            position=after_all + number,
+            process=mismatch.process,
+            rank=mismatch.rank,
+            mismatch=mismatch,
+            relevant=True,
+        )
+        comparison.origins.append(origin)
 
 
 def _set_unwatched_apart(comparison: Comparison) -> None:
@@ -91,10 +131,8 @@ def _mark_overwritten(comparison: Comparison) -> None:
         origin.overwritten = origin.symptom is Symptom.UNINITIALIZED and origin.site.place in places
 
 
-def _add_races(comparison: Comparison, plan: Plan) -> None:
+def _add_races(comparison: Comparison) -> None:
     """Add an origin for each use that was made to come before the work that it should have waited for."""
-    if plan.setup.text_counts and comparison.text_differs:
-        comparison.differences.add_text(0, 0)
     comparison.origins += (
         Origin(
             symptom=Symptom.RACE,
@@ -117,7 +155,7 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
         noted: list[SharedDraw | UnorderedLoader] = [*trace.notes.of(SharedDraw), *trace.notes.of(UnorderedLoader)]
         for note in noted:
             # The same values may have gone to other threads, which no result shows.
-            raced = note.site.random and trace in racing and comparison.text_differs
+            raced = note.site.random and trace in racing and bool(comparison.shows)
             origin = Origin(
                 symptom=Symptom.SHARED if isinstance(note, SharedDraw) else Symptom.ARRIVAL,
                 site=note.site,
@@ -133,12 +171,12 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
                 if seen.symptom is Symptom.SHARED and seen.site.place == origin.site.place:
                     seen.counterpart = seen.counterpart or origin.counterpart
             comparison.origins.append(origin)
-            if raced and trace.end:
-                comparison.differences.add_text(note.step, trace.end.turns or 0)
 
 
 def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:
     for event in events:
         if event.site.kind is Kind.RESULT:
             fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
+            if event.site.op in READ_OR_SAVED and comparison.shows is False:
+                fate = Fate.UNSHOWN
             comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)

@@ -21,7 +21,8 @@ class _Leftovers:
 class Unpaired:
     """The unpaired results of a process. A `warm` second run may well do less than the first, and in other steps."""
 
-    def __init__(self, account: RunningAccount, *, script: bool, warm: bool) -> None:
+    def __init__(self, account: RunningAccount, *, script: bool, warm: bool, reads_count: bool) -> None:
+        self._reads_count = reads_count
         self._account, self._script, self._warm = account, script, warm
         self._series: tuple[dict[str, _Leftovers], ...] = {}, {}
         self.paired: set[str] = set()  # the keys of sites that also have paired results
@@ -51,6 +52,8 @@ class Unpaired:
                     fate = Fate.EQUAL if equal else Fate.DIFFERS if counts else Fate.SKIPPED
                 else:
                     fate = Fate.DIFFERS if series in in_branches else self._fate(series, run, loader)
+                if site.op in READ_OR_SAVED and not self._reads_count and fate in (Fate.DIFFERS, Fate.UNPAIRED):
+                    fate = Fate.UNSHOWN
                 self._account.add(fate, site.op, series.results, (run,), example=site.where)
                 if fate is Fate.DIFFERS:
                     found.add(site, series.first.step, None, series.fingerprint if run else 0, series.taint)
@@ -84,7 +87,7 @@ class Unpaired:
 def _is_users(series: _Leftovers) -> bool:
     """Is it surely the user's result? With no partner, there is no telling whether a library reads its own value."""
     site = series.first.site
-    return site.op != Role.LABEL and (site.op != Role.READ or site.revision == 1)
+    return site.op != Role.READ or site.revision == 1
 
 
 def _fingerprints(event: Event) -> list[int]:

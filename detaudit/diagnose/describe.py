@@ -1,13 +1,16 @@
 """Puts a round and its diagnosis together as a report."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from detaudit.causes.origin import Mismatch
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import beyond_tolerance
 from detaudit.diagnose.diagnosis import Diagnosis
 from detaudit.findings import coverage, figures
 from detaudit.findings.gaps import weaknesses
+from detaudit.findings.written import written_results
 from detaudit.report.model import Finding, Layer, Report, Verdict
 
 
@@ -16,6 +19,7 @@ def describe(
     diagnosis: Diagnosis,
     verdict: Verdict,
     findings: Sequence[Finding],
+    mismatches: Sequence[Mismatch],
     *,
     fresh: bool,
     remarks: list[str],
@@ -24,6 +28,8 @@ def describe(
     findings, layers = _without_lone_model(findings, diagnosis.layers)
     tolerance, environment = first.plan.tolerance, coverage.environment(first)
     results = figures.results(first, diagnosis.sizes, beyond_tolerance(first) if tolerance else None)
+    is_tolerated = tolerance is not None and verdict is Verdict.TOLERATED
+    results += written_results(mismatches, dict(os.environ), tolerated=is_tolerated)
     return Report(
         verdict=verdict,
         runs=first.runs,

@@ -17,7 +17,7 @@ from detaudit.findings.coverage import device_type
 from detaudit.findings.drafts import Draft, drafts_of, layer_drafts
 from detaudit.findings.suspects import Suspect, guesses_of
 from detaudit.report.model import Finding, Layer, Proof, Status
-from detaudit.terms import READ_OR_SAVED
+from detaudit.terms import READ_OR_SAVED, WRITTEN
 from detaudit.trace.notes import FirstSeeding, Measured, Notes
 from detaudit.trace.plan import Depth, HoldKind, MeasureRun, Plan, SearchRun, Zoom
 from detaudit.trace.sites import Kind, Place
@@ -85,7 +85,8 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquir
         if inquiry:
             _find_origins(diagnosis, runner, first, inquiry)
         findings = [draft.finding for draft in diagnosis.drafts]
-        if not (inquiry and diagnosis.explained and inquiry.in_baseline(findings)):
+        has_tensors = not first.differing_roles <= WRITTEN
+        if has_tensors and not (inquiry and diagnosis.explained and inquiry.in_baseline(findings)):
             _measure(diagnosis, runner, first)
     except RunError as error:
         diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
@@ -181,7 +182,7 @@ def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     wanted = frozenset((row.module, row.phase) for row in rows if row.status is not Status.IDENTICAL)
     # Layers delay nothing, and do not tell a library's own reads from results.
     raced = any(draft.finding.cause is Cause.STREAM_RACE for draft in diagnosis.drafts)
-    depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED else Depth.LAYERS
+    depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED | WRITTEN else Depth.LAYERS
     # It provokes if the first round did, which is the likeliest way to see again what only that brought out.
     kind = MeasureRun(step=diagnosis.first_step, layers=wanted if rows else None)
     plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced, zoom=None)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from detaudit.causes import holds
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
@@ -35,7 +34,7 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
-    other = _with_text(runner, first) or _with_patience(runner, first, until) or _unwatched(runner, first, until)
+    other = _with_patience(runner, first, until) or _unwatched(runner, first, until)
     return other or first, None
 
 
@@ -55,18 +54,6 @@ def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
     return first
 
 
-def _with_text(runner: Runner, first: Round) -> Round | None:
-    """A round in which text is a result, if only that shows a missing wait, as when NumPy reads a copy too soon."""
-    origins = (origin for comparison in first.comparisons if comparison.text_differs for origin in comparison.origins)
-    waits = frozenset(hold for origin in origins if origin.race for hold in holds.wait(origin))
-    if first.differs or not waits:
-        return None
-    plan = replace(first.plan, setup=replace(first.plan.setup, text_counts=True))
-    if runner.play("adding the missing waits", replace(plan, holds=waits)).differs:
-        return None  # the text differs anyway, as timings do
-    return runner.play("comparing", plan, until=lambda _: False)
-
-
 def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:
     """A round that differs once no op is watched. It is played only if watching may have changed an op's bits."""
     if first.differs or not any(first.notes(ChangedBits)):
@@ -84,7 +71,7 @@ def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
         second = runner.play("delaying for longer", plan, until)
     except RunError:  # loading every kernel at once takes memory that the program may need
         return None
-    return second if second.differs else _with_text(runner, second)
+    return second if second.differs else None
 
 
 def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Round) -> Comparison:

@@ -9,19 +9,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from detaudit.causes.origin import Mismatch
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.compare.traces import compare
+from detaudit.compare.traces import Outside, compare
 from detaudit.diagnose import zoom
 from detaudit.diagnose.follower import WHOLE, Follower, Limits, OutOfTime
 from detaudit.diagnose.news import News
 from detaudit.diagnose.progress import Position, Progress
+from detaudit.diagnose.replays import Replays
 from detaudit.diagnose.warm import WarmRuns
-from detaudit.errors import RunError
+from detaudit.errors import OwnFailure, RunError
 from detaudit.trace.notes import End, N, SeveralStreams
-from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run
+from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
 from detaudit.workloads.workload import Workload
+from detaudit.written.record import Written
 
 FIRST_LOOK_S = 20.0
 NEXT_LOOK = 10  # times as long
@@ -49,6 +52,10 @@ class Runner:
         self._look_s = FIRST_LOOK_S
         self.warm = WarmRuns(workload)
         self._last_cold_run: Round | None = None  # the round of the latest run, if that was cold and by its plan
+        self.replays = Replays(restores_files=workload.restores_files)
+        self.mismatches: list[Mismatch] = []  # all that were seen in what is printed or written
+        self._has_first_clock = False  # the latest run had that of its round's first
+        self._has_made_again = False  # a first run, since it filled a cache
         self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
 
     def for_workload(self, workload: Workload) -> "Runner":
@@ -63,7 +70,7 @@ class Runner:
 
     def complete(self, round: Round, purpose: str, until: Until = _differs, times: int = 1) -> Round:
         """Add the runs that a round lacks. If that leaves a doubt, play one with the ops that settle it."""
-        while self.lacks_runs(round, times) and not round.is_doubtful and not until(round):
+        while round.awaits_replay or (self.lacks_runs(round, times) and not round.is_doubtful and not until(round)):
             self.extend(round, purpose)
         if round.plan.is_all_ops or not (round.is_doubtful or _has_unfollowed_streams(round)):
             return round
@@ -83,6 +90,8 @@ class Runner:
                 return round
             by_budget = self.follower.seconds > limits.seconds
             self.extend(round, purpose)
+            while round.awaits_replay:
+                self.extend(round, purpose)
             if not round.plan.is_all_ops if round.is_doubtful else until(round):
                 return round
             self.discard(round)
@@ -100,76 +109,123 @@ class Runner:
         return round if round.differs else self.complete(round, purpose)
 
     def _until_it_differs(self, round: Round, purpose: str) -> Round:
-        while self.lacks_runs(round) and not round.differs:
+        while round.awaits_replay or (self.lacks_runs(round) and not round.differs):
             self.extend(round, purpose)
         return round
 
     def lacks_runs(self, round: Round, times: int = 1) -> bool:
-        has_cold = any(not comparison.warm for comparison in round.comparisons)
-        return round.runs < self.runs * times or not has_cold or self._lacks_warm(round)
-
-    def _lacks_warm(self, round: Round) -> bool:
-        return bool(self.warm.files_for(round))
+        lacks_warm = bool(self.warm.files_for(round))
+        return round.runs < self.runs * times or not round.has_free_run or lacks_warm
 
     def extend(self, round: Round, purpose: str) -> None:
         """Add the next run. The one that is left files comes last, and follows a run like the first."""
+        replayed = self.replays.is_next(round)
         is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
-        if is_due and (keep := self.warm.files_for(round)):
-            comparison = self._against_warm(round, purpose, keep)
+        keep = self.warm.files_for(round) if is_due and not (round.awaits_replay and round.differs) else []
+        if keep and replayed and self._has_first_clock:
+            keep, replayed = [], False  # it would find its own dated folder taken, so a free run goes before it
+        if keep:
+            comparison = self._against_warm(round, purpose, keep, replayed=replayed)
         else:
-            comparison = self.against(round, purpose, round.plan, may_end=True)
-        if comparison:
+            comparison = self.against(round, purpose, round.plan, replayed=replayed, may_end=True)
+        if comparison and self._may_be_cache_at_work(round, comparison):
+            self._run_first(purpose, round, Limits())
+        elif comparison:
             round.comparisons.append(comparison)
+            self.replays.learn(round, comparison)
+            self.mismatches += comparison.mismatches if isinstance(round.plan.kind, CompareRun | SearchRun) else []
             if round.differs and all(each.warm for each in round.comparisons):
                 self.extend(round, purpose)  # only a cold run tells whether the files have anything to do with it
             self.news.of_round(round)
 
-    def _against_warm(self, round: Round, purpose: str, keep: Sequence[str]) -> Comparison | None:
+    def _may_be_cache_at_work(self, round: Round, comparison: Comparison) -> bool:
+        """A first run that downloads or compiles says so. It is made again, once, unless tensors differ too."""
+        has_filled = round.written is not None and round.written.filled_cache and not self._has_made_again
+        is_only_written = comparison.differs_only_written or (comparison.is_unsettled and not comparison.differs)
+        is_again = has_filled and is_only_written and not round.comparisons and not round.is_cut
+        self._has_made_again |= is_again
+        return is_again
+
+    def _against_warm(self, round: Round, purpose: str, keep: Sequence[str], *, replayed: bool) -> Comparison | None:
         """Make a run that is left these files. There is no comparison if it did other work than the first."""
 
-        def left(files: Sequence[str]) -> Comparison:
-            return self.against(round, purpose, round.plan, keep=files)
+        def once_more(files: Sequence[str]) -> Comparison:
+            return self.against(round, purpose, round.plan, keep=files, replayed=False)
 
         try:
-            comparison = left(keep)
-            round.tried_warm = self.warm.counts(comparison, once_more=left)
+            comparison = self.against(round, purpose, round.plan, keep=keep, replayed=replayed)
         except RunError as error:
             self.warm.failed(keep, error)
             return None
+        if comparison.warm and comparison.is_unsettled and not comparison.differs:
+            round.has_labels = True  # a cold run could not tell them from what the files do, so it is tried again
+            return None
+        round.tried_warm = self.warm.counts(comparison, once_more)
         return comparison if round.tried_warm else None
 
-    def begin(self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None) -> Round:
-        """Make the first run of a round."""
+    def begin(
+        self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None, like: Round | None = None
+    ) -> Round:
+        """Make the first run of a round. With `like`, it has the clock of that round's."""
         round = Round(zoom.for_holds(plan), self._folder / f"round{next(self._numbers)}")
-        (round.folder / "store").mkdir(parents=True)
-        run = Run(plan=round.plan, folder=str(round.folder / "first"), store=str(round.folder / "store"), until=until)
-        round.first_ends = self._run(purpose, run, limits, round, keep=())
-        self._last_cold_run = round
-        round.texts = self.workload.files.texts
+        self._run_first(purpose, round, limits, until, like)
         if isinstance(plan.kind, CompareRun) and not plan.holds:
             self.judged.append(round)
         return round
 
+    def _run_first(
+        self, purpose: str, round: Round, limits: Limits, until: int | None = None, like: Round | None = None
+    ) -> None:
+        self.discard(round)
+        round.clock.mkdir(parents=True)
+        compares_output = not isinstance(round.plan.kind, MeasureRun)
+        run = Run(
+            plan=round.plan,
+            folder=str(round.folder / "first"),
+            store=str(round.folder / "store"),
+            until=until,
+            clock_to=str(round.clock) if compares_output else "",
+            clock_from=str(like.clock) if like else "",
+        )
+        round.first_ends = self._run(purpose, run, limits, round, keep=())
+        round.written = self.workload.written if compares_output else None
+        self._last_cold_run = round
+
     def against(
-        self, round: Round, purpose: str, plan: Plan, *, keep: Sequence[str] = (), may_end: bool = False
+        self,
+        round: Round,
+        purpose: str,
+        plan: Plan,
+        *,
+        keep: Sequence[str] = (),
+        replayed: bool | None = None,
+        may_end: bool = False,
     ) -> Comparison:
         """Make one more run, perhaps under another plan, and compare it with the round's first.
 
         With `may_end`, a long run is ended once it has parted from the first. `keep` are the files that it is left.
         """
+        if replayed is None:
+            replayed = self.replays.comes_first and round.reads_clock
         run = Run(
             plan=zoom.for_run(plan, round, is_last=round.runs == self.runs - 1),
             number=round.runs,
             folder=str(round.folder / "other"),
             store=str(round.folder / "store"),
             stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
+            clock_from=str(round.clock) if replayed else "",
+            reseeded=self.replays.reseeded if replayed else frozenset(),
         )
         may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)  # these measure what follows
         limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
         try:
             ends = self._run(purpose, run, limits, round, keep)
             self._last_cold_run = round if plan == round.plan and not keep else None
-            comparison = self._compare(round, run, keep)
+            comparison = self._compare(round, run, keep, self.workload.written)
+        except RunError as error:
+            if replayed and not isinstance(error, OwnFailure):
+                raise RunError(f"with the first run's clock, {error}", error.details) from None
+            raise
         except KeyboardInterrupt:
             self._keep_unfinished(round, run, keep)
             raise
@@ -177,20 +233,25 @@ class Runner:
             shutil.rmtree(run.folder, ignore_errors=True)
         ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
         if may_end and ended and not comparison.sure:
-            return self.against(round, purpose, plan, keep=keep)
+            return self.against(round, purpose, plan, keep=keep, replayed=replayed)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
         return comparison
 
-    def _compare(self, round: Round, run: Run, keep: Sequence[str]) -> Comparison:
+    def _compare(self, round: Round, run: Run, keep: Sequence[str], written: Written | None) -> Comparison:
         warm = bool(keep and self.workload.files.found)
-        changed = (path for path, text in self.workload.files.texts.items() if round.texts.get(path, text) != text)
-        return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, files_differ=tuple(changed))
+        outside = None
+        if round.written and written:
+            replayed = bool(run.clock_from)
+            outside = Outside(round.written, written, replayed, may_hold_times=round.reads_clock and not replayed)
+        return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, outside=outside)
 
     def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
         """Compare what an interrupted run has written. One that may have resumed cannot be lined up."""
         if round in self.judged and Path(run.folder).is_dir() and open_run(Path(run.folder)):
-            comparison = self._compare(round, run, keep)
+            # What it has printed is not known, so no read or save is taken to have shown.
+            nothing = Written() if round.written else None
+            comparison = self._compare(replace(round, written=nothing), run, keep, nothing)
             if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
                 comparison.unfinished = True
                 round.comparisons.append(comparison)
@@ -206,6 +267,7 @@ class Runner:
     def _run(self, purpose: str, run: Run, limits: Limits, round: Round, keep: Sequence[str]) -> list[End]:
         """Make one run, and return its closing notes."""
         self._last_cold_run = None
+        self._has_first_clock = not run.number or bool(run.clock_from)
         self.workload.rewind(keep)
         runs = 2 if round.is_cut else self.runs
         position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))

@@ -8,7 +8,7 @@ did not.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.origin import Mismatch, Origin, Symptom
 from detaudit.causes.pattern import Confirm
 from detaudit.causes.source import Source
 from detaudit.causes.table import from_source, from_traces
@@ -25,6 +25,7 @@ from detaudit.trace.plan import ARRAY, Hold, HoldKind, LineRun, Plan
 from detaudit.trace.sites import Kind, Line, Place, user_frame
 from detaudit.trace.statements import StatementKey, Statements
 from detaudit.trace.visits import records_in, visits_folder
+from detaudit.written.lines import UNRECORDED
 
 Holds = frozenset[Hold]
 _PURPOSE = "following a value back through Python"
@@ -35,8 +36,8 @@ class Sources:
         self, runner: Runner, plan: Callable[[Holds], Plan], play: Callable[[str, Holds], Round], remarks: list[str]
     ) -> None:
         self._runner, self._plan, self._play, self._remarks = runner, plan, play, remarks
-        self._traced: tuple[LineFlow, Round] | None = None
-        self._has_tried = False
+        # By whether the clock was replayed, which it is for a difference in what is printed or written.
+        self._traced: dict[bool, tuple[LineFlow, Round] | None] = {}
         self._named: set[StatementKey] = set()
 
     def hold(self, new: list[Suspect], holds: Holds, last: Round, purpose: str) -> tuple[list[Suspect], Round | None]:
@@ -131,37 +132,51 @@ class Sources:
         self, entry: Origin, holds: Holds, last: Round, fill: bool = True
     ) -> tuple[LineFlow, Round] | None:
         """With `fill`, NumPy's empty arrays hold zeros, or each would look like a source."""
-        if not self._has_tried:
-            self._has_tried = True
+        replayed = last.differs_only_written
+        if replayed not in self._traced:
+            self._traced[replayed] = None
             try:
-                self._traced = self._trace(entry, holds | {Hold(HoldKind.ARRAYS)} if fill else holds, last)
+                self._traced[replayed] = self._trace(entry, holds | {Hold(HoldKind.ARRAYS)} if fill else holds, last)
             except RunError as error:
                 self._remarks.append(f"values are named where they enter torch, since a traced run failed: {error}")
-        return self._traced
+        return self._traced[replayed]
 
     def _chain(self, entry: Origin, holds: Holds, last: Round, fill: bool = True) -> tuple[LineFlow, Chain] | None:
         if (traced := self._traced_once(entry, holds, last, fill)) is None:
             return None
         flow, round = traced
+        if entry.mismatch and not entry.site.stack and (writer := flow.writer_of(self._path_of(entry.mismatch))):
+            entry.site = replace(entry.site, stack=(writer,))
+        if entry.mismatch and not entry.site.stack:
+            return None
         chain = flow.chain(entry.site.stack, differed=round.differs)
         chain.roots = {key: name for key, name in chain.roots.items() if key not in self._named}
         return (flow, chain) if chain.feeds else None
 
     def _trace(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Round]:
-        runner, plan = self._runner, replace(self._plan(holds), kind=LineRun())
+        paths = (self._path_of(origin.mismatch) for origin in last.origins if origin.mismatch)
+        runner, plan = self._runner, replace(self._plan(holds), kind=LineRun(files=tuple(filter(None, paths))))
+        replayed = last.differs_only_written and last.reads_clock
         until = max(origin.step for origin in (entry, *last.origins)) + zoom.STEPS_AFTER + 1 if last.is_long else None
-        round = runner.begin(_PURPOSE, plan, until=until)
+        round = runner.begin(_PURPOSE, plan, until=until, like=last if replayed else None)
         try:
             # A further run in the same process is no launch.
             while round.runs < (2 if runner.workload.fresh else max(runner.runs, 5)) and not round.differs:
-                round.comparisons.append(runner.against(round, _PURPOSE, round.plan))
+                round.comparisons.append(runner.against(round, _PURPOSE, round.plan, replayed=replayed))
             runs = (records_in(visits_folder(round.folder / "store", number)) for number in (0, round.runs - 1))
             return LineFlow(Pairs(*runs)), round
         finally:
             runner.discard(round)
 
+    def _path_of(self, mismatch: Mismatch) -> str:
+        """The file in which it lies. What native code prints lies in the log."""
+        written = self._runner.workload.written
+        return mismatch.path or (written.log if written and mismatch.site is UNRECORDED else "")
+
 
 def _is_steady(entry: Origin, pins: Holds, round: Round) -> bool:
     """Was the entry equal in every run, with no need of its own pin?"""
     places = {hold.place for hold in pins}
+    if any(comparison.written.held & places for comparison in round.comparisons):
+        return False
     return not recurs(entry, round) and not any(note.site.place in places for note in round.notes(Pinned))

@@ -49,7 +49,7 @@ def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | 
     """The line to report, and others that explain it."""
     frame = user_frame(blamed_code(origin).stack)
     if source:
-        return source.frame, _route(source, frame)
+        return source.frame, _route(source, frame, is_written=origin.site.kind.is_written)
     related = []
     if origin.race and (queued := origin.race.earlier.frame):
         related.append(Related(label=f"the {'write' if origin.race.writes else 'read'} is queued here", frame=queued))
@@ -77,7 +77,7 @@ def _seeded_at(frame: Frame, *, has_seed: bool) -> Related:
     return Related(label="given another seed in each run here" if has_seed else "given no seed here", frame=frame)
 
 
-def _route(source: Source, entry: Frame | None) -> list[Related]:
+def _route(source: Source, entry: Frame | None, *, is_written: bool) -> list[Related]:
     """The lines from a source to the tensor. Of a long way, the first and the last few."""
     frames = {(frame.file, frame.line): frame for frame in source.route[:-1]}
     last = entry or next(reversed(source.route), None)
@@ -89,7 +89,8 @@ def _route(source: Source, entry: Frame | None) -> list[Related]:
         skipped = Related(label=f"and, after {len(related) - MAX_ROUTE} more, through here", frame=between[-1])
         related = [*related[: MAX_ROUTE - 1], skipped]
     if last and (last.file, last.line) != (source.frame.file, source.frame.line):
-        related.append(Related(label="the first tensor to differ is here", frame=last))
+        label = "it is printed or written here" if is_written else "the first tensor to differ is here"
+        related.append(Related(label=label, frame=last))
     return related
 
 

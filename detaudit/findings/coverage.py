@@ -10,8 +10,8 @@ from detaudit.compare.round import Round
 from detaudit.files import shown_path
 from detaudit.findings.waits import harmless_waits
 from detaudit.report.model import Account, Coverage, Skipped, Status
-from detaudit.report.phrases import count, listing, skipped_sentence
-from detaudit.terms import READ_OR_SAVED, Phase, Role
+from detaudit.report.phrases import count, skipped_sentence
+from detaudit.terms import Phase, Role
 from detaudit.trace.notes import ChangedBits, End, Environment, NotCompared, Provoked, Remark
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Site
@@ -84,11 +84,6 @@ def _not_compared(round: Round) -> Iterator[str]:
     yield from map(skipped_sentence, account(round).not_compared)
     yield from (f"the process `{command}`, which ran Python without the recorder" for command in unrecorded(round))
     yield from (note.text for note in round.notes(NotCompared))
-    if not round.differs and any(comparison.printed_differs for comparison in round.comparisons):
-        yield "printed text, which differs between the runs"
-    files = {shown_path(path) for comparison in round.comparisons for path in comparison.files_differ}
-    if files and not round.differs:
-        yield f"the text in {listing(sorted(files), 3)}, which differs between the runs"
 
 
 def remarks(round: Round) -> list[str]:
@@ -98,12 +93,6 @@ def remarks(round: Round) -> list[str]:
         found.append(f"the runs were ended after {count(round.main.steps, 'step')}, to tell this sooner")
     if stops := [end.steps for end in _ends(round) if end.stopped and not end.early]:
         found.append(f"the program was stopped after step {max(stops)}; what it does later was not audited")
-    raced = any(origin.race and not origin.race.supposed for origin in round.origins)
-    if round.differing_roles == {Role.READ} and not raced and (others := sorted(round.main.roles - READ_OR_SAVED)):
-        found.append(
-            f"in each step, every {' and '.join(others)} matched, and only values that the program reads differ; "
-            "if those are timings or the like, add an `allow` entry"
-        )
     found += _harmless_races(round) + harmless_waits(round)
     if not round.differs:
         varied = {

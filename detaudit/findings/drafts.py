@@ -12,6 +12,7 @@ from detaudit.causes.table import Cause, from_traces
 from detaudit.files import shown_frame, shown_path
 from detaudit.findings import blame
 from detaudit.findings.suspects import Suspect
+from detaudit.findings.written import allow_note
 from detaudit.ops.known import KnownOp
 from detaudit.ops.table import by_id
 from detaudit.report.model import Entry, Evidence, Finding, Graph, Layer, Related, Status, Traced
@@ -243,6 +244,7 @@ def _op(origin: Origin, code: Site | Boundary) -> str | None:
         return code.name
     # The site of an unseen write is only that of its first reader, and a result's names its role.
     has_op = origin.symptom is not Symptom.UNSEEN_WRITE and origin.site.kind is not Kind.RESULT
+    has_op &= not origin.site.kind.is_written
     return origin.site.op if has_op and origin.site.op else None
 
 
@@ -255,6 +257,8 @@ def _size(origin: Origin, pins: Sequence[Pinned]) -> Size | None:
 def _more_notes(suspect: Suspect, origin: Origin, notes: Notes) -> Iterator[str]:
     if origin.site.graph and origin.site.names and origin.symptom in (Symptom.KERNEL, Symptom.OPAQUE):
         yield f"it runs in the kernel `{origin.site.names[0]}`, which `torch.compile` generated"
+    if origin.mismatch and (note := allow_note(origin.mismatch)):
+        yield note
     if origin.shapes:
         yield f"the shapes part here: {' in one run, '.join(origin.shapes)} in another"
     lines = {draw.site.frame for draw in suspect.covered if draw.site.frame} - {origin.site.frame}

@@ -7,7 +7,7 @@ from detaudit.compare.layers import Key
 from detaudit.compare.round import Round
 from detaudit.findings.drafts import Draft, Row
 from detaudit.report.model import Attack, Growth, Layer, Result, Status, Stretch
-from detaudit.terms import Phase, Role, Size
+from detaudit.terms import WRITTEN, Phase, Role, Size
 from detaudit.trace.notes import Measured
 from detaudit.trace.sites import Kind
 
@@ -131,6 +131,7 @@ def results(round: Round, notes: Iterable[Measured], beyond: set[tuple[str, str]
             role=key[0], name=key[1], step=step, size=sizes.get(key), tolerated=beyond is not None and key not in beyond
         )
         for key, step in sorted(steps.items(), key=lambda item: item[1])
+        if key[0] not in WRITTEN
     ]
 
 

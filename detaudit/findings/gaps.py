@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from detaudit.causes.origin import Symptom
-from detaudit.compare.account import Fate
 from detaudit.compare.round import Round
 from detaudit.findings import coverage
 from detaudit.findings.waits import untried_waits
@@ -11,7 +9,6 @@ from detaudit.report.phrases import count, listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.notes import End
 from detaudit.trace.plan import WorkloadKind
-from detaudit.trace.sites import Kind
 
 
 def why_no_pass(round: Round) -> str | None:
@@ -22,9 +19,9 @@ def why_no_pass(round: Round) -> str | None:
         if not round.plan.is_script:
             return "nothing was recorded: the model returned no values that could be compared"
         if not any(trace.sites for trace in round.main.traces[0]):
-            return "nothing was recorded: the program ran no torch code, or its Python was started with -I, -E or -S"
+            return "nothing was compared: the program printed nothing, left no file and was seen to run no torch code"
         if not coverage.unrecorded(round) and not coverage.account(round).not_compared:
-            return "nothing was compared: the program called no model, and read or saved no tensor"
+            return "nothing was compared: the program printed nothing, left no file, called no model and read no tensor"
     if commands := coverage.unrecorded(round):
         return (
             f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
@@ -38,17 +35,6 @@ def why_no_pass(round: Round) -> str | None:
         )
     if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
         return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
-    for comparison in round.comparisons:
-        draws = [
-            origin
-            for origin in comparison.origins
-            if origin.symptom is Symptom.UNSEEDED and origin.site.kind is Kind.DRAW
-        ]
-        if draws and comparison.text_differs and comparison.account.counts[Fate.UNPAIRED, Role.OUTPUT]:
-            return (
-                "the runs call a model a different number of times, and print or write different text; "
-                f"{draws[-1].site.where} draws from a generator that has no seed"
-            )
     for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
         if trace.end is None and trace.own_results:
             return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"

@@ -47,7 +47,7 @@ class Suspect:
 def first_effect(origins: list[Origin]) -> Origin | None:
     """The earliest difference that reaches a result and is not direct, and so may be the effect of another."""
     effects = [origin for origin in origins if origin.relevant and not origin.symptom.is_direct]
-    return min(effects, key=lambda origin: origin.symptom.is_received, default=None)
+    return min(effects, key=lambda origin: (origin.mismatch is not None, origin.symptom.is_received), default=None)
 
 
 def races(origins: list[Origin], *, suppose: bool = False) -> list[Suspect]:
@@ -117,7 +117,7 @@ def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
     suspects: dict[object, Suspect] = {}
     for origin in sorted(origins, key=lambda origin: (not origin.relevant, not origin.left_torch)):
         hypothesis = from_traces(origin)
-        proven = origin.relevant and hypothesis.pattern.confirm is Confirm.HOLDING
+        proven = origin.relevant and not origin.only_read and hypothesis.pattern.confirm is Confirm.HOLDING
         suspect = Suspect.of(origin, hypothesis, None if origin.relevant else effect, proven=proven)
         # Each input of an event has a hold of its own, but they are one suspect.
         key = suspect.holds if suspect.holds and not origin.slots else origin.site.place
@@ -162,11 +162,14 @@ def recurs(effect: Origin, round: Round) -> bool:
     """Does the round have a difference like `effect` on its line?"""
     if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
         return True  # for all that was seen
+    if effect.site.kind is Kind.WRITTEN:
+        return any(origin.site.place == effect.site.place for origin in round.origins)
     line = line_of(effect.site.stack)
     # Whether a difference can be followed through a pool depends on how that shared out its work.
     echoes = [origin for origin in round.origins if origin.relevant and origin.symptom is Symptom.UNTRACED]
     return any(
         origin.symptom.is_direct == effect.symptom.is_direct
+        and (origin.mismatch is None or effect.mismatch is not None)
         and line_of(origin.site.stack) == line
         and (origin.relevant or not effect.relevant or any(echo.follows(origin) for echo in echoes))
         for origin in round.origins

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from detaudit.flow.pairs import RUNS, Pair, Pairs, Values
 from detaudit.terms import Frame
 from detaudit.trace.statements import COMPREHENSIONS, Statement, StatementKey, Statements
-from detaudit.trace.visits import RETURNED
+from detaudit.trace.visits import RETURNED, file_variable
 
 MAX_STATEMENTS = 64
 MAX_STARTS = 32
@@ -103,6 +103,12 @@ class LineFlow:
         if asking is None or asking == self.statement_at(stack):
             return []
         return [each for pair in self.pairs.of.get(asking, ()) for each in self.returns(pair)][:MAX_STARTS]
+
+    def writer_of(self, path: str) -> Frame | None:
+        """The first statement after which the file differed. Its bytes may anyway, so inputs should differ too."""
+        writers = [pair for pair in self.pairs.all if file_variable(path) in pair.outputs]
+        writers.sort(key=lambda pair: (not pair.inputs, min(visit.end for visit in pair.visits if visit)))
+        return self.frame(writers[0].statement) if writers else None
 
     def statement_at(self, stack: tuple[Frame, ...]) -> StatementKey | None:
         """That of the user's innermost line."""

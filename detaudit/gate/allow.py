@@ -35,10 +35,12 @@ def apply_allow(
     File patterns are relative to `folder`, which is the spec's.
     """
     marked: list[Finding] = []
+    # The others are for what is printed or written, and the comparison applies them.
+    numbered = [(number, entry) for number, entry in enumerate(entries, 1) if _fields_of(entry)]
     used = set()
     for finding in findings:
         reasons: dict[str | None, str] = {}
-        for number, entry in enumerate(entries, 1):
+        for number, entry in numbered:
             for module in modules_of(finding):
                 ways = coarser(finding, module)
                 whole = any(all(_matches(entry, each, each.module, folder) for each in way) for way in ways)
@@ -48,7 +50,7 @@ def apply_allow(
         marked += accept(finding, reasons)
     warnings = [
         f"allow entry {number} ({_describe(entry)}) matched no finding; remove it if its fault is gone"
-        for number, entry in enumerate(entries, 1)
+        for number, entry in numbered
         if number not in used and entry.cause != Cause.ROUNDING  # which comes and goes with the machine
     ]
     return tuple(marked), tuple(warnings)
@@ -91,5 +93,9 @@ def _glob(name: str, pattern: str) -> bool:
 
 
 def _describe(entry: AllowEntry) -> str:
+    return ", ".join(f"{key} `{value}`" for key, value in _fields_of(entry).items())
+
+
+def _fields_of(entry: AllowEntry) -> dict[str, object]:
     fields = {"module": entry.module, "op": entry.op, "cause": entry.cause, "file": entry.file}
-    return ", ".join(f"{key} `{value}`" for key, value in fields.items() if value is not None) or "anything"
+    return {key: value for key, value in fields.items() if value is not None}

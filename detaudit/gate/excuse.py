@@ -12,6 +12,7 @@ from detaudit.errors import RunError
 from detaudit.findings.coverage import device_type
 from detaudit.gate.policy import Policy
 from detaudit.report.model import Evidence, Finding
+from detaudit.terms import READ_OR_SAVED
 from detaudit.trace.plan import Depth
 
 
@@ -20,9 +21,15 @@ def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Seq
 
     Allowed origins excuse the runs only if nothing else was seen to differ behind them.
     """
+    observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
+    if first.differs and first.may_differ_outside and not _is_output_explained(first, diagnosis, observed):
+        if (observed and all(finding.allowed for finding in observed)) or (
+            is_tolerated(first) and not diagnosis.explained
+        ):
+            diagnosis.remarks.append("it was not shown that the output differs through accepted origins alone")
+        return False
     if is_tolerated(first):
         return True
-    observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
     if not any(finding.allowed for finding in observed):
         return False
     if all(finding.allowed for finding in observed) and (diagnosis.explained or diagnosis.quiet_in_depth):
@@ -40,3 +47,15 @@ def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Seq
     if not refused:
         diagnosis.remarks.append("every origin found is allowed, but it was not shown that nothing else differs")
     return False
+
+
+def _is_output_explained(first: Round, diagnosis: Diagnosis, findings: Sequence[Finding]) -> bool:
+    """Does what is printed and written agree once the origins are held, and is each allowed or judged by its size?"""
+    are_reads_judged = not first.differing_roles.isdisjoint(READ_OR_SAVED)
+    allowed = {finding.place for finding in findings if finding.allowed}
+    for draft in diagnosis.drafts:
+        effects = [suspect.effect or suspect.origin for suspect in draft.suspects]
+        is_unjudged = any(each.mismatch or (each.only_read and not are_reads_judged) for each in effects)
+        if is_unjudged and draft.finding.place not in allowed:
+            return False
+    return diagnosis.explained

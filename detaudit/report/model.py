@@ -160,6 +160,10 @@ class Result:
     step: int
     size: Size | None = None
     tolerated: bool = False
+    # Of a printed line or a file: the two versions, and where in the file they are.
+    where: str | None = None
+    first: str | None = None
+    second: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

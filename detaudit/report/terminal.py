@@ -182,6 +182,9 @@ def _overview(page: Page, report: Report) -> Iterator[tuple[str, str]]:
     for label, sentence in sentences.items():
         if label not in _OVERVIEW_FOLDS or not page.folds(_OVERVIEW_FOLDS[label], "figures"):
             yield label, sentence
+    shown = [result for result in report.results if wording.versions(result) and not result.tolerated]
+    for result in shown[: None if page.fold is Fold.NOTHING else 2]:
+        yield "differs", f"{wording.result_label(result)}: {wording.versions(result)}"
 
 
 def _limits(page: Page, report: Report) -> Iterator[tuple[str, str]]:

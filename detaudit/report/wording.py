@@ -245,6 +245,14 @@ def results(report: Report, limit: int | None = 3) -> str | None:
     return f"{count(len(names), 'differs', 'differ')}: {listing(names, limit)}" if names else None
 
 
+def versions(result: Result) -> str | None:
+    """What two runs have printed or written."""
+    if not (result.first or result.second):
+        return None
+    where = f"{result.where}: " if result.where else ""
+    return f"{where}`{result.first}` in one run, `{result.second}` in another"
+
+
 def tolerance(report: Report) -> str | None:
     if (limits := report.tolerance) is None:
         return None

@@ -1,5 +1,6 @@
 """The spec's nested mappings: weights, loss, optimizer, attack, backend flags and allow entries."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -145,12 +146,25 @@ class Allow(Section):
     op: Text | None = None
     cause: Annotated[Cause, BeforeValidator(_cause)] | None = None
     file: Text | None = Field(None, description="A glob.")
+    output: Text | None = Field(None, description="A glob over the files that a script leaves.")
+    text: Text | None = Field(None, description="A regular expression over the lines that it prints or writes.")
     reason: Annotated[str, Field(strict=True)] = Field(description="Why these findings are accepted.")
+
+    @property
+    def is_for_output(self) -> bool:
+        return self.output is not None or self.text is not None
 
     @model_validator(mode="after")
     def _check(self) -> "Allow":
-        if self.module is None and self.op is None and self.cause is None and self.file is None:
-            raise ValueError("an entry needs at least one of `module`, `op`, `cause` and `file`")
+        is_for_findings = any(key is not None for key in (self.module, self.op, self.cause, self.file))
+        if not is_for_findings and not self.is_for_output:
+            raise ValueError("an entry needs at least one of `module`, `op`, `cause`, `file`, `output` and `text`")
+        if is_for_findings and self.is_for_output:
+            raise ValueError("`output` and `text` do not go with `module`, `op`, `cause` or `file`; make two entries")
+        try:
+            re.compile(self.text or "")
+        except re.error as error:
+            raise ValueError(f"`text` is no regular expression: {error}") from None
         if not self.reason.strip():
             raise ValueError("`reason` is empty; say why these findings are accepted")
         return self

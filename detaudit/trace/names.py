@@ -7,7 +7,8 @@ VERSION = 1
 WHOLE_RESULTS = 2  # added reads by libraries and in modules, pickles, and what a result holds beside tensors
 REPLAYS = 3  # put the events of a graph's replays in place of those of its capture
 DELIVERIES = 4  # added what a collective delivers
-REVISION = DELIVERIES  # the latest
+WHOLE_SAVES = 5  # put among a save's values those that had been set apart by their names, and added what is written
+REVISION = WHOLE_SAVES  # the latest
 
 # In a run's folder.
 SUFFIX = ".jsonl"  # a trace, for each process

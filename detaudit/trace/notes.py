@@ -63,11 +63,7 @@ class End(Note, tag="end"):
     early: bool = False  # the auditor needed no more of it
     in_depth: tuple[tuple[int, int], ...] | None = None  # first and last steps, if others had the depth of steps
     new_steps: tuple[int, ...] = ()  # those others in which a model was called, or a result made, at a new place
-    # Fingerprints.
-    turns: int | None = None  # of the order in which the program's own threads drew from torch's generators
-    printed: int | None = None  # of the main thread's text
-    printed_by_threads: int | None = None  # of each other thread's text
-    pieces: int | None = None  # of what other threads printed, whichever of them did and in any order
+    turns: int | None = None  # a hash of the order in which the program's own threads drew from torch's generators
     # Only from a process that imported torch.
     environment: dict[str, str] | None = None
     lack: str | None = None  # what the run needed of torch, and did not find

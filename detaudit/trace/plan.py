@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from detaudit.terms import Phase, StrEnum, Tolerance
 from detaudit.trace.sides import SideRun, Variant
@@ -60,13 +61,22 @@ class Hold:
     def needs_ops(self) -> bool:
         """Can it be applied only while ops are recorded?"""
         in_python = self.kind in (HoldKind.IN_ORDER, HoldKind.ARRAYS)
-        return isinstance(self.place, Place) and not in_python and self.place.kind is not Kind.DRAW
+        if in_python or not isinstance(self.place, Place):
+            return False
+        return self.place.kind is not Kind.DRAW and not self.place.kind.is_written
 
 
 class WorkloadKind(StrEnum):
     MODEL = "model"  # one given model, in a loop that announces its steps and results
     FUNCTION = "function"  # a live function; its models and results are found as it runs
     SCRIPT = "script"  # a whole program; its steps and phases are inferred too
+
+
+class AllowedOutput(NamedTuple):
+    """An entry of the allow list for what is printed or written."""
+
+    output: str | None  # a glob over files
+    text: str | None  # a regular expression over lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +87,7 @@ class Setup:
     user_paths: tuple[str, ...] = ()  # counted as the user's own code even where installed
     steps: int | None = None  # after which a script is stopped
     step_on: str | None = None
-    text_counts: bool = False  # printed and written text is a result, having been seen to follow a delay
+    allowed_output: tuple[AllowedOutput, ...] = ()
     patient: bool = False  # missing waits are tried harder, since a first try changed nothing
     forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
     variant: Variant | None = None  # on the second of two sides
@@ -101,6 +111,8 @@ class SearchRun:
 @dataclass(frozen=True, kw_only=True)
 class LineRun:
     """Records the values at the user's own lines, to find where a difference from Python begins."""
+
+    files: tuple[str, ...] = ()  # for each of these, also the lines that change it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,3 +204,6 @@ class Run:
     store: str  # for the values that the runs of a round share
     stops: Mapping[str, int] = field(default_factory=dict)  # by process, the steps after which the first run was ended
     until: int | None = None  # every process is ended after so many steps
+    clock_to: str = ""  # a folder for its readings of the clock
+    clock_from: str = ""  # one with those of an earlier run, which it is given
+    reseeded: frozenset[SeedPlace] = frozenset()  # these get a new seed, since a replayed clock may hide that it varies

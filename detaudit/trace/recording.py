@@ -15,6 +15,8 @@ from detaudit.trace.reader import raise_own_failure
 
 FORMAT = "detaudit-recording"
 VERSION = 1
+CLOCK = "clock"  # the folder with its readings
+_WRITTEN = "written*.json"
 _MANIFESTS = "recording*.json"
 
 
@@ -25,17 +27,20 @@ class Recording:
     portable: bool
     depth: Depth
     ops_from: int | None  # the step before which only results were recorded
+    clock: str  # recordings with the same one were given the same readings
+    written: list[Path]  # the hashes of its output, for each node; older recordings have none
     finished: bool  # the program came to its end, or was stopped by --steps
 
 
 class Manifest:
     """The manifest of a recording that is being made."""
 
-    def __init__(self, folder: Path, command: Sequence[str], node: str | None, plan: Plan) -> None:
+    def __init__(self, folder: Path, command: Sequence[str], node: str | None, plan: Plan, clock: str) -> None:
         if node is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", node):
             raise UsageError("--node takes up to 40 letters, digits, `-` and `_`")
         self._path = folder / (f"recording.{node}.json" if node else "recording.json")
         self._node = node
+        self.written = folder / (f"written.{node}.json" if node else "written.json")
         self._fields = {
             "format": FORMAT,
             "version": VERSION,
@@ -43,6 +48,7 @@ class Manifest:
             "portable": isinstance(plan.kind, RecordRun) and plan.kind.portable,
             "depth": plan.depth,
             "ops_from": plan.zoom and plan.zoom.since,
+            "clock": clock,
         }
 
     def begin(self, overwrite: bool) -> None:
@@ -57,9 +63,12 @@ class Manifest:
             for path in present:
                 if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED, UNRECORDED, FAILED):
                     path.unlink()
+            for path in (*folder.glob(_WRITTEN), *folder.glob(f"{CLOCK}/*")):
+                path.unlink()
         elif self._path.exists() or (folder / "recording.json").exists() or (present and not self._node):
             raise UsageError(f"{folder} already holds a recording; choose another folder, or pass --overwrite")
         write_atomically(self._path, json.dumps(self._fields, indent=2) + "\n")
+        (folder / CLOCK).mkdir(exist_ok=True)
 
     def finish(self) -> None:
         """The sizes tell a file that was cut later from a run that was killed."""
@@ -68,7 +77,7 @@ class Manifest:
 
 
 def files_of(folder: Path) -> list[Path]:
-    return [*folder.glob(_MANIFESTS), *folder.glob(f"*{SUFFIX}")]
+    return [*folder.glob(_MANIFESTS), *folder.glob(_WRITTEN), *folder.glob(f"*{SUFFIX}")]
 
 
 def open_recording(folder: Path) -> Recording:
@@ -89,6 +98,8 @@ def open_recording(folder: Path) -> Recording:
         portable=first["portable"],
         depth=Depth(first.get("depth", Depth.OPS)),
         ops_from=first.get("ops_from"),
+        clock=str(first.get("clock", "")),
+        written=sorted(folder.glob(_WRITTEN)),
         finished=all("sizes" in each for each in manifests),
     )
 

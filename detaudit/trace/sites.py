@@ -45,6 +45,13 @@ class Kind(StrEnum):
     GRADIENT = "gradient"  # gradients leaving a module
     STATE = "state"  # parameters and buffers before the first step
     RESULT = "result"
+    # These have no events. What a run prints and writes is kept apart from its traces.
+    PRINTED = "printed"  # the op is the stream
+    WRITTEN = "written"  # a file, or another result whose line is not known at first; the op names it
+
+    @property
+    def is_written(self) -> bool:
+        return self in (Kind.PRINTED, Kind.WRITTEN)
 
 
 class Line(NamedTuple):
@@ -148,6 +155,8 @@ class Site:
 
     @cached_property
     def place(self) -> Place:
+        if self.kind is Kind.WRITTEN:
+            return Place(self.kind, self.op, None)
         if self.kind is Kind.EXIT and self.boundary:
             return Place(self.kind, self.op, line_of(self.boundary.stack))
         return Place(self.kind, self.op, line_of(self.stack), self.phase is Phase.BACKWARD, self.revision)

@@ -36,6 +36,11 @@ class LineVisit(NamedTuple):
     is_last: bool  # its statement's later visits were not recorded
 
 
+def file_variable(path: str) -> str:
+    """The name under which a file's content is among the outputs of the statement that changed it."""
+    return f"<{path}>"
+
+
 def visits_folder(store: str | Path, run: int) -> Path:
     return Path(store, f"visits{run}")
 

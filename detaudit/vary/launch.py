@@ -15,6 +15,7 @@ from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
 from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
 from detaudit.workloads.workload import FilesOfRun, Workload
+from detaudit.written.record import Written
 
 MAX_KEPT = 20 * 10**9
 DISK_SHARE = 0.1  # of the free space; layers and float64 each take several times as much as the first values
@@ -138,7 +139,11 @@ class _SecondSide:
     def files(self) -> FilesOfRun:
         """What it finds of the first side's files is its input, and no leftover."""
         files = self._workload.files
-        return FilesOfRun(caches=files.caches, texts=files.texts) if self._folder else files
+        return FilesOfRun(caches=files.caches) if self._folder else files
+
+    @property
+    def written(self) -> Written | None:
+        return self._workload.written
 
     def is_warm(self) -> bool:
         return not self._folder and self._workload.is_warm()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from detaudit import processes
 from detaudit.interrupts import uninterrupted
 from detaudit.trace.plan import HoldKind, Plan
+from detaudit.trace.printout import LOG_VARIABLE, OutputReader, printout_of
 
 TAIL_LINES = 40
 Launch = Callable[[], "subprocess.Popen[bytes]"]
@@ -37,6 +38,7 @@ class Child:
         folder: Path | None,
         descriptors: Sequence[int],
         watch: Following,
+        stdin: int,
     ) -> None:
         self._log, self.token = log, secrets.token_hex(8)
         # It outlives even a SIGKILL of this process or its group, and then does what `end` would have done.
@@ -51,12 +53,14 @@ class Child:
         )
 
         def launch() -> "subprocess.Popen[bytes]":
-            with log.open("wb") as output:
+            log.write_bytes(b"")
+            printout_of(log).write_bytes(b"")
+            with log.open("ab") as output:
                 return subprocess.Popen(
                     command,
                     cwd=folder,
-                    env={**os.environ, **variables, processes.MARKER: self.token},
-                    stdin=subprocess.DEVNULL,
+                    env={**os.environ, **variables, processes.MARKER: self.token, LOG_VARIABLE: str(log)},
+                    stdin=stdin,
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
@@ -75,9 +79,7 @@ class Child:
             raise
 
     def tail(self) -> str:
-        with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - 16_000))
-            lines = file.read().decode(errors="replace").split("\n")
+        lines = OutputReader(self._log).news()[-16_000:].decode(errors="replace").split("\n")
         # A progress bar redraws its line; only the last drawing is worth showing.
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines[-TAIL_LINES:]).strip("\n")
 

@@ -3,16 +3,17 @@
 import errno
 import json
 import os
+import subprocess
 import time
-import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from detaudit import processes
 from detaudit.disk import saves
-from detaudit.disk.keeping.copies import FolderCopy
+from detaudit.disk.changes import Act, FileChange
+from detaudit.disk.keeping.copies import FolderCopy, changed_since
 from detaudit.disk.keeping.journal import JournalEntry
 from detaudit.disk.keeping.keeper import FileKeeper
 from detaudit.disk.keeping.leftovers import GivenFiles, ReadMarks
@@ -38,13 +39,12 @@ from detaudit.workloads import file_remarks
 from detaudit.workloads.children import Child, Following
 from detaudit.workloads.workload import FilesOfRun
 
-MAX_TEXT = 10**7
-
 
 @dataclass(frozen=True, kw_only=True)
 class FilePolicy:
     restores: bool = True
     is_recording: bool = False  # the one run is the user's own, and no audit
+    has_turn: bool = False  # it is for one run of an audit that already has the folder to itself
     keeps_originals: bool = True
     limit: int | None = None
     outputs: Path | None = None
@@ -72,12 +72,14 @@ class Footprint:
         self._cache_marks = ReadMarks(())
         self._saved_in_training: Collection[str] = ()  # by the latest run
         self._is_closed = False
+        self._began = 0  # the latest run, by the clock of files
         self._address = str(scratch / "line")
         self._settings_file = scratch / "files.json"
         self._alarm = scratch / "alarm"
         alarm.prepare(self._alarm)
         self._outputs = KeptOutputs(policy.outputs, scratch / "outputs", self._folder) if policy.outputs else None
-        self._turn = None if policy.is_recording else take_turn(self._folder, self._tell_of_waiting)
+        needs_turn = not (policy.is_recording or policy.has_turn)
+        self._turn = take_turn(self._folder, self._tell_of_waiting) if needs_turn else None
         with uninterrupted():
             for recovered in recover(self._folder):
                 self._tell_and_remark(file_remarks.of_recovery(recovered))
@@ -98,6 +100,7 @@ class Footprint:
         own: Sequence[str] = (),
         folder: Path | None = None,
         descriptors: Sequence[int] = (),
+        stdin: int = subprocess.DEVNULL,
     ) -> Child:
         """Start the first process of a run. `own` are further folders of detaudit's, whose files are not followed."""
         self.check()
@@ -123,9 +126,10 @@ class Footprint:
             left=list(supervisor.leftovers.given),
         )
         self._settings_file.write_text(json.dumps(settings._asdict()))
+        self._began = stamp(str(self._settings_file)).modified
         variables = {**variables, SETTINGS_VARIABLE: str(self._settings_file), alarm.ALARM_VARIABLE: str(self._alarm)}
         watch = Following(supervisor.start, self._keeper.journal.path, self._turn)
-        self._child = Child(command, log, variables, folder, descriptors, watch)
+        self._child = Child(command, log, variables, folder, descriptors, watch, stdin)
         return self._child
 
     def tell(self) -> None:
@@ -167,7 +171,6 @@ class Footprint:
             is_resumed = bool(plan.setup.steps) and not advanced.isdisjoint(self._saved_in_training)
             self._saved_in_training = leftovers.changed_in_training
             written = [path for path in self._changed() if stamp(path) != leftovers.given.get(path)]
-            whole = [path for path in written if path not in leftovers.given or path in leftovers.renewed]
             self.latest = FilesOfRun(
                 created=created,
                 found=tuple(sorted(leftovers.found)),
@@ -175,10 +178,48 @@ class Footprint:
                 is_resumed=is_resumed,
                 steady=tuple(sorted(leftovers.steady(advanced))),
                 caches=tuple(sorted(caches)),
-                texts={path: zlib.crc32(data) for path in whole if (data := _text(path))},
             )
             if self._outputs and _is_as_written(plan, self._outputs.runs):
                 self._outputs.add_run(written)
+
+    def left_by_run(self) -> Iterator[tuple[str, bool, bool]]:
+        """The paths that the latest run changed: whether each is new, and whether it holds only that run's work."""
+        leftovers = self._supervisor.leftovers
+        if not self.policy.keeps_originals:  # nothing has been heard
+            changed = changed_since(self._began, self._scope)
+            yield from ((path, False, True) for path in changed if not self._keeper.others.holding(path))
+        for path in self._changed():
+            entry = self._keeper.entries[path]
+            is_cache = is_bytecode(path) or self._scope.cache_around(path)
+            is_untouched = stamp(path) in (leftovers.given.get(path), entry.before)
+            if entry.is_ours(stamp(path)) and not is_cache and not is_untouched:
+                is_whole = path not in leftovers.given or path in leftovers.renewed
+                yield path, entry.is_new and self.policy.restores, is_whole
+
+    def unused_creations(self) -> list[str]:
+        """The paths that earlier runs created, and that the latest one neither wrote nor found."""
+        used = {*(path for path, _, _ in self.left_by_run()), *self.latest.found}
+        used |= {str(folder) for path in used for folder in Path(path).parents}
+        return [path for path in self.latest.created if path not in used]
+
+    def set_aside(self, paths: Collection[str]) -> None:
+        """Remove these paths as a run would, so that they are put back."""
+        with self._supervisor.paused():
+            for path in sorted(paths, reverse=True):
+                self._keeper.before(FileChange(Act.REMOVE, path, os.getpid()))
+                with suppress(OSError):  # a folder holds someone else's files
+                    (os.rmdir if stamp(path).kind == FOLDER else os.unlink)(path)
+
+    def made_up_names(self) -> set[str]:
+        """The process ids and temporary names of the latest run, as far as they showed in its calls."""
+        private = (path for path, entry in self._keeper.entries.items() if entry.is_private and entry.is_new)
+        temporary = (path for path in private if not is_bytecode(path) and self._scope.is_temporary(path))
+        return {*map(str, self._supervisor.callers), *map(os.path.basename, temporary)}
+
+    def has_filled_cache(self) -> bool:
+        """Has the latest run added something to a library's cache?"""
+        cached = (stamp(path) for paths in self._scope.cached.values() for path in paths)
+        return any(found.size and found.modified >= self._began for found in cached)
 
     def is_warm(self) -> bool:
         """Has the run that is under way been given files of an earlier one?"""
@@ -336,11 +377,3 @@ def _is_as_written(plan: Plan, earlier_runs: int) -> bool:
     """Did the program run as its user would run it? The search makes other runs, with values put into them."""
     is_first_of_its_side = isinstance(plan.kind, SideRun) and earlier_runs < 2
     return is_first_of_its_side or (isinstance(plan.kind, CompareRun) and not plan.holds)
-
-
-def _text(path: str) -> bytes:
-    """The content of a text file, and nothing for a binary one, which may hold times and random names."""
-    with suppress(OSError):
-        if 0 < stamp(path).size <= MAX_TEXT and b"\0" not in (data := Path(path).read_bytes()):
-            return data
-    return b""

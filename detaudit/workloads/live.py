@@ -22,6 +22,7 @@ class LiveWorkload:
     fresh = False
     restores_files = False
     files = FilesOfRun()
+    written = None
     leftover_state = (
         "the model, its inputs and the global generators were put back before each run; "
         "state kept anywhere else was not, and is a likely cause"

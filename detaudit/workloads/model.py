@@ -20,6 +20,7 @@ from detaudit.workloads.workload import FilesOfRun
 class ModelWorkload:
     """Runs share a process until one changes a file. That cannot be put back under code that may still count on it."""
 
+    written = None
     leftover_state = "if a library keeps state from one run to the next, that may be the cause; --fresh rules it out"
 
     def __init__(

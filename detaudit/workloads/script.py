@@ -6,25 +6,33 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from detaudit.disk.keeping.originals import DEFAULT_LIMIT
 from detaudit.errors import RunError, UsageError
 from detaudit.interrupts import uninterrupted
 from detaudit.record.heritage import with_startup
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
 from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
-from detaudit.trace.plan import Depth, Plan, Run, Setup, WorkloadKind
+from detaudit.trace.plan import AllowedOutput, CompareRun, Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.trace.reader import open_run, was_stopped
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import FilePolicy, Footprint
+from detaudit.workloads.standard_input import StandardInput
 from detaudit.workloads.unrecorded import Lookout
 from detaudit.workloads.uploads import Uploads
 from detaudit.workloads.workload import FilesOfRun
+from detaudit.written.files import FirstFiles, as_it_lies
+from detaudit.written.lines import read_output
+from detaudit.written.record import Written
 
 POLL_S = 0.03  # hardly longer than Python takes to start
 
@@ -51,24 +59,57 @@ class ScriptWorkload:
             self._variant_command = [variant.value, *self._command[1:]]
         elif variant and variant.key == "args":
             self._variant_command = [*self._command, *variant.value]
-        setup = Setup(workload=WorkloadKind.SCRIPT, user_paths=own, steps=spec.steps, step_on=spec.step_on)
+        setup = Setup(
+            workload=WorkloadKind.SCRIPT,
+            user_paths=own,
+            steps=spec.steps,
+            step_on=spec.step_on,
+            allowed_output=tuple(AllowedOutput(each.output, each.text) for each in spec.allow if each.is_for_output),
+        )
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.uploads = Uploads(folder, allowed=spec.allow_uploads)
         self.log = folder / "output.log"  # of the latest run
         self.restores_files = policy.restores
-        self.footprint = Footprint(folder, spec.folder or Path.cwd(), policy, own, notice)
+        self.written: Written | None = None
+        self._first_files = FirstFiles(DEFAULT_LIMIT if policy.limit is None else policy.limit)
+        self._statuses: set[int] = set()  # those that the program has chosen to end with, after a first run with 0
+        self._stdin = StandardInput()
+        self._footprint_in = partial(Footprint, working_folder=spec.folder or Path.cwd(), user_paths=own, notice=notice)
+        self.footprint = self._lasting_footprint = self._footprint_in(folder, policy=policy)
 
     @property
     def files(self) -> FilesOfRun:
         return self.footprint.latest
 
     def rewind(self, keep: Collection[str] = ()) -> None:
+        self._end_replay()
+        self._first_files.part_from(keep)
         self.footprint.rewind(keep)
 
     def is_warm(self) -> bool:
         return self.footprint.is_warm()
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
+        policy = self.footprint.policy
+        if run.clock_from and not policy.restores and not policy.is_recording:
+            self._begin_replay()
+        with self._stdin.for_run() as stdin:
+            self._run(run, meanwhile, stdin)
+
+    def _begin_replay(self) -> None:
+        """A run with an earlier one's clock takes that run's dated folder. So its files are put back in any case."""
+        lasting = self._lasting_footprint
+        policy = replace(lasting.policy, restores=True, has_turn=True, outputs=None)
+        self.footprint = self._footprint_in(Path(tempfile.mkdtemp(dir=self._folder)), policy=policy)
+        self.footprint.set_aside(lasting.unused_creations())
+
+    def _end_replay(self) -> None:
+        if self.footprint is not self._lasting_footprint:
+            self.footprint.close()
+            self.footprint = self._lasting_footprint
+
+    def _run(self, run: Run, meanwhile: Callable[[], None], stdin: int) -> None:
+        began = time.time()
         plan_file = self._folder / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(run))
         variant = run.plan.setup.variant
@@ -85,7 +126,8 @@ class ScriptWorkload:
             **hash_seed(run.plan),
         }
         try:
-            child = self.footprint.start(command, self.log, variables, own=[run.folder, run.store], folder=self._cwd)
+            own = [run.folder, run.store, str(self._folder)]
+            child = self.footprint.start(command, self.log, variables, own=own, folder=self._cwd, stdin=stdin)
         except OSError as error:
             if error.errno in FULL:
                 raise
@@ -99,12 +141,34 @@ class ScriptWorkload:
                 full = self.footprint.full_disk(run.folder) if child.process.returncode else ""
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
-        if status and not was_stopped(Path(run.folder)):
+        status = 0 if was_stopped(Path(run.folder)) else status or 0
+        is_chosen = status > 0 and not full and "Traceback" not in child.tail()
+        is_plain_repeat = run.number > 0 and isinstance(run.plan.kind, CompareRun) and not run.plan.holds
+        if is_chosen and is_plain_repeat and not run.clock_from and not self.is_warm():
+            self._statuses.add(status)
+        if status and not (is_chosen and status in self._statuses):
             self.footprint.check_failed(child.tail())
             ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
             raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
         if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
             raise RunError("the recorder could not start; the program needs Python 3.10+ and xxhash", child.tail())
+        self.written = self._written_by(run, child, status, began)
+
+    def _written_by(self, run: Run, child: Child, status: int, began: float) -> Written:
+        written = Written(status=status, span=(began, time.time()), filled_cache=self.footprint.has_filled_cache())
+        written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
+        written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
+        read_output(self.log, written)
+        is_kept = bool(run.clock_to) and not self.footprint.policy.is_recording
+        if is_kept:
+            self._first_files.run_begins()
+        for number, (path, is_new, is_whole) in enumerate(self.footprint.left_by_run()):
+            left = as_it_lies(path, is_whole=is_whole)
+            if left and left.content and is_kept:
+                left = self._first_files.keep(path, Path(run.store, "files", str(number)), is_new=is_new)
+            if left:
+                written.files[path] = left
+        return written
 
     def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
@@ -125,6 +189,7 @@ class ScriptWorkload:
         return status
 
     def close(self) -> None:
+        self._end_replay()
         self.footprint.close()
 
 

@@ -1,9 +1,10 @@
 """What the auditor needs of anything that it runs."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 from detaudit.trace.plan import Plan, Run
+from detaudit.written.record import Written
 
 
 class FilesOfRun(NamedTuple):
@@ -16,7 +17,6 @@ class FilesOfRun(NamedTuple):
     # An advanced one was saved in training, and the run may have been stopped before its own save.
     is_resumed: bool = False
     caches: tuple[str, ...] = ()  # the caches of libraries in which it read what an earlier run had put there
-    texts: Mapping[str, int] = {}  # a fingerprint of each text file that it wrote
 
 
 class Workload(Protocol):
@@ -32,6 +32,10 @@ class Workload(Protocol):
     @property
     def files(self) -> FilesOfRun:
         """Those of the latest run."""
+
+    @property
+    def written(self) -> Written | None:
+        """What the latest run printed and wrote, where that is compared."""
 
     def rewind(self, keep: Collection[str] = ()) -> None:
         """Put the files back as they were before the audit, but for the created ones in `keep`."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from detaudit.spec.load import load_specs
 from detaudit.trace.plan import Run
+from detaudit.trace.printout import OutputReader
 from detaudit.workloads.script import ScriptWorkload
 
 IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile, threading, time\nfrom pathlib import Path\n"
@@ -62,7 +63,7 @@ class Program:
 
     @property
     def output(self):
-        return self.workload.log.read_text()
+        return OutputReader(self.workload.log).news().decode()
 
     @property
     def remarks(self):

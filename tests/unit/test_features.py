@@ -12,7 +12,18 @@ from detaudit.errors import MissingFeature
 from detaudit.features import FEATURES, RECORDING, Feature
 
 LISTED = {word for each in FEATURES for pair in each.names.items() for word in re.findall(r"\w+", " ".join(pair))}
-OF_PYTHON = {"_asdict", "_exit", "_fields", "_getframe", "_identity", "_make", "_replace", "_run_code", "_initializing"}
+OF_PYTHON = {
+    "_RandomNameSequence",
+    "_asdict",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_identity",
+    "_make",
+    "_replace",
+    "_run_code",
+    "_initializing",
+}
 # Used only where they are found, since they tell what a program has done.
 LOOKED_FOR = {"_orig_mod", "_detaudit_capture", "_original", "_keeper"}
 # Of the trackers and the Hub's client. `tests/uploads` tries them on the real libraries.

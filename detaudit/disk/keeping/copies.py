@@ -15,6 +15,7 @@ from detaudit.disk.keeping.keeper import FileKeeper
 from detaudit.disk.keeping.leftovers import digest
 from detaudit.disk.keeping.originals import CannotKeep
 from detaudit.disk.keeping.restoring import Stayed
+from detaudit.disk.keeping.scope import FileScope
 from detaudit.disk.keeping.sparse import room_for
 from detaudit.disk.stamps import ABSENT, FILE, SPECIAL, Stamp, attributes, stamp
 
@@ -141,8 +142,25 @@ class FolderCopy:
         own = [*scope.own, *self._keeper.originals.folders]
         if not places.is_followed(folder, own) or places.is_bytecode(folder) or scope.cache_around(folder):
             return False
-        is_environment = any(os.path.exists(f"{folder}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
-        if is_environment or os.path.basename(folder) in _REPOSITORIES:
+        if _is_left_alone(folder):
             self._left_alone[folder] = None
             return False
         return True
+
+
+def changed_since(moment: int, scope: FileScope) -> Iterator[str]:
+    """The files in the working folder that anyone has written since then."""
+
+    def is_entered(folder: str) -> bool:
+        is_cache = places.is_bytecode(folder) or scope.cache_around(folder)
+        return places.is_followed(folder, scope.own) and not is_cache and not _is_left_alone(folder)
+
+    for folder, folders, files in os.walk(scope.working_folder):
+        folders[:] = sorted(name for name in folders if is_entered(os.path.join(folder, name)))
+        paths = (os.path.join(folder, name) for name in sorted(files))
+        yield from (path for path in paths if stamp(path).modified >= moment)
+
+
+def _is_left_alone(folder: str) -> bool:
+    is_environment = any(os.path.exists(f"{folder}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
+    return is_environment or os.path.basename(folder) in _REPOSITORIES

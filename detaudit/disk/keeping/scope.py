@@ -50,7 +50,10 @@ class FileScope:
             return True
         is_exclusive = change.act is Act.MAKE_FOLDER or bool(change.flags & os.O_EXCL)
         is_for_owner = change.mode in (0o600, 0o700)
-        return is_exclusive and is_for_owner and os.path.dirname(change.path) in (self._temporary, "/tmp")
+        return is_exclusive and is_for_owner and self.is_temporary(change.path)
+
+    def is_temporary(self, path: str) -> bool:
+        return os.path.dirname(path) in (self._temporary, "/tmp")
 
     def _is_users_bytecode(self, path: str) -> bool:
         """Only a folder of it that the runs bring into the project is taken away again."""

@@ -46,7 +46,7 @@ class UserLines:
                 rewriting.changed(statements, changes[file])
             rewriting.install(undo, files, log.frames, at_start=plan.is_script)
         if isinstance(plan.kind, LineRun):
-            self._tracer = Tracer(log, self.digests)
+            self._tracer = Tracer(log, self.digests, plan.kind.files)
             self._tracer.install(undo)
 
     def forked(self) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -15,6 +15,7 @@ from typing import Any
 from detaudit.record.lines.digests import NUMBERS, Digests, is_instance
 from detaudit.record.lines.lookup import ABSENT, code_of, is_code, look_up, receiver_of
 from detaudit.record.lines.spool import Spool
+from detaudit.record.lines.watched_files import WatchedFiles
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import guarded
 from detaudit.trace.statements import COMPREHENSIONS, Access, Statement, StatementKey, Statements, spelled
@@ -41,7 +42,7 @@ class _Running:
 
 
 class Tracer:
-    def __init__(self, log: EventLog, digests: Digests) -> None:
+    def __init__(self, log: EventLog, digests: Digests, files: Iterable[str]) -> None:
         self._log, self._digests = log, digests
         self._spool = Spool(log, visits_folder(log.run.store, log.run.number))
         self._files: dict[str, Statements | None] = {}
@@ -51,8 +52,10 @@ class Tracer:
         self._makers: dict[tuple[int, type], StatementKey] = {}
         self._numbers = itertools.count()
         self._seconds = 0.0
+        self._watched = WatchedFiles(files)
 
     def install(self, undo: ExitStack) -> None:
+        self._watched.install(undo)
         undo.callback(sys.settrace, sys.gettrace())
         undo.callback(threading.settrace, threading.gettrace())
         threading.settrace(self._called)
@@ -153,7 +156,7 @@ class Tracer:
         outputs = {name: seen for name, seen in after.items() if seen.fingerprint != running.inputs[name].fingerprint}
         assigned = {spelled(access): look_up(access, scopes)[0] for access in running.statement.assigns}
         assigned |= {} if returned is None else {RETURNED: returned}
-        self._write(running, frame, outputs | self._seen(assigned, running), line)
+        self._write(running, frame, outputs | self._seen(assigned, running) | self._watched.changes(), line)
 
     def _write(self, running: _Running, frame: FrameType | None, outputs: dict[str, Variable], then: int) -> None:
         statement = running.statement

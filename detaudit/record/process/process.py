@@ -9,11 +9,13 @@ from dataclasses import replace
 from detaudit.features import Feature
 from detaudit.record.lines.setup import UserLines
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.outside.clock import Clock
+from detaudit.record.outside.printing import Printing
+from detaudit.record.outside.readings import Readings
 from detaudit.record.patching import guarded, wrap
 from detaudit.record.process.file_tests import watch_files
 from detaudit.record.process.launches import Launches
 from detaudit.record.process.own_failures import OwnFailures
-from detaudit.record.process.printed import Printed
 from detaudit.record.process.recursion import hide_headroom
 from detaudit.record.process.saves import Saves
 from detaudit.record.process.signal_handlers import SignalHandlers
@@ -22,6 +24,7 @@ from detaudit.record.random.python_generators import PythonGenerators
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Run
+from detaudit.trace.printout import Tag
 from detaudit.trace.sites import FORK
 
 _current: list["Process"] = []
@@ -38,7 +41,9 @@ class Process:
         self.lines = UserLines(self.log)
         self.on_loaded = on_loaded
         self.on_fork: Callable[[], None] = lambda: None
-        self._launches, self._printed = Launches(self.log), Printed()
+        self._launches = Launches(self.log)
+        self._printing = Printing(self.log)
+        self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK))
         self._child_launch = ""
         self._is_server = False  # multiprocessing's fork server
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
@@ -64,7 +69,8 @@ class Process:
                 self.saves.install(self.undo)
         if plan.is_script:
             self._launches.install(self.undo)
-            self._printed.install(self.undo)
+            self._printing.install(self.undo)
+            Clock(self._readings).install(self.undo)
         self.lines.install(self.undo)
 
     @guarded
@@ -72,7 +78,6 @@ class Process:
         if self.log.open:
             self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
-            end = self._printed.summed_up(end)
             end = end if self.log.loads_data or self._is_server else self.sum_up(end)
             self.log.close(replace(end, lack=next(filter(None, map(Feature.lack, self.log.needed)), None)))
 
@@ -94,7 +99,8 @@ class Process:
         if self._is_server:
             self._is_server = False
             self.log.reopen()
-        self._printed.restart()
+        self._printing.forked()
+        self._readings.forked()
         self.lines.forked()
         self.on_fork()
         if self._generators:

@@ -1,6 +1,7 @@
 """Notes how generators are seeded, and supplies fixed seeds where the plan holds one."""
 
 import inspect
+import os
 import sys
 import threading
 from collections import Counter
@@ -36,6 +37,8 @@ class Seeds:
         """The seed to use at `place`, if it is held, or if a later run may have to repeat an `unseeded` generator."""
         log, held = self._log, place in self._held
         repeatable = unseeded and log.plan.entropy and log.identity.guess_name() == "main"
+        if not held and place in log.run.reseeded:
+            return int.from_bytes(os.urandom(4), "big")
         if not held and not (repeatable and log.run.number == 0):
             return None
         earlier = self._counts[place]
@@ -52,7 +55,7 @@ class Seeds:
         if replica := self._log.thread().replica:  # they come here in any order, so each has seeds of its own
             earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
             self._in_replicas[place, replica] += 1
-        elif task := _task(sys._getframe()):  # any worker may get it
+        elif task := task_of(sys._getframe()):  # any worker may get it
             earlier = self._count_in(task, place)
         # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
@@ -110,7 +113,7 @@ class Seeds:
             self._log.note(SharedDraw(site=site, step=self._log.step, earlier=earlier))
 
 
-def _task(frame: FrameType | None) -> FrameType | None:
+def task_of(frame: FrameType | None) -> FrameType | None:
     """The call of a pool's task that `frame` is part of."""
     outermost = None
     while frame is not None:

@@ -92,7 +92,7 @@ class Side:
     def result(self, site: Site, named: Named, numbers: Named) -> None:
         """Meet a result that the recorder has seen."""
         role, meeting, plan = Role(site.op), self._meeting, self._log.plan
-        if role in (Role.OUTPUT, Role.LABEL) or site.pooled or self._log.loads_data or self._log.thread().loading:
+        if role is Role.OUTPUT or site.pooled or self._log.loads_data or self._log.thread().loading:
             return
         if plan.is_script and (role is Role.PARAMETER or (role is Role.GRADIENT and self._has_optimizer())):
             return  # they are met at the update, where they are complete

@@ -1,7 +1,6 @@
 """Prepares the parts of a result that are no tensors: numbers, arrays, text and structure."""
 
 import re
-import time
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,21 +13,6 @@ from detaudit.tensors import Contents
 
 Leaves = Sequence[tuple[str, object]]
 MAX_NAMED = 64  # more numbers than this go into one tensor
-_WEEK_S = 7 * 24 * 3600
-_OF_THE_CLOCK = frozenset(
-    {"time", "times", "timestamp", "date", "elapsed", "duration", "seconds", "secs", "sec", "runtime", "walltime",
-     "took", "throughput", "pid"}
-)  # fmt: skip
-
-
-def is_label(path: str, value: object) -> bool:
-    """Does this saved value only describe the run? A checkpoint may well hold the time, a path or a run's name."""
-    if isinstance(value, str):
-        return not re.search(r"\[\d+\]$", path)  # a list of strings is data, such as a vocabulary
-    if not isinstance(value, int | float):
-        return False
-    is_now = isinstance(value, float) and abs(value - time.time()) < _WEEK_S
-    return is_now or not _OF_THE_CLOCK.isdisjoint(re.findall("[a-z]+", path.lower()))
 
 
 class Plain(NamedTuple):

@@ -8,7 +8,6 @@ from operator import itemgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from detaudit.record import internals
@@ -91,29 +90,11 @@ class Results:
                 state = value.state_dict(keep_vars=True) if isinstance(value, torch.nn.Module) else value
                 first = sorted(contents(state).tensors, key=itemgetter(0))
             found, known = contents(value, saved=True), {id(tensor) for _, tensor in first}
-            by_user = log.frames.by_user(frame)
-            # A library adds its own books to a checkpoint: folders, timers, the state of every generator.
-            labels = dict(leaf for leaf in found.plain if plain.is_label(*leaf) or not (by_user or _is_data(leaf[1])))
-            beside = plain.prepare(found, [leaf for leaf in found.plain if leaf[0] not in labels])
+            beside = plain.prepare(found, found.plain)
             named = sorted((pair for pair in found.tensors if id(pair[1]) not in known), key=itemgetter(0))
         self._note_opaque(Role.SAVED, found)
         self.record(Role.SAVED, first, thread, frame)
-        self.record(
-            Role.SAVED,
-            named,
-            thread,
-            frame,
-            beside if by_user else beside._replace(structure=0),
-            revision=WHOLE_RESULTS,
-        )
-        self.record(
-            Role.LABEL,
-            [],
-            thread,
-            frame,
-            Plain([], plain.fingerprints(list(labels.items())), 0),
-            revision=WHOLE_RESULTS,
-        )
+        self.record(Role.SAVED, named, thread, frame, beside, revision=WHOLE_RESULTS)
 
     def _note_opaque(self, role: Role, found: Contents) -> None:
         for path, kind in found.opaque[: plain.MAX_NAMED]:
@@ -226,7 +207,3 @@ class Results:
                 trained |= role == Role.PARAMETER and least < most
         never_finite = () if trained else tuple(sorted(gradients.keys() - finite))
         return replace(end, nan=tuple(sorted(nan)), gradients=gradients, never_finite=never_finite)
-
-
-def _is_data(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype != np.uint32  # the state of NumPy's generator is none

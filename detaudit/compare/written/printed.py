@@ -1,0 +1,90 @@
+"""Compares the lines that two runs have printed, each writer's apart, since those of several interleave."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+
+from detaudit.causes.origin import Mismatch
+from detaudit.compare.account import Fate
+from detaudit.compare.processes import TracePair
+from detaudit.compare.written.tally import WrittenRules
+from detaudit.compare.written.texts import grouped, unequal_lines
+from detaudit.contents.parts import FilePart, shown_pair
+from detaudit.terms import Role
+from detaudit.trace.reader import Trace
+from detaudit.trace.sites import line_of
+from detaudit.written.record import PrintedLine
+
+Lines = list[PrintedLine]
+_TEXT = attrgetter("text")
+
+
+class PrintedLines:
+    def __init__(self, pairs: Sequence[TracePair], rules: WrittenRules) -> None:
+        self._rules = rules
+        self._pairs = pairs
+        self._traces = [{trace.header.pid: trace for pair in pairs if (trace := pair[run])} for run in (0, 1)]
+
+    def compare(self, first: Lines, second: Lines) -> None:
+        """Lines whose process has no number here are those of workers, and of native code."""
+        by_writer: dict[tuple[int | None, str], tuple[Lines, Lines]] = defaultdict(lambda: ([], []))
+        pids = [(a.header.pid, b.header.pid) for a, b in self._pairs if a and b and _has_own_work(a)]
+        for run, lines in enumerate((first, second)):
+            steady = {pair[run]: number for number, pair in enumerate(pids)}
+            for line in lines:
+                is_steady = line.pid in steady and not line.thread and not line.site.pooled
+                by_writer[steady[line.pid] if is_steady else None, line.site.op][run].append(line)
+        for (process, _), (ours, theirs) in by_writer.items():
+            if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
+                self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
+            elif self._by_line_of_code(ours, theirs) and process is not None and not self._rules.does_other_work:
+                self._by_order(ours, theirs)
+
+    def _by_line_of_code(self, first: Lines, second: Lines) -> bool:
+        """Return whether each line of code has printed the same."""
+        is_equal = True
+        for ours, theirs in grouped(first, second, _line_of_code):
+            # Which of several workers takes a task is no result. Nor is the order in which native code prints.
+            has_one_writer = all(len({(line.pid, line.thread) for line in lines}) <= 1 for lines in (ours, theirs))
+            example = (ours or theirs)[0]
+            is_ordered = has_one_writer and bool(example.pid) and not example.site.pooled
+            if unequal := unequal_lines(ours, theirs, _TEXT, self._rules, Role.PRINTED, is_ordered=is_ordered):
+                self._rules.differs(self._mismatch(*unequal[0]), len(unequal))
+                is_equal = False
+        return is_equal
+
+    def _by_order(self, first: Lines, second: Lines) -> None:
+        rules = self._rules
+        kept = [[line for line in lines if not rules.allowing(None, line.text)] for lines in (first, second)]
+        for a, b in zip(*kept, strict=False):
+            if not rules.are_equal(a.text, b.text):
+                rules.tally.add(Fate.EQUAL, Role.PRINTED, -1)
+                rules.differs(self._mismatch(a, b))
+                return
+
+    def _mismatch(self, a: PrintedLine | None, b: PrintedLine | None) -> Mismatch:
+        line = b or a
+        assert line is not None
+        trace = self._traces[b is not None].get(line.pid)
+        _, first, second = shown_pair(*(each and FilePart("", each.text) for each in (a, b)))
+        return Mismatch(
+            role=Role.PRINTED,
+            name=line.site.op,
+            first=first,
+            second=second,
+            site=line.site,
+            step=line.step,
+            process=trace.process if trace else "main",
+            rank=trace.rank if trace else None,
+        )
+
+
+def _line_of_code(line: PrintedLine) -> Hashable:
+    """By its text, which survives a change of commit."""
+    frame = line.site.frame
+    return frame.source.strip() if frame else line_of(line.site.stack)
+
+
+def _has_own_work(trace: Trace) -> bool:
+    """Does the process do the same work in each run? The workers that `multiprocessing` starts may share theirs out."""
+    return trace.rank is not None or "Process" not in trace.process

@@ -1,0 +1,46 @@
+"""Compares all that two runs have printed and written, and how they ended."""
+
+from collections.abc import Sequence
+
+from detaudit.causes.origin import Mismatch
+from detaudit.compare.account import Fate
+from detaudit.compare.processes import TracePair
+from detaudit.compare.written.files import LeftFiles
+from detaudit.compare.written.printed import PrintedLines
+from detaudit.compare.written.tally import WrittenRules, WrittenTally
+from detaudit.terms import Phase, Role
+from detaudit.trace.plan import Plan
+from detaudit.trace.sites import Kind, Site
+from detaudit.written.labels import Labels
+from detaudit.written.record import PrintedLine, Written
+
+_EXIT = Site(kind=Kind.WRITTEN, op="the exit status", phase=Phase.SETUP)
+
+
+def compare_written(
+    first: Written, second: Written, pairs: Sequence[TracePair], plan: Plan, *, does_other_work: bool
+) -> WrittenTally:
+    labels = Labels(first.labels | second.labels, [first.span, second.span])
+    rules = WrittenRules(plan, labels, does_other_work=does_other_work)
+    ends = [end for pair in pairs for trace in pair if trace and (end := trace.peek_at_end())]
+    last_step = max((end.steps for end in ends), default=0)
+    cut_at = min((end.steps for end in ends if end.early), default=None)
+    if cut_at is not None:
+        lines = [_before(cut_at, run.lines) for run in (first, second)]
+        PrintedLines(pairs, rules).compare(*lines)
+        rules.tally.add(Fate.CUT_OFF, Role.PRINTED, len(second.lines) - len(lines[1]))
+        rules.tally.add(Fate.CUT_OFF, Role.FILE, len(second.files))
+        return rules.tally
+    PrintedLines(pairs, rules).compare(first.lines, second.lines)
+    LeftFiles(rules, last_step).compare(first.files, second.files)
+    if first.status == second.status:
+        rules.tally.add(Fate.EQUAL, Role.STATUS)
+    else:
+        ours, theirs = str(first.status), str(second.status)
+        rules.differs(Mismatch(role=Role.STATUS, name="", first=ours, second=theirs, site=_EXIT, step=last_step))
+    return rules.tally
+
+
+def _before(step: int, lines: list[PrintedLine]) -> list[PrintedLine]:
+    """What is sure to have been printed by then. Only the main thread of a recorded process knows its step."""
+    return [line for line in lines if line.pid and not line.thread and not line.site.pooled and line.step < step]

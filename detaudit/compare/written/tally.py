@@ -1,0 +1,96 @@
+"""Sums up the comparison of what two runs have printed and written."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from detaudit.causes.origin import Mismatch
+from detaudit.compare.account import Fate
+from detaudit.files import shown_path
+from detaudit.terms import Role
+from detaudit.trace.plan import AllowedOutput, HoldKind, Plan
+from detaudit.trace.sites import Place
+from detaudit.written.labels import MARK, Labels
+
+_NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf)(?![\w.])")
+_MADE_UP = re.compile(r"[0-9a-f]*\d[0-9a-f]*(?:[-_:.T][0-9a-f]*\d[0-9a-f]*)+|[0-9a-f]{8,}")
+
+
+@dataclass
+class WrittenTally:
+    counts: Counter[tuple[Fate, Role]] = field(default_factory=Counter)
+    examples: dict[tuple[Fate, Role], str] = field(default_factory=dict)
+    mismatches: list[Mismatch] = field(default_factory=list)  # the first of each line of code, and of each file
+    held: set[Place] = field(default_factory=set)  # where there would have been one, but for a hold
+    allowed_by: set[AllowedOutput] = field(default_factory=set)
+
+    def add(self, fate: Fate, role: Role, count: int = 1, example: str = "") -> None:
+        if count:
+            self.counts[fate, role] += count
+            self.examples.setdefault((fate, role), example)
+
+    def allow(self, entry: AllowedOutput, role: Role, count: int = 1) -> None:
+        self.allowed_by.add(entry)
+        self.add(Fate.ALLOWED, role, count)
+
+    @property
+    def is_equal(self) -> bool:
+        """Was nothing found to differ, and nothing left out?"""
+        return not self.mismatches and not any(fate is Fate.SKIPPED for fate, _ in self.counts)
+
+    @property
+    def compared(self) -> int:
+        """An exit status alone proves nothing."""
+        fates = (Fate.EQUAL, Fate.DIFFERS)
+        return sum(count for (fate, role), count in self.counts.items() if fate in fates and role is not Role.STATUS)
+
+
+class WrittenRules:
+    """How two texts are compared, and what is set aside."""
+
+    def __init__(self, plan: Plan, labels: Labels, *, does_other_work: bool) -> None:
+        """A run that `does_other_work` may rightly say other things. Only the numbers in the same words must agree."""
+        self.labels = labels
+        self.does_other_work = does_other_work
+        self.tally = WrittenTally()
+        self._allowed = plan.setup.allowed_output
+        self._held = {hold.place for hold in plan.holds if hold.kind is HoldKind.VALUES}
+
+    @property
+    def sets_lines_aside(self) -> bool:
+        return self.does_other_work or any(entry.text for entry in self._allowed)
+
+    def timeless(self, name: str) -> str:
+        """A file's name without the parts that may be dates, counts or ids."""
+        return _MADE_UP.sub("*", self.labels.out_of(name).replace(MARK, "*"))
+
+    def are_equal(self, first: str, second: str) -> bool:
+        return first == second or self.labels.out_of(first) == self.labels.out_of(second)
+
+    def words_of(self, text: str) -> str:
+        """The text without its numbers."""
+        return " ".join(_NUMBER.sub("#", self.labels.out_of(text)).split())
+
+    def allowing(self, path: str | None, text: str | None = None) -> AllowedOutput | None:
+        """The entry of the allow list that covers this whole file, or this line of it. A printed line has no path."""
+        for entry in self._allowed:
+            has_file = entry.output is None or (path is not None and _matches(path, entry.output))
+            has_text = entry.text is None or (text is not None and re.search(entry.text, text))
+            if has_file and has_text:
+                return entry
+        return None
+
+    def differs(self, mismatch: Mismatch, count: int = 1) -> None:
+        if mismatch.site.place in self._held:
+            self.tally.held.add(mismatch.site.place)
+            self.tally.add(Fate.HELD, mismatch.role, count)
+        else:
+            self.tally.mismatches.append(mismatch)
+            self.tally.add(Fate.DIFFERS, mismatch.role, count, mismatch.site.where or mismatch.name)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """A pattern with no folder in it goes by the file's name alone."""
+    names = (shown_path(path), path) if "/" in pattern else (path.rpartition("/")[2],)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)

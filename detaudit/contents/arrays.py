@@ -1,0 +1,35 @@
+"""Turns an array of any dtype into parts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detaudit.contents.blobs import at, text_of
+from detaudit.contents.parts import FilePart
+
+
+def array_parts(name: str, array: NDArray[Any]) -> Iterator[FilePart]:
+    if array.dtype.names:
+        # The padding between fields is often uninitialised memory.
+        for field in array.dtype.names:
+            yield from array_parts(at(name, f"column {field}"), array[field])
+    elif array.dtype.kind in "USO":
+        for index in np.ndindex(array.shape):
+            yield from _element_parts(f"{name}{list(index) or ''}", array[index])
+        # A string dtype's width is left out, since it follows the longest string, which may hold a label.
+        yield FilePart(name, f"<array of kind {array.dtype.kind} and shape {list(array.shape)}>")
+    else:
+        yield FilePart(name, array)
+
+
+def _element_parts(name: str, value: object) -> Iterator[FilePart]:
+    if isinstance(value, str):
+        yield FilePart(name, str(value))
+    elif isinstance(value, bytes):
+        yield FilePart(name, text_of(value))
+    elif isinstance(value, np.ndarray):
+        yield from array_parts(name, value)
+    else:
+        raise TypeError(f"an array holds a {type(value).__name__}")

@@ -1,0 +1,118 @@
+"""The bytes that a reader is given: a whole file, or something inside one."""
+
+import io
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, Any
+
+from detaudit.contents.parts import FilePart
+
+BLOCK = 1 << 20
+KEPT_IN_MEMORY = 16 << 20
+
+
+@dataclass
+class Allowance:
+    """How many more bytes one file may unpack to, which stops an archive bomb."""
+
+    left: int
+
+    def spend(self, count: int) -> None:
+        self.left -= count
+        if self.left < 0:
+            raise ValueError("the file unpacks to too much")
+
+
+@dataclass(frozen=True)
+class Blob:
+    file: IO[bytes]
+    start: int
+    size: int
+    allowance: Allowance
+    reader: Callable[["Blob"], Iterator[FilePart]]  # It reads any format, so a container need not know its members'.
+    name: str = ""
+    depth: int = 0
+
+    def open(self) -> io.BufferedReader:
+        """Each stream has a position of its own, and needs no closing."""
+        return io.BufferedReader(_BlobStream(self))
+
+    def read(self, offset: int, count: int) -> bytes:
+        self._require(offset, count)
+        self.file.seek(self.start + offset)
+        return self.file.read(count)
+
+    def slice(self, offset: int, count: int) -> "Blob":
+        self._require(offset, count)
+        return replace(self, start=self.start + offset, size=count)
+
+    def holding(self, data: bytes) -> "Blob":
+        return replace(self, file=io.BytesIO(data), start=0, size=len(data))
+
+    @contextmanager
+    def unpacked(self, blocks: Iterable[bytes]) -> Iterator["Blob"]:
+        with tempfile.SpooledTemporaryFile(KEPT_IN_MEMORY) as file:
+            for block in blocks:
+                self.allowance.spend(len(block))
+                file.write(block)
+            yield replace(self, file=file, start=0, size=file.tell())
+
+    def parts(self, name: str) -> Iterator[FilePart]:
+        """Reads these bytes as a file of any format that lies inside another."""
+        return self.reader(replace(self, name=name, depth=self.depth + 1))
+
+    def at(self, place: str) -> str:
+        return at(self.name, place)
+
+    def below(self, key: str) -> str:
+        return below(self.name, key)
+
+    def _require(self, offset: int, count: int) -> None:
+        if not 0 <= offset <= offset + count <= self.size:
+            raise EOFError("the data is cut short")
+
+
+def at(name: str, place: str) -> str:
+    return f"{name}, {place}" if name else place
+
+
+def below(name: str, key: str) -> str:
+    return f"{name}/{key}" if name else key
+
+
+def blocks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(partial(stream.read, BLOCK), b"")
+
+
+def text_of(data: bytes) -> str:
+    """Bytes that are not UTF-8 stay distinct."""
+    return data.decode(errors="surrogateescape")
+
+
+class _BlobStream(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.blob.size}[whence]
+        if origin + offset < 0:
+            raise OSError("a position before the start")
+        self.position = origin + offset
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self.blob.size - self.position, BLOCK)
+        data = self.blob.read(self.position, count) if count > 0 else b""
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)

@@ -1,0 +1,1 @@
+"""One reader for each format. `table` tells which one a file needs."""

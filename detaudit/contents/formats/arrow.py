@@ -1,0 +1,121 @@
+"""Parquet and Arrow tables, a column at a time, without their row groups, batches and compression."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from detaudit.contents.blobs import Blob, at, text_of
+from detaudit.contents.parts import FilePart
+
+# Older releases unpickle a file's extension types.
+OLDEST_SAFE_RELEASE = 15
+ROWS_AT_ONCE = 4096
+
+
+def read_parquet(blob: Blob) -> Iterator[FilePart]:
+    _pyarrow()
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(blob.open(), pre_buffer=False)
+    schema = file.schema_arrow
+
+    def column(index: int) -> Any:
+        name = schema.names[index]
+        return file.read([name], use_threads=False).column(name)
+
+    yield from _table_parts(blob, schema, column)
+    # This key holds the schema once more, in an encoding whose bytes hide its strings.
+    metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key != b"ARROW:schema"}
+    yield from _metadata_parts(blob.at("file"), metadata)
+    yield FilePart(blob.at("rows"), np.array(file.metadata.num_rows))
+
+
+def read_file(blob: Blob) -> Iterator[FilePart]:
+    open_file = _pyarrow().ipc.open_file
+    yield from _ipc_parts(blob, open_file)
+    file = open_file(blob.open())
+    yield from _batch_metadata_parts(blob, map(file.get_batch_with_custom_metadata, range(file.num_record_batches)))
+    yield from _metadata_parts(blob.at("file"), getattr(file, "metadata", None))
+
+
+def read_stream(blob: Blob) -> Iterator[FilePart]:
+    open_stream = _pyarrow().ipc.open_stream
+    yield from _ipc_parts(blob, open_stream)
+    stream = blob.open()
+    yield from _batch_metadata_parts(blob, open_stream(stream).iter_batches_with_custom_metadata())
+    if stream.read(1):
+        raise ValueError("data follows the stream")
+
+
+def _batch_metadata_parts(blob: Blob, batches: Iterator[Any]) -> Iterator[FilePart]:
+    for index, (_, metadata) in enumerate(batches):
+        yield from _metadata_parts(blob.at(f"batch {index}"), metadata)
+
+
+def _pyarrow() -> Any:
+    import pyarrow
+
+    if int(pyarrow.__version__.partition(".")[0]) < OLDEST_SAFE_RELEASE:
+        raise ImportError("pyarrow is too old")
+    return pyarrow
+
+
+def _ipc_parts(blob: Blob, open_reader: Callable[..., Any]) -> Iterator[FilePart]:
+    def column(index: int) -> Any:
+        options = _pyarrow().ipc.IpcReadOptions(included_fields=[index], use_threads=False)
+        return open_reader(blob.open(), options=options).read_all().column(0)
+
+    return _table_parts(blob, open_reader(blob.open()).schema, column)
+
+
+def _table_parts(blob: Blob, schema: Any, column: Callable[[int], Any]) -> Iterator[FilePart]:
+    for index, field in enumerate(schema):
+        name = blob.at(f"column {field.name}")
+        values = column(index).combine_chunks()
+        values.validate(full=True)  # Damaged offsets would crash the process.
+        yield from _column_parts(name, values)
+        yield from _field_parts(name, field)
+    yield from _metadata_parts(blob.at("schema"), schema.metadata)
+
+
+def _field_parts(name: str, field: Any) -> Iterator[FilePart]:
+    yield FilePart(at(name, "type"), f"{field.type}{'' if field.nullable else ' not null'}")
+    yield from _metadata_parts(name, field.metadata)
+    for child in map(field.type.field, range(field.type.num_fields)):
+        yield from _field_parts(f"{name}.{child.name}", child)
+
+
+def _metadata_parts(name: str, metadata: dict[bytes, bytes] | None) -> Iterator[FilePart]:
+    for key, value in sorted((metadata or {}).items()):
+        yield FilePart(at(name, f"metadata {text_of(key)}"), text_of(value))
+
+
+def _column_parts(name: str, values: Any) -> Iterator[FilePart]:
+    pyarrow = _pyarrow()
+    types, kind = pyarrow.types, values.type
+    if values.null_count:
+        yield FilePart(f"{name} is null", values.is_null().to_numpy(zero_copy_only=False))
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        yield from _column_parts(name, values.storage)
+    elif types.is_dictionary(kind):
+        yield from _column_parts(name, values.dictionary_decode())
+        yield from _column_parts(f"{name} (categories)", values.dictionary)
+    elif types.is_struct(kind):
+        for field, child in zip(kind, values.flatten(), strict=True):
+            yield from _column_parts(f"{name}.{field.name}", child)
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        yield from _column_parts(f"{name} (lengths)", values.value_lengths())
+        yield from _column_parts(f"{name} (flattened)", values.flatten())
+    elif types.is_temporal(kind) and not types.is_interval(kind):
+        # Python's times would lose the nanoseconds.
+        yield from _column_parts(name, values.view(f"int{kind.bit_width}"))
+    elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        present = values.drop_null().to_numpy(zero_copy_only=False)
+        numbers = np.zeros(len(values), present.dtype)
+        numbers[values.is_valid().to_numpy(zero_copy_only=False)] = present
+        yield FilePart(name, numbers)
+    else:
+        for start in range(0, len(values), ROWS_AT_ONCE):
+            for row, value in enumerate(values.slice(start, ROWS_AT_ONCE).to_pylist(), start):
+                yield FilePart(at(name, f"row {row}"), value if isinstance(value, str | bytes) else repr(value))

@@ -1,0 +1,74 @@
+"""HDF5 files, without their objects' timestamps, chunks and compression."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from detaudit.contents.arrays import array_parts
+from detaudit.contents.blobs import Blob, at, below
+from detaudit.contents.parts import FilePart
+
+BYTES_AT_ONCE = 64 << 20
+
+
+def read(blob: Blob) -> Iterator[FilePart]:
+    import h5py
+
+    with h5py.File(blob.open(), "r") as file:
+        yield from _object_parts(blob, blob.name, file["/"], {})
+
+
+def _object_parts(blob: Blob, name: str, node: Any, seen: dict[Any, str]) -> Iterator[FilePart]:
+    import h5py
+
+    if node.id in seen:
+        yield FilePart(name, f"<hard link to /{seen[node.id]}>")
+        return
+    seen[node.id] = name
+    if isinstance(node, h5py.Group):
+        for key in node:
+            link = node.get(key, getlink=True)
+            if isinstance(link, h5py.HardLink):
+                yield from _object_parts(blob, below(name, key), node[key], seen)
+            else:
+                yield FilePart(below(name, key), f"<link to {getattr(link, 'filename', '')}:{link.path}>")
+        yield FilePart(name, "<group>")
+    elif isinstance(node, h5py.Dataset):
+        yield from _dataset_parts(blob, name, node)
+    else:
+        yield FilePart(name, f"<type {_dtype_words(node.dtype)}>")
+    for key in node.attrs:
+        place = at(name, f"attribute {key}")
+        yield from _value_parts(place, node.attrs[key])
+        yield FilePart(place, f"<{_dtype_words(node.attrs.get_id(key).dtype)}>")
+
+
+def _dataset_parts(blob: Blob, name: str, dataset: Any) -> Iterator[FilePart]:
+    if dataset.is_virtual or dataset.external:
+        raise ValueError("the data is in other files")
+    size = (dataset.size or 0) * dataset.dtype.itemsize
+    blob.allowance.spend(size)
+    if size <= BYTES_AT_ONCE or not dataset.shape:
+        yield from _value_parts(name, dataset[()])
+    else:
+        rows = math.ceil(len(dataset) * BYTES_AT_ONCE / size)
+        for start in range(0, len(dataset), rows):
+            yield from _value_parts(f"{name}[{start}:]", dataset[start : start + rows])
+    shape = f"shape {dataset.shape} of at most {dataset.maxshape}"
+    yield FilePart(name, f"<dataset of {_dtype_words(dataset.dtype)}, {shape}, filled with {dataset.fillvalue}>")
+
+
+def _value_parts(name: str, value: Any) -> Iterator[FilePart]:
+    import h5py
+
+    if isinstance(value, h5py.Empty):
+        yield FilePart(name, "<empty>")
+    else:
+        yield from array_parts(name, np.asarray(value))
+
+
+def _dtype_words(dtype: np.dtype[Any]) -> str:
+    """h5py keeps an enum's names and a string's encoding in the metadata."""
+    return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)

@@ -1,0 +1,22 @@
+"""The bytes of a zip's members."""
+
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from detaudit.contents.blobs import Blob, blocks_of
+
+# Only the lengths of the name and of the extra field are needed.
+LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+@contextmanager
+def member_of(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[Blob]:
+    if info.compress_type == zipfile.ZIP_STORED:
+        # This lets a tensor be read without the rest of its storage. torch may also leave out the checksums.
+        lengths = LOCAL_HEADER.unpack(blob.read(info.header_offset, LOCAL_HEADER.size))
+        yield blob.slice(info.header_offset + LOCAL_HEADER.size + sum(lengths), info.compress_size)
+    else:
+        with archive.open(info) as stream, blob.unpacked(blocks_of(stream)) as member:
+            yield member

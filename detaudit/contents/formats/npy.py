@@ -1,0 +1,37 @@
+"""NumPy's arrays, of which one file may hold several in a row."""
+
+import io
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from detaudit.contents.arrays import array_parts
+from detaudit.contents.blobs import Blob
+from detaudit.contents.parts import FilePart
+from detaudit.contents.pickles.loading import load
+from detaudit.contents.pickles.walking import ObjectWalk
+
+HEADER_READERS = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
+
+
+def read(blob: Blob) -> Iterator[FilePart]:
+    stream = blob.open()
+    yield from _next_array(blob, stream, blob.name or "array")
+    number = 2
+    while stream.tell() < blob.size:
+        yield from _next_array(blob, stream, blob.at(f"array {number}"))
+        number += 1
+
+
+def _next_array(blob: Blob, stream: io.BufferedReader, name: str) -> Iterator[FilePart]:
+    shape, is_fortran, dtype = HEADER_READERS[npy_format.read_magic(stream)](stream)
+    if dtype.hasobject:
+        yield from ObjectWalk(blob).parts(name, load(stream))
+        return
+    data = blob.read(stream.tell(), math.prod(shape) * dtype.itemsize)
+    stream.seek(len(data), io.SEEK_CUR)
+    yield from array_parts(name, np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C"))
+    if is_fortran:
+        yield FilePart(name, "<in Fortran order>")

@@ -1,0 +1,23 @@
+"""Pickles in a row, joblib's dumps, and the legacy format of torch.save."""
+
+from collections.abc import Iterator
+
+from detaudit.contents.blobs import Blob
+from detaudit.contents.parts import FilePart
+from detaudit.contents.pickles.loading import load
+from detaudit.contents.pickles.tensors import LEGACY_MAGIC, load_legacy
+from detaudit.contents.pickles.walking import ObjectWalk
+
+
+def read(blob: Blob) -> Iterator[FilePart]:
+    stream = blob.open()
+    number = 1
+    while stream.tell() < blob.size:
+        name = blob.name if number == 1 else blob.below(f"pickle {number}")
+        value = load(stream)
+        if value == LEGACY_MAGIC and stream.tell() < blob.size:
+            value, storage_bytes = load_legacy(blob, stream)
+            yield from ObjectWalk(blob, storage_bytes).parts(name, value)
+        else:
+            yield from ObjectWalk(blob).parts(name, value)
+        number += 1

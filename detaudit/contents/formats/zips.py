@@ -1,0 +1,55 @@
+"""Zip archives, without their members' dates, compression and order."""
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+from detaudit.contents.blobs import Blob, text_of
+from detaudit.contents.formats.members import member_of
+from detaudit.contents.formats.torch_zip import TorchArchive, is_torch_archive
+from detaudit.contents.parts import FilePart
+
+END_MARK = b"PK\x05\x06"
+END_RECORD_SIZE = 22
+
+
+def read(blob: Blob) -> Iterator[FilePart]:
+    archives = _archives_in_a_row(blob)
+    for number, each in enumerate(archives, 1):
+        name = blob.name if len(archives) == 1 else blob.below(f"archive {number}")
+        yield from _archive_parts(replace(each, name=name))
+
+
+def _archives_in_a_row(blob: Blob) -> list[Blob]:
+    """torch.distributed.checkpoint writes one archive after another, and zipfile sees only the last."""
+    archives = []
+    end = blob.size
+    while end:
+        with zipfile.ZipFile(blob.slice(0, end).open()) as archive:
+            start = min(info.header_offset for info in archive.infolist())
+            end_record = end - len(archive.comment) - END_RECORD_SIZE
+        if start >= end or blob.read(end_record, len(END_MARK)) != END_MARK:
+            raise ValueError("data follows the archive")
+        archives.append(blob.slice(start, end - start))
+        end = start
+    return archives[::-1]
+
+
+def _archive_parts(blob: Blob) -> Iterator[FilePart]:
+    with zipfile.ZipFile(blob.open()) as archive:
+        if is_torch_archive(archive):
+            yield from TorchArchive(blob, archive).parts()
+        else:
+            for info in sorted(archive.infolist(), key=lambda info: info.filename):
+                yield from _member_parts(blob, archive, info)
+        if archive.comment:
+            yield FilePart(blob.at("comment"), text_of(archive.comment))
+
+
+def _member_parts(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[FilePart]:
+    name = blob.below(info.filename)
+    with member_of(blob, archive, info) as member:
+        yield from member.parts(name)
+    if info.comment:
+        yield FilePart(f"{name}, comment", text_of(info.comment))
+    yield FilePart(name, f"<member, mode {info.external_attr >> 16:o}>")

@@ -1,0 +1,75 @@
+"""Loads a pickle with inert stand-ins for all that it names, so that none of its code runs."""
+
+import io
+import math
+import pickle
+from pickle import _Unpickler  # The one in C sizes its memo by numbers in the file, which may be damaged.
+from typing import Any
+
+from detaudit.contents.pickles.inert import Inert, Persistent, stand_in
+from detaudit.contents.pickles.ndarrays import JOBLIB_ARRAY, dtype_of
+
+MODULE_RENAMES = {"__builtin__": "builtins", "copy_reg": "copyreg", "numpy.core.": "numpy._core."}
+
+
+def load(stream: io.BufferedReader, references: list[Persistent] | None = None) -> Any:
+    """Reads one pickle, and adds to `references` what it refers to outside itself."""
+    unpickler = _InertUnpickler(stream, [] if references is None else references)
+    value = unpickler.load()
+    if not unpickler.effects:
+        return value
+    whole = stand_in("pickle")(effects=unpickler.effects)
+    whole.state = value
+    return whole
+
+
+class _InertUnpickler(_Unpickler):
+    def __init__(self, stream: io.BufferedReader, references: list[Persistent]) -> None:
+        super().__init__(stream, encoding="latin1")
+        self.stream = stream
+        self.references = references
+        self.effects: list[Inert] = []
+        self.dispatch = {**self.dispatch, pickle.POP[0]: _InertUnpickler.pop}  # type: ignore[misc]
+
+    def pop(self: Any) -> None:
+        """Keeps a call whose result is dropped. That is how cloudpickle gives a function its closure."""
+        if self.stack and isinstance(self.stack[-1], Inert):
+            self.effects.append(self.stack[-1])
+        self.load_pop()
+
+    def find_class(self, module: str, name: str) -> Any:
+        for old, new in MODULE_RENAMES.items():
+            if module.startswith(old):
+                module = new + module.removeprefix(old)
+        origin = f"{module}.{name}"
+        if origin == JOBLIB_ARRAY:
+            return _joblib_stand_in(self.stream)
+        return stand_in(origin)
+
+    def get_extension(self, code: int) -> None:
+        raise ValueError("the registry of extensions may hold real classes")
+
+    def persistent_load(self, identity: Any) -> Any:
+        if isinstance(identity, tuple) and identity[:1] == ("module",):
+            # The legacy format of torch.save names a module's class together with its source.
+            self.effects.append(stand_in("source")(*identity[1:]))
+            return identity[1]
+        self.references.append(Persistent(identity))
+        return self.references[-1]
+
+
+def _joblib_stand_in(stream: io.BufferedReader) -> type[Inert]:
+    """joblib writes an array's data into the middle of the pickle, right after the state of its wrapper."""
+
+    def read_data(self: Inert, state: dict[str, Any]) -> None:
+        dtype = dtype_of(state["dtype"])
+        self.state = state
+        if dtype.hasobject:
+            self.args = (load(stream),)
+            return
+        if state.get("numpy_array_alignment_bytes") is not None:
+            padding = stream.read(1)[0]
+            stream.read(padding)
+        self.args = (stream.read(math.prod(state["shape"]) * dtype.itemsize),)
+
+    return type("Inert", (Inert,), {"origin": JOBLIB_ARRAY, "__setstate__": read_data})

@@ -1,0 +1,34 @@
+"""Takes a file apart, whatever its format."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from detaudit.contents.blobs import Allowance, Blob
+from detaudit.contents.formats import plain
+from detaudit.contents.formats.table import HEAD, reader_for
+from detaudit.contents.parts import FilePart
+
+DEEPEST = 8
+# A file may unpack to this many bytes, and to this many more for each of its own.
+UNPACKED_BYTES = 1 << 30
+UNPACKED_RATIO = 100
+
+
+def parts_of(path: Path) -> Iterator[FilePart]:
+    """The file's content, in a canonical order. The only error is an `OSError`, if its bytes cannot be read."""
+    size = path.stat().st_size
+    allowance = Allowance(UNPACKED_BYTES + UNPACKED_RATIO * size)
+    with path.open("rb") as file:
+        yield from _parts(Blob(file, 0, size, allowance, _parts))
+
+
+def _parts(blob: Blob) -> Iterator[FilePart]:
+    reader = reader_for(blob.read(0, min(HEAD, blob.size)))
+    if reader is None or blob.depth > DEEPEST:
+        yield from plain.read(blob)
+        return
+    try:
+        yield from reader(blob)
+    except Exception:
+        # Libraries raise errors of every kind on damaged data. All the bytes follow, so no difference is lost.
+        yield from plain.read(blob)

@@ -1,0 +1,46 @@
+"""Chooses the runs that are given the first run's clock.
+
+Times, rates and dated names differ in every run. What stops differing once the clock is *replayed* was only a label.
+But that would also hide a seed from the clock, or a loop that ends by it. So each round has a *free* run too, and a
+generator whose seed was seen to vary gets yet another in a replayed run.
+"""
+
+from detaudit.causes.origin import Symptom
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.trace.sites import Seeded, SeedPlace
+
+
+class Replays:
+    def __init__(self, *, restores_files: bool) -> None:
+        self._restores_files = restores_files  # or else it takes a free run to tell which files have dated names
+        self.reseeded: frozenset[SeedPlace] = frozenset()
+        # The latest difference was only in what is printed or written, so a free run could not tell if it is gone.
+        self.comes_first = False
+
+    def is_next(self, round: Round) -> bool:
+        """Is the round's next run to be replayed?"""
+        if not round.reads_clock:
+            return False
+        if not round.comparisons:
+            return self.comes_first
+        return round.has_free_run and (round.has_labels or round.awaits_replay)
+
+    def learn(self, round: Round, latest: Comparison) -> None:
+        """Settle what the free runs of the round have left open, as far as its replayed runs tell."""
+        self._note_seeds(latest)
+        replayed = [comparison for comparison in round.comparisons if comparison.replayed]
+        has_agreed = any(not each.differs and (each.written.is_equal or not each.warm) for each in replayed)
+        has_differed = any(each.written.mismatches and not each.warm for each in replayed)
+        for comparison in round.comparisons:
+            if comparison.is_unsettled and (has_agreed or has_differed):
+                comparison.settle(as_labels=not has_differed)
+                round.has_labels |= not has_differed
+        if latest.differs:
+            self.comes_first = latest.differs_only_written and self._restores_files
+
+    def _note_seeds(self, comparison: Comparison) -> None:
+        draws = [origin.first_draw for origin in comparison.origins if origin.symptom is Symptom.RESEEDED]
+        draws += [comparison.generator.site] if comparison.generator else []
+        seedings = (draw.seeding for draw in draws if draw)
+        self.reseeded |= {seeding.place for seeding in seedings if seeding and seeding.how is Seeded.VALUE}

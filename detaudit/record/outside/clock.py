@@ -1,0 +1,124 @@
+"""Passes each reading of the clock, and of the common gauges, through `Readings`."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from detaudit.record import patching
+from detaudit.record.outside.readings import Readings
+from detaudit.record.patching import guarded, hook, pass_on, patch, stand_in, when_imported
+
+Function = Callable[..., Any]
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
+# Each of these takes the present time unless it is given one. Those in the second group take it as a tuple.
+_OF_SECONDS = ("localtime", "gmtime", "ctime")
+_OF_TUPLES = {"asctime": 0, "strftime": 1}  # with the number of arguments before that one
+_BUILT_IN_GAUGES = {"os": ("times", "getloadavg"), "resource": ("getrusage",), "tracemalloc": ("get_traced_memory",)}
+_GAUGES = {
+    "shutil": ("disk_usage",),
+    "psutil": (
+        *("virtual_memory", "swap_memory", "cpu_percent", "cpu_times", "disk_usage", "getloadavg"),
+        *("Process.memory_info", "Process.memory_full_info", "Process.cpu_percent", "Process.cpu_times"),
+    ),
+    "torch.cuda": (
+        *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats"),
+        *("mem_get_info", "utilization", "Event.elapsed_time"),
+    ),
+}
+_real_time = time.time
+_real_localtime = time.localtime
+
+
+class Clock:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._offsets: dict[str, Any] = {}  # how far each replayed clock is from the real one
+
+    def install(self, undo: ExitStack) -> None:
+        for name in (*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "clock_gettime"):
+            stand_in(undo, time, name, partial(self._clock, name))
+        for name in _OF_SECONDS:
+            stand_in(undo, time, name, self._of_seconds)
+        for name, before in _OF_TUPLES.items():
+            stand_in(undo, time, name, partial(self._of_tuple, before))
+        when_imported(undo, "datetime", partial(self._watch_dates, undo))
+        for name in ("uuid1", "uuid4"):
+            hook(undo, "uuid", name, self._uuid)
+        for module, names in _BUILT_IN_GAUGES.items():
+            when_imported(undo, module, partial(self._watch_built_in, undo, names))
+        for module, names in _GAUGES.items():
+            for name in names:
+                hook(undo, module, name, partial(self._gauge, name))
+
+    def _clock(self, name: str, original: Function, /, *args: Any) -> Any:
+        return self._read(f"{name}{args or ''}", original(*args))
+
+    def _read(self, clock: str, real: Any) -> Any:
+        """A reading that the earlier run did not take goes on from the latest that it did."""
+        earlier = self._readings.take(clock, real, sys._getframe())
+        if earlier is not None:
+            self._offsets[clock] = earlier - real
+            return earlier
+        is_programs = clock in self._offsets and self._readings.is_programs(sys._getframe())
+        return real + self._offsets[clock] if is_programs else real
+
+    def _now(self) -> float:
+        return float(self._read("time", _real_time()))
+
+    def _of_seconds(self, original: Function, seconds: Any = None, /) -> Any:
+        return original(self._now() if seconds is None else seconds)
+
+    def _of_tuple(self, before: int, original: Function, /, *args: Any) -> Any:
+        return original(*args, _real_localtime(self._now())) if len(args) == before else original(*args)
+
+    def _watch_dates(self, undo: ExitStack, module: ModuleType) -> None:
+        def now(kind: Any, tz: Any = None) -> Any:
+            return pass_on(kind.fromtimestamp, (self._now(), tz), {})
+
+        def utcnow(kind: Any) -> Any:
+            return now(kind, module.timezone.utc).replace(tzinfo=None)
+
+        def today(kind: Any) -> Any:
+            return pass_on(kind.fromtimestamp, (self._now(),), {})
+
+        for owner, made in ((module.datetime, now), (module.datetime, utcnow), (module.date, today)):
+            patch(undo, owner, made.__name__, _class_method(vars(owner)[made.__name__], made))
+
+    def _uuid(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        real = original(*args, **kwargs)
+        earlier = self._readings.take("uuid", str(real), sys._getframe())
+        return real if earlier is None else type(real)(earlier)
+
+    def _watch_built_in(self, undo: ExitStack, names: tuple[str, ...], module: ModuleType) -> None:
+        for name in names:
+            stand_in(undo, module, name, partial(self._gauge, name))
+
+    def _gauge(self, name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        real = original(*args, **kwargs)
+        if not _is_numbers(real):
+            return real
+        earlier = self._readings.take(name, real, sys._getframe())
+        if earlier is None:
+            return real
+        return getattr(real, "_make", type(real))(earlier)
+
+
+def _class_method(original: Any, replacement: Function) -> Any:
+    """The original is called too, so that it judges the arguments and gives its warnings."""
+
+    def method(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        real = pass_on(original, (kind, *args), kwargs)
+        return real if patching.is_traced() else replacement(kind, *args, **kwargs)
+
+    guarded_method = guarded(method)
+    guarded_method.__name__ = original.__name__  # a bound method is pickled by it
+    return classmethod(guarded_method)
+
+
+def _is_numbers(value: object) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+    return all(type(item) in (int, float) for item in items)

@@ -1,0 +1,102 @@
+"""Writes down what the program prints, with the line that prints it."""
+
+import os
+import posix  # the functions that `os` had before they were wrapped
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any, TextIO
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import when_imported, wrap
+from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, printout_of
+from detaudit.trace.sites import in_pool
+
+STREAMS = {"stdout": "standard output", "stderr": "standard error"}
+
+
+class Printing:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._path = os.environ.get(LOG_VARIABLE, "")
+        self._descriptor: int | None = None
+        self._sites: dict[Hashable, int] = {}
+        self._unfinished: dict[tuple[int, str], int] = {}  # the site of the line that each thread has begun
+
+    def install(self, undo: ExitStack) -> None:
+        try:
+            self._of_log = posix.stat(self._path)
+        except OSError:
+            return  # this process is on another machine
+        for attribute, name in STREAMS.items():
+            stream = getattr(sys, attribute)
+            if hasattr(stream, "__dict__"):
+                wrap(undo, stream, "write", partial(self._write, stream, name))
+        wrap(undo, subprocess.Popen, "__init__", self._popen)
+        wrap(undo, threading.Thread, "start", self._start)
+        when_imported(undo, "tempfile", partial(self._watch_temporary_names, undo))
+
+    def forked(self) -> None:
+        self._sites.clear()
+        self._unfinished.clear()
+
+    def tell(self, tag: Tag, *fields: object) -> bool:
+        """Add a record to the printout, and return whether that worked."""
+        record = encoded(tag, *fields)
+        with suppress(OSError):
+            if self._descriptor is None:
+                self._descriptor = posix.open(printout_of(self._path), os.O_WRONLY | os.O_APPEND)
+            return posix.write(self._descriptor, record) == len(record)
+        return False
+
+    def _write(self, stream: TextIO, name: str, original: Callable[[str], int], text: str, /) -> int:
+        size = self._size_of_log(stream, text)
+        if size is None:
+            return original(text)
+        thread = self._log.thread()
+        writer = threading.get_ident(), name
+        site = self._unfinished.pop(writer, None) or self._site(name, sys._getframe())
+        if text and not text.endswith("\n") and "\r" not in text:
+            self._unfinished[writer] = site
+        is_told = self.tell(Tag.TEXT, thread.number, site, self._log.step, size, text)
+        return len(text) if is_told else original(text)
+
+    def _size_of_log(self, stream: TextIO, text: str) -> int | None:
+        """None if the stream leads elsewhere, or would refuse the text."""
+        try:
+            str.encode(text, stream.encoding, stream.errors or "strict")
+            found = posix.fstat(stream.fileno())
+        except (OSError, TypeError, ValueError):
+            return None
+        return found.st_size if os.path.samestat(found, self._of_log) else None
+
+    def _site(self, stream: str, frame: FrameType) -> int:
+        thread = self._log.thread()
+        stack = self._log.frames.stack(frame)
+        key = stream, thread.phase, stack
+        if key not in self._sites:
+            number = self._sites.setdefault(key, id(key))
+            frames = [list(vars(each).values()) for each in stack]
+            self.tell(Tag.SITE, number, stream, thread.phase, in_pool(stack), frames)
+        return self._sites[key]
+
+    def _popen(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(process, *args, **kwargs)
+        self.tell(Tag.LABEL, str(process.pid))
+
+    def _start(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
+        original(thread)
+        self.tell(Tag.LABEL, str(thread.native_id))
+        self.tell(Tag.LABEL, str(thread.ident))
+
+    def _watch_temporary_names(self, undo: ExitStack, tempfile: ModuleType) -> None:
+        wrap(undo, tempfile._RandomNameSequence, "__next__", self._labelled)
+
+    def _labelled(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        made_up = original(*args)
+        self.tell(Tag.LABEL, str(made_up))
+        return made_up

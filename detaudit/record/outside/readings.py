@@ -1,0 +1,131 @@
+"""Logs the readings that a run takes of the clock and of gauges, or gives it those of an earlier run.
+
+A reading is known by its function, by the line that takes it, and by its turn there.
+"""
+
+import json
+import os
+import posix  # the functions that `os` had before they were wrapped
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.random.seeds import task_of
+
+MOST_READINGS = 2_000_000  # that one process logs
+# These read the clock to time their waits, and tell the program nothing of it.
+_WAITING = frozenset(
+    {"threading", "queue", "selectors", "subprocess", "multiprocessing", "concurrent", "asyncio", "socket", "sched"}
+)
+_STAND_INS = ("detaudit.record.outside.clock", "detaudit.record.patching")
+_OF_TASKS = "tasks"
+_PLAIN = (int, float, str, bytes, tuple, Path)
+
+
+class Readings:
+    def __init__(self, log: EventLog, on_first: Callable[[], object]) -> None:
+        """`on_first` is called at the first reading that is not part of importing a library."""
+        self._log = log
+        self._on_first = on_first
+        self._lines: dict[tuple[object, ...], str] = {}
+        self.forked()
+
+    def forked(self) -> None:
+        self._descriptors: dict[str, int] = {}
+        self._earlier: dict[str, dict[str, deque[Any]]] = {}
+        self._count = 0
+        self._has_told = False
+
+    @staticmethod
+    def is_programs(frame: FrameType) -> bool:
+        return _caller(frame) is not None
+
+    def take(self, function: str, value: Any, frame: FrameType) -> Any:
+        """Return the earlier run's value, or None if there is none. `value` is the real one, as JSON can hold it."""
+        run = self._log.run
+        caller = _caller(frame) if run.clock_to or run.clock_from else None
+        if caller is None:
+            return None
+        if not self._has_told and not self._is_importing(caller):
+            self._has_told = True
+            self._on_first()
+        group, reader = self._reader(caller)
+        key = f"{function} {reader} {self._line(caller)}"
+        waiting = self._earlier_in(group).get(key) if run.clock_from else None
+        earlier = waiting.popleft() if waiting else None
+        if run.clock_to and self._count < MOST_READINGS:
+            self._count += 1
+            self._write(group, key, value if earlier is None else earlier)
+        return earlier
+
+    def _reader(self, caller: FrameType) -> tuple[str, str]:
+        """The group of files that holds the readings, and who takes them. Any worker may get a task."""
+        log = self._log
+        thread = log.thread()
+        if (thread.pooled or log.identity.parent) and (task := task_of(caller)):
+            code = task.f_code
+            arguments = [task.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+            plain = [each for each in arguments if isinstance(each, _PLAIN)]
+            return _OF_TASKS, _name_for(code.co_name, plain)
+        return _name_for(log.identity.launch, log.identity.guess_name()), "thread" if thread.pooled else ""
+
+    def _line(self, caller: FrameType) -> str:
+        """The reading function and the user's line behind it, by their text, which survives a change of commit."""
+        users: FrameType | None = caller
+        while users is not None and not self._log.frames.is_user(users.f_code.co_filename):
+            users = users.f_back
+        place = caller.f_code, caller.f_lineno, users and users.f_code, users and users.f_lineno
+        if place not in self._lines:
+            (line,) = self._log.frames.stack(users, users.f_back) if users else (None,)
+            within = "" if users is caller else caller.f_lineno
+            self._lines[place] = _name_for(caller.f_code.co_name, within, line and line.source.strip())
+        return self._lines[place]
+
+    def _is_importing(self, caller: FrameType) -> bool:
+        frame: FrameType | None = caller
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                return True
+            frame = frame.f_back
+        return False
+
+    def _write(self, group: str, key: str, value: object) -> None:
+        """At once, since a pool ends its workers without warning."""
+        with suppress(OSError):
+            if group not in self._descriptors:
+                path = os.path.join(self._log.run.clock_to, f"{group}-{os.getpid()}")
+                self._descriptors[group] = posix.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            posix.write(self._descriptors[group], f"{json.dumps([key, value])}\n".encode())
+
+    def _earlier_in(self, group: str) -> dict[str, deque[Any]]:
+        if group not in self._earlier:
+            readings: dict[str, deque[Any]] = defaultdict(deque)
+            for path in sorted(Path(self._log.run.clock_from).glob(f"{group}-*")):
+                for line in path.read_bytes().splitlines():
+                    with suppress(ValueError):  # its process was killed as it wrote
+                        key, value = json.loads(line)
+                        readings[key].append(value)
+            self._earlier.setdefault(group, readings)
+        return self._earlier[group]
+
+
+def _name_for(*parts: object) -> str:
+    return xxh3_64_hexdigest(ascii(parts).encode())
+
+
+def _caller(frame: FrameType) -> FrameType | None:
+    """The frame that called the function which `frame` stands in for. None if that reading is not the program's."""
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_globals.get("__name__") in _STAND_INS:
+        caller = caller.f_back
+    if caller is None or is_own(caller.f_code.co_filename):
+        return None
+    module = str(caller.f_globals.get("__name__")).partition(".")[0]
+    return None if module in _WAITING and is_stdlib(caller.f_code.co_filename) else caller

@@ -1,0 +1,55 @@
+"""Puts the pieces that a run's processes have printed together as lines."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from detaudit.terms import Frame, Phase
+from detaudit.trace.printout import Tag, printout_of, records
+from detaudit.trace.sites import Kind, Site
+from detaudit.written.record import PrintedLine, Written
+
+# The text of native code and of programs that are not Python. It has no line, but a run can find who has it printed.
+UNRECORDED = Site(kind=Kind.WRITTEN, op="the output of native code or another program", phase=Phase.SETUP)
+_LINE_END = re.compile(r"[\r\n]")
+
+
+def read_output(log: Path, written: Written) -> None:
+    """Add what the run printed, and what its processes told of labels."""
+    written.log = str(log)
+    sites: dict[tuple[int, int], Site] = {}
+    unfinished: dict[tuple[int, int, str], PrintedLine] = {}
+    for tag, pid, *fields in records(printout_of(log).read_bytes()):
+        written.labels.add(str(pid))
+        if tag == Tag.LABEL:
+            written.labels.add(fields[0])
+        elif tag == Tag.CLOCK and written.lines_before_clock is None:
+            written.lines_before_clock = len(written.lines)
+        elif tag == Tag.SITE:
+            sites[pid, fields[0]] = _site(*fields[1:])
+        elif tag == Tag.TEXT and (site := sites.get((pid, fields[1]))):
+            thread, _, step, _, text = fields
+            piece = PrintedLine(pid, thread, site, step, text)
+            written.lines += _finished_by(piece, unfinished)
+    written.lines += unfinished.values()
+    unrecorded = log.read_bytes().decode(errors="surrogateescape")
+    written.lines += (PrintedLine(0, 0, UNRECORDED, 0, text) for text in _LINE_END.split(unrecorded) if text)
+
+
+def _site(stream: str, phase: str, is_pooled: bool, frames: list[list[Any]]) -> Site:
+    stack = (
+        Frame(file=file, line=line, function=function, source=source, user=user)
+        for file, line, function, source, user in frames
+    )
+    return Site(kind=Kind.PRINTED, op=stream, phase=Phase(phase), pooled=is_pooled, stack=tuple(stack))
+
+
+def _finished_by(piece: PrintedLine, unfinished: dict[tuple[int, int, str], PrintedLine]) -> list[PrintedLine]:
+    """The lines that this piece ends. What is left of it waits in `unfinished`."""
+    writer = piece.pid, piece.thread, piece.site.op
+    lines = [piece._replace(text=text) for text in _LINE_END.split(piece.text)]
+    if begun := unfinished.pop(writer, None):
+        lines[0] = begun._replace(text=begun.text + lines[0].text)
+    if (rest := lines.pop()).text:
+        unfinished[writer] = rest
+    return [line for line in lines if line.text]
