@@ -20,6 +20,7 @@ class Symptom(Enum):
     SHARED = auto()  # a draw from a generator that several threads use
     RACE = auto()  # a use that lacked a wait was made to come before the work that it clashes with
     ARRIVAL = auto()  # a DataLoader hands out batches as they arrive
+    OVERTAKEN = auto()  # a tensor changed while a thread had yet to save it
     RESEEDED = auto()  # a draw from a generator that was given different seeds
     FILE = auto()  # a test of whether a file exists came out differently
     OPAQUE = auto()  # a custom op or compiled graph had equal inputs and different outputs

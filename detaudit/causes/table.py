@@ -227,6 +227,15 @@ CAUSES = {
                 remedy=edits.keep_order,
             ),
             Pattern(
+                symptoms=(Symptom.OVERTAKEN,),
+                hold=holds.here(HoldKind.IN_ORDER),
+                words=say(
+                    "a thread saves tensors that the program goes on changing",
+                    "A `state_dict` holds the live tensors, so timing decides which step's values are written.",
+                    "Hand the thread a copy, as in `copy.deepcopy(model.state_dict())`, or wait for the save.",
+                ),
+            ),
+            Pattern(
                 symptoms=(Symptom.SWAP, Symptom.PARTING, Symptom.ENTRY, Symptom.CONSTANT, Symptom.VIEW),
                 hold=holds.everywhere(HoldKind.TENSOR_HASH),
                 confirm=Confirm.HASHING,
@@ -242,7 +251,7 @@ CAUSES = {
         title="The runs execute different ops, or the same ops in another order",
         meaning="the runs executed different ops, or the same ops in another order",
         mechanism="Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test "
-        "for a file that an earlier run left; and a condition on the clock.",
+        "for a file that an earlier run left; a condition on the clock; and a thread that saves live tensors.",
         evidence="one run had ops that the other lacked, or gave an op other tensors. There is a proof only if the "
         "value that decides this could be followed back and held.",
         advice="keep tensors in lists. After a branch that draws random numbers on one side only, seed again.",

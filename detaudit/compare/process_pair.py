@@ -8,15 +8,16 @@ from detaudit.compare.align import align, align_resumed
 from detaudit.compare.collectives import Senders
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.layers import Key, Layers
-from detaudit.compare.outcome import Outcome
 from detaudit.compare.pools import Pools
+from detaudit.compare.results.ordered import Outcome
+from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
+from detaudit.compare.results.unpaired import Unpaired
 from detaudit.compare.taint import ANY_ORIGIN, Taints
-from detaudit.compare.unpaired import Unpaired
 from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, Event
 from detaudit.trace.notes import ByArrival, LoaderWorker
-from detaudit.trace.plan import Depth, Plan, RecordRun
+from detaudit.trace.plan import Depth, Plan
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 
@@ -27,23 +28,22 @@ class ProcessPair:
     """Hands each pair of events to the parts that follow differences, results and layers."""
 
     def __init__(
-        self, comparison: Comparison, first: Trace, second: Trace, plan: Plan, pools: Pools, senders: Senders
+        self,
+        comparison: Comparison,
+        first: Trace,
+        second: Trace,
+        plan: Plan,
+        runs: TwoRuns,
+        pools: Pools,
+        senders: Senders,
     ) -> None:
-        self._shows = comparison.shows
-        reads_count = self._shows is not False
-        # A recording cannot be run again to settle its output. So a read counts if no time can explain it.
-        keeps_explained = comparison.is_unsettled and isinstance(plan.kind, RecordRun)
+        self._runs = runs
         self._comparison, self._deep = comparison, plan.depth is Depth.OPS
         self._has_layers, self._follows = plan.depth is Depth.LAYERS, plan.follows_python
         self.traces, self._script = (first, second), plan.is_script
         self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
-        measured = plan.tolerance is not None
-        self._outcome = Outcome(
-            comparison.account, second, self._taints.origins_of, plan.is_script, measured, reads_count, keeps_explained
-        )
-        self._unpaired = Unpaired(
-            comparison.account, script=plan.is_script, warm=comparison.warm, reads_count=reads_count
-        )
+        self._outcome = Outcome(comparison.account, second, self._taints, runs, measured=plan.tolerance is not None)
+        self._unpaired = Unpaired(comparison.account, runs)
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
@@ -108,7 +108,8 @@ class ProcessPair:
         run, other = (0, self.traces[1]) if in_first else (1, self.traces[0])
         if other.ends_before(event.step):
             if site.kind is Kind.RESULT:
-                self._comparison.account.add(Fate.CUT_OFF, site.op, event.results, (run,))
+                fate = fate_of(Unequal(site=site, runs=self._runs, lone=Lone(is_after_cut=True)))
+                self._comparison.account.add(fate, site.op, event.results, (run,))
                 self._outcome.cut_off(site)
             return
         if site.shallow or not self._deep:
@@ -127,16 +128,16 @@ class ProcessPair:
             self._outcome.reached(event.site)
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
-        """May these results come in another order? Tasks finish in any, which is harmless if the same is printed."""
+        """May results with these origins have come in the order in which tasks finished?"""
         arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
             origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins
         )
-        return self._follows and arrived and not self._shows
+        return self._follows and arrived
 
     def finish(self) -> None:
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
         outcome = self._outcome
-        unpaired = self._unpaired.finish(bool(self.traces[1].notes.of(LoaderWorker)), outcome.roles <= {Role.OUTPUT})
+        unpaired = self._unpaired.finish(outcome.roles, is_loader=bool(self.traces[1].notes.of(LoaderWorker)))
         comparison.sure |= bool(unpaired.first_steps) and not outcome.unlike
         comparison.sure |= bool(differences.first_steps) and not outcome.doubtful
         comparison.doubted_steps |= outcome.doubts.steps
@@ -147,7 +148,7 @@ class ProcessPair:
         comparison.roles |= self._outcome.roles
         comparison.origins += self._taints.finish(differences.taint)
         only_read = differences.taint & ~outcome.beyond_reads & ~unpaired.taint
-        for origin in self._taints.origins_of(only_read) if self._shows else ():
+        for origin in self._taints.origins_of(only_read) if self._runs.shows else ():
             origin.only_read = True
         # With several ranks, the table is that of the one where the difference starts.
         layers = self._layers.finish(differences.taint if self._deep else ANY_ORIGIN)

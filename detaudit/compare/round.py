@@ -6,6 +6,7 @@ from pathlib import Path
 
 from detaudit.causes.origin import Origin
 from detaudit.compare.comparison import Comparison
+from detaudit.terms import Role
 from detaudit.trace.notes import End, N
 from detaudit.trace.plan import AllowedOutput, Plan
 from detaudit.trace.reader import Trace
@@ -46,6 +47,13 @@ class Round:
     @property
     def differs_only_written(self) -> bool:
         return self.differs and all(comparison.differs_only_written for comparison in self.telling)
+
+    @property
+    def only_files(self) -> tuple[str, ...]:
+        """The files that differ, if no tensor and no printed line does."""
+        mismatches = [mismatch for comparison in self.telling for mismatch in comparison.mismatches]
+        roles = {role for comparison in self.telling for role, _ in comparison.differences.first_steps}
+        return tuple(dict.fromkeys(each.name for each in mismatches)) if roles == {Role.FILE} else ()
 
     @property
     def has_free_run(self) -> bool:

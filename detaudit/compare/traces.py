@@ -8,19 +8,22 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
 from detaudit.compare.collectives import Senders
 from detaudit.compare.comparison import Comparison
-from detaudit.compare.pooled_results import PooledResults
 from detaudit.compare.pools import Pools
 from detaudit.compare.process_pair import ProcessPair
 from detaudit.compare.processes import ends_differ, pair_processes
+from detaudit.compare.results.pooled import PooledResults
+from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
 from detaudit.compare.revisions import CommonRevision
 from detaudit.compare.written.runs import compare_written
-from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.terms import Role
 from detaudit.trace.events import Event
-from detaudit.trace.notes import MissingWait, Overwritten, ShallowWorker, SharedDraw, Trial, UnorderedLoader
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.notes import MissingWait, Overtaken, Overwritten, ShallowWorker, SharedDraw, Trial, UnorderedLoader
+from detaudit.trace.plan import Depth, Plan, RecordRun
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
 from detaudit.written.record import Written
+
+_NOTED = {SharedDraw: Symptom.SHARED, UnorderedLoader: Symptom.ARRIVAL, Overtaken: Symptom.OVERTAKEN}
 
 
 class Outside(NamedTuple):
@@ -47,6 +50,8 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
         comparison.replayed = outside.replayed
         comparison.is_unsettled = outside.may_hold_times and bool(comparison.written.mismatches)
         comparison.shows = bool(comparison.mismatches)
+    cannot_replay = comparison.is_unsettled and isinstance(plan.kind, RecordRun)
+    both = TwoRuns(is_script=plan.is_script, is_warm=warm, shows=comparison.shows, cannot_replay=cannot_replay)
     common = CommonRevision([*runs[0], *runs[1]], comparison.account)
     processes = []
     for pair in pairs:
@@ -56,16 +61,14 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
             if trace
         ]
         if pair[0] and pair[1]:
-            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, pools, senders))
+            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, both, pools, senders))
             processes[-1].read(*streams)
         else:
-            _lone_process(comparison, streams[0], run=int(pair[0] is None))
+            _lone_process(comparison, streams[0], both, run=int(pair[0] is None))
     for process in processes:
         process.finish()
     comparison.origins += (in_pools := pools.origins())
-    warm_ups = plan.is_script and bool((comparison.roles | pooled.seen_roles) - {Role.OUTPUT})
-    settled = pooled.settle(comparison.account, in_pools, warm=warm, warm_ups=warm_ups, shows=comparison.shows)
-    for origin, fingerprint in settled:
+    for origin, fingerprint in pooled.settle(comparison.account, in_pools, both, comparison.roles):
         comparison.origins.append(origin)
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
         if origin.symptom is Symptom.UNWATCHED and (origin.site.op == Role.OUTPUT or origin.site.revision > 1):
@@ -152,12 +155,13 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
     """Add the origins that no pair of events shows, since the recorder saw them within one run."""
     racing = [pair[1] for pair in pairs if ends_differ(pair, lambda end: end.turns)]
     for trace in (*comparison.traces[0], *comparison.traces[1]):
-        noted: list[SharedDraw | UnorderedLoader] = [*trace.notes.of(SharedDraw), *trace.notes.of(UnorderedLoader)]
+        noted: list[SharedDraw | UnorderedLoader | Overtaken] = []
+        noted += trace.notes.of(SharedDraw) + trace.notes.of(UnorderedLoader) + trace.notes.of(Overtaken)
         for note in noted:
             # The same values may have gone to other threads, which no result shows.
             raced = note.site.random and trace in racing and bool(comparison.shows)
             origin = Origin(
-                symptom=Symptom.SHARED if isinstance(note, SharedDraw) else Symptom.ARRIVAL,
+                symptom=_NOTED[type(note)],
                 site=note.site,
                 step=note.step,
                 position=-1,
@@ -173,10 +177,9 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
             comparison.origins.append(origin)
 
 
-def _lone_process(comparison: Comparison, events: Iterator[Event], run: int) -> None:
+def _lone_process(comparison: Comparison, events: Iterator[Event], runs: TwoRuns, run: int) -> None:
+    lone = Lone(in_first=not run, has_process=False)
     for event in events:
         if event.site.kind is Kind.RESULT:
-            fate = Fate.SKIPPED if comparison.warm else Fate.OTHER_PROCESS
-            if event.site.op in READ_OR_SAVED and comparison.shows is False:
-                fate = Fate.UNSHOWN
+            fate = fate_of(Unequal(site=event.site, runs=runs, lone=lone))
             comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)

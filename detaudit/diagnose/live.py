@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from detaudit.compare.results.rules import TwoRuns, counts_if_unused
 from detaudit.errors import UsageError
-from detaudit.terms import Role
 from detaudit.trace.events import FINGERPRINT, Event
 from detaudit.trace.names import SUFFIX
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 
 SECONDS_A_LOOK = 0.2
-_SURE_IN_SCRIPTS = (Role.PARAMETER, Role.SAVED, Role.READ)
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,8 @@ class _LiveProcess:
     """One process of the run, held against its partner's trace."""
 
     def __init__(self, trace: Trace, first: Path | None, script: bool) -> None:
-        self._trace, self._script = trace, script
+        self._trace = trace
+        self._runs = TwoRuns(is_script=script)
         self._first: Iterator[Event] = Trace(first).events() if first else iter(())
         self._next = next(self._first, None)
         self._results: list[Event] = []  # of the step under way
@@ -52,7 +52,7 @@ class _LiveProcess:
     def _counts(self, event: Event) -> bool:
         site = event.site
         is_result = site.kind is Kind.RESULT and site.revision == 1 and not site.pooled
-        return is_result and (not self._script or site.op in _SURE_IN_SCRIPTS)
+        return is_result and counts_if_unused(site, self._runs)
 
     def _end_step(self) -> None:
         ours, self._results, theirs = self._results, [], []

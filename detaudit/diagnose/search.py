@@ -262,11 +262,19 @@ class Search:
             is_file_test = suspect.origin.symptom is Symptom.FILE and not suspect.holds
             if is_file_test and is_back and not recurs(suspect.origin, round):
                 self.suspects.remove(suspect)
+        self._note_reach(round, new)
         self._wording.tell([suspect for suspect in new if suspect.gone and suspect.proven], self.notes)
         has_repros = self.last.plan.kind == SearchRun(repro=True)  # in its store, from where they are copied later
         if self.last is not self._start and not has_repros:
             self.runner.discard(self.last)
         self.last = round
+
+    def _note_reach(self, round: Round, new: list[Suspect]) -> None:
+        """Note if the new suspects have changed nothing but files. A value that is held could hide more of them."""
+        others = (suspect for suspect in self.suspects if suspect not in new)
+        if not round.differs and all(suspect.hold_kinds <= {HoldKind.SEED} for suspect in others):
+            for suspect in new:
+                suspect.only_files = self.last.only_files
 
     def _open(self) -> list[Origin]:
         """The last round's origins that nothing has been done about."""
@@ -317,7 +325,8 @@ class Search:
                 return False
             if (race := suspect.origin.race) and race.supposed and not suspect.effect:
                 return False
-            if not suspect.effect or not suspect.holds or suspect.origin.symptom is Symptom.SHARED:
+            was_seen_to_race = suspect.origin.symptom in (Symptom.SHARED, Symptom.OVERTAKEN)
+            if not suspect.effect or not suspect.holds or was_seen_to_race:
                 return True
             return [other for other in helped if other.effect is suspect.effect] == [suspect]
 

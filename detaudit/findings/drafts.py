@@ -16,6 +16,7 @@ from detaudit.findings.written import allow_note
 from detaudit.ops.known import KnownOp
 from detaudit.ops.table import by_id
 from detaudit.report.model import Entry, Evidence, Finding, Graph, Layer, Related, Status, Traced
+from detaudit.report.phrases import listing
 from detaudit.terms import Phase, Size
 from detaudit.trace.notes import Chose, Notes, Pinned, Recognised, SeededOften, UnwrittenState
 from detaudit.trace.plan import Hold, HoldKind
@@ -257,6 +258,9 @@ def _size(origin: Origin, pins: Sequence[Pinned]) -> Size | None:
 def _more_notes(suspect: Suspect, origin: Origin, notes: Notes) -> Iterator[str]:
     if origin.site.graph and origin.site.names and origin.symptom in (Symptom.KERNEL, Symptom.OPAQUE):
         yield f"it runs in the kernel `{origin.site.names[0]}`, which `torch.compile` generated"
+    if suspect.only_files:
+        files = listing([f"`{name}`" for name in suspect.only_files], 3)
+        yield f"it reaches {files} alone; all tensors, printed lines and other files agree"
     if origin.mismatch and (note := allow_note(origin.mismatch)):
         yield note
     if origin.shapes:

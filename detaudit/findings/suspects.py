@@ -15,7 +15,7 @@ from detaudit.trace.sites import Kind, line_of
 
 _SENDING = os.path.join("torch", "storage.py")  # where torch adopts a tensor's memory to copy it for another process
 # These explain whatever follows them, so they are held before anything else is tried. The likeliest comes first.
-UPSTREAM = (Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED)
+UPSTREAM = (Symptom.OVERTAKEN, Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED)
 
 
 @dataclass(eq=False)
@@ -31,6 +31,7 @@ class Suspect:
     proven: bool = False  # runs were seen to differ because of it
     gone: bool = False  # its difference was seen to stop once it was held
     source: Source | None = None  # the line where it begins, if that is in Python
+    only_files: tuple[str, ...] = ()  # all that it reaches, if that is nothing but files
     seed_source: Frame | None = None  # the line where its generator's seed begins to differ
 
     @classmethod

@@ -55,6 +55,7 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.record.watch.results import Results
 from detaudit.record.watch.steps import Steps
+from detaudit.record.watch.thread_saves import ThreadSaves
 from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
@@ -115,6 +116,7 @@ class Recorder:
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
         state_names = StateNames(log, reads.unwritten)
         self._modules.before_top = state_names.before_call
+        self._thread_saves = ThreadSaves(log, self._fingerprint)
         self._side: Side | None = None
         if isinstance(log.plan.kind, SideRun):
             self._side = Side(log, names, log.plan.kind, lambda: steps.has_optimizer)
@@ -127,6 +129,7 @@ class Recorder:
             steps,
             Loaders(log, depths, process.finish),
             reads,
+            self._thread_saves,
             state_names,
             Callbacks(log, boundaries, collectives, self._mode),
             self._modules,
@@ -176,7 +179,7 @@ class Recorder:
             self._apply_remedies()
             self._modules.before_first_call = self._settle
         self._process.sum_up, self._process.on_fork = self._summed_up, self._forked
-        self._process.saves.record, self._process.lines.digests.of_tensor = self._saved, self._fingerprint
+        self._process.saves.record, self._process.lines.digests.of_tensor = self._saving, self._fingerprint
         self._process.threads.watch = self._started
         self._process.signal_handlers.approaching_frame = approaching_frame
         self._depths.install(undo)
@@ -204,11 +207,16 @@ class Recorder:
         self._results.forked()
         self._collectives.forked()
 
-    def _saved(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> None:
+    @contextmanager
+    def _saving(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> Iterator[None]:
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
         caller = true_caller(frame)
-        if not internals.compiling() and not (caller and caller.f_code.co_filename == torch.storage.__file__):
+        if internals.compiling() or (caller and caller.f_code.co_filename == torch.storage.__file__):
+            yield
+            return
+        with self._thread_saves.saving(value, thread, frame):
             self._results.of_saved(value, thread, frame, revision)
+            yield
 
     def _fingerprint(self, tensor: torch.Tensor) -> int:
         """Of a tensor that a Python value holds; 0 while it may not be read."""

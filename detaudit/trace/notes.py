@@ -125,6 +125,14 @@ class UnorderedLoader(Note, tag="unordered"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Overtaken(Note, tag="overtaken"):
+    """What this line handed to a thread to save was changed before the thread had written it."""
+
+    site: Site
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class SeveralThreads(Note, tag="threads"):
     """More than one thread has recorded a result here."""
 

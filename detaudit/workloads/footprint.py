@@ -188,11 +188,11 @@ class Footprint:
         if not self.policy.keeps_originals:  # nothing has been heard
             changed = changed_since(self._began, self._scope)
             yield from ((path, False, True) for path in changed if not self._keeper.others.holding(path))
-        for path in self._changed():
-            entry = self._keeper.entries[path]
-            is_cache = is_bytecode(path) or self._scope.cache_around(path)
+        for path, entry in list(self._keeper.entries.items()):
+            if is_bytecode(path) or self._scope.cache_around(path) or not is_changed(path, entry):
+                continue
             is_untouched = stamp(path) in (leftovers.given.get(path), entry.before)
-            if entry.is_ours(stamp(path)) and not is_cache and not is_untouched:
+            if entry.is_ours(stamp(path)) and not is_untouched:
                 is_whole = path not in leftovers.given or path in leftovers.renewed
                 yield path, entry.is_new and self.policy.restores, is_whole
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -52,7 +52,7 @@ class Saves:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         # Takes what is saved, the thread, the frame and the revision. It is set once torch is loaded.
-        self.record: Callable[[object, ThreadState, FrameType, int], None] | None = None
+        self.record: Callable[[object, ThreadState, FrameType, int], AbstractContextManager[None]] | None = None
 
     def install(self, undo: ExitStack) -> None:
         for saver in _SAVERS:
@@ -67,6 +67,5 @@ class Saves:
         else:
             given = [*args[saver.saved], *(kwargs[k] for k in saver.keywords if k in kwargs)]
             saved = given[0] if given else None
-        self.record(saved, thread, sys._getframe(), saver.revision)
-        with thread.pause():
+        with self.record(saved, thread, sys._getframe(), saver.revision), thread.pause():
             return original(*args, **kwargs)

@@ -1,6 +1,5 @@
 """Records tensors that leave torch: read into Python, pickled, or handed to other code as memory."""
 
-import copy
 import os
 import sys
 from collections.abc import Callable
@@ -32,7 +31,6 @@ MAX_WATCHED = 64
 # Where ops are recorded, these show as one op.
 _TO_NUMBER = ("item", "is_nonzero", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_DYNAMO_PROBES = os.path.join(_TORCH, "_dynamo", "variables")  # in torch 2.7, these read a constant as they load
 
 
 class TensorReads:
@@ -72,7 +70,7 @@ class TensorReads:
         """Record a read, which is a result whoever makes it. The comparison sets aside a library's own."""
         if thread.depth is Depth.OPS:
             self._emit(Kind.READ, how, tensor, thread, frame)
-        if not self._log.plan.finds_models or (frame and frame.f_code.co_filename.startswith(_DYNAMO_PROBES)):
+        if not self._log.plan.finds_models:
             return
         by_user = self._log.frames.by_user(frame)
         if by_user and thread.scope.parent is None:
@@ -95,8 +93,7 @@ class TensorReads:
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
         """Record a tensor that any pickler takes. Libraries pickle for their own ends, so theirs is only a read."""
         thread, caller = self._log.thread(), true_caller(sys._getframe())
-        copied = caller is not None and caller.f_code.co_filename == copy.__file__
-        if not (thread.paused or copied or internals.compiling()):
+        if not (thread.paused or internals.compiling()):
             role = Role.SAVED if self._log.frames.by_user(caller) else Role.READ
             self._results.record(role, [("", tensor)], thread, caller, revision=WHOLE_RESULTS)
         return original(tensor, protocol)

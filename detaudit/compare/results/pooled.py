@@ -1,11 +1,13 @@
 """Compares the results of threads and process pools site by site, in any order."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field, replace
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
-from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
+from detaudit.compare.results.libraries import is_trial
+from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.notes import LoaderWorker, SeveralThreads
@@ -93,22 +95,20 @@ class PooledResults:
         return series
 
     def settle(
-        self, account: RunningAccount, origins: list[Origin], *, warm: bool, warm_ups: bool, shows: bool | None
+        self, account: RunningAccount, origins: list[Origin], runs: TwoRuns, roles: Collection[str]
     ) -> Iterator[tuple[Origin, int]]:
         """Account for the results. Yield those that differ, each with a fingerprint of the second run's values.
 
-        With `warm_ups`, an output that nothing used is no result. `shows` says whether what is printed or written
-        differs, and is None where that is not known.
+        `roles` are those of the results that are not pooled.
         """
+        roles = {*roles, *(series.site.op for series in self._series.values())}
         for series in self._series.values():
-            site, fate = series.site, _fate(series, origins, warm, warm_ups, bool(shows))
-            if site.op in READ_OR_SAVED and shows is False and fate in (Fate.DIFFERS, Fate.UNPAIRED):
-                fate = Fate.UNSHOWN
+            site, fate = series.site, _fate(series, origins, runs, roles)
             if series.results[0] == series.results[1]:
                 unreadable = series.unreadable if fate is Fate.EQUAL else 0
                 account.add(Fate.UNREADABLE, site.op, unreadable, example=site.where)
                 account.add(fate, site.op, series.results[0] - unreadable, example=site.where)
-                if fate in (Fate.EQUAL, Fate.DIFFERS):
+                if fate in (Fate.EQUAL, Fate.DIFFERS, Fate.REORDERED):
                     self.compared += series.results[0] - unreadable
                     self.roles.add(site.op)
             else:
@@ -125,14 +125,10 @@ class PooledResults:
                     process=series.trace.process,
                     rank=series.trace.rank,
                     relevant=True,
-                    only_read=site.op in READ_OR_SAVED and bool(shows),
+                    only_read=site.op in READ_OR_SAVED and bool(runs.shows),
                     left_torch=True,
                 )
                 yield origin, (series.chains if reordered else series.sums)[1]
-
-    @property
-    def seen_roles(self) -> set[str]:
-        return {series.site.op for series in self._series.values()}
 
 
 def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
@@ -140,21 +136,29 @@ def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
         series.used[run] += fingerprint
 
 
-def _fate(series: _Series, origins: list[Origin], warm: bool, warm_ups: bool, shows: bool) -> Fate:
-    site = series.site
+def _fate(series: _Series, origins: list[Origin], runs: TwoRuns, roles: Collection[str]) -> Fate:
+    site, traces = series.site, series.traces
     if series.events[0] != series.events[1]:
-        if any(trace.notes.of(LoaderWorker) for trace in series.traces):
-            return Fate.READ_AHEAD
-        stopped = any(trace.end and trace.end.stopped for trace in series.traces)
-        return Fate.SKIPPED if warm else Fate.CUT_OFF if stopped else Fate.UNPAIRED
-    if series.sums[0] == series.sums[1]:
-        is_reordered = series.chains[0] != series.chains[1]
-        return Fate.DIFFERS if is_reordered and shows and _has_one_thread(series) else Fate.EQUAL
-    may_warm_up = site.op == Role.OUTPUT or any(is_warm_up(site, [origin]) for origin in origins)
-    if warm_ups and may_warm_up and series.used[0] == series.used[1]:
-        return Fate.UNUSED
-    own = site.revision > 1 and any(is_housekeeping(site, [origin], series.scalar) for origin in origins)
-    return Fate.HOUSEKEEPING if own else Fate.DIFFERS
+        lone = Lone(
+            is_after_cut=any(trace.end and trace.end.stopped for trace in traces),
+            is_in_loader=any(trace.notes.of(LoaderWorker) for trace in traces),
+        )
+        return fate_of(Unequal(site=site, runs=runs, lone=lone))
+    has_same_values = series.sums[0] == series.sums[1]
+    if has_same_values and (series.chains[0] == series.chains[1] or not _has_one_thread(series)):
+        return Fate.EQUAL
+    result = Unequal(
+        site=site,
+        runs=runs,
+        is_scalar=series.scalar,
+        is_used=has_same_values or series.used[0] != series.used[1],
+        is_reordered=has_same_values,
+        roles=roles,
+    )
+    # Which origin reaches it is not known, so a rule is met if any one of them would meet it.
+    each_alone = (replace(result, origins=[origin], is_trial=is_trial(site, [origin])) for origin in origins)
+    fates = map(fate_of, itertools.chain([result], each_alone))
+    return next((fate for fate in fates if fate is not Fate.DIFFERS), Fate.DIFFERS)
 
 
 def _has_one_thread(series: _Series) -> bool:

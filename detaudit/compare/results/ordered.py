@@ -1,29 +1,38 @@
-"""Compares the results of one process in two runs. The verdict depends on these alone."""
+"""Compares the results that one process has made in the same order in two runs."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate, RunningAccount
 from detaudit.compare.differences import Differences
-from detaudit.compare.doubts import Doubts, Tally
-from detaudit.compare.housekeeping import is_housekeeping, is_warm_up
+from detaudit.compare.results.doubts import Doubts, Tally
+from detaudit.compare.results.libraries import is_in_same_call, is_trial
+from detaudit.compare.results.rules import TwoRuns, Unequal, counts_if_unused, fate_of, is_read_by_library
+from detaudit.compare.taint import Taints
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE, Event
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Site
 
-_MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECEIVED, Symptom.UNWATCHED)
-_WARM_UP = "warm-up"  # gradients that are no results even where the program has no others
+
+@dataclass
+class _Idle:
+    """The differing results of one kind that nothing has used."""
+
+    example: Unequal
+    found: Differences = field(default_factory=Differences)
+    count: int = 0
+    imbalance: int = 0
 
 
 @dataclass
 class _Unused:
     """A differing output or gradient that nothing has used so far."""
 
-    role: str
-    group: str  # its role, or `_WARM_UP`
+    result: Unequal
+    group: _Idle
     found: Differences
     imbalance: int
     counted: bool = False
@@ -32,32 +41,23 @@ class _Unused:
 class Outcome:
     """Takes in the results that both runs have. In a script, one that nothing goes on to use may be a warm-up."""
 
-    def __init__(
-        self,
-        account: RunningAccount,
-        trace: Trace,
-        origins_of: Callable[[int], list[Origin]],
-        script: bool,
-        measured: bool,
-        reads_count: bool,
-        keeps_explained: bool,
-    ) -> None:
-        """Unless `reads_count`, what is read or saved is no result, since nothing that shows from outside differs."""
-        self._reads_count = reads_count
-        self._keeps_explained = keeps_explained
+    def __init__(self, account: RunningAccount, trace: Trace, taints: Taints, runs: TwoRuns, *, measured: bool) -> None:
         self.beyond_reads = 0  # the taint of the differing results that are no reads or saves
-        self._account, self._trace, self._origins_of = account, trace, origins_of
-        self._script, self._measured = script, measured
+        self._account = account
+        self._trace = trace
+        self._taints = taints
+        self._runs = runs
+        self._measured = measured
+        self._example: Site | None = None  # of a result that was counted
         self._counted = Differences()
         self._differing: Counter[str] = Counter()  # of those counted, by role
-        self._unused: dict[str, Differences] = defaultdict(Differences)
-        self._idle: Counter[str] = Counter()  # of those unused, by group
+        self._idle: dict[tuple[str, bool], _Idle] = {}  # by role, and by whether they are a library's trial
         self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
         self._last_output: list[_Unused] = []
         self._only_unlike = True  # nothing was counted while the runs still had the same depth
         self._last_doubted = False  # the last output differs, at the depth of steps
         self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
-        self._idle_imbalance: Counter[str] = Counter()
+        self._doubted: dict[str, Site] = {}  # an example of each role
         self.roles: set[str] = set()
         self.later_roles: set[str] = set()  # of the results that one run made after the other was stopped
         self.compared = 0
@@ -82,15 +82,8 @@ class Outcome:
         """
         site, role = b.site, b.site.op
         self.reached(site)
-        if role in READ_OR_SAVED and not self._reads_count and not self._is_explained(taints):
-            self._set_aside(a, b)
-            return
         if other:
-            self.beyond_reads |= 0 if role in READ_OR_SAVED else other
-            self._only_unlike &= self.unlike
-            self._counted.add(site, b.step, None, b.constants + len(b.inputs), other)
-            for run, event in enumerate((a, b)):
-                self._account.add(Fate.DIFFERS, role, event.results - min(len(a.inputs), len(b.inputs)), (run,))
+            self._differs_in_structure(a, b, other)
         else:
             self._account.add(Fate.EQUAL, role, bool(b.constants))
         equal = 0
@@ -107,28 +100,25 @@ class Outcome:
             self.roles.add(role)
             self.compared += equal
 
-    def _is_explained(self, taints: list[int]) -> bool:
-        origins = (origin for taint in taints if self._keeps_explained for origin in self._origins_of(taint))
-        return any(origin.symptom not in _MAY_BE_TIMES for origin in origins)
-
-    def _set_aside(self, a: Event, b: Event) -> None:
-        role = b.site.op
-        equal = sum(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.inputs, b.inputs, strict=False))
-        equal += bool(b.constants) and a.constants == b.constants
-        self._account.add(Fate.EQUAL, role, equal)
-        self._account.add(Fate.UNSHOWN, role, min(a.results, b.results) - equal, example=b.site.where)
+    def _differs_in_structure(self, a: Event, b: Event, taint: int) -> None:
+        site, role = b.site, b.site.op
+        fate = fate_of(Unequal(site=site, runs=self._runs, origins=self._taints.origins_of(taint)))
         for run, event in enumerate((a, b)):
-            self._account.add(Fate.UNSHOWN, role, event.results - min(a.results, b.results), (run,))
-        self.roles.add(role)
-        self.compared += equal
+            self._account.add(fate, role, event.results - min(len(a.inputs), len(b.inputs)), (run,), site.where)
+        if fate is Fate.DIFFERS:
+            self.beyond_reads |= 0 if role in READ_OR_SAVED else taint
+            self._only_unlike &= self.unlike
+            self._counted.add(site, b.step, None, b.constants + len(b.inputs), taint)
 
     def _differs(self, a: Event, b: Event, slot: int, taint: int, followed: bool) -> None:
         site, role, value = b.site, b.site.op, b.inputs[slot]
-        origins = self._origins_of(taint) if site.revision > 1 else []
-        if site.revision > 1 and is_housekeeping(site, origins, self._trace.is_scalar(value[FORM])):
-            self._account.add(Fate.HOUSEKEEPING, role, 1, example=site.where)
+        origins = self._taints.origins_of(taint)
+        result = Unequal(site=site, runs=self._runs, origins=origins, is_scalar=self._trace.is_scalar(value[FORM]))
+        if (fate := fate_of(result)) is not Fate.DIFFERS:
+            self._account.add(fate, role, 1, example=site.where)
             return
         self.compared += 1
+        self._example = site
         self.beyond_reads |= 0 if role in READ_OR_SAVED else taint
         imbalance = hash((site.key, slot, a.inputs[slot][FINGERPRINT])) - hash((site.key, slot, value[FINGERPRINT]))
         found = Differences()
@@ -137,34 +127,50 @@ class Outcome:
             found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
         # Packed values have no storage, but numbers that are no tensors have events of a later revision.
         is_tensor = value[STORAGE] != NO_STORAGE or (site.shallow and site.revision == 1)
-        may_be_unused = self._script and role in (Role.OUTPUT, Role.GRADIENT) and is_tensor
-        may_be_own = role == Role.READ and any(origin.symptom is Symptom.UNWATCHED for origin in origins)
+        may_be_unused = is_tensor and not counts_if_unused(site, self._runs)
+        is_unwatched = any(origin.symptom is Symptom.UNWATCHED for origin in origins)
+        may_be_own = is_read_by_library(site) and is_unwatched
         in_doubt = self.unlike or may_be_own or (may_be_unused and not followed)
         if in_doubt and not self._counted.first_steps:
             self.doubts.add(found, role, b.step)
+            self._doubted.setdefault(role, site)
             self._last_doubted = self._last_doubted or role == Role.OUTPUT
-            return
-        if in_doubt or not may_be_unused:
+        elif in_doubt or not may_be_unused:
             self._only_unlike &= self.unlike
             self._absorb(self.doubts.take_step(b.step))
             self._counted.absorb(found)
             self._differing[role] += 1
             self._imbalance += imbalance
-            return
-        group = _WARM_UP if is_warm_up(site, self._origins_of(taint)) else role
-        self._unused[group].absorb(found)
-        self._idle[group] += 1
-        self._idle_imbalance[group] += imbalance
-        self.waiting.setdefault(value[STORAGE], []).append(unused := _Unused(role, group, found, imbalance))
-        if role == Role.OUTPUT:
+        else:
+            result = replace(result, is_used=False, is_trial=is_trial(site, origins))
+            self._await_use(result, value[STORAGE], found, imbalance)
+
+    def _await_use(self, result: Unequal, storage: int, found: Differences, imbalance: int) -> None:
+        group = self._idle.setdefault((result.site.op, result.is_trial), _Idle(result))
+        group.found.absorb(found)
+        group.count += 1
+        group.imbalance += imbalance
+        unused = _Unused(result, group, found, imbalance)
+        self.waiting.setdefault(storage, []).append(unused)
+        if result.site.op == Role.OUTPUT:
             self._last_output.append(unused)
 
     def follow(self, event: Event) -> None:
         """Notice when an event of the second run uses a differing result, or writes over it."""
+        # A library may check its own trial. What it makes of that then waits for a use as well.
+        passed_on: dict[int, _Unused] = {}
         for value in event.inputs:
-            self._count(self.waiting.pop(value[STORAGE], []))
+            waiting = self.waiting.pop(value[STORAGE], [])
+            own = [each for each in waiting if each.result.is_trial and is_in_same_call(event.site, each.result.site)]
+            if own and len(own) == len(waiting):
+                self.waiting[value[STORAGE]] = own
+                passed_on |= {id(each): each for each in own}
+            else:
+                self._count(waiting)
         for value in event.outputs:
             self.waiting.pop(value[STORAGE], None)
+            if passed_on and value[STORAGE] != NO_STORAGE:
+                self.waiting[value[STORAGE]] = list(passed_on.values())
 
     def _absorb(self, doubted: Tally) -> None:
         self._counted.absorb(doubted.found)
@@ -172,14 +178,14 @@ class Outcome:
         self._imbalance += doubted.found.signature
 
     def _count(self, results: list[_Unused]) -> None:
-        for result in results:
-            if not result.counted:
-                result.counted, self._only_unlike = True, False
-                self._counted.absorb(result.found)
-                self._idle[result.group] -= 1
-                self._differing[result.role] += 1
-                self._idle_imbalance[result.group] -= result.imbalance
-                self._imbalance += result.imbalance
+        for unused in results:
+            if not unused.counted:
+                unused.counted, self._only_unlike = True, False
+                self._counted.absorb(unused.found)
+                self._differing[unused.result.site.op] += 1
+                self._imbalance += unused.imbalance
+                unused.group.count -= 1
+                unused.group.imbalance -= unused.imbalance
 
     def finish(self, may_reorder: Callable[[list[Origin]], bool]) -> Differences:
         """Return what differs. `may_reorder` says whether results with these origins may come in another order."""
@@ -187,28 +193,43 @@ class Outcome:
         is_cut = end is None or end.early
         if end and end.early:  # its last output was not the program's
             self._last_output, self._last_doubted = [], False
-        self._count(self._last_output)
-        # With nothing that could have used them, they are the results.
         roles = self.roles | self.later_roles
-        finals: dict[str, bool] = {Role.OUTPUT: roles <= {Role.OUTPUT}, Role.GRADIENT: Role.PARAMETER not in roles}
-        for role, final in finals.items():
-            if final:
-                counted.absorb(self._unused[role])
-                self._differing[role] += self._idle.pop(role, 0)
-                self._imbalance += self._idle_imbalance[role]
-        for group, count in self._idle.items():
-            self._account.add(Fate.UNUSED, Role.GRADIENT if group == _WARM_UP else group, count)
-        self._settle_doubts({role for role, final in finals.items() if final})
-        origins = self._origins_of(counted.taint)
+        self._settle_unused(roles)
+        self._settle_doubts({role for role, site in self._doubted.items() if self._is_final(site, roles)})
+        origins = self._taints.origins_of(counted.taint)
         # The rest of a run that was cut might have evened its reads out.
         unbalanced = self._imbalance and not (is_cut and set(self._differing) == {Role.READ})
         reordered = not counted.unmeasurable and not unbalanced and may_reorder(origins)
-        if reordered and (self._imbalance or any(origin.symptom is Symptom.UNWATCHED for origin in origins)):
-            reordered, self.doubtful = False, True
+        fate = Fate.DIFFERS
+        if self._example:
+            fate = fate_of(Unequal(site=self._example, runs=self._runs, origins=origins, is_reordered=reordered))
+        is_unproved = self._imbalance or any(origin.symptom is Symptom.UNWATCHED for origin in origins)
+        if fate is not Fate.REORDERED or is_unproved:
+            self.doubtful |= fate is Fate.REORDERED
+            fate = Fate.DIFFERS
         self.doubtful |= self.unlike and self._only_unlike
         for role, count in self._differing.items():
-            self._account.add(Fate.REORDERED if reordered else Fate.DIFFERS, role, count)
-        return Differences() if reordered else counted
+            self._account.add(fate, role, count)
+        return counted if fate is Fate.DIFFERS else Differences()
+
+    def _settle_unused(self, roles: set[str]) -> None:
+        def fate_now(result: Unequal, found: Differences, *, is_last: bool = False) -> Fate:
+            has_left_torch = bool(result.is_trial and found.taint & self._taints.left_torch)
+            return fate_of(replace(result, roles=roles, is_last=is_last, is_used=has_left_torch))
+
+        last = self._last_output
+        self._count([each for each in last if fate_now(each.result, each.found, is_last=True) is Fate.DIFFERS])
+        for (role, _), group in self._idle.items():
+            if (fate := fate_now(group.example, group.found)) is Fate.DIFFERS:
+                self._counted.absorb(group.found)
+                self._differing[role] += group.count
+                self._imbalance += group.imbalance
+            else:
+                self._account.add(fate, role, group.count, example=group.example.site.where)
+
+    def _is_final(self, site: Site, roles: set[str]) -> bool:
+        """Is it of a kind that might go unused, in a program that has nothing to use it for?"""
+        return site.op in (Role.OUTPUT, Role.GRADIENT) and counts_if_unused(site, TwoRuns(is_script=True), roles)
 
     def _settle_doubts(self, finals: set[str]) -> None:
         """Count the doubtful differences if nothing else differs, so that they never pass."""

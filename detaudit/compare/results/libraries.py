@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.terms import Frame, Role
@@ -10,9 +11,10 @@ from detaudit.trace.sites import Site
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
 _FROM_PYTHON = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.PARTING)
 _DRAWN = (Symptom.UNSEEDED, Symptom.RESEEDED)
+_MADE_UP = (*_DRAWN, Symptom.UNINITIALIZED, Symptom.ENTRY)
 
 
-def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
+def is_housekeeping(read: Site, origins: Sequence[Origin], scalar: bool) -> bool:
     """Did the library that reads this value also bring in all that differs about it?
 
     Such are a step's time for a progress bar, and a number drawn for the library's own use, as a loader's seed is.
@@ -29,18 +31,38 @@ def is_housekeeping(read: Site, origins: list[Origin], scalar: bool) -> bool:
     )
 
 
-def is_warm_up(gradient: Site, origins: list[Origin]) -> bool:
-    """Did the library that asks for this gradient make it differ, by going backward from unwritten memory?
+def is_trial(result: Site, origins: Sequence[Origin]) -> bool:
+    """Has a library asked for this result with values that were only made up for the call?
 
-    `torch.cuda.make_graphed_callables` does so to warm up. Such a gradient counts only once something uses it.
+    Tracing and exporting call a model with a dummy input. `torch.cuda.make_graphed_callables` goes backward from
+    unwritten memory. Such a result counts only once something outside that call uses it.
     """
-    if gradient.op != Role.GRADIENT or not origins:
+    if not origins:
         return False
-    callers = {frame.file for frame in _library_frames(gradient)}
+    if result.op == Role.OUTPUT:
+        is_dummy = all(origin.symptom in _MADE_UP and origin.site.module is None for origin in origins)
+        return is_dummy and bool(_library_call(result))
+    callers = {frame.file for frame in _library_frames(result)}
     return all(
         origin.symptom is Symptom.UNINITIALIZED and origin.site.stack and origin.site.stack[-1].file in callers
         for origin in origins
     )
+
+
+def is_in_same_call(use: Site, output: Site) -> bool:
+    """Is it still the library's call that asked for this output, with no code of the user's in between?"""
+    call = _library_call(output)
+    frames = [(frame.file, frame.function) for frame in _library_frames(use)[:1]]
+    return bool(call) and use.frame == call[0] and frames == [(call[1].file, call[1].function)]
+
+
+def _library_call(output: Site) -> tuple[Frame, ...]:
+    """The user's line and the function that it calls, if that has called the model."""
+    stack = output.stack
+    # The stack may end with the line where the model returns.
+    calls = [index for index in range(len(stack) - 1) if stack[index].user and not stack[index + 1].user]
+    is_last_of_users = bool(calls) and not any(frame.user for frame in stack[calls[-1] + 1 : -1])
+    return stack[calls[-1] : calls[-1] + 2] if is_last_of_users else ()
 
 
 def _library_frames(site: Site) -> list[Frame]:

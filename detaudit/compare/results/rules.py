@@ -1,0 +1,146 @@
+"""The table of rules that set a result aside. A result that is not equal, and that meets none of them, differs.
+
+No rule looks at what a key, file or function is called.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from detaudit.causes.origin import Origin, Symptom
+from detaudit.compare.account import Fate
+from detaudit.compare.results.libraries import is_housekeeping
+from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.sites import Site
+
+_MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECEIVED, Symptom.UNWATCHED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoRuns:
+    """What the rules know of the two runs as a whole."""
+
+    is_script: bool
+    is_warm: bool = False  # The second has read files that an earlier one wrote.
+    shows: bool | None = None  # What is printed or written is known to differ. None means that it is not compared.
+    cannot_replay: bool = False  # Their output differs, and no further run can tell whether that is only the time.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lone:
+    """What is known of a result that only one run has."""
+
+    in_first: bool = False
+    is_after_cut: bool = False  # The other run had been stopped by then.
+    is_in_loader: bool = False
+    has_process: bool = True  # The other run has its process.
+    has_counterpart: bool = False  # The other run has made a different value in its place.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Unequal:
+    """A result that is not equal in the two runs."""
+
+    site: Site
+    runs: TwoRuns
+    lone: Lone | None = None
+    origins: Sequence[Origin] = ()
+    is_scalar: bool = False
+    is_used: bool = True  # An op has read it.
+    is_last: bool = False  # It is the last output of its process.
+    is_trial: bool = False  # A library has asked for it only to try the model out.
+    is_reordered: bool = False  # The other run has the same values in another order, as tasks finish in any.
+    roles: Collection[str] = ()  # Those of all results of its process.
+
+
+def _is_cut_off(result: Unequal) -> bool:
+    return result.lone is not None and result.lone.is_after_cut
+
+
+def _is_skipped(result: Unequal) -> bool:
+    """A warm run may do less than the first, and may log more."""
+    lone, site = result.lone, result.site
+    if lone is None or not result.runs.is_warm:
+        return False
+    if not lone.has_counterpart:
+        return lone.in_first or _may_be_lone(result, lone)
+    # An output that matters shows in the results that follow from it.
+    is_step_on_the_way = site.op == Role.OUTPUT and not _has_only_outputs(result)
+    return is_step_on_the_way or is_read_by_library(site)
+
+
+def _is_read_ahead(result: Unequal) -> bool:
+    return result.lone is not None and result.lone.is_in_loader and not result.lone.has_counterpart
+
+
+def _is_unshown(result: Unequal) -> bool:
+    """A value that is read or saved counts through what is printed or written, where a time can be told from it."""
+    runs = result.runs
+    is_no_time = runs.cannot_replay and any(origin.symptom not in _MAY_BE_TIMES for origin in result.origins)
+    return result.site.op in READ_OR_SAVED and runs.shows is False and not is_no_time
+
+
+def _is_of_other_process(result: Unequal) -> bool:
+    return result.lone is not None and not result.lone.has_process
+
+
+def _is_unpaired(result: Unequal) -> bool:
+    return result.lone is not None and not result.lone.has_counterpart and _may_be_lone(result, result.lone)
+
+
+def _is_housekeeping(result: Unequal) -> bool:
+    return is_read_by_library(result.site) and is_housekeeping(result.site, result.origins, result.is_scalar)
+
+
+def _is_unused(result: Unequal) -> bool:
+    """A warm-up's results are dropped. But if nothing could have used them, they are what the program is for."""
+    if result.is_used or not result.runs.is_script or result.site.op not in (Role.OUTPUT, Role.GRADIENT):
+        return False
+    if result.is_trial:
+        return True
+    if result.site.op == Role.GRADIENT:
+        return Role.PARAMETER in result.roles
+    return not result.is_last and not _has_only_outputs(result)
+
+
+def _is_reordered(result: Unequal) -> bool:
+    return result.is_reordered and not result.runs.shows
+
+
+# The first rule that a result meets gives its fate.
+RULES: dict[Fate, Callable[[Unequal], bool]] = {
+    Fate.CUT_OFF: _is_cut_off,
+    Fate.SKIPPED: _is_skipped,
+    Fate.READ_AHEAD: _is_read_ahead,
+    Fate.UNSHOWN: _is_unshown,
+    Fate.OTHER_PROCESS: _is_of_other_process,
+    Fate.UNPAIRED: _is_unpaired,
+    Fate.HOUSEKEEPING: _is_housekeeping,
+    Fate.UNUSED: _is_unused,
+    Fate.REORDERED: _is_reordered,
+}
+
+
+def fate_of(result: Unequal) -> Fate:
+    return next((fate for fate, is_met in RULES.items() if is_met(result)), Fate.DIFFERS)
+
+
+def counts_if_unused(site: Site, runs: TwoRuns, roles: Collection[str] = tuple(Role)) -> bool:
+    """Would a difference here count even if nothing went on to use it?"""
+    return not _is_unused(Unequal(site=site, runs=runs, is_used=False, roles=roles))
+
+
+def is_read_by_library(site: Site) -> bool:
+    return site.op == Role.READ and site.revision > 1
+
+
+def _has_only_outputs(result: Unequal) -> bool:
+    return set(result.roles) <= {Role.OUTPUT}
+
+
+def _may_be_lone(result: Unequal, lone: Lone) -> bool:
+    """A program may evaluate, read or save in one run only, as it does to log by the clock."""
+    site = result.site
+    if site.pooled or not lone.has_process:
+        return True
+    is_beside_tensors = site.op in READ_OR_SAVED and site.revision > 1
+    return site.op not in (Role.GRADIENT, Role.PARAMETER) and (result.runs.is_script or is_beside_tensors)
