@@ -3,7 +3,7 @@
 from collections import Counter
 from enum import Enum
 
-from detaudit.terms import Role
+from detaudit.terms import WRITTEN, Role
 
 BOTH = (0, 1)
 _ESSENTIAL = (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
@@ -32,6 +32,17 @@ class Fate(Enum):
     REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"
     OTHER_DEPTH = "that one of the recordings, having another depth, does not hold alike"
     NEWER = "of a kind that the older recording does not hold"
+    # Between the two sides of `--vary`.
+    ONE_SIDE = "that only one side has"
+    SHAPE = "whose shapes cannot be matched"
+    THREAD = "made in another thread"
+    NO_BATCH_AXIS = "with no batch axis"
+    CACHE = "in a cache, whose content depends on the padding"
+    SPLIT = "made a different number of times, or from a piece of the batch"
+    BEFORE_RESUMING = "made before the variant takes over"
+    GENERATOR = "with a generator's state, which counts by what is drawn from it"
+    SETTING = "that differed only in the varied setting, or in how much work each side did"
+    SETUP = "that differed in words or counts, before any model was called"
 
 
 class RunningAccount:
@@ -63,4 +74,6 @@ class RunningAccount:
 
 
 def blocks_pass(fate: Fate, role: str) -> bool:
+    if fate in (Fate.ONE_SIDE, Fate.SHAPE, Fate.THREAD):
+        return fate is not Fate.ONE_SIDE or role not in WRITTEN
     return fate is Fate.TOO_LARGE or (fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS) and role in _ESSENTIAL)
