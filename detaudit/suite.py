@@ -18,7 +18,7 @@ from detaudit.errors import CannotReload, DetauditError, UsageError
 from detaudit.files import check_path, shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
 from detaudit.gate.policy import Policy
-from detaudit.gate.verdict import no_answer, verdict_of
+from detaudit.gate.verdict import are_accepted, decide, no_answer
 from detaudit.report.model import Failure, Report, Unfinished, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
@@ -180,8 +180,10 @@ def _accepted(report: Report, path: Path) -> Report:
     """The report as the baseline that was just written makes it."""
     findings, _ = Policy(baseline=read_baseline(path), audit_name=report.name).apply(report.findings)
     remarks = [*report.remarks, f"today's findings were written to {shown_path(str(path))}"]
-    excused = report.explained or report.verdict is not Verdict.DIVERGED
+    excused = report.verdict is not Verdict.DIVERGED or are_accepted(findings, explained=report.explained)
     if not excused:
         remarks.append("the audit will go on failing, since it was not shown that nothing else differs")
-    verdict = verdict_of(differs=bool(report.results), excused=excused, complete=True, findings=findings)
+    verdict, _ = decide(
+        differs=bool(report.results), excused=excused, gap=None, failure=report.failure, findings=findings
+    )
     return replace(report, verdict=verdict, findings=findings, remarks=tuple(remarks))

@@ -1,11 +1,11 @@
 """Sums up what a round looked at, and under which conditions."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import short
-from detaudit.compare.account import Fate, blocks_pass
+from detaudit.compare.account import Fate, RunningAccount, blocks_pass
 from detaudit.compare.round import Round
 from detaudit.files import shown_path
 from detaudit.findings.waits import harmless_waits
@@ -56,8 +56,13 @@ def coverage(round: Round, fresh: bool) -> Coverage:
 
 
 def account(round: Round) -> Account:
-    counts = sum((comparison.account.counts for comparison in round.comparisons), Counter[tuple[Fate, str]]())
-    examples = ChainMap(*(comparison.account.examples for comparison in round.comparisons))
+    return summed([comparison.account for comparison in round.comparisons])
+
+
+def summed(accounts: Sequence[RunningAccount], answered_for: Collection[str] = ()) -> Account:
+    """Other results are known to answer for the roles in `answered_for`, so those block no pass by being unpaired."""
+    counts = sum((each.counts for each in accounts), Counter[tuple[Fate, str]]())
+    examples = ChainMap(*(each.examples for each in accounts))
     return Account(
         total=counts.total(),
         equal=sum(count for (fate, _), count in counts.items() if fate is Fate.EQUAL),
@@ -68,7 +73,7 @@ def account(round: Round) -> Account:
                 reason=fate.value,
                 count=count,
                 example=examples.get((fate, role)),
-                blocks_pass=blocks_pass(fate, role),
+                blocks_pass=blocks_pass(fate, role) and role not in answered_for,
             )
             for (fate, role), count in counts.items()
             if fate not in (Fate.EQUAL, Fate.DIFFERS)

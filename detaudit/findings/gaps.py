@@ -1,52 +1,182 @@
-"""Says what runs that agree have left unproved."""
+"""Says what runs that agree have left unproved. `GAPS` is the one table of what blocks a pass."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from detaudit.compare.round import Round
+from detaudit.errors import RunError
 from detaudit.findings import coverage
 from detaudit.findings.waits import untried_waits
-from detaudit.report.phrases import count, listing, skipped_sentence
+from detaudit.report.model import Account, Failure
+from detaudit.report.phrases import count, listing, result_label, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.notes import End
+from detaudit.trace.notes import End, MissingWait
 from detaudit.trace.plan import WorkloadKind
+from detaudit.trace.reader import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grounds:
+    """What a pass would rest on, whether for the runs of one setup, two recordings or two sides."""
+
+    workload: WorkloadKind
+    account: Account
+    has_compared: bool  # anything but an exit status
+    ends: Sequence[End]  # of every process of every run
+    roles: Collection[str]  # of the results that were recorded
+    has_run_torch: bool = True
+    are_sides: bool = False
+    unrecorded: Sequence[str] = ()  # commands
+    killed: Sequence[str] = ()  # processes
+    unmatched: Sequence[str] = ()  # why some steps have no partner
+    waits: Sequence[MissingWait] = ()  # that could not be tried
+    failed_checks: Sequence[Failure] = ()
+
+    def despite_agreeing(self, lack: str, extent: str = "") -> str:
+        """Sides that differ are told of a gap too, so their sentence claims no agreement."""
+        return lack if self.are_sides else f"the runs agree{extent}, but {lack}"
+
+
+def failed_check(check: str, error: RunError) -> Failure:
+    """An entry for `failed_checks`. `check` names what was tried, as in "the run in float64"."""
+    return Failure(message=f"{check} failed: {error}", details=error.details)
+
+
+def killed_among(traces: Iterable[Trace]) -> list[str]:
+    """The processes whose results may be incomplete. The events of each must have been read."""
+    return [trace.process for trace in traces if trace.end is None and trace.own_results]
+
+
+def grounds_of(round: Round, failed_checks: Sequence[Failure] = ()) -> Grounds:
+    return Grounds(
+        workload=round.plan.setup.workload,
+        account=coverage.account(round),
+        has_compared=all(comparison.compared or comparison.warm for comparison in round.comparisons),
+        ends=round.ends(),
+        roles=round.main.roles,
+        has_run_torch=any(trace.sites for trace in round.main.traces[0]),
+        unrecorded=coverage.unrecorded(round),
+        killed=killed_among(trace for each in round.comparisons for run in each.traces for trace in run),
+        waits=untried_waits(round),
+        failed_checks=failed_checks,
+    )
+
+
+def _nothing_recorded(grounds: Grounds) -> str | None:
+    if grounds.has_compared or (grounds.are_sides and grounds.account.not_compared):
+        return None
+    if grounds.workload is WorkloadKind.FUNCTION:
+        return "nothing was recorded: the function called no module and read no tensor; return those to compare"
+    if grounds.workload is WorkloadKind.MODEL:
+        return "nothing was recorded: the model returned no values that could be compared"
+    if not grounds.has_run_torch:
+        return "nothing was compared: the program printed nothing, left no file and was seen to run no torch code"
+    if not grounds.unrecorded and not grounds.account.not_compared:
+        return "nothing was compared: the program printed nothing, left no file, called no model and read no tensor"
+    return None
+
+
+def _unrecorded_process(grounds: Grounds) -> str | None:
+    if not grounds.unrecorded:
+        return None
+    lack = (
+        f"`{grounds.unrecorded[0]}` ran Python without the recorder; "
+        "it must be Python 3.10 or later with xxhash, started without -I, -E and -S, "
+        "and be handed PYTHONPATH and the DETAUDIT_ variables, as in `PYTHONPATH=src:$PYTHONPATH`"
+    )
+    return grounds.despite_agreeing(lack, " as far as they were recorded")
+
+
+def _all_set_aside(grounds: Grounds) -> str | None:
+    if grounds.has_compared:
+        return None
+    skipped = listing([skipped_sentence(each) for each in grounds.account.not_compared], 3)
+    if grounds.are_sides:
+        return f"the sides cannot be matched: nothing was compared, since all that they made is {skipped}"
+    return f"nothing was compared, since all that the runs made is {skipped}"
+
+
+def _unmatched_steps(grounds: Grounds) -> str | None:
+    return next(iter(grounds.unmatched), None)
+
+
+def _unpaired_results(grounds: Grounds) -> str | None:
+    blocking = [skipped_sentence(each) for each in grounds.account.not_compared if each.blocks_pass]
+    if not blocking:
+        return None
+    lack = f"that leaves out {listing(blocking, 3)}"
+    if grounds.are_sides:
+        return f"the sides cannot be matched in full: {lack}"
+    return grounds.despite_agreeing(lack, " where they could be paired")
+
+
+def _killed_process(grounds: Grounds) -> str | None:
+    if not grounds.killed:
+        return None
+    lack = f"`{grounds.killed[0]}` was killed or could not write its trace"
+    return grounds.despite_agreeing(lack, " as far as both go")
+
+
+def _untried_wait(grounds: Grounds) -> str | None:
+    if not grounds.waits:
+        return None
+    first = grounds.waits[0]
+    return grounds.despite_agreeing(f"{first.sentence}, and no delay could try that; add `{first.wait}`")
+
+
+def _nan_in_results(grounds: Grounds) -> str | None:
+    labels = [result_label(role, name) for role, name in _nan(grounds) if not _may_be_nan(grounds, role, name)]
+    if not labels:
+        return None
+    return grounds.despite_agreeing(f"NaN hides differences, and there is NaN in {listing(labels, 3)}")
+
+
+def _lasting_overflow(grounds: Grounds) -> str | None:
+    """A loop that trains has proved nothing of backward if its gradients overflowed in every step."""
+    may_train = grounds.workload is WorkloadKind.SCRIPT or Role.PARAMETER in grounds.roles
+    names = sorted({name for end in grounds.ends for name in end.never_finite} - _inputs(grounds))
+    if not (may_train and names):
+        return None
+    return grounds.despite_agreeing(
+        f"in every step there is NaN or infinity in the gradient of {listing(names, 3)}, which hides differences; "
+        "if a loss scaler skipped those steps, audit more `--steps`"
+    )
+
+
+def _zero_gradients(grounds: Grounds) -> str | None:
+    gradients = _gradients(grounds)
+    if not gradients or any(gradients.values()):
+        return None
+    return grounds.despite_agreeing("every gradient is zero, so backward was not put to the test")
+
+
+# The first that applies is the one that is told.
+GAPS: tuple[Callable[[Grounds], str | None], ...] = (
+    _nothing_recorded,
+    _unrecorded_process,
+    _all_set_aside,
+    _unmatched_steps,
+    _unpaired_results,
+    _killed_process,
+    _untried_wait,
+    _nan_in_results,
+    _lasting_overflow,
+    _zero_gradients,
+)
+
+
+def gap_in(grounds: Grounds) -> Failure | None:
+    """Why it would be no pass if the runs agreed, or differed only in accepted ways."""
+    if grounds.failed_checks:
+        return grounds.failed_checks[0]
+    sentences = (rule(grounds) for rule in GAPS)
+    return next((Failure(message=sentence) for sentence in sentences if sentence), None)
 
 
 def why_no_pass(round: Round) -> str | None:
     """Why it would be no pass if these runs agreed: that proves nothing of what was not compared."""
-    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
-        if round.plan.setup.workload is WorkloadKind.FUNCTION:
-            return "nothing was recorded: the function called no module and read no tensor; return those to compare"
-        if not round.plan.is_script:
-            return "nothing was recorded: the model returned no values that could be compared"
-        if not any(trace.sites for trace in round.main.traces[0]):
-            return "nothing was compared: the program printed nothing, left no file and was seen to run no torch code"
-        if not coverage.unrecorded(round) and not coverage.account(round).not_compared:
-            return "nothing was compared: the program printed nothing, left no file, called no model and read no tensor"
-    if commands := coverage.unrecorded(round):
-        return (
-            f"the runs agree as far as they were recorded, but `{commands[0]}` ran Python without the recorder; "
-            "it must be Python 3.10 or later with xxhash, started without -I, -E and -S, "
-            "and be handed PYTHONPATH and the DETAUDIT_ variables, as in `PYTHONPATH=src:$PYTHONPATH`"
-        )
-    skipped = coverage.account(round).not_compared
-    if not all(comparison.compared or comparison.warm for comparison in round.comparisons):
-        return (
-            f"nothing was compared, since all that the runs made is {listing(list(map(skipped_sentence, skipped)), 3)}"
-        )
-    if blocking := [skipped_sentence(each) for each in skipped if each.blocks_pass]:
-        return f"the runs agree where they could be paired, but that leaves out {listing(blocking, 3)}"
-    for trace in (trace for comparison in round.comparisons for run in comparison.traces for trace in run):
-        if trace.end is None and trace.own_results:
-            return f"the runs agree as far as both go, but `{trace.process}` was killed or could not write its trace"
-    if untried := untried_waits(round):
-        return f"the runs agree, but {untried[0].sentence}, and no delay could try that; add `{untried[0].wait}`"
-    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if not _may_be_nan(round, role, name)]:
-        return f"the runs agree, but NaN hides differences, and there is NaN in {listing(nan, 3)}"
-    if Role.PARAMETER in round.main.roles and (overflow := lasting_overflow(round.ends())):
-        return f"the runs agree, but {overflow}"
-    if (gradients := _gradients(round)) and not any(gradients.values()):
-        return "the runs agree, but every gradient is zero, so backward was not put to the test"
-    return None
+    gap = gap_in(grounds_of(round))
+    return gap.message if gap else None
 
 
 def how_far(round: Round) -> str:
@@ -64,44 +194,37 @@ def how_far(round: Round) -> str:
 def weaknesses(round: Round) -> list[str]:
     """What lessens a pass without ruling it out."""
     found = []
-    if nan := [f"{role} {name}".strip() for role, name in _nan(round) if _may_be_nan(round, role, name)]:
+    grounds = grounds_of(round)
+    if nan := [result_label(role, name) for role, name in _nan(grounds) if _may_be_nan(grounds, role, name)]:
         found.append(f"there is NaN in {listing(nan, 3)}, which may hide differences there")
-    gradients = _gradients(round)
+    gradients = _gradients(grounds)
     zero = sum(not nonzero for nonzero in gradients.values())
     if len(gradients) / 2 < zero < len(gradients):
         found.append(f"{zero} of {len(gradients)} gradients are all zero, so backward was hardly put to the test")
     return found
 
 
-def lasting_overflow(ends: Iterable[End]) -> str | None:
-    """Why a loop that trains has proved nothing of backward, if its gradients overflowed in every step."""
-    names = sorted({name for end in ends for name in end.never_finite if not name.startswith("input[")})
-    if not names:
-        return None
-    return (
-        f"in every step there is NaN or infinity in the gradient of {listing(names, 3)}, which hides differences; "
-        "if a loss scaler skipped those steps, audit more `--steps`"
-    )
+def _nan(grounds: Grounds) -> list[tuple[str, str]]:
+    return sorted({result for end in grounds.ends for result in end.nan})
 
 
-def _nan(round: Round) -> list[tuple[str, str]]:
-    return sorted({result for end in round.ends() for result in end.nan})
-
-
-def _gradients(round: Round) -> dict[str, bool]:
+def _gradients(grounds: Grounds) -> dict[str, bool]:
     """Whether each was ever other than zero, in any process."""
-    pairs = [pair for end in round.ends() for pair in end.gradients.items()]
+    pairs = [pair for end in grounds.ends for pair in end.gradients.items()]
     return dict(sorted(pairs))  # True sorts last, and so wins
 
 
-def _may_be_nan(round: Round, role: str, name: str) -> bool:
-    roles = round.main.roles
+def _inputs(grounds: Grounds) -> set[str]:
+    return {name for end in grounds.ends for name in end.inputs}
+
+
+def _may_be_nan(grounds: Grounds, role: str, name: str) -> bool:
     if role in READ_OR_SAVED:
-        return bool(roles - READ_OR_SAVED)  # a metric may be NaN by design
-    if role == Role.GRADIENT and Role.PARAMETER in roles:
-        return True  # a loss scaler skips steps whose gradients overflow
-    if round.plan.is_script:
+        return bool(set(grounds.roles) - READ_OR_SAVED)  # a metric may be NaN by design
+    if role != Role.GRADIENT:
         return False
+    if Role.PARAMETER in grounds.roles:
+        return True  # a loss scaler skips steps whose gradients overflow
     # The loop asks for the gradient of every input, also of labels and boxes that have none.
-    of_parameters = any(not other.startswith("input[") for other in _gradients(round))
-    return role == Role.GRADIENT and name.startswith("input[") and of_parameters
+    inputs = _inputs(grounds)
+    return name in inputs and bool(_gradients(grounds).keys() - inputs)

@@ -22,6 +22,25 @@ def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequen
     return Verdict.TOLERATED if differs else Verdict.IDENTICAL
 
 
+def decide(
+    *, differs: bool, excused: bool, gap: Failure | None, failure: Failure | None, findings: Sequence[Finding] = ()
+) -> tuple[Verdict, Failure | None]:
+    """The verdict, and the failure to show with it.
+
+    `gap` is what `findings.gaps` has found. It matters only to an audit that would pass. `failure` ended the audit.
+    """
+    verdict = verdict_of(differs=differs, excused=excused, complete=not (gap or failure), findings=findings)
+    if verdict is Verdict.INCONCLUSIVE:
+        return verdict, failure or gap
+    return verdict, failure
+
+
+def are_accepted(findings: Sequence[Finding], *, explained: bool) -> bool:
+    """Do allowed origins excuse the differences? Only if it was shown that nothing else differs behind them."""
+    observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
+    return explained and bool(observed) and all(finding.allowed for finding in observed)
+
+
 def owning_up(report: Report, failures: Sequence[OwnFailure]) -> Report:
     """The report, with the recorder's first failure. Even one in a run that the audit did without leaves no pass."""
     if not failures:

@@ -330,6 +330,7 @@ class Recorder:
         return replace(
             end,
             environment=environment.describe(devices) | self._facts | used,
+            inputs=tuple(name for name in self._names.inputs.values() if name in end.gradients),
             module_calls=self._modules.calls,
             repeats=self._ops.repeater.repeats,
             seconds=None if started is None else time.perf_counter() - started,

@@ -73,6 +73,7 @@ class End(Note, tag="end"):
     nan: tuple[tuple[str, str], ...] = ()  # the results that held one, by role and name
     gradients: dict[str, bool] = field(default_factory=dict)  # whether each was ever other than zero
     never_finite: tuple[str, ...] = ()  # those gradients, unless the parameters were seen to change all the same
+    inputs: tuple[str, ...] = ()  # those gradients that belong to a model's inputs, and to no parameter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detaudit.terms import Frame, Phase, Role, Size, StrEnum, Tolerance
+from detaudit.terms import Frame, Phase, Role, Size, Tolerance
 
 SHEET = ".sheet"
 EPSILON_64, EPSILON_32 = 2.0**-52, 2.0**-23
@@ -140,15 +140,17 @@ class SideRun:
     limit: int = 0  # bytes of values, after which no further step is kept
 
 
-class LeftOut(StrEnum):
-    """Why a result was not compared, worded to follow a count."""
+class LeftOut(Enum):
+    """Why a result was not compared. Each has a `Fate` of the same name, with the words."""
 
-    ONE_SIDE = "that only one side has"
-    SHAPE = "whose shapes cannot be matched"
-    NO_BATCH_AXIS = "with no batch axis"
-    CACHE = "in a cache, whose content depends on the padding"
-    SPLIT = "made a different number of times, or from a piece of the batch"
-    THREAD = "made in another thread"
+    ONE_SIDE = auto()
+    SHAPE = auto()
+    NO_BATCH_AXIS = auto()
+    CACHE = auto()
+    SPLIT = auto()
+    THREAD = auto()
+    BEFORE_RESUMING = auto()
+    GENERATOR = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +182,7 @@ class Sheet:
     process: str = ""
     results: dict[ResultKey, int] = field(default_factory=dict)  # fingerprints
     counts: Counter[Role] = field(default_factory=Counter)  # of the tensors in those
+    sizes: dict[ResultKey, int] = field(default_factory=dict)  # how many tensors each has
     starts: dict[int, int] = field(default_factory=dict)  # fingerprints of the parameters that each step starts from
     start_norm: float = 0.0  # of the first of those
     generators: dict[str, int] = field(default_factory=dict)  # fingerprints, as training begins
@@ -189,7 +192,7 @@ class Sheet:
     has_optimizer: bool = False
     overflows: list[int] = field(default_factory=list)  # the step of each update that a loss scaler skipped
     deltas: list[Delta] = field(default_factory=list)
-    equal: int = 0  # results
+    equal: Counter[Role] = field(default_factory=Counter)  # results
     unpaired: dict[tuple[Role, LeftOut], list[str]] = field(default_factory=dict)
     epsilon: float = 0.0  # of the coarsest precision that it was seen to compute in
     narrow: dict[ModuleKey, str] = field(default_factory=dict)  # an op of each module that has no float64

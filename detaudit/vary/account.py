@@ -1,39 +1,34 @@
-"""Says what became of the results of two sides, and why their agreement would be no pass."""
+"""Puts what became of the results of two sides into the account, and gathers what a pass would rest on."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from detaudit.findings.gaps import lasting_overflow
-from detaudit.report.model import Account, Change, Coverage, Skipped
-from detaudit.report.phrases import listing, result_label, skipped_sentence
+from detaudit.compare.account import Fate, RunningAccount
+from detaudit.findings.coverage import summed
+from detaudit.findings.gaps import Grounds
+from detaudit.report.model import Account, Change, Coverage, Failure
+from detaudit.report.phrases import listing, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import LeftOut
+from detaudit.trace.plan import WorkloadKind
 from detaudit.vary.align import Alignment
 from detaudit.vary.launch import Sheets
 
-_EXPECTED = (LeftOut.NO_BATCH_AXIS, LeftOut.CACHE, LeftOut.SPLIT)
-
 
 def account_of(compared: Sheets, alignment: Alignment, *, is_script: bool) -> Account:
-    names: dict[tuple[Role, LeftOut], list[str]] = {}
+    account = RunningAccount()
     for sheet in compared.all:
-        for key, each in sheet.unpaired.items():
-            names.setdefault(key, []).extend(each)
+        for (role, reason), names in sheet.unpaired.items():
+            example = listing([name for name in dict.fromkeys(names) if name], 2)
+            account.add(Fate[reason.name], role, len(names), example=example)
+        for role, count in sheet.equal.items():
+            account.add(Fate.EQUAL, role, count)
+    for delta in compared.differing:
+        account.add(Fate.DIFFERS, str(delta.role), 1)
+    for (fate, role), count in alignment.counts.items():
+        account.add(fate, role, count)
+    # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
     trains = is_script and Role.PARAMETER in compared.main.counts
-    skipped = tuple(
-        Skipped(
-            role=role,
-            reason=reason,
-            count=len(each),
-            example=listing([name for name in dict.fromkeys(each) if name], 2) or None,
-            # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
-            blocks_pass=reason not in _EXPECTED and not (trains and (role in READ_OR_SAVED or role is Role.OUTPUT)),
-        )
-        for (role, reason), each in names.items()
-    )
-    equal, differing = alignment.equal + sum(sheet.equal for sheet in compared.all), len(compared.differing)
-    total = equal + differing + sum(each.count for each in skipped)
-    return Account(total=total, equal=equal, differing=differing, not_compared=skipped)
+    return summed([account], {*READ_OR_SAVED, Role.OUTPUT} if trains else ())
 
 
 def coverage_of(first: Sheets, alignment: Alignment, account: Account, *, fresh: bool, is_script: bool) -> Coverage:
@@ -59,30 +54,36 @@ def changes_of(first: Sheets, second: Sheets) -> tuple[Change, ...]:
     return tuple(Change(name=name, first=before.get(name), second=after.get(name)) for name in names)
 
 
-def why_no_pass(sides: Sequence[Sheets], alignment: Alignment, account: Account, *, is_script: bool) -> str | None:
-    """Why it would be no pass if the sides agreed, or differed only in accepted ways."""
-    skipped = [skipped_sentence(each) for each in account.not_compared]
-    if not account.equal + account.differing:
-        return f"the sides cannot be matched: nothing could be compared, since all there is are {listing(skipped, 3)}"
+def grounds_of_sides(
+    sides: Sequence[Sheets],
+    alignment: Alignment,
+    account: Account,
+    workload: WorkloadKind,
+    *,
+    full_at: int | None,
+    failed_checks: Sequence[Failure],
+) -> Grounds:
+    unmatched = []
+    if full_at is not None:
+        steps = f"`--steps {full_at - alignment.offset}`"
+        unmatched.append(f"there was no room to keep values from step {full_at:,} on; {steps} compares those before it")
+    lead = "the sides cannot be matched in full"
     if one_sided := _skipped_by_one_side(sides, alignment):
-        return f"the sides cannot be matched in full: {one_sided}; start the scaler with a smaller `init_scale`"
-    if blocking := [skipped_sentence(each) for each in account.not_compared if each.blocks_pass]:
-        return f"the sides cannot be matched in full: that leaves out {listing(blocking, 3)}"
+        unmatched.append(f"{lead}: {one_sided}; start the scaler with a smaller `init_scale`")
     if alignment.left_over:
-        return f"the sides cannot be matched in full: {alignment.left_over}; `--steps K` compares only the first K"
-    if any(side.unrecorded for side in sides):
-        return "one of the program's processes ran Python without the recorder; it must be Python 3.10+ with xxhash"
-    ends = [end for side in sides for end in side.ends]
-    trains = is_script or Role.PARAMETER in sides[0].main.counts
-    may_be_nan = {*READ_OR_SAVED, *([Role.GRADIENT] if trains else [])}
-    nan = [(role, name) for end in ends for role, name in end.nan if role not in may_be_nan]
-    if labels := [result_label(role, name) for role, name in dict.fromkeys(nan) if not name.startswith("input[")]:
-        return f"NaN hides differences, and there is NaN in {listing(labels, 3)}"
-    if trains and (overflow := lasting_overflow(ends)):
-        return overflow
-    if (gradients := [each for end in ends for each in end.gradients.values()]) and not any(gradients):
-        return "every gradient is zero, so backward was not put to the test"
-    return None
+        unmatched.append(f"{lead}: {alignment.left_over}; `--steps K` compares only the first K")
+    return Grounds(
+        workload=workload,
+        account=account,
+        has_compared=bool(account.equal + account.differing),
+        ends=[end for side in sides for end in side.ends],
+        roles={role for side in sides for sheet in side.all for role in sheet.counts},
+        are_sides=True,
+        unrecorded=[command for side in sides for command in side.unrecorded],
+        killed=[process for side in sides for process in side.killed],
+        unmatched=unmatched,
+        failed_checks=failed_checks,
+    )
 
 
 def _skipped_by_one_side(sides: Sequence[Sheets], alignment: Alignment) -> str | None:

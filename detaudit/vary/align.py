@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from detaudit.compare.account import Fate
 from detaudit.errors import RunError
 from detaudit.report.phrases import count
 from detaudit.terms import READ_OR_SAVED, Role
@@ -16,7 +17,7 @@ class Alignment:
     offset: int  # the first side's number for the variant's step 0
     common: range  # the steps that both make, as the first side counts
     differing: range  # those from the first whose fingerprints are not all equal
-    equal: int  # results in the steps before that
+    counts: Counter[tuple[Fate, Role]]  # what became of the results in the steps before that
     skipped: frozenset[tuple[int, str]]
     left_over: str | None  # says which steps have no partner
     swap: bool  # the first side works in pieces or recomputes, which only a side that compares can follow
@@ -49,12 +50,11 @@ def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
     results = _by_step(first, 0, offset), _by_step(second, offset, offset)
     start = next((step for step in common if results[0].get(step) != results[1].get(step)), common.stop)
     calls = [sum(key.role is Role.OUTPUT for key in sheet.results) for sheet in (a, b)]
-    before = sum(key.step + offset < start for key in b.results) / len(b.results)
     return Alignment(
         offset=offset,
         common=common,
         differing=range(start, common.stop),
-        equal=round(b.counts.total() * before),
+        counts=_counts_before(start, second, offset),
         skipped=_without_partner(a, b, offset),
         left_over=left_over,
         swap=is_script and not offset and (calls[0], bool(a.recomputed)) > (calls[1], bool(b.recomputed)),
@@ -91,6 +91,17 @@ def _by_step(sheets: Sheets, shift: int, resumed_at: int) -> dict[int, dict[tupl
             if key.trains or not resumed_at or key.step + shift != resumed_at:
                 steps.setdefault(key.step + shift, {})[sheet.process, key._replace(step=0)] = value
     return steps
+
+
+def _counts_before(start: int, variant: Sheets, offset: int) -> Counter[tuple[Fate, Role]]:
+    counts: Counter[tuple[Fate, Role]] = Counter()
+    for sheet in variant.all:
+        for key, size in sheet.sizes.items():
+            if offset and not key.step and not key.trains:
+                counts[Fate.BEFORE_RESUMING, key.role] += size
+            elif key.step + offset < start:
+                counts[Fate.EQUAL, key.role] += size
+    return counts
 
 
 def _without_partner(first: Sheet, second: Sheet, offset: int) -> frozenset[tuple[int, str]]:

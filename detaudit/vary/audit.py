@@ -8,12 +8,13 @@ from detaudit.audit import Options, audit
 from detaudit.diagnose.follower import OutOfTime
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.gate.verdict import no_answer, owning_up, verdict_of
+from detaudit.findings.gaps import gap_in
+from detaudit.gate.verdict import are_accepted, decide, no_answer, owning_up
 from detaudit.report.model import Failure, Finding, Report, Unfinished, Variation, Verdict
 from detaudit.report.phrases import listing
 from detaudit.report.wording import ENDINGS
 from detaudit.trace.sides import SideRun, Variant
-from detaudit.vary.account import account_of, changes_of, coverage_of, why_no_pass
+from detaudit.vary.account import account_of, changes_of, coverage_of, grounds_of_sides
 from detaudit.vary.align import Alignment, align
 from detaudit.vary.compiled import search_compiled
 from detaudit.vary.experiments import PLAIN, Experiments, SideOutcome
@@ -119,22 +120,27 @@ class _TwoSides:
         account = account_of(outcome.plain, alignment, is_script=is_script)
         differing = outcome.plain.differing
         tolerated = bool(self._options.tolerance) and all(delta.within for delta in differing)
-        accepted = all(finding.allowed for finding in findings) and outcome.judged is not None
-        gap = why_no_pass(surveys, alignment, account, is_script=is_script)
-        if outcome.full_at is not None:
-            steps = f"`--steps {outcome.full_at - alignment.offset}`"
-            gap = f"there was no room to keep values from step {outcome.full_at:,} on; {steps} compares those before it"
+        grounds = grounds_of_sides(
+            surveys,
+            alignment,
+            account,
+            self._sides.plan.setup.workload,
+            full_at=outcome.full_at,
+            # Differences within the tolerance pass whatever their cause.
+            failed_checks=() if tolerated else outcome.failed_checks,
+        )
+        gap = gap_in(grounds)
         # An origin that is allowed, with a gap behind it, is no answer rather than a failure.
-        excused = tolerated or (accepted and bool(findings) and (outcome.explained or outcome.full_at is not None))
-        if gap and not failure and (excused or not differing):
-            failure = Failure(message=gap)
-        verdict = verdict_of(differs=bool(differing), excused=excused, complete=not failure)
+        is_searched = outcome.judged is not None and (outcome.explained or outcome.full_at is not None)
+        excused = tolerated or are_accepted(findings, explained=is_searched)
+        verdict, failure = decide(differs=bool(differing), excused=excused, gap=gap, failure=failure)
+        untold = [each.message for each in dict.fromkeys([gap, *outcome.failed_checks]) if each and each != failure]
         errors = wording.errors() if differing else []
-        remarks, fresh = self._remarks(surveys, None if failure else gap), self._runner.workload.fresh
+        remarks, fresh = [*self._remarks(surveys), *untold], self._runner.workload.fresh
         return Report(
             verdict=verdict,
             runs=self._runner.runs,
-            explained=outcome.explained and not any(each.blocks_pass for each in account.not_compared),
+            explained=outcome.explained and gap is None,
             findings=findings,
             layers=tuple(layer_table(errors)),
             first_step=alignment.differing.start if differing else None,
@@ -159,7 +165,7 @@ class _TwoSides:
             failure=failure,
         )
 
-    def _remarks(self, surveys: list[Sheets], gap: str | None) -> list[str]:
+    def _remarks(self, surveys: list[Sheets]) -> list[str]:
         remarks = list(dict.fromkeys(text for sheets in surveys for sheet in sheets.all for text in sheet.remarks))
         if strangers := surveys[1].main.strangers:
             remarks.append(f"weights that found no namesake of their shape: {listing(strangers, 20)}")
@@ -169,7 +175,7 @@ class _TwoSides:
             remarks.append("a side does not repeat, at origins that are allowed; the comparison includes their noise")
         if any(sheets.end.stopped for sheets in surveys):
             remarks.append("the programs were stopped by --steps; what they do later was not compared")
-        return [*remarks, *filter(None, [gap])]
+        return remarks
 
 
 def _results(sheets: Sheets) -> object:

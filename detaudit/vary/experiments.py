@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from detaudit.errors import RunError
+from detaudit.findings.gaps import failed_check
+from detaudit.report.model import Failure
 from detaudit.trace.sides import Delta, DeltaKey, Pinning, SideRun
 from detaudit.vary.judge import DeltaSource, Judged, by_key, is_beyond, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
@@ -25,6 +27,7 @@ class SideOutcome:
     explained: bool = False
     full_at: int | None = None  # from this step on there was no room to keep values
     remarks: list[str] = field(default_factory=list)
+    failed_checks: list[Failure] = field(default_factory=list)
 
 
 class Experiments:
@@ -73,9 +76,12 @@ class Experiments:
     def sources(self, deltas: Sequence[Delta]) -> list[DeltaSource]:
         return sources_of(deltas, self.outcome.plain.modules, is_script=self.sides.plan.is_script, steps=self._steps)
 
+    def failed(self, check: str, error: RunError) -> None:
+        """The search goes on without this check. It can then still find a fault, but no longer clear the sides."""
+        self.outcome.failed_checks.append(failed_check(check, error))
+
     def give_up_float64(self, error: RunError) -> None:
-        reason = str(error).partition("\n")[0]
-        self.outcome.remarks.append(f"float64 could not run ({reason}), so each difference was judged by its size")
+        self.failed("the run in float64, which tells rounding from a small fault,", error)
 
     def finish(self, judged: Judged, *, certain: bool = True) -> None:
         self.outcome.judged, self.outcome.explained = judged, certain and self.outcome.full_at is None

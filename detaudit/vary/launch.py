@@ -1,7 +1,8 @@
 """Makes the runs of two sides, each with the files that it should find."""
 
+import collections
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,11 @@ from detaudit.diagnose.follower import WHOLE
 from detaudit.diagnose.progress import Position
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
+from detaudit.findings.gaps import killed_among
 from detaudit.terms import Role
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
+from detaudit.trace.reader import open_run, unrecorded
 from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
 from detaudit.workloads.workload import FilesOfRun, Workload
 from detaudit.written.record import Written
@@ -27,7 +30,8 @@ class Sheets:
 
     all: list[Sheet]
     ends: list[End]
-    unrecorded: bool = False
+    unrecorded: Sequence[str] = ()  # commands
+    killed: Sequence[str] = ()  # processes
 
     @cached_property
     def main(self) -> Sheet:
@@ -109,7 +113,8 @@ class Sides:
         until = task.steps.stop - task.offset if searches else None
         run = Run(plan=plan, folder=str(self._folder / "run"), store=str(self._store), until=until)
         ends = self._followers[variant is not None].launch(run, position, WHOLE, ())
-        return Sheets(read_sheets(Path(run.folder)), ends, any(Path(run.folder).glob("*.unrecorded")))
+        folder = Path(run.folder)
+        return Sheets(read_sheets(folder), ends, unrecorded(folder), _killed(folder))
 
     def forget(self, values: str) -> None:
         for path in self._store.glob(f"{values}-*"):
@@ -123,6 +128,13 @@ class Sides:
         if variant:
             workload = _SecondSide(workload, self.variant, self._folder if self.second_reads_first else None)
         return self._runner.for_workload(workload)
+
+
+def _killed(folder: Path) -> list[str]:
+    unfinished = [trace for trace in open_run(folder).values() if trace.peek_at_end() is None]
+    for trace in unfinished:
+        collections.deque(trace.events(), maxlen=0)
+    return killed_among(unfinished)
 
 
 class _SecondSide:

@@ -34,7 +34,7 @@ def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozens
         runs.keep("finding the lines", looking)
         found = by_key(runs.compare("finding the lines", replace(looking, pinning=Pinning.ALL)).deltas)
     except RunError as error:
-        outcome.remarks.append(f"the lines were not found: {error}")
+        runs.failed("the run that finds the lines", error)
         return
     for delta in firsts:
         delta.culprit = found[delta.key].culprit if delta.key in found else None

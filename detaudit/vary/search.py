@@ -29,7 +29,7 @@ def search(runs: Experiments) -> None:
     try:
         outcome.pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL))
     except RunError as error:
-        outcome.remarks.append(f"only results were compared: the layers could not be given equal inputs ({error})")
+        runs.failed("the run that gives each layer equal inputs", error)
         task = replace(task, layers=False, gradients=False)
         outcome.pinned = runs.compare("giving each model equal inputs", replace(task, pinning=Pinning.ALL))
     deltas = outcome.pinned.deltas

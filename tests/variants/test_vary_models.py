@@ -204,7 +204,7 @@ def test_a_branch_on_the_dtype_is_not_hidden_by_float64():
     assert report.findings[0].line == line_with(branching, "clamp")
 
 
-def test_where_float64_cannot_run_the_size_decides_and_the_report_says_so():
+def test_where_float64_cannot_run_a_large_fault_is_found_and_only_a_tolerance_passes():
     def only_float32(then):
         def forward(x):
             assert x.dtype is torch.float32
@@ -213,8 +213,10 @@ def test_where_float64_cannot_run_the_size_decides_and_the_report_says_so():
         return forward
 
     clean, faulty = (vary(net(only_float32(F.gelu)), X, net(only_float32(f))) for f in (erf_gelu, F.silu))
-    assert clean.verdict == "tolerated" and beyond_rounding(faulty) == [("computation", "1.act")]
-    assert clean.vary.judged_by == "precision" and "float64 could not run" in str(clean)
+    assert clean.verdict == "inconclusive" and beyond_rounding(faulty) == [("computation", "1.act")]
+    assert clean.vary.judged_by == "precision" and "the run in float64" in clean.failure.message
+    assert "assert x.dtype is torch.float32" in clean.failure.details
+    assert vary(net(only_float32(F.gelu)), X, net(only_float32(erf_gelu)), atol=1e-3).verdict == "tolerated"
 
 
 def test_one_op_without_float64_does_not_hide_a_small_fault_beside_it():

@@ -144,8 +144,8 @@ def test_nan_that_only_float64_gives_is_no_agreement():
 
     others = (lambda x: 2 * torch.sigmoid(2 * x) - 1, torch.sin)
     clean, faulty = (vary(spoiled(torch.tanh), X, spoiled(other), loop="forward") for other in others)
-    assert clean.verdict == "tolerated" and beyond_rounding(faulty) == [("computation", "1")]
-    assert "float64 could not run (it gave NaN)" in str(clean)
+    assert clean.verdict == "inconclusive" and beyond_rounding(faulty) == [("computation", "1")]
+    assert clean.failure.message.endswith("failed: it gave NaN")
 
 
 class Recurrent(nn.RNN):
@@ -171,7 +171,7 @@ def test_an_rnn_that_flattens_its_weights_is_judged_in_float64(monkeypatch):
 def test_a_model_that_takes_an_address_itself_is_not_run_in_float64():
     model = with_last(lambda x: x.tanh() if x.data_ptr() else x)
     report = vary(model, X, with_last(lambda x: 2 * torch.sigmoid(2 * x) - 1), loop="forward")
-    assert report.verdict == "tolerated" and "works on the bits of a tensor" in str(report)
+    assert report.verdict == "inconclusive" and "works on the bits of a tensor" in report.failure.message
 
 
 @pytest.mark.gpu

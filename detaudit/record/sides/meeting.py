@@ -131,7 +131,9 @@ class Meeting:
         """Note the fingerprint of a result, which tells whether a side repeats and where the sides part."""
         if not (self.task.wide or self.pins):
             value = digest([(name, fingerprint(dense(tensor))) for name, tensor in named])
-            self.sheet.results[ResultKey(self._log.step, role, call, piece, trains)] = value
+            key = ResultKey(self._log.step, role, call, piece, trains)
+            self.sheet.results[key] = value
+            self.sheet.sizes[key] = len(named)
             self.sheet.counts[role] += len(named)
 
     def meet(self, spot: Spot, named: Named) -> Met | None:
@@ -201,7 +203,8 @@ class Meeting:
         if whole and spot.role:  # one that is equal for every sample is a constant, and says nothing
             return found and LeftOut.NO_BATCH_AXIS
         if found is None:
-            self.sheet.equal += spot.role is not None
+            if spot.role:
+                self.sheet.equal[spot.role] += 1
             return None
         first = parts.cut(self.kept.load(ref), block)
         narrower = self.pins and not spot.role and value.dtype in spot.given and value.dtype != first.dtype

@@ -1,7 +1,7 @@
 """Follows a loss scaler, so that two sides are compared in the steps that it does not skip."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -41,9 +41,9 @@ class LossScaling:
             self._sheet.overflows.append(step)
         return result
 
-    def discards(self, gradients: Named) -> bool:
+    def discards(self, gradients: Named, inputs: Collection[str]) -> bool:
         """Have these overflowed under a scaler? Which of their elements did is a matter of rounding."""
-        of_parameters = (gradient for name, gradient in gradients if not name.startswith("input["))
+        of_parameters = (gradient for name, gradient in gradients if name not in inputs)
         return self._is_used and not all(math.isfinite(peak(dense(gradient))) for gradient in of_parameters)
 
     def skips(self, optimizer: Optimizer) -> bool:

@@ -32,6 +32,7 @@ _BEYOND_ANY_NOISE = 1e-3
 class Side:
     def __init__(self, log: EventLog, names: Names, task: SideRun, has_optimizer: Callable[[], bool]) -> None:
         self._log, self._task, self._has_optimizer = log, task, has_optimizer
+        self._names = names
         self._meeting = Meeting(log, task)
         self.sheet = self._meeting.sheet
         self._models = Models(log, names, self.sheet)
@@ -109,7 +110,7 @@ class Side:
                 return
             self._counts[self._log.step, kind] += 1
             call, trains = f"{kind}#{self._counts[self._log.step, kind]}", role not in READ_OR_SAVED
-            if role is Role.GRADIENT and self.scaling.discards(named):
+            if role is Role.GRADIENT and self.scaling.discards(named, self._names.inputs.values()):
                 return
             meeting.note(role, call, named, trains=trains)
             if not meeting.is_on:
