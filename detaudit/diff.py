@@ -105,8 +105,10 @@ def _with_output(first: Recording, second: Recording, plan: Plan) -> Comparison:
     limits = [run.lines_before_clock for run in runs if run.lines_before_clock is not None]
     if first.clock == second.clock or not limits:
         return compare(first.folder, second.folder, plan, outside=Outside(*runs))
-    early = [Written(lines=run.lines[: min(limits)]) for run in runs]
-    outside = Outside(early[0], early[1]) if _texts(early[0]) != _texts(early[1]) else None
+    names = [name for name in runs[0].files if all(name in r.files and r.files[name].is_before_clock for r in runs)]
+    early = [Written(lines=run.lines[: min(limits)], files={name: run.files[name] for name in names}) for run in runs]
+    is_equal = _texts(early[0]) == _texts(early[1]) and early[0].files == early[1].files
+    outside = None if is_equal else Outside(early[0], early[1])
     return compare(first.folder, second.folder, plan, outside=outside or Outside(*runs, may_hold_times=True))
 
 

@@ -17,6 +17,7 @@ from detaudit.trace.reader import closing_notes, final_notes, open_run, own_fail
 from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
+from detaudit.written.appends import EarlierEnds
 from detaudit.written.stored import store
 
 
@@ -54,6 +55,7 @@ def record(
             clock_to=str(folder.absolute() / CLOCK),
             clock_from=str(clock_from.absolute() / CLOCK) if clock_from else "",
         )
+        ends = EarlierEnds(workload.footprint.files_in_folder())
         try:
             with own_failure_first(folder):
                 workload.run(run, show_output)
@@ -63,7 +65,7 @@ def record(
                 _notice(remark)
         written = workload.written
         assert written is not None
-        store(written, manifest.written)
+        store(written, ends, manifest.written)
     closing_notes(folder)
     if not (written.lines or written.files or any(trace.has_events() for trace in open_run(folder).values())):
         raise RunError("nothing was recorded: the program printed nothing, left no file and ran no torch code")

@@ -55,7 +55,7 @@ class Mismatch:
     second: str
     site: Site
     step: int
-    path: str = ""  # of the first run's file
+    pattern: str = ""  # a glob that finds the file in any run with the same clock
     where: str = ""  # in the file
     process: str = "main"
     rank: int | None = None

@@ -45,6 +45,9 @@ class Fate(Enum):
     SETUP = "that differed in words or counts, before any model was called"
 
 
+_OPEN = (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED)
+
+
 class RunningAccount:
     """The account of two runs while they are compared. A report's `Account` sums these up."""
 
@@ -76,4 +79,4 @@ class RunningAccount:
 def blocks_pass(fate: Fate, role: str) -> bool:
     if fate in (Fate.ONE_SIDE, Fate.SHAPE, Fate.THREAD):
         return fate is not Fate.ONE_SIDE or role not in WRITTEN
-    return fate is Fate.TOO_LARGE or (fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS) and role in _ESSENTIAL)
+    return fate is Fate.TOO_LARGE or (fate in _OPEN and role in _ESSENTIAL)

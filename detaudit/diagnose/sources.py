@@ -5,6 +5,7 @@ that would pin the entry then holds that chain too. A source is confirmed if its
 did not.
 """
 
+import glob
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -149,7 +150,7 @@ class Sources:
             entry.site = replace(entry.site, stack=(writer,))
         if entry.mismatch and not entry.site.stack:
             return None
-        chain = flow.chain(entry.site.stack, differed=round.differs)
+        chain = flow.chain(entry.site.stack, differed=round.differs, is_written=entry.mismatch is not None)
         chain.roots = {key: name for key, name in chain.roots.items() if key not in self._named}
         return (flow, chain) if chain.feeds else None
 
@@ -169,9 +170,9 @@ class Sources:
             runner.discard(round)
 
     def _path_of(self, mismatch: Mismatch) -> str:
-        """The file in which it lies. What native code prints lies in the log."""
+        """A glob for the file in which it lies. What native code prints lies in the log."""
         written = self._runner.workload.written
-        return mismatch.path or (written.log if written and mismatch.site is UNRECORDED else "")
+        return mismatch.pattern or (glob.escape(written.log) if written and mismatch.site is UNRECORDED else "")
 
 
 def _is_steady(entry: Origin, pins: Holds, round: Round) -> bool:

@@ -31,6 +31,8 @@ class WarmRuns:
         """What to leave to a run of the round. There is nothing if the round needs no such run."""
         if round.tried_warm or round.is_cut or round.plan.has_hold(HoldKind.FILES) or not self._workload.restores_files:
             return []
+        if round.plan.tolerance is None and any(each.differs and not each.warm for each in round.comparisons):
+            return []  # nothing could be told of the files until the runs agree without them
         created = self._workload.files.created
         if self._wanted is None:
             return list(created)

@@ -122,12 +122,15 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
     library = code.stack[-1] if code.stack and not code.stack[-1].user else None
     if library and f"{os.sep}torch{os.sep}" not in library.file:
         related.append(Related(label=f"the library's line, in `{library.function}`", frame=library))
+    # What is printed or written cannot be held. It is only left out of the comparison.
+    is_left_out = origin.mismatch is not None and source is None and pattern.confirm is Confirm.HOLDING
+    is_source_held = source is None or source.confirmed or pattern.confirm is not Confirm.SOURCE
     finding = Finding(
         evidence=Evidence.OBSERVED,
         cause=cause,
         headline=words.headline,
         why=words.why,
-        confirmed=confirmed and (source is None or source.confirmed or pattern.confirm is not Confirm.SOURCE),
+        confirmed=confirmed and is_source_held and not is_left_out,
         module=owner.module,
         module_type=owner.module_type,
         model=None if owner.module is None else (source.probe.site if source and source.probe else origin.site).model,

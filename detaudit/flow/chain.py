@@ -72,15 +72,23 @@ class LineFlow:
     def is_pooled(self, key: StatementKey) -> bool:
         return any(pair.is_pooled for pair in self.pairs.of.get(key, ()))
 
-    def chain(self, stack: tuple[Frame, ...], *, differed: bool) -> Chain:
-        """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there."""
+    def chain(self, stack: tuple[Frame, ...], *, differed: bool, is_written: bool = False) -> Chain:
+        """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there.
+
+        With `is_written`, what differs is not a tensor but what that line prints or writes.
+        """
         walk = _Backtrack(self)
         entry = self.statement_at(stack)
         pairs = self.pairs.of.get(entry, []) if entry else self.handed_back
         starts = [pair for pair in pairs if pair.inputs or pair.outputs or self.returns(pair)][:MAX_STARTS]
         if entry:
             walk.chain.feeds[entry] = None
-        if entry and (not differed or (entry in self.pairs.cut and not starts)):
+        is_given = any(pair.inputs or self.returns(pair) for pair in pairs)
+        if entry and differed and is_written and not is_given and (stores := self._stored_for(entry)):
+            for pair in stores:
+                walk.chain.feeds.setdefault(pair.statement, entry)
+                walk.by_values(pair, tensors=True)
+        elif entry and (not differed or (entry in self.pairs.cut and not starts)):
             walk.by_names(entry, None, everywhere=not differed)
         else:
             # Once one tensor differs most do, so only the first visit is followed through tensors.
@@ -95,6 +103,21 @@ class LineFlow:
         if entry and entry in self.pairs.cut and not starts:  # its loop may have ended behind the recorded visits
             walk.by_loops(entry)
         return walk.finish()
+
+    def _stored_for(self, entry: StatementKey) -> list[Pair]:
+        """The calls that have left a differing value with a library, as a progress bar's postfix or a plot's data.
+
+        Those that share an object with the entry go before all others.
+        """
+        own = self.pairs.of.get(entry, [])
+        stores: dict[StatementKey, Pair] = {}
+        for pair in self.pairs.all:
+            statement = self.statement(pair.statement)
+            is_bare_call = statement and isinstance(statement.nodes[0], ast.Expr) and not pair.callees
+            if is_bare_call and pair.inputs and own and pair.starts_by_end_of(own[-1]):
+                stores.setdefault(pair.statement, pair)
+        objects = {maker for pair in own for maker in pair.opaque}
+        return ([pair for pair in stores.values() if pair.opaque & objects] or list(stores.values()))[:MAX_STARTS]
 
     def _fed_lazily(self, stack: tuple[Frame, ...]) -> list[Pair]:
         """What the user's functions hand to a generator expression, which runs when another statement asks it to."""

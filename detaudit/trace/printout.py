@@ -22,7 +22,7 @@ class Tag(StrEnum):
     SITE = "site"  # its number, stream, phase, whether it is in a pool, and the frames of its stack
     TEXT = "text"  # the thread's number, the site's, the step, the size of the log so far, and the text
     LABEL = "label"  # a name or number that the process made up, and that differs in each run
-    CLOCK = "clock"  # the program has read the clock
+    CLOCK = "clock"  # when the program first read the clock
 
 
 def printout_of(log: str | Path) -> Path:

@@ -196,6 +196,9 @@ class Footprint:
                 is_whole = path not in leftovers.given or path in leftovers.renewed
                 yield path, entry.is_new and self.policy.restores, is_whole
 
+    def files_in_folder(self) -> Iterator[str]:
+        return changed_since(0, self._scope)
+
     def unused_creations(self) -> list[str]:
         """The paths that earlier runs created, and that the latest one neither wrote nor found."""
         used = {*(path for path, _, _ in self.left_by_run()), *self.latest.found}

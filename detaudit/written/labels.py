@@ -2,14 +2,17 @@
 
 import re
 import time
-from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from detaudit.written.record import Written
+
 MARK = "<label>"
-_ADDRESS = r"(?<= at )0x[0-9a-f]{8,}"  # as Python shows an object
+_ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{8,}")  # as Python shows an object
 _TIME_OF_DAY = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?![\d:])")
 _DAY_S = 24 * 3600
-_CANDIDATE = re.compile(rf"{_ADDRESS}|(?<![\d.])\d+(?!\.?\d)")
+_FRACTION = r"(?<![\w.])\d+\.\d+(?!\.?\d)"  # is matched whole, so that no part of it is taken for an id
+_CANDIDATE = re.compile(rf"{_FRACTION}|\d+")
+_DIGITS = re.compile(r"\d+")
 TEMPORARY_LENGTH = 8  # of the names that `tempfile` makes up
 _TEMPORARY = re.compile(rf"(?=([a-z0-9_]{{{TEMPORARY_LENGTH}}}))")
 
@@ -17,34 +20,45 @@ _TEMPORARY = re.compile(rf"(?=([a-z0-9_]{{{TEMPORARY_LENGTH}}}))")
 class Labels:
     """Those of both runs are taken out of either, so that a result which equals one by chance stays equal."""
 
-    def __init__(self, made_up: Iterable[str], spans: Sequence[tuple[float, float]]) -> None:
-        """`made_up` are process ids and temporary names. `spans` say when each run began and ended."""
-        made_up = set(made_up)
+    def __init__(self, *runs: Written) -> None:
+        made_up = {label for run in runs for label in run.labels}
+        self._runs = runs
         self._numbers = {each for each in made_up if each.isdigit()}
         self._temporary = {each for each in made_up - self._numbers if _TEMPORARY.findall(each) == [each]}
         self._others = made_up - self._numbers - self._temporary
-        self._spans = spans
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Process ids can be as small as a count, so each run's number must be an id of that very run."""
+        if first == second:
+            return True
+        if self.out_of(first) != self.out_of(second):
+            return False
+        ours, theirs = (_DIGITS.findall(self._without_names(text)) for text in (first, second))
+        unequal = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b and a in self._numbers]
+        return all(a in self._runs[0].labels and b in self._runs[-1].labels for a, b in unequal)
 
     def out_of(self, text: str) -> str:
+        return _CANDIDATE.sub(self._unless_another_number, self._without_names(text))
+
+    def _without_names(self, text: str) -> str:
         if self._others:
             text = self._of_others.sub(MARK, text)
         for name in self._temporary.intersection(_TEMPORARY.findall(text)) if self._temporary else ():
             text = text.replace(name, MARK)
-        text = _TIME_OF_DAY.sub(self._unless_another_time, text)
-        return _CANDIDATE.sub(self._unless_another_number, text)
+        return _ADDRESS.sub(MARK, _TIME_OF_DAY.sub(self._unless_another_time, text))
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, sorted(self._others, key=len, reverse=True))))
 
     def _unless_another_number(self, found: re.Match[str]) -> str:
-        return MARK if found[0] in self._numbers or found[0].startswith("0x") else found[0]
+        return MARK if found[0] in self._numbers else found[0]
 
     def _unless_another_time(self, found: re.Match[str]) -> str:
         """Native code and shells read a clock that cannot be replayed. Their stamps show a moment of the run itself."""
         hours, minutes, seconds = map(int, found.groups())
         shown = hours * 3600 + minutes * 60 + seconds
-        for began, ended in self._spans:
+        for began, ended in (run.span for run in self._runs):
             for zone in (0, time.localtime(began).tm_gmtoff):
                 if (shown - int(began) - zone) % _DAY_S <= ended - int(began):
                     return MARK

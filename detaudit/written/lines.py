@@ -25,6 +25,7 @@ def read_output(log: Path, written: Written) -> None:
             written.labels.add(fields[0])
         elif tag == Tag.CLOCK and written.lines_before_clock is None:
             written.lines_before_clock = len(written.lines)
+            written.clock_read_at = fields[0]
         elif tag == Tag.SITE:
             sites[pid, fields[0]] = _site(*fields[1:])
         elif tag == Tag.TEXT and (site := sites.get((pid, fields[1]))):

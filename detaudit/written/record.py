@@ -1,5 +1,6 @@
 """All that is compared of one run from outside."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class LeftFile(NamedTuple):
     content: Path | None = None  # where that can be read
     note: str = ""  # in its place: that the file was removed, or what a link says
     is_whole: bool = True  # or else it also holds what an earlier run wrote
+    is_before_clock: bool = False  # a recorded run had finished it before it first read the clock
     digest: str = ""  # of a file that could not be kept, or whose run is a recording
 
 
@@ -35,4 +37,5 @@ class Written:
     labels: set[str] = field(default_factory=set)  # process ids and temporary names
     span: tuple[float, float] = (0.0, 0.0)  # when the run began and ended
     lines_before_clock: int | None = None  # those that were printed before the program read the clock, if it did
+    clock_read_at: float = math.inf
     filled_cache: bool = False  # a library's

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import shutil
+import tempfile
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +12,20 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from detaudit.contents.reading import parts_of
 from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.stamps import stamp
 from detaudit.files import shown_path, write_atomically
 from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Kind, Site
+from detaudit.written.appends import EarlierEnds
 from detaudit.written.labels import Labels
 from detaudit.written.record import LeftFile, PrintedLine, Written
 
+_FILE_TICK_S = 0.02  # the times of files lag the clock by up to one tick of the kernel's
 
-def store(written: Written, path: Path) -> None:
+
+def store(written: Written, ends: EarlierEnds, path: Path) -> None:
     """Each hash is there twice: as it was, and without the run's labels, one of which a result may equal by chance."""
-    labels = Labels(written.labels, [written.span])
+    labels = Labels(written)
     sites = {site: number for number, site in enumerate(dict.fromkeys(line.site for line in written.lines))}
     fields = {
         "lines_before_clock": written.lines_before_clock,
@@ -28,7 +35,13 @@ def store(written: Written, path: Path) -> None:
             for line in written.lines
         ],
         "files": [
-            [shown_path(name), labels.out_of(shown_path(name)), *_hashes_of(left, labels)]
+            {
+                "name": shown_path(name),
+                "unlabelled": labels.out_of(shown_path(name)),
+                "before_clock": stamp(name).modified / 1e9 + _FILE_TICK_S < written.clock_read_at
+                and bool(left.content),
+                "hashes": _hashes_of(left, ends.appended_at(name), labels),
+            }
             for name, left in written.files.items()
         ],
     }
@@ -43,11 +56,14 @@ def load_pair(first: list[Path], second: list[Path]) -> tuple[Written, Written]:
     return _loaded(stored[0], common), _loaded(stored[1], common)
 
 
-def _plain_values(node: dict[str, Any]) -> list[str]:
-    return [line[4] for line in node["lines"]] + [value for file in node["files"] for value in (file[0], file[2])]
+def _plain_values(node: dict[str, Any]) -> Iterator[Hashable]:
+    yield from (line[4] for line in node["lines"])
+    for file in node["files"]:
+        yield file["name"]
+        yield from ((file["unlabelled"], each) for each in file["hashes"])
 
 
-def _loaded(nodes: list[dict[str, Any]], common: set[str]) -> Written:
+def _loaded(nodes: list[dict[str, Any]], common: set[Hashable]) -> Written:
     def either(plain: str, without_labels: str) -> str:
         return plain if plain in common else without_labels
 
@@ -58,8 +74,12 @@ def _loaded(nodes: list[dict[str, Any]], common: set[str]) -> Written:
         sites = [_site(fields) for fields in node["sites"]]
         for pid, thread, site, step, *hashes in node["lines"]:
             written.lines.append(PrintedLine(int(pid), int(thread), sites[site], int(step), either(*hashes)))
-        for name, unlabelled, *hashes in node["files"]:
-            written.files[either(name, unlabelled)] = LeftFile(digest=either(*hashes))
+        for file in node["files"]:
+            shared = [each for each in file["hashes"] if (file["unlabelled"], each) in common]
+            left = LeftFile(digest=min(shared or file["hashes"]), is_before_clock=bool(file["before_clock"]))
+            name = either(file["name"], file["unlabelled"])
+            # Several temporary names are one without their labels.
+            written.files[f"{name} ({len(written.files)})" if name in written.files else name] = left
     return written
 
 
@@ -79,14 +99,26 @@ def _hash(text: str) -> str:
     return "h" + xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
 
 
-def _hashes_of(left: LeftFile, labels: Labels) -> tuple[str, str]:
+def _hashes_of(left: LeftFile, appended_at: int, labels: Labels) -> list[str]:
+    """Two files are equal if they have one of these in common."""
     if left.content is None:
-        return _hash(left.note), _hash(labels.out_of(left.note))
+        return [_hash(left.note), _hash(labels.out_of(left.note))]
+    hashes = _of_content(left.content, labels)
+    if appended_at:
+        with left.content.open("rb") as whole, tempfile.NamedTemporaryFile() as added:
+            whole.seek(appended_at)
+            shutil.copyfileobj(whole, added)
+            added.flush()
+            hashes += _of_content(Path(added.name), labels)
+    return hashes
+
+
+def _of_content(path: Path, labels: Labels) -> list[str]:
     content = xxh3_64()
-    for name, value in parts_of(left.content):
+    for name, value in parts_of(path):
         if isinstance(value, str):
             data = labels.out_of(value).encode(errors="backslashreplace")
         else:
             data = value if isinstance(value, bytes) else f"{value.dtype}{value.shape}".encode() + value.tobytes()
         content.update(_hash(labels.out_of(name)).encode() + len(data).to_bytes(8, "big") + data)
-    return f"h{digest(str(left.content)):x}", f"h{content.hexdigest()}"
+    return [f"h{digest(str(path)):x}", f"h{content.hexdigest()}"]

@@ -4,6 +4,9 @@ import pytest
 from preload import lasting_file
 from support import TRAIN, detaudit, line_with, script, write
 
+from detaudit.compare.account import Fate
+from detaudit.terms import Role
+
 STAGE = "import gc, torch\ngc.freeze()\ntorch.manual_seed(0)\nprint(torch.randn(2).tolist())\n"
 
 
@@ -105,7 +108,7 @@ def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     assert answer.brief("line") == [(line_with(path, "time_ns"),)] and answer.report["explained"], answer
 
 
-def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_path):
+def test_a_pool_that_ends_its_workers_passes_and_its_times_are_labels(tmp_path):
     program = """
     import multiprocessing, threading
     torch.manual_seed(0)
@@ -122,10 +125,11 @@ def test_a_pool_that_ends_its_workers_passes_and_differing_text_is_listed(tmp_pa
     """
     answer = script(tmp_path, TRAIN + program)[1]
     assert answer.status == 0 and answer.report["coverage"]["steps"] == 2, answer
-    assert [text.partition(",")[0] for text in answer.report["coverage"]["not_compared"]] == [
-        "printed text",
-        "the text in time.txt",
-    ]
+    skipped = answer.report["coverage"]["account"]["not_compared"]
+    assert {(each["role"], Fate(each["reason"])) for each in skipped} == {
+        (Role.PRINTED, Fate.LABEL),
+        (Role.FILE, Fate.LABEL),
+    }
 
 
 @pytest.mark.long

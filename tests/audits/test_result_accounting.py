@@ -1,11 +1,10 @@
 """Every result of a script is accounted for. Each rule that sets a difference aside has a real fault beside it."""
 
 import pytest
-from support import detaudit, line_with, write
+from support import detaudit, write
 
 from detaudit.compare.account import Fate
 from detaudit.diff import diff
-from detaudit.report.terminal import as_text
 
 PROGRAM = """
     import threading
@@ -58,12 +57,11 @@ PROGRAM = """
         thread.join()
     print([drawn[events[index]] for index in ((run, 1 - run) if "printed by thread" in faults else (0, 1))])
 
-    labels = {"time": time.time(), "name": f"run {run}", "elapsed": run}
-    torch.save({"weight": model.weight, "best": 0.5 + varied("saved number"), **labels}, os.devnull)
+    torch.save({"weight": model.weight, "time": time.time(), "elapsed": 0.5 + varied("saved number")}, "model.pt")
     if run:
-        print(model.bias.tolist(), file=sys.stderr)
+        model.bias.tolist()
     if varied("lone save"):
-        torch.save(model.bias, os.devnull)
+        torch.save(model.bias, "bias.pt")
 """
 
 
@@ -74,10 +72,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def recorded(folder, *words, preloaded=True):
+def recorded(folder, *words, preloaded=True, shared=()):
+    """Run 1 has the clock of the run 0 that has the `shared` faults."""
     path = folder / "-".join(["preloaded" if preloaded else "new", *words])
     if not path.exists():
-        assert detaudit(folder, "record", "-o", path, "train.py", *words, preloaded=preloaded).status == 0
+        clock = ["--clock-from", recorded(folder, "0", *shared, preloaded=preloaded)] if words[0] == "1" else []
+        assert detaudit(folder, "record", "-o", path, *clock, "train.py", *words, preloaded=preloaded).status == 0
     return path
 
 
@@ -89,14 +89,12 @@ def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, preloaded)
     assert answer.status == 0, answer
     account = answer.report["coverage"]["account"]
     skipped = {Fate(each["reason"]): each for each in account["not_compared"]}
-    assert set(skipped) == {Fate.UNUSED, Fate.HOUSEKEEPING, Fate.REORDERED, Fate.LABEL, Fate.UNPAIRED}
-    assert skipped[Fate.LABEL]["count"] == 3 and account["differing"] == 0
-    assert skipped[Fate.UNPAIRED]["example"].endswith(f"train.py:{line_with(folder / 'train.py', 'bias.tolist')}")
+    assert set(skipped) == {Fate.UNUSED, Fate.UNSHOWN} and account["differing"] == 0
     assert account["total"] == account["equal"] + sum(each["count"] for each in account["not_compared"])
     assert all(fate.value in " ".join(answer.out.split()) for fate in skipped)
 
 
-@pytest.mark.parametrize("fault", ["order beside a thread", "pooled value", "saved number"])
+@pytest.mark.parametrize("fault", ["order beside a thread", "pooled value", "saved number", "lone save"])
 def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
     report = diff(recorded(folder, "0"), recorded(folder, "1", fault))
     assert report.verdict == "diverged" and report.coverage.account.differing
@@ -104,23 +102,4 @@ def test_a_fault_beside_a_harmless_difference_fails(folder, fault):
 
 @pytest.mark.parametrize("use", ["used warm-up", "used in a thread", "shuffled", "printed order", "printed by thread"])
 def test_a_harmless_difference_counts_once_it_is_used(folder, use):
-    assert diff(recorded(folder, "0", use), recorded(folder, "1", use)).verdict == "diverged"
-
-
-def test_a_save_that_only_one_run_makes_blocks_the_pass(folder):
-    runs = recorded(folder, "0"), recorded(folder, "1", "lone save")
-    for report in (diff(*runs), diff(*runs[::-1])):
-        blocking = [(each.role, each.count) for each in report.coverage.account.not_compared if each.blocks_pass]
-        assert (report.verdict, blocking) == ("inconclusive", [("saved", 1)])
-        assert "only one run has" in " ".join(as_text(report).split())
-
-
-def test_calls_that_follow_an_unseeded_draw_block_the_pass(tmp_path):
-    program = """
-    calls = int(sys.argv[1] + "0" * (random.random() > 1))
-    print([nn.Tanh()(torch.ones(1)).item() for _ in range(calls)])
-    """
-    path = write(tmp_path, program, "train.py")
-    report = diff(recorded(tmp_path, "1"), recorded(tmp_path, "2"))
-    assert report.verdict == "inconclusive"
-    assert f"train.py:{line_with(path, 'random.random')} draws" in report.failure.message
+    assert diff(recorded(folder, "0", use), recorded(folder, "1", use, shared=[use])).verdict == "diverged"

@@ -35,7 +35,7 @@ def test_what_never_reaches_a_result_raises_no_alarm(tmp_path):
     model(torch.randn(2, 8))
     scratch = torch.empty(4, 8)
     scratch.numpy()[:] = 1
-    print(time.time(), random.random(), tempfile.mktemp())
+    print(time.time(), os.getpid(), tempfile.mktemp())
     def task(number):
         time.sleep(random.random() / 100)
         return model(scratch * number).detach()
@@ -221,7 +221,7 @@ def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):
         ("print('last words')\nnn.Linear(2, 2)(torch.ones(3))", [], "last words"),
         ("time.sleep(600)", ["--timeout", "1"], "took over 1 s"),
         ("torch.ones(2) + 1", [], "nothing was compared"),
-        ("torch.ones(2).tolist()", ["--", sys.executable, "-E", "-c", "1"], "nothing was recorded"),
+        ("torch.ones(2).tolist()", ["--", sys.executable, "-E", "-c", "1"], "Python without the recorder"),
     ],
 )
 def test_a_program_that_gives_no_answer_is_no_pass(tmp_path, program, flags, message):

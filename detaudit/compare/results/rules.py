@@ -72,11 +72,15 @@ def _is_read_ahead(result: Unequal) -> bool:
     return result.lone is not None and result.lone.is_in_loader and not result.lone.has_counterpart
 
 
+def _is_unsettled(result: Unequal) -> bool:
+    """A saved tensor is hardly ever a time, so recordings in which one differs are no pass."""
+    is_saved_tensor = result.site.op == Role.SAVED and result.site.revision == 1
+    return is_saved_tensor and result.runs.cannot_replay and not _is_no_time(result)
+
+
 def _is_unshown(result: Unequal) -> bool:
     """A value that is read or saved counts through what is printed or written, where a time can be told from it."""
-    runs = result.runs
-    is_no_time = runs.cannot_replay and any(origin.symptom not in _MAY_BE_TIMES for origin in result.origins)
-    return result.site.op in READ_OR_SAVED and runs.shows is False and not is_no_time
+    return result.site.op in READ_OR_SAVED and result.runs.shows is False and not _is_no_time(result)
 
 
 def _is_of_other_process(result: Unequal) -> bool:
@@ -111,6 +115,7 @@ RULES: dict[Fate, Callable[[Unequal], bool]] = {
     Fate.CUT_OFF: _is_cut_off,
     Fate.SKIPPED: _is_skipped,
     Fate.READ_AHEAD: _is_read_ahead,
+    Fate.UNSETTLED: _is_unsettled,
     Fate.UNSHOWN: _is_unshown,
     Fate.OTHER_PROCESS: _is_of_other_process,
     Fate.UNPAIRED: _is_unpaired,
@@ -131,6 +136,11 @@ def counts_if_unused(site: Site, runs: TwoRuns, roles: Collection[str] = tuple(R
 
 def is_read_by_library(site: Site) -> bool:
     return site.op == Role.READ and site.revision > 1
+
+
+def _is_no_time(result: Unequal) -> bool:
+    """Where no run can tell, the origin of its difference may."""
+    return result.runs.cannot_replay and any(origin.symptom not in _MAY_BE_TIMES for origin in result.origins)
 
 
 def _has_only_outputs(result: Unequal) -> bool:

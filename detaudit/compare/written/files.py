@@ -1,6 +1,7 @@
 """Compares the files that two runs have left, by their content."""
 
 import filecmp
+import glob
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from detaudit.disk.keeping.leftovers import digest
 from detaudit.files import shown_path
 from detaudit.terms import Phase, Role
 from detaudit.trace.sites import Kind, Site
+from detaudit.written.labels import MARK
 from detaudit.written.record import LeftFile
 
 PartPair = tuple[FilePart | None, FilePart | None]
@@ -94,8 +96,16 @@ class LeftFiles:
         name = shown_path(path)
         # Its place must be the same in every round, though a dated name is not.
         site = Site(kind=Kind.WRITTEN, op=self._rules.timeless(name), phase=Phase.SETUP)
+        pattern = glob.escape(self._rules.labels.out_of(path)).replace(MARK, "*")
         return Mismatch(
-            role=Role.FILE, name=name, path=path, where=where, first=first, second=second, site=site, step=self._step
+            role=Role.FILE,
+            name=name,
+            pattern=pattern,
+            where=where,
+            first=first,
+            second=second,
+            site=site,
+            step=self._step,
         )
 
 

@@ -20,8 +20,7 @@ _EXIT = Site(kind=Kind.WRITTEN, op="the exit status", phase=Phase.SETUP)
 def compare_written(
     first: Written, second: Written, pairs: Sequence[TracePair], plan: Plan, *, does_other_work: bool
 ) -> WrittenTally:
-    labels = Labels(first.labels | second.labels, [first.span, second.span])
-    rules = WrittenRules(plan, labels, does_other_work=does_other_work)
+    rules = WrittenRules(plan, Labels(first, second), does_other_work=does_other_work)
     ends = [end for pair in pairs for trace in pair if trace and (end := trace.peek_at_end())]
     last_step = max((end.steps for end in ends), default=0)
     cut_at = min((end.steps for end in ends if end.early), default=None)

@@ -66,7 +66,7 @@ class WrittenRules:
         return _MADE_UP.sub("*", self.labels.out_of(name).replace(MARK, "*"))
 
     def are_equal(self, first: str, second: str) -> bool:
-        return first == second or self.labels.out_of(first) == self.labels.out_of(second)
+        return self.labels.are_equal(first, second)
 
     def words_of(self, text: str) -> str:
         """The text without its numbers."""

@@ -1,15 +1,18 @@
 """Tells a traced run which statement has changed a file, or has had native code or another program print."""
 
 import builtins
+import glob
 import io
 import os
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
 from typing import IO, Any
 
 from xxhash import xxh3_64_intdigest
 
+from detaudit.disk.stamps import Stamp, stamp
 from detaudit.record.patching import StandIn, patch
 from detaudit.trace.visits import Variable, file_variable
 
@@ -17,8 +20,9 @@ MOST_HASHED = 1 << 24  # bytes, from the end of a file
 
 
 class WatchedFiles:
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._stamps = {path: _stamp(path) for path in paths}
+    def __init__(self, patterns: Iterable[str]) -> None:
+        """These are globs, since a path may hold a process id or a temporary name."""
+        self._stamps = {pattern: _stamps(pattern) for pattern in patterns}
         self._open: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
     def install(self, undo: ExitStack) -> None:
@@ -33,24 +37,22 @@ class WatchedFiles:
             with suppress(OSError, ValueError, RuntimeError):  # it is closed, or another thread is writing
                 file.flush()
         changed = {}
-        for path, earlier in self._stamps.items():
-            if (stamp := _stamp(path)) != earlier:
-                self._stamps[path] = stamp
-                changed[file_variable(path)] = Variable(_fingerprint(path))
+        for pattern, earlier in self._stamps.items():
+            now = self._stamps[pattern] = _stamps(pattern)
+            if paths := [path for path in now | earlier if now.get(path) != earlier.get(path)]:
+                changed[file_variable(pattern)] = Variable(max(map(_fingerprint, paths)))
         return changed
 
     def _opened(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
-        if file.writable() and isinstance(file.name, str) and os.path.realpath(file.name) in self._stamps:
+        path = os.path.realpath(file.name) if isinstance(file.name, str | os.PathLike) else ""
+        if file.writable() and any(fnmatchcase(path, pattern) for pattern in self._stamps):
             self._open.add(file)
         return file
 
 
-def _stamp(path: str) -> tuple[int, int, int] | None:
-    with suppress(OSError):
-        found = os.stat(path)
-        return found.st_ino, found.st_size, found.st_mtime_ns
-    return None
+def _stamps(pattern: str) -> dict[str, Stamp]:
+    return {path: stamp(path) for path in glob.glob(pattern)}
 
 
 def _fingerprint(path: str) -> int:

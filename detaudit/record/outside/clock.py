@@ -48,6 +48,9 @@ class Clock:
         when_imported(undo, "datetime", partial(self._watch_dates, undo))
         for name in ("uuid1", "uuid4"):
             hook(undo, "uuid", name, self._uuid)
+        for name in ("token_hex", "token_urlsafe"):
+            hook(undo, "secrets", name, self._token)
+        when_imported(undo, "secrets", lambda module: stand_in(undo, module, "choice", self._letter))
         for module, names in _BUILT_IN_GAUGES.items():
             when_imported(undo, module, partial(self._watch_built_in, undo, names))
         for module, names in _GAUGES.items():
@@ -92,6 +95,14 @@ class Clock:
         real = original(*args, **kwargs)
         earlier = self._readings.take("uuid", str(real), sys._getframe())
         return real if earlier is None else type(real)(earlier)
+
+    def _token(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        real = original(*args, **kwargs)
+        return self._readings.take("token", real, sys._getframe(), may_be_secret=True) or real
+
+    def _letter(self, original: Function, /, seq: Any) -> Any:
+        """Trackers spell a run's id with such letters. A choice among anything else is the program's own draw."""
+        return self._token(original, seq) if isinstance(seq, str) else original(seq)
 
     def _watch_built_in(self, undo: ExitStack, names: tuple[str, ...], module: ModuleType) -> None:
         for name in names:

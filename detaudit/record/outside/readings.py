@@ -18,6 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.random.seeds import task_of
+from detaudit.trace.plan import RecordRun
 
 MOST_READINGS = 2_000_000  # that one process logs
 # These read the clock to time their waits, and tell the program nothing of it.
@@ -47,7 +48,7 @@ class Readings:
     def is_programs(frame: FrameType) -> bool:
         return _caller(frame) is not None
 
-    def take(self, function: str, value: Any, frame: FrameType) -> Any:
+    def take(self, function: str, value: Any, frame: FrameType, *, may_be_secret: bool = False) -> Any:
         """Return the earlier run's value, or None if there is none. `value` is the real one, as JSON can hold it."""
         run = self._log.run
         caller = _caller(frame) if run.clock_to or run.clock_from else None
@@ -60,7 +61,8 @@ class Readings:
         key = f"{function} {reader} {self._line(caller)}"
         waiting = self._earlier_in(group).get(key) if run.clock_from else None
         earlier = waiting.popleft() if waiting else None
-        if run.clock_to and self._count < MOST_READINGS:
+        is_passed_around = isinstance(run.plan.kind, RecordRun)
+        if run.clock_to and self._count < MOST_READINGS and not (may_be_secret and is_passed_around):
             self._count += 1
             self._write(group, key, value if earlier is None else earlier)
         return earlier

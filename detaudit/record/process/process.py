@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -43,7 +44,7 @@ class Process:
         self.on_fork: Callable[[], None] = lambda: None
         self._launches = Launches(self.log)
         self._printing = Printing(self.log)
-        self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK))
+        self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK, time.time()))
         self._child_launch = ""
         self._is_server = False  # multiprocessing's fork server
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch

@@ -60,7 +60,7 @@ def test_a_note_comes_back_whole(tmp_path, tag):
 
 
 def test_the_end_the_forms_and_the_place_of_a_seeding_come_back(tmp_path):
-    end = notes.End(steps=3, printed=2**64 - 1, nan=(("loss", ""),), gradients={"w": False})
+    end = notes.End(steps=3, nan=(("loss", ""),), gradients={"w": False})
     seeded = notes.SeededOften(place=SeedPlace("random.seed", Line("net.py", 2)))
     trace = read(written(tmp_path, notes.FormLabel(form=7, label="f32[2]"), seeded, end))
     assert (trace.end, trace.forms) == (signed(end), {7: "f32[2]"})

@@ -1,0 +1,31 @@
+"""Tells where a recorded run has begun to add to a file, such as a log that every run appends to."""
+
+import heapq
+from collections.abc import Iterable
+from contextlib import suppress
+
+from detaudit.disk.stamps import FILE, stamp
+
+MOST_FILES = 1000  # A log has been written lately, so only the newest are looked at.
+_TAIL = 1024
+
+
+class EarlierEnds:
+    """How the files ended before the run."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        stamps = ((path, found) for path in paths if (found := stamp(path)).kind == FILE and found.size)
+        newest = heapq.nlargest(MOST_FILES, stamps, key=lambda item: item[1].modified)
+        self._ends = {path: (found.size, _before(path, found.size)) for path, found in newest}
+
+    def appended_at(self, path: str) -> int:
+        """The size that a file had, if it has grown and still has its earlier end there. Or else 0."""
+        size, tail = self._ends.get(path, (0, b""))
+        return size if tail and stamp(path).size > size and _before(path, size) == tail else 0
+
+
+def _before(path: str, offset: int) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(max(0, offset - _TAIL))
+        return file.read(min(offset, _TAIL))
+    return b""

@@ -1,0 +1,59 @@
+"""Values that pass through torch on their way out, or that torch only tries a model with."""
+
+import pytest
+from support import line_with, script
+
+TIMED = """
+    torch.manual_seed(0)
+    model, started = nn.Linear(4, 1), time.perf_counter()
+    output = model(torch.ones(4))
+    took = torch.tensor([time.perf_counter() - started], dtype=torch.float64)
+    torch.save({"model": model.state_dict(), "latency": took}, "model.pt")
+    print(took.mean().item(), output.item())
+"""
+
+
+def test_a_time_that_passes_through_a_tensor_is_a_label(tmp_path):
+    _, answer = script(tmp_path, TIMED)
+    assert answer.status == 0, answer
+
+
+def test_a_time_that_reaches_a_model_is_not(tmp_path):
+    path, answer = script(tmp_path, TIMED + "    model.double()(took.repeat(4))")
+    lines = line_with(path, "started = "), line_with(path, "took = ")
+    assert sorted(answer.brief("cause", "line")) == [("outside-input", line) for line in lines], answer
+
+
+EXPORT = """
+    model = nn.Linear(4, 1).eval()
+    model.load_state_dict({"weight": torch.ones(1, 4), "bias": torch.zeros(1)})
+    dummy = torch.rand(1, 4)
+    torch.jit.trace(model, dummy).save("model.ts")
+"""
+
+
+@pytest.mark.parametrize(("use", "status"), [("", 0), ("    print(model(dummy).argmax())", 1)])
+def test_a_dummy_input_counts_only_if_the_program_itself_uses_the_output(tmp_path, use, status):
+    _, answer = script(tmp_path, EXPORT + use, flags=["--quick"])
+    assert answer.status == status, answer
+
+
+@pytest.mark.parametrize("handed", ["model.state_dict()", "copy.deepcopy(model.state_dict())"])
+def test_a_thread_that_saves_live_tensors_is_named_where_it_is_given_them(tmp_path, handed):
+    # The pause lets the save win the race in any run that does not delay it.
+    program = f"""
+    import copy
+    from concurrent.futures import ThreadPoolExecutor
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    with ThreadPoolExecutor(1) as writer:
+        saving = writer.submit(torch.save, {handed}, "model.pt")
+        for _ in range(50):
+            time.sleep(0 if saving.done() else 0.01)
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            model.weight.data -= model.weight.grad
+    """
+    path, answer = script(tmp_path, program)
+    expected = [] if "deepcopy" in handed else [("op-order", line_with(path, "submit"), True)]
+    assert answer.brief("cause", "line", "confirmed") == expected and answer.status == len(expected), answer

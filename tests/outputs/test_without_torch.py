@@ -1,0 +1,135 @@
+"""What a program prints and writes decides the verdict. These programs import no torch, so each launch is short."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import detaudit, environment, line_with
+
+LABELS = """
+    import datetime, logging, multiprocessing, os, random, resource, secrets, subprocess, sys, tempfile, threading
+    import time, uuid
+    from pathlib import Path
+    started = time.perf_counter()
+    folder = Path("runs", f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S.%f}_{uuid.uuid4().hex}_{secrets.token_hex(4)}")
+    folder.mkdir(parents=True)
+    logging.basicConfig(level="INFO", format="%(asctime)s %(process)d %(message)s", filename=folder / "log")
+    logging.info("in %s with %s", folder, tempfile.mkdtemp())
+    print("memory", resource.getrusage(resource.RUSAGE_SELF).ru_minflt, file=sys.stderr)
+    def report(who):
+        print(who, os.getpid(), time.time_ns())
+    for worker in (threading.Thread, multiprocessing.get_context("fork").Process):
+        each = worker(target=report, args=[worker.__name__])
+        each.start()
+        each.join()
+    subprocess.run(["sh", "-c", "echo shell $$"])
+    picker = random.Random(SEED)
+    score = picker.random()
+    (folder / f"scores.{os.getpid()}.0").write_text(f"{time.perf_counter() - started},{score}")
+"""
+
+
+def audited(folder, text, *flags):
+    path = folder / "job.py"
+    path.write_text(textwrap.dedent(text))
+    return path, detaudit(folder, "script", *flags, path, preloaded="command")
+
+
+def test_times_ids_and_made_up_names_are_labels(tmp_path):
+    _, answer = audited(tmp_path, LABELS.replace("SEED", "0"))
+    assert (answer.status, answer.report["runs"]) == (0, 3), answer
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("seed", ["", "time.time_ns()", "uuid.uuid4().int"])
+def test_a_draw_among_the_labels_is_named_also_if_its_seed_is_replayed(tmp_path, seed):
+    path, answer = audited(tmp_path, LABELS.replace("SEED", seed), "--runs", "2")
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "picker.random"))], answer
+    assert answer.report["explained"]
+
+
+WAYS_OUT = {
+    "standard error": "print(value, file=sys.stderr)",
+    "a key called time": "json.dump({'time': value}, open('out.json', 'w'))",
+    "a temporary folder": "open(tempfile.mkdtemp() + '/out', 'w').write(value)",
+    "a shell": "subprocess.run(['sh', '-c', f'echo {value} > out.txt'])",
+    "a library's object": "log.handlers[0].setFormatter(logging.Formatter(value))\nlog.warning('done')",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_OUT)
+def test_a_value_is_followed_back_from_wherever_it_shows(tmp_path, way):
+    start = """
+    import json, logging, os, subprocess, sys, tempfile
+    log = logging.getLogger()
+    log.addHandler(logging.StreamHandler())
+    noise = os.urandom(8)
+    value = "%(message)s" * (WAY == "a library's object") + noise.hex()
+    """
+    program = textwrap.dedent(start).replace("WAY", repr(way)) + WAYS_OUT[way]
+    path, answer = audited(tmp_path, program, "--runs", "2")
+    assert answer.brief("line", "confirmed") == [(line_with(path, "urandom"), True)], answer
+    (result,) = answer.report["results"]
+    assert result["first"] != result["second"] and result["first"] in answer.out
+
+
+def test_a_set_that_is_only_listed_reaches_its_file_alone_and_can_be_allowed(tmp_path):
+    program = """
+    import json
+    targets = list(set("abcdefghijklmnop"))
+    print(len(targets))
+    json.dump({"targets": targets}, open("config.json", "w"))
+    """
+    path, answer = audited(tmp_path, program, "--runs", "2")
+    assert answer.brief("cause", "line") == [("hash-order", line_with(path, "list(set("))], answer
+    notes = " ".join(answer.findings[0]["notes"])
+    assert "it reaches `config.json` alone" in notes and 'output: "config.json"' in notes
+    (tmp_path / "spec.yaml").write_text('script: [job.py]\nallow: [{output: "config.json", reason: "a listing"}]')
+    allowed = detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command")
+    assert (allowed.status, allowed.report["verdict"]) == (0, "tolerated"), allowed
+
+
+def test_a_printed_value_takes_the_status_of_its_origin(tmp_path):
+    program = "import os, random\nprint(random.random())\n"
+    assert audited(tmp_path, program, "--runs", "2", "--allow", "random-state")[1].status == 0
+    path, answer = audited(tmp_path, program + "print(os.urandom(8))", "--runs", "2", "--allow", "random-state")
+    assert answer.status == 1 and (line_with(path, "urandom"), False) in answer.brief("line", "allowed"), answer
+
+
+def test_every_run_reads_the_same_input_and_what_none_reads_is_left(tmp_path):
+    (tmp_path / "job.py").write_text("import os\nassert os.read(0, 6) == b'first\\n'\nprint('read')")
+    command = f"{sys.executable} -m detaudit script job.py >&2 && cat"
+    done = subprocess.run(
+        command, shell=True, input=b"first\nsecond\n", capture_output=True, cwd=tmp_path, env=environment(tmp_path)
+    )
+    assert (done.returncode, done.stdout) == (0, b"second\n"), done.stderr
+
+
+def test_a_replayed_run_leaves_no_files_even_if_the_others_may(tmp_path):
+    _, answer = audited(tmp_path, LABELS.replace("SEED", "0"), "--no-restore-files", "--runs", "2")
+    assert answer.status == 0, answer
+    assert [len(list(folder.iterdir())) for folder in (tmp_path / "runs").iterdir()] == [2, 2]
+
+
+def test_recordings_count_what_no_clock_can_have_reached(tmp_path):
+    program = """
+    import os, sys, time
+    print(os.environ["EARLY"])
+    print(os.environ["LATE"], time.time())
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(program))
+
+    def diff_with(name, *flags, early="1", late="1"):
+        detaudit(tmp_path, "record", "-o", name, *flags, "job.py", preloaded="command", EARLY=early, LATE=late)
+        return detaudit(tmp_path, "diff", "a", name, preloaded="command")
+
+    diff_with("a")
+    assert diff_with("early", early="2").status == 1
+    unsettled = diff_with("late", late="2")
+    assert unsettled.status == 0 and "--clock-from" in json.dumps(unsettled.report["remarks"])
+    assert "1 printed line" in unsettled.report["coverage"]["not_compared"][0]
+    assert diff_with("settled", "--clock-from", "a", late="2").status == 1
+    same = diff_with("same", "--clock-from", "a")
+    assert (same.status, same.report["coverage"]["not_compared"]) == (0, [])
