@@ -2,18 +2,25 @@
 
 Times, rates and dated names differ in every run. What stops differing once the clock is *replayed* was only a label.
 But that would also hide a seed from the clock, or a loop that ends by it. So each round has a *free* run too, and a
-generator whose seed was seen to vary gets yet another in a replayed run.
+generator whose seed was seen to vary gets yet another in a replayed run. A loop that was seen to end by the clock keeps
+the real one.
 """
 
+import json
+from collections import Counter
+
+from detaudit.causes.loops import ends_a_loop
 from detaudit.causes.origin import Symptom
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.trace.sites import Seeded, SeedPlace
+from detaudit.trace.notes import End
+from detaudit.trace.sites import Line, Seeded, SeedPlace
 
 
 class Replays:
     def __init__(self, *, restores_files: bool) -> None:
         self._restores_files = restores_files  # or else it takes a free run to tell which files have dated names
+        self.unreplayed: frozenset[str] = frozenset()
         self.reseeded: frozenset[SeedPlace] = frozenset()
         # The latest difference was only in what is printed or written, so a free run could not tell if it is gone.
         self.comes_first = False
@@ -29,6 +36,8 @@ class Replays:
     def learn(self, round: Round, latest: Comparison) -> None:
         """Settle what the free runs of the round have left open, as far as its replayed runs tell."""
         self._note_seeds(latest)
+        if not latest.replayed and not latest.warm:
+            self._note_loops(round.first_ends, latest.ends((1,)))
         replayed = [comparison for comparison in round.comparisons if comparison.replayed]
         has_agreed = any(not each.differs and (each.written.is_equal or not each.warm) for each in replayed)
         has_differed = any(each.written.mismatches and not each.warm for each in replayed)
@@ -38,6 +47,11 @@ class Replays:
                 round.has_labels |= not has_differed
         if latest.differs:
             self.comes_first = latest.differs_only_written and self._restores_files
+
+    def _note_loops(self, first: list[End], second: list[End]) -> None:
+        ours, theirs = (sum((Counter(end.readings) for end in ends), Counter[str]()) for ends in (first, second))
+        unequal = (lines for lines in ours.keys() | theirs.keys() if ours[lines] != theirs[lines])
+        self.unreplayed |= {lines for lines in unequal if ends_a_loop(Line(*each) for each in json.loads(lines))}
 
     def _note_seeds(self, comparison: Comparison) -> None:
         draws = [origin.first_draw for origin in comparison.origins if origin.symptom is Symptom.RESEEDED]

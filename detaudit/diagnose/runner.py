@@ -186,6 +186,7 @@ class Runner:
             until=until,
             clock_to=str(round.clock) if compares_output else "",
             clock_from=str(like.clock) if like else "",
+            unreplayed=self.replays.unreplayed,
         )
         round.first_ends = self._run(purpose, run, limits, round, keep=())
         round.written = self.workload.written if compares_output else None
@@ -215,6 +216,7 @@ class Runner:
             stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
             clock_from=str(round.clock) if replayed else "",
             reseeded=self.replays.reseeded if replayed else frozenset(),
+            unreplayed=self.replays.unreplayed,
         )
         may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)  # these measure what follows
         limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE

@@ -64,6 +64,7 @@ class End(Note, tag="end"):
     in_depth: tuple[tuple[int, int], ...] | None = None  # first and last steps, if others had the depth of steps
     new_steps: tuple[int, ...] = ()  # those others in which a model was called, or a result made, at a new place
     turns: int | None = None  # a hash of the order in which the program's own threads drew from torch's generators
+    readings: dict[str, int] = field(default_factory=dict)  # how often the user's code read the clock, by its lines
     # Only from a process that imported torch.
     environment: dict[str, str] | None = None
     lack: str | None = None  # what the run needed of torch, and did not find

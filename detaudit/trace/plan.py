@@ -206,4 +206,5 @@ class Run:
     until: int | None = None  # every process is ended after so many steps
     clock_to: str = ""  # a folder for its readings of the clock
     clock_from: str = ""  # one with those of an earlier run, which it is given
+    unreplayed: frozenset[str] = frozenset()  # keys of `End.readings`; they end a loop, and get the real clock
     reseeded: frozenset[SeedPlace] = frozenset()  # these get a new seed, since a replayed clock may hide that it varies

@@ -15,6 +15,9 @@ _CANDIDATE = re.compile(rf"{_FRACTION}|\d+")
 _DIGITS = re.compile(r"\d+")
 TEMPORARY_LENGTH = 8  # of the names that `tempfile` makes up
 _TEMPORARY = re.compile(rf"(?=([a-z0-9_]{{{TEMPORARY_LENGTH}}}))")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_OF_A_UUID = 8  # characters, to which one is often cut
+_HEX = re.compile(rf"(?=([0-9a-f]{{{_OF_A_UUID}}}))")
 
 
 class Labels:
@@ -25,7 +28,8 @@ class Labels:
         self._runs = runs
         self._numbers = {each for each in made_up if each.isdigit()}
         self._temporary = {each for each in made_up - self._numbers if _TEMPORARY.findall(each) == [each]}
-        self._others = made_up - self._numbers - self._temporary
+        self._uuids = {each[:_OF_A_UUID]: each for each in made_up if _UUID.fullmatch(each)}
+        self._others = made_up - self._numbers - self._temporary - set(self._uuids.values())
 
     def are_equal(self, first: str, second: str) -> bool:
         """Process ids can be as small as a count, so each run's number must be an id of that very run."""
@@ -41,6 +45,9 @@ class Labels:
         return _CANDIDATE.sub(self._unless_another_number, self._without_names(text))
 
     def _without_names(self, text: str) -> str:
+        for start in self._uuids.keys() & _HEX.findall(text) if self._uuids else ():
+            whole = self._uuids[start]
+            text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
         if self._others:
             text = self._of_others.sub(MARK, text)
         for name in self._temporary.intersection(_TEMPORARY.findall(text)) if self._temporary else ():

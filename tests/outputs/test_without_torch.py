@@ -50,6 +50,32 @@ def test_a_draw_among_the_labels_is_named_also_if_its_seed_is_replayed(tmp_path,
     assert answer.report["explained"]
 
 
+def test_a_loop_that_ends_by_the_clock_is_no_label_but_a_time_limit_that_is_never_met_is(tmp_path):
+    program = """
+    import itertools, time
+    started = time.perf_counter()
+    for turn in TURNS:
+        elapsed = time.perf_counter() - started
+        if elapsed > LIMIT:
+            break
+    print(turn, elapsed)
+    """
+    assert audited(tmp_path, program.replace("TURNS", "range(9)").replace("LIMIT", "999"))[1].status == 0
+    _, answer = audited(tmp_path, program.replace("TURNS", "itertools.count()").replace("LIMIT", "0.05"), "--quick")
+    assert answer.status == 1, answer
+
+
+def test_ids_of_rows_are_labels_unless_they_decide_the_order(tmp_path):
+    program = """
+    import uuid
+    rows = {uuid.uuid4().hex: value for value in range(20)}
+    print([(name[:8], rows[name]) for name in ORDER(rows)])
+    """
+    assert audited(tmp_path, program.replace("ORDER", "list"), "--runs", "2")[1].status == 0
+    path, answer = audited(tmp_path, program.replace("ORDER", "sorted"), "--runs", "2")
+    assert answer.brief("line") == [(line_with(path, "uuid4"),)], answer
+
+
 WAYS_OUT = {
     "standard error": "print(value, file=sys.stderr)",
     "a key called time": "json.dump({'time': value}, open('out.json', 'w'))",

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from detaudit.record import patching
-from detaudit.record.outside.readings import Readings
+from detaudit.record.outside.readings import UUID, Readings
 from detaudit.record.patching import guarded, hook, pass_on, patch, stand_in, when_imported
 
 Function = Callable[..., Any]
@@ -93,7 +93,7 @@ class Clock:
 
     def _uuid(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         real = original(*args, **kwargs)
-        earlier = self._readings.take("uuid", str(real), sys._getframe())
+        earlier = self._readings.take(UUID, str(real), sys._getframe())
         return real if earlier is None else type(real)(earlier)
 
     def _token(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:

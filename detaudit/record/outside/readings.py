@@ -6,7 +6,7 @@ A reading is known by its function, by the line that takes it, and by its turn t
 import json
 import os
 import posix  # the functions that `os` had before they were wrapped
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +20,8 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.random.seeds import task_of
 from detaudit.trace.plan import RecordRun
 
+UUID = "uuid"
+_MOST_NAMES = 2  # that one line of the user's makes with `uuid`
 MOST_READINGS = 2_000_000  # that one process logs
 # These read the clock to time their waits, and tell the program nothing of it.
 _WAITING = frozenset(
@@ -35,12 +37,14 @@ class Readings:
         """`on_first` is called at the first reading that is not part of importing a library."""
         self._log = log
         self._on_first = on_first
+        self.on_label: Callable[[str], object] = lambda label: None
         self._lines: dict[tuple[object, ...], str] = {}
         self.forked()
 
     def forked(self) -> None:
         self._descriptors: dict[str, int] = {}
         self._earlier: dict[str, dict[str, deque[Any]]] = {}
+        self.by_user: Counter[str] = Counter()
         self._count = 0
         self._has_told = False
 
@@ -51,21 +55,40 @@ class Readings:
     def take(self, function: str, value: Any, frame: FrameType, *, may_be_secret: bool = False) -> Any:
         """Return the earlier run's value, or None if there is none. `value` is the real one, as JSON can hold it."""
         run = self._log.run
-        caller = _caller(frame) if run.clock_to or run.clock_from else None
-        if caller is None:
+        caller = _caller(frame)
+        lines = self._users_lines(caller) if caller else ""
+        if lines:
+            self.by_user[lines] += 1
+        if caller is None or not (run.clock_to or run.clock_from):
             return None
         if not self._has_told and not self._is_importing(caller):
             self._has_told = True
             self._on_first()
         group, reader = self._reader(caller)
         key = f"{function} {reader} {self._line(caller)}"
-        waiting = self._earlier_in(group).get(key) if run.clock_from else None
+        waiting = self._earlier_in(group).get(key) if run.clock_from and lines not in run.unreplayed else None
+        if function == UUID and lines:
+            self.on_label(value)
+            # A run's name is made once. Ids for many rows may give them an order, so they are only noted.
+            waiting = None if waiting and len(waiting) > _MOST_NAMES else waiting
         earlier = waiting.popleft() if waiting else None
         is_passed_around = isinstance(run.plan.kind, RecordRun)
         if run.clock_to and self._count < MOST_READINGS and not (may_be_secret and is_passed_around):
             self._count += 1
             self._write(group, key, value if earlier is None else earlier)
         return earlier
+
+    def _users_lines(self, caller: FrameType) -> str:
+        """The line that reads and the one that called its function, as JSON. Empty if a library reads."""
+        frames = self._log.frames
+        if not frames.is_user(caller.f_code.co_filename):
+            return ""
+        outer = caller.f_back or caller
+        place = caller.f_code, caller.f_lineno, outer.f_code, outer.f_lineno, None
+        if place not in self._lines:
+            own = (each for each in (caller, outer) if frames.is_user(each.f_code.co_filename))
+            self._lines[place] = json.dumps([[os.path.abspath(f.f_code.co_filename), f.f_lineno] for f in own])
+        return self._lines[place]
 
     def _reader(self, caller: FrameType) -> tuple[str, str]:
         """The group of files that holds the readings, and who takes them. Any worker may get a task."""

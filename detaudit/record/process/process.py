@@ -45,6 +45,7 @@ class Process:
         self._launches = Launches(self.log)
         self._printing = Printing(self.log)
         self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK, time.time()))
+        self._readings.on_label = lambda label: self._printing.tell(Tag.LABEL, label)
         self._child_launch = ""
         self._is_server = False  # multiprocessing's fork server
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
@@ -79,6 +80,7 @@ class Process:
         if self.log.open:
             self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
+            end = replace(end, readings=dict(self._readings.by_user))
             end = end if self.log.loads_data or self._is_server else self.sum_up(end)
             self.log.close(replace(end, lack=next(filter(None, map(Feature.lack, self.log.needed)), None)))
 

@@ -92,7 +92,7 @@ class ThreadSaves:
 
     @contextmanager
     def saving(self, value: object, thread: ThreadState, frame: FrameType) -> Iterator[None]:
-        """Surrounds a save. Each run of a round has it come so many steps late as its number says."""
+        """Surrounds a save. Each further run of a round has it come a step later than the one before."""
         log = self._log
         is_tried = log.plan.is_script and log.plan.provoke and log.run.number > 0
         if is_tried and threading.current_thread() is not threading.main_thread():
@@ -116,7 +116,7 @@ class ThreadSaves:
             tensors = [tensor for _, tensor in contents(value, saved=True).tensors]
             before = list(map(self._fingerprint, tensors))
             if tensors:
-                self._wait_for_step(step + log.run.number)
+                self._wait_for_step(step + 1 + log.run.number)  # the next step may end before its update
             has_changed = before != list(map(self._fingerprint, tensors))
         if has_changed:
             log.note(Overtaken(site=site, step=step))
