@@ -9,7 +9,7 @@ import pytest
 
 # With more threads, some of these models race of their own accord.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(NCCL_SOCKET_IFNAME="lo")
+os.environ.update(HF_DATASETS_OFFLINE="1", DO_NOT_TRACK="1", NCCL_SOCKET_IFNAME="lo")
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 # That part needs a device, and runs only when it is named.

@@ -1,0 +1,10 @@
+model_name_or_path: base
+dataset_name: sums
+output_dir: out
+max_steps: 2
+per_device_train_batch_size: 4
+logging_steps: 1
+save_steps: 2
+report_to: tensorboard
+use_cpu: true
+bf16: false
