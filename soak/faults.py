@@ -22,7 +22,9 @@ class Kind:
     faulty: str
     twin: str = ""
     shares: str | None = None
-    form: str = "tensor"  # what `{v}` holds: a tensor, an array or words; "seed" and "layers" have one site each
+    # What `{v}` holds: a tensor, an array, words, or an array that never enters torch ("scores").
+    # "seed", "layers" and "shell" have one site each.
+    form: str = "tensor"
     weight: int = 1  # how often it is chosen, beside the other kinds that fit
     draws: str = "draw"  # the tag of the lines that draw from the generator of torch's that it shares
 
@@ -94,6 +96,43 @@ PRIVATE = "spread = [DICE.random() for _ in range(8)]  #@here\nspread = np.array
 SIZE = "count = 1 + COUNT % 4000  #@here\nkept = torch.ones(4000)[:count]\n{v} = {v} + kept.sum() / 2e4"
 
 
+# These show only in what is printed and written.
+BOOTSTRAP = """
+    resampler = np.random.default_rng(SEED)  #@here
+    picks = resampler.integers(8, size=(8, 20))  #@here
+    {v} = {v} + 0.1 * np.sqrt(picks).mean(1)
+"""
+FOLDS = """
+    splitter = random.Random(SEED)  #@here
+    folds = splitter.sample(range(8), 8)  #@here
+    {v} = {v} + 0.05 * np.array(folds)
+"""
+CLASSES = """
+    classes = list(set(WORDS))  #@here
+    codes = [classes.index(word) for word in WORDS]
+    {v} = {v} + 0.05 * np.array(codes)
+"""
+BUCKETS = "buckets = [HASH(word) % 97 for word in WORDS]  #@here\n{v} = {v} + np.array(buckets) / 400"
+BUDGET = """
+    refiner = np.random.default_rng(7)
+    deadline = time.perf_counter() + 0.02  #@here
+    LOOP:  #@here
+        {v} = {v} + refiner.normal(0, 0.003, 8)
+"""
+SHELL_FILE = 'subprocess.run("COMMAND scores.txt > ranked.txt", shell=True, cwd=out, check=True)  #@here'
+SHELL_PRINTS = 'subprocess.run("COMMAND scores.txt | head -n 7", shell=True, cwd=out, check=True)  #@here'
+SHELL_ANSWERS = """
+    answer = subprocess.check_output(["COMMAND", "scores.txt"], cwd=out, text=True)  #@here
+    held_out = answer.split()[:7]
+    print("held out", held_out)
+"""
+
+
+def shell_step(name: str, text: str) -> Kind:
+    """Nothing can see why the shell's answer varies, so the cause may be left open."""
+    return source(name, text, "COMMAND", "shuf", "sort", form="shell", causes=(*OUTSIDE, "unknown"))
+
+
 def source(name: str, text: str, word: str, faulty: str, twin: str, **fields: Any) -> Kind:
     """A fault that begins in Python, where `word` stands."""
     return Kind(name, fields.pop("causes", OUTSIDE), text.replace(word, faulty), text.replace(word, twin), **fields)
@@ -157,7 +196,22 @@ KINDS = (
     Kind("array-urandom", OUTSIDE, "{v} = {v} + np.frombuffer(os.urandom(8), np.uint8) / 999  #@here", form="array"),
     set_order("words-set", "{v} = list(set({v}))  #@here", "words"),
     global_draw("words-shuffled", PYTHON, "random.shuffle({v})  #@here", "words"),
+    seeded_twin("bootstrap", BOOTSTRAP, "scores"),
+    seeded_twin("folds", FOLDS, "scores"),
+    source("bootstrap-clock-seed", BOOTSTRAP, "SEED", "time.time_ns()", "7", form="scores", causes=RANDOM + OUTSIDE),
+    source("folds-process-seed", FOLDS, "SEED", "os.getpid()", "7", form="scores", causes=RANDOM + OUTSIDE),
+    global_draw("permutation", NUMPY, "{v} = {v} + 0.05 * np.random.permutation(8)  #@here", "scores"),
+    global_draw("choices", PYTHON, "{v} = {v} + np.array(random.choices(range(99), k=8)) / 400  #@here", "scores"),
+    set_order("classes", CLASSES, "scores", weight=2),
+    source("buckets", BUCKETS, "HASH", "hash", "len", form="scores", causes=HASH, shares=HASH_SEED),
+    source("time-budget", BUDGET, "LOOP", "while time.perf_counter() < deadline", "for _ in range(50)", form="scores"),
+    shell_step("shell-file", SHELL_FILE),
+    shell_step("shell-prints", SHELL_PRINTS),
+    shell_step("shell-answers", SHELL_ANSWERS),
 )
+
+# These add a reading of the clock to a value. Unless that reaches a model, it is as much a label as a latency is.
+CLOCK_READINGS = ("clock-tensor", "clock-scalar")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from soak.program import FILE, Program
 
 ROOT = Path(__file__).resolve().parent.parent
-OWN_FOLDERS = {"TMPDIR": "tmp", "XDG_STATE_HOME": "state", "XDG_DATA_HOME": "data", "XDG_CACHE_HOME": "cache"}
+OWN_FOLDERS = {"TMPDIR": "tmp", "XDG_STATE_HOME": "state", "XDG_DATA_HOME": "data", "XDG_CACHE_HOME": "cache", "XDG_CONFIG_HOME": "config"}
 GRACE_SECONDS = 10
 
 # Ctrl-C does not reach a command in a session of its own, so whoever catches it sets this.
@@ -62,7 +62,8 @@ def launch(command: list[str], scratch: Path, env: dict[str, str], timeout: floa
         status = process.returncode
     finally:
         stop(process)
-    return Exit(status, out.read_text(errors="replace"), err.read_text(errors="replace"))
+    # Reading them as text would turn each carriage return of a progress bar into a line.
+    return Exit(status, out.read_bytes().decode(errors="replace"), err.read_bytes().decode(errors="replace"))
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

@@ -254,3 +254,24 @@ SAVERS = {
 }
 
 HARMLESS = ("timing", "overwritten-init", "filled-empty", "warm-up", "temp-file", "temp-name", "stamp")
+HARMLESS += ("progress-bar", "timed-tensor", "memory")
+
+TIMING = 'print(f"trained in {time.perf_counter() - began:.6f} s", file=sys.stderr)'
+TIMED_TENSOR = """
+    meter = torch.tensor([time.perf_counter() - began, len(rows)], dtype=torch.float64)
+    print(f"a row in {(meter[0] / meter[1]).item():.9f} s")
+"""
+MEMORY = 'print("peak memory", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "kB")'
+
+WITHOUT_TORCH = """
+    def train():
+        $seeds
+        rows, targets = np.random.default_rng(5).normal(size=(2, 16, 8))
+        $site
+        weights = np.zeros((8, 8))
+        for step in range(3):
+            errors = rows @ weights - targets
+            weights -= 0.01 * rows.T @ errors
+            $each_step
+        report(np.abs(rows @ weights - targets).mean(0))
+"""

@@ -1,11 +1,12 @@
 """Writes out the program for a recipe, and works out the lines on which each fault may be reported."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from soak import parts
 from soak.faults import NUMPY, OUTSIDE, PYTHON, TORCH, Fault, Kind
-from soak.recipe import Recipe, choose
+from soak.recipe import Recipe, RecipeWithoutTorch, choose
+from soak.reporters import TRAINING_LABELS
 from soak.source import fill, finish, when
 
 FILE = "train.py"
@@ -134,13 +135,26 @@ EVALUATE = """
 
 
 @dataclass(frozen=True)
+class Labels:
+    """Where the generator has put times, process ids and the names of runs."""
+
+    patterns: tuple[str, ...] = ()  # regular expressions
+    keys: tuple[str, ...] = ()  # of saved dictionaries and tables
+
+
+@dataclass(frozen=True)
 class Program:
     number: int
     parts: str
     source: str
     faults: tuple[Fault, ...]
     cached: bool
+    labels: Labels = field(default_factory=Labels)
     late: bool = False  # whether the simulated runtime puts work off during the audit
+
+    @property
+    def imports_torch(self) -> bool:
+        return "import torch" in self.source
 
     def listing(self) -> str:
         """The source, then comments that say what was planted; it runs as it is, with the same line numbers."""
@@ -150,7 +164,12 @@ class Program:
 
 
 def generate(seed: int, number: int) -> Program:
-    recipe = choose(seed, number)
+    return write(number, choose(seed, number))
+
+
+def write(number: int, recipe: Recipe) -> Program:
+    if isinstance(recipe, RecipeWithoutTorch):
+        return assemble(number, recipe, [without_torch(recipe), report(recipe), *starting(recipe)])
     blocks = [net(recipe), *data(recipe), *training(recipe), *publishing(recipe), *starting(recipe)]
     return assemble(number, recipe, blocks)
 
@@ -159,15 +178,25 @@ def assemble(number: int, recipe: Recipe, blocks: list[str]) -> Program:
     constants = [f"{name} = {value}".replace("'", '"') for name, value in CONSTANTS.items() if name in "".join(blocks)]
     source, tagged = finish(["\n".join(constants), *blocks])
     faults = tuple(locate(stage, kind, tagged) for stage, kind in recipe.faults.items())
-    return Program(number, str(recipe), source, faults, recipe.cache is not None)
+    return Program(number, str(recipe), source, faults, recipe.cache is not None, labels(recipe))
+
+
+def labels(recipe: Recipe) -> Labels:
+    patterns = [pattern for name, pattern in TRAINING_LABELS.items() if name in recipe.harmless]
+    keys = [parts.STAMP] if "stamp" in recipe.harmless else []
+    if recipe.reporting:
+        patterns += recipe.reporting.labels
+        keys.append(recipe.reporting.label_column)
+    return Labels(tuple(patterns), tuple(keys))
 
 
 def locate(stage: str, kind: Kind, tagged: defaultdict[str, set[int]]) -> Fault:
     lines = tagged[kind.draws] if kind.form == "seed" else tagged[f"{stage}-fault"] | tagged[stage]
     if "extension" in kind.causes:
         lines |= tagged[f"{stage}-boundary"]  # the documented place of a write that torch cannot see
-    # What reaches torch only by way of a file, or never, may be called an outside input.
-    causes = kind.causes + (OUTSIDE if kind.form in ("array", "words") else ())
+    # What goes straight into a cache or a saved model may be called an outside input.
+    is_stored = stage in ("cache", "saved") and kind.form in ("array", "words")
+    causes = kind.causes + (OUTSIDE if is_stored else ())
     spoiled = tagged[kind.draws] if kind.shares == TORCH else set()
     return Fault(kind.name, stage, frozenset(lines), frozenset(causes), frozenset(spoiled))
 
@@ -228,7 +257,14 @@ def data(recipe: Recipe) -> list[str]:
 def seeds(recipe: Recipe) -> str:
     lines = {TORCH: "torch.manual_seed(0)", NUMPY: "np.random.seed(0)", PYTHON: "random.seed(0)"}
     unseeded = {TORCH: "setup" in recipe.faults, NUMPY: recipe.spoils(NUMPY), PYTHON: recipe.spoils(PYTHON)}
+    if isinstance(recipe, RecipeWithoutTorch):
+        del lines[TORCH]
     return "\n".join(line for generator, line in lines.items() if not unseeded[generator])
+
+
+def without_torch(recipe: Recipe) -> str:
+    each_step = when(recipe.prints_loss, "print(step, np.square(errors).mean())")
+    return fill(parts.WITHOUT_TORCH, seeds=seeds(recipe), site=site(recipe, "data", "rows"), each_step=each_step)
 
 
 def batches(recipe: Recipe, size: int, more_options: str = "") -> str:
@@ -252,7 +288,9 @@ def training_slots(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
     gradient = site(recipe, "backward", "grad")
     gradient_class, before, after = (when(gradient, text, site=gradient) for text in parts.GRADIENTS[recipe.gradient])
     ranks, resumes, critic = recipe.place == "ranks", recipe.cache == "checkpoint", recipe.models == "critic"
-    timed, overwritten = "timing" in recipe.harmless, "overwritten-init" in recipe.harmless
+    timed = "timing" in recipe.harmless or "timed-tensor" in recipe.harmless
+    overwritten = "overwritten-init" in recipe.harmless
+    looped = "tqdm.tqdm(batches)" if "progress-bar" in recipe.harmless else "batches"
     state = '"model": model.state_dict(), ' + '"critic": critic.state_dict(), ' * critic + '"step": step + 1'
     save = when(resumes, f'torch.save({{{state}{stamp(recipe)}}}, "checkpoint.pt")')
     slots = {
@@ -266,7 +304,7 @@ def training_slots(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
         "optimizer": when(recipe.optimizer, "optimizer = torch.optim.SGD(parameters, lr=0.1)"),
         "warm_up": when("warm-up" in recipe.harmless, WARM_UP),
         "resume": when(resumes, RESUME, critic=when(critic, 'critic.load_state_dict(checkpoint["critic"])')),
-        "loop": "for step, (x, y) in enumerate(batches):" + "  #@draw" * (recipe.workers is not None),
+        "loop": f"for step, (x, y) in enumerate({looped}):" + "  #@draw" * (recipe.workers is not None),
         "skip": when(resumes, "if step < start:\n    continue"),
         "before_backward": before,
         "loss": loss,
@@ -274,10 +312,28 @@ def training_slots(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
         "reduce": when(ranks, "for parameter in parameters:\n    dist.all_reduce(parameter.grad)"),
         "update": "optimizer.step()\noptimizer.zero_grad()" if recipe.optimizer else fill(UPDATE),
         "each_step": on_first_rank(recipe, save or when(recipe.prints_loss, "print(step, loss.item())")),
-        "stop_clock": when(timed, 'print(f"trained in {time.perf_counter() - began:.6f} s", file=sys.stderr)'),
+        "stop_clock": measurements(recipe),
         "publish": on_first_rank(recipe, "publish(model.eval(), rows, targets)"),
     }
     return [fill(second_class), gradient_class], slots
+
+
+def measurements(recipe: Recipe) -> str:
+    timing = when("timing" in recipe.harmless, parts.TIMING)
+    return fill(
+        "$timing\n$wait\n$timed_tensor\n$memory",
+        timing=timing,
+        # Both ranks print their time, and neither line may land in the middle of a progress bar.
+        wait=when(timing and recipe.place == "ranks", "dist.barrier()"),
+        timed_tensor=on_first_rank(recipe, when("timed-tensor" in recipe.harmless, parts.TIMED_TENSOR)),
+        memory=on_first_rank(recipe, when("memory" in recipe.harmless, parts.MEMORY)),
+    )
+
+
+def report(recipe: Recipe) -> str:
+    if recipe.reporting is None:
+        return ""
+    return recipe.reporting.definition(site(recipe, "scores", "scores"), site(recipe, "shell", ""))
 
 
 def publishing(recipe: Recipe, to_host: str = "") -> list[str]:
@@ -286,12 +342,13 @@ def publishing(recipe: Recipe, to_host: str = "") -> list[str]:
     decoder, output = (fill(text, site=metric) for text in parts.OUTPUTS.get(recipe.output or "", ("", "")))
     final = site(recipe, "final", "bias")
     publish = fill(
-        "def publish(model, rows, targets):\n    $final\n    $evaluate\n    $save",
+        "def publish(model, rows, targets):\n    $final\n    $evaluate\n    $save\n    $report",
         final=when(final, "bias = model.last.bias.detach()\n$site\nmodel.last.bias.data.copy_(bias)", site=final),
         evaluate=when(output, EVALUATE, predict=call(recipe, "predict", "outputs"), output=output),
         save=saving(recipe, recipe.saver, to_host) if recipe.saver else "",
+        report=when(recipe.reporting, f"report(model.last.bias.detach(){to_host}.numpy().astype(float))"),
     )
-    return [decoder, publish]
+    return [decoder, report(recipe), publish]
 
 
 def saving(recipe: Recipe, saver: str, to_host: str) -> str:

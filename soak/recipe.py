@@ -1,11 +1,13 @@
 """Chooses the parts of a program, and the faults and twins to plant in it, from a seed."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from soak import parts
-from soak.faults import HASH_SEED, KINDS, NUMPY, PYTHON, Kind
+from soak.faults import CLOCK_READINGS, HASH_SEED, KINDS, NUMPY, PYTHON, Kind
+from soak.reporters import PLOTS
+from soak.reporting import Reporting, choose_reporting
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ PLACES = {
     "ranks": 6,
 }
 OPTIMIZER_SHARE = 0.08
+REPORTING_SHARE = 0.6
+WITHOUT_TORCH_SHARE = 0.15
 CACHES = {None: 64, "torch": 9, "numpy": 8, "vocabulary": 8, "checkpoint": 11}
 FAULT_COUNTS = {0: 45, 1: 40, 2: 15}
 # A stage that few programs have weighs more where it exists.
@@ -39,7 +43,11 @@ STAGES = {
     "metric": 3,
     "batch": 4,
     "captured": 10,
+    "scores": 12,
+    "shell": 10,
 }
+# A fault in these reaches no model.
+AFTER_THE_MODEL = ("metric", "saved")
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Recipe:
     output: str | None
     saver: str | None
     harmless: list[str]
+    reporting: Reporting | None
     faults: dict[str, Kind] = field(default_factory=dict)  # by stage
     twins: dict[str, Kind] = field(default_factory=dict)
 
@@ -71,6 +80,7 @@ class Recipe:
             self.optimizer and "optim",
             self.output and f"out:{self.output}",
             self.saver and f"save:{self.saver}",
+            self.reporting and str(self.reporting),
             *self.harmless,
         ]
         return " ".join(word for word in words if word)
@@ -90,6 +100,14 @@ class Recipe:
             forms["saved"] = (parts.SAVERS[self.saver][1],)
         if self.output:
             forms["metric"] = ("tensor",)
+        return forms | self.forms_in_report()
+
+    def forms_in_report(self) -> dict[str, tuple[str, ...]]:
+        forms = {}
+        if self.reporting:
+            forms["scores"] = ("array", "scores")
+        if self.reporting and self.reporting.shell:
+            forms["shell"] = ("shell",)
         return forms
 
     def kinds(self, stage: str) -> list[Kind]:
@@ -101,6 +119,8 @@ class Recipe:
         return [kind for kind in self.kinds(stage) if kind.form in forms and not self.spoils(kind.shares)]
 
     def fires(self, stage: str, kind: Kind) -> bool:
+        if stage in AFTER_THE_MODEL and kind.name in CLOCK_READINGS:
+            return False
         # A DataLoader seeds these two generators in its workers.
         return not (stage == "sample" and self.workers and kind.shares in (NUMPY, PYTHON))
 
@@ -108,12 +128,26 @@ class Recipe:
         if kind.shares in (None, HASH_SEED):
             return bool(kind.twin)
         # A global generator is in the same state only after the seeding, outside pools, and before any skipped work.
-        return stage == "data" and self.pooled != "augment"
+        return stage == "scores" or (stage == "data" and self.pooled != "augment")
+
+
+class RecipeWithoutTorch(Recipe):
+    """A program that fits its model with NumPy. Of the parts, it has only the printed loss and the report."""
+
+    def __str__(self) -> str:
+        return f"no-torch {self.reporting}"
+
+    def forms(self) -> dict[str, tuple[str, ...]]:
+        return {"data": ("array", "scores")} | self.forms_in_report()
 
 
 def choose(seed: int, number: int) -> Recipe:
     dice = random.Random(f"{seed}:{number}")
     recipe = choose_parts(dice)
+    if dice.random() < WITHOUT_TORCH_SHARE:
+        reporting = choose_reporting(dice, without=["tensorboard"], appends=True)
+        bare = replace(recipe, place="main", pooled=None, cache=None, harmless=[], reporting=reporting)
+        recipe = RecipeWithoutTorch(**vars(bare))
     plant(dice, recipe)
     return recipe
 
@@ -146,8 +180,12 @@ def choose_parts(dice: random.Random) -> Recipe:
     saver = dice.choice(list(parts.SAVERS)) if has_saver else None
     fits = {
         "temp-name": has_saver,
+        "progress-bar": place != "ranks",  # two bars would draw over each other
         "stamp": cache == "checkpoint" or (saver is not None and "EXTRA" in parts.SAVERS[saver][2]),
     }
+    # The subprocess lacks the variable that keeps the cache of fonts out of the home folder.
+    # A program with a cache is run again in its folder, where a log that is added to would grow.
+    reporting = choose_reporting(dice, without=PLOTS if place == "subprocess" else (), appends=cache is None)
     return Recipe(
         rows=dice.choice(list(parts.ROWS)),
         workers=workers,
@@ -168,4 +206,5 @@ def choose_parts(dice: random.Random) -> Recipe:
             for name in parts.HARMLESS
             if fits.get(name, True) and dice.random() < (0.5 if name == "stamp" else 0.2)
         ],
+        reporting=reporting if dice.random() < REPORTING_SHARE else None,
     )

@@ -7,6 +7,8 @@ from collections import defaultdict
 IMPORTS = {
     "copy": "import copy",
     "csv": "import csv",
+    "datetime": "import datetime",
+    "glob": "import glob",
     "json": "import json",
     "logging": "import logging",
     "multiprocessing": "import multiprocessing",
@@ -14,6 +16,8 @@ IMPORTS = {
     "pickle": "import pickle",
     "queue": "import queue",
     "random": "import random",
+    "resource": "import resource",
+    "sqlite3": "import sqlite3",
     "subprocess": "import subprocess",
     "sys": "import sys",
     "tempfile": "import tempfile",
@@ -21,12 +25,17 @@ IMPORTS = {
     "time": "import time",
     "uuid": "import uuid",
     "futures": "from concurrent import futures",
+    "h5py": "import h5py",
     "np": "import numpy as np",
+    "pd": "import pandas as pd",
     "safetensors": "import safetensors.torch",
     "torch": "import torch",
     "dist": "import torch.distributed as dist",
+    "tqdm": "import tqdm",
+    "Figure": "from matplotlib.figure import Figure",
     "nn": "from torch import nn",
     "checkpointing": "from torch.utils import checkpoint as checkpointing",
+    "SummaryWriter": "from torch.utils.tensorboard import SummaryWriter",
 }
 
 
@@ -48,7 +57,7 @@ def when(condition: object, template: str, **slots: str) -> str:
 def finish(definitions: list[str]) -> tuple[str, defaultdict[str, set[int]]]:
     """Returns the program with the imports that it needs and no tags, and the line numbers of each tag."""
     body = "\n\n\n".join(block for block in definitions if block)
-    imports = [line for name, line in IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", body)]
+    imports = [line for name, line in IMPORTS.items() if re.search(rf"(?<![\w.]){name}[.(]", body)]
     # Searching torch's own objects for garbage is a third of the time of each launch.
     imports = ["import gc", "gc.disable()", *imports, "gc.freeze()", "gc.enable()"]
     lines = []

@@ -50,7 +50,7 @@ def trial(program: Program, keep: Path | None = None, timeout: float = TIMEOUT, 
     with tempfile.TemporaryDirectory(prefix="soak-") as name:
         scratch = Path(name)
         try:
-            confirm(program, scratch, timeout)
+            confirm(program, scratch, timeout, preload)
         except GeneratorError as error:
             errors = [Error(Wrong.GENERATOR, str(error))]
         else:

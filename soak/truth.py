@@ -1,24 +1,30 @@
-"""Finds out, without detaudit, whether plain runs of a program print and save the same."""
+"""Finds out, without detaudit, whether plain runs of a program print and save the same, apart from its labels."""
 
 import sys
 from pathlib import Path
 
+from soak.forking import forking_plain
 from soak.launch import environment, launch, prepare
 from soak.program import FILE, Program
-from soak.saved import contents
+from soak.saved import contents, on_screen
 
 
 class GeneratorError(Exception):
     """The program is not what the generator meant it to be, so no audit of it can be judged."""
 
 
-def plain_run(scratch: Path, timeout: float, log: str = "run", *, late: bool = False) -> dict[str, object]:
-    result = launch([sys.executable, FILE], scratch, environment(scratch, late=late), timeout, log)
+def plain_run(program: Program, scratch: Path, env: dict[str, str], timeout: float, log: str = "run") -> dict[str, object]:
+    result = launch([sys.executable, FILE], scratch, env, timeout, log)
     if result.status is None:
         raise GeneratorError("a plain run timed out")
     if result.status or "Traceback" in result.err:  # a thread's exception leaves the status at 0
         raise GeneratorError(f"a plain run failed: {last_line(result.err)}")
-    return {"stdout": result.out, **contents(scratch / "work")}
+    errors = result.err.replace(str(scratch), "")  # a warning names the program's file
+    return {
+        "stdout": on_screen(result.out, program.labels),
+        "stderr": on_screen(errors, program.labels),
+        **contents(scratch / "work", program.labels),
+    }
 
 
 def last_line(text: str) -> str:
@@ -30,19 +36,24 @@ def differing(runs: list[dict[str, object]]) -> list[str]:
     return sorted(name for name in names if any(run.get(name) != runs[0].get(name) for run in runs))
 
 
-def confirm(program: Program, scratch: Path, timeout: float) -> None:
+def confirm(program: Program, scratch: Path, timeout: float, preload: bool = False) -> None:
     """Raises GeneratorError unless plain runs differ exactly if a fault was planted."""
 
-    def from_empty(name: str, *, late: bool = False) -> dict[str, object]:
-        prepare(scratch / name, program)
-        return plain_run(scratch / name, timeout, late=late)
+    def run_in(name: str, hash_seed: int | None, *, late: bool = False) -> dict[str, object]:
+        is_used = (scratch / name).exists()
+        if not is_used:
+            prepare(scratch / name, program)
+        env = environment(scratch / name, late=late)
+        if preload and hash_seed:
+            env = forking_plain(program, env, hash_seed)
+        return plain_run(program, scratch / name, env, timeout, "again" if is_used else "run")
 
     # A missing wait shows only between a run whose queued work is done at once and one in which it is put off.
-    runs = [from_empty("plain1"), from_empty("plain2", late=True)]
+    runs = [run_in("plain1", 1), run_in("plain2", 2, late=True)]
     if program.cached:
-        runs.append(plain_run(scratch / "plain2", timeout, "again"))
+        runs.append(run_in("plain2", 1))
     if program.faults and not differing(runs):
-        runs.append(from_empty("plain3"))  # two runs can agree by chance
+        runs.append(run_in("plain3", None))  # two runs can agree by chance
     varies = differing(runs)
     if program.faults and not varies:
         raise GeneratorError(f"{len(runs)} plain runs agree")

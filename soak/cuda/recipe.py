@@ -12,7 +12,7 @@ from soak.recipe import Recipe, choose_parts, plant, weighted
 HOST_PLACES = ("ranks", "subprocess")
 # NumPy cannot read a tensor on the device.
 HOST_OUTPUTS = ("numpy-metric",)
-HOST_STAGES = ("data", "sample", "cache")
+HOST_STAGES = ("data", "sample", "cache", "scores", "shell")
 
 # One program in so many has the next of the device's faults, so that a short series misses none.
 ROTATION = 5

@@ -122,7 +122,7 @@ def test_a_result_that_depends_on_late_work_confirms_a_fault(tmp_path):
 def test_preloading_leaves_new_interpreters_where_the_hash_seed_matters(tmp_path, monkeypatch, faults, held_only):
     asked = []
     monkeypatch.setattr("soak.forking.with_preload", lambda _, **options: asked.append(options["held_only"]))
-    forking(Program(0, "", "", faults, cached=False), environment(tmp_path))
+    forking(Program(0, "", "import torch", faults, cached=False), environment(tmp_path))
     assert asked == held_only
 
 

@@ -68,6 +68,13 @@ def with_preloaded_program(environment, *, dynamo=False):
     return _with_client(environment) | {"PRELOAD_PROGRAM": server}
 
 
+def with_plain_preload(environment):
+    """As `with_preloaded_program`, from an interpreter that has imported nothing of detaudit's."""
+    if not enabled:
+        return environment
+    return _with_client(environment) | {"PRELOAD_PROGRAM": _server("plain", _settings(environment))}
+
+
 def with_preloaded_command(environment):
     """The environment, changed so that `python -m detaudit` is itself preloaded. Signals then do not reach it."""
     if not enabled:

@@ -1,6 +1,6 @@
 """Makes the slow imports, then forks a process for each command line that it is sent. Ends when its input does.
 
-python server.py SOCKET command|torch|dynamo
+python server.py SOCKET command|torch|dynamo|plain
 """
 
 import atexit
@@ -53,13 +53,19 @@ def load_torch():
     assert not torch.cuda.is_initialized(), "CUDA cannot be used in a fork of a process that has started it"
 
 
-def load_dynamo():
+def load_plain():
+    """Imports torch with its compiler, and nothing of detaudit's."""
+    import numpy.random  # noqa: F401
     import torch._dynamo
     import torch.distributed.nn
 
     # An older torch writes into a temporary folder as this loads, which all runs would share.
     if folder := getattr(torch.distributed.nn.jit.instantiator, "_TEMP_DIR", None):
         folder.cleanup()
+
+
+def load_dynamo():
+    load_plain()
     load_torch()
 
 
@@ -175,7 +181,7 @@ def run(code, variables):
 
 
 gc.disable()  # the imports make many objects and no garbage
-{"command": load_command, "torch": load_torch, "dynamo": load_dynamo}[sys.argv[2]]()
+{"command": load_command, "torch": load_torch, "dynamo": load_dynamo, "plain": load_plain}[sys.argv[2]]()
 keep_at_exit()
 take_over(*supervise(accept(sys.argv[1])))
 run(*start_up(sys.orig_argv[1:]))
