@@ -19,7 +19,8 @@ def forking(program: Program, environment: dict[str, str]) -> dict[str, str]:
 
 def forking_plain(program: Program, environment: dict[str, str], hash_seed: int) -> dict[str, str]:
     """Each hash seed has an interpreter of its own, so two runs differ in all that two new interpreters would."""
-    if not program.imports_torch:
+    # The simulated runtime reads once whether to put work off, so a program on the device needs a new interpreter.
+    if not program.imports_torch or program.uses_device:
         return environment
     with _starting:
         return with_plain_preload(environment | {"PYTHONHASHSEED": str(hash_seed)})

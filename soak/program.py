@@ -150,6 +150,7 @@ class Program:
     faults: tuple[Fault, ...]
     cached: bool
     labels: Labels = field(default_factory=Labels)
+    uses_device: bool = False
     late: bool = False  # whether the simulated runtime puts work off during the audit
 
     @property

@@ -15,7 +15,7 @@ class Part:
 
 
 SECONDS = r"(?<= in )[\d.]+(?= s\b)"
-BAR_TIMES = r"(?<=\[)[\d:]+<[\d:?]+, +[\d.?]+(it/s|s/it)"
+BAR_TIMES = r"(?<=\[)[\d:<?]+, +[\d.?]+(it/s|s/it)"
 
 # Each is the value of `out`, the folder for the files.
 FOLDERS = {

@@ -70,7 +70,7 @@ def write(number: int, recipe: DeviceRecipe) -> Program:
         *host.publishing(recipe, to_host=".cpu()"),
         *host.starting(recipe),
     ]
-    return replace(host.assemble(number, recipe, blocks), late=recipe.late)
+    return replace(host.assemble(number, recipe, blocks), uses_device=True, late=recipe.late)
 
 
 def net(recipe: DeviceRecipe) -> str:
