@@ -12,7 +12,13 @@ from pathlib import Path
 from soak.program import FILE, Program
 
 ROOT = Path(__file__).resolve().parent.parent
-OWN_FOLDERS = {"TMPDIR": "tmp", "XDG_STATE_HOME": "state", "XDG_DATA_HOME": "data", "XDG_CACHE_HOME": "cache", "XDG_CONFIG_HOME": "config"}
+OWN_FOLDERS = {
+    "TMPDIR": "tmp",
+    "XDG_STATE_HOME": "state",
+    "XDG_DATA_HOME": "data",
+    "XDG_CACHE_HOME": "cache",
+    "XDG_CONFIG_HOME": "config",
+}
 GRACE_SECONDS = 10
 
 # Ctrl-C does not reach a command in a session of its own, so whoever catches it sets this.

@@ -13,7 +13,9 @@ class GeneratorError(Exception):
     """The program is not what the generator meant it to be, so no audit of it can be judged."""
 
 
-def plain_run(program: Program, scratch: Path, env: dict[str, str], timeout: float, log: str = "run") -> dict[str, object]:
+def plain_run(
+    program: Program, scratch: Path, env: dict[str, str], timeout: float, log: str = "run"
+) -> dict[str, object]:
     result = launch([sys.executable, FILE], scratch, env, timeout, log)
     if result.status is None:
         raise GeneratorError("a plain run timed out")

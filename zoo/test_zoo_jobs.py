@@ -24,7 +24,9 @@ def audit(job, scratch, *, seeded=True):
     command = [sys.executable, "-m", "detaudit", "script", "--runs", "2", "--json", saved, "--", *job.command]
     done = subprocess.run(command, cwd=work, env=environment(scratch), capture_output=True, text=True, timeout=1800)
     (scratch / "report.txt").write_text(done.stdout + done.stderr)
-    answer = Answer(done.returncode, done.stdout, done.stderr, json.loads(saved.read_text()) if saved.exists() else None)
+    answer = Answer(
+        done.returncode, done.stdout, done.stderr, json.loads(saved.read_text()) if saved.exists() else None
+    )
     assert answer.report and answer.status == {"identical": 0, "diverged": 1}.get(answer.report["verdict"]), answer
     assert files_in(work) == before
     return answer.report, repr(answer)

@@ -4,7 +4,9 @@ import dataclasses
 import os
 import subprocess
 import sys
+import textwrap
 from collections import Counter
+from itertools import cycle
 
 import pytest
 import torch
@@ -16,18 +18,20 @@ from soak.__main__ import SERIES
 from soak.cuda import program as cuda_program
 from soak.cuda import recipe as cuda_recipe
 from soak.cuda.faults import DEVICE_KINDS
-from soak.faults import Fault
-from soak.forking import forking
+from soak.faults import CLOCK_READINGS, KINDS, Fault
+from soak.forking import forking, forking_plain
 from soak.judge import Error, Wrong, judge
-from soak.launch import ROOT, environment
-from soak.program import Program, generate
-from soak.recipe import choose
+from soak.launch import ROOT, environment, prepare
+from soak.program import Labels, Program, generate, write
+from soak.recipe import RecipeWithoutTorch, choose
+from soak.reporters import FOLDERS, REPORTERS, SHELL_STEPS
+from soak.reporting import Reporting
 from soak.saved import contents
 from soak.trial import Outcome, trial
-from soak.truth import GeneratorError, confirm
+from soak.truth import GeneratorError, confirm, plain_run
 
-FAULTS_IN_SLICE = {1: 0, 10: 0, 24: 1, 9: 2}
-PRELOAD = {10, 24, 9}  # 10 is clean, but does all its work in a new interpreter of its own
+FAULTS_IN_SLICE = {2: 0, 10: 0, 3: 1, 48: 2}
+PRELOAD = {10, 48}  # 10 is clean, but does all its work in a new interpreter of its own
 
 NOISE = Fault("numpy-private", "data", frozenset({10, 11}), frozenset({"random-state"}), spoiled=frozenset({30}))
 CLOCK = Fault("clock-tensor", "metric", frozenset({20}), frozenset({"outside-input"}))
@@ -39,7 +43,7 @@ ORDER = Fault("set-values", "final", frozenset({40}), frozenset({"hash-order"}))
 def test_the_audit_of_a_generated_program_is_right(number, monkeypatch):
     program = generate(0, number)
     assert len(program.faults) == FAULTS_IN_SLICE[number]
-    if number in PRELOAD:  # the plain runs, which tell the truth, get new interpreters either way
+    if number in PRELOAD:
         monkeypatch.setattr(trials, "forking", lambda program, variables: with_preload(variables))
     outcome = trial(program, preload=number in PRELOAD)
     assert not outcome.errors, f"{outcome}\n{program.listing()}"
@@ -131,7 +135,13 @@ def test_preloading_leaves_new_interpreters_where_the_hash_seed_matters(tmp_path
     [
         ("print(1)", (NOISE,), "plain runs agree"),
         ("import os; print(os.urandom(8))", (), "differ in stdout"),
-        ("import os; open('a.csv', 'wb').write(os.urandom(8))", (), "differ in a.csv"),
+        ("import os, sys; print(os.urandom(8), file=sys.stderr)", (), "differ in stderr"),
+        (
+            "import os; os.mkdir(os.urandom(8).hex()); open(max(os.listdir(), key=len) + '/a', 'w')",
+            (),
+            "differ in .*/a",
+        ),
+        ("import os; open('a.csv', 'w').write(os.urandom(8).hex())", (), "differ in a.csv"),
         ("import os; print(os.path.exists('a')); open('a', 'w')", (), "differ in stdout"),
         ("import threading; threading.Thread(target=lambda: 1 / 0).start()", (), "ZeroDivisionError"),
     ],
@@ -141,10 +151,57 @@ def test_plain_runs_that_contradict_the_planting_are_an_error(tmp_path, source, 
         confirm(Program(0, "", source, faults, cached=True), tmp_path, timeout=60)
 
 
+def reporting_program(reporter, folder, shell, *, faulty):
+    reporting = Reporting(reporter, folder, shell, "duration", "cost", appends=True)
+    (bootstrap,) = [kind for kind in KINDS if kind.name == "bootstrap"]
+    faults = {"scores": bootstrap} if faulty else {}
+    bare = {"place": "main", "cache": None, "harmless": [], "twins": {}}
+    return write(0, RecipeWithoutTorch(**vars(choose(0, 0)) | bare | {"reporting": reporting, "faults": faults}))
+
+
+@pytest.mark.parametrize(
+    ("reporter", "folder", "shell"), list(zip(REPORTERS, cycle(FOLDERS), cycle([None, *SHELL_STEPS])))
+)
+@pytest.mark.long
+def test_the_truth_sets_aside_the_labels_of_a_report_and_not_its_scores(tmp_path, reporter, folder, shell):
+    confirm(reporting_program(reporter, folder, shell, faulty=False), tmp_path / "clean", timeout=60, preload=True)
+    confirm(reporting_program(reporter, folder, None, faulty=True), tmp_path / "faulty", timeout=60, preload=True)
+
+
+def test_only_the_last_drawing_of_a_bar_counts(tmp_path):
+    source = "import os; print(os.urandom(8).hex() * os.urandom(1)[0], end='\\r'); print(LAST)"
+    confirm(Program(0, "", source.replace("LAST", "1"), (), cached=False), tmp_path / "clean", timeout=60)
+    varying = source.replace("LAST", "os.urandom(8)")
+    confirm(Program(0, "", varying, (NOISE,), cached=False), tmp_path / "faulty", timeout=60)
+
+
+def test_a_reading_of_the_clock_is_a_fault_only_where_it_reaches_the_model():
+    recipes = [choose(0, number) for number in range(1000)]
+    stages = {stage for each in recipes for stage, kind in each.faults.items() if kind.name in CLOCK_READINGS}
+    assert stages and stages <= {"data", "sample", "cache", "forward", "backward", "final"}
+
+
+@pytest.mark.long
+def test_forked_plain_runs_differ_as_new_interpreters_do_and_know_nothing_of_detaudit(tmp_path):
+    source = """
+        import sys
+        assert "torch" in sys.modules and "detaudit" not in sys.modules
+        import torch, numpy, random
+        print(hash("a"), torch.rand(4).sum().item(), numpy.random.rand(), random.random())
+    """
+    program = Program(0, "", textwrap.dedent(source), (), cached=False)
+    prepare(tmp_path, program)
+    variables = [forking_plain(program, environment(tmp_path), hash_seed) for hash_seed in (1, 2)]
+    if "PRELOAD_PROGRAM" not in variables[0]:
+        pytest.skip("preloading is off")
+    first, second = (plain_run(program, tmp_path, each, timeout=60)["stdout"][0].split() for each in variables)
+    assert [one != other for one, other in zip(first, second, strict=True)] == [True] * 4
+
+
 def test_saves_are_compared_by_value_without_the_time_stamp(tmp_path):
     def saved(module, stamp):
         torch.save({"best": {"module": module}, "saved_at": stamp}, tmp_path / "model.pt")
-        return contents(tmp_path)
+        return contents(tmp_path, Labels(keys=("saved_at",)))
 
     module = torch.nn.Sequential(torch.nn.Linear(2, 2))
     first = saved(module, 1.0)
@@ -154,7 +211,7 @@ def test_saves_are_compared_by_value_without_the_time_stamp(tmp_path):
 
 
 def test_a_wrong_case_is_kept(tmp_path):
-    outcome = trial(dataclasses.replace(generate(0, 3), source="print(1)\n"), keep=tmp_path)
+    outcome = trial(dataclasses.replace(generate(0, 3), source="print(1)\n", cached=False), keep=tmp_path)
     assert [error.kind for error in outcome.errors] == [Wrong.GENERATOR]
     assert (tmp_path / "3" / "plain1" / "run.out").read_text() == "1\n"
 
