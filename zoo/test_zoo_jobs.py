@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from judging import FalseAlarm, Miss, expect_pass
+from judging import FalseAlarm, Miss, expect_only, expect_pass
 from support import Answer, line_with
-from whole_jobs import JOBS, LORA, differing_in_plain_runs, environment
+from whole_jobs import JOBS, differing_in_plain_runs, environment
 
-each_job = pytest.mark.parametrize("job", JOBS, ids=[job.name for job in JOBS])
+
+def each_job(condition):
+    return pytest.mark.parametrize("job", [job for job in JOBS if condition(job)], ids=lambda job: job.name)
 
 
 def files_in(folder):
@@ -32,7 +34,7 @@ def audit(job, scratch, *, seeded=True):
     return answer.report, repr(answer)
 
 
-@each_job
+@each_job(lambda job: not job.listing)
 def test_a_seeded_job_passes(tmp_path, job):
     assert differing_in_plain_runs(job, tmp_path) == []
     report, text = audit(job, tmp_path)
@@ -40,26 +42,23 @@ def test_a_seeded_job_passes(tmp_path, job):
     assert report["coverage"]["steps"], text
 
 
-@each_job
+@each_job(lambda job: job.listing)
+def test_names_that_are_saved_in_the_order_of_a_set_reach_one_file(tmp_path, job):
+    assert differing_in_plain_runs(job, tmp_path) == [job.listing]
+    report, text = audit(job, tmp_path)
+    expect_only(report, text, cause="hash-order")
+    assert [result["name"] for result in report["results"]] == [job.listing], text
+
+
+@each_job(lambda job: job.seed)
 def test_a_job_fails_at_the_line_that_lost_its_seed(tmp_path, job):
-    assert differing_in_plain_runs(job, tmp_path, seeded=False)
+    assert set(differing_in_plain_runs(job, tmp_path, seeded=False)) - {job.listing}
     report, text = audit(job, tmp_path, seeded=False)
     right = {(job.seed.file, line_with(tmp_path / "work" / job.seed.file, line)) for line in job.seed.lines}
-    named = {(Path(found["file"] or "").name, found["line"]) for found in report["findings"]}
+    findings = [found for found in report["findings"] if not (job.listing and found["cause"] == "hash-order")]
+    named = {(Path(found["file"] or "").name, found["line"]) for found in findings}
     if not named & right or not report["explained"]:
         raise Miss(f"expected a proof at {right}\n{text}")
     if named - right:
         raise FalseAlarm(f"expected only {right}\n{text}")
-    assert {found["cause"] for found in report["findings"]} == {"random-state"}, text
-
-
-def test_names_that_are_saved_in_the_order_of_a_set_reach_one_file(tmp_path):
-    listing = "adapter/adapter_config.json"
-    assert differing_in_plain_runs(LORA, tmp_path) == [listing]
-    report, text = audit(LORA, tmp_path)
-    if not report["findings"]:
-        raise Miss(text)
-    (finding,) = report["findings"]
-    assert finding["cause"] == "hash-order" and report["explained"], text
-    assert finding["line"] == line_with(tmp_path / "work" / "train.py", "save_pretrained"), text
-    assert [result["name"] for result in report["results"]] == [listing], text
+    assert {found["cause"] for found in findings} == {"random-state"}, text

@@ -14,6 +14,8 @@ import torch
 
 FOLDER = Path(__file__).parent / "jobs"
 HYDRA_DATE = re.compile(r"\d{4}-\d\d-\d\d/\d\d-\d\d-\d\d")
+NUMBER = re.compile(rb"\d[\d.]*(e[-+]?\d+)?")
+TEXT_SUFFIXES = (".csv", ".json", ".log", ".yaml")
 EVENTS = "*/events.out.tfevents.*"
 
 
@@ -34,6 +36,7 @@ class Job:
     command: tuple[str, ...] = ("python", "train.py")
     # Files that were seen, by reading them, to hold times, rates, dated paths or addresses.
     labelled: tuple[str, ...] = ()
+    listing: str | None = None  # a file that the library fills in the order of a set
     needs_base: bool = False
 
     def lay_out(self, scratch, *, seeded=True):
@@ -65,6 +68,7 @@ JOBS = (
         Seed("draw_data.py", "random.Random(0)", "random.Random()", ("random.Random", "dice.randrange")),
         command=("sh", "job.sh"),
         labelled=(EVENTS,),
+        listing="out/README.md",  # the tags of the model card
         needs_base=True,
     ),
     Job(
@@ -72,9 +76,10 @@ JOBS = (
         # The layers draw as they are built, and the actions and the order of samples as the model learns.
         Seed("train.py", 'device="cpu", seed=0', 'device="cpu"', ("model = PPO", "model.learn")),
         labelled=(EVENTS, "*/progress.*", "*monitor.csv", "*/ppo.zip"),
+        listing="out/log/progress.csv",  # its columns
     ),
+    Job("lora", listing="adapter/adapter_config.json", needs_base=True),
 )
-LORA = Job("lora", needs_base=True)
 
 
 def make_base_model(folder):
@@ -98,7 +103,7 @@ def environment(scratch):
 
 
 def plain_run(job, scratch, hash_seed, *, seeded):
-    """The bytes of each file that a run leaves, but for those with labels."""
+    """The bytes of each file that a run leaves. Of those with labels, only the words in text files are kept."""
     # Files hold absolute paths, so each run is made in the same place.
     place = scratch / "plain"
     work = job.lay_out(place, seeded=seeded)
@@ -111,6 +116,8 @@ def plain_run(job, scratch, hash_seed, *, seeded):
         name = HYDRA_DATE.sub("DATE", str(path.relative_to(work)))
         if not any(fnmatch(name, pattern) for pattern in job.labelled):
             files[name] = path.read_bytes()
+        elif path.suffix in TEXT_SUFFIXES:
+            files[name] = NUMBER.sub(b"0", path.read_bytes())
     place.rename(scratch / f"plain{hash_seed}")
     return files
 
