@@ -69,6 +69,12 @@ def load_dynamo():
     load_torch()
 
 
+def forget_tqdm():
+    """Torch imports it, and it keeps `time.time` for itself. In a new interpreter, that is already the recorder's."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tqdm"]:
+        del sys.modules[name]
+
+
 def keep_at_exit():
     """Torch would unregister its own kernels as each run ends, which takes as long as a short run."""
     for each in gc.get_objects():
@@ -182,6 +188,7 @@ def run(code, variables):
 
 gc.disable()  # the imports make many objects and no garbage
 {"command": load_command, "torch": load_torch, "dynamo": load_dynamo, "plain": load_plain}[sys.argv[2]]()
+forget_tqdm()
 keep_at_exit()
 take_over(*supervise(accept(sys.argv[1])))
 run(*start_up(sys.orig_argv[1:]))
