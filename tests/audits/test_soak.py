@@ -110,6 +110,7 @@ def test_programs_compile_and_their_faults_can_be_told_apart(generate, choose):
     assert counts[2] > 30 and min(counts[0], counts[1]) > counts[2]
 
 
+@pytest.mark.long
 def test_the_first_hundred_cuda_programs_have_each_fault_of_the_device():
     planted = {fault.kind for number in range(100) for fault in cuda_program.generate(0, number).faults}
     assert planted >= {kind.name for kind in DEVICE_KINDS}
