@@ -17,7 +17,7 @@ from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.coverage import device_type, environment
 from detaudit.findings.forecast import assumptions
-from detaudit.findings.gaps import how_far, why_no_pass
+from detaudit.findings.gaps import failed_check, gap_in, grounds_of, how_far
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
 from detaudit.gate.verdict import no_answer, owning_up, verdict_of
@@ -83,8 +83,9 @@ class _Audit:
 
         findings, warnings = policy.apply([*observed, *predicted])
         excused = is_excused(runner, first, diagnosis, findings, policy)
-        if excused and not failure and (gap := why_no_pass(first)):  # a gap matters only if the audit would pass
-            failure = Failure(message=gap)
+        if excused and not failure:  # a gap matters only if the audit would pass
+            failure = gap_in(grounds_of(first, runner.failed_checks))
+        remarks += (check.message for check in runner.failed_checks if check is not failure)
         differs = first.differs or bool(first.allowed_by)
         verdict = verdict_of(differs=differs, excused=excused, complete=not failure, findings=findings)
         if options.forecast:
@@ -115,7 +116,7 @@ class _Audit:
         try:
             look_behind_accepted(diagnosis, runner, first, policy.accepts, inquiry)
         except RunError as error:
-            diagnosis.remarks.append(f"a run with the accepted origins held fixed failed: {error}")
+            runner.failed_checks.append(failed_check("a run with the accepted origins held fixed", error))
         return True
 
     def so_far(self, why: Unfinished) -> Report:

@@ -57,7 +57,8 @@ class Comparison:
     def blur(self) -> Origin | None:
         """The first value to differ, if the ops that lead to it were not recorded."""
         first = min((each for each in self.unwatched if each.relevant), key=lambda each: each.step, default=None)
-        located = (each.step + each.symptom.is_received for each in self.origins if each.relevant or each.race)
+        in_torch = (each for each in self.origins if (each.relevant or each.race) and not each.mismatch)
+        located = (each.step + each.symptom.is_received for each in in_torch)
         return first if first and all(step > first.step for step in located) else None
 
     @property

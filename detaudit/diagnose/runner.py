@@ -20,6 +20,7 @@ from detaudit.diagnose.progress import Position, Progress
 from detaudit.diagnose.replays import Replays
 from detaudit.diagnose.warm import WarmRuns
 from detaudit.errors import OwnFailure, RunError
+from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
 from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
@@ -56,6 +57,7 @@ class Runner:
         self.mismatches: list[Mismatch] = []  # all that were seen in what is printed or written
         self._has_first_clock = False  # the latest run had that of its round's first
         self._has_made_again = False  # a first run, since it filled a cache
+        self.failed_checks: list[Failure] = []  # each blocks a pass
         self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
 
     def for_workload(self, workload: Workload) -> "Runner":

@@ -103,7 +103,7 @@ def test_the_audit_stops_before_a_change_that_it_could_not_undo(tmp_path, limit,
     (tmp_path / "best").write_text("x" * 1000)
     write_program(tmp_path, "Path('best').write_text('new')")
     answer = detaudit(tmp_path, "script", "--keep-limit", limit, "train.py")
-    assert ("past the limit of 999 B. Raise --keep-limit" in answer.report["failure"]["message"]) == stopped, answer
+    assert ("past the limit of 999 B. Raise --keep-limit" in str(answer.report["failure"])) == stopped, answer
     assert (tmp_path / "best").read_text() == "x" * 1000
 
 

@@ -92,7 +92,8 @@ def test_each_way_of_reading_is_a_result_at_the_depth_of_steps(tmp_path):
     lines = [f"if step == {LATE + index}: {read}" for index, read in enumerate(READS.values())]
     job = Job(tmp_path, each="\n".join([f"value = x.sum() * ({ENTROPY})", *lines]))
     answer = job.audit("--depth", "steps", "--quick")
-    assert answer.status == 1 and answer.report["coverage"]["account"]["differing"] == len(READS), answer
+    # Each differs once in torch, and once more where it is printed or written.
+    assert answer.status == 1 and answer.report["coverage"]["account"]["differing"] == 2 * len(READS), answer
     assert answer.brief("line") == [(line_with(job.path, "value = x"),)]
 
 

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from preload import lasting_file
 from support import detaudit, environment, line_with
 
 LABELS = """
@@ -81,6 +82,7 @@ WAYS_OUT = {
     "a key called time": "json.dump({'time': value}, open('out.json', 'w'))",
     "a temporary folder": "open(tempfile.mkdtemp() + '/out', 'w').write(value)",
     "a shell": "subprocess.run(['sh', '-c', f'echo {value} > out.txt'])",
+    "a folder with the process id": "out = f'run{os.getpid()}'\nos.mkdir(out)\nopen(f'{out}/a', 'w').write(value)",
     "a library's object": "log.handlers[0].setFormatter(logging.Formatter(value))\nlog.warning('done')",
 }
 
@@ -99,6 +101,24 @@ def test_a_value_is_followed_back_from_wherever_it_shows(tmp_path, way):
     assert answer.brief("line", "confirmed") == [(line_with(path, "urandom"), True)], answer
     (result,) = answer.report["results"]
     assert result["first"] != result["second"] and result["first"] in answer.out
+
+
+def test_the_order_in_which_another_program_prints_counts(tmp_path):
+    program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
+    assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0
+    assert audited(tmp_path, program.replace("TOOL", "shuf"), "--runs", "2")[1].brief("line") == [(2,)]
+
+
+def test_a_replay_that_fails_is_no_pass(tmp_path):
+    marks = lasting_file()
+    program = f"""
+    import os, time
+    made = time.time_ns()
+    assert os.system(f"! grep -q {{made}} {marks} && echo {{made}} >> {marks}") == 0
+    print(made)
+    """
+    _, answer = audited(tmp_path, program, "--runs", "2")
+    assert answer.status == 3 and "with the first run's clock" in answer.out and "AssertionError" in answer.out
 
 
 def test_a_set_that_is_only_listed_reaches_its_file_alone_and_can_be_allowed(tmp_path):

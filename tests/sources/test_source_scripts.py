@@ -86,7 +86,7 @@ def test_a_program_that_fails_once_its_value_is_held_keeps_its_finding(tmp_path)
     text = f"""
     made = time.time_ns()  # source
     assert os.system(f"! grep -q {{made}} {marks} && echo {{made}} >> {marks}") == 0
-    print(torch.tensor(made % 99991).item())
+    nn.Identity()(torch.tensor(made % 99991))
     """
     path = program(tmp_path, text)
     answer = audit(path)

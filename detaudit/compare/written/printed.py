@@ -1,6 +1,6 @@
 """Compares the lines that two runs have printed, each writer's apart, since those of several interleave."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
@@ -13,6 +13,7 @@ from detaudit.contents.parts import FilePart, shown_pair
 from detaudit.terms import Role
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import line_of
+from detaudit.written.lines import UNRECORDED
 from detaudit.written.record import PrintedLine
 
 Lines = list[PrintedLine]
@@ -34,20 +35,28 @@ class PrintedLines:
             for line in lines:
                 is_steady = line.pid in steady and not line.thread and not line.site.pooled
                 by_writer[steady[line.pid] if is_steady else None, line.site.op][run].append(line)
-        for (process, _), (ours, theirs) in by_writer.items():
+        for (process, stream), (ours, theirs) in by_writer.items():
             if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
+            elif stream == UNRECORDED.op and len(self._pairs) > 1 and self._are_interleaved(ours, theirs):
+                self._rules.tally.add(Fate.REORDERED, Role.PRINTED, len(theirs))
             elif self._by_line_of_code(ours, theirs) and process is not None and not self._rules.does_other_work:
                 self._by_order(ours, theirs)
+
+    def _are_interleaved(self, first: Lines, second: Lines) -> bool:
+        """Native code in several processes writes to one stream, and may do so in the middle of another's line."""
+        ours, theirs = ("".join(self._rules.labels.out_of(line.text) for line in lines) for lines in (first, second))
+        return Counter(ours) == Counter(theirs)
 
     def _by_line_of_code(self, first: Lines, second: Lines) -> bool:
         """Return whether each line of code has printed the same."""
         is_equal = True
         for ours, theirs in grouped(first, second, _line_of_code):
-            # Which of several workers takes a task is no result. Nor is the order in which native code prints.
+            # Which of several workers takes a task is no result.
             has_one_writer = all(len({(line.pid, line.thread) for line in lines}) <= 1 for lines in (ours, theirs))
             example = (ours or theirs)[0]
-            is_ordered = has_one_writer and bool(example.pid) and not example.site.pooled
+            is_shared = example.site.pooled or (not example.pid and len(self._pairs) > 1)
+            is_ordered = has_one_writer and not is_shared
             if unequal := unequal_lines(ours, theirs, _TEXT, self._rules, Role.PRINTED, is_ordered=is_ordered):
                 self._rules.differs(self._mismatch(*unequal[0]), len(unequal))
                 is_equal = False

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 import sys
 import weakref
 from _pickle import Pickler
@@ -27,6 +28,7 @@ MAX_DEPTH = 40
 LONG = 256  # a longer container is pickled, which is far faster than walking it
 MAX_TEMPORARY = 32
 NUMBERS = (int, float, bool, complex, type(None))
+_SHORTEST_PID = 3  # digits
 _MASK = 2**64 - 1
 
 
@@ -102,6 +104,13 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return kind is not None and issubclass(type(value), kind)
 
 
+def _without_pid(text: str) -> str:
+    """A name with the process id in it is the same name in each run. A short id could be any other number."""
+    pid = str(os.getpid())
+    is_in_name = len(text) > len(pid) >= _SHORTEST_PID and pid in text
+    return re.sub(rf"(?<!\d){pid}(?!\d)", "<pid>", text) if is_in_name else text
+
+
 def _as_bytes(number: object) -> bytes:
     return (hex(number) if type(number) is int else repr(number)).encode()  # a long integer has no decimal form
 
@@ -134,7 +143,7 @@ class _Walk:
         if kind in NUMBERS:
             found = xxh3_64_intdigest(_as_bytes(value))
         elif kind is str:
-            found = xxh3_64_intdigest(self._digests.masked(value.encode(errors="surrogatepass")), 1)
+            found = xxh3_64_intdigest(self._digests.masked(_without_pid(value).encode(errors="surrogatepass")), 1)
         elif depth > MAX_DEPTH:
             found = 0
         elif known := self._known.get((id(value), nesting)):
