@@ -11,6 +11,7 @@ import torch
 from detaudit.diagnose.progress import Silent
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
+from detaudit.new_interpreters import with_new_interpreters
 from detaudit.report.model import Report, Verdict
 from detaudit.report.terminal import as_text
 from detaudit.report.wording import overall_verdict
@@ -28,10 +29,14 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     `inputs` is one input, a list or tuple of positional inputs, or a dict of keyword inputs.
     `options` are keys of the spec, such as `runs`, `loop`, `atol` or `allow`. `targets` may be a
     tensor, and `loss` a function. An exception from the audited code is raised again.
+    If the target can be imported, it is also run in new interpreters; `fresh=False` leaves that out.
     `vary` may also be another module, a port. Of several variants, the worst report is returned.
     """
     if not callable(target):
         raise UsageError(f"expected a torch.nn.Module or a function, got {type(target).__name__}")
+    fresh = options.pop("fresh", None)
+    if fresh not in (None, True, False):
+        raise UsageError(f"fresh: expected True or False, got {fresh!r}")
     objective = {
         "targets": options.pop("targets", None),
         "loss": options.pop("loss") if callable(options.get("loss")) else None,
@@ -54,7 +59,10 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
             settings = replace(options_of(spec, Path()), name=name_of(spec, name))
             with scratch_folder() as scratch:
                 runner = Runner(workload, scratch, runs_of(spec), Silent(), deadline_of(spec, started))
-                reports.append(audit_spec(spec, runner, settings, scratch))
+                report = audit_spec(spec, runner, settings, scratch)
+                if not spec.variant:
+                    report = with_new_interpreters(report, workload, runner, settings, scratch, wanted=fresh)
+                reports.append(report)
             if reports[-1].verdict is Verdict.INCONCLUSIVE and workload.raised and not spec.variant:
                 raise workload.raised
     return next(report for report in reports if report.verdict is overall_verdict(reports))

@@ -220,7 +220,11 @@ TUNERS = Feature(
         "torch._inductor.runtime.triton_heuristics": """
             CachingAutotuner.bench CachingAutotuner.autotune_to_one_config CachingAutotuner.coordinate_descent_tuning
         """,
-        "torch._inductor.select_algorithm": "AlgorithmSelectorCache.do_autotuning",
+        "torch._inductor.select_algorithm": "AlgorithmSelectorCache.do_autotuning AlgorithmSelectorCache.log_results",
+        "torch._inductor.runtime.autotune_cache": "AutotuneCache.read_best AutotuneCache.save",
+        "torch._inductor.codecache": """
+            CacheBase.get_local_cache CacheBase.update_local_cache FxGraphCache._lookup_graph FxGraphCache._save_graph
+        """,
         "triton.runtime.autotuner": "Autotuner._bench Autotuner.run",
     },
 )

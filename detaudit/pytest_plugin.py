@@ -89,11 +89,14 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         from detaudit.report.wording import verdict_line
 
         folder = fixtures.get("tmp_path")
+        # Each run makes its own patches, and pytest's could not be taken to a new interpreter.
+        fixtures |= {"monkeypatch": None} if "monkeypatch" in fixtures else {}
         repeat = functools.partial(_once, test, fixtures, frozenset(folder.rglob("*") if folder else ()))
         report = run(repeat, (), **{"name": item.name, **options})
         line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
-        notes = () if report.verdict.exit_status else (f"  remark: {remark}" for remark in report.remarks)
-        setattr(item, _LINES, [visible(each) for each in (line, *notes)])
+        notes = [f"  remark: {remark}" for remark in report.remarks]
+        notes += (f"  not compared: {each}" for each in report.coverage.not_compared)
+        setattr(item, _LINES, [visible(each) for each in (line, *(() if report.verdict.exit_status else notes))])
         if report.verdict.exit_status:
             pytest.fail(as_text(report), pytrace=False)
 

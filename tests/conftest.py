@@ -11,6 +11,8 @@ from simulation import SIMULATED
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Each audit through the Python API would start two interpreters. The tests of that pass `fresh=True`.
+os.environ.setdefault("DETAUDIT_FRESH", "0")
 
 
 def pytest_addoption(parser):

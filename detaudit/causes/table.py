@@ -97,10 +97,9 @@ CAUSES = {
         mechanism="cuDNN's benchmark mode and the autotuners of Triton and Inductor time several kernels and keep the "
         "fastest. The kernels round differently, and the winner depends on timing.",
         evidence="an autotuner was seen to choose otherwise in another run, and the op repeated once it chose alike; "
-        "or the op differed between fresh processes and repeated within one. A model may need `--fresh` for this to "
-        "show.",
-        advice="set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration, or cache its "
-        "choice. For `torch.compile`, export `TORCHINDUCTOR_DETERMINISTIC=1`.",
+        "or the op differed between fresh processes and repeated within one.",
+        advice="set `torch.backends.cudnn.benchmark = False`. Give an autotuner one configuration. "
+        "For `torch.compile`, export `TORCHINDUCTOR_DETERMINISTIC=1`.",
     ),
     Cause.STREAM_RACE: CauseRow(
         patterns=(

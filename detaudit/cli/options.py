@@ -61,7 +61,7 @@ MODEL = (
         list[str] | None,
     ),
     _option(REPEAT, "--seed N", "The seed of every run. Default 0."),
-    _option(REPEAT, "--fresh", "Start a new interpreter for each run."),
+    _option(REPEAT, "--fresh", "Start a new interpreter for each run, not only for the first and the last."),
     _option(ATTACK, "--attack METHOD", "fgsm, bim, pgd or mim. Implies --loop attack."),
     _option(ATTACK, "--eps X", "The attack's radius, as in 8/255."),
     _option(ATTACK, "--step-size X", "The attack's step size."),

@@ -47,7 +47,7 @@ def describe(
         environment=environment,
         remarks=(
             *coverage.remarks(first),
-            *dict.fromkeys(diagnosis.remarks),
+            *dict.fromkeys(filter(None, diagnosis.remarks)),
             *(() if first.differs else weaknesses(first)),
             *remarks,
         ),

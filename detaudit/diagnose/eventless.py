@@ -11,9 +11,11 @@ from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner
 from detaudit.diagnose.sources import Holds
 from detaudit.findings.suspects import Suspect, recurs
+from detaudit.trace.names import is_fixed_hash_seed
 from detaudit.trace.notes import EmptyArray, Hashed, Note
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Line, line_of
+from detaudit.workloads.hash_seeds import LOWEST_CHOSEN_SEED, seed_against
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
 _ACTS_ON: dict[Confirm, type[Note]] = {Confirm.HASHING: Hashed, Confirm.ALLOCATING: EmptyArray}
@@ -61,7 +63,7 @@ class EventlessCauses:
 
     def _can_vary(self, pattern: Pattern) -> bool:
         """The hash seed cannot be the cause if all runs have the same."""
-        seed_varies = self._runner.workload.fresh and os.environ.get("PYTHONHASHSEED", "random") in ("random", "")
+        seed_varies = self._runner.workload.fresh and not is_fixed_hash_seed(os.environ)
         return seed_varies or pattern.confirm is not Confirm.OTHER_SEED
 
     def _passes_its_check(self, suspect: Suspect, steady: Round, holds: Holds) -> bool:
@@ -72,7 +74,8 @@ class EventlessCauses:
 
     def _other_seed_changes(self, effect: Origin, steady: Round, holds: Holds) -> bool:
         """Does another hash seed bring the difference back, and repeat too? One alone may steady a program by luck."""
-        for seed in HASH_SEEDS:
+        reordering = seed_against(steady.folder / "store", range(HASH_SEEDS[-1] + 1, LOWEST_CHOSEN_SEED))
+        for seed in (reordering, *HASH_SEEDS) if reordering else HASH_SEEDS:
             plan = replace(steady.plan, holds=holds | {Hold(HoldKind.HASH_SEED, number=seed)})
             changed = self._runner.against(steady, "trying another hash seed", plan, may_end=True)
             if recurs(effect, Round(steady.plan, steady.folder, [changed])):

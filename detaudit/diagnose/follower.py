@@ -9,15 +9,18 @@ from pathlib import Path
 
 from detaudit.diagnose.live import LiveRun, Parting
 from detaudit.diagnose.progress import Position, Progress
-from detaudit.errors import OwnFailure
+from detaudit.errors import OwnFailure, RunError
 from detaudit.trace import signals
 from detaudit.trace.notes import End
-from detaudit.trace.plan import Run
+from detaudit.trace.plan import CompareRun, Run
 from detaudit.trace.reader import closing_notes, own_failure_first, raise_own_failure
+from detaudit.workloads.hash_seeds import with_chosen_seed
 from detaudit.workloads.workload import Workload
 
 LOOK_EVERY_S = 0.25
 START_UPS = 3  # a look lasts at least this many times as long as a run takes to get to its steps
+FORCED_RUN_FACTOR = 3
+FORCED_RUN_GRACE_S = 20.0
 WORTH_ENDING_S = 3.0  # a run with less than this to go is left to end by itself, and so tells all that differs
 
 
@@ -44,6 +47,7 @@ class Follower:
         # Of the latest run that was not ended early.
         self.whole_seconds: float | None = None
         self._whole_steps: int | None = None
+        self._longest_seconds = 0.0  # of all runs
         # Of the latest run.
         self.position = Position(purpose="starting", number=1, runs=1)
         self.seconds = 0.0
@@ -56,6 +60,8 @@ class Follower:
     def launch(self, run: Run, position: Position, limits: Limits, first: Sequence[End]) -> list[End]:
         """Make the run, and return its closing notes. `first` has those of the round's first run."""
         self._check_budget()
+        if self._workload.fresh or run.plan.fresh:
+            run = with_chosen_seed(run)
         folder, started = Path(run.folder), time.monotonic()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -63,8 +69,12 @@ class Follower:
         self.position, self.seconds, self._loop_start = replace(position, steps=steps), 0.0, None
         live = LiveRun(folder, folder.with_name("first") if limits.on_parting else None, run.plan.is_script)
 
+        patience = self._patience(run)
+
         def meanwhile() -> None:
             self._check_budget()
+            if time.monotonic() - started > patience:
+                raise RunError(f"run {run.number + 1} took over {patience:.0f} s")
             if time.monotonic() - started > self.seconds + LOOK_EVERY_S:
                 raise_own_failure(folder)
                 had_parted = live.parting is not None
@@ -76,6 +86,7 @@ class Follower:
         self._advance(0, 0.0)
         self._run(run, meanwhile)
         self.seconds = time.monotonic() - started
+        self._longest_seconds = max(self._longest_seconds, self.seconds)
         ends = closing_notes(folder)
         if not any(end.early for end in ends):
             self.whole_seconds = self.seconds
@@ -89,6 +100,12 @@ class Follower:
         except OwnFailure as failure:
             self.own_failures.append(failure)
             raise
+
+    def _patience(self, run: Run) -> float:
+        """The seconds that a run may take. One with forced draws may have drawn an endless delay."""
+        if run.plan.setup.forced is None or not isinstance(run.plan.kind, CompareRun) or self.whole_seconds is None:
+            return math.inf
+        return FORCED_RUN_GRACE_S + FORCED_RUN_FACTOR * self._longest_seconds
 
     def _check_budget(self) -> None:
         if self.seconds_left <= 0:

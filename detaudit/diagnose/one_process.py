@@ -1,20 +1,121 @@
-"""Tells a choice that each process makes once from a race, which also shows within one process."""
+"""Tells what differs from one process to the next from what differs within one.
+
+A model's runs share a process, which is fast. But that hides what each process settles once, such as its hash seed,
+and it carries state from run to run. Where either shows, the audit begins again with an interpreter for each run.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NoReturn
 
+from detaudit.causes.origin import Symptom
 from detaudit.causes.pattern import Confirm
-from detaudit.causes.table import hypotheses
+from detaudit.causes.table import Cause, hypotheses
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.diagnose.runner import Runner
 from detaudit.diagnose.search import Search
-from detaudit.errors import DetauditError
+from detaudit.errors import CannotReload, DetauditError
 from detaudit.findings.blame import choices_behind
+from detaudit.findings.suspects import Suspect
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.notes import Pinned, Repeated
-from detaudit.trace.plan import Hold, HoldKind, OneProcessRun
+from detaudit.trace.plan import Hold, HoldKind, OneProcessRun, Plan
 from detaudit.trace.sites import Place
+
+_CARRIED = "a process that has run the model gives other results the next time"
+_PER_PROCESS = "the results differ from one process to the next"
+
+
+def shares_a_process(runner: Runner) -> bool:
+    """Do the runs share a process that could be replaced? That of the Python API is the caller's."""
+    return not runner.workload.fresh and not runner.workload.plan.setup.in_callers_process
+
+
+def fresh_run(runner: Runner, first: Round, plan: Plan) -> Comparison:
+    """Make a run in a new process, and raise `CannotReload` if it shows that the runs cannot share one."""
+    fresh = runner.against(first, "comparing", replace(plan, fresh=True))
+    if first.differs and not fresh.differs and _differs_alike_again(runner, first):
+        _begin_again(runner, _CARRIED)
+    if fresh.differs and not first.differs and _keeps_to_other_results(runner, first):
+        _begin_again(runner, _PER_PROCESS)
+    return fresh
+
+
+def _differs_alike_again(runner: Runner, first: Round) -> bool:
+    """Do the next runs in the new process differ just as they did in the old? Those of a rare race would not."""
+    for earlier in first.comparisons:
+        again = runner.against(first, "comparing", first.plan)
+        if earlier.differs or again.differs:
+            return _are_alike(earlier, again)
+    return False
+
+
+def _keeps_to_other_results(runner: Runner, first: Round) -> bool:
+    again = runner.against(first, "comparing", first.plan)
+    return again.differs and _are_alike(again, runner.against(first, "comparing", first.plan))
+
+
+def _are_alike(one: Comparison, other: Comparison) -> bool:
+    return one.differs and other.differs and one.differences.signature == other.differences.signature
+
+
+def _begin_again(runner: Runner, reason: str) -> NoReturn:
+    runner.judged.clear()
+    raise CannotReload(reason)
+
+
+def results_beyond_labels(round: Round) -> set[tuple[str, str]]:
+    """The differing results of a function that could be no label: all but its reads, saves and returned numbers."""
+    sites = (site for trace in round.main.traces[0] for site in trace.sites)
+    numbers = {
+        (site.op, name or "") for site in sites if site.op == Role.RETURNED and site.revision > 1 for name in site.names
+    }
+    differing = {key for comparison in round.comparisons for key in comparison.differences.first_steps}
+    return {key for key in differing - numbers if key[0] not in READ_OR_SAVED}
+
+
+def _check_in_new_processes(search: Search) -> None:
+    """Raise `CannotReload` if the shared process has made up a suspect, or has hidden one from the proof."""
+    runner = search.runner
+    for suspect in filter(_may_be_carried, search.suspects):
+        others = frozenset(hold for other in search.suspects if other is not suspect for hold in other.holds)
+        plan = replace(search.plan, holds=others | search.plan.holds, fresh=True)
+        round = runner.play("checking in new processes", plan)
+        runner.discard(round)
+        if not round.differs:
+            _begin_again(runner, _CARRIED)
+    last = search.last
+    if search.explained and runner.against(last, "checking in a new process", replace(last.plan, fresh=True)).differs:
+        _begin_again(runner, _PER_PROCESS)
+
+
+def _may_be_carried(suspect: Suspect) -> bool:
+    """A generator that was never seen to be seeded may simply have gone on from the last run."""
+    is_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in suspect.holds)
+    is_from_python = suspect.hypothesis.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER)
+    return is_unseen_seed or is_from_python or suspect.origin.symptom is Symptom.RESEEDED
+
+
+def _check_with_own_clock(search: Search) -> None:
+    """A proof under one clock says nothing of a time that reaches a model, so it needs a free run too."""
+    last = search.last
+    plan = replace(last.plan, setup=replace(last.plan.setup, same_clock=None))
+    free = search.runner.against(last, "checking with the real clock", plan)
+    if results_beyond_labels(replace(last, comparisons=[free])):
+        last.comparisons.append(free)
+        search.remarks.append("the clock reaches a result too; audit again after the fixes, to find where")
 
 
 def reclassify(search: Search, environment: Mapping[str, str]) -> None:
-    """Give each suspect that follows an autotuner's choice, or repeats within one process, the cause that says so."""
+    """Give each suspect that follows an autotuner's choice, or repeats within one process, the cause that says so.
+
+    First it is checked that what the runs had in common, a process or a clock, has not misled the search.
+    """
+    if shares_a_process(search.runner):
+        _check_in_new_processes(search)
+    if search.plan.setup.same_clock and search.explained:
+        _check_with_own_clock(search)
     options = {
         suspect: found[0] for suspect in search.suspects if (found := hypotheses(suspect.origin, Confirm.ONE_PROCESS))
     }

@@ -2,17 +2,34 @@
 
 from dataclasses import replace
 
+from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose import zoom
+from detaudit.diagnose.one_process import fresh_run, results_beyond_labels, shares_a_process
 from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
+from detaudit.files import shown_path
 from detaudit.findings.forecast import predictions
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
-from detaudit.trace.notes import ChangedBits, MissingWait, Predicted, SeveralStreams
-from detaudit.trace.plan import Depth, ForecastRun, Plan
+from detaudit.trace.notes import (
+    ChanceDraw,
+    ChangedBits,
+    MissingWait,
+    NotCompared,
+    Note,
+    Predicted,
+    Remark,
+    SeveralStreams,
+)
+from detaudit.trace.plan import Depth, Forced, ForecastRun, Plan, SameClock, WorkloadKind
+from detaudit.workloads.hash_seeds import unmoved_sets
+
+MOST_RUNS_FOR_SETS = 3
+MOST_FORCED_RUNS = 24
+_FORCING = "forcing unseeded draws"
 
 
 def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Round, Failure | None]:
@@ -29,22 +46,42 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         first = runner.look("comparing", plan, until)
         if depth == "auto" and not plan.provoke:
             first = _with_a_provoked_run(runner, first, until)
+        elif shares_a_process(runner):
+            _add_all_but_last(runner, first, until)
+            _add_fresh_run(runner, first, until)
         first = runner.complete(first, "comparing", until)
+        first = _with_sets_reordered(runner, first, until)
+        first = _without_labels(runner, first, until)
     except RunError as error:
         if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
     other = _with_patience(runner, first, until) or _unwatched(runner, first, until)
-    return other or first, None
+    return other or _with_forced_draws(runner, first, until) or first, None
+
+
+def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
+    while first.runs < runner.runs - 1 and not until(first):
+        runner.extend(first, "comparing")
+
+
+def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:
+    if not shares_a_process(runner):
+        return
+    fresh = fresh_run(runner, first, first.plan)
+    if not (first.differs and until(first)):
+        first.comparisons.append(fresh)
+        runner.news.of_round(first)
 
 
 def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
     """Make the runs of a model. If all is quiet, the last tries harder, and what it brings out takes a deeper round."""
-    while first.runs < runner.runs - 1 and not until(first):
-        runner.extend(first, "comparing")
+    _add_all_but_last(runner, first, until)
     if first.differs:
+        _add_fresh_run(runner, first, until)
         return first
-    provoked = runner.against(first, "comparing", replace(first.plan, provoke=True))
+    plan = replace(first.plan, provoke=True)
+    provoked = fresh_run(runner, first, plan) if shares_a_process(runner) else runner.against(first, "comparing", plan)
     if provoked.differs or any(provoked.notes(SeveralStreams)):
         in_depth = zoom.around(first.plan, provoked.differences.first_step or 0)
         second = runner.play("recording ops", in_depth, until)
@@ -52,6 +89,88 @@ def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
             return second
     first.comparisons.append(_unless_provoking_explains(provoked, runner, first) if provoked.differs else provoked)
     return first
+
+
+def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
+    """Add runs while one of the user's small sets has had the same order in all. One seed cannot reorder any number."""
+    for _ in range(MOST_RUNS_FOR_SETS):
+        if first.differs and not is_tolerated(first):
+            break
+        if not any(walk.by_user for walk in unmoved_sets(first.folder / "store", first.runs)):
+            break
+        if shares_a_process(runner):
+            _add_fresh_run(runner, first, until)
+        else:
+            runner.extend(first, "comparing")
+        first = runner.complete(first, "comparing", until)
+    return first
+
+
+def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
+    """For a function: a round under one clock, if that takes away differences in what it saves, reads or returns."""
+    beyond_labels = results_beyond_labels(first) if first.differs else set()
+    is_function = first.plan.setup.workload is WorkloadKind.FUNCTION
+    if not is_function or _differing(first) == beyond_labels or any(map(_has_unseen_seed, first.origins)):
+        return first
+    setup = replace(first.plan.setup, same_clock=SameClock(runner.replays.reseeded))
+    second = runner.begin("replaying the clock", replace(first.plan, setup=setup))
+    if not any(second.clock.glob("*")):
+        return first
+    second = runner.complete(second, "replaying the clock", until)
+    gone = _differing(first) - _differing(second)
+    return second if gone and gone.isdisjoint(beyond_labels) else first
+
+
+def _differing(round: Round) -> set[tuple[str, str]]:
+    return {result for comparison in round.comparisons for result in comparison.differences.first_steps}
+
+
+def _has_unseen_seed(origin: Origin) -> bool:
+    """Did a generator get differing seeds at a call that is not followed? One clock for all runs might hide that."""
+    seeding = origin.first_draw.seeding if origin.first_draw else None
+    return origin.symptom is Symptom.RESEEDED and not (seeding and seeding.stack)
+
+
+def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | None:
+    """A round that differs once the unseeded draws of one line are given their extremes.
+
+    All lines are forced together first, since most often none matters. But several extremes at once can bring about
+    what chance never would, such as two equal temporary names. So only a line that shows by itself counts.
+    """
+    draws = {} if first.differs else {note.key: note for note in first.notes(ChanceDraw)}
+    drawn_once = draws.keys() - {note.key for note in first.notes(ChanceDraw) if note.turn}
+    waiting = [Forced(frozenset(drawn_once), starts_high=True), Forced(frozenset(draws))]
+    waiting = [forced for forced in waiting if forced.draws]
+    for _ in range(MOST_FORCED_RUNS):
+        if not waiting:
+            return None
+        forced = waiting.pop()
+        plan = replace(first.plan, setup=replace(first.plan.setup, forced=forced))
+        keys = [key for key in draws if key in forced.draws]
+        try:
+            run = runner.against(first, _FORCING, plan, replayed=first.reads_clock)
+            if not run.differs:
+                continue
+            if len(keys) == 1 and (second := runner.play(_FORCING, plan, until)).differs:
+                _note(second, Remark(text=f"the runs agreed until {_named(draws[keys[0]])} was given its extremes"))
+                return second
+        except RunError as error:
+            if len(keys) == 1:
+                _note(first, NotCompared(text=f"the extremes of {_named(draws[keys[0]])}, since {error}"))
+        if half := len(keys) // 2:
+            waiting += (forced._replace(draws=frozenset(part)) for part in (keys[half:], keys[:half]))
+    if waiting:
+        _note(first, NotCompared(text="the extremes of some unseeded draws, since too many runs were needed"))
+    return None
+
+
+def _named(draw: ChanceDraw) -> str:
+    return f"the unseeded draw at {shown_path(draw.file)}:{draw.line}"
+
+
+def _note(round: Round, note: Note) -> None:
+    """Add to what the round's report will say."""
+    round.main.traces[1][0].notes.add([note])
 
 
 def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:

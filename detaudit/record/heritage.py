@@ -13,11 +13,21 @@ from detaudit.record.patching import wrap
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # has the sitecustomize
 POPEN = inspect.signature(subprocess.Popen.__init__)
 _OURS = "DETAUDIT_"
+_hidden: dict[str, tuple[str, str | None]] = {}  # each variable's value, and what the program is shown
 
 
 def with_startup(search_path: str) -> str:
     folders = search_path.split(os.pathsep) if search_path else []
     return os.pathsep.join([STARTUP, *(folder for folder in folders if folder != STARTUP)])
+
+
+def hide(name: str, *, shown: str | None) -> None:
+    """Take from the program's view a variable that detaudit has set. Its children still get it."""
+    value = os.environ.pop(name)
+    if shown is not None:
+        os.environ[name] = shown
+    os.putenv(name, value)
+    _hidden[name] = value, shown
 
 
 class Heritage:
@@ -40,6 +50,7 @@ class Heritage:
         """An environment, with what detaudit needs added."""
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         search_path = with_startup(environment.get("PYTHONPATH", ""))
+        environment |= {name: value for name, (value, shown) in _hidden.items() if environment.get(name) == shown}
         return self._variables | _our_variables() | environment | {"PYTHONPATH": search_path}
 
     def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from detaudit.record import internals
 from detaudit.record.collectives.callbacks import Callbacks
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.compiled.calls import GraphCalls
+from detaudit.record.compiled.cold_choices import ColdChoices
 from detaudit.record.compiled.inside import Inside
 from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
@@ -136,6 +137,7 @@ class Recorder:
             Functions(log, boundaries, attribution, self._ops.opaque),
             GraphCalls(log, fingerprints, generators, streams, self._ops, inside),
             Tuners(log, store),
+            ColdChoices(log),
             Backward(
                 log,
                 streams,

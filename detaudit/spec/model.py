@@ -132,7 +132,9 @@ class Spec(Section):
     allow_uploads: Switch = Field(False, description="Let every run log to W&B, MLflow or Comet, and push to the Hub.")
     loop: _Loop | None = Field(None, description="Default `step` if the model file defines it, else `backward`.")
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
-    fresh: Switch = Field(False, description="Start a new interpreter for each run.")
+    fresh: Switch = Field(
+        False, description="Start a new interpreter for each run, not only for the first and the last."
+    )
     timeout: Positive | None = Field(None, description="Seconds allowed for loading, and for each run.")
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(whole)] = Field(0, description="The seed of each run.")
 

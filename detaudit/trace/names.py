@@ -1,5 +1,7 @@
 """The files and environment variables through which the auditor and an audited process reach each other."""
 
+from collections.abc import Mapping
+
 FORMAT = "detaudit-trace"
 VERSION = 1
 # Revisions of what counts as a result. Each site has the first that records it, and two traces are compared on what
@@ -21,3 +23,8 @@ PLAN_VARIABLE = "DETAUDIT_PLAN"  # the file that holds the `Run`
 FOLDER_VARIABLE = "DETAUDIT_FOLDER"  # the run's folder
 PARENT_VARIABLE = "DETAUDIT_PARENT"  # the name of the process that started this one
 LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"  # the lines that started this process and its ancestors
+HASH_SEED_VARIABLE = "PYTHONHASHSEED"
+
+
+def is_fixed_hash_seed(environment: Mapping[str, str]) -> bool:
+    return environment.get(HASH_SEED_VARIABLE, "") not in ("", "random")

@@ -226,6 +226,17 @@ class SeededOften(Note, tag="reseeded"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChanceDraw(Note, tag="chance"):
+    """One of a line's first draws from an unseeded generator, whose state there was not the first run's."""
+
+    key: str  # names the line in every run
+    turn: int
+    op: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Hashed(Note, tag="hashed"):
     """A line of the user's hashed a tensor or a module."""
 

@@ -79,6 +79,26 @@ class AllowedOutput(NamedTuple):
     text: str | None  # a regular expression over lines
 
 
+class Forced(NamedTuple):
+    """The unseeded draws that are given their extremes in all runs but the first."""
+
+    draws: frozenset[str]  # by the key of their `ChanceDraw`
+    starts_high: bool = False  # a line's first draw gets one extreme, and its second the other
+
+
+class SameClock(NamedTuple):
+    """All runs of a live function get the first one's clock, so that the times which it saves are equal."""
+
+    reseeded: frozenset[SeedPlace]  # as in a `Run`
+
+
+class ChosenSeed(NamedTuple):
+    """A hash seed that stands for a random one. The program is not to notice that it was set."""
+
+    number: int
+    shown: str | None  # what the program finds in the variable instead
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What is the same in every run of an audit."""
@@ -89,6 +109,9 @@ class Setup:
     step_on: str | None = None
     allowed_output: tuple[AllowedOutput, ...] = ()
     patient: bool = False  # missing waits are tried harder, since a first try changed nothing
+    forced: Forced | None = None
+    same_clock: SameClock | None = None
+    in_callers_process: bool = False  # that of the Python API
     forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
     variant: Variant | None = None  # on the second of two sides
 
@@ -163,6 +186,9 @@ class Plan:
     zoom: Zoom | None = None  # with none, the whole run has that depth
     provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
     holds: frozenset[Hold] = frozenset()
+    # These two are for single runs.
+    fresh: bool = False  # it gets a new interpreter, even where runs otherwise share one
+    chosen_seed: ChosenSeed | None = None
 
     @property
     def is_script(self) -> bool:

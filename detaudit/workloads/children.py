@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from detaudit import processes
 from detaudit.interrupts import uninterrupted
+from detaudit.trace.names import HASH_SEED_VARIABLE
 from detaudit.trace.plan import HoldKind, Plan
 from detaudit.trace.printout import LOG_VARIABLE, OutputReader, printout_of
 
@@ -101,9 +102,10 @@ class Child:
 
 
 def hash_seed(plan: Plan) -> dict[str, str]:
-    """The variable that holds the hash seed, if the plan does."""
+    """The variable that holds the hash seed, if the plan does or has chosen one."""
     seeds = [hold.number for hold in plan.holds if hold.kind is HoldKind.HASH_SEED]
-    return {"PYTHONHASHSEED": str(seeds[0])} if seeds else {}
+    seeds += [plan.chosen_seed.number] if plan.chosen_seed else []
+    return {HASH_SEED_VARIABLE: str(seeds[0])} if seeds else {}
 
 
 def how_it_ended(status: int) -> str:

@@ -42,17 +42,21 @@ class LiveWorkload:
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
         # Only its ops tell what a function reads from what a library reads for itself.
         deep = not is_model and spec.get("depth") != "layers"
-        setup = Setup(workload=WorkloadKind.MODEL if is_model else WorkloadKind.FUNCTION)
+        setup = Setup(workload=WorkloadKind.MODEL if is_model else WorkloadKind.FUNCTION, in_callers_process=True)
         self.plan = Plan(setup=setup, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
         self.raised: BaseException | None = None
         self._target, self._call, self._objective = target, (args, kwargs, spec), objective
         self._snapshot = Snapshot(target, tuple(args), tuple(kwargs.values()), tuple(objective.values()))
         self._port = port, Snapshot(port)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process takes a snapshot of its own."""
+        return partial(LiveWorkload, **self._objective), (self._target, *self._call)
+
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         """The run takes this thread, so nothing happens meanwhile."""
         try:
-            record(run, partial(self._perform, run.plan))
+            record(run, partial(self.perform, run.plan))
         except MissingFeature:
             raise  # no error of the audited code's
         except Exception as error:
@@ -69,7 +73,7 @@ class LiveWorkload:
     def rewind(self, keep: Collection[str] = ()) -> None:
         """Files are not followed in this process."""
 
-    def _perform(self, plan: Plan, recorder: Recorder) -> None:
+    def perform(self, plan: Plan, recorder: Recorder) -> None:
         recorder.know(self._snapshot.modules)
         if isinstance(self._target, torch.nn.Module):
             port = self._port[0] if plan.setup.variant else None

@@ -18,10 +18,13 @@ from detaudit.workloads.workload import FilesOfRun
 
 
 class ModelWorkload:
-    """Runs share a process until one changes a file. That cannot be put back under code that may still count on it."""
+    """Runs share a process, unless their plan asks for a new one.
+
+    Once a run changes a file, each gets its own. A file cannot be put back under code that may still count on it.
+    """
 
     written = None
-    leftover_state = "if a library keeps state from one run to the next, that may be the cause; --fresh rules it out"
+    leftover_state = ""  # what may be such is tried in new interpreters
 
     def __init__(
         self, spec: Mapping[str, Any], folder: Path, policy: FilePolicy, notice: Callable[[str], None], *, fresh: bool
@@ -42,7 +45,7 @@ class ModelWorkload:
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         stays = isinstance(run.plan.kind, OneProcessRun) and run.number > 0
-        if self._worker and not stays and (self.fresh or self.footprint.has_changes()):
+        if self._worker and not stays and (self.fresh or run.plan.fresh or self.footprint.has_changes()):
             self._end_worker()
             self.footprint.rewind()
         self._latest_plan = run.plan
@@ -54,6 +57,7 @@ class ModelWorkload:
             self.footprint.check()
             must_start_anew = self.footprint.has_changes() and not isinstance(run.plan.kind, OneProcessRun)
             if must_start_anew:
+                self.fresh = True
                 self._end_worker()
         except DetauditError as error:
             self._end_worker(patient=False)

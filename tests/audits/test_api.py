@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from time import perf_counter
 
 import numpy as np
 import planted
@@ -99,7 +100,7 @@ def test_the_assertion_carries_the_finding_and_the_report_displays(racy_kernels)
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"rnus": 3}, "did you mean `runs`"), ({"runs": 1}, "runs: "), ({"fresh": True}, "live object")],
+    [({"rnus": 3}, "did you mean `runs`"), ({"runs": 1}, "runs: "), ({"weights": "a.pt"}, "live object")],
 )
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(detaudit.UsageError, match=message):
@@ -308,11 +309,49 @@ def test_an_input_that_a_step_changes_is_a_result_and_an_untouched_one_is_not():
 def test_a_report_says_when_only_a_read_differs():
     def log():
         nn.Tanh()(X)
-        torch.tensor(float(time.perf_counter_ns() % 10**6)).item()
+        torch.tensor(float(int.from_bytes(os.urandom(3), "big"))).item()
 
     report = detaudit.run(log)
-    assert report.verdict == "diverged" and report.remarks[0].startswith("in each step, every output matched")
+    assert report.verdict == "diverged" and [result.role for result in report.results] == ["read"]
     assert report.results[0].size.differing == 1
+
+
+def save_with_latency(change):
+    began = perf_counter()
+    output = change(nn.Tanh()(X))
+    torch.save({"output": output, "latency": torch.tensor(perf_counter() - began)}, io.BytesIO())
+    return {"seconds": perf_counter() - began}
+
+
+def test_a_time_is_a_label_and_is_not_blamed_beside_a_fault():
+    assert detaudit.run(save_with_latency, torch.tanh).verdict == "identical"
+    report = detaudit.run(save_with_latency, planted.UnseededNoise())
+    assert [finding.cause for finding in report.findings] == ["random-state"] and report.explained
+    assert perf_counter is time.perf_counter and isinstance(time.time, type(len))
+
+
+def seed_from_the_clock():
+    torch.manual_seed(time.time_ns() % 2**32)
+    torch.rand(4).tolist()
+
+
+def own_generator_from_the_clock():
+    torch.rand(4, generator=torch.Generator().manual_seed(time.time_ns())).tolist()
+
+
+def time_in_a_model():
+    torch.save(nn.Identity()(torch.tensor(time.perf_counter(), dtype=torch.float64)), io.BytesIO())
+
+
+def time_in_a_returned_tensor():
+    return torch.tensor(time.perf_counter(), dtype=torch.float64), time.time()
+
+
+@pytest.mark.parametrize(
+    "function", [seed_from_the_clock, own_generator_from_the_clock, time_in_a_model, time_in_a_returned_tensor]
+)
+def test_a_time_that_is_more_than_a_label_is_a_fault(function):
+    assert detaudit.run(function, runs=2).verdict == "diverged"
 
 
 def test_a_marked_test_may_patch_and_make_folders(tmp_path):

@@ -128,7 +128,8 @@ MODELS = """
             report = detaudit.run(model, x, runs=2, loop="forward")
         origins = [row.module for row in report.layers if row.status == "origin"]
         findings = [[f.cause, f.module, f.confirmed] for f in report.findings]
-        print(json.dumps([report.verdict, findings, origins, report.coverage.not_compared]))
+        left_out = [each for each in report.coverage.not_compared if not each.startswith("hash order")]
+        print(json.dumps([report.verdict, findings, origins, left_out]))
 """
 
 

@@ -37,7 +37,7 @@ def net(pool):
 def test_a_clean_model_passes(x, device, depth):
     report = detaudit.run(parallel(net(nn.BatchNorm1d(32)), device), x, runs=2, depth=depth)
     assert report.verdict == "identical" and report.coverage.module_calls == 2 * 5 + 1, report
-    assert not report.coverage.not_compared
+    assert all(each.startswith("hash order") for each in report.coverage.not_compared)
 
 
 @pytest.mark.parametrize(

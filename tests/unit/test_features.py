@@ -25,7 +25,7 @@ OF_PYTHON = {
     "_initializing",
 }
 # Used only where they are found, since they tell what a program has done.
-LOOKED_FOR = {"_orig_mod", "_detaudit_capture", "_original", "_keeper"}
+LOOKED_FOR = {"_orig_mod", "_detaudit_capture", "_original", "_keeper", "_log_autotune_choices_stats"}
 # Of the trackers and the Hub's client. `tests/uploads` tries them on the real libraries.
 OF_TRACKERS = {"_create_experiment_with_id", "_list_file_model_versions_under_path", "_online", "_registry", "_xet"}
 TAKE_A_NAME = {"wrap", "patch", "hook", "find", "_of_core", "getattr", "hasattr"}

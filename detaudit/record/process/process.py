@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from detaudit.features import Feature
+from detaudit.record.chance.sets import SmallSets
 from detaudit.record.lines.setup import UserLines
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.outside.clock import Clock
@@ -16,6 +17,7 @@ from detaudit.record.outside.readings import Readings
 from detaudit.record.patching import guarded, wrap
 from detaudit.record.process.file_tests import watch_files
 from detaudit.record.process.launches import Launches
+from detaudit.record.process.live_clock import replay_clock
 from detaudit.record.process.own_failures import OwnFailures
 from detaudit.record.process.recursion import hide_headroom
 from detaudit.record.process.saves import Saves
@@ -49,7 +51,7 @@ class Process:
         self._child_launch = ""
         self._is_server = False  # multiprocessing's fork server
         self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
-        self._generators: PythonGenerators | None = None
+        self._generators = PythonGenerators(self.log, self.seeds)
 
     @guarded
     def start(self) -> None:
@@ -62,9 +64,8 @@ class Process:
         self.threads.install(self.undo)
         # Forked workers leave through os._exit, which skips atexit.
         wrap(self.undo, os, "_exit", self._exit)
-        if plan.follows_python or plan.holds:
-            self._generators = PythonGenerators(self.log, self.seeds)
-            self._generators.install(self.undo)
+        SmallSets(self.log).install(self.undo)
+        self._generators.install(self.undo)
         if plan.follows_python:
             watch_files(self.undo, self.log)
             if plan.finds_models:
@@ -73,6 +74,8 @@ class Process:
             self._launches.install(self.undo)
             self._printing.install(self.undo)
             Clock(self._readings).install(self.undo)
+        elif plan.setup.same_clock:
+            replay_clock(self.undo, self.log)
         self.lines.install(self.undo)
 
     @guarded
@@ -106,8 +109,8 @@ class Process:
         self._readings.forked()
         self.lines.forked()
         self.on_fork()
-        if self._generators:
-            self._generators.restart_random(FORK)
+        self.seeds.extremes.forked()
+        self._generators.restart_random(FORK)
 
 
 def _before_fork() -> None:

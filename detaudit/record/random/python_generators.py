@@ -14,6 +14,8 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from detaudit.record.chance.extremes import Forcing
+from detaudit.record.chance.python_draws import bound_of_bits, forced_numpy, has_extremes, size_of
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -46,6 +48,7 @@ class Draws:
 class PythonGenerators:
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
         self._log, self._seeds = log, seeds
+        self._records = log.plan.follows_python or bool(log.plan.holds)  # or else draws are only forced
         self._draws_of: weakref.WeakKeyDictionary[object, Draws] = weakref.WeakKeyDictionary()
         self._numpy = Draws(Seeding(family="numpy", how=Seeded.NEVER))
         self._making = threading.local()
@@ -76,9 +79,19 @@ class PythonGenerators:
             self._draws_of[generator] = draws
 
     def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
-        if _has_identity(generator) and (draws := self._draws_of.get(generator)):
-            generator = self._draw(draws, "random", generator.getstate, _SEEDED_RANDOM) or generator
-        return original(generator, *args)
+        draws = self._draws_of.get(generator) if _has_identity(generator) else None
+        if draws is None:
+            return original(generator, *args)
+        if own := self._draw(draws, "random", generator.getstate, _SEEDED_RANDOM):
+            return original(own, *args)
+        drawn = original(generator, *args)
+        if not self._seeds.extremes.is_unseeded(draws.seeding):
+            return drawn
+        bound = bound_of_bits(sys._getframe()) if args else None
+        forcing = self._forcing("random", generator.getstate) if bound or not args else None
+        if forcing and bound:
+            return bound - 1 if forcing.is_high else 0
+        return forcing.uniform if forcing else drawn
 
     def _install_numpy(self, undo: ExitStack, module: ModuleType) -> None:
         if (seed := self._seeds.at_start("numpy")) is not None:
@@ -111,8 +124,24 @@ class PythonGenerators:
     ) -> Any:
         if not self._log.open:
             return original(*args, **kwargs)
-        own = self._draw(self._numpy, f"numpy.random.{name}", partial(state, legacy=False), partial(base, 0))
-        return (getattr(own, name) if own else original)(*args, **kwargs)
+        op, state = f"numpy.random.{name}", partial(state, legacy=False)
+        if own := self._draw(self._numpy, op, state, partial(base, 0)):
+            return getattr(own, name)(*args, **kwargs)
+        return self._from_numpy(self._numpy, op, state, partial(original, *args, **kwargs))
+
+    def _from_numpy(self, draws: Draws, op: str, state: Callable[[], object], call: "partial[Any]") -> Any:
+        """Make the program's call, and force its outcome if the plan says so."""
+        drawn, name = pass_on(call, (), {}), op.rpartition(".")[2]
+        if not self._seeds.extremes.is_unseeded(draws.seeding) or not has_extremes(name, call.keywords):
+            return drawn
+        forcing = self._forcing(op, state, size_of(drawn))
+        return forced_numpy(forcing, name, drawn, call) if forcing else drawn
+
+    def _forcing(self, op: str, state: Callable[[], object], size: int = 1) -> Forcing | None:
+        caller = _caller(sys._getframe())
+        if caller is None or not self._log.open or self._is_housekeeping(caller):
+            return None
+        return self._seeds.extremes.at(op, caller, lambda: xxh3_64_intdigest(_as_bytes(state())), size)
 
     def _default_rng(self, followed: type, original: Callable[..., Any], /, seed: Any = None) -> Any:
         if isinstance(seed, followed.__base__ or ()):
@@ -153,9 +182,13 @@ class PythonGenerators:
             original, op = getattr(base, name), f"numpy.random.{base.__name__}.{name}"
 
             def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if self._log.open and (draws := self._draws_of.get(generator)):
-                    generator = self._draw(draws, op, partial(_numpy_state, generator), seeded) or generator
-                return pass_on(original, (generator, *args), kwargs)
+                draws = self._draws_of.get(generator) if self._log.open else None
+                if draws is None:
+                    return pass_on(original, (generator, *args), kwargs)
+                state = partial(_numpy_state, generator)
+                if own := self._draw(draws, op, state, seeded):
+                    return pass_on(original, (own, *args), kwargs)
+                return self._from_numpy(draws, op, state, partial(original, generator, *args, **kwargs))
 
             draw.__name__ = name  # a bound method is pickled by it
             return guarded(draw)
@@ -193,7 +226,7 @@ class PythonGenerators:
         If the plan holds this place, return the generator to draw from instead, which `seeded` makes.
         """
         caller = users = _caller(sys._getframe())
-        if caller is None:
+        if caller is None or not self._records:
             return None
         while users is not None and not self._log.frames.is_user(users.f_code.co_filename):
             users = users.f_back

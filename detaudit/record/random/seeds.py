@@ -9,6 +9,7 @@ from types import FrameType
 
 from xxhash import xxh32_intdigest
 
+from detaudit.record.chance.extremes import Extremes
 from detaudit.record.frames import is_own, is_stdlib
 from detaudit.record.lines.callees import seed_argument
 from detaudit.record.log.event_log import EventLog
@@ -21,6 +22,7 @@ from detaudit.trace.sites import TASK_LOOPS, Place, Seeded, Seeding, SeedPlace, 
 class Seeds:
     def __init__(self, log: EventLog) -> None:
         self._log = log
+        self.extremes = Extremes(log)
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[Place | SeedPlace] = Counter()
         self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()

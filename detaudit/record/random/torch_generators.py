@@ -6,18 +6,20 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
+from detaudit.record.chance.torch_draws import force_op, has_extremes
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
 from detaudit.record.random.seeds import Seeds
-from detaudit.record.signatures import tensors_in
+from detaudit.record.signatures import Signature, tensors_in
 from detaudit.terms import Phase
 from detaudit.trace.events import generator_value, plain_value
 from detaudit.trace.plan import HoldKind
@@ -99,6 +101,18 @@ class TorchGenerators:
         if anew and (seed := self._seeds.at(site.place)) is not None:
             state = _state(generator.manual_seed(seed))
         return Draw(site, generator, state, default, anew)
+
+    def force(
+        self, draw: Draw, op: Signature, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Any
+    ) -> None:
+        """Give what an op has just drawn an extreme value, if the plan says so."""
+        extremes = self._seeds.extremes
+        if draw.aside is not None or not has_extremes(op, args, drawn):
+            return
+        if not extremes.is_unseeded(self._seeding(draw.generator, draw.default)):
+            return
+        if forcing := extremes.at(op.name, frame, lambda: draw.state, drawn.numel()):
+            force_op(forcing, op, args, kwargs, drawn)
 
     def after(self, draw: Draw, thread: ThreadState) -> States | None:
         """The generator's states around a draw, or None if the op drew nothing, as attention without dropout does."""

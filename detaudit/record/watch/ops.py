@@ -147,6 +147,8 @@ class Ops:
 
         result = pass_on(op.call, args, kwargs)
 
+        if draw and frame:
+            self._generators.force(draw, op, frame, args, kwargs, result)
         made = [result] if type(result) is _TENSOR and not (written or op.scratch) else op.outputs(result, written)
         if work:
             if work in self.streams.delayed and not written:

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from detaudit.errors import CannotReload, RunError, UsageError
@@ -26,6 +27,8 @@ from detaudit.workloads.failures import from_exception
 
 def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
     """Record one run in this process, and leave nothing of the recorder behind."""
+    if run.number and (same_clock := run.plan.setup.same_clock):
+        run = replace(run, clock_from=os.path.join(run.store, "clock"), reseeded=same_clock.reseeded)
     process = Process(run, on_loaded)
     process.log.frames.root = sys._getframe()
     process.undo.callback(setattr, process.log.frames, "root", None)

@@ -6,6 +6,8 @@ It imports as little as it can, since that is most of what a preloaded launch co
 import os
 import sys
 
+LOWEST_CHOSEN_SEED = 2**16  # as in detaudit.workloads.hash_seeds
+
 
 def hand_over(address):
     import _signal
@@ -61,7 +63,10 @@ def find_server():
     if "DETAUDIT_CHILD" not in os.environ:
         return None
     servers = [each.partition("=") for each in os.environ.pop("PRELOAD_SOCKETS", "").splitlines()]
-    addresses = [address for seed, _, address in servers if seed == os.environ.get("PYTHONHASHSEED", "")]
+    wanted = os.environ.get("PYTHONHASHSEED", "")
+    if wanted.isdigit() and int(wanted) >= LOWEST_CHOSEN_SEED:  # it stands for a random one
+        wanted = ""
+    addresses = [address for seed, _, address in servers if seed == wanted]
     if addresses and names_torch(sys.orig_argv[1:]):
         return in_turn(addresses)
     return None

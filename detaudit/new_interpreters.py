@@ -1,0 +1,82 @@
+"""Adds to an audit in the caller's process what only new interpreters can show, where its target can be imported.
+
+They lack whatever the caller has set up by other means than the target and its inputs. So they are compared with each
+other, never with the caller's process, and only what each process settles once can fail an audit.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.audit import Options, audit
+from detaudit.causes.table import Cause
+from detaudit.diagnose.runner import Runner
+from detaudit.errors import UsageError
+from detaudit.report.model import Finding, Report, Verdict
+from detaudit.trace.sites import user_frame
+from detaudit.workloads.imported import FRESH_VARIABLE, ImportedWorkload, pack
+from detaudit.workloads.live import LiveWorkload
+
+RUNS = 2
+START_UP_S = 120.0  # that a new interpreter may take, on top of a multiple of the whole audit's time so far
+SLOWDOWN = 10
+_CARRIED = "each run had its own interpreter, since state that is kept elsewhere made the runs in this one differ"
+
+
+def with_new_interpreters(
+    report: Report, live: LiveWorkload, runner: Runner, options: Options, scratch: Path, *, wanted: bool | None
+) -> Report:
+    """The report that holds once they have run. With `wanted` None, they run where they can."""
+    passes = not report.verdict.exit_status
+    may_be_carried = report.verdict is Verdict.DIVERGED and live.leftover_state in report.remarks
+    if not passes and not may_be_carried:
+        return report
+    if wanted is False or (wanted is None and os.environ.get(FRESH_VARIABLE) == "0"):
+        return _without(report, "new interpreters were switched off")
+    try:
+        target = pack(live, scratch)
+    except Exception as error:
+        reason = f"the target cannot be taken to a new interpreter ({error})"
+        if wanted:
+            raise UsageError(f"fresh: {reason}") from None
+        return _without(report, reason)
+    timeout = START_UP_S + SLOWDOWN * report.timings.get("total", 0.0)
+
+    def audited(options: Options, runs: int, *, carries_state: bool = False) -> Report:
+        other = runner.for_workload(ImportedWorkload(live, target, timeout, carries_state=carries_state))
+        other.runs = runs
+        return audit(other, options)
+
+    if passes:
+        return _joined(report, audited(options, RUNS))
+    quick = replace(options, quick=True, fix=False)
+    fresh = audited(quick, runner.runs)
+    # Their agreement counts only if they have the difference too, once their runs share a process.
+    if fresh.verdict is Verdict.IDENTICAL and audited(quick, runner.runs, carries_state=True).verdict.exit_status == 1:
+        return replace(fresh, remarks=(*fresh.remarks, _CARRIED))
+    return report
+
+
+def _joined(report: Report, fresh: Report) -> Report:
+    if not fresh.verdict.exit_status:
+        return report
+    findings = tuple(each for each in fresh.findings if each.allowed or _is_settled_once(each))
+    if fresh.verdict is Verdict.DIVERGED and not all(each.allowed for each in findings):
+        return replace(fresh, findings=findings, explained=fresh.explained and findings == fresh.findings)
+    if fresh.failure:
+        last_words = fresh.failure.details.rpartition("\n")[2][:200]
+        return _without(report, f"{fresh.failure.message} ({last_words})" if last_words else fresh.failure.message)
+    return _without(report, "new interpreters differ for another reason, perhaps for lack of what this one has set up")
+
+
+def _is_settled_once(finding: Finding) -> bool:
+    frame = user_frame(finding.stack)
+    is_at_import = frame is not None and frame.function == "<module>"
+    return finding.cause in (Cause.HASH_ORDER, Cause.AUTOTUNING) or is_at_import
+
+
+def _without(report: Report, reason: str) -> Report:
+    if report.verdict.exit_status:
+        return report
+    not_compared = (*report.coverage.not_compared, f"hash order and autotuning, since {reason}")
+    return replace(report, coverage=replace(report.coverage, not_compared=not_compared))

@@ -1,0 +1,42 @@
+"""Forces the draws of NumPy and `random`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from detaudit.record.chance.extremes import Forcing, outcomes_of
+
+_UNIFORM = ("random", "rand", "random_sample")
+# These have no extremes, or write to their argument.
+_ORDERS = ("shuffle", "permutation", "permuted", "bytes")
+
+
+def bound_of_bits(frame: FrameType | None) -> int | None:
+    """`random` makes each integer from bits. Returns what the integer must stay below, if that is what they are for."""
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("detaudit.record."):
+        frame = frame.f_back
+    is_for_integer = frame is not None and frame.f_code.co_name == "_randbelow_with_getrandbits"
+    return frame.f_locals["n"] if frame and is_for_integer else None
+
+
+def has_extremes(name: str, kwargs: dict[str, Any]) -> bool:
+    return name not in _ORDERS and kwargs.get("out") is None
+
+
+def size_of(value: object) -> int:
+    return int(value.size) if isinstance(value, sys.modules["numpy"].ndarray) else 1
+
+
+def forced_numpy(forcing: Forcing, name: str, drawn: Any, again: Callable[[], Any]) -> Any:
+    """What to hand on in place of `drawn`: the same with one value at the edge, or the most extreme of many draws."""
+    if name in _UNIFORM and isinstance(drawn, float):
+        return forcing.uniform
+    if name in _UNIFORM:
+        drawn.flat[0] = forcing.uniform
+        return drawn
+    values = [drawn, *(again() for _ in range(forcing.tries // size_of(drawn)))]
+    with suppress(ValueError, TypeError):  # a choice among objects that NumPy cannot line up
+        return values[forcing.index_of_extreme(outcomes_of(values))]
+    return drawn

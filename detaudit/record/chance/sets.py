@@ -1,0 +1,149 @@
+"""Notes the small sets of strings that the program walks, so that a later run can get a hash seed that reorders them.
+
+Python has no hook for this. It walks a set by calling a C function that the type points to, so that pointer is changed.
+"""
+
+import ctypes
+import os
+import posix  # the functions that `os` had before they were wrapped
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any
+
+from detaudit.record import heritage
+from detaudit.record.frames import is_own
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import patch, wrap
+from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
+from detaudit.trace.plan import HoldKind, RecordRun
+from detaudit.trace.sides import SideRun
+from detaudit.trace.walks import SetWalk, walks_file
+
+MOST_MEMBERS = 12
+MOST_SETS_OF_A_LINE = 4
+_FIRST_SLOTS = 8  # these lie inside the set itself
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_ITER_SLOT = 62  # as Python's stable interface numbers them
+_POSITIVE_SLOT = 32
+_MONITORING_TOOL = 4  # one that Python does not reserve
+# Both walk in the same way, and these stay as they are.
+_PLAIN_WALKS: dict[type, Any] = {set: set.__iter__, frozenset: frozenset.__iter__}
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+
+
+class _CallsPositive:
+    """Lends the C function that looks up `__pos__` on an object and calls it."""
+
+    def __pos__(self) -> None: ...
+
+
+class SmallSets:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._seen: set[tuple[object, ...]] = set()
+        self._counts: Counter[int] = Counter()  # by the address of the instruction that walks
+        self._noting = threading.local()
+
+    def install(self, undo: ExitStack) -> None:
+        plan = self._log.plan
+        if plan.setup.in_callers_process or isinstance(plan.kind, RecordRun | SideRun):
+            return
+        if plan.chosen_seed and os.environ.get(HASH_SEED_VARIABLE) == str(plan.chosen_seed.number):
+            heritage.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
+        is_held = any(hold.kind is HoldKind.HASH_SEED for hold in plan.holds)
+        if is_fixed_hash_seed(os.environ) and not is_held:
+            return
+        for kind in _PLAIN_WALKS:
+            _take_detour(undo, kind, property(partial(self._walk_of, _PLAIN_WALKS[kind])))
+        wrap(undo, set, "pop", self._pop)
+        if monitoring := getattr(sys, "monitoring", None):
+            self._watch_shortcuts(undo, monitoring)
+
+    def _walk_of(self, plain_walk: Any, members: Any) -> Callable[[], Iterator[object]]:
+        """Python calls what this returns. So no other thread can change the set between the start and the walk."""
+        if type(members) in _PLAIN_WALKS and 1 < len(members) <= MOST_MEMBERS:
+            self._note(members, sys._getframe().f_back)
+        return partial(plain_walk, members)
+
+    def _pop(self, original: Callable[[Any], object], members: Any, /) -> object:
+        if type(members) is set and 1 < len(members) <= MOST_MEMBERS:
+            self._note(members, sys._getframe(1).f_back)
+        return original(members)
+
+    def _watch_shortcuts(self, undo: ExitStack, monitoring: Any) -> None:
+        """`dict.fromkeys` reads a set's table itself, and so does `list` from Python 3.13 on."""
+        if monitoring.get_tool(_MONITORING_TOOL) is not None:
+            return
+        monitoring.use_tool_id(_MONITORING_TOOL, "detaudit")
+        undo.callback(monitoring.free_tool_id, _MONITORING_TOOL)
+        monitoring.register_callback(_MONITORING_TOOL, monitoring.events.CALL, partial(self._call, monitoring.DISABLE))
+        monitoring.set_events(_MONITORING_TOOL, monitoring.events.CALL)
+        undo.callback(monitoring.set_events, _MONITORING_TOOL, 0)
+
+    def _call(self, never_again: object, code: CodeType, offset: int, called: Any, argument: Any) -> object:
+        is_from_keys = type(called) is BuiltinFunctionType and called.__qualname__ == "dict.fromkeys"
+        if called is not list and not is_from_keys:
+            return never_again
+        if type(argument) in _PLAIN_WALKS and 1 < len(argument) <= MOST_MEMBERS:
+            self._note(argument, sys._getframe().f_back)
+        return None
+
+    def _note(self, members: Any, caller: FrameType | None) -> None:
+        if caller is None or self._counts[id(caller.f_code) + caller.f_lasti] >= MOST_SETS_OF_A_LINE:
+            return
+        if getattr(self._noting, "is_on", False):
+            return
+        self._noting.is_on = True
+        try:
+            with suppress(RuntimeError, OSError):  # another thread has changed the set, or the stack is full
+                self._write(members, caller)
+        finally:
+            self._noting.is_on = False
+
+    def _write(self, members: Any, caller: FrameType) -> None:
+        kind, file = type(members), caller.f_code.co_filename
+        walked = tuple(_PLAIN_WALKS[kind](members))
+        if not issubclass(type(walked[0]), str) or not all(issubclass(type(each), str) for each in walked):
+            return
+        texts = [str.__str__(each) for each in walked]
+        by_user = self._log.frames.is_user(file)
+        key = by_user, *sorted(texts)
+        if key in self._seen:
+            return
+        self._counts[id(caller.f_code) + caller.f_lasti] += 1
+        if is_own(file) or self._is_importing(caller):
+            return
+        self._seen.add(key)
+        slots = (members.__sizeof__() - kind.__basicsize__) // (2 * _WORD) or _FIRST_SLOTS
+        walk = SetWalk(sys.executable, self._log.identity.guess_name(), by_user, slots, texts)
+        path = walks_file(self._log.run.store, self._log.run.number)
+        descriptor = posix.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            posix.write(descriptor, walk.encoded())
+        finally:
+            posix.close(descriptor)
+
+    def _is_importing(self, frame: FrameType | None) -> bool:
+        """Is a library being imported? Those walk hundreds of sets, and no one seed reorders them all."""
+        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                return True
+            frame = frame.f_back
+        return False
+
+
+def _take_detour(undo: ExitStack, kind: type, walk: property) -> None:
+    """Have each walk go through `__pos__`, which a set has no other use for. `__iter__` stays as libraries know it."""
+    words = (ctypes.c_void_p * (type.__sizeof__(kind) // _WORD)).from_address(id(kind))
+    plain = _get_slot(kind, _ITER_SLOT)
+    index = next(index for index in range(len(words)) if words[index] == plain)
+    # This one stays after the run, since a subclass in C may have inherited the detour.
+    patch(ExitStack(), kind, "__pos__", _PLAIN_WALKS[kind])
+    patch(undo, kind, "__pos__", walk)
+    words[index] = _get_slot(_CallsPositive, _POSITIVE_SLOT)
+    undo.callback(words.__setitem__, index, plain)

@@ -1,0 +1,43 @@
+"""Forces the draws of torch's generators."""
+
+from typing import Any
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.chance.extremes import Forcing, Outcome
+from detaudit.record.signatures import Signature
+
+_UNIFORM = ("aten.rand", "aten.rand_like")
+# Each of these does nothing but draw, so it can be called again.
+_DRAWS = (
+    *_UNIFORM,
+    *("aten.randn", "aten.randn_like", "aten.randint", "aten.randint_like", "aten.normal", "aten.normal_"),
+    *("aten.uniform_", "aten.bernoulli", "aten.bernoulli_", "aten.multinomial", "aten.poisson", "aten.exponential_"),
+)
+
+
+def has_extremes(op: Signature, args: tuple[Any, ...], result: object) -> bool:
+    """Initial weights are left out. They show by themselves, unless they are overwritten."""
+    is_bounded = op.name == "aten.random_" and len(args) > 1  # with no bounds it makes a seed
+    if (op.name not in _DRAWS and not is_bounded) or type(result) is not torch.Tensor:
+        return False
+    return result.layout is torch.strided and not (result.is_complex() or result.is_meta or result.is_nested)
+
+
+def force_op(
+    forcing: Forcing, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: torch.Tensor
+) -> None:
+    """Change `drawn`: one value goes to the edge, or the most extreme of many draws takes its place."""
+    with internals.plain_torch():
+        if op.name in _UNIFORM and drawn.dtype in (torch.float32, torch.float64):
+            drawn[(0,) * drawn.dim()] = forcing.uniform
+            return
+        values = [drawn.clone()]
+        values += (op.call(*args, **kwargs).clone() for _ in range(forcing.tries // drawn.numel()))
+        drawn.copy_(values[forcing.index_of_extreme(_outcomes(values))])
+
+
+def _outcomes(values: list[torch.Tensor]) -> list[Outcome]:
+    drawn = torch.stack(values).reshape(len(values), -1).cpu().double()
+    return list(zip(drawn.amin(1).tolist(), drawn.amax(1).tolist(), strict=True))

@@ -1,0 +1,82 @@
+"""Keeps the choices that autotuners have cached on disk out of a run, so that each process makes its own.
+
+The cache is neither read nor changed for them. Compiled kernels still come from it.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import hook, patch, when_imported, wrap
+from detaudit.trace.plan import RecordRun
+from detaudit.trace.sides import SideRun
+
+_timings: dict[str, Any] = {}  # in place of Inductor's file, for as long as this process lives
+
+
+class ColdChoices:
+    def __init__(self, log: EventLog) -> None:
+        self._plan = log.plan
+
+    def install(self, undo: ExitStack) -> None:
+        if self._plan.setup.in_callers_process or isinstance(self._plan.kind, RecordRun | SideRun):
+            return
+        hook(undo, "triton.runtime.autotuner", "Autotuner.check_disk_cache", _measure)
+        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.read_best", _nothing)
+        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _nothing)
+        hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _own_timings)
+        hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _nothing)
+        # The tables of timings would differ, and a run that finds its choices cached prints none.
+        hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _nothing)
+        _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _nothing)
+        # A cached graph holds the choices that were made as it was generated, and kernels that have lost their rivals.
+        _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_lookup_graph", _look_up_graph)
+        _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_save_graph", _save_graph)
+        _hook_static(undo, "torch._inductor.triton_bundler", "TritonBundler", "load_autotuners", _no_kernels)
+
+
+def _hook_static(undo: ExitStack, module: str, owner: str, name: str, around: Callable[..., Any]) -> None:
+    """As `hook`, for a method that takes no instance."""
+    when_imported(undo, module, partial(_wrap_static, undo, owner, name, around))
+
+
+def _wrap_static(undo: ExitStack, owner: str, name: str, around: Callable[..., Any], module: ModuleType) -> None:
+    kind = getattr(module, owner, None)
+    if hasattr(kind, name):
+        wrap(undo, kind, name, around)
+        patch(undo, kind, name, staticmethod(getattr(kind, name)))
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _no_kernels(*args: Any, **kwargs: Any) -> list[str]:
+    return []
+
+
+def _own_timings(*args: Any) -> dict[str, Any]:
+    return _timings
+
+
+def _measure(original: object, tuner: object, key: object, configs: object, benchmark: Callable[[], None]) -> bool:
+    benchmark()
+    return False
+
+
+def _look_up_graph(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return (None, {}) if _tunes_as_it_compiles() else original(*args, **kwargs)
+
+
+def _save_graph(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    if not _tunes_as_it_compiles():
+        original(*args, **kwargs)
+
+
+def _tunes_as_it_compiles() -> bool:
+    config = sys.modules["torch._inductor.config"]
+    return bool(config.max_autotune or config.max_autotune_gemm or config.benchmark_fusion)

@@ -1,0 +1,101 @@
+"""Chooses hash seeds under which the small sets of a first run have another order.
+
+Left to chance, a set of two strings has the same order in every second pair of runs.
+"""
+
+import itertools
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
+from detaudit.trace.plan import ChosenSeed, HoldKind, Run
+from detaudit.trace.walks import SetWalk, read_walks
+
+LOWEST_CHOSEN_SEED = 2**16  # those that the search holds are below it
+# Each try starts a bare interpreter, which takes some milliseconds.
+TRIES_FOR_USERS_SETS = 64
+TRIES_FOR_OTHER_SETS = 12
+_PRINT_HASHES = "print(*map(hash, eval(input())))"
+
+
+def with_chosen_seed(run: Run) -> Run:
+    """A later run of a round, with a seed that reorders the first run's sets, unless a seed is set or held."""
+    is_held = any(hold.kind is HoldKind.HASH_SEED for hold in run.plan.holds)
+    if not run.number or is_held or is_fixed_hash_seed(os.environ):
+        return run
+    start = LOWEST_CHOSEN_SEED + secrets.randbits(31)
+    number = _best_seed(read_walks(run.store, 0), unmoved_sets(run.store, run.number), itertools.count(start))
+    if number is None:
+        return run
+    chosen = ChosenSeed(number, shown=os.environ.get(HASH_SEED_VARIABLE))
+    return replace(run, plan=replace(run.plan, chosen_seed=chosen))
+
+
+def seed_against(store: Path, others: Iterable[int]) -> int | None:
+    """One of the other seeds that reorders the sets of a round's first run, if that has walked any."""
+    return _best_seed(read_walks(store, 0), [], others)
+
+
+def unmoved_sets(store: str | Path, runs: int) -> list[SetWalk]:
+    """The sets that later runs have walked too, and that began with the same member each time."""
+    firsts: dict[object, set[str]] = {}
+    for number in range(1, runs):
+        for walk in read_walks(store, number):
+            firsts.setdefault(walk.key, set()).add(walk.members[0])
+    return [walk for walk in read_walks(store, 0) if firsts.get(walk.key) == {walk.members[0]}]
+
+
+def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Iterable[int]) -> int | None:
+    """The user's sets count most, and among either kind those that no run has reordered yet."""
+    if not walks:
+        return None
+    users = [walk for walk in walks if walk.by_user]
+    python = (users or walks)[0].python or sys.executable
+    texts = tuple({text for walk in walks for text in walk.members})
+    groups = [[walk for walk in users if walk in urgent], users, urgent, walks]
+    scores: dict[int, list[int]] = {}
+    for seed in itertools.islice(seeds, TRIES_FOR_USERS_SETS):
+        hashes = _hashes(python, texts, seed)
+        if not hashes:
+            break
+        scores[seed] = [sum(_begins_otherwise(walk, hashes) for walk in group) for group in groups]
+        # A tie between two members, as in `max`, comes out otherwise only if those two change places.
+        scores[seed].insert(2, sum(_swapped_pairs(walk, hashes) for walk in users))
+        best = max(scores.values())
+        is_perfect = best[-1] == len(walks) and best[2] == sum(_pairs(walk) for walk in users)
+        if is_perfect or (best[1] == len(users) and len(scores) >= TRIES_FOR_OTHER_SETS):
+            break
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def _begins_otherwise(walk: SetWalk, hashes: dict[str, int]) -> bool:
+    """A set is walked by slot. Where two members want the same one, the outcome depends on how it was filled."""
+    first, *others = (hashes[text] % walk.slots for text in walk.members)
+    return first not in others and min(others) < first
+
+
+def _swapped_pairs(walk: SetWalk, hashes: dict[str, int]) -> int:
+    slots = [hashes[text] % walk.slots for text in walk.members]
+    return sum(earlier > later for earlier, later in itertools.combinations(slots, 2))
+
+
+def _pairs(walk: SetWalk) -> int:
+    return len(walk.members) * (len(walk.members) - 1) // 2
+
+
+def _hashes(python: str, texts: tuple[str, ...], seed: int) -> dict[str, int]:
+    """What that interpreter makes of each text under the seed. There is nothing if it cannot be started from here."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONINSPECT"}
+    environment[HASH_SEED_VARIABLE] = str(seed)
+    try:
+        done = subprocess.run(
+            [python, "-S", "-c", _PRINT_HASHES], input=ascii(texts).encode(), env=environment, capture_output=True
+        )
+        return dict(zip(texts, map(int, done.stdout.split()), strict=True))
+    except (OSError, ValueError):
+        return {}

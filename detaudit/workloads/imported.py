@@ -1,0 +1,137 @@
+"""Runs a live model or function in new interpreters, which import its code and are handed its data as a pickle."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import detaudit
+from detaudit import processes
+from detaudit.errors import RunError
+from detaudit.record.recorder import Recorder
+from detaudit.trace.plan import Run
+from detaudit.workloads.child.flags import read_settings, write_settings
+from detaudit.workloads.child.job import seed_everything
+from detaudit.workloads.child.worker import record
+from detaudit.workloads.children import hash_seed, how_it_ended
+from detaudit.workloads.live import LiveWorkload
+from detaudit.workloads.workload import FilesOfRun
+
+FRESH_VARIABLE = "DETAUDIT_FRESH"  # 0 keeps audits through the Python API in their own process
+POLL_S = 0.05
+_PROGRAM = "import sys; sys.path[:] = {path!r}; from detaudit.workloads.imported import serve; serve({errand!r})"
+
+
+class Errand(NamedTuple):
+    """What a new interpreter is to do."""
+
+    run: Run
+    target: Path  # the pickle of a `LiveWorkload`
+    settings: dict[str, object]  # torch's
+    earlier_runs: int | None  # to make first. With None the imports are part of the run
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"`{value.__name__}` is defined in the main program")
+        return NotImplemented
+
+
+def pack(live: LiveWorkload, folder: Path) -> Path:
+    """Write the pickle that new interpreters load. This raises whatever pickling does."""
+    path = folder / "target.pickle"
+    with path.open("wb") as file:
+        _ByName(file).dump(live)
+    return path
+
+
+class ImportedWorkload:
+    """With `carries_state`, the nth run is the nth in its interpreter, as it was in the caller's process."""
+
+    fresh = True
+    restores_files = False
+    files = FilesOfRun()
+    written = None
+    leftover_state = ""
+
+    def __init__(self, live: LiveWorkload, target: Path, timeout: float, *, carries_state: bool = False) -> None:
+        self.plan = replace(live.plan, setup=replace(live.plan.setup, in_callers_process=False))
+        self._target, self._timeout, self._carries_state = target, timeout, carries_state
+
+    def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
+        errand, log = self._target.with_name("errand.pickle"), self._target.with_name("output.log")
+        earlier_runs = run.number if self._carries_state else None
+        errand.write_bytes(pickle.dumps(Errand(run, self._target, read_settings(), earlier_runs)))
+        path = [*map(str, sys.path), os.path.dirname(detaudit.__path__[0])]
+        token = os.urandom(8).hex()
+        # A module that audits something as it is imported must not start interpreters in its turn.
+        variables = {**os.environ, **hash_seed(run.plan), FRESH_VARIABLE: "0", processes.MARKER: token}
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM.format(path=path, errand=str(errand))],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            self._wait(child, meanwhile)
+        finally:
+            processes.kill_all(token, child.pid)
+            child.wait()
+        if child.returncode:
+            details = log.read_bytes()[-4000:].decode(errors="replace").strip()
+            raise RunError(f"a new interpreter {how_it_ended(child.returncode)}", details)
+
+    def _wait(self, child: "subprocess.Popen[bytes]", meanwhile: Callable[[], None]) -> None:
+        deadline = time.monotonic() + self._timeout
+        while child.poll() is None:
+            if time.monotonic() > deadline:
+                raise RunError(f"a new interpreter took over {self._timeout:.0f} s")
+            meanwhile()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(POLL_S)
+
+    def is_warm(self) -> bool:
+        return False
+
+    def rewind(self, keep: Collection[str] = ()) -> None:
+        """Files are not followed, as in the caller's process."""
+
+
+def serve(path: str) -> None:
+    """Do the errand in this file. It is all that a new interpreter does."""
+    errand: Errand = pickle.loads(Path(path).read_bytes())
+    run = errand.run
+
+    def load() -> LiveWorkload:
+        # The global generators count as given, as they do in the caller's process.
+        seed_everything(0)
+        with errand.target.open("rb") as file:
+            live: LiveWorkload = pickle.load(file)
+        write_settings(errand.settings)
+        seed_everything(0)
+        return live
+
+    def load_and_perform(recorder: Recorder) -> None:
+        load().perform(run.plan, recorder)
+
+    if errand.earlier_runs is None:
+        record(run, load_and_perform)
+    else:
+        live = load()
+        for _ in range(errand.earlier_runs):
+            folder = tempfile.mkdtemp(dir=errand.target.parent)
+            live.run(Run(plan=run.plan, folder=folder, store=folder))
+        live.run(run)
+    os._exit(0)  # a thread that the target has left must not keep the audit waiting
