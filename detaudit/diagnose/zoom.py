@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from detaudit.compare.round import Round
+from detaudit.findings.varied import owes_outcome
 from detaudit.trace.plan import Depth, Plan, Zoom
 
 STEPS_AFTER = 2  # in case the difference comes a little later next time
@@ -62,5 +63,6 @@ def for_run(plan: Plan, round: Round, *, is_last: bool) -> Plan:
     if plan.zoom is None:
         return plan
     last = max((end.steps for end in round.first_ends), default=0) - plan.is_script
+    is_last |= owes_outcome(round)
     provoked = round.new_steps if is_last and plan.provoke and not round.differs else frozenset[int]()
     return replace(plan, zoom=replace(plan.zoom, provoked=provoked, last=last))

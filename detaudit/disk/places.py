@@ -23,10 +23,13 @@ _CACHE_VARIABLES = {
     "NUMBA_CACHE_DIR": "",
     "PYTHONPYCACHEPREFIX": "",
 }
-_IN_HOME = ("~/.triton", "~/.nv", "~/.cupy")
+_IN_HOME = ("~/.triton", "~/.nv", "~/.cupy", "~/.ray")
 _IN_CACHE_HOME = ("huggingface", "torch", "torch_extensions", "triton", "matplotlib", "fontconfig", "pip", "uv")
 # Folders that a library names in its own way, wherever it is told to put them.
-_BY_NAME = re.compile(r"^.*?/(torchinductor_[^/]*|(models|datasets|spaces)--[^/]+)(?=/|$)")
+# Those of Ray hold the sockets, packages and logs of its own servers.
+_BY_NAME = re.compile(
+    r"^.*?/(torchinductor_[^/]*|(models|datasets|spaces)--[^/]+|ray/session_(latest|[-_0-9]+))(?=/|$)"
+)
 
 
 def is_followed(path: str, own: Sequence[str]) -> bool:

@@ -3,27 +3,36 @@
 from collections import defaultdict
 
 from detaudit.compare.round import Round
+from detaudit.compare.tolerance import is_tolerated
 from detaudit.trace.notes import MissingWait, Trial
-from detaudit.trace.plan import RecordRun
 
 MAX_REMARKS = 5
 
 
 def untried_waits(round: Round) -> list[MissingWait]:
-    """Those that the recorder made up for every time. A recording tries none, and says so."""
-    if isinstance(round.plan.kind, RecordRun):
-        return []
-    return [note for note, trials in _trials(round) if trials == {Trial.UNTRIED}]
+    """Those of which no trial has shown that they do no harm. A recording tries none.
+
+    The recorder may have made up for the wait every time, or the memory may have held the right values by chance.
+    """
+    judged = {(note.site.place, note.earlier.place) for note in round.notes(MissingWait) if _tells(note, round)}
+    pairs = [*_trials(round), *_trials(round, supposed=True)]
+    return [note for note, _ in pairs if (note.site.place, note.earlier.place) not in judged]
+
+
+def _tells(note: MissingWait, round: Round) -> bool:
+    is_blind = note.trial is Trial.RACED and note.unfilled and is_tolerated(round)
+    return note.trial is not Trial.UNTRIED and not is_blind
 
 
 def harmless_waits(round: Round) -> list[str]:
     """Remarks on those that were tried in runs that agree."""
+    untried = untried_waits(round)
     return [
         f"{note.sentence}, but a delay changed no result"
         if Trial.RACED in trials
         else f"{note.sentence} as far as detaudit can see, but that was done in time even when it was delayed"
         for note, trials in _trials(round)
-        if not round.differs and trials & {Trial.RACED, Trial.OUTLASTED}
+        if not round.differs and note not in untried and trials & {Trial.RACED, Trial.OUTLASTED}
     ][:MAX_REMARKS]
 
 

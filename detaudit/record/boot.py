@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from detaudit.record.disk.watch import DiskWatch
+from detaudit.record.intervene.arrays import fill_arrays
 from detaudit.record.patching import when_imported
 from detaudit.record.process.process import Process
 from detaudit.trace.names import PARENT_VARIABLE, PLAN_VARIABLE
@@ -18,6 +19,7 @@ def start() -> None:
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
     os.environ[PARENT_VARIABLE] = process.log.identity.guess_name()
     process.start()
+    fill_arrays(process.undo, process.log)
     atexit.register(process.undo.close)
     atexit.register(process.finish)
 

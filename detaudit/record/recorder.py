@@ -172,7 +172,8 @@ class Recorder:
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
         if self._log.plan.has_hold(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._log)
-        fill_arrays(undo, self._log)
+        if not plan.is_script:  # a script's are filled from its start, since it may never import torch
+            fill_arrays(undo, self._log)
         if plan.provoke or plan.depth is Depth.OPS:
             self._paths.install(undo)
         for part in self._parts:
@@ -207,6 +208,7 @@ class Recorder:
         self._streams.forked()
         self._fingerprints.forked()
         self._results.forked()
+        self._measurements.forked()
         self._collectives.forked()
 
     @contextmanager
@@ -324,6 +326,7 @@ class Recorder:
             self._log.note(SeveralStreams())
         with self._log.thread().pause(), internals.syncs_allowed():
             self._streams.finish()
+            self._measurements.catch_up()
             end = self._results.summed_up(end)
             if self._side:
                 self._side.finish()

@@ -62,7 +62,7 @@ class End(Note, tag="end"):
     stopped: bool = False  # by --steps, or early
     early: bool = False  # the auditor needed no more of it
     in_depth: tuple[tuple[int, int], ...] | None = None  # first and last steps, if others had the depth of steps
-    new_steps: tuple[int, ...] = ()  # those others in which a model was called, or a result made, at a new place
+    new_steps: tuple[int, ...] = ()  # those others that ran new code: a model or result at a new place, or a new graph
     turns: int | None = None  # a hash of the order in which the program's own threads drew from torch's generators
     readings: dict[str, int] = field(default_factory=dict)  # how often the user's code read the clock, by its lines
     # Only from a process that imported torch.
@@ -183,6 +183,7 @@ class MissingWait(Note, tag="missing_wait"):
     wait: str  # the code that is missing
     trial: Trial
     freed: bool = False  # the earlier work uses a tensor that is gone, whose memory this one may be given
+    unfilled: bool = False  # the memory held no filler during the delay, so it may have had the right values
     in_autograd: bool = False  # no line of the user's is running
     within_pass: bool = False  # autograd makes the use, in the backward pass that also queued the work
     queued_by: Queuer = Queuer.USER  # known only within a pass
@@ -316,6 +317,13 @@ class Pinned(Note, tag="pin"):
     step: int
     size: Size
     sure: bool  # all of its inputs are known to have been equal, as only an op's can be
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing(Note, tag="writing"):
+    """How a child process writes its results from here on, which tells what is lost if it is killed."""
+
+    at_once: bool
 
 
 @dataclass(frozen=True, kw_only=True)

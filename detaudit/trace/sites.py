@@ -10,6 +10,7 @@ from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase, StrEnum
 FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
 _OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
+_RAY_WORKER = os.path.join("ray", "_private", "workers", "default_worker.py")
 TASK_LOOPS = (*_POOL_LOOPS, _OTHER_LOOPS[0])  # these give a task to whichever worker is free
 
 
@@ -201,7 +202,12 @@ def line_of(stack: tuple[Frame, ...]) -> Line | None:
 
 def in_process_pool(stack: tuple[Frame, ...]) -> bool:
     """Is this the work of a pool of processes?"""
-    return any(frame.file.endswith(_POOL_LOOPS) and frame.function.endswith("worker") for frame in stack)
+    return any(map(_takes_tasks, stack))
+
+
+def _takes_tasks(frame: Frame) -> bool:
+    is_pythons = frame.file.endswith(_POOL_LOOPS) and frame.function.endswith("worker")
+    return is_pythons or frame.file.endswith(_RAY_WORKER)
 
 
 def in_pool(stack: tuple[Frame, ...]) -> bool:

@@ -100,20 +100,20 @@ class TraceWriter:
         if time.monotonic() - self._flushed_at > FLUSH_AFTER_S:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, *, with_events: bool = True) -> None:
         with self.lock:
             # A finalizer may record an event in the middle of a flush, which is then left for the next.
-            if self.closed or self._flushing or self.must_wait():
+            if self.closed or self._flushing or (with_events and self.must_wait()):
                 return
             self._flushing = True
             try:
-                self._write_batch()
+                self._write_batch(self.events[:] if with_events else [])
             finally:
                 self._flushing = False
 
-    def _write_batch(self) -> None:
+    def _write_batch(self, events: list[bytes | tuple[Any, ...]]) -> None:
         # Other threads go on appending, so take what is there now and leave the lists in place.
-        events, notes = self.events[:], self._notes[:]
+        notes = self._notes[:]
         sites = self._sites[self._sites_written :]
         encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
         sites_json = self._encode(sites)  # this numbers the new frames, so it comes before them

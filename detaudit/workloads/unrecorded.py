@@ -1,37 +1,78 @@
-"""Looks among a run's processes for Python that the recorder has not reached, as when a shell sets PYTHONPATH anew."""
+"""Looks among a run's processes for those that run torch without the recorder, as when a shell sets PYTHONPATH anew.
+
+Any other process has no results but what it prints and writes, and those are compared from outside. So it does no harm
+that a look comes only now and then: a process that loads torch lives through many.
+"""
 
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from detaudit.record.process.launches import avoids_recorder, note_unrecorded
+from detaudit.record.process.launches import SIGN, note_unrecorded
+
+_TORCH = b"/libtorch_python.so"
+_SIGN = os.fsencode(os.path.realpath(SIGN))
+# Among the fields of /proc/PID/stat that follow the name.
+_PARENT = 1
+_SESSION = 3
+_STACK = 25
+_Program = tuple[bytes, bytes]  # a command and the address of its stack, which change when a process starts another
 
 
 class Lookout:
     """Finds a run's processes by parent and session, since one may have been given an empty environment."""
 
     def __init__(self, root: int, folder: str) -> None:
-        self._root, self._folder = root, folder
-        self._ours, self._others, self._noted = {root}, set[int](), set[int]()
+        self._root = root
+        self._folder = folder
+        self._ours = {root}
+        self._others: set[int] = set()
+        self._recorded: dict[int, _Program] = {}  # by process
+        self._notes: dict[tuple[int, _Program], Path] = {}
 
     def look(self) -> None:
         running = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         self._others &= running
         for pid in sorted(running - self._ours - self._others):
-            with suppress(OSError, ValueError):
-                _, parent, _, session, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                (self._ours if int(parent) in self._ours or int(session) == self._root else self._others).add(pid)
+            with suppress(OSError, IndexError):
+                (self._ours if self._is_ours(pid) else self._others).add(pid)
         self._ours &= running
-        for pid in self._ours - self._noted:
-            with suppress(OSError):
-                # Read twice, since a process may start another program, or end, between the two files.
-                if avoids_recorder(*(launch := _launch(pid))) and launch == _launch(pid):
-                    note_unrecorded(self._folder, launch[0])
-                    self._noted.add(pid)
+        for pid in self._ours:
+            with suppress(OSError, IndexError):
+                self._judge(pid)
+
+    def _is_ours(self, pid: int) -> bool:
+        status = _status(pid)
+        parent, session = int(status[_PARENT]), int(status[_SESSION])
+        # A daemon leaves its session and loses its parent, and the auditor adopts it.
+        is_adopted = parent == os.getpid() and session != os.getsid(0)
+        return parent in self._ours or session == self._root or is_adopted
+
+    def _judge(self, pid: int) -> None:
+        command = _read(pid, "cmdline")
+        program = command, _status(pid)[_STACK]
+        if self._recorded.get(pid) == program:
+            return
+        mapped = _read(pid, "maps")
+        if _SIGN in mapped:
+            self._recorded[pid] = program
+            if note := self._notes.pop((pid, program), None):
+                note.unlink()  # a start-up file of the user's has imported torch before the recorder came
+        # The list is cut short if the process ends while it is read, so it is read again.
+        elif (pid, program) not in self._notes and _lacks_recorder(mapped) and _lacks_recorder(_read(pid, "maps")):
+            words = os.fsdecode(command).rstrip("\0").split("\0")
+            name = shlex.join([os.path.basename(words[0]), *words[1:]])
+            self._notes[pid, program] = note_unrecorded(self._folder, name[:200])
 
 
-def _launch(pid: int) -> tuple[list[str], dict[str, str]]:
-    words, variables = (
-        os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1] for name in ("cmdline", "environ")
-    )
-    return words, {name: value for name, _, value in (each.partition("=") for each in variables)}
+def _lacks_recorder(mapped: bytes) -> bool:
+    return _TORCH in mapped and _SIGN not in mapped
+
+
+def _status(pid: int) -> list[bytes]:
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def _read(pid: int, name: str) -> bytes:
+    return Path(f"/proc/{pid}/{name}").read_bytes()

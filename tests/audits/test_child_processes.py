@@ -147,29 +147,6 @@ def test_a_stage_with_an_environment_of_its_own_is_recorded(tmp_path):
     assert detaudit(tmp_path, "script", "--runs", "2", "train.py").status == 0
 
 
-@pytest.mark.parametrize(
-    ("launch", "reached"),
-    [
-        ("subprocess.run([sys.executable, '-I', 'stage.py'])", False),
-        ("os.system(f'PYTHONPATH=. {sys.executable} stage.py')", False),
-        ("os.system(f'env -i {sys.executable} stage.py')", False),
-        ("os.system(f'PYTHONPATH=.:$PYTHONPATH {sys.executable} stage.py')", True),
-    ],
-)
-def test_python_that_the_recorder_cannot_reach_is_named_and_blocks_the_pass(tmp_path, launch, reached):
-    # The stage stays until it has been noticed, if it must be.
-    (tmp_path / "stage.py").write_text(
-        "import glob, sys, time\n"
-        f"while 'detaudit' not in sys.modules and not glob.glob('{tmp_path}/*/*.unrecorded'):\n"
-        "    time.sleep(0.01)\n"
-    )
-    write(tmp_path, f"import subprocess\n{launch}\nprint(torch.ones(2).tolist())\n", "train.py")
-    assert detaudit(tmp_path, "record", "--timeout", "100", "-o", "run", "train.py", preloaded="command").status == 0
-    answer = detaudit(tmp_path, "diff", "run", "run")
-    named = [text for text in answer.report["coverage"]["not_compared"] if "stage.py" in text]
-    assert (answer.status, len(named)) == ((0, 0) if reached else (3, 1)), answer
-
-
 @pytest.mark.parametrize("first", ["safetensors.torch", "numpy, torch.utils.data", "torch.distributed.checkpoint"])
 @pytest.mark.long
 def test_any_order_of_imports_works(tmp_path, first):

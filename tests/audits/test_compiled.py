@@ -201,6 +201,18 @@ ON_DEVICE = """
             return (y + 1).tolist()
         return step
 
+    def replayed_aside(compiled, waits):
+        def step():
+            side.wait_stream(gpu.current_stream())
+            with gpu.stream(side):
+                for _ in range(3):  # The graph's own memory now holds the right values, and can get no filler.
+                    compiled(x).tolist()
+                y = compiled(x)
+            if waits:
+                gpu.current_stream().wait_stream(side)
+            return (y + 2).tolist()
+        return step
+
     def related(report):
         return [each.frame.line for finding in report.findings for each in finding.related]
 
@@ -214,6 +226,8 @@ ON_DEVICE = """
     for way in (prefetched, offloaded):
         audit(way.__name__, way(torch.compile(squashed), waits=True))
         audit(f"{way.__name__}, racy", way(torch.compile(squashed), waits=False), related)
+    for name, waits in (("aside", True), ("aside, racy", False)):
+        audit(name, replayed_aside(torch.compile(squashed, **overhead), waits), lambda report: str(report.failure))
 """
 
 
@@ -235,3 +249,7 @@ def test_compiled_calls_on_a_device_follow_its_streams_and_spoil_no_capture(tmp_
     compiled, filled, used = (line_with(path, text) for text in ("def squashed", "batch.copy_", "y + 1"))
     for name, op, line, writer in (("prefetched", GRAPH, compiled, filled), ("offloaded", "aten.add", used, compiled)):
         assert answers[f"{name}, racy"] == ["diverged", [["stream-race", op, None, "forward", line, True]], [writer]]
+
+    assert answers["aside"][0] == "identical"
+    verdict, _, failure = answers["aside, racy"]
+    assert verdict == "inconclusive" and f"no wait puts `add` at train.py:{line_with(path, 'y + 2')}" in failure

@@ -344,21 +344,47 @@ def test_the_first_op_of_a_run_is_delayed_like_any_other(tmp_path):
     assert plain(program(tmp_path, text)).split() == ["stream-race"]
 
 
-def test_a_missing_wait_that_no_delay_could_try_is_no_pass(tmp_path):
-    """Under a tolerance each result is read at once, which ends the delay before the use comes."""
+MEASURED = """
+    x, buffer = torch.randn(64, device=device) + 1, torch.zeros(64).pin_memory()
+    array = buffer.numpy() if "array" in sys.argv else None
+    buffer.copy_(x, non_blocking=True)
+    nn.Tanh()(x)  # a result, which a tolerance has the recorder fetch
+    if "steady" in sys.argv:
+        gpu.synchronize()
+    print((buffer if array is None else array).sum().item())
+"""
+
+
+@pytest.mark.parametrize(("how", "line"), [("tensor", "print("), ("array", "array =")])
+def test_measuring_for_a_tolerance_does_not_make_up_for_a_missing_wait(tmp_path, how, line):
+    path = program(tmp_path, MEASURED)
+    answer = audit(path, how, flags=["--atol", "1e-6"])
+    assert (answer.status, answer.brief("cause", "line")) == (1, [("stream-race", line_with(path, line))]), answer
+    assert audit(path, how, "steady", flags=["--atol", "1e-6"]).status == 0
+
+
+def test_a_result_that_was_made_during_a_delay_is_still_judged_by_its_size(tmp_path):
     text = """
-    x = torch.randn(64, device=device) + 1
-    y = x.to("cpu", non_blocking=True)
-    nn.Tanh()(x)
-    print(y.sum().item())
+    x, buffer = torch.randn(64, device=device), torch.zeros(64).pin_memory()
+    array = buffer.numpy()  # so the copy is delayed
+    buffer.copy_(x, non_blocking=True)
+    planted.ForwardKernel()(x)
+    gpu.synchronize()
     """
     path = program(tmp_path, text)
-    answer = audit(path, flags=["--atol", "1e-6"])
-    assert answer.status == 3, answer
-    assert f"no wait puts `sum` at train.py:{line_with(path, 'y.sum')} after" in answer.report["failure"]["message"]
-    assert audit(path, flags=["-o", "one"], command="record").status == 0
-    (unknown,) = detaudit(tmp_path, "diff", "one", "one").report["coverage"]["not_compared"]
-    assert "no wait puts `sum`" in unknown
+    assert [audit(path, flags=["--atol", atol]).report["verdict"] for atol in ("1e-3", "1e-9")] == [
+        "tolerated",
+        "diverged",
+    ]
+
+
+def test_recordings_that_agree_since_the_recorder_added_a_wait_are_no_pass(tmp_path):
+    path = program(tmp_path, MEASURED)
+    for name in ("racy", "steady"):
+        assert audit(path, name, flags=["-o", name], command="record").status == 0
+    racy, steady = (detaudit(tmp_path, "diff", name, name) for name in ("racy", "steady"))
+    assert (racy.status, steady.status) == (3, 0), racy
+    assert f"no wait puts `sum` at train.py:{line_with(path, 'print(')} after" in racy.report["failure"]["message"]
 
 
 MODELS = """

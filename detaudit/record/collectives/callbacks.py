@@ -13,7 +13,7 @@ from detaudit.record.collectives.queueing import Cover
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Context, Scope, ThreadState
-from detaudit.record.patching import guarded, pass_on, wrap
+from detaudit.record.patching import guarded, pass_on, transparent, wrap
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.terms import Phase
 from detaudit.trace.plan import Depth
@@ -40,11 +40,25 @@ class Callbacks:
         self._log, self._boundaries, self._collectives, self._watch = log, boundaries, collectives, watch
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.depth is Depth.OPS and self._collectives.is_on:
+        if self._collectives.is_on:
             for name in ("then", "add_done_callback"):
                 wrap(undo, torch._C.Future, name, self._add)
 
     def _add(self, original: Callable[..., Any], future: object, callback: Callable[..., Any], /) -> Any:
+        unawaited = self._collectives.unawaited
+        if unawaited.is_used:
+            callback = partial(guarded(self._at_any_time), callback)
+        chained = self._chain(original, future, callback)
+        if chained is not None:
+            unawaited.ends_with(chained, unawaited.of(future))
+        return chained
+
+    @transparent
+    def _at_any_time(self, callback: Callable[..., Any], future: object) -> Any:
+        with self._collectives.unawaited.ignoring():
+            return pass_on(callback, (future,), {})
+
+    def _chain(self, original: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
         thread = self._log.thread()
         if thread.paused or thread.depth is not Depth.OPS or not self._collectives.used:
             return original(future, callback)
@@ -68,7 +82,8 @@ class Callbacks:
             with self._log.thread().pause(), self._watch(state):
                 threads[get_ident()] = state
                 queueing.waited_for(task.given)  # torch runs a callback on streams that have waited for the future
-                self._collectives.waits.completed(future)
+                with self._collectives.unawaited.ignoring():
+                    self._collectives.waits.completed(future)
                 result = pass_on(task.callback, (future,), {})
                 task.left.extend(queueing.cover(cover.device) for cover in task.given)
                 return result

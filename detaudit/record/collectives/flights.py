@@ -30,6 +30,7 @@ class Flight:
     work: Any = None
     batched: bool = False  # it will not start before its batch is closed
     landed: bool = False
+    is_behind_barrier: bool = False  # gloo's waits for all earlier work
     futures: list[Any] = field(default_factory=list)  # of its work, as the program has them
 
     def is_done(self) -> bool:

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from detaudit.features import COLLECTIVES
 from detaudit.record import internals
@@ -27,6 +28,7 @@ from detaudit.record.collectives.queueing import Queueing
 from detaudit.record.collectives.waits import Waits
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.streams import Streams
+from detaudit.record.frames import true_caller
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
@@ -38,12 +40,13 @@ from detaudit.record.values.store import Store
 from detaudit.record.watch.races import Races
 from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
 from detaudit.trace.names import DELIVERIES
-from detaudit.trace.plan import Depth
+from detaudit.trace.notes import MissingWait, Trial
 from detaudit.trace.sites import Kind
 from detaudit.trace.tickets import NO_SENDER, Ticket
 
 MAX_FLIGHTS = 1024
 _PYTHON_API = "distributed_c10d.py"
+_BARRIERS = (".barrier", ".monitored_barrier_")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _Event = tuple[int, list[Any], list[Any]]  # constants, inputs and outputs
 
@@ -54,14 +57,17 @@ class Collectives:
     ) -> None:
         self._log, self._fingerprints, self._streams = log, fingerprints, streams
         self._holding, self.queueing = Holding(log, store, pins, streams), Queueing(streams, races)
+        self._races = races
+        self._missing_waits: set[tuple[LoggedSite, LoggedSite]] = set()
         self._flights = Flights()
-        self.waits = Waits(log, self._flights, self.queueing, self._land)
+        self.unawaited = fingerprints.unawaited
+        self.waits = Waits(log, self._flights, self.queueing, self.unawaited, self._land)
         self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
         self._lock = threading.RLock()  # callbacks run on the backend's threads
         self.is_on = not COLLECTIVES.missing()
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.depth is Depth.OPS and self.is_on:
+        if self.is_on and dist.is_available():
             self.waits.install(undo)
             undo.callback(self.forget)
 
@@ -71,12 +77,13 @@ class Collectives:
 
     def forget(self) -> None:
         """Let go of all that is under way."""
+        self.unawaited.forget()
         for flight in self._flights:
             self._remove(flight)
 
     def forked(self) -> None:
         self._lock = threading.RLock()
-        internals.keep_for_good(list(self._flights))
+        internals.keep_for_good([*self._flights, dict(vars(self.unawaited))])
         self.forget()
 
     def record(
@@ -95,7 +102,10 @@ class Collectives:
         series = call.group and (call.group.name, call.group.members), op.name
         number = digest(series, next(self._turns[series]))
         self._forget_stale()
-        file = frame.f_code.co_filename if frame else _TORCH
+        for earlier in self._flights if op.name.endswith(_BARRIERS) else ():
+            earlier.is_behind_barrier = True
+        caller = true_caller(frame)
+        file = caller.f_code.co_filename if caller else _TORCH
         by_hand = file.endswith(_PYTHON_API)
         in_cpp = call.ends is Ends.BY_WORK and file.startswith(_TORCH) and not by_hand
         batched = self.waits.is_batched(call)
@@ -148,6 +158,24 @@ class Collectives:
                     if flight.queued:
                         flight.queued.site = None  # the program can no longer wait for it on another stream
         self._settle(self._flights.touching(tensors))
+
+    def before_op(self, site: LoggedSite, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+        """Note a use of what the host is still to deliver, as with gloo. No delay can try that, as one on a stream."""
+        for tensor in (*read, *written) if self.unawaited.fillings else ():
+            for flight in self._flights.touching([tensor]) if self.unawaited.is_filling(tensor) else ():
+                if flight.on_host and not (flight.may_end_unseen or flight.is_behind_barrier):
+                    self._note_missing_wait(site, flight)
+        if written:
+            self.before_write(written)
+
+    def _note_missing_wait(self, site: LoggedSite, flight: Flight) -> None:
+        if (site, flight.site) not in self._missing_waits:
+            self._missing_waits.add((site, flight.site))
+            wait = self._races.wait_for_handle(site, flight.work)
+            step = self._log.step
+            self._log.note(
+                MissingWait(site=site, earlier=flight.site, step=step, writes=True, wait=wait, trial=Trial.UNTRIED)
+            )
 
     def before_write(self, tensors: Sequence[torch.Tensor]) -> None:
         self._settle(self._flights.touching(tensors, or_reading=True))

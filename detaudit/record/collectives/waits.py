@@ -1,8 +1,9 @@
 """Notices when the program learns that a collective's work is done, or has a stream wait for that."""
 
+import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -14,8 +15,12 @@ from detaudit.record import internals
 from detaudit.record.collectives.calls import CollectiveCall
 from detaudit.record.collectives.flights import Flight, Flights
 from detaudit.record.collectives.queueing import Cover, Queueing
+from detaudit.record.device.unawaited import Filling, Unawaited
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
+from detaudit.record.patching import is_own_call, pass_on, patch, transparent, wrap
+
+_RETURNS_WORK = re.compile(r"-> \S*\bWork$", re.MULTILINE)  # in the signature that heads a method's docstring
+_FILL_NOTHING = ("send", "barrier", "_end_coalescing")
 
 
 class Waits:
@@ -25,12 +30,18 @@ class Waits:
     """
 
     def __init__(
-        self, log: EventLog, flights: Flights, queueing: Queueing, done: Callable[[list[Flight]], None]
+        self,
+        log: EventLog,
+        flights: Flights,
+        queueing: Queueing,
+        unawaited: Unawaited,
+        done: Callable[[list[Flight]], None],
     ) -> None:
         self._log, self._flights, self._done = log, flights, done
         self._queueing = queueing
+        self._unawaited = unawaited
         self._wrapped: set[tuple[type, str]] = set()
-        self._batches: set[str] = set()  # the groups that have one open
+        self._batches: dict[str, list[Filling]] = {}  # for the groups that have one open, what its calls fill
         # By handle or future. Unlike a flight, an entry lasts for as long as the program can wait.
         self.covers: weakref.WeakKeyDictionary[object, list[Cover]] = weakref.WeakKeyDictionary()
 
@@ -41,6 +52,26 @@ class Waits:
         wrap(undo, dist.ProcessGroup, "_start_coalescing", self._open_batch)
         wrap(undo, dist.ProcessGroup, "_end_coalescing", self._close_batch)
         wrap(undo, dist, "_register_comm_hook", self._register_hook)
+        for name, plain in list(vars(dist.ProcessGroup).items()):
+            # Their names change from release to release. Each of these fills its first argument.
+            if _RETURNS_WORK.search(getattr(plain, "__doc__", None) or "") and name not in _FILL_NOTHING:
+                wrap(undo, dist.ProcessGroup, name, self._call)
+                patch(undo, dist.ProcessGroup, name, _UnlessSubclassed(vars(dist.ProcessGroup)[name], plain))
+
+    @transparent
+    def _call(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        work = pass_on(original, (group, *args), kwargs)
+        if self._log.open and not internals.compiling() and not internals.faking():
+            self._begun(group, args[:1] or list(kwargs.values())[:1], work)
+        return work
+
+    def _begun(self, group: Any, filled: Iterable[object], work: object) -> None:
+        batch = self._batches.get(group.group_name) if self._batches else None
+        if batch is not None:
+            batch += self._unawaited.begin(_flat(filled))
+        elif work is not None:
+            self._unawaited.ends_with(work, self._unawaited.begin(_flat(filled)))
+            self._watch(work)
 
     def is_batched(self, call: CollectiveCall) -> bool:
         return call.group is not None and call.group.name in self._batches
@@ -62,6 +93,9 @@ class Waits:
             self._queueing.ends_with(flight.queued, work.wait)
             if flight.in_cpp:  # as DDP's reductions are, which it waits for when the backward pass ends
                 internals.after_backward(partial(self._queueing.waited_for, covers))
+        self._watch(work)
+
+    def _watch(self, work: object) -> None:
         methods = {
             "wait": self._wait,
             "synchronize": self._wait,
@@ -69,14 +103,17 @@ class Waits:
             "get_future": self._get_future,
         }
         for name, around in methods.items():
-            owner = next(kind for kind in type(work).__mro__ if name in vars(kind))  # a backend may have its own
-            if (owner, name) not in self._wrapped:
+            owner = next(
+                (kind for kind in type(work).__mro__ if name in vars(kind)), None
+            )  # a backend may have its own
+            if owner and (owner, name) not in self._wrapped:
                 self._wrapped.add((owner, name))
                 wrap(self._undo, owner, name, around)
 
     def completed(self, future: object) -> None:
         self._queueing.waited_for(self.covers.get(future, []))
         self._done([flight for flight in self._flights if any(each is future for each in flight.futures)])
+        self._unawaited.waited_for(future)
 
     def _of(self, work: object) -> list[Flight]:
         return [flight for flight in self._flights if flight.work is work]
@@ -90,6 +127,7 @@ class Waits:
         if result is not False:
             self._queueing.waited_for(self.covers.get(work, []))
             self._done(flights)
+            self._unawaited.waited_for(work)
         return result
 
     def _poll(self, original: Callable[..., bool], work: object, /) -> bool:
@@ -98,11 +136,14 @@ class Waits:
         if completed and not is_own_call(sys._getframe(2)):
             self._queueing.waited_for(self.covers.get(work, []), by_host=True)
             self._done(self._of(work))
+            if self._log.thread().backward is None:  # a hook that polls gets its answer by chance
+                self._unawaited.waited_for(work)
         return completed
 
     def _get_future(self, original: Callable[..., Any], work: object, /) -> Any:
         future = original(work)
         self.covers[future] = self.covers.get(work, [])
+        self._unawaited.ends_with(future, self._unawaited.of(work))
         for flight in self._of(work):
             flight.futures.append(future)
         return future
@@ -126,7 +167,8 @@ class Waits:
 
         @transparent
         def noting_future(*args: Any) -> Any:
-            future = pass_on(hook, args, {})
+            with self._unawaited.ignoring():
+                future = pass_on(hook, args, {})
             if self._log.open and isinstance(future, torch._C.Future) and future in self.covers:
                 wait = partial(self._queueing.waited_for, self.covers[future])
                 if internals.current_node() is None:  # the pass has ended, or this rank has joined
@@ -139,12 +181,37 @@ class Waits:
 
     def _open_batch(self, original: Callable[..., None], group: Any, /, *args: Any, **kwargs: Any) -> None:
         original(group, *args, **kwargs)
-        self._batches.add(group.group_name)
+        self._batches[group.group_name] = []
 
     def _close_batch(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._batches.discard(group.group_name)
+        fillings = self._batches.pop(group.group_name, [])
         work = original(group, *args, **kwargs)
         for flight in self._flights:
             if flight.batched:
                 self.expect(flight, work)  # one of another group's batch stays in that
+        self._unawaited.ends_with(work, fillings)
+        if work is not None:
+            self._watch(work)
         return work
+
+
+class _UnlessSubclassed:
+    """A wrapped method that subclasses do not get. Torch's C++ would take it for their own, and call it without end."""
+
+    def __init__(self, wrapped: Any, plain: Any) -> None:
+        self._wrapped = wrapped
+        self._plain = plain
+
+    def __get__(self, group: object, kind: type) -> Any:
+        method = self._wrapped if kind is dist.ProcessGroup else self._plain
+        return method.__get__(group, kind)
+
+
+def _flat(values: Iterable[object]) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _flat(value)
+    return found

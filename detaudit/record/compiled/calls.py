@@ -32,7 +32,7 @@ from detaudit.record.values.reclaimed import TREES_MODULE
 from detaudit.record.watch.ops import Ops
 from detaudit.terms import GRAPH
 from detaudit.trace.events import Value, unread_value
-from detaudit.trace.notes import NotCompared, Remark
+from detaudit.trace.notes import NotCompared, Provoked, Remark
 from detaudit.trace.plan import Depth, ForecastRun, HoldKind
 from detaudit.trace.sites import Kind
 
@@ -83,13 +83,13 @@ class GraphCalls:
             return original(graph, inputs)
         if thread.depth is not Depth.OPS:
             with thread.pause(), internals.modes_off():
-                return self._run(original, graph, inputs)
+                return self._run(original, graph, inputs, None)
         site = self._ops.attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())
         # The call empties `inputs`. No other may be kept: CUDA graph trees share out memory by what is still alive.
         written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
         with thread.pause(), internals.modes_off():
             work = self._queue(graph, site, tensors_in(inputs), written)
-            if work in self._streams.delayed and not traits_of(graph).graphed:
+            if work in self._streams.delayed:
                 original = partial(self._without_old_values, original, work)
             if not (listing := self._listing(graph, site)):
                 return self._whole(original, graph, inputs, written, site, thread, work)
@@ -112,19 +112,22 @@ class GraphCalls:
     def _without_old_values(self, original: Callable[..., Any], work: Work, graph: Any, inputs: list[Any]) -> Any:
         """Run a delayed graph, with outputs in which a read that comes too soon cannot find the right values by chance.
 
-        An output that shares its memory with an input or with another output stays as it is.
+        An output that shares its memory stays as it is, and so does that of a CUDA graph, which owns its memory.
         """
-        owners = Counter(span.storage for span in map(span_of, tensors_in(inputs)) if span)
+        given = {span.storage for span in map(span_of, tensors_in(inputs)) if span}
         result = original(graph, inputs)
-        owners.update(span.storage for span in map(span_of, tensors_in([result])) if span)
+        owners = Counter(span.storage for span in map(span_of, tensors_in([result])) if span)
 
         def late(output: Any) -> Any:
             span = span_of(output) if isinstance(output, torch.Tensor) else None
-            if span is None or owners[span.storage] > 1 or output.is_cpu:
+            if span is None or span.storage in given or output.is_cpu:
                 return output
-            copy = self._ops.races.delays.late_copy(work, output, like=output)
-            has_same_strides = copy is not None and copy.stride() == output.stride()  # Later graphs assert them.
-            return copy if has_same_strides else output
+            may_move = owners[span.storage] == 1 and not traits_of(graph).graphed
+            copy = self._ops.races.delays.late_copy(work, output, like=output) if may_move else None
+            if copy is not None and copy.stride() == output.stride():  # Later graphs assert them.
+                return copy
+            work.unfilled = {*work.unfilled, span.storage}
+            return output
 
         with self._log.thread().pause(), internals.modes_off():
             return type(result)(map(late, result)) if isinstance(result, list | tuple) else late(result)
@@ -165,7 +168,7 @@ class GraphCalls:
             capture.draws.append((site, None))
         if isinstance(self._log.plan.kind, ForecastRun):
             self._log.note_once(NotCompared(text="the forecast does not look inside torch.compile graphs"))
-        result = self._run(original, graph, inputs)
+        result = self._run(original, graph, inputs, site)
         self._queued(work, written + tensors_in([result]))
         returned = result if isinstance(result, list | tuple) else [result]
         made = written + _compared(returned, externs.scratch_outputs)
@@ -178,8 +181,8 @@ class GraphCalls:
         self._log.emit(site, 0, _with_unread(values, unread_inputs), [*outputs, states.after] if states else outputs)
         return result
 
-    def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        """Run a graph. One that may race is repeated, as such an op is."""
+    def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any], site: LoggedSite | None) -> Any:
+        """Run a graph. One that may race is repeated, as such an op is. It has a site only where ops are recorded."""
         traits = traits_of(graph)
         if traits.graphed:
             with self._streams.left_alone():
@@ -197,10 +200,16 @@ class GraphCalls:
         result = original(graph, inputs)
         if default_states() != states:  # it has drawn after all, and a repeat would draw other numbers
             return result
-        scratch = traits.externs.scratch_outputs
-        self._ops.repeater.prefer_other(
-            lambda: _compared(original(graph, internals.copies(kept)), scratch), _compared(result, scratch)
-        )
+        thread, scratch = self._log.thread(), traits.externs.scratch_outputs
+        site = site or self._log.site(Kind.COMPILED, GRAPH, thread.phase, thread, sys._getframe())
+
+        def again() -> Tensors:
+            return _compared(original(graph, internals.copies(kept)), scratch)
+
+        read = _compared(kept, traits.externs.scratch_inputs)
+        constants = digest(graph.cache_key, [each for each in kept if isinstance(each, int | float)])
+        if self._ops.outcomes.provoke(site, read, constants, again, _compared(result, scratch)):
+            self._log.note(Provoked(site=site, varied=True))
         return result
 
 

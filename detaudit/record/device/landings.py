@@ -19,6 +19,7 @@ class Landing:
         self._streams, self._copies, self.storage = streams, copies, storage
         self._take: Callable[[], int] | None = take
         self._value = 0
+        self.on_landed: list[Callable[[], None]] = []  # called while the tensor still has the values that were hashed
 
     def has_landed(self) -> bool:
         return all(self._streams.has_landed(work, HOST) for work in self._copies)
@@ -28,6 +29,8 @@ class Landing:
             for work in () if self.has_landed() else self._copies:
                 backend.wait(work.stream, None)
             self._value, self._take = take(), None
+            for action in self.on_landed:
+                action()
         return self._value
 
 

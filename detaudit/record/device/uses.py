@@ -1,7 +1,7 @@
 """Remembers which queued work has read and written which memory."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -65,6 +65,7 @@ class Work:
     seconds: float = 0.0  # when it was queued
     replica: int = 0  # each counts its own turns, since they reach a place in any order
     thread: int = field(default_factory=threading.get_ident)  # that queued it
+    unfilled: Collection[int] = ()  # storages that it writes after a delay, and that hold no filler until then
 
 
 @dataclass(eq=False, slots=True)

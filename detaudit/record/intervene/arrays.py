@@ -7,12 +7,18 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from detaudit.record.intervene import provoke
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import stand_in, when_imported
 from detaudit.trace.notes import EmptyArray
 from detaudit.trace.plan import ARRAY, HoldKind, RecordRun
 from detaudit.trace.sites import Kind, Line, Place
+
+MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
+
+
+def finite(run: int, salt: int) -> float:
+    """The filler of floating-point memory in this run."""
+    return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
 
 
 def fill_arrays(undo: ExitStack, log: EventLog) -> None:
@@ -30,7 +36,7 @@ def _allocate(log: EventLog, original: Callable[..., Any], /, *args: Any, **kwar
         log.open and log.frames.is_user(caller.f_code.co_filename) and isinstance(array, sys.modules["numpy"].ndarray)
     ):
         return array
-    if array.dtype.kind not in "biufc" or array.nbytes > provoke.MAX_FILL:
+    if array.dtype.kind not in "biufc" or array.nbytes > MAX_FILL:
         return array
     plan, frame = log.plan, log.frames.stack(caller, caller.f_back)[-1]
     place = Place(Kind.EMPTY, ARRAY, Line(frame.file, frame.line))
@@ -39,5 +45,5 @@ def _allocate(log: EventLog, original: Callable[..., Any], /, *args: Any, **kwar
         log.note_once(EmptyArray(frame=frame))
     elif plan.provoke:
         salt = plan.kind.salt if isinstance(plan.kind, RecordRun) else 0
-        array.fill(provoke.finite(log.run.number, salt) if array.dtype.kind in "fc" else (log.run.number + salt) % 2)
+        array.fill(finite(log.run.number, salt) if array.dtype.kind in "fc" else (log.run.number + salt) % 2)
     return array

@@ -9,8 +9,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
+from detaudit.record.intervene.arrays import MAX_FILL, finite
 from detaudit.record.signatures import Signature
-from detaudit.record.values.fingerprints import without_repeats
 from detaudit.record.values.sizes import same_bits
 
 CALLS_TO_PROVOKE = 2  # at each site
@@ -18,7 +18,6 @@ MAX_REPEATS = 200
 MIN_REPEATS = 3
 SECONDS_FOR_ONE_CALL = 0.25
 SECONDS_FOR_ONE_RUN = 5.0
-MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
 PATTERN = 61
 Fill = float | tuple[int, ...]
 
@@ -29,10 +28,6 @@ def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
         return finite(run, salt)
     # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
     return _pattern(run + salt) if salt else run % 2
-
-
-def finite(run: int, salt: int) -> float:
-    return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
 
 
 @functools.cache
@@ -88,6 +83,11 @@ class RepeatableCall:
         values = tuple(copies.values())
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
+    def given(self) -> tuple[list[torch.Tensor], int]:
+        """All that the outcome should follow from: its tensors, and a fingerprint of the rest."""
+        tensors, constants = self.signature.read(self.args, self.kwargs)
+        return [*tensors, self._generator.get_state()] if self._generator else tensors, constants
+
     def again(self) -> list[torch.Tensor]:
         args, kwargs = self._copy(self.args, self.kwargs)
         signature = self.signature
@@ -103,16 +103,23 @@ class Repeater:
         self._seconds_left = SECONDS_FOR_ONE_RUN
         self.repeats = 0
 
-    def prefer_other(self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]) -> bool:
-        """Repeat a call, and if another outcome turns up, put that in `outputs`.
+    def prefer_other(
+        self,
+        again: Callable[[], list[torch.Tensor]],
+        outputs: list[torch.Tensor],
+        keep: Callable[[list[torch.Tensor], list[torch.Tensor]], None] | None = None,
+    ) -> bool:
+        """Repeat a call, and if another outcome turns up, put that in `outputs`. `keep` is shown both before that.
 
         Any outcome could have been this run's, and handing on a rare one shows whether it matters.
         """
         others = self.other_outcome(again, outputs)
-        for tensor, other in zip(outputs, others or (), strict=False):
-            if tensor.shape == other.shape and not same_bits(tensor, other):
-                _write_over(tensor, other)
-        return others is not None
+        if others is None:
+            return False
+        if keep:
+            keep(outputs, others)
+        hand_on(others, outputs)
+        return True
 
     def other_outcome(
         self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]
@@ -133,10 +140,17 @@ class Repeater:
             self._seconds_left -= time.monotonic() - started
 
 
+def hand_on(outcome: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    for tensor, values in zip(outputs, outcome, strict=False):
+        if tensor.shape == values.shape and not same_bits(tensor, values):
+            _write_over(tensor, values)
+
+
 def _write_over(tensor: torch.Tensor, values: torch.Tensor) -> None:
     # A compiled graph may return an expanded tensor, which cannot be written as it is.
-    if tensor.layout is torch.strided and not tensor.is_nested and tensor.stride() == values.stride():
-        tensor, values = without_repeats(tensor), without_repeats(values)
+    if tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride():
+        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+        tensor, values = tensor[once], values[once]
     tensor.copy_(values)
 
 

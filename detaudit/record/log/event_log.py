@@ -13,14 +13,15 @@ from detaudit.record.frames import Frames
 from detaudit.record.log.identity import Identity
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope, ThreadState
-from detaudit.terms import Frame, Phase
+from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.events import FINGERPRINT, FORM, packed
-from detaudit.trace.notes import End, Note
+from detaudit.trace.notes import End, Note, Writing
 from detaudit.trace.plan import RecordRun, Run
 from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
 
 _FINGERPRINT, _FORM = itemgetter(FINGERPRINT), itemgetter(FORM)
+_RESULT = Kind.RESULT  # looking a member up is slow
 
 
 class _Packed:
@@ -59,6 +60,7 @@ class EventLog:
         self._alive: list[object] = []
         self._noted: set[Note] = set()
         self._places: set[str] = set()
+        self._writes_at_once: bool | None = None  # as the trace has last said
         self._forms: dict[LoggedSite, list[int]] = {}  # those of the values that each site packed last
 
     def thread(self) -> ThreadState:
@@ -143,6 +145,21 @@ class EventLog:
             # A pool may end its workers at any moment, without warning.
             if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
                 writer.flush()
+            elif site.kind is _RESULT and self.identity.parent and site.op != Role.READ and not self.loads_data:
+                self._keep_from_kill()
+
+    def _keep_from_kill(self) -> None:
+        """Write a child's result at once, since a program may kill its workers when it is done with them.
+
+        On a device that would wait for the work, so there the trace only says that results are still to come.
+        """
+        at_once = not self.writer.deferred
+        is_news = at_once is not self._writes_at_once
+        if is_news:
+            self._writes_at_once = at_once
+            self.note(Writing(at_once=at_once))
+        if at_once or is_news:
+            self.writer.flush(with_events=at_once)
 
     def emit_packed(self, site: LoggedSite, constants: int, values: list[Any]) -> None:
         """Write a result in few bytes, for where nothing needs to know its memory."""
@@ -177,6 +194,7 @@ class EventLog:
         main.pooled = False
         self.threads = {threading.get_ident(): main}
         self._forms.clear()
+        self._writes_at_once = None
         self.writer.restart()
 
     def reopen(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
+from detaudit.record import internals
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
@@ -19,6 +20,7 @@ from detaudit.trace.plan import Depth, Plan
 FIRST_STEPS = 10
 FIRST_EVENTS = 8000
 MAX_NEW_STEPS = 32
+MAX_UNUSUAL_STEPS = 16
 
 
 def watches_ops(depth: Depth, plan: Plan) -> bool:
@@ -34,6 +36,9 @@ class Depths:
         self._mode_on = ExitStack()
         self._owner = log.thread()
         self._first_steps: int | None = None  # once it is settled
+        self._node_number = internals.sequence_number()  # autograd's, as the step began
+        self._graph_sizes: set[int] = set()
+        self._unusual_steps: list[int] = []
         self._in_depth: list[tuple[int, int]] = []
         self._since = None if log.depth.is_shallow else 0  # the step from which it has been recording in depth
 
@@ -44,6 +49,8 @@ class Depths:
     def begin_step(self) -> None:
         """Switch, unless a call that has begun would end at another depth, or a graph would keep the old one."""
         log, thread = self._log, self._log.thread()
+        if thread is self._owner:
+            self._count_nodes(thread)
         if self._plan.zoom is None or thread is not self._owner or thread.scope.parent or self._streams.has_captured:
             return
         depth = self._depth_of(log.step)
@@ -55,6 +62,15 @@ class Depths:
         elif self._since is not None:
             self._in_depth.append((self._since, log.step - 1))
             self._since = None
+
+    def _count_nodes(self, thread: ThreadState) -> None:
+        """Note a step that has built a graph of a new size, as when a further loss begins after a warm-up."""
+        number = internals.sequence_number()
+        size, self._node_number = number - self._node_number, number
+        if size not in self._graph_sizes:
+            self._graph_sizes.add(size)
+            if thread.depth.is_shallow:
+                self._unusual_steps.append(self._log.step - 1)
 
     def before_batch(self) -> None:
         """A loader's worker has no steps. It goes on at their depth once it has had as many events as the first may."""
@@ -97,5 +113,5 @@ class Depths:
         last = [] if self._since is None else [(self._since, end.steps)]
         new_steps = sorted(self._log.new_steps)
         # The last may be all that a script does after its loop.
-        kept = {*new_steps[: MAX_NEW_STEPS - 1], *new_steps[-1:]}
+        kept = {*new_steps[: MAX_NEW_STEPS - 1], *new_steps[-1:], *self._unusual_steps[:MAX_UNUSUAL_STEPS]}
         return replace(end, in_depth=(*self._in_depth, *last), new_steps=tuple(sorted(kept)))

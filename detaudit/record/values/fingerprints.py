@@ -12,8 +12,10 @@ from detaudit.record import internals
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.landings import Landing, Landings
 from detaudit.record.device.streams import Streams
+from detaudit.record.device.unawaited import Unawaited
 from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, storage_id
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.record.values.hashing.postponed import postponed
 from detaudit.record.values.reclaimed import without_reclaimed
@@ -37,7 +39,7 @@ class Awaited(Protocol):
 
     def before_read(self, tensors: Sequence[Any]) -> None: ...
 
-    def before_write(self, tensors: Sequence[torch.Tensor]) -> None: ...
+    def before_op(self, site: LoggedSite, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None: ...
 
     def is_filling(self, tensor: torch.Tensor, result: bool) -> bool: ...
 
@@ -100,6 +102,7 @@ class Fingerprints:
         self._hashers: dict[torch.device, Hasher] = {}
         self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
         self.awaited: Awaited | None = None
+        self.unawaited = Unawaited(log)
 
     def of(self, tensor: torch.Tensor) -> Any:
         return self.of_all((tensor,))[0]
@@ -152,6 +155,8 @@ class Fingerprints:
     def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
         """With None for each that a collective is filling, or that is gone. For those that the program only holds."""
         tensors = without_reclaimed(tensors)
+        if self.unawaited.fillings and (result or not self._streams.tracks):
+            tensors = [None if each is None or self.unawaited.is_filling(each) else each for each in tensors]
         if awaited := self.awaited:
             return [None if each is None or awaited.is_filling(each, result) else each for each in tensors]
         if result or self._streams.tracks:

@@ -1,13 +1,15 @@
 """Stores the first run's values where figures are wanted, and measures later runs against them."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from detaudit.record import internals
+from detaudit.record.device.landings import Landing
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -26,6 +28,15 @@ def is_sampled(step: int) -> bool:
     return step >= 0 and (step < 32 or step % (1 << (step.bit_length() - 4)) == 0)
 
 
+class _Offer(NamedTuple):
+    site: LoggedSite
+    step: int
+    event: object  # tells it from any other of the run
+    tensors: list[torch.Tensor]
+    values: list[Any]
+    optional: bool
+
+
 class Measurements:
     def __init__(self, log: EventLog, store: Store, streams: Streams) -> None:
         self._log, self._store, self._plan, self._streams = log, store, log.plan, streams
@@ -34,6 +45,8 @@ class Measurements:
         self._samples = isinstance(kind, MeasureRun) or (isinstance(kind, TrialRun) and kind.measured)
         self._measures_all = self._plan.tolerance is not None
         self._counts: Counter[tuple[str, int]] = Counter()
+        self._waiting: deque[_Offer] = deque()  # for the end of a delay
+        self._waiting_bytes = 0
         self.last_step = False
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
@@ -64,7 +77,47 @@ class Measurements:
         log = self._log
         self._counts[site.key, log.step] += 1
         event = log.identity.key(), site.key, log.step, self._counts[site.key, log.step]
-        for slot, (tensor, fingerprint) in enumerate(zip(tensors, settled(values), strict=True)):
+        offer = _Offer(site, log.step, event, list(tensors), values, optional)
+        if self._streams.delayed and self._waiting_bytes < BUDGET:
+            self._keep_for_later(offer)
+        else:
+            self.catch_up()
+            self._take(offer)
+
+    def _keep_for_later(self, offer: _Offer) -> None:
+        """Fetching the values now would wait the delay out, and so make up for the wait that it is there to try."""
+        for slot, (fingerprint, *_) in enumerate(offer.values):
+            if isinstance(fingerprint, Landing):
+                fingerprint.on_landed.append(partial(self._copy, offer.tensors, slot))
+            elif fingerprint:
+                self._copy(offer.tensors, slot)
+        self._waiting.append(offer)
+
+    def _copy(self, tensors: list[torch.Tensor], slot: int) -> None:
+        with self._log.thread().pause(), internals.plain_torch(), self._streams.looking([tensors[slot]]):
+            copy = tensors[slot] = internals.unwrap(tensors[slot]).detach().clone()
+            self._streams.add_own(copy, writes=True)
+        self._waiting_bytes += copy.numel() * copy.element_size()
+
+    def catch_up(self) -> None:
+        """Take the values that have waited for the end of a delay."""
+        while self._waiting:
+            try:
+                offer = self._waiting.popleft()
+            except IndexError:  # another thread came first
+                break
+            self._take(offer)
+        self._waiting_bytes = 0
+
+    def forked(self) -> None:
+        internals.keep_for_good(self._waiting)
+        self._waiting = deque()
+
+    def _take(self, offer: _Offer) -> None:
+        log = self._log
+        site, step, event, tensors, values, optional = offer
+        fingerprints = settled(values)  # first, since a tensor that lands now is replaced by its copy
+        for slot, (tensor, fingerprint) in enumerate(zip(tensors, fingerprints, strict=True)):
             if not fingerprint[0]:
                 continue  # has no values that can be read
             key = digest(event, slot)
@@ -76,7 +129,7 @@ class Measurements:
                 log.note(
                     Measured(
                         site=site,
-                        step=log.step,
+                        step=step,
                         slot=slot,
                         fingerprint=fingerprint[0],
                         size=replace(size, grid=()),

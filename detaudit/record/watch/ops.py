@@ -15,6 +15,7 @@ from detaudit.record.device.uses import Work
 from detaudit.record.forecast.judge import forecast, may_race
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
+from detaudit.record.intervene.outcomes import Outcomes
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.repro import write_repro
 from detaudit.record.log.event_log import EventLog
@@ -72,6 +73,7 @@ class Ops:
         self._calls_to_provoke = provoke.CALLS_TO_PROVOKE if self.provokes else 0
         self._calls_to_judge = CALLS_TO_FORECAST if self._forecasts else self._calls_to_provoke
         self.repeater = provoke.Repeater()
+        self.outcomes = Outcomes(log, fingerprints, store, self.repeater)
         self.opaque = OpaqueMemory()
         self._adoptions = Adoptions()
         self._handlers: dict[Category, Callable[[Signature, ThreadState, FrameType | None, Args, Kwargs], Any]] = {
@@ -126,8 +128,8 @@ class Ops:
         fingerprints, work = self._fingerprints, None
         if self.streams.backend:
             work = self.races.before(site, tensors, written, kwargs.get("device"), op.copies)
-        if op.written and (awaited := fingerprints.awaited):
-            awaited.before_write(written)
+        if awaited := fingerprints.awaited:
+            awaited.before_op(site, tensors, written)
         if site.slots:
             self._paused(thread, self._pins.in_place, site, thread.scope, tensors)
         if firsts := self._reads.unwritten.firsts:
@@ -210,6 +212,8 @@ class Ops:
             source = read[0] if tensor.is_cpu and op.copies else tensor
             if (late := self.races.delays.late_copy(work, source, like=tensor)) is not None:
                 swaps[id(tensor)] = late
+            elif _is_strided(tensor) and storage_id(tensor) not in map(storage_id, filter(_is_strided, read)):
+                work.unfilled = {*work.unfilled, storage_id(tensor)}
         return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
     def _note_if_overwritten(self, tensor: torch.Tensor) -> None:
@@ -253,7 +257,7 @@ class Ops:
         return _swapped(result, swaps), [swaps.get(id(tensor), tensor) for tensor in made]
 
     def _provoke(self, site: LoggedSite, call: provoke.RepeatableCall, outputs: list[torch.Tensor]) -> None:
-        self.log.note(Provoked(site=site, varied=self.repeater.prefer_other(call.again, outputs)))
+        self.log.note(Provoked(site=site, varied=self.outcomes.provoke(site, *call.given(), call.again, outputs)))
 
     def _examine(self, site: LoggedSite, call: provoke.RepeatableCall) -> None:
         """Look closer at a pinned op that has just differed: repeat it here, look it up, and save it."""

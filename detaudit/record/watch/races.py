@@ -189,7 +189,8 @@ class Races:
     def _check_exposed(self, tensors: Tensors | None = None) -> None:
         for work, handover, writes in self._streams.exposed.clashes(tensors):
             trial = self.delays.meet(work, handover.place, HOST)
-            if trial is not Trial.UNTRIED or not writes:  # nothing but a trial can show that an array was read
+            # Nothing but a trial can show that an array was read, so the copy is noted only if one was begun.
+            if work in self._streams.delayed or not writes:
                 self._note(handover, work, writes, None, trial)
 
     def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
@@ -237,7 +238,9 @@ class Races:
                 if work.site and waiter not in use.met and work not in trials:
                     trials[work] = self.delays.meet(work, site.place, waiter)
                     freed = streams.uses().is_freed(span.storage)
-                    self._note(site, work, use.writes, user, Trial.HELD if held else trials[work], freed=freed)
+                    trial = Trial.HELD if held else trials[work]
+                    unfilled = span.storage in work.unfilled
+                    self._note(site, work, use.writes, user, trial, freed=freed, unfilled=unfilled)
                 if work.site and not held and streams.is_delayed(work.stream):
                     racing.add(work.stream)
                 elif waiter not in use.met and not streams.actual.is_done(work.stream.number, work.time, waiter):
@@ -254,7 +257,15 @@ class Races:
         self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
 
     def _note(
-        self, site: LoggedSite, work: Work, writes: bool, user: Stream | None, trial: Trial, *, freed: bool = False
+        self,
+        site: LoggedSite,
+        work: Work,
+        writes: bool,
+        user: Stream | None,
+        trial: Trial,
+        *,
+        freed: bool = False,
+        unfilled: bool = False,
     ) -> None:
         earlier, log = work.site, self._log
         assert earlier is not None
@@ -275,6 +286,7 @@ class Races:
                 wait=wait,
                 trial=trial,
                 freed=freed,
+                unfilled=unfilled,
                 in_autograd=site.phase is Phase.BACKWARD and frame is None,
                 within_pass=within_pass,
                 queued_by=self._queuers.get(earlier, Queuer.USER) if within_pass else Queuer.USER,
@@ -303,6 +315,12 @@ class Races:
             frame = frame.f_back
         line = frame and (frame.f_code.co_filename, frame.f_lineno)
         return frame if site.frame and line == (site.frame.file, site.frame.line) else None
+
+    def wait_for_handle(self, site: LoggedSite, handle: object) -> str:
+        """The wait for a collective, as it can be written at the site's line."""
+        frame = self._running(site)
+        name = _name_of(handle, frame) if frame else None
+        return f"{name or 'handle'}.wait()"
 
     def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
         """The missing wait, as it can be written at `frame`, or right after the work."""

@@ -1,0 +1,45 @@
+"""Tells whether runs that agree have tried both outcomes of each op that was seen to vary."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from detaudit.causes.pattern import short
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.compare.tolerance import is_tolerated
+from detaudit.trace.notes import Provoked
+from detaudit.trace.plan import HoldKind
+from detaudit.trace.sites import Place
+
+
+def varied_calls(comparison: Comparison) -> Counter[Place]:
+    """How many calls at each place had two outcomes in the second run."""
+    return Counter(note.site.place for note in comparison.notes(Provoked, (1,)) if note.varied)
+
+
+def owes_outcome(round: Round) -> bool:
+    """Did a call vary in the latest run alone? It then takes one more run to hand on its other outcome."""
+    if not round.comparisons:
+        return False
+    *earlier, latest = round.comparisons
+    new = varied_calls(latest)
+    for comparison in earlier if new else ():
+        known = varied_calls(comparison)
+        new = Counter({place: calls for place, calls in new.items() if calls > known[place]})
+    return any(not round.plan.has_hold(HoldKind.OUTPUTS, place) for place in new) and is_tolerated(round)
+
+
+def lost_race(rounds: Sequence[Round], last: Round) -> str | None:
+    """Why it is no pass that the `last` round agrees: an op varied in runs that differed, and not when looked at."""
+    if last.differs:
+        return None
+    again = {place for comparison in last.comparisons for place in varied_calls(comparison)}
+    differing = (comparison for round in rounds for comparison in round.comparisons if comparison.differs)
+    for comparison in differing:
+        for note in comparison.notes(Provoked):
+            if note.varied and note.site.place not in again:
+                return (
+                    f"`{short(note.site.op)}` at {note.site.where} gave two outcomes in a run whose results differed, "
+                    "but not in the runs that were to show whether the program uses those; audit with more --runs"
+                )
+    return None

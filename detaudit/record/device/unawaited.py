@@ -1,0 +1,126 @@
+"""Knows, at any depth, the memory that a collective is filling, so that no result is hashed before it is whole.
+
+Every run must leave out the same results. So this goes by the program's own calls, and never by whether the work is
+done: memory is being filled from the call until the program waits for it.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from detaudit.record.device.uses import Span, span_of
+from detaudit.record.log.event_log import EventLog
+
+
+@dataclass(eq=False)
+class Filling:
+    """The memory of one tensor, from a call until the wait for it."""
+
+    span: Span
+    storage: StorageWeakRef  # keeps a dead storage's id from going to a new one
+    step: int
+    thread: int = field(default_factory=threading.get_ident)
+    on_end: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Unawaited:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self.fillings: dict[int, list[Filling]] = {}  # by storage
+        self.is_used = False  # the program has called a collective from Python
+        self._by_handle: weakref.WeakKeyDictionary[object, list[Filling]] = weakref.WeakKeyDictionary()
+        self._ignored = threading.local()
+        self._tidied_in = 0  # a step
+
+    def begin(self, filled: list[torch.Tensor]) -> list[Filling]:
+        """Take in a call that fills these tensors."""
+        self.is_used = True
+        if self._is_ignored():
+            return []
+        self._forget_stale()
+        begun = []
+        for tensor in filled:
+            if span := span_of(tensor):
+                begun.append(Filling(span, StorageWeakRef(tensor.untyped_storage()), self._log.step))
+                self.fillings.setdefault(span.storage, []).append(begun[-1])
+        return begun
+
+    def ends_with(self, handle: object, fillings: list[Filling]) -> None:
+        """Say which handle or future the program can wait for. With None, the fillings are over already."""
+        if handle is None:
+            self._end(fillings)
+        elif fillings:
+            self._by_handle.setdefault(handle, []).extend(fillings)
+
+    def of(self, handle: object) -> list[Filling]:
+        return self._by_handle.get(handle, [])
+
+    def waited_for(self, handle: object) -> None:
+        """Take in a wait. That of a helper thread comes at no fixed point of the program, and so ends nothing."""
+        if (fillings := self.of(handle)) and not self._is_ignored():
+            is_helper = self._log.thread().pooled
+            self._end([each for each in fillings if each.thread == threading.get_ident() or not is_helper])
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Take no notice of this thread's calls and waits, as when timing decides at which point they come."""
+        before = self._is_ignored()
+        self._ignored.is_so = True
+        try:
+            yield
+        finally:
+            self._ignored.is_so = before
+
+    def is_filling(self, tensor: torch.Tensor) -> bool:
+        return self._filling_of(tensor) is not None
+
+    def when_whole(self, tensor: torch.Tensor, action: Callable[[], None]) -> None:
+        """Call `action` once nothing is filling the tensor: now, or right after the program's wait if it makes one."""
+        if filling := self._filling_of(tensor):
+            filling.on_end.append(partial(self.when_whole, tensor, action))
+        else:
+            action()
+
+    def forget(self) -> None:
+        self.fillings = {}
+
+    def _filling_of(self, tensor: torch.Tensor) -> Filling | None:
+        span = span_of(tensor)
+        if span is None:
+            return None
+        in_storage = self.fillings.get(span.storage, [])
+        return next((each for each in in_storage if self._is_recent(each) and each.span.overlaps(span)), None)
+
+    def _end(self, ended: list[Filling]) -> None:
+        for filling in ended:
+            self._remove(filling)
+        for filling in ended:
+            actions, filling.on_end = filling.on_end, []
+            for action in actions if self._is_recent(filling) else ():
+                action()
+
+    def _remove(self, filling: Filling) -> None:
+        storage = filling.span.storage
+        if others := [each for each in self.fillings.get(storage, []) if each is not filling]:
+            self.fillings[storage] = others
+        else:
+            self.fillings.pop(storage, None)
+
+    def _forget_stale(self) -> None:
+        if self._tidied_in != self._log.step:
+            self._tidied_in = self._log.step
+            known = [filling for fillings in list(self.fillings.values()) for filling in fillings]
+            self._end([filling for filling in known if not self._is_recent(filling)])
+
+    def _is_recent(self, filling: Filling) -> bool:
+        """A program may wait in ways that are not seen, as by a barrier. It has done so by the step after next."""
+        return filling.step >= self._log.step - 1
+
+    def _is_ignored(self) -> bool:
+        return getattr(self._ignored, "is_so", False)

@@ -1,0 +1,61 @@
+"""Has the runs of a round take turns at the two outcomes of a call that was seen to vary.
+
+The outcome that one run hands on may be just the one that the first run had, and then the two agree by luck. So both
+are kept, and the next run hands on the other, whether or not the race comes back.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from detaudit.record import internals
+from detaudit.record.intervene.provoke import Repeater, hand_on
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.identity import current_rank
+from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest, settled
+from detaudit.record.values.sizes import on_host
+from detaudit.record.values.store import Store
+
+Tensors = list[torch.Tensor]
+
+
+class Outcomes:
+    def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store, repeater: Repeater) -> None:
+        self._log = log
+        self._fingerprints = fingerprints
+        self._store = store
+        self._repeater = repeater
+        self._turns: Counter[int] = Counter()
+
+    def provoke(
+        self, site: LoggedSite, inputs: Tensors, constants: int, again: Callable[[], Tensors], outputs: Tensors
+    ) -> bool:
+        """Put another outcome of the call in `outputs`, if one is known or turns up. Return whether it has two."""
+        can_be_kept = are_plain([*inputs, *outputs]) and all(map(_is_dense, outputs))
+        if not can_be_kept:
+            return self._repeater.prefer_other(again, outputs)
+        with self._log.thread().pause(), internals.syncs_allowed():
+            key = self._key(site, inputs, constants)
+            if (kept := self._store.get(key)) is None:
+                return self._repeater.prefer_other(again, outputs, keep=partial(self._keep, key))
+            due, last = kept
+            hand_on([values.to(tensor.device) for values, tensor in zip(due, outputs, strict=True)], outputs)
+            self._keep(key, last, due)
+        return True
+
+    def _key(self, site: LoggedSite, inputs: Tensors, constants: int) -> int:
+        """It holds the inputs, since an outcome of other inputs would be a difference that the program cannot make."""
+        call = digest("outcomes", current_rank(), site.place, constants, settled(self._fingerprints.of_all(inputs)))
+        self._turns[call] += 1
+        return digest(call, self._turns[call])
+
+    def _keep(self, key: int, due: Tensors, last: Tensors) -> None:
+        """Keep the outcome that the next run is to hand on, and the one that this run does."""
+        self._store.put(key, [list(map(on_host, outcome)) for outcome in (due, last)])
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
