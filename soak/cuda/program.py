@@ -11,6 +11,8 @@ from soak.source import fill, when
 
 # A graph needs batches of one size.
 BATCH_SIZE = 4
+# Torch warns of a failed allocation, with the time and the free memory.
+ALLOCATOR_LABELS = (r"(?<=\[W)\d+ [\d:.]+", r"(?<=free: )\d+")
 
 TRAIN = """
     def train():
@@ -70,7 +72,10 @@ def write(number: int, recipe: DeviceRecipe) -> Program:
         *host.publishing(recipe, to_host=".cpu()"),
         *host.starting(recipe),
     ]
-    return replace(host.assemble(number, recipe, blocks), uses_device=True, late=recipe.late)
+    program = host.assemble(number, recipe, blocks)
+    of_allocator = ALLOCATOR_LABELS if recipe.caught == "memory" else ()
+    labels = replace(program.labels, patterns=program.labels.patterns + of_allocator)
+    return replace(program, labels=labels, uses_device=True, late=recipe.late)
 
 
 def net(recipe: DeviceRecipe) -> str:
