@@ -112,7 +112,9 @@ def runs_of(spec: Spec) -> int:
 
 
 def audit_spec(spec: Spec, runner: Runner, options: Options, scratch: Path) -> Report:
-    return audit_sides(runner, options, spec.variant, scratch) if spec.variant else audit(runner, options)
+    if spec.variant:
+        return audit_sides(runner, options, spec.variant, scratch, spec.script or ())
+    return audit(runner, options)
 
 
 def name_of(spec: Spec, target: str) -> str:

@@ -11,6 +11,7 @@ _PROOFS = {
     "float64": "each layer was given equal inputs, and both sides were redone in float64",
     "precision": "each layer was given equal inputs; with no float64, rounding was judged by the dtype's precision",
     "bits": "the resumed run was given this state",
+    "output": "the tensors that both sides have are bitwise identical",
 }
 
 
@@ -37,6 +38,8 @@ def answer(report: Report) -> str:
         return f"The two sides are bitwise identical{resumed}"
     others = [finding for finding in report.findings if finding.cause in (Cause.COMPUTATION, Cause.LOST_STATE)]
     failing = [finding for finding in others if not finding.allowed] or others
+    if not failing and report.vary.judged_by is None and not report.results and report.verdict is Verdict.TOLERATED:
+        return "The sides differ only in output that the allow list covers"
     if not failing and report.vary.judged_by is None:
         return f"The sides differ, by up to {error(report.vary.error)}; why was not found out"
     if not failing:

@@ -121,6 +121,9 @@ class SideRun:
     steps: range = range(0)  # those in which values are kept or compared, as the first side counts
     offset: int = 0  # what the first side calls this side's step 0
     resumed_at: int | None = None  # in this step only training is compared, since the rest came before the checkpoint
+    evaluates: bool = False  # the variant trains nothing, and only evaluates what the first side has trained
+    passed_over: frozenset[str] = frozenset()  # the first side's calls at its end that such a variant does not make
+    caches: frozenset[str] = frozenset()  # the outputs that are one, and so depend on the padding
     same_program: bool = True
     skipped: frozenset[tuple[int, str]] = frozenset()  # reads and saves that have no one partner, by step and line
     unseeded: frozenset[str] = frozenset()  # generators that differ within one side, and so cannot matter to it
@@ -175,6 +178,14 @@ class ResultKey(NamedTuple):
     trains: bool  # it is part of training, unlike an evaluation, a read or a save
 
 
+class ReadNumber(NamedTuple):
+    """A single number that a script has taken out of torch."""
+
+    step: int  # as its own side counts
+    line: str
+    value: float
+
+
 @dataclass(kw_only=True)
 class Sheet:
     """All that one process of a side tells the auditor."""
@@ -183,6 +194,7 @@ class Sheet:
     results: dict[ResultKey, int] = field(default_factory=dict)  # fingerprints
     counts: Counter[Role] = field(default_factory=Counter)  # of the tensors in those
     sizes: dict[ResultKey, int] = field(default_factory=dict)  # how many tensors each has
+    inputs: dict[ResultKey, int] = field(default_factory=dict)  # fingerprints of what a script's models were given
     starts: dict[int, int] = field(default_factory=dict)  # fingerprints of the parameters that each step starts from
     start_norm: float = 0.0  # of the first of those
     generators: dict[str, int] = field(default_factory=dict)  # fingerprints, as training begins
@@ -200,6 +212,13 @@ class Sheet:
     full_at: int | None = None  # the first step whose values were not kept, for want of room
     remarks: list[str] = field(default_factory=list)
     strangers: tuple[str, ...] = ()  # weights of a port that found no namesake
+    caches: set[str] = field(default_factory=set)  # outputs
+    # These help to judge what a script prints and writes.
+    pid: int = 0
+    numbers: list[ReadNumber] = field(default_factory=list)
+    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)  # by path, the latest stack to open it
+    setup_sizes: dict[str, int] = field(default_factory=dict)  # by path, the bytes from before the first model's call
+    gpu_generators: set[bytes] = field(default_factory=set)  # their states, whenever something was saved
 
     def write(self, folder: str) -> None:
         Path(folder, self.process + SHEET).write_bytes(pickle.dumps(self))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from detaudit.compare.account import Fate, RunningAccount
+from detaudit.compare.written.tally import WrittenTally
 from detaudit.findings.coverage import summed
 from detaudit.findings.gaps import Grounds
 from detaudit.report.model import Account, Change, Coverage, Failure
@@ -14,7 +15,7 @@ from detaudit.vary.align import Alignment
 from detaudit.vary.launch import Sheets
 
 
-def account_of(compared: Sheets, alignment: Alignment, *, is_script: bool) -> Account:
+def account_of(compared: Sheets, alignment: Alignment, output: WrittenTally, *, is_script: bool) -> Account:
     account = RunningAccount()
     for sheet in compared.all:
         for (role, reason), names in sheet.unpaired.items():
@@ -26,9 +27,24 @@ def account_of(compared: Sheets, alignment: Alignment, *, is_script: bool) -> Ac
         account.add(Fate.DIFFERS, str(delta.role), 1)
     for (fate, role), count in alignment.counts.items():
         account.add(fate, role, count)
-    # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
-    trains = is_script and Role.PARAMETER in compared.main.counts
-    return summed([account], {*READ_OR_SAVED, Role.OUTPUT} if trains else ())
+    for (fate, role), count in output.counts.items():
+        account.add(fate, role, count, example=output.examples[fate, role])
+    account.add(Fate.BEFORE_RESUMING, Role.OUTPUT, len(alignment.passed_over))
+    answered_for: set[Role] = set()
+    if is_script and Role.PARAMETER in compared.main.counts:
+        # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
+        answered_for = {*READ_OR_SAVED, Role.OUTPUT}
+    elif alignment.evaluates:
+        answered_for = {*READ_OR_SAVED}
+    return summed([account], answered_for)
+
+
+def has_compared(surveys: Sequence[Sheets], compared: Sheets, alignment: Alignment, output: WrittenTally) -> bool:
+    """Equal output proves nothing of a program's tensors, if it has any."""
+    if not any(survey.main.results for survey in surveys):
+        return bool(output.compared)
+    was_equal = any(fate is Fate.EQUAL for fate, _ in alignment.counts)
+    return was_equal or bool(compared.differing) or any(sheet.equal for sheet in compared.all)
 
 
 def coverage_of(first: Sheets, alignment: Alignment, account: Account, *, fresh: bool, is_script: bool) -> Coverage:
@@ -60,6 +76,7 @@ def grounds_of_sides(
     account: Account,
     workload: WorkloadKind,
     *,
+    is_compared: bool,
     full_at: int | None,
     failed_checks: Sequence[Failure],
 ) -> Grounds:
@@ -75,7 +92,7 @@ def grounds_of_sides(
     return Grounds(
         workload=workload,
         account=account,
-        has_compared=bool(account.equal + account.differing),
+        has_compared=is_compared,
         ends=[end for side in sides for end in side.ends],
         roles={role for side in sides for sheet in side.all for role in sheet.counts},
         are_sides=True,

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from detaudit.compare.account import Fate
+from detaudit.compare.written.texts import grouped
 from detaudit.errors import RunError
 from detaudit.report.phrases import count
 from detaudit.terms import READ_OR_SAVED, Role
@@ -20,19 +22,37 @@ class Alignment:
     counts: Counter[tuple[Fate, Role]]  # what became of the results in the steps before that
     skipped: frozenset[tuple[int, str]]
     left_over: str | None  # says which steps have no partner
+    evaluates: bool  # the variant trains nothing, and evaluates what the first side has at its end
+    passed_over: frozenset[str]  # the first side's calls there that the variant does not make
+    caches: frozenset[str]
     swap: bool  # the first side works in pieces or recomputes, which only a side that compares can follow
 
     def task(self, base: SideRun) -> SideRun:
-        return replace(base, steps=self.differing, resumed_at=self.offset or None, skipped=self.skipped)
+        return replace(
+            base,
+            steps=self.differing,
+            resumed_at=self.resumed_at,
+            evaluates=self.evaluates,
+            passed_over=self.passed_over,
+            caches=self.caches,
+            skipped=self.skipped,
+        )
+
+    @property
+    def resumed_at(self) -> int | None:
+        """The step of which only the training is compared, since the rest came before the checkpoint."""
+        return self.offset if self.offset and not self.evaluates else None
 
 
 def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
     """Raise RunError if the sides cannot be matched."""
     a, b = first.main, second.main
     for sheet, side in ((a, "first side"), (b, "variant")):
-        if not sheet.results:
+        if not sheet.results and (a.results or b.results or not is_script):
             raise RunError(f"nothing was recorded of the {side}: it called no model, and read or saved no tensor")
-    offset = _offset(a, b)
+    evaluates = is_script and _only_evaluates(first, second)
+    offset = first.end.steps if evaluates else _offset(a, b)
+    resumed_at = 0 if evaluates else offset
     steps = first.end.steps, second.end.steps + offset
     stopped = first.end.stopped or second.end.stopped
     # A script's last step is what it does after its loop.
@@ -47,14 +67,17 @@ def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
             )
     if not common:
         raise RunError(f"the sides have no step in common: {left_over or 'they were stopped before one'}")
-    results = _by_step(first, 0, offset), _by_step(second, offset, offset)
+    results = _by_step(first, 0, resumed_at), _by_step(second, offset, resumed_at)
     start = next((step for step in common if results[0].get(step) != results[1].get(step)), common.stop)
     calls = [sum(key.role is Role.OUTPUT for key in sheet.results) for sheet in (a, b)]
     return Alignment(
         offset=offset,
         common=common,
         differing=range(start, common.stop),
-        counts=_counts_before(start, second, offset),
+        counts=_counts_before(start, first, second, offset, resumed_at),
+        evaluates=evaluates,
+        passed_over=_passed_over(a, b, offset) if evaluates else frozenset(),
+        caches=frozenset(b.caches),
         skipped=_without_partner(a, b, offset),
         left_over=left_over,
         swap=is_script and not offset and (calls[0], bool(a.recomputed)) > (calls[1], bool(b.recomputed)),
@@ -93,15 +116,66 @@ def _by_step(sheets: Sheets, shift: int, resumed_at: int) -> dict[int, dict[tupl
     return steps
 
 
-def _counts_before(start: int, variant: Sheets, offset: int) -> Counter[tuple[Fate, Role]]:
+def _counts_before(
+    start: int, first: Sheets, variant: Sheets, offset: int, resumed_at: int
+) -> Counter[tuple[Fate, Role]]:
     counts: Counter[tuple[Fate, Role]] = Counter()
-    for sheet in variant.all:
-        for key, size in sheet.sizes.items():
-            if offset and not key.step and not key.trains:
-                counts[Fate.BEFORE_RESUMING, key.role] += size
-            elif key.step + offset < start:
-                counts[Fate.EQUAL, key.role] += size
+    for key, size in (item for sheet in first.all for item in sheet.sizes.items()):
+        if key.step < offset:
+            counts[Fate.BEFORE_RESUMING, key.role] += size
+    for key, size in (item for sheet in variant.all for item in sheet.sizes.items()):
+        if resumed_at and not key.step and not key.trains:
+            counts[Fate.BEFORE_RESUMING, key.role] += size
+        elif key.step + offset < start:
+            counts[Fate.EQUAL, key.role] += size
     return counts
+
+
+def _only_evaluates(first: Sheets, second: Sheets) -> bool:
+    """Does the variant make no step, and call a model as the first side does once it has trained?"""
+    a, b, last = first.main, second.main, first.end.steps
+    if second.end.steps or not last or first.end.stopped:
+        return False
+    ours = {(given, a.results[key]) for key, given in a.inputs.items() if key.step == last}
+    theirs = {(given, b.results[key]) for key, given in b.inputs.items()}
+    if ours & theirs:
+        return True
+    try:
+        return _offset(a, b) == last
+    except RunError:  # it has not loaded all the weights, which the comparison will show
+        return bool({given for given, _ in ours} & {given for given, _ in theirs})
+
+
+def _passed_over(first: Sheet, second: Sheet, step: int) -> frozenset[str]:
+    """The first side may validate before it tests, while the variant only tests."""
+    names: set[str] = set()
+    calls = [key for key in first.inputs if key.step == step]
+    for ours, theirs in grouped(calls, list(second.inputs), lambda key: key.call.rpartition("|")[0]):
+        partners = (
+            _in_order(ours, theirs, first, second, lambda sheet, key: (sheet.inputs[key], sheet.results[key]))
+            or _in_order(ours, theirs, first, second, lambda sheet, key: sheet.inputs[key])
+            or set(ours[max(0, len(ours) - len(theirs)) :])  # with no inputs to go by, the last ones
+        )
+        names |= {key.call for key in ours if key not in partners}
+    return frozenset(names)
+
+
+def _in_order(
+    ours: list[ResultKey],
+    theirs: list[ResultKey],
+    first: Sheet,
+    second: Sheet,
+    mark: Callable[[Sheet, ResultKey], object],
+) -> set[ResultKey]:
+    """The latest of `ours` that have the marks of `theirs`, in that order. None unless all are there."""
+    candidates = reversed(ours)
+    found = set()
+    for wanted in reversed(theirs):
+        partner = next((key for key in candidates if mark(first, key) == mark(second, wanted)), None)
+        if partner is None:
+            return set()
+        found.add(partner)
+    return found
 
 
 def _without_partner(first: Sheet, second: Sheet, offset: int) -> frozenset[tuple[int, str]]:

@@ -1,10 +1,12 @@
 """One audit of two sides: see that each repeats, line them up, find the origins, and give the verdict."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from detaudit.audit import Options, audit
+from detaudit.causes.table import Cause
 from detaudit.diagnose.follower import OutOfTime
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
@@ -14,17 +16,25 @@ from detaudit.report.model import Failure, Finding, Report, Unfinished, Variatio
 from detaudit.report.phrases import listing
 from detaudit.report.wording import ENDINGS
 from detaudit.trace.sides import SideRun, Variant
-from detaudit.vary.account import account_of, changes_of, coverage_of, grounds_of_sides
+from detaudit.vary.account import account_of, changes_of, coverage_of, grounds_of_sides, has_compared
 from detaudit.vary.align import Alignment, align
+from detaudit.vary.clocks import SideClocks
 from detaudit.vary.compiled import search_compiled
 from detaudit.vary.experiments import PLAIN, Experiments, SideOutcome
 from detaudit.vary.findings import SideFindings, layer_table
+from detaudit.vary.judge import Judged
 from detaudit.vary.launch import Sheets, Sides
+from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.search import search
+from detaudit.vary.written import OutputOutcome, judge_output
 
 
-def audit_sides(runner: Runner, options: Options, variant: Variant, folder: Path) -> Report:
-    started, under_way = time.monotonic(), _TwoSides(runner, options, Sides(runner, variant, folder))
+def audit_sides(
+    runner: Runner, options: Options, variant: Variant, folder: Path, command: Sequence[str] = ()
+) -> Report:
+    """`command` is a script's, as the first side runs it."""
+    started = time.monotonic()
+    under_way = _TwoSides(runner, options, Sides(runner, variant, folder), command)
     try:
         report = under_way.run()
     except RunError as error:
@@ -48,7 +58,10 @@ def _with_hint(message: str, variant: Variant) -> str:
 class _TwoSides:
     """Keeps what is known, so that there is a report wherever the audit ends."""
 
-    def __init__(self, runner: Runner, options: Options, sides: Sides) -> None:
+    def __init__(self, runner: Runner, options: Options, sides: Sides, command: Sequence[str]) -> None:
+        self._command = command
+        self._clocks = SideClocks(sides)
+        self._output = OutputOutcome()
         self._runner, self._options, self._sides = runner, options, sides
         self._variant, self._is_script = sides.variant, sides.plan.is_script
         self._known: tuple[list[Sheets], Alignment, SideOutcome] | None = None
@@ -57,13 +70,15 @@ class _TwoSides:
     def run(self) -> Report:
         sides, runs = self._sides, self._runner.runs
         base = SideRun(same_program=self._variant.key != "script", limit=sides.limit, tolerance=self._options.tolerance)
-        surveys = [sides.run("comparing", replace(base, second=second), 1, runs) for second in (False, True)]
+        surveys = [self._clocks.first_run(base, runs, variant=variant) for variant in (False, True)]
         repeats: list[list[Sheets]] = [[], []]
         try:
             alignment = align(*surveys, is_script=self._is_script)
         except RunError:
             self._repeat(repeats, base)
-            if unsteady := self._unsteady(surveys, repeats):  # an unseeded side has no step in common with any run
+            if unsteady := self._unsteady(
+                surveys, repeats, base
+            ):  # an unseeded side has no step in common with any run
                 return unsteady
             raise
         task = replace(alignment.task(base), wide_at_once=not surveys[0].main.calls)
@@ -71,14 +86,16 @@ class _TwoSides:
         if alignment.differing:
             sides.swapped = alignment.swap and not sides.second_reads_first
             task = replace(task, values=PLAIN, layers=self._variant.key != "compile")
-            outcome.first = sides.run("comparing", task, 2, runs)
+            outcome.first = sides.run("comparing", task, 2, runs, keeps_output=True)
             outcome.full_at = outcome.first.full_at
             task = replace(task, steps=range(task.steps.start, outcome.full_at or task.steps.stop))
-            outcome.plain = sides.run("comparing", replace(task, second=True, offset=alignment.offset), 2, runs)
+            outcome.plain = sides.run(
+                "comparing", replace(task, second=True, offset=alignment.offset), 2, runs, keeps_output=True
+            )
             repeats[sides.swapped].append(outcome.first)
             repeats[not sides.swapped].append(outcome.plain)
         self._repeat(repeats, base)
-        if unsteady := self._unsteady(surveys, repeats):
+        if unsteady := self._unsteady(surveys, repeats, base):
             return unsteady
         self._known = surveys, alignment, outcome
         if outcome.plain.differing:
@@ -86,6 +103,9 @@ class _TwoSides:
             states = [(a.main.generators, b[0].main.generators) for a, b in zip(surveys, repeats, strict=True)]
             unseeded = frozenset(name for a, b in states for name in a if a[name] != b.get(name))
             find_origins(Experiments(sides, replace(task, unseeded=unseeded), alignment.offset, outcome))
+        if self._is_script:
+            setting = VariedSetting(self._variant, self._command, sides.plan.setup.user_paths)
+            self._output = judge_output(self._clocks, alignment, outcome, setting, base)
         return self.report()
 
     def _repeat(self, repeats: list[list[Sheets]], base: SideRun) -> None:
@@ -93,12 +113,13 @@ class _TwoSides:
         for number in range(len(repeats[0]) + 2, runs + 1):
             for variant in (False, True):
                 task = replace(base, second=variant != sides.swapped)
-                repeats[variant].append(sides.run("comparing", task, number, runs))
+                repeats[variant].append(sides.run("comparing", task, number, runs, keeps_output=True))
 
-    def _unsteady(self, surveys: list[Sheets], repeats: list[list[Sheets]]) -> Report | None:
+    def _unsteady(self, surveys: list[Sheets], repeats: list[list[Sheets]], base: SideRun) -> Report | None:
         """The audit of a side whose runs differ from each other, unless that accepts all that it finds."""
         for variant, survey in enumerate(surveys):
-            if all(_results(each) == _results(survey) for each in repeats[variant]):
+            has_same_results = all(_results(each) == _results(survey) for each in repeats[variant])
+            if has_same_results and self._clocks.output_repeats(repeats[variant], base, variant=bool(variant)):
                 continue
             report = audit(self._sides.alone(variant=bool(variant)), self._options)
             side = "variant" if variant else "first"
@@ -115,41 +136,52 @@ class _TwoSides:
             assert failure is not None
             return no_answer(failure, runs=self._runner.runs)
         (surveys, alignment, outcome), is_script = self._known, self._is_script
-        wording = SideFindings(outcome, self._variant, resumed=bool(alignment.offset), swapped=self._sides.swapped)
-        findings, warnings = self._options.policy.apply([*wording.findings(), *self._own])
-        account = account_of(outcome.plain, alignment, is_script=is_script)
-        differing = outcome.plain.differing
-        tolerated = bool(self._options.tolerance) and all(delta.within for delta in differing)
+        output, differing, resumed = self._output, outcome.plain.differing, bool(alignment.offset)
+        wording = SideFindings(outcome, self._variant, resumed=resumed, swapped=self._sides.swapped)
+        of_tensors, policy = wording.findings(), self._options.policy
+        # Holding the values that enter the models does not close an origin outside them, so output may only echo it.
+        outside = [each for each in of_tensors if each.module is None and each.cause is not Cause.ROUNDING]
+        may_echo = bool(output.own) and not all(each.allowed for each in policy.apply(outside)[0])
+        of_output = [] if may_echo else output.findings(resumed=resumed)
+        findings, warnings = policy.apply([*of_tensors, *of_output, *self._own])
+        account = account_of(outcome.plain, alignment, output.tally, is_script=is_script)
+        are_within = all(each.within for each in differing) and all(each.within for each in output.own)
+        tolerated = bool(self._options.tolerance) and are_within
+        # Differences within the tolerance pass whatever their cause.
+        failed_checks = [*([] if tolerated else outcome.failed_checks), *output.failed_checks]
         grounds = grounds_of_sides(
             surveys,
             alignment,
             account,
             self._sides.plan.setup.workload,
+            is_compared=has_compared(surveys, outcome.plain, alignment, output.tally),
             full_at=outcome.full_at,
-            # Differences within the tolerance pass whatever their cause.
-            failed_checks=() if tolerated else outcome.failed_checks,
+            failed_checks=failed_checks,
         )
         gap = gap_in(grounds)
+        is_explained = (outcome.explained or not differing) and not may_echo
         # An origin that is allowed, with a gap behind it, is no answer rather than a failure.
-        is_searched = outcome.judged is not None and (outcome.explained or outcome.full_at is not None)
-        excused = tolerated or are_accepted(findings, explained=is_searched)
-        verdict, failure = decide(differs=bool(differing), excused=excused, gap=gap, failure=failure)
+        is_searched = is_explained or (outcome.judged is not None and outcome.full_at is not None)
+        has_origins = bool(differing or output.own)
+        excused = not has_origins or tolerated or are_accepted(findings, explained=is_searched)
+        differs = has_origins or bool(output.tally.allowed_by)
+        verdict, failure = decide(differs=differs, excused=excused, gap=gap, failure=failure)
         untold = [each.message for each in dict.fromkeys([gap, *outcome.failed_checks]) if each and each != failure]
-        errors = wording.errors() if differing else []
+        errors = [*(wording.errors() if differing else []), *([] if may_echo else output.errors())]
         remarks, fresh = [*self._remarks(surveys), *untold], self._runner.workload.fresh
         return Report(
             verdict=verdict,
             runs=self._runner.runs,
-            explained=outcome.explained and gap is None,
+            explained=has_origins and is_explained and gap is None,
             findings=findings,
             layers=tuple(layer_table(errors)),
             first_step=alignment.differing.start if differing else None,
-            results=tuple(wording.results()),
+            results=(*wording.results(), *output.results(tolerated=tolerated)),
             tolerance=self._options.tolerance,
             vary=Variation(
                 change=self._variant.text,
-                judged_by=outcome.judged,
-                error=max((each.error for each in differing), default=0.0),
+                judged_by=Judged.OUTPUT if output.own and not differing else outcome.judged,
+                error=max([0.0, *(each.error for each in differing), *(row.added for row in output.errors())]),
                 resumed_at=alignment.offset or None,
                 layers=tuple(errors),
             ),

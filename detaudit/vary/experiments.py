@@ -21,6 +21,7 @@ class SideOutcome:
     first: Sheets  # these two ran with nothing held fixed
     plain: Sheets
     pinned: Sheets | None = None  # each module was given the first side's inputs
+    wide: tuple[Sheets, Sheets] | None = None  # both sides in float64, the one that kept its values first
     judged: Judged | None = None
     sources: list[DeltaSource] = field(default_factory=list)  # of more than rounding
     harmless: list[DeltaSource] = field(default_factory=list)  # they differ by more than rounding, and reach no result
@@ -37,14 +38,16 @@ class Experiments:
         self.noise = 0.0  # that ops without float64 leave in the results
         self._plain, self._steps = by_key(outcome.plain.deltas), task.steps
 
-    def keep(self, purpose: str, task: SideRun) -> Sheets:
-        kept = self.sides.run(purpose, self._within_room(task))
+    def keep(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+        kept = self.sides.run(purpose, self._within_room(task), keeps_output=keeps_output)
         if kept.full_at is not None:
             self.outcome.full_at, self._steps = kept.full_at, range(self._steps.start, kept.full_at)
         return kept
 
-    def compare(self, purpose: str, task: SideRun) -> Sheets:
-        return self.sides.run(purpose, replace(self._within_room(task), second=True, offset=self.offset))
+    def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+        return self.sides.run(
+            purpose, replace(self._within_room(task), second=True, offset=self.offset), keeps_output=keeps_output
+        )
 
     def _within_room(self, task: SideRun) -> SideRun:
         return replace(task, steps=range(task.steps.start, min(task.steps.stop, self._steps.stop)))

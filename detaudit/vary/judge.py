@@ -16,6 +16,7 @@ class Judged(StrEnum):
     FLOAT64 = "float64"
     PRECISION = "precision"
     BITS = "bits"
+    OUTPUT = "output"  # no tensor differs
 
 
 def is_beyond(delta: Delta, epsilon: float = 0.0) -> bool:

@@ -1,6 +1,7 @@
 """Makes the runs of two sides, each with the files that it should find."""
 
 import collections
+import itertools
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,9 @@ from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
 from detaudit.trace.reader import open_run, unrecorded
 from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
+from detaudit.trace.sites import SeedPlace
+from detaudit.vary.output.kept import KeptOutput, OutputKeeper
+from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.workload import FilesOfRun, Workload
 from detaudit.written.record import Written
 
@@ -32,6 +36,8 @@ class Sheets:
     ends: list[End]
     unrecorded: Sequence[str] = ()  # commands
     killed: Sequence[str] = ()  # processes
+    folder: Path = Path()  # with its traces, if its output is kept
+    output: KeptOutput | None = None
 
     @cached_property
     def main(self) -> Sheet:
@@ -70,6 +76,20 @@ class Sheets:
         return {owner: traits for sheet in self.all for owner, traits in sheet.modules.items()}
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunClock:
+    """The folders of readings that a run logs to, or is given."""
+
+    logged: str = ""
+    given: str = ""
+    before: str = ""  # given to the run of the first side that goes before it
+    reseeded: frozenset[SeedPlace] = frozenset()
+    unreplayed: frozenset[str] = frozenset()
+
+
+FREE = RunClock()
+
+
 class Sides:
     """The second side runs after the first, in the same folder, since it may resume from what that one saved."""
 
@@ -85,36 +105,94 @@ class Sides:
         self.second_reads_first = False
         self.swapped = False  # the variant keeps its values, and the first side compares
         self._first_ran_last = False
+        self._second_adds_to_first = False  # it appends to a file, so what it writes depends on that being there
+        self._keeper = OutputKeeper(self._folder / "output", self.limit)
+        self._numbers = itertools.count()
 
-    def run(self, purpose: str, task: SideRun, number: int = 1, runs: int = 1) -> Sheets:
-        is_variant = task.second != self.swapped
+    def new_folder(self) -> Path:
+        folder = self._folder / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    def clock_of(self, *, variant: bool) -> Path:
+        """The folder with the readings of a side's first run."""
+        folder = self._folder / ("clock of the variant" if variant else "clock")
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def run(
+        self,
+        purpose: str,
+        task: SideRun,
+        number: int = 1,
+        runs: int = 1,
+        *,
+        keeps_output: bool = False,
+        clock: RunClock = FREE,
+    ) -> Sheets:
+        workload, is_variant = self._runner.workload, task.second != self.swapped
         if not is_variant:
-            self._runner.workload.rewind()
-        elif not self._first_ran_last:
-            self._runner.workload.rewind()
-            if self.second_reads_first:
-                self._launch(Position(purpose=f"{purpose}, first side", number=1, runs=1), SideRun(), None)
+            workload.rewind()
+        elif not self._first_ran_last or clock.given:
+            workload.rewind()
+            if self.second_reads_first or self._second_adds_to_first:
+                position = Position(purpose=f"{purpose}, first side", number=1, runs=1)
+                # Where files are not put back, those of a run with a given clock are, and would not be found.
+                self._launch(position, SideRun(), None, RunClock(given=clock.before if workload.restores_files else ""))
         side = "variant" if is_variant else "first side"
-        position = Position(purpose=f"{purpose}, {side}", number=number, runs=runs)
+        position = Position(purpose=f"{purpose}, {side}", number=number, runs=max(runs, number))
         self._first_ran_last = False
         try:
-            sheets = self._launch(position, task, self.variant if is_variant else None)
+            sheets = self._launch(
+                position, task, self.variant if is_variant else None, clock, keeps_output=keeps_output
+            )
         except RunError as error:
             raise RunError(f"in the {side}, {error}", error.details) from None
-        self._first_ran_last = not is_variant
-        self.second_reads_first |= is_variant and bool(self._runner.workload.files.found)
+        self._first_ran_last = not is_variant and not clock.given
+        if is_variant:
+            written = self._written()
+            files = written.files.values() if written else ()
+            self.second_reads_first |= bool(workload.files.found)
+            self._second_adds_to_first |= not all(file.is_whole for file in files)
         return sheets
 
-    def _launch(self, position: Position, task: SideRun, variant: Variant | None) -> Sheets:
+    def _launch(
+        self, position: Position, task: SideRun, variant: Variant | None, clock: RunClock, *, keeps_output: bool = False
+    ) -> Sheets:
         setup = replace(self.plan.setup, variant=variant)
         plan = Plan(setup=setup, kind=task, depth=Depth.STEPS, zoom=Zoom(first=False))
         # A run that only serves the search ends with the steps that it is about.
         searches = task.wide or task.gradients or task.inside or task.pinning is not Pinning.NONE
-        until = task.steps.stop - task.offset if searches else None
-        run = Run(plan=plan, folder=str(self._folder / "run"), store=str(self._store), until=until)
+        keeps_output &= self.plan.is_script
+        folder = self.new_folder() if keeps_output else self._folder / "run"
+        run = Run(
+            plan=plan,
+            folder=str(folder),
+            store=str(self._store),
+            until=task.steps.stop - task.offset if searches else None,
+            clock_to=clock.logged,
+            clock_from=clock.given,
+            reseeded=clock.reseeded,
+            unreplayed=clock.unreplayed,
+        )
         ends = self._followers[variant is not None].launch(run, position, WHOLE, ())
-        folder = Path(run.folder)
-        return Sheets(read_sheets(folder), ends, unrecorded(folder), _killed(folder))
+        sheets = Sheets(read_sheets(folder), ends, unrecorded(folder), _killed(folder), folder)
+        if written := self._written():
+            if keeps_output:
+                sheets.output = self._keeper.keep(written, sheets.all)
+            self._keeper.run_ended(written)
+            # The workload keeps a file by a hard link, through which the next run's would be written.
+            shutil.rmtree(self._store / "files", ignore_errors=True)
+        return sheets
+
+    def _written(self) -> Written | None:
+        """That of a script's latest run. The workload does not say of a file that it has kept whether it is whole."""
+        workload = self._runner.workload
+        if not isinstance(workload, ScriptWorkload) or workload.written is None:
+            return None
+        added_to = {path for path, _, is_whole in workload.footprint.left_by_run() if not is_whole}
+        files = {path: left._replace(is_whole=path not in added_to) for path, left in workload.written.files.items()}
+        return replace(workload.written, files=files)
 
     def forget(self, values: str) -> None:
         for path in self._store.glob(f"{values}-*"):
@@ -126,7 +204,8 @@ class Sides:
         self._first_ran_last = False
         workload = self._runner.workload
         if variant:
-            workload = _SecondSide(workload, self.variant, self._folder if self.second_reads_first else None)
+            folder = self._folder if self.second_reads_first else None
+            workload = _SecondSide(workload, self.variant, folder, self.clock_of(variant=False))
         return self._runner.for_workload(workload)
 
 
@@ -140,7 +219,9 @@ def _killed(folder: Path) -> list[str]:
 class _SecondSide:
     """The second side as a workload of its own. With a folder for it, each run follows one of the first side."""
 
-    def __init__(self, workload: Workload, variant: Variant, folder: Path | None) -> None:
+    def __init__(self, workload: Workload, variant: Variant, folder: Path | None, clock: Path) -> None:
+        # The first side's files are its input, so they must hold the same times for each run.
+        self._clock = str(clock) if workload.restores_files else ""
         self._workload, self._folder = workload, folder
         self.fresh, self.leftover_state = workload.fresh, workload.leftover_state
         self.plan = replace(workload.plan, setup=replace(workload.plan.setup, variant=variant))
@@ -166,5 +247,5 @@ class _SecondSide:
             shutil.rmtree(before := self._folder / "before", ignore_errors=True)
             before.mkdir()
             plan = Plan(setup=self._workload.plan.setup, depth=Depth.STEPS, zoom=Zoom(first=False))
-            self._workload.run(Run(plan=plan, folder=str(before), store=str(before)), meanwhile)
+            self._workload.run(Run(plan=plan, folder=str(before), store=str(before), clock_from=self._clock), meanwhile)
         self._workload.run(run, meanwhile)

@@ -27,11 +27,15 @@ def search(runs: Experiments) -> None:
         task = replace(task, values=TAPPED, gradients=True)
         runs.keep("keeping gradients", task)
     try:
-        outcome.pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL))
+        outcome.pinned = runs.compare(
+            "giving each layer equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True
+        )
     except RunError as error:
         runs.failed("the run that gives each layer equal inputs", error)
         task = replace(task, layers=False, gradients=False)
-        outcome.pinned = runs.compare("giving each model equal inputs", replace(task, pinning=Pinning.ALL))
+        outcome.pinned = runs.compare(
+            "giving each model equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True
+        )
     deltas = outcome.pinned.deltas
     if runs.offset and all(delta.owner is None or delta.point.edge is Edge.STATE for delta in deltas):
         _settle(runs, Judged.BITS, deltas, replace(task, exact=True))
@@ -49,11 +53,14 @@ def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delt
     own_code = frozenset(each.owner for each in gross if each.owner in modules and not modules[each.owner].built_in)
     wide = replace(task, values=WIDE, wide=True, tolerance=None)
     results_only = replace(wide, layers=False, gradients=False)
-    kept = runs.keep("redoing it in float64", replace(wide, trails=own_code) if gross else results_only)
-    free = runs.compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD))
+    kept = runs.keep(
+        "redoing it in float64", replace(wide, trails=own_code) if gross else results_only, keeps_output=True
+    )
+    free = runs.compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD), keeps_output=True)
     # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
     if (kept.nan | free.nan) - (outcome.first.nan | outcome.plain.nan):
         raise RunError("it gave NaN")
+    outcome.wide = kept, free
     if ops := ", ".join(dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values())):
         runs.noise = 32 * EPSILON_32
         outcome.remarks.append(f"{ops} has no float64, so its layers were judged by the dtype's precision")

@@ -81,9 +81,10 @@ class Attention(nn.Module):
         super().__init__()
         self.project = nn.Linear(16, 48)
 
-    def forward(self, x, angles, keep):
+    def forward(self, x, angles, keep, store):
         q, k, v = self.project(x).chunk(3, -1)
         q, k = (torch.view_as_real(torch.complex(*t.chunk(2, -1)) * (1j * angles).exp()).flatten(2) for t in (q, k))
+        store.append(k)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=keep[:, None])
 
 
@@ -97,8 +98,8 @@ class Reader(nn.Module):
     def forward(self, ids, attention_mask):
         positions, keep = torch.arange(ids.shape[1]), attention_mask.bool()
         x = self.words(ids) + (self.places(positions) if self.places else 0)
-        x = self.attention(x, self.rotary(positions), keep)
-        return {"states": x, "pooled": self.pool(x, keep), "loss": x.mean(), "cache": self.rotary(positions)}
+        x = self.attention(x, self.rotary(positions), keep, store := [])
+        return {"states": x, "pooled": self.pool(x, keep), "loss": x.mean(), "keys": store}
 
 
 class Pool(nn.Module):
@@ -130,6 +131,15 @@ def test_positions_that_cancel_are_no_finding_even_beside_pooling_that_counts_th
     report = vary(Reader(pool=pool), text(side), "batch")
     assert beyond_rounding(report) == [("computation", "pool")] and report.explained
     assert report.findings[0].line == line_with(pool, "mean") and "padding" in report.findings[0].headline
+
+
+def test_an_output_is_no_cache_for_being_called_one():
+    class Named(Reader):
+        def forward(self, ids, attention_mask):
+            found = super().forward(ids, attention_mask)
+            return {"pooled": found["pooled"], "cache": found["states"].mean(1)}
+
+    assert beyond_rounding(vary(Named(), text("right"), "batch")) == [("computation", "")]
 
 
 def test_absolute_positions_count_padding_on_the_left_only():

@@ -17,9 +17,10 @@ from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.sides import values, wide
+from detaudit.record.sides.caches import Caches
 from detaudit.record.sides.distance import distance
 from detaudit.record.sides.kept import dense
-from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
+from detaudit.record.sides.meeting import Meeting, Met, Named, Spot, fingerprint_of
 from detaudit.record.sides.models import Models, is_built_in
 from detaudit.record.sides.pairing import Pairing, Recomputations
 from detaudit.record.sides.state import CarriedState
@@ -38,6 +39,9 @@ class Visit:
     name: str = ""  # of an outermost call, as its own side counts
     paired: bool = True  # the first side has this call; if not, its code counts as its caller's
     muted: bool = False  # its inputs could not be matched, so nothing inside it can be judged
+    trains: bool = True  # an outermost call, as its own side sees it
+    inputs: int | None = None  # their fingerprint, for an outermost call of a script
+    is_passed_over: bool = False  # only this side makes the call, so nothing of it is kept
     has_gradient: bool = False  # that of its output has been compared
     stand_ins: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # input, what it got, and its version
     tied: list[Tensor] = field(default_factory=list)
@@ -55,8 +59,16 @@ class Visit:
 
 class Visits:
     def __init__(
-        self, log: EventLog, meeting: Meeting, models: Models, state: CarriedState, widen: Callable[[], None]
+        self,
+        log: EventLog,
+        meeting: Meeting,
+        models: Models,
+        state: CarriedState,
+        widen: Callable[[], None],
+        setup_ends: Callable[[], None],
     ) -> None:
+        self._setup_ends = setup_ends
+        self._caches = Caches()
         self._log, self._meeting, self._models, self._state, self._widen = log, meeting, models, state, widen
         self._task = meeting.task
         self.pairing, self._recomputations = Pairing(log, meeting), Recomputations()
@@ -74,9 +86,12 @@ class Visits:
             if thread.modules == 1:
                 self._meeting.leave_out(Role.OUTPUT, LeftOut.THREAD, type(module).__name__)
             return original(module, *args, **kwargs)
+        if self.stack and self._looks_for_caches:
+            with self._meeting.aside():
+                self._caches.layer_is_given([*args, *kwargs.values()])
         if (visit := self._visit(module, args, kwargs, bool(thread.backward))) is None:
             return original(module, *args, **kwargs)
-        if self._meeting.is_on:
+        if self._meeting.is_on and not visit.is_passed_over:
             visit.spot = replace(visit.spot, differentiates=torch.is_grad_enabled())
             args, kwargs = self._enter(visit, module, args, kwargs)
         self.stack.append(visit)
@@ -85,6 +100,11 @@ class Visits:
         finally:
             self.stack.pop()
         return self._exit(visit, output)
+
+    @property
+    def _looks_for_caches(self) -> bool:
+        """Only a run that replaces no value leaves a cache the object that its layers were given."""
+        return self._task.values is None and self.pairing.sample is not None
 
     def _visit(self, module: Module, args: Any, kwargs: Any, in_backward: bool) -> Visit | None:
         meeting, caller = self._meeting, self.stack[-1] if self.stack else None
@@ -97,6 +117,8 @@ class Visits:
             at = self._models.owner(module)
             if at is None or (caller and caller.spot.at == at):  # the second is a wrapper's model
                 return None
+            if not meeting.sheet.calls:
+                self._setup_ends()
             meeting.sheet.calls += 1
             if in_backward:
                 first = self._recomputations.find(at, values.inputs(args, kwargs)) if self._task.gradients else None
@@ -108,12 +130,18 @@ class Visits:
                 spot = replace(caller.spot, point=point, at=at, stack=(), given=frozenset(), **caller.blame)
                 return Visit(spot=spot, top=caller.top, counts=caller.counts)
             trains |= not self._log.plan.is_script
-            name, spot = self.pairing.next(at, trains, values.inputs(args, kwargs, whole=True))
+            inputs = values.inputs(args, kwargs, whole=True)
+            name, spot = self.pairing.next(at, trains, inputs)
             spot = replace(spot, stack=self._log.frames.stack(sys._getframe()))
+            visit = Visit(spot=spot, top=spot.point.call, counts=Counter(), name=name, trains=trains)
+            if self._log.plan.is_script and self._task.values is None:
+                visit.inputs = fingerprint_of(inputs)
+            if self.pairing.is_passed_over(name):
+                return replace(visit, is_passed_over=True, muted=True)
             self._state.before_call(self._models.root_of(module), spot)
         if meeting.is_on:
             self._widen()
-        return Visit(spot=spot, top=spot.point.call, counts=Counter(), name=name)
+        return visit
 
     def _enter(self, visit: Visit, module: Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         meeting, task, spot = self._meeting, self._task, visit.spot
@@ -177,8 +205,10 @@ class Visits:
             named = values.outputs(output, whole=visit.is_top)
             if role:
                 sample = spot.piece if self.pairing.sample else 0
-                meeting.note(role, visit.name, named, piece=sample, trains=spot.trains)
-            if not meeting.is_on:
+                meeting.note(role, visit.name, named, piece=sample, trains=visit.trains, inputs=visit.inputs)
+                if self._looks_for_caches:
+                    meeting.sheet.caches |= self._caches.among(named)
+            if not meeting.is_on or visit.is_passed_over:
                 return output
             point = spot.point._replace(edge=Edge.OUTPUT)
             met = meeting.meet(replace(spot, point=point, role=role, **visit.blame), named)

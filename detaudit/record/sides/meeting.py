@@ -1,5 +1,6 @@
 """What happens at a point: the first side keeps its values; the second measures its own, and may take those."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,6 @@ from detaudit.trace.sides import (
 )
 
 Named = Sequence[tuple[str, torch.Tensor]]
-_CACHE = re.compile("cache|past_key_value")
 _OF_A_SAMPLE = re.compile(r"\[\d+\]\['")  # in a list of dicts
 _OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
 _WORTH_CORRECTING = 1e-12
@@ -71,6 +71,10 @@ class Met:
     replacements: dict[str, torch.Tensor] = field(default_factory=dict)
     deltas: list[Delta] = field(default_factory=list)
     misfit: bool = False  # both sides have a float of some name, in shapes that cannot be matched
+
+
+def fingerprint_of(named: Named) -> int:
+    return digest([(name, fingerprint(dense(tensor))) for name, tensor in named])
 
 
 class Meeting:
@@ -127,12 +131,15 @@ class Meeting:
         index = self.kept.index
         return (index.get(point._replace(call=point.call + _AGAIN)) if again else None) or index.get(point)
 
-    def note(self, role: Role, call: str, named: Named, *, piece: int = 0, trains: bool = True) -> None:
+    def note(
+        self, role: Role, call: str, named: Named, *, piece: int = 0, trains: bool = True, inputs: int | None = None
+    ) -> None:
         """Note the fingerprint of a result, which tells whether a side repeats and where the sides part."""
         if not (self.task.wide or self.pins):
-            value = digest([(name, fingerprint(dense(tensor))) for name, tensor in named])
             key = ResultKey(self._log.step, role, call, piece, trains)
-            self.sheet.results[key] = value
+            self.sheet.results[key] = fingerprint_of(named)
+            if inputs is not None:
+                self.sheet.inputs[key] = inputs
             self.sheet.sizes[key] = len(named)
             self.sheet.counts[role] += len(named)
 
@@ -182,7 +189,7 @@ class Meeting:
         """Add what becomes of one tensor to `met`, or say why it cannot be compared."""
         part, value, key = spot.part, dense(tensor), (spot.point, spot.piece, spot.again, name)
         whole = part is not None and ref.shape == value.shape and not listed
-        if part and part.is_trimmed and _CACHE.search(name):
+        if part and part.is_trimmed and spot.role and name in self.task.caches:
             return LeftOut.CACHE
         if not spot.role and ref.dtype.is_floating_point != value.dtype.is_floating_point:
             return LeftOut.ONE_SIDE  # a mask, for one, may be of booleans on one side and be added on the other
@@ -281,6 +288,7 @@ class Meeting:
                             self.leave_out(key[1], LeftOut.ONE_SIDE, name)
         if "_keeper" in vars(self):
             self._keeper.close()
-        if self.sheet.results or self.sheet.calls or self.sheet.deltas or self.sheet.equal:
+        if self.sheet.results or self.sheet.calls or self.sheet.deltas or self.sheet.equal or self.sheet.writers:
+            self.sheet.pid = os.getpid()
             self.sheet.process = self._path().name.rpartition(f"{task.values}-")[2]
             self.sheet.write(self._log.run.folder)

@@ -26,21 +26,30 @@ class Pairing:
 
     def next(self, at: ModuleKey, trains: bool, inputs: Named) -> tuple[str, Spot]:
         """The call's own name on this side, and where its inputs are met."""
-        meeting, kind = self._meeting, f"{at.model}{at.module}|{trains}"
-        key, part = (meeting.step, kind, self.sample), self.sample
+        meeting, part = self._meeting, self.sample
+        own_kind = f"{at.model}{at.module}|{trains}"
+        self._calls[meeting.step, own_kind, part] += 1
+        name = f"{own_kind}#{self._calls[meeting.step, own_kind, part]}"
+        # One side may evaluate under `no_grad`, and the other without.
+        trains = trains and not (meeting.task.evaluates and meeting.is_on)
+        kind = f"{at.model}{at.module}|{trains}"
+        key = meeting.step, kind, part
         if meeting.task.second and meeting.is_on:
             meeting.matching.forget()
-        self._calls[key] += 1
         point = Point(meeting.step, Edge.INPUT, f"{kind}#{self._turns[key] + 1}")
         if meeting.task.second and meeting.is_on and self._log.plan.is_script:
             part = self._piece(point, self._rows[key], inputs)
         if part and part.summed and part.rows.stop < part.batch:
             self._rows[key] = part.rows.stop
-        else:
+        elif not self.is_passed_over(name):
             self._turns[key], self._rows[key] = self._turns[key] + 1, 0
         piece = part.rows.start if part else 0
         spot = Spot(point=point, phase=Phase.FORWARD, at=at, trains=trains, piece=piece, part=part)
-        return f"{kind}#{self._calls[key]}", spot
+        return name, spot
+
+    def is_passed_over(self, name: str) -> bool:
+        task = self._meeting.task
+        return not task.second and self._meeting.is_on and name in task.passed_over
 
     def _piece(self, point: Point, start: int, inputs: Named) -> Part | None:
         """The rows of the first side's batch that these inputs are, if they are fewer."""

@@ -10,8 +10,9 @@ import torch
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
-from detaudit.record.sides import wide
+from detaudit.record.sides import values, wide
 from detaudit.record.sides.calls import Visits
+from detaudit.record.sides.kept import dense, is_strided
 from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.models import Models
@@ -19,14 +20,18 @@ from detaudit.record.sides.parts import Part
 from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.sides.state import CarriedState
 from detaudit.record.sides.trail import Trail
+from detaudit.record.sides.writers import FileWriters
 from detaudit.record.watch.names import Names
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import EPSILON_64, Edge, LeftOut, ModuleKey, Pinning, Point, SideRun
+from detaudit.trace.generator_states import TORCH_BYTES, is_generator_state
+from detaudit.trace.sides import EPSILON_64, Edge, LeftOut, ModuleKey, Pinning, Point, ReadNumber, SideRun
 from detaudit.trace.sites import Site
 
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
 _UNKNOWN = ModuleKey("?", "?")
 _BEYOND_ANY_NOISE = 1e-3
+_OF_STATES = (torch.uint8, torch.uint32, torch.int64, torch.uint64)
+_SINGLE_NUMBERS = "(numbers)"  # the recorder puts many into one array, under this name
 
 
 class Side:
@@ -38,7 +43,8 @@ class Side:
         self._models = Models(log, names, self.sheet)
         self.scaling = LossScaling(log, self.sheet)
         self._state = CarriedState(log, self._meeting, self._models, self.scaling, self._widen)
-        self.visits = Visits(log, self._meeting, self._models, self._state, self._widen)
+        self._writers = FileWriters(log, self.sheet)
+        self.visits = Visits(log, self._meeting, self._models, self._state, self._widen, self._writers.setup_ends)
         self._counts: Counter[tuple[int, str]] = Counter()
         self._undo = ExitStack()
         self._mode: wide.Float64 | None = None
@@ -50,6 +56,8 @@ class Side:
         self.scaling.install(undo)
         self._state.install(undo)
         self.visits.install(undo)
+        if self._log.plan.is_script:
+            self._writers.install(undo)
         if self._task.inside:
             OwnOps(self._log, self._meeting, self.visits).install(undo)
         if self._task.wide or self._task.trails:
@@ -97,15 +105,14 @@ class Side:
             return
         if plan.is_script and (role is Role.PARAMETER or (role is Role.GRADIENT and self._has_optimizer())):
             return  # they are met at the update, where they are complete
+        if role is Role.READ and plan.is_script and self._task.values is None:
+            self._note_number(site, named)
         if role is Role.READ and site.revision > 1:
-            return  # a library's own, or one inside a module
+            return  # a library's own, or one inside a module, which counts by what is printed or written of it
         line = site.frame.source.strip() if site.frame and role in READ_OR_SAVED and self._task.same_program else ""
         kind = f"{role} {line}"
         with meeting.aside():
-            if role is Role.SAVED:  # a checkpoint also holds its arguments, and generators that nothing may use
-                named = [pair for pair in (*named, *(p for p in numbers if p[1].dim())) if not _is_generator(*pair)]
-            else:
-                named = [*named, *numbers]
+            named = self._saved(named, numbers) if role is Role.SAVED else [*named, *numbers]
             if not named:
                 return
             self._counts[self._log.step, kind] += 1
@@ -125,6 +132,33 @@ class Side:
             else:
                 meeting.meet(spot, named)
 
+    def _note_number(self, site: Site, named: Named) -> None:
+        with self._meeting.aside():
+            for _, tensor in named:
+                if values.is_usual(tensor) and tensor.numel() == 1 and tensor.is_floating_point():
+                    self.sheet.numbers.append(ReadNumber(self._log.step, site.where, float(dense(tensor))))
+
+    def _saved(self, tensors: Named, numbers: Named) -> Named:
+        """The tensors and arrays. Single numbers may be the varied setting, so a script's are judged in its files."""
+        arrays = [(name, each) for name, each in numbers if each.dim()]
+        if self._log.plan.is_script:
+            arrays = [(name, each) for name, each in arrays if name != _SINGLE_NUMBERS]
+        if torch.cuda.is_initialized():
+            self.sheet.gpu_generators |= {bytes(each.get_state().tolist()) for each in torch.cuda.default_generators}
+        kept = []
+        for name, tensor in (*tensors, *arrays):
+            if not self._is_generator_state(tensor):
+                kept.append((name, tensor))
+            elif self._task.second and self._meeting.is_on:
+                self._meeting.leave_out(Role.SAVED, LeftOut.GENERATOR, name)
+        return kept
+
+    def _is_generator_state(self, tensor: torch.Tensor) -> bool:
+        if tensor.dtype not in _OF_STATES or not is_strided(tensor) or tensor.numel() > TORCH_BYTES:
+            return False
+        # A copy, since `numpy()` forbids resizing the program's tensor ever after.
+        return is_generator_state(dense(tensor).clone().numpy(), self.sheet.gpu_generators)
+
     def _held_by(self, role: Role, named: Named) -> Named:
         if role is Role.GRADIENT:
             return self._models.leaves(named)
@@ -132,7 +166,3 @@ class Side:
 
     def finish(self) -> None:
         self._meeting.finish()
-
-
-def _is_generator(name: str, tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() and any(word in name.lower() for word in ("rng", "random", "generator"))

@@ -194,7 +194,9 @@ class CarriedState:
         for number, group in enumerate(groups):
             for key, value in group.items():
                 numbers = value if isinstance(value, tuple) else (value,)
-                if numbers and all(_is_number(each) for each in numbers) and key != "initial_lr":
+                # Any other key is a scheduler's or the program's own note, which shows in a setting if it matters.
+                is_setting = key in optimizer.defaults
+                if is_setting and numbers and all(_is_number(each) for each in numbers):
                     places[key if len(groups) == 1 else f"{key} of group {number}"] = group, key, numbers
         spot = self._spot(Edge.SETTING, Phase.OPTIMIZER)
         spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))

@@ -44,7 +44,7 @@ class Float64(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _AS_THEY_ARE:
+        if func in _AS_THEY_ARE or _lays_out_memory(func, args, kwargs):
             return pass_on(func, args, kwargs)
         if func in _CASTS:
             return args[0].double()
@@ -78,6 +78,22 @@ class Float64(TorchFunctionMode):
                 raise
         self._on_narrow(getattr(func, "__name__", "an op"))
         return rebuild(_call(func, args, kwargs, torch.float32), widened)
+
+
+def _lays_out_memory(func: Any, args: Any, kwargs: Any) -> bool:
+    """Does the call's dtype say how bytes are to be read? Then a wider one would give other numbers, or too few.
+
+    That is how a tensor arrives from a loader's worker or a file: torch makes an empty one, and gives it the storage.
+    """
+    if func in (torch.frombuffer, torch.from_file):
+        return True
+    if func is Tensor.view:
+        return isinstance([*args, *kwargs.values()][-1], torch.dtype) and args[0].dtype is not torch.float64
+    if not args or "dtype" not in kwargs or type(args[0]) not in (int, list, tuple):
+        return False
+    if func is torch.tensor:
+        return not isinstance(args[0], int) and len(args[0]) == 0
+    return func is torch.empty and args[0] in (0, (0,), [0])
 
 
 def _call(func: Any, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:

@@ -1,0 +1,55 @@
+"""Notes which line opens each file for writing, and how much is in it when the first model is called."""
+
+import builtins
+import io
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from detaudit.record.log.event_log import EventLog
+from detaudit.record.patching import StandIn, patch, wrap
+from detaudit.trace.sides import Sheet
+
+
+class FileWriters:
+    def __init__(self, log: EventLog, sheet: Sheet) -> None:
+        self._log = log
+        self._sheet = sheet
+
+    def install(self, undo: ExitStack) -> None:
+        stand_in = StandIn(io.open, self._open, "io")
+        patch(undo, io, "open", stand_in)
+        patch(undo, builtins, "open", stand_in)
+        wrap(undo, torch, "save", self._save)
+
+    def setup_ends(self) -> None:
+        for path in list(self._sheet.writers):
+            with suppress(OSError):
+                self._sheet.setup_sizes[path] = os.stat(path).st_size
+
+    def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        file = original(*args, **kwargs)
+        mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+        if not set(mode).isdisjoint("wxa+"):
+            self._note(file.name, appends="a" in mode)
+        return file
+
+    def _save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._note(args[1] if len(args) > 1 else kwargs.get("f"), appends=False)
+        return original(*args, **kwargs)
+
+    def _note(self, name: object, *, appends: bool) -> None:
+        if not isinstance(name, str | os.PathLike):
+            return
+        stack = self._log.frames.stack(sys._getframe())
+        with suppress(OSError, ValueError):  # the program's own call judges the name
+            path = os.path.realpath(name)
+            if path.startswith((self._log.run.folder, self._log.run.store)):
+                return
+            self._sheet.writers[path] = stack
+            if not appends:
+                self._sheet.setup_sizes.pop(path, None)

@@ -1,0 +1,34 @@
+"""Recognises the state of a random generator by its value, whatever it is saved as."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+WORDS = 624  # of a Mersenne Twister, which torch, NumPy and `random` all use
+TORCH_BYTES = 5056
+_TORCH_HEAD = 3  # the words before the twister's: the seed, two counts and the position
+# NumPy writes one of these beside the numbers of a state.
+ALGORITHMS = frozenset({"MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"})
+
+
+def is_generator_state(array: NDArray[Any], known: Collection[bytes] = ()) -> bool:
+    """`known` has states that are too short to be told by their form, as a GPU's are."""
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        return False
+    if array.dtype == np.uint8 and array.size == TORCH_BYTES:
+        words = np.frombuffer(array.tobytes(), np.uint64)
+        return _is_twister(words[_TORCH_HEAD : _TORCH_HEAD + WORDS])
+    if array.dtype == np.uint8:
+        return array.size < TORCH_BYTES and array.tobytes() in known
+    has_position = array.size == WORDS + 1 and 0 <= array[-1] <= WORDS
+    return (array.size == WORDS or has_position) and _is_twister(array[:WORDS])
+
+
+def _is_twister(words: NDArray[Any]) -> bool:
+    """Each has 32 bits, and each of those is set in about half of them."""
+    if words.min() < 0 or words.max() >= 2**32:
+        return False
+    bits = np.unpackbits(words.astype(np.uint32).view(np.uint8)).reshape(WORDS, 32)
+    return bool((abs(bits.mean(axis=0) - 0.5) < 0.15).all())

@@ -1,0 +1,284 @@
+"""Says what differs between the outputs of two sides once times, the setting and counts of work are set aside."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detaudit.causes.origin import Mismatch
+from detaudit.compare.account import Fate
+from detaudit.compare.written.tally import WrittenRules, WrittenTally
+from detaudit.contents.parts import FilePart, are_equal, shown_pair
+from detaudit.files import shown_path
+from detaudit.terms import Tolerance
+from detaudit.trace.plan import Plan
+from detaudit.trace.sides import EPSILON_32
+from detaudit.vary.output.kept import KeptOutput
+from detaudit.vary.output.pairs import ItemPair, OutputItem, OutputPairs, Span
+from detaudit.vary.output.setting import VariedSetting
+from detaudit.vary.output.tokens import TextChange, Token, changes_between, tokens_of
+from detaudit.vary.output.work import SidesWork
+from detaudit.written.labels import Labels
+
+# Outside torch there is no run in float64 to go by. So only a few of float32's last places pass for rounding there.
+ROUNDING_PLACES = 8
+WHOLE = -1  # as a place: all of a part that is no text
+Array = NDArray[Any]
+
+
+@dataclass(kw_only=True)
+class Discrepancy:
+    """One place at which a pair differs."""
+
+    place: int  # of its first token in the first side's text
+    error: float = math.inf  # as a share of the larger magnitude
+    is_rounding: bool = False  # by its size
+    within: bool = False  # the tolerance
+    numbers: tuple[Token, Token] | None = None
+    max_abs: float | None = None  # of an array
+
+
+@dataclass(kw_only=True)
+class OutputDifference:
+    """A printed line or a part of a file that differs in more than its labels."""
+
+    first: OutputItem
+    second: OutputItem
+    discrepancies: list[Discrepancy]
+
+    @property
+    def within(self) -> bool:
+        return all(each.within for each in self.discrepancies)
+
+    @property
+    def is_rounding(self) -> bool:
+        return all(each.is_rounding for each in self.discrepancies)
+
+    @property
+    def error(self) -> float:
+        return max(each.error for each in self.discrepancies)
+
+    @property
+    def length(self) -> int:
+        """In tokens. The places in two texts can be compared only if they are as long."""
+        return len(tokens_of(_text_of(self.first) or ""))
+
+    def mismatch(self, last_step: int) -> Mismatch:
+        item = self.second
+        where, first, second = shown_pair(self.first.part, item.part._replace(name=self.first.part.name))
+        return Mismatch(
+            role=item.role,
+            name=shown_path(item.path) if item.path else item.site.op,
+            first=first,
+            second=second,
+            site=item.site,
+            step=last_step if item.step is None else item.step,
+            where=where if item.path else "",
+        )
+
+
+@dataclass
+class ComparedOutput:
+    tally: WrittenTally
+    differences: list[OutputDifference] = field(default_factory=list)
+    paired: set[Hashable] = field(default_factory=set)  # the keys of the first one's items that had a partner
+    equal_files: set[str] = field(default_factory=set)  # by their names without dates
+
+
+class OutputComparer:
+    def __init__(
+        self, plan: Plan, setting: VariedSetting, work: SidesWork, span: Span, tolerance: Tolerance | None = None
+    ) -> None:
+        self._plan = plan
+        self._setting = setting
+        self._work = work
+        self._span = span
+        self._tolerance = tolerance
+        # For each side, by item, the places that have been seen to follow the clock.
+        self._timed: tuple[dict[Hashable, set[int]], ...] = defaultdict(set), defaultdict(set)
+
+    def learn_times(self, reference: KeptOutput, other: KeptOutput, *, variant: bool) -> None:
+        """These are runs of one side, with different clocks. The side repeats, so what differs is a label."""
+        rules = self._rules([reference, other])
+        pairs = OutputPairs(reference, other, rules, Span())
+        files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
+        for first, second in (*pairs.printed(), *files):
+            if are_equal(first.part, second.part):
+                continue
+            places = self._timed[variant][first.key]
+            if texts := _tokens_of_pair(first, second, rules):
+                places.update(place for change in changes_between(*texts) for place in _places(change.first))
+            else:
+                places.add(WHOLE)
+
+    def compare(self, first: KeptOutput, variant: KeptOutput, *, knows_times: bool = True) -> ComparedOutput:
+        """Only the runs that `learn_times` has had for reference have their times at known places."""
+        rules = self._rules([first, variant])
+        found = ComparedOutput(rules.tally)
+        pairs = OutputPairs(first, variant, rules, self._span)
+        for pair in pairs.printed():
+            self._add(found, [pair], rules, knows_times=knows_times)
+        for parts in pairs.files(self._are_one_name):
+            self._add(found, parts, rules, knows_times=knows_times)
+        kept = {left.content for left in variant.written.files.values()} - {None}
+        equal = (path for path, left in first.written.files.items() if left.content in kept)
+        found.equal_files = {rules.timeless(shown_path(path)) for path in equal}
+        return found
+
+    def _rules(self, outputs: Sequence[KeptOutput]) -> WrittenRules:
+        """A process id may be as small as a count. It is left in, since the runs of a side show where it stands."""
+        runs = [replace(each.written, labels={x for x in each.written.labels if not x.isdigit()}) for each in outputs]
+        return WrittenRules(self._plan, Labels(*runs), does_other_work=True)
+
+    def _add(self, found: ComparedOutput, pairs: list[ItemPair], rules: WrittenRules, *, knows_times: bool) -> None:
+        """Count one printed line, or one file by the gravest fate among its parts."""
+        fates: list[Fate] = []
+        for first, second in pairs:
+            found.paired.add(first.key)
+            judged = list(self._judge(first, second, rules, knows_times=knows_times))
+            fates += (each for each in judged if isinstance(each, Fate))
+            discrepancies = [each for each in judged if isinstance(each, Discrepancy)]
+            is_open = discrepancies or Fate.SHAPE in judged
+            entries = (rules.allowing(each.path or None, _text_of(each)) for each in (first, second))
+            if is_open and (entry := next(filter(None, entries), None)):
+                rules.tally.allowed_by.add(entry)
+                fates = [*(fate for fate in fates if fate is not Fate.SHAPE or Fate.SHAPE not in judged), Fate.ALLOWED]
+            elif discrepancies:
+                found.differences.append(OutputDifference(first=first, second=second, discrepancies=discrepancies))
+                fates.append(Fate.DIFFERS)
+        if pairs:
+            item = pairs[0][1]
+            fate = next((each for each in (Fate.SHAPE, Fate.DIFFERS, *fates) if each in fates), Fate.EQUAL)
+            rules.tally.add(fate, item.role, example=shown_path(item.path) if item.path else item.site.where)
+
+    def _judge(
+        self, first: OutputItem, second: OutputItem, rules: WrittenRules, *, knows_times: bool
+    ) -> Iterator[Fate | Discrepancy]:
+        """What becomes of each place at which the two differ."""
+        if are_equal(first.part, second.part._replace(name=first.part.name)):
+            return
+        timed = [
+            times.get(item.key, ()) if knows_times else ()
+            for times, item in zip(self._timed, (first, second), strict=True)
+        ]
+        ours, theirs = first.part.value, second.part.value
+        if any(WHOLE in places for places in timed):
+            yield Fate.LABEL
+        elif texts := _tokens_of_pair(first, second, rules):
+            for change in changes_between(*texts):
+                is_timed = _touches(change.first, timed[0]) or _touches(change.second, timed[1])
+                yield Fate.LABEL if is_timed else self._judge_change(change, texts, first, second)
+        elif isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+            yield from self._judge_arrays(ours, theirs, first.part.name)
+        else:
+            yield Discrepancy(place=WHOLE)
+
+    def _judge_change(
+        self, change: TextChange, texts: tuple[list[Token], list[Token]], first: OutputItem, second: OutputItem
+    ) -> Fate | Discrepancy:
+        if self._setting.explains(change, *texts):
+            return Fate.SETTING
+        ours, theirs = [texts[0][index] for index in change.first], [texts[1][index] for index in change.second]
+        is_loose = first.is_loose and second.is_loose
+        place = change.first.start
+        if len(ours) != 1 or len(theirs) != 1 or ours[0].number is None or theirs[0].number is None:
+            return Fate.SETUP if is_loose else Discrepancy(place=place)
+        numbers = ours[0], theirs[0]
+        are_whole = all(each.is_whole for each in numbers)
+        if are_whole and self._work.are_counts(int(ours[0].text), int(theirs[0].text), first.step):
+            return Fate.SETTING
+        # A resumed run starts from what it has loaded, and shows that where the first side shows its defaults.
+        if is_loose and (are_whole or (self._work.offset and first.path)):
+            return Fate.SETUP
+        if is_loose and self._setting.chooses_between(*numbers):
+            return Fate.SETTING
+        if self._work.is_of_a_piece(numbers, first.step):
+            return Fate.SPLIT
+        measured = self._measure(np.array([ours[0].number]), np.array([theirs[0].number]))
+        return replace(measured, place=place, numbers=numbers, is_rounding=measured.is_rounding and not are_whole)
+
+    def _judge_arrays(self, first: Array, second: Array, name: str) -> Iterator[Fate | Discrepancy]:
+        if first.shape != second.shape:
+            are_histories = first.ndim > 0 and second.ndim > 0 and first.shape[1:] == second.shape[1:]
+            if are_histories and self._work.offset and len(second) < len(first):
+                first = first[len(first) - len(second) :]
+            else:
+                is_by_call = are_histories and self._work.are_counts(len(first), len(second))
+                yield Fate.SPLIT if is_by_call else Fate.SHAPE
+                return
+        if not {first.dtype.kind, second.dtype.kind} <= set("biufc"):
+            if first.tobytes() != second.tobytes():
+                yield Discrepancy(place=WHOLE)
+            return
+        differs = (first != second) & ((first == first) | (second == second))
+        if differs.any():
+            is_history = first.ndim == 1 and first.dtype.kind != "c"
+            fate = self._fate_of_column(first[differs], second[differs], name) if is_history else None
+            yield fate or self._measure(first, second)
+
+    def _fate_of_column(self, first: Array, second: Array, name: str) -> Fate | None:
+        """A table's column may repeat the setting, count the steps, or hold the loss of each last piece."""
+        if (first == first[0]).all() and (second == second[0]).all():
+            texts = tokens_of(f"{name} {first[0]}"), tokens_of(f"{name} {second[0]}")
+            if all(self._setting.explains(change, *texts) for change in changes_between(*texts)):
+                return Fate.SETTING
+        pairs = zip(first.flat, second.flat, strict=True)
+        if first.dtype.kind in "iu" and second.dtype.kind in "iu":
+            is_rising = bool((first[1:] > first[:-1]).all())
+            return Fate.SETTING if is_rising and all(self._work.are_counts(int(a), int(b)) for a, b in pairs) else None
+        numbers = ((Token(repr(float(a)), float(a)), Token(repr(float(b)), float(b))) for a, b in pairs)
+        return Fate.SPLIT if all(self._work.is_of_a_piece(each, None) for each in numbers) else None
+
+    def _measure(self, first: Array, second: Array) -> Discrepancy:
+        kinds = [each.dtype for each in (first, second) if each.dtype.kind in "fc"]
+        epsilon = max([EPSILON_32, *(float(np.finfo(kind).eps) for kind in kinds)]) if kinds else 0.0
+        wide = np.result_type(first, second, np.float64)
+        ours, theirs = first.astype(wide), second.astype(wide)
+        is_finite = np.isfinite(ours) & np.isfinite(theirs)
+        is_alike = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        if not (is_finite | is_alike).all():
+            return Discrepancy(place=WHOLE)
+        ours, theirs = ours[is_finite], theirs[is_finite]
+        distances = abs(ours - theirs)
+        max_abs = float(distances.max())
+        error = max_abs / float(max(abs(ours).max(), abs(theirs).max()))
+        within = False
+        if limits := self._tolerance:
+            within = bool((distances > limits.atol + limits.rtol * abs(ours)).mean() <= limits.max_fraction)
+        is_rounding = bool(epsilon) and error <= ROUNDING_PLACES * epsilon
+        return Discrepancy(place=WHOLE, error=error, is_rounding=is_rounding, within=within, max_abs=max_abs)
+
+    def _are_one_name(self, first: str, second: str) -> bool:
+        texts = tokens_of(shown_path(first)), tokens_of(shown_path(second))
+        return all(self._setting.explains(change, *texts) for change in changes_between(*texts))
+
+
+def _text_of(item: OutputItem) -> str | None:
+    """A line as it is, and a single value after its name. None for an array or for bytes."""
+    name, value = item.part
+    if isinstance(value, bytes) or (isinstance(value, np.ndarray) and value.ndim):
+        return None
+    return str(value).rstrip("\r\n") if item.is_line else f"{name}: {value}"
+
+
+def _tokens_of_pair(
+    first: OutputItem, second: OutputItem, rules: WrittenRules
+) -> tuple[list[Token], list[Token]] | None:
+    ours = _text_of(first)
+    theirs = _text_of(second if second.is_line else second._replace(part=FilePart(first.part.name, second.part.value)))
+    if ours is None or theirs is None:
+        return None
+    return tokens_of(rules.labels.out_of(ours)), tokens_of(rules.labels.out_of(theirs))
+
+
+def _places(tokens: range) -> Iterable[int]:
+    """Where one text has more than the other, the place is that of the token which follows."""
+    return tokens or [tokens.start]
+
+
+def _touches(tokens: range, places: Collection[int]) -> bool:
+    return any(place in places for place in _places(tokens))

@@ -1,0 +1,77 @@
+"""Keeps what a run of a side has printed and written, since the next run puts its files back or writes over them."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from detaudit.contents.formats.plain import SAMPLE, looks_like_text
+from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.stamps import stamp
+from detaudit.terms import Frame
+from detaudit.trace.sides import Sheet
+from detaudit.written.record import LeftFile, Written
+
+
+@dataclass(kw_only=True)
+class KeptOutput:
+    written: Written
+    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)  # by path, the stack that opened it
+    setup_sizes: dict[str, int] = field(default_factory=dict)  # by path, the bytes from before the first model's call
+    model_callers: frozenset[int] = frozenset()  # process ids
+    gpu_generators: frozenset[bytes] = frozenset()
+
+
+class OutputKeeper:
+    """Runs mostly leave the same files, so each content is kept once."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder = folder
+        self._room = limit
+        self._earlier_sizes: dict[str, int] = {}  # of the files that the run before has left
+
+    def keep(self, written: Written, sheets: Sequence[Sheet]) -> KeptOutput:
+        """Call this while the run's files still lie as it left them."""
+        self._folder.mkdir(exist_ok=True)
+        setup_sizes = {path: size for sheet in sheets for path, size in sheet.setup_sizes.items()}
+        files = {}
+        for path, left in written.files.items():
+            if left.note:
+                files[path] = left
+                continue
+            start = 0 if left.is_whole else self._start_of_addition(path)
+            files[path] = self._copy(path, start)._replace(is_whole=left.is_whole or start > 0)
+            if path in setup_sizes:
+                setup_sizes[path] = max(0, setup_sizes[path] - start)
+        return KeptOutput(
+            written=replace(written, files=files),
+            writers={path: stack for sheet in sheets for path, stack in sheet.writers.items()},
+            setup_sizes=setup_sizes,
+            model_callers=frozenset(sheet.pid for sheet in sheets if sheet.calls),
+            gpu_generators=frozenset(state for sheet in sheets for state in sheet.gpu_generators),
+        )
+
+    def run_ended(self, written: Written) -> None:
+        self._earlier_sizes = {path: stamp(path).size for path in written.files}
+
+    def _start_of_addition(self, path: str) -> int:
+        """Where the run's own text begins in a file that the run before it has begun, or else 0."""
+        size = self._earlier_sizes.get(path, 0)
+        with suppress(OSError), open(path, "rb") as file:
+            if size <= stamp(path).size and looks_like_text(file.read(SAMPLE)):
+                return size
+        return 0
+
+    def _copy(self, path: str, start: int) -> LeftFile:
+        content = str(digest(path))
+        place = self._folder / f"{content}-{start}"
+        size = stamp(path).size - start
+        if not place.exists():
+            if size > self._room:
+                return LeftFile(digest=content)
+            with open(path, "rb") as source, place.open("wb") as copy:
+                source.seek(start)
+                shutil.copyfileobj(source, copy)
+            self._room -= size
+        return LeftFile(content=place)

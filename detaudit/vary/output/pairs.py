@@ -1,0 +1,283 @@
+"""Lines up two outputs: what the same line of code printed for the same step, and the same part of the same file."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from detaudit.compare.account import Fate
+from detaudit.compare.written.tally import WrittenRules
+from detaudit.compare.written.texts import grouped
+from detaudit.contents.parts import FilePart, are_equal
+from detaudit.contents.reading import parts_of
+from detaudit.files import shown_path
+from detaudit.terms import Phase, Role
+from detaudit.trace.generator_states import ALGORITHMS, is_generator_state
+from detaudit.trace.sites import Kind, Site
+from detaudit.vary.output.kept import KeptOutput
+from detaudit.vary.output.tokens import shape_of, tokens_of
+from detaudit.written.record import LeftFile, PrintedLine
+
+_LINE = re.compile(r"(^|, )line \d+$")
+_DIGITS = re.compile(r"\d+")
+_LAST_KEY = re.compile(r"(/[^/]*|\[\d+\])$|^[^/]*$")
+_OUTLINE = re.compile(r"<(?!None>|integer ).*>")  # a container's own part, which only counts its members
+
+
+class OutputItem(NamedTuple):
+    """A printed line, or a part of a file."""
+
+    key: Hashable  # the same in each run of its side
+    part: FilePart
+    site: Site
+    step: int | None = None  # as the first side counts; a file has none
+    path: str = ""
+    is_loose: bool = False  # only its fractions count: its words and counts may describe how the side goes about it
+    pid: int = 0
+
+    @property
+    def role(self) -> Role:
+        return Role.FILE if self.path else Role.PRINTED
+
+    @property
+    def is_line(self) -> bool:
+        return isinstance(self.part.value, str) and (not self.path or bool(_LINE.search(self.part.name)))
+
+
+ItemPair = tuple[OutputItem, OutputItem]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """What two runs have in common. By default they are runs of one side."""
+
+    offset: int = 0  # the first one's number for the second one's step 0
+    steps: range | None = None  # those whose printed lines are compared, if not all
+    has_files: bool = True  # both have come to the same end
+    has_same_rows: bool = True  # the first number of a row means the same in both
+    is_one_program: bool = True
+
+
+class OutputPairs:
+    """Whatever finds no partner, or is plainly equal, is counted in the rules' tally at once."""
+
+    def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, span: Span) -> None:
+        self._outputs = first, second
+        self._rules = rules
+        self._span = span
+
+    def printed(self) -> Iterator[ItemPair]:
+        first, second = self._printed(self._outputs[0], 0), self._printed(self._outputs[1], self._span.offset)
+        rest: tuple[list[OutputItem], list[OutputItem]] = [], []
+        for ours, theirs in grouped(first, second, lambda item: (_route(item.site), item.step)):
+            # Native code has no line, so only its words tell what a line of it is.
+            if len(ours) == len(theirs) and ours[0].pid:
+                yield from _paired(ours, theirs)
+            else:
+                rest[0].extend(ours)
+                rest[1].extend(theirs)
+        for ours, theirs in grouped(*rest, lambda item: (self._shape(item), item.step)):
+            has_words = any(word.isalpha() for word in self._shape((ours or theirs)[0]))
+            if len(ours) == len(theirs) and (has_words or not self._span.is_one_program):
+                yield from _paired(ours, theirs)
+            else:
+                fate = Fate.SPLIT if ours and theirs else Fate.ONE_SIDE
+                self._count(fate, Role.PRINTED, max(ours, theirs, key=len))
+
+    def _printed(self, output: KeptOutput, shift: int) -> list[OutputItem]:
+        items = []
+        turns: Counter[Hashable] = Counter()
+        steps = self._span.steps
+        for line in output.written.lines:
+            place = _route(line.site), line.step
+            turns[place] += 1
+            step = line.step + shift
+            if steps is not None and step not in steps:
+                fate = Fate.BEFORE_RESUMING if step < steps.start else Fate.CUT_OFF
+                self._rules.tally.add(fate, Role.PRINTED, example=line.site.where)
+                continue
+            is_loose = _is_of_setup(line, output)
+            part = FilePart("", line.text)
+            items.append(OutputItem((place, turns[place]), part, line.site, step, is_loose=is_loose, pid=line.pid))
+        return items
+
+    def files(self, are_one_name: Callable[[str, str], bool]) -> Iterator[list[ItemPair]]:
+        """For each file whose bytes differ, the pairs of its parts. `are_one_name` sees through the varied setting."""
+        first, second = (output.written.files for output in self._outputs)
+        tally = self._rules.tally
+        if not self._span.has_files:
+            tally.add(Fate.CUT_OFF, Role.FILE, len(first.keys() | second.keys()))
+            return
+        partners = self._partners(list(first), list(second), are_one_name)
+        for path in [*(each for each in first if each not in partners), *sorted(second.keys() - partners.values())]:
+            tally.add(Fate.ONE_SIDE, Role.FILE, example=shown_path(path))
+        for ours, theirs in partners.items():
+            if fate := _plain_fate(first[ours], second[theirs]):
+                is_allowed = fate is Fate.TOO_LARGE and (entry := self._rules.allowing(ours))
+                if is_allowed and entry:
+                    tally.allow(entry, Role.FILE)
+                else:
+                    tally.add(fate, Role.FILE, example=shown_path(ours))
+            else:
+                yield self._part_pairs(self._parts(self._outputs[0], ours), self._parts(self._outputs[1], theirs))
+
+    def _partners(
+        self, first: list[str], second: list[str], are_one_name: Callable[[str, str], bool]
+    ) -> dict[str, str]:
+        partners = {path: path for path in set(first).intersection(second)}
+
+        def rest() -> tuple[list[str], list[str]]:
+            taken = set(partners.values())
+            return [path for path in first if path not in partners], [path for path in second if path not in taken]
+
+        for ours, theirs in grouped(*rest(), self._without_ids):
+            if len(ours) == len(theirs):
+                partners.update(zip(ours, theirs, strict=True))
+        # Each side may have a folder of its own, with whatever name.
+        for ours, theirs in grouped(first, second, lambda path: self._rules.timeless(os.path.basename(path))):
+            if len(ours) == len(theirs) == 1:
+                partners.setdefault(ours[0], theirs[0])
+        for ours, theirs in grouped(*rest(), lambda path: os.path.splitext(path)[1]):
+            for path in ours:
+                if partner := next((each for each in theirs if are_one_name(path, each)), None):
+                    partners[path] = partner
+                    theirs.remove(partner)
+        return {path: partners[path] for path in first if path in partners}
+
+    def _without_ids(self, path: str) -> str:
+        def unless_another(number: re.Match[str]) -> str:
+            return "*" if any(number[0] in output.written.labels for output in self._outputs) else number[0]
+
+        return _DIGITS.sub(unless_another, self._rules.timeless(path))
+
+    def _parts(self, output: KeptOutput, path: str) -> list[OutputItem]:
+        content = output.written.files[path].content
+        assert content is not None
+        name = self._rules.timeless(shown_path(path))
+        site = Site(kind=Kind.WRITTEN, op=name, phase=Phase.SETUP, stack=output.writers.get(path, ()))
+        setup_size = output.setup_sizes.get(path, 0)
+        is_all_setup = setup_size == content.stat().st_size
+        position = 0
+        items = []
+        turns: Counter[str] = Counter()
+        for part in parts_of(content):
+            turns[part.name] += 1
+            item = OutputItem((name, part.name, turns[part.name]), part, site, path=path)
+            if not item.is_line and isinstance(part.value, str) and _OUTLINE.fullmatch(part.value):
+                continue
+            is_own_line = item.is_line and part.name.startswith("line ")
+            position += len(str(part.value).encode(errors="replace")) if is_own_line else 0
+            items.append(item._replace(is_loose=is_all_setup or (is_own_line and position <= setup_size)))
+        return items
+
+    def _part_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> list[ItemPair]:
+        lines = [[item for item in items if item.is_line] for items in (first, second)]
+        pairs = list(self._line_pairs(*lines))
+        data = [[item for item in items if not item.is_line] for items in (first, second)]
+        is_state = self._generator_test(data[0] + data[1])
+        for ours, theirs in grouped(data[0], data[1], lambda item: _DIGITS.sub("", item.part.name)):
+            for a, b in self._data_pairs(ours, theirs):
+                if is_state(a) and is_state(b) and not are_equal(a.part, b.part):
+                    self._count(Fate.GENERATOR, Role.WRITTEN_LINE, [a])
+                else:
+                    pairs.append((a, b))
+        return pairs
+
+    def _line_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
+        if self._span.offset and not all(item.is_loose for item in second):
+            # What a resumed run writes as it starts has its partner at the checkpoint, if anywhere.
+            self._count(Fate.BEFORE_RESUMING, Role.WRITTEN_LINE, [item for item in second if item.is_loose])
+            first, second = ([item for item in items if not item.is_loose] for items in (first, second))
+        if len(first) == len(second):
+            yield from zip(first, second, strict=True)
+            return
+        for ours, theirs in grouped(first, second, self._shape):
+            if len(ours) == len(theirs) or self._is_rest_of(ours, theirs):
+                yield from self._from_the_end(ours, theirs)
+            elif self._span.has_same_rows:
+                yield from self._by_key(ours, theirs, _first_number)
+            else:
+                self._count(
+                    Fate.SPLIT if ours and theirs else Fate.ONE_SIDE, Role.WRITTEN_LINE, max(ours, theirs, key=len)
+                )
+
+    def _data_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
+        if self._is_rest_of(first, second):
+            return self._from_the_end(first, second)
+        return self._by_key(first, second, lambda item: item.part.name)
+
+    def _is_rest_of(self, first: list[OutputItem], second: list[OutputItem]) -> bool:
+        return bool(self._span.offset) and 0 < len(second) < len(first)
+
+    def _from_the_end(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
+        earlier = len(first) - len(second)
+        self._count(Fate.BEFORE_RESUMING, Role.WRITTEN_LINE, first[:earlier])
+        return zip(first[earlier:], second, strict=True)
+
+    def _by_key(
+        self, first: list[OutputItem], second: list[OutputItem], key: Callable[[OutputItem], Hashable]
+    ) -> Iterator[ItemPair]:
+        for ours, theirs in grouped(first, second, key):
+            if len(ours) == len(theirs):
+                yield from zip(ours, theirs, strict=True)
+            else:
+                self._count(Fate.ONE_SIDE, Role.WRITTEN_LINE, max(ours, theirs, key=len))
+
+    def _generator_test(self, items: Sequence[OutputItem]) -> Callable[[OutputItem], bool]:
+        """NumPy keeps a state in a tuple or a dict, one member of which names the algorithm."""
+        named = (item.part for item in items if isinstance(item.part.value, str) and item.part.value in ALGORITHMS)
+        # A dict's other members, such as a checkpoint's, do not become a state by standing beside that name.
+        holders = {_LAST_KEY.sub("", part.name) for part in named if part.name.endswith(("[0]", "bit_generator"))}
+        prefixes = tuple(holder + sign if holder else "" for holder in holders for sign in "/[")
+        known = self._outputs[0].gpu_generators | self._outputs[1].gpu_generators
+
+        def is_state(item: OutputItem) -> bool:
+            name, value = item.part
+            return name.startswith(prefixes) or (isinstance(value, np.ndarray) and is_generator_state(value, known))
+
+        return is_state
+
+    def _shape(self, item: OutputItem) -> tuple[str, ...]:
+        return shape_of(tokens_of(self._rules.labels.out_of(str(item.part.value))))
+
+    def _count(self, fate: Fate, role: Role, items: Sequence[OutputItem]) -> None:
+        if items:
+            example = shown_path(items[0].path) if items[0].path else items[0].site.where
+            self._rules.tally.add(fate, role, len(items), example)
+
+
+def _route(site: Site) -> Hashable:
+    """A helper or a library prints many things from one line. The text of a line survives an edit above it."""
+    return site.op, tuple(frame.source.strip() if frame.user else (frame.file, frame.function) for frame in site.stack)
+
+
+def _is_of_setup(line: PrintedLine, output: KeptOutput) -> bool:
+    return line.site.phase is Phase.SETUP and line.pid in output.model_callers and not line.thread
+
+
+def _paired(first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
+    """The lines of several processes come in any order."""
+    if any(len({item.pid for item in items}) > 1 for items in (first, second)):
+        first, second = (sorted(items, key=lambda item: str(item.part.value)) for items in (first, second))
+    return zip(first, second, strict=True)
+
+
+def _first_number(item: OutputItem) -> Hashable:
+    """A row's step or id, if it begins with one. Any other row is only the partner of its like."""
+    first = next((token for token in tokens_of(str(item.part.value)) if token.number is not None), None)
+    return first.text if first and first.is_whole else str(item.part.value)
+
+
+def _plain_fate(first: LeftFile, second: LeftFile) -> Fate | None:
+    """None if it takes their parts to tell. Equal contents were kept in one place."""
+    if first == second:
+        return Fate.EQUAL
+    if not second.is_whole:
+        return Fate.SKIPPED
+    if first.note or second.note:
+        return Fate.ONE_SIDE
+    return None if first.content and second.content else Fate.TOO_LARGE

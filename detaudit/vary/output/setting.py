@@ -1,0 +1,112 @@
+"""Recognises the varied setting where a side prints or writes it."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from detaudit.trace.sides import Variant
+from detaudit.vary.output.tokens import TextChange, Token, tokens_of
+
+_SWITCHED = frozenset({"true", "false", "none", "null"})
+_OPTION = re.compile(r"--?[^\W\d]")
+_REACH = 8  # tokens before a value, within which its name stands
+_SHORTEST_STEM = 3
+
+
+class VariedSetting:
+    """A metric may equal the setting by chance. So a bare number needs the setting's name, or its other value."""
+
+    def __init__(self, variant: Variant, command: Sequence[str], files: Sequence[str]) -> None:
+        """`command` is the first side's, and `files` are the programs."""
+        options, values = _options_and_values(variant, command)
+        self._names = {token.meaning for option in options for token in tokens_of(option) if not token.is_sign}
+        words = [*values, *map(os.path.basename, values), *options, *(option.lstrip("-") for option in options)]
+        phrases = [tokens_of(word) for word in words if word]
+        self._numbers = {phrase[0].meaning for phrase in phrases if _is_one_number(phrase)}
+        self._phrases = {tuple(_meanings(phrase)) for phrase in phrases if phrase and not _is_one_number(phrase)}
+        # The program's lines that mention an option hold its default, or what a switch chooses between.
+        self._lines = [set(_meanings(tokens_of(line))) for line in _lines_with(options, files)]
+        given = [*command, *(os.environ.get(option, "") for option in options if variant.key == "env")]
+        self._first_values = {each for word in given for each in _meanings(tokens_of(word))}.union(*self._lines)
+
+    def explains(self, change: TextChange, first: Sequence[Token], second: Sequence[Token]) -> bool:
+        """`second` is the variant's text."""
+        replaced = [first[index].meaning for index in change.first if not first[index].is_sign]
+        places = [index for index in change.second if not second[index].is_sign]
+        covered = self._covered(second)
+        if not places:  # as where `train_old.py` has become `train.py`
+            around = {change.second.start - 1, change.second.stop}
+            return around <= covered or not covered.isdisjoint(change.second)
+        return all(index in covered or self._is_value(index, second, replaced) for index in places)
+
+    def chooses_between(self, first: Token, second: Token) -> bool:
+        """Does a line of the program have both beside the option, as in `0.1 if "--fast" in sys.argv else 0.2`?"""
+        return any({first.meaning, second.meaning} <= line for line in self._lines)
+
+    def _covered(self, tokens: Sequence[Token]) -> set[int]:
+        meanings = _meanings(tokens)
+        return {
+            index
+            for phrase in self._phrases
+            for start, meaning in enumerate(meanings)
+            if meaning == phrase[0] and tuple(meanings[start : start + len(phrase)]) == phrase
+            for index in range(start, start + len(phrase))
+        }
+
+    def _is_value(self, index: int, tokens: Sequence[Token], replaced: list[str]) -> bool:
+        meaning = tokens[index].meaning
+        if meaning in _SWITCHED:
+            return self._is_named(index, tokens)
+        has_first_value = bool(replaced) and set(replaced) <= self._first_values
+        return meaning in self._numbers and (has_first_value or self._is_named(index, tokens))
+
+    def _is_named(self, index: int, tokens: Sequence[Token]) -> bool:
+        """Does a word of the setting's name come right after this token, or before it with no other value between?"""
+        words = [token.meaning for token in tokens[index + 1 : index + 2]]
+        for token in reversed(tokens[max(0, index - _REACH) : index]):
+            if token.number is not None or token.meaning in _SWITCHED:
+                break
+            words.append(token.meaning)
+        return any(_share_a_stem(word, name) for word in words for name in self._names)
+
+
+def _options_and_values(variant: Variant, command: Sequence[str]) -> tuple[list[str], list[str]]:
+    if variant.key == "env":
+        return list(variant.value), list(variant.value.values())
+    if variant.key == "python":
+        return [], [variant.value, str(Path(variant.value).parent.parent)]
+    options, values = [], []
+    for word in variant.value:
+        name, equals, value = word.partition("=")
+        if equals or _OPTION.match(word):
+            options.append(name)
+        else:
+            value = word
+        if value and (variant.key == "args" or word not in command):
+            values.append(value)
+    if variant.key == "script":
+        values += [os.path.basename(word) for word in variant.value[:1]]
+    return options, values
+
+
+def _lines_with(options: Sequence[str], files: Sequence[str]) -> Iterator[str]:
+    quoted = [f"{quote}{option}{quote}" for option in options for quote in "'\""]
+    for file in files:
+        with suppress(OSError):  # it is a package's folder
+            lines = Path(file).read_text(errors="replace").splitlines()
+            yield from (line for line in lines if any(each in line for each in quoted))
+
+
+def _meanings(tokens: Sequence[Token]) -> list[str]:
+    return [token.meaning for token in tokens]
+
+
+def _is_one_number(tokens: Sequence[Token]) -> bool:
+    return len(tokens) == 1 and tokens[0].number is not None
+
+
+def _share_a_stem(word: str, name: str) -> bool:
+    short, long = sorted((word, name), key=len)
+    return word == name or (len(short) >= _SHORTEST_STEM and long.startswith(short))

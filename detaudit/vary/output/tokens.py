@@ -1,0 +1,87 @@
+"""Splits a text into numbers, words and signs, and finds where two texts differ."""
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+_ID = r"(?<![^\W_])(?=[\da-f-]*[a-df])(?=[\da-f-]*\d)[\da-f][\da-f-]{6,}[\da-f](?![^\W_])"  # a hash, or a UUID
+_NUMBER = r"(?:(?<![\w.])[-+])?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|(?<![^\W_])(?:nan|inf)(?![^\W_]))"
+_TOKEN = re.compile(rf"{_ID}|(?P<number>{_NUMBER})|[^\W\d_]+|\S")
+# Torch prints these after a tensor's values. They tell how it was made, which is what the sides vary.
+_TENSOR_TRAITS = re.compile(r", (?:grad_fn=<[\w:]+>|device='[\w:]+'|dtype=torch\.\w+|requires_grad=True)(?=[,)])")
+_LONGEST_ALIGNED = 2000  # tokens; aligning takes quadratic time
+
+
+class Token(NamedTuple):
+    text: str
+    number: float | None = None
+
+    @property
+    def is_sign(self) -> bool:
+        return self.number is None and not self.text.isalnum() and len(self.text) == 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.number is not None and self.text.lstrip("+-").isdigit()
+
+    @property
+    def is_fraction(self) -> bool:
+        return self.number is not None and not self.is_whole
+
+    @property
+    def meaning(self) -> str:
+        """The same for `1e-6` and `1e-06`, and for `True` and `true`."""
+        if self.is_whole and len(self.text) > 15:  # a float cannot hold it
+            return self.text
+        return self.text.lower() if self.number is None else repr(self.number)
+
+    def shows(self, value: float) -> bool:
+        """Could the value have been printed as this number?"""
+        assert self.number is not None
+        digits, _, exponent = self.text.lower().partition("e")
+        last_place = float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+        return abs(value - self.number) <= last_place / 2 + abs(value) * 2.0**-22
+
+
+class TextChange(NamedTuple):
+    """The tokens of one text that stand in place of some of the other's. One of the two may be empty."""
+
+    first: range
+    second: range
+
+
+def tokens_of(text: str) -> list[Token]:
+    found = _TOKEN.finditer(_TENSOR_TRAITS.sub("", text))
+    return [Token(each[0], float(each[0]) if each["number"] else None) for each in found]
+
+
+def shape_of(tokens: Sequence[Token]) -> tuple[str, ...]:
+    """The words and signs, with a gap for each number or hash."""
+    return tuple(
+        "" if token.number is not None or any(map(str.isdigit, token.text)) else token.text for token in tokens
+    )
+
+
+def changes_between(first: Sequence[Token], second: Sequence[Token]) -> Iterator[TextChange]:
+    for is_aligned, ours, theirs in _blocks(shape_of(first), shape_of(second)):
+        if not is_aligned:
+            yield TextChange(ours, theirs)
+            continue
+        for a, b in zip(ours, theirs, strict=True):
+            if not _are_equal(first[a], second[b]):
+                yield TextChange(range(a, a + 1), range(b, b + 1))
+
+
+def _are_equal(first: Token, second: Token) -> bool:
+    return first.text == second.text or (first.number is not None and first.meaning == second.meaning)
+
+
+def _blocks(first: Sequence[str], second: Sequence[str]) -> Iterator[tuple[bool, range, range]]:
+    """Stretches of both shapes, and whether they can be compared token by token."""
+    is_long = max(len(first), len(second)) > _LONGEST_ALIGNED
+    if first == second or is_long:
+        yield len(first) == len(second), range(len(first)), range(len(second))
+        return
+    for kind, a, a_end, b, b_end in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
+        yield kind == "equal", range(a, a_end), range(b, b_end)

@@ -1,0 +1,89 @@
+"""How much work each side does, and the numbers that only tell of that."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from detaudit.terms import Role
+from detaudit.trace.sides import Sheet
+from detaudit.vary.output.tokens import Token
+
+_PERCENT = 100
+
+
+class SidesWork:
+    def __init__(self, first: Sheet, variant: Sheet, *, steps: int = 0, offset: int = 0) -> None:
+        """The first side makes so many `steps`, and the variant takes over after `offset` of them."""
+        self.offset = offset
+        self._steps = steps
+        passes = [_calls(sheet, trains=True) for sheet in (first, variant)]
+        evaluations = [_calls(sheet, trains=False).total() for sheet in (first, variant)]
+        self._in_a_step = passes[0][offset], passes[1][0]
+        self.is_split = all(self._in_a_step) and len(set(self._in_a_step)) > 1
+        self._shares = [self._in_a_step] if self.is_split else []
+        if all(evaluations) and evaluations[0] != evaluations[1] and not offset:
+            self._shares.append((evaluations[0], evaluations[1]))
+        self._of_pieces = [
+            self._read_of_pieces(sheet, calls) for sheet, calls in zip((first, variant), passes, strict=True)
+        ]
+
+    @property
+    def is_alike(self) -> bool:
+        return not (self.offset or self._shares)
+
+    def are_counts(self, first: int, second: int, step: int | None = None) -> bool:
+        """Do these count the steps, calls or samples of the two sides? `step` is the first side's, if known."""
+        if self.offset and self._count_steps(first, second, self._steps if step is None else step):
+            return True
+        for ours, theirs in self._shares:
+            # Calls may be counted from 0, and more calls have fewer samples each.
+            if first * theirs == second * ours or (first + 1) * theirs == (second + 1) * ours:
+                return True
+            if first * ours == second * theirs:
+                return True
+        return False
+
+    def _count_steps(self, first: int, second: int, step: int) -> bool:
+        made = step - self.offset
+        if (first, second) == (0, self.offset):
+            return True  # where each has started
+        if first - second == self.offset:
+            return 0 <= second <= made + 1
+        return made > 0 and first * made == second * step
+
+    def is_of_a_piece(self, tokens: tuple[Token, Token], step: int | None) -> bool:
+        """Does a side show what it has read of one piece of a batch, such as the last piece's loss?"""
+        for token, numbers in zip(tokens, self._of_pieces, strict=True):
+            # What is read of a step often comes after its update, and so counts to the next.
+            steps = [None] if step is None else [step, step - 1]
+            if token.is_fraction and any(_is_among(token, numbers.get(each, ())) for each in steps):
+                return True
+        return False
+
+    def _read_of_pieces(self, sheet: Sheet, passes: Counter[int]) -> dict[int | None, list[float]]:
+        """By step, and all of them under None: each as it was read, scaled to the whole batch, and in percent."""
+        pieces = max(passes.values(), default=0)
+        if not self.is_split or pieces < 2:
+            return {}
+        in_loop = {number.line for number in sheet.numbers if number.step in passes}
+        factors = {1, _PERCENT, pieces, max(self._in_a_step) / min(self._in_a_step)}
+        numbers: dict[int | None, list[float]] = defaultdict(list)
+        for step, line, value in sheet.numbers:
+            if line in in_loop and value == value:  # NaN cannot be sorted
+                for key in (step, None):
+                    numbers[key] += (value * factor for factor in factors)
+        return {step: sorted(values) for step, values in numbers.items()}
+
+
+def _calls(sheet: Sheet, *, trains: bool) -> Counter[int]:
+    """By step, those of the model that is called most."""
+    keys = [key for key in sheet.results if key.role is Role.OUTPUT and key.trains == trains]
+    models = Counter(key.call.rpartition("#")[0] for key in keys)
+    most = max(models, key=models.__getitem__, default="")
+    return Counter(key.step for key in keys if key.call.rpartition("#")[0] == most)
+
+
+def _is_among(token: Token, ordered: Sequence[float]) -> bool:
+    assert token.number is not None
+    place = bisect_left(ordered, token.number)
+    return any(map(token.shows, ordered[max(0, place - 1) : place + 1]))
