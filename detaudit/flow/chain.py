@@ -114,7 +114,8 @@ class LineFlow:
         for pair in self.pairs.all:
             statement = self.statement(pair.statement)
             is_bare_call = statement and isinstance(statement.nodes[0], ast.Expr) and not pair.callees
-            if is_bare_call and pair.inputs and own and pair.starts_by_end_of(own[-1]):
+            is_in_time = own and pair.starts_by_end_of(own[-1])
+            if is_bare_call and is_in_time and any(self.pairs.makers(pair, each) for each in pair.inputs.values()):
                 stores.setdefault(pair.statement, pair)
         objects = {maker for pair in own for maker in pair.opaque}
         return ([pair for pair in stores.values() if pair.opaque & objects] or list(stores.values()))[:MAX_STARTS]

@@ -8,6 +8,8 @@ from detaudit.written.record import Written
 
 MARK = "<label>"
 _ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{8,}")  # as Python shows an object
+# Torch's allocator warns in native code, whose gauges cannot be replayed.
+_FREE_MEMORY = re.compile(r"(?<= bytes \(free: )\d+(?=, total: \d+\))")
 _TIME_OF_DAY = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?![\d:])")
 _DAY_S = 24 * 3600
 _FRACTION = r"(?<![\w.])\d+\.\d+(?!\.?\d)"  # is matched whole, so that no part of it is taken for an id
@@ -52,7 +54,8 @@ class Labels:
             text = self._of_others.sub(MARK, text)
         for name in self._temporary.intersection(_TEMPORARY.findall(text)) if self._temporary else ():
             text = text.replace(name, MARK)
-        return _ADDRESS.sub(MARK, _TIME_OF_DAY.sub(self._unless_another_time, text))
+        text = _TIME_OF_DAY.sub(self._unless_another_time, text)
+        return _FREE_MEMORY.sub(MARK, _ADDRESS.sub(MARK, text))
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:

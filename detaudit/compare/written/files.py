@@ -10,7 +10,7 @@ from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
 from detaudit.compare.written.tally import WrittenRules
 from detaudit.compare.written.texts import grouped, unequal_lines
-from detaudit.contents.parts import FilePart, are_equal, shown_pair
+from detaudit.contents.parts import FilePart, are_equal
 from detaudit.contents.reading import parts_of
 from detaudit.disk.keeping.leftovers import digest
 from detaudit.files import shown_path
@@ -59,7 +59,7 @@ class LeftFiles:
         """Where two files first differ, and what each has there."""
         if first and second and first.content and second.content:
             unequal = self._unequal_parts(path, first.content, second.content)
-            return shown_pair(*unequal) if unequal else None
+            return self._rules.shown(*unequal) if unequal else None
         ours, theirs = (_NO_FILE if each is None else each.note or "(a file)" for each in (first, second))
         are_files = first and second and first.digest and second.digest
         return None if self._rules.are_equal(ours, theirs) and not are_files else ("", ours, theirs)

@@ -9,7 +9,7 @@ from detaudit.compare.account import Fate
 from detaudit.compare.processes import TracePair
 from detaudit.compare.written.tally import WrittenRules
 from detaudit.compare.written.texts import grouped, unequal_lines
-from detaudit.contents.parts import FilePart, shown_pair
+from detaudit.contents.parts import FilePart
 from detaudit.terms import Role
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import line_of
@@ -75,7 +75,7 @@ class PrintedLines:
         line = b or a
         assert line is not None
         trace = self._traces[b is not None].get(line.pid)
-        _, first, second = shown_pair(*(each and FilePart("", each.text) for each in (a, b)))
+        _, first, second = self._rules.shown(*(each and FilePart("", each.text) for each in (a, b)))
         return Mismatch(
             role=Role.PRINTED,
             name=line.site.op,

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
+from detaudit.contents.parts import WIDTH, FilePart, shown_pair
 from detaudit.files import shown_path
 from detaudit.terms import Role
 from detaudit.trace.plan import AllowedOutput, HoldKind, Plan
@@ -67,6 +68,16 @@ class WrittenRules:
 
     def are_equal(self, first: str, second: str) -> bool:
         return self.labels.are_equal(first, second)
+
+    def shown(self, first: FilePart | None, second: FilePart | None) -> tuple[str, str, str]:
+        """As `shown_pair`. That cuts a long text around its first difference, which must not be a label."""
+
+        def without_labels(part: FilePart | None) -> FilePart | None:
+            if part and isinstance(part.value, str) and len(part.value) > WIDTH:
+                return part._replace(value=self.labels.out_of(part.value))
+            return part
+
+        return shown_pair(without_labels(first), without_labels(second))
 
     def words_of(self, text: str) -> str:
         """The text without its numbers."""

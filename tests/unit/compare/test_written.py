@@ -51,6 +51,8 @@ def versions(tally):
         ("run_23.log", "run_40.log", True),
         ("/tmp/tmpab3_x9qz/a", "/tmp/tmpk2m4n6p8/a", True),
         ("<Net at 0x7f0012345678>", "<Net at 0x7f00abcdef01>", True),
+        ("to allocate 9 bytes (free: 5, total: 8)", "to allocate 9 bytes (free: 6, total: 8)", True),
+        ("to allocate 9 bytes (free: 5, total: 8)", "to allocate 7 bytes (free: 5, total: 8)", False),
         ("23 of 40", "23 of 40", True),
         ("correct 40", "correct 23", False),
         ("correct 23", "correct 24", False),
@@ -75,6 +77,12 @@ def test_the_first_differing_line_is_shown_in_both_versions():
     tally = compared(printed("a", "score 1", "score 3"), printed("a", "score 2", "score 4"))
     assert versions(tally) == [("score 1", "score 2")]
     assert tally.counts[Fate.DIFFERS, Role.PRINTED] == 2 and tally.counts[Fate.EQUAL, Role.PRINTED] == 1
+
+
+def test_a_long_line_is_shown_where_it_differs_in_more_than_a_label():
+    first, second = (printed(f"pid {pid} {'.' * 300} score {pid + 1}", labels={str(pid)}) for pid in (23, 40))
+    ((ours, theirs),) = versions(compared(first, second))
+    assert ours.endswith("score 24") and theirs.endswith("score 41")
 
 
 def test_order_counts_for_one_writer_but_not_among_several():
