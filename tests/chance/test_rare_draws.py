@@ -38,6 +38,7 @@ def test_a_rare_branch_is_named_at_its_draw_and_not_at_a_harmless_one(tmp_path, 
 HARMLESS = {
     "seeded": "random.seed(0)\nprint(random.random() < 1e-6)",
     "restored": "random.setstate(random.Random(0).getstate())\nprint(random.random() < 1e-6)",
+    "shuffle": "names = list(range(9))\nrandom.shuffle(names)\nprint(sum(names))",
     "jitter": "began = time.time()\ntime.sleep(random.uniform(0, 0.05))\nprint(time.time() - began)",
     "rejection": "while not 0.4 < random.random() < 0.6:\n    pass\nprint('found')",
     "two names": "one = random.randrange(10**9)\nother = random.randrange(10**9)\nprint(len({one, other}))",
@@ -49,7 +50,7 @@ HARMLESS = {
 def test_draws_that_never_matter_pass(tmp_path, kind):
     _, answer = without_torch(tmp_path, HARMLESS[kind])
     assert (answer.status, answer.report["runs"]) == (0, 3), answer
-    assert ("forcing" in answer.err) == (kind not in ("seeded", "restored"))
+    assert ("forcing" in answer.err) == (kind not in ("seeded", "restored", "shuffle"))
 
 
 def test_a_forced_run_that_fails_is_listed_and_fails_nothing(tmp_path):

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from detaudit.record.chance.extremes import Forcing, outcomes_of
+from detaudit.record.frames import is_own
 
 _UNIFORM = ("random", "rand", "random_sample")
 # These have no extremes, or write to their argument.
@@ -15,10 +16,12 @@ _ORDERS = ("shuffle", "permutation", "permuted", "bytes")
 
 def bound_of_bits(frame: FrameType | None) -> int | None:
     """`random` makes each integer from bits. Returns what the integer must stay below, if that is what they are for."""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("detaudit.record."):
+    while frame is not None and is_own(frame.f_code.co_filename):
         frame = frame.f_back
-    is_for_integer = frame is not None and frame.f_code.co_name == "_randbelow_with_getrandbits"
-    return frame.f_locals["n"] if frame and is_for_integer else None
+    if frame is None or frame.f_code.co_name != "_randbelow_with_getrandbits":
+        return None
+    is_for_order = frame.f_back is not None and frame.f_back.f_code.co_name in _ORDERS
+    return None if is_for_order else int(frame.f_locals["n"])
 
 
 def has_extremes(name: str, kwargs: dict[str, Any]) -> bool:
