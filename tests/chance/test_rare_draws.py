@@ -106,3 +106,10 @@ def test_a_rare_draw_of_numpy_in_a_model(happens):
     x = torch.ones(2)
     assert [finding.cause for finding in run(Rarely(happens, None), x, runs=2).findings] == ["random-state"]
     assert run(Rarely(happens, 0), x, runs=2).verdict == "identical"
+
+
+@pytest.mark.long
+def test_a_forced_run_that_draws_an_endless_delay_is_ended(tmp_path):
+    program = "time.sleep(10**6 * (random.random() < 1e-6))\nprint('done')"
+    _, answer = without_torch(tmp_path, program, "--runs", "2")
+    assert answer.status == 0 and "took over" in answer.report["coverage"]["not_compared"][0], answer
