@@ -182,7 +182,7 @@ class ReadNumber(NamedTuple):
     """A single number that a script has taken out of torch."""
 
     step: int  # as its own side counts
-    line: str
+    line: str  # tells apart the places that read, also those in a library
     value: float
 
 

@@ -60,7 +60,7 @@ class OutputOutcome:
         tensors = "It stays with every origin held fixed" if self.tensors_differ else "The sides' tensors agree"
         cause = Cause.LOST_STATE if resumed else Cause.COMPUTATION
         advice = "Follow the value back from this line." if frame else "Look at the code that makes this output."
-        advice += " Save any running sum, average or best value." if resumed else ""
+        advice += " Save any running sum, moving average or best value." if resumed else ""
         if difference.is_rounding:
             cause, advice = Cause.ROUNDING, "Accept it with `--allow rounding`."
         return Finding(
@@ -68,7 +68,6 @@ class OutputOutcome:
             cause=cause,
             headline=headline,
             why=f"{place} first side has `{shown.first}`, and {side} `{shown.second}`. {tensors}.",
-            confirmed=True,
             phase=mismatch.site.phase,
             step=difference.second.step,
             op=mismatch.site.op,

@@ -120,6 +120,20 @@ def test_pieces_excuse_their_counts_and_their_own_values_and_no_wrong_total():
     assert differs(first, printed("batch 7, loss 0.3000", step=1), work=work)
 
 
+def test_a_resumed_run_may_average_over_its_own_steps_but_not_lose_a_sum_or_a_best_value():
+    def read(*losses):
+        return Sheet(numbers=[ReadNumber(step, "a.py:1", loss) for step, loss in enumerate(losses, 1)])
+
+    def at_the_end(first, second):
+        work = SidesWork(read(0.1, 0.9, 0.8, 0.6), read(0.8, 0.6), steps=4, offset=2)
+        return differs(printed(first, step=4), printed(second, step=2), work=work, offset=2)
+
+    assert not at_the_end("mean 0.600", "mean 0.700")
+    assert at_the_end("mean 0.650", "mean 0.700")
+    assert at_the_end("sum 2.400", "sum 1.400")
+    assert at_the_end("best 0.100", "best 0.600")
+
+
 def test_the_rows_of_a_resumed_run_are_the_last_of_the_whole_one(tmp_path):
     options = {"work": SidesWork(Sheet(), Sheet(), steps=4, offset=2), "offset": 2}
     whole = left(tmp_path, "step,loss\n0,0.9\n1,0.8\n2,0.7\n3,0.6\n")

@@ -133,10 +133,11 @@ class Side:
                 meeting.meet(spot, named)
 
     def _note_number(self, site: Site, named: Named) -> None:
+        line = " ".join([site.where, *(f"{frame.function}:{frame.line}" for frame in site.stack[-2:])])
         with self._meeting.aside():
             for _, tensor in named:
                 if values.is_usual(tensor) and tensor.numel() == 1 and tensor.is_floating_point():
-                    self.sheet.numbers.append(ReadNumber(self._log.step, site.where, float(dense(tensor))))
+                    self.sheet.numbers.append(ReadNumber(self._log.step, line, float(dense(tensor))))
 
     def _saved(self, tensors: Named, numbers: Named) -> Named:
         """The tensors and arrays. Single numbers may be the varied setting, so a script's are judged in its files."""

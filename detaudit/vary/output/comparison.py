@@ -196,6 +196,8 @@ class OutputComparer:
             return Fate.SETUP
         if is_loose and self._setting.chooses_between(*numbers):
             return Fate.SETTING
+        if self._work.are_means(numbers, first.step):
+            return Fate.SETTING
         if self._work.is_of_a_piece(numbers, first.step):
             return Fate.SPLIT
         measured = self._measure(np.array([ours[0].number]), np.array([theirs[0].number]))

@@ -1,11 +1,12 @@
 """How much work each side does, and the numbers that only tell of that."""
 
+import itertools
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from detaudit.terms import Role
-from detaudit.trace.sides import Sheet
+from detaudit.trace.sides import ReadNumber, Sheet
 from detaudit.vary.output.tokens import Token
 
 _PERCENT = 100
@@ -16,6 +17,7 @@ class SidesWork:
         """The first side makes so many `steps`, and the variant takes over after `offset` of them."""
         self.offset = offset
         self._steps = steps
+        self._series = [_by_line(sheet.numbers) for sheet in (first, variant)] if offset else [{}, {}]
         passes = [_calls(sheet, trains=True) for sheet in (first, variant)]
         evaluations = [_calls(sheet, trains=False).total() for sheet in (first, variant)]
         self._in_a_step = passes[0][offset], passes[1][0]
@@ -51,6 +53,28 @@ class SidesWork:
             return 0 <= second <= made + 1
         return made > 0 and first * made == second * step
 
+    def are_means(self, tokens: tuple[Token, Token], step: int | None) -> bool:
+        """Does each side show the mean of what it has read so far, which for a resumed run is over fewer steps?"""
+        step = self._steps if step is None else step
+        first, resumed = self._series
+        if step <= self.offset or not all(token.is_fraction for token in tokens):
+            return False
+        # A trainer may read its running sum at each log, and what is left of it at another line in the end.
+        for lines in (*itertools.combinations(resumed, 1), *itertools.combinations(resumed, 2)):
+            theirs = _values_until(step - self.offset, resumed, lines)
+            divisors = (len(theirs), step - self.offset, step) if theirs else ()
+            if any(tokens[1].shows(sum(theirs) / divisor) for divisor in divisors):
+                ours = _values_until(step, first, lines)
+                # The first side's mean may be that of its latest epoch.
+                means = (total / count for count, total in enumerate(itertools.accumulate(reversed(ours)), 1))
+                if any(
+                    map(
+                        tokens[0].shows, itertools.chain([sum(ours) / step], itertools.islice(means, len(theirs), None))
+                    )
+                ):
+                    return True
+        return False
+
     def is_of_a_piece(self, tokens: tuple[Token, Token], step: int | None) -> bool:
         """Does a side show what it has read of one piece of a batch, such as the last piece's loss?"""
         for token, numbers in zip(tokens, self._of_pieces, strict=True):
@@ -73,6 +97,17 @@ class SidesWork:
                 for key in (step, None):
                     numbers[key] += (value * factor for factor in factors)
         return {step: sorted(values) for step, values in numbers.items()}
+
+
+def _by_line(numbers: Sequence[ReadNumber]) -> dict[str, list[ReadNumber]]:
+    series = defaultdict(list)
+    for number in numbers:
+        series[number.line].append(number)
+    return dict(series)
+
+
+def _values_until(step: int, series: dict[str, list[ReadNumber]], lines: Sequence[str]) -> list[float]:
+    return [number.value for line in lines for number in series.get(line, ()) if number.step <= step]
 
 
 def _calls(sheet: Sheet, *, trains: bool) -> Counter[int]:
