@@ -22,6 +22,7 @@ from detaudit.trace.sites import SeedPlace
 from detaudit.vary.output.kept import KeptOutput, OutputKeeper
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.workload import FilesOfRun, Workload
+from detaudit.written.appends import EarlierEnds
 from detaudit.written.record import Written
 
 MAX_KEPT = 20 * 10**9
@@ -108,6 +109,8 @@ class Sides:
         self._second_adds_to_first = False  # it appends to a file, so what it writes depends on that being there
         self._keeper = OutputKeeper(self._folder / "output", self.limit)
         self._numbers = itertools.count()
+        self._lasting: set[str] = set()  # what the runs have written, if files are not put back
+        self._earlier = EarlierEnds(())  # of those, before the latest run
 
     def new_folder(self) -> Path:
         folder = self._folder / str(next(self._numbers))
@@ -175,12 +178,16 @@ class Sides:
             reseeded=clock.reseeded,
             unreplayed=clock.unreplayed,
         )
+        self._earlier = EarlierEnds(self._lasting)
         ends = self._followers[variant is not None].launch(run, position, WHOLE, ())
         sheets = Sheets(read_sheets(folder), ends, unrecorded(folder), _killed(folder), folder)
         if written := self._written():
             if keeps_output:
                 sheets.output = self._keeper.keep(written, sheets.all)
-            self._keeper.run_ended(written)
+            if self._runner.workload.restores_files:
+                self._keeper.run_ended(written)
+            else:
+                self._lasting |= written.files.keys()
             # The workload keeps a file by a hard link, through which the next run's would be written.
             shutil.rmtree(self._store / "files", ignore_errors=True)
         return sheets
@@ -191,6 +198,7 @@ class Sides:
         if not isinstance(workload, ScriptWorkload) or workload.written is None:
             return None
         added_to = {path for path, _, is_whole in workload.footprint.left_by_run() if not is_whole}
+        added_to.update(filter(self._earlier.appended_at, workload.written.files))
         files = {path: left._replace(is_whole=path not in added_to) for path, left in workload.written.files.items()}
         return replace(workload.written, files=files)
 

@@ -123,6 +123,13 @@ def test_a_resumed_run_may_say_less_but_not_lose_a_running_sum(tmp_path):
 
 
 @pytest.mark.long
+def test_a_log_that_every_run_adds_to_is_listed_where_files_are_not_put_back(tmp_path):
+    write(tmp_path, TRAINING, "train.py")
+    answer = vary(tmp_path, "args=--resume", flags=["--no-restore-files"])
+    assert answer.status == 0 and "log.csv" in " ".join(answer.report["coverage"]["not_compared"]), answer
+
+
+@pytest.mark.long
 def test_a_saved_generator_is_told_by_its_value_and_not_by_its_key(tmp_path):
     program = """
         import numpy as np
