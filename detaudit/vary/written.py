@@ -25,7 +25,7 @@ from detaudit.vary.experiments import SideOutcome
 from detaudit.vary.launch import Sheets
 from detaudit.vary.output.comparison import ComparedOutput, Discrepancy, OutputComparer, OutputDifference
 from detaudit.vary.output.kept import KeptOutput
-from detaudit.vary.output.pairs import Span
+from detaudit.vary.output.pairs import CommonGround
 from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.output.work import SidesWork
 
@@ -108,7 +108,7 @@ def judge_output(
     for side, others in enumerate(clocks.others):
         for other in others:
             comparer.learn_times(_output(clocks.references[side]), _output(other), variant=bool(side))
-    trials = _Trials(comparer, outcome, first, variant, swapped=clocks.sides.swapped)
+    trials = _OutputTrials(comparer, outcome, first, variant, swapped=clocks.sides.swapped)
     judged = trials.judge()
     if judged.own and clocks.is_read_by_both:
         try:
@@ -123,9 +123,9 @@ def judge_output(
     return judged
 
 
-def _span(first: Sheets, variant: Sheets, alignment: Alignment, work: SidesWork, base: SideRun) -> Span:
+def _span(first: Sheets, variant: Sheets, alignment: Alignment, work: SidesWork, base: SideRun) -> CommonGround:
     common = alignment.common
-    return Span(
+    return CommonGround(
         offset=alignment.offset,
         steps=range(common.start + (alignment.resumed_at is not None), common.stop),
         has_files=not (first.end.stopped or variant.end.stopped or alignment.left_over),
@@ -139,7 +139,7 @@ def _output(run: Sheets) -> KeptOutput:
     return run.output
 
 
-class _Trials:
+class _OutputTrials:
     """Compares the plain runs, and looks whether each difference is still there in the runs of the search."""
 
     def __init__(

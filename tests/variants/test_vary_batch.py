@@ -81,10 +81,11 @@ class Attention(nn.Module):
         super().__init__()
         self.project = nn.Linear(16, 48)
 
-    def forward(self, x, angles, keep, store):
+    def forward(self, x, angles, keep, store=None):
         q, k, v = self.project(x).chunk(3, -1)
         q, k = (torch.view_as_real(torch.complex(*t.chunk(2, -1)) * (1j * angles).exp()).flatten(2) for t in (q, k))
-        store.append(k)
+        if store is not None:
+            store.append(k)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=keep[:, None])
 
 

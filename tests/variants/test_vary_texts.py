@@ -17,7 +17,7 @@ from detaudit.trace.sides import ReadNumber, ResultKey, Sheet, Variant
 from detaudit.trace.sites import Kind, Site
 from detaudit.vary.output.comparison import OutputComparer
 from detaudit.vary.output.kept import KeptOutput
-from detaudit.vary.output.pairs import Span
+from detaudit.vary.output.pairs import CommonGround
 from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.output.work import SidesWork
 from detaudit.written.record import LeftFile, PrintedLine, Written
@@ -40,7 +40,7 @@ def left(folder, content, path="/work/out"):
 
 def comparer(args="--other", work=None, tolerance=None, files=(), **span):
     setting = VariedSetting(Variant(text="", key="args", value=args.split()), ["train.py"], files)
-    return OutputComparer(Plan(), setting, work or SidesWork(Sheet(), Sheet()), Span(**span), tolerance)
+    return OutputComparer(Plan(), setting, work or SidesWork(Sheet(), Sheet()), CommonGround(**span), tolerance)
 
 
 def differs(first, second, *args, **options):

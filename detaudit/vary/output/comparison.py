@@ -18,7 +18,7 @@ from detaudit.terms import Tolerance
 from detaudit.trace.plan import Plan
 from detaudit.trace.sides import EPSILON_32
 from detaudit.vary.output.kept import KeptOutput
-from detaudit.vary.output.pairs import ItemPair, OutputItem, OutputPairs, Span
+from detaudit.vary.output.pairs import CommonGround, ItemPair, OutputItem, OutputPairs
 from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.output.tokens import TextChange, Token, changes_between, tokens_of
 from detaudit.vary.output.work import SidesWork
@@ -91,7 +91,12 @@ class ComparedOutput:
 
 class OutputComparer:
     def __init__(
-        self, plan: Plan, setting: VariedSetting, work: SidesWork, span: Span, tolerance: Tolerance | None = None
+        self,
+        plan: Plan,
+        setting: VariedSetting,
+        work: SidesWork,
+        span: CommonGround,
+        tolerance: Tolerance | None = None,
     ) -> None:
         self._plan = plan
         self._setting = setting
@@ -104,7 +109,7 @@ class OutputComparer:
     def learn_times(self, reference: KeptOutput, other: KeptOutput, *, variant: bool) -> None:
         """These are runs of one side, with different clocks. The side repeats, so what differs is a label."""
         rules = self._rules([reference, other])
-        pairs = OutputPairs(reference, other, rules, Span())
+        pairs = OutputPairs(reference, other, rules, CommonGround())
         files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
         for first, second in (*pairs.printed(), *files):
             if are_equal(first.part, second.part):

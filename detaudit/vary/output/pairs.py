@@ -52,7 +52,7 @@ ItemPair = tuple[OutputItem, OutputItem]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Span:
+class CommonGround:
     """What two runs have in common. By default they are runs of one side."""
 
     offset: int = 0  # the first one's number for the second one's step 0
@@ -65,7 +65,7 @@ class Span:
 class OutputPairs:
     """Whatever finds no partner, or is plainly equal, is counted in the rules' tally at once."""
 
-    def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, span: Span) -> None:
+    def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, span: CommonGround) -> None:
         self._outputs = first, second
         self._rules = rules
         self._span = span
