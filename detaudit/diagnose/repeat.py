@@ -12,6 +12,7 @@ from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.files import shown_path
 from detaudit.findings.forecast import predictions
+from detaudit.findings.varied import lost_race, varied_calls
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import (
@@ -57,7 +58,9 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
     other = _with_patience(runner, first, until) or _unwatched(runner, first, until)
-    return other or _with_forced_draws(runner, first, until) or first, None
+    last = other or _with_forced_draws(runner, first, until) or first
+    doubt = lost_race(runner.judged, last)
+    return last, Failure(message=doubt) if doubt else None
 
 
 def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
@@ -82,6 +85,9 @@ def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
         return first
     plan = replace(first.plan, provoke=True)
     provoked = fresh_run(runner, first, plan) if shares_a_process(runner) else runner.against(first, "comparing", plan)
+    if varied_calls(provoked) and not provoked.differs:
+        with_other_outcomes = runner.against(first, "comparing", plan)
+        provoked = with_other_outcomes if with_other_outcomes.differs else provoked
     if provoked.differs or any(provoked.notes(SeveralStreams)):
         in_depth = zoom.around(first.plan, provoked.differences.first_step or 0)
         second = runner.play("recording ops", in_depth, until)

@@ -20,6 +20,7 @@ from detaudit.diagnose.progress import Position, Progress
 from detaudit.diagnose.replays import Replays
 from detaudit.diagnose.warm import WarmRuns
 from detaudit.errors import OwnFailure, RunError
+from detaudit.findings.varied import owes_outcome
 from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
 from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run, SearchRun
@@ -117,7 +118,7 @@ class Runner:
 
     def lacks_runs(self, round: Round, times: int = 1) -> bool:
         lacks_warm = bool(self.warm.files_for(round))
-        return round.runs < self.runs * times or not round.has_free_run or lacks_warm
+        return round.runs < self.runs * times or not round.has_free_run or lacks_warm or owes_outcome(round)
 
     def extend(self, round: Round, purpose: str) -> None:
         """Add the next run. The one that is left files comes last, and follows a run like the first."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from detaudit.compare.round import Round
 from detaudit.errors import RunError
 from detaudit.findings import coverage
+from detaudit.findings.killed import cut_short
 from detaudit.findings.waits import untried_waits
 from detaudit.report.model import Account, Failure
 from detaudit.report.phrases import count, listing, result_label, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.notes import End, MissingWait
+from detaudit.trace.notes import End, MissingWait, Writing
 from detaudit.trace.plan import WorkloadKind
 from detaudit.trace.reader import Trace
 
@@ -44,7 +45,7 @@ def failed_check(check: str, error: RunError) -> Failure:
 
 def killed_among(traces: Iterable[Trace]) -> list[str]:
     """The processes whose results may be incomplete. The events of each must have been read."""
-    return [trace.process for trace in traces if trace.end is None and trace.own_results]
+    return [trace.process for trace in traces if trace.end is None and (trace.own_results or trace.notes.of(Writing))]
 
 
 def grounds_of(round: Round, failed_checks: Sequence[Failure] = ()) -> Grounds:
@@ -56,7 +57,7 @@ def grounds_of(round: Round, failed_checks: Sequence[Failure] = ()) -> Grounds:
         roles=round.main.roles,
         has_run_torch=any(trace.sites for trace in round.main.traces[0]),
         unrecorded=coverage.unrecorded(round),
-        killed=killed_among(trace for each in round.comparisons for run in each.traces for trace in run),
+        killed=[trace.process for trace in cut_short(round)],
         waits=untried_waits(round),
         failed_checks=failed_checks,
     )

@@ -1,6 +1,7 @@
 """Records the values that the verdict depends on."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,7 @@ from detaudit.record.watch.races import Races
 from detaudit.tensors import Contents, contents
 from detaudit.terms import READ_OR_SAVED, Frame, Role
 from detaudit.trace.events import NO_STORAGE, plain_value
-from detaudit.trace.names import WHOLE_RESULTS
+from detaudit.trace.names import WHOLE_RESULTS, WHOLE_SAVES
 from detaudit.trace.notes import End, NotCompared, SeveralThreads
 from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Kind
@@ -133,6 +134,8 @@ class Results:
                 self._races.read(site, tensors)
             self._pins.in_place(site, thread.scope, tensors)
             ready = tensors if role in READ_OR_SAVED else self._fingerprints.at_rest(tensors, result=True)
+            if self._fingerprints.unawaited.fillings and role not in READ_OR_SAVED:
+                self._record_when_whole(role, named[:real])
             values = self._fingerprints.in_order(ready)
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
             texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
@@ -146,6 +149,17 @@ class Results:
                     self._note_peaks(role, [pair for pair, value in zip(named, values, strict=True) if value[0]])
         finally:
             thread.paused -= 1
+
+    def _record_when_whole(self, role: Role, named: Named) -> None:
+        """Record those that a collective is still filling once the program has waited for it."""
+        unawaited = self._fingerprints.unawaited
+
+        def record(name: str, tensor: torch.Tensor) -> None:
+            self.record(role, [(name, tensor)], self._log.thread(), sys._getframe(), revision=WHOLE_SAVES)
+
+        for name, tensor in named:
+            if unawaited.is_filling(tensor):
+                unawaited.when_whole(tensor, partial(record, name, tensor))
 
     def _looks_for_nan(self, site: LoggedSite, role: Role) -> bool:
         log = self._log
