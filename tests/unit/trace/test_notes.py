@@ -19,6 +19,9 @@ FRAME = Frame(file="/caf\udce9/net.py", line=3, function="forward", source="x = 
 SITES = [Site(kind=Kind.OP, op=op, phase=Phase.BACKWARD, stack=(FRAME,), number=n) for n, op in enumerate("ab")]
 SIZE = Size(tensor="f32[2]", kind=SizeKind.GROSS, elements=2, differing=1, max_abs=math.inf, grid=((0.0, 1.0),))
 FIELDS = {
+    "key": "d80ec2a3",
+    "file": "train.py",
+    "line": 5,
     "at_once": True,
     "site": SITES[1], "frame": FRAME, "size": SIZE, "place": SITES[1].place, "text": FRAME.file, "path": FRAME.file,
     "step": 4, "slot": 1, "fingerprint": 2**64 - 1, "family": "numpy", "row": "cpu-put", "op": "aten.put",
