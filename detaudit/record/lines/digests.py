@@ -185,7 +185,8 @@ class _Walk:
         if is_instance(value, "torch.nn", "Module"):  # its first weight tells it from others, and is cheap enough
             self.is_plain = False
             weights = own_attributes(value).get("_parameters", {}).values()
-            return _mixed(kind.__name__, each(itertools.islice(weights, 1)))
+            children = own_attributes(value).get("_modules", {})  # their names may have come in a set's order
+            return _mixed(" ".join([kind.__name__, *children]), each(itertools.islice(weights, 1)))
         if self._digests.is_users(kind):
             self.is_plain = False
             return _mixed(kind.__name__, each(_state(value), inside=1) if nesting < MAX_NESTING else [])
