@@ -42,7 +42,8 @@ class Fate(Enum):
     BEFORE_RESUMING = "made before the variant takes over"
     GENERATOR = "with a generator's state, which counts by what is drawn from it"
     SETTING = "that differed only in the varied setting, or in how much work each side did"
-    SETUP = "that differed in words or counts, before any model was called"
+    SETUP = "that differed in words or counts, in a progress bar or before any model was called"
+    DRAWN_OVER = "that a progress bar drew over"
 
 
 _OPEN = (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED)

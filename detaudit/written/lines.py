@@ -51,6 +51,9 @@ def _finished_by(piece: PrintedLine, unfinished: dict[tuple[int, int, str], Prin
     lines = [piece._replace(text=text) for text in _LINE_END.split(piece.text)]
     if begun := unfinished.pop(writer, None):
         lines[0] = begun._replace(text=begun.text + lines[0].text)
+    for number, end in enumerate(_LINE_END.finditer(piece.text)):
+        is_drawn_over = end[0] == "\r" and not piece.text.startswith("\n", end.end())
+        lines[number] = lines[number]._replace(is_drawn_over=is_drawn_over)
     if (rest := lines.pop()).text:
         unfinished[writer] = rest
     return [line for line in lines if line.text]

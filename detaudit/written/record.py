@@ -16,6 +16,7 @@ class PrintedLine(NamedTuple):
     site: Site  # its op is the stream
     step: int
     text: str
+    is_drawn_over: bool = False  # a carriage return ends it
 
 
 class LeftFile(NamedTuple):

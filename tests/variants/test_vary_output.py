@@ -205,3 +205,20 @@ def test_float64_runs_with_a_loaders_workers_and_tells_a_small_fault_from_roundi
     answer = vary(tmp_path, "args=port")
     assert answer.report["vary"]["judged_by"] == "float64", answer
     assert [each["module"] for each in answer.findings if not each["allowed"]] == ["1"], answer
+
+
+@pytest.mark.long
+def test_a_progress_bar_counts_by_the_fractions_that_it_leaves_standing(tmp_path):
+    program = """
+        from tqdm import tqdm
+
+        torch.manual_seed(0)
+        score = nn.Linear(2, 1)(torch.ones(2)).item() + ("slip" in sys.argv)
+        for _ in tqdm(range(7 if "more" in sys.argv else 3), mininterval=0, postfix={"score": f"{score:.3f}"}):
+            pass
+    """
+    pytest.importorskip("tqdm")
+    path = write(tmp_path, program, "train.py")
+    answer = vary(tmp_path, "args=more")
+    assert answer.report["verdict"] == "identical" and "progress bar" in answer.out, answer
+    assert beyond_rounding(vary(tmp_path, "args=more slip")) == [("computation", line_with(path, "in tqdm("))]

@@ -92,7 +92,11 @@ class OutputPairs:
         items = []
         turns: Counter[Hashable] = Counter()
         steps = self._span.steps
+        bars = {line.site.stack[-1:] for line in output.written.lines if line.is_drawn_over}
         for line in output.written.lines:
+            if line.is_drawn_over:  # the clock chooses when that happens
+                self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, example=line.site.where)
+                continue
             place = _route(line.site), line.step
             turns[place] += 1
             step = line.step + shift
@@ -100,7 +104,7 @@ class OutputPairs:
                 fate = Fate.BEFORE_RESUMING if step < steps.start else Fate.CUT_OFF
                 self._rules.tally.add(fate, Role.PRINTED, example=line.site.where)
                 continue
-            is_loose = _is_of_setup(line, output)
+            is_loose = _is_of_setup(line, output) or line.site.stack[-1:] in bars
             part = FilePart("", line.text)
             items.append(OutputItem((place, turns[place]), part, line.site, step, is_loose=is_loose, pid=line.pid))
         return items
