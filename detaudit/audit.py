@@ -20,7 +20,7 @@ from detaudit.findings.forecast import assumptions
 from detaudit.findings.gaps import failed_check, gap_in, grounds_of, how_far
 from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
-from detaudit.gate.verdict import no_answer, owning_up, verdict_of
+from detaudit.gate.verdict import decide, no_answer, owning_up, verdict_of
 from detaudit.report.model import Failure, Finding, Report, Unfinished, Verdict
 from detaudit.report.wording import ENDINGS
 from detaudit.terms import Tolerance
@@ -83,11 +83,10 @@ class _Audit:
 
         findings, warnings = policy.apply([*observed, *predicted])
         excused = is_excused(runner, first, diagnosis, findings, policy)
-        if excused and not failure:  # a gap matters only if the audit would pass
-            failure = gap_in(grounds_of(first, runner.failed_checks))
-        remarks += (check.message for check in runner.failed_checks if check is not failure)
+        gap = gap_in(grounds_of(first, runner.failed_checks))
         differs = first.differs or bool(first.allowed_by)
-        verdict = verdict_of(differs=differs, excused=excused, complete=not failure, findings=findings)
+        verdict, failure = decide(differs=differs, excused=excused, gap=gap, failure=failure, findings=findings)
+        remarks += (check.message for check in runner.failed_checks if check is not failure)
         if options.forecast:
             remarks += assumptions(options.forecast, environment(first))
         report = self._report(first, diagnosis, verdict, findings, [*remarks, *warnings])

@@ -16,7 +16,7 @@ from detaudit.files import shown_path
 from detaudit.findings import coverage
 from detaudit.findings.drafts import Draft
 from detaudit.findings.gaps import why_no_pass
-from detaudit.gate.verdict import verdict_of
+from detaudit.gate.verdict import decide
 from detaudit.report.model import Change, Failure, Report
 from detaudit.trace.plan import Depth, Plan, RecordRun, Setup, WorkloadKind
 from detaudit.trace.reader import DAMAGE
@@ -86,14 +86,15 @@ def _compare(first: Recording, second: Recording) -> Report:
     gap = why_no_pass(round) or (f"the runs agree as far as both go, but {unfinished[0]}" if unfinished else None)
     if doubtful := round.is_doubtful and alike:
         gap = f"values differ at step {diagnosis.first_step}, but only their ops tell whether the program uses them"
-    verdict = verdict_of(differs=round.differs and not doubtful, excused=False, complete=not gap)
+    lack = Failure(message=gap) if gap else None
+    verdict, failure = decide(differs=round.differs and not doubtful, excused=False, gap=lack, failure=None)
     findings = [draft.finding for draft in diagnosis.drafts]
     hidden = [replace(each, first=_HASHED, second=_HASHED) for each in comparison.mismatches]
     return replace(
         describe(round, diagnosis, verdict, findings, hidden, fresh=True, remarks=remarks),
         name=f"{first.folder} and {second.folder}",
         changes=tuple(changes),
-        failure=Failure(message=gap) if gap and (doubtful or not round.differs) else None,
+        failure=failure,
     )
 
 

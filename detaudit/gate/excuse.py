@@ -11,6 +11,7 @@ from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.coverage import device_type
 from detaudit.gate.policy import Policy
+from detaudit.gate.verdict import are_accepted
 from detaudit.report.model import Evidence, Finding
 from detaudit.terms import READ_OR_SAVED
 from detaudit.trace.plan import Depth
@@ -32,7 +33,7 @@ def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Seq
         return True
     if not any(finding.allowed for finding in observed):
         return False
-    if all(finding.allowed for finding in observed) and (diagnosis.explained or diagnosis.quiet_in_depth):
+    if are_accepted(findings, explained=bool(diagnosis.explained or diagnosis.quiet_in_depth)):
         return True
     refused = {finding.place for finding in observed if not finding.allowed}
     allowed = [draft for draft in diagnosis.drafts if draft.finding.place not in refused]
