@@ -27,6 +27,7 @@ from detaudit.record.intervene.delays import Delays
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.intervene.remedies import apply_remedies
 from detaudit.record.intervene.set_order import hash_by_first_use
+from detaudit.record.intervene.thread_saves import ThreadSaves
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.pace.depths import Depths
 from detaudit.record.pace.stops import Stops
@@ -56,7 +57,6 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.record.watch.results import Results
 from detaudit.record.watch.steps import Steps
-from detaudit.record.watch.thread_saves import ThreadSaves
 from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role

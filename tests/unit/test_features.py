@@ -14,6 +14,7 @@ from detaudit.features import FEATURES, RECORDING, Feature
 LISTED = {word for each in FEATURES for pair in each.names.items() for word in re.findall(r"\w+", " ".join(pair))}
 OF_PYTHON = {
     "_RandomNameSequence",
+    "_current_frames",
     "_asdict",
     "_exit",
     "_fields",
