@@ -18,7 +18,7 @@ from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.written.appends import EarlierEnds
-from detaudit.written.stored import store
+from detaudit.written.stored import spans_in, store
 
 
 def record(
@@ -65,6 +65,7 @@ def record(
                 _notice(remark)
         written = workload.written
         assert written is not None
+        written.spans += spans_in(open_recording(clock_from).written) if clock_from else []
         store(written, ends, manifest.written)
     closing_notes(folder)
     if not (written.lines or written.files or any(trace.has_events() for trace in open_run(folder).values())):

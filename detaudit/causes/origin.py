@@ -84,6 +84,12 @@ class Origin:
     only_read: bool = False  # it only reaches a read or a save, which may or may not be what is printed or written
     left_torch: bool = False  # was read into Python or by outside code
 
+    @property
+    def has_unseen_seed(self) -> bool:
+        """Did a generator get differing seeds at a call that is not followed? A replayed clock might hide that."""
+        seeding = self.first_draw.seeding if self.first_draw else None
+        return self.symptom is Symptom.RESEEDED and not (seeding and seeding.stack)
+
     def follows(self, other: "Origin") -> bool:
         """Could this difference have come from `other`?"""
         if other.process == self.process and other.site.pooled and not self.site.pooled:

@@ -23,13 +23,14 @@ class Fate(Enum):
     UNUSED = "that differed, but that nothing used"
     UNFOLLOWED = "that differed in steps whose ops were not recorded, before anything else did"
     HOUSEKEEPING = "that differed, but that a library made and read for itself"
-    UNSHOWN = "that differed, but changed nothing that was printed or written"
+    UNSHOWN = "that differed, which counts only where it is printed or written"
     LABEL = "that differed, but not in a run with the first one's clock"
-    UNSETTLED = "that differed, as they would if they held the time"
+    UNSETTLED = "that differed, and may hold the time"
     ALLOWED = "that the allow list covers"
     HELD = "that differed at a place that was held"
     TOO_LARGE = "whose bytes differ, and that are too large to keep within --keep-limit"
-    REORDERED = "that came from threads or workers in another order, which changed nothing that was printed"
+    REORDERED = "that came from threads or workers in another order"
+    DRAWN_OVER = "that a progress bar drew over"
     OTHER_DEPTH = "that one of the recordings, having another depth, does not hold alike"
     NEWER = "of a kind that the older recording does not hold"
     # Between the two sides of `--vary`.
@@ -43,7 +44,6 @@ class Fate(Enum):
     GENERATOR = "with a generator's state, which counts by what is drawn from it"
     SETTING = "that differed only in the varied setting, or in how much work each side did"
     SETUP = "that differed in words or counts, in a progress bar or before any model was called"
-    DRAWN_OVER = "that a progress bar drew over"
 
 
 _OPEN = (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED)

@@ -51,7 +51,13 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
         comparison.is_unsettled = outside.may_hold_times and bool(comparison.written.mismatches)
         comparison.shows = bool(comparison.mismatches)
     cannot_replay = comparison.is_unsettled and isinstance(plan.kind, RecordRun)
-    both = TwoRuns(is_script=plan.is_script, is_warm=warm, shows=comparison.shows, cannot_replay=cannot_replay)
+    both = TwoRuns(
+        is_script=plan.is_script,
+        is_warm=warm,
+        shows=comparison.shows,
+        is_unsettled=comparison.is_unsettled,
+        cannot_replay=cannot_replay,
+    )
     common = CommonRevision([*runs[0], *runs[1]], comparison.account)
     processes = []
     for pair in pairs:

@@ -1,6 +1,5 @@
 """Puts a round and its diagnosis together as a report."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,7 +28,7 @@ def describe(
     tolerance, environment = first.plan.tolerance, coverage.environment(first)
     results = figures.results(first, diagnosis.sizes, beyond_tolerance(first) if tolerance else None)
     is_tolerated = tolerance is not None and verdict is Verdict.TOLERATED
-    results += written_results(mismatches, dict(os.environ), tolerated=is_tolerated)
+    results += written_results(mismatches, tolerated=is_tolerated)
     return Report(
         verdict=verdict,
         runs=first.runs,

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
@@ -12,6 +11,7 @@ from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.files import shown_path
 from detaudit.findings.forecast import predictions
+from detaudit.findings.gaps import failed_check
 from detaudit.findings.varied import lost_race, varied_calls
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
@@ -116,7 +116,7 @@ def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
     """For a function: a round under one clock, if that takes away differences in what it saves, reads or returns."""
     beyond_labels = results_beyond_labels(first) if first.differs else set()
     is_function = first.plan.setup.workload is WorkloadKind.FUNCTION
-    if not is_function or _differing(first) == beyond_labels or any(map(_has_unseen_seed, first.origins)):
+    if not is_function or _differing(first) == beyond_labels or any(each.has_unseen_seed for each in first.origins):
         return first
     setup = replace(first.plan.setup, same_clock=SameClock(runner.replays.reseeded))
     second = runner.begin("replaying the clock", replace(first.plan, setup=setup))
@@ -129,12 +129,6 @@ def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
 
 def _differing(round: Round) -> set[tuple[str, str]]:
     return {result for comparison in round.comparisons for result in comparison.differences.first_steps}
-
-
-def _has_unseen_seed(origin: Origin) -> bool:
-    """Did a generator get differing seeds at a call that is not followed? One clock for all runs might hide that."""
-    seeding = origin.first_draw.seeding if origin.first_draw else None
-    return origin.symptom is Symptom.RESEEDED and not (seeding and seeding.stack)
 
 
 def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | None:
@@ -194,7 +188,8 @@ def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
     plan = replace(first.plan, setup=replace(first.plan.setup, patient=True))
     try:
         second = runner.play("delaying for longer", plan, until)
-    except RunError:  # loading every kernel at once takes memory that the program may need
+    except RunError as error:
+        runner.failed_checks.append(failed_check("the run with longer delays", error))
         return None
     return second if second.differs else None
 

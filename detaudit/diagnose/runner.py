@@ -25,6 +25,7 @@ from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
 from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
+from detaudit.workloads.hash_seeds import note_listed_sets
 from detaudit.workloads.workload import Workload
 from detaudit.written.record import Written
 
@@ -193,6 +194,8 @@ class Runner:
         )
         round.first_ends = self._run(purpose, run, limits, round, keep=())
         round.written = self.workload.written if compares_output else None
+        if round.written:
+            note_listed_sets(run.store, round.written)
         self._last_cold_run = round
 
     def against(
@@ -244,7 +247,8 @@ class Runner:
         return comparison
 
     def _compare(self, round: Round, run: Run, keep: Sequence[str], written: Written | None) -> Comparison:
-        warm = bool(keep and self.workload.files.found)
+        is_mixed = written is not None and any(not (f.is_whole or f.appended_at) for f in written.files.values())
+        warm = bool(keep and (self.workload.files.found or is_mixed))
         outside = None
         if round.written and written:
             replayed = bool(run.clock_from)

@@ -7,12 +7,16 @@ from collections.abc import Iterable
 from detaudit.causes.origin import Mismatch
 from detaudit.report.model import Result
 from detaudit.terms import Role
+from detaudit.written.environment import VARIABLE
+from detaudit.written.labels import MARK
 
 MOST_SHOWN = 20
-_SHORTEST_SECRET = 8
+_NO_WORDS = re.compile(
+    rf"{VARIABLE.pattern}|{MARK}|\\x1b\[[\d;?]*\w"
+)  # what a report shows in place of the text, and colours
 
 
-def written_results(mismatches: Iterable[Mismatch], environment: dict[str, str], *, tolerated: bool) -> list[Result]:
+def written_results(mismatches: Iterable[Mismatch], *, tolerated: bool) -> list[Result]:
     """The first mismatch of each file, and of each line of code that prints."""
     firsts: dict[object, Mismatch] = {}
     for mismatch in mismatches:
@@ -24,8 +28,8 @@ def written_results(mismatches: Iterable[Mismatch], environment: dict[str, str],
             step=each.step,
             tolerated=tolerated,
             where=each.where or None,
-            first=_without_values(each.first, environment),
-            second=_without_values(each.second, environment),
+            first=each.first,
+            second=each.second,
         )
         for each in list(firsts.values())[:MOST_SHOWN]
     ]
@@ -43,14 +47,7 @@ def allow_note(mismatch: Mismatch) -> str | None:
 
 def _pattern(first: str, second: str) -> str:
     """A regular expression for the words that both versions have, with any numbers."""
+    first, second = (_NO_WORDS.sub(" ", text) for text in (first, second))
     theirs = set(re.findall(r"[^\W\d]+", second))
     words = [word for word in re.findall(r"[^\W\d]+", first) if word in theirs and len(word) > 1]
     return ".*".join(words[:6])
-
-
-def _without_values(text: str, environment: dict[str, str]) -> str:
-    """A report is passed around, and a variable may hold a key."""
-    for name, value in sorted(environment.items(), key=lambda item: -len(item[1])):
-        if len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, f"${name}")
-    return text

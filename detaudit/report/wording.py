@@ -187,9 +187,9 @@ def proof(report: Report) -> str | None:
         if not suspected:
             return f"with {held} held fixed, {identical}"
         doubt = "the line where they begin is" if suspected == 1 else f"{suspected:,} lines where they begin are"
-        values = "the values held fixed where they enter torch"
+        values = "the values held fixed where they first show"
         if found.held > suspected:
-            values = f"{count(found.held - suspected, 'origin')} held fixed, and other values where they enter torch"
+            values = f"{count(found.held - suspected, 'origin')} held fixed, and other values where they first show"
         return f"with {values}, {identical}; {doubt} only suspected"
     rounds = f"not reached in {count(found.rounds, 'round')} (the limit is {found.max_rounds:,})"
     if not found.held:

@@ -193,11 +193,11 @@ class Sides:
         return sheets
 
     def _written(self) -> Written | None:
-        """That of a script's latest run. The workload does not say of a file that it has kept whether it is whole."""
+        """That of a script's latest run."""
         workload = self._runner.workload
         if not isinstance(workload, ScriptWorkload) or workload.written is None:
             return None
-        added_to = {path for path, _, is_whole in workload.footprint.left_by_run() if not is_whole}
+        added_to = {path for path, left in workload.written.files.items() if not left.is_whole}
         added_to.update(filter(self._earlier.appended_at, workload.written.files))
         files = {path: left._replace(is_whole=path not in added_to) for path, left in workload.written.files.items()}
         return replace(workload.written, files=files)

@@ -4,7 +4,6 @@ Output that agrees once every origin is held, or in float64, follows from those 
 """
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -48,7 +47,7 @@ class OutputOutcome:
 
     def _finding(self, difference: OutputDifference, *, resumed: bool) -> Finding:
         mismatch = difference.mismatch(self.last_step)
-        (shown,) = written_results([mismatch], dict(os.environ), tolerated=False)
+        (shown,) = written_results([mismatch], tolerated=False)
         stack = tuple(map(shown_frame, mismatch.site.stack))
         frame = user_frame(stack)
         side = "the resumed run" if resumed else "the variant"
@@ -90,7 +89,7 @@ class OutputOutcome:
         return [LayerError(module=None, phase=largest.second.site.phase, cause=Cause.ROUNDING, added=largest.error)]
 
     def results(self, *, tolerated: bool) -> list[Result]:
-        return written_results(self._mismatches(), dict(os.environ), tolerated=tolerated)
+        return written_results(self._mismatches(), tolerated=tolerated)
 
     def _mismatches(self) -> Iterator[Mismatch]:
         return (each.mismatch(self.last_step) for each in (*self.own, *self.inherited))

@@ -193,8 +193,15 @@ class Footprint:
                 continue
             is_untouched = stamp(path) in (leftovers.given.get(path), entry.before)
             if entry.is_ours(stamp(path)) and not is_untouched:
-                is_whole = path not in leftovers.given or path in leftovers.renewed
+                is_whole = not leftovers.given.get(path, ABSENT).size or path in leftovers.renewed
                 yield path, entry.is_new and self.policy.restores, is_whole
+
+    def appended_at(self, path: str) -> int:
+        """The size at which the latest run was left this file, if it has only added to it. Or else 0."""
+        leftovers = self._supervisor.leftovers
+        given = leftovers.given.get(path, ABSENT)
+        is_unseen = path not in leftovers.found and path not in leftovers.renewed
+        return given.size if is_unseen and given.size < stamp(path).size else 0
 
     def files_in_folder(self) -> Iterator[str]:
         return changed_since(0, self._scope)
@@ -379,4 +386,4 @@ class Footprint:
 def _is_as_written(plan: Plan, earlier_runs: int) -> bool:
     """Did the program run as its user would run it? The search makes other runs, with values put into them."""
     is_first_of_its_side = isinstance(plan.kind, SideRun) and earlier_runs < 2
-    return is_first_of_its_side or (isinstance(plan.kind, CompareRun) and not plan.holds)
+    return is_first_of_its_side or (isinstance(plan.kind, CompareRun) and not plan.holds and not plan.setup.forced)

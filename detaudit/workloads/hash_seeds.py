@@ -5,6 +5,7 @@ Left to chance, a set of two strings has the same order in every second pair of 
 
 import itertools
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -14,12 +15,15 @@ from pathlib import Path
 
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
 from detaudit.trace.plan import ChosenSeed, HoldKind, Run
-from detaudit.trace.walks import SetWalk, read_walks
+from detaudit.trace.walks import SetWalk, read_walks, walks_file
+from detaudit.written.record import Written
 
 LOWEST_CHOSEN_SEED = 2**16  # those that the search holds are below it
 # Each try starts a bare interpreter, which takes some milliseconds.
 TRIES_FOR_USERS_SETS = 64
 TRIES_FOR_OTHER_SETS = 12
+_LARGEST_LISTING = 1 << 17  # bytes
+_MOST_FILES = 100
 _PRINT_HASHES = "print(*map(hash, eval(input())))"
 
 
@@ -34,6 +38,28 @@ def with_chosen_seed(run: Run) -> Run:
         return run
     chosen = ChosenSeed(number, shown=os.environ.get(HASH_SEED_VARIABLE))
     return replace(run, plan=replace(run.plan, chosen_seed=chosen))
+
+
+def note_listed_sets(store: str, written: Written) -> None:
+    """A library's set counts as the user's if the first run has printed or written its members in a row."""
+    walks = read_walks(store, 0)
+    if all(walk.by_user for walk in walks):
+        return
+    files = [left.content for left in written.files.values() if left.content]
+    small = [file for file in files if file.stat().st_size <= _LARGEST_LISTING][:_MOST_FILES]
+    texts = [*(line.text for line in written.lines), *(file.read_text(errors="replace") for file in small)]
+    words = f" {_words_of(' '.join(texts))} "
+    listed = (walk._replace(by_user=walk.by_user or _is_listed(walk, words)) for walk in walks)
+    walks_file(store, 0).write_bytes(b"".join(walk.encoded() for walk in listed))
+
+
+def _is_listed(walk: SetWalk, words: str) -> bool:
+    own = _words_of(" ".join(walk.members))
+    return " " in own and f" {own} " in words
+
+
+def _words_of(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text))
 
 
 def seed_against(store: Path, others: Iterable[int]) -> int | None:

@@ -155,7 +155,7 @@ class ScriptWorkload:
         self.written = self._written_by(run, child, status, began)
 
     def _written_by(self, run: Run, child: Child, status: int, began: float) -> Written:
-        written = Written(status=status, span=(began, time.time()), filled_cache=self.footprint.has_filled_cache())
+        written = Written(status=status, spans=[(began, time.time())], filled_cache=self.footprint.has_filled_cache())
         written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
         written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
         read_output(self.log, written)
@@ -163,11 +163,11 @@ class ScriptWorkload:
         if is_kept:
             self._first_files.run_begins()
         for number, (path, is_new, is_whole) in enumerate(self.footprint.left_by_run()):
-            left = as_it_lies(path, is_whole=is_whole)
+            left = as_it_lies(path)
             if left and left.content and is_kept:
                 left = self._first_files.keep(path, Path(run.store, "files", str(number)), is_new=is_new)
             if left:
-                written.files[path] = left
+                written.files[path] = left._replace(is_whole=is_whole, appended_at=self.footprint.appended_at(path))
         return written
 
     def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:

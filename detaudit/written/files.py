@@ -13,11 +13,11 @@ from detaudit.written.record import LeftFile
 REMOVED = "(removed)"
 
 
-def as_it_lies(path: str, *, is_whole: bool) -> LeftFile | None:
+def as_it_lies(path: str) -> LeftFile | None:
     """None for a folder or a socket, which holds nothing."""
     found = stamp(path)
     if found.kind == FILE:
-        return LeftFile(content=Path(path), is_whole=is_whole)
+        return LeftFile(content=Path(path))
     if found.kind == LINK:
         return LeftFile(note=f"(a link to {found.target})")
     return LeftFile(note=REMOVED) if found == ABSENT else None

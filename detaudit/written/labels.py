@@ -7,9 +7,12 @@ from functools import cached_property
 from detaudit.written.record import Written
 
 MARK = "<label>"
-_ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{8,}")  # as Python shows an object
-# Torch's allocator warns in native code, whose gauges cannot be replayed.
-_FREE_MEMORY = re.compile(r"(?<= bytes \(free: )\d+(?=, total: \d+\))")
+_MADE_UP_BY_LIBRARIES = re.compile(
+    r"(?<= at )0x[0-9a-f]{8,}"  # Python shows an object by its address.
+    r"|(?<= bytes \(free: )\d+(?=, total: \d+\))"  # Torch's allocator reads this gauge in native code.
+    r"|(?<=\x1b]8;id=)\d+"  # A terminal does not show the id of a link.
+)
+_SECONDS = re.compile(r"(?<!\d)(\d{10})(?:\.\d+|(?:\d{3}){0,3})(?!\d)")
 _TIME_OF_DAY = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?![\d:])")
 _DAY_S = 24 * 3600
 _FRACTION = r"(?<![\w.])\d+\.\d+(?!\.?\d)"  # is matched whole, so that no part of it is taken for an id
@@ -28,6 +31,7 @@ class Labels:
     def __init__(self, *runs: Written) -> None:
         made_up = {label for run in runs for label in run.labels}
         self._runs = runs
+        self._spans = [span for run in runs for span in run.spans]
         self._numbers = {each for each in made_up if each.isdigit()}
         self._temporary = {each for each in made_up - self._numbers if _TEMPORARY.findall(each) == [each]}
         self._uuids = {each[:_OF_A_UUID]: each for each in made_up if _UUID.fullmatch(each)}
@@ -55,7 +59,8 @@ class Labels:
         for name in self._temporary.intersection(_TEMPORARY.findall(text)) if self._temporary else ():
             text = text.replace(name, MARK)
         text = _TIME_OF_DAY.sub(self._unless_another_time, text)
-        return _FREE_MEMORY.sub(MARK, _ADDRESS.sub(MARK, text))
+        text = _SECONDS.sub(self._unless_another_moment, text)
+        return _MADE_UP_BY_LIBRARIES.sub(MARK, text)
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
@@ -64,11 +69,15 @@ class Labels:
     def _unless_another_number(self, found: re.Match[str]) -> str:
         return MARK if found[0] in self._numbers else found[0]
 
+    def _unless_another_moment(self, found: re.Match[str]) -> str:
+        """As `_unless_another_time`, for seconds since 1970, which is also how the time of a file is given."""
+        return MARK if any(int(began) <= int(found[1]) <= ended for began, ended in self._spans) else found[0]
+
     def _unless_another_time(self, found: re.Match[str]) -> str:
         """Native code and shells read a clock that cannot be replayed. Their stamps show a moment of the run itself."""
         hours, minutes, seconds = map(int, found.groups())
         shown = hours * 3600 + minutes * 60 + seconds
-        for began, ended in (run.span for run in self._runs):
+        for began, ended in self._spans:
             for zone in (0, time.localtime(began).tm_gmtoff):
                 if (shown - int(began) - zone) % _DAY_S <= ended - int(began):
                     return MARK

@@ -25,6 +25,7 @@ class LeftFile(NamedTuple):
     content: Path | None = None  # where that can be read
     note: str = ""  # in its place: that the file was removed, or what a link says
     is_whole: bool = True  # or else it also holds what an earlier run wrote
+    appended_at: int = 0  # if so, where its own part begins, unless it has looked at the rest
     is_before_clock: bool = False  # a recorded run had finished it before it first read the clock
     digest: str = ""  # of a file that could not be kept, or whose run is a recording
 
@@ -36,7 +37,7 @@ class Written:
     lines: list[PrintedLine] = field(default_factory=list)
     files: dict[str, LeftFile] = field(default_factory=dict)  # in the order in which they were first changed
     labels: set[str] = field(default_factory=set)  # process ids and temporary names
-    span: tuple[float, float] = (0.0, 0.0)  # when the run began and ended
+    spans: list[tuple[float, float]] = field(default_factory=list)  # when it ran, and any run whose clock it had
     lines_before_clock: int | None = None  # those that were printed before the program read the clock, if it did
     clock_read_at: float = math.inf
     filled_cache: bool = False  # a library's

@@ -29,6 +29,7 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
     sites = {site: number for number, site in enumerate(dict.fromkeys(line.site for line in written.lines))}
     fields = {
         "lines_before_clock": written.lines_before_clock,
+        "spans": written.spans,
         "sites": [_fields_of(site) for site in sites],
         "lines": [
             [line.pid, line.thread, sites[line.site], line.step, _hash(line.text), _hash(labels.out_of(line.text))]
@@ -46,6 +47,10 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
         ],
     }
     write_atomically(path, json.dumps(fields, separators=(",", ":")) + "\n")
+
+
+def spans_in(paths: list[Path]) -> list[tuple[float, float]]:
+    return [(began, ended) for path in paths for began, ended in json.loads(path.read_bytes())["spans"]]
 
 
 def load_pair(first: list[Path], second: list[Path]) -> tuple[Written, Written]:

@@ -11,7 +11,7 @@ from support import detaudit, environment, line_with
 
 LABELS = """
     import datetime, logging, multiprocessing, os, random, resource, secrets, subprocess, sys, tempfile, threading
-    import time, uuid
+    import asyncio, socket, time, uuid
     from pathlib import Path
     started = time.perf_counter()
     folder = Path("runs", f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S.%f}_{uuid.uuid4().hex}_{secrets.token_hex(4)}")
@@ -25,7 +25,14 @@ LABELS = """
         each = worker(target=report, args=[worker.__name__])
         each.start()
         each.join()
-    subprocess.run(["sh", "-c", "echo shell $$"])
+    subprocess.run(["sh", "-c", "echo shell $$; date +%s.%N"])
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        print(server.getsockname(), threading.get_ident())
+    async def timed():
+        begun = asyncio.get_running_loop().time()
+        await asyncio.sleep(0.001)
+        print(f"{asyncio.get_running_loop().time() - begun:.7f}")
+    asyncio.run(timed())
     picker = random.Random(SEED)
     score = picker.random()
     (folder / f"scores.{os.getpid()}.0").write_text(f"{time.perf_counter() - started},{score}")
@@ -109,6 +116,18 @@ def test_the_order_in_which_another_program_prints_counts(tmp_path):
     assert audited(tmp_path, program.replace("TOOL", "shuf"), "--runs", "2")[1].brief("line") == [(2,)]
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-restore-files"]])
+def test_what_is_appended_to_a_new_log_counts(tmp_path, flags):
+    program = """
+    import logging, os
+    logging.basicConfig(filename="train.log", format="%(asctime)s %(message)s")
+    logging.warning(SCORE)
+    """
+    assert audited(tmp_path, program.replace("SCORE", "1"), *flags)[1].status == 0
+    (tmp_path / "train.log").unlink(missing_ok=True)
+    assert audited(tmp_path, program.replace("SCORE", "os.urandom(8)"), "--quick", *flags)[1].status == 1
+
+
 def test_a_replay_that_fails_is_no_pass(tmp_path):
     marks = lasting_file()
     program = f"""
@@ -163,7 +182,7 @@ def test_recordings_count_what_no_clock_can_have_reached(tmp_path):
     program = """
     import os, sys, time
     print(os.environ["EARLY"])
-    print(os.environ["LATE"], time.time())
+    print(os.environ["LATE"], time.time(), time.strftime("%H:%M:%S"), os.getpid())
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(program))
 

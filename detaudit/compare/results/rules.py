@@ -22,7 +22,8 @@ class TwoRuns:
     is_script: bool
     is_warm: bool = False  # The second has read files that an earlier one wrote.
     shows: bool | None = None  # What is printed or written is known to differ. None means that it is not compared.
-    cannot_replay: bool = False  # Their output differs, and no further run can tell whether that is only the time.
+    is_unsettled: bool = False  # Their output differs, and that may only be the time.
+    cannot_replay: bool = False  # No further run can tell.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -140,7 +141,10 @@ def is_read_by_library(site: Site) -> bool:
 
 def _is_no_time(result: Unequal) -> bool:
     """Where no run can tell, the origin of its difference may."""
-    return result.runs.cannot_replay and any(origin.symptom not in _MAY_BE_TIMES for origin in result.origins)
+    runs, origins = result.runs, result.origins
+    if runs.cannot_replay:
+        return any(origin.symptom not in _MAY_BE_TIMES for origin in origins)
+    return runs.is_unsettled and any(origin.has_unseen_seed for origin in origins)
 
 
 def _has_only_outputs(result: Unequal) -> bool:

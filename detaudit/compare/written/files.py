@@ -3,8 +3,11 @@
 import filecmp
 import glob
 import itertools
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
@@ -35,7 +38,8 @@ class LeftFiles:
             [*first.items()], [*second.items()], lambda item: self._rules.labels.out_of(item[0])
         ):
             for a, b in itertools.zip_longest(ours, theirs):
-                self._compare((a or b)[0], a and a[1], b and b[1])
+                with _added_parts(a and a[1], b and b[1]) as files:
+                    self._compare((a or b)[0], *files)
 
     def _compare(self, path: str, first: LeftFile | None, second: LeftFile | None) -> None:
         rules = self._rules
@@ -107,6 +111,24 @@ class LeftFiles:
             site=site,
             step=self._step,
         )
+
+
+@contextmanager
+def _added_parts(first: LeftFile | None, second: LeftFile | None) -> Iterator[tuple[LeftFile | None, LeftFile | None]]:
+    """What the second run has appended to an earlier one's file, and as many lines from the end of the first run's."""
+    if not (first and first.content and second and second.content and second.appended_at):
+        yield first, second
+        return
+    with NamedTemporaryFile() as ours, NamedTemporaryFile() as theirs:
+        with second.content.open("rb") as file:
+            file.seek(second.appended_at)
+            added = file.readlines()
+        with first.content.open("rb") as file:
+            ours.writelines(deque(file, maxlen=len(added)))
+        theirs.writelines(added)
+        ours.flush()
+        theirs.flush()
+        yield LeftFile(content=Path(ours.name)), LeftFile(content=Path(theirs.name))
 
 
 def _text_of(part: FilePart) -> str:

@@ -1,5 +1,6 @@
 """Compares the lines that two runs have printed, each writer's apart, since those of several interleave."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
@@ -17,6 +18,7 @@ from detaudit.written.lines import UNRECORDED
 from detaudit.written.record import PrintedLine
 
 Lines = list[PrintedLine]
+_ERASE_LINE = "\x1b[2K"
 _TEXT = attrgetter("text")
 
 
@@ -32,16 +34,17 @@ class PrintedLines:
         pids = [(a.header.pid, b.header.pid) for a, b in self._pairs if a and b and _has_own_work(a)]
         for run, lines in enumerate((first, second)):
             steady = {pair[run]: number for number, pair in enumerate(pids)}
-            for line in lines:
+            for line in itertools.filterfalse(_is_animation, lines):
                 is_steady = line.pid in steady and not line.thread and not line.site.pooled
                 by_writer[steady[line.pid] if is_steady else None, line.site.op][run].append(line)
+        self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, sum(map(_is_animation, second)))
         for (process, stream), (ours, theirs) in by_writer.items():
             if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
             elif stream == UNRECORDED.op and len(self._pairs) > 1 and self._are_interleaved(ours, theirs):
                 self._rules.tally.add(Fate.REORDERED, Role.PRINTED, len(theirs))
-            elif self._by_line_of_code(ours, theirs) and process is not None and not self._rules.does_other_work:
-                self._by_order(ours, theirs)
+            elif self._by_line_of_code(ours, theirs) and not self._rules.does_other_work:
+                (self._note_other_order if process is None else self._by_order)(ours, theirs)
 
     def _are_interleaved(self, first: Lines, second: Lines) -> bool:
         """Native code in several processes writes to one stream, and may do so in the middle of another's line."""
@@ -61,6 +64,14 @@ class PrintedLines:
                 self._rules.differs(self._mismatch(*unequal[0]), len(unequal))
                 is_equal = False
         return is_equal
+
+    def _note_other_order(self, first: Lines, second: Lines) -> None:
+        tally = self._rules.tally
+        moved = sum(not self._rules.are_equal(a.text, b.text) for a, b in zip(first, second, strict=False))
+        # They were compared all the same, so they never leave an audit with nothing that was.
+        moved = max(0, min(moved, tally.counts[Fate.EQUAL, Role.PRINTED] - 1))
+        tally.add(Fate.EQUAL, Role.PRINTED, -moved)
+        tally.add(Fate.REORDERED, Role.PRINTED, moved)
 
     def _by_order(self, first: Lines, second: Lines) -> None:
         rules = self._rules
@@ -86,6 +97,11 @@ class PrintedLines:
             process=trace.process if trace else "main",
             rank=trace.rank if trace else None,
         )
+
+
+def _is_animation(line: PrintedLine) -> bool:
+    """Has a thread drawn it in place of an earlier one? Such a thread waits by a timer that cannot be replayed."""
+    return bool(line.thread) and (line.is_drawn_over or _ERASE_LINE in line.text)
 
 
 def _line_of_code(line: PrintedLine) -> Hashable:

@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
-from detaudit.contents.parts import WIDTH, FilePart, shown_pair
+from detaudit.contents.parts import WIDTH, FilePart
 from detaudit.files import shown_path
 from detaudit.terms import Role
 from detaudit.trace.plan import AllowedOutput, HoldKind, Plan
 from detaudit.trace.sites import Place
+from detaudit.written.environment import shown_safely
 from detaudit.written.labels import MARK, Labels
 
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf)(?![\w.])")
@@ -70,14 +71,14 @@ class WrittenRules:
         return self.labels.are_equal(first, second)
 
     def shown(self, first: FilePart | None, second: FilePart | None) -> tuple[str, str, str]:
-        """As `shown_pair`. That cuts a long text around its first difference, which must not be a label."""
+        """Where they differ, and both versions. A long text is cut around its first difference that is no label."""
 
         def without_labels(part: FilePart | None) -> FilePart | None:
             if part and isinstance(part.value, str) and len(part.value) > WIDTH:
                 return part._replace(value=self.labels.out_of(part.value))
             return part
 
-        return shown_pair(without_labels(first), without_labels(second))
+        return shown_safely(without_labels(first), without_labels(second))
 
     def words_of(self, text: str) -> str:
         """The text without its numbers."""

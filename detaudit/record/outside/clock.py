@@ -1,5 +1,6 @@
 """Passes each reading of the clock, and of the common gauges, through `Readings`."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -48,6 +49,7 @@ class Clock:
         when_imported(undo, "datetime", partial(self._watch_dates, undo))
         for name in ("uuid1", "uuid4"):
             hook(undo, "uuid", name, self._uuid)
+        hook(undo, "asyncio.base_events", "BaseEventLoop.time", self._loop_time)
         for name in ("token_hex", "token_urlsafe"):
             hook(undo, "secrets", name, self._token)
         when_imported(undo, "secrets", lambda module: stand_in(undo, module, "choice", self._letter))
@@ -68,6 +70,14 @@ class Clock:
             return earlier
         is_programs = clock in self._offsets and self._readings.is_programs(sys._getframe())
         return real + self._offsets[clock] if is_programs else real
+
+    def _loop_time(self, original: Function, loop: object, /) -> Any:
+        """A loop sets its timers by this clock. So it stays near the real one, and only its intervals are replayed."""
+        real = original(loop)
+        earlier = (
+            self._readings.take("loop", real, sys._getframe()) if self._readings.is_users(sys._getframe()) else None
+        )
+        return real if earlier is None else earlier + self._offsets.setdefault("loop", math.ceil(real - earlier))
 
     def _now(self) -> float:
         return float(self._read("time", _real_time()))

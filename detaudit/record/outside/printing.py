@@ -2,6 +2,7 @@
 
 import os
 import posix  # the functions that `os` had before they were wrapped
+import re
 import subprocess
 import sys
 import threading
@@ -12,11 +13,12 @@ from types import FrameType, ModuleType
 from typing import Any, TextIO
 
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.patching import hook, when_imported, wrap
 from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, printout_of
 from detaudit.trace.sites import in_pool
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error"}
+_NUMBERED = re.compile(r"\w+-\d+([_:]\d+)*( \(.*\))?")  # as Python names threads and processes
 
 
 class Printing:
@@ -38,6 +40,9 @@ class Printing:
                 wrap(undo, stream, "write", partial(self._write, stream, name))
         wrap(undo, subprocess.Popen, "__init__", self._popen)
         wrap(undo, threading.Thread, "start", self._start)
+        hook(undo, "multiprocessing.process", "BaseProcess.start", self._start_process)
+        when_imported(undo, "socket", lambda module: wrap(undo, module.socket, "getsockname", self._address))
+        self.tell(Tag.LABEL, str(threading.get_ident()))
         when_imported(undo, "tempfile", partial(self._watch_temporary_names, undo))
 
     def forked(self) -> None:
@@ -92,6 +97,23 @@ class Printing:
         original(thread)
         self.tell(Tag.LABEL, str(thread.native_id))
         self.tell(Tag.LABEL, str(thread.ident))
+        self._tell_of_worker(thread.name)
+
+    def _start_process(self, original: Callable[..., None], process: Any, /) -> None:
+        original(process)
+        self._tell_of_worker(process.name)
+
+    def _tell_of_worker(self, name: str) -> None:
+        """Which worker takes a task is no result, and so neither is its number."""
+        if _NUMBERED.fullmatch(name):
+            self.tell(Tag.LABEL, name)
+
+    def _address(self, original: Callable[..., Any], connection: Any, /) -> Any:
+        """A program asks for its own address to learn which free port it was given."""
+        address = original(connection)
+        if isinstance(address, tuple) and len(address) > 1 and address[1]:
+            self.tell(Tag.LABEL, str(address[1]))
+        return address
 
     def _watch_temporary_names(self, undo: ExitStack, tempfile: ModuleType) -> None:
         wrap(undo, tempfile._RandomNameSequence, "__next__", self._labelled)

@@ -52,6 +52,10 @@ class Readings:
     def is_programs(frame: FrameType) -> bool:
         return _caller(frame) is not None
 
+    def is_users(self, frame: FrameType) -> bool:
+        caller = _caller(frame)
+        return caller is not None and self._log.frames.is_user(caller.f_code.co_filename)
+
     def take(self, function: str, value: Any, frame: FrameType, *, may_be_secret: bool = False) -> Any:
         """Return the earlier run's value, or None if there is none. `value` is the real one, as JSON can hold it."""
         run = self._log.run

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
 from detaudit.compare.written.tally import WrittenRules, WrittenTally
-from detaudit.contents.parts import FilePart, are_equal, shown_pair
+from detaudit.contents.parts import FilePart, are_equal
 from detaudit.files import shown_path
 from detaudit.terms import Tolerance
 from detaudit.trace.plan import Plan
@@ -22,6 +22,7 @@ from detaudit.vary.output.pairs import CommonGround, ItemPair, OutputItem, Outpu
 from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.output.tokens import TextChange, Token, changes_between, tokens_of
 from detaudit.vary.output.work import SidesWork
+from detaudit.written.environment import shown_safely
 from detaudit.written.labels import Labels
 
 # Outside torch there is no run in float64 to go by. So only a few of float32's last places pass for rounding there.
@@ -69,7 +70,7 @@ class OutputDifference:
 
     def mismatch(self, last_step: int) -> Mismatch:
         item = self.second
-        where, first, second = shown_pair(self.first.part, item.part._replace(name=self.first.part.name))
+        where, first, second = shown_safely(self.first.part, item.part._replace(name=self.first.part.name))
         return Mismatch(
             role=item.role,
             name=shown_path(item.path) if item.path else item.site.op,

@@ -67,10 +67,12 @@ def test_only_what_a_run_made_up_is_a_label(first, second, is_equal):
 
 
 def test_a_time_of_day_is_a_label_only_if_it_fell_in_a_run():
-    labels = Labels(Written(span=(1000.0, 1005.0)), Written(span=(1006.0, 1010.0)))
-    during, later, before = (time.strftime("%H:%M:%S", time.gmtime(moment)) for moment in (1001, 1008, 900))
+    labels = Labels(Written(spans=[(1e9, 1e9 + 5)]), Written(spans=[(1e9 + 6, 1e9 + 10)]))
+    during, later, before = (time.strftime("%H:%M:%S", time.gmtime(1e9 + moment)) for moment in (1, 8, -99))
     assert labels.are_equal(f"W {during}.51 slow", f"W {later}.27 slow")
     assert not labels.are_equal(f"best lap {during}", f"best lap {before}")
+    assert labels.are_equal("saved at 1000000001.25", "saved at 1000000008.5")
+    assert not labels.are_equal("seed 1000000001", "seed 1000000099")
 
 
 def test_the_first_differing_line_is_shown_in_both_versions():
@@ -90,7 +92,7 @@ def test_order_counts_for_one_writer_but_not_among_several():
     first, second, other = (
         Written(lines=printed(a, thread=1).lines + printed(b, thread=2).lines) for a, b in ("ab", "ba", "bc")
     )
-    assert not compared(first, second).mismatches
+    assert not compared(first, second).mismatches and compared(first, second).counts[Fate.REORDERED, Role.PRINTED]
     assert versions(compared(first, other)) == [("a", "c")]
 
 
@@ -136,10 +138,21 @@ def test_a_run_that_does_other_work_may_use_other_words_but_no_other_numbers():
     assert versions(compared(cold, warm, does_other_work=True)) == [("loss 0.5", "loss 0.6")]
 
 
-def test_a_report_shows_no_value_of_the_environment():
+def test_a_thread_may_animate_as_often_as_it_likes_but_its_last_line_counts():
+    def animated(frames, last):
+        drawn = [line._replace(is_drawn_over=True) for line in printed(*frames, thread=1).lines]
+        return Written(lines=drawn + printed(last, thread=1).lines)
+
+    assert not compared(animated("-/", "done 1"), animated("-/|", "done 1")).mismatches
+    assert versions(compared(animated("-/", "done 1"), animated("-/|", "done 2"))) == [("done 1", "done 2")]
+
+
+def test_a_report_shows_no_value_of_the_environment(monkeypatch):
+    monkeypatch.setenv("API_KEY", "hunter2hunter2")
     (mismatch,) = compared(printed("key hunter2hunter2 1"), printed("key hunter2hunter2 2")).mismatches
-    (result,) = written_results([mismatch], {"API_KEY": "hunter2hunter2"}, tolerated=False)
+    (result,) = written_results([mismatch], tolerated=False)
     assert (result.first, result.second) == ("key $API_KEY 1", "key $API_KEY 2")
+    assert 'text: "key"' in allow_note(mismatch)
 
 
 def recorded(folder, name, written, ends=None):

@@ -25,10 +25,10 @@ def source(confirmed):
     ("confirmed", "held", "doubt"),
     [
         ([True], "this origin held fixed", ""),
-        ([False], "the values held fixed where they enter torch", "; the line where they begin is only suspected"),
+        ([False], "the values held fixed where they first show", "; the line where they begin is only suspected"),
         (
             [True, False, False],
-            "1 origin held fixed, and other values where they enter torch",
+            "1 origin held fixed, and other values where they first show",
             "; 2 lines where they begin are only suspected",
         ),
     ],

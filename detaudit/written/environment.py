@@ -1,0 +1,26 @@
+"""Keeps the values of environment variables out of a report, which is passed around."""
+
+import os
+import re
+
+from detaudit.contents.parts import FilePart, shown_pair
+
+_SHORTEST_SECRET = 8
+VARIABLE = re.compile(r"\$\w+")
+
+
+def shown_safely(first: FilePart | None, second: FilePart | None) -> tuple[str, str, str]:
+    """As `shown_pair`. The values are taken out first, since that cuts a text and could leave a part of one."""
+    return shown_pair(*(part and _masked(part) for part in (first, second)))
+
+
+def _masked(part: FilePart) -> FilePart:
+    value = _without_environment(part.value) if isinstance(part.value, str) else part.value
+    return FilePart(_without_environment(part.name), value)
+
+
+def _without_environment(text: str) -> str:
+    for name, value in sorted(os.environ.items(), key=lambda item: -len(item[1])):
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return text
