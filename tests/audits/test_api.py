@@ -117,6 +117,7 @@ def run_pytest(folder, *words, preloaded=False):
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_the_plugin_imports_no_torch_until_it_is_used(tmp_path):
     (tmp_path / "test_light.py").write_text(
         "import sys\n"

@@ -57,6 +57,7 @@ def test_a_worker_with_a_new_name_in_each_run_is_compared(tmp_path):
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
 
 
+@pytest.mark.long
 def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_batch_arrives(tmp_path):
     program = """
     def sample(_):
@@ -158,6 +159,7 @@ def test_any_order_of_imports_works(tmp_path, first):
     assert answer.status == 0 and answer.report["coverage"]["results"] == 1, answer
 
 
+@pytest.mark.long
 def test_batches_that_arrive_in_any_order_are_blamed_on_the_loader(tmp_path):
     program = """
     from pathlib import Path

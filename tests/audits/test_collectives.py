@@ -160,6 +160,7 @@ def test_a_fault_on_another_rank_is_neither_blamed_on_the_collective_nor_hidden_
     assert_proven(answer, [(*each, line_with(path, text)) for text, each in expected.items()], "cause", "rank", "line")
 
 
+@pytest.mark.long
 def test_ranks_that_call_in_different_orders_are_not_made_to_wait(tmp_path):
     """On gloo only: NCCL does not promise that these orders are free of deadlock."""
     program = """

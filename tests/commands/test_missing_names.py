@@ -35,6 +35,7 @@ def test_no_run_is_recorded_without_the_names_that_recording_needs(tmp_path, com
     assert "itself failed" not in answer.out + answer.err
 
 
+@pytest.mark.long
 def test_a_program_that_catches_the_error_does_not_pass(tmp_path):
     program = f"""
         {PROGRAM}

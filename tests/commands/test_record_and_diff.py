@@ -88,6 +88,7 @@ def test_a_recording_that_is_compared_with_itself_says_so(folder):
     assert any("same recording" in remark for remark in diff(folder / "base", folder / "." / "base").remarks)
 
 
+@pytest.mark.long
 def test_a_killed_run_is_readable_as_far_as_it_went(folder):
     after = "time.sleep(1.1 * (step == 1)); step == 2 and os.kill(os.getpid(), 9)"
     _, recorded = record(folder, "killed", after=after, preloaded="command")

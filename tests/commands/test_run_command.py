@@ -69,6 +69,7 @@ def test_a_fault_is_reported_in_every_format_and_can_be_drawn_again(tmp_path):
     assert [text.split()[0] for text in done.stdout.splitlines()] == ["1", "200"], done.stderr
 
 
+@pytest.mark.long
 def test_a_baseline_accepts_the_first_fault_and_still_fails_on_a_second_behind_it(tmp_path):
     flags = "net.py", "--input", "16x32", "--runs", "3", "--baseline", "accepted.json"
     write(tmp_path, TWO_FAULTS.format(second="nn.Identity()"))
@@ -85,6 +86,7 @@ def test_a_baseline_accepts_the_first_fault_and_still_fails_on_a_second_behind_i
     assert answer.out.count("error[") == 1 and (tmp_path / "accepted.json").read_text() == baseline
 
 
+@pytest.mark.long
 def test_several_audits_share_one_summary_and_status(tmp_path):
     write(tmp_path, TWO_FAULTS.format(second="nn.Identity()") + "    steady = nn.Linear(32, 2)\n")
     config = """
@@ -115,6 +117,7 @@ def test_fresh_tells_a_choice_made_once_in_each_process_from_a_race(tmp_path):
 
 
 @pytest.mark.needs("looking inside")
+@pytest.mark.long
 def test_compiled_code_stays_compiled_and_an_op_that_it_calls_is_named(tmp_path):
     model = """
         @torch.library.custom_op("planted::varies", mutates_args=())
@@ -272,6 +275,7 @@ def test_a_report_never_replaces_a_file_of_the_audit(tmp_path, name):
     assert answer.status == 2 and "your own files" in answer.err and (tmp_path / name).read_text() == before, answer
 
 
+@pytest.mark.long
 def test_a_factory_of_a_package_takes_its_arguments_from_flags(tmp_path):
     def audit(*arguments):
         flags = [word for each in arguments for word in ("--init-arg", each)]

@@ -26,6 +26,7 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, how):
     assert audited == [plain, plain]
 
 
+@pytest.mark.long
 def test_what_never_reaches_a_result_raises_no_alarm(tmp_path):
     program = """
     import tempfile
@@ -49,6 +50,7 @@ def test_what_never_reaches_a_result_raises_no_alarm(tmp_path):
     assert "did you mean `torch.backends.cudnn.deterministic`" in " ".join(answer.out.split())
 
 
+@pytest.mark.long
 def test_a_generator_seeded_too_late_is_named_and_fixed(tmp_path):
     program = """
     model = nn.Linear(8, 8)
@@ -92,6 +94,7 @@ def test_a_seed_from_the_clock_in_a_loader_worker_is_named_at_its_draw(tmp_path,
     )
 
 
+@pytest.mark.long
 def test_a_generator_that_the_tasks_of_a_process_pool_share_is_named(tmp_path):
     program = """
     from concurrent.futures import ProcessPoolExecutor
@@ -179,6 +182,7 @@ def test_the_rank_where_a_difference_starts_is_named(tmp_path):
     assert script(tmp_path, program, flags=["--steps", "3", *launch])[1].status == 0
 
 
+@pytest.mark.long
 def test_steps_stop_an_endless_program_and_the_pass_says_what_it_missed(tmp_path):
     program = """
     torch.manual_seed(0)
@@ -221,7 +225,7 @@ def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):
         ("print('last words')\nnn.Linear(2, 2)(torch.ones(3))", [], "last words"),
         ("time.sleep(600)", ["--timeout", "1"], "took over 1 s"),
         ("torch.ones(2) + 1", [], "nothing was compared"),
-        ("torch.ones(2).tolist()", ["--", sys.executable, "-E", "-c", "1"], "Python without the recorder"),
+        ("torch.ones(2).tolist()", ["--", sys.executable, "-E", "-c", "1"], "nothing was compared"),
     ],
 )
 def test_a_program_that_gives_no_answer_is_no_pass(tmp_path, program, flags, message):

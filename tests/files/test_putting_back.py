@@ -92,6 +92,7 @@ def test_what_a_shell_does_is_undone_inside_the_working_folder_and_outside(tmp_p
     assert kept_files(tmp_path) == {} and not program.remarks
 
 
+@pytest.mark.long
 def test_what_native_code_saves_is_undone(tmp_path, work, start):
     make_files(work, ["jit.pt", "method.pt", "numpy.npy", "package.pt", "raw", "safe.st", "torch.pt", "mapped", "by_c"])
     program = start(

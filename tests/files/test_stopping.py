@@ -66,6 +66,7 @@ def test_a_write_in_progress_is_finished(stopped, work, text):
     assert (work / "last").read_text() == "whole" and not program.remarks
 
 
+@pytest.mark.long
 def test_the_time_spent_saving_does_not_count_against_the_next_file(stopped, work):
     text = """
         ending.GRACE_S = 2

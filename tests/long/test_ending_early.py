@@ -56,6 +56,7 @@ def interrupted(job, *flags):
     return process.returncode, out, json.loads((job.folder / "report.json").read_text())
 
 
+@pytest.mark.long
 def test_ctrl_c_in_a_clean_audit_says_what_was_covered_and_blames_no_warm_up(tmp_path):
     job = job_in(tmp_path, before=f"model(torch.ones(4) * {ENTROPY})", each=hang(1, 20))
     status, out, report = interrupted(job)
@@ -63,6 +64,7 @@ def test_ctrl_c_in_a_clean_audit_says_what_was_covered_and_blames_no_warm_up(tmp
     assert "2 runs agree in the first 21 steps" in out
 
 
+@pytest.mark.long
 def test_ctrl_c_during_the_proof_reports_the_origin_as_unproved_and_keeps_the_baseline(tmp_path):
     job = job_in(tmp_path, before="augment = np.random.default_rng()", each=hang(2, 5), late="x = x * augment.random()")
     status, out, report = interrupted(job, "--baseline", "known.json", "--update-baseline")

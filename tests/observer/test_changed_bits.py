@@ -26,6 +26,7 @@ def assert_unchanged(folder, *words):
     assert done.returncode == 0 and ", 0 changed" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_a_seeded_slice_of_torchs_op_samples_is_unchanged(tmp_path):
     assert_unchanged(tmp_path, "--ops", 8, "--samples", 2, "--seed", 0, "--only", *KNOWN)
 

@@ -272,6 +272,7 @@ SIGNALLED = """
 """
 
 
+@pytest.mark.long
 def test_a_deep_program_whose_handler_writes_a_file_passes(tmp_path):
     _, answer = script(tmp_path, SIGNALLED)
     assert answer.status == 0, answer

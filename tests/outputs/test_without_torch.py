@@ -73,6 +73,7 @@ def test_a_loop_that_ends_by_the_clock_is_no_label_but_a_time_limit_that_is_neve
     assert answer.status == 1, answer
 
 
+@pytest.mark.long
 def test_ids_of_rows_are_labels_unless_they_decide_the_order(tmp_path):
     program = """
     import uuid
@@ -140,6 +141,7 @@ def test_a_replay_that_fails_is_no_pass(tmp_path):
     assert answer.status == 3 and "with the first run's clock" in answer.out and "AssertionError" in answer.out
 
 
+@pytest.mark.long
 def test_a_set_that_is_only_listed_reaches_its_file_alone_and_can_be_allowed(tmp_path):
     program = """
     import json

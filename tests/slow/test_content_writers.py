@@ -72,6 +72,7 @@ def test_the_plots_of_matplotlib(tmp_path):
 
 
 @pytest.mark.needs("TorchScript")
+@pytest.mark.long
 def test_torchscript_and_a_distributed_checkpoint(tmp_path):
     written_twice(MODELS, tmp_path)
     assert planted(tmp_path, "script.pt") == ("0/weight[0, 0, 0]", "0.5", "0.25")

@@ -75,6 +75,7 @@ def read_and_draw(path, content):
 
 @seeded
 @given(st.data())
+@pytest.mark.long
 def test_changed_values(path, data):
     document = json.loads(TEXT)
     places = list(slots(document))

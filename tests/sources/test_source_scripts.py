@@ -112,6 +112,7 @@ def test_a_set_of_strings_is_named_beside_a_timer_and_sorting_it_is_verified(tmp
     assert printed(path) == printed(path)
 
 
+@pytest.mark.long
 def test_a_value_that_goes_on_to_a_pool_is_named_at_its_source(tmp_path):
     text = """
     import multiprocessing
@@ -177,6 +178,7 @@ def test_a_set_in_a_threads_backward_is_not_blamed_on_the_update(tmp_path):
     assert cause == "hash-order" and line in marked(path), answer
 
 
+@pytest.mark.long
 def test_threads_inside_a_pools_task_are_named_beside_a_timer(tmp_path):
     text = """
     import multiprocessing

@@ -89,6 +89,7 @@ def test_an_upload_in_the_search_for_a_fault_stops_the_audit(services):
     assert_stopped(services.command("script", program), services)
 
 
+@pytest.mark.long
 def test_reads_go_on_and_get_no_remark(services):
     services.replies = {
         "/resolve/": b"weights",

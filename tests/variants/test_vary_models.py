@@ -281,6 +281,7 @@ def test_the_marker_takes_it_too():
     assert net()(X).shape == (12, 4)
 
 
+@pytest.mark.long
 def test_the_smallest_module_that_compiles_to_something_else(monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend="eager", **options))  # no C++

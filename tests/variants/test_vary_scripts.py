@@ -55,6 +55,7 @@ def beyond_rounding(answer):
     return [(each["cause"], each["module"], each["line"]) for each in answer.findings if each["cause"] != "rounding"]
 
 
+@pytest.mark.long
 def test_a_resumed_run_with_all_its_state_is_identical_and_the_files_stay(tmp_path):
     write(tmp_path, TRAINING, "train.py")
     (tmp_path / "last.pt").write_text("the user's own")

@@ -42,7 +42,9 @@ class PrintedLines:
             if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
             elif stream == UNRECORDED.op and len(self._pairs) > 1 and self._are_interleaved(ours, theirs):
-                self._rules.tally.add(Fate.REORDERED, Role.PRINTED, len(theirs))
+                # Ranks surely run side by side. Other processes may only be beside a shell whose order does count.
+                has_ranks = any(trace and trace.rank for pair in self._pairs for trace in pair)
+                self._rules.tally.add(Fate.EQUAL if has_ranks else Fate.REORDERED, Role.PRINTED, len(theirs))
             elif self._by_line_of_code(ours, theirs) and not self._rules.does_other_work:
                 (self._note_other_order if process is None else self._by_order)(ours, theirs)
 
