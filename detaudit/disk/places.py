@@ -24,7 +24,17 @@ _CACHE_VARIABLES = {
     "PYTHONPYCACHEPREFIX": "",
 }
 _IN_HOME = ("~/.triton", "~/.nv", "~/.cupy", "~/.ray")
-_IN_CACHE_HOME = ("huggingface", "torch", "torch_extensions", "triton", "matplotlib", "fontconfig", "pip", "uv")
+_IN_CACHE_HOME = (
+    "huggingface",
+    "torch",
+    "torch_extensions",
+    "triton",
+    "matplotlib",
+    "fontconfig",
+    "pip",
+    "uv",
+    "wandb",
+)
 # Folders that a library names in its own way, wherever it is told to put them.
 # Those of Ray hold the sockets, packages and logs of its own servers.
 _BY_NAME = re.compile(

@@ -86,7 +86,9 @@ def unrecorded(round: Round) -> list[str]:
 
 
 def _not_compared(round: Round) -> Iterator[str]:
-    yield from map(skipped_sentence, account(round).not_compared)
+    # Where the runs differ anyway, it is the search that settles their output.
+    settled_later = (Fate.UNSETTLED.value, Fate.UNSHOWN.value) if round.differs else ()
+    yield from (skipped_sentence(each) for each in account(round).not_compared if each.reason not in settled_later)
     yield from (f"the process `{command}`, which ran Python without the recorder" for command in unrecorded(round))
     yield from (note.text for note in round.notes(NotCompared))
 

@@ -158,6 +158,7 @@ class ScriptWorkload:
         written = Written(status=status, spans=[(began, time.time())], filled_cache=self.footprint.has_filled_cache())
         written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
         written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
+        written.labels.add(f"{self._folder}/")  # trackers are sent there, and say so
         read_output(self.log, written)
         is_kept = bool(run.clock_to) and not self.footprint.policy.is_recording
         if is_kept:

@@ -64,7 +64,9 @@ class Labels:
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._others, key=len, reverse=True))))
+        """A folder stands for every path inside it."""
+        longest_first = sorted(self._others, key=len, reverse=True)
+        return re.compile("|".join(re.escape(each) + r"[\w./-]*" * each.endswith("/") for each in longest_first))
 
     def _unless_another_number(self, found: re.Match[str]) -> str:
         return MARK if found[0] in self._numbers else found[0]

@@ -73,7 +73,7 @@ def test_bytes_that_enter_in_a_loaders_worker_are_named_there_and_not_where_the_
 def test_what_a_fork_server_loads_is_compared_though_it_is_killed(tmp_path):
     table = """
     import os, time, torch
-    ROWS = torch.ones(2, 8) + (time.time_ns() % 999983 if "FAULTY" in os.environ else 1)
+    ROWS = torch.ones(2, 8) + (int.from_bytes(os.urandom(2), "big") if "FAULTY" in os.environ else 1)
     print(torch.ones(2).tolist())
     """
     program = """
@@ -90,7 +90,7 @@ def test_what_a_fork_server_loads_is_compared_though_it_is_killed(tmp_path):
     """
     loaded = write(tmp_path, table, "table.py")
     answer = two_runs(tmp_path, program, FAULTY="1")[1]
-    assert answer.brief("cause", "line") == [("outside-input", line_with(loaded, "time_ns"))], answer
+    assert answer.brief("cause", "line") == [("outside-input", line_with(loaded, "urandom"))], answer
     clean = two_runs(tmp_path, program)[1]
     assert clean.status == 0 and clean.report["coverage"]["processes"] == 2, clean
 
@@ -101,12 +101,12 @@ def test_a_value_is_held_whichever_worker_gets_the_task(tmp_path):
     import multiprocessing
     def task(number):
         time.sleep(os.urandom(1)[0] / 9000)
-        return torch.full((2,), number) + time.time_ns() % 999983
+        return torch.full((2,), number) + int.from_bytes(os.urandom(2), "big")
     with multiprocessing.Pool(3) as pool:
         print(torch.cat(pool.map(task, range(9), 1)).tolist())
     """
     path, answer = script(tmp_path, program, preloaded=True, PYTHONHASHSEED="0")
-    assert answer.brief("line") == [(line_with(path, "time_ns"),)] and answer.report["explained"], answer
+    assert answer.brief("line") == [(line_with(path, "from_bytes"),)] and answer.report["explained"], answer
 
 
 def test_a_pool_that_ends_its_workers_passes_and_its_times_are_labels(tmp_path):
@@ -156,7 +156,7 @@ def test_any_order_of_imports_works(tmp_path, first):
     )
     assert detaudit(tmp_path, "record", "-o", "run", "train.py", preloaded="command").status == 0
     answer = detaudit(tmp_path, "diff", "run", "run")
-    assert answer.status == 0 and answer.report["coverage"]["results"] == 1, answer
+    assert answer.status == 0 and answer.report["coverage"]["results"] == 2, answer  # the tensor, and its file
 
 
 @pytest.mark.long

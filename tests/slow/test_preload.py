@@ -1,5 +1,7 @@
 """The preloaded runs of other tests must be like those in new interpreters, and must hide no difference."""
 
+from pathlib import Path
+
 import preload
 import pytest
 from file_support import wait_until
@@ -18,10 +20,11 @@ PROGRAM = """
 @pytest.mark.long
 def test_a_preloaded_run_is_recorded_as_any_other_is(tmp_path):
     path = write(tmp_path, TRAIN + PROGRAM)
-    path.write_text("import sys; print('torch' in sys.modules, file=open('had_torch', 'a'))\n" + path.read_text())
+    marks = preload.lasting_file()
+    path.write_text(f"import sys; print('torch' in sys.modules, file=open('{marks}', 'a'))\n" + path.read_text())
     for name, preloaded in (("first", False), ("second", True)):
         assert detaudit(tmp_path, "record", "-o", name, "net.py", "word", preloaded=preloaded).status == 0
-    assert (tmp_path / "had_torch").read_text().split() == ["False", str(preload.enabled)]
+    assert Path(marks).read_text().split() == ["False", str(preload.enabled)]
     new_view, preloaded_view = (tmp_path / "views").read_text().splitlines()
     assert new_view == preloaded_view
     report = diff(tmp_path / "first", tmp_path / "second")
