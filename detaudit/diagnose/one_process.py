@@ -43,12 +43,9 @@ def fresh_run(runner: Runner, first: Round, plan: Plan) -> Comparison:
 
 
 def _differs_alike_again(runner: Runner, first: Round) -> bool:
-    """Do the next runs in the new process differ just as they did in the old? Those of a rare race would not."""
-    for earlier in first.comparisons:
-        again = runner.against(first, "comparing", first.plan)
-        if earlier.differs or again.differs:
-            return _are_alike(earlier, again)
-    return False
+    """Does the second run in the new process differ just as that in the old did? That of a rare race would not."""
+    second = first.comparisons[0]
+    return second.differs and _are_alike(second, runner.against(first, "comparing", first.plan))
 
 
 def _keeps_to_other_results(runner: Runner, first: Round) -> bool:
@@ -78,7 +75,9 @@ def results_beyond_labels(round: Round) -> set[tuple[str, str]]:
 def _check_in_new_processes(search: Search) -> None:
     """Raise `CannotReload` if the shared process has made up a suspect, or has hidden one from the proof."""
     runner = search.runner
-    for suspect in filter(_may_be_carried, search.suspects):
+    # State that is carried shows from the second run on. What strikes only later is taken for a rare fault.
+    shows_at_once = any(each.differs for round in runner.judged for each in round.comparisons[:1])
+    for suspect in filter(_may_be_carried, search.suspects if shows_at_once else ()):
         others = frozenset(hold for other in search.suspects if other is not suspect for hold in other.holds)
         plan = replace(search.plan, holds=others | search.plan.holds, fresh=True)
         round = runner.play("checking in new processes", plan)

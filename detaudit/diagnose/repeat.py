@@ -66,6 +66,10 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
 def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
     while first.runs < runner.runs - 1 and not until(first):
         runner.extend(first, "comparing")
+    if shares_a_process(runner) and not first.differs:
+        # The last run gets a new process, which must not leave a rare race fewer runs in this one.
+        in_its_place = runner.against(first, "comparing", first.plan)
+        first.comparisons += [in_its_place] if in_its_place.differs else []
 
 
 def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:

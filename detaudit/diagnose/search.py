@@ -280,7 +280,11 @@ class Search:
         """The last round's origins that nothing has been done about."""
         holds = self.holds | self.plan.holds
         unheld = {(s.origin.symptom, s.origin.site.place) for s in self.suspects if not s.holds}
-        return [o for o in self.last.origins if not _is_covered(o, holds) and (o.symptom, o.site.place) not in unheld]
+        origins = self.last.origins
+        left = [o for o in origins if not _is_covered(o, holds) and (o.symptom, o.site.place) not in unheld]
+        # While an origin in torch resists its hold, what is printed or written may only be its echo.
+        resists = any(each.relevant and not each.mismatch for each in set(origins).difference(left))
+        return [origin for origin in left if not (resists and origin.mismatch)]
 
     def _try_eventless_causes(self, effect: Origin) -> bool:
         """Returns whether one was confirmed."""
