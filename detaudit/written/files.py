@@ -52,6 +52,7 @@ class FirstFiles:
     def part_from(self, paths: Collection[str]) -> None:
         """These files stay for another run, which may write to them."""
         for place in filter(None, (self._links.pop(path, None) for path in paths)):
-            draft = place.with_suffix(".copy")
-            shutil.copyfile(place, draft)
-            os.replace(draft, place)
+            if place.exists():  # or else its round has been discarded
+                draft = place.with_suffix(".copy")
+                shutil.copyfile(place, draft)
+                os.replace(draft, place)

@@ -12,6 +12,7 @@ from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.plan import AllowedOutput, Plan, Setup
 from detaudit.trace.sites import Kind, Site
 from detaudit.written.appends import EarlierEnds
+from detaudit.written.files import FirstFiles
 from detaudit.written.labels import Labels
 from detaudit.written.record import LeftFile, PrintedLine, Written
 from detaudit.written.stored import load_pair, store
@@ -153,6 +154,17 @@ def test_a_report_shows_no_value_of_the_environment(monkeypatch):
     (result,) = written_results([mismatch], tolerated=False)
     assert (result.first, result.second) == ("key $API_KEY 1", "key $API_KEY 2")
     assert 'text: "key"' in allow_note(mismatch)
+
+
+def test_a_kept_file_is_parted_from_one_that_stays_unless_its_round_is_gone(tmp_path):
+    files, paths = FirstFiles(limit=0), [tmp_path / "a", tmp_path / "b"]
+    for path in paths:
+        path.write_text("first")
+    kept, discarded = (files.keep(str(path), tmp_path / "store" / path.name, is_new=True) for path in paths)
+    discarded.content.unlink()
+    files.part_from(list(map(str, paths)))
+    paths[0].write_text("second")
+    assert kept.content.read_text() == "first"
 
 
 def recorded(folder, name, written, ends=None):
