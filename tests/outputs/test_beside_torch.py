@@ -32,6 +32,16 @@ def test_a_private_generator_that_is_seeded_from_the_clock_is_not_hidden_by_its_
     assert script(tmp_path, program, flags=["--quick"])[1].brief("cause") == [("random-state",)]
 
 
+def test_a_file_is_followed_back_while_another_line_is_held(tmp_path):
+    program = """
+    nn.Identity()(torch.tensor(list(os.urandom(8))))
+    note = os.urandom(9).hex()
+    open("note.txt", "w").write(note)
+    """
+    path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
+    assert sorted(answer.brief("line")) == [(line_with(path, f"urandom({size})"),) for size in (8, 9)], answer
+
+
 EXPORT = """
     model = nn.Linear(4, 1).eval()
     model.load_state_dict({"weight": torch.ones(1, 4), "bias": torch.zeros(1)})

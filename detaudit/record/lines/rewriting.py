@@ -73,8 +73,14 @@ def _replace_main(frames: Frames, frame: FrameType, event: str, argument: object
         sys.setprofile(None)
         if (new := current(code)) != code:
             frames.root = frame
-            pass_on(exec, (new, frame.f_globals), {})
+            # Python traces nothing inside a hook such as this one, unless it is told to.
+            sys.call_tracing(_run_traced, (new, frame.f_globals))
             raise SystemExit
+
+
+def _run_traced(code: CodeType, variables: dict[str, Any]) -> None:
+    sys.settrace(sys.gettrace())  # Python 3.11 goes on tracing only once it is set again
+    pass_on(exec, (code, variables), {})
 
 
 def _swap(files: list[tuple[CodeType, CodeType]], known: list[FunctionType]) -> list[FunctionType]:
