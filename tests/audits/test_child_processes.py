@@ -117,12 +117,12 @@ def test_a_pool_that_ends_its_workers_passes_and_its_times_are_labels(tmp_path):
     def score(scale):
         return model(torch.ones(8) * scale).sum().item()
     score(0)
-    trainer = threading.Thread(target=lambda: (train(model, torch.ones(2, 8)), print(time.time())))
+    trainer = threading.Thread(target=lambda: (train(model, torch.ones(2, 8)), print(time.perf_counter())))
     trainer.start()
     trainer.join()
     with multiprocessing.Pool(2) as pool:
         print(pool.map(score, range(4)), file=open("scores.txt", "w"))
-    print(time.time(), file=open("time.txt", "w"))
+    print(time.perf_counter(), file=open("time.txt", "w"))
     """
     answer = script(tmp_path, TRAIN + program)[1]
     assert answer.status == 0 and answer.report["coverage"]["steps"] == 2, answer

@@ -133,7 +133,7 @@ def test_a_replay_that_fails_is_no_pass(tmp_path):
     marks = lasting_file()
     program = f"""
     import os, time
-    made = time.time_ns()
+    made = time.perf_counter_ns()
     assert os.system(f"! grep -q {{made}} {marks} && echo {{made}} >> {marks}") == 0
     print(made)
     """
