@@ -16,7 +16,7 @@ PAGE = ROOT / "docs" / "walkthrough.md"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PROGRAMS = {"python": [sys.executable], "detaudit": [sys.executable, "-m", "detaudit"]}
 VARYING = {
-    r"(loss|max abs) \d[\d.e+-]*": r"\1 N",
+    r"(loss|max abs)\s+\d[\d.e+-]*": r"\1 N",
     r"\d+ threads?\b": "N threads",
     r"torch\s+\d[\w.+]*": "torch N",
     # A fast run gets no slowdown, which moves the line break in the rest of that sentence.
