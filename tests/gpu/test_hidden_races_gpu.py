@@ -79,11 +79,16 @@ def test_a_wait_for_the_wrong_device_is_a_fault_whose_fix_names_the_right_one(tm
     assert_whole_pass(audit(path, "steady"))
 
 
-def test_a_delay_that_the_loading_of_a_kernel_outlasts_is_tried_again(tmp_path):
+@pytest.mark.parametrize("variables", [{}, {"CUDA_MODULE_LOADING": "LAZY"}], ids=["unset", "lazy"])
+def test_the_loading_of_a_kernel_ends_no_delay_even_beside_another_fault(tmp_path, variables):
     text = """
+    import ctypes
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+
     def load_kernel():
         '''Waits as CUDA may at a kernel's first launch, where nothing in Python shows it.'''
-        if os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
+        if getenv(b"CUDA_MODULE_LOADING") != b"EAGER":
             torch._C._CudaStreamBase.synchronize(side)
 
     x, side = torch.randn(8, device=device), gpu.Stream()
@@ -92,9 +97,12 @@ def test_a_delay_that_the_loading_of_a_kernel_outlasts_is_tried_again(tmp_path):
         y = x.tanh()
     load_kernel()
     print((y * 2).tolist())
+    print(os.environ.get("CUDA_MODULE_LOADING"))
+    print(nn.functional.softshrink(torch.randn(64), 0).tolist())
     """
     path = program(tmp_path, text)
-    assert_proven(audit(path), [("stream-race", line_with(path, "y * 2"))], "cause", "line")
+    expected = [("stream-race", line_with(path, "y * 2")), ("kernel", line_with(path, "softshrink"))]
+    assert_proven(audit(path, **variables), expected, "cause", "line")
 
 
 def test_a_wait_that_cannot_be_seen_is_no_fault(tmp_path):

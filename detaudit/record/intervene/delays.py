@@ -31,6 +31,7 @@ PATIENCE = 5  # times as long, in a round that tries harder
 MAX_KEPT_BYTES = 1 << 30
 GIVE_UP_S = 60.0  # on a use that has not come, since a run may take another path
 _LOADING = "CUDA_MODULE_LOADING"
+_ANY_DELAYS = digest("delays")  # is in the store once any process of the first run has planned one
 Key = tuple[str, int]  # a place with its replica, and the turn at it
 
 
@@ -47,10 +48,15 @@ class Delays:
         self._late_copies: list[torch.Tensor] = []
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.setup.patient and _LOADING not in os.environ:
-            # By default CUDA loads a kernel at its first launch, and may wait for the whole device to do so.
-            os.environ[_LOADING] = "EAGER"
-            undo.callback(os.environ.pop, _LOADING, None)
+        """Have CUDA load its kernels at the start, if this run will delay anything.
+
+        By default it loads each at its first launch, and waits for the whole device to do so. That would end a delay
+        just before the use that it was made for.
+        """
+        if self._may_delay() and self._store.path(_ANY_DELAYS).exists():
+            # This leaves `os.environ` as it is, since the program may print that.
+            os.putenv(_LOADING, "EAGER")
+            undo.callback(_put_back, _LOADING)
 
     def before(self, work: Work, behind: Stream | None) -> None:
         """Delay the work that is about to be queued, if the first run has asked for that."""
@@ -60,11 +66,17 @@ class Delays:
             self._fingerprints.prepare(work.stream.device)
             if behind:
                 self._streams.backend.wait(behind, work.stream)
-            seconds = entry[0] * (PATIENCE if self._log.plan.setup.patient else 1)
-            self._is_over[work] = self._streams.backend.delay(work.stream, seconds)
+            self._delay(work)
             self._streams.delayed[work] = entry[1]
         for late in [each for each in list(self._streams.delayed) if work.seconds - each.seconds > GIVE_UP_S]:
             self._end(late)
+
+    def _delay(self, work: Work) -> None:
+        assert self._streams.backend is not None and self._planned is not None
+        seconds, _ = self._planned[_key(work)]
+        if self._log.plan.setup.patient:
+            seconds *= PATIENCE
+        self._is_over[work] = self._streams.backend.delay(work.stream, seconds)
 
     def late_copy(self, work: Work, source: torch.Tensor, like: torch.Tensor) -> torch.Tensor | None:
         """A tensor that holds a filler until the delayed work is done, and then `source`. None if there can be none.
@@ -83,6 +95,9 @@ class Delays:
                 late = torch.empty_like(like, pin_memory=like.is_cpu)
                 provoke.fill(late, provoke.filler(late, self._log.run.number, 0))
             backend.wait(idle, None)
+            # CUDA may have waited for the device to make the first stream, or to allocate.
+            if (is_over := self._is_over.get(work)) and is_over():
+                self._delay(work)
             late.copy_(source, non_blocking=True)
         # The program's waits do not cover the idle stream, which must therefore never get this memory back.
         self._late_copies.append(late)
@@ -125,10 +140,14 @@ class Delays:
             planned[_key(work)] = max(seconds, needed), uses + 1
             with self._log.thread().pause():
                 self._store.put(self._file(), planned)
+                self._store.put(_ANY_DELAYS, True)
+
+    def _may_delay(self) -> bool:
+        return self._log.run.number > 0 and self._log.plan.provoke
 
     def _load(self) -> dict[Key, tuple[float, int]]:
         with self._log.thread().pause():
-            stored = self._store.get(self._file()) if self._log.run.number and self._log.plan.provoke else None
+            stored = self._store.get(self._file()) if self._may_delay() else None
         with self._lock:
             if self._planned is None:
                 self._turns = {turn for _, turn in stored or {}}  # first, since other threads look without the lock
@@ -137,6 +156,13 @@ class Delays:
 
     def _file(self) -> int:
         return digest("delays", self._log.identity.guess_name(), self._log.identity.launch)
+
+
+def _put_back(variable: str) -> None:
+    if variable in os.environ:
+        os.putenv(variable, os.environ[variable])
+    else:
+        os.unsetenv(variable)
 
 
 def _key(work: Work) -> Key:

@@ -65,7 +65,7 @@ def test_masked_half_attention_is_at_risk_where_cudnn_takes_it(no_gpu, forecast,
 CALLS = {
     "plain": ({}, {}, CUDNN, FLASH),
     "float32": ({"dtype": torch.float32}, {}, EFFICIENT, EFFICIENT),
-    "wide": ({"width": 136}, {}, FLASH, FLASH),
+    "wide": ({"width": 136}, {}, CUDNN if "2.11" <= torch.__version__ < "2.13" else FLASH, FLASH),
     "unaligned": ({"width": 12}, {}, FLASH, FLASH),
     "unaligned and masked": ({"width": 12}, {"attn_mask": MASK}, MATH, MATH),
     "learned mask": ({}, {"learned": True}, EFFICIENT, EFFICIENT),

@@ -18,6 +18,7 @@ HALVES = (torch.float16, torch.bfloat16)
 _USUAL, _CUDNN_FIRST = (FLASH, EFFICIENT, MATH, CUDNN), (CUDNN, FLASH, EFFICIENT, MATH)
 _LAST_CUDNN_NOT_PREFERRED = 91500
 _AMPERE = (8, 0)
+_HOPPER = (9, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,9 @@ def _cudnn(shape: Shape, gpu: Gpu) -> bool:
         return False
     if shape.dropout and (shape.queries == 1 or (torch.__version__ >= "2.12" and shape.dropout * 16 % 1)):
         return False  # it drops in sixteenths, which an earlier torch overlooks
-    return shape.width <= 128 and shape.width % 8 == 0
+    takes_wide_heads = gpu.capability == _HOPPER and "2.11" <= torch.__version__ < "2.13"
+    widest = 256 if takes_wide_heads else 128
+    return shape.width <= widest and shape.width % 8 == 0
 
 
 _ACCEPTS: dict[int, Callable[[Shape, Gpu], bool]] = {
