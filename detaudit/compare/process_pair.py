@@ -83,7 +83,7 @@ class ProcessPair:
         elif site.kind is Kind.DRAW or site.kind is Kind.FILE:
             self._taints.pair(a, b)
         elif site.kind is Kind.GENERATOR:
-            if a.inputs != b.inputs and self._comparison.generator is None:
+            if not a.has_inputs_of(b) and self._comparison.generator is None:
                 self._comparison.generator = b
         elif self._has_layers and site.kind in _LAYER_KINDS:
             if site.kind is Kind.ENTER:

@@ -97,7 +97,7 @@ class Taints:
         """Take in a result that either run made while its ops were not recorded, and return its taint."""
         self._position += 1
         self._forget()
-        same = a.constants == b.constants and (a.inputs == b.inputs or _contents(a) == _contents(b))
+        same = a.constants == b.constants and (a.inputs == b.inputs or a.has_inputs_of(b))
         return 0 if same else self._origin(Symptom.UNWATCHED, b)
 
     def alone_in_gap(self, event: Event, in_first: bool) -> int:
@@ -117,7 +117,7 @@ class Taints:
         self._parting = self.started = self.incoming = 0
         kind = a.site.kind
         if kind is Kind.DRAW or kind is Kind.FILE:
-            if a.inputs != b.inputs:
+            if not a.has_inputs_of(b):
                 self._origin(Symptom.FILE if kind is Kind.FILE else seeding_symptom(b.site), b, first_draw=b.site)
             return []
         random = a.site.random and b.site.random
@@ -374,10 +374,6 @@ class Taints:
         # Every allocation differs, since each run fills it with another value. Only one that is read matters.
         unread = (Symptom.UNINITIALIZED, Symptom.RECEIVED)
         return [o for index, o in enumerate(self.origins) if o.symptom not in unread or _has(self.read, index)]
-
-
-def _contents(event: Event) -> list[tuple[int, int]]:
-    return [(value[FINGERPRINT], value[FORM]) for value in event.inputs]
 
 
 def _has(taint: int, index: int) -> bool:

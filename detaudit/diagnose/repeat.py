@@ -106,7 +106,7 @@ def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
     for _ in range(MOST_RUNS_FOR_SETS):
         if first.differs and not is_tolerated(first):
             break
-        if not any(walk.by_user for walk in unmoved_sets(first.folder / "store", first.runs)):
+        if not any(walk.may_show for walk in unmoved_sets(first.folder / "store", first.runs)):
             break
         if shares_a_process(runner):
             _add_fresh_run(runner, first, until)

@@ -17,7 +17,7 @@ from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
-from detaudit.findings.suspects import Suspect, recurs
+from detaudit.findings.suspects import Suspect, recurs, steadied
 from detaudit.flow.chain import Chain, LineFlow
 from detaudit.flow.pairs import Pairs
 from detaudit.flow.picking import array_sources, held_sources, set_source, unconfirmed_source
@@ -29,6 +29,7 @@ from detaudit.trace.visits import records_in, visits_folder
 from detaudit.written.lines import UNRECORDED
 
 Holds = frozenset[Hold]
+MOST_ENTRIES = 8  # that are followed back for one cause
 _PURPOSE = "following a value back through Python"
 
 
@@ -82,12 +83,9 @@ class Sources:
 
     def locate(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> tuple[list[Suspect], Round]:
         """Give its line to a cause that leaves no event. `steady` is the round that its hold was confirmed by."""
-        is_array = suspect.hypothesis.pattern.confirm is Confirm.ALLOCATING
-        found = self._chain(suspect.origin, holds, last, fill=not is_array)
-        if not is_array:
-            source = found and set_source(*found)
-            self._named |= found[1].roots.keys() if found and source else set()
-            return [replace(suspect, source=source or None)], steady
+        if suspect.hypothesis.pattern.confirm is not Confirm.ALLOCATING:
+            return [self._at_its_set(suspect, holds, last, steady)], steady
+        found = self._chain(suspect.origin, holds, last, fill=False)
         frames = list(dict.fromkeys(note.frame for note in steady.notes(EmptyArray)))
         sources = array_sources(found, frames)
         own = [Hold(HoldKind.ARRAYS, Place(Kind.EMPTY, ARRAY, Line(s.frame.file, s.frame.line))) for s in sources]
@@ -99,6 +97,16 @@ class Sources:
             steady = narrow
         located = [replace(suspect, source=s, holds=frozenset([hold])) for s, hold in zip(sources, own, strict=True)]
         return located or [suspect], steady
+
+    def _at_its_set(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> Suspect:
+        """Follow back the first difference that leads to a set. One that went through a pool leads nowhere."""
+        entries = steadied(last.origins, suspect.origin, steady)
+        for entry in entries[:MOST_ENTRIES]:
+            found = self._chain(entry, holds, last)
+            if found and (source := set_source(*found)):
+                self._named |= found[1].roots.keys()
+                return replace(suspect, origin=entry, source=source)
+        return replace(suspect, origin=entries[0])
 
     def without_idle_draws(self, origins: list[Origin], effect: Origin, holds: Holds, last: Round) -> list[Origin]:
         """Leave out the draws from a shared generator that do not feed `effect`, such as those for a task's delay.

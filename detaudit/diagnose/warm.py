@@ -76,8 +76,8 @@ class WarmRuns:
         remarks = [self._failure] if self._failure else []
         if self._advanced:
             remarks.append(
-                f"a run that found {_names(list(self._advanced))} went on from there, and so did other work than the "
-                "runs that were compared"
+                f"a run that found {_names(list(self._advanced))} changed that and gave other results. It was not "
+                "compared, since it may have gone on from there"
             )
         found = [path for path in self._found if path not in self._advanced]
         if found and not self._workload.restores_files:

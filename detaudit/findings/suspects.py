@@ -159,6 +159,19 @@ def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:
     return tests[-1] if tests else None
 
 
+def steadied(origins: list[Origin], effect: Origin, steady: Round) -> list[Origin]:
+    """The differences that a hold has taken away in the round `steady`, the likeliest to lead to its cause first.
+
+    That is most often `effect`. But a time that is only printed looks like an effect too, for as long as a result
+    differs, and is still there afterwards.
+    """
+    left = {(each.symptom, each.site.place) for comparison in steady.comparisons for each in comparison.origins}
+    gone = [each for each in origins if not each.symptom.is_direct and (each.symptom, each.site.place) not in left]
+    if effect in gone:
+        return [effect, *sorted(filter(effect.follows, gone), key=lambda each: not each.relevant)]
+    return [each for each in gone if each.relevant] or [effect]
+
+
 def recurs(effect: Origin, round: Round) -> bool:
     """Does the round have a difference like `effect` on its line?"""
     if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):

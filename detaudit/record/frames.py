@@ -103,6 +103,14 @@ class Frames:
         caller = true_caller(frame)
         return caller is not None and self.is_user(caller.f_code.co_filename)
 
+    def is_importing(self, frame: FrameType | None) -> bool:
+        """Is what `frame` does part of importing a library?"""
+        while frame is not None and not self.is_user(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                return True
+            frame = frame.f_back
+        return False
+
     def _frame(self, code: CodeType, line: int) -> Frame:
         # A function's first line is that of its decorator, and compiled code is on that line throughout.
         if (

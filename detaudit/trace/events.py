@@ -45,6 +45,14 @@ class Event(NamedTuple):
         """How many results a result event holds: one for each value, and one for the container around them."""
         return len(self.inputs) + bool(self.constants)
 
+    def has_inputs_of(self, other: "Event") -> bool:
+        """Are the values equal, wherever they are stored?"""
+        return _contents(self.inputs) == _contents(other.inputs)
+
+
+def _contents(values: list[Value]) -> list[tuple[int, int]]:
+    return [(value[FINGERPRINT], value[FORM]) for value in values]
+
 
 def is_partial(value: Value) -> bool:
     return len(value) > PARTIAL

@@ -11,7 +11,7 @@ class SetWalk(NamedTuple):
 
     python: str  # the interpreter, since releases hash differently
     process: str
-    by_user: bool  # or else by a library, with no sign of its order in the output
+    may_show: bool  # the user's code walks it, or the first run has printed or written its members in a row
     slots: int  # of its hash table
     members: list[str]  # in the order of the walk
 

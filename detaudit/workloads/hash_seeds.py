@@ -43,13 +43,13 @@ def with_chosen_seed(run: Run) -> Run:
 def note_listed_sets(store: str, written: Written) -> None:
     """A library's set counts as the user's if the first run has printed or written its members in a row."""
     walks = read_walks(store, 0)
-    if all(walk.by_user for walk in walks):
+    if all(walk.may_show for walk in walks):
         return
     files = [left.content for left in written.files.values() if left.content]
     small = [file for file in files if file.stat().st_size <= _LARGEST_LISTING][:_MOST_FILES]
     texts = [*(line.text for line in written.lines), *(file.read_text(errors="replace") for file in small)]
     words = f" {_words_of(' '.join(texts))} "
-    listed = (walk._replace(by_user=walk.by_user or _is_listed(walk, words)) for walk in walks)
+    listed = (walk._replace(may_show=walk.may_show or _is_listed(walk, words)) for walk in walks)
     walks_file(store, 0).write_bytes(b"".join(walk.encoded() for walk in listed))
 
 
@@ -80,7 +80,7 @@ def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Itera
     """The user's sets count most, and among either kind those that no run has reordered yet."""
     if not walks:
         return None
-    users = [walk for walk in walks if walk.by_user]
+    users = [walk for walk in walks if walk.may_show]
     python = (users or walks)[0].python or sys.executable
     texts = tuple({text for walk in walks for text in walk.members})
     groups = [[walk for walk in users if walk in urgent], users, urgent, walks]

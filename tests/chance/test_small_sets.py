@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import detaudit, line_with
+from support import detaudit, line_with, script
 
 from detaudit.trace.plan import Hold, HoldKind, Plan, Run
 from detaudit.trace.walks import SetWalk, read_walks, walks_file
@@ -82,6 +82,46 @@ def test_two_runs_differ_however_the_set_is_walked(tmp_path, way):
     for _ in range(3):
         _, answer = audit(tmp_path, WALKS[way], "--quick")
         assert answer.status == 1, answer
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("order", "status"), [("list", 1), ("sorted", 0)])
+def test_the_order_of_saved_lines_counts_beside_a_time_and_a_cache(tmp_path, order, status):
+    program = f"""import time
+open("cache").read() if os.path.exists("cache") else open("cache", "w").write("filled")
+print(*{order}(set(labels)), sep="\\n", file=open("tags.txt", "w"))
+print(time.perf_counter())"""
+    _, answer = audit(tmp_path, program, "--quick")
+    assert answer.status == status, answer
+
+
+CURVES = "('sin', 'cos', 'tanh', 'sigmoid', 'exp2', 'neg', 'abs', 'sinc')"
+BESIDE_A_TIME = f"""
+    torch.manual_seed(0)
+    started = time.perf_counter()
+    print(torch.tensor([time.perf_counter() - started]).item())
+    x = torch.rand(4)
+    for name in set({CURVES}):
+        x = x + getattr(torch, name)(x)
+    nn.Identity()(x)
+"""
+BEFORE_A_POOL = f"""
+    from concurrent.futures import ThreadPoolExecutor
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 4), torch.rand(4)
+    for name in set({CURVES}):
+        x = x + getattr(torch, name)(x)
+    model.bias.data.copy_(x)
+    with ThreadPoolExecutor(2) as pool, torch.no_grad():
+        list(pool.map(model, torch.ones(4, 4)))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("program", [BESIDE_A_TIME, BEFORE_A_POOL], ids=["beside a time", "before a pool"])
+def test_a_set_is_named_though_the_first_difference_to_count_does_not_lead_to_it(tmp_path, program):
+    path, answer = script(tmp_path, program, preloaded="held")
+    assert answer.brief("cause", "line") == [("hash-order", line_with(path, "set("))], answer
 
 
 @pytest.mark.parametrize("variables", [{}, {"PYTHONHASHSEED": "random"}])

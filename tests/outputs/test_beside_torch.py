@@ -75,3 +75,19 @@ def test_a_thread_that_saves_live_tensors_is_named_where_it_is_given_them(tmp_pa
     path, answer = script(tmp_path, program)
     expected = [] if "deepcopy" in handed else [("op-order", line_with(path, "submit"), True)]
     assert answer.brief("cause", "line", "confirmed") == expected and answer.status == len(expected), answer
+
+
+@pytest.mark.long
+def test_a_source_in_a_pools_tasks_is_held_for_each_task_whichever_comes_first(tmp_path):
+    program = """
+    from concurrent.futures import ThreadPoolExecutor
+    def augment(rows):
+        time.sleep(os.urandom(1)[0] / 2e4)
+        noise = int.from_bytes(os.urandom(2), "big")
+        return rows + noise
+    with ThreadPoolExecutor(6) as pool:
+        done = list(pool.map(augment, torch.arange(6.0).chunk(6)))
+    nn.Identity()(torch.cat(done))
+    """
+    path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
+    assert answer.brief("line", "confirmed") == [(line_with(path, "noise = "), True)], answer

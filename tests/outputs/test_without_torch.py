@@ -111,6 +111,26 @@ def test_a_value_is_followed_back_from_wherever_it_shows(tmp_path, way):
     assert result["first"] != result["second"] and result["first"] in answer.out
 
 
+@pytest.mark.parametrize(("result", "status"), [("0", 0), ("turn", 1)])
+def test_the_name_of_the_worker_that_took_a_task_is_a_label(tmp_path, result, status):
+    # Each run gives the task to another of the two workers.
+    program = f"""
+    import os, threading
+    with open({str(lasting_file())!r}, "a") as launches:
+        turn = launches.tell()
+        launches.write("x")
+    def work(number):
+        if number == min(turn, 1):
+            print(threading.current_thread().name, "scored", {result})
+    for number in range(2):
+        worker = threading.Thread(target=work, args=[number])
+        worker.start()
+        worker.join()
+    """
+    _, answer = audited(tmp_path, program, "--quick")
+    assert answer.status == status, answer
+
+
 def test_the_order_in_which_another_program_prints_counts(tmp_path):
     program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
     assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0

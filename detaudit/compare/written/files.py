@@ -3,11 +3,12 @@
 import filecmp
 import glob
 import itertools
-from collections import deque
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import IO
 
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
@@ -122,13 +123,19 @@ def _added_parts(first: LeftFile | None, second: LeftFile | None) -> Iterator[tu
     with NamedTemporaryFile() as ours, NamedTemporaryFile() as theirs:
         with second.content.open("rb") as file:
             file.seek(second.appended_at)
-            added = file.readlines()
+            shutil.copyfileobj(file, theirs)
         with first.content.open("rb") as file:
-            ours.writelines(deque(file, maxlen=len(added)))
-        theirs.writelines(added)
+            surplus = max(0, _count_lines(file) - _count_lines(theirs))
+            file.seek(0)
+            ours.writelines(itertools.islice(file, surplus, None))
         ours.flush()
         theirs.flush()
         yield LeftFile(content=Path(ours.name)), LeftFile(content=Path(theirs.name))
+
+
+def _count_lines(file: IO[bytes]) -> int:
+    file.seek(0)
+    return sum(1 for _ in file)
 
 
 def _text_of(part: FilePart) -> str:

@@ -20,7 +20,15 @@ _EXIT = Site(kind=Kind.WRITTEN, op="the exit status", phase=Phase.SETUP)
 def compare_written(
     first: Written, second: Written, pairs: Sequence[TracePair], plan: Plan, *, does_other_work: bool
 ) -> WrittenTally:
-    rules = WrittenRules(plan, Labels(first, second), does_other_work=does_other_work)
+    labels = Labels(first, second)
+    tally = _compare(first, second, pairs, WrittenRules(plan, labels, does_other_work=does_other_work))
+    if does_other_work and tally.is_equal:
+        strict = _compare(first, second, pairs, WrittenRules(plan, labels, does_other_work=False))
+        tally.is_only_alike = not strict.is_equal
+    return tally
+
+
+def _compare(first: Written, second: Written, pairs: Sequence[TracePair], rules: WrittenRules) -> WrittenTally:
     ends = [end for pair in pairs for trace in pair if trace and (end := trace.peek_at_end())]
     last_step = max((end.steps for end in ends), default=0)
     cut_at = min((end.steps for end in ends if end.early), default=None)

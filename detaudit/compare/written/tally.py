@@ -26,6 +26,7 @@ class WrittenTally:
     mismatches: list[Mismatch] = field(default_factory=list)  # the first of each line of code, and of each file
     held: set[Place] = field(default_factory=set)  # where there would have been one, but for a hold
     allowed_by: set[AllowedOutput] = field(default_factory=set)
+    is_only_alike: bool = False  # a run that does other work has the same lines, but in another order
 
     def add(self, fate: Fate, role: Role, count: int = 1, example: str = "") -> None:
         if count:
@@ -39,7 +40,8 @@ class WrittenTally:
     @property
     def is_equal(self) -> bool:
         """Was nothing found to differ, and nothing left out?"""
-        return not self.mismatches and not any(fate is Fate.SKIPPED for fate, _ in self.counts)
+        has_skipped = any(fate is Fate.SKIPPED for fate, _ in self.counts)
+        return not (self.mismatches or has_skipped or self.is_only_alike)
 
     @property
     def compared(self) -> int:

@@ -116,7 +116,8 @@ class SmallSets:
         if key in self._seen:
             return
         self._counts[id(caller.f_code) + caller.f_lasti] += 1
-        if is_own(file) or self._is_importing(caller):
+        # Libraries walk hundreds of sets as they are imported, and no one seed reorders them all.
+        if is_own(file) or self._log.frames.is_importing(caller):
             return
         self._seen.add(key)
         slots = (members.__sizeof__() - kind.__basicsize__) // (2 * _WORD) or _FIRST_SLOTS
@@ -127,14 +128,6 @@ class SmallSets:
             posix.write(descriptor, walk.encoded())
         finally:
             posix.close(descriptor)
-
-    def _is_importing(self, frame: FrameType | None) -> bool:
-        """Is a library being imported? Those walk hundreds of sets, and no one seed reorders them all."""
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
-            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
-                return True
-            frame = frame.f_back
-        return False
 
 
 def _take_detour(undo: ExitStack, kind: type, walk: property) -> None:

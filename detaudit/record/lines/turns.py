@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from detaudit.record.frames import true_caller
 from detaudit.record.lines.callees import library_behind, unused_seed_argument
-from detaudit.record.lines.digests import Digests
+from detaudit.record.lines.digests import Digests, is_instance
 from detaudit.record.lines.keeping import FirstValue, kind_of_items
 from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.spool import Spool
@@ -44,6 +44,12 @@ class Occasion(NamedTuple):
     defaults: tuple[Frame, ...] = ()
 
 
+class TaskData(NamedTuple):
+    """The tensors and arrays that a pool's task works on."""
+
+    fingerprint: int | None
+
+
 @dataclass
 class TurnSeries:
     """The turns under one key, as far as this run has come."""
@@ -73,6 +79,8 @@ class Turns:
         self._first: dict[Key, list[Turn]] = defaultdict(list)
         for key, turn in () if self.is_first else records_in(folder):
             self._first[key].append(turn)
+            if isinstance(key[-1], TaskData):
+                self._first[key[:-1]].append(turn)
         self._series: dict[Key, TurnSeries] = {}
         self._seconds: dict[int, float] = defaultdict(float)
 
@@ -97,9 +105,17 @@ class Turns:
                 self._seconds[probe] += taken
 
     def key(self, probe: int, part: str, inputs: object) -> Key:
-        """Pooled work has no order, so there a turn is counted among those of one task with equal inputs."""
-        process = self._spool.process()
-        return (probe, part, process) if process else (probe, part, inputs, self._task())
+        """Pooled work has no order, so there a turn is counted among those of one task with equal inputs.
+
+        A task is known by the numbers and names that its function was given, and by its data if the first run had that.
+        """
+        if process := self._spool.process():
+            return probe, part, process
+        given = self._arguments()
+        names = self._digests.of([each for each in given if type(each) in (int, str)])
+        data = self._digests.of(list(filter(_is_data, given)))
+        key = probe, part, inputs, names.fingerprint, TaskData(data.fingerprint)
+        return key if self.is_first or key in self._first else key[:-1]
 
     def keep(
         self, key: Key, inputs: object, value: FirstValue, changed: tuple[tuple[int, FirstValue], ...] = ()
@@ -137,13 +153,16 @@ class Turns:
         if log.identity.parent:  # a worker may be ended without warning
             log.writer.flush()
 
-    def _task(self) -> int | None:
-        """Tells a task from others by the numbers and names that its function was given."""
+    def _arguments(self) -> list[object]:
+        """Those of the user's innermost function."""
         frame: FrameType | None = sys._getframe(1)
         while frame and (
             not self._log.frames.is_user(frame.f_code.co_filename) or frame.f_code.co_name in COMPREHENSIONS
         ):
             frame = frame.f_back
         names = frame.f_code.co_varnames[: frame.f_code.co_argcount] if frame else ()
-        given = [frame.f_locals.get(name) for name in names if frame]
-        return self._digests.of([each for each in given if type(each) in (int, str)]).fingerprint
+        return [frame.f_locals.get(name) for name in names if frame]
+
+
+def _is_data(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor") or is_instance(value, "numpy", "ndarray")

@@ -65,7 +65,7 @@ class Readings:
             self.by_user[lines] += 1
         if caller is None or not (run.clock_to or run.clock_from):
             return None
-        if not self._has_told and not self._is_importing(caller):
+        if not self._has_told and not self._log.frames.is_importing(caller):
             self._has_told = True
             self._on_first()
         group, reader = self._reader(caller)
@@ -116,14 +116,6 @@ class Readings:
             within = "" if users is caller else caller.f_lineno
             self._lines[place] = _name_for(caller.f_code.co_name, within, line and line.source.strip())
         return self._lines[place]
-
-    def _is_importing(self, caller: FrameType) -> bool:
-        frame: FrameType | None = caller
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
-            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
-                return True
-            frame = frame.f_back
-        return False
 
     def _write(self, group: str, key: str, value: object) -> None:
         """At once, since a pool ends its workers without warning."""

@@ -259,14 +259,8 @@ class PythonGenerators:
 
     def _is_housekeeping(self, caller: FrameType) -> bool:
         """Names of temporary files, a launcher's delays, and what a library draws as it is imported."""
-        if is_stdlib(caller.f_code.co_filename) or _LAUNCHER in caller.f_code.co_filename:
-            return True
-        frame: FrameType | None = caller
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
-            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
-                return True
-            frame = frame.f_back
-        return False
+        file = caller.f_code.co_filename
+        return is_stdlib(file) or _LAUNCHER in file or self._log.frames.is_importing(caller)
 
 
 def _on_global(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -54,6 +54,8 @@ def versions(tally):
         ("<Net at 0x7f0012345678>", "<Net at 0x7f00abcdef01>", True),
         ("to allocate 9 bytes (free: 5, total: 8)", "to allocate 9 bytes (free: 6, total: 8)", True),
         ("to allocate 9 bytes (free: 5, total: 8)", "to allocate 7 bytes (free: 5, total: 8)", False),
+        ("\x1b]8;id=771;file:///a.py\x1b\\loss 1", "\x1b]8;id=9;file:///a.py\x1b\\loss 1", True),
+        ("\x1b]8;id=771;file:///a.py\x1b\\loss 1", "\x1b]8;id=9;file:///a.py\x1b\\loss 2", False),
         ("23 of 40", "23 of 40", True),
         ("correct 40", "correct 23", False),
         ("correct 23", "correct 24", False),
@@ -137,6 +139,13 @@ def test_a_run_that_does_other_work_may_use_other_words_but_no_other_numbers():
     assert not compared(cold, printed("reading the cache", "loss 0.5"), does_other_work=True).mismatches
     warm = printed("reading the cache", "loss 0.6")
     assert versions(compared(cold, warm, does_other_work=True)) == [("loss 0.5", "loss 0.6")]
+
+
+def test_a_run_that_does_other_work_is_no_proof_of_the_order_of_lines(tmp_path):
+    cold = left(tmp_path, "tags.txt", "ant\nbee\n")
+    same = compared(cold, left(tmp_path, "tags.txt", "ant\nbee\n"), does_other_work=True)
+    reordered = compared(cold, left(tmp_path, "tags.txt", "bee\nant\n"), does_other_work=True)
+    assert (same.is_equal, reordered.is_equal, reordered.mismatches) == (True, False, [])
 
 
 def test_a_thread_may_animate_as_often_as_it_likes_but_its_last_line_counts():
