@@ -104,12 +104,13 @@ class Pools:
         elif kind is Kind.DELIVERY and (sent := self._senders.inputs(event, run)) is not None:
             count(Symptom.COLLECTIVE, sent, event.outputs)
         elif kind is Kind.OP or kind is Kind.COMPILED:
-            symptom, inputs = (
-                Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE,
-                _fingerprints(event.inputs),
-            )
-            count(symptom, (event.constants, inputs), event.outputs)
-            count(Symptom.CONSTANT, inputs, [(event.constants,)])
+            is_torchs = site.op.startswith("aten.")
+            inputs = _fingerprints(event.inputs)
+            # No race changes a shape, so that counts among the constants.
+            forms = [value[FORM] for value in event.outputs] if is_torchs else []
+            constants = hash((event.constants, *forms))
+            count(Symptom.KERNEL if is_torchs else Symptom.OPAQUE, (constants, inputs), event.outputs)
+            count(Symptom.CONSTANT, inputs, [(constants,)])
         if run:
             self.ops += kind is Kind.OP
             self.phases.add(site.phase)

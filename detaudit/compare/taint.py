@@ -251,11 +251,14 @@ class Taints:
             near = self._last_handover
             inside = near and site.boundary and near.boundary == site.boundary
             return self._origin(Symptom.ENTRY, b, shapes=shapes, handover=near if inside else None)
-        if a.constants != b.constants or (site.kind is Kind.EMPTY and shapes):
+        is_torchs = site.op.startswith("aten.")
+        # No race changes a shape. An op such as `zeros_like` takes that from an argument that it does not read.
+        has_other_shape = shapes and (is_torchs or site.kind is Kind.EMPTY)
+        if a.constants != b.constants or has_other_shape:
             return self._origin(Symptom.CONSTANT, b, shapes=shapes)
         if site.kind is Kind.EMPTY:
             return self._origin(Symptom.UNINITIALIZED, b)
-        return self._origin(Symptom.KERNEL if site.op.startswith("aten.") else Symptom.OPAQUE, b, shapes=shapes)
+        return self._origin(Symptom.KERNEL if is_torchs else Symptom.OPAQUE, b, shapes=shapes)
 
     def _draw(self, a: Event, b: Event, taint: int) -> int:
         """Follow a generator through a draw whose other inputs have `taint`, and return the taint that it gives."""

@@ -29,6 +29,7 @@ from detaudit.trace.visits import records_in, visits_folder
 from detaudit.written.lines import UNRECORDED
 
 Holds = frozenset[Hold]
+MOST_TRACED_RUNS = 5
 MOST_ENTRIES = 8  # that are followed back for one cause
 _PURPOSE = "following a value back through Python"
 
@@ -169,8 +170,8 @@ class Sources:
         until = max(origin.step for origin in (entry, *last.origins)) + zoom.STEPS_AFTER + 1 if last.is_long else None
         round = runner.begin(_PURPOSE, plan, until=until, like=last if replayed else None)
         try:
-            # A further run in the same process is no launch.
-            while round.runs < (2 if runner.workload.fresh else max(runner.runs, 5)) and not round.differs:
+            # Two traced runs may agree by chance, as when tracing leaves a timed loop only a few turns.
+            while round.runs < max(runner.runs, MOST_TRACED_RUNS) and not round.differs:
                 round.comparisons.append(runner.against(round, _PURPOSE, round.plan, replayed=replayed))
             runs = (records_in(visits_folder(round.folder / "store", number)) for number in (0, round.runs - 1))
             return LineFlow(Pairs(*runs)), round

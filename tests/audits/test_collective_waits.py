@@ -10,6 +10,7 @@ FAULTS = """
     def main(rank):
         x, y = torch.randn(2, 64, device=device).clone().unbind()
         gathered = torch.zeros(64 * dist.get_world_size(), device=device)
+        dist.all_reduce(x)  # No delay outlasts the setting up of NCCL.
         work = dist.all_gather_single(gathered, x, async_op=True)
         if not faults:
             work.wait()
@@ -33,6 +34,21 @@ def test_a_use_before_the_wait_is_named_with_both_lines_and_the_handle(tmp_path)
         assert [other["frame"]["line"] for other in finding["related"]] == [line_with(path, call)]
         assert f"`{wait}`" in finding["fix"]["summary"]
     assert_whole_pass(audit(tmp_path, FAULTS, "cuda")[1])
+
+
+def test_a_use_before_the_wait_for_a_groups_first_call_is_no_pass(tmp_path):
+    text = """
+    def main(rank):
+        x = torch.randn(64, device=device)
+        gathered = torch.zeros(64 * dist.get_world_size(), device=device)
+        work = dist.all_gather_single(gathered, x, async_op=True)
+        early = gathered * 2
+        work.wait()
+        print(early.tolist())
+    """
+    path, answer = audit(tmp_path, text, "cuda")
+    assert answer.report["verdict"] in ("diverged", "inconclusive"), answer
+    assert f"train.py:{line_with(path, 'early = ')}" in answer.out, answer
 
 
 CORRECT = """

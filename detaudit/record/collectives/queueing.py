@@ -77,7 +77,10 @@ class Queueing:
         if backend and launch and launch.aside and launch.aside in self._streams.delayed:
             # NCCL's stream waits for the current one, and so for the delay that is queued there.
             with backend.on(launch.aside.stream):
-                return pass_on(op.call, args, kwargs)
+                result = pass_on(op.call, args, kwargs)
+            # A group's first call sets NCCL up, which waits for the device.
+            self._races.delays.end_if_over(launch.aside)
+            return result
         return pass_on(op.call, args, kwargs)
 
     def after(self, launch: DeviceCall, received: list[torch.Tensor], is_aside: bool) -> Cover:

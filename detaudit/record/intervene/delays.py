@@ -125,6 +125,11 @@ class Delays:
             if uses <= 0 or streams.meant.is_done(work.stream.number, work.time, HOST):
                 self._end(work)
 
+    def end_if_over(self, work: Work) -> None:
+        """Give up a delay that ended before its work was queued. The uses that race with that stay untried."""
+        if (is_over := self._is_over.get(work)) and is_over():
+            self._end(work)
+
     def _end(self, work: Work) -> None:
         with self._lock:
             self._streams.delayed.pop(work, None)
