@@ -160,7 +160,8 @@ def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | No
                 return second
         except RunError as error:
             if len(keys) == 1:
-                _note(first, NotCompared(text=f"the extremes of {_named(draws[keys[0]])}, since {error}"))
+                check = f"the run with the extremes of {_named(draws[keys[0]])}"
+                runner.failed_checks.append(failed_check(check, error))
         if half := len(keys) // 2:
             waiting += (forced._replace(draws=frozenset(part)) for part in (keys[half:], keys[:half]))
     if waiting:

@@ -53,10 +53,10 @@ def test_draws_that_never_matter_pass(tmp_path, kind):
     assert ("forcing" in answer.err) == (kind not in ("seeded", "restored", "shuffle"))
 
 
-def test_a_forced_run_that_fails_is_listed_and_fails_nothing(tmp_path):
+def test_a_forced_run_that_fails_is_no_pass_and_shows_its_error(tmp_path):
     _, answer = without_torch(tmp_path, "print(0 / random.randrange(10**9))", "--runs", "2")
-    assert answer.status == 0, answer
-    assert any("extremes of the unseeded draw" in each for each in answer.report["coverage"]["not_compared"])
+    assert answer.report["verdict"] == "inconclusive", answer
+    assert "extremes of the unseeded draw" in answer.out and "ZeroDivisionError" in answer.out, answer
 
 
 @pytest.mark.long
