@@ -50,14 +50,13 @@ takes the first backend that is switched on and accepts the call. The order is f
 |---|---|---|---|
 | GPU | A100 or later | A100 or later | any; bfloat16 from the A100 |
 | Precision | half | half | half and float32 |
-| Head size | up to 128, in eights | up to 256; gaps over 192 on A10, A40, L4, L40S, RTX | in eights (float32: fours) |
+| Head size | up to 128, in eights; 256 on an H100 with torch 2.11 and 2.12 | up to 256; gaps over 192 on A10, A40, L4, L40S, RTX | in eights (float32: fours) |
 | Mask | one that needs no gradient | none; `is_causal` with as many queries as keys | any |
 | Dropout | from torch 2.12, only in sixteenths | any | any |
 
 So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1 it
-goes to the efficient backend on both, from torch 2.12. These rules come from torch's source and are **not verified on a
-GPU**. The newest cuDNN also takes some heads wider than 128, which the forecast gives to the next backend. Values are
-taken to be as wide as queries.
+goes to the efficient backend on both, from torch 2.12. These rules come from torch's source, and were checked on a GPU
+only for an H100 with torch 2.11. Values are taken to be as wide as queries.
 
 ## Programs that hard-code CUDA
 
@@ -84,7 +83,8 @@ binaries of torch and of the library concerned.
 
 On the GPU named below, none of its 162 calls varies that the forecast clears. Four that meet a row's condition do not
 vary there (efficient attention with 512 keys, with and without dropout; antialiased bilinear; `AvgPool3d`), so such
-calls are remarks. The cases of 4,096 keys and of masked attention are not verified on a GPU.
+calls are remarks. On an H100 with the same torch, none of 164 calls varies that the forecast clears, and attention with
+4,096 keys or a mask varies as forecast.
 
 Each row was tried at only a few sizes. **The size thresholds are estimates**: a flagged call that is smaller than
 those in `benchmarks/forecast_cases.py`, or of another shape, may repeat. "Repeated" does not prove a kernel steady.

@@ -84,7 +84,8 @@ class LineFlow:
         if entry:
             walk.chain.feeds[entry] = None
         is_given = any(pair.inputs or self.returns(pair) for pair in pairs)
-        if entry and differed and is_written and not is_given and (stores := self._stored_for(entry)):
+        has_unseen_input = differed and is_written and not is_given
+        if entry and has_unseen_input and (stores := self._set_inside(entry) or self._stored_for(entry)):
             for pair in stores:
                 walk.chain.feeds.setdefault(pair.statement, entry)
                 walk.by_values(pair, tensors=True)
@@ -103,6 +104,14 @@ class LineFlow:
         if entry and entry in self.pairs.cut and not starts:  # its loop may have ended behind the recorded visits
             walk.by_loops(entry)
         return walk.finish()
+
+    def _set_inside(self, entry: StatementKey) -> list[Pair]:
+        """The assignments to a part of what the entry reads. A model is told from others only by its first weight."""
+        own = self.pairs.of.get(entry, [])
+        names = {name for pair in own for visit in pair.visits if visit for name in visit.inputs}
+        parts = tuple(name + joint for name in names for joint in ".[")
+        setters = (pair for pair in self.pairs.all if any(name.startswith(parts) for name in pair.outputs))
+        return [pair for pair in setters if pair.starts_by_end_of(own[-1])][:MAX_STARTS]
 
     def _stored_for(self, entry: StatementKey) -> list[Pair]:
         """The calls that have left a differing value with a library, as a progress bar's postfix or a plot's data.

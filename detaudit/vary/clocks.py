@@ -91,6 +91,10 @@ class SideClocks:
             "replaying the first side's clock", task, keeps_output=True, clock=RunClock(given=str(given))
         )
 
+    def with_next_number(self, base: SideRun) -> Sheets:
+        """A run of the variant that numbers its folder one higher, as from `version_1` to `version_2`."""
+        return self.sides.variant_after_itself("telling run numbers from results", self._task(base, True))
+
 
 def _written(run: Sheets) -> Written:
     assert run.output is not None

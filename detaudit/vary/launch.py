@@ -159,6 +159,11 @@ class Sides:
             self._second_adds_to_first |= not all(file.is_whole for file in files)
         return sheets
 
+    def variant_after_itself(self, purpose: str, task: SideRun) -> Sheets:
+        """A run of the variant that finds its own files too, as a user's next run would."""
+        self.run(purpose, task)
+        return self._launch(Position(purpose=purpose, number=2, runs=2), task, self.variant, FREE, keeps_output=True)
+
     def _launch(
         self, position: Position, task: SideRun, variant: Variant | None, clock: RunClock, *, keeps_output: bool = False
     ) -> Sheets:

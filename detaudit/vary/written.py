@@ -5,6 +5,7 @@ Output that agrees once every origin is held, or in float64, follows from those 
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from detaudit.causes.origin import Mismatch
@@ -98,7 +99,7 @@ class OutputOutcome:
 def judge_output(
     clocks: SideClocks, alignment: Alignment, outcome: SideOutcome, setting: VariedSetting, base: SideRun
 ) -> OutputOutcome:
-    """This may take one more run, with the first side's clock."""
+    """This may take more runs: one with the first side's clock, and one that follows the variant's own."""
     first, variant = clocks.references
     work = SidesWork(first.main, variant.main, steps=first.end.steps, offset=alignment.offset)
     comparer = OutputComparer(
@@ -119,7 +120,21 @@ def judge_output(
         if replayed.main.results == variant.main.results:
             comparer.learn_times(_output(variant), _output(replayed), variant=True)
             judged = trials.judge()
+    if _may_show_run_numbers(judged, first, variant):
+        # A program may well refuse to write over its earlier output. The differences then stand.
+        with suppress(RunError):
+            following = clocks.with_next_number(base)
+            if following.main.results == variant.main.results:
+                comparer.learn_run_numbers(_output(variant), _output(following))
+                judged = trials.judge()
     return judged
+
+
+def _may_show_run_numbers(judged: OutputOutcome, first: Sheets, variant: Sheets) -> bool:
+    """Has the variant a file of its own, and somewhere the number after the first side's?"""
+    has_own_file = bool(_output(variant).written.files.keys() - _output(first).written.files.keys())
+    numbers = (each.numbers for difference in judged.own for each in difference.discrepancies if each.numbers)
+    return has_own_file and any(theirs.number == (ours.number or 0) + 1 for ours, theirs in numbers)
 
 
 def _span(first: Sheets, variant: Sheets, alignment: Alignment, work: SidesWork, base: SideRun) -> CommonGround:

@@ -115,12 +115,24 @@ BEFORE_A_POOL = f"""
     with ThreadPoolExecutor(2) as pool, torch.no_grad():
         list(pool.map(model, torch.ones(4, 4)))
 """
+SAVED_BY_A_THREAD = f"""
+    import threading
+    def export():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 4)), torch.rand(4)
+        for name in set({CURVES}):
+            x = x + getattr(torch, name)(x)
+        model[0].bias = nn.Parameter(x)
+        torch.save(model, "model.pt")
+    threading.Thread(target=export).start()
+"""
+HARD_TO_FOLLOW = {"beside a time": BESIDE_A_TIME, "before a pool": BEFORE_A_POOL, "in a thread": SAVED_BY_A_THREAD}
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("program", [BESIDE_A_TIME, BEFORE_A_POOL], ids=["beside a time", "before a pool"])
-def test_a_set_is_named_though_the_first_difference_to_count_does_not_lead_to_it(tmp_path, program):
-    path, answer = script(tmp_path, program, preloaded="held")
+@pytest.mark.parametrize("way", HARD_TO_FOLLOW)
+def test_a_set_is_named_though_the_first_difference_to_count_does_not_lead_to_it(tmp_path, way):
+    path, answer = script(tmp_path, HARD_TO_FOLLOW[way], preloaded="held")
     assert answer.brief("cause", "line") == [("hash-order", line_with(path, "set("))], answer
 
 

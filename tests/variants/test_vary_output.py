@@ -57,6 +57,20 @@ def test_the_allow_list_covers_output_of_a_program_without_torch(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("flaw", "verdict"), [("", "identical"), (" + ('--other' in sys.argv)", "diverged")])
+@pytest.mark.long
+def test_the_number_of_a_runs_folder_is_a_label_but_another_count_that_goes_up_is_not(tmp_path, flaw, verdict):
+    (tmp_path / "train.py").write_text(
+        "import glob, os, sys\n"
+        "number = len(glob.glob('version_*'))\n"
+        "os.mkdir(f'version_{number}')\n"
+        "open(f'version_{number}/log.txt', 'w').write('done')\n"
+        f"print('run', number, 'errors', 0{flaw})\n"
+    )
+    answer = vary(tmp_path, "args=--other", flags=[])
+    assert answer.report["verdict"] == verdict, answer
+
+
 def test_a_side_whose_output_has_a_seed_from_the_clock_does_not_repeat(tmp_path):
     program = """
         import time

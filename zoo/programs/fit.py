@@ -47,15 +47,16 @@ if "faulty" in sys.argv:
     planted.keep_racy_kernels()
 lightning.seed_everything(0)
 train, validation = random_split(TensorDataset(torch.randn(64, 16), torch.randint(4, (64,))), [48, 16])
+callbacks = [ModelCheckpoint("epochs", "{epoch}", save_top_k=-1)]
+if "steady" not in sys.argv:
+    # This one loses its scores on resuming, and so saves other checkpoints.
+    callbacks.append(ModelCheckpoint(monitor="val_loss", save_last=True))
 trainer = lightning.Trainer(
     accelerator="cpu",
     max_epochs=2,
     log_every_n_steps=1,
     gradient_clip_val=1.0,
-    callbacks=[
-        ModelCheckpoint(monitor="val_loss", save_last=True),
-        ModelCheckpoint("epochs", "{epoch}", save_top_k=-1),
-    ],
+    callbacks=callbacks,
 )
 loaders = DataLoader(train, batch_size=16, shuffle=DRAWS), DataLoader(validation, batch_size=8)
 trainer.fit(Classifier(), *loaders, ckpt_path="epochs/epoch=0.ckpt" if "resume" in sys.argv else None)

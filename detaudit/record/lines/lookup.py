@@ -79,5 +79,7 @@ def _attribute(owner: Any, name: str) -> Any:
 def _item(owner: Any, key: Any) -> Any:
     if type(owner) is dict:
         return owner.get(key, ABSENT)
+    if isinstance(layers := own_attributes(owner).get("_modules"), dict):  # as in a `Sequential`
+        return layers.get(str(key), ABSENT)
     is_index = type(owner) in (list, tuple) and type(key) is int and key < len(owner)
     return owner[key] if is_index else ABSENT

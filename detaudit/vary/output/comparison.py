@@ -29,6 +29,7 @@ from detaudit.written.labels import Labels
 ROUNDING_PLACES = 8
 WHOLE = -1  # as a place: all of a part that is no text
 Array = NDArray[Any]
+Texts = tuple[list[Token], list[Token]]
 
 
 @dataclass(kw_only=True)
@@ -104,22 +105,33 @@ class OutputComparer:
         self._work = work
         self._span = span
         self._tolerance = tolerance
-        # For each side, by item, the places that have been seen to follow the clock.
-        self._timed: tuple[dict[Hashable, set[int]], ...] = defaultdict(set), defaultdict(set)
+        # For each side, by item, the places that have been seen to follow the clock or to count the runs.
+        self._label_places: tuple[dict[Hashable, set[int]], ...] = defaultdict(set), defaultdict(set)
 
     def learn_times(self, reference: KeptOutput, other: KeptOutput, *, variant: bool) -> None:
         """These are runs of one side, with different clocks. The side repeats, so what differs is a label."""
-        rules = self._rules([reference, other])
-        pairs = OutputPairs(reference, other, rules, CommonGround())
-        files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
-        for first, second in (*pairs.printed(), *files):
-            if are_equal(first.part, second.part):
-                continue
-            places = self._timed[variant][first.key]
-            if texts := _tokens_of_pair(first, second, rules):
+        for key, texts in self._unequal_items(reference, other):
+            places = self._label_places[variant][key]
+            if texts:
                 places.update(place for change in changes_between(*texts) for place in _places(change.first))
             else:
                 places.add(WHOLE)
+
+    def learn_run_numbers(self, variant: KeptOutput, following: KeptOutput) -> None:
+        """These are runs of the variant, the second after the first. What has gone up by one only counts the runs."""
+        for key, texts in self._unequal_items(variant, following):
+            if texts:
+                counts = (change for change in changes_between(*texts) if _is_one_higher(change, *texts))
+                self._label_places[True][key].update(change.first.start for change in counts)
+
+    def _unequal_items(self, first: KeptOutput, second: KeptOutput) -> Iterator[tuple[Hashable, Texts | None]]:
+        """The key of each item in which two runs of one side differ, with both versions if it is text."""
+        rules = self._rules([first, second])
+        pairs = OutputPairs(first, second, rules, CommonGround())
+        files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
+        for ours, theirs in (*pairs.printed(), *files):
+            if not are_equal(ours.part, theirs.part):
+                yield ours.key, _tokens_of_pair(ours, theirs, rules)
 
     def compare(self, first: KeptOutput, variant: KeptOutput, *, knows_times: bool = True) -> ComparedOutput:
         """Only the runs that `learn_times` has had for reference have their times at known places."""
@@ -167,24 +179,24 @@ class OutputComparer:
         """What becomes of each place at which the two differ."""
         if are_equal(first.part, second.part._replace(name=first.part.name)):
             return
-        timed = [
-            times.get(item.key, ()) if knows_times else ()
-            for times, item in zip(self._timed, (first, second), strict=True)
+        labelled = [
+            known.get(item.key, ()) if knows_times else ()
+            for known, item in zip(self._label_places, (first, second), strict=True)
         ]
         ours, theirs = first.part.value, second.part.value
-        if any(WHOLE in places for places in timed):
+        if any(WHOLE in places for places in labelled):
             yield Fate.LABEL
         elif texts := _tokens_of_pair(first, second, rules):
             for change in changes_between(*texts):
-                is_timed = _touches(change.first, timed[0]) or _touches(change.second, timed[1])
-                yield Fate.LABEL if is_timed else self._judge_change(change, texts, first, second)
+                is_label = _touches(change.first, labelled[0]) or _touches(change.second, labelled[1])
+                yield Fate.LABEL if is_label else self._judge_change(change, texts, first, second)
         elif isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
             yield from self._judge_arrays(ours, theirs, first.part.name)
         else:
             yield Discrepancy(place=WHOLE)
 
     def _judge_change(
-        self, change: TextChange, texts: tuple[list[Token], list[Token]], first: OutputItem, second: OutputItem
+        self, change: TextChange, texts: Texts, first: OutputItem, second: OutputItem
     ) -> Fate | Discrepancy:
         if self._setting.explains(change, *texts):
             return Fate.SETTING
@@ -273,14 +285,19 @@ def _text_of(item: OutputItem) -> str | None:
     return str(value).rstrip("\r\n") if item.is_line else f"{name}: {value}"
 
 
-def _tokens_of_pair(
-    first: OutputItem, second: OutputItem, rules: WrittenRules
-) -> tuple[list[Token], list[Token]] | None:
+def _tokens_of_pair(first: OutputItem, second: OutputItem, rules: WrittenRules) -> Texts | None:
     ours = _text_of(first)
     theirs = _text_of(second if second.is_line else second._replace(part=FilePart(first.part.name, second.part.value)))
     if ours is None or theirs is None:
         return None
     return tokens_of(rules.labels.out_of(ours)), tokens_of(rules.labels.out_of(theirs))
+
+
+def _is_one_higher(change: TextChange, first: list[Token], second: list[Token]) -> bool:
+    if len(change.first) != 1 or len(change.second) != 1:
+        return False
+    ours, theirs = first[change.first.start].number, second[change.second.start].number
+    return ours is not None and ours.is_integer() and theirs == ours + 1
 
 
 def _places(tokens: range) -> Iterable[int]:
