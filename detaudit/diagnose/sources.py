@@ -187,6 +187,8 @@ class Sources:
 def _is_steady(entry: Origin, pins: Holds, round: Round) -> bool:
     """Was the entry equal in every run, with no need of its own pin?"""
     places = {hold.place for hold in pins}
-    if any(comparison.written.held & places for comparison in round.comparisons):
+    # A line that also shows a time needs its pin in every run with a clock of its own.
+    telling = [comparison for comparison in round.comparisons if comparison.replayed] or round.comparisons
+    if any(comparison.written.held & places for comparison in telling):
         return False
     return not recurs(entry, round) and not any(note.site.place in places for note in round.notes(Pinned))

@@ -131,6 +131,20 @@ def test_the_name_of_the_worker_that_took_a_task_is_a_label(tmp_path, result, st
     assert answer.status == status, answer
 
 
+@pytest.mark.long
+def test_two_faults_are_both_proved_in_a_line_that_also_shows_a_time(tmp_path):
+    program = """
+    import os, random, time
+    started = time.perf_counter()
+    score = int.from_bytes(os.urandom(4), "big")
+    score += random.random()
+    print(score, "in", time.perf_counter() - started)
+    """
+    path, answer = audited(tmp_path, program)
+    expected = [(line_with(path, fault), True) for fault in ("urandom(4)", "random.random()")]
+    assert sorted(answer.brief("line", "confirmed")) == expected, answer
+
+
 def test_the_order_in_which_another_program_prints_counts(tmp_path):
     program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
     assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0
