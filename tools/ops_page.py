@@ -50,13 +50,14 @@ takes the first backend that is switched on and accepts the call. The order is f
 |---|---|---|---|
 | GPU | A100 or later | A100 or later | any; bfloat16 from the A100 |
 | Precision | half | half | half and float32 |
-| Head size | up to 128, in eights; 256 on an H100 with torch 2.11 and 2.12 | up to 256; gaps over 192 on A10, A40, L4, L40S, RTX | in eights (float32: fours) |
+| Head size | up to 128, in eights | up to 256; gaps over 192 on A10, A40, L4, L40S, RTX | in eights (float32: fours) |
 | Mask | one that needs no gradient | none; `is_causal` with as many queries as keys | any |
 | Dropout | from torch 2.12, only in sixteenths | any | any |
 
 So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1 it
 goes to the efficient backend on both, from torch 2.12. These rules come from torch's source, and were checked on a GPU
-only for an H100 with torch 2.11. Values are taken to be as wide as queries.
+only for an H100 with torch 2.11. There, and with torch 2.12, cuDNN takes heads up to 256 wide. Values are taken to be as
+wide as queries.
 
 ## Programs that hard-code CUDA
 

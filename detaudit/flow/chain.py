@@ -124,10 +124,16 @@ class LineFlow:
             statement = self.statement(pair.statement)
             is_bare_call = statement and isinstance(statement.nodes[0], ast.Expr) and not pair.callees
             is_in_time = own and pair.starts_by_end_of(own[-1])
-            if is_bare_call and is_in_time and any(self.pairs.makers(pair, each) for each in pair.inputs.values()):
+            if is_bare_call and is_in_time and self._is_given_a_difference(pair):
                 stores.setdefault(pair.statement, pair)
         objects = {maker for pair in own for maker in pair.opaque}
         return ([pair for pair in stores.values() if pair.opaque & objects] or list(stores.values()))[:MAX_STARTS]
+
+    def _is_given_a_difference(self, pair: Pair) -> bool:
+        """Has an input come from another statement, or from the caller? A library's own state may differ anyway."""
+        statement = self.statement(pair.statement)
+        parameters = statement.parameters - {"self"} if statement and pair.caller else frozenset()
+        return any(name in parameters or self.pairs.makers(pair, values) for name, values in pair.inputs.items())
 
     def _fed_lazily(self, stack: tuple[Frame, ...]) -> list[Pair]:
         """What the user's functions hand to a generator expression, which runs when another statement asks it to."""
@@ -249,7 +255,9 @@ class _Backtrack:
         passed = [[] if _is_small(each) else pairs.makers(pair, each, by_its_end=True) for each in outputs]
         causes += (maker for makers in passed for maker in makers if not maker.is_alone)
         if outputs and all(_is_made_by(values, makers) for values, makers in zip(outputs, passed, strict=True)):
-            return causes, ""
+            # It may also have been worked out anew, from a number that has a source of its own.
+            numbers = (values for values in pair.inputs.values() if _is_single(values))
+            return [*causes, *(maker for values in numbers for maker in pairs.makers(pair, values))], ""
         unexplained = ""
         for name, values in pair.inputs.items():
             if tensors or not _has_tensors(values):
@@ -343,6 +351,10 @@ def _is_reordered(pairs: list[Pair]) -> bool:
 
 def _has_tensors(values: Values) -> bool:
     return any(seen and seen.has_tensors for seen in values)
+
+
+def _is_single(values: Values) -> bool:
+    return all(seen and seen.fingerprint and not (seen.parts or seen.has_tensors or seen.is_small) for seen in values)
 
 
 def _is_small(values: Values) -> bool:

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 import detaudit
 from detaudit.record.installed import is_in_package_folder, is_installed
 from detaudit.terms import Frame
+from detaudit.trace.sites import TASK_LOOPS
 
 _PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
@@ -51,6 +52,23 @@ def true_caller(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_go_betweens()):
         frame = frame.f_back
     return frame
+
+
+def task_of(frame: FrameType | None) -> FrameType | None:
+    """The call of a pool's task that `frame` is part of."""
+    outermost = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file.endswith(TASK_LOOPS) and frame.f_code.co_name.endswith("worker"):
+            return outermost
+        outermost, frame = outermost if is_stdlib(file) or is_own(file) else frame, frame.f_back
+    return None
+
+
+def arguments_of(frame: FrameType) -> list[object]:
+    """What the names of a call's positional arguments now stand for."""
+    code = frame.f_code
+    return [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
 
 
 class Frames:

@@ -22,6 +22,8 @@ class Tag(StrEnum):
     SITE = "site"  # its number, stream, phase, whether it is in a pool, and the frames of its stack
     TEXT = "text"  # the thread's number, the site's, the step, the size of the log so far, and the text
     LABEL = "label"  # a name or number that the process made up, and that differs in each run
+    STARTED = "started"  # the process id of another program, and the size of the log before it
+    ENDED = "ended"  # that id, and the size of the log after it
     CLOCK = "clock"  # when the program first read the clock
 
 

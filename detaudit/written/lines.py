@@ -19,7 +19,8 @@ def read_output(log: Path, written: Written) -> None:
     written.log = str(log)
     sites: dict[tuple[int, int], Site] = {}
     unfinished: dict[tuple[int, int, str], PrintedLine] = {}
-    for tag, pid, *fields in records(printout_of(log).read_bytes()):
+    told = list(records(printout_of(log).read_bytes()))
+    for tag, pid, *fields in told:
         written.labels.add(str(pid))
         if tag == Tag.LABEL:
             written.labels.add(fields[0])
@@ -33,8 +34,27 @@ def read_output(log: Path, written: Written) -> None:
             piece = PrintedLine(pid, thread, site, step, text)
             written.lines += _finished_by(piece, unfinished)
     written.lines += unfinished.values()
-    unrecorded = log.read_bytes().decode(errors="surrogateescape")
+    data = log.read_bytes()
+    written.has_one_native_writer = _printed_by_lone_programs(told) == len(data)
+    unrecorded = data.decode(errors="surrogateescape")
     written.lines += (PrintedLine(0, 0, UNRECORDED, 0, text) for text in _LINE_END.split(unrecorded) if text)
+
+
+def _printed_by_lone_programs(told: list[list[Any]]) -> int:
+    """The bytes that came while the first process waited for a single program, and no other process was heard from."""
+    total = 0
+    running: dict[int, int] = {}  # for each program, the size of the log before it
+    is_alone = False
+    for tag, pid, *fields in told:
+        if pid != told[0][1]:
+            is_alone = False
+        elif tag == Tag.STARTED:
+            is_alone = not running
+            running[fields[0]] = fields[1]
+        elif tag == Tag.ENDED and fields[0] in running:
+            before = running.pop(fields[0])
+            total += fields[1] - before if is_alone else 0
+    return total
 
 
 def _site(stream: str, phase: str, is_pooled: bool, frames: list[list[Any]]) -> Site:

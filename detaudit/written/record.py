@@ -40,4 +40,5 @@ class Written:
     spans: list[tuple[float, float]] = field(default_factory=list)  # when it ran, and any run whose clock it had
     lines_before_clock: int | None = None  # those that were printed before the program read the clock, if it did
     clock_read_at: float = math.inf
+    has_one_native_writer: bool = False  # all that has no line came from programs that ran one after another
     filled_cache: bool = False  # a library's

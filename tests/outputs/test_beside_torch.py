@@ -78,12 +78,13 @@ def test_a_thread_that_saves_live_tensors_is_named_where_it_is_given_them(tmp_pa
 
 
 @pytest.mark.long
-def test_a_source_in_a_pools_tasks_is_held_for_each_task_whichever_comes_first(tmp_path):
-    program = """
+@pytest.mark.parametrize("noise", ["int.from_bytes(os.urandom(4), 'big')", "torch.tensor(list(os.urandom(4))).sum()"])
+def test_a_source_in_a_pools_tasks_is_held_for_each_task_whichever_comes_first(tmp_path, noise):
+    program = f"""
     from concurrent.futures import ThreadPoolExecutor
     def augment(rows):
         time.sleep(os.urandom(1)[0] / 2e4)
-        noise = int.from_bytes(os.urandom(2), "big")
+        noise = {noise}
         return rows + noise
     with ThreadPoolExecutor(6) as pool:
         done = list(pool.map(augment, torch.arange(6.0).chunk(6)))
@@ -91,3 +92,21 @@ def test_a_source_in_a_pools_tasks_is_held_for_each_task_whichever_comes_first(t
     """
     path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
     assert answer.brief("line", "confirmed") == [(line_with(path, "noise = "), True)], answer
+
+
+@pytest.mark.long
+def test_two_sources_that_give_the_same_value_are_both_named(tmp_path):
+    program = """
+    def first(x):
+        salt = os.getpid()  # first
+        offset = salt % 9973 / 7
+        return x + offset
+    def second(x):
+        salt = os.getpid()  # second
+        offset = salt % 9973 / 7
+        return x * offset
+    nn.Identity()(first(torch.ones(2)))
+    nn.Identity()(second(torch.ones(2)))
+    """
+    path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
+    assert sorted(answer.brief("line")) == [(line_with(path, mark),) for mark in ("# first", "# second")], answer

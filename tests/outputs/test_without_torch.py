@@ -145,6 +145,34 @@ def test_two_faults_are_both_proved_in_a_line_that_also_shows_a_time(tmp_path):
     assert sorted(answer.brief("line", "confirmed")) == expected, answer
 
 
+@pytest.mark.parametrize("call", ["os.system({!r})", "subprocess.run({!r}, shell=True)"])
+@pytest.mark.parametrize(("step", "status"), [("seq 30 | shuf", 1), ("seq 30", 0)])
+def test_the_order_of_a_shell_step_counts_also_in_a_program_with_workers(tmp_path, call, step, status):
+    program = f"""
+    import multiprocessing, os, subprocess
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        print(pool.map(abs, range(4)))
+    {call.format(step)}
+    """
+    _, answer = audited(tmp_path, program, "--quick")
+    assert answer.status == status, answer
+
+
+@pytest.mark.long
+def test_an_argument_that_is_left_with_a_progress_bar_is_followed_back(tmp_path):
+    program = """
+    import os, tqdm
+    def report(score):
+        bar = tqdm.tqdm(range(2))
+        for _ in bar:
+            bar.set_postfix(score=score, refresh=False)
+    salt = os.urandom(6)
+    report(salt.hex())
+    """
+    path, answer = audited(tmp_path, program)
+    assert answer.brief("line") == [(line_with(path, "urandom"),)], answer
+
+
 def test_the_order_in_which_another_program_prints_counts(tmp_path):
     program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
     assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0

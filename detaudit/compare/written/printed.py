@@ -23,8 +23,9 @@ _TEXT = attrgetter("text")
 
 
 class PrintedLines:
-    def __init__(self, pairs: Sequence[TracePair], rules: WrittenRules) -> None:
+    def __init__(self, pairs: Sequence[TracePair], rules: WrittenRules, *, has_one_native_writer: bool) -> None:
         self._rules = rules
+        self._is_native_shared = len(pairs) > 1 and not has_one_native_writer
         self._pairs = pairs
         self._traces = [{trace.header.pid: trace for pair in pairs if (trace := pair[run])} for run in (0, 1)]
 
@@ -41,7 +42,7 @@ class PrintedLines:
         for (process, stream), (ours, theirs) in by_writer.items():
             if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
-            elif stream == UNRECORDED.op and len(self._pairs) > 1 and self._are_interleaved(ours, theirs):
+            elif stream == UNRECORDED.op and self._is_native_shared and self._are_interleaved(ours, theirs):
                 # Ranks surely run side by side. Other processes may only be beside a shell whose order does count.
                 has_ranks = any(trace and trace.rank for pair in self._pairs for trace in pair)
                 self._rules.tally.add(Fate.EQUAL if has_ranks else Fate.REORDERED, Role.PRINTED, len(theirs))
@@ -60,7 +61,7 @@ class PrintedLines:
             # Which of several workers takes a task is no result.
             has_one_writer = all(len({(line.pid, line.thread) for line in lines}) <= 1 for lines in (ours, theirs))
             example = (ours or theirs)[0]
-            is_shared = example.site.pooled or (not example.pid and len(self._pairs) > 1)
+            is_shared = example.site.pooled or (not example.pid and self._is_native_shared)
             is_ordered = has_one_writer and not is_shared
             if unequal := unequal_lines(ours, theirs, _TEXT, self._rules, Role.PRINTED, is_ordered=is_ordered):
                 self._rules.differs(self._mismatch(*unequal[0]), len(unequal))

@@ -32,13 +32,15 @@ def _compare(first: Written, second: Written, pairs: Sequence[TracePair], rules:
     ends = [end for pair in pairs for trace in pair if trace and (end := trace.peek_at_end())]
     last_step = max((end.steps for end in ends), default=0)
     cut_at = min((end.steps for end in ends if end.early), default=None)
+    has_one_writer = first.has_one_native_writer and second.has_one_native_writer
+    printed = PrintedLines(pairs, rules, has_one_native_writer=has_one_writer)
     if cut_at is not None:
         lines = [_before(cut_at, run.lines) for run in (first, second)]
-        PrintedLines(pairs, rules).compare(*lines)
+        printed.compare(*lines)
         rules.tally.add(Fate.CUT_OFF, Role.PRINTED, len(second.lines) - len(lines[1]))
         rules.tally.add(Fate.CUT_OFF, Role.FILE, len(second.files))
         return rules.tally
-    PrintedLines(pairs, rules).compare(first.lines, second.lines)
+    printed.compare(first.lines, second.lines)
     LeftFiles(rules, last_step).compare(first.files, second.files)
     if first.status == second.status:
         rules.tally.add(Fate.EQUAL, Role.STATUS)

@@ -1,5 +1,6 @@
 """Holds origins fixed: the first value seen at a held place replaces all later ones."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.device.streams import Streams
+from detaudit.record.frames import arguments_of, task_of
 from detaudit.record.intervene.captured_pins import CapturedPin
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
@@ -34,7 +36,7 @@ Key = int | CapturedKey
 class Pins:
     def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store, streams: Streams) -> None:
         self._log, self._fingerprints, self._store, self._streams = log, fingerprints, store, streams
-        self._counts: Counter[tuple[str, int]] = Counter()
+        self._counts: Counter[tuple[object, ...]] = Counter()
         self._measured: Counter[LoggedSite] = Counter()
 
     def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> Key:
@@ -54,8 +56,20 @@ class Pins:
         self._counts[site.key, slot] += 1
         if site.pooled and (scope.inputs or inputs):
             return digest(self._owner(site), site.key, slot, settled([*scope.inputs, *inputs]))
+        if site.pooled and (data := self._data_of_task()):
+            self._counts[site.key, slot, data] += 1
+            return digest(self._log.identity.key(), site.key, slot, self._counts[site.key, slot, data], data)
         turn = self._counts[site.key, slot]
         return digest(self._log.identity.key(), site.key, slot, turn, settled([*scope.inputs, *inputs]))
+
+    def _data_of_task(self) -> int | None:
+        """A hash of the tensors that a pool's task was given. Tasks start in any order, so a turn tells none apart."""
+        task = task_of(sys._getframe())
+        tensors = [each for each in arguments_of(task) if isinstance(each, torch.Tensor)] if task else []
+        if not tensors:
+            return None
+        with self._streams.looking(tensors):
+            return digest(settled(self._fingerprints.in_order(tensors)))
 
     def _captured_key(self, site: LoggedSite, slot: int, constants: int, inputs: list[Any]) -> CapturedKey | None:
         if not (capture := self._streams.capturing()):

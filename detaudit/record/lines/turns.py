@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
-from detaudit.record.frames import true_caller
+from detaudit.record.frames import arguments_of, true_caller
 from detaudit.record.lines.callees import library_behind, unused_seed_argument
 from detaudit.record.lines.digests import Digests, is_instance
 from detaudit.record.lines.keeping import FirstValue, kind_of_items
@@ -160,8 +160,7 @@ class Turns:
             not self._log.frames.is_user(frame.f_code.co_filename) or frame.f_code.co_name in COMPREHENSIONS
         ):
             frame = frame.f_back
-        names = frame.f_code.co_varnames[: frame.f_code.co_argcount] if frame else ()
-        return [frame.f_locals.get(name) for name in names if frame]
+        return arguments_of(frame) if frame else []
 
 
 def _is_data(value: object) -> bool:

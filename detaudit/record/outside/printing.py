@@ -13,11 +13,12 @@ from types import FrameType, ModuleType
 from typing import Any, TextIO
 
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import hook, when_imported, wrap
+from detaudit.record.patching import hook, pass_on, when_imported, wrap
 from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, printout_of
 from detaudit.trace.sites import in_pool
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error"}
+_UNKNOWN_ID = 0
 _NUMBERED = re.compile(r"\w+-\d+([_:]\d+)*( \(.*\))?")  # as Python names threads and processes
 
 
@@ -39,6 +40,8 @@ class Printing:
             if hasattr(stream, "__dict__"):
                 wrap(undo, stream, "write", partial(self._write, stream, name))
         wrap(undo, subprocess.Popen, "__init__", self._popen)
+        wrap(undo, subprocess.Popen, "wait", self._wait)
+        wrap(undo, os, "system", self._system)
         wrap(undo, threading.Thread, "start", self._start)
         hook(undo, "multiprocessing.process", "BaseProcess.start", self._start_process)
         when_imported(undo, "socket", lambda module: wrap(undo, module.socket, "getsockname", self._address))
@@ -90,8 +93,26 @@ class Printing:
         return self._sites[key]
 
     def _popen(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
+        size = self._size_so_far()
         original(process, *args, **kwargs)
         self.tell(Tag.LABEL, str(process.pid))
+        self.tell(Tag.STARTED, process.pid, size)
+
+    def _wait(self, original: Callable[..., int], process: Any, /, *args: Any, **kwargs: Any) -> int:
+        status = original(process, *args, **kwargs)
+        self.tell(Tag.ENDED, process.pid, self._size_so_far())
+        return status
+
+    def _system(self, original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+        self.tell(Tag.STARTED, _UNKNOWN_ID, self._size_so_far())
+        status: int = pass_on(original, args, kwargs)
+        self.tell(Tag.ENDED, _UNKNOWN_ID, self._size_so_far())
+        return status
+
+    def _size_so_far(self) -> int:
+        with suppress(OSError):
+            return posix.stat(self._path).st_size
+        return 0
 
     def _start(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
         original(thread)

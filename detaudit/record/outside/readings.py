@@ -15,9 +15,8 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.frames import arguments_of, is_own, is_stdlib, task_of
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.random.seeds import task_of
 from detaudit.trace.plan import RecordRun
 
 UUID = "uuid"
@@ -99,10 +98,8 @@ class Readings:
         log = self._log
         thread = log.thread()
         if (thread.pooled or log.identity.parent) and (task := task_of(caller)):
-            code = task.f_code
-            arguments = [task.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
-            plain = [each for each in arguments if isinstance(each, _PLAIN)]
-            return _OF_TASKS, _name_for(code.co_name, plain)
+            plain = [each for each in arguments_of(task) if isinstance(each, _PLAIN)]
+            return _OF_TASKS, _name_for(task.f_code.co_name, plain)
         return _name_for(log.identity.launch, log.identity.guess_name()), "thread" if thread.pooled else ""
 
     def _line(self, caller: FrameType) -> str:

@@ -10,13 +10,13 @@ from types import FrameType
 from xxhash import xxh32_intdigest
 
 from detaudit.record.chance.extremes import Extremes
-from detaudit.record.frames import is_own, is_stdlib
+from detaudit.record.frames import is_own, is_stdlib, task_of
 from detaudit.record.lines.callees import seed_argument
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
 from detaudit.trace.plan import HoldKind, TrialRun
-from detaudit.trace.sites import TASK_LOOPS, Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
+from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
 
 
 class Seeds:
@@ -113,14 +113,3 @@ class Seeds:
         if (site, earlier) not in self._noted:
             self._noted.add((site, earlier))
             self._log.note(SharedDraw(site=site, step=self._log.step, earlier=earlier))
-
-
-def task_of(frame: FrameType | None) -> FrameType | None:
-    """The call of a pool's task that `frame` is part of."""
-    outermost = None
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file.endswith(TASK_LOOPS) and frame.f_code.co_name.endswith("worker"):
-            return outermost
-        outermost, frame = outermost if is_stdlib(file) or is_own(file) else frame, frame.f_back
-    return None
