@@ -56,8 +56,8 @@ takes the first backend that is switched on and accepts the call. The order is f
 
 So masked bfloat16 attention over 512 keys is a finding on an H100, and a remark on an A100. With a dropout of 0.1 it
 goes to the efficient backend on both, from torch 2.12. These rules come from torch's source, and were checked on a GPU
-only for an H100 with torch 2.11. There, and with torch 2.12, cuDNN takes heads up to 256 wide. Values are taken to be as
-wide as queries.
+only for an H100 with torch 2.11. There, and with torch 2.12, cuDNN takes heads up to 256 wide. Values are taken to be
+as wide as queries.
 
 ## Programs that hard-code CUDA
 
