@@ -133,6 +133,9 @@ def shell_step(name: str, text: str) -> Kind:
     return source(name, text, "COMMAND", "shuf", "sort", form="shell", causes=(*OUTSIDE, "unknown"))
 
 
+VARYING_COUNT = 'int.from_bytes(os.urandom(2), "big") % 999 + 1'
+
+
 def source(name: str, text: str, word: str, faulty: str, twin: str, **fields: Any) -> Kind:
     """A fault that begins in Python, where `word` stands."""
     return Kind(name, fields.pop("causes", OUTSIDE), text.replace(word, faulty), text.replace(word, twin), **fields)
@@ -143,7 +146,8 @@ KINDS = (
     source("as-completed", TASKS, "ORDER", "futures.as_completed(naps)", "naps"),
     source("queue", QUEUE, "TAKEN", "taken", "sorted(taken)"),
     source("set-of-objects", OBJECTS, "GROUP", "set", "list", causes=HASH),
-    source("thread-draws", THREAD, "COUNT", 'int.from_bytes(os.urandom(2), "big") % 999 + 1', "3", causes=RANDOM),
+    # Both the shared generator and the count of its draws are true causes.
+    source("thread-draws", THREAD, "COUNT", VARYING_COUNT, "3", causes=RANDOM + OUTSIDE),
     source("process-id", PROCESS_ID, "SALT", "os.getpid()", "os.getpid() * 0"),
     source("private-generator", PRIVATE, "DICE", "random.SystemRandom()", "random.Random(7)", form="array"),
     source("size", SIZE, "COUNT", 'int.from_bytes(os.urandom(3), "big")', "7"),

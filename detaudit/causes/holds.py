@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.trace.plan import OUTPUTS, Hold, HoldKind
-from detaudit.trace.sites import Seeded, in_process_pool
+from detaudit.trace.sites import in_process_pool
 
 
 def outputs(origin: Origin) -> list[Hold]:
@@ -29,8 +29,7 @@ def seed(origin: Origin) -> list[Hold]:
     draw = origin.first_draw
     if draw is None or draw.seeding is None:
         return []
-    seen = draw.seeding.stack or draw.seeding.how is Seeded.NEVER
-    return [Hold(HoldKind.SEED, draw.seeding.place if seen else draw.place)]
+    return [Hold(HoldKind.SEED, draw.seeding.place if draw.seeding.is_seen else draw.place)]
 
 
 def wait(origin: Origin) -> list[Hold]:

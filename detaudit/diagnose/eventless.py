@@ -14,7 +14,7 @@ from detaudit.findings.suspects import Suspect, recurs
 from detaudit.trace.names import is_fixed_hash_seed
 from detaudit.trace.notes import EmptyArray, Hashed, Note
 from detaudit.trace.plan import Hold, HoldKind
-from detaudit.trace.sites import Line, line_of
+from detaudit.trace.sites import Line, Place, line_of
 from detaudit.workloads.hash_seeds import LOWEST_CHOSEN_SEED, seed_against
 
 HASH_SEEDS = (1, 2, 3, 4)  # tried against the held seed, 0
@@ -26,10 +26,10 @@ class EventlessCauses:
         self, runner: Runner, play: Callable[[str, Holds], Round], is_known: Callable[[Suspect], bool]
     ) -> None:
         self._runner, self._play, self._is_known = runner, play, is_known
-        self._tried: set[tuple[Pattern, Line | None]] = set()
+        self._tried: set[tuple[Pattern, Line | Place]] = set()
 
     def confirmed(self, effect: Origin, holds: Holds, of_plan: Holds) -> tuple[Suspect, Round] | None:
-        """The cause of `effect`, with the round that shows it. Each cause is tried once for each line.
+        """The cause of `effect`, with the round that shows it. Each cause is tried once for each line or file.
 
         They are tried together first, since most often none of them is the cause.
         """
@@ -51,7 +51,7 @@ class EventlessCauses:
             pattern = hypothesis.pattern
             # Another seed brings the difference back, which is all that letting go of the hold would show.
             suspect = Suspect.of(effect, hypothesis, proven=pattern.confirm is Confirm.OTHER_SEED)
-            attempt = pattern, line_of(effect.site.stack)
+            attempt = pattern, line_of(effect.site.stack) or effect.site.place
             if not suspect.holds <= holds and attempt not in self._tried and self._can_vary(pattern):
                 self._tried.add(attempt)
                 suspects.append(suspect)

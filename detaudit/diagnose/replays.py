@@ -14,14 +14,14 @@ from detaudit.causes.origin import Symptom
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.trace.notes import End
-from detaudit.trace.sites import Line, Seeded, SeedPlace
+from detaudit.trace.sites import Line, Place, Seeded, SeedPlace
 
 
 class Replays:
     def __init__(self, *, restores_files: bool) -> None:
         self._restores_files = restores_files  # or else it takes a free run to tell which files have dated names
         self.unreplayed: frozenset[str] = frozenset()
-        self.reseeded: frozenset[SeedPlace] = frozenset()
+        self.reseeded: frozenset[SeedPlace | Place] = frozenset()
         # The latest difference was only in what is printed or written, so a free run could not tell if it is gone.
         self.comes_first = False
 
@@ -56,5 +56,6 @@ class Replays:
     def _note_seeds(self, comparison: Comparison) -> None:
         draws = [origin.first_draw for origin in comparison.origins if origin.symptom is Symptom.RESEEDED]
         draws += [comparison.generator.site] if comparison.generator else []
-        seedings = (draw.seeding for draw in draws if draw)
-        self.reseeded |= {seeding.place for seeding in seedings if seeding and seeding.how is Seeded.VALUE}
+        for draw in filter(None, draws):
+            if draw.seeding and draw.seeding.how is Seeded.VALUE:
+                self.reseeded |= {draw.seeding.place if draw.seeding.is_seen else draw.place}

@@ -42,6 +42,8 @@ class Sources:
         # By whether the clock was replayed, which it is for a difference in what is printed or written.
         self._traced: dict[bool, tuple[LineFlow, Round] | None] = {}
         self._named: set[StatementKey] = set()
+        # The glob that the latest traced runs watched for each file. A dated path is another in every round.
+        self._watched: dict[Place, str] = {}
 
     def hold(self, new: list[Suspect], holds: Holds, last: Round, purpose: str) -> tuple[list[Suspect], Round | None]:
         """The suspects for an entry, at their sources, and the round under their holds if one was played."""
@@ -152,10 +154,13 @@ class Sources:
         return self._traced[replayed]
 
     def _chain(self, entry: Origin, holds: Holds, last: Round, fill: bool = True) -> tuple[LineFlow, Chain] | None:
+        lacks_line = entry.mismatch is not None and not entry.site.stack
+        if lacks_line and entry.site.place not in self._watched:
+            self._traced.pop(last.differs_only_written, None)
         if (traced := self._traced_once(entry, holds, last, fill)) is None:
             return None
         flow, round = traced
-        if entry.mismatch and not entry.site.stack and (writer := flow.writer_of(self._path_of(entry.mismatch))):
+        if lacks_line and (writer := flow.writer_of(self._watched.get(entry.site.place, ""))):
             entry.site = replace(entry.site, stack=(writer,))
         if entry.mismatch and not entry.site.stack:
             return None
@@ -164,8 +169,10 @@ class Sources:
         return (flow, chain) if chain.feeds else None
 
     def _trace(self, entry: Origin, holds: Holds, last: Round) -> tuple[LineFlow, Round]:
-        paths = (self._path_of(origin.mismatch) for origin in last.origins if origin.mismatch)
-        runner, plan = self._runner, replace(self._plan(holds), kind=LineRun(files=tuple(filter(None, paths))))
+        paths = {origin.site.place: self._path_of(origin.mismatch) for origin in last.origins if origin.mismatch}
+        self._watched |= paths
+        runner = self._runner
+        plan = replace(self._plan(holds), kind=LineRun(files=tuple(filter(None, paths.values()))))
         replayed = last.differs_only_written and last.reads_clock
         until = max(origin.step for origin in (entry, *last.origins)) + zoom.STEPS_AFTER + 1 if last.is_long else None
         round = runner.begin(_PURPOSE, plan, until=until, like=last if replayed else None)

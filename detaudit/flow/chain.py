@@ -39,7 +39,7 @@ class LineFlow:
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
         self.file = functools.cache(Statements)
-        self._branches = [pair for pair in pairs.all if pair.branches]
+        self._branches = [pair for pair in pairs.all if pair.branches or self._is_extra_turn(pair)]
         self._writers: dict[str, dict[StatementKey, None]] = defaultdict(dict)  # by the last part of a name
         for pair in pairs.all:
             for name in (name for visit in pair.visits if visit for name in visit.outputs):
@@ -49,6 +49,11 @@ class LineFlow:
 
     def statement(self, key: StatementKey) -> Statement | None:
         return self.file(key.file).get(key)
+
+    def _is_extra_turn(self, pair: Pair) -> bool:
+        """A thread's visits are paired in any order, so a loop that went on in one run shows only by their number."""
+        statement = self.statement(pair.statement) if pair.is_alone and pair.is_pooled else None
+        return statement is not None and isinstance(statement.nodes[0], ast.While)
 
     def frame(self, key: StatementKey, line: int | None = None) -> Frame:
         return Frame(file=key.file, line=line or key.line, source=self.file(key.file).line(line or key.line))

@@ -89,7 +89,7 @@ class Forced(NamedTuple):
 class SameClock(NamedTuple):
     """All runs of a live function get the first one's clock, so that the times which it saves are equal."""
 
-    reseeded: frozenset[SeedPlace]  # as in a `Run`
+    reseeded: frozenset[SeedPlace | Place]  # as in a `Run`
 
 
 class ChosenSeed(NamedTuple):
@@ -233,4 +233,5 @@ class Run:
     clock_to: str = ""  # a folder for its readings of the clock
     clock_from: str = ""  # one with those of an earlier run, which it is given
     unreplayed: frozenset[str] = frozenset()  # keys of `End.readings`; they end a loop, and get the real clock
-    reseeded: frozenset[SeedPlace] = frozenset()  # these get a new seed, since a replayed clock may hide that it varies
+    # These get a new seed, since a replayed clock may hide that it varies.
+    reseeded: frozenset[SeedPlace | Place] = frozenset()

@@ -100,6 +100,11 @@ class Seeding:
         return SeedPlace(self.call or self.family, line_of(self.stack))
 
     @property
+    def is_seen(self) -> bool:
+        """Was the call that seeded it followed? That of a private generator of torch's is not."""
+        return bool(self.stack) or self.how is Seeded.NEVER
+
+    @property
     def is_repeatable(self) -> bool:
         """Does it take entropy that the recorder can supply? A seed for torch would also reach every device."""
         return self.how is not Seeded.VALUE and self.family != "torch" and self.call != FORK

@@ -18,7 +18,7 @@ from detaudit.trace.notes import End
 from detaudit.trace.plan import Depth, Plan, Run, Zoom
 from detaudit.trace.reader import open_run, unrecorded
 from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, Pinning, Sheet, SideRun, Variant, read_sheets
-from detaudit.trace.sites import SeedPlace
+from detaudit.trace.sites import Place, SeedPlace
 from detaudit.vary.output.kept import KeptOutput, OutputKeeper
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.workload import FilesOfRun, Workload
@@ -84,7 +84,7 @@ class RunClock:
     logged: str = ""
     given: str = ""
     before: str = ""  # given to the run of the first side that goes before it
-    reseeded: frozenset[SeedPlace] = frozenset()
+    reseeded: frozenset[SeedPlace | Place] = frozenset()
     unreplayed: frozenset[str] = frozenset()
 
 

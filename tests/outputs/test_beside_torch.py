@@ -24,10 +24,14 @@ def test_a_time_that_reaches_a_model_is_not(tmp_path):
     assert sorted(answer.brief("cause", "line")) == [("outside-input", line) for line in lines], answer
 
 
-def test_a_private_generator_that_is_seeded_from_the_clock_is_not_hidden_by_its_replay(tmp_path):
-    program = """
-    generator = torch.Generator().manual_seed(time.time_ns())
-    print(torch.rand(2, generator=generator).tolist())
+@pytest.mark.parametrize("call", ["draw()", "threading.Thread(target=draw).start()"])
+def test_a_private_generator_that_is_seeded_from_the_clock_is_not_hidden_by_its_replay(tmp_path, call):
+    program = f"""
+    import threading
+    def draw():
+        generator = torch.Generator().manual_seed(time.time_ns())
+        print(torch.rand(2, generator=generator).tolist())
+    {call}
     """
     assert script(tmp_path, program, flags=["--quick"])[1].brief("cause") == [("random-state",)]
 

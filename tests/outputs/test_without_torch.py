@@ -173,6 +173,36 @@ def test_an_argument_that_is_left_with_a_progress_bar_is_followed_back(tmp_path)
     assert answer.brief("line") == [(line_with(path, "urandom"),)], answer
 
 
+@pytest.mark.long
+def test_a_second_fault_is_found_in_a_dated_folder_too(tmp_path):
+    program = """
+    import datetime, os, subprocess
+    out = f"runs/{datetime.datetime.now():%H-%M-%S-%f}"
+    os.makedirs(out)
+    with open(f"{out}/salt.txt", "w") as file:
+        file.write(os.urandom(8).hex())
+    subprocess.run("seq 30 | shuf > ranked.txt", shell=True, cwd=out)
+    """
+    path, answer = audited(tmp_path, program)
+    assert sorted(answer.brief("line")) == [(line_with(path, fault),) for fault in ("urandom", "shuf")], answer
+
+
+@pytest.mark.long
+def test_a_threads_loop_that_ends_by_the_clock_is_named(tmp_path):
+    program = """
+    import random, threading, time
+    def refine():
+        dice, score = random.Random(0), 0.0
+        deadline = time.perf_counter() + 0.05
+        while time.perf_counter() < deadline:
+            score = score + dice.random()
+        print(score)
+    threading.Thread(target=refine).start()
+    """
+    path, answer = audited(tmp_path, program)
+    assert answer.brief("line") == [(line_with(path, "while"),)], answer
+
+
 def test_the_order_in_which_another_program_prints_counts(tmp_path):
     program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
     assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0
