@@ -59,7 +59,7 @@ class Sources:
             return self._at(new, unconfirmed_source(flow, chain, [])), None
         probes = [note for note in round.notes(Probed) if note.statement in lines]
         sources = held_sources(flow, chain, probes)
-        if not sources or not _is_steady(entry, pins, round):
+        if not sources or not self._is_steady(entry, pins, round):
             acted = frozenset(lines[note.statement] for note in probes)
             new = self._at(new, unconfirmed_source(flow, chain, probes))
             if pins:
@@ -72,7 +72,7 @@ class Sources:
         # one that carries an earlier one's value would make that look needless.
         for key in list(sources)[::-1] if len(sources) > 1 else ():
             rest = frozenset(narrow[other] for other in sources if other != key)
-            if rest and _is_steady(
+            if rest and self._is_steady(
                 entry, pins, without := self._play("checking that each source matters", holds | pins | rest)
             ):
                 del sources[key]
@@ -190,12 +190,16 @@ class Sources:
         written = self._runner.workload.written
         return mismatch.pattern or (glob.escape(written.log) if written and mismatch.site is UNRECORDED else "")
 
-
-def _is_steady(entry: Origin, pins: Holds, round: Round) -> bool:
-    """Was the entry equal in every run, with no need of its own pin?"""
-    places = {hold.place for hold in pins}
-    # A line that also shows a time needs its pin in every run with a clock of its own.
-    telling = [comparison for comparison in round.comparisons if comparison.replayed] or round.comparisons
-    if any(comparison.written.held & places for comparison in telling):
-        return False
-    return not recurs(entry, round) and not any(note.site.place in places for note in round.notes(Pinned))
+    def _is_steady(self, entry: Origin, pins: Holds, round: Round) -> bool:
+        """Was the entry equal in every run, with no need of its own pin?"""
+        places = {hold.place for hold in pins}
+        if recurs(entry, round) or any(note.site.place in places for note in round.notes(Pinned)):
+            return False
+        if not any(comparison.written.held & places for comparison in round.comparisons):
+            return True
+        if not round.reads_clock:
+            return False
+        # Output that also shows a time needs its pin in every run with a clock of its own.
+        replayed = [each for each in round.comparisons if each.replayed and not each.warm]
+        replayed = replayed or [self._runner.against(round, "replaying the clock", round.plan, replayed=True)]
+        return not any(comparison.written.held & places for comparison in replayed)

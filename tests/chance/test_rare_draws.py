@@ -112,4 +112,4 @@ def test_a_rare_draw_of_numpy_in_a_model(happens):
 def test_a_forced_run_that_draws_an_endless_delay_is_ended(tmp_path):
     program = "time.sleep(10**6 * (random.random() < 1e-6))\nprint('done')"
     _, answer = without_torch(tmp_path, program, "--runs", "2")
-    assert answer.status == 0 and "took over" in answer.report["coverage"]["not_compared"][0], answer
+    assert answer.report["verdict"] == "inconclusive" and "took over" in answer.out, answer

@@ -132,15 +132,16 @@ def test_the_name_of_the_worker_that_took_a_task_is_a_label(tmp_path, result, st
 
 
 @pytest.mark.long
-def test_two_faults_are_both_proved_in_a_line_that_also_shows_a_time(tmp_path):
-    program = """
+@pytest.mark.parametrize("target", ["None", "open('log.txt', 'w')"])
+def test_two_faults_are_both_proved_in_a_line_that_also_shows_a_time(tmp_path, target):
+    program = f"""
     import os, random, time
     started = time.perf_counter()
     score = int.from_bytes(os.urandom(4), "big")
     score += random.random()
-    print(score, "in", time.perf_counter() - started)
+    print(score, "in", time.perf_counter() - started, file={target})
     """
-    path, answer = audited(tmp_path, program)
+    path, answer = audited(tmp_path, program, "--runs", "2")
     expected = [(line_with(path, fault), True) for fault in ("urandom(4)", "random.random()")]
     assert sorted(answer.brief("line", "confirmed")) == expected, answer
 
