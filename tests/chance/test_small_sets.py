@@ -102,7 +102,7 @@ BESIDE_A_TIME = f"""
     print(torch.tensor([time.perf_counter() - started]).item())
     x = torch.rand(4)
     for name in set({CURVES}):
-        x = x + getattr(torch, name)(x)
+        x = x + 0.1 * getattr(torch, name)(x)
     nn.Identity()(x)
 """
 BEFORE_A_POOL = f"""
@@ -110,7 +110,7 @@ BEFORE_A_POOL = f"""
     torch.manual_seed(0)
     model, x = nn.Linear(4, 4), torch.rand(4)
     for name in set({CURVES}):
-        x = x + getattr(torch, name)(x)
+        x = x + 0.1 * getattr(torch, name)(x)
     model.bias.data.copy_(x)
     with ThreadPoolExecutor(2) as pool, torch.no_grad():
         list(pool.map(model, torch.ones(4, 4)))
@@ -121,7 +121,7 @@ SAVED_BY_A_THREAD = f"""
         torch.manual_seed(0)
         model, x = nn.Sequential(nn.Linear(4, 4)), torch.rand(4)
         for name in set({CURVES}):
-            x = x + getattr(torch, name)(x)
+            x = x + 0.1 * getattr(torch, name)(x)
         model[0].bias = nn.Parameter(x)
         torch.save(model, "model.pt")
     threading.Thread(target=export).start()
