@@ -29,7 +29,7 @@ def seed(origin: Origin) -> list[Hold]:
     draw = origin.first_draw
     if draw is None or draw.seeding is None:
         return []
-    return [Hold(HoldKind.SEED, draw.seeding.place if draw.seeding.is_seen else draw.place)]
+    return [Hold(HoldKind.SEED, draw.seed_place)]
 
 
 def wait(origin: Origin) -> list[Hold]:

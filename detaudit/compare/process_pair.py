@@ -110,7 +110,7 @@ class ProcessPair:
             if site.kind is Kind.RESULT:
                 fate = fate_of(Unequal(site=site, runs=self._runs, lone=Lone(is_after_cut=True)))
                 self._comparison.account.add(fate, site.op, event.results, (run,))
-                self._outcome.cut_off(site)
+                self._outcome.reached_alone(site)
             return
         if site.shallow or not self._deep:
             if site.kind is Kind.RESULT:
@@ -125,7 +125,8 @@ class ProcessPair:
     def _lone_result(self, event: Event, run: int, taint: int) -> None:
         self._unpaired.add(event, run, taint)
         if self._comparison.warm:
-            self._outcome.reached(event.site)
+            # A run that skips its training is still a run of a program that trains.
+            self._outcome.reached_alone(event.site)
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
         """May results with these origins have come in the order in which tasks finished?"""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detaudit.causes.origin import Origin
+from detaudit.causes.origin import Mismatch, Origin
 from detaudit.compare.comparison import Comparison
 from detaudit.terms import Role
 from detaudit.trace.notes import End, N
@@ -54,6 +54,13 @@ class Round:
         mismatches = [mismatch for comparison in self.telling for mismatch in comparison.mismatches]
         roles = {role for comparison in self.telling for role, _ in comparison.differences.first_steps}
         return tuple(dict.fromkeys(each.name for each in mismatches)) if roles == {Role.FILE} else ()
+
+    @property
+    def only_mismatch(self) -> Mismatch | None:
+        """The difference in the output, if one file or one printing line is all that differs."""
+        by_place = {each.site.place: each for comparison in self.telling for each in comparison.mismatches}
+        is_alone = self.differs_only_written and len(by_place) == 1
+        return next(iter(by_place.values())) if is_alone else None
 
     @property
     def has_free_run(self) -> bool:

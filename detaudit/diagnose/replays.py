@@ -58,4 +58,4 @@ class Replays:
         draws += [comparison.generator.site] if comparison.generator else []
         for draw in filter(None, draws):
             if draw.seeding and draw.seeding.how is Seeded.VALUE:
-                self.reseeded |= {draw.seeding.place if draw.seeding.is_seen else draw.place}
+                self.reseeded |= {draw.seed_place}

@@ -159,7 +159,8 @@ class Runner:
         try:
             comparison = self.against(round, purpose, round.plan, keep=keep, replayed=replayed)
         except RunError as error:
-            self.warm.failed(keep, error)
+            if failure := self.warm.failed(keep, error):
+                self.failed_checks.append(failure)
             return None
         if comparison.warm and comparison.is_unsettled and not comparison.differs:
             round.has_labels = True  # a cold run could not tell them from what the files do, so it is tried again

@@ -275,6 +275,7 @@ class Search:
         if not round.differs and all(suspect.hold_kinds <= {HoldKind.SEED} for suspect in others):
             for suspect in new:
                 suspect.only_files = self.last.only_files
+                suspect.only_mismatch = self.last.only_mismatch
 
     def _open(self) -> list[Origin]:
         """The last round's origins that nothing has been done about."""

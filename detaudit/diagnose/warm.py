@@ -12,6 +12,8 @@ from detaudit.compare.round import Round
 from detaudit.disk.paths import is_within
 from detaudit.errors import RunError
 from detaudit.files import shown_path
+from detaudit.findings.gaps import failed_check
+from detaudit.report.model import Failure
 from detaudit.report.phrases import listing
 from detaudit.trace.plan import HoldKind
 from detaudit.workloads.workload import Workload
@@ -65,12 +67,21 @@ class WarmRuns:
         self._wanted = files.steady if is_fewer else ()
         return False
 
-    def failed(self, left: Sequence[str], error: RunError) -> None:
-        """A program may well refuse to write over its earlier output."""
+    def failed(self, left: Sequence[str], error: RunError) -> Failure | None:
+        """Take in a run that was left these files and failed. Return the failure if it blocks a pass.
+
+        It does if the run crashed after it had loaded a cache, since that cache is then unchecked. A program may well
+        refuse to write over its earlier output, or have nothing left to do after its last checkpoint.
+        """
         self._wanted = ()
+        files = self._workload.files
+        has_crashed = "Traceback" in error.details
+        if has_crashed and files.has_loaded_cache and not files.advanced:
+            return failed_check(f"the run that read what an earlier one left ({_names(files.found)})", error)
         last_words = error.details.strip().rpartition("\n")[2][:200]
         reason = f"{error} ({last_words})" if last_words else str(error)
         self._failure = f"a run that was left an earlier one's files ({_names(left)}) was not compared: {reason}"
+        return None
 
     def remarks(self) -> list[str]:
         remarks = [self._failure] if self._failure else []

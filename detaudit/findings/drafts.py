@@ -264,7 +264,8 @@ def _more_notes(suspect: Suspect, origin: Origin, notes: Notes) -> Iterator[str]
     if suspect.only_files:
         files = listing([f"`{name}`" for name in suspect.only_files], 3)
         yield f"it reaches {files} alone; all tensors, printed lines and other files agree"
-    if origin.mismatch and (note := allow_note(origin.mismatch)):
+    mismatch = origin.mismatch or suspect.only_mismatch
+    if mismatch and (note := allow_note(mismatch)):
         yield note
     if origin.shapes:
         yield f"the shapes part here: {' in one run, '.join(origin.shapes)} in another"

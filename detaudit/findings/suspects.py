@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from detaudit.causes import shared
-from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.origin import Mismatch, Origin, Symptom
 from detaudit.causes.pattern import Confirm
 from detaudit.causes.source import Source
 from detaudit.causes.table import Hypothesis, from_traces, holds_of
@@ -32,6 +32,7 @@ class Suspect:
     gone: bool = False  # its difference was seen to stop once it was held
     source: Source | None = None  # the line where it begins, if that is in Python
     only_files: tuple[str, ...] = ()  # all that it reaches, if that is nothing but files
+    only_mismatch: Mismatch | None = None  # all that it reaches, if that is one file or one printing line
     seed_source: Frame | None = None  # the line where its generator's seed begins to differ
 
     @classmethod

@@ -167,6 +167,11 @@ class Site:
             return Place(self.kind, self.op, line_of(self.boundary.stack))
         return Place(self.kind, self.op, line_of(self.stack), self.phase is Phase.BACKWARD, self.revision)
 
+    @property
+    def seed_place(self) -> SeedPlace | Place:
+        """Where the generator of this draw can be given a seed: where it was seeded, or here if that was not seen."""
+        return self.seeding.place if self.seeding and self.seeding.is_seen else self.place
+
     @cached_property
     def loose_key(self) -> str:
         """Pairs events across runs whatever their line. Keys are only ever compared, and text hashes fastest."""

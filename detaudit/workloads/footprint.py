@@ -169,6 +169,7 @@ class Footprint:
             # A run that `--steps` stops may resume from a checkpoint, and never get as far as the next.
             advanced = leftovers.advanced(created, self._saved_in_training if plan.setup.steps else ())
             is_resumed = bool(plan.setup.steps) and not advanced.isdisjoint(self._saved_in_training)
+            has_loaded_cache = bool(leftovers.read) and leftovers.found.isdisjoint(self._saved_in_training)
             self._saved_in_training = leftovers.changed_in_training
             written = [path for path in self._changed() if stamp(path) != leftovers.given.get(path)]
             self.latest = FilesOfRun(
@@ -176,6 +177,7 @@ class Footprint:
                 found=tuple(sorted(leftovers.found)),
                 advanced=tuple(sorted(advanced)),
                 is_resumed=is_resumed,
+                has_loaded_cache=has_loaded_cache,
                 steady=tuple(sorted(leftovers.steady(advanced))),
                 caches=tuple(sorted(caches)),
             )

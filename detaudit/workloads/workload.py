@@ -16,6 +16,8 @@ class FilesOfRun(NamedTuple):
     steady: tuple[str, ...] = ()  # the found ones that have nothing to do with those
     # An advanced one was saved in training, and the run may have been stopped before its own save.
     is_resumed: bool = False
+    # The run has read a file that it was left, and has found none that was saved once training had begun.
+    has_loaded_cache: bool = False
     caches: tuple[str, ...] = ()  # the caches of libraries in which it read what an earlier run had put there
 
 

@@ -19,8 +19,9 @@ def read_output(log: Path, written: Written) -> None:
     written.log = str(log)
     sites: dict[tuple[int, int], Site] = {}
     unfinished: dict[tuple[int, int, str], PrintedLine] = {}
-    told = list(records(printout_of(log).read_bytes()))
-    for tag, pid, *fields in told:
+    lone_programs = _LonePrograms()
+    for tag, pid, *fields in records(printout_of(log).read_bytes()):
+        lone_programs.take(tag, pid, fields)
         written.labels.add(str(pid))
         if tag == Tag.LABEL:
             written.labels.add(fields[0])
@@ -35,26 +36,33 @@ def read_output(log: Path, written: Written) -> None:
             written.lines += _finished_by(piece, unfinished)
     written.lines += unfinished.values()
     data = log.read_bytes()
-    written.has_one_native_writer = _printed_by_lone_programs(told) == len(data)
+    written.has_one_native_writer = lone_programs.printed == len(data)
     unrecorded = data.decode(errors="surrogateescape")
     written.lines += (PrintedLine(0, 0, UNRECORDED, 0, text) for text in _LINE_END.split(unrecorded) if text)
 
 
-def _printed_by_lone_programs(told: list[list[Any]]) -> int:
-    """The bytes that came while the first process waited for a single program, and no other process was heard from."""
-    total = 0
-    running: dict[int, int] = {}  # for each program, the size of the log before it
-    is_alone = False
-    for tag, pid, *fields in told:
-        if pid != told[0][1]:
-            is_alone = False
+class _LonePrograms:
+    """Counts the bytes that came while the first process waited for one program, and no other was heard from."""
+
+    def __init__(self) -> None:
+        self.printed = 0
+        self._first_pid: int | None = None
+        self._log_size_at_start: dict[int, int] = {}
+        self._is_alone = False
+
+    def take(self, tag: Tag, pid: int, fields: list[Any]) -> None:
+        self._first_pid = self._first_pid or pid
+        if pid != self._first_pid:
+            self._is_alone = False
         elif tag == Tag.STARTED:
-            is_alone = not running
-            running[fields[0]] = fields[1]
-        elif tag == Tag.ENDED and fields[0] in running:
-            before = running.pop(fields[0])
-            total += fields[1] - before if is_alone else 0
-    return total
+            program, log_size = fields
+            self._is_alone = not self._log_size_at_start
+            self._log_size_at_start[program] = log_size
+        elif tag == Tag.ENDED and fields[0] in self._log_size_at_start:
+            program, log_size = fields
+            before = self._log_size_at_start.pop(program)
+            if self._is_alone:
+                self.printed += log_size - before
 
 
 def _site(stream: str, phase: str, is_pooled: bool, frames: list[list[Any]]) -> Site:

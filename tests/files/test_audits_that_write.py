@@ -124,6 +124,41 @@ def test_a_program_that_refuses_to_write_over_its_output_passes(tmp_path):
     assert answer.status == 0 and any("FileExistsError" in text for text in answer.report["remarks"]), answer
 
 
+def test_a_crash_on_an_earlier_runs_cache_blocks_the_pass_and_shows_its_error(tmp_path):
+    program = """
+    import os
+    if os.path.exists("words.txt"):
+        print(open("words.txt").read().split()[2])
+    else:
+        open("words.txt", "w").write("two words")
+        print("third")
+    """
+    _, answer = script(tmp_path, program, preloaded="command")
+    assert (answer.status, answer.report["verdict"]) == (3, "inconclusive"), answer
+    assert "words.txt" in answer.report["failure"]["message"]
+    assert "IndexError" in answer.report["failure"]["details"]
+
+
+FINISHED = """
+    torch.manual_seed(0)
+    model = nn.Linear(8, 8)
+    with torch.no_grad():
+        model(torch.full([8], os.urandom(1)[0] + os.getpid() * 1.0))
+    if os.path.exists("last.pt"):
+        model.load_state_dict(torch.load("last.pt"))
+    else:
+        train(model, torch.ones(2, 8))
+        torch.save(model.state_dict(), "last.pt")
+        history = [1]
+"""
+
+
+@pytest.mark.parametrize("ending", ["pass", "print(history)"])
+def test_a_run_with_no_training_left_is_no_failure_even_if_it_warms_up_or_crashes(tmp_path, ending):
+    _, answer = script(tmp_path, f"{TRAIN}{FINISHED}    {ending}", preloaded=True)
+    assert answer.status == 0, answer
+
+
 def test_the_first_runs_outputs_are_kept_and_those_of_later_runs_that_differ(tmp_path):
     program = """
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """What a program prints and writes decides the verdict. These programs import no torch, so each launch is short."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -249,6 +250,16 @@ def test_a_set_that_is_only_listed_reaches_its_file_alone_and_can_be_allowed(tmp
     (tmp_path / "spec.yaml").write_text('script: [job.py]\nallow: [{output: "config.json", reason: "a listing"}]')
     allowed = detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command")
     assert (allowed.status, allowed.report["verdict"]) == (0, "tolerated"), allowed
+
+
+def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_path):
+    program = 'import os, random\nname = random.getrandbits(60)\nprint("this run is called", name)\nprint("done")\n'
+    _, answer = audited(tmp_path, program, "--runs", "2")
+    (entry,) = re.findall(r"`(allow: .*)`", " ".join(answer.findings[0]["notes"]))
+    (tmp_path / "spec.yaml").write_text(f"script: [job.py]\nruns: 2\n{entry}")
+    assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 0
+    (tmp_path / "job.py").write_text(program + 'print("score", random.random())')
+    assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 1
 
 
 def test_a_printed_value_takes_the_status_of_its_origin(tmp_path):

@@ -59,21 +59,21 @@ class Outcome:
         self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
         self._doubted: dict[str, Site] = {}  # an example of each role
         self.roles: set[str] = set()
-        self.later_roles: set[str] = set()  # of the results that one run made after the other was stopped
+        self._lone_roles: set[str] = set()  # of the results that the shorter run did not get to, or skipped
         self.compared = 0
         self.doubts = Doubts()
         self.unlike = False  # the runs have been recorded at different depths
         self.doubtful = False  # once finished: all that differs is
 
-    def reached(self, site: Site) -> None:
+    def _reached(self, site: Site) -> None:
         """Note that a result has come. After another output, the one before is no longer the last."""
         if site.op == Role.OUTPUT and site.revision == 1:
             self._last_output, self._last_doubted = [], False
 
-    def cut_off(self, site: Site) -> None:
+    def reached_alone(self, site: Site) -> None:
         """Note a result that only the longer run has. What the shorter made last was then not the program's last."""
-        self.reached(site)
-        self.later_roles |= {site.op}
+        self._reached(site)
+        self._lone_roles |= {site.op}
 
     def pair(self, a: Event, b: Event, taints: list[int], other: int, *, followed: bool = True) -> None:
         """Take in a result of both runs, which is `followed` if the ops around it were recorded.
@@ -81,7 +81,7 @@ class Outcome:
         `other` is the taint of a difference in structure, if there is one.
         """
         site, role = b.site, b.site.op
-        self.reached(site)
+        self._reached(site)
         if other:
             self._differs_in_structure(a, b, other)
         else:
@@ -193,7 +193,7 @@ class Outcome:
         is_cut = end is None or end.early
         if end and end.early:  # its last output was not the program's
             self._last_output, self._last_doubted = [], False
-        roles = self.roles | self.later_roles
+        roles = self.roles | self._lone_roles
         self._settle_unused(roles)
         self._settle_doubts({role for role, site in self._doubted.items() if self._is_final(site, roles)})
         origins = self._taints.origins_of(counted.taint)

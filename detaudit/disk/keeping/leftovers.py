@@ -40,6 +40,7 @@ class GivenFiles:
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self.given: dict[str, Stamp] = {path: stamp(path) for path in paths}
         self.found: set[str] = set()
+        self.read: set[str] = set()
         self.renewed: set[str] = set()  # made anew or removed, so that nothing of earlier runs shows
         self.has_stepped = False
         self.changed_in_training: set[str] = set()  # since the run's first step ended
@@ -57,7 +58,7 @@ class GivenFiles:
         if path not in self.given:
             return
         is_opened = change.act is Act.OPEN and not change.flags & os.O_TRUNC
-        if self._marks.take(path) or (is_opened and change.flags & (os.O_RDWR | os.O_EXCL)):
+        if self._is_read(path) or (is_opened and change.flags & (os.O_RDWR | os.O_EXCL)):
             self.note_found(path)
         if path in self.found and path not in self._digests:
             self._digests[path] = digest(path)
@@ -74,8 +75,15 @@ class GivenFiles:
 
     def run_ended(self) -> None:
         for path in self.given:
-            if self._marks.take(path):
+            if self._is_read(path):
                 self.note_found(path)
+
+    def _is_read(self, path: str) -> bool:
+        """Tell whether the run has read the content of this file. Each read is told of once."""
+        is_read = self._marks.take(path)
+        if is_read and path not in self.renewed:
+            self.read.add(path)
+        return is_read
 
     def advanced(self, created: Collection[str], checkpoints: Collection[str]) -> set[str]:
         """The found paths that stand for work in progress, since the run took them further. A cache stays as it is.
