@@ -83,6 +83,7 @@ class Origin:
     relevant: bool = False  # reaches a result through tensors
     only_read: bool = False  # it only reaches a read or a save, which may or may not be what is printed or written
     left_torch: bool = False  # was read into Python or by outside code
+    is_saved: bool = False  # reaches a value that was saved, and so may come back from a file
 
     @property
     def has_unseen_seed(self) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom, seeding_symptom
 from detaudit.compare.collectives import Senders
-from detaudit.terms import READ_OR_SAVED
+from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial, is_unread
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
@@ -73,6 +73,7 @@ class Taints:
         self._traces, self._senders = (first, second), senders
         self.origins: list[Origin] = []
         self.left_torch = 0  # the origins that were read into Python or by outside code
+        self._saved = 0  # the origins that reach a saved value
         self.read = 0  # those that any event has read
         self.incoming = 0  # the taint of the latest event's inputs
         self.started = 0  # the origins of the latest event
@@ -141,6 +142,8 @@ class Taints:
             if kind is Kind.HANDOVER:
                 self._partner.setdefault(a.inputs[0][STORAGE], b.inputs[0][STORAGE])
                 self._handovers[b.inputs[0][STORAGE]] = self._last_handover = b.site
+        elif kind is Kind.RESULT and b.site.op == Role.SAVED:
+            self._saved |= taint
         elif kind is Kind.ADOPT:
             self._adopt(a, in_first=True)
             self._adopt(b, in_first=False)
@@ -374,6 +377,7 @@ class Taints:
         for index, origin in enumerate(self.origins):
             origin.relevant = _has(relevant, index)
             origin.left_torch = _has(self.left_torch, index)
+            origin.is_saved = _has(self._saved, index)
         # Every allocation differs, since each run fills it with another value. Only one that is read matters.
         unread = (Symptom.UNINITIALIZED, Symptom.RECEIVED)
         return [o for index, o in enumerate(self.origins) if o.symptom not in unread or _has(self.read, index)]

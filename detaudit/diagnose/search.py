@@ -303,6 +303,8 @@ class Search:
 
     def _release_the_innocent(self) -> None:
         """Let go of each hold that is not proven. If the runs stay identical, it was no origin."""
+        for suspect in self.suspects[:-1]:
+            suspect.proven &= not _may_be_echo(suspect, self.last)
         for suspect in list(self.suspects):
             rest = frozenset(hold for other in self.suspects if other is not suspect for hold in other.holds)
             all_known = all(map(self._is_known, self.suspects))
@@ -351,6 +353,14 @@ class Search:
 def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:
     own = holds_of(origin)
     return bool(own) and own <= holds
+
+
+def _may_be_echo(suspect: Suspect, proof: Round) -> bool:
+    """Tell whether a value from Python, whose source was not found, has stopped differing under the later holds."""
+    if suspect.source or not suspect.hypothesis.pattern.from_python:
+        return False
+    places = {hold.place for hold in suspect.holds}
+    return not any(note.site.place in places for note in proof.notes(Pinned))
 
 
 def _shows_in_graphs(round: Round) -> bool:

@@ -59,7 +59,10 @@ class Sources:
             return self._at(new, unconfirmed_source(flow, chain, [])), None
         probes = [note for note in round.notes(Probed) if note.statement in lines]
         sources = held_sources(flow, chain, probes)
-        if not sources or not self._is_steady(entry, pins, round):
+        is_steady = bool(sources) and self._is_steady(entry, pins, round)
+        # The entry may have a fault of its own as well. The search then comes back to it, with these sources held.
+        other_output = None if is_steady else _steadied_output(entry, probes, last, round)
+        if not is_steady and not other_output:
             acted = frozenset(lines[note.statement] for note in probes)
             new = self._at(new, unconfirmed_source(flow, chain, probes))
             if pins:
@@ -79,10 +82,13 @@ class Sources:
                 round = without
         self._named |= sources.keys()
         others = frozenset(hold for hold in pins if hold.kind is not HoldKind.VALUES)
-        return [
+        located = [
             replace(new[0], hypothesis=from_source(entry, source), holds=others | {narrow[key]}, source=source)
             for key, source in sources.items()
-        ], round
+        ]
+        if other_output:
+            return [replace(suspect, origin=other_output) for suspect in located], None
+        return located, round
 
     def locate(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> tuple[list[Suspect], Round]:
         """Give its line to a cause that leaves no event. `steady` is the round that its hold was confirmed by."""
@@ -203,3 +209,11 @@ class Sources:
         replayed = [each for each in round.comparisons if each.replayed and not each.warm]
         replayed = replayed or [self._runner.against(round, "replaying the clock", round.plan, replayed=True)]
         return not any(comparison.written.held & places for comparison in replayed)
+
+
+def _steadied_output(entry: Origin, probes: list[Probed], last: Round, held: Round) -> Origin | None:
+    """Find a line or file besides `entry` that differed in `last`, and stopped once the probed values were held."""
+    if not (entry.mismatch and probes and all(note.held for note in probes)):
+        return None
+    others = (origin for origin in last.origins if origin.mismatch and origin.site.place != entry.site.place)
+    return next((origin for origin in others if not recurs(origin, held)), None)

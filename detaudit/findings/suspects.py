@@ -151,7 +151,13 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
             # In pooled work, a call seems to have written unseen if memory that differs was adopted in or before it.
             is_call = origin.site.pooled and origin.symptom is Symptom.UNSEEN_WRITE and origin.site.boundary
             return next((o for o in adopted if is_call and o.site.pooled and o.step <= origin.step), origin)
-    return next((o for o in adopted if o.site.pooled or o.process != effect.process), effect)
+    return next((origin for origin in adopted if _may_arrive_at(origin, effect)), effect)
+
+
+def _may_arrive_at(origin: Origin, effect: Origin) -> bool:
+    """Tell whether a tensor can have come to `effect` with no op: from a thread, another process or a file."""
+    is_loaded_back = origin.is_saved and effect.adopted
+    return origin.site.pooled or origin.process != effect.process or is_loaded_back
 
 
 def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:

@@ -32,6 +32,20 @@ def test_a_fault_in_the_making_of_a_cache_is_named_though_later_runs_only_read_i
     assert answer.report["explained"]
 
 
+@pytest.mark.parametrize("ending", ["pass", "os.remove('noise.pt')"])
+def test_the_line_that_loads_a_differing_tensor_is_innocent(tmp_path, ending):
+    program = f"""
+    torch.manual_seed(0)
+    noise = torch.frombuffer(bytearray(os.urandom(8)), dtype=torch.uint8) / 255
+    torch.save(noise, "noise.pt")
+    data = torch.ones(2, 8) + torch.load("noise.pt")
+    train(nn.Linear(8, 8), data)
+    {ending}
+    """
+    path, answer = script(tmp_path, TRAIN + program, preloaded=True)
+    assert answer.brief("cause", "line") == [("outside-input", line_with(path, "urandom"))], answer
+
+
 def test_a_branch_on_a_cache_that_changes_the_results_is_named(tmp_path):
     path, answer = script(tmp_path, TRAIN + CACHED, "drifting", preloaded=True)
     assert answer.brief("cause", "line") == [("op-order", line_with(path, "exists"))], answer

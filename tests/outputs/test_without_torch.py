@@ -262,6 +262,19 @@ def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_
     assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 1
 
 
+@pytest.mark.parametrize("shell", ["cat score", "cat score; head -c 9 /dev/urandom | base64"])
+def test_a_shell_step_that_prints_a_differing_file_is_named_only_for_a_fault_of_its_own(tmp_path, shell):
+    program = f"""
+    import os, pathlib
+    score = os.urandom(8).hex()
+    pathlib.Path("score").write_text(score)
+    os.system("{shell}")
+    """
+    path, answer = audited(tmp_path, program, "--runs", "2")
+    guilty = ["os.urandom"] + ["os.system"] * ("head" in shell)
+    assert sorted(answer.brief("line")) == [(line_with(path, text),) for text in guilty], answer
+
+
 def test_a_printed_value_takes_the_status_of_its_origin(tmp_path):
     program = "import os, random\nprint(random.random())\n"
     assert audited(tmp_path, program, "--runs", "2", "--allow", "random-state")[1].status == 0
