@@ -1,6 +1,10 @@
 """Finds where and why two seeded PyTorch runs disagree.
 
 The public API is `run`, `assert_identical`, the `Report` that they return, `UsageError`, and `detaudit.fixes`.
+
+An audit runs a workload (a model, a function or a script) several times, records hashes of its tensors in traces, and
+compares the traces. Where they differ, it finds the origins, and holds them fixed to prove that nothing else differs.
+Read `audit.py` first: it calls each stage in turn.
 """
 
 import importlib
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Report", "UsageError", "assert_identical", "run"]
+# This maps each public name to the module that defines it.
 _HOMES = {"run": "api", "assert_identical": "api", "Report": "report.model", "UsageError": "errors"}
 
 
@@ -23,7 +28,8 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("detaudit.fixes")
     if name not in _HOMES:
         raise AttributeError(f"module 'detaudit' has no attribute {name!r}")
-    state = random.getstate()  # rich draws a number as it is imported
+    # Importing rich draws a number from `random`, which must not change the caller's sequence.
+    state = random.getstate()
     try:
         return getattr(importlib.import_module(f"detaudit.{_HOMES[name]}"), name)
     finally:

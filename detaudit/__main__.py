@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m detaudit`."""
+
 from detaudit.cli.main import main
 
 main()

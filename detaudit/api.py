@@ -1,4 +1,4 @@
-"""Audits from Python, for notebooks and tests."""
+"""The Python API, which audits a model or a function in the caller's process, as in a notebook or a test."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -41,13 +41,15 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
         "targets": options.pop("targets", None),
         "loss": options.pop("loss") if callable(options.get("loss")) else None,
     }
+    # A port is a second implementation of the model, with which the first is compared.
     port = options["vary"] if isinstance(options.get("vary"), torch.nn.Module) else None
     if port is None and callable(options.get("vary")):
         raise UsageError("vary: a port must be a torch.nn.Module; wrap the function in one")
     specs = live_specs(options | {"vary": None} if port is not None else options)
     if port is not None:
         specs = [specs[0].model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})]
-    positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]  # a PackedSequence is one input
+    # The test is for the exact type, since a named tuple such as a PackedSequence is one input.
+    positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (positional, {})
     name, started = getattr(getattr(target, "func", target), "__name__", type(target).__name__), time.monotonic()
     reports = []

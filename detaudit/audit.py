@@ -1,4 +1,9 @@
-"""One audit: repeat the runs, find the origins of any difference, try remedies, and give the verdict."""
+"""One audit: repeat the runs, find the origins of any difference, try remedies, and give the verdict.
+
+The first round is a number of runs, each compared with the first. If they differ, `diagnose` makes further rounds to
+find the origins, and `gate` decides whether the differences are accepted. An audit that `--quick`, a budget or Ctrl-C
+ends early still reports what it knows.
+"""
 
 import secrets
 import time
@@ -29,6 +34,8 @@ from detaudit.trace.plan import CompareRun
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The settings of one audit, apart from its workload and its number of runs."""
+
     name: str
     policy: Policy
     tolerance: Tolerance | None = None
@@ -38,14 +45,17 @@ class Options:
     forecast: str | None = None
     fix: bool = False
     repro: Path | None = None
-    reports_on_interrupt: bool = False  # or else Ctrl-C is raised
+    # With this set, Ctrl-C gives a report of what is known so far. Otherwise the KeyboardInterrupt is raised.
+    reports_on_interrupt: bool = False
 
 
 def audit(runner: Runner, options: Options) -> Report:
+    """Audit the runner's workload, and return the report."""
     started, under_way = time.monotonic(), _Audit(runner, options)
     try:
         report = under_way.run()
     except KeyboardInterrupt as ending:
+        # A budget that runs out raises OutOfTime, which is a kind of KeyboardInterrupt.
         if not (isinstance(ending, OutOfTime) or options.reports_on_interrupt):
             raise
         report = under_way.so_far(Unfinished.BUDGET if isinstance(ending, OutOfTime) else Unfinished.INTERRUPTED)
@@ -54,13 +64,15 @@ def audit(runner: Runner, options: Options) -> Report:
 
 
 class _Audit:
-    """Keeps what is known, so that there is a report wherever the audit ends."""
+    """An audit in progress. It keeps what is known, so that there is a report wherever the audit ends."""
 
     def __init__(self, runner: Runner, options: Options) -> None:
         self._runner, self._options, self._policy = runner, options, options.policy
+        # This holds the first round and its diagnosis, once that round is complete.
         self._known: tuple[Round, Diagnosis] | None = None
 
     def run(self) -> Report:
+        """Carry out every stage of the audit, and return the report."""
         runner, options, policy = self._runner, self._options, self._policy
         plan = runner.workload.plan
         kind = CompareRun(tolerance=options.tolerance, entropy=1 + secrets.randbits(63) if plan.is_script else 0)
@@ -83,7 +95,9 @@ class _Audit:
 
         findings, warnings = policy.apply([*observed, *predicted])
         excused = is_excused(runner, first, diagnosis, findings, policy)
+        # A gap is a reason why runs that agree would still be no pass.
         gap = gap_in(grounds_of(first, runner.failed_checks))
+        # Output that differs where the allow list covers it still makes the verdict `tolerated`, and not `identical`.
         differs = first.differs or bool(first.allowed_by)
         verdict, failure = decide(differs=differs, excused=excused, gap=gap, failure=failure, findings=findings)
         remarks += (check.message for check in runner.failed_checks if check is not failure)
@@ -93,14 +107,17 @@ class _Audit:
         return replace(report, fix_trial=trial, forecast=options.forecast, failure=failure)
 
     def _is_enough(self, round: Round) -> bool:
-        """Would further runs that differ tell nothing that is asked for?"""
+        """Return whether a round that already differs can stop: under `--quick`, or if the baseline has its origins."""
         if self._options.quick:
             return True
         (diagnosis := Diagnosis([], None)).guess(round)
         return self._policy.is_in_baseline([draft.finding for draft in diagnosis.drafts])
 
     def _diagnose(self, first: Round, diagnosis: Diagnosis) -> bool:
-        """Find the origins. Returns False if `--quick` ends the audit, as it does unless that may yet pass."""
+        """Add the origins to `diagnosis`, and return whether the audit goes on.
+
+        `--quick` ends the audit at the first difference, unless the tolerance or the policy may still accept it.
+        """
         runner, options, policy = self._runner, self._options, self._policy
         deep = options.depth != "layers"
         if options.quick:
@@ -119,7 +136,7 @@ class _Audit:
         return True
 
     def so_far(self, why: Unfinished) -> Report:
-        """The report of an audit that ends here. It never passes."""
+        """Return the report of an audit that is ended early. Its verdict is never a pass."""
         runner = self._runner
         first, diagnosis = self._known or (_furthest(runner.judged), None)
         if first is None:
@@ -139,6 +156,7 @@ class _Audit:
     def _report(
         self, first: Round, diagnosis: Diagnosis, verdict: Verdict, findings: tuple[Finding, ...], remarks: list[str]
     ) -> Report:
+        """Build the report, and add what is known of files that one run left for the next."""
         runner = self._runner
         remarks = [*runner.warm.remarks(), *remarks]
         fresh = runner.workload.fresh
@@ -148,6 +166,6 @@ class _Audit:
 
 
 def _furthest(rounds: list[Round]) -> Round | None:
-    """The round that has shown the most: a difference, or else the most steps."""
+    """Return the round that has shown the most: a certain difference, or else the most steps."""
     compared = [round for round in rounds if round.comparisons]
     return max(compared, key=lambda r: (r.differs and not r.is_doubtful, r.main.steps, r.runs), default=None)

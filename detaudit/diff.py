@@ -1,4 +1,7 @@
-"""Compares two runs that were saved."""
+"""`detaudit diff`: compares two runs that `detaudit record` has saved.
+
+Saved runs cannot be repeated, so nothing is held fixed. The findings are guesses from one comparison, with no proof.
+"""
 
 import shlex
 from dataclasses import replace
@@ -25,10 +28,12 @@ from detaudit.trace.sites import user_frame
 from detaudit.written.record import Written
 from detaudit.written.stored import load_pair
 
-_HASHED = ""  # a recording holds no text to show
+# This takes the place of a differing line's text, since a recording holds only its hash.
+_HASHED = ""
 
 
 def diff(first: Path, second: Path) -> Report:
+    """Compare the recordings in two folders, and return the report."""
     recordings = open_recording(first), open_recording(second)
     if recordings[0].portable != recordings[1].portable:
         raise UsageError("only one of the recordings was made with --portable; record both with it, or neither")
@@ -40,6 +45,7 @@ def diff(first: Path, second: Path) -> Report:
 
 def _compare(first: Recording, second: Recording) -> Report:
     alike = _depth(first) == _depth(second)
+    # Recordings of different depths are compared by their results alone.
     plan = Plan(
         setup=Setup(workload=WorkloadKind.SCRIPT), kind=RecordRun(), depth=first.depth if alike else Depth.STEPS
     )
@@ -67,6 +73,7 @@ def _compare(first: Recording, second: Recording) -> Report:
     steps = [max((end.steps for end in round.main.ends((run,))), default=0) for run in (0, 1)]
     if 0 < min(steps) < max(steps):
         diagnosis.remarks.append(f"{first.folder} made {steps[0]} steps and {second.folder} made {steps[1]}")
+        # If the runs differ only after the shorter one has ended, there is no origin to name.
         if diagnosis.first_step is not None and diagnosis.first_step >= min(steps):
             diagnosis = Diagnosis([], None, remarks=[f"{diagnosis.remarks[0]}; the steps that both made are identical"])
     unfinished = [f"{each.folder} is of a run that did not finish" for each in (first, second) if not each.finished]
@@ -77,6 +84,7 @@ def _compare(first: Recording, second: Recording) -> Report:
         remarks.append("both are the same recording, so they could not have differed")
     if round.differs and not alike:
         remarks.append("the depths of the recordings differ, and recording ops changes how some of them round")
+    # `blur` is the first differing value, if the ops that lead to it were not recorded.
     if round.blur and diagnosis.first_step is not None:
         remarks += [*_generator(round), _closer(first, diagnosis.first_step)]
     elif round.differs:
@@ -99,7 +107,12 @@ def _compare(first: Recording, second: Recording) -> Report:
 
 
 def _with_output(first: Recording, second: Recording, plan: Plan) -> Comparison:
-    """No further run can tell a label. So output counts if both had one clock, or as far as neither read it."""
+    """Compare the traces, together with what the runs printed and wrote if both recordings have that.
+
+    An audit tells a timestamp from a result by replaying the clock, which saved runs cannot do. So output counts for
+    certain only if both runs had the same clock, or up to where either first read it. A later difference is marked as
+    one that may only be a time.
+    """
     if not (first.written and second.written and first.finished and second.finished):
         return compare(first.folder, second.folder, plan)
     runs = load_pair(first.written, second.written)
@@ -122,7 +135,7 @@ def _depth(recording: Recording) -> str:
 
 
 def _generator(round: Round) -> list[str]:
-    """A remark on torch's generators, if they had parted by the time that the results did."""
+    """Return a remark on torch's generator, if its state differed no later than the results did."""
     event, step = round.main.generator, round.main.differences.first_step
     if event is None or step is None or event.step > step or (seeding := event.site.seeding) is None:
         return []
@@ -132,7 +145,7 @@ def _generator(round: Round) -> list[str]:
 
 
 def _closer(first: Recording, step: int) -> str:
-    """The commands that record the ops of this step."""
+    """Return a remark with the commands that would record the ops of this step."""
     program = shlex.join(first.command)
     program = program if first.command[0].endswith(".py") or first.command[0] == "-m" else f"-- {program}"
     start = f" --ops-from {step - 1}" if step > 1 and first.ops_from is None else ""
@@ -143,7 +156,7 @@ def _closer(first: Recording, step: int) -> str:
 
 
 def _reworded(draft: Draft, first: Recording, second: Recording) -> Draft:
-    """Word a finding for two recordings, between which a change of the code is likelier than anything that varies."""
+    """Reword a finding for two recordings, where a change of the code is likelier than anything that varies."""
     finding, origin = draft.finding, draft.suspects[0].origin
     if origin.only_in_first is not None:
         has, lacks = (first, second) if origin.only_in_first else (second, first)

@@ -18,11 +18,11 @@ class RunError(DetauditError):
 
 
 class CannotReload(DetauditError):
-    """The file does not start afresh in a process that has run it; each run needs an interpreter of its own."""
+    """The model's file does not start afresh in a process that has run it, so each run needs a new interpreter."""
 
 
 class OwnFailure(RunError):
-    """The recorder raised an error. The details have its traceback, and the versions."""
+    """detaudit's own recorder raised an error. `details` has the traceback and the versions."""
 
 
 class MissingFeature(RunError):

@@ -1,4 +1,8 @@
-"""Every private name of torch's that detaudit uses, under the feature that it is for, and the check of those names."""
+"""Lists the private names of torch that detaudit uses, and checks that the installed torch has them.
+
+The names are grouped by the feature that needs them. So when a release of torch drops one, the report can say what
+detaudit is unable to do.
+"""
 
 import functools
 import importlib
@@ -11,22 +15,28 @@ from typing import Any
 
 from detaudit.errors import MissingFeature
 
-# These take seconds to import, so their names are tried only once the program has done that.
+# These modules take seconds to import, so their names are checked only once the program has imported them.
 _LATE = ("torch._dynamo", "torch._inductor", "torch.utils.checkpoint", "triton")
 
 
 @dataclass(frozen=True, eq=False)
 class Feature:
-    does: str  # as in "detaudit cannot ..."
-    names: Mapping[str, str]  # by module; each is tried as an expression, so one that ends in `()` is called
-    applies: Callable[[Any], object] = lambda torch: True  # false if this torch, or this run, has no use for it
-    always_named: bool = True  # or else only by the code that would have used it
+    """Something that detaudit can do only if torch has certain private names."""
+
+    # These words complete the sentence "detaudit cannot ...".
+    does: str
+    # This maps a module to names in it, separated by spaces. Each is evaluated, so one that ends in `()` is called.
+    names: Mapping[str, str]
+    # This is given the torch module, and returns false if this build or this run has no use for the feature.
+    applies: Callable[[Any], object] = lambda torch: True
+    # If this is false, missing names are reported only by the code that would have used them, and not by every run.
+    always_named: bool = True
 
     def missing(self) -> list[str]:
         return [name for module, names in self.names.items() for name in _failing(module, names.split())]
 
     def lack(self) -> str | None:
-        """The sentence for the report, if a name is missing and the feature applies."""
+        """Return a sentence for the report if the feature applies and a name is missing."""
         missing = self.missing()
         return self._sentence(missing) if missing and self.applies(sys.modules["torch"]) else None
 
@@ -35,7 +45,10 @@ class Feature:
             raise MissingFeature(lack)
 
     def find(self, module: str, name: str) -> Any:
-        """One of its names, for a module to keep. If that is missing, a class that says so when it is called."""
+        """Return one of the feature's names, so that a module can keep it in a global.
+
+        A missing name must not break that module's import. It gives a class that raises MissingFeature when called.
+        """
 
         def refuse(*args: object, **kwargs: object) -> None:
             raise MissingFeature(self._sentence([f"{module}.{name}"]))
@@ -51,16 +64,18 @@ class Feature:
 
 
 def _tried(module: str, expression: str) -> Any:
+    """Import the module, and evaluate `module.<expression>`."""
     return eval(_compiled(expression), {"module": importlib.import_module(module)})
 
 
 @functools.cache
 def _compiled(expression: str) -> CodeType:
-    """Each run tries hundreds of names, and compiling one takes longer than trying it."""
+    """Compile an expression once. Each run checks hundreds of names, and compiling takes longer than evaluating."""
     return compile(f"module.{expression}", "<string>", "eval")
 
 
 def _failing(module: str, expressions: list[str]) -> Iterator[str]:
+    """Yield the full name of each expression that cannot be evaluated in the module."""
     if module.startswith(_LATE) and module not in sys.modules:
         yield from [] if _has_file(module) else [module]
         return
@@ -72,7 +87,7 @@ def _failing(module: str, expressions: list[str]) -> Iterator[str]:
 
 
 def _has_file(module: str) -> bool:
-    """As `importlib.util.find_spec`, which would import the packages above it."""
+    """Return whether a module exists. Unlike `importlib.util.find_spec`, this does not import its parent packages."""
     top, *names = module.split(".")
     folders = getattr(sys.modules.get(top), "__path__", None)
     for name in names if folders else ():
@@ -83,10 +98,11 @@ def _has_file(module: str) -> bool:
 
 
 def _has_device(torch: Any) -> bool:
+    """Return whether CUDA is in use, or torch has an accelerator of another kind."""
     return torch.cuda.is_initialized() or torch.accelerator.current_accelerator() not in (None, torch.device("cuda"))
 
 
-# An audit that needs one of these, and lacks it, is inconclusive.
+# An audit that needs one of the following features, and lacks it, is inconclusive.
 RECORDING = Feature(
     "record a run",
     {
@@ -180,7 +196,7 @@ SIDES = Feature(
     },
 )
 
-# Without one of these, results are compared as ever, and a difference is told less exactly.
+# Without one of the following features, results are still compared, but a difference is located less exactly.
 FUNCTIONS = Feature(
     "tell an autograd.Function's own writes from those of the module around it",
     {"torch.autograd.function": "_SingleLevelFunction InplaceFunction._backward_cls._forward_cls"},
@@ -193,8 +209,8 @@ LEADERS = Feature(
     "tell apart backward passes that several threads run on a device at once",
     {"torch._C": "_stash_obj_in_tls _get_obj_in_tls _is_key_in_tls"},
 )
-# Before 2.13, torch lacks this, and before 2.12 it frees what is stashed while that is in use. So that not every audit
-# on a GPU says so, only a run in which several threads go backward does.
+# Torch lacks this name before 2.13, and before 2.12 it frees a stashed object that is still in use. The lack is
+# reported only by a run in which several threads run backward passes, or else every audit on a GPU would mention it.
 SAFE_LEADERS = Feature(LEADERS.does, {"torch._C": "_remove_obj_from_tls"}, _has_device, always_named=False)
 INSIDE = Feature(
     "name the op inside a compiled graph",
@@ -240,7 +256,7 @@ TORCHSCRIPT = Feature(
     },
     lambda torch: hasattr(torch.jit, "script"),
 )
-# Without this, the ops whose bits a dispatch mode may change are named where they are met.
+# Without this feature, each op whose bits a dispatch mode may change is reported where it is met.
 PLAIN_PATHS = Feature(
     "keep the bits of every op that it watches",
     {

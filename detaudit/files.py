@@ -1,4 +1,4 @@
-"""Writes files whole or not at all, and shortens paths for a reader."""
+"""Writes files atomically, and shortens paths for display."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from detaudit.terms import Frame
 
 
 def shown_path(file: str) -> str:
+    """Return the path relative to the working folder if it lies inside that, and otherwise unchanged."""
     path = Path(file)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
 
@@ -32,7 +33,7 @@ def write_atomically(path: Path, text: str) -> None:
     content = text.encode("utf-8", "backslashreplace")
     try:
         if (descriptor := _standard_stream(path)) is not None:
-            # Through our own descriptor, so that the text keeps its place among what else is printed.
+            # Writing through our own descriptor keeps the text in order with whatever else is printed.
             (sys.stdout if descriptor == 1 else sys.stderr).flush()
             with open(descriptor, "wb", closefd=False) as stream:
                 stream.write(content)
@@ -47,11 +48,12 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def is_replaced(path: Path) -> bool:
-    """Is there a file at `path` whose content `write_atomically` would replace?"""
+    """Return whether `path` is an existing file whose content `write_atomically` would replace."""
     return path.is_file() and _standard_stream(path) is None and not _is_appended(path)
 
 
 def _replace(target: Path, content: bytes) -> None:
+    """Write a temporary file beside the target, and rename it over the target, whose permissions it takes."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft(target.parent)
     try:
@@ -67,10 +69,12 @@ def _replace(target: Path, content: bytes) -> None:
 
 
 def _obstacle(path: Path) -> str | None:
+    """Return why the path cannot be written, or None. The folder is tested by creating a file in it."""
     if _standard_stream(path) is not None:
         return None
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        path.stat()  # from Python 3.14, the tests below hide such errors as a name that is too long
+        # From Python 3.14, `is_dir` and `exists` hide errors such as a name that is too long. `stat` raises them.
+        path.stat()
     if path.is_dir():
         return "that is a folder"
     if path.exists() and not os.access(path, os.W_OK):
@@ -91,6 +95,7 @@ def _draft(folder: Path) -> Path:
 
 
 def _standard_stream(path: Path) -> int | None:
+    """Return 1 or 2 if the path is this process's standard output or standard error."""
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
@@ -99,6 +104,7 @@ def _standard_stream(path: Path) -> int | None:
 
 
 def _is_appended(path: Path) -> bool:
+    """Return whether the path must not be replaced: it is GitHub's job summary, or no regular file."""
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     if summary and os.path.realpath(summary) == os.path.realpath(path):
         return True

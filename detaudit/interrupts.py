@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C and its like away from work that must not be left half done."""
+"""Delays Ctrl-C and other ending signals during work that must not be left half done."""
 
 import signal
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Make a second Ctrl-C wait until the clean-up after the first is done."""
+    """Hold back SIGINT, SIGTERM and SIGHUP until the block ends, so that a second Ctrl-C cannot break a clean-up."""
     received: list[int] = []
     try:
         endings = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
         handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in endings}
-    except ValueError:  # only the main thread gets signals
+    except ValueError:
+        # Handlers can be set only in the main thread, which is also the only one that gets signals.
         handlers = {}
     try:
         yield

@@ -1,4 +1,7 @@
-"""Adds to an audit in the caller's process what only new interpreters can show, where its target can be imported.
+"""Adds runs in new interpreters to an audit from the Python API, if its target can be imported there.
+
+Runs in one process share whatever a process settles once, such as its hash seed or an autotuner's choice. They may also
+differ only because one run leaves state for the next. New interpreters show both.
 
 They lack whatever the caller has set up by other means than the target and its inputs. So they are compared with each
 other, never with the caller's process, and only what each process settles once can fail an audit.
@@ -18,7 +21,8 @@ from detaudit.workloads.imported import FRESH_VARIABLE, ImportedWorkload, pack
 from detaudit.workloads.live import LiveWorkload
 
 RUNS = 2
-START_UP_S = 120.0  # that a new interpreter may take, on top of a multiple of the whole audit's time so far
+# A new interpreter may take START_UP_S seconds, plus SLOWDOWN times as long as the whole audit has taken so far.
+START_UP_S = 120.0
 SLOWDOWN = 10
 _CARRIED = "each run had its own interpreter, since state that is kept elsewhere made the runs in this one differ"
 
@@ -26,7 +30,11 @@ _CARRIED = "each run had its own interpreter, since state that is kept elsewhere
 def with_new_interpreters(
     report: Report, live: LiveWorkload, runner: Runner, options: Options, scratch: Path, *, wanted: bool | None
 ) -> Report:
-    """The report that holds once they have run. With `wanted` None, they run where they can."""
+    """Return `report`, corrected by runs in new interpreters where those could change its verdict.
+
+    `wanted` is the user's `fresh` option. With None they are run if they can be; with True, a target that cannot be
+    taken to a new interpreter is an error.
+    """
     passes = not report.verdict.exit_status
     may_be_carried = report.verdict is Verdict.DIVERGED and live.leftover_state in report.remarks
     if not passes and not may_be_carried:
@@ -51,13 +59,15 @@ def with_new_interpreters(
         return _joined(report, audited(options, RUNS))
     quick = replace(options, quick=True, fix=False)
     fresh = audited(quick, runner.runs)
-    # Their agreement counts only if they have the difference too, once their runs share a process.
+    # The audit failed here, perhaps through state that one run left for the next. Agreement between new interpreters
+    # counts only if they too show the difference once their runs share a process.
     if fresh.verdict is Verdict.IDENTICAL and audited(quick, runner.runs, carries_state=True).verdict.exit_status == 1:
         return replace(fresh, remarks=(*fresh.remarks, _CARRIED))
     return report
 
 
 def _joined(report: Report, fresh: Report) -> Report:
+    """Combine a passing report from this process with the report from new interpreters."""
     if not fresh.verdict.exit_status:
         return report
     findings = tuple(each for each in fresh.findings if each.allowed or _is_settled_once(each))
@@ -70,12 +80,14 @@ def _joined(report: Report, fresh: Report) -> Report:
 
 
 def _is_settled_once(finding: Finding) -> bool:
+    """Return whether the finding is about something that each process decides once, as at import."""
     frame = user_frame(finding.stack)
     is_at_import = frame is not None and frame.function == "<module>"
     return finding.cause in (Cause.HASH_ORDER, Cause.AUTOTUNING) or is_at_import
 
 
 def _without(report: Report, reason: str) -> Report:
+    """Add to a passing report that new interpreters were not compared, and why."""
     if report.verdict.exit_status:
         return report
     not_compared = (*report.coverage.not_compared, f"hash order and autotuning, since {reason}")

@@ -1,15 +1,20 @@
-"""Finds and kills the processes of a run. As a program of its own, it does so when the auditor dies."""
+"""Finds and kills the processes of a run.
+
+The auditor also starts this file as a watchdog program, which kills those processes if the auditor dies.
+"""
 
 import os
 import sys
 import time
 
+# Each process of a run inherits this environment variable, whose value is a token that identifies the run.
 MARKER = "DETAUDIT_CHILD"
-_SIGKILL = 9  # importing `signal` would double the time that this takes to start
+# Importing `signal` for this number would double the watchdog's start-up time.
+_SIGKILL = 9
 
 
 def members(token: str) -> list[int]:
-    """The processes of a run, found by their environment: torchrun puts its workers in sessions of their own."""
+    """Return the pids of a run, found by their environment, since torchrun gives workers their own sessions."""
     names = os.listdir("/proc") if os.path.isdir("/proc") else []
     return [int(name) for name in names if name.isdigit() and is_member(int(name), token)]
 
@@ -19,7 +24,7 @@ def is_member(pid: int, token: str) -> bool:
 
 
 def is_running(pid: int) -> bool:
-    """Is the process alive? An orphan that nobody has collected is not, though it still has its number."""
+    """Return whether the process is alive. A zombie is not, though it still has its pid."""
     return _send(pid, 0) and not _read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"Z")
 
 
@@ -53,8 +58,9 @@ def _read(path: str) -> bytes:
 
 
 if __name__ == "__main__":
-    # The auditor writes the process group and holds the pipe open, so it ends only if the auditor does.
+    # The auditor writes the process group to stdin and holds the pipe open, so the read returns when the auditor ends.
     kill_all(sys.argv[1], int(sys.stdin.read() or 0))
-    # The next audit takes whatever was written after this moment for someone else's.
+    # The journal lists the files that the audit has changed. The next audit takes whatever was written after the
+    # journal's modification time for someone else's work.
     if os.path.exists(journal := sys.argv[2]):
         os.utime(journal)

@@ -1,6 +1,7 @@
-"""Audits the tests that are marked `detaudit`. Until one runs, nothing else is imported.
+"""A pytest plugin that audits the tests marked `detaudit`.
 
-Every pytest run of the environment loads this, so it keeps to what pytest 6.2 and pluggy 0.12 have.
+Every pytest run in the environment loads this file. So it uses only what pytest 6.2 and pluggy 0.12 have, and imports
+the rest of detaudit only when a marked test runs.
 """
 
 from __future__ import annotations
@@ -15,11 +16,15 @@ from typing import Any
 
 import pytest
 
-_LINES = "detaudit_lines"  # an attribute of a test, and then of its report
+# The summary lines of a test are kept in this attribute, first on the test and then on its report.
+_LINES = "detaudit_lines"
 
 
 class _Summary:
-    """Takes its lines from the tests' reports, since under xdist only those reach the process that prints."""
+    """Prints a section with the verdict of each audited test.
+
+    The lines are taken from the tests' reports, since under xdist only those reach the process that prints.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -60,7 +65,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
-    """The methods of a unittest.TestCase never reach the hook above."""
+    """Audit the methods of a unittest.TestCase, which never reach `pytest_pyfunc_call`."""
     if isinstance(item, pytest.Function) and issubclass(item.cls or object, unittest.TestCase):
         with _audited(item):
             yield
@@ -70,6 +75,7 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _audited(item: pytest.Function) -> Iterator[None]:
+    """Replace a marked test's function, for the length of the block, with one that audits it."""
     marker, config = item.get_closest_marker("detaudit"), item.config
     if marker is None or config.getoption("--detaudit-off"):
         yield
@@ -89,7 +95,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         from detaudit.report.wording import verdict_line
 
         folder = fixtures.get("tmp_path")
-        # Each run makes its own patches, and pytest's could not be taken to a new interpreter.
+        # Each run gets a MonkeyPatch of its own, and pytest's could not be taken to a new interpreter.
         fixtures |= {"monkeypatch": None} if "monkeypatch" in fixtures else {}
         repeat = functools.partial(_once, test, fixtures, frozenset(folder.rglob("*") if folder else ()))
         report = run(repeat, (), **{"name": item.name, **options})
@@ -108,7 +114,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
 
 
 def _once(test: Callable[..., object], fixtures: dict[str, Any], files: frozenset[Path]) -> object:
-    """Each run finds `tmp_path` with only the given files, and undoes its own patches."""
+    """Run the test once. `tmp_path` is first cleared of all but `files`, and the run's patches are undone after it."""
     __tracebackhide__ = True
     if folder := fixtures.get("tmp_path"):
         for path in sorted(set(folder.rglob("*")) - files, reverse=True):

@@ -1,4 +1,4 @@
-"""Saves one run of a program."""
+"""`detaudit record`: saves the traces of one run of a program, for `detaudit diff`."""
 
 import secrets
 import sys
@@ -35,12 +35,15 @@ def record(
     depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
     if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
         raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
+    # Recordings that share their clock readings have the same id here, which is how `diff` can tell.
     clock = open_recording(clock_from).clock if clock_from else secrets.token_hex(8)
     if clock_from and (not clock or clock_from.resolve() == folder.resolve()):
         raise UsageError(f"--clock-from {clock_from}: give another recording, made with this version or a later one")
     zoom = Zoom(first=False, since=ops_from) if ops_from else None
-    spec = spec.model_copy(update={"allow_uploads": True})  # this is the one run that the user asked for
-    # A run that `--steps` cuts short would put a half-trained checkpoint in the place of a real one.
+    # Uploads are allowed because this is the one run that the user asked for, and no repeat.
+    spec = spec.model_copy(update={"allow_uploads": True})
+    # A run that `--steps` cuts short would put a half-trained checkpoint in the place of a real one, so the original
+    # files are kept in that case.
     files = FilePolicy(restores=False, is_recording=True, keeps_originals=bool(spec.steps), limit=spec.keep_limit)
     with scratch_folder() as scratch, closing(ScriptWorkload(spec, scratch, files, node, _notice)) as workload:
         kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))
@@ -76,7 +79,7 @@ def record(
 
 
 def _echo(log: Path) -> Callable[[], None]:
-    """What passes on the program's output since its last call. Real training is watched as it goes."""
+    """Return a function that prints the program's new output, so that real training can be watched as it goes."""
     reader = OutputReader(log)
 
     def show() -> None:

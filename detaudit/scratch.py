@@ -1,4 +1,8 @@
-"""The temporary folder of an audit. It is locked while in use, so that the next audit can clear one that was left."""
+"""The temporary folder of an audit.
+
+The folder holds a locked file while it is in use. So a later audit can tell a folder that was left behind, and clear
+it.
+"""
 
 import fcntl
 import os
@@ -14,6 +18,7 @@ from detaudit.space import FULL, SCRATCH_PREFIX, full_disk
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yield a new temporary folder, and remove it afterwards. A full disk inside the block becomes a RunError."""
     root = Path(tempfile.gettempdir())
     _clear_abandoned(root)
     try:
@@ -21,7 +26,8 @@ def scratch_folder() -> Iterator[Path]:
             tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=root, ignore_cleanup_errors=True) as name,
             open(Path(name, "unlocked"), "wb") as lock,
         ):
-            # It gets its name only once it is locked, or another audit could take this folder for an abandoned one.
+            # The lock file gets its real name only once it is locked, or another audit could take the folder for
+            # abandoned.
             fcntl.flock(lock, fcntl.LOCK_EX)
             os.rename(lock.name, _lock_of(Path(name)))
             yield Path(name)
@@ -32,11 +38,15 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _lock_of(folder: Path) -> Path:
-    """The lock of a folder, named for it and this machine: a copy, or another machine's, is never cleared."""
+    """Return the path of a folder's lock file.
+
+    Its name includes the folder's and the machine's, so that a copy, or another machine's folder, is never cleared.
+    """
     return folder / f"{folder.name}@{os.uname().nodename}.lock"
 
 
 def _clear_abandoned(root: Path) -> None:
+    """Remove this user's temporary folders whose lock no process holds."""
     for folder in root.glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError), open(_lock_of(folder), "r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Names a full disk."""
+"""Recognises a full disk, and words the error for it."""
 
 import errno
 import os
@@ -6,7 +6,8 @@ from contextlib import suppress
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 SCRATCH_PREFIX = "detaudit-"
-_CRUMBS = 1 << 16  # a write that failed may leave a few blocks free
+# A disk with fewer free bytes than this counts as full, since a failed write may leave a few blocks free.
+_CRUMBS = 1 << 16
 
 
 def is_full(folder: str) -> bool:
@@ -19,7 +20,7 @@ def is_full(folder: str) -> bool:
 
 
 def full_disk(folder: str) -> str:
-    """Say that a folder's disk is full. An audit's temporary folder will be gone, so the one around it is named."""
+    """Return the message for a full disk. An audit's temporary folder will be gone, so its parent is named instead."""
     root = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     if folder == root or folder.startswith(os.path.join(root, SCRATCH_PREFIX)):
         return f"the disk that holds the temporary folder {root} is full; free some space, or set TMPDIR to another"
@@ -27,7 +28,7 @@ def full_disk(folder: str) -> str:
 
 
 def why_unwritten(what: str, folder: str, error: Exception) -> str:
-    """Say why something could not be written. torch's errors have no number, so the disk is looked at too."""
+    """Return the message for a failed write. Torch's errors have no errno, so the disk itself is checked too."""
     if getattr(error, "errno", None) in FULL or is_full(folder):
         return f"cannot write {what}: {full_disk(folder)}"
     return f"cannot write {what} in {folder}: {getattr(error, 'strerror', None) or error}"

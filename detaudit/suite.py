@@ -1,4 +1,4 @@
-"""Runs the audits that specs describe, each in a temporary folder of its own."""
+"""Runs the audits that specs describe, each in a temporary folder of its own, and updates their baselines."""
 
 import contextlib
 import math
@@ -29,6 +29,7 @@ from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.uploads import Uploads
 
+# These are the default numbers of runs. With `--vary`, each of the two setups gets SIDE_RUNS.
 MODEL_RUNS = 5
 SCRIPT_RUNS = 3
 SIDE_RUNS = 2
@@ -37,7 +38,10 @@ SIDE_RUNS = 2
 def audit_all(
     specs: Sequence[Spec], progress: Progress, *, folder: Path, repro: Path | None, update_baseline: bool
 ) -> list[Report]:
-    """Run each audit, having checked all that can be checked before the first run. `folder` is the config's."""
+    """Run each audit and return the reports, having checked all that can be checked before the first run.
+
+    `folder` is that of the config file. File patterns in the allow list are relative to it.
+    """
     if update_baseline and not any(spec.baseline for spec in specs):
         raise UsageError("--update-baseline needs --baseline FILE, or `baseline` in the spec")
     if any(spec.quick for spec in specs) and (update_baseline or repro):
@@ -84,6 +88,7 @@ def _with_own_output_folders(specs: Sequence[Spec]) -> list[Spec]:
 
 
 def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_baseline: bool = True) -> Options:
+    """Return the audit's options. `with_baseline` is false when the baseline is to be rewritten, and not applied."""
     target = shown_path(spec.model) if spec.model else shlex.join(map(shown_path, spec.script or ()))
     limits = spec.atol, spec.rtol, spec.max_fraction
     tolerance = Tolerance(atol=spec.atol or 0.0, rtol=spec.rtol or 0.0, max_fraction=spec.max_fraction or 0.0)
@@ -112,13 +117,14 @@ def runs_of(spec: Spec) -> int:
 
 
 def audit_spec(spec: Spec, runner: Runner, options: Options, scratch: Path) -> Report:
+    """Run the kind of audit that the spec asks for: two setups against each other, or repeats of one."""
     if spec.variant:
         return audit_sides(runner, options, spec.variant, scratch, spec.script or ())
     return audit(runner, options)
 
 
 def name_of(spec: Spec, target: str) -> str:
-    """A variant is part of the name, so that a baseline keeps the audits of one spec apart."""
+    """Return the audit's name. It includes the variant, so that a baseline keeps the audits of one spec apart."""
     return f"{spec.name or target} --vary {shlex.quote(spec.variant.text)}" if spec.variant else spec.name or target
 
 
@@ -127,6 +133,10 @@ def deadline_of(spec: Spec, started: float) -> float:
 
 
 def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no_kernel: str = "") -> Report:
+    """Run one audit from the command line. Any error but a usage error becomes an inconclusive report.
+
+    `no_kernel`, if given, says why the kernel's system call filter must not be used to follow the program's files.
+    """
     runs = runs_of(spec)
     files = FilePolicy(
         restores=spec.restore_files, limit=spec.keep_limit, outputs=spec.keep_outputs, no_kernel=no_kernel
@@ -140,9 +150,11 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no
                 report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
             report = _with_uploads(report, workload.uploads)
     except FilterInTheWay as reason:
+        # The program does not work under the filter, so the audit starts again without it.
         return _audit(spec, options, progress, deadline, no_kernel=str(reason))
     except BaseException as error:
-        if isinstance(error, UsageError) or not isinstance(error, Exception):  # there will be no report to say it
+        if isinstance(error, UsageError) or not isinstance(error, Exception):
+            # These errors leave no report, so the remarks about the user's files are printed now.
             for remark in workload.footprint.remarks() if workload else ():
                 progress.notice(remark)
             raise
@@ -151,7 +163,7 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no
 
 
 def _with_uploads(report: Report, uploads: Uploads) -> Report:
-    """A stopped upload ends the audit with no answer, in whichever run it came."""
+    """Add the remarks on uploads. An upload that was stopped, in whichever run, makes the audit inconclusive."""
     if refusal := uploads.refusal():
         report = no_answer(Failure(message=refusal), runs=report.runs, name=report.name)
     return replace(report, remarks=(*report.remarks, *uploads.remarks()))
@@ -170,6 +182,7 @@ def _workload(spec: Spec, scratch: Path, files: FilePolicy, progress: Progress) 
 
 
 def _audit_afresh_if_needed(run_audit: Callable[[], Report], runner: Runner) -> Report:
+    """Run the audit, and start again with an interpreter for each run if the model's file cannot be reloaded."""
     try:
         return run_audit()
     except CannotReload as reason:
@@ -179,7 +192,7 @@ def _audit_afresh_if_needed(run_audit: Callable[[], Report], runner: Runner) -> 
 
 
 def _accepted(report: Report, path: Path) -> Report:
-    """The report as the baseline that was just written makes it."""
+    """Judge the report again, against the baseline that has just been written from it."""
     findings, _ = Policy(baseline=read_baseline(path), audit_name=report.name).apply(report.findings)
     remarks = [*report.remarks, f"today's findings were written to {shown_path(str(path))}"]
     excused = report.verdict is not Verdict.DIVERGED or are_accepted(findings, explained=report.explained)

@@ -1,4 +1,7 @@
-"""Finds the tensors inside arbitrary values, names them, and replaces them."""
+"""Finds the tensors inside arbitrary values, names them, and replaces them.
+
+`contents` lists what a value holds, and `rebuild` makes a copy with some parts replaced.
+"""
 
 import copy
 import dataclasses
@@ -15,14 +18,17 @@ import numpy as np
 import torch
 
 MAX_DEPTH = 12
-SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())  # torch is dropping TorchScript
+# Torch is dropping TorchScript. Without it this is an empty tuple, of which nothing is an instance.
+SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, enum.Enum, range, slice)
-# Code, and state that is seen where it is used.
+# `contents` skips these types. They are code, or state that is recorded where it is used.
 _IGNORED = (
     type(None), type(...), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType,
     functools.partial, PurePath, torch.nn.Module, torch.Generator, torch.optim.Optimizer,
 )  # fmt: skip
+# These ignored types are walked after all when they are part of a value that is being saved.
 _STATEFUL = (torch.nn.Module, torch.Generator, torch.optim.Optimizer)
+# `rebuild` never looks inside these types.
 _LEFT_ALONE = (
     type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module, torch.optim.Optimizer,
 )  # fmt: skip
@@ -34,14 +40,22 @@ class Contents:
     """The leaves of a value, each with its path, such as `['logits'][0]`."""
 
     tensors: list[tuple[str, torch.Tensor]] = field(default_factory=list)
-    plain: list[tuple[str, object]] = field(default_factory=list)  # numbers, strings and NumPy arrays
-    opaque: list[tuple[str, str]] = field(default_factory=list)  # what cannot be looked into, with its type
-    structure: list[tuple[str, str]] = field(default_factory=list)  # each container's type, and keys that no path shows
+    # These are numbers, strings, NumPy arrays and the like.
+    plain: list[tuple[str, object]] = field(default_factory=list)
+    # These are the values that could not be looked into, each given as the name of its type.
+    opaque: list[tuple[str, str]] = field(default_factory=list)
+    # This has each container's type, and those keys of a mapping that no path shows.
+    structure: list[tuple[str, str]] = field(default_factory=list)
+    # This keeps temporary objects alive during the walk, so that their ids are not reused.
     alive: list[object] = field(default_factory=list)
 
 
 def contents(value: object, *, saved: bool = False) -> Contents:
-    """Walk containers, dataclasses and the attributes of plain objects. A `saved` value has its state walked too."""
+    """Return the leaves of a value, walking containers, dataclasses and the attributes of plain objects.
+
+    `saved` says that the value is being written to a file, so the state of modules, optimizers and generators counts
+    too.
+    """
     found = Contents()
     _walk(value, "", found, set(), 0, saved)
     return found
@@ -57,7 +71,8 @@ def _walk(value: object, path: str, found: Contents, parents: set[int], depth: i
     elif depth >= MAX_DEPTH or (children := _readable_children(value, saved)) is None:
         found.opaque.append((path, type(value).__name__))
     else:
-        # Objects are visited once, since they may link to each other; equal tuples may or may not be shared.
+        # Objects are visited once, since they may link to each other. Tuples are visited each time, since equal tuples
+        # may or may not be one object.
         if not isinstance(value, tuple | frozenset):
             parents.add(id(value))
         found.structure.append((path, type(value).__name__))
@@ -70,7 +85,10 @@ def _walk(value: object, path: str, found: Contents, parents: set[int], depth: i
 
 
 def _readable_children(value: object, saved: bool) -> list[tuple[str, object]] | None:
-    """None if the value's own code raises as it is looked into. The program may never look there, or may catch that."""
+    """Return the value's children, or None if its own code raises when it is looked into.
+
+    The error must not escape: the program may never look there itself, or may catch it.
+    """
     try:
         return _saved_children(value) if saved else _children(value)
     except Exception:
@@ -78,12 +96,13 @@ def _readable_children(value: object, saved: bool) -> list[tuple[str, object]] |
 
 
 def _is_unnamed_key(key: object) -> bool:
+    """Return whether a key is plain data that a path shows only as a position, such as a float or a tuple."""
     parts = key if isinstance(key, tuple) else (key,)
     return not isinstance(key, str | int) and all(isinstance(part, _PLAIN) for part in parts)
 
 
 def _saved_children(value: Any) -> list[tuple[str, object]] | None:
-    """What a file would hold of `value`."""
+    """Return the children of a value as a file would hold them."""
     if isinstance(value, torch.nn.Module):
         return [
             (f".{path}.{name}" if path else f".{name}", item)
@@ -98,9 +117,11 @@ def _saved_children(value: Any) -> list[tuple[str, object]] | None:
         return [("", torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped()))]  # type: ignore[no-untyped-call]
     if type(value).__name__ == "ExportedProgram":
         return _children({**value.state_dict, **value.constants})
-    if hasattr(type(value), "__array__"):  # an array of objects, or a table
+    if hasattr(type(value), "__array__"):
+        # This is an array of objects, or a table.
         array = np.asarray(value)
         return [("", array.tolist() if array.dtype.hasobject else array)]
+    # A class with its own `__getstate__` chooses what is pickled of it.
     chooses = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
     if chooses and not isinstance(value, Mapping | list | tuple):
         return [("", value.__getstate__())]
@@ -108,13 +129,16 @@ def _saved_children(value: Any) -> list[tuple[str, object]] | None:
 
 
 def _own_state(module: torch.nn.Module) -> list[tuple[str, object]]:
+    """Return a module's parameters, buffers and public attributes, without those of its submodules."""
     state: list[tuple[str, object]] = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     if isinstance(module, SCRIPTED) and hasattr(module, "code_with_constants"):
-        state += module.code_with_constants[1].const_mapping.items()  # tracing and freezing turn tensors into these
+        # Tracing and freezing turn tensors into constants of the code.
+        state += module.code_with_constants[1].const_mapping.items()
     return state + [(name, item) for name, item in vars(module).items() if not name.startswith("_")]
 
 
 def _children(value: object) -> list[tuple[str, object]] | None:
+    """Return each child with its suffix for the path, or None if the value cannot be looked into."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(f".{name}", item) for name, item in zip(value._fields, value, strict=False)]
     if isinstance(value, list | tuple | deque):
@@ -136,12 +160,15 @@ def _children(value: object) -> list[tuple[str, object]] | None:
 
 
 def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], bool] = torch.is_tensor) -> Any:
-    """Replace the selected parts of `value`. Whatever holds one is copied; `value` itself is never modified."""
+    """Return `value` with `change` applied to each part that `selects` picks.
+
+    A container is copied if it holds a changed part. `value` itself is never modified.
+    """
     done: dict[int, tuple[Any, Any]] = {}
 
     def visit(item: Any, depth: int) -> Any:
         if id(item) not in done:
-            # Holding `item` keeps its id its own; the early entry ends cycles.
+            # Storing `item` keeps its id from being reused. Storing it before the descent ends cycles.
             done[id(item)] = item, item
             if selects(item):
                 done[id(item)] = item, change(item)
@@ -153,6 +180,7 @@ def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], b
 
 
 def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
+    """Return a shallow copy with `visit` applied to each direct part, or the value itself if none changed."""
     parts: dict[Any, Any]
     if isinstance(value, list | tuple | dict):
         parts = dict(value if isinstance(value, dict) else enumerate(value))
@@ -172,7 +200,8 @@ def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
         if isinstance(duplicate, list | dict):
             duplicate[key] = part
         else:
-            object.__setattr__(duplicate, key, part)  # frozen dataclasses too
+            # Unlike `setattr`, this works on frozen dataclasses too.
+            object.__setattr__(duplicate, key, part)
     return duplicate
 
 

@@ -1,4 +1,7 @@
-"""The words that every stage shares. Those that a report holds are part of its JSON."""
+"""The small types that every stage shares.
+
+Those that a report holds are part of its JSON format, and their docstrings are part of its schema.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -20,18 +23,23 @@ class Phase(StrEnum):
 
 
 class SizeKind(StrEnum):
-    ROUNDING = "rounding"  # the last bits only
-    REORDERED = "reordered"  # the same values in another order
+    # Only the last bits differ.
+    ROUNDING = "rounding"
+    # The same values are in another order.
+    REORDERED = "reordered"
     GROSS = "gross"
-    SHAPE = "shape"  # shapes or dtypes differ, so there are no figures
+    # The shapes or dtypes differ, so there are no figures.
+    SHAPE = "shape"
 
 
 class Differs(StrEnum):
     """What differs about a Python value."""
 
     VALUES = "values"
-    ORDER = "order"  # the same items
-    NUMBER = "number"  # of items
+    # The items are the same, but in another order.
+    ORDER = "order"
+    # The number of items differs.
+    NUMBER = "number"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +49,8 @@ class Frame:
     file: str
     line: int
     function: str = ""
-    source: str = ""  # the whole line, if it is the user's
+    # This is the text of the whole line. It is empty for a library's frame.
+    source: str = ""
     user: bool = True
 
 
@@ -49,15 +58,18 @@ class Frame:
 class Size:
     """How far apart two values of one tensor are. The maxima cover the pairs where both are finite."""
 
-    tensor: str  # dtype and shape, as in f32[512,128]
+    # This is the dtype and shape, as in f32[512,128].
+    tensor: str
     kind: SizeKind
     elements: int
     differing: int
-    non_finite: int = 0  # differing elements where either value is NaN or infinite
+    # This counts the differing elements where either value is NaN or infinite.
+    non_finite: int = 0
     max_abs: float | None = None
     max_rel: float | None = None
     max_ulp: int | None = None
-    # The share of differing elements in each cell of a coarse grid: last dimension across, the others down.
+    # Each cell of this coarse grid has the share of its elements that differ. The tensor's last dimension runs across,
+    # and the others run down.
     grid: tuple[tuple[float, ...], ...] = ()
 
 
@@ -82,29 +94,39 @@ class Fix:
 
     summary: str
     verified: bool | None = None
-    device: str | None = None  # the device type that the advice holds for; None for all
+    # This is the device type that the advice holds for, or None if it holds for all.
+    device: str | None = None
     edits: tuple[Edit, ...] = ()
 
 
 class Role(StrEnum):
-    """What a result is."""
+    """The kind of a result, which is a value that the verdict depends on."""
 
-    OUTPUT = "output"  # of an outermost module
+    # This is the output of an outermost module.
+    OUTPUT = "output"
     GRADIENT = "gradient"
     PARAMETER = "parameter"
     BUFFER = "buffer"
     LOSS = "loss"
-    ADVERSARIAL = "adversarial"  # an attack's perturbed input
-    RETURNED = "returned"  # by the user's own step or function
-    INPUT = "input"  # that the user's own step changed in place
-    READ = "read"  # into Python
+    # This is the perturbed input of an attack.
+    ADVERSARIAL = "adversarial"
+    # The user's own step or function returned the value.
+    RETURNED = "returned"
+    # The user's own step changed this input in place.
+    INPUT = "input"
+    # The program read a tensor's value into Python.
+    READ = "read"
     SAVED = "saved"
     PRINTED = "printed line"
-    FILE = "file"  # that a run leaves
-    WRITTEN_LINE = "written line"  # of a file, where it is not compared as a whole
+    FILE = "file"
+    # This is one line of a file that is not compared as a whole.
+    WRITTEN_LINE = "written line"
     STATUS = "exit status"
 
 
-GRAPH = "torch.compile graph"  # as the op of a compiled graph that is taken as a whole
-READ_OR_SAVED = frozenset({Role.READ, Role.SAVED})  # what the program itself takes out of torch
-WRITTEN = frozenset({Role.PRINTED, Role.FILE, Role.WRITTEN_LINE, Role.STATUS})  # what shows from outside
+# This is the name of the op for a compiled graph that is recorded as one event.
+GRAPH = "torch.compile graph"
+# These are the results that the program itself takes out of torch.
+READ_OR_SAVED = frozenset({Role.READ, Role.SAVED})
+# These are the results that can be seen from outside the process.
+WRITTEN = frozenset({Role.PRINTED, Role.FILE, Role.WRITTEN_LINE, Role.STATUS})
