@@ -1,4 +1,4 @@
-"""Advice that is an edit to the user's code. `--fix` tries the very edit that is handed over."""
+"""Advice in the form of an edit to the user's code. `--fix` tries the same edit that the report shows."""
 
 import ast
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from detaudit.terms import Edit, Fix
 from detaudit.trace.notes import Items, Probed
 from detaudit.trace.statements import Expression
 
-AT_TOP = "at the top of the program, outside any `if __name__` block"  # a spawned process skips that block
+# The code must be outside that block because a spawned process skips it.
+AT_TOP = "at the top of the program, outside any `if __name__` block"
 _NUMBA = "import numba, numpy, random\nnumba.njit(lambda: (numpy.random.seed(0), random.seed(0)))()"
 _SORTED = {
     Items.SORTABLE: "sorted({})",
@@ -19,9 +20,13 @@ _SORTED = {
 
 @dataclass(frozen=True)
 class Advice:
+    """A fix as the user is shown it, together with the same change in a form that a trial can apply."""
+
     fix: Fix
-    edits: tuple[tuple[Expression, str], ...] = ()  # each with the code that takes its place
-    code: str = ""  # to run at start-up
+    # Each pair is an expression of the user's, and the code that takes its place.
+    edits: tuple[tuple[Expression, str], ...] = ()
+    # A trial runs this code at start-up.
+    code: str = ""
 
     @property
     def can_be_tried(self) -> bool:
@@ -40,6 +45,7 @@ SEED_NUMBA = Advice(
 
 
 def replacing(summary: str, old: Expression, code: str) -> Advice:
+    """Return advice to replace one expression with `code`."""
     edit = Edit(where=f"in place of `{old.code}` at {shown_path(old.file)}:{old.span[0]}", code=code)
     return Advice(Fix(summary=summary, edits=(edit,)), edits=((old, code),))
 
@@ -50,10 +56,12 @@ def own_seeding(library: str) -> Advice:
 
 
 def seed_argument(old: Expression, name: str) -> Advice:
+    """Return advice to pass a fixed seed to the call `old`, as its keyword argument `name`."""
     call = _parsed(old)
     assert isinstance(call, ast.Call)
     seed = "torch.Generator().manual_seed(0)" if name == "generator" else "0"
     others = [each for each in call.keywords if each.arg != name]
+    # The user's spelling is kept, unless the argument is there already or a generator expression needs parentheses.
     if len(others) < len(call.keywords) or any(isinstance(each, ast.GeneratorExp) for each in call.args):
         start = ast.unparse(ast.Call(call.func, call.args, others))
     else:
@@ -64,13 +72,14 @@ def seed_argument(old: Expression, name: str) -> Advice:
 
 
 def sorting(old: Expression, items: Items = Items.SORTABLE) -> Advice:
+    """Return advice to sort the expression, in the way that suits its items."""
     is_whole = isinstance(_parsed(old), ast.Name | ast.Attribute | ast.Call | ast.Subscript)
     code = _SORTED[items].format(old.code if is_whole or items is not Items.KEYS else f"({old.code})")
     return replacing("Fix the order with `sorted(...)`.", old, code)
 
 
 def order(probe: Probed, callee: str | None) -> Advice:
-    """For the same items in another order."""
+    """Return advice for an expression that gave the same items in another order."""
     old, call, name = probe.expression, _parsed(probe.expression), (callee or "").rpartition(".")[2]
     if name == "as_completed" and isinstance(call, ast.Call) and call.args:
         return replacing("Take the tasks in the order in which they were submitted.", old, ast.unparse(call.args[0]))

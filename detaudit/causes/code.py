@@ -1,4 +1,7 @@
-"""Reads the user's source to find which lines feed a value. It only picks a line; experiments decide the cause."""
+"""Reads the user's source to find calls, statements and the lines that feed a value.
+
+This only picks a line to show or to edit. Experiments decide the cause.
+"""
 
 import ast
 import tokenize
@@ -12,7 +15,10 @@ _BODIES = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class SourceFile:
-    """The statements of one file. Names are matched by spelling alone, and an attribute counts as a name."""
+    """The statements of one file, which count as none if it cannot be read or parsed.
+
+    Names are matched by spelling alone, with no regard to scope, and an attribute counts as a name.
+    """
 
     def __init__(self, file: str) -> None:
         self._file = file
@@ -32,6 +38,7 @@ class SourceFile:
             self._index(statement)
 
     def _index(self, statement: ast.stmt) -> None:
+        """Note which names the statement may write, and which it calls. A definition's whole body writes its name."""
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             self._writers[statement.name] += (node for node in ast.walk(statement) if isinstance(node, ast.stmt))
             return
@@ -46,13 +53,16 @@ class SourceFile:
                 self._writers[_name(changed)].append(statement)
 
     def calls(self, names: Collection[str] | None, line: int | None = None) -> list[ast.Call]:
-        """The calls of functions or methods with these names. Python reports a call at the line of that name."""
+        """Return the calls of functions or methods with these names, on this line. None matches any name or line.
+
+        In a call that spans several lines, Python reports the line of the called name, so that line matches too.
+        """
         calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
         named = (call for call in calls if names is None or _name(call.func) in names)
         return [call for call in named if line is None or line in (call.lineno, call.func.end_lineno)]
 
     def spelling(self, node: ast.expr) -> str:
-        """The code as it was written, if that is on one line."""
+        """Return the code as it was written, or unparsed if it spans several lines."""
         text = ast.get_source_segment("\n".join(self._lines), node)
         return text if text and "\n" not in text else ast.unparse(node)
 
@@ -60,11 +70,11 @@ class SourceFile:
         return Expression(self._file, span_of(node), self.spelling(node))
 
     def statement_at(self, line: int) -> tuple[int, int]:
-        """The first and last line of the statement on `line`."""
+        """Return the first and last line of the statement on `line`."""
         return next(((node.lineno, node.end_lineno or line) for node in self._on(line)), (line, line))
 
     def returned_at(self, line: int) -> str | None:
-        """The value of the statement on `line`, if that is a `return`."""
+        """Return the code of the returned value, if the statement on `line` is a `return`."""
         values = (node.value for node in self._on(line) if isinstance(node, ast.Return))
         return next((self.spelling(value) for value in values if value), None)
 
@@ -72,7 +82,11 @@ class SourceFile:
         return [s for s in self._statements if any(getattr(n, "lineno", 0) == line for n in _own_nodes(s))]
 
     def feeding(self, line: int) -> Iterator[ast.stmt]:
-        """The statement on `line`, then those that it depends on, nearest first."""
+        """Yield the statement on `line`, and then those that it depends on, nearest first.
+
+        A statement depends on the writers of the names that it mentions, and on the compound statement around it. At
+        the top level of a function, it depends on that function's callers.
+        """
         here = self._on(line)
         waiting, seen = deque(here), set(here)
         while waiting:
@@ -94,14 +108,14 @@ class SourceFile:
             yield from sorted({number for node in _own_nodes(statement) if (number := getattr(node, "lineno", 0))})
 
     def in_one_body(self, one: Frame, other: Frame) -> bool:
-        """Are both lines inside one function or class?"""
+        """Return whether both lines are inside one function or class."""
         functions = (node for node in self._statements if isinstance(node, ast.FunctionDef | ast.ClassDef))
         spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in functions)
         return one.file == other.file and any(one.line in span and other.line in span for span in spans)
 
 
 def _own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
-    """A statement's nodes, without those of the statements inside it."""
+    """Yield a statement's nodes, without those of the statements inside it."""
     yield statement
     for name, value in ast.iter_fields(statement):
         if name not in _BODIES:

@@ -1,4 +1,4 @@
-"""The edits that cure causes in Python, in the user's own spelling so that they can be pasted."""
+"""The edits that the table of causes offers. They use the user's own spelling, so that they can be pasted."""
 
 import ast
 
@@ -13,7 +13,7 @@ from detaudit.files import shown_path
 from detaudit.terms import Edit, Fix, Frame
 from detaudit.trace.sites import FORK, Seeded, Seeding, Site, user_frame
 
-# The last name of a call that shows as each kind of seeding.
+# The recorder gives one name to each kind of seeding. These are the names by which the source may call it.
 _SPELLINGS = {
     "numpy.random.RandomState": ("RandomState", "seed"),
     "numpy.random.SeedSequence": ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"),
@@ -37,16 +37,19 @@ ORIGINAL_FILES = Fix(summary="Before each run, remove the files that the last on
 
 
 def seed(origin: Origin) -> Fix:
-    assert origin.first_draw and origin.first_draw.seeding  # or else it could not have been held
+    """Return the fix that seeds the origin's generator."""
+    # Without a seeding, the origin could not have been held.
+    assert origin.first_draw and origin.first_draw.seeding
     return Fix(summary="Seed the generator.", edits=_seed_edits(origin.first_draw, origin.first_draw.seeding))
 
 
 def zero(origin: Origin) -> Fix:
+    """Return the fix that allocates the origin's memory as zeros."""
     return Fix(summary="Start the memory at zero.", edits=_zero_edits(origin.site))
 
 
 def seed_argument(seen: Sighting) -> Advice | None:
-    """For a generator that a library made, inside a call that takes a seed."""
+    """Return advice to pass a seed, if a library made the generator inside a call that takes one."""
     seeding = seen.origin.first_draw.seeding if seen.origin.first_draw else None
     if not (seeding and seeding.argument and (frame := user_frame(seeding.stack))):
         return None
@@ -60,8 +63,10 @@ def sort(seen: Sighting) -> Advice | None:
 
 
 def zero_array(seen: Sighting) -> Advice | None:
+    """Return advice to replace `numpy.empty` or its like with `zeros`."""
     old = seen.source.expression if seen.source else None
-    if old is None or ".empty" not in old.code.partition("(")[0]:  # a bare `empty` has no `zeros` beside it
+    # A bare `empty` is left alone, since `zeros` may not be imported beside it.
+    if old is None or ".empty" not in old.code.partition("(")[0]:
         return None
     return advice.replacing("Start the array at zero.", old, old.code.replace(".empty", ".zeros", 1))
 
@@ -72,6 +77,7 @@ def keep_order(origin: Origin) -> Fix:
 
 
 def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
+    """Return the edits that add a seeding where there was none, or give the existing one a fixed seed."""
     if seeding.how is Seeded.NEVER:
         where = _IN_CHILD if seeding.call == FORK else advice.AT_TOP
         return (Edit(where=where, code=f"import {seeding.family}\n{SEED_CALLS[seeding.family]}"),)
@@ -82,7 +88,8 @@ def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
     calls = source.calls(names, line.line)
     for call in calls:
         if any(inner in calls for inner in ast.walk(call) if inner is not call):
-            continue  # as in PCG64(SeedSequence())
+            # In nested calls such as PCG64(SeedSequence()), only the innermost takes the seed.
+            continue
         function = ast.unparse(call.func)
         if seeding.call == "torch.seed":
             function = function.removesuffix("seed") + "manual_seed"
@@ -92,7 +99,7 @@ def _seed_edits(draw: Site, seeding: Seeding) -> tuple[Edit, ...]:
 
 
 def _unseen_seeding(draw: Site) -> Edit:
-    """The edit for a torch.Generator, which is seeded out of sight, so that only the source can tell where."""
+    """Return the edit for a torch.Generator. The recorder cannot see its seeding, so the source is searched."""
     if (frame := draw.frame) and (generator := generator_at(frame)):
         if call := varying_seeding(frame):
             where = _instead_of(call.code, call.frame)
@@ -112,7 +119,8 @@ def _zero_edits(allocation: Site) -> tuple[Edit, ...]:
         for call in source.calls(tuple(_ZEROED), frame.line):
             text, function = source.spelling(call), source.spelling(call.func)
             owner, dot, name = function.rpartition(".")
-            if dot and text.startswith(function):  # a bare `empty` does not mean that `zeros` is imported too
+            # A bare `empty` is left alone, since `zeros` may not be imported beside it.
+            if dot and text.startswith(function):
                 code = f"{owner}.{_ZEROED[name]}{text.removeprefix(function)}"
                 edits.append(Edit(where=_instead_of(text, frame), code=code))
     where = f"right after the tensor is allocated {_at(frame)}, with its name for `tensor`"

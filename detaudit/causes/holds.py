@@ -1,4 +1,8 @@
-"""The ways of keeping an origin fixed. Each gives no hold if the origin offers nothing to hold."""
+"""Chooses the holds for an origin.
+
+A hold tells the recorder to keep one thing the same in every run, so that differences behind it can show. Each function
+here gives an empty list if the origin offers nothing to hold.
+"""
 
 from collections.abc import Callable
 
@@ -8,24 +12,24 @@ from detaudit.trace.sites import in_process_pool
 
 
 def outputs(origin: Origin) -> list[Hold]:
-    """Equal inputs give the outputs that they gave first."""
+    """Hold an op, so that equal inputs give the outputs that they first gave."""
     return [Hold(HoldKind.OUTPUTS, origin.site.place), *([Hold(HoldKind.INSIDE)] if origin.site.graph else [])]
 
 
 def inputs(origin: Origin) -> list[Hold]:
-    """The inputs that differ get the values that they had first."""
+    """Hold the inputs that differ at the values that they had in the first run."""
     values = [Hold(HoldKind.VALUES, origin.site.place, slot) for slot in origin.slots]
     return values + _in_turn(origin) if values else []
 
 
 def entry(origin: Origin) -> list[Hold]:
-    """What the event makes of Python's data gets the value that it had first."""
+    """Hold what the event makes from Python data at the value that it had in the first run."""
     made = [Hold(HoldKind.VALUES, origin.site.place, OUTPUTS)]
     return made if origin.symptom is Symptom.CONSTANT else made + _in_turn(origin)
 
 
 def seed(origin: Origin) -> list[Hold]:
-    """The generator gets a fixed seed: where it was seeded, or at its first draw if that was not seen."""
+    """Give the generator a fixed seed: where it was seeded, or at its first draw if the seeding was not seen."""
     draw = origin.first_draw
     if draw is None or draw.seeding is None:
         return []
@@ -33,7 +37,7 @@ def seed(origin: Origin) -> list[Hold]:
 
 
 def wait(origin: Origin) -> list[Hold]:
-    """The missing wait is added: before the later use, or after the earlier if the later has no line for it."""
+    """Add the missing wait: before the later use, or after the earlier one if the later has no line to put it on."""
     race = origin.race
     assert race is not None
     if race.waits_after_work:
@@ -42,15 +46,19 @@ def wait(origin: Origin) -> list[Hold]:
 
 
 def here(kind: HoldKind) -> Callable[[Origin], list[Hold]]:
-    """A hold of this kind at the origin's place."""
+    """Return a function that gives a hold of this kind at the origin's place."""
     return lambda origin: [Hold(kind, origin.site.place)]
 
 
 def everywhere(kind: HoldKind) -> Callable[[Origin], list[Hold]]:
-    """A hold of this kind on the whole run."""
+    """Return a function that gives a hold of this kind on the whole run."""
     return lambda origin: [Hold(kind)]
 
 
 def _in_turn(origin: Origin) -> list[Hold]:
-    """A value with no inputs is known by its turn, which is the same in each run only if a pool has one worker."""
+    """Limit a process pool to one worker, if the origin is inside one.
+
+    A held value with no inputs is identified by how often its line has been reached. That count is the same in each run
+    only with one worker.
+    """
     return [Hold(HoldKind.ONE_WORKER)] if in_process_pool(origin.site.stack) else []

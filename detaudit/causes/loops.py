@@ -8,12 +8,15 @@ from detaudit.trace.statements import Statement, Statements
 
 
 def ends_a_loop(lines: Iterable[Line]) -> bool:
-    """`lines` lead to a reading of the clock. One of them may call a helper such as `out_of_time()`."""
+    """Return whether any of these lines, which lead to a reading of the clock, decides when a loop ends.
+
+    Every line of the stack counts, since the loop's test may call a helper such as `out_of_time()`.
+    """
     return any(map(_decides_the_end, lines))
 
 
 def _decides_the_end(line: Line) -> bool:
-    """Is it the test that ends a loop, or does it assign a name that such a test in its own loop reads?"""
+    """Return whether the line is a test that ends a loop around it, or assigns a name that such a test reads."""
     statements = Statements(line.file)
     own = statements.by_line.get(line.number)
     if own is None:
@@ -32,6 +35,7 @@ def _is_loop(statement: Statement) -> bool:
 
 
 def _is_exit(test: Statement, loop: Statement) -> bool:
+    """Return whether `test` is the loop's own `while`, or an `if` inside it that holds a `break` or `return`."""
     node = test.nodes[0]
     if test is loop:
         return isinstance(node, ast.While)

@@ -1,4 +1,4 @@
-"""Where two runs were seen to start differing, before any experiment has confirmed it."""
+"""Origins: the places where two runs were seen to start differing, before any experiment has confirmed them."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,32 +9,58 @@ from detaudit.trace.sites import Seeded, Site
 
 
 class Symptom(Enum):
-    """How a difference first showed in two traces."""
+    """How a difference first showed in two traces. The comment on each member says what was seen."""
 
-    # Direct: these cannot follow from an earlier difference.
-    KERNEL = auto()  # one of torch's ops had equal inputs and different outputs
-    UNSEEDED = auto()  # a draw from a generator that was given no seed
-    UNINITIALIZED = auto()  # an allocation was read before it was written
-    COLLECTIVE = auto()  # a collective had equal inputs on every rank, and different outputs
-    # These may only echo an earlier difference that took a way round torch. Each is blamed only once it comes first.
-    SHARED = auto()  # a draw from a generator that several threads use
-    RACE = auto()  # a use that lacked a wait was made to come before the work that it clashes with
-    ARRIVAL = auto()  # a DataLoader hands out batches as they arrive
-    OVERTAKEN = auto()  # a tensor changed while a thread had yet to save it
-    RESEEDED = auto()  # a draw from a generator that was given different seeds
-    FILE = auto()  # a test of whether a file exists came out differently
-    OPAQUE = auto()  # a custom op or compiled graph had equal inputs and different outputs
-    UNSEEN_WRITE = auto()  # a tensor changed, and no op wrote to it
-    ENTRY = auto()  # a tensor made from Python data differs
-    CONSTANT = auto()  # an argument that is no tensor differs
-    VIEW = auto()  # an op got another part of the same tensor
-    SWAP = auto()  # an op got another tensor
-    PARTING = auto()  # only one run has the event
-    # Received: these most likely come from another process or thread.
-    UNTRACED = auto()  # a tensor differs that no event has made
-    RECEIVED = auto()  # a collective delivered different values, and its inputs were not known to be equal
-    # No origin at all, but the place from which to look closer.
-    UNWATCHED = auto()  # a value differs that was made while ops were not recorded
+    # The first four are direct: they cannot follow from an earlier difference.
+
+    # One of torch's ops had equal inputs and different outputs.
+    KERNEL = auto()
+    # A draw came from a generator that was given no seed.
+    UNSEEDED = auto()
+    # An allocation was read before it was written.
+    UNINITIALIZED = auto()
+    # A collective had equal inputs on every rank, and different outputs.
+    COLLECTIVE = auto()
+
+    # The next group may only be the effect of an earlier difference that travelled outside torch. So each is blamed
+    # only once no other difference comes before it.
+
+    # A draw came from a generator that several threads use.
+    SHARED = auto()
+    # A use of memory lacked a wait, and a delay made it come before the work that it clashes with.
+    RACE = auto()
+    # A DataLoader hands out batches as they arrive.
+    ARRIVAL = auto()
+    # A tensor changed while a thread had yet to save it.
+    OVERTAKEN = auto()
+    # A draw came from a generator that was given different seeds.
+    RESEEDED = auto()
+    # A test of whether a file exists came out differently.
+    FILE = auto()
+    # A custom op or a compiled graph had equal inputs and different outputs.
+    OPAQUE = auto()
+    # A tensor changed, and no op wrote to it.
+    UNSEEN_WRITE = auto()
+    # A tensor made from Python data differs.
+    ENTRY = auto()
+    # An argument that is not a tensor differs.
+    CONSTANT = auto()
+    # An op got another part of the same tensor.
+    VIEW = auto()
+    # An op got another tensor.
+    SWAP = auto()
+    # Only one run has the event.
+    PARTING = auto()
+
+    # The next two most likely come from another process or thread.
+
+    # A tensor differs that no event has made.
+    UNTRACED = auto()
+    # A collective delivered different values, and its inputs were not known to be equal.
+    RECEIVED = auto()
+
+    # A value differs that was made while ops were not recorded. This is no origin, only a place to look closer.
+    UNWATCHED = auto()
 
     @property
     def is_direct(self) -> bool:
@@ -50,49 +76,69 @@ class Mismatch:
     """The first difference in what one line of code has printed, or in one file."""
 
     role: Role
-    name: str  # of the stream or file
-    first: str  # each run's version, as a reader is shown it
+    # This is the name of the stream or the file.
+    name: str
+    # `first` and `second` are the two runs' versions, as the report shows them.
+    first: str
     second: str
     site: Site
     step: int
-    pattern: str = ""  # a glob that finds the file in any run with the same clock
-    where: str = ""  # in the file
+    # This glob finds the file in any run that has the same clock.
+    pattern: str = ""
+    # This is the place within the file.
+    where: str = ""
     process: str = "main"
     rank: int | None = None
 
 
 @dataclass(eq=False, kw_only=True)
 class Origin:
+    """One place where two traces start to differ, with all that the comparison learned about it."""
+
     symptom: Symptom
     site: Site
     step: int
-    position: int  # in its process; -1 in a pool, whose events have no order
+    # This is the event's index in its process. It is -1 in a pool, whose events have no fixed order.
+    position: int
     process: str
     rank: int | None = None
-    slots: set[int] = field(default_factory=set)  # the inputs that differ
+    # These are the positions of the inputs that differ.
+    slots: set[int] = field(default_factory=set)
     arguments: tuple[str, ...] = ()
-    shapes: tuple[str, str] | None = None  # where they part
-    only_in_first: bool | None = None  # which run has an event that the other lacks
-    handover: Site | None = None  # where the memory was given to outside code
-    counterpart: Site | None = None  # what the other run did instead
-    first_draw: Site | None = None  # of a generator, since it was last seeded
+    # These are the two runs' shapes, if they start to differ here.
+    shapes: tuple[str, str] | None = None
+    # If only one run has the event, this says whether that is the first run.
+    only_in_first: bool | None = None
+    # This is where the memory was given to code outside torch.
+    handover: Site | None = None
+    # This is what the other run did instead, or for a shared generator the other thread's draw.
+    counterpart: Site | None = None
+    # This is the generator's first draw since it was last seeded.
+    first_draw: Site | None = None
     race: MissingWait | None = None
-    adopted: bool = False  # in memory that Python handed to torch here, and not another process
-    overwritten: bool = False  # an allocation that outside code wrote, so that it may only pass a difference on
-    mismatch: Mismatch | None = None  # if it first shows in what is printed or written
-    relevant: bool = False  # reaches a result through tensors
-    only_read: bool = False  # it only reaches a read or a save, which may or may not be what is printed or written
-    left_torch: bool = False  # was read into Python or by outside code
-    is_saved: bool = False  # reaches a value that was saved, and so may come back from a file
+    # The tensor lies in memory that Python handed to torch in this process, and did not come from another process.
+    adopted: bool = False
+    # Code outside torch wrote this allocation, so it may only pass on a difference from elsewhere.
+    overwritten: bool = False
+    # This is set if the difference first shows in what is printed or written.
+    mismatch: Mismatch | None = None
+    # The difference reaches a result through tensors.
+    relevant: bool = False
+    # The difference reaches only a read or a save, which may or may not be what is printed or written.
+    only_read: bool = False
+    # The differing value was read into Python, or by code outside torch.
+    left_torch: bool = False
+    # The difference reaches a value that was saved, and so may come back from a file.
+    is_saved: bool = False
 
     @property
     def has_unseen_seed(self) -> bool:
-        """Did a generator get differing seeds at a call that is not followed? A replayed clock might hide that."""
+        """Whether a generator got differing seeds at a call that is not recorded. A replayed clock might hide that."""
         seeding = self.first_draw.seeding if self.first_draw else None
         return self.symptom is Symptom.RESEEDED and not (seeding and seeding.stack)
 
     def follows(self, other: "Origin") -> bool:
-        """Could this difference have come from `other`?"""
+        """Return whether this difference could have come from `other`, going by their order."""
         if other.process == self.process and other.site.pooled and not self.site.pooled:
             return other.step <= self.step
         unordered = other.process != self.process or self.site.pooled
@@ -100,7 +146,8 @@ class Origin:
 
 
 def seeding_symptom(site: Site) -> Symptom:
-    """The symptom of a draw at which the generator's state differed."""
+    """Return the symptom of a draw at which the generator's state differed."""
     if site.seeding is None:
-        return Symptom.SHARED  # its state is as the last draw left it, so that draw was another thread's
+        # The generator's state is as the last draw left it, so that draw must have been another thread's.
+        return Symptom.SHARED
     return Symptom.UNSEEDED if site.seeding.how is not Seeded.VALUE else Symptom.RESEEDED

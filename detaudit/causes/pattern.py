@@ -1,4 +1,7 @@
-"""The shape of the table of causes."""
+"""The types that the table of causes is made of.
+
+A cause has a row, and a row has a pattern for each way in which the cause can show in traces.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,17 +19,30 @@ from detaudit.trace.plan import Hold
 class Confirm(Enum):
     """The experiment that shows a pattern to be the cause."""
 
-    # The traces tell these patterns apart.
-    HOLDING = auto()  # if it was followed to a result, the difference must go once it is held
-    RELEASING = auto()  # as HOLDING, and the difference must come back once it alone is let go
-    # These leave no event. Their holds are tried on a difference that has come from Python.
-    TRYING = auto()  # as RELEASING
-    OTHER_SEED = auto()  # as TRYING, but another hash seed must bring the difference back, and repeat it
-    HASHING = auto()  # as TRYING, and the user's code must have hashed a tensor or module
-    ALLOCATING = auto()  # as TRYING, and the user's code must have allocated an array
-    # These take the place of the pattern that an origin was held as.
-    ONE_PROCESS = auto()  # it differs from one process to the next, and repeats within one
-    SOURCE = auto()  # the line where its value begins was found
+    # The traces alone point to a pattern with HOLDING or RELEASING.
+
+    # If the origin was followed to a result, the difference must go once it is held.
+    HOLDING = auto()
+    # As with HOLDING, and the difference must also come back once this hold alone is let go.
+    RELEASING = auto()
+
+    # A cause with one of the next four leaves no event, so its hold is tried on any difference from Python.
+
+    # The test is that of RELEASING.
+    TRYING = auto()
+    # As with TRYING, but another hash seed must bring the difference back, and must itself repeat.
+    OTHER_SEED = auto()
+    # As with TRYING, and the user's code must have hashed a tensor or a module.
+    HASHING = auto()
+    # As with TRYING, and the user's code must have allocated a NumPy array.
+    ALLOCATING = auto()
+
+    # A pattern with one of the last two replaces the pattern under which the origin was held.
+
+    # The origin differs from one process to the next, and repeats within one.
+    ONE_PROCESS = auto()
+    # The line where the origin's value begins was found.
+    SOURCE = auto()
 
 
 @dataclass(frozen=True)
@@ -41,13 +57,16 @@ class Words:
 
 @dataclass(frozen=True)
 class Sighting:
-    """What a finding's words are chosen from."""
+    """An origin, with the other facts from which the words of its finding are chosen."""
 
     origin: Origin
-    device: str  # its type
-    known: KnownOp | None  # the row that the op's arguments were seen to meet
+    # This is the device's type, such as `cuda`.
+    device: str
+    # This is the row of the table of known ops that the op's arguments were seen to match.
+    known: KnownOp | None
     source: Source | None = None
-    unwritten: tuple[UnwrittenState, ...] = ()  # the parameters and buffers in its allocation
+    # For uninitialised memory, these are the parameters and buffers that lie in the allocation.
+    unwritten: tuple[UnwrittenState, ...] = ()
 
     @property
     def op(self) -> str:
@@ -59,14 +78,19 @@ class Pattern:
     """One way in which a cause shows, with how it is held, confirmed, worded and mended."""
 
     symptoms: tuple[Symptom, ...]
-    when: Callable[[Origin], bool] | None = None  # a further condition; it goes before a pattern that has none
+    # This is a further condition on the origin. A pattern that has one is preferred to a pattern that has none.
+    when: Callable[[Origin], bool] | None = None
     hold: Callable[[Origin], Iterable[Hold]] = lambda origin: ()
     confirm: Confirm = Confirm.HOLDING
-    likeliest_for: tuple[Symptom, ...] = ()  # among the patterns that leave no event, it is tried first for these
+    # Among the patterns that leave no event, this one is tried first for these symptoms.
+    likeliest_for: tuple[Symptom, ...] = ()
     words: Callable[[Sighting], Words]
-    remedy: Callable[[Origin], Fix] | None = None  # the edit that does what the hold does, for `--fix`
-    advice: Callable[[Sighting], Advice | None] | None = None  # an edit that `--fix` tries before that
-    from_python: bool = False  # the value is followed back through the user's lines
+    # This gives the edit that does what the hold does, for `--fix`.
+    remedy: Callable[[Origin], Fix] | None = None
+    # This gives an edit that `--fix` tries before the remedy.
+    advice: Callable[[Sighting], Advice | None] | None = None
+    # With this set, the differing value is followed back through the user's lines.
+    from_python: bool = False
 
     def fits(self, origin: Origin) -> bool:
         return origin.symptom in self.symptoms and (self.when is None or self.when(origin))
@@ -77,12 +101,14 @@ class Pattern:
 
 @dataclass(frozen=True, kw_only=True)
 class CauseRow:
-    """All that is known of one cause."""
+    """One cause: its patterns, and the text that describes it."""
 
     patterns: tuple[Pattern, ...]
-    races: bool = False  # `--fix` tries torch's flags, the drop-ins and one thread on it
-    title: str  # of its rule in SARIF
-    # For `detaudit explain` and docs/causes.md.
+    # With this set, `--fix` tries torch's deterministic flags, the drop-ins and a single thread.
+    races: bool = False
+    # This is the title of the cause's rule in SARIF.
+    title: str
+    # The other fields are shown by `detaudit explain` and in docs/causes.md.
     meaning: str
     mechanism: str
     evidence: str
@@ -90,12 +116,12 @@ class CauseRow:
 
     @property
     def has_remedy(self) -> bool:
-        """May `--fix` have something to try? For a choice made once in each process, it has the cuDNN flags."""
+        """Whether `--fix` may have something to try. For a choice made once in each process, it has cuDNN's flags."""
         return self.races or any(each.remedy or each.confirm is Confirm.ONE_PROCESS for each in self.patterns)
 
 
 def say(headline: str, why: str, advice: str, *notes: str) -> Callable[[Sighting], Words]:
-    """Words that are always the same, but for `{op}`."""
+    """Return a `words` function for fixed text, in which `{op}` stands for the op's name."""
 
     def words(seen: Sighting) -> Words:
         texts = [text.replace("{op}", seen.op) for text in (headline, why, advice, *notes)]

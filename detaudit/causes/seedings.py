@@ -1,4 +1,4 @@
-"""Finds where a torch.Generator is seeded. That happens out of sight, so only the source can tell."""
+"""Finds where a torch.Generator is seeded. The recorder cannot see that call, so the source is searched for it."""
 
 import ast
 import linecache
@@ -15,13 +15,13 @@ class SeedingCall(NamedTuple):
 
 
 def generator_at(draw: Frame) -> str | None:
-    """The generator that the line draws from, as it is spelled there."""
+    """Return the code of the `generator=` argument on the line of a draw."""
     given = (keyword for call in SourceFile(draw.file).calls(None, draw.line) for keyword in call.keywords)
     return next((ast.unparse(each.value) for each in given if each.arg == "generator"), None)
 
 
 def varying_seeding(draw: Frame) -> SeedingCall | None:
-    """The call that gives the line's generator a seed which may vary, if its file has exactly one."""
+    """Return the call that seeds the line's generator with no constant, if the file has exactly one such call."""
     source, generator = SourceFile(draw.file), generator_at(draw)
     seedings = source.calls(("seed", "manual_seed"))
     own = [call for call in seedings if ast.unparse(call.func).rpartition(".")[0] == generator]

@@ -14,7 +14,10 @@ _SUMMARY = "Give the other thread a private generator."
 
 
 def is_apart(origin: Origin) -> bool:
-    """Do the threads draw at different lines? Tasks of a pool may take turns at any."""
+    """Return whether two threads draw at different lines, and neither runs a pool's task.
+
+    The tasks of a pool may take turns at any line.
+    """
     other = origin.counterpart
     if other is None or other.where == origin.site.where:
         return False
@@ -22,6 +25,7 @@ def is_apart(origin: Origin) -> bool:
 
 
 def hold(origin: Origin) -> list[Hold]:
+    """Hold the draws on each line that another thread runs."""
     return [Hold(HoldKind.DRAWS, site.place) for site in _in_threads(origin)]
 
 
@@ -43,6 +47,8 @@ def _in_threads(origin: Origin) -> list[Site]:
 
 
 def _edits(draw: Site, name: str) -> list[Edit]:
+    """Return the edits that make a private generator called `name`, and have this draw use it."""
+    # `draw.random` is true for a random op of torch's, and false for a draw from NumPy or `random`.
     family = "torch" if draw.random else draw.op.partition(".")[0]
     made = f"import {family}\n{name} = {_PRIVATE[family]}{'.manual_seed(0)' * draw.random}"
     top = Edit(where=f"at the top of {draw.where.rpartition(':')[0]}", code=made)

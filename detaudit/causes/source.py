@@ -1,4 +1,4 @@
-"""The line of the user's where a difference from Python begins, and what a finding says of it."""
+"""The line of the user's code where a difference from Python begins, and what a finding says about it."""
 
 import ast
 import sys
@@ -19,14 +19,27 @@ _GAVE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """The line to which a differing Python value was followed back.
+
+    The value's entry is the later place where it first makes a tensor differ. A probe is a wrapper around a call or an
+    iterable on the line, which reports when equal inputs gave another value.
+    """
+
     frame: Frame
-    route: tuple[Frame, ...] = ()  # the lines between it and the entry
-    confirmed: bool = False  # the entry was equal once it was held
-    probes: tuple[Probed, ...] = ()  # what was seen of it while it was held; the first is what is told
-    expression: Expression | None = None  # the part at fault, where no probe has shown it
-    name: str = ""  # a variable: one that differed for no reason that was seen, or the array that the line makes
-    field: str = ""  # that the line gives a default, if the probe is at the call of its class
-    pooled: bool = False  # threads or tasks run the line
+    # These are the lines between this one and the entry.
+    route: tuple[Frame, ...] = ()
+    # The entry was equal in all runs once this line was held.
+    confirmed: bool = False
+    # These are the probes' reports from while the line was held. The finding describes the first.
+    probes: tuple[Probed, ...] = ()
+    # This is the part of the line that is at fault, where no probe has shown it.
+    expression: Expression | None = None
+    # This names a variable that differed for no reason that was seen, or the array that the line allocates.
+    name: str = ""
+    # If the probe is at the call of a class, this is the field to which the line gives a default.
+    field: str = ""
+    # Threads or tasks run the line.
+    pooled: bool = False
 
     @property
     def probe(self) -> Probed | None:
@@ -34,13 +47,13 @@ class Source:
 
     @property
     def call(self) -> str | None:
-        """The callee, as the user spells it."""
+        """The function that the probed expression calls, as the user spells it, if it is a library's."""
         node = ast.parse(f"({self.probe.expression.code})", mode="eval").body if self.probe else None
         return ast.unparse(node.func) if isinstance(node, ast.Call) and self.probe and self.probe.library else None
 
     @property
     def _is_in_turns(self) -> bool:
-        """Is all that was seen that threads find a variable in another state?"""
+        """Whether all that was seen is that threads find a variable in another state in each run."""
         return self.pooled and bool(self.name) and not self.call
 
     @property

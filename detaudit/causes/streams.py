@@ -1,4 +1,4 @@
-"""The words and the edit for a missing wait."""
+"""The words and the edit for a missing wait between two uses of the same memory on different streams."""
 
 from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
@@ -43,7 +43,7 @@ def add_wait(origin: Origin) -> Fix:
 
 
 def _after_work(race: MissingWait) -> Edit:
-    """The edit that has the wait run right after the work is queued. The next line does not always run then."""
+    """Return the edit that waits right after the work is queued. The user's next line does not always run then."""
     frame = race.earlier.frame
     first, last = _statement(race.earlier)
     if race.queued_by is Queuer.LIBRARY:
@@ -61,7 +61,7 @@ def _after_work(race: MissingWait) -> Edit:
 
 
 def _statement(site: Site) -> tuple[str, str]:
-    """Where the statement on the site's line starts and ends, since a wait cannot go into the middle of one."""
+    """Return the first and last `file:line` of the site's statement, since a wait cannot go into the middle of one."""
     if site.frame is None:
         return site.where, site.where
     first, last = SourceFile(site.frame.file).statement_at(site.frame.line)

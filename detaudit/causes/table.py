@@ -32,6 +32,7 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+# Several causes share this pattern. It is for an origin whose value was followed back to the line where it begins.
 _AT_SOURCE = Pattern(
     symptoms=tuple(Symptom),
     confirm=Confirm.SOURCE,
@@ -62,7 +63,7 @@ CAUSES = {
             ),
             Pattern(
                 symptoms=(Symptom.ENTRY,),
-                when=lambda origin: origin.handover is not None,  # tensors went out, and a differing result came back
+                when=lambda origin: origin.handover is not None,  # Tensors went out, and a differing result came back.
                 hold=holds.entry,
                 words=wording.extension,
             ),
@@ -124,7 +125,7 @@ CAUSES = {
             Pattern(
                 symptoms=(Symptom.UNSEEDED, Symptom.RESEEDED),
                 hold=holds.seed,
-                confirm=Confirm.RELEASING,  # a draw may be followed into memory that has been partly overwritten
+                confirm=Confirm.RELEASING,  # A draw may be followed into memory that has been partly overwritten.
                 words=wording.generator,
                 remedy=edits.seed,
                 advice=edits.seed_argument,
@@ -184,7 +185,7 @@ CAUSES = {
             Pattern(
                 symptoms=(Symptom.UNINITIALIZED,),
                 hold=holds.here(HoldKind.FILL),
-                confirm=Confirm.RELEASING,  # the part that is read may have been written after all
+                confirm=Confirm.RELEASING,  # The part that is read may have been written after all.
                 words=wording.unwritten,
                 remedy=edits.zero,
             ),
@@ -295,7 +296,7 @@ CAUSES = {
         advice="fix the backend's algorithm; for NCCL, set `NCCL_ALGO` and `NCCL_PROTO` before the group is made. Or "
         "gather the values and add them in the order of the ranks.",
     ),
-    # These are between two sides, where values decide and traces do not, so they have no patterns.
+    # The next three causes are for `--vary`, which compares values and not traces, so they have no patterns.
     Cause.ROUNDING: CauseRow(
         patterns=(),
         title="Two sides do the same mathematics in another order or precision",
@@ -356,7 +357,7 @@ class Hypothesis(NamedTuple):
 
 
 def hypotheses(origin: Origin, *confirms: Confirm) -> list[Hypothesis]:
-    """Those that fit the origin and are confirmed in one of these ways, the likeliest first."""
+    """Return the hypotheses that fit the origin and are confirmed in one of these ways, the likeliest first."""
     found = [
         Hypothesis(cause, pattern)
         for cause, row in CAUSES.items()
@@ -367,24 +368,24 @@ def hypotheses(origin: Origin, *confirms: Confirm) -> list[Hypothesis]:
 
 
 def from_traces(origin: Origin) -> Hypothesis:
-    """The cause that the traces alone point to. Every symptom has one."""
+    """Return the hypothesis that the traces alone point to. Every symptom has one."""
     return hypotheses(origin, *_SEEN_IN_TRACES)[0]
 
 
 def to_try(origin: Origin) -> list[Hypothesis]:
-    """The causes that leave no event, and that only an experiment can bring out."""
+    """Return the hypotheses whose causes leave no event, so that only an experiment can show them."""
     return hypotheses(origin, *_TRIED)
 
 
 def from_source(origin: Origin, source: Source) -> Hypothesis:
-    """For an origin whose value was followed back to this line."""
+    """Return the hypothesis for an origin whose value was followed back to `source`."""
     if source.probe and source.probe.is_set:
         return Hypothesis(Cause.HASH_ORDER, _AT_SOURCE)
     return Hypothesis(Cause.OP_ORDER if origin.symptom is Symptom.PARTING else Cause.OUTSIDE_INPUT, _AT_SOURCE)
 
 
 def from_found_files(origin: Origin) -> Hypothesis:
-    """For an origin that shows only in runs that find an earlier run's files. Its cause stays; its hold changes."""
+    """Return the hypothesis for an origin seen only in runs that find an earlier run's files. It keeps its cause."""
     cause, pattern = from_traces(origin)
     words = pattern.words if origin.symptom is Symptom.FILE else _FOUND_FILES
     hold = holds.everywhere(HoldKind.FILES)
@@ -394,5 +395,5 @@ def from_found_files(origin: Origin) -> Hypothesis:
 
 
 def holds_of(origin: Origin) -> frozenset[Hold]:
-    """What would keep it fixed, going by the traces; empty if nothing would."""
+    """Return the holds that would keep the origin fixed, going by the traces. There may be none."""
     return from_traces(origin).pattern.holds(origin)

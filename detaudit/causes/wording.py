@@ -1,4 +1,4 @@
-"""The words of findings that depend on more than the op's name."""
+"""Words the findings whose text depends on more than the op's name. The table of causes refers to these functions."""
 
 from detaudit.causes.origin import Mismatch, Symptom
 from detaudit.causes.pattern import Sighting, Words, short
@@ -15,9 +15,11 @@ _DROPOUT_NOTE = "if this dropout is meant to be off, note that `F.dropout` needs
 
 
 def kernel(seen: Sighting) -> Words:
+    """Word a finding for an op that gave different outputs for equal inputs."""
     origin, device, row = seen.origin, seen.device, seen.known
     headline = f"`{short(origin.site.op)}` gave different outputs for identical inputs"
-    if origin.site.graph and origin.site.names:  # what is known of torch's own kernel says nothing of this one
+    if origin.site.graph and origin.site.names:
+        # The compiler generated this kernel, so what is known of torch's own kernel for the op does not apply.
         return Words(headline, _GENERATED, Fix(summary=_BEFORE_COMPILING))
     if known := row or lookup(origin.site.op, device):
         if row is None and is_ambiguous(origin.site.op, device):
@@ -48,6 +50,7 @@ def extension(seen: Sighting) -> Words:
 
 
 def generator(seen: Sighting) -> Words:
+    """Word a finding for a random draw, according to how its generator was seeded."""
     origin, op = seen.origin, seen.op
     seeding = origin.first_draw.seeding if origin.first_draw else None
     if seeding is None:
@@ -77,7 +80,8 @@ def generator(seen: Sighting) -> Words:
             "That generator takes its seed from the system's entropy, whatever else has been seeded.",
             Fix(summary=f"Give `{seeding.through}` a fixed `{seeding.argument}=`."),
         )
-    if seeding.call == "numpy.random.SeedSequence":  # seen only as it takes its entropy
+    if seeding.call == "numpy.random.SeedSequence":
+        # The recorder sees this seeding only as it takes entropy, so it had no seed.
         return Words(
             "a NumPy bit generator or seed sequence was given no seed",
             "With no seed, it takes one from the system's entropy, whatever else has been seeded.",
@@ -98,6 +102,7 @@ def generator(seen: Sighting) -> Words:
 
 
 def unwritten(seen: Sighting) -> Words:
+    """Word a finding for uninitialised memory, naming the parameter or buffer that lies in it if there is one."""
     if not seen.unwritten:
         return Words(
             f"memory allocated by `{seen.op}` is read before it is written",
@@ -142,6 +147,7 @@ def control_flow(seen: Sighting) -> Words:
 
 
 def _written(mismatch: Mismatch) -> Words:
+    """Word a finding for a difference that shows only in what is printed or written."""
     headlines = {
         Role.FILE: f"`{mismatch.name}` differs between runs",
         Role.STATUS: "the program's exit status differs between runs",
@@ -155,6 +161,7 @@ def _written(mismatch: Mismatch) -> Words:
 
 
 def outside(seen: Sighting) -> Words:
+    """Word a finding for a value from outside torch whose source line was not found."""
     origin, op = seen.origin, seen.op
     if origin.mismatch:
         return _written(origin.mismatch)
