@@ -1,1 +1,4 @@
-"""The commands: they parse, call and print, and are the only code that exits."""
+"""The command line: it parses arguments, calls the rest of the package, prints, and sets the exit status.
+
+No other package exits. Read `main.py` first for the commands; `options.py` declares their flags.
+"""

@@ -9,6 +9,7 @@ from detaudit.ops.explain import explain_op, suggestions
 
 
 def explanation(topic: str | None) -> str:
+    """Return the text for a cause or an op, or the list of causes if there is no topic."""
     if topic is None:
         rows = (f"  {cause:22}{text.meaning}" for cause, text in CAUSES.items())
         return "\n".join(["Causes:", *rows, "", "Name one of them, or an op such as index_add or Upsample."])

@@ -1,4 +1,4 @@
-"""Lays out --help as plain text: options under what one wants to do, then examples."""
+"""Lays out --help as plain text: the options grouped by what the user wants to do, and then examples."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from detaudit.terms import StrEnum
 
-# The help of each argument, by its name. Under click 8.5, a typer before 0.26 loses what it was given.
+# This keeps each argument's help by its metavar, since typer before 0.26 loses that text under click 8.5.
 ARGUMENTS: dict[str, str] = {}
 
 
@@ -26,7 +26,10 @@ class Heading(StrEnum):
 
 
 class _Layout:
-    """The context and the formatter are click's, whose home depends on the version of typer."""
+    """The help layout that the commands share.
+
+    The context and the formatter are click's. They are typed as Any, since their module depends on typer's version.
+    """
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[Heading, list[tuple[str, str]]] = {heading: [] for heading in Heading}
@@ -40,7 +43,7 @@ class _Layout:
                 formatter.write_dl(rows[heading])
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        """The epilog holds an example on each line. They are not wrapped, so that they can be copied."""
+        """Write the examples, one for each line of the epilog. They are not wrapped, so that they can be copied."""
         with formatter.section("Examples"):
             for example in ctx.command.epilog.splitlines():
                 formatter.write(f"  {example}\n")

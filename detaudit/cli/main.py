@@ -18,6 +18,7 @@ from detaudit.cli.help import Command, Heading, TopLevel
 from detaudit.errors import DetauditError, RunError, UsageError
 
 BAD_USAGE, NO_ANSWER, INTERRUPTED = 2, 3, 130
+# A program rarely has these flags. Among its arguments they were probably meant for detaudit, so they get a note.
 _RARELY_A_PROGRAMS = {"--baseline", "--fix", "--forecast", "--html", "--junit", "--markdown", "--sarif", "--vary"}
 Parameters = ParamSpec("Parameters")
 
@@ -34,7 +35,7 @@ app = typer.Typer(
 
 
 class _Terminated(BaseException):
-    """Ends a command at once and with no report. On the way out, child processes and temporary folders are removed."""
+    """Raised on SIGTERM or SIGHUP, to end a command with no report but still clean up its processes and folders."""
 
 
 def _terminate(*_: object) -> None:
@@ -42,7 +43,10 @@ def _terminate(*_: object) -> None:
 
 
 def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
-    """Status 1 means that runs differ, so no error may leave with it."""
+    """Wrap a command so that it exits with the status that it returns, or with one that fits its error.
+
+    Status 1 means that runs differ, so no error may exit with it.
+    """
 
     @functools.wraps(command)
     def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
@@ -67,7 +71,11 @@ def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
 def _command(
     *, options: Sequence[inspect.Parameter] = (), examples: Sequence[str], takes_a_program: bool = False
 ) -> Callable[[Callable[..., int]], object]:
-    """Register a command. Its positional parameters are its arguments, and it gets the options by keyword."""
+    """Return a decorator that registers a command with typer.
+
+    The function's positional parameters are the command's arguments, and it gets `options` by keyword. With
+    `takes_a_program`, everything after the first argument belongs to that program.
+    """
 
     def register(function: Callable[..., int]) -> object:
         guarded = exits(function)
@@ -119,7 +127,8 @@ def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARG
 
     if arguments := flags.pop("init_arg"):
         flags |= init_keys(arguments)
-        if target and not flags["config"]:  # or else all models of one factory would have one name
+        # The arguments are part of the name, or else all models of one factory would have the same name.
+        if target and not flags["config"]:
             flags["name"] = f"{target}({', '.join(arguments)})"
     settings = {"method": flags.pop("attack"), "eps": flags.pop("eps"), "step_size": flags.pop("step_size")}
     given = {name: value for name, value in settings.items() if value is not None}
@@ -252,7 +261,8 @@ def _mark_module(words: list[str]) -> list[str]:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports and traces make many objects and few cycles
+    # Imports and traces make many objects and few cycles, so the collector can run less often.
+    gc.set_threshold(50_000)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is signal.SIG_DFL:
             signal.signal(ending, _terminate)

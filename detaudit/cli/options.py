@@ -1,4 +1,7 @@
-"""The options, in the sets that commands share. Numbers arrive as text, so that the spec words their errors."""
+"""Declares the options, in the sets that commands share.
+
+Most numbers are taken as text, so that the spec validates them and words their errors.
+"""
 
 from inspect import Parameter
 from pathlib import Path
@@ -14,7 +17,7 @@ SAVE, WRITE, SHOW = Heading.SAVE, Heading.WRITE, Heading.SHOW
 
 
 def key(flag: str) -> str:
-    """The name under which a command gets the flag's value."""
+    """Return the name under which a command gets the flag's value, such as `max_rounds` for `--max-rounds`."""
     return flag.partition("/")[0].removeprefix("--").replace("-", "_")
 
 
@@ -24,11 +27,15 @@ def argument(heading: Heading, metavar: str, help: str) -> Any:
 
 
 def _option(heading: Heading, usage: str, help: str, kind: Any = str | None, default: object = None) -> Parameter:
-    """`usage` is as in `--runs N` or `--output -o DIR`. Without a word for a value, the option is a switch."""
+    """Declare one option, as a keyword parameter for a command's signature.
+
+    `usage` is as in `--runs N` or `--output -o DIR`. Without a word for a value, the option is a switch.
+    """
     flags = usage.split()
     metavar = None if flags[-1].startswith("-") else flags.pop()
     if metavar is None:
-        has_opposite = "/" in usage  # then it may also be left to the spec
+        # A switch with an opposite defaults to None, which leaves the choice to the spec.
+        has_opposite = "/" in usage
         kind, default = (bool | None, None) if has_opposite else (bool, False)
     option = typer.Option(*flags, metavar=metavar, help=help, show_default=False, rich_help_panel=heading)
     return Parameter(key(flags[0]), Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])

@@ -24,28 +24,34 @@ _UNFINISHED = Failure(message="the audit has not finished: it is still running, 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which means that runs differ. A reader such as `head` may well leave early."""
+        """Drop all further output when a reader such as `head` leaves early.
+
+        Rich would exit with status 1, which here means that runs differ.
+        """
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 @dataclass(frozen=True)
 class Output:
+    """Where reports go and how they are shown. `paths` maps the name of each format to its file."""
+
     paths: Mapping[str, Path]
     verbose: bool
     color: str
-    source: Path | None = None  # the saved report that is being drawn again
+    # This is the saved report that `detaudit report` is drawing again.
+    source: Path | None = None
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> "Output":
-        """Check the paths now, before the slow part, and withdraw the reports that are there."""
+        """Check the paths before the slow work starts, and replace any old reports there with an inconclusive one."""
         paths = {name: path for name in FORMATS if (path := flags[key(name)])}
         check_paths(paths, inputs)
         withdraw(paths, no_answer(_UNFINISHED))
         return cls(paths, flags["verbose"], flags["color"], source)
 
     def deliver(self, reports: Sequence[Report]) -> int:
-        """Return the exit status. A file that cannot be written does not cost the terminal its report."""
+        """Write and print the reports, and return the exit status. They are printed even if a file fails."""
         # A format that goes to standard output has it to itself.
         stream = sys.stderr if Path("/dev/stdout") in self.paths.values() else sys.stdout
         terminal = {"auto": None, "always": True, "never": False}[self.color]

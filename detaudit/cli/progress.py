@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.report.phrases import visible
 
-LINE_EVERY_S = 10.0  # at first; a long run gets ten lines each time its age doubles
+# A run gets a further line after this many seconds. In a long run, the gap grows to a tenth of the run's age.
+LINE_EVERY_S = 10.0
 
 
 def describe(position: Position) -> str:
@@ -29,6 +30,8 @@ def _duration(seconds: float) -> str:
 
 
 class _Lines:
+    """Shows progress as occasional plain lines, for a log."""
+
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._run: tuple[str, int] | None = None
@@ -37,9 +40,11 @@ class _Lines:
 
     def show(self, position: Position) -> None:
         now, run = time.monotonic(), (position.purpose, position.number)
-        if run != self._run:  # timings repeat one run many times
+        # A new run gets a line at once. Timing a remedy repeats one run many times, which counts as the same run.
+        if run != self._run:
             self._run, self._started, self._stepped = run, now, False
         elif position.step and not self._stepped and now - self._started > LINE_EVERY_S / 5:
+            # A slow run gets one early line with its step.
             self._stepped = True
         elif now - self._shown < max(LINE_EVERY_S, (now - self._started) / 10):
             return
@@ -47,9 +52,11 @@ class _Lines:
         self.found(describe(position))
 
     def notice(self, text: str) -> None:
+        """Print a message, even under --quiet."""
         print(text, file=sys.stderr, flush=True)
 
     def found(self, text: str) -> None:
+        """Print a line, except under --quiet."""
         if not self._quiet:
             self.notice(visible(text))
 
