@@ -8,12 +8,12 @@ from detaudit.report.phrases import module_label
 
 
 def modules_of(finding: Finding) -> list[str | None]:
-    """Every module that hit the finding's place. None stands for outside any module."""
+    """Return every module in which the finding's origin occurred. None stands for code outside any module."""
     return list(dict.fromkeys([finding.module, *finding.modules]))
 
 
 def accept(finding: Finding, reasons: Mapping[str | None, str]) -> list[Finding]:
-    """Allow a finding in the modules that have a reason. If only some do, it is split in two."""
+    """Mark a finding as allowed in the modules that `reasons` has. If it has only some, the finding is split in two."""
     if finding.allowed or not reasons:
         return [finding]
     modules = modules_of(finding)
@@ -26,6 +26,7 @@ def accept(finding: Finding, reasons: Mapping[str | None, str]) -> list[Finding]
 
 
 def _narrow(finding: Finding, modules: Sequence[str | None]) -> Finding:
+    """Return the finding restricted to some of its modules."""
     narrowed = replace(finding, modules=tuple(module for module in modules if module is not None))
     if modules[0] == finding.module:
         return narrowed

@@ -35,7 +35,7 @@ def apply_allow(
     File patterns are relative to `folder`, which is the spec's.
     """
     marked: list[Finding] = []
-    # The others are for what is printed or written, and the comparison applies them.
+    # Entries with none of these fields are for what is printed or written, and the comparison applies those.
     numbered = [(number, entry) for number, entry in enumerate(entries, 1) if _fields_of(entry)]
     used = set()
     for finding in findings:
@@ -43,6 +43,7 @@ def apply_allow(
         for number, entry in numbered:
             for module in modules_of(finding):
                 ways = coarser(finding, module)
+                # An entry also counts if it matches a coarser name for the origin, such as its compiled graph.
                 whole = any(all(_matches(entry, each, each.module, folder) for each in way) for way in ways)
                 if whole or _matches(entry, finding, module, folder):
                     reasons.setdefault(module, entry.reason or f"allow entry {number}")
@@ -51,7 +52,8 @@ def apply_allow(
     warnings = [
         f"allow entry {number} ({_describe(entry)}) matched no finding; remove it if its fault is gone"
         for number, entry in numbered
-        if number not in used and entry.cause != Cause.ROUNDING  # which comes and goes with the machine
+        # Rounding comes and goes with the machine, so an unused entry for it gets no warning.
+        if number not in used and entry.cause != Cause.ROUNDING
     ]
     return tuple(marked), tuple(warnings)
 
@@ -66,17 +68,19 @@ def _matches(entry: AllowEntry, finding: Finding, module: str | None, folder: Pa
 
 
 def _matches_op(op: str, pattern: str) -> bool:
+    """Return whether the op matches the pattern, with or without its namespace."""
     name, pattern = _plain_op(op), _plain_op(pattern)
     return _glob(name, pattern) or _glob(name.split(".", 1)[-1], pattern)
 
 
 def _plain_op(op: str) -> str:
-    """Drop what tells an op's spellings apart: `torch.ops.aten.index_put_.default` is `aten.index_put`."""
+    """Reduce an op's spellings to one: `torch.ops.aten.index_put_.default` becomes `aten.index_put`."""
     parts = op.replace("::", ".").removeprefix("torch.").removeprefix("ops.").removeprefix("Tensor.").split(".")
     return ".".join(parts[:2] if parts[0] == "aten" else parts).removesuffix("_")
 
 
 def _matches_file(file: str, pattern: str | PurePath, folder: Path) -> bool:
+    """Return whether the file matches. A pattern without a slash is matched against the file's name alone."""
     pattern = Path(pattern).as_posix()
     if "/" not in pattern:
         return _glob(Path(file).name, pattern)
@@ -89,7 +93,8 @@ def _matches_file(file: str, pattern: str | PurePath, folder: Path) -> bool:
 
 
 def _glob(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)  # a name may itself hold brackets
+    # Equality is tried first, since a name may itself hold brackets.
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _describe(entry: AllowEntry) -> str:

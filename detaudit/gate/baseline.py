@@ -1,4 +1,7 @@
-"""The baseline: a committed file of accepted findings, which survives moved lines."""
+"""The baseline: a committed JSON file of accepted findings.
+
+An entry has no line number, so it still matches when its line moves.
+"""
 
 import dataclasses
 import json
@@ -25,14 +28,17 @@ VERSION = 1
 class BaselineEntry:
     """One accepted origin in one module. Two lines with the same key take two entries."""
 
-    audit: str | None = None  # None holds for every audit
-    file: str | None  # relative to the baseline's folder
+    # An entry with no audit's name holds for every audit.
+    audit: str | None = None
+    # The path is relative to the baseline's folder.
+    file: str | None
     module: str | None
     phase: Phase
     op: str | None
     cause: Cause
     evidence: Evidence
-    source: str = ""  # no part of the key: it only tells which of two lines is the accepted one
+    # The line's text is not part of the key. It only tells which of two lines with one key is the accepted one.
+    source: str = ""
     reason: str = ""
 
     @property
@@ -74,7 +80,7 @@ def write_baseline(path: Path, reports: Sequence[Report]) -> None:
     if unanswered := [report.name or "the audit" for report in reports if report.verdict is Verdict.INCONCLUSIVE]:
         raise RunError(f"{path} was left as it is, since {', '.join(unanswered)} gave no answer")
     named = len(reports) > 1 or any(entry.audit is not None for entry in previous.accepted)
-    # One audit alone says nothing of the others that share the file.
+    # When a single audit updates the file, the entries of other audits that share it are kept.
     entries = [e for e in previous.accepted if len(reports) == 1 and e.audit not in (None, reports[0].name)]
     for report in reports:
         matches, _ = _match(report.findings, previous, report.name)
@@ -96,15 +102,17 @@ def _read(path: Path, remedy: str) -> Baseline:
 
 
 def _previous(path: Path) -> Baseline:
+    """Return the baseline that is about to be replaced. A missing or empty file counts as an empty baseline."""
     if not path.is_file() or not path.stat().st_size:
         return Baseline(path=path)
     return _read(path, "it was left as it is: mend it, delete it or choose another path")
 
 
 def _entries(finding: Finding, path: Path) -> list[BaselineEntry]:
-    """What would accept a finding in the baseline at `path`."""
+    """Return the entries that would accept a finding in the baseline at `path`, one for each of its modules."""
     file = finding.file
-    if file is not None and not file.startswith("<"):  # `<string>` and its like are in no folder
+    # A name such as `<string>` is in no folder.
+    if file is not None and not file.startswith("<"):
         file = Path(os.path.relpath(os.path.realpath(file), os.path.realpath(path.parent))).as_posix()
     return [
         BaselineEntry(
@@ -123,7 +131,11 @@ def _entries(finding: Finding, path: Path) -> list[BaselineEntry]:
 def _match(
     findings: Sequence[Finding], baseline: Baseline, audit_name: str
 ) -> tuple[list[dict[str | None, BaselineEntry]], list[BaselineEntry]]:
-    """Returns each finding's entries by module, and those left over. A graph's entry serves all that is inside it."""
+    """Return each finding's entries by module, and the entries that are left over.
+
+    Entries first go to the findings that they name exactly. Those left may match a coarser name for a finding, and one
+    entry for a compiled graph accepts every origin inside it.
+    """
     entries = [entry for entry in baseline.accepted if entry.audit in (None, audit_name)]
     matches, unused = _share_out(entries, findings, baseline.path)
     open_places = [
@@ -145,13 +157,13 @@ def _match(
 def _share_out(
     entries: Sequence[BaselineEntry], findings: Sequence[Finding], path: Path
 ) -> tuple[list[dict[str | None, BaselineEntry]], list[BaselineEntry]]:
-    """Give each entry to at most one finding."""
+    """Give each entry to at most one finding. The return value is as for `_match`."""
     free = defaultdict(list)
     for entry in entries:
         free[entry.key].append(entry)
     matches: list[dict[str | None, BaselineEntry]] = [{} for _ in findings]
     wanted = [_entries(finding, path) for finding in findings]
-    # Unchanged lines choose first, so that the new one is what fails, wherever it was put.
+    # Lines whose text is unchanged choose first, so that it is the new line that fails, wherever it was put.
     for edited in (False, True):
         for found, needs in zip(matches, wanted, strict=True):
             for need in needs:

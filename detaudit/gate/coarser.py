@@ -1,4 +1,8 @@
-"""Lets an entry that names a place more coarsely accept the origins that are told more exactly behind it."""
+"""Gives the coarser names under which an entry of the allow list or the baseline may accept a finding.
+
+An entry may name a whole compiled graph, while the finding names one op inside it. Or it may name the place where a
+Python value enters torch, while the finding names the line where that value begins.
+"""
 
 from dataclasses import replace
 
@@ -6,11 +10,15 @@ from detaudit.causes.table import Cause
 from detaudit.report.model import Finding
 from detaudit.terms import GRAPH
 
-_WHOLE_CAUSES = (Cause.EXTENSION, Cause.AUTOTUNING)  # that an entry for compiled code as a whole may have
+# These are the causes that an entry for compiled code as a whole may have.
+_WHOLE_CAUSES = (Cause.EXTENSION, Cause.AUTOTUNING)
 
 
 def coarser(finding: Finding, module: str | None) -> list[list[Finding]]:
-    """The other ways to name the origin in `module`. It is accepted if all findings of one way are."""
+    """Return the other ways to name the finding's origin in `module`.
+
+    Each way is a list of findings. The origin is accepted if every finding of any one way is.
+    """
     ways = [_graphs_around(finding, module, cause) for cause in _WHOLE_CAUSES]
     if finding.traced and module == finding.module:
         ways.append([replace(finding, **vars(entry), modules=(), traced=None) for entry in finding.traced.entries])
@@ -18,7 +26,7 @@ def coarser(finding: Finding, module: str | None) -> list[list[Finding]]:
 
 
 def _graphs_around(finding: Finding, module: str | None, cause: Cause) -> list[Finding]:
-    """The findings that name as a whole, with `cause`, each graph or extension in which `module` has this origin."""
+    """Return a finding with `cause` for each whole graph or extension in which `module` has this origin."""
     tuned = finding.cause is Cause.AUTOTUNING
     if cause is Cause.AUTOTUNING and not tuned:
         return []

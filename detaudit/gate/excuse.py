@@ -1,4 +1,4 @@
-"""Establishes whether the differences of a round are all excused, by the tolerance or by allowed origins."""
+"""Decides whether all the differences of a round are excused, by the tolerance or by allowed origins."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +18,13 @@ from detaudit.trace.plan import Depth
 
 
 def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Sequence[Finding], policy: Policy) -> bool:
-    """Is every difference within the tolerance, or from an allowed origin? Finding out may take a round.
+    """Return whether every difference is within the tolerance, or comes from an allowed origin.
 
-    Allowed origins excuse the runs only if nothing else was seen to differ behind them.
+    Allowed origins excuse the runs only if nothing else was seen to differ behind them. Finding out may take a further
+    round. This may also add a remark to `diagnosis`.
     """
     observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
+    # A tolerance cannot measure text, so output that differs must first be traced to origins that can be judged.
     if first.differs and first.may_differ_outside and not _is_output_explained(first, diagnosis, observed):
         if (observed and all(finding.allowed for finding in observed)) or (
             is_tolerated(first) and not diagnosis.explained
@@ -35,6 +37,7 @@ def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Seq
         return False
     if are_accepted(findings, explained=bool(diagnosis.explained or diagnosis.quiet_in_depth)):
         return True
+    # The allowed origins do not excuse everything. Once they are held fixed, the rest may be within the tolerance.
     refused = {finding.place for finding in observed if not finding.allowed}
     allowed = [draft for draft in diagnosis.drafts if draft.finding.place not in refused]
     accepted = replace(diagnosis, drafts=allowed, remarks=[])
@@ -51,7 +54,10 @@ def is_excused(runner: Runner, first: Round, diagnosis: Diagnosis, findings: Seq
 
 
 def _is_output_explained(first: Round, diagnosis: Diagnosis, findings: Sequence[Finding]) -> bool:
-    """Does what is printed and written agree once the origins are held, and is each allowed or judged by its size?"""
+    """Return whether what is printed and written agrees with the origins held, and each origin can be judged.
+
+    An origin can be judged if it is allowed, or if it reaches a result whose size is compared with the tolerance.
+    """
     are_reads_judged = not first.differing_roles.isdisjoint(READ_OR_SAVED)
     allowed = {finding.place for finding in findings if finding.allowed}
     for draft in diagnosis.drafts:

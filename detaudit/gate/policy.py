@@ -11,17 +11,21 @@ from detaudit.report.model import Finding
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """Decides which findings an audit accepts."""
+
     allow: Sequence[AllowEntry] = ()
-    folder: Path = Path()  # the one that file patterns are relative to
+    # File patterns in the allow list are relative to this folder.
+    folder: Path = Path()
     baseline: Baseline | None = None
     audit_name: str = ""
-    updating: bool = False  # whatever is found will be written to the baseline
+    # The baseline is being rewritten, so whatever is found will be accepted.
+    updating: bool = False
 
     def accepts(self, findings: Sequence[Finding]) -> bool:
         return self.updating or all(finding.allowed for finding in self.apply(findings)[0])
 
     def is_in_baseline(self, findings: Sequence[Finding]) -> bool:
-        """Are there findings, and does the baseline accept them all?"""
+        """Return whether there are findings, and the baseline accepts them all."""
         if self.baseline is None or not findings:
             return False
         return all(finding.allowed for finding in apply_baseline(findings, self.baseline, self.audit_name)[0])

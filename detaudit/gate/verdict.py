@@ -1,4 +1,4 @@
-"""Gives the verdict. Nothing else does."""
+"""The rules for the verdict. No other module chooses one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from detaudit.report.model import Evidence, Failure, Finding, Report, Verdict
 
 
 def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequence[Finding] = ()) -> Verdict:
-    """The verdict. A difference that was seen outranks all else, and nothing passes that is not complete.
+    """Return the verdict. A difference that was seen outranks all else, and an incomplete audit never passes.
 
     `excused` says that each difference was shown to be within the tolerance or to come from allowed origins.
     `complete` says that no run failed, and that nothing was left out which would make agreement mean nothing.
@@ -25,9 +25,10 @@ def verdict_of(*, differs: bool, excused: bool, complete: bool, findings: Sequen
 def decide(
     *, differs: bool, excused: bool, gap: Failure | None, failure: Failure | None, findings: Sequence[Finding] = ()
 ) -> tuple[Verdict, Failure | None]:
-    """The verdict, and the failure to show with it.
+    """Return the verdict, and the failure to show with it.
 
-    `gap` is what `findings.gaps` has found. It matters only to an audit that would pass. `failure` ended the audit.
+    `gap` is a reason, from `findings.gaps`, why agreement between the runs would prove nothing. It matters only to an
+    audit that would otherwise pass. `failure` is an error that ended the audit.
     """
     verdict = verdict_of(differs=differs, excused=excused, complete=not (gap or failure), findings=findings)
     if verdict is Verdict.INCONCLUSIVE:
@@ -36,13 +37,16 @@ def decide(
 
 
 def are_accepted(findings: Sequence[Finding], *, explained: bool) -> bool:
-    """Do allowed origins excuse the differences? Only if it was shown that nothing else differs behind them."""
+    """Return whether allowed origins excuse the differences. That needs the proof that nothing else differs."""
     observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
     return explained and bool(observed) and all(finding.allowed for finding in observed)
 
 
 def owning_up(report: Report, failures: Sequence[OwnFailure]) -> Report:
-    """The report, with the recorder's first failure. Even one in a run that the audit did without leaves no pass."""
+    """Add the recorder's first internal failure to the report, which then cannot pass.
+
+    That holds even if the failure came in a run that the audit did not need.
+    """
     if not failures:
         return report
     verdict = verdict_of(differs=report.verdict is Verdict.DIVERGED, excused=False, complete=False)
@@ -50,6 +54,6 @@ def owning_up(report: Report, failures: Sequence[OwnFailure]) -> Report:
 
 
 def no_answer(failure: Failure, *, runs: int = 0, name: str = "") -> Report:
-    """The report of an audit that compared nothing."""
+    """Return the inconclusive report of an audit that compared nothing."""
     verdict = verdict_of(differs=False, excused=False, complete=False)
     return Report(verdict=verdict, runs=runs, name=name, failure=failure)
