@@ -2,7 +2,7 @@
 
 import re
 
-# What CPU-only builds say, then CUDA builds without a driver or a device.
+# The first patterns are what CPU-only builds say. The last are what CUDA builds say without a driver or a device.
 _NO_CUDA = re.compile(
     r"""
       Torch\ not\ compiled\ with\ CUDA\ enabled
@@ -27,6 +27,6 @@ _NO_CUDA = re.compile(
 
 
 def needs_cuda(text: str) -> bool:
-    """Whether a traceback shows a program asking for CUDA where there is none."""
+    """Return whether a traceback shows a program asking for CUDA where there is none."""
     # Warnings quote the same sentences in programs that went on without a GPU.
     return any(_NO_CUDA.search(line) and "Warning:" not in line for line in text.splitlines())

@@ -17,12 +17,13 @@ _OVERLOAD = re.compile(r"\.(?:default|out|grad_input|src|value|reduce|two|dim|ve
 
 
 def _bare(name: str) -> str:
+    """Strip the namespace, the overload and any `()` from a name."""
     name = name.strip().replace("::", ".").removesuffix("()")
     return _OVERLOAD.sub("", _PREFIX.sub("", name))
 
 
 def _key(name: str) -> str:
-    """One spelling for `AdaptiveAvgPool2d`, `F.adaptive_avg_pool2d` and `aten._adaptive_avg_pool2d_backward`."""
+    """Give one key to `AdaptiveAvgPool2d`, `F.adaptive_avg_pool2d` and `aten._adaptive_avg_pool2d_backward`."""
     return _SUFFIX.sub("", _bare(name)).replace("_", "").lower()
 
 
@@ -31,6 +32,7 @@ def _names(row: KnownOp | SteadyOp) -> list[str]:
 
 
 def _index() -> dict[str, list[KnownOp | SteadyOp]]:
+    """Map each key to its rows. A row is also listed without its rank, so that `Conv` finds `Conv2d`."""
     index: dict[str, list[KnownOp | SteadyOp]] = defaultdict(list)
     for row in _ALL:
         keys = {_key(name) for name in _names(row)}
@@ -44,14 +46,14 @@ _INDEX = _index()
 
 
 def explain_op(name: str) -> str | None:
-    """All that the table says of an op, a function or a layer, or None if it has nothing."""
+    """Return all that the table says of an op, a function or a layer, or None if it has nothing."""
     key = _key(name)
     rows = _INDEX.get(key) or _INDEX.get(_RANK.sub("", key))
     return "\n\n".join([*map(_describe, rows), f"This describes eager mode in {DESCRIBED}."]) if rows else None
 
 
 def suggestions(name: str) -> list[str]:
-    """Known names that are close to `name`, closest first."""
+    """Return up to five known names that are close to `name`, closest first."""
     spellings = {_key(known): known for row in _ALL for known in _names(row)}
     key = _key(name)
     close = difflib.get_close_matches(key, spellings, n=5, cutoff=0.7)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
-    """What torch's choice of kernel depends on."""
+    """The properties of a GPU on which torch's choice of kernel depends."""
 
     name: str
     capability: tuple[int, int]
@@ -27,10 +27,11 @@ GPUS = {
     "b200": Gpu("B200", (10, 0), 148),
     "rtx5090": Gpu("RTX 5090", (12, 0), 170),
 }
-ASSUMED = GPUS["h100"]  # where none is named or in use
+# A forecast assumes this GPU where none is named or in use.
+ASSUMED = GPUS["h100"]
 FORECASTS = ("cuda", *(f"cuda:{name}" for name in GPUS))
 
 
 def named_by(forecast: str) -> Gpu | None:
-    """The GPU that one of `FORECASTS` names."""
+    """Return the GPU that one of `FORECASTS` names, or None for plain `cuda`."""
     return GPUS.get(forecast.partition(":")[2])

@@ -28,18 +28,26 @@ class KnownOp:
 
     id: str
     device: str = "cuda"
-    ops: tuple[str, ...]  # overload packets; each stands for its in-place variant too
+    # These are op names without overloads. Each stands for its in-place variant too.
+    ops: tuple[str, ...]
+    # This is what a user calls to reach the ops, in words.
     api: str
-    names: tuple[str, ...] = ()  # what else a user may call it
+    # `detaudit explain` also finds the row under these names.
+    names: tuple[str, ...] = ()
     phase: str
+    # This says in words which arguments let the ops vary.
     when: str
     why: str
     flag: Flag
+    # This continues the sentence of `flag_note`.
     flag_detail: str = ""
-    strict_only: bool = False  # the flag does not switch under warn_only=True
+    # With this set, the flag does not switch the implementation under `warn_only=True`.
+    strict_only: bool = False
     advice: str
-    drop_in: str | None = None  # a name in detaudit.fixes
-    tuned: bool = False  # one setting makes all these calls vary, and only between processes
+    # This names the function of `detaudit.fixes` that replaces the op.
+    drop_in: str | None = None
+    # With this set, one autotuning setting makes all these calls vary, and only between processes.
+    tuned: bool = False
 
     @property
     def seen(self) -> Seen:
@@ -57,7 +65,7 @@ class KnownOp:
 
 @dataclass(frozen=True, kw_only=True)
 class SteadyOp:
-    """Ops that are often suspected, and repeat on CUDA in eager mode."""
+    """Ops that are often suspected, but are deterministic on CUDA in eager mode."""
 
     id: str
     ops: tuple[str, ...]

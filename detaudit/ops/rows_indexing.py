@@ -1,4 +1,4 @@
-"""Ops that write through indices, scan, select or solve."""
+"""The rows for ops that write through indices, scan, select or solve, on CUDA and on the CPU."""
 
 from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
 

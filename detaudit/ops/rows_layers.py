@@ -1,4 +1,4 @@
-"""Layers and losses on CUDA: convolution, attention, resampling, pooling and padding."""
+"""The rows for layers and losses on CUDA: convolution, attention, resampling, pooling and padding."""
 
 from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
 

@@ -1,4 +1,4 @@
-"""Dispatcher ops that other libraries register."""
+"""The rows for ops that other libraries register with torch's dispatcher."""
 
 from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp
 

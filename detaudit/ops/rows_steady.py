@@ -1,4 +1,4 @@
-"""Ops that are often blamed, and repeat on CUDA in eager mode."""
+"""The rows for ops that are often blamed, but are deterministic on CUDA in eager mode."""
 
 from detaudit.ops.known import SteadyOp, aten
 

@@ -1,11 +1,13 @@
-"""Where an op's schema is no guide to what should be compared. `benchmarks/scratch_check.py` tests these tables.
+"""Lists the ops whose schema is no guide to which of their tensors should be compared.
 
-They err on the side of listing a return: a real difference in one also shows in the op's main result.
+Some ops return or take scratch memory, which may differ between runs without harm, and some write arguments without
+declaring it. The tables err on the side of listing a return, since a real difference in one also shows in the op's main
+result. `benchmarks/scratch_check.py` tests them.
 """
 
 _ATTENTION = ("logsumexp", "philox_seed", "philox_offset")
 
-# Positions of returns that are workspaces or partly unwritten, and so may differ between runs without harm.
+# These are the positions of returns that are workspaces or partly unwritten.
 SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
     "aten.cudnn_batch_norm": (3,),
     "aten._batch_norm_impl_index": (3,),
@@ -29,7 +31,7 @@ SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
     "flash_attn._flash_attn_varlen_forward": (1, 2, 3),
 }
 
-# The arguments through which ops take such memory.
+# These are the arguments through which ops take such memory.
 SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "aten.cudnn_batch_norm_backward": ("reserveSpace",),
     "aten._batch_norm_impl_index_backward": ("reservedSpace",),
@@ -56,7 +58,7 @@ SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
 
 _STATISTICS = ("running_mean", "running_var")
 
-# Arguments that an op may write although its schema does not say so.
+# An op may write these arguments, although its schema does not say so.
 UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
     "aten.native_batch_norm": _STATISTICS,
     "aten.cudnn_batch_norm": _STATISTICS,
@@ -69,7 +71,7 @@ UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
     "aten.batch_norm_gather_stats_with_counts": _STATISTICS,
 }
 
-# Scratch memory that an op writes, also without saying so. A repeat of the op needs a copy of it.
+# An op writes this scratch memory, also without saying so. A repeat of the op needs a copy of it.
 SCRATCH_WRITES: dict[str, tuple[str, ...]] = {
     "aten._cudnn_rnn": ("dropout_state",),
     "aten._cudnn_rnn_backward": ("reserve",),

@@ -21,14 +21,17 @@ __all__ = [
     "plain_variant",
 ]
 
-_FIRST_TORCH, _LAST_TORCH = (2, 11), (2, 14)  # the rows were read from the source of these releases
+# The rows were read from the source of these releases.
+_FIRST_TORCH, _LAST_TORCH = (2, 11), (2, 14)
 DESCRIBED = "torch {}.{} to {}.{}".format(*_FIRST_TORCH, *_LAST_TORCH)
 ROWS: tuple[KnownOp, ...] = (*rows_layers.CUDA, *rows_indexing.CUDA, *rows_libraries.CUDA, *rows_indexing.CPU)
 _BY_ID = {row.id: row for row in ROWS}
+# The rows are reversed so that the first row for an op wins.
 _BY_OP = {(op, row.device): row for row in reversed(ROWS) for op in row.ops}
 
 
 def describes(torch_version: str) -> bool:
+    """Return whether the table covers this release of torch."""
     return _FIRST_TORCH <= tuple(map(int, re.findall(r"\d+", torch_version)[:2])) <= _LAST_TORCH
 
 
@@ -38,7 +41,7 @@ def plain_variant(op: str) -> str:
 
 
 def lookup(op: str, device: str) -> KnownOp | None:
-    """How `op` can vary on a device type, or None if it is not known to.
+    """Return the row that says how `op` can vary on a device type, or None if it is not known to.
 
     An op such as `scatter` has several rows, and this is the commonest. The recorder picks by the arguments.
     """
@@ -46,7 +49,7 @@ def lookup(op: str, device: str) -> KnownOp | None:
 
 
 def is_ambiguous(op: str, device: str) -> bool:
-    """Whether what the deterministic flag does to `op` depends on its arguments."""
+    """Return whether what the deterministic flag does to `op` depends on its arguments."""
     return len({row.flag for row in ROWS if row.device == device and plain_variant(op) in row.ops}) > 1
 
 
