@@ -1,1 +1,5 @@
-"""The report's data, and one renderer for each format."""
+"""The report's data, and the code that shows it.
+
+A finished `Report` comes in, and text goes out. Read `model.py` first for the data. `wording.py`, `sides.py` and
+`phrases.py` make the sentences that all formats share. `terminal.py` prints them, and `formats` writes files.
+"""

@@ -1,4 +1,4 @@
-"""One finding, laid out as a compiler lays out an error."""
+"""Lays out one finding for the terminal, as a compiler lays out an error."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,7 @@ _FRAME = "bold blue"
 
 
 def add_diagnostic(page: Page, finding: Finding, level: Level, forecast: str | None) -> None:
+    """Add a finding in full: its headline, its source line, the facts about it, its callers and its fix."""
     accent = f"bold {_COLOURS[level]}"
     gutter = " " * max(2, *(len(str(line)) for line in [finding.line or 0, *(r.frame.line for r in finding.related)]))
     page.sentence((f"{level}[{finding.cause}]: ", accent), finding.headline, "bold", indent=4)
@@ -34,7 +35,7 @@ def add_diagnostic(page: Page, finding: Finding, level: Level, forecast: str | N
 
 
 def add_brief(page: Page, finding: Finding, level: Level) -> None:
-    """A finding that does not fail the audit, in short."""
+    """Add the short form of a finding, for one that does not fail the audit."""
     page.sentence((f"{level}[{finding.cause}]: ", f"bold {_COLOURS[level]}"), finding.headline, indent=4)
     page.sentence(
         ("  --> ", _FRAME), ", ".join(filter(None, [phrases.location(finding), phrases.whereabouts(finding)]))
@@ -100,7 +101,7 @@ def _modules(page: Page, finding: Finding) -> str:
 
 
 def _callers(page: Page, finding: Finding) -> list[str]:
-    """The whole stack, or in one line the user's nearest caller and a count of the other frames."""
+    """Return a line for each frame of the stack, or if folded, one with the user's nearest caller and counts."""
     stack = phrases.callers(finding, libraries=True)
     if page.fold is Fold.NOTHING:
         return [phrases.frame_label(frame) for frame in stack]
@@ -111,11 +112,13 @@ def _callers(page: Page, finding: Finding) -> list[str]:
     parts += [f"{len(own) - 1:,} more of yours"] if own[1:] else []
     parts += [phrases.count(libraries, "library frame")] if libraries else []
     if libraries or own[1:]:
+        # This is called only to note that frames were left out.
         page.folds(Fold.REPEATS, "frames")
     return [", ".join(parts)]
 
 
 def _add_source(page: Page, gutter: str, line: int | None, source: str, mark: tuple[str, str], label: str) -> None:
+    """Add a line of source with a labelled underline. `mark` is the underline's character and its style."""
     bar = (f"{gutter} | ", _FRAME)
     code = source.strip()
     roomy = page.fold < Fold.FIGURES

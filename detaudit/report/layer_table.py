@@ -1,4 +1,4 @@
-"""The per-layer view: a table, whole or with its quiet stretches folded, or a summary of a few lines."""
+"""Shows how each layer differs: as a whole table, as one with its quiet stretches folded, or as a short summary."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,14 +10,19 @@ from detaudit.report.page import Page
 from detaudit.terms import SizeKind
 
 HEADINGS = ("status", "runs", "elements", "share", "max abs", "max rel", "ULP", "tensor")
+# On a narrow page, these columns are dropped to make room for the names.
 _DROPPED_FIRST = ("tensor", "share")
-_NAME_WIDTH = 24  # the least that names get before other columns are dropped
+# The `share` column is dropped only if names would get less than this width.
+_NAME_WIDTH = 24
 _SHORTEST_FOLD = 3
 _STYLES = {Status.IDENTICAL: "dim", Status.ORIGIN: "bold red", Status.INHERITED: "yellow"}
 
 
 def fold(layers: Sequence[Layer]) -> list[Layer | str]:
-    """Keep the origins, their neighbours and the two ends of what differs; count the layers in between."""
+    """Return the layers worth showing, with a count in place of each stretch of the others.
+
+    Those worth showing are the origins, their neighbours, and the first and last layer that differ.
+    """
     differing = [index for index, layer in enumerate(layers) if layer.status is not Status.IDENTICAL]
     kept = {*differing[:1], *differing[-1:]}
     for index in differing:
@@ -35,7 +40,7 @@ def fold(layers: Sequence[Layer]) -> list[Layer | str]:
 
 
 def cells(layer: Layer, runs: int) -> dict[str, str]:
-    """A layer's row, by heading."""
+    """Return a layer's cells, by heading."""
     row = dict.fromkeys(HEADINGS, "") | {"status": layer.status.value, "tensor": layer.tensor or ""}
     if layer.runs_differing:
         row["runs"] = f"{layer.runs_differing}/{runs - 1}"
@@ -50,7 +55,10 @@ def cells(layer: Layer, runs: int) -> dict[str, str]:
 
 
 def summary(report: Report, limit: int) -> list[tuple[str, str]]:
-    """Labelled sentences: up to `limit` for the origins, with repeated blocks as one, and one for all that inherit."""
+    """Return labelled sentences: up to `limit` for the origins, and one for all the layers that inherit a difference.
+
+    Repeated blocks share a sentence, and origins that fail the audit come first.
+    """
     origins = _origin_families(report.layers)
     failing = {(finding.model, finding.module) for level, finding in wording.ranked(report) if level.fails}
     origins.sort(key=lambda family: failing.isdisjoint((layer.model, layer.module) for layer in family[1]))
@@ -72,6 +80,7 @@ def summary(report: Report, limit: int) -> list[tuple[str, str]]:
 
 
 def _origin_families(layers: Sequence[Layer]) -> list[tuple[str, list[Layer]]]:
+    """Group the origins that have the same phase and type, and whose paths differ only in their numbers."""
     kinds: dict[tuple[str, str], dict[str, Layer]] = {}
     for layer in layers:
         if layer.status is Status.ORIGIN:
@@ -89,7 +98,7 @@ def _largest(layers: Sequence[Layer]) -> list[str]:
 
 
 def add_layer_table(page: Page, report: Report) -> None:
-    """Every layer, with its figures."""
+    """Add a table of every layer with its figures, one phase after another."""
     step = "" if report.first_step is None else f"step {report.first_step}, "
     widest = max([len(f"{step}optimizer"), *(page.measure(name(layer)) for layer in report.layers)])
     table = [cells(layer, report.runs) for layer in report.layers]
@@ -126,4 +135,5 @@ def _path(layer: Layer) -> str:
 
 
 def _room(page: Page, widths: dict[str, int]) -> int:
+    """Return the width that the other columns leave for the names."""
     return page.width - 2 - sum(width + 2 for width in widths.values())

@@ -1,4 +1,7 @@
-"""The report as plain data. Field names are the JSON's, so they are a public contract."""
+"""The report as plain data.
+
+Field names are those of the JSON, so they are a public contract. The docstrings of the classes go into its schema.
+"""
 
 from dataclasses import dataclass, field
 
@@ -55,15 +58,18 @@ class Graph:
     file: str | None
     line: int | None
     source: str | None
-    inner_module: str | None  # the one of the finding's modules that it runs
-    kernel: str | None  # the generated one; None where the graph calls the op itself
+    # This is the one of the finding's modules that the graph runs.
+    inner_module: str | None
+    # This is the generated kernel, or None where the graph calls the op itself.
+    kernel: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     """Where a value from Python first makes a tensor differ."""
 
-    cause: Cause  # going by that place alone
+    # This is the cause that the place alone would point to.
+    cause: Cause
     module: str | None
     phase: Phase
     file: str | None
@@ -75,9 +81,11 @@ class Entry:
 class Traced:
     """What was found by following a value back through Python."""
 
-    call: str | None  # that gave it
+    # This is the call that gave the value.
+    call: str | None
     differs: Differs | None
-    entries: tuple[Entry, ...]  # those that were seen before it was held
+    # These are the entries that were seen before the value was held.
+    entries: tuple[Entry, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,13 +94,18 @@ class Finding:
 
     evidence: Evidence
     cause: Cause
-    headline: str  # stands alone; code is in backticks
+    # The headline makes sense on its own. Code in it is in backticks.
+    headline: str
     why: str = ""
-    confirmed: bool = False  # holding it fixed was seen to remove its difference
-    module: str | None = None  # "" is the model itself, None is outside any module
+    # Holding the origin fixed was seen to remove its difference.
+    confirmed: bool = False
+    # "" is the model itself, and None is outside any module.
+    module: str | None = None
     module_type: str | None = None
-    model: str | None = None  # where there are several outermost models, the one that `module` is part of
-    modules: tuple[str, ...] = ()  # every module that hit this place, `module` first
+    # Where there are several outermost models, this is the one that `module` is part of.
+    model: str | None = None
+    # These are all the modules in which this origin occurred, with `module` first.
+    modules: tuple[str, ...] = ()
     phase: Phase
     step: int | None = None
     rank: int | None = None
@@ -101,19 +114,25 @@ class Finding:
     file: str | None = None
     line: int | None = None
     source: str | None = None
-    stack: tuple[Frame, ...] = ()  # outermost first
+    # The outermost frame comes first.
+    stack: tuple[Frame, ...] = ()
     related: tuple[Related, ...] = ()
     notes: tuple[str, ...] = ()
-    size: Size | None = None  # for equal inputs
+    # This is how far the outputs differ for equal inputs.
+    size: Size | None = None
     allowed: bool = False
     allowed_reason: str | None = None
     fix: Fix | None = None
-    repro: str | None = None  # path of a standalone script
-    graphs: tuple[Graph, ...] = ()  # for an origin inside compiled code
-    traced: Traced | None = None  # for an origin that was followed back to this line
+    # This is the path of a standalone script that shows the fault.
+    repro: str | None = None
+    # This is set for an origin inside compiled code.
+    graphs: tuple[Graph, ...] = ()
+    # This is set for an origin whose value was followed back through Python to this line.
+    traced: Traced | None = None
 
     @property
     def place(self) -> tuple[object, ...]:
+        """A key for the origin that leaves out its module, so that the parts of a split finding share it."""
         return self.cause, self.op, self.phase, self.file, self.line
 
 
@@ -132,13 +151,16 @@ class Layer:
 
     module: str
     module_type: str
-    model: str | None = None  # as a finding's
+    # This has the same meaning as `Finding.model`.
+    model: str | None = None
     phase: Phase
     status: Status
     tensor: str | None = None
-    runs_differing: int = 0  # repeats that differ from the first run here
+    # This counts the repeats that differ from the first run here.
+    runs_differing: int = 0
     size: Size | None = None
-    history: tuple[Stretch, ...] = ()  # identical at every other step that was recorded in depth
+    # At every other step that was recorded in depth, the layer was identical.
+    history: tuple[Stretch, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +182,7 @@ class Result:
     step: int
     size: Size | None = None
     tolerated: bool = False
-    # Of a printed line or a file: the two versions, and where in the file they are.
+    # For a printed line or a file, these give the place in the file and the two versions.
     where: str | None = None
     first: str | None = None
     second: str | None = None
@@ -182,7 +204,8 @@ class Proof:
 
     held: int
     runs: int
-    identical: int  # runs equal to the first, itself included
+    # This counts the runs that equal the first, including the first itself.
+    identical: int
     rounds: int
     max_rounds: int
 
@@ -193,11 +216,15 @@ class FixTrial:
 
     verified: bool
     runs: int
-    remedies: tuple[Fix, ...] = ()  # the smallest set found with which all runs were identical
-    rejected: tuple[str, ...] = ()  # each remedy that did not help, with the reason
+    # This is the smallest set found with which all runs were identical.
+    remedies: tuple[Fix, ...] = ()
+    # This has each remedy that did not help, with the reason.
+    rejected: tuple[str, ...] = ()
     slowdown: float | None = None
-    values_changed: bool | None = None  # beyond rounding; None where that could not be measured
-    held: int = 0  # the findings that no remedy cured, and that were held fixed while `remedies` cured the rest
+    # This says whether values changed by more than rounding. It is None where that could not be measured.
+    values_changed: bool | None = None
+    # This counts the findings that no remedy cured. They were held fixed while `remedies` cured the rest.
+    held: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +234,8 @@ class Skipped:
     role: str
     reason: str
     count: int
-    example: str | None = None  # where one of them is
+    # This says where one of the results is.
+    example: str | None = None
     blocks_pass: bool = False
 
 
@@ -231,11 +259,12 @@ class Coverage:
     processes: int = 1
     module_calls: int = 0
     ops: int = 0
-    # If ops or layers were recorded only in some steps: the first and last of each stretch of those.
+    # If ops or layers were recorded only in some steps, this has the first and last step of each such stretch.
     steps_in_depth: tuple[tuple[int, int], ...] | None = None
     results: int = 0
     phases_not_reached: tuple[Phase, ...] = ()
-    not_compared: tuple[str, ...] = ()  # in words; includes those of the account
+    # These are sentences, and they include what `account` lists as not compared.
+    not_compared: tuple[str, ...] = ()
     account: Account | None = None
 
 
@@ -256,9 +285,12 @@ class LayerError:
     module_type: str | None = None
     model: str | None = None
     phase: Phase
-    cause: Cause | None = None  # if it is an origin
-    added: float = 0.0  # by its own code, given equal inputs
-    total: float | None = None  # at its output, with nothing held fixed
+    # The cause is set only if the layer is an origin.
+    cause: Cause | None = None
+    # This is the error that the layer's own code adds, given equal inputs.
+    added: float = 0.0
+    # This is the error at the layer's output, with nothing held fixed.
+    total: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,11 +298,16 @@ class Variation:
     """What `--vary` compared, and how far apart the sides are."""
 
     change: str
-    unsteady: str | None = None  # `first` or `variant`: this side does not repeat, and the report is about that
-    judged_by: str | None = None  # what told rounding from the rest: `float64`, `precision`, or `bits` for lost state
-    error: float | None = None  # the largest among the results
+    # If one side does not repeat, this is `first` or `variant`, and the report is about the runs of that side.
+    unsteady: str | None = None
+    # This says what told rounding from other differences: `float64` or `precision`. It is `bits` for lost state, and
+    # `output` if only what is printed or written differs.
+    judged_by: str | None = None
+    # This is the largest error among the results.
+    error: float | None = None
     resumed_at: int | None = None
-    layers: tuple[LayerError, ...] = ()  # in execution order
+    # The layers are in execution order.
+    layers: tuple[LayerError, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,13 +327,18 @@ class Report:
     runs: int
     explained: bool = False
     findings: tuple[Finding, ...] = ()
-    layers: tuple[Layer, ...] = ()  # in execution order
-    name: str = ""  # the audit's name, or its target
-    files: tuple[str, ...] = ()  # the model's file or the program, and the spec, as far as the audit has those
-    first_step: int | None = None  # the step that `layers` describes
+    # The layers are in execution order.
+    layers: tuple[Layer, ...] = ()
+    # This is the audit's name, or else its target.
+    name: str = ""
+    # These are the model's file or the program, and the spec, as far as the audit has them.
+    files: tuple[str, ...] = ()
+    # This is the step that `layers` describes.
+    first_step: int | None = None
     results: tuple[Result, ...] = ()
     growth: tuple[Growth, ...] = ()
-    agreement: tuple[tuple[int, ...], ...] = ()  # runs with equal results, numbered from 1
+    # Each group lists runs with equal results, numbered from 1.
+    agreement: tuple[tuple[int, ...], ...] = ()
     attack: Attack | None = None
     proof: Proof | None = None
     fix_trial: FixTrial | None = None
@@ -304,13 +346,14 @@ class Report:
     forecast: str | None = None
     vary: Variation | None = None
     coverage: Coverage = Coverage()
-    # Always has detaudit, python, torch, device and threads once a run has started; then seed, flags and so on.
+    # Once a run has started, this always has detaudit, python, torch, device and threads. Seed, flags and more follow.
     environment: dict[str, str] = field(default_factory=dict)
     changes: tuple[Change, ...] = ()
     remarks: tuple[str, ...] = ()
     failure: Failure | None = None
     unfinished: Unfinished | None = None
-    timings: dict[str, float] = field(default_factory=dict)  # seconds
+    # The times are in seconds.
+    timings: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         from detaudit.report.terminal import as_text

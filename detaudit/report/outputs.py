@@ -1,4 +1,4 @@
-"""Checks where reports are to go, and writes them there whole or not at all."""
+"""Checks the paths of report files, and writes each file whole or not at all."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,17 +24,18 @@ def check_paths(paths: Mapping[str, Path], inputs: Iterable[Path] = ()) -> None:
 
 
 def withdraw(paths: Mapping[str, Path], unanswered: Report) -> None:
-    """Replace earlier reports with one that gives no answer, so that none is taken for that of an unfinished audit."""
+    """Replace earlier reports with an inconclusive one, so that none is taken for the result of an unfinished audit."""
     for name, path in paths.items():
         if is_replaced(path):
             try:
                 write_reports([unanswered], {name: path})
-            except DetauditError:  # a full disk has no room even for that
+            except DetauditError:
+                # A full disk has no room even for that, so the old report is removed.
                 os.unlink(os.path.realpath(path))
 
 
 def write_reports(reports: Sequence[Report], paths: Mapping[str, Path]) -> None:
-    """Write every format. One that cannot be written does not cost the others."""
+    """Write every format. If one cannot be written, the others still are, and the error is raised at the end."""
     problems = []
     for name in sorted(paths, key=list(FORMATS).index):
         try:

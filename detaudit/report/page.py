@@ -1,4 +1,4 @@
-"""Lines of styled text for a terminal or a log, in which users' text can only be text."""
+"""Collects styled lines for a terminal or a log, so that a user's text is never read as markup or as a command."""
 
 import math
 import re
@@ -10,24 +10,29 @@ from rich.text import Text
 
 from detaudit.report.phrases import visible
 
-Part = str | tuple[str, str]  # text, or text and its style
+# A part of a line is text, or a pair of text and its rich style.
+Part = str | tuple[str, str]
 
 # CI runners obey `::name` at the start of a line, even an indented one, and `##[name]` anywhere in it.
 _COMMAND = re.compile(r"^\s*(?=::)|##(?:vso)?(?=\[)")
 
 
 class Fold(IntEnum):
-    """How much is left to --verbose. Each level also folds what those before it do."""
+    """How much of a report is left out until --verbose. Each level also leaves out what the lower ones do."""
 
     NOTHING = 0
-    REPEATS = 1  # inherited layers, library frames and long lists
-    FIGURES = 2  # how the differences grow, and the op's arguments
-    CONTEXT = 3  # callers, the code of related lines, accepted findings and what else was tried
-    MOST = 4  # all but the line, the cause, the next step and what limits the claim
+    # This leaves out inherited layers, library frames and long lists.
+    REPEATS = 1
+    # This leaves out how the differences grow, and the op's arguments.
+    FIGURES = 2
+    # This leaves out callers, the code of related lines, accepted findings and what else was tried.
+    CONTEXT = 3
+    # This leaves out all but the line, the cause, the next step and what limits the claim.
+    MOST = 4
 
 
 class Page:
-    """Collects lines. Nothing is read as markup, and only sentences are wrapped, so paths and code can be copied."""
+    """The lines of a report. Only sentences are wrapped, so that paths and code can be copied."""
 
     def __init__(self, width: int, encoding: str = "utf-8", fold: Fold = Fold.NOTHING) -> None:
         self.width = width
@@ -37,22 +42,24 @@ class Page:
         self._encoding = encoding
 
     def folds(self, level: Fold, what: str) -> bool:
-        """Whether to leave `what` out. If so it is noted, so that the reader can be told."""
+        """Return whether to leave `what` out. If so, add it to `folded`, so that the reader can be told."""
         if self.fold >= level and what not in self.folded:
             self.folded.append(what)
         return self.fold >= level
 
     def height(self) -> int:
-        """The rows that a terminal needs, which breaks long lines itself."""
+        """Return the number of rows that the page takes in a terminal, which wraps long lines itself."""
         return sum(max(1, math.ceil(line.cell_len / max(1, self.width))) for line in self.lines)
 
     def clean(self, text: str) -> str:
+        """Escape the characters that do not print, or that the output's encoding lacks."""
         return visible(text).encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def measure(self, text: str) -> int:
         return cell_len(self.clean(text))
 
     def line(self, *parts: Part) -> None:
+        """Add one line without wrapping it. A backslash defuses whatever a CI runner would take for a command."""
         line = Text.assemble(*((self.clean(text), style) for text, style in map(_styled, parts)))
         for command in reversed(list(_COMMAND.finditer(line.plain))):
             line = line[: command.end()] + "\\" + line[command.end() :]

@@ -1,4 +1,4 @@
-"""Numbers, names and places, written the same way in every format."""
+"""Formats numbers, names and places, so that every format writes them the same way."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def visible(text: str, *, lines: bool = False) -> str:
-    """Spell out control characters, and all else that does not print. With `lines`, line breaks stay."""
+    """Escape control characters, and all else that does not print. With `lines`, line breaks stay."""
     if lines:
         return "\n".join(visible(line) for line in text.replace("\r\n", "\n").split("\n"))
     if text.isprintable():
@@ -53,7 +53,7 @@ def whole(value: int | None) -> str:
 
 
 def percent(fraction: float) -> str:
-    """A share that reads 0% or 100% only when it is exactly that."""
+    """Format a share, so that it reads 0% or 100% only when it is exactly that."""
     if 0 < fraction < 0.001:
         return "<0.1%"
     if 0.99 < fraction < 1:
@@ -104,6 +104,7 @@ def _family_name(members: Sequence[str]) -> str:
 
 
 def _numbers(column: Iterable[str]) -> str:
+    """Write a set of indices as a range such as `{0..11}`, as a short list, or else as `*`."""
     numbers = sorted(map(int, column))
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{{{numbers[0]}..{numbers[-1]}}}"
@@ -127,14 +128,14 @@ def frame_label(frame: Frame) -> str:
 
 
 def whereabouts(finding: Finding) -> str:
-    """When and where in the model, as in `step 0, forward, encoder.pool (Pool)`."""
+    """Say when and where in the model the origin is, as in `step 0, forward, encoder.pool (Pool)`."""
     parts = [] if finding.rank is None else [f"rank {finding.rank}"]
     parts += [] if finding.step is None else [f"step {finding.step}"]
     return ", ".join([*parts, finding.phase, module_label(finding.module, finding.module_type, finding.model)])
 
 
 def callers(finding: Finding, *, libraries: bool = False) -> list[Frame]:
-    """The stack, innermost first. Without `libraries`, only the user's lines that the finding shows nowhere else."""
+    """Return the stack, innermost first. Without `libraries`, keep only the user's lines not shown elsewhere."""
     frames = finding.stack[::-1]
     if libraries:
         return list(frames)
@@ -160,7 +161,7 @@ def certainty(finding: Finding, forecast: str | None) -> str:
 
 
 def facts(finding: Finding, forecast: str | None) -> list[tuple[str, str]]:
-    """What is known of a finding, as labelled sentences."""
+    """Return what is known of a finding, as labelled sentences."""
     found = []
     if finding.op:
         found.append(("op", call(finding)))
@@ -179,7 +180,7 @@ def facts(finding: Finding, forecast: str | None) -> list[tuple[str, str]]:
 
 
 def description(finding: Finding, forecast: str | None) -> str:
-    """A finding in lines of plain text, for formats that show its source line themselves."""
+    """Return a finding as lines of plain text, for formats that show its source line themselves."""
     rows = [("at", whereabouts(finding)), *facts(finding, forecast)]
     rows += [("see", f"{frame_label(related.frame)}: {related.label}") for related in finding.related]
     rows += [("help", f"{finding.fix.summary} ({fix_status(finding.fix)})")] if finding.fix else []

@@ -1,4 +1,4 @@
-"""The sentences and the table of rounding, for an audit of two sides."""
+"""The sentences and the table of rounding for a `--vary` audit. Its two sides are the setups that it compares."""
 
 from collections.abc import Sequence
 
@@ -16,12 +16,12 @@ _PROOFS = {
 
 
 def is_comparison(report: Report) -> bool:
-    """Is it about two sides, and not about the runs of one?"""
+    """Return whether the report compares two sides. If one side does not repeat, it is about that side's runs."""
     return report.vary is not None and report.vary.unsteady is None
 
 
 def is_folded(finding: Finding) -> bool:
-    """Rounding is shown as one table."""
+    """Return whether the finding is shown as a row of the table of rounding, and not on its own."""
     return finding.cause is Cause.ROUNDING
 
 
@@ -32,6 +32,7 @@ def error(value: float | None) -> str:
 
 
 def answer(report: Report) -> str:
+    """Return the verdict in words, for a report that compares two sides."""
     assert report.vary is not None
     if report.verdict is Verdict.IDENTICAL:
         resumed = f" from step {report.vary.resumed_at:,} on" if report.vary.resumed_at else ""
@@ -49,7 +50,8 @@ def answer(report: Report) -> str:
     if lost or all(finding.module is None for finding in failing):
         first = visible((lost or failing)[0].headline).replace("`", "")
         more = f", and there {'is' if len(failing) == 2 else 'are'} {count(len(failing) - 1, 'more origin')}"
-        first = first[0].upper() + first[1:] if first.startswith(("the ", "a ", "what ")) else first  # not a name
+        # A headline that starts with a name keeps its case.
+        first = first[0].upper() + first[1:] if first.startswith(("the ", "a ", "what ")) else first
         return first + more * (len(failing) > 1) + accepted
     names = [visible(module_label(name, each.module_type, each.model)) for each in failing for name in each.modules]
     names = list(dict.fromkeys(names))
@@ -60,6 +62,7 @@ def answer(report: Report) -> str:
 
 
 def proof(report: Report) -> str | None:
+    """Return the sentence that says how the origins were established."""
     if report.vary is None or report.vary.judged_by is None:
         return None
     how = _PROOFS.get(report.vary.judged_by, "")
@@ -69,7 +72,7 @@ def proof(report: Report) -> str | None:
 
 
 def rounding(report: Report) -> list[LayerError]:
-    """The layers that round differently, by the error that each adds."""
+    """Return the layers that round differently, starting with the one that adds the largest error."""
     rows = (row for row in (report.vary.layers if report.vary else ()) if row.cause is Cause.ROUNDING)
     return sorted(rows, key=lambda row: -row.added)
 

@@ -9,7 +9,8 @@ from detaudit.errors import UsageError
 from detaudit.report.phrases import listing, visible
 
 T = TypeVar("T")
-SIZE_LIMIT = 64 * 10**6  # parsing takes several times a file's size in memory
+# The size is limited because parsing takes several times a file's size in memory.
+SIZE_LIMIT = 64 * 10**6
 
 
 def read_document(path: Path, noun: str, version: int, marker: str, remedy: str) -> dict[str, Any]:
@@ -41,13 +42,15 @@ def read_document(path: Path, noun: str, version: int, marker: str, remedy: str)
 
 def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -> T:
     """Build the dataclasses of `kind` from JSON data. Unknown fields are ignored."""
-    from pydantic import TypeAdapter, ValidationError  # slow to import, and not needed for writing
+    # pydantic is slow to import, and writing a report does not need it.
+    from pydantic import TypeAdapter, ValidationError
 
     try:
         built = TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         for found in error.errors():
-            if found["type"] == "enum" and found["loc"][-1:] == ("cause",):  # a later release may have added it
+            if found["type"] == "enum" and found["loc"][-1:] == ("cause",):
+                # A later release may have added this cause, so the file need not be damaged.
                 cause = visible(str(found["input"]))[:80]
                 raise UsageError(f"{path}: this detaudit knows no cause `{cause}`; mend it, or upgrade") from None
         problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
@@ -58,7 +61,7 @@ def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -
 
 
 def _holds_huge_integer(value: object) -> bool:
-    """No count is this large, and it could overflow a float where it is drawn."""
+    """Return whether any integer exceeds 64 bits. No real count does, and it could overflow a float in a chart."""
     if isinstance(value, int):
         return value.bit_length() > 64
     if isinstance(value, tuple):

@@ -1,4 +1,7 @@
-"""The report for a terminal or a CI log: the answer first, then the evidence."""
+"""Prints the report for a terminal or a CI log: the answer first, then the evidence.
+
+A failure should fit on one screen. So it is laid out with more and more detail folded away, until it does.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -14,10 +17,12 @@ from detaudit.report.model import Finding, FixTrial, Report, Verdict
 from detaudit.report.page import Fold, Page
 
 MAX_WIDTH = 120
-SCREEN = 40  # rows for a failure with one origin
+# A failure with one origin may take this many rows.
+SCREEN = 40
 ROWS_PER_FURTHER_ORIGIN = 20
 _ROUNDING_ROWS = 8
-_NAME_LENGTH = 40  # of a command line that is cut short
+# A folded report cuts a longer name, such as a command line, to this length.
+_NAME_LENGTH = 40
 _OVERVIEW_FOLDS = {"agreement": Fold.FIGURES, "growth": Fold.FIGURES, "results": Fold.CONTEXT, "attack": Fold.MOST}
 _STYLES = {
     Verdict.IDENTICAL: "bold green",
@@ -41,21 +46,22 @@ def print_reports(
         if len(reports) > 1:
             page.gap()
     if len(reports) != 1:
-        page.fold = Fold.NOTHING  # the closing lines belong to no one audit
+        # The closing lines belong to no one audit, so they are never folded.
+        page.fold = Fold.NOTHING
         _add_summary(page, reports)
     _add_next_commands(page, reports, saved)
     console.print(Text("\n").join(page.lines), soft_wrap=True)
 
 
 def as_text(report: Report) -> str:
-    """The same report as plain text, for the message of an assertion. It has no screen to fit."""
+    """Return the report as plain text, as for the message of an assertion. It is not fitted to a screen."""
     page = Page(100, fold=Fold.REPEATS)
     _add_report(page, report)
     return "\n".join(line.plain for line in page.lines).rstrip()
 
 
 def _fold_that_fits(report: Report, width: int, encoding: str, saved: Path | None) -> Fold:
-    """Fold a failure no further than it takes to fit the screen."""
+    """Return the lowest level of folding at which a failure fits the screen."""
     if report.verdict.exit_status != 1:
         return Fold.REPEATS
     rows = SCREEN + ROWS_PER_FURTHER_ORIGIN * max(0, _failing(report) - 1)
@@ -138,6 +144,7 @@ def _add_answer(page: Page, report: Report) -> None:
 
 
 def _add_sentences(page: Page, report: Report) -> None:
+    """Add the labelled sentences that follow the findings, ending with a list of what was folded."""
     opening = [*_layers(page, report), *_overview(page, report)]
     closing = list(_limits(page, report))
     if report.verdict.exit_status == 1:
@@ -145,7 +152,8 @@ def _add_sentences(page: Page, report: Report) -> None:
         page.folds(Fold.MOST, "hints")
     width = max(map(len, ["folded" if page.folded else "fix", *(label for label, _ in opening + closing)]))
 
-    width, indent = (0, 4) if page.fold is Fold.MOST else (width, None)  # longer lines, and so fewer
+    # At the highest level of folding, labels are not aligned, which makes the lines longer and so fewer.
+    width, indent = (0, 4) if page.fold is Fold.MOST else (width, None)
 
     def add(label: str, sentence: str) -> None:
         page.sentence((f"  {label.ljust(width)}  ", "bold"), sentence, indent=indent)
@@ -171,7 +179,7 @@ def _layers(page: Page, report: Report) -> list[tuple[str, str]]:
 
 
 def _overview(page: Page, report: Report) -> Iterator[tuple[str, str]]:
-    """How the runs differ."""
+    """Yield labelled sentences on how the runs differ."""
     if report.verdict is Verdict.IDENTICAL:
         return
     sentences = dict(wording.overview(report))
@@ -188,7 +196,7 @@ def _overview(page: Page, report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _limits(page: Page, report: Report) -> Iterator[tuple[str, str]]:
-    """What the verdict rests on and what limits it. Only the list of what was not compared is ever shortened."""
+    """Yield what the verdict rests on and what limits it. Only the list of what was not compared is shortened."""
     yield from wording.caveats(report, limit={Fold.NOTHING: None, Fold.CONTEXT: 2, Fold.MOST: 1}.get(page.fold, 6))
     if page.fold is Fold.NOTHING and report.environment:
         yield "setting", ", ".join(f"{name}={value}" for name, value in report.environment.items())
@@ -217,6 +225,7 @@ def _add_summary(page: Page, reports: Sequence[Report]) -> None:
 
 
 def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None) -> None:
+    """Add the commands that a user may want to run after a failure."""
     failed = [report for report in reports if report.verdict.exit_status == 1]
     if not failed or page.fold is Fold.MOST:
         return

@@ -45,13 +45,13 @@ def level(finding: Finding, report: Report) -> Level:
 
 
 def ranked(report: Report) -> list[tuple[Level, Finding]]:
-    """The findings with their levels, those that fail the audit first."""
+    """Return the findings with their levels, starting with those that fail the audit."""
     pairs = [(level(finding, report), finding) for finding in report.findings]
     return sorted(pairs, key=lambda pair: list(Level).index(pair[0]))
 
 
 def unfolded(report: Report) -> list[tuple[Level, Finding]]:
-    """As `ranked`, without the findings that the table of rounding stands for."""
+    """Return what `ranked` does, without the findings that the table of rounding stands for."""
     return [pair for pair in ranked(report) if not sides.is_folded(pair[1])]
 
 
@@ -60,12 +60,12 @@ def rounding_level(report: Report) -> Level:
 
 
 def overall_verdict(reports: Sequence[Report]) -> Verdict:
-    """The worst verdict. A difference that was seen outranks all else, and no audit at all is no pass."""
+    """Return the worst verdict. A difference that was seen outranks all else, and an empty list is inconclusive."""
     return min((report.verdict for report in reports), key=_WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
 
 
 def answer(report: Report) -> str:
-    """The verdict in words, to follow `WORDS[report.verdict]`."""
+    """Return the verdict in words, to follow `WORDS[report.verdict]`."""
     if report.vary is None or report.verdict is Verdict.INCONCLUSIVE:
         return _answer(report)
     if sides.is_comparison(report):
@@ -112,7 +112,7 @@ def verdict_line(report: Report) -> str:
 
 
 def coverage(report: Report) -> str:
-    """What the audit covered, apart from the number of runs. Empty if no run started."""
+    """Say what the audit covered, apart from the number of runs. The text is empty if no run started."""
     covered, environment = report.coverage, report.environment
     parts = (
         [count(covered.steps, "step" if covered.loop in (None, "step") else f"{covered.loop} step")]
@@ -139,13 +139,13 @@ def coverage(report: Report) -> str:
 
 
 def downstream(report: Report) -> set[tuple[str | None, str]]:
-    """The modules, each with its model, that differ but are an origin in no phase."""
+    """Return each (model, module) that inherits a difference and is not an origin in any phase."""
     origins = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.ORIGIN}
     return {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED} - origins
 
 
 def tally(report: Report) -> str:
-    """The findings in numbers, as in `1 origin, 11 modules downstream, 0 allowed`."""
+    """Count the findings, as in `1 origin, 11 modules downstream, 0 allowed`."""
     levels = Counter(found for found, _ in unfolded(report))
     if sides.is_comparison(report):
         rounding = f"{count(len(sides.rounding(report)), 'layer')} with rounding"
@@ -160,7 +160,7 @@ def tally(report: Report) -> str:
 
 
 def summary(reports: Sequence[Report]) -> str:
-    """Several audits in numbers, to follow the word for their overall verdict."""
+    """Count several audits by their verdicts, to follow the word for the overall verdict."""
     words = Counter(WORDS[report.verdict] for report in reports)
     order = dict.fromkeys(WORDS[verdict] for verdict in _WORST_FIRST)
     return ", ".join([count(len(reports), "audit"), *(f"{words[w]:,} {w.lower()}" for w in order if words[w])])
@@ -171,6 +171,7 @@ def audit_name(report: Report, number: int) -> str:
 
 
 def proof(report: Report) -> str | None:
+    """Say whether holding the origins fixed made the runs identical, and if not, what is left open."""
     if sides.is_comparison(report):
         return sides.proof(report)
     if report.unfinished and report.verdict is Verdict.DIVERGED and not report.explained:
@@ -210,7 +211,7 @@ def agreement(report: Report, limit: int | None = 8) -> str | None:
 
 
 def growth(report: Report) -> str | None:
-    """How the largest difference of each role changed from its first step to its last."""
+    """Say how the largest difference of each kind of result changed from its first step to its last."""
     parts = []
     for role in dict.fromkeys(point.role for point in report.growth):
         points = sorted(
@@ -246,7 +247,7 @@ def results(report: Report, limit: int | None = 3) -> str | None:
 
 
 def versions(result: Result) -> str | None:
-    """What two runs have printed or written."""
+    """Quote what two runs printed or wrote, if the result has such text."""
     if not (result.first or result.second):
         return None
     where = f"{result.where}: " if result.where else ""
@@ -289,13 +290,13 @@ def fix_trial(trial: FixTrial) -> str:
 
 
 def overview(report: Report) -> list[tuple[str, str]]:
-    """How the runs differ, as labelled sentences."""
+    """Return labelled sentences on how the runs differ."""
     rows = {"results": results, "agreement": agreement, "attack": attack, "growth": growth, "tolerance": tolerance}
     return [(label, sentence) for label, write in rows.items() if (sentence := write(report))]
 
 
 def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
-    """What a reader should know beside the verdict, as labelled sentences."""
+    """Return labelled sentences on what a reader should know beside the verdict."""
     rows = [
         ("changed", f"{change.name}: {change.first or '(unset)'} -> {change.second or '(unset)'}")
         for change in report.changes

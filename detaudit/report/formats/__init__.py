@@ -1,1 +1,4 @@
-"""The files that a report can be written as: a renderer for each, and the table that lists them."""
+"""The file formats of a report.
+
+Each renderer turns a list of reports into text with its `dumps`. Read `table.py` first, which lists them.
+"""

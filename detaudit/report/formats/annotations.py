@@ -6,13 +6,14 @@ from detaudit.report import phrases, wording
 from detaudit.report.formats.repository import in_repository, repository_root
 from detaudit.report.model import Report
 
-LIMIT = 10  # GitHub drops a step's further errors without a word
+# GitHub silently drops a step's errors beyond this many.
+LIMIT = 10
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def annotations(reports: Sequence[Report]) -> str:
-    """One line for each finding that fails its audit, or for the audit if it has none. A pass gives nothing."""
+    """Return a command for each failing finding, and for each audit that is inconclusive or fails with no finding."""
     root = repository_root()
     commands = []
     for number, report in enumerate(reports, 1):

@@ -1,4 +1,7 @@
-"""What the HTML report draws: maps and plots of a bounded size, however large the audit, and the module tree."""
+"""Computes the HTML report's maps, plots and module tree, which its templates then draw.
+
+The maps and plots have a bounded size, however large the audit.
+"""
 
 import math
 from collections import defaultdict
@@ -13,24 +16,30 @@ from detaudit.terms import Phase, Size
 MAX_ROWS, MAX_COLUMNS = 120, 200
 MAX_POINTS = 300
 MAX_GRID = 64
-_NAMED_ROWS = 28  # up to here every row has its name
+# With at most this many rows, every row shows its name.
+_NAMED_ROWS = 28
 _RULED_COLUMNS = 50
 _ROW_HEIGHT = 16
 MAX_DEPTH = 16
-_UNFOLDED = 10  # siblings that are always shown
+# A list of at most this many sibling modules is never folded.
+_UNFOLDED = 10
 _MILDEST_FIRST = (Status.IDENTICAL, Status.INHERITED, Status.ORIGIN)
 
 
 @dataclass(frozen=True)
 class Tick:
-    at: float  # percent of the axis
+    # The position is in percent of the axis.
+    at: float
     text: str
     strong: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpreadMap:
-    """Layers down, steps across, for one phase. Paths are in units of one cell."""
+    """A map of how a difference spreads in one phase, with layers down and steps across.
+
+    `inherited`, `origin`, `rules` and `marks` are SVG paths, in units of one cell.
+    """
 
     phase: Phase
     rows: int
@@ -39,7 +48,8 @@ class SpreadMap:
     inherited: str
     origin: str
     rules: str
-    marks: str  # a dot where each named origin starts, if cells are too small to see
+    # If cells are too small to see, this has a dot where each named origin starts.
+    marks: str
     names: list[Tick]
     steps: list[Tick]
     caption: str
@@ -47,31 +57,42 @@ class SpreadMap:
 
 @dataclass(frozen=True, kw_only=True)
 class GrowthPlot:
-    """Points are in percent, from the top left."""
+    """A log plot of the largest difference at each step, with a line for each role of result.
+
+    Points are in percent, from the top left.
+    """
 
     lines: dict[str, list[tuple[float, float]]]
     decades: list[Tick]
     steps: list[Tick]
+    # This counts the differences that cannot be drawn, such as infinite ones.
     left_out: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorMap:
+    """A map of where in a tensor the elements differ."""
+
     rows: int
     columns: int
-    shades: dict[float, str]  # a path for each opacity
+    # This has an SVG path for each opacity.
+    shades: dict[float, str]
     peak: str
 
 
 @dataclass
 class Node:
-    """A module, or a stretch of quiet siblings. One that is never called, such as a `ModuleList`, has no layers."""
+    """A node of the module tree: a module, or a folded stretch of siblings that hold no origin.
+
+    A module that is never called, such as a `ModuleList`, has no layers.
+    """
 
     name: str
     module_type: str = ""
     layers: dict[Phase, Layer] = field(default_factory=dict)
     children: list["Node"] = field(default_factory=list)
-    worst: dict[Phase, Status] = field(default_factory=dict)  # here or below
+    # This is the worst status in each phase, here or in any descendant.
+    worst: dict[Phase, Status] = field(default_factory=dict)
 
     @property
     def status(self) -> Status:
@@ -96,9 +117,10 @@ def spread_maps(report: Report) -> list[SpreadMap]:
 
 def _spread_map(phase: Phase, layers: Sequence[Layer], first: int, steps: int) -> SpreadMap:
     rows, columns = min(len(layers), MAX_ROWS), min(steps, MAX_COLUMNS)
-    # One bit for each cell. Origins are painted last, so merging rows or steps never hides one.
+    # Each row is an integer with one bit for each cell. Origins are painted last, so merging cells never hides one.
     bits = {status: [0] * rows for status in Status}
-    origins: dict[int, tuple[str, int]] = {}  # the name and first column, by row
+    # This maps a row to the name of its origin, and the column where that starts.
+    origins: dict[int, tuple[str, int]] = {}
     for index, layer in enumerate(layers):
         row = index * rows // len(layers)
         stretches = (Stretch(first=first, last=first, status=layer.status), *layer.history)
@@ -134,7 +156,7 @@ def _spread_map(phase: Phase, layers: Sequence[Layer], first: int, steps: int) -
 
 
 def _row_names(layers: Sequence[Layer], rows: int, origins: dict[int, str]) -> dict[int, Tick]:
-    """As many names as fit beside the rows, those of origins first."""
+    """Return as many names as fit beside the rows. Those of origins are chosen first."""
     landmarks = range(rows) if rows <= _NAMED_ROWS else [(rows - 1) * part // 6 for part in range(7)]
     names: dict[int, Tick] = {}
     for row in (*origins, *landmarks):
@@ -146,7 +168,7 @@ def _row_names(layers: Sequence[Layer], rows: int, origins: dict[int, str]) -> d
 
 
 def growth_plot(growth: Sequence[Growth]) -> GrowthPlot | None:
-    """None unless there is something to draw at two steps or more."""
+    """Return the plot, or None unless there is something to draw at two steps or more."""
     points = sorted((point for point in growth if 0 < point.max_abs < math.inf), key=lambda point: point.step)
     if not points or points[0].step == points[-1].step:
         return None
@@ -195,7 +217,7 @@ def tensor_map(size: Size | None) -> TensorMap | None:
 
 
 def _path(rows: Sequence[int]) -> str:
-    """Rectangles for the set bits of each row."""
+    """Return an SVG path that covers the set bits of each row with rectangles."""
     rectangles = []
     for y, bits in enumerate(rows):
         x = 0
@@ -208,14 +230,14 @@ def _path(rows: Sequence[int]) -> str:
 
 
 def round_numbers(low: int, high: int) -> range:
-    """At most seven multiples of 1, 2 or 5 times a power of ten, between two ends."""
+    """Return at most seven ticks from `low` to `high`, spaced by 1, 2 or 5 times a power of ten."""
     strides = (factor * 10**power for power in range(len(str(high - low)) + 1) for factor in (1, 2, 5))
     stride = next(stride for stride in strides if high - low < 7 * stride)
     return range(-(-low // stride) * stride, high + 1, stride)
 
 
 def module_tree(layers: Sequence[Layer]) -> Node:
-    """The layers, nested by their dotted names."""
+    """Nest the layers by their dotted names, and return the root."""
     root = Node("<models>" if any(layer.model for layer in layers) else "<model>")
     nodes: dict[tuple[str, ...], Node] = {(): root}
     for layer in layers:
@@ -235,6 +257,7 @@ def module_tree(layers: Sequence[Layer]) -> Node:
 
 
 def _fold(siblings: list[Node]) -> list[Node]:
+    """In a long list of siblings, put each stretch that is not next to an origin under one node."""
     if len(siblings) <= _UNFOLDED:
         return siblings
     near = {i + offset for i, node in enumerate(siblings) if node.status is Status.ORIGIN for offset in (-1, 0, 1)}

@@ -1,4 +1,4 @@
-"""The plot of two sides' error along the layers."""
+"""Computes the HTML report's plot of the error between the two setups of `--vary`, layer by layer."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,10 @@ class Dot:
 
 @dataclass(frozen=True, kw_only=True)
 class ErrorPlot:
-    """Points are in percent, from the top left."""
+    """A log plot with a line for the total error, and a dot for the error that each layer adds.
+
+    Points are in percent, from the top left.
+    """
 
     total: list[tuple[float, float]]
     added: list[Dot]

@@ -18,7 +18,7 @@ def dumps(reports: Sequence[Report]) -> str:
 
 
 def notebook_html(report: Report) -> str:
-    """The same page in a sandboxed frame, so that its styles and the notebook's stay apart."""
+    """Return the page inside a sandboxed frame, so that its styles and the notebook's stay apart."""
     height = 760 if report.findings or report.verdict.exit_status else 280
     style = f"width:100%;height:{height}px;border:0;resize:vertical"
     return f'<iframe title="detaudit report" sandbox="" style="{style}" srcdoc="{escape(dumps([report]))}"></iframe>'

@@ -24,7 +24,7 @@ class Audits:
 
 
 def dumps(reports: Sequence[Report]) -> str:
-    """One report is the top-level object; several are listed under `audits`."""
+    """Return the JSON text. A single report is the top-level object, and several are listed under `audits`."""
     top = reports[0] if len(reports) == 1 else Audits(verdict=overall_verdict(reports), audits=tuple(reports))
     return json.dumps(_plain(top), indent=2, allow_nan=False) + "\n"
 
@@ -40,7 +40,8 @@ def read(path: Path) -> tuple[Report, ...]:
 
 def _plain(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # "NaN", "Infinity" or "-Infinity", which JSON can only hold as strings
+        # JSON can hold "NaN", "Infinity" and "-Infinity" only as strings.
+        return json.dumps(value)
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

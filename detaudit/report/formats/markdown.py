@@ -9,7 +9,8 @@ from detaudit.report.model import Finding, Report, Status
 from detaudit.report.wording import Level
 from detaudit.terms import Fix
 
-MAX_BYTES = 1_000_000  # GitHub shows nothing of a job summary above 1 MiB
+# GitHub shows nothing of a job summary above 1 MiB.
+MAX_BYTES = 1_000_000
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]")
 # GitHub finds mentions, emoji and links after it has read the Markdown, anywhere but in code.
 _LIVE = re.compile(r"@\w|:[\w+-]+:|://|www\.|#\d")
@@ -112,6 +113,7 @@ def _bullets(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def _fence(code: str, language: str) -> str:
+    """Return a code block whose fence is longer than any run of backticks inside it."""
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
     return f"{fence}{language}\n{phrases.visible(code.rstrip(), lines=True)}\n{fence}"
 
@@ -123,7 +125,7 @@ def _code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """A sentence in which backticks mark code."""
+    """Escape a sentence in which backticks mark code."""
     parts = _SPAN.split(phrases.visible(text))
     drawn = [_code(part) if index % 2 else _text(part) for index, part in enumerate(parts)]
     # Two code spans that touch would read as one.
@@ -131,7 +133,7 @@ def _prose(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    """Text for the middle of a line, where no list or heading can start."""
+    """Escape text for the middle of a line, where no list or heading can start."""
     words = phrases.visible(text).split(" ")
     return " ".join(_code(word) if _LIVE.search(word) else _escape(word) for word in words)
 

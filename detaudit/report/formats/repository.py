@@ -1,11 +1,11 @@
-"""Paths as a code host wants them: relative to the root of the repository."""
+"""Makes paths relative to the root of the repository, as a code host expects them."""
 
 import os
 from pathlib import Path
 
 
 def repository_root() -> Path:
-    """The git work tree around the working folder; else GitHub's workspace; else the working folder."""
+    """Return the git work tree around the working folder, or else GitHub's workspace, or else the working folder."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if os.path.exists(folder / ".git"):
@@ -15,10 +15,11 @@ def repository_root() -> Path:
 
 
 def in_repository(file: str, root: Path) -> str | None:
-    """A report's path relative to `root`, with forward slashes. None if it lies outside."""
+    """Return the path relative to `root`, with forward slashes, or None if it lies outside."""
     if "\0" in file:
         return None
-    for resolve in (os.path.realpath, os.path.abspath):  # GitHub shows nothing at a link
+    # The real path is tried first, since GitHub shows no annotation on a symbolic link.
+    for resolve in (os.path.realpath, os.path.abspath):
         try:
             return Path(resolve(file)).relative_to(root).as_posix()
         except ValueError:

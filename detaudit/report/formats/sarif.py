@@ -19,7 +19,8 @@ from detaudit.terms import Frame
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {Level.ERROR: "error", Level.PREDICTED: "warning", Level.TOLERATED: "note", Level.ALLOWED: "note"}
-_BY_LINE = "primaryLocationLineHash"  # the only fingerprint that GitHub reads
+# This is the only kind of fingerprint that GitHub reads.
+_BY_LINE = "primaryLocationLineHash"
 
 Object = dict[str, Any]
 
@@ -62,6 +63,7 @@ def _rule(cause: Cause) -> Object:
 
 
 def _result(finding: Finding, level: Level, report: Report, root: Path) -> Object:
+    """Return the SARIF result for a finding, placed at the innermost line of its stack that is in the repository."""
     own = Frame(file=finding.file or "", line=finding.line or 1, function="", source=finding.source or "")
     frames = [frame for frame in reversed(finding.stack) if frame.user]
     inside = (frame for frame in (own, *frames) if frame.file and in_repository(frame.file, root))
@@ -74,7 +76,7 @@ def _result(finding: Finding, level: Level, report: Report, root: Path) -> Objec
         related += [(own, "the origin")] if finding.file else []
     if finding.module:
         where["logicalLocations"] = [{"fullyQualifiedName": phrases.visible(finding.module), "kind": "module"}]
-    # No line number and no size, so that an alert survives edits around it.
+    # The fingerprints hold no line number and no size, so that an alert survives edits around it.
     kind = [finding.evidence, finding.cause, finding.op, finding.phase]
     file = where["physicalLocation"]["artifactLocation"]["uri"]
     result: Object = {
@@ -106,7 +108,7 @@ def _hash(*parts: object) -> str:
 
 
 def _number_fingerprints(results: list[Object]) -> None:
-    """Tell equal ones apart by their order in the file."""
+    """Number the equal fingerprints by their order in the file, so that each is unique."""
     seen: Counter[tuple[str, str]] = Counter()
     for result in sorted(results, key=lambda each: each["locations"][0]["physicalLocation"]["region"]["startLine"]):
         for name, value in (prints := result["partialFingerprints"]).items():
@@ -115,7 +117,7 @@ def _number_fingerprints(results: list[Object]) -> None:
 
 
 def _stand_in(report: Report, root: Path) -> Frame:
-    """Where to show what has no line in the repository: GitHub drops a result that is not in one of its files."""
+    """Return a place to show a result that has no line in the repository, since GitHub would drop it otherwise."""
     workflow = os.environ.get("GITHUB_WORKFLOW_REF", "").partition("@")[0].split("/", 2)[-1]
     named = (*report.files, report.name.rpartition(":")[0] or report.name)
     files = (*named, *map(str, (root / workflow, *sorted(root.glob("README*")), *sorted(root.glob("*.*")))))

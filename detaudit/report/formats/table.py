@@ -4,12 +4,16 @@ import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:  # --help reads this table, and must stay quick
+# The import is only for typing, since --help reads this table and must stay quick.
+if TYPE_CHECKING:
     from detaudit.report.model import Report
 
 
 class Format(NamedTuple):
-    """`renderer` is a module of this package that has `dumps(reports) -> str`. It is imported only when used."""
+    """One file format, with the help text of its flag.
+
+    `renderer` is a module of this package that has `dumps(reports) -> str`. It is imported only when used.
+    """
 
     renderer: str
     help: str
@@ -19,7 +23,7 @@ class Format(NamedTuple):
         return text
 
 
-# By flag name, in the order of writing. JSON comes first, since every other format can be drawn from it.
+# The keys are the flags' names, in the order of writing. JSON is first, since all the others can be drawn from it.
 FORMATS = {
     "json": Format("json_format", "Write JSON, which `detaudit report` can draw again."),
     "html": Format("html", "Write one offline page."),
