@@ -1,4 +1,4 @@
-"""Reads the arguments of a class or factory from the command line."""
+"""Parses the values of `--init-arg`, which are the arguments of the model's class or factory."""
 
 import ast
 import json
@@ -9,15 +9,16 @@ from typing import Any
 from detaudit.errors import UsageError
 from detaudit.spec.values import number, shown
 
-# As Python, YAML and JSON spell them. Taken for text, `false` would count as true.
+# These words are constants as Python, YAML and JSON spell them. Taken for text, `false` would count as true.
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OPENING = tuple("[({'\"\u2018\u201c")
-# More likely a slip than text: a switch, two arguments in one, a name that is none, or a stray comma or comment.
+# Such a value is more likely a slip than text: a switch, two arguments in one, an invalid name before `=`, or a stray
+# comma or comment.
 _DOUBTFUL = re.compile(r"^(yes|no|on|off|.*:\s*(true|false))$|[=#]|,$", re.IGNORECASE)
 
 
 def init_keys(texts: Iterable[str]) -> dict[str, Any]:
-    """`init_args` and `init_kwargs`, from the values of `--init-arg`."""
+    """Return the spec's `init_args` and `init_kwargs` for the values of `--init-arg`."""
     args, kwargs = [], {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
@@ -31,6 +32,7 @@ def init_keys(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _constant(text: str) -> object:
+    """Read one value as a literal or a fraction, or else as plain text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if not text.startswith(_OPENING) and _DOUBTFUL.search(text):
@@ -46,7 +48,7 @@ def _constant(text: str) -> object:
 
 
 def _plain(node: ast.expr) -> object:
-    """Only what a spec can hold too, so that nothing changes on its way to the model."""
+    """Evaluate a literal. It must survive JSON, as a spec's values do, so that it reaches the model unchanged."""
     value: object
     if isinstance(node, ast.List | ast.Tuple):
         value = list(map(_item, node.elts))

@@ -1,4 +1,7 @@
-"""Reads a YAML file into plain data, within limits, and remembers where each value stood."""
+"""Reads a YAML file into plain data, and remembers the line and column of each value for error messages.
+
+PyYAML only parses the text into nodes. They are converted here, with limits on size and nesting.
+"""
 
 import json
 import re
@@ -12,12 +15,14 @@ from detaudit.errors import UsageError
 from detaudit.spec.values import shown
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 10_000  # once aliases are expanded
+# Values are counted with their aliases expanded.
+MAX_VALUES = 10_000
 MAX_NESTING = 32
 
+# A location is the path of keys and indices that leads to a value.
 Location = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.2's scalars, without the octals, base-60 numbers, dates and yes/no of 1.1.
+# These are the scalars of YAML 1.2, without the octals, base-60 numbers, dates and yes/no of 1.1.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -29,13 +34,15 @@ _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
 class _Refused(Exception):
+    """The file has something that a spec may not have. `mark` is PyYAML's position for it."""
+
     def __init__(self, mark: Any, message: str) -> None:
         super().__init__(message)
         self.mark = mark
 
 
 class _Loader(yaml.SafeLoader):
-    """Only composes nodes; no constructor ever runs."""
+    """A loader that only composes nodes, within the limits. No constructor ever runs."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
         None: [(_TAG + name, re.compile(rf"(?:{pattern})\Z")) for name, pattern in _SCALARS.items()]
@@ -58,13 +65,17 @@ class Document:
 
     file: Path
     data: object = None
-    problems: list[tuple[Location, str]] = field(default_factory=list)  # those that did not stop the reading
+    # These are the mistakes that did not stop the reading, such as a repeated key.
+    problems: list[tuple[Location, str]] = field(default_factory=list)
     _values: dict[Location, yaml.Node] = field(default_factory=dict)
     _keys: dict[Location, yaml.Node] = field(default_factory=dict)
     _count: int = 0
 
     def position(self, location: Location, *, key: bool = False) -> tuple[int, int]:
-        """Line and column, from 1. Steps that the file lacks, as in an abbreviated mapping, are skipped."""
+        """Return the line and column of a value, or with `key` of its key, counting from 1.
+
+        Steps of `location` that the file lacks, as in an abbreviated mapping, are skipped.
+        """
         found: Location = ()
         for step in location:
             if (*found, step) in self._values:
@@ -75,7 +86,7 @@ class Document:
         return (node.start_mark.line + 1, node.start_mark.column + 1) if node else (1, 1)
 
     def as_typed(self, location: Location, value: object) -> object:
-        """A scalar's own text, so that a name or an argument such as `3.10` is not rewritten."""
+        """Return a number as the text that the file has, so that a name or an argument such as `3.10` is kept."""
         return self._values[location].value if isinstance(value, int | float) and location in self._values else value
 
     def _convert(self, node: yaml.Node, location: Location, nesting: int) -> object:
@@ -94,6 +105,7 @@ class Document:
         raise _Refused(node.start_mark, f"the tag {shown(node.tag.replace(_TAG, '!!'))} is not allowed in a spec")
 
     def _entries(self, node: yaml.Node, location: Location, nesting: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """Return a mapping's key and value nodes by name, including those that `<<` merges into it."""
         if not isinstance(node, yaml.MappingNode):
             raise _Refused(node.start_mark, "`<<` merges a mapping or a list of mappings")
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
@@ -117,7 +129,7 @@ class Document:
 
 
 def read_document(file: Path) -> Document:
-    """Raises UsageError if the file is not YAML that a spec could be made of."""
+    """Read a YAML file. Raise UsageError if it is not YAML that a spec could be made of."""
     text = _read_text(file)
     document = Document(file)
     try:
@@ -130,7 +142,8 @@ def read_document(file: Path) -> Document:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{file}:{line}: character U+{error.character:04X} is not allowed in YAML") from None
-    except (ValueError, OverflowError):  # PyYAML lets these out for an escape such as "\UFFFFFFFF"
+    except (ValueError, OverflowError):
+        # PyYAML does not wrap these errors, which come from an escape such as "\UFFFFFFFF".
         raise UsageError(f"{file}: not valid YAML: a number in an escape or a directive is out of range") from None
     return document
 
@@ -144,7 +157,7 @@ def _read_text(file: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{file}: a spec may have at most {MAX_BYTES // 1024} KiB; put tensors in files of their own")
     try:
-        # PyYAML's own reader takes neither UTF-32 nor UTF-16 with no byte-order mark, and format 1 allows both.
+        # Version 1 of the spec allows UTF-32, and UTF-16 with no byte-order mark. PyYAML's own reader takes neither.
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
@@ -153,7 +166,10 @@ def _read_text(file: Path) -> str:
 
 
 def _as_yaml(text: str) -> str:
-    """Turn into YAML what format 1 allows beyond it: the leavings of editors, and no-break spaces from a web page."""
+    """Clean up what version 1 of the spec allows beyond YAML.
+
+    That is byte-order marks, carriage returns and Ctrl-Z from editors, and no-break spaces from a web page.
+    """
     text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
     return re.sub("(?m)^[ \xa0-]+|[:,][ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
 
@@ -181,6 +197,7 @@ def _check_limits(mark: Any, nesting: int, count: int) -> None:
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Return `line:column: message` for a syntax error, with a hint if it is a common one."""
     mark = error.problem_mark or error.context_mark
     line, column = (mark.line, mark.column) if mark else (0, 0)
     source = "".join(text.split("\n")[line : line + 1])

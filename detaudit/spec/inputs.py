@@ -16,7 +16,7 @@ from detaudit.spec.values import Dtype, File, NonNegative, Number, Section, Swit
 
 MAX_DIMENSIONS = 16
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
-# Each kind of input, with the keys that may go with it.
+# This lists each kind of input, with the keys that may go with it.
 _KINDS = {
     "shape": ("dtype", "init", "low", "high", "mean", "std", "fill", "requires_grad"),
     "file": ("key", "dtype", "requires_grad"),
@@ -26,6 +26,7 @@ _KINDS = {
     "tuple": (),
     "mapping": (),
 }
+# This lists each way of filling a tensor, with the settings that it takes.
 _INITS = {
     "normal": ("mean", "std"),
     "uniform": ("low", "high"),
@@ -66,6 +67,7 @@ class Input(Section):
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, given: object) -> object:
+        """Expand the short forms of an input: a list, a shape as text, or a constant."""
         if isinstance(given, dict | Input):
             return given
         if isinstance(given, list | tuple):
@@ -78,7 +80,8 @@ class Input(Section):
     def _check(self) -> "Input":
         given = [name for name, value in self if value is not None]
         kinds = [name for name in given if name in _KINDS]
-        if not kinds and "value" in self.model_fields_set:  # it was given as null
+        if not kinds and "value" in self.model_fields_set:
+            # `value: null` is an input too, and passes None.
             kinds = ["value"]
         if len(kinds) != 1:
             raise ValueError(f"an input takes exactly one of {', '.join(f'`{kind}`' for kind in _KINDS)}")
@@ -95,6 +98,7 @@ class Input(Section):
         return self
 
     def _check_distribution(self, settings: builtins.list[str]) -> None:
+        """Raise ValueError unless the given settings fit each other, `init` and the dtype."""
         inits = [self.init] if self.init else builtins.list(_INITS)
         if not any(set(settings) <= set(_INITS[init]) for init in inits):
             named = " and ".join(f"`{name}`" for name in settings)
@@ -118,6 +122,7 @@ class Input(Section):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        """Widen the JSON schema to the short forms."""
         result = handler(schema)
         own = handler.resolve_ref_schema(result)
         own["type"] = ["object", "array", "string", "number", "boolean", "null"]
@@ -129,7 +134,7 @@ class Input(Section):
         return self.dtype.startswith(("int", "uint", "bool")) if self.dtype else self.init in ("randint", "arange")
 
     def generated(self) -> Iterator["Input"]:
-        """Every tensor in this input that is made from a shape."""
+        """Yield every tensor in this input that is made from a shape."""
         if self.shape is not None:
             yield self
         for child in (*(self.list or ()), *(self.tuple or ()), *(self.mapping or {}).values()):
@@ -145,7 +150,7 @@ class Input(Section):
 
 
 def shorthand(text: str) -> dict[str, object]:
-    """Expand `SHAPE[:DTYPE][:LOW..HIGH]`."""
+    """Expand `SHAPE[:DTYPE][:LOW..HIGH]` into the keys of an input."""
     shape, *rest = text.split(":")
     keys: dict[str, object] = {"shape": shape}
     if rest and ".." in rest[-1]:
@@ -156,7 +161,7 @@ def shorthand(text: str) -> dict[str, object]:
 
 
 def memory_limit() -> int | None:
-    """The bytes of memory that this machine, or its container, has."""
+    """Return the bytes of memory that this machine or its container has, or None if that is unknown."""
     try:
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):
@@ -168,6 +173,7 @@ def memory_limit() -> int | None:
 
 
 def _data_shape(data: object) -> tuple[int, ...]:
+    """Return the shape of nested lists of numbers. Raise ValueError if they are ragged or hold anything else."""
     if isinstance(data, int | float):
         return ()
     if not isinstance(data, list | tuple):

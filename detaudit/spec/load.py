@@ -1,4 +1,9 @@
-"""Turns a YAML file and command-line flags into specs, or into a list of every mistake."""
+"""Turns a YAML file and command-line flags into specs, or into a list of every mistake.
+
+An audit's keys come from up to three layers: the top of the file, its own entry under `audits`, and the flags. Each
+layer is validated alone, so that a mistake is reported where it was made. The layers are then merged, later ones
+winning, and `rules` checks the keys against each other.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,8 +21,11 @@ from detaudit.spec.values import Validating, shown
 from detaudit.spec.variants import read_variant
 
 MAX_MISTAKES = 50
-_MERGED = ("attack", "flags")  # merged key by key; any other value replaces the one it overrides
+# These sections are merged key by key. Other values replace the one that they override, but see `_merge`.
+_MERGED = ("attack", "flags")
+# An audit has exactly one of these keys.
 _SUBJECTS = ("model", "script")
+# These keys say how to build or start a workload, so the Python API refuses them.
 _FOR_BUILDING = (
     "model", "script", "device", "fresh", "timeout", "step_on", "init_args", "init_kwargs", "weights", "mode", "inputs",
     "keyword_inputs", "restore_files", "keep_limit", "keep_outputs", "allow_uploads",
@@ -35,12 +43,15 @@ _FLAG_NAMES = {
 
 @dataclass(eq=False)
 class _KeySource:
-    """One source of keys: the top of the file, one entry of `audits`, or the flags (which have no document)."""
+    """One layer of keys: the top of the file, one entry of `audits`, or the flags, which have no document."""
 
     given: dict[str, Any]
     document: Document | None = None
+    # This is the layer's own location in the document.
     prefix: Location = ()
+    # This is set for the top of a file that has `audits`, which all inherit its keys.
     inherited: bool = False
+    # These are the given values that passed validation, as it converted them.
     valid: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -49,12 +60,14 @@ class _KeySource:
 
 
 class _Mistakes:
+    """Collects error messages, so that all are raised together in the order of the file."""
+
     def __init__(self, as_flags: bool = True) -> None:
         self._as_flags = as_flags
         self.lines: dict[str, tuple[int, int]] = {}
 
     def add(self, layer: _KeySource, location: Location, text: str, *, key: bool = False) -> None:
-        """With `key`, the mistake is the key itself, which `text` names."""
+        """Add a mistake at a location in a layer. With `key`, the mistake is the key itself, which `text` names."""
         if layer.document:
             line, column = layer.document.position(layer.prefix + location, key=key)
             subject = f"{messages.dotted(location)}: " if location and not key else ""
@@ -74,16 +87,18 @@ class _Mistakes:
 
 
 def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Spec, ...]:
-    """One spec for each audit in `config`. `overrides` are the flags that were given, by field name."""
+    """Return a spec for each audit in `config`, and each variant. `overrides` are the given flags, by field name."""
     mistakes = _Mistakes()
     flags = _KeySource(_from_flags(overrides))
     top, entries = _file_layers(read_document(config), mistakes) if config else (_KeySource({}), [])
+    # Where a flag replaces a value in the file, a path in that value need not exist.
     replaced = {*flags.given.keys() - {"allow"}, *(_SUBJECTS if flags.given.keys() & _SUBJECTS else ())}
     for layer in (top, *entries, flags):
         _validate(layer, mistakes, unused=set() if layer is flags else replaced)
 
     specs: list[Spec] = []
     names: set[str | None] = set()
+    # A misfit is a key that has no meaning in an audit, such as `loop` for a script.
     misfits: dict[tuple[_KeySource, str], str] = {}
     used: set[tuple[_KeySource, str]] = set()
     stacks: list[tuple[_KeySource, ...]] = [(top, entry, flags) for entry in entries]
@@ -114,7 +129,7 @@ def load_specs(config: Path | None, overrides: Mapping[str, object]) -> tuple[Sp
 
 
 def live_specs(options: Mapping[str, object]) -> list[Spec]:
-    """The specs for an object that already exists, from the keyword arguments of the Python API."""
+    """Return the specs for an object that already exists, from the keyword arguments of the Python API."""
     if built := [key for key in options if key in _FOR_BUILDING]:
         raise UsageError(f"`{built[0]}` does not apply to a live object; set it up yourself before the audit")
     mistakes, given = _Mistakes(as_flags=False), _KeySource(dict(options))
@@ -128,6 +143,7 @@ def live_specs(options: Mapping[str, object]) -> list[Spec]:
 
 
 def _one_for_each_variant(spec: Spec, sources: dict[str, _KeySource], mistakes: _Mistakes) -> list[Spec]:
+    """Return a copy of the spec for each change in `vary`, or the spec alone if it has none."""
     specs = []
     for index, text in enumerate(dict.fromkeys(spec.vary or ())):
         try:
@@ -141,6 +157,7 @@ def _one_for_each_variant(spec: Spec, sources: dict[str, _KeySource], mistakes: 
 
 
 def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:
+    """Put the flags into the form that a file has, with each `--input` as a positional or a keyword input."""
     given: dict[str, Any] = {key: value for key, value in overrides.items() if value is not None}
     for text in given.pop("inputs", ()):
         name, _, tensor = text.rpartition("=")
@@ -154,6 +171,7 @@ def _from_flags(overrides: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _file_layers(document: Document, mistakes: _Mistakes) -> tuple[_KeySource, list[_KeySource]]:
+    """Return the layer for the top of the file, and one for each entry of `audits`."""
     if not isinstance(document.data, dict):
         found = "nothing" if document.data is None else shown(document.data)
         raise UsageError(f"{document.file}:1:1: expected keys such as `model: net.py`, found {found}")
@@ -168,7 +186,10 @@ def _file_layers(document: Document, mistakes: _Mistakes) -> tuple[_KeySource, l
 
 
 def _validate(layer: _KeySource, mistakes: _Mistakes, unused: set[str]) -> None:
-    """Key by key, so that one wrong value does not hide what is wrong with the others together."""
+    """Fill `layer.valid` key by key, so that one wrong value does not hide mistakes among the others.
+
+    Files that the keys in `unused` name need not exist.
+    """
     if all(layer.given.get(key) for key in _SUBJECTS):
         mistakes.add(layer, ("script",), "an audit has a `model` or a `script`, not both; list two under `audits`")
     for key, value in layer.given.items():
@@ -198,7 +219,10 @@ def _as_text(layer: _KeySource, location: Location, value: Any) -> object:
 
 
 def _merge(layers: tuple[_KeySource, ...]) -> tuple[dict[str, Any], dict[str, _KeySource]]:
-    """Later layers win. A value that was invalid is None here; `key: null` restores the default."""
+    """Return the merged values, and the layer that each came from.
+
+    Later layers win. A value that was invalid is None here, and `key: null` restores the default.
+    """
     keys: dict[str, Any] = {}
     sources: dict[str, _KeySource] = {}
     for layer in layers:
@@ -210,11 +234,13 @@ def _merge(layers: tuple[_KeySource, ...]) -> tuple[dict[str, Any], dict[str, _K
                 keys = {name: item for name, item in keys.items() if name not in _SUBJECTS}
             if key in _MERGED and value and earlier:
                 value = earlier.model_copy(update={name: getattr(value, name) for name in value.model_fields_set})
-            if key == "allow" and layer.document is None and value and earlier:  # flags add to the file's entries
+            # Flags add to the file's `allow` and `init_kwargs`, instead of replacing them.
+            if key == "allow" and layer.document is None and value and earlier:
                 value = earlier + value
             if key == "init_kwargs" and layer.document is None and value and earlier:
                 value = earlier | value
             keys[key], sources[key] = value, layer
+    # `attack` and `optimizer` each imply their loop, unless they are only inherited.
     for key, loop in (("attack", "attack"), ("optimizer", "train")):
         if key in keys and not keys.keys() & {"loop", "script"} and not sources[key].inherited:
             keys["loop"], sources["loop"] = loop, sources[key]
@@ -228,12 +254,14 @@ def _misfits(keys: Mapping[str, Any]) -> dict[str, str]:
 def _build(
     keys: dict[str, Any], sources: dict[str, _KeySource], layers: tuple[_KeySource, ...], mistakes: _Mistakes
 ) -> Spec:
+    """Make a spec from merged values that are already validated, and note the conflicts among them."""
     fields = {key: value for key, value in keys.items() if value is not None}
     for key in fields.keys() & _SUBJECTS:
         if sources[key].document and not (key == "model" and Path(fields[key]).is_absolute()):
             fields["folder"] = sources[key].folder
     in_file = _merge(tuple(layer for layer in layers if layer.document))[0]
     spec = Spec.model_construct(**fields, keeps_init_inputs=not in_file.keys() & {"init_args", "init_kwargs"})
+    # An invalid `targets` or `attack` is None here, and would give false conflicts.
     if None not in (keys.get("targets", ...), keys.get("attack", ...)):
         for location, text in rules.conflicts(spec):
             key = str(location[0])

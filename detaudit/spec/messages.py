@@ -12,7 +12,7 @@ _SECTIONS: dict[str | int, type[Section]] = {
     "attack": AttackSettings, "flags": Flags, "optimizer": Optimizer, "loss": Loss, "weights": Weights, "allow": Allow,
     "inputs": Input,
 }  # fmt: skip
-# What other tools call the same thing.
+# These are other tools' names for the spec's keys.
 _SYNONYMS = {
     "epsilon": "eps", "alpha": "step_size", "learning_rate": "lr", "kwargs": "keyword_inputs", "labels": "targets",
     "checkpoint": "weights", "repeats": "runs", "min": "low", "max": "high", "distribution": "init", "size": "shape",
@@ -42,7 +42,7 @@ def describe(error: ErrorDetails) -> str:
 
 
 def unknown_key(location: Location) -> str:
-    """The message for the last key of `location`, which starts at an audit's own keys."""
+    """Return the message for an unknown key, with a hint. The key ends `location`, which starts at an audit's keys."""
     key = str(location[-1])
     section = _SECTIONS.get(location[0], Input) if len(location) > 1 else None
     known = tuple(section.model_fields) if section else (*KEYS, "audits")
@@ -61,5 +61,5 @@ def unknown_key(location: Location) -> str:
 
 
 def dotted(location: Location) -> str:
-    """As in `inputs[0].dtype`."""
+    """Write a location as in `inputs[0].dtype`."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")

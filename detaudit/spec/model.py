@@ -29,6 +29,7 @@ def _version(value: object) -> int:
 
 
 def _target(value: object, info: ValidationInfo) -> str:
+    """Validate the `model` key, and make its path absolute."""
     source, name = split_target(str(value).strip() if isinstance(value, str | Path) else "")
     if source.endswith(".py"):
         return str(values.existing_file(source, info)) + (f":{name}" if name else "")
@@ -43,6 +44,7 @@ def _target(value: object, info: ValidationInfo) -> str:
 
 
 def _command(value: object, info: ValidationInfo) -> object:
+    """Validate the `script` key, and split it into words."""
     try:
         words = shlex.split(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -62,6 +64,7 @@ def _device(value: object) -> str:
 
 
 def _positional(value: object) -> object:
+    """Prepare the `inputs` key, refusing a list of numbers that was probably meant as a shape."""
     if isinstance(value, dict):
         raise ValueError("expected a list with a `-` before each input; named ones go under `keyword_inputs`")
     if isinstance(value, str) and values.looks_like_shape(value):
@@ -74,7 +77,7 @@ def _positional(value: object) -> object:
 
 
 def _changes(value: object) -> object:
-    """`autocast: bfloat16` is the same as `autocast=bfloat16`."""
+    """Turn the `vary` key into a list of texts, in which `autocast: bfloat16` becomes `autocast=bfloat16`."""
     changes: list[object] = []
     for item in value if isinstance(value, list | tuple) else [value]:
         pairs = item.items() if isinstance(item, dict) else ()
@@ -84,7 +87,7 @@ def _changes(value: object) -> object:
 
 
 def _causes(value: object) -> object:
-    """A cause alone is an entry for all of its findings."""
+    """Expand each bare cause in the `allow` key into an entry for all of its findings."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         return value
@@ -114,7 +117,7 @@ class Spec(Section):
         None, description="file.py, file.py:NAME or package.module:NAME."
     )
     script: _Command | None = Field(None, description="A program and its arguments, `-m package`, or a command.")
-    # Set by the loader, not a key: the config's folder, when it named a script or an importable module.
+    # The loader sets this, and it is not a key. It is the config's folder, if that named a script or a module.
     folder: Path | None = None
 
     runs: Annotated[int, Field(ge=2, le=10**6), BeforeValidator(whole)] | None = Field(
@@ -140,7 +143,8 @@ class Spec(Section):
 
     init_args: tuple[Any, ...] | None = Field(None, description="Positional arguments of the class or factory.")
     init_kwargs: dict[str, Any] | None = Field(None, description="Keyword arguments of the class or factory.")
-    # Set by the loader, not a key: only flags give those, so they change what get_init_inputs() returns.
+    # The loader sets this, and it is not a key. It is true if the file gives neither `init_args` nor `init_kwargs`.
+    # Those from flags then amend what get_init_inputs() returns, instead of replacing it.
     keeps_init_inputs: SkipJsonSchema[bool] = False
     weights: Weights | None = None
     mode: Annotated[Literal["train", "eval"], choice("train", "eval")] | None = Field(
@@ -161,7 +165,7 @@ class Spec(Section):
         None,
         description="Compare with a variant, such as `batch` or `device=cpu`. A list makes an audit of each.",
     )
-    # Set by the loader, not a key: the one of those that this audit is about.
+    # The loader sets this, and it is not a key. It is the one change in `vary` that this audit is about.
     variant: Annotated[InstanceOf[Variant] | None, SkipJsonSchema()] = Field(None, exclude=True)
 
     atol: NonNegative | None = Field(None, description="Absolute tolerance.")

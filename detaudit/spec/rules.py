@@ -1,4 +1,4 @@
-"""Which keys go together. A key that would be ignored is a mistake."""
+"""The rules for which keys go together. A key that would be ignored is a mistake."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,9 @@ _MODEL_ONLY = (
     "loop", "device", "seed", "init_args", "init_kwargs", "weights", "mode", "inputs", "keyword_inputs", "targets",
     "loss", "optimizer", "autocast", "attack", "flags", "fresh",
 )  # fmt: skip
+# These keys do not go with `vary`.
 _ONE_SIDE_ONLY = ("fix", "quick", "forecast", "depth")
+# This gives the loops that use each key.
 _LOOPS_OF = {
     "attack": ("attack",),
     "optimizer": ("train",),
@@ -19,6 +21,7 @@ _LOOPS_OF = {
     "targets": ("backward", "train", "attack"),
     "autocast": ("forward", "backward", "train", "attack"),
 }
+# This gives the optimizers that take each setting.
 _OPTIMIZERS_OF = {
     "momentum": ("sgd", "rmsprop"),
     "betas": ("adam", "adamw"),
@@ -28,7 +31,7 @@ _OPTIMIZERS_OF = {
 
 
 def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
-    """Why `key` has no meaning in the audit that `keys` describe, or None if it has one."""
+    """Return why `key` has no meaning in the audit that `keys` describe, or None if it has one."""
     if keys.get("vary") and key in _ONE_SIDE_ONLY and keys[key] not in (None, False, "auto"):
         return "is for an audit of one setup, and does not go with `vary`"
     if "script" in keys:
@@ -43,7 +46,7 @@ def misfit(key: str, keys: Mapping[str, Any]) -> str | None:
 
 
 def conflicts(spec: Spec) -> Iterator[tuple[Location, str]]:
-    """The values that are valid alone but not together."""
+    """Yield a location and a message for each value that is valid alone, but not together with the others."""
     if spec.quick and spec.fix:
         yield ("quick",), "a remedy needs every origin, and this stops at the first; leave out one of `quick` and `fix`"
     if attack := spec.attack:

@@ -32,7 +32,7 @@ runs: 5
 
 
 def starter_spec(target: str, folder: Path) -> str:
-    """A spec for `target`, to be saved in `folder`. The model file is parsed, never run."""
+    """Return the text of a spec for `target`, to be saved in `folder`. The model's file is parsed, never run."""
     source, name = split_target(load_specs(None, {"model": target})[0].model or "")
     tree = ast.Module([], [])
     if source.endswith(".py"):
@@ -78,6 +78,7 @@ def starter_spec(target: str, folder: Path) -> str:
 
 
 def _candidates(tree: ast.Module, defined: dict[str, ast.ClassDef | ast.FunctionDef]) -> list[str]:
+    """Return the names that may be the file's model: a conventional name, or else its outermost module classes."""
     assigned = {
         target.id
         for node in tree.body
@@ -97,7 +98,7 @@ def _candidates(tree: ast.Module, defined: dict[str, ast.ClassDef | ast.Function
 
 
 def _required(node: ast.ClassDef | ast.FunctionDef | None, method: str) -> list[str] | None:
-    """The parameters without defaults of a function, or of a class's method; None if there is no such thing."""
+    """Return the parameters without defaults of a function or of a class's method, or None if it is not there."""
     function = node
     if isinstance(node, ast.ClassDef):
         function = next((item for item in definitions(node) if item.name == method), None)
@@ -108,6 +109,7 @@ def _required(node: ast.ClassDef | ast.FunctionDef | None, method: str) -> list[
 
 
 def _inputs(names: list[str]) -> list[str]:
+    """Return the lines of the `inputs` key, guessing each input's shape and dtype from its name."""
     lines = ["inputs:                        # these shapes are guesses: put in your own" if names else "inputs: []"]
     for name in names:
         if re.search(r"(^|_)(ids|idx|tokens?|indices)$", name):

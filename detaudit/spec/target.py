@@ -1,11 +1,11 @@
-"""What can be told about a target without running it. Imports no torch."""
+"""Tells what it can about a target, such as `file.py:NAME`, without running it or importing torch."""
 
 import ast
 from collections.abc import Collection
 
 
 def split_target(target: str) -> tuple[str, str | None]:
-    """Part `file.py:NAME` or `package.module:NAME`. A path may contain colons of its own."""
+    """Split `file.py:NAME` or `package.module:NAME` at the colon. A path may contain colons of its own."""
     source, colon, name = target.rpartition(":")
     if colon and not target.endswith(".py") and all(part.isidentifier() for part in name.split(".")):
         return source, name
@@ -13,7 +13,7 @@ def split_target(target: str) -> tuple[str, str | None]:
 
 
 def outermost(tree: ast.Module, classes: Collection[str]) -> list[str]:
-    """Those of `classes` that no other one uses, directly or through the file's functions."""
+    """Return those of `classes` that no other one uses, directly or through the file's functions."""
     mentions = {
         node.name: {name.id for name in ast.walk(node) if isinstance(name, ast.Name)} for node in definitions(tree)
     }
@@ -29,7 +29,7 @@ def outermost(tree: ast.Module, classes: Collection[str]) -> list[str]:
 
 
 def definitions(node: ast.AST) -> list[ast.ClassDef | ast.FunctionDef]:
-    """The classes and functions at the top level, also those under `if` or `try`."""
+    """Return the classes and functions directly inside `node`, including those under `if` or `try`."""
     found: list[ast.ClassDef | ast.FunctionDef] = []
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.ClassDef | ast.FunctionDef):

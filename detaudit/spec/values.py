@@ -1,4 +1,4 @@
-"""The spec's scalar types, in the spellings that people use for them."""
+"""The spec's scalar types, and the validators that read them in the spellings that people use."""
 
 import difflib
 import math
@@ -55,7 +55,7 @@ class Validating:
 
 
 def shown(value: object) -> str:
-    """A value as it would be written in YAML, cut short."""
+    """Format a value for a message, as it would be written in YAML, cut short."""
     if isinstance(value, dict | list | tuple):
         return "a mapping" if isinstance(value, dict) else "a list"
     text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
@@ -64,7 +64,7 @@ def shown(value: object) -> str:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message that proposes the nearest known word, if one is near."""
+    """Return the end of a message that proposes the nearest known word, or "" if none is near."""
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:100].strip().lower().replace("-", "_"), by_lower, n=1, cutoff=0.65)
     return f"; did you mean `{by_lower[close[0]]}`?" if close else ""
@@ -114,7 +114,7 @@ def switch(value: object) -> bool:
 
 
 def choice(*known: str, **aliases: str) -> BeforeValidator:
-    """Accept one of the `known` words in any case."""
+    """Return a validator that accepts one of the `known` words or their aliases, in upper or lower case."""
 
     def read(value: object) -> str:
         word = str(value).strip().lower().replace("-", "_") if isinstance(value, str | int | float) else ""
@@ -150,7 +150,7 @@ def looks_like_shape(text: str) -> bool:
 
 
 def path(value: object, info: ValidationInfo) -> Path:
-    """Make a path absolute. One typed on Windows or macOS is found here too."""
+    """Make a path absolute. One typed with Windows' backslashes or macOS's Unicode form is found too."""
     if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
         raise ValueError(f"expected a path, got {shown(value)}")
     text = os.path.expanduser(value)

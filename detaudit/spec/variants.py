@@ -1,4 +1,4 @@
-"""Reads the changes that `vary` lists."""
+"""Parses the changes that `vary` lists. Each gives a variant, which is a second setup to compare with the first."""
 
 import os
 import shlex
@@ -12,6 +12,7 @@ from detaudit.spec.model import Spec
 from detaudit.spec.values import Validating, shown, suggest, whole
 from detaudit.trace.sides import Variant
 
+# These two tables give the keys that can be varied, each with an example of its form.
 _OF_SCRIPTS = {
     "args": "args=TEXT",
     "env": "env.NAME=VALUE",
@@ -36,7 +37,7 @@ _LOOP_OF = {"optimizer": "train", "attack": "attack"}
 
 
 def read_variant(text: str, spec: Spec, context: Validating) -> Variant:
-    """Raise ValueError unless `text` is a change that this audit's workload can be given."""
+    """Parse one change, such as `device=cpu`. Raise ValueError unless this audit's workload can be given it."""
     name, equals, value = (word.strip() for word in text.partition("="))
     key, _, inner = name.partition(".")
     forms, others = (_OF_SCRIPTS, _OF_MODELS) if spec.script else (_OF_MODELS, _OF_SCRIPTS)
@@ -60,6 +61,7 @@ def read_variant(text: str, spec: Spec, context: Validating) -> Variant:
 
 
 def _value(key: str, inner: str, text: str, spec: Spec, context: Validating) -> object:
+    """Return the validated value of `key` in the variant. For `key.inner`, the key's other settings are kept."""
     if key == "env":
         return {inner: text}
     if key == "args":
