@@ -1,5 +1,7 @@
-"""What a file holds, apart from its container's bookkeeping.
+"""Reads what a file holds, apart from bookkeeping such as dates, compression and the order of members.
 
-`reading` takes a file apart, and `parts` compares and shows the pieces. Nothing here imports torch, or runs code that a
-file names.
+Two runs can save the same content as different bytes. So a file is turned into a sequence of named parts, which are
+text, bytes or arrays, and those are compared. Nothing here imports torch, or runs code that a file names.
+
+Read `reading.py` first, which takes a file apart. `parts.py` compares and shows the parts.
 """

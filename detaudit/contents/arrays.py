@@ -11,6 +11,7 @@ from detaudit.contents.parts import FilePart
 
 
 def array_parts(name: str, array: NDArray[Any]) -> Iterator[FilePart]:
+    """Yield an array of numbers as one part. Records go field by field, and strings and objects one by one."""
     if array.dtype.names:
         # The padding between fields is often uninitialised memory.
         for field in array.dtype.names:
@@ -18,7 +19,7 @@ def array_parts(name: str, array: NDArray[Any]) -> Iterator[FilePart]:
     elif array.dtype.kind in "USO":
         for index in np.ndindex(array.shape):
             yield from _element_parts(f"{name}{list(index) or ''}", array[index])
-        # A string dtype's width is left out, since it follows the longest string, which may hold a label.
+        # A string dtype's width is left out, since it follows the longest string, which may hold a time or an id.
         yield FilePart(name, f"<array of kind {array.dtype.kind} and shape {list(array.shape)}>")
     else:
         yield FilePart(name, array)

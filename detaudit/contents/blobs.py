@@ -1,4 +1,4 @@
-"""The bytes that a reader is given: a whole file, or something inside one."""
+"""Blobs, which are the bytes that a format's reader is given: a whole file, or something inside one."""
 
 import io
 import tempfile
@@ -28,16 +28,20 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Blob:
+    """A range of bytes in an open file, with the name that its parts go under."""
+
     file: IO[bytes]
     start: int
     size: int
     allowance: Allowance
-    reader: Callable[["Blob"], Iterator[FilePart]]  # It reads any format, so a container need not know its members'.
+    # This function reads any format, so a container need not know the formats of its members.
+    reader: Callable[["Blob"], Iterator[FilePart]]
     name: str = ""
+    # This counts the containers around the blob.
     depth: int = 0
 
     def open(self) -> io.BufferedReader:
-        """Each stream has a position of its own, and needs no closing."""
+        """Return a stream over the bytes. Each stream has a position of its own, and needs no closing."""
         return io.BufferedReader(_BlobStream(self))
 
     def read(self, offset: int, count: int) -> bytes:
@@ -50,10 +54,12 @@ class Blob:
         return replace(self, start=self.start + offset, size=count)
 
     def holding(self, data: bytes) -> "Blob":
+        """Return a blob of other bytes, with this one's name, depth and allowance."""
         return replace(self, file=io.BytesIO(data), start=0, size=len(data))
 
     @contextmanager
     def unpacked(self, blocks: Iterable[bytes]) -> Iterator["Blob"]:
+        """Yield a blob of decompressed blocks, which count against the allowance. A large one is kept on disk."""
         with tempfile.SpooledTemporaryFile(KEPT_IN_MEMORY) as file:
             for block in blocks:
                 self.allowance.spend(len(block))
@@ -61,7 +67,7 @@ class Blob:
             yield replace(self, file=file, start=0, size=file.tell())
 
     def parts(self, name: str) -> Iterator[FilePart]:
-        """Reads these bytes as a file of any format that lies inside another."""
+        """Read these bytes as a file of any format that lies inside another, and return its parts under `name`."""
         return self.reader(replace(self, name=name, depth=self.depth + 1))
 
     def at(self, place: str) -> str:
@@ -76,10 +82,12 @@ class Blob:
 
 
 def at(name: str, place: str) -> str:
+    """Name a place inside something, as in `log.txt, line 3`."""
     return f"{name}, {place}" if name else place
 
 
 def below(name: str, key: str) -> str:
+    """Name a member of a container, as in `model/weight`."""
     return f"{name}/{key}" if name else key
 
 
@@ -88,7 +96,7 @@ def blocks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def text_of(data: bytes) -> str:
-    """Bytes that are not UTF-8 stay distinct."""
+    """Decode UTF-8, in such a way that different invalid bytes still give different text."""
     return data.decode(errors="surrogateescape")
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 WIDTH = 160
-LEAD = 60  # This many characters are shown before the first that differs.
+# This many characters are shown before the first that differs.
+LEAD = 60
 BYTES_SHOWN = 16
 ELEMENTS_SHOWN = 6
 ELEMENTS_AT_ONCE = 1 << 20
@@ -16,14 +17,14 @@ COLUMN = re.compile(r"(^|, )column ")
 
 
 class FilePart(NamedTuple):
-    """Two files have the same content if their parts are pairwise equal."""
+    """One named piece of a file. Two files have the same content if their parts are pairwise equal."""
 
     name: str
     value: str | bytes | NDArray[Any]
 
 
 def are_equal(a: FilePart, b: FilePart) -> bool:
-    """Numbers are compared by their bits, so a NaN equals itself and -0.0 differs from 0.0."""
+    """Return whether two parts are equal. Numbers go by their bits: a NaN equals itself, and -0.0 differs from 0.0."""
     if a.name != b.name:
         return False
     first, second = a.value, b.value
@@ -33,7 +34,7 @@ def are_equal(a: FilePart, b: FilePart) -> bool:
 
 
 def shown_pair(a: FilePart | None, b: FilePart | None) -> tuple[str, str, str]:
-    """Where two parts differ, and both versions, each as one short line. `None` is a part that a file lacks."""
+    """Return where two parts differ, and both versions, each as one short line. None is a part that a file lacks."""
     where, first, second = _versions(a, b)
     first, second = _windows(first, second)
     return _window(_visible(where or "top level"), 0), first, second
@@ -82,13 +83,14 @@ def _arrays(name: str, first: NDArray[Any], second: NDArray[Any]) -> tuple[str, 
     elif first.ndim:
         name = f"{name}[{', '.join(map(str, index))}]"
     one, other = first[index], second[index]
-    if str(one) == str(other):  # NaNs print alike whatever their bits.
+    if str(one) == str(other):
+        # NaNs print alike whatever their bits, so the bytes are shown too.
         return name, f"{one} (bytes {one.tobytes().hex()})", f"{other} (bytes {other.tobytes().hex()})"
     return name, str(one), str(other)
 
 
 def _first_differing_element(first: NDArray[Any], second: NDArray[Any]) -> int | None:
-    """Goes by blocks, so that comparing needs little memory beside the arrays."""
+    """Return the flat index of the first element whose bits differ. It works in blocks, to need little memory."""
     first, second = first.reshape(-1), second.reshape(-1)
     for start in range(0, first.size, ELEMENTS_AT_ONCE):
         block = slice(start, start + ELEMENTS_AT_ONCE)
@@ -100,6 +102,7 @@ def _first_differing_element(first: NDArray[Any], second: NDArray[Any]) -> int |
 
 
 def _shared_length(first: NDArray[Any], second: NDArray[Any]) -> int:
+    """Return the length of the common prefix."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -128,6 +131,7 @@ def _with_name(part: FilePart) -> str:
 
 
 def _windows(first: str, second: str) -> tuple[str, str]:
+    """Cut two texts down to a line each, around their first difference."""
     pairs = enumerate(zip(first, second, strict=False))
     shared = next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
     # Escapes lengthen a text, so the lead is measured after them.

@@ -8,6 +8,7 @@ from detaudit.contents.formats import plain
 from detaudit.contents.formats.table import HEAD, reader_for
 from detaudit.contents.parts import FilePart
 
+# Inside more containers than this, a blob is compared by its bytes.
 DEEPEST = 8
 # A file may unpack to this many bytes, and to this many more for each of its own.
 UNPACKED_BYTES = 1 << 30
@@ -15,7 +16,7 @@ UNPACKED_RATIO = 100
 
 
 def parts_of(path: Path) -> Iterator[FilePart]:
-    """The file's content, in a canonical order. The only error is an `OSError`, if its bytes cannot be read."""
+    """Yield the file's content in a canonical order. The only error is an `OSError`, if its bytes cannot be read."""
     size = path.stat().st_size
     allowance = Allowance(UNPACKED_BYTES + UNPACKED_RATIO * size)
     with path.open("rb") as file:

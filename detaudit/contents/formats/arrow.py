@@ -8,7 +8,7 @@ import numpy as np
 from detaudit.contents.blobs import Blob, at, text_of
 from detaudit.contents.parts import FilePart
 
-# Older releases unpickle a file's extension types.
+# Older releases of pyarrow unpickle a file's extension types.
 OLDEST_SAFE_RELEASE = 15
 ROWS_AT_ONCE = 4096
 
@@ -32,6 +32,7 @@ def read_parquet(blob: Blob) -> Iterator[FilePart]:
 
 
 def read_file(blob: Blob) -> Iterator[FilePart]:
+    """Read Arrow's IPC file format."""
     open_file = _pyarrow().ipc.open_file
     yield from _ipc_parts(blob, open_file)
     file = open_file(blob.open())
@@ -40,6 +41,7 @@ def read_file(blob: Blob) -> Iterator[FilePart]:
 
 
 def read_stream(blob: Blob) -> Iterator[FilePart]:
+    """Read Arrow's IPC stream format."""
     open_stream = _pyarrow().ipc.open_stream
     yield from _ipc_parts(blob, open_stream)
     stream = blob.open()
@@ -54,6 +56,7 @@ def _batch_metadata_parts(blob: Blob, batches: Iterator[Any]) -> Iterator[FilePa
 
 
 def _pyarrow() -> Any:
+    """Import pyarrow, and refuse a release that is not safe."""
     import pyarrow
 
     if int(pyarrow.__version__.partition(".")[0]) < OLDEST_SAFE_RELEASE:
@@ -73,7 +76,8 @@ def _table_parts(blob: Blob, schema: Any, column: Callable[[int], Any]) -> Itera
     for index, field in enumerate(schema):
         name = blob.at(f"column {field.name}")
         values = column(index).combine_chunks()
-        values.validate(full=True)  # Damaged offsets would crash the process.
+        # Damaged offsets would crash the process.
+        values.validate(full=True)
         yield from _column_parts(name, values)
         yield from _field_parts(name, field)
     yield from _metadata_parts(blob.at("schema"), schema.metadata)
@@ -92,6 +96,7 @@ def _metadata_parts(name: str, metadata: dict[bytes, bytes] | None) -> Iterator[
 
 
 def _column_parts(name: str, values: Any) -> Iterator[FilePart]:
+    """Yield a column's values, taking nested types apart. Nulls get a mask of their own, and count as 0 in numbers."""
     pyarrow = _pyarrow()
     types, kind = pyarrow.types, values.type
     if values.null_count:

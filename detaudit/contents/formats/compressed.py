@@ -14,7 +14,8 @@ def read_gzip(blob: Blob) -> Iterator[FilePart]:
 
 
 def read_bz2(blob: Blob) -> Iterator[FilePart]:
-    import bz2  # Python can be built without this module, and without lzma.
+    # The import is here because Python can be built without bz2, and without lzma.
+    import bz2
 
     return _unpacked_parts(blob, blocks_of(bz2.BZ2File(blob.open())), "bz2")
 
@@ -30,6 +31,7 @@ def read_zlib(blob: Blob) -> Iterator[FilePart]:
 
 
 def inflated(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Decompress a zlib stream in blocks of bounded size."""
     inflater = zlib.decompressobj()
     for block in blocks:
         while block and not inflater.unused_data:

@@ -1,6 +1,7 @@
 """TensorBoard's event files, without their wall times.
 
-The wire format is read directly. Importing a writer's own protos can bring in torch or a tracker.
+Each record is a protobuf message. The wire format is read directly, since importing a writer's own protos can bring in
+torch or a tracker.
 """
 
 import struct
@@ -14,13 +15,16 @@ from detaudit.contents.parts import FilePart
 
 RECORD_HEAD = struct.Struct("<Q4x")
 CHECKSUM_SIZE = 4
+# These are protobuf's wire types. The other two have the fixed sizes below.
 VARINT, LENGTH_FIRST = 0, 2
 FIXED_SIZES = {1: 8, 5: 4}
 
-# A layout gives some fields of a message a name and a kind: a dtype, a layout, or one of these. The others count too.
+# A layout maps a message's field numbers to a name and a kind. The kind is a dtype, another layout, one of the three
+# words below, or None for bytes of any format. Fields that a layout does not list are compared too.
 Layout = dict[int, tuple[str, Any]]
 WALL_TIME, TEXT, PLUGIN = "wall time", "text", "plugin"
-MAP = "map"  # This is a name. It marks a field whose entries come in any order.
+# This is used as a field's name, not as its kind. It marks a field whose entries come in any order.
+MAP = "map"
 
 HPARAM: Layout = {2: ("", "<f8"), 3: ("", TEXT)}
 HPARAMS: Layout = {
@@ -42,7 +46,8 @@ VALUE: Layout = {
 }
 GRAPH: Layout = {1: ("node", {1: ("name", TEXT), 2: ("op", TEXT), 3: ("input", TEXT), 5: (MAP, None)})}
 EVENT: Layout = {1: ("", WALL_TIME), 3: ("version", TEXT), 4: ("graph", GRAPH), 10: ("source", {1: ("", TEXT)})}
-STEP, SUMMARY = 2, 5  # These are fields of an event.
+# These are the numbers of two fields of an event.
+STEP, SUMMARY = 2, 5
 
 Fields = list[tuple[int, Any]]
 
@@ -67,6 +72,7 @@ def _event_parts(blob: Blob, event: Fields) -> Iterator[FilePart]:
 
 
 def _value_parts(blob: Blob, step: int, value: Fields) -> Iterator[FilePart]:
+    """Yield the parts of one value of a summary, named by its tag, which is field 1."""
     tag = text_of(dict(value).get(1, b""))
     name = blob.at(f"{tag} at step {step}")
     rest = [(number, content) for number, content in value if number != 1]
@@ -107,6 +113,7 @@ def _field_parts(blob: Blob, name: str, content: Any, kind: Any) -> Iterator[Fil
 
 
 def _fields(message: bytes) -> Fields:
+    """Split a protobuf message into pairs of a field number and an integer or bytes."""
     fields: Fields = []
     offset = 0
     while offset < len(message):
@@ -128,6 +135,7 @@ def _fields(message: bytes) -> Fields:
 
 
 def _varint(message: bytes, offset: int) -> tuple[int, int]:
+    """Return the variable-length integer at `offset`, and the offset after it."""
     value = 0
     for index, byte in enumerate(message[offset : offset + 10]):
         value |= (byte & 0x7F) << (7 * index)

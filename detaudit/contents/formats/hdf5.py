@@ -21,6 +21,7 @@ def read(blob: Blob) -> Iterator[FilePart]:
 
 
 def _object_parts(blob: Blob, name: str, node: Any, seen: dict[Any, str]) -> Iterator[FilePart]:
+    """Yield the parts of a group or a dataset. `seen` has the name under which each object was first met."""
     import h5py
 
     if node.id in seen:
@@ -70,5 +71,5 @@ def _value_parts(name: str, value: Any) -> Iterator[FilePart]:
 
 
 def _dtype_words(dtype: np.dtype[Any]) -> str:
-    """h5py keeps an enum's names and a string's encoding in the metadata."""
+    """Describe a dtype with its metadata, where h5py keeps an enum's names and a string's encoding."""
     return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)

@@ -15,6 +15,7 @@ OFFICE_DATE = re.compile(r"(<dcterms:(?:created|modified)\b[^>]*>)[^<]*")
 
 
 def read_svg(blob: Blob) -> Iterator[FilePart]:
+    """Yield an SVG's lines without the date, and with matplotlib's ids numbered in order of appearance."""
     numbers: dict[str, int] = {}
 
     def numbered(found: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""The bytes of a zip's members."""
+"""Gives access to the bytes of a zip archive's members."""
 
 import struct
 import zipfile
@@ -13,8 +13,10 @@ LOCAL_HEADER = struct.Struct("<26xHH")
 
 @contextmanager
 def member_of(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[Blob]:
+    """Yield a member of the archive as a blob."""
     if info.compress_type == zipfile.ZIP_STORED:
-        # This lets a tensor be read without the rest of its storage. torch may also leave out the checksums.
+        # An uncompressed member is read in place. This lets a tensor be read without the rest of its storage, and it
+        # skips the checksums, which torch may leave out.
         lengths = LOCAL_HEADER.unpack(blob.read(info.header_offset, LOCAL_HEADER.size))
         yield blob.slice(info.header_offset + LOCAL_HEADER.size + sum(lengths), info.compress_size)
     else:

@@ -1,4 +1,4 @@
-"""NumPy's arrays, of which one file may hold several in a row."""
+"""NumPy's .npy files, which may hold several arrays in a row."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""Pickles in a row, joblib's dumps, and the legacy format of torch.save."""
+"""Files of one or more pickles, which include joblib's dumps and the legacy format of torch.save."""
 
 from collections.abc import Iterator
 

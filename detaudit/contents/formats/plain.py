@@ -1,4 +1,4 @@
-"""Text as lines, and all else as blocks. Neither drops a byte."""
+"""The reader for any other file: text as lines, and all else as blocks of bytes. Neither drops a byte."""
 
 import codecs
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ def read(blob: Blob) -> Iterator[FilePart]:
 
 def looks_like_text(sample: bytes) -> bool:
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample)  # The sample may end within a character.
+        # The decoder is incremental because the sample may end within a character.
+        codecs.getincrementaldecoder("utf-8")().decode(sample)
     except UnicodeDecodeError:
         return False
     return b"\0" not in sample

@@ -12,9 +12,10 @@ SIGNATURE_SIZE = 8
 CHECKSUM_SIZE = 4
 CHUNK_HEAD = struct.Struct(">I4s")
 IMAGE_HEADER = struct.Struct(">IIBBxxB")
+# This gives the number of channels for each of PNG's colour types.
 CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 TEXT_CHUNKS = {b"tEXt", b"zTXt", b"iTXt"}
-# The first is the standard's, and the others are ImageMagick's.
+# The first keyword is the standard's, and the others are ImageMagick's.
 DATE_KEYWORDS = {b"Creation Time", b"date:create", b"date:modify", b"date:timestamp"}
 
 
@@ -49,7 +50,7 @@ def _chunks(blob: Blob) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _pixel_parts(blob: Blob, contents: Iterator[bytes], row_size: int) -> Iterator[FilePart]:
-    """The rows stay filtered, since one encoder filters equal pixels alike."""
+    """Yield the decompressed rows. PNG's row filters are not undone, since one encoder filters equal pixels alike."""
     with blob.unpacked(inflated(contents)) as pixels:
         for row, offset in enumerate(range(0, pixels.size, row_size)):
             yield FilePart(blob.at(f"pixels, row {row}"), pixels.read(offset, min(row_size, pixels.size - offset)))

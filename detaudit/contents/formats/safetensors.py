@@ -1,4 +1,7 @@
-"""safetensors, without the order of the header. Its own library needs torch for the dtypes that NumPy lacks."""
+"""safetensors files, without the order of the header.
+
+The format is parsed here, since its own library needs torch for the dtypes that NumPy lacks.
+"""
 
 import json
 from collections.abc import Iterator

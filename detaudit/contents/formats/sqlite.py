@@ -16,7 +16,7 @@ SETTINGS = ("user_version", "application_id", "encoding")
 def read(blob: Blob) -> Iterator[FilePart]:
     import sqlite3
 
-    # Even a reader may lock a database, or make files beside it.
+    # A copy is opened, since even a reader may lock a database or make files beside it.
     with tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(blob.open(), copy)
         copy.flush()
@@ -37,7 +37,8 @@ def _table_parts(blob: Blob, database: Any, table: str) -> Iterator[FilePart]:
     quoted = table.replace('"', '""')
     try:
         rows = database.execute(f'SELECT _rowid_ AS rowid, * FROM "{quoted}" NOT INDEXED')
-    except database.OperationalError:  # The table was made WITHOUT ROWID.
+    except database.OperationalError:
+        # The table was made WITHOUT ROWID.
         rows = database.execute(f'SELECT * FROM "{quoted}" NOT INDEXED')
     columns = [description[0] for description in rows.description]
     for number, row in enumerate(rows, 1):

@@ -1,4 +1,4 @@
-"""Tells a format by a file's first bytes. A reader that is given something else raises an error."""
+"""Picks a format's reader by a file's first bytes. A reader that is given something else raises an error."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ BlobReader = Callable[[Blob], Iterator[FilePart]]
 
 HEAD = 1024
 
-# The first three start with a name or a length, which can look like any of the others' first bytes.
+# The first three formats start with a name or a length, which can look like another's signature, so they go first.
 READERS: dict[bytes, BlobReader] = {
     rb".{257}ustar[\0 ]": tars.read,
     rb".{4}\0{4}.{4}\x09.{8,12}brain\.Event:": events.read,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from detaudit.contents.blobs import Blob, blocks_of
 from detaudit.contents.parts import FilePart
 
-# The path and the link are read from the member itself.
+# These pax headers are left out. The path and the link are read from the member itself.
 BOOKKEEPING = {"mtime", "atime", "ctime", "uid", "gid", "uname", "gname", "path", "linkpath", "size"}
 
 

@@ -27,6 +27,8 @@ def is_torch_archive(archive: zipfile.ZipFile) -> bool:
 
 
 class TorchArchive:
+    """Reads one such archive. `unread` has the members whose content no part has covered yet."""
+
     def __init__(self, blob: Blob, archive: zipfile.ZipFile) -> None:
         self.blob = blob
         self.archive = archive
@@ -43,7 +45,7 @@ class TorchArchive:
             yield from self._member_parts(path)
 
     def _is_pickle(self, path: str) -> bool:
-        """A storage can start with any bytes, so the archive's layout has to tell."""
+        """Return whether a member is a pickle. Its name must say so too, since a storage can start with any bytes."""
         if not path.endswith(".pkl"):
             return False
         with member_of(self.blob, self.archive, self.members[path]) as member:
@@ -60,9 +62,11 @@ class TorchArchive:
         yield from ObjectWalk(self.blob, partial(self._storage_bytes, path)).parts(name, value)
 
     def _storage_bytes(self, pickle_path: str, key: str, offset: int, count: int) -> bytes:
+        """Return bytes of a storage that a pickle refers to, and mark its member as read."""
         path = f"{pickle_path.removesuffix('.pkl')}/{key}"
         if path not in self.members:
-            path = f".data/{key}.storage"  # The pickles of a package share their storages.
+            # The pickles of a torch.package share their storages.
+            path = f".data/{key}.storage"
         self.unread.discard(path)
         with member_of(self.blob, self.archive, self.members[path]) as member:
             # TorchScript writes empty storages for the inputs that it traced with.
@@ -78,5 +82,5 @@ class TorchArchive:
 
 
 def _with_sorted_constants(code: bytes) -> bytes:
-    """TorchScript declares a module's constants in the order of a set."""
+    """Sort the declarations of a module's constants, which TorchScript writes in the order of a set."""
     return CONSTANTS.sub(lambda found: b"".join(sorted(found[0].splitlines(keepends=True))), code)

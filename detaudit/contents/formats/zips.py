@@ -21,7 +21,10 @@ def read(blob: Blob) -> Iterator[FilePart]:
 
 
 def _archives_in_a_row(blob: Blob) -> list[Blob]:
-    """torch.distributed.checkpoint writes one archive after another, and zipfile sees only the last."""
+    """Split a blob into the archives that it holds, working back from its end.
+
+    torch.distributed.checkpoint writes one archive after another, and zipfile sees only the last.
+    """
     archives = []
     end = blob.size
     while end:

@@ -1,13 +1,18 @@
-"""What stands for the classes, functions and objects that a pickle names."""
+"""The stand-ins for the classes, functions and objects that a pickle names."""
 
 from dataclasses import dataclass
 from typing import Any
 
 
 class Inert:
-    """A subclass stands for a class or a function. An instance notes how the pickle would have built an object."""
+    """A stand-in that records what a pickle does to it, and does nothing else.
 
-    origin = ""  # This is the dotted name that a subclass stands for.
+    A subclass stands for a class or a function. An instance notes how the pickle would have built an object: its
+    arguments, its state, and the elements and entries that were added to it.
+    """
+
+    # This is the dotted name that a subclass stands for.
+    origin = ""
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     state: Any
@@ -15,7 +20,7 @@ class Inert:
     entries: list[tuple[Any, Any]]
 
     def __new__(cls, /, *args: Any, **keywords: Any) -> "Inert":
-        # A pickle often leaves out __init__.
+        # The fields are set here because unpickling often skips __init__.
         self = super().__new__(cls)
         self.args = args
         self.keywords = keywords
@@ -44,7 +49,7 @@ def stand_in(origin: str) -> type[Inert]:
 
 
 def origin_of(value: Any) -> str:
-    """The dotted name of what would have built this object, or nothing for any other value."""
+    """Return the dotted name of what would have built this object, or "" if it is no stand-in."""
     return value.origin if isinstance(value, Inert) else ""
 
 

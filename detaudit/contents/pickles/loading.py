@@ -3,7 +3,9 @@
 import io
 import math
 import pickle
-from pickle import _Unpickler  # The one in C sizes its memo by numbers in the file, which may be damaged.
+
+# This is the pure Python unpickler. The one in C sizes its memo by numbers in the file, which may be damaged.
+from pickle import _Unpickler
 from typing import Any
 
 from detaudit.contents.pickles.inert import Inert, Persistent, stand_in
@@ -13,7 +15,10 @@ MODULE_RENAMES = {"__builtin__": "builtins", "copy_reg": "copyreg", "numpy.core.
 
 
 def load(stream: io.BufferedReader, references: list[Persistent] | None = None) -> Any:
-    """Reads one pickle, and adds to `references` what it refers to outside itself."""
+    """Read one pickle, and add to `references` what it refers to outside itself.
+
+    If the pickle also makes calls for their effects, the value is wrapped in a stand-in that holds those too.
+    """
     unpickler = _InertUnpickler(stream, [] if references is None else references)
     value = unpickler.load()
     if not unpickler.effects:
@@ -32,7 +37,7 @@ class _InertUnpickler(_Unpickler):
         self.dispatch = {**self.dispatch, pickle.POP[0]: _InertUnpickler.pop}  # type: ignore[misc]
 
     def pop(self: Any) -> None:
-        """Keeps a call whose result is dropped. That is how cloudpickle gives a function its closure."""
+        """Handle POP, but keep a call whose result is dropped. That is how cloudpickle gives a function its closure."""
         if self.stack and isinstance(self.stack[-1], Inert):
             self.effects.append(self.stack[-1])
         self.load_pop()
@@ -59,7 +64,10 @@ class _InertUnpickler(_Unpickler):
 
 
 def _joblib_stand_in(stream: io.BufferedReader) -> type[Inert]:
-    """joblib writes an array's data into the middle of the pickle, right after the state of its wrapper."""
+    """Return a stand-in for joblib's array wrapper, which reads the array's data from the stream.
+
+    joblib writes that data into the middle of the pickle, right after the state of the wrapper.
+    """
 
     def read_data(self: Inert, state: dict[str, Any]) -> None:
         dtype = dtype_of(state["dtype"])

@@ -14,7 +14,7 @@ SCALAR = "numpy._core.multiarray.scalar"
 
 
 def plain(value: Any) -> Any:
-    """Older protocols write bytes and sets as calls."""
+    """Rebuild bytes and sets, which older protocols write as calls. Any other value is returned as it is."""
     origin = origin_of(value)
     if origin == "_codecs.encode" and value.args[1:] == ("latin1",):
         return value.args[0].encode("latin1")
@@ -28,6 +28,7 @@ def plain(value: Any) -> Any:
 
 
 def dtype_of(value: Inert) -> np.dtype[Any]:
+    """Rebuild a NumPy dtype from its stand-in."""
     code = value.args[0]
     _, byte_order, subarray, names, fields, size, *rest = value.state
     if subarray:
@@ -43,11 +44,15 @@ def dtype_of(value: Inert) -> np.dtype[Any]:
 
 
 def array_of(value: Inert) -> tuple[NDArray[Any], str] | None:
-    """The array, and what else a reader could see of it. An array of objects gives `None`, as any other object does."""
+    """Return the array that a stand-in describes, with a text that gives its class and memory order.
+
+    An array of objects gives None, as any other object does.
+    """
     try:
         return _array_of(value)
     except (ValueError, TypeError, LookupError, AttributeError):
-        return None  # It is then walked as it was pickled, which loses nothing.
+        # The value is then walked as it was pickled, which loses nothing.
+        return None
 
 
 def _array_of(value: Inert) -> tuple[NDArray[Any], str] | None:

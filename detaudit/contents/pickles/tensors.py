@@ -12,14 +12,14 @@ from detaudit.contents.pickles.inert import Inert, Persistent, origin_of
 from detaudit.contents.pickles.loading import load
 from detaudit.contents.pickles.ndarrays import plain
 
-# It takes a storage's key, an offset and a count of bytes.
+# Such a function reads from a storage, given its key, an offset and a count of bytes.
 StorageBytes = Callable[[str, int, int], bytes]
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 COUNT_SIZE = 8
 EMBEDDED_STORAGE = "torch.storage._load_from_bytes"
 WITH_OWN_DTYPE = "torch._utils._rebuild_tensor_v3"
-# The first arguments of each are the storage, the offset, the shape and the strides.
+# The first arguments of each of these functions are the storage, the offset, the shape and the strides.
 TENSORS = {
     "torch._utils._rebuild_tensor",
     "torch._utils._rebuild_tensor_v2",
@@ -39,12 +39,14 @@ STORAGE_DTYPES = {
     "ComplexDouble": "complex128",
     "ComplexFloat": "complex64",
 }
-# NumPy lacks these, so they are shown as integers.
+# NumPy lacks these dtypes, so they are shown as integers.
 SHOWN_AS = {"bfloat16": "uint16", "complex32": "uint32", "bits16": "uint16", "qint32": "int32", "qint8": "int8"}
 OF_ONE_BYTE = ("float8_", "float4_", "quint8", "bits8")
 
 
 class StoredBytes(NamedTuple):
+    """A tensor's storage in a file. `length` counts elements, and `source` reads the bytes."""
+
     dtype: str
     device: str
     length: int
@@ -53,6 +55,7 @@ class StoredBytes(NamedTuple):
 
 
 def storage_of(value: Any, blob: Blob, source: StorageBytes | None) -> StoredBytes | None:
+    """Return the storage that a pickled value refers to, or None if it is something else."""
     if origin_of(value) == EMBEDDED_STORAGE:
         # A plain pickle holds each storage as a whole file of the legacy format.
         blob = blob.holding(plain(value.args[0]))
@@ -68,10 +71,14 @@ def storage_of(value: Any, blob: Blob, source: StorageBytes | None) -> StoredByt
 
 
 def load_legacy(blob: Blob, stream: io.BufferedReader) -> tuple[Any, StorageBytes]:
-    """Reads what follows the magic number: four more pickles, and then the storages."""
+    """Read torch.save's legacy format after its magic number: four more pickles, and then the storages.
+
+    Return the saved value, and a function that reads from its storages.
+    """
     references: list[Persistent] = []
-    load(stream)  # The format's version.
-    load(stream)  # The sizes of the writer's C types.
+    # The first two pickles hold the format's version, and the sizes of the writer's C types.
+    load(stream)
+    load(stream)
     value = load(stream, references)
     kinds = {each.identity[2]: each.identity[1] for each in references if _is_storage(each)}
     storages = {}
@@ -88,7 +95,7 @@ def whole_storage(name: str, storage: StoredBytes) -> FilePart:
 
 
 def viewed_storage(name: str, tensor: Inert, storage: StoredBytes) -> FilePart:
-    """Reads only the bytes that the tensor spans."""
+    """Return a tensor's elements as a part, reading only the bytes of the storage that it spans."""
     _, offset, shape, strides, *rest = tensor.args
     dtype = rest[2].origin.removeprefix("torch.") if tensor.origin == WITH_OWN_DTYPE else storage.dtype
     size = _numpy_dtype(dtype).itemsize
@@ -105,6 +112,7 @@ def viewed_storage(name: str, tensor: Inert, storage: StoredBytes) -> FilePart:
 def tensor_part(
     name: str, dtype: str, data: bytes, shape: Sequence[int], strides: Sequence[int] | None = None
 ) -> FilePart:
+    """Return bytes as an array part. If NumPy lacks the dtype, the part's name says what it really is."""
     shown = _numpy_dtype(dtype)
     if strides is None:
         array = np.frombuffer(data, shown).reshape(shape)

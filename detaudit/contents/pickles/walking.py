@@ -17,21 +17,26 @@ from detaudit.contents.pickles.inert import Inert, Persistent, origin_of
 from detaudit.contents.pickles.ndarrays import array_of, plain
 from detaudit.contents.pickles.tensors import TENSORS, StorageBytes, storage_of, viewed_storage, whole_storage
 
-# A shared object is walked wherever it occurs. After this many it is only referred to, or a graph would never end.
+# A shared object is walked wherever it occurs. After this many repeats it is only referred to, or the walk of a graph
+# might never end.
 MOST_REPEATS = 100_000
 INT64 = range(-(2**63), 2**63)
 ORDERED = "collections.OrderedDict"
 SUBCLASSED_TENSOR = "torch._tensor._rebuild_from_type_v2"
-# torch.distributed.checkpoint draws an id for each save.
+# These fields are left out, since torch.distributed.checkpoint draws a new id for each save.
 DRAWN_IDS = {"torch.distributed.checkpoint.metadata.StorageMeta": {"save_id", "load_id"}}
 
 
 class ObjectWalk:
+    """One walk over a loaded pickle."""
+
     def __init__(self, blob: Blob, storage_bytes: StorageBytes | None = None) -> None:
         self.blob = blob
         self.storage_bytes = storage_bytes
+        # This maps the id of each object that is being walked to its depth, so that cycles can be cut.
         self.ancestors: dict[int, int] = {}
-        self.seen: dict[int, tuple[int, Any]] = {}  # Holding each object keeps its id from being reused.
+        # This maps each id to a serial number and the object. Holding the object keeps its id from being reused.
+        self.seen: dict[int, tuple[int, Any]] = {}
         self.repeats = 0
 
     def parts(self, name: str, value: Any) -> Iterator[FilePart]:
@@ -69,6 +74,7 @@ class ObjectWalk:
         yield FilePart(name, f"<{type(value).__name__} of {len(value)}>")
 
     def _element_parts(self, name: str, elements: Any) -> Iterator[FilePart]:
+        """Yield a list of numbers as one array, and any other list element by element."""
         kinds = set(map(type, elements))
         are_numbers = kinds == {float} or (kinds == {int} and all(each in INT64 for each in elements))
         if are_numbers:
@@ -101,6 +107,7 @@ class ObjectWalk:
             yield from self._built_parts(name, value)
 
     def _built_parts(self, name: str, value: Inert) -> Iterator[FilePart]:
+        """Yield all that the pickle would have built an object from, and then a part that names its class."""
         yield from self._argument_parts(name, value)
         yield from self._element_parts(name, value.elements)
         # Two ordered dicts are unequal if their orders differ.
@@ -123,7 +130,8 @@ class ObjectWalk:
         elif value.origin in TENSORS and (storage := storage_of(value.args[0], self.blob, self.storage_bytes)):
             yield viewed_storage(name, value, storage)
             yield FilePart(at(name, "device"), storage.device)
-            arguments = arguments[2:]  # The storage and the offset into it have been used.
+            # The storage and the offset into it are left out, since the tensor's elements stand for them.
+            arguments = arguments[2:]
         for index, argument in arguments:
             # A wrapper, such as a parameter or a path, lends its name to what it wraps.
             is_wrapped = index == 0 and (len(arguments) == 1 or origin_of(argument) in TENSORS)
@@ -133,7 +141,7 @@ class ObjectWalk:
         return sorted(entries, key=lambda entry: self._rank(entry[0]))
 
     def _rank(self, value: Any) -> tuple[int, Any]:
-        """An order of keys and members that goes by their content alone."""
+        """Return a sort key for a dict's key or a set's member, which depends on its content alone."""
         if isinstance(value, str):
             return 0, value
         if isinstance(value, int):
@@ -146,8 +154,10 @@ class ObjectWalk:
 
 
 def _leaf(value: Any) -> Any:
-    """The value of the one part that this object makes, if it holds no others."""
+    """Return the value of the single part that a simple object makes, or None if the object holds others."""
     if isinstance(value, str):
+        # A string that starts in these ways is quoted, so that it cannot equal one of the descriptions in angle
+        # brackets.
         could_be_mistaken = value.startswith(("<", "'", '"'))
         return repr(value) if could_be_mistaken else value
     if isinstance(value, int) and value not in INT64:
