@@ -1,4 +1,11 @@
-"""Drop-ins for torch ops whose results depend on thread order, and a call that puts them in place."""
+"""Deterministic replacements for torch ops whose results depend on thread order, and a call that installs them.
+
+Each drop-in has the signature of the torch function that it replaces. Most keep torch's own forward pass, and add a
+backward pass that sums in a fixed order where torch's uses atomic adds. `apply` makes torch's own functions and layers
+use them.
+
+Read `autograd.py` first for the method, and `padding.py` for its simplest use. `scope.py` has `apply`.
+"""
 
 from detaudit.fixes.losses import cross_entropy, nll_loss
 from detaudit.fixes.padding import pad

@@ -1,4 +1,8 @@
-"""What the drop-ins share: torch's own forward, joined to a backward that sums in a fixed order."""
+"""What the drop-ins share: a way to join torch's own forward pass to a backward pass that sums in a fixed order.
+
+Padding, resizing and average pooling are linear in their input. The backward pass of a linear map is its transpose, so
+each drop-in only has to supply that to `linear`.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -16,7 +20,7 @@ Map = Callable[..., Tensor]
 
 
 def drop_in(function: Callable[P, R]) -> Callable[P, R]:
-    """Give a function the manners of `torch.nn.functional` towards tensor subclasses and tracers."""
+    """Make a function honour `__torch_function__`, as those of `torch.nn.functional` do, and keep it uncompiled."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -37,10 +41,12 @@ def needs_backward(tensor: Tensor) -> bool:
 
 
 def summing_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to sum values of `dtype`, which is at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def layout_of(tensor: Tensor) -> torch.memory_format:
+    """Return the tensor's memory format: channels-last if it is only that, and otherwise contiguous."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
     if layout is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout):
         return layout
@@ -48,12 +54,13 @@ def layout_of(tensor: Tensor) -> torch.memory_format:
 
 
 def part(tensor: Tensor, last_axes: Iterable[slice]) -> Tensor:
+    """Return `tensor[..., *last_axes]`."""
     index: tuple[Any, ...] = (..., *last_axes)
     return tensor[index]
 
 
 class SliceBySlice(torch.autograd.Function):
-    """A function that `vmap` runs once for each slice."""
+    """An autograd function that `vmap` runs once for each slice of the batch."""
 
     apply: ClassVar[Callable[..., Any]]
 
@@ -93,7 +100,10 @@ class _Linear(SliceBySlice):
 
 
 def linear(tensor: Tensor, forward: Map, transpose: Map, *indices: Tensor) -> Tensor:
-    """Apply a linear map. It and its transpose are each other's backward, so derivatives of any order are steady."""
+    """Return `forward(tensor, *indices)` for a linear map, with `transpose` as its backward pass.
+
+    The two are each other's backward pass, so derivatives of any order are deterministic.
+    """
     if not torch.is_grad_enabled() and not private.under_func_transform():
         return forward(tensor, *indices)
     return cast(Tensor, _Linear.apply(tensor, forward, transpose, *indices))

@@ -26,6 +26,8 @@ Call = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Kernel:
+    """One built-in function, `owner.name`, and its stand-in."""
+
     owner: Any
     name: str
     drop_ins: tuple[str, ...]
@@ -36,6 +38,8 @@ class Kernel:
 def _resize(
     mode: str, antialias: bool, kernel: Call, input: Tensor, output_size: Any, align_corners: bool, *scales: Any
 ) -> Tensor:
+    """Stand in for one of the `upsample_*` kernels."""
+
     def forward(tensor: Tensor) -> Any:
         return kernel(tensor, output_size, align_corners, *scales)
 
@@ -90,7 +94,8 @@ def _kernels() -> Iterator[Kernel]:
         "_upsample_bicubic2d_aa": "bicubic",
         "_upsample_lanczos2d_aa": "lanczos",
     }.items():
-        if hasattr(KERNELS, name):  # Lanczos is not in every version.
+        # Lanczos is not in every version of torch.
+        if hasattr(KERNELS, name):
             yield Kernel(KERNELS, name, ("interpolate", "Upsample"), partial(_resize, mode, name.endswith("_aa")))
     yield Kernel(torch, "grid_sampler", ("grid_sample",), _sample)
     for axes in (1, 2, 3):

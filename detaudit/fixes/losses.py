@@ -55,7 +55,10 @@ def reduced(
     reduction: str,
     ignore_index: int,
 ) -> Tensor:
-    """Take torch's `loss` pixel by pixel, and reduce it with `sum`, which has a fixed order."""
+    """Take torch's loss for each pixel, and reduce it with `sum`, which has a fixed order.
+
+    `loss` computes torch's own loss with the reduction that it is given.
+    """
     if reduction not in ("mean", "sum") or input.dim() < 3 or target.is_floating_point() or input.numel() == 0:
         return loss(reduction)
     losses = loss("none")

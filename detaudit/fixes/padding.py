@@ -1,4 +1,4 @@
-"""Reflection and replication padding."""
+"""The drop-in for reflection and replication padding."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 
 
 def padded(forward: Map, input: Tensor, widths: Sequence[int], mode: str) -> Tensor:
-    """Run torch's `forward`, and give it a steady backward."""
+    """Run torch's `forward`, and give it a deterministic backward pass."""
     if mode not in ("reflect", "replicate") or not needs_backward(input) or input.numel() == 0:
         return forward(input)
     shape, layout, widths = input.shape, layout_of(input), [int(width) for width in widths]
@@ -34,7 +34,7 @@ def padded(forward: Map, input: Tensor, widths: Sequence[int], mode: str) -> Ten
 def _fold(
     grad: Tensor, axis: int, size: int, before: int, after: int, reflect: bool, layout: torch.memory_format
 ) -> Tensor:
-    """Add one axis's padding onto the elements that it was copied from, one side after the other."""
+    """Add the gradient of one axis's padding onto the elements that it was copied from, one side after the other."""
     if min(before, after) < 0:
         # A negative width crops, and what was cropped may still be the source of the other side's padding.
         whole = F.pad(grad, (0, 0) * (-1 - axis) + (max(-before, 0), max(-after, 0)))

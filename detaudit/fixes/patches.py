@@ -1,4 +1,8 @@
-"""Puts the stand-ins into torch while anything needs them, and knows where they are switched on."""
+"""Patches the stand-ins into torch while any `apply` needs them, and tracks where they are switched on.
+
+The patches are global. So on every call a stand-in checks whether it is switched on in this thread, and calls the
+original kernel if not.
+"""
 
 import functools
 import sys
@@ -18,7 +22,10 @@ from detaudit.fixes.kernels import REPLACEABLE, Call, Kernel
 
 
 class Switch:
-    """One use of `apply`. The stand-ins are in torch while any switch is open."""
+    """One use of `apply`. The stand-ins stay in torch while any switch is open.
+
+    A switch holds in all threads if it is `everywhere`, and otherwise in a thread between its `enter` and `leave`.
+    """
 
     def __init__(self, names: frozenset[str], *, everywhere: bool) -> None:
         self.names, self.everywhere = names, everywhere
@@ -49,7 +56,7 @@ class _Thread(threading.local):
         self.entered: list[Switch] = []
 
 
-# Reentrant, since the garbage collector may close a switch at any moment.
+# The lock is reentrant, since the garbage collector may close a switch at any moment.
 _lock = threading.RLock()
 _open: list[Switch] = []
 _undo = ExitStack()
@@ -57,14 +64,16 @@ _thread = _Thread()
 
 
 def _switched_on() -> frozenset[str]:
-    """The drop-ins that hold in this thread now."""
+    """Return the names of the drop-ins that are switched on in this thread now."""
     active = [switch.names for switch in tuple(_open) if switch.everywhere or switch in _thread.entered]
     return frozenset().union(*active)
 
 
-# Cached for good: TorchScript and Dynamo remember functions by their `id`.
+# The cache is never cleared, since TorchScript and Dynamo remember functions by their `id`.
 @functools.cache
 def _stand_in(kernel: Kernel, original: Call) -> Call:
+    """Return the function that takes the place of `original` in torch."""
+
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _switched_on().isdisjoint(kernel.drop_ins):
@@ -83,14 +92,17 @@ def _stand_in(kernel: Kernel, original: Call) -> Call:
             return original(*args, **kwargs)
         return kernel.stand_in(original, *args, **kwargs)
 
-    # Where pickle will look for it.
+    # These names tell pickle where to look for the function.
     call.__module__, call.__qualname__ = kernel.owner.__name__, kernel.name
     private.script_as(call, original)
     return call
 
 
 def _carrying_switches(original: Call, place: int) -> Call:
-    """Make a checkpoint recompute with the drop-ins of its forward pass, which has ended by then."""
+    """Wrap a checkpoint function, so that it recomputes with the drop-ins that its forward pass had.
+
+    That pass has ended by then. `place` is the position of the argument that is the function to recompute.
+    """
 
     @functools.wraps(original)
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
@@ -99,7 +111,7 @@ def _carrying_switches(original: Call, place: int) -> Call:
         function = args[place]
 
         def recompute(*inputs: Any, **named: Any) -> Any:
-            # A switch of its own, since those of the forward pass may have been closed.
+            # The recomputation needs a switch of its own, since those of the forward pass may have been closed.
             switch = Switch(names, everywhere=False)
             before, _thread.entered = _thread.entered, [switch]
             try:
@@ -119,6 +131,7 @@ def _replace(owner: Any, name: str, replacement: Any) -> None:
 
 
 def _imports_of(function: Call) -> Iterator[tuple[ModuleType, str]]:
+    """Yield each module and name under which `function` is a global."""
     for module in list(sys.modules.values()):
         # Anything but a plain module may import more when it is looked at.
         if type(module) is ModuleType:

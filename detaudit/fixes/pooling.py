@@ -1,4 +1,4 @@
-"""Adaptive average and max pooling."""
+"""The drop-ins for adaptive average pooling and adaptive max pooling."""
 
 import functools
 import itertools
@@ -63,11 +63,11 @@ def _maximum(pool: Callable[..., Any], axes: int, input: Tensor, output_size: Ou
 
 
 def _torch_will_do(input: Tensor, axes: int, output_size: OutputSize | None) -> bool:
-    """Whether torch's own backward is steady here: its atomic adds never meet unless windows overlap."""
+    """Return whether torch's own backward pass is deterministic here. Its atomic adds meet only if windows overlap."""
     if not needs_backward(input) or input.numel() == 0 or input.is_meta:
         return True
     wanted = output_size if isinstance(output_size, Sequence) else [output_size] * axes
-    # With the flag set, CUDA refuses even harmless shapes.
+    # Under `use_deterministic_algorithms`, CUDA refuses even harmless shapes.
     if output_size is None or torch.are_deterministic_algorithms_enabled():
         return False
     return all(not new or size % new == 0 for size, new in zip(input.shape[-axes:], wanted, strict=False))
@@ -78,7 +78,7 @@ def _layout(input: Tensor, axes: int) -> torch.memory_format:
 
 
 def average_pooled(forward: Map, input: Tensor, axes: int, output_size: OutputSize | None) -> Tensor:
-    """Run torch's `forward`, and give it a steady backward. `output_size` is None where it is not known yet."""
+    """Run torch's `forward`, and give it a deterministic backward pass. `output_size` is None if not yet known."""
     if _torch_will_do(input, axes, output_size):
         return forward(input)
     shape, layout = input.shape, _layout(input, axes)
@@ -94,6 +94,7 @@ def average_pooled(forward: Map, input: Tensor, axes: int, output_size: OutputSi
 
 @functools.lru_cache(maxsize=512)
 def _windows(size: int, new_size: int, dtype: torch.dtype, device: torch.device) -> AxisMap | None:
+    """Return the transpose of average pooling along one axis, or None if the axis keeps its size."""
     if size == new_size:
         return None
     # A recorder must see the same ops whether or not the cache holds this map.
@@ -105,7 +106,7 @@ def _windows(size: int, new_size: int, dtype: torch.dtype, device: torch.device)
 
 
 def max_pooled(forward: MaxPool, input: Tensor, axes: int, output_size: OutputSize) -> tuple[Tensor, Tensor]:
-    """Run torch's `forward`, and give it a steady backward."""
+    """Run torch's `forward`, and give it a deterministic backward pass."""
     if _torch_will_do(input, axes, output_size):
         return forward(input)
     values, indices = _MaxPool.apply(input, forward, axes)
@@ -113,6 +114,8 @@ def max_pooled(forward: MaxPool, input: Tensor, axes: int, output_size: OutputSi
 
 
 class _MaxPool(SliceBySlice):
+    """Adaptive max pooling. Given the indices of the maxima it is linear: `_pick`, whose transpose is `_put_back`."""
+
     @staticmethod
     def forward(input: Tensor, forward: MaxPool, axes: int) -> tuple[Tensor, Tensor]:
         values, indices = forward(input)
@@ -142,7 +145,10 @@ def _pick(tensor: Tensor, indices: Tensor, *, axes: int) -> Tensor:
 
 
 def _put_back(grad: Tensor, indices: Tensor, *, axes: int, shape: torch.Size, layout: torch.memory_format) -> Tensor:
-    """Scatter in rounds, each over windows too far apart to overlap, so that no round meets an element twice."""
+    """Add each window's gradient to the position of its maximum.
+
+    This scatters in several passes, each over windows too far apart to overlap, so that no pass meets an element twice.
+    """
     result = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout).zero_()
     flat = result.view(*shape[:-axes], -1)
     rounds = []

@@ -15,14 +15,15 @@ _legacy_reduction = FIXES.find("torch.nn._reduction", "legacy_get_string")
 
 # The functions of torch.nn.functional look their kernels up here on every call.
 KERNELS = FIXES.find("torch._C", "_nn")
-# They take a reduction as its place in this list.
+# The kernels take a reduction as its index in this tuple.
 REDUCTIONS = ("none", "mean", "sum")
 
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator"
-if hasattr(torch.utils.checkpoint, f"{_NON_REENTRANT}_impl"):  # From 2.14.
+# Torch has the longer name from 2.14 on.
+if hasattr(torch.utils.checkpoint, f"{_NON_REENTRANT}_impl"):
     _NON_REENTRANT += "_impl"
 
-# Where `checkpoint` hands over the function that it will run again, and at which argument.
+# Each entry is a function to which `checkpoint` passes the function that it will run again, with that argument's index.
 RECOMPUTATIONS: tuple[tuple[Any, str, int], ...] = (
     (torch.utils.checkpoint, _NON_REENTRANT, 0),
     (torch.utils.checkpoint.CheckpointFunction, "forward", 1),
@@ -30,7 +31,7 @@ RECOMPUTATIONS: tuple[tuple[Any, str, int], ...] = (
 
 
 def under_func_transform() -> bool:
-    """Whether `torch.func.vmap`, `grad` or the like is running."""
+    """Return whether `torch.func.vmap`, `grad` or the like is running."""
     return bool(_transforms_active())
 
 
@@ -51,7 +52,7 @@ def script_as(replacement: Any, original: Any) -> None:
 
 
 def reduction(size_average: bool | None, reduce: bool | None, named: str) -> str:
-    """A loss's reduction, with torch's reading of the deprecated ways to give it, and its warnings."""
+    """Return a loss's reduction, reading the deprecated arguments as torch does, with the same warnings."""
     if size_average is not None or reduce is not None:
         return str(_legacy_reduction(size_average, reduce))
     return REDUCTIONS[int(_reduction_named(named))]

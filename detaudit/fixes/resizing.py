@@ -1,4 +1,7 @@
-"""`interpolate` and `Upsample`."""
+"""The drop-ins for `interpolate` and `Upsample`.
+
+Resizing acts on each axis separately, so its backward pass is one sparse matrix for each axis.
+"""
 
 import functools
 import math
@@ -14,7 +17,7 @@ from detaudit.fixes.autograd import Map, drop_in, layout_of, linear, needs_backw
 from detaudit.fixes.pooling import average_pooled
 from detaudit.fixes.sums import AxisMap, map_axes
 
-# How many pixels each filter reaches to either side.
+# Each filter reaches this many pixels to either side.
 _REACH = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
 
 
@@ -51,7 +54,7 @@ class Upsample(nn.Upsample):
 
 
 def resized(forward: Map, input: Tensor, mode: str, antialias: bool, align_corners: bool, scales: Any) -> Tensor:
-    """Run torch's `forward`, and give it a steady backward."""
+    """Run torch's `forward`, and give it a deterministic backward pass."""
     if not needs_backward(input) or input.numel() == 0 or input.is_meta:
         return forward(input)
     sizes, layout = input.shape[2:], layout_of(input)
@@ -84,10 +87,11 @@ def _axis_map(
     dtype: torch.dtype,
     device: torch.device,
 ) -> AxisMap | None:
-    """Read one axis's weights off torch's own kernel, whose rounding and special cases vary with device and version.
+    """Return the transpose of resizing along one axis, or None if the axis is unchanged.
 
-    The kernel resizes combs whose teeth are further apart than the filter is wide. An output then sees at most
-    one tooth of each comb, and its value is the weight of that pixel.
+    The weights are measured from torch's own kernel, whose rounding and special cases vary with device and version. The
+    kernel resizes combs: rows of zeros with a one, a tooth, in every `period` pixels. The teeth are further apart than
+    the filter is wide, so an output sees at most one tooth of each comb, and its value is the weight of that pixel.
     """
     if size == new_size and scale in (None, 1):
         return None
@@ -95,7 +99,8 @@ def _axis_map(
     if align_corners:
         step = (size - 1) / max(new_size - 1, 1)
     reach = (_REACH[mode] + 0.5) * max(step, 1) if antialias else _REACH[mode]
-    margin = math.ceil(reach) + 2 + (size >> 21)  # Positions are rounded to float32.
+    # The last term allows for the kernel's rounding of positions to float32.
+    margin = math.ceil(reach) + 2 + (size >> 21)
     period = min(2 * margin + 1, size)
     # Kernels copy their input when no axis changes, so the probe has to differ wherever the real call does.
     other = 2 if only_others_change else 1
@@ -113,5 +118,6 @@ def _axis_map(
         weights = part(seen, per_axis(slice(None), slice(1))).reshape(period, new_size).t().cpu()
         outputs = torch.arange(new_size, dtype=torch.float64, device="cpu")
         centres = outputs * step if align_corners else (outputs + 0.5) * step - 0.5
+        # Of each comb, the tooth that an output saw is the one within the `period` pixels that start at `lowest`.
         lowest = (centres.round().long() - margin).clamp(0, size - period)[:, None]
         return AxisMap.transposing(lowest + (teeth - lowest) % period, weights, size, device)

@@ -1,4 +1,8 @@
-"""`grid_sample`."""
+"""The drop-in for `grid_sample`.
+
+Each point of the grid reads a few pixels, and each such read is a tap. Torch adds the taps' gradients into the input
+with atomic adds. Here the taps are sorted by pixel, and each pixel's share is summed in that order.
+"""
 
 import functools
 import math
@@ -19,9 +23,9 @@ Forward = Callable[[Tensor, Tensor], Tensor]
 # A batch is sorted in groups of about this many taps. That bounds memory, and on a CPU keeps a group in cache.
 _GROUP_ON_CPU = 2**17
 _GROUP_ELSEWHERE = 2**23
-# Up to here, sorting costs more than summing.
+# With at most this many channels, sorting costs more than summing.
 _FEW_CHANNELS = 8
-# From this many elements, an image is worth a call of its own.
+# An image with at least this many elements is worth a copy call of its own.
 _LARGE_IMAGE = 2**13
 
 
@@ -49,7 +53,7 @@ def grid_sample(
 
 
 def sampled(forward: Forward, input: Tensor, grid: Tensor, sampler: Sampler) -> Tensor:
-    """Run torch's `forward`, and give it a steady backward."""
+    """Run torch's `forward`, and give it a deterministic backward pass."""
     if not (needs_backward(input) or needs_backward(grid)) or input.is_meta:
         return forward(input, grid)
     return cast(Tensor, _Sample.apply(input, grid, forward, sampler))
@@ -71,24 +75,25 @@ class _Sample(SliceBySlice):
         for_input, for_grid = ctx.needs_input_grad[:2]
         if grad.numel() == 0:
             return torch.zeros_like(input), torch.zeros_like(grid), None, None
+        # If the backward pass may itself be differentiated or transformed, it must be composed of ops that allow that.
         composed = torch.is_grad_enabled() or private.under_func_transform()
         input_grad = grid_grad = None
         if for_input:
             input_grad = (_composed_input_grad if composed else _input_grad)(grad, input, grid, ctx.sampler)
         if for_grid:
-            # With the flag set, CUDA refuses torch's kernel even for its steady half.
+            # Under `use_deterministic_algorithms`, CUDA refuses torch's kernel even for the grid's gradient.
             refused = torch.are_deterministic_algorithms_enabled() and not grad.is_cpu
             grid_grad = (_composed_grid_grad if composed or refused else _grid_grad)(grad, input, grid, ctx.sampler)
         return input_grad, grid_grad, None, None
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    """[N, C, ...] as one row of channels for each pixel."""
+    """Reshape [N, C, ...] into one row of channels for each pixel."""
     return dense(tensor.movedim(1, -1), summing_dtype(tensor.dtype)).view(-1, tensor.shape[1])
 
 
 def _input_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sampler) -> Tensor:
-    """Sort the points by where they read, then sum each pixel's share of the gradient."""
+    """Return the input's gradient: sort the points by where they read, then sum each pixel's share."""
     result = torch.empty(input.shape, dtype=input.dtype, device=input.device, memory_format=layout_of(input))
     taps = math.prod(grad.shape[2:]) * sampler.taps_per_point(input.dim() - 2)
     group = max(1, (_GROUP_ON_CPU if grad.is_cpu else _GROUP_ELSEWHERE) // taps)
@@ -101,6 +106,7 @@ def _input_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sampler) -> 
 
 
 def _by_tap(grad: Tensor, grid: Tensor, sizes: torch.Size, sampler: Sampler, crowded: bool) -> Tensor:
+    """Return the input's gradient by sorting every tap by its pixel."""
     pixels, weights = sampler.taps(grid, sizes)
     table = grad.movedim(1, -1)
     if not table.is_contiguous() or table.dtype != grid.dtype:
@@ -111,7 +117,10 @@ def _by_tap(grad: Tensor, grid: Tensor, sizes: torch.Size, sampler: Sampler, cro
 
 
 def _by_cell(grad: Tensor, grid: Tensor, sizes: torch.Size, sampler: Sampler, crowded: bool) -> Tensor:
-    """Sort one number for each point instead of one for each tap, at the price of a row for all its corners."""
+    """Return the input's gradient for bilinear sampling, by sorting the points by cell (see `Sampler.cells`).
+
+    That sorts one number for each point instead of one for each tap, at the price of a row for all its corners.
+    """
     cells, weights = sampler.cells(grid, sizes)
     shape = len(grad), *(size + 1 for size in sizes)
     table = (weights.view(len(weights), 1, len(grad), -1) * grad.flatten(2).transpose(0, 1)).reshape(-1, len(cells))
@@ -140,25 +149,25 @@ def _copy(source: Tensor, target: Tensor) -> None:
 
 
 def _grid_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sampler) -> Tensor:
-    """Torch's kernel, asked for the grid's gradient alone: each point is then one thread's work."""
+    """Return the grid's gradient from torch's kernel. That half is deterministic, since each point has one thread."""
     kernel = torch.ops.aten.grid_sampler_2d_backward if input.dim() == 4 else torch.ops.aten.grid_sampler_3d_backward
     # Autocast may have run the forward in a wider type than that of its arguments.
     grads = kernel.default(grad, input.to(grad.dtype), grid.to(grad.dtype), *sampler.arguments, [False, True])
     return cast(Tensor, grads[1])
 
 
-# The same two gradients, composed of ops that can be differentiated again. They are slower, and hold every tap.
-
-
 def _read(table: Tensor, pixels: Tensor) -> Tensor:
+    """Return the table's row for each pixel, or zeros for a pixel outside the image."""
     return table.index_select(0, pixels.clamp(min=0)).masked_fill_(pixels[:, None] < 0, 0)
 
 
 def _write(table: Tensor, pixels: Tensor, *, count: int) -> Tensor:
+    """Add each row of the table to its pixel. This is the transpose of `_read`."""
     return scatter_rows(table.contiguous(), pixels, None, count, crowded=True)
 
 
 def _composed_input_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sampler) -> Tensor:
+    """Return what `_input_grad` does, with ops that can be differentiated again. It is slower, and holds every tap."""
     table = _rows(grad)
     pixels, weights = sampler.taps(grid.to(table.dtype), input.shape[2:])
     if weights is not None:
@@ -168,6 +177,7 @@ def _composed_input_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sam
 
 
 def _composed_grid_grad(grad: Tensor, input: Tensor, grid: Tensor, sampler: Sampler) -> Tensor:
+    """Return what `_grid_grad` does, with ops that can be differentiated again. It is slower, and holds every tap."""
     if sampler.mode == "nearest":
         return torch.zeros_like(grid)
     table = _rows(grad)

@@ -68,7 +68,7 @@ def apply(model: nn.Module | None = None, *, only: Iterable[str] | None = None) 
         raise TypeError("apply: the drop-ins cannot reach into TorchScript; use the model as it was before scripting")
     hooks = ModelHooks(names)
     undo.callback(hooks.switch.close)
-    # Only on the model itself: hooks on its layers would turn off their fused paths.
+    # Only the model itself gets hooks, since hooks on its layers would turn off their fused paths.
     undo.callback(model.register_forward_pre_hook(hooks.enter, prepend=True).remove)
     undo.callback(model.register_forward_hook(hooks.leave, always_call=True).remove)
     return Handle(undo)

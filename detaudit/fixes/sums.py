@@ -16,12 +16,12 @@ from detaudit.fixes.autograd import summing_dtype
 
 # Rows shorter than this leave most of a warp or a vector register idle.
 _SHORT_ROW = 32
-# The most terms that one thread adds where sums are cut into pieces.
+# Where long sums are cut into pieces, one thread adds at most this many terms.
 _PIECE = 128
 
 
 def sum_rows(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-    """Row `i` of the result is the weighted sum of `table[rows[starts[i]:starts[i + 1]]]`."""
+    """Return a tensor whose row `i` is the weighted sum of `table[rows[starts[i]:starts[i + 1]]]`."""
     return torch.embedding_bag(table.detach(), rows, starts, False, 0, False, weights)[0]
 
 
@@ -37,7 +37,7 @@ def scatter_rows(table: Tensor, targets: Tensor, weights: Tensor | None, count: 
     targets = targets.flatten()
     terms = len(targets)
     like: dict[str, Any] = {"dtype": targets.dtype, "device": targets.device}
-    # What is left out goes to spare rows, a few terms each: counting it would make the host wait for the device.
+    # Negative targets go to spare rows, a few terms each. Counting them would make the host wait for the device.
     spare = torch.arange(terms, **like).bitwise_right_shift_(_PIECE.bit_length() - 1).add_(count)
     targets, order = torch.where(targets < 0, spare, targets).sort(stable=True)
     del spare
@@ -48,6 +48,7 @@ def scatter_rows(table: Tensor, targets: Tensor, weights: Tensor | None, count: 
     del order, targets
     if not crowded:
         return sum_rows(table, rows, starts, weights)[:count]
+    # Each long sum is cut into pieces. The pieces are summed first, and then the pieces of each row.
     cuts = torch.cat([starts, torch.arange(0, terms, _PIECE, **like)]).sort().values
     pieces = sum_rows(table, rows, cuts, weights)
     first_piece = torch.searchsorted(cuts, starts).to(starts.dtype)
@@ -55,9 +56,9 @@ def scatter_rows(table: Tensor, targets: Tensor, weights: Tensor | None, count: 
 
 
 def _starts(ordered: Tensor, count: int) -> Tensor:
-    """Where each number below `count` would first appear."""
+    """Return the index at which each number below `count` would first appear in a sorted tensor."""
     if ordered.is_cpu:
-        # Many times faster than a search, but on CUDA it makes the host wait.
+        # Counting is many times faster than a search, but on CUDA it makes the host wait.
         counts = torch.bincount(ordered, minlength=count)
         return (counts.cumsum(0) - counts).to(ordered.dtype)
     numbers = torch.arange(count, dtype=ordered.dtype, device=ordered.device)
@@ -74,7 +75,7 @@ class AxisMap:
 
     @staticmethod
     def transposing(sources: Tensor, weights: Tensor, size: int, device: torch.device) -> "AxisMap":
-        """The transpose of `output[o] = sum(weights[o] * input[sources[o]])`, for an input of `size`."""
+        """Return the transpose of `output[o] = sum(weights[o] * input[sources[o]])`, for an input of `size`."""
         outputs, taps = weights.nonzero(as_tuple=True)
         sources, order = sources[outputs, taps].sort(stable=True)
         starts = torch.searchsorted(sources, torch.arange(size, device=sources.device))
@@ -82,6 +83,7 @@ class AxisMap:
         return AxisMap(*(part.to(device) for part in parts))
 
     def along(self, tensor: Tensor, axis: int) -> Tensor:
+        """Apply the matrix to one axis of a contiguous tensor."""
         before, size, after = tensor.shape[:axis], tensor.shape[axis], tensor.shape[axis + 1 :]
         rows, starts, weights = self.rows, self.starts, self.weights
         if (blocks := math.prod(before)) > 1:
@@ -93,7 +95,7 @@ class AxisMap:
 
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A contiguous tensor of `dtype`, in at most one copy."""
+    """Return a contiguous tensor of `dtype`, making at most one copy."""
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""An order for a rasterizer's faces that does not depend on which thread found them first."""
+"""Puts a rasterizer's faces in an order that does not depend on which thread found them first."""
 
 import warnings
 from typing import NamedTuple
@@ -26,6 +26,7 @@ def resolve_ties(faces: Tensor, depths: Tensor, *others: Tensor, k: int, warn: b
     empty = faces < 0
     # Adding zero turns -0.0 into 0.0, which some sorts tell apart.
     distance = (depths.detach() + 0).masked_fill(empty | depths.isnan(), torch.inf)
+    # Two stable sorts, by face and then by depth, leave faces of equal depth in the order of their indices.
     by_face = faces.masked_fill(empty, torch.iinfo(faces.dtype).max).argsort(dim=-1, stable=True)
     distance, by_depth = distance.gather(-1, by_face).sort(dim=-1, stable=True)
     order = by_face.gather(-1, by_depth[..., :k])
