@@ -1,7 +1,7 @@
 """Lets an audited process stop the audit with a message, even if the program catches errors or the disk is full."""
 
 import os
-import posix  # the functions that `os` had before they were wrapped
+import posix  # This still has the original functions after the recorder has wrapped those of `os`.
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,11 +10,12 @@ _SIZE = 4096
 
 
 def prepare(path: Path) -> None:
-    """The file has its block from the start, so that the message needs no free space."""
+    """Create the alarm file at its full size, so that writing a message later needs no free space."""
     path.write_bytes(b" " * _SIZE)
 
 
 def sound(message: str) -> None:
+    """Tell the auditor to stop with this message. Does nothing if the environment names no alarm file."""
     if path := os.environ.get(ALARM_VARIABLE):
         write(path, message)
 
@@ -31,4 +32,5 @@ def write(path: str, message: str) -> None:
 
 
 def heard(path: Path) -> str:
+    """Return the message in a prepared file, or an empty string if there is none."""
     return os.fsdecode(path.read_bytes()).strip()

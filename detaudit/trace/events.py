@@ -8,26 +8,31 @@ from typing import NamedTuple
 
 from detaudit.trace.sites import Site
 
-# A value is a plain sequence, since a step has thousands. These are its fields:
-#   FINGERPRINT  a hash of the elements; 0 if they cannot be read, or were not
-#   STORAGE      names the memory within one run; negative for a generator
-#   FORM         stands for dtype, shape and strides; a `FormLabel` note spells it out
-#   OFFSET       where the tensor starts in its storage
-#   PARTIAL      present only on an output that covers less than its whole storage
+# A value describes one tensor. It is a plain tuple of integers, since a step has thousands of them.
+# FINGERPRINT is a hash of the elements. It is 0 if they could not be read, or were not.
+# STORAGE identifies the tensor's memory within one run. It is negative for a random generator.
+# FORM stands for the dtype, shape and strides. A `FormLabel` note spells it out.
+# OFFSET is where the tensor starts in its storage.
+# PARTIAL is present only on an output that covers less than its whole storage.
 FINGERPRINT, STORAGE, FORM, OFFSET, PARTIAL = range(5)
 Value = tuple[int, ...]
-NO_STORAGE = 0  # of a value that is no tensor, or has no memory
-IS_PARTIAL = (1,)  # appended to a value, as its field PARTIAL
+# This is the STORAGE of a value that is not a tensor, or that has no memory.
+NO_STORAGE = 0
+# Appending this to a value gives it the field PARTIAL.
+IS_PARTIAL = (1,)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
-    """The first line of a trace: which process wrote it."""
+    """The first line of a trace, which says what process wrote it."""
 
-    process: str  # a name that is the same in every run
+    # Unlike the pid, this name is the same in every run.
+    process: str
     rank: int | None = None
     pid: int = 0
-    launch: str = ""  # how it was started
+    # This says how the process was started.
+    launch: str = ""
+    # See the revisions in names.py.
     revision: int = 1
 
 
@@ -36,17 +41,18 @@ class Event(NamedTuple):
 
     site: Site
     step: int
-    constants: int  # fingerprint of the arguments that are not tensors
+    # This is a fingerprint of the arguments that are not tensors.
+    constants: int
     inputs: list[Value]
     outputs: list[Value]
 
     @property
     def results(self) -> int:
-        """How many results a result event holds: one for each value, and one for the container around them."""
+        """The number of results in a result event: one for each value, and one for the container around them."""
         return len(self.inputs) + bool(self.constants)
 
     def has_inputs_of(self, other: "Event") -> bool:
-        """Are the values equal, wherever they are stored?"""
+        """Return whether both events have equal inputs, regardless of where those are stored."""
         return _contents(self.inputs) == _contents(other.inputs)
 
 
@@ -59,12 +65,12 @@ def is_partial(value: Value) -> bool:
 
 
 def plain_value(fingerprint: int) -> Value:
-    """The value of something that is no tensor."""
+    """Return the value that stands for something other than a tensor."""
     return fingerprint, NO_STORAGE, 0, 0
 
 
 def unread_value(storage: int) -> Value:
-    """The value of memory whose content is not known yet."""
+    """Return the value that stands for memory whose content is not known yet."""
     return 0, storage, 0, 0
 
 
@@ -73,16 +79,17 @@ def is_unread(value: Value) -> bool:
 
 
 def generator_value(state: int, generator: int) -> Value:
-    """The value of one of torch's generators, which differences pass through as they do through a storage."""
+    """Return the value of one of torch's generators. Differences pass through it as they do through a storage."""
     return state, -generator, 0, 0
 
 
 def packed(fingerprints: Sequence[int]) -> str:
-    """Fingerprints as one short text. At the depth of steps, a result's values are these and their forms."""
+    """Encode fingerprints as one short string. At the depth of steps, a result has only these and their forms."""
     return base64.b64encode(struct.pack(f"<{len(fingerprints)}Q", *fingerprints)).decode()
 
 
 def unpacked(text: str, forms: Sequence[int]) -> list[Value]:
+    """Rebuild values from the output of `packed`. Raises ValueError if there is not one form for each."""
     data = base64.b64decode(text, validate=True)
     if len(data) != 8 * len(forms):
         raise ValueError("the values do not fit their forms")

@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WORDS = 624  # of a Mersenne Twister, which torch, NumPy and `random` all use
+# The state of a Mersenne Twister has this many words. Torch, NumPy and `random` all use that algorithm.
+WORDS = 624
 TORCH_BYTES = 5056
-_TORCH_HEAD = 3  # the words before the twister's: the seed, two counts and the position
+# In torch's state, these words come before the twister's: the seed, two counts and the position.
+_TORCH_HEAD = 3
 # NumPy writes one of these beside the numbers of a state.
 ALGORITHMS = frozenset({"MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"})
 
 
 def is_generator_state(array: NDArray[Any], known: Collection[bytes] = ()) -> bool:
-    """`known` has states that are too short to be told by their form, as a GPU's are."""
+    """Return whether the array looks like the state of a random generator.
+
+    Some states, such as a GPU's, are too short to be recognised by their bits. Those must be listed in `known`.
+    """
     if array.ndim != 1 or array.dtype.kind not in "iu":
         return False
     if array.dtype == np.uint8 and array.size == TORCH_BYTES:
@@ -27,7 +32,7 @@ def is_generator_state(array: NDArray[Any], known: Collection[bytes] = ()) -> bo
 
 
 def _is_twister(words: NDArray[Any]) -> bool:
-    """Each has 32 bits, and each of those is set in about half of them."""
+    """Return whether these look like random 32-bit words: each bit is set in about half of them."""
     if words.min() < 0 or words.max() >= 2**32:
         return False
     bits = np.unpackbits(words.astype(np.uint32).view(np.uint8)).reshape(WORDS, 32)

@@ -11,17 +11,20 @@ from detaudit.trace.plan import Run
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Make one run."""
+    """Asks the model's process to make one run."""
 
-    spec: Mapping[str, Any]  # a validated `Spec`, dumped so that the model's process need not import pydantic
+    # This is a validated `Spec`, dumped so that the model's process need not import pydantic.
+    spec: Mapping[str, Any]
     run: Run
 
 
 class Stage(Enum):
     """How far the model's process has come."""
 
-    READY = auto()  # once, when torch is imported
-    LOADED = auto()  # in each run, when the model's file has been executed
+    # READY is sent once, when torch has been imported.
+    READY = auto()
+    # LOADED is sent in each run, when the model's file has been executed.
+    LOADED = auto()
     DONE = auto()
 
 

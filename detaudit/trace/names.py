@@ -4,25 +4,34 @@ from collections.abc import Mapping
 
 FORMAT = "detaudit-trace"
 VERSION = 1
-# Revisions of what counts as a result. Each site has the first that records it, and two traces are compared on what
-# both of their revisions hold.
-WHOLE_RESULTS = 2  # added reads by libraries and in modules, pickles, and what a result holds beside tensors
-REPLAYS = 3  # put the events of a graph's replays in place of those of its capture
-DELIVERIES = 4  # added what a collective delivers
-WHOLE_SAVES = 5  # put among a save's values those that had been set apart by their names, and added what is written
-REVISION = WHOLE_SAVES  # the latest
+# What counts as a result has grown over time, and each such change is a numbered "revision". A site carries the first
+# revision that records it, and two traces are compared only on what both of their revisions record.
+# Revision 2 added reads by libraries and inside modules, pickles, and what a result holds beside tensors.
+WHOLE_RESULTS = 2
+# Revision 3 records the replays of a CUDA graph instead of its capture.
+REPLAYS = 3
+# Revision 4 added the outputs of collectives.
+DELIVERIES = 4
+# Revision 5 added what is written, and put among a save's values those that had been set apart by their names.
+WHOLE_SAVES = 5
+REVISION = WHOLE_SAVES
 
-# In a run's folder.
-SUFFIX = ".jsonl"  # a trace, for each process
-STOPPED = ".stopped"  # an empty file for each process that was ended by --steps
-FAILED = ".failed"  # a file for each process in which the recorder raised an error, with the traceback
-UNRECORDED = ".unrecorded"  # a file for each Python process that the recorder did not reach, with its command
+# These are the suffixes of the files in a run's folder. Each process writes one trace.
+SUFFIX = ".jsonl"
+# A process that was ended by --steps leaves an empty file.
+STOPPED = ".stopped"
+# A process in which the recorder raised an error leaves the traceback.
+FAILED = ".failed"
+# A Python process that the recorder did not reach leaves its command.
+UNRECORDED = ".unrecorded"
 
-# record/startup/sitecustomize.py must run on any Python, so it spells out the first two.
-PLAN_VARIABLE = "DETAUDIT_PLAN"  # the file that holds the `Run`
-FOLDER_VARIABLE = "DETAUDIT_FOLDER"  # the run's folder
-PARENT_VARIABLE = "DETAUDIT_PARENT"  # the name of the process that started this one
-LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"  # the lines that started this process and its ancestors
+# These two name the file with the pickled `Run`, and the run's folder. record/startup/sitecustomize.py must run on any
+# Python, so it spells them out instead of importing them.
+PLAN_VARIABLE = "DETAUDIT_PLAN"
+FOLDER_VARIABLE = "DETAUDIT_FOLDER"
+# These two hold the name of the parent process, and the lines that started this process and its ancestors.
+PARENT_VARIABLE = "DETAUDIT_PARENT"
+LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"
 HASH_SEED_VARIABLE = "PYTHONHASHSEED"
 
 

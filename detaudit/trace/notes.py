@@ -1,4 +1,4 @@
-"""All that an audited process reports other than events. A class's tag and fields are its JSON in a trace."""
+"""Notes: all that an audited process reports other than events. In a trace, each is JSON with its tag and fields."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ BY_TAG: dict[str, type["Note"]] = {}
 @dataclass(frozen=True, kw_only=True)
 class Note:
     tag: ClassVar[str]
-    # Who wrote it. The reader fills these in.
+    # The reader fills in these two, from the header of the trace.
     process: str = ""
     rank: int | None = None
 
@@ -26,7 +26,7 @@ N = TypeVar("N", bound=Note)
 
 
 class Notes:
-    """Notes by kind, each kind in the order in which they were added."""
+    """A collection of notes, grouped by class. Each group keeps the order in which its notes were added."""
 
     def __init__(self) -> None:
         self._by_kind: dict[type[Note], list[Any]] = {}
@@ -41,10 +41,10 @@ class Notes:
 
 @dataclass(frozen=True, kw_only=True)
 class FormLabel(Note, tag="form"):
-    """What the form of a value stands for."""
+    """Spells out a value's form number with a label such as `f32[2,3]`."""
 
     form: int
-    label: str  # as in f32[2,3]
+    label: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,25 +56,25 @@ class Environment(Note, tag="environment"):
 
 @dataclass(frozen=True, kw_only=True)
 class End(Note, tag="end"):
-    """The process came to its end. A trace without this note was cut off. None stands for not recorded."""
+    """The process came to its end. A trace without this note was cut off. A field that is None was not recorded."""
 
     steps: int = 0
-    stopped: bool = False  # by --steps, or early
-    early: bool = False  # the auditor needed no more of it
-    in_depth: tuple[tuple[int, int], ...] | None = None  # first and last steps, if others had the depth of steps
-    new_steps: tuple[int, ...] = ()  # those others that ran new code: a model or result at a new place, or a new graph
-    turns: int | None = None  # a hash of the order in which the program's own threads drew from torch's generators
-    readings: dict[str, int] = field(default_factory=dict)  # how often the user's code read the clock, by its lines
-    # Only from a process that imported torch.
+    stopped: bool = False  # The process was ended by --steps, or early.
+    early: bool = False  # It was ended because the auditor needed no more of it.
+    in_depth: tuple[tuple[int, int], ...] | None = None  # If some steps had the depth of steps, these ranges did not.
+    new_steps: tuple[int, ...] = ()  # Among those shallow steps, these ran new code or were otherwise unusual.
+    turns: int | None = None  # This hashes the order in which the program's threads drew from torch's generators.
+    readings: dict[str, int] = field(default_factory=dict)  # This counts the user's clock readings, by their lines.
+    # The remaining fields come only from a process that imported torch.
     environment: dict[str, str] | None = None
-    lack: str | None = None  # what the run needed of torch, and did not find
+    lack: str | None = None  # This says what the run needed from torch and did not find.
     module_calls: int | None = None
-    repeats: int = 0  # of ops, to provoke them
-    seconds: float | None = None  # since the first forward pass
-    nan: tuple[tuple[str, str], ...] = ()  # the results that held one, by role and name
-    gradients: dict[str, bool] = field(default_factory=dict)  # whether each was ever other than zero
-    never_finite: tuple[str, ...] = ()  # those gradients, unless the parameters were seen to change all the same
-    inputs: tuple[str, ...] = ()  # those gradients that belong to a model's inputs, and to no parameter
+    repeats: int = 0  # Ops were repeated this many times to provoke races.
+    seconds: float | None = None  # This is the time since the first forward pass.
+    nan: tuple[tuple[str, str], ...] = ()  # These results, given by role and name, held a NaN.
+    gradients: dict[str, bool] = field(default_factory=dict)  # For each gradient, this says if it was ever non-zero.
+    never_finite: tuple[str, ...] = ()  # These were never finite. It is empty if the parameters changed anyway.
+    inputs: tuple[str, ...] = ()  # These gradients belong to a model's inputs, and not to a parameter.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ class NotCompared(Note, tag="not_compared"):
 
 @dataclass(frozen=True, kw_only=True)
 class ChangedBits(Note, tag="changed_bits"):
-    """Torch may have computed this op in another way than it does where ops are not watched."""
+    """Under the dispatch mode, torch may have computed this op differently than it does without one."""
 
     op: str
 
@@ -120,7 +120,7 @@ class ByArrival(Note, tag="by_arrival"):
 
 @dataclass(frozen=True, kw_only=True)
 class UnorderedLoader(Note, tag="unordered"):
-    """A DataLoader that hands out batches as they arrive was built here."""
+    """This site built a DataLoader that hands out batches in the order in which they arrive."""
 
     site: Site
     step: int
@@ -128,7 +128,7 @@ class UnorderedLoader(Note, tag="unordered"):
 
 @dataclass(frozen=True, kw_only=True)
 class Overtaken(Note, tag="overtaken"):
-    """What this line handed to a thread to save was changed before the thread had written it."""
+    """This site handed data to a thread to save, and the data changed before the thread had written it."""
 
     site: Site
     step: int
@@ -147,7 +147,7 @@ class SharedDraw(Note, tag="shared"):
 
     site: Site
     step: int
-    earlier: Site | None = None  # that thread's draw
+    earlier: Site | None = None  # This is where the other thread or task drew.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,51 +156,51 @@ class SeveralStreams(Note, tag="streams"):
 
 
 class Trial(StrEnum):
-    """What became of a use that lacked a wait."""
+    """How the recorder treated a use of memory that lacked a wait."""
 
-    UNTRIED = "untried"  # the recorder waited
-    RACED = "raced"  # the earlier work was delayed, and came second
-    OUTLASTED = "outlasted"  # it was delayed, and still came first
-    HELD = "held"  # the wait was added, as the plan asked
+    UNTRIED = "untried"  # The recorder waited, and delayed nothing.
+    RACED = "raced"  # The earlier work was delayed, and came second.
+    OUTLASTED = "outlasted"  # The earlier work was delayed, and still came first.
+    HELD = "held"  # The recorder added the wait, because the plan held it.
 
 
 class Queuer(StrEnum):
     """Whose code queued some work during a backward pass."""
 
     USER = "user"
-    LIBRARY = "library"  # a library's hook, whose site has the user's line that started the pass
-    AUTOGRAD = "autograd"  # a node, whose site has the line of its forward call
+    LIBRARY = "library"  # A library's hook queued it. Its site has the user's line that started the pass.
+    AUTOGRAD = "autograd"  # An autograd node queued it. Its site has the line of its forward call.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MissingWait(Note, tag="missing_wait"):
-    """No wait of the program's put this use of some memory after the work that was queued at `earlier`."""
+    """The program used some memory at `site` without waiting for the work on it that was queued at `earlier`."""
 
     site: Site
     earlier: Site
     step: int
-    writes: bool  # the earlier work does
-    wait: str  # the code that is missing
+    writes: bool  # The earlier work writes the memory.
+    wait: str  # This is the code of the missing wait.
     trial: Trial
-    freed: bool = False  # the earlier work uses a tensor that is gone, whose memory this one may be given
-    unfilled: bool = False  # the memory held no filler during the delay, so it may have had the right values
-    in_autograd: bool = False  # no line of the user's is running
-    within_pass: bool = False  # autograd makes the use, in the backward pass that also queued the work
-    queued_by: Queuer = Queuer.USER  # known only within a pass
+    freed: bool = False  # The earlier work uses a freed tensor, whose memory the later use may be given.
+    unfilled: bool = False  # The memory held no filler during the delay, so it may have had the right values.
+    in_autograd: bool = False  # The use happens while no line of the user's is running.
+    within_pass: bool = False  # Autograd makes the use, in the same backward pass that queued the work.
+    queued_by: Queuer = Queuer.USER  # This is known only if `within_pass` is true.
 
     @property
     def unseen(self) -> bool:
-        """Is the use by outside code, of which only the handover is known?"""
+        """Whether the use is by code outside torch, so that only the handover of the memory was seen."""
         return self.site.kind is Kind.HANDOVER
 
     @property
     def waits_after_work(self) -> bool:
-        """Does the wait belong right after the work, since there is no line between that and the use to put it on?"""
+        """Whether the wait belongs right after the work, because no line between the work and the use can take it."""
         return self.unseen or self.within_pass
 
     @property
     def supposed(self) -> bool:
-        """Is it a read that outside code could have made, and perhaps did not?"""
+        """Whether this is only a read that outside code could have made, and perhaps did not."""
         return self.unseen and self.writes
 
     @property
@@ -228,9 +228,9 @@ class SeededOften(Note, tag="reseeded"):
 
 @dataclass(frozen=True, kw_only=True)
 class ChanceDraw(Note, tag="chance"):
-    """One of a line's first draws from an unseeded generator, whose state there was not the first run's."""
+    """One of a line's first draws from an unseeded generator, whose state differed from that in the first run."""
 
-    key: str  # names the line in every run
+    key: str  # This identifies the line in every run.
     turn: int
     op: str
     file: str
@@ -251,35 +251,35 @@ class EmptyArray(Note, tag="empty_array"):
 
 @dataclass(frozen=True, kw_only=True)
 class Overwritten(Note, tag="overwritten"):
-    """No op wrote the first allocation here, yet none of its fill was left when it was read. Outside code wrote it."""
+    """Outside code wrote the first allocation at this site: no op did, yet none of its filler was left when read."""
 
     site: Site
 
 
 @dataclass(frozen=True, kw_only=True)
 class UnwrittenState(Note, tag="unwritten_state"):
-    """When its model was first called, nothing had written the parameter or buffer that was allocated here."""
+    """The parameter or buffer that this site allocated was still unwritten when its model was first called."""
 
     site: Site
     name: str
     role: str
     in_state_dict: bool
-    frame: Frame | None = None  # the user's line that registered it
+    frame: Frame | None = None  # This is the user's line that registered it.
 
 
 class Items(StrEnum):
-    """What it takes to sort the items of a value."""
+    """What kind of items a value has, which decides how a fix could sort them."""
 
     SORTABLE = "sortable"
-    KEYS = "keys"  # of a dict, and sortable
-    ENTRIES = "entries"  # of a folder
-    ADDRESSED = "addressed"  # objects that hash by their address
+    KEYS = "keys"  # They are the keys of a dict, and can be sorted.
+    ENTRIES = "entries"  # They are the entries of a folder.
+    ADDRESSED = "addressed"  # They are objects that hash by their address.
     UNSORTABLE = "unsortable"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probed(Note, tag="probed"):
-    """A part of a held statement had the first run's inputs, and gave another value."""
+    """An expression in a held statement had the same inputs as in the first run, and gave another value."""
 
     site: Site
     step: int
@@ -287,14 +287,15 @@ class Probed(Note, tag="probed"):
     statement: StatementKey
     expression: Expression
     differs: Differs
-    held: bool  # the first run's value took its place
+    held: bool  # The first run's value was put in its place.
     items: Items = Items.UNSORTABLE
     is_set: bool = False
-    # Of a call.
-    in_place: bool = False  # what differs is not its value, but the object or argument that it changed
+    # The remaining fields apply only to a call. `in_place` means that what differs is not the call's value, but the
+    # object or argument that it changed.
+    in_place: bool = False
     library: str = ""
-    seed_argument: str = ""  # that it takes, and was not given
-    defaults: tuple[Frame, ...] = ()  # if it makes an object of the user's: those of the fields that differ
+    seed_argument: str = ""  # The callee takes a seed by this name, and was not given one.
+    defaults: tuple[Frame, ...] = ()  # If it builds an object of the user's, these are the differing fields' defaults.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,7 +307,7 @@ class Measured(Note, tag="size"):
     slot: int
     fingerprint: int
     size: Size
-    within: bool  # the tolerance
+    within: bool  # The difference is within the tolerance.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,12 +317,12 @@ class Pinned(Note, tag="pin"):
     site: Site
     step: int
     size: Size
-    sure: bool  # all of its inputs are known to have been equal, as only an op's can be
+    sure: bool  # All inputs are known to have been equal. That can be known only of an op.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Writing(Note, tag="writing"):
-    """How a child process writes its results from here on, which tells what is lost if it is killed."""
+    """Says whether a child process now writes its results at once, and so what is lost if it is killed."""
 
     at_once: bool
 
@@ -347,9 +348,9 @@ class Chose(Note, tag="chose"):
     """An autotuner picked one of several candidates for the kernel that is the site's op."""
 
     site: Site
-    turn: int  # among the choices for kernels of that name
+    turn: int  # This numbers the choices for kernels of that name.
     choice: str
-    compiling: bool  # the choice decides what code is generated
+    compiling: bool  # The choice decides what code is generated.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -376,7 +377,7 @@ class Predicted(Note, tag="prediction"):
     step: int
     arguments: tuple[str, ...]
     row: str
-    op: str  # what CUDA would run
+    op: str  # This is the op that CUDA would run.
     reason: str
     certain: bool
     raises: bool

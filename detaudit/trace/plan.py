@@ -1,4 +1,8 @@
-"""What the auditor asks of an audited process."""
+"""What the auditor asks of an audited process.
+
+There are three levels. A `Setup` is the same throughout an audit. A `Plan` is the same throughout a round, which is a
+group of runs that are compared with each other. A `Run` is one execution of a plan.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,43 +14,65 @@ from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace
 from detaudit.trace.statements import Expression, StatementKey
 
-OUTPUTS = -1  # the slot that stands for all of an op's outputs
-ARRAY = "numpy.empty"  # as the op of a place
+# As a slot (the position of a value in an event), this stands for all of an op's outputs.
+OUTPUTS = -1
+# This is the `op` of a place at which a NumPy array is allocated.
+ARRAY = "numpy.empty"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Zoom:
     """The steps that are recorded at a plan's depth. All others are recorded at the depth of steps."""
 
-    first: bool = True  # the first ones; the first run of a round settles how many
+    # The first steps are included. The first run of a round settles how many.
+    first: bool = True
     steps: frozenset[int] = frozenset()
-    since: int | None = None  # this step, and all after it
-    provoked: frozenset[int] = frozenset()  # of the others, those whose ops are provoked
-    last: int | None = None  # the last step that updates anything, once it is known
+    # This step and all after it are included.
+    since: int | None = None
+    # These steps are not included, but their ops are provoked.
+    provoked: frozenset[int] = frozenset()
+    # This is the last step that updates anything, once that is known.
+    last: int | None = None
 
     def has(self, step: int) -> bool:
-        """Is this one of the later steps that are recorded in depth?"""
+        """Return whether this step is recorded in depth, leaving aside the first steps."""
         return step in self.steps or (self.since is not None and step >= self.since)
 
 
 class HoldKind(StrEnum):
-    OUTPUTS = "outputs"  # equal inputs at this place give the outputs that they gave first
-    VALUES = "values"  # these values, written unseen, are pinned where they are first seen
-    LINE = "line"  # this statement's calls and iterables give, for equal inputs, what they gave first
-    FILL = "fill"  # this allocation is filled with zeros
-    ARRAYS = "arrays"  # the arrays that the user's code leaves unwritten are filled with zeros
-    SEED = "seed"  # this seeding call gets a fixed seed; or, where none was seen, the generator of this draw does
-    DRAWS = "draws"  # this place draws from a seeded generator of its own, and leaves the shared one as it is
-    INSIDE = "inside"  # compiled graphs are recorded kernel by kernel, so that places inside them can be held
-    TIMINGS = "timings"  # autotuners get the timings that they first measured, and so choose alike
+    # Equal inputs at this place give the outputs that they gave first.
+    OUTPUTS = "outputs"
+    # Values that were written unseen are replaced with the first run's where they are first seen.
+    VALUES = "values"
+    # For equal inputs, this statement's calls and iterables give what they gave first.
+    LINE = "line"
+    # This allocation is filled with zeros.
+    FILL = "fill"
+    # The NumPy arrays that the user's code leaves unwritten are filled with zeros.
+    ARRAYS = "arrays"
+    # This seeding call gets a fixed seed. If no such call was seen, the generator of this draw gets one.
+    SEED = "seed"
+    # This place draws from a seeded generator of its own, and leaves the shared generator alone.
+    DRAWS = "draws"
+    # Compiled graphs are recorded kernel by kernel, so that places inside them can be held.
+    INSIDE = "inside"
+    # Autotuners get the timings that they first measured, and so choose alike.
+    TIMINGS = "timings"
     HASH_SEED = "hash-seed"
-    TENSOR_HASH = "tensor-hash"  # tensors and modules hash by order of use, not by address
-    SERIAL = "serial"  # the program's threads run one after another
-    ONE_WORKER = "one worker"  # each pool of processes has a single one
-    IN_ORDER = "in-order"  # this DataLoader hands out its batches in order
-    WAIT = "wait"  # this place waits for the queued work that it clashes with
-    FINISH = "finish"  # the host waits for the work that this place queues
-    FILES = "files"  # each run starts from the files that there were before the audit
+    # Tensors and modules hash by order of use, not by address.
+    TENSOR_HASH = "tensor-hash"
+    # The program's threads run one after another.
+    SERIAL = "serial"
+    # Each pool of processes has a single worker.
+    ONE_WORKER = "one worker"
+    # This DataLoader hands out its batches in order.
+    IN_ORDER = "in-order"
+    # This place waits for the queued work that it clashes with.
+    WAIT = "wait"
+    # The host waits for the work that this place queues.
+    FINISH = "finish"
+    # Each run starts from the files that were there before the audit.
+    FILES = "files"
 
 
 @dataclass(frozen=True)
@@ -55,11 +81,12 @@ class Hold:
 
     kind: HoldKind
     place: Place | SeedPlace | StatementKey | None = None
-    number: int = 0  # the slot of a value, a hash seed, or 1 if a statement's own value is held too
+    # Depending on the kind, this is the slot of a value, a hash seed, or 1 if a statement's own value is held too.
+    number: int = 0
 
     @property
     def needs_ops(self) -> bool:
-        """Can it be applied only while ops are recorded?"""
+        """Whether the hold can be applied only while ops are recorded."""
         in_python = self.kind in (HoldKind.IN_ORDER, HoldKind.ARRAYS)
         if in_python or not isinstance(self.place, Place):
             return False
@@ -67,36 +94,44 @@ class Hold:
 
 
 class WorkloadKind(StrEnum):
-    MODEL = "model"  # one given model, in a loop that announces its steps and results
-    FUNCTION = "function"  # a live function; its models and results are found as it runs
-    SCRIPT = "script"  # a whole program; its steps and phases are inferred too
+    # One given model runs in detaudit's own loop, which announces its steps and results.
+    MODEL = "model"
+    # A live function is called. Its models and results are found as it runs.
+    FUNCTION = "function"
+    # A whole program is run. Its steps and phases are inferred too.
+    SCRIPT = "script"
 
 
 class AllowedOutput(NamedTuple):
     """An entry of the allow list for what is printed or written."""
 
-    output: str | None  # a glob over files
-    text: str | None  # a regular expression over lines
+    # `output` is a glob over files, and `text` is a regular expression over lines.
+    output: str | None
+    text: str | None
 
 
 class Forced(NamedTuple):
-    """The unseeded draws that are given their extremes in all runs but the first."""
+    """The unseeded random draws that are forced to extreme values in all runs but the first."""
 
-    draws: frozenset[str]  # by the key of their `ChanceDraw`
-    starts_high: bool = False  # a line's first draw gets one extreme, and its second the other
+    # Each is the key of a `ChanceDraw` note.
+    draws: frozenset[str]
+    # A line's first draw gets one extreme, and its second gets the other. This says which comes first.
+    starts_high: bool = False
 
 
 class SameClock(NamedTuple):
-    """All runs of a live function get the first one's clock, so that the times which it saves are equal."""
+    """Gives all runs of a live function the first run's clock, so that the times which it saves are equal."""
 
-    reseeded: frozenset[SeedPlace | Place]  # as in a `Run`
+    # See `Run.reseeded`.
+    reseeded: frozenset[SeedPlace | Place]
 
 
 class ChosenSeed(NamedTuple):
-    """A hash seed that stands for a random one. The program is not to notice that it was set."""
+    """A hash seed that the auditor picked in place of a random one. The program must not notice that it was set."""
 
     number: int
-    shown: str | None  # what the program finds in the variable instead
+    # The program finds this in PYTHONHASHSEED instead.
+    shown: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,73 +139,87 @@ class Setup:
     """What is the same in every run of an audit."""
 
     workload: WorkloadKind = WorkloadKind.MODEL
-    user_paths: tuple[str, ...] = ()  # counted as the user's own code even where installed
-    steps: int | None = None  # after which a script is stopped
+    # These paths count as the user's own code, even if they are installed.
+    user_paths: tuple[str, ...] = ()
+    # A script is stopped after this many steps.
+    steps: int | None = None
     step_on: str | None = None
     allowed_output: tuple[AllowedOutput, ...] = ()
-    patient: bool = False  # missing waits are tried harder, since a first try changed nothing
+    # Work that lacks a wait is delayed for longer, because a first try changed nothing.
+    patient: bool = False
     forced: Forced | None = None
     same_clock: SameClock | None = None
-    in_callers_process: bool = False  # that of the Python API
-    forecast: str | None = None  # `cuda`, or a GPU as in `cuda:a100`. With no GPU, calls for one then go to the CPU
-    variant: Variant | None = None  # on the second of two sides
+    # The audit runs inside the process that called the Python API.
+    in_callers_process: bool = False
+    # This is `cuda`, or a GPU as in `cuda:a100`. If it is set and there is no GPU, calls for one go to the CPU.
+    forecast: str | None = None
+    # Under --vary, this is set in the runs of the variant.
+    variant: Variant | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareRun:
-    """The verdict is about these. Under a tolerance, every result is measured against the first run's."""
+    """A run that the verdict is about. Under a tolerance, every result is measured against the first run's."""
 
     tolerance: Tolerance | None = None
-    entropy: int = 0  # if given, the first run seeds unseeded generators from it, and held seeds repeat those
+    # If this is not 0, the first run seeds unseeded generators from it, and held seeds repeat those seeds.
+    entropy: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchRun:
-    """Looks for origins, with those found so far held fixed."""
+    """A run that looks for origins, with those found so far held fixed."""
 
-    repro: bool = False  # save each op that differs as a script
+    # Each op that differs is saved as a script.
+    repro: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class LineRun:
-    """Records the values at the user's own lines, to find where a difference from Python begins."""
+    """A run that records the values at the user's own lines, to find where a difference from Python begins."""
 
-    files: tuple[str, ...] = ()  # for each of these, also the lines that change it
+    # The run also records which lines change each of these files.
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class OneProcessRun:
-    """Repeats a model without loading it again, to tell a race from a choice that each process makes once."""
+    """A run that repeats a model without reloading it, to tell a race from a choice that each process makes once."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureRun:
-    """Measures a sample of the results against the first run's, from this step on, and these layers at this step."""
+    """A run that measures differences from the first run: in some results from `step` on, and in `layers` at it."""
 
     step: int | None = None
-    layers: frozenset[tuple[str, Phase]] | None = frozenset()  # None for all
+    # None means all layers.
+    layers: frozenset[tuple[str, Phase]] | None = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForecastRun:
-    """Judges each call against the table of known ops, as if it ran on CUDA."""
+    """A run that judges each call against the table of known ops, as if it ran on CUDA."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRun:
-    """Tries a fix exactly as it is handed over: these lines of Python, these edits, and the plan's holds."""
+    """A run that tries a fix exactly as the user gets it: these lines of Python, these edits, and the plan's holds."""
 
     code: tuple[str, ...] = ()
-    edits: tuple[tuple[Expression, str], ...] = ()  # each with the code that takes its place
-    measured: bool = False  # a sample of the results is measured, as in a `MeasureRun`
+    # Each edit is an expression and the code that takes its place.
+    edits: tuple[tuple[Expression, str], ...] = ()
+    # A sample of the results is measured, as in a `MeasureRun`.
+    measured: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordRun:
-    """Is saved, to be compared with a run that it knows nothing of."""
+    """A run that is saved, to be compared later with a run that it knows nothing of."""
 
-    portable: bool = False  # fingerprints are the same on every device
-    salt: int = 0  # makes two recordings fill unwritten memory differently
+    # Portable fingerprints are the same on every device.
+    portable: bool = False
+    # The salt makes two recordings fill unwritten memory differently.
+    salt: int = 0
 
 
 RunKind = CompareRun | SearchRun | LineRun | OneProcessRun | MeasureRun | ForecastRun | TrialRun | RecordRun | SideRun
@@ -183,11 +232,13 @@ class Plan:
     setup: Setup = Setup()
     kind: RunKind = CompareRun()
     depth: Depth = Depth.LAYERS
-    zoom: Zoom | None = None  # with none, the whole run has that depth
-    provoke: bool = False  # repeat ops that may race, and fill memory that nothing has written
+    # Without a zoom, the whole run is recorded at `depth`.
+    zoom: Zoom | None = None
+    # Provoking repeats the ops that may race, and fills memory that nothing has written.
+    provoke: bool = False
     holds: frozenset[Hold] = frozenset()
-    # These two are for single runs.
-    fresh: bool = False  # it gets a new interpreter, even where runs otherwise share one
+    # The last two fields are set for single runs. A fresh run gets a new interpreter, even where runs share one.
+    fresh: bool = False
     chosen_seed: ChosenSeed | None = None
 
     @property
@@ -196,7 +247,7 @@ class Plan:
 
     @property
     def finds_models(self) -> bool:
-        """Is any module that is called a model, and anything that is read or saved a result?"""
+        """Whether any module that is called counts as a model, and anything that is read or saved as a result."""
         return self.setup.workload is not WorkloadKind.MODEL
 
     @property
@@ -205,7 +256,7 @@ class Plan:
 
     @property
     def follows_python(self) -> bool:
-        """Are generators, reads, saves and tests for files recorded? A model's layers go without."""
+        """Whether generators, reads, saves and tests for files are recorded. A model's run by layers omits them."""
         return self.depth is not Depth.LAYERS or self.finds_models
 
     @property
@@ -225,13 +276,19 @@ class Run:
     """One execution of a plan. This is what travels to the audited process, pickled."""
 
     plan: Plan = Plan()
-    number: int = 0  # in its round, from 0
-    folder: str  # for its traces
-    store: str  # for the values that the runs of a round share
-    stops: Mapping[str, int] = field(default_factory=dict)  # by process, the steps after which the first run was ended
-    until: int | None = None  # every process is ended after so many steps
-    clock_to: str = ""  # a folder for its readings of the clock
-    clock_from: str = ""  # one with those of an earlier run, which it is given
-    unreplayed: frozenset[str] = frozenset()  # keys of `End.readings`; they end a loop, and get the real clock
-    # These get a new seed, since a replayed clock may hide that it varies.
+    # Runs are numbered from 0 within their round.
+    number: int = 0
+    # The run writes its traces to `folder`. The values that the runs of a round share are in `store`.
+    folder: str
+    store: str
+    # For each process, this is the number of steps after which the first run was ended.
+    stops: Mapping[str, int] = field(default_factory=dict)
+    # Every process is ended after this many steps.
+    until: int | None = None
+    # The run logs its clock readings to the folder `clock_to`, and is given an earlier run's from `clock_from`.
+    clock_to: str = ""
+    clock_from: str = ""
+    # These keys of `End.readings` end a loop, so they get the real clock.
+    unreplayed: frozenset[str] = frozenset()
+    # These places get a new random seed, since a replayed clock could hide that their seed varies.
     reseeded: frozenset[SeedPlace | Place] = frozenset()

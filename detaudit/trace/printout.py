@@ -17,14 +17,19 @@ LOG_VARIABLE = "DETAUDIT_LOG"
 
 
 class Tag(StrEnum):
-    """Each record is a line of JSON: a tag, the process id, and then these fields."""
+    """The kind of a record in the printout. A record is a line of JSON: the tag, the process id, and more fields."""
 
-    SITE = "site"  # its number, stream, phase, whether it is in a pool, and the frames of its stack
-    TEXT = "text"  # the thread's number, the site's, the step, the size of the log so far, and the text
-    LABEL = "label"  # a name or number that the process made up, and that differs in each run
-    STARTED = "started"  # the process id of another program, and the size of the log before it
-    ENDED = "ended"  # that id, and the size of the log after it
-    CLOCK = "clock"  # when the program first read the clock
+    # A site has its number, its stream, its phase, whether it is in a pool, and the frames of its stack.
+    SITE = "site"
+    # A text has the thread's number, the site's number, the step, the size of the log so far, and the text.
+    TEXT = "text"
+    # A label is a name or number that the process made up, and that differs in each run.
+    LABEL = "label"
+    # These two have the process id of another program, and the size of the log before it started or after it ended.
+    STARTED = "started"
+    ENDED = "ended"
+    # This has the time at which the program first read the clock.
+    CLOCK = "clock"
 
 
 def printout_of(log: str | Path) -> Path:
@@ -37,7 +42,8 @@ def encoded(tag: Tag, *fields: object) -> bytes:
 
 def records(data: bytes) -> Iterator[list[Any]]:
     for line in data.splitlines():
-        with suppress(ValueError):  # a full disk has cut it short
+        # A full disk may have cut the line short.
+        with suppress(ValueError):
             yield json.loads(line)
 
 
@@ -50,7 +56,7 @@ class OutputReader:
         self._read_of_printout = 0
 
     def news(self) -> bytes:
-        """What has come since the last call."""
+        """Return the output since the last call, with each text of the printout merged into the log at its place."""
         printout = _rest_of(printout_of(self._log), self._read_of_printout)
         printout = printout[: printout.rfind(b"\n") + 1]
         self._read_of_printout += len(printout)

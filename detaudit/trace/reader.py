@@ -19,35 +19,43 @@ from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 T = TypeVar("T")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 MAX_HEADER = 1 << 16
+# Parsing a damaged trace may raise any of these.
 DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
 
 
 class Trace:
-    """One process of one run. Sites, forms and notes fill up as `events` is consumed."""
+    """The trace of one process in one run. Its sites, forms and notes fill up as `events` is consumed."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.header = path, _read_header(path)
         self.process, self.rank = self.header.process, self.header.rank
-        self.results = 0  # that have been read
-        self.own_results = False  # it has results that make it matter if it was killed
+        # This counts the results that have been read so far.
+        self.results = 0
+        # This becomes true once the process has results whose loss would matter if it were killed.
+        self.own_results = False
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
         self.notes = Notes()
-        self.end: End | None = None  # once all is read, unless the process was killed
+        # This is set once the whole trace is read, unless the process was killed.
+        self.end: End | None = None
         self._frames: list[Frame] = []
-        self._forms: dict[int, list[int]] = {}  # by site, those of its latest packed values
-        self._offset, self._lines = 0, 1  # of what has been read
-        self._last_step: int | None = None  # once all is read
+        # A packed event may leave out its forms, so each site's latest forms are remembered.
+        self._forms: dict[int, list[int]] = {}
+        # Reading has come to this byte offset and this line.
+        self._offset, self._lines = 0, 1
+        # This is None until the whole trace is read.
+        self._last_step: int | None = None
 
     def slim(self) -> None:
         """Drop what was needed only to read the events. Notes keep their own sites."""
         self.sites, self._frames, self.forms = [], [], {}
 
     def has_events(self) -> bool:
-        return next(Trace(self.path).events(), None) is not None  # reading fills a trace up, so read another
+        # Reading changes a Trace, so look through a second one.
+        return next(Trace(self.path).events(), None) is not None
 
     def ends_before(self, step: int) -> bool:
-        """Was the process killed or stopped, so that it had no chance to match another run's events in `step`?"""
+        """Return whether the process was killed or stopped too soon to match another run's events in `step`."""
         if self._last_step is None:
             return False
         if self.end is None:
@@ -55,22 +63,23 @@ class Trace:
         return self.end.stopped and step > self._last_step
 
     def is_empty(self, form: int) -> bool:
+        """Return whether a tensor of this form has no elements."""
         return "0" in self.forms.get(form, "").partition("[")[2].rstrip("]").split(",")
 
     def is_scalar(self, form: int) -> bool:
         return self.forms.get(form, "").endswith(("[]", "[1]"))
 
     def steps(self) -> int:
-        """How many the process made, if it came to its end."""
+        """Return how many steps the process made, or 0 if it did not come to its end."""
         end = self.peek_at_end()
         return end.steps if end else 0
 
     def peek_at_end(self) -> End | None:
-        """The closing note, without reading the events."""
+        """Return the closing note, without reading the events."""
         return next(self.peek_at_last(End), None)
 
     def peek_at_last(self, kind: type[N]) -> Iterator[N]:
-        """The notes of this kind in the last batch. They must name no site."""
+        """Yield the notes of this kind in the last batch. The kind must have no site, since sites are not read."""
         with self.path.open("rb") as file:
             last = deque(file, maxlen=1)[0]
         notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
@@ -85,12 +94,13 @@ class Trace:
         self._last_step = step
 
     def batches(self) -> Iterator[list[Event]]:
-        """The batches that have not been read yet. While the process runs, a later call may find more."""
+        """Yield the batches that have not been read yet. While the process runs, a later call may find more."""
         with self.path.open("rb") as file:
             self._offset = file.seek(self._offset) or len(file.readline())
             for line in file:
                 if not line.endswith(b"\n"):
-                    break  # the process is still writing it, or was killed meanwhile
+                    # The process is still writing this line, or was killed while it did.
+                    break
                 self._offset, self._lines = self._offset + len(line), self._lines + 1
                 try:
                     batch = self._batch(json.loads(line))
@@ -98,11 +108,13 @@ class Trace:
                     raise UsageError(f"{self.path}:{self._lines}: the trace is damaged; record it again") from None
                 results = [event for event in batch if event.site.kind is Kind.RESULT]
                 self.results += sum(event.results for event in results)
-                # Pools and loaders end their workers without warning. A loader's results are of later revisions.
+                # Pools and loaders end their workers without warning, so their results do not count here. A loader's
+                # results all have revisions after the first.
                 self.own_results |= any(event.site.revision == 1 and not event.site.pooled for event in results)
                 yield batch
 
     def _batch(self, batch: dict[str, Any]) -> list[Event]:
+        """Add a batch's frames, sites and notes to this trace, and return its events."""
         self._frames += [
             Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
             for file, line, function, source, user in batch["frames"]
@@ -158,7 +170,7 @@ class Trace:
 
 
 def closing_notes(folder: Path) -> list[End]:
-    """Those of a run that has just ended. Raises if any of its processes needed what its torch lacks."""
+    """Return the closing notes of a run that has ended. Raises if any process needed something that its torch lacks."""
     ends = [end for trace in open_run(folder).values() if (end := trace.peek_at_end())]
     if lack := next((end.lack for end in ends if end.lack), None):
         raise MissingFeature(lack)
@@ -166,7 +178,7 @@ def closing_notes(folder: Path) -> list[End]:
 
 
 def final_notes(folder: Path, kind: type[N]) -> list[N]:
-    """The notes of this kind that the processes of a run made as they ended."""
+    """Return the notes of this kind that the processes of a run made as they ended."""
     return [note for trace in open_run(folder).values() for note in trace.peek_at_last(kind)]
 
 
@@ -174,13 +186,14 @@ def raise_own_failure(folder: Path) -> None:
     """Raise if the recorder has failed in any process of this run, whatever the program made of that."""
     for path in sorted(folder.glob(f"*{FAILED}")):
         summary, _, details = path.read_text(errors="replace").partition("\n")
-        if summary:  # or else it is being written
+        # An empty file is still being written.
+        if summary:
             raise OwnFailure(f"detaudit itself failed; please report this ({summary})", details) from None
 
 
 @contextmanager
 def own_failure_first(folder: Path) -> Iterator[None]:
-    """Around a run. A failure of the recorder's outranks the program's own, which may only follow from it."""
+    """Around a run, raise any failure of the recorder in place of the program's error, which may follow from it."""
     try:
         yield
     except RunError:
@@ -190,7 +203,7 @@ def own_failure_first(folder: Path) -> Iterator[None]:
 
 
 def open_run(folder: Path) -> dict[str, Trace]:
-    """The traces of one run, by process. One that was killed just as it made its file has left that empty."""
+    """Return a run's traces by process. An empty file, from a process killed just as it made it, is skipped."""
     traces = (Trace(path) for path in sorted(folder.glob(f"*{SUFFIX}")) if not _is_empty(path))
     return {trace.process: trace for trace in traces}
 
@@ -226,10 +239,10 @@ def _read_header(path: Path) -> Header:
 
 
 def unrecorded(folder: Path) -> list[str]:
-    """The commands of the Python processes that ran without the recorder."""
+    """Return the commands of the Python processes that ran without the recorder."""
     return sorted({path.read_text(errors="replace") for path in folder.glob(f"*{UNRECORDED}")})
 
 
 def was_stopped(folder: Path) -> bool:
-    """Did the recorder end the program, once it had made the steps asked for?"""
+    """Return whether the recorder ended the program because it had made the steps asked for."""
     return any(folder.glob(f"*{STOPPED}"))

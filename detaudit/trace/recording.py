@@ -15,21 +15,28 @@ from detaudit.trace.reader import raise_own_failure
 
 FORMAT = "detaudit-recording"
 VERSION = 1
-CLOCK = "clock"  # the folder with its readings
+# This subfolder holds the run's clock readings.
+CLOCK = "clock"
 _WRITTEN = "written*.json"
 _MANIFESTS = "recording*.json"
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A finished or interrupted recording, as its manifests describe it."""
+
     folder: Path
     command: tuple[str, ...]
     portable: bool
     depth: Depth
-    ops_from: int | None  # the step before which only results were recorded
-    clock: str  # recordings with the same one were given the same readings
-    written: list[Path]  # the hashes of its output, for each node; older recordings have none
-    finished: bool  # the program came to its end, or was stopped by --steps
+    # Before this step, only results were recorded.
+    ops_from: int | None
+    # Recordings with the same value here were given the same clock readings.
+    clock: str
+    # These files hold the hashes of the output, one for each node. Older recordings have none.
+    written: list[Path]
+    # The program came to its end, or was stopped by --steps.
+    finished: bool
 
 
 class Manifest:
@@ -52,6 +59,7 @@ class Manifest:
         }
 
     def begin(self, overwrite: bool) -> None:
+        """Write the manifest. Raises UsageError if the folder cannot take a new recording."""
         folder = self._path.parent
         check_path(self._path, "-o")
         present = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -71,7 +79,7 @@ class Manifest:
         (folder / CLOCK).mkdir(exist_ok=True)
 
     def finish(self) -> None:
-        """The sizes tell a file that was cut later from a run that was killed."""
+        """Add the traces' sizes to the manifest. They tell a file that was cut later from a run that was killed."""
         sizes = {path.name: path.stat().st_size for path in sorted(self._path.parent.glob(f"*{SUFFIX}"))}
         write_atomically(self._path, json.dumps({**self._fields, "sizes": sizes}, indent=2) + "\n")
 
@@ -81,6 +89,7 @@ def files_of(folder: Path) -> list[Path]:
 
 
 def open_recording(folder: Path) -> Recording:
+    """Read a recording's manifests. Raises UsageError if one is damaged, or a trace is missing or cut short."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder; make a recording with `detaudit record -o {folder} train.py`")
     manifests = [_manifest(path) for path in sorted(folder.glob(_MANIFESTS))]

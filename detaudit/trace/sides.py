@@ -1,4 +1,9 @@
-"""What the auditor asks of a run that is one of two sides, and the sheet that each of its processes hands back."""
+"""What the auditor asks of a run under --vary, and what each of its processes hands back.
+
+--vary compares two setups, called sides. One side saves its tensors at points that both sides reach, such as the inputs
+of a module call. The other then compares its own tensors with those. A `SideRun` says what to save or compare, and a
+`Sheet` is the answer. Here the "first side" is the one that saves, and the "second" compares.
+"""
 
 import pickle
 from collections import Counter
@@ -17,31 +22,41 @@ EPSILON_64, EPSILON_32 = 2.0**-52, 2.0**-23
 class Variant:
     """How the second side differs from the first."""
 
-    text: str  # as the user wrote it
-    key: str  # batch, compile, args, env, python, script, or the key of the spec that changes
-    value: Any = field(default=None, hash=False)  # for a key of the spec, the whole of its new value
+    # This is the change as the user wrote it.
+    text: str
+    # The key is `batch`, `compile`, `args`, `env`, `python`, `script`, or the key of the spec that changes.
+    key: str
+    # For a key of the spec, this is the whole of its new value.
+    value: Any = field(default=None, hash=False)
 
 
 class Edge(Enum):
     """What kind of values the sides compare at a point."""
 
-    INPUT = auto()  # of a module call
+    # These are the inputs and outputs of a module call.
+    INPUT = auto()
     OUTPUT = auto()
-    STATE = auto()  # a model's parameters and buffers as a step begins
-    GENERATOR = auto()  # the global generators as a step begins
-    SETTING = auto()  # an optimizer's, such as `lr`
-    MOMENT = auto()  # an optimizer's state for each parameter
-    RESULT = auto()  # any but the output of a model
-    OP = auto()  # what a module's own code computes
+    # These are a model's parameters and buffers, and the global generators, as a step begins.
+    STATE = auto()
+    GENERATOR = auto()
+    # These are an optimizer's settings, such as `lr`, and its state for each parameter.
+    SETTING = auto()
+    MOMENT = auto()
+    # This is any result but the output of a model.
+    RESULT = auto()
+    # This is what an op in a module's own code computes.
+    OP = auto()
 
 
 class Point(NamedTuple):
     """A moment that both sides have, however else they differ."""
 
-    step: int  # as the first side counts
+    # Steps are numbered as on the first side.
+    step: int
     edge: Edge
     call: str
-    backward: int = 0  # for the gradients of those values: which backward pass, from 1
+    # If the point is for the gradients of the values, this is the number of the backward pass, from 1.
+    backward: int = 0
 
 
 class ModuleKey(NamedTuple):
@@ -52,21 +67,24 @@ class ModuleKey(NamedTuple):
 
     @property
     def has_weights(self) -> bool:
-        """Has its model? The key of one without, such as a loss, ends in the number 0."""
+        """Whether the module's model has parameters. The key of a model without any, such as a loss, ends in `.0`."""
         return not self.model.endswith(".0")
 
 
+# This identifies a `Delta` across runs: its point, piece, `again` and name.
 DeltaKey = tuple[Point, int, bool, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Culprit:
-    """The op of a module's own code at which a delta began."""
+    """The op in a module's own code at which a difference between the sides began."""
 
     op: str | None
     stack: tuple[Frame, ...]
-    sure: bool  # the other side has this op too, and its inputs were equal
-    others: tuple[Frame, ...] = ()  # if not, the further lines that the other side lacks
+    # It is sure if the other side has this op too, and its inputs were equal.
+    sure: bool
+    # If it is not sure, these are the further lines that the other side lacks.
+    others: tuple[Frame, ...] = ()
 
 
 @dataclass(kw_only=True, slots=True)
@@ -74,24 +92,38 @@ class Delta:
     """One tensor that differs between the sides at a point."""
 
     point: Point
-    piece: int  # which sample, or which piece of the batch
-    again: bool  # in a recomputation
-    trimmed: bool  # the sample has lost its padding
+    # This numbers the sample, or the piece of a batch that is processed in pieces.
+    piece: int
+    # The tensor comes from a recomputation, as under activation checkpointing.
+    again: bool
+    # The sample's padding was removed.
+    trimmed: bool
     name: str
-    owner: ModuleKey | None  # whose own code ran since the point before; None is outside any module
-    call: str  # of the owner
-    at: ModuleKey | None  # whose input or output it is
+    # The owner is the module whose own code ran since the previous point, and `call` is that module's call. Outside any
+    # module the owner is None.
+    owner: ModuleKey | None
+    call: str
+    # The tensor is an input or output of this module.
+    at: ModuleKey | None
     phase: Phase
-    role: Role | None  # if it is a result
+    # Only a result has a role.
+    role: Role | None
     size: Size
-    scale: float  # the magnitude that it is measured against
-    epsilon: float  # of the coarser dtype; 0 for whole numbers
+    # The difference is measured against this magnitude.
+    scale: float
+    # This is the epsilon of the coarser of the two dtypes, or 0 for integers.
+    epsilon: float
     stack: tuple[Frame, ...] = ()
-    sharers: tuple[ModuleKey, ...] = ()  # of a tied parameter
-    values: tuple[float, float] | None = None  # if there is only one on each side
-    factor: float | None = None  # if the second side's is a multiple of the first's
-    missing: bool = False  # the second side has no such value
-    within: bool = False  # the tolerance
+    # For a tied parameter, these are the other modules that use it.
+    sharers: tuple[ModuleKey, ...] = ()
+    # If the tensor has a single element, these are its values on the two sides.
+    values: tuple[float, float] | None = None
+    # This is set if the second side's tensor is a multiple of the first side's.
+    factor: float | None = None
+    # The second side has no such value.
+    missing: bool = False
+    # The difference is within the tolerance.
+    within: bool = False
     culprit: Culprit | None = None
 
     @property
@@ -108,43 +140,63 @@ class Pinning(Enum):
     """What the second side does with a value that differs from the first side's."""
 
     NONE = auto()
-    ALL = auto()  # it takes the first side's
-    HELD = auto()  # it corrects those that are held. Parameters are the first side's again after each step
+    # It goes on with the first side's value.
+    ALL = auto()
+    # It corrects only the values in `SideRun.held`. Parameters are reset to the first side's after each step.
+    HELD = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class SideRun:
-    """Is one of two sides. The first keeps its values, and the second compares its own with those."""
+    """A run of one of two sides. The first side saves its values, and the second compares its own with those."""
 
     second: bool = False
-    values: str | None = None  # names the kept ones. With none, the run only notes fingerprints of its results
-    steps: range = range(0)  # those in which values are kept or compared, as the first side counts
-    offset: int = 0  # what the first side calls this side's step 0
-    resumed_at: int | None = None  # in this step only training is compared, since the rest came before the checkpoint
-    evaluates: bool = False  # the variant trains nothing, and only evaluates what the first side has trained
-    passed_over: frozenset[str] = frozenset()  # the first side's calls at its end that such a variant does not make
-    caches: frozenset[str] = frozenset()  # the outputs that are one, and so depend on the padding
+    # This names the set of saved values. If it is None, the run only notes the fingerprints of its results.
+    values: str | None = None
+    # Values are saved or compared in these steps, numbered as on the first side.
+    steps: range = range(0)
+    # This is the first side's number for this side's step 0.
+    offset: int = 0
+    # In this step only training is compared, since the rest of it came before the checkpoint.
+    resumed_at: int | None = None
+    # The variant trains nothing, and only evaluates what the first side has trained.
+    evaluates: bool = False
+    # Such a variant does not make these calls, which the first side makes at its end.
+    passed_over: frozenset[str] = frozenset()
+    # These outputs are caches, and so depend on the padding.
+    caches: frozenset[str] = frozenset()
     same_program: bool = True
-    skipped: frozenset[tuple[int, str]] = frozenset()  # reads and saves that have no one partner, by step and line
-    unseeded: frozenset[str] = frozenset()  # generators that differ within one side, and so cannot matter to it
-    layers: bool = False  # compare at every module call, and not only results
-    gradients: bool = False  # and the gradients there too
+    # These reads and saves, given by step and line, have no single partner on the other side.
+    skipped: frozenset[tuple[int, str]] = frozenset()
+    # These generators differ between runs of one side whose results repeat, so they cannot matter to it.
+    unseeded: frozenset[str] = frozenset()
+    # `layers` compares at every module call, and not only results. `gradients` compares the gradients there too.
+    layers: bool = False
+    gradients: bool = False
     pinning: Pinning = Pinning.NONE
     held: frozenset[DeltaKey] = frozenset()
-    exact: bool = False  # a held value is replaced, rather than corrected by the difference that was measured
-    wide: bool = False  # in float64
-    wide_at_once: bool = False  # from the start of the first step, since no module is called
-    inside: frozenset[tuple[int, str, int]] = frozenset()  # calls whose own ops are compared: step, call and piece
-    last: frozenset[tuple[Point, int]] = frozenset()  # a model's run ends once it has met these, each with its piece
-    trails: frozenset[ModuleKey] = frozenset()  # modules whose own calls of torch are noted
-    compiled: tuple[str, ...] = ("",)  # the modules that the variant `compile` compiles
-    eager: tuple[str, ...] = ()  # and those inside them that it leaves out
+    # A held value is replaced, rather than corrected by the difference that was measured.
+    exact: bool = False
+    # "Wide" means that the run computes in float64.
+    wide: bool = False
+    # Float64 begins with the first step, because the program calls no module that could begin it.
+    wide_at_once: bool = False
+    # The ops in the own code of these calls are compared. Each is given by its step, call and piece.
+    inside: frozenset[tuple[int, str, int]] = frozenset()
+    # A model's run ends once it has reached all of these points, each with its piece.
+    last: frozenset[tuple[Point, int]] = frozenset()
+    # The torch calls that these modules' own code makes are noted in `Sheet.trails`.
+    trails: frozenset[ModuleKey] = frozenset()
+    # Under `--vary compile`, the modules in `compiled` are compiled, except for those in `eager` inside them.
+    compiled: tuple[str, ...] = ("",)
+    eager: tuple[str, ...] = ()
     tolerance: Tolerance | None = None
-    limit: int = 0  # bytes of values, after which no further step is kept
+    # Once this many bytes of values are saved, no further step is saved.
+    limit: int = 0
 
 
 class LeftOut(Enum):
-    """Why a result was not compared. Each has a `Fate` of the same name, with the words."""
+    """Why a result was not compared. Each member has a `Fate` of the same name, which has the report's words."""
 
     ONE_SIDE = auto()
     SHAPE = auto()
@@ -158,67 +210,92 @@ class LeftOut(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleTraits:
-    """What a module is like, for the words of a finding."""
+    """The facts about a module that the text of a finding needs."""
 
-    model: str  # as the user's code calls it
+    # This is the name that the user's code has for the model.
+    model: str
     kind: str
-    built_in: bool  # its code is torch's
+    # The module's code is torch's own.
+    built_in: bool
     training: bool
-    settings: str  # as it prints them
-    time_first: bool  # it has `batch_first=False`
+    # This is its `extra_repr()`.
+    settings: str
+    # It has `batch_first=False`.
+    time_first: bool
     definition: tuple[Frame, ...]
-    called_from: tuple[Frame, ...]  # the first time
+    # This is the stack of its first call.
+    called_from: tuple[Frame, ...]
 
 
 class ResultKey(NamedTuple):
-    step: int  # as its own side counts
+    """Identifies a result across runs. The step is numbered as on the result's own side."""
+
+    step: int
     role: Role
     call: str
     piece: int
-    trains: bool  # it is part of training, unlike an evaluation, a read or a save
+    # The result is part of training, unlike an evaluation, a read or a save.
+    trains: bool
 
 
 class ReadNumber(NamedTuple):
-    """A single number that a script has taken out of torch."""
+    """A single number that a script has read out of a tensor. The step is numbered as on the script's own side."""
 
-    step: int  # as its own side counts
-    line: str  # tells apart the places that read, also those in a library
+    step: int
+    # This tells apart the places that read, including those in a library.
+    line: str
     value: float
 
 
 @dataclass(kw_only=True)
 class Sheet:
-    """All that one process of a side tells the auditor."""
+    """All that one process reports to the auditor about its run of a side. It is pickled into the run's folder."""
 
     process: str = ""
-    results: dict[ResultKey, int] = field(default_factory=dict)  # fingerprints
-    counts: Counter[Role] = field(default_factory=Counter)  # of the tensors in those
-    sizes: dict[ResultKey, int] = field(default_factory=dict)  # how many tensors each has
-    inputs: dict[ResultKey, int] = field(default_factory=dict)  # fingerprints of what a script's models were given
-    starts: dict[int, int] = field(default_factory=dict)  # fingerprints of the parameters that each step starts from
-    start_norm: float = 0.0  # of the first of those
-    generators: dict[str, int] = field(default_factory=dict)  # fingerprints, as training begins
-    modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)  # in the order of their first calls
+    # `results` has each result's fingerprint. `counts` and `sizes` count their tensors, by role and by result.
+    results: dict[ResultKey, int] = field(default_factory=dict)
+    counts: Counter[Role] = field(default_factory=Counter)
+    sizes: dict[ResultKey, int] = field(default_factory=dict)
+    # These are fingerprints of what a script's models were given.
+    inputs: dict[ResultKey, int] = field(default_factory=dict)
+    # These are fingerprints of the parameters that each step starts from, and the norm of the first such set.
+    starts: dict[int, int] = field(default_factory=dict)
+    start_norm: float = 0.0
+    # These are fingerprints of the generators as training begins.
+    generators: dict[str, int] = field(default_factory=dict)
+    # The modules are in the order of their first calls.
+    modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)
     calls: int = 0
-    recomputed: set[ModuleKey] = field(default_factory=set)  # the modules that were called during backward
+    # These modules were called during backward.
+    recomputed: set[ModuleKey] = field(default_factory=set)
     has_optimizer: bool = False
-    overflows: list[int] = field(default_factory=list)  # the step of each update that a loss scaler skipped
+    # This has the step of each update that a loss scaler skipped.
+    overflows: list[int] = field(default_factory=list)
     deltas: list[Delta] = field(default_factory=list)
-    equal: Counter[Role] = field(default_factory=Counter)  # results
+    # These are the results that were equal, and the names of those that were not compared.
+    equal: Counter[Role] = field(default_factory=Counter)
     unpaired: dict[tuple[Role, LeftOut], list[str]] = field(default_factory=dict)
-    epsilon: float = 0.0  # of the coarsest precision that it was seen to compute in
-    narrow: dict[ModuleKey, str] = field(default_factory=dict)  # an op of each module that has no float64
-    trails: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)  # each call, with its stack
-    full_at: int | None = None  # the first step whose values were not kept, for want of room
+    # This is the epsilon of the coarsest precision that the process was seen to compute in.
+    epsilon: float = 0.0
+    # For each module that cannot run wholly in float64, this names an op that prevents it.
+    narrow: dict[ModuleKey, str] = field(default_factory=dict)
+    # This has each distinct torch call of the modules in `SideRun.trails`, with its stack.
+    trails: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)
+    # From this step on, there was no room to save values.
+    full_at: int | None = None
     remarks: list[str] = field(default_factory=list)
-    strangers: tuple[str, ...] = ()  # weights of a port that found no namesake
-    caches: set[str] = field(default_factory=set)  # outputs
-    # These help to judge what a script prints and writes.
+    # These weights of a ported model have no counterpart of the same name and shape in the first model.
+    strangers: tuple[str, ...] = ()
+    # These outputs were found to be caches.
+    caches: set[str] = field(default_factory=set)
+    # The remaining fields help to judge what a script prints and writes.
     pid: int = 0
     numbers: list[ReadNumber] = field(default_factory=list)
-    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)  # by path, the latest stack to open it
-    setup_sizes: dict[str, int] = field(default_factory=dict)  # by path, the bytes from before the first model's call
-    gpu_generators: set[bytes] = field(default_factory=set)  # their states, whenever something was saved
+    # For each path, these are the latest stack to open it for writing, and its size before the first model call.
+    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)
+    setup_sizes: dict[str, int] = field(default_factory=dict)
+    # These are the states that the GPUs' generators had whenever something was saved.
+    gpu_generators: set[bytes] = field(default_factory=set)
 
     def write(self, folder: str) -> None:
         Path(folder, self.process + SHEET).write_bytes(pickle.dumps(self))
@@ -229,5 +306,5 @@ def read_sheets(folder: Path) -> list[Sheet]:
 
 
 def rounding_bound(epsilon: float) -> float:
-    """The largest error that passes for rounding, where only the precision is known."""
+    """Return the largest relative error that passes for rounding, where only the precision is known."""
     return epsilon * (8 if epsilon > 1e-6 else 1024 if epsilon > EPSILON_64 else 2**18)

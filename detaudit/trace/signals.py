@@ -6,11 +6,12 @@ Each signal is a symbolic link whose target is a number, since making one is ato
 import os
 from contextlib import suppress
 
-# In a run's folder.
-STOP = "stop"  # the auditor has seen enough
-UNTIL = "until"  # the number of steps after which every process then ends
-# In a round's store.
-FIRST_STEPS = "first-steps"  # how many are recorded in depth
+# These two are sent in a run's folder. STOP says that the auditor has seen enough, and UNTIL is the number of steps
+# after which every process then ends.
+STOP = "stop"
+UNTIL = "until"
+# This one is sent in a round's store. It says how many of the first steps are recorded in depth.
+FIRST_STEPS = "first-steps"
 
 
 def send(folder: str, signal: str, number: int = 0) -> int:

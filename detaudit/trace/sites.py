@@ -1,4 +1,8 @@
-"""Where events happen. A site is one way of reaching an op on a line; a place is that op, whatever reaches it."""
+"""Where events happen.
+
+A `Site` is one way of reaching an op on a line, with its whole stack, module and phase. A `Place` is that op on that
+line, however it is reached. Events are paired across runs by their sites, and holds apply to places.
+"""
 
 import os
 from dataclasses import dataclass, field, fields
@@ -7,18 +11,22 @@ from typing import NamedTuple
 
 from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase, StrEnum
 
-FORK = "os.fork"  # as the `call` of a seeding: Python seeds `random` anew in the child
+# Python seeds `random` anew in a forked child. This is the `call` of such a seeding.
+FORK = "os.fork"
 _POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
 _OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
 _RAY_WORKER = os.path.join("ray", "_private", "workers", "default_worker.py")
-TASK_LOOPS = (*_POOL_LOOPS, _OTHER_LOOPS[0])  # these give a task to whichever worker is free
+# The loops in these files give each task to whichever worker is free.
+TASK_LOOPS = (*_POOL_LOOPS, _OTHER_LOOPS[0])
 
 
 class Depth(StrEnum):
     """How much is recorded."""
 
-    STEPS = "steps"  # results, and what happens to generators
-    PROVOKED = "provoked"  # as STEPS, while ops are provoked
+    # Only results are recorded, and what happens to generators.
+    STEPS = "steps"
+    # This records the same as STEPS, while ops are provoked.
+    PROVOKED = "provoked"
     LAYERS = "layers"
     OPS = "ops"
 
@@ -28,27 +36,43 @@ class Depth(StrEnum):
 
 
 class Kind(StrEnum):
+    """What kind of thing an event is."""
+
     OP = "op"
-    COMPILED = "compiled"  # one torch.compile graph
-    EMPTY = "empty"  # an allocation that nothing has written yet
-    ENTRY = "entry"  # a tensor made from Python data
-    ADOPT = "adopt"  # a tensor laid over memory that came from elsewhere
-    COLLECTIVE = "collective"  # its call; see tickets.py
-    DELIVERY = "delivery"  # its outputs, once its work is done
-    READ = "read"  # a tensor read into Python
-    HANDOVER = "handover"  # a tensor's memory given to code outside torch
-    DRAW = "draw"  # from a generator of NumPy or `random`
-    GENERATOR = "generator"  # the state of torch's generators after a step that drew from them, at the depth of steps
-    FILE = "file"  # a test of whether a file exists
-    TOP = "top"  # a call of an outermost module starts
+    # One torch.compile graph ran.
+    COMPILED = "compiled"
+    # Memory was allocated, and nothing has written it yet.
+    EMPTY = "empty"
+    # A tensor was made from Python data.
+    ENTRY = "entry"
+    # A tensor was laid over memory that came from elsewhere.
+    ADOPT = "adopt"
+    # A collective was called, and later delivered its outputs. See tickets.py.
+    COLLECTIVE = "collective"
+    DELIVERY = "delivery"
+    # A tensor was read into Python.
+    READ = "read"
+    # A tensor's memory was given to code outside torch.
+    HANDOVER = "handover"
+    # A number was drawn from a generator of NumPy or `random`.
+    DRAW = "draw"
+    # At the depth of steps, this is the state of torch's generators after a step that drew from them.
+    GENERATOR = "generator"
+    # The program tested whether a file exists.
+    FILE = "file"
+    # A call of an outermost module starts.
+    TOP = "top"
     ENTER = "enter"
     EXIT = "exit"
-    GRADIENT = "gradient"  # gradients leaving a module
-    STATE = "state"  # parameters and buffers before the first step
+    # Gradients leave a module.
+    GRADIENT = "gradient"
+    # These are the parameters and buffers before the first step.
+    STATE = "state"
     RESULT = "result"
-    # These have no events. What a run prints and writes is kept apart from its traces.
-    PRINTED = "printed"  # the op is the stream
-    WRITTEN = "written"  # a file, or another result whose line is not known at first; the op names it
+    # The last two kinds have no events, since what a run prints and writes is kept apart from its traces. For PRINTED,
+    # the op names the stream. For WRITTEN, it names a file or another result whose line is not known at first.
+    PRINTED = "printed"
+    WRITTEN = "written"
 
     @property
     def is_written(self) -> bool:
@@ -78,6 +102,8 @@ class SeedPlace(NamedTuple):
 
 
 class Seeded(StrEnum):
+    """What a generator was seeded from."""
+
     NEVER = "never"
     ENTROPY = "entropy"
     VALUE = "value"
@@ -87,11 +113,12 @@ class Seeded(StrEnum):
 class Seeding:
     """How a generator came by the state that a draw started from."""
 
-    family: str  # torch, numpy or random
+    # The family is `torch`, `numpy` or `random`.
+    family: str
     how: Seeded
     call: str = ""
     stack: tuple[Frame, ...] = ()
-    # If a library made the call: its function that the user called, and that one's argument for a seed.
+    # If a library made the call, these name the function that the user called, and its argument for a seed.
     through: str = ""
     argument: str = ""
 
@@ -101,12 +128,12 @@ class Seeding:
 
     @property
     def is_seen(self) -> bool:
-        """Was the call that seeded it followed? That of a private generator of torch's is not."""
+        """Whether the seeding call, if there was one, was observed. That of a private torch generator is not."""
         return bool(self.stack) or self.how is Seeded.NEVER
 
     @property
     def is_repeatable(self) -> bool:
-        """Does it take entropy that the recorder can supply? A seed for torch would also reach every device."""
+        """Whether the recorder can supply its entropy. For torch it cannot: a seed would reach every device."""
         return self.how is not Seeded.VALUE and self.family != "torch" and self.call != FORK
 
 
@@ -118,7 +145,8 @@ class Boundary:
     module: str | None
     module_type: str | None
     stack: tuple[Frame, ...]
-    users: bool  # its code is the user's own
+    # Its code is the user's own.
+    users: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,23 +154,33 @@ class Site:
     """All that is the same each time one piece of code causes an event."""
 
     kind: Kind
-    op: str  # for a result, its role
+    # For a result, this is its role.
+    op: str
     phase: Phase
     module: str | None = None
     module_type: str | None = None
-    stack: tuple[Frame, ...] = ()  # outermost first; for a backward op, that of the forward call
-    names: tuple[str | None, ...] = ()  # what each value is called, or the module that it goes to or comes from
+    # The outermost frame comes first. A backward op has the stack of its forward call.
+    stack: tuple[Frame, ...] = ()
+    # For each value, this is its name, or the module that it goes to or comes from.
+    names: tuple[str | None, ...] = ()
     boundary: Boundary | None = None
     seeding: Seeding | None = None
-    random: bool = False  # the last input and the last output are a generator's state
-    pooled: bool = False  # in a thread or process whose share of the work may change from run to run
-    model: str | None = None  # the outermost model that `module` is part of
-    # The module calls in progress, outermost first: where each begins in `stack`, its name and its type.
+    # If this is true, the last input and the last output are a generator's state.
+    random: bool = False
+    # The site is in a thread or process whose share of the work may change from run to run.
+    pooled: bool = False
+    # This is the outermost model that `module` is part of.
+    model: str | None = None
+    # These are the module calls in progress, outermost first: where each begins in `stack`, its name and its type.
     calls: tuple[tuple[int, str, str], ...] = ()
-    revision: int = 1  # the first that records such an event
-    replayed: bool = False  # as part of a CUDA graph. Only recordings say so
-    shallow: Depth | None = None  # its depth, if that is one of steps
-    number: int = field(default=0, compare=False)  # its position among the sites of its trace
+    # This is the first revision that records such an event. See names.py.
+    revision: int = 1
+    # The event is part of a CUDA graph's replay. Only recordings set this.
+    replayed: bool = False
+    # If the site was recorded at STEPS or PROVOKED, this says which.
+    shallow: Depth | None = None
+    # This is the site's position among the sites of its trace.
+    number: int = field(default=0, compare=False)
 
     @cached_property
     def frame(self) -> Frame | None:
@@ -155,7 +193,7 @@ class Site:
 
     @cached_property
     def where(self) -> str:
-        """The line, as a reader is told it."""
+        """The file and line, as they are shown to the user."""
         line = line_of(self.stack)
         return f"{line.file.removeprefix(os.getcwd() + os.sep)}:{line.number}" if line else ""
 
@@ -174,12 +212,12 @@ class Site:
 
     @cached_property
     def loose_key(self) -> str:
-        """Pairs events across runs whatever their line. Keys are only ever compared, and text hashes fastest."""
+        """A key that pairs events across runs whatever their line. Keys are only compared, and strings hash fastest."""
         return f"{self.kind}|{self.op}|{self.revision}|{self.module}|{self.phase is Phase.BACKWARD}"
 
     @cached_property
     def key(self) -> str:
-        """Pairs events across runs. It has the line's text, not its number, to survive a change of commit."""
+        """The usual key that pairs events across runs. It has the line's text, not its number, to survive edits."""
         named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in READ_OR_SAVED)
         if named:
             return f"{self.loose_key}|{self.module_type}"
@@ -187,31 +225,32 @@ class Site:
 
     @cached_property
     def exact_key(self) -> str:
-        """As `key`, with the line of each caller, for runs of the same code that do different work."""
+        """Like `key`, but with the line of each caller. It is for runs of the same code that do different work."""
         return f"{self.key}|{self.model}|{[frame.line for frame in self.stack if frame.user]}"
 
     @cached_property
     def route(self) -> str:
-        """Tells apart the ways to one `key`, through the user's code and the libraries'."""
+        """A key that tells apart the call paths to one `key`, through the user's code and the libraries'."""
         return "|".join(f"{frame.function} {frame.source.strip() or frame.line}" for frame in self.stack)
 
 
-SITE_FIELDS = tuple(each.name for each in fields(Site) if each.name != "number")  # those that a trace holds
+# A trace stores these fields of a site.
+SITE_FIELDS = tuple(each.name for each in fields(Site) if each.name != "number")
 
 
 def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
-    """The innermost line of the user's own code."""
+    """Return the innermost frame of the user's own code."""
     return next((frame for frame in reversed(stack) if frame.user), None)
 
 
 def line_of(stack: tuple[Frame, ...]) -> Line | None:
-    """The user's innermost line, or else the innermost of all."""
+    """Return the user's innermost line, or else the innermost line of all."""
     frame = user_frame(stack) or (stack[-1] if stack else None)
     return Line(frame.file, frame.line) if frame else None
 
 
 def in_process_pool(stack: tuple[Frame, ...]) -> bool:
-    """Is this the work of a pool of processes?"""
+    """Return whether this stack belongs to a worker in a pool of processes."""
     return any(map(_takes_tasks, stack))
 
 
@@ -221,5 +260,5 @@ def _takes_tasks(frame: Frame) -> bool:
 
 
 def in_pool(stack: tuple[Frame, ...]) -> bool:
-    """Is this the work of a pool of threads or processes, or of a DataLoader's worker?"""
+    """Return whether this stack belongs to a worker of a thread pool, a process pool or a DataLoader."""
     return in_process_pool(stack) or any(frame.file.endswith(_OTHER_LOOPS) for frame in stack)

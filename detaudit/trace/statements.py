@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# A way to a value that runs no code: a name, then attributes, and constant keys in tuples of one.
+# An access is a path to a value without calls: a name, then attributes and constant keys. A key is wrapped in a tuple
+# of one, so `a.b["c"]` is `("a", "b", ("c",))`.
 Access = tuple[str | tuple[object], ...]
-# These only pass on their arguments' items, in the order in which they come.
+# These callables only pass on their arguments' items, in the order in which they come.
 WALKING = {
     "list",
     "tuple",
@@ -24,7 +25,8 @@ WALKING = {
     "fromkeys",
     "fromiter",
 }
-COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")  # frames that are part of a statement
+# Frames with these names are part of the statement around them.
+COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _BODIES = ("body", "orelse", "finalbody", "handlers", "cases")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -41,7 +43,8 @@ class Expression(NamedTuple):
     """A piece of a statement. Columns are as `ast` counts them."""
 
     file: str
-    span: tuple[int, int, int, int]  # the line and column of its start, and of its end
+    # The span is the line and column of its start, and then those of its end.
+    span: tuple[int, int, int, int]
     code: str
 
 
@@ -57,16 +60,19 @@ class Statement:
     """A simple statement, the head of a compound one, or a lambda. Those that share a line count as one."""
 
     key: StatementKey
-    scope: int  # the first line of its function or class; 0 for the file itself
+    # This is the first line of the enclosing function or class, or 0 at the top level of the file.
+    scope: int
     parameters: frozenset[str]
-    decides: range  # the lines that run or not, depending on which statement comes next
+    # These lines run or not, depending on which statement comes after this one.
+    decides: range
     nodes: list[ast.AST] = field(default_factory=list)
-    reads: list[Access] = field(default_factory=list)  # other than as a callee or a whole argument
+    # A callee or a whole argument is in `calls`, and not here.
+    reads: list[Access] = field(default_factory=list)
     calls: list[Called] = field(default_factory=list)
     assigns: list[Access] = field(default_factory=list)
 
     def expressions(self) -> Iterator[ast.AST]:
-        """Its nodes, without those of the statements and lambdas inside it."""
+        """Yield its nodes, without those of the statements and lambdas inside it."""
         waiting = [child for node in self.nodes for child in _own_children(node)]
         while waiting:
             yield (node := waiting.pop(0))
@@ -74,7 +80,7 @@ class Statement:
 
 
 class Statements:
-    """Those of one file. One that cannot be read has none."""
+    """The statements of one file. A file that cannot be read or parsed has none."""
 
     def __init__(self, file: str) -> None:
         self.file, self.text, self.tree = file, "", ast.parse("")
@@ -82,7 +88,8 @@ class Statements:
             text = stream.read()
             self.text, self.tree = text, ast.parse(text)
         self.by_line: dict[int, Statement] = {}
-        self.lambdas: dict[int, Statement] = {}  # by their first line
+        # Lambdas are keyed by their first line.
+        self.lambdas: dict[int, Statement] = {}
         self._add_body(self.tree, self.tree, self.tree, None)
 
     def get(self, key: StatementKey) -> Statement | None:
@@ -96,6 +103,7 @@ class Statements:
         return "".join(self.text.split("\n")[number - 1 : number]).rstrip()
 
     def _add_body(self, parent: ast.AST, scope: ast.AST, loop: ast.AST, attempt: ast.AST | None) -> None:
+        """Add the statements under `parent`. The other arguments are the scope, loop and `try` around them."""
         for node in (child for name in _BODIES for child in getattr(parent, name, ())):
             if isinstance(node, ast.stmt) and not isinstance(node, _VALUELESS):
                 self._add(node, scope, _decided(node, scope, loop, attempt))
@@ -123,7 +131,7 @@ def span_of(node: ast.expr) -> tuple[int, int, int, int]:
 
 
 def first_line(scope: ast.AST) -> int:
-    """The line that Python gives as the first of a function's code."""
+    """Return the line that Python gives as the first of a function's code, which is that of any decorator."""
     return min(getattr(node, "lineno", 0) for node in (scope, *getattr(scope, "decorator_list", ())))
 
 
@@ -138,6 +146,7 @@ def access_of(node: ast.AST) -> Access | None:
 
 
 def spelled(access: Access) -> str:
+    """Return an access as source code."""
     return "".join(f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in access)[1:]
 
 
@@ -146,7 +155,7 @@ def called_name(call: ast.Call) -> str:
 
 
 def walked_by(node: ast.AST) -> list[ast.expr]:
-    """The expressions whose items this node goes through."""
+    """Return the expressions that this node iterates over."""
     found: list[ast.expr] = []
     if isinstance(node, ast.For) or (isinstance(node, ast.comprehension) and not node.is_async):
         found = [node.iter]
@@ -158,6 +167,7 @@ def walked_by(node: ast.AST) -> list[ast.expr]:
 
 
 def _own_children(node: ast.AST) -> list[ast.AST]:
+    """Return a node's children, without the statements in its body and without its annotation."""
     if isinstance(node, ast.Lambda):
         return [node.body]
     values = (value for name, value in ast.iter_fields(node) if name not in (*_BODIES, "annotation"))
@@ -172,6 +182,7 @@ def _parameters(scope: ast.AST) -> frozenset[str]:
 
 
 def _decided(node: ast.stmt, scope: ast.AST, loop: ast.AST, attempt: ast.AST | None) -> range:
+    """Return the lines that a statement controls: its own, or those of a `try`, loop or function it may leave."""
     inside = {type(inner) for inner in ast.walk(node)}
     ruled = attempt or node
     if inside & {ast.Break, ast.Continue} and not isinstance(node, _LOOPS):
@@ -182,9 +193,11 @@ def _decided(node: ast.stmt, scope: ast.AST, loop: ast.AST, attempt: ast.AST | N
 
 
 def _describe(statement: Statement, node: ast.AST) -> None:
+    """Add the reads, calls and assignments of `node` to the statement."""
+
     def visit(part: ast.AST, hidden: frozenset[str]) -> None:
         def plain(inner: ast.AST) -> Access | None:
-            """Its access, or else None once it has been visited."""
+            """Return the node's access. If it has none, visit it instead and return None."""
             if (access := access_of(inner)) is None:
                 visit(inner, hidden)
             return access if access and access[0] not in hidden else None

@@ -1,7 +1,8 @@
 """Ties one call of a collective to the same call on the other ranks, and to what it later delivers.
 
-The call is a `COLLECTIVE` event, whose last output is its ticket. A `DELIVERY` event has the ticket's number as its
-constants. One with no outputs withdraws the call: its memory was touched while the work may have been running.
+The call is a `COLLECTIVE` event whose last output is a `Ticket`. The matching `DELIVERY` event has the ticket's number
+as its `constants`. A delivery with no outputs withdraws the call, because its memory was touched while the work may
+have been running.
 """
 
 from typing import NamedTuple
@@ -12,16 +13,20 @@ NO_SENDER = -1
 
 
 class Ticket(NamedTuple):
-    number: int  # the same on every rank of one run
-    senders: int  # how many ranks' inputs decide the outputs; 0 if that is not known
-    sender: int  # this rank within the group, if it is one of them and its inputs could be read
+    """Identifies one call of a collective. Its number is the same on every rank of one run."""
+
+    number: int
+    # The inputs of this many ranks decide the outputs. It is 0 if that is not known.
+    senders: int
+    # This is the rank within its group, or NO_SENDER if it sends nothing or its inputs could not be read.
+    sender: int
 
     def value(self) -> Value:
         return self.number, NO_STORAGE, self.senders, self.sender
 
 
 def ticket_of(call: Event) -> Ticket | None:
-    """The ticket of a call. Older recordings have none."""
+    """Return the ticket of a collective's call. Older recordings have none."""
     if not call.outputs or call.outputs[-1][STORAGE] != NO_STORAGE:
         return None
     number, _, senders, sender = call.outputs[-1]

@@ -1,4 +1,4 @@
-"""What a run that follows the user's lines leaves: a visit for each time that a statement ran."""
+"""The records of a run that traces the user's lines. Each time that a statement runs is one "visit"."""
 
 import pickle
 from collections.abc import Iterator
@@ -8,36 +8,50 @@ from typing import Any, NamedTuple
 
 from detaudit.trace.statements import StatementKey
 
-RETURNED = "return"  # the name of what a statement returns or yields
-VisitId = tuple[int, int]  # the process, and a number in it
+# What a statement returns or yields is listed among its outputs under this name.
+RETURNED = "return"
+# A visit is identified by its process and a number within that process.
+VisitId = tuple[int, int]
 
 
 class Variable(NamedTuple):
     """The value of one name, before or after a statement."""
 
-    fingerprint: int | None  # None if it is too large
-    parts: tuple[int, ...] = ()  # the fingerprints of some of the values inside it
+    # The fingerprint is None if the value is too large.
+    fingerprint: int | None
+    # These are the fingerprints of some of the values inside it.
+    parts: tuple[int, ...] = ()
     has_tensors: bool = False
     is_set: bool = False
-    is_small: bool = False  # a truth value or a small integer, which two statements may give by chance
-    maker: StatementKey | None = None  # of a value that cannot be looked into: the statement that assigned it
+    # A truth value or a small integer is small: two statements may give the same one by chance.
+    is_small: bool = False
+    # For a value that cannot be looked into, this is the statement that assigned it.
+    maker: StatementKey | None = None
 
 
 class LineVisit(NamedTuple):
+    """One execution of one statement, with the values that it read and produced."""
+
     id: VisitId
     statement: StatementKey
-    process: str  # empty for pooled work, whose visits have no order
-    caller: VisitId | None  # the visit that called its function, directly or through a library
-    start: int  # on a clock that all processes share
+    # This is empty for work in a pool, whose visits have no order.
+    process: str
+    # This visit called the statement's function, directly or through a library.
+    caller: VisitId | None
+    # The start and end are on a clock that all processes share.
+    start: int
     end: int
     inputs: dict[str, Variable]
-    outputs: dict[str, Variable]  # what it assigned, changed or returned
-    then: int  # the line that ran next in its function; 0 if none did
-    is_last: bool  # its statement's later visits were not recorded
+    # The outputs are what the statement assigned, changed or returned.
+    outputs: dict[str, Variable]
+    # This line ran next in the same function. It is 0 if none did.
+    then: int
+    # Later visits of the same statement were not recorded.
+    is_last: bool
 
 
 def file_variable(path: str) -> str:
-    """The name under which a file's content is among the outputs of the statement that changed it."""
+    """Return the name under which a file's content is among the outputs of the statement that changed it."""
     return f"<{path}>"
 
 
@@ -46,7 +60,7 @@ def visits_folder(store: str | Path, run: int) -> Path:
 
 
 def records_in(folder: Path) -> Iterator[Any]:
-    """The pickles in each file. A process that was killed may have left half of its last."""
+    """Yield the pickles in each file of the folder. A killed process may have left half of its last one."""
     for path in sorted(folder.glob("*")):
         with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
             while True:

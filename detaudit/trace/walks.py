@@ -1,4 +1,7 @@
-"""The small sets of strings that a run has walked. They lie in its round's store, and never in a recording."""
+"""The small sets of strings that a run has iterated over, or "walked". The auditor picks hash seeds from them.
+
+They are kept in the round's store, and never in a recording.
+"""
 
 import json
 from contextlib import suppress
@@ -9,15 +12,19 @@ from typing import NamedTuple
 class SetWalk(NamedTuple):
     """One set, as one process went through it."""
 
-    python: str  # the interpreter, since releases hash differently
+    # The interpreter matters, since releases of Python hash differently.
+    python: str
     process: str
-    may_show: bool  # the user's code walks it, or the first run has printed or written its members in a row
-    slots: int  # of its hash table
-    members: list[str]  # in the order of the walk
+    # This is true if the user's code walks the set, or if the first run printed or wrote its members in a row.
+    may_show: bool
+    # This is the size of the set's hash table.
+    slots: int
+    # The members are in the order of the walk.
+    members: list[str]
 
     @property
     def key(self) -> tuple[str, frozenset[str]]:
-        """The same for this set in another run."""
+        """Identifies this set across runs."""
         return self.process, frozenset(self.members)
 
     def encoded(self) -> bytes:
@@ -32,6 +39,7 @@ def read_walks(store: str | Path, run: int) -> list[SetWalk]:
     walks = []
     with suppress(FileNotFoundError):
         for line in walks_file(store, run).read_bytes().splitlines():
-            with suppress(ValueError):  # a full disk has cut it short
+            # A full disk may have cut the line short.
+            with suppress(ValueError):
                 walks.append(SetWalk(*json.loads(line)))
     return walks

@@ -20,7 +20,8 @@ from detaudit.trace.sites import SITE_FIELDS, Boundary, Seeding, Site
 
 try:
     import orjson
-except ImportError:  # an audited program may have an interpreter of its own
+# An audited program may have an interpreter of its own, without orjson.
+except ImportError:
     orjson = None  # type: ignore[assignment]
 
 BATCH = 2048
@@ -32,17 +33,19 @@ class TraceWriteError(DetauditError):
 
 
 def _fetched(pending: Any) -> object:
+    """Return a fingerprint that was computed on a device, waiting for it if need be."""
     return pending.value()
 
 
 def encode_event(event: tuple[Any, ...]) -> bytes:
-    """One event as JSON. It waits for any fingerprint that is still on its device."""
+    """Encode one event as JSON. This waits for any fingerprint that is still on its device."""
     if orjson is None:
         return json.dumps(event, separators=(",", ":"), default=_fetched).encode()
     try:
         return orjson.dumps(event, default=_fetched)
     except orjson.JSONEncodeError as error:
-        raise error.__cause__ or error from None  # the device's own error, or Ctrl-C
+        # The cause is the device's own error, or Ctrl-C.
+        raise error.__cause__ or error from None
 
 
 def _note_fields(note: Note) -> dict[str, object]:
@@ -50,7 +53,8 @@ def _note_fields(note: Note) -> dict[str, object]:
     for name, value in vars(note).items():
         if isinstance(value, Site):
             found[name] = value.number
-        elif name not in ("process", "rank") and value is not None:  # format 1 leaves out what was not recorded
+        # Format 1 leaves out what was not recorded.
+        elif name not in ("process", "rank") and value is not None:
             found[name] = _written_out(value)
     return found
 
@@ -68,8 +72,10 @@ class TraceWriter:
         self.events: list[bytes | tuple[Any, ...]] = []
         self.batch = BATCH
         self._written = 0
-        self.deferred = False  # fingerprints are on a device, so events are encoded only when they are flushed
-        self.must_wait: Callable[[], bool] = lambda: False  # true while the device may not be read
+        # This is set when fingerprints are computed on a device. Events are then encoded only when they are flushed.
+        self.deferred = False
+        # This returns true while the device may not be read, and no events are flushed meanwhile.
+        self.must_wait: Callable[[], bool] = lambda: False
         self.closed = False
         self._flushing = False
         self._folder, self._header = folder, header
@@ -86,7 +92,7 @@ class TraceWriter:
 
     @property
     def count(self) -> int:
-        """The events so far."""
+        """The number of events so far, written or not."""
         return self._written + len(self.events)
 
     def add_site(self, site: Site) -> None:
@@ -116,7 +122,8 @@ class TraceWriter:
         notes = self._notes[:]
         sites = self._sites[self._sites_written :]
         encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
-        sites_json = self._encode(sites)  # this numbers the new frames, so it comes before them
+        # Encoding the sites numbers their new frames, so it must come before the frames are encoded.
+        sites_json = self._encode(sites)
         frames_json = self._encode([[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames])
         notes_json = self._encode([_note_fields(note) for note in notes])
         tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
@@ -147,6 +154,7 @@ class TraceWriter:
         self.lock = threading.RLock()
 
     def _plain(self, value: Any) -> object:
+        """Convert what the JSON encoder cannot. A frame becomes its number, and is added to the table if it is new."""
         if isinstance(value, Frame):
             if value not in self._frames:
                 self._frames[value] = len(self._frames)
@@ -159,7 +167,8 @@ class TraceWriter:
         return _fetched(value)
 
     def _write(self, line: str) -> None:
-        if self._failure:  # the program may have caught it, but a trace with a gap must never get its end
+        # The program may have caught the earlier failure, but a trace with a gap must never get its closing note.
+        if self._failure:
             raise self._failure
         try:
             if self._descriptor is None:
@@ -174,6 +183,7 @@ class TraceWriter:
             raise self._failure from None
 
     def _create(self) -> tuple[int, dict[str, Any]]:
+        """Create the trace file, and return its descriptor and header. A taken name gets `+2`, `+3` and so on."""
         header = {"format": FORMAT, "version": VERSION, **asdict(self._header())}
         name, count = header["process"], 1
         while True:
