@@ -21,11 +21,14 @@ Launch = Callable[[], "subprocess.Popen[bytes]"]
 
 
 class Following(NamedTuple):
-    """How the files of a process are followed."""
+    """What a `Child` needs so that its changes to files are followed."""
 
+    # This calls a launcher so that the process it starts is supervised.
     start: Callable[[Launch], "subprocess.Popen[bytes]"]
+    # This is the path of the journal of changed files.
     journal: str
-    turn: int | None  # the guard holds it too, so that the next audit waits until this run is dead
+    # This is the lock on the working folder. The guard holds it too, so the next audit waits until this run is dead.
+    turn: int | None
 
 
 class Child:
@@ -42,7 +45,8 @@ class Child:
         stdin: int,
     ) -> None:
         self._log, self.token = log, secrets.token_hex(8)
-        # It outlives even a SIGKILL of this process or its group, and then does what `end` would have done.
+        # The guard is a small process that outlives even a SIGKILL of this process or its group. It then does what
+        # `end` would have done.
         self._guard = subprocess.Popen(
             [sys.executable, "-I", "-S", processes.__file__, self.token, watch.journal],
             bufsize=0,
@@ -66,7 +70,8 @@ class Child:
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
                     start_new_session=True,
-                    # A group avoids vfork, during which an older Python lets no thread of ours answer the kernel.
+                    # Setting a group avoids vfork, during which an older Python lets none of our threads answer the
+                    # kernel's filter.
                     group=os.getgid() if sys.version_info < (3, 11, 5) else None,
                 )
 
@@ -80,11 +85,13 @@ class Child:
             raise
 
     def tail(self) -> str:
+        """Return the last lines of the output."""
         lines = OutputReader(self._log).news()[-16_000:].decode(errors="replace").split("\n")
         # A progress bar redraws its line; only the last drawing is worth showing.
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines[-TAIL_LINES:]).strip("\n")
 
     def end(self) -> None:
+        """Kill the process and all that it has started."""
         processes.kill_all(self.token, self.process.pid)
         self._guard.kill()
         self._guard.communicate()
@@ -92,7 +99,7 @@ class Child:
         self.collect_orphans()
 
     def collect_orphans(self) -> None:
-        """The auditor adopts the orphans of a run. One that has ended would seem to live until it is collected."""
+        """Reap the orphans of a run, which the auditor adopts. One that has ended would seem alive until then."""
         with suppress(ChildProcessError, ProcessLookupError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 is_orphan = ended.si_pid not in (self.process.pid, self._guard.pid)
@@ -102,7 +109,7 @@ class Child:
 
 
 def hash_seed(plan: Plan) -> dict[str, str]:
-    """The variable that holds the hash seed, if the plan does or has chosen one."""
+    """Return the environment variable for the hash seed, if the plan holds one or has chosen one."""
     seeds = [hold.number for hold in plan.holds if hold.kind is HoldKind.HASH_SEED]
     seeds += [plan.chosen_seed.number] if plan.chosen_seed else []
     return {HASH_SEED_VARIABLE: str(seeds[0])} if seeds else {}

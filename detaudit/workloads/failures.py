@@ -1,4 +1,4 @@
-"""Words the failure of a run for the person whose code it is."""
+"""Turns the failure of a run into a message for the person whose code it is."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _FRAME = re.compile(
 
 
 def from_exception(error: BaseException) -> DetauditError:
-    """Show the user's frames and leave ours out, unless the fault is ours."""
+    """Turn an exception into an error that shows the user's frames. Ours are left out, unless the fault is ours."""
     if isinstance(error, DetauditError):
         return error
     report = traceback.TracebackException.from_exception(error)
@@ -46,7 +46,7 @@ def with_advice(error: RunError) -> RunError:
 
 
 def from_log(message: str, log: str) -> RunError:
-    """As `from_exception`, for a program that has left its traceback in a log."""
+    """Like `from_exception`, for a program that has left its traceback in a log."""
     log = re.sub(r"\n+Extension modules: .*", "", log)
     frames = list(_FRAME.finditer(log))
     if ours := re.search(r"(?:TraceWriteError|MissingFeature): (.*)", log):
@@ -58,9 +58,13 @@ def from_log(message: str, log: str) -> RunError:
 
 
 def _is_ours(file: str, function: str | None, error: str) -> bool:
-    """Is an error that ends in this function a fault of detaudit's? A loop makes its calls on the user's behalf."""
+    """Return whether an error whose traceback ends in this function is detaudit's fault.
+
+    The loops in this package make their calls on the user's behalf, so an error in one of them is not.
+    """
     if "RecursionError" in error.partition("\n")[0]:
-        return False  # The stack may run out in any frame. The recorder tells of an endless recursion of its own.
+        # The stack may run out in any frame. The recorder reports an endless recursion of its own itself.
+        return False
     return is_own(file) and not file.startswith(_WORKLOADS) and function != pass_on.__name__
 
 

@@ -1,4 +1,4 @@
-"""What the user is told about files."""
+"""The sentences that tell the user what became of their files."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,8 @@ MOST_LISTED = 5
 
 
 def of_stayed(stayed: Mapping[str, Stayed]) -> list[str]:
-    # A folder stays for what is in it, which says more.
+    """Return remarks on the paths that were not put back."""
+    # A folder stays because of what is in it, so only its contents are named.
     folders = {os.path.dirname(path) for path in stayed}
     paths = sorted((path for path in stayed if path not in folders), key=lambda path: not stayed[path].original)
     remarks = []
@@ -30,6 +31,7 @@ def of_stayed(stayed: Mapping[str, Stayed]) -> list[str]:
 
 
 def of_recovery(recovered: Recovered) -> list[str]:
+    """Return remarks on the cleanup after an earlier audit that was killed."""
     remarks = [f"after an earlier audit was killed, {remark}" for remark in of_stayed(recovered.stayed)]
     if recovered.restored:
         remarks.insert(0, f"put back {_names(recovered.restored)}, which an audit that was killed had left changed")
@@ -39,7 +41,7 @@ def of_recovery(recovered: Recovered) -> list[str]:
 
 
 def of_lasting(cut: Sequence[str], originals: Mapping[str, str], folder: str) -> list[str]:
-    """For runs whose files stay."""
+    """Return remarks for runs whose files are not put back. `cut` has the files that were left half written."""
     remarks = []
     if cut:
         remarks.append(f"a run ended while it was still writing {_names(cut)}, which may be incomplete")
@@ -53,7 +55,7 @@ def of_lasting(cut: Sequence[str], originals: Mapping[str, str], folder: str) ->
 
 
 def of_fallback(reason: str, copy: FolderCopy | None) -> str:
-    """Name what is unprotected where the kernel does not tell of changes."""
+    """Return the remark on what is unprotected when the kernel does not report changes."""
     heard = f"only Python's own changes to files are followed, since {reason}"
     if copy is None:
         return f"{heard}; what native code or another program overwrites has no kept original"
@@ -65,6 +67,7 @@ def of_fallback(reason: str, copy: FolderCopy | None) -> str:
 
 
 def of_copy(copy: FolderCopy, folder: str) -> list[str]:
+    """Return remarks on the changes that only the copy of the working folder showed."""
     remarks = []
     if unclaimed := [path for path in copy.unclaimed if os.path.lexists(path)]:
         remarks.append(f"{_names(unclaimed)} appeared during a run and stayed, since no run was seen to make that")

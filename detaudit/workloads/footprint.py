@@ -1,4 +1,4 @@
-"""All that the runs of an audit do to files: gives each run the files that it should find, and puts them back."""
+"""Manages the files of an audit's runs: gives each run the files that it should find, and puts them back after."""
 
 import errno
 import json
@@ -43,15 +43,17 @@ from detaudit.workloads.workload import FilesOfRun
 @dataclass(frozen=True, kw_only=True)
 class FilePolicy:
     restores: bool = True
-    is_recording: bool = False  # the one run is the user's own, and no audit
-    has_turn: bool = False  # it is for one run of an audit that already has the folder to itself
+    is_recording: bool = False  # The one run is the user's own, and no audit.
+    has_turn: bool = False  # This serves one run of an audit that has already locked the folder.
     keeps_originals: bool = True
     limit: int | None = None
     outputs: Path | None = None
-    no_kernel: str = ""  # why the kernel's filter is not to be used
+    no_kernel: str = ""  # If set, this says why the kernel's filter must not be used.
 
 
 class Footprint:
+    """All that an audit does to files. Each run goes through `start` and `finish`; `rewind` and `close` restore."""
+
     def __init__(
         self,
         scratch: Path,
@@ -70,9 +72,9 @@ class Footprint:
         self._remarks: list[str] = []
         self._child: Child | None = None
         self._cache_marks = ReadMarks(())
-        self._saved_in_training: Collection[str] = ()  # by the latest run
+        self._saved_in_training: Collection[str] = ()  # The latest run saved these after its first step.
         self._is_closed = False
-        self._began = 0  # the latest run, by the clock of files
+        self._began = 0  # This is when the latest run began, by the file system's clock.
         self._address = str(scratch / "line")
         self._settings_file = scratch / "files.json"
         self._alarm = scratch / "alarm"
@@ -133,7 +135,7 @@ class Footprint:
         return self._child
 
     def tell(self) -> None:
-        """Say where originals are kept, at once, in case detaudit is killed."""
+        """Say at once where originals are kept, in case detaudit is killed. Also reap the run's ended orphans."""
         if self._originals.used or os.path.isdir(f"{self._originals.folder}/1"):
             self._tell_once(f"keeping the originals of files that the runs change in {self._originals.folder}")
         if self._child:
@@ -185,9 +187,9 @@ class Footprint:
                 self._outputs.add_run(written)
 
     def left_by_run(self) -> Iterator[tuple[str, bool, bool]]:
-        """The paths that the latest run changed: whether each is new, and whether it holds only that run's work."""
+        """Yield each path that the latest run changed, whether it is new, and whether it holds only that run's work."""
         leftovers = self._supervisor.leftovers
-        if not self.policy.keeps_originals:  # nothing has been heard
+        if not self.policy.keeps_originals:  # No changes were reported, so go by modification times.
             changed = changed_since(self._began, self._scope)
             yield from ((path, False, True) for path in changed if not self._keeper.others.holding(path))
         for path, entry in list(self._keeper.entries.items()):
@@ -199,7 +201,7 @@ class Footprint:
                 yield path, entry.is_new and self.policy.restores, is_whole
 
     def appended_at(self, path: str) -> int:
-        """The size at which the latest run was left this file, if it has only added to it. Or else 0."""
+        """Return the size that the file had when the latest run began, if that run only appended to it, or else 0."""
         leftovers = self._supervisor.leftovers
         given = leftovers.given.get(path, ABSENT)
         is_unseen = path not in leftovers.found and path not in leftovers.renewed
@@ -209,7 +211,7 @@ class Footprint:
         return changed_since(0, self._scope)
 
     def unused_creations(self) -> list[str]:
-        """The paths that earlier runs created, and that the latest one neither wrote nor found."""
+        """Return the paths that earlier runs created, and that the latest one neither wrote nor found."""
         used = {*(path for path, _, _ in self.left_by_run()), *self.latest.found}
         used |= {str(folder) for path in used for folder in Path(path).parents}
         return [path for path in self.latest.created if path not in used]
@@ -219,26 +221,26 @@ class Footprint:
         with self._supervisor.paused():
             for path in sorted(paths, reverse=True):
                 self._keeper.before(FileChange(Act.REMOVE, path, os.getpid()))
-                with suppress(OSError):  # a folder holds someone else's files
+                with suppress(OSError):  # A folder may hold someone else's files.
                     (os.rmdir if stamp(path).kind == FOLDER else os.unlink)(path)
 
     def made_up_names(self) -> set[str]:
-        """The process ids and temporary names of the latest run, as far as they showed in its calls."""
+        """Return the process ids and temporary names of the latest run, as far as they showed in its calls."""
         private = (path for path, entry in self._keeper.entries.items() if entry.is_private and entry.is_new)
         temporary = (path for path in private if not is_bytecode(path) and self._scope.is_temporary(path))
         return {*map(str, self._supervisor.callers), *map(os.path.basename, temporary)}
 
     def has_filled_cache(self) -> bool:
-        """Has the latest run added something to a library's cache?"""
+        """Return whether the latest run added something to a library's cache."""
         cached = (stamp(path) for paths in self._scope.cached.values() for path in paths)
         return any(found.size and found.modified >= self._began for found in cached)
 
     def is_warm(self) -> bool:
-        """Has the run that is under way been given files of an earlier one?"""
+        """Return whether the current run was given files of an earlier one."""
         return bool(self._supervisor.leftovers.given)
 
     def has_changes(self) -> bool:
-        """Is there anything that the next run should not find?"""
+        """Return whether there is any change that the next run should not find."""
         with self._supervisor.paused():
             return self.policy.restores and bool(self._changed())
 
@@ -246,8 +248,9 @@ class Footprint:
         return bool(self._supervisor.failure or alarm.heard(self._alarm))
 
     def check(self) -> None:
+        """Raise if following the files has failed, or if a process of the run has sounded the alarm."""
         failure = self._supervisor.failure
-        if isinstance(failure, FilterInTheWay) and not self.policy.restores:  # so it cannot simply begin again
+        if isinstance(failure, FilterInTheWay) and not self.policy.restores:  # The audit cannot simply begin again.
             raise RunError(f"{failure}; set {SECCOMP_VARIABLE}=0, so that files are followed without the kernel")
         if failure:
             raise failure
@@ -262,7 +265,7 @@ class Footprint:
         self.check()
 
     def full_disk(self, *others: str) -> str:
-        """Name a full disk, if there is one. It may have left a run that failed no room to say why."""
+        """Name a full disk, if there is one. It may have left a failed run no room to say why it failed."""
         written = sorted({os.path.dirname(path) for path in list(self._keeper.entries)})
         return next((full_disk(each) for each in (str(self._scratch), *others, *written) if is_full(each)), "")
 
@@ -319,12 +322,12 @@ class Footprint:
             self._originals.tidy(needed, keeps_copies=not is_last)
 
     def _changed(self) -> list[str]:
-        """The paths that are not as they were, and that a later run could come across."""
+        """Return the paths that are not as they were, and that a later run could come across."""
         entries = self._keeper.entries.items()
         return [path for path, entry in entries if not entry.is_private and is_changed(path, entry)]
 
     def _created(self) -> tuple[str, ...]:
-        """The paths that can stay while all else is put back. An original that was moved is not among them."""
+        """Return the new paths that can stay while all else is put back. A moved original is not among them."""
         entries = self._keeper.entries
         originals = {entry.before for entry in entries.values() if entry.before.kind == FILE}
         inodes = {entry.before.inode for entry in entries.values() if entry.link}
@@ -339,12 +342,13 @@ class Footprint:
         return tuple(path for path in self._changed() if is_created(path, entries[path]))
 
     def _note_other_writers(self) -> None:
-        """Another program may have begun to write to a file, and not yet have closed it."""
+        """Mark changed files as shared if another program has them open for writing, since no close shows that yet."""
         for path in self._changed() if self.policy.restores else ():
             if any(descriptor.can_write() for descriptor in self._keeper.others.holding(path)):
                 self._keeper.entries[path].is_shared = True
 
     def _stop_for_unclaimed(self, copy: FolderCopy) -> None:
+        """Fail the audit if the run read a file that appeared during an earlier run, and whose maker is unknown."""
         leftovers = self._supervisor.leftovers
         read = [path for path in copy.unclaimed if path in leftovers.found and stamp(path) == leftovers.given[path]]
         if read := [path for path in read if stamp(path).kind == FILE and path not in copy.awaited]:
@@ -364,12 +368,12 @@ class Footprint:
             self._remarks.append(file_remarks.of_outputs(self._outputs))
 
     def _is_ours(self, pid: int) -> bool:
-        """Is the process part of the run? One that has shed its variable has at least been heard."""
+        """Return whether the process is part of the run: it has the run's marker variable, or its calls were heard."""
         if self._child and processes.is_member(pid, self._child.token):
             return True
         with suppress(OSError):
             return not self._supervisor.callers.isdisjoint(map(int, os.listdir(f"/proc/{pid}/task")))
-        return True  # it has gone
+        return True  # The process has gone.
 
     def _tell_of_waiting(self) -> None:
         self._notice(f"another audit is working in {self._folder}; waiting for it to end")
@@ -386,6 +390,6 @@ class Footprint:
 
 
 def _is_as_written(plan: Plan, earlier_runs: int) -> bool:
-    """Did the program run as its user would run it? The search makes other runs, with values put into them."""
+    """Return whether the program ran as its user would run it, and not with values put into it by the search."""
     is_first_of_its_side = isinstance(plan.kind, SideRun) and earlier_runs < 2
     return is_first_of_its_side or (isinstance(plan.kind, CompareRun) and not plan.holds and not plan.setup.forced)

@@ -1,6 +1,7 @@
 """Chooses hash seeds under which the small sets of a first run have another order.
 
-Left to chance, a set of two strings has the same order in every second pair of runs.
+Left to chance, a set of two strings has the same order in every second pair of runs. So the first run notes the sets
+that it iterates over. For each candidate seed, a bare interpreter hashes their members, which predicts their order.
 """
 
 import itertools
@@ -18,17 +19,19 @@ from detaudit.trace.plan import ChosenSeed, HoldKind, Run
 from detaudit.trace.walks import SetWalk, read_walks, walks_file
 from detaudit.written.record import Written
 
-LOWEST_CHOSEN_SEED = 2**16  # those that the search holds are below it
+# The seeds that the search holds are all below this.
+LOWEST_CHOSEN_SEED = 2**16
 # Each try starts a bare interpreter, which takes some milliseconds.
 TRIES_FOR_USERS_SETS = 64
 TRIES_FOR_OTHER_SETS = 12
-_LARGEST_LISTING = 1 << 17  # bytes
+# Files of more bytes than this are not searched for the members of a set.
+_LARGEST_LISTING = 1 << 17
 _MOST_FILES = 100
 _PRINT_HASHES = "print(*map(hash, eval(input())))"
 
 
 def with_chosen_seed(run: Run) -> Run:
-    """A later run of a round, with a seed that reorders the first run's sets, unless a seed is set or held."""
+    """Give a later run of a round a seed that reorders the first run's sets, unless a seed is set or held."""
     is_held = any(hold.kind is HoldKind.HASH_SEED for hold in run.plan.holds)
     if not run.number or is_held or is_fixed_hash_seed(os.environ):
         return run
@@ -41,7 +44,7 @@ def with_chosen_seed(run: Run) -> Run:
 
 
 def note_listed_sets(store: str, written: Written) -> None:
-    """A library's set counts as the user's if the first run has printed or written its members in a row."""
+    """Mark a library's set as the user's if the first run has printed or written its members in a row."""
     walks = read_walks(store, 0)
     if all(walk.may_show for walk in walks):
         return
@@ -63,12 +66,12 @@ def _words_of(text: str) -> str:
 
 
 def seed_against(store: Path, others: Iterable[int]) -> int | None:
-    """One of the other seeds that reorders the sets of a round's first run, if that has walked any."""
+    """Return the one of `others` that best reorders the sets of a round's first run, if that has walked any."""
     return _best_seed(read_walks(store, 0), [], others)
 
 
 def unmoved_sets(store: str | Path, runs: int) -> list[SetWalk]:
-    """The sets that later runs have walked too, and that began with the same member each time."""
+    """Return the first run's sets that later runs have walked too, and that began with the same member each time."""
     firsts: dict[object, set[str]] = {}
     for number in range(1, runs):
         for walk in read_walks(store, number):
@@ -77,7 +80,10 @@ def unmoved_sets(store: str | Path, runs: int) -> list[SetWalk]:
 
 
 def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Iterable[int]) -> int | None:
-    """The user's sets count most, and among either kind those that no run has reordered yet."""
+    """Return the seed that reorders the most sets.
+
+    The user's sets count most. Among either kind, the `urgent` ones come first: no run has reordered those yet.
+    """
     if not walks:
         return None
     users = [walk for walk in walks if walk.may_show]
@@ -100,7 +106,10 @@ def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Itera
 
 
 def _begins_otherwise(walk: SetWalk, hashes: dict[str, int]) -> bool:
-    """A set is walked by slot. Where two members want the same one, the outcome depends on how it was filled."""
+    """Return whether the set would surely begin with another member under these hashes.
+
+    A set is walked in the order of its slots. If two members want one slot, the outcome depends on how it was filled.
+    """
     first, *others = (hashes[text] % walk.slots for text in walk.members)
     return first not in others and min(others) < first
 
@@ -115,7 +124,7 @@ def _pairs(walk: SetWalk) -> int:
 
 
 def _hashes(python: str, texts: tuple[str, ...], seed: int) -> dict[str, int]:
-    """What that interpreter makes of each text under the seed. There is nothing if it cannot be started from here."""
+    """Return that interpreter's hash of each text under the seed, or nothing if it cannot be started from here."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONINSPECT"}
     environment[HASH_SEED_VARIABLE] = str(seed)
     try:

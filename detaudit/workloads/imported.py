@@ -25,7 +25,8 @@ from detaudit.workloads.children import hash_seed, how_it_ended
 from detaudit.workloads.live import LiveWorkload
 from detaudit.workloads.workload import FilesOfRun
 
-FRESH_VARIABLE = "DETAUDIT_FRESH"  # 0 keeps audits through the Python API in their own process
+# Setting this to 0 keeps audits through the Python API in the caller's process.
+FRESH_VARIABLE = "DETAUDIT_FRESH"
 POLL_S = 0.05
 _PROGRAM = "import sys; sys.path[:] = {path!r}; from detaudit.workloads.imported import serve; serve({errand!r})"
 
@@ -34,12 +35,17 @@ class Errand(NamedTuple):
     """What a new interpreter is to do."""
 
     run: Run
-    target: Path  # the pickle of a `LiveWorkload`
-    settings: dict[str, object]  # torch's
-    earlier_runs: int | None  # to make first. With None the imports are part of the run
+    # This file has the pickle of a `LiveWorkload`.
+    target: Path
+    # These are torch's settings in the caller's process.
+    settings: dict[str, object]
+    # This many runs are made first. If it is None, the imports are recorded as part of the run.
+    earlier_runs: int | None
 
 
 class _ByName(pickle.Pickler):
+    """A pickler that refuses what is defined in `__main__`, since a new interpreter could not import it."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
             raise pickle.PicklingError(f"`{value.__name__}` is defined in the main program")
@@ -55,7 +61,10 @@ def pack(live: LiveWorkload, folder: Path) -> Path:
 
 
 class ImportedWorkload:
-    """With `carries_state`, the nth run is the nth in its interpreter, as it was in the caller's process."""
+    """A live workload that is run in a new interpreter each time.
+
+    With `carries_state`, the nth run is also the nth in its interpreter, as it was in the caller's process.
+    """
 
     fresh = True
     restores_files = False
@@ -106,11 +115,11 @@ class ImportedWorkload:
         return False
 
     def rewind(self, keep: Collection[str] = ()) -> None:
-        """Files are not followed, as in the caller's process."""
+        """Do nothing: as in the caller's process, files are not followed."""
 
 
 def serve(path: str) -> None:
-    """Do the errand in this file. It is all that a new interpreter does."""
+    """Make the run that the `Errand` in this file describes, and exit. This is a new interpreter's entry point."""
     errand: Errand = pickle.loads(Path(path).read_bytes())
     run = errand.run
 
@@ -134,4 +143,5 @@ def serve(path: str) -> None:
             folder = tempfile.mkdtemp(dir=errand.target.parent)
             live.run(Run(plan=run.plan, folder=folder, store=folder))
         live.run(run)
-    os._exit(0)  # a thread that the target has left must not keep the audit waiting
+    # A thread that the target has left running must not keep the audit waiting.
+    os._exit(0)

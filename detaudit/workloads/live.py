@@ -19,6 +19,8 @@ from detaudit.workloads.workload import FilesOfRun
 
 
 class LiveWorkload:
+    """A model or function in the caller's process. A snapshot restores its state after each run."""
+
     fresh = False
     restores_files = False
     files = FilesOfRun()
@@ -40,7 +42,7 @@ class LiveWorkload:
         is_model = isinstance(target, torch.nn.Module)
         if not is_model and spec.get("loop"):
             raise UsageError("`loop` needs a torch.nn.Module; a function is called as it is")
-        # Only its ops tell what a function reads from what a library reads for itself.
+        # A function is recorded op by op, since only its ops tell its own reads from those that a library makes.
         deep = not is_model and spec.get("depth") != "layers"
         setup = Setup(workload=WorkloadKind.MODEL if is_model else WorkloadKind.FUNCTION, in_callers_process=True)
         self.plan = Plan(setup=setup, depth=Depth.OPS if deep else Depth.LAYERS, provoke=deep)
@@ -50,15 +52,16 @@ class LiveWorkload:
         self._port = port, Snapshot(port)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process takes a snapshot of its own."""
+        """Pickle without the snapshot, since another process takes one of its own."""
         return partial(LiveWorkload, **self._objective), (self._target, *self._call)
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """The run takes this thread, so nothing happens meanwhile."""
+        """Make one run. It occupies this thread, so `meanwhile` is never called."""
         try:
             record(run, partial(self.perform, run.plan))
         except MissingFeature:
-            raise  # no error of the audited code's
+            # This is no error of the audited code.
+            raise
         except Exception as error:
             raise_own_failure(Path(run.folder))
             self.raised = self.raised or error
@@ -71,9 +74,10 @@ class LiveWorkload:
         return False
 
     def rewind(self, keep: Collection[str] = ()) -> None:
-        """Files are not followed in this process."""
+        """Do nothing: files are not followed in this process."""
 
     def perform(self, plan: Plan, recorder: Recorder) -> None:
+        """Call the target once. A function is run as the `step` of an empty model."""
         recorder.know(self._snapshot.modules)
         if isinstance(self._target, torch.nn.Module):
             port = self._port[0] if plan.setup.variant else None

@@ -18,13 +18,15 @@ from detaudit.workloads.workload import FilesOfRun
 
 
 class ModelWorkload:
-    """Runs share a process, unless their plan asks for a new one.
+    """A model from a file. Its runs share a child process, unless their plan asks for a new one.
 
-    Once a run changes a file, each gets its own. A file cannot be put back under code that may still count on it.
+    Once a run changes a file, each gets its own process. A file cannot be put back under code that may still count on
+    it.
     """
 
     written = None
-    leftover_state = ""  # what may be such is tried in new interpreters
+    # No remark is needed, since suspected leftover state is tested in new interpreters.
+    leftover_state = ""
 
     def __init__(
         self, spec: Mapping[str, Any], folder: Path, policy: FilePolicy, notice: Callable[[str], None], *, fresh: bool
@@ -83,6 +85,7 @@ class ModelWorkload:
             self.footprint.close()
 
     def _end_worker(self, *, patient: bool = True) -> None:
+        """End the child process. If `patient` and its files will be kept, let it finish its saves first."""
         worker, self._worker = self._worker, None
         if worker is None:
             return

@@ -21,8 +21,8 @@ from detaudit.workloads.footprint import Footprint
 SLOW_LOAD_S = 30.0
 POLL_S = 0.2
 _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps K`"
-# The working folder leaves the path, so that a torch.py there does not stand in for torch.
-# Files are followed first, before any library takes its own reference to a function of `os`.
+# The working folder is taken off the path, so that a torch.py there does not stand in for torch. `DiskWatch` starts
+# first, before any library takes its own reference to a function of `os`.
 _PROGRAM = """\
 import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]
 from detaudit.record.disk.watch import DiskWatch; DiskWatch()
@@ -31,6 +31,8 @@ from detaudit.workloads.child.worker import serve; serve({descriptor}, {stacks!r
 
 
 class ModelProcess:
+    """A child process that runs a model on request. Its other end is child/worker.py."""
+
     def __init__(
         self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], footprint: Footprint
     ) -> None:
@@ -50,7 +52,8 @@ class ModelProcess:
         if not self._ready:
             self._await(Stage.READY, "starting torch", None)
             self._ready = True
-        with suppress(ConnectionError):  # the wait that follows says how it ended
+        # If the process has died, the wait that follows says how it ended.
+        with suppress(ConnectionError):
             self._connection.send(request)
         self._await(Stage.LOADED, "loading", request.spec.get("timeout"))
         self._await(Stage.DONE, f"run {request.run.number + 1}", request.spec.get("timeout"))
@@ -74,7 +77,7 @@ class ModelProcess:
             raise reply
 
     def _receive(self, activity: str) -> Reply | None:
-        """The next reply, or None if there is none after a short wait."""
+        """Return the next reply, or None if there is none after a short wait."""
         self._footprint.tell()
         self._footprint.check()
         with suppress(EOFError, ConnectionError):

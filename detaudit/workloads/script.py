@@ -34,10 +34,13 @@ from detaudit.written.files import FirstFiles, as_it_lies
 from detaudit.written.lines import read_output
 from detaudit.written.record import Written
 
-POLL_S = 0.03  # hardly longer than Python takes to start
+# This is hardly longer than Python takes to start.
+POLL_S = 0.03
 
 
 class ScriptWorkload:
+    """A program whose Python processes each start the recorder through a `sitecustomize` module on PYTHONPATH."""
+
     fresh = True
     leftover_state = ""
 
@@ -68,11 +71,13 @@ class ScriptWorkload:
         )
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.uploads = Uploads(folder, allowed=spec.allow_uploads)
-        self.log = folder / "output.log"  # of the latest run
+        # This holds the output of the latest run.
+        self.log = folder / "output.log"
         self.restores_files = policy.restores
         self.written: Written | None = None
         self._first_files = FirstFiles(DEFAULT_LIMIT if policy.limit is None else policy.limit)
-        self._statuses: set[int] = set()  # those that the program has chosen to end with, after a first run with 0
+        # These are the failing exit statuses that the program has chosen itself, after a first run that ended with 0.
+        self._statuses: set[int] = set()
         self._stdin = StandardInput()
         self._footprint_in = partial(Footprint, working_folder=spec.folder or Path.cwd(), user_paths=own, notice=notice)
         self.footprint = self._lasting_footprint = self._footprint_in(folder, policy=policy)
@@ -97,7 +102,10 @@ class ScriptWorkload:
             self._run(run, meanwhile, stdin)
 
     def _begin_replay(self) -> None:
-        """A run with an earlier one's clock takes that run's dated folder. So its files are put back in any case."""
+        """Switch to a temporary footprint that restores files, for a run that is given an earlier run's clock.
+
+        Such a run picks the same dated folder as the earlier one. So its files are put back even where others stay.
+        """
         lasting = self._lasting_footprint
         policy = replace(lasting.policy, restores=True, has_turn=True, outputs=None)
         self.footprint = self._footprint_in(Path(tempfile.mkdtemp(dir=self._folder)), policy=policy)
@@ -142,6 +150,8 @@ class ScriptWorkload:
         self.footprint.check()
         # What a program does once it has been stopped is not its own fault.
         status = 0 if was_stopped(Path(run.folder)) else status or 0
+        # A status without a traceback or a full disk is taken as the program's own choice. If a plain repeat of the
+        # first run ends with one, it is a result to compare, and no failure.
         is_chosen = status > 0 and not full and "Traceback" not in child.tail()
         is_plain_repeat = run.number > 0 and isinstance(run.plan.kind, CompareRun) and not run.plan.holds
         if is_chosen and is_plain_repeat and not run.clock_from and not self.is_warm():
@@ -155,10 +165,12 @@ class ScriptWorkload:
         self.written = self._written_by(run, child, status, began)
 
     def _written_by(self, run: Run, child: Child, status: int, began: float) -> Written:
+        """Collect what the run printed and wrote, with the ids and names in it that differ in each run."""
         written = Written(status=status, spans=[(began, time.time())], filled_cache=self.footprint.has_filled_cache())
         written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
         written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
-        written.labels.add(f"{self._folder}/")  # trackers are sent there, and say so
+        # Experiment trackers are sent to this folder, and print its name.
+        written.labels.add(f"{self._folder}/")
         read_output(self.log, written)
         is_kept = bool(run.clock_to) and not self.footprint.policy.is_recording
         if is_kept:
@@ -195,7 +207,7 @@ class ScriptWorkload:
 
 
 def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
-    """The command to run, and the paths that count as the user's code even if they are installed."""
+    """Return the command to run, and the paths that count as the user's code even if they are installed."""
     program = words[0]
     if program == "-m":
         package = importlib.machinery.PathFinder.find_spec(words[1].partition(".")[0], [str(cwd), *sys.path])
@@ -218,5 +230,5 @@ def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
 
 
 def _is_importable(module: str) -> bool:
-    """Does any finder know the module? Editable installs have finders of their own."""
+    """Return whether any finder knows the module. Editable installs have finders of their own."""
     return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)

@@ -20,7 +20,10 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 
 
 class Snapshot:
-    """The state of tensors, generators, containers, modules, optimizers and instances of the user's own classes."""
+    """The state of all that is reachable from `roots`, and of the global generators.
+
+    It covers tensors, generators, containers, modules, optimizers and instances of the user's own classes.
+    """
 
     def __init__(self, *roots: object, parameters: bool = True) -> None:
         self._parameters = parameters
@@ -71,13 +74,13 @@ class Snapshot:
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
             return list(self._used_by(value))
         elif isinstance(value, _STATEFUL) or self._is_users(value):
-            # A lazy module changes its class.
+            # The class is restored too, since a lazy module changes its own.
             self._undo.append(functools.partial(object.__setattr__, value, "__class__", type(value)))
             return [vars(value)]
         return []
 
     def _used_by(self, function: Any) -> Iterator[object]:
-        """The models, optimizers, tensors and generators that a function names."""
+        """Yield the models, optimizers, tensors and generators that a function refers to."""
         if isinstance(function, functools.partial):
             yield from (function.func, function.args, function.keywords)
         elif isinstance(function, types.MethodType):
@@ -85,7 +88,8 @@ class Snapshot:
         elif self._frames.is_user(function.__code__.co_filename):
             named = [function.__globals__.get(name) for name in function.__code__.co_names]
             for cell in function.__closure__ or ():
-                with contextlib.suppress(ValueError):  # not assigned yet
+                # The variable may not have been assigned yet.
+                with contextlib.suppress(ValueError):
                     named.append(cell.cell_contents)
             kinds = (*_STATEFUL, *_GENERATORS, torch.Tensor, torch.utils.data.DataLoader, types.FunctionType)
             yield from (value for value in named if isinstance(value, kinds))
@@ -99,7 +103,7 @@ class Snapshot:
 
 
 def _devices(values: Iterable[object]) -> set[torch.device]:
-    """The devices whose generators a run may draw from. It can make tensors on one that holds none yet."""
+    """Return the devices whose generators a run may draw from. It can make tensors on one that holds none yet."""
     kinds = {value.device.type for value in values if isinstance(value, torch.Tensor)} - {"cpu", "meta"}
     if torch.cuda.is_available():
         kinds.add("cuda")

@@ -1,4 +1,8 @@
-"""Gives every run the same standard input, and takes from the real one only what a run has read."""
+"""Gives every run the same standard input, and takes from the real one only what a run has read.
+
+A regular file is opened anew for each run. For a pipe or a socket, a thread first replays what earlier runs have read.
+It then peeks at the real input, offers that to the run, and consumes only as much as the run took.
+"""
 
 import ctypes
 import fcntl
@@ -14,12 +18,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 _STDIN = 0
-_CHUNK = 1 << 16  # as much as a pipe holds
+# This is as much as a pipe holds.
+_CHUNK = 1 << 16
 _POLL_S = 0.005
 
 
 class StandardInput:
-    """A terminal counts as empty, since nobody would see the program's prompts."""
+    """The auditor's standard input. A terminal counts as empty, since nobody would see the program's prompts."""
 
     def __init__(self) -> None:
         self._taken = bytearray()
@@ -30,7 +35,7 @@ class StandardInput:
 
     @contextmanager
     def for_run(self) -> Iterator[int]:
-        """Yields the descriptor that the run is to read."""
+        """Yield the descriptor that the run is to read."""
         if self._kind == stat.S_IFREG:
             with open(f"/proc/self/fd/{_STDIN}", "rb", buffering=0) as file:
                 file.seek(os.lseek(_STDIN, 0, os.SEEK_CUR))
@@ -68,7 +73,7 @@ class StandardInput:
                 self._taken += os.read(_STDIN, size - _unread(pipe))
 
     def _peek(self, ended: threading.Event) -> bytes:
-        """What comes next, without taking it. It is empty at the end of the input, or of the run."""
+        """Return what comes next, without consuming it. It is empty at the end of the input, or of the run."""
         while not select.select([_STDIN], [], [], 10 * _POLL_S)[0]:
             if ended.is_set():
                 return b""
@@ -83,7 +88,7 @@ class StandardInput:
 
 
 def _wait_until_read(pipe: int, ended: threading.Event) -> bool:
-    """Returns False if the run has ended."""
+    """Wait until the pipe is empty. Return False if the run has ended."""
     while _unread(pipe) and not ended.wait(_POLL_S):
         pass
     return not ended.is_set()

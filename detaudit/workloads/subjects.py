@@ -1,4 +1,4 @@
-"""Finds what a variant applies to, where the Python API is given a function."""
+"""Finds what --vary's change applies to when the Python API is given a function instead of a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,10 +16,13 @@ from detaudit.workloads.child.flags import settings_restored
 from detaudit.workloads.child.job import build_port, seed_everything
 from detaudit.workloads.snapshot import Snapshot
 
+# These changes apply to a function as it is. All others need a model.
 _FOR_ANY_CODE = ("flags", "autocast")
 
 
 class Subject(NamedTuple):
+    """A model or function to audit, with its arguments."""
+
     target: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -27,7 +30,7 @@ class Subject(NamedTuple):
 
 
 class Function(nn.Module):
-    """A function as a model, whose parts are the models that it names."""
+    """Wraps a function as a model, whose submodules are the models that the function refers to."""
 
     def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -39,9 +42,10 @@ class Function(nn.Module):
 def subjects_of(
     target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], variant: Variant | None
 ) -> list[Subject]:
-    """The target itself, unless it is a function and the variant is one of a model.
+    """Return what to audit: the target itself, unless it is a function and the variant needs a model.
 
-    A function of tensors then stands for a model. For one without, such as a test, each model that it calls does.
+    A function of tensors then stands for a model. If it takes no tensors, as a test does not, each model that it calls
+    is audited instead.
     """
     if variant is None or variant.key in _FOR_ANY_CODE or isinstance(target, nn.Module):
         return [Subject(target, args, kwargs)]
@@ -62,6 +66,7 @@ def _has_parameters(model: Any) -> bool:
 
 
 def _first_calls(function: Callable[[], object]) -> list[Subject]:
+    """Call the function, and return each outermost module that it called, with the inputs of the first call."""
     calls: dict[int, Subject] = {}
     running: list[nn.Module] = []
 
@@ -84,7 +89,7 @@ def _first_calls(function: Callable[[], object]) -> list[Subject]:
 
 
 def port_of(variant: Variant | None, spec: Mapping[str, Any]) -> nn.Module | None:
-    """The model that `model=TARGET` names."""
+    """Build the model that `model=TARGET` names. Return None for any other variant."""
     if variant and variant.key == "init_kwargs":
         raise UsageError("`init_kwargs` does not apply to a live object; build the other model, and pass it as `vary`")
     if variant is None or variant.key != "model":

@@ -1,7 +1,8 @@
 """Looks among a run's processes for those that run torch without the recorder, as when a shell sets PYTHONPATH anew.
 
-Any other process has no results but what it prints and writes, and those are compared from outside. So it does no harm
-that a look comes only now and then: a process that loads torch lives through many.
+It polls /proc. A recorded process has mapped the file `SIGN` into its memory, and one that runs torch has mapped
+torch's library. A process without torch has no results but what it prints and writes, and those are compared from
+outside. So polling misses nothing that matters: a process that loads torch lives through many polls.
 """
 
 import os
@@ -13,11 +14,12 @@ from detaudit.record.process.launches import SIGN, note_unrecorded
 
 _TORCH = b"/libtorch_python.so"
 _SIGN = os.fsencode(os.path.realpath(SIGN))
-# Among the fields of /proc/PID/stat that follow the name.
+# These are positions among the fields of /proc/PID/stat that follow the name.
 _PARENT = 1
 _SESSION = 3
 _STACK = 25
-_Program = tuple[bytes, bytes]  # a command and the address of its stack, which change when a process starts another
+# A program is known by its command and the address of its stack, which change when a process executes another.
+_Program = tuple[bytes, bytes]
 
 
 class Lookout:
@@ -28,7 +30,8 @@ class Lookout:
         self._folder = folder
         self._ours = {root}
         self._others: set[int] = set()
-        self._recorded: dict[int, _Program] = {}  # by process
+        # For each process, this is the program that was seen to have the recorder.
+        self._recorded: dict[int, _Program] = {}
         self._notes: dict[tuple[int, _Program], Path] = {}
 
     def look(self) -> None:
@@ -50,6 +53,7 @@ class Lookout:
         return parent in self._ours or session == self._root or is_adopted
 
     def _judge(self, pid: int) -> None:
+        """Leave a note in the run's folder if the process runs torch without the recorder."""
         command = _read(pid, "cmdline")
         program = command, _status(pid)[_STACK]
         if self._recorded.get(pid) == program:
@@ -58,8 +62,9 @@ class Lookout:
         if _SIGN in mapped:
             self._recorded[pid] = program
             if note := self._notes.pop((pid, program), None):
-                note.unlink()  # a start-up file of the user's has imported torch before the recorder came
-        # The list is cut short if the process ends while it is read, so it is read again.
+                # A start-up file of the user's imported torch before the recorder came.
+                note.unlink()
+        # The list of mappings is cut short if the process ends while it is read, so it is read again.
         elif (pid, program) not in self._notes and _lacks_recorder(mapped) and _lacks_recorder(_read(pid, "maps")):
             words = os.fsdecode(command).rstrip("\0").split("\0")
             name = shlex.join([os.path.basename(words[0]), *words[1:]])

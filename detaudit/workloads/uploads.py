@@ -11,7 +11,7 @@ from detaudit.trace.uploads import FLAG, REFUSAL, STORES, UPLOADS_VARIABLE, USED
 
 
 class Uploads:
-    """What the runs of an audit would have sent away."""
+    """Sets up the runs so that experiment trackers stay offline, and reports what they would have uploaded."""
 
     def __init__(self, scratch: Path, *, allowed: bool) -> None:
         self._folder = scratch / "uploads"
@@ -20,7 +20,7 @@ class Uploads:
         alarm.prepare(self._folder / REFUSAL)
 
     def begin(self, *, is_variant: bool = False) -> dict[str, str]:
-        """Prepare for a new process, and return its variables."""
+        """Prepare for a new process, and return its environment variables."""
         if self._allowed:
             return {}
         stores = self._folder / STORES
@@ -38,7 +38,7 @@ class Uploads:
         }
 
     def refusal(self) -> str:
-        """Why the audit was stopped, if an upload is the reason."""
+        """Return why the audit was stopped, if an upload is the reason."""
         return alarm.heard(self._folder / REFUSAL)
 
     def remarks(self) -> list[str]:

@@ -8,42 +8,50 @@ from detaudit.written.record import Written
 
 
 class FilesOfRun(NamedTuple):
-    """What a run has to do with files."""
+    """What a run created on disk, and which files of earlier runs it used."""
 
-    created: tuple[str, ...] = ()  # the new paths that are there now, and that the next run could be left
-    found: tuple[str, ...] = ()  # those that it read or looked for, as an earlier run had left them
-    advanced: tuple[str, ...] = ()  # the found ones that it took further, as a run does that resumes
-    steady: tuple[str, ...] = ()  # the found ones that have nothing to do with those
-    # An advanced one was saved in training, and the run may have been stopped before its own save.
+    # These new paths exist now, and could be left for the next run.
+    created: tuple[str, ...] = ()
+    # The run read or looked for these paths, which were as an earlier run had left them.
+    found: tuple[str, ...] = ()
+    # It took these found paths further, as a run does that resumes from a checkpoint.
+    advanced: tuple[str, ...] = ()
+    # These found paths have nothing to do with the advanced ones.
+    steady: tuple[str, ...] = ()
+    # An advanced path was saved during training, and the run may have been stopped before its own save.
     is_resumed: bool = False
-    # The run has read a file that it was left, and has found none that was saved once training had begun.
+    # The run read a file that it was left, and found none that was saved once training had begun.
     has_loaded_cache: bool = False
-    caches: tuple[str, ...] = ()  # the caches of libraries in which it read what an earlier run had put there
+    # In these caches of libraries, it read what an earlier run had put there.
+    caches: tuple[str, ...] = ()
 
 
 class Workload(Protocol):
     """Anything that can be run again from the start."""
 
-    fresh: bool  # each run has an interpreter of its own
-    plan: Plan  # what every run of it needs
-    leftover_state: str  # a remark for when state from an earlier run may be the cause
+    # This is true if each run has an interpreter of its own.
+    fresh: bool
+    # This is the plan that all of its runs are derived from.
+    plan: Plan
+    # This is a remark for the report, for when state from an earlier run may be the cause.
+    leftover_state: str
 
     @property
     def restores_files(self) -> bool: ...
 
     @property
     def files(self) -> FilesOfRun:
-        """Those of the latest run."""
+        """What the latest run did with files."""
 
     @property
     def written(self) -> Written | None:
         """What the latest run printed and wrote, where that is compared."""
 
     def rewind(self, keep: Collection[str] = ()) -> None:
-        """Put the files back as they were before the audit, but for the created ones in `keep`."""
+        """Put the files back as they were before the audit, except for the created ones in `keep`."""
 
     def is_warm(self) -> bool:
-        """Has the run that is under way been left files of an earlier one?"""
+        """Return whether the current run was given files of an earlier one."""
 
     def run(self, run: Run, meanwhile: Callable[[], None] = ...) -> None:
         """Leave traces in `run.folder`, or raise RunError. Call `meanwhile` often; if that raises, end the run."""

@@ -23,6 +23,7 @@ def move(value: Any, device: torch.device) -> Any:
 
 
 def positional_names(function: Callable[..., Any], count: int, skip: int = 0) -> list[str]:
+    """Return names for `count` positional arguments after the first `skip`, from the signature where possible."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -56,7 +57,11 @@ class Arguments:
         return dict(zip(self.names, self._values, strict=True))
 
     def differentiable(self, names: Collection[str] | None = None, *, wished_only: bool = False) -> dict[str, Tensor]:
-        """The floating-point leaves of the arguments called `names`, or of all but masks."""
+        """Return the floating-point leaves of the arguments called `names`.
+
+        By default, a leaf is included as its `requires_grad` was stated, and otherwise unless it is a mask. With
+        `wished_only`, only those that were stated to require grad are included.
+        """
         found: dict[str, Tensor] = {}
         for name, value in self.by_name.items():
             leaves: list[Tensor] = []

@@ -30,11 +30,13 @@ class Perturbation:
         self._momentum: Tensor | None = None
         self._clean = _precise(leaf.detach())
         self._range = _valid_range(name, self._clean, given.get("clamp", "auto"))
-        leaf.data = leaf.detach().clone()  # the storage was the caller's
+        # The leaf still shares the caller's storage, which must not be changed.
+        leaf.data = leaf.detach().clone()
         if given.get("random_start", method == "pgd"):
             self._place(self._random_offset(generator).to(self._clean))
 
     def advance(self, gradient: Tensor) -> None:
+        """Take one step of the attack."""
         direction = _precise(gradient.to_dense())
         if self._decay is not None:
             direction = direction / _nonzero(_per_sample(direction.abs()))
@@ -45,6 +47,7 @@ class Perturbation:
         self._place(self.leaf.detach() + self._sign * self._step_size * direction - self._clean)
 
     def _place(self, offset: Tensor) -> None:
+        """Set the input to its clean value plus `offset`, limited to the `eps` ball and to the valid range."""
         if self._l2:
             offset = offset * (self._eps / _per_sample(offset.square()).sqrt()).clamp(max=1)
         else:
@@ -64,6 +67,7 @@ class Perturbation:
 
 
 def _valid_range(name: str, clean: Tensor, clamp: Any) -> tuple[float, float] | None:
+    """Return the range to clamp to, or None. `auto` means 0 to 1, if the clean input lies within that."""
     if clamp == "none":
         return None
     low, high = (0.0, 1.0) if clamp == "auto" else clamp
@@ -75,12 +79,12 @@ def _valid_range(name: str, clean: Tensor, clamp: Any) -> tuple[float, float] | 
 
 
 def _per_sample(values: Tensor) -> Tensor:
-    """The sum of each sample, shaped to broadcast. A vector is one sample."""
+    """Return the sum of each sample, shaped to broadcast. A vector counts as one sample."""
     return values.sum(tuple(range(1, values.ndim)), keepdim=True) if values.ndim > 1 else values.sum()
 
 
 def _unit(values: Tensor) -> Tensor:
-    # Scaled first, since the squares of a small gradient underflow.
+    # The values are scaled first, since the squares of a small gradient underflow.
     values = values / _nonzero(_per_sample(values.abs()))
     return values / _nonzero(_per_sample(values.square()).sqrt())
 

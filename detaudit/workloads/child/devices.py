@@ -6,7 +6,7 @@ from detaudit.errors import UsageError
 
 
 def resolve_device(name: str) -> torch.device:
-    """The device that a spec names, with its index if it is an accelerator."""
+    """Return the device that a spec names, with its index if it is an accelerator."""
     if name.partition(":")[0] == "cpu":
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

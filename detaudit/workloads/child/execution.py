@@ -1,4 +1,8 @@
-"""Executes the target's file, as often as there are runs, each time as if for the first."""
+"""Executes the model's file once for each run, each time as if it were the first.
+
+The user's own modules are dropped from `sys.modules` in between, while installed packages stay loaded. Where that
+cannot give a clean start, `CannotReload` is raised.
+"""
 
 import importlib
 import importlib.util
@@ -26,16 +30,21 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 class ModelFile:
     """A model file or importable module, and what its executions have left in this process."""
 
-    name: str  # an absolute path, or a dotted module name
-    folder: Path  # goes first on sys.path
+    # This is an absolute path, or a dotted module name.
+    name: str
+    # This folder goes first on sys.path.
+    folder: Path
     module: ModuleType | None = None
     executions: int = 0
-    built: set[str] = field(default_factory=set)  # the targets that have been built from it
+    # These targets have been built from it before.
+    built: set[str] = field(default_factory=set)
     _older_modules: frozenset[str] = field(default_factory=lambda: frozenset(sys.modules))
     _older_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+    # Modules under these folders count as the user's own.
     _roots: set[Path] = field(default_factory=set)
+    # The first execution changed these settings of torch, and left the generators in these states, by seed.
     _settings: dict[str, object] = field(default_factory=dict)
-    _generators: dict[int, object] = field(default_factory=dict)  # as the first execution left them, by seed
+    _generators: dict[int, object] = field(default_factory=dict)
 
     def execute(self, seed: int) -> ModuleType:
         """Run the module's code anew; an installed package is only imported once."""
@@ -63,14 +72,14 @@ class ModelFile:
         return self.reuse()
 
     def reuse(self) -> ModuleType:
-        """The module as it is, with the settings that it made."""
+        """Return the module without executing it again, and apply the settings that it made."""
         assert self.module is not None
         write_settings(self._settings)
         return self.module
 
     @property
     def is_installed(self) -> bool:
-        """Whether executing it again would return the same module."""
+        """Whether the module is installed, so that executing it again would return the same object."""
         return self.module is not None and self.module.__name__ not in self._own_modules()
 
     def forget(self) -> None:
@@ -84,14 +93,16 @@ class ModelFile:
             del sys.modules[name]
 
     def close(self) -> None:
-        """Make way for another target."""
+        """Undo the changes to `sys.modules` and `sys.path`, to make way for another target."""
         for name in self._own_modules():
             del sys.modules[name]
         sys.path[:] = [entry for entry in sys.path if entry in self._older_path or entry != str(self.folder)]
 
     def _own_modules(self) -> list[str]:
+        """Return the names of the user's modules that have been imported since this object was made."""
         newer = {name: module for name, module in list(sys.modules.items()) if name not in self._older_modules}
-        # Judged by the top package too: torch.compile keeps generated modules in folders that may be the user's.
+        # A module's top package must be the user's too, since torch.compile keeps generated modules in folders that may
+        # be the user's.
         tops = {name for name, module in newer.items() if "." not in name and self._is_own(module)} - {"detaudit"}
         own = [name for name, module in newer.items() if name.partition(".")[0] in tops and self._is_own(module)]
         # A namespace package has no file to tell whose it is, so it goes with the user's modules inside it.
@@ -99,7 +110,7 @@ class ModelFile:
         return [name for name in own if any(each.startswith(f"{name}.") for each in with_files)]
 
     def _is_own(self, module: object) -> bool:
-        # Not getattr: lazy modules answer it by importing.
+        # `getattr` is avoided, since lazy modules answer it by importing.
         attributes = vars(module) if isinstance(module, ModuleType) else {}
         file = attributes.get("__file__")
         if file == self.name:
@@ -108,17 +119,19 @@ class ModelFile:
             return file.endswith(".py") and self._holds(file)
         try:
             return any(self._holds(folder) for folder in attributes.get("__path__") or ())
-        except (KeyError, TypeError):  # a namespace package whose parent is gone, or a stand-in for a path
+        # It is a namespace package whose parent is gone, or its `__path__` is only a stand-in.
+        except (KeyError, TypeError):
             return False
 
     def _holds(self, file: str) -> bool:
+        """Return whether the file is in one of the user's folders, and is not installed."""
         if is_installed(file):
             return False
         path = Path(file).parent.resolve() / Path(file).name
         return not path.is_relative_to(_STANDARD_LIBRARY) and any(path.is_relative_to(root) for root in self._roots)
 
     def _run_file(self) -> ModuleType:
-        # Under its own name where that is free, so that pickles and its helpers' imports find this module.
+        # The module gets the file's own name if that is free, so that pickles and its helpers' imports find it.
         name = Path(self.name).stem
         importlib.invalidate_caches()
         found = importlib.util.find_spec(name) if name.isidentifier() and name not in sys.modules else None
@@ -131,7 +144,7 @@ class ModelFile:
         except OSError as error:
             raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        # Compiled from source, as `python file.py` does: no cached bytecode is read or written.
+        # The file is compiled from source, as `python file.py` does: no cached bytecode is read or written.
         exec(rewriting.current(compile(text, self.name, "exec", dont_inherit=True)), vars(module))
         return module
 
@@ -154,7 +167,7 @@ _current: ModelFile | None = None
 
 
 def source_of(name: str, folder: str | None) -> ModelFile:
-    """The same object for as long as this process audits the same file."""
+    """Return the `ModelFile` for a target. It is the same object for as long as this process audits that file."""
     global _current
     place = Path(name).resolve().parent if name.endswith(".py") else Path(folder) if folder else None
     if _current is None or _current.name != name or place not in (None, _current.folder):

@@ -16,7 +16,8 @@ def _attribute(path: str, name: str) -> _Setting:
     return lambda: getattr(owner(torch), name), lambda value: setattr(owner(torch), name, value)
 
 
-# In the order of writing: the older precision switches overwrite the newer, finer ones.
+# Each setting has a getter and a setter. They are written in this order, because the older precision switches overwrite
+# the newer, finer ones.
 _SETTINGS: dict[str, _Setting] = {
     "cudnn_enabled": _attribute("backends.cudnn", "enabled"),
     "cudnn_deterministic": _attribute("backends.cudnn", "deterministic"),
@@ -60,6 +61,7 @@ def read_settings() -> dict[str, object]:
 
 
 def write_settings(settings: Mapping[str, object]) -> None:
+    """Apply the settings that are given and differ from the current ones."""
     for name, (_, write) in _SETTINGS.items():
         if settings.get(name) is not None and settings[name] != _read(name):
             write(settings[name])

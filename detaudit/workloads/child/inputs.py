@@ -17,7 +17,7 @@ _FALLBACK_HIGH = 10
 
 
 def private_generator(seed: int, purpose: str) -> torch.Generator:
-    """A generator for one purpose. It is on the CPU, so that every device gets the same values."""
+    """Return a generator for one purpose. It is on the CPU, so that every device gets the same values."""
     return torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}:{purpose}".encode()))
 
 
@@ -29,10 +29,13 @@ class InputMaker:
     device: torch.device
     seed: int
     remark: Callable[[str], None]
-    default_range: tuple[float, float] | None = None  # an attack's inputs start within their valid range
-    wishes: dict[int, bool] = field(default_factory=dict)  # `requires_grad` where it is given, by tensor id
+    # An attack sets this, so that its inputs start within their valid range.
+    default_range: tuple[float, float] | None = None
+    # This has the `requires_grad` of each tensor for which the spec states it, by the tensor's id.
+    wishes: dict[int, bool] = field(default_factory=dict)
 
     def make(self, node: Mapping[str, Any], place: str) -> Any:
+        """Return the value that a node of the spec describes. `place` names it in messages, and seeds it."""
         given = {key: value for key, value in node.items() if value is not None}
         for key, container in (("list", list), ("tuple", tuple)):
             if key in given:
@@ -80,6 +83,7 @@ class InputMaker:
         return tensor.normal_(given.get("mean", 0), given.get("std", 1), generator=generator)
 
     def _high(self, dtype: torch.dtype, place: str) -> int:
+        """Return an upper bound for integers whose range the spec does not give."""
         if dtype in (torch.bool, torch.uint8):
             return 2 if dtype == torch.bool else 256
         # Ids below the smallest table's size are valid whichever table they index.

@@ -32,7 +32,8 @@ def perform(spec: Mapping[str, Any], watcher: Watcher, *, reload: bool = True) -
 
     Without `reload`, a file that has been executed is not executed again, unless its target is an instance.
     """
-    spec = copy.deepcopy(dict(spec))  # the model may change the lists and dicts that it is given
+    # The spec is copied, since the model may change the lists and dicts that it is given.
+    spec = copy.deepcopy(dict(spec))
     with settings_restored():
         Loop(build(spec, watcher.loaded, watcher.remark, reload=reload), spec, watcher).run()
 
@@ -62,7 +63,7 @@ def build(
 
 
 def build_port(spec: Mapping[str, Any]) -> nn.Module:
-    """Build a model that is to get the weights and inputs of another."""
+    """Build a port: a second model that is to get the weights and inputs of the first, under --vary."""
     name, attribute = split_target(spec["model"])
     module = _load(source_of(name, spec.get("folder")), attribute, spec, reload=False)
     seed_everything(spec.get("seed", 0))
@@ -83,7 +84,7 @@ def perform_live(
     step: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
 ) -> None:
-    """Do one run on the caller's objects, where they are. The inputs stay untouched; the model does not."""
+    """Do one run on the caller's objects, on their device. The inputs stay untouched; the model may change."""
     tensors = [*model.parameters(), *model.buffers(), *(tensor for _, tensor in contents((args, kwargs)).tensors)]
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
     if targets is None and spec.get("targets"):
@@ -106,6 +107,7 @@ def seed_everything(seed: int) -> None:
 
 
 def _load(source: ModelFile, attribute: str | None, spec: Mapping[str, Any], reload: bool) -> ModuleType:
+    """Return the model's module, executing its file again unless it may be reused."""
     if source.module is not None:
         is_instance = isinstance(find_target(source.module, attribute), nn.Module)
         if is_instance and source.is_installed:
@@ -178,9 +180,11 @@ def _inputs(module: ModuleType, spec: Mapping[str, Any], maker: InputMaker) -> t
 def _check_inputs(
     model: nn.Module, step: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
+    """Raise UsageError if the inputs do not fit the signature of `step` or `forward`."""
     if step:
         callee, problem = "step()", unfit_arguments(step, (model, *args), kwargs)
-    elif type(model).__call__ is nn.Module.__call__ and not model._forward_pre_hooks:  # either may change them
+    # A custom `__call__` or a pre-hook may change the arguments before `forward` gets them.
+    elif type(model).__call__ is nn.Module.__call__ and not model._forward_pre_hooks:
         callee, problem = f"{type(model).__name__}.forward()", unfit_arguments(model.forward, args, kwargs)
     else:
         return

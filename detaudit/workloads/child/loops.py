@@ -18,7 +18,7 @@ from detaudit.workloads.child.inputs import private_generator
 from detaudit.workloads.child.losses import Objective, differentiable
 from detaudit.workloads.child.watcher import Watcher
 
-# How torch words the errors that come only from an input's being part of a graph.
+# These patterns match torch's errors that come only from an input being part of an autograd graph.
 _AUTOGRAD_ERROR = re.compile(r"requires?[ _]grad|derivative|differentia|\bleaf\b|graph leaves|gradient computation")
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 
@@ -34,10 +34,12 @@ class BuiltModel:
     targets: Any = None
     step: Callable[..., Any] | None = None
     loss_function: Callable[..., Any] | None = None
+    # See `InputMaker.wishes`.
     wishes: Mapping[int, bool] = field(default_factory=dict)
 
 
 def loop_of(spec: Mapping[str, Any], has_step: bool) -> str:
+    """Return the name of the loop: the one in the spec, or else the one that its other keys imply."""
     if spec.get("loop"):
         return str(spec["loop"])
     return "attack" if spec.get("attack") else "train" if spec.get("optimizer") else "step" if has_step else "backward"
@@ -49,7 +51,7 @@ def steps_of(spec: Mapping[str, Any], loop: str) -> int:
 
 
 class Loop:
-    """One run of a workload."""
+    """Runs a built model through one of the loops: forward, backward, train, attack, or the file's own `step`."""
 
     def __init__(self, built: BuiltModel, spec: Mapping[str, Any], watcher: Watcher) -> None:
         self._built, self._spec, self._watcher = built, spec, watcher
@@ -67,7 +69,7 @@ class Loop:
             loop[self._name](arguments)
 
     def _steps(self, inputs: Mapping[str, Any]) -> Iterator[int]:
-        """Ends the set-up, then announces each step."""
+        """End the setup, and then announce and yield each step."""
         facts = {"loop": self._name, "seed": str(self._spec.get("seed", 0))}
         if self._name == "attack":
             facts["attack"] = method_of(self._spec.get("attack"))
@@ -120,6 +122,7 @@ class Loop:
                 self._watcher.remark("nothing in the output is differentiable, so only forward was audited")
 
     def _differentiate(self, arguments: Arguments, leaves: list[Tensor]) -> bool:
+        """Make one forward and backward pass. Return whether there was anything to differentiate."""
         for tensor in (*leaves, *self._model.parameters()):
             tensor.grad = None
         output = self._call(arguments)
@@ -191,6 +194,7 @@ class Loop:
         return UsageError(f"no gradient leads from the output to {source}, which `{self._name}` needs; use `forward`")
 
     def _own_steps(self) -> None:
+        """Run the `step` function of the model's file."""
         step, args, kwargs = self._built.step, self._built.args, self._built.kwargs
         if step is None:
             raise UsageError("the `step` loop needs a function step(model, *inputs) in the model file")
@@ -205,7 +209,8 @@ class Loop:
             returned = step(self._model, *args, **kwargs)
             if returned is not None:
                 self._watcher.result(Role.RETURNED, returned)
-            if number == steps - 1:  # an earlier change shows in the next step
+            # A change to the inputs in an earlier step shows in the next one, so only the last needs this.
+            if number == steps - 1:
                 self._watcher.changed(Role.INPUT, before)
             self._report_state()
 

@@ -28,7 +28,7 @@ _ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def differentiable(output: object) -> dict[str, Tensor]:
-    """The output's tensors that are part of a graph, by path, as dense tensors."""
+    """Return the output's tensors that are part of an autograd graph, by path, as dense tensors."""
     found: dict[str, Tensor] = {}
     for path, tensor in contents(output).tensors:
         if tensor.requires_grad and (tensor.is_nested or tensor.numel()):
@@ -54,7 +54,7 @@ class Objective:
         self.is_given = bool(self._name or function or targets is not None)
 
     def select(self, output: Any) -> Any:
-        """The part of the output that the spec names."""
+        """Return the part of the output that the spec names."""
         for step in self._part.split(".") if self._part else ():
             if isinstance(output, Mapping) and step in output:
                 output = output[step]
@@ -68,11 +68,11 @@ class Objective:
         return output
 
     def with_noise(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Pair each tensor with its noise, by its rank among the paths, since keys may vary between runs."""
+        """Pair each tensor with its noise. That goes by the order of the paths, since keys may vary between runs."""
         return [(tensors[path], self._noise(tensors[path], position)) for position, path in enumerate(sorted(tensors))]
 
     def _noise(self, like: Tensor, position: int = 0) -> Tensor:
-        """Fixed, unequal values. Sums of equal ones are exact in any order, which would hide a race."""
+        """Return fixed, unequal values. Sums of equal ones are exact in any order, which would hide a race."""
         key = position, like.shape, like.dtype, like.device
         if key not in self._kept:
             generator = private_generator(self._seed, f"output{position or ''}")
@@ -83,7 +83,7 @@ class Objective:
         return self._kept[key]
 
     def given(self, output: Any, *, predicted: bool = False) -> Tensor:
-        """The spec's loss. Missing labels are random, or with `predicted` the model's own at the first step."""
+        """Return the spec's loss. Missing labels are random, or with `predicted` the model's first predictions."""
         if self._function:
             loss = self._function(output) if self._targets is None else self._function(output, self._targets)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -105,11 +105,15 @@ class Objective:
             targets = self._noise(scores) > 0 if name.startswith("bce") else self._noise(scores)
         if targets.squeeze().shape != scores.squeeze().shape:
             raise _misfit(name, scores, targets)
-        with torch.autocast(scores.device.type, enabled=False):  # which refuses bce
+        # Autocast refuses binary cross-entropy.
+        with torch.autocast(scores.device.type, enabled=False):
             return _ELEMENTWISE[name](scores, targets.to(scores).reshape(scores.shape))
 
     def training(self, output: Any) -> Tensor:
-        """The model's own loss, or a pull towards noise that weakens with distance and so cannot blow up."""
+        """Return the default training loss: the model's own, or else a pull towards fixed noise.
+
+        The pull weakens with distance, and so cannot blow up.
+        """
         tensors = differentiable(output)
         if any(path in tensors for path in _OWN_LOSS):
             return _own_loss(tensors)
@@ -120,7 +124,10 @@ class Objective:
         return _total(terms)
 
     def adversarial(self, output: Any) -> Tensor:
-        """For class scores, the log-odds against the first prediction; otherwise a fixed random direction."""
+        """Return the default loss of an attack.
+
+        For class scores it is the log-odds against the first prediction. Otherwise it is a fixed random direction.
+        """
         tensors = differentiable(output)
         scores = _named(tensors, _MAIN_OUTPUTS, next(iter(tensors.values())))
         is_main = len(tensors) == 1 or any(path in tensors for path in _MAIN_OUTPUTS)
@@ -158,7 +165,8 @@ class Objective:
         elif targets.shape != scores.shape[:-1]:
             raise _misfit(name, scores, targets)
         classes, targets = scores.shape[-1], targets.long().flatten()
-        # Once only, since it waits for the device; unchecked, a bad label would end in a device-side assert.
+        # The labels are checked once only, since that waits for the device. Unchecked, a bad label would end in a
+        # device-side assert.
         if self._targets is not None and not self._labels_checked:
             self._labels_checked = True
             if (((targets < 0) | (targets >= classes)) & (targets != _IGNORED_LABEL)).any():
@@ -167,7 +175,7 @@ class Objective:
 
 
 def _own_loss(tensors: Mapping[str, Tensor]) -> Tensor:
-    """The entry called `loss`, or the sum of the scalars, as detection models return them."""
+    """Return the entry called `loss`, or else the sum of the scalars, as detection models return them."""
     terms = [tensors[path].mean() for path in _OWN_LOSS if path in tensors]
     terms = terms or [tensor.reshape(()) for tensor in tensors.values() if tensor.numel() == 1]
     if not terms:

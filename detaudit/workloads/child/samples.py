@@ -1,4 +1,4 @@
-"""Gives a model each sample of its batch alone, and without its padding."""
+"""For `--vary batch`: gives a model each sample of its batch alone, and without its padding."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -30,6 +30,7 @@ class Samples:
         mask = next((t for name, t in tensors if name.endswith((MASK, f"'{MASK}']")) and "decoder" not in name), None)
         self._mask = mask if mask is not None and mask.dim() == 2 and axis == 0 else None
         first = next(iter(self._inputs.values()), None)
+        # A "listed" batch is a Python list of samples, instead of a tensor with a batch axis.
         self._listed = _is_list_of_samples(first) and not any(map(torch.is_tensor, self._inputs.values()))
         sizes = [t.shape[axis] for t in (self._mask, *(t for _, t in tensors)) if t is not None and t.dim() > axis]
         self.size = len(first) if self._listed and first else next(iter(sizes), 0)
@@ -48,7 +49,8 @@ class Samples:
         length = 0 if self._mask is None else self._mask.shape[1]
         for row in range(self.size):
             kept = () if self._mask is None else tuple(self._mask[row].nonzero().flatten().tolist())
-            if kept or not length:  # one that is all padding has nothing to compare
+            # A sample that is all padding has nothing to compare.
+            if kept or not length:
                 part = Part(rows=range(row, row + 1), batch=self.size, kept=kept, length=length)
                 values = [self._sample(name, value, part) for name, value in self._inputs.items()]
                 count = len(self._built.args)
@@ -59,6 +61,7 @@ class Samples:
         return tensor.dim() > self._axis and tensor.shape[self._axis] == self.size
 
     def _sample(self, name: str, value: Any, part: Part) -> Any:
+        """Return one sample's share of the input called `name`."""
         row = part.rows.start
         is_sequence = isinstance(value, list | tuple) and len(value) == self.size
         if self._listed or (is_sequence and isinstance(value, list) and not contents(value).tensors):
@@ -76,7 +79,7 @@ class Samples:
 
 
 def _is_list_of_samples(value: object) -> bool:
-    """As a detector takes its images. A list of tensors that are each a batch is none."""
+    """Return whether this is a list of samples, as a detector takes its images, and not a list of batches."""
     if not isinstance(value, list) or len(value) < 2:
         return False
     if not all(isinstance(item, Tensor) and item.dim() for item in value):
@@ -85,7 +88,7 @@ def _is_list_of_samples(value: object) -> bool:
 
 
 class SampleLoop(Loop):
-    """The forward loop, once for each sample. Each finds the model as the whole batch did."""
+    """The forward loop, run once for each sample. Each finds the model in the state that the whole batch did."""
 
     def __init__(self, built: BuiltModel, spec: Mapping[str, Any], watcher: Watcher, axis: int) -> None:
         super().__init__(built, spec, watcher)

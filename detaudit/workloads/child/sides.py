@@ -1,4 +1,7 @@
-"""One run of either side of a model from a file. The runs share one build, which is put back after each."""
+"""Under --vary, makes one run of either side of a model from a file.
+
+The runs share one built model, which is restored after each.
+"""
 
 import copy
 import sys
@@ -21,7 +24,10 @@ from detaudit.workloads.snapshot import Snapshot
 
 
 class _AsBuilt:
-    """Puts a model back. Parameters that no loop should change are only checked, which saves a copy of them."""
+    """Restores a model to its state as built.
+
+    Parameters that no loop should change are only checked by fingerprint, which saves a copy of them.
+    """
 
     def __init__(self, model: nn.Module, *others: object, changes: bool) -> None:
         self.model, self.settings = model, read_settings()
@@ -30,7 +36,7 @@ class _AsBuilt:
         self._checked = [] if changes else [(p, p.data, fingerprint(dense(p.data))) for p in model.parameters()]
 
     def restore(self) -> bool:
-        """False if it has to be built again."""
+        """Restore the model. Return False if a checked parameter has changed, so that it must be built again."""
         self._snapshot.restore()
         torch.clear_autocast_cache()
         for parameter, data, _ in self._checked:
@@ -46,12 +52,14 @@ class _Build:
     port: _AsBuilt | None = None
 
 
+# This holds the build that the next run can reuse, if there is one.
 _shared: list[_Build] = []
 
 
 def perform_side(spec: Mapping[str, Any], plan: Plan, watcher: Watcher, loaded: Callable[[], None]) -> None:
     spec, variant = copy.deepcopy(dict(spec)), plan.setup.variant
-    if not isinstance(plan.kind, SideRun):  # an audit of the variant by itself must see all of each run
+    # An audit of the variant by itself must see all of each run, including the build.
+    if not isinstance(plan.kind, SideRun):
         _shared.clear()
     with settings_restored():
         before = read_settings()
@@ -62,8 +70,10 @@ def perform_side(spec: Mapping[str, Any], plan: Plan, watcher: Watcher, loaded: 
             write_settings(before)
             path = list(sys.path)
             shared.port = _AsBuilt(build_port({**spec, variant.key: variant.value}), changes=True)
-            sys.path += [folder for folder in path if folder not in sys.path]  # the first may import late
-            shared.first.restore()  # the generators
+            # The first model may import more of its modules later.
+            sys.path += [folder for folder in path if folder not in sys.path]
+            # This resets the global generators, which building the port has used.
+            shared.first.restore()
         port = shared.port if variant else None
         write_settings((port or shared.first).settings)
         try:

@@ -18,7 +18,7 @@ _CONVENTIONS = ("get_inputs", "get_init_inputs", "step")
 
 
 def find_target(module: ModuleType, name: str | None) -> Any:
-    """The instance, class or factory called `name`, or the one that the conventions choose."""
+    """Return the instance, class or factory called `name`, or else the one that the conventions choose."""
     if name is not None:
         return _named(module, name)
     names = vars(module)
@@ -51,6 +51,7 @@ def find_target(module: ModuleType, name: str | None) -> Any:
 
 
 def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.Module:
+    """Return the target if it is a model, or else call it with the arguments from the spec or the file."""
     args, kwargs = spec.get("init_args"), spec.get("init_kwargs")
     given = args is not None or kwargs is not None
     if isinstance(target, nn.Module):
@@ -62,7 +63,7 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
     name = getattr(target, "__name__", type(target).__name__)
     if (not given or spec.get("keeps_init_inputs")) and (provider := convention(module, "get_init_inputs")):
         provided = as_arguments(provider(), "get_init_inputs")
-        # They are meant for one class; a factory beside it may need none.
+        # The provided arguments are meant for one class. A factory beside it may need none.
         if not unfit_arguments(target, *provided) or unfit_arguments(target, (), {}):
             args, kwargs = _changed(target, provided, (args or (), kwargs or {})) if given else provided
     if problem := unfit_arguments(target, args or (), kwargs or {}):
@@ -77,11 +78,12 @@ def build_model(module: ModuleType, target: Any, spec: Mapping[str, Any]) -> nn.
 
 
 def _changed(target: Callable[..., Any], old: Arguments, new: Arguments) -> Arguments:
-    """The old arguments with the new in their places, whether each is given by position or by name."""
+    """Return the old arguments with the new in their places, whether each is given by position or by name."""
     try:
         signature = inspect.signature(target, follow_wrapped=False)
         bound, changes = (signature.bind_partial(*args, **kwargs) for args, kwargs in (old, new))
-    except (TypeError, ValueError):  # the check of the call will say why
+    # The later check of the call will say what is wrong.
+    except (TypeError, ValueError):
         return new[0] or old[0], old[1] | new[1]
     for name, value in changes.arguments.items():
         is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
@@ -90,7 +92,7 @@ def _changed(target: Callable[..., Any], old: Arguments, new: Arguments) -> Argu
 
 
 def convention(module: ModuleType, name: str) -> Callable[..., Any] | None:
-    """The file's function of that name; a variable or a submodule that shares the name is not it."""
+    """Return the file's function of that name, if any. A variable, class or `nn.Module` does not count."""
     value = vars(module).get(name)
     return value if callable(value) and not isinstance(value, nn.Module | type) else None
 
@@ -111,7 +113,7 @@ def as_arguments(value: object, provider: str) -> Arguments:
 
 
 def unfit_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Why the call would fail before it starts, if that can be told."""
+    """Return why the arguments do not fit the function's signature. None means that they do, or that it is unknown."""
     try:
         # A decorator may supply arguments, so what it wraps does not count.
         signature = inspect.signature(function, follow_wrapped=False)

@@ -12,11 +12,12 @@ from torch import nn
 from detaudit.errors import UsageError
 
 _STATE_KEYS = ("state_dict", "model_state_dict", "model")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.compile
+# DataParallel and torch.compile put these before the names in a state dict.
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def read_tensors(file: str, key: str | None) -> Any:
-    """What the file holds, or its entry `key`."""
+    """Return what the file holds, or its entry `key`."""
     try:
         content = _read(file)
     except pickle.UnpicklingError:
@@ -24,7 +25,8 @@ def read_tensors(file: str, key: str | None) -> Any:
             f"{file} is damaged, or holds objects other than tensors, which are not loaded because that can run code; "
             "save tensors or a state_dict() instead"
         ) from None
-    except Exception as error:  # each reader has its own errors for a damaged file
+    # Each reader has its own errors for a damaged file.
+    except Exception as error:
         raise UsageError(f"cannot read {file}: {str(error).strip().partition(chr(10))[0] or 'it ends early'}") from None
     if key is None:
         return content

@@ -1,4 +1,4 @@
-"""Runs a built model as the second of two sides. Whoever calls this puts the model back afterwards."""
+"""Applies the change that --vary asks for to a built model, and runs it. The caller restores the model afterwards."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +21,8 @@ from detaudit.workloads.child.samples import SampleLoop
 from detaudit.workloads.child.tensor_files import load_weights
 from detaudit.workloads.child.watcher import Watcher
 
-REBUILT = ("model", "init_kwargs")  # the keys whose change gives another model, a port
+# Changing one of these keys means building another model, which is called a port.
+REBUILT = ("model", "init_kwargs")
 
 
 def run_side(
@@ -70,6 +71,7 @@ def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
 
 
 def _tied(model: nn.Module) -> set[str]:
+    """Return the names of the weights that share their tensor with another name."""
     weights = _weights(model)
     uses = Counter(map(id, weights.values()))
     return {name for name, tensor in weights.items() if uses[id(tensor)] > 1}
@@ -90,7 +92,7 @@ def _moved(built: BuiltModel, device: torch.device) -> BuiltModel:
 
 
 def _compile(undo: ExitStack, model: nn.Module, task: SideRun) -> None:
-    """Compile `forward`, so that a module's call itself still shows its inputs and outputs."""
+    """Compile the modules that `task` names. Only `forward` is compiled, so a call's inputs and outputs show."""
     internals.compile_without_limit(undo)
     for name in task.eager:
         module = model.get_submodule(name)

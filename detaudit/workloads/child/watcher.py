@@ -10,7 +10,7 @@ from detaudit.terms import Phase, Role
 
 
 class Watcher(Protocol):
-    """The model's outputs, and the gradients of each backward pass, are recorded without being told."""
+    """The recorder as a loop sees it. It records the model's outputs and each pass's gradients without being told."""
 
     def loaded(self, device: torch.device) -> None:
         """The file has been executed; the model is about to be built for `device`."""
@@ -21,13 +21,13 @@ class Watcher(Protocol):
     def begin_step(self, step: int, last: bool) -> None: ...
 
     def wants_sample(self, part: Part) -> bool:
-        """Is the model to be given this part of its batch alone? If so, that comes next."""
+        """Return whether the model is to be given this part of its batch alone. If so, that call comes next."""
 
     def without_namesake(self, weights: Iterable[str]) -> None:
-        """These weights of a port were not given the first model's."""
+        """Report the weights of a port that could not be copied from the first model."""
 
     def set_phase(self, phase: Phase) -> None:
-        """Announce a phase. Only updates made without an optimizer need to, such as an attack's."""
+        """Announce a phase. This is needed only for updates made without an optimizer, such as an attack's."""
 
     def result(self, role: Role, value: object) -> None:
         """Record every tensor in `value`."""

@@ -47,21 +47,24 @@ def serve(descriptor: int, stacks: str) -> None:
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
     with Connection(descriptor) as auditor, open(stacks, "w") as dump:
-        # Works even while the code is stuck outside Python.
+        # This works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
         worker = os.getpid()
 
         def reply(message: Reply) -> None:
-            if os.getpid() != worker:  # the user's code forked, and the child came back here
+            # The user's code may have forked, and the child process has then come back here.
+            if os.getpid() != worker:
                 os._exit(0)
             sys.stdout.flush()
             auditor.send(message)
 
-        gc.freeze()  # so that the collection after each run does not walk all of torch
+        # This keeps the collection after each run from walking all of torch's objects.
+        gc.freeze()
         reply(Stage.READY)
         while True:
             reply(_answer(auditor.recv(), lambda: reply(Stage.LOADED)))
-            gc.collect()  # the last model must be gone before the next is built
+            # The last model must be gone before the next is built.
+            gc.collect()
 
 
 def _answer(request: Request, on_loaded: Callable[[], None]) -> Reply:
