@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from detaudit.terms import StrEnum
 
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # an `open` with none of these changes nothing
-NO_REPLACE = 1  # flags of a rename
+# An `open` with none of these flags changes nothing.
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# These two are flags of renameat2(2).
+NO_REPLACE = 1
 EXCHANGE = 2
 
 
@@ -17,20 +19,27 @@ class Act(StrEnum):
     LINK = "link"
     SYMLINK = "symlink"
     MAKE_FOLDER = "make folder"
-    MAKE_SPECIAL = "make special"  # a socket or a named pipe
+    # This makes a socket or a named pipe.
+    MAKE_SPECIAL = "make special"
     TRUNCATE = "truncate"
-    SET_ACCESS = "set access"  # permissions or owner
+    # This sets the permissions or the owner.
+    SET_ACCESS = "set access"
     SET_TIMES = "set times"
-    WRITE_DATABASE = "write database"  # SQLite begins to write to a file that it has open
+    # SQLite begins to write to a file that it has open.
+    WRITE_DATABASE = "write database"
     EXECUTE = "execute"
 
 
 class FileChange(NamedTuple):
-    """Its paths are absolute, and have no links but for the last part of one that is itself meant."""
+    """One call that is about to change a file.
+
+    Its paths are absolute and have their symbolic links resolved, except for a link that is itself what is changed.
+    """
 
     act: Act
     path: str
     pid: int
-    source: str = ""  # what is renamed or linked to `path`, or what a symbolic link will say
+    # This is what is renamed or linked to `path`, or the target of a new symbolic link.
+    source: str = ""
     flags: int = 0
     mode: int = 0

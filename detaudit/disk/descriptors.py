@@ -1,13 +1,15 @@
 """Asks the kernel which files processes have open."""
 
 import os
-import posix  # the functions that `os` has, whoever wraps them
+import posix  # This has the original functions of `os`, whoever has wrapped them.
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
 
 class Descriptor(NamedTuple):
+    """One open file of a process."""
+
     pid: int
     number: int
     path: str
@@ -17,7 +19,7 @@ class Descriptor(NamedTuple):
         return f"/proc/{self.pid}/fd/{self.number}"
 
     def flags(self) -> int:
-        """Those of `open`, or 0 if the file has been closed."""
+        """Return the flags that the file was opened with, or 0 if it has been closed."""
         try:
             with open(f"/proc/{self.pid}/fdinfo/{self.number}") as info:
                 return int(info.read().partition("flags:")[2].split()[0], 8)
@@ -28,7 +30,7 @@ class Descriptor(NamedTuple):
         return bool(self.flags() & os.O_ACCMODE)
 
     def file(self) -> os.stat_result | None:
-        """The status of the file, if it is a regular one that still has a name."""
+        """Return the status of the file, if it is a regular one that still has a name."""
         try:
             found = posix.stat(self.link)
         except OSError:
@@ -37,7 +39,7 @@ class Descriptor(NamedTuple):
 
 
 def descriptors(pid: int) -> Iterator[Descriptor]:
-    """Those that have a path. There are none for a process that has ended, or that is another user's."""
+    """Yield a process's descriptors that have a path. One that has ended, or is another user's, has none."""
     try:
         numbers = posix.listdir(f"/proc/{pid}/fd")
     except OSError:

@@ -1,8 +1,11 @@
-"""The line between the auditor and the Python processes of a run: settings go one way, and messages the other."""
+"""How the auditor and the Python processes of a run talk about files.
+
+Settings go to the processes in a JSON file. Messages come back over a Unix socket, which is called the "line".
+"""
 
 import json
 import os
-import posix  # the functions that `os` has, whoever wraps them
+import posix  # This has the original functions of `os`, whoever has wrapped them.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -22,27 +25,40 @@ class Hearing(StrEnum):
 
 
 class Topic(StrEnum):
-    CHANGE = "change"  # the fields of a `FileChange`
-    LISTENER = "listener"  # comes with the descriptor of a filter that the process has put on itself
-    CACHE = "cache"  # a folder that a library uses as its cache
-    FOUND = "found"  # a path that an earlier run left, and the line that found it
-    SOUGHT = "sought"  # a pattern for paths, and the line that looked for them
-    MISSED = "missed"  # a path that was not there, and the line that looked for it
-    STEPPED = "stepped"  # the first step has ended
-    CUT = "cut"  # a file that was still being written when the process ended itself
+    """What a message is about. Each comment says what the message carries."""
+
+    # It has the fields of a `FileChange`.
+    CHANGE = "change"
+    # It has the descriptor of a filter that the process has put on itself.
+    LISTENER = "listener"
+    # It has a folder that a library uses as its cache.
+    CACHE = "cache"
+    # It has a path that an earlier run left, and the line of code that found it.
+    FOUND = "found"
+    # It has a pattern for paths, and the line of code that looked for them.
+    SOUGHT = "sought"
+    # It has a path that was not there, and the line of code that looked for it.
+    MISSED = "missed"
+    # It only says that the first step has ended.
+    STEPPED = "stepped"
+    # It has a file that was still being written when the process ended itself.
+    CUT = "cut"
 
 
 class RunSettings(NamedTuple):
     """What the auditor tells the processes of one run."""
 
     socket: str
+    # This is the auditor's process id.
     auditor: int
     hearing: str
     watches_setuid: bool
-    own: list[str]  # detaudit's folders
+    # These are detaudit's own folders.
+    own: list[str]
     working_folder: str
     user_paths: list[str]
-    left: list[str]  # the paths that are as an earlier run left them
+    # These paths are as an earlier run left them.
+    left: list[str]
 
     @classmethod
     def read(cls) -> "RunSettings":
@@ -52,7 +68,7 @@ class RunSettings(NamedTuple):
 
 @contextmanager
 def short_address(path: str) -> Iterator[str]:
-    """Another name for a socket, since an address may be no longer than 107 bytes."""
+    """Yield a short path that leads to the socket, since an address may be no longer than 107 bytes."""
     folder = posix.open(os.path.dirname(path), os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
@@ -69,7 +85,8 @@ def tell(address: str, topic: Topic, *fields: object, descriptors: Sequence[int]
 
     message = json.dumps([topic, *fields]).encode()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.settimeout(None)  # the program may have set a default
+        # The program may have set a default timeout.
+        connection.settimeout(None)
         with suppress(ConnectionError, FileNotFoundError, PermissionError):
             with short_address(address) as short:
                 connection.connect(short)

@@ -1,10 +1,11 @@
 """Finds the file that a process means by a path."""
 
 import os
-import posix  # the functions that `os` has, whoever wraps them
+import posix  # This has the original functions of `os`, whoever has wrapped them.
 import re
 
-_MOST_LINKS = 40  # as in the kernel
+# The kernel has the same limit.
+_MOST_LINKS = 40
 _STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 _ABOUT_ITSELF = re.compile(r"^(/proc/self|/proc/thread-self|/dev(?=/fd/))(?=/)")
 
@@ -18,9 +19,10 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def resolve(name: str, pid: int, descriptor: int | None = None, *, follow: bool) -> str:
-    """The path without links, or "" if the call must fail. A link at its end is resolved only with `follow`.
+    """Return the path without links, or an empty string if the call must fail.
 
-    A relative name starts at the process's `descriptor`, or else at its working folder.
+    A link at its end is resolved only with `follow`. A relative name starts at the process's `descriptor`, or else at
+    its working folder.
     """
     start = f"/proc/{pid}/cwd" if descriptor is None else f"/proc/{pid}/fd/{descriptor}"
     if not name:
@@ -35,7 +37,7 @@ def resolve(name: str, pid: int, descriptor: int | None = None, *, follow: bool)
 
 
 def _from_outside(name: str, pid: int, start: str) -> str:
-    """A path that leads any process to where `name` leads this one."""
+    """Return a path that leads any process to where `name` leads the process `pid`."""
     if not os.path.isabs(name):
         return os.path.join(start, name)
     name = _ABOUT_ITSELF.sub(f"/proc/{pid}", _STREAMS.get(name, name))
@@ -43,6 +45,7 @@ def _from_outside(name: str, pid: int, start: str) -> str:
 
 
 def _in_real_folder(path: str) -> str:
+    """Return the path with the links in its folder resolved, and its last part left as it is."""
     folder, last = os.path.split(path.rstrip(os.sep))
     if last in (os.curdir, os.pardir):
         return _real_folder(path)
@@ -61,7 +64,8 @@ def _real_folder(folder: str) -> str:
     finally:
         posix.close(descriptor)
     if not found.st_nlink:
-        return ""  # it has been removed
+        # The folder has been removed.
+        return ""
     try:
         is_the_same = os.path.samestat(found, posix.stat(real))
     except OSError:

@@ -9,7 +9,7 @@ from detaudit.disk.paths import is_within
 
 SHARED_MEMORY = "/dev/shm"
 _SYSTEM = ("/dev", "/proc", "/sys")
-# Each variable, with the part of its folder that is a cache.
+# Each variable names a folder, and is given here with the subfolder of that which is a cache.
 _CACHE_VARIABLES = {
     "HF_HOME": "",
     "HF_HUB_CACHE": "",
@@ -35,14 +35,15 @@ _IN_CACHE_HOME = (
     "uv",
     "wandb",
 )
-# Folders that a library names in its own way, wherever it is told to put them.
-# Those of Ray hold the sockets, packages and logs of its own servers.
+# These caches are known by their names, wherever a library is told to put them. Ray's folders hold the sockets,
+# packages and logs of its own servers.
 _BY_NAME = re.compile(
     r"^.*?/(torchinductor_[^/]*|(models|datasets|spaces)--[^/]+|ray/session_(latest|[-_0-9]+))(?=/|$)"
 )
 
 
 def is_followed(path: str, own: Sequence[str]) -> bool:
+    """Return whether changes to the path matter: it is neither the system's nor in one of the `own` folders."""
     if not os.path.isabs(path) or any(is_within(path, folder) for folder in own):
         return False
     return is_within(path, SHARED_MEMORY) or not any(is_within(path, folder) for folder in _SYSTEM)
@@ -62,12 +63,12 @@ def known_caches(environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def cache_homes(environment: Mapping[str, str]) -> list[str]:
-    """The folders in which any library may make a cache, and a user's program too."""
+    """Return the folders in which any library may make a cache, and a user's program too."""
     return [_real(folder) for folder in (environment.get("XDG_CACHE_HOME"), "~/.cache") if folder]
 
 
 def cache_around(path: str, caches: Sequence[str], working_folder: str) -> str:
-    """The cache that `path` lies in, or ""."""
+    """Return the cache that `path` lies in, or an empty string."""
     named = _BY_NAME.match(path)
     for folder in (*caches, named[0]) if named else caches:
         # A project may itself lie in a cache.

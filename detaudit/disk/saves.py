@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from detaudit.disk.descriptors import Descriptor, descriptors
 from detaudit.disk.places import SHARED_MEMORY, is_followed
 
-QUIET_S = 5.0  # a file of unknown purpose counts as a save until it has not changed for this long
-STALLED_S = 120.0  # the same for a file that is known to be a save, and the longest wait for any other
-BETWEEN_FILES_S = 1.0  # a checkpoint may be several files
+# A file of unknown purpose counts as a save until it has not changed for this long.
+QUIET_S = 5.0
+# This is the same limit for a file that is known to be a save, and the longest wait for any other.
+STALLED_S = 120.0
+# The wait goes on for this long after a save, since a checkpoint may be several files.
+BETWEEN_FILES_S = 1.0
 POLL_S = 0.02
 
 
@@ -27,7 +30,7 @@ def is_appended(descriptor: Descriptor) -> bool:
 
 
 def likely_saves(pids: Iterable[int], own: Sequence[str]) -> list[str]:
-    """The files that these processes seem to be saving, going by what shows from outside."""
+    """Return the files that these processes seem to be saving, going by what shows from outside."""
     return [
         descriptor.path
         for pid in pids
@@ -37,7 +40,7 @@ def likely_saves(pids: Iterable[int], own: Sequence[str]) -> list[str]:
 
 
 def await_saves(saves: Callable[[], list[str]], goes_on: Callable[[], bool] = lambda: True) -> list[str]:
-    """Wait until there have been no saves for a moment. Return those that there still are, if it takes too long."""
+    """Wait until there have been no saves for a moment. If that takes too long, return those still under way."""
     unfinished = saves()
     if not unfinished:
         return []

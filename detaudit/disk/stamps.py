@@ -1,7 +1,7 @@
 """What is at a path, in brief: enough to tell whether it has changed."""
 
 import os
-import posix  # the functions that `os` has, whoever wraps them
+import posix  # This has the original functions of `os`, whoever has wrapped them.
 import stat
 from typing import NamedTuple
 
@@ -13,22 +13,27 @@ _ANY_SIZE = -1
 
 
 class Stamp(NamedTuple):
+    """The state of a path. An "open" stamp is a wildcard for a file that is being written."""
+
     kind: str = ""
     inode: int = 0
     size: int = 0
-    modified: int = 0  # in nanoseconds
-    target: str = ""  # of a symbolic link
+    # The time is in nanoseconds.
+    modified: int = 0
+    # Only a symbolic link has a target.
+    target: str = ""
 
     @property
     def is_open(self) -> bool:
-        """Does it stand for a file that is being written, and so for any content?"""
+        """Whether this stands for a file that is being written, and so for any content."""
         return self.size == _ANY_SIZE
 
     def opened(self) -> "Stamp":
-        """This file with any content. If it is yet to be made, it stands for any file."""
+        """Return the stamp of this file with any content. For a file that is yet to be made, it matches any file."""
         return Stamp(FILE, self.inode, _ANY_SIZE)
 
     def covers(self, found: "Stamp") -> bool:
+        """Return whether `found` is a state that this stamp stands for."""
         if self.is_open:
             return found.kind == FILE and self.inode in (0, found.inode)
         return self == found
@@ -41,7 +46,7 @@ ABSENT = Stamp()
 
 
 class Attributes(NamedTuple):
-    """What comes back with a file, beside its content."""
+    """What is restored with a file, beside its content."""
 
     mode: int = 0
     owner: int = 0
@@ -63,7 +68,7 @@ def stamp(path: str) -> Stamp:
 
 
 def direct_stamp(path: str) -> Stamp:
-    """As `stamp`, but where a link has replaced a folder on the way, the path names someone else's file."""
+    """Like `stamp`, but ABSENT if a link has replaced a folder on the way: the path then names someone else's file."""
     return stamp(path) if is_direct(path) else ABSENT
 
 

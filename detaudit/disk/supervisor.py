@@ -1,4 +1,8 @@
-"""Hears what the processes of a run are about to do, on threads of its own, and passes it to those who keep track."""
+"""Receives what the processes of a run are about to do to files, and passes it to the objects that keep track.
+
+Changes and messages arrive on several threads, and are handled one at a time under a lock. The process that asked stays
+paused until then.
+"""
 
 import glob
 import os
@@ -29,16 +33,22 @@ class FilterInTheWay(Exception):
 
 
 class Supervisor:
+    """Connects the kernel's filter and the message socket to the `FileKeeper`."""
+
     def __init__(self, keeper: FileKeeper, address: str) -> None:
         self.keeper = keeper
         self.hearing = Hearing.NOBODY
         self.watches_setuid = False
         self.leftovers = GivenFiles()
         self.copy: FolderCopy | None = None
-        self.callers: set[int] = set()  # the threads that have been heard
-        self.gaps: dict[str, None] = {}  # changes that were missed
-        self.cut: dict[str, None] = {}  # files that were being written when their run was ended
-        self.failure: Exception | None = None  # once there is one, no further change goes ahead
+        # These are the ids of the threads whose calls have been heard.
+        self.callers: set[int] = set()
+        # These are the reasons why some changes were missed.
+        self.gaps: dict[str, None] = {}
+        # These files were being written when their run was ended.
+        self.cut: dict[str, None] = {}
+        # Once this is set, no further change goes ahead.
+        self.failure: Exception | None = None
         self._lock = threading.Lock()
         self._kernel: KernelEar | None = None
         self._messages = MessageEar(address, self._on_message)
@@ -47,7 +57,7 @@ class Supervisor:
         self._close_watcher.start()
 
     def listen(self, refusal: str = "") -> str:
-        """Begin to hear changes. Return why the kernel does not tell of them, if it does not."""
+        """Begin to hear changes. Return why the kernel's filter is not used, or an empty string if it is."""
         if os.environ.get(SECCOMP_VARIABLE) == "0":
             refusal = f"{SECCOMP_VARIABLE} is 0"
         if not refusal:
@@ -66,6 +76,7 @@ class Supervisor:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Keep changes and messages from being handled, so that the caller can use the keeper safely."""
         with self._lock:
             yield
 
@@ -119,7 +130,8 @@ class Supervisor:
         return True
 
     def _on_miss(self, path: str, line: str) -> None:
-        self.leftovers.note_found(path, line)  # an earlier run may have removed it
+        # The path counts as found if an earlier run removed it.
+        self.leftovers.note_found(path, line)
         self.leftovers.note_sought(glob.escape(path), line)
         if self.copy:
             self.copy.misses[path] += 1
@@ -136,7 +148,7 @@ class Supervisor:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """An error on one of our threads is kept for the main one to raise."""
+        """Take the lock, and keep any error in `failure` for the main thread to raise."""
         with self._lock:
             try:
                 yield
@@ -150,6 +162,7 @@ def _can_gain_privileges() -> bool:
 
 
 def _gives_privileges(program: str) -> bool:
+    """Return whether the program is setuid or setgid to someone else, or has file capabilities."""
     with suppress(OSError):
         found = os.stat(program)
         changes_user = found.st_mode & stat.S_ISUID and found.st_uid != os.geteuid()

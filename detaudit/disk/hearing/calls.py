@@ -10,23 +10,32 @@ from detaudit.disk.changes import WRITING, Act, FileChange
 from detaudit.disk.paths import resolve
 
 MACHINES = ("x86_64", "aarch64")
-_WORKING_FOLDER = -100  # AT_FDCWD
-_NO_FOLLOW = 0x100  # AT_SYMLINK_NOFOLLOW
-_FOLLOW = 0x400  # AT_SYMLINK_FOLLOW
+# These three are AT_FDCWD, AT_SYMLINK_NOFOLLOW and AT_SYMLINK_FOLLOW.
+_WORKING_FOLDER = -100
+_NO_FOLLOW = 0x100
+_FOLLOW = 0x400
 _LONGEST_PATH = 4096
 _UNIX_SOCKET = 1
-_SQLITE_RESERVED_BYTE = 0x40000001  # SQLite locks it before it writes to a database
-_SQLITE_LOG_WRITER_BYTE = 120  # the same in the file `-shm` of a database with a write-ahead log
+# SQLite locks this byte before it writes to a database.
+_SQLITE_RESERVED_BYTE = 0x40000001
+# For a database with a write-ahead log, it locks this byte of the `-shm` file instead.
+_SQLITE_LOG_WRITER_BYTE = 120
 
 
 class SystemCall(NamedTuple):
-    """`arguments` names those that matter: `at` is the descriptor that a path starts from, and `_` is skipped."""
+    """Describes one system call.
+
+    `arguments` names the arguments in order. `at` is the descriptor that a path starts from, and `_` is skipped.
+    """
 
     act: Act
-    numbers: tuple[int | None, int | None]  # on each of the MACHINES
+    # The call has these numbers on each of the MACHINES.
+    numbers: tuple[int | None, int | None]
     arguments: str
-    follows: bool = False  # a link at the end of the path is followed
-    flags: int = 0  # that the call implies
+    # The call follows a symbolic link at the end of the path.
+    follows: bool = False
+    # The call implies these flags of `open`.
+    flags: int = 0
 
     def position(self, argument: str) -> int:
         return self.arguments.split().index(argument)
@@ -77,7 +86,7 @@ def by_number(machine: str) -> dict[int, SystemCall]:
 
 
 class WaitingCall:
-    """A call that the kernel is holding up. Its arguments point into the memory of its process."""
+    """A call that the kernel has paused. Its arguments point into the memory of its process."""
 
     def __init__(self, call: SystemCall, pid: int, values: Sequence[int]) -> None:
         self._call = call
@@ -85,7 +94,7 @@ class WaitingCall:
         self._values = dict(zip(call.arguments.split(), values, strict=False))
 
     def change(self) -> FileChange | None:
-        """What the call will do, or None if it changes no file. Raises OSError if the process cannot be read."""
+        """Return what the call will do, or None if it changes no file. Raises OSError if its process is unreadable."""
         act = self._call.act
         flags, mode = self._flags_and_mode()
         if act is Act.OPEN and (not flags & WRITING or flags & os.O_PATH):
@@ -120,7 +129,10 @@ class WaitingCall:
         return os.fsdecode(address[2:].partition(b"\0")[0]) if is_named else ""
 
     def _locked_database(self) -> str:
-        """The database, if this is the lock that SQLite takes to write. It opens one for writing even to read it."""
+        """Return the locked file if this is SQLite's write lock, or else an empty string.
+
+        Only the lock tells, since SQLite opens a database for writing even to read it.
+        """
         kind, _, start, length = struct.unpack("hhqq", self._read("lock", 24))
         is_writers = start in (_SQLITE_RESERVED_BYTE, _SQLITE_LOG_WRITER_BYTE) and length == 1
         if kind != fcntl.F_WRLCK or not is_writers:
@@ -128,6 +140,7 @@ class WaitingCall:
         return resolve("", self._pid, self._descriptor("at"), follow=False)
 
     def _number(self, argument: str) -> int:
+        """Return an argument as a signed C int, or 0 if the call has no such argument."""
         (number,) = struct.unpack("i", struct.pack("I", self._values.get(argument, 0) & 0xFFFFFFFF))
         return int(number)
 
@@ -141,7 +154,7 @@ class WaitingCall:
         return os.fsdecode(self._read(argument, _LONGEST_PATH).partition(b"\0")[0])
 
     def _read(self, argument: str, size: int) -> bytes:
-        """Memory that is not there reads as zeros. The call itself then fails."""
+        """Read the memory that an argument points to. Unmapped memory reads as zeros; the call itself then fails."""
         memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
         try:
             return os.pread(memory, size, self._values[argument]).ljust(size, b"\0")

@@ -1,4 +1,4 @@
-"""Starts processes under the kernel's filter, and hears their calls.
+"""Starts processes under a seccomp filter, and receives the calls that the filter pauses.
 
 A filter belongs to a thread and to what that thread starts. So one thread of the auditor takes the filter and starts
 every run, and the rest of the auditor is free of it.
@@ -23,21 +23,26 @@ from detaudit.disk.paths import OtherFileSystem
 
 # A signal can interrupt a call until it has been received, so a thread should always be waiting for the next.
 RECEIVERS = 4
-_ADMINISTRATORS_ONLY = "2"  # of Yama's rule on who may read another process
+# At this value of Yama's ptrace_scope, only an administrator may read another process.
+_ADMINISTRATORS_ONLY = "2"
 T = TypeVar("T")
 
 
 class Audience(Protocol):
+    """Is told of the changes that a `KernelEar` hears."""
+
     def allows(self, change: FileChange) -> bool:
-        """Hear of a change. If it is not allowed, its process waits until it is killed."""
+        """Return whether the change may go ahead. If not, its process waits until it is killed."""
 
     def missed(self, reason: str) -> None:
-        """Hear that a change went ahead whose file is not known."""
+        """Note that a change went ahead whose file is not known."""
 
 
 class KernelEar:
+    """Owns the filter, the thread that starts the runs, and the threads that answer their calls."""
+
     def __init__(self, audience: Audience, *, watches_setuid: bool) -> None:
-        """Raises OSError if the kernel refuses."""
+        """Install the filter. Raises OSError if the kernel refuses."""
         _check_that_children_can_be_read()
         self._audience = audience
         self._is_closing = False
@@ -61,13 +66,14 @@ class KernelEar:
         return self._starter.submit(work).result()
 
     def adopt(self, descriptor: int) -> None:
-        """Also hear a process that some server has started for the run, and that has put the filter on itself."""
+        """Also listen to a "guest": a process that some server started for the run, and that has filtered itself."""
         self._guests = [guest for guest in self._guests if guest.is_alive()]
         self._guests.append(_thread(lambda: self._receive_from_guest(Listener(descriptor))))
 
     def close(self) -> None:
         self._is_closing = True
         os.close(self._close_signal)
+        # Each receiver is blocked until a call comes, and ends after one from the starter thread.
         for _ in self._receivers:
             self.start(_knock)
         self._starter.shutdown()
@@ -108,7 +114,8 @@ class KernelEar:
         except OtherFileSystem as folder:
             self._audience.missed(f"the program wrote in {folder}, on a mount that only it can see")
         except (FileNotFoundError, ProcessLookupError):
-            pass  # the process has been killed
+            # The process has been killed.
+            pass
         except OSError as error:
             self._audience.missed(f"a call of the program's could not be read: {error.strerror}")
         if change is None or self._audience.allows(change):
@@ -122,7 +129,7 @@ def _thread(target: Callable[[], None]) -> threading.Thread:
 
 
 def _knock() -> int | None:
-    """Make a call that the filter holds up and that changes nothing. Return its error."""
+    """Make a call that the filter pauses and that changes nothing. Return its error number."""
     try:
         os.rmdir("")
     except InterruptedError:

@@ -1,4 +1,4 @@
-"""The auditor's end of the line to the Python processes of a run."""
+"""The auditor's end of the socket on which the Python processes of a run send messages. See disk/line.py."""
 
 import json
 import os
@@ -10,14 +10,17 @@ from typing import Any
 
 from detaudit.disk.line import LARGEST_MESSAGE, Topic, short_address
 
-# It gets the topic, the fields and the descriptors of a message, and says whether the sender may go on.
+# A handler gets the topic, the fields and the descriptors of a message, and says whether the sender may go on.
 Handler = Callable[[Topic, list[Any], list[int]], bool]
 
 
 class MessageEar:
+    """Accepts messages on a Unix socket. A sender waits until its connection is closed."""
+
     def __init__(self, address: str, handle: Handler) -> None:
         self._handle = handle
-        self._held: list[socket.socket] = []  # their senders wait until they are killed
+        # These connections stay open, so that their senders wait until they are killed.
+        self._held: list[socket.socket] = []
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with short_address(address) as short:
             self._server.bind(short)
@@ -37,7 +40,8 @@ class MessageEar:
                 connection, _ = self._server.accept()
             except OSError:
                 return
-            # A sender may be interrupted before it sends, by a signal handler that sends a message of its own.
+            # Each connection gets a thread, since a sender may be interrupted before it sends, by a signal handler that
+            # sends a message of its own.
             threading.Thread(target=self._answer, args=[connection], daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""Has the kernel hold up each call that changes a file, until the auditor lets it go on. See seccomp_unotify(2)."""
+"""Has the kernel pause each call that changes a file, until the auditor lets it go on. See seccomp_unotify(2)."""
 
 import ctypes
 import errno
@@ -15,21 +15,26 @@ _MACHINE = os.uname().machine
 _ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _SECCOMP = {"x86_64": 317, "aarch64": 277}
 _SET_FILTER = 1
-_NO_SLOWER_CPU = 4  # or else older kernels switch speculation off in the program
+# This is SECCOMP_FILTER_FLAG_SPEC_ALLOW. Without it, older kernels switch speculation off in the program.
+_NO_SLOWER_CPU = 4
 _NEW_LISTENER = 8
-_NO_SIGNALS_ONCE_HEARD = 32  # since Linux 5.19
+# This is SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, which needs Linux 5.19.
+_NO_SIGNALS_ONCE_HEARD = 32
+# These three are options of prctl(2).
 _NO_NEW_PRIVILEGES = 38
 _CHILD_SUBREAPER = 36
 _PTRACER = 0x59616D61
-# Requests on a listener.
+# These are the ioctl requests on a listener.
 _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
 _SET_FLAGS = 0x40082104
-_WAKE_AT_ONCE = 1  # since Linux 6.6
-_GO_ON = 1  # since Linux 5.5
+# This is SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP, which needs Linux 6.6.
+_WAKE_AT_ONCE = 1
+# This is SECCOMP_USER_NOTIF_FLAG_CONTINUE, which needs Linux 5.5.
+_GO_ON = 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
-# Instructions of a filter, and where it finds what it tests.
+# These are the BPF instructions of a filter, its verdicts, and the offsets of what it tests in `seccomp_data`.
 _LOAD = 0x20
 _IF_EQUAL = 0x15
 _IF_ANY_BIT = 0x45
@@ -45,13 +50,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class Notification(NamedTuple):
     id: int
-    pid: int  # of the thread
+    # This is the id of the calling thread.
+    pid: int
     call: SystemCall
     arguments: tuple[int, ...]
 
 
 class Listener:
-    """The end of a filter at which the calls that it holds up are heard."""
+    """The descriptor on which a filter's paused calls are received and answered."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -60,7 +66,7 @@ class Listener:
             fcntl.ioctl(descriptor, _SET_FLAGS, _WAKE_AT_ONCE)
 
     def receive(self) -> Notification | None:
-        """Wait for a call. None if its process was killed or got a signal first."""
+        """Wait for a call. Return None if its process was killed or got a signal first."""
         buffer = bytearray(_NOTIFICATION.size)
         try:
             fcntl.ioctl(self.descriptor, _RECEIVE, buffer)
@@ -70,14 +76,15 @@ class Listener:
         return Notification(identifier, pid, self._calls[number], tuple(arguments))
 
     def let_go_on(self, notification: Notification) -> None:
-        """A kernel that cannot do so makes the call fail as not implemented."""
+        """Let the call proceed. On a kernel that cannot do so, make it fail with ENOSYS instead."""
         try:
             self._respond(notification, 0, _GO_ON)
         except OSError:
             self._respond(notification, -errno.ENOSYS, 0)
 
     def _respond(self, notification: Notification, error: int, flags: int) -> None:
-        with suppress(FileNotFoundError):  # the caller has gone
+        # The caller may have gone.
+        with suppress(FileNotFoundError):
             fcntl.ioctl(self.descriptor, _SEND, bytearray(_RESPONSE.pack(notification.id, 0, error, flags)))
 
 
@@ -94,12 +101,15 @@ def install(*, watches_setuid: bool) -> int:
 
 
 def adopt_orphans(adopts: bool) -> None:
-    """Many systems let a process read only its descendants, which an orphan would otherwise cease to be."""
+    """Make this process the parent of its descendants' orphans, or stop doing so.
+
+    Many systems let a process read the memory of its descendants only, and an orphan would cease to be one.
+    """
     _prctl(_CHILD_SUBREAPER, adopts)
 
 
 def let_read(pid: int) -> None:
-    """Let the auditor read the arguments of this process's calls, though it is no ancestor."""
+    """Let the auditor read the arguments of this process's calls, though it is not an ancestor."""
     _prctl(_PTRACER, pid)
 
 
@@ -122,6 +132,7 @@ def _install(program: bytes) -> int:
 
 
 def _program(*, watches_setuid: bool) -> bytes:
+    """Return the filter as BPF. With `watches_setuid`, it also pauses the calls that execute a program."""
     allow = _instruction(_RETURN, _ALLOW)
     program = [
         _instruction(_LOAD, _ARCHITECTURE_AT),
@@ -137,7 +148,7 @@ def _program(*, watches_setuid: bool) -> bytes:
 
 
 def _decision(call: SystemCall) -> list[bytes]:
-    """The instructions that decide on one call. What only reads is let through, and so costs nothing."""
+    """Return the instructions that decide on one call. What only reads is let through, and so costs nothing."""
     notify = _instruction(_RETURN, _NOTIFY)
     if call.act is Act.OPEN and "flags" in call.arguments:
         argument, test, value = "flags", _IF_ANY_BIT, WRITING

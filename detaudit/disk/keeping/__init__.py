@@ -1,1 +1,6 @@
-"""Keeps what a change would destroy, and puts it back. It runs in the auditor alone."""
+"""Keeps what a change would destroy, and puts it back. It runs in the auditor alone.
+
+Each `FileChange` comes in before it happens. Read `keeper.py` first: it notes the path in the journal (`journal.py`)
+and saves the original (`originals.py`). `restoring.py` later undoes the changes. `copies.py` is the fallback for when
+the kernel does not report them.
+"""

@@ -12,7 +12,8 @@ CLOSED_UNWRITTEN = 0x10
 OPENED = 0x20
 CREATED = 0x100
 REMOVED = 0x200
-_NOT_ONCE_REMOVED = 0x4000000  # or else a file that has lost its name would be taken for the next of that name
+# This is IN_EXCL_UNLINK. Without it, a file that has lost its name would be taken for the next of that name.
+_NOT_ONCE_REMOVED = 0x4000000
 _HEADER = struct.Struct("iIII")
 
 _libc = ctypes.CDLL(None)
@@ -24,7 +25,10 @@ class FileEvent(NamedTuple):
 
 
 class FolderWatch:
-    """If the kernel refuses, or has no watches left, there are no events. A file then counts as open for the run."""
+    """An inotify instance that watches folders and single files.
+
+    If the kernel refuses, or has no watches left, there are no events. A file then counts as open until the run ends.
+    """
 
     def __init__(self) -> None:
         self.descriptor = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
@@ -36,12 +40,13 @@ class FolderWatch:
         self._paths[number] = folder
 
     def watch_opens(self, file: str) -> None:
-        """These come for every reader too, so they are heard only for single files."""
+        """Also report each opening of this file. Every reader causes one, so whole folders are not watched for it."""
         self._paths[_libc.inotify_add_watch(self.descriptor, os.fsencode(file), OPENED | CLOSED_UNWRITTEN)] = file
 
     def events(self) -> Iterator[FileEvent]:
-        """Those that have happened since the last call."""
-        with suppress(OSError):  # there are no more
+        """Yield the events that have happened since the last call."""
+        # The read raises once there are no more events.
+        with suppress(OSError):
             while data := os.read(self.descriptor, 1 << 16):
                 yield from self._parsed(data)
 

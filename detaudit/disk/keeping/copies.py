@@ -1,6 +1,7 @@
-"""Protects the working folder where the kernel does not tell of changes: copies it first, and compares it after.
+"""Protects the working folder when the kernel does not report changes: copies it first, and compares it after.
 
-A comparison shows what changed, but not who changed it. So whatever it puts back is also set aside.
+A comparison shows what changed, but not who changed it. So before a file is put back, its changed content is "set
+aside": copied to the folder of originals, in case it was someone else's work.
 """
 
 import os
@@ -27,24 +28,34 @@ _SOURCES = (".py", ".ipynb")
 
 
 class FolderCopy:
+    """The copy of the working folder, and what comparing with it has shown."""
+
     def __init__(self, keeper: FileKeeper) -> None:
         self._keeper = keeper
-        self._seen: dict[str, Stamp] = {}  # the folder as the run found it
+        # This is the folder as the current run found it.
+        self._seen: dict[str, Stamp] = {}
         self._runs = 0
-        self._left_alone: dict[str, None] = {}  # folders
+        # These folders, which are repositories or virtual environments, were not copied.
+        self._left_alone: dict[str, None] = {}
         self._uncopied: list[str] = []
-        self.heard: set[str] = set()  # the paths that Python has said it will change
+        # The run's Python processes have announced that they will change these paths.
+        self.heard: set[str] = set()
+        # This counts how often the run looked for each path and did not find it.
         self.misses: Counter[str] = Counter()
-        self.unclaimed: dict[str, None] = {}  # new paths that no run was seen to make
-        self.awaited: set[str] = set()  # those of them that a run waited for, and that so come from outside
-        self.set_aside: dict[str, list[str]] = defaultdict(list)  # what each path held after each run that changed it
+        # No run was seen to make these new paths.
+        self.unclaimed: dict[str, None] = {}
+        # A run waited for these unclaimed paths, so they come from outside.
+        self.awaited: set[str] = set()
+        # For each path, these are copies of what it held after each run that changed it.
+        self.set_aside: dict[str, list[str]] = defaultdict(list)
 
     @property
     def unprotected(self) -> list[str]:
-        """What in the folder has no copy, the largest first."""
+        """The files and folders that have no copy, with the largest files first."""
         return [*self._uncopied[::-1], *self._left_alone]
 
     def run_begins(self) -> None:
+        """Copy the files that have no journal entry yet, the smallest first, for as long as there is room."""
         keeper = self._keeper
         self._seen = dict(self._scan())
         self._uncopied = []
@@ -67,6 +78,7 @@ class FolderCopy:
             keeper.journal.write(keeper.entries, durably=True)
 
     def run_ended(self) -> None:
+        """Compare the folder with how the run found it, and decide whose work each change was."""
         self._runs += 1
         entries = self._keeper.entries
         now = dict(self._scan())
@@ -90,7 +102,11 @@ class FolderCopy:
         self._keeper.journal.write(entries)
 
     def audit_ended(self) -> None:
-        """What happened in every run was the program's doing, and what happened in only one was someone else's."""
+        """Decide on what was set aside.
+
+        A change that came out the same in several runs was the program's, so its copies can go. One that happened in
+        only one of several runs is taken for someone else's, and is given back.
+        """
         for path, versions in list(self.set_aside.items()):
             is_always_the_same = len(versions) > 1 and len(set(map(digest, versions))) == 1
             if is_always_the_same:
@@ -99,12 +115,16 @@ class FolderCopy:
                 self._give_back(path, versions[0])
 
     def _is_likely_ours(self, path: str) -> bool:
-        """The run looked for it once, as for a cache, or made its folder. For someone else's, it would look again."""
+        """Return whether the run probably made this new path.
+
+        It did if it made the folder, or looked for the path once, as for a cache. If it were waiting for someone else's
+        file, it would have looked again.
+        """
         folder = self._keeper.entries.get(os.path.dirname(path))
         return self.misses[path] == 1 or bool(folder and folder.is_new)
 
     def _take(self, path: str, entry: JournalEntry, found: Stamp, *, is_copy: bool = False) -> None:
-        """Count a change that nobody announced as the run's, once what it made is safe."""
+        """Count a change that nobody announced as the run's, once the changed content has been set aside."""
         if found.kind == FILE and not is_copy:
             is_being_edited = path.endswith(_SOURCES) and not entry.is_new
             version = "" if is_being_edited else self._copy(path)
@@ -116,6 +136,7 @@ class FolderCopy:
         entry.expect(found)
 
     def _give_back(self, path: str, version: str) -> None:
+        """Put a version that was set aside back at its path, and keep the original instead."""
         with suppress(OSError, CannotKeep):
             original = self._keeper.originals.copy(path) if stamp(path).kind == FILE else ""
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -149,7 +170,7 @@ class FolderCopy:
 
 
 def changed_since(moment: int, scope: FileScope) -> Iterator[str]:
-    """The files in the working folder that anyone has written since then."""
+    """Yield the files in the working folder that anyone has written since `moment`, in nanoseconds."""
 
     def is_entered(folder: str) -> bool:
         is_cache = places.is_bytecode(folder) or scope.cache_around(folder)

@@ -1,4 +1,4 @@
-"""Knows SQLite's files. SQLite opens them for writing even to read, so only its lock tells that it will write."""
+"""Recognises SQLite's files. SQLite opens them for writing even to read, so only its lock tells that it will write."""
 
 import os
 from contextlib import suppress
@@ -12,7 +12,7 @@ _JOURNAL = "-journal"
 
 
 def database_of(path: str) -> str:
-    """The database that the file is or belongs to, or ""."""
+    """Return the database that the file is or belongs to, or an empty string."""
     for suffix in (_LOG, _INDEX, _JOURNAL, ""):
         database = path.removesuffix(suffix)
         if path.endswith(suffix) and _start_of(database) == _HEADER:
@@ -21,12 +21,12 @@ def database_of(path: str) -> str:
 
 
 def has_unfinished_work(database: str) -> bool:
-    """Would even a reader write to it, to finish what an earlier program began?"""
+    """Return whether even a reader would write to the database, to finish what an earlier program began."""
     return any(stamp(database + suffix).size for suffix in (_LOG, _JOURNAL))
 
 
 def is_first_read(locked: str) -> bool:
-    """The first reader of a database with a log takes the writer's lock, only to fill the empty index."""
+    """Return whether the write lock on this file is only a first reader's, who takes it to fill the empty index."""
     return locked.endswith(_INDEX) and not _start_of(locked).strip(b"\0")
 
 
@@ -38,8 +38,9 @@ def _start_of(path: str) -> bytes:
 
 
 def _unnoticed(path: str, flags: int) -> int:
-    """The time of the last access tells whether a run has read a file, so our own reading must leave it."""
+    """Open a file without changing its access time, which is what tells whether a run has read it."""
     try:
         return os.open(path, flags | os.O_NOATIME)
-    except PermissionError:  # only the owner may
+    # Only the owner may use O_NOATIME.
+    except PermissionError:
         return os.open(path, flags)

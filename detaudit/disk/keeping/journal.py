@@ -1,4 +1,4 @@
-"""The paths that an audit has changed. Each is written down before it changes, so that a later audit can go on."""
+"""The paths that an audit has changed. Each is written down first, so that a later audit can recover after a crash."""
 
 import fcntl
 import json
@@ -12,42 +12,51 @@ from detaudit.disk.stamps import ABSENT, FILE, Attributes, Stamp
 
 JOURNAL = "journal.jsonl"
 FORMAT = 1
-_MOST_STATES = 8  # a few processes may each have a call under way
+# An entry keeps several states, since a few processes may each have a call under way.
+_MOST_STATES = 8
 
 
 @dataclass(kw_only=True)
 class JournalEntry:
     """A path that a run has changed, or has at least tried to.
 
-    The kernel tells of a call but not of its outcome. So an entry lists the states that the runs may have left, and any
+    The kernel reports a call but not its outcome. So an entry lists the states that the runs may have left, and any
     other state is someone else's work.
     """
 
-    before: Stamp  # the state to go back to
+    # This is the state to go back to.
+    before: Stamp
     attributes: Attributes
     states: list[Stamp] = field(default_factory=list)
-    copy: str = ""  # of the original's content
-    link: str = ""  # another name for the original itself
-    writers: int = 0  # how often the runs have it open for writing
-    is_shared: bool = False  # someone else has written to it as well
-    is_unsure: bool = False  # it changed during a run, and nobody was heard to change it
+    # The original is kept as a copy of its content, as a hard link to the file itself, or both. These are their paths.
+    copy: str = ""
+    link: str = ""
+    # The runs have the file open for writing this many times.
+    writers: int = 0
+    # Someone else has written to the file as well.
+    is_shared: bool = False
+    # A change to the path during a run may be anyone's, since nobody announced one.
+    is_unsure: bool = False
     has_new_attributes: bool = False
-    is_private: bool = False  # it has a random name, so no later run will look for it
+    # The path has a random name, so no later run will look for it.
+    is_private: bool = False
 
     def expect(self, state: Stamp) -> None:
+        """Add a state in which the runs may leave the path."""
         earlier = [each for each in self.states if each != state]
         self.states = [*earlier[-_MOST_STATES:], state]
 
     def state_for(self, found: Stamp) -> Stamp | None:
-        """The latest state that explains what was found, or None if someone else has changed the path."""
+        """Return a state of the runs' that explains what was found, or None if someone else has changed the path."""
         covering = [state for state in self.states if state.covers(found)]
         return next((state for state in covering if state.is_open), found) if covering else None
 
     def is_ours(self, found: Stamp) -> bool:
+        """Return whether what was found at the path is the work of the runs alone."""
         return not self.is_shared and self.state_for(found) is not None
 
     def settle(self, found: Stamp) -> None:
-        """The runs have stopped writing to the file, so a further change to it is someone else's."""
+        """Note that the runs have stopped writing to the file, so that a further change to it is someone else's."""
         if found.kind == FILE and self.state_for(found):
             self.states = [state for state in self.states if not state.is_open]
             self.expect(found)
@@ -58,7 +67,7 @@ class JournalEntry:
 
     @property
     def kept(self) -> str:
-        """Where the original's content is."""
+        """The path of the original's content, or an empty string."""
         return self.copy or self.link
 
 
@@ -73,7 +82,10 @@ class Journal:
         self._file: IO[str] | None = None
 
     def write(self, paths: Iterable[str], *, durably: bool = False) -> None:
-        """Raises OSError only if the lines must survive a power cut. Others merely tell what to tidy up."""
+        """Append the entries of these paths to the file.
+
+        Raises OSError only with `durably`, when the lines must survive a power cut. Others only tell what to tidy up.
+        """
         if not self._is_written:
             return
         try:
@@ -103,9 +115,10 @@ class Journal:
             self._close()
 
     def _start(self) -> None:
+        """Write the whole journal to a new file, and put that in place of the old one."""
         folder = os.path.dirname(self.path)
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        # It gets its name only once it is locked, or another audit could take it for an abandoned one.
+        # The file gets its name only once it is locked, or another audit could take it for an abandoned one.
         draft = open(f"{self.path}.new", "w")  # noqa: SIM115
         try:
             fcntl.flock(draft, fcntl.LOCK_EX)
@@ -123,14 +136,15 @@ class Journal:
         self._file = draft
 
     def _close(self) -> None:
-        with suppress(OSError):  # a full disk
+        # Closing may fail on a full disk.
+        with suppress(OSError):
             if self._file:
                 self._file.close()
         self._file = None
 
 
 def read_journal(file: IO[str]) -> tuple[dict[str, Any], dict[str, JournalEntry]]:
-    """The header and the entries. A line that a crash cut short is of a change that never happened."""
+    """Return the header and the entries. A line that a crash cut short is skipped: its change never happened."""
     header = json.loads(file.readline())
     entries = {}
     for line in file:

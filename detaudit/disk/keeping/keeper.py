@@ -1,4 +1,9 @@
-"""Notes each change before it happens, and keeps what it would destroy."""
+"""Notes each change before it happens, and keeps what it would destroy.
+
+A file that is about to be removed or replaced is kept by a hard link, and one that is about to be changed in place is
+copied. The journal gets the states that the change may leave, so that restoring can tell the runs' work from someone
+else's. For the same reason, the runs' opens for writing are counted against the closes that inotify reports.
+"""
 
 import os
 import stat
@@ -19,12 +24,13 @@ from detaudit.disk.stamps import ABSENT, FILE, FOLDER, LINK, SPECIAL, Stamp, att
 
 # A database may be written with no lock to warn of it. One up to this size is therefore copied as it is opened.
 SMALL_DATABASE = 16 * 10**6
-_UNCOUNTED = 1000  # the writers of a file whose opening was not noted
+# This stands for the number of writers of a file whose opening was not noted.
+_UNCOUNTED = 1000
 _WAY_OUT = "Close it there, or have the program use a copy"
 
 
 class FileKeeper:
-    """Its methods must be called by one thread at a time."""
+    """Prepares for each change that a run is about to make. Only one thread at a time may call its methods."""
 
     def __init__(
         self, scope: FileScope, originals: Originals, is_ours: Callable[[int], bool], *, restores: bool
@@ -36,17 +42,21 @@ class FileKeeper:
         self.watch = FolderWatch()
         self.others = OtherPrograms(is_ours)
         self.claims = Claims()
+        # These paths could not be put back.
         self.stayed: dict[str, Stayed] = {}
-        self.hears_all = True  # the kernel tells of every open and lock, and not only Python of its own
+        # This is true if the kernel reports every open and lock, and false if only Python reports its own.
+        self.hears_all = True
         self._restores = restores
-        self._names: dict[int, set[str]] = defaultdict(set)  # the paths that an inode may have, or has had
-        self._visitors: Counter[str] = Counter()  # who have opened each original since a writer last closed it
-        # Of the change at hand.
+        # For each inode, these are the paths that it may have, or has had.
+        self._names: dict[int, set[str]] = defaultdict(set)
+        # This counts who has opened each original since a writer last closed it, less those who closed it unwritten.
+        self._visitors: Counter[str] = Counter()
+        # For the change at hand, these are the paths to write to the journal, and whether an original was kept.
         self._touched: dict[str, None] = {}
         self._has_kept = False
 
     def before(self, change: FileChange) -> None:
-        """Raises CannotKeep if the change must not happen."""
+        """Prepare for a change that is about to happen. Raises CannotKeep if it must not."""
         self.hear_closes()
         if any(is_within(change.path, folder) for folder in self.originals.folders):
             raise CannotKeep(f"stopped before the program changed {change.path}, where detaudit keeps originals")
@@ -79,11 +89,12 @@ class FileKeeper:
                 entry.states.remove(ABSENT.opened())
                 self._expect(path, found.opened())
             elif kind & closes.REMOVED and found == ABSENT and entry.is_private and entry.is_new:
-                del self.entries[path]  # some programs make millions
+                # The entry is dropped, since some programs make millions of temporary files.
+                del self.entries[path]
             self.journal.write([path])
 
     def run_ended(self) -> None:
-        """No process of the run is left, so every file is as the run will leave it."""
+        """Settle every entry. No process of the run is left, so each file is in its final state."""
         self.hear_closes()
         unsettled = [path for path, entry in self.entries.items() if any(state.is_open for state in entry.states)]
         for path in unsettled:
@@ -96,7 +107,7 @@ class FileKeeper:
         self.others.forget()
 
     def note_stayed(self, path: str, stayed: Stayed) -> None:
-        """Of several originals, the first is the one from before the audit."""
+        """Note a path that was not put back. Of several originals, the first is kept: it is from before the audit."""
         if path not in self.stayed or not self.stayed[path].original:
             self.stayed[path] = stayed
 
@@ -114,13 +125,14 @@ class FileKeeper:
         is_for_reading_too = change.flags & os.O_ACCMODE == os.O_RDWR and not change.flags & os.O_TRUNC
         database = databases.database_of(change.path) if is_for_reading_too else ""
         if database and self.hears_all and database not in self.entries and self.others.holding(database):
-            return  # it may only be read, and if it is not, its lock tells
+            # The database may only be read. If it is written, its lock will tell.
+            return
         entry = self._write(change)
         if entry and change.flags & os.O_ACCMODE:
             entry.writers += 1
 
     def _write(self, change: FileChange) -> JournalEntry | None:
-        """The file at the path is about to be made, or to be changed in place."""
+        """Prepare for the file at the path to be made, or to be changed in place."""
         path, found = change.path, stamp(change.path)
         entry = self._entry(change)
         if entry is None:
@@ -139,6 +151,7 @@ class FileKeeper:
         return entry
 
     def _is_large_database(self, change: FileChange, found: Stamp) -> bool:
+        """Return whether this opens a database that is large enough to be copied only once its lock shows a write."""
         is_opened = change.act is Act.OPEN and not change.flags & (os.O_TRUNC | os.O_APPEND)
         if not (is_opened and self.hears_all and found.size > min(SMALL_DATABASE, self.originals.limit)):
             return False
@@ -146,6 +159,7 @@ class FileKeeper:
         return is_database and not databases.has_unfinished_work(change.path)
 
     def _mind_other_writers(self, change: FileChange, entry: JournalEntry, found: Stamp) -> None:
+        """Refuse the change if another program is using the file. Appending, or an empty file, only marks it shared."""
         if entry.is_new or not self._restores or self.scope.cache_around(change.path):
             return
         holders = self.others.holding(change.path)
@@ -159,6 +173,7 @@ class FileKeeper:
         entry.is_shared = True
 
     def _write_database(self, change: FileChange) -> None:
+        """Prepare for SQLite's write lock to be taken on a file."""
         database = databases.database_of(change.path)
         if not database or databases.is_first_read(change.path):
             return
@@ -196,9 +211,11 @@ class FileKeeper:
         # A file that was made without a name has no stamp.
         linked = stamp(change.source) if stamp(change.source).kind else ABSENT.opened()
         if self._replace(change, linked) and linked.kind == FILE and not linked.is_open:
-            self._entry(change._replace(path=change.source))  # so that a write through the new name is seen to hit it
+            # The source gets an entry too, so that a write through the new name is seen to hit it.
+            self._entry(change._replace(path=change.source))
 
     def _rename(self, change: FileChange) -> None:
+        """Prepare for a rename, as a removal and an arrival for the source and for each path inside it."""
         source, target = change.source, change.path
         is_refused = change.flags & NO_REPLACE and stamp(target) != ABSENT
         if not source or stamp(source) == ABSENT or is_refused or is_within(target, source):
@@ -225,7 +242,7 @@ class FileKeeper:
                 self._expect(change.path, found.opened())
 
     def _replace(self, change: FileChange, state: Stamp) -> JournalEntry | None:
-        """The path is about to lead to something else."""
+        """Prepare for the path to lead to something else, which has this `state`."""
         entry = self._entry(change)
         if entry is None:
             return None
@@ -254,20 +271,22 @@ class FileKeeper:
                 self._has_kept = True
 
     def _other_names(self, path: str, found: Stamp) -> list[str]:
+        """Return the other paths in the journal that are hard links to this file, or whose kept link is."""
         names = [name for name in self._names.get(found.inode, ()) if name != path and name in self.entries]
-        # A file with one name has no other, and inodes repeat from disk to disk.
+        # A file with one link has no other name. An equal inode is not enough, since inodes repeat from disk to disk.
         if not names or found.kind != FILE or os.lstat(path).st_nlink == 1:
             return []
         return [name for name in names if _is_one_file(path, self.entries[name].link or name)]
 
     def _entry(self, change: FileChange) -> JournalEntry | None:
-        """The entry for the path, or None if the change is not to be put back."""
+        """Return the entry for the path, making one if need be, or None if the change is not to be put back."""
         path, found = change.path, stamp(change.path)
         entry = self.entries.get(path)
         if entry is None and not self.scope.covers(change):
             return None
         if entry is None or entry.state_for(found) is None:
-            if entry:  # what someone else has made of it is the original from now on
+            # Someone else has changed the path. What they made of it is the original from now on.
+            if entry:
                 self.note_stayed(path, Stayed(THEIRS, entry.kept))
             entry = self.entries[path] = self._new_entry(change, found)
             self._expect(path, found)
@@ -279,7 +298,8 @@ class FileKeeper:
         entry = JournalEntry(before=found, attributes=attributes(path))
         folder = self.entries.get(os.path.dirname(path))
         entry.is_private = entry.is_new and (self.scope.is_private(change) or bool(folder and folder.is_private))
-        for name in self._other_names(path, found):  # a run may have written to it under its other name
+        # A run may already have written to the file under another name.
+        for name in self._other_names(path, found):
             if (other := self.entries[name]).before.is_same_file(found):
                 entry.before, entry.attributes, entry.copy = other.before, other.attributes, other.copy
         is_claimed = self._restores and not entry.is_private and found.kind != FOLDER and change.act != Act.MAKE_FOLDER
@@ -313,6 +333,7 @@ class FileKeeper:
 
 
 def _will_open(change: FileChange, found: Stamp) -> bool:
+    """Return whether the `open` call will succeed and may change a regular file."""
     if found == ABSENT:
         return bool(change.flags & os.O_CREAT) and os.access(os.path.dirname(change.path), os.W_OK)
     is_written = change.flags & (os.O_ACCMODE | os.O_TRUNC)
@@ -325,7 +346,7 @@ def _makes_plain_file(change: FileChange) -> bool:
 
 
 def _parts(path: str) -> Iterator[str]:
-    """What follows `path` in its own name, and in that of everything inside it."""
+    """Yield the suffixes that, added to `path`, give the path itself and everything inside it."""
     yield ""
     if stamp(path).kind == FOLDER:
         for folder, folders, files in os.walk(path):

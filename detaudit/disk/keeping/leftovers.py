@@ -1,4 +1,8 @@
-"""Tells which of the files that earlier runs left a run has found, and whether it took them for work in progress."""
+"""Tells which of the files that earlier runs left a run has found, and whether it took them for work in progress.
+
+A run has "found" a path if it read it or looked for it. Reads are not paused by the filter, so they are detected by
+access times, and by messages from the run's Python processes.
+"""
 
 import fnmatch
 import os
@@ -16,7 +20,7 @@ _SECOND = 10**9
 
 
 class ReadMarks:
-    """Tells which files have been read, by whatever code. A disk that keeps no times of access tells of none."""
+    """Tells which files have been read, by whatever code. On a disk without access times, none seems read."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._accessed: dict[str, int] = {}
@@ -29,28 +33,35 @@ class ReadMarks:
                     self._accessed[path] = attributes(path).accessed
 
     def take(self, path: str) -> bool:
-        """Has the file been read? It can be asked once."""
+        """Return whether the file has been read since it was marked. This can be asked only once for each file."""
         marked = self._accessed.pop(path, None)
         return marked is not None and attributes(path).accessed not in (marked, 0)
 
 
 class GivenFiles:
-    """The paths that one run is given as earlier runs left them."""
+    """The paths that one run is given as earlier runs left them, and what it does with them."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self.given: dict[str, Stamp] = {path: stamp(path) for path in paths}
         self.found: set[str] = set()
+        # The run read the content of these, and did not only test for them.
         self.read: set[str] = set()
-        self.renewed: set[str] = set()  # made anew or removed, so that nothing of earlier runs shows
+        # The run made these anew or removed them, so nothing of earlier runs shows in them.
+        self.renewed: set[str] = set()
         self.has_stepped = False
-        self.changed_in_training: set[str] = set()  # since the run's first step ended
+        # The run changed these after its first step had ended.
+        self.changed_in_training: set[str] = set()
         self._marks = ReadMarks(self.given)
-        self._digests: dict[str, int] = {}  # of found files, from before the run changed them
-        self._found_by: dict[str, set[str]] = defaultdict(set)  # for each line of the program
-        self._sought_by: dict[str, set[str]] = defaultdict(set)  # patterns
+        # These are hashes of the found files, from before the run changed them.
+        self._digests: dict[str, int] = {}
+        # For each line of the program, these are the paths that it found and the patterns that it looked for.
+        self._found_by: dict[str, set[str]] = defaultdict(set)
+        self._sought_by: dict[str, set[str]] = defaultdict(set)
 
     def before(self, change: FileChange) -> None:
-        if change.act is Act.RENAME:  # what it holds lives on under the new name
+        """Note a change that the run is about to make."""
+        # A renamed file counts as found, since its content lives on under the new name.
+        if change.act is Act.RENAME:
             self.note_found(change.source)
         path = change.path
         if self.has_stepped:
@@ -86,11 +97,11 @@ class GivenFiles:
         return is_read
 
     def advanced(self, created: Collection[str], checkpoints: Collection[str]) -> set[str]:
-        """The found paths that stand for work in progress, since the run took them further. A cache stays as it is.
+        """Return the found paths that are work in progress, since the run took them further. A cache stays as it is.
 
-        One is a checkpoint that the run loaded and then saved with other content. Another is one of a series, such as
-        the marks of finished jobs: the line that found it also looked for a path that the run then made. `checkpoints`
-        count even if they are unchanged.
+        One kind is a checkpoint that the run loaded and then saved with other content. Another is part of a series,
+        such as the marks of finished jobs: the line that found it also looked for a path that the run then made. The
+        paths in `checkpoints` count even if they are unchanged.
         """
         advanced = {path for path in self.found if path in checkpoints or self._has_other_content(path)}
         new = [path for path in created if path not in self.given]
@@ -100,7 +111,7 @@ class GivenFiles:
         return advanced | {path for path in self.found if _is_inside_any(path, advanced)}
 
     def steady(self, advanced: Collection[str]) -> set[str]:
-        """The found paths that a run can be given with no work in progress."""
+        """Return the found paths that a run can be given without giving it any work in progress."""
         return {path for path in self.found if not any(is_within(each, path) for each in advanced)}
 
     def _has_other_content(self, path: str) -> bool:
@@ -110,7 +121,7 @@ class GivenFiles:
 
 
 def digest(path: str) -> int:
-    """Of a file's content, or 0 for anything else."""
+    """Return the hash of a file's content, or 0 for anything that is not a regular file."""
     if stamp(path).kind != FILE:
         return 0
     hashed = xxhash.xxh3_64()
@@ -121,7 +132,7 @@ def digest(path: str) -> int:
 
 
 def _matches(paths: list[str], pattern: str) -> bool:
-    """Does any path fit the pattern? As for `glob`, only `**` reaches into folders."""
+    """Return whether any path fits the pattern. As for `glob`, only `**` reaches into folders."""
     if "**" in pattern:
         return bool(fnmatch.filter(paths, pattern.replace("**/", "*")))
     return any(path.count(os.sep) == pattern.count(os.sep) for path in fnmatch.filter(paths, pattern))

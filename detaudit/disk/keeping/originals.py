@@ -36,20 +36,24 @@ def in_units(size: int) -> str:
 
 
 class Originals:
-    """Each kept file has its full path, under `1`. Further versions of it go under `2`, and so on."""
+    """The kept originals of one audit. Each has its full path under `1`, and later versions under `2` and so on."""
 
     def __init__(self, limit: int | None = None, folder: str = "") -> None:
         name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.folder = folder or os.path.join(originals_root(), name)
-        self.folders = [self.folder]  # the others are on other disks
+        # Further folders are added on other disks, for hard links.
+        self.folders = [self.folder]
         self.limit = DEFAULT_LIMIT if limit is None else limit
         self.used = 0
-        self._sizes: dict[str, int] = {}  # of what is kept, as far as it counts against the limit
-        self._copies: dict[tuple[str, int, int], str] = {}  # by path, size and time, since each run needs the same
-        self._versions: dict[str, tuple[str, int, int]] = {}  # the other way round
+        # This is how much each kept file counts against the limit.
+        self._sizes: dict[str, int] = {}
+        # Copies are found by the original's path, size and time, since each run needs the same ones.
+        self._copies: dict[tuple[str, int, int], str] = {}
+        # This is the inverse of `_copies`.
+        self._versions: dict[str, tuple[str, int, int]] = {}
 
     def copy(self, path: str) -> str:
-        """Return the path of a copy. Raises CannotKeep."""
+        """Copy the file, unless this version has been copied before, and return the copy's path. Raises CannotKeep."""
         found = stamp(path)
         version = path, found.size, found.modified
         if version in self._copies:
@@ -80,7 +84,7 @@ class Originals:
         return place
 
     def link(self, path: str) -> str:
-        """Give the file another name, which costs no copy, and return that. It is "" if there can be none."""
+        """Keep the file by a hard link, which costs no copy. Return the link, or an empty string if there is none."""
         place = self._link_in(self.folder, path)
         is_small = self.used + room_for(path) <= min(self.limit, WORTH_A_FOLDER)
         if place or is_small:
@@ -101,7 +105,7 @@ class Originals:
         )
 
     def tidy(self, needed: Collection[str], *, keeps_copies: bool) -> None:
-        """Remove what is not `needed`. With `keeps_copies`, those stay that the next run is likely to need again."""
+        """Remove what is not `needed`. With `keeps_copies`, all copies stay, since the next run may need them again."""
         reusable = set(self._copies.values()) if keeps_copies else set()
         for place in set(self._sizes) - set(needed) - reusable:
             self.discard(place)
@@ -126,7 +130,7 @@ class Originals:
 
 
 def sync(path: str) -> None:
-    """Have the file survive a power cut."""
+    """Flush the file to its disk, so that it survives a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -141,7 +145,7 @@ def remove_empty_folders(root: str) -> None:
 
 
 def _top_of_disk(path: str) -> str:
-    """The outermost folder around `path` that we may write to and that is on its disk: the farthest from harm."""
+    """Return the outermost writable folder around `path` that is on its disk. That one is the farthest from harm."""
     disk = os.lstat(path).st_dev
     around = itertools.takewhile(lambda folder: folder.stat().st_dev == disk, Path(path).parents)
     writable = [str(folder) for folder in around if os.access(folder, os.W_OK | os.X_OK)]
@@ -149,6 +153,7 @@ def _top_of_disk(path: str) -> str:
 
 
 def _free_place(folder: str, path: str) -> str:
+    """Return an unused path under `folder` for a version of `path`, and make its parent folders."""
     place = next(place for number in itertools.count(1) if _is_free(place := f"{folder}/{number}{path}"))
     os.makedirs(os.path.dirname(place), exist_ok=True)
     return place

@@ -12,8 +12,10 @@ from contextlib import suppress
 from detaudit.disk.descriptors import Descriptor, descriptors
 from detaudit.disk.keeping.originals import originals_root
 
-FRESH_S = 1.0  # looking through every process takes too long to do it for each file
-MOST_CLAIMS = 2000  # the kernel goes through all of them for each new one
+# A scan of all processes is reused for this long, since it is too slow to repeat for each file.
+FRESH_S = 1.0
+# Claims are limited because the kernel goes through all of them for each new one.
+MOST_CLAIMS = 2000
 
 
 class OtherPrograms:
@@ -23,7 +25,7 @@ class OtherPrograms:
         self._looked = -FRESH_S
 
     def holding(self, path: str) -> list[Descriptor]:
-        """Their descriptors for the file. Those of other users and other machines do not show."""
+        """Return other programs' descriptors for the file. Those of other users and other machines do not show."""
         if time.monotonic() - self._looked > FRESH_S:
             self._look()
         return [each for each in self._open.get(path, ()) if _is_still_open(each) and not self._is_ours(each.pid)]
@@ -40,14 +42,17 @@ class OtherPrograms:
 
 
 class Claims:
-    """Audits in different folders may still change one file. Each locks a byte of a common file for each path."""
+    """Keeps audits in different folders from changing the same file.
+
+    To claim a path, an audit locks one byte of a common file, at an offset that is a hash of the path.
+    """
 
     def __init__(self) -> None:
         self._descriptor: int | None = None
         self._count = 0
 
     def claim(self, path: str) -> bool:
-        """False if another audit has the path."""
+        """Claim the path. Return False if another audit has it."""
         self._count += 1
         if self._count > MOST_CLAIMS:
             return True
@@ -61,7 +66,8 @@ class Claims:
         except BlockingIOError:
             return False
         except OSError:
-            pass  # there is nowhere to claim it
+            # There is nowhere to keep the claim, so the change goes ahead without one.
+            pass
         return True
 
     def release(self) -> None:

@@ -13,7 +13,10 @@ OUTSIDE = "outside-the-working-folder"
 
 
 class KeptOutputs:
-    """They wait in a folder of detaudit's until the audit ends, since a later run might find them in the user's."""
+    """The files that the runs wrote: all of the first run's, and those of a later run that differ from them.
+
+    They wait in a folder of detaudit's until the audit ends, since a later run might find them in the user's.
+    """
 
     def __init__(self, folder: Path, waiting: Path, working_folder: str) -> None:
         self.folder = folder

@@ -18,16 +18,18 @@ from detaudit.disk.stamps import FILE, direct_stamp
 class Recovered(NamedTuple):
     restored: list[str]
     stayed: dict[str, Stayed]
-    set_aside: dict[str, str]  # where the content is kept that a path had, if someone else may have written it
+    # If someone else may have written a path, this says where the content that it had is kept.
+    set_aside: dict[str, str]
 
 
 def recover(working_folder: str) -> Iterator[Recovered]:
-    """Go through the abandoned journals of this machine, and those of this folder from any machine."""
+    """Restore from each abandoned journal of this machine, and from those for this folder from any machine."""
     for path in sorted(glob.glob(os.path.join(glob.escape(originals_root()), "*", JOURNAL)), reverse=True):
         with suppress(OSError, ValueError), open(path, "r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                continue  # its audit has just replaced it
+                # Its audit is alive, and has just replaced the journal.
+                continue
             header, entries = read_journal(file)
             is_near = header["host"] == os.uname().nodename or header["folder"] == working_folder
             # With its folder gone, or on a disk that is not mounted, there is nowhere to put anything back.
@@ -36,12 +38,16 @@ def recover(working_folder: str) -> Iterator[Recovered]:
 
 
 def _time_of_death(journal: IO[str]) -> float:
-    """A run's guard touches the journal once it has killed the run. After a power cut, no run outlived the boot."""
+    """Return a time by which the audit's runs were dead.
+
+    A run's guard process touches the journal once it has killed the run. After a power cut, no run outlived the boot.
+    """
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return max(os.fstat(journal.fileno()).st_mtime, booted)
 
 
 def _finish(journal: str, entries: dict[str, JournalEntry], died: float) -> Recovered:
+    """Restore the paths of one journal, and remove it with the originals that are no longer needed."""
     for path, entry in entries.items():
         with suppress(OSError):
             # A file that was open may hold anything, but only if it has not been written to since.

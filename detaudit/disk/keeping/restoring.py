@@ -18,10 +18,11 @@ _FOR_OWNER = 0o700
 
 
 class Stayed(NamedTuple):
-    """Why a path is not as it was."""
+    """Why a path was not put back."""
 
     reason: str
-    original: str  # where that is kept, if there was one
+    # This is where the original is kept, if there was one.
+    original: str
 
 
 def restore(
@@ -39,7 +40,8 @@ def restore(
             ours.append(path)
         elif found != entry.before:
             stayed[path] = Stayed(THEIRS, entry.kept)
-    # Inner paths go first and come back last. A file may have taken the place of a folder, or a link that of either.
+    # Inner paths are cleared first and brought back last. A file may have taken the place of a folder, or a link that
+    # of either.
     for step, order in ((_unlock, ours), (_clear, ours[::-1]), (_bring_back, ours), (_reset, ours[::-1])):
         for path in order:
             try:
@@ -57,7 +59,7 @@ def is_changed(path: str, entry: JournalEntry) -> bool:
 
 
 def _unlock(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
-    """A run may have made a file or folder read-only."""
+    """Give the owner access to a file or folder that a run has made read-only."""
     is_locked = direct_stamp(path).kind in (FILE, FOLDER) and not os.access(path, os.R_OK | os.W_OK)
     if is_locked and (entry.has_new_attributes or entry.is_new):
         with suppress(PermissionError):
@@ -65,6 +67,7 @@ def _unlock(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None
 
 
 def _clear(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+    """Remove what the runs put at the path, unless it is the original file itself."""
     found = direct_stamp(path)
     if found in (ABSENT, entry.before) or found.is_same_file(entry.before):
         return
@@ -100,7 +103,7 @@ def _bring_back(path: str, entry: JournalEntry, note: Callable[[str], None]) -> 
 
 
 def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
-    """The file itself comes back if it can, which keeps its other hard links and all its attributes."""
+    """Restore a file. Its own inode comes back if it can, which keeps its other hard links and its attributes."""
     if direct_stamp(path) == ABSENT and os.path.lexists(entry.link):
         os.link(entry.link, path, follow_symlinks=False)
     found = direct_stamp(path)
@@ -108,21 +111,25 @@ def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]
         return
     if found != ABSENT and not entry.copy:
         if entry.link or entry.has_new_attributes:
-            return  # no run has written to it
+            # No run has written to the file.
+            return
         raise FileNotFoundError(errno.ENOENT, "it was written to with no warning, so there is no copy")
     entry.expect(found.opened())
     note(path)
     copy_content(entry.copy, path)
     with suppress(PermissionError):
         shutil.copystat(entry.copy, path)
-    sync(path)  # its copy is about to go
+    # The content must be on disk, since its copy is about to be removed.
+    sync(path)
 
 
 def _reset(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+    """Restore the owner, permissions and times."""
     if entry.is_new or not entry.has_new_attributes:
         return
     was, now = entry.attributes, attributes(path)
-    with suppress(PermissionError):  # only the owner may, and then the run could not have changed them either
+    # Only the owner may set them. If we are not the owner, the run could not have changed them either.
+    with suppress(PermissionError):
         _set_attributes(path, entry.before, was, now)
 
 
@@ -133,4 +140,5 @@ def _set_attributes(path: str, found: Stamp, was: Attributes, now: Attributes) -
             os.chown(path, was.owner, was.group, follow_symlinks=False)
     finally:
         if found.kind != LINK:
-            os.chmod(path, was.mode)  # last, since a change of owner clears the setuid and setgid bits
+            # The mode is set last, since a change of owner clears the setuid and setgid bits.
+            os.chmod(path, was.mode)

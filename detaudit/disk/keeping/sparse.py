@@ -10,10 +10,11 @@ _BLOCK = 512
 
 
 def room_for(path: str) -> int:
-    """The bytes that a copy takes."""
+    """Return how many bytes a copy of the file takes."""
     with suppress(OSError):
         found = os.lstat(path)
-        if _may_have_holes(found):  # or the disk compresses it
+        # A file on a disk that compresses also uses fewer blocks than its size, so the data is measured.
+        if _may_have_holes(found):
             with open(path, "rb") as file:
                 return sum(end - start for start, end in _stretches(file.fileno()))
         return found.st_size
@@ -21,7 +22,7 @@ def room_for(path: str) -> int:
 
 
 def copy_content(source: str, target: str) -> None:
-    """The target keeps its inode, if it has one."""
+    """Copy the content, and leave the holes as holes. If the target exists, it keeps its inode."""
     found = os.stat(source)
     if not _may_have_holes(found):
         shutil.copyfile(source, target)
@@ -39,7 +40,7 @@ def _may_have_holes(found: os.stat_result) -> bool:
 
 
 def _stretches(descriptor: int) -> Iterator[tuple[int, int]]:
-    """Where each stretch of data starts and ends."""
+    """Yield the start and end of each stretch of data."""
     end = 0
     while True:
         try:
