@@ -1,4 +1,4 @@
-"""Puts what became of the results of two sides into the account, and gathers what a pass would rest on."""
+"""Counts which results of two sides were equal, differed or were not compared, and gathers what a pass rests on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ def account_of(compared: Sheets, alignment: Alignment, output: WrittenTally, *, 
     for (fate, role), count in output.counts.items():
         account.add(fate, role, count, example=output.examples[fate, role])
     account.add(Fate.BEFORE_RESUMING, Role.OUTPUT, len(alignment.passed_over))
+    # `answered_for` has the roles whose uncompared results do not block a pass.
     answered_for: set[Role] = set()
     if is_script and Role.PARAMETER in compared.main.counts:
         # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
@@ -40,7 +41,7 @@ def account_of(compared: Sheets, alignment: Alignment, output: WrittenTally, *, 
 
 
 def has_compared(surveys: Sequence[Sheets], compared: Sheets, alignment: Alignment, output: WrittenTally) -> bool:
-    """Equal output proves nothing of a program's tensors, if it has any."""
+    """Return whether anything was compared. Equal output does not count if the program has tensors."""
     if not any(survey.main.results for survey in surveys):
         return bool(output.compared)
     was_equal = any(fate is Fate.EQUAL for fate, _ in alignment.counts)
@@ -63,6 +64,7 @@ def coverage_of(first: Sheets, alignment: Alignment, account: Account, *, fresh:
 
 
 def changes_of(first: Sheets, second: Sheets) -> tuple[Change, ...]:
+    """Return the versions and settings that differ between the sides."""
     before, after = first.end.environment or {}, second.end.environment or {}
     # A library that only one side imports is no change of the setup.
     settings = (name for name in before | after if name in before.keys() & after.keys() or name.isupper())
@@ -80,6 +82,7 @@ def grounds_of_sides(
     full_at: int | None,
     failed_checks: Sequence[Failure],
 ) -> Grounds:
+    """Gather the facts that decide whether sides that agree may pass."""
     unmatched = []
     if full_at is not None:
         steps = f"`--steps {full_at - alignment.offset}`"
@@ -104,7 +107,10 @@ def grounds_of_sides(
 
 
 def _skipped_by_one_side(sides: Sequence[Sheets], alignment: Alignment) -> str | None:
-    """After such a step the sides train on other batches. Float64 does not overflow, and so would call it rounding."""
+    """Describe the first update that only one side's loss scaler skipped, if there is one.
+
+    After such a step the sides train on other batches. Float64 does not overflow, and so would call that rounding.
+    """
     first = Counter(sides[0].main.overflows)
     variant = Counter(step + alignment.offset for step in sides[1].main.overflows)
     for step in sorted(first | variant):

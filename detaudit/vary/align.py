@@ -16,18 +16,28 @@ from detaudit.vary.launch import Sheets
 
 @dataclass(frozen=True, kw_only=True)
 class Alignment:
-    offset: int  # the first side's number for the variant's step 0
-    common: range  # the steps that both make, as the first side counts
-    differing: range  # those from the first whose fingerprints are not all equal
-    counts: Counter[tuple[Fate, Role]]  # what became of the results in the steps before that
+    """How the steps of two sides correspond. All steps are numbered as on the first side."""
+
+    # This is the first side's number for the variant's step 0. It is above 0 if the variant resumes or only evaluates.
+    offset: int
+    # Both sides make the `common` steps. `differing` is their tail, from the first with an unequal fingerprint.
+    common: range
+    differing: range
+    # This counts what became of the results before the differing steps.
+    counts: Counter[tuple[Fate, Role]]
     skipped: frozenset[tuple[int, str]]
-    left_over: str | None  # says which steps have no partner
-    evaluates: bool  # the variant trains nothing, and evaluates what the first side has at its end
-    passed_over: frozenset[str]  # the first side's calls there that the variant does not make
+    # If some steps have no partner, this sentence says which.
+    left_over: str | None
+    # The variant trains nothing, and evaluates what the first side has at its end.
+    evaluates: bool
+    # The first side makes these calls at its end, and such a variant does not.
+    passed_over: frozenset[str]
     caches: frozenset[str]
-    swap: bool  # the first side works in pieces or recomputes, which only a side that compares can follow
+    # The sides must swap roles: the first works in pieces or recomputes, which only the side that compares can follow.
+    swap: bool
 
     def task(self, base: SideRun) -> SideRun:
+        """Return `base` with the steps to compare and what to leave out of them."""
         return replace(
             base,
             steps=self.differing,
@@ -45,7 +55,7 @@ class Alignment:
 
 
 def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
-    """Raise RunError if the sides cannot be matched."""
+    """Match the steps of two sides by their first runs. Raises RunError if they cannot be matched."""
     a, b = first.main, second.main
     for sheet, side in ((a, "first side"), (b, "variant")):
         if not sheet.results and (a.results or b.results or not is_script):
@@ -85,12 +95,14 @@ def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
 
 
 def _offset(first: Sheet, second: Sheet) -> int:
-    """The step of the first side that starts from the parameters that the second starts from."""
+    """Return the step of the first side that starts from the same parameters as the second side does."""
     if not first.starts or not second.starts:
         return 0
     step, start = min(second.starts.items())
     alike = [each - step for each, other in first.starts.items() if other == start and each >= step]
-    if len(alike) > 1:  # a learning rate that warms up from zero leaves them as they are
+    # Several steps may start from the same parameters, as when a learning rate warms up from zero. Take the one that
+    # shares the most results with the second side's first step.
+    if len(alike) > 1:
         outputs = {value for key, value in second.results.items() if key.step == step and key.trains}
         shared = Counter(key.step - step for key, value in first.results.items() if value in outputs)
         return max(alike, key=shared.__getitem__)
@@ -104,10 +116,12 @@ def _offset(first: Sheet, second: Sheet) -> int:
 
 
 def _stands_still(sheet: Sheet) -> bool:
+    """Return whether two steps start from the same parameters."""
     return len(set(sheet.starts.values())) < len(sheet.starts)
 
 
 def _by_step(sheets: Sheets, shift: int, resumed_at: int) -> dict[int, dict[tuple[str, ResultKey], int]]:
+    """Return the fingerprints of a side's results, grouped by step as the first side counts."""
     steps: dict[int, dict[tuple[str, ResultKey], int]] = {}
     for sheet in sheets.all:
         for key, value in sheet.results.items():
@@ -132,7 +146,7 @@ def _counts_before(
 
 
 def _only_evaluates(first: Sheets, second: Sheets) -> bool:
-    """Does the variant make no step, and call a model as the first side does once it has trained?"""
+    """Return whether the variant makes no step, and calls a model as the first side does once it has trained."""
     a, b, last = first.main, second.main, first.end.steps
     if second.end.steps or not last or first.end.stopped:
         return False
@@ -142,19 +156,24 @@ def _only_evaluates(first: Sheets, second: Sheets) -> bool:
         return True
     try:
         return _offset(a, b) == last
-    except RunError:  # it has not loaded all the weights, which the comparison will show
+    # The variant has not loaded all the weights, which the comparison will show.
+    except RunError:
         return bool({given for given, _ in ours} & {given for given, _ in theirs})
 
 
 def _passed_over(first: Sheet, second: Sheet, step: int) -> frozenset[str]:
-    """The first side may validate before it tests, while the variant only tests."""
+    """Return the first side's model calls in `step` that an evaluating variant does not make.
+
+    The first side may validate before it tests, while the variant only tests.
+    """
     names: set[str] = set()
     calls = [key for key in first.inputs if key.step == step]
     for ours, theirs in grouped(calls, list(second.inputs), lambda key: key.call.rpartition("|")[0]):
         partners = (
             _in_order(ours, theirs, first, second, lambda sheet, key: (sheet.inputs[key], sheet.results[key]))
             or _in_order(ours, theirs, first, second, lambda sheet, key: sheet.inputs[key])
-            or set(ours[max(0, len(ours) - len(theirs)) :])  # with no inputs to go by, the last ones
+            # With no inputs to go by, the last calls are taken as the partners.
+            or set(ours[max(0, len(ours) - len(theirs)) :])
         )
         names |= {key.call for key in ours if key not in partners}
     return frozenset(names)
@@ -167,7 +186,7 @@ def _in_order(
     second: Sheet,
     mark: Callable[[Sheet, ResultKey], object],
 ) -> set[ResultKey]:
-    """The latest of `ours` that have the marks of `theirs`, in that order. None unless all are there."""
+    """Return the latest of `ours` that have the marks of `theirs`, in order. It is empty unless all are there."""
     candidates = reversed(ours)
     found = set()
     for wanted in reversed(theirs):
@@ -179,13 +198,13 @@ def _in_order(
 
 
 def _without_partner(first: Sheet, second: Sheet, offset: int) -> frozenset[tuple[int, str]]:
-    """The reads and saves that the sides make a different number of times in a step, or from other pieces."""
+    """Return the reads and saves that the sides make unequally often in a step, or from other pieces of the batch."""
     reads, passes = [], []
     for sheet, shift in ((first, 0), (second, offset)):
         taken = (key for key in sheet.results if key.role in READ_OR_SAVED)
         reads.append(Counter((key.step + shift, key.call.rpartition("#")[0]) for key in taken))
         passes.append(Counter(key.step + shift for key in sheet.results if key.role is Role.OUTPUT and key.trains))
-    # What is read of a step often comes after its update, and so counts to the next.
+    # A step's values are often read after its update, and so count to the next step.
     split = {step + later for step in passes[0] if passes[1][step] not in (0, passes[0][step]) for later in (0, 1)}
     in_loop = {kind for step, kind in reads[0] if step in passes[0]}
     return frozenset(

@@ -1,4 +1,8 @@
-"""One audit of two sides: see that each repeats, line them up, find the origins, and give the verdict."""
+"""One audit of two sides: see that each repeats, line them up, find the origins, and give the verdict.
+
+The first run of each side, its "survey", only notes fingerprints. If those differ, one side is run again to save its
+tensors, and the other to compare with them. The search then starts from that comparison.
+"""
 
 import time
 from collections.abc import Sequence
@@ -32,7 +36,7 @@ from detaudit.vary.written import OutputOutcome, judge_output
 def audit_sides(
     runner: Runner, options: Options, variant: Variant, folder: Path, command: Sequence[str] = ()
 ) -> Report:
-    """`command` is a script's, as the first side runs it."""
+    """Compare the workload with its variant, and return the report. `command` is a script's, on the first side."""
     started = time.monotonic()
     under_way = _TwoSides(runner, options, Sides(runner, variant, folder), command)
     try:
@@ -56,7 +60,7 @@ def _with_hint(message: str, variant: Variant) -> str:
 
 
 class _TwoSides:
-    """Keeps what is known, so that there is a report wherever the audit ends."""
+    """An audit of two sides in progress. It keeps what is known, so that there is a report wherever it ends."""
 
     def __init__(self, runner: Runner, options: Options, sides: Sides, command: Sequence[str]) -> None:
         self._command = command
@@ -65,7 +69,8 @@ class _TwoSides:
         self._runner, self._options, self._sides = runner, options, sides
         self._variant, self._is_script = sides.variant, sides.plan.is_script
         self._known: tuple[list[Sheets], Alignment, SideOutcome] | None = None
-        self._own: list[Finding] = []  # accepted origins of a side that does not repeat
+        # These are the allowed findings of a side that does not repeat.
+        self._own: list[Finding] = []
 
     def run(self) -> Report:
         sides, runs = self._sides, self._runner.runs
@@ -76,9 +81,8 @@ class _TwoSides:
             alignment = align(*surveys, is_script=self._is_script)
         except RunError:
             self._repeat(repeats, base)
-            if unsteady := self._unsteady(
-                surveys, repeats, base
-            ):  # an unseeded side has no step in common with any run
+            # An unseeded side has no step in common with any run, so first see whether each side repeats.
+            if unsteady := self._unsteady(surveys, repeats, base):
                 return unsteady
             raise
         task = replace(alignment.task(base), wide_at_once=not surveys[0].main.calls)
@@ -109,6 +113,7 @@ class _TwoSides:
         return self.report()
 
     def _repeat(self, repeats: list[list[Sheets]], base: SideRun) -> None:
+        """Run both sides until each has made as many runs as were asked for."""
         sides, runs = self._sides, self._runner.runs
         for number in range(len(repeats[0]) + 2, runs + 1):
             for variant in (False, True):
@@ -116,7 +121,7 @@ class _TwoSides:
                 repeats[variant].append(sides.run("comparing", task, number, runs, keeps_output=True))
 
     def _unsteady(self, surveys: list[Sheets], repeats: list[list[Sheets]], base: SideRun) -> Report | None:
-        """The audit of a side whose runs differ from each other, unless that accepts all that it finds."""
+        """If a side's runs differ from each other, audit it alone and return that report, unless all is allowed."""
         for variant, survey in enumerate(surveys):
             has_same_results = all(_results(each) == _results(survey) for each in repeats[variant])
             if has_same_results and self._clocks.output_repeats(repeats[variant], base, variant=bool(variant)):
@@ -132,6 +137,7 @@ class _TwoSides:
         return None
 
     def report(self, failure: Failure | None = None) -> Report:
+        """Build the report from what is known so far."""
         if self._known is None:
             assert failure is not None
             return no_answer(failure, runs=self._runner.runs)
@@ -139,7 +145,8 @@ class _TwoSides:
         output, differing, resumed = self._output, outcome.plain.differing, bool(alignment.offset)
         wording = SideFindings(outcome, self._variant, resumed=resumed, swapped=self._sides.swapped)
         of_tensors, policy = wording.findings(), self._options.policy
-        # Holding the values that enter the models does not close an origin outside them, so output may only echo it.
+        # Holding the values that enter the models does not hold an origin outside them. So a difference in the output
+        # may only be an echo of such an origin.
         outside = [each for each in of_tensors if each.module is None and each.cause is not Cause.ROUNDING]
         may_echo = bool(output.own) and not all(each.allowed for each in policy.apply(outside)[0])
         of_output = [] if may_echo else output.findings(resumed=resumed)

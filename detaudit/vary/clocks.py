@@ -18,22 +18,26 @@ from detaudit.trace.sides import SideRun
 from detaudit.vary.launch import FREE, RunClock, Sheets, Sides
 from detaudit.written.record import Written
 
-_Readings = dict[str, dict[str, list[str]]]  # by group of processes and by key, the lines that were logged
+# This has the logged clock readings, as lines of JSON, by group of processes and then by key.
+_Readings = dict[str, dict[str, list[str]]]
 
 
 class SideClocks:
-    """Both lists have the first side's entry, and then the variant's."""
+    """Makes the runs that tell times from results. Its lists have the first side's entry, and then the variant's."""
 
     def __init__(self, sides: Sides) -> None:
         self.sides = sides
-        self.references: list[Sheets] = []  # the run of each side whose output is compared with the other's
-        self.others: tuple[list[Sheets], list[Sheets]] = [], []  # runs that differ from that one in labels at most
+        # This is the run of each side whose output is compared with the other side's.
+        self.references: list[Sheets] = []
+        # These further runs of each side differ from its reference at most in labels, such as times and ids.
+        self.others: tuple[list[Sheets], list[Sheets]] = [], []
 
     def first_run(self, base: SideRun, runs: int, *, variant: bool) -> Sheets:
         self.references.append(self._logged_run(base, runs, variant=variant))
         return self.references[-1]
 
     def _logged_run(self, base: SideRun, runs: int, *, variant: bool) -> Sheets:
+        """Run a side. A script's clock readings are logged, so that they can be replayed."""
         shutil.rmtree(self.sides.clock_of(variant=variant))
         clock = RunClock(logged=str(self.sides.clock_of(variant=variant))) if self.sides.plan.is_script else FREE
         return self.sides.run("comparing", self._task(base, variant), 1, runs, keeps_output=True, clock=clock)
@@ -42,7 +46,7 @@ class SideClocks:
         return replace(base, second=variant != self.sides.swapped)
 
     def output_repeats(self, repeats: list[Sheets], base: SideRun, *, variant: bool) -> bool:
-        """Is the output of a side's runs equal, or else equal to that of a run with the first one's clock?"""
+        """Return whether a side's runs have equal output, or else a run with the first one's clock has its output."""
         if self.references[variant].output is None:
             return True
         differing = [each for each in repeats if self._differs(each, variant)]
@@ -82,7 +86,7 @@ class SideClocks:
         return all(_written(each).lines_before_clock is not None for each in self.references)
 
     def with_first_clock(self, base: SideRun, *, is_resumed: bool) -> Sheets:
-        """A run of the variant with the first side's readings. A slower side may well show other times in each run."""
+        """Run the variant with the first side's clock readings. A slower side may well show other times in each run."""
         given = self.sides.clock_of(variant=False)
         if is_resumed:
             given = _from_the_end(given, self.sides.clock_of(variant=True), self.sides.new_folder())
@@ -92,7 +96,7 @@ class SideClocks:
         )
 
     def with_next_number(self, base: SideRun) -> Sheets:
-        """A run of the variant that numbers its folder one higher, as from `version_1` to `version_2`."""
+        """Run the variant so that it numbers its folder one higher, as from `version_1` to `version_2`."""
         return self.sides.variant_after_itself("telling run numbers from results", self._task(base, True))
 
 
@@ -114,6 +118,7 @@ def _readings_in(folder: Path) -> _Readings:
     readings: _Readings = defaultdict(lambda: defaultdict(list))
     for path in sorted(folder.iterdir()):
         for line in path.read_text().splitlines():
-            with suppress(ValueError):  # its process was killed as it wrote
+            # The line is incomplete if its process was killed as it wrote.
+            with suppress(ValueError):
                 readings[path.name.rpartition("-")[0]][json.loads(line)[0]].append(line)
     return readings

@@ -15,6 +15,7 @@ _ByModule = dict[str, list[Delta]]
 
 
 def search_compiled(runs: Experiments) -> None:
+    """Search for the origins under `--vary compile`: in float64, or by the dtype's precision if that fails."""
     outcome = runs.outcome
     outcome.pinned = outcome.plain
     task = replace(runs.task, layers=True, gradients=Role.GRADIENT in outcome.first.main.counts)
@@ -26,10 +27,11 @@ def search_compiled(runs: Experiments) -> None:
 
 
 def _locate(runs: Experiments, judged: Judged, task: SideRun) -> None:
-    """Until the whole model agrees, compiled but for the modules found so far."""
+    """Find differing modules until the whole model agrees when it is compiled with those left eager."""
     outcome, whole = runs.outcome, replace(task, layers=False, gradients=False, pinning=Pinning.HELD)
     modules = runs.keep("redoing it eagerly", task).modules
-    for side in (outcome.first, outcome.plain):  # so far only the whole model has been seen
+    # So far only the whole model has been seen, and none of its modules.
+    for side in (outcome.first, outcome.plain):
         side.modules.update(modules)
     found: _ByModule = {}
     outcome.sources = []
@@ -44,7 +46,7 @@ def _locate(runs: Experiments, judged: Judged, task: SideRun) -> None:
 
 
 def _smallest(runs: Experiments, suspects: _ByModule, judged: Judged, task: SideRun) -> _ByModule:
-    """Of these modules and those inside them, the ones that differ when compiled while none of their parts does."""
+    """Return the modules among or inside the suspects that differ when compiled, while none of their parts does."""
     called = [owner.module for owner in runs.outcome.first.modules]
     called = [name for name in called if not any(name == each or _is_inside(name, each) for each in task.eager)]
     inner = [name for name in called if any(_is_inside(name, suspect) for suspect in suspects)]

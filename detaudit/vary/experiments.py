@@ -10,41 +10,54 @@ from detaudit.trace.sides import Delta, DeltaKey, Pinning, SideRun
 from detaudit.vary.judge import DeltaSource, Judged, by_key, is_beyond, persists, sources_of
 from detaudit.vary.launch import Sheets, Sides
 
-PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"  # the names of kept values
-FADING = 1e-3  # amid the noise of ops without float64, a delta has cancelled if this share of it is left
+# These name the sets of saved values: from the first comparison, with gradients as well, and in float64.
+PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
+# Amid the noise of ops without float64, a delta counts as cancelled if at most this share of it is left.
+FADING = 1e-3
 
 
 @dataclass
 class SideOutcome:
     """What the runs of two sides have established so far."""
 
-    first: Sheets  # these two ran with nothing held fixed
+    # `first` saved its values, and `plain` compared with them. Nothing was held fixed in either.
+    first: Sheets
     plain: Sheets
-    pinned: Sheets | None = None  # each module was given the first side's inputs
-    wide: tuple[Sheets, Sheets] | None = None  # both sides in float64, the one that kept its values first
+    # In this run, each module was given the first side's inputs.
+    pinned: Sheets | None = None
+    # These are both sides in float64. The one that saved its values comes first.
+    wide: tuple[Sheets, Sheets] | None = None
     judged: Judged | None = None
-    sources: list[DeltaSource] = field(default_factory=list)  # of more than rounding
-    harmless: list[DeltaSource] = field(default_factory=list)  # they differ by more than rounding, and reach no result
+    # These sources differ by more than rounding, and are reported.
+    sources: list[DeltaSource] = field(default_factory=list)
+    # These differ by more than rounding too, but reach no result.
+    harmless: list[DeltaSource] = field(default_factory=list)
     explained: bool = False
-    full_at: int | None = None  # from this step on there was no room to keep values
+    # From this step on there was no room to save values.
+    full_at: int | None = None
     remarks: list[str] = field(default_factory=list)
     failed_checks: list[Failure] = field(default_factory=list)
 
 
 class Experiments:
+    """Makes the runs of a search, and records in `outcome` what they show."""
+
     def __init__(self, sides: Sides, task: SideRun, offset: int, outcome: SideOutcome) -> None:
         self.sides, self.task, self.offset, self.outcome = sides, task, offset, outcome
         self.epsilon = max(sheet.epsilon for sheets in (outcome.first, outcome.plain) for sheet in sheets.all)
-        self.noise = 0.0  # that ops without float64 leave in the results
+        # Ops without float64 leave this much relative error in the results.
+        self.noise = 0.0
         self._plain, self._steps = by_key(outcome.plain.deltas), task.steps
 
     def keep(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+        """Run the side that saves its values."""
         kept = self.sides.run(purpose, self._within_room(task), keeps_output=keeps_output)
         if kept.full_at is not None:
             self.outcome.full_at, self._steps = kept.full_at, range(self._steps.start, kept.full_at)
         return kept
 
     def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+        """Run the side that compares its values with the saved ones."""
         return self.sides.run(
             purpose, replace(self._within_room(task), second=True, offset=self.offset), keeps_output=keeps_output
         )
@@ -53,12 +66,16 @@ class Experiments:
         return replace(task, steps=range(task.steps.start, min(task.steps.stop, self._steps.stop)))
 
     def stays(self, delta: Delta, judged: Judged) -> bool:
+        """Return whether a delta is more than rounding, by this way of judging."""
         if judged is Judged.FLOAT64:
             return persists(delta, self._plain.get(delta.key))
         return judged is Judged.BITS or is_beyond(delta, self.epsilon)
 
     def differs(self, sheets: Sheets, judged: Judged, noise: float = 0.0) -> bool:
-        """Do the results differ by more than rounding? Raises RunError if they agree only by leaving some out."""
+        """Return whether the results differ by more than rounding.
+
+        Raises RunError if they agree only because some were left out.
+        """
         if any(self.stays(delta, judged) and not 0 < delta.error <= noise for delta in sheets.differing):
             return True
         compared = sheets.differing or any(sheet.equal for sheet in sheets.all)
@@ -67,7 +84,10 @@ class Experiments:
         return False
 
     def let_go(self, trial: Sequence[DeltaSource], judged: Judged, task: SideRun, held: Collection[DeltaKey]) -> None:
-        """Set these aside as harmless, if the results agree with only the other sources, and `held`, corrected."""
+        """Run with the sources in `trial` let go, and set them aside as harmless if the results still agree.
+
+        All other sources, and the deltas in `held`, are corrected in that run.
+        """
         outcome = self.outcome
         others = [source for source in outcome.sources if source not in trial]
         keys = frozenset(held).union(*(source.keys for source in others))
@@ -80,7 +100,7 @@ class Experiments:
         return sources_of(deltas, self.outcome.plain.modules, is_script=self.sides.plan.is_script, steps=self._steps)
 
     def failed(self, check: str, error: RunError) -> None:
-        """The search goes on without this check. It can then still find a fault, but no longer clear the sides."""
+        """Note a check that failed. The search goes on, and can still find a fault, but no longer clear the sides."""
         self.outcome.failed_checks.append(failed_check(check, error))
 
     def give_up_float64(self, error: RunError) -> None:

@@ -18,27 +18,32 @@ _LayerKey = tuple[ModuleKey | None, Phase]
 
 
 class SideFindings:
+    """Builds the findings, the layer table and the remarks of a report from a `SideOutcome`."""
+
     def __init__(self, outcome: SideOutcome, variant: Variant, *, resumed: bool, swapped: bool) -> None:
         self._outcome, self._variant, self._resumed, self._swapped = outcome, variant, resumed, swapped
         self._modules = outcome.first.modules | outcome.plain.modules
         self._several = len({owner.model for owner in outcome.plain.modules if owner.has_weights}) > 1
         pinned = outcome.pinned.deltas if outcome.pinned and outcome.judged else []
+        # These are the deltas at the program's own precision, whose sizes the report shows.
         self._narrow = by_key(pinned)
         self._origins = [(source, delta) for source in outcome.sources for delta in source.firsts()]
         self._rounding = self._rounding_deltas(pinned)
 
     def _rounding_deltas(self, pinned: list[Delta]) -> dict[_LayerKey, Delta]:
-        """The largest delta of each layer that is no other kind of origin."""
+        """Return the largest delta of each layer that is not an origin of something more than rounding."""
         outcome = self._outcome
         others = {key for source in (*outcome.sources, *outcome.harmless) for key in source.keys}
         origins = {delta.owner for _, delta in self._origins if delta.owner}
-        if self._variant.key == "compile":  # only the whole was seen at the program's own precision
+        # Under compile, only the whole model was seen at the program's own precision.
+        if self._variant.key == "compile":
             pinned = [] if outcome.sources else [replace(delta, owner=ModuleKey("", "")) for delta in pinned]
         deltas = [delta for delta in pinned if delta.key not in others and delta.owner not in origins]
         # Float64 may have called the parts of a module that is otherwise run as a whole.
         deltas = [d for d in deltas if not (is_beyond(d) and d.owner and any(_holds(d.owner, o) for o in origins))]
         deltas = [delta for delta in deltas if delta.epsilon and delta.point.edge is not Edge.SETTING]
-        if not deltas and not outcome.sources:  # what cancels must have left its rounding behind
+        # No layer shows rounding, so what cancels must have left its rounding behind in the results.
+        if not deltas and not outcome.sources:
             deltas = [replace(delta, role=None) for delta in outcome.plain.differing] if outcome.judged else []
         largest: dict[_LayerKey, Delta] = {}
         for delta in deltas:
@@ -47,7 +52,7 @@ class SideFindings:
         return largest
 
     def findings(self) -> list[Finding]:
-        """One for each place: different computations first, then rounding by its size."""
+        """Return one finding for each place: different computations first, then rounding by its size."""
         found = [self._finding(self._cause(delta), source, delta) for source, delta in self._origins]
         ranked = sorted(self._rounding.values(), key=lambda delta: -delta.error)
         found += [self._finding(Cause.ROUNDING, DeltaSource([delta]), delta) for delta in ranked]
@@ -62,7 +67,10 @@ class SideFindings:
         return Cause.LOST_STATE if self._resumed or self._is_recomputed(delta) else Cause.COMPUTATION
 
     def _is_recomputed(self, delta: Delta) -> bool:
-        """A recomputation stops at the last value that backward needs, so it may show only in the gradient."""
+        """Return whether the delta comes from a recomputation.
+
+        A recomputation stops at the last value that backward needs, so it may show only in the gradient.
+        """
         first, second = self._outcome.first.main.recomputed, self._outcome.plain.main.recomputed
         return delta.again or (delta.phase is Phase.BACKWARD and delta.owner in second - first)
 
@@ -117,7 +125,7 @@ class SideFindings:
         )
 
     def _stack(self, delta: Delta) -> tuple[Frame, ...]:
-        """Without an op to blame, a module of the user's is named by its `def`, since any of its lines may do."""
+        """Return the stack to show. With no op to blame, a user's module is named by its `def`: any line may be it."""
         if delta.culprit:
             return delta.culprit.stack
         traits = self._modules.get(delta.owner) if delta.owner else None
@@ -126,14 +134,14 @@ class SideFindings:
         return traits.called_from + (() if traits.built_in else traits.definition)
 
     def _holder(self, weight: str) -> str:
-        """The innermost module around a weight that both sides call."""
+        """Return the innermost module around a weight that both sides call."""
         shared = self._outcome.first.modules.keys() & self._outcome.plain.modules.keys()
         while (weight := weight.rpartition(".")[0]) and ModuleKey("", weight) not in shared:
             pass
         return weight
 
     def _model(self, owner: ModuleKey | None) -> str | None:
-        """The name of its model, unless that is the only one."""
+        """Return the name of the module's model, unless that is the only one."""
         if owner is None or owner not in self._modules:
             return None
         return self._modules[owner].model if self._several or not owner.has_weights else None
@@ -146,7 +154,7 @@ class SideFindings:
         return f"`{name}` ({traits.kind})" if name else "the model"
 
     def errors(self) -> list[LayerError]:
-        """Each layer in the order in which its output is ready, then those that are origins in other phases."""
+        """Return a row for each layer in the order in which they return, then rows for origins in other phases."""
         totals: dict[ModuleKey, float] = {}
         for delta in self._outcome.plain.deltas:
             if delta.at and delta.point.edge is Edge.OUTPUT:
@@ -175,6 +183,7 @@ class SideFindings:
         return rows
 
     def results(self) -> list[Result]:
+        """Return each differing result once, with its first difference."""
         firsts: dict[tuple[str, str], Result] = {}
         for delta in self._outcome.plain.differing:
             name = delta.name or (
@@ -211,7 +220,7 @@ def layer_table(errors: list[LayerError]) -> list[Layer]:
 
 
 def _ends_first(owners: list[ModuleKey]) -> Iterator[ModuleKey]:
-    """From the order in which modules are entered to that in which they return."""
+    """Reorder modules from the order in which they are entered to that in which they return."""
     entered: list[ModuleKey] = []
     for owner in owners:
         while entered and not _holds(entered[-1], owner):

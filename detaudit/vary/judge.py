@@ -1,4 +1,8 @@
-"""Tells a delta that is rounding from one that is not, and sorts those into the places that they come from."""
+"""Tells a delta that is rounding from one that is not, and groups deltas by where they come from.
+
+The best test is to redo the run in float64: rounding shrinks by many orders of magnitude, and a different computation
+does not. Where that is not possible, a delta is judged by its size against the dtype's precision.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,27 +11,34 @@ from dataclasses import dataclass, field, replace
 from detaudit.terms import Phase, Role, StrEnum
 from detaudit.trace.sides import EPSILON_32, EPSILON_64, Delta, DeltaKey, Edge, ModuleKey, ModuleTraits, rounding_bound
 
-NOISE_64 = 1e-11  # below this, a difference in float64 is rounding whatever it was before
-SHRINK = 1e-5  # rounding shrinks by about 2e-9 from float32 to float64
+# Below this, a difference in float64 is rounding, whatever its size was before.
+NOISE_64 = 1e-11
+# A delta that falls to this share of its size has shrunk. Rounding falls to about 2e-9 from float32 to float64.
+SHRINK = 1e-5
+# These are the kinds of state, beside a model's own, that carry over from step to step.
 _CARRIED = (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT)
 
 
 class Judged(StrEnum):
+    """How the differences were judged: by a run in float64, by the dtype's precision, or bit for bit."""
+
     FLOAT64 = "float64"
     PRECISION = "precision"
     BITS = "bits"
-    OUTPUT = "output"  # no tensor differs
+    # No tensor differs, so only the printed and written output was judged.
+    OUTPUT = "output"
 
 
 def is_beyond(delta: Delta, epsilon: float = 0.0) -> bool:
-    """Is it larger than rounding in its dtype, or in a coarser one that the run was seen to use, can make it?"""
-    if delta.point.edge is Edge.SETTING:  # numbers of Python's, which no kernel has touched
+    """Return whether the delta is too large for rounding, in its own dtype or in a coarser one with `epsilon`."""
+    # Settings are Python numbers, which no kernel has touched.
+    if delta.point.edge is Edge.SETTING:
         return delta.error > rounding_bound(delta.epsilon)
     return not delta.epsilon or bool(delta.size.non_finite) or delta.error > rounding_bound(max(delta.epsilon, epsilon))
 
 
 def persists(delta: Delta, before: Delta | None) -> bool:
-    """Has a delta of a run in float64 stayed, where `before` is the same one at the program's own precision?"""
+    """Return whether a delta has stayed in float64. `before` is the same delta at the program's own precision."""
     if delta.epsilon != EPSILON_64 or delta.size.non_finite:
         return is_beyond(delta)
     if delta.error <= NOISE_64:
@@ -41,7 +52,10 @@ def persists(delta: Delta, before: Delta | None) -> bool:
 
 
 def is_slight(delta: Delta) -> bool:
-    """Is it less than float32 can show, as when a constant is written with fewer digits? An update adds up."""
+    """Return whether a float64 delta is less than float32 can show, as from a constant with fewer digits.
+
+    Parameters and other carried state are never slight, since their errors add up over the steps.
+    """
     exempt = delta.role is Role.PARAMETER or delta.point.edge in _CARRIED or delta.epsilon != EPSILON_64
     return not exempt and not delta.size.non_finite and delta.error <= EPSILON_32
 
@@ -55,15 +69,17 @@ class DeltaSource:
     """The deltas of one kind of module, or of one kind of state. They are held and let go together."""
 
     deltas: list[Delta]
-    effects: list[Delta] = field(default_factory=list)  # that follow from those
-    hidden: bool = False  # float64 does not show them
+    # These deltas follow from the source's own.
+    effects: list[Delta] = field(default_factory=list)
+    # The deltas are real, though the run in float64 does not show them.
+    hidden: bool = False
 
     @property
     def keys(self) -> frozenset[DeltaKey]:
         return frozenset(delta.key for delta in (*self.deltas, *self.effects))
 
     def firsts(self) -> list[Delta]:
-        """Each module's first delta, or a larger one at the same point: of another result, or of a padded sample."""
+        """Return each module's first delta, or a larger one at the same point: of another result or padded sample."""
         found: dict[ModuleKey | None, Delta] = {}
         for delta in self.deltas:
             first = found.setdefault(delta.owner, delta)
@@ -80,10 +96,11 @@ class DeltaSource:
 def sources_of(
     deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], *, is_script: bool, steps: range
 ) -> list[DeltaSource]:
-    """The sources in the order of their first deltas."""
+    """Group the deltas into sources, in the order of their first deltas."""
     origins = {delta.owner for delta in deltas if delta.point.edge in (Edge.INPUT, Edge.OUTPUT)}
     deltas = [_with_owner(delta, origins) for delta in deltas]
     # A script may change a gradient anywhere before the update, and torch's own layers do not differ in backward alone.
+    # So if one of those seems to, all such gradients are put down to the code outside the modules.
     unclaimed = [delta for delta in deltas if _is_of_parameter(delta) and delta.owner not in origins]
     if is_script and any(
         delta.owner and modules[delta.owner].built_in for delta in unclaimed if delta.owner in modules
@@ -97,7 +114,7 @@ def sources_of(
 
 
 def without_effects(sources: Sequence[DeltaSource]) -> tuple[list[DeltaSource], bool]:
-    """The sources that cannot be put down to an earlier one, and whether the others are known to follow from those."""
+    """Return the sources that cannot be put down to an earlier one, and whether the rest surely follow from them."""
     causes, certain = list[DeltaSource](), True
     for source in sources:
         if cause := next((other for other in causes if _may_follow(source, other)), None):
@@ -119,36 +136,41 @@ def _with_owner(delta: Delta, origins: set[ModuleKey | None]) -> Delta:
 
 
 def _kind(delta: Delta, modules: Mapping[ModuleKey, ModuleTraits]) -> object:
+    """Return the key by which deltas are grouped into sources."""
     if delta.owner is not None:
         traits = modules.get(delta.owner)
         return (traits.kind, traits.definition) if traits else delta.owner
     edge = delta.point.edge
     if edge in (Edge.INPUT, Edge.OUTPUT):
-        return Edge.INPUT  # the code around the models, forward and backward
+        # This stands for the code around the models, both forward and backward.
+        return Edge.INPUT
     if edge is Edge.GENERATOR:
         return edge, delta.name
     return (edge, delta.role) if edge is Edge.RESULT else edge
 
 
 def _with_draws_joined(by_kind: dict[object, DeltaSource], steps: range) -> list[DeltaSource]:
-    """Data that differ only until a generator is made equal were drawn from that generator."""
+    """Return the sources, with data that differ only until a generator is made equal as that generator's effect."""
     data = by_kind.get(Edge.INPUT)
     generators = [source for source in by_kind.values() if source.deltas[0].point.edge is Edge.GENERATOR]
     if data and generators and data.deltas[0].phase is Phase.FORWARD:
         step = generators[0].deltas[0].point.step
-        if step + 2 < steps.stop and all(delta.point.step == step for delta in data.deltas):  # the last has no data
+        # A later step must show equal data, and the very last step has no data.
+        if step + 2 < steps.stop and all(delta.point.step == step for delta in data.deltas):
             generators[0].effects += by_kind.pop(Edge.INPUT).deltas
     return list(by_kind.values())
 
 
 def _may_follow(source: DeltaSource, earlier: DeltaSource) -> bool:
-    """Could these deltas come from an earlier source, by a way that holding it does not close?"""
+    """Return whether these deltas could come from an earlier source, by a way that holding it does not close."""
     first, cause = source.deltas[0], earlier.deltas[0]
-    if first.point.edge is Edge.GENERATOR:  # a module that draws differently leaves it in another state
+    # A module that draws differently leaves the generator in another state.
+    if first.point.edge is Edge.GENERATOR:
         return cause.owner is not None
     if not all(delta.point.edge is Edge.RESULT for delta in source.deltas) or first.role is Role.PARAMETER:
         return False
-    if first.owner is None:  # labels, for one, reach the loss without passing through a model
+    # Some values, such as labels, reach the loss without passing through a model.
+    if first.owner is None:
         return True
     around = {delta.owner.module for delta in earlier.deltas if delta.owner and delta.owner.model == first.owner.model}
     return any(not name or first.owner.module.startswith(f"{name}.") for name in around)

@@ -26,23 +26,27 @@ from detaudit.written.appends import EarlierEnds
 from detaudit.written.record import Written
 
 MAX_KEPT = 20 * 10**9
-DISK_SHARE = 0.1  # of the free space; layers and float64 each take several times as much as the first values
+# Saved values may take this share of the free space. Layers and float64 each take several times as much as the first
+# values.
+DISK_SHARE = 0.1
 
 
 @dataclass
 class Sheets:
-    """What one run of a side has told."""
+    """What one run of a side has reported, with a sheet for each of its processes."""
 
     all: list[Sheet]
     ends: list[End]
-    unrecorded: Sequence[str] = ()  # commands
-    killed: Sequence[str] = ()  # processes
-    folder: Path = Path()  # with its traces, if its output is kept
+    # These are the commands that ran without the recorder, and the names of the processes that were killed.
+    unrecorded: Sequence[str] = ()
+    killed: Sequence[str] = ()
+    # This folder has the run's traces, if its output is kept.
+    folder: Path = Path()
     output: KeptOutput | None = None
 
     @cached_property
     def main(self) -> Sheet:
-        """That of the process which did the most."""
+        """The sheet of the process that did the most."""
         return max(self.all, key=lambda sheet: len(sheet.results) + sheet.calls, default=Sheet())
 
     @cached_property
@@ -79,38 +83,46 @@ class Sheets:
 
 @dataclass(frozen=True, kw_only=True)
 class RunClock:
-    """The folders of readings that a run logs to, or is given."""
+    """The folders of clock readings that a run logs to, or is given."""
 
     logged: str = ""
     given: str = ""
-    before: str = ""  # given to the run of the first side that goes before it
+    # This is given to the run of the first side that precedes a variant's run.
+    before: str = ""
     reseeded: frozenset[SeedPlace | Place] = frozenset()
     unreplayed: frozenset[str] = frozenset()
 
 
+# A run with this clock reads the real time, and logs nothing.
 FREE = RunClock()
 
 
 class Sides:
-    """The second side runs after the first, in the same folder, since it may resume from what that one saved."""
+    """Runs either side. The variant runs after the first side, in the same folder, since it may resume from it."""
 
     def __init__(self, runner: Runner, variant: Variant, folder: Path) -> None:
         self.variant, self._runner, self._folder = variant, runner, folder / "sides"
         self.plan = runner.workload.plan
-        self._followers = [runner.for_workload(runner.workload).follower for _ in range(2)]  # each knows its length
+        # Each side has a follower of its own, which learns how long its runs are.
+        self._followers = [runner.for_workload(runner.workload).follower for _ in range(2)]
         for follower in self._followers:
             follower.own_failures = runner.follower.own_failures
         self._store = self._folder / "store"
         self._store.mkdir(parents=True, exist_ok=True)
         self.limit = min(MAX_KEPT, int(DISK_SHARE * shutil.disk_usage(self._store).free))
+        # The variant reads a file that the first side wrote.
         self.second_reads_first = False
-        self.swapped = False  # the variant keeps its values, and the first side compares
+        # If the roles are swapped, the variant saves its values and the first side compares.
+        self.swapped = False
         self._first_ran_last = False
-        self._second_adds_to_first = False  # it appends to a file, so what it writes depends on that being there
+        # The variant appends to a file, so what it writes depends on the first side's file being there.
+        self._second_adds_to_first = False
         self._keeper = OutputKeeper(self._folder / "output", self.limit)
         self._numbers = itertools.count()
-        self._lasting: set[str] = set()  # what the runs have written, if files are not put back
-        self._earlier = EarlierEnds(())  # of those, before the latest run
+        # If files are not put back, these are the ones that the runs have written.
+        self._lasting: set[str] = set()
+        # This is how those files ended before the latest run.
+        self._earlier = EarlierEnds(())
 
     def new_folder(self) -> Path:
         folder = self._folder / str(next(self._numbers))
@@ -118,7 +130,7 @@ class Sides:
         return folder
 
     def clock_of(self, *, variant: bool) -> Path:
-        """The folder with the readings of a side's first run."""
+        """Return the folder with the clock readings of a side's first run."""
         folder = self._folder / ("clock of the variant" if variant else "clock")
         folder.mkdir(exist_ok=True)
         return folder
@@ -133,6 +145,7 @@ class Sides:
         keeps_output: bool = False,
         clock: RunClock = FREE,
     ) -> Sheets:
+        """Run the side that `task` is for. If the variant needs the first side's files, that side runs first."""
         workload, is_variant = self._runner.workload, task.second != self.swapped
         if not is_variant:
             workload.rewind()
@@ -160,7 +173,7 @@ class Sides:
         return sheets
 
     def variant_after_itself(self, purpose: str, task: SideRun) -> Sheets:
-        """A run of the variant that finds its own files too, as a user's next run would."""
+        """Run the variant twice, so that the second run finds the variant's own files, as a user's next run would."""
         self.run(purpose, task)
         return self._launch(Position(purpose=purpose, number=2, runs=2), task, self.variant, FREE, keeps_output=True)
 
@@ -198,7 +211,7 @@ class Sides:
         return sheets
 
     def _written(self) -> Written | None:
-        """That of a script's latest run."""
+        """Return what the latest run printed and wrote, or None if the workload is not a script."""
         workload = self._runner.workload
         if not isinstance(workload, ScriptWorkload) or workload.written is None:
             return None
@@ -208,11 +221,12 @@ class Sides:
         return replace(workload.written, files=files)
 
     def forget(self, values: str) -> None:
+        """Delete a set of saved values."""
         for path in self._store.glob(f"{values}-*"):
             path.unlink()
 
     def alone(self, *, variant: bool) -> Runner:
-        """A runner for an audit of one side by itself."""
+        """Return a runner for an audit of one side by itself."""
         self._runner.workload.rewind()
         self._first_ran_last = False
         workload = self._runner.workload
@@ -223,6 +237,7 @@ class Sides:
 
 
 def _killed(folder: Path) -> list[str]:
+    """Return the names of the run's processes that were killed, and whose results matter."""
     unfinished = [trace for trace in open_run(folder).values() if trace.peek_at_end() is None]
     for trace in unfinished:
         collections.deque(trace.events(), maxlen=0)
@@ -230,7 +245,7 @@ def _killed(folder: Path) -> list[str]:
 
 
 class _SecondSide:
-    """The second side as a workload of its own. With a folder for it, each run follows one of the first side."""
+    """The variant as a workload of its own. If it is given a folder, each run follows one of the first side."""
 
     def __init__(self, workload: Workload, variant: Variant, folder: Path | None, clock: Path) -> None:
         # The first side's files are its input, so they must hold the same times for each run.
@@ -243,7 +258,7 @@ class _SecondSide:
 
     @property
     def files(self) -> FilesOfRun:
-        """What it finds of the first side's files is its input, and no leftover."""
+        """The files of the latest run. What it finds of the first side's files is its input, and no leftover."""
         files = self._workload.files
         return FilesOfRun(caches=files.caches) if self._folder else files
 

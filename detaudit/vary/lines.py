@@ -10,11 +10,15 @@ from detaudit.trace.sides import Delta, DeltaKey, Edge, Pinning, SideRun
 from detaudit.vary.experiments import Experiments
 from detaudit.vary.judge import DeltaSource, Judged, by_key
 
-MAX_LINES = 4  # of one module
+# At most this many lines of one module are told apart.
+MAX_LINES = 4
 
 
 def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozenset[DeltaKey]) -> None:
-    """torch's own layers have no line but the one that calls them."""
+    """Compare the ops inside the user's differing modules, and split a source that has several faulty lines.
+
+    Torch's own layers are skipped: they have no line but the one that calls them.
+    """
     outcome, modules = runs.outcome, runs.outcome.plain.modules
     firsts = [delta for source in outcome.sources for delta in (*source.firsts(), *_by_way_out(source).values())]
     firsts = [delta for delta in firsts if delta.call and delta.point.edge is not Edge.STATE]
@@ -50,13 +54,13 @@ def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozens
 
 
 def _way_out(delta: Delta) -> Hashable:
-    """Where a value leaves its module's own code, counting repeated blocks as one."""
+    """Return a key for where a value leaves its module's own code. Repeated blocks get the same key."""
     inner = delta.at.module.removeprefix(delta.owner.module) if delta.at and delta.owner else ""
     return delta.point.edge, re.sub(r"\d+", "", inner), delta.name
 
 
 def _by_way_out(source: DeltaSource) -> dict[Hashable, Delta]:
-    """The first forward delta at each, in the first of the source's modules."""
+    """Return the first forward delta at each way out of the source's first module."""
     found: dict[Hashable, Delta] = {}
     for delta in source.deltas:
         if delta.phase is Phase.FORWARD and delta.owner == source.deltas[0].owner:
@@ -65,7 +69,7 @@ def _by_way_out(source: DeltaSource) -> dict[Hashable, Delta]:
 
 
 def _by_line(source: DeltaSource) -> list[DeltaSource]:
-    """One source for each line that is known to start a difference. The first also has all that is not known."""
+    """Split a source by the lines that are known to start a difference. The first part also gets all the rest."""
     firsts = _by_way_out(source).items()
     lines = {way: delta.culprit.stack[-1:] for way, delta in firsts if delta.culprit and delta.culprit.sure}
     parts = {line: DeltaSource([]) for line in list(dict.fromkeys(lines.values()))[:MAX_LINES]}

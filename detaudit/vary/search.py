@@ -1,8 +1,10 @@
 """Goes from two sides whose results differ to the origins, and tells which of those are only rounding.
 
-The first side keeps its values. The second is given them at every point, so each delta is an origin. The same in
-float64 shows which deltas stay. Each of those is then let go while the others are corrected by the difference that was
-measured, which unlike a replacement lets an earlier difference pass through.
+The first side saves its values. The second is given them at every point, so each delta that remains is an origin. The
+same is then done in float64, where rounding vanishes and other deltas stay.
+
+Each source that stays is then let go, to see whether it reaches a result. Meanwhile the others are corrected by the
+difference that was measured. Unlike a replacement, such a correction lets an earlier difference pass through.
 """
 
 import itertools
@@ -17,10 +19,12 @@ from detaudit.vary.judge import NOISE_64, Judged, by_key, is_beyond, is_slight, 
 from detaudit.vary.launch import Sheets
 from detaudit.vary.lines import find_lines
 
-MAX_FOR_PAIRS = 4  # sources, among which two that cancel each other are looked for
+# With up to this many sources, the search also looks for two that cancel each other.
+MAX_FOR_PAIRS = 4
 
 
 def search(runs: Experiments) -> None:
+    """Find the origins of the differing results, and record them in `runs.outcome`."""
     outcome, task = runs.outcome, runs.task
     if Role.GRADIENT in outcome.first.main.counts:
         runs.sides.forget(PLAIN)
@@ -37,6 +41,7 @@ def search(runs: Experiments) -> None:
             "giving each model equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True
         )
     deltas = outcome.pinned.deltas
+    # If a resumed run differs only in its state or outside the modules, it is judged bit for bit.
     if runs.offset and all(delta.owner is None or delta.point.edge is Edge.STATE for delta in deltas):
         _settle(runs, Judged.BITS, deltas, replace(task, exact=True))
         return
@@ -49,6 +54,10 @@ def search(runs: Experiments) -> None:
 
 
 def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delta], gross: list[Delta]) -> None:
+    """Redo the comparison in float64, and settle the deltas that stay. Raises RunError if that cannot be done.
+
+    `narrow` has the deltas at the program's own precision, and `gross` those of them that are too large for rounding.
+    """
     outcome, modules = runs.outcome, runs.outcome.plain.modules
     own_code = frozenset(each.owner for each in gross if each.owner in modules and not modules[each.owner].built_in)
     wide = replace(task, values=WIDE, wide=True, tolerance=None)
@@ -89,7 +98,7 @@ def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delt
 
 
 def _add_what_float64_hides(runs: Experiments, task: SideRun, gone: list[Delta], *wide: Sheets) -> None:
-    """Large deltas that went away are no rounding if they are overflows, or if float64 took another branch."""
+    """Add the large deltas that went away in float64 but are no rounding: overflows, and branches on the dtype."""
     overflows = any(delta.size.non_finite for delta in runs.outcome.plain.differing)
     hidden = [delta for delta in gone if delta.size.non_finite and overflows]
     branches: dict[ModuleKey, Culprit] = {}
@@ -107,7 +116,7 @@ def _add_what_float64_hides(runs: Experiments, task: SideRun, gone: list[Delta],
 def _settle(
     runs: Experiments, judged: Judged, deltas: Sequence[Delta], task: SideRun, slight: frozenset[DeltaKey] = frozenset()
 ) -> None:
-    """Keep the sources that reach a result, and find their lines. What is `slight` is held in every trial."""
+    """Keep the sources that reach a result, and find their lines. The `slight` deltas are held in every trial."""
     outcome = runs.outcome
     sources = runs.sources(deltas)
     outcome.sources, outcome.harmless = sources, []

@@ -1,4 +1,4 @@
-"""What a finding between two sides says."""
+"""The headline, explanation and advice of each finding between two sides."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _OF_OTHER_GPUS = ("`torch.cuda.get_rng_state_all()`", "`torch.cuda.set_rng_state
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """What the words are chosen from."""
+    """The facts about one origin from which its words are chosen."""
 
     delta: Delta
     source: DeltaSource
@@ -31,13 +31,18 @@ class Case:
     judged: Judged | None
     resumed: bool
     recomputed: bool
-    traits: ModuleTraits | None  # of its module, on the side that compared
-    other: ModuleTraits | None  # and on the side that kept its values
-    at: str  # the module whose input or output differs
+    # `traits` describes the module on the side that compared, and `other` on the side that saved its values.
+    traits: ModuleTraits | None
+    other: ModuleTraits | None
+    # This names the module whose input or output differs.
+    at: str
+    # The module differs only for samples whose padding was removed.
     padded: bool
     swapped: bool
-    strangers: tuple[str, ...]  # its weights that found no namesake
-    generators: tuple[str, ...]  # those that differ
+    # These weights of the module have no counterpart in the other model.
+    strangers: tuple[str, ...]
+    # These generators differ between the sides.
+    generators: tuple[str, ...]
 
     @property
     def side(self) -> str:
@@ -61,7 +66,7 @@ def rounding_words(case: Case) -> Words:
 
 
 def words_of(case: Case) -> Words:
-    """For an origin that is more than rounding."""
+    """Return the words for an origin that is more than rounding."""
     delta = case.delta
     if delta.point.edge in (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT, Edge.STATE):
         headline, why, advice = _of_state(case)
@@ -73,6 +78,7 @@ def words_of(case: Case) -> Words:
 
 
 def _of_state(case: Case) -> tuple[str, str, str]:
+    """Return the headline, explanation and advice for state that differs as a step begins."""
     delta, side, start = case.delta, case.side, f"at step {case.delta.point.step:,}"
     if delta.point.edge is Edge.GENERATOR:
         read, write = _GENERATORS.get(delta.name, _OF_OTHER_GPUS)
@@ -101,6 +107,7 @@ def _of_state(case: Case) -> tuple[str, str, str]:
 
 
 def _of_outside(case: Case) -> tuple[str, str, str]:
+    """Return the headline, explanation and advice for a difference outside any module."""
     delta, stays = case.delta, _stays(case)
     if delta.role is Role.PARAMETER:
         why = f"Given equal gradients and settings, {case.names} come out differently.{stays}"
@@ -130,6 +137,7 @@ _ROLES = {Role.READ: "a value that the program reads", Role.SAVED: "what is save
 
 
 def _of_module(case: Case) -> tuple[str, str, str]:
+    """Return the headline, explanation and advice for a difference in a module's own code."""
     delta, key, traits = case.delta, case.variant.key, case.traits
     kind = f"`{traits.kind}`" if traits else "this module"
     backward = delta.phase is Phase.BACKWARD

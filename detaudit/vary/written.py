@@ -32,15 +32,18 @@ from detaudit.vary.output.work import SidesWork
 
 @dataclass(kw_only=True)
 class OutputOutcome:
+    """What differs in the output of two sides."""
+
     tally: WrittenTally = field(default_factory=WrittenTally)
-    own: list[OutputDifference] = field(default_factory=list)  # that no origin among the tensors explains
+    # No origin among the tensors explains the `own` differences. The `inherited` ones follow from such an origin.
+    own: list[OutputDifference] = field(default_factory=list)
     inherited: list[OutputDifference] = field(default_factory=list)
     failed_checks: list[Failure] = field(default_factory=list)
     last_step: int = 0
     tensors_differ: bool = False
 
     def findings(self, *, resumed: bool) -> list[Finding]:
-        """One for each line of code and each file, from its first difference beyond rounding if there is one."""
+        """Return one finding for each line of code and each file, from its first difference beyond rounding if any."""
         firsts: dict[object, OutputDifference] = {}
         for difference in sorted(self.own, key=lambda each: each.is_rounding):
             firsts.setdefault(difference.second.site.place, difference)
@@ -82,7 +85,7 @@ class OutputOutcome:
         )
 
     def errors(self) -> list[LayerError]:
-        """The row of the table of rounding for what the program computes outside torch."""
+        """Return the row of the rounding table for what the program computes outside torch, if it has one."""
         rounded = [each for each in self.own if each.is_rounding]
         if not rounded:
             return []
@@ -99,7 +102,10 @@ class OutputOutcome:
 def judge_output(
     clocks: SideClocks, alignment: Alignment, outcome: SideOutcome, setting: VariedSetting, base: SideRun
 ) -> OutputOutcome:
-    """This may take more runs: one with the first side's clock, and one that follows the variant's own."""
+    """Compare the output of the sides, and sort its differences into own and inherited ones.
+
+    This may take more runs: one with the first side's clock, and one that follows the variant's own.
+    """
     first, variant = clocks.references
     work = SidesWork(first.main, variant.main, steps=first.end.steps, offset=alignment.offset)
     comparer = OutputComparer(
@@ -131,7 +137,7 @@ def judge_output(
 
 
 def _may_show_run_numbers(judged: OutputOutcome, first: Sheets, variant: Sheets) -> bool:
-    """Has the variant a file of its own, and somewhere the number after the first side's?"""
+    """Return whether the variant has a file of its own, and shows a number that is one above the first side's."""
     has_own_file = bool(_output(variant).written.files.keys() - _output(first).written.files.keys())
     numbers = (each.numbers for difference in judged.own for each in difference.discrepancies if each.numbers)
     return has_own_file and any(theirs.number == (ours.number or 0) + 1 for ours, theirs in numbers)
@@ -154,7 +160,7 @@ def _output(run: Sheets) -> KeptOutput:
 
 
 class _OutputTrials:
-    """Compares the plain runs, and looks whether each difference is still there in the runs of the search."""
+    """Compares the output of the plain runs, and checks whether each difference remains in the runs of the search."""
 
     def __init__(
         self, comparer: OutputComparer, outcome: SideOutcome, first: Sheets, variant: Sheets, *, swapped: bool
@@ -165,7 +171,7 @@ class _OutputTrials:
         self._tensors_differ = bool(outcome.plain.differing)
         self._read = [delta for delta in outcome.pinned.deltas if delta.role in READ_OR_SAVED] if outcome.pinned else []
         self._swapped = swapped
-        # The side that keeps its values comes first in each of these.
+        # In each pair, the side that saved its values comes first.
         self._runs = [(variant if swapped else first, outcome.pinned)] if outcome.pinned else []
         self._runs += [outcome.wide] if outcome.wide else []
 
@@ -186,7 +192,7 @@ class _OutputTrials:
         )
 
     def _remaining(self, differences: Sequence[OutputDifference], trial: ComparedOutput) -> Iterator[OutputDifference]:
-        """Each without the places that agree in the trial, or that differ there only as a compared tensor does."""
+        """Yield each difference without the places that agree in the trial, or differ there only as a tensor does."""
         staying = {each.first.key: each for each in trial.differences}
         for difference in differences:
             item = difference.first
@@ -202,6 +208,7 @@ class _OutputTrials:
                 yield replace(difference, discrepancies=left)
 
     def _is_read(self, discrepancy: Discrepancy) -> bool:
+        """Return whether the discrepancy only shows a tensor that was read or saved, and was seen to differ."""
         return any(self._is_same(discrepancy, delta) for delta in self._read)
 
     def _is_same(self, discrepancy: Discrepancy, delta: Delta) -> bool:

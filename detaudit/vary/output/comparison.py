@@ -27,7 +27,8 @@ from detaudit.written.labels import Labels
 
 # Outside torch there is no run in float64 to go by. So only a few of float32's last places pass for rounding there.
 ROUNDING_PLACES = 8
-WHOLE = -1  # as a place: all of a part that is no text
+# As a place, this stands for the whole of a part that is not text.
+WHOLE = -1
 Array = NDArray[Any]
 Texts = tuple[list[Token], list[Token]]
 
@@ -36,12 +37,17 @@ Texts = tuple[list[Token], list[Token]]
 class Discrepancy:
     """One place at which a pair differs."""
 
-    place: int  # of its first token in the first side's text
-    error: float = math.inf  # as a share of the larger magnitude
-    is_rounding: bool = False  # by its size
-    within: bool = False  # the tolerance
+    # This is the index of its first token in the first side's text.
+    place: int
+    # The error is a share of the larger magnitude.
+    error: float = math.inf
+    # It is small enough to be rounding.
+    is_rounding: bool = False
+    # It is within the tolerance.
+    within: bool = False
     numbers: tuple[Token, Token] | None = None
-    max_abs: float | None = None  # of an array
+    # For an array, this is the largest absolute difference.
+    max_abs: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -66,7 +72,7 @@ class OutputDifference:
 
     @property
     def length(self) -> int:
-        """In tokens. The places in two texts can be compared only if they are as long."""
+        """The length of the first text in tokens. Places in two texts can be compared only if they are as long."""
         return len(tokens_of(_text_of(self.first) or ""))
 
     def mismatch(self, last_step: int) -> Mismatch:
@@ -85,13 +91,22 @@ class OutputDifference:
 
 @dataclass
 class ComparedOutput:
+    """The outcome of comparing the output of two runs."""
+
     tally: WrittenTally
     differences: list[OutputDifference] = field(default_factory=list)
-    paired: set[Hashable] = field(default_factory=set)  # the keys of the first one's items that had a partner
-    equal_files: set[str] = field(default_factory=set)  # by their names without dates
+    # These are the keys of the first run's items that had a partner.
+    paired: set[Hashable] = field(default_factory=set)
+    # These files were equal. Their names are given without dates.
+    equal_files: set[str] = field(default_factory=set)
 
 
 class OutputComparer:
+    """Compares the outputs of two sides, after learning from runs of each side where its labels stand.
+
+    A label is a time, an id or a run number: text that only tells one run from another.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -105,11 +120,11 @@ class OutputComparer:
         self._work = work
         self._span = span
         self._tolerance = tolerance
-        # For each side, by item, the places that have been seen to follow the clock or to count the runs.
+        # For each side and item, these are the places that have been seen to follow the clock or to count the runs.
         self._label_places: tuple[dict[Hashable, set[int]], ...] = defaultdict(set), defaultdict(set)
 
     def learn_times(self, reference: KeptOutput, other: KeptOutput, *, variant: bool) -> None:
-        """These are runs of one side, with different clocks. The side repeats, so what differs is a label."""
+        """Learn labels from two runs of one side with different clocks. It repeats, so all that differs is a label."""
         for key, texts in self._unequal_items(reference, other):
             places = self._label_places[variant][key]
             if texts:
@@ -118,14 +133,14 @@ class OutputComparer:
                 places.add(WHOLE)
 
     def learn_run_numbers(self, variant: KeptOutput, following: KeptOutput) -> None:
-        """These are runs of the variant, the second after the first. What has gone up by one only counts the runs."""
+        """Learn labels from two successive runs of the variant. A number that goes up by one only counts the runs."""
         for key, texts in self._unequal_items(variant, following):
             if texts:
                 counts = (change for change in changes_between(*texts) if _is_one_higher(change, *texts))
                 self._label_places[True][key].update(change.first.start for change in counts)
 
     def _unequal_items(self, first: KeptOutput, second: KeptOutput) -> Iterator[tuple[Hashable, Texts | None]]:
-        """The key of each item in which two runs of one side differ, with both versions if it is text."""
+        """Yield the key of each item in which two runs of one side differ, with both versions if it is text."""
         rules = self._rules([first, second])
         pairs = OutputPairs(first, second, rules, CommonGround())
         files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
@@ -134,7 +149,11 @@ class OutputComparer:
                 yield ours.key, _tokens_of_pair(ours, theirs, rules)
 
     def compare(self, first: KeptOutput, variant: KeptOutput, *, knows_times: bool = True) -> ComparedOutput:
-        """Only the runs that `learn_times` has had for reference have their times at known places."""
+        """Compare a run of each side.
+
+        Pass `knows_times` only for the reference runs of `learn_times`, since only they have their times at known
+        places.
+        """
         rules = self._rules([first, variant])
         found = ComparedOutput(rules.tally)
         pairs = OutputPairs(first, variant, rules, self._span)
@@ -148,7 +167,10 @@ class OutputComparer:
         return found
 
     def _rules(self, outputs: Sequence[KeptOutput]) -> WrittenRules:
-        """A process id may be as small as a count. It is left in, since the runs of a side show where it stands."""
+        """Return the rules that take the runs' known labels out of a text.
+
+        A process id may be as small as a count, so it is left in. The runs of a side show where it stands.
+        """
         runs = [replace(each.written, labels={x for x in each.written.labels if not x.isdigit()}) for each in outputs]
         return WrittenRules(self._plan, Labels(*runs), does_other_work=True)
 
@@ -176,7 +198,7 @@ class OutputComparer:
     def _judge(
         self, first: OutputItem, second: OutputItem, rules: WrittenRules, *, knows_times: bool
     ) -> Iterator[Fate | Discrepancy]:
-        """What becomes of each place at which the two differ."""
+        """For each place at which the two differ, yield why it is set aside, or else a discrepancy."""
         if are_equal(first.part, second.part._replace(name=first.part.name)):
             return
         labelled = [
@@ -198,6 +220,7 @@ class OutputComparer:
     def _judge_change(
         self, change: TextChange, texts: Texts, first: OutputItem, second: OutputItem
     ) -> Fate | Discrepancy:
+        """Return why one change in a text is set aside, or else a discrepancy."""
         if self._setting.explains(change, *texts):
             return Fate.SETTING
         ours, theirs = [texts[0][index] for index in change.first], [texts[1][index] for index in change.second]
@@ -223,6 +246,7 @@ class OutputComparer:
 
     def _judge_arrays(self, first: Array, second: Array, name: str) -> Iterator[Fate | Discrepancy]:
         if first.shape != second.shape:
+            # A history is an array with a row for each step or call. A resumed run has only the last rows.
             are_histories = first.ndim > 0 and second.ndim > 0 and first.shape[1:] == second.shape[1:]
             if are_histories and self._work.offset and len(second) < len(first):
                 first = first[len(first) - len(second) :]
@@ -241,7 +265,10 @@ class OutputComparer:
             yield fate or self._measure(first, second)
 
     def _fate_of_column(self, first: Array, second: Array, name: str) -> Fate | None:
-        """A table's column may repeat the setting, count the steps, or hold the loss of each last piece."""
+        """Return why a table's column is set aside, if it is.
+
+        A column may repeat the setting, count the steps, or hold the loss of each step's last piece.
+        """
         if (first == first[0]).all() and (second == second[0]).all():
             texts = tokens_of(f"{name} {first[0]}"), tokens_of(f"{name} {second[0]}")
             if all(self._setting.explains(change, *texts) for change in changes_between(*texts)):
@@ -273,12 +300,13 @@ class OutputComparer:
         return Discrepancy(place=WHOLE, error=error, is_rounding=is_rounding, within=within, max_abs=max_abs)
 
     def _are_one_name(self, first: str, second: str) -> bool:
+        """Return whether two paths differ only by the varied setting."""
         texts = tokens_of(shown_path(first)), tokens_of(shown_path(second))
         return all(self._setting.explains(change, *texts) for change in changes_between(*texts))
 
 
 def _text_of(item: OutputItem) -> str | None:
-    """A line as it is, and a single value after its name. None for an array or for bytes."""
+    """Return a line as it is, a single value after its name, and None for an array or for bytes."""
     name, value = item.part
     if isinstance(value, bytes) or (isinstance(value, np.ndarray) and value.ndim):
         return None
@@ -301,7 +329,7 @@ def _is_one_higher(change: TextChange, first: list[Token], second: list[Token]) 
 
 
 def _places(tokens: range) -> Iterable[int]:
-    """Where one text has more than the other, the place is that of the token which follows."""
+    """Return the places of a change. One with no tokens on this side has the place of the token that follows."""
     return tokens or [tokens.start]
 
 

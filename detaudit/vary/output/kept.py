@@ -16,23 +16,28 @@ from detaudit.written.record import LeftFile, Written
 
 @dataclass(kw_only=True)
 class KeptOutput:
+    """What one run printed and wrote, with its files copied to a safe place."""
+
     written: Written
-    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)  # by path, the stack that opened it
-    setup_sizes: dict[str, int] = field(default_factory=dict)  # by path, the bytes from before the first model's call
-    model_callers: frozenset[int] = frozenset()  # process ids
+    # For each path, these are the stack that opened it, and its size before the first model call.
+    writers: dict[str, tuple[Frame, ...]] = field(default_factory=dict)
+    setup_sizes: dict[str, int] = field(default_factory=dict)
+    # These are the ids of the processes that called a model.
+    model_callers: frozenset[int] = frozenset()
     gpu_generators: frozenset[bytes] = frozenset()
 
 
 class OutputKeeper:
-    """Runs mostly leave the same files, so each content is kept once."""
+    """Copies the files that runs leave. Runs mostly leave the same files, so each content is kept once."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         self._room = limit
-        self._earlier_sizes: dict[str, int] = {}  # of the files that the run before has left
+        # These are the sizes of the files that the previous run left.
+        self._earlier_sizes: dict[str, int] = {}
 
     def keep(self, written: Written, sheets: Sequence[Sheet]) -> KeptOutput:
-        """Call this while the run's files still lie as it left them."""
+        """Copy a run's files. Call this while they are still as the run left them."""
         self._folder.mkdir(exist_ok=True)
         setup_sizes = {path: size for sheet in sheets for path, size in sheet.setup_sizes.items()}
         files = {}
@@ -56,7 +61,7 @@ class OutputKeeper:
         self._earlier_sizes = {path: stamp(path).size for path in written.files}
 
     def _start_of_addition(self, path: str) -> int:
-        """Where the run's own text begins in a file that the run before it has begun, or else 0."""
+        """Return where the run's own text begins in a file that the previous run began, or else 0."""
         size = self._earlier_sizes.get(path, 0)
         with suppress(OSError), open(path, "rb") as file:
             if size <= stamp(path).size and looks_like_text(file.read(SAMPLE)):
@@ -64,6 +69,7 @@ class OutputKeeper:
         return 0
 
     def _copy(self, path: str, start: int) -> LeftFile:
+        """Keep the file from byte `start` on. If there is no room, keep only its hash."""
         content = str(digest(path))
         place = self._folder / f"{content}-{start}"
         size = stamp(path).size - start

@@ -25,18 +25,23 @@ from detaudit.written.record import LeftFile, PrintedLine
 _LINE = re.compile(r"(^|, )line \d+$")
 _DIGITS = re.compile(r"\d+")
 _LAST_KEY = re.compile(r"(/[^/]*|\[\d+\])$|^[^/]*$")
-_OUTLINE = re.compile(r"<(?!None>|integer ).*>")  # a container's own part, which only counts its members
+# This matches a container's own part, which only counts its members.
+_OUTLINE = re.compile(r"<(?!None>|integer ).*>")
 
 
 class OutputItem(NamedTuple):
     """A printed line, or a part of a file."""
 
-    key: Hashable  # the same in each run of its side
+    # The key is the same in each run of the item's side.
+    key: Hashable
     part: FilePart
     site: Site
-    step: int | None = None  # as the first side counts; a file has none
+    # Steps are numbered as on the first side. A part of a file has none.
+    step: int | None = None
     path: str = ""
-    is_loose: bool = False  # only its fractions count: its words and counts may describe how the side goes about it
+    # In a loose item, such as a line from the setup or a progress bar, only the fractional numbers count. Its words and
+    # counts may describe how the side goes about its work.
+    is_loose: bool = False
     pid: int = 0
 
     @property
@@ -55,15 +60,19 @@ ItemPair = tuple[OutputItem, OutputItem]
 class CommonGround:
     """What two runs have in common. By default they are runs of one side."""
 
-    offset: int = 0  # the first one's number for the second one's step 0
-    steps: range | None = None  # those whose printed lines are compared, if not all
-    has_files: bool = True  # both have come to the same end
-    has_same_rows: bool = True  # the first number of a row means the same in both
+    # This is the first run's number for the second run's step 0.
+    offset: int = 0
+    # If this is set, only the lines printed in these steps are compared.
+    steps: range | None = None
+    # Files are compared only if both runs have come to the same end.
+    has_files: bool = True
+    # The first number of a row means the same in both runs.
+    has_same_rows: bool = True
     is_one_program: bool = True
 
 
 class OutputPairs:
-    """Whatever finds no partner, or is plainly equal, is counted in the rules' tally at once."""
+    """Pairs the items of two outputs. Whatever has no partner, or is plainly equal, is counted in the tally at once."""
 
     def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, span: CommonGround) -> None:
         self._outputs = first, second
@@ -71,10 +80,11 @@ class OutputPairs:
         self._span = span
 
     def printed(self) -> Iterator[ItemPair]:
+        """Pair printed lines by their line of code and step, and the rest by their words and step."""
         first, second = self._printed(self._outputs[0], 0), self._printed(self._outputs[1], self._span.offset)
         rest: tuple[list[OutputItem], list[OutputItem]] = [], []
         for ours, theirs in grouped(first, second, lambda item: (_route(item.site), item.step)):
-            # Native code has no line, so only its words tell what a line of it is.
+            # What native code prints has no line of code, so it can be paired only by its words.
             if len(ours) == len(theirs) and ours[0].pid:
                 yield from _paired(ours, theirs)
             else:
@@ -94,7 +104,8 @@ class OutputPairs:
         steps = self._span.steps
         bars = {line.site.stack[-1:] for line in output.written.lines if line.is_drawn_over}
         for line in output.written.lines:
-            if line.is_drawn_over:  # the clock chooses when that happens
+            # The clock decides when a progress bar is drawn over.
+            if line.is_drawn_over:
                 self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, example=line.site.where)
                 continue
             place = _route(line.site), line.step
@@ -110,7 +121,7 @@ class OutputPairs:
         return items
 
     def files(self, are_one_name: Callable[[str, str], bool]) -> Iterator[list[ItemPair]]:
-        """For each file whose bytes differ, the pairs of its parts. `are_one_name` sees through the varied setting."""
+        """Yield the pairs of parts of each file whose bytes differ. `are_one_name` sees through the varied setting."""
         first, second = (output.written.files for output in self._outputs)
         tally = self._rules.tally
         if not self._span.has_files:
@@ -132,6 +143,7 @@ class OutputPairs:
     def _partners(
         self, first: list[str], second: list[str], are_one_name: Callable[[str, str], bool]
     ) -> dict[str, str]:
+        """Pair paths: equal ones, then those equal but for ids and dates, then by file name, then by the setting."""
         partners = {path: path for path in set(first).intersection(second)}
 
         def rest() -> tuple[list[str], list[str]]:
@@ -153,6 +165,8 @@ class OutputPairs:
         return {path: partners[path] for path in first if path in partners}
 
     def _without_ids(self, path: str) -> str:
+        """Return the path without its dates, and with `*` for each number that is an id of one of the runs."""
+
         def unless_another(number: re.Match[str]) -> str:
             return "*" if any(number[0] in output.written.labels for output in self._outputs) else number[0]
 
@@ -179,6 +193,7 @@ class OutputPairs:
         return items
 
     def _part_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> list[ItemPair]:
+        """Pair the parts of two files. Generator states that differ are counted and left out."""
         lines = [[item for item in items if item.is_line] for items in (first, second)]
         pairs = list(self._line_pairs(*lines))
         data = [[item for item in items if not item.is_line] for items in (first, second)]
@@ -215,6 +230,7 @@ class OutputPairs:
         return self._by_key(first, second, lambda item: item.part.name)
 
     def _is_rest_of(self, first: list[OutputItem], second: list[OutputItem]) -> bool:
+        """Return whether `second` may be the last items of `first`, as written by a resumed run."""
         return bool(self._span.offset) and 0 < len(second) < len(first)
 
     def _from_the_end(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
@@ -232,7 +248,10 @@ class OutputPairs:
                 self._count(Fate.ONE_SIDE, Role.WRITTEN_LINE, max(ours, theirs, key=len))
 
     def _generator_test(self, items: Sequence[OutputItem]) -> Callable[[OutputItem], bool]:
-        """NumPy keeps a state in a tuple or a dict, one member of which names the algorithm."""
+        """Return a function that tells whether an item is part of a generator's state.
+
+        NumPy keeps a state in a tuple or a dict, one member of which names the algorithm.
+        """
         named = (item.part for item in items if isinstance(item.part.value, str) and item.part.value in ALGORITHMS)
         # A dict's other members, such as a checkpoint's, do not become a state by standing beside that name.
         holders = {_LAST_KEY.sub("", part.name) for part in named if part.name.endswith(("[0]", "bit_generator"))}
@@ -255,29 +274,34 @@ class OutputPairs:
 
 
 def _route(site: Site) -> Hashable:
-    """A helper or a library prints many things from one line. The text of a line survives an edit above it."""
+    """Return a key for the code that printed a line.
+
+    It has the whole stack, since a helper or a library prints many things from one line. The user's frames go by their
+    text, which survives an edit above them.
+    """
     return site.op, tuple(frame.source.strip() if frame.user else (frame.file, frame.function) for frame in site.stack)
 
 
 def _is_of_setup(line: PrintedLine, output: KeptOutput) -> bool:
+    """Return whether the line was printed during setup, by the main thread of a process that calls a model."""
     return line.site.phase is Phase.SETUP and line.pid in output.model_callers and not line.thread
 
 
 def _paired(first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
-    """The lines of several processes come in any order."""
+    """Pair lines in order. Those of several processes come in any order, so they are sorted first."""
     if any(len({item.pid for item in items}) > 1 for items in (first, second)):
         first, second = (sorted(items, key=lambda item: str(item.part.value)) for items in (first, second))
     return zip(first, second, strict=True)
 
 
 def _first_number(item: OutputItem) -> Hashable:
-    """A row's step or id, if it begins with one. Any other row is only the partner of its like."""
+    """Return a row's step or id, if its first number is an integer. Any other row pairs only with an equal one."""
     first = next((token for token in tokens_of(str(item.part.value)) if token.number is not None), None)
     return first.text if first and first.is_whole else str(item.part.value)
 
 
 def _plain_fate(first: LeftFile, second: LeftFile) -> Fate | None:
-    """None if it takes their parts to tell. Equal contents were kept in one place."""
+    """Return the fate of two files, or None if their parts must tell. Equal contents were kept at one path."""
     if first == second:
         return Fate.EQUAL
     if not second.is_whole:

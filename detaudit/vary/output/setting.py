@@ -11,15 +11,19 @@ from detaudit.vary.output.tokens import TextChange, Token, tokens_of
 
 _SWITCHED = frozenset({"true", "false", "none", "null"})
 _OPTION = re.compile(r"--?[^\W\d]")
-_REACH = 8  # tokens before a value, within which its name stands
+# A setting's name is looked for among this many tokens before a value.
+_REACH = 8
 _SHORTEST_STEM = 3
 
 
 class VariedSetting:
-    """A metric may equal the setting by chance. So a bare number needs the setting's name, or its other value."""
+    """Knows the names and values of what was varied, and tells whether they explain a change in a text.
+
+    A metric may equal the setting by chance. So a bare number also needs the setting's name, or its other value.
+    """
 
     def __init__(self, variant: Variant, command: Sequence[str], files: Sequence[str]) -> None:
-        """`command` is the first side's, and `files` are the programs."""
+        """`command` is the first side's command, and `files` are the programs' source files."""
         options, values = _options_and_values(variant, command)
         self._names = {token.meaning for option in options for token in tokens_of(option) if not token.is_sign}
         words = [*values, *map(os.path.basename, values), *options, *(option.lstrip("-") for option in options)]
@@ -32,20 +36,22 @@ class VariedSetting:
         self._first_values = {each for word in given for each in _meanings(tokens_of(word))}.union(*self._lines)
 
     def explains(self, change: TextChange, first: Sequence[Token], second: Sequence[Token]) -> bool:
-        """`second` is the variant's text."""
+        """Return whether the change only shows the varied setting. `second` is the variant's text."""
         replaced = [first[index].meaning for index in change.first if not first[index].is_sign]
         places = [index for index in change.second if not second[index].is_sign]
         covered = self._covered(second)
-        if not places:  # as where `train_old.py` has become `train.py`
+        # The variant's text only lacks something, as where `train_old.py` has become `train.py`.
+        if not places:
             around = {change.second.start - 1, change.second.stop}
             return around <= covered or not covered.isdisjoint(change.second)
         return all(index in covered or self._is_value(index, second, replaced) for index in places)
 
     def chooses_between(self, first: Token, second: Token) -> bool:
-        """Does a line of the program have both beside the option, as in `0.1 if "--fast" in sys.argv else 0.2`?"""
+        """Return whether a source line has both numbers and the option, as `0.1 if "--fast" in argv else 0.2` does."""
         return any({first.meaning, second.meaning} <= line for line in self._lines)
 
     def _covered(self, tokens: Sequence[Token]) -> set[int]:
+        """Return the indexes of the tokens that spell out one of the setting's names or values."""
         meanings = _meanings(tokens)
         return {
             index
@@ -63,7 +69,7 @@ class VariedSetting:
         return meaning in self._numbers and (has_first_value or self._is_named(index, tokens))
 
     def _is_named(self, index: int, tokens: Sequence[Token]) -> bool:
-        """Does a word of the setting's name come right after this token, or before it with no other value between?"""
+        """Return whether a word of the setting's name is right after this token, or before it with no value between."""
         words = [token.meaning for token in tokens[index + 1 : index + 2]]
         for token in reversed(tokens[max(0, index - _REACH) : index]):
             if token.number is not None or token.meaning in _SWITCHED:
@@ -94,7 +100,8 @@ def _options_and_values(variant: Variant, command: Sequence[str]) -> tuple[list[
 def _lines_with(options: Sequence[str], files: Sequence[str]) -> Iterator[str]:
     quoted = [f"{quote}{option}{quote}" for option in options for quote in "'\""]
     for file in files:
-        with suppress(OSError):  # it is a package's folder
+        # The path may be a package's folder.
+        with suppress(OSError):
             lines = Path(file).read_text(errors="replace").splitlines()
             yield from (line for line in lines if any(each in line for each in quoted))
 

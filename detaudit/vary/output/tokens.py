@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-_ID = r"(?<![^\W_])(?=[\da-f-]*[a-df])(?=[\da-f-]*\d)[\da-f][\da-f-]{6,}[\da-f](?![^\W_])"  # a hash, or a UUID
+# This matches a hash or a UUID.
+_ID = r"(?<![^\W_])(?=[\da-f-]*[a-df])(?=[\da-f-]*\d)[\da-f][\da-f-]{6,}[\da-f](?![^\W_])"
 _NUMBER = r"(?:(?<![\w.])[-+])?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|(?<![^\W_])(?:nan|inf)(?![^\W_]))"
 _TOKEN = re.compile(rf"{_ID}|(?P<number>{_NUMBER})|[^\W\d_]+|\S")
 # Torch prints these after a tensor's values. They tell how it was made, which is what the sides vary.
 _TENSOR_TRAITS = re.compile(r", (?:grad_fn=<[\w:]+>|device='[\w:]+'|dtype=torch\.\w+|requires_grad=True)(?=[,)])")
-_LONGEST_ALIGNED = 2000  # tokens; aligning takes quadratic time
+# Texts of more tokens than this are not aligned, since aligning takes quadratic time.
+_LONGEST_ALIGNED = 2000
 
 
 class Token(NamedTuple):
@@ -31,13 +33,14 @@ class Token(NamedTuple):
 
     @property
     def meaning(self) -> str:
-        """The same for `1e-6` and `1e-06`, and for `True` and `true`."""
-        if self.is_whole and len(self.text) > 15:  # a float cannot hold it
+        """The token in a normal form, which is the same for `1e-6` and `1e-06`, and for `True` and `true`."""
+        # A float cannot hold an integer this long.
+        if self.is_whole and len(self.text) > 15:
             return self.text
         return self.text.lower() if self.number is None else repr(self.number)
 
     def shows(self, value: float) -> bool:
-        """Could the value have been printed as this number?"""
+        """Return whether the value could have been printed as this number."""
         assert self.number is not None
         digits, _, exponent = self.text.lower().partition("e")
         last_place = float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
@@ -57,7 +60,7 @@ def tokens_of(text: str) -> list[Token]:
 
 
 def shape_of(tokens: Sequence[Token]) -> tuple[str, ...]:
-    """The words and signs, with a gap for each number or hash."""
+    """Return the words and signs, with an empty string for each number or hash."""
     return tuple(
         "" if token.number is not None or any(map(str.isdigit, token.text)) else token.text for token in tokens
     )
@@ -78,7 +81,7 @@ def _are_equal(first: Token, second: Token) -> bool:
 
 
 def _blocks(first: Sequence[str], second: Sequence[str]) -> Iterator[tuple[bool, range, range]]:
-    """Stretches of both shapes, and whether they can be compared token by token."""
+    """Split two shapes into matching stretches. Yield whether each can be compared token by token, and its ranges."""
     is_long = max(len(first), len(second)) > _LONGEST_ALIGNED
     if first == second or is_long:
         yield len(first) == len(second), range(len(first)), range(len(second))

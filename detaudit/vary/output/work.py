@@ -1,4 +1,4 @@
-"""How much work each side does, and the numbers that only tell of that."""
+"""Recognises the numbers in the output that differ only because the sides divide or resume their work differently."""
 
 import itertools
 from bisect import bisect_left
@@ -13,8 +13,10 @@ _PERCENT = 100
 
 
 class SidesWork:
+    """How much work each side does: its steps, and its model calls in each."""
+
     def __init__(self, first: Sheet, variant: Sheet, *, steps: int = 0, offset: int = 0) -> None:
-        """The first side makes so many `steps`, and the variant takes over after `offset` of them."""
+        """The first side makes `steps` steps, and the variant takes over after `offset` of them."""
         self.offset = offset
         self._steps = steps
         self._series = [_by_line(sheet.numbers) for sheet in (first, variant)] if offset else [{}, {}]
@@ -22,6 +24,7 @@ class SidesWork:
         evaluations = [_calls(sheet, trains=False).total() for sheet in (first, variant)]
         self._in_a_step = passes[0][offset], passes[1][0]
         self.is_split = all(self._in_a_step) and len(set(self._in_a_step)) > 1
+        # Each share is a pair of unequal numbers of calls, which the sides make for the same work.
         self._shares = [self._in_a_step] if self.is_split else []
         if all(evaluations) and evaluations[0] != evaluations[1] and not offset:
             self._shares.append((evaluations[0], evaluations[1]))
@@ -34,7 +37,7 @@ class SidesWork:
         return not (self.offset or self._shares)
 
     def are_counts(self, first: int, second: int, step: int | None = None) -> bool:
-        """Do these count the steps, calls or samples of the two sides? `step` is the first side's, if known."""
+        """Return whether these count the steps, calls or samples of the two sides. `step` is the first side's."""
         if self.offset and self._count_steps(first, second, self._steps if step is None else step):
             return True
         for ours, theirs in self._shares:
@@ -46,15 +49,17 @@ class SidesWork:
         return False
 
     def _count_steps(self, first: int, second: int, step: int) -> bool:
+        """Return whether the numbers differ as counts do when the variant resumes after `offset` steps."""
         made = step - self.offset
         if (first, second) == (0, self.offset):
-            return True  # where each has started
+            # Each side shows the step at which it has started.
+            return True
         if first - second == self.offset:
             return 0 <= second <= made + 1
         return made > 0 and first * made == second * step
 
     def are_means(self, tokens: tuple[Token, Token], step: int | None) -> bool:
-        """Does each side show the mean of what it has read so far, which for a resumed run is over fewer steps?"""
+        """Return whether each side shows the mean of what it has read so far. A resumed run's is over fewer steps."""
         step = self._steps if step is None else step
         first, resumed = self._series
         if step <= self.offset or not all(token.is_fraction for token in tokens):
@@ -76,16 +81,19 @@ class SidesWork:
         return False
 
     def is_of_a_piece(self, tokens: tuple[Token, Token], step: int | None) -> bool:
-        """Does a side show what it has read of one piece of a batch, such as the last piece's loss?"""
+        """Return whether a side shows what it has read of one piece of a batch, such as the last piece's loss."""
         for token, numbers in zip(tokens, self._of_pieces, strict=True):
-            # What is read of a step often comes after its update, and so counts to the next.
+            # A step's values are often read after its update, and so count to the next step.
             steps = [None] if step is None else [step, step - 1]
             if token.is_fraction and any(_is_among(token, numbers.get(each, ())) for each in steps):
                 return True
         return False
 
     def _read_of_pieces(self, sheet: Sheet, passes: Counter[int]) -> dict[int | None, list[float]]:
-        """By step, and all of them under None: each as it was read, scaled to the whole batch, and in percent."""
+        """Return the sorted numbers that a side read in its loop, by step, and all of them under None.
+
+        Each is there as it was read, scaled to the whole batch, and in percent.
+        """
         pieces = max(passes.values(), default=0)
         if not self.is_split or pieces < 2:
             return {}
@@ -93,7 +101,8 @@ class SidesWork:
         factors = {1, _PERCENT, pieces, max(self._in_a_step) / min(self._in_a_step)}
         numbers: dict[int | None, list[float]] = defaultdict(list)
         for step, line, value in sheet.numbers:
-            if line in in_loop and value == value:  # NaN cannot be sorted
+            # NaN is left out, since it cannot be sorted.
+            if line in in_loop and value == value:
                 for key in (step, None):
                     numbers[key] += (value * factor for factor in factors)
         return {step: sorted(values) for step, values in numbers.items()}
@@ -111,7 +120,7 @@ def _values_until(step: int, series: dict[str, list[ReadNumber]], lines: Sequenc
 
 
 def _calls(sheet: Sheet, *, trains: bool) -> Counter[int]:
-    """By step, those of the model that is called most."""
+    """Count the calls in each step of the model that is called most."""
     keys = [key for key in sheet.results if key.role is Role.OUTPUT and key.trains == trains]
     models = Counter(key.call.rpartition("#")[0] for key in keys)
     most = max(models, key=models.__getitem__, default="")
