@@ -1,4 +1,4 @@
-"""Takes over `autograd.Function.apply`, through torch's private API."""
+"""Intercepts `autograd.Function.apply`, through torch's private API."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,14 +12,17 @@ from detaudit.record.headroom import headroom
 from detaudit.record.internals import transforming
 
 FUNCTION_BASE = FUNCTIONS.find("torch.autograd.function", "_SingleLevelFunction")
-_FRAMES = 5  # at most, between the program's call and the Function's forward
+# At most this many frames lie between the program's call and the Function's forward.
+_FRAMES = 5
 
 
 def function_class(node: Any) -> Any:
+    """Return the autograd.Function that made this backward node."""
     return node._forward_cls
 
 
 def apply_function(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply the Function with torch's own code, bypassing the wrappers of this module."""
     headroom.used += _FRAMES
     try:
         if headroom.used > headroom.granted:
@@ -43,11 +46,12 @@ def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_functions(undo: ExitStack, around: Callable[..., Any] | None) -> None:
-    """Have `around(cls, ...)` apply each autograd.Function. With None, only prepare for a later run that does."""
+    """Route each autograd.Function call to `around(cls, ...)`. With None, only prepare for a later run that does."""
     if around:
-        # Below Function.apply, so that an alias made earlier is seen too.
+        # The patch goes on the base class, which `Function.apply` calls, so that an alias made earlier is seen too.
         patching.patch(undo, FUNCTION_BASE, "apply", classmethod(around))
-    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from torch 2.14 it is in C++
+    # From torch 2.14, `Function.apply` is written in C++ and has to be replaced itself.
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
         patching.patch(undo, torch.autograd.Function, "apply", classmethod(apply))
         if around:
             _around_apply.append(around)

@@ -14,6 +14,7 @@ from detaudit.trace.names import PARENT_VARIABLE, PLAN_VARIABLE
 
 
 def start() -> None:
+    """Start following files and the process now, and torch once the program has imported it."""
     DiskWatch()
     process = Process(pickle.loads(Path(os.environ[PLAN_VARIABLE]).read_bytes()))
     # An interpreter that multiprocessing spawns learns its own name only later, so its children go by its parent's.
@@ -27,7 +28,7 @@ def start() -> None:
         from detaudit.record.recorder import Recorder
 
         Recorder(process).install()
-        # Registered again, to run before torch's own handlers shut the devices down.
+        # Exit handlers run in reverse order. Registering again makes this run before torch's shut the devices down.
         atexit.register(process.finish)
 
     when_imported(process.undo, "torch", record_torch)

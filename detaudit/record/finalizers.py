@@ -1,7 +1,7 @@
-"""Lets the finalizers that the garbage collector calls run as they would without the recorder.
+"""Keeps the finalizers that the garbage collector calls out of the trace.
 
-The collector starts at any allocation, so also in the middle of an event, and at other places in each run. What it
-calls is therefore not recorded.
+A collection can start at any allocation, so also while an event is being recorded, and at other places in each run.
+Recording is therefore paused during a collection, and the finalizers run as they would without the recorder.
 """
 
 import gc
@@ -16,7 +16,8 @@ class Finalizers:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._outside_ops = keys.excluded_keys()
-        self._collecting = ExitStack()  # only one collection runs at a time
+        # One stack serves all threads, since only one collection runs at a time.
+        self._collecting = ExitStack()
 
     def install(self, undo: ExitStack) -> None:
         gc.callbacks.append(self._on_collection)
@@ -27,5 +28,6 @@ class Finalizers:
         thread = self._log.threads.get(threading.get_ident())
         if phase == "start" and thread is not None:
             self._collecting.enter_context(thread.pause())
+            # Torch switches autograd and autocast off while a mode handles an op. A finalizer expects them on.
             if keys.is_inside_op():
                 self._collecting.enter_context(keys.excluding_only(self._outside_ops))

@@ -18,7 +18,7 @@ _PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
 _STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
 _GENERATED = f"{os.sep}torchinductor_"
-# Frames that every module call or op has, and that tell a reader nothing.
+# Every module call or op has frames in these files, and they tell a reader nothing.
 _PLUMBING = tuple(
     os.path.join("torch", *name.split("/"))
     for name in ("nn/modules/module.py", "_ops.py", "utils/_contextlib.py", "autograd/graph.py", "_compile.py")
@@ -26,6 +26,7 @@ _PLUMBING = tuple(
 
 
 def is_own(file: str) -> bool:
+    """Return whether this file is detaudit's own. The drop-ins in `fixes` are not, since programs call them."""
     return file.startswith(_PACKAGE) and not file.startswith(_FIXES)
 
 
@@ -39,7 +40,7 @@ def is_stdlib(file: str) -> bool:
 
 @functools.cache
 def _go_betweens() -> tuple[str, ...]:
-    """How the files begin that read a tensor for their caller: the recorder, a tensor's own methods, and NumPy."""
+    """Return the path prefixes of code that reads a tensor for its caller: the recorder, tensor methods and NumPy."""
     found = [os.path.dirname(__file__) + os.sep]
     for package, file in (("torch", "_tensor.py"), ("numpy", "")):
         if (spec := importlib.util.find_spec(package)) and spec.origin:
@@ -48,14 +49,14 @@ def _go_betweens() -> tuple[str, ...]:
 
 
 def true_caller(frame: FrameType | None) -> FrameType | None:
-    """Skip the code that only reads a tensor on behalf of its caller."""
+    """Return the first frame, from `frame` outward, that does not merely read a tensor for its caller."""
     while frame is not None and frame.f_code.co_filename.startswith(_go_betweens()):
         frame = frame.f_back
     return frame
 
 
 def task_of(frame: FrameType | None) -> FrameType | None:
-    """The call of a pool's task that `frame` is part of."""
+    """Return the outermost frame of the pool's task that `frame` is part of, or None outside such a task."""
     outermost = None
     while frame is not None:
         file = frame.f_code.co_filename
@@ -66,18 +67,22 @@ def task_of(frame: FrameType | None) -> FrameType | None:
 
 
 def arguments_of(frame: FrameType) -> list[object]:
-    """What the names of a call's positional arguments now stand for."""
+    """Return the current values of a frame's positional parameters."""
     code = frame.f_code
     return [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
 
 
 class Frames:
+    """Builds the stacks that a trace holds, and decides which files are the user's own code."""
+
     def __init__(self, user_paths: tuple[str, ...] = ()) -> None:
         self._user_paths = user_paths
         self._is_user: dict[str, bool] = {}
         self._frames: dict[tuple[str, int, str], Frame] = {}
-        self.root: FrameType | None = None  # stacks end below it
-        self.libraries: tuple[str, ...] = (_PACKAGE,)  # torch joins once imported, since it may be a source checkout
+        # Stacks leave out this frame and its callers.
+        self.root: FrameType | None = None
+        # Torch's folder is added once torch is imported, since a source checkout would look like the user's code.
+        self.libraries: tuple[str, ...] = (_PACKAGE,)
 
     def is_user(self, file: str) -> bool:
         known = self._is_user.get(file)
@@ -93,7 +98,7 @@ class Frames:
         return known
 
     def stack(self, frame: FrameType | None, stop: FrameType | None = None) -> tuple[Frame, ...]:
-        """The frames from just inside `stop` down to `frame`."""
+        """Return the frames from just inside `stop` down to `frame`, outermost first."""
         found = []
         while frame is not None and frame is not stop and frame is not self.root:
             file = frame.f_code.co_filename
@@ -103,26 +108,26 @@ class Frames:
         return tuple(reversed(found))
 
     def traced(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
-        """A stack that a compiler kept, as files, lines and functions."""
+        """Convert a stack that a compiler kept as (file, line, function) tuples."""
         return tuple(self._at(*frame) for frame in frames if _is_shown(frame[0]))
 
     def definition(self, function: Callable[..., object]) -> tuple[Frame, ...]:
-        """The `def` line of a function, as a stack of at most one frame."""
+        """Return the `def` line of a function, as a stack of at most one frame."""
         code = _code_of(function)
         return () if code is None else (self._frame(code, code.co_firstlineno),)
 
     def ending(self, function: Callable[..., object]) -> tuple[Frame, ...]:
-        """As `definition`, but the `return` line if there is only one."""
+        """Like `definition`, but give the `return` line if the function has only one."""
         code = _code_of(function)
         return () if code is None else (self._frame(code, _return_line(code)),)
 
     def by_user(self, frame: FrameType | None) -> bool:
-        """Did the user's own code ask for what `frame` does?"""
+        """Return whether the user's own code asked for what `frame` does."""
         caller = true_caller(frame)
         return caller is not None and self.is_user(caller.f_code.co_filename)
 
     def is_importing(self, frame: FrameType | None) -> bool:
-        """Is what `frame` does part of importing a library?"""
+        """Return whether `frame` runs as part of importing a library."""
         while frame is not None and not self.is_user(frame.f_code.co_filename):
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
                 return True
@@ -130,7 +135,7 @@ class Frames:
         return False
 
     def _frame(self, code: CodeType, line: int) -> Frame:
-        # A function's first line is that of its decorator, and compiled code is on that line throughout.
+        # A function's first line is its decorator's, and compiled code reports that line throughout. Show the `def`.
         if (
             line == code.co_firstlineno
             and linecache.getline(code.co_filename, line).lstrip().startswith("@")

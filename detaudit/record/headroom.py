@@ -1,10 +1,15 @@
-"""Raises Python's recursion limit by as many frames as the recorder adds to the program's stack."""
+"""Raises Python's recursion limit by as many frames as the recorder adds to the program's stack.
+
+Those extra frames are the headroom. Without them, a deep recursion that works unrecorded could fail under an audit.
+"""
 
 import sys
 
-FOR_AN_EVENT = 150  # the frames that recording one event may take, imports included
+# Recording one event may take this many frames, imports included.
+FOR_AN_EVENT = 150
 _STEP = 50
-_MOST_FOR_EACH = 8  # frames of the recorder's for one of the program's, so that endless recursion still ends
+# The recorder gets at most this many frames for each of the program's, so that endless recursion still ends.
+_MOST_FOR_EACH = 8
 _LARGEST = 2**31 - 1
 _set_true_limit = sys.setrecursionlimit
 
@@ -13,8 +18,11 @@ class Headroom:
     __slots__ = ("granted", "limit", "used")
 
     def __init__(self) -> None:
-        self.limit: int | None = None  # the one that the program sees; None between runs
-        self.used = 0  # by the wrappers that are now calling into the program, in all threads
+        # This is the limit that the program sees. It is None between runs.
+        self.limit: int | None = None
+        # Wrappers that are calling into the program, in any thread, add their frames to `used` and call `grow` when
+        # that passes `granted`.
+        self.used = 0
         self.granted = 0
 
     def set_limit(self, limit: int) -> None:

@@ -10,19 +10,22 @@ from typing import Any
 
 from detaudit.record.patching import wrap
 
-STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # has the sitecustomize
+# This folder holds the sitecustomize that starts the recorder.
+STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 POPEN = inspect.signature(subprocess.Popen.__init__)
 _OURS = "DETAUDIT_"
-_hidden: dict[str, tuple[str, str | None]] = {}  # each variable's value, and what the program is shown
+# For each hidden variable, this has its real value and the value that the program is shown.
+_hidden: dict[str, tuple[str, str | None]] = {}
 
 
 def with_startup(search_path: str) -> str:
+    """Return a PYTHONPATH with the start-up folder in first place."""
     folders = search_path.split(os.pathsep) if search_path else []
     return os.pathsep.join([STARTUP, *(folder for folder in folders if folder != STARTUP)])
 
 
 def hide(name: str, *, shown: str | None) -> None:
-    """Take from the program's view a variable that detaudit has set. Its children still get it."""
+    """Hide from `os.environ` a variable that detaudit has set. Child processes still get it."""
     value = os.environ.pop(name)
     if shown is not None:
         os.environ[name] = shown
@@ -31,6 +34,8 @@ def hide(name: str, *, shown: str | None) -> None:
 
 
 class Heritage:
+    """Wraps the ways to start a program, so that the child's environment has what detaudit needs."""
+
     def __init__(self) -> None:
         self._variables = _our_variables()
 
@@ -43,11 +48,11 @@ class Heritage:
         wrap(undo, os, "unsetenv", partial(_unset, os.putenv))
 
     def cover_subprocess(self, undo: ExitStack) -> None:
-        """For a process whose launches are not recorded. Recording them does this too."""
+        """Cover `subprocess` too, in a process whose launches are not recorded. Otherwise `Launches` covers it."""
         wrap(undo, subprocess.Popen, "__init__", self._popen)
 
     def completed(self, given: Mapping[Any, Any]) -> dict[str, str]:
-        """An environment, with what detaudit needs added."""
+        """Return the environment `given`, with what detaudit needs added."""
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         search_path = with_startup(environment.get("PYTHONPATH", ""))
         environment |= {name: value for name, (value, shown) in _hidden.items() if environment.get(name) == shown}

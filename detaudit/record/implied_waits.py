@@ -1,4 +1,7 @@
-"""Knows the ops in which the host waits for the current stream, as it must to read a value or to copy one."""
+"""Knows the ops in which the host waits for the current CUDA stream, as it must to read a value or to copy one.
+
+The check for missing waits has to know of these, or it would report uses that they have put in order.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +17,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def noting_wait(op: Signature, streams: Streams, own: bool) -> Signature:
-    """The op, changed to tell `streams` of its wait as it runs. `own` says that the recorder is making the call."""
+    """Return `op`, changed to report its wait to `streams`. `own` means that the recorder is making the call."""
 
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -27,7 +30,7 @@ def noting_wait(op: Signature, streams: Streams, own: bool) -> Signature:
 
 
 def _waited_device(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
-    """The device whose current stream this call waits for, if there is one."""
+    """Return the device whose current stream this call waits for, if there is one."""
     named = dict(op.named(args, kwargs))
     tensors = tensors_in(named.values())
     devices = [tensor.device for tensor in tensors]
@@ -41,12 +44,13 @@ def _waited_device(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any])
     elif "indices" in named:
         waits = _indexing_waits(named)
     else:
-        waits = named.get("output_size") is None  # which spares `repeat_interleave` its read
+        # Given an `output_size`, `repeat_interleave` need not read anything from the device.
+        waits = named.get("output_size") is None
     return device if waits else None
 
 
 def _copy_waits(named: dict[str, Any]) -> bool:
-    """For a copy between the host and a device."""
+    """Return whether a copy between the host and a device makes the host wait."""
     if not named.get("non_blocking"):
         return True
     # CUDA waits for any copy to pageable memory. A new tensor for a non-blocking copy is pinned.
@@ -55,12 +59,13 @@ def _copy_waits(named: dict[str, Any]) -> bool:
 
 
 def _indexing_waits(named: dict[str, Any]) -> bool:
-    """The length of a mask's result is read from the device, and indices or values of the host's are copied to it."""
+    """Return whether indexing waits: to read the length of a mask's result, or to copy host indices or values."""
     indices = tensors_in([named["indices"]])
     masks = [index for index in indices if index.dtype in _MASKS]
     values = named.get("values")
     values_on_host = values is not None and values.is_cpu
     fills_by_mask = values_on_host and len(indices) == len(masks) == 1 and not named.get("accumulate")
     if fills_by_mask and not masks[0].is_cpu:
-        return False  # torch calls `masked_fill_` for that
+        # Torch calls `masked_fill_` for this case.
+        return False
     return bool(masks) or values_on_host or any(index.is_cpu for index in indices)

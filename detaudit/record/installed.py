@@ -1,4 +1,4 @@
-"""Tells whether a file belongs to an installed library. Nothing else decides that.
+"""Tells whether a file belongs to an installed library. This is the only place that decides it.
 
 This runs inside the hooks that follow a program's files, so it uses `posix`, whose functions are never wrapped.
 """
@@ -26,7 +26,7 @@ def is_in_package_folder(path: str) -> bool:
 
 @functools.cache
 def is_installed(file: str) -> bool:
-    """Is this file in a folder for packages, or listed by the metadata that an installer has left above it?"""
+    """Return whether the file is in a folder for packages, or is listed by an installer's metadata above it."""
     if is_in_package_folder(file):
         return True
     paths = {os.path.abspath(file), _without_links(file)} - {""}
@@ -34,7 +34,7 @@ def is_installed(file: str) -> bool:
 
 
 def _is_listed(path: str) -> bool:
-    """Goes by the folders above the file and not by `sys.path`, which the program may change at any time."""
+    """Search the folders above the file for metadata that lists it. `sys.path` is no guide, as it may change."""
     for metadata in _metadata_above(path):
         digest = _installed_files(metadata).get(path)
         if digest is not None and _has_content(path, digest):
@@ -54,20 +54,21 @@ def _metadata_above(path: str) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _metadata_in(folder: str, changed_at: int) -> tuple[str, ...]:
-    """`changed_at` is part of the cache's key, since a program may install a library itself."""
+    """List a folder's metadata. `changed_at` only keys the cache, since a program may install a library itself."""
     names = posix.listdir(folder)
     return tuple(os.path.join(folder, name) for name in names if name.endswith((".dist-info", ".egg-info")))
 
 
 @functools.cache
 def _installed_files(metadata: str) -> dict[str, str]:
-    """The digest of each file that an installation has written, or an empty one where it gives none."""
+    """Map each file that an installation wrote to its digest, or to "" where the metadata gives none."""
     folder = os.path.dirname(metadata)
     if metadata.endswith(".egg-info"):
         # A project's own egg-info, from a build or an editable install, has no such list.
         names = _text(os.path.join(metadata, "installed-files.txt")).splitlines()
         return {os.path.normpath(os.path.join(metadata, name)): "" for name in names}
-    if _source_of(metadata) == _without_links(folder):  # the user's project, installed over itself
+    # A project that was installed over its own source is still the user's code.
+    if _source_of(metadata) == _without_links(folder):
         return {}
     try:
         rows = [row for row in csv.reader(_text(os.path.join(metadata, "RECORD")).splitlines()) if len(row) > 1]
@@ -77,7 +78,7 @@ def _installed_files(metadata: str) -> dict[str, str]:
 
 
 def _source_of(metadata: str) -> str | None:
-    """The folder that a distribution was installed from, if it was a local one."""
+    """Return the folder that a distribution was installed from, if it was a local one."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         url = urlsplit(json.loads(_text(os.path.join(metadata, "direct_url.json")))["url"])
         if url.scheme == "file":
@@ -86,7 +87,7 @@ def _source_of(metadata: str) -> str | None:
 
 
 def _has_content(path: str, digest: str) -> bool:
-    """`pip --target` lists a file even where it has left the user's own of that name in place."""
+    """Check a file against its digest: `pip --target` lists a name even where it left the user's file in place."""
     can_be_checked = digest.startswith(_SHA256) and len(digest) == _SHA256_LENGTH and path.endswith(".py")
     if not can_be_checked:
         return True
@@ -95,7 +96,7 @@ def _has_content(path: str, digest: str) -> bool:
 
 
 def _without_links(path: str) -> str:
-    """As `os.path.realpath`, but empty if there is no such file."""
+    """Like `os.path.realpath`, but return "" if there is no such file."""
     with suppress(OSError, ValueError):
         descriptor = posix.open(path, getattr(os, "O_PATH", os.O_RDONLY))
         try:

@@ -23,9 +23,10 @@ _builtin_table = None if TORCHSCRIPT.missing() else TORCHSCRIPT.find("torch.jit.
 _inherited: list[object] = []
 
 IS_CUDA_BUILD = torch.backends.cuda.is_built()
-PLAIN = (torch.Tensor, torch.nn.Parameter)  # the types that are no subclass with ways of its own
+# Tensors of these exact types have no subclass behaviour.
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 storage_id: Callable[[torch.Tensor], int] = _of_core("_storage_id")
-# These pass by the recorder's own wrappers, and the methods of subclasses.
+# These bypass the recorder's own wrappers, and the methods of subclasses.
 data_ptr: Callable[[torch.Tensor], int] = _of_core("TensorBase.data_ptr")
 to_list: Callable[[torch.Tensor], Any] = _of_core("TensorBase.tolist")
 is_contiguous: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_contiguous")
@@ -40,7 +41,7 @@ push_mode: Callable[[object], None] = _of_core("_push_on_torch_dispatch_stack")
 ACCUMULATE = _of_core("_functions.AccumulateGrad")
 COPY_SLICES = _of_core("_functions.CopySlices")
 
-# Attributes to wrap, as owner and name.
+# Each of these is an attribute to wrap, given as its owner and its name.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 ENGINE = (torch.autograd, "_engine_run_backward")
 _of_data = partial(LOADERS.find, "torch.utils.data")
@@ -48,7 +49,8 @@ LOADER_NEXT = (_of_data("dataloader._BaseDataLoaderIter"), "__next__")
 LOADER_START = (_of_data("dataloader._MultiProcessingDataLoaderIter"), "__init__")
 LOADER_WORKER = (_of_data("_utils.worker"), "_worker_loop")
 LOADER_FETCHES = [(_of_data(f"_utils.fetch._{kind}DatasetFetcher"), "fetch") for kind in ("Map", "Iterable")]
-ON_UNFINISHED = (".wait_tensor", "._wrap_tensor_autograd")  # ops that take what a collective is still writing
+# These ops take a tensor that a collective is still writing.
+ON_UNFINISHED = (".wait_tensor", "._wrap_tensor_autograd")
 
 
 _Mode = RECORDING.find("torch.utils._python_dispatch", "TorchDispatchMode")
@@ -65,11 +67,12 @@ class Mode(_Mode):  # type: ignore[misc, valid-type]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # see hide_from_dynamo
+        # `hide_from_dynamo` does this job instead.
+        return False
 
 
 def add_mode(mode: object) -> None:
-    """Put `mode` under those of the program, which takes its own off the top."""
+    """Put `mode` at the bottom of the stack, since the program pops its own modes off the top."""
     with modes_off():
         push_mode(mode)
 
@@ -96,7 +99,7 @@ def hide_from_dynamo() -> None:
 
 @functools.cache
 def _hide_module(module: ModuleType, member_count: int) -> None:
-    """Once is enough for all runs in a process, unless the module was still being imported and has grown since."""
+    """Make Dynamo skip a module's code. `member_count` keys the cache, as a half-imported module may still grow."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     for code in _code_in(module):
@@ -110,22 +113,22 @@ def _code_in(module: ModuleType) -> Iterator[CodeType]:
 
 
 def compiling() -> bool:
-    """Is torch.compile or torch.export running the model on stand-ins for tensors?"""
+    """Return whether torch.compile or torch.export is running the model on stand-ins for tensors."""
     return _TLS.__dict__.get("tracing_context") is not None
 
 
 def faking() -> bool:
-    """Are ops run only for the shapes of their results, as DTensor does to plan them?"""
+    """Return whether ops run only for the shapes of their results, as when DTensor plans them."""
     return _C._get_dispatch_mode(_FAKE) is not None
 
 
 def transforming() -> bool:
-    """Is this inside vmap, grad or another of torch.func's transforms?"""
+    """Return whether vmap, grad or another of torch.func's transforms is active."""
     return bool(_C._are_functorch_transforms_active())
 
 
 def in_function() -> bool:
-    """Is this inside the forward of an autograd.Function, where gradients are off though training goes on?"""
+    """Return whether an autograd.Function's forward is running. Gradients are off there, though training goes on."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -135,7 +138,7 @@ def allow_single_values(undo: ExitStack) -> None:
 
 
 def keep_fused_paths(undo: ExitStack) -> None:
-    """Under a function mode, attention and transformer layers would leave the fused kernels that they run otherwise."""
+    """Keep attention and transformer layers on their fused kernels, which they would leave under a function mode."""
 
     def has_subclass(values: Any) -> bool:
         return any(isinstance(value, torch.Tensor) and type(value) not in PLAIN for value in values)
@@ -156,7 +159,7 @@ def is_distributed(types: tuple[type, ...]) -> bool:
 
 
 def capturing() -> bool:
-    """Does work that is queued now go into a graph?"""
+    """Return whether work that is queued now goes into a CUDA graph."""
     return IS_CUDA_BUILD and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -170,7 +173,7 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 
 
 def keep_for_good(thing: object) -> None:
-    """In a forked child, keep what may own a CUDA event or stream. Freeing one there aborts the process."""
+    """Keep an object alive for ever in a forked child, where freeing a CUDA event or stream aborts the process."""
     _inherited.append(thing)
 
 
@@ -209,7 +212,7 @@ def syncs_allowed() -> AbstractContextManager[None]:
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Turn off what the program has switched on around its own ops."""
+    """Turn off the function overrides, transforms, autocast, gradients and sync check that the program has on."""
     with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._DisableAutocast(), torch.no_grad(), syncs_allowed():
         yield
 
@@ -225,7 +228,7 @@ def modes_off() -> Iterator[None]:
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The real tensor behind those that vmap and grad hand out."""
+    """Return the real tensor behind a wrapper that vmap or grad has handed out."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     # Batched gradients, as of `jacobian(vectorize=True)`, come from an older vmap. Its levels count from 1.
@@ -237,12 +240,12 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_part(tensor: torch.Tensor) -> bool:
-    """Does a strided tensor cover less than its whole storage?"""
+    """Return whether a strided tensor covers less than its whole storage."""
     return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
 
 
 def is_awaitable(tensor: object) -> bool:
-    """Is this the output of a functional collective, which waits for the work when it is used?"""
+    """Return whether this is the output of a functional collective, which waits for the work when it is used."""
     return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
@@ -252,12 +255,12 @@ def wait_tensor(tensor: torch.Tensor) -> Any:
 
 
 def wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and waits for nothing."""
+    """Return the tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and never waits."""
     return [each for part in _inner(tensor) for each in wrapped(part)] or [tensor]
 
 
 def is_unawaited(tensor: torch.Tensor) -> bool:
-    """Would reading it wait for a functional collective?"""
+    """Return whether reading the tensor would wait for a functional collective."""
     if is_awaitable(tensor):
         return not tensor.completed  # type: ignore[attr-defined]
     return any(map(is_unawaited, _inner(tensor)))
@@ -269,9 +272,10 @@ def _inner(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """The dense tensors that a sparse, nested, quantized or wrapping tensor consists of."""
+    """Return the dense tensors inside a sparse, nested, quantized or wrapper tensor, or None for an ordinary one."""
     if is_awaitable(tensor):
-        with modes_off():  # as the program's own wait, which will find nothing left to wait for
+        # This stands in for the program's own wait, which will find nothing left to wait for.
+        with modes_off():
             return [wait_tensor(tensor.elem)]  # type: ignore[attr-defined]
     if hasattr(tensor, "__tensor_flatten__"):
         return _inner(tensor)
@@ -305,10 +309,11 @@ def node_number(node: Any) -> int:
 
 
 def nodes_behind(starts: Sequence[Any]) -> list[Any]:
-    """These nodes of autograd's graph, and all that get a gradient from them."""
+    """Return these autograd nodes, and all that get a gradient from them."""
     nodes = list(dict.fromkeys(starts))
     seen = {None, *nodes}
-    for node in nodes:  # it grows meanwhile
+    # The list grows during the loop.
+    for node in nodes:
         for target, _ in node.next_functions:
             if target not in seen:
                 seen.add(target)
@@ -323,14 +328,15 @@ def after_backward(action: Callable[[], None]) -> None:
 
 @contextmanager
 def leading(thread: object) -> Iterator[None]:
-    """Have `leader` return `thread` in autograd's threads, while they work on a pass that starts meanwhile."""
+    """Make `leader()` return `thread` in autograd's threads, for any backward pass that starts in this block."""
     outer = leader()
     _C._stash_obj_in_tls(__name__, thread)
     try:
         yield
     finally:
         if outer is None:
-            _C._remove_obj_from_tls(__name__)  # a thread that ends with an object there can hang
+            # A thread that ends with an object in torch's thread-local storage can hang.
+            _C._remove_obj_from_tls(__name__)
         else:
             _C._stash_obj_in_tls(__name__, outer)
 
@@ -344,7 +350,7 @@ def generator_id(generator: torch.Generator) -> int:
 
 
 def parameter(module: torch.nn.Module, name: str) -> object:
-    """As `getattr` with a default of None, which takes ten times as long for a parameter."""
+    """Like `getattr(module, name, None)`, which takes ten times as long for a parameter."""
     found = module._parameters
     return found[name] if type(found) is dict and name in found else getattr(module, name, None)
 
@@ -354,18 +360,18 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def schema(func: Any) -> Any:
-    """The schema of an op, or None for a higher-order operator."""
+    """Return the schema of an op, or None for a higher-order operator."""
     return getattr(func, "_schema", None)
 
 
 def kernel(func: Any) -> Callable[..., Any]:
-    """The op without its Python wrapper."""
+    """Return the op without its Python wrapper."""
     plain: Callable[..., Any] = func._op if type(func) is torch._ops.OpOverload else func
     return plain
 
 
 def decomposition(func: Any) -> Callable[..., Any] | None:
-    """The C++ code that splits an op such as `linear`, which arrives whole in inference mode; None if there is none."""
+    """Return the C++ code that splits a composite op, if it is one. `linear` arrives whole in inference mode."""
     has = _C._dispatch_has_kernel_for_dispatch_key
     name = func.name()
     if not _C._dispatch_has_kernel(name) or not has(name, _COMPOSITE) or has(name, "CPU") or has(name, "CUDA"):
@@ -385,7 +391,7 @@ def unoptimised_scripts() -> AbstractContextManager[None]:
 
 
 def script_as_builtin(undo: ExitStack, wrapper: object, original: object) -> None:
-    """Have TorchScript take a wrapper for the builtin that it wraps, if it is one."""
+    """Make TorchScript treat `wrapper` as the builtin `original`, if that is a builtin."""
     table = _builtin_table() if _builtin_table else {}
     if id(original) in table:
         table[id(wrapper)] = table[id(original)]

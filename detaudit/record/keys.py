@@ -1,4 +1,8 @@
-"""Switches on again what torch switches off while a mode handles an op, where the op would miss it."""
+"""Switches dispatch keys back on for the ops that need them.
+
+While a dispatch mode handles an op, torch excludes the keys above the mode, such as those of autocast and autograd.
+Most ops are done with them by then. A composite or custom op calls further ops, which would behave differently.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,7 +35,7 @@ excluded_keys: Callable[[], object] = _of_core("_dispatch_tls_local_exclude_set"
 def heed_lazy_bits() -> None:
     """Let the op that is about to run see which tensors are conjugated, negated or zero by a flag alone.
 
-    Kernels that use such tensors go wrong without it. Torch puts the keys back after the op.
+    Kernels that use such tensors go wrong without this. Torch restores the keys after the op.
     """
     _set_excluded(_CONJUGATE, False)
     _set_excluded(_NEGATIVE, False)
@@ -39,7 +43,7 @@ def heed_lazy_bits() -> None:
 
 
 def as_called(func: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """For an op that is made of others: `function`, with autocast, autograd and torch.func as at the op's call."""
+    """Wrap `function`, the body of op `func`, to run with autocast, autograd and torch.func as at the op's call."""
     # An op with a rule for autocast has switched that off itself.
     casts = [key for key in _AUTOCAST if not _C._dispatch_has_kernel_for_dispatch_key(func.name(), key)]
     is_custom = func.namespace != "aten"
@@ -54,7 +58,8 @@ def as_called(func: Any, function: Callable[..., Any]) -> Callable[..., Any]:
         if is_custom and not transforming():
             wanted = wanted + _TRANSFORMS
         if may_differentiate and not any(map(_needs_gradient, (*args, *kwargs.values()))):
-            wanted = wanted + _AUTOGRAD  # with such an argument, the call would get a second node
+            # With an argument that needs a gradient, the call would get a second autograd node.
+            wanted = wanted + _AUTOGRAD
         restored = [key for key in _on_at_the_call(wanted) if _is_excluded(key)]
         for key in restored:
             _set_excluded(key, False)
@@ -68,7 +73,7 @@ def as_called(func: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_within_autocast() -> bool:
-    """The count of `torch.autocast` blocks is the one sign that a mode leaves, and is quick to ask for."""
+    """Return whether an autocast block is open. Its nesting count is cheap to get, and the only sign under a mode."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
@@ -80,18 +85,21 @@ def _needs_gradient(value: object) -> bool:
 
 
 def _on_at_the_call(keys: list[Any]) -> list[Any]:
+    """Return those of `keys` that were not excluded when the program called the op."""
     try:
         with _C._RestorePythonTLSSnapshot():
             return [key for key in keys if not _is_excluded(key)]
-    except RuntimeError:  # no mode was given this op, so torch has noted nothing
+    except RuntimeError:
+        # No mode was given this op, so torch has saved no snapshot.
         return []
 
 
 def is_inside_op() -> bool:
-    """Is a mode handling an op, so that autograd, autocast and the transforms of torch.func are off?"""
+    """Return whether a mode is handling an op, so that autograd, autocast and torch.func's transforms are off."""
     return bool(_is_excluded(_SNAPSHOT))
 
 
 def excluding_only(keys: object) -> AbstractContextManager[None]:
+    """Return a context in which exactly these dispatch keys are excluded."""
     guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), keys)
     return guard

@@ -1,4 +1,10 @@
-"""Replaces attributes for the length of a run, also in modules that are imported later."""
+"""Replaces attributes for the length of a run, also in modules that are imported later.
+
+Wrappers mix the recorder's frames with the program's on one stack, so this module also tells them apart. Code that is
+called from a `transparent` function, such as `pass_on`, works for the program. Code that is called from any other
+function of the recorder works for the recorder. That decides whose fault an error is, and when a signal handler may
+run.
+"""
 
 import contextlib
 import ctypes
@@ -19,45 +25,46 @@ from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ABSENT = object()
-_IMMUTABLE = 1 << 8  # among the flags of a type
+# This is Py_TPFLAGS_IMMUTABLETYPE.
+_IMMUTABLE = 1 << 8
 _RECORDER = os.path.dirname(__file__) + os.sep
-# Wrappers that call on into the user's code, which torch.compile must still be able to see.
+# These wrappers call on into the user's code, which torch.compile must still be able to see.
 TRANSPARENT: set[CodeType] = set()
-# These are told of each error that leaves the recorder for the program, whoever raised it.
+# These listeners get each error that passes from the recorder to the program, whoever raised it.
 on_error: list[Callable[[Exception], None]] = []
 
 
 def is_traced() -> bool:
-    """Is torch.compile reading this code, rather than Python running it? Replaced once torch is loaded."""
+    """Return whether torch.compile is tracing this code. `internals.hide_from_dynamo` replaces this function."""
     return False
 
 
 def transparent(function: Function) -> Function:
-    """Declare that torch.compile may look through this wrapper, to the user's code behind it."""
+    """Mark a wrapper as one that calls the program's code, so that torch.compile may look through it."""
     TRANSPARENT.add(function.__code__)
     return function
 
 
 @transparent
 def pass_on(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make a call that is the program's own. Built-in code has no frame, so this one tells whose its errors are."""
+    """Make a call for the program. Built-in code has no frame, so this frame marks its errors as the program's."""
     return function(*args, **kwargs)
 
 
 def passing_on(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with each call made through `pass_on`."""
+    """Wrap `function` so that each call goes through `pass_on`."""
     return transparent(lambda *args, **kwargs: pass_on(function, args, kwargs))
 
 
 def is_own_call(frame: FrameType | None) -> bool:
-    """Is `frame` working for the recorder itself, and not for the program through a wrapper?"""
+    """Return whether `frame` works for the recorder itself, and not for the program through a wrapper."""
     while frame is not None and not frame.f_code.co_filename.startswith(_RECORDER):
         frame = frame.f_back
     return frame is not None and frame.f_code not in TRANSPARENT
 
 
 def working_frame(stack: Sequence[FrameType]) -> FrameType | None:
-    """The frame in which the recorder is at work for itself, if any. `stack` has the outermost frame first."""
+    """Return the frame in which the recorder works for itself, if any. `stack` has the outermost frame first."""
     for frame, callee in itertools.pairwise(stack):
         if _works(frame) and (_is_wrapper(callee) or not _is_recorder(callee)):
             return frame
@@ -66,7 +73,7 @@ def working_frame(stack: Sequence[FrameType]) -> FrameType | None:
 
 
 def unfinished_frame(stack: Sequence[FrameType]) -> FrameType | None:
-    """The frame of the recorder's that must return before the program's code may interrupt this stack, if any."""
+    """Return the recorder's frame that must finish before the program's code may interrupt this stack, if any."""
     # A context manager works for the frame that uses it, and a generator's frame may never return.
     frames = [frame for frame in stack if frame.f_code.co_filename != contextlib.__file__]
     frames = [frame for frame in frames if not (_is_recorder(frame) and _is_generator(frame))]
@@ -78,7 +85,7 @@ def _is_recorder(frame: FrameType) -> bool:
 
 
 def _is_wrapper(frame: FrameType) -> bool:
-    """Is this a call of a function that has been wrapped, such as the recorder makes of `torch.save`?"""
+    """Return whether this frame is a call of a wrapped function, as when the recorder itself calls `torch.save`."""
     return frame.f_code.co_filename == __file__ and frame.f_code.co_name in ("wrapper", "__call__")
 
 
@@ -87,18 +94,18 @@ def _is_generator(frame: FrameType) -> bool:
 
 
 def _works(frame: FrameType) -> bool:
-    """Is other code that this frame calls working for the recorder? A generator may be one over the program's items."""
+    """Return whether what this frame calls works for the recorder. A generator may iterate the program's items."""
     return _is_recorder(frame) and frame.f_code not in TRANSPARENT and not _is_generator(frame)
 
 
 def leaving(error: Exception) -> None:
-    """Every way into the recorder calls this with an error that it lets out."""
+    """Report an error that is about to leave the recorder. Every entry point of the recorder calls this."""
     for listener in on_error:
         listener(error)
 
 
 def guarded(function: Function) -> Function:
-    """`function` as a way into the recorder, for torch or Python to call. `wrap` makes its own."""
+    """Make `function` an entry point for torch or Python to call, so that its errors are reported. `wrap` does too."""
 
     @functools.wraps(function, updated=())
     @transparent
@@ -115,11 +122,12 @@ def guarded(function: Function) -> Function:
 
 
 def did_not_fit(error: Exception) -> bool:
-    """Did a call fail before its function began? The original, not its wrapper, should then judge the arguments."""
+    """Return whether a call failed on its arguments alone. The original, not its wrapper, should then judge them."""
     return isinstance(error, TypeError) and error.__traceback__ is not None and error.__traceback__.tb_next is None
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set `owner.name` to `value` until `undo` is closed."""
     before = vars(owner).get(name, _ABSENT)
     is_built_in = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE
     assign: Callable[[Any, str, object], None] = _replace_method if is_built_in else setattr
@@ -131,10 +139,11 @@ def patch(undo: ExitStack, owner: object, name: str, value: object) -> None:
 
 
 def _replace_method(owner: type, name: str, value: object) -> None:
-    """As `setattr`, which a type that is written in C refuses."""
+    """Like `setattr`, but for a type that is written in C, which refuses that."""
     (members,) = gc.get_referents(vars(owner))
     members[name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # Python has cached the old one
+    # Python has cached the old method.
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -143,7 +152,8 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     # A transparent wrapper calls into Python, which has frames of its own, and is on the hot path.
     is_transparent = getattr(around, "__code__", None) in TRANSPARENT
     handed = original if is_transparent else passing_on(original)
-    frames = 2 if is_transparent else 4  # between the program's call and the original
+    # This many frames lie between the program's call and the original.
+    frames = 2 if is_transparent else 4
     # Someone may keep the wrapper, as `from x import y` does; after the run it must only pass calls on.
     active = [True]
 
@@ -166,7 +176,7 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
             headroom.used -= frames
         return pass_on(original, args, kwargs)
 
-    # So that pickle, which goes by these names, finds the wrapper where it has been put.
+    # Pickle looks a function up by these names, and must find the wrapper there.
     if isinstance(owner, type):
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     elif isinstance(owner, ModuleType):
@@ -194,7 +204,7 @@ class StandIn:
                 raise
         return pass_on(self._original, args, kwargs)
 
-    # Numba knows such functions by a table of them, which may have been made before this run or during another.
+    # Numba looks built-ins up in a table, which may have been made before this run or during another.
     def __eq__(self, other: object) -> bool:
         return self._original is getattr(other, "_original", other)
 
@@ -212,7 +222,7 @@ class StandIn:
 
 
 def stand_in(undo: ExitStack, module: ModuleType, name: str, around: Callable[..., Any]) -> None:
-    """As `wrap`, for a built-in function of a module. `around` may be called after the run too."""
+    """Like `wrap`, but for a built-in function of a module. `around` may still be called after the run."""
     patch(undo, module, name, StandIn(getattr(module, name), around, module.__name__))
 
 
@@ -230,7 +240,7 @@ def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], Non
 
 
 def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) -> None:
-    """Wrap a function or method once its module is imported, unless this version has none of that name."""
+    """Wrap `module.path` once the module is imported. Do nothing if the installed version has no such name."""
 
     def install(owner: Any) -> None:
         *parents, name = path.split(".")
@@ -243,7 +253,7 @@ def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) ->
 
 
 def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
-    """Call `action` once a module that is being imported is done, which is when Python clears a flag on its spec."""
+    """Call `action` when a half-imported module is done, which shows as Python clearing a flag on its spec."""
     spec: Any = module.__spec__
     plain: Any = type(spec)
 
@@ -251,9 +261,11 @@ def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[Mod
         has_ended = name == "_initializing" and not value
         if has_ended:
             spec.__class__ = plain
-        plain.__setattr__(spec, name, value)  # this tells whoever began to wait earlier
+        # An earlier call of this function may be waiting too, and its class is `plain`.
+        plain.__setattr__(spec, name, value)
         if has_ended:
-            when_imported(undo, module.__name__, action)  # if the import failed, it may be tried again
+            # This checks again, since an import that failed may be retried.
+            when_imported(undo, module.__name__, action)
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
     undo.callback(setattr, spec, "__class__", plain)
@@ -272,7 +284,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """Calls `action` once a module has run. It stays until then, since libraries also look without importing."""
+    """Calls `action` once a module has run. It outlasts a mere search, as libraries also look without importing."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action = name, action
@@ -299,7 +311,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                vars(loader).pop("exec_module", None)  # another finder may wait for the same module
+                # Another finder may be waiting for the same module, and have removed the attribute.
+                vars(loader).pop("exec_module", None)
                 with _collector_paused():
                     pass_on(execute, (module,), {})
                 if self in sys.meta_path:

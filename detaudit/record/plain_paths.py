@@ -1,8 +1,11 @@
-"""Keeps torch on the paths that it takes without a dispatch mode, so that watching ops changes no bits.
+"""Keeps torch on the code paths that it takes without a dispatch mode, so that watching ops changes no bits.
 
 Some composite ops and derivatives ask whether any mode is on, and then compute the same thing in another way: `svdvals`
-also works out the vectors. While one of them runs, the mode is off the stack, and its ops reach the mode by a *detour*,
-through a dispatch key that torch leaves unused. tests/observer/op_samples.py tells whether the tables below are whole.
+also works out the singular vectors. Each such op gets a *gate*, a kernel above autograd that takes the recorder's mode
+off the stack. The ops inside it then reach the mode by a *detour*: a fallback on a spare dispatch key that torch leaves
+unused. For a derivative, hooks on the autograd node do what the gate does.
+
+tests/observer/op_samples.py checks that the tables below are complete.
 """
 
 import sys
@@ -19,7 +22,7 @@ from detaudit.record import internals
 from detaudit.record.patching import guarded, is_traced, pass_on, transparent, wrap
 from detaudit.record.signatures import tensors_in
 
-# These take another path themselves.
+# These ops take another path in the forward pass.
 FORWARD = (
     "matmul", "matmul.out", "linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh", "quantile", "nanquantile",
     "cumprod_backward",
@@ -31,7 +34,7 @@ BACKWARD = (
     "prod", "prod.dim_int", "max", "min", "median", "nanmedian", "masked_fill.Tensor", "masked_fill_.Tensor", "ormqr",
     "linalg_householder_product", "linalg_matrix_exp", "linalg_eig", "_linalg_eigh", "_linalg_svd", "_linalg_det",
 )  # fmt: skip
-# These do so only in forward-mode derivatives. They are common, so they take the detour only in a program with such.
+# These differ only in forward-mode derivatives. They are common, so they get gates only once a program uses that mode.
 DUAL = (
     "native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm_legit",
     "_batch_norm_with_update", "_native_batch_norm_legit.no_stats", "cudnn_batch_norm",
@@ -41,20 +44,24 @@ DUAL = (
 _SIGNS = {f"aten.{name.partition('.')[0]}" for name in (*BACKWARD, "cumprod")}
 
 _C: Any = torch._C
-_GATE = "PythonTLSSnapshot"  # a key above autograd, which a call has only under a mode or with a subclass
-_SPARE = "Fake"  # a key below autograd
+# This key is above autograd, and a call has it only under a mode or with a tensor subclass.
+_GATE = "PythonTLSSnapshot"
+# This key is below autograd.
+_SPARE = "Fake"
 _FILES = (__file__, torch._ops.__file__)
 _decomposition = cache(internals.decomposition)
 
 
 class _Detour(threading.local):
-    mode: Any = None  # the one that this thread has taken off its stack
+    # This is the mode that the thread has taken off its stack.
+    mode: Any = None
 
 
 class PlainPaths:
     def __init__(self) -> None:
         self._is_on = False
         self._gated: set[str] = set()
+        # The derivatives of these ops had to go without the detour.
         self._unkept: set[str] = set()
         self._detour = _Detour()
 
@@ -67,6 +74,7 @@ class PlainPaths:
         self._of_modes = python | _C.DispatchKeySet(_C.DispatchKey.PythonTLSSnapshot)
         self._of_spare = _C.DispatchKeySet(self._spare)
         autocast = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA)
+        # A mode would see an op with these keys excluded, so `on_op` excludes them too.
         self._done_with = (above_modes - autocast) | self._of_spare
 
         self._aten = torch.library.Library("aten", "IMPL")
@@ -78,7 +86,7 @@ class PlainPaths:
         self._is_on = True
 
     def changed(self, recorded: Iterable[str]) -> set[str]:
-        """The ops whose bits may have been changed after all. `recorded` has the names of those in the trace."""
+        """Return the ops whose bits may have been changed after all. `recorded` names the ops in the trace."""
         return self._unkept if self._is_on else _SIGNS.intersection(recorded)
 
     @transparent
@@ -98,7 +106,7 @@ class PlainPaths:
             self._detour.mode = outer
 
     def before_backward(self, undo: ExitStack, roots: Sequence[Any]) -> None:
-        """The nodes that torch.func makes never pass a gate, so all of torch's own among them take the detour."""
+        """Send the built-in nodes of a torch.func graph on the detour. They were made without passing a gate."""
         starts = [root.grad_fn for root in roots if _is_transformed(root)] if self._is_on else []
         for node in internals.nodes_behind([start for start in starts if start is not None]):
             if not isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -120,6 +128,10 @@ class PlainPaths:
 
     @transparent
     def _gate(self, op: Any, usual: Callable[..., Any], hooks: bool, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a gated op with the recorder's mode off the stack.
+
+        `usual` is the kernel that the gate replaced. With `hooks`, the op's derivative takes the detour too.
+        """
         mode = _mode_alone((*args, *kwargs.values()))
         if mode is None:
             result = pass_on(usual, (keys, *args), kwargs)
@@ -147,9 +159,10 @@ class PlainPaths:
         node.register_hook(self._after_node)
 
     def _before_node(self, gradients: tuple[Any, ...]) -> None:
-        """If the node raises, autograd's engine puts the thread's modes and keys back."""
+        """Begin the detour for one node. If the node raises, autograd's engine restores the thread's modes and keys."""
         mode = None if is_traced() else _mode_alone(gradients)
-        if mode and mode.paths is self:  # the graph may be left from an earlier run
+        # The graph may be left from an earlier run, whose hooks must do nothing.
+        if mode and mode.paths is self:
             _take_off(mode)
             self._detour.mode = mode
             _C._dispatch_tls_set_dispatch_key_included(self._spare, True)
@@ -181,7 +194,10 @@ _installed: list[PlainPaths] = []
 
 @cache
 def claim_spare_key() -> torch.library.Library | None:
-    """Once for all runs in a process, since torch goes through every op for it. None if a library has taken the key."""
+    """Register the fallback on the spare key, or return None if a library has taken that key.
+
+    This is done once for all runs in a process, since torch goes through every op to do it.
+    """
     if _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(_SPARE)):
         return None
     every_op = torch.library.Library("_", "IMPL")
@@ -205,7 +221,7 @@ def _is_transformed(root: object) -> bool:
 
 
 def _mode_alone(values: Iterable[Any]) -> Any:
-    """The recorder's mode, if only that makes torch take another path. Any other mode or subclass does so anyway."""
+    """Return the recorder's mode if it alone makes torch take another path. Any other mode or subclass does too."""
     if internals.modes_on_stack() != 1 or internals.compiling():
         return None
     mode = _C._get_dispatch_stack_at(0)
@@ -214,7 +230,7 @@ def _mode_alone(values: Iterable[Any]) -> Any:
 
 
 def _frames_of_detour() -> int:
-    """How many frames, from the caller's outward, a detour has added to the stack."""
+    """Count the frames, from the caller's outward, that a detour has added to the stack."""
     count, frame = 0, sys._getframe().f_back
     while frame is not None and (frame.f_code.co_filename in _FILES or frame.f_code is pass_on.__code__):
         count, frame = count + 1, frame.f_back

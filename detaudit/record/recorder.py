@@ -1,4 +1,4 @@
-"""Puts the parts of the recorder together, and takes them all out again."""
+"""Builds the parts of the recorder that need torch, connects them, and installs them for one run."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -71,7 +71,11 @@ class _Watch(Protocol):
 
 
 class Recorder:
-    """Records what torch does in one run. For a model, it is also the `Watcher` of the loop."""
+    """Records what torch does in one run.
+
+    When detaudit runs a model in a loop of its own, that loop reports its steps and results here. The methods for that
+    are described in `detaudit.workloads.child.watcher.Watcher`.
+    """
 
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -154,6 +158,7 @@ class Recorder:
             *([generators] if log.plan.follows_python or log.plan.holds else []),
         )
         self._spelling = environment.FlagSpelling()
+        # These are the models that an audited function has called since the last `state_of`, by id.
         self._called: dict[int, torch.nn.Module] = {}
         self._facts: dict[str, str] = {}
         self._devices: list[torch.device] = []
@@ -165,14 +170,16 @@ class Recorder:
             self._streams.on_start.append(lambda backend: WaitCalls(self._streams, backend).install(undo))
         self._graphs.install(undo)
         self._collectives.install(undo)
-        self._streams.install(undo)  # before calls for CUDA are sent to the CPU
+        # This must come before calls for CUDA are redirected to the CPU.
+        self._streams.install(undo)
         if plan.setup.forecast and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
         if isinstance(plan.kind, ForecastRun):
             self._placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
         if self._log.plan.has_hold(HoldKind.TENSOR_HASH):
             hash_by_first_use(undo, self._log)
-        if not plan.is_script:  # a script's are filled from its start, since it may never import torch
+        # A script's arrays are filled from its start, by `boot`, since it may never import torch.
+        if not plan.is_script:
             fill_arrays(undo, self._log)
         if plan.provoke or plan.depth is Depth.OPS:
             self._paths.install(undo)
@@ -189,6 +196,7 @@ class Recorder:
 
     @contextmanager
     def _started(self, thread: ThreadState) -> Iterator[None]:
+        """Watch a thread that the program has started, for as long as it runs."""
         with (
             self._ops.attribution.marking(thread),
             nullcontext() if thread.depth is Depth.STEPS else self._mode(thread),
@@ -197,6 +205,7 @@ class Recorder:
 
     @contextmanager
     def _mode(self, thread: ThreadState) -> Iterator[None]:
+        """Keep a dispatch mode on for the calling thread."""
         mode = (MarkingMode if thread.marks else OpMode)(self._ops, thread, self._paths)
         internals.add_mode(mode)
         try:
@@ -213,6 +222,7 @@ class Recorder:
 
     @contextmanager
     def _saving(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> Iterator[None]:
+        """Record `value` as saved. The save itself runs inside this context."""
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
         caller = true_caller(frame)
         if internals.compiling() or (caller and caller.f_code.co_filename == torch.storage.__file__):
@@ -223,7 +233,7 @@ class Recorder:
             yield
 
     def _fingerprint(self, tensor: torch.Tensor) -> int:
-        """Of a tensor that a Python value holds; 0 while it may not be read."""
+        """Hash a tensor that a Python value holds, or return 0 while it may not be read."""
         if internals.compiling() or internals.faking() or internals.capturing() or is_reclaimed(tensor):
             return 0
         return digest(settled(self._fingerprints.in_order([tensor])))
@@ -234,7 +244,7 @@ class Recorder:
                 apply_remedies(self._process.undo, trial.code)
 
     def _settle(self) -> None:
-        """Apply remedies and note the flags. By its first forward pass, a script has set its own."""
+        """Apply a trial's remedies and note torch's flags. By its first forward pass, a script has set its own."""
         self._apply_remedies()
         self._log.note(Environment(environment=environment.describe(self._fingerprints.devices())))
 
@@ -244,7 +254,7 @@ class Recorder:
         self._steps.after_forward(model)
 
     def state_of(self, models: Iterable[torch.nn.Module]) -> None:
-        """Record as results the parameters and buffers of these, and of the models that a function has just called."""
+        """Record as results the parameters and buffers of `models`, and of those that a function has just called."""
         whole = torch.nn.ModuleList([*models, *self._called.values()])
         self._called.clear()
         for role, named in ((Role.PARAMETER, whole.named_parameters()), (Role.BUFFER, whole.named_buffers())):
@@ -270,7 +280,8 @@ class Recorder:
         self._names.adopt(model)
         self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
-        self._facts = environment.describe(self._devices) | self._facts  # the loop puts the flags back when it ends
+        # The flags are read now, since the loop puts them back when it ends.
+        self._facts = environment.describe(self._devices) | self._facts
         if self._side:
             self._side.begin()
         if self._log.depth is Depth.LAYERS:
@@ -311,6 +322,7 @@ class Recorder:
             self._side.sheet.remarks.append(text)
 
     def _summed_up(self, end: End) -> End:
+        """Write the last notes, and return `end` with all that is known of torch added."""
         end = self._depths.summed_up(end)
         if torch.cuda.is_initialized():
             self._log.needed += CUDA, FORECAST

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about an op, worked out once from its schema."""
+"""Works out, once for each op, what the recorder needs to know from its schema."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -21,14 +21,14 @@ from detaudit.record.forecast.judge import WATCHED
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
-# Their backward only reshapes, so it is not worth knowing their line.
+# The backward of these only reshapes, so it is not worth knowing their line.
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "alias"}
 _OVERWRITES = {
     "copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "geometric_",
     "cauchy_", "log_normal_", "_foreach_copy_", "_foreach_zero_",
 }  # fmt: skip
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
-# They wait for the device, as do the ops whose result or its shape depends on values, which have a tag for it.
+# These may wait for the device. So may ops whose result or shape depends on values, which have a tag for it.
 _WAITING = {*_COPIES, "lift_fresh", "index_put", "index_put_", "_index_put_impl_", "_linalg_check_errors"}
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SHAPE_ONLY = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
@@ -41,8 +41,14 @@ _CONSTANTS = {
 
 
 class Category(Enum):
+    """How an op is recorded.
+
+    A VIEW reads and writes no values. EMPTY allocates without writing. ENTRY makes a tensor from Python data, ADOPT
+    lays one over existing memory, and READ hands a value to Python.
+    """
+
     COMPUTE = auto()
-    VIEW = auto()  # reads and writes no values
+    VIEW = auto()
     EMPTY = auto()
     ENTRY = auto()
     ADOPT = auto()
@@ -52,26 +58,40 @@ class Category(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Signature:
+    """The facts about one op overload that do not depend on its arguments.
+
+    - `func` is the op as a mode gets it, and `call` runs it. `split` runs the ops that a composite one is made of.
+    - `written` names the arguments that it writes, and `written_at` has their positions. `unread` names those whose
+      values it does not use.
+    - `scratch` has the positions of returns that are scratch memory. `workspaces` names the arguments that it writes
+      but that are no outputs. An `opaque` op writes a workspace, or makes a library's random state.
+    - A `builtin` op is part of ATen, so no Python runs inside it. Any other counts as `random`, as it may draw.
+    - A `watched` op is in the table of known ops. An `ignored` one only reshapes.
+    - `copies` means that it may copy between the host and a device, `may_wait` that the host may wait for the device in
+      it, and `clones` that it returns its argument's values in new memory.
+    - A `simple` op computes values, is not composite or opaque, and uses no generator. Most ops are simple.
+    """
+
     func: Any
     name: str
     call: Callable[..., Any]
     category: Category = Category.COMPUTE
-    split: Callable[..., Any] | None = None  # runs the ops that this one is made of
+    split: Callable[..., Any] | None = None
     parameters: tuple[str, ...] = ()
     written: frozenset[str] = frozenset()
-    written_at: tuple[int, ...] = ()  # their places among the parameters
+    written_at: tuple[int, ...] = ()
     unread: frozenset[str] = frozenset()
     scratch: tuple[int, ...] = ()
-    workspaces: tuple[str, ...] = ()  # arguments that it writes, but that are no outputs
-    opaque: bool = False  # it writes a workspace, or makes a library's random state
-    builtin: bool = True  # part of ATen, so that no Python runs inside it
+    workspaces: tuple[str, ...] = ()
+    opaque: bool = False
+    builtin: bool = True
     random: bool = False
-    watched: bool = False  # in the table of known ops
+    watched: bool = False
     ignored: bool = False
-    copies: bool = False  # may go between the host and a device
-    may_wait: bool = False  # the host may wait for the device in it
-    clones: bool = False  # returns its argument's values in new memory
-    simple: bool = False  # computes values, in one piece and with no generator; most ops do
+    copies: bool = False
+    may_wait: bool = False
+    clones: bool = False
+    simple: bool = False
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
         return (*zip(self.parameters, args, strict=False), *kwargs.items())
@@ -80,16 +100,16 @@ class Signature:
         return dict(self.named(args, kwargs)).get(name)
 
     def may_draw(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """For a random op: is its dropout on, if it has any?"""
+        """Return whether this call of a random op has its dropout on. An op without such a switch always has."""
         switches = [name for name in self.parameters if name in ("dropout", "dropout_p", "train")]
         return all(self.argument(name, args, kwargs) for name in switches)
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Is this call known to take numbers from one of torch's generators? Of a custom op, that is not known."""
+        """Return whether this call is known to draw from one of torch's generators. A custom op never is."""
         return self.builtin and self.random and self.may_draw(args, kwargs)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], int]:
-        """The tensors that the call reads, and a fingerprint of its other arguments."""
+        """Return the tensors that the call reads, and a hash of its other arguments."""
         values: Iterable[Any] = args
         if self.unread:
             values = [value for name, value in self.named(args, kwargs) if name not in self.unread]
@@ -107,7 +127,7 @@ class Signature:
         return tensors_in(written)
 
     def outputs(self, result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The written arguments, then the new tensors."""
+        """Return the written arguments and then the new tensors, leaving out scratch memory."""
         if isinstance(result, torch.Tensor):
             is_known = written and result is written[0]
             return written if is_known or self.scratch else [*written, result]
@@ -120,6 +140,7 @@ class Signature:
 
 
 def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
+    """Append the tensors among `values` to `tensors`, and the plain values to `constants`. Drop anything else."""
     for value in values:
         kind = type(value)
         if kind in _TENSORS:
@@ -145,7 +166,10 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def with_tensors_for_numbers(func: Any, args: tuple[Any, ...], error: Exception) -> tuple[Any, ...] | None:
-    """Torch hands a mode a number in place of the tensor that it made of one, and most ops then refuse the number."""
+    """Return `args` with numbers turned into tensors, if `error` says that the op wanted that, or else None.
+
+    Where torch has made a tensor of a number, it hands a mode the number again, and most ops then refuse it.
+    """
     schema = internals.schema(func)
     if schema is None or not str(error).startswith(f"{schema.name}() Expected a value of type 'Tensor'"):
         return None
@@ -200,7 +224,7 @@ def signature(func: Any) -> Signature:
 
 
 def _uses_generator(func: Any, name: str, parameters: tuple[str, ...]) -> bool:
-    """Torch also tags ops whose random numbers follow from their arguments, as those of attention's backward do."""
+    """Return whether the op draws. Torch also tags ops that are given their random state, as attention's backward."""
     is_given_state = "philox_seed" in parameters or name in STATE_INPUTS or name in STATE_MAKERS
     return torch.Tag.nondeterministic_seeded in func.tags and not is_given_state
 
