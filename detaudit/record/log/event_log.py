@@ -1,4 +1,9 @@
-"""Turns the running code into sites, and writes events and notes to the trace."""
+"""Turns the running code into sites, and writes events and notes to the trace.
+
+A site is all that stays the same each time one piece of code causes an event: its kind, module, phase and stack.
+Building one is slow, so sites are cached. The key is the context of the enclosing module call, plus the addresses of
+the instructions that are running between that call and the event.
+"""
 
 import threading
 from collections.abc import Callable
@@ -21,7 +26,8 @@ from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
 
 _FINGERPRINT, _FORM = itemgetter(FINGERPRINT), itemgetter(FORM)
-_RESULT = Kind.RESULT  # looking a member up is slow
+# Looking up an enum's member is slow.
+_RESULT = Kind.RESULT
 
 
 class _Packed:
@@ -35,36 +41,46 @@ class _Packed:
 
 
 class EventLog:
+    """The trace of one process, and the state that all parts of the recorder share."""
+
     def __init__(self, run: Run) -> None:
         self.run, self.plan = run, run.plan
         self.identity = Identity(run.plan.is_script)
         self.frames = Frames(run.plan.setup.user_paths)
         self.writer = TraceWriter(Path(run.folder), self.identity.header)
         self.note = self.writer.note
-        self.sites: list[LoggedSite] = []  # by number
+        self.sites: list[LoggedSite] = []
         self.step = 0
         self.open = True
-        self.postponed: Callable[[Any], Any] = tuple  # what waits in place of an event, once a device is in use
-        self.loads_data = False  # a DataLoader's worker
-        self.put_off: Callable[[Any], bool] | None = None  # takes the events that a graph's replays will have
+        # Once a device is in use, this turns an event into what is kept until its hashes have been fetched.
+        self.postponed: Callable[[Any], Any] = tuple
+        # This is true in a DataLoader's worker.
+        self.loads_data = False
+        # During a CUDA graph capture, this is offered each event, and takes those that the replays will have.
+        self.put_off: Callable[[Any], bool] | None = None
         zoom = run.plan.zoom
-        # That of the thread which ends steps. A new thread starts with it.
+        # This is the depth of the thread that ends steps. A new thread starts with it.
         self.depth = run.plan.depth if zoom is None or zoom.first or zoom.has(0) else Depth.STEPS
         self.depth = Depth.PROVOKED if zoom and self.depth is Depth.STEPS and 0 in zoom.provoked else self.depth
-        self.new_steps: set[int] = set()  # shallow ones that called a model, or made a result, at a new place
+        # These steps ran at the depth of steps, and called a model or made a result at a new place.
+        self.new_steps: set[int] = set()
         self.threads = {threading.get_ident(): ThreadState(pooled=False, depth=self.depth)}
         self.needed: list[Feature] = []
         self.in_backward: list[ThreadState] = []
-        self.leader: Callable[[], ThreadState | None] = lambda: None  # the thread whose backward pass this one works on
-        self._known: dict[tuple[object, ...], Any] = {}  # sites and contexts, by the path that leads to them
+        # In one of autograd's threads, this returns the thread whose backward pass it works on.
+        self.leader: Callable[[], ThreadState | None] = lambda: None
+        # This is the cache of sites and contexts. `_alive` keeps the code whose addresses are in its keys.
+        self._known: dict[tuple[object, ...], Any] = {}
         self._alive: list[object] = []
         self._noted: set[Note] = set()
         self._places: set[str] = set()
-        self._writes_at_once: bool | None = None  # as the trace has last said
-        self._forms: dict[LoggedSite, list[int]] = {}  # those of the values that each site packed last
+        # This is what the trace's latest `Writing` note said.
+        self._writes_at_once: bool | None = None
+        # These are the forms (dtype, shape and strides) of the values that each site packed last.
+        self._forms: dict[LoggedSite, list[int]] = {}
 
     def thread(self) -> ThreadState:
-        """The state of the calling thread. Threads that Python did not start are autograd's."""
+        """Return the calling thread's state. Threads that Python did not start are taken to be autograd's."""
         thread = self.threads.get(threading.get_ident())
         if thread is not None:
             return thread
@@ -86,7 +102,8 @@ class EventLog:
         """Keep `value` under a key that `lookup` has extended."""
         self._known[tuple(key)] = value
         while frame is not scope.frame and frame is not None:
-            self._alive.append(frame.f_code)  # its address must not be reused
+            # The code object's address must not be reused.
+            self._alive.append(frame.f_code)
             frame = frame.f_back
 
     def stack(self, scope: Scope, frame: FrameType | None) -> tuple[Frame, ...]:
@@ -95,10 +112,11 @@ class EventLog:
     def site(
         self, kind: Kind, op: str, phase: Phase, thread: ThreadState, frame: FrameType | None, **fields: Any
     ) -> LoggedSite:
-        """The site of the code that is now running at `frame`."""
+        """Return the site of the code that is running at `frame`. `fields` override those of `Site`."""
         scope = thread.scope
         key: list[object] = [op, kind, phase, thread.pooled, thread.depth]
-        if fields:  # ops have none, and are the hot path
+        # Ops have no fields, and are the hot path.
+        if fields:
             key += fields.values()
         site: LoggedSite | None = self.lookup(key, scope, frame)
         if site is None:
@@ -111,7 +129,7 @@ class EventLog:
         return site
 
     def vary(self, base: LoggedSite, **changes: Any) -> LoggedSite:
-        """The site that is `base` with some fields changed."""
+        """Return the site that is `base` with some fields changed."""
         key = (base, *changes.items())
         if key not in self._known:
             self._known[key] = self._add(replace(base, **changes))
@@ -119,14 +137,15 @@ class EventLog:
         return site
 
     def replayed(self, site: LoggedSite) -> LoggedSite:
-        """The site of a captured event at a replay."""
+        """Return the site that a captured event has when its CUDA graph is replayed."""
         # An audit's notes name the captured site, and only a recording can meet a trace that lacks replays.
         return self.vary(site, replayed=True) if isinstance(self.plan.kind, RecordRun) else site
 
     def _add(self, described: Site) -> LoggedSite:
         with self.writer.lock:
             site = LoggedSite.of(described, len(self.sites), self.plan.holds)
-            while site.number != len(self.sites):  # a finalizer has added a site meanwhile
+            # A finalizer may have added a site meanwhile.
+            while site.number != len(self.sites):
                 site = replace(site, number=len(self.sites))
             self.writer.add_site(site)
             self.sites.append(site)
@@ -137,7 +156,7 @@ class EventLog:
         return site
 
     def emit(self, site: LoggedSite, constants: int, inputs: list[Any] | str | _Packed, outputs: list[Any]) -> None:
-        """Write one event."""
+        """Write one event. `constants` is a hash of its arguments that are not tensors."""
         if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
             writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
             # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
@@ -149,9 +168,9 @@ class EventLog:
                 self._keep_from_kill()
 
     def _keep_from_kill(self) -> None:
-        """Write a child's result at once, since a program may kill its workers when it is done with them.
+        """Write a child process's result at once, since a program may kill its workers when it is done with them.
 
-        On a device that would wait for the work, so there the trace only says that results are still to come.
+        On a device that would wait for the queued work, so there the trace only says that results are still to come.
         """
         at_once = not self.writer.deferred
         is_news = at_once is not self._writes_at_once
@@ -162,8 +181,9 @@ class EventLog:
             self.writer.flush(with_events=at_once)
 
     def emit_packed(self, site: LoggedSite, constants: int, values: list[Any]) -> None:
-        """Write a result in few bytes, for where nothing needs to know its memory."""
-        if not values or site.pooled or self.put_off:  # these may reach the trace in another order
+        """Write a result in few bytes: without storages, and with its forms only if they have changed."""
+        # Pooled and captured events may reach the trace in another order, so they cannot rely on earlier forms.
+        if not values or site.pooled or self.put_off:
             self.emit(site, constants, values, [])
             return
         forms, fingerprints = list(map(_FORM, values)), list(map(_FINGERPRINT, values))
@@ -172,7 +192,7 @@ class EventLog:
         self.emit(site, constants, inputs, [] if forms == known else forms)
 
     def need(self, feature: Feature) -> None:
-        """Raise if torch lacks the feature. The run's end says so again, since the program may catch that."""
+        """Raise if torch lacks the feature. The `End` note says so again, since the program may catch the error."""
         self.needed.append(feature)
         feature.require()
 

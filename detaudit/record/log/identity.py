@@ -9,25 +9,30 @@ from detaudit.trace.names import LAUNCH_VARIABLE, PARENT_VARIABLE, REVISION
 
 
 class Identity:
+    """The name of a process, such as `main`, `rank1` or `main.Process-2`, and how it was started."""
+
     def __init__(self, in_script: bool) -> None:
         self._in_script = in_script
         self.parent = os.environ.get(PARENT_VARIABLE) if in_script else None
-        self.launch = os.environ.get(LAUNCH_VARIABLE, "")  # tells this process from others of its name
-        self.rank: int | None = None  # for a header that is written when the group is gone
+        # The launch lists the lines that started this process. It tells the process from others of its name.
+        self.launch = os.environ.get(LAUNCH_VARIABLE, "")
+        # The rank is kept for a header that is written when the process group is already gone.
+        self.rank: int | None = None
         self._forked = False
         self._name: str | None = None
 
     def name(self) -> str:
-        """The name is settled at the first call, so call it as late as possible."""
+        """Return the name. The first call settles it, so call this as late as possible."""
         if self._name is None:
             self._name = self.guess_name()
         return self._name
 
     def key(self) -> tuple[str, str]:
-        """As `name`, and unlike that of any other process of the run."""
+        """Return what names this process in every run, and is unlike that of any other process of the run."""
         return self.name(), self.launch
 
     def guess_name(self) -> str:
+        """Return the name as far as it is known now, without settling it."""
         own = _multiprocessing_name()
         rank = os.environ.get("RANK", "") if self._in_script else ""
         if own == "MainProcess":
@@ -54,7 +59,7 @@ def current_rank() -> int | None:
 
 
 def _multiprocessing_name() -> str:
-    """The name that multiprocessing gives by default. One that the program chose may hold a pid or the time."""
+    """Return the name that multiprocessing gives by default. One that the program chose may hold a pid or the time."""
     processes = sys.modules.get("multiprocessing.process")
     current = processes.current_process() if processes else None
     if current is None or not current._identity:

@@ -8,14 +8,19 @@ from detaudit.trace.sites import SITE_FIELDS, Site
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LoggedSite(Site):
-    """A site with what the plan holds there, worked out once so that each event need only look."""
+    """A site together with the holds that apply to it, worked out once so that each event need only look.
 
-    pin: bool = False  # its outputs, for equal inputs
+    With `pin`, equal inputs get the outputs that they first gave. With `fill`, an allocation is zeroed. With `draws`,
+    the site has a generator of its own. `slots` has the positions of values that get the first run's value for the same
+    visit to the site.
+    """
+
+    pin: bool = False
     fill: bool = False
     draws: bool = False
-    slots: tuple[int, ...] = ()  # of the values that are pinned by their turn
+    slots: tuple[int, ...] = ()
 
-    # The log makes each site once, and they are keys on the hot path.
+    # The log makes each site only once, and sites are keys on the hot path, so identity is enough.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 

@@ -1,18 +1,19 @@
-"""Marks the autograd nodes that a started thread makes, since each thread numbers its own from zero."""
+"""Marks the autograd nodes that a started thread makes, since each thread numbers its nodes from zero."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from detaudit.record.log.timeline import Timeline
 
-_LATE = 2  # the nodes that autograd makes after an op has returned, if it wrote into a view
+# After an op that wrote into a view has returned, autograd makes this many further nodes.
+_LATE = 2
 
 
 class Marks:
-    """Leaves one thread's timeline in the metadata of its nodes, under `key`.
+    """Stores one thread's timeline in the metadata of its nodes, under `key`.
 
-    A node does not say whose it is. It is taken for this thread's if it leads to a result here, and has a number that
-    this thread has given out and not yet found.
+    A node does not say which thread made it. It is taken to be this thread's if it is behind one of this thread's
+    results, and has a number that this thread has given out and not yet found on a node.
     """
 
     def __init__(self, key: object, timeline: Timeline, nodes_of: Callable[[Any], Iterable[Any]]) -> None:
@@ -42,7 +43,7 @@ class Marks:
                 waiting += ((earlier, number) for earlier, _ in node.next_functions)
 
     def mark(self, result: object, counter: int) -> None:
-        """Mark the nodes that made a finished result. No op shows that of a Function."""
+        """Mark the nodes behind a result that already has its node. An autograd.Function's result comes from no op."""
         self.settle()
         self.expect(result, counter)
         self.settle()

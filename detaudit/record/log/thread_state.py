@@ -1,4 +1,4 @@
-"""Where one thread of the program is: in which module calls, and in which phase."""
+"""Keeps track of where one thread of the program is: in which module calls, and in which phase."""
 
 import copy
 import threading
@@ -22,14 +22,20 @@ class Context:
     module: str | None = None
     module_type: str | None = None
     model: str | None = None
+    # The module calls in progress, outermost first, each have their position in `stack`, their name and their type.
     calls: tuple[tuple[int, str, str], ...] = ()
     stack: tuple[Frame, ...] = ()
     boundary: Boundary | None = None
-    sites: tuple[LoggedSite, LoggedSite] | None = None  # of its entry and exit, at the depth of layers
+    # At the depth of layers, these are the sites of the call's entry and exit.
+    sites: tuple[LoggedSite, LoggedSite] | None = None
 
 
 class Scope:
-    """One call of a module or Function that is in progress."""
+    """One call of a module or autograd.Function that is in progress.
+
+    A call whose code may write tensors without an op is a *boundary*. `inputs` has the hashed values that entered the
+    nearest boundary, and `watched` the tensors that are hashed again when it ends.
+    """
 
     __slots__ = ("context", "frame", "inputs", "owner", "parent", "watched")
 
@@ -43,48 +49,64 @@ class Scope:
 
 @dataclass(frozen=True, slots=True)
 class BackwardPass:
-    """A backward pass in progress."""
+    """A backward pass in progress.
+
+    `pooled` is copied from the thread that started it. `began` is a time of `device.order.now`, and a nested pass has
+    that of the outermost.
+    """
 
     scope: Scope
     create_graph: bool
-    pooled: bool  # as the thread that started it
-    began: int  # by the clock of `Order`; a nested pass has the time of the outermost
+    pooled: bool
+    began: int
 
 
 class ThreadState:
     """One thread of the program, or a device thread while it works on that thread's backward pass."""
 
     def __init__(self, pooled: bool, depth: Depth, number: int = 0) -> None:
-        self.depth = depth  # it changes only as this thread ends a step
-        self.pooled = pooled  # its share of the work may change from run to run
-        self.number = number  # in the order in which the threads were started
+        # The depth changes only when this thread ends a step.
+        self.depth = depth
+        # A thread is pooled if its share of the work may change from run to run.
+        self.pooled = pooled
+        # Threads are numbered in the order in which they were started.
+        self.number = number
         self.scope = Scope(None, Context(), None)
         self.phase = Phase.SETUP
-        self.paused = 0  # above zero while detaudit's own code, or a compiled graph, is running
+        # Nothing is recorded while this is above zero, as when detaudit's own code or a compiled graph is running.
+        self.paused = 0
         self.backward: BackwardPass | None = None
-        # How many of each are in progress.
+        # These count the optimizer steps, batch fetches and module calls that are in progress.
         self.optimizing = 0
         self.loading = 0
         self.modules = 0
-        self.ops = 0  # that it has recorded
+        # This counts the ops that the thread has recorded.
+        self.ops = 0
         self.timelines: dict[int, Timeline] = {}
-        self.marks: Marks | None = None  # if the program started it
-        self.started_in: Scope | None = None  # the module call that started it, at the line where it did
-        self.replica = 0  # the number of the replica that it runs
-        self.last_output: tuple[int, list[Any]] = 0, []  # the id and the values of what the latest layer returned
-        self.leaves: dict[int, Any] = {}  # the tensors that got a gradient in its backward pass
-        self.root = self  # the state of the program's own thread
-        # During a backward pass: this state as the pass began, and that of each thread which works on it.
+        # Only a thread that the program started has marks.
+        self.marks: Marks | None = None
+        # If a module call started this thread, this is that call, at the line where it did.
+        self.started_in: Scope | None = None
+        # This is the number of the DataParallel replica that the thread runs, or 0.
+        self.replica = 0
+        # This has the id and the hashed values of what the latest layer returned.
+        self.last_output: tuple[int, list[Any]] = 0, []
+        # These tensors, by id, got a gradient in the thread's backward pass.
+        self.leaves: dict[int, Any] = {}
+        # In the copy that an autograd thread gets, this is still the state of the program's own thread.
+        self.root = self
+        # During a backward pass, this has the state as the pass began, and the state of each thread that works on it.
         self.team: tuple[ThreadState, dict[int, ThreadState]] | None = None
 
     def lead_team(self) -> None:
         """Let autograd's threads join the backward pass that this thread is starting."""
         start = copy.copy(self)
-        start.marks = None  # they follow this thread's numbers
+        # The marks follow this thread's node numbers, which mean nothing in another.
+        start.marks = None
         self.team = start, {threading.get_ident(): self}
 
     def of_this_thread(self) -> "ThreadState":
-        """The calling thread's own copy of this state, since autograd's threads work at the same time."""
+        """Return the calling thread's own copy of this state, since autograd's threads work at the same time."""
         if self.team is None:
             return self
         start, threads = self.team

@@ -9,13 +9,19 @@ NO_OWNER = -1
 
 
 class Timeline:
-    """Which site made each node. Numbers only rise in a thread, so a claim covers those up to the next claim."""
+    """Knows which site made each autograd node of one thread.
+
+    A claim gives a site all the numbers from a start onward. Numbers only rise in a thread, so each claim ends where
+    the next begins. An owner is the number of a site.
+    """
 
     def __init__(self) -> None:
-        self.unclaimed = 0  # the first number that no op has claimed
-        # Where the latest claims start that were made with gradients off, and so perhaps for another op's node.
+        # This is the first number that no op has claimed.
+        self.unclaimed = 0
+        # These are the starts of the latest claims made with gradients off, which may cover another op's node.
         self.provisional: deque[int] = deque(maxlen=MAX_PROVISIONAL)
-        self._starts: list[int] = []  # searching an array would make an int at each probe
+        # This is a list, since searching an array would make an int at each probe.
+        self._starts: list[int] = []
         self._owners: list[int] = []
 
     def claim(self, start: int, owner: int) -> None:
@@ -31,6 +37,6 @@ class Timeline:
         return self._owners[index - 1] if index else NO_OWNER
 
     def trim(self) -> None:
-        """Forget old claims. Called between steps, so that one large graph is kept whole."""
+        """Forget old claims. This is called only between steps, so that one large graph is kept whole."""
         if len(self._starts) > LIMIT:
             del self._starts[: -LIMIT // 2], self._owners[: -LIMIT // 2]
