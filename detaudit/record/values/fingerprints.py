@@ -1,4 +1,11 @@
-"""Turns tensors into the values that a trace holds."""
+"""Turns tensors into the values that a trace holds.
+
+A value is a tuple of the fingerprint (a 64-bit hash), the storage's id, the form and the offset in the storage. The
+form is a number that stands for dtype, shape and strides. A fingerprint of 0 means that the tensor could not be read.
+
+A CPU tensor is hashed at once. On a device the hash is only queued, so the fingerprint is then an object whose
+`value()` waits for it. `settled` turns those into numbers.
+"""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,17 +32,19 @@ from detaudit.trace.plan import RecordRun
 
 # Slicing one view of the whole address space is several times faster than making a buffer for each tensor.
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
-DEVICE_BATCH = 8192  # each flush waits for the device, so flush less often
+# Each flush of the trace waits for the device, so more events go into one.
+DEVICE_BATCH = 8192
 UNSEEN = (0, 0, 0, 0)
 _PLAIN = frozenset(PLAIN)
 
 
-# Its number, its bytes, those of one element, and whether its elements fill one stretch of memory.
-Form = tuple[int, int, int, bool]  # a named tuple is slower to unpack
+# A form's facts are its number, its size in bytes, that of one element, and whether its elements fill one stretch of
+# memory. This is a plain tuple, since a named one is slower to unpack.
+Form = tuple[int, int, int, bool]
 
 
 class Awaited(Protocol):
-    """The collectives that are under way."""
+    """What the hashing needs to know of the collectives that are under way."""
 
     def before_read(self, tensors: Sequence[Any]) -> None: ...
 
@@ -59,12 +68,12 @@ def digest(*parts: object) -> int:
 
 
 def settled(values: Iterable[Any]) -> list[tuple[int, int]]:
-    """What identifies each value in any run. Waits for the device."""
+    """Return the fingerprint and form of each value, which can be compared across runs. This waits for the device."""
     return [(value[0] if isinstance(value[0], int) else value[0].value(), value[2]) for value in values]
 
 
 def in_graph(values: Iterable[Any], capture: Capture) -> Iterator[torch.Tensor | int]:
-    """What identifies the values during a capture: a hash that each replay takes anew, or a number."""
+    """Yield what identifies the values during a capture: numbers, and scalars that each replay fills with a hash."""
     for fingerprint, _, form, *_ in values:
         yield form
         if isinstance(fingerprint, Combined):
@@ -76,17 +85,18 @@ def in_graph(values: Iterable[Any], capture: Capture) -> Iterator[torch.Tensor |
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """An expanded tensor, with each element once."""
+    """Return a view of an expanded tensor that has each element only once."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
 def _are_in_order(tensors: Sequence[torch.Tensor]) -> bool:
-    """Does the memory of each hold its values in order? The loops are C's, since a model has hundreds of results."""
+    """Return whether the memory of each holds its values in order. `map` is for speed, as results come in hundreds."""
     try:
         return are_plain(tensors) and all(map(is_contiguous, tensors)) and not any(map(is_conj, tensors))
-    except RuntimeError:  # some sparse layouts
+    except RuntimeError:
+        # Some sparse layouts cannot be asked.
         return False
 
 
@@ -100,6 +110,7 @@ class Fingerprints:
         self.landings = Landings(streams)
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
+        # A portable recording hashes CPU tensors as a device would, so that it can be compared with one from there.
         self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
         self.awaited: Awaited | None = None
         self.unawaited = Unawaited(log)
@@ -108,7 +119,7 @@ class Fingerprints:
         return self.of_all((tensor,))[0]
 
     def of_all(self, tensors: Sequence[Any]) -> list[Any]:
-        """Fingerprint, storage, form and offset of each. Permuted tensors are read in memory order."""
+        """Return the value of each tensor. A permuted tensor is hashed in the order of its memory."""
         if awaited := self.awaited:
             awaited.before_read(tensors)
         if not self._streams.several:
@@ -117,6 +128,7 @@ class Fingerprints:
             values = self._of_ready(tensors)
         if self._streams.delayed:
             for index, tensor in enumerate(tensors):
+                # Waiting for a delayed copy to the host would end the delay, so such a tensor is hashed later.
                 if tensor is not None and (landing := self.landings.put_off(tensor, self._settled)):
                     values[index] = landing, *values[index][1:]
         return values
@@ -125,7 +137,7 @@ class Fingerprints:
         return settled(self._of_ready((tensor,)))[0][0]
 
     def _of_ready(self, tensors: Sequence[Any]) -> list[Any]:
-        """As `of_all`, for tensors that no other stream is writing."""
+        """Like `of_all`, for tensors that no other stream is writing."""
         values: list[Any] = []
         on_device: list[int] = []
         forms, on_host = self._forms, self._on_host
@@ -153,7 +165,10 @@ class Fingerprints:
         return values
 
     def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
-        """With None for each that a collective is filling, or that is gone. For those that the program only holds."""
+        """Return `tensors` with None for each that a collective is filling, or whose memory is gone.
+
+        This is for tensors that the program only holds at this point, and does not read.
+        """
         tensors = without_reclaimed(tensors)
         if self.unawaited.fillings and (result or not self._streams.tracks):
             tensors = [None if each is None or self.unawaited.is_filling(each) else each for each in tensors]
@@ -164,7 +179,7 @@ class Fingerprints:
         return [each if type(each) in PLAIN or not internals.is_unawaited(each) else None for each in tensors]
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """As `of_all`, but equal for equal values in any memory layout."""
+        """Like `of_all`, but equal elements give equal values in any memory layout."""
         values = self.of_all(tensors)
         if _are_in_order(tensors):
             return values
@@ -172,7 +187,8 @@ class Fingerprints:
             dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
             if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
                 if isinstance(values[index][0], Landing):
-                    values[index][0].value()  # the copy below cannot be put off
+                    # The copy below cannot be put off, so this waits for the data.
+                    values[index][0].value()
                 with internals.plain_torch(), self._streams.looking((tensor,)):
                     fingerprint, _, form, _ = self.of(internals.unwrap(tensor).detach().resolve_conj().contiguous())
                 values[index] = fingerprint, values[index][1], form, 0
@@ -183,7 +199,7 @@ class Fingerprints:
         return (self._forms.get(key) or self._add_form(key))[0]
 
     def devices(self) -> list[torch.device]:
-        """The accelerators that tensors were seen on."""
+        """Return the accelerators that tensors were seen on."""
         return [device for device in list(self._hashers) if device.type != "cpu"]
 
     def forked(self) -> None:
@@ -195,7 +211,7 @@ class Fingerprints:
         self._hasher(device)
 
     def of_replay(self, capture: Capture) -> Callable[[list[Any]], list[Any]]:
-        """What turns captured values into those of the replay that has just been queued."""
+        """Return a function that turns captured values into those of the replay that has just been queued."""
         return partial(_replayed, self._hasher(capture.device).keep(capture.hashes))
 
     def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
@@ -221,13 +237,16 @@ class Fingerprints:
         if hasher is None:
             with internals.plain_torch(), internals.modes_off():
                 hasher = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
-            hasher = self._hashers.setdefault(device, hasher)  # another thread may have come first
+            # Another thread may have come first.
+            hasher = self._hashers.setdefault(device, hasher)
             self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
             self._log.postponed = postponed
-            self._log.writer.must_wait = lambda: not self._streams.may_wait()  # a flush fetches
+            # A flush fetches hashes, and so waits for the device.
+            self._log.writer.must_wait = lambda: not self._streams.may_wait()
         return hasher
 
     def _unusual(self, tensor: torch.Tensor) -> Any:
+        """Return the value of any tensor that is not plain and dense, such as a sparse, sliced or empty one."""
         if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
             return UNSEEN
         with internals.plain_torch():

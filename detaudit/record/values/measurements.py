@@ -1,4 +1,8 @@
-"""Stores the first run's values where figures are wanted, and measures later runs against them."""
+"""Measures how much results and layers differ from the first run's.
+
+A hash shows only that two tensors differ. So where a size is wanted, the first run of a round stores its tensors, and
+each later run loads those whose hashes differ and writes a `Measured` note.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -20,18 +24,21 @@ from detaudit.terms import Role
 from detaudit.trace.notes import Measured
 from detaudit.trace.plan import MeasureRun, TrialRun
 
-BUDGET = 1 << 30  # bytes for figures that no verdict depends on
+# At most this many bytes are stored for figures that no verdict depends on.
+BUDGET = 1 << 30
 
 
 def is_sampled(step: int) -> bool:
-    """Is this step after the first difference measured? Every one is at first, then eight for each doubling."""
+    """Return whether to measure `step`, counted from the first difference: the first 32, then 8 for each doubling."""
     return step >= 0 and (step < 32 or step % (1 << (step.bit_length() - 4)) == 0)
 
 
 class _Offer(NamedTuple):
+    """The tensors of one event, to be stored or measured. `event` tells it from any other of the run."""
+
     site: LoggedSite
     step: int
-    event: object  # tells it from any other of the run
+    event: object
     tensors: list[torch.Tensor]
     values: list[Any]
     optional: bool
@@ -45,7 +52,8 @@ class Measurements:
         self._samples = isinstance(kind, MeasureRun) or (isinstance(kind, TrialRun) and kind.measured)
         self._measures_all = self._plan.tolerance is not None
         self._counts: Counter[tuple[str, int]] = Counter()
-        self._waiting: deque[_Offer] = deque()  # for the end of a delay
+        # These offers wait for the end of a delay (see `intervene/delays.py`).
+        self._waiting: deque[_Offer] = deque()
         self._waiting_bytes = 0
         self.last_step = False
 
@@ -65,7 +73,7 @@ class Measurements:
     def _put_off(
         self, offer: Callable[..., None], site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]
     ) -> bool:
-        """During a capture, have each replay keep the values, and offer those."""
+        """During a capture, have each replay copy the tensors and pass them to `offer`. Return True in a capture."""
         if capture := self._streams.capturing():
             with internals.plain_torch(), self._streams.looking(tensors):
                 kept = [tensor if tensor is None else internals.unwrap(tensor).detach().clone() for tensor in tensors]
@@ -85,7 +93,7 @@ class Measurements:
             self._take(offer)
 
     def _keep_for_later(self, offer: _Offer) -> None:
-        """Fetching the values now would wait the delay out, and so make up for the wait that it is there to try."""
+        """Keep copies until the delay ends. Fetching now would wait it out, and hide the missing wait that it tests."""
         for slot, (fingerprint, *_) in enumerate(offer.values):
             if isinstance(fingerprint, Landing):
                 fingerprint.on_landed.append(partial(self._copy, offer.tensors, slot))
@@ -100,11 +108,12 @@ class Measurements:
         self._waiting_bytes += copy.numel() * copy.element_size()
 
     def catch_up(self) -> None:
-        """Take the values that have waited for the end of a delay."""
+        """Store or measure the values that have waited for the end of a delay."""
         while self._waiting:
             try:
                 offer = self._waiting.popleft()
-            except IndexError:  # another thread came first
+            except IndexError:
+                # Another thread came first.
                 break
             self._take(offer)
         self._waiting_bytes = 0
@@ -116,10 +125,12 @@ class Measurements:
     def _take(self, offer: _Offer) -> None:
         log = self._log
         site, step, event, tensors, values, optional = offer
-        fingerprints = settled(values)  # first, since a tensor that lands now is replaced by its copy
+        # This comes first, since settling replaces a tensor whose delayed copy arrives now with a clone of it.
+        fingerprints = settled(values)
         for slot, (tensor, fingerprint) in enumerate(zip(tensors, fingerprints, strict=True)):
             if not fingerprint[0]:
-                continue  # has no values that can be read
+                # The tensor has no values that can be read.
+                continue
             key = digest(event, slot)
             if log.run.number == 0:
                 if not optional or self._store.bytes_written + tensor.numel() * tensor.element_size() < BUDGET:

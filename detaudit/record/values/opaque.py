@@ -1,4 +1,4 @@
-"""Gives values to memory that ops use, but whose bytes may differ between runs without harm."""
+"""Stands in for the hash of memory that ops use, but whose bytes may differ between runs without harm."""
 
 import weakref
 from typing import Any
@@ -13,11 +13,12 @@ from detaudit.trace.events import IS_PARTIAL, Value, unread_value
 
 
 class OpaqueMemory:
-    """A library's random state counts as its seed and the draws since. A workspace is not compared at all."""
+    """Gives a library's random state a value made from its seed and the draws since. Workspaces are not compared."""
 
     def __init__(self) -> None:
-        self._states: dict[int, int] = {}  # what stands for each, by storage
-        self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # by id
+        # This has the number that stands for each random state, by storage.
+        self._states: dict[int, int] = {}
+        self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def returned(self, op: Signature, result: Any) -> None:
         """Remember the scratch memory among an op's returns, which a Function may save for its backward pass."""
@@ -29,7 +30,7 @@ class OpaqueMemory:
         return id(value) in self._scratch
 
     def read(self, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
-        """The state that this call draws from, if the run has made it. The draw moves it on."""
+        """Return the value of the state that this call draws from, if the run has made it, and advance that state."""
         if op.name not in STATE_INPUTS or not op.may_draw(args, kwargs):
             return []
         state = op.argument(STATE_INPUTS[op.name], args, kwargs)
@@ -42,11 +43,11 @@ class OpaqueMemory:
     def written(
         self, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, constants: int
     ) -> list[Value]:
-        """What goes before the call's other outputs. A workspace has a place there, as it has in older recordings."""
+        """Return the values that go before the call's other outputs. A workspace has one, as in older recordings."""
         if op.name in STATE_MAKERS:
             storage = storage_id(result)
             self._states[storage] = constants
             return [(constants, storage, 0, 0)]
         workspaces = tensors_in(op.argument(name, args, kwargs) for name in op.workspaces)
-        # The taint of a state must outlast its use, so that is no write of the whole.
+        # The write counts as partial, so that a difference in a state is still traced to its origin after this use.
         return [unread_value(storage_id(tensor)) + IS_PARTIAL for tensor in workspaces]

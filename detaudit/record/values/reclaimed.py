@@ -15,7 +15,7 @@ TREES_MODULE = "torch._inductor.cudagraph_trees"
 
 
 def without_reclaimed(tensors: Sequence[Any]) -> Sequence[Any]:
-    """With None in the place of each such tensor."""
+    """Return `tensors` with None in place of each whose memory was taken back."""
     if TREES_MODULE not in sys.modules:
         return tensors
     return [None if tensor is None or is_reclaimed(tensor) else tensor for tensor in tensors]
@@ -26,6 +26,7 @@ def is_reclaimed(tensor: torch.Tensor) -> bool:
         return any(type(part) in internals.PLAIN and is_reclaimed(part) for part in internals.wrapped(tensor))
     try:
         internals.data_ptr(tensor)
-    except RuntimeError as error:  # a sparse tensor has no address either
+    except RuntimeError as error:
+        # A sparse tensor has no address either, so the message decides.
         return "CUDAGraph" in str(error)
     return False

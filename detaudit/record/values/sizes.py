@@ -8,14 +8,15 @@ from detaudit.record import internals
 from detaudit.tensors import label
 from detaudit.terms import Size, SizeKind, Tolerance
 
-CHUNK = 1 << 15  # small enough for the temporaries to stay in the cache
+# Chunks of this many elements are small enough for the temporaries to stay in the cache.
+CHUNK = 1 << 15
 GRID = (16, 48)
 MAX_SORTED = 1 << 24
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense copy of the values, owned by the caller."""
+    """Return a dense CPU copy of the values, which the caller owns."""
     with internals.plain_torch():
         tensor = internals.unwrap(tensor).detach()
         if tensor.layout is not torch.strided and not tensor.is_nested:
@@ -37,7 +38,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | None = None) -> tuple[Size, bool]:
-    """The size of the difference between two host tensors, and whether `tolerance` covers it."""
+    """Return the size of the difference between two CPU tensors, and whether `tolerance` covers it."""
     name, elements = label(first.dtype, first.shape), first.numel()
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         name = f"{name} and {label(second.dtype, second.shape)}"
@@ -59,7 +60,8 @@ def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | No
             x, y, reference, other = (t[finite] for t in (x, y, reference, other))
         gap = (x - y).abs()
         if a.dtype is torch.int64:
-            gap = torch.maximum(gap, mask)  # neighbours above 2**53 are equal as floats
+            # Neighbouring integers above 2**53 are equal as floats, but differ by at least 1.
+            gap = torch.maximum(gap, mask)
         scale, max_abs = max(scale, peak), max(max_abs, _peak(gap))
         max_rel = max(max_rel, _peak((gap / torch.maximum(reference, other)).nan_to_num(0.0)))
         if a.is_floating_point():
@@ -82,6 +84,7 @@ def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | No
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements as flat integers with the same bits. A complex element gives two."""
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
@@ -97,17 +100,19 @@ def _peak(tensor: torch.Tensor) -> float:
 
 
 def _ulps(first: torch.Tensor, second: torch.Tensor) -> int:
-    """The largest distance in units of the last place. Floats are ordered like their bits, but for the sign."""
+    """Return the largest distance in units of the last place. Floats are ordered like their bits, but for the sign."""
     magnitude = torch.iinfo(first.dtype).max
     a, b = (first & magnitude).long(), (second & magnitude).long()
-    if first.element_size() < 8:  # the difference fits
+    # Below 64 bits, the difference fits in an int64.
+    if first.element_size() < 8:
         return int(_peak((a * first.sign() - b * second.sign()).abs()))
     return int(_peak(torch.where((first < 0) == (second < 0), (a - b).abs().double(), a.double() + b.double())))
 
 
 def _kind(first: torch.Tensor, second: torch.Tensor, max_abs: float, scale: float, non_finite: int) -> SizeKind:
+    """Classify a difference as rounding, as the same values in other places, or as gross."""
     if (first.is_floating_point() or first.is_complex()) and not non_finite:
-        # Judged against the tensor's scale, since cancellation leaves small elements with many wrong bits.
+        # The tensor's scale is the yardstick, since cancellation leaves small elements with many wrong bits.
         epsilon = torch.finfo(first.dtype).eps
         if max_abs <= scale * epsilon * (1024 if epsilon < 1e-6 else 8):
             return SizeKind.ROUNDING
@@ -118,10 +123,11 @@ def _kind(first: torch.Tensor, second: torch.Tensor, max_abs: float, scale: floa
 
 
 def _grid(differs: torch.Tensor, shape: torch.Size) -> tuple[tuple[float, ...], ...]:
+    """Return the share of differing elements in each cell of a coarse grid, with the last dimension across."""
     if not differs.numel():
         return ()
     plane = differs.view(-1, shape[-1] if shape else 1)
     bands = torch.stack([band.sum(0) / len(band) for band in plane.tensor_split(min(GRID[0], len(plane)))])
     cells = torch.stack([cell.mean(1) for cell in bands.tensor_split(min(GRID[1], plane.shape[1]), dim=1)], dim=1)
-    # Rounded up, so that a cell with one differing element never reads as clean.
+    # Shares are rounded up, so that a cell with one differing element never reads as clean.
     return tuple(tuple(math.ceil(share * 1000) / 1000 for share in row) for row in cells.tolist())

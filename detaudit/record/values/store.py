@@ -1,4 +1,4 @@
-"""Tensors that one run leaves on disk for the others."""
+"""Keeps tensors on disk, under integer keys, for the other runs of the same round."""
 
 import os
 import threading
@@ -21,6 +21,7 @@ class Store:
         return self.folder / f"{key:016x}.pt"
 
     def put(self, key: int, value: object) -> None:
+        """Store a value. It is renamed into place, so that no other process or thread reads half a file."""
         path = self.path(key)
         partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
         try:

@@ -12,9 +12,11 @@ from detaudit.record.internals import data_ptr, no_modes, plain_torch, to_list
 from detaudit.record.values.hashing import plain
 from detaudit.record.values.hashing.launch import Launcher
 
-BATCH = 4096  # hashes in one buffer on the device
+# One buffer on the device holds this many hashes.
+BATCH = 4096
 UNSIGNED = 2**64 - 1
-_NO_OFFSET = 1 << 40  # real addresses are nearly always too large to be mere offsets, which spares a slower test
+# Real addresses are nearly always above this, and mere offsets from address 0 below. That spares a slower test.
+_NO_OFFSET = 1 << 40
 
 
 class Batch:
@@ -31,13 +33,14 @@ class Batch:
         self.values: list[int] | None = None
 
     def fetched(self) -> list[int]:
-        """The signed hashes. If they are not on the host yet, one wait fetches all that their stream has."""
+        """Return the signed hashes. If they are not on the host yet, one wait fetches all that their stream has."""
         while (values := self.values) is None:
             self.hasher._fetch(self)
         return values
 
 
-Buffers = dict[Hashable, Batch]  # by the stream that is filling each
+# Each buffer is kept under the stream that is filling it.
+Buffers = dict[Hashable, Batch]
 
 
 class Pending:
@@ -50,15 +53,15 @@ class Pending:
         self.slot = slot
 
     def value(self) -> int:
-        """The unsigned 64-bit hash. Waits for the device."""
+        """Return the unsigned 64-bit hash. This waits for the device."""
         return (self.batch.values or self.batch.fetched())[self.slot] & UNSIGNED
 
     def in_graph(self, captured: Buffers) -> torch.Tensor | None:
-        """The scalar from which a graph's later kernels can read the hash, if it was captured there."""
+        """Return the scalar from which a graph's later kernels can read the hash, if it was captured in that graph."""
         return self.batch.totals[self.slot] if self.batch in captured.values() else None
 
     def replayed(self, copies: dict[Batch, Batch]) -> "Pending":
-        """What a captured hash is in one replay. `copies` comes from `Hasher.keep`."""
+        """Return this captured hash as it is in one replay. `copies` comes from `Hasher.keep`."""
         return Pending(copies[self.batch], self.slot) if self.batch in copies else self
 
 
@@ -78,7 +81,7 @@ class Hasher:
         self._index = device.index
         self._lock = threading.RLock()
         self._filling: Buffers = {}
-        # Weak, so that hashes which nobody can ask for any more take no memory.
+        # The set is weak, so that hashes which nobody can ask for any more take no memory.
         self._unfetched: weakref.WeakSet[Batch] = weakref.WeakSet()
         module = None if device.type == "cpu" else getattr(torch, device.type, None)
         self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
@@ -138,11 +141,13 @@ class Hasher:
         return Pending(batch, slot)
 
     def _reserve(self, stream: Hashable, count: int, captured: Buffers | None) -> tuple[Batch, int]:
+        """Return a buffer of this stream and the first of `count` free slots in it."""
         filling = self._filling if captured is None else captured
         batch = filling.get(stream)
         if batch is None or batch.used + count > BATCH:
             if captured is not None and batch is not None:
-                captured[batch] = batch  # the graph goes on using a full buffer
+                # The graph goes on using the full buffer, so it is kept under a key of its own.
+                captured[batch] = batch
             with _unobserved():
                 batch = filling[stream] = Batch(self, self._current_stream(self.device))
             if captured is None:
@@ -152,13 +157,17 @@ class Hasher:
         return batch, slot
 
     def _fetch(self, wanted: Batch) -> None:
+        """Copy all unfetched hashes of one stream to the host."""
         with self._lock, _unobserved():
-            if wanted.values is not None:  # another thread came first
+            # Another thread may have come first.
+            if wanted.values is not None:
                 return
             batches = [batch for batch in self._unfetched if batch.stream == wanted.stream]
             if wanted.stream is not None:
-                wanted.stream.synchronize()  # unlike the wait in the copy below, the recorder learns of this one
-            with self._on(wanted.stream):  # so that no other stream is waited for
+                # The copy below waits too, but the recorder would not learn of that wait.
+                wanted.stream.synchronize()
+            # The copy runs on the same stream, so that no other stream is waited for.
+            with self._on(wanted.stream):
                 values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
             self.fetches += 1
             self._unfetched -= set(batches)

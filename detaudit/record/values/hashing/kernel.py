@@ -10,15 +10,19 @@ import triton.language as tl
 
 from detaudit.record.values.hashing import plain
 
-WIDTH = 8  # tensors in one group, which is all that most launches need
-GROUPS = 24  # in a wide launch, whose arguments must fit in 4 KiB
-BLOCK = 1 << 14  # bytes hashed by one program
+# A launch takes a group of this many tensors, which is all that most need.
+WIDTH = 8
+# A wide launch takes this many groups. Its arguments must fit in 4 KiB.
+GROUPS = 24
+# Each Triton program hashes this many bytes.
+BLOCK = 1 << 14
 WARPS = 4
 
 _WIDTH = tl.constexpr(WIDTH)
 _BLOCK = tl.constexpr(BLOCK)
 _WORDS = tl.constexpr(BLOCK // 8)
-# A ragged block goes in pieces: taken whole, it doubles the registers of every program and halves their number.
+# A partial or misaligned ("ragged") block is hashed in pieces. Taken whole, it would double the registers of every
+# program, and so halve the number of programs that run at once.
 _PIECE = tl.constexpr(BLOCK // 32)
 _POSITION = tl.constexpr(plain.POSITION)
 _LENGTH = tl.constexpr(plain.LENGTH)

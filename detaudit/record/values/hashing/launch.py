@@ -1,4 +1,4 @@
-"""Launches the Triton kernels without Triton's dispatch, once they have proved themselves on the device."""
+"""Launches the Triton hash kernels, after checking them on the device. It bypasses Triton's dispatch where it can."""
 
 import ctypes
 import functools
@@ -12,14 +12,14 @@ import torch
 from detaudit.record.internals import data_ptr, to_list
 from detaudit.record.values.hashing import plain
 
-# Takes the grid's size, the raw stream and the kernel's arguments.
+# A launch takes the grid's size, the raw stream and the kernel's arguments.
 Launch = Callable[[int, int, tuple[Any, ...]], None]
 
 
 class Launcher:
-    """The kernels, loaded on one CUDA device. Construction raises unless they agree with the plain version there.
+    """The two kernels, loaded on one CUDA device. Construction raises unless the narrow one agrees with `plain.py`.
 
-    The wide kernel only saves launches, so where it fails, the other does its work.
+    The wide kernel only saves launches, so where it fails, the narrow one does its work.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -38,7 +38,7 @@ class Launcher:
                 self._wide = self._load(_kept(kernel.build, device, wide=True), self._check_wide)
 
     def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
-        """A quicker `add_hashes` for one tensor."""
+        """Like `add_hashes`, but quicker for one tensor."""
         if self._current_device() == self._index:
             self._launch(-(-size // self._block), stream, (total, address, size) + self._padding[2])
         else:
@@ -63,6 +63,7 @@ class Launcher:
         step = 2 * self._width
         for first in range(0, len(spans), step):
             group = spans[first : first + step]
+            # Each tensor has two entries in `spans` and eight bytes in `totals`, hence the 4.
             launch(self._programs(group), stream, (totals + 4 * first, *group, *self._padding[len(group)]))
 
     def _add_wide(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
@@ -81,6 +82,7 @@ class Launcher:
         return programs
 
     def _load(self, compiled: Any, check: Callable[[Launch], None]) -> Launch:
+        """Return the direct way to launch a kernel if that passes `check`, or else Triton's ordinary way."""
         try:
             check(launch := _direct(compiled))
         except Exception:
@@ -88,7 +90,7 @@ class Launcher:
         return launch
 
     def _check(self, launch: Launch) -> None:
-        """Against plain torch ops: in every place of a launch, and then alone."""
+        """Check the narrow kernel against plain torch ops: with every slot of a launch in use, and with only one."""
         data, cuts = self._samples()
         totals = torch.zeros(2, len(cuts), dtype=torch.int64, device=self._device)
         self._add_narrow(launch, _spans(data, cuts), data_ptr(totals), self.raw_stream(self._index))
@@ -97,7 +99,7 @@ class Launcher:
         _require_equal(totals)
 
     def _check_wide(self, launch: Launch) -> None:
-        """Against the other kernel: in every place of a launch, and then with most places unused."""
+        """Check the wide kernel against the narrow one: with every slot of a launch in use, and with most unused."""
         data, cuts = self._samples()
         spans = _spans(data, [*((place, 5) for place in range(self._width * self._groups - 4)), *cuts])
         totals = torch.zeros(2, len(spans) // 2, dtype=torch.int64, device=self._device)
@@ -106,7 +108,7 @@ class Launcher:
         _require_equal(totals)
 
     def _samples(self) -> tuple[torch.Tensor, list[tuple[int, int]]]:
-        """Bytes, and the starts and sizes of whole, partial and misaligned blocks in them."""
+        """Return test bytes, and the starts and sizes of whole, partial and misaligned blocks in them."""
         block = self._block
         data = torch.arange(block, device=self._device).mul_(plain.MULTIPLIER).view(torch.uint8)
         cuts = [(0, 3 * block), (16, block + 13), (0, 1), (1, 2 * block), (4, 12), (7, 2), (8, block), (0, 808), (3, 9)]
@@ -115,7 +117,7 @@ class Launcher:
 
 @functools.cache
 def _kept(build: Callable[..., Any], device: torch.device, wide: bool = False) -> Any:
-    """A kernel for `device`, which must be the current one. It is built once, and lives as long as the process.
+    """Build a kernel for `device`, which must be the current one, and keep it for the life of the process.
 
     Triton unloads a kernel when it is collected. That fails in a forked child, spoils a capture that is under way, and
     would take the kernel from a graph that was captured in an earlier run.
@@ -137,10 +139,11 @@ def _require_equal(totals: torch.Tensor) -> None:
 
 
 def _direct(compiled: Any) -> Launch:
-    """Call Triton's C launcher, whose arguments are private and changed in 3.7. Raises on any other version."""
+    """Return a call of Triton's C launcher, whose private arguments changed in 3.7. Raise on an unknown version."""
     import triton
 
-    launcher = compiled.run  # loads the binary, and so sets `function`
+    # Reading `run` loads the binary, and so sets `function`.
+    launcher = compiled.run
     version = tuple(triton.__version__.split(".")[:2])
     if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
         raise NotImplementedError("an instrumented kernel needs more than its own arguments")

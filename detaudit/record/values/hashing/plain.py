@@ -10,7 +10,7 @@ one word always shows. It is not cryptographic.
 
 import torch
 
-# All odd and below 2**63, so that they are the same numbers as int64 and as uint64.
+# These are all odd and below 2**63, so that they are the same numbers as int64 and as uint64.
 POSITION = 0x2545F4914F6CDD1D
 LENGTH = 0x27BB2EE687B0B0FD
 MULTIPLIER = 0x5851F42D4C957F2D
@@ -18,7 +18,8 @@ MULTIPLIER = 0x5851F42D4C957F2D
 # that the first fold reduces to the top bit, such as negating two neighbouring floats, passes the first unmixed.
 SHIFTS = (32, 29, 32, 29)
 
-# Bytes hashed at a time, in twice as much scratch memory. A CPU wants them in cache; other devices want few launches.
+# This many bytes are hashed at a time, in twice as much scratch memory. A CPU wants them to fit in its cache, and other
+# devices want few launches.
 CPU_CHUNK = 1 << 19
 DEVICE_CHUNK = 1 << 24
 

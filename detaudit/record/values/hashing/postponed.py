@@ -7,7 +7,8 @@ from detaudit.record.values.hashing.device import UNSIGNED, Batch, Pending
 
 try:
     from orjson import Fragment, dumps
-except ImportError:  # an audited program may have an interpreter of its own
+except ImportError:
+    # An audited program may have an interpreter of its own, without orjson.
     dumps = None  # type: ignore[assignment]
 
 _slot_of = attrgetter("slot")
@@ -22,13 +23,13 @@ class Postponed:
         self._text, self._batch, self._slots = text, batch, slots
 
     def value(self) -> object:
-        """The event, for `encode_event`. Waits for the device."""
+        """Return the event with its hashes filled in, for `encode_event`. This waits for the device."""
         values = self._batch.fetched()
         return Fragment(self._text.replace(b"null", b"%d") % tuple([values[slot] & UNSIGNED for slot in self._slots]))
 
 
 def postponed(event: tuple[Any, ...]) -> object:
-    """What the writer keeps in place of an event. Does not wait for the device.
+    """Return what the writer keeps in place of an event, without waiting for the device.
 
     An event is a dozen objects, and the garbage collector would visit those of thousands of events again and again.
     """
@@ -38,7 +39,8 @@ def postponed(event: tuple[Any, ...]) -> object:
     text = dumps(event, default=waiting.append)
     if not waiting:
         return text
-    if text.count(b"null") != len(waiting) or b"%" in text:  # it holds more than numbers
+    # Filling in the hashes is only safe if the text holds nothing but numbers.
+    if text.count(b"null") != len(waiting) or b"%" in text:
         return event
     for each in waiting:
         if type(each) is not Pending or each.batch is not waiting[0].batch:
