@@ -1,4 +1,8 @@
-"""Says which line, module and phase an op belongs to. A backward op belongs to the forward call that made it."""
+"""Says which line, module and phase an op belongs to. A backward op belongs to the forward call that made its node.
+
+Autograd numbers its nodes from a counter. Each op claims the numbers given out since the last claim, in its thread's
+`Timeline`. In the backward pass, the number of the running node then leads back to the site of that op.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +34,7 @@ class Attribution:
 
     @contextmanager
     def marking(self, thread: ThreadState) -> Iterator[None]:
-        """Mark the nodes of a thread that the program has started."""
+        """Mark the autograd nodes that a thread of the program's makes inside this block."""
         self._threaded = True
         # The key tells this run's marks from those in a graph that an earlier run has left.
         marks = thread.marks = Marks(self._main, thread.timeline(), _nodes_of)
@@ -41,7 +45,7 @@ class Attribution:
             thread.marks = None
 
     def before_backward(self, thread: ThreadState, roots: object) -> None:
-        """Mark the last node of each thread, which may have handed it over and be idle."""
+        """Mark the last node of each thread, since a thread may have handed its result over and be idle."""
         for other in list(self._log.threads.values()) if self._threaded else ():
             if marks := other.marks:
                 marks.settle()
@@ -49,12 +53,12 @@ class Attribution:
             thread.marks.mark(roots, sequence_number())
 
     def timeline_of(self, node: Any) -> Timeline:
-        """That of the thread which made `node`."""
+        """Return the timeline of the thread that made `node`."""
         timeline: Timeline = node.metadata.get(self._main, self._main) if self._threaded else self._main
         return timeline
 
     def op(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
-        """The site of an op that is about to run, or has just made an autograd node."""
+        """Return the site of an op that is about to run, and let it claim the autograd nodes that are new."""
         timeline, number = thread.timeline(), sequence_number()
         made_node = number != timeline.unclaimed
         takes_over = timeline.provisional and torch.is_grad_enabled()
@@ -88,13 +92,13 @@ class Attribution:
         timeline.provisional.clear()
 
     def _starts_forward(self, thread: ThreadState) -> bool:
-        """Does this op, which made an autograd node outside any module, begin a forward pass?"""
+        """Return whether an op that made an autograd node outside any module begins a forward pass."""
         # Building a model may make nodes too.
         building = thread.phase is Phase.SETUP and (not self._log.plan.is_script or self._names.any_built)
         return not building and not thread.loading and torch.is_grad_enabled()
 
     def view(self, name: str, thread: ThreadState, frame: FrameType | None) -> None:
-        """Note the line of a view. It is no event, but its backward may be."""
+        """Let a view op claim its autograd node. The view is no event, but its backward may be one."""
         if thread.backward:
             if type(node := current_node()) is ACCUMULATE:
                 thread.leaves[id(node.variable)] = node.variable
@@ -104,7 +108,7 @@ class Attribution:
             self.op(Kind.OP, name, thread, frame)
 
     def forward_of(self, node: Any, thread: ThreadState) -> LoggedSite | None:
-        """The site of the forward call that made `node`. What the thread does for it is pooled if that call was."""
+        """Return the site of the forward call that made `node`, and count the thread as pooled if that call was."""
         assert thread.backward is not None
         number = node_number(node)
         timeline = self.timeline_of(node)
@@ -114,6 +118,7 @@ class Attribution:
             others = [t.owner(number) for t in thread.timelines.values() if t is not timeline and number < t.unclaimed]
             known = [each for each in (owner, *others) if each != NO_OWNER]
             if len(known) > 1:
+                # Several threads have used this number, so prefer the op that the node is named after.
                 name, sites = node.name().lower(), self._log.sites
                 known = [each for each in known if name.startswith(f"{_stem(sites[each].op)}backward")] or known
             owner = known[0] if known else NO_OWNER
@@ -122,10 +127,12 @@ class Attribution:
         return site
 
     def _in_backward(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
+        """Return the site of an op that runs during a backward pass."""
         assert thread.backward is not None
         log, scope = self._log, thread.backward.scope
         node = current_node()
-        # On a device thread there is no Python frame; on the caller's thread it is the one that started the engine.
+        # Autograd itself runs the op if there is no Python frame, as on a device thread, or only the one that started
+        # the engine.
         if thread.scope is scope and (frame is None or frame.f_back is scope.frame) and node is not None:
             if type(node) is ACCUMULATE:
                 thread.leaves[id(node.variable)], thread.pooled = node.variable, thread.backward.pooled
@@ -156,7 +163,8 @@ def _nodes_of(result: object) -> list[Any]:
     nodes = []
     with plain_torch():
         for tensor in [result] if isinstance(result, torch.Tensor) else dict(contents(result).tensors).values():
-            with suppress(RuntimeError):  # some views may not be asked once they have been written
+            # Some views refuse to give their `grad_fn` once they have been written.
+            with suppress(RuntimeError):
                 nodes.append(tensor.grad_fn)
     return nodes
 

@@ -33,10 +33,13 @@ from detaudit.trace.notes import Remark
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
+# This stands for a leaf tensor among the owners of nodes, which are otherwise site numbers.
 _LEAF = -2
 
 
 class Backward:
+    """Wraps autograd's engine. `after` is called after each outermost pass; `optimized` lists trained parameters."""
+
     def __init__(
         self,
         log: EventLog,
@@ -56,6 +59,7 @@ class Backward:
         self._names, self._after, self._optimized = names, after, optimized
         self._streams, self._paths = streams, paths
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
+        # With this, torch can tell each autograd thread whose backward pass it works on.
         self._leads = not (LEADERS.missing() or SAFE_LEADERS.missing())
         self._first_root: ThreadState | None = None
 
@@ -82,7 +86,7 @@ class Backward:
     def _begin(
         self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], args: tuple[Any, ...], frame: FrameType
     ) -> None:
-        """Put the thread into a backward pass. `args` are root gradients, retain_graph, create_graph and inputs."""
+        """Put the thread into a backward pass. `args` are the root gradients, retain_graph, create_graph and inputs."""
         context = thread.scope.context
         scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
         undo.callback(setattr, thread, "backward", thread.backward)
@@ -168,6 +172,7 @@ class Backward:
                     handles.append(node.register_hook(partial(self._send, thread, site, slots)))
 
     def _site(self, thread: ThreadState, owner: int, targets: tuple[int, ...]) -> LoggedSite:
+        """Return the site for gradients that go from the site numbered `owner` to the sites numbered `targets`."""
         log = self._log
         names = tuple(log.sites[target].module if target >= 0 else None for target in targets)
         base = log.sites[owner] if owner >= 0 else log.site(Kind.EXIT, "", Phase.BACKWARD, thread, None)
@@ -179,6 +184,7 @@ class Backward:
     def _send(
         self, thread: ThreadState, site: LoggedSite, slots: Sequence[int], gradients: Sequence[Any], _: object
     ) -> None:
+        """Record the gradients that leave a module. This is a hook on an autograd node."""
         thread = thread.of_this_thread()
         thread.paused += 1
         try:
@@ -191,12 +197,12 @@ class Backward:
 
 
 def _starts(roots: Sequence[Any]) -> list[Any]:
-    """The node of each root, or None for a leaf."""
+    """Return the node of each root, or None for a leaf."""
     return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
 
 
 def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
-    """The tensors that get a gradient from these, by id."""
+    """Return the tensors that get a gradient from these roots, by id."""
     starts = _starts(roots)
     leaves = [root for root, node in zip(roots, starts, strict=True) if node is None]
     nodes = internals.nodes_behind([node for node in starts if node is not None])
@@ -205,7 +211,7 @@ def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
 
 
 def _was_shared(thread: ThreadState) -> bool:
-    """Did several threads work on the pass that `thread` has just led? Its own takes the leaves on the CPU."""
+    """Return whether several threads worked on the pass that `thread` started. It does CPU leaves itself."""
     assert thread.team is not None
     start, members = thread.team
     workers = {member for member in members.values() if member.ops > start.ops}
@@ -215,9 +221,10 @@ def _was_shared(thread: ThreadState) -> bool:
 
 
 def _in_steady_order(leaves: dict[int, Any], roots: Sequence[Any]) -> dict[int, Any]:
-    """The leaves, in an order that does not depend on which thread was faster. One with no name goes by its place.
+    """Return the leaves in an order that does not depend on which thread was faster.
 
-    Those of a nested pass, as a reentrant checkpoint makes, are not in the graph. They go device by device.
+    The order matters because an unnamed leaf is known by its position. Leaves of a nested pass, as a reentrant
+    checkpoint makes, are not in the graph. They are sorted by device.
     """
     in_graph = {key: leaf for key, leaf in _leaves_of(roots).items() if key in leaves}
     return in_graph | dict(sorted(leaves.items(), key=lambda item: str(item[1].device)))

@@ -1,4 +1,9 @@
-"""Opens and closes scopes, and fingerprints what crosses the edge of those that may hide writes."""
+"""Opens and closes scopes, and hashes what enters and leaves a boundary.
+
+A boundary is a module or autograd.Function whose code may write tensors without the dispatcher seeing it, as an
+extension or NumPy does. If equal values go in and different ones come out, and no op explains that, the boundary is
+where the difference began.
+"""
 
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -28,9 +33,9 @@ class Boundaries:
         called_from: Site | Context | None = None,
         model: str | None = None,
     ) -> Scope:
-        """A scope inside the current one. `code` is the name and function of a boundary.
+        """Return a new scope inside the current one. For a boundary, `code` has its name and its function.
 
-        A module's call gives its `model`. A Function's backward gives the forward call, as `called_from`.
+        A module's call passes its `model`. A Function's backward passes the forward call as `called_from`.
         """
         log, parent = self._log, thread.scope
         around = called_from or parent.context
@@ -52,7 +57,8 @@ class Boundaries:
                     name=code[0],
                     module=module,
                     module_type=module_type,
-                    stack=stack + definition if called_from is None else stack,  # backward goes by its forward call
+                    # A backward goes by the line of its forward call.
+                    stack=stack + definition if called_from is None else stack,
                     users=any(line.user for line in definition),
                 )
             context = Context(
@@ -69,7 +75,7 @@ class Boundaries:
     def enter(
         self, thread: ThreadState, scope: Scope, phase: Phase, tensors: Sequence[torch.Tensor], watch: bool
     ) -> None:
-        """Record what goes into a boundary. A value that already differs here is not its doing."""
+        """Record what goes into a boundary. With `watch`, the tensors are hashed again when it ends."""
         assert scope.context.boundary is not None
         site = self._log.site(Kind.ENTER, scope.context.boundary.name, phase, thread, scope.frame)
         self._pins.in_place(site, thread.scope, tensors)
@@ -85,7 +91,7 @@ class Boundaries:
         site = self._log.site(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
         self._pins.in_place(site, scope, tensors)
         values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
-        # In a pool, calls can be paired across runs only by their inputs, so those are repeated.
+        # In a pool, calls can be paired across runs only by their inputs, so the event repeats those.
         self._log.emit(site, 0, values, scope.inputs if site.pooled else [])
 
     @staticmethod

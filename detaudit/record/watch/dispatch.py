@@ -1,4 +1,4 @@
-"""Takes each call from torch's dispatcher, and sends it the shortest way through the recorder."""
+"""The dispatch mode: takes each op from torch's dispatcher, and sends it the shortest way through the recorder."""
 
 import sys
 from threading import get_ident
@@ -17,16 +17,18 @@ from detaudit.record.watch.ops import Args, Kwargs, Ops
 from detaudit.trace.plan import Depth
 
 _SIGNATURES: dict[int, Signature] = {}
-_VIEW = Category.VIEW  # looking a member up takes longer than much of the rest
+# Looking up an enum's member takes longer than much of the rest.
+_VIEW = Category.VIEW
 _NO_KWARGS: dict[str, Any] = {}
-# The Python code that torch runs for an op before the mode's, already with autograd switched off.
+# Torch runs Python code in these files before it calls the mode, and autograd is already off by then.
 _LOOKING_UP = ("/torch/_ops.py", "/torch/_library/simple_registry.py")
 
 
 class OpMode(internals.Mode):
-    """One for each thread of the program. Autograd carries it over to its device threads."""
+    """The dispatch mode of one thread of the program. Autograd carries it over to its device threads."""
 
-    _OWN_FRAMES = 1  # those above the one that takes the op, after a detour
+    # After a detour (see `plain_paths.py`), this class has so many frames above the one that takes the op.
+    _OWN_FRAMES = 1
 
     def __init__(self, ops: Ops, thread: ThreadState, paths: PlainPaths) -> None:
         super().__init__()
@@ -39,17 +41,20 @@ class OpMode(internals.Mode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 0
     ) -> Any:
+        """Run an op, and record or provoke it if need be. `up` counts the frames to skip to reach the program's."""
         try:
             op = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func))
             kwargs = kwargs or _NO_KWARGS
-            if op.ignored and not types:  # half of all calls
+            # Half of all calls end here.
+            if op.ignored and not types:
                 return pass_on(op.call, args, kwargs)
             heed_lazy_bits()
             thread = self._thread
             if thread.team and get_ident() != self._ident:
                 thread = thread.of_this_thread()
             if types and internals.is_distributed(types):
-                return NotImplemented  # so that its local ops and its collectives come here one by one
+                # The subclass then handles the op, and its local ops and collectives come here one by one.
+                return NotImplemented
             if op.may_wait and self._streams.backend and self._recording and not (types or compiling()):
                 own = bool(thread.paused) and is_own_call(sys._getframe(up).f_back)
                 op = noting_wait(op, self._streams, own)
@@ -76,7 +81,7 @@ class OpMode(internals.Mode):
             raise
 
     def dispatch_from(self, frames: int, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Take an op that comes by a detour, which has put so many frames between the program and this call."""
+        """Take an op that comes by the detour of `PlainPaths`, which has added `frames` frames to the stack."""
         return self.__torch_dispatch__(func, (), args, kwargs, self._OWN_FRAMES + frames)
 
 
@@ -102,7 +107,7 @@ class MarkingMode(OpMode):
 
 
 def approaching_frame(stack: list[FrameType]) -> FrameType | None:
-    """The frame in which torch prepares to hand a mode an op, if any. `stack` has the outermost frame first."""
+    """Return the frame in which torch is about to hand a mode an op, if any. `stack` has the outermost frame first."""
     looking_up = [frame for frame in stack if frame.f_code.co_filename.endswith(_LOOKING_UP)]
     if not looking_up:
         return None

@@ -41,6 +41,7 @@ _REAL_FLAGS = [f"torch.backends.cudnn.{name}" for name in ("deterministic", "ben
 
 
 def describe(devices: Iterable[torch.device]) -> dict[str, str]:
+    """Return the versions, devices and flags that a report shows."""
     used = sorted(set(devices), key=str) or [torch.device("cpu")]
     facts = {
         "detaudit": detaudit.__version__,
@@ -57,7 +58,8 @@ def describe(devices: Iterable[torch.device]) -> dict[str, str]:
     for name, read in _FLAGS.items():
         try:
             facts[name] = str(read()).removeprefix("torch.").lower()
-        except RuntimeError:  # torch refuses to sum up old and new TF32 settings that disagree
+        except RuntimeError:
+            # Torch refuses to sum up old and new TF32 settings that disagree.
             facts[name] = "mixed"
     facts |= {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}

@@ -1,4 +1,4 @@
-"""Records the edges of autograd.Functions, whose code may bypass the dispatcher."""
+"""Records what enters and leaves each autograd.Function, since its code may bypass the dispatcher."""
 
 import sys
 from collections.abc import Callable
@@ -105,6 +105,7 @@ class Functions:
         return result
 
     def _save(self, original: Callable[..., None], context: object, /, *tensors: object) -> None:
+        """Wrap `save_for_backward`, so that the saved tensors are hashed when the forward ends."""
         # What a compiled graph saves has just been recorded as its outputs, and may be scratch memory.
         if not is_compiled_node(context):
             TensorReads.watch(self._log.thread(), *(each for each in tensors if not self._opaque.is_scratch(each)))

@@ -1,4 +1,8 @@
-"""Records CUDA graphs. Hashes are captured with the ops, and each replay has the events of all that was captured."""
+"""Records CUDA graphs.
+
+Nothing runs during a capture. The hash kernels are captured along with the program's ops, and the events are kept in a
+`Capture`. Each replay then writes all those events, with the hashes that the replay has computed.
+"""
 
 import sys
 from collections.abc import Callable
@@ -24,7 +28,8 @@ from detaudit.trace.notes import NotCompared
 from detaudit.trace.sites import Kind
 
 REPLAY = "CUDAGraph.replay"
-_KEPT = "_detaudit_capture"  # the attribute of a graph that keeps its capture alive
+# Under this attribute, a graph keeps its `Capture` alive.
+_KEPT = "_detaudit_capture"
 
 
 class Graphs:
@@ -33,7 +38,8 @@ class Graphs:
     ) -> None:
         self._log, self._streams, self._fingerprints = log, streams, fingerprints
         self._generators, self._races = generators, races
-        self._run = object()  # a graph may outlive the run that captured it, and with it the meaning of its sites
+        # This token tells runs apart. A graph may outlive the run that captured it, and its sites then mean nothing.
+        self._run = object()
 
     def install(self, undo: ExitStack) -> None:
         def watch(backend: Backend) -> None:
@@ -50,7 +56,8 @@ class Graphs:
             capture = Capture(streams.current().device)
             with thread.pause():
                 self._fingerprints.prepare(capture.device)
-        with self._log.writer.lock:  # another thread may be flushing, which reads the device
+        # Another thread may be flushing the trace, which reads the device.
+        with self._log.writer.lock:
             original(graph, *args, **kwargs)
             streams.captures += 1
         setattr(graph, _KEPT, (self._run, capture))
@@ -63,7 +70,8 @@ class Graphs:
             if streams.backend and streams.capture and streams.capturing() is self._capture_of(graph):
                 streams.capture = self._log.put_off = None
                 current = streams.current()
-                for other in streams.same_side(current):  # hashes may have been queued behind the program's last wait
+                # Hashes may have been queued on other streams after the program's last wait for them.
+                for other in streams.same_side(current):
                     streams.backend.wait(other, current)
             original(graph)
         finally:
@@ -87,6 +95,7 @@ class Graphs:
                 self._record(lambda: original(graph), capture, thread, sys._getframe())
 
     def _record(self, replay: Callable[[], None], capture: Capture, thread: ThreadState, frame: FrameType) -> None:
+        """Replay the graph, and write the events that were captured with it."""
         capture.replays += 1
         for action in capture.before:
             action()
@@ -115,13 +124,14 @@ class Graphs:
             self._log.emit(self._log.replayed(event[0]), *event[1:])
 
     def _drawn(self, event: CapturedEvent, states: States) -> CapturedEvent:
+        """Return the event with the generator's state before and after added to its values."""
         site, constants, inputs, outputs = event
         site = self._log.vary(site, random=True) if states.before is states.after else states.site
         return site, constants, [*inputs, states.before], [*outputs, states.after]
 
 
 def _users_of_generators(capture: Capture) -> list[tuple[torch.Generator | None, list[LoggedSite]]]:
-    """Each generator that the graph draws from, with the sites that do. None stands for the default one."""
+    """Return each generator that the graph draws from, with the sites that do. None stands for the default one."""
     # Whether a custom op draws cannot be seen.
     draws = [draw for draw in capture.draws if draw[0].op.startswith(("aten.", GRAPH))] or capture.draws
     users: dict[int, tuple[torch.Generator | None, list[LoggedSite]]] = {}

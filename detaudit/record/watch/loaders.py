@@ -18,7 +18,8 @@ from detaudit.trace.notes import LoaderWorker, UnorderedLoader
 from detaudit.trace.plan import HoldKind
 from detaudit.trace.sites import Kind
 
-_UNORDERED = "DETAUDIT_UNORDERED"  # set while a loader starts workers that take batches as they become free
+# This variable is set while a loader starts workers that take batches as they become free.
+_UNORDERED = "DETAUDIT_UNORDERED"
 
 
 class Loaders:
@@ -35,6 +36,7 @@ class Loaders:
         wrap(undo, *internals.LOADER_WORKER, self._load_in_worker)
 
     def _built(self, original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Note a new loader that hands out batches as they arrive, or switch `in_order` on if the plan holds it."""
         original(loader, *args, **kwargs)
         if _is_unordered(loader):
             log = self._log
@@ -64,9 +66,11 @@ class Loaders:
             thread.loading -= 1
 
     def _load_in_worker(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Run a worker's loop. Its trace is finished when the loop ends."""
         thread = self._log.thread()
         self._log.loads_data = True
-        self._log.writer.batch = 1  # the loader may end it without warning
+        # Each event is written at once, since the loader may end the worker without warning.
+        self._log.writer.batch = 1
         self._log.note(LoaderWorker())
         self._log.step, thread.phase, thread.loading = 0, Phase.DATA, 1
         thread.pooled = bool(os.environ.get(_UNORDERED))

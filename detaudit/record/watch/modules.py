@@ -1,4 +1,8 @@
-"""Records module calls. Wrapping the call, unlike a hook, sees keyword arguments and keeps fused paths on."""
+"""Records module calls. Wrapping the call, unlike a hook, sees keyword arguments and keeps fused paths on.
+
+At every depth, the output of an outermost call is a result. At the depth of layers, the inputs and outputs of every
+module are hashed. At the depth of ops, only those of modules that may write tensors unseen are.
+"""
 
 import sys
 import time
@@ -25,12 +29,14 @@ from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
-# Looking a member up takes long.
+# Looking up an enum's member is slow.
 _FORWARD, _STEPS, _LAYERS, _OPS = Phase.FORWARD, Depth.STEPS, Depth.LAYERS, Depth.OPS
 _FLAT = (torch.Tensor, type(None), bool, int, float)
 
 
 class Modules:
+    """Wraps `Module._call_impl`. `before_top` and `after_top` are called around each outermost call of a model."""
+
     def __init__(
         self,
         log: EventLog,
@@ -60,11 +66,13 @@ class Modules:
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
         if thread.depth is _STEPS and thread.modules and not _may_hide_writes(module):
-            self.calls += 1  # torch's own layers neither read nor draw in Python, so nothing would need their name
+            # Torch's own layers neither read nor draw in Python, so nothing would need their name.
+            self.calls += 1
             return original(module, *args, **kwargs)
         if thread.started_in and not thread.modules and (replica := self._names.replica_number(module)):
             thread.replica = replica
-            with thread.continuing(thread.started_in):  # a replica works for the module call that waits for it
+            # A DataParallel replica works for the module call that waits for it.
+            with thread.continuing(thread.started_in):
                 return self._call(original, module, *args, **kwargs)
         scope = None if thread.paused else self._enter(thread, module, args, kwargs, sys._getframe())
         if scope is None:
@@ -90,6 +98,7 @@ class Modules:
     def _enter(
         self, thread: ThreadState, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> Scope | None:
+        """Record the start of a call and return its scope, or None if the call is not followed."""
         log = self._log
         if internals.compiling():
             return None
@@ -99,7 +108,8 @@ class Modules:
             self._names.discover(named, frame, log.frames)
             name = self._names.of(named)
         if name is None:
-            return None  # not part of the model, so its work counts as its caller's
+            # The module is not part of the model, so its work counts as its caller's.
+            return None
         kind = type(module)
         self.calls += 1
         thread.paused += 1
@@ -143,11 +153,13 @@ class Modules:
         simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
         tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
         if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == thread.last_output[0]:
-            values = thread.last_output[1]  # no code runs between the layers of a Sequential
+            # No code runs between the layers of a Sequential, so the last output's hash still holds.
+            values = thread.last_output[1]
         else:
             values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
         thread.last_output = 0, []
         log.emit(context.sites[0], constants, values, [])
+        # The autograd nodes that are made from here on belong to this module.
         thread.timeline().claim(internals.sequence_number(), context.sites[1].number)
 
     def _exit(self, thread: ThreadState, scope: Scope, output: object) -> None:
@@ -182,12 +194,13 @@ class Modules:
 
 
 def _may_hide_writes(module: Module) -> bool:
-    """May this module write what the dispatcher does not see? torch's own layers do not."""
+    """Return whether the module may write what the dispatcher does not see. Torch's own do so only through hooks."""
     home = getattr(getattr(module, "forward", None), "__globals__", {}).get("__name__", "")
     return not home.startswith("torch.nn.") or internals.has_hooks(module)
 
 
 def _flatten(items: Sequence[object]) -> tuple[list[torch.Tensor], int]:
+    """Return the tensors in `items`, and a hash of the other values."""
     if all(type(item) in _FLAT for item in items):
         plain = [item for item in items if type(item) is not torch.Tensor]
         return [item for item in items if type(item) is torch.Tensor], digest(plain) if plain else 0

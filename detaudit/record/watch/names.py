@@ -22,12 +22,16 @@ class Names:
     """The names of modules and parameters, keyed by id, since a module may define its own hash and equality."""
 
     def __init__(self) -> None:
+        # Each module has its path, references to itself and to its outermost model, and that model's name.
         self._names: dict[int, tuple[str, weakref.ref[Module], weakref.ref[Module], str]] = {}
         self._models: dict[str, weakref.ref[Module]] = {}
         self._parents: dict[int, list[weakref.ref[Module]]] = {}
+        # Each parameter has its name, the module that owns it, and its attribute there.
         self._parameters: dict[int, tuple[str, weakref.ref[Module], str]] = {}
+        # The outermost models that have parameters are numbered, to tell their parameters apart.
         self._roots: list[tuple[int, weakref.ref[Module]]] = []
-        self._originals: dict[int, tuple[weakref.ref[Module], Module, int]] = {}  # of the replicas that are alive
+        # Each live DataParallel replica has a reference to itself, its original and its number.
+        self._originals: dict[int, tuple[weakref.ref[Module], Module, int]] = {}
         self._replicas = itertools.count(1)
         self._numbers = itertools.count(1)
         self.inputs: dict[int, str] = {}
@@ -51,12 +55,12 @@ class Names:
         return replica
 
     def replica_number(self, module: Module) -> int:
-        """In the order in which the copies were made, or 0 if it is none."""
+        """Return the replica's number, in the order in which they were made, or 0 if the module is no replica."""
         known = self._originals.get(id(module))
         return known[2] if known else 0
 
     def original_of(self, module: Module) -> Module:
-        """The module whose name this one goes by: itself, unless it is a replica."""
+        """Return the module whose name this one goes by: itself, unless it is a replica."""
         known = self._originals.get(id(module))
         return known[1] if known else module
 
@@ -66,7 +70,8 @@ class Names:
             self._registered(parent, name, child)
 
     def _restored(self, original: Callable[..., None], module: Module, state: object, /) -> None:
-        original(module, state)  # a copy, or a model that was pickled whole
+        # The module is a copy, or a model that was pickled whole.
+        original(module, state)
         self.know(module)
 
     def _registered(self, parent: Module, name: str, child: Module | None) -> None:
@@ -83,7 +88,7 @@ class Names:
         return known[0] if known and known[1]() is module else None
 
     def model_of(self, module: Module) -> str:
-        """The name of the outermost model of a module that has a name."""
+        """Return the name of the outermost model around a module that already has a name."""
         return self._names[id(module)][3]
 
     def root_of(self, module: Module) -> Module:
@@ -92,7 +97,7 @@ class Names:
         return module if root is None else root
 
     def by_leaf(self, pairs: Sequence[tuple[Any, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
-        """Name each value after its leaf, and sort them: the order in which they come is no result."""
+        """Name each (leaf, value) pair's value after its leaf, and sort by name. Their order is no result."""
         names = [self._of_leaf(leaf) for leaf, _ in pairs]
         if any(name is None and isinstance(leaf, Parameter) for name, (leaf, _) in zip(names, pairs, strict=True)):
             self._name_parameters()
@@ -103,9 +108,8 @@ class Names:
     def _of_leaf(self, leaf: object) -> str | None:
         if known := self._parameters.get(id(leaf)):
             name, owner, attribute = known
-            if (module := owner()) is not None and internals.parameter(
-                module, attribute
-            ) is leaf:  # or its id is reused
+            # The parameter is looked up again, since its id may have been reused.
+            if (module := owner()) is not None and internals.parameter(module, attribute) is leaf:
                 return name
         return self.inputs.get(id(leaf))
 
@@ -133,7 +137,7 @@ class Names:
             self._names[id(module)] = name, weakref.ref(module), weakref.ref(root), model
 
     def discover(self, module: Module, frame: FrameType, frames: Frames) -> None:
-        """Adopt the outermost module that holds this one."""
+        """Name the outermost module that holds this one, after the user's variable for it."""
         seen = set()
         while id(module) not in seen:
             seen.add(id(module))

@@ -1,4 +1,4 @@
-"""Records every op that the dispatcher runs."""
+"""Records every op that the dispatcher runs: hashes its inputs, runs it, applies holds, and hashes its outputs."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,7 +39,8 @@ from detaudit.trace.plan import OUTPUTS, ForecastRun, RecordRun, SearchRun
 from detaudit.trace.sites import Kind
 
 CALLS_TO_FORECAST = 32
-_OP, _TENSOR = Kind.OP, torch.Tensor  # looking a member up takes longer than much of the rest
+# Looking up a member takes longer than much of the rest.
+_OP, _TENSOR = Kind.OP, torch.Tensor
 _FREE = nullcontext()
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -67,9 +68,11 @@ class Ops:
         self._placement, self.streams, self.races = placement, streams, races
         self._predicted: set[tuple[LoggedSite, bool]] = set()
         self._examined: set[LoggedSite] = set()
-        self._judged: Counter[LoggedSite] = Counter()  # calls that were looked up in the table of known ops
+        # This counts the calls that were looked up in the table of known ops.
+        self._judged: Counter[LoggedSite] = Counter()
         self._forecasts = isinstance(self._plan.kind, ForecastRun)
-        self.provokes = self._plan.provoke and log.run.number > 0  # the first run is what the others are held against
+        # Ops are not repeated in the first run, since the others are compared with it.
+        self.provokes = self._plan.provoke and log.run.number > 0
         self._calls_to_provoke = provoke.CALLS_TO_PROVOKE if self.provokes else 0
         self._calls_to_judge = CALLS_TO_FORECAST if self._forecasts else self._calls_to_provoke
         self.repeater = provoke.Repeater()
@@ -101,7 +104,7 @@ class Ops:
     def only_provoke(
         self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs
     ) -> Any:
-        """Run an op at the depth of layers. Nothing is recorded; a fault that is brought out shows in the results."""
+        """Run an op without recording it. A fault that provoking brings out will show in the results."""
         if op.category is Category.EMPTY:
             return self._allocate(op, args, kwargs, held=False)[0]
         if self.streams.backend and (
@@ -121,7 +124,7 @@ class Ops:
         return result
 
     def compute(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        """Record an op that computes values. This is the hot path: what few ops need costs the others one test."""
+        """Record an op that computes values. This is the hot path, so each rare case costs other ops only one test."""
         site = self.attribution.op(_OP, op.name, thread, frame)
         tensors, constants = op.read(args, kwargs)
         written = op.written_by(args, kwargs) if op.written else []
@@ -142,7 +145,8 @@ class Ops:
             inputs += self.opaque.read(op, args, kwargs)
         on_cpu = self._placement.active and self._placement.runs_on_cpu(op, site, thread, tensors, kwargs)
         judged = op.watched and self._judged.get(site, 0) < self._calls_to_judge
-        draw = self._generators.before(site, args, kwargs) if op.random else None  # a hold may seed the generator
+        # This comes before the call is judged, since a hold may seed the generator.
+        draw = self._generators.before(site, args, kwargs) if op.random else None
         call = racy = self._judge(op, site, thread, args, kwargs, on_cpu) if judged else None
         if site.pin and not racy and op.parameters and not internals.capturing():
             call = provoke.RepeatableCall(op, args, kwargs)
@@ -162,13 +166,15 @@ class Ops:
         if states:
             site = states.site
             inputs.append(states.before)
-        if racy and (op.builtin or not states):  # what a custom op has drawn cannot be drawn again
+        # What a custom op has drawn cannot be drawn again.
+        if racy and (op.builtin or not states):
             self._provoke(site, racy, made)
         if on_cpu:
             self._placement.keep(thread, made)
         if site.pin or site.slots:
             result, made = self._paused(thread, self.hold, site, thread, constants, inputs, result, made, call)
-        if later:  # one launch, not two
+        # Inputs and outputs share one launch of the hash kernel.
+        if later:
             values = fingerprints.of_all(tensors + made)
             inputs, outputs = values[: len(tensors)], values[len(tensors) :]
         else:
@@ -187,12 +193,12 @@ class Ops:
         return result
 
     def _inputs_will_stay(self, op: Signature, site: LoggedSite, tensors: list[torch.Tensor]) -> bool:
-        """Will the inputs of a device's op be the same just after it, so that they can be hashed with its outputs?
+        """Return whether a device op leaves its inputs as they are, so that they can be hashed with its outputs.
 
         The op is ATen's and writes no argument, by its schema and by `UNDECLARED_WRITES`. No subclass or other mode
-        runs code inside it, and no hold needs the inputs first. Nothing runs beside it either: there is no other
-        thread of the program's, no second stream, no copy under way and no collective. Any code that could write
-        unseen therefore runs before the op or after the hash. No fingerprint is ever carried from one op to the next.
+        runs code inside it, and no hold needs the inputs first. Nothing runs beside it either: there is no other thread
+        of the program's, no second stream, no copy under way and no collective. Any code that could write unseen
+        therefore runs before the op or after the hash. No fingerprint is ever carried from one op to the next.
         """
         return (
             op.simple
@@ -241,7 +247,7 @@ class Ops:
         made: list[torch.Tensor],
         call: provoke.RepeatableCall | None = None,
     ) -> tuple[Any, list[torch.Tensor]]:
-        """Pin what an op made, if the plan says so. Returns the result and the tensors as they now are."""
+        """Pin what an op made, if the plan says so. Return the result and the output tensors as they now are."""
         if OUTPUTS in site.slots:
             key = self._pins.key_for_turn(site, OUTPUTS, thread.scope, inputs)
         elif site.pin:
@@ -275,7 +281,7 @@ class Ops:
     def _judge(
         self, op: Signature, site: LoggedSite, thread: ThreadState, args: Args, kwargs: Kwargs, on_cpu: bool
     ) -> provoke.RepeatableCall | None:
-        """Look the call up in the table of known ops. Returns it if it is worth repeating."""
+        """Look the call up in the table of known ops. Note a forecast, and return the call if it is worth repeating."""
         if not self.streams.may_wait():
             return None
         calls = self._judged[site] = self._judged[site] + 1
@@ -299,6 +305,7 @@ class Ops:
         return None
 
     def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, provoke.Fill | None]:
+        """Run an op such as `empty`, and fill the memory if the plan asks. Return the tensor and the filler, if any."""
         had_memory = op.written and args[0].untyped_storage().nbytes() > 0
         tensor = pass_on(op.call, args, kwargs)
         if self.streams.tracks and self.streams.is_on_device(tensor) and not op.written:
@@ -337,7 +344,7 @@ class Ops:
         return tensor
 
     def _read(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
-        # A formula such as that of `prod` reads a value only to choose its way.
+        # A derivative such as that of `prod` reads a value only to choose a branch, which is no result.
         by_autograd = thread.backward and (frame is None or frame.f_back is thread.backward.scope.frame)
         if not by_autograd:
             self._reads.read(args[0], "item", thread, frame)

@@ -1,4 +1,7 @@
-"""Follows what a program moves to the CPU on purpose, so that the forecast does not judge it as CUDA work."""
+"""Follows what a program moves to the CPU on purpose, so that the forecast does not judge it as CUDA work.
+
+A forecast may run with no GPU, and all tensors are then really on the CPU. So their intended device is tracked here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +23,15 @@ class Placement:
 
     def __init__(self, log: EventLog, attribution: Attribution) -> None:
         self._log, self._attribution = log, attribution
-        self._kept = WeakIdKeyDictionary()  # storages
-        self._on_cpu: dict[LoggedSite, bool] = {}  # whether every call at a forward site was
-        self.active = False  # something has been moved
+        # For each storage, this says whether the program keeps it on the CPU.
+        self._kept = WeakIdKeyDictionary()
+        # For each forward site, this says whether every call there ran on the CPU.
+        self._on_cpu: dict[LoggedSite, bool] = {}
+        # This becomes true once something has been moved.
+        self.active = False
 
     def install(self, patches: Patches) -> None:
-        """Make each move copy, as it does between devices, or else both sides would share one storage."""
+        """Wrap the calls that move tensors. Each move copies, as between devices, or both would share a storage."""
 
         def cpu(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return self._moved(tensor, original(tensor, *args, **kwargs), to_cpu=True)
@@ -77,6 +83,7 @@ class Placement:
         tensors: Sequence[torch.Tensor],
         kwargs: dict[str, Any],
     ) -> bool:
+        """Return whether this op would run on the CPU even if the program had a GPU."""
         if thread.backward and not torch.is_grad_enabled():
             node = internals.current_node()
             forward = None if node is None else self._attribution.forward_of(node, thread)

@@ -1,4 +1,4 @@
-"""Prepares the parts of a result that are no tensors: numbers, arrays, text and structure."""
+"""Prepares the parts of a result that are not tensors: numbers, arrays, text and structure."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,19 @@ from detaudit.record.values.fingerprints import digest
 from detaudit.tensors import Contents
 
 Leaves = Sequence[tuple[str, object]]
-MAX_NAMED = 64  # more numbers than this go into one tensor
+# More numbers than this go into one tensor, and more texts share one hash.
+MAX_NAMED = 64
 
 
 class Plain(NamedTuple):
-    """What a result holds beside tensors."""
+    """What a result holds beside tensors.
 
-    numbers: list[tuple[str, torch.Tensor]]  # numbers and arrays, so that they are measured as tensors are
-    texts: dict[str, int]  # fingerprints
+    `numbers` has its numbers and arrays as tensors, so that they are measured as tensors are. `texts` has a hash for
+    each other value, and `structure` is a hash of the containers.
+    """
+
+    numbers: list[tuple[str, torch.Tensor]]
+    texts: dict[str, int]
     structure: int
 
 
@@ -42,7 +47,7 @@ def prepare(found: Contents, leaves: Leaves) -> Plain:
 
 
 def fingerprints(leaves: Leaves) -> dict[str, int]:
-    """One for each value, by name. The items of a list share one."""
+    """Return a hash for each value, by name. The items of a list share one."""
     groups: dict[str, list[object]] = {}
     for path, leaf in sorted(leaves, key=itemgetter(0)):
         name = re.sub(r"(\[\d+\])+$", "", path) if len(groups) < MAX_NAMED else "(others)"

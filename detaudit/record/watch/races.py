@@ -1,4 +1,12 @@
-"""Finds missing waits: uses of memory that nothing has ordered after the queued work that they clash with."""
+"""Finds missing waits: uses of memory that nothing has ordered after the queued work that they clash with.
+
+Each launch on a stream is a `Work`, and `streams.uses()` remembers which bytes it reads and writes. Two uses of the
+same bytes clash if one is a write. `streams.meant` knows what the program's own waits have put in order, and
+`streams.actual` adds the recorder's waits. A clash that `meant` does not order is noted as a `MissingWait`. The
+recorder then adds the wait, unless `Delays` is testing what happens without it.
+
+A "user" here is the stream that uses the memory, or None for the host.
+"""
 
 import itertools
 import sys
@@ -36,17 +44,19 @@ class Races:
         self._log, self._streams, self.delays, self._fingerprints = log, streams, delays, fingerprints
         self._turns: Counter[tuple[Place, int]] = Counter()
         self._noted: set[tuple[Place, Place, Trial]] = set()
-        self._queuers: dict[LoggedSite, Queuer] = {}  # for the sites that queue work during a backward pass
+        # For each site that queues work during a backward pass, this says whose code it is.
+        self._queuers: dict[LoggedSite, Queuer] = {}
         self._to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
-        self._unfinished: set[tuple[Stream, int]] = set()  # where those places have queued work, and in which thread
+        # These are the streams on which those places have queued work, each with the thread that queued it.
+        self._unfinished: set[tuple[Stream, int]] = set()
         streams.meant.before_host_waits = self._check_exposed
 
     def before(
         self, site: LoggedSite, read: Tensors, written: Tensors = (), device: object = None, copies: bool = False
     ) -> Work | None:
-        """Check the uses of an op that is about to run. Returns its work, unless the host does that itself.
+        """Check the memory that an op is about to use. Return its `Work`, or None if it runs on the host.
 
-        `device` is where it makes its outputs, if it is told. Only a copy has the device use the host's memory.
+        `device` is the op's own argument of that name, if any. Only a copy makes the device use the host's memory.
         """
         streams = self._streams
         if streams.backend is None or (streams.captures and internals.capturing() and not streams.capture):
@@ -84,7 +94,7 @@ class Races:
         return work
 
     def _reused(self, stream: Stream, written: list[Span]) -> list[tuple[Span, bool, Stream | None]]:
-        """The writes that an op makes if its new memory is that of freed tensors, which other streams have used."""
+        """Return the writes that an op makes if its new memory is that of freed tensors which other streams used."""
         streams = self._streams
         if not streams.loans.freed or streams.captures:
             return []
@@ -96,17 +106,18 @@ class Races:
         return [(span, True, stream) for home in homes if home for span in streams.loans.take_freed(home)]
 
     def allocated(self, stream: Stream, made: Tensors) -> None:
-        """Take in new tensors. Autograd's engine calls `record_stream` in C++, so a backward pass's are left out."""
+        """Note new tensors. Those of a backward pass are left out, since its engine calls `record_stream` in C++."""
         if internals.current_node() is None:
             self._streams.uses().add_made(stream, made)
 
     def _on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
-        """`before` for most ops: with all tensors on one device, which has one stream, there is nothing to check."""
+        """Do `before`'s job for most ops: all tensors are on one device with one stream, so nothing needs checking."""
         streams, tensors = self._streams, (*written, *read)
         if len(devices := set(map(_device_of, tensors))) != 1 or not streams.is_on_device(tensors[0]):
             return None
         stream = streams.current(devices.pop())
-        if streams.several:  # it is a new one
+        # The current stream may have turned out to be a second one.
+        if streams.several:
             return None
         work, uses = self.queue(site, stream), streams.uses()
         uses.add_all(work, read, writes=False)
@@ -115,7 +126,7 @@ class Races:
         return work
 
     def after(self, work: Work, made: Tensors, read: Tensors, copies: bool) -> None:
-        """Take in the tensors that the work writes."""
+        """Note the tensors that the work writes, once the op has returned them."""
         streams, stream = self._streams, work.stream
         self.allocated(stream, made)
         if not copies and set(map(_device_of, made)) == {stream.device}:
@@ -138,24 +149,24 @@ class Races:
                 self._watch_exposed(work, read, made)
 
     def _join(self, devices: list[torch.device]) -> None:
-        """Around a copy between two devices, torch has the current stream of each wait for that of the other."""
+        """Note the waits of a copy between two devices: torch has the current stream of each wait for the other's."""
         streams = self._streams
         for device, other in itertools.permutations({streams.current(device).device for device in devices}, 2):
             streams.follows(streams.current(device), streams.current(other))
 
     def printed(self, tensor: torch.Tensor) -> None:
-        """Take in the wait that printing a tensor makes, with every mode switched off."""
+        """Note the wait that printing a tensor makes. Torch prints with every mode off, so no op shows it."""
         streams = self._streams
         if streams.tracks and streams.is_on_device(tensor) and tensor.numel():
             streams.follows(streams.current(tensor.device), None)
 
     def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
-        """Take in a tensor that other code can write from now on. Pinning it need not have started the backend."""
+        """Note a tensor that outside code can write from now on. Pinning it need not have started the backend."""
         if span_of(tensor) and internals.is_pinned(tensor):
             self._streams.exposed.add(tensor, site)
 
     def viewed(self, tensor: torch.Tensor, array: object) -> None:
-        """Take in the NumPy array that a handover has made."""
+        """Note the NumPy array that shares this tensor's memory."""
         self._streams.exposed.add_array(tensor, array)
 
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
@@ -176,7 +187,7 @@ class Races:
             self._streams.uses().add(work, use.span, use.writes, captured)
 
     def _watch_exposed(self, work: Work, read: Tensors, made: Tensors) -> None:
-        """Wait for a copy whose memory may be used unseen, since no wait can be added before that use."""
+        """Wait for a copy whose memory outside code may use, since no wait can be added before that unseen use."""
         streams, exposed = self._streams, self._streams.exposed
         assert streams.backend is not None and work.site is not None
         watched = [exposed.watch_target(work, tensor) for tensor in made if tensor.is_cpu]
@@ -194,7 +205,7 @@ class Races:
                 self._note(handover, work, writes, None, trial)
 
     def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
-        """Take in work that is about to be queued, and that will first wait for the stream that it is `behind`."""
+        """Note work that is about to be queued, and delay it if planned. It will first wait for the stream `behind`."""
         key = site.place, self._log.thread().replica if site.pooled else 0
         turn = self._turns[key] = self._turns[key] + 1
         work = Work(stream, now(), site, turn, time.monotonic(), key[1])
@@ -212,24 +223,27 @@ class Races:
         for stream, thread in list(self._unfinished):
             streams.backend.wait(stream, None)
             streams.meant.wait_for_stream(stream.number)
-            if thread == threading.get_ident():  # Another thread may have yet to launch its work.
+            # Another thread may have yet to launch its work.
+            if thread == threading.get_ident():
                 self._unfinished.discard((stream, thread))
 
     def _check(self, site: LoggedSite, uses: list[tuple[Span, bool, Stream | None]], at_once: bool = True) -> None:
-        """Note the missing waits of one event, and add those that no delay is there to try."""
+        """Note the missing waits of one event, and add each wait unless a delay is testing its absence."""
         streams, backend = self._streams, self._streams.backend
         assert backend is not None
         if self._unfinished and not streams.capturing():
             self._finish_held_work()
         if at_once:
-            self.delays.tidy()  # only now has the last event's use been made
+            # Only now has the last event's use been made.
+            self.delays.tidy()
         held = self._log.plan.has_hold(HoldKind.WAIT, site.place)
         waits: dict[tuple[Stream, Stream | None], None] = {}
         trials: dict[Work, Trial] = {}
         racing: set[Stream] = set()
         for span, writes, user in uses:
             if user is None and streams.capturing():
-                continue  # the captured work has not been queued
+                # The captured work has not been queued.
+                continue
             waiter = user.number if user else HOST
             for use in streams.uses().clashing(span, writes):
                 work = use.work
@@ -252,7 +266,8 @@ class Races:
         for stream, user in waits:
             if stream not in racing:
                 backend.wait(stream, user)
-                if held:  # as the program's own wait would, it covers later uses too
+                # A held wait covers later uses too, as the program's own would.
+                if held:
                     streams.meant.wait_for_stream(stream.number, user.number if user else HOST)
         self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
 
@@ -267,6 +282,7 @@ class Races:
         freed: bool = False,
         unfilled: bool = False,
     ) -> None:
+        """Write a `MissingWait` note, once for each pair of places and outcome of the trial."""
         earlier, log = work.site, self._log
         assert earlier is not None
         if (site.place, earlier.place, trial) not in self._noted:
@@ -274,7 +290,8 @@ class Races:
             frame = self._running(site)
             backward = log.thread().backward
             within_pass = backward is not None and work.time > backward.began and not self._runs_inside_pass(site)
-            if within_pass:  # This is right whichever stream is current on the line after the work.
+            # Synchronizing is right whichever stream is current on the line after the work.
+            if within_pass:
                 wait = _call("synchronize", work.stream)
             else:
                 wait = self._wait_code(work, user, frame, after_it=site.kind is Kind.HANDOVER)
@@ -304,12 +321,12 @@ class Races:
         return Queuer.LIBRARY if is_called_by_pass else Queuer.AUTOGRAD
 
     def _runs_inside_pass(self, site: LoggedSite) -> bool:
-        """Is the site's line running, in code that this thread's backward pass has called, such as a hook?"""
+        """Return whether the site's line is running in code that this thread's backward pass called, such as a hook."""
         backward = self._log.thread().backward
         return self._running(site, stop=backward.scope.frame if backward else None) is not None
 
     def _running(self, site: LoggedSite, stop: FrameType | None = None) -> FrameType | None:
-        """The frame of the site's line, inside `stop`. A backward op has the line of its forward call, now over."""
+        """Return the running frame of the site's line, inside `stop`. A backward op has none: its forward is over."""
         frame: FrameType | None = sys._getframe().f_back
         while frame is not None and frame is not stop and not self._log.frames.is_user(frame.f_code.co_filename):
             frame = frame.f_back
@@ -317,13 +334,13 @@ class Races:
         return frame if site.frame and line == (site.frame.file, site.frame.line) else None
 
     def wait_for_handle(self, site: LoggedSite, handle: object) -> str:
-        """The wait for a collective, as it can be written at the site's line."""
+        """Return the code that waits for a collective, as it can be written at the site's line."""
         frame = self._running(site)
         name = _name_of(handle, frame) if frame else None
         return f"{name or 'handle'}.wait()"
 
     def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
-        """The missing wait, as it can be written at `frame`, or right after the work."""
+        """Return the code of the missing wait, as it can be written at `frame`, or right after the work."""
         stream = work.stream
         if after_it:
             return f"{_call('current_stream', stream)}.synchronize()"
@@ -340,22 +357,23 @@ class Races:
 
 
 def _call(function: str, on: Stream) -> str:
-    """A call of a function of `torch.cuda`. Without an argument, each of them takes the current device."""
+    """Return the code for a call of a `torch.cuda` function. Without an argument, each takes the current device."""
     is_current = on.device.index == torch.cuda.current_device()
     return f"torch.cuda.{function}({'' if is_current else on.device.index})"
 
 
 def _name_of(thing: object, frame: FrameType) -> str | None:
-    """What the code at `frame` can call a stream or a handle: a variable, or an attribute of one."""
+    """Return the name that the code at `frame` has for a stream or a handle: a variable, or an attribute of one."""
     names = frame.f_globals | frame.f_locals
     for name, owner in list(names.items()):
-        with suppress(AttributeError, TypeError):  # without running any code of the program's
+        # This runs no code of the program's, as `getattr` might.
+        with suppress(AttributeError, TypeError):
             names |= {f"{name}.{key}": value for key, value in object.__getattribute__(owner, "__dict__").items()}
     return next((name for name, value in names.items() if _is_same(value, thing)), None)
 
 
 def _is_same(value: Any, thing: Any) -> bool:
-    """One stream can have several objects, of `torch.Stream` and of its subclasses."""
+    """Return whether two objects are the same. One stream can have several, of `torch.Stream` and its subclasses."""
     if issubclass(type(value), torch.Stream) and isinstance(thing, torch.Stream):
         return (value.device, value.stream_id) == (thing.device, thing.stream_id)
     return value is thing

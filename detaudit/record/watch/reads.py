@@ -28,7 +28,7 @@ from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 MAX_WATCHED = 64
-# Where ops are recorded, these show as one op.
+# Where ops are recorded, all of these show as one op, `_local_scalar_dense`.
 _TO_NUMBER = ("item", "is_nonzero", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -76,11 +76,13 @@ class TensorReads:
         if by_user and thread.scope.parent is None:
             self._results.record(Role.READ, [("", tensor)], thread, frame)
         elif thread.optimizing and not by_user:
-            return  # it goes into the parameters, which are results
+            # What an optimizer reads goes into the parameters, which are results.
+            return
         elif how != "numpy" or not self.unwritten.has_fill(tensor, in_part=True):
             self._results.record(Role.READ, [("", tensor)], thread, frame, revision=WHOLE_RESULTS)
 
     def _to_number(self, original: Callable[..., Any], tensor: torch.Tensor, /) -> Any:
+        """Record a call such as `item()` in a step whose ops are not recorded."""
         number, thread = original(tensor), self._log.thread()
         if not (thread.depth is Depth.OPS or thread.paused or internals.compiling()):
             thread.paused += 1
@@ -91,7 +93,7 @@ class TensorReads:
         return number
 
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
-        """Record a tensor that any pickler takes. Libraries pickle for their own ends, so theirs is only a read."""
+        """Record a pickled tensor. Libraries pickle for their own ends, so theirs is only a read, not a save."""
         thread, caller = self._log.thread(), true_caller(sys._getframe())
         if not (thread.paused or internals.compiling()):
             role = Role.SAVED if self._log.frames.by_user(caller) else Role.READ
@@ -102,7 +104,8 @@ class TensorReads:
         self, name: str, original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any
     ) -> Any:
         thread = self._log.thread()
-        # Never this function's own frame: a local that holds it is a cycle, which keeps all callers' locals alive.
+        # Take the caller's frame. A local that held this function's own would be a cycle, and keep all callers' locals
+        # alive.
         frame = sys._getframe(1)
         if thread.paused or internals.compiling():
             return original(tensor, *args, **kwargs)
@@ -130,7 +133,7 @@ class TensorReads:
 
     @staticmethod
     def watch(thread: ThreadState, *tensors: object) -> None:
-        """Have these tensors looked at again when the boundary ends, since they may be written unseen."""
+        """Have these tensors hashed again when the enclosing boundary ends, since they may be written unseen."""
         watched = thread.scope.watched
         if watched is not None and len(watched) < MAX_WATCHED:
             watched += [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]

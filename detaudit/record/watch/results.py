@@ -1,4 +1,8 @@
-"""Records the values that the verdict depends on."""
+"""Records results: the values that the verdict depends on, such as outputs, gradients, parameters and saves.
+
+It also notes which results held a NaN and which gradients were always zero, since runs can agree for those reasons
+alone. A site's `revision` is the first revision of the trace format that recorded it (see `detaudit.trace.names`).
+"""
 
 import math
 import sys
@@ -35,10 +39,13 @@ _NOTHING = Plain([], {}, 0)
 
 
 class PeakRange(NamedTuple):
-    """The least and the most that the largest magnitude of each of some results has been."""
+    """The range over time of each result's largest magnitude.
 
-    least: torch.Tensor  # NaN only if it always was
-    most: torch.Tensor  # NaN if it ever was
+    `most` is NaN if the magnitude ever was, and `least` only if it always was.
+    """
+
+    least: torch.Tensor
+    most: torch.Tensor
 
 
 class Results:
@@ -53,12 +60,13 @@ class Results:
     ) -> None:
         self._pins, self._streams, self._races = pins, streams, races
         self._log, self._fingerprints, self._measurements = log, fingerprints, measurements
-        self.tell: Callable[[LoggedSite, Named, Named], None] | None = None  # gets the tensors, and the numbers
-        self._updates = False  # parameters have been among the results
+        # Under `--vary`, this is given each result's tensors and its numbers.
+        self.tell: Callable[[LoggedSite, Named, Named], None] | None = None
+        # This becomes true once parameters have been among the results.
+        self._updates = False
         self._peaks: dict[tuple[Any, ...], PeakRange] = {}
-        self._threads: dict[
-            str, ThreadState | None
-        ] = {}  # the one thread that has come to each site, or None for several
+        # For each pooled site, this has the one thread that has reached it, or None for several.
+        self._threads: dict[str, ThreadState | None] = {}
 
     def of_value(
         self,
@@ -81,9 +89,10 @@ class Results:
         self.record(role, sorted(found.tensors, key=itemgetter(0)), thread, frame, **fields)
 
     def of_saved(self, value: object, thread: ThreadState, frame: FrameType | None, revision: int) -> None:
-        """Record what is saved.
+        """Record a value that is being saved.
 
-        `revision` is the first that saw this way of saving. What that one missed goes in events of its own.
+        `revision` is the first that recorded this way of saving. What revision 1 did not see goes into a separate
+        event, so that the rest can still be compared with an old recording.
         """
         log, first = self._log, []
         with thread.pause():
@@ -111,7 +120,7 @@ class Results:
         ending: tuple[Frame, ...] = (),
         **fields: Any,
     ) -> None:
-        """Record tensors and what is `beside` them as one event, adding `ending` and `fields` to its site."""
+        """Record tensors and the plain values `beside` them as one event. `ending` extends the stack of its site."""
         log = self._log
         if not named and not any(beside):
             return
@@ -137,6 +146,7 @@ class Results:
             if self._fingerprints.unawaited.fillings and role not in READ_OR_SAVED:
                 self._record_when_whole(role, named[:real])
             values = self._fingerprints.in_order(ready)
+            # The tensors that were made from numbers are temporary, so their storages mean nothing.
             values[real:] = [(fingerprint, NO_STORAGE, form, 0) for fingerprint, _, form, _ in values[real:]]
             texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
             if site.shallow:
@@ -151,7 +161,7 @@ class Results:
             thread.paused -= 1
 
     def _record_when_whole(self, role: Role, named: Named) -> None:
-        """Record those that a collective is still filling once the program has waited for it."""
+        """Record the tensors that a collective is still filling once the program has waited for it."""
         unawaited = self._fingerprints.unawaited
 
         def record(name: str, tensor: torch.Tensor) -> None:
@@ -162,12 +172,14 @@ class Results:
                 unawaited.when_whole(tensor, partial(record, name, tensor))
 
     def _looks_for_nan(self, site: LoggedSite, role: Role) -> bool:
+        """Return whether to check this result for NaN."""
         log = self._log
         if site.revision > 1 and role in READ_OR_SAVED:
             return False
         self._updates |= role is Role.PARAMETER
-        # NaN stays in a parameter that it has reached, so some steps will do, and the last.
-        # Two sides are compared in every step, and the last is not known beforehand.
+        # NaN stays in a parameter that it has reached, so it is enough to check the last step, those that run new code,
+        # and powers of two. Under `--vary` every step is checked, since the sides are compared in each and the last is
+        # not known beforehand.
         is_side = isinstance(log.plan.kind, SideRun)
         if site.shallow and self._updates and role not in READ_OR_SAVED and not is_side:
             if log.plan.zoom and log.step == log.plan.zoom.last:
@@ -208,7 +220,7 @@ class Results:
             self._peaks[key] = PeakRange(torch.fmin(peaks, least), torch.maximum(peaks, most))
 
     def summed_up(self, end: End) -> End:
-        """Add the results that held a NaN, and for each gradient whether it was ever other than zero, or finite."""
+        """Add to `end` the results that held a NaN, and whether each gradient was ever nonzero, or ever finite."""
         nan, gradients, finite, trained = set(), dict[str, bool](), set(), False
         for (role, _, *names), peaks in self._peaks.items():
             for name, least, most in zip(names, peaks.least.tolist(), peaks.most.tolist(), strict=True):

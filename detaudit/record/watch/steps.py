@@ -1,4 +1,7 @@
-"""Works out the steps and phases of a program that does not announce them."""
+"""Works out the steps and phases of a program that does not announce them.
+
+By default, a script's step ends with an optimizer's update, or with a backward pass if it has built no optimizer.
+"""
 
 import sys
 import weakref
@@ -40,7 +43,8 @@ class Steps:
         self._generators, self._depths, self._stops = generators, depths, stops
         self._script, self._streams = log.plan.is_script, streams
         self.has_optimizer = self._has_parameters = False
-        self.is_skipped: Callable[[torch.optim.Optimizer], bool] = lambda _: False  # such an update ends no step
+        # An update for which this returns true ends no step. Under `--vary`, it spots those that a GradScaler skips.
+        self.is_skipped: Callable[[torch.optim.Optimizer], bool] = lambda _: False
         self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
@@ -63,7 +67,7 @@ class Steps:
             self._end_step()
 
     def optimized(self) -> list[torch.Tensor]:
-        """The parameters of a script's optimizers that have made an update, and may make more."""
+        """Return the parameters of a script's optimizers that have made an update, and may make more."""
         optimizers = filter(None, (each() for each in list(self._updating.values())))
         return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
@@ -101,7 +105,8 @@ class Steps:
 
     def _end_replayed_step(self, _: object) -> None:
         thread = self._log.thread()
-        if not (thread.modules or thread.backward):  # or else the graph is only a part of a step
+        # Inside a module call or a backward pass, the graph is only a part of a step.
+        if not (thread.modules or thread.backward):
             self._end_step()
 
     def _end_step(self) -> None:

@@ -1,4 +1,7 @@
-"""Names the parameters and buffers that are still unwritten when their model is first called."""
+"""Names the parameters and buffers that are still unwritten when their model is first called.
+
+This applies in runs that hold an allocation by filling it with zeros, and gives that finding a name and a line.
+"""
 
 import sys
 from contextlib import ExitStack

@@ -6,11 +6,12 @@ from types import FrameType
 
 from detaudit.record.frames import Frames
 
-MAX_ITEMS = 64  # a larger container holds data
+# A larger container is taken to hold data, and is not searched.
+MAX_ITEMS = 64
 
 
 def variable_of(target: object, frame: FrameType | None, frames: Frames) -> str | None:
-    """The outermost is best, since a helper calls every model `model`."""
+    """Return the user's name for `target`. The outermost frame wins, since a helper calls every model `model`."""
     users = []
     while frame is not None and frame is not frames.root:
         if frames.is_user(frame.f_code.co_filename):
@@ -18,7 +19,7 @@ def variable_of(target: object, frame: FrameType | None, frames: Frames) -> str 
         frame = frame.f_back
     scopes = [scope for each in reversed(users) for scope in (each.f_globals, _locals(each))]
     for scope in scopes:
-        # In order of their first assignment, so a list comes before the variable of a loop over it.
+        # Names come in order of their first assignment, so a list comes before the variable of a loop over it.
         for name, value in list(scope.items()):
             if not name.startswith("__") and (found := _path(target, name, value)):
                 return found
@@ -37,9 +38,10 @@ def _path(target: object, name: str, value: object) -> str | None:
 
 
 def _locals(frame: FrameType) -> dict[str, object]:
+    """Return a copy of a frame's locals."""
     shared = frame.f_locals
     copied = dict(shared)
-    # Python keeps that snapshot with the frame, which would keep tensors alive that the program deletes.
+    # Python keeps the snapshot `f_locals` with the frame, which would keep tensors alive that the program deletes.
     unused = sys.getrefcount(shared) <= 3 and frame.f_trace is None
     if unused and type(shared) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         shared.clear()
