@@ -1,1 +1,5 @@
-"""Follows the process itself: its threads, children, saves and printed text. Nothing here imports torch."""
+"""Follows the process itself: its threads, children, saves, signals and exit. Nothing here imports torch.
+
+Read `process.py` first. Its `Process` takes a `Run`, opens the trace, and installs every part that works without torch.
+The `Recorder` adds the rest once torch is loaded.
+"""

@@ -12,7 +12,7 @@ from detaudit.record.patching import hook
 
 
 def watch_clusters(undo: ExitStack, on_foreign: Callable[[str], object]) -> None:
-    """`on_foreign` is given a name for the workers of each node that is no part of the run."""
+    """Call `on_foreign` with a description of the workers, for each Ray node that is no part of the run."""
 
     def connect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         context = original(*args, **kwargs)

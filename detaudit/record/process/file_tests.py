@@ -29,7 +29,8 @@ def watch_files(undo: ExitStack, log: EventLog) -> None:
 
 def _test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     found = original(*args, **kwargs)
-    caller = sys._getframe(2)  # past the wrapper
+    # This skips the wrapper's frame.
+    caller = sys._getframe(2)
     if log.frames.is_user(caller.f_code.co_filename):
         thread = log.thread()
         log.emit(log.site(Kind.FILE, name, thread.phase, thread, caller), 0, [plain_value(int(found))], [])

@@ -21,11 +21,12 @@ from detaudit.trace.names import LAUNCH_VARIABLE, UNRECORDED
 from detaudit.trace.sites import user_frame
 
 _COMPILERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
-SIGN = os.path.join(STARTUP, "sitecustomize.py")  # each process that has the recorder maps this file into its memory
+# Each process that has the recorder maps this file into its memory.
+SIGN = os.path.join(STARTUP, "sitecustomize.py")
 
 
 def show_sign() -> None:
-    """Let the auditor see that this process has the recorder.
+    """Let the auditor see that this process has the recorder, by mapping `SIGN` into its memory.
 
     A fork inherits a mapping and a new program loses it, just as with the recorder. The environment tells less: Python
     may ignore it, and a process that sets its title writes over it.
@@ -38,6 +39,7 @@ def show_sign() -> None:
 
 
 def note_unrecorded(folder: str, name: str) -> Path:
+    """Leave a file in the run's folder which says that the process `name` was not recorded."""
     note = Path(folder, f"{secrets.token_hex(4)}{UNRECORDED}")
     note.write_bytes(os.fsencode(name))
     return note
@@ -56,7 +58,10 @@ class Launches:
         watch_clusters(undo, partial(note_unrecorded, self._log.run.folder))
 
     def next_launch(self) -> str:
-        """The line that starts a process, and how many it has started. Other lines may run in one run only."""
+        """Return a name for the next child: the line that starts it, and how many that line has started.
+
+        Each line has its own count, since other lines may start a process in one run only.
+        """
         stack = self._log.frames.stack(sys._getframe())
         frame = user_frame(stack)
         line = frame.source.strip() if frame else ""
@@ -71,7 +76,8 @@ class Launches:
             call = POPEN.bind(*args, **kwargs)
         except TypeError:
             call = None
-        if call is None:  # Popen words the mistake best
+        # The arguments are wrong, and Popen words that error best.
+        if call is None:
             return original(*args, **kwargs)
         given = call.arguments.get("env")
         # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`.

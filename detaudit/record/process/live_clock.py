@@ -16,7 +16,7 @@ from detaudit.record.patching import StandIn, patch
 
 
 class _ReadingsOfOneRun(Readings):
-    """A module that was imported during the run keeps its stand-ins, which must then give the real time."""
+    """Clock readings that end with the run. A module imported meanwhile keeps the stand-ins, and needs real time."""
 
     _is_over = False
 

@@ -2,7 +2,9 @@
 
 import os
 import platform
-import posix  # the functions that `os` had before they were wrapped
+
+# `posix` has the functions that `os` had before they were wrapped.
+import posix
 import sys
 import traceback
 from contextlib import ExitStack, suppress
@@ -15,8 +17,10 @@ from detaudit.record.headroom import headroom
 from detaudit.space import FULL
 from detaudit.trace.names import FAILED
 
+# These are the device's own errors, wherever they surface.
 _OF_THE_DEVICE = ("OutOfMemoryError", "AcceleratorError")
-_CALLERS = 6  # the frames above the recorder that are shown
+# A report shows this many of the frames above the recorder.
+_CALLERS = 6
 
 
 class OwnFailures:
@@ -43,7 +47,7 @@ class OwnFailures:
 
 
 def _would_happen_anyway(error: Exception, culprit: FrameType) -> bool:
-    """Is this an error with a message of its own, or one that only happened to surface in the recorder?"""
+    """Return whether the error is no bug of the recorder's: it only surfaced there, or has a message of its own."""
     if isinstance(error, RecursionError):
         depth = sum(1 for _ in traceback.walk_stack(culprit))
         # Calls through C count toward the limit too, and have no frames.
@@ -54,7 +58,7 @@ def _would_happen_anyway(error: Exception, culprit: FrameType) -> bool:
 
 
 def _described(error: Exception, entry: FrameType) -> str:
-    """A line that sums the error up, and then all that a bug report needs."""
+    """Return a line that sums the error up, followed by all that a bug report needs."""
     summary = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
     torch_version = getattr(sys.modules.get("torch"), "__version__", "not imported")
     versions = f"detaudit {detaudit.__version__}, torch {torch_version}, Python {platform.python_version()}"

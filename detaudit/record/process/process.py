@@ -34,6 +34,8 @@ _current: list["Process"] = []
 
 
 class Process:
+    """Owns the trace of one process, and the hooks that need no torch. Closing `undo` removes every hook."""
+
     def __init__(self, run: Run, on_loaded: Callable[[], None] = lambda: None) -> None:
         self.undo = ExitStack()
         self.log = EventLog(run)
@@ -49,8 +51,10 @@ class Process:
         self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK, time.time()))
         self._readings.on_label = lambda label: self._printing.tell(Tag.LABEL, label)
         self._child_launch = ""
-        self._is_server = False  # multiprocessing's fork server
-        self.sum_up: Callable[[End], End] = lambda end: end  # adds what is known of torch
+        # This is true in multiprocessing's fork server.
+        self._is_server = False
+        # The `Recorder` replaces this, to add what is known of torch.
+        self.sum_up: Callable[[End], End] = lambda end: end
         self._generators = PythonGenerators(self.log, self.seeds)
 
     @guarded
@@ -80,6 +84,7 @@ class Process:
 
     @guarded
     def finish(self, stopped: bool = False, early: bool = False) -> None:
+        """Write the `End` note and close the trace, unless that has been done."""
         if self.log.open:
             self.lines.finish()
             end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
@@ -94,9 +99,11 @@ class Process:
             original(status)
 
     def _forking(self, by_server: bool) -> None:
-        self.log.identity.name()  # settles the name that the child's is built on
+        # This settles the name that the child's is built on.
+        self.log.identity.name()
         self._child_launch = self._launches.next_launch()
-        if by_server:  # it runs no more of the program, and outlives it, so it may be killed before its exit
+        # A fork server runs no more of the program and outlives it, so it may be killed before its own exit.
+        if by_server:
             self._is_server = True
             self.finish()
 

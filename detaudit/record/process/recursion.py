@@ -12,10 +12,11 @@ from detaudit.record.patching import wrap
 
 def hide_headroom(undo: ExitStack) -> None:
     if headroom.limit is not None:
-        return  # this is an audit within an audited program
+        # This is an audit within an audited program, which has already raised the limit.
+        return
     headroom.set_limit(sys.getrecursionlimit())
     undo.callback(headroom.give_back)
-    # These must be true functions, since Dynamo demands that of the first as it is imported.
+    # These must be real functions and not `StandIn`s, since Dynamo demands that of the first as it is imported.
     wrap(undo, sys, "getrecursionlimit", _get)
     wrap(undo, sys, "setrecursionlimit", _set)
 

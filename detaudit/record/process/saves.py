@@ -1,4 +1,4 @@
-"""Notices what the program saves. Imports no torch, since a saving function may be imported before it."""
+"""Notices what the program saves. It imports no torch, since a saving function may be imported before torch."""
 
 import sys
 from collections.abc import Callable
@@ -14,14 +14,19 @@ from detaudit.trace.names import WHOLE_RESULTS
 
 
 class Saver(NamedTuple):
-    """A function that saves. Tensors that are pickled in any other way are seen as they are."""
+    """A function that saves. A tensor that is pickled in any other way is seen by `watch/reads.py`.
+
+    `saved` picks the positional arguments that hold what is saved, and `keywords` the keyword arguments, with None for
+    all. Without `any_caller`, only calls from the user's code count, since libraries use the function for their own
+    ends.
+    """
 
     module: str
     name: str
-    saved: slice  # of its positional arguments
-    keywords: tuple[str, ...] | None  # that may hold what is saved; None for all
+    saved: slice
+    keywords: tuple[str, ...] | None
     revision: int = WHOLE_RESULTS
-    any_caller: bool = True  # or else only the user's code, since libraries use it for their own ends
+    any_caller: bool = True
 
 
 _FIRST, _SECOND, _REST = slice(0, 1), slice(1, 2), slice(1, None)
@@ -51,7 +56,7 @@ _SAVERS = (
 class Saves:
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        # Takes what is saved, the thread, the frame and the revision. It is set once torch is loaded.
+        # This takes the saved value, the thread, the frame and the revision. It is set once torch is loaded.
         self.record: Callable[[object, ThreadState, FrameType, int], AbstractContextManager[None]] | None = None
 
     def install(self, undo: ExitStack) -> None:

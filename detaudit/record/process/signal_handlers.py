@@ -1,7 +1,7 @@
 """Keeps the program's signal handlers from running in the middle of an event.
 
 Python runs a handler between any two bytecodes. Without the recorder there are none inside an op, where autograd is off
-and a generator may be between two states. So a signal waits for the recorder, as it otherwise waits for the op.
+and a random generator may be between two states. So a signal waits for the recorder, as it otherwise waits for the op.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -17,7 +17,7 @@ from detaudit.record.patching import pass_on, stand_in, transparent, unfinished_
 
 
 class _Patient:
-    """Stands in for a handler."""
+    """Stands in for a signal handler, and puts the call off while the recorder is at work."""
 
     def __init__(self, handler: Callable[..., object], handlers: "SignalHandlers") -> None:
         self.handler, self._handlers = handler, handlers
@@ -32,7 +32,7 @@ class _Patient:
 
 
 def _stack_of(frame: FrameType | None) -> list[FrameType]:
-    """The outermost frame comes first."""
+    """Return `frame` and its callers, outermost first."""
     stack = []
     while frame is not None:
         stack.append(frame)
@@ -41,6 +41,7 @@ def _stack_of(frame: FrameType | None) -> list[FrameType]:
 
 
 def _raise_again_after(frame: FrameType, number: int) -> None:
+    """Have the signal raised again when `frame` returns, by leaving a reminder among its locals."""
     name = f"<signal {number}>"
     # A second reminder would free the first, which would raise the signal at once, and so on for ever.
     if name not in frame.f_locals:
@@ -49,9 +50,10 @@ def _raise_again_after(frame: FrameType, number: int) -> None:
 
 @cache
 def _reminder(number: Any) -> type:
-    """A class whose objects raise the signal anew as they are freed, which a frame's locals are when it returns.
+    """Return a class whose objects raise the signal again when freed, as a frame's locals are when it returns.
 
-    That runs no Python, so the handler's next turn comes only after the frame. Events pay nothing for this.
+    Freeing one runs no Python code, so the handler is called only after the frame has gone. Events pay nothing for
+    this.
     """
     return type("Reminder", (), {"__del__": staticmethod(partial(_thread.interrupt_main, number))})
 
@@ -65,7 +67,8 @@ class SignalHandlers:
 
     def install(self, undo: ExitStack) -> None:
         if threading.current_thread() is not threading.main_thread():
-            return  # only the main thread runs handlers, or may set them
+            # Only the main thread runs handlers, or may set them.
+            return
         self._active = True
         undo.callback(self._uninstall)
         for number in _signal.valid_signals():
@@ -89,7 +92,7 @@ class SignalHandlers:
 
 
 def _is_worth_delaying(handler: object) -> bool:
-    """An event loop's handler does nothing. The loop hears of signals through a pipe, and would hear twice."""
+    """Return whether to wrap a handler. An event loop's does nothing: the loop reads a pipe, and would hear twice."""
     module = getattr(handler, "__module__", None) or ""
     return callable(handler) and not module.startswith(("asyncio.unix_events", "uvloop"))
 

@@ -1,4 +1,4 @@
-"""Gives each thread that the program starts a state of its own, and holds tasks to one at a time."""
+"""Gives each thread that the program starts a `ThreadState`, and applies the holds that run tasks one at a time."""
 
 import itertools
 import sys
@@ -16,7 +16,8 @@ from detaudit.record.patching import guarded, pass_on, when_imported, wrap
 from detaudit.trace.notes import ByArrival
 from detaudit.trace.plan import HoldKind
 
-TURN_S = 2.0  # how long a thread runs alone, when threads are held to one at a time
+# When threads are held to one at a time, the starter waits this long for each new thread to end.
+TURN_S = 2.0
 _POOLS = {
     "concurrent.futures.thread": "ThreadPoolExecutor",
     "concurrent.futures.process": "ProcessPoolExecutor",
@@ -31,6 +32,7 @@ class Threads:
         self._log = log
         self._numbers = itertools.count(1)
         self._serial = log.plan.has_hold(HoldKind.SERIAL)
+        # The `Recorder` replaces this with a context that watches the thread's ops.
         self.watch: Callable[[ThreadState], AbstractContextManager[object]] = nullcontext
 
     def install(self, undo: ExitStack) -> None:
@@ -68,7 +70,8 @@ class Threads:
             thread.started_in = self._here(starter.scope, sys._getframe())
 
         def run_watched() -> None:
-            del started.run  # this function holds the thread, and must not keep it alive
+            # This function refers to the thread, and the cycle must not keep the thread alive.
+            del started.run
             log.threads[threading.get_ident()] = thread
             try:
                 with self.watch(thread):
@@ -82,7 +85,7 @@ class Threads:
             started.join(TURN_S)
 
     def _here(self, scope: Scope, frame: FrameType) -> Scope:
-        """The line of `scope` that is running, as the outermost scope of another thread."""
+        """Return a scope for the running line of `scope`, to serve as the outermost scope of another thread."""
         log = self._log
         key: list[object] = [Threads]
         if (context := log.lookup(key, scope, frame)) is None:
