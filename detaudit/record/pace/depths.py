@@ -1,7 +1,8 @@
-"""Gives each step its depth, and puts the op mode on or takes it off.
+"""Gives each step its depth, and puts the dispatch mode on or takes it off.
 
-A dispatch mode makes torch take other paths, which may round differently. So the runs of a round must switch at the
-very same steps, and nothing here depends on time.
+A long run records ops only in the steps that the plan's `zoom` picks, and only results in the others. A dispatch mode
+makes torch take other paths, which may round differently. So the runs of a round must switch at the very same steps,
+and nothing here depends on time.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from detaudit.trace import signals
 from detaudit.trace.notes import End, ShallowWorker
 from detaudit.trace.plan import Depth, Plan
 
-# The first steps are recorded in depth until there have been this many of both.
+# The first steps are recorded in depth until there have been this many steps and this many events.
 FIRST_STEPS = 10
 FIRST_EVENTS = 8000
 MAX_NEW_STEPS = 32
@@ -24,7 +25,7 @@ MAX_UNUSUAL_STEPS = 16
 
 
 def watches_ops(depth: Depth, plan: Plan) -> bool:
-    """Is the op mode on, to record ops or only to provoke them?"""
+    """Return whether the dispatch mode is on, to record ops or only to provoke them."""
     return depth in (Depth.OPS, Depth.PROVOKED) or (depth is Depth.LAYERS and plan.provoke)
 
 
@@ -35,19 +36,22 @@ class Depths:
         self._log, self._plan, self._streams, self._mode = log, log.plan, streams, mode
         self._mode_on = ExitStack()
         self._owner = log.thread()
-        self._first_steps: int | None = None  # once it is settled
-        self._node_number = internals.sequence_number()  # autograd's, as the step began
+        # This is how many first steps are recorded in depth, once that is settled.
+        self._first_steps: int | None = None
+        # This is autograd's node counter as the step began.
+        self._node_number = internals.sequence_number()
         self._graph_sizes: set[int] = set()
         self._unusual_steps: list[int] = []
         self._in_depth: list[tuple[int, int]] = []
-        self._since = None if log.depth.is_shallow else 0  # the step from which it has been recording in depth
+        # Recording in depth has been on since this step, or is off if this is None.
+        self._since = None if log.depth.is_shallow else 0
 
     def install(self, undo: ExitStack) -> None:
         undo.enter_context(self._mode_on)
         self._put_mode_on(self._log.thread())
 
     def begin_step(self) -> None:
-        """Switch, unless a call that has begun would end at another depth, or a graph would keep the old one."""
+        """Switch to the step's depth, unless an open call would end at another, or a CUDA graph would keep the old."""
         log, thread = self._log, self._log.thread()
         if thread is self._owner:
             self._count_nodes(thread)
@@ -73,7 +77,7 @@ class Depths:
                 self._unusual_steps.append(self._log.step - 1)
 
     def before_batch(self) -> None:
-        """A loader's worker has no steps. It goes on at their depth once it has had as many events as the first may."""
+        """Drop a loader's worker to the depth of steps after `FIRST_EVENTS` events. It has no steps to go by."""
         thread = self._log.thread()
         if self._log.writer.count >= FIRST_EVENTS and thread is self._owner and not thread.depth.is_shallow:
             self._switch(thread, Depth.STEPS)
@@ -88,6 +92,7 @@ class Depths:
         return Depth.PROVOKED if step in zoom.provoked else Depth.STEPS
 
     def _is_among_first(self, step: int) -> bool:
+        """Return whether this is one of the first steps. The first run settles their number for the whole round."""
         run = self._log.run
         if self._first_steps is None and step >= FIRST_STEPS - 1:
             self._first_steps = signals.received(run.store, signals.FIRST_STEPS)
@@ -108,10 +113,11 @@ class Depths:
             self._mode_on.enter_context(self._mode(thread))
 
     def summed_up(self, end: End) -> End:
+        """Add to `end` the steps that were recorded in depth, and those others that ran new code."""
         if self._since == 0:
             return end
         last = [] if self._since is None else [(self._since, end.steps)]
         new_steps = sorted(self._log.new_steps)
-        # The last may be all that a script does after its loop.
+        # The last new step is always kept, since it may be all that a script does after its loop.
         kept = {*new_steps[: MAX_NEW_STEPS - 1], *new_steps[-1:], *self._unusual_steps[:MAX_UNUSUAL_STEPS]}
         return replace(end, in_depth=(*self._in_depth, *last), new_steps=tuple(sorted(kept)))

@@ -15,7 +15,7 @@ WAIT_FOR_RANKS_S = 20.0
 
 
 class LoopEnded(BaseException):
-    """Ends the loop of a model early."""
+    """Raised to end the loop of a model early."""
 
 
 class Stops:
@@ -23,7 +23,7 @@ class Stops:
         self._log, self._finish = log, finish
 
     def after(self, steps: int) -> None:
-        """End the run if it is not to make more than these."""
+        """End the run here if it is to make no more than `steps` steps."""
         log = self._log
         asked = log.plan.setup.steps is not None and steps >= log.plan.setup.steps
         if not asked and not self._is_enough(steps):
@@ -37,6 +37,7 @@ class Stops:
         raise SystemExit(0)
 
     def _is_enough(self, steps: int) -> bool:
+        """Return whether the auditor needs no more steps. All ranks agree on the last one through a signal."""
         run = self._log.run
         if isinstance(run.plan.kind, RecordRun):
             return False
