@@ -1,1 +1,1 @@
-"""Goes on the PYTHONPATH of an audited program, so it holds nothing but sitecustomize.py."""
+"""Holds sitecustomize.py and nothing else, since this folder goes on the PYTHONPATH of an audited program."""

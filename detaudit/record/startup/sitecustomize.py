@@ -1,4 +1,8 @@
-"""Python imports this at start-up, in an audited program and in each interpreter that it starts."""
+"""Starts the recorder, or only the guard against uploads, in an audited program and each interpreter that it starts.
+
+Python imports a module of this name at start-up. This one takes its folder off `sys.path` again, and first runs any
+other sitecustomize that it hides.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -14,7 +18,7 @@ def _load(name: str, folders: "list[str]") -> None:
 
 
 def _note_unrecorded() -> None:
-    """Leave word that this process is not recorded. It may be a Python too old for the rest of detaudit."""
+    """Leave a file that says this process is not recorded. Its Python may be too old for the rest of detaudit."""
     with open(os.path.join(os.environ["DETAUDIT_FOLDER"], f"{os.getpid()}.unrecorded"), "wb") as note:
         note.write(os.fsencode(" ".join([sys.executable, *getattr(sys, "orig_argv", [])[1:]])[:200]))
 
@@ -23,7 +27,7 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     try:
-        _load("sitecustomize", sys.path)  # the one that this file hides
+        _load("sitecustomize", sys.path)
     finally:
         root = os.path.dirname(os.path.dirname(os.path.dirname(here)))
         if "DETAUDIT_PLAN" in os.environ:
