@@ -1,1 +1,5 @@
-"""Changes a run on purpose: holds, provoking, and the remedies of a trial."""
+"""Changes a run on purpose, as the plan asks.
+
+A hold keeps a known origin fixed, so that what lies behind it shows: read `pins.py` first. Provoking brings out a fault
+that hides: read `provoke.py`, then `delays.py` and `thread_saves.py`. `remedies.py` tries a fix.
+"""

@@ -1,4 +1,4 @@
-"""Fills the NumPy arrays that the user's code allocates unwritten, as is done for tensors."""
+"""Fills the arrays that the user's code gets from `numpy.empty`, as `provoke.py` does for tensors."""
 
 import sys
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from detaudit.trace.notes import EmptyArray
 from detaudit.trace.plan import ARRAY, HoldKind, RecordRun
 from detaudit.trace.sites import Kind, Line, Place
 
-MAX_FILL = 1 << 30  # a larger allocation may rely on its pages never being touched
+# A larger allocation is not filled, since it may rely on its pages never being touched.
+MAX_FILL = 1 << 30
 
 
 def finite(run: int, salt: int) -> float:
-    """The filler of floating-point memory in this run."""
-    return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23  # the first part shows in half precision
+    """Return the filler for floating-point memory in this run. `salt` makes two recordings differ."""
+    # The first two terms vary by enough to show in half precision.
+    return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23
 
 
 def fill_arrays(undo: ExitStack, log: EventLog) -> None:
@@ -31,7 +33,8 @@ def fill_arrays(undo: ExitStack, log: EventLog) -> None:
 
 
 def _allocate(log: EventLog, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    array, caller = original(*args, **kwargs), sys._getframe(2)  # past the stand-in
+    # Going two frames up skips the stand-in.
+    array, caller = original(*args, **kwargs), sys._getframe(2)
     if not (
         log.open and log.frames.is_user(caller.f_code.co_filename) and isinstance(array, sys.modules["numpy"].ndarray)
     ):

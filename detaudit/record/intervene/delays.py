@@ -1,7 +1,7 @@
 """Delays work that the program does not wait for, to show whether that matters.
 
-The first run of a round adds each missing wait, and leaves word of the work that it was for. Later runs delay that
-work and leave the wait out, so the two differ in nothing but the order of the two uses.
+The first run of a round adds each missing wait, and stores a list of the work that the waits were for. Later runs delay
+that work and leave the wait out, so the two differ in nothing but the order of the two uses.
 """
 
 import os
@@ -27,12 +27,16 @@ from detaudit.trace.sites import Place
 
 MARGIN_S = 0.05
 MAX_DELAY_S = 2.0
-PATIENCE = 5  # times as long, in a round that tries harder
+# Delays are this many times as long in a round that tries harder.
+PATIENCE = 5
 MAX_KEPT_BYTES = 1 << 30
-GIVE_UP_S = 60.0  # on a use that has not come, since a run may take another path
+# A delay is given up if its racing use has not come after this long, since a run may take another path.
+GIVE_UP_S = 60.0
 _LOADING = "CUDA_MODULE_LOADING"
-_ANY_DELAYS = digest("delays")  # is in the store once any process of the first run has planned one
-Key = tuple[str, int]  # a place with its replica, and the turn at it
+# This key is in the store once any process of the first run has planned a delay.
+_ANY_DELAYS = digest("delays")
+# A piece of work is known across runs by its place and replica, and by how often that place had been reached.
+Key = tuple[str, int]
 
 
 class Delays:
@@ -40,8 +44,10 @@ class Delays:
         self._log, self._streams, self._store = log, streams, store
         self._fingerprints = fingerprints
         self._seen: Counter[tuple[Place, Place]] = Counter()
-        self._planned: dict[Key, tuple[float, int]] | None = None  # for how long, and how many uses race with it
-        self._turns: set[int] = set()  # of those
+        # Each planned delay has its seconds, and the number of uses that race with it.
+        self._planned: dict[Key, tuple[float, int]] | None = None
+        # These are the second halves of the planned keys, for a quick first test.
+        self._turns: set[int] = set()
         self._is_over: dict[Work, Callable[[], bool]] = {}
         self._lock = threading.RLock()
         self._idle: dict[torch.device, Stream] = {}
@@ -79,10 +85,10 @@ class Delays:
         self._is_over[work] = self._streams.backend.delay(work.stream, seconds)
 
     def late_copy(self, work: Work, source: torch.Tensor, like: torch.Tensor) -> torch.Tensor | None:
-        """A tensor that holds a filler until the delayed work is done, and then `source`. None if there can be none.
+        """Return a tensor that holds a filler until the delayed work is done and then `source`, or None if none can.
 
-        An allocator hands out the same block again and again, so the work's own output may hold the right values
-        before it is written, from an earlier step or run.
+        An allocator hands out the same block again and again, so the work's own output may hold the right values before
+        it is written, from an earlier step or run.
         """
         backend, device = self._streams.backend, work.stream.device
         kept_bytes = sum(tensor.nbytes for tensor in self._late_copies) + like.nbytes * bool(span_of(like))
@@ -104,18 +110,20 @@ class Delays:
         return late
 
     def meet(self, work: Work, later: Place, waiter: int) -> Trial:
-        """Take in a use that nothing has ordered after `work`, and say what becomes of it if no wait is added."""
+        """Note a use that nothing has ordered after `work`, and return what becomes of it if no wait is added."""
         streams = self._streams
         if self._log.run.number == 0 and self._log.plan.provoke:
             with self._lock:
                 self._plan(work, later)
-        with self._lock:  # any thread may end a delay
+        # Any thread may end a delay.
+        with self._lock:
             if work not in streams.delayed:
                 return Trial.UNTRIED
             is_over = self._is_over[work]
             streams.delayed[work] -= 1
         if any(streams.actual.is_done(work.stream.number, work.time, each) for each in (waiter, HOST)):
-            return Trial.UNTRIED  # the recorder had to wait for it
+            # The recorder itself had to wait for the work.
+            return Trial.UNTRIED
         return Trial.OUTLASTED if is_over() else Trial.RACED
 
     def tidy(self) -> None:
@@ -136,9 +144,11 @@ class Delays:
             self._is_over.pop(work, None)
 
     def _plan(self, work: Work, later: Place) -> None:
+        """In the first run, ask the later ones to delay `work`: the first four times, and then at each power of two."""
         assert work.site is not None
         seen = self._seen[work.site.place, later] = self._seen[work.site.place, later] + 1
-        if seen <= 4 or seen.bit_count() == 1:  # at first, the old values may well equal the new
+        # One try is not enough, since at first the old values may well equal the new.
+        if seen <= 4 or seen.bit_count() == 1:
             planned = self._planned = self._planned or {}
             seconds, uses = planned.get(_key(work), (0.0, 0))
             needed = min(2 * (time.monotonic() - work.seconds) + MARGIN_S, MAX_DELAY_S)
@@ -155,7 +165,8 @@ class Delays:
             stored = self._store.get(self._file()) if self._may_delay() else None
         with self._lock:
             if self._planned is None:
-                self._turns = {turn for _, turn in stored or {}}  # first, since other threads look without the lock
+                # This is set first, since other threads look without the lock.
+                self._turns = {turn for _, turn in stored or {}}
                 self._planned = stored or {}
             return self._planned
 

@@ -1,7 +1,7 @@
 """Has the runs of a round take turns at the two outcomes of a call that was seen to vary.
 
-The outcome that one run hands on may be just the one that the first run had, and then the two agree by luck. So both
-are kept, and the next run hands on the other, whether or not the race comes back.
+The outcome that one run goes on with may be just the one that the first run had, and then the two agree by luck. So
+both are stored, and the next run goes on with the other, whether or not the race comes back.
 """
 
 from collections import Counter
@@ -47,13 +47,13 @@ class Outcomes:
         return True
 
     def _key(self, site: LoggedSite, inputs: Tensors, constants: int) -> int:
-        """It holds the inputs, since an outcome of other inputs would be a difference that the program cannot make."""
+        """Return the call's key. It covers the inputs, since an outcome of other inputs would be a false difference."""
         call = digest("outcomes", current_rank(), site.place, constants, settled(self._fingerprints.of_all(inputs)))
         self._turns[call] += 1
         return digest(call, self._turns[call])
 
     def _keep(self, key: int, due: Tensors, last: Tensors) -> None:
-        """Keep the outcome that the next run is to hand on, and the one that this run does."""
+        """Store the outcome that the next run is to go on with, and the one that this run does."""
         self._store.put(key, [list(map(on_host, outcome)) for outcome in (due, last)])
 
 

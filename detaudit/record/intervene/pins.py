@@ -1,4 +1,9 @@
-"""Holds origins fixed: the first value seen at a held place replaces all later ones."""
+"""Holds origins fixed by pinning: the first value seen at a held place replaces all later ones.
+
+Values go into the round's store under a key that is the same in every run. An op's outputs are keyed by its inputs. A
+value whose inputs cannot be seen, such as one that outside code wrote, is keyed by its turn: how often its site has
+been reached. If a later value under the same key differs, the difference is measured and the first is put back.
+"""
 
 import sys
 from collections import Counter
@@ -24,10 +29,10 @@ from detaudit.trace.plan import OUTPUTS
 
 
 class CapturedKey(NamedTuple):
-    """A key made during a capture, when the inputs have no values yet."""
+    """A key made during a CUDA graph capture, when the inputs have no values yet. Each replay fills `hashes`."""
 
     number: int
-    hashes: list[torch.Tensor]  # of the inputs, in each replay
+    hashes: list[torch.Tensor]
 
 
 Key = int | CapturedKey
@@ -40,7 +45,7 @@ class Pins:
         self._measured: Counter[LoggedSite] = Counter()
 
     def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> Key:
-        """The key of an op's outputs. Only equal inputs share one, so a pin never hides a difference from before it."""
+        """Return the key of an op's outputs. Only equal inputs share one, so no pin hides an earlier difference."""
         if captured := self._captured_key(site, OUTPUTS, constants, inputs):
             return captured
         values, turn = settled(inputs), 0
@@ -50,7 +55,7 @@ class Pins:
         return digest(self._owner(site), site.op, constants, values, turn and (site.key, turn))
 
     def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> Key:
-        """The key of a value whose inputs cannot be seen: the nth time here, with equal inputs to the code around."""
+        """Return the key of a value with unseen inputs: the nth visit here, with equal inputs to the code around it."""
         if captured := self._captured_key(site, slot, 0, [*scope.inputs, *inputs]):
             return captured
         self._counts[site.key, slot] += 1
@@ -63,7 +68,7 @@ class Pins:
         return digest(self._log.identity.key(), site.key, slot, turn, settled([*scope.inputs, *inputs]))
 
     def _data_of_task(self) -> int | None:
-        """A hash of the tensors that a pool's task was given. Tasks start in any order, so a turn tells none apart."""
+        """Hash the tensors that a pool's task was given. Tasks start in any order, so a turn cannot tell them apart."""
         task = task_of(sys._getframe())
         tensors = [each for each in arguments_of(task) if isinstance(each, torch.Tensor)] if task else []
         if not tensors:
@@ -82,7 +87,7 @@ class Pins:
         return CapturedKey(number, [part for part in parts if not isinstance(part, int)])
 
     def _owner(self, site: LoggedSite) -> object:
-        """Whose pin it is. Any of a pool's workers may get a task, so they share their rank's."""
+        """Return whose pin this is. Any of a pool's workers may get a task, so they share the pins of their rank."""
         return current_rank() if site.pooled else self._log.identity.key()
 
     def in_place(self, site: LoggedSite, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
@@ -94,7 +99,10 @@ class Pins:
     def pin(
         self, site: LoggedSite, key: Key, tensors: Sequence[torch.Tensor], *, replace: bool
     ) -> dict[int, torch.Tensor] | None:
-        """Return None if nothing differed, else the tensors to hand on in place of others, by their id."""
+        """Pin `tensors`. Return None if nothing differed, or else the replacements by the id of what they replace.
+
+        A tensor is overwritten in place where that is possible, unless `replace` is set, and then needs no replacement.
+        """
         if isinstance(key, CapturedKey):
             self._pin_in_graph(site, key, [tensor for tensor in tensors if self._streams.is_on_device(tensor)])
             key, tensors = key.number, [tensor for tensor in tensors if tensor.is_cpu]
@@ -145,7 +153,7 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    # Through `.data`, so that autograd does not see a saved tensor change.
+    # Writing through `.data` keeps autograd from seeing a saved tensor change.
     with torch.inference_mode(tensor.is_inference()):
         target = without_repeats(tensor.data)
         target.copy_(value[tuple(slice(0, length) for length in target.shape)])

@@ -1,4 +1,8 @@
-"""Brings out faults that often hide: rare races, and memory that is read before it is written."""
+"""Brings out faults that often hide: rare races, and memory that is read before it is written.
+
+An op that is known to race is repeated until it gives another result. New memory is filled with a value that differs
+from run to run.
+"""
 
 import functools
 import time
@@ -13,20 +17,22 @@ from detaudit.record.intervene.arrays import MAX_FILL, finite
 from detaudit.record.signatures import Signature
 from detaudit.record.values.sizes import same_bits
 
-CALLS_TO_PROVOKE = 2  # at each site
+# This many calls are repeated at each site.
+CALLS_TO_PROVOKE = 2
 MAX_REPEATS = 200
 MIN_REPEATS = 3
 SECONDS_FOR_ONE_CALL = 0.25
 SECONDS_FOR_ONE_RUN = 5.0
+# A pattern of zeros and ones repeats after this many elements.
 PATTERN = 61
 Fill = float | tuple[int, ...]
 
 
 def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
-    """What unwritten memory is filled with in this run: finite, so that zero times it is zero, and a valid index."""
+    """Return this run's filler for unwritten memory: finite, so that zero times it is zero, or a valid index."""
     if tensor.is_floating_point() or tensor.is_complex():
         return finite(run, salt)
-    # Only 0 and 1 are safe, so runs that know nothing of each other each take a pattern of them.
+    # Only 0 and 1 are safe indices. Recordings know nothing of each other, so each takes its own pattern of them.
     return _pattern(run + salt) if salt else run % 2
 
 
@@ -36,6 +42,7 @@ def _pattern(number: int) -> tuple[int, ...]:
 
 
 def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
+    """Return what `tensor` holds when filled with `value`: the number itself, or the pattern in the tensor's shape."""
     if not isinstance(value, tuple):
         return value
     pattern = torch.tensor(value, dtype=torch.uint8, device=tensor.device)
@@ -43,7 +50,7 @@ def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
 
 
 def fill(tensor: torch.Tensor, value: Fill) -> bool:
-    """Return whether the allocation could be filled."""
+    """Fill a new allocation, and return whether that could be done."""
     torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     if torch_fills or tensor.is_meta or internals.parts(tensor) is not None:
         return False
@@ -53,7 +60,8 @@ def fill(tensor: torch.Tensor, value: Fill) -> bool:
         with internals.syncs_allowed():
             values = filling(tensor, value)
         tensor.copy_(values) if isinstance(values, torch.Tensor) else tensor.fill_(values)
-    except RuntimeError:  # a dtype with no arithmetic, or strides that overlap
+    except RuntimeError:
+        # The dtype has no arithmetic, or the strides overlap.
         return False
     return True
 
@@ -84,11 +92,12 @@ class RepeatableCall:
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
     def given(self) -> tuple[list[torch.Tensor], int]:
-        """All that the outcome should follow from: its tensors, and a fingerprint of the rest."""
+        """Return all that the outcome should follow from: the tensors that are read, and a hash of the rest."""
         tensors, constants = self.signature.read(self.args, self.kwargs)
         return [*tensors, self._generator.get_state()] if self._generator else tensors, constants
 
     def again(self) -> list[torch.Tensor]:
+        """Run the op on fresh copies of the arguments that it writes, and return its outputs."""
         args, kwargs = self._copy(self.args, self.kwargs)
         signature = self.signature
         if self._generator is not None:
@@ -109,9 +118,10 @@ class Repeater:
         outputs: list[torch.Tensor],
         keep: Callable[[list[torch.Tensor], list[torch.Tensor]], None] | None = None,
     ) -> bool:
-        """Repeat a call, and if another outcome turns up, put that in `outputs`. `keep` is shown both before that.
+        """Repeat a call, and if another outcome turns up, put that in `outputs` and return True.
 
-        Any outcome could have been this run's, and handing on a rare one shows whether it matters.
+        `keep` is given both outcomes first. Any outcome could have been this run's, and going on with a rare one shows
+        whether it matters.
         """
         others = self.other_outcome(again, outputs)
         if others is None:
@@ -124,7 +134,7 @@ class Repeater:
     def other_outcome(
         self, again: Callable[[], list[torch.Tensor]], outputs: list[torch.Tensor]
     ) -> list[torch.Tensor] | None:
-        """Repeat the call until it gives something other than `outputs`."""
+        """Return the first repeat's outcome that differs from `outputs`, or None if the budget runs out first."""
         started = time.monotonic()
         limit = min(SECONDS_FOR_ONE_CALL, self._seconds_left)
         try:
@@ -141,6 +151,7 @@ class Repeater:
 
 
 def hand_on(outcome: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    """Write `outcome` over `outputs`, so that the program goes on with it."""
     for tensor, values in zip(outputs, outcome, strict=False):
         if tensor.shape == values.shape and not same_bits(tensor, values):
             _write_over(tensor, values)

@@ -1,4 +1,4 @@
-"""Writes a script that shows one op differing without detaudit."""
+"""Writes a standalone script that shows one op giving different results for the same inputs."""
 
 import math
 from typing import Any
@@ -70,6 +70,7 @@ def write_repro(store: Store, key: int, call: RepeatableCall) -> None:
 
 
 def _source(value: Any, tensors: list[torch.Tensor]) -> str:
+    """Return the code for one argument. A tensor is added to `tensors`, and becomes `t[n]`."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return f"t[{len(tensors) - 1}]"

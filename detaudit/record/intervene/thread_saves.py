@@ -1,7 +1,8 @@
-"""Tries whether what a thread saves can change before it is written.
+"""Tests whether what a thread saves can change before it is written.
 
 A `state_dict` holds the live tensors. A thread that saves one usually wins the race with the next update, so a few of
-its saves are delayed, as a busy disk would delay them.
+its saves are delayed, as a busy disk would delay them. If the tensors change meanwhile, an `Overtaken` note names the
+line that handed them to the thread.
 """
 
 import itertools
@@ -28,20 +29,24 @@ from detaudit.trace.sites import Kind, Line, Place, line_of, user_frame
 
 Function = Callable[..., Any]
 Stack = tuple[Frame, ...]
-DELAYS = 2  # of the saves at each line
+# This many of the saves at each line are delayed.
+DELAYS = 2
 LONGEST_DELAY_S = 5.0
 LONGEST_SAVE_S = 60.0
 _POLL_S = 0.005
-_REMEMBERED = 256  # objects that were handed to a thread
+# At most this many objects that were handed to a thread are remembered.
+_REMEMBERED = 256
 _MOST_ITEMS = 8
-_IDLE_POLLS = 4  # in a row, after which the main thread is taken to wait
+# The main thread is taken to be waiting after this many idle polls in a row.
+_IDLE_POLLS = 4
 
 
 class ThreadSaves:
     def __init__(self, log: EventLog, fingerprint: Callable[[torch.Tensor], int]) -> None:
         self._log = log
         self._fingerprint = fingerprint
-        self._handed: dict[int, Stack] = {}  # by the id of each object
+        # For each object's id, this has the stack that handed it to a thread.
+        self._handed: dict[int, Stack] = {}
         self._delays: dict[Place, int] = {}
         self._has_saved = threading.Event()
         held = (hold.place for hold in log.plan.holds if hold.kind is HoldKind.IN_ORDER)
@@ -82,7 +87,7 @@ class ThreadSaves:
 
     @contextmanager
     def _awaiting_save(self, stack: Stack) -> Iterator[None]:
-        """A line that is held does not go on until what it hands over has been written."""
+        """Make a held line wait, at the end of this block, until what it hands over has been written."""
         is_held = bool(stack) and line_of(stack) in self._held
         if is_held:
             self._has_saved.clear()
@@ -92,7 +97,7 @@ class ThreadSaves:
 
     @contextmanager
     def saving(self, value: object, thread: ThreadState, frame: FrameType) -> Iterator[None]:
-        """Surrounds a save. Each further run of a round has it come a step later than the one before."""
+        """Surround a save, and delay it if a thread makes it. Each further run of a round adds a step's delay."""
         log = self._log
         is_tried = log.plan.is_script and log.plan.provoke and log.run.number > 0
         if is_tried and threading.current_thread() is not threading.main_thread():
@@ -103,6 +108,7 @@ class ThreadSaves:
             self._has_saved.set()
 
     def _try(self, value: object, thread: ThreadState, frame: FrameType) -> None:
+        """Delay one save, and note whether its tensors changed meanwhile."""
         log = self._log
         handed = (self._handed.get(id(each)) for each in _with_items([value]))
         stack = next(filter(None, handed), None) or log.frames.stack(frame)
@@ -116,13 +122,14 @@ class ThreadSaves:
             tensors = [tensor for _, tensor in contents(value, saved=True).tensors]
             before = list(map(self._fingerprint, tensors))
             if tensors:
-                self._wait_for_step(step + 1 + log.run.number)  # the next step may end before its update
+                # One step is added, since the next may end before its update.
+                self._wait_for_step(step + 1 + log.run.number)
             has_changed = before != list(map(self._fingerprint, tensors))
         if has_changed:
             log.note(Overtaken(site=site, step=step))
 
     def _wait_for_step(self, step: int) -> None:
-        """Return sooner if the main thread waits too, as it may for this save."""
+        """Wait until the program reaches `step`, or until the main thread waits too, as it may for this save."""
         deadline = time.monotonic() + LONGEST_DELAY_S
         idle_polls = 0
         while self._log.step < step and idle_polls < _IDLE_POLLS and time.monotonic() < deadline:
@@ -136,7 +143,7 @@ def _main_thread_waits() -> bool:
 
 
 def _with_items(values: list[object]) -> list[object]:
-    """Those that can hold tensors, and their first items that can."""
+    """Return those of `values` that can hold tensors, and those of their first items that can."""
     found = list(values)
     for value in values:
         if type(value) is dict:

@@ -1,4 +1,4 @@
-"""Remembers the allocations that were filled to bring out a read before a write."""
+"""Remembers the allocations that were filled to bring out a read before a write, until something writes them."""
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -10,11 +10,13 @@ from detaudit.record.log.logged_site import LoggedSite
 
 class Unwritten:
     def __init__(self) -> None:
-        # The weak reference keeps a dead storage's id from going to a new one.
+        # The filler of each CPU storage is kept by its id. The weak reference keeps a dead storage's id from being
+        # reused.
         self._fills: dict[int, tuple[provoke.Fill, StorageWeakRef]] = {}
         self._limit = 256
-        self.held: dict[int, tuple[LoggedSite, StorageWeakRef]] = {}  # those that a hold has filled with zeros
-        # The first allocation of each site, until an op reads or writes it.
+        # A hold has filled these with zeros.
+        self.held: dict[int, tuple[LoggedSite, StorageWeakRef]] = {}
+        # This has the first allocation of each site, until an op reads or writes it.
         self.firsts: dict[int, tuple[LoggedSite, provoke.Fill, StorageWeakRef]] = {}
         self._sites: set[LoggedSite] = set()
 
@@ -33,7 +35,7 @@ class Unwritten:
         self._fills[storage_id(tensor)] = fill, StorageWeakRef(tensor.untyped_storage())
 
     def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
-        """A copy of unwritten memory is as unwritten, as in `torch.empty(n).pin_memory()`."""
+        """Note that a copy of unwritten memory is unwritten too, as in `torch.empty(n).pin_memory()`."""
         if entry := self._fills.get(storage_id(source)):
             self.add(copy, entry[0])
 
@@ -43,15 +45,16 @@ class Unwritten:
         self.firsts.pop(storage, None)
 
     def overwritten_site(self, tensor: torch.Tensor) -> LoggedSite | None:
-        """For one of the `firsts` that an op is about to read: its site, if none of the fill is left in the tensor."""
+        """Return the site of one of the `firsts` if its fill is all gone, which means that outside code wrote it."""
         entry = self.firsts.pop(storage_id(tensor), None)
-        if entry is None or not tensor.is_floating_point():  # an integer may well be given the value of the fill
+        # An integer may well be given the value of the fill, so only floats count.
+        if entry is None or not tensor.is_floating_point():
             return None
         site, fill, _ = entry
         return None if (tensor.detach() == provoke.filling(tensor, fill)).any() else site
 
     def has_fill(self, tensor: torch.Tensor, *, in_part: bool = False) -> bool:
-        """Is the fill still there? `torch.empty(n).numpy()` asks for a buffer, not for its contents."""
+        """Return whether the fill is still there. `torch.empty(n).numpy()` asks for a buffer, not for its contents."""
         entry = self._fills.get(storage_id(tensor)) if tensor.layout is torch.strided and tensor.is_cpu else None
         if entry is None:
             return False
