@@ -10,7 +10,7 @@ from detaudit.record.frames import is_own, is_stdlib
 
 
 def frames_to_caller() -> Iterator[FrameType]:
-    """The frames from here outwards, up to the first that is neither detaudit's nor the standard library's."""
+    """Yield the frames from here outward, up to the first that is neither detaudit's nor the standard library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -19,7 +19,7 @@ def frames_to_caller() -> Iterator[FrameType]:
 
 
 def real_path(path: object, dir_fd: int | None = None, *, follow: bool) -> str:
-    """The file that an argument of `os` means, or "" if the call will fail."""
+    """Return the file that a path argument of `os` means, or "" if the call will fail."""
     try:
         if isinstance(path, int):
             return resolve("", os.getpid(), path, follow=False)

@@ -20,22 +20,25 @@ from detaudit.disk.places import is_followed
 from detaudit.record.disk.callers import real_path
 from detaudit.record.patching import wrap
 
-GRACE_S = 5.0  # for the program's own clean-up, not counting the time that it spends saving
+# The program gets this long for its own clean-up, not counting the time that it spends saving.
+GRACE_S = 5.0
 
 
 class Ending:
-    """Sorts the files that are open for writing by when they were opened.
+    """Tells saves, which are waited for, from logs, which are not, by when each file was opened for writing.
 
-    One that was open as the first step ended is a log, as is text or what is appended to when the program is stopped.
-    One that is opened after that is a save. Any other counts as a save for as long as it changes.
+    A file that was open as the first step ended is a log. So is one that is text, or is appended to, when the program
+    is stopped. One that is opened after the stop is a save. Any other counts as a save for as long as it changes.
     """
 
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
         self._logs: set[Descriptor] = set()
         self._open_at_stop: set[Descriptor] = set()
-        self._changed: dict[Descriptor, tuple[int, float]] = {}  # each save's time stamp, and when that was first seen
-        self._opened_by_main: set[str] = set()  # since the stop
+        # This has each open file's time stamp, and when that stamp was first seen.
+        self._changed: dict[Descriptor, tuple[int, float]] = {}
+        # The main thread has opened these since the stop.
+        self._opened_by_main: set[str] = set()
         self._stopped_process: int | None = None
         self._is_closing = False
 
@@ -44,7 +47,7 @@ class Ending:
         tell(self._settings.socket, Topic.STEPPED)
 
     def stop(self) -> None:
-        """The calling thread is about to raise SystemExit. The program may catch it, or have threads that never end."""
+        """Prepare for the SystemExit that the caller will raise. The program may catch it, or have endless threads."""
         if self._stopped_process == os.getpid():
             return
         self._stopped_process = os.getpid()
@@ -53,13 +56,15 @@ class Ending:
             texts = {file.fileno() for file in _python_files() if isinstance(file, io.TextIOWrapper)}
             self._logs |= {each for each in self._open_at_stop if each.number in texts or saves.is_appended(each)}
         # Leaving a pool, or the interpreter, ends children that the program would have waited for.
-        if module := sys.modules.get("multiprocessing.popen_fork"):  # the other start methods build on it
+        # The other start methods build on this module.
+        if module := sys.modules.get("multiprocessing.popen_fork"):
             wrap(ExitStack(), module.Popen, "terminate", self._terminate)
         atexit.register(self._let_threads_finish)
         sys.addaudithook(self._on_open)
         threading.Thread(target=self._end_in_time, name=__name__, daemon=True).start()
 
     def _end_in_time(self) -> None:
+        """End the process if it has not ended by itself after the grace period and its saves."""
         try:
             self._allow_grace(lambda: GRACE_S)
             self._close()
@@ -71,7 +76,7 @@ class Ending:
             os._exit(0)
 
     def _let_threads_finish(self) -> None:
-        """Daemon threads die with the process."""
+        """At exit, wait for the saves of daemon threads, which would die with the process."""
         self._logs |= {each for each in self._open_files() if each.path in self._opened_by_main}
         others = [each for each in threading.enumerate() if each.name != __name__ and each.daemon]
         if others and self._stopped_process == os.getpid() and self._saves():
@@ -79,7 +84,7 @@ class Ending:
             self._close()
 
     def _allow_grace(self, seconds: Callable[[], float]) -> None:
-        """A checkpoint may be many files, so the clock stands while one is saved for the first time."""
+        """Wait for `seconds()`. A checkpoint may be many files, so the clock stops while each is first saved."""
         started = time.monotonic()
         spent = 0.0
         saves_now: dict[Descriptor, os.stat_result] = {}
@@ -95,13 +100,15 @@ class Ending:
     def _close(self) -> None:
         """Let no thread begin another save, and wait for those that have begun."""
         self._is_closing = True
-        time.sleep(saves.POLL_S)  # a thread may have just passed the hook
+        # A thread may have just passed the check in `_on_open`.
+        time.sleep(saves.POLL_S)
         while self._saves():
             time.sleep(saves.POLL_S)
         for descriptor in set(self._open_files()) - self._logs - self._open_at_stop:
             tell(self._settings.socket, Topic.CUT, descriptor.path)
 
     def _on_open(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Block a thread that opens a new save while the process is closing. This is an audit hook."""
         if event != "open" or self._stopped_process != os.getpid():
             return
         name, _, flags = arguments
@@ -114,9 +121,11 @@ class Ending:
         is_exit_handler = is_main and not threading.main_thread().is_alive()
         is_save = not flags & os.O_APPEND and is_followed(path, self._settings.own)
         if self._is_closing and is_save and not is_exit_handler:
-            threading.Event().wait()  # until the process ends
+            # This waits until the process ends.
+            threading.Event().wait()
 
     def _saves(self) -> dict[Descriptor, os.stat_result]:
+        """Return the open files that count as saves in progress."""
         found = {}
         now = time.monotonic()
         for descriptor, file in self._open_files().items():
@@ -147,16 +156,17 @@ class Ending:
 
 
 def _has_ended(was: os.stat_result, now: os.stat_result | None) -> bool:
-    """Has a save ended? The next of the same file may have begun between two looks."""
+    """Return whether a save has ended. The next save of the same file may have begun between two polls."""
     return now is None or (now.st_mtime_ns != was.st_mtime_ns and now.st_size <= was.st_size)
 
 
 def _python_files() -> list[Any]:
-    """The files that Python has open and buffers."""
+    """Return the buffered file objects that Python has open."""
     found = []
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter):
-            with suppress(OSError, ValueError):  # it is closed, or no real file
+            # A file that is closed, or is no real file, has no descriptor.
+            with suppress(OSError, ValueError):
                 each.fileno()
                 found.append(each)
     return found

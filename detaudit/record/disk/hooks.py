@@ -1,6 +1,6 @@
-"""Tells the auditor of Python's changes to files, where the kernel does not.
+"""Tells the auditor of Python's changes to files through audit hooks, where the kernel's filter is not available.
 
-Python runs an audit hook for each `id()` and `frame.f_code` too, which slows every op. So it is the second choice.
+Python runs an audit hook for each `id()` and `frame.f_code` too, which slows every op. So this is the second choice.
 """
 
 import os
@@ -18,7 +18,7 @@ from detaudit.record.disk.callers import real_path
 from detaudit.record.patching import hook
 
 _OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-# Checkpoints are written by native code, which raises no event. Each function has its path second.
+# These write from native code, which raises no audit event. Each takes its path second, or by the keyword given here.
 _SAVERS = (
     ("torch", "save", "f"),
     ("torch.serialization", "save", "f"),
@@ -61,7 +61,8 @@ class AuditHooks:
     def _open(self, path: object, _: object, flags: int) -> None:
         if flags & WRITING and not isinstance(path, int):
             is_exclusive = bool(flags & os.O_EXCL)
-            # The event lacks the mode, and `tempfile` is the usual one to insist on a new file.
+            # The event lacks the file's mode. `tempfile` is the usual caller that insists on a new file, and uses
+            # 0o600.
             mode = 0o600 if is_exclusive else 0
             self._tell(Act.OPEN, real_path(path, follow=not is_exclusive), flags=flags, mode=mode)
 
@@ -92,7 +93,8 @@ class AuditHooks:
         self._tell(Act.SYMLINK, real_path(path, at, follow=False), os.fsdecode(text))
 
     def _truncate(self, path: object, _: int) -> None:
-        if not isinstance(path, int):  # a descriptor was heard of as it was opened
+        # A descriptor was reported when it was opened.
+        if not isinstance(path, int):
             self._tell(Act.TRUNCATE, real_path(path, follow=True))
 
     def _tell(self, act: Act, path: str, source: str = "", flags: int = 0, mode: int = 0) -> None:

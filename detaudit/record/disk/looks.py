@@ -1,7 +1,7 @@
 """Tells the auditor when the program reads or looks for a path that an earlier run changed.
 
-Holding up every read in the kernel would slow each import. So Python's functions are wrapped, and only in a run that
-is given such paths. What native code reads shows in the files' times of access.
+Holding up every read in the kernel would slow each import. So Python's functions are wrapped, and only in a run that is
+given such paths or has no kernel filter. What native code reads shows in the files' access times.
 """
 
 import functools
@@ -9,7 +9,9 @@ import glob
 import io
 import os
 import pathlib
-import posix  # the functions that `os` has, whoever wraps them
+
+# `posix` has the functions of `os`, whoever wraps those.
+import posix
 import stat
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,14 +24,17 @@ from detaudit.record.disk.standins import Function, stand_in_for
 from detaudit.record.patching import pass_on
 
 MOST_MISSES = 20_000
-# Code of the standard library that looks at paths for its own ends, and tells the program nothing of them.
+# This code of the standard library looks at paths for its own ends, and tells the program nothing of them.
 _INCURIOUS_MODULES = ("shutil", "glob", "tempfile", "importlib", "linecache", "logging", "zipimport", "pkgutil")
 _INCURIOUS_FUNCTIONS = ("makedirs", "mkdir", "realpath", "resolve", "glob", "rglob", "select_from", "_select_from")
 _Identity = tuple[int, int]
 
 
 class Looks:
-    """Goes by inode, which costs no look-up of the path and sees through links, `dir_fd` and `chdir`."""
+    """Wraps the calls that look at files.
+
+    It knows the paths by inode, which needs no resolving and sees through links, `dir_fd` and `chdir`.
+    """
 
     def __init__(self, settings: RunSettings) -> None:
         self._socket = settings.socket
@@ -95,7 +100,7 @@ class Looks:
         return original(path, *args, **kwargs)
 
     def _claim(self, path: Any, dir_fd: int | None) -> None:
-        """A call that fails if the path is there tells the program whether it is."""
+        """Report a call that fails if the path exists, since that tells the program whether it does."""
         with suppress(OSError, TypeError, ValueError):
             try:
                 self._found(self._paths.get(_identity(posix.lstat(path, dir_fd=dir_fd)), []), _line())
@@ -118,10 +123,11 @@ class Looks:
         if len(self._told) < MOST_MISSES and (line := _asking_line()):
             # The folder may be missing too.
             real = real_path(path, dir_fd, follow=False) or os.path.abspath(os.fsdecode(path))
-            self._tell(Topic.MISSED, real, line, times=2)  # a second miss shows that the program waits for the file
+            # A second miss shows that the program waits for the file.
+            self._tell(Topic.MISSED, real, line, times=2)
 
     def _telling_matches(self, original: Function, pattern_of: Function) -> Any:
-        """A pattern finds only what it matches, not all that it scans."""
+        """Wrap a glob function so that only its matches count as found, and not all that it scans."""
 
         def told(matches: Iterator[Any], pattern: str, root: Any, line: str) -> Iterator[Any]:
             for match in matches:
@@ -169,7 +175,7 @@ def _line() -> str:
 
 
 def _asking_line() -> str:
-    """The line of the program that asks, or "" if the standard library asks for itself."""
+    """Return the line of the program that asks, or "" if the standard library asks for itself."""
     *helpers, _ = frames_to_caller()
     for frame in helpers:
         module = str(frame.f_globals.get("__name__")).partition(".")[0]

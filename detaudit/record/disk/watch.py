@@ -1,4 +1,8 @@
-"""Sets a Python process of a run up for having its files followed."""
+"""Sets up a Python process of a run so that the auditor hears of its changes to files.
+
+The first choice is a seccomp filter, with which the kernel holds up each such system call until the auditor has kept
+the original. Without one, `hooks.py` reports what Python itself changes.
+"""
 
 import errno
 import os
@@ -12,7 +16,8 @@ from detaudit.record.disk.ending import Ending
 from detaudit.record.disk.standins import Function, stand_in_for
 from detaudit.record.frames import Frames
 
-# Python tries `open` again when a signal interrupts it. These it does not, since nothing holds them up as a rule.
+# A signal can interrupt a call that the filter holds up. Python retries `open` by itself, but not these, which do not
+# block as a rule.
 _NOT_RETRIED = (
     *("rename", "replace", "remove", "unlink", "rmdir", "link", "symlink"),
     *("truncate", "chmod", "chown", "utime"),
@@ -41,7 +46,10 @@ class DiskWatch:
             Looks(settings).install()
 
     def _come_under_filter(self) -> bool:
-        """A process inherits the filter, unless a server that was running before the audit has started it."""
+        """Return whether the process has the seccomp filter, after installing it if need be.
+
+        A process inherits the filter, unless it was started by a server that was running before the audit.
+        """
         from detaudit.disk.hearing import seccomp
 
         if not os.path.exists(self._settings.socket):
@@ -50,7 +58,8 @@ class DiskWatch:
         try:
             listener = seccomp.install(watches_setuid=self._settings.watches_setuid)
         except OSError as error:
-            return error.errno == errno.EBUSY  # there can be only one listener
+            # There can be only one listener, so EBUSY means that the process already has a filter.
+            return error.errno == errno.EBUSY
         tell(self._settings.socket, Topic.LISTENER, descriptors=[listener])
         os.close(listener)
         return True
@@ -61,7 +70,7 @@ class DiskWatch:
         _retried(original, path, *args, **kwargs)
 
     def _cache_around(self, path: str) -> str:
-        """The cache in which a folder is being made. Only the process knows its variables, and whose code is asking."""
+        """Return the library's cache that `path` is in, or "". Only this process knows its variables and its caller."""
         if known := places.cache_around(path, list(places.known_caches(os.environ)), self._settings.working_folder):
             return known
         for home in places.cache_homes(os.environ):
