@@ -1,4 +1,4 @@
-"""Makes each of Comet's experiments an offline one. Queries go on, and a change through the API is stopped."""
+"""Makes each of Comet's experiments an offline one. Queries still go out, and a change through the API is stopped."""
 
 import inspect
 import sys
@@ -40,7 +40,8 @@ def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, 
     comet = sys.modules["comet_ml"]
     arguments = _by_name(comet.Experiment.__init__, args, kwargs)
     is_subclass = type(experiment) not in (comet.Experiment, comet.ExistingExperiment)
-    if is_subclass:  # it must keep its own methods
+    # A subclass must keep its own methods, so it is disabled and its class is left alone.
+    if is_subclass:
         note_offline(_TRACKER)
         original(experiment, **arguments | {"disabled": True})
         return
@@ -57,7 +58,7 @@ def _init_offline(original: Callable[..., None], experiment: Any, /, *args: Any,
 
 
 def _log_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """An offline experiment has no place for artifacts."""
+    """Drop the artifact, since an offline experiment has no place for it."""
 
 
 def _get_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

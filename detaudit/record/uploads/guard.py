@@ -1,4 +1,4 @@
-"""Waits for the libraries that upload. A program that imports none of them loads nothing more than this."""
+"""Installs the guard for each uploading library when that is imported. Other programs load nothing more than this."""
 
 import importlib
 import os
@@ -9,10 +9,10 @@ from detaudit.record.heritage import Heritage
 from detaudit.trace.names import PLAN_VARIABLE
 from detaudit.trace.uploads import UPLOADS_VARIABLE
 
-# Read before the program can change its environment.
+# This is read before the program can change its environment.
 FOLDER = os.environ.get(UPLOADS_VARIABLE, "")
 
-# For each library, the module beside this one whose `install` hooks into it.
+# For each library, this names the module beside this one whose `install` hooks into it.
 _GUARDS = {
     "comet_ml": "comet",
     "huggingface_hub": "hub",
@@ -23,7 +23,8 @@ _GUARDS = {
 
 def start() -> None:
     """Guard this process until it ends, and the processes that it starts."""
-    undo = ExitStack()  # never closed, since libraries also upload as Python exits
+    # This stack is never closed, since libraries also upload as Python exits.
+    undo = ExitStack()
     is_recorded_script = PLAN_VARIABLE in os.environ
     if not is_recorded_script:
         heritage = Heritage()
@@ -36,7 +37,7 @@ def start() -> None:
 
 
 class _LibraryFinder:
-    """Finds nothing, but sees each import before it begins."""
+    """An import finder that finds nothing, but sees each import before it begins."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo

@@ -44,7 +44,7 @@ def _is_read(request: Outgoing) -> bool:
 
 
 def _xet_token_url(original: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
-    """Xet uploads from native code, which fetches its own token from this address."""
+    """Refuse the address of Xet's write token. Xet uploads from native code, which fetches its own token there."""
     url = original(*args, **kwargs)
     if "/xet-write-token" in url:
         refuse_upload(_HUB, "an upload through Xet")

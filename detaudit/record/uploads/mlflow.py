@@ -33,7 +33,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _store_builder(original: Callable[..., Any], registry: Any, /, store_uri: str) -> Any:
-    """Each client gets its store here, wherever the URI came from."""
+    """Put an overlay in front of a remote store. Each client gets its store here, wherever the URI came from."""
     builder = original(registry, store_uri)
     overlay = _OVERLAYS.get(registry.group_name)
     # A bare word is a folder, unless a store is registered under it, as for `databricks`.
@@ -50,7 +50,7 @@ def _store_builder(original: Callable[..., Any], registry: Any, /, store_uri: st
 
 
 def _repository(original: Callable[..., Any], registry: Any, /, artifact_uri: str, *args: Any, **kwargs: Any) -> Any:
-    """Even a local store may keep its artifacts in a bucket."""
+    """Divert remote artifacts to a local folder. Even a local store may keep its artifacts in a bucket."""
     repository = original(registry, artifact_uri, *args, **kwargs)
     address = urlsplit(str(artifact_uri))
     if address.scheme not in _LOCAL_ARTIFACTS:
@@ -88,7 +88,7 @@ def _divert(repository: Any, folder: Path) -> None:
 
 
 def _judge(request: Outgoing) -> None:
-    """Stop what goes to the server past its store."""
+    """Stop a change that goes to the server without passing through a store."""
     is_for_server = request.comes_from("mlflow") and _SERVER_API.search(request.path)
     is_query = request.is_plain_read or (request.method == "POST" and _QUERY.search(request.path))
     if is_for_server and not is_query:

@@ -19,7 +19,9 @@ _HOUSEKEEPING = ("_async_logging", "supports_")
 
 
 class _Overlay:
-    _FILE_STORE: str  # the module that has it
+    """A local file store in front of a remote one. Subclasses name the file store's module in `_FILE_STORE`."""
+
+    _FILE_STORE: str
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         # Only a read makes the remote store, since that may need credentials or change a database's schema.
@@ -68,7 +70,7 @@ class _Overlay:
         return None
 
     def _search(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """What this run has logged, and then what the server has. Only the server's answer has further pages."""
+        """Return what this run has logged, and then what the server has. Only the server's answer has further pages."""
         is_first_page = not kwargs.get("page_token")
         own = self._read_locally(name, *args, **kwargs) if is_first_page else None
         if not own:
@@ -81,7 +83,7 @@ class _Overlay:
         return theirs
 
     def _ask(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Put a question that the program can do without, and so do not wait for a server that is out of reach."""
+        """Ask the server something that the program can do without. Return None soon if it is out of reach."""
         with suppress(Exception), _variable("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1"):
             return getattr(self._remote(), name)(*args, **kwargs)
         return None
@@ -97,7 +99,7 @@ class TrackingOverlay(_Overlay):
         return self._local.get_experiment(experiment_id)
 
     def get_experiment_by_name(self, experiment_name: str) -> Any:
-        """An experiment keeps the server's id, so that a search finds its earlier runs."""
+        """Return the experiment with the server's id for it, so that a search finds its earlier runs."""
         if own := self._local.get_experiment_by_name(experiment_name):
             return own
         theirs = self._ask("get_experiment_by_name", experiment_name)
@@ -107,7 +109,7 @@ class TrackingOverlay(_Overlay):
         return self._local.get_experiment(theirs.experiment_id)
 
     def create_experiment(self, name: str, artifact_location: str | None = None, tags: Any = None) -> Any:
-        # Another rank, or the first of two sides, may have made it.
+        # Another rank, or the first side under `--vary`, may have made it.
         with _locked():
             if own := self._local.get_experiment_by_name(name):
                 return own.experiment_id
@@ -142,6 +144,7 @@ class TrackingOverlay(_Overlay):
         return runs
 
     def _adopt(self, experiment_id: str, name: str) -> None:
+        """Create a local experiment with a given id, unless there is one."""
         with _locked():
             if not self._read_locally("get_experiment", experiment_id):
                 self._local._create_experiment_with_id(name, str(experiment_id), None, None)
@@ -151,7 +154,7 @@ class RegistryOverlay(_Overlay):
     _FILE_STORE = "mlflow.store.model_registry.file_store"
 
     def create_model_version(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A new version is numbered after the server's, so that it hides none of them."""
+        """Create a local version that is numbered after the server's, so that it hides none of them."""
         if not self._read_locally("get_registered_model", name):
             self._local.create_registered_model(name)
         latest = self._ask("get_latest_versions", name) or ()
@@ -167,19 +170,19 @@ class RegistryOverlay(_Overlay):
 
 
 def _is_numbering() -> bool:
-    """Is the file store listing versions in order to number the next one?"""
+    """Return whether the file store is listing versions in order to number the next one."""
     return sys._getframe(2).f_code.co_name == "next_version"
 
 
 def _identity(entity: Any) -> object:
-    """What is the same for an experiment or a registered model in both stores."""
+    """Return the name of an experiment or registered model, which is the same in both stores, or else the id."""
     has_unique_name = type(entity).__name__ in ("Experiment", "RegisteredModel")
     return entity.name if has_unique_name else id(entity)
 
 
 @contextmanager
 def _locked() -> Iterator[None]:
-    """The file store does not expect two processes to make the same folder."""
+    """Lock the store against other processes. The file store does not expect two to make the same folder."""
     with open(store_of("mlflow") / "lock", "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

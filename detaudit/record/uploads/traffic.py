@@ -22,9 +22,11 @@ _SENDERS = (
 
 @dataclass(frozen=True)
 class Outgoing:
+    """An HTTP request that is about to be sent. `callers` has `module.function` names, out to the user's code."""
+
     method: str
     url: str
-    callers: tuple[str, ...]  # as `module.function`, from the innermost out to the user's code
+    callers: tuple[str, ...]
 
     @property
     def path(self) -> str:
@@ -38,7 +40,7 @@ class Outgoing:
         return any(caller.startswith(f"{package}.") for caller in self.callers)
 
     def __str__(self) -> str:
-        """Leaves out the host and the query, which may hold secrets."""
+        """Describe the request without its host and query, which may hold secrets."""
         return f"{self.method} {self.path}"
 
 

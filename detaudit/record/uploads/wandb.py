@@ -1,4 +1,4 @@
-"""Puts each run of Weights & Biases into its offline mode. Queries go on, and a change through the API is stopped."""
+"""Puts each run of Weights & Biases into offline mode. Queries go out, but a change through the API is stopped."""
 
 import inspect
 import os
@@ -13,7 +13,7 @@ from detaudit.record.uploads.outbox import RUN_NAME, note_offline, refuse_upload
 
 _TRACKER = "W&B"
 _MUTATION = re.compile(r"^\s*mutation\b\s*(\w*)", re.MULTILINE)
-# The kinds of request to W&B's service process that only read, other than those in GraphQL.
+# These kinds of request to W&B's service process only read. GraphQL requests are judged by their text.
 _READS = ("read_", "download_", "features_", "auth_", "open_telemetry_")
 
 
@@ -36,7 +36,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Arguments outrank the environment, the settings and their files, so those need no change."""
+    """Start the run offline. Arguments outrank the environment, the settings and their files, so those can stay."""
     parameters = inspect.signature(sys.modules["wandb.sdk.wandb_init"].init).parameters
     arguments = dict(zip(parameters, args, strict=False)) | kwargs
     settings = arguments.get("settings")
@@ -50,7 +50,8 @@ def _init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     note_offline(_TRACKER)
     if folder := arguments.get("dir"):
-        with suppress(OSError):  # the program may count on W&B to make it
+        # The program may count on W&B to make the folder.
+        with suppress(OSError):
             os.makedirs(folder, exist_ok=True)
     # It is the server that names a run, so an offline one would have no name.
     name = arguments.get("name") or setting("run_name") or os.environ.get("WANDB_NAME") or RUN_NAME
@@ -58,7 +59,7 @@ def _init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _login(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
-    """Offline, W&B would forget the key and report a failure. Queries need the key, and find it in the environment."""
+    """Put the key in the environment, where queries find it. Offline, W&B would forget it and report a failure."""
     parameters = inspect.signature(sys.modules["wandb.sdk.wandb_login"].login).parameters
     arguments = dict(zip(parameters, args, strict=False)) | kwargs
     is_command = sys._getframe(2).f_globals.get("__name__") == "wandb.cli.cli"
@@ -99,11 +100,11 @@ def _link_artifact(original: Callable[..., Any], run: Any, /, artifact: Any, *ar
 
 
 def _link_model(original: Callable[..., Any], run: Any, /, *args: Any, **kwargs: Any) -> None:
-    """There is no registry offline."""
+    """Do nothing, since there is no registry offline."""
 
 
 def _wait(original: Callable[..., Any], artifact: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """There is no upload to wait for."""
+    """Return at once, since there is no upload to wait for."""
     return artifact
 
 
