@@ -1,4 +1,4 @@
-"""The recorder's one way to CUDA's streams."""
+"""Wraps the CUDA calls that the recorder makes on streams: finding them, waiting for them and delaying them."""
 
 import itertools
 from collections.abc import Callable
@@ -15,17 +15,22 @@ from detaudit.record import internals
 CYCLES_PER_S = 2e9
 _C: Any = torch._C
 _cuda: Any = torch.cuda
-# Torch hands out streams in turn from one pool for each priority. Few programs take any from these.
+# These are the priorities of the recorder's streams. Torch hands out streams in turn from one pool for each priority,
+# and few programs take any from these two.
 _FOR_MEMORY = -1
 _FOR_OWN_WORK = -2
 
 
 @dataclass(eq=False, slots=True)
 class Stream:
-    number: int  # CUDA's handle would not do, since the default streams of all devices share one
+    """The recorder's record of one CUDA stream. `real` is the `torch.cuda.Stream`."""
+
+    # CUDA's handle cannot identify a stream, since the default streams of all devices share one.
+    number: int
     device: torch.device
     real: Any
-    # This stream may stand for one that Python cannot reach. Calling this on it then puts it behind that one's work.
+    # A stream may stand in for one that Python cannot reach, such as NCCL's. Calling `catch_up` while the stand-in is
+    # current makes it wait for the work of the real one.
     catch_up: Callable[[], object] | None = None
 
     @property
@@ -34,10 +39,14 @@ class Stream:
 
 
 class Backend:
+    """Acts on CUDA's streams, and keeps one `Stream` for each."""
+
     def __init__(self) -> None:
-        self._streams: dict[tuple[int, int], Stream] = {}  # by device and handle
+        # The key is the device's index and CUDA's handle.
+        self._streams: dict[tuple[int, int], Stream] = {}
         self._numbers = itertools.count()
-        self._has_happened = _cuda.Event.query  # before it is wrapped
+        # This is saved before `WaitCalls` wraps it.
+        self._has_happened = _cuda.Event.query
 
     def current(self, device: torch.device | None = None) -> Stream:
         index = _cuda.current_device() if device is None or device.index is None else device.index
@@ -49,7 +58,7 @@ class Backend:
         return self._streams.get(key) or self._known_as(device.index, _cuda.default_stream(device))
 
     def of(self, given: Any) -> Stream | None:
-        """The stream behind one of the program's, which may be a `torch.Stream`. None if it is another backend's."""
+        """Return the `Stream` for a `torch.cuda.Stream` or `torch.Stream`, or None if it is not one of CUDA's."""
         if not isinstance(given, _cuda.Stream):
             if not isinstance(given, torch.Stream) or given.device.type != "cuda":
                 return None
@@ -65,11 +74,11 @@ class Backend:
         return self._streams[key]
 
     def streams_of(self, index: int) -> list[Stream]:
-        """All that have been met on a device."""
+        """Return the streams that have been seen so far on a device."""
         return [stream for stream in list(self._streams.values()) if stream.device.index == index]
 
     def new_stream(self, device: torch.device) -> Stream:
-        """A stream for the recorder's own use."""
+        """Return a stream for the recorder's own work."""
         return self._known_as(device.index, _cuda.Stream(device, priority=_FOR_OWN_WORK))
 
     def on(self, stream: Stream) -> AbstractContextManager[object]:
@@ -77,7 +86,7 @@ class Backend:
         return manager
 
     def wait(self, stream: Stream, waiter: Stream | None) -> None:
-        """Have another stream, or else the host, wait for all that is queued on `stream`."""
+        """Make `waiter`, or the host if that is None, wait for all that is queued on `stream`."""
         if catch_up := stream.catch_up:
             stream.catch_up = None
             with self.on(stream):
@@ -93,7 +102,7 @@ class Backend:
             return internals.capturing()
 
     def delay(self, stream: Stream, seconds: float) -> Callable[[], bool]:
-        """Keep the stream busy. Returns a test of whether that is over."""
+        """Keep the stream busy for about `seconds`. Return a function that tells whether the delay is over."""
         with self.on(stream):
             _cuda._sleep(int(seconds * CYCLES_PER_S))
             if internals.capturing():
@@ -115,8 +124,9 @@ class Backend:
 
 
 def when_started(undo: ExitStack, action: Callable[[Backend], None]) -> None:
-    """Call `action` once the program starts to use CUDA, which it may have done already."""
-    waiting = [action]  # torch keeps a call until then, even if the run is over
+    """Call `action` when the program first uses CUDA, or now if it already has."""
+    # Torch keeps a lazy call until CUDA starts, even if the run is over by then. Emptying this list cancels it.
+    waiting = [action]
     undo.callback(waiting.clear)
 
     def start() -> None:

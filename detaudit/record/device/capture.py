@@ -1,4 +1,4 @@
-"""What the recorder puts off while a graph is captured, since nothing runs until the graph is replayed."""
+"""Keeps what the recorder postpones while a CUDA graph is captured, since nothing runs until it is replayed."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,33 +11,40 @@ from detaudit.record.internals import storage_id
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.trace.events import STORAGE
 
-CapturedEvent = tuple[LoggedSite, int, list[Any], list[Any]]  # site, constants, inputs and outputs
-# Takes what turns captured values into those of the replay that has just been queued.
+# The fields are the site, the constants, the inputs and the outputs.
+CapturedEvent = tuple[LoggedSite, int, list[Any], list[Any]]
+# This is called after each replay is queued. Its argument turns captured values into the values of that replay.
 AfterReplay = Callable[[Callable[[list[Any]], list[Any]]], None]
 
 
 class Capture:
-    """The recorder's part of one graph. The graph's kernels use its memory, so it must live as long."""
+    """The recorder's data for one CUDA graph. The graph's kernels use its buffers, so it must live as long."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.uses = Uses()
-        self.before: list[Callable[[], None]] = []  # each replay
-        self.script: list[CapturedEvent | AfterReplay] = []  # in the order of capture
-        # The ops that may take random numbers, each with its generator unless that is the device's default one.
+        # These are called before each replay.
+        self.before: list[Callable[[], None]] = []
+        # These are the events to record and the functions to call after each replay, in the order of capture.
+        self.script: list[CapturedEvent | AfterReplay] = []
+        # These ops may draw random numbers. The generator is None if it is the device's default one.
         self.draws: list[tuple[LoggedSite, torch.Generator | None]] = []
-        self.hashes: dict[Hashable, Any] = {}  # the buffers that the graph's own hash kernels fill
+        # The hash kernels that were captured with the graph fill these buffers.
+        self.hashes: dict[Hashable, Any] = {}
         self.replays = 0
         # Weak references keep the ids of the graph's temporaries from going to later tensors.
         self._storages: dict[int, StorageWeakRef] = {}
 
     def claim(self, tensor: torch.Tensor) -> None:
-        """Have events with this tensor recorded at each replay."""
+        """Mark the tensor as the graph's, so that events which use it are recorded at each replay."""
         if (storage := storage_id(tensor)) not in self._storages:
             self._storages[storage] = StorageWeakRef(tensor.untyped_storage())
 
     def takes(self, event: CapturedEvent) -> bool:
-        """Keep the event for the replays, unless it has really happened, as the host's work does."""
+        """Keep the event for the replays if it uses a tensor of the graph's, and return whether it was kept.
+
+        Any other event, such as an op on the CPU, has really happened and is recorded at once.
+        """
         taken = any(value[STORAGE] in self._storages for value in (*event[2], *event[3]))
         if taken:
             self.script.append(event)

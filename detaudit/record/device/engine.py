@@ -15,14 +15,15 @@ from detaudit.record.device.streams import Milestone, Streams
 
 
 class EngineWaits:
-    """One backward pass."""
+    """Tells `Streams` of the waits that the engine makes in one backward pass."""
 
     def __init__(self, streams: Streams, starts: Sequence[Any]) -> None:
         assert streams.backend is not None
         self._streams = streams
         self._backend = streams.backend
         self._nodes = internals.nodes_behind(starts)
-        self._awaited: dict[Any, list[Milestone]] = defaultdict(list)  # by each node that has yet to begin
+        # For each node that has yet to begin, this is the work that its stream will wait for.
+        self._awaited: dict[Any, list[Milestone]] = defaultdict(list)
         self._finished: set[Any] = set()
         self._used: set[Stream] = set()
         callers = [streams.milestone(self._backend.current(device)) for device in streams.devices()]
@@ -36,7 +37,10 @@ class EngineWaits:
         undo.callback(self._streams.passes.remove, self._catch_up)
 
     def _catch_up(self) -> None:
-        """Take in the waits that have been made for the running node. Nothing tells when a node begins."""
+        """Report the waits that the engine has made for the running node.
+
+        No hook tells when a node begins, so `Streams` calls this whenever it is asked about a stream.
+        """
         node = internals.current_node()
         if node in self._finished:
             # The engine adds a gradient to those that a later node already has, on the stream of that node.
@@ -53,6 +57,7 @@ class EngineWaits:
             self._streams.waits_for(milestone, stream)
 
     def _finish(self, *gradients: object) -> None:
+        """Note, in a hook that runs after each node, that the nodes which get its gradients will wait for it."""
         node = internals.current_node()
         milestone = self._streams.milestone(self._backend.current())
         for target, _ in node.next_functions:
@@ -61,5 +66,6 @@ class EngineWaits:
         self._finished.add(node)
 
     def _join(self) -> None:
+        """Report that the caller's streams wait for every stream of the pass, as they do at its end."""
         for stream in list(self._used):
             self._streams.follows(stream, self._backend.current(stream.device))

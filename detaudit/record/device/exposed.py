@@ -1,4 +1,9 @@
-"""Follows copies from and to pinned memory that code outside torch, such as NumPy, can use."""
+"""Finds missing waits between a non-blocking copy and code outside torch, such as NumPy, that shares its memory.
+
+Pinned memory is "exposed" once it has been handed to such code. That code dispatches no ops. Its write to the source of
+a copy shows only as a change of content. Its read of the target does not show at all, so any live NumPy array of the
+target counts as a possible read.
+"""
 
 import ctypes
 import weakref
@@ -16,25 +21,33 @@ from detaudit.record.log.logged_site import LoggedSite
 
 
 class _Copy(NamedTuple):
+    """A queued copy between a device and exposed host `memory`."""
+
     work: Work
-    handover: LoggedSite | None  # of an array that can read what is copied to the host
+    # For a copy to the host, this is where the array that can read the target was made. Otherwise it is None.
+    handover: LoggedSite | None
     memory: torch.Tensor
-    content: int  # the hash of a source when the copy was queued
+    # For a copy from the host, this is the hash of the source when the copy was queued.
+    content: int
 
 
 class Exposed:
-    """Such code dispatches nothing. Its write shows as a change of content, and its read does not show at all."""
+    """Keeps the exposed memory, and the copies from and to it that the host has not waited for."""
 
     def __init__(self, meant: Order) -> None:
         self._meant = meant
-        self._handovers: dict[int, tuple[StorageWeakRef, LoggedSite]] = {}  # the latest of each storage
-        self._arrays: dict[int, tuple[weakref.ref[object], Span, LoggedSite]] = {}  # that are alive, by their id
-        self._copies: dict[Span, _Copy] = {}  # that the host has not waited for
+        # For each storage, this is the latest site that handed it to outside code.
+        self._handovers: dict[int, tuple[StorageWeakRef, LoggedSite]] = {}
+        # These are the live NumPy arrays of exposed memory, by their id.
+        self._arrays: dict[int, tuple[weakref.ref[object], Span, LoggedSite]] = {}
+        self._copies: dict[Span, _Copy] = {}
 
     def add(self, tensor: torch.Tensor, handover: LoggedSite) -> None:
+        """Note that the tensor's memory was handed to outside code at the site `handover`."""
         if (storage := storage_id(tensor)) not in self._handovers:
             for dead in [key for key, each in list(self._handovers.items()) if each[0].expired()]:
-                self._handovers.pop(dead, None)  # in place, since other threads may be adding theirs
+                # The dict is changed in place, since other threads may be adding to it.
+                self._handovers.pop(dead, None)
         self._handovers[storage] = StorageWeakRef(tensor.untyped_storage()), handover
 
     def add_array(self, tensor: torch.Tensor, array: object) -> None:
@@ -43,7 +56,7 @@ class Exposed:
             arrays[key] = weakref.ref(array, lambda _: arrays.pop(key, None)), span, known[1]
 
     def watch_target(self, work: Work, target: torch.Tensor) -> bool:
-        """Take in a copy to the host that has just been queued. Returns whether an array can read its target."""
+        """Watch a copy to the host that has just been queued, if an array can read its target. Return whether so."""
         if span := span_of(target):
             for _, viewed, handover in list(self._arrays.values()):
                 if viewed.storage == span.storage and viewed.overlaps(span):
@@ -52,17 +65,19 @@ class Exposed:
         return False
 
     def watch_source(self, work: Work, source: torch.Tensor) -> bool:
-        """Take in a copy from the host that has just been queued. Returns whether outside code can write its source."""
-        # Any other layout is gathered into a temporary at once.
+        """Watch a copy from the host that has just been queued, if its source is exposed. Return whether so."""
+        # Torch gathers a source that is not contiguous into a temporary at once, so a later write does no harm.
         if (span := span_of(source)) is None or span.storage not in self._handovers or not source.is_contiguous():
             return False
         self._copies[span] = _Copy(work, None, source, _content(source))
         return True
 
     def clashes(self, tensors: Sequence[torch.Tensor] | None = None) -> list[tuple[Work, LoggedSite, bool]]:
-        """The copies whose source has changed or whose target may have been read: work, handover, and if it writes.
+        """Return the unawaited copies whose source has changed or whose target may have been read.
 
-        With `tensors`, only the copies of those, whose watch ends, since torch is about to write or copy them.
+        Each item is the copy's work, the site that exposed the memory, and whether the copy writes that memory. If
+        `tensors` are given, only their copies are checked. Those are then no longer watched, since torch is about to
+        write or copy the tensors.
         """
         spans = [span for span in map(span_of, tensors) if span] if self._copies and tensors else []
         found = []

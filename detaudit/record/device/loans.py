@@ -16,18 +16,26 @@ from detaudit.record.internals import storage_id
 
 @dataclass(eq=False)
 class _Loan:
+    """A storage that was allocated on one stream, its `home`, and is used on others, its `borrowers`."""
+
     whole: Span
     home: Stream
+    # The callback of this reference reports that the storage was freed.
     watcher: weakref.ref[torch.UntypedStorage]
     borrowers: set[Stream] = field(default_factory=set)
-    recorded: set[Stream] = field(default_factory=set)  # the allocator waits for these
+    # The program has called `record_stream` for these streams, so the allocator waits for them.
+    recorded: set[Stream] = field(default_factory=set)
 
 
 class Loans:
+    """Keeps the storages that other streams have used, and the freed ones that the allocator may reuse too soon."""
+
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
-        self._open: dict[int, _Loan] = {}  # by storage
-        self.freed: dict[Stream, list[_Loan]] = {}  # by home
+        # The key is the storage's id.
+        self._open: dict[int, _Loan] = {}
+        # The key is the stream that allocated them.
+        self.freed: dict[Stream, list[_Loan]] = {}
 
     def use(self, tensor: torch.Tensor, span: Span, user: Stream) -> None:
         home = self._uses.home_of(span.storage)
@@ -35,17 +43,20 @@ class Loans:
             self._loan(tensor, home).borrowers.add(user)
 
     def record(self, tensor: torch.Tensor, stream: Stream) -> None:
-        """Take in a call of `record_stream`."""
+        """Note a call of `record_stream`."""
         if home := self._uses.home_of(storage_id(tensor)):
             self._loan(tensor, home).recorded.add(stream)
 
     def borrowers(self, home: Stream) -> set[Stream]:
-        """The streams that may still be using what `home` allocates next."""
+        """Return the streams that may still be using the memory that `home` allocates next."""
         return {stream for loan in self.freed.get(home, []) for stream in loan.borrowers}
 
     def take_freed(self, home: Stream) -> list[Span]:
-        """The freed memory that `home` may get next. Of its uses, only those that torch does not wait for remain."""
-        # The id of a storage that the table has forgotten may be another's by now.
+        """Remove and return the freed memory that `home` may get next.
+
+        Of the uses of that memory, only those that the allocator does not wait for are kept.
+        """
+        # If `Uses` has forgotten a storage, its id may belong to a new one by now.
         loans = [loan for loan in self.freed.pop(home, []) if self._uses.is_freed(loan.whole.storage)]
         for loan in loans:
             self._uses.keep_only(loan.whole.storage, loan.borrowers)

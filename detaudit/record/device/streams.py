@@ -1,4 +1,9 @@
-"""Follows the program's streams, so that the recorder looks at a tensor only once its values are there."""
+"""Follows the program's streams, so that the recorder reads a tensor only once its values are there.
+
+The recorder adds work and waits of its own, and those must not hide a wait that the program lacks. So two orders are
+kept. `meant` has only the program's waits, and decides whether a wait is missing. `actual` has the recorder's too, and
+decides whether the recorder must wait before it reads.
+"""
 
 import sys
 import threading
@@ -19,33 +24,44 @@ from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
 
 
 class Milestone(NamedTuple):
-    """The work that a wait covers, as an event does: by the program's own waits, and by the recorder's too."""
+    """The work that was queued on a stream at one moment, as a CUDA event marks it, in each of the two orders."""
 
     meant: Progress
     actual: Progress
 
 
 class Streams:
-    """While it `tracks`, every op is added to `uses`. Otherwise, any stream may have written anything."""
+    """The state of the program's streams, which the parts of the recorder share.
+
+    While `tracks` is true, the memory that every op uses is added to `uses()`. Otherwise the recorder must assume that
+    any stream may have written anything.
+    """
 
     def __init__(self, tracks: bool) -> None:
         self.tracks = tracks
         self.has_captured = False
-        self.backend: Backend | None = None  # once the program uses one
+        # This is None until the program uses CUDA.
+        self.backend: Backend | None = None
         self.on_start: list[Callable[[Backend], None]] = []
-        self.meant = Order()  # by the program's own waits
-        self.actual = Order()  # by the recorder's too
+        self.meant = Order()
+        self.actual = Order()
         self.exposed = Exposed(self.meant)
-        self.several = False  # work may be out of order: there is a second stream, or a copy that does not block
-        self.delayed: dict[Work, int] = {}  # with how many of the uses that race with it are still to come
-        self.capture: Capture | None = None  # in progress, in any thread
-        self.captures = 0  # in progress, with those that are not recorded
-        self.passes: list[Callable[[], None]] = []  # each takes in the latest waits of a backward pass in progress
+        # This is set once work may be out of order: there is a second stream, or a copy that does not block.
+        self.several = False
+        # This maps delayed work to the number of uses that race with it and are still to come.
+        self.delayed: dict[Work, int] = {}
+        # This is the recorded graph capture that is in progress, in any thread.
+        self.capture: Capture | None = None
+        # This counts the captures in progress, including those that are not recorded.
+        self.captures = 0
+        # Each backward pass in progress has a function here that reports the latest waits of autograd's engine.
+        self.passes: list[Callable[[], None]] = []
         self._known: list[Stream] = []
         self._has_filled = False
         self._uses = Uses()
         self.loans = Loans(self._uses)
-        self._left_alone: set[int] = set()  # threads
+        # These are the ids of the threads that are inside `left_alone`.
+        self._left_alone: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
         when_started(undo, lambda backend: self._start(undo, backend))
@@ -62,6 +78,7 @@ class Streams:
 
     @transparent
     def _set_stream(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap a change of the current stream, to learn of both the old stream and the new one."""
         if self.backend is None or threading.get_ident() in self._left_alone or is_own_call(sys._getframe(2)):
             return pass_on(original, args, kwargs)
         self.current()
@@ -73,7 +90,8 @@ class Streams:
 
     @transparent
     def _resize(self, original: Callable[..., Any], storage: torch.UntypedStorage, /, *args: Any) -> Any:
-        self.uses().forget(storage._cdata)  # it gets other memory, as sharded training has it do at each step
+        # The storage gets other memory, so its uses no longer apply. Sharded training does this at each step.
+        self.uses().forget(storage._cdata)
         return pass_on(original, (storage, *args), {})
 
     @transparent
@@ -88,7 +106,10 @@ class Streams:
                 self.loans.record(real, stream)
 
     def set_tracking(self, tracks: bool) -> None:
-        """Start or stop tracking, between two steps. Neither way knows of the work that was queued under the other."""
+        """Start or stop tracking, between two steps.
+
+        Neither mode knows of the work that was queued in the other, so that work is finished first.
+        """
         if tracks != self.tracks:
             self.finish()
             self.tracks = tracks
@@ -98,11 +119,12 @@ class Streams:
         internals.keep_for_good(dict(vars(self)))
         self.backend, self.several, self.delayed, self._known = None, False, {}, []
         self.exposed.forked()
-        self._uses = Uses()  # another thread may have held its lock
+        # The table is replaced, since another thread may have held its lock at the fork.
+        self._uses = Uses()
         self.loans = Loans(self._uses)
 
     def finish(self) -> None:
-        """Let all work land, so that the trace can be completed."""
+        """Wait for all queued work, so that the trace can be completed."""
         self.meant.before_host_waits()
         self.delayed.clear()
         if self.several and not self.captures:
@@ -118,13 +140,15 @@ class Streams:
         return stream
 
     def _meet(self, stream: Stream) -> None:
+        """Add a stream to the known ones, if it is new."""
         assert self.backend is not None
         if stream not in self._known:
-            self._known.append(stream)  # first, so that of two threads with new streams one sees the other's
+            # The stream is added first, so that if two threads bring new streams, one of them sees the other's.
+            self._known.append(stream)
             others = [other for other in self._known if other.device == stream.device and other is not stream]
             if others:
                 self.several = True
-            # So far, the recorder's own work has not been tracked.
+            # The recorder's own work on the other streams has not been tracked so far, so the new one waits for it.
             if (self.tracks or self._has_filled) and self.may_wait():
                 for other in others:
                     self.backend.wait(other, stream)
@@ -133,24 +157,27 @@ class Streams:
         return {stream.device for stream in list(self._known)}
 
     def has_second_stream(self) -> bool:
-        """On any one device."""
+        """Return whether any one device has more than one known stream."""
         return len(self._known) > len(self.devices())
 
     def milestone(self, stream: Stream) -> Milestone:
-        """All that is queued on the stream now."""
+        """Return all the work that is queued on the stream now."""
         if self.passes:
             self._follow_passes()
         return Milestone(self.meant.up_to_now(stream.number), self.actual.up_to_now(stream.number))
 
     def waits_for(self, milestone: Milestone, waiter: Stream | None, *, own: bool = False) -> None:
-        """Take in a wait of a stream's, or else of the host's. The recorder's `own` is none of the program's."""
+        """Note that `waiter`, or the host if that is None, waits for `milestone`.
+
+        `own` says that the wait is the recorder's, so that it does not count as one of the program's.
+        """
         number = waiter.number if waiter else HOST
         if not own:
             self.meant.wait_for(milestone.meant, number)
         self.actual.wait_for(milestone.actual, number)
 
     def follows(self, stream: Stream, waiter: Stream | None, *, own: bool = False) -> None:
-        """Take in a wait for all that is queued on `stream`."""
+        """Note that `waiter`, or the host if that is None, waits for all that is queued on `stream`."""
         self.waits_for(self.milestone(stream), waiter, own=own)
 
     def _follow_passes(self) -> None:
@@ -158,21 +185,24 @@ class Streams:
             catch_up()
 
     def capturing(self) -> Capture | None:
-        """The capture that work queued now goes into."""
+        """Return the recorded capture that work queued now would go into, if there is one."""
         return self.capture if self.capture and internals.capturing() else None
 
     def claim(self, tensor: torch.Tensor) -> None:
-        """During a capture, have the events of a device's tensor wait for the replays, though it is not hashed."""
+        """During a capture, postpone the events of a device tensor until the replays, though it is not hashed."""
         if (capture := self.capturing()) and not tensor.is_cpu:
             capture.claim(tensor)
 
     def may_wait(self) -> bool:
-        """May the recorder wait for the device? That would spoil a capture, or end a delay."""
+        """Return whether the recorder may wait for the device now. A wait would spoil a capture, or end a delay."""
         return not (self.captures or self.delayed or internals.capturing() or threading.get_ident() in self._left_alone)
 
     @contextmanager
     def left_alone(self) -> Iterator[None]:
-        """Queue and fetch nothing in this thread, and take no notice of streams that are joined again by the end."""
+        """Keep the recorder from queueing or fetching anything in this thread for a while.
+
+        Changes of stream are ignored meanwhile, so the code inside must have joined its streams again by the end.
+        """
         self._left_alone.add(threading.get_ident())
         try:
             yield
@@ -180,6 +210,7 @@ class Streams:
             self._left_alone.discard(threading.get_ident())
 
     def uses(self) -> Uses:
+        """Return the table of uses that applies now. Each capture has its own."""
         capture = self.capture and self.capturing()
         return capture.uses if capture else self._uses
 
@@ -187,12 +218,15 @@ class Streams:
         return self.backend is not None and tensor.is_cuda
 
     def add_own(self, tensor: torch.Tensor, *, writes: bool) -> None:
-        """Note work of the recorder's, for which the program cannot know to wait."""
+        """Note that the recorder has queued work on the tensor. The program cannot know to wait for that."""
         if self.tracks and self.is_on_device(tensor) and (span := span_of(tensor)):
             self.uses().add(Work(self.current(tensor.device), now()), span, writes, tensor)
 
     def clear_for_fill(self, tensor: torch.Tensor) -> bool:
-        """Wait for other streams that may still use a new allocation's memory. False if that cannot be done now."""
+        """Before the recorder fills a new allocation, wait for the other streams that may still use its memory.
+
+        Return False if such a wait is needed and cannot be made now.
+        """
         if not (self.loans.freed and self.backend and self.is_on_device(tensor)):
             return True
         home = self.current(tensor.device)
@@ -214,7 +248,10 @@ class Streams:
                 self.backend.wait(current, other)
 
     def unfinished_writes(self, span: Span, waiter: int) -> list[Work]:
-        """The writes that a look at `span` must wait for. One that the program has raced with is seen as it saw it."""
+        """Return the writes that `waiter` must wait for before the recorder reads `span` there.
+
+        A write that the program has already raced with is left out, so that the recorder sees what the program saw.
+        """
         return [
             use.work
             for use in self.uses().clashing(span, writes=False)
@@ -222,9 +259,10 @@ class Streams:
         ]
 
     def has_landed(self, work: Work, waiter: int) -> bool:
-        """May the recorder look at what `work` wrote?
+        """Return whether `work` is done as far as `waiter` goes, so that the recorder may read what it wrote.
 
-        A thread trusts no other's wait for its own work: that may have come just before the launch, or not be over.
+        For its own work, a thread does not trust another thread's wait. That wait may have come just before the launch,
+        or may not be over yet.
         """
         return self.actual.is_done(work.stream.number, work.time, waiter, alone=work.thread == threading.get_ident())
 
@@ -232,14 +270,14 @@ class Streams:
         return any(work.stream is stream for work in list(self.delayed))
 
     def delayed_copies(self, tensor: torch.Tensor) -> list[Work]:
-        """The copies on their way to a host tensor, if one of them is behind a delay."""
+        """Return the unfinished copies to a host tensor if any of them is behind a delay, and otherwise nothing."""
         span = span_of(tensor) if self.delayed and tensor.is_cpu else None
         copies = self.unfinished_writes(span, HOST) if span else []
         return copies if any(self.is_delayed(work.stream) for work in copies) else []
 
     @contextmanager
     def looking(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
-        """Have what the recorder queues meanwhile see the values that the program has queued for these tensors."""
+        """Let the recorder read these tensors: work that it queues inside runs after the program's writes to them."""
         if not self.several or (internals.capturing() and not self.capture):
             yield
             return
@@ -271,7 +309,10 @@ class Streams:
                 self.backend.wait(stream, None)
 
     def same_side(self, stream: Stream) -> list[Stream]:
-        """The other streams of its device that may be waited for. No wait may cross the edge of a capture."""
+        """Return the other streams of the same device that may be waited for.
+
+        No wait may cross the edge of a capture, so these are being captured if and only if the current stream is.
+        """
         assert self.backend is not None
         others = [other for other in self._known if other.device == stream.device and other is not stream]
         if not self.captures:
@@ -280,7 +321,10 @@ class Streams:
 
     @contextmanager
     def _on_writers_stream(self, current: Stream, tensors: list[torch.Tensor]) -> Iterator[None]:
-        """Queue behind the write, since having the current stream wait for it would hide a missing wait."""
+        """Queue the recorder's reads on the stream that is writing the tensors.
+
+        Making the current stream wait for the write instead would hide a missing wait.
+        """
         assert self.backend is not None
         spans = filter(None, map(span_of, tensors))
         writers = {work.stream for span in spans for work in self.unfinished_writes(span, current.number)}
@@ -291,7 +335,8 @@ class Streams:
                     self.backend.wait(other, chosen)
                 with internals.plain_torch(), internals.modes_off():
                     for tensor in filter(span_of, tensors):
-                        tensor.record_stream(chosen.real)  # or its memory could be handed out again meanwhile
+                        # Without this, the allocator could hand the memory out again before it is read.
+                        tensor.record_stream(chosen.real)
                 stack.enter_context(self.backend.on(chosen))
             yield
             for tensor in tensors:
@@ -299,6 +344,7 @@ class Streams:
 
     @contextmanager
     def _between_waits(self, current: Stream, _: list[torch.Tensor]) -> Iterator[None]:
+        """Order the recorder's reads against all other streams of the device, since their uses are not tracked."""
         assert self.backend is not None
         others = self.same_side(current)
         for other in others:

@@ -1,7 +1,7 @@
-"""Knows, at any depth, the memory that a collective is filling, so that no result is hashed before it is whole.
+"""Tracks the memory that collectives are filling, at any depth, so that no result is hashed before it is complete.
 
 Every run must leave out the same results. So this goes by the program's own calls, and never by whether the work is
-done: memory is being filled from the call until the program waits for it.
+done: memory counts as being filled from the call until the program waits for it.
 """
 
 import threading
@@ -20,26 +20,32 @@ from detaudit.record.log.event_log import EventLog
 
 @dataclass(eq=False)
 class Filling:
-    """The memory of one tensor, from a call until the wait for it."""
+    """The memory of one output of a collective, from the call until the program's wait."""
 
     span: Span
-    storage: StorageWeakRef  # keeps a dead storage's id from going to a new one
+    # The weak reference keeps a dead storage's id from going to a new one.
+    storage: StorageWeakRef
     step: int
     thread: int = field(default_factory=threading.get_ident)
     on_end: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Unawaited:
+    """Keeps the outputs of collectives that the program has not waited for yet."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self.fillings: dict[int, list[Filling]] = {}  # by storage
-        self.is_used = False  # the program has called a collective from Python
+        # The key is the storage's id.
+        self.fillings: dict[int, list[Filling]] = {}
+        # This is set once the program has called a collective from Python.
+        self.is_used = False
         self._by_handle: weakref.WeakKeyDictionary[object, list[Filling]] = weakref.WeakKeyDictionary()
         self._ignored = threading.local()
-        self._tidied_in = 0  # a step
+        # This is the last step in which stale fillings were dropped.
+        self._tidied_in = 0
 
     def begin(self, filled: list[torch.Tensor]) -> list[Filling]:
-        """Take in a call that fills these tensors."""
+        """Note a call of a collective that fills these tensors, and return their fillings."""
         self.is_used = True
         if self._is_ignored():
             return []
@@ -52,7 +58,7 @@ class Unawaited:
         return begun
 
     def ends_with(self, handle: object, fillings: list[Filling]) -> None:
-        """Say which handle or future the program can wait for. With None, the fillings are over already."""
+        """Tie the fillings to the handle or future that the program can wait for. With None, end them now."""
         if handle is None:
             self._end(fillings)
         elif fillings:
@@ -62,14 +68,17 @@ class Unawaited:
         return self._by_handle.get(handle, [])
 
     def waited_for(self, handle: object) -> None:
-        """Take in a wait. That of a helper thread comes at no fixed point of the program, and so ends nothing."""
+        """End the fillings of a handle or future that has been waited for.
+
+        A pool's thread waits at no fixed point of the program, so it ends only the fillings that it began itself.
+        """
         if (fillings := self.of(handle)) and not self._is_ignored():
             is_helper = self._log.thread().pooled
             self._end([each for each in fillings if each.thread == threading.get_ident() or not is_helper])
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
-        """Take no notice of this thread's calls and waits, as when timing decides at which point they come."""
+        """Ignore this thread's calls and waits for a while. This is for code that runs at a point decided by timing."""
         before = self._is_ignored()
         self._ignored.is_so = True
         try:
@@ -119,7 +128,11 @@ class Unawaited:
             self._end([filling for filling in known if not self._is_recent(filling)])
 
     def _is_recent(self, filling: Filling) -> bool:
-        """A program may wait in ways that are not seen, as by a barrier. It has done so by the step after next."""
+        """Return whether the filling began in this step or the one before.
+
+        A program may wait in ways that are not seen, as by a barrier. It is taken to have done so by the step after
+        next.
+        """
         return filling.step >= self._log.step - 1
 
     def _is_ignored(self) -> bool:

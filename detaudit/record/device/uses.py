@@ -12,12 +12,18 @@ from detaudit.record.device.backend import Stream
 from detaudit.record.internals import PLAIN, storage_id
 from detaudit.record.log.logged_site import LoggedSite
 
-MAX_USES = 256  # of one storage; a flat buffer has one for each part
-_new = tuple.__new__  # a named tuple's own constructor is written in Python
+# This many uses are kept for one storage. A flat buffer has one for each of its parts.
+MAX_USES = 256
+# This is faster than a named tuple's own constructor, which is written in Python.
+_new = tuple.__new__
 
 
 class Span(NamedTuple):
-    """The bytes of a storage that a tensor covers. Of each `pitch` bytes, it covers only the first `width`."""
+    """The bytes of a storage that a tensor covers.
+
+    If the tensor is not contiguous, it covers at most the first `width` of every `pitch` bytes. That tells apart, for
+    example, two slices of a matrix's columns.
+    """
 
     storage: int
     start: int
@@ -35,14 +41,14 @@ class Span(NamedTuple):
 
 
 def span_of(tensor: torch.Tensor) -> Span | None:
-    """None for a tensor that has no memory of its own."""
+    """Return the tensor's span, or None unless it is a plain strided tensor that has elements."""
     if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return None
     return covered(tensor)
 
 
 def covered(tensor: torch.Tensor) -> Span:
-    """The span of a strided tensor that has elements."""
+    """Return the span of a strided tensor that has elements."""
     size = tensor.element_size()
     storage, start = storage_id(tensor), int(tensor.storage_offset()) * size
     if tensor.is_contiguous():
@@ -55,42 +61,59 @@ def covered(tensor: torch.Tensor) -> Span:
 
 @dataclass(eq=False, slots=True)
 class Work:
-    """One launch on a stream."""
+    """One launch on a stream, such as a kernel or a copy."""
 
     stream: Stream
-    time: int  # by the clock of `Order`
-    site: LoggedSite | None = None  # None for the recorder's own
-    handle: Callable[[], object] | None = field(default=None, kw_only=True)  # a collective's, weakly
-    turn: int = 0  # how often its place had been reached
-    seconds: float = 0.0  # when it was queued
-    replica: int = 0  # each counts its own turns, since they reach a place in any order
-    thread: int = field(default_factory=threading.get_ident)  # that queued it
-    unfilled: Collection[int] = ()  # storages that it writes after a delay, and that hold no filler until then
+    # This is by the logical clock of `order.py`.
+    time: int
+    # The recorder's own work has no site.
+    site: LoggedSite | None = None
+    # For a collective, this is a weak reference to its handle.
+    handle: Callable[[], object] | None = field(default=None, kw_only=True)
+    # This counts how often the site's place had been reached.
+    turn: int = 0
+    # This is `time.monotonic()` when the work was queued.
+    seconds: float = 0.0
+    # Each `DataParallel` replica counts its own turns, since the replicas reach a place in any order.
+    replica: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+    # Delayed work writes these storages, which could not be given a filler. They may hold the right values already.
+    unfilled: Collection[int] = ()
 
 
 @dataclass(eq=False, slots=True)
 class Use:
+    """A read or a write of one span by one launch."""
+
     work: Work
     span: Span
     writes: bool
-    met: set[int] = field(default_factory=set)  # the streams, or the host, that went on to use it without waiting
+    # These streams, or the host, went on to use the span without waiting for the work.
+    met: set[int] = field(default_factory=set)
 
 
-# The fields of a span, whether it is written, the stream's number, and whether the work is the recorder's own.
+# A key is the five fields of a span, whether it is written, the stream's number, and whether the work is the recorder's
+# own.
 _Key = tuple[int, ...]
 
 
 class Uses:
-    """A stream's latest use of a span stands for its earlier ones, since they are done if that is.
+    """A table of the queued reads and writes of each storage.
 
-    Most programs have one stream and never ask, so until then a use is only its key and its work. The garbage
-    collector stops visiting a flat tuple of numbers, where it would visit an object for several steps.
+    A stream's latest use of a span stands for its earlier ones, since they are done if that one is.
+
+    Most programs have one stream and never query the table, so a `Use` is built only on demand. Until then an entry is
+    just its key and its work. The garbage collector stops visiting a flat tuple of numbers, where it would visit an
+    object for several steps.
     """
 
     def __init__(self) -> None:
         self._storages: dict[int, dict[_Key, Use | Work]] = {}
-        self._references: dict[int, StorageWeakRef] = {}  # each keeps a dead storage's id from going to a new one
-        self._homes: dict[int, Stream] = {}  # the streams that the storages were allocated on, where that was seen
+        # Each weak reference keeps a dead storage's id from going to a new one.
+        self._references: dict[int, StorageWeakRef] = {}
+        # This is the stream that each storage was allocated on, where that was seen.
+        self._homes: dict[int, Stream] = {}
+        # Freed storages are dropped when the table grows past this size.
         self._limit = 1024
         self._lock = threading.RLock()
 
@@ -100,7 +123,7 @@ class Uses:
             self._add(work, (*span, writes, work.stream.number, work.site is None), owner)
 
     def add_made(self, stream: Stream, tensors: Iterable[torch.Tensor]) -> None:
-        """Take in the outputs of an op. Those that no use is known of have just been allocated on `stream`."""
+        """Note the outputs of an op. Those that are not in the table yet have just been allocated on `stream`."""
         with self._lock:
             for tensor in tensors:
                 is_ordinary = type(tensor) in PLAIN and tensor.layout is torch.strided
@@ -112,7 +135,7 @@ class Uses:
         return self._homes.get(storage)
 
     def is_unused(self, storage: int) -> bool:
-        """Has the program done nothing with it but allocate it?"""
+        """Return whether the program has done nothing with the storage but allocate it."""
         return all(use.work.site is None for use in self._of_storage(storage))
 
     def is_freed(self, storage: int) -> bool:
@@ -140,6 +163,7 @@ class Uses:
         uses = self._storages.get(key[0])
         if uses is None:
             uses = self._add_storage(key[0], owner)
+        # Removing the old entry keeps the dict in order of use, with the oldest first.
         uses.pop(key, None)
         uses[key] = work
         if len(uses) > MAX_USES:
@@ -163,7 +187,7 @@ class Uses:
             return cast("list[Use]", list(uses.values()))
 
     def clashing(self, span: Span, writes: bool) -> list[Use]:
-        """The uses that must be done before this one begins, the latest first."""
+        """Return the uses that must be done before a read or write of `span` begins, the latest first."""
         uses = self._of_storage(span.storage)
         return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
 
@@ -174,6 +198,6 @@ class Uses:
             self._homes.pop(storage, None)
 
     def of_program(self) -> Iterator[Use]:
-        """The program's uses of storages that are still alive."""
+        """Return the program's uses of the storages that are still alive."""
         alive = (self._of_storage(key) for key, reference in self._references.items() if not reference.expired())
         return (use for uses in alive for use in uses if use.work.site)

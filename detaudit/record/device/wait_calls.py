@@ -19,12 +19,16 @@ from detaudit.record.patching import is_own_call, wrap
 
 
 class WaitCalls:
-    """A wait of the host's is taken in before it is made, while a delay that it will end is still running."""
+    """Wraps torch's methods that wait, and reports each wait to `Streams`.
+
+    A wait of the host's is reported before it is made, while any delay that it will end is still running.
+    """
 
     def __init__(self, streams: Streams, backend: Backend) -> None:
         self._streams = streams
         self._backend = backend
-        self._events: dict[int, Milestone] = {}  # by CUDA's handle, which is used again once its event is gone
+        # This is the work that each event marks. The key is CUDA's handle, which is reused once its event is gone.
+        self._events: dict[int, Milestone] = {}
 
     def install(self, undo: ExitStack) -> None:
         for events in (torch.cuda.Event, torch.Event):
@@ -35,11 +39,11 @@ class WaitCalls:
         for streams in (torch.cuda.Stream, torch.Stream):
             wrap(undo, streams, "synchronize", self._synchronize)
             wrap(undo, streams, "query", self._query)
-        # The namesakes in `torch.cuda.Stream` are written in Python, and call the methods of events.
+        # The methods of these names in `torch.cuda.Stream` need no wrapper, since they call those of events.
         wrap(undo, torch.Stream, "record_event", self._record_event)
         wrap(undo, torch.Stream, "wait_event", self._wait_event)
         wrap(undo, torch.Stream, "wait_stream", self._wait_stream)
-        # These are below the public functions, which a program may have imported by name.
+        # The private functions are wrapped, since a program may have imported the public ones by name.
         wrap(undo, torch._C, "_cuda_synchronize", self._synchronize_device)
         wrap(undo, torch._C, "_accelerator_synchronizeDevice", self._synchronize_device)
 
@@ -70,7 +74,7 @@ class WaitCalls:
         original(awaited)
 
     def _query(self, original: Callable[..., bool], asked: Any, /) -> bool:
-        """Take the answer that work is done for a wait of the host's."""
+        """Count a `query()` that says the work is done as a wait of the host's."""
         milestone = self._milestone_of(asked)
         done = original(asked)
         if done and milestone:
@@ -86,7 +90,7 @@ class WaitCalls:
         original(*device)
 
     def _stream_for(self, event: Any, stream: Any = None) -> Stream | None:
-        """The stream that an event's method acts on."""
+        """Return the stream that an event's `record` or `wait` acts on."""
         if stream is not None:
             return self._backend.of(stream)
         is_of_cuda = not isinstance(event, torch.Event) or getattr(event.device, "type", None) == "cuda"
@@ -101,7 +105,7 @@ class WaitCalls:
             self._streams.waits_for(milestone, waiter, own=_is_own())
 
     def _milestone_of(self, awaited: Any) -> Milestone | None:
-        """What a wait for this stream or event covers."""
+        """Return the work that a wait for this stream or event covers."""
         if isinstance(awaited, torch.cuda.Event | torch.Event):
             return self._events.get(_handle(awaited))
         stream = self._backend.of(awaited)
@@ -109,14 +113,15 @@ class WaitCalls:
 
 
 def _handle(event: Any) -> int:
-    """Zero until the event is recorded."""
+    """Return CUDA's handle of an event, which is zero until the event is recorded."""
     handle: int = event.cuda_event if hasattr(event, "cuda_event") else event.event_id
     return handle
 
 
 def _is_own() -> bool:
-    """Did the recorder make the call that is being taken in?"""
+    """Return whether the recorder, and not the program, called the wrapped method."""
     frame = sys._getframe()
     while frame.f_code.co_filename == __file__ and frame.f_back:
         frame = frame.f_back
-    return is_own_call(frame.f_back)  # the wrapper is passed over too
+    # The next frame is the wrapper that `wrap` made, so it is skipped too.
+    return is_own_call(frame.f_back)
