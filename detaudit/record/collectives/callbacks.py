@@ -20,15 +20,23 @@ from detaudit.trace.plan import Depth
 
 
 class _Task(NamedTuple):
+    """A callback, with the module, stack and phase in which the program added it."""
+
     callback: Callable[..., Any]
     context: Context
     phase: Phase
-    given: list[Cover]  # what a wait for the future covers
-    left: list[Cover]  # and one for the future of the callback itself, once that has run
+    # This is the work that a wait for the original future covers.
+    given: list[Cover]
+    # This is the work that a wait for the callback's own future covers. It is filled in when the callback has run.
+    left: list[Cover]
 
 
 class Callbacks:
-    """Timing decides whether a callback runs at once or on a backend's thread, so it always counts as a pool's task."""
+    """Wraps the callbacks of futures, so that their ops are recorded on whichever thread they run.
+
+    Timing decides whether a callback runs at once or on a backend's thread. So it is always recorded as the task of a
+    pool, whose events are compared in no fixed order.
+    """
 
     def __init__(
         self,
@@ -55,10 +63,12 @@ class Callbacks:
 
     @transparent
     def _at_any_time(self, callback: Callable[..., Any], future: object) -> Any:
+        """Run a callback. Timing decides when that happens, so its calls and waits must not decide what is hashed."""
         with self._collectives.unawaited.ignoring():
             return pass_on(callback, (future,), {})
 
     def _chain(self, original: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
+        """Add the callback to the future, wrapped so as to record it if ops are being recorded."""
         thread = self._log.thread()
         if thread.paused or thread.depth is not Depth.OPS or not self._collectives.used:
             return original(future, callback)
@@ -72,6 +82,7 @@ class Callbacks:
         return chained
 
     def _run(self, task: _Task, future: object) -> Any:
+        """Run a callback under a thread state and a dispatch mode of its own."""
         if not self._log.open:
             return pass_on(task.callback, (future,), {})
         threads, state = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
@@ -81,7 +92,8 @@ class Callbacks:
         try:
             with self._log.thread().pause(), self._watch(state):
                 threads[get_ident()] = state
-                queueing.waited_for(task.given)  # torch runs a callback on streams that have waited for the future
+                # Torch runs a callback on streams that have waited for the future.
+                queueing.waited_for(task.given)
                 with self._collectives.unawaited.ignoring():
                     self._collectives.waits.completed(future)
                 result = pass_on(task.callback, (future,), {})

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from detaudit.record.signatures import Signature, fingerprint, sort, tensors_in
 
-# c10d's schemas do not say what is written.
+# These ops write their `tensors` argument, though c10d's schemas do not say so.
 _IN_PLACE = {"allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_"}
 _SENDS, _RECEIVES = {"send", "isend"}, {"recv_", "recv_any_source_", "irecv"}
 _BATCH = "batch_p2p_ops"
 _FROM_ROOT = {"broadcast", "broadcast_", "scatter_"}
+# These functional collectives copy their input and work on the copy.
 _ON_A_COPY = {"all_reduce", "all_reduce_coalesced", "broadcast"}
 _NO_DATA = {"barrier", "monitored_barrier_", "check_for_nan"}
 _GROUP = ("process_group", "group_name")
@@ -24,39 +25,58 @@ _NO_EFFECT_ON_VALUES = {*_GROUP, "async_op", "timeout"}
 class Ends(Enum):
     """How a program learns that the work is done."""
 
-    BY_WORK = auto()  # from the handle that the op returns
+    # It waits on the `Work` handle that the op returns.
+    BY_WORK = auto()
+    # It calls `wait_tensor` on the output, as with functional collectives.
     BY_WAIT_TENSOR = auto()
     ON_RETURN = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankGroup:
+    """What the recorder needs to know of a process group."""
+
     name: str
-    members: tuple[int, ...]  # global ranks
-    rank: int  # this process, within the group
+    # The members are given by their global ranks.
+    members: tuple[int, ...]
+    # This is the rank of this process within the group.
+    rank: int
     size: int
-    on_nccl: bool  # for the device of the call
-    is_bound: bool  # to a device, when it was made
+    # This says that the group's backend for the call's device is NCCL.
+    on_nccl: bool
+    # This says that the group was made with a `device_id`.
+    is_bound: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollectiveCall:
+    """One call of a collective, described in the same terms for every op."""
+
     sent: list[torch.Tensor]
-    filled: list[torch.Tensor]  # arguments that it writes
+    # These are the arguments that the call writes.
+    filled: list[torch.Tensor]
+    # This is a hash of the group's members and of the other arguments that are not tensors and can affect values.
     constants: int
     group: RankGroup | None
-    senders: range  # ranks within the group; empty if they are not known, as between two points
+    # The inputs of these ranks of the group decide the outputs. It is empty if they are not known, as for a receive.
+    senders: range
     ends: Ends
-    copies: bool  # it has read what it sends by the time it returns
+    # This says that the op has read its inputs by the time it returns.
+    copies: bool
     returns_data: bool
+    # This is true of point-to-point ops: sends, receives and batches of them.
     between_points: bool
-    peer: int | None  # of a send or a receive
-    asynchronous: bool  # by its arguments; before torch 2.8, every call is
+    peer: int | None
+    # This goes by the op's arguments. Before torch 2.8, every call is asynchronous.
+    asynchronous: bool
     device: torch.device | None
 
     @property
     def read_late(self) -> list[torch.Tensor]:
-        """What it may still be reading when it has returned. Any other layout is copied first, or refused."""
+        """The inputs that the work may still be reading after the call has returned.
+
+        An input that is not contiguous is copied first, or refused.
+        """
         return [] if self.copies else [tensor for tensor in self.sent if has_memory(tensor) and tensor.is_contiguous()]
 
     @property
@@ -68,7 +88,7 @@ class CollectiveCall:
         return self.group is not None and self.group.rank in self.senders
 
     def received(self, result: Any) -> list[torch.Tensor]:
-        """The memory that holds its outputs, once the work is done."""
+        """Return the tensors that will hold the outputs once the work is done, given what the op returned."""
         returned = tensors_in([result]) if self.returns_data else []
         tensors = {id(tensor): tensor for tensor in (*self.filled, *returned)}.values()
         return [tensor for tensor in tensors if has_memory(tensor)]
@@ -111,13 +131,13 @@ def describe(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Co
 
 
 def work_of(result: Any) -> Any:
-    """The handle that the program will get. NCCL gives none for work that it has put on the current stream."""
+    """Return the handle that the program will get. NCCL gives none for work that it puts on the current stream."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else dist.Work.unbox(boxed)
 
 
 def _memory(op: Signature, short: str, named: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The arguments that are read, and those that are written."""
+    """Return the tensor arguments that the op reads, and those that it writes."""
     if short in _NO_DATA:
         return [], []
     if short == _BATCH:
@@ -133,7 +153,8 @@ def _memory(op: Signature, short: str, named: dict[str, Any]) -> tuple[list[torc
 
 def _constants(named: dict[str, Any], group: RankGroup | None) -> int:
     values = [value for name, value in named.items() if name not in _NO_EFFECT_ON_VALUES]
-    if reduction := getattr(named.get("reduce_op"), "op", None):  # torch 2.7 does not tell which it is
+    # Torch 2.7 does not tell which reduction it is.
+    if reduction := getattr(named.get("reduce_op"), "op", None):
         values.append(reduction())
     constants: list[object] = [group and group.members]
     sort(values, [], constants)
@@ -141,6 +162,7 @@ def _constants(named: dict[str, Any], group: RankGroup | None) -> int:
 
 
 def _group(argument: Any, device: torch.device | None) -> RankGroup | None:
+    """Describe a group that is given by name or as an object. Return None if it cannot be identified."""
     try:
         if isinstance(argument, str):
             argument = torch._C._distributed_c10d._resolve_process_group(argument)  # type: ignore[arg-type]
@@ -149,10 +171,12 @@ def _group(argument: Any, device: torch.device | None) -> RankGroup | None:
         if not isinstance(argument, dist.ProcessGroup):
             return None
         name = argument.group_name
-    except RuntimeError:  # a group without a name; or no such group, which the op itself will say
+    except RuntimeError:
+        # The group has no name, or there is no such group. In that case the op itself will raise the error.
         return None
     members: list[int] = []
-    with suppress(KeyError, ValueError):  # one that was built by hand is not registered
+    # A group that was built by hand is not registered.
+    with suppress(KeyError, ValueError):
         members = dist.get_process_group_ranks(argument)
     return RankGroup(
         name=name,
@@ -167,5 +191,6 @@ def _group(argument: Any, device: torch.device | None) -> RankGroup | None:
 def _is_on_nccl(group: Any, device: torch.device | None) -> bool:
     try:
         return device is not None and device.type == "cuda" and group._get_backend(device).name() == "nccl"
-    except RuntimeError:  # a group that is written in Python has no backend
+    except RuntimeError:
+        # A group that is written in Python has no backend.
         return False

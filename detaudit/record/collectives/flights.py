@@ -16,36 +16,46 @@ from detaudit.record.log.logged_site import LoggedSite
 
 @dataclass(eq=False, kw_only=True)
 class Flight:
-    """A call that has been made, and whose outputs are yet to be fingerprinted."""
+    """A collective in flight: it has been called, and its outputs have yet to be fingerprinted."""
 
     site: LoggedSite
     step: int
     call: CollectiveCall
+    # This number is the same for the same call on every rank.
     ticket: int
     received: list[torch.Tensor]
-    by_hand: bool  # Python gets its handle
+    # This says that the call came through torch's Python API, so that Python code gets its handle.
+    by_hand: bool
     capture: Capture | None
-    in_cpp: bool  # torch has made the call in C++, and will wait for it there
-    cover: Cover | None  # on a device
+    # This says that torch made the call in C++, and will wait for it there.
+    in_cpp: bool
+    # This is the device work that a wait covers. It is None for a call on the host.
+    cover: Cover | None
+    # This is the `dist.Work` handle.
     work: Any = None
-    batched: bool = False  # it will not start before its batch is closed
+    # A batched call does not start until its batch is closed.
+    batched: bool = False
+    # A flight "lands" when the recorder ends it and records its delivery.
     landed: bool = False
-    is_behind_barrier: bool = False  # gloo's waits for all earlier work
-    futures: list[Any] = field(default_factory=list)  # of its work, as the program has them
+    # This says that a barrier was called since. Gloo's barrier waits for all earlier work.
+    is_behind_barrier: bool = False
+    # These are the futures that the program got from the handle.
+    futures: list[Any] = field(default_factory=list)
 
     def is_done(self) -> bool:
-        """Has work that is on no stream finished? This never waits."""
+        """Return whether work that is on no stream has finished. This never waits."""
         if self.work is None:
             return False
         try:
-            # gloo completes the future first, and runs its callbacks before the work counts as completed.
+            # Gloo completes the future first, and runs its callbacks before the work counts as completed.
             return bool(self.work.is_completed() or self.work.get_future().done())
-        except RuntimeError:  # not every work has a future
+        except RuntimeError:
+            # Not every handle has a future.
             return False
 
     @property
     def queued(self) -> Work | None:
-        """Its work, if that is on NCCL's stream."""
+        """The call's launch on NCCL's stream, if it has one."""
         return self.cover.queued if self.cover else None
 
     @property
@@ -54,11 +64,13 @@ class Flight:
 
     @property
     def may_end_unseen(self) -> bool:
-        """May it be waited for in C++, directly or through a future?"""
+        """Whether C++ may wait for the call, directly or through a future, without the recorder seeing it."""
         return self.call.ends is Ends.BY_WORK and (not self.by_hand or bool(self.futures))
 
 
 class _Claim(NamedTuple):
+    """The range of bytes in one storage that a flight reads or writes."""
+
     flight: Flight
     start: int
     end: int
@@ -66,6 +78,8 @@ class _Claim(NamedTuple):
 
 
 class Flights:
+    """The collectives in flight, indexed by the storages that they use."""
+
     def __init__(self) -> None:
         self._storages: dict[Flight, set[int]] = {}
         self._stretches: dict[int, list[_Claim]] = {}
@@ -74,7 +88,7 @@ class Flights:
         return len(self._storages)
 
     def __iter__(self) -> Iterator[Flight]:
-        """Oldest first. Any may be removed meanwhile."""
+        """Iterate from the oldest flight to the newest. Flights may be removed meanwhile."""
         return iter(list(self._storages))
 
     def add(self, flight: Flight) -> None:
@@ -92,7 +106,7 @@ class Flights:
                 del self._stretches[storage]
 
     def touching(self, tensors: Iterable[torch.Tensor], *, or_reading: bool = False) -> list[Flight]:
-        """Those that write any of this memory."""
+        """Return the flights that write any memory of these tensors. With `or_reading`, add those that read it."""
         found: dict[Flight, None] = {}
         for tensor in tensors:
             if stretches := self._in_storage_of(tensor):
@@ -107,6 +121,7 @@ class Flights:
     def _in_storage_of(self, tensor: torch.Tensor) -> list[_Claim]:
         try:
             stretches = self._stretches.get(storage_id(tensor))
-        except (RuntimeError, TypeError, ValueError):  # it has no storage, or is None
+        except (RuntimeError, TypeError, ValueError):
+            # The tensor has no storage, or is None.
             return []
         return stretches if stretches and has_memory(tensor) else []

@@ -15,28 +15,31 @@ from detaudit.trace.sites import Kind, Place
 
 
 class Holding:
-    """A pin that went by one rank's inputs would hide another rank's fault, so the ranks tell each other theirs.
+    """Tells the other ranks what this one sends, and pins a collective's outputs by the inputs of all senders.
 
-    They do so through files, which adds no communication. A sender writes before it calls, and outputs that are
-    complete have had every sender's part, so no rank waits for another.
+    A pin that went by one rank's inputs would hide another rank's fault. The ranks exchange the hashes of their inputs
+    through files, which adds no communication. A sender writes its file before it calls, and complete outputs mean that
+    every sender has called, so no rank has to wait for a file.
     """
 
     def __init__(self, log: EventLog, store: Store, pins: Pins, streams: Streams) -> None:
         self._folder, self._store, self._pins, self._streams = log.run.folder, store, pins, streams
-        # Whatever the place, since another rank may make the same call from another line.
+        # Every call is announced if any collective is held, since another rank may make the held call from another
+        # line.
         self._active = any(isinstance(h.place, Place) and h.place.kind is Kind.DELIVERY for h in log.plan.holds)
 
     def announce(self, call: CollectiveCall, ticket: int, inputs: list[Any] | None) -> None:
-        """Say what this rank sends. With None, that is not known."""
+        """Write the hash of this rank's inputs for the other ranks. `inputs` is None if they are not known."""
         if self._active and call.group and call.sends:
             sent = None if inputs is None or self._in_capture() else digest(call.constants, settled(inputs))
             self._store.put(self._key(ticket, call.group.rank), sent)
 
     def pin(self, site: LoggedSite, flight: Flight, outputs: list[Any]) -> bool:
-        """Returns whether the outputs were replaced."""
+        """Give the outputs the values that the same inputs first gave. Return whether the outputs were replaced."""
         if self._in_capture():
             return False
-        forms = [form for _, form in settled(outputs)]  # this waits for the device, and so for the senders
+        # `settled` waits for the device, and so for the senders.
+        forms = [form for _, form in settled(outputs)]
         sent = [self._store.get(self._key(flight.ticket, rank)) for rank in flight.call.senders]
         if not sent or None in sent:
             return False
@@ -44,7 +47,8 @@ class Holding:
         if self._pins.pin(site, key, flight.received, replace=False) is None:
             return False
         for tensor in flight.received:
-            self._streams.add_own(tensor, writes=True)  # another stream may wait for the collective alone
+            # The write is noted, since another stream may wait for the collective alone.
+            self._streams.add_own(tensor, writes=True)
         return True
 
     def _in_capture(self) -> bool:

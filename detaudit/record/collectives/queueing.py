@@ -1,7 +1,7 @@
-"""Tells the search for missing waits on which stream a collective's work is.
+"""Tells the search for missing waits which stream a collective's work is on.
 
-NCCL puts an asynchronous call on a stream of its own, behind the current one. Python cannot reach that stream, so one
-of the recorder's stands for it. Any other call is on the current stream, or is worked on by the host.
+NCCL puts an asynchronous call on a stream of its own, behind the current one. Python cannot reach that stream, so a
+stream of the recorder's stands in for it. Any other call is on the current stream, or is worked on by the host.
 """
 
 from collections.abc import Callable, Hashable
@@ -24,14 +24,17 @@ from detaudit.record.watch.races import Races
 
 @dataclass(eq=False)
 class DeviceCall:
-    """A call on a device."""
+    """The streams and launches of one collective on a CUDA device."""
 
     site: LoggedSite
     call: CollectiveCall
     current: Stream
-    own: Stream | None  # stands for NCCL's
-    here: Work | None = None  # its part on the current stream
-    aside: Work | None = None  # and on NCCL's
+    # This is the stand-in for NCCL's stream.
+    own: Stream | None
+    # This is the part of the call that is on the current stream.
+    here: Work | None = None
+    # This is the part that is on NCCL's stream.
+    aside: Work | None = None
 
 
 class Cover(NamedTuple):
@@ -39,21 +42,27 @@ class Cover(NamedTuple):
 
     device: torch.device
     milestone: Milestone
-    queued: Work | None = None  # on NCCL's stream
+    # This is the launch on NCCL's stream, if there is one.
+    queued: Work | None = None
 
 
 class Queueing:
+    """Reports the launches of collectives, and the waits for them, to `Streams` and `Races`."""
+
     def __init__(self, streams: Streams, races: Races) -> None:
         self._streams = streams
         self._races = races
+        # These are the stand-ins for NCCL's streams, by `_order_key`.
         self._own: dict[Hashable, Stream] = {}
-        self._latest: dict[Stream, Work] = {}  # on each of those
+        # This is the latest work on each stand-in.
+        self._latest: dict[Stream, Work] = {}
+        # The recorder has itself made a stream wait for this work.
         self._caught_up: set[Work] = set()
 
     def before(self, site: LoggedSite, call: CollectiveCall, *, batched: bool, awaited: bool) -> DeviceCall | None:
-        """Check the uses of a call that is about to be made. None if it is not on a device.
+        """Check the memory of a call that is about to be made for missing waits. Return None if it is not on CUDA.
 
-        One that is `awaited` is waited for in C++, before anything uses its memory.
+        `awaited` says that C++ will wait for the call before anything uses its memory.
         """
         streams = self._streams
         if streams.backend is None or call.device is None or call.device.type != "cuda":
@@ -65,7 +74,8 @@ class Queueing:
             self._own[key] = streams.backend.new_stream(current.device)
         launch = DeviceCall(site, call, current, self._own.get(key))
         if launch.own and self._builds_on(launch.own, launch):
-            streams.backend.wait(launch.own, current)  # so that its inputs can be hashed
+            # This wait lets the inputs be hashed on the current stream.
+            streams.backend.wait(launch.own, current)
             streams.meant.wait_for_stream(launch.own.number, current.number)
         launch.here = self._races.before(site, call.sent, call.filled)
         if is_aside and launch.own and launch.here:
@@ -73,6 +83,7 @@ class Queueing:
         return launch
 
     def run(self, launch: DeviceCall | None, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the op, behind the delay if its work is being delayed."""
         backend = self._streams.backend
         if backend and launch and launch.aside and launch.aside in self._streams.delayed:
             # NCCL's stream waits for the current one, and so for the delay that is queued there.
@@ -84,14 +95,15 @@ class Queueing:
         return pass_on(op.call, args, kwargs)
 
     def after(self, launch: DeviceCall, received: list[torch.Tensor], is_aside: bool) -> Cover:
-        """Take in what the work uses."""
+        """Note the memory that the call uses, and return the work that a wait for it covers."""
         streams, call = self._streams, launch.call
         work = launch.aside if is_aside else None
         if work is None:
             if launch.here:
                 self._races.after(launch.here, received, call.sent, copies=False)
             if launch.own:
-                streams.follows(launch.own, launch.current)  # NCCL keeps the order of calls, whatever their streams
+                # NCCL keeps the order of calls, whatever their streams.
+                streams.follows(launch.own, launch.current)
             return self.cover(launch.current.device)
         streams.follows(launch.current, work.stream)
         streams.several = True
@@ -102,11 +114,11 @@ class Queueing:
         return Cover(launch.current.device, streams.milestone(work.stream), work)
 
     def cover(self, device: torch.device) -> Cover:
-        """Of all that is queued on the current stream."""
+        """Return all the work that is queued on the device's current stream."""
         return Cover(device, self._streams.milestone(self._streams.current(device)))
 
     def waited_for(self, covers: list[Cover], *, by_host: bool = False) -> None:
-        """Take in a wait that the program has had the current streams make, or else the host."""
+        """Note that the program has made the current streams wait for this work, or the host if `by_host`."""
         streams = self._streams
         if streams.backend is None:
             return
@@ -117,30 +129,33 @@ class Queueing:
                 # Of the calls of `wait_tensor` for one tensor only the first waits, and that was the recorder's.
                 current.real.wait_stream(work.stream.real)
             if work and self._latest.get(work.stream) is work and work.stream.catch_up:
-                # A handle would keep the call's memory alive.
+                # The stand-in now catches up through the current stream. Keeping the handle would keep the call's
+                # memory alive.
                 self.ends_with(work, partial(streams.backend.wait, current, work.stream))
 
     def ends_with(self, work: Work, wait: Callable[[], object]) -> None:
-        """Say what puts the current stream behind this work on NCCL's stream, and so behind all that came before.
+        """Register `wait` as the way to make the current stream wait for this work on NCCL's stream.
 
-        It is called only if the recorder has to add a wait, so that a correct program is left as it is.
+        That covers all earlier work there too. `wait` is called only if the recorder has to add a wait, so that a
+        correct program is left as it is.
         """
         self._latest[work.stream] = work
         work.stream.catch_up = partial(self._catch_up, work, wait, self._streams.capturing())
 
     def _catch_up(self, work: Work, wait: Callable[[], object], capture: object) -> None:
-        if capture is self._streams.capturing():  # no wait may cross the edge of a capture
+        # No wait may cross the edge of a capture.
+        if capture is self._streams.capturing():
             self._caught_up.add(work)
             with internals.modes_off():
                 wait()
 
     def is_waited_for(self, work: Work) -> bool:
-        """Has the program put the current stream behind it?"""
+        """Return whether the program has made the current stream wait for the work."""
         current = self._streams.current(work.stream.device)
         return self._streams.meant.is_done(work.stream.number, work.time, current.number)
 
     def _builds_on(self, own: Stream, launch: DeviceCall) -> bool:
-        """Does it use memory that is in order only because the group's earlier calls come first?"""
+        """Return whether the call's use of memory is in order only because the group's earlier calls come first."""
         streams, call = self._streams, launch.call
         earlier = (
             use.work
@@ -155,7 +170,7 @@ class Queueing:
 
 
 def _order_key(call: CollectiveCall, current: Stream, batched: bool) -> Hashable:
-    """NCCL keeps the order of the calls that share this."""
+    """Return a key that is equal for the calls that NCCL keeps in order."""
     # Outside a batch each peer has its own stream, unless the group was bound to its device when it was made.
     shares_stream = batched or (call.group and call.group.is_bound)
     return call.group and call.group.name, current.device, None if shares_stream else call.peer

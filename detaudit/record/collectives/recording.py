@@ -48,10 +48,13 @@ MAX_FLIGHTS = 1024
 _PYTHON_API = "distributed_c10d.py"
 _BARRIERS = (".barrier", ".monitored_barrier_")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_Event = tuple[int, list[Any], list[Any]]  # constants, inputs and outputs
+# The fields are the constants, the inputs and the outputs.
+_Event = tuple[int, list[Any], list[Any]]
 
 
 class Collectives:
+    """Records each collective's call, keeps it as a `Flight` while it is under way, and then records its delivery."""
+
     def __init__(
         self, log: EventLog, fingerprints: Fingerprints, store: Store, pins: Pins, streams: Streams, races: Races
     ) -> None:
@@ -62,8 +65,10 @@ class Collectives:
         self._flights = Flights()
         self.unawaited = fingerprints.unawaited
         self.waits = Waits(log, self._flights, self.queueing, self.unawaited, self._land)
+        # These count the calls of each op in each group.
         self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
-        self._lock = threading.RLock()  # callbacks run on the backend's threads
+        # The callbacks of futures run on the backend's threads.
+        self._lock = threading.RLock()
         self.is_on = not COLLECTIVES.missing()
 
     def install(self, undo: ExitStack) -> None:
@@ -76,7 +81,7 @@ class Collectives:
         return bool(self._turns)
 
     def forget(self) -> None:
-        """Let go of all that is under way."""
+        """Drop all collectives that are under way, without recording their deliveries."""
         self.unawaited.forget()
         for flight in self._flights:
             self._remove(flight)
@@ -89,6 +94,7 @@ class Collectives:
     def record(
         self, op: Signature, site: LoggedSite, frame: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Run one op of `torch.distributed`, record its call, and return its result."""
         if not self.is_on:
             self._log.need(COLLECTIVES)
         if op.name.endswith(internals.ON_UNFINISHED):
@@ -98,7 +104,8 @@ class Collectives:
             return result
         call = describe(op, args, kwargs)
         self._log.identity.rank = current_rank()
-        # Each group has its own order, so ranks may take turns at several in any way.
+        # The nth call of an op in a group is the same call on every rank. Each group is counted by itself, since ranks
+        # may take turns at several groups in any order.
         series = call.group and (call.group.name, call.group.members), op.name
         number = digest(series, next(self._turns[series]))
         self._forget_stale()
@@ -122,7 +129,8 @@ class Collectives:
 
         received = call.received(result)
         work = work_of(result) if call.ends is Ends.BY_WORK else None
-        is_over = call.ends is Ends.BY_WORK and work is None and not batched  # as far as the current stream goes
+        # A call that returns no handle is complete as far as the current stream goes.
+        is_over = call.ends is Ends.BY_WORK and work is None and not batched
         cover = self.queueing.after(launch, received, is_aside=not is_over) if launch else None
         if launch and is_over and op.name.endswith(".barrier"):
             self._streams.follows(launch.current, None)
@@ -138,7 +146,7 @@ class Collectives:
             flight = Flight(
                 site=site,
                 step=self._log.step,
-                # Aliases, since FSDP points its tensors at other memory.
+                # The flight keeps aliases, since FSDP points its tensors at other memory.
                 call=replace(call, sent=[tensor.detach() for tensor in call.read_late], filled=[]),
                 received=[tensor.detach() for tensor in received],
                 ticket=number,
@@ -151,16 +159,21 @@ class Collectives:
         return result
 
     def before_read(self, tensors: Sequence[Any]) -> None:
-        """The program is about to read these, so whatever fills them should be done."""
+        """End the collectives that fill these tensors. The program is about to read them, so those should be done."""
         for tensor in tensors:
             if type(tensor) not in internals.PLAIN and internals.is_awaitable(tensor):
                 for flight in self._waited_for(*internals.parts(tensor) or ()):
                     if flight.queued:
-                        flight.queued.site = None  # the program can no longer wait for it on another stream
+                        # The work now counts as the recorder's, since the program can no longer wait for it on another
+                        # stream.
+                        flight.queued.site = None
         self._settle(self._flights.touching(tensors))
 
     def before_op(self, site: LoggedSite, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
-        """Note a use of what the host is still to deliver, as with gloo. No delay can try that, as one on a stream."""
+        """Report a missing wait if an op uses an output that the host is still to deliver, as with gloo.
+
+        Unlike a missing wait between streams, this cannot be tried with a delay.
+        """
         for tensor in (*read, *written) if self.unawaited.fillings else ():
             for flight in self._flights.touching([tensor]) if self.unawaited.is_filling(tensor) else ():
                 if flight.on_host and not (flight.may_end_unseen or flight.is_behind_barrier):
@@ -178,15 +191,21 @@ class Collectives:
             )
 
     def before_write(self, tensors: Sequence[torch.Tensor]) -> None:
+        """End the collectives that read or write these tensors, which are about to be written."""
         self._settle(self._flights.touching(tensors, or_reading=True))
 
     def is_filling(self, tensor: torch.Tensor, result: bool) -> bool:
-        """May a collective be writing this tensor? A `result` is left out only if no wait can have been made."""
+        """Return whether a collective may be writing this tensor.
+
+        A `result` that is being written is left out of the comparison, so for one this is true only if no wait can have
+        been made.
+        """
         if result:
             return any(not flight.may_end_unseen for flight in self._flights.touching([tensor]))
         return bool(self._flights.touching(internals.wrapped(tensor)))
 
     def _launch(self, flight: Flight, work: Any) -> None:
+        """Add a flight, and arrange for it to end when the program has waited."""
         with self._lock:
             self._flights.add(flight)
             self._fingerprints.awaited = self
@@ -198,7 +217,7 @@ class Collectives:
             self.queueing.ends_with(flight.queued, partial(internals.wait_tensor, flight.received[0]))
 
     def _waited_for(self, *tensors: torch.Tensor) -> list[Flight]:
-        """`wait_tensor` waits for each functional collective that writes the tensor's storage."""
+        """End and return the flights that `wait_tensor` waits for: the functional ones that write these storages."""
         flights = [flight for tensor in tensors for flight in self._flights.writing_storage_of(tensor)]
         flights = [flight for flight in flights if flight.call.ends is Ends.BY_WAIT_TENSOR]
         self.queueing.waited_for([flight.cover for flight in flights if flight.cover])
@@ -206,7 +225,7 @@ class Collectives:
         return flights
 
     def _settle(self, flights: list[Flight]) -> bool:
-        """End flights whose memory is about to be used, though no wait was seen. Returns whether all were done."""
+        """End flights whose memory is about to be used, though no wait was seen. Return whether all were done."""
         unfinished = [flight for flight in flights if not flight.landed and not self._is_ready(flight)]
         self._land(unfinished, done=False)
         self._land(flights)
@@ -216,12 +235,14 @@ class Collectives:
         if flight.queued:
             return self.queueing.is_waited_for(flight.queued)
         if flight.work is not None and not flight.on_host and self._streams.captures:
-            return True  # asking the device would spoil the capture
+            # Asking the device would spoil the capture.
+            return True
         return flight.is_done()
 
     def _land(self, flights: list[Flight], done: bool = True) -> None:
+        """End these flights and record their deliveries."""
         for flight in flights:
-            # It stays listed until its outputs are final, so that another thread which wants them waits here.
+            # A flight stays listed until its outputs are final, so that another thread which wants them waits here.
             with self._lock, self._log.thread().pause():
                 if flight.landed:
                     continue
@@ -232,8 +253,10 @@ class Collectives:
                     self._remove(flight)
 
     def _deliver(self, flight: Flight, done: bool) -> None:
+        """Record a delivery. If the work is not `done`, the event has no outputs, which withdraws the call."""
         if not flight.on_host and flight.capture is not self._streams.capturing():
-            return  # a graph would have the one event without the other
+            # The call and its delivery must be in the same capture, or a graph would have one without the other.
+            return
         log, outputs = self._log, []
         pooled = flight.site.pooled or log.thread().pooled
         site = log.vary(flight.site, kind=Kind.DELIVERY, pooled=pooled, revision=DELIVERIES)
@@ -249,7 +272,10 @@ class Collectives:
         self._emit(flight.capture, site, flight.ticket, lambda number: (number, [], outputs))
 
     def _emit(self, capture: Capture | None, site: LoggedSite, number: int, event: Callable[[int], _Event]) -> None:
-        """Write the event that goes with a ticket's number. Each replay of a graph is a call with its own."""
+        """Record the event that `event` builds from the call's number, now or after each replay of the capture.
+
+        Each replay counts as a new call, with a number of its own.
+        """
         if capture is None:
             self._log.emit(site, *event(number))
             return
@@ -262,7 +288,7 @@ class Collectives:
         capture.script.append(replay)
 
     def _forget_stale(self) -> None:
-        """A flight keeps its memory alive, so drop those that nothing is going to ask for."""
+        """Drop the flights that nothing is going to ask for, since a flight keeps its memory alive."""
         for flight in self._flights:
             old = flight.step < self._log.step - 1 or len(self._flights) >= MAX_FLIGHTS
             if old or (not flight.received and self._is_ready(flight)):
@@ -276,4 +302,5 @@ class Collectives:
 
 
 def _marked(value: Any, tensor: torch.Tensor) -> Any:
+    """Flag the value as partial if the tensor covers only part of its storage."""
     return value + IS_PARTIAL if internals.is_part(tensor) else value

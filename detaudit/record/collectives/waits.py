@@ -19,14 +19,15 @@ from detaudit.record.device.unawaited import Filling, Unawaited
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import is_own_call, pass_on, patch, transparent, wrap
 
-_RETURNS_WORK = re.compile(r"-> \S*\bWork$", re.MULTILINE)  # in the signature that heads a method's docstring
+# This matches the signature that heads the docstring of a C++ method, if the method returns a `Work`.
+_RETURNS_WORK = re.compile(r"-> \S*\bWork$", re.MULTILINE)
 _FILL_NOTHING = ("send", "barrier", "_end_coalescing")
 
 
 class Waits:
-    """Sees the waits that are made in Python, and knows DDP's.
+    """Wraps the Python methods that wait for collectives, and accounts for the waits that DDP makes in C++.
 
-    `done` gets the flights, on the thread and stream that has waited.
+    `done` is called with the flights that a wait has ended, on the thread and stream that waited.
     """
 
     def __init__(
@@ -41,8 +42,10 @@ class Waits:
         self._queueing = queueing
         self._unawaited = unawaited
         self._wrapped: set[tuple[type, str]] = set()
-        self._batches: dict[str, list[Filling]] = {}  # for the groups that have one open, what its calls fill
-        # By handle or future. Unlike a flight, an entry lasts for as long as the program can wait.
+        # For each group that has a batch open, this is the memory that the calls of the batch fill.
+        self._batches: dict[str, list[Filling]] = {}
+        # This is the device work that each handle or future covers. Unlike a flight, an entry lasts for as long as the
+        # program can wait.
         self.covers: weakref.WeakKeyDictionary[object, list[Cover]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
@@ -53,7 +56,8 @@ class Waits:
         wrap(undo, dist.ProcessGroup, "_end_coalescing", self._close_batch)
         wrap(undo, dist, "_register_comm_hook", self._register_hook)
         for name, plain in list(vars(dist.ProcessGroup).items()):
-            # Their names change from release to release. Each of these fills its first argument.
+            # The collectives are found by their return type, since their names change from release to release. Each of
+            # them fills its first argument.
             if _RETURNS_WORK.search(getattr(plain, "__doc__", None) or "") and name not in _FILL_NOTHING:
                 wrap(undo, dist.ProcessGroup, name, self._call)
                 patch(undo, dist.ProcessGroup, name, _UnlessSubclassed(vars(dist.ProcessGroup)[name], plain))
@@ -77,7 +81,10 @@ class Waits:
         return call.group is not None and call.group.name in self._batches
 
     def expect(self, flight: Flight, work: Any) -> None:
-        """Have `flight` end with this work. With none, it is already ordered before whatever follows."""
+        """Make `flight` end when the program waits for the handle `work`.
+
+        With no handle, the call is already ordered before whatever follows, so the flight ends now.
+        """
         flight.batched = self.is_batched(flight.call)
         if flight.batched:
             return
@@ -91,11 +98,13 @@ class Waits:
         if flight.queued:
             flight.queued.handle = weakref.ref(work)
             self._queueing.ends_with(flight.queued, work.wait)
-            if flight.in_cpp:  # as DDP's reductions are, which it waits for when the backward pass ends
+            # DDP's reductions are made in C++, and DDP waits for them when the backward pass ends.
+            if flight.in_cpp:
                 internals.after_backward(partial(self._queueing.waited_for, covers))
         self._watch(work)
 
     def _watch(self, work: object) -> None:
+        """Wrap the methods that wait in the class of this handle, unless they are wrapped already."""
         methods = {
             "wait": self._wait,
             "synchronize": self._wait,
@@ -103,14 +112,14 @@ class Waits:
             "get_future": self._get_future,
         }
         for name, around in methods.items():
-            owner = next(
-                (kind for kind in type(work).__mro__ if name in vars(kind)), None
-            )  # a backend may have its own
+            # A backend may have its own class of handle, which overrides the method.
+            owner = next((kind for kind in type(work).__mro__ if name in vars(kind)), None)
             if owner and (owner, name) not in self._wrapped:
                 self._wrapped.add((owner, name))
                 wrap(self._undo, owner, name, around)
 
     def completed(self, future: object) -> None:
+        """Note that the program has waited for the future, or that its callback is running."""
         self._queueing.waited_for(self.covers.get(future, []))
         self._done([flight for flight in self._flights if any(each is future for each in flight.futures)])
         self._unawaited.waited_for(future)
@@ -122,7 +131,8 @@ class Waits:
         if is_own_call(sys._getframe(2)):
             return original(work, *args, **kwargs)
         flights = self._of(work)
-        with self._log.thread().pause() if flights else nullcontext():  # gloo may copy its outputs into place here
+        # Recording is paused, since gloo may copy its outputs into place during the wait.
+        with self._log.thread().pause() if flights else nullcontext():
             result = original(work, *args, **kwargs)
         if result is not False:
             self._queueing.waited_for(self.covers.get(work, []))
@@ -131,12 +141,13 @@ class Waits:
         return result
 
     def _poll(self, original: Callable[..., bool], work: object, /) -> bool:
-        """Take the answer that it is done for a wait of the host's."""
+        """Count an `is_completed()` that says yes as a wait of the host's."""
         completed = original(work)
         if completed and not is_own_call(sys._getframe(2)):
             self._queueing.waited_for(self.covers.get(work, []), by_host=True)
             self._done(self._of(work))
-            if self._log.thread().backward is None:  # a hook that polls gets its answer by chance
+            # A backward hook that polls gets its answer by chance, which must not decide what is hashed.
+            if self._log.thread().backward is None:
                 self._unawaited.waited_for(work)
         return completed
 
@@ -154,7 +165,7 @@ class Waits:
         return result
 
     def _wait_all(self, original: Callable[..., Any], /, futures: list[object]) -> Any:
-        """Torch waits through other objects for the same futures."""
+        """Wrap `wait_all`, in which torch waits through other objects for the same futures."""
         results = original(futures)
         for future in futures:
             self.completed(future)
@@ -163,7 +174,7 @@ class Waits:
     def _register_hook(
         self, original: Callable[..., None], reducer: object, state: object, hook: Callable[..., Any], /
     ) -> None:
-        """DDP waits in C++ for the future that a communication hook returns, when the backward pass ends."""
+        """Wrap a DDP communication hook. DDP waits in C++ for the hook's future when the backward pass ends."""
 
         @transparent
         def noting_future(*args: Any) -> Any:
@@ -171,7 +182,8 @@ class Waits:
                 future = pass_on(hook, args, {})
             if self._log.open and isinstance(future, torch._C.Future) and future in self.covers:
                 wait = partial(self._queueing.waited_for, self.covers[future])
-                if internals.current_node() is None:  # the pass has ended, or this rank has joined
+                # There is no node if the pass has ended, or if this rank has joined.
+                if internals.current_node() is None:
                     wait()
                 else:
                     internals.after_backward(wait)
@@ -188,7 +200,8 @@ class Waits:
         work = original(group, *args, **kwargs)
         for flight in self._flights:
             if flight.batched:
-                self.expect(flight, work)  # one of another group's batch stays in that
+                # A flight of another group's open batch stays in that batch.
+                self.expect(flight, work)
         self._unawaited.ends_with(work, fillings)
         if work is not None:
             self._watch(work)
@@ -196,7 +209,10 @@ class Waits:
 
 
 class _UnlessSubclassed:
-    """A wrapped method that subclasses do not get. Torch's C++ would take it for their own, and call it without end."""
+    """A descriptor that gives `ProcessGroup` the wrapped method, and its subclasses the plain one.
+
+    Torch's C++ would take the wrapper for an override by the subclass, and call it without end.
+    """
 
     def __init__(self, wrapped: Any, plain: Any) -> None:
         self._wrapped = wrapped
