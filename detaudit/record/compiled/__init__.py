@@ -1,1 +1,8 @@
-"""Compiled code: torch.compile graphs, the kernels inside them, and autotuners. Inductor's private API is used here."""
+"""Records compiled code: `torch.compile` graphs, the kernels inside them, and the choices of autotuners.
+
+In come the calls of Inductor's graphs and their generated code, reached through Inductor's private API. Out goes one
+event for each call of a graph. Read `calls.py` first.
+
+When the search looks inside a graph, each kernel gets events instead. For that, `provenance.py` writes comments
+(`marks.py`) into the generated code, `listing.py` reads them back, and `inside.py` runs the code line by line.
+"""

@@ -1,4 +1,4 @@
-"""Finds the modules that compiled code stands for. One graph serves many, so this is done at each call."""
+"""Finds the modules that compiled code stands for. One graph can serve many modules, so this is done at each call."""
 
 import re
 import sys
@@ -16,17 +16,18 @@ from detaudit.record.patching import wrap
 from detaudit.record.watch.functions import is_compiled_node
 from detaudit.terms import Phase
 
-_STEP = re.compile(r"\['([^']*)'\]|'([^']*)'|(\w+)")  # as in getattr(L['self']._modules['blocks'], '0').up
+# This matches one step of Dynamo's expression for a module, such as `getattr(L['self']._modules['blocks'], '0').up`.
+_STEP = re.compile(r"\['([^']*)'\]|'([^']*)'|(\w+)")
 
 
 class Caller(NamedTuple):
-    """The variables of the function that Dynamo compiled, under the names that its expressions have for them."""
+    """The locals and globals of a call of a compiled function. Dynamo's expressions call them `L` and `G`."""
 
     L: Mapping[str, Any]
     G: Mapping[str, Any]
 
     def module(self, path: str, kind: str) -> Module | None:
-        """The module at `path`, if it can be reached and is of the class that was traced."""
+        """Return the module that Dynamo's expression `path` leads to, if there is one and its class is named `kind`."""
         found: Any = self
         for step in ("".join(groups) for groups in _STEP.findall(path.replace("getattr(", ""))):
             found = _inside(found, step)
@@ -43,30 +44,32 @@ class Callers:
         wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep)
 
     def of(self, phase: Phase) -> Caller | None:
-        """That of the graph which is being called."""
+        """Return the caller of the graph that is being called."""
         if phase is not Phase.BACKWARD:
             return caller_of(sys._getframe())
         node = internals.current_node()
         return self._by_node.get(node) if is_compiled_node(node) else None
 
     def _keep(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
+        """Wrap `save_for_backward`, to keep the caller of a compiled graph with its autograd node."""
         if is_compiled_node(node):
             self._by_node[node] = caller_of(sys._getframe())
         original(node, *tensors)
 
 
 def caller_of(frame: FrameType | None) -> Caller | None:
-    """The nearest compiled function on the stack."""
+    """Return the variables of the nearest function on the stack that Dynamo has compiled."""
     rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
     while frame is not None and frame.f_code not in rewritten:
         frame = frame.f_back
     if frame is None:
         return None
-    # It is kept until the backward pass, and must not keep activations alive.
+    # Tensors are left out, since the caller is kept until the backward pass and must not keep activations alive.
     return Caller({k: v for k, v in frame.f_locals.items() if not isinstance(v, torch.Tensor)}, frame.f_globals)
 
 
 def _inside(owner: Any, step: str) -> Any:
+    """Return the item or attribute of `owner` that one step of an expression names, or None."""
     if isinstance(owner, Mapping):
         return owner.get(step, owner.get(int(step)) if step.isdigit() else None)
     if isinstance(owner, list | tuple) and step.isdigit():

@@ -41,6 +41,8 @@ _NO_ROOM = "a compiled graph that may race was not repeated, since copies of its
 
 
 class GraphCalls:
+    """Wraps the call of every graph that Inductor has compiled."""
+
     def __init__(
         self,
         log: EventLog,
@@ -52,9 +54,12 @@ class GraphCalls:
     ) -> None:
         self._log, self._fingerprints, self._generators = log, fingerprints, generators
         self._streams, self._ops, self._inside = streams, ops, inside
+        # This counts the calls of each graph that may race, by the graph's id.
         self._calls: Counter[int] = Counter()
         self._looks_inside = log.plan.has_hold(HoldKind.INSIDE)
+        # A graph at one of these places is held as a whole.
         self._held = {hold.place for hold in log.plan.holds if hold.kind not in (HoldKind.WAIT, HoldKind.FINISH)}
+        # The key is the graph's cache key. None means that its code cannot be followed.
         self._listings: dict[str, Listing | None] = {}
         self._callers = Callers()
         self._trees = GraphTrees(log, streams, ops.attribution, inside, self._callers)
@@ -75,6 +80,7 @@ class GraphCalls:
         self._trees.install(undo)
 
     def _refuse(self, *args: object, **kwargs: object) -> None:
+        """Stand in for `torch.compile` where torch lacks what recording it needs, and report that lack."""
         self._log.need(COMPILED)
 
     def _call(self, original: Callable[..., Any], graph: Any, inputs: list[Any], /) -> Any:
@@ -85,7 +91,8 @@ class GraphCalls:
             with thread.pause(), internals.modes_off():
                 return self._run(original, graph, inputs, None)
         site = self._ops.attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())
-        # The call empties `inputs`. No other may be kept: CUDA graph trees share out memory by what is still alive.
+        # The call empties `inputs`. Only the written ones may be kept here, since CUDA graph trees share out memory by
+        # what is still alive.
         written = tensors_in(inputs[index] for index in graph.mutated_input_idxs if index < len(inputs))
         with thread.pause(), internals.modes_off():
             work = self._queue(graph, site, tensors_in(inputs), written)
@@ -105,14 +112,15 @@ class GraphCalls:
             return None
         if "cuda" not in graph.device_types:
             return self._ops.races.before(site, read, written)
-        # Whether the host or a copy uses a tensor of the host's cannot be told from outside.
+        # It cannot be told from outside whether a CPU tensor is used by the host or by a copy, so those are left out.
         read, written = ([tensor for tensor in tensors if not tensor.is_cpu] for tensors in (read, written))
         return self._ops.races.before(site, read, written, torch.device("cuda"))
 
     def _without_old_values(self, original: Callable[..., Any], work: Work, graph: Any, inputs: list[Any]) -> Any:
-        """Run a delayed graph, with outputs in which a read that comes too soon cannot find the right values by chance.
+        """Run a delayed graph, and swap its outputs for tensors that hold a filler until the work is done.
 
-        An output that shares its memory stays as it is, and so does that of a CUDA graph, which owns its memory.
+        A read that comes too soon then cannot find the right values by chance. An output that shares its memory stays
+        as it is, and so does that of a CUDA graph, which owns its memory.
         """
         given = {span.storage for span in map(span_of, tensors_in(inputs)) if span}
         result = original(graph, inputs)
@@ -124,7 +132,8 @@ class GraphCalls:
                 return output
             may_move = owners[span.storage] == 1 and not traits_of(graph).graphed
             copy = self._ops.races.delays.late_copy(work, output, like=output) if may_move else None
-            if copy is not None and copy.stride() == output.stride():  # Later graphs assert them.
+            # Later graphs assert the strides of their inputs.
+            if copy is not None and copy.stride() == output.stride():
                 return copy
             work.unfilled = {*work.unfilled, span.storage}
             return output
@@ -133,13 +142,18 @@ class GraphCalls:
             return type(result)(map(late, result)) if isinstance(result, list | tuple) else late(result)
 
     def _queued(self, work: Work | None, made: Tensors) -> None:
+        """Note the tensors that a graph writes, once its call has returned."""
         if work:
-            work.time = now()  # a wait during the call does not cover what was queued after it
+            # The work gets a new time, since a wait during the call does not cover what was queued after that wait.
+            work.time = now()
             late = [tensor for tensor in made if not tensor.is_cpu or internals.is_pinned(tensor)]
             self._ops.races.after(work, late, (), copies=any(tensor.is_cpu for tensor in late))
 
     def _listing(self, graph: Any, site: LoggedSite) -> Listing | None:
-        """The graph's lines, if this call is to be recorded from inside. A hold on the whole graph needs its event."""
+        """Return the graph's listing if this call is to be recorded from inside, and otherwise None.
+
+        A graph that is held as a whole is not, since the hold needs the event of the whole graph.
+        """
         if not self._looks_inside or site.place in self._held or traits_of(graph).picks_streams:
             return None
         if graph.cache_key not in self._listings:
@@ -156,9 +170,9 @@ class GraphCalls:
         thread: ThreadState,
         work: Work | None,
     ) -> Any:
-        """Record a graph as one event, with no mode on, so that its own races stay as they are.
+        """Record a graph as one event. No dispatch mode is on, so that the graph's own races stay as they are.
 
-        All is done before and after the call, since Inductor may warm up or capture a CUDA graph during it.
+        The recorder works only before and after the call, since Inductor may warm up or capture a CUDA graph during it.
         """
         externs = traits_of(graph).externs
         values = self._fingerprints.of_all(_compared(inputs, externs.scratch_inputs))
@@ -175,14 +189,18 @@ class GraphCalls:
         unread_outputs = _unread([*written, *returned], {len(written) + place for place in externs.scratch_outputs})
         states = self._generators.after(draw, thread) if draw else None
         site, values = (states.site, [*values, states.before]) if states else (site, values)
-        which = digest(site.place) if site.pin else 0  # two graphs may be given the same inputs
+        # The place goes into the key of the pin, since two graphs may be given the same inputs.
+        which = digest(site.place) if site.pin else 0
         result, made = self._ops.hold(site, thread, which, values, result, made)
         outputs = _with_unread(self._fingerprints.of_all(made), unread_outputs)
         self._log.emit(site, 0, _with_unread(values, unread_inputs), [*outputs, states.after] if states else outputs)
         return result
 
     def _run(self, original: Callable[..., Any], graph: Any, inputs: list[Any], site: LoggedSite | None) -> Any:
-        """Run a graph. One that may race is repeated, as such an op is. It has a site only where ops are recorded."""
+        """Run a graph, and repeat its first calls if it may race, as is done for an op.
+
+        `site` is None unless ops are being recorded.
+        """
         traits = traits_of(graph)
         if traits.graphed:
             with self._streams.left_alone():
@@ -195,10 +213,12 @@ class GraphCalls:
         if not _has_room_to_repeat(inputs):
             self._log.note_once(Remark(text=_NO_ROOM))
             return original(graph, inputs)
-        kept = internals.copies(inputs)  # a graph may write over any of its inputs
+        # The repeats need copies, since a graph may write over any of its inputs.
+        kept = internals.copies(inputs)
         states = default_states()
         result = original(graph, inputs)
-        if default_states() != states:  # it has drawn after all, and a repeat would draw other numbers
+        # If the graph has drawn random numbers after all, a repeat would draw other ones.
+        if default_states() != states:
             return result
         thread, scratch = self._log.thread(), traits.externs.scratch_outputs
         site = site or self._log.site(Kind.COMPILED, GRAPH, thread.phase, thread, sys._getframe())
@@ -214,7 +234,10 @@ class GraphCalls:
 
 
 def _has_room_to_repeat(inputs: list[Any]) -> bool:
-    """A backward graph's inputs are all the activations of a step. Two copies are made, and the work needs more."""
+    """Return whether each device has room for a repeat: two copies of the inputs, and more for the work.
+
+    The inputs of a backward graph are all the activations of a step, so they can be large.
+    """
     sizes: Counter[torch.device] = Counter()
     for tensor in tensors_in(inputs):
         if tensor.is_cuda:
@@ -228,12 +251,12 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _compared(values: Sequence[Any], scratch: Collection[int]) -> Tensors:
-    """The tensors among a graph's inputs or outputs, without those at the places of scratch memory."""
+    """Return the tensors among a graph's inputs or outputs, except those at the `scratch` positions."""
     return tensors_in(value for place, value in enumerate(values) if place not in scratch)
 
 
 def _unread(values: Sequence[Any], scratch: Collection[int]) -> dict[int, Value]:
-    """What stands for each scratch tensor in an event, by its place among the tensors."""
+    """Return a value with no fingerprint for each scratch tensor, by its position among the tensors."""
     if not scratch:
         return {}
     tensors = [(place, tensor) for place, value in enumerate(values) for tensor in tensors_in([value])]
@@ -245,7 +268,7 @@ def _unread(values: Sequence[Any], scratch: Collection[int]) -> dict[int, Value]
 
 
 def _with_unread(values: list[Any], unread: dict[int, Value]) -> list[Any]:
-    """Each tensor keeps its slot, so that the event lines up with that of an older recording."""
+    """Put the values of scratch tensors in their slots, so that the event lines up with that of an older recording."""
     values = list(values)
     for slot, value in unread.items():
         values.insert(slot, value)

@@ -1,6 +1,7 @@
-"""Keeps the choices that autotuners have cached on disk out of a run, so that each process makes its own.
+"""Hides the choices that autotuners have cached on disk, so that each process makes its own.
 
-The cache is neither read nor changed for them. Compiled kernels still come from it.
+A cached choice would make all runs agree where a fresh cache might not. The choices are neither read from the cache nor
+written to it. Compiled kernels still come from it.
 """
 
 import sys
@@ -15,10 +16,13 @@ from detaudit.record.patching import hook, patch, when_imported, wrap
 from detaudit.trace.plan import RecordRun
 from detaudit.trace.sides import SideRun
 
-_timings: dict[str, Any] = {}  # in place of Inductor's file, for as long as this process lives
+# This takes the place of Inductor's file of timings, for as long as this process lives.
+_timings: dict[str, Any] = {}
 
 
 class ColdChoices:
+    """Installs the hooks that keep Triton's and Inductor's autotuners away from their caches."""
+
     def __init__(self, log: EventLog) -> None:
         self._plan = log.plan
 
@@ -30,17 +34,18 @@ class ColdChoices:
         hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _nothing)
         hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _own_timings)
         hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _nothing)
-        # The tables of timings would differ, and a run that finds its choices cached prints none.
+        # The printed tables of timings are silenced. They would differ, and a run with cached choices prints none.
         hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _nothing)
         _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _nothing)
-        # A cached graph holds the choices that were made as it was generated, and kernels that have lost their rivals.
+        # A cached graph has the choices that were made as it was generated, and only the winner among each kernel's
+        # candidates.
         _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_lookup_graph", _look_up_graph)
         _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_save_graph", _save_graph)
         _hook_static(undo, "torch._inductor.triton_bundler", "TritonBundler", "load_autotuners", _no_kernels)
 
 
 def _hook_static(undo: ExitStack, module: str, owner: str, name: str, around: Callable[..., Any]) -> None:
-    """As `hook`, for a method that takes no instance."""
+    """Do what `hook` does, for a method that takes no instance."""
     when_imported(undo, module, partial(_wrap_static, undo, owner, name, around))
 
 
@@ -64,6 +69,7 @@ def _own_timings(*args: Any) -> dict[str, Any]:
 
 
 def _measure(original: object, tuner: object, key: object, configs: object, benchmark: Callable[[], None]) -> bool:
+    """Replace Triton's `check_disk_cache`: always run the benchmark, and report a miss."""
     benchmark()
     return False
 

@@ -1,4 +1,8 @@
-"""Reads what a graph's generated code asks of the ops that it calls, so that they are judged as in eager code."""
+"""Reads from a graph's generated code which ops it calls, so that they are judged as they would be in eager code.
+
+Inductor calls such an op an "extern", as opposed to a kernel that it generates. "Scratch" tensors are the workspaces
+that `ops/scratch.py` lists. They may differ between runs without harm, and are not compared.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -12,18 +16,22 @@ from detaudit.ops.scratch import SCRATCH_INPUTS
 from detaudit.record.signatures import Signature, signature
 
 _OP_PREFIXES = ("torch.ops.", "aten.")
-# The ops of torch's own that a graph calls only to compute.
+# A graph calls torch's ops in these namespaces only to compute, so they can be repeated.
 _PURE = ("aten.", "prims.", "inductor.", "mkl.", "mkldnn.", "onednn.")
-# These take a tensor without computing anything from its values.
+# Functions with these prefixes take a tensor without computing anything from its values.
 _CHECKS = ("assert_", "copy_if_misaligned")
 
 
 @dataclass(frozen=True)
 class Externs:
+    """What is known about a graph from the ops that it calls."""
+
     draws: bool = False
-    may_race: bool = False  # it calls a backward op that is known to race on CUDA
-    calls_foreign_op: bool = False  # which may do anything, and so must not run twice
-    # Places among the graph's inputs and outputs of memory that is not compared.
+    # The graph calls a backward op that is known to race on CUDA.
+    may_race: bool = False
+    # The graph calls a custom op. That may do anything, and so must not run twice.
+    calls_foreign_op: bool = False
+    # These are the positions of scratch tensors among the graph's inputs and outputs.
     scratch_inputs: frozenset[int] = frozenset()
     scratch_outputs: frozenset[int] = frozenset()
 
@@ -59,7 +67,7 @@ def _op_of(call: ast.Call) -> Signature | None:
 
 
 def _arguments(call: ast.Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Each is the value of a literal, or else its node."""
+    """Return the arguments of a call. Each is its value if it is a literal, and otherwise its syntax node."""
 
     def value(node: ast.expr) -> Any:
         return node.value if isinstance(node, ast.Constant) else node
@@ -68,7 +76,7 @@ def _arguments(call: ast.Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _edges(tree: ast.Module) -> tuple[list[str], list[str]]:
-    """The variables that hold the graph's inputs, and the expressions of its outputs."""
+    """Return the variables that hold the graph's inputs, and the expressions of its outputs."""
     inputs: list[ast.expr] = []
     outputs: list[ast.expr] = []
     entries = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call")
@@ -82,7 +90,10 @@ def _edges(tree: ast.Module) -> tuple[list[str], list[str]]:
 
 
 def _made_as_scratch(tree: ast.Module, ops: dict[ast.Call, Signature]) -> set[str]:
-    """The variables that get such a return. The code has `buf0 = op(...)`, and then `buf1 = buf0[1]` for each."""
+    """Return the variables that hold scratch outputs of ops.
+
+    The generated code has `buf0 = op(...)`, and then a line such as `buf1 = buf0[1]` for each output.
+    """
     assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
     returns = {
         f"{ast.unparse(each.targets[0])}[{place}]"
@@ -95,7 +106,7 @@ def _made_as_scratch(tree: ast.Module, ops: dict[ast.Call, Signature]) -> set[st
 
 
 def _taken_as_scratch(calls: dict[ast.Call, Signature | None]) -> set[str]:
-    """The variables that ops take as scratch memory, and that nothing else computes with."""
+    """Return the variables that ops take as scratch memory, and that nothing else computes with."""
     scratch: set[str] = set()
     others: set[str] = set()
     for call, op in calls.items():
@@ -106,7 +117,7 @@ def _taken_as_scratch(calls: dict[ast.Call, Signature | None]) -> set[str]:
 
 
 def _variables(call: ast.Call, op: Signature | None) -> Iterator[tuple[str, bool]]:
-    """The variables among a call's arguments, and whether it takes each as scratch memory."""
+    """Yield each variable among a call's arguments, and whether the op takes it as scratch memory."""
     args, kwargs = _arguments(call)
     named = op.named(args, kwargs) if op else [("", value) for value in (*args, *kwargs.values())]
     unread = SCRATCH_INPUTS.get(op.name, ()) if op else ()

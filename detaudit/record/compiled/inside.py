@@ -1,4 +1,9 @@
-"""Runs a graph line by line: each generated kernel is an event, and each op that it calls is recorded as any other."""
+"""Records a compiled graph from inside, by tracing its generated Python line by line with `sys.settrace`.
+
+A line that launches a generated kernel gets an event for each of the user's ops that the kernel's outputs come from. An
+op that the graph calls through the dispatcher is recorded as any other. Both are attributed to the user's own line and
+module, which the marks in the generated code give.
+"""
 
 import sys
 from collections import ChainMap, Counter
@@ -30,21 +35,26 @@ from detaudit.terms import GRAPH, Frame
 from detaudit.trace.events import IS_PARTIAL, unread_value
 from detaudit.trace.sites import Boundary, Kind, Site
 
-FUSED = "torch.compile kernel"  # as the op of outputs that no one op answers for
+# This is the op of an event whose outputs cannot be attributed to a single op of the user's.
+FUSED = "torch.compile kernel"
 
 
 @dataclass(frozen=True)
 class GraphCall:
     """One call of a graph."""
 
-    site: LoggedSite  # of the graph as a whole
-    file: str  # part of the name of its generated code
+    # This is the site of the graph as a whole.
+    site: LoggedSite
+    # This is part of the file name of the graph's generated code.
+    file: str
     listing: Listing
     caller: Caller | None
     thread: ThreadState
 
 
 class Inside:
+    """Runs graphs so that each of their kernels and ops is recorded by itself."""
+
     def __init__(
         self,
         log: EventLog,
@@ -60,9 +70,11 @@ class Inside:
         self._launches: Counter[tuple[LoggedSite, int]] = Counter()
 
     def run(self, call: GraphCall, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+        """Run one of Inductor's graphs, tracing the lines of its generated code."""
         thread, phase, tracer = call.thread, call.site.phase, sys.gettrace()
         scope = Scope(thread.scope, self._context(call, None), sys._getframe())
-        with thread.pause():  # a difference that is already there is not the graph's doing
+        # The inputs are recorded first, so that a difference which they already have is not blamed on the graph.
+        with thread.pause():
             self._boundaries.enter(thread, scope, phase, tensors_in(inputs), watch=False)
         thread.scope = scope
         sys.settrace(partial(self._on_call, call))
@@ -76,7 +88,8 @@ class Inside:
         """Run an FX graph, with each op recorded at the line that it came from."""
         thread, outer = call.thread, call.thread.scope
         interpreter = torch.fx.Interpreter(module)
-        interpreter.extra_traceback = False  # an error reaches the program as the op raised it
+        # An error must reach the program as the op raised it.
+        interpreter.extra_traceback = False
         run_node = interpreter.run_node
 
         def in_scope(node: torch.fx.Node) -> Any:
@@ -90,14 +103,17 @@ class Inside:
         try:
             return interpreter.boxed_run(inputs)
         finally:
-            interpreter.env.clear()  # the interpreter is in a cycle, which would keep the outputs alive
+            # The interpreter is in a reference cycle, which would keep the outputs alive.
+            interpreter.env.clear()
 
     def _on_call(self, call: GraphCall, frame: FrameType, event: str, value: object) -> Any:
+        """Act as the global trace function: follow the frames of the generated code, and no others."""
         if call.file not in frame.f_code.co_filename:
             return None
         line = ExitStack()
 
         def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            # Any event means that the previous line has ended.
             line.__exit__(*value if event == "exception" else (None, None, None))
             if event == "line":
                 line.enter_context(self._line(call, frame))
@@ -107,7 +123,7 @@ class Inside:
 
     @contextmanager
     def _line(self, call: GraphCall, frame: FrameType) -> Iterator[None]:
-        """Lasts while one line of the generated code runs."""
+        """Set up the recording for as long as one line of the generated code runs."""
         listing, thread, number, outer = call.listing, call.thread, frame.f_lineno, call.thread.scope
         thread.scope = Scope(outer, self._context(call, listing.sources.get(number)), frame)
         try:
@@ -118,7 +134,9 @@ class Inside:
                 with thread.pause():
                     yield
             else:
-                if whole := listing.wholes.get(number):  # what last had this memory has no part in it
+                # This buffer is about to be written in pieces. Recording it as newly allocated keeps what last had its
+                # memory from counting as an input.
+                if whole := listing.wholes.get(number):
                     self._allocated(call, frame.f_locals[whole])
                 yield
         finally:
@@ -130,6 +148,7 @@ class Inside:
 
     @contextmanager
     def _kernel(self, call: GraphCall, launch: Launch, frame: FrameType) -> Iterator[None]:
+        """Fingerprint a kernel's inputs before its launch, then hold and record its outputs, share by share."""
         values = ChainMap(dict(frame.f_locals), frame.f_globals)
         sites = [
             self._site(call, Kind.OP, share.source.op, share.source, launch.kernel)
@@ -140,7 +159,7 @@ class Inside:
         inputs = [
             self._fingerprints.of_all(tensors_in(values[name] for name in share.reads)) for share in launch.shares
         ]
-        # The kernel is in the key of a pin, since two of them may have the same op and inputs.
+        # The kernel's code is in the key of a pin, since two kernels may have the same op and inputs.
         constants = digest(launch.identity, [values[name] for name in launch.sizes])
         again = self._repeatable(sites[0], launch, values) if self._ops.provokes and self._streams.may_wait() else None
         yield
@@ -158,7 +177,10 @@ class Inside:
     def _repeatable(
         self, site: LoggedSite, launch: Launch, values: Mapping[str, Any]
     ) -> Callable[[Share], list[torch.Tensor]] | None:
-        """For the first calls of a kernel that scatters: a way to run it again, on copies of what it writes."""
+        """Return a function that runs the kernel again on copies of what it writes.
+
+        Only the first calls of a kernel that scatters get one. For any other call, return None.
+        """
         self._launches[site, launch.identity] += 1
         if self._launches[site, launch.identity] > CALLS_TO_PROVOKE or not any(p.scatters for p in launch.shares):
             return None
@@ -178,10 +200,12 @@ class Inside:
         return self._log.vary(call.site, kind=kind, op=op, names=kernel, **around)
 
     def _context(self, call: GraphCall, source: UserOp | None) -> Context:
+        """Return the module and stack to record code from `source` under. With None, they are those of the graph."""
         site = call.site
         module = call.caller.module(*source.module) if call.caller and source and source.module else None
         if module is not None and self._names.of(module) is None and self._log.plan.finds_models:
-            with call.thread.pause():  # a model that is only ever called by compiled code
+            # A model that only compiled code ever calls has not been named yet.
+            with call.thread.pause():
                 self._names.discover(module, sys._getframe(), self._log.frames)
         name = None if module is None else self._names.of(module)
         model = site.model if module is None or name is None else self._names.model_of(module)
@@ -201,7 +225,7 @@ class Inside:
         return self._contexts[key]
 
     def _stack(self, site: Site, source: UserOp) -> tuple[Frame, ...]:
-        """The stack up to the compiled function, and from there on the one that Dynamo traced."""
+        """Return the real stack up to the compiled function, followed by the stack that Dynamo traced from there."""
         traced = self._log.frames.traced(source.frames)
         starts = (depth for depth, frame in enumerate(site.stack) if frame == site.frame)
         depth = max(starts, default=0)

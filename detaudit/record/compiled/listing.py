@@ -1,4 +1,4 @@
-"""Reads the Python that Inductor generated for a graph: what each of its lines does, and for which op."""
+"""Parses the Python that Inductor generated for a graph, to tell what each line does and for which op of the user's."""
 
 import ast
 import re
@@ -11,18 +11,23 @@ from xxhash import xxh3_64_intdigest
 
 from detaudit.record.compiled.marks import PREFIX, Mark, UserOp, mark_in
 
+# These match the names in a kernel's call that are not tensors: sizes, and names that carry no data.
 _SIZE = re.compile(r"(s|u|ps|zuf|zf)\d+|\w*numel\w*")
 _NO_DATA = re.compile(r"\w*stream\w*|(workspace|semaphores)\w*|reinterpret_tensor|math|torch|int|float|min|max")
+# Inductor hands a buffer's memory on with a line such as `buf1 = buf0; del buf0  # reuse`.
 _RENAME = re.compile(r"\s*(\w+) = (?:reinterpret_tensor\()?(\w+)\b.*# (reuse|alias)")
 
 
 class _Unreadable(Exception):
-    """Something is written in a way that cannot be followed."""
+    """The generated code is written in a way that cannot be followed."""
 
 
 @dataclass(frozen=True)
 class Share:
-    """The outputs of a kernel that one op answers for. Tensors go by the names of their variables."""
+    """The outputs of a kernel that come from one op of the user's, with the inputs that they are computed from.
+
+    Tensors are given by the names of their variables. `source` is None if no single op can be named.
+    """
 
     source: UserOp | None
     reads: tuple[str, ...]
@@ -35,25 +40,35 @@ class Launch:
     """A line that calls a generated kernel."""
 
     kernel: str
-    identity: int  # of the kernel's code
+    # This is a hash of the kernel's code.
+    identity: int
+    # The call is compiled, so that the kernel can be launched again.
     call: CodeType
+    # These are the variables that pass sizes to the kernel.
     sizes: tuple[str, ...]
     shares: tuple[Share, ...]
 
 
 @dataclass
 class Listing:
-    """The lines of a graph that matter, by number."""
+    """The lines of a graph's generated code that matter to the recorder, by line number."""
 
     launches: dict[int, Launch] = field(default_factory=dict)
-    sources: dict[int, UserOp] = field(default_factory=dict)  # of lines that call ops through the dispatcher
-    reads: set[int] = field(default_factory=set)  # these take a number from a tensor, for the graph's own use
-    wholes: dict[int, str] = field(default_factory=dict)  # from here on, this buffer is written piece by piece
+    # These lines call ops through the dispatcher.
+    sources: dict[int, UserOp] = field(default_factory=dict)
+    # These lines take a number from a tensor, for the graph's own use.
+    reads: set[int] = field(default_factory=set)
+    # From each of these lines on, the named buffer is written piece by piece, through aliases.
+    wholes: dict[int, str] = field(default_factory=dict)
+    # These are the variables of those aliases.
     pieces: set[str] = field(default_factory=set)
 
 
 def listing_of(code: str) -> Listing | None:
-    """None unless every generated kernel is accounted for, since one that wrote unseen would get its reader blamed."""
+    """Parse generated code. Return None unless every generated kernel is accounted for.
+
+    If a kernel wrote a buffer unseen, the next op to read that buffer would be blamed.
+    """
     if PREFIX not in code:
         return None
     try:
@@ -68,7 +83,8 @@ class _Reader:
         self._kernels = {name: xxh3_64_intdigest(ast.dump(node).encode()) for name, node in _kernels_in(self._tree)}
         calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
         self._calls = {call.lineno: call for call in calls if self._kernel_of(call)}
-        self._renamed: dict[str, str] = {}  # a buffer's memory is handed on under another name
+        # This maps a buffer's name to the new name under which its memory is reused.
+        self._renamed: dict[str, str] = {}
 
     def read(self) -> Listing:
         listing, marks, source = Listing(), {}, None
@@ -84,9 +100,11 @@ class _Reader:
                 listing.reads.add(number)
             elif source:
                 listing.sources[number] = source
-        if len(listing.launches) < len(self._kernels):  # they are called from C++, or by another kernel
+        # A kernel without a launch is called from C++, or by another kernel.
+        if len(listing.launches) < len(self._kernels):
             raise _Unreadable
-        if any(marks):  # a kernel's mark is left over, so that is defined in a way that is not known here
+        # A kernel whose mark is left over is defined in a way that is not known here.
+        if any(marks):
             raise _Unreadable
         return listing
 
@@ -99,14 +117,17 @@ class _Reader:
         listing.pieces.add(new)
 
     def _kernel_of(self, node: ast.Call) -> str:
-        called = node.func.value if isinstance(node.func, ast.Attribute) else node.func  # Triton's are `kernel.run`
+        """Return the name of the generated kernel that this calls, or an empty string."""
+        # A Triton kernel is launched as `kernel.run(...)`.
+        called = node.func.value if isinstance(node.func, ast.Attribute) else node.func
         return called.id if isinstance(called, ast.Name) and called.id in self._kernels else ""
 
     def _launch(self, call: ast.Call, mark: Mark | None) -> Launch:
+        """Describe the call of a kernel, grouping its outputs by the op that they come from."""
         if mark is None or not mark.writes or call.lineno != call.end_lineno:
             raise _Unreadable
         names = sorted({node.id for node in ast.walk(call) if isinstance(node, ast.Name)} - {mark.kernel})
-        # Where buffers share their memory, it ends up holding the last.
+        # If several buffers share one variable's memory, it ends up holding the last of them.
         last = {variable: write for write in mark.writes for variable in self._variables([write.buffer], names)}
         written: dict[UserOp | None, list[str]] = defaultdict(list)
         for variable, write in last.items():
@@ -127,7 +148,7 @@ class _Reader:
         return Launch(mark.kernel, self._kernels[mark.kernel], code, tuple(filter(_SIZE.fullmatch, others)), shares)
 
     def _variables(self, buffers: Iterable[str], arguments: list[str]) -> tuple[str, ...]:
-        """The arguments that hold these buffers. One that lives only inside the kernel has none."""
+        """Return the arguments that hold these buffers. A buffer that lives only inside the kernel has none."""
         found = set()
         for name in buffers:
             seen = set()
@@ -139,7 +160,10 @@ class _Reader:
 
 
 def _kernels_in(tree: ast.Module) -> Iterator[tuple[str, ast.AST]]:
-    """Each is a string that is compiled, or from torch 2.16 may be a decorated function."""
+    """Yield the name and definition of each generated kernel.
+
+    A kernel is a string that is passed to `async_compile`. From torch 2.16 it may be a decorated function.
+    """
     for node in tree.body:
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             if _is_call_of(node.value, "async_compile"):

@@ -1,11 +1,15 @@
-"""What each call in a graph's generated code stands for. It is kept there as a comment, and so is cached with it."""
+"""Defines marks: comments in a graph's generated code that say which op of the user's each call comes from.
+
+Since they are part of the code, Inductor caches them with it.
+"""
 
 import base64
 import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-PREFIX = "detaudit-1:"  # also part of the cache key, so change it whenever the marks change
+# The prefix is also part of the cache key, so change it whenever the format of marks changes.
+PREFIX = "detaudit-1:"
 
 
 @dataclass(frozen=True)
@@ -13,8 +17,10 @@ class UserOp:
     """The op of the user's program that a piece of generated code came from."""
 
     op: str
-    frames: tuple[tuple[str, int, str], ...]  # file, line and function, outermost first
-    module: tuple[str, str] | None  # the innermost: Dynamo's expression for it, and its class
+    # Each frame is a file, a line and a function. The outermost comes first.
+    frames: tuple[tuple[str, int, str], ...]
+    # This is the innermost module, as Dynamo's expression for it and the name of its class.
+    module: tuple[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -22,21 +28,24 @@ class Write:
     """A buffer that a generated kernel writes."""
 
     buffer: str
-    reads: tuple[str, ...]  # the buffers from before the kernel that it is computed from
-    source: UserOp | None  # the only op on the way whose result can depend on the order of work
+    # It is computed from these buffers, which existed before the kernel.
+    reads: tuple[str, ...]
+    # This is the one op on the way whose result can depend on the order of work. It is None if there are none or
+    # several.
+    source: UserOp | None
     scatters: bool
 
 
 @dataclass(frozen=True)
 class Mark:
-    """Describes the next call of `kernel`. With no kernel, the ops up to the next mark are those of `source`."""
+    """Describes the next call of `kernel`. With no kernel, it says that the ops up to the next mark are `source`."""
 
     kernel: str = ""
     writes: tuple[Write, ...] = ()
     source: UserOp | None = None
 
     def encode(self) -> str:
-        # No quote or path may reach the generated code, where it could end a string or pass for code.
+        # The data is written in hex, since a quote or a path in the generated code could end a string or pass for code.
         return PREFIX + base64.b16encode(json.dumps(asdict(self)).encode()).decode()
 
 

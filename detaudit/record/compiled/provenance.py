@@ -1,4 +1,4 @@
-"""Has Inductor compile graphs that can be looked into: marked with their sources, and launched kernel by kernel."""
+"""Makes Inductor compile graphs that can be looked into: marked with their sources, and launched kernel by kernel."""
 
 import re
 import sys
@@ -15,8 +15,10 @@ from detaudit.trace.notes import Remark
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _TRACING = "set_kernel_post_grad_provenance_tracing"
 _NO_GRAPHS = "to look inside compiled code, the search ran the same kernels without CUDA graphs"
-_CHANGED = (AttributeError, KeyError, TypeError, ValueError, NotImplementedError)  # another Inductor than is known
-_marked = False  # the graphs that Dynamo has at hand
+# These errors are taken to mean that Inductor's internals are not the ones that this file knows.
+_CHANGED = (AttributeError, KeyError, TypeError, ValueError, NotImplementedError)
+# This says whether the graphs that Dynamo has cached in this process were compiled with marks.
+_marked = False
 
 
 class _Flow(NamedTuple):
@@ -28,7 +30,7 @@ class _Flow(NamedTuple):
 
 
 def recompile_unless(*, marked: bool) -> None:
-    """Have Dynamo forget what earlier runs of this process compiled, if that was done the other way."""
+    """Make Dynamo forget what earlier runs of this process compiled, unless that agrees with `marked`."""
     global _marked
     if marked != _marked and (dynamo := sys.modules.get("torch._dynamo")):
         dynamo.reset_code_caches()
@@ -36,12 +38,15 @@ def recompile_unless(*, marked: bool) -> None:
 
 
 class Provenance:
+    """Installs the hooks that change how Inductor compiles."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
 
     def install(self, undo: ExitStack) -> None:
         hook(undo, "torch._inductor.codecache", "FxGraphHashDetails.__init__", _key_by_sources)
-        for module in ("debug", "codegen.cpp", "codegen.triton"):  # each has its own name for the function
+        # Each of these modules has its own reference to the function.
+        for module in ("debug", "codegen.cpp", "codegen.triton"):
             hook(undo, f"torch._inductor.{module}", _TRACING, _mark_kernel)
         hook(undo, "torch._inductor.scheduler", "Scheduler.codegen_extern_call", _mark_extern)
         hook(undo, "torch._inductor.codegen.cpp", "CppScheduling.codegen_node", _end_kernel_early)
@@ -50,7 +55,10 @@ class Provenance:
     def _without_cudagraphs(
         self, original: Callable[..., None], graph: Any, inputs: Any, constants: Any, options: dict[str, Any], /
     ) -> None:
-        """A replay runs no Python. This comes after the code is generated, so the kernels stay the same."""
+        """Switch CUDA graphs off for a compiled graph, since a replay runs no Python that could be traced.
+
+        This happens after the code is generated, so the kernels stay the same.
+        """
         if wanted := options.get("cudagraphs"):
             options = options | {"cudagraphs": type(wanted)(False)}
             if graph.cudagraph_info is not None:
@@ -59,7 +67,7 @@ class Provenance:
 
 
 def source_of(node: Any) -> UserOp | None:
-    """Where a node of an FX graph came from, if Inductor knows."""
+    """Return the op of the user's that a node of an FX graph came from, if Inductor knows it."""
     frames = tuple((file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or ""))
     op = node.meta.get("original_aten") or node.target
     if not frames or not hasattr(op, "overloadpacket"):
@@ -76,7 +84,10 @@ def _module_of(node: Any) -> tuple[str, str] | None:
 
 
 def _key_by_sources(original: Callable[..., None], details: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Inductor's caches ignore lines and names, so a hit could bring those of another file, or of an older version."""
+    """Add the user's lines and modules to Inductor's cache key.
+
+    The key ignores them, so a cache hit could bring the marks of another file, or of an older version of this one.
+    """
     original(details, module, *args, **kwargs)
     graphs = [each.graph for each in module.modules() if hasattr(each, "graph")] if module is not None else []
     nodes = [node for graph in graphs for node in graph.nodes]
@@ -84,15 +95,21 @@ def _key_by_sources(original: Callable[..., None], details: Any, module: Any, /,
 
 
 def _lowering() -> Any:
+    """Return the graph that Inductor is compiling now."""
     return sys.modules["torch._inductor.virtualized"].V.graph
 
 
 def _made_by(operation: Any) -> UserOp | None:
-    """The origins of an operation are its own node and those that were inlined into it, which all come earlier."""
+    """Return the op of the user's that one of Inductor's operations came from.
+
+    Its origins are its own FX node and the nodes that were inlined into it. Those all come earlier, so its own is the
+    last.
+    """
     return source_of(max(operation.origins)) if operation.origins else None
 
 
 def _mark_extern(original: Callable[..., None], scheduler: Any, node: Any, /) -> None:
+    """Write a mark before the call of an op, and an empty mark after it."""
     wrapper = _lowering().wrapper_code
     try:
         source = _made_by(node.node)
@@ -104,7 +121,7 @@ def _mark_extern(original: Callable[..., None], scheduler: Any, node: Any, /) ->
 
 
 def _mark_kernel(original: Callable[..., Any], schedule: Any, kernel: str, /, is_extern: bool = False) -> Any:
-    """Inductor writes the handle that this returns into a comment, just before the kernel's call."""
+    """Append a mark to a kernel's debug handle, which Inductor writes in a comment just before the kernel's call."""
     handle = original(schedule, kernel, is_extern=is_extern)
     if is_extern or isinstance(handle, str):
         return handle
@@ -116,7 +133,10 @@ def _mark_kernel(original: Callable[..., Any], schedule: Any, kernel: str, /, is
 
 
 def _writes(nodes: list[Any]) -> Iterator[Write]:
-    """Follow the data through the fused nodes of a kernel. It yields nothing if they read unwritten memory."""
+    """Follow the data through the fused nodes of a kernel, and yield a `Write` for each buffer.
+
+    Yield nothing if the nodes read unwritten memory.
+    """
     ir, lowering = sys.modules["torch._inductor.ir"], _lowering()
     real = lowering.scheduler.mutation_real_name
     flows: dict[str, _Flow] = {}
@@ -130,20 +150,23 @@ def _writes(nodes: list[Any]) -> Iterator[Write]:
         loops = getattr(node.node, "data", None)
         scatters = isinstance(loops, ir.Scatter)
         sources = set() if scatters else {source for flow in before for source in flow.sources}
-        if scatters or not isinstance(loops, ir.Pointwise):  # a reduction, scan, sort or template
+        # A node that is not pointwise is a reduction, a scan, a sort or a template.
+        if scatters or not isinstance(loops, ir.Pointwise):
             sources.add(_made_by(node.node))
         flow = _Flow(frozenset(name for flow in before for name in flow.reads), frozenset(sources), scatters)
         for name in node.get_buffer_names():
-            flows.pop(name := real.get(name, name), None)  # so that the last to be written comes last
+            # The old entry is removed, so that the buffer that is written last comes last.
+            flows.pop(name := real.get(name, name), None)
             flows[name] = flow
     for name, (inputs, found, scatters) in flows.items():
         yield Write(name, tuple(sorted(inputs)), next(iter(found)) if len(found) == 1 else None, scatters)
 
 
 def _end_kernel_early(original: Callable[..., None], backend: Any, node: Any, /) -> None:
-    """Start a new C++ function after a loop whose output a later one could read unseen.
+    """Start a new C++ function after a loop whose output a later loop could read unseen.
 
-    Inductor strings independent loops together only to save calls, so no loop changes. Triton has a kernel for each.
+    Inductor strings independent loops together only to save calls, so no loop changes. With Triton, each loop is a
+    kernel of its own already.
     """
     original(backend, node)
     scatter = sys.modules["torch._inductor.ir"].Scatter

@@ -1,4 +1,4 @@
-"""What a graph may do besides computing its outputs, as its generated code shows."""
+"""Reads from a graph's generated code what the graph may do besides computing its outputs."""
 
 import functools
 import re
@@ -8,17 +8,23 @@ from detaudit.record.compiled.externs import Externs, externs_of
 
 _DRAWS = re.compile(r"\baten\.\w*(rand|bernoulli|normal|uniform|multinomial|dropout|exponential)|_rng_")
 _COMMENT = re.compile(r"^ *#.*", re.MULTILINE)
-_ATOMIC = re.compile(r"atomic_add(?!_found)")  # a Triton kernel's metadata has `atomic_add_found`
+# A Triton kernel's metadata has `atomic_add_found`, which must not match.
+_ATOMIC = re.compile(r"atomic_add(?!_found)")
 _STREAMS = re.compile(r"torch\.ops\.streams\.|get_external_object_by_index\(")
 # Every graph's header names `_distributed_c10d`, whether or not it communicates.
 _REACHES_OUT = re.compile(r"(?<!_distributed_)c10d|empty_strided_p2p\(|\bprint\(")
 
 
 class Traits(NamedTuple):
+    """What decides how the calls of a graph are recorded."""
+
     draws: bool
-    picks_streams: bool  # it has waits or streams of its own, so it is no one piece of work on the caller's
-    graphed: bool  # Inductor may warm it up, capture it and replay it
-    worth_repeating: bool  # it adds atomically or calls an op that races, and has no effect but its outputs
+    # The graph has waits or streams of its own, so it is not one piece of work on the caller's stream.
+    picks_streams: bool
+    # Inductor may warm the graph up, capture it as a CUDA graph and replay it.
+    graphed: bool
+    # The graph adds atomically or calls an op that races, and it has no effect other than its outputs.
+    worth_repeating: bool
     externs: Externs
 
 
@@ -32,7 +38,8 @@ def traits_of(graph: Any) -> Traits:
 
 @functools.lru_cache(1024)
 def _traits(code: str, graphed: bool, mutates: bool) -> Traits:
-    calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]  # they make up inputs
+    # The benchmark at the end of the file is cut off, since it makes up random inputs.
+    calls = code.partition("def get_args(")[0].partition("def benchmark_compiled_module(")[0]
     externs = externs_of(calls)
     draws = externs.draws or bool(_DRAWS.search(calls))
     picks_streams = bool(_STREAMS.search(calls))

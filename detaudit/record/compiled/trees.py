@@ -1,8 +1,8 @@
 """Records graphs that a backend other than Inductor hands to CUDA graph trees, as `backend="cudagraphs"` does.
 
-The trees own all memory that is allocated while they run a graph, so the recorder can do nothing there. Such a graph
-is made of ordinary ops. Where ops are watched, it therefore runs them one by one, as the trees themselves do with a
-graph that they cannot capture.
+The trees own all memory that is allocated while they run a graph, so the recorder can do nothing there. But such a
+graph is made of ordinary ops. Where ops are watched, the recorder runs them one by one, as the trees themselves do with
+a graph that they cannot capture.
 """
 
 import sys
@@ -47,7 +47,8 @@ class GraphTrees:
 
     def _run(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function: object, /) -> Any:
         thread = self._log.thread()
-        if thread.paused or internals.compiling():  # Inductor's graphs, which are recorded as a whole
+        # Inductor's own graphs take this branch, since `GraphCalls` records them as a whole.
+        if thread.paused or internals.compiling():
             return original(manager, inputs, function)
         if not watches_ops(thread.depth, self._log.plan):
             return self._unwatched(original, manager, inputs, function)
@@ -61,7 +62,7 @@ class GraphTrees:
 
 
 def _module_behind(model: Callable[..., Any]) -> torch.fx.GraphModule | None:
-    """The FX graph that one of torch's own backends has wrapped in a function, which does nothing but run it."""
+    """Return the FX graph inside `model`, if that is a wrapper from one of torch's backends that only runs it."""
     if getattr(model, "__module__", None) != "torch._dynamo.backends.debugging":
         return None
     held = (cell.cell_contents for cell in getattr(model, "__closure__", None) or ())

@@ -20,9 +20,12 @@ _HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 
 
 class Tuners:
+    """Hooks the autotuners. `_launcher_*` methods are for Inductor's generated kernels, and `_triton_*` for others."""
+
     def __init__(self, log: EventLog, store: Store) -> None:
         self._log, self._store = log, store
         self._held = log.plan.has_hold(HoldKind.TIMINGS)
+        # This counts the timings of each (kernel, candidate), and the choices for each (kernel,).
         self._turns: Counter[tuple[str, ...]] = Counter()
 
     def install(self, undo: ExitStack) -> None:
@@ -34,7 +37,8 @@ class Tuners:
         hook(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache.do_autotuning", self._algorithm)
 
     def _triton_timing(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._log.thread().pause():  # how many ops a benchmark runs depends on the clock
+        # Recording is paused, since the number of ops that a benchmark runs depends on the clock.
+        with self._log.thread().pause():
             timing = original(tuner, *args, **kwargs)
         return self._timing(timing, tuner.base_fn.__name__, str(kwargs.get("config")))
 
@@ -51,13 +55,13 @@ class Tuners:
         return self._timing(original(tuner, launcher, *args, **kwargs), _kernel_name(tuner), str(launcher.config))
 
     def _launcher_choice(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Inductor tunes a generated kernel when it is first launched."""
+        """Note the choice for a generated kernel, which Inductor tunes when it is first launched."""
         launcher = original(tuner, *args, **kwargs)
         self._chose(_kernel_name(tuner), str((launcher or tuner.launchers[0]).config))
         return launcher
 
     def _algorithm(self, original: Callable[..., Any], cache: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Under `max-autotune`, Inductor times several kernels for an op while it compiles."""
+        """Note the choice for an op under `max-autotune`, where Inductor times several kernels while it compiles."""
         timings = original(cache, name, *args, **kwargs)
         if not timings:
             return timings
@@ -69,7 +73,10 @@ class Tuners:
         return timings
 
     def _timing(self, measured: Any, kernel: str, candidate: str) -> Any:
-        """The first run's timing, if they are held. It is a real one, since the choice may go to the user's cache."""
+        """Return the first run's timing if timings are held, and otherwise the measured one.
+
+        A real timing is used, and no made-up one, since the choice may go to the user's cache.
+        """
         if not self._held:
             return measured
         self._turns[kernel, candidate] += 1
@@ -80,6 +87,7 @@ class Tuners:
         return measured if first is None else first
 
     def _chose(self, kernel: str, choice: str, traced: tuple[Frame, ...] | None = None) -> None:
+        """Note a choice. If it is made while compiling, `traced` has the stack that Dynamo traced for the op."""
         log, thread = self._log, self._log.thread()
         self._turns[kernel,] += 1
         site = log.site(Kind.OP, kernel, thread.phase, thread, sys._getframe())
@@ -92,5 +100,5 @@ def _kernel_name(tuner: Any) -> str:
 
 
 def _label(choice: Any) -> str:
-    """Names a candidate alike in every run. Inductor numbers its templates as it makes them."""
+    """Return a name for a candidate that is the same in every run, without the number that Inductor gives it."""
     return f"{choice.name.rstrip('0123456789').rstrip('_')} {choice.description}".strip()
