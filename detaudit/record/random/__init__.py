@@ -1,1 +1,6 @@
-"""Follows random generators and their seeds."""
+"""Follows the random generators of torch, NumPy and `random`, and how each was seeded.
+
+In come the program's calls that seed a generator or draw from one. Out go the generators' states, as parts of events,
+and notes on generators that threads share. Where the plan holds a generator, its seed is replaced here. Read `seeds.py`
+first: both of the other files use it.
+"""

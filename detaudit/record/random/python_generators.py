@@ -1,4 +1,9 @@
-"""Follows the generators of NumPy and `random`, whose draws torch never sees. Imports no torch."""
+"""Follows the generators of NumPy and `random`, whose draws torch never sees. Imports no torch.
+
+Calls that seed and draw are wrapped. Only the first draw that each line makes after a seeding is recorded, with a hash
+of the state that the generator had at its first draw. Runs that were seeded differently thus differ at every line that
+draws.
+"""
 
 import _random
 import os
@@ -27,32 +32,43 @@ from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 _NOT_DRAWS = {"seed", "get_state", "set_state", "spawn", "bit_generator"}
 _LAUNCHER = os.path.join("torch", "distributed", "elastic")
 _SEED = random.Random.seed
-_SEEDED_RANDOM = partial(_random.Random, 0)  # the base class, whose draws are not followed
+# This makes a generator of the base class, whose draws are not followed.
+_SEEDED_RANDOM = partial(_random.Random, 0)
 _GLOBAL: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 class Draws:
-    """A generator's draws since it was last seeded. They all follow from its state at the first."""
+    """What is known of a generator's draws since it was last seeded. They all follow from its state at the first."""
 
     __slots__ = ("callers", "latest", "other", "seeding", "state", "thread")
 
     def __init__(self, seeding: Seeding) -> None:
         self.seeding = seeding
+        # This is the hash of that state.
         self.state: int | None = None
+        # These are the callers that have drawn. The site is None for one that is not recorded.
         self.callers: dict[object, LoggedSite | None] = {}
+        # These are the thread and the site of the latest draw.
         self.thread = 0
         self.latest: LoggedSite | None = None
-        self.other: LoggedSite | None = None  # the latest draw of a thread other than `thread`
+        # This is the latest draw of a thread other than `thread`.
+        self.other: LoggedSite | None = None
 
 
 class PythonGenerators:
+    """Wraps the seeding and the draws of NumPy and `random`."""
+
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
         self._log, self._seeds = log, seeds
-        self._records = log.plan.follows_python or bool(log.plan.holds)  # or else draws are only forced
+        # If this is false, draws are not recorded, though they may still be forced to their extremes.
+        self._records = log.plan.follows_python or bool(log.plan.holds)
         self._draws_of: weakref.WeakKeyDictionary[object, Draws] = weakref.WeakKeyDictionary()
+        # This is for NumPy's global generator.
         self._numpy = Draws(Seeding(family="numpy", how=Seeded.NEVER))
+        # Its `busy` is set inside `_make`.
         self._making = threading.local()
-        self._own: dict[Place, Any] = {}  # the generator of each held place
+        # Each place whose draws are held has a generator of its own.
+        self._own: dict[Place, Any] = {}
 
     def install(self, undo: ExitStack) -> None:
         self.restart_random()
@@ -60,7 +76,8 @@ class PythonGenerators:
         # Every other method of Random draws through these two.
         for name in ("random", "getrandbits"):
             wrap(undo, random.Random, name, self._draw_random)
-        for name in ("seed", "random", "getrandbits"):  # these were bound before the wrapping
+        # The module's functions are methods that were bound before the class was wrapped.
+        for name in ("seed", "random", "getrandbits"):
             stand_in(undo, random, name, partial(_on_global, name))
         when_imported(undo, "numpy.random", partial(self._install_numpy, undo))
 
@@ -79,6 +96,7 @@ class PythonGenerators:
             self._draws_of[generator] = draws
 
     def _draw_random(self, original: Callable[..., Any], generator: random.Random, /, *args: Any) -> Any:
+        """Wrap `Random.random`, which has no arguments, and `Random.getrandbits`, which has one."""
         draws = self._draws_of.get(generator) if _has_identity(generator) else None
         if draws is None:
             return original(generator, *args)
@@ -138,6 +156,7 @@ class PythonGenerators:
         return forced_numpy(forcing, name, drawn, call) if forcing else drawn
 
     def _forcing(self, op: str, state: Callable[[], object], size: int = 1) -> Forcing | None:
+        """Return how to force a draw from an unseeded generator, or None to leave it as it is."""
         caller = _caller(sys._getframe())
         if caller is None or not self._log.open or self._is_housekeeping(caller):
             return None
@@ -152,6 +171,7 @@ class PythonGenerators:
         return generator
 
     def _random_state(self, followed: type) -> type:
+        """Return a replacement for `RandomState` that reports its seeding, and that real instances pass for."""
         generators = self
         base: Any = followed.__base__
 
@@ -173,7 +193,7 @@ class PythonGenerators:
         return replacement
 
     def _followed(self, base: type) -> type:
-        """A subclass that reports its draws, since NumPy's own classes cannot be changed."""
+        """Return a subclass that reports its draws, since NumPy's own classes cannot be changed."""
 
         def seeded() -> object:
             return base(sys.modules["numpy.random"].PCG64(0))
@@ -190,7 +210,8 @@ class PythonGenerators:
                     return pass_on(original, (own, *args), kwargs)
                 return self._from_numpy(draws, op, state, partial(original, generator, *args, **kwargs))
 
-            draw.__name__ = name  # a bound method is pickled by it
+            # A bound method is pickled by its name.
+            draw.__name__ = name
             return guarded(draw)
 
         return type(
@@ -198,6 +219,7 @@ class PythonGenerators:
         )
 
     def _entropy(self, original: Callable[[int], int], bits: int, /) -> int:
+        """Wrap NumPy's source of entropy, and record the entropy as a draw."""
         if getattr(self._making, "busy", False):
             return original(bits)
         draws, held = self._seeded("numpy", "numpy.random.SeedSequence", None, shared=False)
@@ -206,6 +228,7 @@ class PythonGenerators:
         return entropy
 
     def _make(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function that seeds a generator, without `_entropy` counting that seeding a second time."""
         self._making.busy = True
         try:
             return pass_on(function, args, {})
@@ -213,6 +236,7 @@ class PythonGenerators:
             self._making.busy = False
 
     def _seeded(self, family: str, call: str, seed: object, *, shared: bool) -> tuple[Draws, int | None]:
+        """Report a seeding. Return a new `Draws` for the generator, and the seed to use instead, if any."""
         how = Seeded.ENTROPY if seed is None else Seeded.VALUE
         caller = _caller(sys._getframe())
         if caller is not None and is_stdlib(caller.f_code.co_filename):
@@ -221,7 +245,7 @@ class PythonGenerators:
         return Draws(seeding), held
 
     def _draw(self, draws: Draws, op: str, state: Callable[[], object], seeded: Callable[[], object]) -> Any:
-        """Record the first draw that each line, in each module, makes from a stream.
+        """Record a draw, if it is the first that this line, in this module, has made since the seeding.
 
         If the plan holds this place, return the generator to draw from instead, which `seeded` makes.
         """
@@ -258,7 +282,11 @@ class PythonGenerators:
         return site
 
     def _is_housekeeping(self, caller: FrameType) -> bool:
-        """Names of temporary files, a launcher's delays, and what a library draws as it is imported."""
+        """Return whether a draw is to be ignored.
+
+        Those are the standard library's, as for the names of temporary files, the delays of torch's launcher, and what
+        a library draws as it is imported.
+        """
         file = caller.f_code.co_filename
         return is_stdlib(file) or _LAUNCHER in file or self._log.frames.is_importing(caller)
 
@@ -268,7 +296,7 @@ def _on_global(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
 
 
 def _has_identity(generator: Any) -> bool:
-    """Can this generator be a key? A subclass that compares by value cannot."""
+    """Return whether the generator can be a key of a dict. A subclass that compares by value cannot."""
     kind: Any = type(generator)
     return kind.__hash__ is object.__hash__
 
@@ -288,6 +316,7 @@ def _as_bytes(state: Any) -> bytes:
 
 
 def _caller(frame: FrameType | None) -> FrameType | None:
+    """Return the nearest frame that is neither detaudit's nor in the standard library's `random.py`."""
     while frame is not None and (is_own(file := frame.f_code.co_filename) or file.endswith(f"{os.sep}random.py")):
         if not is_own(file) and not is_stdlib(file):
             break

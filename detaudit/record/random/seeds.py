@@ -20,15 +20,21 @@ from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_
 
 
 class Seeds:
+    """Decides the seed for each held place, and notes seedings and shared generators, for all three libraries."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self.extremes = Extremes(log)
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
+        # This counts the seeds that each place has been given.
         self._counts: Counter[Place | SeedPlace] = Counter()
+        # This counts them for each `DataParallel` replica.
         self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
-        self._tasks: dict[int, tuple[FrameType, Counter[Place | SeedPlace]]] = {}  # each thread's latest
+        # For each thread of a pool, this has the frame of its latest task, and that task's own counts.
+        self._tasks: dict[int, tuple[FrameType, Counter[Place | SeedPlace]]] = {}
         self._noted: set[object] = set()
-        self._turns: dict[int, int] = {}  # by generator, since replicas on separate devices draw in any order
+        # There is one hash for each generator, since replicas on separate devices draw in any order.
+        self._turns: dict[int, int] = {}
 
     @property
     def turns(self) -> int:
@@ -36,7 +42,11 @@ class Seeds:
         return hash(tuple(sorted(self._turns.values()))) if self._turns else 0
 
     def at(self, place: Place | SeedPlace, *, unseeded: bool = False) -> int | None:
-        """The seed to use at `place`, if it is held, or if a later run may have to repeat an `unseeded` generator."""
+        """Return the seed to use at `place`, or None to leave the program's own.
+
+        A held place gets a fixed seed. An `unseeded` generator in the first run gets one made from the plan's entropy,
+        so that a later run which holds it can repeat those numbers. A place in `Run.reseeded` gets a random seed.
+        """
         log, held = self._log, place in self._held
         repeatable = unseeded and log.plan.entropy and log.identity.guess_name() == "main"
         if not held and place in log.run.reseeded:
@@ -49,21 +59,25 @@ class Seeds:
         return xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode()) if repeatable else seed
 
     def _held_seed(self, place: Place | SeedPlace, earlier: int) -> int:
+        """Return the seed for a held place that has been seeded `earlier` times so far."""
         # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
         is_first_repeat = earlier == (0 if self._log.loads_data else 1)
         at_start = isinstance(place, SeedPlace) and place.line is None
         if is_first_repeat and not at_start:
             self._log.note(SeededOften(place=place))
-        if replica := self._log.thread().replica:  # they come here in any order, so each has seeds of its own
+        # Replicas come here in any order, so each has seeds of its own.
+        if replica := self._log.thread().replica:
             earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
             self._in_replicas[place, replica] += 1
-        elif task := task_of(sys._getframe()):  # any worker may get it
+        elif task := task_of(sys._getframe()):
+            # Any worker of a pool may get the task, so the count starts again in each task.
             earlier = self._count_in(task, place)
-        # A remedy is tried as it is handed over. A hold counts up, so that code which needs new numbers gets them.
+        # A trial uses the constant seed of the fix that is handed over. A hold counts up, so that code which needs new
+        # numbers gets them.
         return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
 
     def _count_in(self, task: FrameType, place: Place | SeedPlace) -> int:
-        """How often this task has come to `place` before."""
+        """Return how often this task has come to `place` before, and count this time."""
         latest, counts = self._tasks.get(threading.get_ident(), (None, Counter()))
         counts = counts if latest is task else Counter()
         self._tasks[threading.get_ident()] = task, counts
@@ -71,13 +85,17 @@ class Seeds:
         return counts[place] - 1
 
     def at_start(self, family: str) -> int | None:
+        """Return the seed to give a library's global generator at the start of the process, if any."""
         seeding = Seeding(family=family, how=Seeded.NEVER)
         return self.at(seeding.place, unseeded=seeding.is_repeatable)
 
     def seeding(
         self, family: str, how: Seeded, call: str, frame: FrameType | None, *, shared: bool
     ) -> tuple[Seeding, int | None]:
-        """Describe a call that seeds a generator, and give the seed that is to replace its own."""
+        """Describe a call that seeds a generator. Also return the seed that is to replace its own, if any.
+
+        `shared` says that the generator is the library's global one.
+        """
         stack = self._log.frames.stack(frame)
         through, argument = self._argument(frame) if how is Seeded.ENTROPY else ("", "")
         seeding = Seeding(family=family, how=how, call=call, stack=stack, through=through, argument=argument)
@@ -87,7 +105,10 @@ class Seeds:
         return seeding, self.at(seeding.place, unseeded=seeding.is_repeatable)
 
     def _argument(self, frame: FrameType | None) -> tuple[str, str]:
-        """The library's function that the user called, past its decorators, and its argument for a seed."""
+        """Return the name of the library function that the user called, and of its parameter for a seed.
+
+        Decorators, recognised by their `**kwargs`, are passed over. Both names are empty if there is no such parameter.
+        """
         found = "", ""
         while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
             code = frame.f_code

@@ -29,33 +29,47 @@ FAMILY = "torch"
 
 
 class Draw(NamedTuple):
+    """A random op that is about to run, with the hash of its generator's state."""
+
     site: LoggedSite
     generator: torch.Generator
     state: int
     default: bool
-    seeded_anew: bool  # its state is not the one that the last draw left
-    aside: torch.Tensor | None = None  # the generator's own state, while a held place borrows it
+    # The generator's state is not the one that its last draw left.
+    seeded_anew: bool
+    # This keeps the generator's own state while a held place borrows the generator.
+    aside: torch.Tensor | None = None
 
 
 class States(NamedTuple):
+    """The values that a draw adds to its op's event: the generator's state before it and after it."""
+
     site: LoggedSite
     before: tuple[int, ...]
     after: tuple[int, ...]
 
 
 class TorchGenerators:
+    """Wraps torch's seeding, and is called before and after each op that may draw."""
+
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
         self._log, self._seeds = log, seeds
-        self._left: dict[int, int] = {}  # the state that the last draw left each generator in
-        self._threads: dict[int, ThreadState] = {}  # the last to draw; a new thread may get an old one's ident
-        self._sites: dict[int, LoggedSite] = {}  # of that draw
-        self._held: Counter[Place] = Counter()  # the draws at each held place
-        self._states: list[int] = []  # of the default generators, after the latest shallow step
+        # These three are keyed by generator. The first has the state that the last draw left.
+        self._left: dict[int, int] = {}
+        # This is the thread of that draw. Its ident would not do, since a new thread may get an old one's.
+        self._threads: dict[int, ThreadState] = {}
+        # This is the site of that draw.
+        self._sites: dict[int, LoggedSite] = {}
+        # This counts the draws at each held place.
+        self._held: Counter[Place] = Counter()
+        # These are the states of the default generators after the latest step that had the depth of steps.
+        self._states: list[int] = []
         # A held place borrows the generator, so no other thread may draw meanwhile.
         borrows = any(hold.kind is HoldKind.DRAWS for hold in log.plan.holds)
         self.turn: AbstractContextManager[object] = threading.RLock() if borrows else nullcontext()
         self._first_seed = torch.initial_seed()
-        self._latest: tuple[int, Seeding] | None = None  # the last seed given to the default generators
+        # This is the last seed that was given to the default generators, and the call that gave it.
+        self._latest: tuple[int, Seeding] | None = None
 
     def install(self, undo: ExitStack) -> None:
         manual_seed = torch.manual_seed
@@ -88,10 +102,12 @@ class TorchGenerators:
             log.emit(log.vary(site, seeding=seeding), 0, [plain_value(state) for state in states], [])
 
     def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
+        """Note the generator's state before a random op, and apply any hold. During a graph capture, return None."""
         if internals.capturing():
             return None
         given, generator = given_generator(args, kwargs), generator_of(args, kwargs)
         default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
+        # This place is held to draws of its own. It borrows the generator, and `after` puts the state back.
         if site.draws:
             aside = generator.get_state()
             self._held[site.place] += 1
@@ -115,7 +131,10 @@ class TorchGenerators:
             force_op(forcing, op, args, kwargs, drawn)
 
     def after(self, draw: Draw, thread: ThreadState) -> States | None:
-        """The generator's states around a draw, or None if the op drew nothing, as attention without dropout does."""
+        """Return the generator's states around a draw, or None if the op borrowed the generator or drew nothing.
+
+        Attention without dropout, for example, draws nothing.
+        """
         if draw.aside is not None:
             draw.generator.set_state(draw.aside)
             return None
@@ -134,6 +153,7 @@ class TorchGenerators:
         return States(site, generator_value(draw.state, key), generator_value(state, key))
 
     def _seeding(self, generator: torch.Generator, default: bool) -> Seeding:
+        """Return how the generator was last seeded, as far as that was seen."""
         if default and self._latest and self._latest[0] == generator.initial_seed():
             return self._latest[1]
         untouched = default and self._latest is None and torch.initial_seed() == self._first_seed
@@ -161,11 +181,12 @@ class _BackendGenerator:
 
 
 def default_states() -> list[int]:
+    """Return the hashes of the states of the default generators, on the CPU and on each CUDA device."""
     return [_state(each) for each in (torch.default_generator, *torch.cuda.default_generators)]
 
 
 def generator_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The generator that a random op draws from."""
+    """Return the generator that a random op draws from."""
     return given_generator(args, kwargs) or _default_generator(kwargs.get("device"), args)
 
 
