@@ -1,13 +1,15 @@
-"""Gives unseeded draws their extremes, since one that rarely matters leaves a few runs alike.
+"""Decides which unseeded draws are forced to extreme values, since one that rarely matters leaves a few runs alike.
 
-A *chance draw* is one of the first two that a line makes from an unseeded generator whose state is not the first
-run's. The state tells by experiment what no seeding shows: a generator that is held, or was restored from a
-checkpoint, is never forced. In a forced run one of the two is low, and the other high. All later draws are left alone,
-so a loop that draws until it likes the number still ends.
+A "chance draw" is one of the first two that a line makes from an unseeded generator whose state is not the first run's.
+Comparing the states shows what the seeding calls do not: a generator that is held, or was restored from a checkpoint,
+is never forced. In a forced run, one of the two draws is low and the other high. All later draws are left alone, so a
+loop that draws until it likes the number still ends.
 """
 
 import os
-import posix  # the functions that `os` had before they were wrapped
+
+# `posix` has the functions that `os` had before the recorder wrapped them.
+import posix
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,26 +24,35 @@ from detaudit.trace.plan import RecordRun
 from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Seeded, Seeding, line_of
 
+# This many draws of each line are chance draws.
 TURNS = 2
 MOST_LINES = 500
-MOST_LOOKS = 1000  # at the callers of one instruction, since each look walks the stack
-MOST_VALUES = 100_000  # a draw of more meets its rare values by itself
+# One instruction's draws are examined at most this often, since each time the stack is walked.
+MOST_LOOKS = 1000
+# A draw of more values than this meets its rare values by itself.
+MOST_VALUES = 100_000
 FEWEST_TRIES = 20_000
-EDGE = 2.0**-24  # a uniform draw gives this, and one less this, in single precision too
+# A forced uniform draw gives `EDGE` or `1 - EDGE`. Both are exact in single precision too.
+EDGE = 2.0**-24
 _LOADER = os.path.join("data", "_utils", "worker.py")
-Outcome = tuple[float, float]  # the least and the greatest value of a draw
+# An outcome is the least and the greatest value of one draw.
+Outcome = tuple[float, float]
 
 
 class Forcing(NamedTuple):
+    """How to force one draw."""
+
     is_high: bool
-    tries: int  # the values that may be drawn in search of an extreme
+    # This many values may be drawn in search of an extreme.
+    tries: int
 
     @property
     def uniform(self) -> float:
-        """For a draw between 0 and 1."""
+        """The forced value of a draw between 0 and 1."""
         return 1 - EDGE if self.is_high else EDGE
 
     def index_of_extreme(self, outcomes: Sequence[Outcome]) -> int:
+        """Return the position of the highest outcome, or of the lowest."""
         turns = range(len(outcomes))
         if self.is_high:
             return max(turns, key=lambda turn: outcomes[turn][::-1])
@@ -49,24 +60,32 @@ class Forcing(NamedTuple):
 
 
 class Extremes:
+    """Finds the chance draws of one process."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._is_on = not isinstance(log.plan.kind, RecordRun | SideRun)
+        # This counts the draws of each op and route.
         self._turns: Counter[tuple[object, ...]] = Counter()
+        # This counts the draws of each instruction, by its address.
         self._looks: Counter[int] = Counter()
-        self._calls: dict[tuple[object, ...], list[int]] = {}  # the instructions that draw, for each line
+        # For each line, these are the offsets of the instructions that draw.
+        self._calls: dict[tuple[object, ...], list[int]] = {}
 
     def forked(self) -> None:
         self._turns.clear()
         self._looks.clear()
 
     def is_unseeded(self, seeding: Seeding) -> bool:
-        """A DataLoader seeds its workers, but from a draw that may itself be unseeded."""
+        """Return whether a generator that was seeded in this way may be unseeded.
+
+        A DataLoader's worker counts, since the loader seeds it from a draw that may itself be unseeded.
+        """
         is_by_loader = bool(seeding.stack) and seeding.stack[-1].file.endswith(_LOADER)
         return self._is_on and (seeding.how is not Seeded.VALUE or is_by_loader)
 
     def at(self, op: str, caller: FrameType, state: Callable[[], int], size: int = 1) -> Forcing | None:
-        """Take note of an unseeded draw of so many values, and say how to force it if this run is to."""
+        """Note an unseeded draw of `size` values. Return how to force it, or None if this run is not to."""
         instruction = id(caller.f_code) + caller.f_lasti
         self._looks[instruction] += 1
         if self._looks[instruction] > MOST_LOOKS:
@@ -90,7 +109,7 @@ class Extremes:
         )
 
     def _route(self, caller: FrameType) -> list[object]:
-        """The call and the user's lines that lead to it, in terms that hold in every run."""
+        """Identify the call and the user's lines that lead to it, in terms that are the same in every run."""
         line = caller.f_code.co_filename, caller.f_lineno
         calls = self._calls.setdefault(line, [])
         if caller.f_lasti not in calls:
@@ -104,10 +123,11 @@ class Extremes:
         return route
 
     def _differs_from_first(self, name: str, state: int) -> bool:
-        """The first run leaves its state in the store, for the others to look at."""
+        """Return whether `state` differs from the first run's. The first run writes its own to the store instead."""
         run, ours = self._log.run, str(state).encode()
         flags = os.O_RDONLY if run.number else os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        with suppress(OSError):  # the first run did not make this draw
+        # There is no file if the first run did not make this draw.
+        with suppress(OSError):
             descriptor = posix.open(os.path.join(run.store, name), flags, 0o600)
             try:
                 if run.number:
@@ -119,7 +139,10 @@ class Extremes:
 
 
 def outcomes_of(values: Sequence[Any]) -> list[Outcome]:
-    """Rank NumPy's draws. Of values that are no numbers, as from `choice`, the rarest counts as the lowest."""
+    """Return the outcome of each of NumPy's draws.
+
+    Values that are not numbers, as from `choice`, are ranked by how often they came, so that the rarest is lowest.
+    """
     import numpy as np
 
     drawn = np.array(values).reshape(len(values), -1)

@@ -1,4 +1,4 @@
-"""Forces the draws of NumPy and `random`."""
+"""Forces the draws of NumPy and `random` to extreme values."""
 
 import sys
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from detaudit.record.chance.extremes import Forcing, outcomes_of
 from detaudit.record.frames import is_own
 
 _UNIFORM = ("random", "rand", "random_sample")
-# These have no extremes, or write to their argument.
+# These functions have no extremes, or write to their argument.
 _ORDERS = ("shuffle", "permutation", "permuted", "bytes")
 
 
 def bound_of_bits(frame: FrameType | None) -> int | None:
-    """`random` makes each integer from bits. Returns what the integer must stay below, if that is what they are for."""
+    """Return the exclusive upper bound of the integer that a call of `getrandbits` is drawn for.
+
+    `random` makes each integer from bits. Return None if the bits are for anything else, or for a shuffle.
+    """
     while frame is not None and is_own(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None or frame.f_code.co_name != "_randbelow_with_getrandbits":
@@ -33,13 +36,17 @@ def size_of(value: object) -> int:
 
 
 def forced_numpy(forcing: Forcing, name: str, drawn: Any, again: Callable[[], Any]) -> Any:
-    """What to hand on in place of `drawn`: the same with one value at the edge, or the most extreme of many draws."""
+    """Return what the program gets in place of `drawn`.
+
+    A uniform draw gets one value at the edge of its range. Any other is replaced by the most extreme of many draws.
+    """
     if name in _UNIFORM and isinstance(drawn, float):
         return forcing.uniform
     if name in _UNIFORM:
         drawn.flat[0] = forcing.uniform
         return drawn
     values = [drawn, *(again() for _ in range(forcing.tries // size_of(drawn)))]
-    with suppress(ValueError, TypeError):  # a choice among objects that NumPy cannot line up
+    # This fails for a choice among objects that NumPy cannot put in one array.
+    with suppress(ValueError, TypeError):
         return values[forcing.index_of_extreme(outcomes_of(values))]
     return drawn

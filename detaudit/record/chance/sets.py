@@ -1,11 +1,16 @@
-"""Notes the small sets of strings that the program walks, so that a later run can get a hash seed that reorders them.
+"""Notes the small sets of strings that the program iterates over, so that a later run can get them reordered.
 
-Python has no hook for this. It walks a set by calling a C function that the type points to, so that pointer is changed.
+The auditor reads these notes, and chooses a hash seed under which the sets begin with another member.
+
+Python has no hook for iterating over a set, which is called a "walk" here. It calls the C function that the type's
+`tp_iter` points to, so that pointer is changed with `ctypes`. It then leads to `__pos__`, which is defined in Python.
 """
 
 import ctypes
 import os
-import posix  # the functions that `os` had before they were wrapped
+
+# `posix` has the functions that `os` had before the recorder wrapped them.
+import posix
 import sys
 import threading
 from collections import Counter
@@ -26,27 +31,34 @@ from detaudit.trace.walks import SetWalk, walks_file
 
 MOST_MEMBERS = 12
 MOST_SETS_OF_A_LINE = 4
-_FIRST_SLOTS = 8  # these lie inside the set itself
+# A set's first hash table has this many slots, which lie inside the set object itself.
+_FIRST_SLOTS = 8
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-_ITER_SLOT = 62  # as Python's stable interface numbers them
+# These are the numbers of `tp_iter` and `nb_positive` in Python's stable interface.
+_ITER_SLOT = 62
 _POSITIVE_SLOT = 32
-_MONITORING_TOOL = 4  # one that Python does not reserve
-# Both walk in the same way, and these stay as they are.
+# Python does not reserve this tool id of `sys.monitoring`.
+_MONITORING_TOOL = 4
+# Both types iterate in the same way. These methods stay unchanged, and so give the real iterators.
 _PLAIN_WALKS: dict[type, Any] = {set: set.__iter__, frozenset: frozenset.__iter__}
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 
 
 class _CallsPositive:
-    """Lends the C function that looks up `__pos__` on an object and calls it."""
+    """Exists only for its `nb_positive` slot, the C function that looks up `__pos__` on an object and calls it."""
 
     def __pos__(self) -> None: ...
 
 
 class SmallSets:
+    """Watches iteration over sets, and writes each new small set of strings to a file in the store."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._seen: set[tuple[object, ...]] = set()
-        self._counts: Counter[int] = Counter()  # by the address of the instruction that walks
+        # This counts the sets that each instruction has walked, by its address.
+        self._counts: Counter[int] = Counter()
+        # This keeps `_note` from being entered again for the sets that it walks itself.
         self._noting = threading.local()
 
     def install(self, undo: ExitStack) -> None:
@@ -65,7 +77,11 @@ class SmallSets:
             self._watch_shortcuts(undo, monitoring)
 
     def _walk_of(self, plain_walk: Any, members: Any) -> Callable[[], Iterator[object]]:
-        """Python calls what this returns. So no other thread can change the set between the start and the walk."""
+        """Note a set that is about to be walked, and return the function that starts the walk.
+
+        Python itself calls that function. So no Python code runs between the start and the walk, in which another
+        thread could change the set.
+        """
         if type(members) in _PLAIN_WALKS and 1 < len(members) <= MOST_MEMBERS:
             self._note(members, sys._getframe().f_back)
         return partial(plain_walk, members)
@@ -76,7 +92,7 @@ class SmallSets:
         return original(members)
 
     def _watch_shortcuts(self, undo: ExitStack, monitoring: Any) -> None:
-        """`dict.fromkeys` reads a set's table itself, and so does `list` from Python 3.13 on."""
+        """Watch the calls that read a set's table without iterating: `dict.fromkeys`, and `list` from Python 3.13."""
         if monitoring.get_tool(_MONITORING_TOOL) is not None:
             return
         monitoring.use_tool_id(_MONITORING_TOOL, "detaudit")
@@ -86,6 +102,7 @@ class SmallSets:
         undo.callback(monitoring.set_events, _MONITORING_TOOL, 0)
 
     def _call(self, never_again: object, code: CodeType, offset: int, called: Any, argument: Any) -> object:
+        """Handle a `CALL` event of `sys.monitoring`. Returning `never_again` switches it off for that instruction."""
         is_from_keys = type(called) is BuiltinFunctionType and called.__qualname__ == "dict.fromkeys"
         if called is not list and not is_from_keys:
             return never_again
@@ -100,7 +117,8 @@ class SmallSets:
             return
         self._noting.is_on = True
         try:
-            with suppress(RuntimeError, OSError):  # another thread has changed the set, or the stack is full
+            # Another thread may have changed the set, or the stack may be full.
+            with suppress(RuntimeError, OSError):
                 self._write(members, caller)
         finally:
             self._noting.is_on = False
@@ -131,11 +149,14 @@ class SmallSets:
 
 
 def _take_detour(undo: ExitStack, kind: type, walk: property) -> None:
-    """Have each walk go through `__pos__`, which a set has no other use for. `__iter__` stays as libraries know it."""
+    """Send each iteration over this type through `__pos__`, which a set has no other use for.
+
+    `__iter__` stays the object that libraries know.
+    """
     words = (ctypes.c_void_p * (type.__sizeof__(kind) // _WORD)).from_address(id(kind))
     plain = _get_slot(kind, _ITER_SLOT)
     index = next(index for index in range(len(words)) if words[index] == plain)
-    # This one stays after the run, since a subclass in C may have inherited the detour.
+    # This plain `__pos__` stays after the run, since a subclass in C may have inherited the changed pointer.
     patch(ExitStack(), kind, "__pos__", _PLAIN_WALKS[kind])
     patch(undo, kind, "__pos__", walk)
     words[index] = _get_slot(_CallsPositive, _POSITIVE_SLOT)

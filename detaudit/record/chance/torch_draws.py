@@ -1,4 +1,4 @@
-"""Forces the draws of torch's generators."""
+"""Forces the draws of torch's generators to extreme values."""
 
 from typing import Any
 
@@ -18,8 +18,12 @@ _DRAWS = (
 
 
 def has_extremes(op: Signature, args: tuple[Any, ...], result: object) -> bool:
-    """Initial weights are left out. They show by themselves, unless they are overwritten."""
-    is_bounded = op.name == "aten.random_" and len(args) > 1  # with no bounds it makes a seed
+    """Return whether the op's result is a draw that can be forced.
+
+    A result that is a `Parameter` is not. Initial weights show a difference by themselves, unless they are overwritten.
+    """
+    # With no bounds, `random_` is taken to be making a seed.
+    is_bounded = op.name == "aten.random_" and len(args) > 1
     if (op.name not in _DRAWS and not is_bounded) or type(result) is not torch.Tensor:
         return False
     return result.layout is torch.strided and not (result.is_complex() or result.is_meta or result.is_nested)
@@ -28,7 +32,10 @@ def has_extremes(op: Signature, args: tuple[Any, ...], result: object) -> bool:
 def force_op(
     forcing: Forcing, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: torch.Tensor
 ) -> None:
-    """Change `drawn`: one value goes to the edge, or the most extreme of many draws takes its place."""
+    """Force `drawn` in place.
+
+    A uniform draw gets one value at the edge of its range. Any other is replaced by the most extreme of many draws.
+    """
     with internals.plain_torch():
         if op.name in _UNIFORM and drawn.dtype in (torch.float32, torch.float64):
             drawn[(0,) * drawn.dim()] = forcing.uniform
