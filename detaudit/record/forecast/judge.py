@@ -1,6 +1,7 @@
 """Judges one call against the table of known ops, before the op runs.
 
-Call these from a dispatch mode, with the mode popped. They read the arguments' values, so on a GPU they wait for it.
+Call `may_race` and `forecast` from a dispatch mode, with the mode popped. They read the values of the arguments, so on
+a GPU they wait for it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,12 +17,14 @@ from detaudit.record.forecast.conditions.call import Call, Condition, Risk
 
 
 def _by_op(*groups: dict[str, Condition]) -> dict[str, Condition]:
+    """Merge tables whose keys list several ops, separated by spaces, into one table with a key for each op."""
     return {op: condition for group in groups for ops, condition in group.items() for op in ops.split()}
 
 
 _SPARSE = _by_op(reductions.SPARSE)
 _CUDA = _SPARSE | _by_op(attention.CUDA, cudnn.CUDA, indexing.CUDA, reductions.CUDA, vision.CUDA, windows.CUDA)
 _FORECAST = _CUDA | _by_op(cudnn.BETWEEN_PROCESSES)
+# These conditions apply even when torch has a single thread.
 _CPU_SERIAL = _by_op(reductions.CPU)
 _CPU = _CPU_SERIAL | _by_op(indexing.CPU)
 
@@ -33,14 +36,17 @@ class Prediction:
     """What a call is expected to do on CUDA."""
 
     row: str
-    op: str  # what CUDA would run
+    # This is the op that CUDA would run.
+    op: str
     reason: str
-    certain: bool  # otherwise it rests on a choice that cannot be seen, and is only a remark
-    raises: bool = False  # the deterministic flag is on, and CUDA has no such kernel
+    # A prediction that is not certain rests on a choice that cannot be seen, and is only a remark.
+    certain: bool
+    # The op would raise, since the deterministic flag is on and CUDA has no deterministic kernel for it.
+    raises: bool = False
 
 
 def may_race(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> KnownOp | None:
-    """The row under which this call may vary when repeated, on the device where its tensors are."""
+    """Return the row under which this call may vary when it is repeated, on the device where its tensors are."""
     device = _device(args)
     if device == "cpu":
         risk = _assess(_CPU if torch.get_num_threads() > 1 else _CPU_SERIAL, op, func, args, kwargs)
@@ -55,9 +61,9 @@ def may_race(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on: str = "cuda") -> Prediction | None:
-    """Whether this call would vary on CUDA, or on the GPU that `on` names, as `cuda:a100` does.
+    """Predict whether this call would vary or raise on CUDA, or on the GPU that `on` names, as in `cuda:a100`.
 
-    Pass forward ops too: attention's backward is judged by its forward.
+    Pass forward ops too, since the backward of attention is judged by what its forward showed.
     """
     risk = _assess(_FORECAST, op, func, args, kwargs, on) if _device(args) in ("cpu", "cuda") else None
     if risk is None or _switched(row := by_id(risk.row)):
@@ -87,6 +93,7 @@ def _assess(
     kwargs: Mapping[str, Any],
     on: str = "cuda",
 ) -> Risk | None:
+    """Evaluate the op's condition, if it has one and the arguments can safely be read."""
     if op not in conditions:
         return None
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
@@ -110,6 +117,7 @@ def _strict() -> bool:
 
 
 def _switched(row: KnownOp) -> bool:
+    """Return whether the deterministic flag has switched the row's ops to a deterministic kernel."""
     on = _strict() if row.strict_only else torch.are_deterministic_algorithms_enabled()
     return on and row.flag is Flag.SWITCHES
 

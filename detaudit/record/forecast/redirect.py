@@ -18,6 +18,7 @@ from detaudit.record.patching import pass_on, passing_on
 
 _ABSENT = object()
 _CPU = torch.device("cpu")
+# These are the functions of `torch` that take a device.
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye from_file
     full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
@@ -27,6 +28,7 @@ _FACTORIES = """
 """
 _METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+# These functions of `torch.cuda` are replaced by one that does nothing.
 _COMMANDS = """
     init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize
@@ -34,7 +36,7 @@ _COMMANDS = """
 
 
 class Redirect:
-    """How many calls were sent to the CPU."""
+    """Maps CUDA devices to the CPU, and counts the calls that were redirected."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -46,7 +48,7 @@ class Redirect:
                 self.count += 1
 
     def device(self, value: Any) -> Any:
-        """The CPU in place of a CUDA device, however it is spelled. Anything else is left as it is."""
+        """Return the CPU in place of a CUDA device, however that is spelled. Return anything else as it is."""
         if isinstance(value, torch.device):
             cuda = value.type == "cuda"
         else:
@@ -58,6 +60,8 @@ class Redirect:
 
 
 class _CpuEvent:
+    """Stands in for `torch.cuda.Event`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._time = 0.0
 
@@ -71,12 +75,14 @@ class _CpuEvent:
         return True
 
     def synchronize(self, *args: Any) -> None:
-        """Work on the CPU is done when its call returns."""
+        """Do nothing, since work on the CPU is done when its call returns."""
 
     wait = synchronize
 
 
 class _CpuStream(contextlib.nullcontext[None]):
+    """Stands in for `torch.cuda.Stream`, and for the context manager `torch.cuda.stream`."""
+
     device = _CPU
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -92,6 +98,8 @@ class _CpuStream(contextlib.nullcontext[None]):
 
 
 class _Alias(type):
+    """The metaclass of a class that passes for `target`, but whose instances are built by `make`."""
+
     target: Any
     make: Callable[..., Any]
 
@@ -106,6 +114,8 @@ class _Alias(type):
 
 
 class Patches(contextlib.ExitStack):
+    """Replaces attributes of torch, and puts them back on exit."""
+
     def __init__(self, redirect: Redirect) -> None:
         super().__init__()
         self.redirect = redirect
@@ -124,7 +134,7 @@ class Patches(contextlib.ExitStack):
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # `from torch import zeros` keeps a wrapper beyond the exit.
+            # After `from torch import zeros`, the program keeps a wrapper beyond the exit.
             return replacement(handed, *args, **kwargs) if self.active else handed(*args, **kwargs)
 
         # TorchScript and lazy modules both know torch's functions by identity.
@@ -136,10 +146,12 @@ class Patches(contextlib.ExitStack):
         self.put(owner, name, wrapper)
 
     def alias(self, owner: Any, name: str, target: Any, make: Callable[..., Any]) -> None:
-        """Install a class that is built by `make`, and otherwise passes for `target`."""
+        """Install a class whose instances are built by `make`, and that otherwise passes for `target`."""
         self.put(owner, name, _Alias(name, (), {"__module__": owner.__name__, "target": target, "make": make}))
 
     def answer(self, owner: Any, name: str, result: Callable[..., Any]) -> None:
+        """Replace a function with `result`, and count each call as redirected."""
+
         def counted(original: Any, *args: Any, **kwargs: Any) -> Any:
             self.redirect.note()
             return result(*args, **kwargs)
@@ -153,7 +165,8 @@ def cuda_on_cpu() -> Iterator[Redirect]:
     import torch.utils._device
 
     redirect = Redirect()
-    torch.utils._device._device_constructors()  # cached on first use, and must hold the real functions
+    # Torch caches this set on its first use, and it must hold the real functions.
+    torch.utils._device._device_constructors()
     with Patches(redirect) as patches:
         _tensors(patches)
         _settings(patches)
@@ -162,6 +175,7 @@ def cuda_on_cpu() -> Iterator[Redirect]:
 
 
 def _tensors(patches: Patches) -> None:
+    """Patch the functions that make tensors on a device or move them to one."""
     redirect = patches.redirect
 
     def by_keyword(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -206,6 +220,7 @@ def _tensors(patches: Patches) -> None:
 
 
 def _tensor_type(redirect: Redirect, kind: Any) -> Any:
+    """Return the CPU's tensor type in place of one such as `torch.cuda.FloatTensor`, given as a class or a name."""
     if isinstance(kind, _Alias):
         redirect.note()
         return kind.target
@@ -216,6 +231,7 @@ def _tensor_type(redirect: Redirect, kind: Any) -> Any:
 
 
 def _settings(patches: Patches) -> None:
+    """Patch autocast, the default device and tensor type, loading, and generators."""
     redirect, generator = patches.redirect, torch.Generator
 
     def autocast(
@@ -228,7 +244,8 @@ def _settings(patches: Patches) -> None:
         original(self, device_type, dtype, enabled, cache_enabled)
 
     patches.wrap(torch.autocast, "__init__", autocast)
-    patches.wrap(  # `with torch.device("cuda")`
+    # This covers `with torch.device("cuda")`.
+    patches.wrap(
         torch.utils._device.DeviceContext,
         "__init__",
         lambda original, self, device: original(self, redirect.device(device)),
@@ -245,6 +262,7 @@ def _settings(patches: Patches) -> None:
 
 
 def _runtime(patches: Patches) -> None:
+    """Patch the functions of `torch.cuda` that manage devices, streams and events."""
     for name in _COMMANDS.split():
         patches.answer(torch.cuda, name, lambda *args, **kwargs: None)
     patches.answer(torch.cuda, "current_device", lambda: 0)

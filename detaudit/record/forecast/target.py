@@ -1,4 +1,4 @@
-"""Which GPU a call is judged for: the one that was named, else the one that runs it, else a common one."""
+"""Chooses the GPU that a call is judged for: the one that was named, else the one that runs it, else a common one."""
 
 import torch
 
@@ -6,7 +6,7 @@ from detaudit.ops.gpus import ASSUMED, Gpu, named_by
 
 
 def present(device: torch.device) -> Gpu | None:
-    """The GPU that `device` is, if it is one."""
+    """Describe the GPU behind `device`. Return None if it is not a CUDA device."""
     if device.type != "cuda":
         return None
     found = torch.cuda.get_device_properties(device)

@@ -1,4 +1,8 @@
-"""Conditions of fused attention. A call that runs elsewhere is judged by the backend that the GPU would give it."""
+"""Conditions of fused attention, whose backward kernels add up the query's gradient in no fixed order.
+
+It takes three terms for the order to matter, so the risk depends on the number of keys. A call that runs on another
+device than the forecast is for is judged by the backend that the forecast's GPU would choose.
+"""
 
 from collections import OrderedDict
 from typing import Any
@@ -15,7 +19,8 @@ _REMEMBERED = 4096
 # On an H200 the efficient backend varied with this many keys, and repeated with 512.
 _KEYS_SEEN_TO_VARY = 4096
 
-# What only the forward pass shows, such as the `sdpa_kernel` around it, by the number of autograd's latest node.
+# This keeps what only the forward pass shows, such as an enclosing `sdpa_kernel`, for the backward pass. The key has
+# the sequence number of autograd's latest node at the time.
 _noted: OrderedDict[tuple[str, int], Any] = OrderedDict()
 
 
@@ -34,13 +39,13 @@ def _preferences(call: Call) -> Preferences:
 
 
 def _runs_elsewhere(call: Call) -> bool:
-    """Is the forecast for a device that may choose another backend than this one did?"""
+    """Return whether the forecast is for a device that may choose another backend than this one did."""
     real = present(call.device)
     return real is None or real.capability != call.gpu.capability
 
 
 def _blocks(row: str, keys: int, op: str | None = None) -> Risk | None:
-    """Flash and cuDNN add one term for each block of 64 or 128 keys."""
+    """Return the risk of the flash or cuDNN backend, which add one term for each block of 64 or 128 keys."""
     if keys <= 128:
         return None
     if keys <= 256:
@@ -49,6 +54,7 @@ def _blocks(row: str, keys: int, op: str | None = None) -> Risk | None:
 
 
 def _splits(shape: Shape, op: str | None = None) -> Risk | None:
+    """Return the risk of the memory-efficient backend, which may split the keys over several blocks."""
     row = "cuda-efficient-attention"
     if shape.keys <= 64:
         return None
@@ -60,6 +66,7 @@ def _splits(shape: Shape, op: str | None = None) -> Risk | None:
 
 
 def _translate(call: Call, shape: Shape, preferences: Preferences) -> Risk | None:
+    """Return the risk of the backend that the forecast's GPU would choose for this call."""
     backend = backends.choose(shape, preferences, call.gpu)
     if backend == backends.MATH:
         return None
@@ -92,9 +99,11 @@ def _shape(call: Call) -> Shape:
 
 
 def _fused(call: Call) -> Risk | None:
+    """Judge the backward op of one of the fused backends."""
     node = torch._C._current_autograd_node()
     if not call.args[0].any() or (node is not None and "Attention" in node.name() and not node.next_functions[0][0]):
-        return None  # only the query's gradient varies
+        # Only the query's gradient varies, and here it is zero or not needed.
+        return None
     if "scaled_dot_product" in call.op and _runs_elsewhere(call):
         return _translate(call, _shape(call), _recall("preferences", node) or _preferences(call))
     if "efficient" in call.op:
@@ -103,7 +112,7 @@ def _fused(call: Call) -> Risk | None:
 
 
 def _ancestors(edge: tuple[Any, int], count: int) -> list[tuple[Any, Any]]:
-    """The nodes that made a value through their first inputs, each with its result's shape and dtype."""
+    """Follow first inputs back from an autograd edge. Return up to `count` nodes, each with its result's metadata."""
     found: list[tuple[Any, Any]] = []
     while edge[0] is not None and len(found) < count:
         node, position = edge
@@ -113,7 +122,11 @@ def _ancestors(edge: tuple[Any, int], count: int) -> list[tuple[Any, Any]]:
 
 
 def _unfused(call: Call) -> Risk | None:
-    """With dropout the CPU spells attention out in plain ops, of which only the softmax is its own."""
+    """Judge attention that ran as plain ops, as it does on the CPU with dropout.
+
+    Only its softmax is peculiar to attention. So this starts from the backward of that, and rebuilds the arguments of
+    the original call from the autograd graph.
+    """
     node, weights = torch._C._current_autograd_node(), call["output"]
     if node is None or node.name() != "SafeSoftmaxBackward0" or weights.dim() != 4 or not _runs_elsewhere(call):
         return None
@@ -128,7 +141,7 @@ def _unfused(call: Call) -> Risk | None:
     # Half precision is widened just before the query is scaled.
     scaled = next((at for at, (each, _) in enumerate(query) if each.name() == "MulBackward1"), len(query))
     widened = len(query) > scaled + 2 and query[scaled + 1][0].name() == "ToCopyBackward0"
-    # `is_causal` is spelled out as a mask, which is made just after that.
+    # `is_causal` becomes a triangular mask, which is made just after the query is scaled.
     causal = scaled < len(query) and bool(_recall("triangle", query[scaled][0]))
     masked = scores[0].name() == "AddBackward0" and not causal
     shape = Shape(
@@ -147,6 +160,7 @@ def _unfused(call: Call) -> Risk | None:
 
 
 def _flash_attn(call: Call) -> Risk | None:
+    """Judge the backward op of the `flash_attn` package."""
     keys = call.get("max_seqlen_k") or call["k"].shape[1]
     if call["deterministic"] or keys <= 128:
         return None
@@ -155,6 +169,7 @@ def _flash_attn(call: Call) -> Risk | None:
 
 
 CUDA: dict[str, Condition] = {
+    # The first three entries are forward ops, which only leave notes for the backward pass.
     "aten._scaled_dot_product_flash_attention_for_cpu aten._scaled_dot_product_flash_attention "
     "aten._scaled_dot_product_efficient_attention aten._scaled_dot_product_cudnn_attention "
     "aten._safe_softmax": lambda call: _note("preferences", _preferences(call)),

@@ -1,6 +1,6 @@
-"""The backend that torch gives to a call of `scaled_dot_product_attention` that needs gradients, on a given GPU.
+"""Predicts the backend that a given GPU would use for a `scaled_dot_product_attention` that needs gradients.
 
-It takes the first backend in an order of priority that is switched on and accepts the call.
+Torch takes the first backend, in an order of priority, that is switched on and accepts the call.
 """
 
 import os
@@ -23,26 +23,30 @@ _HOPPER = (9, 0)
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """What the backends ask about a call."""
+    """The properties of a call that decide whether a backend accepts it."""
 
-    heads: int  # over the whole batch
+    # This counts the heads of the whole batch.
+    heads: int
     queries: int
     keys: int
     width: int
     dtype: torch.dtype
     masked: bool = False
-    learned_mask: bool = False  # it needs a gradient
+    # The mask needs a gradient.
+    learned_mask: bool = False
     causal: bool = False
     dropout: float = 0.0
-    grouped: bool = False  # fewer key heads than query heads
+    # There are fewer key heads than query heads.
+    grouped: bool = False
 
 
 @dataclass(frozen=True)
 class Preferences:
-    """What the program has said about backends."""
+    """The backends that the program has enabled, and its order of priority."""
 
     enabled: frozenset[int]
-    order: tuple[int, ...] | None  # None leaves it to torch
+    # None leaves the order to torch.
+    order: tuple[int, ...] | None
 
     @classmethod
     def now(cls, running_on: Gpu | None = None) -> "Preferences":
@@ -92,7 +96,8 @@ def _cudnn(shape: Shape, gpu: Gpu) -> bool:
     if gpu.capability < _AMPERE or shape.dtype not in HALVES or shape.learned_mask or shape.keys == 1:
         return False
     if shape.dropout and (shape.queries == 1 or (torch.__version__ >= "2.12" and shape.dropout * 16 % 1)):
-        return False  # it drops in sixteenths, which an earlier torch overlooks
+        # cuDNN rounds the dropout rate to sixteenths, which torch overlooks before 2.12.
+        return False
     takes_wide_heads = gpu.capability == _HOPPER and "2.11" <= torch.__version__ < "2.13"
     widest = 256 if takes_wide_heads else 128
     return shape.width <= widest and shape.width % 8 == 0

@@ -1,4 +1,4 @@
-"""What a condition is given, and what it answers."""
+"""Defines what a condition is given, a `Call`, and what it returns, a `Risk`."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Call:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def get(self, name: str, absent: Any = None) -> Any:
-        """An argument that only some of the op's overloads or relatives have."""
+        """Return an argument that only some of the op's overloads or relatives have, or else `absent`."""
         return self[name] if name in _parameters(self.func) else absent
 
     @property
@@ -44,20 +44,26 @@ class Call:
 
 @dataclass(frozen=True)
 class Risk:
-    """A call that falls under a row. Without a reason it cannot vary, though the flag may still make it raise."""
+    """The finding that a call falls under a row of the table of known ops.
+
+    If `reason` is None, these arguments cannot make it vary, though the deterministic flag may still make it raise.
+    """
 
     row: str
     reason: str | None
+    # A risk that is not certain is only a remark in the report.
     certain: bool = True
-    op: str | None = None  # what CUDA would run, if not this op
-    may_not_run: bool = False  # CUDA may choose a steady kernel, which would not raise either
+    # This is the op that CUDA would run, if it is not the one that was called.
+    op: str | None = None
+    # CUDA may choose a deterministic kernel instead, which would not raise either.
+    may_not_run: bool = False
 
 
 Condition = Callable[[Call], Risk | None]
 
 
 def race(row: str, reason: str | None, threads: int, op: str | None = None) -> Risk:
-    """The risk of a CUDA kernel whose threads race, which is only a remark when there are very few."""
+    """Return the risk of a CUDA kernel whose threads race. It is not certain if they all fit in one warp."""
     if reason and threads <= WARP:
         return Risk(
             row,

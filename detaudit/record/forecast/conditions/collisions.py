@@ -1,4 +1,8 @@
-"""Decides whether the order of indexed updates can change their result."""
+"""Decides whether the order of indexed updates can change their result.
+
+The arguments of each kind of op are first brought into one form, `Updates`. Then `clash` judges updates that overwrite,
+and `rounding` judges those that add or multiply.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,12 +16,16 @@ from detaudit.record.forecast.conditions.call import inexact
 
 @dataclass(frozen=True)
 class Updates:
-    """Row `i` of `values` goes to the slot `slots[i]`, a position among the leading dimensions of the target."""
+    """Row `i` of `values` goes to the slot `slots[i]`, a flat position among the leading dimensions of the target.
 
-    slots: Tensor  # [n]
-    values: Tensor  # [n, ...]
-    shape: tuple[int, ...]  # the dimensions that slots count through
-    target: Tensor | None = None  # [*shape, ...], or None where it starts empty
+    `slots` has the shape `[n]`, `values` has `[n, ...]`, and `target` has `[*shape, ...]`. `target` is None if it
+    starts out empty.
+    """
+
+    slots: Tensor
+    values: Tensor
+    shape: tuple[int, ...]
+    target: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -25,13 +33,13 @@ class Updates:
 
 
 def along(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Updates:
-    """The updates of `index_add` and its relatives."""
+    """Return the updates of `index_add` and its relatives."""
     target, source = (torch.atleast_1d(tensor).movedim(dim, 0) for tensor in (target, source))
     return Updates(_wrapped(index.reshape(-1), len(target)), source, (len(target),), target)
 
 
 def scattered(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Updates:
-    """The updates of `scatter` and its relatives."""
+    """Return the updates of `scatter` and its relatives."""
     target, index, source = torch.atleast_1d(target, index, source)
     source = source[tuple(map(slice, index.shape))]
     others = [axis for axis in range(index.dim()) if axis != dim % index.dim()]
@@ -49,13 +57,13 @@ def scattered(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Update
 
 
 def flat(target: Tensor, index: Tensor, source: Tensor) -> Updates:
-    """The updates of `put`."""
+    """Return the updates of `put`."""
     target = torch.atleast_1d(target)
     return Updates(_wrapped(index.reshape(-1), target.numel()), source.reshape(-1), tuple(target.shape), target)
 
 
 def per_plane(indices: Tensor, values: Tensor, plane: tuple[int, ...]) -> Updates:
-    """The updates of pooling ops, whose indices count within each channel's plane."""
+    """Return the updates of a pooling op, whose indices count within each channel's plane."""
     size = math.prod(plane)
     rows = _wrapped(indices, size).flatten(-len(plane)).flatten(0, -2)
     slots = rows + size * torch.arange(len(rows), device=rows.device)[:, None]
@@ -63,7 +71,7 @@ def per_plane(indices: Tensor, values: Tensor, plane: tuple[int, ...]) -> Update
 
 
 def indexed(target: Tensor, indices: list[Tensor | None], values: Tensor) -> Updates | None:
-    """The updates of `index_put`, or None where masks alone pick the slots, which then cannot repeat."""
+    """Return the updates of `index_put`, or None if masks alone pick the slots, which then cannot repeat."""
     masks = (torch.bool, torch.uint8)
     if all(index is None or index.dtype in masks for index in indices):
         return None
@@ -86,7 +94,7 @@ def indexed(target: Tensor, indices: list[Tensor | None], values: Tensor) -> Upd
 
 
 def clash(updates: Updates) -> str | None:
-    """Why it matters which update is written last, or None if it cannot."""
+    """Return why it matters which update is written last, or None if it cannot matter."""
     for chosen in _crowds(updates):
         slots, order = updates.slots[chosen].sort()
         values = updates.values[chosen][order].reshape(len(slots), -1)
@@ -99,7 +107,7 @@ def clash(updates: Updates) -> str | None:
 
 
 def rounding(updates: Updates, *, product: bool = False) -> str | None:
-    """Why the order in which updates are added (or multiplied) matters, or None if it cannot."""
+    """Return why the order in which the updates are added, or multiplied, matters. Return None if it cannot."""
     if not inexact(updates.values):
         return None
     for chosen in _crowds(updates):
@@ -112,6 +120,7 @@ def rounding(updates: Updates, *, product: bool = False) -> str | None:
             start = _columns(updates.target[_coordinates(slots, updates.shape)], product)
 
         def each(values: Tensor, how: str, group: Tensor = group, start: Tensor = start) -> Tensor:
+            """Reduce the values of each slot."""
             index = group[:, None].expand_as(values)
             return values.new_zeros(start.shape).scatter_reduce_(0, index, values, how, include_self=False)
 
@@ -120,6 +129,7 @@ def rounding(updates: Updates, *, product: bool = False) -> str | None:
         # Two terms commute, and equal terms can be swapped for each other.
         matters = meeting + (start != neutral) >= 3
         matters &= each(terms.where(counts, math.inf), "amin") < each(terms.where(counts, -math.inf), "amax")
+        # A product with a zero is zero in any order, and a sum of small enough whole numbers is exact.
         if product:
             matters &= (each(terms.abs(), "amin") > 0) & (start != 0)
         else:
@@ -132,12 +142,15 @@ def rounding(updates: Updates, *, product: bool = False) -> str | None:
 
 
 def exact_limit(dtype: torch.dtype) -> float:
-    """The bound up to which a floating-point dtype holds every whole number."""
+    """Return the bound up to which a floating-point dtype holds every whole number."""
     return 2 / torch.finfo(dtype).eps
 
 
 def _crowds(updates: Updates) -> Iterator[Tensor]:
-    """The updates of the busiest slot, which usually settle the question, and then of all shared slots."""
+    """Yield masks of the updates that share a slot.
+
+    The first has only the busiest slot, which usually settles the question. The second has all shared slots.
+    """
     if updates.size == 0:
         return
     slots = updates.slots
@@ -151,6 +164,7 @@ def _crowds(updates: Updates) -> Iterator[Tensor]:
 
 
 def _columns(values: Tensor, product: bool) -> Tensor:
+    """Return the values as a real matrix with one row for each update."""
     if values.is_complex():
         # A complex sum is two real ones. Of a product's factors, the sizes tell enough.
         values = values.abs() if product else torch.view_as_real(values.resolve_conj())
@@ -162,5 +176,6 @@ def _coordinates(slots: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
-    # Also keeps a wrong index from failing here, where the op has its own error for it.
+    """Return the index with negative positions counted from the end."""
+    # This also keeps an index that is out of range from failing here. The op has its own error for that.
     return index.long() % max(size, 1)

@@ -1,4 +1,4 @@
-"""Conditions that rest on choices inside cuDNN. All but its benchmarking are only remarks."""
+"""Conditions that rest on choices inside cuDNN. Those cannot be seen, so only benchmarking is a certain risk."""
 
 import inspect
 
@@ -13,7 +13,7 @@ _RNN_FORWARDS = {kind.forward.__code__ for kind in (torch.nn.RNN, torch.nn.LSTM,
 
 
 def _by_cudnn(call: Call) -> str | None:
-    """The op that CUDA would run, if it can hand this convolution to cuDNN."""
+    """Return the op that CUDA would run, if it can hand this convolution to cuDNN."""
     if not torch.backends.cudnn.enabled or not call.args[0].is_floating_point() or call.args[0].numel() == 0:
         return None
     if call.op == "aten.convolution_backward":
@@ -43,7 +43,10 @@ def _rnn(call: Call) -> Risk | None:
 
 
 def _unfused_rnn(call: Call) -> Risk | None:
-    """The CPU runs most recurrent layers as plain ops, ending in a `stack` that only the caller gives away."""
+    """Judge a `stack` that is called inside a recurrent layer.
+
+    The CPU runs most such layers as plain ops that end in a `stack`. Only the Python caller shows that it is one.
+    """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code not in _RNN_FORWARDS:
         frame = frame.f_back
@@ -54,7 +57,7 @@ _CONVOLUTIONS = (
     "aten.convolution aten._convolution aten.convolution_backward aten.conv1d aten.conv2d aten.conv3d "
     "aten.conv_transpose1d aten.conv_transpose2d aten.conv_transpose3d"
 )
-# A process keeps the engine that it has timed, so repeating a call shows nothing of this.
+# A process keeps the engine that it has timed, so repeating a call cannot show this. Only the forecast uses it.
 BETWEEN_PROCESSES: dict[str, Condition] = {_CONVOLUTIONS: _benchmarked}
 CUDA: dict[str, Condition] = {
     _CONVOLUTIONS: _convolution,

@@ -9,8 +9,10 @@ from detaudit.record.forecast.conditions import collisions
 from detaudit.record.forecast.conditions.call import Call, Condition, Risk, inexact, race
 from detaudit.record.forecast.conditions.collisions import Updates, clash, rounding
 
-_SERIAL_INDICES = 16  # up to here, CUDA's index kernels take the indices one after another
-_CPU_ADD_GRAIN = 32768  # smaller calls stay on one thread
+# CUDA's index kernels take up to this many indices one after another.
+_SERIAL_INDICES = 16
+# On the CPU, calls with fewer elements than these stay on one thread.
+_CPU_ADD_GRAIN = 32768
 _CPU_WRITE_GRAIN = 3000
 
 
@@ -19,10 +21,12 @@ def _along(call: Call) -> Updates:
 
 
 def _from_empty(call: Call, updates: Updates) -> Updates:
+    """Drop the target from the updates if the call leaves its old values out, by `include_self=False`."""
     return updates if call.get("include_self", True) else dataclasses.replace(updates, target=None)
 
 
 def _row_race(row: str, reason: str | None, updates: Updates) -> Risk:
+    """Return the risk of a kernel that updates whole rows. With very few indices, it is not certain."""
     if reason and len(updates.slots) <= _SERIAL_INDICES:
         few = f"{reason}, but CUDA takes up to {_SERIAL_INDICES} indices in turn; a longer index can vary"
         return Risk(row, few, certain=False)
@@ -86,7 +90,8 @@ def _bincount(call: Call) -> Risk | None:
     if weights is None or bins.numel() == 0:
         return None
     if weights.dtype != torch.float32:
-        weights = weights.double()  # as the kernel does
+        # The kernel converts such weights too.
+        weights = weights.double()
     return race("cuda-bincount", rounding(Updates(bins.long(), weights, (int(bins.max()) + 1,))), len(bins))
 
 
@@ -108,6 +113,7 @@ def _embedding(call: Call) -> Risk | None:
 
 
 def _embedding_bag(call: Call) -> Risk | None:
+    # Mode 2 is `max`.
     if call["mode"] != 2 or call.get("sparse"):
         return None
     gradient = call["grad"]

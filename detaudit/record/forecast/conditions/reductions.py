@@ -9,7 +9,8 @@ import torch
 from detaudit.record.forecast.conditions.call import WARP, Call, Condition, Risk, inexact
 from detaudit.record.forecast.conditions.collisions import exact_limit
 
-# A tile holds some thousands of elements, depending on the GPU and the dtype, and it takes several to race.
+# These are lengths of a row. CUDA scans a row in tiles of some thousands of elements, depending on the GPU and the
+# dtype, and it takes several tiles to race.
 _SCAN_MAY_VARY = 8192
 _SCAN_VARIES = 100_000
 _FLAG_SETTLES = "`torch.use_deterministic_algorithms(True)` settles it"
@@ -24,6 +25,7 @@ def _long_scan(row: str, length: int) -> Risk | None:
 
 
 def _scan(call: Call) -> Risk | None:
+    """Judge a cumulative sum or product. Only one over a single long row can vary."""
     values = call["self"]
     if values.numel() <= _SCAN_MAY_VARY or values.shape[call["dim"]] != values.numel():
         return None
@@ -60,7 +62,7 @@ def _median(call: Call) -> Risk | None:
         return None
     if values.dim() == 0 or values.numel() == 0:
         return Risk("cuda-median", None)
-    # Found by sorting, since median itself may raise under the flag.
+    # The median is found by sorting, since `median` itself may raise under the deterministic flag.
     ranks = ((~values.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
     ties = int((values == values.sort(dim).values.gather(dim, ranks)).sum(dim).max())
     reason = f"the median occurs {ties:,} times in one slice, so its index can change" if ties > 1 else None
@@ -151,7 +153,7 @@ CUDA: dict[str, Condition] = {
     "aten.nll_loss2d_forward aten.nll_loss2d aten.nll_loss_nd aten.cross_entropy_loss": _nll_loss2d,
     "aten._ctc_loss_backward": _ctc_loss,
 }
-# These are hot ops, so the judge looks at the layouts before anything else.
+# These ops are very common, so the judge looks at the layouts before anything else.
 SPARSE: dict[str, Condition] = {
     "aten.mm aten.addmm aten.addmm_ aten._sparse_addmm aten._sparse_mm aten.mv aten.addmv aten.addmv_ aten.bmm "
     "aten.matmul aten.linear": _sparse_product,

@@ -6,17 +6,20 @@ from torch import Tensor
 from detaudit.record.forecast.conditions.call import Call, Condition, Risk, race
 from detaudit.record.forecast.conditions.collisions import Updates, rounding
 
-_BOXES = 256  # of each image; more would only add terms
+# Only this many boxes of each image are examined. More could only add terms.
+_BOXES = 256
 
 
 def _touched(low: Tensor, high: Tensor, bins: int, samples: int | None, size: int) -> Tensor:
-    """Along one axis, the pixels that each bin of each box reads, as `[boxes, bins, size]`."""
+    """Return which pixels each bin of each box reads along one axis, as zeros and ones in `[boxes, bins, size]`."""
     pixels = torch.arange(size, device=low.device)
     width = ((high - low) / bins)[:, None, None]
     start = low[:, None, None] + width * torch.arange(bins, device=low.device)[:, None]
-    if samples is None:  # whole pixels are averaged
+    # Without samples, the op averages whole pixels.
+    if samples is None:
         return ((pixels >= start.floor()) & (pixels < (start + width).ceil())).float()
-    if samples <= 0:  # the samples are at most a pixel apart
+    # The op chooses the samples itself, at most a pixel apart.
+    if samples <= 0:
         margin = width / width.ceil().clamp(min=1) / 2
         return ((pixels > start + margin - 1) & (pixels < start + width - margin + 1)).float()
     near = [(start + width * (sample + 0.5) / samples - pixels).abs() < 1 for sample in range(samples)]
@@ -24,7 +27,8 @@ def _touched(low: Tensor, high: Tensor, bins: int, samples: int | None, size: in
 
 
 def _roi_bins(call: Call) -> Risk:
-    by_position = "ps_roi" in call.op  # each bin then reads a channel of its own
+    # In the position-sensitive ops, each bin reads a channel of its own.
+    by_position = "ps_roi" in call.op
     rois, gradient, samples = call["rois"].float(), call["grad"], call.get("sampling_ratio")
     most = 0
     for image in rois[:, 0].unique():

@@ -13,6 +13,10 @@ from detaudit.record.forecast.conditions.call import Call, Condition, Risk, race
 
 
 def _overlap(row: str, call: Call, terms_per_axis: Iterable[int], *, seen_to_vary: bool = True) -> Risk:
+    """Return the risk of a backward op, given the most gradients that meet in one element along each axis.
+
+    It takes three terms for their order to matter.
+    """
     terms, gradient = math.prod(terms_per_axis), call["grad_output"]
     reason = f"up to {terms:,} gradients are added into one input element" if terms >= 3 and gradient.any() else None
     if reason and not seen_to_vary:
@@ -21,15 +25,17 @@ def _overlap(row: str, call: Call, terms_per_axis: Iterable[int], *, seen_to_var
 
 
 def _most(positions: Iterable[int] | np.ndarray) -> int:
+    """Return how often the most frequent position occurs."""
     return int(np.bincount(np.fromiter(positions, dtype=np.int64), minlength=1).max())
 
 
 def _rank(call: Call) -> int:
+    """Return the number of spatial dimensions, from the op's name."""
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in call.op)
 
 
 def _resampled_terms(size: int, out: int, factor: float | None, corners: bool, radius: int, antialias: bool) -> int:
-    """The most outputs that draw on one input position, along an axis."""
+    """Return the greatest number of outputs that read one input position, along one axis."""
     step = 1 / factor if factor else size / out
     if corners:
         step = (size - 1) / (out - 1) if out > 1 else 0.0
@@ -40,7 +46,8 @@ def _resampled_terms(size: int, out: int, factor: float | None, corners: bool, r
     reach = math.ceil(radius * stretch)
     taps = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
     distance = np.abs(taps - centres[:, None]) / stretch
-    weighted = (distance < radius) & (distance != 1)  # the cubic is zero there too
+    # The cubic weight is also zero at a distance of 1.
+    weighted = (distance < radius) & (distance != 1)
     if antialias:
         weighted &= (taps >= 0) & (taps < size)
     # Taps beyond the edge fall on one position, where a thread adds its own in turn.
@@ -113,7 +120,11 @@ def _pad(call: Call) -> Risk:
 
 
 def _taps(grid: Tensor, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis, each position that the samples read, and whether its weight is non-zero."""
+    """Return the positions that the samples read along one axis, each with whether its weight is non-zero.
+
+    `mode` is 0 for bilinear, 1 for nearest and 2 for bicubic. `padding` is 0 for zeros, 1 for border and 2 for
+    reflection.
+    """
     at = (grid + 1) / 2 * (size - 1) if corners else ((grid + 1) * size - 1) / 2
     if padding == 2:
         low, span = (0, max(size - 1, 1)) if corners else (-0.5, size)
