@@ -9,8 +9,11 @@ from detaudit.tensors import contents
 
 
 class Caches:
+    """Watches the arguments of a model's layers during one call of the model."""
+
     def __init__(self) -> None:
-        self._given: dict[int, object] = {}  # holding each keeps its id its own
+        # Holding each object keeps its id from going to another.
+        self._given: dict[int, object] = {}
         self._empty: list[object] = []
 
     def layer_is_given(self, arguments: Iterable[object]) -> None:
@@ -21,7 +24,10 @@ class Caches:
                     self._empty.append(argument)
 
     def among(self, outputs: Named) -> set[str]:
-        """Call this once the model has returned. If it returns nothing else, the container is its answer."""
+        """Return the names of the outputs that are in a cache. Call this once the model has returned.
+
+        If the model returns nothing else but single numbers, the container is its answer, and is no cache.
+        """
         filled = {id(tensor) for _, tensor in contents(self._empty).tensors}
         self._given, self._empty = {}, []
         names = {name for name, tensor in outputs if id(tensor) in filled}

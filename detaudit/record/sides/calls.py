@@ -1,4 +1,11 @@
-"""Meets the inputs and outputs of each module call, and their gradients."""
+"""Compares the inputs and outputs of each module call, and their gradients, between the two sides.
+
+A difference is blamed on the module whose own code ran since the last comparison, its "owner". One in the inputs of a
+call is the caller's doing, and one in its outputs is the module's. In the backward pass it is the other way round.
+
+To replace a tensor, or to see its gradient, a "stand-in" takes its place. That is a clone, so it stays connected to the
+autograd graph, and it can be given other values and a hook.
+"""
 
 import sys
 from collections import Counter
@@ -33,17 +40,30 @@ from detaudit.trace.sides import Edge, LeftOut, Pinning, Point
 class Visit:
     """A module call that is under way, or whose gradients are still to come."""
 
-    spot: Spot  # of its inputs, which its caller answers for
-    top: str  # the outermost call that it is part of
-    counts: Counter[str]  # of the calls within that one
-    name: str = ""  # of an outermost call, as its own side counts
-    paired: bool = True  # the first side has this call; if not, its code counts as its caller's
-    muted: bool = False  # its inputs could not be matched, so nothing inside it can be judged
-    trains: bool = True  # an outermost call, as its own side sees it
-    inputs: int | None = None  # their fingerprint, for an outermost call of a script
-    is_passed_over: bool = False  # only this side makes the call, so nothing of it is kept
-    has_gradient: bool = False  # that of its output has been compared
-    stand_ins: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # input, what it got, and its version
+    # This is where its inputs are compared. Their owner is the caller.
+    spot: Spot
+    # This names the outermost call that it is part of.
+    top: str
+    # This counts the calls of each module within that outermost call.
+    counts: Counter[str]
+    # Only an outermost call has a name, which goes by its own side's count.
+    name: str = ""
+    # The first side has this call too. If not, its code counts as its caller's.
+    paired: bool = True
+    # Its inputs could not be matched, so nothing inside it can be judged.
+    muted: bool = False
+    # For an outermost call, this says whether its own side is training.
+    trains: bool = True
+    # For an outermost call of a script, this is the fingerprint of the inputs.
+    inputs: int | None = None
+    # Only this side makes the call, so nothing of it is kept.
+    is_passed_over: bool = False
+    # The gradient of its output has been compared.
+    has_gradient: bool = False
+    # Each item is an input, the stand-in that the module got instead, and the version of that before the call.
+    stand_ins: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)
+    # These are zeros computed from the inputs. Subtracting them from the outputs makes sure that the inputs get a
+    # gradient.
     tied: list[Tensor] = field(default_factory=list)
 
     @property
@@ -52,12 +72,14 @@ class Visit:
 
     @property
     def blame(self) -> dict[str, Any]:
-        """Who answers for what its own code computes."""
+        """The `owner` and `call` of a difference that this call's own code makes."""
         spot = self.spot
         return {"owner": spot.at, "call": spot.point.call} if self.paired else {"owner": spot.owner, "call": spot.call}
 
 
 class Visits:
+    """Wraps every module call. `stack` has the calls in progress that are being followed."""
+
     def __init__(
         self,
         log: EventLog,
@@ -103,10 +125,11 @@ class Visits:
 
     @property
     def _looks_for_caches(self) -> bool:
-        """Only a run that replaces no value leaves a cache the object that its layers were given."""
+        """Whether caches are looked for. Only a run that replaces no value returns the object that its layers got."""
         return self._task.values is None and self.pairing.sample is not None
 
     def _visit(self, module: Module, args: Any, kwargs: Any, in_backward: bool) -> Visit | None:
+        """Return a `Visit` for a call that is about to be made, or None if the call is not followed."""
         meeting, caller = self._meeting, self.stack[-1] if self.stack else None
         if in_backward and (recomputed := self._models.owner(module)):
             meeting.sheet.recomputed.add(recomputed)
@@ -115,11 +138,14 @@ class Visits:
         trains = torch.is_grad_enabled() or internals.in_function()
         with meeting.aside():
             at = self._models.owner(module)
-            if at is None or (caller and caller.spot.at == at):  # the second is a wrapper's model
+            # The second case is the model inside a wrapper, such as DDP, which has the same key as the wrapper.
+            if at is None or (caller and caller.spot.at == at):
                 return None
             if not meeting.sheet.calls:
                 self._setup_ends()
             meeting.sheet.calls += 1
+            # A call during backward is a recomputation, as under checkpointing. It is compared as the call that it
+            # repeats.
             if in_backward:
                 first = self._recomputations.find(at, values.inputs(args, kwargs)) if self._task.gradients else None
                 return first and Visit(spot=replace(first.spot, again=True), top=first.top, counts=Counter())
@@ -144,6 +170,7 @@ class Visits:
         return visit
 
     def _enter(self, visit: Visit, module: Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Keep or compare the inputs of a call. Return the arguments to call it with, which may have stand-ins."""
         meeting, task, spot = self._meeting, self._task, visit.spot
         with meeting.aside():
             named = values.inputs(args, kwargs, whole=visit.is_top)
@@ -155,7 +182,8 @@ class Visits:
             else:
                 met = self._meet_inputs(spot, named)
         visit.paired, visit.muted = met is not None and not met.misfit, met is not None and met.misfit
-        if met and not visit.is_top:  # a module that cannot be given equal inputs cannot be blamed
+        # A module that cannot be given equal inputs cannot be blamed.
+        if met and not visit.is_top:
             unequal = (delta.name for delta in met.deltas if delta.size.kind is not SizeKind.ROUNDING)
             visit.paired &= all(map(values.is_replaceable, unequal))
             named = [pair for pair in named if values.is_replaceable(pair[0])]
@@ -163,6 +191,7 @@ class Visits:
         for name, tensor in named:
             value = met.replacements.get(name) if met and visit.paired else None
             partner = met.partners.get(name) if met and visit.paired else None
+            # `taps` says that the gradient of this input is to be compared.
             taps = partner is not None and task.gradients and spot.differentiates and tensor.requires_grad
             widens = task.wide and visit.is_top
             if id(tensor) in changes or not (value is not None or taps or widens):
@@ -172,7 +201,7 @@ class Visits:
                 stand_in = changes[id(tensor)] = wide.widened(stand_in) if widens else stand_in
                 if taps and partner is not None:
                     stand_in.register_hook(partial(self._gradient, visit, Edge.INPUT, partner, count(1)))
-                    # Code that detaches would send no gradient, and leave its caller to be blamed for that.
+                    # Code that detaches an input would send no gradient, and leave its caller to be blamed for that.
                     has_it = task.second and partner in (meeting.refs(spot.point._replace(backward=1)) or ())
                     if has_it and not is_built_in(module):
                         visit.tied.append(stand_in.flatten()[:0].sum())
@@ -185,6 +214,7 @@ class Visits:
         return values.replaced(args, changes), {key: values.replaced(each, changes) for key, each in kwargs.items()}
 
     def _meet_inputs(self, spot: Spot, named: Named) -> Met | None:
+        """Compare the inputs. If some have shapes that cannot be matched, drop the differences of the others."""
         deltas = self._meeting.sheet.deltas
         before, met = len(deltas), self._meeting.meet(spot, named)
         if met and met.misfit:
@@ -192,10 +222,12 @@ class Visits:
         return met
 
     def _exit(self, visit: Visit, output: Any) -> Any:
+        """Keep or compare the outputs of a call. Return the output to hand on, which may have stand-ins."""
         meeting, spot = self._meeting, visit.spot
         with internals.no_overrides(), self._log.thread().pause():
             for tensor, stand_in, version in visit.stand_ins:
-                if values.version(stand_in) != version:  # the caller may count on a change in place
+                # The module has changed its input in place, and the caller may count on that.
+                if values.version(stand_in) != version:
                     tensor.copy_(stand_in)
             visit.stand_ins.clear()
         if not (visit.is_top or visit.paired):
@@ -229,6 +261,7 @@ class Visits:
         return rebuild(output, lambda t: changes[id(t)], lambda t: id(t) in changes) if changes else output
 
     def _gradient(self, visit: Visit, edge: Edge, name: str, passes: "count[int]", gradient: Tensor) -> Tensor | None:
+        """Keep or compare a gradient, in a tensor hook. Return the gradient to go on with instead, if any."""
         if gradient is None or not values.is_usual(gradient):
             return None
         meeting, forward = self._meeting, visit.spot.point._replace(edge=edge)
@@ -236,12 +269,14 @@ class Visits:
         if edge is Edge.INPUT and visit.has_gradient:
             spot = replace(spot, **visit.blame)
         if spot.owner is None and meeting.pins:
-            spot = replace(spot, stack=self._log.stack(self._log.thread().scope, None))  # the call of `backward`
+            # The difference is outside any module, so it is named at the call of `backward`.
+            spot = replace(spot, stack=self._log.stack(self._log.thread().scope, None))
         with meeting.aside():
             met = meeting.meet(spot, [(name, gradient)])
             value = met.replacements.get(name) if met else None
             first = (meeting.refs(forward) or {}).get(name) if meeting.pins and spot.point.backward == 1 else None
-            if first and name not in (meeting.refs(spot.point) or ()):  # the first side's got no gradient
+            # On the first side, this tensor got no gradient.
+            if first and name not in (meeting.refs(spot.point) or ()):
                 visit.has_gradient |= edge is Edge.OUTPUT
                 if first.wants_gradient and visit.has_gradient:
                     value = self._against_zero(spot, name, gradient)
@@ -252,6 +287,7 @@ class Visits:
             return values.stand_in(gradient, value)
 
     def _against_zero(self, spot: Spot, name: str, gradient: Tensor) -> Tensor | None:
+        """Compare a gradient that the first side lacks with zeros. Return the zeros if they are to replace it."""
         value, held = dense(gradient), (spot.point, spot.piece, False, name) in self._task.held
         if (found := distance(zeros := torch.zeros_like(value), value)) is None:
             return None

@@ -10,11 +10,19 @@ from detaudit.tensors import label
 from detaudit.terms import Size, SizeKind
 from detaudit.trace.sides import rounding_bound
 
-CHUNK = 1 << 17  # small enough for the temporaries to stay in the cache
+# This many elements are compared at a time, so that the temporaries stay in the CPU's cache.
+CHUNK = 1 << 17
+# Values this large may be the fill of a mask, which would make every other difference look small.
 MASK_LIKE = 1e4
 
 
 class Distance(NamedTuple):
+    """How far two tensors are apart.
+
+    `scale` is the magnitude that the difference is measured against. `epsilon` is that of the coarser dtype, or 0 for
+    integers.
+    """
+
     size: Size
     scale: float
     epsilon: float
@@ -33,7 +41,7 @@ def epsilon_of(dtype: torch.dtype) -> float:
 
 
 def peak(tensor: torch.Tensor) -> float:
-    """The largest magnitude; not finite if any element is not."""
+    """Return the largest magnitude. It is not finite if any element is not."""
     if not tensor.numel():
         return 0.0
     low, high = _real(tensor, tensor.dtype).aminmax()
@@ -41,7 +49,7 @@ def peak(tensor: torch.Tensor) -> float:
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
-    """None if two host tensors of one shape are equal."""
+    """Measure two CPU tensors of one shape against each other. Return None if they are equal."""
     dtype = torch.promote_types(_summable(first.dtype), _summable(second.dtype))
     max_abs = scale = 0.0
     differing = non_finite = 0
@@ -75,7 +83,7 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
 
 
 def _beside_mask(first: torch.Tensor, second: torch.Tensor, largest: float) -> Distance | None:
-    """The distance of the other elements, if the largest stand far apart, as the fill of a mask does."""
+    """Return the distance of the other elements, if the largest ones stand far apart, as the fill of a mask does."""
     sizes = first.abs().double()
     rest = sizes < largest / 4
     if rest.all() or peak(sizes[rest]) > largest / 50:
@@ -84,7 +92,7 @@ def _beside_mask(first: torch.Tensor, second: torch.Tensor, largest: float) -> D
 
 
 def unlike(shape: tuple[int, ...], second: torch.Tensor) -> Distance:
-    """For values of different shapes."""
+    """Return the distance between `second` and a tensor of another shape."""
     elements = max(math.prod(shape), second.numel())
     size = Size(
         tensor=label(second.dtype, shape), kind=SizeKind.SHAPE, elements=elements, differing=elements, max_abs=1
@@ -93,7 +101,10 @@ def unlike(shape: tuple[int, ...], second: torch.Tensor) -> Distance:
 
 
 def factor(first: torch.Tensor, second: torch.Tensor) -> float | None:
-    """The number by which the first must be multiplied to give the second, if there is one."""
+    """Return the number by which `first` must be multiplied to give `second`, if there is one.
+
+    Only the first `CHUNK` elements are examined.
+    """
     a, b = (_real(each.reshape(-1)[:CHUNK], torch.float64) for each in (first, second))
     ratio = float(a @ b / (a @ a))
     return ratio if math.isfinite(ratio) and peak(a * ratio - b) <= 1e-4 * peak(a - b) else None

@@ -1,4 +1,8 @@
-"""The values that one run keeps on disk for a later one. Equal tensors are written once."""
+"""Stores the tensors that one run keeps on disk for a later one. Equal tensors are written once.
+
+A `.values` file has their bytes, one after another. An `.index` file has a pickled dict that gives, for each key, a
+`Ref` for each name.
+"""
 
 import ctypes
 import mmap
@@ -18,7 +22,7 @@ _ALIGNMENT = 64
 
 
 class Ref(NamedTuple):
-    """Where a kept tensor is."""
+    """Where a kept tensor is in the file of values, and what it was like."""
 
     offset: int
     dtype: torch.dtype
@@ -28,7 +32,7 @@ class Ref(NamedTuple):
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The values in one block on the host. Unlike `on_host`, this copies only if it must."""
+    """Return the values as a contiguous tensor on the CPU. Unlike `on_host`, this copies only if it must."""
     plain = type(tensor) in internals.PLAIN and internals.unwrap(tensor) is tensor and is_strided(tensor)
     if plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor.detach()
@@ -40,15 +44,18 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 
 def fingerprint(block: torch.Tensor) -> int:
+    """Return a hash of the bytes and the shape of a tensor that `dense` has returned."""
     return xxhash.xxh3_64_intdigest(_memory(block), hash(block.shape) % 2**32)
 
 
 def _memory(block: torch.Tensor) -> memoryview:
-    # Not `numpy()`, which forbids resizing the program's tensor ever after.
+    # `numpy()` is avoided, since it forbids resizing the program's tensor ever after.
     return memoryview((ctypes.c_char * block.nbytes).from_address(internals.data_ptr(block)))
 
 
 class Keeper:
+    """Writes the two files."""
+
     def __init__(self, path: Path) -> None:
         self._path, self.size = path, 0
         self._file = path.with_suffix(".values").open("wb")
@@ -63,7 +70,8 @@ class Keeper:
             try:
                 self._file.write(_memory(block))
                 self._file.write(bytes(padding))
-                self._file.flush()  # or a forked child would write it again
+                # Without the flush, a forked child would write the buffer again.
+                self._file.flush()
             except OSError as error:
                 raise RunError(f"cannot keep values in {self._path.parent}: {error.strerror}; set TMPDIR") from None
             self.size += block.nbytes + padding
@@ -71,6 +79,7 @@ class Keeper:
         self.touch(key)[name] = ref
 
     def touch(self, key: Hashable) -> dict[str, Ref]:
+        """Return the index entry for `key`, adding an empty one if there is none."""
         return self._index.setdefault(key, {})
 
     def close(self) -> None:
@@ -79,12 +88,14 @@ class Keeper:
 
 
 class Kept:
+    """Reads the two files. If there are none, the index is empty."""
+
     def __init__(self, path: Path) -> None:
         self._values, index = path.with_suffix(".values"), path.with_suffix(".index")
         self.index: dict[Hashable, dict[str, Ref]] = pickle.loads(index.read_bytes()) if index.exists() else {}
 
     def load(self, ref: Ref) -> torch.Tensor:
-        """Mapped, so that only the part that is looked at is read, and nothing stays in memory."""
+        """Return a kept tensor. It is memory-mapped, so only the part that is used is read, and nothing stays."""
         elements, lead = torch.Size(ref.shape).numel(), ref.offset % mmap.ALLOCATIONGRANULARITY
         if not elements:
             return torch.empty(ref.shape, dtype=ref.dtype, device="cpu")

@@ -9,13 +9,19 @@ from detaudit.record.sides.parts import Part
 
 
 class Matching:
+    """Finds where a sample's or a piece's tensor lies in the first side's. The shapes may allow several ways."""
+
     def __init__(self, kept: Kept) -> None:
         self._kept = kept
         self._seen: dict[tuple[object, ...], tuple[parts.Block, Distance | None]] = {}
-        self._choices: dict[tuple[object, ...], int] = {}  # by shapes, the block that matched last
+        # For each pair of shapes, this is the number of the block that matched last.
+        self._choices: dict[tuple[object, ...], int] = {}
 
     def closest(self, ref: Ref, tensor: torch.Tensor, part: Part | None) -> tuple[parts.Block, Distance | None] | None:
-        """The block of a kept value that matches a host tensor best, and how well. None if no block has its shape."""
+        """Return the block of a kept value that best matches a CPU tensor, and their distance, None if equal.
+
+        Return None alone if no block has the tensor's shape.
+        """
         candidates = parts.blocks(ref.shape, tensor.shape, part)
         if not candidates:
             return None
@@ -31,13 +37,17 @@ class Matching:
                     break
             errors = {number: found.error if found else 0.0 for number, found in tried.items()}
             best = min(errors, key=errors.__getitem__)
-            # Where nothing is close, the least distant block is mere chance.
+            # Where nothing is close, the least distant block is mere chance. So the usual one stays, unless another is
+            # far better.
             best = self._choices[shapes] = best if errors[best] < errors[usual] / 2 else usual
             self._seen[key] = candidates[best], tried[best]
         return self._seen[key]
 
     def take_as_equal(self, ref: Ref, tensor: torch.Tensor, part: Part | None, block: parts.Block) -> None:
-        """A value that was cast to a narrower dtype is no new difference wherever it goes next."""
+        """Count this tensor as equal to the block from now on.
+
+        A value that was cast to a narrower dtype is then no new difference wherever it goes next.
+        """
         self._seen[ref.offset, ref.shape, part, fingerprint(tensor)] = block, None
 
     def forget(self) -> None:

@@ -1,4 +1,12 @@
-"""What happens at a point: the first side keeps its values; the second measures its own, and may take those."""
+"""Keeps or compares the tensors at one point of a run, such as the inputs of a module call.
+
+To "meet" tensors is what both sides do at such a point. The first side writes them to disk. The second side measures
+its own against those, and adds a `Delta` to its sheet for each that differs.
+
+The second side may also get replacements to go on with. Under `Pinning.ALL` it takes the first side's values, and
+stores the differences that it removed as "corrections". Under `Pinning.HELD`, a later run adds the corrections of the
+held deltas to its own values, so that a difference from further up still passes through.
+"""
 
 import os
 import re
@@ -37,15 +45,21 @@ from detaudit.trace.sides import (
 )
 
 Named = Sequence[tuple[str, torch.Tensor]]
-_OF_A_SAMPLE = re.compile(r"\[\d+\]\['")  # in a list of dicts
+# This matches the path of a tensor in a list of dicts, which is taken to have one dict for each sample.
+_OF_A_SAMPLE = re.compile(r"\[\d+\]\['")
 _OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
+# In float64, no correction is stored for a smaller error than this.
 _WORTH_CORRECTING = 1e-12
+# This is appended to the name of a call that is recomputed during backward.
 _AGAIN = " again"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spot:
-    """A point as this side comes to it. The fields are those of a `Delta`."""
+    """A point as this side comes to it, with all that a `Delta` there needs to know.
+
+    The fields that `Delta` has too are explained there.
+    """
 
     point: Point
     phase: Phase
@@ -55,22 +69,28 @@ class Spot:
     role: Role | None = None
     trains: bool = True
     piece: int = 0
+    # These are the rows of the first side's batch that this side has here, if it has only some.
     part: Part | None = None
     again: bool = False
+    # Gradients are enabled during the call.
     differentiates: bool = False
-    given: frozenset[torch.dtype] = frozenset()  # the dtypes of the call's inputs
+    # These are the dtypes of the call's inputs.
+    given: frozenset[torch.dtype] = frozenset()
     stack: tuple[Frame, ...] = ()
-    holders: Callable[[str], tuple[ModuleKey, ...]] | None = None  # the owners by tensor, if each has its own
+    # If each tensor has its own owners, as parameters do, this returns them for its name.
+    holders: Callable[[str], tuple[ModuleKey, ...]] | None = None
 
 
 @dataclass
 class Met:
     """How the values at a point compared."""
 
-    partners: dict[str, str] = field(default_factory=dict)  # the first side's name for each that was compared
+    # For each tensor that was compared, this is the first side's name for it.
+    partners: dict[str, str] = field(default_factory=dict)
     replacements: dict[str, torch.Tensor] = field(default_factory=dict)
     deltas: list[Delta] = field(default_factory=list)
-    misfit: bool = False  # both sides have a float of some name, in shapes that cannot be matched
+    # Both sides have a float tensor of some name, in shapes that cannot be matched.
+    misfit: bool = False
 
 
 def fingerprint_of(named: Named) -> int:
@@ -78,35 +98,41 @@ def fingerprint_of(named: Named) -> int:
 
 
 class Meeting:
+    """Holds the sheet and the kept values of one process, and does all keeping and comparing."""
+
     def __init__(self, log: EventLog, task: SideRun) -> None:
         self._log, self.task, self.sheet = log, task, Sheet()
+        # `OwnOps` sets this to a function that finds the op at which a difference began.
         self.culprit: Callable[[Spot, torch.Tensor], Culprit | None] = lambda *_: None
         self._met: set[tuple[Point, str]] = set()
         self._last_step = -1
+        # A model's run may end once it has met these. The first side has the whole batch, which is piece 0.
         self._to_come = {(point, piece * task.second) for point, piece in task.last}
 
     @property
     def step(self) -> int:
+        """The current step, as the first side counts."""
         return self._log.step + self.task.offset
 
     @property
     def is_on(self) -> bool:
-        """Are the values of this step kept or compared?"""
+        """Whether the values of this step are kept or compared."""
         full = self.sheet.full_at is not None
         return self.task.values is not None and self.step in self.task.steps and not full
 
     @property
     def pins(self) -> bool:
+        """Whether this run may replace values that differ."""
         return self.task.second and self.task.pinning is not Pinning.NONE
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For detaudit's own work on tensors, which nothing may record or widen."""
+        """Do detaudit's own work on tensors, which must not be recorded or cast to float64."""
         with self._log.thread().pause(), internals.plain_torch():
             yield
 
     def _path(self, suffix: str = "") -> Path:
-        """A lone process and the first of several ranks stand for each other."""
+        """Return where this process's values are kept. A lone process and the first of several ranks are paired."""
         process = re.sub(r"^(main\.)?rank0$", "main", self._log.identity.name()).replace(".", "_")
         return Path(self._log.run.store, f"{self.task.values}{suffix}-{process}")
 
@@ -127,7 +153,10 @@ class Meeting:
         return Kept(self._path("-corrections"))
 
     def refs(self, point: Point, again: bool = False) -> dict[str, Ref] | None:
-        """What the first side kept. A recomputation is compared with the first side's own, if it made one."""
+        """Return what the first side kept at a point, by name.
+
+        For a recomputation (`again`), that is the first side's own recomputation if it made one.
+        """
         index = self.kept.index
         return (index.get(point._replace(call=point.call + _AGAIN)) if again else None) or index.get(point)
 
@@ -144,7 +173,10 @@ class Meeting:
             self.sheet.counts[role] += len(named)
 
     def meet(self, spot: Spot, named: Named) -> Met | None:
-        """Keep or compare these. None if the first side has no such point."""
+        """Keep these tensors, or compare them with the first side's.
+
+        Return None if the first side has no such point, or if nothing is kept or compared here.
+        """
         if self.task.last and not (self._to_come or self._log.plan.is_script or self._log.thread().backward):
             raise LoopEnded
         self._to_come.discard((spot.point, spot.piece))
@@ -173,6 +205,7 @@ class Meeting:
         return None if refs is None else met
 
     def _keep(self, spot: Spot, named: Named) -> Met | None:
+        """Write the first side's tensors. Once the size limit is passed, no further step is kept."""
         if self.step > self._last_step >= 0 and self._keeper.size > self.task.limit:
             self.sheet.full_at = self.step
             return None
@@ -181,18 +214,24 @@ class Meeting:
         self._keeper.touch(point)
         for name, tensor in named:
             self._keeper.add(point, name, tensor, wants_gradient=spot.differentiates and tensor.requires_grad)
+        # This key marks the point as a result, so that `finish` can list what the second side never met.
         if spot.role:
             self._keeper.touch((point, spot.role))
         return Met(partners={name: name for name, _ in named})
 
     def _compare(self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool) -> LeftOut | None:
-        """Add what becomes of one tensor to `met`, or say why it cannot be compared."""
+        """Compare one tensor, and add the outcome to `met`. If it cannot be compared, return why.
+
+        `listed` says that the tensor is in a list with one entry for each sample.
+        """
         part, value, key = spot.part, dense(tensor), (spot.point, spot.piece, spot.again, name)
+        # `whole` says that the tensor has the shape of the whole batch's, though this side has only part of the batch.
         whole = part is not None and ref.shape == value.shape and not listed
         if part and part.is_trimmed and spot.role and name in self.task.caches:
             return LeftOut.CACHE
         if not spot.role and ref.dtype.is_floating_point != value.dtype.is_floating_point:
-            return LeftOut.ONE_SIDE  # a mask, for one, may be of booleans on one side and be added on the other
+            # A mask, for example, may be boolean on one side and additive on the other.
+            return LeftOut.ONE_SIDE
         if part and whole and part.summed and value.numel() == 1:
             return LeftOut.NO_BATCH_AXIS
         held = key in self.task.held
@@ -207,7 +246,9 @@ class Meeting:
             met.deltas.append(self.add_delta(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))
             return None
         block, found = match
-        if whole and spot.role:  # one that is equal for every sample is a constant, and says nothing
+        # A result with no batch axis is not counted. If it is equal for every sample, it is a constant and says
+        # nothing.
+        if whole and spot.role:
             return found and LeftOut.NO_BATCH_AXIS
         if found is None:
             if spot.role:
@@ -217,7 +258,9 @@ class Meeting:
         narrower = self.pins and not spot.role and value.dtype in spot.given and value.dtype != first.dtype
         if narrower and torch.equal(first.to(value.dtype), value):
             self.matching.take_as_equal(ref, value, part, block)
-            return None  # it has added nothing to the rounding of its input
+            # The value is just the first side's, cast to the dtype of the call's input. The call has added no error to
+            # that.
+            return None
         if not held:
             met.deltas.append(self.add_delta(spot, name, first, value, found, tensor))
         if held or self.task.pinning is Pinning.ALL or (self.pins and spot.role is Role.PARAMETER):
@@ -232,6 +275,7 @@ class Meeting:
     def add_delta(
         self, spot: Spot, name: str, first: torch.Tensor, value: torch.Tensor, found: Distance, source: torch.Tensor
     ) -> Delta:
+        """Add a difference to the sheet, and return it. `source` is the program's own tensor behind `value`."""
         holders = spot.holders(name) if spot.holders else ()
         owner = holders[0] if holders else spot.owner
         delta = Delta(
@@ -265,7 +309,10 @@ class Meeting:
         return delta
 
     def meet_together(self, spot: Spot, named: Named) -> Met | None:
-        """As `meet`, for gradients or parameters. One that is all but zero is no measure for its own noise."""
+        """Do what `meet` does, but measure every difference against the largest value among all the tensors.
+
+        This is for gradients and parameters. One that is almost zero would make its own noise look large.
+        """
         met = self.meet(spot, named)
         if met and met.deltas:
             peaks = (peak(dense(tensor)) for _, tensor in named)
@@ -275,10 +322,12 @@ class Meeting:
         return met
 
     def leave_out(self, role: Role | None, reason: LeftOut, name: str) -> None:
+        """Note that a result was not compared. With no `role`, the tensor is no result and nothing is noted."""
         if role:
             self.sheet.unpaired.setdefault((role, reason), []).append(name)
 
     def finish(self) -> None:
+        """List the first side's results that this side never met, close the kept values, and write the sheet."""
         task = self.task
         if task.second and task.values is not None:
             for key in self.kept.index:

@@ -18,6 +18,8 @@ _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 class Models:
+    """Gives each module its `ModuleKey`, and describes it in the sheet when it is first seen."""
+
     def __init__(self, log: EventLog, names: Names, sheet: Sheet) -> None:
         self._log, self._names, self._sheet = log, names, sheet
         self._keys: dict[int, tuple[weakref.ref[Module], str]] = {}
@@ -27,7 +29,7 @@ class Models:
         return self._names.root_of(module)
 
     def owner(self, module: Module) -> ModuleKey | None:
-        """None for a module that is no part of a model."""
+        """Return the module's key, or None if it is not part of a model."""
         if (name := self._names.of(module)) is None:
             return None
         root = self.root_of(module)
@@ -37,12 +39,16 @@ class Models:
         return owner
 
     def _key(self, root: Module) -> str:
-        """A script's models go by their parameters' names, since each side may have other variables."""
+        """Return the key of a model, which is empty if the workload is one given model.
+
+        A script's models go by the names of their parameters, since each side may have other variables. Models that are
+        alike are numbered.
+        """
         known = self._keys.get(id(root))
         if known is None or known[0]() is not root:
             form = digest([name for name, _ in self.parameters(root)] or [type(root).__name__])
             self._alike[form] += 1
-            # One without parameters, such as a loss, may be built anew for each call.
+            # One without parameters, such as a loss, may be built anew for each call, so it always gets the number 0.
             number = self._alike[form] if next(root.parameters(), None) is not None else 0
             known = self._keys[id(root)] = weakref.ref(root), f"{form:x}.{number}" * self._log.plan.finds_models
         return known[1]
@@ -68,7 +74,7 @@ class Models:
         return list(_ready(root, root.named_buffers()))
 
     def holders(self) -> dict[int, list[tuple[str, ModuleKey]]]:
-        """By id, each name of the parameters and buffers of the models seen so far, with the module that uses it."""
+        """Map the id of each parameter and buffer seen so far to its names, each with the module that uses it."""
         found: dict[int, list[tuple[str, ModuleKey]]] = {}
         for root, key in self._roots():
             named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
@@ -77,7 +83,7 @@ class Models:
         return found
 
     def leaves(self, gradients: Sequence[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
-        """The parameter that each of these is the gradient of, where there is one."""
+        """Return the parameter that each of these is the gradient of, where there is one."""
         parameters = {id(p.grad): p for root, _ in self._roots() for p in root.parameters() if p.grad is not None}
         return [(name, parameters[id(gradient)]) for name, gradient in gradients if id(gradient) in parameters]
 
@@ -85,7 +91,7 @@ class Models:
         return [(root, key) for reference, key in self._keys.values() if (root := reference()) is not None]
 
     def _user_of(self, model: str, name: str) -> ModuleKey:
-        """The innermost module around a tensor that is ever called."""
+        """Return the innermost module around a named tensor that has been called."""
         while (name := name.rpartition(".")[0]) and ModuleKey(model, name) not in self._sheet.modules:
             pass
         return ModuleKey(model, name)
@@ -96,10 +102,12 @@ def is_built_in(module: Module) -> bool:
 
 
 def _ready(root: Module, named: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Return the tensors that have values, under their plain names."""
     usable = ((name, tensor) for name, tensor in named if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta))
     return ((_plain(name, root), tensor) for name, tensor in usable)
 
 
 def _plain(name: str, root: Module) -> str:
+    """Return a dotted name without the parts that `torch.compile`, `DataParallel` and DDP add."""
     words = [word for word in name.split(".") if word != "_orig_mod"]
     return ".".join(words[1:] if isinstance(getattr(root, "_orig_mod", root), _WRAPPERS) else words)

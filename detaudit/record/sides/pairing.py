@@ -13,19 +13,25 @@ from detaudit.record.sides.parts import Part
 from detaudit.terms import Phase
 from detaudit.trace.sides import Edge, ModuleKey, Point
 
+# About this many elements of each input are hashed to recognise a call.
 _SAMPLE = 64
 
 
 class Pairing:
+    """Pairs the outermost calls of a step in order. Several calls on pieces of a batch can stand for one call."""
+
     def __init__(self, log: EventLog, meeting: Meeting) -> None:
         self._log, self._meeting = log, meeting
-        self.sample: Part | None = None  # the one that a model is being given alone
+        # This is the sample that the model is being given alone, under `--vary batch`.
+        self.sample: Part | None = None
         self._calls: Counter[Hashable] = Counter()
-        self._turns: Counter[Hashable] = Counter()  # the first side's calls that are used up
-        self._rows: Counter[Hashable] = Counter()  # and the rows of its next one
+        # This counts the first side's calls that have been used up.
+        self._turns: Counter[Hashable] = Counter()
+        # This counts the rows of its next call that pieces have used up.
+        self._rows: Counter[Hashable] = Counter()
 
     def next(self, at: ModuleKey, trains: bool, inputs: Named) -> tuple[str, Spot]:
-        """The call's own name on this side, and where its inputs are met."""
+        """Count an outermost call. Return its name on this side, and the spot at which its inputs are compared."""
         meeting, part = self._meeting, self.sample
         own_kind = f"{at.model}{at.module}|{trains}"
         self._calls[meeting.step, own_kind, part] += 1
@@ -48,11 +54,12 @@ class Pairing:
         return name, spot
 
     def is_passed_over(self, name: str) -> bool:
+        """Return whether this is a call of the first side's that a variant which only evaluates does not make."""
         task = self._meeting.task
         return not task.second and self._meeting.is_on and name in task.passed_over
 
     def _piece(self, point: Point, start: int, inputs: Named) -> Part | None:
-        """The rows of the first side's batch that these inputs are, if they are fewer."""
+        """Return the rows of the first side's batch, from `start` on, that these inputs are, if they are fewer."""
         refs = self._meeting.refs(point) or {}
         name, tensor = next(((name, t) for name, t in inputs if name in refs and t.dim()), ("", None))
         if tensor is None or len(whole := refs[name].shape) != tensor.dim():
@@ -66,7 +73,7 @@ class Pairing:
 
 
 class Recomputations:
-    """The calls of the present step, to find the one that a call during backward repeats."""
+    """Keeps the calls of the current step, to find the one that a call during backward repeats."""
 
     def __init__(self) -> None:
         self._step = -1
@@ -78,6 +85,10 @@ class Recomputations:
         self._calls.setdefault(at, []).append((_sampled(inputs), visit))
 
     def find(self, at: ModuleKey, inputs: Named) -> Any:
+        """Return the latest call of this module that had the same inputs.
+
+        Failing that, return its only call within the latest outermost call that used it, or else None.
+        """
         calls, sample = self._calls.get(at, []), _sampled(inputs)
         alike = [visit for other, visit in calls if other == sample]
         latest = [visit for _, visit in calls if visit.counts is calls[-1][1].counts]

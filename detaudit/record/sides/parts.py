@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 Index = slice | tuple[int, ...]
-Block = tuple[Index, ...]  # one for each axis
+# A block selects part of a tensor, with one index for each axis. The empty block selects all of it.
+Block = tuple[Index, ...]
 MAX_BLOCKS = 32
 
 
@@ -18,9 +19,12 @@ class Part:
 
     rows: range
     batch: int
-    kept: tuple[int, ...] = ()  # the positions that are no padding
-    length: int = 0  # with the padding
-    summed: bool = False  # it is a piece of a step, whose single numbers are only shares of the whole batch's
+    # These are the positions of the sequence that are not padding.
+    kept: tuple[int, ...] = ()
+    # This is the length of the sequence with its padding.
+    length: int = 0
+    # This is a piece of a step, as under gradient accumulation. Its single numbers are only shares of the batch's.
+    summed: bool = False
 
     @property
     def is_trimmed(self) -> bool:
@@ -28,7 +32,7 @@ class Part:
 
 
 def blocks(whole: Sequence[int], shape: Sequence[int], part: Part | None) -> list[Block]:
-    """Each way in which a tensor of this shape can lie in the whole, the likeliest first."""
+    """Return each way in which a tensor of this shape can lie in the whole, the likeliest first."""
     if tuple(whole) == tuple(shape):
         return [()]
     if part is None or len(whole) != len(shape):
@@ -38,27 +42,33 @@ def blocks(whole: Sequence[int], shape: Sequence[int], part: Part | None) -> lis
 
 
 def _indices(total: int, size: int, part: Part) -> Iterator[Index]:
+    """Yield each way to pick `size` of the `total` positions along one axis."""
     rows, batch, kept, length = part.rows, part.batch, part.kept, part.length
     if total == size:
         yield slice(None)
     if total <= size:
         return
     if total * len(rows) == size * batch and size % len(rows) == 0:
-        each = size // len(rows)  # such as the heads, where they are folded into the batch
+        # A row may have several entries, as when attention heads are folded into the batch.
+        each = size // len(rows)
         yield slice(rows.start * each, rows.stop * each)
         if each > 1:
             yield tuple(inner * batch + row for inner in range(each) for row in rows)
     if part.is_trimmed:
-        if (extra := total - length) == size - len(kept) >= 0:  # such as a class token
+        # The sequence may have extra positions, such as a class token.
+        if (extra := total - length) == size - len(kept) >= 0:
             yield (*range(extra), *(position + extra for position in kept))
             if extra:
                 yield (*kept, *range(length, total))
         elif (total, size) == (batch * length, len(kept)):
+            # The batch and the sequence are flattened into this axis, in either order.
             yield tuple(rows.start * length + position for position in kept)
             yield tuple(position * batch + rows.start for position in kept)
-        elif total * len(rows) != size * batch:  # shortened with the sequence
+        elif total * len(rows) != size * batch:
+            # The axis was shortened along with the sequence.
             yield from (slice(size), slice(total - size, None))
-    elif part.summed and total * len(rows) != size * batch:  # each piece may have its own padding
+    elif part.summed and total * len(rows) != size * batch:
+        # Each piece may have its own padding.
         yield from (slice(size), slice(total - size, None))
 
 
@@ -75,7 +85,11 @@ def cut(whole: torch.Tensor, block: Block) -> torch.Tensor:
 
 
 def partners(names: Sequence[str], others: Sequence[str], part: Part | None, *, by_order: bool) -> dict[str, str]:
-    """The whole's name for each of these. A list with one entry for each sample stands for a batch axis."""
+    """Map each of `names` to the first side's name for that tensor, among `others`.
+
+    A list with one entry for each sample stands for a batch axis. With `by_order`, tensors are paired by position if no
+    names match and there are equally many.
+    """
     found = {}
     for name in names:
         other = name
@@ -93,11 +107,12 @@ def partners(names: Sequence[str], others: Sequence[str], part: Part | None, *, 
 
 
 def is_listed(name: str, names: Sequence[str], others: Sequence[str], part: Part) -> bool:
-    """Is this inside a list that has one entry for each sample?"""
+    """Return whether the named tensor is inside a list that has one entry for each sample."""
     heads = (name[: entry.start()] for entry in re.finditer(r"\[\d+\]", name))
     return any(_length(names, head) == len(part.rows) and _length(others, head) == part.batch for head in heads)
 
 
 def _length(names: Sequence[str], head: str) -> int:
+    """Return the length of the list at the path `head`, as far as these names show it."""
     entries = (re.match(r"\[(\d+)\]", name[len(head) :]) for name in names if name.startswith(head))
     return max((int(entry[1]) + 1 for entry in entries if entry), default=0)

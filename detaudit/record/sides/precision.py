@@ -7,12 +7,14 @@ import torch
 
 from detaudit.record.sides.distance import epsilon_of
 
+# This is the epsilon of TF32.
 _TF32 = 2.0**-10
-_FIRST_WITH_TF32 = (8, 0)  # a compute capability
+# GPUs have TF32 from this compute capability on.
+_FIRST_WITH_TF32 = (8, 0)
 
 
 def coarsest_epsilon(tensors: Sequence[torch.Tensor]) -> float:
-    """That of the coarsest precision that these may be computed in, under the flags as they are now."""
+    """Return the epsilon of the coarsest precision that these may be computed in, under the current flags."""
     epsilons = [epsilon_of(tensor.dtype) for tensor in tensors]
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda and tensor.dtype in (torch.float32, torch.complex64)}
     if gpus and _allows_tf32() and any(torch.cuda.get_device_capability(gpu) >= _FIRST_WITH_TF32 for gpu in gpus):
@@ -21,10 +23,11 @@ def coarsest_epsilon(tensors: Sequence[torch.Tensor]) -> float:
 
 
 def _allows_tf32() -> bool:
-    """Matrix products, convolutions and RNNs each have a flag of their own."""
+    """Return whether TF32 is allowed for matrix products, convolutions or RNNs, which each have a flag."""
     matmul: Any = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
-    if not hasattr(cudnn, "conv"):  # an older torch
+    # An older torch has only the `allow_tf32` flags.
+    if not hasattr(cudnn, "conv"):
         return bool(matmul.allow_tf32 or (cudnn.enabled and cudnn.allow_tf32))
     kinds = (matmul, cudnn.conv, cudnn.rnn) if cudnn.enabled else (matmul,)
     return any(kind.fp32_precision == "tf32" for kind in kinds)

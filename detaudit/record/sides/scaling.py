@@ -42,12 +42,18 @@ class LossScaling:
         return result
 
     def discards(self, gradients: Named, inputs: Collection[str]) -> bool:
-        """Have these overflowed under a scaler? Which of their elements did is a matter of rounding."""
+        """Return whether the parameters' gradients have overflowed under a scaler, and so are not to be compared.
+
+        Which of their elements overflow is a matter of rounding. `inputs` names the gradients of the model's inputs.
+        """
         of_parameters = (gradient for name, gradient in gradients if name not in inputs)
         return self._is_used and not all(math.isfinite(peak(dense(gradient))) for gradient in of_parameters)
 
     def skips(self, optimizer: Optimizer) -> bool:
-        """A scaler leaves out the `step` of most optimizers, but calls a fused one and tells it to do nothing."""
+        """Return whether the scaler has told this optimizer to skip its update.
+
+        A scaler does not call `step` of most optimizers then, but it calls a fused one and tells it to do nothing.
+        """
         return self._is_set([getattr(optimizer, "found_inf", None)])
 
     def _is_set(self, flags: Iterable[object]) -> bool:

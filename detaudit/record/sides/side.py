@@ -1,4 +1,4 @@
-"""Puts together the parts that make a run one of two sides, and meets the results that no module call has."""
+"""Puts together the parts that make a run one of two sides, and compares the results that no module call has."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -27,14 +27,21 @@ from detaudit.trace.generator_states import TORCH_BYTES, is_generator_state
 from detaudit.trace.sides import EPSILON_64, Edge, LeftOut, ModuleKey, Pinning, Point, ReadNumber, SideRun
 from detaudit.trace.sites import Site
 
+# The program goes on using these results, so the first side's values are copied into them.
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
+# This stands for the owner when the module that is running is not known.
 _UNKNOWN = ModuleKey("?", "?")
+# An error of this size in float64 is certainly not rounding.
 _BEYOND_ANY_NOISE = 1e-3
+# A tensor of one of these dtypes may be the state of a generator.
 _OF_STATES = (torch.uint8, torch.uint32, torch.int64, torch.uint64)
-_SINGLE_NUMBERS = "(numbers)"  # the recorder puts many into one array, under this name
+# `watch/plain.py` puts many single numbers into one array, under this name.
+_SINGLE_NUMBERS = "(numbers)"
 
 
 class Side:
+    """What the recorder sees of `--vary`: it installs the hooks, and takes the results that the recorder finds."""
+
     def __init__(self, log: EventLog, names: Names, task: SideRun, has_optimizer: Callable[[], bool]) -> None:
         self._log, self._task, self._has_optimizer = log, task, has_optimizer
         self._names = names
@@ -51,7 +58,10 @@ class Side:
         self._trail: Trail | None = None
 
     def install(self, undo: ExitStack) -> None:
-        """Before the recorder's other parts, so that those have named a module, and have not yet ended a step."""
+        """Install the hooks, which must happen before the recorder's other parts install theirs.
+
+        When these hooks run, those parts have then named the module already, and have not yet ended the step.
+        """
         undo.enter_context(self._undo)
         self.scaling.install(undo)
         self._state.install(undo)
@@ -68,12 +78,15 @@ class Side:
                 self._widen()
 
     def begin(self) -> None:
-        """A model's or a function's loop is about to start."""
+        """Prepare for the loop of a model or a function, which is about to start."""
         if self._task.wide_at_once:
             self._widen()
 
     def wants_sample(self, part: Part) -> bool:
-        """A search leaves out the samples that could tell it nothing more."""
+        """Note the sample that comes next, and return whether the model is to be run on it.
+
+        The search leaves out the samples that could tell it nothing more.
+        """
         self.visits.pairing.sample = part
         if self._task.inside:
             return any(piece == part.rows.start for _, _, piece in self._task.inside)
@@ -82,33 +95,39 @@ class Side:
         return not (settled and self._task.pinning is Pinning.HELD)
 
     def _widen(self) -> None:
-        """The first step that is compared begins."""
+        """Switch on float64 and the noting of calls, if the task asks for them, as the first compared step begins."""
         if self._task.wide and self._mode is None:
             self._mode = wide.Float64(lambda: bool(self.visits.stack), self._stays_narrow)
             wide.switch_on(self._undo, self._mode)
-        if self._task.trails and self._trail is None:  # on top, so that it sees the program's calls as they are
+        # This mode goes on top of `Float64`, so that it sees the program's calls as they are.
+        if self._task.trails and self._trail is None:
             self._trail = self._undo.enter_context(Trail(self._log, self.visits, self._task.trails, self.sheet))
 
     def _stays_narrow(self, op: str) -> None:
-        known = self.visits.stack and self._task.layers  # or else only the outermost model is followed
+        """Note that the running module has called an op that has no float64 kernel."""
+        # Without `layers`, only the outermost model is followed.
+        known = self.visits.stack and self._task.layers
         self.sheet.narrow[self.visits.stack[-1].blame["owner"] if known else _UNKNOWN] = op
 
     @transparent
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._mode or nullcontext():  # torch takes it off for the length of `backward`
+        # Torch takes the function mode off for the length of `backward`, so it is put back.
+        with self._mode or nullcontext():
             return original(*args, **kwargs)
 
     def result(self, site: Site, named: Named, numbers: Named) -> None:
-        """Meet a result that the recorder has seen."""
+        """Keep or compare a result that the recorder has seen. `Visits` does that for the outputs of models."""
         role, meeting, plan = Role(site.op), self._meeting, self._log.plan
         if role is Role.OUTPUT or site.pooled or self._log.loads_data or self._log.thread().loading:
             return
         if plan.is_script and (role is Role.PARAMETER or (role is Role.GRADIENT and self._has_optimizer())):
-            return  # they are met at the update, where they are complete
+            # `CarriedState` compares these at the update, where they are complete.
+            return
         if role is Role.READ and plan.is_script and self._task.values is None:
             self._note_number(site, named)
         if role is Role.READ and site.revision > 1:
-            return  # a library's own, or one inside a module, which counts by what is printed or written of it
+            # This is a library's own read, or one inside a module. It counts only by what is printed or written of it.
+            return
         line = site.frame.source.strip() if site.frame and role in READ_OR_SAVED and self._task.same_program else ""
         kind = f"{role} {line}"
         with meeting.aside():
@@ -133,6 +152,7 @@ class Side:
                 meeting.meet(spot, named)
 
     def _note_number(self, site: Site, named: Named) -> None:
+        """Note a single float that a script reads, which helps the auditor to judge what the script prints."""
         line = " ".join([site.where, *(f"{frame.function}:{frame.line}" for frame in site.stack[-2:])])
         with self._meeting.aside():
             for _, tensor in named:
@@ -140,7 +160,10 @@ class Side:
                     self.sheet.numbers.append(ReadNumber(self._log.step, line, float(dense(tensor))))
 
     def _saved(self, tensors: Named, numbers: Named) -> Named:
-        """The tensors and arrays. Single numbers may be the varied setting, so a script's are judged in its files."""
+        """Return the saved tensors and arrays that are to be compared, which leaves out the states of generators.
+
+        Single numbers are left out too. They may be the varied setting, so those of a script are judged in its files.
+        """
         arrays = [(name, each) for name, each in numbers if each.dim()]
         if self._log.plan.is_script:
             arrays = [(name, each) for name, each in arrays if name != _SINGLE_NUMBERS]
@@ -157,10 +180,11 @@ class Side:
     def _is_generator_state(self, tensor: torch.Tensor) -> bool:
         if tensor.dtype not in _OF_STATES or not is_strided(tensor) or tensor.numel() > TORCH_BYTES:
             return False
-        # A copy, since `numpy()` forbids resizing the program's tensor ever after.
+        # The tensor is copied, since `numpy()` forbids resizing the program's tensor ever after.
         return is_generator_state(dense(tensor).clone().numpy(), self.sheet.gpu_generators)
 
     def _held_by(self, role: Role, named: Named) -> Named:
+        """Return, by name, the parameter or buffer that each of these results belongs to."""
         if role is Role.GRADIENT:
             return self._models.leaves(named)
         return named if role is Role.BUFFER else ()

@@ -1,4 +1,4 @@
-"""Meets what a step carries over from the one before: parameters, buffers, generators and the optimizer."""
+"""Compares what a step carries over from the one before: parameters, buffers, generators and the optimizer."""
 
 import random
 import sys
@@ -29,14 +29,18 @@ from detaudit.trace.sides import Edge, ModuleKey, Pinning, Point
 
 
 class CarriedState:
+    """Compares that state before a model's first call in a step, and before and after each update."""
+
     def __init__(
         self, log: EventLog, meeting: Meeting, models: Models, scaling: LossScaling, widen: Callable[[], None]
     ) -> None:
         self._log, self._meeting, self._models, self._widen = log, meeting, models, widen
         self._scaling = scaling
         self._done: set[tuple[int, str]] = set()
-        self._updates: Counter[int] = Counter()  # by step
-        self._known: set[int] = set()  # optimizers whose moments have been met
+        # This counts the updates in each step.
+        self._updates: Counter[int] = Counter()
+        # These are the ids of the optimizers whose state, or "moments", has been compared.
+        self._known: set[int] = set()
         self._updating: list[Optimizer] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -44,7 +48,7 @@ class CarriedState:
         undo.callback(register_optimizer_step_post_hook(guarded(self._after_update)).remove)
 
     def before_call(self, root: Module, spot: Spot) -> None:
-        """An outermost module is about to be called."""
+        """Compare the state that an outermost call starts from, unless that has been done in this step."""
         assert spot.at is not None
         meeting, model = self._meeting, spot.at.model
         spot = replace(spot, phase=Phase.SETUP, at=None, part=None, piece=0)
@@ -53,7 +57,8 @@ class CarriedState:
             if self._log.plan.is_script and parameters and not meeting.pins:
                 self._note_start(parameters, spot.trains)
             if meeting.is_on:
-                # A model's parameters are the same by construction, and results once they are updated.
+                # A given model's parameters are the same on both sides by construction, and are results once they are
+                # updated.
                 named = [*parameters, *buffers] if self._log.plan.is_script else buffers
                 point = Point(meeting.step, Edge.STATE, f"{model}|{spot.trains}")
                 self.meet_in_place(replace(spot, point=point), named, held_by=buffers)
@@ -66,12 +71,16 @@ class CarriedState:
                 self._generators(replace(spot, point=Point(meeting.step, Edge.GENERATOR, "")))
 
     def _is_first(self, what: str) -> bool:
+        """Return whether this is the first time in this step that `what` is asked for."""
         first = (self._log.step, what) not in self._done
         self._done.add((self._log.step, what))
         return first
 
     def _note_start(self, parameters: Named, trains: bool) -> None:
-        """Note what the step starts from: the first model that it trains, or else the first that it calls."""
+        """Note the parameters that the step starts from, by which the auditor lines up the steps of the sides.
+
+        They are those of the first model that the step trains, or else of the first that it calls.
+        """
         sheet, step = self._meeting.sheet, self._log.step
         if self._is_first("trained") if trains else step not in sheet.starts:
             sheet.starts[step] = digest([(name, fingerprint(dense(tensor))) for name, tensor in parameters])
@@ -79,7 +88,10 @@ class CarriedState:
                 sheet.start_norm = sum(float(dense(tensor).abs().double().sum()) for _, tensor in parameters)
 
     def meet_in_place(self, spot: Spot, named: Named, *, held_by: Named = ()) -> Met | None:
-        """Meet tensors that the program keeps. `held_by` has, by name, the parameter or buffer that each belongs to."""
+        """Compare tensors that the program keeps, and copy any replacements into them.
+
+        `held_by` has, by name, the parameter or buffer that each belongs to.
+        """
         if held_by:
             tensors, known = dict(held_by), self._models.holders()
 
@@ -105,7 +117,7 @@ class CarriedState:
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if torch.compiler.is_dynamo_compiling() or self._scaling.skips(optimizer):
             return None
-        # A subclass's `step` may call its base's. One that raised has left its entry behind.
+        # A subclass's `step` may call its base's, so updates can nest. One that raised has left its entry behind.
         self._updating = [*self._updating, optimizer] if self._log.thread().optimizing else [optimizer]
         if len(self._updating) > 1 or self._log.thread().pooled:
             return None
@@ -136,6 +148,7 @@ class CarriedState:
         return Spot(point=point, phase=phase, role=role, stack=stack)
 
     def _named(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
+        """Return the optimizer's parameters, sorted, under names that are the same on both sides."""
         holders, seen = self._models.holders(), Counter[str]()
         named = []
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
@@ -145,10 +158,12 @@ class CarriedState:
         return sorted(named, key=lambda pair: pair[0])
 
     def _update_begins(self, optimizer: Optimizer) -> None:
+        """Compare the gradients and the optimizer, once the gradients are complete."""
         meeting = self._meeting
         with meeting.aside():
             named = self._named(optimizer)
-            if self._log.plan.is_script:  # a loop of our own has had its gradients compared after backward
+            # In detaudit's own loop, the gradients were compared after backward.
+            if self._log.plan.is_script:
                 self._gradients(optimizer, named)
             if not meeting.is_on:
                 return
@@ -181,7 +196,8 @@ class CarriedState:
         if not (self._updating or self._log.thread().pooled) and self._log.plan.is_script:
             with self._meeting.aside():
                 self._result(Role.PARAMETER, Phase.OPTIMIZER, self._named(optimizer))
-                if self._meeting.is_on:  # before the next step's data are drawn
+                # The generators are compared here too, before the next step's data are drawn.
+                if self._meeting.is_on:
                     self._generators(self._spot(Edge.GENERATOR, Phase.OPTIMIZER))
 
     def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> Met | None:
@@ -190,6 +206,7 @@ class CarriedState:
         return self.meet_in_place(spot, named, held_by=held_by) if self._meeting.is_on else None
 
     def _settings(self, optimizer: Optimizer) -> None:
+        """Compare the optimizer's numeric settings, such as `lr`, and put any replacements in place."""
         groups, places = optimizer.param_groups, {}
         for number, group in enumerate(groups):
             for key, value in group.items():
@@ -210,6 +227,7 @@ class CarriedState:
                 group[key] = tuple(taken.tolist()) if isinstance(group[key], tuple) else float(taken)
 
     def _moments(self, optimizer: Optimizer, named: Named) -> None:
+        """Compare the optimizer's state for each parameter."""
         meeting, spot = self._meeting, self._spot(Edge.MOMENT, Phase.OPTIMIZER)
         spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
         moments = {
@@ -220,6 +238,8 @@ class CarriedState:
         }
         self.meet_in_place(spot, list(moments.items()))
         parameters = dict(named)
+        # State that only the first side has, as after an incomplete resume, is reported as missing, and may be
+        # supplied.
         for label, ref in (meeting.refs(spot.point) or {}).items() if meeting.task.second else ():
             key, _, name = label.partition(" of ")
             if label in moments or name not in parameters:
@@ -242,7 +262,7 @@ def _tensor(values: Any, dtype: torch.dtype = torch.float64) -> torch.Tensor:
 
 
 def _generators() -> Iterator[tuple[str, torch.Tensor, Callable[[torch.Tensor], object]]]:
-    """The global generators: what each is called, its state, and how to set that."""
+    """Yield the global generators: the name of each, its state, and a function that sets its state."""
     yield "torch's generator", torch.get_rng_state(), lambda state: torch.set_rng_state(state.clone())
     if torch.cuda.is_initialized():
         yield "torch's CUDA generator", torch.cuda.get_rng_state(), torch.cuda.set_rng_state

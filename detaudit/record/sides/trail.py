@@ -1,4 +1,4 @@
-"""Notes which calls a module's own code makes, to see whether it takes the same way in float64."""
+"""Notes which torch functions a module's own code calls, to see whether it takes the same branches in float64."""
 
 import sys
 from typing import Any
@@ -10,6 +10,7 @@ from detaudit.record.patching import pass_on
 from detaudit.record.sides.calls import Visits
 from detaudit.trace.sides import ModuleKey, Sheet
 
+# Casts, attribute reads and `contiguous` are not noted.
 _OF_DTYPES = frozenset({"__get__", "to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"})
 
 

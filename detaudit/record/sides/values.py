@@ -13,11 +13,16 @@ from detaudit.tensors import MAX_DEPTH, contents
 
 
 def is_usual(tensor: Tensor) -> bool:
+    """Return whether this is an ordinary strided tensor or parameter."""
     return type(tensor) in internals.PLAIN and is_strided(tensor)
 
 
 def inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, whole: bool = False) -> list[tuple[str, Tensor]]:
-    """Only `whole` looks into objects, such as a cache that a module shares with its caller."""
+    """Return the tensors among a call's arguments, each with its path.
+
+    Only `whole` looks into objects other than tuples, lists and dicts, such as a cache that a module shares with its
+    caller.
+    """
     given = [*((f"#{number}", value) for number, value in enumerate(args)), *kwargs.items()]
     found = (
         (name + path, tensor)
@@ -32,12 +37,16 @@ def _in_containers(value: object, depth: int = 0) -> Iterator[tuple[str, Tensor]
         yield "", value
     elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            # A plain tuple's items get round brackets, which `is_replaceable` goes by.
             step = f"({key})" if type(value) is tuple else f"[{key!r}]"
             yield from ((step + path, tensor) for path, tensor in _in_containers(item, depth + 1))
 
 
 def is_replaceable(name: str) -> bool:
-    """A list or a dict must stay the caller's own, since the module may change it."""
+    """Return whether the named input may be replaced.
+
+    One in a list or a dict may not. That must stay the caller's own object, since the module may change it.
+    """
     return "[" not in name
 
 
@@ -46,7 +55,10 @@ def replaced(value: Any, changes: Mapping[int, Tensor]) -> Any:
 
 
 def outputs(output: object, *, whole: bool) -> list[tuple[str, Tensor]]:
-    """With `whole`, also numbers, text and tensors of unusual layouts, as all of a result counts."""
+    """Return the tensors in a call's output, each with its path.
+
+    All of a result counts. So `whole` adds tensors of unusual layouts, and numbers and texts in the form of tensors.
+    """
     found = contents(output)
     if not whole:
         return [(path, tensor) for path, tensor in found.tensors if is_usual(tensor)]
@@ -56,7 +68,7 @@ def outputs(output: object, *, whole: bool) -> list[tuple[str, Tensor]]:
 
 
 def stand_in(tensor: Tensor, value: Tensor | None) -> Tensor:
-    """A copy, perhaps with other values, that sends its gradient on to the tensor."""
+    """Return a copy that sends its gradient on to the tensor. If `value` is given, the copy holds that instead."""
     copy = tensor.clone()
     if value is not None:
         (copy if copy.is_inference() else copy.data).copy_(value)

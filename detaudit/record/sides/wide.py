@@ -1,4 +1,8 @@
-"""Runs a program in float64, from the middle of its run on."""
+"""Runs a program in float64, from the middle of its run on.
+
+Rounding errors shrink by many orders of magnitude in float64, and a different computation does not, which tells the two
+apart. Here "wide" means in float64, and "narrow" means in a shorter float.
+"""
 
 import re
 import sys
@@ -23,7 +27,8 @@ _FILLS = (Tensor.uniform_, Tensor.normal_)
 _AS_THEY_ARE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.register_hook)
 _NO_FLOAT64 = re.compile("double|float64|float32", re.IGNORECASE)
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-# These kernels work on float64, but read the arguments that steer them as float32, and some do not check that.
+# These kernels work on float64, but read the arguments that steer them as float32, and some do not check that. Each
+# entry has the positions and names of those arguments.
 _STEERED = {
     "_amp_foreach_non_finite_check_and_unscale_": {1: "found_inf", 2: "inv_scale"},
     "_amp_update_scale_": {0: "input", 2: "found_inf"},
@@ -36,7 +41,10 @@ _STEERING_KEYWORDS = ("lr", "grad_scale", "found_inf")
 
 
 class Float64(TorchFunctionMode):
-    """Takes float64 wherever the program asks for a narrower float, or mixes the two."""
+    """A function mode that uses float64 wherever the program asks for a narrower float, or mixes the two.
+
+    An op that has no float64 kernel runs in float32, and `on_narrow` is called with its name.
+    """
 
     def __init__(self, in_module: Callable[[], bool], on_narrow: Callable[[str], None]) -> None:
         super().__init__()
@@ -48,7 +56,8 @@ class Float64(TorchFunctionMode):
             return pass_on(func, args, kwargs)
         if func in _CASTS:
             return args[0].double()
-        # The same numbers as in float32, so that the program meets the same data.
+        # Random numbers are drawn in float32 and then cast, so that the program gets the same data as it does
+        # otherwise.
         if func in _DRAWS and kwargs.get("dtype") in (None, torch.float32) and "out" not in kwargs:
             drawn = func(*args, **{**kwargs, "dtype": torch.float32, "requires_grad": False}).double()
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
@@ -81,7 +90,7 @@ class Float64(TorchFunctionMode):
 
 
 def _lays_out_memory(func: Any, args: Any, kwargs: Any) -> bool:
-    """Does the call's dtype say how bytes are to be read? Then a wider one would give other numbers, or too few.
+    """Return whether the call's dtype says how bytes are read. A wider one would give other numbers, or too few.
 
     That is how a tensor arrives from a loader's worker or a file: torch makes an empty one, and gives it the storage.
     """
@@ -97,6 +106,7 @@ def _lays_out_memory(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _call(func: Any, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:
+    """Call `func` with narrow dtype arguments widened, and with float tensors cast to `dtype` unless that is None."""
     return pass_on(func, tuple(_cast(each, dtype) for each in args), {k: _cast(v, dtype) for k, v in kwargs.items()})
 
 
@@ -117,13 +127,16 @@ def _call_steered(func: Any, args: Any, kwargs: Any, steering: Mapping[int, str]
     kwargs = {name: narrowed(value) if name in keywords else value for name, value in kwargs.items()}
     result = pass_on(func, args, kwargs)
     for original, copy in copies:
-        # One that the kernel only read keeps all its digits.
+        # A value that the kernel did not change keeps all its digits.
         original.data.copy_(torch.where(copy == original.float(), original, copy))
     return result
 
 
 def _is_asked_by_a_layer_of_torch() -> bool:
-    """Torch's layers only compare addresses, as an RNN does to see whether its weights share memory."""
+    """Return whether `torch.nn` is the caller of `data_ptr`.
+
+    Torch's layers only compare addresses, as an RNN does to see whether its weights share memory.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith("detaudit."):
         frame = frame.f_back
@@ -136,7 +149,10 @@ def _writes(func: Any) -> bool:
 
 
 def _dtype_for(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
-    """What a call with floats of two widths is to use. What it writes to must stay the tensor that it is."""
+    """Return the dtype for a call that mixes floats of two widths, or None to cast nothing.
+
+    A tensor that the call writes to cannot be cast, since the write would then go to a copy.
+    """
     name = getattr(func, "__name__", "")
     if name == "__set__" or name.startswith("_foreach") or "out" in kwargs:
         return None

@@ -16,6 +16,8 @@ from detaudit.trace.sides import Sheet
 
 
 class FileWriters:
+    """Wraps `open` and `torch.save`."""
+
     def __init__(self, log: EventLog, sheet: Sheet) -> None:
         self._log = log
         self._sheet = sheet
@@ -27,6 +29,7 @@ class FileWriters:
         wrap(undo, torch, "save", self._save)
 
     def setup_ends(self) -> None:
+        """Note the size of each file that has been opened so far. This is called at the first call of a model."""
         for path in list(self._sheet.writers):
             with suppress(OSError):
                 self._sheet.setup_sizes[path] = os.stat(path).st_size
@@ -46,7 +49,8 @@ class FileWriters:
         if not isinstance(name, str | os.PathLike):
             return
         stack = self._log.frames.stack(sys._getframe())
-        with suppress(OSError, ValueError):  # the program's own call judges the name
+        # A bad name is for the program's own call to reject.
+        with suppress(OSError, ValueError):
             path = os.path.realpath(name)
             if path.startswith((self._log.run.folder, self._log.run.store)):
                 return
