@@ -40,8 +40,6 @@ Outcome = tuple[float, float]
 
 
 class Forcing(NamedTuple):
-    """How to force one draw."""
-
     is_high: bool
     # This many values may be drawn in search of an extreme.
     tries: int
@@ -52,7 +50,6 @@ class Forcing(NamedTuple):
         return 1 - EDGE if self.is_high else EDGE
 
     def index_of_extreme(self, outcomes: Sequence[Outcome]) -> int:
-        """Return the position of the highest outcome, or of the lowest."""
         turns = range(len(outcomes))
         if self.is_high:
             return max(turns, key=lambda turn: outcomes[turn][::-1])
@@ -60,14 +57,10 @@ class Forcing(NamedTuple):
 
 
 class Extremes:
-    """Finds the chance draws of one process."""
-
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._is_on = not isinstance(log.plan.kind, RecordRun | SideRun)
-        # This counts the draws of each op and route.
         self._turns: Counter[tuple[object, ...]] = Counter()
-        # This counts the draws of each instruction, by its address.
         self._looks: Counter[int] = Counter()
         # For each line, these are the offsets of the instructions that draw.
         self._calls: dict[tuple[object, ...], list[int]] = {}

@@ -51,14 +51,11 @@ class _CallsPositive:
 
 
 class SmallSets:
-    """Watches iteration over sets, and writes each new small set of strings to a file in the store."""
-
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._seen: set[tuple[object, ...]] = set()
         # This counts the sets that each instruction has walked, by its address.
         self._counts: Counter[int] = Counter()
-        # This keeps `_note` from being entered again for the sets that it walks itself.
         self._noting = threading.local()
 
     def install(self, undo: ExitStack) -> None:

@@ -68,7 +68,6 @@ class Callbacks:
             return pass_on(callback, (future,), {})
 
     def _chain(self, original: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
-        """Add the callback to the future, wrapped so as to record it if ops are being recorded."""
         thread = self._log.thread()
         if thread.paused or thread.depth is not Depth.OPS or not self._collectives.used:
             return original(future, callback)
@@ -82,7 +81,6 @@ class Callbacks:
         return chained
 
     def _run(self, task: _Task, future: object) -> Any:
-        """Run a callback under a thread state and a dispatch mode of its own."""
         if not self._log.open:
             return pass_on(task.callback, (future,), {})
         threads, state = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)

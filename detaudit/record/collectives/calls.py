@@ -27,15 +27,12 @@ class Ends(Enum):
 
     # It waits on the `Work` handle that the op returns.
     BY_WORK = auto()
-    # It calls `wait_tensor` on the output, as with functional collectives.
     BY_WAIT_TENSOR = auto()
     ON_RETURN = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankGroup:
-    """What the recorder needs to know of a process group."""
-
     name: str
     # The members are given by their global ranks.
     members: tuple[int, ...]

@@ -31,7 +31,6 @@ class Flight:
     in_cpp: bool
     # This is the device work that a wait covers. It is None for a call on the host.
     cover: Cover | None
-    # This is the `dist.Work` handle.
     work: Any = None
     # A batched call does not start until its batch is closed.
     batched: bool = False
@@ -69,8 +68,6 @@ class Flight:
 
 
 class _Claim(NamedTuple):
-    """The range of bytes in one storage that a flight reads or writes."""
-
     flight: Flight
     start: int
     end: int

@@ -47,8 +47,6 @@ class Cover(NamedTuple):
 
 
 class Queueing:
-    """Reports the launches of collectives, and the waits for them, to `Streams` and `Races`."""
-
     def __init__(self, streams: Streams, races: Races) -> None:
         self._streams = streams
         self._races = races

@@ -65,7 +65,6 @@ class Collectives:
         self._flights = Flights()
         self.unawaited = fingerprints.unawaited
         self.waits = Waits(log, self._flights, self.queueing, self.unawaited, self._land)
-        # These count the calls of each op in each group.
         self._turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
         # The callbacks of futures run on the backend's threads.
         self._lock = threading.RLock()
@@ -205,7 +204,6 @@ class Collectives:
         return bool(self._flights.touching(internals.wrapped(tensor)))
 
     def _launch(self, flight: Flight, work: Any) -> None:
-        """Add a flight, and arrange for it to end when the program has waited."""
         with self._lock:
             self._flights.add(flight)
             self._fingerprints.awaited = self
@@ -240,7 +238,6 @@ class Collectives:
         return flight.is_done()
 
     def _land(self, flights: list[Flight], done: bool = True) -> None:
-        """End these flights and record their deliveries."""
         for flight in flights:
             # A flight stays listed until its outputs are final, so that another thread which wants them waits here.
             with self._lock, self._log.thread().pause():

@@ -104,7 +104,6 @@ class Waits:
         self._watch(work)
 
     def _watch(self, work: object) -> None:
-        """Wrap the methods that wait in the class of this handle, unless they are wrapped already."""
         methods = {
             "wait": self._wait,
             "synchronize": self._wait,

@@ -51,7 +51,6 @@ class Callers:
         return self._by_node.get(node) if is_compiled_node(node) else None
 
     def _keep(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
-        """Wrap `save_for_backward`, to keep the caller of a compiled graph with its autograd node."""
         if is_compiled_node(node):
             self._by_node[node] = caller_of(sys._getframe())
         original(node, *tensors)
@@ -69,7 +68,6 @@ def caller_of(frame: FrameType | None) -> Caller | None:
 
 
 def _inside(owner: Any, step: str) -> Any:
-    """Return the item or attribute of `owner` that one step of an expression names, or None."""
     if isinstance(owner, Mapping):
         return owner.get(step, owner.get(int(step)) if step.isdigit() else None)
     if isinstance(owner, list | tuple) and step.isdigit():

@@ -41,8 +41,6 @@ _NO_ROOM = "a compiled graph that may race was not repeated, since copies of its
 
 
 class GraphCalls:
-    """Wraps the call of every graph that Inductor has compiled."""
-
     def __init__(
         self,
         log: EventLog,
@@ -54,10 +52,8 @@ class GraphCalls:
     ) -> None:
         self._log, self._fingerprints, self._generators = log, fingerprints, generators
         self._streams, self._ops, self._inside = streams, ops, inside
-        # This counts the calls of each graph that may race, by the graph's id.
         self._calls: Counter[int] = Counter()
         self._looks_inside = log.plan.has_hold(HoldKind.INSIDE)
-        # A graph at one of these places is held as a whole.
         self._held = {hold.place for hold in log.plan.holds if hold.kind not in (HoldKind.WAIT, HoldKind.FINISH)}
         # The key is the graph's cache key. None means that its code cannot be followed.
         self._listings: dict[str, Listing | None] = {}
@@ -142,7 +138,6 @@ class GraphCalls:
             return type(result)(map(late, result)) if isinstance(result, list | tuple) else late(result)
 
     def _queued(self, work: Work | None, made: Tensors) -> None:
-        """Note the tensors that a graph writes, once its call has returned."""
         if work:
             # The work gets a new time, since a wait during the call does not cover what was queued after that wait.
             work.time = now()

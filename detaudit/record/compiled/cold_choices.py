@@ -21,8 +21,6 @@ _timings: dict[str, Any] = {}
 
 
 class ColdChoices:
-    """Installs the hooks that keep Triton's and Inductor's autotuners away from their caches."""
-
     def __init__(self, log: EventLog) -> None:
         self._plan = log.plan
 

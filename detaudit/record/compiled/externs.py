@@ -24,8 +24,6 @@ _CHECKS = ("assert_", "copy_if_misaligned")
 
 @dataclass(frozen=True)
 class Externs:
-    """What is known about a graph from the ops that it calls."""
-
     draws: bool = False
     # The graph calls a backward op that is known to race on CUDA.
     may_race: bool = False

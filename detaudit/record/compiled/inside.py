@@ -53,8 +53,6 @@ class GraphCall:
 
 
 class Inside:
-    """Runs graphs so that each of their kernels and ops is recorded by itself."""
-
     def __init__(
         self,
         log: EventLog,
@@ -70,7 +68,6 @@ class Inside:
         self._launches: Counter[tuple[LoggedSite, int]] = Counter()
 
     def run(self, call: GraphCall, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        """Run one of Inductor's graphs, tracing the lines of its generated code."""
         thread, phase, tracer = call.thread, call.site.phase, sys.gettrace()
         scope = Scope(thread.scope, self._context(call, None), sys._getframe())
         # The inputs are recorded first, so that a difference which they already have is not blamed on the graph.

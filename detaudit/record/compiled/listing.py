@@ -44,7 +44,6 @@ class Launch:
     identity: int
     # The call is compiled, so that the kernel can be launched again.
     call: CodeType
-    # These are the variables that pass sizes to the kernel.
     sizes: tuple[str, ...]
     shares: tuple[Share, ...]
 
@@ -117,13 +116,11 @@ class _Reader:
         listing.pieces.add(new)
 
     def _kernel_of(self, node: ast.Call) -> str:
-        """Return the name of the generated kernel that this calls, or an empty string."""
         # A Triton kernel is launched as `kernel.run(...)`.
         called = node.func.value if isinstance(node.func, ast.Attribute) else node.func
         return called.id if isinstance(called, ast.Name) and called.id in self._kernels else ""
 
     def _launch(self, call: ast.Call, mark: Mark | None) -> Launch:
-        """Describe the call of a kernel, grouping its outputs by the op that they come from."""
         if mark is None or not mark.writes or call.lineno != call.end_lineno:
             raise _Unreadable
         names = sorted({node.id for node in ast.walk(call) if isinstance(node, ast.Name)} - {mark.kernel})

@@ -38,8 +38,6 @@ def recompile_unless(*, marked: bool) -> None:
 
 
 class Provenance:
-    """Installs the hooks that change how Inductor compiles."""
-
     def __init__(self, log: EventLog) -> None:
         self._log = log
 
@@ -109,7 +107,6 @@ def _made_by(operation: Any) -> UserOp | None:
 
 
 def _mark_extern(original: Callable[..., None], scheduler: Any, node: Any, /) -> None:
-    """Write a mark before the call of an op, and an empty mark after it."""
     wrapper = _lowering().wrapper_code
     try:
         source = _made_by(node.node)

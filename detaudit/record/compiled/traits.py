@@ -16,8 +16,6 @@ _REACHES_OUT = re.compile(r"(?<!_distributed_)c10d|empty_strided_p2p\(|\bprint\(
 
 
 class Traits(NamedTuple):
-    """What decides how the calls of a graph are recorded."""
-
     draws: bool
     # The graph has waits or streams of its own, so it is not one piece of work on the caller's stream.
     picks_streams: bool

@@ -39,8 +39,6 @@ class Stream:
 
 
 class Backend:
-    """Acts on CUDA's streams, and keeps one `Stream` for each."""
-
     def __init__(self) -> None:
         # The key is the device's index and CUDA's handle.
         self._streams: dict[tuple[int, int], Stream] = {}

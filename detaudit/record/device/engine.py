@@ -66,6 +66,5 @@ class EngineWaits:
         self._finished.add(node)
 
     def _join(self) -> None:
-        """Report that the caller's streams wait for every stream of the pass, as they do at its end."""
         for stream in list(self._used):
             self._streams.follows(stream, self._backend.current(stream.device))

@@ -43,7 +43,6 @@ class Exposed:
         self._copies: dict[Span, _Copy] = {}
 
     def add(self, tensor: torch.Tensor, handover: LoggedSite) -> None:
-        """Note that the tensor's memory was handed to outside code at the site `handover`."""
         if (storage := storage_id(tensor)) not in self._handovers:
             for dead in [key for key, each in list(self._handovers.items()) if each[0].expired()]:
                 # The dict is changed in place, since other threads may be adding to it.

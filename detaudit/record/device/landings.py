@@ -40,8 +40,6 @@ class Landing:
 
 
 class Landings:
-    """Keeps the postponed fingerprints until they can be taken."""
-
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._waiting: list[Landing] = []

@@ -20,7 +20,6 @@ class _Loan:
 
     whole: Span
     home: Stream
-    # The callback of this reference reports that the storage was freed.
     watcher: weakref.ref[torch.UntypedStorage]
     borrowers: set[Stream] = field(default_factory=set)
     # The program has called `record_stream` for these streams, so the allocator waits for them.
@@ -28,8 +27,6 @@ class _Loan:
 
 
 class Loans:
-    """Keeps the storages that other streams have used, and the freed ones that the allocator may reuse too soon."""
-
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
         # The key is the storage's id.

@@ -42,7 +42,6 @@ class Order:
         self.wait_for(self.up_to_now(stream), waiter)
 
     def wait_for(self, done: Progress, waiter: int = HOST) -> None:
-        """Note that `waiter` waits for the work in `done`."""
         learners = [self._done[waiter]]
         if waiter == HOST:
             self.before_host_waits()

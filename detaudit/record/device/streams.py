@@ -140,7 +140,6 @@ class Streams:
         return stream
 
     def _meet(self, stream: Stream) -> None:
-        """Add a stream to the known ones, if it is new."""
         assert self.backend is not None
         if stream not in self._known:
             # The stream is added first, so that if two threads bring new streams, one of them sees the other's.
@@ -210,7 +209,6 @@ class Streams:
             self._left_alone.discard(threading.get_ident())
 
     def uses(self) -> Uses:
-        """Return the table of uses that applies now. Each capture has its own."""
         capture = self.capture and self.capturing()
         return capture.uses if capture else self._uses
 

@@ -31,8 +31,6 @@ class Filling:
 
 
 class Unawaited:
-    """Keeps the outputs of collectives that the program has not waited for yet."""
-
     def __init__(self, log: EventLog) -> None:
         self._log = log
         # The key is the storage's id.

@@ -83,8 +83,6 @@ class Work:
 
 @dataclass(eq=False, slots=True)
 class Use:
-    """A read or a write of one span by one launch."""
-
     work: Work
     span: Span
     writes: bool
@@ -113,7 +111,6 @@ class Uses:
         self._references: dict[int, StorageWeakRef] = {}
         # This is the stream that each storage was allocated on, where that was seen.
         self._homes: dict[int, Stream] = {}
-        # Freed storages are dropped when the table grows past this size.
         self._limit = 1024
         self._lock = threading.RLock()
 
@@ -163,7 +160,6 @@ class Uses:
         uses = self._storages.get(key[0])
         if uses is None:
             uses = self._add_storage(key[0], owner)
-        # Removing the old entry keeps the dict in order of use, with the oldest first.
         uses.pop(key, None)
         uses[key] = work
         if len(uses) > MAX_USES:

@@ -93,7 +93,6 @@ def _assess(
     kwargs: Mapping[str, Any],
     on: str = "cuda",
 ) -> Risk | None:
-    """Evaluate the op's condition, if it has one and the arguments can safely be read."""
     if op not in conditions:
         return None
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]

@@ -18,7 +18,6 @@ from detaudit.record.patching import pass_on, passing_on
 
 _ABSENT = object()
 _CPU = torch.device("cpu")
-# These are the functions of `torch` that take a device.
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye from_file
     full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
@@ -28,7 +27,6 @@ _FACTORIES = """
 """
 _METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
-# These functions of `torch.cuda` are replaced by one that does nothing.
 _COMMANDS = """
     init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize
@@ -60,8 +58,6 @@ class Redirect:
 
 
 class _CpuEvent:
-    """Stands in for `torch.cuda.Event`."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._time = 0.0
 
@@ -81,8 +77,6 @@ class _CpuEvent:
 
 
 class _CpuStream(contextlib.nullcontext[None]):
-    """Stands in for `torch.cuda.Stream`, and for the context manager `torch.cuda.stream`."""
-
     device = _CPU
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -175,7 +169,6 @@ def cuda_on_cpu() -> Iterator[Redirect]:
 
 
 def _tensors(patches: Patches) -> None:
-    """Patch the functions that make tensors on a device or move them to one."""
     redirect = patches.redirect
 
     def by_keyword(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -220,7 +213,6 @@ def _tensors(patches: Patches) -> None:
 
 
 def _tensor_type(redirect: Redirect, kind: Any) -> Any:
-    """Return the CPU's tensor type in place of one such as `torch.cuda.FloatTensor`, given as a class or a name."""
     if isinstance(kind, _Alias):
         redirect.note()
         return kind.target
@@ -231,7 +223,6 @@ def _tensor_type(redirect: Redirect, kind: Any) -> Any:
 
 
 def _settings(patches: Patches) -> None:
-    """Patch autocast, the default device and tensor type, loading, and generators."""
     redirect, generator = patches.redirect, torch.Generator
 
     def autocast(
@@ -262,7 +253,6 @@ def _settings(patches: Patches) -> None:
 
 
 def _runtime(patches: Patches) -> None:
-    """Patch the functions of `torch.cuda` that manage devices, streams and events."""
     for name in _COMMANDS.split():
         patches.answer(torch.cuda, name, lambda *args, **kwargs: None)
     patches.answer(torch.cuda, "current_device", lambda: 0)

@@ -48,7 +48,6 @@ class Draws:
         self.state: int | None = None
         # These are the callers that have drawn. The site is None for one that is not recorded.
         self.callers: dict[object, LoggedSite | None] = {}
-        # These are the thread and the site of the latest draw.
         self.thread = 0
         self.latest: LoggedSite | None = None
         # This is the latest draw of a thread other than `thread`.
@@ -56,16 +55,12 @@ class Draws:
 
 
 class PythonGenerators:
-    """Wraps the seeding and the draws of NumPy and `random`."""
-
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
         self._log, self._seeds = log, seeds
         # If this is false, draws are not recorded, though they may still be forced to their extremes.
         self._records = log.plan.follows_python or bool(log.plan.holds)
         self._draws_of: weakref.WeakKeyDictionary[object, Draws] = weakref.WeakKeyDictionary()
-        # This is for NumPy's global generator.
         self._numpy = Draws(Seeding(family="numpy", how=Seeded.NEVER))
-        # Its `busy` is set inside `_make`.
         self._making = threading.local()
         # Each place whose draws are held has a generator of its own.
         self._own: dict[Place, Any] = {}
@@ -156,7 +151,6 @@ class PythonGenerators:
         return forced_numpy(forcing, name, drawn, call) if forcing else drawn
 
     def _forcing(self, op: str, state: Callable[[], object], size: int = 1) -> Forcing | None:
-        """Return how to force a draw from an unseeded generator, or None to leave it as it is."""
         caller = _caller(sys._getframe())
         if caller is None or not self._log.open or self._is_housekeeping(caller):
             return None

@@ -26,9 +26,7 @@ class Seeds:
         self._log = log
         self.extremes = Extremes(log)
         self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
-        # This counts the seeds that each place has been given.
         self._counts: Counter[Place | SeedPlace] = Counter()
-        # This counts them for each `DataParallel` replica.
         self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
         # For each thread of a pool, this has the frame of its latest task, and that task's own counts.
         self._tasks: dict[int, tuple[FrameType, Counter[Place | SeedPlace]]] = {}
@@ -59,7 +57,6 @@ class Seeds:
         return xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode()) if repeatable else seed
 
     def _held_seed(self, place: Place | SeedPlace, earlier: int) -> int:
-        """Return the seed for a held place that has been seeded `earlier` times so far."""
         # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
         is_first_repeat = earlier == (0 if self._log.loads_data else 1)
         at_start = isinstance(place, SeedPlace) and place.line is None

@@ -9,8 +9,6 @@ from detaudit.tensors import contents
 
 
 class Caches:
-    """Watches the arguments of a model's layers during one call of the model."""
-
     def __init__(self) -> None:
         # Holding each object keeps its id from going to another.
         self._given: dict[int, object] = {}

@@ -79,7 +79,6 @@ class Keeper:
         self.touch(key)[name] = ref
 
     def touch(self, key: Hashable) -> dict[str, Ref]:
-        """Return the index entry for `key`, adding an empty one if there is none."""
         return self._index.setdefault(key, {})
 
     def close(self) -> None:

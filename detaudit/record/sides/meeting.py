@@ -50,7 +50,6 @@ _OF_A_SAMPLE = re.compile(r"\[\d+\]\['")
 _OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
 # In float64, no correction is stored for a smaller error than this.
 _WORTH_CORRECTING = 1e-12
-# This is appended to the name of a call that is recomputed during backward.
 _AGAIN = " again"
 
 
@@ -98,8 +97,6 @@ def fingerprint_of(named: Named) -> int:
 
 
 class Meeting:
-    """Holds the sheet and the kept values of one process, and does all keeping and comparing."""
-
     def __init__(self, log: EventLog, task: SideRun) -> None:
         self._log, self.task, self.sheet = log, task, Sheet()
         # `OwnOps` sets this to a function that finds the op at which a difference began.
@@ -111,7 +108,6 @@ class Meeting:
 
     @property
     def step(self) -> int:
-        """The current step, as the first side counts."""
         return self._log.step + self.task.offset
 
     @property
@@ -205,7 +201,6 @@ class Meeting:
         return None if refs is None else met
 
     def _keep(self, spot: Spot, named: Named) -> Met | None:
-        """Write the first side's tensors. Once the size limit is passed, no further step is kept."""
         if self.step > self._last_step >= 0 and self._keeper.size > self.task.limit:
             self.sheet.full_at = self.step
             return None
@@ -327,7 +322,6 @@ class Meeting:
             self.sheet.unpaired.setdefault((role, reason), []).append(name)
 
     def finish(self) -> None:
-        """List the first side's results that this side never met, close the kept values, and write the sheet."""
         task = self.task
         if task.second and task.values is not None:
             for key in self.kept.index:

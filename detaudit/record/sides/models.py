@@ -18,8 +18,6 @@ _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 class Models:
-    """Gives each module its `ModuleKey`, and describes it in the sheet when it is first seen."""
-
     def __init__(self, log: EventLog, names: Names, sheet: Sheet) -> None:
         self._log, self._names, self._sheet = log, names, sheet
         self._keys: dict[int, tuple[weakref.ref[Module], str]] = {}
@@ -102,7 +100,6 @@ def is_built_in(module: Module) -> bool:
 
 
 def _ready(root: Module, named: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Return the tensors that have values, under their plain names."""
     usable = ((name, tensor) for name, tensor in named if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta))
     return ((_plain(name, root), tensor) for name, tensor in usable)
 

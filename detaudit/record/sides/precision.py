@@ -7,7 +7,6 @@ import torch
 
 from detaudit.record.sides.distance import epsilon_of
 
-# This is the epsilon of TF32.
 _TF32 = 2.0**-10
 # GPUs have TF32 from this compute capability on.
 _FIRST_WITH_TF32 = (8, 0)

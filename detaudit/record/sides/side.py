@@ -29,11 +29,9 @@ from detaudit.trace.sites import Site
 
 # The program goes on using these results, so the first side's values are copied into them.
 _KEPT_BY_THE_PROGRAM = (Role.GRADIENT, Role.PARAMETER, Role.BUFFER, Role.ADVERSARIAL)
-# This stands for the owner when the module that is running is not known.
 _UNKNOWN = ModuleKey("?", "?")
 # An error of this size in float64 is certainly not rounding.
 _BEYOND_ANY_NOISE = 1e-3
-# A tensor of one of these dtypes may be the state of a generator.
 _OF_STATES = (torch.uint8, torch.uint32, torch.int64, torch.uint64)
 # `watch/plain.py` puts many single numbers into one array, under this name.
 _SINGLE_NUMBERS = "(numbers)"
@@ -104,7 +102,6 @@ class Side:
             self._trail = self._undo.enter_context(Trail(self._log, self.visits, self._task.trails, self.sheet))
 
     def _stays_narrow(self, op: str) -> None:
-        """Note that the running module has called an op that has no float64 kernel."""
         # Without `layers`, only the outermost model is followed.
         known = self.visits.stack and self._task.layers
         self.sheet.narrow[self.visits.stack[-1].blame["owner"] if known else _UNKNOWN] = op
@@ -184,7 +181,6 @@ class Side:
         return is_generator_state(dense(tensor).clone().numpy(), self.sheet.gpu_generators)
 
     def _held_by(self, role: Role, named: Named) -> Named:
-        """Return, by name, the parameter or buffer that each of these results belongs to."""
         if role is Role.GRADIENT:
             return self._models.leaves(named)
         return named if role is Role.BUFFER else ()

@@ -148,7 +148,6 @@ class CarriedState:
         return Spot(point=point, phase=phase, role=role, stack=stack)
 
     def _named(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
-        """Return the optimizer's parameters, sorted, under names that are the same on both sides."""
         holders, seen = self._models.holders(), Counter[str]()
         named = []
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
@@ -206,7 +205,6 @@ class CarriedState:
         return self.meet_in_place(spot, named, held_by=held_by) if self._meeting.is_on else None
 
     def _settings(self, optimizer: Optimizer) -> None:
-        """Compare the optimizer's numeric settings, such as `lr`, and put any replacements in place."""
         groups, places = optimizer.param_groups, {}
         for number, group in enumerate(groups):
             for key, value in group.items():
@@ -227,7 +225,6 @@ class CarriedState:
                 group[key] = tuple(taken.tolist()) if isinstance(group[key], tuple) else float(taken)
 
     def _moments(self, optimizer: Optimizer, named: Named) -> None:
-        """Compare the optimizer's state for each parameter."""
         meeting, spot = self._meeting, self._spot(Edge.MOMENT, Phase.OPTIMIZER)
         spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
         moments = {

@@ -13,7 +13,6 @@ from detaudit.tensors import MAX_DEPTH, contents
 
 
 def is_usual(tensor: Tensor) -> bool:
-    """Return whether this is an ordinary strided tensor or parameter."""
     return type(tensor) in internals.PLAIN and is_strided(tensor)
 
 

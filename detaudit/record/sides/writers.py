@@ -16,8 +16,6 @@ from detaudit.trace.sides import Sheet
 
 
 class FileWriters:
-    """Wraps `open` and `torch.save`."""
-
     def __init__(self, log: EventLog, sheet: Sheet) -> None:
         self._log = log
         self._sheet = sheet

@@ -99,7 +99,6 @@ def _shape(call: Call) -> Shape:
 
 
 def _fused(call: Call) -> Risk | None:
-    """Judge the backward op of one of the fused backends."""
     node = torch._C._current_autograd_node()
     if not call.args[0].any() or (node is not None and "Attention" in node.name() and not node.next_functions[0][0]):
         # Only the query's gradient varies, and here it is zero or not needed.
@@ -160,7 +159,6 @@ def _unfused(call: Call) -> Risk | None:
 
 
 def _flash_attn(call: Call) -> Risk | None:
-    """Judge the backward op of the `flash_attn` package."""
     keys = call.get("max_seqlen_k") or call["k"].shape[1]
     if call["deterministic"] or keys <= 128:
         return None

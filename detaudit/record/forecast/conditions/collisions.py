@@ -120,7 +120,6 @@ def rounding(updates: Updates, *, product: bool = False) -> str | None:
             start = _columns(updates.target[_coordinates(slots, updates.shape)], product)
 
         def each(values: Tensor, how: str, group: Tensor = group, start: Tensor = start) -> Tensor:
-            """Reduce the values of each slot."""
             index = group[:, None].expand_as(values)
             return values.new_zeros(start.shape).scatter_reduce_(0, index, values, how, include_self=False)
 
@@ -176,6 +175,5 @@ def _coordinates(slots: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
-    """Return the index with negative positions counted from the end."""
     # This also keeps an index that is out of range from failing here. The op has its own error for that.
     return index.long() % max(size, 1)

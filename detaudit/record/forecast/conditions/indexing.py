@@ -21,12 +21,10 @@ def _along(call: Call) -> Updates:
 
 
 def _from_empty(call: Call, updates: Updates) -> Updates:
-    """Drop the target from the updates if the call leaves its old values out, by `include_self=False`."""
     return updates if call.get("include_self", True) else dataclasses.replace(updates, target=None)
 
 
 def _row_race(row: str, reason: str | None, updates: Updates) -> Risk:
-    """Return the risk of a kernel that updates whole rows. With very few indices, it is not certain."""
     if reason and len(updates.slots) <= _SERIAL_INDICES:
         few = f"{reason}, but CUDA takes up to {_SERIAL_INDICES} indices in turn; a longer index can vary"
         return Risk(row, few, certain=False)

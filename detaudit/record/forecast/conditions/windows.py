@@ -30,7 +30,6 @@ def _most(positions: Iterable[int] | np.ndarray) -> int:
 
 
 def _rank(call: Call) -> int:
-    """Return the number of spatial dimensions, from the op's name."""
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in call.op)
 
 
