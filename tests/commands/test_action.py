@@ -131,7 +131,7 @@ def test_installing_asks_for_the_torch_that_is_there(workspace, tmp_path, monkey
 
 def workflow_of_the_manual():
     """The example, with the steps of a second audit added to its job."""
-    text = (ROOT / "docs/ci.md").read_text()
+    text = (ROOT / "docs/ci.md").read_text() + (ROOT / "docs/reference/gating.md").read_text()
     first, second = re.findall(r"```yaml\n((?:name: determinism| +- uses:).*?)```", text, re.DOTALL)
     return (first + second).replace("OWNER/detaudit@main", "./")
 

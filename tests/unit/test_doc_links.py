@@ -1,4 +1,4 @@
-"""Every relative link in the README and docs/ leads to a file, and to a heading if it names one."""
+"""Every relative link in the READMEs, the changelog and docs/ leads to a file, and to a heading if it names one."""
 
 import re
 from collections import Counter
@@ -6,7 +6,12 @@ from collections import Counter
 import pytest
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "tests/cudasim/README.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 
 
 def prose(page):
@@ -30,7 +35,7 @@ def broken_links(page):
             yield link
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_resolve(page):
     assert list(broken_links(page)) == []
 

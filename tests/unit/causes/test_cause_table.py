@@ -52,8 +52,8 @@ def test_causes_that_leave_no_event_are_tried_likeliest_first(symptom, causes):
     assert [cause for cause in tried if cause in ("hash-order", "op-order")] == causes
 
 
-def test_the_row_in_the_contributors_page_is_all_that_a_cause_needs(monkeypatch):
-    (row,) = re.findall(r"```python\nCause.CLOCK: (.*?),\n```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
+def test_the_row_in_the_page_of_internals_is_all_that_a_cause_needs(monkeypatch):
+    (row,) = re.findall(r"```python\nCause.CLOCK: (.*?),\n```", (ROOT / "docs/internals.md").read_text(), re.DOTALL)
     monkeypatch.setitem(CAUSES, "clock", eval(row, vars(table)))
     ticks = iter(range(10**6))
     monkeypatch.setattr(time, "time_ns", lambda: next(ticks))

@@ -188,7 +188,8 @@ def test_a_spec_survives_json(load):
 
 def test_the_schema_accepts_the_shipped_specs_and_rejects_mistakes():
     validator = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/schemas/spec.schema.json").read_text()))
-    manual = (ROOT / "docs/spec.md").read_text().split("```yaml\n")[1:]
+    pages = ("models.md", "results.md", "reference/spec.md", "reference/vary.md")
+    manual = "".join((ROOT / "docs" / page).read_text() for page in pages).split("```yaml\n")[1:]
     for text in [*(file.read_text() for file in ROOT.glob("configs/*.yaml")), *(b.split("```")[0] for b in manual)]:
         validator.validate(yaml.safe_load(text))
     for wrong in ({"rnus": 3}, {"audits": [{"runs": 1}]}, {"inputs": [{"shap": [1]}]}, {"attack": {"eps": "much"}}):
