@@ -67,7 +67,7 @@ def _causes_in_brief() -> str:
 
 
 def _causes() -> str:
-    paragraphs = []
+    paragraphs: list[str] = []
     for cause, row in CAUSES.items():
         paragraphs += [
             f"### `{cause}`",
@@ -99,7 +99,7 @@ def _options() -> str:
             if option.param_type_name == "option":
                 commands_of.setdefault((option.rich_help_panel, _usage(option), option.help), []).append(name)
 
-    parts = []
+    parts: list[str] = []
     for heading in Heading:
         rows = [
             (usage, ", ".join(names), text) for (panel, usage, text), names in commands_of.items() if panel == heading
