@@ -17,6 +17,7 @@ from detaudit.report.terminal import as_text
 from detaudit.report.wording import overall_verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_specs
+from detaudit.spec.rules import misfit
 from detaudit.suite import audit_spec, deadline_of, name_of, options_of, runs_of
 from detaudit.trace.sides import Variant
 from detaudit.workloads.live import LiveWorkload
@@ -47,6 +48,9 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
         raise UsageError("vary: a port must be a torch.nn.Module; wrap the function in one")
     specs = live_specs(options | {"vary": None} if port is not None else options)
     if port is not None:
+        for key in options:
+            if reason := misfit(key, options | {"vary": True}):
+                raise UsageError(f"{key}: {reason}")
         specs = [specs[0].model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})]
     # The test is for the exact type, since a named tuple such as a PackedSequence is one input.
     positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]

@@ -198,7 +198,6 @@ def _accepted(report: Report, path: Path) -> Report:
     excused = report.verdict is not Verdict.DIVERGED or are_accepted(findings, explained=report.explained)
     if not excused:
         remarks.append("the audit will go on failing, since it was not shown that nothing else differs")
-    verdict, _ = decide(
-        differs=bool(report.results), excused=excused, gap=None, failure=report.failure, findings=findings
-    )
+    differs = report.verdict in (Verdict.DIVERGED, Verdict.TOLERATED) or bool(report.results)
+    verdict, _ = decide(differs=differs, excused=excused, gap=None, failure=report.failure, findings=findings)
     return replace(report, verdict=verdict, findings=findings, remarks=tuple(remarks))

@@ -153,7 +153,12 @@ def _children(value: object) -> list[tuple[str, object]] | None:
     names = list(getattr(value, "__dict__", ()))
     for base in type(value).__mro__:
         slots = base.__dict__.get("__slots__", ())
-        names += [slots] if isinstance(slots, str) else [name for name in slots if not name.startswith("__")]
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__"):
+                names.append(name)
+            elif not name.endswith("__"):
+                # Python stores a private slot under a name that includes its class.
+                names.append(f"_{base.__name__.lstrip('_')}{name}")
     if not names and not hasattr(value, "__dict__") and not dataclasses.is_dataclass(value):
         return None
     return [(f".{name}", getattr(value, name, None)) for name in names if isinstance(name, str)]

@@ -60,15 +60,21 @@ def seed_argument(old: Expression, name: str) -> Advice:
     call = _parsed(old)
     assert isinstance(call, ast.Call)
     seed = "torch.Generator().manual_seed(0)" if name == "generator" else "0"
+    code = with_keyword(call, old.code, name, seed)
+    return replacing(f"Give `{ast.unparse(call.func)}` a fixed `{name}=`.", old, code)
+
+
+def with_keyword(call: ast.Call, spelling: str, name: str, value: str) -> str:
+    """Return the code of the call with this keyword argument added, or put in place of the one that it has."""
     others = [each for each in call.keywords if each.arg != name]
     # The user's spelling is kept, unless the argument is there already or a generator expression needs parentheses.
     if len(others) < len(call.keywords) or any(isinstance(each, ast.GeneratorExp) for each in call.args):
         start = ast.unparse(ast.Call(call.func, call.args, others))
     else:
-        start = old.code
+        start = spelling
     start = start[:-1].rstrip(" ,")
-    code = f"{start}{', ' * bool(call.args or others)}{name}={seed})"
-    return replacing(f"Give `{ast.unparse(call.func)}` a fixed `{name}=`.", old, code)
+    comma = ", " if call.args or others else ""
+    return f"{start}{comma}{name}={value})"
 
 
 def sorting(old: Expression, items: Items = Items.SORTABLE) -> Advice:

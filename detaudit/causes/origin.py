@@ -130,6 +130,8 @@ class Origin:
     left_torch: bool = False
     # The difference reaches a value that was saved, and so may come back from a file.
     is_saved: bool = False
+    # The difference was written into the weights of a trained model, so it is no mere label.
+    reaches_weights: bool = False
 
     @property
     def has_unseen_seed(self) -> bool:

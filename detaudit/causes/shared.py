@@ -2,6 +2,7 @@
 
 import ast
 
+from detaudit.causes.advice import with_keyword
 from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
 from detaudit.causes.pattern import Sighting, Words
@@ -57,7 +58,7 @@ def _edits(draw: Site, name: str) -> list[Edit]:
         function, text = ast.unparse(call.func), source.spelling(call) if source else ""
         owner, _, method = function.rpartition(".")
         if draw.random and method == draw.op.removeprefix("aten.") and not method.endswith("_like"):
-            code = f"{text[:-1].rstrip(' ,')}{', ' * bool(call.args or call.keywords)}generator={name})"
+            code = with_keyword(call, text, "generator", name)
             return [top, Edit(where=f"in place of `{text}` at {draw.where}", code=code)]
         if not draw.random and owner.rpartition(".")[2] == "random":
             return [top, Edit(where=f"in place of `{function}` at {draw.where}", code=f"{name}.{method}")]

@@ -13,6 +13,7 @@ from detaudit.compare.results.ordered import Outcome
 from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
 from detaudit.compare.results.unpaired import Unpaired
 from detaudit.compare.taint import ANY_ORIGIN, Taints
+from detaudit.compare.weights import Weights
 from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, Event
@@ -44,6 +45,7 @@ class ProcessPair:
         self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
         self._outcome = Outcome(comparison.account, second, self._taints, runs, measured=plan.tolerance is not None)
         self._unpaired = Unpaired(comparison.account, runs)
+        self._weights = Weights()
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         comparison, outcome = self._comparison, self._outcome
@@ -68,6 +70,9 @@ class ProcessPair:
                 same = all(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.outputs, b.outputs, strict=False))
                 incoming = 0 if same and b.outputs else self._taints.incoming
                 self._layers.of_op(b, incoming, self._taints.started)
+                if self._runs.is_unsettled and self._weights.is_written_by(b) and not same:
+                    for origin in self._taints.origins_of(incoming | self._taints.started):
+                        origin.reaches_weights = True
 
     def _without_ops(self, a: Event, b: Event) -> None:
         site = b.site

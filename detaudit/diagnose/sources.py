@@ -65,9 +65,9 @@ class Sources:
         if not is_steady and not other_output:
             acted = frozenset(lines[note.statement] for note in probes)
             new = self._at(new, unconfirmed_source(flow, chain, probes))
-            if pins:
+            if pins and not chain.is_guess:
                 new[0].holds |= acted
-            return new, round if pins else None
+            return new, round if pins and not chain.is_guess else None
         # Holding a statement's whole value would hide any other fault in its inputs, so that is kept only if needed.
         whole = {note.statement for note in probes if not (note.library or note.is_set)}
         narrow = {key: Hold(HoldKind.LINE, key, key in whole and key in chain.roots) for key in sources}

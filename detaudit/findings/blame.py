@@ -51,6 +51,8 @@ def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | 
     if source:
         return source.frame, _route(source, frame, is_written=origin.site.kind.is_written)
     related = []
+    if frame and (reseeding := _reseeding_behind(origin)):
+        return reseeding, [Related(label="one of the lines that then draw from it", frame=frame)]
     if origin.race and (queued := origin.race.earlier.frame):
         related.append(Related(label=f"the {'write' if origin.race.writes else 'read'} is queued here", frame=queued))
     if origin.counterpart and (instead := origin.counterpart.frame):
@@ -71,6 +73,19 @@ def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | 
         if seeding.how is Seeded.NEVER and late:
             related.append(Related(label="seeded only here, which is too late", frame=late[0].frame))
     return frame, [each for each in related if not frame or replace(each.frame, function=frame.function) != frame]
+
+
+def _reseeding_behind(origin: Origin) -> Frame | None:
+    """Return the user's call of `torch.seed`, if the draw that was followed to a result is not the first after it.
+
+    Every later draw is then spoiled alike, such as a layer's initial weights, and none of them is the line to edit.
+    """
+    first = origin.first_draw
+    seeding = first.seeding if first else None
+    if first is None or seeding is None or first.place == origin.site.place:
+        return None
+    is_reseeded = seeding.family == "torch" and seeding.how is Seeded.ENTROPY and not seeding.through
+    return user_frame(seeding.stack) if is_reseeded else None
 
 
 def _seeded_at(frame: Frame, *, has_seed: bool) -> Related:

@@ -27,6 +27,8 @@ class Chain:
     feeds: dict[StatementKey, StatementKey | None] = field(default_factory=dict)  # the next one towards the entry
     # Those where a difference was first seen, each with the input that differed though no statement had made it so.
     roots: dict[StatementKey, str] = field(default_factory=dict)
+    # Nothing was seen to link the other statements to the entry, so only holding them can show that they feed it.
+    is_guess: bool = False
 
     def route(self, statement: StatementKey) -> list[StatementKey]:
         following = self.feeds.get(statement)
@@ -90,7 +92,12 @@ class LineFlow:
             walk.chain.feeds[entry] = None
         is_given = any(pair.inputs or self.returns(pair) for pair in pairs)
         has_unseen_input = differed and is_written and not is_given
-        if entry and has_unseen_input and (stores := self._set_inside(entry) or self._stored_for(entry)):
+        stores: list[Pair] = []
+        if entry and has_unseen_input:
+            linked = self._set_inside(entry) or self._sharing_an_object(entry)
+            stores = linked or self._stored_for(entry)[:MAX_STARTS]
+            walk.chain.is_guess = bool(stores) and not linked
+        if stores:
             for pair in stores:
                 walk.chain.feeds.setdefault(pair.statement, entry)
                 walk.by_values(pair, tensors=True)
@@ -119,10 +126,7 @@ class LineFlow:
         return [pair for pair in setters if pair.starts_by_end_of(own[-1])][:MAX_STARTS]
 
     def _stored_for(self, entry: StatementKey) -> list[Pair]:
-        """The calls that have left a differing value with a library, as a progress bar's postfix or a plot's data.
-
-        Those that share an object with the entry go before all others.
-        """
+        """The calls that have left a differing value with a library, as a progress bar's postfix or a plot's data."""
         own = self.pairs.of.get(entry, [])
         stores: dict[StatementKey, Pair] = {}
         for pair in self.pairs.all:
@@ -131,8 +135,12 @@ class LineFlow:
             is_in_time = own and pair.starts_by_end_of(own[-1])
             if is_bare_call and is_in_time and self._is_given_a_difference(pair):
                 stores.setdefault(pair.statement, pair)
-        objects = {maker for pair in own for maker in pair.opaque}
-        return ([pair for pair in stores.values() if pair.opaque & objects] or list(stores.values()))[:MAX_STARTS]
+        return list(stores.values())
+
+    def _sharing_an_object(self, entry: StatementKey) -> list[Pair]:
+        """Those of `_stored_for` that have left the value in an object which the entry uses too."""
+        objects = {maker for pair in self.pairs.of.get(entry, []) for maker in pair.opaque}
+        return [pair for pair in self._stored_for(entry) if pair.opaque & objects][:MAX_STARTS]
 
     def _is_given_a_difference(self, pair: Pair) -> bool:
         """Has an input come from another statement, or from the caller? A library's own state may differ anyway."""
@@ -215,7 +223,8 @@ class _Backtrack:
         roots = {key: name for key, name in self.chain.roots.items() if key not in self._inherits}
         kept = {*list(self.chain.feeds)[:MAX_STATEMENTS], *roots}
         kept |= {each for key in roots for each in self.chain.route(key)}
-        return Chain({key: following for key, following in self.chain.feeds.items() if key in kept}, roots)
+        feeds = {key: following for key, following in self.chain.feeds.items() if key in kept}
+        return Chain(feeds, roots, self.chain.is_guess)
 
     def by_branches(self, pair: Pair) -> None:
         for branch in self._flow.deciding(pair.statement, pair):

@@ -27,7 +27,7 @@ def unconfirmed_source(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -
     failed = list(dict.fromkeys(note.statement for note in probes if not note.held))
     first = [key for key in failed if not any(key in chain.route(other) for other in failed)]
     candidates = first or list(chain.roots)
-    if len(candidates) != 1:
+    if len(candidates) != 1 or chain.is_guess:
         return None
     source = _source(flow, chain, candidates[0], probes)
     return source if source.probes or source.name or chain.feeds[candidates[0]] else None  # or else it is the entry

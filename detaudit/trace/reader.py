@@ -82,9 +82,12 @@ class Trace:
         """Yield the notes of this kind in the last batch. The kind must have no site, since sites are not read."""
         with self.path.open("rb") as file:
             last = deque(file, maxlen=1)[0]
-        notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
         writer = {"process": self.process, "rank": self.rank}
-        return (_validated(kind, fields | writer) for fields in notes if fields["note"] == kind.tag)
+        try:
+            notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
+            yield from [_validated(kind, fields | writer) for fields in notes if fields["note"] == kind.tag]
+        except DAMAGE:
+            raise UsageError(f"{self.path}: the trace is damaged; record it again") from None
 
     def events(self) -> Iterator[Event]:
         step = 0
@@ -208,6 +211,11 @@ def open_run(folder: Path) -> dict[str, Trace]:
     return {trace.process: trace for trace in traces}
 
 
+def is_trace(path: Path) -> bool:
+    """Return whether the file begins as a trace does, or is empty as that of a killed process can be."""
+    return _is_empty(path) or _first_line(path).get("format") == FORMAT
+
+
 def _is_empty(path: Path) -> bool:
     return path.is_file() and path.stat().st_size == 0
 
@@ -220,15 +228,21 @@ def _validated(kind: type[T], fields: object) -> T:
     return built
 
 
-def _read_header(path: Path) -> Header:
+def _first_line(path: Path) -> dict[str, object]:
+    """Return the JSON object on the file's first line, or an empty one if there is none."""
     try:
         with path.open("rb") as file:
             header = json.loads(file.readline(MAX_HEADER))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except DAMAGE:
-        header = None
-    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        return {}
+    return header if isinstance(header, dict) else {}
+
+
+def _read_header(path: Path) -> Header:
+    header = _first_line(path)
+    if header.get("format") != FORMAT:
         raise UsageError(f"{path} is not a detaudit trace, or is cut within its first line")
     if header.get("version") != VERSION:
         raise UsageError(f"{path} has trace format {header.get('version')}; this detaudit reads format {VERSION}")

@@ -11,7 +11,7 @@ from detaudit.errors import UsageError
 from detaudit.files import check_path, write_atomically
 from detaudit.trace.names import FAILED, STOPPED, SUFFIX, UNRECORDED
 from detaudit.trace.plan import Depth, Plan, RecordRun
-from detaudit.trace.reader import raise_own_failure
+from detaudit.trace.reader import is_trace, raise_own_failure
 
 FORMAT = "detaudit-recording"
 VERSION = 1
@@ -68,6 +68,7 @@ class Manifest:
         if overwrite and self._node:
             raise UsageError("--overwrite would remove the other nodes' traces; record into a new folder")
         if overwrite:
+            self._refuse_other_files(present)
             for path in present:
                 if path.match(_MANIFESTS) or path.suffix in (SUFFIX, STOPPED, UNRECORDED, FAILED):
                     path.unlink()
@@ -77,6 +78,13 @@ class Manifest:
             raise UsageError(f"{folder} already holds a recording; choose another folder, or pass --overwrite")
         write_atomically(self._path, json.dumps(self._fields, indent=2) + "\n")
         (folder / CLOCK).mkdir(exist_ok=True)
+
+    @staticmethod
+    def _refuse_other_files(present: list[Path]) -> None:
+        """Raise UsageError for a user's file with the suffix of a trace, which must not be deleted for one."""
+        for path in present:
+            if path.suffix == SUFFIX and not is_trace(path):
+                raise UsageError(f"{path} is not a detaudit trace; move it away, or record into a new folder")
 
     def finish(self) -> None:
         """Add the traces' sizes to the manifest. They tell a file that was cut later from a run that was killed."""

@@ -86,7 +86,7 @@ class Snapshot:
         elif isinstance(function, types.MethodType):
             yield from (function.__self__, function.__func__)
         elif self._frames.is_user(function.__code__.co_filename):
-            named = [function.__globals__.get(name) for name in function.__code__.co_names]
+            named = [function.__globals__.get(name) for name in _names_in(function.__code__)]
             for cell in function.__closure__ or ():
                 # The variable may not have been assigned yet.
                 with contextlib.suppress(ValueError):
@@ -100,6 +100,14 @@ class Snapshot:
         module = type(value).__module__
         file = getattr(sys.modules.get(module), "__file__", None)
         return module == "__main__" or (file is not None and self._frames.is_user(file))
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the global names that the code may use, also in its lambdas, comprehensions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
 
 
 def _devices(values: Iterable[object]) -> set[torch.device]:

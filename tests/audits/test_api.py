@@ -100,7 +100,12 @@ def test_the_assertion_carries_the_finding_and_the_report_displays(racy_kernels)
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"rnus": 3}, "did you mean `runs`"), ({"runs": 1}, "runs: "), ({"weights": "a.pt"}, "live object")],
+    [
+        ({"rnus": 3}, "did you mean `runs`"),
+        ({"runs": 1}, "runs: "),
+        ({"weights": "a.pt"}, "live object"),
+        ({"vary": nn.Tanh(), "fix": True}, "does not go with `vary`"),
+    ],
 )
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(detaudit.UsageError, match=message):

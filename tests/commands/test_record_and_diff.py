@@ -105,6 +105,23 @@ def test_a_recording_is_never_overwritten_unasked(folder):
     assert detaudit(folder, "record", "-o", ".", "--overwrite", "net.py").status == 2
 
 
+def test_overwriting_spares_a_users_file_with_the_suffix_of_a_trace(folder):
+    shutil.copytree(folder / "base", folder / "mixed")
+    (folder / "mixed/metrics.jsonl").write_text('{"loss": 1}\n')
+    refused = detaudit(folder, "record", "-o", "mixed", "--overwrite", "net.py", preloaded="command")
+    assert refused.status == 2 and "metrics.jsonl is not a detaudit trace" in " ".join(refused.err.split()), refused
+    assert (folder / "mixed/metrics.jsonl").read_text() == '{"loss": 1}\n'
+    assert (folder / "mixed/main.jsonl").exists()
+
+
+def test_a_trace_whose_last_line_is_damaged_is_named(folder):
+    shutil.copytree(folder / "base", folder / "damaged")
+    lines = (folder / "damaged/main.jsonl").read_bytes().splitlines()
+    (folder / "damaged/main.jsonl").write_bytes(b"\n".join([*lines[:-1], b"x" * len(lines[-1]), b""]))
+    refused = detaudit(folder, "diff", "base", "damaged", preloaded="command")
+    assert refused.status == 2 and "the trace is damaged" in " ".join(refused.err.split()), refused
+
+
 def test_nodes_share_a_folder(folder):
     write(folder, PROGRAM.format(extra="", after=""))
     for node, rank in (("a", "0"), ("b", "1")):

@@ -24,6 +24,21 @@ def test_a_time_that_reaches_a_model_is_not(tmp_path):
     assert sorted(answer.brief("cause", "line")) == [("outside-input", line) for line in lines], answer
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("target", "is_fault"), [("model.bias.data", True), ("meter", False)])
+def test_a_time_that_is_written_into_the_weights_after_their_last_use_is_no_label(tmp_path, target, is_fault):
+    program = f"""
+    torch.manual_seed(0)
+    model, meter = nn.Linear(4, 1), torch.zeros(1)
+    model(torch.ones(4)).backward()
+    {target}.add_(time.time() % 0.3)
+    torch.save([model.state_dict(), meter], "model.pt")
+    """
+    path, answer = script(tmp_path, program, preloaded=True)
+    assert answer.brief("cause", "line") == [("outside-input", line_with(path, "add_"))] * is_fault, answer
+    assert answer.status == is_fault
+
+
 @pytest.mark.parametrize("call", ["draw()", "threading.Thread(target=draw).start()"])
 def test_a_private_generator_that_is_seeded_from_the_clock_is_not_hidden_by_its_replay(tmp_path, call):
     program = f"""

@@ -258,6 +258,9 @@ def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_
     (entry,) = re.findall(r"`(allow: .*)`", " ".join(answer.findings[0]["notes"]))
     (tmp_path / "spec.yaml").write_text(f"script: [job.py]\nruns: 2\n{entry}")
     assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 0
+    flags = "--baseline", "known.json", "--update-baseline"
+    updated = detaudit(tmp_path, "script", "--config", "spec.yaml", *flags, preloaded="command")
+    assert updated.report["verdict"] == "tolerated", updated
     (tmp_path / "job.py").write_text(program + 'print("score", random.random())')
     assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 1
 
@@ -273,6 +276,19 @@ def test_a_shell_step_that_prints_a_differing_file_is_named_only_for_a_fault_of_
     path, answer = audited(tmp_path, program, "--runs", "2")
     guilty = ["os.urandom"] + ["os.system"] * ("head" in shell)
     assert sorted(answer.brief("line")) == [(line_with(path, text),) for text in guilty], answer
+
+
+def test_a_harmless_difference_is_not_blamed_for_a_shell_step_that_it_never_reaches(tmp_path):
+    program = """
+    import os, queue
+    box, taken = queue.Queue(), []
+    box.queue.extend(os.urandom(8))
+    for _ in range(8):
+        taken.append(box.get())
+    os.system("head -c 9 /dev/urandom > noise")
+    """
+    path, answer = audited(tmp_path, program, "--runs", "2")
+    assert answer.brief("line") == [(line_with(path, "os.system"),)], answer
 
 
 def test_a_printed_value_takes_the_status_of_its_origin(tmp_path):

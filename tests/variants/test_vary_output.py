@@ -236,3 +236,16 @@ def test_a_progress_bar_counts_by_the_fractions_that_it_leaves_standing(tmp_path
     answer = vary(tmp_path, "args=more")
     assert answer.report["verdict"] == "identical" and "progress bar" in answer.out, answer
     assert beyond_rounding(vary(tmp_path, "args=more slip")) == [("computation", line_with(path, "in tqdm("))]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("gap", "status"), [("-1e-9", 0), ("-0.5", 1)])
+def test_a_zero_that_is_printed_with_another_sign_is_rounding(tmp_path, gap, status):
+    program = f"""
+    torch.manual_seed(0)
+    nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+    print("gap %.3f" % ({gap} if "--other" in sys.argv else 1e-9))
+    """
+    write(tmp_path, program, "train.py")
+    answer = vary(tmp_path, "args=--other")
+    assert answer.status == status, answer

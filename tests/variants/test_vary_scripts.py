@@ -194,3 +194,35 @@ def test_another_device_only_rounds_unless_the_model_asks_which_it_is(tmp_path):
     """,
     )
     assert device_programs.plain(path).splitlines() == ["0 [] False", "1 ['1'] False"]
+
+
+@pytest.mark.long
+def test_a_lost_generator_with_a_spare_normal_number_is_the_only_finding(tmp_path):
+    program = TRAINING.replace("random.seed(1)  # nothing draws from it", "pass")
+    program = program.replace("torch.manual_seed(0)", "torch.manual_seed(0); np.random.seed(0); np.random.randn()")
+    write(tmp_path, program.replace(".square()", ".add(np.random.randn()).square()"), "train.py")
+    answer = vary(tmp_path, "args=--resume nothing")
+    assert answer.brief("headline") == [("the resumed run does not continue NumPy's generator",)], answer
+    assert answer.report["explained"]
+
+
+@pytest.mark.long
+def test_an_optimizer_may_count_with_a_setting_and_a_model_may_draw_complex_numbers(tmp_path):
+    program = """
+    class Repeated(torch.optim.SGD):
+        def step(self):
+            for _ in range(self.param_groups[0]["times"]):
+                super().step()
+
+    torch.manual_seed(0)
+    model = nn.Linear(2, 2)
+    optimizer = Repeated(model.parameters(), lr=0.1)
+    optimizer.defaults["times"] = optimizer.param_groups[0]["times"] = 1 + ("--twice" in sys.argv)
+    for _ in range(2):
+        model(torch.view_as_real(torch.randn_like(torch.zeros(3, dtype=torch.complex64)))).sum().backward()
+        optimizer.step()
+    """
+    write(tmp_path, program, "train.py")
+    answer = vary(tmp_path, "args=--twice")
+    assert answer.status == 1 and answer.report["explained"] and not answer.report["failure"], answer
+    assert "`times`" in answer.findings[0]["headline"]

@@ -142,6 +142,8 @@ def is_read_by_library(site: Site) -> bool:
 def _is_no_time(result: Unequal) -> bool:
     """Where no run can tell, the origin of its difference may."""
     runs, origins = result.runs, result.origins
+    if any(origin.reaches_weights for origin in origins):
+        return True
     if runs.cannot_replay:
         return any(origin.symptom not in _MAY_BE_TIMES for origin in origins)
     return runs.is_unsettled and any(origin.has_unseen_seed for origin in origins)

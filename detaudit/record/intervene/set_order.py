@@ -1,5 +1,6 @@
 """Holds the order of sets of tensors and modules, which hash by address and so have a new order in each run."""
 
+import gc
 import itertools
 import sys
 import weakref
@@ -17,15 +18,33 @@ def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
     numbers: dict[int, int] = {}
     counter = itertools.count(1)
 
+    def remember(item: object, its_hash: int) -> None:
+        numbers[id(item)] = its_hash
+        weakref.finalize(item, numbers.pop, id(item), None).atexit = False
+
     def number(item: object) -> int:
         if torch.compiler.is_dynamo_compiling():
             return id(item)
         if log.frames.is_user(sys._getframe(1).f_code.co_filename):
             log.note_once(Hashed())
         if id(item) not in numbers:
-            numbers[id(item)] = next(counter)
-            weakref.finalize(item, numbers.pop, id(item), None).atexit = False
+            remember(item, next(counter))
         return numbers[id(item)]
 
+    if log.plan.setup.in_callers_process:
+        # The caller's objects may already be keys of a dict, and have the same address in every run anyway.
+        for item in _all_objects():
+            if type(item).__hash__ is not None and issubclass(type(item), torch.Tensor | torch.nn.Module):
+                remember(item, hash(item))
     patch(undo, torch.Tensor, "__hash__", number)
     patch(undo, torch.nn.Module, "__hash__", number)
+
+
+def _all_objects() -> list[object]:
+    """Return what the garbage collector tracks, including what `gc.freeze` has hidden from it."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    gc.unfreeze()
+    objects = gc.get_objects()
+    gc.freeze()
+    return objects

@@ -19,6 +19,7 @@ _TESTS = (
     (os.path, "isdir"),
     (pathlib.Path, "exists"),
     (pathlib.Path, "is_file"),
+    (pathlib.Path, "is_dir"),
 )
 
 

@@ -221,8 +221,12 @@ class CarriedState:
             group, key, _ = places[name]
             if torch.is_tensor(group[key]):
                 group[key].fill_(float(taken))
+            elif isinstance(group[key], tuple):
+                group[key] = tuple(taken.tolist())
             else:
-                group[key] = tuple(taken.tolist()) if isinstance(group[key], tuple) else float(taken)
+                # An optimizer may count with a setting, as Muon does with `ns_steps`.
+                is_count = type(group[key]) is int and float(taken).is_integer()
+                group[key] = int(taken) if is_count else float(taken)
 
     def _moments(self, optimizer: Optimizer, named: Named) -> None:
         meeting, spot = self._meeting, self._spot(Edge.MOMENT, Phase.OPTIMIZER)
@@ -271,12 +275,28 @@ def _generators() -> Iterator[tuple[str, torch.Tensor, Callable[[torch.Tensor], 
     if isinstance(legacy, tuple):
         yield (
             "NumPy's generator",
-            _tensor([*legacy[1].tolist(), legacy[2]], torch.int64),
-            lambda state: np.random.set_state((legacy[0], state[:-1].numpy(), int(state[-1]), 0, 0.0)),
+            _with_spare([*legacy[1].tolist(), legacy[2]], legacy[4] if legacy[3] else None),
+            partial(_set_numpy_state, legacy[0]),
         )
-    version, numbers, _ = random.getstate()
+    version, numbers, spare = random.getstate()
     yield (
         "the generator of `random`",
-        _tensor(numbers, torch.int64),
-        lambda state: random.setstate((version, tuple(state.tolist()), None)),
+        _with_spare(numbers, spare),
+        lambda state: random.setstate((version, tuple(state[:-2].tolist()), _spare_in(state))),
     )
+
+
+def _with_spare(numbers: Any, spare: float | None) -> torch.Tensor:
+    """Pack a generator's state with its spare normal number. Such numbers are made in pairs, and one is kept."""
+    bits = int(np.float64(spare or 0.0).view(np.int64))
+    return _tensor([*numbers, spare is not None, bits], torch.int64)
+
+
+def _spare_in(state: torch.Tensor) -> float | None:
+    has_spare, bits = state[-2:].tolist()
+    return float(np.int64(bits).view(np.float64)) if has_spare else None
+
+
+def _set_numpy_state(algorithm: str, state: torch.Tensor) -> None:
+    spare = _spare_in(state)
+    np.random.set_state((algorithm, state[:-3].numpy(), int(state[-3]), int(spare is not None), spare or 0.0))

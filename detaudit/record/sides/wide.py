@@ -58,7 +58,7 @@ class Float64(TorchFunctionMode):
             return args[0].double()
         # Random numbers are drawn in float32 and then cast, so that the program gets the same data as it does
         # otherwise.
-        if func in _DRAWS and kwargs.get("dtype") in (None, torch.float32) and "out" not in kwargs:
+        if func in _DRAWS and _draws_real_numbers(args, kwargs):
             drawn = func(*args, **{**kwargs, "dtype": torch.float32, "requires_grad": False}).double()
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
         if func in _FILLS and args[0].dtype is torch.float64:
@@ -188,3 +188,9 @@ def widen_in_place(tensors: Iterable[Tensor]) -> None:
             tensor.data = widened(tensor.data)
             if gradient is not None:
                 gradient.data = widened(gradient.data)
+
+
+def _draws_real_numbers(args: Any, kwargs: Any) -> bool:
+    """Return whether a call such as `torch.randn_like` makes a new tensor of the default floating-point type."""
+    is_like_complex = bool(args) and isinstance(args[0], Tensor) and args[0].is_complex()
+    return kwargs.get("dtype") in (None, torch.float32) and "out" not in kwargs and not is_like_complex

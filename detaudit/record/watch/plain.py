@@ -34,7 +34,8 @@ def prepare(found: Contents, leaves: Leaves) -> Plain:
     for path, leaf in sorted(leaves, key=itemgetter(0)):
         array = np.array(leaf)
         if array.dtype.kind not in "biufc" or array.dtype in (np.longdouble, np.clongdouble):
-            texts.append((path, array.tolist()))
+            # NumPy drops the NULs at the end of a string.
+            texts.append((path, leaf if type(leaf) in (str, bytes) else array.tolist()))
         elif isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**53):
             numbers.append((path, array))
         else:

@@ -291,8 +291,9 @@ class OutputComparer:
             return Discrepancy(place=WHOLE)
         ours, theirs = ours[is_finite], theirs[is_finite]
         distances = abs(ours - theirs)
-        max_abs = float(distances.max())
-        error = max_abs / float(max(abs(ours).max(), abs(theirs).max()))
+        max_abs = float(distances.max(initial=0))
+        # The values are no distance apart if they differ only in the sign of a zero.
+        error = max_abs / float(max(abs(ours).max(), abs(theirs).max())) if max_abs else 0.0
         within = False
         if limits := self._tolerance:
             within = bool((distances > limits.atol + limits.rtol * abs(ours)).mean() <= limits.max_fraction)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from detaudit.causes.edits import seed
+from detaudit.causes.shared import private_generator
 from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Kind, Seeded, Seeding, Site
 
@@ -38,3 +39,12 @@ def test_a_call_that_has_its_seed_already_gets_no_edit(tmp_path):
 )
 def test_a_generator_that_is_seeded_out_of_sight_is_found_in_the_source(tmp_path, text, where, code):
     assert edits_for(tmp_path, text, "") == [(where, code)]
+
+
+@pytest.mark.parametrize("spelling", ["torch.rand(3)", "torch.rand(3, generator=shared)"])
+def test_a_private_generator_takes_the_place_of_a_shared_one(tmp_path, spelling):
+    (path := tmp_path / "train.py").write_text(spelling)
+    stack = (Frame(file=str(path), line=1, user=True),)
+    draw = Site(kind=Kind.OP, op="aten.rand", phase=Phase.DATA, stack=stack, random=True, pooled=True)
+    fix = private_generator(SimpleNamespace(site=draw, counterpart=None))
+    assert fix.edits[-1].code == "torch.rand(3, generator=rng_1)"
