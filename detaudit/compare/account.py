@@ -6,6 +6,7 @@ from enum import Enum
 from detaudit.terms import WRITTEN, Role
 
 BOTH = (0, 1)
+# Results with these roles block a pass if their fate is one of `_OPEN`.
 _ESSENTIAL = (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
 
 
@@ -33,7 +34,7 @@ class Fate(Enum):
     DRAWN_OVER = "that a progress bar drew over"
     OTHER_DEPTH = "that one of the recordings, having another depth, does not hold alike"
     NEWER = "of a kind that the older recording does not hold"
-    # Between the two sides of `--vary`.
+    # The remaining fates arise only between the two sides of `--vary`.
     ONE_SIDE = "that only one side has"
     SHAPE = "whose shapes cannot be matched"
     THREAD = "made in another thread"
@@ -50,14 +51,16 @@ _OPEN = (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED)
 
 
 class RunningAccount:
-    """The account of two runs while they are compared. A report's `Account` sums these up."""
+    """Counts the results of two runs by fate while they are compared. A report's `Account` sums these up."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[Fate, str]] = Counter()  # by role; a pair counts once
+        # The key is a fate and a role. A result that both runs have counts once.
+        self.counts: Counter[tuple[Fate, str]] = Counter()
         self.examples: dict[tuple[Fate, str], str] = {}
         self._totals = [0, 0]
 
     def add(self, fate: Fate, role: str, count: int, runs: tuple[int, ...] = BOTH, example: str = "") -> None:
+        """Count results that have this fate. `runs` are the runs that have them."""
         if count:
             self.counts[fate, role] += count
             for run in runs:
@@ -66,6 +69,7 @@ class RunningAccount:
                 self.examples.setdefault((fate, role), example)
 
     def move(self, fate: Fate, to: Fate) -> None:
+        """Change the fate of all results that have `fate` so far."""
         for role in [role for each, role in self.counts if each is fate]:
             self.counts[to, role] += self.counts.pop((fate, role))
             if example := self.examples.pop((fate, role), ""):
@@ -78,6 +82,7 @@ class RunningAccount:
 
 
 def blocks_pass(fate: Fate, role: str) -> bool:
+    """Return whether a result with this fate and role rules out a pass, since it was not compared."""
     if fate in (Fate.ONE_SIDE, Fate.SHAPE, Fate.THREAD):
         return fate is not Fate.ONE_SIDE or role not in WRITTEN
     return fate is Fate.TOO_LARGE or (fate in _OPEN and role in _ESSENTIAL)

@@ -1,4 +1,10 @@
-"""Pairs the events of two runs, a bounded window at a time."""
+"""Pairs each event of one run with the same event of the other.
+
+The traces are read step by step, at most `WINDOW` events at a time, so memory stays bounded. If both windows have the
+same sequence of keys, their events pair in order. Otherwise `_match` pairs them by ever looser keys. An event's key has
+two parts: its site, and its *anchor*, which is the latest call of an outermost module in that step. With `exact`, sites
+must also agree in the line of each of the user's callers.
+"""
 
 import itertools
 from collections import Counter, defaultdict, deque
@@ -14,7 +20,7 @@ Anchored = tuple[Hashable, Event]
 
 
 class _Cursor:
-    """A run's events, each keyed by its site and by the outermost call that it follows."""
+    """Reads one run's events, and gives each its key."""
 
     def __init__(self, events: Iterable[Event], exact: bool) -> None:
         self._exact = exact
@@ -25,7 +31,7 @@ class _Cursor:
         self._calls: Counter[str] = Counter()
 
     def fill(self, window: list[Anchored], step: int) -> bool:
-        """Add events up to `step`; return whether that took them all."""
+        """Move the events up to the end of `step` into the window. Return False if it fills up before that."""
         while (event := self.next) is not None and event.step <= step:
             if len(window) >= WINDOW:
                 return False
@@ -48,6 +54,7 @@ def align(first: Iterable[Event], second: Iterable[Event], exact: bool) -> Itera
         right: list[Anchored] = []
         done = False
         while not done:
+            # `&` is used instead of `and`, so that both windows are always filled.
             done = a.fill(left, min(steps)) & b.fill(right, min(steps))
             if [key for key, _ in left] == [key for key, _ in right]:
                 yield from _uncrossed([(x, y) for (_, x), (_, y) in zip(left, right, strict=True)])
@@ -61,7 +68,11 @@ def align(first: Iterable[Event], second: Iterable[Event], exact: bool) -> Itera
 
 
 def align_resumed(first: Iterator[Event], second: Iterator[Event], skipped: int) -> Iterator[Pair]:
-    """Pair a run with one that resumes: that begins as the first does and ends where it ends, but counts from 0."""
+    """Pair a whole run with one that resumes from a checkpoint, and so makes `skipped` fewer steps.
+
+    Both runs begin alike and end at the same point, but the second counts its steps from 0. So its steps are shifted by
+    `skipped` once the common beginning is over.
+    """
     for a, b in itertools.zip_longest(first, second):
         if a is None or b is None or a.step or a.site.exact_key != b.site.exact_key:
             rest = (event._replace(step=event.step + skipped) for event in itertools.chain([b] if b else [], second))
@@ -71,13 +82,15 @@ def align_resumed(first: Iterator[Event], second: Iterator[Event], skipped: int)
 
 
 def _match(left: list[Anchored], right: list[Anchored], exact: bool) -> dict[int, int]:
+    """Map the indices of events in `left` to those of their partners in `right`, trying the surest keys first."""
     partners: dict[int, int] = {}
-    # All that a library does for one line has one key, so an extra event would shift the rest.
+    # All that a library does for one line has one key, so an extra event would shift the rest. Where the counts differ,
+    # events with the same whole call stack are therefore paired first.
     ours, theirs = (Counter(key for key, _ in items) for items in (left, right))
     uneven = {key for key, count in ours.items() if count != theirs[key]}
     _pair_by(lambda item: item[0] in uneven and (item[0], item[1].site.route), left, right, partners, same_counts=False)
     _pair_by(lambda item: item[0], left, right, partners, same_counts=False)
-    # A second chance for events whose line was edited, or which follow a call that only one run made.
+    # These passes pair events whose line was edited, or which follow a call that only one run made.
     _pair_by(lambda item: _content(item[1]), left, right, partners, same_counts=False)
     _pair_by(lambda item: _is_result(item[1]) and _key(item[1], exact), left, right, partners, same_counts=True)
     return partners
@@ -91,7 +104,10 @@ def _pair_by(
     *,
     same_counts: bool,
 ) -> None:
-    """Pair the nth unpaired event of each key with the nth of the other run."""
+    """Pair the nth unpaired event of each key with the nth of the other run, adding to `partners`.
+
+    An event whose key is false is left out. With `same_counts`, so is a key that one run has more often.
+    """
     taken = set(partners.values())
     ours: dict[Hashable, deque[int]] = defaultdict(deque)
     theirs: dict[Hashable, deque[int]] = defaultdict(deque)
@@ -105,6 +121,7 @@ def _pair_by(
 
 
 def _merge(left: list[Anchored], right: list[Anchored], partners: dict[int, int]) -> Iterator[Pair]:
+    """Yield the pairs in the first run's order, with the second run's unpaired events in their places."""
     taken = set(partners.values())
     alone = deque(index for index in range(len(right)) if index not in taken)
     for index, (_, event) in enumerate(left):
@@ -126,7 +143,8 @@ def _uncrossed(pairs: list[Pair]) -> list[Pair]:
             misfits[b.site.key].append((index, a, b))
     for group in misfits.values():
         if _write_over_each_other(b for _, _, b in group):
-            continue  # their order decides what is left
+            # The order of these ops decides what is left in memory, so it is a real difference.
+            continue
         left: list[Anchored] = [(_task(a), a) for _, a, _ in group]
         right: list[Anchored] = [(_task(b), b) for _, _, b in group]
         partners: dict[int, int] = {}
@@ -138,6 +156,7 @@ def _uncrossed(pairs: list[Pair]) -> list[Pair]:
 
 
 def _write_over_each_other(events: Iterable[Event]) -> bool:
+    """Return whether ops with different tasks write to the same place in memory."""
     tasks: dict[tuple[int, int], set[Hashable]] = defaultdict(set)
     for event in events:
         for value in event.outputs:
@@ -151,7 +170,10 @@ def _is_library_backward(event: Event) -> bool:
 
 
 def _task(event: Event) -> Hashable:
-    """What an op was asked to do. One that only overwrites a tensor has no input, so its output's form counts too."""
+    """Return a key for what an op was asked to do.
+
+    An op that only overwrites a tensor has no input, so the dtype, shape and strides of its output count too.
+    """
     return _content(event), *(value[FORM] for value in event.outputs)
 
 
@@ -160,6 +182,7 @@ def _key(event: Event, exact: bool) -> str:
 
 
 def _content(event: Event) -> Hashable:
+    """Return a key made of the event's op and the values of its arguments, without its line."""
     return event.site.loose_key, event.constants, *(value[FINGERPRINT] for value in event.inputs)
 
 

@@ -14,25 +14,31 @@ from detaudit.trace.tickets import NO_SENDER, ticket_of
 class _Sent:
     """What the ranks of one run gave to one call."""
 
+    # The inputs of `senders` ranks decide the outputs, and those of `seen` ranks were found in the traces.
     senders: int = 0
     seen: int = 0
+    # The ranks' hashes are summed, so the order in which their traces are read does not matter.
     total: int = 0
+    # The call's memory was touched while its work may have been running.
     withdrawn: bool = False
 
 
 class Senders:
-    """Ranks are compared one after another, so this reads all of them ahead, but only once it is asked."""
+    """Knows what all ranks sent to each collective.
+
+    Ranks are compared one after another, so this has to read all their traces ahead. It does so on first use.
+    """
 
     def __init__(self, runs: Sequence[Sequence[Trace]]) -> None:
         self._runs = runs
 
     def inputs(self, delivery: Event, run: int) -> int | None:
-        """A fingerprint of all that the ranks sent, or None unless each one's part is known."""
+        """Return a fingerprint of all that the ranks sent, or None unless each rank's part is known."""
         sent = self._calls[run].get(delivery.constants)
         return sent.total if sent and sent.seen >= sent.senders > 0 and not sent.withdrawn else None
 
     def agree(self, a: Event, b: Event) -> bool:
-        """Did these deliveries of the two runs follow from the same inputs?"""
+        """Return whether these two deliveries, one from each run, are known to follow from the same inputs."""
         first = self.inputs(a, 0)
         return first is not None and first == self.inputs(b, 1)
 
@@ -42,9 +48,11 @@ class Senders:
 
 
 def _read(traces: Sequence[Trace]) -> dict[int, _Sent]:
+    """Return what was sent to each collective of one run, by the number that all ranks give that call."""
     calls: dict[int, _Sent] = {}
     for trace in traces:
-        for event in Trace(trace.path).events():  # reading fills a trace up, so read another
+        # A `Trace` gathers notes and counts as it is read, so this extra pass uses a new one.
+        for event in Trace(trace.path).events():
             if event.site.kind is Kind.DELIVERY and not event.outputs:
                 calls.setdefault(event.constants, _Sent()).withdrawn = True
             elif event.site.kind is Kind.COLLECTIVE and (ticket := ticket_of(event)) and ticket.sender != NO_SENDER:

@@ -17,32 +17,46 @@ from detaudit.trace.reader import Trace
 
 @dataclass(eq=False)
 class Comparison:
+    """All that is known of one later run, the "second", as compared with the first run of its round."""
+
     differences: Differences = field(default_factory=Differences)
     origins: list[Origin] = field(default_factory=list)
     layers: dict[Key, Layer] = field(default_factory=dict)
     traces: tuple[list[Trace], list[Trace]] = field(default_factory=lambda: ([], []))
+    # This many results were compared, and they had these roles.
     compared: int = 0
     roles: set[str] = field(default_factory=set)
     ops: int = 0
     steps: int = 0
     phases: set[Phase] = field(default_factory=set)
     account: RunningAccount = field(default_factory=RunningAccount)
-    unrecorded: list[str] = field(default_factory=list)  # commands
+    # These commands started Python processes that the recorder did not reach.
+    unrecorded: list[str] = field(default_factory=list)
     written: WrittenTally = field(default_factory=WrittenTally)
-    # Whether a difference is known to show from outside. It is None where the runs' output is not compared.
+    # This is true if the printed or written output is known to differ, and None if that is not compared.
     shows: bool | None = None
-    replayed: bool = False  # the second run had the first one's clock
-    is_unsettled: bool = False  # what is printed or written differs, and may only hold the time
-    is_echo: bool = False  # it is known to differ only since a replayed run does, which says where
-    warm: bool = False  # the second run read files that an earlier one wrote
-    resumed: bool = False  # and made fewer steps
-    unfinished: bool = False  # the second run was interrupted
-    # Where ops were not recorded.
-    unwatched: list[Origin] = field(default_factory=list)  # the first values there to differ
-    generator: Event | None = None  # the first step after which torch's generators differ
-    sure: bool = False  # something differs that is not doubtful
+    # The second run was given the first run's clock readings.
+    replayed: bool = False
+    # What is printed or written differs, but perhaps only because it holds the time.
+    is_unsettled: bool = False
+    # The output is known to differ only because that of a replayed run does. That run says where.
+    is_echo: bool = False
+    # The second run read files that an earlier run wrote.
+    warm: bool = False
+    # The second run was warm, and made fewer steps than the first.
+    resumed: bool = False
+    # The second run was interrupted.
+    unfinished: bool = False
+    # These are the first values to differ where ops were not recorded.
+    unwatched: list[Origin] = field(default_factory=list)
+    # Where ops were not recorded, this event marks the first step after which torch's generators differ.
+    generator: Event | None = None
+    # Something differs that counts whatever the unrecorded ops did. See `results/doubts.py`.
+    sure: bool = False
+    # These steps have a difference that only their ops could tell from a harmless one.
     doubted_steps: set[int] = field(default_factory=set)
-    unlike: bool = False  # the runs were recorded at different depths
+    # The runs were recorded at different depths, and so may round differently.
+    unlike: bool = False
 
     @property
     def differs(self) -> bool:
@@ -50,12 +64,15 @@ class Comparison:
 
     @property
     def is_doubtful(self) -> bool:
-        """Does it take the ops to tell whether what differs counts?"""
+        """Whether the runs differ, but the ops must be recorded to tell if that counts."""
         return self.differs and not self.sure
 
     @property
     def blur(self) -> Origin | None:
-        """The first value to differ, if the ops that lead to it were not recorded."""
+        """The first value to differ, if the ops that lead to it were not recorded.
+
+        Such a "blur" names no line. It only tells the search in which steps to record ops.
+        """
         first = min((each for each in self.unwatched if each.relevant), key=lambda each: each.step, default=None)
         in_torch = (each for each in self.origins if (each.relevant or each.race) and not each.mismatch)
         located = (each.step + each.symptom.is_received for each in in_torch)
@@ -63,23 +80,27 @@ class Comparison:
 
     @property
     def mismatches(self) -> list[Mismatch]:
-        """What is known to differ in what is printed or written."""
+        """The known differences in what is printed or written."""
         return [] if self.is_unsettled else self.written.mismatches
 
     @property
     def differs_only_written(self) -> bool:
-        """Do the models' outputs, gradients and parameters agree?"""
+        """Whether what is printed or written differs, while the models' own results all agree."""
         roles = {role for role, _ in self.differences.first_steps}
         return bool(self.mismatches) and roles <= WRITTEN | READ_OR_SAVED
 
     def settle(self, *, as_labels: bool) -> None:
-        """Say what a run with the first one's clock has shown of the differences that were unsettled."""
+        """Decide the unsettled differences, now that a run with the first run's clock has been made.
+
+        `as_labels` says that they vanished in that run, and so were only times.
+        """
         self.is_unsettled = False
         self.account.move(Fate.UNSETTLED, Fate.LABEL if as_labels else Fate.DIFFERS)
         for mismatch in () if as_labels else self.written.mismatches:
             self.differences.add_mismatch(mismatch)
         self.is_echo = not as_labels
-        self.written.mismatches = []  # some are labels, so the other run's are the ones to show
+        # Some of these mismatches may be only times, so those of the replayed run are shown instead.
+        self.written.mismatches = []
 
     def slim(self) -> None:
         """Drop what the round's first comparison also has, so that memory does not grow with the runs."""
@@ -92,5 +113,5 @@ class Comparison:
         return (note for run in runs for trace in self.traces[run] for note in trace.notes.of(kind))
 
     def ends(self, runs: tuple[int, ...] = BOTH) -> list[End]:
-        """The closing note of each process that came to its end."""
+        """Return the closing note of each process that came to its end."""
         return [trace.end for run in runs for trace in self.traces[run] if trace.end]

@@ -6,24 +6,33 @@ from detaudit.causes.origin import Mismatch
 from detaudit.terms import READ_OR_SAVED
 from detaudit.trace.sites import Site
 
-# A result's site, step, slot and fingerprint in the second run: the key of its size.
+# A differing result's site (by `id`), step, slot and fingerprint in the second run. They find its `Measured` note.
 Instance = tuple[int, int, int, int]
 
 
 @dataclass
 class Differences:
-    first_steps: dict[tuple[str, str], int] = field(default_factory=dict)  # by role and name
-    instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)  # kept only under a tolerance
-    unmeasurable: set[tuple[str, str]] = field(default_factory=set)  # not a tensor that both runs have
+    """A summary of the results that differ. Each result is known by its role and name."""
+
+    # Each result maps to the first step in which it differs.
+    first_steps: dict[tuple[str, str], int] = field(default_factory=dict)
+    # Every single differing value is listed here, but only if the audit has a tolerance.
+    instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)
+    # These results are not tensors that both runs have, so their difference has no size.
+    unmeasurable: set[tuple[str, str]] = field(default_factory=set)
+    # The origins that reach these results are the bits of this integer. See `taint.py`.
     taint: int = 0
-    signature: int = 0  # equal for two runs that differ from the first alike
-    model_signature: int = 0  # the same, without what is read or saved
+    # Two runs that differ from the first in the same way have equal signatures.
+    signature: int = 0
+    # This signature leaves out the values that are read or saved.
+    model_signature: int = 0
 
     @property
     def first_step(self) -> int | None:
         return min(self.first_steps.values(), default=None)
 
     def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
+        """Add one differing result. `slot` is None if the difference is not in a tensor that both runs have."""
         name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
         self.first_steps.setdefault((site.op, name), step)
         self.taint |= taint
@@ -33,7 +42,7 @@ class Differences:
             self.unmeasurable.add((site.op, name))
 
     def add_mismatch(self, mismatch: Mismatch) -> None:
-        """It cannot be measured, and takes the status of its origins."""
+        """Add a difference in printed or written output. It has no size, so a tolerance judges it by its origins."""
         self.first_steps.setdefault((mismatch.role, mismatch.name), mismatch.step)
         self.signature += hash(mismatch.second)
 

@@ -1,4 +1,8 @@
-"""Gives each layer its status, step by step."""
+"""Builds the layer table, which says for each module and step whether it is identical, an origin, or inherits.
+
+If ops were recorded, a layer's status follows from the taints of the ops inside it (`of_op`). If only module calls and
+their gradients were, it is inferred from the order in which differences reach the modules (`of_layer`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +13,8 @@ from detaudit.trace.events import FINGERPRINT, FORM, Event
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 
-Key = tuple[str | None, str, str, Phase]  # model, module, its type, phase
+# A row's key is its model, its module, the module's type and the phase.
+Key = tuple[str | None, str, str, Phase]
 _PASSES = (Phase.FORWARD, Phase.BACKWARD)
 
 
@@ -19,22 +24,27 @@ class _StepSpan:
 
     first: int
     last: int
-    taint: int  # the origins that it carries
-    started: int  # those that start in it
+    # The layer carries the origins in `taint`, and those in `started` begin in it.
+    taint: int
+    started: int
 
 
 @dataclass
 class _Row:
+    """One layer in one phase, with the steps in which it differed."""
+
     tensor: str | None = None
     spans: list[_StepSpan] = field(default_factory=list)
 
     def differs(self, step: int, taint: int, started: int) -> None:
+        """Record that the layer differs in this step. Steps must come in order."""
         spans = self.spans
         if spans and spans[-1].first == spans[-1].last == step:
             spans[-1].taint |= taint
             spans[-1].started |= started
             return
-        if len(spans) > 1:  # the latest step is complete, and may continue the span before it
+        # The latest step is now complete, and may continue the span before it.
+        if len(spans) > 1:
             before, latest = spans[-2:]
             if (before.taint, before.started, before.last + 1) == (latest.taint, latest.started, latest.first):
                 before.last = spans.pop().last
@@ -47,10 +57,13 @@ class Layers:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._rows: dict[Key, _Row] = {}
-        self._order: dict[Key, int] = {}  # a row may be reached by a difference before its module has run
-        self._types: dict[tuple[str | None, str], str] = {}  # by model and module
+        # The order is kept apart from the rows, since a difference may reach a row before its module has run.
+        self._order: dict[Key, int] = {}
+        self._types: dict[tuple[str | None, str], str] = {}
+        # Each module's enclosing modules are cached here, with their types.
         self._lineage: dict[tuple[str | None, ...], list[tuple[str, str]]] = {}
-        self._touched: set[str] = set()  # modules that something differing has reached in this step
+        # A differing value has reached these modules in the current step.
+        self._touched: set[str] = set()
         self._step = 0
         self._first_step: int | None = None
         self._origins: set[tuple[str, Phase]] = set()
@@ -108,10 +121,14 @@ class Layers:
             self._row(site.model, site.names[0], site.names[1], Phase.FORWARD)
 
     def results_differ(self, step: int) -> None:
-        """Note the first step that differs. From the next on, parameters and other state may carry the difference."""
+        """Note the first step that differs.
+
+        From the next step on, parameters and other state may carry the difference, so no new origin is inferred.
+        """
         self._first_step = step if self._first_step is None else self._first_step
 
     def _show(self, site: Site, phase: Phase, event: Event) -> None:
+        """Make sure that the table has rows for the site's module and for the modules around it."""
         assert site.module is not None
         if (site.model, site.module, site.module_type, phase) not in self._order:
             for name, module_type in self._known(site.model, _ancestors(site.module)):
@@ -121,6 +138,7 @@ class Layers:
             row.tensor = self._trace.forms.get(event.inputs[0][FORM])
 
     def _hand_on(self, site: Site, phase: Phase, receivers: Sequence[str | None]) -> None:
+        """Record that the site's module passes a differing value to the modules in `receivers`."""
         self.results_differ(self._step)
         if (module := site.module) is not None:
             if module not in self._touched and self._step == self._first_step:
@@ -134,7 +152,7 @@ class Layers:
                 self._rows.setdefault((site.model, name, module_type, phase), _Row()).differs(self._step, 1, 0)
 
     def _known(self, model: str | None, modules: list[str]) -> list[tuple[str, str]]:
-        """Those of the modules that have been called, with their types."""
+        """Return those of the modules that have been called, with their types."""
         return [(name, self._types[model, name]) for name in modules if (model, name) in self._types]
 
     def _row(self, model: str | None, module: str, module_type: str | None, phase: Phase) -> _Row:
@@ -145,7 +163,7 @@ class Layers:
         return self._rows.get(key) or self._rows.setdefault(key, _Row())
 
     def finish(self, relevant: int) -> dict[Key, Layer]:
-        """Each row with its history, counting only what the origins in `relevant` caused."""
+        """Return each row with its history, counting only what the origins in `relevant` caused."""
         layers = {}
         order = self._order
         in_order = sorted(
@@ -172,6 +190,6 @@ class Layers:
 
 
 def _ancestors(module: str) -> list[str]:
-    """The names of the modules around this one, outermost first."""
+    """Return the names of the modules around this one, outermost first."""
     parts = module.split(".") if module else []
     return [".".join(parts[:length]) for length in range(len(parts))]

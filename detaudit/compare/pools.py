@@ -1,4 +1,9 @@
-"""Finds origins in the work of threads and process pools as a whole, since who does which task is no difference."""
+"""Finds origins in the work of threads and process pools.
+
+Which worker does which task may change from run to run, so these *pooled* events cannot be paired in order. Instead,
+events with the same site and the same inputs form a group, and each run's values in a group are hashed and summed. A
+group whose sums differ is an origin.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,9 +18,11 @@ from detaudit.trace.events import FINGERPRINT, FORM, OFFSET, STORAGE, Event, Val
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 
-MAX_GROUPS = 100_000  # differences start early, so later work is not grouped
+# Differences start early, so no new groups are made beyond this number.
+MAX_GROUPS = 100_000
 _EXPOSING = (Kind.ADOPT, Kind.HANDOVER)
-# By storage, the memory that other code can write: where it was handed over, if it was, and its value then.
+# This maps each storage that code outside torch can write to the site that handed it over and its value then. The site
+# is None if torch adopted the memory from that code.
 _Outside = dict[int, tuple[Site | None, Value]]
 
 
@@ -27,6 +34,7 @@ class _Group:
     site: Site
     step: int
     trace: Trace
+    # `counts` and `sums` have one entry for each run.
     counts: list[int] = field(default_factory=lambda: [0, 0])
     sums: list[int] = field(default_factory=lambda: [0, 0])
     slots: Iterable[int] = ()
@@ -59,8 +67,10 @@ class Pools:
         self._senders = senders
         self._groups: dict[Hashable, _Group] = {}
         self._unwritten: dict[int, _Group] = {}
-        self._numbers = itertools.count(1 << 64)  # beyond any address
-        self.written: set[int] = set()  # storages of the second run
+        # New ids for storages start beyond any real address.
+        self._numbers = itertools.count(1 << 64)
+        # These are the new ids of the second run's storages that a pool has written.
+        self.written: set[int] = set()
         self.ops = 0
         self.phases: set[Phase] = set()
 
@@ -70,7 +80,8 @@ class Pools:
         renamed: dict[int, int] = {}
         fresh: set[int] = set()
         outside: _Outside = {}
-        whole: dict[int, Value] = {}  # by storage, what a pool's op has filled it with
+        # This maps a storage to the value with which a pooled op has filled all of it.
+        whole: dict[int, Value] = {}
         for event in events:
             if outside or event.site.kind in _EXPOSING:
                 self._follow_outside(trace, run, event, outside)
@@ -92,6 +103,7 @@ class Pools:
             yield event._replace(inputs=_renamed(event.inputs, renamed), outputs=_renamed(event.outputs, renamed))
 
     def _add(self, trace: Trace, run: int, event: Event) -> None:
+        """Add a pooled event to one group for each symptom that it could show."""
         site, kind, count = event.site, event.site.kind, partial(self._count, trace, run, event)
         if site.seeding:
             count(seeding_symptom(site), None, event.inputs[-1:])
@@ -106,7 +118,7 @@ class Pools:
         elif kind is Kind.OP or kind is Kind.COMPILED:
             is_torchs = site.op.startswith("aten.")
             inputs = _fingerprints(event.inputs)
-            # No race changes a shape, so that counts among the constants.
+            # No race changes a shape, so the shapes of the outputs count among the constants.
             forms = [value[FORM] for value in event.outputs] if is_torchs else []
             constants = hash((event.constants, *forms))
             count(Symptom.KERNEL if is_torchs else Symptom.OPAQUE, (constants, inputs), event.outputs)
@@ -136,7 +148,8 @@ class Pools:
     def _follow_outside(self, trace: Trace, run: int, event: Event, outside: _Outside) -> None:
         """Follow memory that other code can write. What it has written shows where it is first read."""
         kind = event.site.kind
-        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != Role.READ)  # a handover is also a read
+        # A handover is also recorded as a read, which must not count as the first use of the memory.
+        reads = kind is Kind.OP or (kind is Kind.RESULT and event.site.op != Role.READ)
         for slot, value in enumerate(event.inputs if reads else ()):
             if value[STORAGE] in outside:
                 handover, was = outside.pop(value[STORAGE])
@@ -157,7 +170,7 @@ class Pools:
             outside |= {value[STORAGE]: (event.site, value) for value in event.inputs}
 
     def _follow_views(self, trace: Trace, run: int, event: Event, whole: dict[int, Value]) -> None:
-        """Of equal tensors, both runs should take the same parts."""
+        """Group the parts that pooled ops take of a tensor. Of equal tensors, both runs should take the same."""
         is_op = event.site.kind is Kind.OP and event.site.pooled
         for slot, value in enumerate(event.inputs if is_op else ()):
             if (was := whole.get(value[STORAGE])) and (was[FORM], was[OFFSET]) != (value[FORM], value[OFFSET]):
@@ -170,6 +183,7 @@ class Pools:
                 whole[value[STORAGE]] = value
 
     def _follow_allocations(self, trace: Trace, event: Event) -> None:
+        """Add a differing group for each allocation that an op reads before anything has written it."""
         if event.site.kind is Kind.OP:
             for value in event.inputs:
                 if group := self._unwritten.get(value[STORAGE]):
@@ -182,6 +196,7 @@ class Pools:
                 )
 
     def origins(self) -> list[Origin]:
+        """Return the origin of the first differing group for each symptom, place and module."""
         places = {(g.symptom, g.site.place, g.site.module): g for g in reversed(self._groups.values()) if g.differs}
         return [group.origin() for group in reversed(places.values())]
 

@@ -48,6 +48,7 @@ class ProcessPair:
         self._weights = Weights()
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
+        """Pair the events of the two processes, and take in every pair."""
         comparison, outcome = self._comparison, self._outcome
         skipped = self.traces[0].steps() - self.traces[1].steps() if comparison.warm else 0
         comparison.resumed |= skipped > 0
@@ -75,6 +76,7 @@ class ProcessPair:
                         origin.reaches_weights = True
 
     def _without_ops(self, a: Event, b: Event) -> None:
+        """Take in a pair of events from a step in which either run did not record its ops."""
         site = b.site
         self._outcome.unlike |= site.shallow is not a.site.shallow
         if site.op == Role.GRADIENT and site.shallow is not a.site.shallow and site.names != a.site.names:
@@ -96,7 +98,7 @@ class ProcessPair:
             self._layers.of_layer(a, b)
 
     def _result(self, a: Event, b: Event, taints: list[int], in_gap: int | None) -> None:
-        """`in_gap` is the taint of a result whose ops were not recorded."""
+        """Take in a result that both runs have. `in_gap` is its taint if its ops were not recorded, or else None."""
         role = b.site.op
         other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
         outside = (in_gap or self._taints.outside(b)) if other else 0
@@ -108,6 +110,7 @@ class ProcessPair:
             self._comparison.steps = max(self._comparison.steps, b.step + 1)
 
     def _alone(self, event: Event | None, in_first: bool) -> None:
+        """Take in an event that only one run has."""
         assert event is not None
         site = event.site
         run, other = (0, self.traces[1]) if in_first else (1, self.traces[0])
@@ -134,13 +137,14 @@ class ProcessPair:
             self._outcome.reached_alone(event.site)
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
-        """May results with these origins have come in the order in which tasks finished?"""
+        """Return whether results with these origins may have come in the order in which tasks finished."""
         arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
             origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins
         )
         return self._follows and arrived
 
     def finish(self) -> None:
+        """Settle the results that are still open, and add what this process showed to the comparison."""
         comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
         outcome = self._outcome
         unpaired = self._unpaired.finish(outcome.roles, is_loader=bool(self.traces[1].notes.of(LoaderWorker)))
@@ -163,6 +167,6 @@ class ProcessPair:
 
 
 def _start(layers: dict[Key, Layer]) -> tuple[float, int]:
-    """The step and row at which a table first differs."""
+    """Return the step and row at which a table first differs."""
     starts = ((layer.history[0].first, index) for index, layer in enumerate(layers.values()) if layer.history)
     return min(starts, default=(float("inf"), 0))

@@ -11,10 +11,11 @@ TracePair = tuple[Trace | None, Trace | None]
 
 
 def _family(trace: Trace) -> str:
+    """Return the process's name without the `+N` that tells it from others of that name."""
     return re.sub(r"\+\d+$", "", trace.process)
 
 
-# From the surest to the loosest. Processes with one key pair up in the order in which they were started.
+# The keys go from the surest to the loosest. Processes with one key pair up in the order in which they were started.
 _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
     lambda trace: (_family(trace), trace.header.launch, trace.rank),
     lambda trace: (trace.header.launch, trace.rank, trace.process.count(".")),
@@ -25,10 +26,10 @@ _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
 
 
 def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[TracePair]:
-    """Pair them, parents before children. A process that only one run has is paired with None."""
+    """Return the pairs, parents before children. A process that only one run has is paired with None."""
     runs = [sorted(run, key=lambda trace: (trace.header.pid, trace.process)) for run in (first, second)]
     pairs: list[tuple[Trace, TracePair]] = []
-    # One that recorded nothing, such as a resource tracker, must not take another's place.
+    # A process that recorded nothing, such as a resource tracker, must not take the place of one that did.
     for busy in (True, False):
         left = [[trace for trace in run if trace.has_events() is busy] for run in runs]
         for key_of in _KEYS:
@@ -45,6 +46,7 @@ def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[Trac
 
 
 def ends_differ(traces: Iterable[Trace], part: Callable[[End], object]) -> bool:
-    """Do the processes that came to their end differ in this part of their closing note?"""
-    ends = (trace.end for trace in traces if trace.end and trace.header.revision > 1)  # older ones hold less
+    """Return whether the processes that came to their end differ in this part of their closing note."""
+    # The closing notes of revision 1 hold less, so they are left out.
+    ends = (trace.end for trace in traces if trace.end and trace.header.revision > 1)
     return len(set(map(part, ends))) > 1

@@ -1,4 +1,8 @@
-"""Cuts traces of different revisions down to what all of them could have recorded."""
+"""Cuts traces of different revisions down to what all of them could have recorded.
+
+A newer revision of the recorder records more kinds of result; see `trace/names.py`. Without this filter, an old
+recording would seem to differ from a new one of the same program.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +13,10 @@ from detaudit.trace.names import REPLAYS, REVISION, WHOLE_SAVES
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 
-_UNSEEN_REPLAYS = b"ops inside a CUDA graph, whose replays dispatch nothing"  # noted before the revision `REPLAYS`
-_SET_APART = "label"  # before `WHOLE_SAVES`, the role of saved values that seemed only to describe a run
+# Before the revision `REPLAYS`, a trace that captured a CUDA graph has a note with this text.
+_UNSEEN_REPLAYS = b"ops inside a CUDA graph, whose replays dispatch nothing"
+# Before the revision `WHOLE_SAVES`, saved values that seemed only to describe a run had this role.
+_SET_APART = "label"
 
 
 class CommonRevision:
@@ -22,6 +28,7 @@ class CommonRevision:
         self._capture_step = min((step for trace in older for step in _first_capture(trace)), default=None)
 
     def events(self, trace: Trace, run: int) -> Iterator[Event]:
+        """Yield the trace's events that every revision records, and account for the other results as `Fate.NEWER`."""
         if trace.header.revision == self._revision >= WHOLE_SAVES and self._capture_step is None:
             yield from trace.events()
             return
@@ -42,14 +49,14 @@ class CommonRevision:
 
 
 def _only_tensors(save: Event) -> Event:
-    """Which of its other values a save holds depends on the revision."""
+    """Return a save with only its tensors, since which other values it holds depends on the revision."""
     if save.site.revision == 1:
         return save
     return save._replace(constants=0, inputs=[value for value in save.inputs if value[STORAGE] != NO_STORAGE])
 
 
 def _first_capture(trace: Trace) -> Iterator[int]:
-    """The step in which an older trace first captured a graph, if it did."""
+    """Yield the step in which an older trace first captured a CUDA graph, if it did."""
     with trace.path.open("rb") as file:
         captured = any(_UNSEEN_REPLAYS in line for line in file)
     if captured:
@@ -57,6 +64,9 @@ def _first_capture(trace: Trace) -> Iterator[int]:
 
 
 def _is_in_graph(event: Event) -> bool:
-    """An older trace has the events of a capture, with no fingerprints. A newer one has those of each replay."""
+    """Return whether the event belongs to a CUDA graph.
+
+    An older trace has the events of the capture, with no fingerprints. A newer one has those of each replay.
+    """
     values = event.outputs or event.inputs
     return event.site.replayed or any(value[STORAGE] != NO_STORAGE and not value[FINGERPRINT] for value in values)

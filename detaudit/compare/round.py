@@ -16,13 +16,19 @@ from detaudit.written.record import Written
 
 @dataclass(eq=False)
 class Round:
+    """The comparisons of each later run with the first, and what they show together."""
+
     plan: Plan
     folder: Path
     comparisons: list[Comparison] = field(default_factory=list)
-    written: Written | None = None  # by the first run
-    has_labels: bool = False  # something that is printed or written has been seen to follow the clock
-    first_ends: list[End] = field(default_factory=list)  # of the first run, known before any comparison
-    tried_warm: bool = False  # one run was left the files of the run before it
+    # The first run printed and wrote this.
+    written: Written | None = None
+    # Something that is printed or written has been seen to follow the clock.
+    has_labels: bool = False
+    # The first run's closing notes are known before any comparison is made.
+    first_ends: list[End] = field(default_factory=list)
+    # One run was left the files of the run before it.
+    tried_warm: bool = False
 
     @property
     def runs(self) -> int:
@@ -30,7 +36,7 @@ class Round:
 
     @property
     def clock(self) -> Path:
-        """The folder that has the first run's readings."""
+        """The folder that has the first run's clock readings."""
         return self.folder / "store" / "clock"
 
     @property
@@ -39,7 +45,7 @@ class Round:
 
     @property
     def awaits_replay(self) -> bool:
-        """Does it take a run with the first one's clock to tell whether the runs differ?"""
+        """Whether a run with the first run's clock is needed to tell if the runs differ."""
         # If only a warm run's output is known to differ, it is still open whether that of the others does.
         is_known = any(each.differs and not (each.warm and each.differs_only_written) for each in self.comparisons)
         return not is_known and any(comparison.is_unsettled for comparison in self.comparisons)
@@ -64,12 +70,12 @@ class Round:
 
     @property
     def has_free_run(self) -> bool:
-        """Has a later run had the first one's files, and a clock of its own?"""
+        """Whether a later run started from the same files as the first, and read the real clock."""
         return any(not comparison.replayed and not comparison.warm for comparison in self.comparisons)
 
     @property
     def may_differ_outside(self) -> bool:
-        """Does what is printed or written differ, if perhaps only in its labels?"""
+        """Whether what is printed or written differs, if perhaps only in times and ids."""
         return any(comparison.written.mismatches for comparison in self.comparisons)
 
     @property
@@ -79,7 +85,7 @@ class Round:
 
     @property
     def main(self) -> Comparison:
-        """The comparison that describes the round: the first of runs with the same start. It is kept whole."""
+        """The comparison that describes the round: the first that is not warm, if there is one. It is kept whole."""
         return next((comparison for comparison in self.comparisons if not comparison.warm), self.comparisons[0])
 
     @property
@@ -88,7 +94,7 @@ class Round:
 
     @property
     def is_doubtful(self) -> bool:
-        """Do the runs differ, but only in ways that may turn out harmless once their ops are recorded?"""
+        """Whether the runs differ, but only in ways that may turn out harmless once their ops are recorded."""
         return self.differs and not any(comparison.sure for comparison in self.comparisons)
 
     @property
@@ -99,25 +105,30 @@ class Round:
 
     @property
     def is_cut(self) -> bool:
-        """Was the first run ended early? Then agreement proves nothing of the rest."""
+        """Whether the first run was ended early. If so, agreement proves nothing about the rest of the program."""
         return any(end.early for end in self.first_ends)
 
     @property
     def is_long(self) -> bool:
-        """Were some of its steps left out, or recorded without their ops?"""
+        """Whether some steps were left out, or recorded without their ops."""
         return any(end.early or end.in_depth is not None for end in self.first_ends)
 
     def shows_all(self, kind: Kind) -> bool:
-        """Were such events compared in every step, up to the program's end? Python's draws are at any depth."""
+        """Return whether events of this kind were compared in every step, up to the program's end.
+
+        Draws from Python's generators are recorded at every depth.
+        """
         is_whole = any(not any(end.early for end in comparison.ends()) for comparison in self.telling)
         return is_whole and (kind is Kind.DRAW or not self.is_long)
 
     @property
     def new_steps(self) -> frozenset[int]:
+        """The steps without recorded ops in which the first run ran new code, or was otherwise unusual."""
         return frozenset(step for end in self.first_ends for step in end.new_steps)
 
     @property
     def identical(self) -> int:
+        """The number of runs that equal the first, including the first itself."""
         return 1 + sum(not comparison.differs for comparison in self.comparisons)
 
     @property
@@ -130,13 +141,13 @@ class Round:
 
     @property
     def differs_only_warm(self) -> bool:
-        """Do runs that started from the same files agree, while one that found an earlier run's does not?"""
+        """Whether runs that started from the same files agree, while one that found an earlier run's does not."""
         cold = [comparison for comparison in self.comparisons if not comparison.warm]
         return self.differs and bool(cold) and not any(comparison.differs for comparison in cold)
 
     @property
     def telling(self) -> list[Comparison]:
-        """The comparisons that differ. Those of runs with the same start say more, so they hide the others."""
+        """The comparisons that differ and say where. Warm ones say less, so they count only if no other differs."""
         differing = [comparison for comparison in self.comparisons if comparison.differs and not comparison.is_echo]
         return [comparison for comparison in differing if not comparison.warm] or differing
 
@@ -156,7 +167,7 @@ class Round:
         return (note for trace in self.traces for note in trace.notes.of(kind))
 
     def ends(self) -> list[End]:
-        """The closing note of each process that came to its end."""
+        """Return the closing note of each process that came to its end."""
         return [trace.end for trace in self.traces if trace.end]
 
     @property

@@ -7,8 +7,8 @@ A *taint* is a set of origins, as the bits of an integer. The events of both run
 2. A taint counts only where a value is seen to differ. So a difference that has died out blames nothing.
 3. No difference is without a taint. One that no tainted input explains starts a new origin, on the spot.
 
-Hence the taint of a differing result is the walk back from it: exactly the origins that reach it through tensors. What
-takes a way round torch starts an origin of its own where it comes back, and the search links the two by experiment.
+So the taint of a differing result has exactly the origins that reach it through tensors. A difference that leaves
+torch, as through `.item()`, starts a new origin where it comes back, and the search links the two by experiment.
 
 Where ops were not recorded, nothing can be followed. Whatever differs there, or may have come from there, gets an
 origin that is *unwatched*, and blames no line.
@@ -25,16 +25,17 @@ from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
 from detaudit.trace.tickets import ticket_of
 
-ANY_ORIGIN = -1  # the taint with every bit set, for where differences are not followed
+# This taint has every bit set. It is used where differences are not followed.
+ANY_ORIGIN = -1
 REMEMBERED_STATES = 4096
-# After steps without ops, these may only be the echo of what happened in them.
+# After steps without recorded ops, these symptoms may only be the effect of what happened in those steps.
 _ECHOES = (Symptom.UNTRACED, Symptom.RECEIVED, Symptom.RESEEDED, Symptom.SHARED)
 _RECEIVING = os.path.join("torch", "multiprocessing", "reductions.py")
 _WRITERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY)
 
 
 class _Drift(NamedTuple):
-    """Why a generator's state differs: it already did at this first draw, or else these origins made it."""
+    """Why a generator's state differs: it already did at `first_draw`, or else the origins in `taint` caused it."""
 
     first_draw: Site | None = None
     taint: int = 0
@@ -48,7 +49,8 @@ class _Sightings:
     """
 
     def __init__(self) -> None:
-        self._latest: dict[int, dict[int, tuple[Value, int]]] = {}  # by the second run's storage, and the offset in it
+        # The keys are the second run's storage, and then the offset in it.
+        self._latest: dict[int, dict[int, tuple[Value, int]]] = {}
 
     def add(self, x: Value, y: Value, taint: int) -> None:
         self._latest.setdefault(y[STORAGE], {})[y[OFFSET]] = self._key(x, y), taint
@@ -57,6 +59,7 @@ class _Sightings:
         self._latest.pop(storage, None)
 
     def taint_of(self, x: Value, y: Value) -> int:
+        """Return the taint with which these very values were last seen here, or 0."""
         key, taint = self._latest.get(y[STORAGE], {}).get(y[OFFSET], (None, 0))
         return taint if key == self._key(x, y) else 0
 
@@ -69,30 +72,43 @@ class Taints:
     """The taints of one process. `a` and `x` are the first run's event and value, `b` and `y` the second's."""
 
     def __init__(self, first: Trace, second: Trace, pooled: set[int], senders: Senders) -> None:
-        self._pooled = pooled  # the second run's storages that a pool has written at some time
+        # A pool has written these storages of the second run at some time.
+        self._pooled = pooled
         self._traces, self._senders = (first, second), senders
         self.origins: list[Origin] = []
-        self.left_torch = 0  # the origins that were read into Python or by outside code
-        self._saved = 0  # the origins that reach a saved value
-        self.read = 0  # those that any event has read
-        self.incoming = 0  # the taint of the latest event's inputs
-        self.started = 0  # the origins of the latest event
+        # These three taints have the origins that were read into Python or by code outside torch, those that reach a
+        # saved value, and those that any event has read.
+        self.left_torch = 0
+        self._saved = 0
+        self.read = 0
+        # `incoming` is the taint of the latest event's inputs, and `started` has the origins that begin at that event.
+        self.incoming = 0
+        self.started = 0
         self._bits: dict[tuple[object, ...], int] = {}
-        self._in_first: dict[int, int] = {}  # the taint of each storage, in each run
+        # Each run has its own map from a storage to its taint.
+        self._in_first: dict[int, int] = {}
         self._in_second: dict[int, int] = {}
-        self._partner: dict[int, int] = {}  # the second run's storage for each of the first's
-        self._adopted: int | None = None  # the storage that the second run has adopted last
+        # This maps each storage of the first run to the same storage in the second.
+        self._partner: dict[int, int] = {}
+        # The second run last laid a tensor over outside memory in this storage.
+        self._adopted: int | None = None
         self._sightings = _Sightings()
-        self._awaited: dict[int, dict[int, Event]] = {}  # by its storages and ticket, collectives yet to deliver
-        self._sent_differences: set[int] = set()  # the tickets of calls whose inputs differed here
+        # Collectives that have yet to deliver are kept by the second run's output storage, and then by call number.
+        self._awaited: dict[int, dict[int, Event]] = {}
+        # The collectives with these call numbers had differing inputs in this process.
+        self._sent_differences: set[int] = set()
         self._handovers: dict[int, Site] = {}
         self._last_handover: Site | None = None
-        self._generators: dict[int, _Drift] = {}  # those of the second run whose state differs
-        self._states: dict[tuple[int, int], _Drift] = {}  # by the state in each run
+        # Generators whose states differ are kept by their id in the second run, and also by the pair of states.
+        self._generators: dict[int, _Drift] = {}
+        self._states: dict[tuple[int, int], _Drift] = {}
         self._position = 0
-        self._parting = 0  # the origin of the unpaired events in a row that are being read
-        self.unwatched = 0  # the origins that are
-        self._has_gap = False  # ops have gone unrecorded
+        # While events that only one run has come in a row, this is the taint of their common origin.
+        self._parting = 0
+        # This taint has the origins whose ops were not recorded.
+        self.unwatched = 0
+        # Some ops have gone unrecorded so far.
+        self._has_gap = False
 
     def in_gap(self, a: Event, b: Event) -> int:
         """Take in a result that either run made while its ops were not recorded, and return its taint."""
@@ -102,7 +118,7 @@ class Taints:
         return 0 if same else self._origin(Symptom.UNWATCHED, b)
 
     def alone_in_gap(self, event: Event, in_first: bool) -> int:
-        """As `in_gap`, for a result that only one run has."""
+        """Return the taint of a result that only one run has, and whose ops were not recorded."""
         return self._origin(Symptom.UNWATCHED, event, only_in_first=in_first)
 
     def _forget(self) -> None:
@@ -122,7 +138,8 @@ class Taints:
                 self._origin(Symptom.FILE if kind is Kind.FILE else seeding_symptom(b.site), b, first_draw=b.site)
             return []
         random = a.site.random and b.site.random
-        count = len(a.inputs) - 1 if random else len(a.inputs)  # without the generator's state
+        # The last input of a random op is the generator's state, which `_draw` follows.
+        count = len(a.inputs) - 1 if random else len(a.inputs)
         taints = [
             self._input(b, slot, x, y) if x[FINGERPRINT] != y[FINGERPRINT] or x[FORM] != y[FORM] else 0
             for slot, x, y in zip(range(count), a.inputs, b.inputs, strict=False)
@@ -135,7 +152,8 @@ class Taints:
         if kind in _WRITERS:
             self._write(a, b, taint, random)
         elif kind is Kind.ENTER:
-            for x, y in zip(a.inputs, b.inputs, strict=False):  # a live model's tensors are older than the trace
+            # A live model's tensors are older than the trace, so no write has paired their storages.
+            for x, y in zip(a.inputs, b.inputs, strict=False):
                 self._partner.setdefault(x[STORAGE], y[STORAGE])
         elif kind is Kind.READ or kind is Kind.HANDOVER:
             self.left_torch |= taint
@@ -154,7 +172,7 @@ class Taints:
         return taints
 
     def alone(self, event: Event, in_first: bool) -> int:
-        """Take in an event that only one run has. Those in a row count as one parting."""
+        """Take in an event that only one run has, and return its taint. Such events in a row share one origin."""
         self._position += 1
         if event.site.kind not in (*_WRITERS, Kind.ADOPT, Kind.RESULT):
             return 0
@@ -183,16 +201,17 @@ class Taints:
         return self._in_first.get(x[STORAGE], 0) | self._in_second.get(y[STORAGE], 0)
 
     def _only(self, taint: int) -> Origin:
-        """The origin of a taint that has just one."""
+        """Return the origin of a taint that has just one."""
         return self.origins[taint.bit_length() - 1]
 
     def outside(self, event: Event) -> int:
-        """The taint of a result that differs in something other than its tensors."""
+        """Return the taint of a result that differs in something other than its tensors."""
         return self._origin(Symptom.CONSTANT, event)
 
     def _input(self, event: Event, slot: int, x: Value, y: Value) -> int:
-        """The taint of an input that differs: its storage's, or else that of a new origin."""
-        if is_unread(x) or is_unread(y):  # scratch memory, which older recordings have hashed
+        """Return the taint of an input that differs: its storage's, or else that of a new origin."""
+        # This is scratch memory, which only older recordings have hashed.
+        if is_unread(x) or is_unread(y):
             return 0
         stored = x[STORAGE] != NO_STORAGE or y[STORAGE] != NO_STORAGE
         taint = self._of(x, y) if stored else 0
@@ -201,7 +220,8 @@ class Taints:
             self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
         if taint:
             return taint
-        if taint := self._sightings.taint_of(x, y):  # the storage was adopted, but is the old one
+        # The storage was adopted as if it were new, but it still holds the values that differed before.
+        if taint := self._sightings.taint_of(x, y):
             self._partner[x[STORAGE]] = y[STORAGE]
             self._in_first[x[STORAGE]] = self._in_second[y[STORAGE]] = taint
             return taint
@@ -277,7 +297,8 @@ class Taints:
         if not differs:
             self._generators.pop(y[STORAGE], None)
             return drawn
-        if not differed:  # the runs drew different amounts
+        # The states were equal before this draw, so the runs drew different amounts.
+        if not differed:
             drift = _Drift(taint=taint or self._origin(Symptom.CONSTANT, b))
         self._generators[y[STORAGE]] = self._states[after] = drift
         if differed:
@@ -287,16 +308,18 @@ class Taints:
         return drawn
 
     def _drift(self, site: Site, x: Value, y: Value) -> _Drift:
-        """Why the states `x` and `y` differ at this draw."""
-        if restored := self._states.get((x[FINGERPRINT], y[FINGERPRINT])):  # as a checkpoint does
+        """Return the reason why the generator states `x` and `y` differ at this draw."""
+        # The program may have restored an earlier state, as checkpointing does.
+        if restored := self._states.get((x[FINGERPRINT], y[FINGERPRINT])):
             return restored
         if not site.seeding and (continued := self._generators.get(y[STORAGE])):
             return continued
-        parted = self._of(x, y)  # only one run has drawn from it
+        # The generator itself has a taint if only one run has drawn from it.
+        parted = self._of(x, y)
         return _Drift(taint=parted) if parted else _Drift(first_draw=site)
 
     def _adopt(self, event: Event, in_first: bool) -> None:
-        """Take in memory that arrives from elsewhere."""
+        """Take in a tensor that is laid over memory from elsewhere, and drop what was known of that storage id."""
         # The memory is new, whatever had its id before. Only a deep copy adopts what it has just written.
         is_new = not any(frame.function == "__deepcopy__" for frame in event.site.stack[-1:])
         for storage in (value[STORAGE] for value in event.outputs):
@@ -342,11 +365,12 @@ class Taints:
                 self._in_second.pop(theirs, None)
 
     def _shapes(self, x: Value, y: Value) -> tuple[str, str] | None:
+        """Return the labels of both values, such as `f32[2,3]`, or None if they are equal."""
         ours, theirs = (trace.forms.get(value[FORM], "?") for trace, value in zip(self._traces, (x, y), strict=True))
         return None if ours == theirs else (ours, theirs)
 
     def _origin(self, symptom: Symptom, event: Event, **details: Any) -> int:
-        """The taint of the origin with this symptom here, which is added if it is new."""
+        """Return the taint of the origin with this symptom at this event's place, and add the origin if it is new."""
         site, trace = event.site, self._traces[0] if details.get("only_in_first") else self._traces[1]
         draw = details.get("first_draw")
         if self._has_gap and symptom in _ECHOES and site.kind is not Kind.DRAW:
@@ -373,7 +397,7 @@ class Taints:
         return self._bits[key]
 
     def finish(self, relevant: int) -> list[Origin]:
-        """The origins, marked by whether they are in `relevant`, the taint of the results that differ."""
+        """Return the origins, marked by whether they are in `relevant`, the taint of the results that differ."""
         for index, origin in enumerate(self.origins):
             origin.relevant = _has(relevant, index)
             origin.left_torch = _has(self.left_torch, index)
@@ -388,6 +412,6 @@ def _has(taint: int, index: int) -> bool:
 
 
 def _only_moves(event: Event) -> bool:
-    """Is it a copy with the very bytes of its source, as from one device to another?"""
+    """Return whether the event is a copy with the very bytes of its source, as from one device to another."""
     is_copy = event.site.op == "aten._to_copy" and len(event.inputs) == len(event.outputs) == 1
     return is_copy and event.inputs[0][FINGERPRINT] == event.outputs[0][FINGERPRINT]

@@ -4,12 +4,12 @@ from detaudit.compare.round import Round
 from detaudit.terms import Role
 from detaudit.trace.notes import Measured
 
-# The sum of many tolerated differences is no difference of its own.
+# A loss sums many tolerated differences, so it is not held to the tolerance itself.
 _NOT_JUDGED = (Role.LOSS,)
 
 
 def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
-    """The results, by role and name, with a difference that was not measured to be within the tolerance."""
+    """Return the results, by role and name, with a difference not measured to be within the tolerance."""
     beyond = set()
     for comparison in round.comparisons:
         differences = comparison.differences
@@ -21,5 +21,5 @@ def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
 
 
 def is_tolerated(round: Round) -> bool:
-    """Is every value within the tolerance? What is printed or written is not judged here, but by its origins."""
+    """Return whether every value is within the tolerance. Printed and written output is judged by its origins."""
     return not round.differs or (round.plan.tolerance is not None and not beyond_tolerance(round))

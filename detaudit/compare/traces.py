@@ -1,4 +1,9 @@
-"""Compares two runs, reading each trace once."""
+"""Compares two runs. `compare` is the way into this package.
+
+It pairs the processes and compares what they printed and wrote. Then it streams each trace's events through filters
+that drop what an older revision lacks and take out pooled work. A `ProcessPair` compares the rest in order. Last come
+the origins that only the recorder's notes or the printed and written output show.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,8 +36,10 @@ class Outside(NamedTuple):
 
     first: Written
     second: Written
-    replayed: bool = False  # the second had the first one's clock
-    may_hold_times: bool = False  # it had not, and the first has read it
+    # The second run was given the first run's clock readings.
+    replayed: bool = False
+    # The first run read the clock, and the second was not given those readings.
+    may_hold_times: bool = False
 
 
 def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outside: Outside | None = None) -> Comparison:
@@ -96,7 +103,10 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
 
 
 def _add_written(comparison: Comparison) -> None:
-    """Add what was printed and written. Each mismatch is an origin, which may only echo any that came before it."""
+    """Add the differences in printed and written output.
+
+    Each becomes an origin. It is placed after all others, since it may only be the effect of any of them.
+    """
     tally, account = comparison.written, comparison.account
     for (fate, role), count in tally.counts.items():
         is_unsettled = fate is Fate.DIFFERS and comparison.is_unsettled
@@ -105,7 +115,8 @@ def _add_written(comparison: Comparison) -> None:
     after_all = max((origin.position for origin in comparison.origins), default=0) + 1
     for number, mismatch in enumerate(comparison.mismatches):
         comparison.differences.add_mismatch(mismatch)
-        comparison.sure |= not comparison.unlike  # runs at different depths may round differently
+        # Runs that were recorded at different depths may round differently.
+        comparison.sure |= not comparison.unlike
         origin = Origin(
             symptom=Symptom.CONSTANT,
             site=mismatch.site,
@@ -120,10 +131,11 @@ def _add_written(comparison: Comparison) -> None:
 
 
 def _set_unwatched_apart(comparison: Comparison) -> None:
-    """Take out of the origins those that only show where recording began."""
+    """Move to `unwatched` the origins that only show where the recording of ops began."""
     has_gap = any(comparison.notes(ShallowWorker))
     for origin in comparison.origins:
-        if has_gap and origin.symptom is Symptom.UNTRACED:  # a batch, most likely
+        # A tensor that no event made is most likely a batch, from a worker whose ops were not recorded.
+        if has_gap and origin.symptom is Symptom.UNTRACED:
             origin.symptom = Symptom.UNWATCHED
     comparison.unwatched = [origin for origin in comparison.origins if origin.symptom is Symptom.UNWATCHED]
     # Ops that only one run has recorded look like a parting.
@@ -135,13 +147,14 @@ def _set_unwatched_apart(comparison: Comparison) -> None:
 
 
 def _mark_overwritten(comparison: Comparison) -> None:
+    """Mark the allocations that code outside torch filled, since they may only pass a difference on."""
     places = {note.site.place for note in comparison.notes(Overwritten)}
     for origin in comparison.origins:
         origin.overwritten = origin.symptom is Symptom.UNINITIALIZED and origin.site.place in places
 
 
 def _add_races(comparison: Comparison) -> None:
-    """Add an origin for each use that was made to come before the work that it should have waited for."""
+    """Add an origin for each missing wait where a delay made the use come before the work that it needs."""
     comparison.origins += (
         Origin(
             symptom=Symptom.RACE,
@@ -177,13 +190,15 @@ def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]])
                 left_torch=True,
                 relevant=raced,
             )
-            for seen in comparison.origins if origin.counterpart else ():  # the same draw, as its events show it
+            # If the events showed the same draw as an origin, that origin also gets the other thread's site.
+            for seen in comparison.origins if origin.counterpart else ():
                 if seen.symptom is Symptom.SHARED and seen.site.place == origin.site.place:
                     seen.counterpart = seen.counterpart or origin.counterpart
             comparison.origins.append(origin)
 
 
 def _lone_process(comparison: Comparison, events: Iterator[Event], runs: TwoRuns, run: int) -> None:
+    """Account for the results of a process that only one run has."""
     lone = Lone(in_first=not run, has_process=False)
     for event in events:
         if event.site.kind is Kind.RESULT:

@@ -1,6 +1,6 @@
 """Notices a difference that is written into the weights of a trained model.
 
-A time that is only printed or saved is a label, but one that reaches a parameter is a fault. Mostly the model's next
+A time that is only printed or saved is harmless, but one that reaches a parameter is a fault. Mostly the model's next
 output shows it. This catches the write that comes after the last output, just before the weights are saved.
 """
 
@@ -12,7 +12,7 @@ _MAKERS = (Kind.OP, Kind.COMPILED, Kind.EMPTY, Kind.ENTRY, Kind.ADOPT)
 
 
 class Weights:
-    """Knows weights as the storages that a model's layers have read, in a model that has gone backward."""
+    """Tracks the weights, taken to be the storages that the layers of a model with a backward pass have read."""
 
     def __init__(self) -> None:
         self._model_of_storage: dict[int, str | None] = {}

@@ -1,7 +1,7 @@
-"""Keeps apart the differences that only the ops around them could tell from harmless ones.
+"""Keeps apart the *doubtful* differences, which cannot be told from harmless ones while their ops are not recorded.
 
 An output may be that of a warm-up, and a library may read a value of its own. Runs that were recorded at different
-depths may round differently. Such a difference neither passes nor fails: the auditor looks closer.
+depths may round differently. Such a difference neither passes nor fails until the auditor has looked closer.
 """
 
 from collections import Counter
@@ -39,12 +39,13 @@ class Doubts:
         self._latest.counts[role] += 1
 
     def take_step(self, step: int) -> Tally:
-        """Give up those of this step, which a sure difference has followed."""
+        """Remove and return the doubtful differences of this step, since a sure difference has followed them."""
         if step != self._latest_step:
             return Tally()
         taken, self._latest = self._latest, Tally()
         return taken
 
     def rest(self) -> Tally:
+        """Return all doubtful differences that `take_step` has not removed."""
         self._earlier.absorb(self.take_step(self._latest_step))
         return self._earlier

@@ -15,10 +15,10 @@ _MADE_UP = (*_DRAWN, Symptom.UNINITIALIZED, Symptom.ENTRY)
 
 
 def is_housekeeping(read: Site, origins: Sequence[Origin], scalar: bool) -> bool:
-    """Did the library that reads this value also bring in all that differs about it?
+    """Return whether the library that reads this value also brought in all that differs about it.
 
-    Such are a step's time for a progress bar, and a number drawn for the library's own use, as a loader's seed is.
-    If that number matters, the results that follow from it show so.
+    Examples are a step's time for a progress bar, and a number drawn for the library's own use, such as a DataLoader's
+    seed. If that number matters, the results that follow from it differ too.
     """
     if read.op != Role.READ or not (readers := _library_frames(read)):
         return False
@@ -32,7 +32,7 @@ def is_housekeeping(read: Site, origins: Sequence[Origin], scalar: bool) -> bool
 
 
 def is_trial(result: Site, origins: Sequence[Origin]) -> bool:
-    """Has a library asked for this result with values that were only made up for the call?
+    """Return whether a library asked for this result with values that were only made up for the call.
 
     Tracing and exporting call a model with a dummy input. `torch.cuda.make_graphed_callables` goes backward from
     unwritten memory. Such a result counts only once something outside that call uses it.
@@ -50,14 +50,17 @@ def is_trial(result: Site, origins: Sequence[Origin]) -> bool:
 
 
 def is_in_same_call(use: Site, output: Site) -> bool:
-    """Is it still the library's call that asked for this output, with no code of the user's in between?"""
+    """Return whether `use` is inside the library call that asked for `output`, with no user code between."""
     call = _library_call(output)
     frames = [(frame.file, frame.function) for frame in _library_frames(use)[:1]]
     return bool(call) and use.frame == call[0] and frames == [(call[1].file, call[1].function)]
 
 
 def _library_call(output: Site) -> tuple[Frame, ...]:
-    """The user's line and the function that it calls, if that has called the model."""
+    """Return the frames of the user's line and of the library function through which it called the model.
+
+    The tuple is empty if no library function lies between the user's line and the model.
+    """
     stack = output.stack
     # The stack may end with the line where the model returns.
     calls = [index for index in range(len(stack) - 1) if stack[index].user and not stack[index + 1].user]
@@ -66,12 +69,12 @@ def _library_call(output: Site) -> tuple[Frame, ...]:
 
 
 def _library_frames(site: Site) -> list[Frame]:
-    """The frames inside the user's innermost line, but for the methods of tensors."""
+    """Return the frames below the user's innermost line, except those of `Tensor`'s own methods."""
     inside = site.stack[max((index + 1 for index, frame in enumerate(site.stack) if frame.user), default=0) :]
     return [frame for frame in inside if not frame.file.endswith(os.path.join("torch", "_tensor.py"))]
 
 
 def _library(frame: Frame) -> str:
-    """The folder of a frame's library. Each part of torch is a library of its own."""
+    """Return the folder of a frame's library. Each part of torch counts as a library of its own."""
     installed = _INSTALLED.match(frame.file)
     return installed[0] if installed and not installed[0].endswith("/torch") else os.path.dirname(frame.file)

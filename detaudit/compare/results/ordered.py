@@ -1,4 +1,12 @@
-"""Compares the results that one process has made in the same order in two runs."""
+"""Compares the results that one process has made in the same order in two runs.
+
+A differing result that no rule sets aside goes one of three ways. It may count at once. In a script, an output or
+gradient may belong to a warm-up, so it waits until an event uses it. If its ops were not recorded, or the runs were
+recorded at different depths, it may be kept as doubtful. `Outcome.finish` settles all that is still open.
+
+An *imbalance* is a sum of the first run's hashes minus the second's. It comes to zero if each site has the same values
+in both runs, in any order.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,31 +47,42 @@ class _Unused:
 
 
 class Outcome:
-    """Takes in the results that both runs have. In a script, one that nothing goes on to use may be a warm-up."""
+    """Takes in the results that both runs of a process have, and decides which of their differences count."""
 
     def __init__(self, account: RunningAccount, trace: Trace, taints: Taints, runs: TwoRuns, *, measured: bool) -> None:
-        self.beyond_reads = 0  # the taint of the differing results that are no reads or saves
+        # This is the taint of the differing results other than reads and saves.
+        self.beyond_reads = 0
         self._account = account
         self._trace = trace
         self._taints = taints
         self._runs = runs
         self._measured = measured
-        self._example: Site | None = None  # of a result that was counted
+        self._example: Site | None = None
+        # These differences count so far, and `_differing` has their number by role.
         self._counted = Differences()
-        self._differing: Counter[str] = Counter()  # of those counted, by role
-        self._idle: dict[tuple[str, bool], _Idle] = {}  # by role, and by whether they are a library's trial
-        self.waiting: dict[int, list[_Unused]] = {}  # by storage in the second run
+        self._differing: Counter[str] = Counter()
+        # Unused results are grouped by role, and by whether a library made them only to try the model out.
+        self._idle: dict[tuple[str, bool], _Idle] = {}
+        # These results wait for a use. The key is their storage in the second run.
+        self.waiting: dict[int, list[_Unused]] = {}
         self._last_output: list[_Unused] = []
-        self._only_unlike = True  # nothing was counted while the runs still had the same depth
-        self._last_doubted = False  # the last output differs, at the depth of steps
-        self._imbalance = 0  # of those counted; zero if each site's values differ only in their order
-        self._doubted: dict[str, Site] = {}  # an example of each role
+        # Nothing was counted while the runs still had the same depth.
+        self._only_unlike = True
+        # The latest output differs, and is doubtful.
+        self._last_doubted = False
+        # This is the imbalance of the counted results.
+        self._imbalance = 0
+        # Each role with a doubtful difference has an example here.
+        self._doubted: dict[str, Site] = {}
         self.roles: set[str] = set()
-        self._lone_roles: set[str] = set()  # of the results that the shorter run did not get to, or skipped
+        # The shorter run skipped results with these roles, or did not get to them.
+        self._lone_roles: set[str] = set()
         self.compared = 0
         self.doubts = Doubts()
-        self.unlike = False  # the runs have been recorded at different depths
-        self.doubtful = False  # once finished: all that differs is
+        # The runs have been recorded at different depths.
+        self.unlike = False
+        # `finish` sets this if all that differs is doubtful.
+        self.doubtful = False
 
     def _reached(self, site: Site) -> None:
         """Note that a result has come. After another output, the one before is no longer the last."""
@@ -101,6 +120,7 @@ class Outcome:
             self.compared += equal
 
     def _differs_in_structure(self, a: Event, b: Event, taint: int) -> None:
+        """Take in a result that differs in its number of values, or in the container around them."""
         site, role = b.site, b.site.op
         fate = fate_of(Unequal(site=site, runs=self._runs, origins=self._taints.origins_of(taint)))
         for run, event in enumerate((a, b)):
@@ -111,6 +131,7 @@ class Outcome:
             self._counted.add(site, b.step, None, b.constants + len(b.inputs), taint)
 
     def _differs(self, a: Event, b: Event, slot: int, taint: int, followed: bool) -> None:
+        """Take in one differing value of a result, and set it aside, doubt it, count it or let it wait for a use."""
         site, role, value = b.site, b.site.op, b.inputs[slot]
         origins = self._taints.origins_of(taint)
         result = Unequal(site=site, runs=self._runs, origins=origins, is_scalar=self._trace.is_scalar(value[FORM]))
@@ -125,7 +146,8 @@ class Outcome:
         found.add(site, b.step, slot, value[FINGERPRINT], taint)
         if self._measured:
             found.instances = [(key, (id(site), b.step, slot, value[FINGERPRINT])) for key in found.first_steps]
-        # Packed values have no storage, but numbers that are no tensors have events of a later revision.
+        # At the depth of steps, tensors have no storage either. Their revision tells them from plain numbers, whose
+        # events have a later one.
         is_tensor = value[STORAGE] != NO_STORAGE or (site.shallow and site.revision == 1)
         may_be_unused = is_tensor and not counts_if_unused(site, self._runs)
         is_unwatched = any(origin.symptom is Symptom.UNWATCHED for origin in origins)
@@ -157,7 +179,7 @@ class Outcome:
 
     def follow(self, event: Event) -> None:
         """Notice when an event of the second run uses a differing result, or writes over it."""
-        # A library may check its own trial. What it makes of that then waits for a use as well.
+        # A library may check the result of its own trial call. What it computes from it then waits for a use as well.
         passed_on: dict[int, _Unused] = {}
         for value in event.inputs:
             waiting = self.waiting.pop(value[STORAGE], [])
@@ -178,6 +200,7 @@ class Outcome:
         self._imbalance += doubted.found.signature
 
     def _count(self, results: list[_Unused]) -> None:
+        """Count these results as differing after all, and take them out of their groups of unused results."""
         for unused in results:
             if not unused.counted:
                 unused.counted, self._only_unlike = True, False
@@ -191,13 +214,14 @@ class Outcome:
         """Return what differs. `may_reorder` says whether results with these origins may come in another order."""
         counted, end = self._counted, self._trace.end
         is_cut = end is None or end.early
-        if end and end.early:  # its last output was not the program's
+        # The run was ended early, so its last output is not the program's last.
+        if end and end.early:
             self._last_output, self._last_doubted = [], False
         roles = self.roles | self._lone_roles
         self._settle_unused(roles)
         self._settle_doubts({role for role, site in self._doubted.items() if self._is_final(site, roles)})
         origins = self._taints.origins_of(counted.taint)
-        # The rest of a run that was cut might have evened its reads out.
+        # In a run that was cut short, the missing reads might have come later.
         unbalanced = self._imbalance and not (is_cut and set(self._differing) == {Role.READ})
         reordered = not counted.unmeasurable and not unbalanced and may_reorder(origins)
         fate = Fate.DIFFERS
@@ -213,6 +237,8 @@ class Outcome:
         return counted if fate is Fate.DIFFERS else Differences()
 
     def _settle_unused(self, roles: set[str]) -> None:
+        """Decide the fate of the differing results that nothing used, now that all roles are known."""
+
         def fate_now(result: Unequal, found: Differences, *, is_last: bool = False) -> Fate:
             has_left_torch = bool(result.is_trial and found.taint & self._taints.left_torch)
             return fate_of(replace(result, roles=roles, is_last=is_last, is_used=has_left_torch))
@@ -228,7 +254,7 @@ class Outcome:
                 self._account.add(fate, role, group.count, example=group.example.site.where)
 
     def _is_final(self, site: Site, roles: set[str]) -> bool:
-        """Is it of a kind that might go unused, in a program that has nothing to use it for?"""
+        """Return whether this is an output or gradient in a program that has no later use for it."""
         return site.op in (Role.OUTPUT, Role.GRADIENT) and counts_if_unused(site, TwoRuns(is_script=True), roles)
 
     def _settle_doubts(self, finals: set[str]) -> None:

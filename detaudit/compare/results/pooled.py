@@ -1,4 +1,8 @@
-"""Compares the results of threads and process pools site by site, in any order."""
+"""Compares the results of threads and process pools site by site, in any order.
+
+Each run's results at one site are hashed and summed. Their order counts only if a single thread, which belongs to no
+pool, made them all.
+"""
 
 import itertools
 from collections.abc import Collection, Hashable, Iterator
@@ -21,7 +25,7 @@ def _per_run() -> list[int]:
 
 @dataclass(slots=True, eq=False)
 class _Series:
-    """The results of one site."""
+    """The results of one site. Each list has one entry for each run."""
 
     site: Site
     step: int
@@ -29,15 +33,21 @@ class _Series:
     scalar: bool
     events: list[int] = field(default_factory=_per_run)
     results: list[int] = field(default_factory=_per_run)
-    sums: list[int] = field(default_factory=_per_run)  # of fingerprints
-    chains: list[int] = field(default_factory=_per_run)  # as the sums, but in order
-    used: list[int] = field(default_factory=_per_run)  # as the sums, but without results that nothing used
-    followed: bool = True  # the ops around all of them were recorded
-    unreadable: int = 0  # in the first run
+    # `sums` adds up the fingerprints, and `chains` hashes them in order.
+    sums: list[int] = field(default_factory=_per_run)
+    chains: list[int] = field(default_factory=_per_run)
+    # This sum leaves out the results that nothing used.
+    used: list[int] = field(default_factory=_per_run)
+    # The ops around all of these results were recorded.
+    followed: bool = True
+    # This many of the first run's values could not be read.
+    unreadable: int = 0
     traces: set[Trace] = field(default_factory=set)
 
 
 class PooledResults:
+    """Gathers the pooled results of all processes of both runs, and then gives each site a fate."""
+
     def __init__(self, *, has_ops: bool) -> None:
         self._has_ops = has_ops
         self._series: dict[Hashable, _Series] = {}
@@ -45,8 +55,12 @@ class PooledResults:
         self.roles: set[str] = set()
 
     def take(self, trace: Trace, events: Iterator[Event], run: int) -> Iterator[Event]:
-        """Pass all events on. A result counts as used once any thread reads it, or if it is the last output."""
-        waiting: dict[int, list[tuple[_Series, int]]] = {}  # by storage
+        """Yield all events unchanged, and gather the pooled results among them.
+
+        A result counts as used once any thread reads it, or if it is the last output.
+        """
+        # These results wait for a use, by their storage.
+        waiting: dict[int, list[tuple[_Series, int]]] = {}
         last: list[tuple[_Series, int]] = []
         for event in events:
             site = event.site
@@ -137,6 +151,7 @@ def _use(outputs: list[tuple[_Series, int]], run: int) -> None:
 
 
 def _fate(series: _Series, origins: list[Origin], runs: TwoRuns, roles: Collection[str]) -> Fate:
+    """Return the one fate of all results of a site. `origins` are all that were found in pooled work."""
     site, traces = series.site, series.traces
     if series.events[0] != series.events[1]:
         lone = Lone(
@@ -162,7 +177,7 @@ def _fate(series: _Series, origins: list[Origin], runs: TwoRuns, roles: Collecti
 
 
 def _has_one_thread(series: _Series) -> bool:
-    """Has one of the program's own threads made all of these results? Only then can their order count."""
+    """Return whether one of the program's own threads made all these results. Only then can order count."""
     site, traces = series.site, series.traces
     threads = (note.site.key for trace in traces for note in trace.notes.of(SeveralThreads))
     return len(traces) == 2 and not in_pool(site.stack) and site.key not in threads

@@ -20,10 +20,14 @@ class TwoRuns:
     """What the rules know of the two runs as a whole."""
 
     is_script: bool
-    is_warm: bool = False  # The second has read files that an earlier one wrote.
-    shows: bool | None = None  # What is printed or written is known to differ. None means that it is not compared.
-    is_unsettled: bool = False  # Their output differs, and that may only be the time.
-    cannot_replay: bool = False  # No further run can tell.
+    # The second run has read files that an earlier one wrote.
+    is_warm: bool = False
+    # What is printed or written is known to differ. None means that it is not compared.
+    shows: bool | None = None
+    # What is printed or written differs, but perhaps only because it holds the time.
+    is_unsettled: bool = False
+    # The runs are recordings, so no run with a replayed clock can settle that.
+    cannot_replay: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,10 +35,13 @@ class Lone:
     """What is known of a result that only one run has."""
 
     in_first: bool = False
-    is_after_cut: bool = False  # The other run had been stopped by then.
+    # The other run had been stopped by then.
+    is_after_cut: bool = False
     is_in_loader: bool = False
-    has_process: bool = True  # The other run has its process.
-    has_counterpart: bool = False  # The other run has made a different value in its place.
+    # The other run has the result's process.
+    has_process: bool = True
+    # The other run has made a different value in its place.
+    has_counterpart: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,11 +53,16 @@ class Unequal:
     lone: Lone | None = None
     origins: Sequence[Origin] = ()
     is_scalar: bool = False
-    is_used: bool = True  # An op has read it.
-    is_last: bool = False  # It is the last output of its process.
-    is_trial: bool = False  # A library has asked for it only to try the model out.
-    is_reordered: bool = False  # The other run has the same values in another order, as tasks finish in any.
-    roles: Collection[str] = ()  # Those of all results of its process.
+    # An op has read the result.
+    is_used: bool = True
+    # The result is the last output of its process.
+    is_last: bool = False
+    # A library has asked for the result only to try the model out.
+    is_trial: bool = False
+    # The other run has the same values in another order, as happens when tasks finish in any order.
+    is_reordered: bool = False
+    # The results of its process have these roles.
+    roles: Collection[str] = ()
 
 
 def _is_cut_off(result: Unequal) -> bool:
@@ -58,7 +70,7 @@ def _is_cut_off(result: Unequal) -> bool:
 
 
 def _is_skipped(result: Unequal) -> bool:
-    """A warm run may do less than the first, and may log more."""
+    """Match work that a warm run skipped or added. Such a run may do less than the first, and may log more."""
     lone, site = result.lone, result.site
     if lone is None or not result.runs.is_warm:
         return False
@@ -74,13 +86,19 @@ def _is_read_ahead(result: Unequal) -> bool:
 
 
 def _is_unsettled(result: Unequal) -> bool:
-    """A saved tensor is hardly ever a time, so recordings in which one differs are no pass."""
+    """Match a saved tensor that differs between recordings, and might hold the time.
+
+    A saved tensor hardly ever does, so this fate blocks a pass.
+    """
     is_saved_tensor = result.site.op == Role.SAVED and result.site.revision == 1
     return is_saved_tensor and result.runs.cannot_replay and not _is_no_time(result)
 
 
 def _is_unshown(result: Unequal) -> bool:
-    """A value that is read or saved counts through what is printed or written, where a time can be told from it."""
+    """Match a value that is read or saved, while the printed and written output is not known to differ.
+
+    Such a value counts through that output, where a replayed clock can tell a time from a result.
+    """
     return result.site.op in READ_OR_SAVED and result.runs.shows is False and not _is_no_time(result)
 
 
@@ -97,7 +115,10 @@ def _is_housekeeping(result: Unequal) -> bool:
 
 
 def _is_unused(result: Unequal) -> bool:
-    """A warm-up's results are dropped. But if nothing could have used them, they are what the program is for."""
+    """Match an output or gradient that a script never used, such as a warm-up's.
+
+    If nothing could have used it, it is what the program is for, and so it counts.
+    """
     if result.is_used or not result.runs.is_script or result.site.op not in (Role.OUTPUT, Role.GRADIENT):
         return False
     if result.is_trial:
@@ -131,7 +152,7 @@ def fate_of(result: Unequal) -> Fate:
 
 
 def counts_if_unused(site: Site, runs: TwoRuns, roles: Collection[str] = tuple(Role)) -> bool:
-    """Would a difference here count even if nothing went on to use it?"""
+    """Return whether a difference here would count even if nothing went on to use it."""
     return not _is_unused(Unequal(site=site, runs=runs, is_used=False, roles=roles))
 
 
@@ -140,7 +161,7 @@ def is_read_by_library(site: Site) -> bool:
 
 
 def _is_no_time(result: Unequal) -> bool:
-    """Where no run can tell, the origin of its difference may."""
+    """Return whether the origins show that the difference is more than a harmless time, with no further run."""
     runs, origins = result.runs, result.origins
     if any(origin.reaches_weights for origin in origins):
         return True
@@ -154,7 +175,7 @@ def _has_only_outputs(result: Unequal) -> bool:
 
 
 def _may_be_lone(result: Unequal, lone: Lone) -> bool:
-    """A program may evaluate, read or save in one run only, as it does to log by the clock."""
+    """Return whether only one run may have this result, as when a program logs or saves by the clock."""
     site = result.site
     if site.pooled or not lone.has_process:
         return True

@@ -26,7 +26,8 @@ class Unpaired:
         self._account = account
         self._runs = runs
         self._series: tuple[dict[str, _Leftovers], ...] = {}, {}
-        self.paired: set[str] = set()  # the keys of sites that also have paired results
+        # The sites with these keys also have paired results.
+        self.paired: set[str] = set()
 
     def add(self, event: Event, run: int, taint: int) -> None:
         key = event.site.exact_key if self._runs.is_warm else event.site.key
@@ -35,7 +36,7 @@ class Unpaired:
         series.fingerprint = hash((series.fingerprint, event.constants, *_fingerprints(event)))
 
     def finish(self, roles: Collection[str], *, is_loader: bool) -> Differences:
-        """Settle them, and return those that differ. `roles` are those of the process's paired results."""
+        """Give each unpaired result its fate, and return those that differ. `roles` are those of the paired results."""
         found = Differences()
         is_warm = self._runs.is_warm
         in_branches = [] if is_warm or is_loader else self._in_own_branches()
@@ -45,6 +46,7 @@ class Unpaired:
                 if series is None:
                     continue
                 site = series.first.site
+                # A warm run may make the same results in other steps, so a site's results are compared as a whole.
                 twin = other if is_warm and other and other.results == series.results else None
                 if twin and twin.fingerprint == series.fingerprint:
                     fate = Fate.EQUAL
@@ -58,7 +60,10 @@ class Unpaired:
         return found
 
     def _in_own_branches(self) -> list[_Leftovers]:
-        """The results of branches that only one run took each. They differ, unless both arrive at the same values."""
+        """Return the results that differ because each run took a branch of its own.
+
+        The list is empty if only one run has such results, or if both branches arrive at the same values.
+        """
         own = [
             [
                 series

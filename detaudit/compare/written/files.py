@@ -28,8 +28,10 @@ _NO_FILE = "(no such file)"
 
 
 class LeftFiles:
+    """Compares the files of two runs, and adds the outcome to the tally of `rules`."""
+
     def __init__(self, rules: WrittenRules, step: int) -> None:
-        """`step` is the last one, by which the files were complete."""
+        """Mismatches get `step` as their step. It is the last one, by which the files were complete."""
         self._rules = rules
         self._step = step
 
@@ -61,7 +63,7 @@ class LeftFiles:
         rules.tally.add(fate, Role.FILE, example=shown_path(path))
 
     def _versions(self, path: str, first: LeftFile | None, second: LeftFile | None) -> tuple[str, str, str] | None:
-        """Where two files first differ, and what each has there."""
+        """Return where two files first differ and what each has there, or None if their content is equal."""
         if first and second and first.content and second.content:
             unequal = self._unequal_parts(path, first.content, second.content)
             return self._rules.shown(*unequal) if unequal else None
@@ -70,6 +72,7 @@ class LeftFiles:
         return None if self._rules.are_equal(ours, theirs) and not are_files else ("", ours, theirs)
 
     def _unequal_parts(self, path: str, first: Path, second: Path) -> PartPair | None:
+        """Return the first pair of parts that differs and is not set aside, or None."""
         pairs = itertools.zip_longest(parts_of(first), parts_of(second))
         unequal = next((pair for pair in pairs if not self._are_equal(*pair)), None)
         if unequal is None or not self._rules.sets_lines_aside or self._rules.allowing(path):
@@ -77,11 +80,12 @@ class LeftFiles:
         return next(itertools.chain(self._unequal_texts(path, first, second), self._unequal_data(first, second)), None)
 
     def _unequal_texts(self, path: str, first: Path, second: Path) -> Iterator[PartPair]:
-        """Text is paired without the names of its parts, which shift where a line is missing."""
+        """Yield the text parts that differ. Their names are ignored, since those shift where a line is missing."""
         texts = [[part for part in parts_of(file) if isinstance(part.value, str)] for file in (first, second)]
         yield from unequal_lines(texts[0], texts[1], _text_of, self._rules, Role.WRITTEN_LINE, path=path)
 
     def _unequal_data(self, first: Path, second: Path) -> Iterator[PartPair]:
+        """Yield the differing parts that are not text, paired by name."""
         ours = {part.name: part for part in parts_of(first) if not isinstance(part.value, str)}
         is_loose = self._rules.does_other_work
         for theirs in (part for part in parts_of(second) if not isinstance(part.value, str)):
@@ -99,7 +103,7 @@ class LeftFiles:
 
     def _mismatch(self, path: str, where: str, first: str, second: str) -> Mismatch:
         name = shown_path(path)
-        # Its place must be the same in every round, though a dated name is not.
+        # The site's place must be the same in every round, even if the file's name holds a date.
         site = Site(kind=Kind.WRITTEN, op=self._rules.timeless(name), phase=Phase.SETUP)
         pattern = glob.escape(self._rules.labels.out_of(path)).replace(MARK, "*")
         return Mismatch(
@@ -116,7 +120,10 @@ class LeftFiles:
 
 @contextmanager
 def _added_parts(first: LeftFile | None, second: LeftFile | None) -> Iterator[tuple[LeftFile | None, LeftFile | None]]:
-    """What the second run has appended to an earlier one's file, and as many lines from the end of the first run's."""
+    """Yield the two files, cut down to what can be compared if the second run appended to an earlier file.
+
+    That is the appended part, and as many lines from the end of the first run's file.
+    """
     if not (first and first.content and second and second.content and second.appended_at):
         yield first, second
         return

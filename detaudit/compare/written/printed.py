@@ -1,4 +1,8 @@
-"""Compares the lines that two runs have printed, each writer's apart, since those of several interleave."""
+"""Compares the lines that two runs have printed.
+
+The lines of several processes and threads interleave by chance, so they are first split by writer and stream. If a
+writer's lines differ, they are compared for each line of code that prints, and then for their order.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -30,7 +34,8 @@ class PrintedLines:
         self._traces = [{trace.header.pid: trace for pair in pairs if (trace := pair[run])} for run in (0, 1)]
 
     def compare(self, first: Lines, second: Lines) -> None:
-        """Lines whose process has no number here are those of workers, and of native code."""
+        """Compare the lines of two runs, and add the outcome to the tally."""
+        # The key is a process's number and a stream. Threads, workers and native code share the number None.
         by_writer: dict[tuple[int | None, str], tuple[Lines, Lines]] = defaultdict(lambda: ([], []))
         pids = [(a.header.pid, b.header.pid) for a, b in self._pairs if a and b and _has_own_work(a)]
         for run, lines in enumerate((first, second)):
@@ -50,12 +55,15 @@ class PrintedLines:
                 (self._note_other_order if process is None else self._by_order)(ours, theirs)
 
     def _are_interleaved(self, first: Lines, second: Lines) -> bool:
-        """Native code in several processes writes to one stream, and may do so in the middle of another's line."""
+        """Return whether both runs printed the same characters, in any order.
+
+        Native code in several processes writes to one stream, and may do so in the middle of another's line.
+        """
         ours, theirs = ("".join(self._rules.labels.out_of(line.text) for line in lines) for lines in (first, second))
         return Counter(ours) == Counter(theirs)
 
     def _by_line_of_code(self, first: Lines, second: Lines) -> bool:
-        """Return whether each line of code has printed the same."""
+        """Compare what each line of code has printed, tally it, and return whether all of it is equal."""
         is_equal = True
         for ours, theirs in grouped(first, second, _line_of_code):
             # Which of several workers takes a task is no result.
@@ -69,14 +77,16 @@ class PrintedLines:
         return is_equal
 
     def _note_other_order(self, first: Lines, second: Lines) -> None:
+        """Recount as reordered the equal lines that threads or workers printed in another order."""
         tally = self._rules.tally
         moved = sum(not self._rules.are_equal(a.text, b.text) for a, b in zip(first, second, strict=False))
-        # They were compared all the same, so they never leave an audit with nothing that was.
+        # These lines were compared, so one stays equal. Otherwise the audit could seem to have compared nothing.
         moved = max(0, min(moved, tally.counts[Fate.EQUAL, Role.PRINTED] - 1))
         tally.add(Fate.EQUAL, Role.PRINTED, -moved)
         tally.add(Fate.REORDERED, Role.PRINTED, moved)
 
     def _by_order(self, first: Lines, second: Lines) -> None:
+        """Report the first line that is out of order, in a process whose lines are otherwise equal."""
         rules = self._rules
         kept = [[line for line in lines if not rules.allowing(None, line.text)] for lines in (first, second)]
         for a, b in zip(*kept, strict=False):
@@ -103,16 +113,19 @@ class PrintedLines:
 
 
 def _is_animation(line: PrintedLine) -> bool:
-    """Has a thread drawn it in place of an earlier one? Such a thread waits by a timer that cannot be replayed."""
+    """Return whether a thread drew this line to replace another, as a progress bar does.
+
+    Such a thread waits by a timer that cannot be replayed.
+    """
     return bool(line.thread) and (line.is_drawn_over or _ERASE_LINE in line.text)
 
 
 def _line_of_code(line: PrintedLine) -> Hashable:
-    """By its text, which survives a change of commit."""
+    """Return a key for the code that printed the line. It is the source text, which survives a new commit."""
     frame = line.site.frame
     return frame.source.strip() if frame else line_of(line.site.stack)
 
 
 def _has_own_work(trace: Trace) -> bool:
-    """Does the process do the same work in each run? The workers that `multiprocessing` starts may share theirs out."""
+    """Return whether the process does the same work in each run, which `multiprocessing` workers may not."""
     return trace.rank is not None or "Process" not in trace.process

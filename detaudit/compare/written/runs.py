@@ -20,6 +20,11 @@ _EXIT = Site(kind=Kind.WRITTEN, op="the exit status", phase=Phase.SETUP)
 def compare_written(
     first: Written, second: Written, pairs: Sequence[TracePair], plan: Plan, *, does_other_work: bool
 ) -> WrittenTally:
+    """Compare the printed lines, files and exit status of two runs.
+
+    With `does_other_work`, the comparison is looser; see `WrittenRules`. If it finds nothing, a strict one follows, to
+    tell whether the output is really equal.
+    """
     labels = Labels(first, second)
     tally = _compare(first, second, pairs, WrittenRules(plan, labels, does_other_work=does_other_work))
     if does_other_work and tally.is_equal:
@@ -51,5 +56,5 @@ def _compare(first: Written, second: Written, pairs: Sequence[TracePair], rules:
 
 
 def _before(step: int, lines: list[PrintedLine]) -> list[PrintedLine]:
-    """What is sure to have been printed by then. Only the main thread of a recorded process knows its step."""
+    """Return the lines that were surely printed before `step`. Only a recorded main thread knows its step."""
     return [line for line in lines if line.pid and not line.thread and not line.site.pooled and line.step < step]

@@ -21,12 +21,17 @@ _MADE_UP = re.compile(r"[0-9a-f]*\d[0-9a-f]*(?:[-_:.T][0-9a-f]*\d[0-9a-f]*)+|[0-
 
 @dataclass
 class WrittenTally:
+    """The counts and mismatches from comparing what two runs have printed and written."""
+
     counts: Counter[tuple[Fate, Role]] = field(default_factory=Counter)
     examples: dict[tuple[Fate, Role], str] = field(default_factory=dict)
-    mismatches: list[Mismatch] = field(default_factory=list)  # the first of each line of code, and of each file
-    held: set[Place] = field(default_factory=set)  # where there would have been one, but for a hold
+    # Only the first mismatch of each line of code, and of each file, is kept.
+    mismatches: list[Mismatch] = field(default_factory=list)
+    # These places had a mismatch that a hold left out of the comparison.
+    held: set[Place] = field(default_factory=set)
     allowed_by: set[AllowedOutput] = field(default_factory=set)
-    is_only_alike: bool = False  # a run that does other work has the same lines, but in another order
+    # A run that does other work has the same lines, but in another order.
+    is_only_alike: bool = False
 
     def add(self, fate: Fate, role: Role, count: int = 1, example: str = "") -> None:
         if count:
@@ -39,22 +44,26 @@ class WrittenTally:
 
     @property
     def is_equal(self) -> bool:
-        """Was nothing found to differ, and nothing left out?"""
+        """Whether nothing was found to differ, and nothing was skipped."""
         has_skipped = any(fate is Fate.SKIPPED for fate, _ in self.counts)
         return not (self.mismatches or has_skipped or self.is_only_alike)
 
     @property
     def compared(self) -> int:
-        """An exit status alone proves nothing."""
+        """The number of results that were compared. The exit status is left out, since alone it proves nothing."""
         fates = (Fate.EQUAL, Fate.DIFFERS)
         return sum(count for (fate, role), count in self.counts.items() if fate in fates and role is not Role.STATUS)
 
 
 class WrittenRules:
-    """How two texts are compared, and what is set aside."""
+    """Decides when two texts are equal and what is set aside, and keeps the tally."""
 
     def __init__(self, plan: Plan, labels: Labels, *, does_other_work: bool) -> None:
-        """A run that `does_other_work` may rightly say other things. Only the numbers in the same words must agree."""
+        """Set up the rules for one pair of runs.
+
+        A run that `does_other_work`, as a warm one may, can rightly print other things. Then only lines with the same
+        words are compared, and their numbers must agree.
+        """
         self.labels = labels
         self.does_other_work = does_other_work
         self.tally = WrittenTally()
@@ -66,14 +75,17 @@ class WrittenRules:
         return self.does_other_work or any(entry.text for entry in self._allowed)
 
     def timeless(self, name: str) -> str:
-        """A file's name without the parts that may be dates, counts or ids."""
+        """Return a file's name with `*` in place of the parts that may be dates, counts or ids."""
         return _MADE_UP.sub("*", self.labels.out_of(name).replace(MARK, "*"))
 
     def are_equal(self, first: str, second: str) -> bool:
         return self.labels.are_equal(first, second)
 
     def shown(self, first: FilePart | None, second: FilePart | None) -> tuple[str, str, str]:
-        """Where they differ, and both versions. A long text is cut around its first difference that is no label."""
+        """Return where two parts differ, and both versions.
+
+        A long text is cut around its first difference that is not in a label, such as a time or a process id.
+        """
 
         def without_labels(part: FilePart | None) -> FilePart | None:
             if part and isinstance(part.value, str) and len(part.value) > WIDTH:
@@ -83,11 +95,11 @@ class WrittenRules:
         return shown_safely(without_labels(first), without_labels(second))
 
     def words_of(self, text: str) -> str:
-        """The text without its numbers."""
+        """Return the text with its numbers and labels masked."""
         return " ".join(_NUMBER.sub("#", self.labels.out_of(text)).split())
 
     def allowing(self, path: str | None, text: str | None = None) -> AllowedOutput | None:
-        """The entry of the allow list that covers this whole file, or this line of it. A printed line has no path."""
+        """Return the allow entry that covers this whole file, or this line of it. A printed line has no path."""
         for entry in self._allowed:
             has_file = entry.output is None or (path is not None and _matches(path, entry.output))
             has_text = entry.text is None or (text is not None and re.search(entry.text, text))
@@ -96,6 +108,7 @@ class WrittenRules:
         return None
 
     def differs(self, mismatch: Mismatch, count: int = 1) -> None:
+        """Count a mismatch, as differing or else as held if the plan holds its place."""
         if mismatch.site.place in self._held:
             self.tally.held.add(mismatch.site.place)
             self.tally.add(Fate.HELD, mismatch.role, count)
@@ -105,6 +118,6 @@ class WrittenRules:
 
 
 def _matches(path: str, pattern: str) -> bool:
-    """A pattern with no folder in it goes by the file's name alone."""
+    """Return whether the path matches a glob. A pattern with no folder in it goes by the file's name alone."""
     names = (shown_path(path), path) if "/" in pattern else (path.rpartition("/")[2],)
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)

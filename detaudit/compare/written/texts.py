@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def grouped(first: Sequence[T], second: Sequence[T], key: Callable[[T], Hashable]) -> Iterator[tuple[list[T], list[T]]]:
+    """Return, for each key, the items of both runs that have it."""
     groups: dict[Hashable, tuple[list[T], list[T]]] = defaultdict(lambda: ([], []))
     for run, items in enumerate((first, second)):
         for item in items:
@@ -30,7 +31,10 @@ def unequal_lines(
     path: str | None = None,
     is_ordered: bool = True,
 ) -> list[tuple[T | None, T | None]]:
-    """The pairs of lines that differ. A line that only one run has is paired with None. Counts all others."""
+    """Return the pairs of lines that differ, and tally all others.
+
+    A line that only one run has is paired with None.
+    """
     if list(map(text_of, first)) == list(map(text_of, second)):
         rules.tally.add(Fate.EQUAL, role, len(first))
         return []
@@ -57,7 +61,7 @@ def unequal_lines(
 
 
 def _without_common(first: list[T], second: list[T], key: Callable[[T], str]) -> tuple[list[T], list[T]]:
-    """What is left of each once the lines that both have are taken out."""
+    """Return what is left of each list once the lines that both have are taken out."""
     keyed = [[(key(line), line) for line in lines] for lines in (first, second)]
     common = Counter(key for key, _ in keyed[0]) & Counter(key for key, _ in keyed[1])
     rests: list[list[T]] = [[], []]
