@@ -21,7 +21,11 @@ MAX_ROUTE = 4
 
 
 def blamed_code(origin: Origin) -> Site | Boundary:
-    """The code to blame. For an unseen write it is the tightest boundary, never the op that read it first."""
+    """Return the code to blame for an origin.
+
+    For a write that no op made, that is the line that handed the memory over, or the nearest enclosing module or
+    `autograd.Function`. The op that first read the memory is innocent, and its site is only the last resort.
+    """
     site, handover = origin.site, origin.handover
     if origin.symptom is not Symptom.UNSEEN_WRITE:
         return site
@@ -32,7 +36,10 @@ def blamed_code(origin: Origin) -> Site | Boundary:
 
 
 def nearest_draw(suspect: Suspect) -> Origin:
-    """Of the lines that draw from one Python generator, the one that feeds the differing value."""
+    """Return the draw that feeds the differing value, if several lines draw from one Python generator.
+
+    In every other case, return the suspect's own origin.
+    """
     origin, effect = suspect.origin, suspect.effect
     if origin.site.kind is not Kind.DRAW or effect is None or suspect.source:
         return origin
@@ -46,7 +53,7 @@ def nearest_draw(suspect: Suspect) -> Origin:
 
 
 def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | None, list[Related]]:
-    """The line to report, and others that explain it."""
+    """Return the line to report, and other lines that explain it."""
     frame = user_frame(blamed_code(origin).stack)
     if source:
         return source.frame, _route(source, frame, is_written=origin.site.kind.is_written)
@@ -93,7 +100,7 @@ def _seeded_at(frame: Frame, *, has_seed: bool) -> Related:
 
 
 def _route(source: Source, entry: Frame | None, *, is_written: bool) -> list[Related]:
-    """The lines from a source to the tensor. Of a long way, the first and the last few."""
+    """Return the lines through which a value passes from its source. Of many, keep the first few and the last."""
     frames = {(frame.file, frame.line): frame for frame in source.route[:-1]}
     last = entry or next(reversed(source.route), None)
     for frame in filter(None, (source.frame, last)):
@@ -110,13 +117,14 @@ def _route(source: Source, entry: Frame | None, *, is_written: bool) -> list[Rel
 
 
 def choices_behind(origin: Origin, notes: Notes) -> list[Chose]:
-    """The choices of autotuners that differed between runs, and were made for the code that is blamed."""
+    """Return the autotuners' choices that differed between runs, and were made for the blamed code."""
     site, frame = origin.site, user_frame(blamed_code(origin).stack)
 
     def is_for_it(tuned: Site) -> bool:
         if site.graph and site.names:
             return tuned.op in site.names or (tuned.graph is None and line_of(tuned.stack) == line_of(site.stack))
-        if origin.symptom is Symptom.KERNEL:  # no tuner runs inside one of torch's ops
+        # No autotuner runs inside one of torch's own ops.
+        if origin.symptom is Symptom.KERNEL:
             return False
         if frame is None:
             return tuned.module == site.module
@@ -126,11 +134,12 @@ def choices_behind(origin: Origin, notes: Notes) -> list[Chose]:
 
 
 def other_draws(sites: Iterable[Site], shown: Frame | None, module: str | None) -> list[Related]:
-    """Where the other modules that a generator's finding lists draw from it."""
+    """Return the lines at which other modules draw from the same generator."""
     firsts: dict[str | None, Frame | None] = {module: shown}
     for site in sites:
         firsts.setdefault(site.module, site.frame)
-    modules: dict[Frame, str] = {}  # the first at each line
+    # Each line is listed with the first module that draws there.
+    modules: dict[Frame, str] = {}
     for name, frame in firsts.items():
         if frame and frame != shown and name is not None:
             modules.setdefault(frame, name)
@@ -145,15 +154,17 @@ class Owner(NamedTuple):
 
     module: str | None = None
     module_type: str | None = None
-    apart: bool = False  # the line ran apart from the code around the site
+    # The line ran outside all of the calls that lead to the site.
+    apart: bool = False
 
 
 def owner_of(line: Frame, site: Site) -> Owner:
-    """The owner of a line that feeds `site`."""
+    """Return the module in which `line` ran, given that its value feeds `site`."""
     source = SourceFile(line.file)
     for depth, frame in reversed(list(enumerate(site.stack))):
         if frame.file == line.file and (frame.line == line.line or source.in_one_body(frame, line)):
-            if not site.calls:  # also in a recording that has no calls
+            # The site lists no module calls, which is also so in a recording that does not store them.
+            if not site.calls:
                 return Owner(site.module, site.module_type)
             around = [Owner(name, kind) for start, name, kind in site.calls if start <= depth]
             return around[-1] if around else Owner()
@@ -161,7 +172,7 @@ def owner_of(line: Frame, site: Site) -> Owner:
 
 
 def _at_its_use(handover: Site) -> Site:
-    """Where the memory is used. A line that takes it from a tensor and returns leaves that to its caller."""
+    """Return the site that uses handed-over memory. If the line only returns the memory, that is its caller."""
     frame, callers = handover.frame, handover.stack[:-1]
     if frame is None or frame != handover.stack[-1] or not user_frame(callers):
         return handover

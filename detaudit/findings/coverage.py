@@ -20,12 +20,12 @@ _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
 def _ends(round: Round, run: int = 0) -> list[End]:
-    """The closing note of each process of one run, that of the process which did the most coming first."""
+    """Return the closing note of each process of one run, starting with the one that called the most modules."""
     return sorted(round.main.ends((run,)), key=lambda end: -(end.module_calls or 0))
 
 
 def environment(round: Round, run: int = 0) -> dict[str, str]:
-    """The versions and flags of one run. A process that used an accelerator speaks for it before any other."""
+    """Return the versions and flags of one run, preferring those of a process that used an accelerator."""
     at_end = [end.environment for end in _ends(round, run) if end.environment is not None]
     at_end.sort(key=lambda facts: facts.get("device", "cpu") == "cpu")
     at_start = [note.environment for note in round.main.notes(Environment, (run,))]
@@ -60,7 +60,10 @@ def account(round: Round) -> Account:
 
 
 def summed(accounts: Sequence[RunningAccount], answered_for: Collection[str] = ()) -> Account:
-    """Other results are known to answer for the roles in `answered_for`, so those block no pass by being unpaired."""
+    """Add up running accounts for the report.
+
+    Other results are known to cover the roles in `answered_for`, so uncompared results with those roles block no pass.
+    """
     counts = sum((each.counts for each in accounts), Counter[tuple[Fate, str]]())
     examples = ChainMap(*(each.examples for each in accounts))
     return Account(
@@ -82,6 +85,7 @@ def summed(accounts: Sequence[RunningAccount], answered_for: Collection[str] = (
 
 
 def unrecorded(round: Round) -> list[str]:
+    """Return the commands that started Python processes which the recorder did not reach."""
     return list(dict.fromkeys(command for comparison in round.comparisons for command in comparison.unrecorded))
 
 
@@ -94,6 +98,7 @@ def _not_compared(round: Round) -> Iterator[str]:
 
 
 def remarks(round: Round) -> list[str]:
+    """Return the sentences about a round that belong in the report, but are not findings."""
     found = [note.text for note in round.notes(Remark)]
     found += [note.sentence for note in round.notes(ChangedBits)]
     if round.is_cut and round.differs:
@@ -113,7 +118,7 @@ def remarks(round: Round) -> list[str]:
 
 
 def _harmless_races(round: Round) -> list[str]:
-    """Ops that varied, or could have, in runs whose results agree."""
+    """Return remarks on the ops that varied, or could have, in runs whose results agree."""
     origins = (origin for comparison in round.comparisons if not comparison.differs for origin in comparison.origins)
     varied = [
         _op_at(origin.site, round)
@@ -130,7 +135,7 @@ def _harmless_races(round: Round) -> list[str]:
 
 
 def _is_telling(origin: Origin, round: Round) -> bool:
-    """Is this origin worth a remark, though it did no harm? A function has few such draws, and a script many."""
+    """Return whether this harmless origin is worth a remark. A function has few of them, and a script many."""
     return (
         not round.plan.is_script
         and origin.symptom in (Symptom.UNSEEDED, Symptom.ENTRY, Symptom.CONSTANT)

@@ -22,7 +22,8 @@ from detaudit.trace.notes import Chose, Notes, Pinned, Recognised, SeededOften, 
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Boundary, Kind, Site, user_frame
 
-Row = tuple[str | None, str, Phase]  # of the layer table: model, module and phase
+# A row of the layer table is known by its model, module and phase.
+Row = tuple[str | None, str, Phase]
 _SEEDED_OFTEN = (
     "the seeding runs more than once, or in a loader's worker, and a constant seed gives the same numbers each time; "
     "if they must differ, make the generator once or add an index to the seed"
@@ -35,13 +36,15 @@ class Draft:
 
     finding: Finding
     suspects: tuple[Suspect, ...] = ()
-    known: KnownOp | None = None  # the row that the op's arguments were seen to meet
-    rows: dict[Row, int] = field(default_factory=dict)  # where it is an origin, and from which step
+    # The op's arguments were seen to meet this row of the table of known ops.
+    known: KnownOp | None = None
+    # The finding is an origin in each of these layers, from the given step on.
+    rows: dict[Row, int] = field(default_factory=dict)
     advice: dict[Suspect, Advice] = field(default_factory=dict)
 
 
 def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained: bool) -> list[Draft]:
-    """The findings of these suspects. `explained` says that the runs were identical with all of them held."""
+    """Return the findings of these suspects. `explained` says that the runs were identical with all of them held."""
     merged: dict[object, Draft] = {}
     for suspect in sorted(suspects, key=lambda s: (s.origin.step, s.origin.position)):
         draft = _draft(suspect, notes, device, confirmed=bool(suspect.holds) and (explained or suspect.gone))
@@ -62,7 +65,7 @@ def drafts_of(suspects: Sequence[Suspect], notes: Notes, device: str, explained:
 
 
 def layer_drafts(layers: Iterable[Layer], step: int | None) -> list[Draft]:
-    """What can be said from the layers alone."""
+    """Return a finding with no known cause for each layer that the layer table shows as an origin."""
     return [
         Draft(
             finding=Finding(
@@ -84,13 +87,14 @@ def layer_drafts(layers: Iterable[Layer], step: int | None) -> list[Draft]:
 
 
 def _same_finding(finding: Finding) -> object:
-    """A key that is equal for findings that are to be merged. Only kernels are told apart by their op."""
+    """Return a key that is equal for findings to be merged. The op counts for kernels, or if there is no line."""
     op = finding.op if finding.cause is Cause.KERNEL or finding.line is None else None
     backward = finding.phase is Phase.BACKWARD and finding.cause is not Cause.OUTSIDE_INPUT
     return finding.cause, op, finding.file, finding.line, backward
 
 
 def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> Draft:
+    """Build the finding of one suspect. The words come from its cause, and the lines from `blame`."""
     cause, pattern = suspect.hypothesis
     origin, pins, known = blame.nearest_draw(suspect), _pins(suspect, notes), _known(suspect, notes)
     code, (frame, related) = blame.blamed_code(origin), blame.lines(origin, suspect.source, notes)
@@ -103,7 +107,8 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
         code, step = source.probe.site, source.probe.step
         owner, phase = blame.Owner(code.module, code.module_type), code.phase
         rows = {(n.site.model, n.site.module, n.site.phase): n.step for n in source.probes if n.site.module is not None}
-    elif frame and source:  # it is not the doing of the layer that happens to meet its effect first
+    # The fault belongs to the module of the source line, and not to the layer that first meets its effect.
+    elif frame and source:
         owner = blame.owner_of(frame, origin.site)
         rows = {} if owner.module is None else {(origin.site.model, owner.module, phase): origin.step}
         if owner.apart and phase is not Phase.DATA and origin.step == 0:
@@ -159,6 +164,7 @@ def _draft(suspect: Suspect, notes: Notes, device: str, *, confirmed: bool) -> D
 
 
 def entry_at(site: Site, cause: Cause) -> Entry:
+    """Describe a site at which a value from Python enters torch."""
     frame = site.frame
     return Entry(
         cause=cause,
@@ -191,6 +197,7 @@ def _unwritten(origin: Origin, notes: Notes) -> tuple[UnwrittenState, ...]:
 
 
 def _pins(suspect: Suspect, notes: Notes) -> list[Pinned]:
+    """Return the notes of the values that the suspect's holds replaced with the first run's."""
     places = {hold.place for hold in suspect.holds if hold.kind is not HoldKind.SEED}
     return [note for note in notes.of(Pinned) if note.site.place in places]
 
@@ -201,14 +208,17 @@ def _known(suspect: Suspect, notes: Notes) -> KnownOp | None:
 
 
 def _same_fault(suspect: Suspect, origin: Origin) -> list[Origin]:
-    """The covered origins that are surely this fault too. Any other may only echo it, which its pin tells."""
+    """Return the covered origins that are surely this fault too.
+
+    Any other may only inherit the difference. It counts only if its own value had to be replaced; see `_pins`.
+    """
     if origin.symptom.is_direct or origin.symptom in (Symptom.OPAQUE, Symptom.RESEEDED, Symptom.RACE):
         return [each for each in suspect.covered if each.relevant or not origin.relevant]
     return []
 
 
 def _rows(origin: Origin, hits: Sequence[Origin | Pinned]) -> dict[Row, int]:
-    """The layers in which the fault was seen, each with the step of its first hit."""
+    """Return the layers in which the fault was seen, each with the step of its first hit."""
     rows: dict[Row, int] = {}
     for hit in hits:
         if (module := blame.blamed_code(replace(origin, site=hit.site)).module) is not None:
@@ -217,7 +227,7 @@ def _rows(origin: Origin, hits: Sequence[Origin | Pinned]) -> dict[Row, int]:
 
 
 def _graphs(hits: Sequence[Origin | Pinned]) -> tuple[Graph, ...]:
-    """The compiled graphs in which the fault was seen."""
+    """Return the compiled graphs in which the fault was seen."""
     found = []
     for site in (hit.site for hit in hits):
         if site.graph:
@@ -253,7 +263,7 @@ def _op(origin: Origin, code: Site | Boundary) -> str | None:
 
 
 def _size(origin: Origin, pins: Sequence[Pinned]) -> Size | None:
-    """The size of the fault in the last round, which held the most, so that its inputs were surest to be equal."""
+    """Return the fault's size in the last round, which held the most, and so was surest to have equal inputs."""
     own = [note for note in pins if note.site.module == origin.site.module] or pins
     return own[-1].size if own else None
 

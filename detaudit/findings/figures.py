@@ -13,7 +13,7 @@ from detaudit.trace.sites import Kind
 
 
 def layer_table(round: Round) -> tuple[list[Layer], int | None]:
-    """The rows at the first step where any run differs from the first, and that step."""
+    """Return the rows at the first step where any run differs from the first, and that step."""
     differing = round.telling
     starts = [
         min(
@@ -28,7 +28,8 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
         return [replace(row, history=()) for row in round.main.layers.values()], None
     step = min(starts)
     if any(each.blur and not any(row.history for row in each.layers.values()) for each in differing) and round.is_long:
-        return [], step  # the layers of that step were not recorded
+        # The layers of that step were not recorded.
+        return [], step
     rows: dict[Key, Layer] = {}
     for comparison in sorted(differing, key=lambda comparison: starts[differing.index(comparison)]):
         for key, layer in comparison.layers.items():
@@ -41,9 +42,9 @@ def layer_table(round: Round) -> tuple[list[Layer], int | None]:
 
 
 def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None, explained: bool) -> list[Layer]:
-    """Make each proved origin one in the table, also where an earlier origin hid it.
+    """Mark each proved origin in the layer table, also where an earlier origin hid it.
 
-    Once every origin is known, also correct the rows that a global or a write in place has fooled.
+    Once every origin is known, also correct rows that only looked like origins, because of a global or an in-place op.
     """
     proved: dict[Row, int] = {}
     for draft in drafts:
@@ -64,7 +65,7 @@ def reconcile(layers: Sequence[Layer], drafts: Sequence[Draft], step: int | None
 
 
 def _of_threads(layers: Sequence[Layer], drafts: Sequence[Draft]) -> list[Layer]:
-    """Rows for the proved origins that have none, since they ran in a thread, as the layers of a replica do."""
+    """Return rows for the proved origins that have none because they ran in a thread, as a replica's layers do."""
     rows, listed = [], {(layer.model, layer.module, layer.phase) for layer in layers}
     for draft in drafts:
         sites = [origin.site for each in draft.suspects for origin in (each.origin, *each.covered)]
@@ -90,6 +91,7 @@ def _as_inherited(layer: Layer) -> Layer:
 
 
 def _with_origin(history: Sequence[Stretch], step: int) -> tuple[Stretch, ...]:
+    """Return the history with `step` marked as an origin, unless it already has one."""
     if any(stretch.status is Status.ORIGIN for stretch in history):
         return tuple(history)
     before = [replace(stretch, last=min(stretch.last, step - 1)) for stretch in history if stretch.first < step]
@@ -115,7 +117,7 @@ def with_sizes(layers: Sequence[Layer], notes: Iterable[Measured]) -> list[Layer
 
 
 def results(round: Round, notes: Iterable[Measured], beyond: set[tuple[str, str]] | None) -> list[Result]:
-    """The results that differ. `beyond` names those that exceed the tolerance, if there is one."""
+    """Return the results inside torch that differ. `beyond` names those that exceed the tolerance, if there is one."""
     steps: dict[tuple[str, str], int] = {}
     for comparison in round.comparisons:
         for key, step in comparison.differences.first_steps.items():
@@ -136,6 +138,7 @@ def results(round: Round, notes: Iterable[Measured], beyond: set[tuple[str, str]
 
 
 def growth(notes: Iterable[Measured]) -> list[Growth]:
+    """Return the largest measured difference for each step and role."""
     points: dict[tuple[int, str], Growth] = {}
     for note in notes:
         size = note.size
@@ -148,6 +151,8 @@ def growth(notes: Iterable[Measured]) -> list[Growth]:
 
 
 def attack(method: str, round: Round, differing: Sequence[Result]) -> Attack:
+    """Sum up when an adversarial attack's gradients and inputs first differ, and how far apart the inputs end."""
+
     def first_step(role: str) -> int | None:
         return min((result.step for result in differing if result.role == role), default=None)
 

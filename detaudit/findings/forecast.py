@@ -14,6 +14,7 @@ from detaudit.trace.notes import Predicted
 
 
 def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
+    """Return findings for the certain predictions, and remarks for the uncertain ones."""
     findings: dict[object, Finding] = {}
     remarks: dict[str, str] = {}
     for note in notes:
@@ -53,7 +54,7 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
 
 
 def assumptions(forecast: str, environment: Mapping[str, str]) -> Iterator[str]:
-    """The remarks that say what a forecast is for."""
+    """Yield the remarks that say which GPU and which torch a forecast is for."""
     yield _which_gpu(forecast, environment)
     if "torch" in environment and not describes(version := environment["torch"]):
         yield f"the forecast describes {DESCRIBED}; in this torch, {version}, other ops may vary"

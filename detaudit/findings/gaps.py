@@ -1,4 +1,7 @@
-"""Says what runs that agree have left unproved. `GAPS` is the one table of what blocks a pass."""
+"""Finds the *gaps*: reasons why runs that agree are still no pass.
+
+Each function in `GAPS` takes the `Grounds`, and returns a sentence for the user if its reason applies.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,29 +25,37 @@ class Grounds:
 
     workload: WorkloadKind
     account: Account
-    has_compared: bool  # anything but an exit status
-    ends: Sequence[End]  # of every process of every run
-    roles: Collection[str]  # of the results that were recorded
+    # Something other than an exit status was compared.
+    has_compared: bool
+    # These are the closing notes of every process of every run.
+    ends: Sequence[End]
+    # The recorded results have these roles.
+    roles: Collection[str]
     has_run_torch: bool = True
+    # The runs are the two sides of `--vary`.
     are_sides: bool = False
-    unrecorded: Sequence[str] = ()  # commands
-    killed: Sequence[str] = ()  # processes
-    unmatched: Sequence[str] = ()  # why some steps have no partner
-    waits: Sequence[MissingWait] = ()  # that could not be tried
+    # These commands ran Python without the recorder.
+    unrecorded: Sequence[str] = ()
+    # These processes were killed, and may have lost results.
+    killed: Sequence[str] = ()
+    # Each sentence says why some steps have no partner.
+    unmatched: Sequence[str] = ()
+    # No delay could test these missing waits.
+    waits: Sequence[MissingWait] = ()
     failed_checks: Sequence[Failure] = ()
 
     def despite_agreeing(self, lack: str, extent: str = "") -> str:
-        """Sides that differ are told of a gap too, so their sentence claims no agreement."""
+        """Word a gap as a sentence. Sides that differ are told of gaps too, so theirs claims no agreement."""
         return lack if self.are_sides else f"the runs agree{extent}, but {lack}"
 
 
 def failed_check(check: str, error: RunError) -> Failure:
-    """An entry for `failed_checks`. `check` names what was tried, as in "the run in float64"."""
+    """Return an entry for `failed_checks`. `check` names what was tried, as in "the run in float64"."""
     return Failure(message=f"{check} failed: {error}", details=error.details)
 
 
 def killed_among(traces: Iterable[Trace]) -> list[str]:
-    """The processes whose results may be incomplete. The events of each must have been read."""
+    """Return the processes whose results may be incomplete. The events of each must have been read."""
     return [trace.process for trace in traces if trace.end is None and (trace.own_results or trace.notes.of(Writing))]
 
 
@@ -133,7 +144,7 @@ def _nan_in_results(grounds: Grounds) -> str | None:
 
 
 def _lasting_overflow(grounds: Grounds) -> str | None:
-    """A loop that trains has proved nothing of backward if its gradients overflowed in every step."""
+    """Report gradients that overflowed in every step, since such training proves nothing about backward."""
     may_train = grounds.workload is WorkloadKind.SCRIPT or Role.PARAMETER in grounds.roles
     names = sorted({name for end in grounds.ends for name in end.never_finite} - _inputs(grounds))
     if not (may_train and names):
@@ -151,7 +162,7 @@ def _zero_gradients(grounds: Grounds) -> str | None:
     return grounds.despite_agreeing("every gradient is zero, so backward was not put to the test")
 
 
-# The first that applies is the one that is told.
+# Only the first gap that applies is reported.
 GAPS: tuple[Callable[[Grounds], str | None], ...] = (
     _nothing_recorded,
     _unrecorded_process,
@@ -167,7 +178,7 @@ GAPS: tuple[Callable[[Grounds], str | None], ...] = (
 
 
 def gap_in(grounds: Grounds) -> Failure | None:
-    """Why it would be no pass if the runs agreed, or differed only in accepted ways."""
+    """Return why it would be no pass if the runs agreed, or differed only in accepted ways."""
     if grounds.failed_checks:
         return grounds.failed_checks[0]
     sentences = (rule(grounds) for rule in GAPS)
@@ -175,13 +186,13 @@ def gap_in(grounds: Grounds) -> Failure | None:
 
 
 def why_no_pass(round: Round) -> str | None:
-    """Why it would be no pass if these runs agreed: that proves nothing of what was not compared."""
+    """Return why it would be no pass if this round's runs agreed, or None if it would be one."""
     gap = gap_in(grounds_of(round))
     return gap.message if gap else None
 
 
 def how_far(round: Round) -> str:
-    """What the runs of an unfinished audit have shown, if that is no failure."""
+    """Say what the runs of an unfinished audit have shown, if that is no failure."""
     if round.is_doubtful:
         step = min(step for each in round.telling if (step := each.differences.first_step) is not None)
         return f"values differ at step {step:,}, but it was not yet seen whether the program uses them"
@@ -193,7 +204,7 @@ def how_far(round: Round) -> str:
 
 
 def weaknesses(round: Round) -> list[str]:
-    """What lessens a pass without ruling it out."""
+    """Return remarks on what weakens a pass without ruling it out."""
     found = []
     grounds = grounds_of(round)
     if nan := [result_label(role, name) for role, name in _nan(grounds) if _may_be_nan(grounds, role, name)]:
@@ -210,9 +221,10 @@ def _nan(grounds: Grounds) -> list[tuple[str, str]]:
 
 
 def _gradients(grounds: Grounds) -> dict[str, bool]:
-    """Whether each was ever other than zero, in any process."""
+    """Map each gradient's name to whether it was ever other than zero, in any process."""
     pairs = [pair for end in grounds.ends for pair in end.gradients.items()]
-    return dict(sorted(pairs))  # True sorts last, and so wins
+    # True sorts last, and so wins over False for the same name.
+    return dict(sorted(pairs))
 
 
 def _inputs(grounds: Grounds) -> set[str]:
@@ -220,12 +232,15 @@ def _inputs(grounds: Grounds) -> set[str]:
 
 
 def _may_be_nan(grounds: Grounds, role: str, name: str) -> bool:
+    """Return whether NaN in this result only weakens a pass, and does not rule it out."""
     if role in READ_OR_SAVED:
-        return bool(set(grounds.roles) - READ_OR_SAVED)  # a metric may be NaN by design
+        # A metric may be NaN by design, so that is accepted if there are other kinds of result.
+        return bool(set(grounds.roles) - READ_OR_SAVED)
     if role != Role.GRADIENT:
         return False
     if Role.PARAMETER in grounds.roles:
-        return True  # a loss scaler skips steps whose gradients overflow
+        # A loss scaler skips the steps whose gradients overflow.
+        return True
     # The loop asks for the gradient of every input, also of labels and boxes that have none.
     inputs = _inputs(grounds)
     return name in inputs and bool(_gradients(grounds).keys() - inputs)

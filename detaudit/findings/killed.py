@@ -9,7 +9,7 @@ from detaudit.trace.reader import Trace
 
 
 def cut_short(round: Round) -> Iterator[Trace]:
-    """The traces without an end that may lack results.
+    """Yield the traces that have no closing note and may lack results.
 
     A worker that the program kills when it is done has lost none, if it wrote each at once and got as far in each run.
     """

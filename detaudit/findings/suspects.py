@@ -1,4 +1,9 @@
-"""Picks, from the origins of a comparison, those to act on."""
+"""Picks, from the origins of a comparison, those that the search should hold or report.
+
+A *direct* origin, such as a kernel that gave different outputs for equal inputs, cannot follow from an earlier
+difference. Any other may only be the *effect* of one that travelled outside torch. So for an effect, these functions
+look among the earlier origins for its likeliest cause.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -13,7 +18,8 @@ from detaudit.terms import Frame
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Kind, line_of
 
-_SENDING = os.path.join("torch", "storage.py")  # where torch adopts a tensor's memory to copy it for another process
+# In this file, torch adopts a tensor's memory to copy it for another process.
+_SENDING = os.path.join("torch", "storage.py")
 # These explain whatever follows them, so they are held before anything else is tried. The likeliest comes first.
 UPSTREAM = (Symptom.OVERTAKEN, Symptom.ARRIVAL, Symptom.SHARED, Symptom.RESEEDED)
 
@@ -24,16 +30,26 @@ class Suspect:
 
     origin: Origin
     hypothesis: Hypothesis
-    holds: frozenset[Hold]  # empty if it cannot be held, or was only guessed at
-    effect: Origin | None = None  # the difference that it was held to explain, if it does not reach a result itself
-    covered: list[Origin] = field(default_factory=list)  # by its holds: the same place in other modules, later draws
-    covers_no_more: bool = False  # those are from the whole of the runs
-    proven: bool = False  # runs were seen to differ because of it
-    gone: bool = False  # its difference was seen to stop once it was held
-    source: Source | None = None  # the line where it begins, if that is in Python
-    only_files: tuple[str, ...] = ()  # all that it reaches, if that is nothing but files
-    only_mismatch: Mismatch | None = None  # all that it reaches, if that is one file or one printing line
-    seed_source: Frame | None = None  # the line where its generator's seed begins to differ
+    # The set is empty if the origin cannot be held, or was only guessed at.
+    holds: frozenset[Hold]
+    # If the origin reaches no result itself, it is held to explain this difference.
+    effect: Origin | None = None
+    # The holds cover these origins too, such as the same place in other modules, or later draws.
+    covered: list[Origin] = field(default_factory=list)
+    # `covered` is complete, since such events were compared throughout the runs.
+    covers_no_more: bool = False
+    # Runs were seen to differ because of this origin.
+    proven: bool = False
+    # Its difference was seen to stop once it was held.
+    gone: bool = False
+    # The difference begins at this line of Python, if it was followed back to one.
+    source: Source | None = None
+    # If the difference reaches nothing but files, they are named here.
+    only_files: tuple[str, ...] = ()
+    # If the difference reaches only one file or one printing line, this is its mismatch.
+    only_mismatch: Mismatch | None = None
+    # The generator's seed begins to differ at this line.
+    seed_source: Frame | None = None
 
     @classmethod
     def of(
@@ -47,15 +63,18 @@ class Suspect:
 
 
 def first_effect(origins: list[Origin]) -> Origin | None:
-    """The earliest difference that reaches a result and is not direct, and so may be the effect of another."""
+    """Return the earliest difference that reaches a result and is not direct, and so may follow from another.
+
+    Differences in printed or written output come last, after those that were received from another process.
+    """
     effects = [origin for origin in origins if origin.relevant and not origin.symptom.is_direct]
     return min(effects, key=lambda origin: (origin.mismatch is not None, origin.symptom.is_received), default=None)
 
 
 def races(origins: list[Origin], *, suppose: bool = False) -> list[Suspect]:
-    """A suspect for each missing wait. Until it is added, the ops around it look as if they were at fault.
+    """Return a suspect for each missing wait. Until the wait is added, the ops around it seem to be at fault.
 
-    With `suppose`, also for a read that was not seen, if no surer origin is left.
+    With `suppose`, a read that outside code only may have made counts too, if no surer origin is left.
     """
     relevant = [origin for origin in origins if origin.relevant]
     racing = [origin for origin in origins if origin.race and not origin.race.supposed]
@@ -70,7 +89,7 @@ def races(origins: list[Origin], *, suppose: bool = False) -> list[Suspect]:
 
 
 def guesses(origins: list[Origin]) -> list[Suspect]:
-    """The origins that can be named without an experiment."""
+    """Return the suspects that can be named without an experiment."""
     if racing := races(origins):
         return racing
     carrier = next((origin for origin in origins if origin.overwritten and origin.relevant), None)
@@ -90,14 +109,14 @@ def guesses(origins: list[Origin]) -> list[Suspect]:
 
 
 def guesses_of(round: Round) -> list[Suspect]:
-    """As `guesses`, for a round whose ops may not have been recorded."""
+    """Return the guesses for a round whose ops may not have been recorded."""
     return prompt_draws(round.origins, blur) if (blur := round.blur) else guesses(round.origins)
 
 
 def prompt_draws(origins: list[Origin], blur: Origin) -> list[Suspect]:
-    """The unseeded generators of Python whose first draw came just before a difference that was not followed.
+    """Return suspects for unseeded Python generators that first drew just before `blur`, a difference without ops.
 
-    Only the ops tell which of several lines that draw from one generator has caused it.
+    A generator that several lines draw from is left out, since only the ops can tell which line caused the difference.
     """
     draws = [o for o in origins if o.site.kind is Kind.DRAW and o.symptom is Symptom.UNSEEDED and o.step <= blur.step]
     return [
@@ -115,7 +134,7 @@ def _reaches_python(origin: Origin) -> bool:
 
 
 def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
-    """One suspect for each way of holding. Those that reach no result themselves are to explain `effect`."""
+    """Return one suspect for each set of holds. Those that reach no result themselves are to explain `effect`."""
     suspects: dict[object, Suspect] = {}
     for origin in sorted(origins, key=lambda origin: (not origin.relevant, not origin.left_torch)):
         hypothesis = from_traces(origin)
@@ -130,7 +149,7 @@ def group(origins: list[Origin], effect: Origin | None) -> list[Suspect]:
 
 
 def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
-    """Of the differences that may have caused `effect`, the one to try first. It may be `effect` itself."""
+    """Return the first to try of the differences that may have caused `effect`. It may be `effect` itself."""
     for symptom in UPSTREAM:
         if found := [origin for origin in [*earlier, effect] if origin.symptom is symptom]:
             # Threads that take turns at one line are held first, and a draw of the main thread's is the likelier.
@@ -146,7 +165,8 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
     adopted = [o for o in earlier if o.adopted and not any(frame.file.endswith(_SENDING) for frame in o.site.stack)]
     for origin in earlier:
         indirect = not origin.symptom.is_direct and not origin.symptom.is_received
-        is_pooled_view = origin.symptom is Symptom.VIEW and origin.site.pooled  # it is held at its source
+        # A view in pooled work needs no hold of its own, since it is held at its source.
+        is_pooled_view = origin.symptom is Symptom.VIEW and origin.site.pooled
         if indirect and (origin.left_torch or unseen) and (holds_of(origin) or is_pooled_view):
             # In pooled work, a call seems to have written unseen if memory that differs was adopted in or before it.
             is_call = origin.site.pooled and origin.symptom is Symptom.UNSEEN_WRITE and origin.site.boundary
@@ -161,13 +181,13 @@ def _may_arrive_at(origin: Origin, effect: Origin) -> bool:
 
 
 def last_file_test(earlier: list[Origin], effect: Origin) -> Origin | None:
-    """The latest test for a file that came out differently in the process of `effect`."""
+    """Return the latest test for a file's existence that came out differently in the process of `effect`."""
     tests = [origin for origin in earlier if origin.symptom is Symptom.FILE and origin.process == effect.process]
     return tests[-1] if tests else None
 
 
 def steadied(origins: list[Origin], effect: Origin, steady: Round) -> list[Origin]:
-    """The differences that a hold has taken away in the round `steady`, the likeliest to lead to its cause first.
+    """Return the differences that a hold took away in the round `steady`, the likeliest to lead to its cause first.
 
     That is most often `effect`. But a time that is only printed looks like an effect too, for as long as a result
     differs, and is still there afterwards.
@@ -180,9 +200,10 @@ def steadied(origins: list[Origin], effect: Origin, steady: Round) -> list[Origi
 
 
 def recurs(effect: Origin, round: Round) -> bool:
-    """Does the round have a difference like `effect` on its line?"""
+    """Return whether the round still has a difference like `effect` on its line."""
     if round.differs and (effect.symptom is Symptom.UNWATCHED or (round.blur and round.blur.step <= effect.step)):
-        return True  # for all that was seen
+        # The runs differ and the ops were not recorded, so it may well be the same difference.
+        return True
     if effect.site.kind is Kind.WRITTEN:
         return any(origin.site.place == effect.site.place for origin in round.origins)
     line = line_of(effect.site.stack)

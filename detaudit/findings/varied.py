@@ -13,12 +13,12 @@ from detaudit.trace.sites import Place
 
 
 def varied_calls(comparison: Comparison) -> Counter[Place]:
-    """How many calls at each place had two outcomes in the second run."""
+    """Count, for each place, the calls that gave two outcomes when they were repeated in the second run."""
     return Counter(note.site.place for note in comparison.notes(Provoked, (1,)) if note.varied)
 
 
 def owes_outcome(round: Round) -> bool:
-    """Did a call vary in the latest run alone? It then takes one more run to hand on its other outcome."""
+    """Return whether a call varied only in the latest run, so that one more run must try its other outcome."""
     if not round.comparisons:
         return False
     *earlier, latest = round.comparisons
@@ -30,7 +30,10 @@ def owes_outcome(round: Round) -> bool:
 
 
 def lost_race(rounds: Sequence[Round], last: Round) -> str | None:
-    """Why it is no pass that the `last` round agrees: an op varied in runs that differed, and not when looked at."""
+    """Return why it is no pass that the `last` round agrees, or None.
+
+    That is so if an op varied in earlier runs that differed, but did not vary again in the last round.
+    """
     if last.differs:
         return None
     again = {place for comparison in last.comparisons for place in varied_calls(comparison)}

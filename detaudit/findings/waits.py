@@ -1,4 +1,7 @@
-"""Sums up the missing waits of a round that did not show as a difference."""
+"""Sums up the missing waits of a round that did not show as a difference.
+
+The recorder tests a missing wait by delaying the earlier work. Each note's `Trial` says how that went.
+"""
 
 from collections import defaultdict
 
@@ -10,7 +13,7 @@ MAX_REMARKS = 5
 
 
 def untried_waits(round: Round) -> list[MissingWait]:
-    """Those of which no trial has shown that they do no harm. A recording tries none.
+    """Return the missing waits that no trial has shown to be harmless. A recording tries none.
 
     The recorder may have made up for the wait every time, or the memory may have held the right values by chance.
     """
@@ -20,12 +23,13 @@ def untried_waits(round: Round) -> list[MissingWait]:
 
 
 def _tells(note: MissingWait, round: Round) -> bool:
+    """Return whether this trial is evidence. It is not if the runs agree and the memory held no filler."""
     is_blind = note.trial is Trial.RACED and note.unfilled and is_tolerated(round)
     return note.trial is not Trial.UNTRIED and not is_blind
 
 
 def harmless_waits(round: Round) -> list[str]:
-    """Remarks on those that were tried in runs that agree."""
+    """Return remarks on the missing waits that were tried in runs that agree."""
     untried = untried_waits(round)
     return [
         f"{note.sentence}, but a delay changed no result"
@@ -37,13 +41,13 @@ def harmless_waits(round: Round) -> list[str]:
 
 
 def may_need_patience(round: Round) -> bool:
-    """May a missing wait have been hidden by a delay that ended too soon?"""
+    """Return whether a delay that ended too soon may have hidden a missing wait."""
     too_short = any(Trial.RACED not in trials for _, trials in _trials(round, supposed=True))
     return not round.differs and (too_short or bool(harmless_waits(round)))
 
 
 def _trials(round: Round, *, supposed: bool = False) -> list[tuple[MissingWait, set[Trial]]]:
-    """Each missing wait once, with all that became of it."""
+    """Return each missing wait once, with the outcomes of all its trials."""
     pairs: dict[object, list[MissingWait]] = defaultdict(list)
     for note in round.notes(MissingWait):
         if note.supposed == supposed:

@@ -11,13 +11,12 @@ from detaudit.written.environment import VARIABLE
 from detaudit.written.labels import MARK
 
 MOST_SHOWN = 20
-_NO_WORDS = re.compile(
-    rf"{VARIABLE.pattern}|{MARK}|\\x1b\[[\d;?]*\w"
-)  # what a report shows in place of the text, and colours
+# This matches colour codes, and the placeholders that a report shows instead of the real text.
+_NO_WORDS = re.compile(rf"{VARIABLE.pattern}|{MARK}|\\x1b\[[\d;?]*\w")
 
 
 def written_results(mismatches: Iterable[Mismatch], *, tolerated: bool) -> list[Result]:
-    """The first mismatch of each file, and of each line of code that prints."""
+    """Return the first mismatch of each file, and of each line of code that prints."""
     firsts: dict[object, Mismatch] = {}
     for mismatch in mismatches:
         firsts.setdefault(mismatch.site.place, mismatch)
@@ -36,6 +35,7 @@ def written_results(mismatches: Iterable[Mismatch], *, tolerated: bool) -> list[
 
 
 def allow_note(mismatch: Mismatch) -> str | None:
+    """Return a note with the allow entry that would accept this mismatch, if one can be written."""
     if mismatch.role is Role.FILE:
         key, value = "output", mismatch.site.op
     elif mismatch.role is Role.PRINTED and (pattern := _pattern(mismatch.first, mismatch.second)):
@@ -46,7 +46,7 @@ def allow_note(mismatch: Mismatch) -> str | None:
 
 
 def _pattern(first: str, second: str) -> str:
-    """A regular expression for the words that both versions have, with any numbers."""
+    """Return a regular expression for the words that both versions have, with anything between them."""
     first, second = (_NO_WORDS.sub(" ", text) for text in (first, second))
     theirs = set(re.findall(r"[^\W\d]+", second))
     words = [word for word in re.findall(r"[^\W\d]+", first) if word in theirs and len(word) > 1]
