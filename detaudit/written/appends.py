@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from detaudit.disk.stamps import FILE, stamp
 
-MOST_FILES = 1000  # A log has been written lately, so only the newest are looked at.
+# A log has been written lately, so only this many of the newest files are looked at.
+MOST_FILES = 1000
 _TAIL = 1024
 
 
 class EarlierEnds:
-    """How the files ended before the run."""
+    """Remembers the size and the last bytes that files had before the run."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         stamps = ((path, found) for path in paths if (found := stamp(path)).kind == FILE and found.size)
@@ -19,7 +20,7 @@ class EarlierEnds:
         self._ends = {path: (found.size, _before(path, found.size)) for path, found in newest}
 
     def appended_at(self, path: str) -> int:
-        """The size that a file had, if it has grown and still has its earlier end there. Or else 0."""
+        """Return the file's earlier size if it has grown and still has its earlier last bytes there, or else 0."""
         size, tail = self._ends.get(path, (0, b""))
         return size if tail and stamp(path).size > size and _before(path, size) == tail else 0
 

@@ -10,7 +10,10 @@ VARIABLE = re.compile(r"\$\w+")
 
 
 def shown_safely(first: FilePart | None, second: FilePart | None) -> tuple[str, str, str]:
-    """As `shown_pair`. The values are taken out first, since that cuts a text and could leave a part of one."""
+    """Return what `shown_pair` does, with `$NAME` in place of the values of environment variables.
+
+    The values are replaced first, since `shown_pair` cuts a text and could leave a part of one.
+    """
     return shown_pair(*(part and _masked(part) for part in (first, second)))
 
 

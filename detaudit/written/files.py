@@ -1,4 +1,7 @@
-"""Keeps the files of a round's first run, which are about to be put back, until the others have been compared."""
+"""Keeps the files that a round's first run left, to compare the later runs with.
+
+The disk is restored before the next run, so these files have to be linked or copied elsewhere.
+"""
 
 import os
 import shutil
@@ -14,7 +17,7 @@ REMOVED = "(removed)"
 
 
 def as_it_lies(path: str) -> LeftFile | None:
-    """None for a folder or a socket, which holds nothing."""
+    """Describe what is at this path now, without copying it. Return None for a folder or a socket."""
     found = stamp(path)
     if found.kind == FILE:
         return LeftFile(content=Path(path))
@@ -24,6 +27,8 @@ def as_it_lies(path: str) -> LeftFile | None:
 
 
 class FirstFiles:
+    """Keeps the first run's files, copying at most `limit` bytes for a run."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._room = limit
@@ -34,7 +39,10 @@ class FirstFiles:
         self._links.clear()
 
     def keep(self, path: str, place: Path, *, is_new: bool) -> LeftFile:
-        """A new file is only removed when it is put back, so a hard link keeps it at no cost."""
+        """Keep a file at `place`, or only its hash if there is no room.
+
+        Restoring the disk only removes a new file, so a hard link keeps that at no cost.
+        """
         place.parent.mkdir(parents=True, exist_ok=True)
         if is_new:
             with suppress(OSError):
@@ -50,9 +58,10 @@ class FirstFiles:
         return LeftFile(digest=str(digest(path)))
 
     def part_from(self, paths: Collection[str]) -> None:
-        """These files stay for another run, which may write to them."""
+        """Turn the hard links to these files into copies, since they stay for another run that may write to them."""
         for place in filter(None, (self._links.pop(path, None) for path in paths)):
-            if place.exists():  # or else its round has been discarded
+            # The link is gone if its round has been discarded.
+            if place.exists():
                 draft = place.with_suffix(".copy")
                 shutil.copyfile(place, draft)
                 os.replace(draft, place)

@@ -1,4 +1,8 @@
-"""Takes out of a text the names and numbers that only tell one run from another."""
+"""Takes *labels* out of a text: the names and numbers that only tell one run from another.
+
+Those are process ids, temporary names, UUIDs, addresses and timestamps. Most are recognised by evidence from the run:
+it reported that id or name, or the time falls within it. A few that libraries print are known by their form.
+"""
 
 import re
 import time
@@ -15,18 +19,24 @@ _MADE_UP_BY_LIBRARIES = re.compile(
 _SECONDS = re.compile(r"(?<!\d)(\d{10})(?:\.\d+|(?:\d{3}){0,3})(?!\d)")
 _TIME_OF_DAY = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?![\d:])")
 _DAY_S = 24 * 3600
-_FRACTION = r"(?<![\w.])\d+\.\d+(?!\.?\d)"  # is matched whole, so that no part of it is taken for an id
+# A decimal fraction is matched whole, so that no part of it is taken for an id.
+_FRACTION = r"(?<![\w.])\d+\.\d+(?!\.?\d)"
 _CANDIDATE = re.compile(rf"{_FRACTION}|\d+")
 _DIGITS = re.compile(r"\d+")
-TEMPORARY_LENGTH = 8  # of the names that `tempfile` makes up
+# The names that `tempfile` makes up have this many characters.
+TEMPORARY_LENGTH = 8
 _TEMPORARY = re.compile(rf"(?=([a-z0-9_]{{{TEMPORARY_LENGTH}}}))")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_OF_A_UUID = 8  # characters, to which one is often cut
+# A UUID is often cut to this many characters.
+_OF_A_UUID = 8
 _HEX = re.compile(rf"(?=([0-9a-f]{{{_OF_A_UUID}}}))")
 
 
 class Labels:
-    """Those of both runs are taken out of either, so that a result which equals one by chance stays equal."""
+    """The labels of one or two runs.
+
+    Those of both runs are taken out of either text, so that a result which equals one by chance stays equal.
+    """
 
     def __init__(self, *runs: Written) -> None:
         made_up = {label for run in runs for label in run.labels}
@@ -38,7 +48,10 @@ class Labels:
         self._others = made_up - self._numbers - self._temporary - set(self._uuids.values())
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Process ids can be as small as a count, so each run's number must be an id of that very run."""
+        """Return whether two texts differ in nothing but labels.
+
+        A process id can be as small as a count. So where two numbers differ, each must be an id of its own run.
+        """
         if first == second:
             return True
         if self.out_of(first) != self.out_of(second):
@@ -48,9 +61,11 @@ class Labels:
         return all(a in self._runs[0].labels and b in self._runs[-1].labels for a, b in unequal)
 
     def out_of(self, text: str) -> str:
+        """Return the text with `MARK` in place of each label."""
         return _CANDIDATE.sub(self._unless_another_number, self._without_names(text))
 
     def _without_names(self, text: str) -> str:
+        """Replace every label except those that are plain numbers, such as process ids."""
         for start in self._uuids.keys() & _HEX.findall(text) if self._uuids else ():
             whole = self._uuids[start]
             text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
@@ -64,7 +79,7 @@ class Labels:
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
-        """A folder stands for every path inside it."""
+        """A pattern for the remaining labels. A folder stands for every path inside it."""
         longest_first = sorted(self._others, key=len, reverse=True)
         return re.compile("|".join(re.escape(each) + r"[\w./-]*" * each.endswith("/") for each in longest_first))
 
@@ -72,11 +87,14 @@ class Labels:
         return MARK if found[0] in self._numbers else found[0]
 
     def _unless_another_moment(self, found: re.Match[str]) -> str:
-        """As `_unless_another_time`, for seconds since 1970, which is also how the time of a file is given."""
+        """Replace a number of seconds since 1970, such as a file's time, if it falls within a run."""
         return MARK if any(int(began) <= int(found[1]) <= ended for began, ended in self._spans) else found[0]
 
     def _unless_another_time(self, found: re.Match[str]) -> str:
-        """Native code and shells read a clock that cannot be replayed. Their stamps show a moment of the run itself."""
+        """Replace a time of day if it falls within a run, in UTC or in local time.
+
+        Native code and shells read a clock that cannot be replayed, so their timestamps are recognised this way.
+        """
         hours, minutes, seconds = map(int, found.groups())
         shown = hours * 3600 + minutes * 60 + seconds
         for began, ended in self._spans:

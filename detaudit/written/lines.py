@@ -9,13 +9,14 @@ from detaudit.trace.printout import Tag, printout_of, records
 from detaudit.trace.sites import Kind, Site
 from detaudit.written.record import PrintedLine, Written
 
-# The text of native code and of programs that are not Python. It has no line, but a run can find who has it printed.
+# This is the site of all text from native code and from programs that are not Python. It has no line, but a further run
+# can find the line that has it printed.
 UNRECORDED = Site(kind=Kind.WRITTEN, op="the output of native code or another program", phase=Phase.SETUP)
 _LINE_END = re.compile(r"[\r\n]")
 
 
 def read_output(log: Path, written: Written) -> None:
-    """Add what the run printed, and what its processes told of labels."""
+    """Add to `written` the lines that the run printed, and the labels that its processes reported."""
     written.log = str(log)
     sites: dict[tuple[int, int], Site] = {}
     unfinished: dict[tuple[int, int, str], PrintedLine] = {}
@@ -42,7 +43,10 @@ def read_output(log: Path, written: Written) -> None:
 
 
 class _LonePrograms:
-    """Counts the bytes that came while the first process waited for one program, and no other was heard from."""
+    """Counts the bytes logged while the first process waited for one program, and no other was heard from.
+
+    If that is the whole log, its lines had one writer at a time, and so their order counts.
+    """
 
     def __init__(self) -> None:
         self.printed = 0
@@ -74,7 +78,7 @@ def _site(stream: str, phase: str, is_pooled: bool, frames: list[list[Any]]) -> 
 
 
 def _finished_by(piece: PrintedLine, unfinished: dict[tuple[int, int, str], PrintedLine]) -> list[PrintedLine]:
-    """The lines that this piece ends. What is left of it waits in `unfinished`."""
+    """Return the lines that this piece of text ends. The rest of it waits in `unfinished`."""
     writer = piece.pid, piece.thread, piece.site.op
     lines = [piece._replace(text=text) for text in _LINE_END.split(piece.text)]
     if begun := unfinished.pop(writer, None):

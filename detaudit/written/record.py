@@ -1,4 +1,4 @@
-"""All that is compared of one run from outside."""
+"""The data that describes a run from outside: its printed lines, its files and its exit status."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,34 +11,53 @@ from detaudit.trace.sites import Site
 class PrintedLine(NamedTuple):
     """A line, or one drawing of a progress bar."""
 
-    pid: int  # 0 for native code and programs that are not Python
-    thread: int  # 0 for the main one
-    site: Site  # its op is the stream
+    # The pid is 0 for native code and for programs that are not Python.
+    pid: int
+    # The main thread is 0.
+    thread: int
+    # The site's `op` names the stream.
+    site: Site
     step: int
     text: str
-    is_drawn_over: bool = False  # a carriage return ends it
+    # A carriage return ends the line, so the next text replaces it on a terminal.
+    is_drawn_over: bool = False
 
 
 class LeftFile(NamedTuple):
     """A path that a run has changed."""
 
-    content: Path | None = None  # where that can be read
-    note: str = ""  # in its place: that the file was removed, or what a link says
-    is_whole: bool = True  # or else it also holds what an earlier run wrote
-    appended_at: int = 0  # if so, where its own part begins, unless it has looked at the rest
-    is_before_clock: bool = False  # a recorded run had finished it before it first read the clock
-    digest: str = ""  # of a file that could not be kept, or whose run is a recording
+    # The file's content can be read at this path.
+    content: Path | None = None
+    # Where there is no content, this says that the file was removed, or where a link points.
+    note: str = ""
+    # This is false if the file also holds what an earlier run wrote.
+    is_whole: bool = True
+    # In such a file, this run's part begins at this offset. It is 0 if the run has looked at the earlier part.
+    appended_at: int = 0
+    # A recorded run had finished the file before it first read the clock.
+    is_before_clock: bool = False
+    # A hash stands in for the content if the file could not be kept, or if its run is a recording.
+    digest: str = ""
 
 
 @dataclass(kw_only=True)
 class Written:
+    """All that one run has printed and written, and how it ended."""
+
     status: int = 0
-    log: str = ""  # its path
+    # This is the path of the run's log.
+    log: str = ""
     lines: list[PrintedLine] = field(default_factory=list)
-    files: dict[str, LeftFile] = field(default_factory=dict)  # in the order in which they were first changed
-    labels: set[str] = field(default_factory=set)  # process ids and temporary names
-    spans: list[tuple[float, float]] = field(default_factory=list)  # when it ran, and any run whose clock it had
-    lines_before_clock: int | None = None  # those that were printed before the program read the clock, if it did
+    # The files are in the order in which they were first changed.
+    files: dict[str, LeftFile] = field(default_factory=dict)
+    # Process ids, temporary names and the like only tell this run from another.
+    labels: set[str] = field(default_factory=set)
+    # Each span is a start and an end time: of this run, and of any run whose clock it was given.
+    spans: list[tuple[float, float]] = field(default_factory=list)
+    # This many lines were printed before the program read the clock. It is None if it never did.
+    lines_before_clock: int | None = None
     clock_read_at: float = math.inf
-    has_one_native_writer: bool = False  # all that has no line came from programs that ran one after another
-    filled_cache: bool = False  # a library's
+    # All text with no line of code came from programs that ran one after another.
+    has_one_native_writer: bool = False
+    # The run filled a library's cache.
+    filled_cache: bool = False

@@ -1,4 +1,7 @@
-"""What a recording holds of its run's output: hashes, and the lines of code that printed. It holds no text."""
+"""Stores a run's output in a recording, and loads it again.
+
+A recording holds hashes and the lines of code that printed, but none of the printed text.
+"""
 
 import dataclasses
 import json
@@ -20,11 +23,16 @@ from detaudit.written.appends import EarlierEnds
 from detaudit.written.labels import Labels
 from detaudit.written.record import LeftFile, PrintedLine, Written
 
-_FILE_TICK_S = 0.02  # the times of files lag the clock by up to one tick of the kernel's
+# The times of files lag the clock by up to one tick of the kernel's.
+_FILE_TICK_S = 0.02
 
 
 def store(written: Written, ends: EarlierEnds, path: Path) -> None:
-    """Each hash is there twice: as it was, and without the run's labels, one of which a result may equal by chance."""
+    """Write the hashes of a run's output to `path`.
+
+    Each line and file is hashed both as it is and without the run's labels. The plain hash is needed because a result
+    may equal a label, such as a process id, by chance.
+    """
     labels = Labels(written)
     sites = {site: number for number, site in enumerate(dict.fromkeys(line.site for line in written.lines))}
     fields = {
@@ -54,7 +62,11 @@ def spans_in(paths: list[Path]) -> list[tuple[float, float]]:
 
 
 def load_pair(first: list[Path], second: list[Path]) -> tuple[Written, Written]:
-    """The output of two recordings, each from the files of all its nodes."""
+    """Load the output of two recordings, each from the files of all its nodes.
+
+    Hashes take the place of text. A plain hash is used if both recordings have it, and otherwise the one without
+    labels.
+    """
     stored = [[json.loads(path.read_bytes()) for path in paths] for paths in (first, second)]
     plain = [{each for node in nodes for each in _plain_values(node)} for nodes in stored]
     common = plain[0] & plain[1]
@@ -83,7 +95,7 @@ def _loaded(nodes: list[dict[str, Any]], common: set[Hashable]) -> Written:
             shared = [each for each in file["hashes"] if (file["unlabelled"], each) in common]
             left = LeftFile(digest=min(shared or file["hashes"]), is_before_clock=bool(file["before_clock"]))
             name = either(file["name"], file["unlabelled"])
-            # Several temporary names are one without their labels.
+            # Several temporary names may be equal once their labels are out, so a number keeps them apart.
             written.files[f"{name} ({len(written.files)})" if name in written.files else name] = left
     return written
 
@@ -100,12 +112,12 @@ def _site(fields: dict[str, Any]) -> Site:
 
 
 def _hash(text: str) -> str:
-    """With a letter in front, so that it is never taken for a number."""
+    """Return a hash of the text. It starts with a letter, so that it is never taken for a number."""
     return "h" + xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
 
 
 def _hashes_of(left: LeftFile, appended_at: int, labels: Labels) -> list[str]:
-    """Two files are equal if they have one of these in common."""
+    """Return several hashes of a file. Two files are equal if they have one of these in common."""
     if left.content is None:
         return [_hash(left.note), _hash(labels.out_of(left.note))]
     hashes = _of_content(left.content, labels)
@@ -119,6 +131,7 @@ def _hashes_of(left: LeftFile, appended_at: int, labels: Labels) -> list[str]:
 
 
 def _of_content(path: Path, labels: Labels) -> list[str]:
+    """Return a hash of the file's bytes, and one of its parsed content without labels."""
     content = xxh3_64()
     for name, value in parts_of(path):
         if isinstance(value, str):
