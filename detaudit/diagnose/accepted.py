@@ -1,4 +1,8 @@
-"""Looks behind accepted origins. One seed steadies every line that draws from a generator, new ones too."""
+"""Looks for new origins that hide behind accepted ones.
+
+One seed makes every line that draws from a generator repeat, including a line that nobody has accepted. So each
+accepted origin is held again at its own line only, and whatever then differs is searched for.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +20,8 @@ from detaudit.trace.notes import Notes, Pinned
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Line, line_of
 
-Accepts = Callable[[Sequence[Finding]], bool]  # are all of these accepted?
+# This returns whether all of the given findings are accepted.
+Accepts = Callable[[Sequence[Finding]], bool]
 _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
 
 
@@ -31,13 +36,15 @@ def look_behind_accepted(
             return
         at_entry = (draft for draft in diagnosis.drafts if _is_accepted_at_entry(draft, accepts))
         if not all(holds_of(suspect.origin) for draft in at_entry for suspect in draft.suspects):
-            diagnosis.explained = False  # what else its source feeds cannot be seen
+            # Without a hold at the entry, there is no way to see what else the value's source feeds.
+            diagnosis.explained = False
             return
         holds = narrow_holds(diagnosis, accepts, device_type(first))
         if holds == tried:
             return
         plan = replace(deep_plan(first, inquiry.repro), holds=frozenset(holds))
-        diagnosis.explained = False  # until it is shown again
+        # The narrower holds need a proof of their own.
+        diagnosis.explained = False
         start = runner.play("looking behind the accepted origins", plan)
         diagnosis.drafts = [_with_pinned_entries(draft, start) for draft in diagnosis.drafts]
         if not start.differs:
@@ -50,7 +57,7 @@ def look_behind_accepted(
 
 
 def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hold]:
-    """Holds that keep each accepted origin fixed at its own line only, and every other origin as before.
+    """Return holds that fix each accepted origin at its own line only, and every other origin as before.
 
     It adds to the diagnosis the other lines that draw from the same generators and are accepted too.
     """
@@ -76,13 +83,16 @@ def narrow_holds(diagnosis: Diagnosis, accepts: Accepts, device: str) -> set[Hol
 
 
 def _is_accepted_at_entry(draft: Draft, accepts: Accepts) -> bool:
-    """Is it accepted only where its value enters torch? Holding its source would hide wherever else that does."""
+    """Return whether the finding is accepted only at the line where its value enters torch.
+
+    Holding its source would then hide any other line where the value enters.
+    """
     finding = draft.finding
     return finding.traced is not None and accepts([finding]) and not accepts([replace(finding, traced=None)])
 
 
 def _with_pinned_entries(draft: Draft, round: Round) -> Draft:
-    """Add the entries in the other modules that a pin has acted in."""
+    """Return the draft, with an entry for each further module in which the round replaced its value."""
     causes = {suspect.origin.site.place: from_traces(suspect.origin).cause for suspect in draft.suspects}
     entries = (
         entry_at(note.site, causes[note.site.place]) for note in round.notes(Pinned) if note.site.place in causes
@@ -108,7 +118,7 @@ def _apart(draft: Draft, accepts: Accepts, device: str) -> list[Draft]:
 
 
 def _by_line(suspect: Suspect, device: str) -> list[tuple[Draft, list[Origin]]]:
-    """Each line that draws from the suspect's generator, with its draws."""
+    """Return a draft for each line that draws from the suspect's generator, with that line's draws."""
     lines: dict[Line | None, list[Origin]] = {}
     for draw in (suspect.origin, *suspect.covered):
         # A draw that the comparison follows through tensors, and that reaches no result, is no origin.
@@ -119,6 +129,7 @@ def _by_line(suspect: Suspect, device: str) -> list[tuple[Draft, list[Origin]]]:
 
 
 def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device: str) -> frozenset[Hold]:
+    """Return holds for the draws of known and accepted lines. Add the newly accepted lines to the diagnosis."""
     held, lines = [], _by_line(suspect, device)
     for draft, draws in lines:
         if len(lines) == 1 or _line(draft) in map(_line, diagnosis.drafts):
@@ -126,6 +137,7 @@ def _draw_holds(suspect: Suspect, diagnosis: Diagnosis, accepts: Accepts, device
         elif accepts([*_accepted(diagnosis, accepts), draft.finding]):
             held += draws
             diagnosis.drafts.append(replace(draft, suspects=()))
+    # The seed can hide nothing if the draws were compared to the end of the runs, and all of them are held anyway.
     if suspect.covers_no_more and len(held) == sum(len(draws) for _, draws in lines):
         return suspect.holds
     return frozenset(Hold(HoldKind.DRAWS, draw.site.place) for draw in held)

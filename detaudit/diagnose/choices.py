@@ -8,7 +8,7 @@ from detaudit.trace.notes import Chose
 
 
 def differing_choices(round: Round) -> list[Chose]:
-    """Each choice that was made otherwise in another run."""
+    """Return the notes of each autotuner choice that was not the same in all runs."""
     return [note for notes in _by_tuning(round.notes(Chose)) if len({n.choice for n in notes}) > 1 for note in notes]
 
 

@@ -1,4 +1,4 @@
-"""Puts a round and its diagnosis together as a report."""
+"""Builds the report from a round and its diagnosis."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ def describe(
     fresh: bool,
     remarks: list[str],
 ) -> Report:
-    """The report of what was seen. `findings` are those of the diagnosis, as the gate has marked them."""
+    """Return the report. `findings` are those of the diagnosis, as the gate has marked them."""
     findings, layers = _without_lone_model(findings, diagnosis.layers)
     tolerance, environment = first.plan.tolerance, coverage.environment(first)
     results = figures.results(first, diagnosis.sizes, beyond_tolerance(first) if tolerance else None)
@@ -56,7 +56,7 @@ def describe(
 def _without_lone_model(
     findings: Sequence[Finding], layers: Sequence[Layer]
 ) -> tuple[Sequence[Finding], Sequence[Layer]]:
-    """Name the model only where there are several to tell apart."""
+    """Remove the model's name from the findings and layers, unless there are several models to tell apart."""
     if len(({each.model for each in findings} | {row.model for row in layers}) - {None}) > 1:
         return findings, layers
     return [replace(each, model=None) for each in findings], [replace(row, model=None) for row in layers]

@@ -1,4 +1,4 @@
-"""Goes from runs that differ to their origins, with the proof."""
+"""Takes runs that differ, finds and proves their origins, and measures the differences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,16 +22,19 @@ from detaudit.trace.notes import FirstSeeding, Measured, Notes
 from detaudit.trace.plan import Depth, HoldKind, MeasureRun, Plan, SearchRun, Zoom
 from detaudit.trace.sites import Kind, Place
 
-STEPS_TO_MEASURE = 32  # of a long job, from its first difference on
+# A long job is measured for this many steps, from its first difference on.
+STEPS_TO_MEASURE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inquiry:
-    """How origins are searched for."""
+    """The settings of a search for origins."""
 
     max_rounds: int
+    # Scripts that reproduce a differing op are written to this folder.
     repro: Path | None
-    in_baseline: Callable[[Sequence[Finding]], bool]  # are all of these?
+    # This returns whether all of the given findings are in the baseline.
+    in_baseline: Callable[[Sequence[Finding]], bool]
 
 
 @dataclass
@@ -41,19 +44,22 @@ class Diagnosis:
     layers: list[Layer]
     first_step: int | None
     sizes: list[Measured] = field(default_factory=list)
+    # A draft is a finding that the gate has yet to judge.
     drafts: list[Draft] = field(default_factory=list)
+    # The runs are explained if they were identical with all origins held.
     explained: bool = False
-    quiet_in_depth: bool = False  # the runs were identical once their ops were recorded
+    # This is set if the runs differed by layers, but were identical once their ops were recorded.
+    quiet_in_depth: bool = False
     proof: Proof | None = None
     remarks: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, first: Round) -> "Diagnosis":
-        """What the first round shows by itself."""
+        """Return what the first round shows without further runs."""
         return cls(*figures.layer_table(first), sizes=list(first.notes(Measured)))
 
     def guess(self, round: Round) -> None:
-        """Name what the round shows with no experiment."""
+        """Replace the drafts with the origins that the round suggests, without any experiment."""
         notes = Notes()
         notes.add(round.notes(FirstSeeding))
         self.drafts = drafts_of(guesses_of(round), notes, device_type(round), explained=False)
@@ -64,7 +70,7 @@ class Diagnosis:
 
 
 class _Drafting:
-    """Words the suspects of a search that is under way."""
+    """Turns the suspects of a running search into findings. It implements `Wording`."""
 
     def __init__(self, runner: Runner, inquiry: Inquiry, device: str) -> None:
         self._runner, self._inquiry, self._device = runner, inquiry, device
@@ -94,7 +100,7 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquir
 
 
 def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool) -> None:
-    """Name the first difference and prove nothing. With `deep`, record its ops if that takes them."""
+    """Name the first difference without a proof. With `deep`, record its ops if it cannot be named otherwise."""
     diagnosis.guess(first)
     if deep and (blur := first.blur) and not guesses_of(first):
         step = blur.step if diagnosis.first_step is None else diagnosis.first_step
@@ -109,6 +115,7 @@ def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool
 
 
 def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry) -> None:
+    """Search for the origins. If the first round recorded only layers, repeat it with ops first."""
     plan, start = deep_plan(first, inquiry.repro), first
     if first.plan.depth is Depth.LAYERS:
         plan = replace(zoom.around(first.plan, diagnosis.first_step or 0), kind=plan.kind)
@@ -129,12 +136,12 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: I
 
 
 def deep_plan(first: Round, repro: Path | None) -> Plan:
-    """The plan of a search."""
+    """Return the plan for a search, which is the first round's plan with ops recorded."""
     return zoom.with_ops(replace(first.plan, kind=SearchRun(repro=repro is not None)))
 
 
 def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, inquiry: Inquiry) -> Search:
-    """Add to the diagnosis the origins of the differences in `start`: if it is interrupted, those found so far."""
+    """Add the origins of the differences in `start` to the diagnosis, even if the search is interrupted."""
     search = Search(runner, plan, start, inquiry.max_rounds, _Drafting(runner, inquiry, device_type(start)))
     search.notes.add(start.notes(FirstSeeding))
     try:
@@ -163,7 +170,7 @@ def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: I
 
 
 def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
-    """Give a differing Python number among the results, which passes through no op, to the layer that returned it."""
+    """Assign a differing Python number among the results to the layer that returned it, since no op made it."""
     origins = [layer for layer in layers if layer.status is Status.ORIGIN]
     if len(origins) != 1 or any(
         s.source or s.origin.site.kind is not Kind.RESULT or s.origin.site.op in READ_OR_SAVED for s in draft.suspects
@@ -177,13 +184,13 @@ def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
 
 
 def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
-    """Add the sizes of the differences, from runs made for the purpose, since traces hold no values."""
+    """Add the sizes of the differences. That takes further runs, since traces hold no values."""
     rows, step = diagnosis.layers, diagnosis.first_step or 0
     wanted = frozenset((row.module, row.phase) for row in rows if row.status is not Status.IDENTICAL)
-    # Layers delay nothing, and do not tell a library's own reads from results.
+    # Recording by layers delays no stream, and cannot tell a library's own reads from results.
     raced = any(draft.finding.cause is Cause.STREAM_RACE for draft in diagnosis.drafts)
     depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED | WRITTEN else Depth.LAYERS
-    # It provokes if the first round did, which is the likeliest way to see again what only that brought out.
+    # These runs provoke faults if the first round did, since the difference may show only then.
     kind = MeasureRun(step=diagnosis.first_step, layers=wanted if rows else None)
     plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced, zoom=None)
     if first.is_long and first.plan.zoom:
@@ -193,7 +200,8 @@ def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     if not rows and figures.layer_table(round)[1] == step:
         diagnosis.layers = figures.reconcile(figures.layer_table(round)[0], diagnosis.drafts, step, diagnosis.explained)
     diagnosis.layers = figures.with_sizes(diagnosis.layers, round.notes(Measured))
-    if first.plan.tolerance is None:  # or else every result has been measured already
+    # Under a tolerance, the first round has already measured every result.
+    if first.plan.tolerance is None:
         diagnosis.sizes = list(round.notes(Measured)) or diagnosis.sizes
     if not round.differs:
         why = "measuring waits for the device, which hides a missing wait"

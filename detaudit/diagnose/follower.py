@@ -1,4 +1,4 @@
-"""Makes one run and follows it: shows how far it is, tells when it parts from the first, and ends it in time."""
+"""Makes one run and watches it: shows its progress, reports its first difference, and ends it early if needed."""
 
 import math
 import shutil
@@ -18,47 +18,56 @@ from detaudit.workloads.hash_seeds import with_chosen_seed
 from detaudit.workloads.workload import Workload
 
 LOOK_EVERY_S = 0.25
-START_UPS = 3  # a look lasts at least this many times as long as a run takes to get to its steps
+# Before `Limits.loop_seconds` count, a run gets this many times as long as it took to reach its steps.
+START_UPS = 3
 FORCED_RUN_FACTOR = 3
 FORCED_RUN_GRACE_S = 20.0
-WORTH_ENDING_S = 3.0  # a run with less than this to go is left to end by itself, and so tells all that differs
+# A run with less than this to go is left to finish, so that it shows everything that differs.
+WORTH_ENDING_S = 3.0
 
 
 class OutOfTime(KeyboardInterrupt):
-    """The budget is used up. It ends an audit as Ctrl-C does."""
+    """Raised when the time budget is used up. It ends an audit as Ctrl-C does."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """When a run is ended early. It then ends after a step, as it does under `--steps`."""
+    """The conditions for ending a run early. It then ends after a step, as it does under `--steps`."""
 
     seconds: float = math.inf
-    loop_seconds: float = math.inf  # on top of `START_UPS`
-    on_parting: Callable[[Parting], None] | None = None  # is told, before a run that has parted is ended
+    # This time comes on top of the allowance that `START_UPS` gives.
+    loop_seconds: float = math.inf
+    # If this is set, the run may be ended once it differs from the first run. The function is called before that.
+    on_parting: Callable[[Parting], None] | None = None
 
 
 WHOLE = Limits()
 
 
 class Follower:
+    """Launches runs one at a time, and keeps the timings that predict how long the next will take."""
+
     def __init__(self, workload: Workload, progress: Progress, deadline: float) -> None:
         self._workload, self._progress, self._deadline = workload, progress, deadline
-        self.own_failures: list[OwnFailure] = []  # also those of runs that the audit could do without
-        # Of the latest run that was not ended early.
+        # All of detaudit's own errors are kept, even from runs that the audit could do without.
+        self.own_failures: list[OwnFailure] = []
+        # The next two fields describe the latest run that was not ended early.
         self.whole_seconds: float | None = None
         self._whole_steps: int | None = None
-        self._longest_seconds = 0.0  # of all runs
-        # Of the latest run.
+        # This is the longest that any run has taken.
+        self._longest_seconds = 0.0
+        # The remaining fields describe the latest run.
         self.position = Position(purpose="starting", number=1, runs=1)
         self.seconds = 0.0
-        self._loop_start: tuple[float, int] | None = None  # the time and step at which it was first seen to make steps
+        # The run was first seen to make steps at this time and step.
+        self._loop_start: tuple[float, int] | None = None
 
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     def launch(self, run: Run, position: Position, limits: Limits, first: Sequence[End]) -> list[End]:
-        """Make the run, and return its closing notes. `first` has those of the round's first run."""
+        """Make the run, and return the closing note of each process. `first` has those of the round's first run."""
         self._check_budget()
         if self._workload.fresh or run.plan.fresh:
             run = with_chosen_seed(run)
@@ -72,6 +81,7 @@ class Follower:
         patience = self._patience(run)
 
         def meanwhile() -> None:
+            """Check on the run. The workload calls this repeatedly while it waits."""
             self._check_budget()
             if time.monotonic() - started > patience:
                 raise RunError(f"run {run.number + 1} took over {patience:.0f} s")
@@ -102,7 +112,7 @@ class Follower:
             raise
 
     def _patience(self, run: Run) -> float:
-        """The seconds that a run may take. One with forced draws may have drawn an endless delay."""
+        """Return the seconds that the run may take. A forced draw may have given it an endless delay."""
         if run.plan.setup.forced is None or not isinstance(run.plan.kind, CompareRun) or self.whole_seconds is None:
             return math.inf
         return FORCED_RUN_GRACE_S + FORCED_RUN_FACTOR * self._longest_seconds
@@ -112,6 +122,7 @@ class Follower:
             raise OutOfTime
 
     def _advance(self, step: int, seconds: float) -> None:
+        """Show the run's progress, with an estimate of the time that the round still needs."""
         position, self.seconds = self.position, seconds
         if step and self._loop_start is None:
             self._loop_start = seconds, step
@@ -129,8 +140,8 @@ class Follower:
         return self.seconds > min(limits.seconds, START_UPS * start + limits.loop_seconds)
 
     def _parts(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
-        """Tell of a parting, and say whether the run is to end for it."""
-        # A run that was left files may have resumed, and count its steps from elsewhere.
+        """Report a first difference, and return whether the run should be ended because of it."""
+        # A run that was given an earlier run's files may have resumed, and so count its steps from another start.
         if parting is None or limits.on_parting is None or self._workload.is_warm():
             return False
         limits.on_parting(parting)
@@ -139,7 +150,10 @@ class Follower:
 
 
 def _is_one_loop(ends: Sequence[End]) -> bool:
-    """Is all the work that of one process, or of ranks? Any other process might go on with what an ended one left."""
+    """Return whether all the work is done by one process, or by one for each rank.
+
+    Only then is it safe to end a run early. Any other process might go on with what an ended one left behind.
+    """
     working = [end for end in ends if end.steps or end.module_calls]
     return all(end.steps and "+" not in end.process for end in working) and len({e.rank for e in working}) == len(
         working

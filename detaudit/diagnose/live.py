@@ -1,6 +1,6 @@
-"""Follows a run while it goes on: its step, and the first results that differ from the first run's.
+"""Reads the traces of a run in progress, to learn its step and the first results that differ.
 
-This only tells early. The verdict comes from comparing the whole traces.
+This is only an early warning. The verdict comes from comparing the whole traces.
 """
 
 import time
@@ -20,21 +20,23 @@ SECONDS_A_LOOK = 0.2
 
 @dataclass(frozen=True)
 class Parting:
-    """The results, by role and name, that differ in the first step where any does."""
+    """The first step at which two runs differ, and the role and name of each result that differs there."""
 
     step: int
     results: tuple[tuple[str, str], ...]
 
 
 class _LiveProcess:
-    """One process of the run, held against its partner's trace."""
+    """Compares one process's growing trace, step by step, with that of the same process in the first run."""
 
     def __init__(self, trace: Trace, first: Path | None, script: bool) -> None:
         self._trace = trace
         self._runs = TwoRuns(is_script=script)
         self._first: Iterator[Event] = Trace(first).events() if first else iter(())
+        # This is the first run's next event. It is None once there is nothing more to compare.
         self._next = next(self._first, None)
-        self._results: list[Event] = []  # of the step under way
+        # The results of the current step are collected here.
+        self._results: list[Event] = []
         self.step = 0
         self.parting: Parting | None = None
 
@@ -61,28 +63,32 @@ class _LiveProcess:
                 theirs.append(self._next)
             self._next = next(self._first, None)
         if {event.site.shallow for event in ours} != {event.site.shallow for event in theirs} and ours and theirs:
-            self._next = None  # from here on, the runs may round differently
+            # Only one run recorded its ops in this step, so from here on the runs may round differently.
+            self._next = None
         elif differing := _differing(_by_name(theirs), _by_name(ours)):
             self.parting, self._next = Parting(self.step, differing), None
 
 
 class LiveRun:
+    """Follows the traces in `folder`. If `first` is given, they are compared with the traces there."""
+
     def __init__(self, folder: Path, first: Path | None, script: bool) -> None:
         self._folder, self._first, self._script = folder, first, script
         self._processes: dict[str, _LiveProcess] = {}
 
     def look(self) -> None:
-        """Read what has been written since the last look, or as much of it as a moment allows."""
+        """Read what has been written since the last call, for about `SECONDS_A_LOOK` at most."""
         deadline = time.monotonic() + SECONDS_A_LOOK
         for path in self._folder.glob(f"*{SUFFIX}"):
             if path.name not in self._processes:
                 try:
                     trace = Trace(path)
-                except UsageError:  # its first line is not there yet
+                # The trace's first line has not been written yet.
+                except UsageError:
                     continue
                 partner = self._first / path.name if self._first and "+" not in path.name else None
                 self._processes[path.name] = _LiveProcess(trace, partner if _has_lines(partner) else None, self._script)
-        # A loader's workers have no steps, and their names follow their parent's.
+        # A DataLoader's workers are read last. They have no steps, and their names extend their parent's.
         for name in sorted(self._processes, key=lambda name: (not self._processes[name].step, len(name))):
             if time.monotonic() < deadline:
                 self._processes[name].read(deadline)
@@ -112,6 +118,6 @@ def _by_name(results: list[Event]) -> dict[tuple[str, str, str], list[int]]:
 def _differing(
     first: dict[tuple[str, str, str], list[int]], second: dict[tuple[str, str, str], list[int]]
 ) -> tuple[tuple[str, str], ...]:
-    """Those that both runs have equally often, with values that differ in more than their order."""
+    """Return the results that both runs have equally often, and whose values differ in more than their order."""
     both = (key for key, values in second.items() if len(values) == len(first.get(key, ())))
     return tuple(dict.fromkeys(key[1:] for key in both if sorted(first[key]) != sorted(second[key])))

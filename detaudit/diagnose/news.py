@@ -1,4 +1,4 @@
-"""Tells of the first difference and of each origin as soon as they are seen, and once."""
+"""Tells the user of the first difference and of each origin as soon as they are seen, and only once."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,11 +18,11 @@ class News:
         self._origins: set[tuple[object, ...]] = set()
 
     def of_parting(self, round: Round, parting: Parting) -> None:
-        """Tell what differs in the run that is under way."""
+        """Report what differs in the run that is in progress."""
         self._difference(round, round.runs + 1, parting.step, parting.results)
 
     def of_round(self, round: Round) -> None:
-        """Tell what differs in the run that has just been compared."""
+        """Report what differs in the run that has just been compared."""
         latest = round.comparisons[-1]
         if latest.sure and not is_tolerated(round) and (step := latest.differences.first_step) is not None:
             results = [key for key, first in latest.differences.first_steps.items() if first == step]

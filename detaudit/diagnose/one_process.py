@@ -1,4 +1,4 @@
-"""Tells what differs from one process to the next from what differs within one.
+"""Separates differences between processes from differences within one process.
 
 A model's runs share a process, which is fast. But that hides what each process settles once, such as its hash seed,
 and it carries state from run to run. Where either shows, the audit begins again with an interpreter for each run.
@@ -28,7 +28,7 @@ _PER_PROCESS = "the results differ from one process to the next"
 
 
 def shares_a_process(runner: Runner) -> bool:
-    """Do the runs share a process that could be replaced? That of the Python API is the caller's."""
+    """Return whether the runs share a process that detaudit can replace. Under the Python API it is the caller's."""
     return not runner.workload.fresh and not runner.workload.plan.setup.in_callers_process
 
 
@@ -43,12 +43,13 @@ def fresh_run(runner: Runner, first: Round, plan: Plan) -> Comparison:
 
 
 def _differs_alike_again(runner: Runner, first: Round) -> bool:
-    """Does the second run in the new process differ just as that in the old did? That of a rare race would not."""
+    """Return whether the new process's second run differs just as the old one's did, which a rare race would not."""
     second = first.comparisons[0]
     return second.differs and _are_alike(second, runner.against(first, "comparing", first.plan))
 
 
 def _keeps_to_other_results(runner: Runner, first: Round) -> bool:
+    """Return whether two more runs in the new process both differ from the first run, and in the same way."""
     again = runner.against(first, "comparing", first.plan)
     return again.differs and _are_alike(again, runner.against(first, "comparing", first.plan))
 
@@ -58,12 +59,16 @@ def _are_alike(one: Comparison, other: Comparison) -> bool:
 
 
 def _begin_again(runner: Runner, reason: str) -> NoReturn:
+    """Forget the rounds so far, and make the audit start over with a new interpreter for each run."""
     runner.judged.clear()
     raise CannotReload(reason)
 
 
 def results_beyond_labels(round: Round) -> set[tuple[str, str]]:
-    """The differing results of a function that could be no label: all but its reads, saves and returned numbers."""
+    """Return the differing results of a function that cannot be mere labels, such as times or ids.
+
+    Those are all results except its reads, its saves and the numbers that it returns.
+    """
     sites = (site for trace in round.main.traces[0] for site in trace.sites)
     numbers = {
         (site.op, name or "") for site in sites if site.op == Role.RETURNED and site.revision > 1 for name in site.names
@@ -73,9 +78,9 @@ def results_beyond_labels(round: Round) -> set[tuple[str, str]]:
 
 
 def _check_in_new_processes(search: Search) -> None:
-    """Raise `CannotReload` if the shared process has made up a suspect, or has hidden one from the proof."""
+    """Raise `CannotReload` if sharing a process has caused a suspect, or has hidden one from the proof."""
     runner = search.runner
-    # State that is carried shows from the second run on. What strikes only later is taken for a rare fault.
+    # Leftover state shows from the second run on. A difference that shows only later is taken for a rare fault.
     shows_at_once = any(each.differs for round in runner.judged for each in round.comparisons[:1])
     for suspect in filter(_may_be_carried, search.suspects if shows_at_once else ()):
         others = frozenset(hold for other in search.suspects if other is not suspect for hold in other.holds)
@@ -90,14 +95,17 @@ def _check_in_new_processes(search: Search) -> None:
 
 
 def _may_be_carried(suspect: Suspect) -> bool:
-    """A generator that was never seen to be seeded may simply have gone on from the last run."""
+    """Return whether the suspect could be state that an earlier run left in the process.
+
+    For example, a generator that was never seen to be seeded may simply have gone on from the last run.
+    """
     is_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in suspect.holds)
     is_from_python = suspect.hypothesis.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER)
     return is_unseen_seed or is_from_python or suspect.origin.symptom is Symptom.RESEEDED
 
 
 def _check_with_own_clock(search: Search) -> None:
-    """A proof under one clock says nothing of a time that reaches a model, so it needs a free run too."""
+    """Add a run with the real clock, since a proof under a replayed one misses a time that reaches the model."""
     last = search.last
     plan = replace(last.plan, setup=replace(last.plan.setup, same_clock=None))
     free = search.runner.against(last, "checking with the real clock", plan)
@@ -107,9 +115,9 @@ def _check_with_own_clock(search: Search) -> None:
 
 
 def reclassify(search: Search, environment: Mapping[str, str]) -> None:
-    """Give each suspect that follows an autotuner's choice, or repeats within one process, the cause that says so.
+    """Correct the cause of each suspect that follows an autotuner's choice, or repeats within one process.
 
-    First it is checked that what the runs had in common, a process or a clock, has not misled the search.
+    This first checks that a shared process or a shared clock has not misled the search.
     """
     if shares_a_process(search.runner):
         _check_in_new_processes(search)
@@ -127,7 +135,7 @@ def reclassify(search: Search, environment: Mapping[str, str]) -> None:
 
 
 def _steady_with_one_choice(search: Search, places: set[Place]) -> set[Place]:
-    """Those at which nothing is left to pin once the autotuners choose alike. A kernel that also races is not one."""
+    """Return the places that repeat once the autotuners choose alike. A kernel that also races is left out."""
     if not places:
         return set()
     plan = replace(search.plan, holds=search.holds | search.plan.holds | {Hold(HoldKind.TIMINGS)})
@@ -140,17 +148,20 @@ def _steady_with_one_choice(search: Search, places: set[Place]) -> set[Place]:
 
 
 def _steady_places(search: Search, places: set[Place], environment: Mapping[str, str]) -> set[Place]:
+    """Return the places whose values differ between processes, but repeat within one."""
     repeated = search.notes.of(Repeated)
     places &= {note.site.place for note in search.notes.of(Pinned)}
     places -= {note.site.place for note in repeated if not note.steady}
     if not search.runner.workload.fresh or not places:
         return set()
-    if search.plan.is_script:  # it cannot be run twice in one process, so only a known autotuner is named
+    # A script cannot be run twice in one process, so only a known autotuner is named.
+    if search.plan.is_script:
         benchmarked = environment.get("cudnn.benchmark") == "true"
         return places & {note.site.place for note in repeated if benchmarked and "convolution" in note.site.op}
     plan = replace(search.plan, kind=OneProcessRun(), holds=search.holds | search.plan.holds)
     try:
         round = search.runner.play("repeating within one process", plan, until=lambda _: False)
-    except DetauditError:  # the model may not even load twice in one process
+    # The model may not even load twice in one process.
+    except DetauditError:
         return set()
     return places - {note.site.place for note in round.notes(Pinned)}

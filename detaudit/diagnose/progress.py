@@ -1,4 +1,4 @@
-"""What an audit tells while it runs."""
+"""Defines how an audit reports its progress while it runs."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,11 +9,14 @@ class Position:
     """How far a round has come."""
 
     purpose: str
-    number: int  # of the run, from 1
+    # Runs are numbered from 1 here.
+    number: int
     runs: int
-    step: int = 0  # that it has reached
-    steps: int | None = None  # that it will make, if that is known
-    seconds_left: float | None = None  # in the round, by the runs so far
+    # The run has reached `step`. It will make `steps` in all, if that is known.
+    step: int = 0
+    steps: int | None = None
+    # The time left in the round is estimated from the runs so far.
+    seconds_left: float | None = None
     budget_left: float | None = None
 
 
@@ -24,7 +27,7 @@ class Progress(Protocol):
         """Say something that the user must know."""
 
     def found(self, text: str) -> None:
-        """Tell of a difference or an origin, ahead of the report."""
+        """Announce a difference or an origin, ahead of the report."""
 
 
 class Silent:

@@ -1,4 +1,4 @@
-"""Tries remedies, least invasive first, and keeps the smallest set with which all runs are identical."""
+"""Tries fixes, least invasive first, and keeps the smallest set with which all runs are identical."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -21,8 +21,10 @@ from detaudit.trace.statements import Expression
 
 MAX_TRIALS = 8
 MAX_TIMINGS = 7
+# A fix's slowdown is timed until the timings add up to this.
 ENOUGH_S = 2.0
-TOO_SHORT_S = 0.1  # one timing of less than this is noise
+# A single timing that is shorter than this is only noise.
+TOO_SHORT_S = 0.1
 _AFTER_FLAGS = "at start-up, after any lines of your own that set these flags"
 _CUDNN = "torch.backends.cudnn.benchmark = False\ntorch.backends.cudnn.deterministic = True"
 _ATTENTION = "\n".join(f"torch.backends.cuda.enable_{name}_sdp(False)" for name in ("flash", "mem_efficient", "cudnn"))
@@ -31,15 +33,18 @@ _STRICT = "torch.use_deterministic_algorithms(True)"
 
 @dataclass(frozen=True, kw_only=True)
 class Remedy:
+    """A fix as the user sees it, with the code, edits and holds that apply it in a trial."""
+
     fix: Fix
-    cures: frozenset[int]  # the cases that it is expected to cure, by index
+    # It is expected to cure the drafts at these indices.
+    cures: frozenset[int]
     code: str = ""
     edits: tuple[tuple[Expression, str], ...] = ()
     holds: frozenset[Hold] = frozenset()
 
 
 def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: str) -> tuple[FixTrial, list[Finding]]:
-    """Return the trial, and the findings with their fixes.
+    """Try the remedies. Return the outcome, and the findings with their fixes.
 
     `plan` is that of the round in which the runs differed. If no set of remedies cures all findings, those of some are
     tried with the others held fixed. A finding's own values are never pinned in a trial of its remedy.
@@ -66,16 +71,19 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
 
 
 class _Trials:
+    """Runs the trials for groups of drafts, and remembers the remedies that failed."""
+
     def __init__(self, runner: Runner, plan: Plan, drafts: dict[int, Draft], device: str) -> None:
         self._runner, self.plan, self.drafts, self._device = runner, plan, drafts, device
-        self.tried: set[frozenset[int]] = set()  # the groups of cases whose remedies were
+        # Remedies have been tried for these groups of drafts.
+        self.tried: set[frozenset[int]] = set()
         self._rejected: list[str] = []
 
     def has_remedy(self, index: int) -> bool:
         return any(self._sets([index]))
 
     def cure(self, group: Collection[int]) -> list[Remedy]:
-        """The first set of remedies for these cases with which the runs are identical, while all others are held."""
+        """Return the first set of remedies for these drafts that makes the runs identical, with all others held."""
         others = [draft.suspects for index, draft in self.drafts.items() if index not in group]
         if not group or frozenset(group) in self.tried or not all(any(s.holds for s in each) for each in others):
             return []
@@ -93,6 +101,7 @@ class _Trials:
         return FixTrial(verified=False, runs=self._runner.runs, remedies=fixes, rejected=tuple(self._rejected))
 
     def _sets(self, group: Collection[int]) -> Iterator[list[Remedy]]:
+        """Yield the sets of remedies to try. Those with edits to the user's lines come before those with holds."""
         drafts = {index: self.drafts[index] for index in group}
         choices = [found for index, draft in drafts.items() for found in _in_python(index, draft) if found]
         for certain in dict.fromkeys(tuple(found[which] for found in choices) for which in (0, -1)):
@@ -100,7 +109,7 @@ class _Trials:
 
 
 def _in_python(index: int, draft: Draft) -> Iterator[list[Remedy]]:
-    """For each suspect with a cause in Python: an edit to its line, and the change that it was held fixed by."""
+    """Yield each suspect's own remedies, as far as it has them: an edit to its line, and then its hold."""
     cures = frozenset([index])
     for suspect in draft.suspects:
         found = []
@@ -112,7 +121,7 @@ def _in_python(index: int, draft: Draft) -> Iterator[list[Remedy]]:
 
 
 def _combinations(certain: Sequence[Remedy], drafts: dict[int, Draft], device: str) -> Iterator[tuple[Remedy, ...]]:
-    """Sets of remedies that cover the remaining cases with none to spare: the least invasive first."""
+    """Yield the minimal sets of remedies for the drafts that `certain` does not cure, least invasive first."""
     left = {i: draft.finding for i, draft in drafts.items() if not any(i in remedy.cures for remedy in certain)}
     rows = {index: drafts[index].known or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
@@ -128,6 +137,8 @@ def _combinations(certain: Sequence[Remedy], drafts: dict[int, Draft], device: s
 
 
 def _options(left: dict[int, Finding], rows: dict[int, KnownOp | None], device: str) -> Iterator[Remedy]:
+    """Yield the general remedies, least invasive first. `rows` has each finding's row in the table of known ops."""
+
     def remedy(summary: str, code: str, cures: Sequence[int], only_on: str | None = device) -> Remedy:
         fix = Fix(summary=summary, device=only_on, edits=(Edit(where=_AFTER_FLAGS, code=code),))
         return Remedy(fix=fix, cures=frozenset(cures), code=code)
@@ -157,6 +168,7 @@ def _with(plan: Plan, remedies: Sequence[Remedy], held: frozenset[Hold] = frozen
 
 
 def _problem(runner: Runner, plan: Plan) -> str | None:
+    """Play a round under the plan. Return why it is not a pass, or None if it is one."""
     try:
         round = runner.play("trying a remedy", plan)
     except RunError as error:
@@ -167,10 +179,11 @@ def _problem(runner: Runner, plan: Plan) -> str | None:
 
 
 def _cost(runner: Runner, before: Plan, after: Plan) -> tuple[float | None, bool | None]:
-    """The slowdown, and whether the first results to change do so by more than rounding."""
+    """Return the fix's slowdown, and whether the first results that it changes differ by more than rounding."""
     if any(hold.kind in (HoldKind.WAIT, HoldKind.FINISH) for hold in after.holds):
-        return None, None  # a run without the wait has no one result or time to compare with
-    # A remedy that the op recorder applies is measured with that on both sides.
+        # A run without the wait has no single result or time to compare with.
+        return None, None
+    # If the remedy works only while ops are recorded, they are recorded both with and without it.
     depth = Depth.OPS if any(hold.needs_ops for hold in after.holds) else Depth.LAYERS
     before, after = (replace(plan, depth=depth, provoke=False, zoom=None) for plan in (before, after))
     try:
@@ -201,6 +214,7 @@ def _seconds(runner: Runner, round: Round, plan: Plan) -> float:
 
 
 def _joined(index: int, remedies: Sequence[Remedy]) -> Fix:
+    """Merge the remedies for the draft at this index into one verified fix."""
     own = [remedy.fix for remedy in remedies if index in remedy.cures] or [remedy.fix for remedy in remedies]
     return Fix(
         summary=" ".join(dict.fromkeys(fix.summary for fix in own)),
@@ -216,7 +230,7 @@ def _cured_in_part(finding: Finding, fix: Fix) -> Finding:
 
 
 def _failed(finding: Finding, *, alone: bool) -> Finding:
-    """Word a finding after trials that failed. Unless its remedy was tried `alone`, another may have been at fault."""
+    """Update a finding whose trials failed. Unless its remedy was tried `alone`, another may have been at fault."""
     if not alone and finding.fix:
         summary = f"{finding.fix.summary} It was tried only together with the remedies of other origins."
         return replace(finding, fix=replace(finding.fix, summary=summary, verified=False))

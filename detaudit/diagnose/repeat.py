@@ -1,4 +1,8 @@
-"""Makes the runs that the verdict is about, and the one that a forecast needs."""
+"""Makes the runs that decide the verdict, and the extra run that a forecast needs.
+
+Runs can agree by luck. So while they agree, further runs try to bring out a difference: with provoked ops, a new
+process, other hash seeds, longer delays, unrecorded ops, or extreme values for unseeded draws.
+"""
 
 from dataclasses import replace
 
@@ -34,9 +38,10 @@ _FORCING = "forcing unseeded draws"
 
 
 def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Round, Failure | None]:
-    """The round that the verdict is about, and why it ended early if a run failed after a difference was seen.
+    """Return the round that decides the verdict, and a failure if something went wrong on the way.
 
-    `depth` is the user's choice. A round that differs ends early if it is long, or if that `is_enough`.
+    The failure is a run that failed after a difference was seen, or a race that did not show again. `depth` is the
+    user's choice. A round that differs ends early if its runs are long, or if `is_enough` says so.
     """
 
     def until(round: Round) -> bool:
@@ -73,6 +78,7 @@ def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
 
 
 def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:
+    """Add a run in a new process, if the runs so far have shared one."""
     if not shares_a_process(runner):
         return
     fresh = fresh_run(runner, first, first.plan)
@@ -82,7 +88,10 @@ def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:
 
 
 def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
-    """Make the runs of a model. If all is quiet, the last tries harder, and what it brings out takes a deeper round."""
+    """Make the runs of a model. If they agree, the last one provokes faults.
+
+    If that run differs or uses several streams, a round with ops follows, and may be returned instead.
+    """
     _add_all_but_last(runner, first, until)
     if first.differs:
         _add_fresh_run(runner, first, until)
@@ -102,7 +111,10 @@ def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
 
 
 def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
-    """Add runs while one of the user's small sets has had the same order in all. One seed cannot reorder any number."""
+    """Add runs while one of the user's small sets has had the same order in all of them.
+
+    A single hash seed cannot be relied on to reorder every set.
+    """
     for _ in range(MOST_RUNS_FOR_SETS):
         if first.differs and not is_tolerated(first):
             break
@@ -117,7 +129,7 @@ def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
 
 
 def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
-    """For a function: a round under one clock, if that takes away differences in what it saves, reads or returns."""
+    """Return a function's round under one clock, if that removes differences in what it saves, reads or returns."""
     beyond_labels = results_beyond_labels(first) if first.differs else set()
     is_function = first.plan.setup.workload is WorkloadKind.FUNCTION
     if not is_function or _differing(first) == beyond_labels or any(each.has_unseen_seed for each in first.origins):
@@ -136,7 +148,7 @@ def _differing(round: Round) -> set[tuple[str, str]]:
 
 
 def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | None:
-    """A round that differs once the unseeded draws of one line are given their extremes.
+    """Return a round that differs once the unseeded draws of one line get their extreme values, or None.
 
     All lines are forced together first, since most often none matters. But several extremes at once can bring about
     what chance never would, such as two equal temporary names. So only a line that shows by itself counts.
@@ -162,6 +174,7 @@ def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | No
             if len(keys) == 1:
                 check = f"the run with the extremes of {_named(draws[keys[0]])}"
                 runner.failed_checks.append(failed_check(check, error))
+        # Bisect to find the line that matters.
         if half := len(keys) // 2:
             waiting += (forced._replace(draws=frozenset(part)) for part in (keys[half:], keys[:half]))
     if waiting:
@@ -174,12 +187,12 @@ def _named(draw: ChanceDraw) -> str:
 
 
 def _note(round: Round, note: Note) -> None:
-    """Add to what the round's report will say."""
+    """Attach a note to the round, so that its report includes it."""
     round.main.traces[1][0].notes.add([note])
 
 
 def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:
-    """A round that differs once no op is watched. It is played only if watching may have changed an op's bits."""
+    """Return a round without ops if it differs. It is played only if recording may have changed an op's bits."""
     if first.differs or not any(first.notes(ChangedBits)):
         return None
     second = runner.play("comparing without watching ops", zoom.without_ops(first.plan), until)
@@ -187,7 +200,7 @@ def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:
 
 
 def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
-    """A round that differs once the missing waits are tried harder. A delay can end too soon to show anything."""
+    """Return a round with longer delays at missing waits if it differs. A short delay can end too soon to show."""
     if not may_need_patience(first):
         return None
     plan = replace(first.plan, setup=replace(first.plan.setup, patient=True))
@@ -200,14 +213,17 @@ def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
 
 
 def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Round) -> Comparison:
-    """The provoked run, or a plain one in its place: provoking changes how some ops round, but alike each time."""
+    """Return the provoked run, or a plain one if provoking itself caused the difference.
+
+    Provoking changes how some ops round, but in the same way each time.
+    """
     again = runner.against(first, "comparing", replace(first.plan, provoke=True))
     alike = again.differs and again.differences.signature == provoked.differences.signature
     return runner.against(first, "comparing", first.plan) if alike else provoked
 
 
 def forecast(runner: Runner, first: Round) -> tuple[list[Finding], list[str]]:
-    """What is predicted for CUDA: findings, and remarks.
+    """Return the findings and remarks that are predicted for CUDA.
 
     It takes a run of its own, in which `.cpu()` makes a copy as it does on a GPU. That must not change the verdict.
     """

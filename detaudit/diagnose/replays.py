@@ -1,9 +1,9 @@
 """Chooses the runs that are given the first run's clock.
 
-Times, rates and dated names differ in every run. What stops differing once the clock is *replayed* was only a label.
-But that would also hide a seed from the clock, or a loop that ends by it. So each round has a *free* run too, and a
-generator whose seed was seen to vary gets yet another in a replayed run. A loop that was seen to end by the clock keeps
-the real one.
+Times, rates and dated names differ in every run. A difference that goes away once the clock is *replayed* was only a
+label. But replaying would also hide a seed taken from the clock, or a loop that ends by it. So each round also has a
+*free* run, with the real clock. A generator whose seed was seen to vary gets a new seed in a replayed run, and a loop
+that was seen to end by the clock keeps the real clock.
 """
 
 import json
@@ -19,14 +19,18 @@ from detaudit.trace.sites import Line, Place, Seeded, SeedPlace
 
 class Replays:
     def __init__(self, *, restores_files: bool) -> None:
-        self._restores_files = restores_files  # or else it takes a free run to tell which files have dated names
+        # If files are not restored, it takes a free run to tell which of them have dated names.
+        self._restores_files = restores_files
+        # The readings at these lines end a loop, so they are never replayed.
         self.unreplayed: frozenset[str] = frozenset()
+        # These places get a new seed in a replayed run.
         self.reseeded: frozenset[SeedPlace | Place] = frozenset()
-        # The latest difference was only in what is printed or written, so a free run could not tell if it is gone.
+        # A round starts with a replayed run if the latest difference was only in what is printed or written. A free run
+        # could not tell whether that difference is gone.
         self.comes_first = False
 
     def is_next(self, round: Round) -> bool:
-        """Is the round's next run to be replayed?"""
+        """Return whether the round's next run should get the first run's clock."""
         if not round.reads_clock:
             return False
         if not round.comparisons:
@@ -34,7 +38,7 @@ class Replays:
         return round.has_free_run and (round.has_labels or round.awaits_replay)
 
     def learn(self, round: Round, latest: Comparison) -> None:
-        """Settle what the free runs of the round have left open, as far as its replayed runs tell."""
+        """Use the round's replayed runs to decide whether the differences in its free runs were only labels."""
         self._note_seeds(latest)
         if not latest.replayed and not latest.warm:
             self._note_loops(round.first_ends, latest.ends((1,)))

@@ -1,4 +1,4 @@
-"""Hands over the scripts that show one op differing, which the recorder has left in a round's store."""
+"""Delivers the scripts that reproduce a differing op, which the recorder has left in a round's store."""
 
 import shutil
 from dataclasses import replace
@@ -13,6 +13,7 @@ from detaudit.trace.notes import Notes, ReproSaved
 
 
 def with_repro(draft: Draft, notes: Notes, folder: Path) -> Draft:
+    """Copy the draft's script and tensors into `folder` under an unused name, and return a draft that names it."""
     finding, places = draft.finding, {suspect.origin.site.place for suspect in draft.suspects}
     saved = [Path(note.path) for note in notes.of(ReproSaved) if note.site.place in places]
     saved = [path for path in saved if path.exists()]

@@ -29,9 +29,12 @@ from detaudit.workloads.hash_seeds import note_listed_sets
 from detaudit.workloads.workload import Workload
 from detaudit.written.record import Written
 
+# The first look lasts about this long, and each further one `NEXT_LOOK` times as long as the one before.
 FIRST_LOOK_S = 20.0
-NEXT_LOOK = 10  # times as long
-BUDGET_SHARE = 0.45  # for a first run, so that a second fits too
+NEXT_LOOK = 10
+# A first run may use this share of the time that is left, so that a second run fits too.
+BUDGET_SHARE = 0.45
+# This returns whether a round has shown enough to stop early.
 Until = Callable[[Round], bool]
 
 
@@ -40,9 +43,10 @@ def _differs(round: Round) -> bool:
 
 
 class Runner:
-    """Starts runs, each from the files that `WarmRuns` chooses.
+    """Plays rounds: it starts their runs, and compares each run with the round's first.
 
-    A long job gets *looks* first: two runs that are ended early. A look is returned only if it differs.
+    A long job first gets *looks*, which are pairs of runs that are ended early. A look is returned only if it differs.
+    `WarmRuns` chooses the files that each run starts from, and `Replays` chooses its clock.
     """
 
     def __init__(
@@ -54,26 +58,32 @@ class Runner:
         self._numbers = itertools.count()
         self._look_s = FIRST_LOOK_S
         self.warm = WarmRuns(workload)
-        self._last_cold_run: Round | None = None  # the round of the latest run, if that was cold and by its plan
+        # This is the latest run's round, provided that the run followed its plan and started from the original files.
+        self._last_cold_run: Round | None = None
         self.replays = Replays(restores_files=workload.restores_files)
-        self.mismatches: list[Mismatch] = []  # all that were seen in what is printed or written
-        self._has_first_clock = False  # the latest run had that of its round's first
-        self._has_made_again = False  # a first run, since it filled a cache
-        self.failed_checks: list[Failure] = []  # each blocks a pass
-        self.judged: list[Round] = []  # the rounds that a verdict may rest on, also while they are under way
+        # Every difference in printed or written output is collected here.
+        self.mismatches: list[Mismatch] = []
+        # This is set if the latest run was the first of its round, or had that run's clock.
+        self._has_first_clock = False
+        # This is set once a first run has been repeated because it filled a cache.
+        self._has_made_again = False
+        # Any failed check blocks a pass.
+        self.failed_checks: list[Failure] = []
+        # A verdict may rest on these rounds. They are listed as soon as their first run is made.
+        self.judged: list[Round] = []
 
     def for_workload(self, workload: Workload) -> "Runner":
-        """A runner like this one, which has made no run."""
+        """Return a new runner with the same settings, for another workload."""
         runner = Runner(workload, self._folder, self.runs, self._progress, self._deadline)
         runner._numbers = self._numbers
         return runner
 
     def play(self, purpose: str, plan: Plan, until: Until = _differs, times: int = 1) -> Round:
-        """Run up to the full number of times. A round may stop early on a difference, never on agreement."""
+        """Play a round with `times` the usual number of runs. It may stop early on a difference, never on agreement."""
         return self.complete(self.look(purpose, plan, until), purpose, until, times)
 
     def complete(self, round: Round, purpose: str, until: Until = _differs, times: int = 1) -> Round:
-        """Add the runs that a round lacks. If that leaves a doubt, play one with the ops that settle it."""
+        """Add the runs that a round lacks. If that leaves a doubt, play another round with the ops that settle it."""
         while round.awaits_replay or (self.lacks_runs(round, times) and not round.is_doubtful and not until(round)):
             self.extend(round, purpose)
         if round.plan.is_all_ops or not (round.is_doubtful or _has_unfollowed_streams(round)):
@@ -100,15 +110,16 @@ class Runner:
                 return round
             self.discard(round)
             if self.follower.seconds_left < self.follower.seconds:
-                raise OutOfTime  # no further run could get as far
+                # No further run could get as far as the last one did.
+                raise OutOfTime
             share, self._look_s = math.inf if by_budget else share, self._look_s * NEXT_LOOK
 
     def up_to(self, purpose: str, plan: Plan, steps: int | None) -> Round:
-        """Play a round that only looks for a difference, and whose runs end after so many steps."""
+        """Play a round that stops at the first run that differs, and whose runs end after this many steps."""
         return self._until_it_differs(self.begin(purpose, plan, until=steps), purpose)
 
     def replay(self, purpose: str, earlier: Round, plan: Plan) -> Round:
-        """Play a round under another plan, whose first run is that of an earlier round."""
+        """Play a round under another plan, reusing the first run of an earlier round."""
         round = self._until_it_differs(replace(earlier, plan=plan, comparisons=[], tried_warm=False), purpose)
         return round if round.differs else self.complete(round, purpose)
 
@@ -122,12 +133,14 @@ class Runner:
         return round.runs < self.runs * times or not round.has_free_run or lacks_warm or owes_outcome(round)
 
     def extend(self, round: Round, purpose: str) -> None:
-        """Add the next run. The one that is left files comes last, and follows a run like the first."""
+        """Add the next run. The run that is given earlier files comes last, right after an ordinary run."""
         replayed = self.replays.is_next(round)
         is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
         keep = self.warm.files_for(round) if is_due and not (round.awaits_replay and round.differs) else []
         if keep and replayed and self._has_first_clock:
-            keep, replayed = [], False  # it would find its own dated folder taken, so a free run goes before it
+            # With the same clock, the run would find its own dated folder taken. So a run with the real clock goes
+            # first.
+            keep, replayed = [], False
         if keep:
             comparison = self._against_warm(round, purpose, keep, replayed=replayed)
         else:
@@ -139,11 +152,15 @@ class Runner:
             self.replays.learn(round, comparison)
             self.mismatches += comparison.mismatches if isinstance(round.plan.kind, CompareRun | SearchRun) else []
             if round.differs and all(each.warm for each in round.comparisons):
-                self.extend(round, purpose)  # only a cold run tells whether the files have anything to do with it
+                # Only a run from the original files can tell whether the leftover files caused the difference.
+                self.extend(round, purpose)
             self.news.of_round(round)
 
     def _may_be_cache_at_work(self, round: Round, comparison: Comparison) -> bool:
-        """A first run that downloads or compiles says so. It is made again, once, unless tensors differ too."""
+        """Return whether to repeat the first run, because it filled a cache and only its output differs.
+
+        A run that downloads or compiles something often prints that it does. A first run is repeated only once.
+        """
         has_filled = round.written is not None and round.written.filled_cache and not self._has_made_again
         is_only_written = comparison.differs_only_written or (comparison.is_unsettled and not comparison.differs)
         is_again = has_filled and is_only_written and not round.comparisons and not round.is_cut
@@ -151,7 +168,7 @@ class Runner:
         return is_again
 
     def _against_warm(self, round: Round, purpose: str, keep: Sequence[str], *, replayed: bool) -> Comparison | None:
-        """Make a run that is left these files. There is no comparison if it did other work than the first."""
+        """Make a run that is given the files in `keep`. Return None if it failed, or is not to be compared."""
 
         def once_more(files: Sequence[str]) -> Comparison:
             return self.against(round, purpose, round.plan, keep=files, replayed=False)
@@ -163,7 +180,8 @@ class Runner:
                 self.failed_checks.append(failure)
             return None
         if comparison.warm and comparison.is_unsettled and not comparison.differs:
-            round.has_labels = True  # a cold run could not tell them from what the files do, so it is tried again
+            # A run without the files could not tell labels from the files' effect, so this run is tried again.
+            round.has_labels = True
             return None
         round.tried_warm = self.warm.counts(comparison, once_more)
         return comparison if round.tried_warm else None
@@ -171,7 +189,7 @@ class Runner:
     def begin(
         self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None, like: Round | None = None
     ) -> Round:
-        """Make the first run of a round. With `like`, it has the clock of that round's."""
+        """Make the first run of a round. With `like`, it gets the clock of that round's first run."""
         round = Round(zoom.for_holds(plan), self._folder / f"round{next(self._numbers)}")
         self._run_first(purpose, round, limits, until, like)
         if isinstance(plan.kind, CompareRun) and not plan.holds:
@@ -211,7 +229,8 @@ class Runner:
     ) -> Comparison:
         """Make one more run, perhaps under another plan, and compare it with the round's first.
 
-        With `may_end`, a long run is ended once it has parted from the first. `keep` are the files that it is left.
+        `keep` lists the files of the previous run that this one is given. With `may_end`, a long run is ended once it
+        differs from the first.
         """
         if replayed is None:
             replayed = self.replays.comes_first and round.reads_clock
@@ -225,7 +244,8 @@ class Runner:
             reseeded=self.replays.reseeded if replayed else frozenset(),
             unreplayed=self.replays.unreplayed,
         )
-        may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)  # these measure what follows
+        # A run that measures differences also needs the steps after the first difference.
+        may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)
         limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
         try:
             ends = self._run(purpose, run, limits, round, keep)
@@ -241,6 +261,7 @@ class Runner:
         finally:
             shutil.rmtree(run.folder, ignore_errors=True)
         ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
+        # The run was ended for a difference that the full comparison does not confirm, so it is made again in full.
         if may_end and ended and not comparison.sure:
             return self.against(round, purpose, plan, keep=keep, replayed=replayed)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
@@ -257,9 +278,9 @@ class Runner:
         return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, outside=outside)
 
     def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
-        """Compare what an interrupted run has written. One that may have resumed cannot be lined up."""
+        """Compare what an interrupted run has recorded, unless it may have resumed and so cannot be lined up."""
         if round in self.judged and Path(run.folder).is_dir() and open_run(Path(run.folder)):
-            # What it has printed is not known, so no read or save is taken to have shown.
+            # What the run printed is not known, so no read or save is assumed to have shown in its output.
             nothing = Written() if round.written else None
             comparison = self._compare(replace(round, written=nothing), run, keep, nothing)
             if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
@@ -269,6 +290,7 @@ class Runner:
     def notes_of_one_run(self, purpose: str, plan: Plan, kind: type[N]) -> list[N]:
         round = self.begin(purpose, plan)
         traces = list(open_run(round.folder / "first").values())
+        # Reading a trace to its end collects its notes.
         for trace in traces:
             collections.deque(trace.events(), maxlen=0)
         self.discard(round)
@@ -284,7 +306,8 @@ class Runner:
         ends = self.follower.launch(run, position, limits, round.first_ends)
         self.warm.after_run()
         if any(end.early for end in ends):
-            self.workload.rewind()  # no run of the program would have left these files
+            # The run was cut short, and no real run of the program would have left these files.
+            self.workload.rewind()
         return ends
 
     @staticmethod
@@ -293,7 +316,7 @@ class Runner:
 
 
 def _has_unfollowed_streams(round: Round) -> bool:
-    """May new code that ran without its ops lack a wait? Only ops show that."""
+    """Return whether code that ran without its ops recorded may lack a stream wait. Only ops can show that."""
     plan = round.plan
     has_new_code = plan.follows_python and plan.provoke and (round.new_steps or plan.depth is Depth.LAYERS)
     return bool(has_new_code) and not round.differs and any(round.notes(SeveralStreams))

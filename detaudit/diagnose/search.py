@@ -1,4 +1,8 @@
-"""Holds origins fixed, round after round, until the runs are identical.
+"""Finds all origins by holding them fixed, round after round, until the runs are identical.
+
+An origin hides those behind it, because their inputs already differ. So each advance picks *suspects* from the latest
+round, adds their holds, and plays another round. A *direct* origin shows in the traces by itself, as an op with equal
+inputs and different outputs does. An *echo* only repeats an earlier difference that travelled unseen.
 
 The search keeps these invariants:
 
@@ -55,13 +59,16 @@ from detaudit.trace.notes import (
 from detaudit.trace.plan import Hold, HoldKind, Plan, SearchRun
 from detaudit.trace.sites import Kind
 
-PATIENCE = 3  # times the runs, to see again with ops what was seen without
-_BY_TURN = (HoldKind.VALUES, HoldKind.LINE, HoldKind.SEED, HoldKind.DRAWS)  # these count the turns at their place
+# A difference that was seen without ops gets this many times the usual runs to show again with them.
+PATIENCE = 3
+# These holds depend on how many times their place has been reached.
+_BY_TURN = (HoldKind.VALUES, HoldKind.LINE, HoldKind.SEED, HoldKind.DRAWS)
+# Findings are made from these kinds of note.
 _FOR_FINDINGS = (Repeated, ReproSaved, Recognised, SeededOften, UnwrittenState)
 
 
 class Wording(Protocol):
-    """Knows suspects as the findings that they would be."""
+    """What the search needs from the code that turns suspects into findings."""
 
     def tell(self, suspects: list[Suspect], notes: Notes) -> None: ...
 
@@ -69,25 +76,32 @@ class Wording(Protocol):
 
 
 class Search:
+    """One search for origins. Call `run`, and then read `suspects`, `explained` and `remarks`."""
+
     def __init__(self, runner: Runner, plan: Plan, start: Round, max_rounds: int, wording: Wording) -> None:
         """Prepare a search from `start`, a round that differs. It will add to the holds of `plan`."""
         self.runner, self.plan, self.last, self._max_rounds = runner, plan, start, max_rounds
         self._wording = wording
-        self.located = None if start.blur else start  # the first round to have the ops of its first difference
+        # This is the first round that recorded the ops of its first difference. A round's `blur` is its first differing
+        # value, if the ops that led to that were not recorded.
+        self.located = None if start.blur else start
         self.suspects: list[Suspect] = []
         self.played = 0
-        self.notes = Notes()  # of all rounds, in their order; findings are made from them
+        # The notes of all rounds are collected in order, and findings are made from them.
+        self.notes = Notes()
         self.remarks: list[str] = []
         self._start = start
         self._sources = Sources(runner, self._holding, self._play, self.remarks)
         self.notes.add(differing_choices(start))
         self._looked_inside = plan.has_hold(HoldKind.INSIDE)
         self._eventless = EventlessCauses(runner, self._play, self._is_known)
-        self._seen_to_differ: set[frozenset[Hold]] = set()  # the holds under which runs did
+        # Runs were seen to differ under each of these sets of holds.
+        self._seen_to_differ: set[frozenset[Hold]] = set()
         # A script's first run may be the odd one out, and then its difference would vanish under any hold at all.
         only_first_differs = len(start.agreement) <= 2 and len(start.agreement[0]) == 1
         if not (start.plan.is_script and only_first_differs):
-            self._seen_to_differ.add(frozenset())  # with nothing held
+            # The empty set means that the runs differ with nothing held.
+            self._seen_to_differ.add(frozenset())
 
     @property
     def explained(self) -> bool:
@@ -112,7 +126,7 @@ class Search:
                 suspect.gone &= suspect.proven
 
     def _holding(self, holds: frozenset[Hold]) -> Plan:
-        """The plan with these holds. One on a value that came late from Python needs ops only from there on."""
+        """Return the plan with these holds. A hold on a value from Python needs ops only from that value's step on."""
         plan = replace(self.plan, holds=holds | self.plan.holds)
         origins = [s.origin for s in self.suspects if any(hold.needs_ops for hold in s.holds & holds)]
         since = min((0 if o.symptom.is_direct or o.race else o.step - 1 for o in origins), default=0)
@@ -124,6 +138,7 @@ class Search:
         return self._noted(self.runner.play(purpose, self._holding(holds), times=times), holds)
 
     def _noted(self, round: Round, holds: frozenset[Hold]) -> Round:
+        """Collect the notes of a round that was played under these holds, and return the round."""
         for kind in _FOR_FINDINGS:
             self.notes.add(round.notes(kind))
         self.notes.add(differing_choices(round))
@@ -134,14 +149,14 @@ class Search:
         return round
 
     def _advance(self) -> bool:
-        """Hold more, and play a round. Returns False if there is nothing left to hold."""
+        """Hold more, and play a round. Return False if there is nothing left to hold."""
         if self.last.differs_only_warm and self._leave_out_resumed_runs():
             return True
         origins = self._open()
         if blur := self.last.blur:
             return self._hold(new, origins) if (new := prompt_draws(origins, blur)) else self._look_closer(blur)
-        # Missing waits go first, then direct origins. With none, act on what most likely caused the first other
-        # difference, the effect.
+        # Missing waits go first, then direct origins. If there are none, the search acts on the likeliest cause of the
+        # effect, which is the first other difference that reaches a result.
         effect = first_effect(origins)
         earlier = [origin for origin in origins if effect and effect.follows(origin)]
         new = races(origins, suppose=True) or group(
@@ -169,9 +184,13 @@ class Search:
         return self._hold(new, origins)
 
     def _hold(self, new: list[Suspect], origins: list[Origin], round: Round | None = None) -> bool:
-        """Add the suspects, and go on from a round under their holds: this one, if it has been played."""
+        """Add the suspects and play a round under their holds, unless `round` already is one.
+
+        Return False if none of them can be held.
+        """
         holdable = {origin: holds for origin in origins if (holds := holds_of(origin))}
-        for suspect in new:  # a hold also covers what comes later at its place, or from its generator
+        # A hold also covers what comes later at its place, or from its generator.
+        for suspect in new:
             suspect.covered = [o for o, holds in holdable.items() if o is not suspect.origin and holds <= suspect.holds]
             suspect.covers_no_more = self.last.shows_all(suspect.origin.site.kind)
         self.suspects += new
@@ -185,7 +204,10 @@ class Search:
         return True
 
     def _repeat_first_run(self, purpose: str) -> Round | None:
-        """A proof with one run less, if unseeded generators are all there is: others get the first run's entropy."""
+        """Try a proof that reuses the first run, which saves a run. Return None if that fails or does not apply.
+
+        It applies if unseeded generators are the only origins. The other runs then get the first run's entropy.
+        """
         start = self._start
         draws = [(s.origin.process, s.origin.first_draw) for s in self.suspects if s.hold_kinds == {HoldKind.SEED}]
         repeatable = [name == "main" and draw and draw.seeding and draw.seeding.is_repeatable for name, draw in draws]
@@ -196,7 +218,8 @@ class Search:
         round = self.runner.replay(purpose, start, replace(start.plan, holds=self.holds))
         if round.differs:
             return None
-        self._seen_to_differ.add(frozenset())  # so the first run was no odd one out
+        # Other runs have now repeated the first, so it was not the odd one out.
+        self._seen_to_differ.add(frozenset())
         return self._noted(round, self.holds)
 
     def _look_closer(self, blur: Origin) -> bool:
@@ -214,7 +237,8 @@ class Search:
                 "A rare race may show with more --runs"
             )
             return False
-        if not self.suspects:  # with an origin held, the runs part later than they really do
+        # With an origin held, the runs would start to differ later than they really do.
+        if not self.suspects:
             self.located = self.located or round
         self._move_on(self._noted(round, self.holds), [])
         return not round.blur
@@ -241,9 +265,9 @@ class Search:
         return True
 
     def _leave_out_resumed_runs(self) -> bool:
-        """Start every run from the original files, if one that resumes may differ only because of our holds.
+        """Start every run from the original files, if a run that resumes may differ only because of the holds.
 
-        It skips steps, and so meets held values and seeded draws at other turns.
+        Such a run skips steps, and so meets held values and seeded draws in other positions.
         """
         resumed = any(comparison.resumed for comparison in self.last.comparisons)
         if not resumed or not any(hold.kind in _BY_TURN for hold in self.holds):
@@ -254,7 +278,7 @@ class Search:
         return True
 
     def _move_on(self, round: Round, new: list[Suspect]) -> None:
-        """Note what the holds of the new suspects did in `round`, and make it the last."""
+        """Note what the holds of the new suspects did in `round`, and make it the last round."""
         for suspect in new:
             is_back = recurs(suspect.effect or suspect.origin, round)
             suspect.gone = bool(suspect.holds) and not is_back
@@ -264,13 +288,17 @@ class Search:
                 self.suspects.remove(suspect)
         self._note_reach(round, new)
         self._wording.tell([suspect for suspect in new if suspect.gone and suspect.proven], self.notes)
-        has_repros = self.last.plan.kind == SearchRun(repro=True)  # in its store, from where they are copied later
+        # Repro scripts stay in their round's store until they are copied out.
+        has_repros = self.last.plan.kind == SearchRun(repro=True)
         if self.last is not self._start and not has_repros:
             self.runner.discard(self.last)
         self.last = round
 
     def _note_reach(self, round: Round, new: list[Suspect]) -> None:
-        """Note if the new suspects have changed nothing but files. A value that is held could hide more of them."""
+        """Note whether the new suspects changed nothing but printed or written output.
+
+        That can be told only if all other holds are seeds, since a held value could hide more of their effects.
+        """
         others = (suspect for suspect in self.suspects if suspect not in new)
         if not round.differs and all(suspect.hold_kinds <= {HoldKind.SEED} for suspect in others):
             for suspect in new:
@@ -278,7 +306,7 @@ class Search:
                 suspect.only_mismatch = self.last.only_mismatch
 
     def _open(self) -> list[Origin]:
-        """The last round's origins that nothing has been done about."""
+        """Return the last round's origins that the search has not yet acted on."""
         holds = self.holds | self.plan.holds
         unheld = {(s.origin.symptom, s.origin.site.place) for s in self.suspects if not s.holds}
         origins = self.last.origins
@@ -288,7 +316,7 @@ class Search:
         return [origin for origin in left if not (resists and origin.mismatch)]
 
     def _try_eventless_causes(self, effect: Origin) -> bool:
-        """Returns whether one was confirmed."""
+        """Test the causes that leave no event, and return whether one was confirmed."""
         if not (found := self._eventless.confirmed(effect, self.holds, self.plan.holds)):
             return False
         self.played += 1
@@ -298,11 +326,14 @@ class Search:
         return True
 
     def _is_known(self, suspect: Suspect) -> bool:
-        """Was it proved when the baseline was written? That tells nothing of a first run that may be the odd one."""
+        """Return whether the baseline lists the suspect, which was then proved when the baseline was written.
+
+        That does not count while the first run may be the odd one out.
+        """
         return frozenset() in self._seen_to_differ and self._wording.is_in_baseline(suspect, self.notes)
 
     def _release_the_innocent(self) -> None:
-        """Let go of each hold that is not proven. If the runs stay identical, it was no origin."""
+        """Release each unproven hold in turn. If the runs stay identical without it, its suspect was no origin."""
         for suspect in self.suspects[:-1]:
             suspect.proven &= not _may_be_echo(suspect, self.last)
         for suspect in list(self.suspects):
@@ -324,7 +355,7 @@ class Search:
         self._wording.tell([suspect for suspect in self.suspects if suspect.proven], self.notes)
 
     def _settle_for_guesses(self) -> None:
-        """With no proof, keep what reaches a result, or was alone seen to remove a difference that does."""
+        """End without a proof. Keep each suspect that reaches a result, or alone removed a difference that does."""
         helped = [suspect for suspect in self.suspects if suspect.effect and suspect.gone]
 
         def stays(suspect: Suspect) -> bool:
@@ -343,7 +374,7 @@ class Search:
             self._add_guesses(self._unrefuted(prompt_draws(self._open(), blur)) if blur else guesses(self._open()))
 
     def _unrefuted(self, suspects: list[Suspect]) -> list[Suspect]:
-        """Those that have not been held in runs that differed all the same."""
+        """Return the suspects, except those that were held in runs that still differed."""
         return [each for each in suspects if not any(each.holds <= holds for holds in self._seen_to_differ)]
 
     def _add_guesses(self, suspects: list[Suspect]) -> None:
@@ -356,7 +387,7 @@ def _is_covered(origin: Origin, holds: frozenset[Hold]) -> bool:
 
 
 def _may_be_echo(suspect: Suspect, proof: Round) -> bool:
-    """Tell whether a value from Python, whose source was not found, has stopped differing under the later holds."""
+    """Return whether a value from Python, whose source was not found, stopped differing under the later holds."""
     if suspect.source or not suspect.hypothesis.pattern.from_python:
         return False
     places = {hold.place for hold in suspect.holds}
@@ -368,7 +399,7 @@ def _shows_in_graphs(round: Round) -> bool:
 
 
 def _same_fault(origin: Origin, other: Origin) -> bool:
-    """Can `origin` be held, and is it the same difference as `other`, seen in another run or module?"""
+    """Return whether `origin` can be held, and is the same difference as `other` in another run or module."""
     if origin.symptom is not other.symptom or not (holds := holds_of(origin)):
         return False
     return holds == holds_of(other) or origin.site.place == other.site.place

@@ -1,8 +1,8 @@
-"""Goes from where a difference enters torch to the line of the user's where it begins.
+"""Follows a difference from its *entry*, where it enters torch, to its *source* in the user's Python code.
 
-Two runs are traced line by line, once in a search. They give the chain of statements that feeds an entry. The round
-that would pin the entry then holds that chain too. A source is confirmed if its value had to be held, and the entry's
-did not.
+Two runs are traced line by line, usually once in a search. They give the chain of statements that feeds an entry. The
+round that would *pin* the entry, by replacing its value with the first run's, then holds that chain too. A source is
+confirmed if its value had to be replaced, and the entry's did not.
 """
 
 import glob
@@ -30,23 +30,27 @@ from detaudit.written.lines import UNRECORDED
 
 Holds = frozenset[Hold]
 MOST_TRACED_RUNS = 5
-MOST_ENTRIES = 8  # that are followed back for one cause
+# At most this many entries are followed back for one cause.
+MOST_ENTRIES = 8
 _PURPOSE = "following a value back through Python"
 
 
 class Sources:
+    """Finds and confirms sources for one search, and keeps the traced runs for reuse."""
+
     def __init__(
         self, runner: Runner, plan: Callable[[Holds], Plan], play: Callable[[str, Holds], Round], remarks: list[str]
     ) -> None:
         self._runner, self._plan, self._play, self._remarks = runner, plan, play, remarks
-        # By whether the clock was replayed, which it is for a difference in what is printed or written.
+        # The key says whether only printed or written output differed, in which case the clock is replayed.
         self._traced: dict[bool, tuple[LineFlow, Round] | None] = {}
+        # These statements have already been named as sources.
         self._named: set[StatementKey] = set()
-        # The glob that the latest traced runs watched for each file. A dated path is another in every round.
+        # The latest traced runs watched these globs, one for each file. A dated path changes in every round.
         self._watched: dict[Place, str] = {}
 
     def hold(self, new: list[Suspect], holds: Holds, last: Round, purpose: str) -> tuple[list[Suspect], Round | None]:
-        """The suspects for an entry, at their sources, and the round under their holds if one was played."""
+        """Return the suspects for an entry, moved to their sources, and the round under their holds if there is one."""
         entry, pins = new[0].origin, frozenset(hold for suspect in new for hold in suspect.holds)
         if not (found := self._chain(entry, holds, last)):
             return new, None
@@ -71,8 +75,8 @@ class Sources:
         # Holding a statement's whole value would hide any other fault in its inputs, so that is kept only if needed.
         whole = {note.statement for note in probes if not (note.library or note.is_set)}
         narrow = {key: Hold(HoldKind.LINE, key, key in whole and key in chain.roots) for key in sources}
-        # With several, one may only have been handed to a call that does not use it. The last go first, since holding
-        # one that carries an earlier one's value would make that look needless.
+        # One of several sources may only have been passed to a call that ignores it, so each is released in turn. The
+        # last go first, since holding one that carries an earlier one's value would make the earlier one look needless.
         for key in list(sources)[::-1] if len(sources) > 1 else ():
             rest = frozenset(narrow[other] for other in sources if other != key)
             if rest and self._is_steady(
@@ -91,14 +95,14 @@ class Sources:
         return located, round
 
     def locate(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> tuple[list[Suspect], Round]:
-        """Give its line to a cause that leaves no event. `steady` is the round that its hold was confirmed by."""
+        """Find the line of a cause that leaves no event. `steady` is the round that confirmed its hold."""
         if suspect.hypothesis.pattern.confirm is not Confirm.ALLOCATING:
             return [self._at_its_set(suspect, holds, last, steady)], steady
         found = self._chain(suspect.origin, holds, last, fill=False)
         frames = list(dict.fromkeys(note.frame for note in steady.notes(EmptyArray)))
         sources = array_sources(found, frames)
         own = [Hold(HoldKind.ARRAYS, Place(Kind.EMPTY, ARRAY, Line(s.frame.file, s.frame.line))) for s in sources]
-        # Zeros in every array would hide the next one that is at fault.
+        # Filling every array with zeros would hide the next one that is at fault.
         if sources and len(sources) < len(frames):
             narrow = self._play("holding origins fixed", holds | frozenset(own))
             if recurs(suspect.origin, narrow):
@@ -108,7 +112,7 @@ class Sources:
         return located or [suspect], steady
 
     def _at_its_set(self, suspect: Suspect, holds: Holds, last: Round, steady: Round) -> Suspect:
-        """Follow back the first difference that leads to a set. One that went through a pool leads nowhere."""
+        """Move the suspect to the first difference that leads back to a set. One from a pool leads nowhere."""
         entries = steadied(last.origins, suspect.origin, steady)
         for entry in entries[:MOST_ENTRIES]:
             found = self._chain(entry, holds, last)
@@ -118,7 +122,7 @@ class Sources:
         return replace(suspect, origin=entries[0])
 
     def without_idle_draws(self, origins: list[Origin], effect: Origin, holds: Holds, last: Round) -> list[Origin]:
-        """Leave out the draws from a shared generator that do not feed `effect`, such as those for a task's delay.
+        """Return the origins without those draws from a shared generator that do not feed `effect`.
 
         Running tasks in turn steadies all that they do, so that alone would confirm any of them.
         """
@@ -132,7 +136,7 @@ class Sources:
         return [origin for origin in origins if id(origin) not in idle]
 
     def follow_seed(self, suspect: Suspect, holds: Holds, last: Round) -> None:
-        """Find the line that a differing seed comes from, unless the line that seeds has it from no variable."""
+        """Find the line that a differing seed comes from, unless the seeding statement reads no variable."""
         seeding = suspect.origin.first_draw and suspect.origin.first_draw.seeding
         frame = seeding and user_frame(seeding.stack)
         statement = frame and Statements(frame.file).by_line.get(frame.line)
@@ -149,7 +153,10 @@ class Sources:
     def _traced_once(
         self, entry: Origin, holds: Holds, last: Round, fill: bool = True
     ) -> tuple[LineFlow, Round] | None:
-        """With `fill`, NumPy's empty arrays hold zeros, or each would look like a source."""
+        """Return the traced runs, making them if needed. Return None if that failed.
+
+        With `fill`, NumPy's empty arrays are filled with zeros, since each would otherwise look like a source.
+        """
         replayed = last.differs_only_written
         if replayed not in self._traced:
             self._traced[replayed] = None
@@ -160,6 +167,7 @@ class Sources:
         return self._traced[replayed]
 
     def _chain(self, entry: Origin, holds: Holds, last: Round, fill: bool = True) -> tuple[LineFlow, Chain] | None:
+        """Return the statements that feed the entry. A differing file without a line gets that of its writer here."""
         lacks_line = entry.mismatch is not None and not entry.site.stack
         if lacks_line and entry.site.place not in self._watched:
             self._traced.pop(last.differs_only_written, None)
@@ -192,12 +200,12 @@ class Sources:
             runner.discard(round)
 
     def _path_of(self, mismatch: Mismatch) -> str:
-        """A glob for the file in which it lies. What native code prints lies in the log."""
+        """Return a glob for the file that has the mismatch. What native code prints is in the run's log."""
         written = self._runner.workload.written
         return mismatch.pattern or (glob.escape(written.log) if written and mismatch.site is UNRECORDED else "")
 
     def _is_steady(self, entry: Origin, pins: Holds, round: Round) -> bool:
-        """Was the entry equal in every run, with no need of its own pin?"""
+        """Return whether the entry was equal in every run, without its own value being replaced."""
         places = {hold.place for hold in pins}
         if recurs(entry, round) or any(note.site.place in places for note in round.notes(Pinned)):
             return False

@@ -1,7 +1,7 @@
-"""Chooses the files of an earlier run that a later one is left.
+"""Chooses which files of an earlier run a later run is given.
 
-Runs start *cold*, from the files as they were before the audit. That alone would pass a cache that changes the
-results. So the last run of a round is left the files that the run before it created, and is *warm* if it finds any.
+Runs start *cold*, from the files as they were before the audit. That alone would miss a cache that changes the results.
+So the last run of a round is given the files that the run before it created, and is *warm* if it finds any.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,21 +20,28 @@ from detaudit.workloads.workload import Workload
 
 
 class WarmRuns:
+    """Learns, over a whole audit, which files are worth giving to a later run."""
+
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._wanted: Sequence[str] | None = None  # the paths that are worth leaving; all, until more is known
-        self._found: dict[str, None] = {}  # in order
+        # Only these paths are worth giving. None means all, until more is known.
+        self._wanted: Sequence[str] | None = None
+        # Runs have found these paths. The dicts serve as ordered sets.
+        self._found: dict[str, None] = {}
+        # These paths are work in progress, such as checkpoints.
         self._advanced: dict[str, None] = {}
-        self._written_caches: set[str] = set()  # paths that runs take further, and that only serve as a cache
+        # Runs change these paths, but they have turned out to be only a cache.
+        self._written_caches: set[str] = set()
         self._failure = ""
         self.caches: dict[str, None] = {}
 
     def files_for(self, round: Round) -> list[str]:
-        """What to leave to a run of the round. There is nothing if the round needs no such run."""
+        """Return the files to give to a run of the round, or none if the round needs no such run."""
         if round.tried_warm or round.is_cut or round.plan.has_hold(HoldKind.FILES) or not self._workload.restores_files:
             return []
         if round.plan.tolerance is None and any(each.differs and not each.warm for each in round.comparisons):
-            return []  # nothing could be told of the files until the runs agree without them
+            # The files' effect cannot be judged until the runs agree without them.
+            return []
         created = self._workload.files.created
         if self._wanted is None:
             return list(created)
@@ -46,10 +53,11 @@ class WarmRuns:
         self.caches |= dict.fromkeys(self._workload.files.caches)
 
     def counts(self, comparison: Comparison, once_more: Callable[[Sequence[str]], Comparison]) -> bool:
-        """Is a run that was left files to be compared with the first? `once_more` makes a run that is left these.
+        """Return whether a run that was given files should be compared with the first.
 
-        It is not if it differs and has gone on from where the earlier run ended, as after a checkpoint or in a queue.
-        What else it found may still be a cache that changes the results, so the next such run is left only that.
+        It should not if it differs and went on from where the earlier run ended, as after a checkpoint or in a queue.
+        What else it found may still be a cache that changes the results, so the next such run is given only that.
+        `once_more` makes another run that is given the files passed to it.
         """
         files = self._workload.files
         if not files.found:
@@ -58,7 +66,8 @@ class WarmRuns:
             return True
         # A cache may count its hits. Unlike work in progress, it then gives the next run the same results again.
         if not files.is_resumed and not self._advanced:
-            with suppress(RunError):  # a queue may have run out
+            # A queue of jobs may have run out.
+            with suppress(RunError):
                 if _is_alike(once_more(files.created), comparison):
                     self._written_caches.update(files.advanced)
                     return True
@@ -68,7 +77,7 @@ class WarmRuns:
         return False
 
     def failed(self, left: Sequence[str], error: RunError) -> Failure | None:
-        """Take in a run that was left these files and failed. Return the failure if it blocks a pass.
+        """Handle a failed run that was given these files. Return the failure if it blocks a pass.
 
         It does if the run crashed after it had loaded a cache, since that cache is then unchecked. A program may well
         refuse to write over its earlier output, or have nothing left to do after its last checkpoint.
@@ -99,7 +108,10 @@ class WarmRuns:
 
 
 def _is_alike(again: Comparison, comparison: Comparison) -> bool:
-    """The count of hits may be among what is saved, so the models' results decide if they differ at all."""
+    """Return whether two runs differ from the first in the same way.
+
+    A cache's count of hits may be among what is saved, so the models' results decide if any of them differ.
+    """
     ours, theirs = again.differences, comparison.differences
     if theirs.model_signature:
         return ours.model_signature == theirs.model_signature

@@ -1,4 +1,4 @@
-"""Chooses the steps whose ops are recorded."""
+"""Chooses the steps whose ops are recorded. The functions here derive one plan from another."""
 
 from dataclasses import replace
 
@@ -6,12 +6,13 @@ from detaudit.compare.round import Round
 from detaudit.findings.varied import owes_outcome
 from detaudit.trace.plan import Depth, Plan, Zoom
 
-STEPS_AFTER = 2  # in case the difference comes a little later next time
+# This many further steps are recorded, in case the difference comes a little later next time.
+STEPS_AFTER = 2
 MAX_DOUBTED_STEPS = 64
 
 
 def with_depth(plan: Plan, depth: str) -> Plan:
-    """The plan of the first round, for the user's choice of depth. `auto` keeps the workload's own."""
+    """Return the plan of the first round, for the user's choice of depth. `auto` keeps the workload's own."""
     if depth == "auto":
         return replace(plan, zoom=Zoom()) if plan.is_script else plan
     if depth == "steps":
@@ -20,7 +21,7 @@ def with_depth(plan: Plan, depth: str) -> Plan:
 
 
 def with_ops(plan: Plan) -> Plan:
-    """Ops in the steps that the plan records in depth."""
+    """Return a plan that records ops in the steps that this one records in depth."""
     return replace(plan, depth=Depth.OPS, provoke=True)
 
 
@@ -29,12 +30,12 @@ def all_ops(plan: Plan) -> Plan:
 
 
 def without_ops(plan: Plan) -> Plan:
-    """No op is watched, not even to provoke it."""
+    """Return a plan that watches no op, not even to provoke it."""
     return replace(plan, depth=Depth.STEPS, zoom=Zoom(first=False), provoke=False)
 
 
 def around(plan: Plan, *steps: int) -> Plan:
-    """Ops around these steps too, or in all steps if they were recorded there already."""
+    """Return a plan that also records ops around these steps, or in all steps if it already did there."""
     zoom = Zoom() if plan.depth is Depth.LAYERS else plan.zoom
     if zoom is None or (plan.depth is Depth.OPS and all(map(zoom.has, steps))):
         return all_ops(plan)
@@ -43,23 +44,24 @@ def around(plan: Plan, *steps: int) -> Plan:
 
 
 def settling(round: Round) -> Plan:
-    """The plan that tells whether the doubtful differences of a round count."""
+    """Return the plan that shows whether the doubtful differences of a round count."""
     plan, steps = round.plan, {step for each in round.comparisons for step in each.doubted_steps}
-    resumed = any(each.resumed for each in round.comparisons)  # it counts its steps from elsewhere
-    # After a step at another depth, all later ones may differ.
+    # A run that resumed counts its steps from another start.
+    resumed = any(each.resumed for each in round.comparisons)
+    # Once two runs have recorded a step at different depths, all later steps may differ.
     steps = {*round.new_steps, *(() if any(each.unlike for each in round.comparisons) else steps)}
     tried = plan.zoom is None or plan.zoom.steps
     return all_ops(plan) if resumed or tried or not 0 < len(steps) <= MAX_DOUBTED_STEPS else around(plan, *steps)
 
 
 def for_holds(plan: Plan) -> Plan:
-    """The plan, with ops wherever its holds may need them."""
+    """Return the plan, with ops recorded wherever its holds may need them."""
     covered = plan.zoom is None or plan.zoom.since is not None
     return plan if covered or not any(hold.needs_ops for hold in plan.holds) else replace(plan, zoom=None)
 
 
 def for_run(plan: Plan, round: Round, *, is_last: bool) -> Plan:
-    """The plan of a later run. The last one provokes wherever the first met new code."""
+    """Return the plan of a later run. The last run provokes faults in the steps where the first met new code."""
     if plan.zoom is None:
         return plan
     last = max((end.steps for end in round.first_ends), default=0) - plan.is_script
