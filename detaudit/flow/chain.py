@@ -1,8 +1,9 @@
-"""Walks back from the line where a difference enters torch, to the statements that it comes from.
+"""Walks back from the *entry*, the line where a difference enters torch, to the statements that it comes from.
 
-A differing input leads to the visit that made that very value, whichever name, thread or process it took. So a
-difference that feeds nothing, such as a timer's, is never met. Where visits went unrecorded, the walk goes on by names
-alone, and what it then meets is only a candidate for holding.
+A visit is one execution of a statement. A differing input leads to the visit that made that very value, whichever name,
+thread or process it passed through. So the walk never meets a difference that feeds nothing, such as a timer's. Where
+visits went unrecorded, the walk goes on by variable names alone, and what it then meets is only a candidate for
+holding.
 """
 
 import ast
@@ -24,36 +25,43 @@ MAX_STARTS = 32
 class Chain:
     """The statements that may feed one entry, nearest first."""
 
-    feeds: dict[StatementKey, StatementKey | None] = field(default_factory=dict)  # the next one towards the entry
-    # Those where a difference was first seen, each with the input that differed though no statement had made it so.
+    # Each statement maps to the next one on the way to the entry.
+    feeds: dict[StatementKey, StatementKey | None] = field(default_factory=dict)
+    # A difference was first seen at these statements. Each maps to the name of an input that differed although no
+    # statement had made it differ, or to "" if there is none.
     roots: dict[StatementKey, str] = field(default_factory=dict)
-    # Nothing was seen to link the other statements to the entry, so only holding them can show that they feed it.
+    # In a guess, nothing was seen to link the other statements to the entry. Only holding them can show a link.
     is_guess: bool = False
 
     def route(self, statement: StatementKey) -> list[StatementKey]:
+        """Return the statements that follow this one, up to the entry."""
         following = self.feeds.get(statement)
         return [following, *self.route(following)] if following else []
 
 
 class LineFlow:
-    """What two traced runs tell of how values move between statements."""
+    """Answers questions about how values moved between statements in two traced runs."""
 
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
         self.file = functools.cache(Statements)
         self._branches = [pair for pair in pairs.all if pair.branches or self._is_extra_turn(pair)]
-        self._writers: dict[str, dict[StatementKey, None]] = defaultdict(dict)  # by the last part of a name
+        # The statements that write a variable are indexed by the last part of its name.
+        self._writers: dict[str, dict[StatementKey, None]] = defaultdict(dict)
         for pair in pairs.all:
             for name in (name for visit in pair.visits if visit for name in visit.outputs):
                 self._writers[_last_part(name)][pair.statement] = None
-        # What threads, workers and a model's own loop are handed back.
+        # These visits returned a differing value to a thread, a worker or detaudit's own loop.
         self.handed_back = [pair for pair in pairs.all if pair.caller is None and RETURNED in pair.outputs]
 
     def statement(self, key: StatementKey) -> Statement | None:
         return self.file(key.file).get(key)
 
     def _is_extra_turn(self, pair: Pair) -> bool:
-        """A thread's visits are paired in any order, so a loop that went on in one run shows only by their number."""
+        """Return whether this is a `while` test that a thread or worker reached in only one run.
+
+        Such visits are paired in any order, so a loop that went on longer shows only in their number.
+        """
         statement = self.statement(pair.statement) if pair.is_alone and pair.is_pooled else None
         return statement is not None and isinstance(statement.nodes[0], ast.While)
 
@@ -61,17 +69,17 @@ class LineFlow:
         return Frame(file=key.file, line=line or key.line, source=self.file(key.file).line(line or key.line))
 
     def sets_at(self, key: StatementKey) -> set[str]:
-        """The names that were sets."""
+        """Return the names of the statement's inputs that were sets."""
         visits = (visit for pair in self.pairs.of.get(key, ()) for visit in pair.visits if visit)
         return {name for visit in visits for name, seen in visit.inputs.items() if seen.is_set}
 
     def loops_around(self, key: StatementKey) -> list[StatementKey]:
-        """Innermost first."""
+        """Return the loops around a statement, innermost first."""
         others = reversed(dict.fromkeys(self.file(key.file).by_line.values()))
         return [s.key for s in others if isinstance(s.nodes[0], ast.For | ast.While) and key.line in s.decides]
 
     def varies_in_python(self, key: StatementKey) -> bool:
-        """Did it branch another way, or give a differing value that is not just a tensor?"""
+        """Return whether the statement branched another way, or gave a differing value that is not just a tensor."""
         pairs = self.pairs.of.get(key, ())
         outputs = (seen for pair in pairs for values in pair.outputs.values() for seen in values if seen)
         return any(pair.branches for pair in pairs) or any(seen.parts or not seen.has_tensors for seen in outputs)
@@ -80,9 +88,10 @@ class LineFlow:
         return any(pair.is_pooled for pair in self.pairs.of.get(key, ()))
 
     def chain(self, stack: tuple[Frame, ...], *, differed: bool, is_written: bool = False) -> Chain:
-        """The chain to the user's innermost line of `stack`. `differed` says that the traced runs differed there.
+        """Return the chain that feeds the user's innermost line in `stack`.
 
-        With `is_written`, what differs is not a tensor but what that line prints or writes.
+        `differed` says whether the traced runs differed. With `is_written`, what differs is not a tensor, but what that
+        line prints or writes.
         """
         walk = _Backtrack(self)
         entry = self.statement_at(stack)
@@ -111,14 +120,19 @@ class LineFlow:
             for index, pair in enumerate(lazy):
                 walk.chain.feeds.setdefault(pair.statement, entry)
                 walk.by_values(pair, tensors=not index)
-            for pair in pairs[-1:] if entry else ():  # it may have run more often in one run
+            # The entry may have run more often in one run.
+            for pair in pairs[-1:] if entry else ():
                 walk.by_branches(pair)
-        if entry and entry in self.pairs.cut and not starts:  # its loop may have ended behind the recorded visits
+        # The entry's loop may have ended after the last visit that was recorded.
+        if entry and entry in self.pairs.cut and not starts:
             walk.by_loops(entry)
         return walk.finish()
 
     def _set_inside(self, entry: StatementKey) -> list[Pair]:
-        """The assignments to a part of what the entry reads. A model is told from others only by its first weight."""
+        """Return the assignments to an attribute or item of something that the entry reads.
+
+        The entry's own inputs may not show them: a model is fingerprinted only by its first weight.
+        """
         own = self.pairs.of.get(entry, [])
         names = {name for pair in own for visit in pair.visits if visit for name in visit.inputs}
         parts = tuple(name + joint for name in names for joint in ".[")
@@ -126,7 +140,7 @@ class LineFlow:
         return [pair for pair in setters if pair.starts_by_end_of(own[-1])][:MAX_STARTS]
 
     def _stored_for(self, entry: StatementKey) -> list[Pair]:
-        """The calls that have left a differing value with a library, as a progress bar's postfix or a plot's data."""
+        """Return the calls that left a differing value with a library, such as a progress bar's postfix."""
         own = self.pairs.of.get(entry, [])
         stores: dict[StatementKey, Pair] = {}
         for pair in self.pairs.all:
@@ -138,18 +152,21 @@ class LineFlow:
         return list(stores.values())
 
     def _sharing_an_object(self, entry: StatementKey) -> list[Pair]:
-        """Those of `_stored_for` that have left the value in an object which the entry uses too."""
+        """Return the calls from `_stored_for` that left the value in an object which the entry uses too."""
         objects = {maker for pair in self.pairs.of.get(entry, []) for maker in pair.opaque}
         return [pair for pair in self._stored_for(entry) if pair.opaque & objects][:MAX_STARTS]
 
     def _is_given_a_difference(self, pair: Pair) -> bool:
-        """Has an input come from another statement, or from the caller? A library's own state may differ anyway."""
+        """Return whether a differing input came from another statement, or from the caller.
+
+        Other inputs do not count, since a library's own state may differ anyway.
+        """
         statement = self.statement(pair.statement)
         parameters = statement.parameters - {"self"} if statement and pair.caller else frozenset()
         return any(name in parameters or self.pairs.makers(pair, values) for name, values in pair.inputs.items())
 
     def _fed_lazily(self, stack: tuple[Frame, ...]) -> list[Pair]:
-        """What the user's functions hand to a generator expression, which runs when another statement asks it to."""
+        """Return the visits that hand a value to a generator expression, which runs when another statement asks."""
         users = [frame for frame in stack if frame.user]
         asking = self.statement_at(tuple(users[:-1])) if users and users[-1].function == "<genexpr>" else None
         if asking is None or asking == self.statement_at(stack):
@@ -157,13 +174,16 @@ class LineFlow:
         return [each for pair in self.pairs.of.get(asking, ()) for each in self.returns(pair)][:MAX_STARTS]
 
     def writer_of(self, path: str) -> Frame | None:
-        """The first statement after which the file differed. Its bytes may anyway, so inputs should differ too."""
+        """Return the first statement after which the file differed.
+
+        Statements with differing inputs are preferred, since a file's bytes may differ anyway.
+        """
         writers = [pair for pair in self.pairs.all if file_variable(path) in pair.outputs]
         writers.sort(key=lambda pair: (not pair.inputs, min(visit.end for visit in pair.visits if visit)))
         return self.frame(writers[0].statement) if writers else None
 
     def statement_at(self, stack: tuple[Frame, ...]) -> StatementKey | None:
-        """That of the user's innermost line."""
+        """Return the statement at the user's innermost line in the stack."""
         users = [frame for frame in stack if frame.user]
         if not users:
             return None
@@ -173,11 +193,11 @@ class LineFlow:
         return found.key if found else None
 
     def returns(self, pair: Pair) -> list[Pair]:
-        """The visits that handed it a differing value from the user's own functions."""
+        """Return the visits in the user's own functions that returned a differing value to this one."""
         return [callee for callee in pair.callees if RETURNED in callee.outputs]
 
     def deciding(self, statement: StatementKey, before: Pair) -> list[Pair]:
-        """The first visit to each branch that went another way, and decides whether `statement` runs."""
+        """Return the first visit to each branch that went another way, and that decides whether `statement` runs."""
         found: dict[StatementKey, Pair] = {}
         for pair in self._branches:
             branch = self.statement(pair.statement)
@@ -187,7 +207,7 @@ class LineFlow:
         return list(found.values())
 
     def writers(self, reader: StatementKey, name: str) -> list[StatementKey]:
-        """The statements that were seen to write what may be the same variable."""
+        """Return the statements that were seen to write what may be the same variable."""
         own = self.statement(reader)
         found = []
         for part in dict.fromkeys(filter(None, re.split(r"[.\[\]]", name))):
@@ -199,7 +219,7 @@ class LineFlow:
         return found
 
     def neighbours(self, key: StatementKey) -> list[StatementKey]:
-        """The statements that called its function with an argument that it reads, or returned it a value."""
+        """Return the statements that passed this one's function an argument that it reads, or returned it a value."""
         own, found = self.statement(key), []
         for pair in self.pairs.of.get(key, ()):
             visits = [visit for visit in pair.visits if visit]
@@ -210,13 +230,14 @@ class LineFlow:
 
 
 class _Backtrack:
-    """Builds one chain."""
+    """Builds one chain. Each `by_` method walks back along one kind of link."""
 
     def __init__(self, flow: LineFlow) -> None:
         self._flow, self._pairs = flow, flow.pairs
         self.chain = Chain()
         self._seen: set[Pair] = set()
         self._named: set[tuple[StatementKey, str | None]] = set()
+        # These statements may only pass a difference on, so they are not roots.
         self._inherits: set[StatementKey] = set()
 
     def finish(self) -> Chain:
@@ -238,6 +259,10 @@ class _Backtrack:
             self.by_names(loop, None, everywhere=False)
 
     def by_values(self, start: Pair, *, tensors: bool) -> None:
+        """Walk back from `start`, breadth first, to the visits that made each differing value.
+
+        Values that hold tensors are followed only if `tensors` is set.
+        """
         self._add(start.statement, None)
         waiting: deque[tuple[Pair, Pair | None]] = deque([(start, None)])
         while waiting:
@@ -256,7 +281,7 @@ class _Backtrack:
                 waiting.append((cause, pair if cause is pair.caller else None))
 
     def _causes(self, pair: Pair, callee: Pair | None, tensors: bool) -> tuple[list[Pair], str]:
-        """The visits that this one's difference comes from, and an input that none explains.
+        """Return the visits that this one's difference comes from, and the name of an input that none explains.
 
         With `callee`, the difference is in the arguments of that call.
         """
@@ -269,7 +294,7 @@ class _Backtrack:
         passed = [[] if _is_small(each) else pairs.makers(pair, each, by_its_end=True) for each in outputs]
         causes += (maker for makers in passed for maker in makers if not maker.is_alone)
         if outputs and all(_is_made_by(values, makers) for values, makers in zip(outputs, passed, strict=True)):
-            # It may also have been worked out anew, from a number that has a source of its own.
+            # The value may also have been computed anew, from a number that has a source of its own.
             numbers = (values for values in pair.inputs.values() if _is_single(values))
             return [*causes, *(maker for values in numbers for maker in pairs.makers(pair, values))], ""
         unexplained = ""
@@ -286,12 +311,13 @@ class _Backtrack:
         return causes + returns, unexplained
 
     def _makers(self, pair: Pair, name: str, values: Values) -> list[Pair] | None:
-        """The visits that made an input differ. None if some that could have were not recorded."""
+        """Return the visits that made an input differ, or None if they may not have been recorded."""
         flow, pairs, key = self._flow, self._pairs, pair.statement
         found = pairs.makers(pair, values)
         statement, writers = flow.statement(key), flow.writers(key, name)
         if not found and statement and _first_part(name) in statement.parameters - {"self"}:
-            if pair.caller is None and _has_tensors(values):  # a pool handed it over, and its ops tell where it is from
+            # A pool handed this tensor over, and its ops tell where it came from.
+            if pair.caller is None and _has_tensors(values):
                 self._inherits.add(key)
                 return None
             found = [pair.caller] if pair.caller else []
@@ -308,18 +334,20 @@ class _Backtrack:
         return found
 
     def _opaque_makers(self, pair: Pair) -> list[Pair]:
+        """Return the latest visit to each statement that made one of this visit's opaque inputs."""
         earlier = (
             [each for each in self._pairs.of.get(key, ()) if each.is_before(pair)] for key in sorted(pair.opaque)
         )
         return [found[-1] for found in earlier if found]
 
     def _add_candidates(self, root: Pair) -> None:
-        """Add what a root may have had its value from unseen, as through a queue or a pool. Holding them tells."""
+        """Add the statements that may have fed a root unseen, as through a queue or a pool. Holding them will tell."""
         flow, key = self._flow, root.statement
         for maker in self._opaque_makers(root):
             self._add(maker.statement, key)
         sharing = [pair for pair in self._pairs.all if pair.opaque & root.opaque] if root.opaque else []
-        if sharing and _is_reordered(self._pairs.of[key]):  # whatever else they do only sets the timing
+        # If the values only came in another order, the other visits that share the object only set the timing.
+        if sharing and _is_reordered(self._pairs.of[key]):
             sharing = [pair for pair in sharing if pair.inputs]
         for pair in (*sharing, *(each for each in flow.handed_back if flow.is_pooled(each.statement))):
             if pair.statement not in self.chain.feeds and pair.starts_by_end_of(root):
@@ -327,7 +355,10 @@ class _Backtrack:
                 self.by_names(pair.statement, None, everywhere=False)
 
     def by_names(self, start: StatementKey, name: str | None, *, everywhere: bool) -> None:
-        """Add whatever writes the names that a statement reads, but for what was seen to be equal in all its visits."""
+        """Add the statements that write the names which `start` reads.
+
+        Unless `everywhere` is set, a statement whose outputs were equal in all its visits is left out.
+        """
         flow, waiting = self._flow, deque([(start, name)])
         while waiting and len(self.chain.feeds) < MAX_STATEMENTS:
             key, name = waiting.popleft()
@@ -354,7 +385,7 @@ def _is_made_by(values: Values, makers: list[Pair]) -> bool:
 
 
 def _is_reordered(pairs: list[Pair]) -> bool:
-    """Did a statement give the same values in both runs: one in each visit, or gathered by its last?"""
+    """Return whether a statement gave the same values in both runs, one per visit or gathered by its last visit."""
     runs = [[visit for pair in pairs if (visit := pair.visits[run])] for run in RUNS]
     given = [Counter(seen.fingerprint for visit in visits for seen in visit.outputs.values()) for visits in runs]
     gathered = [

@@ -1,4 +1,4 @@
-"""Pairs the visits of two runs, and finds the pair that made a differing value."""
+"""Pairs the statement visits of two runs, and finds the pair that made a differing value."""
 
 import itertools
 from bisect import bisect_right
@@ -11,12 +11,13 @@ from detaudit.trace.statements import StatementKey
 from detaudit.trace.visits import LineVisit, Variable, VisitId
 
 RUNS = (1, 0)
-Values = tuple[Variable | None, Variable | None]  # in each run
+# A variable has one value in each run.
+Values = tuple[Variable | None, Variable | None]
 
 
 @dataclass(eq=False)
 class Pair:
-    """One visit to a statement in both runs, or in one alone."""
+    """One visit to a statement in both runs, or in only one of them."""
 
     statement: StatementKey
     visits: tuple[LineVisit | None, LineVisit | None]
@@ -33,18 +34,18 @@ class Pair:
 
     @cached_property
     def inputs(self) -> dict[str, Values]:
-        """Those that differ, or are too large to tell."""
+        """The inputs that differ, or are too large to compare."""
         return self._differing(lambda visit: visit.inputs, unknown=True)
 
     @cached_property
     def outputs(self) -> dict[str, Values]:
-        """Those that differ. A value that one run left unchanged is as it went in."""
+        """The outputs that differ. If one run left a variable unchanged, its input value is used."""
         names = {name for visit in self.visits if visit for name in visit.outputs}
         return self._differing(lambda visit: {n: s for n, s in (visit.inputs | visit.outputs).items() if n in names})
 
     @property
     def branches(self) -> bool:
-        """Did the runs go on with different statements?"""
+        """Whether the runs went on with different statements."""
         return len({visit.then for visit in self.visits if visit}) > 1
 
     def is_before(self, other: "Pair") -> bool:
@@ -55,7 +56,7 @@ class Pair:
 
     @cached_property
     def opaque(self) -> set[StatementKey]:
-        """The makers of those of its inputs that cannot be looked into, such as iterators and queues."""
+        """The statements that made the inputs which cannot be looked into, such as iterators and queues."""
         return {seen.maker for visit in self.visits if visit for seen in visit.inputs.values() if seen.maker}
 
     def _differing(self, part: Callable[[LineVisit], dict[str, Variable]], unknown: bool = False) -> dict[str, Values]:
@@ -72,13 +73,16 @@ class Pair:
 
 
 class Pairs:
+    """All visits of two runs, paired in order for each statement and process. Pooled work is paired by value."""
+
     def __init__(self, first: Iterable[LineVisit], second: Iterable[LineVisit]) -> None:
         groups: dict[tuple[StatementKey, str], tuple[list[LineVisit], list[LineVisit]]] = defaultdict(lambda: ([], []))
         for run, visits in enumerate((first, second)):
             for visit in sorted(visits, key=lambda visit: visit.start):
                 groups[visit.statement, visit.process][run].append(visit)
         self.of: dict[StatementKey, list[Pair]] = defaultdict(list)
-        self.cut: set[StatementKey] = set()  # those with visits that were not recorded
+        # These statements have visits that were not recorded.
+        self.cut: set[StatementKey] = set()
         by_id: dict[tuple[int, VisitId], Pair] = {}
         for (statement, process), runs in groups.items():
             if is_cut := any(visit.is_last for visits in runs for visit in visits):
@@ -88,7 +92,8 @@ class Pairs:
                     self.of[statement].append(pair := Pair(statement, both))
                     by_id |= {(run, visit.id): pair for run, visit in enumerate(both) if visit}
         self.all = [pair for pairs in self.of.values() for pair in pairs]
-        # By run and fingerprint, in the order in which they ended: what made a differing value, or one that holds it.
+        # Both indexes go by run and fingerprint, and list visits in the order in which they ended. `_made` has those
+        # that made a differing value, and `_holding` those that made a container with that value inside.
         self._made: dict[tuple[int, int | None], list[tuple[int, Pair, str]]] = defaultdict(list)
         self._holding: dict[tuple[int, int | None], list[tuple[int, Pair, str]]] = defaultdict(list)
         for pair in self.all:
@@ -109,7 +114,11 @@ class Pairs:
                         self._holding[run, part].append((visit.end, pair, name))
 
     def makers(self, reader: Pair, values: Values, *, by_its_end: bool = False) -> list[Pair]:
-        """The latest pair that made these very values, in both runs if any did; or else those that made their parts."""
+        """Return the latest pair that made these very values, or else the pairs that made their parts.
+
+        A pair that made the values of both runs is preferred. It must have ended before `reader` started, or with
+        `by_its_end`, before `reader` ended.
+        """
         whole = [
             found
             for run in RUNS
@@ -132,7 +141,7 @@ class Pairs:
         return list(found.values()) or [pair for pair, _ in whole[:1]]
 
     def holders(self, reader: Pair, values: Values) -> list[Pair]:
-        """The latest pair that made a differing value with this one inside it."""
+        """Return the latest pair that made a differing value with this one inside it."""
         for run in RUNS:
             if seen := values[run]:
                 for pair, _ in self._before(self._holding, reader, run, seen.fingerprint, False):
@@ -155,7 +164,7 @@ class Pairs:
 
 
 def _unordered(first: list[LineVisit], second: list[LineVisit]) -> Iterator[tuple[LineVisit | None, LineVisit | None]]:
-    """Pair pooled visits: those that are all alike, then those with equal inputs, then the rest as they come."""
+    """Pair the visits of pooled work: identical ones first, then those with equal inputs, then the rest in order."""
 
     def prints(values: dict[str, Variable]) -> Hashable:
         return frozenset((name, seen.fingerprint) for name, seen in values.items())

@@ -14,29 +14,30 @@ _MAKING_SETS = ("set", "frozenset", "union", "intersection", "difference", "symm
 
 
 def held_sources(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> dict[StatementKey, Source]:
-    """The statements at which a value had to be held, and could be."""
+    """Return a confirmed source for each statement whose value had to be replaced, and could be."""
     acted = dict.fromkeys(note.statement for note in probes if note.held)
     failed = {note.statement for note in probes if not note.held}
-    # Behind a value that could not be held, a probe may only have met its echo.
+    # After a value that could not be held, a probe may only have seen that same difference again.
     echoes = {each for key in failed if key in chain.roots for each in chain.route(key)}
     return {key: replace(_source(flow, chain, key, probes), confirmed=True) for key in acted if key not in echoes}
 
 
 def unconfirmed_source(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> Source | None:
-    """The source, if there is only one that it can be."""
+    """Return the source without a confirmation, if there is only one candidate."""
     failed = list(dict.fromkeys(note.statement for note in probes if not note.held))
     first = [key for key in failed if not any(key in chain.route(other) for other in failed)]
     candidates = first or list(chain.roots)
     if len(candidates) != 1 or chain.is_guess:
         return None
     source = _source(flow, chain, candidates[0], probes)
-    return source if source.probes or source.name or chain.feeds[candidates[0]] else None  # or else it is the entry
+    # A candidate that has none of these is only the entry itself.
+    return source if source.probes or source.name or chain.feeds[candidates[0]] else None
 
 
 def set_source(flow: LineFlow, chain: Chain) -> Source | None:
-    """The statement that depends on hashes: one that walks through a set or calls `hash`, or else the only root.
+    """Return the statement that depends on hashes: one that iterates over a set or calls `hash`, or the only root.
 
-    A root where only tensors differ is none, since they may have come to it unseen, as a gradient does.
+    A root where only tensors differ does not count, since they may have reached it unseen, as a gradient does.
     """
     # Visits in a thread have no order, so those of the loop itself may all look equal.
     loops = [loop for root in chain.roots for loop in flow.loops_around(root)]
@@ -54,7 +55,7 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
 
 
 def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:
-    """Of the lines that allocate an array, those that feed the entry."""
+    """Return a source for each of these lines that allocates an array which feeds the entry."""
     if found is None:
         return [Source(frame=frame) for frame in frames] if len(frames) == 1 else []
     (flow, chain), sources = found, []
@@ -77,7 +78,7 @@ def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame])
 
 def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Probed]) -> Source:
     own = [note for note in probes if note.statement == key]
-    # A series of values is told last how it ended, and may look like a new order by chance in one run only.
+    # The last note on a series of values says how it ended. It may look like a new order by chance in one run only.
     if first := next(iter(own), None):
         same = [note for note in own if note.expression == first.expression]
         endings = {(note.process, note.run): replace(note, site=first.site, step=first.step) for note in same}
@@ -100,7 +101,7 @@ def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Pr
 
 
 def _attributes(flow: LineFlow, chain: Chain) -> set[str]:
-    """Those that the chain's statements mention."""
+    """Return the names of the attributes that the chain's statements mention."""
     statements = filter(None, map(flow.statement, chain.feeds))
     return {node.attr for each in statements for node in each.expressions() if isinstance(node, ast.Attribute)}
 
