@@ -1,4 +1,4 @@
-"""Tells what the advice needs to know of a function that gave another value: its library, seed and fields."""
+"""Inspects a function that returned a differing value, for the advice: its library, seed argument and fields."""
 
 import ast
 import inspect
@@ -22,7 +22,7 @@ def seed_argument(parameters: Iterable[str]) -> str:
 
 
 def unused_seed_argument(callee: Any, positional: int, keywords: Collection[str]) -> str:
-    """The argument through which a call could have been seeded, if it was given none."""
+    """Return the parameter through which a call could have been seeded, if the call passed no seed."""
     with suppress(TypeError, ValueError):
         names = list(inspect.signature(callee).parameters)
         return "" if seed_argument([*names[:positional], *keywords]) else seed_argument(names)
@@ -30,14 +30,14 @@ def unused_seed_argument(callee: Any, positional: int, keywords: Collection[str]
 
 
 def library_of(callee: Any) -> str:
-    """The package whose code a call runs. A function that a library has compiled belongs to that library."""
+    """Return the package whose code a call runs. A function that a library has compiled belongs to that library."""
     is_function = is_code(callee) or type(callee) is StandIn
     module = getattr(callee, "__module__", None) if is_function else type(callee).__module__
     return str(module or type(getattr(callee, "__self__", None)).__module__).partition(".")[0]
 
 
 def library_behind(callee: Any, digests: Digests) -> str:
-    """As `library_of`, but a class of the user's that runs no code of theirs has that of the class it derives from."""
+    """Like `library_of`, but a class of the user's counts as the library of the class that it derives from."""
     kind = callee if issubclass(type(callee), type) else type(callee)
     if not digests.is_users(kind):
         return library_of(callee)
@@ -45,7 +45,7 @@ def library_behind(callee: Any, digests: Digests) -> str:
 
 
 def differing_defaults(callee: Any, both: tuple[object, object], digests: Digests) -> Iterator[Frame]:
-    """Where a class of the user's gives a default to the fields in which two of its objects differ.
+    """Yield the lines where a class of the user's gives defaults to the fields in which two of its objects differ.
 
     A generated constructor, such as a dataclass's, has no lines of its own. Each frame's function is the field's name.
     """

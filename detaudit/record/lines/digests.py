@@ -1,4 +1,9 @@
-"""Fingerprints any Python value. It runs none of the user's code, consumes no iterator and draws nothing."""
+"""Fingerprints any Python value without changing the program.
+
+It runs none of the user's code, consumes no iterator and draws no random number. Containers, arrays, tensors and the
+user's objects count by value, and a library's object by what it would be pickled as. Anything else is *opaque*, and
+counts by little more than its type.
+"""
 
 import io
 import itertools
@@ -20,30 +25,40 @@ from detaudit.record.frames import Frames, is_stdlib
 from detaudit.record.lines.lookup import is_code, own_attributes
 from detaudit.record.patching import when_imported, wrap
 
-MAX_VALUES = 200_000  # that are looked at one by one
+# A value gets no fingerprint if it has more items or bytes than this.
+MAX_VALUES = 200_000
 MAX_BYTES = 4 << 30
 MAX_PARTS = 256
-MAX_NESTING = 3  # of the user's objects, which may refer to each other without end
+# The user's objects may refer to each other without end, so they are followed only this deep.
+MAX_NESTING = 3
 MAX_DEPTH = 40
-LONG = 256  # a longer container is pickled, which is far faster than walking it
+# A longer container is pickled, which is far faster than walking it.
+LONG = 256
 MAX_TEMPORARY = 32
 NUMBERS = (int, float, bool, complex, type(None))
-_SHORTEST_PID = 3  # digits
+# A process id needs this many digits to be recognised in a string.
+_SHORTEST_PID = 3
 _MASK = 2**64 - 1
 
 
 class Digest(NamedTuple):
-    fingerprint: int | None  # None if the value cannot be read
+    """The fingerprint of one value, and what was learned while taking it."""
+
+    # The fingerprint is None if the value cannot be read.
+    fingerprint: int | None
+    # Some of the values inside it have these fingerprints.
     parts: tuple[int, ...] = ()
     has_tensors: bool = False
-    is_plain: bool = True  # a copy would do as well: it holds no object of the user's, and nothing that is opaque
-    is_opaque: bool = False  # only its type is known
+    # A copy can stand in for a plain value. It holds no tensor, no object of the user's, and nothing opaque.
+    is_plain: bool = True
+    is_opaque: bool = False
 
 
 class Digests:
     def __init__(self, frames: Frames) -> None:
         self.frames = frames
-        self.of_tensor: Callable[[Any], int] = lambda tensor: 0  # until torch is recorded
+        # This is replaced once torch is being recorded.
+        self.of_tensor: Callable[[Any], int] = lambda tensor: 0
         self.futures: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._temporary: list[tuple[bytes, bytes]] = []
         self._numbers = itertools.count(1)
@@ -53,12 +68,14 @@ class Digests:
         when_imported(undo, "concurrent.futures", lambda module: wrap(undo, module.Future, "__init__", self._number))
 
     def of(self, value: object, *, ordered: bool = True) -> Digest:
+        """Return the value's digest. Without `ordered`, the order of its items does not count."""
         if type(value) in NUMBERS:
             return Digest(xxh3_64_intdigest(_as_bytes(value)))
         walk = _Walk(self, ordered)
         try:
             fingerprint = walk.visit(value, 0, 0)
-        except Exception:  # too large, unreadable, or changed by another thread: none of which is the program's error
+        # The value is too large, unreadable, or being changed by another thread. None of that is the program's error.
+        except Exception:
             return Digest(None, is_plain=False)
         return Digest(fingerprint, tuple(walk.parts[:-1]), walk.has_tensors, walk.is_plain, id(value) in walk.opaque)
 
@@ -67,10 +84,11 @@ class Digests:
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(file, str):
             return self.frames.is_user(file)
-        return kind.__module__ == "__main__" or (module is None and "__dict__" in dir(kind))  # as under `runpy`
+        # A class has no module if its file was run by `runpy`.
+        return kind.__module__ == "__main__" or (module is None and "__dict__" in dir(kind))
 
     def masked(self, data: bytes) -> bytes:
-        """With the names that `tempfile` has made up replaced by their numbers, which are the same in each run."""
+        """Replace the names that `tempfile` has made up with their numbers, which are the same in each run."""
         for name, mask in self._temporary:
             data = data.replace(name, mask)
         return data
@@ -93,26 +111,30 @@ class Digests:
         return made
 
     def _number(self, original: Callable[..., None], future: object, /) -> None:
-        """A future is known by when it was made, since its state depends on when it is looked at."""
+        """Number each new future. It counts by that number, since its state depends on when it is looked at."""
         original(future)
         self.futures[future] = next(self._numbers)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """As `isinstance`, which would ask a proxy for its class."""
+    """Like `isinstance`, but it imports nothing, and does not ask a proxy for its class."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and issubclass(type(value), kind)
 
 
 def _without_pid(text: str) -> str:
-    """A name with the process id in it is the same name in each run. A short id could be any other number."""
+    """Replace this process's id in a string, so that a name which contains it is equal in each run.
+
+    A short id is left alone, since it could be any other number.
+    """
     pid = str(os.getpid())
     is_in_name = len(text) > len(pid) >= _SHORTEST_PID and pid in text
     return re.sub(rf"(?<!\d){pid}(?!\d)", "<pid>", text) if is_in_name else text
 
 
 def _as_bytes(number: object) -> bytes:
-    return (hex(number) if type(number) is int else repr(number)).encode()  # a long integer has no decimal form
+    # Python refuses to write a very long integer in decimal.
+    return (hex(number) if type(number) is int else repr(number)).encode()
 
 
 def _mixed(kind: str, fingerprints: Iterable[int]) -> int:
@@ -136,6 +158,7 @@ class _Walk:
         self._values = self._bytes = 0
 
     def visit(self, value: Any, nesting: int, depth: int) -> int:
+        """Return a value's fingerprint. `depth` counts everything around it, and `nesting` only the user's objects."""
         self._values += 1
         if self._values > MAX_VALUES:
             raise _TooLarge
@@ -150,7 +173,8 @@ class _Walk:
             return known[0]
         else:
             found = self._whole(value, nesting, depth + 1)
-            self._known[id(value), nesting] = found, value  # kept, so that its id goes to no other
+            # The value is kept alive, so that no other object gets its id.
+            self._known[id(value), nesting] = found, value
         if len(self.parts) < MAX_PARTS or not depth:
             self.parts.append(found)
         return found
@@ -161,7 +185,8 @@ class _Walk:
         def each(items: Iterable[object], inside: int = 0) -> list[int]:
             return [self.visit(item, nesting + inside, depth) for item in items]
 
-        if issubclass(kind, set | frozenset):  # its order is no part of it, and shows where it is walked through
+        # A set's order is not part of its value. It shows at the statement that iterates over the set.
+        if issubclass(kind, set | frozenset):
             return _mixed(
                 "set", [sum(each(list((set if issubclass(kind, set) else frozenset).__iter__(value)))) & _MASK]
             )
@@ -171,7 +196,8 @@ class _Walk:
                 return _mixed("items", [sum(each(items)) & _MASK])
             if len(items) <= LONG:
                 return _mixed("items", each(items))
-            each(items[:16] + items[-16:])  # for the parts
+            # The items at both ends are visited only to be listed in `parts`.
+            each(items[:16] + items[-16:])
             return self._pickled(items, nesting, depth) or _mixed("items", each(items))
         if kind in (bytes, bytearray):
             return xxh3_64_intdigest(value, self._count(len(value)))
@@ -182,10 +208,12 @@ class _Walk:
             return self._array(sys.modules["numpy"].asarray(value), each)
         if is_code(value):
             return _mixed(str(getattr(value, "__name__", "")), [])
-        if is_instance(value, "torch.nn", "Module"):  # its first weight tells it from others, and is cheap enough
+        # A module's first weight tells it from others, and is cheap enough to hash.
+        if is_instance(value, "torch.nn", "Module"):
             self.is_plain = False
             weights = own_attributes(value).get("_parameters", {}).values()
-            children = own_attributes(value).get("_modules", {})  # their names may have come in a set's order
+            # The names of its children may have come in a set's order.
+            children = own_attributes(value).get("_modules", {})
             return _mixed(" ".join([kind.__name__, *children]), each(itertools.islice(weights, 1)))
         if self._digests.is_users(kind):
             self.is_plain = False
@@ -194,7 +222,8 @@ class _Walk:
             self.is_plain &= kind is not os.DirEntry
             return _mixed("path", each([os.fspath(value)]))
         if id(value) in self._pickling:
-            return 0  # it refers to itself
+            # The value refers to itself.
+            return 0
         if not hasattr(kind, "__next__") and (found := self._pickled(value, nesting, depth)):
             return found
         self.is_plain = False
@@ -212,16 +241,18 @@ class _Walk:
         state = xxh3_64(repr((array.dtype, array.shape)).encode(), self._count(array.nbytes))
         rows = max(1, (1 << 24) * len(array) // array.nbytes) if array.ndim and array.nbytes else 0
         for piece in (array[start : start + rows] for start in range(0, len(array), rows)) if rows else [array]:
-            state.update(piece.ravel().view("u1").data)  # a piece at a time, since `ravel` may copy
+            # The array is hashed in pieces, since `ravel` may copy.
+            state.update(piece.ravel().view("u1").data)
         return state.intdigest()
 
     def _pickled(self, value: object, nesting: int, depth: int) -> int | None:
-        """A library's object, by the state that it would be saved with. None if it cannot be."""
+        """Fingerprint a value by the state that it would be pickled with. Return None if that cannot be done."""
         walk, state = self, xxh3_64()
 
         class Sink:
             def write(self, data: Any) -> None:
-                walk._count(memoryview(data).nbytes * 16)  # pickling is that much slower than hashing
+                # Pickling is about 16 times slower than hashing.
+                walk._count(memoryview(data).nbytes * 16)
                 state.update(walk._digests.masked(data) if type(data) is bytes else data)
 
         class ByValue(Pickler):
@@ -229,7 +260,8 @@ class _Walk:
                 return NotImplemented if part is value or part is int else (int, (walk.visit(part, nesting, depth),))
 
         pickler = ByValue(Sink(), protocol=5)
-        pickler.fast = True  # or else it would matter which equal values are one object
+        # Without the memo, it does not matter which equal values are the same object.
+        pickler.fast = True
         self._pickling.append(id(value))
         before = len(self.opaque)
         try:
@@ -240,7 +272,7 @@ class _Walk:
             return None
         finally:
             self._pickling.pop()
-        # What holds a lock, a file or a thread is machinery, such as a progress bar, whose state is no data.
+        # An object that holds a lock, a file or a thread is machinery, such as a progress bar. Its state is not data.
         return state.intdigest() if type(value) is list or len(self.opaque) == before else None
 
     def _count(self, size: int) -> int:
@@ -255,7 +287,7 @@ def _entries(mapping: dict[Any, Any]) -> Iterable[object]:
 
 
 def _state(value: object) -> list[object]:
-    """The attributes of one of the user's objects."""
+    """Return the attribute values of one of the user's objects, including those in slots."""
     found = own_attributes(value)
     for owner in type(value).__mro__:
         for name, slot in vars(owner).items():

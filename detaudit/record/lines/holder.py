@@ -1,4 +1,7 @@
-"""Holds the values of probed statements: a call with the first run's arguments gives the first run's value."""
+"""Holds the values of probed statements: a call with the first run's arguments gives the first run's value.
+
+The first run stores each value. A later run still makes the call, and replaces its value only if that differs.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,23 +20,27 @@ from detaudit.record.lines.turns import Occasion, Turns, TurnSeries
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import StandIn, pass_on, transparent
 
-_STEADY = (list, tuple, dict, str, bytes, bytearray, int, float)  # their own methods give equal values
+# The methods of these types give equal values for equal inputs.
+_STEADY = (list, tuple, dict, str, bytes, bytearray, int, float)
 _IMMUTABLE = (*NUMBERS, str, bytes)
-Given = Sequence[tuple[Any, Digest]]  # a call's object and arguments, as they were before it
+# These are a call's receiver and arguments, each with its digest from before the call.
+Given = Sequence[tuple[Any, Digest]]
 
 
 class Holder:
-    """The probed code calls `call`, `items` and `value`, each with the number of its probe."""
+    """The object that rewritten code calls. `call`, `items` and `value` each take the number of their probe."""
 
     def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
         self._log, self._digests, self._probes, self._values = log, digests, probes, FirstValues(digests)
         self._turns = Turns(log, digests, probes)
         self._iterators = Iterators(self._turns, digests, self._values)
-        self._callees: dict[int, tuple[Any, Any]] = {}  # the latest at each probe, and what was called in its place
+        # Each probe caches its latest callee, and what was called in its place.
+        self._callees: dict[int, tuple[Any, Any]] = {}
         self.finish = self._turns.finish
 
     @transparent
     def call(self, number: int, callee: Any) -> Any:
+        """Return what to call in place of `callee`."""
         if patching.is_traced() or not self._turns.is_open(number):
             return callee
         known = self._callees.get(number)
@@ -41,11 +48,13 @@ class Holder:
             probed = partial(self._call, number, callee, receiver_of(callee)) if self._may_vary(callee) else callee
             known = callee, probed
             if type(callee) in (FunctionType, BuiltinFunctionType, StandIn) and receiver_of(callee) is ABSENT:
-                self._callees[number] = known  # or else it would keep the program's objects alive
+                # Only plain functions are cached, since anything else would keep the program's objects alive.
+                self._callees[number] = known
         return known[1]
 
     @transparent
     def items(self, number: int, iterable: Any) -> Any:
+        """Return what to iterate over in place of `iterable`."""
         if patching.is_traced() or not self._turns.is_open(number):
             return iterable
         if type(iterable) in (set, frozenset):
@@ -58,12 +67,13 @@ class Holder:
 
     @transparent
     def value(self, number: int, value: Any) -> Any:
+        """Return what to use in place of the statement's own value."""
         if patching.is_traced() or not self._turns.is_open(number) or is_instance(value, "torch", "Tensor"):
             return value
         return self._turns.aside(number, self._hold, Occasion(number), "value", None, value, ())
 
     def _may_vary(self, callee: Any) -> bool:
-        """The user's code has statements of its own, and what torch does is recorded op by op."""
+        """Return whether a callee needs a probe. The user's code has its own statements, and torch has its ops."""
         receiver = receiver_of(callee)
         if callee is print or callee is len or (type(callee) is BuiltinFunctionType and type(receiver) in _STEADY):
             return False
@@ -93,6 +103,7 @@ class Holder:
         return turns.aside(number, self._hold, occasion, "call", inputs, value, before)
 
     def _hold(self, occasion: Occasion, part: str, inputs: object, value: Any, given: Given) -> Any:
+        """Store the value in the first run. In a later run, return the first run's value if the inputs match."""
         turns, values = self._turns, self._values
         digest, key = self._digests.of(value), turns.key(occasion.probe, part, inputs)
         if turns.is_first:
@@ -104,12 +115,14 @@ class Holder:
         if turn is None or turn[0] != inputs or digest.fingerprint is None or turn[1][0] is None:
             return value
         first = FirstValue(*turn[1])
+        # An argument has strayed if the call changed it in the first run, and it now has another state.
         strayed = [(given[i][0], kept) for i, kept in turn[2] if self._digests.of(given[i][0])[0] != kept.fingerprint]
         if digest.fingerprint != first.fingerprint or strayed:
             return self._replace(occasion, series, first, value, digest, strayed)
         return value
 
     def _changed(self, given: Given) -> tuple[tuple[int, FirstValue], ...]:
+        """Return the position and new state of each argument that the call has changed in place."""
         exposed = [(index, each, was) for index, (each, was) in enumerate(given) if _may_change(each, was)]
         after = [(index, each, was, self._digests.of(each)) for index, each, was in exposed]
         return tuple((index, self._values.keep(each, now)) for index, each, was, now in after if now != was)
@@ -123,11 +136,12 @@ class Holder:
         digest: Digest,
         strayed: list[tuple[Any, FirstValue]],
     ) -> Any:
-        """Hand on the first run's value in place of one that differs, and put back the arguments that have strayed."""
+        """Return the first run's value in place of one that differs, and restore the arguments that have strayed."""
         values, differs = self._values, digest.fingerprint != first.fingerprint
         held = values.reordered(value, first) if differs else value
         if held is ABSENT and (occasion.ran_ops or (digest.has_tensors and not series.has(digest.fingerprint))):
-            return value  # a copy could hide the op that is at fault
+            # A copy could hide the op that is at fault.
+            return value
         how = series.told.differs if series.told else values.what_differs(*((value, first) if differs else strayed[0]))
         held = values.copy(first) if held is ABSENT else held
         restored = [] if held is ABSENT else [values.restore(each, kept) for each, kept in strayed]
@@ -145,7 +159,7 @@ def _may_change(value: object, digest: Digest) -> bool:
 
 
 def _only_iterates(iterator: object) -> bool:
-    """Would a generator do in its place, whatever it is handed to? A file or a cursor has other uses."""
+    """Return whether a generator could stand in for the iterator anywhere. A file or a cursor has other uses."""
     names = {name for owner in type(iterator).__mro__ for name in vars(owner)} | own_attributes(iterator).keys()
     others = {name for name in names if not name.startswith("_") or name in ("__enter__", "__len__")} - {"next"}
     return type(iterator) is GeneratorType or not others

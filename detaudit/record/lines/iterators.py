@@ -1,4 +1,4 @@
-"""Holds an iterator's items to those of the first run."""
+"""Makes an iterator yield the items that it yielded in the first run."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from detaudit.record.lines.lookup import ABSENT
 from detaudit.record.lines.turns import Key, Occasion, Turns, TurnSeries
 from detaudit.terms import Differs
 
+# This is stored after the last item, once the iterator is exhausted.
 _END = FirstValue(None, None, None)
 
 
@@ -18,10 +19,12 @@ class Iterators:
         self._turns, self._digests, self._values = turns, digests, values
 
     def held(self, occasion: Occasion, iterator: Iterator[Any], inputs: object) -> Iterator[Any]:
+        """Return an iterator that stores the items in the first run, and repeats them in a later one."""
         turns = self._turns
         made = turns.series(key := turns.key(occasion.probe, "items", inputs))
         made.next()
-        key = (*key, made.count)  # each iterator has a series of its own
+        # Each iterator that the probe meets has a series of its own.
+        key = (*key, made.count)
         if turns.is_first:
             return self._kept(occasion.probe, key, iterator, inputs)
         series = turns.series(key)
@@ -39,9 +42,10 @@ class Iterators:
             self._turns.keep(key, inputs, _END)
 
     def _as_first(self, occasion: Occasion, series: TurnSeries, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The first run's items: copies of plain ones, and any other picked from this run's, which may be to come."""
+        """Yield the first run's items. Plain ones are copied, and others are found by reading ahead in this run's."""
         turns, probe = self._turns, occasion.probe
-        ahead: list[tuple[int | None, Any]] = []  # this run's items that have not been handed on
+        # These items of this run have been read, but not yet yielded.
+        ahead: list[tuple[int | None, Any]] = []
 
         def pull() -> bool:
             items = list(itertools.islice(iterator, 1))

@@ -1,4 +1,4 @@
-"""Keeps the first run's Python values, and makes a later run's like them."""
+"""Stores the first run's Python values, and makes a later run's values match them."""
 
 import io
 from _pickle import Pickler, loads
@@ -11,15 +11,20 @@ from detaudit.record.lines.lookup import ABSENT
 from detaudit.terms import Differs
 from detaudit.trace.notes import Items
 
-MAX_BYTES = 1 << 30  # of copies, for one process
+# A process stops making copies once they add up to this size.
+MAX_BYTES = 1 << 30
 MAX_ITEMS = 200_000
 _ORDERED = (list, tuple, dict)
 
 
 class FirstValue(NamedTuple):
+    """What is stored of one value from the first run."""
+
     fingerprint: int | None
-    items: tuple[int | None, ...] | None = None  # the fingerprint of each, in order
-    copy: object = ()  # a number as it is, anything else as a pickle; () if there is none
+    # For a list, tuple or dict, each item's fingerprint is listed in order.
+    items: tuple[int | None, ...] | None = None
+    # A number is stored as it is, and anything else as a pickle. `()` means that there is no copy.
+    copy: object = ()
     is_plain: bool = True
 
 
@@ -34,7 +39,7 @@ class FirstValues:
         return FirstValue(digest.fingerprint, self._items(value), self._pickle(value, digest), digest.is_plain)
 
     def reordered(self, value: Any, first: FirstValue) -> Any:
-        """The very same items, in the order of the first run's. ABSENT if they are others."""
+        """Return this run's own items in the first run's order, or ABSENT if they are not the same items."""
         items = self._items(value)
         if items is None or first.items is None or None in items or sorted(items) != sorted(first.items, key=_number):  # type: ignore[type-var]
             return ABSENT
@@ -44,16 +49,17 @@ class FirstValues:
         return type(value)(by_fingerprint[fingerprint].popleft() for fingerprint in first.items)
 
     def copy(self, first: FirstValue) -> Any:
-        """The first run's value, or ABSENT."""
+        """Return a copy of the first run's value, or ABSENT if none can be made."""
         if type(first.copy) is not bytes:
             return ABSENT if first.copy == () else first.copy
         try:
             return loads(self._digests.unmasked(first.copy))
-        except Exception:  # it is the library's own code that makes it
+        # Unpickling runs a library's own code, which may raise anything.
+        except Exception:
             return ABSENT
 
     def restore(self, target: Any, first: FirstValue) -> bool:
-        """Give an object that a call has changed the state that it had in the first run."""
+        """Give an object that a call has changed its state from the first run. Return whether that worked."""
         value = self.reordered(target, first)
         value = self.copy(first) if value is ABSENT else value
         if type(value) is not type(target) or (isinstance(target, set) and not first.is_plain):
@@ -99,7 +105,7 @@ class FirstValues:
 
 
 def kind_of_items(value: Any) -> Items:
-    """What it would take to sort a list or a dict."""
+    """Classify the items of a list, tuple or dict by what it would take to sort them."""
     if type(value) not in _ORDERED or not value:
         return Items.UNSORTABLE
     kinds: set[Any] = set(map(type, value))
@@ -113,7 +119,7 @@ def kind_of_items(value: Any) -> Items:
 
 
 def _is_sortable(item: Any) -> bool:
-    """A tuple is taken to be told from others by its first item."""
+    """Return whether the item can be sorted. For a tuple, its first item is assumed to decide."""
     if type(item) is tuple and item:
         return _is_sortable(item[0])
     return type(item) in (int, float, str, bytes) or is_instance(item, "pathlib", "PurePath")

@@ -1,4 +1,4 @@
-"""Finds the values of a statement's names without running any code of the program's."""
+"""Finds the values of a statement's names without running any of the program's code."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,11 +8,15 @@ from typing import Any
 from detaudit.trace.statements import Access
 
 ABSENT: Any = object()
-_OF_A_MODULE = ("_modules", "_parameters", "_buffers")  # where torch keeps these attributes
+# A `torch.nn.Module` keeps some of its attributes in these dicts.
+_OF_A_MODULE = ("_modules", "_parameters", "_buffers")
 
 
 def look_up(access: Access, scopes: tuple[Mapping[str, Any], ...]) -> tuple[Any, bool]:
-    """The value, and True. Where the next step would run code, the last value before it, and False."""
+    """Return the value of an access such as `a.b[0]`, and whether all of it could be followed.
+
+    If the next step would run code, the last value before that step is returned.
+    """
     value = next((scope[name] for scope in scopes if (name := str(access[0])) in scope), ABSENT)
     for step in access[1:] if value is not ABSENT else ():
         found = _attribute(value, step) if isinstance(step, str) else _item(value, step[0])
@@ -30,7 +34,7 @@ def own_attributes(value: object) -> dict[str, Any]:
 
 
 def code_of(callee: object) -> CodeType | None:
-    """The Python code that a call runs, if that is plain to see."""
+    """Return the Python code that a call runs, if that can be seen without running anything."""
     if issubclass(type(callee), type):
         callee = inspect.getattr_static(callee, "__init__")
     elif type(callee) not in (MethodType, FunctionType):
@@ -42,7 +46,7 @@ def code_of(callee: object) -> CodeType | None:
 
 
 def receiver_of(callee: object) -> object:
-    """The object whose state a call may depend on: a method's own, or the callee itself if it is no function."""
+    """Return the object whose state a call may depend on: a method's `self`, or a callable object itself."""
     if type(callee) is not MethodType and not issubclass(type(callee), type):
         callee = own_attributes(callee).get("__wrapped__", callee)
     if type(callee) in (MethodType, BuiltinFunctionType):
@@ -67,7 +71,8 @@ def _attribute(owner: Any, name: str) -> Any:
     if issubclass(type(owner), type):
         return found
     if type(found) is property and type(found.fget) is FunctionType:
-        return MethodType(found.fget, owner)  # reading it is a call
+        # Reading a property is a call, so its getter is returned.
+        return MethodType(found.fget, owner)
     if type(found) in (FunctionType, MemberDescriptorType):
         try:
             return found.__get__(owner)
@@ -79,7 +84,8 @@ def _attribute(owner: Any, name: str) -> Any:
 def _item(owner: Any, key: Any) -> Any:
     if type(owner) is dict:
         return owner.get(key, ABSENT)
-    if isinstance(layers := own_attributes(owner).get("_modules"), dict):  # as in a `Sequential`
+    # The owner is a module with numbered children, such as a `Sequential`.
+    if isinstance(layers := own_attributes(owner).get("_modules"), dict):
         return layers.get(str(key), ABSENT)
     is_index = type(owner) in (list, tuple) and type(key) is int and key < len(owner)
     return owner[key] if is_index else ABSENT

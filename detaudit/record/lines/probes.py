@@ -1,4 +1,7 @@
-"""Puts probes around the parts of a held statement that can bring in a value: calls, iterables, and its own value."""
+"""Puts probes around the parts of a held statement that can bring in a value: calls, iterables, and its own value.
+
+For example, `f(x)` becomes `__detaudit__.call(3, f)(x)`, where 3 is the probe's number. `Holder` receives these calls.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -17,8 +20,9 @@ from detaudit.trace.statements import (
     walked_by,
 )
 
-NAME = "__detaudit__"  # among the builtins
-# These look at their caller's frame, themselves or through the recorder.
+# The holder is added to the builtins under this name.
+NAME = "__detaudit__"
+# These functions get no probe, since they look at their caller's frame, themselves or through the recorder.
 _LEFT_ALONE = {
     *("super", "locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"),
     *("exists", "isfile", "isdir", "is_file", "empty", "empty_like"),
@@ -27,16 +31,20 @@ _LEFT_ALONE = {
 
 @dataclass(frozen=True, eq=False)
 class Probe:
+    """One wrapped expression in a held statement."""
+
     statement: StatementKey
     expression: Expression
-    is_walked: bool = False  # the statement goes through its items
-    is_root: bool = False  # the statement was traced with equal inputs and another value
+    # The statement iterates over the expression's value.
+    is_walked: bool = False
+    # In the traced runs, the statement had equal inputs and gave a different value.
+    is_root: bool = False
 
 
 def probes_of(
     statements: Statements, statement: Statement, is_root: bool, probes: list[Probe]
 ) -> Iterator[tuple[tuple[int, int, int, int], Change]]:
-    """Add the statement's probes to the list, and give the change to the tree that each takes."""
+    """Add the statement's probes to the list, and yield the span and the change to the syntax tree for each."""
     nodes = [node for node in statement.expressions() if isinstance(node, ast.expr)]
     walked = {inner for node in (*statement.nodes, *statement.expressions()) for inner in walked_by(node)}
     walked = {node for node in walked if _is_probed_call(node) or not isinstance(node, ast.Call)}
@@ -54,7 +62,8 @@ def _probed(kind: type, steps: list[str], number: int, node: ast.expr) -> ast.ex
         function = ast.Attribute(ast.Name(NAME, ast.Load()), step, ast.Load())
         return ast.copy_location(ast.Call(function, [ast.Constant(number), inner], []), inner)
 
-    for step in steps if type(node) is kind else ():  # a node inside it may have the same span
+    # The type is checked because a node inside the probed one may have the same span.
+    for step in steps if type(node) is kind else ():
         if step == "call" and isinstance(node, ast.Call):
             node.func = through(step, node.func)
         else:

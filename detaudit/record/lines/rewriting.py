@@ -1,4 +1,7 @@
-"""Runs changed code in place of that of the user's files, which stay as they are."""
+"""Runs changed code in place of the user's, without touching their files.
+
+A file that is loaded later is compiled from its changed syntax tree. Functions that already exist get new code objects.
+"""
 
 import ast
 import gc
@@ -19,7 +22,8 @@ from detaudit.record.patching import pass_on, transparent, wrap
 from detaudit.trace.statements import Statements, span_of
 
 Change = Callable[[ast.expr], ast.expr]
-_trees: dict[str, ast.Module] = {}  # of the run that is under way, by file
+# These are the changed trees of the current run, by file.
+_trees: dict[str, ast.Module] = {}
 
 
 def changed(statements: Statements, changes: Mapping[tuple[int, int, int, int], Change]) -> None:
@@ -35,11 +39,12 @@ def changed(statements: Statements, changes: Mapping[tuple[int, int, int, int], 
 
 
 def install(undo: ExitStack, files: Mapping[str, Statements], frames: Frames, *, at_start: bool) -> None:
-    """Have these trees run, however their files are loaded. Unless Python is `at_start`, some may have been."""
+    """Make these trees run, however their files are loaded. Unless `at_start`, some may be loaded already."""
     _trees.update({file: statements.tree for file, statements in files.items()})
     undo.callback(_trees.clear)
     wrap(undo, importlib.machinery.SourceFileLoader, "get_code", _get_code)
-    wrap(undo, runpy, "_run_code", _run_code)  # for `-m`, and for the main file in a spawned process
+    # This covers `python -m`, and the main file in a spawned process.
+    wrap(undo, runpy, "_run_code", _run_code)
     if at_start:
         sys.setprofile(partial(_replace_main, frames))
     else:
@@ -48,7 +53,7 @@ def install(undo: ExitStack, files: Mapping[str, Statements], frames: Frames, *,
 
 
 def current(code: CodeType) -> CodeType:
-    """The code to run for a file that compiles to `code`."""
+    """Return the code to run for a file that compiles to `code`."""
     tree = _trees.get(os.path.abspath(code.co_filename))
     return code if tree is None else _compiled(tree, code.co_filename)
 
@@ -67,7 +72,10 @@ def _run_code(original: Callable[..., Any], code: CodeType, /, *args: Any, **kwa
 
 
 def _replace_main(frames: Frames, frame: FrameType, event: str, argument: object) -> None:
-    """Python runs the main file from C. All that can be done is to run the other code first, as that begins."""
+    """Run the changed main file as the original one begins, and then exit.
+
+    This is a profile hook. Python runs the main file from C, so there is no loader to wrap.
+    """
     code = frame.f_code
     if event == "call" and code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
         sys.setprofile(None)
@@ -79,12 +87,13 @@ def _replace_main(frames: Frames, frame: FrameType, event: str, argument: object
 
 
 def _run_traced(code: CodeType, variables: dict[str, Any]) -> None:
-    sys.settrace(sys.gettrace())  # Python 3.11 goes on tracing only once it is set again
+    # Python 3.11 goes on tracing only once the trace function is set again.
+    sys.settrace(sys.gettrace())
     pass_on(exec, (code, variables), {})
 
 
 def _swap(files: list[tuple[CodeType, CodeType]], known: list[FunctionType]) -> list[FunctionType]:
-    """Give each function that has code from the first of a pair its counterpart from the second. Returns those."""
+    """Give each function whose code is from the first module of a pair its code from the second. Return those."""
     old: dict[object, list[CodeType]] = defaultdict(list)
     new: dict[object, list[CodeType]] = defaultdict(list)
     for pair in files:
@@ -104,7 +113,7 @@ def _swap(files: list[tuple[CodeType, CodeType]], known: list[FunctionType]) -> 
 
 
 def _defined(files: set[str]) -> Iterator[object]:
-    """What the modules of these files and their classes hold, which `gc` does not list after a `gc.freeze()`."""
+    """Yield what the modules of these files and their classes hold. `gc` does not list it after `gc.freeze()`."""
     for module in map(own_attributes, list(sys.modules.values())):
         if os.path.basename(str(module.get("__file__"))) in files:
             for value in module.values():

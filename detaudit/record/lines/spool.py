@@ -1,8 +1,10 @@
-"""Appends pickles to a file of this process's own, and names the process as every run does."""
+"""Appends pickled records to a file for each process, and gives that process a name that is equal in every run."""
 
 import os
 import sys
-from _pickle import dumps  # not the name that the recorder wraps to see saves
+
+# The name `pickle` is avoided, since the recorder wraps functions there to see saves.
+from _pickle import dumps
 from pathlib import Path
 
 from detaudit.record.log.event_log import EventLog
@@ -21,10 +23,12 @@ class Spool:
         folder.mkdir(exist_ok=True)
 
     def add(self, record: object) -> None:
-        if self._pid != os.getpid():  # what waits is the parent's
+        # After a fork, the buffered records belong to the parent.
+        if self._pid != os.getpid():
             self._pid, self._waiting = os.getpid(), bytearray()
         self._waiting += dumps(record)
-        if len(self._waiting) > BATCH or self._log.identity.parent:  # a worker may be ended without warning
+        # A worker may be ended without warning, so it writes at once.
+        if len(self._waiting) > BATCH or self._log.identity.parent:
             self.flush()
 
     def flush(self) -> None:
@@ -34,7 +38,7 @@ class Spool:
                 file.write(data)
 
     def process(self) -> str:
-        """A name for the calling thread's work; none if its share of that may change from run to run."""
+        """Return a name for the calling thread's work, or "" if its share of the work may change between runs."""
         log = self._log
         if log.thread().pooled:
             return ""

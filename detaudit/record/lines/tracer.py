@@ -1,4 +1,9 @@
-"""Records a visit each time one of the user's statements runs: its names' values before it, and after it."""
+"""Records each *visit*, or execution, of the user's statements, with fingerprints of their variables.
+
+It uses `sys.settrace`. A visit begins when a frame reaches a statement, and ends when the frame reaches another or
+returns. The variables that the statement reads are fingerprinted at its start, and those that it assigns or may have
+changed at its end.
+"""
 
 import ast
 import itertools
@@ -21,10 +26,11 @@ from detaudit.record.patching import guarded
 from detaudit.trace.statements import COMPREHENSIONS, Access, Statement, StatementKey, Statements, spelled
 from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits_folder
 
-# A statement's later visits go unrecorded after any of these.
+# A statement's later visits go unrecorded once any of these three limits is reached.
 MAX_VISITS = 256
 SECONDS_FOR_ONE = 0.3
 SECONDS_FOR_ALL = 30.0
+# Two statements may give the same integer below this by chance.
 SMALL = 100
 Hook = Callable[[FrameType, str, Any], Any]
 
@@ -37,8 +43,10 @@ class _Running:
     statement: Statement
     start: int
     inputs: dict[str, Variable] = field(default_factory=dict)
-    exposed: dict[str, Any] = field(default_factory=dict)  # the inputs that it may change in place
-    given: set[int] = field(default_factory=set)  # the ids of all its inputs
+    # The statement may change these inputs in place.
+    exposed: dict[str, Any] = field(default_factory=dict)
+    # These are the ids of all its inputs.
+    given: set[int] = field(default_factory=set)
 
 
 class Tracer:
@@ -47,8 +55,11 @@ class Tracer:
         self._spool = Spool(log, visits_folder(log.run.store, log.run.number))
         self._files: dict[str, Statements | None] = {}
         self._running: dict[FrameType, _Running] = {}
-        self._counts: dict[Statement, tuple[int, float]] = {}  # its visits, and the seconds that recording them took
+        # Each statement has its number of visits, and the seconds that recording them took.
+        self._counts: dict[Statement, tuple[int, float]] = {}
+        # These statements have reached a limit.
         self._spent: set[Statement] = set()
+        # Each opaque object, by id and type, maps to the statement that first assigned it.
         self._makers: dict[tuple[int, type], StatementKey] = {}
         self._numbers = itertools.count()
         self._seconds = 0.0
@@ -84,7 +95,7 @@ class Tracer:
         return self._following(statements, code)
 
     def _following(self, statements: Statements, code: CodeType) -> Hook:
-        """The hook of one call. Most of its work is to find that there is none to do."""
+        """Return the trace function for one call. It runs on every line, and mostly finds that it has nothing to do."""
         only = statements.lambdas.get(code.co_firstlineno) if code.co_name == "<lambda>" else None
         by_line, running = {} if code.co_name == "<lambda>" else statements.by_line, self._running
         current: Statement | None = None
@@ -116,7 +127,7 @@ class Tracer:
                 self._timed(ended.statement, self._end, ended, frame, scopes, line, returned)
             if statement and statement not in self._spent:
                 self._running[frame] = self._timed(statement, self._begin, statement, scopes)
-        # Python copies this snapshot back into the frame, and an old one would undo another thread's assignment.
+        # Python copies `f_locals` back into the frame. Refresh it, or it would undo another thread's assignment.
         frame.f_locals  # noqa: B018
 
     def _timed(self, statement: Statement, work: Callable[..., Any], *args: Any) -> Any:
@@ -135,12 +146,14 @@ class Tracer:
         for callee, arguments in statement.calls:
             function, is_whole = look_up(callee, scopes) if callee else (ABSENT, False)
             if is_whole and self._is_users(function):
-                continue  # its own statements say what it reads
+                # The function's own statements say what it reads.
+                continue
             given = {spelled(access): self._read(access, scopes) for access in arguments}
             if callee and function is not ABSENT:
                 given[spelled(callee[:-1] or callee)] = receiver_of(function) if is_whole else function
             running.exposed |= given
-        for access in statement.assigns:  # a write into a view changes the array behind it too
+        # A write into a view also changes the array behind it.
+        for access in statement.assigns:
             view = look_up(access, scopes)[0]
             if is_instance(view, "numpy", "ndarray") and view.base is not None:
                 running.exposed[f"{spelled(access)}.base"] = view.base
@@ -168,7 +181,8 @@ class Tracer:
         caller = None if frame is None else self._running[frame].id
         times = running.start, time.monotonic_ns()
         process = self._spool.process()
-        if caller and caller[0] != os.getpid() and not process:  # it only made the pool, and gave no task its arguments
+        # A caller in the parent process only made the pool. It did not give the task its arguments.
+        if caller and caller[0] != os.getpid() and not process:
             caller = None
         self._spool.add(
             LineVisit(running.id, statement.key, process, caller, *times, running.inputs, outputs, then, is_last)
@@ -182,12 +196,14 @@ class Tracer:
         return (code := code_of(callee)) is not None and self._log.frames.is_user(code.co_filename)
 
     def _seen(self, values: dict[str, Any], by: _Running | None = None) -> dict[str, Variable]:
+        """Fingerprint these variables. `by` is the visit that has just assigned them."""
         found = {}
         for name, value in values.items():
             if value is ABSENT or is_code(value):
                 continue
             digest, key = self._digests.of(value), (id(value), type(value))
-            if digest.is_opaque and by and id(value) not in by.given:  # or else it only gets another name
+            # If the statement was given the object, it did not make it, and only gives it another name.
+            if digest.is_opaque and by and id(value) not in by.given:
                 self._makers[key] = by.statement.key
             made_by = self._makers.get(key) if digest.is_opaque else None
             is_set = issubclass(type(value), set | frozenset)
@@ -197,11 +213,11 @@ class Tracer:
 
 
 def _may_change(value: object) -> bool:
-    """What happens to tensors is recorded op by op."""
+    """Return whether to check a value for changes in place. Tensors are left out, since their ops are recorded."""
     return type(value) not in (*NUMBERS, str, bytes) and not is_instance(value, "torch", "Tensor")
 
 
 def _is_exit(statement: Statement, left: Statement | None) -> bool:
-    """Python comes back to the head of a `with` block as it leaves that."""
+    """Return whether this is the end of a `with` block, at which Python returns to the block's first line."""
     node = statement.nodes[0]
     return isinstance(node, ast.With) and left is not None and node.lineno < left.key.line <= (node.end_lineno or 0)

@@ -1,4 +1,7 @@
-"""Lines up the turns of each probe with the first run's, and tells the auditor of those that differ."""
+"""Matches each *turn* of a probe with the first run's, and tells the auditor of those that differ.
+
+A turn is one value that passes through a probe. Turns with the same key form a series, and are matched in order.
+"""
 
 import sys
 import time
@@ -23,21 +26,24 @@ from detaudit.trace.statements import COMPREHENSIONS
 from detaudit.trace.visits import records_in
 
 SLOW_S = 0.001
-SECONDS_FOR_ONE = 10.0  # a probe is given up once its slow turns have taken so long
-Key = tuple[Any, ...]  # the probe, which part of it, and whose work it is
-# What one call or item was in the first run: its inputs, its value, and by position the arguments that it changed.
-# These are plain tuples, since there may be millions.
+# A probe is switched off once its slow turns have taken this long in all.
+SECONDS_FOR_ONE = 10.0
+# A key has the probe's number, the part of it that acts, and the process or task that does the work.
+Key = tuple[Any, ...]
+# A turn of the first run has its inputs, its value, and the arguments that it changed, by position. These are plain
+# tuples, since there may be millions.
 Turn = tuple[object, tuple[Any, ...], tuple[tuple[int, FirstValue], ...]]
 T = TypeVar("T")
 
 
 class Occasion(NamedTuple):
-    """What gave a value."""
+    """Describes the call or expression that gave a value, for the `Probed` note."""
 
     probe: int
     callee: Any = None
     positional: int = 0
-    keywords: tuple[str, ...] = ()  # those with a value other than None
+    # Only keywords with a value other than None are listed.
+    keywords: tuple[str, ...] = ()
     ran_ops: bool = False
     is_set: bool = False
     in_place: bool = False
@@ -45,20 +51,23 @@ class Occasion(NamedTuple):
 
 
 class TaskData(NamedTuple):
-    """The tensors and arrays that a pool's task works on."""
+    """The fingerprint of the tensors and arrays that a pool's task works on."""
 
     fingerprint: int | None
 
 
 @dataclass
 class TurnSeries:
-    """The turns under one key, as far as this run has come."""
+    """The first run's turns under one key, and how far this run has come through them."""
 
     first: list[Turn]
     count: int = 0
-    balance: int = 0  # zero if the values so far are the first run's, in any order
+    # The balance is zero if the values so far are the first run's, in any order.
+    balance: int = 0
+    # This is the latest note on the series.
     told: Probed | None = None
-    modules: set[str | None] = field(default_factory=set)  # those that it was told of
+    # A note has been sent from inside each of these modules.
+    modules: set[str | None] = field(default_factory=set)
     _known: set[int | None] = field(default_factory=set)
 
     def next(self) -> Turn | None:
@@ -66,7 +75,7 @@ class TurnSeries:
         return self.first[self.count - 1] if self.count <= len(self.first) else None
 
     def has(self, fingerprint: int | None) -> bool:
-        """Did the first run have this value at any turn?"""
+        """Return whether the first run had this value at any turn."""
         self._known = self._known or {value[0] for _, value, _ in self.first}
         return fingerprint in self._known
 
@@ -94,7 +103,7 @@ class Turns:
         return self._log.open and self._seconds[probe] < SECONDS_FOR_ONE
 
     def aside(self, probe: int, work: Callable[..., T], *args: Any) -> T:
-        """Do a probe's own work, which is not recorded and has a budget."""
+        """Do a probe's own work with recording paused, and count its time against the probe's budget."""
         thread, started = self._log.thread(), time.perf_counter()
         thread.paused += 1
         try:
@@ -105,9 +114,10 @@ class Turns:
                 self._seconds[probe] += taken
 
     def key(self, probe: int, part: str, inputs: object) -> Key:
-        """Pooled work has no order, so there a turn is counted among those of one task with equal inputs.
+        """Return the key of the series that this turn belongs to.
 
-        A task is known by the numbers and names that its function was given, and by its data if the first run had that.
+        Pooled work has no order, so there a turn is counted among those of one task with equal inputs. A task is known
+        by the integers and strings that its function was given, and by its data if the first run had the same.
         """
         if process := self._spool.process():
             return probe, part, process
@@ -126,6 +136,7 @@ class Turns:
         return self._series.get(key) or self._series.setdefault(key, TurnSeries(self._first.get(key, [])))
 
     def is_news(self, series: TurnSeries, held: bool) -> bool:
+        """Return whether a difference needs a note: it is the first, the first not held, or in a new module."""
         told = series.told
         return told is None or (told.held and not held) or self._log.thread().scope.context.module not in series.modules
 
@@ -150,11 +161,12 @@ class Turns:
             else unused_seed_argument(callee, occasion.positional, occasion.keywords),
         )
         log.note(series.told)
-        if log.identity.parent:  # a worker may be ended without warning
+        # A worker may be ended without warning.
+        if log.identity.parent:
             log.writer.flush()
 
     def _arguments(self) -> list[object]:
-        """Those of the user's innermost function."""
+        """Return the arguments of the user's innermost function on the stack."""
         frame: FrameType | None = sys._getframe(1)
         while frame and (
             not self._log.frames.is_user(frame.f_code.co_filename) or frame.f_code.co_name in COMPREHENSIONS

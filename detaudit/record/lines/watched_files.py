@@ -1,4 +1,4 @@
-"""Tells a traced run which statement has changed a file, or has had native code or another program print."""
+"""Shows a traced run which statement changed a file, or made native code or another program print."""
 
 import builtins
 import glob
@@ -16,12 +16,13 @@ from detaudit.disk.stamps import Stamp, stamp
 from detaudit.record.patching import StandIn, patch
 from detaudit.trace.visits import Variable, file_variable
 
-MOST_HASHED = 1 << 24  # bytes, from the end of a file
+# At most this many bytes are hashed, from the end of a file.
+MOST_HASHED = 1 << 24
 
 
 class WatchedFiles:
     def __init__(self, patterns: Iterable[str]) -> None:
-        """These are globs, since a path may hold a process id or a temporary name."""
+        """Watch the files that match these globs. A path may hold a process id or a temporary name."""
         self._stamps = {pattern: _stamps(pattern) for pattern in patterns}
         self._open: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
@@ -32,9 +33,10 @@ class WatchedFiles:
             patch(undo, builtins, "open", stand_in)
 
     def changes(self) -> dict[str, Variable]:
-        """The files that have changed since the last call, as if they were variables."""
+        """Return the files that have changed since the last call, as if they were variables."""
         for file in list(self._open):
-            with suppress(OSError, ValueError, RuntimeError):  # it is closed, or another thread is writing
+            # The file may be closed, or another thread may be writing to it.
+            with suppress(OSError, ValueError, RuntimeError):
                 file.flush()
         changed = {}
         for pattern, earlier in self._stamps.items():
