@@ -1,4 +1,7 @@
-"""Passes each reading of the clock, and of the common gauges, through `Readings`."""
+"""Passes each reading of a clock, a gauge or a random id through `Readings`, which logs or replays it.
+
+A gauge is a function that measures the machine, such as its memory use.
+"""
 
 import math
 import sys
@@ -15,9 +18,10 @@ from detaudit.record.patching import guarded, hook, pass_on, patch, stand_in, wh
 
 Function = Callable[..., Any]
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
-# Each of these takes the present time unless it is given one. Those in the second group take it as a tuple.
+# Each of these functions uses the present time unless it is given one. The first group takes it in seconds.
 _OF_SECONDS = ("localtime", "gmtime", "ctime")
-_OF_TUPLES = {"asctime": 0, "strftime": 1}  # with the number of arguments before that one
+# These take it as a tuple, after this many other arguments.
+_OF_TUPLES = {"asctime": 0, "strftime": 1}
 _BUILT_IN_GAUGES = {"os": ("times", "getloadavg"), "resource": ("getrusage",), "tracemalloc": ("get_traced_memory",)}
 _GAUGES = {
     "shutil": ("disk_usage",),
@@ -37,7 +41,8 @@ _real_localtime = time.localtime
 class Clock:
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
-        self._offsets: dict[str, Any] = {}  # how far each replayed clock is from the real one
+        # Each replayed clock is this far from the real one.
+        self._offsets: dict[str, Any] = {}
 
     def install(self, undo: ExitStack) -> None:
         for name in (*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "clock_gettime"):
@@ -63,7 +68,7 @@ class Clock:
         return self._read(f"{name}{args or ''}", original(*args))
 
     def _read(self, clock: str, real: Any) -> Any:
-        """A reading that the earlier run did not take goes on from the latest that it did."""
+        """Return the time to give the program. If the earlier run has no such reading, go on from its latest one."""
         earlier = self._readings.take(clock, real, sys._getframe())
         if earlier is not None:
             self._offsets[clock] = earlier - real
@@ -72,7 +77,7 @@ class Clock:
         return real + self._offsets[clock] if is_programs else real
 
     def _loop_time(self, original: Function, loop: object, /) -> Any:
-        """A loop sets its timers by this clock. So it stays near the real one, and only its intervals are replayed."""
+        """Read an event loop's clock. It sets timers, so it stays near the real one and only intervals are replayed."""
         real = original(loop)
         earlier = (
             self._readings.take("loop", real, sys._getframe()) if self._readings.is_users(sys._getframe()) else None
@@ -111,7 +116,10 @@ class Clock:
         return self._readings.take("token", real, sys._getframe(), may_be_secret=True) or real
 
     def _letter(self, original: Function, /, seq: Any) -> Any:
-        """Trackers spell a run's id with such letters. A choice among anything else is the program's own draw."""
+        """Wrap `secrets.choice`. A choice from a string is replayed, since trackers spell a run's id that way.
+
+        A choice from anything else is the program's own draw.
+        """
         return self._token(original, seq) if isinstance(seq, str) else original(seq)
 
     def _watch_built_in(self, undo: ExitStack, names: tuple[str, ...], module: ModuleType) -> None:
@@ -129,14 +137,18 @@ class Clock:
 
 
 def _class_method(original: Any, replacement: Function) -> Any:
-    """The original is called too, so that it judges the arguments and gives its warnings."""
+    """Return a class method that gives the result of `replacement`.
+
+    The original is called too, so that it checks the arguments and gives its warnings.
+    """
 
     def method(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         real = pass_on(original, (kind, *args), kwargs)
         return real if patching.is_traced() else replacement(kind, *args, **kwargs)
 
     guarded_method = guarded(method)
-    guarded_method.__name__ = original.__name__  # a bound method is pickled by it
+    # A bound method is pickled by its name.
+    guarded_method.__name__ = original.__name__
     return classmethod(guarded_method)
 
 

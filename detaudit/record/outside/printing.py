@@ -1,7 +1,13 @@
-"""Writes down what the program prints, with the line that prints it."""
+"""Records what the program prints, with the line that prints it.
+
+Text for the run's log goes into the *printout* instead, a file of tagged records. Those also say when other programs
+ran, and list *labels*: ids, ports and names that only tell one run from another.
+"""
 
 import os
-import posix  # the functions that `os` had before they were wrapped
+
+# `posix` still has the original functions after those in `os` are wrapped.
+import posix
 import re
 import subprocess
 import sys
@@ -19,7 +25,8 @@ from detaudit.trace.sites import in_pool
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error"}
 _UNKNOWN_ID = 0
-_NUMBERED = re.compile(r"\w+-\d+([_:]\d+)*( \(.*\))?")  # as Python names threads and processes
+# This matches the names that Python gives to threads and processes.
+_NUMBERED = re.compile(r"\w+-\d+([_:]\d+)*( \(.*\))?")
 
 
 class Printing:
@@ -28,13 +35,15 @@ class Printing:
         self._path = os.environ.get(LOG_VARIABLE, "")
         self._descriptor: int | None = None
         self._sites: dict[Hashable, int] = {}
-        self._unfinished: dict[tuple[int, str], int] = {}  # the site of the line that each thread has begun
+        # If a thread has begun a line of text on a stream, the rest of that line keeps the same site.
+        self._unfinished: dict[tuple[int, str], int] = {}
 
     def install(self, undo: ExitStack) -> None:
         try:
             self._of_log = posix.stat(self._path)
         except OSError:
-            return  # this process is on another machine
+            # The log is missing because this process is on another machine.
+            return
         for attribute, name in STREAMS.items():
             stream = getattr(sys, attribute)
             if hasattr(stream, "__dict__"):
@@ -74,7 +83,7 @@ class Printing:
         return len(text) if is_told else original(text)
 
     def _size_of_log(self, stream: TextIO, text: str) -> int | None:
-        """None if the stream leads elsewhere, or would refuse the text."""
+        """Return the size of the run's log, or None if the stream leads elsewhere or would refuse the text."""
         try:
             str.encode(text, stream.encoding, stream.errors or "strict")
             found = posix.fstat(stream.fileno())
@@ -125,12 +134,12 @@ class Printing:
         self._tell_of_worker(process.name)
 
     def _tell_of_worker(self, name: str) -> None:
-        """Which worker takes a task is no result, and so neither is its number."""
+        """Mark a worker's numbered name as a label, since it is not a result which worker takes a task."""
         if _NUMBERED.fullmatch(name):
             self.tell(Tag.LABEL, name)
 
     def _address(self, original: Callable[..., Any], connection: Any, /) -> Any:
-        """A program asks for its own address to learn which free port it was given."""
+        """Mark a socket's port as a label. A program asks for its own address to learn which free port it got."""
         address = original(connection)
         if isinstance(address, tuple) and len(address) > 1 and address[1]:
             self.tell(Tag.LABEL, str(address[1]))

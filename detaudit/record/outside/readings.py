@@ -1,11 +1,13 @@
-"""Logs the readings that a run takes of the clock and of gauges, or gives it those of an earlier run.
+"""Logs the readings that a run takes of clocks and gauges, or gives it those of an earlier run.
 
-A reading is known by its function, by the line that takes it, and by its turn there.
+A reading is identified by its function, by the line that takes it, and by how many that line has taken before.
 """
 
 import json
 import os
-import posix  # the functions that `os` had before they were wrapped
+
+# `posix` still has the original functions after those in `os` are wrapped.
+import posix
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,9 +22,11 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.trace.plan import RecordRun
 
 UUID = "uuid"
-_MOST_NAMES = 2  # that one line of the user's makes with `uuid`
-MOST_READINGS = 2_000_000  # that one process logs
-# These read the clock to time their waits, and tell the program nothing of it.
+# A line of the user's has its UUIDs replayed only if it made at most this many in the earlier run.
+_MOST_NAMES = 2
+# One process logs at most this many readings.
+MOST_READINGS = 2_000_000
+# These modules read the clock to time their waits, and do not pass it on to the program.
 _WAITING = frozenset(
     {"threading", "queue", "selectors", "subprocess", "multiprocessing", "concurrent", "asyncio", "socket", "sched"}
 )
@@ -43,6 +47,7 @@ class Readings:
     def forked(self) -> None:
         self._descriptors: dict[str, int] = {}
         self._earlier: dict[str, dict[str, deque[Any]]] = {}
+        # This counts the readings that the user's lines take. The keys come from `_users_lines`.
         self.by_user: Counter[str] = Counter()
         self._count = 0
         self._has_told = False
@@ -56,7 +61,10 @@ class Readings:
         return caller is not None and self._log.frames.is_user(caller.f_code.co_filename)
 
     def take(self, function: str, value: Any, frame: FrameType, *, may_be_secret: bool = False) -> Any:
-        """Return the earlier run's value, or None if there is none. `value` is the real one, as JSON can hold it."""
+        """Log a reading, and return the earlier run's value, or None if there is none.
+
+        `value` is the real reading, in a form that JSON can hold. One that `may_be_secret` is kept out of recordings.
+        """
         run = self._log.run
         caller = _caller(frame)
         lines = self._users_lines(caller) if caller else ""
@@ -82,7 +90,7 @@ class Readings:
         return earlier
 
     def _users_lines(self, caller: FrameType) -> str:
-        """The line that reads and the one that called its function, as JSON. Empty if a library reads."""
+        """Return the line that reads and the line that called its function, as JSON, or "" if a library reads."""
         frames = self._log.frames
         if not frames.is_user(caller.f_code.co_filename):
             return ""
@@ -94,7 +102,10 @@ class Readings:
         return self._lines[place]
 
     def _reader(self, caller: FrameType) -> tuple[str, str]:
-        """The group of files that holds the readings, and who takes them. Any worker may get a task."""
+        """Return the group of files that holds these readings, and a name for whoever takes them.
+
+        Any worker may get a pool's task, so a task is named by its function and arguments.
+        """
         log = self._log
         thread = log.thread()
         if (thread.pooled or log.identity.parent) and (task := task_of(caller)):
@@ -103,7 +114,10 @@ class Readings:
         return _name_for(log.identity.launch, log.identity.guess_name()), "thread" if thread.pooled else ""
 
     def _line(self, caller: FrameType) -> str:
-        """The reading function and the user's line behind it, by their text, which survives a change of commit."""
+        """Return a key for the reading function and the user's line behind it.
+
+        The user's line counts by its text, which survives edits elsewhere in the file.
+        """
         users: FrameType | None = caller
         while users is not None and not self._log.frames.is_user(users.f_code.co_filename):
             users = users.f_back
@@ -115,7 +129,7 @@ class Readings:
         return self._lines[place]
 
     def _write(self, group: str, key: str, value: object) -> None:
-        """At once, since a pool ends its workers without warning."""
+        """Append a reading without buffering, since a pool ends its workers without warning."""
         with suppress(OSError):
             if group not in self._descriptors:
                 path = os.path.join(self._log.run.clock_to, f"{group}-{os.getpid()}")
@@ -127,7 +141,8 @@ class Readings:
             readings: dict[str, deque[Any]] = defaultdict(deque)
             for path in sorted(Path(self._log.run.clock_from).glob(f"{group}-*")):
                 for line in path.read_bytes().splitlines():
-                    with suppress(ValueError):  # its process was killed as it wrote
+                    # A process may have been killed in the middle of a line.
+                    with suppress(ValueError):
                         key, value = json.loads(line)
                         readings[key].append(value)
             self._earlier.setdefault(group, readings)
@@ -139,7 +154,7 @@ def _name_for(*parts: object) -> str:
 
 
 def _caller(frame: FrameType) -> FrameType | None:
-    """The frame that called the function which `frame` stands in for. None if that reading is not the program's."""
+    """Return the frame that called the wrapped function, or None if the reading is not the program's."""
     caller: FrameType | None = frame
     while caller is not None and caller.f_globals.get("__name__") in _STAND_INS:
         caller = caller.f_back
