@@ -105,8 +105,6 @@ class Taints:
         self._position = 0
         # While events that only one run has come in a row, this is the taint of their common origin.
         self._parting = 0
-        # This taint has the origins whose ops were not recorded.
-        self.unwatched = 0
         # Some ops have gone unrecorded so far.
         self._has_gap = False
 
@@ -378,7 +376,6 @@ class Taints:
         key = symptom, site.place, draw and draw.place, site.module, site.model
         if key not in self._bits:
             self._bits[key] = 1 << len(self.origins)
-            self.unwatched |= self._bits[key] if symptom is Symptom.UNWATCHED else 0
             inputs = event.inputs[:-1] if site.random else event.inputs
             tensors = {Kind.OP: inputs, Kind.DELIVERY: event.outputs}.get(site.kind, [])
             self.origins.append(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from detaudit.trace.sites import Site
 
+_ERASE_LINE = "\x1b[2K"
+
 
 class PrintedLine(NamedTuple):
     """A line, or one drawing of a progress bar."""
@@ -21,6 +23,11 @@ class PrintedLine(NamedTuple):
     text: str
     # A carriage return ends the line, so the next text replaces it on a terminal.
     is_drawn_over: bool = False
+
+    @property
+    def is_animation(self) -> bool:
+        """Whether a thread has drawn it in place of another. Such a thread waits by a timer that is not replayed."""
+        return bool(self.thread) and (self.is_drawn_over or _ERASE_LINE in self.text)
 
 
 class LeftFile(NamedTuple):

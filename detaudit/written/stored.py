@@ -43,6 +43,8 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
             [line.pid, line.thread, sites[line.site], line.step, _hash(line.text), _hash(labels.out_of(line.text))]
             for line in written.lines
         ],
+        "animations": [number for number, line in enumerate(written.lines) if line.is_animation],
+        "has_one_native_writer": written.has_one_native_writer,
         "files": [
             {
                 "name": shown_path(name),
@@ -84,13 +86,15 @@ def _loaded(nodes: list[dict[str, Any]], common: set[Hashable]) -> Written:
     def either(plain: str, without_labels: str) -> str:
         return plain if plain in common else without_labels
 
-    written = Written()
+    written = Written(has_one_native_writer=len(nodes) == 1 and bool(nodes[0]["has_one_native_writer"]))
     for node in nodes:
         if node["lines_before_clock"] is not None and written.lines_before_clock is None:
             written.lines_before_clock = len(written.lines) + node["lines_before_clock"]
         sites = [_site(fields) for fields in node["sites"]]
-        for pid, thread, site, step, *hashes in node["lines"]:
-            written.lines.append(PrintedLine(int(pid), int(thread), sites[site], int(step), either(*hashes)))
+        animations = set(node["animations"])
+        for number, (pid, thread, site, step, *hashes) in enumerate(node["lines"]):
+            line = PrintedLine(int(pid), int(thread), sites[site], int(step), either(*hashes))
+            written.lines.append(line._replace(is_drawn_over=number in animations))
         for file in node["files"]:
             shared = [each for each in file["hashes"] if (file["unlabelled"], each) in common]
             left = LeftFile(digest=min(shared or file["hashes"]), is_before_clock=bool(file["before_clock"]))

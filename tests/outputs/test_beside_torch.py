@@ -129,3 +129,15 @@ def test_two_sources_that_give_the_same_value_are_both_named(tmp_path):
     """
     path, answer = script(tmp_path, program, PYTHONHASHSEED="0")
     assert sorted(answer.brief("line")) == [(line_with(path, mark),) for mark in ("# first", "# second")], answer
+
+
+@pytest.mark.long
+def test_a_call_that_takes_the_seed_away_is_named_and_not_the_layer_that_draws_later(tmp_path):
+    program = """
+    torch.manual_seed(0)
+    torch.seed()
+    unused = torch.randn(2)
+    print(nn.Linear(4, 1)(torch.ones(4)).item())
+    """
+    path, answer = script(tmp_path, program, preloaded=True)
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "torch.seed()"))], answer

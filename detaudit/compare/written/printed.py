@@ -22,7 +22,7 @@ from detaudit.written.lines import UNRECORDED
 from detaudit.written.record import PrintedLine
 
 Lines = list[PrintedLine]
-_ERASE_LINE = "\x1b[2K"
+_IS_ANIMATION = attrgetter("is_animation")
 _TEXT = attrgetter("text")
 
 
@@ -40,10 +40,10 @@ class PrintedLines:
         pids = [(a.header.pid, b.header.pid) for a, b in self._pairs if a and b and _has_own_work(a)]
         for run, lines in enumerate((first, second)):
             steady = {pair[run]: number for number, pair in enumerate(pids)}
-            for line in itertools.filterfalse(_is_animation, lines):
+            for line in itertools.filterfalse(_IS_ANIMATION, lines):
                 is_steady = line.pid in steady and not line.thread and not line.site.pooled
                 by_writer[steady[line.pid] if is_steady else None, line.site.op][run].append(line)
-        self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, sum(map(_is_animation, second)))
+        self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, sum(map(_IS_ANIMATION, second)))
         for (process, stream), (ours, theirs) in by_writer.items():
             if len(ours) == len(theirs) and all(map(self._rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 self._rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
@@ -110,14 +110,6 @@ class PrintedLines:
             process=trace.process if trace else "main",
             rank=trace.rank if trace else None,
         )
-
-
-def _is_animation(line: PrintedLine) -> bool:
-    """Return whether a thread drew this line to replace another, as a progress bar does.
-
-    Such a thread waits by a timer that cannot be replayed.
-    """
-    return bool(line.thread) and (line.is_drawn_over or _ERASE_LINE in line.text)
 
 
 def _line_of_code(line: PrintedLine) -> Hashable:

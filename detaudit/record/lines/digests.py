@@ -10,18 +10,19 @@ import itertools
 import os
 import re
 import sys
+import threading
 import weakref
 from _pickle import Pickler
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from types import MemberDescriptorType, ModuleType
+from types import FrameType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from detaudit.record.frames import Frames, is_stdlib
+from detaudit.record.frames import Frames, is_stdlib, true_caller
 from detaudit.record.lines.lookup import is_code, own_attributes
 from detaudit.record.patching import when_imported, wrap
 
@@ -62,6 +63,8 @@ class Digests:
         self.futures: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._temporary: list[tuple[bytes, bytes]] = []
         self._numbers = itertools.count(1)
+        self._numbers_in_threads = itertools.count(1)
+        self._numbers_by_executor: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
         when_imported(undo, "tempfile", partial(self._follow_temporary, undo))
@@ -113,7 +116,19 @@ class Digests:
     def _number(self, original: Callable[..., None], future: object, /) -> None:
         """Number each new future. It counts by that number, since its state depends on when it is looked at."""
         original(future)
-        self.futures[future] = next(self._numbers)
+        self.futures[future] = next(self._counter_for(true_caller(sys._getframe())))
+
+    def _counter_for(self, maker: FrameType | None) -> Iterator[int]:
+        """Return the counter for a future that this frame makes.
+
+        Threads that submit tasks side by side would take numbers in any order, so there each executor has its own.
+        """
+        if threading.current_thread() is threading.main_thread():
+            return self._numbers
+        executor = maker.f_locals.get("self") if maker else None
+        if not is_instance(executor, "concurrent.futures", "Executor"):
+            return self._numbers_in_threads
+        return self._numbers_by_executor.setdefault(executor, itertools.count(-1, -1))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

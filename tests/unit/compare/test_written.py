@@ -148,13 +148,16 @@ def test_a_run_that_does_other_work_is_no_proof_of_the_order_of_lines(tmp_path):
     assert (same.is_equal, reordered.is_equal, reordered.mismatches) == (True, False, [])
 
 
-def test_a_thread_may_animate_as_often_as_it_likes_but_its_last_line_counts():
+def test_a_thread_may_animate_as_often_as_it_likes_but_its_last_line_counts(tmp_path):
     def animated(frames, last):
         drawn = [line._replace(is_drawn_over=True) for line in printed(*frames, thread=1).lines]
         return Written(lines=drawn + printed(last, thread=1).lines)
 
     assert not compared(animated("-/", "done 1"), animated("-/|", "done 1")).mismatches
     assert versions(compared(animated("-/", "done 1"), animated("-/|", "done 2"))) == [("done 1", "done 2")]
+    first = recorded(tmp_path, "first", animated("-/", "done 1"))
+    assert not compared(*load_pair(first, recorded(tmp_path, "same", animated("-/|", "done 1")))).mismatches
+    assert compared(*load_pair(first, recorded(tmp_path, "other", animated("-/|", "done 2")))).mismatches
 
 
 def test_a_report_shows_no_value_of_the_environment(monkeypatch):
