@@ -83,13 +83,15 @@ def lines(origin: Origin, source: Source | None, notes: Notes) -> tuple[Frame | 
 
 
 def _reseeding_behind(origin: Origin) -> Frame | None:
-    """Return the user's call of `torch.seed`, if the draw that was followed to a result is not the first after it.
+    """Return the user's call of `torch.seed`, if the blamed draw is a library's and not the first after it.
 
-    Every later draw is then spoiled alike, such as a layer's initial weights, and none of them is the line to edit.
+    That call spoils every later draw alike, so the line that builds a layer is not the one to edit.
     """
     first = origin.first_draw
     seeding = first.seeding if first else None
     if first is None or seeding is None or first.place == origin.site.place:
+        return None
+    if origin.site.module is not None or not origin.site.stack or origin.site.stack[-1].user:
         return None
     is_reseeded = seeding.family == "torch" and seeding.how is Seeded.ENTROPY and not seeding.through
     return user_frame(seeding.stack) if is_reseeded else None

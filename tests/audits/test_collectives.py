@@ -50,6 +50,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.long
 def test_ddp_and_fsdp_pass_with_nothing_left_out(tmp_path, device):
     assert_whole_pass(audit(tmp_path, TRAINING, device)[1])
 

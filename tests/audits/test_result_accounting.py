@@ -81,6 +81,7 @@ def recorded(folder, *words, preloaded=True, shared=()):
     return path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("preloaded", [False, True])
 def test_a_pass_lists_what_it_set_aside_and_the_counts_add_up(folder, preloaded):
     answer = detaudit(

@@ -63,6 +63,7 @@ def run_step(step, workspace, **given):
     return StepResult(done.returncode, done.stdout, summary.read_text(), outputs)
 
 
+@pytest.mark.long
 def test_a_fault_fails_the_step_and_leaves_its_reports_until_it_is_mended(workspace):
     def audit(factor, above=""):
         path = write(workspace / "my project", above + MODEL.format(factor))

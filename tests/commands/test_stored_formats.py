@@ -85,6 +85,7 @@ def test_a_spec_and_a_baseline_of_format_1_still_gate(tmp_path):
     assert detaudit(tmp_path, "run", "--config", "spec.yaml", preloaded=True).status == 1
 
 
+@pytest.mark.long
 def test_a_baseline_that_names_where_a_value_enters_torch_accepts_its_source(tmp_path):
     shutil.copytree(FORMATS / "gate-1", tmp_path, dirs_exist_ok=True)
     words = "run", "entry.py", "--input", "2x8", "--runs", "2", "--baseline", "entry.json"

@@ -32,6 +32,7 @@ def test_a_fault_in_the_making_of_a_cache_is_named_though_later_runs_only_read_i
     assert answer.report["explained"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", ["pass", "os.remove('noise.pt')"])
 def test_the_line_that_loads_a_differing_tensor_is_innocent(tmp_path, ending):
     program = f"""
@@ -167,6 +168,7 @@ FINISHED = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", ["pass", "print(history)"])
 def test_a_run_with_no_training_left_is_no_failure_even_if_it_warms_up_or_crashes(tmp_path, ending):
     _, answer = script(tmp_path, f"{TRAIN}{FINISHED}    {ending}", preloaded=True)

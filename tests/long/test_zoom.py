@@ -105,6 +105,7 @@ def test_unwritten_memory_after_the_loop_is_brought_out(tmp_path, depth):
     assert answer.brief("cause") == [("uninitialized-memory",)] * (depth != "layers")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("depth", ["auto", "steps"])
 def test_a_late_output_that_nothing_uses_is_no_failure_but_one_that_is_read_is(tmp_path, depth):
     probe = f"if step == {LATE}: seen = model(x + {ENTROPY})"

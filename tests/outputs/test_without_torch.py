@@ -265,6 +265,7 @@ def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_
     assert detaudit(tmp_path, "script", "--config", "spec.yaml", preloaded="command").status == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shell", ["cat score", "cat score; head -c 9 /dev/urandom | base64"])
 def test_a_shell_step_that_prints_a_differing_file_is_named_only_for_a_fault_of_its_own(tmp_path, shell):
     program = f"""

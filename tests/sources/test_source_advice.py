@@ -120,6 +120,7 @@ EDITS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", EDITS)
 def test_the_edit_is_verified_and_makes_plain_runs_repeat(tmp_path, name):
     code, text = EDITS[name]

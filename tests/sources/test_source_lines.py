@@ -541,6 +541,7 @@ def test_a_set_of_objects_is_hash_order(tmp_path):
     assert not program.repeats() and Program(tmp_path, in_a_dict).repeats()
 
 
+@pytest.mark.long
 def test_a_source_in_many_layers_lists_them_all(tmp_path):
     text = """
     class Shake(nn.Module):
@@ -572,6 +573,7 @@ class Net(nn.Module):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("both", "verdict"), [(False, "tolerated"), (True, "diverged")])
 def test_an_entry_that_accepts_where_a_value_enters_accepts_that_place_alone(tmp_path, both, verdict):
     model = Program(tmp_path, SHARED).module.Net(both)

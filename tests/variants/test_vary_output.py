@@ -71,6 +71,7 @@ def test_the_number_of_a_runs_folder_is_a_label_but_another_count_that_goes_up_i
     assert answer.report["verdict"] == verdict, answer
 
 
+@pytest.mark.long
 def test_a_side_whose_output_has_a_seed_from_the_clock_does_not_repeat(tmp_path):
     program = """
         import time

@@ -33,18 +33,11 @@ def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
 
     if log.plan.setup.in_callers_process:
         # The caller's objects may already be keys of a dict, and have the same address in every run anyway.
-        for item in _all_objects():
+        if gc.get_freeze_count():
+            # Frozen objects cannot be listed, so no hash is safe to change.
+            return
+        for item in gc.get_objects():
             if type(item).__hash__ is not None and issubclass(type(item), torch.Tensor | torch.nn.Module):
                 remember(item, hash(item))
     patch(undo, torch.Tensor, "__hash__", number)
     patch(undo, torch.nn.Module, "__hash__", number)
-
-
-def _all_objects() -> list[object]:
-    """Return what the garbage collector tracks, including what `gc.freeze` has hidden from it."""
-    if not gc.get_freeze_count():
-        return gc.get_objects()
-    gc.unfreeze()
-    objects = gc.get_objects()
-    gc.freeze()
-    return objects
