@@ -51,6 +51,14 @@ def _what_earlier_files_imported_is_not_searched_for_garbage():
     gc.freeze()
 
 
+@pytest.fixture
+def thawed_heap():
+    """The heap as most programs have it: the garbage collector lists every object."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _originals_stay_out_of_the_home_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patches:

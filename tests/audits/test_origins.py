@@ -412,6 +412,7 @@ def test_a_write_outside_any_module_is_placed_where_the_pointer_is_used():
     assert report.explained
 
 
+@pytest.mark.usefixtures("thawed_heap")
 def test_a_set_of_tensors_is_named_at_its_line():
     kept = []
 

@@ -1,6 +1,5 @@
 """What the Python API must see in a caller's objects, and must leave working."""
 
-import gc
 import itertools
 
 import pytest
@@ -37,16 +36,10 @@ def test_a_model_that_only_an_inner_function_names_is_put_back():
     assert NORM.num_batches_tracked == 0
 
 
-@pytest.fixture(params=["frozen", "listed"])
-def heap(request):
-    """The garbage collector lists no frozen objects."""
-    (gc.freeze if request.param == "frozen" else gc.unfreeze)()
-    yield
-    gc.freeze()
-
-
-@pytest.mark.usefixtures("heap")
-def test_a_dict_that_is_keyed_by_tensors_still_works_while_their_order_is_held():
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_dict_that_is_keyed_by_tensors_still_works_while_their_order_is_held(is_frozen, request):
+    if not is_frozen:
+        request.getfixturevalue("thawed_heap")
     rates = {X: 0.5}
     counts = itertools.count()
 

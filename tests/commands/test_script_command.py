@@ -201,6 +201,7 @@ def test_steps_stop_an_endless_program_and_the_pass_says_what_it_missed(tmp_path
     assert "never reached: backward, optimizer" in answer.out and (tmp_path / "kept/run-1/cleaned").exists()
 
 
+@pytest.mark.long
 def test_steps_follow_the_optimizer_and_tolerances_apply(tmp_path):
     program = """
     planted.keep_racy_kernels()

@@ -77,6 +77,7 @@ def test_a_report_of_format_1_opens_whole(tmp_path):
     assert includes(json.loads((tmp_path / "again.json").read_text()), json.loads(stored.read_text()))
 
 
+@pytest.mark.long
 def test_a_spec_and_a_baseline_of_format_1_still_gate(tmp_path):
     shutil.copytree(FORMATS / "gate-1", tmp_path, dirs_exist_ok=True)
     answer = detaudit(tmp_path, "run", "--config", "spec.yaml", preloaded=True)

@@ -96,6 +96,7 @@ WAYS_OUT = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", WAYS_OUT)
 def test_a_value_is_followed_back_from_wherever_it_shows(tmp_path, way):
     start = """
@@ -252,6 +253,7 @@ def test_a_set_that_is_only_listed_reaches_its_file_alone_and_can_be_allowed(tmp
     assert (allowed.status, allowed.report["verdict"]) == (0, "tolerated"), allowed
 
 
+@pytest.mark.long
 def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_path):
     program = 'import os, random\nname = random.getrandbits(60)\nprint("this run is called", name)\nprint("done")\n'
     _, answer = audited(tmp_path, program, "--runs", "2")

@@ -337,6 +337,7 @@ def function(x):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("factory", "slots", "named"),
     [
@@ -505,6 +506,7 @@ def test_threads_that_append_are_named_where_they_do(tmp_path):
     assert not program.repeats() and Program(tmp_path, indexed).repeats()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("least", [1, 300])  # the second is more than the visits that are recorded
 def test_a_loop_that_the_clock_ends_is_named_and_held(tmp_path, least):
     text = f"""
@@ -611,6 +613,7 @@ def test_tracing_runs_none_of_the_programs_code_and_leaves_nothing_behind(tmp_pa
     assert program.module.function.__code__ == code and sys.gettrace() is tracer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("written", ["table[:8] = 1", "table[:] = 1"])
 def test_an_unwritten_array_is_named_where_it_is_made(tmp_path, written):
     text = f"""
