@@ -108,7 +108,7 @@ class CauseRow:
     races: bool = False
     # This is the title of the cause's rule in SARIF.
     title: str
-    # The other fields are shown by `detaudit explain` and in docs/causes.md.
+    # The other fields are shown by `detaudit explain` and in docs/reference/causes.md.
     meaning: str
     mechanism: str
     evidence: str

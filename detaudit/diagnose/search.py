@@ -334,8 +334,9 @@ class Search:
 
     def _release_the_innocent(self) -> None:
         """Release each unproven hold in turn. If the runs stay identical without it, its suspect was no origin."""
-        for suspect in self.suspects[:-1]:
-            suspect.proven &= not _may_be_echo(suspect, self.last)
+        for index, suspect in enumerate(self.suspects[:-1]):
+            if _may_be_echo(suspect, self.last) or _may_be_mispaired(suspect, self.suspects[index + 1 :]):
+                suspect.proven = False
         for suspect in list(self.suspects):
             rest = frozenset(hold for other in self.suspects if other is not suspect for hold in other.holds)
             all_known = all(map(self._is_known, self.suspects))
@@ -392,6 +393,15 @@ def _may_be_echo(suspect: Suspect, proof: Round) -> bool:
         return False
     places = {hold.place for hold in suspect.holds}
     return not any(note.site.place in places for note in proof.notes(Pinned))
+
+
+def _may_be_mispaired(suspect: Suspect, later: list[Suspect]) -> bool:
+    """Return whether a value from Python was followed to a result while a set still put the ops in another order.
+
+    Ops that are paired out of order can read memory that still carries the difference of an unrelated, dead tensor.
+    """
+    is_from_python = suspect.origin.symptom in (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED)
+    return is_from_python and any(other.hold_kinds & {HoldKind.HASH_SEED, HoldKind.TENSOR_HASH} for other in later)
 
 
 def _shows_in_graphs(round: Round) -> bool:

@@ -79,9 +79,11 @@ class Sources:
         # last go first, since holding one that carries an earlier one's value would make the earlier one look needless.
         for key in list(sources)[::-1] if len(sources) > 1 else ():
             rest = frozenset(narrow[other] for other in sources if other != key)
-            if rest and self._is_steady(
-                entry, pins, without := self._play("checking that each source matters", holds | pins | rest)
-            ):
+            if not rest:
+                continue
+            without = self._play("checking that each source matters", holds | pins | rest)
+            is_needless = not recurs(other_output, without) if other_output else self._is_steady(entry, pins, without)
+            if is_needless:
                 del sources[key]
                 round = without
         self._named |= sources.keys()

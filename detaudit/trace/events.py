@@ -1,4 +1,4 @@
-"""Events, and the values that they hold. docs/recordings.md describes the file format."""
+"""Events, and the values that they hold. docs/reference/recordings.md describes the file format."""
 
 import base64
 import struct
