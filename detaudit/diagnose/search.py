@@ -23,7 +23,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.table import from_found_files, holds_of
+from detaudit.causes.table import Cause, from_found_files, holds_of
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.choices import differing_choices
@@ -401,7 +401,7 @@ def _may_be_mispaired(suspect: Suspect, later: list[Suspect]) -> bool:
     Ops that are paired out of order can read memory that still carries the difference of an unrelated, dead tensor.
     """
     is_from_python = suspect.origin.symptom in (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED)
-    return is_from_python and any(other.hold_kinds & {HoldKind.HASH_SEED, HoldKind.TENSOR_HASH} for other in later)
+    return is_from_python and any(other.hypothesis.cause in (Cause.HASH_ORDER, Cause.OP_ORDER) for other in later)
 
 
 def _shows_in_graphs(round: Round) -> bool:

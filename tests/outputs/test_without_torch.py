@@ -271,9 +271,10 @@ def test_a_drawn_run_name_is_offered_an_entry_that_spares_a_fault_beside_it(tmp_
 @pytest.mark.parametrize("shell", ["cat score", "cat score; head -c 9 /dev/urandom | base64"])
 def test_a_shell_step_that_prints_a_differing_file_is_named_only_for_a_fault_of_its_own(tmp_path, shell):
     program = f"""
-    import os, pathlib
+    import os, pathlib, time
     score = os.urandom(8).hex()
-    pathlib.Path("score").write_text(score)
+    row = score + " " + str(time.perf_counter())
+    pathlib.Path("score").write_text(row)
     os.system("{shell}")
     """
     path, answer = audited(tmp_path, program, "--runs", "2")
