@@ -39,7 +39,7 @@ class Replays:
 
     def learn(self, round: Round, latest: Comparison) -> None:
         """Use the round's replayed runs to decide whether the differences in its free runs were only labels."""
-        self._note_seeds(latest)
+        self._note_seeds(round, latest)
         if not latest.replayed and not latest.warm:
             self._note_loops(round.first_ends, latest.ends((1,)))
         replayed = [comparison for comparison in round.comparisons if comparison.replayed]
@@ -57,9 +57,22 @@ class Replays:
         unequal = (lines for lines in ours.keys() | theirs.keys() if ours[lines] != theirs[lines])
         self.unreplayed |= {lines for lines in unequal if ends_a_loop(Line(*each) for each in json.loads(lines))}
 
-    def _note_seeds(self, comparison: Comparison) -> None:
-        draws = [origin.first_draw for origin in comparison.origins if origin.symptom is Symptom.RESEEDED]
-        draws += [comparison.generator.site] if comparison.generator else []
-        for draw in filter(None, draws):
-            if draw.seeding and draw.seeding.how is Seeded.VALUE:
-                self.reseeded |= {draw.seed_place}
+    def _note_seeds(self, round: Round, latest: Comparison) -> None:
+        """Keep `reseeded` to the seeds that vary by themselves.
+
+        A seed may only have been drawn from another generator, as that of a DataLoader's sampler is. It stops varying
+        once that generator is held, and to vary it then would blame an innocent line.
+        """
+        varying = _varying_seeds(latest)
+        is_free = not latest.replayed and not latest.warm
+        if is_free and round.plan.holds and not latest.differs and not round.is_long:
+            held = {hold.place for hold in round.plan.holds}
+            self.reseeded = frozenset(place for place in self.reseeded if place in held)
+        self.reseeded |= varying
+
+
+def _varying_seeds(comparison: Comparison) -> set[SeedPlace | Place]:
+    """Return the places at which the two runs gave a generator different seeds."""
+    draws = [origin.first_draw for origin in comparison.origins if origin.symptom is Symptom.RESEEDED]
+    draws += [comparison.generator.site] if comparison.generator else []
+    return {draw.seed_place for draw in draws if draw and draw.seeding and draw.seeding.how is Seeded.VALUE}

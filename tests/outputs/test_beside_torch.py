@@ -141,3 +141,13 @@ def test_a_call_that_takes_the_seed_away_is_named_and_not_the_layer_that_draws_l
     """
     path, answer = script(tmp_path, program, preloaded=True)
     assert answer.brief("cause", "line") == [("random-state", line_with(path, "torch.seed()"))], answer
+
+
+def test_a_generator_that_is_seeded_from_another_is_innocent_in_a_replay_too(tmp_path):
+    program = """
+    seed = torch.randint(2**40, ()).item()
+    order = torch.randperm(8, generator=torch.Generator().manual_seed(seed))
+    print(order.tolist(), nn.Tanh()(order / 8).sum().item(), time.perf_counter())
+    """
+    path, answer = script(tmp_path, program, preloaded=True)
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "randint"))], answer
