@@ -10,31 +10,25 @@ from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose import zoom
+from detaudit.diagnose.draws import with_forced_draws
 from detaudit.diagnose.one_process import fresh_run, results_beyond_labels, shares_a_process
 from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
-from detaudit.files import shown_path
 from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import failed_check
 from detaudit.findings.varied import lost_race, varied_calls
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import (
-    ChanceDraw,
     ChangedBits,
     MissingWait,
-    NotCompared,
-    Note,
     Predicted,
-    Remark,
     SeveralStreams,
 )
-from detaudit.trace.plan import Depth, Forced, ForecastRun, Plan, SameClock, WorkloadKind
+from detaudit.trace.plan import Depth, ForecastRun, Plan, SameClock, WorkloadKind
 from detaudit.workloads.hash_seeds import unmoved_sets
 
 MOST_RUNS_FOR_SETS = 3
-MOST_FORCED_RUNS = 24
-_FORCING = "forcing unseeded draws"
 
 
 def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Round, Failure | None]:
@@ -63,7 +57,7 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
     other = _with_patience(runner, first, until) or _unwatched(runner, first, until)
-    last = other or _with_forced_draws(runner, first, until) or first
+    last = other or with_forced_draws(runner, first, until) or first
     doubt = lost_race(runner.judged, last)
     return last, Failure(message=doubt) if doubt else None
 
@@ -145,50 +139,6 @@ def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
 
 def _differing(round: Round) -> set[tuple[str, str]]:
     return {result for comparison in round.comparisons for result in comparison.differences.first_steps}
-
-
-def _with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | None:
-    """Return a round that differs once the unseeded draws of one line get their extreme values, or None.
-
-    All lines are forced together first, since most often none matters. But several extremes at once can bring about
-    what chance never would, such as two equal temporary names. So only a line that shows by itself counts.
-    """
-    draws = {} if first.differs else {note.key: note for note in first.notes(ChanceDraw)}
-    drawn_once = draws.keys() - {note.key for note in first.notes(ChanceDraw) if note.turn}
-    waiting = [Forced(frozenset(drawn_once), starts_high=True), Forced(frozenset(draws))]
-    waiting = [forced for forced in waiting if forced.draws]
-    for _ in range(MOST_FORCED_RUNS):
-        if not waiting:
-            return None
-        forced = waiting.pop()
-        plan = replace(first.plan, setup=replace(first.plan.setup, forced=forced))
-        keys = [key for key in draws if key in forced.draws]
-        try:
-            run = runner.against(first, _FORCING, plan, replayed=first.reads_clock)
-            if not run.differs:
-                continue
-            if len(keys) == 1 and (second := runner.play(_FORCING, plan, until)).differs:
-                _note(second, Remark(text=f"the runs agreed until {_named(draws[keys[0]])} was given its extremes"))
-                return second
-        except RunError as error:
-            if len(keys) == 1:
-                check = f"the run with the extremes of {_named(draws[keys[0]])}"
-                runner.failed_checks.append(failed_check(check, error))
-        # Bisect to find the line that matters.
-        if half := len(keys) // 2:
-            waiting += (forced._replace(draws=frozenset(part)) for part in (keys[half:], keys[:half]))
-    if waiting:
-        _note(first, NotCompared(text="the extremes of some unseeded draws, since too many runs were needed"))
-    return None
-
-
-def _named(draw: ChanceDraw) -> str:
-    return f"the unseeded draw at {shown_path(draw.file)}:{draw.line}"
-
-
-def _note(round: Round, note: Note) -> None:
-    """Attach a note to the round, so that its report includes it."""
-    round.main.traces[1][0].notes.add([note])
 
 
 def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:

@@ -24,9 +24,10 @@ from typing import Protocol
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.table import Cause, from_found_files, holds_of
+from detaudit.compare.choices import differing_choices
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
-from detaudit.diagnose.choices import differing_choices
+from detaudit.diagnose.draws import seeds_change
 from detaudit.diagnose.eventless import EventlessCauses
 from detaudit.diagnose.runner import Runner
 from detaudit.diagnose.sources import Sources
@@ -95,6 +96,8 @@ class Search:
         self.notes.add(differing_choices(start))
         self._looked_inside = plan.has_hold(HoldKind.INSIDE)
         self._eventless = EventlessCauses(runner, self._play, self._is_known)
+        # Other seeds at these places were seen to change nothing.
+        self._idle: frozenset[Hold] = frozenset()
         # Runs were seen to differ under each of these sets of holds.
         self._seen_to_differ: set[frozenset[Hold]] = set()
         # A script's first run may be the odd one out, and then its difference would vanish under any hold at all.
@@ -200,8 +203,31 @@ class Search:
             return False
         self.played += 1
         purpose = f"holding origins fixed, round {self.played}"
-        self._move_on(round or self._repeat_first_run(purpose) or self._play(purpose, self.holds), new)
+        round = round or self._repeat_first_run(purpose) or self._play(purpose, self.holds)
+        if self._are_idle_seeds(new, round):
+            self._idle = self._idle.union(*(suspect.holds for suspect in new))
+            self.suspects = [suspect for suspect in self.suspects if suspect not in new]
+        else:
+            self._move_on(round, new)
         return True
+
+    def _are_idle_seeds(self, new: list[Suspect], round: Round) -> bool:
+        """Return whether the output became equal in `round` only by chance, and not through the seeds of `new`.
+
+        No op leads from a draw to what is printed or written, so an experiment takes the place of that evidence.
+        """
+        are_for_output = all(each.effect and each.effect.mismatch and not each.proven for each in new)
+        are_seeds = all(each.hold_kinds == {HoldKind.SEED} for each in new)
+        gone = [origin for origin in self.last.origins if origin.mismatch and not recurs(origin, round)]
+        if not (are_for_output and are_seeds and gone) or all(map(self._is_known, new)):
+            return False
+        # The experiment's runs start from the original files, and so never come to what only a warm run does.
+        if self.last.differs_only_warm:
+            return False
+        if not seeds_change(self.runner, new, gone, round):
+            return True
+        new[0].proven = len(new) == 1
+        return False
 
     def _repeat_first_run(self, purpose: str) -> Round | None:
         """Try a proof that reuses the first run, which saves a run. Return None if that fails or does not apply.
@@ -307,7 +333,7 @@ class Search:
 
     def _open(self) -> list[Origin]:
         """Return the last round's origins that the search has not yet acted on."""
-        holds = self.holds | self.plan.holds
+        holds = self.holds | self.plan.holds | self._idle
         unheld = {(s.origin.symptom, s.origin.site.place) for s in self.suspects if not s.holds}
         origins = self.last.origins
         left = [o for o in origins if not _is_covered(o, holds) and (o.symptom, o.site.place) not in unheld]
@@ -352,7 +378,7 @@ class Search:
                 self.last = round
         if not self.suspects:
             self.remarks.append("the runs differed at first, but not when they were repeated")
-            self._add_guesses(guesses_of(self._start))
+            self._add_guesses([each for each in guesses_of(self._start) if not each.holds & self._idle])
         self._wording.tell([suspect for suspect in self.suspects if suspect.proven], self.notes)
 
     def _settle_for_guesses(self) -> None:

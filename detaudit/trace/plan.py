@@ -81,7 +81,8 @@ class Hold:
 
     kind: HoldKind
     place: Place | SeedPlace | StatementKey | None = None
-    # Depending on the kind, this is the slot of a value, a hash seed, or 1 if a statement's own value is held too.
+    # Depending on the kind, this is the slot of a value, a hash seed, which of several seeds a generator gets, or 1 if
+    # a statement's own value is held too.
     number: int = 0
 
     @property

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+from preload import lasting_file
 from support import detaudit, line_with, script
 from torch import nn
 
@@ -32,6 +33,40 @@ def test_a_rare_branch_is_named_at_its_draw_and_not_at_a_harmless_one(tmp_path, 
     """
     path, answer = without_torch(tmp_path, program, "--runs", "2")
     assert answer.brief("cause", "line") == [("random-state", line_with(path, rare))], answer
+    assert answer.report["explained"]
+
+
+def counting_launches(text):
+    """The program finds the number of its launch in `launch`, and so can act out what chance or timing would do."""
+    counter = f"""
+        with open({str(lasting_file())!r}, "a") as launches:
+            launch = launches.tell() + 1
+            launches.write("x")
+    """
+    return textwrap.dedent(counter) + textwrap.dedent(text)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_late", ["launch == 3", "launch in (3, 7)"])
+def test_a_draw_is_not_blamed_for_output_that_differs_now_and_then(tmp_path, is_late):
+    program = f"""
+        time.sleep(random.random() / 1000)
+        print("done")
+        if {is_late}:
+            print("still writing")
+    """
+    path, answer = without_torch(tmp_path, counting_launches(program))
+    assert answer.status == 1, answer
+    assert answer.brief("line") == [(line_with(path, "still writing"),)], answer
+
+
+def test_a_rare_draw_that_one_run_met_is_confirmed_by_its_extremes(tmp_path):
+    program = """
+        is_rare = random.random() < 1e-6
+        print(is_rare or launch == 3)
+    """
+    path, answer = without_torch(tmp_path, counting_launches(program))
+    assert answer.brief("cause", "line") == [("random-state", line_with(path, "is_rare ="))], answer
     assert answer.report["explained"]
 
 

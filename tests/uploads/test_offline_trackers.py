@@ -86,6 +86,19 @@ def test_the_flag_lets_a_tracker_reach_its_server(services, tracker):
     assert "ran offline" not in answer.out
 
 
+def test_comet_prints_no_progress_of_an_offline_writer_that_the_program_did_not_ask_for(services):
+    text = """
+        import comet_ml, logging.handlers
+        heard = logging.handlers.BufferingHandler(1000)
+        logging.getLogger("comet_ml").addHandler(heard)
+        comet_ml.Experiment("key").end()
+        said = [record.getMessage() for record in heard.buffer if record.levelno >= logging.INFO]
+        assert said and not any("saving offline stats" in text for text in said), said
+    """
+    answer = services.command("record", program(text), "--output", "recording")
+    assert answer.status == 0, answer
+
+
 def test_a_fault_beside_a_tracker_is_named(services):
     fault = "\nimport time\nmodel(torch.full((1, 2), time.time() % 1)).sum().backward()"
     answer = services.command("script", program(LOGGING["MLflow"]) + fault, "--quick")

@@ -25,7 +25,7 @@ class Seeds:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self.extremes = Extremes(log)
-        self._held = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.SEED}
+        self._held = {hold.place: hold.number for hold in log.plan.holds if hold.kind is HoldKind.SEED}
         self._counts: Counter[Place | SeedPlace] = Counter()
         self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
         # For each thread of a pool, this has the frame of its latest task, and that task's own counts.
@@ -54,7 +54,10 @@ class Seeds:
         earlier = self._counts[place]
         self._counts[place] += 1
         seed = self._held_seed(place, earlier) if held else 0
-        return xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode()) if repeatable else seed
+        if repeatable:
+            seed = xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode())
+        other = self._held.get(place, 0)
+        return xxh32_intdigest(repr((seed, other)).encode()) if other else seed
 
     def _held_seed(self, place: Place | SeedPlace, earlier: int) -> int:
         # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.

@@ -1,6 +1,7 @@
 """Makes each of Comet's experiments an offline one. Queries still go out, and a change through the API is stopped."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -33,7 +34,14 @@ def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
 def _start(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     arguments = _by_name(sys.modules["comet_ml"].start, args, kwargs)
+    if arguments.get("online") is not False:
+        _silence_offline_writer()
     return original(**arguments | {"online": False})
+
+
+def _silence_offline_writer() -> None:
+    """Drop the progress messages of a thread that the program never asked for. They come or not by its timing."""
+    logging.getLogger("comet_ml.streamer.offline").setLevel(logging.WARNING)
 
 
 def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -45,6 +53,7 @@ def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, 
         note_offline(_TRACKER)
         original(experiment, **arguments | {"disabled": True})
         return
+    _silence_offline_writer()
     known = inspect.signature(comet.OfflineExperiment.__init__).parameters
     experiment.__class__ = comet.OfflineExperiment
     comet.OfflineExperiment.__init__(experiment, **{name: arguments[name] for name in arguments if name in known})
