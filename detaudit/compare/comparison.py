@@ -63,6 +63,11 @@ class Comparison:
         return bool(self.differences.first_steps)
 
     @property
+    def is_free(self) -> bool:
+        """Whether the second run started from the same files as the first, and read the real clock."""
+        return not self.replayed and not self.warm
+
+    @property
     def is_doubtful(self) -> bool:
         """Whether the runs differ, but the ops must be recorded to tell if that counts."""
         return self.differs and not self.sure

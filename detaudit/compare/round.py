@@ -70,8 +70,7 @@ class Round:
 
     @property
     def has_free_run(self) -> bool:
-        """Whether a later run started from the same files as the first, and read the real clock."""
-        return any(not comparison.replayed and not comparison.warm for comparison in self.comparisons)
+        return any(comparison.is_free for comparison in self.comparisons)
 
     @property
     def may_differ_outside(self) -> bool:

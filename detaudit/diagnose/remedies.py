@@ -125,11 +125,10 @@ def _combinations(certain: Sequence[Remedy], drafts: dict[int, Draft], device: s
     left = {i: draft.finding for i, draft in drafts.items() if not any(i in remedy.cures for remedy in certain)}
     rows = {index: drafts[index].known or lookup(finding.op or "", device) for index, finding in left.items()}
     options = [remedy for remedy in _options(left, rows, device) if remedy.cures]
-    raising = {index for index, row in rows.items() if row and row.flag is Flag.RAISES}
 
     def suffices(chosen: Sequence[Remedy]) -> bool:
         cured = set[int]().union(*(remedy.cures for remedy in chosen))
-        return cured == left.keys() and not (any(remedy.code == _STRICT for remedy in chosen) and raising - cured)
+        return cured == left.keys()
 
     subsets = (subset for size in range(len(options) + 1) for subset in itertools.combinations(options, size))
     minimal = [s for s in subsets if suffices(s) and not any(suffices(s[:i] + s[i + 1 :]) for i in range(len(s)))]

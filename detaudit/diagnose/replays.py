@@ -40,7 +40,7 @@ class Replays:
     def learn(self, round: Round, latest: Comparison) -> None:
         """Use the round's replayed runs to decide whether the differences in its free runs were only labels."""
         self._note_seeds(round, latest)
-        if not latest.replayed and not latest.warm:
+        if latest.is_free:
             self._note_loops(round.first_ends, latest.ends((1,)))
         replayed = [comparison for comparison in round.comparisons if comparison.replayed]
         has_agreed = any(not each.differs and (each.written.is_equal or not each.warm) for each in replayed)
@@ -64,8 +64,7 @@ class Replays:
         once that generator is held, and to vary it then would blame an innocent line.
         """
         varying = _varying_seeds(latest)
-        is_free = not latest.replayed and not latest.warm
-        if is_free and round.plan.holds and not latest.differs and not round.is_long:
+        if latest.is_free and round.plan.holds and not latest.differs and not round.is_long:
             held = {hold.place for hold in round.plan.holds}
             self.reseeded = frozenset(place for place in self.reseeded if place in held)
         self.reseeded |= varying

@@ -103,8 +103,9 @@ class LineFlow:
         has_unseen_input = differed and is_written and not is_given
         stores: list[Pair] = []
         if entry and has_unseen_input:
-            linked = self._set_inside(entry) or self._sharing_an_object(entry)
-            stores = linked or self._stored_for(entry)[:MAX_STARTS]
+            stored = self._stored_for(entry)
+            linked = self._set_inside(entry) or self._sharing_an_object(entry, stored)
+            stores = linked or stored[:MAX_STARTS]
             walk.chain.is_guess = bool(stores) and not linked
         if stores:
             for pair in stores:
@@ -151,10 +152,10 @@ class LineFlow:
                 stores.setdefault(pair.statement, pair)
         return list(stores.values())
 
-    def _sharing_an_object(self, entry: StatementKey) -> list[Pair]:
-        """Return the calls from `_stored_for` that left the value in an object which the entry uses too."""
+    def _sharing_an_object(self, entry: StatementKey, stored: list[Pair]) -> list[Pair]:
+        """Return those of the `stored` calls that left the value in an object which the entry uses too."""
         objects = {maker for pair in self.pairs.of.get(entry, []) for maker in pair.opaque}
-        return [pair for pair in self._stored_for(entry) if pair.opaque & objects][:MAX_STARTS]
+        return [pair for pair in stored if pair.opaque & objects][:MAX_STARTS]
 
     def _is_given_a_difference(self, pair: Pair) -> bool:
         """Return whether a differing input came from another statement, or from the caller.
