@@ -124,6 +124,10 @@ class LineFlow:
             # The entry may have run more often in one run.
             for pair in pairs[-1:] if entry else ():
                 walk.by_branches(pair)
+            # The traced runs may have agreed here by chance, while another fault made them differ.
+            has_agreed = not starts and any(visit.outputs for pair in pairs for visit in pair.visits if visit)
+            if entry and has_agreed and not is_written and len(walk.chain.feeds) == 1:
+                walk.by_names(entry, None, everywhere=True)
         # The entry's loop may have ended after the last visit that was recorded.
         if entry and entry in self.pairs.cut and not starts:
             walk.by_loops(entry)

@@ -219,3 +219,37 @@ def test_bytes_that_a_thread_adopts_before_a_call_are_told_from_the_calls_own_wr
     path = program(tmp_path, text)
     answer = audit(path)
     assert answer.brief("line") == [(line_with(path, f"# {fault}"),)] and answer.report["explained"], answer
+
+
+@pytest.mark.long
+def test_a_source_in_a_thread_is_held_in_each_process_that_has_one(tmp_path):
+    text = """
+    import multiprocessing, threading
+    def work(rank):
+        salts = []
+        thread = threading.Thread(target=lambda: salts.append(os.urandom(4)))  # source
+        thread.start()
+        thread.join()
+        print(rank, torch.tensor(list(salts[0])).tolist())
+    for rank in range(2):
+        process = multiprocessing.get_context("fork").Process(target=work, args=[rank])
+        process.start()
+        process.join()
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
+
+
+@pytest.mark.long
+def test_a_source_is_named_though_only_another_one_differs_in_the_traced_runs(tmp_path):
+    # Being traced stands for the timing that makes a race come out alike.
+    text = """
+    salt = 0 if sys.gettrace() else os.getpid()  # source
+    rows = torch.tensor([salt % 9973])
+    noise = os.urandom(4)  # source
+    print(nn.Identity()(rows + torch.tensor(list(noise))).tolist())
+    """
+    path = program(tmp_path, text)
+    answer = audit(path)
+    assert answer.brief("line", "confirmed") == [(line, True) for line in marked(path)], answer

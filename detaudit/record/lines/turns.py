@@ -50,10 +50,20 @@ class Occasion(NamedTuple):
     defaults: tuple[Frame, ...] = ()
 
 
-class TaskData(NamedTuple):
-    """The fingerprint of the tensors and arrays that a pool's task works on."""
+class TaskKey(NamedTuple):
+    """The key of a series of turns in pooled work."""
 
-    fingerprint: int | None
+    # This has the probe, its inputs, and the integers and strings that the task's function was given.
+    call: Key
+    # This is the fingerprint of the tensors and arrays that the task works on.
+    data: tuple[int | None] | None
+    # Threads of several ranks or loader workers may have tasks that look alike, so the process tells them apart.
+    process: tuple[str, str] | None
+
+    def widened(self) -> tuple["TaskKey", ...]:
+        """Return this key, and then those that also match a task in another process or with other data."""
+        elsewhere = self._replace(process=None)
+        return self, elsewhere, self._replace(data=None), elsewhere._replace(data=None)
 
 
 @dataclass
@@ -87,9 +97,8 @@ class Turns:
         self._spool, self.is_first = Spool(log, folder), log.run.number == 0
         self._first: dict[Key, list[Turn]] = defaultdict(list)
         for key, turn in () if self.is_first else records_in(folder):
-            self._first[key].append(turn)
-            if isinstance(key[-1], TaskData):
-                self._first[key[:-1]].append(turn)
+            for each in key.widened() if isinstance(key, TaskKey) else [key]:
+                self._first[each].append(turn)
         self._series: dict[Key, TurnSeries] = {}
         self._seconds: dict[int, float] = defaultdict(float)
 
@@ -117,15 +126,21 @@ class Turns:
         """Return the key of the series that this turn belongs to.
 
         Pooled work has no order, so there a turn is counted among those of one task with equal inputs. A task is known
-        by the integers and strings that its function was given, and by its data if the first run had the same.
+        by the integers and strings that its function was given, and by its data and process if the first run had the
+        same.
         """
         if process := self._spool.process():
             return probe, part, process
         given = self._arguments()
         names = self._digests.of([each for each in given if type(each) in (int, str)])
         data = self._digests.of(list(filter(_is_data, given)))
-        key = probe, part, inputs, names.fingerprint, TaskData(data.fingerprint)
-        return key if self.is_first or key in self._first else key[:-1]
+        identity = self._log.identity
+        key = TaskKey(
+            call=(probe, part, inputs, names.fingerprint),
+            data=(data.fingerprint,),
+            process=(identity.guess_name(), identity.launch),
+        )
+        return next((each for each in key.widened() if each in self._first), key)
 
     def keep(
         self, key: Key, inputs: object, value: FirstValue, changed: tuple[tuple[int, FirstValue], ...] = ()
