@@ -4,7 +4,10 @@ Each drop-in has the signature of the torch function that it replaces. Most keep
 backward pass that sums in a fixed order where torch's uses atomic adds. `apply` makes torch's own functions and layers
 use them.
 
-Read `autograd.py` first for the method, and `padding.py` for its simplest use. `scope.py` has `apply`.
+Read `autograd.py` first for the method, and `padding.py` for its simplest use. `sums.py` has the sums in a fixed order.
+For `apply`, read `scope.py`, then `patches.py` and `kernels.py`.
+
+Users' pickles name the drop-ins, `Resolved` and `ModelHooks` by their modules, so those cannot move or be renamed.
 """
 
 from detaudit.fixes.losses import cross_entropy, nll_loss

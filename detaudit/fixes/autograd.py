@@ -5,7 +5,7 @@ each drop-in only has to supply that to `linear`.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
@@ -18,6 +18,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Map = Callable[..., Tensor]
 
+_CHANNELS_LAST_BY_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def drop_in(function: Callable[P, R]) -> Callable[P, R]:
     """Make a function honour `__torch_function__`, as those of `torch.nn.functional` do, and keep it uncompiled."""
@@ -27,17 +29,24 @@ def drop_in(function: Callable[P, R]) -> Callable[P, R]:
         if torch.compiler.is_dynamo_compiling():
             # Inductor would turn the ordered sums back into atomic adds.
             return cast(R, torch.compiler.disable(function)(*args, **kwargs))
-        values = (*args, *kwargs.values())
-        if has_torch_function(values):
-            return handle_torch_function(call, values, *args, **kwargs)
+        arguments = (*args, *kwargs.values())
+        if has_torch_function(arguments):
+            return handle_torch_function(call, arguments, *args, **kwargs)
         return function(*args, **kwargs)
 
     return call
 
 
 def needs_backward(tensor: Tensor) -> bool:
+    """Return whether a backward pass may reach `tensor`."""
+    if not torch.is_grad_enabled():
+        return False
     # Under vmap a tensor does not say that it requires a gradient.
-    return torch.is_grad_enabled() and (tensor.requires_grad or private.under_func_transform())
+    return tensor.requires_grad or private.under_func_transform()
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    return tensor.numel() == 0 or tensor.is_meta
 
 
 def summing_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,16 +55,18 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def layout_of(tensor: Tensor) -> torch.memory_format:
-    """Return the tensor's memory format: channels-last if it is only that, and otherwise contiguous."""
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
-    if layout is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout):
-        return layout
+    """Return channels-last if the tensor is in that memory format and is not also contiguous, or else contiguous."""
+    channels_last = _CHANNELS_LAST_BY_RANK.get(tensor.dim())
+    if channels_last is None or tensor.is_contiguous():
+        return torch.contiguous_format
+    if tensor.is_contiguous(memory_format=channels_last):
+        return channels_last
     return torch.contiguous_format
 
 
-def part(tensor: Tensor, last_axes: Iterable[slice]) -> Tensor:
-    """Return `tensor[..., *last_axes]`."""
-    index: tuple[Any, ...] = (..., *last_axes)
+def slice_last_axes(tensor: Tensor, slices: Iterable[slice]) -> Tensor:
+    """Return `tensor[..., *slices]`, which is a syntax error in Python 3.10."""
+    index: tuple[Any, ...] = (..., *slices)
     return tensor[index]
 
 
@@ -66,16 +77,25 @@ class SliceBySlice(torch.autograd.Function):
 
     @classmethod
     def vmap(cls, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
-        def sliced(index: int) -> list[Any]:
-            return [a.select(d, index) if isinstance(d, int) else a for a, d in zip(args, in_dims, strict=True)]
-
-        results = [cls.apply(*sliced(index)) for index in range(info.batch_size)]
+        """Return the outputs for the whole batch, and the dimension in which they are stacked."""
+        results = [cls.apply(*_arguments_at(index, args, in_dims)) for index in range(info.batch_size)]
         if isinstance(results[0], tuple):
-            return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), 0
+            return tuple(torch.stack(outputs) for outputs in zip(*results, strict=True)), 0
         return torch.stack(results), 0
 
 
+def _arguments_at(index: int, args: tuple[Any, ...], batch_dims: tuple[Any, ...]) -> Iterator[Any]:
+    """Yield the arguments for one slice of the batch. An argument with no batch dimension is the same for all."""
+    for argument, batch_dim in zip(args, batch_dims, strict=True):
+        if isinstance(batch_dim, int):
+            yield argument.select(batch_dim, index)
+        else:
+            yield argument
+
+
 class _Linear(SliceBySlice):
+    """The autograd function behind `linear`."""
+
     @staticmethod
     def forward(tensor: Tensor, forward: Map, transpose: Map, *indices: Tensor) -> Tensor:
         result = forward(tensor, *indices)
@@ -92,7 +112,10 @@ class _Linear(SliceBySlice):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         indices = ctx.saved_tensors
-        return linear(grad, ctx.transpose, ctx.map, *indices), None, None, *(None for _ in indices)
+        tensor_grad = linear(grad, ctx.transpose, ctx.map, *indices)
+        # The two maps and the indices have no gradients.
+        no_grads = [None] * (2 + len(indices))
+        return tensor_grad, *no_grads
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
@@ -102,7 +125,8 @@ class _Linear(SliceBySlice):
 def linear(tensor: Tensor, forward: Map, transpose: Map, *indices: Tensor) -> Tensor:
     """Return `forward(tensor, *indices)` for a linear map, with `transpose` as its backward pass.
 
-    The two are each other's backward pass, so derivatives of any order are deterministic.
+    The two are each other's backward pass, so derivatives of any order are deterministic. `indices` are integer tensors
+    that both maps need, such as the positions of maxima.
     """
     if not torch.is_grad_enabled() and not private.under_func_transform():
         return forward(tensor, *indices)

@@ -1,4 +1,4 @@
-"""`cross_entropy` and `nll_loss`. On images, CUDA sums the pixels' losses with atomic adds."""
+"""The drop-ins for `cross_entropy` and `nll_loss`. On images, CUDA sums the pixels' losses with atomic adds."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,8 @@ def cross_entropy(
     def loss(reduction: str) -> Tensor:
         return F.cross_entropy(input, target, weight, None, ignore_index, None, reduction, label_smoothing)
 
-    return reduced(loss, input, target, weight, private.reduction(size_average, reduce, reduction), ignore_index)
+    reduction = private.chosen_reduction(size_average, reduce, reduction)
+    return reduced(loss, input, target, weight, reduction, ignore_index)
 
 
 @drop_in
@@ -44,7 +45,8 @@ def nll_loss(
     def loss(reduction: str) -> Tensor:
         return F.nll_loss(input, target, weight, None, ignore_index, None, reduction)
 
-    return reduced(loss, input, target, weight, private.reduction(size_average, reduce, reduction), ignore_index)
+    reduction = private.chosen_reduction(size_average, reduce, reduction)
+    return reduced(loss, input, target, weight, reduction, ignore_index)
 
 
 def reduced(
@@ -59,16 +61,27 @@ def reduced(
 
     `loss` computes torch's own loss with the reduction that it is given.
     """
-    if reduction not in ("mean", "sum") or input.dim() < 3 or target.is_floating_point() or input.numel() == 0:
+    if reduction not in ("mean", "sum") or not _has_a_class_for_each_pixel(input, target):
         return loss(reduction)
     losses = loss("none")
     summing = summing_dtype(losses.dtype)
     total = losses.sum(dtype=summing)
     if reduction == "mean":
-        target = target.long()
-        counted = target != ignore_index
-        if weight is None:
-            total = total / torch.count_nonzero(counted)
-        else:
-            total = total / weight.take(target * counted).where(counted, 0).sum(dtype=summing)
+        total = total / _total_weight(target.long(), weight, ignore_index, summing)
     return total.to(losses.dtype)
+
+
+def _has_a_class_for_each_pixel(input: Tensor, target: Tensor) -> bool:
+    """Return whether a loss is over pixels with class indices, which is the case that CUDA sums with atomic adds."""
+    if input.dim() < 3 or input.numel() == 0:
+        return False
+    return not target.is_floating_point()
+
+
+def _total_weight(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
+    """Return what a mean divides by: the number of pixels that are not ignored, or the sum of their class weights."""
+    counted = target != ignore_index
+    if weight is None:
+        return torch.count_nonzero(counted)
+    # `ignore_index` need not be a class, so an ignored pixel looks up class 0, and its weight is then dropped.
+    return weight.take(target * counted).where(counted, 0).sum(dtype=dtype)

@@ -3,18 +3,29 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from detaudit.fixes import private
-from detaudit.fixes.autograd import Map, SliceBySlice, drop_in, layout_of, linear, needs_backward, part, summing_dtype
+from detaudit.fixes.autograd import (
+    Map,
+    SliceBySlice,
+    drop_in,
+    has_no_values,
+    layout_of,
+    linear,
+    needs_backward,
+    slice_last_axes,
+    summing_dtype,
+)
 from detaudit.fixes.sums import AxisMap, map_axes
 
 OutputSize = int | Sequence[int | None]
 MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
+Integers = TypeVar("Integers", int, Tensor)
 
 
 @drop_in
@@ -62,52 +73,72 @@ def _maximum(pool: Callable[..., Any], axes: int, input: Tensor, output_size: Ou
     return (values, indices) if return_indices else values
 
 
-def _torch_will_do(input: Tensor, axes: int, output_size: OutputSize | None) -> bool:
+def _can_keep_torchs_backward(input: Tensor, axes: int, output_size: OutputSize | None) -> bool:
     """Return whether torch's own backward pass is deterministic here. Its atomic adds meet only if windows overlap."""
-    if not needs_backward(input) or input.numel() == 0 or input.is_meta:
+    if not needs_backward(input) or has_no_values(input):
         return True
-    wanted = output_size if isinstance(output_size, Sequence) else [output_size] * axes
     # Under `use_deterministic_algorithms`, CUDA refuses even harmless shapes.
     if output_size is None or torch.are_deterministic_algorithms_enabled():
         return False
-    return all(not new or size % new == 0 for size, new in zip(input.shape[-axes:], wanted, strict=False))
+    new_sizes = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    return not any(map(_windows_overlap, input.shape[-axes:], new_sizes))
 
 
-def _layout(input: Tensor, axes: int) -> torch.memory_format:
-    return layout_of(input) if input.dim() == axes + 2 else torch.contiguous_format
+def _windows_overlap(size: int, new_size: int | None) -> bool:
+    """Return whether windows overlap along one axis. A `new_size` of None keeps the size."""
+    if not new_size:
+        return False
+    return size % new_size != 0
+
+
+def _divide_rounding_up(dividend: Integers, divisor: int) -> Integers:
+    return -(-dividend // divisor)
+
+
+def _grad_layout(input: Tensor, axes: int) -> torch.memory_format:
+    """Return the memory format of the input's gradient. Only an input with a batch dimension can be channels-last."""
+    is_batched = input.dim() == axes + 2
+    return layout_of(input) if is_batched else torch.contiguous_format
 
 
 def average_pooled(forward: Map, input: Tensor, axes: int, output_size: OutputSize | None) -> Tensor:
     """Run torch's `forward`, and give it a deterministic backward pass. `output_size` is None if not yet known."""
-    if _torch_will_do(input, axes, output_size):
+    if _can_keep_torchs_backward(input, axes, output_size):
         return forward(input)
-    shape, layout = input.shape, _layout(input, axes)
+    shape = input.shape
+    layout = _grad_layout(input, axes)
 
     def transpose(grad: Tensor) -> Tensor:
         if grad.numel() == 0:
             return grad.new_zeros(shape)
-        pairs = zip(shape[-axes:], grad.shape[-axes:], strict=True)
-        return map_axes(grad, [_windows(*pair, summing_dtype(grad.dtype), grad.device) for pair in pairs], layout)
+        maps = []
+        for size, new_size in zip(shape[-axes:], grad.shape[-axes:], strict=True):
+            maps.append(_axis_map(size, new_size, summing_dtype(grad.dtype), grad.device))
+        return map_axes(grad, maps, layout)
 
     return linear(input, forward, transpose)
 
 
 @functools.lru_cache(maxsize=512)
-def _windows(size: int, new_size: int, dtype: torch.dtype, device: torch.device) -> AxisMap | None:
+def _axis_map(size: int, new_size: int, dtype: torch.dtype, device: torch.device) -> AxisMap | None:
     """Return the transpose of average pooling along one axis, or None if the axis keeps its size."""
     if size == new_size:
         return None
     # A recorder must see the same ops whether or not the cache holds this map.
     with private.unobserved():
         outputs = torch.arange(new_size, device="cpu")[:, None]
-        starts, ends = outputs * size // new_size, -(-(outputs + 1) * size // new_size)
-        sources = starts + torch.arange(size // new_size + 2, device="cpu")
-        return AxisMap.transposing(sources, (sources < ends).to(dtype) / (ends - starts), size, device)
+        starts = outputs * size // new_size
+        ends = _divide_rounding_up((outputs + 1) * size, new_size)
+        # Each output lists as many pixels as the widest window has. Those beyond its own window get no weight.
+        widest = size // new_size + 2
+        sources = starts + torch.arange(widest, device="cpu")
+        weights = (sources < ends).to(dtype) / (ends - starts)
+        return AxisMap.transposing(sources, weights, size, device)
 
 
 def max_pooled(forward: MaxPool, input: Tensor, axes: int, output_size: OutputSize) -> tuple[Tensor, Tensor]:
     """Run torch's `forward`, and give it a deterministic backward pass."""
-    if _torch_will_do(input, axes, output_size):
+    if _can_keep_torchs_backward(input, axes, output_size):
         return forward(input)
     values, indices = _MaxPool.apply(input, forward, axes)
     return values, indices
@@ -124,12 +155,13 @@ class _MaxPool(SliceBySlice):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         input, _, axes = inputs
+        values, indices = output
         ctx.pick = functools.partial(_pick, axes=axes)
-        ctx.put_back = functools.partial(_put_back, axes=axes, shape=input.shape, layout=_layout(input, axes))
-        ctx.dtype = output[0].dtype
-        ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[1])
-        ctx.save_for_forward(output[1])
+        ctx.put_back = functools.partial(_put_back, axes=axes, shape=input.shape, layout=_grad_layout(input, axes))
+        ctx.dtype = values.dtype
+        ctx.mark_non_differentiable(indices)
+        ctx.save_for_backward(indices)
+        ctx.save_for_forward(indices)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
@@ -141,6 +173,7 @@ class _MaxPool(SliceBySlice):
 
 
 def _pick(tensor: Tensor, indices: Tensor, *, axes: int) -> Tensor:
+    """Return the element at the position of each window's maximum."""
     return tensor.flatten(-axes).gather(-1, indices.flatten(-axes)).view(indices.shape)
 
 
@@ -151,10 +184,20 @@ def _put_back(grad: Tensor, indices: Tensor, *, axes: int, shape: torch.Size, la
     """
     result = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout).zero_()
     flat = result.view(*shape[:-axes], -1)
-    rounds = []
-    for size, new_size in zip(shape[-axes:], grad.shape[-axes:], strict=True):
-        apart = 1 if size % max(new_size, 1) == 0 else min(new_size, -(-new_size // size) + 1)
-        rounds.append([slice(first, None, apart) for first in range(apart)])
-    for windows in itertools.product(*rounds):
-        flat.scatter_add_(-1, part(indices, windows).flatten(-axes), part(grad, windows).flatten(-axes))
+    size_pairs = zip(shape[-axes:], grad.shape[-axes:], strict=True)
+    groups_of_each_axis = [_disjoint_windows(size, new_size) for size, new_size in size_pairs]
+    for windows in itertools.product(*groups_of_each_axis):
+        flat.scatter_add_(
+            dim=-1,
+            index=slice_last_axes(indices, windows).flatten(-axes),
+            src=slice_last_axes(grad, windows).flatten(-axes),
+        )
     return result
+
+
+def _disjoint_windows(size: int, new_size: int) -> list[slice]:
+    """Split the windows along one axis into groups, within each of which no two overlap."""
+    stride = 1
+    if _windows_overlap(size, new_size):
+        stride = min(new_size, _divide_rounding_up(new_size, size) + 1)
+    return [slice(first, None, stride) for first in range(stride)]

@@ -10,7 +10,7 @@ from detaudit.features import FIXES, TORCHSCRIPT
 
 _disable_current_modes = FIXES.find("torch.utils._python_dispatch", "_disable_current_modes")
 _transforms_active = FIXES.find("torch._C", "_are_functorch_transforms_active")
-_reduction_named = FIXES.find("torch.nn._reduction", "get_enum")
+_reduction_index = FIXES.find("torch.nn._reduction", "get_enum")
 _legacy_reduction = FIXES.find("torch.nn._reduction", "legacy_get_string")
 
 # The functions of torch.nn.functional look their kernels up here on every call.
@@ -18,13 +18,15 @@ KERNELS = FIXES.find("torch._C", "_nn")
 # The kernels take a reduction as its index in this tuple.
 REDUCTIONS = ("none", "mean", "sum")
 
+# This function runs a checkpoint with `use_reentrant=False`.
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator"
 # Torch has the longer name from 2.14 on.
 if hasattr(torch.utils.checkpoint, f"{_NON_REENTRANT}_impl"):
     _NON_REENTRANT += "_impl"
 
-# Each entry is a function to which `checkpoint` passes the function that it will run again, with that argument's index.
-RECOMPUTATIONS: tuple[tuple[Any, str, int], ...] = (
+# `checkpoint` passes the function that it will recompute to one of these. Each entry has an owner, the name of one of
+# its functions, and the position of that argument.
+CHECKPOINT_FUNCTIONS: tuple[tuple[Any, str, int], ...] = (
     (torch.utils.checkpoint, _NON_REENTRANT, 0),
     (torch.utils.checkpoint.CheckpointFunction, "forward", 1),
 )
@@ -36,6 +38,7 @@ def under_func_transform() -> bool:
 
 
 def under_jit_trace() -> bool:
+    """Return whether `torch.jit.trace` is running."""
     return bool(torch._C._is_tracing())  # type: ignore[attr-defined, unused-ignore]
 
 
@@ -47,12 +50,15 @@ def unobserved() -> AbstractContextManager[Any]:
 
 def script_as(replacement: Any, original: Any) -> None:
     """Let TorchScript read `replacement` as the built-in op that it stands for."""
-    if not TORCHSCRIPT.missing() and (name := torch.jit._builtins._find_builtin(original)) is not None:
+    if TORCHSCRIPT.missing():
+        return
+    name = torch.jit._builtins._find_builtin(original)
+    if name is not None:
         torch.jit._builtins._register_builtin(replacement, name)
 
 
-def reduction(size_average: bool | None, reduce: bool | None, named: str) -> str:
+def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     """Return a loss's reduction, reading the deprecated arguments as torch does, with the same warnings."""
     if size_average is not None or reduce is not None:
         return str(_legacy_reduction(size_average, reduce))
-    return REDUCTIONS[int(_reduction_named(named))]
+    return REDUCTIONS[int(_reduction_index(reduction))]

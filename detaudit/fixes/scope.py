@@ -1,4 +1,4 @@
-"""`apply`: the drop-ins for one model's forward pass, or for the whole process."""
+"""`apply`, which switches the drop-ins on for one model's forward pass, or for the whole process."""
 
 import difflib
 import weakref
@@ -55,7 +55,7 @@ def apply(model: nn.Module | None = None, *, only: Iterable[str] | None = None) 
     With a model, this holds while the model is being called, and when its checkpoints are recomputed. With
     none, it holds in every thread of the process. `only` names the drop-ins to use; the default is all of them.
     """
-    names = _chosen(only)
+    names = _chosen_drop_ins(only)
     undo = ExitStack()
     if model is None:
         undo.callback(Switch(names, everywhere=True).close)
@@ -64,6 +64,7 @@ def apply(model: nn.Module | None = None, *, only: Iterable[str] | None = None) 
         raise TypeError(
             f"apply: expected a torch.nn.Module or nothing, not a {type(model).__name__}; name drop-ins with `only=`"
         )
+    # Torch is dropping TorchScript. Nothing is an instance of an empty tuple.
     if isinstance(model, getattr(torch.jit, "ScriptModule", ())):
         raise TypeError("apply: the drop-ins cannot reach into TorchScript; use the model as it was before scripting")
     hooks = ModelHooks(names)
@@ -74,12 +75,20 @@ def apply(model: nn.Module | None = None, *, only: Iterable[str] | None = None) 
     return Handle(undo)
 
 
-def _chosen(only: Iterable[str] | None) -> frozenset[str]:
+def _chosen_drop_ins(only: Iterable[str] | None) -> frozenset[str]:
     if only is None:
         return DROP_INS
-    names = frozenset([only] if isinstance(only, str) else only)
-    for name in sorted(names - DROP_INS, key=str):
-        close = difflib.get_close_matches(str(name), DROP_INS, n=1)
-        hint = f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(sorted(DROP_INS))}"
+    if isinstance(only, str):
+        only = [only]
+    names = frozenset(only)
+    if unknown := names - DROP_INS:
+        name = min(unknown, key=str)
+        hint = _hint_for(str(name))
         raise ValueError(f"apply: `only` names {name!r}, which is no drop-in that it can put in place; {hint}")
     return names
+
+
+def _hint_for(unknown_name: str) -> str:
+    if close := difflib.get_close_matches(unknown_name, DROP_INS, n=1):
+        return f"did you mean `{close[0]}`?"
+    return f"choose from {', '.join(sorted(DROP_INS))}"
