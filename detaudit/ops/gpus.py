@@ -29,9 +29,11 @@ GPUS = {
 }
 # A forecast assumes this GPU where none is named or in use.
 ASSUMED = GPUS["h100"]
+# These are the values that the option `forecast` accepts.
 FORECASTS = ("cuda", *(f"cuda:{name}" for name in GPUS))
 
 
 def named_by(forecast: str) -> Gpu | None:
     """Return the GPU that one of `FORECASTS` names, or None for plain `cuda`."""
-    return GPUS.get(forecast.partition(":")[2])
+    _, _, name = forecast.partition(":")
+    return GPUS.get(name)

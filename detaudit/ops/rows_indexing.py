@@ -1,15 +1,12 @@
 """The rows for ops that write through indices, scan, select or solve, on CUDA and on the CPU."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
+from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
 
-_INDEX_PUT = aten("index_put _index_put_impl _unsafe_index_put")
-_SUMS = "floating point, and three or more non-zero terms meet in one element"
-_CLASHES = "a repeated index carries different values"
-_LAST_WRITER = "CUDA threads that share an index overwrite each other, and whichever comes last wins."
-_UNIQUE = f"{USE_FLAG}, or drop the repeated indices first."
+_INDEX_PUT_OPS = aten("index_put _index_put_impl _unsafe_index_put")
+_WHEN_TERMS_MEET = "floating point, and three or more non-zero terms meet in one element"
+_USE_FLAG_OR_DROP_REPEATS = f"{USE_FLAG}, or drop the repeated indices first."
 _SORTED_SUM = "`index_put_(..., accumulate=True)`, which sorts its indices on CUDA (but races on the CPU)"
-_LONG_SCAN = "floating point, and one long row holds the whole tensor"
-_SPARSE = "mm addmm _sparse_addmm _sparse_mm mv addmv"
+_WHEN_ROW_IS_LONG = "floating point, and one long row holds the whole tensor"
 
 CUDA = (
     KnownOp(
@@ -18,7 +15,7 @@ CUDA = (
         api="`index_add`; backward of `index_select` and `repeat_interleave`",
         names=("index_select", "repeat_interleave"),
         phase="both",
-        when=_SUMS,
+        when=_WHEN_TERMS_MEET,
         why="CUDA adds the rows that share an index in no fixed order, and rounding depends on that order.",
         flag=Flag.SWITCHES,
         advice=f"{USE_FLAG}, or use `x[index]` for `index_select`, and for `index_add_` {_SORTED_SUM}.",
@@ -29,7 +26,7 @@ CUDA = (
         api="`scatter_add`, `scatter_reduce` (sum, mean), `scatter(reduce='add')`; backward of `gather`",
         names=("scatter", "gather", "take_along_dim", "cummax", "cummin"),
         phase="both",
-        when=_SUMS,
+        when=_WHEN_TERMS_MEET,
         why="CUDA combines the values that share an index in no fixed order, and rounding depends on that order.",
         flag=Flag.SWITCHES,
         advice=f"{USE_FLAG}, or sum with {_SORTED_SUM}.",
@@ -39,10 +36,10 @@ CUDA = (
         ops=aten("scatter"),
         api="`scatter` from a tensor",
         phase="forward",
-        when=_CLASHES,
-        why=_LAST_WRITER,
+        when=WHEN_WRITES_CLASH,
+        why=WHY_LAST_WRITER_WINS,
         flag=Flag.SWITCHES,
-        advice=_UNIQUE,
+        advice=_USE_FLAG_OR_DROP_REPEATS,
     ),
     KnownOp(
         id="cuda-scatter-prod",
@@ -57,31 +54,31 @@ CUDA = (
     ),
     KnownOp(
         id="cuda-index-put",
-        ops=_INDEX_PUT,
+        ops=_INDEX_PUT_OPS,
         api="`x[index] = values`",
         names=("setitem",),
         phase="forward",
-        when=_CLASHES,
-        why=_LAST_WRITER,
+        when=WHEN_WRITES_CLASH,
+        why=WHY_LAST_WRITER_WINS,
         flag=Flag.SWITCHES,
-        advice=_UNIQUE,
+        advice=_USE_FLAG_OR_DROP_REPEATS,
     ),
     KnownOp(
         id="cuda-index-copy",
         ops=aten("index_copy"),
         api="`index_copy`",
         phase="forward",
-        when=_CLASHES,
-        why=_LAST_WRITER,
+        when=WHEN_WRITES_CLASH,
+        why=WHY_LAST_WRITER_WINS,
         flag=Flag.SWITCHES,
-        advice=_UNIQUE,
+        advice=_USE_FLAG_OR_DROP_REPEATS,
     ),
     KnownOp(
         id="cuda-index-reduce",
         ops=aten("index_reduce"),
         api="`index_reduce` (mean, prod)",
         phase="forward",
-        when=_SUMS,
+        when=_WHEN_TERMS_MEET,
         why="CUDA combines the rows that share an index in no fixed order, and rounding depends on that order.",
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
@@ -93,7 +90,7 @@ CUDA = (
         api="`put_`; backward of `take`",
         names=("take",),
         phase="both",
-        when=f"accumulating: {_SUMS}; otherwise: {_CLASHES}",
+        when=f"accumulating: {_WHEN_TERMS_MEET}; otherwise: {WHEN_WRITES_CLASH}",
         why="CUDA threads that share an index add to it, or overwrite it, in no fixed order.",
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
@@ -149,7 +146,7 @@ CUDA = (
         ops=aten("cumsum"),
         api="`cumsum`",
         phase="both",
-        when=_LONG_SCAN,
+        when=_WHEN_ROW_IS_LONG,
         why="CUDA scans a long row in tiles, and groups the tiles' totals by which have finished.",
         flag=Flag.SWITCHES,
         advice=f"{USE_FLAG}.",
@@ -159,7 +156,7 @@ CUDA = (
         ops=aten("cumprod logcumsumexp _logcumsumexp"),
         api="`cumprod`, `logcumsumexp`",
         phase="forward",
-        when=_LONG_SCAN,
+        when=_WHEN_ROW_IS_LONG,
         why="CUDA scans a long row in tiles, and groups the tiles' totals by which have finished.",
         flag=Flag.SILENT,
         advice="Scan on the CPU, or scan `x.expand(2, -1)` along its rows and keep the first.",
@@ -207,7 +204,7 @@ CUDA = (
     ),
     KnownOp(
         id="cuda-sparse-mm",
-        ops=aten(_SPARSE),
+        ops=aten("mm addmm _sparse_addmm _sparse_mm mv addmv"),
         api="products of a sparse matrix (COO or CSR) by a dense one",
         names=("sparse.mm", "spmm", "matmul"),
         phase="both",
@@ -218,18 +215,18 @@ CUDA = (
     ),
 )
 
-_THREADS = "two or more threads"
-_CPU_WRITER = "CPU threads that share an index overwrite each other, and whichever comes last wins."
+_WHEN_THREADED = "two or more threads"
+_WHY_LAST_CPU_WRITER_WINS = "CPU threads that share an index overwrite each other, and whichever comes last wins."
 
 CPU = (
     KnownOp(
         id="cpu-index-put",
         device="cpu",
-        ops=_INDEX_PUT,
+        ops=_INDEX_PUT_OPS,
         api="`index_put`, `x[index] = values`; backward of `x[index]`",
         names=("index", "getitem", "setitem"),
         phase="both",
-        when=f"{_THREADS} and repeated indices; accumulating: float32 and 32,768 elements or more; "
+        when=f"{_WHEN_THREADED} and repeated indices; accumulating: float32 and 32,768 elements or more; "
         "otherwise: over 3,000 elements",
         why="CPU threads that share an index add to it, or overwrite it, in no fixed order.",
         flag=Flag.SWITCHES,
@@ -242,7 +239,7 @@ CPU = (
         api="`put_(accumulate=True)`; backward of `take`",
         names=("take",),
         phase="both",
-        when=f"{_THREADS}, repeated indices, float32, and 32,768 elements or more",
+        when=f"{_WHEN_THREADED}, repeated indices, float32, and 32,768 elements or more",
         why="CPU threads that share an index update it in no fixed order.",
         flag=Flag.SWITCHES,
         advice=f"{USE_FLAG}; `index_add_` and `index_select` are steady on the CPU too, but race on CUDA.",
@@ -253,8 +250,8 @@ CPU = (
         ops=aten("put"),
         api="`put_`",
         phase="forward",
-        when=f"{_THREADS}, over 3,000 elements, and {_CLASHES}",
-        why=_CPU_WRITER,
+        when=f"{_WHEN_THREADED}, over 3,000 elements, and {WHEN_WRITES_CLASH}",
+        why=_WHY_LAST_CPU_WRITER_WINS,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Drop the repeated indices first, or use `scatter_`, which is steady on the CPU but races on CUDA.",
@@ -265,10 +262,10 @@ CPU = (
         ops=aten("index_copy"),
         api="`index_copy`",
         phase="forward",
-        when=f"{_THREADS}, over 3,000 elements, and {_CLASHES}",
-        why=_CPU_WRITER,
+        when=f"{_WHEN_THREADED}, over 3,000 elements, and {WHEN_WRITES_CLASH}",
+        why=_WHY_LAST_CPU_WRITER_WINS,
         flag=Flag.SWITCHES,
-        advice=_UNIQUE,
+        advice=_USE_FLAG_OR_DROP_REPEATS,
     ),
     KnownOp(
         id="cpu-max-unpool",
@@ -276,8 +273,8 @@ CPU = (
         ops=aten("max_unpool2d max_unpool3d"),
         api="`MaxUnpool1d`, `MaxUnpool2d`, `MaxUnpool3d`",
         phase="forward",
-        when=f"{_THREADS}, and {_CLASHES}",
-        why=_CPU_WRITER,
+        when=f"{_WHEN_THREADED}, and {WHEN_WRITES_CLASH}",
+        why=_WHY_LAST_CPU_WRITER_WINS,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Pool with windows that do not overlap, so that no index repeats.",

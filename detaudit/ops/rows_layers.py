@@ -1,24 +1,30 @@
 """The rows for layers and losses on CUDA: convolution, attention, resampling, pooling and padding."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp, aten
+from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
 
-_CUDNN = "Set `torch.backends.cudnn.deterministic = True` and `torch.backends.cudnn.benchmark = False`."
-_CUDNN_DETAIL = "; `torch.backends.cudnn.deterministic = True` is enough"
-_MATH = f"{USE_FLAG} (without `warn_only`), or run attention under `sdpa_kernel(SDPBackend.MATH)`."
 _SDPA_NAMES = ("scaled_dot_product_attention", "sdpa", "attention", "MultiheadAttention", "TransformerEncoderLayer")
-_STRICT = ", but only warns under `warn_only=True`"
-_PIXELS = "an input element receives three or more gradients"
-_RESAMPLE = "CUDA adds each output pixel's gradient into the input pixels it was drawn from, in no fixed order."
-_WINDOWS = "CUDA adds the gradients of overlapping windows in no fixed order."
-_MAXIMA = "three or more windows share a maximum"
-_MAXIMA_WHY = "CUDA adds the gradients of the windows that share a maximum in no fixed order."
-_BORDER = "CUDA adds the border's gradients back into the elements they were copied from, in no fixed order."
-_SAMPLES = "the input needs a gradient, and three or more samples touch one pixel"
-_SAMPLES_WHY = "CUDA adds each sample's gradient into the pixels it was read from, in no fixed order."
-_IN_PYTHON = ", provided the call goes through `torch.nn.functional`"
+
+_WHEN_ENGINE_IS_PICKED = "cuDNN picks such an engine for this shape, which the arguments do not show"
+_WHEN_GRADIENTS_MEET = "an input element receives three or more gradients"
+_WHEN_MAXIMUM_IS_SHARED = "three or more windows share a maximum"
+_WHEN_SAMPLES_MEET = "the input needs a gradient, and three or more samples touch one pixel"
+
+_WHY_CONVOLUTION = "Some of cuDNN's convolution engines add partial sums in no fixed order."
+_WHY_RESIZING = "CUDA adds each output pixel's gradient into the input pixels it was drawn from, in no fixed order."
+_WHY_AVERAGE_POOLING = "CUDA adds the gradients of overlapping windows in no fixed order."
+_WHY_MAX_POOLING = "CUDA adds the gradients of the windows that share a maximum in no fixed order."
+_WHY_PADDING = "CUDA adds the border's gradients back into the elements they were copied from, in no fixed order."
+_WHY_SAMPLING = "CUDA adds each sample's gradient into the pixels it was read from, in no fixed order."
+
+_CUDNN_FLAG_IS_ENOUGH = "; `torch.backends.cudnn.deterministic = True` is enough"
+_UNLESS_WARN_ONLY = ", but only warns under `warn_only=True`"
+_ONLY_THROUGH_FUNCTIONAL = ", provided the call goes through `torch.nn.functional`"
+
+_SET_CUDNN_FLAGS = "Set `torch.backends.cudnn.deterministic = True` and `torch.backends.cudnn.benchmark = False`."
+_USE_FLAG_OR_MATH_BACKEND = f"{USE_FLAG} (without `warn_only`), or run attention under `sdpa_kernel(SDPBackend.MATH)`."
 
 
-def _replace(name: str) -> str:
+def _use_drop_in(name: str) -> str:
     return f"Use `detaudit.fixes.{name}` in its place."
 
 
@@ -29,22 +35,22 @@ CUDA = (
         api="`Conv1d`, `Conv2d`, `Conv3d` and their transposes",
         names=("convolution", "ConvTranspose", "cudnn"),
         phase="backward",
-        when="cuDNN picks such an engine for this shape, which the arguments do not show",
-        why="Some of cuDNN's convolution engines add partial sums in no fixed order.",
+        when=_WHEN_ENGINE_IS_PICKED,
+        why=_WHY_CONVOLUTION,
         flag=Flag.SWITCHES,
-        flag_detail=_CUDNN_DETAIL,
-        advice=_CUDNN,
+        flag_detail=_CUDNN_FLAG_IS_ENOUGH,
+        advice=_SET_CUDNN_FLAGS,
     ),
     KnownOp(
         id="cuda-conv-transpose",
         ops=aten("convolution _convolution conv_transpose1d conv_transpose2d conv_transpose3d"),
         api="`ConvTranspose1d`, `ConvTranspose2d`, `ConvTranspose3d`",
         phase="forward",
-        when="cuDNN picks such an engine for this shape, which the arguments do not show",
-        why="Some of cuDNN's convolution engines add partial sums in no fixed order.",
+        when=_WHEN_ENGINE_IS_PICKED,
+        why=_WHY_CONVOLUTION,
         flag=Flag.SWITCHES,
-        flag_detail=_CUDNN_DETAIL,
-        advice=_CUDNN,
+        flag_detail=_CUDNN_FLAG_IS_ENOUGH,
+        advice=_SET_CUDNN_FLAGS,
     ),
     KnownOp(
         id="cuda-conv-benchmark",
@@ -67,9 +73,9 @@ CUDA = (
         when="the keys span three or more blocks; only the query's gradient varies",
         why="Each block of keys adds its share of the query's gradient in no fixed order.",
         flag=Flag.SWITCHES,
-        flag_detail=_STRICT,
+        flag_detail=_UNLESS_WARN_ONLY,
         strict_only=True,
-        advice=_MATH,
+        advice=_USE_FLAG_OR_MATH_BACKEND,
     ),
     KnownOp(
         id="cuda-efficient-attention",
@@ -81,9 +87,9 @@ CUDA = (
         "keys repeated, but an audit with 4,096 diverged, so fewer than that are only a remark",
         why="Blocks of keys merge their shares of the query's gradient in the order that they finish.",
         flag=Flag.SWITCHES,
-        flag_detail=_STRICT,
+        flag_detail=_UNLESS_WARN_ONLY,
         strict_only=True,
-        advice=_MATH,
+        advice=_USE_FLAG_OR_MATH_BACKEND,
     ),
     KnownOp(
         id="cuda-cudnn-attention",
@@ -94,9 +100,9 @@ CUDA = (
         when="the keys span three or more blocks",
         why="cuDNN's attention adds partial gradients in no fixed order.",
         flag=Flag.SWITCHES,
-        flag_detail=f" by choosing another backend{_STRICT}",
+        flag_detail=f" by choosing another backend{_UNLESS_WARN_ONLY}",
         strict_only=True,
-        advice=_MATH,
+        advice=_USE_FLAG_OR_MATH_BACKEND,
     ),
     KnownOp(
         id="cuda-rnn",
@@ -114,11 +120,11 @@ CUDA = (
         api="`interpolate` and `Upsample`: bilinear, trilinear",
         names=("bilinear", "trilinear", "UpsamplingBilinear2d"),
         phase="backward",
-        when=_PIXELS,
-        why=_RESAMPLE,
+        when=_WHEN_GRADIENTS_MEET,
+        why=_WHY_RESIZING,
         flag=Flag.SWITCHES,
-        flag_detail=_IN_PYTHON,
-        advice=_replace("interpolate"),
+        flag_detail=_ONLY_THROUGH_FUNCTIONAL,
+        advice=_use_drop_in("interpolate"),
         drop_in="interpolate",
     ),
     KnownOp(
@@ -130,11 +136,11 @@ CUDA = (
         api="`interpolate` and `Upsample`: linear, bicubic, antialiased",
         names=("bicubic", "antialias"),
         phase="backward",
-        when=f"{_PIXELS}. Antialiased bilinear repeated on an H200, so it is only a remark",
-        why=_RESAMPLE,
+        when=f"{_WHEN_GRADIENTS_MEET}. Antialiased bilinear repeated on an H200, so it is only a remark",
+        why=_WHY_RESIZING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("interpolate"),
+        advice=_use_drop_in("interpolate"),
         drop_in="interpolate",
     ),
     KnownOp(
@@ -142,11 +148,11 @@ CUDA = (
         ops=aten("grid_sampler_2d_backward grid_sampler_3d_backward"),
         api="`grid_sample`",
         phase="backward",
-        when=_SAMPLES,
-        why=_SAMPLES_WHY,
+        when=_WHEN_SAMPLES_MEET,
+        why=_WHY_SAMPLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("grid_sample"),
+        advice=_use_drop_in("grid_sample"),
         drop_in="grid_sample",
     ),
     KnownOp(
@@ -154,11 +160,11 @@ CUDA = (
         ops=aten("cudnn_grid_sampler_backward"),
         api="`grid_sample` by cuDNN: 2-D, bilinear, zero padding and aligned corners",
         phase="backward",
-        when=_SAMPLES,
-        why=_SAMPLES_WHY,
+        when=_WHEN_SAMPLES_MEET,
+        why=_WHY_SAMPLING,
         flag=Flag.SILENT,
         flag_detail=" in torch 2.11; later versions may raise",
-        advice=_replace("grid_sample"),
+        advice=_use_drop_in("grid_sample"),
         drop_in="grid_sample",
     ),
     KnownOp(
@@ -167,10 +173,10 @@ CUDA = (
         api="`AdaptiveAvgPool1d`, `AdaptiveAvgPool2d`, `interpolate` by area",
         phase="backward",
         when="three or more windows overlap, and the layout is not channels-last",
-        why=_WINDOWS,
+        why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("adaptive_avg_pool2d"),
+        advice=_use_drop_in("adaptive_avg_pool2d"),
         drop_in="adaptive_avg_pool2d",
     ),
     KnownOp(
@@ -179,10 +185,10 @@ CUDA = (
         api="`AdaptiveAvgPool3d`",
         phase="backward",
         when="three or more windows overlap",
-        why=_WINDOWS,
+        why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("adaptive_avg_pool3d"),
+        advice=_use_drop_in("adaptive_avg_pool3d"),
         drop_in="adaptive_avg_pool3d",
     ),
     KnownOp(
@@ -190,11 +196,11 @@ CUDA = (
         ops=aten("adaptive_max_pool2d_backward"),
         api="`AdaptiveMaxPool1d`, `AdaptiveMaxPool2d`",
         phase="backward",
-        when=_MAXIMA,
-        why=_MAXIMA_WHY,
+        when=_WHEN_MAXIMUM_IS_SHARED,
+        why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("adaptive_max_pool2d"),
+        advice=_use_drop_in("adaptive_max_pool2d"),
         drop_in="adaptive_max_pool2d",
     ),
     KnownOp(
@@ -202,10 +208,10 @@ CUDA = (
         ops=aten("adaptive_max_pool3d_backward"),
         api="`AdaptiveMaxPool3d`",
         phase="backward",
-        when=_MAXIMA,
-        why=_MAXIMA_WHY,
+        when=_WHEN_MAXIMUM_IS_SHARED,
+        why=_WHY_MAX_POOLING,
         flag=Flag.SILENT,
-        advice=_replace("adaptive_max_pool3d"),
+        advice=_use_drop_in("adaptive_max_pool3d"),
         drop_in="adaptive_max_pool3d",
     ),
     KnownOp(
@@ -215,7 +221,7 @@ CUDA = (
         phase="backward",
         when="three or more windows overlap, unless the stride is 1 and there is no padding. It repeated on an H200, "
         "so it is only a remark",
-        why=_WINDOWS,
+        why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Use windows that do not overlap, or `avg_pool2d` over each frame and then `avg_pool1d` over depth.",
@@ -225,8 +231,8 @@ CUDA = (
         ops=aten("max_pool3d_with_indices_backward"),
         api="`MaxPool3d`",
         phase="backward",
-        when=_MAXIMA,
-        why=_MAXIMA_WHY,
+        when=_WHEN_MAXIMUM_IS_SHARED,
+        why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
         flag_detail=f"{ANY_ARGUMENTS} (from torch 2.13, not with `return_indices=True`)",
         advice="Use windows that do not overlap, or `max_pool2d` over each frame and then `max_pool1d` over depth.",
@@ -236,8 +242,8 @@ CUDA = (
         ops=aten("fractional_max_pool2d_backward fractional_max_pool3d_backward"),
         api="`FractionalMaxPool2d`, `FractionalMaxPool3d`",
         phase="backward",
-        when=_MAXIMA,
-        why=_MAXIMA_WHY,
+        when=_WHEN_MAXIMUM_IS_SHARED,
+        why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Pool `x.detach()` with `return_indices=True`, then pick the maxima from `x` by indexing, "
@@ -248,8 +254,8 @@ CUDA = (
         ops=aten("max_unpool2d max_unpool3d"),
         api="`MaxUnpool1d`, `MaxUnpool2d`, `MaxUnpool3d`",
         phase="forward",
-        when="a repeated index carries different values",
-        why="CUDA threads that share an index overwrite each other, and whichever comes last wins.",
+        when=WHEN_WRITES_CLASH,
+        why=WHY_LAST_WRITER_WINS,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
         advice="Pool with windows that do not overlap, so that no index repeats.",
@@ -260,10 +266,10 @@ CUDA = (
         api="`ReflectionPad2d`; `pad` and `padding_mode` 'reflect' in 2-D",
         names=("reflect",),
         phase="backward",
-        when=f"{_PIXELS}, as near the corners when both axes are padded",
-        why=_BORDER,
+        when=f"{_WHEN_GRADIENTS_MEET}, as near the corners when both axes are padded",
+        why=_WHY_PADDING,
         flag=Flag.SWITCHES,
-        advice=_replace("pad"),
+        advice=_use_drop_in("pad"),
         drop_in="pad",
     ),
     KnownOp(
@@ -272,11 +278,11 @@ CUDA = (
         api="`ReflectionPad1d`, `ReflectionPad3d`; `pad` 'reflect' in 1-D and 3-D",
         names=("reflect",),
         phase="backward",
-        when=f"{_PIXELS}; in 1-D, only where the two reflections overlap",
-        why=_BORDER,
+        when=f"{_WHEN_GRADIENTS_MEET}; in 1-D, only where the two reflections overlap",
+        why=_WHY_PADDING,
         flag=Flag.RAISES,
         flag_detail=ANY_ARGUMENTS,
-        advice=_replace("pad"),
+        advice=_use_drop_in("pad"),
         drop_in="pad",
     ),
     KnownOp(
@@ -285,11 +291,11 @@ CUDA = (
         api="`ReplicationPad1d`, `ReplicationPad2d`, `ReplicationPad3d`; `pad` 'replicate'",
         names=("replicate",),
         phase="backward",
-        when=f"{_PIXELS}: a padding of 2 or more, or two padded axes",
-        why=_BORDER,
+        when=f"{_WHEN_GRADIENTS_MEET}: a padding of 2 or more, or two padded axes",
+        why=_WHY_PADDING,
         flag=Flag.SWITCHES,
-        flag_detail=_IN_PYTHON,
-        advice=_replace("pad"),
+        flag_detail=_ONLY_THROUGH_FUNCTIONAL,
+        advice=_use_drop_in("pad"),
         drop_in="pad",
     ),
     KnownOp(

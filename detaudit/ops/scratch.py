@@ -5,8 +5,6 @@ declaring it. The tables err on the side of listing a return, since a real diffe
 result. `benchmarks/scratch_check.py` tests them.
 """
 
-_ATTENTION = ("logsumexp", "philox_seed", "philox_offset")
-
 # These are the positions of returns that are workspaces or partly unwritten.
 SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
     "aten.cudnn_batch_norm": (3,),
@@ -31,6 +29,8 @@ SCRATCH_OUTPUTS: dict[str, tuple[int, ...]] = {
     "flash_attn._flash_attn_varlen_forward": (1, 2, 3),
 }
 
+_ATTENTION_SCRATCH = ("logsumexp", "philox_seed", "philox_offset")
+
 # These are the arguments through which ops take such memory.
 SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "aten.cudnn_batch_norm_backward": ("reserveSpace",),
@@ -39,12 +39,12 @@ SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "aten._cudnn_rnn": ("weight_buf", "dropout_state"),
     "aten._cudnn_rnn_backward": ("weight_buf", "dropout_state", "reserve"),
     "aten.mkldnn_rnn_layer_backward": ("workspace",),
-    "aten._scaled_dot_product_flash_attention_backward": _ATTENTION,
+    "aten._scaled_dot_product_flash_attention_backward": _ATTENTION_SCRATCH,
     "aten._flash_attention_backward": ("logsumexp", "rng_state", "unused"),
-    "aten._scaled_dot_product_efficient_attention_backward": _ATTENTION,
-    "aten._efficient_attention_backward": _ATTENTION,
-    "aten._scaled_dot_product_cudnn_attention_backward": _ATTENTION,
-    "aten._cudnn_attention_backward": _ATTENTION,
+    "aten._scaled_dot_product_efficient_attention_backward": _ATTENTION_SCRATCH,
+    "aten._efficient_attention_backward": _ATTENTION_SCRATCH,
+    "aten._scaled_dot_product_cudnn_attention_backward": _ATTENTION_SCRATCH,
+    "aten._cudnn_attention_backward": _ATTENTION_SCRATCH,
     "aten._ctc_loss_backward": ("log_alpha",),
     "aten._embedding_bag_backward": ("offset2bag", "bag_size", "maximum_indices"),
     "aten._embedding_bag_dense_backward": ("offset2bag", "bag_size", "maximum_indices"),
@@ -56,19 +56,19 @@ SCRATCH_INPUTS: dict[str, tuple[str, ...]] = {
     "flash_attn._flash_attn_varlen_backward": ("dq", "dk", "dv", "softmax_lse", "rng_state"),
 }
 
-_STATISTICS = ("running_mean", "running_var")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 # An op may write these arguments, although its schema does not say so.
 UNDECLARED_WRITES: dict[str, tuple[str, ...]] = {
-    "aten.native_batch_norm": _STATISTICS,
-    "aten.cudnn_batch_norm": _STATISTICS,
-    "aten.miopen_batch_norm": _STATISTICS,
-    "aten.batch_norm": _STATISTICS,
-    "aten._batch_norm_impl_index": _STATISTICS,
-    "aten.instance_norm": _STATISTICS,
-    "aten.batch_norm_update_stats": _STATISTICS,
-    "aten.batch_norm_gather_stats": _STATISTICS,
-    "aten.batch_norm_gather_stats_with_counts": _STATISTICS,
+    "aten.native_batch_norm": _RUNNING_STATISTICS,
+    "aten.cudnn_batch_norm": _RUNNING_STATISTICS,
+    "aten.miopen_batch_norm": _RUNNING_STATISTICS,
+    "aten.batch_norm": _RUNNING_STATISTICS,
+    "aten._batch_norm_impl_index": _RUNNING_STATISTICS,
+    "aten.instance_norm": _RUNNING_STATISTICS,
+    "aten.batch_norm_update_stats": _RUNNING_STATISTICS,
+    "aten.batch_norm_gather_stats": _RUNNING_STATISTICS,
+    "aten.batch_norm_gather_stats_with_counts": _RUNNING_STATISTICS,
 }
 
 # An op writes this scratch memory, also without saying so. A repeat of the op needs a copy of it.
