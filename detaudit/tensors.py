@@ -1,6 +1,7 @@
 """Finds the tensors inside arbitrary values, names them, and replaces them.
 
-`contents` lists what a value holds, and `rebuild` makes a copy with some parts replaced.
+`contents` lists what a value holds, and `rebuild` makes a copy with some parts replaced. The recorder calls
+`contents` for every module call, so its walk makes as few calls as it can.
 """
 
 import copy
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+# Neither walk looks into a value that lies inside this many others.
 MAX_DEPTH = 12
 # Torch is dropping TorchScript. Without it this is an empty tuple, of which nothing is an instance.
 SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())
@@ -28,11 +30,16 @@ _IGNORED = (
 )  # fmt: skip
 # These ignored types are walked after all when they are part of a value that is being saved.
 _STATEFUL = (torch.nn.Module, torch.Generator, torch.optim.Optimizer)
+# A path shows a mapping's key if it has one of these types, and otherwise only the key's position.
+_SHOWN_KEYS = (str, int)
 # `rebuild` never looks inside these types.
 _LEFT_ALONE = (
     type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module, torch.optim.Optimizer,
 )  # fmt: skip
-_SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+_DTYPE_ABBREVIATIONS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+# These are the values directly inside another, each with the text that it adds to the path.
+_Children = list[tuple[str, object]]
 
 
 @dataclass
@@ -61,71 +68,125 @@ def contents(value: object, *, saved: bool = False) -> Contents:
     return found
 
 
-def _walk(value: object, path: str, found: Contents, parents: set[int], depth: int, saved: bool) -> None:
+def _walk(value: object, path: str, found: Contents, visited: set[int], depth: int, saved: bool) -> None:
+    """Add the leaves of `value` to `found`. `visited` has the ids of the objects that were already looked into."""
     if isinstance(value, torch.Tensor):
         found.tensors.append((path, value))
-    elif isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
-        found.plain.append((path, value))
-    elif id(value) in parents or (isinstance(value, _IGNORED) and not (saved and isinstance(value, _STATEFUL))):
         return
-    elif depth >= MAX_DEPTH or (children := _readable_children(value, saved)) is None:
+    if isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        found.plain.append((path, value))
+        return
+    if id(value) in visited:
+        return
+    is_saved_state = saved and isinstance(value, _STATEFUL)
+    if isinstance(value, _IGNORED) and not is_saved_state:
+        return
+
+    children = None
+    if depth < MAX_DEPTH:
+        try:
+            children = _saved_children(value) if saved else _children(value)
+        except Exception:
+            # The value's own code raised. The error must not escape: the program may never look there, or may catch it.
+            children = None
+    if children is None:
         found.opaque.append((path, type(value).__name__))
-    else:
-        # Objects are visited once, since they may link to each other. Tuples are visited each time, since equal tuples
-        # may or may not be one object.
-        if not isinstance(value, tuple | frozenset):
-            parents.add(id(value))
-        found.structure.append((path, type(value).__name__))
-        if isinstance(value, Mapping):
-            found.structure += ((path, repr(key)) for key in value if _is_unnamed_key(key))
-        # A child may have been made just now, and its id must not be reused during the walk.
-        found.alive.append(children)
-        for suffix, child in children:
-            _walk(child, path + suffix, found, parents, depth + 1, saved)
+        return
+
+    # Objects are visited once, since they may link to each other. Tuples are visited each time, since equal tuples may
+    # or may not be one object.
+    if not isinstance(value, tuple | frozenset):
+        visited.add(id(value))
+    found.structure.append((path, type(value).__name__))
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, _SHOWN_KEYS) and _is_plain_key(key):
+                found.structure.append((path, repr(key)))
+    # A child may have been made just now, and its id must not be reused during the walk.
+    found.alive.append(children)
+    for suffix, child in children:
+        _walk(child, path + suffix, found, visited, depth + 1, saved)
 
 
-def _readable_children(value: object, saved: bool) -> list[tuple[str, object]] | None:
-    """Return the value's children, or None if its own code raises when it is looked into.
-
-    The error must not escape: the program may never look there itself, or may catch it.
-    """
-    try:
-        return _saved_children(value) if saved else _children(value)
-    except Exception:
-        return None
+def _is_plain_key(key: object) -> bool:
+    """Return whether a mapping's key is plain data, or a tuple of plain data."""
+    if isinstance(key, tuple):
+        return all(isinstance(part, _PLAIN) for part in key)
+    return isinstance(key, _PLAIN)
 
 
-def _is_unnamed_key(key: object) -> bool:
-    """Return whether a key is plain data that a path shows only as a position, such as a float or a tuple."""
-    parts = key if isinstance(key, tuple) else (key,)
-    return not isinstance(key, str | int) and all(isinstance(part, _PLAIN) for part in parts)
+def _children(value: object) -> _Children | None:
+    """Return the children of a value, or None if it cannot be looked into."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", item) for name, item in zip(value._fields, value, strict=False)]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        children: _Children = []
+        for index, (key, item) in enumerate(value.items()):
+            suffix = f"[{key!r}]" if isinstance(key, _SHOWN_KEYS) else f"[#{index}]"
+            children.append((suffix, item))
+        return children
+    if isinstance(value, set | frozenset):
+        # Only plain members can be put in an order that is the same in every run.
+        if not all(isinstance(item, _PLAIN) for item in value):
+            return None
+        return [("{}", item) for item in sorted(value, key=repr)]
+    return _attributes(value)
 
 
-def _saved_children(value: Any) -> list[tuple[str, object]] | None:
+def _attributes(value: object) -> _Children | None:
+    """Return what an object has in its `__dict__` and its slots, or None if it keeps its state elsewhere."""
+    names = list(getattr(value, "__dict__", ()))
+    for base in type(value).__mro__:
+        slots = base.__dict__.get("__slots__", ())
+        if isinstance(slots, str):
+            slots = [slots]
+        for name in slots:
+            if not name.startswith("__"):
+                names.append(name)
+            elif not name.endswith("__"):
+                # Python stores a private slot under a name that includes its class.
+                names.append(f"_{base.__name__.lstrip('_')}{name}")
+    if names:
+        return [(f".{name}", getattr(value, name, None)) for name in names if isinstance(name, str)]
+    is_merely_empty = hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
+    return [] if is_merely_empty else None
+
+
+def _saved_children(value: Any) -> _Children | None:
     """Return the children of a value as a file would hold them."""
     if isinstance(value, torch.nn.Module):
-        return [
-            (f".{path}.{name}" if path else f".{name}", item)
-            for path, module in value.named_modules()
-            for name, item in _own_state(module)
-        ]
+        return _module_state(value)
     if isinstance(value, torch.optim.Optimizer):
         return _children(value.state_dict())
     if isinstance(value, torch.Generator):
         return [("", value.get_state())]
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
-        return [("", torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped()))]  # type: ignore[no-untyped-call]
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=value.device)
+        as_bytes.set_(value.untyped())  # type: ignore[no-untyped-call]
+        return [("", as_bytes)]
     if type(value).__name__ == "ExportedProgram":
         return _children({**value.state_dict, **value.constants})
     if hasattr(type(value), "__array__"):
         # This is an array of objects, or a table.
         array = np.asarray(value)
-        return [("", array.tolist() if array.dtype.hasobject else array)]
-    # A class with its own `__getstate__` chooses what is pickled of it.
-    chooses = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
-    if chooses and not isinstance(value, Mapping | list | tuple):
+        child = array.tolist() if array.dtype.hasobject else array
+        return [("", child)]
+    # A class with its own `__getstate__` chooses what is pickled of it. `object` has one from Python 3.11 on.
+    has_own_getstate = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
+    if has_own_getstate and not isinstance(value, Mapping | list | tuple):
         return [("", value.__getstate__())]
     return _children(value)
+
+
+def _module_state(root: torch.nn.Module) -> _Children:
+    """Return the state of a module and of all its submodules."""
+    children: _Children = []
+    for path, module in root.named_modules():
+        prefix = f".{path}" if path else ""
+        children += [(f"{prefix}.{name}", item) for name, item in _own_state(module)]
+    return children
 
 
 def _own_state(module: torch.nn.Module) -> list[tuple[str, object]]:
@@ -133,35 +194,10 @@ def _own_state(module: torch.nn.Module) -> list[tuple[str, object]]:
     state: list[tuple[str, object]] = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     if isinstance(module, SCRIPTED) and hasattr(module, "code_with_constants"):
         # Tracing and freezing turn tensors into constants of the code.
-        state += module.code_with_constants[1].const_mapping.items()
-    return state + [(name, item) for name, item in vars(module).items() if not name.startswith("_")]
-
-
-def _children(value: object) -> list[tuple[str, object]] | None:
-    """Return each child with its suffix for the path, or None if the value cannot be looked into."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(f".{name}", item) for name, item in zip(value._fields, value, strict=False)]
-    if isinstance(value, list | tuple | deque):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, Mapping):
-        return [
-            (f"[{key!r}]" if isinstance(key, str | int) else f"[#{index}]", item)
-            for index, (key, item) in enumerate(value.items())
-        ]
-    if isinstance(value, set | frozenset):
-        return [("{}", item) for item in sorted(value, key=repr)] if all(isinstance(i, _PLAIN) for i in value) else None
-    names = list(getattr(value, "__dict__", ()))
-    for base in type(value).__mro__:
-        slots = base.__dict__.get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if not name.startswith("__"):
-                names.append(name)
-            elif not name.endswith("__"):
-                # Python stores a private slot under a name that includes its class.
-                names.append(f"_{base.__name__.lstrip('_')}{name}")
-    if not names and not hasattr(value, "__dict__") and not dataclasses.is_dataclass(value):
-        return None
-    return [(f".{name}", getattr(value, name, None)) for name in names if isinstance(name, str)]
+        _, constants = module.code_with_constants
+        state += constants.const_mapping.items()
+    state += [(name, item) for name, item in vars(module).items() if not name.startswith("_")]
+    return state
 
 
 def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], bool] = torch.is_tensor) -> Any:
@@ -169,37 +205,43 @@ def rebuild(value: Any, change: Callable[[Any], Any], selects: Callable[[Any], b
 
     A container is copied if it holds a changed part. `value` itself is never modified.
     """
-    done: dict[int, tuple[Any, Any]] = {}
+    # This maps the id of each item to the item and its replacement. Holding the item keeps its id from being reused.
+    visited: dict[int, tuple[Any, Any]] = {}
 
     def visit(item: Any, depth: int) -> Any:
-        if id(item) not in done:
-            # Storing `item` keeps its id from being reused. Storing it before the descent ends cycles.
-            done[id(item)] = item, item
-            if selects(item):
-                done[id(item)] = item, change(item)
-            elif depth < MAX_DEPTH and not isinstance(item, _LEFT_ALONE):
-                done[id(item)] = item, _with_parts(item, lambda part: visit(part, depth + 1))
-        return done[id(item)][1]
+        identity = id(item)
+        if identity in visited:
+            _, replacement = visited[identity]
+            return replacement
+        # Until its replacement is known an item stands for itself, which ends cycles.
+        visited[identity] = (item, item)
+        if selects(item):
+            replacement = change(item)
+        elif depth < MAX_DEPTH and not isinstance(item, _LEFT_ALONE):
+            replacement = _with_visited_parts(item, visit, depth + 1)
+        else:
+            return item
+        visited[identity] = (item, replacement)
+        return replacement
 
     return visit(value, 0)
 
 
-def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
+def _with_visited_parts(value: Any, visit: Callable[[Any, int], Any], depth: int) -> Any:
     """Return a shallow copy with `visit` applied to each direct part, or the value itself if none changed."""
-    parts: dict[Any, Any]
-    if isinstance(value, list | tuple | dict):
-        parts = dict(value if isinstance(value, dict) else enumerate(value))
-    else:
-        parts = dict(getattr(value, "__dict__", {}))
-        for base in type(value).__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    parts[name] = getattr(value, name)
-    changed = {key: new for key, part in parts.items() if (new := visit(part)) is not part}
+    parts = _parts_by_key(value)
+    changed = {}
+    for key, part in parts.items():
+        replacement = visit(part, depth)
+        if replacement is not part:
+            changed[key] = replacement
     if not changed:
         return value
     if isinstance(value, tuple):
-        return getattr(type(value), "_make", type(value))(list((parts | changed).values()))
+        # A named tuple is built from a list by `_make`, and any other tuple by its class.
+        make = getattr(type(value), "_make", type(value))
+        parts.update(changed)
+        return make(list(parts.values()))
     duplicate = copy.copy(value)
     for key, part in changed.items():
         if isinstance(duplicate, list | dict):
@@ -210,8 +252,26 @@ def _with_parts(value: Any, visit: Callable[[Any], Any]) -> Any:
     return duplicate
 
 
+def _parts_by_key(value: Any) -> dict[Any, Any]:
+    """Return a new dict of a value's direct parts, each under its key, its index or its attribute's name."""
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    parts = dict(getattr(value, "__dict__", {}))
+    for base in type(value).__mro__:
+        if "__slots__" not in vars(base):
+            continue
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
+                parts[name] = getattr(value, name)
+    return parts
+
+
 def label(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     """Name a dtype and shape, as in `f32[2,3]`."""
     name = str(dtype).removeprefix("torch.")
-    stem = name.rstrip("0123456789")
-    return f"{_SHORT.get(stem, stem)}{name[len(stem) :]}[{','.join(map(str, shape))}]"
+    kind = name.rstrip("0123456789")
+    bits = name[len(kind) :]
+    sizes = ",".join(map(str, shape))
+    return f"{_DTYPE_ABBREVIATIONS.get(kind, kind)}{bits}[{sizes}]"
