@@ -10,7 +10,9 @@ from typing import IO, Any
 
 from detaudit.contents.parts import FilePart
 
+# Streams are read this many bytes at a time.
 BLOCK = 1 << 20
+# Unpacked data of more bytes than this goes into a temporary file.
 KEPT_IN_MEMORY = 16 << 20
 
 
@@ -45,12 +47,16 @@ class Blob:
         return io.BufferedReader(_BlobStream(self))
 
     def read(self, offset: int, count: int) -> bytes:
-        self._require(offset, count)
+        self._check_range(offset, count)
         self.file.seek(self.start + offset)
         return self.file.read(count)
 
+    def head(self, count: int) -> bytes:
+        """Return the first `count` bytes, or all of them if there are fewer."""
+        return self.read(0, min(count, self.size))
+
     def slice(self, offset: int, count: int) -> "Blob":
-        self._require(offset, count)
+        self._check_range(offset, count)
         return replace(self, start=self.start + offset, size=count)
 
     def holding(self, data: bytes) -> "Blob":
@@ -76,19 +82,23 @@ class Blob:
     def below(self, key: str) -> str:
         return below(self.name, key)
 
-    def _require(self, offset: int, count: int) -> None:
+    def _check_range(self, offset: int, count: int) -> None:
         if not 0 <= offset <= offset + count <= self.size:
             raise EOFError("the data is cut short")
 
 
 def at(name: str, place: str) -> str:
     """Name a place inside something, as in `log.txt, line 3`."""
-    return f"{name}, {place}" if name else place
+    if not name:
+        return place
+    return f"{name}, {place}"
 
 
 def below(name: str, key: str) -> str:
     """Name a member of a container, as in `model/weight`."""
-    return f"{name}/{key}" if name else key
+    if not name:
+        return key
+    return f"{name}/{key}"
 
 
 def blocks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
@@ -101,6 +111,8 @@ def text_of(data: bytes) -> str:
 
 
 class _BlobStream(io.RawIOBase):
+    """A file object over a blob's range of bytes, for the libraries that read from one."""
+
     def __init__(self, blob: Blob) -> None:
         self.blob = blob
         self.position = 0
@@ -120,7 +132,9 @@ class _BlobStream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self.blob.size - self.position, BLOCK)
-        data = self.blob.read(self.position, count) if count > 0 else b""
+        if count <= 0:
+            return 0
+        data = self.blob.read(self.position, count)
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)

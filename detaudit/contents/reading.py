@@ -5,11 +5,11 @@ from pathlib import Path
 
 from detaudit.contents.blobs import Allowance, Blob
 from detaudit.contents.formats import plain
-from detaudit.contents.formats.table import HEAD, reader_for
+from detaudit.contents.formats.table import HEAD_SIZE, reader_for
 from detaudit.contents.parts import FilePart
 
 # Inside more containers than this, a blob is compared by its bytes.
-DEEPEST = 8
+MAX_NESTING = 8
 # A file may unpack to this many bytes, and to this many more for each of its own.
 UNPACKED_BYTES = 1 << 30
 UNPACKED_RATIO = 100
@@ -20,12 +20,13 @@ def parts_of(path: Path) -> Iterator[FilePart]:
     size = path.stat().st_size
     allowance = Allowance(UNPACKED_BYTES + UNPACKED_RATIO * size)
     with path.open("rb") as file:
-        yield from _parts(Blob(file, 0, size, allowance, _parts))
+        yield from _blob_parts(Blob(file, start=0, size=size, allowance=allowance, reader=_blob_parts))
 
 
-def _parts(blob: Blob) -> Iterator[FilePart]:
-    reader = reader_for(blob.read(0, min(HEAD, blob.size)))
-    if reader is None or blob.depth > DEEPEST:
+def _blob_parts(blob: Blob) -> Iterator[FilePart]:
+    """Yield the parts of a blob of any format."""
+    reader = reader_for(blob.head(HEAD_SIZE))
+    if reader is None or blob.depth > MAX_NESTING:
         yield from plain.read(blob)
         return
     try:

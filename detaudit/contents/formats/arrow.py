@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detaudit.contents.blobs import Blob, at, text_of
 from detaudit.contents.parts import FilePart
@@ -14,35 +15,37 @@ ROWS_AT_ONCE = 4096
 
 
 def read_parquet(blob: Blob) -> Iterator[FilePart]:
-    _pyarrow()
+    _import_pyarrow()
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(blob.open(), pre_buffer=False)
     schema = file.schema_arrow
 
-    def column(index: int) -> Any:
+    def read_column(index: int) -> Any:
         name = schema.names[index]
         return file.read([name], use_threads=False).column(name)
 
-    yield from _table_parts(blob, schema, column)
+    yield from _table_parts(blob, schema, read_column)
+    metadata = dict(file.metadata.metadata or {})
     # This key holds the schema once more, in an encoding whose bytes hide its strings.
-    metadata = {key: value for key, value in (file.metadata.metadata or {}).items() if key != b"ARROW:schema"}
+    metadata.pop(b"ARROW:schema", None)
     yield from _metadata_parts(blob.at("file"), metadata)
     yield FilePart(blob.at("rows"), np.array(file.metadata.num_rows))
 
 
 def read_file(blob: Blob) -> Iterator[FilePart]:
     """Read Arrow's IPC file format."""
-    open_file = _pyarrow().ipc.open_file
+    open_file = _import_pyarrow().ipc.open_file
     yield from _ipc_parts(blob, open_file)
     file = open_file(blob.open())
-    yield from _batch_metadata_parts(blob, map(file.get_batch_with_custom_metadata, range(file.num_record_batches)))
+    batches = map(file.get_batch_with_custom_metadata, range(file.num_record_batches))
+    yield from _batch_metadata_parts(blob, batches)
     yield from _metadata_parts(blob.at("file"), getattr(file, "metadata", None))
 
 
 def read_stream(blob: Blob) -> Iterator[FilePart]:
     """Read Arrow's IPC stream format."""
-    open_stream = _pyarrow().ipc.open_stream
+    open_stream = _import_pyarrow().ipc.open_stream
     yield from _ipc_parts(blob, open_stream)
     stream = blob.open()
     yield from _batch_metadata_parts(blob, open_stream(stream).iter_batches_with_custom_metadata())
@@ -55,27 +58,29 @@ def _batch_metadata_parts(blob: Blob, batches: Iterator[Any]) -> Iterator[FilePa
         yield from _metadata_parts(blob.at(f"batch {index}"), metadata)
 
 
-def _pyarrow() -> Any:
+def _import_pyarrow() -> Any:
     """Import pyarrow, and refuse a release that is not safe."""
     import pyarrow
 
-    if int(pyarrow.__version__.partition(".")[0]) < OLDEST_SAFE_RELEASE:
+    major_version, _, _ = pyarrow.__version__.partition(".")
+    if int(major_version) < OLDEST_SAFE_RELEASE:
         raise ImportError("pyarrow is too old")
     return pyarrow
 
 
 def _ipc_parts(blob: Blob, open_reader: Callable[..., Any]) -> Iterator[FilePart]:
-    def column(index: int) -> Any:
-        options = _pyarrow().ipc.IpcReadOptions(included_fields=[index], use_threads=False)
+    def read_column(index: int) -> Any:
+        options = _import_pyarrow().ipc.IpcReadOptions(included_fields=[index], use_threads=False)
         return open_reader(blob.open(), options=options).read_all().column(0)
 
-    return _table_parts(blob, open_reader(blob.open()).schema, column)
+    return _table_parts(blob, open_reader(blob.open()).schema, read_column)
 
 
-def _table_parts(blob: Blob, schema: Any, column: Callable[[int], Any]) -> Iterator[FilePart]:
+def _table_parts(blob: Blob, schema: Any, read_column: Callable[[int], Any]) -> Iterator[FilePart]:
+    """Yield a table's columns and schema. Each column is read only at its turn, so that few are in memory at once."""
     for index, field in enumerate(schema):
         name = blob.at(f"column {field.name}")
-        values = column(index).combine_chunks()
+        values = read_column(index).combine_chunks()
         # Damaged offsets would crash the process.
         values.validate(full=True)
         yield from _column_parts(name, values)
@@ -84,9 +89,14 @@ def _table_parts(blob: Blob, schema: Any, column: Callable[[int], Any]) -> Itera
 
 
 def _field_parts(name: str, field: Any) -> Iterator[FilePart]:
-    yield FilePart(at(name, "type"), f"{field.type}{'' if field.nullable else ' not null'}")
+    """Yield the type and the metadata of a schema's field, and of the fields inside it."""
+    type_words = str(field.type)
+    if not field.nullable:
+        type_words += " not null"
+    yield FilePart(at(name, "type"), type_words)
     yield from _metadata_parts(name, field.metadata)
-    for child in map(field.type.field, range(field.type.num_fields)):
+    for index in range(field.type.num_fields):
+        child = field.type.field(index)
         yield from _field_parts(f"{name}.{child.name}", child)
 
 
@@ -97,10 +107,11 @@ def _metadata_parts(name: str, metadata: dict[bytes, bytes] | None) -> Iterator[
 
 def _column_parts(name: str, values: Any) -> Iterator[FilePart]:
     """Yield a column's values, taking nested types apart. Nulls get a mask of their own, and count as 0 in numbers."""
-    pyarrow = _pyarrow()
-    types, kind = pyarrow.types, values.type
+    pyarrow = _import_pyarrow()
+    types = pyarrow.types
+    kind = values.type
     if values.null_count:
-        yield FilePart(f"{name} is null", values.is_null().to_numpy(zero_copy_only=False))
+        yield FilePart(f"{name} is null", _to_numpy(values.is_null()))
     if isinstance(kind, pyarrow.BaseExtensionType):
         yield from _column_parts(name, values.storage)
     elif types.is_dictionary(kind):
@@ -116,11 +127,27 @@ def _column_parts(name: str, values: Any) -> Iterator[FilePart]:
         # Python's times would lose the nanoseconds.
         yield from _column_parts(name, values.view(f"int{kind.bit_width}"))
     elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        present = values.drop_null().to_numpy(zero_copy_only=False)
-        numbers = np.zeros(len(values), present.dtype)
-        numbers[values.is_valid().to_numpy(zero_copy_only=False)] = present
-        yield FilePart(name, numbers)
+        yield FilePart(name, _numbers_with_nulls_as_zero(values))
     else:
-        for start in range(0, len(values), ROWS_AT_ONCE):
-            for row, value in enumerate(values.slice(start, ROWS_AT_ONCE).to_pylist(), start):
-                yield FilePart(at(name, f"row {row}"), value if isinstance(value, str | bytes) else repr(value))
+        yield from _row_parts(name, values)
+
+
+def _numbers_with_nulls_as_zero(values: Any) -> NDArray[Any]:
+    present = _to_numpy(values.drop_null())
+    numbers = np.zeros(len(values), present.dtype)
+    numbers[_to_numpy(values.is_valid())] = present
+    return numbers
+
+
+def _row_parts(name: str, values: Any) -> Iterator[FilePart]:
+    """Yield each value of a column as a part of its own."""
+    for start in range(0, len(values), ROWS_AT_ONCE):
+        for row, value in enumerate(values.slice(start, ROWS_AT_ONCE).to_pylist(), start):
+            if not isinstance(value, str | bytes):
+                value = repr(value)
+            yield FilePart(at(name, f"row {row}"), value)
+
+
+def _to_numpy(values: Any) -> NDArray[Any]:
+    array: NDArray[Any] = values.to_numpy(zero_copy_only=False)
+    return array

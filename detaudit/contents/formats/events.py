@@ -4,141 +4,162 @@ Each record is a protobuf message. The wire format is read directly, since impor
 torch or a tracker.
 """
 
+import enum
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from detaudit.contents.blobs import Blob, at, text_of
+from detaudit.contents.formats.protobuf import Fields, fields_of
 from detaudit.contents.parts import FilePart
 
+# A record is the length of its message, a checksum, the message, and another checksum.
 RECORD_HEAD = struct.Struct("<Q4x")
 CHECKSUM_SIZE = 4
-# These are protobuf's wire types. The other two have the fixed sizes below.
-VARINT, LENGTH_FIRST = 0, 2
-FIXED_SIZES = {1: 8, 5: 4}
 
-# A layout maps a message's field numbers to a name and a kind. The kind is a dtype, another layout, one of the three
-# words below, or None for bytes of any format. Fields that a layout does not list are compared too.
-Layout = dict[int, tuple[str, Any]]
-WALL_TIME, TEXT, PLUGIN = "wall time", "text", "plugin"
-# This is used as a field's name, not as its kind. It marks a field whose entries come in any order.
-MAP = "map"
 
-HPARAM: Layout = {2: ("", "<f8"), 3: ("", TEXT)}
+class Encoding(enum.Enum):
+    """What a field holds, if that is neither a message with a layout of its own nor floats."""
+
+    WALL_TIME = enum.auto()
+    TEXT = enum.auto()
+    PLUGIN_DATA = enum.auto()
+    ANY_FORMAT = enum.auto()
+
+
+class ProtoField(NamedTuple):
+    """How to read one field of a message."""
+
+    holds: "Encoding | np.dtype[Any] | Layout"
+    # A label is added to the names of the field's parts.
+    label: str = ""
+    # The entries of a map come in any order, and are named by their keys. `holds` then describes their values.
+    is_map: bool = False
+
+
+# A layout describes a message's fields by their numbers. Fields that it does not list are compared too.
+Layout = dict[int, ProtoField]
+
+FLOATS = np.dtype("<f4")
+DOUBLES = np.dtype("<f8")
+WALL_TIME = ProtoField(Encoding.WALL_TIME)
+TEXT = ProtoField(Encoding.TEXT)
+
+# These layouts follow TensorBoard's .proto files.
+HPARAM_VALUE: Layout = {2: ProtoField(DOUBLES), 3: TEXT}
 HPARAMS: Layout = {
-    2: ("experiment", {3: ("", WALL_TIME)}),
-    3: ("session start", {1: (MAP, HPARAM), 5: ("", WALL_TIME)}),
-    4: ("session end", {2: ("", WALL_TIME)}),
+    2: ProtoField({3: WALL_TIME}, "experiment"),
+    3: ProtoField({1: ProtoField(HPARAM_VALUE, is_map=True), 5: WALL_TIME}, "session start"),
+    4: ProtoField({2: WALL_TIME}, "session end"),
 }
-TENSOR: Layout = {5: ("", "<f4"), 6: ("", "<f8"), 8: ("", TEXT)}
+PLUGIN_DATA: Layout = {1: ProtoField(Encoding.TEXT, "plugin"), 2: ProtoField(Encoding.ANY_FORMAT)}
+HPARAMS_PLUGIN_DATA: Layout = {**PLUGIN_DATA, 2: ProtoField(HPARAMS)}
+METADATA: Layout = {1: ProtoField(Encoding.PLUGIN_DATA)}
+IMAGE: Layout = {4: ProtoField(Encoding.ANY_FORMAT)}
+TENSOR: Layout = {5: ProtoField(FLOATS), 6: ProtoField(DOUBLES), 8: TEXT}
 HISTOGRAM: Layout = {
-    number: (name, "<f8")
-    for number, name in enumerate(("min", "max", "count", "sum", "sum of squares", "limits", "buckets"), 1)
+    1: ProtoField(DOUBLES, "min"),
+    2: ProtoField(DOUBLES, "max"),
+    3: ProtoField(DOUBLES, "count"),
+    4: ProtoField(DOUBLES, "sum"),
+    5: ProtoField(DOUBLES, "sum of squares"),
+    6: ProtoField(DOUBLES, "limits"),
+    7: ProtoField(DOUBLES, "buckets"),
 }
-VALUE: Layout = {
-    2: ("", "<f4"),
-    4: ("image", {4: ("", None)}),
-    5: ("", HISTOGRAM),
-    8: ("", TENSOR),
-    9: ("", {1: ("", PLUGIN)}),
+SUMMARY_VALUE: Layout = {
+    2: ProtoField(FLOATS),
+    4: ProtoField(IMAGE, "image"),
+    5: ProtoField(HISTOGRAM),
+    8: ProtoField(TENSOR),
+    9: ProtoField(METADATA),
 }
-GRAPH: Layout = {1: ("node", {1: ("name", TEXT), 2: ("op", TEXT), 3: ("input", TEXT), 5: (MAP, None)})}
-EVENT: Layout = {1: ("", WALL_TIME), 3: ("version", TEXT), 4: ("graph", GRAPH), 10: ("source", {1: ("", TEXT)})}
-# These are the numbers of two fields of an event.
-STEP, SUMMARY = 2, 5
+GRAPH_NODE: Layout = {
+    1: ProtoField(Encoding.TEXT, "name"),
+    2: ProtoField(Encoding.TEXT, "op"),
+    3: ProtoField(Encoding.TEXT, "input"),
+    5: ProtoField(Encoding.ANY_FORMAT, is_map=True),
+}
+GRAPH: Layout = {1: ProtoField(GRAPH_NODE, "node")}
+EVENT: Layout = {
+    1: WALL_TIME,
+    3: ProtoField(Encoding.TEXT, "version"),
+    4: ProtoField(GRAPH, "graph"),
+    10: ProtoField({1: TEXT}, "source"),
+}
 
-Fields = list[tuple[int, Any]]
+# These are the numbers of the fields that the functions below look at themselves.
+EVENT_STEP = 2
+EVENT_SUMMARY = 5
+VALUE_TAG = 1
+PLUGIN_NAME = 1
+ENTRY_KEY = 1
+ENTRY_VALUE = 2
 
 
 def read(blob: Blob) -> Iterator[FilePart]:
     offset = 0
     while offset < blob.size:
         (length,) = RECORD_HEAD.unpack(blob.read(offset, RECORD_HEAD.size))
-        record = blob.read(offset + RECORD_HEAD.size, length + CHECKSUM_SIZE)
-        yield from _event_parts(blob, _fields(record[:length]))
-        offset += RECORD_HEAD.size + len(record)
+        with_checksum = blob.read(offset + RECORD_HEAD.size, length + CHECKSUM_SIZE)
+        yield from _event_parts(blob, fields_of(with_checksum[:length]))
+        offset += RECORD_HEAD.size + len(with_checksum)
 
 
 def _event_parts(blob: Blob, event: Fields) -> Iterator[FilePart]:
-    step = dict(event).get(STEP, 0)
+    step = dict(event).get(EVENT_STEP, 0)
     for number, content in event:
-        if number == SUMMARY:
-            for _, value in _fields(content):
-                yield from _value_parts(blob, step, _fields(value))
-        elif number != STEP:
+        if number == EVENT_SUMMARY:
+            for _, value in fields_of(content):
+                yield from _value_parts(blob, step, fields_of(value))
+        elif number != EVENT_STEP:
             yield from _message_parts(blob, blob.at(f"step {step}"), [(number, content)], EVENT)
 
 
 def _value_parts(blob: Blob, step: int, value: Fields) -> Iterator[FilePart]:
-    """Yield the parts of one value of a summary, named by its tag, which is field 1."""
-    tag = text_of(dict(value).get(1, b""))
+    """Yield the parts of one value of a summary, named by its tag and step."""
+    tag = text_of(dict(value).get(VALUE_TAG, b""))
     name = blob.at(f"{tag} at step {step}")
-    rest = [(number, content) for number, content in value if number != 1]
-    yield from _message_parts(blob, name, rest, VALUE)
-    yield FilePart(name, f"<fields {[number for number, _ in rest]}>")
+    other_fields = [(number, content) for number, content in value if number != VALUE_TAG]
+    yield from _message_parts(blob, name, other_fields, SUMMARY_VALUE)
+    # Several fields have no label, so this part tells which of them the value had.
+    numbers = [number for number, _ in other_fields]
+    yield FilePart(name, f"<fields {numbers}>")
 
 
 def _message_parts(blob: Blob, name: str, fields: Fields, layout: Layout) -> Iterator[FilePart]:
-    entries = []
+    """Yield the parts of a message's fields in their order, and then those of its maps in the order of their keys."""
+    map_entries = []
     for number, content in fields:
-        label, kind = layout.get(number, (f"field {number}", None))
-        if label == MAP:
-            entry = dict(_fields(content))
-            entries.append((text_of(entry.get(1, b"")), entry.get(2, b""), kind))
+        field = layout.get(number) or ProtoField(Encoding.ANY_FORMAT, f"field {number}")
+        if field.is_map:
+            entry = dict(fields_of(content))
+            key = text_of(entry.get(ENTRY_KEY, b""))
+            map_entries.append((key, entry.get(ENTRY_VALUE, b""), field))
         else:
-            yield from _field_parts(blob, at(name, label) if label else name, content, kind)
-    for key, content, kind in sorted(entries, key=lambda entry: entry[0]):
-        yield from _field_parts(blob, at(name, key), content, kind)
+            field_name = at(name, field.label) if field.label else name
+            yield from _field_parts(blob, field_name, content, field)
+    for key, content, field in sorted(map_entries, key=lambda entry: entry[0]):
+        yield from _field_parts(blob, at(name, key), content, field)
 
 
-def _field_parts(blob: Blob, name: str, content: Any, kind: Any) -> Iterator[FilePart]:
-    if kind == WALL_TIME:
+def _field_parts(blob: Blob, name: str, content: int | bytes, field: ProtoField) -> Iterator[FilePart]:
+    holds = field.holds
+    if holds is Encoding.WALL_TIME:
         return
     if isinstance(content, int):
         yield FilePart(name, np.array(content, np.uint64))
-    elif kind == TEXT or not content:
+    elif holds is Encoding.TEXT or not content:
         yield FilePart(name, text_of(content))
-    elif kind == PLUGIN:
-        fields = _fields(content)
-        is_hparams = (1, b"hparams") in fields
-        yield from _message_parts(blob, name, fields, {1: ("plugin", TEXT), 2: ("", HPARAMS if is_hparams else None)})
-    elif isinstance(kind, dict):
-        yield from _message_parts(blob, name, _fields(content), kind)
-    elif kind:
-        yield FilePart(name, np.frombuffer(content, kind).squeeze())
-    else:
+    elif holds is Encoding.PLUGIN_DATA:
+        fields = fields_of(content)
+        is_hparams = (PLUGIN_NAME, b"hparams") in fields
+        layout = HPARAMS_PLUGIN_DATA if is_hparams else PLUGIN_DATA
+        yield from _message_parts(blob, name, fields, layout)
+    elif holds is Encoding.ANY_FORMAT:
         yield from blob.holding(content).parts(name)
-
-
-def _fields(message: bytes) -> Fields:
-    """Split a protobuf message into pairs of a field number and an integer or bytes."""
-    fields: Fields = []
-    offset = 0
-    while offset < len(message):
-        key, offset = _varint(message, offset)
-        number, wire_type = divmod(key, 8)
-        if wire_type == VARINT:
-            value, offset = _varint(message, offset)
-            fields.append((number, value))
-            continue
-        if wire_type == LENGTH_FIRST:
-            length, offset = _varint(message, offset)
-        else:
-            length = FIXED_SIZES[wire_type]
-        fields.append((number, message[offset : offset + length]))
-        offset += length
-    if offset != len(message):
-        raise EOFError("a field is cut short")
-    return fields
-
-
-def _varint(message: bytes, offset: int) -> tuple[int, int]:
-    """Return the variable-length integer at `offset`, and the offset after it."""
-    value = 0
-    for index, byte in enumerate(message[offset : offset + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, offset + index + 1
-    raise EOFError("a number does not end")
+    elif isinstance(holds, dict):
+        yield from _message_parts(blob, name, fields_of(content), holds)
+    else:
+        yield FilePart(name, np.frombuffer(content, holds).squeeze())

@@ -10,6 +10,7 @@ from detaudit.contents.arrays import array_parts
 from detaudit.contents.blobs import Blob, at, below
 from detaudit.contents.parts import FilePart
 
+# A dataset of more bytes than this is read in slices.
 BYTES_AT_ONCE = 64 << 20
 
 
@@ -29,13 +30,7 @@ def _object_parts(blob: Blob, name: str, node: Any, seen: dict[Any, str]) -> Ite
         return
     seen[node.id] = name
     if isinstance(node, h5py.Group):
-        for key in node:
-            link = node.get(key, getlink=True)
-            if isinstance(link, h5py.HardLink):
-                yield from _object_parts(blob, below(name, key), node[key], seen)
-            else:
-                yield FilePart(below(name, key), f"<link to {getattr(link, 'filename', '')}:{link.path}>")
-        yield FilePart(name, "<group>")
+        yield from _group_parts(blob, name, node, seen)
     elif isinstance(node, h5py.Dataset):
         yield from _dataset_parts(blob, name, node)
     else:
@@ -46,6 +41,20 @@ def _object_parts(blob: Blob, name: str, node: Any, seen: dict[Any, str]) -> Ite
         yield FilePart(place, f"<{_dtype_words(node.attrs.get_id(key).dtype)}>")
 
 
+def _group_parts(blob: Blob, name: str, group: Any, seen: dict[Any, str]) -> Iterator[FilePart]:
+    import h5py
+
+    for key in group:
+        link = group.get(key, getlink=True)
+        if isinstance(link, h5py.HardLink):
+            yield from _object_parts(blob, below(name, key), group[key], seen)
+        else:
+            # Other links are not followed. Only one that leads out of the file has a file name.
+            filename = getattr(link, "filename", "")
+            yield FilePart(below(name, key), f"<link to {filename}:{link.path}>")
+    yield FilePart(name, "<group>")
+
+
 def _dataset_parts(blob: Blob, name: str, dataset: Any) -> Iterator[FilePart]:
     if dataset.is_virtual or dataset.external:
         raise ValueError("the data is in other files")
@@ -54,9 +63,9 @@ def _dataset_parts(blob: Blob, name: str, dataset: Any) -> Iterator[FilePart]:
     if size <= BYTES_AT_ONCE or not dataset.shape:
         yield from _value_parts(name, dataset[()])
     else:
-        rows = math.ceil(len(dataset) * BYTES_AT_ONCE / size)
-        for start in range(0, len(dataset), rows):
-            yield from _value_parts(f"{name}[{start}:]", dataset[start : start + rows])
+        rows_at_once = math.ceil(len(dataset) * BYTES_AT_ONCE / size)
+        for start in range(0, len(dataset), rows_at_once):
+            yield from _value_parts(f"{name}[{start}:]", dataset[start : start + rows_at_once])
     shape = f"shape {dataset.shape} of at most {dataset.maxshape}"
     yield FilePart(name, f"<dataset of {_dtype_words(dataset.dtype)}, {shape}, filled with {dataset.fillvalue}>")
 
@@ -72,4 +81,6 @@ def _value_parts(name: str, value: Any) -> Iterator[FilePart]:
 
 def _dtype_words(dtype: np.dtype[Any]) -> str:
     """Describe a dtype with its metadata, where h5py keeps an enum's names and a string's encoding."""
-    return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)
+    if not dtype.metadata:
+        return str(dtype)
+    return f"{dtype} {dict(dtype.metadata)}"

@@ -19,10 +19,13 @@ def read_svg(blob: Blob) -> Iterator[FilePart]:
     numbers: dict[str, int] = {}
 
     def numbered(found: re.Match[str]) -> str:
-        return f"{found[1]}<id {numbers.setdefault(found[2], len(numbers) + 1)}>"
+        before, identifier = found.groups()
+        number = numbers.setdefault(identifier, len(numbers) + 1)
+        return f"{before}<id {number}>"
 
     for name, line in plain.lines(blob):
-        yield FilePart(name, SVG_ID.sub(numbered, SVG_DATE.sub("", str(line))))
+        without_date = SVG_DATE.sub("", str(line))
+        yield FilePart(name, SVG_ID.sub(numbered, without_date))
 
 
 def read_postscript(blob: Blob) -> Iterator[FilePart]:

@@ -17,8 +17,9 @@ def member_of(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> It
     if info.compress_type == zipfile.ZIP_STORED:
         # An uncompressed member is read in place. This lets a tensor be read without the rest of its storage, and it
         # skips the checksums, which torch may leave out.
-        lengths = LOCAL_HEADER.unpack(blob.read(info.header_offset, LOCAL_HEADER.size))
-        yield blob.slice(info.header_offset + LOCAL_HEADER.size + sum(lengths), info.compress_size)
+        name_length, extra_length = LOCAL_HEADER.unpack(blob.read(info.header_offset, LOCAL_HEADER.size))
+        start = info.header_offset + LOCAL_HEADER.size + name_length + extra_length
+        yield blob.slice(start, info.compress_size)
     else:
         with archive.open(info) as stream, blob.unpacked(blocks_of(stream)) as member:
             yield member

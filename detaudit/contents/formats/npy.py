@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -13,6 +14,7 @@ from detaudit.contents.parts import FilePart
 from detaudit.contents.pickles.loading import load
 from detaudit.contents.pickles.walking import ObjectWalk
 
+# This gives the reader of the header for each version of the format.
 HEADER_READERS = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
 
 
@@ -26,12 +28,14 @@ def read(blob: Blob) -> Iterator[FilePart]:
 
 
 def _next_array(blob: Blob, stream: io.BufferedReader, name: str) -> Iterator[FilePart]:
-    shape, is_fortran, dtype = HEADER_READERS[npy_format.read_magic(stream)](stream)
+    version = npy_format.read_magic(stream)
+    shape, is_fortran, dtype = HEADER_READERS[version](stream)
     if dtype.hasobject:
         yield from ObjectWalk(blob).parts(name, load(stream))
         return
     data = blob.read(stream.tell(), math.prod(shape) * dtype.itemsize)
     stream.seek(len(data), io.SEEK_CUR)
-    yield from array_parts(name, np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C"))
+    order: Literal["F", "C"] = "F" if is_fortran else "C"
+    yield from array_parts(name, np.frombuffer(data, dtype).reshape(shape, order=order))
     if is_fortran:
         yield FilePart(name, "<in Fortran order>")

@@ -12,10 +12,12 @@ BOOKKEEPING = re.compile(rb"/(CreationDate|ModDate)\s*\(D:[-+\dZ']*\)|/ID\s*\[\s
 
 
 def read(blob: Blob) -> Iterator[FilePart]:
+    # Each part is named for the object that it is in.
     name = blob.at("header")
     # The pieces are in turn the text between streams, and a stream.
     for index, piece in enumerate(STREAM.split(blob.read(0, blob.size))):
-        if index % 2:
+        is_stream = index % 2 == 1
+        if is_stream:
             yield from blob.holding(piece).parts(f"{name}, stream")
             continue
         for line in BOOKKEEPING.sub(b"", piece).splitlines(keepends=True):

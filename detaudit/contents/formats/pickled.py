@@ -11,13 +11,13 @@ from detaudit.contents.pickles.walking import ObjectWalk
 
 def read(blob: Blob) -> Iterator[FilePart]:
     stream = blob.open()
+    name = blob.name
     number = 1
     while stream.tell() < blob.size:
-        name = blob.name if number == 1 else blob.below(f"pickle {number}")
         value = load(stream)
+        storage_reader = None
         if value == LEGACY_MAGIC and stream.tell() < blob.size:
-            value, storage_bytes = load_legacy(blob, stream)
-            yield from ObjectWalk(blob, storage_bytes).parts(name, value)
-        else:
-            yield from ObjectWalk(blob).parts(name, value)
+            value, storage_reader = load_legacy(blob, stream)
+        yield from ObjectWalk(blob, storage_reader).parts(name, value)
         number += 1
+        name = blob.below(f"pickle {number}")

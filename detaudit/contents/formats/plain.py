@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from detaudit.contents.blobs import Blob, blocks_of, text_of
 from detaudit.contents.parts import FilePart
 
+# This many of a file's first bytes decide whether it is text.
 SAMPLE = 8192
+# A line of more bytes than this becomes several parts with one name.
 LONGEST_LINE = 16 << 20
 
 
 def read(blob: Blob) -> Iterator[FilePart]:
-    is_text = looks_like_text(blob.read(0, min(SAMPLE, blob.size)))
-    return lines(blob) if is_text else blocks(blob)
+    if looks_like_text(blob.head(SAMPLE)):
+        return lines(blob)
+    return blocks(blob)
 
 
 def looks_like_text(sample: bytes) -> bool:
@@ -29,7 +32,8 @@ def lines(blob: Blob) -> Iterator[FilePart]:
     number = 1
     while line := stream.readline(LONGEST_LINE):
         yield FilePart(blob.at(f"line {number}"), text_of(line))
-        number += line.endswith(b"\n")
+        if line.endswith(b"\n"):
+            number += 1
 
 
 def blocks(blob: Blob) -> Iterator[FilePart]:

@@ -5,6 +5,7 @@ The format is parsed here, since its own library needs torch for the dtypes that
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from detaudit.contents.blobs import Blob
 from detaudit.contents.parts import FilePart
 from detaudit.contents.pickles.tensors import tensor_part
 
+# A file starts with the length of its header, which takes this many bytes.
 LENGTH_SIZE = 8
 DTYPES = {
     "BOOL": "bool",
@@ -24,21 +26,37 @@ DTYPES = {
 
 
 def read(blob: Blob) -> Iterator[FilePart]:
-    length = int.from_bytes(blob.read(0, LENGTH_SIZE), "little")
-    header = json.loads(blob.read(LENGTH_SIZE, length))
+    header_size = int.from_bytes(blob.read(0, LENGTH_SIZE), "little")
+    header = json.loads(blob.read(LENGTH_SIZE, header_size))
     metadata = header.pop("__metadata__", None) or {}
-    data = blob.slice(LENGTH_SIZE + length, blob.size - LENGTH_SIZE - length)
-    spans = sorted(entry["data_offsets"] for entry in header.values())
-    has_no_gaps = [start for start, _ in spans] + [data.size] == [0] + [end for _, end in spans]
-    if not has_no_gaps:
+    data_start = LENGTH_SIZE + header_size
+    data = blob.slice(data_start, blob.size - data_start)
+    spans = [entry["data_offsets"] for entry in header.values()]
+    if not _cover_exactly(spans, data.size):
         raise ValueError("the tensors do not fill the file")
     for key, entry in sorted(header.items()):
-        start, end = entry["data_offsets"]
-        content = data.read(start, end - start)
-        if entry["dtype"] in DTYPES:
-            yield tensor_part(blob.below(key), DTYPES[entry["dtype"]], content, entry["shape"])
-        else:
-            # Some dtypes have several elements in a byte.
-            yield FilePart(f"{blob.below(key)} ({entry['dtype']}{entry['shape']})", np.frombuffer(content, np.uint8))
+        yield _entry_part(blob.below(key), entry, data)
     for key, value in sorted(metadata.items()):
         yield FilePart(blob.at(f"metadata {key}"), str(value))
+
+
+def _cover_exactly(spans: list[list[int]], size: int) -> bool:
+    """Return whether pairs of a start and an end cover `size` bytes, with no gap and no overlap."""
+    covered = 0
+    for start, end in sorted(spans):
+        if start != covered:
+            return False
+        covered = end
+    return covered == size
+
+
+def _entry_part(name: str, entry: dict[str, Any], data: Blob) -> FilePart:
+    """Return the tensor that one entry of the header describes."""
+    start, end = entry["data_offsets"]
+    content = data.read(start, end - start)
+    dtype = entry["dtype"]
+    shape = entry["shape"]
+    if dtype in DTYPES:
+        return tensor_part(name, DTYPES[dtype], content, shape)
+    # Any other tensor is shown as bytes, since some dtypes have several elements in a byte.
+    return FilePart(f"{name} ({dtype}{shape})", np.frombuffer(content, np.uint8))

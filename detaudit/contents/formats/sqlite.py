@@ -20,17 +20,24 @@ def read(blob: Blob) -> Iterator[FilePart]:
     with tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(blob.open(), copy)
         copy.flush()
-        with closing(sqlite3.connect(f"{Path(copy.name).as_uri()}?immutable=1", uri=True)) as database:
+        uri = f"{Path(copy.name).as_uri()}?immutable=1"
+        with closing(sqlite3.connect(uri, uri=True)) as database:
             database.text_factory = text_of
+            # This keeps the file's schema from calling functions that have side effects.
             database.execute("PRAGMA trusted_schema = OFF")
-            schema = database.execute("SELECT type, name, sql, rootpage FROM sqlite_master ORDER BY type, name")
-            for kind, name, statement, root_page in schema.fetchall():
-                yield FilePart(blob.at(f"{kind} {name}"), statement or "")
-                # A virtual table has no pages. Its rows are kept in ordinary tables.
-                if kind == "table" and root_page:
-                    yield from _table_parts(blob, database, name)
-            for setting in SETTINGS:
-                yield FilePart(blob.at(setting), str(database.execute(f"PRAGMA {setting}").fetchone()[0]))
+            yield from _database_parts(blob, database)
+
+
+def _database_parts(blob: Blob, database: Any) -> Iterator[FilePart]:
+    schema = database.execute("SELECT type, name, sql, rootpage FROM sqlite_master ORDER BY type, name")
+    for kind, name, statement, root_page in schema.fetchall():
+        yield FilePart(blob.at(f"{kind} {name}"), statement or "")
+        # A virtual table has no pages. Its rows are kept in ordinary tables.
+        if kind == "table" and root_page:
+            yield from _table_parts(blob, database, name)
+    for setting in SETTINGS:
+        (value,) = database.execute(f"PRAGMA {setting}").fetchone()
+        yield FilePart(blob.at(setting), str(value))
 
 
 def _table_parts(blob: Blob, database: Any, table: str) -> Iterator[FilePart]:
@@ -51,4 +58,6 @@ def _table_parts(blob: Blob, database: Any, table: str) -> Iterator[FilePart]:
 
 
 def _cell_words(value: object) -> str:
-    return "<blob>" if isinstance(value, bytes) else repr(value)
+    if isinstance(value, bytes):
+        return "<blob>"
+    return repr(value)

@@ -23,7 +23,8 @@ from detaudit.contents.parts import FilePart
 
 BlobReader = Callable[[Blob], Iterator[FilePart]]
 
-HEAD = 1024
+# A format is recognised by this many of a file's first bytes.
+HEAD_SIZE = 1024
 
 # The first three formats start with a name or a length, which can look like another's signature, so they go first.
 READERS: dict[bytes, BlobReader] = {
@@ -51,4 +52,8 @@ READERS: dict[bytes, BlobReader] = {
 
 
 def reader_for(head: bytes) -> BlobReader | None:
-    return next((reader for start, reader in READERS.items() if re.match(start, head, re.DOTALL)), None)
+    """Return the first reader whose pattern matches a file's first bytes, or None if none does."""
+    for pattern, reader in READERS.items():
+        if re.match(pattern, head, re.DOTALL):
+            return reader
+    return None

@@ -1,8 +1,10 @@
 """The archives of torch.save, TorchScript, torch.export and torch.package."""
 
+import pickle
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 
 from detaudit.contents.blobs import Blob
@@ -12,6 +14,7 @@ from detaudit.contents.pickles.loading import load
 from detaudit.contents.pickles.walking import ObjectWalk
 
 MAIN_PICKLE = "data.pkl"
+# This member is left out, since it only identifies one save.
 SERIALIZATION_ID = ".data/serialization_id"
 SCRIPT_CODE = re.compile(r"(\.data/ts_code/)?code/.*\.py")
 CONSTANTS = re.compile(rb"(?m)(^  \w+ : Final\[.*\n)+")
@@ -19,11 +22,21 @@ CONSTANTS = re.compile(rb"(?m)(^  \w+ : Final\[.*\n)+")
 
 def is_torch_archive(archive: zipfile.ZipFile) -> bool:
     names = archive.namelist()
-    root = names[0].partition("/")[0]
+    root, _, _ = names[0].partition("/")
     has_one_root = all(name.startswith(f"{root}/") for name in names)
-    has_version = f"{root}/version" in names or f"{root}/.data/version" in names
-    has_own_member = f"{root}/{MAIN_PICKLE}" in names or f"{root}/{SERIALIZATION_ID}" in names
-    return has_one_root and has_version and has_own_member and len(set(names)) == len(names)
+    has_repeated_names = len(set(names)) < len(names)
+    if has_repeated_names or not has_one_root:
+        return False
+    paths = set(map(_path_below_root, names))
+    has_version = "version" in paths or ".data/version" in paths
+    has_own_member = MAIN_PICKLE in paths or SERIALIZATION_ID in paths
+    return has_version and has_own_member
+
+
+def _path_below_root(name: str) -> str:
+    """Drop the root folder from a member's name, since it is named for the file that was first written."""
+    _, _, path = name.partition("/")
+    return path
 
 
 class TorchArchive:
@@ -32,55 +45,65 @@ class TorchArchive:
     def __init__(self, blob: Blob, archive: zipfile.ZipFile) -> None:
         self.blob = blob
         self.archive = archive
-        # The root folder is named for the file that was first written.
-        self.members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        self.members = {_path_below_root(info.filename): info for info in archive.infolist()}
         self.unread = set(self.members) - {SERIALIZATION_ID}
 
     def parts(self) -> Iterator[FilePart]:
         # Pickles go first, since they tell which members are storages. Those are read through their tensors.
-        for path in sorted(self.unread, key=lambda path: (path != MAIN_PICKLE, path)):
+        main_pickle_first = sorted(self.unread, key=lambda path: (path != MAIN_PICKLE, path))
+        for path in main_pickle_first:
             if self._is_pickle(path):
                 yield from self._pickle_parts(path)
         for path in sorted(self.unread):
             yield from self._member_parts(path)
 
+    def _member(self, path: str) -> AbstractContextManager[Blob]:
+        return member_of(self.blob, self.archive, self.members[path])
+
     def _is_pickle(self, path: str) -> bool:
         """Return whether a member is a pickle. Its name must say so too, since a storage can start with any bytes."""
         if not path.endswith(".pkl"):
             return False
-        with member_of(self.blob, self.archive, self.members[path]) as member:
-            return member.open().read(1) == b"\x80"
+        with self._member(path) as member:
+            return member.head(1) == pickle.PROTO
 
     def _pickle_parts(self, path: str) -> Iterator[FilePart]:
         self.unread.remove(path)
-        with member_of(self.blob, self.archive, self.members[path]) as member:
+        with self._member(path) as member:
             stream = member.open()
             value = load(stream)
             if stream.read(1):
                 raise ValueError("data follows the pickle")
         name = self.blob.name if path == MAIN_PICKLE else self.blob.below(path)
-        yield from ObjectWalk(self.blob, partial(self._storage_bytes, path)).parts(name, value)
+        yield from ObjectWalk(self.blob, partial(self._read_storage, path)).parts(name, value)
 
-    def _storage_bytes(self, pickle_path: str, key: str, offset: int, count: int) -> bytes:
+    def _read_storage(self, pickle_path: str, key: str, offset: int, count: int) -> bytes:
         """Return bytes of a storage that a pickle refers to, and mark its member as read."""
         path = f"{pickle_path.removesuffix('.pkl')}/{key}"
         if path not in self.members:
             # The pickles of a torch.package share their storages.
             path = f".data/{key}.storage"
         self.unread.discard(path)
-        with member_of(self.blob, self.archive, self.members[path]) as member:
-            # TorchScript writes empty storages for the inputs that it traced with.
-            return member.read(offset, count) if member.size else b""
+        with self._member(path) as member:
+            if member.size == 0:
+                # TorchScript writes empty storages for the inputs that it traced with.
+                return b""
+            return member.read(offset, count)
 
     def _member_parts(self, path: str) -> Iterator[FilePart]:
         name = self.blob.below(path)
-        with member_of(self.blob, self.archive, self.members[path]) as member:
+        with self._member(path) as member:
             if SCRIPT_CODE.fullmatch(path):
-                member = member.holding(_with_sorted_constants(member.read(0, member.size)))
+                code = member.read(0, member.size)
+                member = member.holding(_with_sorted_constants(code))
             yield from member.parts(name)
         yield FilePart(name, "<member>")
 
 
 def _with_sorted_constants(code: bytes) -> bytes:
     """Sort the declarations of a module's constants, which TorchScript writes in the order of a set."""
-    return CONSTANTS.sub(lambda found: b"".join(sorted(found[0].splitlines(keepends=True))), code)
+
+    def sorted_lines(declarations: re.Match[bytes]) -> bytes:
+        return b"".join(sorted(declarations[0].splitlines(keepends=True)))
+
+    return CONSTANTS.sub(sorted_lines, code)

@@ -9,15 +9,18 @@ from detaudit.contents.formats.members import member_of
 from detaudit.contents.formats.torch_zip import TorchArchive, is_torch_archive
 from detaudit.contents.parts import FilePart
 
+# An archive ends in a record with this mark and size, which only its comment follows.
 END_MARK = b"PK\x05\x06"
 END_RECORD_SIZE = 22
 
 
 def read(blob: Blob) -> Iterator[FilePart]:
     archives = _archives_in_a_row(blob)
-    for number, each in enumerate(archives, 1):
-        name = blob.name if len(archives) == 1 else blob.below(f"archive {number}")
-        yield from _archive_parts(replace(each, name=name))
+    if len(archives) == 1:
+        yield from _archive_parts(archives[0])
+        return
+    for number, archive in enumerate(archives, 1):
+        yield from _archive_parts(replace(archive, name=blob.below(f"archive {number}")))
 
 
 def _archives_in_a_row(blob: Blob) -> list[Blob]:
@@ -55,4 +58,6 @@ def _member_parts(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -
         yield from member.parts(name)
     if info.comment:
         yield FilePart(f"{name}, comment", text_of(info.comment))
-    yield FilePart(name, f"<member, mode {info.external_attr >> 16:o}>")
+    # The upper half of these attributes is the Unix file mode.
+    mode = info.external_attr >> 16
+    yield FilePart(name, f"<member, mode {mode:o}>")

@@ -11,8 +11,8 @@ class Inert:
     arguments, its state, and the elements and entries that were added to it.
     """
 
-    # This is the dotted name that a subclass stands for.
-    origin = ""
+    # This names the class or function that a subclass stands for, as in `collections.OrderedDict`.
+    dotted_name = ""
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     state: Any
@@ -33,7 +33,10 @@ class Inert:
         return stand_in("call")(self, *args)
 
     def __setstate__(self, state: Any) -> None:
-        self.state = state if self.state is None else (self.state, state)
+        if self.state is not None:
+            # A pickle may set an object's state more than once, and none of it may be lost.
+            state = (self.state, state)
+        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries.append((key, value))
@@ -44,13 +47,16 @@ class Inert:
     add = append
 
 
-def stand_in(origin: str) -> type[Inert]:
-    return type("Inert", (Inert,), {"origin": origin})
+def stand_in(dotted_name: str) -> type[Inert]:
+    """Return a stand-in for the class or function of this name."""
+    return type("Inert", (Inert,), {"dotted_name": dotted_name})
 
 
-def origin_of(value: Any) -> str:
+def builder_of(value: Any) -> str:
     """Return the dotted name of what would have built this object, or "" if it is no stand-in."""
-    return value.origin if isinstance(value, Inert) else ""
+    if isinstance(value, Inert):
+        return value.dotted_name
+    return ""
 
 
 @dataclass(eq=False)

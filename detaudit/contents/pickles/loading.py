@@ -11,6 +11,7 @@ from typing import Any
 from detaudit.contents.pickles.inert import Inert, Persistent, stand_in
 from detaudit.contents.pickles.ndarrays import JOBLIB_ARRAY, dtype_of
 
+# Old protocols and old releases of NumPy write the names on the left.
 MODULE_RENAMES = {"__builtin__": "builtins", "copy_reg": "copyreg", "numpy.core.": "numpy._core."}
 
 
@@ -19,8 +20,10 @@ def load(stream: io.BufferedReader, references: list[Persistent] | None = None) 
 
     If the pickle also makes calls for their effects, the value is wrapped in a stand-in that holds those too.
     """
-    unpickler = _InertUnpickler(stream, [] if references is None else references)
+    unpickler = _InertUnpickler(stream)
     value = unpickler.load()
+    if references is not None:
+        references += unpickler.references
     if not unpickler.effects:
         return value
     whole = stand_in("pickle")(effects=unpickler.effects)
@@ -29,11 +32,12 @@ def load(stream: io.BufferedReader, references: list[Persistent] | None = None) 
 
 
 class _InertUnpickler(_Unpickler):
-    def __init__(self, stream: io.BufferedReader, references: list[Persistent]) -> None:
+    def __init__(self, stream: io.BufferedReader) -> None:
         super().__init__(stream, encoding="latin1")
         self.stream = stream
-        self.references = references
+        self.references: list[Persistent] = []
         self.effects: list[Inert] = []
+        # The table of opcodes is shared by every unpickler, so this one changes a copy.
         self.dispatch = {**self.dispatch, pickle.POP[0]: _InertUnpickler.pop}  # type: ignore[misc]
 
     def pop(self: Any) -> None:
@@ -46,10 +50,10 @@ class _InertUnpickler(_Unpickler):
         for old, new in MODULE_RENAMES.items():
             if module.startswith(old):
                 module = new + module.removeprefix(old)
-        origin = f"{module}.{name}"
-        if origin == JOBLIB_ARRAY:
+        dotted_name = f"{module}.{name}"
+        if dotted_name == JOBLIB_ARRAY:
             return _joblib_stand_in(self.stream)
-        return stand_in(origin)
+        return stand_in(dotted_name)
 
     def get_extension(self, code: int) -> None:
         raise ValueError("the registry of extensions may hold real classes")
@@ -59,8 +63,9 @@ class _InertUnpickler(_Unpickler):
             # The legacy format of torch.save names a module's class together with its source.
             self.effects.append(stand_in("source")(*identity[1:]))
             return identity[1]
-        self.references.append(Persistent(identity))
-        return self.references[-1]
+        reference = Persistent(identity)
+        self.references.append(reference)
+        return reference
 
 
 def _joblib_stand_in(stream: io.BufferedReader) -> type[Inert]:
@@ -76,8 +81,9 @@ def _joblib_stand_in(stream: io.BufferedReader) -> type[Inert]:
             self.args = (load(stream),)
             return
         if state.get("numpy_array_alignment_bytes") is not None:
-            padding = stream.read(1)[0]
-            stream.read(padding)
-        self.args = (stream.read(math.prod(state["shape"]) * dtype.itemsize),)
+            padding_size = stream.read(1)[0]
+            stream.read(padding_size)
+        size = math.prod(state["shape"]) * dtype.itemsize
+        self.args = (stream.read(size),)
 
-    return type("Inert", (Inert,), {"origin": JOBLIB_ARRAY, "__setstate__": read_data})
+    return type("Inert", (Inert,), {"dotted_name": JOBLIB_ARRAY, "__setstate__": read_data})

@@ -1,28 +1,36 @@
 """Rebuilds NumPy's arrays and Python's own values from their inert stand-ins."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detaudit.contents.pickles.inert import Inert, origin_of
+from detaudit.contents.pickles.inert import Inert, builder_of
 
 JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
 RECONSTRUCTED = "numpy._core.multiarray._reconstruct"
 FROM_BUFFER = "numpy._core.numeric._frombuffer"
 SCALAR = "numpy._core.multiarray.scalar"
+# A dtype's state has this many entries. One more holds its metadata, which for a time includes the unit.
+DTYPE_STATE_LENGTH = 8
 
 
-def plain(value: Any) -> Any:
+class RebuiltArray(NamedTuple):
+    array: NDArray[Any]
+    # This gives the array's class and memory order.
+    description: str
+
+
+def builtin_of(value: Any) -> Any:
     """Rebuild bytes and sets, which older protocols write as calls. Any other value is returned as it is."""
-    origin = origin_of(value)
-    if origin == "_codecs.encode" and value.args[1:] == ("latin1",):
+    builder = builder_of(value)
+    if builder == "_codecs.encode" and value.args[1:] == ("latin1",):
         return value.args[0].encode("latin1")
-    if origin == "builtins.bytes" and not value.args:
+    if builder == "builtins.bytes" and not value.args:
         return b""
-    if origin == "builtins.set":
+    if builder == "builtins.set":
         return set(*value.args)
-    if origin == "builtins.frozenset":
+    if builder == "builtins.frozenset":
         return frozenset(*value.args)
     return value
 
@@ -32,22 +40,24 @@ def dtype_of(value: Inert) -> np.dtype[Any]:
     code = value.args[0]
     _, byte_order, subarray, names, fields, size, *rest = value.state
     if subarray:
-        return np.dtype((dtype_of(subarray[0]), subarray[1]))
+        element_dtype, shape = subarray
+        return np.dtype((dtype_of(element_dtype), shape))
     if names:
         formats = [dtype_of(fields[name][0]) for name in names]
         offsets = [fields[name][1] for name in names]
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if code.startswith("O"):
+        return np.dtype("O")
     if code in ("M8", "m8"):
+        # A date or a duration has its unit in the last entry of the state.
         unit, count, *_ = rest[-1][1]
-        code += f"[{count}{plain(unit).decode()}]"
-    return np.dtype("O" if code.startswith("O") else byte_order + code)
+        code += f"[{count}{builtin_of(unit).decode()}]"
+    dtype: np.dtype[Any] = np.dtype(byte_order + code)
+    return dtype
 
 
-def array_of(value: Inert) -> tuple[NDArray[Any], str] | None:
-    """Return the array that a stand-in describes, with a text that gives its class and memory order.
-
-    An array of objects gives None, as any other object does.
-    """
+def array_of(value: Inert) -> RebuiltArray | None:
+    """Return the array that a stand-in describes. An array of objects gives None, as any other object does."""
     try:
         return _array_of(value)
     except (ValueError, TypeError, LookupError, AttributeError):
@@ -55,23 +65,32 @@ def array_of(value: Inert) -> tuple[NDArray[Any], str] | None:
         return None
 
 
-def _array_of(value: Inert) -> tuple[NDArray[Any], str] | None:
-    if value.origin == RECONSTRUCTED:
+def _array_of(value: Inert) -> RebuiltArray | None:
+    if value.dotted_name == RECONSTRUCTED:
         _, shape, dtype, is_fortran, data = value.state
-        kind, order = value.args[0].origin, "F" if is_fortran else "C"
-    elif value.origin == FROM_BUFFER:
+        class_name = value.args[0].dotted_name
+        order = "F" if is_fortran else "C"
+    elif value.dotted_name == FROM_BUFFER:
         data, dtype, shape, order = value.args
-        kind = "numpy.ndarray"
-    elif value.origin == JOBLIB_ARRAY:
+        class_name = "numpy.ndarray"
+    elif value.dotted_name == JOBLIB_ARRAY:
         (data,) = value.args
-        dtype, shape, order = value.state["dtype"], value.state["shape"], value.state["order"]
-        kind = value.state["subclass"].origin
-    elif value.origin == SCALAR:
+        dtype = value.state["dtype"]
+        shape = value.state["shape"]
+        order = value.state["order"]
+        class_name = value.state["subclass"].dotted_name
+    elif value.dotted_name == SCALAR:
         dtype, data = value.args
-        kind, shape, order = "numpy scalar", (), "C"
+        shape = ()
+        order = "C"
+        class_name = "numpy scalar"
     else:
         return None
     # frombuffer refuses a dtype that holds objects, so bytes from the file never become pointers.
-    array = np.frombuffer(plain(data), dtype_of(dtype)).reshape(shape, order=order)  # type: ignore[call-overload]
-    has_metadata = len(dtype.state) > 8 and array.dtype.kind not in "Mm"
-    return None if has_metadata else (array, f"<{kind}, order {order}>")
+    elements = np.frombuffer(builtin_of(data), dtype_of(dtype))
+    array = elements.reshape(shape, order=order)  # type: ignore[call-overload]
+    is_time = array.dtype.kind in "Mm"
+    if len(dtype.state) > DTYPE_STATE_LENGTH and not is_time:
+        # The rebuilt dtype lacks the metadata, so a difference in that would be lost.
+        return None
+    return RebuiltArray(array, f"<{class_name}, order {order}>")

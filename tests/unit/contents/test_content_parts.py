@@ -13,7 +13,7 @@ from detaudit.contents.reading import parts_of
     "first, second",
     [
         (np.array(0.0), np.array(-0.0)),
-        (np.array(np.nan), -np.array(np.nan)),
+        (np.array(np.nan), np.array(-np.nan)),
         (np.zeros(2, np.int32), np.zeros(2, np.float32)),
         (np.zeros((2, 3)), np.zeros((3, 2))),
         (np.zeros(1), np.array(0.0)),
@@ -75,3 +75,16 @@ def test_the_order_of_keys_in_text_counts(difference):
 def test_other_data_is_blocks(difference):
     start = b"\x7fELF" + bytes(1 << 20)
     assert difference(Path.write_bytes, start + b"a", start + b"b") == ("bytes from 1048576", "at +4: 61", "at +4: 62")
+
+
+@pytest.mark.parametrize("byte_order", "<>")
+def test_an_array_of_damaged_text_is_compared_by_its_bytes(difference, byte_order):
+    def write(path, character):
+        with path.open("wb") as file:
+            np.save(file, np.array(["ab"], f"{byte_order}U2"))
+        path.write_bytes(path.read_bytes()[:-4] + character)
+
+    whole = np.array("b", f"{byte_order}U1").tobytes()
+    other = np.array("c", f"{byte_order}U1").tobytes()
+    assert difference(write, whole, other) == ("array[0]", "ab", "ac")
+    assert "bytes from 0" in difference(write, whole, b"\x7f" * 4)[2]
