@@ -19,18 +19,19 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Report", "UsageError", "assert_identical", "run"]
 # This maps each public name to the module that defines it.
-_HOMES = {"run": "api", "assert_identical": "api", "Report": "report.model", "UsageError": "errors"}
+_MODULE_OF = {"run": "api", "assert_identical": "api", "Report": "report.model", "UsageError": "errors"}
 
 
 def __getattr__(name: str) -> object:
     """Load the public names on first use, so that the command line and the pytest plugin start without torch."""
     if name == "fixes":
         return importlib.import_module("detaudit.fixes")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'detaudit' has no attribute {name!r}")
     # Importing rich draws a number from `random`, which must not change the caller's sequence.
     state = random.getstate()
     try:
-        return getattr(importlib.import_module(f"detaudit.{_HOMES[name]}"), name)
+        module = importlib.import_module(f"detaudit.{_MODULE_OF[name]}")
     finally:
         random.setstate(state)
+    return getattr(module, name)

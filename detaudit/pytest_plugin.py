@@ -12,9 +12,12 @@ import inspect
 import unittest
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from detaudit.report.model import Report
 
 # The summary lines of a test are kept in this attribute, first on the test and then on its report.
 _LINES = "detaudit_lines"
@@ -76,34 +79,30 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 @contextlib.contextmanager
 def _audited(item: pytest.Function) -> Iterator[None]:
     """Replace a marked test's function, for the length of the block, with one that audits it."""
-    marker, config = item.get_closest_marker("detaudit"), item.config
-    if marker is None or config.getoption("--detaudit-off"):
+    marker = item.get_closest_marker("detaudit")
+    if marker is None or item.config.getoption("--detaudit-off"):
         yield
         return
-    test, options = item.obj, dict(marker.kwargs)
+    test = item.obj
     if inspect.iscoroutinefunction(test):
         pytest.fail("detaudit cannot repeat an async test; call `detaudit.assert_identical` inside it", pytrace=False)
-    if runs := config.getoption("--detaudit-runs"):
+    options = {"name": item.name, **marker.kwargs}
+    if runs := item.config.getoption("--detaudit-runs"):
         options["runs"] = runs
 
     @functools.wraps(test)
     def audited(**fixtures: Any) -> None:
         __tracebackhide__ = True
         from detaudit.api import run
-        from detaudit.report.phrases import count, visible
         from detaudit.report.terminal import as_text
-        from detaudit.report.wording import verdict_line
 
-        folder = fixtures.get("tmp_path")
         # Each run gets a MonkeyPatch of its own, and pytest's could not be taken to a new interpreter.
-        fixtures |= {"monkeypatch": None} if "monkeypatch" in fixtures else {}
-        repeat = functools.partial(_once, test, fixtures, frozenset(folder.rglob("*") if folder else ()))
-        report = run(repeat, (), **{"name": item.name, **options})
-        line = f"{item.nodeid}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"
-        notes = [f"  remark: {remark}" for remark in report.remarks]
-        notes += (f"  not compared: {each}" for each in report.coverage.not_compared)
-        setattr(item, _LINES, [visible(each) for each in (line, *(() if report.verdict.exit_status else notes))])
-        if report.verdict.exit_status:
+        if "monkeypatch" in fixtures:
+            fixtures["monkeypatch"] = None
+        one_run = functools.partial(_run_once, test, fixtures, _files_in_tmp_path(fixtures))
+        report = run(one_run, (), **options)
+        setattr(item, _LINES, _summary_lines(item.nodeid, report))
+        if not report.verdict.is_pass:
             pytest.fail(as_text(report), pytrace=False)
 
     item.obj = audited
@@ -113,11 +112,35 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         item.obj = test
 
 
-def _once(test: Callable[..., object], fixtures: dict[str, Any], files: frozenset[Path]) -> object:
-    """Run the test once. `tmp_path` is first cleared of all but `files`, and the run's patches are undone after it."""
-    __tracebackhide__ = True
+def _summary_lines(test_id: str, report: Report) -> list[str]:
+    """Return a test's verdict. A pass also gets its caveats, which a failure has in its own message."""
+    from detaudit.report.phrases import count, visible
+    from detaudit.report.wording import verdict_line
+
+    lines = [f"{test_id}  {verdict_line(report)} ({count(report.coverage.results, 'result')} compared)"]
+    if report.verdict.is_pass:
+        lines += [f"  remark: {remark}" for remark in report.remarks]
+        lines += [f"  not compared: {text}" for text in report.coverage.not_compared]
+    return [visible(line) for line in lines]
+
+
+def _files_in_tmp_path(fixtures: dict[str, Any]) -> frozenset[Path]:
     if folder := fixtures.get("tmp_path"):
-        for path in sorted(set(folder.rglob("*")) - files, reverse=True):
-            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+        return frozenset(folder.rglob("*"))
+    return frozenset()
+
+
+def _run_once(test: Callable[..., object], fixtures: dict[str, Any], kept_files: frozenset[Path]) -> object:
+    """Run the test once. `tmp_path` is first cleared of all but `kept_files`, and the run's patches are undone."""
+    __tracebackhide__ = True
+    # In reverse order, a folder comes after its contents.
+    for path in sorted(_files_in_tmp_path(fixtures) - kept_files, reverse=True):
+        if path.is_dir() and not path.is_symlink():
+            path.rmdir()
+        else:
+            path.unlink()
+    arguments = dict(fixtures)
     with pytest.MonkeyPatch.context() as patches:
-        return test(**fixtures | ({"monkeypatch": patches} if "monkeypatch" in fixtures else {}))
+        if "monkeypatch" in arguments:
+            arguments["monkeypatch"] = patches
+        return test(**arguments)

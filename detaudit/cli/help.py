@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperGroup
 from detaudit.terms import StrEnum
 
 # This keeps each argument's help by its metavar, since typer before 0.26 loses that text under click 8.5.
-ARGUMENTS: dict[str, str] = {}
+ARGUMENT_HELP: dict[str, str] = {}
 
 
 class Heading(StrEnum):
@@ -34,13 +34,16 @@ class _Layout:
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[Heading, list[tuple[str, str]]] = {heading: [] for heading in Heading}
         for parameter in ctx.command.params:
-            is_argument = parameter.param_type_name == "argument"
-            row = (parameter.metavar, ARGUMENTS[parameter.metavar]) if is_argument else parameter.get_help_record(ctx)
+            if _is_argument(parameter):
+                row = (parameter.metavar, ARGUMENT_HELP[parameter.metavar])
+            else:
+                row = parameter.get_help_record(ctx)
             rows[parameter.rich_help_panel].append(row)
         rows[Heading.HELP].append(("-h, --help", "Show this text."))
-        for heading in filter(rows.get, Heading):
-            with formatter.section(heading):
-                formatter.write_dl(rows[heading])
+        for heading in Heading:
+            if rows[heading]:
+                with formatter.section(heading):
+                    formatter.write_dl(rows[heading])
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         """Write the examples, one for each line of the epilog. They are not wrapped, so that they can be copied."""
@@ -54,7 +57,8 @@ class Command(_Layout, TyperCommand):
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Show the arguments as they were declared; typer would add brackets and dots of its own."""
-        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if each.param_type_name == "argument")]
+        arguments = [str(parameter.metavar) for parameter in self.params if _is_argument(parameter)]
+        return ["[OPTIONS]", *arguments]
 
 
 class TopLevel(_Layout, TyperGroup):
@@ -63,3 +67,7 @@ class TopLevel(_Layout, TyperGroup):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         self.format_commands(ctx, formatter)
         super().format_options(ctx, formatter)
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")

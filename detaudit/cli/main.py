@@ -1,26 +1,22 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
-import functools
 import gc
 import inspect
-import signal
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, Any
 
 import typer
 
 import detaudit
-from detaudit.cli import options as o
+from detaudit.cli import options
+from detaudit.cli.exit_status import exits, raise_on_termination
 from detaudit.cli.help import Command, Heading, TopLevel
-from detaudit.errors import DetauditError, RunError, UsageError
+from detaudit.errors import UsageError
 
-BAD_USAGE, NO_ANSWER, INTERRUPTED = 2, 3, 130
 # A program rarely has these flags. Among its arguments they were probably meant for detaudit, so they get a note.
-_RARELY_A_PROGRAMS = {"--baseline", "--fix", "--forecast", "--html", "--junit", "--markdown", "--sarif", "--vary"}
-Parameters = ParamSpec("Parameters")
+_DISTINCTIVE_FLAGS = {"--baseline", "--fix", "--forecast", "--html", "--junit", "--markdown", "--sarif", "--vary"}
 
 app = typer.Typer(
     cls=TopLevel,
@@ -34,65 +30,31 @@ app = typer.Typer(
 )
 
 
-class _Terminated(BaseException):
-    """Raised on SIGTERM or SIGHUP, to end a command with no report but still clean up its processes and folders."""
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
-
-
-def exits(command: Callable[Parameters, int]) -> Callable[Parameters, None]:
-    """Wrap a command so that it exits with the status that it returns, or with one that fits its error.
-
-    Status 1 means that runs differ, so no error may exit with it.
-    """
-
-    @functools.wraps(command)
-    def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
-        try:
-            status = command(*args, **kwargs)
-        except (KeyboardInterrupt, _Terminated):
-            status = _complain("interrupted", INTERRUPTED)
-        except UsageError as error:
-            status = _complain(f"error: {error}", BAD_USAGE)
-        except DetauditError as error:
-            details = f"{error.details}\n" if isinstance(error, RunError) and error.details else ""
-            status = _complain(f"{details}error: {error}", NO_ANSWER)
-        except OSError as error:
-            status = _complain(f"error: {error}", NO_ANSWER)
-        except Exception:
-            status = _complain(f"{traceback.format_exc()}error: detaudit itself failed; please report this", NO_ANSWER)
-        raise typer.Exit(status)
-
-    return guarded
-
-
 def _command(
-    *, options: Sequence[inspect.Parameter] = (), examples: Sequence[str], takes_a_program: bool = False
+    *, flags: Sequence[inspect.Parameter] = (), examples: Sequence[str], takes_a_program: bool = False
 ) -> Callable[[Callable[..., int]], object]:
     """Return a decorator that registers a command with typer.
 
-    The function's positional parameters are the command's arguments, and it gets `options` by keyword. With
+    The function's positional parameters are the command's arguments, and it gets `flags` by keyword. With
     `takes_a_program`, everything after the first argument belongs to that program.
     """
 
     def register(function: Callable[..., int]) -> object:
         guarded = exits(function)
-        own = inspect.signature(function).parameters.values()
-        parameters = [*(each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD), *options]
+        declared = inspect.signature(function).parameters.values()
+        arguments = [parameter for parameter in declared if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        parameters = [*arguments, *flags]
         # Typer reads both of these to learn what a command takes.
         guarded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        guarded.__annotations__ = {each.name: each.annotation for each in parameters}
+        guarded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         settings = {"allow_interspersed_args": not takes_a_program}
         return app.command(cls=Command, epilog="\n".join(examples), context_settings=settings)(guarded)
 
     return register
 
 
-def _complain(text: str, status: int) -> int:
-    print(text, file=sys.stderr)
-    return status
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _show_version(wanted: bool) -> None:
@@ -102,16 +64,17 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _top(
+def _top_level(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.", rich_help_panel=Heading.HELP)
     ] = False,
 ) -> None:
+    # This function exists only to declare --version.
     pass
 
 
 @_command(
-    options=[*o.MODEL, *o.AUDITING],
+    flags=[*options.MODEL, *options.AUDITING],
     examples=[
         "detaudit run model.py --input 1x3x256x256",
         "detaudit run model.py:Net --input 8x3x32x32 --loop train --steps 20 --fix",
@@ -120,7 +83,9 @@ def _top(
         "detaudit run --config audit.yaml --atol 1e-6 --html report.html",
     ],
 )
-def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARGETS)] = None, **flags: Any) -> int:
+def run(
+    target: Annotated[str | None, options.argument(Heading.RUN, "[TARGET]", options.TARGETS)] = None, **flags: Any
+) -> int:
     """Audit a model."""
     from detaudit.cli.auditing import audit_command
     from detaudit.spec.arguments import init_keys
@@ -130,13 +95,13 @@ def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARG
         # The arguments are part of the name, or else all models of one factory would have the same name.
         if target and not flags["config"]:
             flags["name"] = f"{target}({', '.join(arguments)})"
-    settings = {"method": flags.pop("attack"), "eps": flags.pop("eps"), "step_size": flags.pop("step_size")}
-    given = {name: value for name, value in settings.items() if value is not None}
-    return audit_command({"model": target, "inputs": flags.pop("input"), "attack": given or None, **flags})
+    attack = _given({"method": flags.pop("attack"), "eps": flags.pop("eps"), "step_size": flags.pop("step_size")})
+    inputs = flags.pop("input")
+    return audit_command({"model": target, "inputs": inputs, "attack": attack or None, **flags})
 
 
 @_command(
-    options=[*o.PROGRAM, o.VARY_PROGRAM, *o.AUDITING],
+    flags=[*options.PROGRAM, options.VARY_PROGRAM, *options.AUDITING],
     examples=[
         "detaudit script train.py --lr 3e-4",
         "detaudit script --steps 20 --json report.json -m package.train --epochs 1",
@@ -145,7 +110,7 @@ def run(target: Annotated[str | None, o.argument(Heading.RUN, "[TARGET]", o.TARG
     ],
     takes_a_program=True,
 )
-def script(program: o.Program = None, **flags: Any) -> int:
+def script(program: options.Program = None, **flags: Any) -> int:
     """Audit a whole program, unmodified.
 
     Everything after the program's name belongs to the program.
@@ -154,13 +119,14 @@ def script(program: o.Program = None, **flags: Any) -> int:
 
     if not program and not flags["config"]:
         raise UsageError("nothing to audit: name a program, or a spec with --config")
-    for flag in sorted(_RARELY_A_PROGRAMS & {word.partition("=")[0] for word in program or ()}):
+    program_flags = {word.partition("=")[0] for word in program or ()}
+    for flag in sorted(_DISTINCTIVE_FLAGS & program_flags):
         print(f"note: {flag} goes to the program; if it is meant for detaudit, put it first", file=sys.stderr)
     return audit_command({"script": program or None, **flags})
 
 
 @_command(
-    options=[*o.PROGRAM, *o.LIMITS, *o.RECORDING],
+    flags=[*options.PROGRAM, *options.LIMITS, *options.RECORDING],
     examples=[
         "detaudit record -o before --steps 20 train.py --lr 3e-4",
         "detaudit record -o night --depth steps train.py",
@@ -168,7 +134,7 @@ def script(program: o.Program = None, **flags: Any) -> int:
     takes_a_program=True,
 )
 def record(
-    program: o.Program = None,
+    program: options.Program = None,
     *,
     output: Path,
     overwrite: bool,
@@ -184,8 +150,7 @@ def record(
 
     if not program:
         raise UsageError("nothing to record: name a program")
-    given = {name: value for name, value in flags.items() if value is not None}
-    (spec,) = load_specs(None, {"script": program, **given})
+    (spec,) = load_specs(None, {"script": program, **_given(flags)})
     recording.record(
         spec, output, node=node, portable=portable, overwrite=overwrite, ops_from=ops_from, clock_from=clock_from
     )
@@ -193,10 +158,10 @@ def record(
     return 0
 
 
-@_command(options=o.REPORTING, examples=["detaudit diff before after --html report.html"])
+@_command(flags=options.REPORTING, examples=["detaudit diff before after --html report.html"])
 def diff(
-    first: Annotated[Path, o.argument(Heading.READ, "DIR_A", "A folder that `detaudit record` wrote.")],
-    second: Annotated[Path, o.argument(Heading.READ, "DIR_B", "The one to compare it with.")],
+    first: Annotated[Path, options.argument(Heading.READ, "DIR_A", "A folder that `detaudit record` wrote.")],
+    second: Annotated[Path, options.argument(Heading.READ, "DIR_B", "The one to compare it with.")],
     **flags: Any,
 ) -> int:
     """Compare two saved runs, from other commits, machines or flags."""
@@ -204,15 +169,16 @@ def diff(
     from detaudit.diff import diff as diff_recordings
     from detaudit.trace.recording import files_of
 
-    return Output.from_flags(flags, [*files_of(first), *files_of(second)]).deliver([diff_recordings(first, second)])
+    output = Output.from_flags(flags, [*files_of(first), *files_of(second)])
+    return output.deliver([diff_recordings(first, second)])
 
 
 @_command(
-    options=o.REPORTING,
+    flags=options.REPORTING,
     examples=["detaudit report report.json --verbose", "detaudit report report.json --html report.html"],
 )
 def report(
-    saved: Annotated[Path, o.argument(Heading.READ, "REPORT.json", "A report that --json wrote.")], **flags: Any
+    saved: Annotated[Path, options.argument(Heading.READ, "REPORT.json", "A report that --json wrote.")], **flags: Any
 ) -> int:
     """Draw a saved report again, in any format."""
     from detaudit.cli.output import Output
@@ -225,7 +191,9 @@ def report(
 
 @_command(examples=["detaudit explain kernel", "detaudit explain index_add"])
 def explain(
-    topic: Annotated[str | None, o.argument(Heading.READ, "[CAUSE|OP]", "Leave it out to list the causes.")] = None,
+    topic: Annotated[
+        str | None, options.argument(Heading.READ, "[CAUSE|OP]", "Leave it out to list the causes.")
+    ] = None,
 ) -> int:
     """Say more about a cause or an op."""
     from detaudit.cli.explain import explanation
@@ -234,8 +202,8 @@ def explain(
     return 0
 
 
-@_command(options=[o.SPEC_OUTPUT], examples=["detaudit init model.py:Net -o audit.yaml"])
-def init(target: Annotated[str, o.argument(Heading.RUN, "TARGET", o.TARGETS)], *, output: Path) -> int:
+@_command(flags=[options.SPEC_OUTPUT], examples=["detaudit init model.py:Net -o audit.yaml"])
+def init(target: Annotated[str, options.argument(Heading.RUN, "TARGET", options.TARGETS)], *, output: Path) -> int:
     """Write a commented starter spec for a model."""
     from detaudit.files import check_path, write_atomically
     from detaudit.spec.starter import starter_spec
@@ -253,17 +221,25 @@ def _mark_module(words: list[str]) -> list[str]:
     if words[:1] not in (["script"], ["record"]):
         return words
     command = typer.main.get_command(app).commands[words[0]]  # type: ignore[attr-defined]
-    valued = {flag for option in command.params if not getattr(option, "is_flag", True) for flag in option.opts}
+    flags_with_value = set()
+    for option in command.params:
+        if not getattr(option, "is_flag", True):
+            flags_with_value.update(option.opts)
     index = 1
-    while index < len(words) and words[index].startswith("-") and words[index] not in ("-m", "--"):
-        index += 2 if words[index] in valued else 1
-    return [*words[:index], "--", *words[index:]] if words[index : index + 1] == ["-m"] else words
+    while index < len(words):
+        word = words[index]
+        if word == "-m":
+            return [*words[:index], "--", *words[index:]]
+        if word == "--" or not word.startswith("-"):
+            break
+        index += 1
+        if word in flags_with_value:
+            index += 1
+    return words
 
 
 def main() -> None:
     # Imports and traces make many objects and few cycles, so the collector can run less often.
     gc.set_threshold(50_000)
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is signal.SIG_DFL:
-            signal.signal(ending, _terminate)
+    raise_on_termination()
     app(_mark_module(sys.argv[1:]), prog_name="detaudit")

@@ -20,6 +20,8 @@ from detaudit.report.terminal import print_reports
 from detaudit.report.wording import overall_verdict
 
 _UNFINISHED = Failure(message="the audit has not finished: it is still running, or it was interrupted or failed")
+# This gives rich's setting for each value of --color.
+_FORCE_TERMINAL = {"auto": None, "always": True, "never": False}
 
 
 class _Console(Console):
@@ -45,17 +47,18 @@ class Output:
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], inputs: Iterable[Path] = (), source: Path | None = None) -> "Output":
         """Check the paths before the slow work starts, and replace any old reports there with an inconclusive one."""
-        paths = {name: path for name in FORMATS if (path := flags[key(name)])}
+        paths = {name: flags[key(name)] for name in FORMATS if flags[key(name)]}
         check_paths(paths, inputs)
         withdraw(paths, no_answer(_UNFINISHED))
         return cls(paths, flags["verbose"], flags["color"], source)
 
     def deliver(self, reports: Sequence[Report]) -> int:
         """Write and print the reports, and return the exit status. They are printed even if a file fails."""
+        stream = sys.stdout
         # A format that goes to standard output has it to itself.
-        stream = sys.stderr if Path("/dev/stdout") in self.paths.values() else sys.stdout
-        terminal = {"auto": None, "always": True, "never": False}[self.color]
-        console = _Console(file=stream, force_terminal=terminal, highlight=False)
+        if Path("/dev/stdout") in self.paths.values():
+            stream = sys.stderr
+        console = _Console(file=stream, force_terminal=_FORCE_TERMINAL[self.color], highlight=False)
         try:
             write_reports(reports, self.paths)
         finally:

@@ -10,12 +10,15 @@ from detaudit.report.phrases import visible
 
 # A run gets a further line after this many seconds. In a long run, the gap grows to a tenth of the run's age.
 LINE_EVERY_S = 10.0
+# A slow run gets one early line with its step, after this many seconds.
+FIRST_STEP_LINE_S = 2.0
 
 
 def describe(position: Position) -> str:
     parts = [f"{position.purpose}: run {position.number}/{position.runs}"]
     if position.step:
-        parts.append(f"step {position.step:,}" + (f" of {position.steps:,}" if position.steps else ""))
+        total = f" of {position.steps:,}" if position.steps else ""
+        parts.append(f"step {position.step:,}{total}")
     if position.seconds_left is not None and position.seconds_left >= 1:
         parts.append(f"about {_duration(position.seconds_left)} left in this round")
     if position.budget_left is not None:
@@ -26,7 +29,9 @@ def describe(position: Position) -> str:
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 class _Lines:
@@ -35,20 +40,25 @@ class _Lines:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._run: tuple[str, int] | None = None
-        self._started = self._shown = 0.0
-        self._stepped = False
+        self._run_started_at = 0.0
+        self._last_line_at = 0.0
+        self._has_shown_step = False
 
     def show(self, position: Position) -> None:
-        now, run = time.monotonic(), (position.purpose, position.number)
+        now = time.monotonic()
+        run = (position.purpose, position.number)
+        age = now - self._run_started_at
+        is_step_due = not self._has_shown_step and age > FIRST_STEP_LINE_S
         # A new run gets a line at once. Timing a remedy repeats one run many times, which counts as the same run.
         if run != self._run:
-            self._run, self._started, self._stepped = run, now, False
-        elif position.step and not self._stepped and now - self._started > LINE_EVERY_S / 5:
-            # A slow run gets one early line with its step.
-            self._stepped = True
-        elif now - self._shown < max(LINE_EVERY_S, (now - self._started) / 10):
+            self._run = run
+            self._run_started_at = now
+            self._has_shown_step = False
+        elif position.step and is_step_due:
+            self._has_shown_step = True
+        elif now - self._last_line_at < max(LINE_EVERY_S, age / 10):
             return
-        self._shown = now
+        self._last_line_at = now
         self.found(describe(position))
 
     def notice(self, text: str) -> None:
@@ -62,6 +72,8 @@ class _Lines:
 
 
 class _Bar(_Lines):
+    """Shows progress as one bar that goes away at the end. Messages are still printed as lines."""
+
     def __init__(self) -> None:
         from rich import console, progress
 
@@ -75,8 +87,10 @@ class _Bar(_Lines):
         self._task = self.bar.add_task("starting")
 
     def show(self, position: Position) -> None:
-        done = position.number - 1 + (min(1, position.step / position.steps) if position.steps else 0)
-        self.bar.update(self._task, description=describe(position), completed=done, total=position.runs)
+        runs_done: float = position.number - 1
+        if position.steps:
+            runs_done += min(1, position.step / position.steps)
+        self.bar.update(self._task, description=describe(position), completed=runs_done, total=position.runs)
 
 
 @contextmanager

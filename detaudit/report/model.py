@@ -22,6 +22,15 @@ class Verdict(StrEnum):
     def exit_status(self) -> int:
         return {"identical": 0, "tolerated": 0, "diverged": 1, "at_risk": 1, "inconclusive": 3}[self.value]
 
+    @property
+    def is_pass(self) -> bool:
+        return self.exit_status == 0
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether runs differ or are predicted to. An inconclusive audit is neither a pass nor a failure."""
+        return self.exit_status == 1
+
 
 class Unfinished(StrEnum):
     """Why an audit ended before it had done all its work."""

@@ -12,15 +12,18 @@ from detaudit.report.model import Report
 
 def check_paths(paths: Mapping[str, Path], inputs: Iterable[Path] = ()) -> None:
     """Raise `UsageError` unless each format can be written to its path, replacing no input. Nothing is created."""
-    taken: dict[str, str] = {}
-    kept = set(map(os.path.realpath, inputs))
+    real_inputs = set(map(os.path.realpath, inputs))
+    format_by_path: dict[str, str] = {}
     for name, path in paths.items():
         check_path(path, f"--{name}")
-        real = os.path.realpath(path)
-        if real in kept or (path.suffix == ".py" and path.is_file()):
+        real_path = os.path.realpath(path)
+        is_source_file = path.suffix == ".py" and path.is_file()
+        if real_path in real_inputs or is_source_file:
             raise UsageError(f"--{name} {path}: that would replace one of your own files; choose another path")
-        if (other := taken.setdefault(real, name)) != name and real != os.devnull:
+        if real_path in format_by_path and real_path != os.devnull:
+            other = format_by_path[real_path]
             raise UsageError(f"--{other} and --{name} both name {path}; give each format a file of its own")
+        format_by_path[real_path] = name
 
 
 def withdraw(paths: Mapping[str, Path], unanswered: Report) -> None:

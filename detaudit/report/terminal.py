@@ -4,26 +4,32 @@ A failure should fit on one screen. So it is laid out with more and more detail 
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
 from detaudit.causes.table import CAUSES
-from detaudit.report import layer_table, phrases, sides, wording
+from detaudit.report import differences, layer_table, phrases, sides, wording
 from detaudit.report.diagnostic import add_brief, add_diagnostic, add_fix
-from detaudit.report.model import Finding, FixTrial, Report, Verdict
+from detaudit.report.model import FixTrial, Report, Verdict
 from detaudit.report.page import Fold, Page
+from detaudit.report.phrases import Row
 
 MAX_WIDTH = 120
 # A failure with one origin may take this many rows.
 SCREEN = 40
 ROWS_PER_FURTHER_ORIGIN = 20
+# A folded table of rounding has the first number of rows, or the second if it has to leave room for other text.
 _ROUNDING_ROWS = 8
+_FEW_ROUNDING_ROWS = 3
 # A folded report cuts a longer name, such as a command line, to this length.
 _NAME_LENGTH = 40
+# This gives the level at which each row of the overview is left out. The other rows always stay.
 _OVERVIEW_FOLDS = {"agreement": Fold.FIGURES, "growth": Fold.FIGURES, "results": Fold.CONTEXT, "attack": Fold.MOST}
+# This gives the most lines on what was not compared, at each level.
+_NOT_COMPARED_LIMITS = {Fold.NOTHING: None, Fold.REPEATS: 6, Fold.FIGURES: 6, Fold.CONTEXT: 2, Fold.MOST: 1}
 _STYLES = {
     Verdict.IDENTICAL: "bold green",
     Verdict.TOLERATED: "bold green",
@@ -41,7 +47,8 @@ def print_reports(
     for number, report in enumerate(reports, 1):
         if len(reports) > 1:
             page.line((f"== {wording.audit_name(report, number)} ==", "bold"))
-        page.fold = Fold.NOTHING if verbose else _fold_that_fits(report, page.width, console.encoding, saved)
+        if not verbose:
+            page.fold = _fold_that_fits(report, page.width, console.encoding, saved)
         _add_report(page, report)
         if len(reports) > 1:
             page.gap()
@@ -62,9 +69,10 @@ def as_text(report: Report) -> str:
 
 def _fold_that_fits(report: Report, width: int, encoding: str, saved: Path | None) -> Fold:
     """Return the lowest level of folding at which a failure fits the screen."""
-    if report.verdict.exit_status != 1:
+    if not report.verdict.is_failure:
         return Fold.REPEATS
-    rows = SCREEN + ROWS_PER_FURTHER_ORIGIN * max(0, _failing(report) - 1)
+    further_origins = max(0, _count_failing_origins(report) - 1)
+    rows = SCREEN + ROWS_PER_FURTHER_ORIGIN * further_origins
     for fold in (Fold.REPEATS, Fold.FIGURES, Fold.CONTEXT):
         draft = Page(width, encoding, fold)
         _add_report(draft, report)
@@ -74,143 +82,212 @@ def _fold_that_fits(report: Report, width: int, encoding: str, saved: Path | Non
     return Fold.MOST
 
 
-def _failing(report: Report) -> int:
-    return sum(level.fails for level, _ in wording.unfolded(report))
+def _count_failing_origins(report: Report) -> int:
+    return len([level for level, _ in wording.ranked_without_rounding(report) if level.fails])
 
 
 def _add_report(page: Page, report: Report) -> None:
     page.folded.clear()
-    _add_answer(page, report)
-    for level, finding in wording.unfolded(report):
+    if report.verdict.is_pass:
+        _add_pass(page, report)
+    else:
+        _add_answer(page, report)
+        _add_failure(page, report)
+    _add_findings(page, report)
+    if sides.rounding(report):
+        page.gap()
+        _add_rounding(page, report)
+    if _has_layers_to_show(report) and page.fold is Fold.NOTHING:
+        page.gap()
+        layer_table.add_layer_table(page, report)
+    if report.findings or not report.verdict.is_pass:
+        page.gap()
+    _add_sentences(page, report)
+    if report.verdict.is_failure and page.fold is not Fold.MOST:
+        page.gap()
+        page.line(_verdict_word(report.verdict), wording.tally(report))
+    while not page.lines[-1].plain:
+        page.lines.pop()
+
+
+def _has_layers_to_show(report: Report) -> bool:
+    """Return whether the report's layers are shown. A comparison of two sides has the table of rounding instead."""
+    return bool(report.layers) and not sides.is_comparison(report)
+
+
+def _add_pass(page: Page, report: Report) -> None:
+    answer = wording.answer(report)
+    if covered := wording.coverage(report):
+        page.line(_verdict_word(report.verdict), answer, f" ({covered})")
+    else:
+        page.line(_verdict_word(report.verdict), answer)
+
+
+def _add_answer(page: Page, report: Report) -> None:
+    """Add the verdict of an audit that did not pass, and what was audited."""
+    first_line, _, further_lines = wording.answer(report).partition("\n")
+    # The verdict is never wrapped, so that it can be found with grep or `head -1`.
+    page.line(_verdict_word(report.verdict), (first_line, "bold"))
+    if further_lines:
+        page.block("  ", further_lines)
+    name = report.name
+    if len(name) > _NAME_LENGTH and page.folds(Fold.CONTEXT, "the command"):
+        name = f"{name[: _NAME_LENGTH - 3]}..."
+    if context := phrases.join_nonempty(": ", name, wording.coverage(report)):
+        page.sentence("", context, "dim", indent=2)
+
+
+def _add_failure(page: Page, report: Report) -> None:
+    if report.failure is None:
+        return
+    # The answer of an inconclusive report is this message already.
+    if report.verdict is not Verdict.INCONCLUSIVE:
+        page.sentence(("stopped early: ", "bold"), report.failure.message, indent=2)
+    if report.failure.details.strip() and not page.folds(Fold.CONTEXT, "the traceback"):
+        page.gap()
+        page.block("  | ", report.failure.details)
+
+
+def _add_findings(page: Page, report: Report) -> None:
+    for level, finding in wording.ranked_without_rounding(report):
         if level.fails or not page.folds(Fold.REPEATS, "accepted findings"):
             page.gap()
             add_diagnostic(page, finding, level, report.forecast)
         elif page.fold < Fold.CONTEXT:
             page.gap()
             add_brief(page, finding, level)
-    if sides.rounding(report):
-        page.gap()
-        _add_rounding(page, report)
-    if report.layers and page.fold is Fold.NOTHING and not sides.is_comparison(report):
-        page.gap()
-        layer_table.add_layer_table(page, report)
-    if report.findings or report.verdict.exit_status:
-        page.gap()
-    _add_sentences(page, report)
-    if report.verdict.exit_status == 1 and page.fold is not Fold.MOST:
-        page.gap()
-        page.line(_word(report.verdict), wording.tally(report))
-    while not page.lines[-1].plain:
-        page.lines.pop()
 
 
 def _add_rounding(page: Page, report: Report) -> None:
-    rows, level = sides.rounding(report), wording.rounding_level(report)
-    page.sentence((f"{level}[rounding]: ", "bold red" if level.fails else "bold green"), sides.caption(rows), indent=4)
-    limit = _ROUNDING_ROWS if page.fold < Fold.CONTEXT and not wording.unfolded(report) else 3
-    shown = rows[:limit] if len(rows) > limit + 1 and page.folds(Fold.REPEATS, "layers") else rows
-    table = [list(sides.HEADINGS), *map(sides.cells, shown)]
-    widths = [max(page.measure(row[column]) for row in table) for column in range(len(sides.HEADINGS))]
-    for number, row in enumerate(table):
-        padded = (cell + " " * (width - page.measure(cell)) for cell, width in zip(row, widths, strict=True))
-        page.line(("    " + "  ".join(padded), "" if number else "bold"))
-    if len(shown) < len(rows):
-        rest = rows[len(shown) :]
-        page.line((f"    and {len(rest):,} more, at most {sides.error(rest[0].added)} each", "dim"))
+    layers = sides.rounding(report)
+    level = wording.rounding_level(report)
+    style = "bold red" if level.fails else "bold green"
+    page.sentence((f"{level}[rounding]: ", style), sides.caption(layers), indent=4)
+
+    limit = _ROUNDING_ROWS
+    if page.fold >= Fold.CONTEXT or wording.ranked_without_rounding(report):
+        limit = _FEW_ROUNDING_ROWS
+    shown = layers
+    if len(layers) > limit + 1 and page.folds(Fold.REPEATS, "layers"):
+        shown = layers[:limit]
+    _add_table(page, sides.HEADINGS, [sides.cells(layer) for layer in shown])
+    if left_out := layers[len(shown) :]:
+        page.line((f"    and {len(left_out):,} more, at most {sides.error_text(left_out[0].added)} each", "dim"))
     if level.fails:
         page.line(("    help: ", "bold blue"), "`--allow rounding` accepts these")
 
 
-def _add_answer(page: Page, report: Report) -> None:
-    covered = wording.coverage(report)
-    # The verdict is never wrapped, so that it can be found with grep or `head -1`.
-    if report.verdict.exit_status == 0:
-        page.line(_word(report.verdict), wording.answer(report), f" ({covered})" if covered else "")
-        return
-    first, _, rest = wording.answer(report).partition("\n")
-    page.line(_word(report.verdict), (first, "bold"))
-    if rest:
-        page.block("  ", rest)
-    name = report.name
-    if len(name) > _NAME_LENGTH and page.folds(Fold.CONTEXT, "the command"):
-        name = f"{name[: _NAME_LENGTH - 3]}..."
-    if context := ": ".join(filter(None, [name, covered])):
-        page.sentence("", context, "dim", indent=2)
-    if report.failure and report.verdict is not Verdict.INCONCLUSIVE:
-        page.sentence(("stopped early: ", "bold"), report.failure.message, indent=2)
-    if report.failure and report.failure.details.strip() and not page.folds(Fold.CONTEXT, "the traceback"):
-        page.gap()
-        page.block("  | ", report.failure.details)
+def _add_table(page: Page, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    columns = zip(headings, *rows, strict=True)
+    widths = [max(map(page.measure, column)) for column in columns]
+
+    def add_row(cells: Sequence[str], style: str) -> None:
+        padded = map(page.pad, cells, widths)
+        page.line(("    " + "  ".join(padded), style))
+
+    add_row(headings, "bold")
+    for row in rows:
+        add_row(row, "")
 
 
 def _add_sentences(page: Page, report: Report) -> None:
     """Add the labelled sentences that follow the findings, ending with a list of what was folded."""
-    opening = [*_layers(page, report), *_overview(page, report)]
-    closing = list(_limits(page, report))
-    if report.verdict.exit_status == 1:
-        page.folds(Fold.REPEATS, "settings")
-        page.folds(Fold.MOST, "hints")
-    width = max(map(len, ["folded" if page.folded else "fix", *(label for label, _ in opening + closing)]))
+    opening = _layer_rows(page, report)
+    if report.verdict is not Verdict.IDENTICAL:
+        opening += _overview_rows(page, report)
+        opening += _differing_text_rows(page, report)
+    closing = _limit_rows(page, report)
+    if report.verdict.is_failure:
+        page.note_if_folded(Fold.REPEATS, "settings")
+        page.note_if_folded(Fold.MOST, "hints")
+    label_width = _label_width(page, opening + closing)
 
-    # At the highest level of folding, labels are not aligned, which makes the lines longer and so fewer.
-    width, indent = (0, 4) if page.fold is Fold.MOST else (width, None)
-
-    def add(label: str, sentence: str) -> None:
-        page.sentence((f"  {label.ljust(width)}  ", "bold"), sentence, indent=indent)
-
-    for label, sentence in opening:
-        add(label, sentence)
+    _add_rows(page, opening, label_width)
     if trial := report.fix_trial:
-        add("fix", wording.fix_trial(trial))
-        _add_remedies(page, " " * (width + 4), trial, report)
-    for label, sentence in closing:
-        add(label, sentence)
+        _add_rows(page, [("fix", wording.fix_trial(trial))], label_width)
+        _add_remedies(page, " " * (label_width + 4), trial, report)
+    _add_rows(page, closing, label_width)
     if page.folded:
-        add("folded", f"-v shows {', '.join(page.folded)}")
+        _add_rows(page, [("folded", f"-v shows {', '.join(page.folded)}")], label_width)
 
 
-def _layers(page: Page, report: Report) -> list[tuple[str, str]]:
-    if sides.is_comparison(report):
+def _label_width(page: Page, rows: Sequence[Row]) -> int:
+    # At the highest level of folding, labels are not aligned, which makes the lines longer and so fewer.
+    if page.fold is Fold.MOST:
+        return 0
+    labels = ["fix", *(label for label, _ in rows)]
+    if page.folded:
+        labels.append("folded")
+    return max(map(len, labels))
+
+
+def _add_rows(page: Page, rows: Sequence[Row], label_width: int) -> None:
+    indent = 4 if page.fold is Fold.MOST else None
+    for label, sentence in rows:
+        page.sentence((f"  {label.ljust(label_width)}  ", "bold"), sentence, indent=indent)
+
+
+def _layer_rows(page: Page, report: Report) -> list[Row]:
+    """Return a summary of the layers, if their table is folded."""
+    if report.verdict is not Verdict.DIVERGED or not _has_layers_to_show(report):
         return []
-    if report.layers and report.verdict is Verdict.DIVERGED and page.folds(Fold.REPEATS, "layers"):
-        per_origin = 3 if page.fold < Fold.CONTEXT else 1
-        return layer_table.summary(report, limit=per_origin * max(1, _failing(report)))
-    return []
+    if not page.folds(Fold.REPEATS, "layers"):
+        return []
+    rows_per_origin = 3 if page.fold < Fold.CONTEXT else 1
+    return layer_table.summary(report, limit=rows_per_origin * max(1, _count_failing_origins(report)))
 
 
-def _overview(page: Page, report: Report) -> Iterator[tuple[str, str]]:
-    """Yield labelled sentences on how the runs differ."""
-    if report.verdict is Verdict.IDENTICAL:
-        return
-    sentences = dict(wording.overview(report))
-    for label, write in (("results", wording.results), ("agreement", wording.agreement)):
-        whole, short = write(report, None), write(report, 3 if page.fold < Fold.FIGURES else 1)
-        if whole and short:
-            sentences[label] = short if short != whole and page.folds(Fold.REPEATS, "figures") else whole
+def _overview_rows(page: Page, report: Report) -> list[Row]:
+    """Return as much of `differences.overview` as the page's level of folding keeps."""
+    sentences = dict(differences.overview(report))
+    limit = 3 if page.fold < Fold.FIGURES else 1
+    for label, write in (("results", differences.results), ("agreement", differences.agreement)):
+        whole = write(report, None)
+        short = write(report, limit)
+        if not whole or not short:
+            continue
+        is_shortened = short != whole and page.folds(Fold.REPEATS, "figures")
+        sentences[label] = short if is_shortened else whole
+    rows = []
     for label, sentence in sentences.items():
-        if label not in _OVERVIEW_FOLDS or not page.folds(_OVERVIEW_FOLDS[label], "figures"):
-            yield label, sentence
-    shown = [result for result in report.results if wording.versions(result) and not result.tolerated]
-    for result in shown[: None if page.fold is Fold.NOTHING else 2]:
-        yield "differs", f"{wording.result_label(result)}: {wording.versions(result)}"
+        is_left_out = label in _OVERVIEW_FOLDS and page.folds(_OVERVIEW_FOLDS[label], "figures")
+        if not is_left_out:
+            rows.append((label, sentence))
+    return rows
 
 
-def _limits(page: Page, report: Report) -> Iterator[tuple[str, str]]:
-    """Yield what the verdict rests on and what limits it. Only the list of what was not compared is shortened."""
-    yield from wording.caveats(report, limit={Fold.NOTHING: None, Fold.CONTEXT: 2, Fold.MOST: 1}.get(page.fold, 6))
+def _differing_text_rows(page: Page, report: Report) -> list[Row]:
+    """Return the two versions of each printed line or file that differs, or of the first two if the page is folded."""
+    rows = []
+    for result in report.results:
+        versions = differences.versions(result)
+        if versions and not result.tolerated:
+            rows.append(("differs", f"{differences.result_label(result)}: {versions}"))
+    if page.fold is Fold.NOTHING:
+        return rows
+    return rows[:2]
+
+
+def _limit_rows(page: Page, report: Report) -> list[Row]:
+    """Return what the verdict rests on and what limits it. Only the list of what was not compared is shortened."""
+    rows = wording.caveats(report, limit=_NOT_COMPARED_LIMITS[page.fold])
     if page.fold is Fold.NOTHING and report.environment:
-        yield "setting", ", ".join(f"{name}={value}" for name, value in report.environment.items())
+        rows.append(("setting", ", ".join(f"{name}={value}" for name, value in report.environment.items())))
     if proof := wording.proof(report):
-        yield "proof", proof
+        rows.append(("proof", proof))
+    return rows
 
 
 def _add_remedies(page: Page, margin: str, trial: FixTrial, report: Report) -> None:
-    shown = [finding.fix for level, finding in wording.ranked(report) if level.fails]
+    fixes_above = [finding.fix for finding in wording.failing_findings(report)]
     for number, remedy in enumerate(trial.remedies, 1):
-        if remedy in shown and page.fold is not Fold.NOTHING:
-            page.sentence(f"{margin}{number}. ", "the help above" if len(shown) == 1 else f"as above: {remedy.summary}")
+        lead = f"{margin}{number}. "
+        if page.fold is Fold.NOTHING or remedy not in fixes_above:
+            add_fix(page, lead, remedy)
+        elif len(fixes_above) == 1:
+            page.sentence(lead, "the help above")
         else:
-            add_fix(page, f"{margin}{number}. ", remedy)
+            page.sentence(lead, f"as above: {remedy.summary}")
     if trial.rejected and not page.folds(Fold.CONTEXT, "remedies that did not help"):
         for rejected in trial.rejected:
             page.sentence((f"{margin}did not help: ", "dim"), rejected, indent=len(margin) + 2)
@@ -220,31 +297,44 @@ def _add_summary(page: Page, reports: Sequence[Report]) -> None:
     width = max((len(wording.WORDS[report.verdict]) for report in reports), default=0)
     for number, report in enumerate(reports, 1):
         word = (f"  {wording.WORDS[report.verdict]:{width}}  ", _STYLES[report.verdict])
-        page.sentence(word, f"{wording.audit_name(report, number)}: " + wording.answer(report).partition("\n")[0])
-    page.line(_word(wording.overall_verdict(reports)), wording.summary(reports))
+        first_line = wording.answer(report).partition("\n")[0]
+        page.sentence(word, f"{wording.audit_name(report, number)}: {first_line}")
+    page.line(_verdict_word(wording.overall_verdict(reports)), wording.summary(reports))
 
 
 def _add_next_commands(page: Page, reports: Sequence[Report], saved: Path | None) -> None:
     """Add the commands that a user may want to run after a failure."""
-    failed = [report for report in reports if report.verdict.exit_status == 1]
+    failed = [report for report in reports if report.verdict.is_failure]
     if not failed or page.fold is Fold.MOST:
         return
-    causes = (finding.cause for report in failed for level, finding in wording.ranked(report) if level.fails)
+    causes = []
+    for report in failed:
+        causes += [finding.cause for finding in wording.failing_findings(report)]
     for cause in dict.fromkeys(causes):
         page.line(("  why     ", "dim"), f"detaudit explain {cause}")
-    untried = (report for report in failed if report.proof and not report.fix_trial)
-    if any(_has_remedy(finding) for report in untried for finding in report.findings):
+    if any(_has_untried_remedy(report) for report in failed):
         page.line(("  fix     ", "dim"), "audit with --fix to try remedies")
     if saved is None:
         page.line(("  browse  ", "dim"), "add --html report.html")
     else:
-        paths = [shlex.quote(phrases.visible(str(path))) for path in (saved, saved.parent / f"{saved.stem}.html")]
-        page.line(("  browse  ", "dim"), f"detaudit report {paths[0]} --html {paths[1]}")
+        html = saved.parent / f"{saved.stem}.html"
+        page.line(("  browse  ", "dim"), f"detaudit report {_shell_word(saved)} --html {_shell_word(html)}")
 
 
-def _word(verdict: Verdict) -> tuple[str, str]:
+def _has_untried_remedy(report: Report) -> bool:
+    if report.proof is None or report.fix_trial is not None:
+        return False
+    for finding in report.findings:
+        if CAUSES[finding.cause].has_remedy:
+            return True
+        if finding.fix and finding.fix.edits:
+            return True
+    return False
+
+
+def _shell_word(path: Path) -> str:
+    return shlex.quote(phrases.visible(str(path)))
+
+
+def _verdict_word(verdict: Verdict) -> tuple[str, str]:
     return f"{wording.WORDS[verdict]}: ", _STYLES[verdict]
-
-
-def _has_remedy(finding: Finding) -> bool:
-    return CAUSES[finding.cause].has_remedy or bool(finding.fix and finding.fix.edits)

@@ -1,12 +1,12 @@
-"""The sentences about a whole audit, shared so that every format says the same thing."""
+"""Ranks the findings, and puts the verdict and what it rests on in words, so that every format says the same thing."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from detaudit.report import phrases, sides
-from detaudit.report.model import Evidence, Finding, FixTrial, Report, Result, Status, Unfinished, Verdict
-from detaudit.report.phrases import count, listing, location, magnitude, module_label, percent, size_sentence, visible
-from detaudit.terms import Role, StrEnum
+from detaudit.report import sides
+from detaudit.report.model import Coverage, Evidence, Finding, FixTrial, Proof, Report, Status, Unfinished, Verdict
+from detaudit.report.phrases import Row, count, join_nonempty, listing, location, module_label, visible
+from detaudit.terms import StrEnum
 
 WORDS = {
     Verdict.IDENTICAL: "PASSED",
@@ -21,10 +21,16 @@ ENDINGS = {
     Unfinished.INTERRUPTED: "the audit was interrupted",
 }
 _WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.AT_RISK, Verdict.TOLERATED, Verdict.IDENTICAL)
+# The keys are the values of `FixTrial.values_changed`.
+_VALUE_CHANGES = {
+    True: "values change by more than rounding",
+    False: "values change by no more than rounding",
+    None: "whether values change was not measured",
+}
 
 
 class Level(StrEnum):
-    """What a finding means for the verdict."""
+    """What a finding means for the verdict. Findings are shown in this order."""
 
     ERROR = "error"
     PREDICTED = "predicted"
@@ -36,27 +42,37 @@ class Level(StrEnum):
         return self in (Level.ERROR, Level.PREDICTED)
 
 
-def level(finding: Finding, report: Report) -> Level:
+def _level_of(finding: Finding, report: Report) -> Level:
     if finding.allowed:
         return Level.ALLOWED
     if finding.evidence is Evidence.PREDICTED:
         return Level.PREDICTED
-    return Level.TOLERATED if report.verdict in (Verdict.TOLERATED, Verdict.AT_RISK) else Level.ERROR
+    if report.verdict in (Verdict.TOLERATED, Verdict.AT_RISK):
+        return Level.TOLERATED
+    return Level.ERROR
 
 
 def ranked(report: Report) -> list[tuple[Level, Finding]]:
     """Return the findings with their levels, starting with those that fail the audit."""
-    pairs = [(level(finding, report), finding) for finding in report.findings]
+    pairs = [(_level_of(finding, report), finding) for finding in report.findings]
     return sorted(pairs, key=lambda pair: list(Level).index(pair[0]))
 
 
-def unfolded(report: Report) -> list[tuple[Level, Finding]]:
+def ranked_without_rounding(report: Report) -> list[tuple[Level, Finding]]:
     """Return what `ranked` does, without the findings that the table of rounding stands for."""
-    return [pair for pair in ranked(report) if not sides.is_folded(pair[1])]
+    return [(level, finding) for level, finding in ranked(report) if not sides.is_rounding(finding)]
+
+
+def failing_findings(report: Report) -> list[Finding]:
+    return [finding for level, finding in ranked(report) if level.fails]
 
 
 def rounding_level(report: Report) -> Level:
-    return next((found for found, finding in ranked(report) if sides.is_folded(finding)), Level.TOLERATED)
+    """Return the worst level among the findings that the table of rounding stands for."""
+    for level, finding in ranked(report):
+        if sides.is_rounding(finding):
+            return level
+    return Level.TOLERATED
 
 
 def overall_verdict(reports: Sequence[Report]) -> Verdict:
@@ -64,106 +80,192 @@ def overall_verdict(reports: Sequence[Report]) -> Verdict:
     return min((report.verdict for report in reports), key=_WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
 
 
-def answer(report: Report) -> str:
-    """Return the verdict in words, to follow `WORDS[report.verdict]`."""
-    if report.vary is None or report.verdict is Verdict.INCONCLUSIVE:
-        return _answer(report)
-    if sides.is_comparison(report):
-        return sides.answer(report)
-    return f"The {'first side' if report.vary.unsteady == 'first' else 'variant'} does not repeat: {_answer(report)}"
-
-
-def _answer(report: Report) -> str:
-    runs = count(report.runs, "run")
-    levels = Counter(found for found, _ in ranked(report))
-    match report.verdict:
-        case Verdict.IDENTICAL:
-            allowed = f", with {count(levels[Level.ALLOWED], 'prediction')} allowed" if levels[Level.ALLOWED] else ""
-            return f"{runs} bitwise identical{allowed}"
-        case Verdict.TOLERATED:
-            reasons = ["within tolerance"] if report.tolerance else []
-            reasons += [f"at {count(levels[Level.ALLOWED], 'allowed origin')}"] if levels[Level.ALLOWED] else []
-            return f"{runs} differ, but only {' or '.join(reasons) or 'in accepted ways'}"
-        case Verdict.AT_RISK:
-            differed = report.results or any(found.evidence is Evidence.OBSERVED for found in report.findings)
-            predicted = count(levels[Level.PREDICTED], "origin")
-            here = "differ only in accepted ways" if differed else "identical"
-            return f"{runs} {here} here, but {predicted} predicted on {report.forecast or 'another device'}"
-        case Verdict.INCONCLUSIVE:
-            return report.failure.message if report.failure else "the audit gave no answer"
-    origins = [finding for found, finding in ranked(report) if found is Level.ERROR]
-    if not origins and report.results and report.coverage.steps_in_depth is not None and not levels:
-        return f"{runs} differ from step {min(result.step for result in report.results):,} on; no origin was located"
-    if not origins:
-        return f"{runs} differ; {'no further' if levels[Level.ALLOWED] else 'no'} origin was located"
-    first = origins[0]
-    where = module_label(first.module, first.module_type, first.model)
-    if first.module is not None:
-        where = f"in {where}"
-    elif first.file:
-        where = f"at {location(first)}"
-    lead = "the origin is" if len(origins) == 1 else f"{len(origins):,} origins, the first"
-    unproved = " (unproved)" if report.unfinished and not report.explained else ""
-    return f"{runs} differ; {lead} {visible(where)}, {first.phase}{unproved}"
-
-
 def verdict_line(report: Report) -> str:
     return f"{WORDS[report.verdict]}: {answer(report)}"
 
 
+def answer(report: Report) -> str:
+    """Return the verdict in words, to follow `WORDS[report.verdict]`."""
+    if report.vary is None or report.verdict is Verdict.INCONCLUSIVE:
+        return _answer_about_runs(report)
+    if sides.is_comparison(report):
+        return sides.answer(report, report.vary)
+    side = "first side" if report.vary.unsteady == "first" else "variant"
+    return f"The {side} does not repeat: {_answer_about_runs(report)}"
+
+
+def _answer_about_runs(report: Report) -> str:
+    runs = count(report.runs, "run")
+    levels = Counter(level for level, _ in ranked(report))
+    match report.verdict:
+        case Verdict.IDENTICAL:
+            return f"{runs} {_identical(levels)}"
+        case Verdict.TOLERATED:
+            return f"{runs} {_tolerated(report, levels)}"
+        case Verdict.AT_RISK:
+            return f"{runs} {_at_risk(report, levels)}"
+        case Verdict.DIVERGED if levels[Level.ERROR]:
+            return f"{runs} {_diverged(report)}"
+        case Verdict.DIVERGED:
+            return f"{runs} {_diverged_without_origin(report, levels)}"
+    if report.failure:
+        return report.failure.message
+    return "the audit gave no answer"
+
+
+def _identical(levels: Counter[Level]) -> str:
+    if allowed := levels[Level.ALLOWED]:
+        return f"bitwise identical, with {count(allowed, 'prediction')} allowed"
+    return "bitwise identical"
+
+
+def _tolerated(report: Report, levels: Counter[Level]) -> str:
+    reasons = []
+    if report.tolerance:
+        reasons.append("within tolerance")
+    if allowed := levels[Level.ALLOWED]:
+        reasons.append(f"at {count(allowed, 'allowed origin')}")
+    if not reasons:
+        reasons.append("in accepted ways")
+    return f"differ, but only {' or '.join(reasons)}"
+
+
+def _at_risk(report: Report, levels: Counter[Level]) -> str:
+    has_observed_origin = any(finding.evidence is Evidence.OBSERVED for finding in report.findings)
+    outcome = "identical"
+    if report.results or has_observed_origin:
+        outcome = "differ only in accepted ways"
+    device = report.forecast or "another device"
+    return f"{outcome} here, but {count(levels[Level.PREDICTED], 'origin')} predicted on {device}"
+
+
+def _diverged(report: Report) -> str:
+    origins = [finding for level, finding in ranked(report) if level is Level.ERROR]
+    first = origins[0]
+    lead = "the origin is" if len(origins) == 1 else f"{len(origins):,} origins, the first"
+    sentence = f"differ; {lead} {visible(_place_of(first))}, {first.phase}"
+    if report.unfinished and not report.explained:
+        sentence += " (unproved)"
+    return sentence
+
+
+def _place_of(origin: Finding) -> str:
+    if origin.module is not None:
+        return f"in {module_label(origin.module, origin.module_type, origin.model)}"
+    if origin.file:
+        return f"at {location(origin)}"
+    return module_label(None)
+
+
+def _diverged_without_origin(report: Report, levels: Counter[Level]) -> str:
+    if levels[Level.ALLOWED]:
+        return "differ; no further origin was located"
+    is_partly_recorded = report.coverage.steps_in_depth is not None
+    if is_partly_recorded and report.results and not report.findings:
+        first_step = min(result.step for result in report.results)
+        return f"differ from step {first_step:,} on; no origin was located"
+    return "differ; no origin was located"
+
+
 def coverage(report: Report) -> str:
     """Say what the audit covered, apart from the number of runs. The text is empty if no run started."""
-    covered, environment = report.coverage, report.environment
-    parts = (
-        [count(covered.steps, "step" if covered.loop in (None, "step") else f"{covered.loop} step")]
-        if covered.steps
-        else []
-    )
-    if (stretches := covered.steps_in_depth) is not None:
-        spans = [f"{first:,}" if first == last else f"{first:,} to {last:,}" for first, last in stretches]
-        detail = count(covered.ops, "op") if covered.ops else "layers"
-        parts.append(f"{detail} in steps {listing(spans, 2)}" if spans else "results only")
-    elif covered.ops:
-        parts.append(count(covered.ops, "op"))
-    elif covered.module_calls:
-        parts.append(count(covered.module_calls, "module call"))
-    parts += [f"{report.runs:,} runs of each side"] if sides.is_comparison(report) and environment else []
-    parts += ["fresh processes"] if covered.fresh else []
-    parts += [f"{covered.processes:,} processes each"] if covered.processes > 1 else []
-    parts += [environment["device"]] if "device" in environment else []
+    covered = report.coverage
+    parts = [_steps_covered(covered), _depth_covered(covered)]
+    if sides.is_comparison(report) and report.environment:
+        parts.append(f"{report.runs:,} runs of each side")
+    if covered.fresh:
+        parts.append("fresh processes")
+    if covered.processes > 1:
+        parts.append(f"{covered.processes:,} processes each")
+    parts += _platform(report.environment)
+    sentence = ", ".join(part for part in parts if part is not None)
+    if covered.phases_not_reached:
+        return join_nonempty("; ", sentence, f"never reached: {', '.join(covered.phases_not_reached)}")
+    return sentence
+
+
+def _steps_covered(covered: Coverage) -> str | None:
+    if not covered.steps:
+        return None
+    if covered.loop in (None, "step"):
+        return count(covered.steps, "step")
+    return count(covered.steps, f"{covered.loop} step")
+
+
+def _depth_covered(covered: Coverage) -> str | None:
+    """Say how many ops or module calls were recorded, and in which steps if not in all."""
+    if covered.steps_in_depth:
+        recorded = count(covered.ops, "op") if covered.ops else "layers"
+        spans = [_step_span(first, last) for first, last in covered.steps_in_depth]
+        return f"{recorded} in steps {listing(spans, 2)}"
+    if covered.steps_in_depth is not None:
+        return "results only"
+    if covered.ops:
+        return count(covered.ops, "op")
+    if covered.module_calls:
+        return count(covered.module_calls, "module call")
+    return None
+
+
+def _step_span(first: int, last: int) -> str:
+    if first == last:
+        return f"{first:,}"
+    return f"{first:,} to {last:,}"
+
+
+def _platform(environment: dict[str, str]) -> list[str]:
+    parts = []
+    if "device" in environment:
+        parts.append(environment["device"])
     if threads := environment.get("threads"):
-        parts.append(f"{threads} thread{'' if threads == '1' else 's'}")
-    parts += [f"torch {environment['torch']}"] if "torch" in environment else []
-    missed = [f"never reached: {', '.join(covered.phases_not_reached)}"] if covered.phases_not_reached else []
-    return "; ".join(filter(None, [", ".join(parts), *missed]))
+        noun = "thread" if threads == "1" else "threads"
+        parts.append(f"{threads} {noun}")
+    if "torch" in environment:
+        parts.append(f"torch {environment['torch']}")
+    return parts
 
 
 def downstream(report: Report) -> set[tuple[str | None, str]]:
     """Return each (model, module) that inherits a difference and is not an origin in any phase."""
     origins = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.ORIGIN}
-    return {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED} - origins
+    inheriting = {(layer.model, layer.module) for layer in report.layers if layer.status is Status.INHERITED}
+    return inheriting - origins
 
 
 def tally(report: Report) -> str:
     """Count the findings, as in `1 origin, 11 modules downstream, 0 allowed`."""
-    levels = Counter(found for found, _ in unfolded(report))
+    levels = Counter(level for level, _ in ranked_without_rounding(report))
     if sides.is_comparison(report):
-        rounding = f"{count(len(sides.rounding(report)), 'layer')} with rounding"
-        allowed = " (allowed)" * (rounding_level(report) is Level.ALLOWED)
-        others = f", {levels[Level.ALLOWED]:,} more allowed" if levels[Level.ALLOWED] else ""
-        return f"{count(levels[Level.ERROR], 'origin')} beyond rounding{others}, {rounding}{allowed}"
-    inherited = downstream(report)
-    parts = [count(levels[Level.ERROR], "origin")] if report.verdict is Verdict.DIVERGED or levels[Level.ERROR] else []
-    parts += [f"{count(len(inherited), 'module')} downstream"] if inherited else []
-    parts += [f"{levels[found]:,} {found}" for found in (Level.PREDICTED, Level.TOLERATED) if levels[found]]
-    return ", ".join([*parts, f"{levels[Level.ALLOWED]:,} allowed"])
+        return _tally_of_sides(report, levels)
+    parts = []
+    if report.verdict is Verdict.DIVERGED or levels[Level.ERROR]:
+        parts.append(count(levels[Level.ERROR], "origin"))
+    if modules := downstream(report):
+        parts.append(f"{count(len(modules), 'module')} downstream")
+    for level in (Level.PREDICTED, Level.TOLERATED):
+        if levels[level]:
+            parts.append(f"{levels[level]:,} {level}")
+    parts.append(f"{levels[Level.ALLOWED]:,} allowed")
+    return ", ".join(parts)
+
+
+def _tally_of_sides(report: Report, levels: Counter[Level]) -> str:
+    sentence = f"{count(levels[Level.ERROR], 'origin')} beyond rounding"
+    if allowed := levels[Level.ALLOWED]:
+        sentence += f", {allowed:,} more allowed"
+    sentence += f", {count(len(sides.rounding(report)), 'layer')} with rounding"
+    if rounding_level(report) is Level.ALLOWED:
+        sentence += " (allowed)"
+    return sentence
 
 
 def summary(reports: Sequence[Report]) -> str:
     """Count several audits by their verdicts, to follow the word for the overall verdict."""
-    words = Counter(WORDS[report.verdict] for report in reports)
-    order = dict.fromkeys(WORDS[verdict] for verdict in _WORST_FIRST)
-    return ", ".join([count(len(reports), "audit"), *(f"{words[w]:,} {w.lower()}" for w in order if words[w])])
+    verdicts = sorted((report.verdict for report in reports), key=_WORST_FIRST.index)
+    audits_by_word = Counter(WORDS[verdict] for verdict in verdicts)
+    parts = [count(len(reports), "audit")]
+    parts += [f"{audits:,} {word.lower()}" for word, audits in audits_by_word.items()]
+    return ", ".join(parts)
 
 
 def audit_name(report: Report, number: int) -> str:
@@ -174,138 +276,86 @@ def proof(report: Report) -> str | None:
     """Say whether holding the origins fixed made the runs identical, and if not, what is left open."""
     if sides.is_comparison(report):
         return sides.proof(report)
-    if report.unfinished and report.verdict is Verdict.DIVERGED and not report.explained:
-        doubt = "origins may be missing, or may not be the cause"
-        advice = ". Leave out --quick to search further" if report.unfinished is Unfinished.QUICK else ""
-        return f"unproved, since {ENDINGS[report.unfinished]}; {doubt}{advice}"
-    if (found := report.proof) is None:
+    is_unexplained = report.verdict is Verdict.DIVERGED and not report.explained
+    if is_unexplained and report.unfinished:
+        return _proof_cut_short(report.unfinished)
+    if report.proof is None:
         return None
-    held = "this origin" if found.held == 1 else f"these {found.held:,} origins"
     if report.explained:
-        identical = f"{found.identical:,} of {found.runs:,} runs are identical"
-        # For a source that could not be confirmed, what was held is the tensor that its value goes into.
-        suspected = sum(bool(finding.traced) and not finding.confirmed for finding in report.findings)
-        if not suspected:
-            return f"with {held} held fixed, {identical}"
-        doubt = "the line where they begin is" if suspected == 1 else f"{suspected:,} lines where they begin are"
-        values = "the values held fixed where they first show"
-        if found.held > suspected:
-            values = f"{count(found.held - suspected, 'origin')} held fixed, and other values where they first show"
-        return f"with {values}, {identical}; {doubt} only suspected"
-    rounds = f"not reached in {count(found.rounds, 'round')} (the limit is {found.max_rounds:,})"
-    if not found.held:
+        return _proof_reached(report.proof, report.findings)
+    return _proof_not_reached(report.proof)
+
+
+def _proof_cut_short(ending: Unfinished) -> str:
+    sentence = f"unproved, since {ENDINGS[ending]}; origins may be missing, or may not be the cause"
+    if ending is Unfinished.QUICK:
+        sentence += ". Leave out --quick to search further"
+    return sentence
+
+
+def _proof_reached(last_round: Proof, findings: Sequence[Finding]) -> str:
+    identical = f"{last_round.identical:,} of {last_round.runs:,} runs are identical"
+    # For a source that could not be confirmed, what was held is the tensor that its value goes into.
+    suspected = len([finding for finding in findings if finding.traced and not finding.confirmed])
+    if not suspected:
+        return f"with {_held_origins(last_round)} held fixed, {identical}"
+    if last_round.held > suspected:
+        held = f"{count(last_round.held - suspected, 'origin')} held fixed, and other values where they first show"
+    else:
+        held = "the values held fixed where they first show"
+    if suspected == 1:
+        return f"with {held}, {identical}; the line where they begin is only suspected"
+    return f"with {held}, {identical}; {suspected:,} lines where they begin are only suspected"
+
+
+def _proof_not_reached(last_round: Proof) -> str:
+    rounds = f"not reached in {count(last_round.rounds, 'round')} (the limit is {last_round.max_rounds:,})"
+    if not last_round.held:
         return f"{rounds}: no origin could be held fixed"
-    matching = f"{found.identical:,} of {found.runs:,} runs match the first, itself included"
-    return f"{rounds}: with {held} held fixed, {matching}; there may be other origins"
+    matching = f"{last_round.identical:,} of {last_round.runs:,} runs match the first, itself included"
+    return f"{rounds}: with {_held_origins(last_round)} held fixed, {matching}; there may be other origins"
 
 
-def agreement(report: Report, limit: int | None = 8) -> str | None:
-    groups = [group for group in report.agreement if len(group) > 1]
-    if len(report.agreement) < 2:
-        return None
-    if not groups:
-        return "no two runs gave the same results"
-    alone = len(report.agreement) - len(groups)
-    agreeing = [f"runs {listing([str(run) for run in group], limit)} match" for group in groups]
-    return "; ".join(agreeing + ([f"{count(alone, 'run matches', 'runs match')} no other"] if alone else []))
-
-
-def growth(report: Report) -> str | None:
-    """Say how the largest difference of each kind of result changed from its first step to its last."""
-    parts = []
-    for role in dict.fromkeys(point.role for point in report.growth):
-        points = sorted(
-            (p for p in report.growth if p.role == role and (p.max_abs or p.fraction)), key=lambda p: p.step
-        )
-        if len(points) > 1:
-            first, last = points[0], points[-1]
-            parts.append(
-                f"{role} {magnitude(first.max_abs)} at step {first.step} to {magnitude(last.max_abs)} "
-                f"at step {last.step} ({percent(last.fraction)} of elements)"
-            )
-    return f"max abs of {'; '.join(parts)}" if parts else None
-
-
-def attack(report: Report) -> str | None:
-    if (found := report.attack) is None or (found.gradient_step is None and found.input_step is None):
-        return None
-    gradient, adversarial = (
-        "never differs" if step is None else f"first differs at step {step}"
-        for step in (found.gradient_step, found.input_step)
-    )
-    end = f"; at the end, {size_sentence(found.final)}" if found.final and found.final.differing else ""
-    return f"{found.method}: the gradient {gradient}, the adversarial input {adversarial}{end}"
-
-
-def result_label(result: Result) -> str:
-    return phrases.result_label(result.role, result.name)
-
-
-def results(report: Report, limit: int | None = 3) -> str | None:
-    names = [result_label(result) for result in report.results if not result.tolerated]
-    return f"{count(len(names), 'differs', 'differ')}: {listing(names, limit)}" if names else None
-
-
-def versions(result: Result) -> str | None:
-    """Quote what two runs printed or wrote, if the result has such text."""
-    if not (result.first or result.second):
-        return None
-    where = f"{result.where}: " if result.where else ""
-    return f"{where}`{result.first}` in one run, `{result.second}` in another"
-
-
-def tolerance(report: Report) -> str | None:
-    if (limits := report.tolerance) is None:
-        return None
-    parts = [f"atol {limits.atol:g}, rtol {limits.rtol:g}, max fraction {limits.max_fraction:g}"]
-    if report.results:
-        within = sum(result.tolerated for result in report.results)
-        parts.append(f"{within:,} of {count(len(report.results), 'differing result')} within it")
-    sized = [(r.size.max_abs, result_label(r), r.step) for r in report.results if r.size and r.size.max_abs is not None]
-    # A result's size is that of its first difference, which may have grown since.
-    sized += [(point.max_abs, point.role, point.step) for point in report.growth if sized and point.role != Role.LOSS]
-    if sized:
-        largest, label, step = max(sized, key=lambda each: each[0])
-        parts.append(f"max abs {magnitude(largest)} in {label} at step {step}")
-    return "; ".join(parts)
+def _held_origins(last_round: Proof) -> str:
+    if last_round.held == 1:
+        return "this origin"
+    return f"these {last_round.held:,} origins"
 
 
 def fix_trial(trial: FixTrial) -> str:
-    if not trial.verified and trial.remedies:
-        rest = f", but {count(trial.held, 'origin')} must still be mended" if trial.held else ", but not all together"
-        return f"each remedy below made the runs identical with the other origins held fixed{rest}"
-    if not trial.verified and not trial.rejected:
-        return "no remedy was tried, since none is known for an origin that can be tried apart from the others"
+    """Say what came of `--fix`."""
     if not trial.verified:
-        return "no remedy that was tried made the runs identical"
+        return _unverified_trial(trial)
     remedies = "this remedy" if len(trial.remedies) == 1 else f"these {len(trial.remedies):,} remedies"
     parts = [f"with {remedies}, {trial.runs:,} of {trial.runs:,} runs are identical"]
-    parts += [f"a run takes {trial.slowdown:.2f} times as long"] if trial.slowdown is not None else []
-    changed = {
-        True: "values change by more than rounding",
-        False: "values change by no more than rounding",
-        None: "whether values change was not measured",
-    }
-    return "; ".join([*parts, changed[trial.values_changed]])
+    if trial.slowdown is not None:
+        parts.append(f"a run takes {trial.slowdown:.2f} times as long")
+    parts.append(_VALUE_CHANGES[trial.values_changed])
+    return "; ".join(parts)
 
 
-def overview(report: Report) -> list[tuple[str, str]]:
-    """Return labelled sentences on how the runs differ."""
-    rows = {"results": results, "agreement": agreement, "attack": attack, "growth": growth, "tolerance": tolerance}
-    return [(label, sentence) for label, write in rows.items() if (sentence := write(report))]
+def _unverified_trial(trial: FixTrial) -> str:
+    if trial.remedies:
+        success = "each remedy below made the runs identical with the other origins held fixed"
+        if trial.held:
+            return f"{success}, but {count(trial.held, 'origin')} must still be mended"
+        return f"{success}, but not all together"
+    if trial.rejected:
+        return "no remedy that was tried made the runs identical"
+    return "no remedy was tried, since none is known for an origin that can be tried apart from the others"
 
 
-def caveats(report: Report, *, limit: int | None = 6) -> list[tuple[str, str]]:
-    """Return labelled sentences on what a reader should know beside the verdict."""
-    rows = [
-        ("changed", f"{change.name}: {change.first or '(unset)'} -> {change.second or '(unset)'}")
-        for change in report.changes
-    ]
+def caveats(report: Report, *, limit: int | None = 6) -> list[Row]:
+    """Return what a reader should know beside the verdict. `limit` shortens the list of what was not compared."""
+    rows = []
+    for change in report.changes:
+        rows.append(("changed", f"{change.name}: {change.first or '(unset)'} -> {change.second or '(unset)'}"))
     rows += [("remark", remark) for remark in report.remarks]
     if report.unfinished and report.explained:
         rows.append(("remark", f"{ENDINGS[report.unfinished]} after the proof, so figures or fixes may be missing"))
-    skipped = report.coverage.not_compared
-    rows += [("remark", f"not compared: {text}") for text in skipped[:limit]]
-    if limit is not None and skipped[limit:]:
-        rows.append(("remark", f"not compared: {len(skipped) - limit:,} more, which --verbose lists"))
+    not_compared = report.coverage.not_compared
+    shown = not_compared[:limit]
+    rows += [("remark", f"not compared: {text}") for text in shown]
+    if left_out := len(not_compared) - len(shown):
+        rows.append(("remark", f"not compared: {left_out:,} more, which --verbose lists"))
     return rows

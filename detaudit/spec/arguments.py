@@ -11,6 +11,7 @@ from detaudit.spec.values import number, shown
 
 # These words are constants as Python, YAML and JSON spell them. Taken for text, `false` would count as true.
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+# A value that starts with a bracket or a quote must be a literal.
 _OPENING = tuple("[({'\"\u2018\u201c")
 # Such a value is more likely a slip than text: a switch, two arguments in one, an invalid name before `=`, or a stray
 # comma or comment.
@@ -19,16 +20,18 @@ _DOUBTFUL = re.compile(r"^(yes|no|on|off|.*:\s*(true|false))$|[=#]|,$", re.IGNOR
 
 def init_keys(texts: Iterable[str]) -> dict[str, Any]:
     """Return the spec's `init_args` and `init_kwargs` for the values of `--init-arg`."""
-    args, kwargs = [], {}
+    args = []
+    kwargs = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
-        if not (equals and name.isidentifier()):
+        if not equals or not name.isidentifier():
             args.append(_constant(text.strip()))
         elif name in kwargs:
             raise UsageError(f"--init-arg: `{name}` is given twice")
         else:
             kwargs[name] = _constant(value)
-    return {key: given for key, given in (("init_args", args), ("init_kwargs", kwargs)) if given}
+    keys = {"init_args": args, "init_kwargs": kwargs}
+    return {key: given for key, given in keys.items() if given}
 
 
 def _constant(text: str) -> object:
@@ -39,7 +42,9 @@ def _constant(text: str) -> object:
         hint = f"give one `name=value` for each flag, with true or false for a switch, or quote text: '\"{text}\"'"
         raise UsageError(f"--init-arg: {shown(text)} is ambiguous; {hint}")
     try:
-        return number(text) if re.fullmatch(r"[-\d.]+/[\d.]+", text) else _plain(ast.parse(text, mode="eval").body)
+        if re.fullmatch(r"[-\d.]+/[\d.]+", text):
+            return number(text)
+        return _literal(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError):
         if text.startswith(_OPENING) or not text:
             hint = "write a number, text, or a list or dict of those, as in `depths=[2,2]` or `name='\"50\"'`"
@@ -47,13 +52,13 @@ def _constant(text: str) -> object:
         return text
 
 
-def _plain(node: ast.expr) -> object:
+def _literal(node: ast.expr) -> object:
     """Evaluate a literal. It must survive JSON, as a spec's values do, so that it reaches the model unchanged."""
     value: object
     if isinstance(node, ast.List | ast.Tuple):
         value = list(map(_item, node.elts))
     elif isinstance(node, ast.Dict):
-        value = {key and _item(key): _item(item) for key, item in zip(node.keys, node.values, strict=True)}
+        value = _mapping(node)
     else:
         value = ast.literal_eval(node)
     if json.loads(json.dumps(value, allow_nan=False)) != value:
@@ -61,5 +66,17 @@ def _plain(node: ast.expr) -> object:
     return value
 
 
+def _mapping(node: ast.Dict) -> dict[object, object]:
+    mapping: dict[object, object] = {}
+    for key_node, value_node in zip(node.keys, node.values, strict=True):
+        # An entry such as `**other` has no key. It gets None, which does not survive JSON and so is refused.
+        key = None if key_node is None else _item(key_node)
+        mapping[key] = _item(value_node)
+    return mapping
+
+
 def _item(node: ast.expr) -> object:
-    return _constant(node.id) if isinstance(node, ast.Name) else _plain(node)
+    """Evaluate a part of a list or dict, where a bare word needs no quotes."""
+    if isinstance(node, ast.Name):
+        return _constant(node.id)
+    return _literal(node)

@@ -31,6 +31,13 @@ _SCALARS = {
     "merge": r"<<",
 }
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+# These are the hints for syntax errors, by the words that PyYAML's message has.
+_SYNTAX_HINTS = {
+    "alias": 'a pattern that starts with * needs quotes, as in "*.bn"',
+    "escape": "write paths with / or in single quotes",
+    "single document": "list several audits under `audits`",
+    "mapping values": "check the indentation, and quote text that contains `: `",
+}
 
 
 class _Refused(Exception):
@@ -52,6 +59,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.composed += 1
+        # A value in a mapping takes two nodes, since its key is one too.
         _check_limits(self.get_mark(), self.nesting, self.composed // 2)
         self.nesting += 1
         node = super().compose_node(parent, index)
@@ -71,8 +79,8 @@ class Document:
     _keys: dict[Location, yaml.Node] = field(default_factory=dict)
     _count: int = 0
 
-    def position(self, location: Location, *, key: bool = False) -> tuple[int, int]:
-        """Return the line and column of a value, or with `key` of its key, counting from 1.
+    def position(self, location: Location, *, of_key: bool = False) -> tuple[int, int]:
+        """Return the line and column of a value, or with `of_key` of its key, counting from 1.
 
         Steps of `location` that the file lacks, as in an abbreviated mapping, are skipped.
         """
@@ -81,13 +89,19 @@ class Document:
             if (*found, step) in self._values:
                 found = (*found, step)
         node = self._values.get(found)
-        if found in self._keys and (key or not isinstance(node, yaml.ScalarNode)):
+        if node is None:
+            return 1, 1
+        # A list or a mapping may start on a later line, so a mistake in it is shown at its key.
+        shows_key = of_key or not isinstance(node, yaml.ScalarNode)
+        if shows_key and found in self._keys:
             node = self._keys[found]
-        return (node.start_mark.line + 1, node.start_mark.column + 1) if node else (1, 1)
+        return node.start_mark.line + 1, node.start_mark.column + 1
 
     def as_typed(self, location: Location, value: object) -> object:
         """Return a number as the text that the file has, so that a name or an argument such as `3.10` is kept."""
-        return self._values[location].value if isinstance(value, int | float) and location in self._values else value
+        if isinstance(value, int | float) and location in self._values:
+            return self._values[location].value
+        return value
 
     def _convert(self, node: yaml.Node, location: Location, nesting: int) -> object:
         self._count += 1
@@ -95,9 +109,11 @@ class Document:
         self._values[location] = node
         kind = node.tag.removeprefix(_TAG)
         if isinstance(node, yaml.MappingNode) and kind == "map":
-            entries = self._entries(node, location, nesting)
-            self._keys.update({(*location, name): key for name, (key, _) in entries.items()})
-            return {name: self._convert(item, (*location, name), nesting + 1) for name, (_, item) in entries.items()}
+            mapping = {}
+            for name, (key, value) in self._entries(node, location, nesting).items():
+                self._keys[(*location, name)] = key
+                mapping[name] = self._convert(value, (*location, name), nesting + 1)
+            return mapping
         if isinstance(node, yaml.SequenceNode) and kind == "seq":
             return [self._convert(item, (*location, index), nesting + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and (kind == "str" or kind in _SCALARS):
@@ -114,16 +130,16 @@ class Document:
             if not isinstance(key, yaml.ScalarNode):
                 raise _Refused(key.start_mark, "a key must be a word, not a list or a mapping")
             if key.tag == _TAG + "merge":
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for source in sources:
                     self._count += 1 + len(source.value)
                     _check_limits(key.start_mark, nesting, self._count)
                     merged = self._entries(source, location, nesting + 1) | merged
                 continue
             if key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                self.problems.append(
-                    ((*location, key.value), f"{shown(key.value)} is given twice, first on line {first}")
-                )
+                first_key, _ = own[key.value]
+                problem = f"{shown(key.value)} is given twice, first on line {first_key.start_mark.line + 1}"
+                self.problems.append(((*location, key.value), problem))
             own[key.value] = key, value
         return merged | own
 
@@ -133,7 +149,8 @@ def read_document(file: Path) -> Document:
     text = _read_text(file)
     document = Document(file)
     try:
-        if (root := yaml.compose(text, _Loader)) is not None:
+        root = yaml.compose(text, _Loader)
+        if root is not None:
             document.data = document._convert(root, (), 0)
     except _Refused as error:
         raise UsageError(f"{file}:{error.mark.line + 1}:{error.mark.column + 1}: {error}") from None
@@ -186,7 +203,11 @@ def _scalar(node: yaml.ScalarNode, kind: str) -> object:
         raise _Refused(node.start_mark, f"{shown(text)} is not a valid !!{kind}")
     if kind == "float":
         return float(text.lower().replace(".inf", "inf").replace(".nan", "nan"))
-    return None if kind == "null" else int(text) if kind == "int" else text.lower() == "true"
+    if kind == "int":
+        return int(text)
+    if kind == "bool":
+        return text.lower() == "true"
+    return None
 
 
 def _check_limits(mark: Any, nesting: int, count: int) -> None:
@@ -199,21 +220,23 @@ def _check_limits(mark: Any, nesting: int, count: int) -> None:
 def _syntax_message(error: yaml.MarkedYAMLError, text: str) -> str:
     """Return `line:column: message` for a syntax error, with a hint if it is a common one."""
     mark = error.problem_mark or error.context_mark
-    line, column = (mark.line, mark.column) if mark else (0, 0)
+    line = mark.line if mark else 0
+    column = mark.column if mark else 0
     source = "".join(text.split("\n")[line : line + 1])
-    message = " ".join(filter(None, (error.context, error.problem)))
+    message = " ".join(part for part in (error.context, error.problem) if part)
     if error.context_mark and error.context_mark.line != line:
         message += f" (it began on line {error.context_mark.line + 1})"
-    if "\t" in source:
-        message += "; use spaces, not tabs"
-    elif source.startswith("```"):
-        message += "; remove the Markdown fence around the spec"
-    elif "alias" in message:
-        message += '; a pattern that starts with * needs quotes, as in "*.bn"'
-    elif "escape" in message:
-        message += "; write paths with / or in single quotes"
-    elif "single document" in message:
-        message += "; list several audits under `audits`"
-    elif "mapping values" in message:
-        message += "; check the indentation, and quote text that contains `: `"
+    if hint := _syntax_hint(message, source):
+        message += f"; {hint}"
     return f"{line + 1}:{column + 1}: not valid YAML: {message}"
+
+
+def _syntax_hint(message: str, source_line: str) -> str | None:
+    if "\t" in source_line:
+        return "use spaces, not tabs"
+    if source_line.startswith("```"):
+        return "remove the Markdown fence around the spec"
+    for words, hint in _SYNTAX_HINTS.items():
+        if words in message:
+            return hint
+    return None

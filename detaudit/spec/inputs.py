@@ -36,6 +36,16 @@ _INITS = {
     "ones": (),
     "arange": (),
 }
+_FILL_SETTINGS = ("low", "high", "mean", "std", "fill")
+# These are the values that a generated tensor may have. For int64, the width of the range must itself fit the dtype.
+_INTEGER_RANGES = {
+    "bool": range(2),
+    "uint8": range(2**8),
+    "int8": range(-(2**7), 2**7),
+    "int16": range(-(2**15), 2**15),
+    "int32": range(-(2**31), 2**31),
+    "int64": range(-(2**62), 2**62),
+}
 _Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(values.whole)]
 _Shape = Annotated[tuple[_Size, ...], Field(max_length=MAX_DIMENSIONS), BeforeValidator(values.shape)]
 _Init = Annotated[
@@ -79,14 +89,10 @@ class Input(Section):
     @model_validator(mode="after")
     def _check(self) -> "Input":
         given = [name for name, value in self if value is not None]
-        kinds = [name for name in given if name in _KINDS]
-        if not kinds and "value" in self.model_fields_set:
-            # `value: null` is an input too, and passes None.
-            kinds = ["value"]
-        if len(kinds) != 1:
-            raise ValueError(f"an input takes exactly one of {', '.join(f'`{kind}`' for kind in _KINDS)}")
-        if strays := [name for name in given if name not in (kinds[0], *_KINDS[kinds[0]])]:
-            raise ValueError(f"`{strays[0]}` does not go with `{kinds[0]}`")
+        kind = self._kind(given)
+        for name in given:
+            if name != kind and name not in _KINDS[kind]:
+                raise ValueError(f"`{name}` does not go with `{kind}`")
         if self.file and self.file.suffix.lower() not in TENSOR_SUFFIXES:
             raise ValueError(f"cannot read tensors from {self.file.name}; use {', '.join(TENSOR_SUFFIXES)}")
         if self.data is not None:
@@ -94,31 +100,49 @@ class Input(Section):
         if self.requires_grad and self.is_integer:
             raise ValueError("only floating-point tensors have gradients")
         if self.shape is not None:
-            self._check_distribution([name for name in given if name in ("low", "high", "mean", "std", "fill")])
+            self._check_distribution([name for name in given if name in _FILL_SETTINGS])
         return self
+
+    def _kind(self, given: builtins.list[str]) -> str:
+        """Return the one of the given keys that says what kind of input this is, or raise ValueError."""
+        kinds = [name for name in given if name in _KINDS]
+        if not kinds and "value" in self.model_fields_set:
+            # `value: null` is an input too, and passes None.
+            return "value"
+        if len(kinds) != 1:
+            choices = ", ".join(f"`{kind}`" for kind in _KINDS)
+            raise ValueError(f"an input takes exactly one of {choices}")
+        return kinds[0]
 
     def _check_distribution(self, settings: builtins.list[str]) -> None:
         """Raise ValueError unless the given settings fit each other, `init` and the dtype."""
-        inits = [self.init] if self.init else builtins.list(_INITS)
-        if not any(set(settings) <= set(_INITS[init]) for init in inits):
-            named = " and ".join(f"`{name}`" for name in settings)
-            raise ValueError(f"`init: {self.init}` does not take {named}" if self.init else f"{named} do not combine")
+        fitting_inits = [init for init, taken in _INITS.items() if set(settings) <= set(taken)]
+        named = " and ".join(f"`{name}`" for name in settings)
+        if self.init and self.init not in fitting_inits:
+            raise ValueError(f"`init: {self.init}` does not take {named}")
+        if not fitting_inits:
+            raise ValueError(f"{named} do not combine")
         if self.init == "full" and self.fill is None:
             raise ValueError("`init: full` needs `fill`")
-        if self.is_integer and (self.init == "normal" or {"mean", "std"} & set(settings)):
+        is_normal = self.init == "normal" or "mean" in settings or "std" in settings
+        if self.is_integer and is_normal:
             raise ValueError(f"{self.dtype} values cannot be normally distributed; give `low` and `high`")
         if self.low is not None and self.high is None:
             raise ValueError("`low` needs `high`")
         if self.high is not None and (self.low or 0) >= self.high:
             raise ValueError(f"`high` ({self.high:g}) is excluded, so it must be above `low` ({self.low or 0:g})")
         if self.is_integer or self.init == "randint":
-            kind = self.dtype if self.dtype and self.is_integer else "int64"
-            span = 2 if kind == "bool" else 256 ** values.ITEM_BYTES[kind] // (2 if kind == "int64" else 1)
-            least = 0 if kind in ("bool", "uint8") else -span // 2
-            for name in settings:
-                bound = getattr(self, name)
-                if not bound.is_integer() or not least <= bound - (name == "high") < least + span:
-                    raise ValueError(f"`{name}: {bound:g}` does not fit {kind}")
+            self._check_integer_bounds(settings)
+
+    def _check_integer_bounds(self, settings: builtins.list[str]) -> None:
+        dtype = self.dtype if self.dtype and self.is_integer else "int64"
+        allowed = _INTEGER_RANGES[dtype]
+        for name in settings:
+            setting = getattr(self, name)
+            # `high` is itself excluded, so it may be one past the largest value.
+            extreme = setting - 1 if name == "high" else setting
+            if not setting.is_integer() or not allowed.start <= extreme < allowed.stop:
+                raise ValueError(f"`{name}: {setting:g}` does not fit {dtype}")
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
@@ -131,22 +155,27 @@ class Input(Section):
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.startswith(("int", "uint", "bool")) if self.dtype else self.init in ("randint", "arange")
+        if self.dtype:
+            return self.dtype in _INTEGER_RANGES
+        return self.init in ("randint", "arange")
 
     def generated(self) -> Iterator["Input"]:
         """Yield every tensor in this input that is made from a shape."""
         if self.shape is not None:
             yield self
-        for child in (*(self.list or ()), *(self.tuple or ()), *(self.mapping or {}).values()):
+        children = self.list or self.tuple or ()
+        if self.mapping:
+            children = builtins.tuple(self.mapping.values())
+        for child in children:
             yield from child.generated()
 
     @property
     def size_in_bytes(self) -> int:
-        return sum(
-            math.prod(tensor.shape or ())
-            * values.ITEM_BYTES[tensor.dtype or ("int64" if tensor.is_integer else "float32")]
-            for tensor in self.generated()
-        )
+        total = 0
+        for tensor in self.generated():
+            default_dtype = "int64" if tensor.is_integer else "float32"
+            total += math.prod(tensor.shape or ()) * values.ITEM_BYTES[tensor.dtype or default_dtype]
+        return total
 
 
 def shorthand(text: str) -> dict[str, object]:
@@ -178,7 +207,8 @@ def _data_shape(data: object) -> tuple[int, ...]:
         return ()
     if not isinstance(data, list | tuple):
         raise ValueError(f"`data` holds numbers in nested lists, not {values.shown(data)}")
-    rows = {_data_shape(row) for row in data}
-    if len(rows) > 1:
+    row_shapes = {_data_shape(row) for row in data}
+    if len(row_shapes) > 1:
         raise ValueError("the rows of `data` differ in length")
-    return (len(data), *next(iter(rows), ()))
+    row_shape = row_shapes.pop() if row_shapes else ()
+    return (len(data), *row_shape)

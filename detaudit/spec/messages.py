@@ -35,7 +35,13 @@ _WORDING = {
 }
 
 
+def is_unknown_key(error: ErrorDetails) -> bool:
+    return error["type"] == "extra_forbidden"
+
+
 def describe(error: ErrorDetails) -> str:
+    if is_unknown_key(error):
+        return unknown_key(error["loc"])
     if error["type"] not in _WORDING:
         return error["msg"]
     return _WORDING[error["type"]].format(got=shown(error["input"]), **error.get("ctx", {}))
@@ -44,22 +50,33 @@ def describe(error: ErrorDetails) -> str:
 def unknown_key(location: Location) -> str:
     """Return the message for an unknown key, with a hint. The key ends `location`, which starts at an audit's keys."""
     key = str(location[-1])
-    section = _SECTIONS.get(location[0], Input) if len(location) > 1 else None
-    known = tuple(section.model_fields) if section else (*KEYS, "audits")
-    homes = [name for name, other in _SECTIONS.items() if key in other.model_fields]
     if key == "audits":
         hint = "; `audits` belongs at the top level"
-    elif _SYNONYMS.get(key) in known:
-        hint = f"; did you mean `{_SYNONYMS[key]}`?"
-    elif section and section is not Input and key in KEYS:
-        hint = f"; it belongs beside `{location[0]}`, not under it"
-    elif not section and homes:
-        hint = f"; it belongs under `{homes[0]}`"
-    elif not (hint := suggest(key, known)) and section:
-        hint = "; a dict input goes under `mapping`" if section is Input else f"; the keys are {', '.join(known)}"
+    elif len(location) == 1:
+        hint = _hint_for_audit(key)
+    else:
+        hint = _hint_for_section(key, location[0])
     return f"unknown key {shown(key)}{hint}"
 
 
-def dotted(location: Location) -> str:
-    """Write a location as in `inputs[0].dtype`."""
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")
+def _hint_for_audit(key: str) -> str:
+    known = (*KEYS, "audits")
+    if _SYNONYMS.get(key) in known:
+        return f"; did you mean `{_SYNONYMS[key]}`?"
+    for name, section in _SECTIONS.items():
+        if key in section.model_fields:
+            return f"; it belongs under `{name}`"
+    return suggest(key, known)
+
+
+def _hint_for_section(key: str, section_name: str | int) -> str:
+    # The sections that the table lacks, such as `targets`, hold inputs.
+    section = _SECTIONS.get(section_name, Input)
+    known = tuple(section.model_fields)
+    if _SYNONYMS.get(key) in known:
+        return f"; did you mean `{_SYNONYMS[key]}`?"
+    if section is Input:
+        return suggest(key, known) or "; a dict input goes under `mapping`"
+    if key in KEYS:
+        return f"; it belongs beside `{section_name}`, not under it"
+    return suggest(key, known) or f"; the keys are {', '.join(known)}"

@@ -13,9 +13,8 @@ from detaudit.causes.table import Cause
 from detaudit.ops.gpus import FORECASTS
 from detaudit.spec import values
 from detaudit.spec.inputs import Input
-from detaudit.spec.sections import Allow as Allow
-from detaudit.spec.sections import AttackSettings, Flags, Loss, Optimizer, Weights
-from detaudit.spec.target import split_target
+from detaudit.spec.sections import Allow, AttackSettings, Flags, Loss, Optimizer, Weights
+from detaudit.spec.target import join_target, split_target
 from detaudit.spec.values import Count, HalfDtype, NonNegative, Positive, Section, Share, Switch, Text, choice, whole
 from detaudit.trace.sides import Variant
 
@@ -30,11 +29,12 @@ def _version(value: object) -> int:
 
 def _target(value: object, info: ValidationInfo) -> str:
     """Validate the `model` key, and make its path absolute."""
-    source, name = split_target(str(value).strip() if isinstance(value, str | Path) else "")
+    text = str(value).strip() if isinstance(value, str | Path) else ""
+    source, name = split_target(text)
     if source.endswith(".py"):
-        return str(values.existing_file(source, info)) + (f":{name}" if name else "")
+        return join_target(str(values.existing_file(source, info)), name)
     if name and all(part.isidentifier() for part in source.split(".")):
-        return f"{source}:{name}"
+        return join_target(source, name)
     hint = ""
     if source.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
         hint = "; name the file that builds the model, and put this one under `weights` in a spec"
@@ -45,11 +45,15 @@ def _target(value: object, info: ValidationInfo) -> str:
 
 def _command(value: object, info: ValidationInfo) -> object:
     """Validate the `script` key, and split it into words."""
-    try:
-        words = shlex.split(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"cannot split the command into words: {str(error).lower()}") from None
-    if not isinstance(words, list | tuple) or not words or list(words) == ["-m"]:
+    words: list[Any] = []
+    if isinstance(value, list | tuple):
+        words = list(value)
+    elif isinstance(value, str):
+        try:
+            words = shlex.split(value)
+        except ValueError as error:
+            raise ValueError(f"cannot split the command into words: {str(error).lower()}") from None
+    if words in ([], ["-m"]):
         raise ValueError("expected a program and its arguments, such as `train.py --epochs 1`")
     if isinstance(words[0], str) and words[0].endswith(".py"):
         values.existing_file(words[0], info)
@@ -69,8 +73,9 @@ def _positional(value: object) -> object:
         raise ValueError("expected a list with a `-` before each input; named ones go under `keyword_inputs`")
     if isinstance(value, str) and values.looks_like_shape(value):
         return [value]
-    if isinstance(value, list) and value:
-        sizes = value[0] if len(value) == 1 and isinstance(value[0], list) else value
+    if isinstance(value, list):
+        is_nested_list = len(value) == 1 and isinstance(value[0], list)
+        sizes = value[0] if is_nested_list else value
         if len(sizes) > 1 and all(type(size) is int for size in sizes):
             raise ValueError(f"these are constants: write `- shape: {sizes}` for a tensor, or `- value:` before each")
     return value
@@ -78,24 +83,39 @@ def _positional(value: object) -> object:
 
 def _changes(value: object) -> object:
     """Turn the `vary` key into a list of texts, in which `autocast: bfloat16` becomes `autocast=bfloat16`."""
+    items = value if isinstance(value, list | tuple) else [value]
     changes: list[object] = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        pairs = item.items() if isinstance(item, dict) else ()
-        texts = [f"{key}={given if isinstance(given, str) else json.dumps(given)}" for key, given in pairs]
-        changes += texts if texts else [item]
+    for item in items:
+        if isinstance(item, dict) and item:
+            changes += [_change_as_text(key, given) for key, given in item.items()]
+        else:
+            changes.append(item)
     return changes
+
+
+def _change_as_text(key: object, value: object) -> str:
+    if isinstance(value, str):
+        return f"{key}={value}"
+    return f"{key}={json.dumps(value)}"
 
 
 def _causes(value: object) -> object:
     """Expand each bare cause in the `allow` key into an entry for all of its findings."""
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list | tuple):
-        return value
-    return [{"cause": item, "reason": "this cause is allowed"} if isinstance(item, str) else item for item in items]
+    if isinstance(value, str):
+        return [_allow_entry(value)]
+    if isinstance(value, list | tuple):
+        return [_allow_entry(item) for item in value]
+    return value
+
+
+def _allow_entry(item: object) -> object:
+    if isinstance(item, str):
+        return {"cause": item, "reason": "this cause is allowed"}
+    return item
 
 
 _Allowed = Annotated[tuple[Allow, ...], BeforeValidator(_causes, json_schema_input_type=Cause | list[Allow | Cause])]
-_CHANGES = {"type": ["string", "array", "object"], "items": {"type": ["string", "object"]}}
+_VARY_SCHEMA = {"type": ["string", "array", "object"], "items": {"type": ["string", "object"]}}
 _Command = Annotated[
     tuple[Annotated[str, Field(strict=True)], ...],
     BeforeValidator(_command),
@@ -105,6 +125,7 @@ _Loop = Annotated[
     Literal["forward", "backward", "train", "attack", "step"], choice("forward", "backward", "train", "attack", "step")
 ]
 _StepOn = Annotated[Literal["optimizer", "backward", "forward"], choice("optimizer", "backward", "forward")]
+_Forecast = Annotated[str, choice(*FORECASTS), WithJsonSchema({"type": "string", "enum": list(FORECASTS)})]
 
 
 class Spec(Section):
@@ -161,7 +182,7 @@ class Spec(Section):
     attack: AttackSettings | None = None
     flags: Flags | None = None
 
-    vary: Annotated[tuple[Text, ...], BeforeValidator(_changes), WithJsonSchema(_CHANGES)] | None = Field(
+    vary: Annotated[tuple[Text, ...], BeforeValidator(_changes), WithJsonSchema(_VARY_SCHEMA)] | None = Field(
         None,
         description="Compare with a variant, such as `batch` or `device=cpu`. A list makes an audit of each.",
     )
@@ -176,8 +197,8 @@ class Spec(Section):
         None, description="A file of accepted findings."
     )
 
-    forecast: Annotated[str, choice(*FORECASTS), WithJsonSchema({"type": "string", "enum": list(FORECASTS)})] | None = (
-        Field(None, description="Also list what is expected to diverge on CUDA, or on the GPU that is named.")
+    forecast: _Forecast | None = Field(
+        None, description="Also list what is expected to diverge on CUDA, or on the GPU that is named."
     )
     fix: Switch = Field(False, description="Try remedies, and report those that made the runs identical.")
     max_rounds: Annotated[int, Field(ge=0, le=1000), BeforeValidator(whole)] = Field(
@@ -190,4 +211,5 @@ class Spec(Section):
     budget: Positive | None = Field(None, description="Seconds after which to report what is known so far.")
 
 
+# These are the fields that a user may give.
 KEYS = tuple(name for name in Spec.model_fields if name not in ("folder", "variant", "keeps_init_inputs"))

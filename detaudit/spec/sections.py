@@ -21,7 +21,9 @@ class _Abbreviated(Section):
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, given: object) -> object:
-        return {cls.main_key: given} if isinstance(given, str | Path) else given
+        if isinstance(given, str | Path):
+            return {cls.main_key: given}
+        return given
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
@@ -75,8 +77,10 @@ class Optimizer(_Abbreviated):
 
 
 def _clamp(value: object) -> object:
-    if value is None or value is False or value in ("auto", "none"):
-        return value or "none"
+    if value is None or value is False:
+        return "none"
+    if value in ("auto", "none"):
+        return value
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError(f"expected [low, high], `auto` or `none`, got {values.shown(value)}")
     low, high = map(values.number, value)
@@ -133,9 +137,7 @@ def _cause(value: Any) -> str:
     word = str(value).strip().lower().replace("_", "-")
     if word not in list(Cause):
         known = [cause.value for cause in Cause]
-        raise ValueError(
-            f"unknown cause {values.shown(value)}{values.suggest(word, known) or '; use ' + ', '.join(known)}"
-        )
+        raise ValueError(f"unknown cause {values.shown(value)}{values.suggest_or_list(word, known)}")
     return word
 
 

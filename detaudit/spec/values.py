@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -43,48 +43,76 @@ class Section(BaseModel):
 
 
 @dataclass(frozen=True)
-class Validating:
+class PathContext:
     """The validation context: the folder that paths start from, and whether their files must exist."""
 
     folder: Path
-    check: bool = True
+    must_exist: bool = True
 
     @staticmethod
-    def of(info: ValidationInfo) -> "Validating":
-        return info.context if isinstance(info.context, Validating) else Validating(Path.cwd())
+    def of(info: ValidationInfo) -> "PathContext":
+        if isinstance(info.context, PathContext):
+            return info.context
+        return PathContext(Path.cwd())
 
 
 def shown(value: object) -> str:
     """Format a value for a message, as it would be written in YAML, cut short."""
-    if isinstance(value, dict | list | tuple):
-        return "a mapping" if isinstance(value, dict) else "a list"
-    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:60])
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if value is None:
+        return "`null`"
+    if isinstance(value, bool):
+        return f"`{str(value).lower()}`"
+    text = "".join(map(_printable, str(value)[:60]))
     return f"`{text}`" if text else "empty text"
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return the end of a message that proposes the nearest known word, or "" if none is near."""
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:100].strip().lower().replace("-", "_"), by_lower, n=1, cutoff=0.65)
-    return f"; did you mean `{by_lower[close[0]]}`?" if close else ""
+    spelling = word[:100].strip().lower().replace("-", "_")
+    close = difflib.get_close_matches(spelling, by_lower, n=1, cutoff=0.65)
+    if not close:
+        return ""
+    return f"; did you mean `{by_lower[close[0]]}`?"
+
+
+def suggest_or_list(word: str, known: Collection[str]) -> str:
+    """As `suggest`, but list the known words if none is near."""
+    return suggest(word, known) or f"; use {', '.join(known)}"
 
 
 def number(value: object) -> float:
     """Read `0.5`, `1e-3` or `8/255`."""
     try:
-        if isinstance(value, str) and (match := _FRACTION.fullmatch(value)):
-            result = float(match[1]) / float(match[2] or 1)
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            result = float(value)
-        else:
-            hint = "; write it with a decimal point and no commas" if re.match(r"[-\d.]+,\d", str(value)) else ""
-            raise ValueError(f"expected a number such as 0.5, 1e-3 or 8/255, got {shown(value)}{hint}")
+        result = _as_float(value)
     except ArithmeticError:
         result = math.inf
     if not math.isfinite(result):
         raise ValueError(f"expected a finite number, got {shown(value)}")
     return result
+
+
+def _as_float(value: object) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float(value)
+    fraction = _FRACTION.fullmatch(value) if isinstance(value, str) else None
+    if fraction:
+        numerator, denominator = fraction.groups(default="1")
+        return float(numerator) / float(denominator)
+    message = f"expected a number such as 0.5, 1e-3 or 8/255, got {shown(value)}"
+    if re.match(r"[-\d.]+,\d", str(value)):
+        message += "; write it with a decimal point and no commas"
+    raise ValueError(message)
 
 
 def whole(value: object) -> int:
@@ -117,7 +145,9 @@ def choice(*known: str, **aliases: str) -> BeforeValidator:
     """Return a validator that accepts one of the `known` words or their aliases, in upper or lower case."""
 
     def read(value: object) -> str:
-        word = str(value).strip().lower().replace("-", "_") if isinstance(value, str | int | float) else ""
+        word = ""
+        if isinstance(value, str | int | float):
+            word = str(value).strip().lower().replace("-", "_")
         word = aliases.get(word, word)
         if word not in known:
             raise ValueError(f"expected one of {', '.join(known)}, got {shown(value)}{suggest(word, known)}")
@@ -130,7 +160,7 @@ def dtype(value: object) -> str:
     word = re.sub(r"^(torch|numpy|np)\.", "", str(value).strip().lower())
     word = _DTYPE_ALIASES.get(word, word)
     if word not in ITEM_BYTES:
-        raise ValueError(f"unknown dtype {shown(value)}{suggest(word, ITEM_BYTES) or '; use ' + ', '.join(ITEM_BYTES)}")
+        raise ValueError(f"unknown dtype {shown(value)}{suggest_or_list(word, ITEM_BYTES)}")
     return word
 
 
@@ -151,23 +181,32 @@ def looks_like_shape(text: str) -> bool:
 
 def path(value: object, info: ValidationInfo) -> Path:
     """Make a path absolute. One typed with Windows' backslashes or macOS's Unicode form is found too."""
-    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+    text = str(value) if isinstance(value, str | Path) else ""
+    if not text.strip() or "\0" in text:
         raise ValueError(f"expected a path, got {shown(value)}")
-    text = os.path.expanduser(value)
-    slashed = text.replace("\\", "/")
-    spellings = [text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
-    paths = [os.path.abspath(Validating.of(info).folder / spelling) for spelling in spellings]
-    chosen = next((found for found in paths if os.path.exists(found)), paths[1])
+    chosen = _existing_spelling(os.path.expanduser(text), PathContext.of(info).folder)
     try:
-        os.fsencode(chosen), chosen.encode()
+        # The path must be encodable both for the file system and as UTF-8.
+        os.fsencode(chosen)
+        chosen.encode()
     except UnicodeEncodeError:
         raise ValueError(f"the path {chosen!a} needs UTF-8 file names and locale; try LC_ALL=C.UTF-8") from None
     return Path(chosen)
 
 
+def _existing_spelling(text: str, folder: Path) -> str:
+    """Return the absolute path in the spelling that exists, or else with forward slashes."""
+    slashed = text.replace("\\", "/")
+    for spelling in (text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
+        candidate = os.path.abspath(folder / spelling)
+        if os.path.exists(candidate):
+            return candidate
+    return os.path.abspath(folder / slashed)
+
+
 def existing_file(value: object, info: ValidationInfo) -> Path:
     file = path(value, info)
-    if not Validating.of(info).check:
+    if not PathContext.of(info).must_exist:
         return file
     if os.path.isdir(file):
         raise ValueError(f"{file} is a folder, not a file")

@@ -1,17 +1,18 @@
 """Computes the HTML report's plot of the error between the two setups of `--vary`, layer by layer."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detaudit.causes.table import Cause
-from detaudit.report.formats.charts import Tick, round_numbers
+from detaudit.report.formats.charts import LogAxis, Tick, fits_log_axis, middle_of_cell
 from detaudit.report.model import LayerError
 from detaudit.report.phrases import module_label
-from detaudit.report.sides import error
+from detaudit.report.sides import error_text
 
 MAX_DOTS = 1000
-_NAMED = 4
+# This many layers are named along the axis, each by at most the last `_NAME_LENGTH` characters of its path.
+_NAMED_LAYERS = 4
+_NAME_LENGTH = 24
 
 
 @dataclass(frozen=True)
@@ -36,31 +37,37 @@ class ErrorPlot:
 
 
 def error_plot(layers: Sequence[LayerError]) -> ErrorPlot | None:
-    values = [value for layer in layers for value in (layer.added, layer.total or 0) if 0 < value < math.inf]
-    if not values:
+    """Return the plot, or None if no layer has an error that can be drawn."""
+    added = {index: layer.added for index, layer in enumerate(layers) if fits_log_axis(layer.added)}
+    totals = {index: layer.total for index, layer in enumerate(layers) if layer.total and fits_log_axis(layer.total)}
+    if not added and not totals:
         return None
-    low = math.floor(math.log10(min(values)))
-    high = max(low + 1, math.ceil(math.log10(max(values))))
+    axis = LogAxis([*added.values(), *totals.values()])
 
     def across(index: int) -> float:
-        return round(100 * (index + 0.5) / len(layers), 2)
+        return middle_of_cell(index, len(layers))
 
-    def down(exponent: float) -> float:
-        return round(100 * (high - exponent) / (high - low), 2)
+    def dot(index: int) -> Dot:
+        layer = layers[index]
+        title = f"{_name(layer)}, {layer.phase}: {error_text(layer.added)}"
+        return Dot(across(index), axis.position(layer.added), layer.cause is Cause.ROUNDING, title)
 
-    def name(layer: LayerError) -> str:
-        return module_label(layer.module, None, layer.model)
-
-    def dot(index: int, layer: LayerError) -> Dot:
-        title = f"{name(layer)}, {layer.phase}: {error(layer.added)}"
-        return Dot(across(index), down(math.log10(layer.added)), layer.cause is Cause.ROUNDING, title)
-
-    origins = sorted(((i, x) for i, x in enumerate(layers) if 0 < x.added < math.inf), key=lambda pair: -pair[1].added)
-    totals = [(index, x.total) for index, x in enumerate(layers) if x.total and 0 < x.total < math.inf]
-    landmarks = dict.fromkeys((2 * part + 1) * len(layers) // (2 * _NAMED) for part in range(_NAMED))
+    stride = 1 + len(totals) // MAX_DOTS
+    drawn_totals = list(totals.items())[::stride]
+    largest_first = sorted(added, key=lambda index: -added[index])
     return ErrorPlot(
-        total=[(across(index), down(math.log10(total))) for index, total in totals[:: 1 + len(totals) // MAX_DOTS]],
-        added=[dot(index, layer) for index, layer in origins[:MAX_DOTS]],
-        decades=[Tick(down(power), f"1e{power}" if power else "1") for power in round_numbers(low, high)],
-        names=[Tick(across(index), name(layers[index])[-24:]) for index in landmarks],
+        total=[(across(index), axis.position(total)) for index, total in drawn_totals],
+        added=[dot(index) for index in largest_first[:MAX_DOTS]],
+        decades=axis.ticks(),
+        names=[Tick(across(index), _name(layers[index])[-_NAME_LENGTH:]) for index in _named_indices(len(layers))],
     )
+
+
+def _named_indices(layers: int) -> list[int]:
+    """Divide the layers into equal parts, and return the index in the middle of each."""
+    middles = {(2 * part + 1) * layers // (2 * _NAMED_LAYERS) for part in range(_NAMED_LAYERS)}
+    return sorted(middles)
+
+
+def _name(layer: LayerError) -> str:
+    return module_label(layer.module, None, layer.model)

@@ -11,7 +11,9 @@ def repository_root() -> Path:
         if os.path.exists(folder / ".git"):
             return folder
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or here).resolve()
-    return workspace if here.is_relative_to(workspace) else here
+    if here.is_relative_to(workspace):
+        return workspace
+    return here
 
 
 def in_repository(file: str, root: Path) -> str | None:

@@ -20,25 +20,22 @@ from detaudit.terms import Frame
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {Level.ERROR: "error", Level.PREDICTED: "warning", Level.TOLERATED: "note", Level.ALLOWED: "note"}
 # This is the only kind of fingerprint that GitHub reads.
-_BY_LINE = "primaryLocationLineHash"
+_LINE_FINGERPRINT = "primaryLocationLineHash"
 
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def dumps(reports: Sequence[Report]) -> str:
     root = repository_root()
-    results: list[Object] = []
+    results: list[JsonObject] = []
     notifications = []
     for number, report in enumerate(reports, 1):
         verdict = f"{wording.audit_name(report, number)}: {wording.verdict_line(report)}"
-        ranked = wording.ranked(report)
-        results += (_result(finding, level, report, root) for level, finding in ranked)
+        results += [_result(finding, level, report, root) for level, finding in wording.ranked(report)]
         if report.verdict is Verdict.INCONCLUSIVE:
             notifications.append({"level": "error", "message": _message(verdict)})
-        elif report.verdict.exit_status and not any(level.fails for level, _ in ranked):
-            where = _frame(_stand_in(report, root), root)
-            result = {"ruleId": Cause.UNKNOWN, "level": "error", "message": _message(verdict), "locations": [where]}
-            results.append(result | {"partialFingerprints": {_BY_LINE: _hash(report.name)}})
+        elif report.verdict.is_failure and not wording.failing_findings(report):
+            results.append(_result_without_finding(verdict, report, root))
     _number_fingerprints(results)
     # All audits share one run, since GitHub refuses several runs of one tool in a file.
     # It has no `automationDetails`, which would override the category that tells a workflow's uploads apart.
@@ -52,7 +49,7 @@ def dumps(reports: Sequence[Report]) -> str:
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _rule(cause: Cause) -> Object:
+def _rule(cause: Cause) -> JsonObject:
     row = CAUSES[cause]
     return {
         "id": cause,
@@ -62,82 +59,125 @@ def _rule(cause: Cause) -> Object:
     }
 
 
-def _result(finding: Finding, level: Level, report: Report, root: Path) -> Object:
+def _result_without_finding(verdict: str, report: Report, root: Path) -> JsonObject:
+    return {
+        "ruleId": Cause.UNKNOWN,
+        "level": "error",
+        "message": _message(verdict),
+        "locations": [_location(_stand_in(report, root), root)],
+        "partialFingerprints": {_LINE_FINGERPRINT: _hash(report.name)},
+    }
+
+
+def _result(finding: Finding, level: Level, report: Report, root: Path) -> JsonObject:
     """Return the SARIF result for a finding, placed at the innermost line of its stack that is in the repository."""
-    own = Frame(file=finding.file or "", line=finding.line or 1, function="", source=finding.source or "")
-    frames = [frame for frame in reversed(finding.stack) if frame.user]
-    inside = (frame for frame in (own, *frames) if frame.file and in_repository(frame.file, root))
-    place = next(inside, None) or _stand_in(report, root)
-    where, text = _frame(place, root), phrases.description(finding, report.forecast)
-    related = [(each.frame, each.label) for each in finding.related]
-    if place is not own:
-        at = f"at {phrases.location(finding)}, outside the repository" if finding.file else "in no line of the user's"
-        text += f"\nThe origin is {at}; this line only stands for it."
-        related += [(own, "the origin")] if finding.file else []
+    origin = Frame(file=finding.file or "", line=finding.line or 1, source=finding.source or "")
+    user_frames = [frame for frame in reversed(finding.stack) if frame.user]
+    place = _first_in_repository([origin, *user_frames], root) or _stand_in(report, root)
+    location = _location(place, root)
     if finding.module:
-        where["logicalLocations"] = [{"fullyQualifiedName": phrases.visible(finding.module), "kind": "module"}]
-    # The fingerprints hold no line number and no size, so that an alert survives edits around it.
-    kind = [finding.evidence, finding.cause, finding.op, finding.phase]
-    file = where["physicalLocation"]["artifactLocation"]["uri"]
-    result: Object = {
+        location["logicalLocations"] = [{"fullyQualifiedName": phrases.visible(finding.module), "kind": "module"}]
+
+    text = phrases.description(finding, report.forecast)
+    related = [_location(line.frame, root, line.label) for line in finding.related]
+    if place is not origin:
+        text += f"\nThe origin is {_place_outside_repository(finding)}; this line only stands for it."
+        if finding.file:
+            related.append(_location(origin, root, "the origin"))
+
+    uri = location["physicalLocation"]["artifactLocation"]["uri"]
+    result: JsonObject = {
         "ruleId": finding.cause,
         "level": _LEVELS[level],
         "message": _message(text),
-        "locations": [where],
-        "partialFingerprints": {
-            # Which of the modules that run a line is the first to differ may change from one audit to the next.
-            _BY_LINE: _hash(*kind, own.source.strip() or finding.module, file, report.name),
-            "origin/v1": _hash(*kind, finding.module, file, report.name),
-        },
+        "locations": [location],
+        "partialFingerprints": _fingerprints(finding, uri, report.name),
         "properties": {"audit": phrases.visible(report.name), "evidence": finding.evidence, "phase": finding.phase},
     }
     if related:
-        result["relatedLocations"] = [
-            {"id": number, **_frame(frame, root, label)} for number, (frame, label) in enumerate(related, 1)
-        ]
-    if frames:
-        result["stacks"] = [{"frames": [{"location": _frame(frame, root, frame.function)} for frame in frames]}]
+        result["relatedLocations"] = [{"id": number, **other} for number, other in enumerate(related, 1)]
+    if user_frames:
+        frames = [{"location": _location(frame, root, frame.function)} for frame in user_frames]
+        result["stacks"] = [{"frames": frames}]
     if finding.allowed:
         justification = phrases.visible(finding.allowed_reason or "allowed")
         result["suppressions"] = [{"kind": "external", "status": "accepted", "justification": justification}]
     return result
 
 
+def _first_in_repository(frames: Sequence[Frame], root: Path) -> Frame | None:
+    for frame in frames:
+        if frame.file and in_repository(frame.file, root):
+            return frame
+    return None
+
+
+def _place_outside_repository(finding: Finding) -> str:
+    if finding.file:
+        return f"at {phrases.location(finding)}, outside the repository"
+    return "in no line of the user's"
+
+
+def _fingerprints(finding: Finding, uri: str, audit_name: str) -> dict[str, str]:
+    """Return the hashes that identify an alert. They hold no line number or size, so it survives edits around it."""
+    kind = [finding.evidence, finding.cause, finding.op, finding.phase]
+    source = (finding.source or "").strip()
+    return {
+        # Which of the modules that run a line is the first to differ may change from one audit to the next.
+        _LINE_FINGERPRINT: _hash(*kind, source or finding.module, uri, audit_name),
+        "origin/v1": _hash(*kind, finding.module, uri, audit_name),
+    }
+
+
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def _number_fingerprints(results: list[Object]) -> None:
+def _number_fingerprints(results: list[JsonObject]) -> None:
     """Number the equal fingerprints by their order in the file, so that each is unique."""
     seen: Counter[tuple[str, str]] = Counter()
-    for result in sorted(results, key=lambda each: each["locations"][0]["physicalLocation"]["region"]["startLine"]):
-        for name, value in (prints := result["partialFingerprints"]).items():
+    for result in sorted(results, key=_start_line):
+        fingerprints = result["partialFingerprints"]
+        for name, value in fingerprints.items():
             seen[name, value] += 1
-            prints[name] = f"{value}:{seen[name, value]}"
+            fingerprints[name] = f"{value}:{seen[name, value]}"
+
+
+def _start_line(result: JsonObject) -> int:
+    line: int = result["locations"][0]["physicalLocation"]["region"]["startLine"]
+    return line
 
 
 def _stand_in(report: Report, root: Path) -> Frame:
     """Return a place to show a result that has no line in the repository, since GitHub would drop it otherwise."""
+    # The variable has the form OWNER/REPOSITORY/PATH@REF.
     workflow = os.environ.get("GITHUB_WORKFLOW_REF", "").partition("@")[0].split("/", 2)[-1]
-    named = (*report.files, report.name.rpartition(":")[0] or report.name)
-    files = (*named, *map(str, (root / workflow, *sorted(root.glob("README*")), *sorted(root.glob("*.*")))))
-    file = next((each for each in files if os.path.isfile(each) and in_repository(each, root)), ".")
-    return Frame(file=file, line=1, function="", source="")
+    # An audit's name may be its target, as in `net.py:Net`.
+    target_file = report.name.rpartition(":")[0] or report.name
+    fallbacks = [root / workflow, *sorted(root.glob("README*")), *sorted(root.glob("*.*"))]
+    for file in [*report.files, target_file, *map(str, fallbacks)]:
+        if os.path.isfile(file) and in_repository(file, root):
+            return Frame(file=file, line=1)
+    return Frame(file=".", line=1)
 
 
-def _frame(frame: Frame, root: Path, label: str = "") -> Object:
-    if (relative := in_repository(frame.file, root)) is not None:
-        artifact = {"uri": quote(relative, errors="backslashreplace"), "uriBaseId": "%SRCROOT%"}
-    else:
+def _location(frame: Frame, root: Path, label: str = "") -> JsonObject:
+    relative = in_repository(frame.file, root)
+    if relative is None:
         artifact = {"uri": Path(phrases.visible(frame.file)).absolute().as_uri()}
-    line, source = max(1, frame.line), frame.source.rstrip()
-    start, end = 1 + len(source) - len(source.lstrip()), 1 + len(source)
-    region = {"startLine": line, "startColumn": start, "endLine": line, "endColumn": end}
-    location = {"physicalLocation": {"artifactLocation": artifact, "region": region}}
-    return location | ({"message": _message(label)} if label else {})
+    else:
+        artifact = {"uri": quote(relative, errors="backslashreplace"), "uriBaseId": "%SRCROOT%"}
+    line = max(1, frame.line)
+    source = frame.source.rstrip()
+    indentation = len(source) - len(source.lstrip())
+    region = {"startLine": line, "startColumn": 1 + indentation, "endLine": line, "endColumn": 1 + len(source)}
+    location: JsonObject = {"physicalLocation": {"artifactLocation": artifact, "region": region}}
+    if label:
+        location["message"] = _message(label)
+    return location
 
 
-def _message(text: str) -> Object:
+def _message(text: str) -> JsonObject:
     # Even in plain text, SARIF reads `{0}` as a placeholder and `[a](b)` as a link.
     text = phrases.visible(text, lines=True).replace("{", "{{").replace("}", "}}")
     return {"text": text.replace("](", "]\\(")}

@@ -6,7 +6,7 @@ import sample_reports as samples
 from rich.console import Console
 
 from detaudit.causes.table import Cause
-from detaudit.report import phrases, wording
+from detaudit.report import differences, phrases, wording
 from detaudit.report.model import Failure, FixTrial, Proof, Related, Status
 from detaudit.report.terminal import print_reports
 from detaudit.terms import Frame
@@ -97,8 +97,8 @@ def test_verbose_loses_nothing(report):
     texts += [report.name] if report.verdict.exit_status else []
     texts += [f"{name}={value}" for name, value in report.environment.items()]
     texts += [f"{layer.module} ({layer.module_type})" for layer in report.layers]
-    texts += [wording.result_label(result) for result in report.results if not result.tolerated]
-    texts += [sentence for label, sentence in wording.overview(report) if label != "results"]
+    texts += [differences.result_label(result) for result in report.results if not result.tolerated]
+    texts += [sentence for label, sentence in differences.overview(report) if label != "results"]
     texts += [report.failure.details.replace("\n", " | ")] if report.failure else []
     texts += report.fix_trial.rejected if report.fix_trial else []
     for finding in report.findings:
