@@ -13,19 +13,27 @@ from detaudit.trace.sites import in_process_pool
 
 def outputs(origin: Origin) -> list[Hold]:
     """Hold an op, so that equal inputs give the outputs that they first gave."""
-    return [Hold(HoldKind.OUTPUTS, origin.site.place), *([Hold(HoldKind.INSIDE)] if origin.site.graph else [])]
+    holds = [Hold(HoldKind.OUTPUTS, origin.site.place)]
+    if origin.site.graph:
+        # An op of a compiled graph is an event only while the recorder looks inside graphs.
+        holds.append(Hold(HoldKind.INSIDE))
+    return holds
 
 
 def inputs(origin: Origin) -> list[Hold]:
     """Hold the inputs that differ at the values that they had in the first run."""
-    values = [Hold(HoldKind.VALUES, origin.site.place, slot) for slot in origin.slots]
-    return values + _in_turn(origin) if values else []
+    if not origin.slots:
+        return []
+    holds = [Hold(HoldKind.VALUES, origin.site.place, slot) for slot in origin.slots]
+    return holds + _one_worker(origin)
 
 
 def entry(origin: Origin) -> list[Hold]:
     """Hold what the event makes from Python data at the value that it had in the first run."""
-    made = [Hold(HoldKind.VALUES, origin.site.place, OUTPUTS)]
-    return made if origin.symptom is Symptom.CONSTANT else made + _in_turn(origin)
+    holds = [Hold(HoldKind.VALUES, origin.site.place, OUTPUTS)]
+    if origin.symptom is not Symptom.CONSTANT:
+        holds += _one_worker(origin)
+    return holds
 
 
 def seed(origin: Origin) -> list[Hold]:
@@ -55,10 +63,12 @@ def everywhere(kind: HoldKind) -> Callable[[Origin], list[Hold]]:
     return lambda origin: [Hold(kind)]
 
 
-def _in_turn(origin: Origin) -> list[Hold]:
+def _one_worker(origin: Origin) -> list[Hold]:
     """Limit a process pool to one worker, if the origin is inside one.
 
     A held value with no inputs is identified by how often its line has been reached. That count is the same in each run
     only with one worker.
     """
-    return [Hold(HoldKind.ONE_WORKER)] if in_process_pool(origin.site.stack) else []
+    if in_process_pool(origin.site.stack):
+        return [Hold(HoldKind.ONE_WORKER)]
+    return []

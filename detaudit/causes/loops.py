@@ -12,26 +12,21 @@ def ends_a_loop(lines: Iterable[Line]) -> bool:
 
     Every line of the stack counts, since the loop's test may call a helper such as `out_of_time()`.
     """
-    return any(map(_decides_the_end, lines))
+    return any(_decides_the_end(line) for line in lines)
 
 
 def _decides_the_end(line: Line) -> bool:
     """Return whether the line is a test that ends a loop around it, or assigns a name that such a test reads."""
     statements = Statements(line.file)
-    own = statements.by_line.get(line.number)
-    if own is None:
+    statement = statements.by_line.get(line.number)
+    if statement is None:
         return False
-    loops = [each for each in statements.by_line.values() if _is_loop(each) and line.number in each.decides]
-    for test in dict.fromkeys(statements.by_line.values()):
+    loops = statements.loops_deciding(line.number)
+    for test in statements.in_order():
         is_exit = any(_is_exit(test, loop) for loop in loops)
-        reads = {*test.reads, *(argument for call in test.calls for argument in call.arguments)}
-        if is_exit and (test is own or reads.intersection(own.assigns)):
+        if is_exit and (test is statement or _reads_from(test, statement)):
             return True
     return False
-
-
-def _is_loop(statement: Statement) -> bool:
-    return isinstance(statement.nodes[0], ast.For | ast.While)
 
 
 def _is_exit(test: Statement, loop: Statement) -> bool:
@@ -39,5 +34,14 @@ def _is_exit(test: Statement, loop: Statement) -> bool:
     node = test.nodes[0]
     if test is loop:
         return isinstance(node, ast.While)
-    leaves = isinstance(node, ast.If) and any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(node))
-    return leaves and test.key.line in loop.decides
+    if not isinstance(node, ast.If) or test.key.line not in loop.decides:
+        return False
+    return any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(node))
+
+
+def _reads_from(reader: Statement, writer: Statement) -> bool:
+    """Return whether `reader` reads, or passes to a call, something that `writer` assigns."""
+    reads = set(reader.reads)
+    for call in reader.calls:
+        reads.update(call.arguments)
+    return not reads.isdisjoint(writer.assigns)

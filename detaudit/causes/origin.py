@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from detaudit.terms import Role
 from detaudit.trace.notes import MissingWait
-from detaudit.trace.sites import Seeded, Site
+from detaudit.trace.sites import Seeded, Seeding, Site
 
 
 class Symptom(Enum):
@@ -134,17 +134,29 @@ class Origin:
     reaches_weights: bool = False
 
     @property
+    def seeding(self) -> Seeding | None:
+        """How the generator was seeded, if the origin is a draw and that is known."""
+        if self.first_draw is None:
+            return None
+        return self.first_draw.seeding
+
+    @property
     def has_unseen_seed(self) -> bool:
         """Whether a generator got differing seeds at a call that is not recorded. A replayed clock might hide that."""
-        seeding = self.first_draw.seeding if self.first_draw else None
-        return self.symptom is Symptom.RESEEDED and not (seeding and seeding.stack)
+        if self.symptom is not Symptom.RESEEDED:
+            return False
+        return self.seeding is None or not self.seeding.stack
 
     def follows(self, other: "Origin") -> bool:
         """Return whether this difference could have come from `other`, going by their order."""
-        if other.process == self.process and other.site.pooled and not self.site.pooled:
+        if other is self:
+            return False
+        # Events of another process, and pooled events, have no fixed position among this origin's events.
+        if other.process != self.process or self.site.pooled:
+            return True
+        if other.site.pooled:
             return other.step <= self.step
-        unordered = other.process != self.process or self.site.pooled
-        return other is not self and (unordered or other.position < self.position)
+        return other.position < self.position
 
 
 def seeding_symptom(site: Site) -> Symptom:
@@ -152,4 +164,6 @@ def seeding_symptom(site: Site) -> Symptom:
     if site.seeding is None:
         # The generator's state is as the last draw left it, so that draw must have been another thread's.
         return Symptom.SHARED
-    return Symptom.UNSEEDED if site.seeding.how is not Seeded.VALUE else Symptom.RESEEDED
+    if site.seeding.how is Seeded.VALUE:
+        return Symptom.RESEEDED
+    return Symptom.UNSEEDED

@@ -93,7 +93,9 @@ class Pattern:
     from_python: bool = False
 
     def fits(self, origin: Origin) -> bool:
-        return origin.symptom in self.symptoms and (self.when is None or self.when(origin))
+        if origin.symptom not in self.symptoms:
+            return False
+        return self.when is None or self.when(origin)
 
     def holds(self, origin: Origin) -> frozenset[Hold]:
         return frozenset(self.hold(origin))
@@ -117,18 +119,23 @@ class CauseRow:
     @property
     def has_remedy(self) -> bool:
         """Whether `--fix` may have something to try. For a choice made once in each process, it has cuDNN's flags."""
-        return self.races or any(each.remedy or each.confirm is Confirm.ONE_PROCESS for each in self.patterns)
+        if self.races:
+            return True
+        return any(pattern.remedy or pattern.confirm is Confirm.ONE_PROCESS for pattern in self.patterns)
 
 
 def say(headline: str, why: str, advice: str, *notes: str) -> Callable[[Sighting], Words]:
     """Return a `words` function for fixed text, in which `{op}` stands for the op's name."""
 
-    def words(seen: Sighting) -> Words:
-        texts = [text.replace("{op}", seen.op) for text in (headline, why, advice, *notes)]
-        return Words(texts[0], texts[1], Fix(summary=texts[2]), tuple(texts[3:]))
+    def words(sighting: Sighting) -> Words:
+        def filled(text: str) -> str:
+            return text.replace("{op}", sighting.op)
+
+        return Words(filled(headline), filled(why), Fix(summary=filled(advice)), tuple(map(filled, notes)))
 
     return words
 
 
 def short(op: str) -> str:
+    """Return the op's name as a report shows it."""
     return op.removeprefix("aten.")

@@ -1,11 +1,10 @@
 """Finds where a torch.Generator is seeded. The recorder cannot see that call, so the source is searched for it."""
 
 import ast
-import linecache
 from typing import NamedTuple
 
-from detaudit.causes.code import SourceFile
 from detaudit.terms import Frame
+from detaudit.trace.statements import Statements
 
 
 class SeedingCall(NamedTuple):
@@ -14,24 +13,29 @@ class SeedingCall(NamedTuple):
     has_seed: bool
 
 
-def generator_at(draw: Frame) -> str | None:
+def generator_at(statements: Statements, line: int) -> str | None:
     """Return the code of the `generator=` argument on the line of a draw."""
-    given = (keyword for call in SourceFile(draw.file).calls(None, draw.line) for keyword in call.keywords)
-    return next((ast.unparse(each.value) for each in given if each.arg == "generator"), None)
+    for call in statements.calls(line=line):
+        for keyword in call.keywords:
+            if keyword.arg == "generator":
+                return ast.unparse(keyword.value)
+    return None
 
 
-def varying_seeding(draw: Frame) -> SeedingCall | None:
+def varying_seeding(statements: Statements, line: int) -> SeedingCall | None:
     """Return the call that seeds the line's generator with no constant, if the file has exactly one such call."""
-    source, generator = SourceFile(draw.file), generator_at(draw)
-    seedings = source.calls(("seed", "manual_seed"))
-    own = [call for call in seedings if ast.unparse(call.func).rpartition(".")[0] == generator]
-    varying = [call for call in own if not _has_constant_seed(call)]
+    generator = generator_at(statements, line)
+    seedings = statements.calls(names=("seed", "manual_seed"))
+    varying = [call for call in seedings if _receiver(call) == generator and not _has_constant_seed(call)]
     if len(varying) != 1:
         return None
-    (call,) = varying
-    text = linecache.getline(draw.file, call.lineno).rstrip()
-    frame = Frame(file=draw.file, line=call.lineno, source=text, user=True)
-    return SeedingCall(frame, source.spelling(call), has_seed=bool(call.args))
+    call = varying[0]
+    return SeedingCall(statements.frame(call.lineno), statements.spelling(call), has_seed=bool(call.args))
+
+
+def _receiver(call: ast.Call) -> str:
+    """Return the code of the object whose method is called."""
+    return ast.unparse(call.func).rpartition(".")[0]
 
 
 def _has_constant_seed(call: ast.Call) -> bool:

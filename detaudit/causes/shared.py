@@ -3,15 +3,18 @@
 import ast
 
 from detaudit.causes.advice import with_keyword
-from detaudit.causes.code import SourceFile
 from detaudit.causes.origin import Origin
-from detaudit.causes.pattern import Sighting, Words
+from detaudit.causes.pattern import Sighting, Words, short
 from detaudit.terms import Edit, Fix
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Site, in_pool
+from detaudit.trace.statements import Statements
 
-_PRIVATE = {"random": "random.Random(0)", "numpy": "numpy.random.RandomState(0)", "torch": "torch.Generator()"}
-_SUMMARY = "Give the other thread a private generator."
+_PRIVATE_GENERATORS = {
+    "random": "random.Random(0)",
+    "numpy": "numpy.random.RandomState(0)",
+    "torch": "torch.Generator().manual_seed(0)",
+}
 
 
 def is_apart(origin: Origin) -> bool:
@@ -19,47 +22,71 @@ def is_apart(origin: Origin) -> bool:
 
     The tasks of a pool may take turns at any line.
     """
-    other = origin.counterpart
-    if other is None or other.where == origin.site.where:
+    draw = origin.site
+    other_draw = origin.counterpart
+    if other_draw is None or other_draw.where == draw.where:
         return False
-    return any(site.pooled for site in (origin.site, other)) and not any(in_pool(s.stack) for s in (origin.site, other))
+    if in_pool(draw.stack) or in_pool(other_draw.stack):
+        return False
+    return draw.pooled or other_draw.pooled
 
 
 def hold(origin: Origin) -> list[Hold]:
     """Hold the draws on each line that another thread runs."""
-    return [Hold(HoldKind.DRAWS, site.place) for site in _in_threads(origin)]
+    return [Hold(HoldKind.DRAWS, draw.place) for draw in _draws_in_threads(origin)]
 
 
-def words(seen: Sighting) -> Words:
+def words(sighting: Sighting) -> Words:
     return Words(
-        f"`{seen.op}` draws from a generator that another thread also draws from",
+        f"`{sighting.op}` draws from a generator that another thread also draws from",
         "Which numbers this line gets depends on how many the other thread has taken, however it is seeded.",
-        private_generator(seen.origin),
+        private_generator(sighting.origin),
     )
 
 
 def private_generator(origin: Origin) -> Fix:
-    edits = [edit for number, site in enumerate(_in_threads(origin), 1) for edit in _edits(site, f"rng_{number}")]
-    return Fix(summary=_SUMMARY, edits=tuple(edits))
+    """Return the fix that gives each of the other threads a generator of its own."""
+    edits = []
+    for number, draw in enumerate(_draws_in_threads(origin), start=1):
+        name = f"rng_{number}"
+        edits.append(_creating_edit(draw, name))
+        edits.append(_using_edit(draw, name))
+    return Fix(summary="Give the other thread a private generator.", edits=tuple(edits))
 
 
-def _in_threads(origin: Origin) -> list[Site]:
-    return [site for site in (origin.site, origin.counterpart) if site and site.pooled]
+def _draws_in_threads(origin: Origin) -> list[Site]:
+    return [draw for draw in (origin.site, origin.counterpart) if draw and draw.pooled]
 
 
-def _edits(draw: Site, name: str) -> list[Edit]:
-    """Return the edits that make a private generator called `name`, and have this draw use it."""
-    # `draw.random` is true for a random op of torch's, and false for a draw from NumPy or `random`.
-    family = "torch" if draw.random else draw.op.partition(".")[0]
-    made = f"import {family}\n{name} = {_PRIVATE[family]}{'.manual_seed(0)' * draw.random}"
-    top = Edit(where=f"at the top of {draw.where.rpartition(':')[0]}", code=made)
-    source = SourceFile(draw.frame.file) if draw.frame else None
-    for call in source.calls(None, draw.frame.line) if source and draw.frame else ():
-        function, text = ast.unparse(call.func), source.spelling(call) if source else ""
+def _family(draw: Site) -> str:
+    """Return the library that the draw is from. Only torch's random ops have `random` set."""
+    if draw.random:
+        return "torch"
+    return draw.op.partition(".")[0]
+
+
+def _creating_edit(draw: Site, name: str) -> Edit:
+    """Return the edit that makes a private generator called `name`."""
+    family = _family(draw)
+    file = draw.where.rpartition(":")[0]
+    return Edit(where=f"at the top of {file}", code=f"import {family}\n{name} = {_PRIVATE_GENERATORS[family]}")
+
+
+def _using_edit(draw: Site, name: str) -> Edit:
+    """Return the edit that has the draw use the generator called `name`."""
+    in_words = Edit(where=f"as the generator of the draw at {draw.where}", code=name)
+    if draw.frame is None:
+        return in_words
+    statements = Statements(draw.frame.file)
+    for call in statements.calls(line=draw.frame.line):
+        function = ast.unparse(call.func)
         owner, _, method = function.rpartition(".")
-        if draw.random and method == draw.op.removeprefix("aten.") and not method.endswith("_like"):
-            code = with_keyword(call, text, "generator", name)
-            return [top, Edit(where=f"in place of `{text}` at {draw.where}", code=code)]
-        if not draw.random and owner.rpartition(".")[2] == "random":
-            return [top, Edit(where=f"in place of `{function}` at {draw.where}", code=f"{name}.{method}")]
-    return [top, Edit(where=f"as the generator of the draw at {draw.where}", code=name)]
+        if _family(draw) == "torch":
+            # Functions such as `rand_like` take no `generator=`.
+            if method == short(draw.op) and not method.endswith("_like"):
+                old_code = statements.spelling(call)
+                new_code = with_keyword(call, old_code, "generator", name)
+                return Edit(where=f"in place of `{old_code}` at {draw.where}", code=new_code)
+        elif owner.rpartition(".")[2] == "random":
+            return Edit(where=f"in place of `{function}` at {draw.where}", code=f"{name}.{method}")
+    return in_words

@@ -10,7 +10,7 @@ from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
 from detaudit.trace.statements import Expression
 
-_GAVE = {
+_WHAT_IT_GAVE = {
     Differs.VALUES: "another value",
     Differs.ORDER: "the same items in another order",
     Differs.NUMBER: "another number of items",
@@ -48,13 +48,12 @@ class Source:
     @property
     def call(self) -> str | None:
         """The function that the probed expression calls, as the user spells it, if it is a library's."""
-        node = ast.parse(f"({self.probe.expression.code})", mode="eval").body if self.probe else None
-        return ast.unparse(node.func) if isinstance(node, ast.Call) and self.probe and self.probe.library else None
-
-    @property
-    def _is_in_turns(self) -> bool:
-        """Whether all that was seen is that threads find a variable in another state in each run."""
-        return self.pooled and bool(self.name) and not self.call
+        if self.probe is None or not self.probe.library:
+            return None
+        node = self.probe.expression.parsed()
+        if not isinstance(node, ast.Call):
+            return None
+        return ast.unparse(node.func)
 
     @property
     def headline(self) -> str:
@@ -64,49 +63,60 @@ class Source:
         if self.field:
             return f"the default of `{self.call}.{self.field}` has another value in each run"
         if probe and probe.in_place:
-            left = "its items in another order" if probe.differs is Differs.ORDER else "other values"
-            return f"`{self.call}` left what it changes with {left}, for the same arguments"
+            state = "its items in another order" if probe.differs is Differs.ORDER else "other values"
+            return f"`{self.call}` left what it changes with {state}, for the same arguments"
         if probe and self.call:
-            return f"`{self.call}` gave {_GAVE[probe.differs]} for the same arguments"
-        if self._is_in_turns:
+            return f"`{self.call}` gave {_WHAT_IT_GAVE[probe.differs]} for the same arguments"
+        if self._is_shared_variable:
             return f"threads or tasks find `{self.name}` in another state in each run"
         if self.name:
             return f"`{self.name}` differs here, and none of your lines was seen to make it so"
         if probe:
-            return f"`{probe.expression.code}` gave {_GAVE[probe.differs]} for equal inputs"
+            return f"`{probe.expression.code}` gave {_WHAT_IT_GAVE[probe.differs]} for equal inputs"
         return "this line gave another value for equal inputs"
 
     @property
     def why(self) -> str:
-        probe = self.probe
-        if probe and probe.is_set:
-            if probe.items is Items.ADDRESSED:
+        if probe := self.probe:
+            if probe.is_set and probe.items is Items.ADDRESSED:
                 return "They hash by their address, which differs in each run whatever `PYTHONHASHSEED` is."
-            return "A set's order follows the hashes of its items, and the order in which they were added."
-        if probe and probe.library == "numba":
-            return "Compiled code draws from Numba's own generator, which a seed given in Python does not reach."
-        if probe and probe.seed_argument:
-            return f"It takes `{probe.seed_argument}=` and was given none, so no global seed need reach it."
-        if probe and probe.differs is Differs.ORDER:
-            return "Nothing fixes that order: it may follow timing, the file system or a hash table."
-        if self._is_in_turns:
+            if probe.is_set:
+                return "A set's order follows the hashes of its items, and the order in which they were added."
+            if probe.library == "numba":
+                return "Compiled code draws from Numba's own generator, which a seed given in Python does not reach."
+            if probe.seed_argument:
+                return f"It takes `{probe.seed_argument}=` and was given none, so no global seed need reach it."
+            if probe.differs is Differs.ORDER:
+                return "Nothing fixes that order: it may follow timing, the file system or a hash table."
+        if self._is_shared_variable:
             return "They come to this line in an order that depends on timing."
-        if probe and probe.library and probe.library not in sys.stdlib_module_names:
-            return f"`{probe.library}` has state of its own, such as a generator, that no seed of yours has reached."
+        if library := self._third_party_library:
+            return f"`{library}` has state of its own, such as a generator, that no seed of yours has reached."
         return "No seed reaches this value: it comes from the clock, the system or state outside your lines."
 
     @property
     def advice(self) -> Advice:
-        probe = self.probe
-        if probe is None:
-            return advice.IN_THREADS if self._is_in_turns else advice.FIXED_VALUE
-        if probe.seed_argument:
-            return advice.seed_argument(probe.expression, probe.seed_argument)
-        if probe.library == "numba":
-            return advice.SEED_NUMBA
-        if probe.differs is Differs.ORDER:
-            return advice.order(probe, self.call)
-        if self._is_in_turns:
+        if probe := self.probe:
+            if probe.seed_argument:
+                return advice.seed_argument(probe.expression, probe.seed_argument)
+            if probe.library == "numba":
+                return advice.SEED_NUMBA
+            if probe.differs is Differs.ORDER:
+                return advice.order(probe, self.call)
+        if self._is_shared_variable:
             return advice.IN_THREADS
-        is_library = probe.library and probe.library not in sys.stdlib_module_names
-        return advice.own_seeding(probe.library) if is_library else advice.FIXED_VALUE
+        if library := self._third_party_library:
+            return advice.own_seeding(library)
+        return advice.FIXED_VALUE
+
+    @property
+    def _is_shared_variable(self) -> bool:
+        """Whether all that was seen is that threads find a variable in another state in each run."""
+        return self.pooled and bool(self.name) and not self.call
+
+    @property
+    def _third_party_library(self) -> str:
+        """The library that the probed expression calls, or "" if it calls none outside the standard library."""
+        if self.probe is None or self.probe.library in sys.stdlib_module_names:
+            return ""
+        return self.probe.library

@@ -37,7 +37,7 @@ _AT_SOURCE = Pattern(
     symptoms=tuple(Symptom),
     confirm=Confirm.SOURCE,
     words=wording.source,
-    advice=lambda seen: seen.source.advice if seen.source else None,
+    advice=edits.at_source,
 )
 CAUSES = {
     Cause.KERNEL: CauseRow(
@@ -63,7 +63,8 @@ CAUSES = {
             ),
             Pattern(
                 symptoms=(Symptom.ENTRY,),
-                when=lambda origin: origin.handover is not None,  # Tensors went out, and a differing result came back.
+                # Tensors were handed to outside code, and a differing result came back.
+                when=lambda origin: origin.handover is not None,
                 hold=holds.entry,
                 words=wording.extension,
             ),
@@ -358,13 +359,18 @@ class Hypothesis(NamedTuple):
 
 def hypotheses(origin: Origin, *confirms: Confirm) -> list[Hypothesis]:
     """Return the hypotheses that fit the origin and are confirmed in one of these ways, the likeliest first."""
-    found = [
-        Hypothesis(cause, pattern)
-        for cause, row in CAUSES.items()
-        for pattern in row.patterns
-        if pattern.confirm in confirms and pattern.fits(origin)
-    ]
-    return sorted(found, key=lambda each: (each.pattern.when is None, origin.symptom not in each.pattern.likeliest_for))
+    fitting = []
+    for cause, row in CAUSES.items():
+        for pattern in row.patterns:
+            if pattern.confirm in confirms and pattern.fits(origin):
+                fitting.append(Hypothesis(cause, pattern))
+
+    def likelihood(hypothesis: Hypothesis) -> tuple[bool, bool]:
+        has_condition = hypothesis.pattern.when is not None
+        return has_condition, origin.symptom in hypothesis.pattern.likeliest_for
+
+    # The sort is stable, so the table's order decides between equally likely hypotheses.
+    return sorted(fitting, key=likelihood, reverse=True)
 
 
 def from_traces(origin: Origin) -> Hypothesis:
@@ -381,17 +387,19 @@ def from_source(origin: Origin, source: Source) -> Hypothesis:
     """Return the hypothesis for an origin whose value was followed back to `source`."""
     if source.probe and source.probe.is_set:
         return Hypothesis(Cause.HASH_ORDER, _AT_SOURCE)
-    return Hypothesis(Cause.OP_ORDER if origin.symptom is Symptom.PARTING else Cause.OUTSIDE_INPUT, _AT_SOURCE)
+    if origin.symptom is Symptom.PARTING:
+        return Hypothesis(Cause.OP_ORDER, _AT_SOURCE)
+    return Hypothesis(Cause.OUTSIDE_INPUT, _AT_SOURCE)
 
 
 def from_found_files(origin: Origin) -> Hypothesis:
     """Return the hypothesis for an origin seen only in runs that find an earlier run's files. It keeps its cause."""
     cause, pattern = from_traces(origin)
-    words = pattern.words if origin.symptom is Symptom.FILE else _FOUND_FILES
+    if origin.symptom is not Symptom.FILE:
+        pattern = replace(pattern, words=_FOUND_FILES)
     hold = holds.everywhere(HoldKind.FILES)
-    return Hypothesis(
-        cause, replace(pattern, hold=hold, words=words, remedy=lambda origin: edits.ORIGINAL_FILES, advice=None)
-    )
+    pattern = replace(pattern, hold=hold, remedy=lambda origin: edits.ORIGINAL_FILES, advice=None)
+    return Hypothesis(cause, pattern)
 
 
 def holds_of(origin: Origin) -> frozenset[Hold]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from detaudit.causes.pattern import short
 from detaudit.causes.table import Cause
-from detaudit.files import shown_frame, shown_path
+from detaudit.files import shown_frame
+from detaudit.findings.blame import shown_line
 from detaudit.ops.gpus import ASSUMED, named_by
 from detaudit.ops.table import DESCRIBED, by_id, describes
 from detaudit.report.model import Evidence, Finding
@@ -18,50 +19,68 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
     findings: dict[object, Finding] = {}
     remarks: dict[str, str] = {}
     for note in notes:
-        site = note.site
-        op, row, frame = note.op, by_id(note.row), site.frame
         if not note.certain:
-            remarks.setdefault(row.id, f"on CUDA, `{short(op)}` may or may not repeat: {note.reason}")
+            remarks.setdefault(note.row, f"on CUDA, `{short(note.op)}` may or may not repeat: {note.reason}")
             continue
-        phase = Phase.BACKWARD if "backward" in op else site.phase
-        modules = () if site.module is None else (site.module,)
-        key = row.id if row.tuned else (op, phase is Phase.BACKWARD, frame and (frame.file, frame.line))
+        finding = _finding(note)
+        key = _merging_key(note, finding)
         if earlier := findings.get(key):
-            findings[key] = replace(earlier, modules=tuple(dict.fromkeys(earlier.modules + modules)))
-            continue
-        outcome = "raise an error" if note.raises else "be tuned anew in each process" if row.tuned else "vary"
-        findings[key] = Finding(
-            evidence=Evidence.PREDICTED,
-            cause=Cause.AUTOTUNING if row.tuned else Cause.KERNEL,
-            headline=f"`{short(op)}` is expected to {outcome} on CUDA",
-            why=row.why,
-            module=site.module,
-            module_type=site.module_type,
-            modules=modules,
-            phase=phase,
-            step=note.step,
-            rank=note.rank,
-            op=op,
-            arguments=note.arguments,
-            file=shown_path(frame.file) if frame else None,
-            line=frame.line if frame else None,
-            source=frame.source if frame else None,
-            stack=tuple(map(shown_frame, site.stack)),
-            notes=(note.reason, row.flag_note),
-            fix=Fix(summary=row.advice, device="cuda"),
-        )
+            finding = replace(earlier, modules=tuple(dict.fromkeys(earlier.modules + finding.modules)))
+        findings[key] = finding
     return list(findings.values()), list(remarks.values())
+
+
+def _merging_key(note: Predicted, finding: Finding) -> object:
+    """Return a key that is equal for predictions to be merged. One setting decides tuning, wherever the op is."""
+    if finding.cause is Cause.AUTOTUNING:
+        return note.row
+    return note.op, finding.phase is Phase.BACKWARD, finding.file, finding.line
+
+
+def _finding(note: Predicted) -> Finding:
+    site = note.site
+    row = by_id(note.row)
+    if note.raises:
+        outcome = "raise an error"
+    elif row.tuned:
+        outcome = "be tuned anew in each process"
+    else:
+        outcome = "vary"
+    cause = Cause.AUTOTUNING if row.tuned else Cause.KERNEL
+    phase = Phase.BACKWARD if "backward" in note.op else site.phase
+    modules = () if site.module is None else (site.module,)
+    return Finding(
+        evidence=Evidence.PREDICTED,
+        cause=cause,
+        headline=f"`{short(note.op)}` is expected to {outcome} on CUDA",
+        why=row.why,
+        module=site.module,
+        module_type=site.module_type,
+        modules=modules,
+        phase=phase,
+        step=note.step,
+        rank=note.rank,
+        op=note.op,
+        arguments=note.arguments,
+        **shown_line(site.frame),
+        stack=tuple(map(shown_frame, site.stack)),
+        notes=(note.reason, row.flag_note),
+        fix=Fix(summary=row.advice, device="cuda"),
+    )
 
 
 def assumptions(forecast: str, environment: Mapping[str, str]) -> Iterator[str]:
     """Yield the remarks that say which GPU and which torch a forecast is for."""
     yield _which_gpu(forecast, environment)
-    if "torch" in environment and not describes(version := environment["torch"]):
+    version = environment.get("torch")
+    if version is not None and not describes(version):
         yield f"the forecast describes {DESCRIBED}; in this torch, {version}, other ops may vary"
 
 
 def _which_gpu(forecast: str, environment: Mapping[str, str]) -> str:
     if gpu := named_by(forecast):
         return f"the forecast is for an NVIDIA {gpu.name}"
-    found = f"is for the {environment['gpu']} in use" if "gpu" in environment else f"assumes an NVIDIA {ASSUMED.name}"
-    return f"the forecast {found}; name another GPU as in `--forecast cuda:a100`"
+    how_to_choose = "name another GPU as in `--forecast cuda:a100`"
+    if "gpu" in environment:
+        return f"the forecast is for the {environment['gpu']} in use; {how_to_choose}"
+    return f"the forecast assumes an NVIDIA {ASSUMED.name}; {how_to_choose}"

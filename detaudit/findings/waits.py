@@ -4,12 +4,21 @@ The recorder tests a missing wait by delaying the earlier work. Each note's `Tri
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
 from detaudit.trace.notes import MissingWait, Trial
+from detaudit.trace.sites import Place
 
 MAX_REMARKS = 5
+
+
+class _Tried(NamedTuple):
+    """One missing wait, with the outcomes of all its trials."""
+
+    wait: MissingWait
+    trials: set[Trial]
 
 
 def untried_waits(round: Round) -> list[MissingWait]:
@@ -17,39 +26,54 @@ def untried_waits(round: Round) -> list[MissingWait]:
 
     The recorder may have made up for the wait every time, or the memory may have held the right values by chance.
     """
-    judged = {(note.site.place, note.earlier.place) for note in round.notes(MissingWait) if _tells(note, round)}
-    pairs = [*_trials(round), *_trials(round, supposed=True)]
-    return [note for note, _ in pairs if (note.site.place, note.earlier.place) not in judged]
-
-
-def _tells(note: MissingWait, round: Round) -> bool:
-    """Return whether this trial is evidence. It is not if the runs agree and the memory held no filler."""
-    is_blind = note.trial is Trial.RACED and note.unfilled and is_tolerated(round)
-    return note.trial is not Trial.UNTRIED and not is_blind
+    judged = {_places(note) for note in round.notes(MissingWait) if _is_evidence(note, round)}
+    waits = _missing_waits(round, supposed=False) + _missing_waits(round, supposed=True)
+    return [wait for wait, _ in waits if _places(wait) not in judged]
 
 
 def harmless_waits(round: Round) -> list[str]:
     """Return remarks on the missing waits that were tried in runs that agree."""
+    if round.differs:
+        return []
     untried = untried_waits(round)
-    return [
-        f"{note.sentence}, but a delay changed no result"
-        if Trial.RACED in trials
-        else f"{note.sentence} as far as detaudit can see, but that was done in time even when it was delayed"
-        for note, trials in _trials(round)
-        if not round.differs and note not in untried and trials & {Trial.RACED, Trial.OUTLASTED}
-    ][:MAX_REMARKS]
+    remarks = []
+    for wait, trials in _missing_waits(round, supposed=False):
+        if wait in untried:
+            continue
+        if Trial.RACED in trials:
+            remarks.append(f"{wait.sentence}, but a delay changed no result")
+        elif Trial.OUTLASTED in trials:
+            remarks.append(
+                f"{wait.sentence} as far as detaudit can see, but that was done in time even when it was delayed"
+            )
+    return remarks[:MAX_REMARKS]
 
 
 def may_need_patience(round: Round) -> bool:
     """Return whether a delay that ended too soon may have hidden a missing wait."""
-    too_short = any(Trial.RACED not in trials for _, trials in _trials(round, supposed=True))
-    return not round.differs and (too_short or bool(harmless_waits(round)))
+    if round.differs:
+        return False
+    has_never_raced = any(Trial.RACED not in trials for _, trials in _missing_waits(round, supposed=True))
+    return has_never_raced or bool(harmless_waits(round))
 
 
-def _trials(round: Round, *, supposed: bool = False) -> list[tuple[MissingWait, set[Trial]]]:
-    """Return each missing wait once, with the outcomes of all its trials."""
-    pairs: dict[object, list[MissingWait]] = defaultdict(list)
+def _is_evidence(note: MissingWait, round: Round) -> bool:
+    """Return whether this trial shows anything. It does not if the runs agree and the memory held no filler."""
+    if note.trial is Trial.UNTRIED:
+        return False
+    may_agree_by_chance = note.trial is Trial.RACED and note.unfilled and is_tolerated(round)
+    return not may_agree_by_chance
+
+
+def _missing_waits(round: Round, *, supposed: bool) -> list[_Tried]:
+    """Return each missing wait once: those that were seen, or those that are only supposed."""
+    by_places: dict[tuple[Place, Place], list[MissingWait]] = defaultdict(list)
     for note in round.notes(MissingWait):
         if note.supposed == supposed:
-            pairs[note.site.place, note.earlier.place].append(note)
-    return [(notes[0], {note.trial for note in notes}) for notes in pairs.values()]
+            by_places[_places(note)].append(note)
+    return [_Tried(notes[0], {note.trial for note in notes}) for notes in by_places.values()]
+
+
+def _places(note: MissingWait) -> tuple[Place, Place]:
+    """Return the places of the two uses, which identify a missing wait."""
+    return note.site.place, note.earlier.place

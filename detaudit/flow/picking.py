@@ -1,119 +1,175 @@
 """Picks the sources from a chain, by what was seen when its statements were held."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from detaudit.causes.source import Source
 from detaudit.flow.chain import Chain, LineFlow
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Probed
-from detaudit.trace.statements import StatementKey, access_of, called_name, spelled, walked_by
+from detaudit.trace.statements import StatementKey, access_of, called_name, spelled
 
-_MAKING_SETS = ("set", "frozenset", "union", "intersection", "difference", "symmetric_difference")
+_CALLS_THAT_MAKE_SETS = ("set", "frozenset", "union", "intersection", "difference", "symmetric_difference")
 
 
 def held_sources(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> dict[StatementKey, Source]:
     """Return a confirmed source for each statement whose value had to be replaced, and could be."""
-    acted = dict.fromkeys(note.statement for note in probes if note.held)
-    failed = {note.statement for note in probes if not note.held}
     # After a value that could not be held, a probe may only have seen that same difference again.
-    echoes = {each for key in failed if key in chain.roots for each in chain.route(key)}
-    return {key: replace(_source(flow, chain, key, probes), confirmed=True) for key in acted if key not in echoes}
+    behind_unheld: set[StatementKey] = set()
+    for key in _probed_statements(probes, held=False):
+        if key in chain.roots:
+            behind_unheld.update(chain.route(key))
+    keys = [key for key in _probed_statements(probes, held=True) if key not in behind_unheld]
+    return {key: replace(_source(flow, chain, key, probes), confirmed=True) for key in keys}
 
 
 def unconfirmed_source(flow: LineFlow, chain: Chain, probes: Sequence[Probed]) -> Source | None:
     """Return the source without a confirmation, if there is only one candidate."""
-    failed = list(dict.fromkeys(note.statement for note in probes if not note.held))
-    first = [key for key in failed if not any(key in chain.route(other) for other in failed)]
-    candidates = first or list(chain.roots)
+    unheld = _probed_statements(probes, held=False)
+    earliest_unheld = [key for key in unheld if not any(key in chain.route(other) for other in unheld)]
+    candidates = earliest_unheld or list(chain.roots)
     if len(candidates) != 1 or chain.is_guess:
         return None
-    source = _source(flow, chain, candidates[0], probes)
-    # A candidate that has none of these is only the entry itself.
-    return source if source.probes or source.name or chain.feeds[candidates[0]] else None
+    key = candidates[0]
+    source = _source(flow, chain, key, probes)
+    is_only_the_entry = not source.probes and not source.name and chain.feeds[key] is None
+    return None if is_only_the_entry else source
 
 
 def set_source(flow: LineFlow, chain: Chain) -> Source | None:
-    """Return the statement that depends on hashes: one that iterates over a set or calls `hash`, or the only root.
-
-    A root where only tensors differ does not count, since they may have reached it unseen, as a gradient does.
-    """
+    """Return the statement that depends on hashes: one that iterates over a set or calls `hash`, or the only root."""
+    candidates = [*chain.roots, *chain.feeds]
     # Visits in a thread have no order, so those of the loop itself may all look equal.
-    loops = [loop for root in chain.roots for loop in flow.loops_around(root)]
-    for key in (*chain.roots, *chain.feeds, *loops):
-        statement, sets = flow.statement(key), flow.sets_at(key)
-        nodes = [*statement.nodes, *statement.expressions()] if statement else []
-        if found := next((each for node in nodes for each in walked_by(node) if _is_set(each, sets)), None):
-            expression = flow.file(key.file).expression(found)
-            return Source(frame=flow.frame(key, found.lineno), route=_route(flow, chain, key), expression=expression)
-        if key in chain.roots and any(isinstance(node, ast.Call) and called_name(node) == "hash" for node in nodes):
+    for root in chain.roots:
+        candidates += flow.links.loops_deciding(root)
+    for key in candidates:
+        if iterated := _iterated_set(flow, key):
+            expression = flow.links.file(key.file).expression(iterated)
+            return Source(frame=flow.frame(key, expression.line), route=_route(flow, chain, key), expression=expression)
+        if key in chain.roots and any(called_name(node) == "hash" for node in _expressions(flow, key)):
             return Source(frame=flow.frame(key), route=_route(flow, chain, key))
-    roots = list(chain.roots)
-    roots = roots if all(map(flow.varies_in_python, roots)) else []
-    return Source(frame=flow.frame(roots[0]), route=_route(flow, chain, roots[0])) if len(roots) == 1 else None
+    if len(chain.roots) != 1:
+        return None
+    (root,) = chain.roots
+    # A root where only tensors differ does not count, since they may have reached it unseen, as a gradient does.
+    if not _varies_in_python(flow, root):
+        return None
+    return Source(frame=flow.frame(root), route=_route(flow, chain, root))
 
 
 def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:
-    """Return a source for each of these lines that allocates an array which feeds the entry."""
+    """Return a source for each of these lines that allocates an array which feeds the entry.
+
+    If there is only one such line, no chain is needed to show that it does.
+    """
+    is_only_line = len(frames) == 1
     if found is None:
-        return [Source(frame=frame) for frame in frames] if len(frames) == 1 else []
-    (flow, chain), sources = found, []
+        return [Source(frame=frames[0])] if is_only_line else []
+    flow, chain = found
+    sources = []
     for frame in frames:
-        statements = flow.file(frame.file)
+        statements = flow.links.file(frame.file)
         statement = statements.by_line.get(frame.line)
-        if statement and (statement.key in chain.feeds or len(frames) == 1):
-            calls = (node for node in statement.expressions() if isinstance(node, ast.Call))
-            call = next((each for each in calls if called_name(each).startswith("empty")), None)
-            sources.append(
-                Source(
-                    frame=frame,
-                    route=_route(flow, chain, statement.key),
-                    expression=statements.expression(call) if call else None,
-                    name=next(map(spelled, statement.assigns), ""),
-                )
-            )
+        if statement is None or not (is_only_line or statement.key in chain.feeds):
+            continue
+        source = Source(frame=frame, route=_route(flow, chain, statement.key))
+        for node in statement.expressions():
+            if isinstance(node, ast.Call) and called_name(node).startswith("empty"):
+                source = replace(source, expression=statements.expression(node))
+                break
+        if statement.assigns:
+            source = replace(source, name=spelled(statement.assigns[0]))
+        sources.append(source)
     return sources
 
 
-def _source(flow: LineFlow, chain: Chain, key: StatementKey, probes: Sequence[Probed]) -> Source:
-    own = [note for note in probes if note.statement == key]
-    # The last note on a series of values says how it ended. It may look like a new order by chance in one run only.
-    if first := next(iter(own), None):
-        same = [note for note in own if note.expression == first.expression]
-        endings = {(note.process, note.run): replace(note, site=first.site, step=first.step) for note in same}
-        kinds = {note.differs for note in endings.values()}
-        differs = next(each for each in (Differs.NUMBER, *Differs) if each in kinds)
-        own.insert(0, next(note for note in endings.values() if note.differs is differs))
-    line = own[0].expression.span[0] if own else None
-    frame, route = flow.frame(key, line), _route(flow, chain, key)
-    defaults = [each for each in own[0].defaults if each.function in _attributes(flow, chain)] if own else []
-    if len(defaults) == 1:
-        frame, route = defaults[0], (frame, *route)
-    return Source(
-        frame=frame,
-        route=route,
-        field=defaults[0].function if len(defaults) == 1 else "",
-        probes=tuple(own),
+def _probed_statements(probes: Sequence[Probed], *, held: bool) -> list[StatementKey]:
+    """Return, once each, the statements with a differing value that could be held, or that could not."""
+    return list(dict.fromkeys(probe.statement for probe in probes if probe.held == held))
+
+
+def _source(flow: LineFlow, chain: Chain, key: StatementKey, all_probes: Sequence[Probed]) -> Source:
+    source = Source(
+        frame=flow.frame(key),
+        route=_route(flow, chain, key),
         name=chain.roots.get(key, ""),
-        pooled=flow.is_pooled(key),
+        pooled=flow.pairs.is_pooled(key),
     )
+    probes = [probe for probe in all_probes if probe.statement == key]
+    if not probes:
+        return source
+    summary = _summary(probes)
+    source = replace(source, frame=flow.frame(key, summary.expression.line), probes=(summary, *probes))
+    # A default's frame has its field's name as the function. Only a field that the chain reads can be at fault.
+    defaults = [default for default in summary.defaults if default.function in _attributes(flow, chain)]
+    if len(defaults) != 1:
+        return source
+    return replace(source, frame=defaults[0], route=(source.frame, *source.route), field=defaults[0].function)
+
+
+def _summary(probes: list[Probed]) -> Probed:
+    """Return one note that says how the first probed expression differed, with the site and step of its first note.
+
+    The last note of each process and run says how its series of values ended. A series may look like a new order by
+    chance in one run only, so another number of items, and then other values, go before that.
+    """
+    first = probes[0]
+    last_notes = {(probe.process, probe.run): probe for probe in probes if probe.expression == first.expression}
+    precedence = [Differs.NUMBER, Differs.VALUES, Differs.ORDER]
+    chosen = min(last_notes.values(), key=lambda probe: precedence.index(probe.differs))
+    return replace(chosen, site=first.site, step=first.step)
 
 
 def _attributes(flow: LineFlow, chain: Chain) -> set[str]:
     """Return the names of the attributes that the chain's statements mention."""
-    statements = filter(None, map(flow.statement, chain.feeds))
-    return {node.attr for each in statements for node in each.expressions() if isinstance(node, ast.Attribute)}
+    names = set()
+    for key in chain.feeds:
+        names |= {node.attr for node in _expressions(flow, key) if isinstance(node, ast.Attribute)}
+    return names
+
+
+def _expressions(flow: LineFlow, key: StatementKey) -> Iterator[ast.AST]:
+    if statement := flow.links.statement(key):
+        yield from statement.expressions()
 
 
 def _route(flow: LineFlow, chain: Chain, key: StatementKey) -> tuple[Frame, ...]:
-    return tuple(flow.frame(each) for each in chain.route(key))
+    return tuple(flow.frame(following) for following in chain.route(key))
 
 
-def _is_set(node: ast.AST, names: set[str]) -> bool:
+def _varies_in_python(flow: LineFlow, key: StatementKey) -> bool:
+    """Return whether the statement branched another way, or gave a differing value that is not just a tensor."""
+    for pair in flow.pairs.of(key):
+        if pair.branches:
+            return True
+        for values in pair.differing_outputs.values():
+            if any(variable.parts or not variable.has_tensors for variable in values if variable):
+                return True
+    return False
+
+
+def _iterated_set(flow: LineFlow, key: StatementKey) -> ast.expr | None:
+    """Return the first set that the statement iterates over."""
+    statement = flow.links.statement(key)
+    if statement is None:
+        return None
+    names_of_sets = set()
+    for visit in flow.pairs.visits_of(key):
+        names_of_sets |= {name for name, variable in visit.inputs.items() if variable.is_set}
+    for iterable in statement.iterables():
+        if _is_set(iterable, names_of_sets):
+            return iterable
+    return None
+
+
+def _is_set(node: ast.expr, names_of_sets: set[str]) -> bool:
+    if isinstance(node, ast.Set | ast.SetComp):
+        return True
     if isinstance(node, ast.Call):
-        return called_name(node) in _MAKING_SETS
+        return called_name(node) in _CALLS_THAT_MAKE_SETS
     if isinstance(node, ast.BinOp):
-        sides = node.left, node.right
-        return any(_is_set(s, names) or (isinstance(s, ast.Call) and called_name(s) == "keys") for s in sides)
-    return isinstance(node, ast.Set | ast.SetComp) or spelled(access_of(node) or ()) in names
+        # An operator such as `&` also makes a set from a dict's keys.
+        return any(_is_set(side, names_of_sets) or called_name(side) == "keys" for side in (node.left, node.right))
+    access = access_of(node)
+    return access is not None and spelled(access) in names_of_sets

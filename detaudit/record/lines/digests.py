@@ -8,23 +8,19 @@ counts by little more than its type.
 import io
 import itertools
 import os
-import re
 import sys
-import threading
-import weakref
 from _pickle import Pickler
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from functools import partial
-from types import FrameType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from detaudit.record.frames import Frames, is_stdlib, true_caller
-from detaudit.record.lines.lookup import is_code, own_attributes
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.frames import Frames
+from detaudit.record.lines.lookup import is_code, is_instance, own_attributes
+from detaudit.record.lines.stable_names import FutureNumbers, TemporaryNames, without_pid
 
 # A value gets no fingerprint if it has more items or bytes than this.
 MAX_VALUES = 200_000
@@ -33,13 +29,21 @@ MAX_PARTS = 256
 # The user's objects may refer to each other without end, so they are followed only this deep.
 MAX_NESTING = 3
 MAX_DEPTH = 40
-# A longer container is pickled, which is far faster than walking it.
-LONG = 256
-MAX_TEMPORARY = 32
+# A longer container is pickled, which is far faster than visiting each item.
+MAX_VISITED_ITEMS = 256
+# Of such a container, this many items at each end are listed among its parts.
+ITEMS_AT_EACH_END = 16
+# Pickling is about this many times slower than hashing, so its bytes count that much more towards `MAX_BYTES`.
+PICKLING_COST = 16
+# An array is hashed in pieces of about this size, since `ravel` may copy.
+BYTES_IN_PIECE = 1 << 24
 NUMBERS = (int, float, bool, complex, type(None))
-# A process id needs this many digits to be recognised in a string.
-_SHORTEST_PID = 3
+IMMUTABLE_TYPES = (*NUMBERS, str, bytes)
+_SEQUENCES = (list, tuple, dict, deque)
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.FileIO)
 _MASK = 2**64 - 1
+# Strings are hashed with their own seed, so that "1" and 1 differ.
+_STRING_SEED = 1
 
 
 class Digest(NamedTuple):
@@ -56,19 +60,18 @@ class Digest(NamedTuple):
 
 
 class Digests:
+    """Takes the digests of one process."""
+
     def __init__(self, frames: Frames) -> None:
-        self.frames = frames
+        self._frames = frames
         # This is replaced once torch is being recorded.
         self.of_tensor: Callable[[Any], int] = lambda tensor: 0
-        self.futures: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._temporary: list[tuple[bytes, bytes]] = []
-        self._numbers = itertools.count(1)
-        self._numbers_in_threads = itertools.count(1)
-        self._numbers_by_executor: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKeyDictionary()
+        self.temporary_names = TemporaryNames(frames)
+        self.future_numbers = FutureNumbers()
 
     def install(self, undo: ExitStack) -> None:
-        when_imported(undo, "tempfile", partial(self._follow_temporary, undo))
-        when_imported(undo, "concurrent.futures", lambda module: wrap(undo, module.Future, "__init__", self._number))
+        self.temporary_names.install(undo)
+        self.future_numbers.install(undo)
 
     def of(self, value: object, *, ordered: bool = True) -> Digest:
         """Return the value's digest. Without `ordered`, the order of its items does not count."""
@@ -80,80 +83,18 @@ class Digests:
         # The value is too large, unreadable, or being changed by another thread. None of that is the program's error.
         except Exception:
             return Digest(None, is_plain=False)
-        return Digest(fingerprint, tuple(walk.parts[:-1]), walk.has_tensors, walk.is_plain, id(value) in walk.opaque)
+        # The last of the parts is the value itself.
+        parts = tuple(walk.parts[:-1])
+        return Digest(fingerprint, parts, walk.has_tensors, walk.is_plain, id(value) in walk.opaque_ids)
 
     def is_users(self, kind: type) -> bool:
+        """Return whether a class is defined in the user's own code."""
         module = sys.modules.get(kind.__module__)
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(file, str):
-            return self.frames.is_user(file)
+            return self._frames.is_user(file)
         # A class has no module if its file was run by `runpy`.
         return kind.__module__ == "__main__" or (module is None and "__dict__" in dir(kind))
-
-    def masked(self, data: bytes) -> bytes:
-        """Replace the names that `tempfile` has made up with their numbers, which are the same in each run."""
-        for name, mask in self._temporary:
-            data = data.replace(name, mask)
-        return data
-
-    def unmasked(self, data: bytes) -> bytes:
-        for name, mask in self._temporary:
-            data = data.replace(mask, name)
-        return data
-
-    def _follow_temporary(self, undo: ExitStack, module: ModuleType) -> None:
-        for name in ("mkdtemp", "mkstemp", "NamedTemporaryFile"):
-            wrap(undo, module, name, self._make_temporary)
-
-    def _make_temporary(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
-        name = os.fsencode(os.path.basename(made[1] if isinstance(made, tuple) else getattr(made, "name", made)))
-        callers = (frame for frame in self.frames.stack(sys._getframe())[::-1] if not is_stdlib(frame.file))
-        if (caller := next(callers, None)) and caller.user and len(self._temporary) < MAX_TEMPORARY:
-            self._temporary.append((name, f"~{len(self._temporary)}".encode().ljust(len(name), b"~")))
-        return made
-
-    def _number(self, original: Callable[..., None], future: object, /) -> None:
-        """Number each new future. It counts by that number, since its state depends on when it is looked at."""
-        original(future)
-        self.futures[future] = next(self._counter_for(true_caller(sys._getframe())))
-
-    def _counter_for(self, maker: FrameType | None) -> Iterator[int]:
-        """Return the counter for a future that this frame makes.
-
-        Threads that submit tasks side by side would take numbers in any order, so there each executor has its own.
-        """
-        if threading.current_thread() is threading.main_thread():
-            return self._numbers
-        executor = maker.f_locals.get("self") if maker else None
-        if not is_instance(executor, "concurrent.futures", "Executor"):
-            return self._numbers_in_threads
-        return self._numbers_by_executor.setdefault(executor, itertools.count(-1, -1))
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """Like `isinstance`, but it imports nothing, and does not ask a proxy for its class."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and issubclass(type(value), kind)
-
-
-def _without_pid(text: str) -> str:
-    """Replace this process's id in a string, so that a name which contains it is equal in each run.
-
-    A short id is left alone, since it could be any other number.
-    """
-    pid = str(os.getpid())
-    is_in_name = len(text) > len(pid) >= _SHORTEST_PID and pid in text
-    return re.sub(rf"(?<!\d){pid}(?!\d)", "<pid>", text) if is_in_name else text
-
-
-def _as_bytes(number: object) -> bytes:
-    # Python refuses to write a very long integer in decimal.
-    return (hex(number) if type(number) is int else repr(number)).encode()
-
-
-def _mixed(kind: str, fingerprints: Iterable[int]) -> int:
-    return xxh3_64_intdigest(repr((kind, *fingerprints)).encode())
 
 
 class _TooLarge(Exception):
@@ -161,124 +102,155 @@ class _TooLarge(Exception):
 
 
 class _Walk:
-    """Fingerprints one value."""
+    """Fingerprints one value.
+
+    In each method, `depth` counts everything around the value, and `nesting` counts only the user's objects.
+    """
 
     def __init__(self, digests: Digests, ordered: bool) -> None:
-        self._digests, self._ordered = digests, ordered
+        self._digests = digests
+        self._ordered = ordered
         self.parts: list[int] = []
-        self.has_tensors, self.is_plain = False, True
-        self.opaque: set[int] = set()
-        self._known: dict[tuple[int, int], tuple[int, object]] = {}
-        self._pickling: list[int] = []
-        self._values = self._bytes = 0
+        self.has_tensors = False
+        self.is_plain = True
+        self.opaque_ids: set[int] = set()
+        # An object that was visited is listed by its id and nesting. It is kept alive, so that no other gets its id.
+        self._visited: dict[tuple[int, int], tuple[int, object]] = {}
+        self._ids_being_pickled: list[int] = []
+        self._value_count = 0
+        self._byte_count = 0
 
     def visit(self, value: Any, nesting: int, depth: int) -> int:
-        """Return a value's fingerprint. `depth` counts everything around it, and `nesting` only the user's objects."""
-        self._values += 1
-        if self._values > MAX_VALUES:
+        """Return a value's fingerprint, and list it among the parts."""
+        self._value_count += 1
+        if self._value_count > MAX_VALUES:
             raise _TooLarge
         kind = type(value)
         if kind in NUMBERS:
-            found = xxh3_64_intdigest(_as_bytes(value))
+            fingerprint = xxh3_64_intdigest(_as_bytes(value))
         elif kind is str:
-            found = xxh3_64_intdigest(self._digests.masked(_without_pid(value).encode(errors="surrogatepass")), 1)
+            text = without_pid(value).encode(errors="surrogatepass")
+            fingerprint = xxh3_64_intdigest(self._digests.temporary_names.masked(text), _STRING_SEED)
         elif depth > MAX_DEPTH:
-            found = 0
-        elif known := self._known.get((id(value), nesting)):
-            return known[0]
+            fingerprint = 0
+        elif visited := self._visited.get((id(value), nesting)):
+            return visited[0]
         else:
-            found = self._whole(value, nesting, depth + 1)
-            # The value is kept alive, so that no other object gets its id.
-            self._known[id(value), nesting] = found, value
-        if len(self.parts) < MAX_PARTS or not depth:
-            self.parts.append(found)
-        return found
+            fingerprint = self._of_object(value, nesting, depth + 1)
+            self._visited[id(value), nesting] = (fingerprint, value)
+        if len(self.parts) < MAX_PARTS or depth == 0:
+            self.parts.append(fingerprint)
+        return fingerprint
 
-    def _whole(self, value: Any, nesting: int, depth: int) -> int:
+    def _visit_all(self, items: Iterable[object], nesting: int, depth: int) -> list[int]:
+        return [self.visit(item, nesting, depth) for item in items]
+
+    def _of_object(self, value: Any, nesting: int, depth: int) -> int:
         kind = type(value)
-
-        def each(items: Iterable[object], inside: int = 0) -> list[int]:
-            return [self.visit(item, nesting + inside, depth) for item in items]
-
+        if issubclass(kind, _SEQUENCES):
+            return self._of_items(_items_of(value), nesting, depth)
         # A set's order is not part of its value. It shows at the statement that iterates over the set.
-        if issubclass(kind, set | frozenset):
-            return _mixed(
-                "set", [sum(each(list((set if issubclass(kind, set) else frozenset).__iter__(value)))) & _MASK]
-            )
-        if base := next((each for each in (list, tuple, dict, deque) if issubclass(kind, each)), None):
-            items = list(_entries(value) if base is dict else base.__iter__(value))
-            if not self._ordered:
-                return _mixed("items", [sum(each(items)) & _MASK])
-            if len(items) <= LONG:
-                return _mixed("items", each(items))
-            # The items at both ends are visited only to be listed in `parts`.
-            each(items[:16] + items[-16:])
-            return self._pickled(items, nesting, depth) or _mixed("items", each(items))
+        if issubclass(kind, (set, frozenset)):
+            return _mixed_in_any_order("set", self._visit_all(_items_of(value), nesting, depth))
         if kind in (bytes, bytearray):
-            return xxh3_64_intdigest(value, self._count(len(value)))
+            self._count_bytes(len(value))
+            return xxh3_64_intdigest(value)
         if is_instance(value, "torch", "Tensor"):
-            self.has_tensors, self.is_plain = True, False
+            self.has_tensors = True
+            self.is_plain = False
             return self._digests.of_tensor(value)
         if is_instance(value, "numpy", "ndarray"):
-            return self._array(sys.modules["numpy"].asarray(value), each)
+            return self._of_array(sys.modules["numpy"].asarray(value), nesting, depth)
         if is_code(value):
             return _mixed(str(getattr(value, "__name__", "")), [])
-        # A module's first weight tells it from others, and is cheap enough to hash.
         if is_instance(value, "torch.nn", "Module"):
-            self.is_plain = False
-            weights = own_attributes(value).get("_parameters", {}).values()
-            # The names of its children may have come in a set's order.
-            children = own_attributes(value).get("_modules", {})
-            return _mixed(" ".join([kind.__name__, *children]), each(itertools.islice(weights, 1)))
+            return self._of_module(value, nesting, depth)
         if self._digests.is_users(kind):
             self.is_plain = False
-            return _mixed(kind.__name__, each(_state(value), inside=1) if nesting < MAX_NESTING else [])
+            attributes = _attribute_values(value) if nesting < MAX_NESTING else []
+            return _mixed(kind.__name__, self._visit_all(attributes, nesting + 1, depth))
         if kind is os.DirEntry or is_instance(value, "pathlib", "PurePath"):
-            self.is_plain &= kind is not os.DirEntry
-            return _mixed("path", each([os.fspath(value)]))
-        if id(value) in self._pickling:
+            # A folder's entry cannot be copied.
+            if kind is os.DirEntry:
+                self.is_plain = False
+            return _mixed("path", [self.visit(os.fspath(value), nesting, depth)])
+        if id(value) in self._ids_being_pickled:
             # The value refers to itself.
             return 0
-        if not hasattr(kind, "__next__") and (found := self._pickled(value, nesting, depth)):
-            return found
-        self.is_plain = False
-        self.opaque.add(id(value))
-        if is_instance(value, "concurrent.futures", "Future"):
-            return _mixed("future", [self._digests.futures.get(value, 0)])
-        is_file = kind in (io.TextIOWrapper, io.BufferedReader, io.FileIO)
-        return _mixed(kind.__name__, each([getattr(value, "name", None)] if is_file else []))
+        is_iterator = hasattr(kind, "__next__")
+        fingerprint = None if is_iterator else self._by_pickling(value, nesting, depth)
+        return fingerprint or self._of_opaque(value, nesting, depth)
 
-    def _array(self, array: Any, each: Callable[[Iterable[object]], list[int]]) -> int:
+    def _of_items(self, items: list[object], nesting: int, depth: int) -> int:
+        if not self._ordered:
+            return _mixed_in_any_order("items", self._visit_all(items, nesting, depth))
+        if len(items) > MAX_VISITED_ITEMS:
+            # The items at both ends are visited only to be listed in `parts`.
+            self._visit_all(items[:ITEMS_AT_EACH_END] + items[-ITEMS_AT_EACH_END:], nesting, depth)
+            if fingerprint := self._by_pickling(items, nesting, depth):
+                return fingerprint
+        return _mixed("items", self._visit_all(items, nesting, depth))
+
+    def _of_array(self, array: Any, nesting: int, depth: int) -> int:
         if array.dtype.hasobject:
-            return _mixed("objects", each([array.tolist()]))
+            return _mixed("objects", [self.visit(array.tolist(), nesting, depth)])
         if not self._ordered and array.ndim:
-            return _mixed("rows", [sum(each(array.tolist() if array.ndim == 1 else array)) & _MASK])
-        state = xxh3_64(repr((array.dtype, array.shape)).encode(), self._count(array.nbytes))
-        rows = max(1, (1 << 24) * len(array) // array.nbytes) if array.ndim and array.nbytes else 0
-        for piece in (array[start : start + rows] for start in range(0, len(array), rows)) if rows else [array]:
-            # The array is hashed in pieces, since `ravel` may copy.
+            rows = array.tolist() if array.ndim == 1 else array
+            return _mixed_in_any_order("rows", self._visit_all(rows, nesting, depth))
+        self._count_bytes(array.nbytes)
+        state = xxh3_64(repr((array.dtype, array.shape)).encode())
+        pieces = [array]
+        if array.ndim and array.nbytes > BYTES_IN_PIECE:
+            rows_in_piece = max(1, BYTES_IN_PIECE * len(array) // array.nbytes)
+            pieces = [array[start : start + rows_in_piece] for start in range(0, len(array), rows_in_piece)]
+        for piece in pieces:
             state.update(piece.ravel().view("u1").data)
         return state.intdigest()
 
-    def _pickled(self, value: object, nesting: int, depth: int) -> int | None:
+    def _of_module(self, module: object, nesting: int, depth: int) -> int:
+        """Fingerprint a `torch.nn.Module`. Its first weight tells it from others, and is cheap enough to hash."""
+        self.is_plain = False
+        attributes = own_attributes(module)
+        first_weight = itertools.islice(attributes.get("_parameters", {}).values(), 1)
+        # The names of its children count too, since they may have come in a set's order.
+        names = [type(module).__name__, *attributes.get("_modules", {})]
+        return _mixed(" ".join(names), self._visit_all(first_weight, nesting, depth))
+
+    def _of_opaque(self, value: object, nesting: int, depth: int) -> int:
+        self.is_plain = False
+        self.opaque_ids.add(id(value))
+        kind = type(value)
+        if is_instance(value, "concurrent.futures", "Future"):
+            return _mixed("future", self._digests.future_numbers.of(value))
+        if kind in _FILES:
+            return _mixed(kind.__name__, [self.visit(getattr(value, "name", None), nesting, depth)])
+        return _mixed(kind.__name__, [])
+
+    def _by_pickling(self, value: object, nesting: int, depth: int) -> int | None:
         """Fingerprint a value by the state that it would be pickled with. Return None if that cannot be done."""
-        walk, state = self, xxh3_64()
+        walk = self
+        state = xxh3_64()
 
-        class Sink:
+        class HashingFile:
             def write(self, data: Any) -> None:
-                # Pickling is about 16 times slower than hashing.
-                walk._count(memoryview(data).nbytes * 16)
-                state.update(walk._digests.masked(data) if type(data) is bytes else data)
+                walk._count_bytes(memoryview(data).nbytes * PICKLING_COST)
+                if type(data) is bytes:
+                    data = walk._digests.temporary_names.masked(data)
+                state.update(data)
 
-        class ByValue(Pickler):
+        class ShallowPickler(Pickler):
+            """Pickles each object inside the value as its fingerprint, so that none of the user's code is run."""
+
             def reducer_override(self, part: object) -> Any:
-                return NotImplemented if part is value or part is int else (int, (walk.visit(part, nesting, depth),))
+                if part is value or part is int:
+                    return NotImplemented
+                return int, (walk.visit(part, nesting, depth),)
 
-        pickler = ByValue(Sink(), protocol=5)
+        pickler = ShallowPickler(HashingFile(), protocol=5)
         # Without the memo, it does not matter which equal values are the same object.
         pickler.fast = True
-        self._pickling.append(id(value))
-        before = len(self.opaque)
+        self._ids_being_pickled.append(id(value))
+        opaque_before = len(self.opaque_ids)
         try:
             pickler.dump(value)
         except _TooLarge:
@@ -286,27 +258,48 @@ class _Walk:
         except Exception:
             return None
         finally:
-            self._pickling.pop()
+            self._ids_being_pickled.pop()
         # An object that holds a lock, a file or a thread is machinery, such as a progress bar. Its state is not data.
-        return state.intdigest() if type(value) is list or len(self.opaque) == before else None
+        is_machinery = type(value) is not list and len(self.opaque_ids) > opaque_before
+        return None if is_machinery else state.intdigest()
 
-    def _count(self, size: int) -> int:
-        self._bytes += size
-        if self._bytes > MAX_BYTES:
+    def _count_bytes(self, size: int) -> None:
+        self._byte_count += size
+        if self._byte_count > MAX_BYTES:
             raise _TooLarge
-        return 0
 
 
-def _entries(mapping: dict[Any, Any]) -> Iterable[object]:
-    return list(OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else dict.items(mapping))
+def _as_bytes(number: object) -> bytes:
+    # Python refuses to write a very long integer in decimal.
+    text = hex(number) if type(number) is int else repr(number)
+    return text.encode()
 
 
-def _state(value: object) -> list[object]:
+def _mixed(kind: str, parts: Iterable[int | str]) -> int:
+    return xxh3_64_intdigest(repr((kind, *parts)).encode())
+
+
+def _mixed_in_any_order(kind: str, fingerprints: Iterable[int]) -> int:
+    return _mixed(kind, [sum(fingerprints) & _MASK])
+
+
+def _items_of(container: Any) -> list[object]:
+    """Return a built-in container's items through the built-in class, since a subclass's own methods must not run."""
+    kind = type(container)
+    for base in (list, tuple, set, frozenset, deque):
+        if issubclass(kind, base):
+            return list(base.__iter__(container))
+    if issubclass(kind, OrderedDict):
+        return list(OrderedDict.items(container))
+    return list(dict.items(container))
+
+
+def _attribute_values(value: object) -> list[object]:
     """Return the attribute values of one of the user's objects, including those in slots."""
-    found = own_attributes(value)
+    attributes = own_attributes(value)
     for owner in type(value).__mro__:
         for name, slot in vars(owner).items():
             if type(slot) is MemberDescriptorType:
                 with suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    return [found[name] for name in sorted(found, key=str)]
+                    attributes[name] = slot.__get__(value)
+    return [attributes[name] for name in sorted(attributes, key=str)]

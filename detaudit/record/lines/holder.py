@@ -11,155 +11,213 @@ from typing import Any
 from detaudit.record import patching
 from detaudit.record.frames import is_own
 from detaudit.record.lines.callees import differing_defaults, library_of
-from detaudit.record.lines.digests import NUMBERS, Digest, Digests, is_instance
+from detaudit.record.lines.digests import IMMUTABLE_TYPES, Digest, Digests
+from detaudit.record.lines.first_values import FirstValue, FirstValues
 from detaudit.record.lines.iterators import Iterators
-from detaudit.record.lines.keeping import FirstValue, FirstValues
-from detaudit.record.lines.lookup import ABSENT, code_of, own_attributes, receiver_of
+from detaudit.record.lines.lookup import ABSENT, code_of, is_instance, own_attributes, receiver_of
 from detaudit.record.lines.probes import Probe
-from detaudit.record.lines.turns import Occasion, Turns, TurnSeries
+from detaudit.record.lines.turns import ChangedArguments, TurnDetails, Turns, TurnSeries
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import StandIn, pass_on, transparent
 
 # The methods of these types give equal values for equal inputs.
-_STEADY = (list, tuple, dict, str, bytes, bytearray, int, float)
-_IMMUTABLE = (*NUMBERS, str, bytes)
+_DETERMINISTIC_TYPES = (list, tuple, dict, str, bytes, bytearray, int, float)
 # These are a call's receiver and arguments, each with its digest from before the call.
-Given = Sequence[tuple[Any, Digest]]
+Arguments = Sequence[tuple[Any, Digest]]
+# These are the arguments that a call left in another state than in the first run, each with that run's state.
+DivergedArguments = list[tuple[Any, FirstValue]]
 
 
 class Holder:
     """The object that rewritten code calls. `call`, `items` and `value` each take the number of their probe."""
 
     def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
-        self._log, self._digests, self._probes, self._values = log, digests, probes, FirstValues(digests)
+        self._log = log
+        self._digests = digests
+        self._probes = probes
+        self._values = FirstValues(digests)
         self._turns = Turns(log, digests, probes)
         self._iterators = Iterators(self._turns, digests, self._values)
         # Each probe caches its latest callee, and what was called in its place.
-        self._callees: dict[int, tuple[Any, Any]] = {}
-        self.finish = self._turns.finish
+        self._latest_callees: dict[int, tuple[Any, Any]] = {}
+
+    def finish(self) -> None:
+        self._turns.finish()
 
     @transparent
     def call(self, number: int, callee: Any) -> Any:
         """Return what to call in place of `callee`."""
-        if patching.is_traced() or not self._turns.is_open(number):
+        if patching.is_traced() or not self._turns.is_active(number):
             return callee
-        known = self._callees.get(number)
-        if known is None or known[0] is not callee:
-            probed = partial(self._call, number, callee, receiver_of(callee)) if self._may_vary(callee) else callee
-            known = callee, probed
-            if type(callee) in (FunctionType, BuiltinFunctionType, StandIn) and receiver_of(callee) is ABSENT:
-                # Only plain functions are cached, since anything else would keep the program's objects alive.
-                self._callees[number] = known
-        return known[1]
+        if latest := self._latest_callees.get(number):
+            latest_callee, replacement = latest
+            if latest_callee is callee:
+                return replacement
+        receiver = receiver_of(callee)
+        replacement = callee
+        if self._may_vary(callee, receiver):
+            replacement = partial(self._call, number, callee, receiver)
+        # Only plain functions are cached, since anything else would keep the program's objects alive.
+        if type(callee) in (FunctionType, BuiltinFunctionType, StandIn) and receiver is ABSENT:
+            self._latest_callees[number] = (callee, replacement)
+        return replacement
 
     @transparent
     def items(self, number: int, iterable: Any) -> Any:
         """Return what to iterate over in place of `iterable`."""
-        if patching.is_traced() or not self._turns.is_open(number):
+        turns = self._turns
+        if patching.is_traced() or not turns.is_active(number):
             return iterable
         if type(iterable) in (set, frozenset):
-            items, inputs = list(iterable), self._turns.aside(number, self._digests.of, iterable).fingerprint
-            held = self._turns.aside(number, self._hold, Occasion(number, is_set=True), "set", inputs, items, ())
-            return iterable if held is items else held
-        if self._probes[number].is_root and self._is_outside_iterator(iterable):
-            return self._iterators.held(Occasion(number), iterable, None)
+            # The set's members are the input, and their order is the value to hold.
+            in_order = list(iterable)
+            members = turns.unrecorded(number, self._digests.of, iterable).fingerprint
+            held = turns.unrecorded(number, self._hold, TurnDetails(number, is_set=True), "set", members, in_order, ())
+            return iterable if held is in_order else held
+        if self._probes[number].is_root and self._is_library_iterator(iterable):
+            return self._iterators.held(TurnDetails(number), iterable, None)
         return iterable
 
     @transparent
     def value(self, number: int, value: Any) -> Any:
         """Return what to use in place of the statement's own value."""
-        if patching.is_traced() or not self._turns.is_open(number) or is_instance(value, "torch", "Tensor"):
+        if patching.is_traced() or not self._turns.is_active(number) or is_instance(value, "torch", "Tensor"):
             return value
-        return self._turns.aside(number, self._hold, Occasion(number), "value", None, value, ())
+        return self._turns.unrecorded(number, self._hold, TurnDetails(number), "value", None, value, ())
 
-    def _may_vary(self, callee: Any) -> bool:
+    def _may_vary(self, callee: Any, receiver: Any) -> bool:
         """Return whether a callee needs a probe. The user's code has its own statements, and torch has its ops."""
-        receiver = receiver_of(callee)
-        if callee is print or callee is len or (type(callee) is BuiltinFunctionType and type(receiver) in _STEADY):
+        if callee is print or callee is len:
             return False
-        if (code := code_of(callee)) and self._log.frames.is_user(code.co_filename):
+        if type(callee) is BuiltinFunctionType and type(receiver) in _DETERMINISTIC_TYPES:
+            return False
+        code = code_of(callee)
+        if code and self._log.frames.is_user(code.co_filename):
             return False
         return library_of(callee) != "torch" and not is_instance(receiver, "torch.nn", "Module")
 
-    def _is_outside_iterator(self, value: Any) -> bool:
+    def _is_library_iterator(self, value: Any) -> bool:
+        """Return whether the value is an iterator that may bring in items of its own, as `zip` and its like do not."""
         if type(value) is GeneratorType:
             file = value.gi_code.co_filename
             return not is_own(file) and not self._log.frames.is_user(file)
         return hasattr(type(value), "__next__") and type(value).__module__ not in ("builtins", "itertools")
 
     def _call(self, number: int, callee: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
-        thread, turns = self._log.thread(), self._turns
-        given = [*([] if receiver is ABSENT else [receiver]), *args, *kwargs.values()]
-        before = given and turns.aside(number, lambda: [(each, self._digests.of(each)) for each in given])
-        ops = thread.ops
+        """Make a probed call for the program, and hold its value."""
+        thread = self._log.thread()
+        passed = [*args, *kwargs.values()]
+        if receiver is not ABSENT:
+            passed.insert(0, receiver)
+        arguments = self._turns.unrecorded(number, self._with_digests, passed) if passed else ()
+        ops_before = thread.ops
         value = pass_on(callee, args, kwargs)
-        inputs = tuple([digest.fingerprint for _, digest in before])
+        inputs = tuple([digest.fingerprint for _, digest in arguments])
         if None in inputs:
+            # An argument is too large to tell whether it is the first run's.
             return value
-        keywords = tuple(name for name, each in kwargs.items() if each is not None) if kwargs else ()
-        occasion = Occasion(number, callee, len(args), keywords, thread.ops != ops)
-        if self._is_outside_iterator(value) and (self._probes[number].is_walked or _only_iterates(value)):
-            return self._iterators.held(occasion, value, inputs)
-        return turns.aside(number, self._hold, occasion, "call", inputs, value, before)
+        keywords: tuple[str, ...] = ()
+        if kwargs:
+            keywords = tuple(name for name, argument in kwargs.items() if argument is not None)
+        ran_ops = thread.ops != ops_before
+        details = TurnDetails(number, callee, len(args), keywords, ran_ops)
+        if self._is_library_iterator(value) and (self._probes[number].is_iterated or _is_only_for_iterating(value)):
+            return self._iterators.held(details, value, inputs)
+        return self._turns.unrecorded(number, self._hold, details, "call", inputs, value, arguments)
 
-    def _hold(self, occasion: Occasion, part: str, inputs: object, value: Any, given: Given) -> Any:
+    def _with_digests(self, arguments: list[Any]) -> Arguments:
+        return [(argument, self._digests.of(argument)) for argument in arguments]
+
+    def _hold(self, details: TurnDetails, part: str, inputs: object, value: Any, arguments: Arguments) -> Any:
         """Store the value in the first run. In a later run, return the first run's value if the inputs match."""
-        turns, values = self._turns, self._values
-        digest, key = self._digests.of(value), turns.key(occasion.probe, part, inputs)
-        if turns.is_first:
-            changed = self._changed(given) if given else ()
-            turns.keep(key, inputs, values.keep(value, digest), changed)
+        turns = self._turns
+        digest = self._digests.of(value)
+        key = turns.key(details.probe, part, inputs)
+        if turns.is_first_run:
+            changed = self._changed_in_place(arguments) if arguments else ()
+            turns.store(key, inputs, self._values.keep(value, digest), changed)
             return value
         series = turns.series(key)
         turn = series.next()
-        if turn is None or turn[0] != inputs or digest.fingerprint is None or turn[1][0] is None:
+        if turn is None:
             return value
-        first = FirstValue(*turn[1])
-        # An argument has strayed if the call changed it in the first run, and it now has another state.
-        strayed = [(given[i][0], kept) for i, kept in turn[2] if self._digests.of(given[i][0])[0] != kept.fingerprint]
-        if digest.fingerprint != first.fingerprint or strayed:
-            return self._replace(occasion, series, first, value, digest, strayed)
+        first_inputs, stored, changed = turn
+        first = FirstValue(*stored)
+        if first_inputs != inputs or digest.fingerprint is None or first.fingerprint is None:
+            return value
+        diverged: DivergedArguments = []
+        for position, first_state in changed:
+            argument, _ = arguments[position]
+            if self._digests.of(argument).fingerprint != first_state.fingerprint:
+                diverged.append((argument, first_state))
+        if digest.fingerprint != first.fingerprint:
+            return self._replace_value(details, series, first, value, digest, diverged)
+        if diverged:
+            self._restore_arguments(details, series, diverged)
         return value
 
-    def _changed(self, given: Given) -> tuple[tuple[int, FirstValue], ...]:
-        """Return the position and new state of each argument that the call has changed in place."""
-        exposed = [(index, each, was) for index, (each, was) in enumerate(given) if _may_change(each, was)]
-        after = [(index, each, was, self._digests.of(each)) for index, each, was in exposed]
-        return tuple((index, self._values.keep(each, now)) for index, each, was, now in after if now != was)
+    def _changed_in_place(self, arguments: Arguments) -> ChangedArguments:
+        changed = []
+        for position, (argument, before) in enumerate(arguments):
+            if _may_change(argument, before):
+                after = self._digests.of(argument)
+                if after != before:
+                    changed.append((position, self._values.keep(argument, after)))
+        return tuple(changed)
 
-    def _replace(
+    def _replace_value(
         self,
-        occasion: Occasion,
+        details: TurnDetails,
         series: TurnSeries,
         first: FirstValue,
         value: Any,
         digest: Digest,
-        strayed: list[tuple[Any, FirstValue]],
+        diverged: DivergedArguments,
     ) -> Any:
-        """Return the first run's value in place of one that differs, and restore the arguments that have strayed."""
-        values, differs = self._values, digest.fingerprint != first.fingerprint
-        held = values.reordered(value, first) if differs else value
-        if held is ABSENT and (occasion.ran_ops or (digest.has_tensors and not series.has(digest.fingerprint))):
-            # A copy could hide the op that is at fault.
-            return value
-        how = series.told.differs if series.told else values.what_differs(*((value, first) if differs else strayed[0]))
-        held = values.copy(first) if held is ABSENT else held
-        restored = [] if held is ABSENT else [values.restore(each, kept) for each, kept in strayed]
-        is_held = held is not ABSENT and (all(restored) if differs else any(restored))
-        series.balance += (digest.fingerprint or 0) - (first.fingerprint or 0) if differs else 1
-        if self._turns.is_news(series, is_held):
-            defaults = tuple(differing_defaults(occasion.callee, (value, held), self._digests))
-            occasion = occasion._replace(in_place=not differs, defaults=defaults)
-            self._turns.tell(series, occasion, how, value if differs else [], is_held)
+        """Return the first run's value in place of one that differs, if it and all the arguments can be restored."""
+        values = self._values
+        held = values.reordered(value, first)
+        if held is ABSENT:
+            has_new_tensors = digest.has_tensors and not series.first_run_had(digest.fingerprint)
+            if details.ran_ops or has_new_tensors:
+                # A copy could hide the op that is at fault.
+                return value
+            held = values.copy(first)
+        differs = series.last_note.differs if series.last_note else values.what_differs(value, first)
+        is_held = False
+        if held is not ABSENT:
+            restored = [values.restore(argument, first_state) for argument, first_state in diverged]
+            is_held = all(restored)
+        series.balance += (digest.fingerprint or 0) - (first.fingerprint or 0)
+        if self._turns.needs_note(series, is_held=is_held):
+            defaults = tuple(differing_defaults(details.callee, value, held, self._digests))
+            self._turns.note(series, details._replace(defaults=defaults), differs, value, is_held=is_held)
         return held if is_held else value
+
+    def _restore_arguments(self, details: TurnDetails, series: TurnSeries, diverged: DivergedArguments) -> None:
+        """Restore the arguments of a call that gave the first run's value, but changed them in another way."""
+        values = self._values
+        differs = series.last_note.differs if series.last_note else values.what_differs(*diverged[0])
+        restored = [values.restore(argument, first_state) for argument, first_state in diverged]
+        is_held = any(restored)
+        # The series is then more than the first run's values in another order.
+        series.balance += 1
+        if self._turns.needs_note(series, is_held=is_held):
+            self._turns.note(series, details._replace(in_place=True), differs, [], is_held=is_held)
 
 
 def _may_change(value: object, digest: Digest) -> bool:
-    return not (type(value) in _IMMUTABLE or digest.has_tensors or digest.is_opaque)
+    """Return whether to check an argument for changes in place. Tensors are left out, since their ops are recorded."""
+    return not (type(value) in IMMUTABLE_TYPES or digest.has_tensors or digest.is_opaque)
 
 
-def _only_iterates(iterator: object) -> bool:
+def _is_only_for_iterating(iterator: object) -> bool:
     """Return whether a generator could stand in for the iterator anywhere. A file or a cursor has other uses."""
-    names = {name for owner in type(iterator).__mro__ for name in vars(owner)} | own_attributes(iterator).keys()
-    others = {name for name in names if not name.startswith("_") or name in ("__enter__", "__len__")} - {"next"}
-    return type(iterator) is GeneratorType or not others
+    if type(iterator) is GeneratorType:
+        return True
+    names = set(own_attributes(iterator))
+    for owner in type(iterator).__mro__:
+        names.update(vars(owner))
+    if "__enter__" in names or "__len__" in names:
+        return False
+    return all(name.startswith("_") or name == "next" for name in names)

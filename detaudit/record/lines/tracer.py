@@ -11,14 +11,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from detaudit.record.lines.digests import NUMBERS, Digests, is_instance
-from detaudit.record.lines.lookup import ABSENT, code_of, is_code, look_up, receiver_of
+from detaudit.record.lines.digests import IMMUTABLE_TYPES, Digests
+from detaudit.record.lines.lookup import ABSENT, Scopes, code_of, is_code, is_instance, look_up, receiver_of
 from detaudit.record.lines.spool import Spool
 from detaudit.record.lines.watched_files import WatchedFiles
 from detaudit.record.log.event_log import EventLog
@@ -28,196 +29,245 @@ from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits
 
 # A statement's later visits go unrecorded once any of these three limits is reached.
 MAX_VISITS = 256
-SECONDS_FOR_ONE = 0.3
-SECONDS_FOR_ALL = 30.0
+MAX_SECONDS_PER_STATEMENT = 0.3
+MAX_SECONDS_PER_PROCESS = 30.0
 # Two statements may give the same integer below this by chance.
-SMALL = 100
-Hook = Callable[[FrameType, str, Any], Any]
+SMALL_INTEGER = 100
+TraceFunction = Callable[[FrameType, str, Any], Any]
 
 
 @dataclass(slots=True)
-class _Running:
+class _OpenVisit:
     """A visit that has begun."""
 
     id: VisitId
     statement: Statement
     start: int
     inputs: dict[str, Variable] = field(default_factory=dict)
+    # These are the ids of the objects behind `inputs`.
+    input_ids: set[int] = field(default_factory=set)
     # The statement may change these inputs in place.
-    exposed: dict[str, Any] = field(default_factory=dict)
-    # These are the ids of all its inputs.
-    given: set[int] = field(default_factory=set)
+    mutable_inputs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Cost:
+    """What recording one statement has cost so far."""
+
+    visits: int = 0
+    seconds: float = 0.0
 
 
 class Tracer:
+    """Traces the threads of one process. A change to one of `files`, which are globs, counts as an output."""
+
     def __init__(self, log: EventLog, digests: Digests, files: Iterable[str]) -> None:
-        self._log, self._digests = log, digests
+        self._log = log
+        self._digests = digests
         self._spool = Spool(log, visits_folder(log.run.store, log.run.number))
-        self._files: dict[str, Statements | None] = {}
-        self._running: dict[FrameType, _Running] = {}
-        # Each statement has its number of visits, and the seconds that recording them took.
-        self._counts: dict[Statement, tuple[int, float]] = {}
-        # These statements have reached a limit.
-        self._spent: set[Statement] = set()
+        self._watched = WatchedFiles(files)
+        # A library's file maps to None.
+        self._statements_by_file: dict[str, Statements | None] = {}
+        self._open_visits: dict[FrameType, _OpenVisit] = {}
+        self._visit_numbers = itertools.count()
         # Each opaque object, by id and type, maps to the statement that first assigned it.
         self._makers: dict[tuple[int, type], StatementKey] = {}
-        self._numbers = itertools.count()
-        self._seconds = 0.0
-        self._watched = WatchedFiles(files)
+        self._costs: dict[Statement, _Cost] = defaultdict(_Cost)
+        self._total_seconds = 0.0
+        self._over_budget: set[Statement] = set()
 
     def install(self, undo: ExitStack) -> None:
         self._watched.install(undo)
         undo.callback(sys.settrace, sys.gettrace())
         undo.callback(threading.settrace, threading.gettrace())
-        threading.settrace(self._called)
-        sys.settrace(self._called)
+        threading.settrace(self._on_call)
+        sys.settrace(self._on_call)
 
     def finish(self) -> None:
         """Close the visits that the end of the run has cut short."""
-        for running in list(self._running.values()):
-            if running.id[0] == os.getpid():
-                self._write(running, None, {}, 0)
-        self._running.clear()
+        for visit in list(self._open_visits.values()):
+            # A forked process inherits its parent's open visits.
+            if visit.id[0] == os.getpid():
+                self._write(visit, frame=None, outputs={}, next_line=0)
+        self._open_visits.clear()
         self._spool.flush()
 
     def forked(self) -> None:
-        self._counts, self._spent, self._seconds = {}, set(), 0.0
+        """Give a forked process a budget of its own."""
+        self._costs.clear()
+        self._total_seconds = 0.0
+        self._over_budget.clear()
 
-    def _called(self, frame: FrameType, event: str, argument: object) -> Hook | None:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
+        """Return the trace function for a call of the user's code, or None for any other call."""
         code = frame.f_code
-        statements = self._files.get(code.co_filename, ABSENT)
+        statements = self._statements_by_file.get(code.co_filename, ABSENT)
         if statements is ABSENT:
             is_user = self._log.frames.is_user(code.co_filename)
             statements = Statements(os.path.abspath(code.co_filename)) if is_user else None
-            self._files[code.co_filename] = statements
+            self._statements_by_file[code.co_filename] = statements
         if statements is None or code.co_name in COMPREHENSIONS or not self._log.open:
             return None
-        return self._following(statements, code)
+        return self._trace_function(statements, code)
 
-    def _following(self, statements: Statements, code: CodeType) -> Hook:
+    def _trace_function(self, statements: Statements, code: CodeType) -> TraceFunction:
         """Return the trace function for one call. It runs on every line, and mostly finds that it has nothing to do."""
-        only = statements.lambdas.get(code.co_firstlineno) if code.co_name == "<lambda>" else None
-        by_line, running = {} if code.co_name == "<lambda>" else statements.by_line, self._running
+        open_visits = self._open_visits
+        by_line = statements.by_line
+        whole_lambda = None
+        if code.co_name == "<lambda>":
+            # A lambda is one statement, and is no part of the statement on its line.
+            whole_lambda = statements.lambdas.get(code.co_firstlineno)
+            by_line = {}
         current: Statement | None = None
 
-        def hook(frame: FrameType, event: str, argument: object) -> Hook:
+        def trace(frame: FrameType, event: str, argument: object) -> TraceFunction:
             nonlocal current
             if event == "line":
-                statement = only or by_line.get(frame.f_lineno)
+                statement = whole_lambda or by_line.get(frame.f_lineno)
                 if statement is not current:
-                    left, current = current, statement
-                    starts = statement and statement not in self._spent and not _is_exit(statement, left)
-                    if starts or frame in running:
-                        self._step(frame, statement if starts else None, frame.f_lineno, None)
-            elif event == "return" and frame in running:
-                self._step(frame, None, 0, argument)
-            return hook
+                    previous = current
+                    current = statement
+                    if statement and statement not in self._over_budget and not _is_end_of_with(statement, previous):
+                        self._move_on(frame, statement, frame.f_lineno, None)
+                    elif frame in open_visits:
+                        self._move_on(frame, None, frame.f_lineno, None)
+            elif event == "return" and frame in open_visits:
+                self._move_on(frame, None, 0, argument)
+            return trace
 
-        return hook
+        return trace
 
     @guarded
-    def _step(self, frame: FrameType, statement: Statement | None, line: int, returned: object) -> None:
-        """End the frame's visit, and begin one to `statement`."""
-        ended = self._running.pop(frame, None)
+    def _move_on(self, frame: FrameType, statement: Statement | None, next_line: int, returned: object) -> None:
+        """End the frame's open visit if it has one, and begin a visit to `statement` if that is given."""
+        ended = self._open_visits.pop(frame, None)
         if not self._log.open:
             return
         with self._log.thread().pause():
-            scopes = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}, frame.f_globals
+            local_variables = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+            scopes = (local_variables, frame.f_globals)
+            # A forked process inherits its parent's open visits.
             if ended and ended.id[0] == os.getpid():
-                self._timed(ended.statement, self._end, ended, frame, scopes, line, returned)
-            if statement and statement not in self._spent:
-                self._running[frame] = self._timed(statement, self._begin, statement, scopes)
+                started = time.thread_time()
+                self._write(ended, frame, self._outputs(ended, scopes, returned), next_line)
+                self._charge(ended.statement, started)
+            if statement and statement not in self._over_budget:
+                started = time.thread_time()
+                self._open_visits[frame] = self._begin(statement, scopes)
+                self._charge(statement, started)
         # Python copies `f_locals` back into the frame. Refresh it, or it would undo another thread's assignment.
         frame.f_locals  # noqa: B018
 
-    def _timed(self, statement: Statement, work: Callable[..., Any], *args: Any) -> Any:
-        started = time.thread_time()
-        done = work(*args)
-        visits, seconds = self._counts.get(statement, (0, 0.0))
-        taken = time.thread_time() - started
-        self._counts[statement], self._seconds = (visits + (done is None), seconds + taken), self._seconds + taken
-        return done
+    def _charge(self, statement: Statement, started: float) -> None:
+        """Count this thread's time since `started` against the budgets."""
+        seconds = time.thread_time() - started
+        self._costs[statement].seconds += seconds
+        self._total_seconds += seconds
 
-    def _begin(self, statement: Statement, scopes: tuple[Mapping[str, Any], ...]) -> _Running:
-        running = _Running((os.getpid(), next(self._numbers)), statement, time.monotonic_ns())
-        values: dict[str, Any] = {}
-        for access in statement.reads:
-            values[spelled(access)] = self._read(access, scopes)
+    def _begin(self, statement: Statement, scopes: Scopes) -> _OpenVisit:
+        visit = _OpenVisit((os.getpid(), next(self._visit_numbers)), statement, time.monotonic_ns())
+        inputs = {spelled(access): self._read(access, scopes) for access in statement.reads}
+        exposed = self._exposed_to_change(statement, scopes)
+        inputs |= exposed
+        visit.inputs = self._variables(inputs)
+        visit.input_ids = set(map(id, inputs.values()))
+        for name, value in exposed.items():
+            if name in visit.inputs and _may_change(value):
+                visit.mutable_inputs[name] = value
+        return visit
+
+    def _exposed_to_change(self, statement: Statement, scopes: Scopes) -> dict[str, Any]:
+        """Return the objects that the statement hands to a library, or writes to through a view."""
+        exposed = {}
         for callee, arguments in statement.calls:
             function, is_whole = look_up(callee, scopes) if callee else (ABSENT, False)
             if is_whole and self._is_users(function):
                 # The function's own statements say what it reads.
                 continue
-            given = {spelled(access): self._read(access, scopes) for access in arguments}
+            for access in arguments:
+                exposed[spelled(access)] = self._read(access, scopes)
             if callee and function is not ABSENT:
-                given[spelled(callee[:-1] or callee)] = receiver_of(function) if is_whole else function
-            running.exposed |= given
-        # A write into a view also changes the array behind it.
+                # If the method could not be looked up without running code, `function` is already its object.
+                receiver = receiver_of(function) if is_whole else function
+                exposed[spelled(callee[:-1] or callee)] = receiver
         for access in statement.assigns:
-            view = look_up(access, scopes)[0]
+            view, _ = look_up(access, scopes)
             if is_instance(view, "numpy", "ndarray") and view.base is not None:
-                running.exposed[f"{spelled(access)}.base"] = view.base
-        running.inputs = self._seen(values | running.exposed)
-        running.given = set(map(id, (values | running.exposed).values()))
-        running.exposed = {name: value for name, value in running.exposed.items() if _may_change(value)}
-        return running
+                exposed[f"{spelled(access)}.base"] = view.base
+        return exposed
 
-    def _end(
-        self, running: _Running, frame: FrameType, scopes: tuple[Mapping[str, Any], ...], line: int, returned: object
-    ) -> None:
-        after = self._seen({name: value for name, value in running.exposed.items() if name in running.inputs})
-        outputs = {name: seen for name, seen in after.items() if seen.fingerprint != running.inputs[name].fingerprint}
-        assigned = {spelled(access): look_up(access, scopes)[0] for access in running.statement.assigns}
-        assigned |= {} if returned is None else {RETURNED: returned}
-        self._write(running, frame, outputs | self._seen(assigned, running) | self._watched.changes(), line)
+    def _outputs(self, visit: _OpenVisit, scopes: Scopes, returned: object) -> dict[str, Variable]:
+        """Return what a visit that has just ended changed in place, assigned, returned, or wrote to a watched file."""
+        outputs = {}
+        for name, variable in self._variables(visit.mutable_inputs).items():
+            if variable.fingerprint != visit.inputs[name].fingerprint:
+                outputs[name] = variable
+        assigned = {spelled(access): look_up(access, scopes)[0] for access in visit.statement.assigns}
+        if returned is not None:
+            assigned[RETURNED] = returned
+        return outputs | self._variables(assigned, assigned_by=visit) | self._watched.changes()
 
-    def _write(self, running: _Running, frame: FrameType | None, outputs: dict[str, Variable], then: int) -> None:
-        statement = running.statement
-        visits, seconds = self._counts.get(statement, (0, 0.0))
-        if is_last := visits + 1 >= MAX_VISITS or seconds > SECONDS_FOR_ONE or self._seconds > SECONDS_FOR_ALL:
-            self._spent.add(statement)
-        while frame is not None and frame not in self._running:
+    def _write(self, visit: _OpenVisit, frame: FrameType | None, outputs: dict[str, Variable], next_line: int) -> None:
+        """Write down a visit that has ended, and mark it as its statement's last if a budget is used up."""
+        cost = self._costs[visit.statement]
+        cost.visits += 1
+        is_out_of_time = cost.seconds > MAX_SECONDS_PER_STATEMENT or self._total_seconds > MAX_SECONDS_PER_PROCESS
+        is_last = is_out_of_time or cost.visits >= MAX_VISITS
+        if is_last:
+            self._over_budget.add(visit.statement)
+        while frame is not None and frame not in self._open_visits:
             frame = frame.f_back
-        caller = None if frame is None else self._running[frame].id
-        times = running.start, time.monotonic_ns()
+        caller = None if frame is None else self._open_visits[frame].id
+        end = time.monotonic_ns()
         process = self._spool.process()
         # A caller in the parent process only made the pool. It did not give the task its arguments.
         if caller and caller[0] != os.getpid() and not process:
             caller = None
+        key = visit.statement.key
         self._spool.add(
-            LineVisit(running.id, statement.key, process, caller, *times, running.inputs, outputs, then, is_last)
+            LineVisit(visit.id, key, process, caller, visit.start, end, visit.inputs, outputs, next_line, is_last)
         )
 
-    def _read(self, access: Access, scopes: tuple[Mapping[str, Any], ...]) -> Any:
-        value = look_up(access, scopes)[0]
-        return receiver_of(value) if is_code(value) and not self._is_users(value) else value
+    def _read(self, access: Access, scopes: Scopes) -> Any:
+        """Return the value of an access. A library's method counts as the object that it is bound to."""
+        value, _ = look_up(access, scopes)
+        if is_code(value) and not self._is_users(value):
+            return receiver_of(value)
+        return value
 
     def _is_users(self, callee: object) -> bool:
-        return (code := code_of(callee)) is not None and self._log.frames.is_user(code.co_filename)
+        code = code_of(callee)
+        return code is not None and self._log.frames.is_user(code.co_filename)
 
-    def _seen(self, values: dict[str, Any], by: _Running | None = None) -> dict[str, Variable]:
-        """Fingerprint these variables. `by` is the visit that has just assigned them."""
-        found = {}
+    def _variables(self, values: dict[str, Any], assigned_by: _OpenVisit | None = None) -> dict[str, Variable]:
+        """Fingerprint these values, but for those that are absent or are code."""
+        variables = {}
         for name, value in values.items():
             if value is ABSENT or is_code(value):
                 continue
-            digest, key = self._digests.of(value), (id(value), type(value))
-            # If the statement was given the object, it did not make it, and only gives it another name.
-            if digest.is_opaque and by and id(value) not in by.given:
-                self._makers[key] = by.statement.key
-            made_by = self._makers.get(key) if digest.is_opaque else None
-            is_set = issubclass(type(value), set | frozenset)
-            is_small = value is None or (type(value) in (int, bool) and abs(value) < SMALL)
-            found[name] = Variable(digest.fingerprint, digest.parts, digest.has_tensors, is_set, is_small, made_by)
-        return found
+            digest = self._digests.of(value)
+            maker = None
+            if digest.is_opaque:
+                identity = (id(value), type(value))
+                # If the statement was given the object, it did not make it, and only gives it another name.
+                if assigned_by and id(value) not in assigned_by.input_ids:
+                    self._makers[identity] = assigned_by.statement.key
+                maker = self._makers.get(identity)
+            is_set = issubclass(type(value), (set, frozenset))
+            is_small = value is None or (type(value) in (int, bool) and abs(value) < SMALL_INTEGER)
+            variables[name] = Variable(digest.fingerprint, digest.parts, digest.has_tensors, is_set, is_small, maker)
+        return variables
 
 
 def _may_change(value: object) -> bool:
     """Return whether to check a value for changes in place. Tensors are left out, since their ops are recorded."""
-    return type(value) not in (*NUMBERS, str, bytes) and not is_instance(value, "torch", "Tensor")
+    return type(value) not in IMMUTABLE_TYPES and not is_instance(value, "torch", "Tensor")
 
 
-def _is_exit(statement: Statement, left: Statement | None) -> bool:
+def _is_end_of_with(statement: Statement, previous: Statement | None) -> bool:
     """Return whether this is the end of a `with` block, at which Python returns to the block's first line."""
     node = statement.nodes[0]
-    return isinstance(node, ast.With) and left is not None and node.lineno < left.key.line <= (node.end_lineno or 0)
+    if not isinstance(node, ast.With) or previous is None:
+        return False
+    return node.lineno < previous.key.line <= (node.end_lineno or 0)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from detaudit.record.frames import arguments_of, true_caller
 from detaudit.record.lines.callees import library_behind, unused_seed_argument
-from detaudit.record.lines.digests import Digests, is_instance
-from detaudit.record.lines.keeping import FirstValue, kind_of_items
+from detaudit.record.lines.digests import Digests
+from detaudit.record.lines.first_values import FirstValue, kind_of_items
+from detaudit.record.lines.lookup import is_instance
 from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.spool import Spool
 from detaudit.record.log.event_log import EventLog
@@ -25,23 +26,27 @@ from detaudit.trace.sites import Kind
 from detaudit.trace.statements import COMPREHENSIONS
 from detaudit.trace.visits import records_in
 
-SLOW_S = 0.001
+# A turn is slow if it takes longer than this.
+SLOW_TURN_SECONDS = 0.001
 # A probe is switched off once its slow turns have taken this long in all.
-SECONDS_FOR_ONE = 10.0
+MAX_SECONDS_PER_PROBE = 10.0
 # A key has the probe's number, the part of it that acts, and the process or task that does the work.
 Key = tuple[Any, ...]
-# A turn of the first run has its inputs, its value, and the arguments that it changed, by position. These are plain
-# tuples, since there may be millions.
-Turn = tuple[object, tuple[Any, ...], tuple[tuple[int, FirstValue], ...]]
+# These are the arguments that a call changed in place, each with its position and its new state.
+ChangedArguments = tuple[tuple[int, FirstValue], ...]
+# A turn of the first run has its inputs, the fields of its `FirstValue`, and the arguments that it changed. These are
+# plain tuples, since there may be millions.
+Turn = tuple[object, tuple[Any, ...], ChangedArguments]
 T = TypeVar("T")
 
 
-class Occasion(NamedTuple):
+class TurnDetails(NamedTuple):
     """Describes the call or expression that gave a value, for the `Probed` note."""
 
     probe: int
+    # This is None if the expression is no call.
     callee: Any = None
-    positional: int = 0
+    positional_count: int = 0
     # Only keywords with a value other than None are listed.
     keywords: tuple[str, ...] = ()
     ran_ops: bool = False
@@ -62,65 +67,73 @@ class TaskKey(NamedTuple):
 
     def widened(self) -> tuple["TaskKey", ...]:
         """Return this key, and then those that also match a task in another process or with other data."""
-        elsewhere = self._replace(process=None)
-        return self, elsewhere, self._replace(data=None), elsewhere._replace(data=None)
+        in_any_process = self._replace(process=None)
+        return self, in_any_process, self._replace(data=None), in_any_process._replace(data=None)
 
 
 @dataclass
 class TurnSeries:
     """The first run's turns under one key, and how far this run has come through them."""
 
-    first: list[Turn]
+    first_turns: list[Turn]
     count: int = 0
     # The balance is zero if the values so far are the first run's, in any order.
     balance: int = 0
-    # This is the latest note on the series.
-    told: Probed | None = None
+    last_note: Probed | None = None
     # A note has been sent from inside each of these modules.
-    modules: set[str | None] = field(default_factory=set)
-    _known: set[int | None] = field(default_factory=set)
+    noted_modules: set[str | None] = field(default_factory=set)
+    _first_fingerprints: set[int | None] = field(default_factory=set)
 
     def next(self) -> Turn | None:
+        """Count a turn of this run, and return the first run's matching turn if it had that many."""
         self.count += 1
-        return self.first[self.count - 1] if self.count <= len(self.first) else None
+        if self.count > len(self.first_turns):
+            return None
+        return self.first_turns[self.count - 1]
 
-    def has(self, fingerprint: int | None) -> bool:
+    def first_run_had(self, fingerprint: int | None) -> bool:
         """Return whether the first run had this value at any turn."""
-        self._known = self._known or {value[0] for _, value, _ in self.first}
-        return fingerprint in self._known
+        if not self._first_fingerprints:
+            self._first_fingerprints = {value[0] for _, value, _ in self.first_turns}
+        return fingerprint in self._first_fingerprints
 
 
 class Turns:
+    """The turns of all probes in one process. The first run stores them, and a later run reads them back."""
+
     def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
-        self._log, self._digests, self._probes = log, digests, probes
+        self._log = log
+        self._digests = digests
+        self._probes = probes
         folder = Path(log.run.store, "held")
-        self._spool, self.is_first = Spool(log, folder), log.run.number == 0
-        self._first: dict[Key, list[Turn]] = defaultdict(list)
-        for key, turn in () if self.is_first else records_in(folder):
-            for each in key.widened() if isinstance(key, TaskKey) else [key]:
-                self._first[each].append(turn)
+        self._spool = Spool(log, folder)
+        self.is_first_run = log.run.number == 0
+        self._first_turns = {} if self.is_first_run else _read_turns(folder)
         self._series: dict[Key, TurnSeries] = {}
-        self._seconds: dict[int, float] = defaultdict(float)
+        self._slow_seconds: dict[int, float] = defaultdict(float)
 
     def finish(self) -> None:
+        """Write what is left, and note each series that turned out to have the first run's values in another order."""
         self._spool.flush()
         for series in list(self._series.values()):
-            if series.told and series.count > 1 and not series.balance:
-                self._log.note(replace(series.told, differs=Differs.ORDER, items=Items.UNSORTABLE))
+            if series.last_note and series.count > 1 and series.balance == 0:
+                self._log.note(replace(series.last_note, differs=Differs.ORDER, items=Items.UNSORTABLE))
 
-    def is_open(self, probe: int) -> bool:
-        return self._log.open and self._seconds[probe] < SECONDS_FOR_ONE
+    def is_active(self, probe: int) -> bool:
+        return self._log.open and self._slow_seconds[probe] < MAX_SECONDS_PER_PROBE
 
-    def aside(self, probe: int, work: Callable[..., T], *args: Any) -> T:
+    def unrecorded(self, probe: int, work: Callable[..., T], *args: Any) -> T:
         """Do a probe's own work with recording paused, and count its time against the probe's budget."""
-        thread, started = self._log.thread(), time.perf_counter()
+        thread = self._log.thread()
+        started = time.perf_counter()
         thread.paused += 1
         try:
             return work(*args)
         finally:
             thread.paused -= 1
-            if (taken := time.perf_counter() - started) > SLOW_S:
-                self._seconds[probe] += taken
+            seconds = time.perf_counter() - started
+            if seconds > SLOW_TURN_SECONDS:
+                self._slow_seconds[probe] += seconds
 
     def key(self, probe: int, part: str, inputs: object) -> Key:
         """Return the key of the series that this turn belongs to.
@@ -131,63 +144,89 @@ class Turns:
         """
         if process := self._spool.process():
             return probe, part, process
-        given = self._arguments()
-        names = self._digests.of([each for each in given if type(each) in (int, str)])
-        data = self._digests.of(list(filter(_is_data, given)))
+        arguments = self._task_arguments()
+        names = self._digests.of([argument for argument in arguments if type(argument) in (int, str)])
+        data = self._digests.of([argument for argument in arguments if _is_data(argument)])
         identity = self._log.identity
-        key = TaskKey(
+        exact = TaskKey(
             call=(probe, part, inputs, names.fingerprint),
             data=(data.fingerprint,),
             process=(identity.guess_name(), identity.launch),
         )
-        return next((each for each in key.widened() if each in self._first), key)
+        for key in exact.widened():
+            if key in self._first_turns:
+                return key
+        return exact
 
-    def keep(
-        self, key: Key, inputs: object, value: FirstValue, changed: tuple[tuple[int, FirstValue], ...] = ()
-    ) -> None:
+    def store(self, key: Key, inputs: object, value: FirstValue, changed: ChangedArguments = ()) -> None:
+        """Store a turn of the first run."""
         self._spool.add((key, (inputs, tuple(value), changed)))
 
     def series(self, key: Key) -> TurnSeries:
-        return self._series.get(key) or self._series.setdefault(key, TurnSeries(self._first.get(key, [])))
+        if series := self._series.get(key):
+            return series
+        # Another thread may be adding the same series.
+        return self._series.setdefault(key, TurnSeries(self._first_turns.get(key, [])))
 
-    def is_news(self, series: TurnSeries, held: bool) -> bool:
+    def needs_note(self, series: TurnSeries, *, is_held: bool) -> bool:
         """Return whether a difference needs a note: it is the first, the first not held, or in a new module."""
-        told = series.told
-        return told is None or (told.held and not held) or self._log.thread().scope.context.module not in series.modules
+        if series.last_note is None:
+            return True
+        if series.last_note.held and not is_held:
+            return True
+        return self._log.thread().scope.context.module not in series.noted_modules
 
-    def tell(self, series: TurnSeries, occasion: Occasion, differs: Differs, items: Any, held: bool) -> None:
-        log, probe, callee, thread = self._log, self._probes[occasion.probe], occasion.callee, self._log.thread()
-        series.modules.add(thread.scope.context.module)
-        series.told = Probed(
+    def note(self, series: TurnSeries, details: TurnDetails, differs: Differs, items: Any, *, is_held: bool) -> None:
+        """Tell the auditor that a turn differed. `items` are its value's items, from which the advice is chosen."""
+        log = self._log
+        thread = log.thread()
+        probe = self._probes[details.probe]
+        library = ""
+        seed_argument = ""
+        if details.callee is not None:
+            library = library_behind(details.callee, self._digests)
+            seed_argument = unused_seed_argument(details.callee, details.positional_count, details.keywords)
+        was_always_held = series.last_note is None or series.last_note.held
+        series.noted_modules.add(thread.scope.context.module)
+        series.last_note = Probed(
             site=log.site(Kind.ENTRY, "", thread.phase, thread, true_caller(sys._getframe())),
             step=log.step,
             run=log.run.number,
             statement=probe.statement,
             expression=probe.expression,
             differs=differs,
-            held=held and (series.told is None or series.told.held),
+            held=is_held and was_always_held,
             items=kind_of_items(items),
-            is_set=occasion.is_set,
-            in_place=occasion.in_place,
-            library="" if callee is None else library_behind(callee, self._digests),
-            defaults=occasion.defaults,
-            seed_argument=""
-            if callee is None
-            else unused_seed_argument(callee, occasion.positional, occasion.keywords),
+            is_set=details.is_set,
+            in_place=details.in_place,
+            library=library,
+            defaults=details.defaults,
+            seed_argument=seed_argument,
         )
-        log.note(series.told)
+        log.note(series.last_note)
         # A worker may be ended without warning.
         if log.identity.parent:
             log.writer.flush()
 
-    def _arguments(self) -> list[object]:
+    def _task_arguments(self) -> list[object]:
         """Return the arguments of the user's innermost function on the stack."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and (
-            not self._log.frames.is_user(frame.f_code.co_filename) or frame.f_code.co_name in COMPREHENSIONS
-        ):
+        while frame:
+            code = frame.f_code
+            if self._log.frames.is_user(code.co_filename) and code.co_name not in COMPREHENSIONS:
+                return arguments_of(frame)
             frame = frame.f_back
-        return arguments_of(frame) if frame else []
+        return []
+
+
+def _read_turns(folder: Path) -> dict[Key, list[Turn]]:
+    """Return the first run's turns. That of a task is listed under each key by which a later task may look for it."""
+    turns: dict[Key, list[Turn]] = defaultdict(list)
+    for stored_key, turn in records_in(folder):
+        keys = stored_key.widened() if isinstance(stored_key, TaskKey) else [stored_key]
+        for key in keys:
+            turns[key].append(turn)
+    return turns
 
 
 def _is_data(value: object) -> bool:

@@ -17,14 +17,15 @@ from detaudit.record.patching import StandIn, patch
 from detaudit.trace.visits import Variable, file_variable
 
 # At most this many bytes are hashed, from the end of a file.
-MOST_HASHED = 1 << 24
+MAX_HASHED_BYTES = 1 << 24
 
 
 class WatchedFiles:
+    """Watches the files that match some globs. Globs are used since a path may hold a process id or a random name."""
+
     def __init__(self, patterns: Iterable[str]) -> None:
-        """Watch the files that match these globs. A path may hold a process id or a temporary name."""
         self._stamps = {pattern: _stamps(pattern) for pattern in patterns}
-        self._open: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+        self._open_for_writing: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
     def install(self, undo: ExitStack) -> None:
         if self._stamps:
@@ -34,22 +35,24 @@ class WatchedFiles:
 
     def changes(self) -> dict[str, Variable]:
         """Return the files that have changed since the last call, as if they were variables."""
-        for file in list(self._open):
+        for file in list(self._open_for_writing):
             # The file may be closed, or another thread may be writing to it.
             with suppress(OSError, ValueError, RuntimeError):
                 file.flush()
         changed = {}
         for pattern, earlier in self._stamps.items():
-            now = self._stamps[pattern] = _stamps(pattern)
+            now = _stamps(pattern)
+            self._stamps[pattern] = now
             if paths := [path for path in now | earlier if now.get(path) != earlier.get(path)]:
                 changed[file_variable(pattern)] = Variable(max(map(_fingerprint, paths)))
         return changed
 
     def _opened(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
+        # A file that was opened by its descriptor has a number for a name.
         path = os.path.realpath(file.name) if isinstance(file.name, str | os.PathLike) else ""
         if file.writable() and any(fnmatchcase(path, pattern) for pattern in self._stamps):
-            self._open.add(file)
+            self._open_for_writing.add(file)
         return file
 
 
@@ -59,6 +62,6 @@ def _stamps(pattern: str) -> dict[str, Stamp]:
 
 def _fingerprint(path: str) -> int:
     with suppress(OSError), open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - MOST_HASHED))
+        file.seek(max(0, os.fstat(file.fileno()).st_size - MAX_HASHED_BYTES))
         return xxh3_64_intdigest(file.read())
     return 0
