@@ -12,11 +12,22 @@ from detaudit.errors import DetauditError, UsageError
 from detaudit.space import FULL, full_disk
 from detaudit.terms import Frame
 
+_STDOUT = 1
+_STDERR = 2
+
 
 def shown_path(file: str) -> str:
     """Return the path relative to the working folder if it lies inside that, and otherwise unchanged."""
     path = Path(file)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+    working_folder = Path.cwd()
+    if path.is_relative_to(working_folder):
+        return str(path.relative_to(working_folder))
+    return file
+
+
+def shown_frame(frame: Frame) -> Frame:
+    """Return the frame with its file as `shown_path` gives it."""
+    return replace(frame, file=shown_path(frame.file))
 
 
 def check_path(path: Path, flag: str) -> None:
@@ -32,18 +43,19 @@ def write_atomically(path: Path, text: str) -> None:
     """Replace a file in one step, making its folder if needed. Streams and GitHub's job summary are appended to."""
     content = text.encode("utf-8", "backslashreplace")
     try:
-        if (descriptor := _standard_stream(path)) is not None:
-            # Writing through our own descriptor keeps the text in order with whatever else is printed.
-            (sys.stdout if descriptor == 1 else sys.stderr).flush()
-            with open(descriptor, "wb", closefd=False) as stream:
-                stream.write(content)
+        descriptor = _standard_stream(path)
+        if descriptor is not None:
+            _write_to_standard_stream(descriptor, content)
         elif _is_appended(path):
             with open(path, "ab") as stream:
                 stream.write(content)
         else:
             _replace(Path(os.path.realpath(path)), content)
     except OSError as error:
-        reason = full_disk(os.path.dirname(os.path.abspath(path))) if error.errno in FULL else error.strerror or error
+        if error.errno in FULL:
+            reason = full_disk(os.path.dirname(os.path.abspath(path)))
+        else:
+            reason = error.strerror or str(error)
         raise DetauditError(f"cannot write {path}: {reason}") from None
 
 
@@ -52,10 +64,18 @@ def is_replaced(path: Path) -> bool:
     return path.is_file() and _standard_stream(path) is None and not _is_appended(path)
 
 
+def _write_to_standard_stream(descriptor: int, content: bytes) -> None:
+    """Write through this process's own descriptor, which keeps the text in order with whatever else is printed."""
+    printed = sys.stdout if descriptor == _STDOUT else sys.stderr
+    printed.flush()
+    with open(descriptor, "wb", closefd=False) as stream:
+        stream.write(content)
+
+
 def _replace(target: Path, content: bytes) -> None:
     """Write a temporary file beside the target, and rename it over the target, whose permissions it takes."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft(target.parent)
+    draft = _new_draft_path(target.parent)
     try:
         with open(draft, "xb") as file:
             file.write(content)
@@ -81,22 +101,24 @@ def _obstacle(path: Path) -> str | None:
         return "the file is read-only"
     if path.exists() and _is_appended(path):
         return None
-    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+    # Missing folders will be made, so the nearest one that exists is tested.
+    parents = Path(os.path.realpath(path)).parents
+    folder = next(parent for parent in parents if parent.exists())
     if not folder.is_dir():
         return f"{folder} is not a folder"
-    draft = _draft(folder)
+    draft = _new_draft_path(folder)
     draft.touch(exist_ok=False)
     draft.unlink()
     return None
 
 
-def _draft(folder: Path) -> Path:
+def _new_draft_path(folder: Path) -> Path:
     return folder / f".detaudit-{secrets.token_hex(4)}.tmp"
 
 
 def _standard_stream(path: Path) -> int | None:
-    """Return 1 or 2 if the path is this process's standard output or standard error."""
-    for descriptor in (1, 2):
+    """Return the descriptor of this process's standard output or standard error, if the path leads to one of them."""
+    for descriptor in (_STDOUT, _STDERR):
         with contextlib.suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return descriptor
@@ -109,7 +131,3 @@ def _is_appended(path: Path) -> bool:
     if summary and os.path.realpath(summary) == os.path.realpath(path):
         return True
     return path.exists() and not path.is_file()
-
-
-def shown_frame(frame: Frame) -> Frame:
-    return replace(frame, file=shown_path(frame.file))

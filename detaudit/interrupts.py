@@ -2,23 +2,30 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold back SIGINT, SIGTERM and SIGHUP until the block ends, so that a second Ctrl-C cannot break a clean-up."""
     received: list[int] = []
-    try:
-        endings = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
-        handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in endings}
-    except ValueError:
-        # Handlers can be set only in the main thread, which is also the only one that gets signals.
-        handlers = {}
+
+    def remember(number: int, _frame: object) -> None:
+        received.append(number)
+
+    earlier_handlers = {}
+    # Handlers can be set only in the main thread, which is also the only one that gets signals.
+    with suppress(ValueError):
+        for number in _ENDING_SIGNALS:
+            has_python_handler = callable(signal.getsignal(number))
+            if has_python_handler:
+                earlier_handlers[number] = signal.signal(number, remember)
     try:
         yield
     finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])

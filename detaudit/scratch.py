@@ -1,7 +1,6 @@
-"""The temporary folder of an audit.
+"""Makes and removes the temporary folder of an audit.
 
-The folder holds a locked file while it is in use. So a later audit can tell a folder that was left behind, and clear
-it.
+The folder holds a locked file while it is in use, so that a later audit can tell an abandoned one and clear it.
 """
 
 import fcntl
@@ -34,7 +33,8 @@ def scratch_folder() -> Iterator[Path]:
     except OSError as error:
         if error.errno not in FULL:
             raise
-        raise RunError(full_disk(os.path.dirname(error.filename) if error.filename else str(root))) from None
+        full_folder = os.path.dirname(error.filename) if error.filename else str(root)
+        raise RunError(full_disk(full_folder)) from None
 
 
 def _lock_of(folder: Path) -> Path:
@@ -49,6 +49,7 @@ def _clear_abandoned(root: Path) -> None:
     """Remove this user's temporary folders whose lock no process holds."""
     for folder in root.glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError), open(_lock_of(folder), "r+b") as lock:
+            # This raises if the folder's audit is alive.
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if folder.lstat().st_uid == os.getuid():
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,7 @@
 """Asks the kernel which files processes have open."""
 
 import os
-import posix  # This has the original functions of `os`, whoever has wrapped them.
+import posix  # This module has the original functions of `os`, whoever has wrapped them.
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,24 +22,36 @@ class Descriptor(NamedTuple):
         """Return the flags that the file was opened with, or 0 if it has been closed."""
         try:
             with open(f"/proc/{self.pid}/fdinfo/{self.number}") as info:
-                return int(info.read().partition("flags:")[2].split()[0], 8)
+                _, _, after_label = info.read().partition("flags:")
+            return int(after_label.split()[0], base=8)
         except (OSError, IndexError):
             return 0
 
     def can_write(self) -> bool:
         return bool(self.flags() & os.O_ACCMODE)
 
-    def file(self) -> os.stat_result | None:
+    def appends(self) -> bool:
+        return bool(self.flags() & os.O_APPEND)
+
+    def is_still_open(self) -> bool:
+        try:
+            return posix.readlink(self.link) == self.path
+        except OSError:
+            return False
+
+    def file_status(self) -> os.stat_result | None:
         """Return the status of the file, if it is a regular one that still has a name."""
         try:
-            found = posix.stat(self.link)
+            status = posix.stat(self.link)
         except OSError:
             return None
-        return found if stat.S_ISREG(found.st_mode) and found.st_nlink else None
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 0:
+            return status
+        return None
 
 
 def descriptors(pid: int) -> Iterator[Descriptor]:
-    """Yield a process's descriptors that have a path. One that has ended, or is another user's, has none."""
+    """Yield a process's descriptors that have a path. A process that has ended, or is another user's, shows none."""
     try:
         numbers = posix.listdir(f"/proc/{pid}/fd")
     except OSError:
@@ -53,7 +65,8 @@ def descriptors(pid: int) -> Iterator[Descriptor]:
             yield Descriptor(pid, int(number), path)
 
 
-def name_of(pid: int) -> str:
+def describe_process(pid: int) -> str:
+    """Return the name and id of a process, for a message."""
     try:
         with open(f"/proc/{pid}/comm", errors="replace") as file:
             return f"`{file.read().strip()}` (process {pid})"

@@ -1,81 +1,104 @@
 """Finds the file that a process means by a path."""
 
 import os
-import posix  # This has the original functions of `os`, whoever has wrapped them.
+import posix  # This module has the original functions of `os`, whoever has wrapped them.
 import re
+from collections.abc import Iterable
 
-# The kernel has the same limit.
-_MOST_LINKS = 40
-_STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
-_ABOUT_ITSELF = re.compile(r"^(/proc/self|/proc/thread-self|/dev(?=/fd/))(?=/)")
+# The kernel follows at most this many symbolic links.
+_MAX_LINKS = 40
+_STANDARD_STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
+# These prefixes mean something else to each process.
+_OWN_PROCESS_PREFIX = re.compile(r"^(/proc/self|/proc/thread-self|/dev(?=/fd/))(?=/)")
 
 
 class OtherFileSystem(Exception):
-    """The process sees a folder that is not there for us, as it does in a container."""
+    """The process sees a folder that detaudit cannot see, as happens in a container."""
 
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def is_within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(is_within(path, folder) for folder in folders)
+
+
+def folders_around(path: str) -> list[str]:
+    """Return the folders that hold an absolute path, from its parent out to the root."""
+    folders = []
+    parent = os.path.dirname(path)
+    while parent != path:
+        folders.append(parent)
+        path = parent
+        parent = os.path.dirname(path)
+    return folders
+
+
 def resolve(name: str, pid: int, descriptor: int | None = None, *, follow: bool) -> str:
-    """Return the path without links, or an empty string if the call must fail.
+    """Return the path without links, or an empty string if a call with this name must fail.
 
     A link at its end is resolved only with `follow`. A relative name starts at the process's `descriptor`, or else at
-    its working folder.
+    its working folder. An empty name means the file of the `descriptor` itself.
     """
     start = f"/proc/{pid}/cwd" if descriptor is None else f"/proc/{pid}/fd/{descriptor}"
     if not name:
-        return "" if descriptor is None else _target(start)
-    for _ in range(_MOST_LINKS):
-        path = _in_real_folder(_from_outside(name, pid, start))
-        name = _target(path) if follow and path else ""
+        return "" if descriptor is None else _link_target(start)
+    for _ in range(_MAX_LINKS):
+        path = _in_real_folder(_seen_from_outside(name, pid, start))
+        if not path or not follow:
+            return path
+        name = _link_target(path)
         if not name:
             return path
         start = os.path.dirname(path)
     return ""
 
 
-def _from_outside(name: str, pid: int, start: str) -> str:
+def _seen_from_outside(name: str, pid: int, start: str) -> str:
     """Return a path that leads any process to where `name` leads the process `pid`."""
     if not os.path.isabs(name):
         return os.path.join(start, name)
-    name = _ABOUT_ITSELF.sub(f"/proc/{pid}", _STREAMS.get(name, name))
+    name = _STANDARD_STREAMS.get(name, name)
+    name = _OWN_PROCESS_PREFIX.sub(f"/proc/{pid}", name)
     return f"/proc/{pid}/root{name}"
 
 
 def _in_real_folder(path: str) -> str:
     """Return the path with the links in its folder resolved, and its last part left as it is."""
-    folder, last = os.path.split(path.rstrip(os.sep))
-    if last in (os.curdir, os.pardir):
+    folder, last_part = os.path.split(path.rstrip(os.sep))
+    if last_part in (os.curdir, os.pardir):
         return _real_folder(path)
-    real = _real_folder(folder)
-    return os.path.join(real, last) if real else ""
+    real_folder = _real_folder(folder)
+    if not real_folder:
+        return ""
+    return os.path.join(real_folder, last_part)
 
 
 def _real_folder(folder: str) -> str:
+    """Return the folder without links, or an empty string if it does not exist. Raises OtherFileSystem."""
     try:
         descriptor = posix.open(folder, os.O_PATH | os.O_DIRECTORY)
     except (OSError, ValueError):
         return ""
     try:
-        found = posix.fstat(descriptor)
-        real = posix.readlink(f"/proc/self/fd/{descriptor}")
+        status = posix.fstat(descriptor)
+        real_folder = posix.readlink(f"/proc/self/fd/{descriptor}")
     finally:
         posix.close(descriptor)
-    if not found.st_nlink:
-        # The folder has been removed.
+    has_been_removed = status.st_nlink == 0
+    if has_been_removed:
         return ""
     try:
-        is_the_same = os.path.samestat(found, posix.stat(real))
+        is_visible = os.path.samestat(status, posix.stat(real_folder))
     except OSError:
-        is_the_same = False
-    if not is_the_same and not is_within(real, "/proc") and not is_within(real, "/dev"):
-        raise OtherFileSystem(real)
-    return real
+        is_visible = False
+    if not is_visible and not is_within_any(real_folder, ("/proc", "/dev")):
+        raise OtherFileSystem(real_folder)
+    return real_folder
 
 
-def _target(link: str) -> str:
+def _link_target(link: str) -> str:
     try:
         return posix.readlink(link)
     except (OSError, ValueError):

@@ -1,7 +1,10 @@
-"""What is at a path, in brief: enough to tell whether it has changed."""
+"""Describes what is at a path, in just enough detail to tell whether it has changed.
+
+Journals store a `Stamp` and its `Attributes` as lists, so the order of their fields is part of that format.
+"""
 
 import os
-import posix  # This has the original functions of `os`, whoever has wrapped them.
+import posix  # This module has the original functions of `os`, whoever has wrapped them.
 import stat
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ _ANY_SIZE = -1
 
 
 class Stamp(NamedTuple):
-    """The state of a path. An "open" stamp is a wildcard for a file that is being written."""
+    """The state of a path. A wildcard stamp stands for a file that is being written, and so for any content."""
 
     kind: str = ""
     inode: int = 0
@@ -24,17 +27,16 @@ class Stamp(NamedTuple):
     target: str = ""
 
     @property
-    def is_open(self) -> bool:
-        """Whether this stands for a file that is being written, and so for any content."""
+    def is_wildcard(self) -> bool:
         return self.size == _ANY_SIZE
 
-    def opened(self) -> "Stamp":
+    def wildcard(self) -> "Stamp":
         """Return the stamp of this file with any content. For a file that is yet to be made, it matches any file."""
         return Stamp(FILE, self.inode, _ANY_SIZE)
 
     def covers(self, found: "Stamp") -> bool:
         """Return whether `found` is a state that this stamp stands for."""
-        if self.is_open:
+        if self.is_wildcard:
             return found.kind == FILE and self.inode in (0, found.inode)
         return self == found
 
@@ -43,6 +45,7 @@ class Stamp(NamedTuple):
 
 
 ABSENT = Stamp()
+ANY_FILE = ABSENT.wildcard()
 
 
 class Attributes(NamedTuple):
@@ -57,14 +60,16 @@ class Attributes(NamedTuple):
 
 def stamp(path: str) -> Stamp:
     try:
-        found = posix.lstat(path)
-        if stat.S_ISLNK(found.st_mode):
+        status = posix.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
             return Stamp(LINK, target=posix.readlink(path))
     except (OSError, ValueError):
         return ABSENT
-    if stat.S_ISREG(found.st_mode):
-        return Stamp(FILE, found.st_ino, found.st_size, found.st_mtime_ns)
-    return Stamp(FOLDER if stat.S_ISDIR(found.st_mode) else SPECIAL)
+    if stat.S_ISREG(status.st_mode):
+        return Stamp(FILE, status.st_ino, status.st_size, status.st_mtime_ns)
+    if stat.S_ISDIR(status.st_mode):
+        return Stamp(FOLDER)
+    return Stamp(SPECIAL)
 
 
 def direct_stamp(path: str) -> Stamp:
@@ -73,13 +78,20 @@ def direct_stamp(path: str) -> Stamp:
 
 
 def is_direct(path: str) -> bool:
+    """Return whether the path's folder is reached without a symbolic link."""
     folder = os.path.dirname(path)
     return os.path.realpath(folder) == folder
 
 
 def attributes(path: str) -> Attributes:
     try:
-        found = posix.lstat(path)
+        status = posix.lstat(path)
     except OSError:
         return Attributes()
-    return Attributes(stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, found.st_atime_ns, found.st_mtime_ns)
+    return Attributes(
+        mode=stat.S_IMODE(status.st_mode),
+        owner=status.st_uid,
+        group=status.st_gid,
+        accessed=status.st_atime_ns,
+        modified=status.st_mtime_ns,
+    )

@@ -11,19 +11,19 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from detaudit.disk.changes import Act, FileChange
-from detaudit.disk.hearing.kernel import KernelEar
-from detaudit.disk.hearing.messages import MessageEar
-from detaudit.disk.keeping.copies import FolderCopy
+from detaudit.disk.changes import Action, FileChange
+from detaudit.disk.keeping.folder_copy import FolderCopy
 from detaudit.disk.keeping.keeper import FileKeeper
 from detaudit.disk.keeping.leftovers import GivenFiles
-from detaudit.disk.line import Hearing, Topic
+from detaudit.disk.protocol import Topic, Watcher
+from detaudit.disk.watch.kernel import KernelWatcher
+from detaudit.disk.watch.server import MessageServer
 
 SECCOMP_VARIABLE = "DETAUDIT_SECCOMP"
-# Closes are also heard before each change. Waking for every one would only compete with that for the interpreter.
+# Closes are also read before each change. Waking for every one would only compete with that for the interpreter.
 BETWEEN_CLOSES_S = 0.01
 T = TypeVar("T")
 
@@ -37,42 +37,48 @@ class Supervisor:
 
     def __init__(self, keeper: FileKeeper, address: str) -> None:
         self.keeper = keeper
-        self.hearing = Hearing.NOBODY
+        self.address = address
+        self.watcher = Watcher.NOBODY
         self.watches_setuid = False
-        self.leftovers = GivenFiles()
-        self.copy: FolderCopy | None = None
-        # These are the ids of the threads whose calls have been heard.
+        self.given = GivenFiles()
+        # The working folder is copied only if the kernel does not report changes.
+        self.folder_copy: FolderCopy | None = None
+        # These are the ids of the threads whose calls have been reported.
         self.callers: set[int] = set()
-        # These are the reasons why some changes were missed.
-        self.gaps: dict[str, None] = {}
-        # These files were being written when their run was ended.
-        self.cut: dict[str, None] = {}
-        # Once this is set, no further change goes ahead.
+        # These two dictionaries serve as ordered sets.
+        self.reasons_for_missed_changes: dict[str, None] = {}
+        self.unfinished_files: dict[str, None] = {}
+        # Once there is a failure, no further change goes ahead.
         self.failure: Exception | None = None
         self._lock = threading.Lock()
-        self._kernel: KernelEar | None = None
-        self._messages = MessageEar(address, self._on_message)
-        self._closed, self._close_signal = os.pipe()
-        self._close_watcher = threading.Thread(target=self._watch_closes, daemon=True)
-        self._close_watcher.start()
+        self._kernel: KernelWatcher | None = None
+        self._server = MessageServer(address, self._on_message)
+        # Closing the write end of this pipe stops the thread below.
+        self._stop_reader, self._stop_writer = os.pipe()
+        self._closes_thread = threading.Thread(target=self._read_closes_until_stopped, daemon=True)
+        self._closes_thread.start()
 
-    def listen(self, refusal: str = "") -> str:
-        """Begin to hear changes. Return why the kernel's filter is not used, or an empty string if it is."""
+    def begin_watching(self, why_no_filter: str = "") -> str:
+        """Begin to follow changes. Return why the kernel's filter is not used, or an empty string if it is."""
         if os.environ.get(SECCOMP_VARIABLE) == "0":
-            refusal = f"{SECCOMP_VARIABLE} is 0"
-        if not refusal:
+            why_no_filter = f"{SECCOMP_VARIABLE} is 0"
+        if not why_no_filter:
             self.watches_setuid = _can_gain_privileges()
             try:
-                self._kernel = KernelEar(self, watches_setuid=self.watches_setuid)
+                self._kernel = KernelWatcher(self, watches_setuid=self.watches_setuid)
             except OSError as error:
-                refusal = f"the kernel refuses a seccomp listener ({error.strerror})"
-        self.hearing = Hearing.PYTHON if refusal else Hearing.KERNEL
-        self.keeper.hears_all = not refusal
-        return refusal
+                why_no_filter = f"the kernel refuses a seccomp listener ({error.strerror})"
+        self.watcher = Watcher.PYTHON if why_no_filter else Watcher.KERNEL
+        self.keeper.sees_every_call = not why_no_filter
+        if why_no_filter and self.keeper.restores:
+            self.folder_copy = FolderCopy(self.keeper.paths)
+        return why_no_filter
 
-    def start(self, work: Callable[[], T]) -> T:
-        """Call `work`, so that the processes that it starts are heard."""
-        return self._kernel.start(work) if self._kernel else work()
+    def start(self, launch: Callable[[], T]) -> T:
+        """Call `launch`, so that the processes that it starts are watched."""
+        if self._kernel:
+            return self._kernel.under_filter(launch)
+        return launch()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -80,80 +86,91 @@ class Supervisor:
         with self._lock:
             yield
 
+    def fail(self, error: Exception) -> None:
+        """Let no further change go ahead. The first such error is kept, for the main thread to raise."""
+        if self.failure is None:
+            self.failure = error
+
     def close(self) -> None:
         if self._kernel:
             self._kernel.close()
-        self._messages.close()
-        os.close(self._close_signal)
-        self._close_watcher.join()
-        os.close(self._closed)
-        self.keeper.watch.close()
+        self._server.close()
+        os.close(self._stop_writer)
+        self._closes_thread.join()
+        os.close(self._stop_reader)
+        self.keeper.inotify.close()
 
     def allows(self, change: FileChange) -> bool:
-        with self._guarded():
+        """Prepare for a change, and return whether it may go ahead."""
+        with self._handling():
             if self.failure is None:
-                self._hear(change)
+                self._on_change(change)
         return self.failure is None
 
     def missed(self, reason: str) -> None:
-        self.gaps[reason] = None
+        self.reasons_for_missed_changes[reason] = None
 
-    def _hear(self, change: FileChange) -> None:
+    def _on_change(self, change: FileChange) -> None:
         self.callers.add(change.pid)
-        if change.act is Act.EXECUTE:
+        if change.action is Action.EXECUTE:
             if _gives_privileges(change.path):
                 raise FilterInTheWay(f"the program starts {change.path}, which needs its privileges")
             return
-        self.leftovers.before(change)
-        if self.copy:
-            self.copy.heard |= {change.path, change.source}
+        self.given.before(change)
+        if self.folder_copy:
+            self.folder_copy.announced |= {change.path, change.source}
         self.keeper.before(change)
 
     def _on_message(self, topic: Topic, fields: list[Any], descriptors: list[int]) -> bool:
+        """Handle a message, and return whether its sender may go on."""
         if topic is Topic.CHANGE:
-            return self.allows(FileChange(Act(fields[0]), *fields[1:]))
-        with self._guarded():
+            action, *other_fields = fields
+            return self.allows(FileChange(Action(action), *other_fields))
+        with self._handling():
             if topic is Topic.LISTENER and self._kernel:
-                self._kernel.adopt(descriptors[0])
-            elif topic is Topic.CACHE and fields[0] not in self.keeper.scope.caches:
-                self.keeper.scope.caches.append(fields[0])
+                self._kernel.add_listener(descriptors[0])
+            elif topic is Topic.CACHE:
+                self.keeper.scope.add_cache(*fields)
             elif topic is Topic.FOUND:
-                self.leftovers.note_found(*fields)
-            elif topic is Topic.SOUGHT:
-                self.leftovers.note_sought(*fields)
+                self.given.note_found(*fields)
+            elif topic is Topic.SEARCHED:
+                self.given.note_search(*fields)
             elif topic is Topic.MISSED:
                 self._on_miss(*fields)
-            elif topic is Topic.STEPPED:
-                self.leftovers.has_stepped = True
-            elif topic is Topic.CUT:
-                self.cut[fields[0]] = None
+            elif topic is Topic.FIRST_STEP_ENDED:
+                self.given.has_first_step_ended = True
+            elif topic is Topic.UNFINISHED:
+                self.unfinished_files[fields[0]] = None
         return True
 
     def _on_miss(self, path: str, line: str) -> None:
         # The path counts as found if an earlier run removed it.
-        self.leftovers.note_found(path, line)
-        self.leftovers.note_sought(glob.escape(path), line)
-        if self.copy:
-            self.copy.misses[path] += 1
+        self.given.note_found(path, line)
+        self.given.note_search(glob.escape(path), line)
+        if self.folder_copy:
+            self.folder_copy.misses[path] += 1
 
-    def _watch_closes(self) -> None:
-        waiting = select.poll()
-        waiting.register(self._closed, select.POLLIN)
-        if self.keeper.watch.descriptor >= 0:
-            waiting.register(self.keeper.watch.descriptor, select.POLLIN)
-        while self._closed not in dict(waiting.poll()):
-            with self._guarded():
-                self.keeper.hear_closes()
+    def _read_closes_until_stopped(self) -> None:
+        poller = select.poll()
+        poller.register(self._stop_reader, select.POLLIN)
+        if self.keeper.inotify.descriptor >= 0:
+            poller.register(self.keeper.inotify.descriptor, select.POLLIN)
+        while True:
+            ready = dict(poller.poll())
+            if self._stop_reader in ready:
+                return
+            with self._handling():
+                self.keeper.read_closes()
             time.sleep(BETWEEN_CLOSES_S)
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Take the lock, and keep any error in `failure` for the main thread to raise."""
+    def _handling(self) -> Iterator[None]:
+        """Take the lock, and turn any error into the supervisor's failure."""
         with self._lock:
             try:
                 yield
             except Exception as error:
-                self.failure = self.failure or error
+                self.fail(error)
 
 
 def _can_gain_privileges() -> bool:
@@ -163,9 +180,12 @@ def _can_gain_privileges() -> bool:
 
 def _gives_privileges(program: str) -> bool:
     """Return whether the program is setuid or setgid to someone else, or has file capabilities."""
-    with suppress(OSError):
-        found = os.stat(program)
-        changes_user = found.st_mode & stat.S_ISUID and found.st_uid != os.geteuid()
-        changes_group = found.st_mode & stat.S_ISGID and found.st_gid != os.getegid()
-        return bool(changes_user or changes_group) or "security.capability" in os.listxattr(program)
-    return False
+    try:
+        status = os.stat(program)
+        if status.st_mode & stat.S_ISUID and status.st_uid != os.geteuid():
+            return True
+        if status.st_mode & stat.S_ISGID and status.st_gid != os.getegid():
+            return True
+        return "security.capability" in os.listxattr(program)
+    except OSError:
+        return False

@@ -1,5 +1,6 @@
 """Whatever a run does to files is undone, whoever in it writes."""
 
+import json
 import os
 import sqlite3
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import closing
 import pytest
 from file_support import kept_files, kept_in, make_files, tree
 
+from detaudit.disk.keeping.recovery import recover
 from detaudit.errors import RunError
 
 CHANGES = """
@@ -143,6 +145,48 @@ def test_a_queue_in_a_database_is_full_again_for_each_run(work, start, no_kernel
         assert program.output == "2\n"
     program.close()
     assert tree(work) == before
+
+
+def test_a_database_past_the_limit_may_be_read_but_not_written(work, start):
+    with closing(sqlite3.connect("jobs.db")) as database:
+        database.executescript("create table jobs (n); insert into jobs values (1)")
+    content = (work / "jobs.db").read_bytes()
+    connect = "import sqlite3; database = sqlite3.connect('jobs.db', isolation_level=None)\n"
+    reading = start(f"{connect}print(database.execute('select n from jobs').fetchall())", limit=len(content) - 1)
+    reading.run()
+    assert reading.output == "[(1,)]\n"
+    reading.close()
+    writing = start(f"{connect}database.execute('delete from jobs')", limit=len(content) - 1)
+    with pytest.raises(RunError, match="past the limit"):
+        writing.run()
+    assert (work / "jobs.db").read_bytes() == content
+
+
+def test_a_journal_of_the_first_format_is_recovered(tmp_path, work):
+    """An audit may be killed under one version of detaudit, and cleaned up after by the next."""
+    best = work / "best"
+    best.write_text("new")
+    status = best.stat()
+    audit_folder = tmp_path / "originals/killed"
+    make_files(audit_folder, ["1/best"])
+    header = {"format": 1, "host": os.uname().nodename, "folder": str(work)}
+    entry = {
+        "before": ["file", status.st_ino, 10, 0, ""],
+        "attributes": [0o644, status.st_uid, status.st_gid, 0, 0],
+        "states": [["file", status.st_ino, status.st_size, status.st_mtime_ns, ""]],
+        "copy": str(audit_folder / "1/best"),
+        "link": "",
+        "writers": 0,
+        "is_shared": False,
+        "is_unsure": False,
+        "has_new_attributes": False,
+        "is_private": False,
+    }
+    (audit_folder / "journal.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps([str(best), entry])}")
+    (recovered,) = recover(str(work))
+    assert recovered.restored == [str(best)]
+    assert best.read_text() == "old 1/best"
+    assert not audit_folder.exists()
 
 
 def test_a_file_that_is_replaced_or_removed_costs_no_copy(tmp_path, work, start):

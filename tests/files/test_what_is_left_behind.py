@@ -10,7 +10,7 @@ import pytest
 from file_support import kept_files, kept_in, make_files, tree, wait_until, write_program
 from support import detaudit, environment
 
-from detaudit.disk.keeping.turns import take_turn
+from detaudit.disk.keeping.locks import lock_folder
 from detaudit.processes import is_running
 from detaudit.report.model import Report, Verdict
 from detaudit.report.outputs import write_reports
@@ -133,7 +133,7 @@ def test_a_file_that_has_changed_since_an_audit_was_killed_stays(work, state, ha
     before, _ = state()
     audit, _ = hanging()
     audit.kill(), audit.wait()
-    os.close(take_turn(str(work), lambda: None))  # the killed audit's guard has the turn until the run is dead
+    os.close(lock_folder(str(work), lambda: None))  # the killed audit's guard holds the lock until the run is dead
     (journal,) = (work.parent / "originals").glob("*/journal.jsonl")
     while (work / name).stat().st_ctime_ns <= journal.stat().st_mtime_ns:  # the clock of files is coarse
         (work / name).write_text("edited")

@@ -65,9 +65,9 @@ def test_a_kernel_that_refuses_is_named_and_files_are_still_put_back(work):
     before = tree(work)
     under_a_filter = """
 import subprocess, sys, types
-from detaudit.disk.hearing.kernel import KernelEar
-ear = KernelEar(types.SimpleNamespace(allows=lambda _: True, missed=print), watches_setuid=False)
-ear.start(lambda: subprocess.run([sys.executable, "-m", "detaudit", "script", "train.py"]))
+from detaudit.disk.watch.kernel import KernelWatcher
+watcher = KernelWatcher(types.SimpleNamespace(allows=lambda _: True, missed=print), watches_setuid=False)
+watcher.under_filter(lambda: subprocess.run([sys.executable, "-m", "detaudit", "script", "train.py"]))
 """
     variables = environment(work.parent)
     done = subprocess.run([sys.executable, "-c", under_a_filter], env=variables, capture_output=True, text=True)

@@ -1,69 +1,80 @@
-"""Hears from the kernel when a file is made, or is closed after writing, whoever does it. See inotify(7)."""
+"""Tells whether someone else wrote to a file that a run writes too.
 
-import ctypes
-import os
-import struct
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+Each time that a run opens a file for writing, the keeper counts a writer. inotify reports each close by a writer,
+whoever it is. So one close too many was someone else's. Once the last of the run's writers has closed the file, its
+state is noted, and any later change is someone else's too.
+"""
 
-CLOSED = 0x8
-CLOSED_UNWRITTEN = 0x10
-OPENED = 0x20
-CREATED = 0x100
-REMOVED = 0x200
-# This is IN_EXCL_UNLINK. Without it, a file that has lost its name would be taken for the next of that name.
-_NOT_ONCE_REMOVED = 0x4000000
-_HEADER = struct.Struct("iIII")
+from collections import Counter
 
-_libc = ctypes.CDLL(None)
+from detaudit.disk.keeping.changed_paths import ChangedPaths
+from detaudit.disk.keeping.journal import JournalEntry
+from detaudit.disk.stamps import ABSENT, ANY_FILE, FILE, Stamp, stamp
+from detaudit.disk.watch.inotify import IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_CREATE, IN_DELETE, IN_OPEN, FileEvent
 
 
-class FileEvent(NamedTuple):
-    path: str
-    kind: int
+class CloseCounter:
+    """Brings the journal's entries up to date with what inotify reports."""
 
+    def __init__(self, paths: ChangedPaths) -> None:
+        self._paths = paths
+        # For each original, this counts the opens since a writer last closed it, less the closes by readers.
+        self._recent_opens: Counter[str] = Counter()
 
-class FolderWatch:
-    """An inotify instance that watches folders and single files.
+    def on_event(self, event: FileEvent, *, are_writers_counted: bool) -> None:
+        """Handle one event. Without the kernel's filter, a run may have writers that were not counted."""
+        path = event.path
+        entry = self._paths.entries.get(path)
+        if entry is None:
+            return
+        if event.mask & IN_OPEN:
+            self._recent_opens[path] += 1
+            return
+        if event.mask & IN_CLOSE_NOWRITE:
+            self._recent_opens[path] -= 1
+            return
+        found = stamp(path)
+        if event.mask & IN_CLOSE_WRITE:
+            self._on_close(path, entry, found, are_writers_counted=are_writers_counted)
+        elif event.mask & IN_CREATE:
+            self._on_create(path, entry, found)
+        elif event.mask & IN_DELETE:
+            self._on_delete(path, entry, found)
+        self._paths.journal.write([path])
 
-    If the kernel refuses, or has no watches left, there are no events. A file then counts as open until the run ends.
-    """
-
-    def __init__(self) -> None:
-        self.descriptor = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-        self._paths: dict[int, str] = {}
-
-    def watch(self, folder: str) -> None:
-        wanted = CLOSED | CREATED | REMOVED | _NOT_ONCE_REMOVED
-        number = _libc.inotify_add_watch(self.descriptor, os.fsencode(folder), wanted)
-        self._paths[number] = folder
-
-    def watch_opens(self, file: str) -> None:
-        """Also report each opening of this file. Every reader causes one, so whole folders are not watched for it."""
-        self._paths[_libc.inotify_add_watch(self.descriptor, os.fsencode(file), OPENED | CLOSED_UNWRITTEN)] = file
-
-    def events(self) -> Iterator[FileEvent]:
-        """Yield the events that have happened since the last call."""
-        # The read raises once there are no more events.
-        with suppress(OSError):
-            while data := os.read(self.descriptor, 1 << 16):
-                yield from self._parsed(data)
+    def run_ended(self) -> None:
+        """Settle every entry. No process of the run is left, so each file is in its final state."""
+        unsettled = []
+        for path, entry in self._paths.entries.items():
+            entry.writers = 0
+            if entry.has_wildcards:
+                entry.settle(stamp(path))
+                entry.drop_wildcards()
+                unsettled.append(path)
+        self._paths.journal.write(unsettled)
 
     def forget(self) -> None:
-        for number in self._paths:
-            _libc.inotify_rm_watch(self.descriptor, number)
-        self._paths.clear()
+        self._recent_opens.clear()
 
-    def close(self) -> None:
-        with suppress(OSError):
-            os.close(self.descriptor)
+    def _on_close(self, path: str, entry: JournalEntry, found: Stamp, *, are_writers_counted: bool) -> None:
+        recent_opens = self._recent_opens.pop(path, 0)
+        # Whoever came after the last close, and left the file as it was then, has only read it.
+        has_only_read = recent_opens > 0 and found in entry.states
+        if entry.writers > 0:
+            entry.writers -= 1
+        elif are_writers_counted and not has_only_read:
+            entry.is_shared = True
+        if entry.writers == 0:
+            self._paths.settle(path, found)
 
-    def _parsed(self, data: bytes) -> Iterator[FileEvent]:
-        offset = 0
-        while offset < len(data):
-            number, kind, _, length = _HEADER.unpack_from(data, offset)
-            offset += _HEADER.size + length
-            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-            if watched := self._paths.get(number):
-                yield FileEvent(os.path.join(watched, name) if name else watched, kind)
+    def _on_create(self, path: str, entry: JournalEntry, found: Stamp) -> None:
+        """Narrow the entry from any file to the one that was made, so that a file put in its place is told apart."""
+        if found.kind == FILE and ANY_FILE in entry.states:
+            entry.states.remove(ANY_FILE)
+            self._paths.expect(path, found.wildcard())
+
+    def _on_delete(self, path: str, entry: JournalEntry, found: Stamp) -> None:
+        """Drop the entry of a temporary file that is gone, since some programs make millions of them."""
+        is_temporary = entry.is_private and entry.is_new
+        if is_temporary and found == ABSENT:
+            del self._paths.entries[path]

@@ -15,9 +15,13 @@ def database_of(path: str) -> str:
     """Return the database that the file is or belongs to, or an empty string."""
     for suffix in (_LOG, _INDEX, _JOURNAL, ""):
         database = path.removesuffix(suffix)
-        if path.endswith(suffix) and _start_of(database) == _HEADER:
+        if path.endswith(suffix) and _first_bytes(database) == _HEADER:
             return database
     return ""
+
+
+def is_database(path: str) -> bool:
+    return database_of(path) == path
 
 
 def has_unfinished_work(database: str) -> bool:
@@ -27,20 +31,22 @@ def has_unfinished_work(database: str) -> bool:
 
 def is_first_read(locked: str) -> bool:
     """Return whether the write lock on this file is only a first reader's, who takes it to fill the empty index."""
-    return locked.endswith(_INDEX) and not _start_of(locked).strip(b"\0")
+    if not locked.endswith(_INDEX):
+        return False
+    return _first_bytes(locked).strip(b"\0") == b""
 
 
-def _start_of(path: str) -> bytes:
+def _first_bytes(path: str) -> bytes:
     if stamp(path).kind == FILE:
-        with suppress(OSError), open(path, "rb", opener=_unnoticed) as file:
+        with suppress(OSError), open(path, "rb", opener=_open_keeping_access_time) as file:
             return file.read(len(_HEADER))
     return b""
 
 
-def _unnoticed(path: str, flags: int) -> int:
+def _open_keeping_access_time(path: str, flags: int) -> int:
     """Open a file without changing its access time, which is what tells whether a run has read it."""
     try:
         return os.open(path, flags | os.O_NOATIME)
-    # Only the owner may use O_NOATIME.
     except PermissionError:
+        # Only the owner may use O_NOATIME.
         return os.open(path, flags)

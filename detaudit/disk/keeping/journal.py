@@ -1,4 +1,8 @@
-"""The paths that an audit has changed. Each is written down first, so that a later audit can recover after a crash."""
+"""Writes down each path before a run changes it, so that a later audit can recover after a crash.
+
+The file has a header, and then a line of JSON for each update of an entry. The last line for a path counts. A later
+version of detaudit may have to read it, so the names of the fields of `JournalEntry` are part of its format.
+"""
 
 import fcntl
 import json
@@ -10,10 +14,10 @@ from typing import IO, Any
 
 from detaudit.disk.stamps import ABSENT, FILE, Attributes, Stamp
 
-JOURNAL = "journal.jsonl"
+JOURNAL_NAME = "journal.jsonl"
 FORMAT = 1
 # An entry keeps several states, since a few processes may each have a call under way.
-_MOST_STATES = 8
+_MAX_EARLIER_STATES = 8
 
 
 @dataclass(kw_only=True)
@@ -24,7 +28,7 @@ class JournalEntry:
     other state is someone else's work.
     """
 
-    # This is the state to go back to.
+    # Restoring goes back to this state and these attributes.
     before: Stamp
     attributes: Attributes
     states: list[Stamp] = field(default_factory=list)
@@ -43,13 +47,18 @@ class JournalEntry:
 
     def expect(self, state: Stamp) -> None:
         """Add a state in which the runs may leave the path."""
-        earlier = [each for each in self.states if each != state]
-        self.states = [*earlier[-_MOST_STATES:], state]
+        earlier = [other for other in self.states if other != state]
+        self.states = [*earlier[-_MAX_EARLIER_STATES:], state]
 
     def state_for(self, found: Stamp) -> Stamp | None:
         """Return a state of the runs' that explains what was found, or None if someone else has changed the path."""
         covering = [state for state in self.states if state.covers(found)]
-        return next((state for state in covering if state.is_open), found) if covering else None
+        if not covering:
+            return None
+        for state in covering:
+            if state.is_wildcard:
+                return state
+        return found
 
     def is_ours(self, found: Stamp) -> bool:
         """Return whether what was found at the path is the work of the runs alone."""
@@ -58,8 +67,15 @@ class JournalEntry:
     def settle(self, found: Stamp) -> None:
         """Note that the runs have stopped writing to the file, so that a further change to it is someone else's."""
         if found.kind == FILE and self.state_for(found):
-            self.states = [state for state in self.states if not state.is_open]
+            self.drop_wildcards()
             self.expect(found)
+
+    def drop_wildcards(self) -> None:
+        self.states = [state for state in self.states if not state.is_wildcard]
+
+    @property
+    def has_wildcards(self) -> bool:
+        return any(state.is_wildcard for state in self.states)
 
     @property
     def is_new(self) -> bool:
@@ -76,7 +92,7 @@ class Journal:
 
     def __init__(self, folder: str, working_folder: str, *, is_written: bool) -> None:
         self.entries: dict[str, JournalEntry] = {}
-        self.path = os.path.join(folder, JOURNAL)
+        self.path = os.path.join(folder, JOURNAL_NAME)
         self._header = {"format": FORMAT, "host": os.uname().nodename, "folder": working_folder}
         self._is_written = is_written
         self._file: IO[str] | None = None
@@ -89,33 +105,29 @@ class Journal:
         if not self._is_written:
             return
         try:
-            if self._file is None:
-                self._start()
-            assert self._file
-            self._file.writelines(_line(path, self.entries.get(path)) for path in paths)
-            self._file.flush()
+            file = self._file or self._rewrite()
+            file.writelines(_line(path, self.entries.get(path)) for path in paths)
+            file.flush()
             if durably:
-                os.fsync(self._file.fileno())
+                os.fsync(file.fileno())
         except OSError:
             if durably:
                 raise
 
     def compact(self) -> None:
-        """Drop the lines that no longer matter."""
-        if self._file and self.entries:
+        """Drop the lines that no longer matter, or the whole file if there are no entries."""
+        if self._file is None:
+            return
+        if self.entries:
             with suppress(OSError):
-                self._start()
-        else:
-            self.remove()
+                self._rewrite()
+            return
+        with suppress(OSError):
+            os.unlink(self.path)
+        self._close()
 
-    def remove(self) -> None:
-        if self._file:
-            with suppress(OSError):
-                os.unlink(self.path)
-            self._close()
-
-    def _start(self) -> None:
-        """Write the whole journal to a new file, and put that in place of the old one."""
+    def _rewrite(self) -> IO[str]:
+        """Write the whole journal to a new file, put that in place of the old one, and return it."""
         folder = os.path.dirname(self.path)
         os.makedirs(folder, mode=0o700, exist_ok=True)
         # The file gets its name only once it is locked, or another audit could take it for an abandoned one.
@@ -134,6 +146,7 @@ class Journal:
             raise
         self._close()
         self._file = draft
+        return draft
 
     def _close(self) -> None:
         # Closing may fail on a full disk.
@@ -146,22 +159,25 @@ class Journal:
 def read_journal(file: IO[str]) -> tuple[dict[str, Any], dict[str, JournalEntry]]:
     """Return the header and the entries. A line that a crash cut short is skipped: its change never happened."""
     header = json.loads(file.readline())
-    entries = {}
+    latest_fields = {}
     for line in file:
         try:
             path, fields = json.loads(line)
         except ValueError:
             continue
-        entries[path] = fields
-    return header, {path: _entry(fields) for path, fields in entries.items() if fields}
+        latest_fields[path] = fields
+    entries = {path: _entry_from(fields) for path, fields in latest_fields.items() if fields}
+    return header, entries
 
 
 def _line(path: str, entry: JournalEntry | None) -> str:
+    """Return the line for an entry. Without one, the line says that the path's entry has been dropped."""
+    fields = vars(entry) if entry else None
     # The newline comes first, to end a line that a full disk has cut short.
-    return "\n" + json.dumps([path, entry and vars(entry)])
+    return "\n" + json.dumps([path, fields])
 
 
-def _entry(fields: dict[str, Any]) -> JournalEntry:
+def _entry_from(fields: dict[str, Any]) -> JournalEntry:
     entry = JournalEntry(**fields)
     entry.before = Stamp(*entry.before)
     entry.attributes = Attributes(*entry.attributes)

@@ -15,39 +15,41 @@ OUTSIDE = "outside-the-working-folder"
 class KeptOutputs:
     """The files that the runs wrote: all of the first run's, and those of a later run that differ from them.
 
-    They wait in a folder of detaudit's until the audit ends, since a later run might find them in the user's.
+    They wait in a staging folder of detaudit's until the audit ends, since a later run might find them in the user's.
     """
 
-    def __init__(self, folder: Path, waiting: Path, working_folder: str) -> None:
+    def __init__(self, folder: Path, staging_folder: Path, working_folder: str) -> None:
         self.folder = folder
-        self.count = 0
-        self._waiting = waiting
+        self.run_count = 0
+        self.file_count = 0
+        self._staging_folder = staging_folder
         self._working_folder = working_folder
-        self._first: dict[str, tuple[int, str]] = {}
-        self.runs = 0
+        # The content of a file is known by its hash, and that of a symbolic link by its target.
+        self._contents_in_first_run: dict[str, tuple[int, str]] = {}
 
     def add_run(self, written: Iterable[str]) -> None:
-        self.runs += 1
+        self.run_count += 1
         for path in written:
             found = stamp(path)
             if found.kind not in (FILE, LINK):
                 continue
-            content = digest(path), found.target
-            if self.runs == 1:
-                self._first[path] = content
-            elif self._first.get(path) == content:
+            content = (digest(path), found.target)
+            if self.run_count == 1:
+                self._contents_in_first_run[path] = content
+            elif self._contents_in_first_run.get(path) == content:
                 continue
-            place = self._waiting / f"run-{self.runs}" / self._name(path)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, place, follow_symlinks=False)
-            self.count += 1
+            staged = self._staging_folder / f"run-{self.run_count}" / self._relative_name(path)
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, staged, follow_symlinks=False)
+            self.file_count += 1
 
     def deliver(self) -> None:
-        for run in sorted(self._waiting.glob("run-*")):
+        """Move the files to the folder that the user asked for."""
+        for run_folder in sorted(self._staging_folder.glob("run-*")):
             self.folder.mkdir(parents=True, exist_ok=True)
-            shutil.move(run, self.folder)
+            shutil.move(run_folder, self.folder)
 
-    def _name(self, path: str) -> str:
+    def _relative_name(self, path: str) -> str:
         if is_within(path, self._working_folder):
             return os.path.relpath(path, self._working_folder)
         return OUTSIDE + path

@@ -1,40 +1,51 @@
-"""Finishes the job of an audit that was killed, or whose machine lost power."""
+"""Puts back the files of an audit that was killed, or whose machine lost power."""
 
 import fcntl
 import glob
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from detaudit.disk.keeping.journal import FORMAT, JOURNAL, JournalEntry, read_journal
+from detaudit.disk.keeping.journal import FORMAT, JOURNAL_NAME, JournalEntry, read_journal
 from detaudit.disk.keeping.originals import Originals, originals_root, remove_empty_folders
-from detaudit.disk.keeping.restoring import Stayed, is_changed, restore
+from detaudit.disk.keeping.restoring import Unrestored, is_changed, restore
 from detaudit.disk.stamps import FILE, direct_stamp
 
 
 class Recovered(NamedTuple):
+    """What became of the paths in one abandoned journal."""
+
     restored: list[str]
-    stayed: dict[str, Stayed]
+    unrestored: dict[str, Unrestored]
     # If someone else may have written a path, this says where the content that it had is kept.
     set_aside: dict[str, str]
 
 
 def recover(working_folder: str) -> Iterator[Recovered]:
     """Restore from each abandoned journal of this machine, and from those for this folder from any machine."""
-    for path in sorted(glob.glob(os.path.join(glob.escape(originals_root()), "*", JOURNAL)), reverse=True):
+    pattern = os.path.join(glob.escape(originals_root()), "*", JOURNAL_NAME)
+    newest_first = sorted(glob.glob(pattern), reverse=True)
+    for path in newest_first:
         with suppress(OSError, ValueError), open(path, "r+") as file:
+            # This raises if the journal's audit is alive.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 # Its audit is alive, and has just replaced the journal.
                 continue
             header, entries = read_journal(file)
-            is_near = header["host"] == os.uname().nodename or header["folder"] == working_folder
-            # With its folder gone, or on a disk that is not mounted, there is nowhere to put anything back.
-            if header["format"] == FORMAT and is_near and os.path.isdir(header["folder"]):
-                yield _finish(path, entries, _time_of_death(file))
+            if _can_recover(header, working_folder):
+                yield _recover_journal(path, entries, _time_of_death(file))
+
+
+def _can_recover(header: dict[str, Any], working_folder: str) -> bool:
+    is_from_here = header["host"] == os.uname().nodename or header["folder"] == working_folder
+    if not is_from_here or header["format"] != FORMAT:
+        return False
+    # With its folder gone, or on a disk that is not mounted, there is nowhere to put anything back.
+    return os.path.isdir(header["folder"])
 
 
 def _time_of_death(journal: IO[str]) -> float:
@@ -46,29 +57,40 @@ def _time_of_death(journal: IO[str]) -> float:
     return max(os.fstat(journal.fileno()).st_mtime, booted)
 
 
-def _finish(journal: str, entries: dict[str, JournalEntry], died: float) -> Recovered:
+def _recover_journal(journal: str, entries: dict[str, JournalEntry], time_of_death: float) -> Recovered:
     """Restore the paths of one journal, and remove it with the originals that are no longer needed."""
+    originals = Originals(sys.maxsize, os.path.dirname(journal))
     for path, entry in entries.items():
-        with suppress(OSError):
-            # A file that was open may hold anything, but only if it has not been written to since.
-            if os.lstat(path).st_ctime <= died:
-                entry.settle(direct_stamp(path))
-        entry.states = [state for state in entry.states if not state.is_open]
+        _settle(path, entry, time_of_death)
     changed = [path for path, entry in entries.items() if is_changed(path, entry) and not entry.is_private]
-    folder = os.path.dirname(journal)
     unsure = [path for path in changed if entries[path].is_unsure and direct_stamp(path).kind == FILE]
-    set_aside = {path: Originals(sys.maxsize, folder).copy(path) for path in unsure}
-    stayed = restore(entries, entries)
-    needed = {each.original for each in stayed.values()}
-    for entry in entries.values():
-        for place in {entry.copy, entry.link} - needed - {""}:
-            with suppress(OSError):
-                os.unlink(place)
-        hidden = f"/.detaudit-{os.path.basename(folder)}"
-        if hidden in entry.link:
-            remove_empty_folders(entry.link.partition(hidden)[0] + hidden)
+    set_aside = {path: originals.copy(path) for path in unsure}
+
+    unrestored = restore(entries, entries)
+
+    needed = {outcome.original for outcome in unrestored.values()}
+    _discard_originals(originals, entries.values(), needed)
     os.unlink(journal)
+    originals.discard_draft()
+    remove_empty_folders(originals.folder)
+    restored = [path for path in changed if path not in unrestored]
+    return Recovered(restored, unrestored, set_aside)
+
+
+def _settle(path: str, entry: JournalEntry, time_of_death: float) -> None:
+    """Take a file that was open for the run's work, whatever it holds, unless it has been written to since."""
     with suppress(OSError):
-        os.unlink(os.path.join(folder, "unfinished"))
-    remove_empty_folders(folder)
-    return Recovered([path for path in changed if path not in stayed], stayed, set_aside)
+        if os.lstat(path).st_ctime <= time_of_death:
+            entry.settle(direct_stamp(path))
+    entry.drop_wildcards()
+
+
+def _discard_originals(originals: Originals, entries: Iterable[JournalEntry], needed: Collection[str]) -> None:
+    for entry in entries:
+        for kept_path in (entry.copy, entry.link):
+            if kept_path and kept_path not in needed:
+                originals.discard(kept_path)
+        top_of_disk, folder_name, _ = entry.link.partition(f"/{originals.name_on_other_disks}")
+        is_on_other_disk = bool(folder_name)
+        if is_on_other_disk:
+            remove_empty_folders(top_of_disk + folder_name)

@@ -1,93 +1,121 @@
-"""Puts back what the runs changed, and leaves alone whatever someone else has changed since."""
+"""Puts back the paths of a journal, and leaves alone whatever someone else has changed since."""
 
 import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from detaudit.disk.keeping.journal import JournalEntry
 from detaudit.disk.keeping.originals import sync
 from detaudit.disk.keeping.sparse import copy_content
-from detaudit.disk.places import is_bytecode
-from detaudit.disk.stamps import ABSENT, FILE, FOLDER, LINK, Attributes, Stamp, attributes, direct_stamp, is_direct
+from detaudit.disk.locations import is_bytecode
+from detaudit.disk.stamps import ABSENT, FILE, FOLDER, LINK, attributes, direct_stamp, is_direct
 
-THEIRS = "someone else changed it, or opened it for writing while a run had it open"
-_FOR_OWNER = 0o700
+CHANGED_BY_OTHERS = "someone else changed it, or opened it for writing while a run had it open"
+_OWNER_ACCESS = 0o700
+
+# Such a function writes the entry of a path to the journal.
+WriteEntry = Callable[[str], None]
 
 
-class Stayed(NamedTuple):
-    """Why a path was not put back."""
+class Unrestored(NamedTuple):
+    """Says why a path was not put back, and where its original is kept if there was one."""
 
     reason: str
-    # This is where the original is kept, if there was one.
     original: str
 
 
 def restore(
-    entries: Mapping[str, JournalEntry], paths: Iterable[str], note: Callable[[str], None] = lambda _: None
-) -> dict[str, Stayed]:
+    entries: Mapping[str, JournalEntry], paths: Iterable[str], write_entry: WriteEntry = lambda _: None
+) -> dict[str, Unrestored]:
     """Restore the paths, and return those that stay as they are. No audited process may be running.
 
-    `note` writes an entry to the journal. It is safe to do all this again after a crash half-way through.
+    It is safe to do all this again after a crash half-way through.
     """
-    stayed = {}
-    ours = []
+    unrestored = {}
+    outer_first = []
     for path in sorted(paths):
-        entry, found = entries[path], direct_stamp(path)
+        entry = entries[path]
+        found = direct_stamp(path)
         if entry.is_ours(found):
-            ours.append(path)
+            outer_first.append(path)
         elif found != entry.before:
-            stayed[path] = Stayed(THEIRS, entry.kept)
-    # Inner paths are cleared first and brought back last. A file may have taken the place of a folder, or a link that
-    # of either.
-    for step, order in ((_unlock, ours), (_clear, ours[::-1]), (_bring_back, ours), (_reset, ours[::-1])):
-        for path in order:
+            unrestored[path] = Unrestored(CHANGED_BY_OTHERS, entry.kept)
+    inner_first = outer_first[::-1]
+
+    def apply(step: Callable[[str, JournalEntry], None], ordered_paths: list[str]) -> None:
+        for path in ordered_paths:
+            if path in unrestored:
+                continue
             try:
-                if path not in stayed:
-                    step(path, entries[path], note)
+                step(path, entries[path])
             except OSError as error:
-                is_inhabited = error.errno == errno.ENOTEMPTY
-                reason = "it holds files that the runs were not seen to make" if is_inhabited else error.strerror
-                stayed[path] = Stayed(reason or str(error), entries[path].kept)
-    return stayed
+                unrestored[path] = Unrestored(_reason_for(error), entries[path].kept)
+
+    # All is cleared before anything is brought back, since a file may have taken the place of a folder, or a link that
+    # of either.
+    apply(_make_accessible, outer_first)
+    apply(partial(_clear, write_entry=write_entry), inner_first)
+    apply(partial(_bring_back, write_entry=write_entry), outer_first)
+    apply(_restore_attributes, inner_first)
+    return unrestored
 
 
 def is_changed(path: str, entry: JournalEntry) -> bool:
-    return direct_stamp(path) != entry.before or (entry.has_new_attributes and not entry.is_new)
+    if direct_stamp(path) != entry.before:
+        return True
+    return entry.has_new_attributes and not entry.is_new
 
 
-def _unlock(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+def _reason_for(error: OSError) -> str:
+    if error.errno == errno.ENOTEMPTY:
+        return "it holds files that the runs were not seen to make"
+    return error.strerror or str(error)
+
+
+def _make_accessible(path: str, entry: JournalEntry) -> None:
     """Give the owner access to a file or folder that a run has made read-only."""
-    is_locked = direct_stamp(path).kind in (FILE, FOLDER) and not os.access(path, os.R_OK | os.W_OK)
-    if is_locked and (entry.has_new_attributes or entry.is_new):
+    is_inaccessible = direct_stamp(path).kind in (FILE, FOLDER) and not os.access(path, os.R_OK | os.W_OK)
+    has_mode_of_run = entry.has_new_attributes or entry.is_new
+    if is_inaccessible and has_mode_of_run:
         with suppress(PermissionError):
-            os.chmod(path, attributes(path).mode | _FOR_OWNER)
+            os.chmod(path, attributes(path).mode | _OWNER_ACCESS)
 
 
-def _clear(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+def _clear(path: str, entry: JournalEntry, write_entry: WriteEntry) -> None:
     """Remove what the runs put at the path, unless it is the original file itself."""
     found = direct_stamp(path)
     if found in (ABSENT, entry.before) or found.is_same_file(entry.before):
         return
-    if entry.before.kind == FILE and not any(map(os.path.lexists, (entry.copy, entry.link))):
+    if entry.before.kind == FILE and not _has_kept_original(entry):
         raise FileNotFoundError(errno.ENOENT, "its kept original is gone")
     entry.expect(ABSENT)
     if not entry.is_new:
-        note(path)
-    if found.kind != FOLDER:
+        write_entry(path)
+    if found.kind == FOLDER:
+        _remove_folder(path)
+    else:
         os.unlink(path)
-        return
-    if is_bytecode(path):
-        shutil.rmtree(path)
-        return
-    if os.listdir(path) == ["__pycache__"]:
-        shutil.rmtree(os.path.join(path, "__pycache__"))
-    os.rmdir(path)
 
 
-def _bring_back(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+def _has_kept_original(entry: JournalEntry) -> bool:
+    return os.path.lexists(entry.copy) or os.path.lexists(entry.link)
+
+
+def _remove_folder(folder: str) -> None:
+    """Remove a folder that holds nothing but Python's bytecode. Raises OSError if it holds anything else."""
+    if is_bytecode(folder):
+        shutil.rmtree(folder)
+        return
+    if os.listdir(folder) == ["__pycache__"]:
+        shutil.rmtree(os.path.join(folder, "__pycache__"))
+    os.rmdir(folder)
+
+
+def _bring_back(path: str, entry: JournalEntry, write_entry: WriteEntry) -> None:
     if entry.is_new or direct_stamp(path) == entry.before:
         return
     if not is_direct(path):
@@ -98,11 +126,11 @@ def _bring_back(path: str, entry: JournalEntry, note: Callable[[str], None]) -> 
     elif entry.before.kind == LINK:
         os.symlink(entry.before.target, path)
     else:
-        _bring_back_file(path, entry, note)
+        _bring_back_file(path, entry, write_entry)
     entry.has_new_attributes = True
 
 
-def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
+def _bring_back_file(path: str, entry: JournalEntry, write_entry: WriteEntry) -> None:
     """Restore a file. Its own inode comes back if it can, which keeps its other hard links and its attributes."""
     if direct_stamp(path) == ABSENT and os.path.lexists(entry.link):
         os.link(entry.link, path, follow_symlinks=False)
@@ -114,8 +142,8 @@ def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]
             # No run has written to the file.
             return
         raise FileNotFoundError(errno.ENOENT, "it was written to with no warning, so there is no copy")
-    entry.expect(found.opened())
-    note(path)
+    entry.expect(found.wildcard())
+    write_entry(path)
     copy_content(entry.copy, path)
     with suppress(PermissionError):
         shutil.copystat(entry.copy, path)
@@ -123,22 +151,19 @@ def _bring_back_file(path: str, entry: JournalEntry, note: Callable[[str], None]
     sync(path)
 
 
-def _reset(path: str, entry: JournalEntry, note: Callable[[str], None]) -> None:
-    """Restore the owner, permissions and times."""
+def _restore_attributes(path: str, entry: JournalEntry) -> None:
+    """Restore the times, the owner and the permissions."""
     if entry.is_new or not entry.has_new_attributes:
         return
-    was, now = entry.attributes, attributes(path)
-    # Only the owner may set them. If we are not the owner, the run could not have changed them either.
+    original = entry.attributes
+    current = attributes(path)
+    # Only the owner may set them. If this process is not the owner's, the run could not have changed them either.
     with suppress(PermissionError):
-        _set_attributes(path, entry.before, was, now)
-
-
-def _set_attributes(path: str, found: Stamp, was: Attributes, now: Attributes) -> None:
-    os.utime(path, ns=(was.accessed, was.modified), follow_symlinks=False)
-    try:
-        if (was.owner, was.group) != (now.owner, now.group):
-            os.chown(path, was.owner, was.group, follow_symlinks=False)
-    finally:
-        if found.kind != LINK:
-            # The mode is set last, since a change of owner clears the setuid and setgid bits.
-            os.chmod(path, was.mode)
+        os.utime(path, ns=(original.accessed, original.modified), follow_symlinks=False)
+        try:
+            if (original.owner, original.group) != (current.owner, current.group):
+                os.chown(path, original.owner, original.group, follow_symlinks=False)
+        finally:
+            if entry.before.kind != LINK:
+                # The mode is set last, since a change of owner clears the setuid and setgid bits.
+                os.chmod(path, original.mode)

@@ -6,47 +6,48 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 
-_BLOCK = 512
+_BLOCK_BYTES = 512
 
 
 def room_for(path: str) -> int:
     """Return how many bytes a copy of the file takes."""
     with suppress(OSError):
-        found = os.lstat(path)
+        status = os.lstat(path)
         # A file on a disk that compresses also uses fewer blocks than its size, so the data is measured.
-        if _may_have_holes(found):
+        if _may_have_holes(status):
             with open(path, "rb") as file:
-                return sum(end - start for start, end in _stretches(file.fileno()))
-        return found.st_size
+                return sum(end - start for start, end in _data_ranges(file.fileno()))
+        return status.st_size
     return 0
 
 
 def copy_content(source: str, target: str) -> None:
     """Copy the content, and leave the holes as holes. If the target exists, it keeps its inode."""
-    found = os.stat(source)
-    if not _may_have_holes(found):
+    status = os.stat(source)
+    if not _may_have_holes(status):
         shutil.copyfile(source, target)
         return
-    with open(source, "rb") as reading, open(target, "wb") as writing:
-        for start, end in _stretches(reading.fileno()):
-            os.lseek(writing.fileno(), start, os.SEEK_SET)
-            while sent := os.sendfile(writing.fileno(), reading.fileno(), start, end - start):
+    with open(source, "rb") as source_file, open(target, "wb") as target_file:
+        for start, end in _data_ranges(source_file.fileno()):
+            os.lseek(target_file.fileno(), start, os.SEEK_SET)
+            while sent := os.sendfile(target_file.fileno(), source_file.fileno(), start, end - start):
                 start += sent
-        writing.truncate(found.st_size)
+        target_file.truncate(status.st_size)
 
 
-def _may_have_holes(found: os.stat_result) -> bool:
-    return found.st_blocks * _BLOCK < found.st_size
+def _may_have_holes(status: os.stat_result) -> bool:
+    return status.st_blocks * _BLOCK_BYTES < status.st_size
 
 
-def _stretches(descriptor: int) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each stretch of data."""
+def _data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each range of the file that is no hole."""
     end = 0
     while True:
         try:
             start = os.lseek(descriptor, end, os.SEEK_DATA)
         except OSError as error:
-            if error.errno == errno.ENXIO:
+            is_past_last_data = error.errno == errno.ENXIO
+            if is_past_last_data:
                 return
             raise
         end = os.lseek(descriptor, start, os.SEEK_HOLE)

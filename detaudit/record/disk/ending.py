@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import math
 import os
 import sys
 import threading
@@ -13,15 +14,17 @@ from typing import Any
 
 from detaudit import processes
 from detaudit.disk import saves
-from detaudit.disk.changes import WRITING
+from detaudit.disk.changes import WRITE_FLAGS
 from detaudit.disk.descriptors import Descriptor
-from detaudit.disk.line import RunSettings, Topic, tell
-from detaudit.disk.places import is_followed
+from detaudit.disk.locations import is_followed
+from detaudit.disk.protocol import RunSettings, Topic, send
+from detaudit.disk.saves import OpenFiles
 from detaudit.record.disk.callers import real_path
 from detaudit.record.patching import wrap
 
 # The program gets this long for its own clean-up, not counting the time that it spends saving.
 GRACE_S = 5.0
+_TIMER_THREAD_NAME = __name__
 
 
 class Ending:
@@ -35,138 +38,162 @@ class Ending:
         self._settings = settings
         self._logs: set[Descriptor] = set()
         self._open_at_stop: set[Descriptor] = set()
-        # This has each open file's time stamp, and when that stamp was first seen.
-        self._changed: dict[Descriptor, tuple[int, float]] = {}
-        # The main thread has opened these since the stop.
-        self._opened_by_main: set[str] = set()
-        self._stopped_process: int | None = None
-        self._is_closing = False
+        # Each open file is listed with its modification time, and with the moment when that was first seen.
+        self._last_changes: dict[Descriptor, tuple[int, float]] = {}
+        self._opened_by_main_since_stop: set[str] = set()
+        # A forked child inherits this object, but has not been stopped itself.
+        self._stopped_pid: int | None = None
+        self._blocks_new_saves = False
 
     def first_step_ended(self) -> None:
         self._logs |= set(self._open_files())
-        tell(self._settings.socket, Topic.STEPPED)
+        send(self._settings.socket, Topic.FIRST_STEP_ENDED)
 
     def stop(self) -> None:
         """Prepare for the SystemExit that the caller will raise. The program may catch it, or have endless threads."""
-        if self._stopped_process == os.getpid():
+        if self._is_stopped():
             return
-        self._stopped_process = os.getpid()
+        self._stopped_pid = os.getpid()
         self._open_at_stop = set(self._open_files()) - self._logs
-        if self._open_at_stop:
-            texts = {file.fileno() for file in _python_files() if isinstance(file, io.TextIOWrapper)}
-            self._logs |= {each for each in self._open_at_stop if each.number in texts or saves.is_appended(each)}
-        # Leaving a pool, or the interpreter, ends children that the program would have waited for.
-        # The other start methods build on this module.
-        if module := sys.modules.get("multiprocessing.popen_fork"):
-            wrap(ExitStack(), module.Popen, "terminate", self._terminate)
-        atexit.register(self._let_threads_finish)
-        sys.addaudithook(self._on_open)
-        threading.Thread(target=self._end_in_time, name=__name__, daemon=True).start()
+        self._logs |= _text_or_appended(self._open_at_stop)
+        # Leaving a pool, or the interpreter, ends children that the program would have waited for. The other start
+        # methods build on this module.
+        if popen_fork := sys.modules.get("multiprocessing.popen_fork"):
+            wrap(ExitStack(), popen_fork.Popen, "terminate", self._terminate_after_saves)
+        atexit.register(self._wait_for_daemon_threads)
+        sys.addaudithook(self._on_audit_event)
+        threading.Thread(target=self._exit_after_grace, name=_TIMER_THREAD_NAME, daemon=True).start()
 
-    def _end_in_time(self) -> None:
+    def _is_stopped(self) -> bool:
+        return self._stopped_pid == os.getpid()
+
+    def _exit_after_grace(self) -> None:
         """End the process if it has not ended by itself after the grace period and its saves."""
         try:
-            self._allow_grace(lambda: GRACE_S)
-            self._close()
-            saves.await_saves(lambda: saves.likely_saves(self._other_processes(), self._settings.own))
+            self._wait_out_grace()
+            self._finish_saves()
+            saves.wait_for_saves(self._saves_of_other_processes)
             for file in _python_files():
                 with suppress(Exception):
                     file.flush()
         finally:
             os._exit(0)
 
-    def _let_threads_finish(self) -> None:
+    def _wait_for_daemon_threads(self) -> None:
         """At exit, wait for the saves of daemon threads, which would die with the process."""
-        self._logs |= {each for each in self._open_files() if each.path in self._opened_by_main}
-        others = [each for each in threading.enumerate() if each.name != __name__ and each.daemon]
-        if others and self._stopped_process == os.getpid() and self._saves():
-            self._allow_grace(lambda: min(GRACE_S, saves.BETWEEN_FILES_S))
-            self._close()
+        # The main thread has ended, so nothing more will be saved to the files that it left open.
+        opened_by_main = self._opened_by_main_since_stop
+        self._logs |= {descriptor for descriptor in self._open_files() if descriptor.path in opened_by_main}
+        has_daemons = any(thread.daemon and thread.name != _TIMER_THREAD_NAME for thread in threading.enumerate())
+        if has_daemons and self._is_stopped() and self._saves():
+            self._wait_out_grace(at_most_s=saves.BETWEEN_FILES_S)
+            self._finish_saves()
 
-    def _allow_grace(self, seconds: Callable[[], float]) -> None:
-        """Wait for `seconds()`. A checkpoint may be many files, so the clock stops while each is first saved."""
+    def _wait_out_grace(self, at_most_s: float = math.inf) -> None:
+        """Wait for the grace period. A checkpoint may be many files, so the clock stops while each is first saved."""
         started = time.monotonic()
         spent = 0.0
-        saves_now: dict[Descriptor, os.stat_result] = {}
-        saved: set[str] = set()
-        while spent < seconds() and time.monotonic() - started < saves.STALLED_S:
-            saves_before, saves_now = saves_now, self._saves()
-            saved |= {each.path for each, was in saves_before.items() if _has_ended(was, saves_now.get(each))}
-            is_saving = any(each.path not in saved for each in saves_now)
-            before = time.monotonic()
+        saved_once: set[str] = set()
+        earlier_saves: OpenFiles = {}
+        while spent < min(GRACE_S, at_most_s) and time.monotonic() - started < saves.STALLED_S:
+            current_saves = self._saves()
+            for descriptor, earlier_status in earlier_saves.items():
+                if _has_save_ended(earlier_status, current_saves.get(descriptor)):
+                    saved_once.add(descriptor.path)
+            earlier_saves = current_saves
+            is_clock_stopped = any(descriptor.path not in saved_once for descriptor in current_saves)
+            before_sleep = time.monotonic()
             time.sleep(saves.POLL_S)
-            spent += 0 if is_saving else time.monotonic() - before
+            if not is_clock_stopped:
+                spent += time.monotonic() - before_sleep
 
-    def _close(self) -> None:
-        """Let no thread begin another save, and wait for those that have begun."""
-        self._is_closing = True
-        # A thread may have just passed the check in `_on_open`.
+    def _finish_saves(self) -> None:
+        """Let no thread begin another save, wait for those that have begun, and report those that have stalled."""
+        self._blocks_new_saves = True
+        # A thread may have just passed the check in `_on_audit_event`.
         time.sleep(saves.POLL_S)
         while self._saves():
             time.sleep(saves.POLL_S)
-        for descriptor in set(self._open_files()) - self._logs - self._open_at_stop:
-            tell(self._settings.socket, Topic.CUT, descriptor.path)
+        stalled = set(self._open_files()) - self._logs - self._open_at_stop
+        for descriptor in stalled:
+            send(self._settings.socket, Topic.UNFINISHED, descriptor.path)
 
-    def _on_open(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Block a thread that opens a new save while the process is closing. This is an audit hook."""
-        if event != "open" or self._stopped_process != os.getpid():
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Note each file that is opened for writing, and block a thread that begins a save too late."""
+        if event != "open" or not self._is_stopped():
             return
         name, _, flags = arguments
-        if not flags & WRITING or isinstance(name, int):
+        if not flags & WRITE_FLAGS or isinstance(name, int):
             return
         path = real_path(name, follow=True)
-        is_main = threading.current_thread() is threading.main_thread()
+        main_thread = threading.main_thread()
+        is_main = threading.current_thread() is main_thread
         if is_main:
-            self._opened_by_main.add(path)
-        is_exit_handler = is_main and not threading.main_thread().is_alive()
-        is_save = not flags & os.O_APPEND and is_followed(path, self._settings.own)
-        if self._is_closing and is_save and not is_exit_handler:
+            self._opened_by_main_since_stop.add(path)
+        is_exit_handler = is_main and not main_thread.is_alive()
+        is_save = not flags & os.O_APPEND and is_followed(path, self._settings.own_folders)
+        if self._blocks_new_saves and is_save and not is_exit_handler:
             # This waits until the process ends.
             threading.Event().wait()
 
-    def _saves(self) -> dict[Descriptor, os.stat_result]:
+    def _saves(self) -> OpenFiles:
         """Return the open files that count as saves in progress."""
-        found = {}
+        in_progress = {}
         now = time.monotonic()
-        for descriptor, file in self._open_files().items():
-            modified, since = self._changed.get(descriptor, (0, now))
-            if modified != file.st_mtime_ns:
-                since = now
-                self._changed[descriptor] = file.st_mtime_ns, now
+        for descriptor, status in self._open_files().items():
+            seen_mtime, last_changed = self._last_changes.get(descriptor, (0, now))
+            if seen_mtime != status.st_mtime_ns:
+                last_changed = now
+                self._last_changes[descriptor] = (status.st_mtime_ns, now)
             if descriptor in self._open_at_stop:
-                is_save = time.time() - file.st_mtime < saves.QUIET_S
+                is_active = saves.has_just_changed(status)
             else:
-                is_save = now - since < saves.STALLED_S
-            if is_save and descriptor not in self._logs:
-                found[descriptor] = file
-        return found
+                is_active = now - last_changed < saves.STALLED_S
+            if is_active and descriptor not in self._logs:
+                in_progress[descriptor] = status
+        return in_progress
 
-    def _terminate(self, original: Callable[[Any], None], process: Any, /) -> None:
-        inherited = {descriptor.path for descriptor in self._logs}
-        own = self._settings.own
-        saves.await_saves(lambda: [path for path in saves.likely_saves([process.pid], own) if path not in inherited])
+    def _terminate_after_saves(self, original: Callable[[Any], None], process: Any, /) -> None:
+        inherited_logs = {descriptor.path for descriptor in self._logs}
+
+        def saves_of_child() -> list[str]:
+            paths = saves.likely_saves([process.pid], self._settings.own_folders)
+            return [path for path in paths if path not in inherited_logs]
+
+        saves.wait_for_saves(saves_of_child)
         original(process)
 
-    def _open_files(self) -> dict[Descriptor, os.stat_result]:
-        return saves.open_for_writing(os.getpid(), self._settings.own)
+    def _saves_of_other_processes(self) -> list[str]:
+        run_token = os.environ.get(processes.MARKER, "none")
+        others = [pid for pid in processes.members(run_token) if pid != os.getpid()]
+        return saves.likely_saves(others, self._settings.own_folders)
 
-    @staticmethod
-    def _other_processes() -> list[int]:
-        return [pid for pid in processes.members(os.environ.get(processes.MARKER, "none")) if pid != os.getpid()]
+    def _open_files(self) -> OpenFiles:
+        return saves.open_for_writing(os.getpid(), self._settings.own_folders)
 
 
-def _has_ended(was: os.stat_result, now: os.stat_result | None) -> bool:
+def _has_save_ended(earlier: os.stat_result, current: os.stat_result | None) -> bool:
     """Return whether a save has ended. The next save of the same file may have begun between two polls."""
-    return now is None or (now.st_mtime_ns != was.st_mtime_ns and now.st_size <= was.st_size)
+    if current is None:
+        return True
+    return current.st_mtime_ns != earlier.st_mtime_ns and current.st_size <= earlier.st_size
+
+
+def _text_or_appended(descriptors: set[Descriptor]) -> set[Descriptor]:
+    # Finding Python's files is slow, so it is done only if there is something to decide.
+    if not descriptors:
+        return set()
+    text_numbers = {file.fileno() for file in _python_files() if isinstance(file, io.TextIOWrapper)}
+    return {descriptor for descriptor in descriptors if descriptor.number in text_numbers or descriptor.appends()}
 
 
 def _python_files() -> list[Any]:
     """Return the buffered file objects that Python has open."""
-    found = []
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter):
+    files = []
+    for value in gc.get_objects():
+        if type(value) in (io.TextIOWrapper, io.BufferedWriter):
             # A file that is closed, or is no real file, has no descriptor.
             with suppress(OSError, ValueError):
-                each.fileno()
-                found.append(each)
-    return found
+                value.fileno()
+                files.append(value)
+    return files

@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from detaudit.record.patching import hook
-from detaudit.record.uploads.outbox import note_offline, refuse_read, refuse_upload, store_of
-from detaudit.record.uploads.traffic import Outgoing, inspect_requests
+from detaudit.record.uploads.arguments import arguments_by_name
+from detaudit.record.uploads.http_requests import HttpRequest, check_requests
+from detaudit.record.uploads.offline import note_offline, refuse_read, refuse_upload, store_of
 
 _TRACKER = "Comet"
-_QUERIES = ("/multi-metric-chart", "/search", "/query", "/health/ping", "/notify/event")
+# Comet sends these requests with POST, though they change nothing of the user's.
+_QUERY_PATHS = ("/multi-metric-chart", "/search", "/query", "/health/ping", "/notify/event")
 
 
 def install(undo: ExitStack) -> None:
@@ -24,19 +26,15 @@ def install(undo: ExitStack) -> None:
     hook(undo, "comet_ml.offline", "OfflineExperiment.log_artifact", _log_artifact)
     hook(undo, "comet_ml.offline", "OfflineExperiment.get_artifact", _get_artifact)
 
-    inspect_requests(undo, _judge)
-
-
-def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = [name for name in inspect.signature(function).parameters if name != "self"]
-    return dict(zip(parameters, args, strict=False)) | kwargs
+    check_requests(undo, _check_request)
 
 
 def _start(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _by_name(sys.modules["comet_ml"].start, args, kwargs)
+    arguments = arguments_by_name(sys.modules["comet_ml"].start, args, kwargs)
     if arguments.get("online") is not False:
         _silence_offline_writer()
-    return original(**arguments | {"online": False})
+    arguments["online"] = False
+    return original(**arguments)
 
 
 def _silence_offline_writer() -> None:
@@ -45,25 +43,29 @@ def _silence_offline_writer() -> None:
 
 
 def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Turn an online experiment into an offline one, as it is being made."""
     comet = sys.modules["comet_ml"]
-    arguments = _by_name(comet.Experiment.__init__, args, kwargs)
+    arguments = arguments_by_name(comet.Experiment.__init__, args, kwargs)
     is_subclass = type(experiment) not in (comet.Experiment, comet.ExistingExperiment)
     # A subclass must keep its own methods, so it is disabled and its class is left alone.
     if is_subclass:
         note_offline(_TRACKER)
-        original(experiment, **arguments | {"disabled": True})
+        arguments["disabled"] = True
+        original(experiment, **arguments)
         return
     _silence_offline_writer()
-    known = inspect.signature(comet.OfflineExperiment.__init__).parameters
+    offline_parameters = inspect.signature(comet.OfflineExperiment.__init__).parameters
+    offline_arguments = {name: value for name, value in arguments.items() if name in offline_parameters}
     experiment.__class__ = comet.OfflineExperiment
-    comet.OfflineExperiment.__init__(experiment, **{name: arguments[name] for name in arguments if name in known})
+    comet.OfflineExperiment.__init__(experiment, **offline_arguments)
 
 
 def _init_offline(original: Callable[..., None], experiment: Any, /, *args: Any, **kwargs: Any) -> None:
-    arguments = _by_name(sys.modules["comet_ml"].OfflineExperiment.__init__, args, kwargs)
+    arguments = arguments_by_name(sys.modules["comet_ml"].OfflineExperiment.__init__, args, kwargs)
     if not arguments.get("disabled"):
         note_offline(_TRACKER)
-    original(experiment, **arguments | {"offline_directory": str(store_of("comet"))})
+    arguments["offline_directory"] = str(store_of("comet"))
+    original(experiment, **arguments)
 
 
 def _log_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -74,10 +76,10 @@ def _get_artifact(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     refuse_read(_TRACKER, "get_artifact")
 
 
-def _judge(request: Outgoing) -> None:
+def _check_request(request: HttpRequest) -> None:
     if not request.comes_from("comet_ml"):
         return
-    is_query = request.is_plain_read or request.path.endswith(_QUERIES)
+    is_query = request.has_read_method or request.path.endswith(_QUERY_PATHS)
     # Comet also deletes with GET.
     if "/write/" in request.path or not is_query:
         refuse_upload(_TRACKER, str(request))

@@ -13,7 +13,7 @@ from detaudit.trace.uploads import UPLOADS_VARIABLE
 FOLDER = os.environ.get(UPLOADS_VARIABLE, "")
 
 # For each library, this names the module beside this one whose `install` hooks into it.
-_GUARDS = {
+_GUARD_MODULES = {
     "comet_ml": "comet",
     "huggingface_hub": "hub",
     "mlflow": "mlflow",
@@ -26,26 +26,32 @@ def start() -> None:
     # This stack is never closed, since libraries also upload as Python exits.
     undo = ExitStack()
     is_recorded_script = PLAN_VARIABLE in os.environ
+    # In a recorded script, the recorder sees to it that child processes are guarded too.
     if not is_recorded_script:
         heritage = Heritage()
         heritage.install(undo)
         heritage.cover_subprocess(undo)
     finder = _LibraryFinder(undo)
     sys.meta_path.insert(0, finder)
-    for library in _GUARDS.keys() & sys.modules.keys():
+    already_imported = _GUARD_MODULES.keys() & sys.modules.keys()
+    for library in already_imported:
         finder.find_spec(library)
 
 
 class _LibraryFinder:
-    """An import finder that finds nothing, but sees each import before it begins."""
+    """An import finder that finds nothing, but sees each import before it begins.
+
+    `patching.when_imported` would be too late: by then, a library's modules have taken each other's functions by name.
+    """
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
-        self._waiting = dict(_GUARDS)
+        self._not_yet_guarded = dict(_GUARD_MODULES)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         # Another finder may have taken the library itself, so its submodules count too.
-        library = name.partition(".")[0]
-        if library in self._waiting:
-            guard = self._waiting.pop(library)
-            importlib.import_module(f"{__package__}.{guard}").install(self._undo)
+        library, _, _ = name.partition(".")
+        if library in self._not_yet_guarded:
+            module_name = self._not_yet_guarded.pop(library)
+            guard = importlib.import_module(f"{__package__}.{module_name}")
+            guard.install(self._undo)

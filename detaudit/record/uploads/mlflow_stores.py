@@ -1,4 +1,4 @@
-"""Stand-ins for MLflow's remote stores. They write to a file store, and read from the server what that one lacks."""
+"""Takes the place of MLflow's remote stores: writes to a file store, and reads from the server what that one lacks."""
 
 import fcntl
 import functools
@@ -11,34 +11,37 @@ from types import SimpleNamespace
 from typing import Any
 
 from detaudit.record.patching import patch
-from detaudit.record.uploads.outbox import RUN_NAME, note_offline, store_of
+from detaudit.record.uploads.offline import RUN_NAME, note_offline, store_of
 
 TRACKER = "MLflow"
-_READS = ("get_", "list_", "batch_get_", "load_", "query_", "calculate_")
-_HOUSEKEEPING = ("_async_logging", "supports_")
+# A store's methods are sorted into reads, searches and writes by their names.
+_READ_PREFIXES = ("get_", "list_", "batch_get_", "load_", "query_", "calculate_")
+# A method with one of these in its name is none of those, and goes straight to the file store.
+_HOUSEKEEPING_WORDS = ("_async_logging", "supports_")
 
 
 class _Overlay:
-    """A local file store in front of a remote one. Subclasses name the file store's module in `_FILE_STORE`."""
+    """A local file store in front of a remote one. Each subclass says which package of `mlflow.store` it is for."""
 
-    _FILE_STORE: str
+    _STORE_PACKAGE: str
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         # Only a read makes the remote store, since that may need credentials or change a database's schema.
         self._remote = functools.cache(connect)
-        self._error = importlib.import_module("mlflow.exceptions").MlflowException
-        file_store = importlib.import_module(self._FILE_STORE).FileStore
-        with _locked(), _variable("MLFLOW_ALLOW_FILE_STORE", "true"):
-            self._local = file_store(str(store_of("mlflow") / self._FILE_STORE.split(".")[2]))
+        self._mlflow_error = importlib.import_module("mlflow.exceptions").MlflowException
+        file_store = importlib.import_module(f"mlflow.store.{self._STORE_PACKAGE}.file_store").FileStore
+        with _locked(), _environment_variable("MLFLOW_ALLOW_FILE_STORE", "true"):
+            self._local = file_store(str(store_of("mlflow") / self._STORE_PACKAGE))
 
     def __getattr__(self, name: str) -> Any:
         verb = name.lstrip("_")
-        if verb.startswith(_READS):
+        if verb.startswith(_READ_PREFIXES):
             return functools.partial(self._read, name)
         if verb.startswith("search_"):
             return functools.partial(self._search, name)
         member = getattr(object.__getattribute__(self, "_local"), name)
-        if not callable(member) or any(word in name for word in _HOUSEKEEPING):
+        is_housekeeping = any(word in name for word in _HOUSEKEEPING_WORDS)
+        if is_housekeeping or not callable(member):
             return member
         return functools.partial(self._write, name)
 
@@ -46,73 +49,79 @@ class _Overlay:
         note_offline(TRACKER)
         try:
             return getattr(self._local, name)(*args, **kwargs)
-        except self._error as error:
+        except self._mlflow_error as error:
             # A change to what only the server has, such as a run that is resumed, is dropped.
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
         return None
 
     def _read(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the file store's answer, or the server's if the file store has none."""
         found = self._read_locally(name, *args, **kwargs)
         if found:
             return found
         try:
             return getattr(self._remote(), name)(*args, **kwargs)
-        except self._error:
+        except self._mlflow_error:
             is_known_to_be_empty = found is not None
             if not is_known_to_be_empty:
                 raise
         return found
 
     def _read_locally(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        with suppress(self._error, AttributeError, NotImplementedError):
+        with suppress(self._mlflow_error, AttributeError, NotImplementedError):
             return getattr(self._local, name)(*args, **kwargs)
         return None
 
     def _search(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Return what this run has logged, and then what the server has. Only the server's answer has further pages."""
+        local_results = None
         is_first_page = not kwargs.get("page_token")
-        own = self._read_locally(name, *args, **kwargs) if is_first_page else None
-        if not own:
+        if is_first_page:
+            local_results = self._read_locally(name, *args, **kwargs)
+        if not local_results:
             return getattr(self._remote(), name)(*args, **kwargs)
-        theirs = self._ask(name, *args, **kwargs)
-        if not theirs or not isinstance(theirs, list):
-            return own
-        known = {_identity(each) for each in own}
-        theirs[:] = [*own, *(each for each in theirs if _identity(each) not in known)]
-        return theirs
+        page = self._ask_server(name, *args, **kwargs)
+        if not page or not isinstance(page, list):
+            return local_results
+        local_identities = {_identity(entity) for entity in local_results}
+        only_remote = [entity for entity in page if _identity(entity) not in local_identities]
+        # The server's list is changed in place, since it carries the token for the next page.
+        page[:] = [*local_results, *only_remote]
+        return page
 
-    def _ask(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _ask_server(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Ask the server something that the program can do without. Return None soon if it is out of reach."""
-        with suppress(Exception), _variable("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1"):
+        with suppress(Exception), _environment_variable("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1"):
             return getattr(self._remote(), name)(*args, **kwargs)
         return None
 
 
 class TrackingOverlay(_Overlay):
-    _FILE_STORE = "mlflow.store.tracking.file_store"
+    _STORE_PACKAGE = "tracking"
 
     def get_experiment(self, experiment_id: str) -> Any:
         if not self._read_locally("get_experiment", experiment_id):
-            theirs = self._ask("get_experiment", experiment_id)
-            self._adopt(experiment_id, getattr(theirs, "name", "") or f"experiment {experiment_id}")
+            remote = self._ask_server("get_experiment", experiment_id)
+            name = getattr(remote, "name", "") or f"experiment {experiment_id}"
+            self._create_with_id(experiment_id, name)
         return self._local.get_experiment(experiment_id)
 
     def get_experiment_by_name(self, experiment_name: str) -> Any:
         """Return the experiment with the server's id for it, so that a search finds its earlier runs."""
-        if own := self._local.get_experiment_by_name(experiment_name):
-            return own
-        theirs = self._ask("get_experiment_by_name", experiment_name)
-        if not getattr(theirs, "experiment_id", ""):
+        if local := self._local.get_experiment_by_name(experiment_name):
+            return local
+        remote = self._ask_server("get_experiment_by_name", experiment_name)
+        if not getattr(remote, "experiment_id", ""):
             return None
-        self._adopt(theirs.experiment_id, experiment_name)
-        return self._local.get_experiment(theirs.experiment_id)
+        self._create_with_id(remote.experiment_id, experiment_name)
+        return self._local.get_experiment(remote.experiment_id)
 
     def create_experiment(self, name: str, artifact_location: str | None = None, tags: Any = None) -> Any:
         # Another rank, or the first side under `--vary`, may have made it.
         with _locked():
-            if own := self._local.get_experiment_by_name(name):
-                return own.experiment_id
+            if local := self._local.get_experiment_by_name(name):
+                return local.experiment_id
             return self._write("create_experiment", name, None, tags)
 
     def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Any, run_name: str | None) -> Any:
@@ -120,7 +129,9 @@ class TrackingOverlay(_Overlay):
             self.get_experiment(experiment_id)
         # The file store would draw a name from the program's own `random`, which a server leaves alone.
         is_named = run_name or any(tag.key == "mlflow.runName" for tag in tags or ())
-        return self._write("create_run", experiment_id, user_id, start_time, tags, run_name if is_named else RUN_NAME)
+        if not is_named:
+            run_name = RUN_NAME
+        return self._write("create_run", experiment_id, user_id, start_time, tags, run_name)
 
     def create_logged_model(self, experiment_id: str, name: str | None = None, *args: Any, **kwargs: Any) -> Any:
         self.get_experiment(experiment_id)
@@ -138,12 +149,14 @@ class TrackingOverlay(_Overlay):
         runs = self._search(
             "search_runs", experiment_ids, filter_string, run_view_type, max_results, order_by, page_token=page_token
         )
-        runs[:] = importlib.import_module("mlflow.utils.search_utils").SearchUtils.sort(runs, order_by)
+        search_utils = importlib.import_module("mlflow.utils.search_utils").SearchUtils
+        runs[:] = search_utils.sort(runs, order_by)
+        # If a further page follows, a run that was cut from this one would be lost.
         if len(runs) > max_results and not runs.token:
             del runs[max_results:]
         return runs
 
-    def _adopt(self, experiment_id: str, name: str) -> None:
+    def _create_with_id(self, experiment_id: str, name: str) -> None:
         """Create a local experiment with a given id, unless there is one."""
         with _locked():
             if not self._read_locally("get_experiment", experiment_id):
@@ -151,27 +164,31 @@ class TrackingOverlay(_Overlay):
 
 
 class RegistryOverlay(_Overlay):
-    _FILE_STORE = "mlflow.store.model_registry.file_store"
+    _STORE_PACKAGE = "model_registry"
 
     def create_model_version(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Create a local version that is numbered after the server's, so that it hides none of them."""
         if not self._read_locally("get_registered_model", name):
             self._local.create_registered_model(name)
-        latest = self._ask("get_latest_versions", name) or ()
-        theirs = [SimpleNamespace(version=int(each.version)) for each in latest]
-        own = self._local._list_file_model_versions_under_path
+        latest = self._ask_server("get_latest_versions", name) or ()
+        remote_versions = [SimpleNamespace(version=int(model.version)) for model in latest]
+        list_local_versions = self._local._list_file_model_versions_under_path
 
-        def versions(path: str) -> list[Any]:
-            return [*own(path), *(theirs if _is_numbering() else ())]
+        def list_versions(path: str) -> list[Any]:
+            versions = list(list_local_versions(path))
+            if _is_numbering():
+                versions += remote_versions
+            return versions
 
         with ExitStack() as undo:
-            patch(undo, self._local, "_list_file_model_versions_under_path", versions)
+            patch(undo, self._local, "_list_file_model_versions_under_path", list_versions)
             return self._write("create_model_version", name, *args, **kwargs)
 
 
 def _is_numbering() -> bool:
     """Return whether the file store is listing versions in order to number the next one."""
-    return sys._getframe(2).f_code.co_name == "next_version"
+    caller_of_list_versions = sys._getframe(2)
+    return caller_of_list_versions.f_code.co_name == "next_version"
 
 
 def _identity(entity: Any) -> object:
@@ -189,7 +206,8 @@ def _locked() -> Iterator[None]:
 
 
 @contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
+def _environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for the length of the block."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

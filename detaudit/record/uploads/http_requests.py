@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from detaudit.record.patching import hook
-from detaudit.record.uploads.outbox import FRAMES
+from detaudit.record.uploads.offline import FRAMES
 
 _SENDERS = (
     ("requests.sessions", "Session.send"),
@@ -21,7 +21,7 @@ _SENDERS = (
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class HttpRequest:
     """An HTTP request that is about to be sent. `callers` has `module.function` names, out to the user's code."""
 
     method: str
@@ -33,7 +33,7 @@ class Outgoing:
         return unquote(urlsplit(self.url).path)
 
     @property
-    def is_plain_read(self) -> bool:
+    def has_read_method(self) -> bool:
         return self.method in ("GET", "HEAD", "OPTIONS")
 
     def comes_from(self, package: str) -> bool:
@@ -44,11 +44,11 @@ class Outgoing:
         return f"{self.method} {self.path}"
 
 
-def inspect_requests(undo: ExitStack, judge: Callable[[Outgoing], None]) -> None:
-    """Call `judge` before each request. It stops one by raising."""
+def check_requests(undo: ExitStack, check: Callable[[HttpRequest], None]) -> None:
+    """Call `check` before each request. It stops one by raising."""
 
     def send(original: Callable[..., Any], client: object, /, request: Any, *args: Any, **kwargs: Any) -> Any:
-        judge(Outgoing(str(request.method).upper(), str(request.url), _callers()))
+        check(HttpRequest(str(request.method).upper(), str(request.url), _callers()))
         return original(client, request, *args, **kwargs)
 
     for module, method in _SENDERS:
@@ -56,6 +56,7 @@ def inspect_requests(undo: ExitStack, judge: Callable[[Outgoing], None]) -> None
 
 
 def _callers() -> tuple[str, ...]:
+    """Return the functions on the stack as `module.function`, from here out to the user's code."""
     callers = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:

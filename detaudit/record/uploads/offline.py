@@ -20,6 +20,7 @@ RUN_NAME = "detaudit"
 
 
 def store_of(library: str) -> Path:
+    """Return the folder that takes the place of a library's server, making it if need be."""
     store = _FOLDER / STORES / library
     store.mkdir(parents=True, exist_ok=True)
     return store
@@ -33,14 +34,14 @@ def note_offline(tracker: str) -> None:
 
 def refuse_upload(service: str, request: str) -> NoReturn:
     _stop(
-        f"the program was stopped before it could change anything on {service} ({request}){_whereabouts()}, "
+        f"the program was stopped before it could change anything on {service} ({request}){_at_user_line()}, "
         f"since an audit would do so in every run. Switch that off in the program, or pass {FLAG}"
     )
 
 
 def refuse_read(tracker: str, call: str) -> NoReturn:
     _stop(
-        f"an audit runs {tracker} offline, where `{call}`{_whereabouts()} cannot work. "
+        f"an audit runs {tracker} offline, where `{call}`{_at_user_line()} cannot work. "
         f"With {FLAG} it is online, and every run is logged there"
     )
 
@@ -52,6 +53,9 @@ def _stop(message: str) -> NoReturn:
     raise RunError(message)
 
 
-def _whereabouts() -> str:
+def _at_user_line() -> str:
+    """Return words such as " at train.py:41", or an empty string if none of the user's code is on the stack."""
     frame = user_frame(FRAMES.stack(sys._getframe()))
-    return f" at {shown_path(frame.file)}:{frame.line}" if frame else ""
+    if frame is None:
+        return ""
+    return f" at {shown_path(frame.file)}:{frame.line}"

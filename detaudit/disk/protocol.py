@@ -1,11 +1,11 @@
-"""How the auditor and the Python processes of a run talk about files.
+"""Defines what the auditor and the Python processes of a run tell each other about files.
 
-Settings go to the processes in a JSON file. Messages come back over a Unix socket, which is called the "line".
+Settings go to the processes in a JSON file. Messages come back over a Unix socket.
 """
 
 import json
 import os
-import posix  # This has the original functions of `os`, whoever has wrapped them.
+import posix  # This module has the original functions of `os`, whoever has wrapped them.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from typing import NamedTuple
 from detaudit.terms import StrEnum
 
 SETTINGS_VARIABLE = "DETAUDIT_FILES"
-LARGEST_MESSAGE = 1 << 16
+MAX_MESSAGE_BYTES = 1 << 16
 
 
-class Hearing(StrEnum):
-    """Who tells the auditor of a change."""
+class Watcher(StrEnum):
+    """Who tells the auditor of changes to files."""
 
     KERNEL = "kernel"
     PYTHON = "python"
@@ -25,40 +25,39 @@ class Hearing(StrEnum):
 
 
 class Topic(StrEnum):
-    """What a message is about. Each comment says what the message carries."""
+    """What a message is about."""
 
-    # It has the fields of a `FileChange`.
+    # The process is about to change a file. The message has the fields of a `FileChange`.
     CHANGE = "change"
-    # It has the descriptor of a filter that the process has put on itself.
+    # The process has put a seccomp filter on itself. The message has the descriptor of the filter's listener.
     LISTENER = "listener"
-    # It has a folder that a library uses as its cache.
+    # A library uses a folder as its cache. The message has the folder.
     CACHE = "cache"
-    # It has a path that an earlier run left, and the line of code that found it.
+    # The program found a path that an earlier run left. The message has the path and the line of code.
     FOUND = "found"
-    # It has a pattern for paths, and the line of code that looked for them.
-    SOUGHT = "sought"
-    # It has a path that was not there, and the line of code that looked for it.
+    # The program searched for paths. The message has a glob pattern and the line of code.
+    SEARCHED = "searched"
+    # The program looked for a path that was not there. The message has the path and the line of code.
     MISSED = "missed"
-    # It only says that the first step has ended.
-    STEPPED = "stepped"
-    # It has a file that was still being written when the process ended itself.
-    CUT = "cut"
+    # The first step has ended. The message has no fields.
+    FIRST_STEP_ENDED = "first step ended"
+    # The process is ending itself while a file is still being written. The message has the path.
+    UNFINISHED = "unfinished"
 
 
 class RunSettings(NamedTuple):
     """What the auditor tells the processes of one run."""
 
     socket: str
-    # This is the auditor's process id.
-    auditor: int
-    hearing: str
+    auditor_pid: int
+    watcher: str
     watches_setuid: bool
-    # These are detaudit's own folders.
-    own: list[str]
+    # Changes in detaudit's own folders are not followed.
+    own_folders: list[str]
     working_folder: str
     user_paths: list[str]
-    # These paths are as an earlier run left them.
-    left: list[str]
+    # The run is given these paths as an earlier run left them.
+    given_paths: list[str]
 
     @classmethod
     def read(cls) -> "RunSettings":
@@ -76,7 +75,7 @@ def short_address(path: str) -> Iterator[str]:
         posix.close(folder)
 
 
-def tell(address: str, topic: Topic, *fields: object, descriptors: Sequence[int] = ()) -> None:
+def send(address: str, topic: Topic, *fields: object, descriptors: Sequence[int] = ()) -> None:
     """Send a message, and wait until the auditor has dealt with it. A process on another machine reaches nobody.
 
     Each message has a connection of its own, so threads, forks and signal handlers need no lock.

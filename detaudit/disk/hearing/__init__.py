@@ -1,5 +1,0 @@
-"""Learns of each change to a file before it happens, and pauses the process until the change is allowed.
-
-System calls or messages come in, and each goes out as a `FileChange`. Read `kernel.py` first: it hears calls through a
-seccomp filter. `messages.py` hears what Python processes report themselves, which is the fallback without a filter.
-"""
