@@ -1,4 +1,4 @@
-"""A model's arguments: moved to the device once, and handed to each step as fresh copies."""
+"""Moves a model's arguments to the device once, and hands each step fresh copies of them."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from detaudit.tensors import rebuild
 
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
 
 def move(value: Any, device: torch.device) -> Any:
     """Move all that `value` holds to the device. Objects with a `to` of their own are moved by it."""
 
     def moved(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return item if item.device == device else item.detach().to(device).requires_grad_(item.requires_grad)
-        result = item.to(device)
-        return item if result is None else result
+        if not isinstance(item, Tensor):
+            result = item.to(device)
+            return item if result is None else result
+        if item.device == device:
+            return item
+        return item.detach().to(device).requires_grad_(item.requires_grad)
 
-    return rebuild(value, moved, lambda item: inspect.isroutine(getattr(type(item), "to", None)))
+    return rebuild(value, moved, _has_to_method)
 
 
 def positional_names(function: Callable[..., Any], count: int, skip: int = 0) -> list[str]:
@@ -28,7 +32,8 @@ def positional_names(function: Callable[..., Any], count: int, skip: int = 0) ->
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][skip : skip + count]
+    declared = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+    names = declared[skip : skip + count]
     return names + [f"input{index}" for index in range(len(names), count)]
 
 
@@ -36,17 +41,26 @@ class Arguments:
     """Holds the inputs as leaves of its own, so that neither the model nor autograd can change the caller's."""
 
     def __init__(
-        self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], wishes: Mapping[int, bool] | None = None
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        stated_requires_grad: Mapping[int, bool] | None = None,
     ) -> None:
-        """`wishes` has the spec's `requires_grad` for those tensors that state it, by their id."""
-        self._count = len(args)
+        """`stated_requires_grad` has the spec's `requires_grad` for those tensors that state it, by their id."""
+        self._positional_count = len(args)
         self._keywords = list(kwargs)
-        self._wishes: dict[int, bool] = {}
+        # This has the same for the leaves, by their id. A tensor that already requires grad counts as stating it.
+        self._stated_requires_grad: dict[int, bool] = {}
 
         def detached(tensor: Tensor) -> Tensor:
-            leaf = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
-            if (wish := (wishes or {}).get(id(tensor), tensor.requires_grad or None)) is not None:
-                self._wishes[id(leaf)] = wish
+            leaf = tensor.detach()
+            if tensor.is_inference():
+                leaf = leaf.clone()
+            if stated_requires_grad and id(tensor) in stated_requires_grad:
+                self._stated_requires_grad[id(leaf)] = stated_requires_grad[id(tensor)]
+            elif tensor.requires_grad:
+                self._stated_requires_grad[id(leaf)] = True
             return leaf
 
         self._values: list[Any] = rebuild([*args, *kwargs.values()], detached)
@@ -56,29 +70,57 @@ class Arguments:
     def by_name(self) -> dict[str, Any]:
         return dict(zip(self.names, self._values, strict=True))
 
-    def differentiable(self, names: Collection[str] | None = None, *, wished_only: bool = False) -> dict[str, Tensor]:
+    def differentiable(self, names: Collection[str] | None = None, *, stated_only: bool = False) -> dict[str, Tensor]:
         """Return the floating-point leaves of the arguments called `names`.
 
-        By default, a leaf is included as its `requires_grad` was stated, and otherwise unless it is a mask. With
-        `wished_only`, only those that were stated to require grad are included.
+        Without `names`, a leaf is included as its `requires_grad` was stated, and otherwise unless it is a mask. With
+        `stated_only`, only those that were stated to require grad are included.
         """
         found: dict[str, Tensor] = {}
         for name, value in self.by_name.items():
-            leaves: list[Tensor] = []
-            rebuild(value, lambda leaf, leaves=leaves: leaves.append(leaf) or leaf)  # type: ignore[misc]
+            if names is not None and name not in names:
+                continue
             # A mask that requires grad sends attention to another backend than the one the model uses.
-            usual = not wished_only and "mask" not in name.lower()
-            for index, leaf in enumerate(leaves):
-                chosen = self._wishes.get(id(leaf), usual) if names is None else name in names
-                floating = _is_dense(leaf) and (leaf.is_floating_point() or leaf.is_complex())
-                if chosen and floating and not any(leaf is other for other in found.values()):
-                    found[f"{name}[{index}]" if len(leaves) > 1 else name] = leaf
+            by_default = not stated_only and "mask" not in name.lower()
+            for path, leaf in _leaves_by_path(name, value).items():
+                is_chosen = names is not None or self._stated_requires_grad.get(id(leaf), by_default)
+                is_new = all(leaf is not other for other in found.values())
+                if is_chosen and is_new and _can_have_gradient(leaf):
+                    found[path] = leaf
         return found
 
     def copies(self) -> tuple[list[Any], dict[str, Any]]:
         """Clone the inputs for one step. The model may change them in place, and gradients still reach the leaves."""
-        values = rebuild(self._values, lambda leaf: leaf.clone() if _is_dense(leaf) else leaf)
-        return values[: self._count], dict(zip(self._keywords, values[self._count :], strict=True))
+        values = rebuild(self._values, _clone_if_dense)
+        args = values[: self._positional_count]
+        kwargs = dict(zip(self._keywords, values[self._positional_count :], strict=True))
+        return args, kwargs
+
+
+def _has_to_method(item: object) -> bool:
+    return inspect.isroutine(getattr(type(item), "to", None))
+
+
+def _leaves_by_path(name: str, value: Any) -> dict[str, Tensor]:
+    """Return the tensors in the argument called `name`. If there are several, they are numbered."""
+    leaves: list[Tensor] = []
+
+    def collect(leaf: Tensor) -> Tensor:
+        leaves.append(leaf)
+        return leaf
+
+    rebuild(value, collect)
+    if len(leaves) == 1:
+        return {name: leaves[0]}
+    return {f"{name}[{index}]": leaf for index, leaf in enumerate(leaves)}
+
+
+def _can_have_gradient(tensor: Tensor) -> bool:
+    return _is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _clone_if_dense(tensor: Tensor) -> Tensor:
+    return tensor.clone() if _is_dense(tensor) else tensor
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -7,28 +7,29 @@ import torch
 from torch import Tensor
 
 from detaudit.errors import UsageError
+from detaudit.workloads.child.losses import widened
+from detaudit.workloads.child.specs import attack_method, stated
 
-DEFAULT_EPS = 8 / 255
-
-
-def method_of(settings: Mapping[str, Any] | None) -> str:
-    return str((settings or {}).get("method", "pgd"))
+_DEFAULT_EPS = 8 / 255
 
 
 class Perturbation:
     """Moves one input within `eps` of its clean value, in place."""
 
     def __init__(self, name: str, leaf: Tensor, settings: Mapping[str, Any], generator: torch.Generator) -> None:
-        given = {key: value for key, value in settings.items() if value is not None}
-        method = method_of(given)
+        given = stated(settings)
+        method = attack_method(settings)
         self.leaf = leaf
-        self._l2 = given.get("norm") == "l2"
-        self._eps: float = given.get("eps", DEFAULT_EPS)
-        self._step_size: float = given.get("step_size", self._eps if method == "fgsm" else self._eps / 4)
+        self._is_l2 = given.get("norm") == "l2"
+        self._eps: float = given.get("eps", _DEFAULT_EPS)
+        default_step_size = self._eps if method == "fgsm" else self._eps / 4
+        self._step_size: float = given.get("step_size", default_step_size)
+        # A targeted attack lowers the loss, and any other raises it.
         self._sign = -1 if given.get("targeted") else 1
-        self._decay: float | None = given.get("decay", 1.0) if method == "mim" else None
+        self._uses_momentum = method == "mim"
+        self._decay: float = given.get("decay", 1.0)
         self._momentum: Tensor | None = None
-        self._clean = _precise(leaf.detach())
+        self._clean = widened(leaf.detach())
         self._range = _valid_range(name, self._clean, given.get("clamp", "auto"))
         # The leaf still shares the caller's storage, which must not be changed.
         leaf.data = leaf.detach().clone()
@@ -37,33 +38,37 @@ class Perturbation:
 
     def advance(self, gradient: Tensor) -> None:
         """Take one step of the attack."""
-        direction = _precise(gradient.to_dense())
-        if self._decay is not None:
-            direction = direction / _nonzero(_per_sample(direction.abs()))
+        direction = widened(gradient.to_dense())
+        if self._uses_momentum:
+            direction = direction / _nonzero(_sample_sums(direction.abs()))
             if self._momentum is not None:
                 direction = self._decay * self._momentum + direction
             self._momentum = direction
-        direction = _unit(direction) if self._l2 else direction.sign()
+        direction = _unit_length(direction) if self._is_l2 else direction.sign()
         self._place(self.leaf.detach() + self._sign * self._step_size * direction - self._clean)
 
     def _place(self, offset: Tensor) -> None:
         """Set the input to its clean value plus `offset`, limited to the `eps` ball and to the valid range."""
-        if self._l2:
-            offset = offset * (self._eps / _per_sample(offset.square()).sqrt()).clamp(max=1)
+        if self._is_l2:
+            offset = offset * (self._eps / _l2_norms(offset)).clamp(max=1)
         else:
             offset = offset.clamp(-self._eps, self._eps)
         value = self._clean + offset
         with torch.no_grad():
-            self.leaf.copy_(value.clamp(*self._range) if self._range else value)
+            if self._range:
+                value = value.clamp(*self._range)
+            self.leaf.copy_(value)
 
     def _random_offset(self, generator: torch.Generator) -> Tensor:
         """Draw an offset, uniformly over the ball."""
         offset = torch.empty(self.leaf.shape, dtype=torch.float32, device="cpu")
-        if not self._l2:
+        if not self._is_l2:
             return offset.uniform_(-self._eps, self._eps, generator=generator)
-        direction = _unit(offset.normal_(generator=generator))
-        radius = _per_sample(direction).uniform_(generator=generator)
-        return direction * self._eps * radius ** (radius.numel() / max(offset.numel(), 1))
+        direction = _unit_length(offset.normal_(generator=generator))
+        radius = _sample_sums(direction).uniform_(generator=generator)
+        # A ball's volume grows with its radius to the power of its dimensions, so the draw's root is taken.
+        exponent = radius.numel() / max(offset.numel(), 1)
+        return direction * self._eps * radius**exponent
 
 
 def _valid_range(name: str, clean: Tensor, clamp: Any) -> tuple[float, float] | None:
@@ -78,20 +83,22 @@ def _valid_range(name: str, clean: Tensor, clamp: Any) -> tuple[float, float] | 
     raise UsageError(f"attack.clamp is [{low:g}, {high:g}], but the input `{name}` has values outside that range")
 
 
-def _per_sample(values: Tensor) -> Tensor:
+def _sample_sums(values: Tensor) -> Tensor:
     """Return the sum of each sample, shaped to broadcast. A vector counts as one sample."""
-    return values.sum(tuple(range(1, values.ndim)), keepdim=True) if values.ndim > 1 else values.sum()
+    if values.ndim <= 1:
+        return values.sum()
+    return values.sum(tuple(range(1, values.ndim)), keepdim=True)
 
 
-def _unit(values: Tensor) -> Tensor:
+def _l2_norms(values: Tensor) -> Tensor:
+    return _sample_sums(values.square()).sqrt()
+
+
+def _unit_length(values: Tensor) -> Tensor:
     # The values are scaled first, since the squares of a small gradient underflow.
-    values = values / _nonzero(_per_sample(values.abs()))
-    return values / _nonzero(_per_sample(values.square()).sqrt())
+    values = values / _nonzero(_sample_sums(values.abs()))
+    return values / _nonzero(_l2_norms(values))
 
 
 def _nonzero(norms: Tensor) -> Tensor:
     return norms.clamp(min=torch.finfo(norms.dtype).tiny)
-
-
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.element_size() < 4 else tensor

@@ -9,15 +9,25 @@ def resolve_device(name: str) -> torch.device:
     """Return the device that a spec names, with its index if it is an accelerator."""
     if name.partition(":")[0] == "cpu":
         return torch.device("cpu")
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    accelerator = _accelerator_type()
     if name == "auto":
-        return torch.device(accelerator.type, 0) if accelerator else torch.device("cpu")
-    present = (
-        [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())] if accelerator else []
-    )
+        if accelerator:
+            return torch.device(accelerator, 0)
+        return torch.device("cpu")
+    present = ["cpu"]
+    if accelerator:
+        present += [f"{accelerator}:{index}" for index in range(torch.accelerator.device_count())]
     indexed = name if ":" in name else f"{name}:0"
-    if indexed not in present:
-        found = f"torch {torch.__version__} has {', '.join(['cpu', *present])}"
-        hint = "; `--forecast cuda` predicts CUDA's faults from a CPU" if name == "cuda" else ""
-        raise UsageError(f"there is no device `{name}` here; {found}{hint}")
-    return torch.device(indexed)
+    if indexed in present:
+        return torch.device(indexed)
+    message = f"there is no device `{name}` here; torch {torch.__version__} has {', '.join(present)}"
+    if name == "cuda":
+        message += "; `--forecast cuda` predicts CUDA's faults from a CPU"
+    raise UsageError(message)
+
+
+def _accelerator_type() -> str | None:
+    if not torch.accelerator.is_available():
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator else None

@@ -1,4 +1,4 @@
-"""One run of a model, from its file to its last step."""
+"""Makes one run of a model, from its file to its last step."""
 
 import copy
 import random
@@ -17,10 +17,11 @@ from detaudit.tensors import contents, rebuild
 from detaudit.trace.plan import Plan
 from detaudit.workloads.child.arguments import move
 from detaudit.workloads.child.devices import resolve_device
-from detaudit.workloads.child.execution import ModelFile, source_of
+from detaudit.workloads.child.execution import ModelFile, model_file
 from detaudit.workloads.child.flags import apply_flags, settings_restored
 from detaudit.workloads.child.inputs import InputMaker
-from detaudit.workloads.child.loops import BuiltModel, Loop, loop_of
+from detaudit.workloads.child.loops import BuiltModel, Loop
+from detaudit.workloads.child.specs import loop_of, seed_of, stated
 from detaudit.workloads.child.target import as_arguments, build_model, convention, find_target, unfit_arguments
 from detaudit.workloads.child.tensor_files import load_weights
 from detaudit.workloads.child.variants import run_side
@@ -35,7 +36,8 @@ def perform(spec: Mapping[str, Any], watcher: Watcher, *, reload: bool = True) -
     # The spec is copied, since the model may change the lists and dicts that it is given.
     spec = copy.deepcopy(dict(spec))
     with settings_restored():
-        Loop(build(spec, watcher.loaded, watcher.remark, reload=reload), spec, watcher).run()
+        built = build(spec, watcher.loaded, watcher.remark, reload=reload)
+        Loop(built, spec, watcher).run()
 
 
 def build(
@@ -48,7 +50,7 @@ def build(
     """Execute the file, and build the model and its inputs. PyTorch's flags are left as the run is to have them."""
     device = resolve_device(spec.get("device", "auto"))
     name, attribute = split_target(spec["model"])
-    source = source_of(name, spec.get("folder"))
+    source = model_file(name, spec.get("folder"))
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     if source.executions and "torch._dynamo" in sys.modules:
@@ -56,8 +58,15 @@ def build(
     module = _load(source, attribute, spec, reload)
     apply_flags(spec.get("flags"))
     loaded(device)
-    seed_everything(spec.get("seed", 0))
-    built = _build(source, module, find_target(module, attribute), spec, device, remark)
+    seed_everything(seed_of(spec))
+    model = _build_model(source, module, attribute, spec)
+    if spec.get("weights"):
+        load_weights(model, spec["weights"], remark)
+    model.to(device)
+    if spec.get("mode"):
+        model.train(spec["mode"] == "train")
+    built = _with_inputs(source, module, spec, InputMaker(model, device, seed_of(spec), remark))
+    # The flags are applied again, since the user's code may have changed them.
     apply_flags(spec.get("flags"))
     return built
 
@@ -65,10 +74,13 @@ def build(
 def build_port(spec: Mapping[str, Any]) -> nn.Module:
     """Build a port: a second model that is to get the weights and inputs of the first, under --vary."""
     name, attribute = split_target(spec["model"])
-    module = _load(source_of(name, spec.get("folder")), attribute, spec, reload=False)
-    seed_everything(spec.get("seed", 0))
+    source = model_file(name, spec.get("folder"))
+    module = _load(source, attribute, spec, reload=False)
+    seed_everything(seed_of(spec))
     model = build_model(module, find_target(module, attribute), spec)
-    return model.train(spec["mode"] == "train") if spec.get("mode") else model
+    if spec.get("mode"):
+        return model.train(spec["mode"] == "train")
+    return model
 
 
 def perform_live(
@@ -85,14 +97,12 @@ def perform_live(
     loss: Callable[..., Any] | None = None,
 ) -> None:
     """Do one run on the caller's objects, on their device. The inputs stay untouched; the model may change."""
-    tensors = [*model.parameters(), *model.buffers(), *(tensor for _, tensor in contents((args, kwargs)).tensors)]
-    device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
-    if targets is None and spec.get("targets"):
-        targets = InputMaker(model, device, spec.get("seed", 0), watcher.remark).make(spec["targets"], "targets")
+    device = _device_of(model, (args, kwargs))
+    if targets is None:
+        targets = _targets(spec, InputMaker(model, device, seed_of(spec), watcher.remark))
     if loop_of(spec, step is not None) == "step":
-        args, kwargs = rebuild(
-            (args, kwargs), lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        )
+        # The other loops make their own copies.
+        args, kwargs = rebuild((args, kwargs), _copy_of)
     built = BuiltModel(
         model=model, args=tuple(args), kwargs=kwargs, device=device, targets=targets, step=step, loss_function=loss
     )
@@ -106,6 +116,20 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
+def _device_of(model: nn.Module, inputs: object) -> torch.device:
+    """Return the first device other than the CPU that holds any of the tensors, or else the CPU."""
+    tensors = [*model.parameters(), *model.buffers()]
+    tensors += [tensor for _, tensor in contents(inputs).tensors]
+    for tensor in tensors:
+        if tensor.device.type != "cpu":
+            return tensor.device
+    return torch.device("cpu")
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def _load(source: ModelFile, attribute: str | None, spec: Mapping[str, Any], reload: bool) -> ModuleType:
     """Return the model's module, executing its file again unless it may be reused."""
     if source.module is not None:
@@ -115,18 +139,13 @@ def _load(source: ModelFile, attribute: str | None, spec: Mapping[str, Any], rel
         if not reload and not is_instance:
             return source.reuse()
     apply_flags(spec.get("flags"))
-    seed_everything(spec.get("seed", 0))
-    return source.execute(spec.get("seed", 0))
+    seed_everything(seed_of(spec))
+    return source.execute(seed_of(spec))
 
 
-def _build(
-    source: ModelFile,
-    module: ModuleType,
-    target: Any,
-    spec: Mapping[str, Any],
-    device: torch.device,
-    remark: Callable[[str], None],
-) -> BuiltModel:
+def _build_model(source: ModelFile, module: ModuleType, attribute: str | None, spec: Mapping[str, Any]) -> nn.Module:
+    """Build the model. If that worked earlier in this process and fails now, the fault lies in sharing the process."""
+    target = find_target(module, attribute)
     try:
         model = build_model(module, target, spec)
     except Exception as error:
@@ -134,64 +153,88 @@ def _build(
             raise
         raise CannotReload(f"building the model again raised {type(error).__name__}: {error}") from error
     source.built.add(spec["model"])
-    if spec.get("weights"):
-        load_weights(model, spec["weights"], remark)
-    model.to(device)
-    if spec.get("mode"):
-        model.train(spec["mode"] == "train")
+    return model
 
+
+def _with_inputs(source: ModelFile, module: ModuleType, spec: Mapping[str, Any], maker: InputMaker) -> BuiltModel:
+    """Return the maker's model with all else that its loop needs: the inputs, the targets and the file's functions."""
     step = convention(module, "step")
     loop = loop_of(spec, step is not None)
-    maker = InputMaker(model, device, spec.get("seed", 0), remark)
-    targets = maker.make(spec["targets"], "targets") if spec.get("targets") else None
+    targets = _targets(spec, maker)
     if loop == "attack":
-        clamp = (spec.get("attack") or {}).get("clamp", "auto")
-        maker.default_range = (0, 1) if isinstance(clamp, str) else (clamp[0], clamp[1])
+        maker.default_range = _attack_range(spec)
     args, kwargs = _inputs(module, spec, maker)
-    _check_inputs(model, step if loop == "step" else None, args, kwargs)
-
-    function_name = (spec.get("loss") or {}).get("function")
-    function = vars(module).get(function_name) if function_name else None
-    if function_name and not callable(function):
-        raise UsageError(f"loss.function: {source.name} has no function called `{function_name}`")
+    if loop == "step" and step:
+        _require_fit("step()", unfit_arguments(step, (maker.model, *args), kwargs), args, kwargs)
+    elif _passes_arguments_to_forward(maker.model):
+        callee = f"{type(maker.model).__name__}.forward()"
+        _require_fit(callee, unfit_arguments(maker.model.forward, args, kwargs), args, kwargs)
     return BuiltModel(
-        model=model,
+        model=maker.model,
         args=args,
         kwargs=kwargs,
-        device=device,
+        device=maker.device,
         targets=targets,
         step=step,
-        loss_function=function.to(device) if isinstance(function, nn.Module) else function,
-        wishes=maker.wishes,
+        loss_function=_loss_function(source, module, spec, maker.device),
+        stated_requires_grad=maker.stated_requires_grad,
     )
+
+
+def _targets(spec: Mapping[str, Any], maker: InputMaker) -> Any:
+    if not spec.get("targets"):
+        return None
+    return maker.make(spec["targets"], "targets")
+
+
+def _attack_range(spec: Mapping[str, Any]) -> tuple[float, float]:
+    """Return the range in which an attack's inputs start."""
+    clamp = stated(spec.get("attack")).get("clamp", "auto")
+    if isinstance(clamp, str):
+        return 0, 1
+    return clamp[0], clamp[1]
 
 
 def _inputs(module: ModuleType, spec: Mapping[str, Any], maker: InputMaker) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    positional, keywords = spec.get("inputs"), spec.get("keyword_inputs")
-    if positional is None and keywords is None and (provider := convention(module, "get_inputs")):
+    """Return the inputs that the spec describes, or else those from the file's `get_inputs`."""
+    positional = spec.get("inputs")
+    keywords = spec.get("keyword_inputs")
+    provider = convention(module, "get_inputs")
+    if positional is None and keywords is None and provider:
         args, kwargs = move(as_arguments(provider(), "get_inputs"), maker.device)
-        return args, kwargs
-    return (
-        tuple(maker.make(node, f"inputs[{index}]") for index, node in enumerate(positional or ())),
-        {name: maker.make(node, f"keyword_inputs.{name}") for name, node in (keywords or {}).items()},
+    else:
+        args = tuple(maker.make_items(positional or (), "inputs"))
+        kwargs = maker.make_entries(keywords or {}, "keyword_inputs")
+    return args, kwargs
+
+
+def _passes_arguments_to_forward(model: nn.Module) -> bool:
+    """Return whether `forward` gets the model's arguments as they are. A custom `__call__` or a hook may edit them."""
+    return type(model).__call__ is nn.Module.__call__ and not model._forward_pre_hooks
+
+
+def _require_fit(callee: str, problem: str | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Raise UsageError if there is a `problem` with passing the inputs to `callee`."""
+    if not problem:
+        return
+    if args or kwargs:
+        raise UsageError(f"the inputs do not fit {callee}: {problem}")
+    raise UsageError(
+        f"{callee} needs inputs: {problem}. Give them with --input 1x3x224x224, "
+        "with get_inputs() in the model file, or under `inputs` in a spec"
     )
 
 
-def _check_inputs(
-    model: nn.Module, step: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> None:
-    """Raise UsageError if the inputs do not fit the signature of `step` or `forward`."""
-    if step:
-        callee, problem = "step()", unfit_arguments(step, (model, *args), kwargs)
-    # A custom `__call__` or a pre-hook may change the arguments before `forward` gets them.
-    elif type(model).__call__ is nn.Module.__call__ and not model._forward_pre_hooks:
-        callee, problem = f"{type(model).__name__}.forward()", unfit_arguments(model.forward, args, kwargs)
-    else:
-        return
-    if problem and (args or kwargs):
-        raise UsageError(f"the inputs do not fit {callee}: {problem}")
-    if problem:
-        raise UsageError(
-            f"{callee} needs inputs: {problem}. Give them with --input 1x3x224x224, "
-            "with get_inputs() in the model file, or under `inputs` in a spec"
-        )
+def _loss_function(
+    source: ModelFile, module: ModuleType, spec: Mapping[str, Any], device: torch.device
+) -> Callable[..., Any] | None:
+    """Return the function of the model's file that the spec names as the loss, if it names one."""
+    name = stated(spec.get("loss")).get("function")
+    if not name:
+        return None
+    function: Callable[..., Any] | None = vars(module).get(name)
+    if not callable(function):
+        raise UsageError(f"loss.function: {source.name} has no function called `{name}`")
+    if isinstance(function, nn.Module):
+        return function.to(device)
+    return function

@@ -22,7 +22,7 @@ from detaudit.workloads.child.tensor_files import load_weights
 from detaudit.workloads.child.watcher import Watcher
 
 # Changing one of these keys means building another model, which is called a port.
-REBUILT = ("model", "init_kwargs")
+PORT_KEYS = ("model", "init_kwargs")
 
 
 def run_side(
@@ -30,13 +30,12 @@ def run_side(
 ) -> None:
     """Run the loop on the model, or on its variant if the plan has one."""
     variant = plan.setup.variant or Variant(text="", key="")
-    key, value = variant.key, variant.value
-    spec = {**spec, key: value} if key in spec else spec
+    key = variant.key
+    value = variant.value
+    if key in spec:
+        spec = {**spec, key: value}
     if port is not None:
-        watcher.without_namesake(give_weights(built.model, port))
-        if tied := sorted(_tied(built.model) ^ _tied(port)):
-            watcher.remark(f"{', '.join(tied)} are one tied weight on one side, and apart on the other")
-        built = replace(built, model=port.to(built.device))
+        built = _with_port(built, port, watcher)
     elif key == "device":
         built = _moved(built, resolve_device(value))
     elif key == "mode":
@@ -47,16 +46,31 @@ def run_side(
     watcher.loaded(built.device)
     with ExitStack() as undo:
         if key == "compile":
-            _compile(undo, built.model, plan.kind if isinstance(plan.kind, SideRun) else SideRun())
-        if key == "autocast" and value and built.step and spec.get("loop") in (None, "step"):
+            task = plan.kind if isinstance(plan.kind, SideRun) else SideRun()
+            _compile(undo, built.model, task)
+        runs_own_step = built.step and spec.get("loop") in (None, "step")
+        if key == "autocast" and value and runs_own_step:
+            # The loop refuses `autocast` with the file's own step, so the whole loop is put under it here.
             undo.enter_context(torch.autocast(built.device.type, dtype=getattr(torch, value)))
             spec = {**spec, "autocast": None}
-        (SampleLoop(built, spec, watcher, value) if key == "batch" else Loop(built, spec, watcher)).run()
+        if key == "batch":
+            SampleLoop(built, spec, watcher, axis=value).run()
+        else:
+            Loop(built, spec, watcher).run()
 
 
-def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
+def _with_port(built: BuiltModel, port: nn.Module, watcher: Watcher) -> BuiltModel:
+    """Put the port in the model's place, with the model's weights."""
+    watcher.without_namesake(_copy_weights(built.model, port))
+    if tied := sorted(_tied(built.model) ^ _tied(port)):
+        watcher.remark(f"{', '.join(tied)} are one tied weight on one side, and apart on the other")
+    return replace(built, model=port.to(built.device))
+
+
+def _copy_weights(model: nn.Module, port: nn.Module) -> list[str]:
     """Copy the weights by name, and return the names that one of the two lacks or has in another shape."""
-    given, own = _weights(model), _weights(port)
+    given = _weights(model)
+    own = _weights(port)
     fitting = [name for name in own if name in given and own[name].shape == given[name].shape]
     if given and own and not fitting:
         raise RunError(
@@ -66,7 +80,7 @@ def give_weights(model: nn.Module, port: nn.Module) -> list[str]:
     for name in fitting:
         own[name].data.copy_(given[name].data)
     # A tied weight needs only one of its names.
-    used = {id(tensors[name]) for tensors in (given, own) for name in fitting}
+    used = {id(given[name]) for name in fitting} | {id(own[name]) for name in fitting}
     return [name for name, tensor in (given | own).items() if id(tensor) not in used]
 
 
@@ -78,9 +92,12 @@ def _tied(model: nn.Module) -> set[str]:
 
 
 def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
-    state = model.state_dict(keep_vars=True)
-    tensors = {n: t for n, t in state.items() if torch.is_tensor(t) and not nn.parameter.is_lazy(t)}
-    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
+    """Return the tensors of the model's state dict, under the names that they have without torch.compile."""
+    weights = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if torch.is_tensor(value) and not nn.parameter.is_lazy(value):
+            weights[name.replace("_orig_mod.", "")] = value
+    return weights
 
 
 def _moved(built: BuiltModel, device: torch.device) -> BuiltModel:
@@ -99,4 +116,6 @@ def _compile(undo: ExitStack, model: nn.Module, task: SideRun) -> None:
         module.forward = torch.compiler.disable(module.forward)
     for name in task.compiled:
         module = model.get_submodule(name)
-        module.forward = torch.compile(module.forward, dynamic=False if name else None)
+        # The whole model, whose name is empty, is compiled with torch's defaults.
+        dynamic = False if name else None
+        module.forward = torch.compile(module.forward, dynamic=dynamic)

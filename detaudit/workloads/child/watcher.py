@@ -1,4 +1,4 @@
-"""What a model's loop tells the recorder."""
+"""Defines what a model's loop tells the recorder."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -18,7 +18,8 @@ class Watcher(Protocol):
     def watch(self, model: torch.nn.Module, inputs: object, facts: Mapping[str, str]) -> None:
         """The model and its inputs are ready. `facts` has `loop` and `seed`, and `attack` for an attack."""
 
-    def begin_step(self, step: int, last: bool) -> None: ...
+    def begin_step(self, step: int, last: bool) -> None:
+        """A step is about to begin. Steps count from 0, and `last` marks the final one."""
 
     def wants_sample(self, part: Part) -> bool:
         """Return whether the model is to be given this part of its batch alone. If so, that call comes next."""
@@ -35,4 +36,5 @@ class Watcher(Protocol):
     def changed(self, role: Role, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
         """Record the tensors that have changed. Each comes with its name and an earlier copy."""
 
-    def remark(self, text: str) -> None: ...
+    def remark(self, text: str) -> None:
+        """Add a sentence to the remarks of the report."""

@@ -27,7 +27,8 @@ from detaudit.workloads.failures import from_exception
 
 def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], None] = lambda: None) -> None:
     """Record one run in this process, and leave nothing of the recorder behind."""
-    if run.number and (same_clock := run.plan.setup.same_clock):
+    same_clock = run.plan.setup.same_clock
+    if same_clock and run.number > 0:
         run = replace(run, clock_from=os.path.join(run.store, "clock"), reseeded=same_clock.reseeded)
     process = Process(run, on_loaded)
     process.log.frames.root = sys._getframe()
@@ -49,11 +50,11 @@ def serve(descriptor: int, stacks: str) -> None:
     with Connection(descriptor) as auditor, open(stacks, "w") as dump:
         # This works even while the code is stuck outside Python.
         faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
-        worker = os.getpid()
+        worker_id = os.getpid()
 
         def reply(message: Reply) -> None:
             # The user's code may have forked, and the child process has then come back here.
-            if os.getpid() != worker:
+            if os.getpid() != worker_id:
                 os._exit(0)
             sys.stdout.flush()
             auditor.send(message)
@@ -68,7 +69,9 @@ def serve(descriptor: int, stacks: str) -> None:
 
 
 def _answer(request: Request, on_loaded: Callable[[], None]) -> Reply:
-    plan, loaded = request.run.plan, functools.cache(on_loaded)
+    plan = request.run.plan
+    # The auditor is told only once, however often this is called.
+    loaded = functools.cache(on_loaded)
 
     def work(recorder: Recorder) -> None:
         if plan.setup.variant or isinstance(plan.kind, SideRun):
@@ -80,5 +83,7 @@ def _answer(request: Request, on_loaded: Callable[[], None]) -> Reply:
         record(request.run, work, loaded)
     except BaseException as raised:
         error = from_exception(raised)
-        return error if isinstance(error, UsageError | RunError | CannotReload) else RunError(str(error))
+        if isinstance(error, UsageError | RunError | CannotReload):
+            return error
+        return RunError(str(error))
     return Stage.DONE
