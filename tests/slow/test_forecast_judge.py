@@ -170,7 +170,7 @@ def test_index_put_is_taken_apart_as_torch_does(kinds, seed):
     }
     indices = [make[kind]() for kind in kinds]
     if not {"row", "column"} & set(kinds):
-        assert collisions.indexed(target, indices, torch.ones(())) is None
+        assert collisions.of_index_put(target, indices, torch.ones(())) is None
         return
     places = aten.index(torch.arange(27).view(3, 3, 3), indices)
     values = torch.randint(2, places.shape[seed % 2 :], generator=generator)
@@ -178,7 +178,7 @@ def test_index_put_is_taken_apart_as_torch_does(kinds, seed):
     for place, value in zip(places.flatten().tolist(), values.expand_as(places).flatten().tolist(), strict=True):
         written[place].add(value)
     clashes = any(len(each) > 1 for each in written.values())
-    assert bool(collisions.clash(collisions.indexed(target, indices, values))) == clashes
+    assert bool(collisions.overwrite_reason(collisions.of_index_put(target, indices, values))) == clashes
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)

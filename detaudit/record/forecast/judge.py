@@ -15,18 +15,12 @@ from detaudit.ops.table import by_id
 from detaudit.record.forecast.conditions import attention, cudnn, indexing, reductions, vision, windows
 from detaudit.record.forecast.conditions.call import Call, Condition, Risk
 
-
-def _by_op(*groups: dict[str, Condition]) -> dict[str, Condition]:
-    """Merge tables whose keys list several ops, separated by spaces, into one table with a key for each op."""
-    return {op: condition for group in groups for ops, condition in group.items() for op in ops.split()}
-
-
-_SPARSE = _by_op(reductions.SPARSE)
-_CUDA = _SPARSE | _by_op(attention.CUDA, cudnn.CUDA, indexing.CUDA, reductions.CUDA, vision.CUDA, windows.CUDA)
-_FORECAST = _CUDA | _by_op(cudnn.BETWEEN_PROCESSES)
+# Each of these tables maps the name of an op to its condition.
+_CUDA = reductions.SPARSE | attention.CUDA | cudnn.CUDA | indexing.CUDA | reductions.CUDA | vision.CUDA | windows.CUDA
+_FORECAST = _CUDA | cudnn.BETWEEN_PROCESSES
 # These conditions apply even when torch has a single thread.
-_CPU_SERIAL = _by_op(reductions.CPU)
-_CPU = _CPU_SERIAL | _by_op(indexing.CPU)
+_CPU_SERIAL = reductions.CPU
+_CPU = _CPU_SERIAL | indexing.CPU
 
 WATCHED: frozenset[str] = frozenset(_CUDA) | frozenset(_CPU)
 
@@ -49,15 +43,18 @@ def may_race(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Return the row under which this call may vary when it is repeated, on the device where its tensors are."""
     device = _device(args)
     if device == "cpu":
-        risk = _assess(_CPU if torch.get_num_threads() > 1 else _CPU_SERIAL, op, func, args, kwargs)
+        conditions = _CPU if torch.get_num_threads() > 1 else _CPU_SERIAL
     elif device == "cuda":
-        risk = _assess(_CUDA, op, func, args, kwargs)
+        conditions = _CUDA
     else:
         return None
+    risk = _assess(conditions, op, func, args, kwargs)
     if risk is None or risk.reason is None:
         return None
     row = by_id(risk.row)
-    return None if _switched(row) or _raises(row) else row
+    if _is_switched(row) or _raises(row):
+        return None
+    return row
 
 
 def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], on: str = "cuda") -> Prediction | None:
@@ -65,8 +62,13 @@ def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
 
     Pass forward ops too, since the backward of attention is judged by what its forward showed.
     """
-    risk = _assess(_FORECAST, op, func, args, kwargs, on) if _device(args) in ("cpu", "cuda") else None
-    if risk is None or _switched(row := by_id(risk.row)):
+    if _device(args) not in ("cpu", "cuda"):
+        return None
+    risk = _assess(_FORECAST, op, func, args, kwargs, on)
+    if risk is None:
+        return None
+    row = by_id(risk.row)
+    if _is_switched(row):
         return None
     if _raises(row):
         reason = "`torch.use_deterministic_algorithms(True)` is on, and CUDA has no deterministic kernel for this op"
@@ -79,10 +81,13 @@ def forecast(op: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
 
 
 def _device(args: Sequence[Any]) -> str | None:
+    """Return the type of device that the first argument is on, if that is a tensor or a list of them."""
     first = args[0] if args else None
     if isinstance(first, list | tuple) and first:
         first = first[0]
-    return first.device.type if isinstance(first, torch.Tensor) else None
+    if isinstance(first, torch.Tensor):
+        return first.device.type
+    return None
 
 
 def _assess(
@@ -93,10 +98,14 @@ def _assess(
     kwargs: Mapping[str, Any],
     on: str = "cuda",
 ) -> Risk | None:
+    """Evaluate the op's condition, if it has one and its arguments can be read without harm."""
     if op not in conditions:
         return None
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if any(tensor.layout != torch.strided for tensor in tensors) != (op in _SPARSE):
+    # The conditions of sparse products are only for sparse operands, and all others only for dense ones.
+    has_sparse = any(tensor.layout != torch.strided for tensor in tensors)
+    needs_sparse = op in reductions.SPARSE
+    if has_sparse != needs_sparse:
         return None
     # Reading a subclass would run its code, collectives included, and reading anything breaks a graph capture.
     if any(type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor in tensors):
@@ -111,15 +120,19 @@ def _assess(
         return None
 
 
-def _strict() -> bool:
+def _flag_is_strict() -> bool:
+    """Return whether the deterministic flag is on, and is not set to warn only."""
     return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-def _switched(row: KnownOp) -> bool:
+def _is_switched(row: KnownOp) -> bool:
     """Return whether the deterministic flag has switched the row's ops to a deterministic kernel."""
-    on = _strict() if row.strict_only else torch.are_deterministic_algorithms_enabled()
-    return on and row.flag is Flag.SWITCHES
+    if row.flag is not Flag.SWITCHES:
+        return False
+    if row.strict_only:
+        return _flag_is_strict()
+    return torch.are_deterministic_algorithms_enabled()
 
 
 def _raises(row: KnownOp) -> bool:
-    return row.flag is Flag.RAISES and _strict()
+    return row.flag is Flag.RAISES and _flag_is_strict()

@@ -9,9 +9,10 @@ def present(device: torch.device) -> Gpu | None:
     """Describe the GPU behind `device`. Return None if it is not a CUDA device."""
     if device.type != "cuda":
         return None
-    found = torch.cuda.get_device_properties(device)
-    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.name, (properties.major, properties.minor), properties.multi_processor_count)
 
 
 def target(forecast: str, device: torch.device) -> Gpu:
+    """Return the GPU to judge for. `forecast` is the user's option, such as `cuda` or `cuda:a100`."""
     return named_by(forecast) or present(device) or ASSUMED

@@ -12,11 +12,16 @@ from torch.nn.attention import SDPBackend
 
 from detaudit.ops.gpus import Gpu
 
-MATH, FLASH = SDPBackend.MATH.value, SDPBackend.FLASH_ATTENTION.value
-EFFICIENT, CUDNN = SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value
+MATH = SDPBackend.MATH.value
+FLASH = SDPBackend.FLASH_ATTENTION.value
+EFFICIENT = SDPBackend.EFFICIENT_ATTENTION.value
+CUDNN = SDPBackend.CUDNN_ATTENTION.value
 HALVES = (torch.float16, torch.bfloat16)
-_USUAL, _CUDNN_FIRST = (FLASH, EFFICIENT, MATH, CUDNN), (CUDNN, FLASH, EFFICIENT, MATH)
+_USUAL_ORDER = (FLASH, EFFICIENT, MATH, CUDNN)
+_CUDNN_FIRST = (CUDNN, FLASH, EFFICIENT, MATH)
+# Torch puts cuDNN first only if its version is above this.
 _LAST_CUDNN_NOT_PREFERRED = 91500
+# These are compute capabilities.
 _AMPERE = (8, 0)
 _HOPPER = (9, 0)
 
@@ -57,46 +62,65 @@ class Preferences:
             EFFICIENT: cuda.mem_efficient_sdp_enabled(),
             CUDNN: cuda.cudnn_sdp_enabled(),
         }
-        order = tuple(dict.fromkeys(each for each in torch._C._get_sdp_priority_order() if each in switches))
+        enabled = frozenset(backend for backend, is_on in switches.items() if is_on)
+        known = [backend for backend in torch._C._get_sdp_priority_order() if backend in switches]
+        order = tuple(dict.fromkeys(known))
         # Torch itself changes the order at the first call on a GPU.
-        own = _default_order(running_on) if running_on else _USUAL
-        return cls(frozenset(each for each, on in switches.items() if on), None if order == own else order)
+        default = _default_order(running_on) if running_on else _USUAL_ORDER
+        if order == default:
+            return cls(enabled, None)
+        return cls(enabled, order)
 
 
 def choose(shape: Shape, preferences: Preferences, gpu: Gpu) -> int:
-    order = preferences.order or _default_order(gpu)
-    return next((each for each in order if each in preferences.enabled and _ACCEPTS[each](shape, gpu)), MATH)
+    for backend in preferences.order or _default_order(gpu):
+        if backend in preferences.enabled and _ACCEPTS[backend](shape, gpu):
+            return backend
+    return MATH
 
 
 def _default_order(gpu: Gpu) -> tuple[int, ...]:
-    if gpu.capability[0] not in (9, 10) or os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1":
-        return _USUAL
+    major, _ = gpu.capability
+    if major not in (9, 10) or os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1":
+        return _USUAL_ORDER
     # With no GPU, the cuDNN that happens to be installed says nothing of the one that will be used.
-    version = torch.backends.cudnn.version() if torch.cuda.is_available() else None
-    return _USUAL if version and version <= _LAST_CUDNN_NOT_PREFERRED else _CUDNN_FIRST
+    if torch.cuda.is_available():
+        version = torch.backends.cudnn.version()
+        if version and version <= _LAST_CUDNN_NOT_PREFERRED:
+            return _USUAL_ORDER
+    return _CUDNN_FIRST
 
 
-def _flash(shape: Shape, gpu: Gpu) -> bool:
-    if gpu.capability < _AMPERE or shape.dtype not in HALVES or shape.masked or shape.width > 256:
+def _flash_accepts(shape: Shape, gpu: Gpu) -> bool:
+    if gpu.capability < _AMPERE or shape.dtype not in HALVES:
+        return False
+    if shape.masked or shape.width > 256:
         return False
     if shape.causal and shape.queries != shape.keys:
         return False
-    little_shared_memory = (8, 6) <= gpu.capability <= (8, 9) or gpu.capability[0] == 12
-    return not little_shared_memory or shape.width <= 192 or (shape.width > 224 and not shape.dropout)
+    has_little_shared_memory = (8, 6) <= gpu.capability <= (8, 9) or gpu.capability[0] == 12
+    if has_little_shared_memory and shape.width > 192:
+        return shape.width > 224 and not shape.dropout
+    return True
 
 
-def _efficient(shape: Shape, gpu: Gpu) -> bool:
+def _efficient_accepts(shape: Shape, gpu: Gpu) -> bool:
     if shape.dtype == torch.float32:
         return gpu.capability < _AMPERE or shape.width % 4 == 0
     supported = HALVES if gpu.capability >= _AMPERE else (torch.float16,)
     return shape.dtype in supported and shape.width % 8 == 0
 
 
-def _cudnn(shape: Shape, gpu: Gpu) -> bool:
-    if gpu.capability < _AMPERE or shape.dtype not in HALVES or shape.learned_mask or shape.keys == 1:
+def _cudnn_accepts(shape: Shape, gpu: Gpu) -> bool:
+    if gpu.capability < _AMPERE or shape.dtype not in HALVES:
         return False
-    if shape.dropout and (shape.queries == 1 or (torch.__version__ >= "2.12" and shape.dropout * 16 % 1)):
-        # cuDNN rounds the dropout rate to sixteenths, which torch overlooks before 2.12.
+    if shape.learned_mask or shape.keys == 1:
+        return False
+    if shape.dropout and shape.queries == 1:
+        return False
+    # cuDNN rounds the dropout rate to sixteenths, which torch overlooks before 2.12.
+    would_be_rounded = shape.dropout * 16 % 1 != 0
+    if would_be_rounded and torch.__version__ >= "2.12":
         return False
     takes_wide_heads = gpu.capability == _HOPPER and "2.11" <= torch.__version__ < "2.13"
     widest = 256 if takes_wide_heads else 128
@@ -105,7 +129,7 @@ def _cudnn(shape: Shape, gpu: Gpu) -> bool:
 
 _ACCEPTS: dict[int, Callable[[Shape, Gpu], bool]] = {
     MATH: lambda shape, gpu: True,
-    FLASH: _flash,
-    EFFICIENT: _efficient,
-    CUDNN: _cudnn,
+    FLASH: _flash_accepts,
+    EFFICIENT: _efficient_accepts,
+    CUDNN: _cudnn_accepts,
 }

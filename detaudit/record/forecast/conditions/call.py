@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from detaudit.record.forecast.target import target
 
 # The atomic updates of one warp are issued together, so timing has little hold on their order.
 WARP = 32
+# Two terms give the same sum in either order, so it takes this many for the order to matter.
+FEWEST_TERMS = 3
+FLAG_SETTLES = "`torch.use_deterministic_algorithms(True)` settles it"
 
 
 class Call:
@@ -26,11 +29,15 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         position, default = _parameters(self.func)[name]
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
 
     def get(self, name: str, absent: Any = None) -> Any:
         """Return an argument that only some of the op's overloads or relatives have, or else `absent`."""
-        return self[name] if name in _parameters(self.func) else absent
+        if name in _parameters(self.func):
+            return self[name]
+        return absent
 
     @property
     def device(self) -> torch.device:
@@ -51,6 +58,7 @@ class Risk:
 
     row: str
     reason: str | None
+    _: KW_ONLY
     # A risk that is not certain is only a remark in the report.
     certain: bool = True
     # This is the op that CUDA would run, if it is not the one that was called.
@@ -65,19 +73,17 @@ Condition = Callable[[Call], Risk | None]
 def race(row: str, reason: str | None, threads: int, op: str | None = None) -> Risk:
     """Return the risk of a CUDA kernel whose threads race. It is not certain if they all fit in one warp."""
     if reason and threads <= WARP:
-        return Risk(
-            row,
-            f"{reason}, but a call this small fits one warp and is likely to repeat, unlike a larger one",
-            False,
-            op,
-        )
+        doubt = f"{reason}, but a call this small fits one warp and is likely to repeat, unlike a larger one"
+        return Risk(row, doubt, certain=False, op=op)
     return Risk(row, reason, op=op)
 
 
-def inexact(tensor: torch.Tensor) -> bool:
+def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 @functools.cache
 def _parameters(func: Any) -> dict[str, tuple[int, Any]]:
-    return {each.name: (position, each.default_value) for position, each in enumerate(func._schema.arguments)}
+    """Map the name of each of the op's parameters to its position and its default."""
+    declared = func._schema.arguments
+    return {parameter.name: (position, parameter.default_value) for position, parameter in enumerate(declared)}
