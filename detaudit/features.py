@@ -16,7 +16,7 @@ from typing import Any
 from detaudit.errors import MissingFeature
 
 # These modules take seconds to import, so their names are checked only once the program has imported them.
-_LATE = ("torch._dynamo", "torch._inductor", "torch.utils.checkpoint", "triton")
+_SLOW_MODULES = ("torch._dynamo", "torch._inductor", "torch.utils.checkpoint", "triton")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +33,18 @@ class Feature:
     always_named: bool = True
 
     def missing(self) -> list[str]:
-        return [name for module, names in self.names.items() for name in _failing(module, names.split())]
+        """Return the full names of those that the installed torch lacks."""
+        found: list[str] = []
+        for module, names in self.names.items():
+            found.extend(_failing(module, names.split()))
+        return found
 
     def lack(self) -> str | None:
         """Return a sentence for the report if the feature applies and a name is missing."""
         missing = self.missing()
-        return self._sentence(missing) if missing and self.applies(sys.modules["torch"]) else None
+        if missing and self.applies(sys.modules["torch"]):
+            return self._sentence(missing)
+        return None
 
     def require(self) -> None:
         if lack := self.lack():
@@ -54,7 +60,7 @@ class Feature:
             raise MissingFeature(self._sentence([f"{module}.{name}"]))
 
         try:
-            return _tried(module, name)
+            return _evaluate(module, name)
         except Exception:
             return type(name, (), {"__new__": refuse})
 
@@ -63,7 +69,7 @@ class Feature:
         return f"torch {sys.modules['torch'].__version__} lacks {listed}, so detaudit cannot {self.does}"
 
 
-def _tried(module: str, expression: str) -> Any:
+def _evaluate(module: str, expression: str) -> Any:
     """Import the module, and evaluate `module.<expression>`."""
     return eval(_compiled(expression), {"module": importlib.import_module(module)})
 
@@ -76,12 +82,13 @@ def _compiled(expression: str) -> CodeType:
 
 def _failing(module: str, expressions: list[str]) -> Iterator[str]:
     """Yield the full name of each expression that cannot be evaluated in the module."""
-    if module.startswith(_LATE) and module not in sys.modules:
-        yield from [] if _has_file(module) else [module]
+    if module.startswith(_SLOW_MODULES) and module not in sys.modules:
+        if not _has_file(module):
+            yield module
         return
     for expression in expressions:
         try:
-            _tried(module, expression)
+            _evaluate(module, expression)
         except Exception:
             yield f"{module}.{expression.removesuffix('()')}"
 
@@ -90,8 +97,12 @@ def _has_file(module: str) -> bool:
     """Return whether a module exists. Unlike `importlib.util.find_spec`, this does not import its parent packages."""
     top, *names = module.split(".")
     folders = getattr(sys.modules.get(top), "__path__", None)
-    for name in names if folders else ():
-        if (spec := importlib.machinery.PathFinder.find_spec(name, list(folders or ()))) is None:
+    # Until the top package has been imported, the module is taken to exist.
+    if not folders:
+        return True
+    for name in names:
+        spec = importlib.machinery.PathFinder.find_spec(name, list(folders or ()))
+        if spec is None:
             return False
         folders = spec.submodule_search_locations
     return True
@@ -164,7 +175,7 @@ COLLECTIVES = Feature(
         """,
         "torch": "ops._c10d_functional.wait_tensor",
     },
-    lambda torch: torch.distributed.is_available(),
+    applies=lambda torch: torch.distributed.is_available(),
 )
 CUDA = Feature(
     "follow CUDA streams",
@@ -178,7 +189,7 @@ CUDA = Feature(
             autograd.Variable._execution_engine.queue_callback
         """,
     },
-    lambda torch: torch.backends.cuda.is_built(),
+    applies=lambda torch: torch.backends.cuda.is_built(),
 )
 FORECAST = Feature(
     "tell what CUDA would do with a call",
@@ -211,7 +222,7 @@ LEADERS = Feature(
 )
 # Torch lacks this name before 2.13, and before 2.12 it frees a stashed object that is still in use. The lack is
 # reported only by a run in which several threads run backward passes, or else every audit on a GPU would mention it.
-SAFE_LEADERS = Feature(LEADERS.does, {"torch._C": "_remove_obj_from_tls"}, _has_device, always_named=False)
+SAFE_LEADERS = Feature(LEADERS.does, {"torch._C": "_remove_obj_from_tls"}, applies=_has_device, always_named=False)
 INSIDE = Feature(
     "name the op inside a compiled graph",
     {
@@ -228,7 +239,7 @@ INSIDE = Feature(
 TREES = Feature(
     'record a function that is compiled with `backend="cudagraphs"`',
     {"torch._inductor.cudagraph_trees": "CUDAGraphTreeManager._run WrappedFunction.__dataclass_fields__['model']"},
-    lambda torch: torch.cuda.is_initialized(),
+    applies=lambda torch: torch.cuda.is_initialized(),
 )
 TUNERS = Feature(
     "see or hold every choice of an autotuner",
@@ -254,7 +265,7 @@ TORCHSCRIPT = Feature(
         """,
         "torch.jit._builtins": "_get_builtin_table _find_builtin _register_builtin",
     },
-    lambda torch: hasattr(torch.jit, "script"),
+    applies=lambda torch: hasattr(torch.jit, "script"),
 )
 # Without this feature, each op whose bits a dispatch mode may change is reported where it is met.
 PLAIN_PATHS = Feature(
@@ -280,6 +291,21 @@ FIXES = Feature(
     },
 )
 FEATURES = (
-    *(RECORDING, LOADERS, COMPILED, COLLECTIVES, CUDA, FORECAST, SIDES),
-    *(FUNCTIONS, REPLICAS, LEADERS, SAFE_LEADERS, INSIDE, TREES, TUNERS, TORCHSCRIPT, PLAIN_PATHS, FIXES),
+    RECORDING,
+    LOADERS,
+    COMPILED,
+    COLLECTIVES,
+    CUDA,
+    FORECAST,
+    SIDES,
+    FUNCTIONS,
+    REPLICAS,
+    LEADERS,
+    SAFE_LEADERS,
+    INSIDE,
+    TREES,
+    TUNERS,
+    TORCHSCRIPT,
+    PLAIN_PATHS,
+    FIXES,
 )

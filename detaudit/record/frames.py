@@ -17,12 +17,18 @@ from detaudit.trace.sites import TASK_LOOPS
 _PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
 _STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
+# Inductor keeps the code that it generates in a folder whose name begins with this.
 _GENERATED = f"{os.sep}torchinductor_"
 # Every module call or op has frames in these files, and they tell a reader nothing.
-_PLUMBING = tuple(
+_HIDDEN_FILES = tuple(
     os.path.join("torch", *name.split("/"))
     for name in ("nn/modules/module.py", "_ops.py", "utils/_contextlib.py", "autograd/graph.py", "_compile.py")
 )
+# A file name in angle brackets belongs to generated code, unless it begins with one of these.
+_INTERACTIVE = ("<ipython", "<stdin")
+# A function's decorators are taken to span fewer lines than this.
+_MOST_DECORATOR_LINES = 20
+_LONGEST_SOURCE = 500
 
 
 def is_own(file: str) -> bool:
@@ -31,7 +37,7 @@ def is_own(file: str) -> bool:
 
 
 def _is_shown(file: str) -> bool:
-    return not is_own(file) and not file.endswith(_PLUMBING) and not file.startswith("<frozen")
+    return not is_own(file) and not file.endswith(_HIDDEN_FILES) and not file.startswith("<frozen")
 
 
 def is_stdlib(file: str) -> bool:
@@ -39,18 +45,19 @@ def is_stdlib(file: str) -> bool:
 
 
 @functools.cache
-def _go_betweens() -> tuple[str, ...]:
+def _intermediaries() -> tuple[str, ...]:
     """Return the path prefixes of code that reads a tensor for its caller: the recorder, tensor methods and NumPy."""
     found = [os.path.dirname(__file__) + os.sep]
     for package, file in (("torch", "_tensor.py"), ("numpy", "")):
-        if (spec := importlib.util.find_spec(package)) and spec.origin:
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin:
             found.append(os.path.join(os.path.dirname(spec.origin), file))
     return tuple(found)
 
 
 def true_caller(frame: FrameType | None) -> FrameType | None:
     """Return the first frame, from `frame` outward, that does not merely read a tensor for its caller."""
-    while frame is not None and frame.f_code.co_filename.startswith(_go_betweens()):
+    while frame is not None and frame.f_code.co_filename.startswith(_intermediaries()):
         frame = frame.f_back
     return frame
 
@@ -62,7 +69,9 @@ def task_of(frame: FrameType | None) -> FrameType | None:
         file = frame.f_code.co_filename
         if file.endswith(TASK_LOOPS) and frame.f_code.co_name.endswith("worker"):
             return outermost
-        outermost, frame = outermost if is_stdlib(file) or is_own(file) else frame, frame.f_back
+        if not is_stdlib(file) and not is_own(file):
+            outermost = frame
+        frame = frame.f_back
     return None
 
 
@@ -87,14 +96,8 @@ class Frames:
     def is_user(self, file: str) -> bool:
         known = self._is_user.get(file)
         if known is None:
-            library = (
-                is_stdlib(file)
-                or (file.startswith("<") and not file.startswith(("<ipython", "<stdin")))
-                or file.startswith(self.libraries)
-                or _GENERATED in file
-                or is_installed(file)
-            )
-            known = self._is_user[file] = file.startswith(self._user_paths) or not library
+            known = file.startswith(self._user_paths) or not self._is_library(file)
+            self._is_user[file] = known
         return known
 
     def stack(self, frame: FrameType | None, stop: FrameType | None = None) -> tuple[Frame, ...]:
@@ -109,17 +112,21 @@ class Frames:
 
     def traced(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
         """Convert a stack that a compiler kept as (file, line, function) tuples."""
-        return tuple(self._at(*frame) for frame in frames if _is_shown(frame[0]))
+        return tuple(self._at(file, line, function) for file, line, function in frames if _is_shown(file))
 
     def definition(self, function: Callable[..., object]) -> tuple[Frame, ...]:
         """Return the `def` line of a function, as a stack of at most one frame."""
         code = _code_of(function)
-        return () if code is None else (self._frame(code, code.co_firstlineno),)
+        if code is None:
+            return ()
+        return (self._frame(code, code.co_firstlineno),)
 
     def ending(self, function: Callable[..., object]) -> tuple[Frame, ...]:
         """Like `definition`, but give the `return` line if the function has only one."""
         code = _code_of(function)
-        return () if code is None else (self._frame(code, _return_line(code)),)
+        if code is None:
+            return ()
+        return (self._frame(code, _return_line(code)),)
 
     def by_user(self, frame: FrameType | None) -> bool:
         """Return whether the user's own code asked for what `frame` does."""
@@ -134,25 +141,38 @@ class Frames:
             frame = frame.f_back
         return False
 
+    def _is_library(self, file: str) -> bool:
+        if file.startswith("<") and not file.startswith(_INTERACTIVE):
+            return True
+        if is_stdlib(file) or file.startswith(self.libraries):
+            return True
+        return _GENERATED in file or is_installed(file)
+
     def _frame(self, code: CodeType, line: int) -> Frame:
         # A function's first line is its decorator's, and compiled code reports that line throughout. Show the `def`.
-        if (
-            line == code.co_firstlineno
-            and linecache.getline(code.co_filename, line).lstrip().startswith("@")
-            and code.co_name != "<module>"
-        ):
-            below = range(line, line + 20)
-            line = next((n for n in below if linecache.getline(code.co_filename, n).lstrip().startswith("def ")), line)
+        if line == code.co_firstlineno and code.co_name != "<module>":
+            line = _line_after_decorators(code.co_filename, line)
         return self._at(code.co_filename, line, code.co_name)
 
     def _at(self, file: str, line: int, function: str) -> Frame:
         key = (file, line, function)
         if key not in self._frames:
             user = self.is_user(file)
-            source = linecache.getline(file, line).rstrip()[:500] if user else ""
+            source = ""
+            if user:
+                source = linecache.getline(file, line).rstrip()[:_LONGEST_SOURCE]
             path = file if file.startswith("<") else os.path.abspath(file)
             self._frames[key] = Frame(file=path, line=line, function=function, source=source, user=user)
         return self._frames[key]
+
+
+def _line_after_decorators(file: str, first: int) -> int:
+    """Return the `def` line of the function that starts at line `first`, or `first` if that is not a decorator."""
+    if linecache.getline(file, first).lstrip().startswith("@"):
+        for line in range(first, first + _MOST_DECORATOR_LINES):
+            if linecache.getline(file, line).lstrip().startswith("def "):
+                return line
+    return first
 
 
 def _code_of(function: Callable[..., object]) -> CodeType | None:
@@ -163,6 +183,12 @@ def _code_of(function: Callable[..., object]) -> CodeType | None:
 
 @functools.cache
 def _return_line(code: CodeType) -> int:
-    returns = [each.offset for each in dis.get_instructions(code) if each.opname.startswith("RETURN_")]
-    lines = {line for start, end, line in code.co_lines() if line and any(start <= at < end for at in returns)}
-    return lines.pop() if len(lines) == 1 else code.co_firstlineno
+    """Return the only line at which the code returns, or its first line if there are several."""
+    offsets = [step.offset for step in dis.get_instructions(code) if step.opname.startswith("RETURN_")]
+    lines = set()
+    for start, end, line in code.co_lines():
+        if line and any(start <= offset < end for offset in offsets):
+            lines.add(line)
+    if len(lines) == 1:
+        return lines.pop()
+    return code.co_firstlineno

@@ -6,15 +6,20 @@ Those extra frames are the headroom. Without them, a deep recursion that works u
 import sys
 
 # Recording one event may take this many frames, imports included.
-FOR_AN_EVENT = 150
+_FOR_AN_EVENT = 150
+# This many frames are granted beyond those in use, so that the limit need not change at each call.
 _STEP = 50
 # The recorder gets at most this many frames for each of the program's, so that endless recursion still ends.
 _MOST_FOR_EACH = 8
+# Python accepts no higher limit than this.
 _LARGEST = 2**31 - 1
+# This is kept from before the recorder replaces the function.
 _set_true_limit = sys.setrecursionlimit
 
 
 class Headroom:
+    """Keeps Python's true limit above the one that the program sees."""
+
     __slots__ = ("granted", "limit", "used")
 
     def __init__(self) -> None:
@@ -32,9 +37,10 @@ class Headroom:
     def grow(self) -> None:
         if self.limit is not None:
             self.granted = min(self.used + _STEP, _MOST_FOR_EACH * self.limit)
-            _set_true_limit(min(self.limit + self.granted + FOR_AN_EVENT, _LARGEST))
+            _set_true_limit(min(self.limit + self.granted + _FOR_AN_EVENT, _LARGEST))
 
     def give_back(self) -> None:
+        """End a run, and leave the true limit at the one that the program has set."""
         if self.limit is not None:
             _set_true_limit(self.limit)
         self.limit = None

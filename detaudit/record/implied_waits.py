@@ -22,7 +22,8 @@ def noting_wait(op: Signature, streams: Streams, own: bool) -> Signature:
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         device = _waited_device(op, args, kwargs)
-        if device and streams.backend and device.type == "cuda" and not internals.faking():
+        waits_for_cuda = device is not None and device.type == "cuda"
+        if waits_for_cuda and streams.backend and not internals.faking():
             streams.follows(streams.backend.current(device), None, own=own)
         return pass_on(op.call, args, kwargs)
 
@@ -36,11 +37,11 @@ def _waited_device(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any])
     devices = [tensor.device for tensor in tensors]
     if isinstance(named.get("device"), torch.device):
         devices.append(named["device"])
-    device = next((each for each in devices if each.type != "cpu"), None)
+    device = next((used for used in devices if used.type != "cpu"), None)
     if device is None or not any(tensor.numel() for tensor in tensors):
         return None
     if op.copies:
-        waits = any(each.type == "cpu" for each in devices) and _copy_waits(named)
+        waits = any(used.type == "cpu" for used in devices) and _copy_waits(named)
     elif "indices" in named:
         waits = _indexing_waits(named)
     else:
@@ -53,8 +54,11 @@ def _copy_waits(named: dict[str, Any]) -> bool:
     """Return whether a copy between the host and a device makes the host wait."""
     if not named.get("non_blocking"):
         return True
-    # CUDA waits for any copy to pageable memory. A new tensor for a non-blocking copy is pinned.
-    targets = tensors_in([named["self"]]) if "src" in named else []
+    # An op without `src` makes a new tensor, and for a non-blocking copy that is pinned.
+    if "src" not in named:
+        return False
+    # CUDA waits for any copy to pageable memory.
+    targets = tensors_in([named["self"]])
     return any(target.is_cpu and not internals.is_pinned(target) for target in targets)
 
 

@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 # Debian and conda put libraries here without always listing their files.
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _SHA256 = "sha256="
+# A RECORD file has the digest as 43 characters of base64, without padding.
 _SHA256_LENGTH = len(_SHA256) + 43
 
 
@@ -29,7 +30,8 @@ def is_installed(file: str) -> bool:
     """Return whether the file is in a folder for packages, or is listed by an installer's metadata above it."""
     if is_in_package_folder(file):
         return True
-    paths = {os.path.abspath(file), _without_links(file)} - {""}
+    paths = {os.path.abspath(file), _without_links(file)}
+    paths.discard("")
     return any(is_in_package_folder(path) or _is_listed(path) for path in paths)
 
 
@@ -43,8 +45,10 @@ def _is_listed(path: str) -> bool:
 
 
 def _metadata_above(path: str) -> Iterator[str]:
-    while (folder := os.path.dirname(path)) != path:
-        path = folder
+    """Yield the metadata in each folder above the path, the nearest first."""
+    folder = path
+    while folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
         try:
             names = _metadata_in(folder, posix.stat(folder).st_mtime_ns)
         except (OSError, ValueError):
@@ -70,8 +74,9 @@ def _installed_files(metadata: str) -> dict[str, str]:
     # A project that was installed over its own source is still the user's code.
     if _source_of(metadata) == _without_links(folder):
         return {}
+    lines = _text(os.path.join(metadata, "RECORD")).splitlines()
     try:
-        rows = [row for row in csv.reader(_text(os.path.join(metadata, "RECORD")).splitlines()) if len(row) > 1]
+        rows = [row for row in csv.reader(lines) if len(row) > 1]
     except csv.Error:
         return {}
     return {os.path.join(folder, name): digest for name, digest, *_ in rows}
@@ -80,7 +85,8 @@ def _installed_files(metadata: str) -> dict[str, str]:
 def _source_of(metadata: str) -> str | None:
     """Return the folder that a distribution was installed from, if it was a local one."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        url = urlsplit(json.loads(_text(os.path.join(metadata, "direct_url.json")))["url"])
+        origin = json.loads(_text(os.path.join(metadata, "direct_url.json")))
+        url = urlsplit(origin["url"])
         if url.scheme == "file":
             return _without_links(unquote(url.path)) or None
     return None
@@ -111,6 +117,7 @@ def _text(path: str) -> str:
 
 
 def _content(path: str) -> bytes:
+    """Return the file's bytes, or none if it cannot be read."""
     with suppress(OSError):
         descriptor = posix.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,7 @@
-"""The recorder's uses of torch's private API. `detaudit.features` lists the names, and says what each is for."""
+"""Wraps most of the recorder's uses of torch's private API in plain functions.
+
+`detaudit.features` lists the private names, and says what each is for.
+"""
 
 import functools
 import sys
@@ -19,7 +22,10 @@ _of_core = partial(RECORDING.find, "torch._C")
 _TLS = RECORDING.find("torch._guards", "_TLS")
 _COMPOSITE = _of_core("DispatchKey.CompositeImplicitAutograd")
 _FAKE = _of_core("_TorchDispatchModeKey.FAKE")
-_builtin_table = None if TORCHSCRIPT.missing() else TORCHSCRIPT.find("torch.jit._builtins", "_get_builtin_table")
+_builtin_table = None
+if not TORCHSCRIPT.missing():
+    _builtin_table = TORCHSCRIPT.find("torch.jit._builtins", "_get_builtin_table")
+# A forked child keeps these objects of its parent alive.
 _inherited: list[object] = []
 
 IS_CUDA_BUILD = torch.backends.cuda.is_built()
@@ -31,6 +37,7 @@ data_ptr: Callable[[torch.Tensor], int] = _of_core("TensorBase.data_ptr")
 to_list: Callable[[torch.Tensor], Any] = _of_core("TensorBase.tolist")
 is_contiguous: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_contiguous")
 is_conj: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_conj")
+
 sequence_number: Callable[[], int] = _of_core("_autograd._get_sequence_nr")
 current_node: Callable[[], Any] = _of_core("_current_autograd_node")
 no_overrides: Callable[[], AbstractContextManager[None]] = _of_core("DisableTorchFunction")
@@ -38,6 +45,7 @@ no_modes = RECORDING.find("torch.utils._python_dispatch", "_disable_current_mode
 modes_on_stack: Callable[[], int] = _of_core("_len_torch_dispatch_stack")
 push_mode: Callable[[object], None] = _of_core("_push_on_torch_dispatch_stack")
 
+# These are types of autograd nodes.
 ACCUMULATE = _of_core("_functions.AccumulateGrad")
 COPY_SLICES = _of_core("_functions.CopySlices")
 
@@ -88,10 +96,12 @@ def remove_mode(mode: object) -> None:
 def hide_from_dynamo() -> None:
     """Keep torch.compile from compiling the recorder when it runs between compiled pieces."""
     frames = _C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    skip = frames._FrameAction.SKIP
+    default = frames._FrameAction.DEFAULT
     for name, module in list(sys.modules.items()):
         if name.startswith(("detaudit.record", "detaudit.trace", "detaudit.tensors")):
             _hide_module(module, len(vars(module)))
+    # Dynamo skips a transparent wrapper, but still compiles the code that it calls.
     for code in patching.TRANSPARENT:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
     patching.is_traced = torch.compiler.is_dynamo_compiling
@@ -99,7 +109,10 @@ def hide_from_dynamo() -> None:
 
 @functools.cache
 def _hide_module(module: ModuleType, member_count: int) -> None:
-    """Make Dynamo skip a module's code. `member_count` keys the cache, as a half-imported module may still grow."""
+    """Make Dynamo skip a module's code, and all that it calls.
+
+    `member_count` keys the cache, as a half-imported module may still grow.
+    """
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     for code in _code_in(module):
@@ -107,9 +120,14 @@ def _hide_module(module: ModuleType, member_count: int) -> None:
 
 
 def _code_in(module: ModuleType) -> Iterator[CodeType]:
-    members = [m for m in vars(module).values() if getattr(m, "__module__", None) == module.__name__]
-    members += [member for owner in members if isinstance(owner, type) for member in vars(owner).values()]
-    return (member.__code__ for member in members if isinstance(member, FunctionType))
+    """Yield the code of the functions and methods that the module defines."""
+    for member in list(vars(module).values()):
+        if getattr(member, "__module__", None) != module.__name__:
+            continue
+        candidates = list(vars(member).values()) if isinstance(member, type) else [member]
+        for candidate in candidates:
+            if isinstance(candidate, FunctionType):
+                yield candidate.__code__
 
 
 def compiling() -> bool:
@@ -207,7 +225,9 @@ _sync_check = _SyncCheck()
 
 def syncs_allowed() -> AbstractContextManager[None]:
     """Let the recorder wait for the device, though the program has told torch to object to any such wait."""
-    return _sync_check if _sync_check.is_in_use() else nullcontext()
+    if _sync_check.is_in_use():
+        return _sync_check
+    return nullcontext()
 
 
 @contextmanager
@@ -219,6 +239,7 @@ def plain_torch() -> Iterator[None]:
 
 @contextmanager
 def modes_off() -> Iterator[None]:
+    """Take all dispatch modes off this thread's stack for the length of the block."""
     modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
     try:
         yield
@@ -256,7 +277,10 @@ def wait_tensor(tensor: torch.Tensor) -> Any:
 
 def wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and never waits."""
-    return [each for part in _inner(tensor) for each in wrapped(part)] or [tensor]
+    innermost = []
+    for part in _inner(tensor):
+        innermost += wrapped(part)
+    return innermost or [tensor]
 
 
 def is_unawaited(tensor: torch.Tensor) -> bool:
@@ -267,8 +291,16 @@ def is_unawaited(tensor: torch.Tensor) -> bool:
 
 
 def _inner(tensor: torch.Tensor) -> list[torch.Tensor]:
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    return [part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)]
+    """Return the tensors directly inside a wrapper subclass. Any other tensor has none."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    found = []
+    names = tensor.__tensor_flatten__()[0]
+    for name in names:
+        part = getattr(tensor, name)
+        if isinstance(part, torch.Tensor):
+            found.append(part)
+    return found
 
 
 def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
@@ -303,9 +335,12 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def node_number(node: Any) -> int:
+    """Return the sequence number of the forward op that made an autograd node."""
     # CopySlices stands in for the node of the in-place op that came just before it.
     number: int = node._sequence_nr()
-    return number - 1 if type(node) is COPY_SLICES else number
+    if type(node) is COPY_SLICES:
+        return number - 1
+    return number
 
 
 def nodes_behind(starts: Sequence[Any]) -> list[Any]:
@@ -342,7 +377,10 @@ def leading(thread: object) -> Iterator[None]:
 
 
 def leader() -> Any:
-    return _C._get_obj_in_tls(__name__) if _C._is_key_in_tls(__name__) else None
+    """Return the thread that started the backward pass in progress, as given to `leading`, or None."""
+    if not _C._is_key_in_tls(__name__):
+        return None
+    return _C._get_obj_in_tls(__name__)
 
 
 def generator_id(generator: torch.Generator) -> int:
@@ -351,8 +389,10 @@ def generator_id(generator: torch.Generator) -> int:
 
 def parameter(module: torch.nn.Module, name: str) -> object:
     """Like `getattr(module, name, None)`, which takes ten times as long for a parameter."""
-    found = module._parameters
-    return found[name] if type(found) is dict and name in found else getattr(module, name, None)
+    parameters = module._parameters
+    if type(parameters) is dict and name in parameters:
+        return parameters[name]
+    return getattr(module, name, None)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -372,9 +412,11 @@ def kernel(func: Any) -> Callable[..., Any]:
 
 def decomposition(func: Any) -> Callable[..., Any] | None:
     """Return the C++ code that splits a composite op, if it is one. `linear` arrives whole in inference mode."""
-    has = _C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     name = func.name()
-    if not _C._dispatch_has_kernel(name) or not has(name, _COMPOSITE) or has(name, "CPU") or has(name, "CUDA"):
+    if not _C._dispatch_has_kernel(name) or not has_kernel(name, _COMPOSITE):
+        return None
+    if has_kernel(name, "CPU") or has_kernel(name, "CUDA"):
         return None
     return partial(func._op_dk, _COMPOSITE)
 
@@ -383,11 +425,17 @@ def copies(values: list[Any]) -> list[Any]:
     """Copy the inputs of a graph with their strides, which compiled code asserts."""
     from torch._prims_common import clone_preserve_strides
 
-    return [clone_preserve_strides(value.detach()) if isinstance(value, torch.Tensor) else value for value in values]
+    copied = list(values)
+    for index, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            copied[index] = clone_preserve_strides(value.detach())
+    return copied
 
 
 def unoptimised_scripts() -> AbstractContextManager[None]:
-    return nullcontext() if TORCHSCRIPT.missing() else torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+    if TORCHSCRIPT.missing():
+        return nullcontext()
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def script_as_builtin(undo: ExitStack, wrapper: object, original: object) -> None:

@@ -27,6 +27,7 @@ _TRANSFORMS = [
     for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode", "GradWrapper")
 ]
 _AUTOGRAD = [_of_core(f"DispatchKey.{name}") for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")]
+_has_kernel = _of_core("_dispatch_has_kernel_for_dispatch_key")
 _is_excluded = _of_core("_dispatch_tls_is_dispatch_key_excluded")
 _set_excluded = _of_core("_dispatch_tls_set_dispatch_key_excluded")
 excluded_keys: Callable[[], object] = _of_core("_dispatch_tls_local_exclude_set")
@@ -45,22 +46,22 @@ def heed_lazy_bits() -> None:
 def as_called(func: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `function`, the body of op `func`, to run with autocast, autograd and torch.func as at the op's call."""
     # An op with a rule for autocast has switched that off itself.
-    casts = [key for key in _AUTOCAST if not _C._dispatch_has_kernel_for_dispatch_key(func.name(), key)]
+    autocast_keys = [key for key in _AUTOCAST if not _has_kernel(func.name(), key)]
     is_custom = func.namespace != "aten"
     # An op with a rule for autograd has switched that off too.
-    may_differentiate = is_custom and not _C._dispatch_has_kernel_for_dispatch_key(func.name(), "Autograd")
+    may_differentiate = is_custom and not _has_kernel(func.name(), "Autograd")
 
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_custom and not _is_within_autocast():
             return pass_on(function, args, kwargs)
-        wanted = casts
+        wanted = autocast_keys
         if is_custom and not transforming():
             wanted = wanted + _TRANSFORMS
         if may_differentiate and not any(map(_needs_gradient, (*args, *kwargs.values()))):
             # With an argument that needs a gradient, the call would get a second autograd node.
             wanted = wanted + _AUTOGRAD
-        restored = [key for key in _on_at_the_call(wanted) if _is_excluded(key)]
+        restored = [key for key in _enabled_at_the_call(wanted) if _is_excluded(key)]
         for key in restored:
             _set_excluded(key, False)
         try:
@@ -84,7 +85,7 @@ def _needs_gradient(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def _on_at_the_call(keys: list[Any]) -> list[Any]:
+def _enabled_at_the_call(keys: list[Any]) -> list[Any]:
     """Return those of `keys` that were not excluded when the program called the op."""
     try:
         with _C._RestorePythonTLSSnapshot():

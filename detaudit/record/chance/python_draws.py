@@ -1,17 +1,17 @@
 """Forces the draws of NumPy and `random` to extreme values."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from detaudit.record.chance.extremes import Forcing, outcomes_of
+from detaudit.record.chance.extremes import Forcing, Outcome
 from detaudit.record.frames import is_own
 
 _UNIFORM = ("random", "rand", "random_sample")
 # These functions have no extremes, or write to their argument.
-_ORDERS = ("shuffle", "permutation", "permuted", "bytes")
+_WITHOUT_EXTREMES = ("shuffle", "permutation", "permuted", "bytes")
 
 
 def bound_of_bits(frame: FrameType | None) -> int | None:
@@ -23,19 +23,23 @@ def bound_of_bits(frame: FrameType | None) -> int | None:
         frame = frame.f_back
     if frame is None or frame.f_code.co_name != "_randbelow_with_getrandbits":
         return None
-    is_for_order = frame.f_back is not None and frame.f_back.f_code.co_name in _ORDERS
-    return None if is_for_order else int(frame.f_locals["n"])
+    if frame.f_back is not None and frame.f_back.f_code.co_name in _WITHOUT_EXTREMES:
+        return None
+    return int(frame.f_locals["n"])
 
 
 def has_extremes(name: str, kwargs: dict[str, Any]) -> bool:
-    return name not in _ORDERS and kwargs.get("out") is None
+    return name not in _WITHOUT_EXTREMES and kwargs.get("out") is None
 
 
 def size_of(value: object) -> int:
-    return int(value.size) if isinstance(value, sys.modules["numpy"].ndarray) else 1
+    """Return how many values one of NumPy's draws has."""
+    if isinstance(value, sys.modules["numpy"].ndarray):
+        return int(value.size)
+    return 1
 
 
-def forced_numpy(forcing: Forcing, name: str, drawn: Any, again: Callable[[], Any]) -> Any:
+def forced_numpy(forcing: Forcing, name: str, drawn: Any, draw_again: Callable[[], Any]) -> Any:
     """Return what the program gets in place of `drawn`.
 
     A uniform draw gets one value at the edge of its range. Any other is replaced by the most extreme of many draws.
@@ -45,8 +49,24 @@ def forced_numpy(forcing: Forcing, name: str, drawn: Any, again: Callable[[], An
     if name in _UNIFORM:
         drawn.flat[0] = forcing.uniform
         return drawn
-    values = [drawn, *(again() for _ in range(forcing.tries // size_of(drawn)))]
+    values = [drawn]
+    for _ in range(forcing.tries // size_of(drawn)):
+        values.append(draw_again())
     # This fails for a choice among objects that NumPy cannot put in one array.
     with suppress(ValueError, TypeError):
-        return values[forcing.index_of_extreme(outcomes_of(values))]
+        return values[forcing.index_of_extreme(_outcomes(values))]
     return drawn
+
+
+def _outcomes(values: Sequence[Any]) -> list[Outcome]:
+    """Return the outcome of each of NumPy's draws.
+
+    Values that are not numbers, as from `choice`, are ranked by how often they came, so that the rarest is lowest.
+    """
+    import numpy as np
+
+    drawn = np.array(values).reshape(len(values), -1)
+    if drawn.dtype.kind not in "biuf":
+        _, kinds, counts = np.unique(drawn.astype(str), return_inverse=True, return_counts=True)
+        drawn = counts[kinds].reshape(drawn.shape)
+    return list(zip(drawn.min(1).tolist(), drawn.max(1).tolist(), strict=True))

@@ -29,11 +29,14 @@ from detaudit.trace.plan import HoldKind, RecordRun
 from detaudit.trace.sides import SideRun
 from detaudit.trace.walks import SetWalk, walks_file
 
-MOST_MEMBERS = 12
-MOST_SETS_OF_A_LINE = 4
+# A set is small if it has at most this many members.
+_MOST_MEMBERS = 12
+_MOST_SETS_OF_AN_INSTRUCTION = 4
 # A set's first hash table has this many slots, which lie inside the set object itself.
 _FIRST_SLOTS = 8
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+# A slot of the table has a pointer and a hash.
+_SLOT_BYTES = 2 * _WORD
 # These are the numbers of `tp_iter` and `nb_positive` in Python's stable interface.
 _ITER_SLOT = 62
 _POSITIVE_SLOT = 32
@@ -51,11 +54,15 @@ class _CallsPositive:
 
 
 class SmallSets:
+    """Watches one process's walks over sets, and appends them to the run's file of walks."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
+        # Each of these has whether the user's code walked the set, and then its sorted members.
         self._seen: set[tuple[object, ...]] = set()
         # This counts the sets that each instruction has walked, by its address.
         self._counts: Counter[int] = Counter()
+        # While a thread notes one set, the walks that this itself makes are ignored.
         self._noting = threading.local()
 
     def install(self, undo: ExitStack) -> None:
@@ -67,8 +74,8 @@ class SmallSets:
         is_held = any(hold.kind is HoldKind.HASH_SEED for hold in plan.holds)
         if is_fixed_hash_seed(os.environ) and not is_held:
             return
-        for kind in _PLAIN_WALKS:
-            _take_detour(undo, kind, property(partial(self._walk_of, _PLAIN_WALKS[kind])))
+        for kind, plain_walk in _PLAIN_WALKS.items():
+            _redirect_iteration(undo, kind, property(partial(self._walk_of, plain_walk)))
         wrap(undo, set, "pop", self._pop)
         if monitoring := getattr(sys, "monitoring", None):
             self._watch_shortcuts(undo, monitoring)
@@ -79,12 +86,12 @@ class SmallSets:
         Python itself calls that function. So no Python code runs between the start and the walk, in which another
         thread could change the set.
         """
-        if type(members) in _PLAIN_WALKS and 1 < len(members) <= MOST_MEMBERS:
+        if type(members) in _PLAIN_WALKS and 1 < len(members) <= _MOST_MEMBERS:
             self._note(members, sys._getframe().f_back)
         return partial(plain_walk, members)
 
     def _pop(self, original: Callable[[Any], object], members: Any, /) -> object:
-        if type(members) is set and 1 < len(members) <= MOST_MEMBERS:
+        if type(members) is set and 1 < len(members) <= _MOST_MEMBERS:
             self._note(members, sys._getframe(1).f_back)
         return original(members)
 
@@ -94,21 +101,25 @@ class SmallSets:
             return
         monitoring.use_tool_id(_MONITORING_TOOL, "detaudit")
         undo.callback(monitoring.free_tool_id, _MONITORING_TOOL)
-        monitoring.register_callback(_MONITORING_TOOL, monitoring.events.CALL, partial(self._call, monitoring.DISABLE))
+        callback = partial(self._on_call, monitoring.DISABLE)
+        monitoring.register_callback(_MONITORING_TOOL, monitoring.events.CALL, callback)
         monitoring.set_events(_MONITORING_TOOL, monitoring.events.CALL)
         undo.callback(monitoring.set_events, _MONITORING_TOOL, 0)
 
-    def _call(self, never_again: object, code: CodeType, offset: int, called: Any, argument: Any) -> object:
+    def _on_call(self, never_again: object, code: CodeType, offset: int, called: Any, argument: Any) -> object:
         """Handle a `CALL` event of `sys.monitoring`. Returning `never_again` switches it off for that instruction."""
         is_from_keys = type(called) is BuiltinFunctionType and called.__qualname__ == "dict.fromkeys"
         if called is not list and not is_from_keys:
             return never_again
-        if type(argument) in _PLAIN_WALKS and 1 < len(argument) <= MOST_MEMBERS:
+        if type(argument) in _PLAIN_WALKS and 1 < len(argument) <= _MOST_MEMBERS:
             self._note(argument, sys._getframe().f_back)
         return None
 
     def _note(self, members: Any, caller: FrameType | None) -> None:
-        if caller is None or self._counts[id(caller.f_code) + caller.f_lasti] >= MOST_SETS_OF_A_LINE:
+        if caller is None:
+            return
+        instruction = id(caller.f_code) + caller.f_lasti
+        if self._counts[instruction] >= _MOST_SETS_OF_AN_INSTRUCTION:
             return
         if getattr(self._noting, "is_on", False):
             return
@@ -116,26 +127,34 @@ class SmallSets:
         try:
             # Another thread may have changed the set, or the stack may be full.
             with suppress(RuntimeError, OSError):
-                self._write(members, caller)
+                self._write(members, caller, instruction)
         finally:
             self._noting.is_on = False
 
-    def _write(self, members: Any, caller: FrameType) -> None:
-        kind, file = type(members), caller.f_code.co_filename
+    def _write(self, members: Any, caller: FrameType, instruction: int) -> None:
+        """Write the set down, if it holds only strings and has not been written yet."""
+        kind = type(members)
+        file = caller.f_code.co_filename
         walked = tuple(_PLAIN_WALKS[kind](members))
-        if not issubclass(type(walked[0]), str) or not all(issubclass(type(each), str) for each in walked):
+        # Another thread may have emptied the set.
+        if not walked:
             return
-        texts = [str.__str__(each) for each in walked]
+        # `isinstance` and `str` are avoided, since both can run a member's own code.
+        for member in walked:
+            if not issubclass(type(member), str):
+                return
+        texts = [str.__str__(member) for member in walked]
         by_user = self._log.frames.is_user(file)
-        key = by_user, *sorted(texts)
+        key = (by_user, *sorted(texts))
         if key in self._seen:
             return
-        self._counts[id(caller.f_code) + caller.f_lasti] += 1
+        self._counts[instruction] += 1
         # Libraries walk hundreds of sets as they are imported, and no one seed reorders them all.
         if is_own(file) or self._log.frames.is_importing(caller):
             return
         self._seen.add(key)
-        slots = (members.__sizeof__() - kind.__basicsize__) // (2 * _WORD) or _FIRST_SLOTS
+        table_bytes = members.__sizeof__() - kind.__basicsize__
+        slots = table_bytes // _SLOT_BYTES or _FIRST_SLOTS
         walk = SetWalk(sys.executable, self._log.identity.guess_name(), by_user, slots, texts)
         path = walks_file(self._log.run.store, self._log.run.number)
         descriptor = posix.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -145,14 +164,16 @@ class SmallSets:
             posix.close(descriptor)
 
 
-def _take_detour(undo: ExitStack, kind: type, walk: property) -> None:
+def _redirect_iteration(undo: ExitStack, kind: type, walk: property) -> None:
     """Send each iteration over this type through `__pos__`, which a set has no other use for.
 
     `__iter__` stays the object that libraries know.
     """
-    words = (ctypes.c_void_p * (type.__sizeof__(kind) // _WORD)).from_address(id(kind))
+    # The type object is viewed as an array of pointers, and `tp_iter` is found in it by its value.
+    word_count = type.__sizeof__(kind) // _WORD
+    words = (ctypes.c_void_p * word_count).from_address(id(kind))
     plain = _get_slot(kind, _ITER_SLOT)
-    index = next(index for index in range(len(words)) if words[index] == plain)
+    index = list(words).index(plain)
     # This plain `__pos__` stays after the run, since a subclass in C may have inherited the changed pointer.
     patch(ExitStack(), kind, "__pos__", _PLAIN_WALKS[kind])
     patch(undo, kind, "__pos__", walk)

@@ -12,8 +12,18 @@ _UNIFORM = ("aten.rand", "aten.rand_like")
 # Each of these does nothing but draw, so it can be called again.
 _DRAWS = (
     *_UNIFORM,
-    *("aten.randn", "aten.randn_like", "aten.randint", "aten.randint_like", "aten.normal", "aten.normal_"),
-    *("aten.uniform_", "aten.bernoulli", "aten.bernoulli_", "aten.multinomial", "aten.poisson", "aten.exponential_"),
+    "aten.randn",
+    "aten.randn_like",
+    "aten.randint",
+    "aten.randint_like",
+    "aten.normal",
+    "aten.normal_",
+    "aten.uniform_",
+    "aten.bernoulli",
+    "aten.bernoulli_",
+    "aten.multinomial",
+    "aten.poisson",
+    "aten.exponential_",
 )
 
 
@@ -24,9 +34,11 @@ def has_extremes(op: Signature, args: tuple[Any, ...], result: object) -> bool:
     """
     # With no bounds, `random_` is taken to be making a seed.
     is_bounded = op.name == "aten.random_" and len(args) > 1
-    if (op.name not in _DRAWS and not is_bounded) or type(result) is not torch.Tensor:
+    if op.name not in _DRAWS and not is_bounded:
         return False
-    return result.layout is torch.strided and not (result.is_complex() or result.is_meta or result.is_nested)
+    if type(result) is not torch.Tensor or result.layout is not torch.strided:
+        return False
+    return not (result.is_complex() or result.is_meta or result.is_nested)
 
 
 def force_op(
@@ -38,10 +50,12 @@ def force_op(
     """
     with internals.plain_torch():
         if op.name in _UNIFORM and drawn.dtype in (torch.float32, torch.float64):
-            drawn[(0,) * drawn.dim()] = forcing.uniform
+            first_element = (0,) * drawn.dim()
+            drawn[first_element] = forcing.uniform
             return
         values = [drawn.clone()]
-        values += (op.call(*args, **kwargs).clone() for _ in range(forcing.tries // drawn.numel()))
+        for _ in range(forcing.tries // drawn.numel()):
+            values.append(op.call(*args, **kwargs).clone())
         drawn.copy_(values[forcing.index_of_extreme(_outcomes(values))])
 
 

@@ -23,37 +23,41 @@ from detaudit.record.patching import hook, pass_on, when_imported, wrap
 from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, printout_of
 from detaudit.trace.sites import in_pool
 
-STREAMS = {"stdout": "standard output", "stderr": "standard error"}
-_UNKNOWN_ID = 0
+_STREAMS = {"stdout": "standard output", "stderr": "standard error"}
+# `os.system` does not tell the id of its process.
+_UNKNOWN_PID = 0
 # This matches the names that Python gives to threads and processes.
 _NUMBERED = re.compile(r"\w+-\d+([_:]\d+)*( \(.*\))?")
 
 
 class Printing:
+    """Writes one process's records to the printout."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self._path = os.environ.get(LOG_VARIABLE, "")
+        self._log_path = os.environ.get(LOG_VARIABLE, "")
         self._descriptor: int | None = None
+        # This has the number of each site that the printout has been told of.
         self._sites: dict[Hashable, int] = {}
         # If a thread has begun a line of text on a stream, the rest of that line keeps the same site.
         self._unfinished: dict[tuple[int, str], int] = {}
 
     def install(self, undo: ExitStack) -> None:
         try:
-            self._of_log = posix.stat(self._path)
+            self._log_status = posix.stat(self._log_path)
         except OSError:
             # The log is missing because this process is on another machine.
             return
-        for attribute, name in STREAMS.items():
+        for attribute, name in _STREAMS.items():
             stream = getattr(sys, attribute)
             if hasattr(stream, "__dict__"):
                 wrap(undo, stream, "write", partial(self._write, stream, name))
-        wrap(undo, subprocess.Popen, "__init__", self._popen)
-        wrap(undo, subprocess.Popen, "wait", self._wait)
+        wrap(undo, subprocess.Popen, "__init__", self._start_program)
+        wrap(undo, subprocess.Popen, "wait", self._wait_for_program)
         wrap(undo, os, "system", self._system)
-        wrap(undo, threading.Thread, "start", self._start)
+        wrap(undo, threading.Thread, "start", self._start_thread)
         hook(undo, "multiprocessing.process", "BaseProcess.start", self._start_process)
-        when_imported(undo, "socket", lambda module: wrap(undo, module.socket, "getsockname", self._address))
+        when_imported(undo, "socket", lambda module: wrap(undo, module.socket, "getsockname", self._own_address))
         self.tell(Tag.LABEL, str(threading.get_ident()))
         when_imported(undo, "tempfile", partial(self._watch_temporary_names, undo))
 
@@ -66,7 +70,7 @@ class Printing:
         record = encoded(tag, *fields)
         with suppress(OSError):
             if self._descriptor is None:
-                self._descriptor = posix.open(printout_of(self._path), os.O_WRONLY | os.O_APPEND)
+                self._descriptor = posix.open(printout_of(self._log_path), os.O_WRONLY | os.O_APPEND)
             return posix.write(self._descriptor, record) == len(record)
         return False
 
@@ -75,55 +79,62 @@ class Printing:
         if size is None:
             return original(text)
         thread = self._log.thread()
-        writer = threading.get_ident(), name
+        writer = (threading.get_ident(), name)
         site = self._unfinished.pop(writer, None) or self._site(name, sys._getframe())
-        if text and not text.endswith("\n") and "\r" not in text:
+        ends_line = text.endswith("\n") or "\r" in text
+        if text and not ends_line:
             self._unfinished[writer] = site
         is_told = self.tell(Tag.TEXT, thread.number, site, self._log.step, size, text)
-        return len(text) if is_told else original(text)
+        if is_told:
+            return len(text)
+        return original(text)
 
     def _size_of_log(self, stream: TextIO, text: str) -> int | None:
         """Return the size of the run's log, or None if the stream leads elsewhere or would refuse the text."""
         try:
             str.encode(text, stream.encoding, stream.errors or "strict")
-            found = posix.fstat(stream.fileno())
+            status = posix.fstat(stream.fileno())
         except (OSError, TypeError, ValueError):
             return None
-        return found.st_size if os.path.samestat(found, self._of_log) else None
+        if not os.path.samestat(status, self._log_status):
+            return None
+        return status.st_size
 
     def _site(self, stream: str, frame: FrameType) -> int:
+        """Return the number of the site that is printing. A new site is first described in the printout."""
         thread = self._log.thread()
         stack = self._log.frames.stack(frame)
-        key = stream, thread.phase, stack
+        key = (stream, thread.phase, stack)
         if key not in self._sites:
+            # The dict keeps the key alive, so its id is a number that no other site of this process has.
             number = self._sites.setdefault(key, id(key))
-            frames = [list(vars(each).values()) for each in stack]
+            frames = [list(vars(entry).values()) for entry in stack]
             self.tell(Tag.SITE, number, stream, thread.phase, in_pool(stack), frames)
         return self._sites[key]
 
-    def _popen(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _start_program(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
         size = self._size_so_far()
         original(process, *args, **kwargs)
         self.tell(Tag.LABEL, str(process.pid))
         self.tell(Tag.STARTED, process.pid, size)
 
-    def _wait(self, original: Callable[..., int], process: Any, /, *args: Any, **kwargs: Any) -> int:
+    def _wait_for_program(self, original: Callable[..., int], process: Any, /, *args: Any, **kwargs: Any) -> int:
         status = original(process, *args, **kwargs)
         self.tell(Tag.ENDED, process.pid, self._size_so_far())
         return status
 
     def _system(self, original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
-        self.tell(Tag.STARTED, _UNKNOWN_ID, self._size_so_far())
+        self.tell(Tag.STARTED, _UNKNOWN_PID, self._size_so_far())
         status: int = pass_on(original, args, kwargs)
-        self.tell(Tag.ENDED, _UNKNOWN_ID, self._size_so_far())
+        self.tell(Tag.ENDED, _UNKNOWN_PID, self._size_so_far())
         return status
 
     def _size_so_far(self) -> int:
         with suppress(OSError):
-            return posix.stat(self._path).st_size
+            return posix.stat(self._log_path).st_size
         return 0
 
-    def _start(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
+    def _start_thread(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
         original(thread)
         self.tell(Tag.LABEL, str(thread.native_id))
         self.tell(Tag.LABEL, str(thread.ident))
@@ -138,7 +149,7 @@ class Printing:
         if _NUMBERED.fullmatch(name):
             self.tell(Tag.LABEL, name)
 
-    def _address(self, original: Callable[..., Any], connection: Any, /) -> Any:
+    def _own_address(self, original: Callable[..., Any], connection: Any, /) -> Any:
         """Mark a socket's port as a label. A program asks for its own address to learn which free port it got."""
         address = original(connection)
         if isinstance(address, tuple) and len(address) > 1 and address[1]:
@@ -146,9 +157,9 @@ class Printing:
         return address
 
     def _watch_temporary_names(self, undo: ExitStack, tempfile: ModuleType) -> None:
-        wrap(undo, tempfile._RandomNameSequence, "__next__", self._labelled)
+        wrap(undo, tempfile._RandomNameSequence, "__next__", self._temporary_name)
 
-    def _labelled(self, original: Callable[..., Any], /, *args: Any) -> Any:
+    def _temporary_name(self, original: Callable[..., Any], /, *args: Any) -> Any:
         made_up = original(*args)
         self.tell(Tag.LABEL, str(made_up))
         return made_up

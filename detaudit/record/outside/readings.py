@@ -23,40 +23,52 @@ from detaudit.trace.plan import RecordRun
 
 UUID = "uuid"
 # A line of the user's has its UUIDs replayed only if it made at most this many in the earlier run.
-_MOST_NAMES = 2
+_MOST_UUIDS = 2
 # One process logs at most this many readings.
-MOST_READINGS = 2_000_000
+_MOST_READINGS = 2_000_000
 # These modules read the clock to time their waits, and do not pass it on to the program.
-_WAITING = frozenset(
+_WAITING_MODULES = frozenset(
     {"threading", "queue", "selectors", "subprocess", "multiprocessing", "concurrent", "asyncio", "socket", "sched"}
 )
+# The frames of these modules lie between the program's call and `Readings`.
 _STAND_INS = ("detaudit.record.outside.clock", "detaudit.record.patching")
-_OF_TASKS = "tasks"
-_PLAIN = (int, float, str, bytes, tuple, Path)
+_TASK_GROUP = "tasks"
+# A task's arguments of these types are part of its name.
+_PLAIN_ARGUMENTS = (int, float, str, bytes, tuple, Path)
 
 
 class Readings:
+    """Keeps one process's readings in files. Each *group* of files belongs to one process, or to all pools' tasks."""
+
     def __init__(self, log: EventLog, on_first: Callable[[], object]) -> None:
         """`on_first` is called at the first reading that is not part of importing a library."""
         self._log = log
         self._on_first = on_first
+        # This is called with each UUID that the user's code makes.
         self.on_label: Callable[[str], object] = lambda label: None
-        self._lines: dict[tuple[object, ...], str] = {}
+        # These cache the results of `_users_lines` and `_line_key`.
+        self._known_users_lines: dict[tuple[object, ...], str] = {}
+        self._known_line_keys: dict[tuple[object, ...], str] = {}
         self.forked()
 
     def forked(self) -> None:
+        """Start afresh, as a forked child must."""
+        # This has the file that this process appends to, for each group.
         self._descriptors: dict[str, int] = {}
+        # This has the earlier run's readings that are still to be given out, by group and key.
         self._earlier: dict[str, dict[str, deque[Any]]] = {}
         # This counts the readings that the user's lines take. The keys come from `_users_lines`.
         self.by_user: Counter[str] = Counter()
         self._count = 0
-        self._has_told = False
+        self._has_had_first = False
 
     @staticmethod
     def is_programs(frame: FrameType) -> bool:
+        """Return whether a reading is for the program, and not for the recorder or for timing a wait."""
         return _caller(frame) is not None
 
     def is_users(self, frame: FrameType) -> bool:
+        """Return whether the user's own code takes a reading."""
         caller = _caller(frame)
         return caller is not None and self._log.frames.is_user(caller.f_code.co_filename)
 
@@ -67,26 +79,33 @@ class Readings:
         """
         run = self._log.run
         caller = _caller(frame)
-        lines = self._users_lines(caller) if caller else ""
+        if caller is None:
+            return None
+        lines = self._users_lines(caller)
         if lines:
             self.by_user[lines] += 1
-        if caller is None or not (run.clock_to or run.clock_from):
+        if not run.clock_to and not run.clock_from:
             return None
-        if not self._has_told and not self._log.frames.is_importing(caller):
-            self._has_told = True
+        if not self._has_had_first and not self._log.frames.is_importing(caller):
+            self._has_had_first = True
             self._on_first()
         group, reader = self._reader(caller)
-        key = f"{function} {reader} {self._line(caller)}"
-        waiting = self._earlier_in(group).get(key) if run.clock_from and lines not in run.unreplayed else None
+        key = f"{function} {reader} {self._line_key(caller)}"
+        remaining = None
+        if run.clock_from and lines not in run.unreplayed:
+            remaining = self._earlier_in(group).get(key)
         if function == UUID and lines:
             self.on_label(value)
             # A run's name is made once. Ids for many rows may give them an order, so they are only noted.
-            waiting = None if waiting and len(waiting) > _MOST_NAMES else waiting
-        earlier = waiting.popleft() if waiting else None
-        is_passed_around = isinstance(run.plan.kind, RecordRun)
-        if run.clock_to and self._count < MOST_READINGS and not (may_be_secret and is_passed_around):
+            if remaining and len(remaining) > _MOST_UUIDS:
+                remaining = None
+        earlier = remaining.popleft() if remaining else None
+        # A recording is passed around, so it must hold no secret.
+        is_withheld = may_be_secret and isinstance(run.plan.kind, RecordRun)
+        if run.clock_to and self._count < _MOST_READINGS and not is_withheld:
             self._count += 1
-            self._write(group, key, value if earlier is None else earlier)
+            given = value if earlier is None else earlier
+            self._write(group, key, given)
         return earlier
 
     def _users_lines(self, caller: FrameType) -> str:
@@ -95,11 +114,12 @@ class Readings:
         if not frames.is_user(caller.f_code.co_filename):
             return ""
         outer = caller.f_back or caller
-        place = caller.f_code, caller.f_lineno, outer.f_code, outer.f_lineno, None
-        if place not in self._lines:
-            own = (each for each in (caller, outer) if frames.is_user(each.f_code.co_filename))
-            self._lines[place] = json.dumps([[os.path.abspath(f.f_code.co_filename), f.f_lineno] for f in own])
-        return self._lines[place]
+        position = (caller.f_code, caller.f_lineno, outer.f_code, outer.f_lineno)
+        if position not in self._known_users_lines:
+            own = [frame for frame in (caller, outer) if frames.is_user(frame.f_code.co_filename)]
+            lines = [[os.path.abspath(frame.f_code.co_filename), frame.f_lineno] for frame in own]
+            self._known_users_lines[position] = json.dumps(lines)
+        return self._known_users_lines[position]
 
     def _reader(self, caller: FrameType) -> tuple[str, str]:
         """Return the group of files that holds these readings, and a name for whoever takes them.
@@ -108,25 +128,40 @@ class Readings:
         """
         log = self._log
         thread = log.thread()
-        if (thread.pooled or log.identity.parent) and (task := task_of(caller)):
-            plain = [each for each in arguments_of(task) if isinstance(each, _PLAIN)]
-            return _OF_TASKS, _name_for(task.f_code.co_name, plain)
-        return _name_for(log.identity.launch, log.identity.guess_name()), "thread" if thread.pooled else ""
+        may_be_worker = thread.pooled or log.identity.parent
+        task = task_of(caller) if may_be_worker else None
+        if task:
+            plain = [argument for argument in arguments_of(task) if isinstance(argument, _PLAIN_ARGUMENTS)]
+            return _TASK_GROUP, _digest(task.f_code.co_name, plain)
+        group = _digest(log.identity.launch, log.identity.guess_name())
+        reader = "thread" if thread.pooled else ""
+        return group, reader
 
-    def _line(self, caller: FrameType) -> str:
-        """Return a key for the reading function and the user's line behind it.
+    def _line_key(self, caller: FrameType) -> str:
+        """Return a key for the reading function and the user's line behind it."""
+        user_frame: FrameType | None = caller
+        while user_frame is not None and not self._log.frames.is_user(user_frame.f_code.co_filename):
+            user_frame = user_frame.f_back
+        position: tuple[object, ...]
+        if user_frame is None:
+            position = (caller.f_code, caller.f_lineno)
+        else:
+            position = (caller.f_code, caller.f_lineno, user_frame.f_code, user_frame.f_lineno)
+        if position not in self._known_line_keys:
+            self._known_line_keys[position] = self._new_line_key(caller, user_frame)
+        return self._known_line_keys[position]
 
-        The user's line counts by its text, which survives edits elsewhere in the file.
+    def _new_line_key(self, caller: FrameType, user_frame: FrameType | None) -> str:
+        """Make the key. The user's line counts by its text, which survives edits elsewhere in the file.
+
+        Recordings hold these keys, so a change to them would keep `--clock-from` from replaying an older one.
         """
-        users: FrameType | None = caller
-        while users is not None and not self._log.frames.is_user(users.f_code.co_filename):
-            users = users.f_back
-        place = caller.f_code, caller.f_lineno, users and users.f_code, users and users.f_lineno
-        if place not in self._lines:
-            (line,) = self._log.frames.stack(users, users.f_back) if users else (None,)
-            within = "" if users is caller else caller.f_lineno
-            self._lines[place] = _name_for(caller.f_code.co_name, within, line and line.source.strip())
-        return self._lines[place]
+        users_text = None
+        if user_frame is not None:
+            (users_line,) = self._log.frames.stack(user_frame, user_frame.f_back)
+            users_text = users_line.source.strip()
+        library_line = "" if user_frame is caller else caller.f_lineno
+        return _digest(caller.f_code.co_name, library_line, users_text)
 
     def _write(self, group: str, key: str, value: object) -> None:
         """Append a reading without buffering, since a pool ends its workers without warning."""
@@ -138,18 +173,24 @@ class Readings:
 
     def _earlier_in(self, group: str) -> dict[str, deque[Any]]:
         if group not in self._earlier:
-            readings: dict[str, deque[Any]] = defaultdict(deque)
-            for path in sorted(Path(self._log.run.clock_from).glob(f"{group}-*")):
-                for line in path.read_bytes().splitlines():
-                    # A process may have been killed in the middle of a line.
-                    with suppress(ValueError):
-                        key, value = json.loads(line)
-                        readings[key].append(value)
-            self._earlier.setdefault(group, readings)
+            # Another thread may have read the files meanwhile, and already have taken from its result.
+            self._earlier.setdefault(group, _read_group(self._log.run.clock_from, group))
         return self._earlier[group]
 
 
-def _name_for(*parts: object) -> str:
+def _read_group(folder: str, group: str) -> dict[str, deque[Any]]:
+    """Return the readings in a group's files, by their keys."""
+    readings: dict[str, deque[Any]] = defaultdict(deque)
+    for path in sorted(Path(folder).glob(f"{group}-*")):
+        for line in path.read_bytes().splitlines():
+            # A process may have been killed in the middle of a line.
+            with suppress(ValueError):
+                key, value = json.loads(line)
+                readings[key].append(value)
+    return readings
+
+
+def _digest(*parts: object) -> str:
     return xxh3_64_hexdigest(ascii(parts).encode())
 
 
@@ -161,4 +202,6 @@ def _caller(frame: FrameType) -> FrameType | None:
     if caller is None or is_own(caller.f_code.co_filename):
         return None
     module = str(caller.f_globals.get("__name__")).partition(".")[0]
-    return None if module in _WAITING and is_stdlib(caller.f_code.co_filename) else caller
+    if module in _WAITING_MODULES and is_stdlib(caller.f_code.co_filename):
+        return None
+    return caller

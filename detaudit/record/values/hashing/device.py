@@ -14,9 +14,11 @@ from detaudit.record.values.hashing.launch import Launcher
 
 # One buffer on the device holds this many hashes.
 BATCH = 4096
+_HASH_BYTES = 8
+# The device holds a hash as an int64. This mask makes it unsigned.
 UNSIGNED = 2**64 - 1
 # Real addresses are nearly always above this, and mere offsets from address 0 below. That spares a slower test.
-_NO_OFFSET = 1 << 40
+_LARGEST_OFFSET = 1 << 40
 
 
 class Batch:
@@ -25,18 +27,24 @@ class Batch:
     __slots__ = ("__weakref__", "address", "hasher", "stream", "totals", "used", "values")
 
     def __init__(self, hasher: "Hasher", stream: Any, filled: torch.Tensor | None = None) -> None:
+        """`filled` has hashes that are already queued. Without it, the buffer starts empty."""
         self.hasher = hasher
         self.stream = stream
-        self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device) if filled is None else filled
+        if filled is None:
+            self.totals = torch.zeros(BATCH, dtype=torch.int64, device=hasher.device)
+            self.used = 0
+        else:
+            self.totals = filled
+            self.used = len(filled)
         self.address = data_ptr(self.totals) if hasher.uses_kernel else 0
-        self.used = 0 if filled is None else len(filled)
+        # These are the totals once they have been fetched to the host.
         self.values: list[int] | None = None
 
     def fetched(self) -> list[int]:
         """Return the signed hashes. If they are not on the host yet, one wait fetches all that their stream has."""
-        while (values := self.values) is None:
+        while self.values is None:
             self.hasher._fetch(self)
-        return values
+        return self.values
 
 
 # Each buffer is kept under the stream that is filling it.
@@ -54,15 +62,20 @@ class Pending:
 
     def value(self) -> int:
         """Return the unsigned 64-bit hash. This waits for the device."""
-        return (self.batch.values or self.batch.fetched())[self.slot] & UNSIGNED
+        values = self.batch.values or self.batch.fetched()
+        return values[self.slot] & UNSIGNED
 
     def in_graph(self, captured: Buffers) -> torch.Tensor | None:
         """Return the scalar from which a graph's later kernels can read the hash, if it was captured in that graph."""
-        return self.batch.totals[self.slot] if self.batch in captured.values() else None
+        if self.batch not in captured.values():
+            return None
+        return self.batch.totals[self.slot]
 
     def replayed(self, copies: dict[Batch, Batch]) -> "Pending":
         """Return this captured hash as it is in one replay. `copies` comes from `Hasher.keep`."""
-        return Pending(copies[self.batch], self.slot) if self.batch in copies else self
+        if self.batch not in copies:
+            return self
+        return Pending(copies[self.batch], self.slot)
 
 
 class Hasher:
@@ -83,9 +96,10 @@ class Hasher:
         self._filling: Buffers = {}
         # The set is weak, so that hashes which nobody can ask for any more take no memory.
         self._unfetched: weakref.WeakSet[Batch] = weakref.WeakSet()
+        # The CPU has no streams, and neither has a device whose module lacks these functions.
         module = None if device.type == "cpu" else getattr(torch, device.type, None)
         self._current_stream: Callable[[torch.device], Any] = getattr(module, "current_stream", lambda device: None)
-        self._on: Callable[[Any], AbstractContextManager[object]] = getattr(module, "stream", nullcontext)
+        self._on_stream: Callable[[Any], AbstractContextManager[object]] = getattr(module, "stream", nullcontext)
         self._launcher = _load_kernel(device, notice) if device.type == "cuda" else None
 
     @property
@@ -96,12 +110,15 @@ class Hasher:
     def submit(self, tensor: torch.Tensor, captured: Buffers | None = None) -> Pending:
         """Queue the hash of the tensor as it is at this point of the stream."""
         launcher = self._launcher
-        if launcher is None or not _has_memory(tensor, address := data_ptr(tensor)):
+        if launcher is None:
+            return self._submit_plain(tensor, captured)
+        address = data_ptr(tensor)
+        if not _has_memory(tensor, address):
             return self._submit_plain(tensor, captured)
         with self._lock:
             stream = launcher.raw_stream(self._index)
             batch, slot = self._reserve(stream, 1, captured)
-            launcher.add_hash(address, tensor.nbytes, batch.address + 8 * slot, stream)
+            launcher.add_hash(address, tensor.nbytes, batch.address + _HASH_BYTES * slot, stream)
         return Pending(batch, slot)
 
     def submit_many(self, tensors: Sequence[torch.Tensor], captured: Buffers | None = None) -> list[Pending]:
@@ -111,9 +128,12 @@ class Hasher:
             return [self._submit_plain(tensor, captured) for tensor in tensors]
         if len(tensors) == 1:
             return [self.submit(tensors[0], captured)]
+        # Each tensor has two entries here, its address and its size.
         spans: list[int] = []
         for tensor in tensors:
-            if (address := data_ptr(tensor)) <= _NO_OFFSET and not _has_memory(tensor, address):
+            address = data_ptr(tensor)
+            # The first test spares nearly every tensor the call.
+            if address <= _LARGEST_OFFSET and not _has_memory(tensor, address):
                 return [self.submit(tensor, captured) for tensor in tensors]
             spans += (address, tensor.nbytes)
         pending: list[Pending] = []
@@ -121,15 +141,17 @@ class Hasher:
             stream = launcher.raw_stream(self._index)
             for first in range(0, len(spans), 2 * BATCH):
                 part = spans[first : first + 2 * BATCH]
-                batch, start = self._reserve(stream, len(part) // 2, captured)
-                launcher.add_hashes(part, batch.address + 8 * start, stream)
-                pending += [Pending(batch, slot) for slot in range(start, start + len(part) // 2)]
+                count = len(part) // 2
+                batch, start = self._reserve(stream, count, captured)
+                launcher.add_hashes(part, batch.address + _HASH_BYTES * start, stream)
+                pending += [Pending(batch, slot) for slot in range(start, start + count)]
         return pending
 
     def keep(self, captured: Buffers) -> dict[Batch, Batch]:
         """Copy the hashes of the replay that has just been queued, before the next writes over them."""
         with self._lock, _unobserved():
-            stream, own = self._current_stream(self.device), (b for b in captured.values() if b.hasher is self)
+            stream = self._current_stream(self.device)
+            own = (batch for batch in captured.values() if batch.hasher is self)
             copies = {batch: Batch(self, stream, batch.totals[: batch.used].clone()) for batch in own}
             self._unfetched.update(copies.values())
         return copies
@@ -149,7 +171,8 @@ class Hasher:
                 # The graph goes on using the full buffer, so it is kept under a key of its own.
                 captured[batch] = batch
             with _unobserved():
-                batch = filling[stream] = Batch(self, self._current_stream(self.device))
+                batch = Batch(self, self._current_stream(self.device))
+            filling[stream] = batch
             if captured is None:
                 self._unfetched.add(batch)
         slot = batch.used
@@ -167,7 +190,7 @@ class Hasher:
                 # The copy below waits too, but the recorder would not learn of that wait.
                 wanted.stream.synchronize()
             # The copy runs on the same stream, so that no other stream is waited for.
-            with self._on(wanted.stream):
+            with self._on_stream(wanted.stream):
                 values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
             self.fetches += 1
             self._unfetched -= set(batches)
@@ -181,10 +204,11 @@ class Hasher:
 
 def _has_memory(tensor: torch.Tensor, address: int) -> bool:
     # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
-    return address > _NO_OFFSET or address > tensor.storage_offset() * tensor.element_size()
+    return address > _LARGEST_OFFSET or address > tensor.storage_offset() * tensor.element_size()
 
 
 def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launcher | None:
+    """Return the launcher of the Triton kernel. If that cannot be used, give notice and return None."""
     try:
         with _unobserved():
             return Launcher(device)
@@ -200,6 +224,6 @@ def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launche
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    """Keep our own ops out of whatever modes and transforms the caller is under."""
+    """Keep the hasher's ops out of whatever modes and transforms the caller is under."""
     with no_modes(), torch.inference_mode(False), plain_torch():
         yield

@@ -18,6 +18,7 @@ GROUPS = 24
 BLOCK = 1 << 14
 WARPS = 4
 
+# A kernel may read only globals that are marked as constants.
 _WIDTH = tl.constexpr(WIDTH)
 _BLOCK = tl.constexpr(BLOCK)
 _WORDS = tl.constexpr(BLOCK // 8)
@@ -31,6 +32,7 @@ _MULTIPLIER = tl.constexpr(plain.MULTIPLIER)
 
 @triton.jit
 def _mix(words, first, offsets):
+    """Mix words with their positions, which are `first + offsets`. The shifts are those of `plain.SHIFTS`."""
     words ^= (first + 1).to(tl.uint64) * _POSITION + offsets.to(tl.uint64) * _POSITION
     words = (words ^ (words >> 32)) * _MULTIPLIER
     words = (words ^ (words >> 29)) * _MULTIPLIER
@@ -40,6 +42,7 @@ def _mix(words, first, offsets):
 
 @triton.jit
 def _whole_block(address, first):
+    """Return the sum of a full, aligned block. `first` is the position of its first word in the tensor."""
     pointer = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)), 16)
     offsets = tl.arange(0, _WORDS)
     return tl.sum(_mix(tl.load(pointer + offsets), first, offsets))
@@ -47,6 +50,7 @@ def _whole_block(address, first):
 
 @triton.jit
 def _ragged_block(address, size, first):
+    """Return the sum of a block of `size` bytes at any address."""
     # Each word is cut from two aligned ones. Only those that hold one of the tensor's bytes are loaded, and an
     # aligned word never crosses into another page.
     skew = (address & 7).to(tl.int32)
@@ -69,7 +73,7 @@ def _ragged_block(address, size, first):
 
 @triton.jit
 def _locate(spans, block):
-    """Which tensor of a group the group's nth block is in, and which of that tensor's blocks it is."""
+    """Find a group's nth block. Return its tensor's slot, address and size, and its number within that tensor."""
     slot = tl.full((), 0, tl.int32)
     address = spans[0].to(tl.int64)
     size = spans[1].to(tl.int64)
@@ -85,6 +89,7 @@ def _locate(spans, block):
 
 @triton.jit
 def _add_block(totals, slot, address, size, block):
+    """Add one block's share to its tensor's hash. The first block also adds the term for the length."""
     start = block.to(tl.int64) * _BLOCK
     first = block.to(tl.int64) * _WORDS
     if (size - start >= _BLOCK) & (address & 15 == 0):
@@ -108,7 +113,7 @@ def hash_kernel(totals, a0, s0, a1, s1, a2, s2, a3, s3, a4, s4, a5, s5, a6, s6, 
 
 @triton.jit
 def wide_hash_kernel(totals, groups, starts):
-    """`hash_kernel` for a tuple of groups. The nth has the programs from `starts[n]` up to `starts[n + 1]`."""
+    """Do as `hash_kernel` for a tuple of groups. The nth has the programs from `starts[n]` up to `starts[n + 1]`."""
     program = tl.program_id(0)
     slot, address, size, block = _locate(groups[0], program)
     for index in tl.static_range(1, len(groups)):
@@ -122,7 +127,8 @@ def wide_hash_kernel(totals, groups, starts):
 def build(target: Any = None, *, wide: bool = False) -> Any:
     """Compile for the current device, or for `target`. No argument is specialised, so one binary serves every call."""
     if wide:
-        signature = {"totals": "i64", "groups": (("i64",) * 2 * WIDTH,) * GROUPS, "starts": ("i32",) * (GROUPS + 1)}
+        group = ("i64",) * (2 * WIDTH)
+        signature = {"totals": "i64", "groups": (group,) * GROUPS, "starts": ("i32",) * (GROUPS + 1)}
         source = triton.compiler.ASTSource(wide_hash_kernel, signature)
     else:
         source = triton.compiler.ASTSource(hash_kernel, dict.fromkeys(hash_kernel.arg_names, "i64"))

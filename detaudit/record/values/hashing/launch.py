@@ -14,6 +14,8 @@ from detaudit.record.values.hashing import plain
 
 # A launch takes the grid's size, the raw stream and the kernel's arguments.
 Launch = Callable[[int, int, tuple[Any, ...]], None]
+# Each tensor has two entries in a list of spans, and eight bytes among the totals.
+_TOTAL_BYTES_PER_ENTRY = 4
 
 
 class Launcher:
@@ -25,22 +27,26 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         from detaudit.record.values.hashing import kernel
 
-        self._width, self._groups, self._block = kernel.WIDTH, kernel.GROUPS, kernel.BLOCK
+        self._width = kernel.WIDTH
+        self._groups = kernel.GROUPS
+        self._block = kernel.BLOCK
         self._device = device
         self._index = device.index
         self._current_device = torch._C._cuda_getDevice
         self.raw_stream = torch._C._cuda_getCurrentRawStream
+        # The nth of these has the zeros that fill up a group of n entries.
         self._padding = [(0,) * (2 * kernel.WIDTH - used) for used in range(2 * kernel.WIDTH + 1)]
         self._wide: Launch | None = None
         with torch.cuda.device(device):
-            self._launch = self._load(_kept(kernel.build, device), self._check)
+            self._narrow = self._load(_built_once(kernel.build, device), self._check_narrow)
             with suppress(Exception):
-                self._wide = self._load(_kept(kernel.build, device, wide=True), self._check_wide)
+                self._wide = self._load(_built_once(kernel.build, device, wide=True), self._check_wide)
 
     def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
         """Like `add_hashes`, but quicker for one tensor."""
         if self._current_device() == self._index:
-            self._launch(-(-size // self._block), stream, (total, address, size) + self._padding[2])
+            programs = (size + self._block - 1) // self._block
+            self._narrow(programs, stream, (total, address, size) + self._padding[2])
         else:
             self.add_hashes([address, size], total, stream)
 
@@ -54,29 +60,39 @@ class Launcher:
 
     def _add(self, spans: list[int], totals: int, stream: int) -> None:
         # A wide launch passes all its arguments, used or not, so two narrow ones are cheaper.
-        if self._wide and len(spans) > 4 * self._width:
+        narrow_entries = 2 * self._width
+        if self._wide and len(spans) > 2 * narrow_entries:
             self._add_wide(self._wide, spans, totals, stream)
         else:
-            self._add_narrow(self._launch, spans, totals, stream)
+            self._add_narrow(self._narrow, spans, totals, stream)
 
     def _add_narrow(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
-        step = 2 * self._width
-        for first in range(0, len(spans), step):
-            group = spans[first : first + step]
-            # Each tensor has two entries in `spans` and eight bytes in `totals`, hence the 4.
-            launch(self._programs(group), stream, (totals + 4 * first, *group, *self._padding[len(group)]))
+        group_entries = 2 * self._width
+        for first in range(0, len(spans), group_entries):
+            group = spans[first : first + group_entries]
+            first_total = totals + _TOTAL_BYTES_PER_ENTRY * first
+            launch(self._programs(group), stream, (first_total, *group, *self._padding[len(group)]))
 
     def _add_wide(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
-        step = 2 * self._width
-        for first in range(0, len(spans), step * self._groups):
-            used = [spans[at : at + step] for at in range(first, min(len(spans), first + step * self._groups), step)]
-            starts = tuple(accumulate(map(self._programs, used), initial=0))
+        group_entries = 2 * self._width
+        launch_entries = group_entries * self._groups
+        for first in range(0, len(spans), launch_entries):
+            end = min(len(spans), first + launch_entries)
+            used = [spans[start : start + group_entries] for start in range(first, end, group_entries)]
+            groups = [(*group, *self._padding[len(group)]) for group in used]
+            starts = list(accumulate(map(self._programs, used), initial=0))
+            programs = starts[-1]
+            # An unused group has only zeros, and no programs.
             unused = self._groups - len(used)
-            groups = (*((*group, *self._padding[len(group)]) for group in used), *[self._padding[0]] * unused)
-            launch(starts[-1], stream, (totals + 4 * first, groups, starts + starts[-1:] * unused))
+            groups += [self._padding[0]] * unused
+            starts += [programs] * unused
+            first_total = totals + _TOTAL_BYTES_PER_ENTRY * first
+            launch(programs, stream, (first_total, tuple(groups), tuple(starts)))
 
     def _programs(self, spans: list[int]) -> int:
-        block, programs = self._block, 0
+        """Return the size of the grid, which has one program for each started block of each tensor."""
+        block = self._block
+        programs = 0
         for size in spans[1::2]:
             programs += (size + block - 1) // block
         return programs
@@ -84,12 +100,14 @@ class Launcher:
     def _load(self, compiled: Any, check: Callable[[Launch], None]) -> Launch:
         """Return the direct way to launch a kernel if that passes `check`, or else Triton's ordinary way."""
         try:
-            check(launch := _direct(compiled))
+            launch = _direct(compiled)
+            check(launch)
         except Exception:
-            check(launch := _ordinary(compiled))
+            launch = _ordinary(compiled)
+            check(launch)
         return launch
 
-    def _check(self, launch: Launch) -> None:
+    def _check_narrow(self, launch: Launch) -> None:
         """Check the narrow kernel against plain torch ops: with every slot of a launch in use, and with only one."""
         data, cuts = self._samples()
         totals = torch.zeros(2, len(cuts), dtype=torch.int64, device=self._device)
@@ -101,10 +119,12 @@ class Launcher:
     def _check_wide(self, launch: Launch) -> None:
         """Check the wide kernel against the narrow one: with every slot of a launch in use, and with most unused."""
         data, cuts = self._samples()
-        spans = _spans(data, [*((place, 5) for place in range(self._width * self._groups - 4)), *cuts])
+        # With these before them, the first samples fill up one launch and the rest go into a second.
+        fillers = [(start, 5) for start in range(self._width * self._groups - 4)]
+        spans = _spans(data, fillers + cuts)
         totals = torch.zeros(2, len(spans) // 2, dtype=torch.int64, device=self._device)
         self._add_wide(launch, spans, data_ptr(totals), self.raw_stream(self._index))
-        self._add_narrow(self._launch, spans, data_ptr(totals[1]), self.raw_stream(self._index))
+        self._add_narrow(self._narrow, spans, data_ptr(totals[1]), self.raw_stream(self._index))
         _require_equal(totals)
 
     def _samples(self) -> tuple[torch.Tensor, list[tuple[int, int]]]:
@@ -116,7 +136,7 @@ class Launcher:
 
 
 @functools.cache
-def _kept(build: Callable[..., Any], device: torch.device, wide: bool = False) -> Any:
+def _built_once(build: Callable[..., Any], device: torch.device, wide: bool = False) -> Any:
     """Build a kernel for `device`, which must be the current one, and keep it for the life of the process.
 
     Triton unloads a kernel when it is collected. That fails in a forked child, spoils a capture that is under way, and
@@ -129,7 +149,10 @@ def _kept(build: Callable[..., Any], device: torch.device, wide: bool = False) -
 
 
 def _spans(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
-    return [number for start, size in cuts for number in (data_ptr(data) + start, size)]
+    spans: list[int] = []
+    for start, size in cuts:
+        spans += (data_ptr(data) + start, size)
+    return spans
 
 
 def _require_equal(totals: torch.Tensor) -> None:
@@ -147,8 +170,11 @@ def _direct(compiled: Any) -> Launch:
     version = tuple(triton.__version__.split(".")[:2])
     if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
         raise NotImplementedError("an instrumented kernel needs more than its own arguments")
-    call, function, metadata = launcher.launch, compiled.function, compiled.packed_metadata
-    cooperative, pdl = launcher.launch_cooperative_grid, launcher.launch_pdl
+    call = launcher.launch
+    function = compiled.function
+    metadata = compiled.packed_metadata
+    cooperative = launcher.launch_cooperative_grid
+    pdl = launcher.launch_pdl
 
     # Each None stands for a scratch buffer, a profiler's hook or its data.
     if version == ("3", "6"):
@@ -156,7 +182,8 @@ def _direct(compiled: Any) -> Launch:
             programs, 1, 1, stream, function, cooperative, pdl, None, None, metadata, None, None, None, *arguments
         )
     if version in (("3", "7"), ("3", "8")):
-        annotations, signature = launcher.arg_annotations, launcher.kernel_signature
+        annotations = launcher.arg_annotations
+        signature = launcher.kernel_signature
         return lambda programs, stream, arguments: call(
             programs, 1, 1, stream, function, cooperative, pdl, metadata, None, None, None, None, None,
             annotations, signature, arguments,
@@ -165,6 +192,8 @@ def _direct(compiled: Any) -> Launch:
 
 
 def _ordinary(compiled: Any) -> Launch:
+    """Return a launch through Triton's own dispatch, which is slower."""
+
     def launch(programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
         compiled[programs, 1, 1](*arguments, stream=stream)
 

@@ -35,20 +35,23 @@ def add_hash(tensor: torch.Tensor, total: torch.Tensor) -> None:
     chunk = CPU_CHUNK if data.device.type == "cpu" else DEVICE_CHUNK
     for start in range(0, size, chunk):
         total.add_(_mixed_sum(data[start : start + chunk], start // 8))
+    # The term for the length is wrapped into the range of an int64.
     total.add_((size * LENGTH + 2**63) % 2**64 - 2**63)
 
 
 def _mixed_sum(data: torch.Tensor, first: int) -> torch.Tensor:
+    """Return the sum of the mixed words of one chunk. `first` is the position of its first word in the tensor."""
     count = (data.numel() + 7) // 8
-    # The copy aligns and pads the bytes, and is ours to overwrite.
+    # The copy aligns and pads the bytes, and may be overwritten.
     words = torch.zeros(count, dtype=torch.int64, device=data.device)
     words.view(torch.uint8)[: data.numel()].copy_(data)
     scratch = torch.arange(first + 1, first + 1 + count, dtype=torch.int64, device=data.device)
     words.bitwise_xor_(scratch.mul_(POSITION))
     for index, shift in enumerate(SHIFTS):
-        if index:
+        if index > 0:
             words.mul_(MULTIPLIER)
         torch.bitwise_right_shift(words, shift, out=scratch)
         # The mask drops the copies of the sign that an int64 shift brings in.
-        words.bitwise_xor_(scratch.bitwise_and_((1 << 64 - shift) - 1))
+        mask = (1 << (64 - shift)) - 1
+        words.bitwise_xor_(scratch.bitwise_and_(mask))
     return words.sum()

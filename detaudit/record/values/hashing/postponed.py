@@ -15,17 +15,21 @@ _slot_of = attrgetter("slot")
 
 
 class Postponed:
-    """An event as JSON, with a null for each hash."""
+    """An event as JSON, with a null for pending hash."""
 
     __slots__ = ("_batch", "_slots", "_text")
 
     def __init__(self, text: bytes, batch: Batch, slots: tuple[int, ...]) -> None:
-        self._text, self._batch, self._slots = text, batch, slots
+        self._text = text
+        self._batch = batch
+        self._slots = slots
 
     def value(self) -> object:
         """Return the event with its hashes filled in, for `encode_event`. This waits for the device."""
         values = self._batch.fetched()
-        return Fragment(self._text.replace(b"null", b"%d") % tuple([values[slot] & UNSIGNED for slot in self._slots]))
+        hashes = [values[slot] & UNSIGNED for slot in self._slots]
+        template = self._text.replace(b"null", b"%d")
+        return Fragment(template % tuple(hashes))
 
 
 def postponed(event: tuple[Any, ...]) -> object:
@@ -35,6 +39,7 @@ def postponed(event: tuple[Any, ...]) -> object:
     """
     if dumps is None:
         return event
+    # orjson passes pending object that it cannot write to `default`, and writes the None that it gets back.
     waiting: list[Any] = []
     text = dumps(event, default=waiting.append)
     if not waiting:
@@ -42,7 +47,7 @@ def postponed(event: tuple[Any, ...]) -> object:
     # Filling in the hashes is only safe if the text holds nothing but numbers.
     if text.count(b"null") != len(waiting) or b"%" in text:
         return event
-    for each in waiting:
-        if type(each) is not Pending or each.batch is not waiting[0].batch:
+    for pending in waiting:
+        if type(pending) is not Pending or pending.batch is not waiting[0].batch:
             return event
     return Postponed(text, waiting[0].batch, tuple(map(_slot_of, waiting)))
