@@ -18,6 +18,7 @@ from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.written.appends import EarlierEnds
+from detaudit.written.record import Written
 from detaudit.written.stored import spans_in, store
 
 
@@ -32,13 +33,8 @@ def record(
     clock_from: Path | None,
 ) -> None:
     """Record the spec's program into `folder`. If it fails, what was recorded up to there stays."""
-    depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
-    if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
-        raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
-    # Recordings that share their clock readings have the same id here, which is how `diff` can tell.
-    clock = open_recording(clock_from).clock if clock_from else secrets.token_hex(8)
-    if clock_from and (not clock or clock_from.resolve() == folder.resolve()):
-        raise UsageError(f"--clock-from {clock_from}: give another recording, made with this version or a later one")
+    depth = _depth(spec, ops_from)
+    clock = _clock_id(folder, clock_from)
     zoom = Zoom(first=False, since=ops_from) if ops_from else None
     # Uploads are allowed because this is the one run that the user asked for, and no repeat.
     spec = spec.model_copy(update={"allow_uploads": True})
@@ -51,12 +47,13 @@ def record(
         manifest = Manifest(folder, spec.script or (), node, plan, clock)
         manifest.begin(overwrite)
         show_output = _echo(workload.log) if depth is Depth.STEPS else lambda: None
+        earlier_readings = str(clock_from.absolute() / CLOCK) if clock_from else ""
         run = Run(
             plan=plan,
             folder=str(folder.absolute()),
             store=str(scratch),
             clock_to=str(folder.absolute() / CLOCK),
-            clock_from=str(clock_from.absolute() / CLOCK) if clock_from else "",
+            clock_from=earlier_readings,
         )
         ends = EarlierEnds(workload.footprint.files_in_folder())
         try:
@@ -68,14 +65,39 @@ def record(
                 _notice(remark)
         written = workload.written
         assert written is not None
-        written.spans += spans_in(open_recording(clock_from).written) if clock_from else []
+        if clock_from:
+            written.spans += spans_in(open_recording(clock_from).written)
         store(written, ends, manifest.written)
-    closing_notes(folder)
-    if not (written.lines or written.files or any(trace.has_events() for trace in open_run(folder).values())):
-        raise RunError("nothing was recorded: the program printed nothing, left no file and ran no torch code")
+    _check_recorded(folder, written)
     manifest.finish()
     for sentence in dict.fromkeys(note.sentence for note in final_notes(folder, ChangedBits)):
         _notice(sentence)
+
+
+def _depth(spec: Spec, ops_from: int | None) -> Depth:
+    """Return the depth to record at. Raises UsageError if `--ops-from` does not fit it."""
+    depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
+    if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
+        raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
+    return depth
+
+
+def _clock_id(folder: Path, clock_from: Path | None) -> str:
+    """Return an id that recordings share if they have the same clock readings, which is how `diff` can tell."""
+    if clock_from is None:
+        return secrets.token_hex(8)
+    clock = open_recording(clock_from).clock
+    if not clock or clock_from.resolve() == folder.resolve():
+        raise UsageError(f"--clock-from {clock_from}: give another recording, made with this version or a later one")
+    return clock
+
+
+def _check_recorded(folder: Path, written: Written) -> None:
+    """Raise if the run has left nothing to compare, or if a process needed something that its torch lacks."""
+    closing_notes(folder)
+    has_events = any(trace.has_events() for trace in open_run(folder).values())
+    if not (has_events or written.lines or written.files):
+        raise RunError("nothing was recorded: the program printed nothing, left no file and ran no torch code")
 
 
 def _echo(log: Path) -> Callable[[], None]:

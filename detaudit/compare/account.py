@@ -6,8 +6,6 @@ from enum import Enum
 from detaudit.terms import WRITTEN, Role
 
 BOTH = (0, 1)
-# Results with these roles block a pass if their fate is one of `_OPEN`.
-_ESSENTIAL = (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
 
 
 class Fate(Enum):
@@ -47,9 +45,6 @@ class Fate(Enum):
     SETUP = "that differed in words or counts, in a progress bar or before any model was called"
 
 
-_OPEN = (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED)
-
-
 class RunningAccount:
     """Counts the results of two runs by fate while they are compared. A report's `Account` sums these up."""
 
@@ -61,16 +56,18 @@ class RunningAccount:
 
     def add(self, fate: Fate, role: str, count: int, runs: tuple[int, ...] = BOTH, example: str = "") -> None:
         """Count results that have this fate. `runs` are the runs that have them."""
-        if count:
-            self.counts[fate, role] += count
-            for run in runs:
-                self._totals[run] += count
-            if example:
-                self.examples.setdefault((fate, role), example)
+        if not count:
+            return
+        self.counts[fate, role] += count
+        for run in runs:
+            self._totals[run] += count
+        if example:
+            self.examples.setdefault((fate, role), example)
 
     def move(self, fate: Fate, to: Fate) -> None:
         """Change the fate of all results that have `fate` so far."""
-        for role in [role for each, role in self.counts if each is fate]:
+        roles = [role for counted_fate, role in self.counts if counted_fate is fate]
+        for role in roles:
             self.counts[to, role] += self.counts.pop((fate, role))
             if example := self.examples.pop((fate, role), ""):
                 self.examples.setdefault((to, role), example)
@@ -83,6 +80,10 @@ class RunningAccount:
 
 def blocks_pass(fate: Fate, role: str) -> bool:
     """Return whether a result with this fate and role rules out a pass, since it was not compared."""
-    if fate in (Fate.ONE_SIDE, Fate.SHAPE, Fate.THREAD):
-        return fate is not Fate.ONE_SIDE or role not in WRITTEN
-    return fate is Fate.TOO_LARGE or (fate in _OPEN and role in _ESSENTIAL)
+    if fate in (Fate.SHAPE, Fate.THREAD, Fate.TOO_LARGE):
+        return True
+    if fate is Fate.ONE_SIDE:
+        return role not in WRITTEN
+    if fate in (Fate.UNPAIRED, Fate.OTHER_PROCESS, Fate.UNSETTLED):
+        return role in (Role.GRADIENT, Role.PARAMETER, Role.SAVED)
+    return False

@@ -1,7 +1,6 @@
 """Compares what the autotuners chose in the runs of a round."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from detaudit.compare.round import Round
 from detaudit.trace.notes import Chose
@@ -9,11 +8,11 @@ from detaudit.trace.notes import Chose
 
 def differing_choices(round: Round) -> list[Chose]:
     """Return the notes of each autotuner choice that was not the same in all runs."""
-    return [note for notes in _by_tuning(round.notes(Chose)) if len({n.choice for n in notes}) > 1 for note in notes]
-
-
-def _by_tuning(notes: Iterable[Chose]) -> Iterable[list[Chose]]:
-    found = defaultdict(list)
-    for note in notes:
-        found[note.process, note.site.op, note.turn].append(note)
-    return found.values()
+    by_decision = defaultdict(list)
+    for note in round.notes(Chose):
+        by_decision[note.process, note.site.op, note.turn].append(note)
+    differing = []
+    for notes in by_decision.values():
+        if len({note.choice for note in notes}) > 1:
+            differing += notes
+    return differing

@@ -21,6 +21,7 @@ class Comparison:
 
     differences: Differences = field(default_factory=Differences)
     origins: list[Origin] = field(default_factory=list)
+    # With several processes, this is the layer table of the one in which the difference starts.
     layers: dict[Key, Layer] = field(default_factory=dict)
     traces: tuple[list[Trace], list[Trace]] = field(default_factory=lambda: ([], []))
     # This many results were compared, and they had these roles.
@@ -78,10 +79,13 @@ class Comparison:
 
         Such a "blur" names no line. It only tells the search in which steps to record ops.
         """
-        first = min((each for each in self.unwatched if each.relevant), key=lambda each: each.step, default=None)
-        in_torch = (each for each in self.origins if (each.relevant or each.race) and not each.mismatch)
-        located = (each.step + each.symptom.is_received for each in in_torch)
-        return first if first and all(step > first.step for step in located) else None
+        relevant = [origin for origin in self.unwatched if origin.relevant]
+        if not relevant:
+            return None
+        first = min(relevant, key=lambda origin: origin.step)
+        if any(_explains_step(origin, first.step) for origin in self.origins):
+            return None
+        return first
 
     @property
     def mismatches(self) -> list[Mismatch]:
@@ -100,9 +104,12 @@ class Comparison:
         `as_labels` says that they vanished in that run, and so were only times.
         """
         self.is_unsettled = False
-        self.account.move(Fate.UNSETTLED, Fate.LABEL if as_labels else Fate.DIFFERS)
-        for mismatch in () if as_labels else self.written.mismatches:
-            self.differences.add_mismatch(mismatch)
+        if as_labels:
+            self.account.move(Fate.UNSETTLED, Fate.LABEL)
+        else:
+            self.account.move(Fate.UNSETTLED, Fate.DIFFERS)
+            for mismatch in self.written.mismatches:
+                self.differences.add_mismatch(mismatch)
         self.is_echo = not as_labels
         # Some of these mismatches may be only times, so those of the replayed run are shown instead.
         self.written.mismatches = []
@@ -115,8 +122,24 @@ class Comparison:
             trace.slim()
 
     def notes(self, kind: type[N], runs: tuple[int, ...] = BOTH) -> Iterator[N]:
-        return (note for run in runs for trace in self.traces[run] for note in trace.notes.of(kind))
+        """Yield the notes of this kind from each process of these runs."""
+        for run in runs:
+            for trace in self.traces[run]:
+                yield from trace.notes.of(kind)
 
     def ends(self, runs: tuple[int, ...] = BOTH) -> list[End]:
         """Return the closing note of each process that came to its end."""
-        return [trace.end for run in runs for trace in self.traces[run] if trace.end]
+        ends = []
+        for run in runs:
+            ends += [trace.end for trace in self.traces[run] if trace.end]
+        return ends
+
+
+def _explains_step(origin: Origin, step: int) -> bool:
+    """Return whether this origin is at a recorded op that can have made the values of this step differ."""
+    if origin.mismatch or not (origin.relevant or origin.race):
+        return False
+    # A value that came from another process explains only the later steps, since its own origin lies further up.
+    if origin.symptom.is_received:
+        return origin.step < step
+    return origin.step <= step

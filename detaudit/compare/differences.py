@@ -20,7 +20,7 @@ class Differences:
     instances: list[tuple[tuple[str, str], Instance]] = field(default_factory=list)
     # These results are not tensors that both runs have, so their difference has no size.
     unmeasurable: set[tuple[str, str]] = field(default_factory=set)
-    # The origins that reach these results are the bits of this integer. See `taint.py`.
+    # The origins that reach these results are the bits of this integer. See `origins/taint.py`.
     taint: int = 0
     # Two runs that differ from the first in the same way have equal signatures.
     signature: int = 0
@@ -33,11 +33,14 @@ class Differences:
 
     def add(self, site: Site, step: int, slot: int | None, fingerprint: int, taint: int) -> None:
         """Add one differing result. `slot` is None if the difference is not in a tensor that both runs have."""
-        name = (site.names[slot] or "") if slot is not None and slot < len(site.names) else ""
+        name = ""
+        if slot is not None and slot < len(site.names):
+            name = site.names[slot] or ""
         self.first_steps.setdefault((site.op, name), step)
         self.taint |= taint
         self.signature += hash((step, fingerprint))
-        self.model_signature += 0 if site.op in READ_OR_SAVED else hash((step, fingerprint))
+        if site.op not in READ_OR_SAVED:
+            self.model_signature += hash((step, fingerprint))
         if slot is None:
             self.unmeasurable.add((site.op, name))
 
@@ -47,6 +50,7 @@ class Differences:
         self.signature += hash(mismatch.second)
 
     def absorb(self, other: "Differences") -> None:
+        """Add all the differences of another summary."""
         for key, step in other.first_steps.items():
             self.first_steps[key] = min(step, self.first_steps.get(key, step))
         self.instances += other.instances

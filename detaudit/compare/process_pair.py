@@ -1,18 +1,20 @@
 """Compares one process of one run with its partner in the other, event by event."""
 
+import math
 from collections.abc import Iterator
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
-from detaudit.compare.align import align, align_resumed
-from detaudit.compare.collectives import Senders
+from detaudit.compare.align import Pair, align, align_resumed
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.layers import Key, Layers
-from detaudit.compare.pools import Pools
-from detaudit.compare.results.ordered import Outcome
+from detaudit.compare.origins.found import ANY_ORIGIN
+from detaudit.compare.origins.pools import Pools
+from detaudit.compare.origins.senders import Senders
+from detaudit.compare.origins.taint import Taints
+from detaudit.compare.results.ordered import OrderedResults
 from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
 from detaudit.compare.results.unpaired import Unpaired
-from detaudit.compare.taint import ANY_ORIGIN, Taints
 from detaudit.compare.weights import Weights
 from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
@@ -38,135 +40,189 @@ class ProcessPair:
         pools: Pools,
         senders: Senders,
     ) -> None:
+        self.first = first
+        self.second = second
+        self._comparison = comparison
         self._runs = runs
-        self._comparison, self._deep = comparison, plan.depth is Depth.OPS
-        self._has_layers, self._follows = plan.depth is Depth.LAYERS, plan.follows_python
-        self.traces, self._script = (first, second), plan.is_script
-        self._taints, self._layers = Taints(first, second, pools.written, senders), Layers(second)
-        self._outcome = Outcome(comparison.account, second, self._taints, runs, measured=plan.tolerance is not None)
+        self._has_ops = plan.depth is Depth.OPS
+        self._has_layers = plan.depth is Depth.LAYERS
+        self._follows_python = plan.follows_python
+        self._taints = Taints(first, second, pools.written, senders)
+        self._found = self._taints.found
+        self._layers = Layers(second)
+        is_measured = plan.tolerance is not None
+        self._results = OrderedResults(comparison.account, second, self._taints, runs, is_measured=is_measured)
         self._unpaired = Unpaired(comparison.account, runs)
         self._weights = Weights()
 
     def read(self, first: Iterator[Event], second: Iterator[Event]) -> None:
         """Pair the events of the two processes, and take in every pair."""
-        comparison, outcome = self._comparison, self._outcome
-        skipped = self.traces[0].steps() - self.traces[1].steps() if comparison.warm else 0
-        comparison.resumed |= skipped > 0
-        for a, b in align_resumed(first, second, skipped) if skipped > 0 else align(first, second, comparison.warm):
-            if b is not None and outcome.waiting and b.site.kind is not Kind.RESULT:
-                outcome.follow(b)
-            if a is None or b is None:
-                self._alone(a or b, in_first=b is None)
+        phases = self._comparison.phases
+        unused = self._results.unused
+        for a, b in self._aligned(first, second):
+            if b is None:
+                assert a is not None
+                self._alone(a, in_first=True)
                 continue
             site = b.site
-            comparison.phases.add(site.phase)
-            if site.shallow or a.site.shallow or not self._deep:
-                self._without_ops(a, b)
+            if unused.waiting and site.kind is not Kind.RESULT:
+                self._results.follow(b)
+            if a is None:
+                self._alone(b, in_first=False)
                 continue
-            taints = self._taints.pair(a, b)
-            if site.kind is Kind.RESULT:
-                self._result(a, b, taints, None)
+            phases.add(site.phase)
+            if site.shallow or a.site.shallow or not self._has_ops:
+                self._without_ops(a, b)
+            elif site.kind is Kind.RESULT:
+                self._result_with_ops(a, b)
             else:
-                comparison.ops += site.kind is Kind.OP
-                same = all(x[FINGERPRINT] == y[FINGERPRINT] for x, y in zip(a.outputs, b.outputs, strict=False))
-                incoming = 0 if same and b.outputs else self._taints.incoming
-                self._layers.of_op(b, incoming, self._taints.started)
-                if self._runs.is_unsettled and self._weights.is_written_by(b) and not same:
-                    for origin in self._taints.origins_of(incoming | self._taints.started):
-                        origin.reaches_weights = True
+                self._op(a, b)
+
+    def _aligned(self, first: Iterator[Event], second: Iterator[Event]) -> Iterator[Pair]:
+        if not self._runs.is_warm:
+            return align(first, second, exact=False)
+        skipped_steps = self.first.steps() - self.second.steps()
+        if skipped_steps <= 0:
+            return align(first, second, exact=True)
+        self._comparison.resumed = True
+        return align_resumed(first, second, skipped_steps)
+
+    def _op(self, a: Event, b: Event) -> None:
+        """Take in any event but a result, from a step in which both runs recorded their ops."""
+        self._taints.pair(a, b)
+        if b.site.kind is Kind.OP:
+            self._comparison.ops += 1
+        outputs_differ = False
+        for x, y in zip(a.outputs, b.outputs, strict=False):
+            if x[FINGERPRINT] != y[FINGERPRINT]:
+                outputs_differ = True
+        passed_on = self._taints.incoming
+        if b.outputs and not outputs_differ:
+            # An op whose outputs are equal has passed on none of the differences in its inputs.
+            passed_on = 0
+        self._layers.of_op(b, passed_on, self._found.started)
+        if self._runs.is_unsettled and self._weights.is_written_by(b) and outputs_differ:
+            for origin in self._found.of(passed_on | self._found.started):
+                origin.reaches_weights = True
 
     def _without_ops(self, a: Event, b: Event) -> None:
         """Take in a pair of events from a step in which either run did not record its ops."""
         site = b.site
-        self._outcome.unlike |= site.shallow is not a.site.shallow
-        if site.op == Role.GRADIENT and site.shallow is not a.site.shallow and site.names != a.site.names:
-            for run, event in enumerate((a, b)):
-                self._comparison.account.add(Fate.OTHER_DEPTH, site.op, event.results, (run,))
-        elif site.kind is Kind.RESULT:
-            taint = self._taints.in_gap(a, b)
-            self._result(a, b, [taint] * len(b.inputs), taint)
-            if self._has_layers and taint:
-                self._layers.results_differ(b.step)
+        if site.shallow is not a.site.shallow:
+            self._results.depths_differ = True
+            if site.op == Role.GRADIENT and site.names != a.site.names:
+                for run, event in enumerate((a, b)):
+                    self._comparison.account.add(Fate.OTHER_DEPTH, site.op, event.results, (run,))
+                return
+        if site.kind is Kind.RESULT:
+            self._result_without_ops(a, b)
         elif site.kind is Kind.DRAW or site.kind is Kind.FILE:
             self._taints.pair(a, b)
         elif site.kind is Kind.GENERATOR:
             if not a.has_inputs_of(b) and self._comparison.generator is None:
                 self._comparison.generator = b
         elif self._has_layers and site.kind in _LAYER_KINDS:
-            if site.kind is Kind.ENTER:
-                self._layers.open(site)
             self._layers.of_layer(a, b)
 
-    def _result(self, a: Event, b: Event, taints: list[int], in_gap: int | None) -> None:
-        """Take in a result that both runs have. `in_gap` is its taint if its ops were not recorded, or else None."""
-        role = b.site.op
-        other = a.constants != b.constants or len(a.inputs) != len(b.inputs)
-        outside = (in_gap or self._taints.outside(b)) if other else 0
-        self._outcome.pair(a, b, taints, outside, followed=in_gap is None)
-        self._unpaired.paired.add(b.site.key)
-        # What a script computes after its last update, such as an evaluation, is no further step.
-        trailing = role == Role.OUTPUT and self._script and self._outcome.roles & {Role.GRADIENT, Role.PARAMETER}
-        if role not in READ_OR_SAVED and not trailing:
-            self._comparison.steps = max(self._comparison.steps, b.step + 1)
+    def _result_with_ops(self, a: Event, b: Event) -> None:
+        taints = self._taints.pair(a, b)
+        structure_taint = 0
+        if _differ_in_structure(a, b):
+            # Only Python can have made the containers differ, or the number of their values.
+            structure_taint = self._found.add(Symptom.CONSTANT, b)
+        self._results.pair(a, b, taints, structure_taint, has_ops=True)
+        self._note_paired(b)
 
-    def _alone(self, event: Event | None, in_first: bool) -> None:
+    def _result_without_ops(self, a: Event, b: Event) -> None:
+        taint = self._taints.pair_without_ops(a, b)
+        structure_taint = taint if _differ_in_structure(a, b) else 0
+        self._results.pair(a, b, [taint] * len(b.inputs), structure_taint, has_ops=False)
+        self._note_paired(b)
+        if self._has_layers and taint:
+            self._layers.results_differ(b.step)
+
+    def _note_paired(self, result: Event) -> None:
+        """Note that both runs have this result, and so have come as far as its step."""
+        self._unpaired.paired.add(result.site.key)
+        role = result.site.op
+        if role in READ_OR_SAVED:
+            return
+        # What a script computes after its last update, such as an evaluation, is no further step.
+        has_trained = not self._results.roles.isdisjoint((Role.GRADIENT, Role.PARAMETER))
+        if role == Role.OUTPUT and self._runs.is_script and has_trained:
+            return
+        self._comparison.steps = max(self._comparison.steps, result.step + 1)
+
+    def _alone(self, event: Event, in_first: bool) -> None:
         """Take in an event that only one run has."""
-        assert event is not None
         site = event.site
-        run, other = (0, self.traces[1]) if in_first else (1, self.traces[0])
-        if other.ends_before(event.step):
-            if site.kind is Kind.RESULT:
+        is_result = site.kind is Kind.RESULT
+        run = 0 if in_first else 1
+        other_trace = self.second if in_first else self.first
+        if other_trace.ends_before(event.step):
+            if is_result:
                 fate = fate_of(Unequal(site=site, runs=self._runs, lone=Lone(is_after_cut=True)))
                 self._comparison.account.add(fate, site.op, event.results, (run,))
-                self._outcome.reached_alone(site)
-            return
-        if site.shallow or not self._deep:
-            if site.kind is Kind.RESULT:
-                self._lone_result(event, run, self._taints.alone_in_gap(event, in_first))
-            return
-        taint = self._taints.alone(event, in_first)
-        if site.kind is Kind.RESULT:
-            self._lone_result(event, run, taint)
+                self._results.reached_alone(site)
+        elif site.shallow or not self._has_ops:
+            if is_result:
+                self._lone_result(event, run, self._taints.alone_without_ops(event, in_first))
+        elif is_result:
+            self._lone_result(event, run, self._taints.alone(event, in_first))
         else:
-            self._layers.of_op(event, taint, taint and self._taints.started)
+            taint = self._taints.alone(event, in_first)
+            started = self._found.started if taint else 0
+            self._layers.of_op(event, taint, started)
 
     def _lone_result(self, event: Event, run: int, taint: int) -> None:
         self._unpaired.add(event, run, taint)
-        if self._comparison.warm:
+        if self._runs.is_warm:
             # A run that skips its training is still a run of a program that trains.
-            self._outcome.reached_alone(event.site)
+            self._results.reached_alone(event.site)
 
     def _may_reorder(self, origins: list[Origin]) -> bool:
         """Return whether results with these origins may have come in the order in which tasks finished."""
-        arrived = bool(self.traces[1].notes.of(ByArrival)) or all(
-            origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins
-        )
-        return self._follows and arrived
+        if not self._follows_python:
+            return False
+        if self.second.notes.of(ByArrival):
+            return True
+        return all(origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins)
 
     def finish(self) -> None:
         """Settle the results that are still open, and add what this process showed to the comparison."""
-        comparison, differences = self._comparison, self._outcome.finish(self._may_reorder)
-        outcome = self._outcome
-        unpaired = self._unpaired.finish(outcome.roles, is_loader=bool(self.traces[1].notes.of(LoaderWorker)))
-        comparison.sure |= bool(unpaired.first_steps) and not outcome.unlike
-        comparison.sure |= bool(differences.first_steps) and not outcome.doubtful
-        comparison.doubted_steps |= outcome.doubts.steps
-        comparison.unlike |= outcome.unlike
+        comparison = self._comparison
+        results = self._results
+        differences = results.finish(self._may_reorder)
+        unpaired = self._unpaired.finish(results.roles, is_loader=bool(self.second.notes.of(LoaderWorker)))
+        comparison.sure |= bool(differences.first_steps) and not results.is_doubtful
+        comparison.sure |= bool(unpaired.first_steps) and not results.depths_differ
+        comparison.doubted_steps |= results.doubts.steps
+        comparison.unlike |= results.depths_differ
+        comparison.compared += results.compared
+        comparison.roles |= results.roles
         differences.absorb(unpaired)
         comparison.differences.absorb(differences)
-        comparison.compared += self._outcome.compared
-        comparison.roles |= self._outcome.roles
         comparison.origins += self._taints.finish(differences.taint)
-        only_read = differences.taint & ~outcome.beyond_reads & ~unpaired.taint
-        for origin in self._taints.origins_of(only_read) if self._runs.shows else ():
-            origin.only_read = True
-        # With several ranks, the table is that of the one where the difference starts.
-        layers = self._layers.finish(differences.taint if self._deep else ANY_ORIGIN)
-        if layers and (not comparison.layers or _start(layers) < _start(comparison.layers)):
-            comparison.layers = layers
+        if self._runs.shows:
+            only_read = differences.taint & ~results.taint_beyond_reads & ~unpaired.taint
+            for origin in self._found.of(only_read):
+                origin.only_read = True
+        self._offer_layers(differences.taint)
+
+    def _offer_layers(self, taint: int) -> None:
+        """Give the comparison this process's layer table, unless that of another process differs sooner."""
+        relevant = taint if self._has_ops else ANY_ORIGIN
+        layers = self._layers.finish(relevant)
+        so_far = self._comparison.layers
+        if not so_far or _first_difference(layers) < _first_difference(so_far):
+            self._comparison.layers = layers
 
 
-def _start(layers: dict[Key, Layer]) -> tuple[float, int]:
+def _differ_in_structure(a: Event, b: Event) -> bool:
+    return a.constants != b.constants or len(a.inputs) != len(b.inputs)
+
+
+def _first_difference(layers: dict[Key, Layer]) -> tuple[float, int]:
     """Return the step and row at which a table first differs."""
-    starts = ((layer.history[0].first, index) for index, layer in enumerate(layers.values()) if layer.history)
-    return min(starts, default=(float("inf"), 0))
+    starts = [(layer.history[0].first, index) for index, layer in enumerate(layers.values()) if layer.history]
+    return min(starts, default=(math.inf, 0))

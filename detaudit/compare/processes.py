@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from detaudit.trace.notes import End
 from detaudit.trace.reader import Trace
 
 TracePair = tuple[Trace | None, Trace | None]
@@ -15,38 +14,67 @@ def _family(trace: Trace) -> str:
     return re.sub(r"\+\d+$", "", trace.process)
 
 
+def _generation(trace: Trace) -> int:
+    """Return how many ancestors the process has."""
+    return trace.process.count(".")
+
+
 # The keys go from the surest to the loosest. Processes with one key pair up in the order in which they were started.
 _KEYS: tuple[Callable[[Trace], Hashable], ...] = (
     lambda trace: (_family(trace), trace.header.launch, trace.rank),
-    lambda trace: (trace.header.launch, trace.rank, trace.process.count(".")),
+    lambda trace: (trace.header.launch, trace.rank, _generation(trace)),
     lambda trace: (_family(trace), trace.rank),
     lambda trace: trace.process,
-    lambda trace: (trace.rank, trace.process.count(".")),
+    lambda trace: (trace.rank, _generation(trace)),
 )
 
 
 def pair_processes(first: Iterable[Trace], second: Iterable[Trace]) -> list[TracePair]:
     """Return the pairs, parents before children. A process that only one run has is paired with None."""
-    runs = [sorted(run, key=lambda trace: (trace.header.pid, trace.process)) for run in (first, second)]
-    pairs: list[tuple[Trace, TracePair]] = []
     # A process that recorded nothing, such as a resource tracker, must not take the place of one that did.
-    for busy in (True, False):
-        left = [[trace for trace in run if trace.has_events() is busy] for run in runs]
-        for key_of in _KEYS:
-            groups: dict[Hashable, tuple[list[Trace], list[Trace]]] = defaultdict(lambda: ([], []))
-            for index, run in enumerate(left):
-                for trace in run:
-                    groups[key_of(trace)][index].append(trace)
-            matched = [pair for a, b in groups.values() if len(a) == len(b) for pair in zip(a, b, strict=True)]
-            pairs += ((pair[0], pair) for pair in matched)
-            taken = {trace for pair in matched for trace in pair}
-            left = [[trace for trace in run if trace not in taken] for run in left]
-        pairs += [*((trace, (trace, None)) for trace in left[0]), *((trace, (None, trace)) for trace in left[1])]
-    return [pair for _, pair in sorted(pairs, key=lambda item: (len(item[0].process), item[0].process))]
+    first_busy, first_idle = _busy_and_idle(first)
+    second_busy, second_idle = _busy_and_idle(second)
+    pairs = [*_pairs(first_busy, second_busy), *_pairs(first_idle, second_idle)]
+    return sorted(pairs, key=_parents_first)
 
 
-def ends_differ(traces: Iterable[Trace], part: Callable[[End], object]) -> bool:
-    """Return whether the processes that came to their end differ in this part of their closing note."""
-    # The closing notes of revision 1 hold less, so they are left out.
-    ends = (trace.end for trace in traces if trace.end and trace.header.revision > 1)
-    return len(set(map(part, ends))) > 1
+def _busy_and_idle(traces: Iterable[Trace]) -> tuple[list[Trace], list[Trace]]:
+    """Return the traces that have events and those that have none, each in the order in which they were started."""
+    busy = []
+    idle = []
+    for trace in sorted(traces, key=lambda trace: (trace.header.pid, trace.process)):
+        if trace.has_events():
+            busy.append(trace)
+        else:
+            idle.append(trace)
+    return busy, idle
+
+
+def _pairs(first: list[Trace], second: list[Trace]) -> Iterator[TracePair]:
+    """Pair the processes by each key in turn. A key pairs them only if both runs have equally many with it."""
+    for key_of in _KEYS:
+        second_groups = _grouped(second, key_of)
+        paired: set[Trace] = set()
+        for key, first_group in _grouped(first, key_of).items():
+            second_group = second_groups[key]
+            if len(first_group) == len(second_group):
+                yield from zip(first_group, second_group, strict=True)
+                paired.update(first_group, second_group)
+        first = [trace for trace in first if trace not in paired]
+        second = [trace for trace in second if trace not in paired]
+    yield from ((trace, None) for trace in first)
+    yield from ((None, trace) for trace in second)
+
+
+def _grouped(traces: list[Trace], key_of: Callable[[Trace], Hashable]) -> defaultdict[Hashable, list[Trace]]:
+    groups = defaultdict(list)
+    for trace in traces:
+        groups[key_of(trace)].append(trace)
+    return groups
+
+
+def _parents_first(pair: TracePair) -> tuple[int, str]:
+    """Return a key for sorting. A child's name extends its parent's."""
+    trace = pair[0] or pair[1]
+    assert trace is not None
+    return len(trace.process), trace.process

@@ -47,8 +47,10 @@ class Round:
     def awaits_replay(self) -> bool:
         """Whether a run with the first run's clock is needed to tell if the runs differ."""
         # If only a warm run's output is known to differ, it is still open whether that of the others does.
-        is_known = any(each.differs and not (each.warm and each.differs_only_written) for each in self.comparisons)
-        return not is_known and any(comparison.is_unsettled for comparison in self.comparisons)
+        for comparison in self.comparisons:
+            if comparison.differs and not (comparison.warm and comparison.differs_only_written):
+                return False
+        return any(comparison.is_unsettled for comparison in self.comparisons)
 
     @property
     def differs_only_written(self) -> bool:
@@ -57,16 +59,24 @@ class Round:
     @property
     def only_files(self) -> tuple[str, ...]:
         """The files that differ, if no tensor and no printed line does."""
-        mismatches = [mismatch for comparison in self.telling for mismatch in comparison.mismatches]
-        roles = {role for comparison in self.telling for role, _ in comparison.differences.first_steps}
-        return tuple(dict.fromkeys(each.name for each in mismatches)) if roles == {Role.FILE} else ()
+        if _differing_roles(self.telling) != {Role.FILE}:
+            return ()
+        return tuple(dict.fromkeys(mismatch.name for mismatch in self._mismatches()))
 
     @property
     def only_mismatch(self) -> Mismatch | None:
         """The difference in the output, if one file or one printing line is all that differs."""
-        by_place = {each.site.place: each for comparison in self.telling for each in comparison.mismatches}
-        is_alone = self.differs_only_written and len(by_place) == 1
-        return next(iter(by_place.values())) if is_alone else None
+        mismatches = self._mismatches()
+        places = {mismatch.site.place for mismatch in mismatches}
+        if self.differs_only_written and len(places) == 1:
+            return mismatches[-1]
+        return None
+
+    def _mismatches(self) -> list[Mismatch]:
+        mismatches = []
+        for comparison in self.telling:
+            mismatches += comparison.mismatches
+        return mismatches
 
     @property
     def has_free_run(self) -> bool:
@@ -80,7 +90,10 @@ class Round:
     @property
     def allowed_by(self) -> set[AllowedOutput]:
         """The entries of the allow list that have set a difference in the output aside."""
-        return {entry for comparison in self.comparisons for entry in comparison.written.allowed_by}
+        entries: set[AllowedOutput] = set()
+        for comparison in self.comparisons:
+            entries.update(comparison.written.allowed_by)
+        return entries
 
     @property
     def main(self) -> Comparison:
@@ -100,7 +113,9 @@ class Round:
     def blur(self) -> Origin | None:
         """The first value to differ, if no run has recorded the ops that lead to its difference."""
         blurs = [comparison.blur for comparison in self.telling]
-        return min(filter(None, blurs), key=lambda origin: origin.step) if blurs and all(blurs) else None
+        if None in blurs:
+            return None
+        return min(filter(None, blurs), key=lambda origin: origin.step, default=None)
 
     @property
     def is_cut(self) -> bool:
@@ -117,25 +132,31 @@ class Round:
 
         Draws from Python's generators are recorded at every depth.
         """
-        is_whole = any(not any(end.early for end in comparison.ends()) for comparison in self.telling)
-        return is_whole and (kind is Kind.DRAW or not self.is_long)
+        if all(_was_ended_early(comparison) for comparison in self.telling):
+            return False
+        return kind is Kind.DRAW or not self.is_long
 
     @property
     def new_steps(self) -> frozenset[int]:
         """The steps without recorded ops in which the first run ran new code, or was otherwise unusual."""
-        return frozenset(step for end in self.first_ends for step in end.new_steps)
+        steps: set[int] = set()
+        for end in self.first_ends:
+            steps.update(end.new_steps)
+        return frozenset(steps)
 
     @property
     def identical(self) -> int:
         """The number of runs that equal the first, including the first itself."""
-        return 1 + sum(not comparison.differs for comparison in self.comparisons)
+        differing = [comparison for comparison in self.comparisons if comparison.differs]
+        return self.runs - len(differing)
 
     @property
     def agreement(self) -> list[list[int]]:
         """The groups of runs with equal results, numbered from 1."""
         groups: dict[int | None, list[int]] = {None: [1]}
         for number, comparison in enumerate(self.comparisons, start=2):
-            groups.setdefault(comparison.differences.signature if comparison.differs else None, []).append(number)
+            signature = comparison.differences.signature if comparison.differs else None
+            groups.setdefault(signature, []).append(number)
         return list(groups.values())
 
     @property
@@ -153,17 +174,25 @@ class Round:
     @property
     def origins(self) -> list[Origin]:
         """The origins of the runs that differ from the first, in order of execution."""
-        found = [origin for comparison in self.telling for origin in comparison.origins]
-        return sorted(found, key=lambda origin: (origin.step, origin.position))
+        origins = []
+        for comparison in self.telling:
+            origins += comparison.origins
+        return sorted(origins, key=lambda origin: (origin.step, origin.position))
 
     @property
     def traces(self) -> list[Trace]:
         """The traces of every run, each once."""
-        first = [trace for comparison in self.comparisons[:1] for trace in comparison.traces[0]]
-        return first + [trace for comparison in self.comparisons for trace in comparison.traces[1]]
+        if not self.comparisons:
+            return []
+        traces = list(self.comparisons[0].traces[0])
+        for comparison in self.comparisons:
+            traces += comparison.traces[1]
+        return traces
 
     def notes(self, kind: type[N]) -> Iterator[N]:
-        return (note for trace in self.traces for note in trace.notes.of(kind))
+        """Yield the notes of this kind from each process of every run."""
+        for trace in self.traces:
+            yield from trace.notes.of(kind)
 
     def ends(self) -> list[End]:
         """Return the closing note of each process that came to its end."""
@@ -171,4 +200,15 @@ class Round:
 
     @property
     def differing_roles(self) -> set[str]:
-        return {role for comparison in self.comparisons for role, _ in comparison.differences.first_steps}
+        return _differing_roles(self.comparisons)
+
+
+def _differing_roles(comparisons: list[Comparison]) -> set[str]:
+    roles: set[str] = set()
+    for comparison in comparisons:
+        roles.update(role for role, _ in comparison.differences.first_steps)
+    return roles
+
+
+def _was_ended_early(comparison: Comparison) -> bool:
+    return any(end.early for end in comparison.ends())

@@ -17,9 +17,11 @@ def beyond_tolerance(round: Round) -> set[tuple[str, str]]:
         within = {(id(note.site), note.step, note.slot, note.fingerprint) for note in measured if note.within}
         beyond |= {key for key, instance in differences.instances if instance not in within}
         beyond |= differences.unmeasurable
-    return {key for key in beyond if key[0] not in _NOT_JUDGED}
+    return {(role, name) for role, name in beyond if role not in _NOT_JUDGED}
 
 
 def is_tolerated(round: Round) -> bool:
     """Return whether every value is within the tolerance. Printed and written output is judged by its origins."""
-    return not round.differs or (round.plan.tolerance is not None and not beyond_tolerance(round))
+    if not round.differs:
+        return True
+    return round.plan.tolerance is not None and not beyond_tolerance(round)

@@ -1,7 +1,7 @@
 """Compares two runs. `compare` is the way into this package.
 
 It pairs the processes and compares what they printed and wrote. Then it streams each trace's events through filters
-that drop what an older revision lacks and take out pooled work. A `ProcessPair` compares the rest in order. Last come
+that drop what an older recording lacks and take out pooled work. A `ProcessPair` compares the rest in order. Last come
 the origins that only the recorder's notes or the printed and written output show.
 """
 
@@ -11,24 +11,23 @@ from typing import NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.account import Fate
-from detaudit.compare.collectives import Senders
 from detaudit.compare.comparison import Comparison
-from detaudit.compare.pools import Pools
+from detaudit.compare.origins.noted import add_noted_origins
+from detaudit.compare.origins.pools import Pools
+from detaudit.compare.origins.senders import Senders
+from detaudit.compare.overlap import Overlap
 from detaudit.compare.process_pair import ProcessPair
-from detaudit.compare.processes import ends_differ, pair_processes
+from detaudit.compare.processes import TracePair, pair_processes
 from detaudit.compare.results.pooled import PooledResults
 from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
-from detaudit.compare.revisions import CommonRevision
 from detaudit.compare.written.runs import compare_written
 from detaudit.terms import Role
 from detaudit.trace.events import Event
-from detaudit.trace.notes import MissingWait, Overtaken, Overwritten, ShallowWorker, SharedDraw, Trial, UnorderedLoader
+from detaudit.trace.notes import ShallowWorker
 from detaudit.trace.plan import Depth, Plan, RecordRun
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
 from detaudit.written.record import Written
-
-_NOTED = {SharedDraw: Symptom.SHARED, UnorderedLoader: Symptom.ARRIVAL, Overtaken: Symptom.OVERTAKEN}
 
 
 class Outside(NamedTuple):
@@ -47,59 +46,89 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
 
     With `warm`, the second run has read files that an earlier one wrote, and the first has not.
     """
-    runs = list(open_run(first).values()), list(open_run(second).values())
-    senders = Senders(runs)
-    pools, pooled = Pools(senders), PooledResults(has_ops=plan.depth is Depth.OPS)
-    comparison = Comparison(traces=runs, warm=warm, unrecorded=sorted({*unrecorded(first), *unrecorded(second)}))
-    pairs = pair_processes(*runs)
+    traces = (list(open_run(first).values()), list(open_run(second).values()))
+    commands = sorted({*unrecorded(first), *unrecorded(second)})
+    comparison = Comparison(traces=traces, warm=warm, unrecorded=commands)
+    pairs = pair_processes(*traces)
     if outside:
         comparison.written = compare_written(outside.first, outside.second, pairs, plan, does_other_work=warm)
         comparison.replayed = outside.replayed
         comparison.is_unsettled = outside.may_hold_times and bool(comparison.written.mismatches)
         comparison.shows = bool(comparison.mismatches)
-    cannot_replay = comparison.is_unsettled and isinstance(plan.kind, RecordRun)
-    both = TwoRuns(
+    runs = TwoRuns(
         is_script=plan.is_script,
         is_warm=warm,
         shows=comparison.shows,
         is_unsettled=comparison.is_unsettled,
-        cannot_replay=cannot_replay,
+        cannot_replay=comparison.is_unsettled and isinstance(plan.kind, RecordRun),
     )
-    common = CommonRevision([*runs[0], *runs[1]], comparison.account)
-    processes = []
-    for pair in pairs:
-        streams = [
-            pools.sift(trace, pooled.take(trace, common.events(trace, run), run), run)
-            for run, trace in enumerate(pair)
-            if trace
-        ]
-        if pair[0] and pair[1]:
-            processes.append(ProcessPair(comparison, pair[0], pair[1], plan, both, pools, senders))
-            processes[-1].read(*streams)
-        else:
-            _lone_process(comparison, streams[0], both, run=int(pair[0] is None))
-    for process in processes:
-        process.finish()
-    comparison.origins += (in_pools := pools.origins())
-    for origin, fingerprint in pooled.settle(comparison.account, in_pools, both, comparison.roles):
-        comparison.origins.append(origin)
-        comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
-        if origin.symptom is Symptom.UNWATCHED and (origin.site.op == Role.OUTPUT or origin.site.revision > 1):
-            comparison.doubted_steps.add(origin.step)
-        else:
-            comparison.sure = True
-    comparison.compared += pooled.compared
-    comparison.roles |= pooled.roles
-    comparison.ops += pools.ops
-    comparison.phases |= pools.phases
-    comparison.steps = max(comparison.steps, pooled.steps)
-    comparison.account.close([sum(trace.results for trace in run) for run in runs])
-    _add_noted_origins(comparison, [process.traces for process in processes])
-    _add_races(comparison)
-    _mark_overwritten(comparison)
+    processes = _compare_events(comparison, pairs, plan, runs)
+    comparison.account.close([_result_count(traces[0]), _result_count(traces[1])])
+    add_noted_origins(comparison, [(process.first, process.second) for process in processes])
     _set_unwatched_apart(comparison)
     _add_written(comparison)
     return comparison
+
+
+def _result_count(traces: list[Trace]) -> int:
+    return sum(trace.results for trace in traces)
+
+
+def _compare_events(comparison: Comparison, pairs: list[TracePair], plan: Plan, runs: TwoRuns) -> list[ProcessPair]:
+    """Read all traces, add what they show to the comparison, and return the processes that both runs have."""
+    overlap = Overlap([*comparison.traces[0], *comparison.traces[1]], comparison.account)
+    senders = Senders(comparison.traces)
+    pools = Pools(senders)
+    pooled_results = PooledResults(has_ops=plan.depth is Depth.OPS)
+
+    def ordered_events(trace: Trace, run: int) -> Iterator[Event]:
+        events = overlap.events(trace, run)
+        events = pooled_results.take(trace, events, run)
+        return pools.sift(trace, events, run)
+
+    processes = []
+    for first, second in pairs:
+        if first and second:
+            process = ProcessPair(comparison, first, second, plan, runs, pools, senders)
+            process.read(ordered_events(first, 0), ordered_events(second, 1))
+            processes.append(process)
+        elif first:
+            _add_lone_process(comparison, ordered_events(first, 0), runs, run=0)
+        elif second:
+            _add_lone_process(comparison, ordered_events(second, 1), runs, run=1)
+    for process in processes:
+        process.finish()
+    _add_pooled_work(comparison, pools, pooled_results, runs)
+    return processes
+
+
+def _add_lone_process(comparison: Comparison, events: Iterator[Event], runs: TwoRuns, run: int) -> None:
+    """Account for the results of a process that only one run has."""
+    lone = Lone(in_first=run == 0, has_process=False)
+    for event in events:
+        if event.site.kind is Kind.RESULT:
+            fate = fate_of(Unequal(site=event.site, runs=runs, lone=lone))
+            comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)
+
+
+def _add_pooled_work(comparison: Comparison, pools: Pools, results: PooledResults, runs: TwoRuns) -> None:
+    """Add the origins and the results of all threads and pools."""
+    origins = pools.origins()
+    comparison.origins += origins
+    for origin, fingerprint in results.settle(comparison.account, origins, runs, comparison.roles):
+        comparison.origins.append(origin)
+        comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
+        # Only the ops can tell whether an output was used, or whether a library made a value for itself.
+        may_be_harmless = origin.site.op == Role.OUTPUT or not origin.site.is_main
+        if origin.symptom is Symptom.UNWATCHED and may_be_harmless:
+            comparison.doubted_steps.add(origin.step)
+        else:
+            comparison.sure = True
+    comparison.compared += results.compared
+    comparison.roles |= results.roles
+    comparison.steps = max(comparison.steps, results.steps)
+    comparison.ops += pools.ops
+    comparison.phases |= pools.phases
 
 
 def _add_written(comparison: Comparison) -> None:
@@ -107,10 +136,12 @@ def _add_written(comparison: Comparison) -> None:
 
     Each becomes an origin. It is placed after all others, since it may only be the effect of any of them.
     """
-    tally, account = comparison.written, comparison.account
+    tally = comparison.written
     for (fate, role), count in tally.counts.items():
-        is_unsettled = fate is Fate.DIFFERS and comparison.is_unsettled
-        account.add(Fate.UNSETTLED if is_unsettled else fate, role, count, example=tally.examples[fate, role])
+        example = tally.examples[fate, role]
+        if fate is Fate.DIFFERS and comparison.is_unsettled:
+            fate = Fate.UNSETTLED
+        comparison.account.add(fate, role, count, example=example)
     comparison.compared += tally.compared
     after_all = max((origin.position for origin in comparison.origins), default=0) + 1
     for number, mismatch in enumerate(comparison.mismatches):
@@ -132,75 +163,14 @@ def _add_written(comparison: Comparison) -> None:
 
 def _set_unwatched_apart(comparison: Comparison) -> None:
     """Move to `unwatched` the origins that only show where the recording of ops began."""
-    has_gap = any(comparison.notes(ShallowWorker))
-    for origin in comparison.origins:
+    if any(comparison.notes(ShallowWorker)):
         # A tensor that no event made is most likely a batch, from a worker whose ops were not recorded.
-        if has_gap and origin.symptom is Symptom.UNTRACED:
-            origin.symptom = Symptom.UNWATCHED
+        for origin in comparison.origins:
+            if origin.symptom is Symptom.UNTRACED:
+                origin.symptom = Symptom.UNWATCHED
     comparison.unwatched = [origin for origin in comparison.origins if origin.symptom is Symptom.UNWATCHED]
-    # Ops that only one run has recorded look like a parting.
-    comparison.origins = [
-        origin
-        for origin in comparison.origins
-        if origin.symptom is not Symptom.UNWATCHED and not (comparison.unlike and origin.symptom is Symptom.PARTING)
-    ]
-
-
-def _mark_overwritten(comparison: Comparison) -> None:
-    """Mark the allocations that code outside torch filled, since they may only pass a difference on."""
-    places = {note.site.place for note in comparison.notes(Overwritten)}
-    for origin in comparison.origins:
-        origin.overwritten = origin.symptom is Symptom.UNINITIALIZED and origin.site.place in places
-
-
-def _add_races(comparison: Comparison) -> None:
-    """Add an origin for each missing wait where a delay made the use come before the work that it needs."""
-    comparison.origins += (
-        Origin(
-            symptom=Symptom.RACE,
-            site=note.site,
-            step=note.step,
-            position=-1,
-            process=note.process,
-            rank=note.rank,
-            race=note,
-        )
-        for note in comparison.notes(MissingWait)
-        if note.trial is Trial.RACED
-    )
-
-
-def _add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]]) -> None:
-    """Add the origins that no pair of events shows, since the recorder saw them within one run."""
-    racing = [pair[1] for pair in pairs if ends_differ(pair, lambda end: end.turns)]
-    for trace in (*comparison.traces[0], *comparison.traces[1]):
-        noted: list[SharedDraw | UnorderedLoader | Overtaken] = []
-        noted += trace.notes.of(SharedDraw) + trace.notes.of(UnorderedLoader) + trace.notes.of(Overtaken)
-        for note in noted:
-            # The same values may have gone to other threads, which no result shows.
-            raced = note.site.random and trace in racing and bool(comparison.shows)
-            origin = Origin(
-                symptom=_NOTED[type(note)],
-                site=note.site,
-                step=note.step,
-                position=-1,
-                process=trace.process,
-                rank=trace.rank,
-                counterpart=note.earlier if isinstance(note, SharedDraw) else None,
-                left_torch=True,
-                relevant=raced,
-            )
-            # If the events showed the same draw as an origin, that origin also gets the other thread's site.
-            for seen in comparison.origins if origin.counterpart else ():
-                if seen.symptom is Symptom.SHARED and seen.site.place == origin.site.place:
-                    seen.counterpart = seen.counterpart or origin.counterpart
-            comparison.origins.append(origin)
-
-
-def _lone_process(comparison: Comparison, events: Iterator[Event], runs: TwoRuns, run: int) -> None:
-    """Account for the results of a process that only one run has."""
-    lone = Lone(in_first=not run, has_process=False)
-    for event in events:
-        if event.site.kind is Kind.RESULT:
-            fate = fate_of(Unequal(site=event.site, runs=runs, lone=lone))
-            comparison.account.add(fate, event.site.op, event.results, (run,), example=event.site.where)
+    dropped = {Symptom.UNWATCHED}
+    if comparison.unlike:
+        # Ops that only one run has recorded look like a parting.
+        dropped.add(Symptom.PARTING)
+    comparison.origins = [origin for origin in comparison.origins if origin.symptom not in dropped]

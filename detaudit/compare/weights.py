@@ -27,14 +27,15 @@ class Weights:
         if site.module is not None:
             self._note_layer(event)
         elif is_in_place:
-            models = self._model_of_storage
-            written = (value[STORAGE] for value in event.outputs)
-            return any(storage in models and models[storage] in self._trained_models for storage in written)
+            return any(self._is_trained(value[STORAGE]) for value in event.outputs)
         if not is_in_place:
             # A new storage often gets the id of a dead one.
             for value in event.outputs:
                 self._model_of_storage.pop(value[STORAGE], None)
         return False
+
+    def _is_trained(self, storage: int) -> bool:
+        return storage in self._model_of_storage and self._model_of_storage[storage] in self._trained_models
 
     def _note_layer(self, event: Event) -> None:
         if event.site.phase is Phase.BACKWARD:

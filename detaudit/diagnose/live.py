@@ -5,17 +5,25 @@ This is only an early warning. The verdict comes from comparing the whole traces
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from detaudit.compare.results.rules import TwoRuns, counts_if_unused
 from detaudit.errors import UsageError
 from detaudit.trace.events import FINGERPRINT, Event
 from detaudit.trace.names import SUFFIX
 from detaudit.trace.reader import Trace
-from detaudit.trace.sites import Kind
+from detaudit.trace.sites import Depth, Kind
 
 SECONDS_A_LOOK = 0.2
+
+
+class _ResultKey(NamedTuple):
+    site_key: str
+    role: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -53,27 +61,37 @@ class _LiveProcess:
 
     def _counts(self, event: Event) -> bool:
         site = event.site
-        is_result = site.kind is Kind.RESULT and site.revision == 1 and not site.pooled
+        is_result = site.kind is Kind.RESULT and site.is_main and not site.pooled
         return is_result and counts_if_unused(site, self._runs)
 
     def _end_step(self) -> None:
-        ours, self._results, theirs = self._results, [], []
-        while self._next and self._next.step <= self.step:
-            if self._next.step == self.step and self._counts(self._next):
-                theirs.append(self._next)
-            self._next = next(self._first, None)
-        if {event.site.shallow for event in ours} != {event.site.shallow for event in theirs} and ours and theirs:
+        results = self._results
+        self._results = []
+        first_results = self._first_runs_results()
+        if results and first_results and _depths(results) != _depths(first_results):
             # Only one run recorded its ops in this step, so from here on the runs may round differently.
             self._next = None
-        elif differing := _differing(_by_name(theirs), _by_name(ours)):
-            self.parting, self._next = Parting(self.step, differing), None
+        elif differing := _differing(_fingerprints(first_results), _fingerprints(results)):
+            self.parting = Parting(self.step, differing)
+            self._next = None
+
+    def _first_runs_results(self) -> list[Event]:
+        """Read the first run's trace up to the end of the current step, and return that step's results."""
+        results = []
+        while self._next and self._next.step <= self.step:
+            if self._next.step == self.step and self._counts(self._next):
+                results.append(self._next)
+            self._next = next(self._first, None)
+        return results
 
 
 class LiveRun:
     """Follows the traces in `folder`. If `first` is given, they are compared with the traces there."""
 
     def __init__(self, folder: Path, first: Path | None, script: bool) -> None:
-        self._folder, self._first, self._script = folder, first, script
+        self._folder = folder
+        self._first = first
+        self._script = script
         self._processes: dict[str, _LiveProcess] = {}
 
     def look(self) -> None:
@@ -81,17 +99,22 @@ class LiveRun:
         deadline = time.monotonic() + SECONDS_A_LOOK
         for path in self._folder.glob(f"*{SUFFIX}"):
             if path.name not in self._processes:
-                try:
-                    trace = Trace(path)
-                # The trace's first line has not been written yet.
-                except UsageError:
-                    continue
-                partner = self._first / path.name if self._first and "+" not in path.name else None
-                self._processes[path.name] = _LiveProcess(trace, partner if _has_lines(partner) else None, self._script)
+                # The trace's first line may not have been written yet.
+                with suppress(UsageError):
+                    self._processes[path.name] = _LiveProcess(Trace(path), self._partner(path.name), self._script)
         # A DataLoader's workers are read last. They have no steps, and their names extend their parent's.
         for name in sorted(self._processes, key=lambda name: (not self._processes[name].step, len(name))):
             if time.monotonic() < deadline:
                 self._processes[name].read(deadline)
+
+    def _partner(self, name: str) -> Path | None:
+        """Return the first run's trace of this name. Processes that share a name cannot be paired by it."""
+        if self._first is None or "+" in name:
+            return None
+        path = self._first / name
+        if path.is_file() and path.stat().st_size > 0:
+            return path
+        return None
 
     @property
     def step(self) -> int:
@@ -103,21 +126,26 @@ class LiveRun:
         return min(filter(None, partings), key=lambda parting: parting.step, default=None)
 
 
-def _has_lines(path: Path | None) -> bool:
-    return path is not None and path.is_file() and path.stat().st_size > 0
+def _depths(results: list[Event]) -> set[Depth | None]:
+    return {event.site.shallow for event in results}
 
 
-def _by_name(results: list[Event]) -> dict[tuple[str, str, str], list[int]]:
-    values: dict[tuple[str, str, str], list[int]] = {}
+def _fingerprints(results: list[Event]) -> dict[_ResultKey, list[int]]:
+    """Return the fingerprints of the results' tensors. What a save holds beside those may be only a time."""
+    fingerprints: dict[_ResultKey, list[int]] = {}
     for event in results:
-        for name, value in zip(event.site.names, event.inputs, strict=False):
-            values.setdefault((event.site.key, event.site.op, name or ""), []).append(value[FINGERPRINT])
-    return values
+        site = event.site
+        for name, value in zip(site.names[: site.tensor_count], event.inputs, strict=False):
+            key = _ResultKey(site.key, site.op, name or "")
+            fingerprints.setdefault(key, []).append(value[FINGERPRINT])
+    return fingerprints
 
 
-def _differing(
-    first: dict[tuple[str, str, str], list[int]], second: dict[tuple[str, str, str], list[int]]
-) -> tuple[tuple[str, str], ...]:
+def _differing(first: dict[_ResultKey, list[int]], second: dict[_ResultKey, list[int]]) -> tuple[tuple[str, str], ...]:
     """Return the results that both runs have equally often, and whose values differ in more than their order."""
-    both = (key for key, values in second.items() if len(values) == len(first.get(key, ())))
-    return tuple(dict.fromkeys(key[1:] for key in both if sorted(first[key]) != sorted(second[key])))
+    differing = []
+    for key, values in second.items():
+        first_values = first.get(key, [])
+        if len(values) == len(first_values) and sorted(values) != sorted(first_values):
+            differing.append((key.role, key.name))
+    return tuple(dict.fromkeys(differing))

@@ -4,7 +4,7 @@ A model's runs share a process, which is fast. But that hides what each process 
 and it carries state from run to run. Where either shows, the audit begins again with an interpreter for each run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NoReturn
 
@@ -69,29 +69,47 @@ def results_beyond_labels(round: Round) -> set[tuple[str, str]]:
 
     Those are all results except its reads, its saves and the numbers that it returns.
     """
-    sites = (site for trace in round.main.traces[0] for site in trace.sites)
-    numbers = {
-        (site.op, name or "") for site in sites if site.op == Role.RETURNED and site.revision > 1 for name in site.names
-    }
-    differing = {key for comparison in round.comparisons for key in comparison.differences.first_steps}
-    return {key for key in differing - numbers if key[0] not in READ_OR_SAVED}
+    numbers = set(_returned_numbers(round.main))
+    beyond = set()
+    for comparison in round.comparisons:
+        for role, name in comparison.differences.first_steps:
+            if role not in READ_OR_SAVED and (role, name) not in numbers:
+                beyond.add((role, name))
+    return beyond
+
+
+def _returned_numbers(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """Yield the role and name of each value that the first run returned, and that is no tensor."""
+    for trace in comparison.traces[0]:
+        for site in trace.sites:
+            if site.op == Role.RETURNED:
+                yield from ((site.op, name or "") for name in site.names[site.tensor_count :])
 
 
 def _check_in_new_processes(search: Search) -> None:
     """Raise `CannotReload` if sharing a process has caused a suspect, or has hidden one from the proof."""
     runner = search.runner
     # Leftover state shows from the second run on. A difference that shows only later is taken for a rare fault.
-    shows_at_once = any(each.differs for round in runner.judged for each in round.comparisons[:1])
-    for suspect in filter(_may_be_carried, search.suspects if shows_at_once else ()):
-        others = frozenset(hold for other in search.suspects if other is not suspect for hold in other.holds)
-        plan = replace(search.plan, holds=others | search.plan.holds, fresh=True)
-        round = runner.play("checking in new processes", plan)
-        runner.discard(round)
-        if not round.differs:
-            _begin_again(runner, _CARRIED)
-    last = search.last
-    if search.explained and runner.against(last, "checking in a new process", replace(last.plan, fresh=True)).differs:
-        _begin_again(runner, _PER_PROCESS)
+    second_runs = [round.comparisons[0] for round in runner.judged if round.comparisons]
+    if any(comparison.differs for comparison in second_runs):
+        for suspect in search.suspects:
+            if _may_be_carried(suspect) and not _shows_in_new_processes(search, suspect):
+                _begin_again(runner, _CARRIED)
+    if search.explained:
+        fresh = runner.against(search.last, "checking in a new process", replace(search.last.plan, fresh=True))
+        if fresh.differs:
+            _begin_again(runner, _PER_PROCESS)
+
+
+def _shows_in_new_processes(search: Search, suspect: Suspect) -> bool:
+    """Return whether runs in processes of their own differ while all other suspects are held."""
+    holds = search.plan.holds
+    for other in search.suspects:
+        if other is not suspect:
+            holds |= other.holds
+    round = search.runner.play("checking in new processes", replace(search.plan, holds=holds, fresh=True))
+    search.runner.discard(round)
+    return round.differs
 
 
 def _may_be_carried(suspect: Suspect) -> bool:
@@ -123,15 +141,22 @@ def reclassify(search: Search, environment: Mapping[str, str]) -> None:
         _check_in_new_processes(search)
     if search.plan.setup.same_clock and search.explained:
         _check_with_own_clock(search)
-    options = {
-        suspect: found[0] for suspect in search.suspects if (found := hypotheses(suspect.origin, Confirm.ONE_PROCESS))
-    }
-    tuned = {s.origin.site.place for s in options if s.holds and choices_behind(s.origin, search.notes)}
+    # Each of these suspects gets another cause if its place turns out to be steady.
+    alternatives = {}
+    for suspect in search.suspects:
+        if found := hypotheses(suspect.origin, Confirm.ONE_PROCESS):
+            alternatives[suspect] = found[0]
+    places = {suspect.origin.site.place for suspect in alternatives}
+    tuned = {suspect.origin.site.place for suspect in alternatives if _follows_a_choice(search, suspect)}
     steady = _steady_with_one_choice(search, tuned)
-    steady |= _steady_places(search, {suspect.origin.site.place for suspect in options} - tuned, environment)
-    for suspect, hypothesis in options.items():
+    steady |= _steady_places(search, places - tuned, environment)
+    for suspect, hypothesis in alternatives.items():
         if suspect.origin.site.place in steady:
             suspect.hypothesis = hypothesis
+
+
+def _follows_a_choice(search: Search, suspect: Suspect) -> bool:
+    return bool(suspect.holds) and bool(choices_behind(suspect.origin, search.notes))
 
 
 def _steady_with_one_choice(search: Search, places: set[Place]) -> set[Place]:
@@ -143,8 +168,8 @@ def _steady_with_one_choice(search: Search, places: set[Place]) -> set[Place]:
         round = search.runner.play("holding the autotuners' choices", plan, until=lambda _: False)
     except DetauditError:
         return set()
-    still = {origin.site.place for origin in round.origins}
-    return places - still - {note.site.place for note in round.notes(Pinned)}
+    still_differing = {origin.site.place for origin in round.origins}
+    return places - still_differing - _pinned_places(round)
 
 
 def _steady_places(search: Search, places: set[Place], environment: Mapping[str, str]) -> set[Place]:
@@ -156,12 +181,18 @@ def _steady_places(search: Search, places: set[Place], environment: Mapping[str,
         return set()
     # A script cannot be run twice in one process, so only a known autotuner is named.
     if search.plan.is_script:
-        benchmarked = environment.get("cudnn.benchmark") == "true"
-        return places & {note.site.place for note in repeated if benchmarked and "convolution" in note.site.op}
+        if environment.get("cudnn.benchmark") != "true":
+            return set()
+        return places & {note.site.place for note in repeated if "convolution" in note.site.op}
     plan = replace(search.plan, kind=OneProcessRun(), holds=search.holds | search.plan.holds)
     try:
         round = search.runner.play("repeating within one process", plan, until=lambda _: False)
     # The model may not even load twice in one process.
     except DetauditError:
         return set()
-    return places - {note.site.place for note in round.notes(Pinned)}
+    return places - _pinned_places(round)
+
+
+def _pinned_places(round: Round) -> set[Place]:
+    """Return the held places at which a value differed, and had to be replaced."""
+    return {note.site.place for note in round.notes(Pinned)}

@@ -22,19 +22,22 @@ def coarser(finding: Finding, module: str | None) -> list[list[Finding]]:
     ways = [_graphs_around(finding, module, cause) for cause in _WHOLE_CAUSES]
     if finding.traced and module == finding.module:
         ways.append([replace(finding, **vars(entry), modules=(), traced=None) for entry in finding.traced.entries])
-    return list(filter(None, ways))
+    return [way for way in ways if way]
 
 
 def _graphs_around(finding: Finding, module: str | None, cause: Cause) -> list[Finding]:
     """Return a finding with `cause` for each whole graph or extension in which `module` has this origin."""
-    tuned = finding.cause is Cause.AUTOTUNING
-    if cause is Cause.AUTOTUNING and not tuned:
+    is_tuned = finding.cause is Cause.AUTOTUNING
+    if cause is Cause.AUTOTUNING and not is_tuned:
         return []
     whole = replace(finding, cause=cause, module=module, modules=(), graphs=())
-    if tuned and not finding.graphs and not (finding.op or "").startswith("aten."):
+    is_torchs_op = (finding.op or "").startswith("aten.")
+    if is_tuned and not finding.graphs and not is_torchs_op:
         return [whole]
-    return [
-        replace(whole, op=GRAPH, module=graph.module, file=graph.file, line=graph.line, source=graph.source)
-        for graph in finding.graphs
-        if graph.inner_module == module
-    ]
+    findings = []
+    for graph in finding.graphs:
+        if graph.inner_module == module:
+            findings.append(
+                replace(whole, op=GRAPH, module=graph.module, file=graph.file, line=graph.line, source=graph.source)
+            )
+    return findings

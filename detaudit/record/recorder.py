@@ -221,7 +221,7 @@ class Recorder:
         self._collectives.forked()
 
     @contextmanager
-    def _saving(self, value: object, thread: ThreadState, frame: FrameType, revision: int) -> Iterator[None]:
+    def _saving(self, value: object, thread: ThreadState, frame: FrameType, is_checkpoint: bool) -> Iterator[None]:
         """Record `value` as saved. The save itself runs inside this context."""
         # Pickling a tensor saves its whole storage; the tensor itself has been recorded.
         caller = true_caller(frame)
@@ -229,7 +229,7 @@ class Recorder:
             yield
             return
         with self._thread_saves.saving(value, thread, frame):
-            self._results.of_saved(value, thread, frame, revision)
+            self._results.of_saved(value, thread, frame, is_checkpoint)
             yield
 
     def _fingerprint(self, tensor: torch.Tensor) -> int:

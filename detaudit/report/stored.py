@@ -3,9 +3,10 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from detaudit.errors import UsageError
+from detaudit.migrations.formats import DAMAGE, Document, StoredFormat
 from detaudit.report.phrases import listing, visible
 
 T = TypeVar("T")
@@ -13,8 +14,30 @@ T = TypeVar("T")
 SIZE_LIMIT = 64 * 10**6
 
 
-def read_document(path: Path, noun: str, version: int, marker: str, remedy: str) -> dict[str, Any]:
-    """Read a JSON object that has the key `marker` and this `schema_version`. `remedy` says how to get one."""
+def read_document(path: Path, noun: str, stored_as: StoredFormat[Document], marker: str, remedy: str) -> Document:
+    """Read a JSON object that has the key `marker`, and return it in the current form of its format.
+
+    `noun` is what the errors call the file, and `remedy` says how to get one.
+    """
+    document = _read_json(path, noun, remedy)
+    version = document.get("schema_version")
+    if type(version) is int and version > stored_as.version:
+        raise UsageError(
+            f"{path}: the {noun} has schema version {version}, and this detaudit reads version {stored_as.version}; "
+            "upgrade detaudit"
+        )
+    if stored_as.knows(version):
+        try:
+            document = stored_as.upgraded(document, version)
+        except DAMAGE:
+            raise UsageError(f"{path}: the {noun} is damaged; {remedy}") from None
+        if marker in document:
+            return document | {"schema_version": stored_as.version}
+    raise UsageError(f"{path}: not a detaudit {noun}; {remedy}")
+
+
+def _read_json(path: Path, noun: str, remedy: str) -> Document:
+    """Return the JSON object in a file, or an empty one if the file holds something else."""
     try:
         with path.open("rb") as file:
             content = file.read(SIZE_LIMIT + 1)
@@ -28,16 +51,8 @@ def read_document(path: Path, noun: str, version: int, marker: str, remedy: str)
         problem = "is cut short or damaged" if error.doc.lstrip().startswith("{") else "is not JSON"
         raise UsageError(f"{path}:{error.lineno}:{error.colno}: the {noun} {problem}; {remedy}") from None
     except (ValueError, RecursionError):
-        document = None
-    if isinstance(document, dict) and type(found := document.get("schema_version")) is int:
-        if found > version:
-            raise UsageError(
-                f"{path}: the {noun} has schema version {found}, and this detaudit reads version {version}; "
-                "upgrade detaudit"
-            )
-        if found == version and marker in document:
-            return document
-    raise UsageError(f"{path}: not a detaudit {noun}; {remedy}")
+        return {}
+    return document if isinstance(document, dict) else {}
 
 
 def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -> T:
@@ -48,12 +63,14 @@ def validate(kind: type[T], value: object, path: Path, noun: str, remedy: str) -
     try:
         built = TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        for found in error.errors():
-            if found["type"] == "enum" and found["loc"][-1:] == ("cause",):
+        problems = []
+        for problem in error.errors():
+            if problem["type"] == "enum" and problem["loc"][-1:] == ("cause",):
                 # A later release may have added this cause, so the file need not be damaged.
-                cause = visible(str(found["input"]))[:80]
+                cause = visible(str(problem["input"]))[:80]
                 raise UsageError(f"{path}: this detaudit knows no cause `{cause}`; mend it, or upgrade") from None
-        problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()]
+            location = ".".join(map(str, problem["loc"]))
+            problems.append(f"{location}: {problem['msg']}")
         raise UsageError(f"{path}: the {noun} is damaged ({visible(listing(problems, 2))}); {remedy}") from None
     if _holds_huge_integer(built):
         raise UsageError(f"{path}: the {noun} is damaged (a count needs more than 64 bits); {remedy}")

@@ -32,8 +32,6 @@ class Header:
     pid: int = 0
     # This says how the process was started.
     launch: str = ""
-    # See the revisions in names.py.
-    revision: int = 1
 
 
 class Event(NamedTuple):
@@ -49,7 +47,8 @@ class Event(NamedTuple):
     @property
     def results(self) -> int:
         """The number of results in a result event: one for each value, and one for the container around them."""
-        return len(self.inputs) + bool(self.constants)
+        containers = 1 if self.constants else 0
+        return len(self.inputs) + containers
 
     def has_inputs_of(self, other: "Event") -> bool:
         """Return whether both events have equal inputs, regardless of where those are stored."""
@@ -61,6 +60,7 @@ def _contents(values: list[Value]) -> list[tuple[int, int]]:
 
 
 def is_partial(value: Value) -> bool:
+    """Return whether this output covers less than its whole storage."""
     return len(value) > PARTIAL
 
 
@@ -75,6 +75,7 @@ def unread_value(storage: int) -> Value:
 
 
 def is_unread(value: Value) -> bool:
+    """Return whether the value stands for memory that was not hashed, as those of `unread_value` do."""
     return value[STORAGE] != NO_STORAGE and not (value[FINGERPRINT] or value[FORM])
 
 

@@ -36,4 +36,5 @@ def _is_twister(words: NDArray[Any]) -> bool:
     if words.min() < 0 or words.max() >= 2**32:
         return False
     bits = np.unpackbits(words.astype(np.uint32).view(np.uint8)).reshape(WORDS, 32)
-    return bool((abs(bits.mean(axis=0) - 0.5) < 0.15).all())
+    share_set = bits.mean(axis=0)
+    return bool((abs(share_set - 0.5) < 0.15).all())

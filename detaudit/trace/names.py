@@ -3,18 +3,6 @@
 from collections.abc import Mapping
 
 FORMAT = "detaudit-trace"
-VERSION = 1
-# What counts as a result has grown over time, and each such change is a numbered "revision". A site carries the first
-# revision that records it, and two traces are compared only on what both of their revisions record.
-# Revision 2 added reads by libraries and inside modules, pickles, and what a result holds beside tensors.
-WHOLE_RESULTS = 2
-# Revision 3 records the replays of a CUDA graph instead of its capture.
-REPLAYS = 3
-# Revision 4 added the outputs of collectives.
-DELIVERIES = 4
-# Revision 5 added what is written, and put among a save's values those that had been set apart by their names.
-WHOLE_SAVES = 5
-REVISION = WHOLE_SAVES
 
 # These are the suffixes of the files in a run's folder. Each process writes one trace.
 SUFFIX = ".jsonl"

@@ -13,13 +13,16 @@ BY_TAG: dict[str, type["Note"]] = {}
 
 @dataclass(frozen=True, kw_only=True)
 class Note:
+    """The base of all notes. A subclass gives the `tag` that names it in a trace."""
+
     tag: ClassVar[str]
     # The reader fills in these two, from the header of the trace.
     process: str = ""
     rank: int | None = None
 
     def __init_subclass__(cls, tag: str) -> None:
-        cls.tag, BY_TAG[tag] = tag, cls
+        cls.tag = tag
+        BY_TAG[tag] = cls
 
 
 N = TypeVar("N", bound=Note)
@@ -205,10 +208,18 @@ class MissingWait(Note, tag="missing_wait"):
 
     @property
     def sentence(self) -> str:
-        later, earlier = (f"`{site.op.removeprefix('aten.')}` at {site.where}" for site in (self.site, self.earlier))
+        later = _op_at_line(self.site)
+        earlier = _op_at_line(self.earlier)
         if self.freed:
             return f"{later} may be given freed memory that {earlier} still uses, with no wait or `record_stream`"
-        return f"no wait puts {'a use through ' * self.unseen}{later} after {earlier}"
+        if self.unseen:
+            return f"no wait puts a use through {later} after {earlier}"
+        return f"no wait puts {later} after {earlier}"
+
+
+def _op_at_line(site: Site) -> str:
+    op = site.op.removeprefix("aten.")
+    return f"`{op}` at {site.where}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,7 @@
-"""Reads trace files a batch at a time, so that memory does not grow with the run."""
+"""Reads trace files a batch at a time, so that memory does not grow with the run.
+
+The batches of an older trace pass through `detaudit.migrations` first, so only the current form is known here.
+"""
 
 import json
 from collections import deque
@@ -10,25 +13,29 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from detaudit.errors import MissingFeature, OwnFailure, RunError, UsageError
+from detaudit.migrations.formats import DAMAGE, TRACE
+from detaudit.migrations.recordings import Batches, trace_version
 from detaudit.terms import Frame, Phase
 from detaudit.trace.events import Event, Header, Value, unpacked
-from detaudit.trace.names import FAILED, FORMAT, STOPPED, SUFFIX, UNRECORDED, VERSION
-from detaudit.trace.notes import BY_TAG, End, FormLabel, N, Note, Notes
+from detaudit.trace.names import FAILED, FORMAT, STOPPED, SUFFIX, UNRECORDED
+from detaudit.trace.notes import BY_TAG, End, FormLabel, N, Notes
 from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 
 T = TypeVar("T")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 MAX_HEADER = 1 << 16
-# Parsing a damaged trace may raise any of these.
-DAMAGE = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
 
 
 class Trace:
     """The trace of one process in one run. Its sites, forms and notes fill up as `events` is consumed."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.header = path, _read_header(path)
-        self.process, self.rank = self.header.process, self.header.rank
+        self.path = path
+        self.header, self._version = _read_header(path)
+        self.process = self.header.process
+        self.rank = self.header.rank
+        # The release that wrote this trace did not record these things.
+        self.lacks = TRACE.lacks(self._version)
         # This counts the results that have been read so far.
         self.results = 0
         # This becomes true once the process has results whose loss would matter if it were killed.
@@ -42,13 +49,16 @@ class Trace:
         # A packed event may leave out its forms, so each site's latest forms are remembered.
         self._forms: dict[int, list[int]] = {}
         # Reading has come to this byte offset and this line.
-        self._offset, self._lines = 0, 1
+        self._offset = 0
+        self._line_number = 1
         # This is None until the whole trace is read.
         self._last_step: int | None = None
 
     def slim(self) -> None:
         """Drop what was needed only to read the events. Notes keep their own sites."""
-        self.sites, self._frames, self.forms = [], [], {}
+        self.sites = []
+        self._frames = []
+        self.forms = {}
 
     def has_events(self) -> bool:
         # Reading changes a Trace, so look through a second one.
@@ -64,7 +74,8 @@ class Trace:
 
     def is_empty(self, form: int) -> bool:
         """Return whether a tensor of this form has no elements."""
-        return "0" in self.forms.get(form, "").partition("[")[2].rstrip("]").split(",")
+        _, _, shape = self.forms.get(form, "").partition("[")
+        return "0" in shape.rstrip("]").split(",")
 
     def is_scalar(self, form: int) -> bool:
         return self.forms.get(form, "").endswith(("[]", "[1]"))
@@ -79,75 +90,104 @@ class Trace:
         return next(self.peek_at_last(End), None)
 
     def peek_at_last(self, kind: type[N]) -> Iterator[N]:
-        """Yield the notes of this kind in the last batch. The kind must have no site, since sites are not read."""
+        """Yield the notes of this kind in the last batch of a trace that this release has written.
+
+        The kind must have no site, since sites are not read.
+        """
         with self.path.open("rb") as file:
-            last = deque(file, maxlen=1)[0]
-        writer = {"process": self.process, "rank": self.rank}
+            (last_line,) = deque(file, maxlen=1)
+        if not last_line.endswith(b"\n"):
+            return
         try:
-            notes = json.loads(last).get("notes", ()) if last.endswith(b"\n") else ()
-            yield from [_validated(kind, fields | writer) for fields in notes if fields["note"] == kind.tag]
+            notes = json.loads(last_line).get("notes", ())
+            yield from [self._signed_note(kind, fields) for fields in notes if fields["note"] == kind.tag]
         except DAMAGE:
             raise UsageError(f"{self.path}: the trace is damaged; record it again") from None
 
     def events(self) -> Iterator[Event]:
+        """Yield all events of a process that has ended."""
         step = 0
         for batch in self.batches():
             yield from batch
-            step = batch[-1].step if batch else step
+            if batch:
+                step = batch[-1].step
         self._last_step = step
 
     def batches(self) -> Iterator[list[Event]]:
         """Yield the batches that have not been read yet. While the process runs, a later call may find more."""
+        try:
+            for batch in TRACE.upgraded(self._stored_batches(), self._version):
+                self._add_tables(batch)
+                events = self._events(batch)
+                self._count_results(events)
+                yield events
+        except DAMAGE:
+            raise UsageError(f"{self.path}:{self._line_number}: the trace is damaged; record it again") from None
+
+    def _stored_batches(self) -> Batches:
+        """Yield the JSON of each further line, as the file has it."""
         with self.path.open("rb") as file:
-            self._offset = file.seek(self._offset) or len(file.readline())
+            if not self._offset:
+                header_line = file.readline()
+                self._offset = len(header_line)
+            file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     # The process is still writing this line, or was killed while it did.
-                    break
-                self._offset, self._lines = self._offset + len(line), self._lines + 1
-                try:
-                    batch = self._batch(json.loads(line))
-                except DAMAGE:
-                    raise UsageError(f"{self.path}:{self._lines}: the trace is damaged; record it again") from None
-                results = [event for event in batch if event.site.kind is Kind.RESULT]
-                self.results += sum(event.results for event in results)
-                # Pools and loaders end their workers without warning, so their results do not count here. A loader's
-                # results all have revisions after the first.
-                self.own_results |= any(event.site.revision == 1 and not event.site.pooled for event in results)
-                yield batch
+                    return
+                self._offset += len(line)
+                self._line_number += 1
+                yield json.loads(line)
 
-    def _batch(self, batch: dict[str, Any]) -> list[Event]:
-        """Add a batch's frames, sites and notes to this trace, and return its events."""
-        self._frames += [
-            Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
-            for file, line, function, source, user in batch["frames"]
-        ]
-        self.sites += [self._site(fields, number) for number, fields in enumerate(batch["sites"], len(self.sites))]
-        for note in (self._note(fields) for fields in batch["notes"] if fields["note"] in BY_TAG):
-            if isinstance(note, FormLabel):
-                self.forms[note.form] = note.label
-            elif isinstance(note, End):
-                self.end = note
-            else:
-                self.notes.add([note])
+    def _add_tables(self, batch: dict[str, Any]) -> None:
+        """Add a batch's frames, sites and notes to this trace."""
+        for file, line, function, source, user in batch["frames"]:
+            frame = Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
+            self._frames.append(frame)
+        for fields in batch["sites"]:
+            self.sites.append(self._site(fields, number=len(self.sites)))
+        for fields in batch["notes"]:
+            # A later release may add kinds of note without a new version.
+            if fields["note"] in BY_TAG:
+                self._add_note(fields)
+
+    def _events(self, batch: dict[str, Any]) -> list[Event]:
         sites = self.sites
-        return [
-            Event(sites[site], step, constants, inputs, outputs)
-            if type(inputs) is list
-            else Event(sites[site], step, constants, self._unpacked(site, inputs, outputs), [])
-            for site, step, constants, inputs, outputs in batch["events"]
-        ]
+        events = []
+        for site, step, constants, inputs, outputs in batch["events"]:
+            if type(inputs) is list:
+                events.append(Event(sites[site], step, constants, inputs, outputs))
+            else:
+                events.append(Event(sites[site], step, constants, self._unpacked(site, inputs, outputs), []))
+        return events
 
     def _unpacked(self, site: int, fingerprints: str, forms: list[int]) -> list[Value]:
-        self._forms[site] = forms or self._forms[site]
+        if forms:
+            self._forms[site] = forms
         return unpacked(fingerprints, self._forms[site])
 
-    def _note(self, fields: dict[str, Any]) -> Note:
+    def _count_results(self, events: list[Event]) -> None:
+        results = [event for event in events if event.site.kind is Kind.RESULT]
+        self.results += sum(event.results for event in results)
+        # Pools and loaders end their workers without warning, so their results do not count here.
+        self.own_results |= any(event.site.is_main and not event.site.pooled for event in results)
+
+    def _add_note(self, fields: dict[str, Any]) -> None:
         sites = {name: self.sites[number] for name, number in fields.items() if name in ("site", "earlier")}
-        return _validated(BY_TAG[fields["note"]], {**fields, **sites, "process": self.process, "rank": self.rank})
+        note = self._signed_note(BY_TAG[fields["note"]], fields | sites)
+        if isinstance(note, FormLabel):
+            self.forms[note.form] = note.label
+        elif isinstance(note, End):
+            self.end = note
+        else:
+            self.notes.add([note])
+
+    def _signed_note(self, kind: type[N], fields: dict[str, Any]) -> N:
+        """Build a note that names this trace's process."""
+        return _validated(kind, fields | {"process": self.process, "rank": self.rank})
 
     def _site(self, fields: dict[str, Any], number: int) -> Site:
-        boundary, seeding = fields["boundary"], fields["seeding"]
+        shallow = Depth(fields["shallow"]) if fields["shallow"] else None
         return Site(
             kind=Kind(fields["kind"]),
             op=fields["op"],
@@ -156,17 +196,32 @@ class Trace:
             module_type=fields["module_type"],
             stack=self._stack(fields),
             names=tuple(fields["names"]),
-            boundary=boundary and Boundary(**{**boundary, "stack": self._stack(boundary)}),
-            seeding=seeding and Seeding(**{**seeding, "how": Seeded(seeding["how"]), "stack": self._stack(seeding)}),
+            boundary=self._boundary(fields["boundary"]),
+            seeding=self._seeding(fields["seeding"]),
             random=fields["random"],
             pooled=fields["pooled"],
-            model=fields.get("model"),
-            calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields.get("calls", ())),
-            revision=int(fields.get("revision", 1)),
-            replayed=bool(fields.get("replayed")),
-            shallow=Depth(fields["shallow"]) if fields.get("shallow") else None,
+            model=fields["model"],
+            calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields["calls"]),
+            tensor_count=int(fields["tensor_count"]),
+            incidental=bool(fields["incidental"]),
+            late=bool(fields["late"]),
+            replayed=bool(fields["replayed"]),
+            shallow=shallow,
             number=number,
         )
+
+    def _boundary(self, fields: dict[str, Any] | None) -> Boundary | None:
+        if fields is None:
+            return None
+        fields["stack"] = self._stack(fields)
+        return Boundary(**fields)
+
+    def _seeding(self, fields: dict[str, Any] | None) -> Seeding | None:
+        if fields is None:
+            return None
+        fields["how"] = Seeded(fields["how"])
+        fields["stack"] = self._stack(fields)
+        return Seeding(**fields)
 
     def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
         return tuple(self._frames[index] for index in fields["stack"])
@@ -174,15 +229,19 @@ class Trace:
 
 def closing_notes(folder: Path) -> list[End]:
     """Return the closing notes of a run that has ended. Raises if any process needed something that its torch lacks."""
-    ends = [end for trace in open_run(folder).values() if (end := trace.peek_at_end())]
-    if lack := next((end.lack for end in ends if end.lack), None):
-        raise MissingFeature(lack)
+    ends = final_notes(folder, End)
+    for end in ends:
+        if end.lack:
+            raise MissingFeature(end.lack)
     return ends
 
 
 def final_notes(folder: Path, kind: type[N]) -> list[N]:
     """Return the notes of this kind that the processes of a run made as they ended."""
-    return [note for trace in open_run(folder).values() for note in trace.peek_at_last(kind)]
+    notes: list[N] = []
+    for trace in open_run(folder).values():
+        notes += trace.peek_at_last(kind)
+    return notes
 
 
 def raise_own_failure(folder: Path) -> None:
@@ -240,14 +299,16 @@ def _first_line(path: Path) -> dict[str, object]:
     return header if isinstance(header, dict) else {}
 
 
-def _read_header(path: Path) -> Header:
+def _read_header(path: Path) -> tuple[Header, int]:
+    """Return a trace's header and its version."""
     header = _first_line(path)
     if header.get("format") != FORMAT:
         raise UsageError(f"{path} is not a detaudit trace, or is cut within its first line")
-    if header.get("version") != VERSION:
-        raise UsageError(f"{path} has trace format {header.get('version')}; this detaudit reads format {VERSION}")
+    version = trace_version(header)
+    if not TRACE.knows(version):
+        raise UsageError(f"{path} has trace format {version}; this detaudit reads format {TRACE.version}")
     try:
-        return _validated(Header, header)
+        return _validated(Header, header), version
     except DAMAGE:
         raise UsageError(f"{path}:1: the trace is damaged; record it again") from None
 

@@ -13,11 +13,12 @@ from detaudit.terms import GRAPH, READ_OR_SAVED, Frame, Phase, StrEnum
 
 # Python seeds `random` anew in a forked child. This is the `call` of such a seeding.
 FORK = "os.fork"
-_POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
-_OTHER_LOOPS = (os.path.join("concurrent", "futures", "thread.py"), os.path.join("data", "_utils", "worker.py"))
+_PROCESS_POOL_LOOPS = (os.path.join("multiprocessing", "pool.py"), os.path.join("concurrent", "futures", "process.py"))
+_THREAD_POOL_LOOP = os.path.join("concurrent", "futures", "thread.py")
+_LOADER_LOOP = os.path.join("data", "_utils", "worker.py")
 _RAY_WORKER = os.path.join("ray", "_private", "workers", "default_worker.py")
 # The loops in these files give each task to whichever worker is free.
-TASK_LOOPS = (*_POOL_LOOPS, _OTHER_LOOPS[0])
+TASK_LOOPS = (*_PROCESS_POOL_LOOPS, _THREAD_POOL_LOOP)
 
 
 class Depth(StrEnum):
@@ -91,7 +92,9 @@ class Place(NamedTuple):
     op: str
     line: Line | None
     backward: bool = False
-    revision: int = 1
+    # One line can have several events for one role. These two fields, which are those of `Site`, keep them apart.
+    is_main: bool = False
+    late: bool = False
 
 
 class SeedPlace(NamedTuple):
@@ -173,8 +176,13 @@ class Site:
     model: str | None = None
     # These are the module calls in progress, outermost first: where each begins in `stack`, its name and its type.
     calls: tuple[tuple[int, str, str], ...] = ()
-    # This is the first revision that records such an event. See names.py.
-    revision: int = 1
+    # A result's values begin with this many tensors, and any others are numbers or texts. In a save, only the entries
+    # of a checkpoint are counted, and further tensors may follow them. See `Saver` in record/process/saves.py.
+    tensor_count: int = 0
+    # The program did not ask for this result: a library or a module's code read it, or it came up while loading data.
+    incidental: bool = False
+    # A collective was still filling this result when it was made, so it was recorded after the program's wait.
+    late: bool = False
     # The event is part of a CUDA graph's replay. Only recordings set this.
     replayed: bool = False
     # If the site was recorded at STEPS or PROVOKED, this says which.
@@ -184,18 +192,32 @@ class Site:
 
     @cached_property
     def frame(self) -> Frame | None:
+        """The innermost frame of the user's own code."""
         return user_frame(self.stack)
+
+    @cached_property
+    def is_main(self) -> bool:
+        """Whether this is a result with tensors that the program asked for, recorded as they were made.
+
+        Those tensors are its main values. All other values of results are minor, and more often differ without harm.
+        """
+        return self.tensor_count > 0 and not self.incidental and not self.late
 
     @property
     def graph(self) -> Boundary | None:
         """The compiled graph that this is inside. A generated kernel's name is in `names`."""
-        return self.boundary if self.boundary and self.boundary.name == GRAPH else None
+        if self.boundary and self.boundary.name == GRAPH:
+            return self.boundary
+        return None
 
     @cached_property
     def where(self) -> str:
         """The file and line, as they are shown to the user."""
         line = line_of(self.stack)
-        return f"{line.file.removeprefix(os.getcwd() + os.sep)}:{line.number}" if line else ""
+        if line is None:
+            return ""
+        file = line.file.removeprefix(os.getcwd() + os.sep)
+        return f"{file}:{line.number}"
 
     @cached_property
     def place(self) -> Place:
@@ -203,30 +225,36 @@ class Site:
             return Place(self.kind, self.op, None)
         if self.kind is Kind.EXIT and self.boundary:
             return Place(self.kind, self.op, line_of(self.boundary.stack))
-        return Place(self.kind, self.op, line_of(self.stack), self.phase is Phase.BACKWARD, self.revision)
+        backward = self.phase is Phase.BACKWARD
+        return Place(self.kind, self.op, line_of(self.stack), backward, self.is_main, self.late)
 
     @property
     def seed_place(self) -> SeedPlace | Place:
         """Where the generator of this draw can be given a seed: where it was seeded, or here if that was not seen."""
-        return self.seeding.place if self.seeding and self.seeding.is_seen else self.place
+        if self.seeding and self.seeding.is_seen:
+            return self.seeding.place
+        return self.place
 
     @cached_property
     def loose_key(self) -> str:
         """A key that pairs events across runs whatever their line. Keys are only compared, and strings hash fastest."""
-        return f"{self.kind}|{self.op}|{self.revision}|{self.module}|{self.phase is Phase.BACKWARD}"
+        backward = self.phase is Phase.BACKWARD
+        return f"{self.kind}|{self.op}|{self.is_main}|{self.late}|{self.module}|{backward}"
 
     @cached_property
     def key(self) -> str:
         """The usual key that pairs events across runs. It has the line's text, not its number, to survive edits."""
-        named = self.kind is Kind.TOP or (self.kind is Kind.RESULT and self.op not in READ_OR_SAVED)
-        if named:
+        is_models_result = self.kind is Kind.RESULT and self.op not in READ_OR_SAVED
+        if self.kind is Kind.TOP or is_models_result:
             return f"{self.loose_key}|{self.module_type}"
-        return f"{self.loose_key}|{self.frame.source.strip() if self.frame else ''}"
+        source = self.frame.source.strip() if self.frame else ""
+        return f"{self.loose_key}|{source}"
 
     @cached_property
     def exact_key(self) -> str:
         """Like `key`, but with the line of each caller. It is for runs of the same code that do different work."""
-        return f"{self.key}|{self.model}|{[frame.line for frame in self.stack if frame.user]}"
+        user_lines = [frame.line for frame in self.stack if frame.user]
+        return f"{self.key}|{self.model}|{user_lines}"
 
     @cached_property
     def route(self) -> str:
@@ -235,7 +263,7 @@ class Site:
 
 
 # A trace stores these fields of a site.
-SITE_FIELDS = tuple(each.name for each in fields(Site) if each.name != "number")
+SITE_FIELDS = tuple(member.name for member in fields(Site) if member.name != "number")
 
 
 def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
@@ -245,8 +273,10 @@ def user_frame(stack: tuple[Frame, ...]) -> Frame | None:
 
 def line_of(stack: tuple[Frame, ...]) -> Line | None:
     """Return the user's innermost line, or else the innermost line of all."""
-    frame = user_frame(stack) or (stack[-1] if stack else None)
-    return Line(frame.file, frame.line) if frame else None
+    if not stack:
+        return None
+    frame = user_frame(stack) or stack[-1]
+    return Line(frame.file, frame.line)
 
 
 def in_process_pool(stack: tuple[Frame, ...]) -> bool:
@@ -255,10 +285,12 @@ def in_process_pool(stack: tuple[Frame, ...]) -> bool:
 
 
 def _takes_tasks(frame: Frame) -> bool:
-    is_pythons = frame.file.endswith(_POOL_LOOPS) and frame.function.endswith("worker")
-    return is_pythons or frame.file.endswith(_RAY_WORKER)
+    is_pythons_worker = frame.file.endswith(_PROCESS_POOL_LOOPS) and frame.function.endswith("worker")
+    return is_pythons_worker or frame.file.endswith(_RAY_WORKER)
 
 
 def in_pool(stack: tuple[Frame, ...]) -> bool:
     """Return whether this stack belongs to a worker of a thread pool, a process pool or a DataLoader."""
-    return in_process_pool(stack) or any(frame.file.endswith(_OTHER_LOOPS) for frame in stack)
+    if in_process_pool(stack):
+        return True
+    return any(frame.file.endswith((_THREAD_POOL_LOOP, _LOADER_LOOP)) for frame in stack)

@@ -7,7 +7,7 @@ have been running.
 
 from typing import NamedTuple
 
-from detaudit.trace.events import NO_STORAGE, STORAGE, Event, Value
+from detaudit.trace.events import NO_STORAGE, Event, Value
 
 NO_SENDER = -1
 
@@ -25,9 +25,7 @@ class Ticket(NamedTuple):
         return self.number, NO_STORAGE, self.senders, self.sender
 
 
-def ticket_of(call: Event) -> Ticket | None:
-    """Return the ticket of a collective's call. Older recordings have none."""
-    if not call.outputs or call.outputs[-1][STORAGE] != NO_STORAGE:
-        return None
+def ticket_of(call: Event) -> Ticket:
+    """Return the ticket of a collective's call."""
     number, _, senders, sender = call.outputs[-1]
     return Ticket(number, senders, sender)

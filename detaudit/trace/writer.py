@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from detaudit.errors import DetauditError
+from detaudit.migrations.formats import TRACE
 from detaudit.space import why_unwritten
 from detaudit.terms import Frame
 from detaudit.trace import alarm
 from detaudit.trace.events import Header
-from detaudit.trace.names import FORMAT, SUFFIX, VERSION
+from detaudit.trace.names import FORMAT, SUFFIX
 from detaudit.trace.notes import FormLabel, Note
 from detaudit.trace.sites import SITE_FIELDS, Boundary, Seeding, Site
 
@@ -49,19 +50,20 @@ def encode_event(event: tuple[Any, ...]) -> bytes:
 
 
 def _note_fields(note: Note) -> dict[str, object]:
-    found: dict[str, object] = {"note": note.tag}
+    """Return the JSON of a note. It leaves out what the header says, and what was not recorded."""
+    fields: dict[str, object] = {"note": note.tag}
     for name, value in vars(note).items():
         if isinstance(value, Site):
-            found[name] = value.number
-        # Format 1 leaves out what was not recorded.
+            fields[name] = value.number
         elif name not in ("process", "rank") and value is not None:
-            found[name] = _written_out(value)
-    return found
+            fields[name] = _written_out(value)
+    return fields
 
 
 def _written_out(value: Any) -> object:
+    """Return a note's field with each dataclass as a dict. The encoder would write a frame as its number."""
     if type(value) is tuple:
-        return [_written_out(each) for each in value]
+        return [_written_out(item) for item in value]
     return vars(value) if is_dataclass(value) else value
 
 
@@ -78,7 +80,8 @@ class TraceWriter:
         self.must_wait: Callable[[], bool] = lambda: False
         self.closed = False
         self._flushing = False
-        self._folder, self._header = folder, header
+        self._folder = folder
+        self._header = header
         self._sites: list[Site] = []
         self._sites_written = 0
         self._frames: dict[Frame, int] = {}
@@ -109,11 +112,14 @@ class TraceWriter:
     def flush(self, *, with_events: bool = True) -> None:
         with self.lock:
             # A finalizer may record an event in the middle of a flush, which is then left for the next.
-            if self.closed or self._flushing or (with_events and self.must_wait()):
+            if self.closed or self._flushing:
+                return
+            if with_events and self.must_wait():
                 return
             self._flushing = True
             try:
-                self._write_batch(self.events[:] if with_events else [])
+                events = self.events[:] if with_events else []
+                self._write_batch(events)
             finally:
                 self._flushing = False
 
@@ -121,15 +127,19 @@ class TraceWriter:
         # Other threads go on appending, so take what is there now and leave the lists in place.
         notes = self._notes[:]
         sites = self._sites[self._sites_written :]
-        encoded = b",".join([event if isinstance(event, bytes) else encode_event(event) for event in events])
+        encoded = [event if isinstance(event, bytes) else encode_event(event) for event in events]
+        events_json = b",".join(encoded).decode()
         # Encoding the sites numbers their new frames, so it must come before the frames are encoded.
         sites_json = self._encode(sites)
-        frames_json = self._encode([[f.file, f.line, f.function, f.source, f.user] for f in self._new_frames])
+        frames = [[frame.file, frame.line, frame.function, frame.source, frame.user] for frame in self._new_frames]
+        frames_json = self._encode(frames)
         notes_json = self._encode([_note_fields(note) for note in notes])
         tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
-        self._write(f'{{{tables},"events":[{encoded.decode()}]}}\n')
+        self._write(f'{{{tables},"events":[{events_json}]}}\n')
         # Nothing is dropped before it is written, since the program may catch a RecursionError from here and go on.
-        del self.events[: len(events)], self._notes[: len(notes)], self._new_frames[:]
+        del self.events[: len(events)]
+        del self._notes[: len(notes)]
+        del self._new_frames[:]
         self._written += len(events)
         self._sites_written += len(sites)
         self._flushed_at = time.monotonic()
@@ -147,7 +157,8 @@ class TraceWriter:
         self._notes = [note for note in self._notes if isinstance(note, FormLabel)]
         self._frames.clear()
         self._new_frames.clear()
-        self._written = self._sites_written = 0
+        self._written = 0
+        self._sites_written = 0
         self._descriptor = None
         self.must_wait = lambda: False
         self._flushing = False
@@ -184,8 +195,9 @@ class TraceWriter:
 
     def _create(self) -> tuple[int, dict[str, Any]]:
         """Create the trace file, and return its descriptor and header. A taken name gets `+2`, `+3` and so on."""
-        header = {"format": FORMAT, "version": VERSION, **asdict(self._header())}
-        name, count = header["process"], 1
+        header = {"format": FORMAT, "version": TRACE.version, **asdict(self._header())}
+        name = header["process"]
+        count = 1
         while True:
             try:
                 path = self._folder / f"{header['process']}{SUFFIX}"

@@ -140,8 +140,8 @@ def test_nodes_share_a_folder(folder):
         ("main.jsonl", lambda data: b"\x80\x04" + data, "not a detaudit trace"),
         (
             "main.jsonl",
-            lambda data: data.replace(b'"version":1', b'"version":9'),
-            "format 9; this detaudit reads format 1",
+            lambda data: data.replace(b'"version":', b'"version":9', 1),
+            r"format 9\d+; this detaudit reads format \d+",
         ),
         ("main.jsonl", lambda data: data.replace(b'"events"', b'"evenss"'), "main.jsonl:2: the trace is damaged"),
         ("recording.json", lambda data: b"[]", "not the manifest"),

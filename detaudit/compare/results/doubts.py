@@ -26,14 +26,17 @@ class Doubts:
     """The doubtful differences of one process."""
 
     def __init__(self) -> None:
+        # These steps have had a doubtful difference.
         self.steps: set[int] = set()
         self._latest_step = -1
-        self._earlier, self._latest = Tally(), Tally()
+        self._earlier = Tally()
+        self._latest = Tally()
 
     def add(self, found: Differences, role: str, step: int) -> None:
         if step != self._latest_step:
             self._earlier.absorb(self._latest)
-            self._latest_step, self._latest = step, Tally()
+            self._latest_step = step
+            self._latest = Tally()
         self.steps.add(step)
         self._latest.found.absorb(found)
         self._latest.counts[role] += 1
@@ -42,7 +45,8 @@ class Doubts:
         """Remove and return the doubtful differences of this step, since a sure difference has followed them."""
         if step != self._latest_step:
             return Tally()
-        taken, self._latest = self._latest, Tally()
+        taken = self._latest
+        self._latest = Tally()
         return taken
 
     def rest(self) -> Tally:

@@ -50,9 +50,12 @@ class Unequal:
 
     site: Site
     runs: TwoRuns
+    # This is set if only one run has the result.
     lone: Lone | None = None
     origins: Sequence[Origin] = ()
     is_scalar: bool = False
+    # What differs is none of the tensors that the site counts, but a number, a text or a container beside them.
+    is_beside_tensors: bool = False
     # An op has read the result.
     is_used: bool = True
     # The result is the last output of its process.
@@ -71,7 +74,8 @@ def _is_cut_off(result: Unequal) -> bool:
 
 def _is_skipped(result: Unequal) -> bool:
     """Match work that a warm run skipped or added. Such a run may do less than the first, and may log more."""
-    lone, site = result.lone, result.site
+    lone = result.lone
+    site = result.site
     if lone is None or not result.runs.is_warm:
         return False
     if not lone.has_counterpart:
@@ -90,7 +94,7 @@ def _is_unsettled(result: Unequal) -> bool:
 
     A saved tensor hardly ever does, so this fate blocks a pass.
     """
-    is_saved_tensor = result.site.op == Role.SAVED and result.site.revision == 1
+    is_saved_tensor = result.site.op == Role.SAVED and result.site.is_main and not result.is_beside_tensors
     return is_saved_tensor and result.runs.cannot_replay and not _is_no_time(result)
 
 
@@ -119,7 +123,8 @@ def _is_unused(result: Unequal) -> bool:
 
     If nothing could have used it, it is what the program is for, and so it counts.
     """
-    if result.is_used or not result.runs.is_script or result.site.op not in (Role.OUTPUT, Role.GRADIENT):
+    may_be_warm_up = result.runs.is_script and result.site.op in (Role.OUTPUT, Role.GRADIENT)
+    if result.is_used or not may_be_warm_up:
         return False
     if result.is_trial:
         return True
@@ -148,7 +153,11 @@ RULES: dict[Fate, Callable[[Unequal], bool]] = {
 
 
 def fate_of(result: Unequal) -> Fate:
-    return next((fate for fate, is_met in RULES.items() if is_met(result)), Fate.DIFFERS)
+    """Return the fate that the rules give a result."""
+    for fate, is_met in RULES.items():
+        if is_met(result):
+            return fate
+    return Fate.DIFFERS
 
 
 def counts_if_unused(site: Site, runs: TwoRuns, roles: Collection[str] = tuple(Role)) -> bool:
@@ -157,12 +166,14 @@ def counts_if_unused(site: Site, runs: TwoRuns, roles: Collection[str] = tuple(R
 
 
 def is_read_by_library(site: Site) -> bool:
-    return site.op == Role.READ and site.revision > 1
+    """Return whether this is a read by a library, by a module's code, or while data is loaded."""
+    return site.op == Role.READ and site.incidental
 
 
 def _is_no_time(result: Unequal) -> bool:
     """Return whether the origins show that the difference is more than a harmless time, with no further run."""
-    runs, origins = result.runs, result.origins
+    runs = result.runs
+    origins = result.origins
     if any(origin.reaches_weights for origin in origins):
         return True
     if runs.cannot_replay:
@@ -179,5 +190,7 @@ def _may_be_lone(result: Unequal, lone: Lone) -> bool:
     site = result.site
     if site.pooled or not lone.has_process:
         return True
-    is_beside_tensors = site.op in READ_OR_SAVED and site.revision > 1
-    return site.op not in (Role.GRADIENT, Role.PARAMETER) and (result.runs.is_script or is_beside_tensors)
+    if site.op in (Role.GRADIENT, Role.PARAMETER):
+        return False
+    is_minor_read_or_save = site.op in READ_OR_SAVED and not site.is_main
+    return result.runs.is_script or is_minor_read_or_save

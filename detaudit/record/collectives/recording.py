@@ -39,7 +39,6 @@ from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.record.values.store import Store
 from detaudit.record.watch.races import Races
 from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
-from detaudit.trace.names import DELIVERIES
 from detaudit.trace.notes import MissingWait, Trial
 from detaudit.trace.sites import Kind
 from detaudit.trace.tickets import NO_SENDER, Ticket
@@ -256,7 +255,7 @@ class Collectives:
             return
         log, outputs = self._log, []
         pooled = flight.site.pooled or log.thread().pooled
-        site = log.vary(flight.site, kind=Kind.DELIVERY, pooled=pooled, revision=DELIVERIES)
+        site = log.vary(flight.site, kind=Kind.DELIVERY, pooled=pooled)
         if not done:
             self._holding.announce(flight.call, flight.ticket, None)
         elif not flight.received:

@@ -21,11 +21,14 @@ from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.events import FINGERPRINT, FORM, packed
 from detaudit.trace.notes import End, Note, Writing
-from detaudit.trace.plan import RecordRun, Run
+from detaudit.trace.plan import Plan, RecordRun, Run
 from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
 
-_FINGERPRINT, _FORM = itemgetter(FINGERPRINT), itemgetter(FORM)
+_FINGERPRINT = itemgetter(FINGERPRINT)
+_FORM = itemgetter(FORM)
+# A site takes these fields from the context of the module call that it is in.
+_FROM_CONTEXT = ("module", "module_type", "model", "calls", "boundary")
 # Looking up an enum's member is slow.
 _RESULT = Kind.RESULT
 
@@ -37,14 +40,26 @@ class _Packed:
         self._fingerprints = fingerprints
 
     def value(self) -> str:
-        return packed([each if type(each) is int else each.value() for each in self._fingerprints])
+        return packed([item if type(item) is int else item.value() for item in self._fingerprints])
+
+
+def _first_depth(plan: Plan) -> Depth:
+    """Return the depth at which the first step is recorded."""
+    zoom = plan.zoom
+    if zoom is None:
+        return plan.depth
+    depth = plan.depth if zoom.first or zoom.has(0) else Depth.STEPS
+    if depth is Depth.STEPS and 0 in zoom.provoked:
+        return Depth.PROVOKED
+    return depth
 
 
 class EventLog:
     """The trace of one process, and the state that all parts of the recorder share."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.plan = run, run.plan
+        self.run = run
+        self.plan = run.plan
         self.identity = Identity(run.plan.is_script)
         self.frames = Frames(run.plan.setup.user_paths)
         self.writer = TraceWriter(Path(run.folder), self.identity.header)
@@ -58,14 +73,14 @@ class EventLog:
         self.loads_data = False
         # During a CUDA graph capture, this is offered each event, and takes those that the replays will have.
         self.put_off: Callable[[Any], bool] | None = None
-        zoom = run.plan.zoom
         # This is the depth of the thread that ends steps. A new thread starts with it.
-        self.depth = run.plan.depth if zoom is None or zoom.first or zoom.has(0) else Depth.STEPS
-        self.depth = Depth.PROVOKED if zoom and self.depth is Depth.STEPS and 0 in zoom.provoked else self.depth
+        self.depth = _first_depth(run.plan)
         # These steps ran at the depth of steps, and called a model or made a result at a new place.
         self.new_steps: set[int] = set()
         self.threads = {threading.get_ident(): ThreadState(pooled=False, depth=self.depth)}
+        # The run has used these private parts of torch.
         self.needed: list[Feature] = []
+        # These threads are in a backward pass.
         self.in_backward: list[ThreadState] = []
         # In one of autograd's threads, this returns the thread whose backward pass it works on.
         self.leader: Callable[[], ThreadState | None] = lambda: None
@@ -73,6 +88,7 @@ class EventLog:
         self._known: dict[tuple[object, ...], Any] = {}
         self._alive: list[object] = []
         self._noted: set[Note] = set()
+        # These are the keys of the model calls and results that have been reached so far.
         self._places: set[str] = set()
         # This is what the trace's latest `Writing` note said.
         self._writes_at_once: bool | None = None
@@ -85,7 +101,8 @@ class EventLog:
         if thread is not None:
             return thread
         if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
-            return (self.leader() or self.in_backward[-1].root).of_this_thread()
+            leader = self.leader() or self.in_backward[-1].root
+            return leader.of_this_thread()
         return self.threads.setdefault(threading.get_ident(), ThreadState(pooled=True, depth=self.depth))
 
     def lookup(self, key: list[object], scope: Scope, frame: FrameType | None) -> Any:
@@ -120,11 +137,11 @@ class EventLog:
             key += fields.values()
         site: LoggedSite | None = self.lookup(key, scope, frame)
         if site is None:
-            context, stack = scope.context, self.stack(scope, frame)
+            stack = self.stack(scope, frame)
             pooled = thread.pooled or in_process_pool(stack)
-            around = {name: getattr(context, name) for name in ("module", "module_type", "model", "calls", "boundary")}
-            around["shallow"] = thread.depth if thread.depth.is_shallow else None
-            site = self._add(Site(kind=kind, op=op, phase=phase, stack=stack, pooled=pooled, **around | fields))
+            defaults = {name: getattr(scope.context, name) for name in _FROM_CONTEXT}
+            defaults["shallow"] = thread.depth if thread.depth.is_shallow else None
+            site = self._add(Site(kind=kind, op=op, phase=phase, stack=stack, pooled=pooled, **defaults | fields))
             self.remember(key, site, scope, frame)
         return site
 
@@ -139,7 +156,9 @@ class EventLog:
     def replayed(self, site: LoggedSite) -> LoggedSite:
         """Return the site that a captured event has when its CUDA graph is replayed."""
         # An audit's notes name the captured site, and only a recording can meet a trace that lacks replays.
-        return self.vary(site, replayed=True) if isinstance(self.plan.kind, RecordRun) else site
+        if isinstance(self.plan.kind, RecordRun):
+            return self.vary(site, replayed=True)
+        return site
 
     def _add(self, described: Site) -> LoggedSite:
         with self.writer.lock:
@@ -157,14 +176,23 @@ class EventLog:
 
     def emit(self, site: LoggedSite, constants: int, inputs: list[Any] | str | _Packed, outputs: list[Any]) -> None:
         """Write one event. `constants` is a hash of its arguments that are not tensors."""
-        if self.open and not (self.put_off and self.put_off((site, constants, inputs, outputs))):
-            writer, event = self.writer, (site.number, self.step, constants, inputs, outputs)
+        if not self.open:
+            return
+        if self.put_off and self.put_off((site, constants, inputs, outputs)):
+            return
+        writer = self.writer
+        event = (site.number, self.step, constants, inputs, outputs)
+        if writer.deferred:
+            writer.events.append(self.postponed(event))
+        else:
             # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
-            writer.events.append(self.postponed(event) if writer.deferred else encode_event(event))
-            # A pool may end its workers at any moment, without warning.
-            if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
-                writer.flush()
-            elif site.kind is _RESULT and self.identity.parent and site.op != Role.READ and not self.loads_data:
+            writer.events.append(encode_event(event))
+        # A pool may end its workers at any moment, without warning.
+        if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
+            writer.flush()
+        elif site.kind is _RESULT and self.identity.parent:
+            is_worth_keeping = site.op != Role.READ and not self.loads_data
+            if is_worth_keeping:
                 self._keep_from_kill()
 
     def _keep_from_kill(self) -> None:
@@ -186,10 +214,13 @@ class EventLog:
         if not values or site.pooled or self.put_off:
             self.emit(site, constants, values, [])
             return
-        forms, fingerprints = list(map(_FORM, values)), list(map(_FINGERPRINT, values))
-        known, self._forms[site] = self._forms.get(site), forms
-        inputs = packed(fingerprints) if set(map(type, fingerprints)) == {int} else _Packed(fingerprints)
-        self.emit(site, constants, inputs, [] if forms == known else forms)
+        forms = list(map(_FORM, values))
+        new_forms = [] if forms == self._forms.get(site) else forms
+        self._forms[site] = forms
+        fingerprints = list(map(_FINGERPRINT, values))
+        are_fetched = set(map(type, fingerprints)) == {int}
+        inputs = packed(fingerprints) if are_fetched else _Packed(fingerprints)
+        self.emit(site, constants, inputs, new_forms)
 
     def need(self, feature: Feature) -> None:
         """Raise if torch lacks the feature. The `End` note says so again, since the program may catch the error."""
@@ -218,7 +249,8 @@ class EventLog:
         self.writer.restart()
 
     def reopen(self) -> None:
-        self.open, self.writer.closed = True, False
+        self.open = True
+        self.writer.closed = False
 
     def close(self, end: End) -> None:
         if self.open:

@@ -5,7 +5,7 @@ import re
 import sys
 
 from detaudit.trace.events import Header
-from detaudit.trace.names import LAUNCH_VARIABLE, PARENT_VARIABLE, REVISION
+from detaudit.trace.names import LAUNCH_VARIABLE, PARENT_VARIABLE
 
 
 class Identity:
@@ -13,6 +13,7 @@ class Identity:
 
     def __init__(self, in_script: bool) -> None:
         self._in_script = in_script
+        # This is the name of the process that started this one.
         self.parent = os.environ.get(PARENT_VARIABLE) if in_script else None
         # The launch lists the lines that started this process. It tells the process from others of its name.
         self.launch = os.environ.get(LAUNCH_VARIABLE, "")
@@ -33,24 +34,34 @@ class Identity:
 
     def guess_name(self) -> str:
         """Return the name as far as it is known now, without settling it."""
-        own = _multiprocessing_name()
-        rank = os.environ.get("RANK", "") if self._in_script else ""
-        if own == "MainProcess":
-            if rank.isdigit() and not (self.parent or "").startswith("rank"):
+        own_name = _multiprocessing_name()
+        if own_name == "MainProcess":
+            rank = os.environ.get("RANK", "") if self._in_script else ""
+            # A process that a rank has started inherits the variable.
+            is_child_of_rank = (self.parent or "").startswith("rank")
+            if rank.isdigit() and not is_child_of_rank:
                 return f"rank{rank}"
-            own = "fork" if self._forked else "child"
-        return f"{self.parent}.{re.sub(r'[^A-Za-z0-9-]', '_', own)[:40]}" if self.parent else "main"
+            own_name = "fork" if self._forked else "child"
+        if not self.parent:
+            return "main"
+        fit_for_a_file = re.sub(r"[^A-Za-z0-9-]", "_", own_name)[:40]
+        return f"{self.parent}.{fit_for_a_file}"
 
     def header(self) -> Header:
         rank = current_rank() if self.rank is None else self.rank
-        return Header(process=self.name(), rank=rank, pid=os.getpid(), launch=self.launch, revision=REVISION)
+        return Header(process=self.name(), rank=rank, pid=os.getpid(), launch=self.launch)
 
     def forked(self, launch: str) -> None:
-        self.parent, self.launch, self._forked, self._name = self._name, launch, True, None
+        """In a forked child, take on a new identity below the parent's."""
+        self.parent = self._name
+        self.launch = launch
+        self._forked = True
+        self._name = None
         self.rank = None
 
 
 def current_rank() -> int | None:
+    """Return this process's rank in its process group, or else the one that its launcher gave it."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and hasattr(distributed, "get_rank") and distributed.is_initialized():
         return int(distributed.get_rank())
@@ -65,4 +76,6 @@ def _multiprocessing_name() -> str:
     if current is None or not current._identity:
         return "MainProcess"
     number = ":".join(map(str, current._identity))
-    return str(current.name) if re.fullmatch(f"[A-Za-z]+-{number}", current.name) else f"Process-{number}"
+    if re.fullmatch(f"[A-Za-z]+-{number}", current.name):
+        return str(current.name)
+    return f"Process-{number}"

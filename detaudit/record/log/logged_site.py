@@ -8,16 +8,15 @@ from detaudit.trace.sites import SITE_FIELDS, Site
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LoggedSite(Site):
-    """A site together with the holds that apply to it, worked out once so that each event need only look.
+    """A site together with the holds that apply to it, worked out once so that each event need only look."""
 
-    With `pin`, equal inputs get the outputs that they first gave. With `fill`, an allocation is zeroed. With `draws`,
-    the site has a generator of its own. `slots` has the positions of values that get the first run's value for the same
-    visit to the site.
-    """
-
+    # Equal inputs get the outputs that they first gave.
     pin: bool = False
+    # The allocation is zeroed.
     fill: bool = False
+    # The site has a generator of its own.
     draws: bool = False
+    # The values at these positions get the first run's value for the same visit to the site.
     slots: tuple[int, ...] = ()
 
     # The log makes each site only once, and sites are keys on the hot path, so identity is enough.

@@ -17,7 +17,10 @@ class Marks:
     """
 
     def __init__(self, key: object, timeline: Timeline, nodes_of: Callable[[Any], Iterable[Any]]) -> None:
-        self._key, self._timeline, self._nodes_of = key, timeline, nodes_of
+        self._key = key
+        self._timeline = timeline
+        self._nodes_of = nodes_of
+        # This thread has given out the numbers below `_counted`, and those in `_unfound` are on no marked node yet.
         self._unfound: set[int] = set()
         self._counted = 0
         self._latest: object = None
@@ -30,13 +33,17 @@ class Marks:
 
     def settle(self) -> None:
         """Mark the nodes that made the latest result. Another thread may call this."""
-        if (latest := self._latest) is None:
+        latest = self._latest
+        if latest is None:
             return
         waiting = [(node, self._counted) for node in self._nodes_of(latest)]
         while waiting:
-            node, later = waiting.pop()
+            node, later_number = waiting.pop()
+            if node is None:
+                continue
+            number = node._sequence_nr()
             # Within a thread, numbers fall along each edge.
-            if node is None or (number := node._sequence_nr()) >= later or number not in self._unfound:
+            if number >= later_number or number not in self._unfound:
                 continue
             if node.metadata.setdefault(self._key, self._timeline) is self._timeline:
                 self._unfound.discard(number)

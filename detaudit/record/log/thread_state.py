@@ -40,11 +40,17 @@ class Scope:
     __slots__ = ("context", "frame", "inputs", "owner", "parent", "watched")
 
     def __init__(self, parent: "Scope | None", context: Context, frame: FrameType | None) -> None:
-        self.parent, self.context, self.frame = parent, context, frame
+        self.parent = parent
+        self.context = context
+        self.frame = frame
         self.owner: object = None
         # A boundary starts its own lists; any other call shares those of the boundary around it.
-        self.inputs: list[Any] = parent.inputs if parent else []
-        self.watched: list[Any] | None = parent.watched if parent else None
+        if parent:
+            self.inputs: list[Any] = parent.inputs
+            self.watched: list[Any] | None = parent.watched
+        else:
+            self.inputs = []
+            self.watched = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +96,7 @@ class ThreadState:
         # This is the number of the DataParallel replica that the thread runs, or 0.
         self.replica = 0
         # This has the id and the hashed values of what the latest layer returned.
-        self.last_output: tuple[int, list[Any]] = 0, []
+        self.last_output: tuple[int, list[Any]] = (0, [])
         # These tensors, by id, got a gradient in the thread's backward pass.
         self.leaves: dict[int, Any] = {}
         # In the copy that an autograd thread gets, this is still the state of the program's own thread.
@@ -103,7 +109,7 @@ class ThreadState:
         start = copy.copy(self)
         # The marks follow this thread's node numbers, which mean nothing in another.
         start.marks = None
-        self.team = start, {threading.get_ident(): self}
+        self.team = (start, {threading.get_ident(): self})
 
     def of_this_thread(self) -> "ThreadState":
         """Return the calling thread's own copy of this state, since autograd's threads work at the same time."""
@@ -125,14 +131,16 @@ class ThreadState:
     @contextmanager
     def continuing(self, scope: Scope) -> Iterator[None]:
         """Count what this thread does meanwhile as part of another thread's module call."""
-        own, self.scope = self.scope, scope
+        own_scope = self.scope
+        self.scope = scope
         self.modules += 1
         try:
             yield
         finally:
-            self.scope = own
+            self.scope = own_scope
             self.modules -= 1
 
     def timeline(self) -> Timeline:
+        """Return the timeline of the calling thread, which may be one of autograd's."""
         ident = threading.get_ident()
         return self.timelines.get(ident) or self.timelines.setdefault(ident, Timeline())

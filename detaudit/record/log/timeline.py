@@ -39,4 +39,5 @@ class Timeline:
     def trim(self) -> None:
         """Forget old claims. This is called only between steps, so that one large graph is kept whole."""
         if len(self._starts) > LIMIT:
-            del self._starts[: -LIMIT // 2], self._owners[: -LIMIT // 2]
+            del self._starts[: -LIMIT // 2]
+            del self._owners[: -LIMIT // 2]

@@ -10,30 +10,29 @@ from typing import Any, NamedTuple
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import hook
-from detaudit.trace.names import WHOLE_RESULTS
 
 
 class Saver(NamedTuple):
-    """A function that saves. A tensor that is pickled in any other way is seen by `watch/reads.py`.
-
-    `saved` picks the positional arguments that hold what is saved, and `keywords` the keyword arguments, with None for
-    all. Without `any_caller`, only calls from the user's code count, since libraries use the function for their own
-    ends.
-    """
+    """A function that saves. A tensor that is pickled in any other way is seen by `watch/reads.py`."""
 
     module: str
     name: str
+    # These pick the positional and the keyword arguments that hold what is saved. None stands for all keywords.
     saved: slice
     keywords: tuple[str, ...] | None
-    revision: int = WHOLE_RESULTS
+    # Programs write their checkpoints with this function, so the tensors that it is given are main results.
+    is_checkpoint: bool = False
+    # If this is false, only calls from the user's code count, since libraries use the function for their own ends.
     any_caller: bool = True
 
 
-_FIRST, _SECOND, _REST = slice(0, 1), slice(1, 2), slice(1, None)
+_FIRST = slice(0, 1)
+_SECOND = slice(1, 2)
+_REST = slice(1, None)
 _SAVERS = (
-    Saver("torch", "save", _FIRST, ("obj",), revision=1),
-    Saver("safetensors.torch", "save_file", _FIRST, ("tensors",), revision=1),
-    Saver("pickle", "dump", _FIRST, ("obj",), revision=1, any_caller=False),
+    Saver("torch", "save", _FIRST, ("obj",), is_checkpoint=True),
+    Saver("safetensors.torch", "save_file", _FIRST, ("tensors",), is_checkpoint=True),
+    Saver("pickle", "dump", _FIRST, ("obj",), is_checkpoint=True, any_caller=False),
     Saver("torch.serialization", "save", _FIRST, ("obj",)),
     Saver("torch.jit", "save", _FIRST, ("m",)),
     Saver("torch.jit", "save_jit_module_to_flatbuffer", _FIRST, ("m",)),
@@ -54,10 +53,12 @@ _SAVERS = (
 
 
 class Saves:
+    """Wraps each function in the table of savers, and hands what it saves to `record`."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        # This takes the saved value, the thread, the frame and the revision. It is set once torch is loaded.
-        self.record: Callable[[object, ThreadState, FrameType, int], AbstractContextManager[None]] | None = None
+        # This takes the saved value, the thread, the frame and `is_checkpoint`. It is set once torch is loaded.
+        self.record: Callable[[object, ThreadState, FrameType, bool], AbstractContextManager[None]] | None = None
 
     def install(self, undo: ExitStack) -> None:
         for saver in _SAVERS:
@@ -65,12 +66,20 @@ class Saves:
 
     def _save(self, saver: Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
-        if not self.record or thread.paused or not (saver.any_caller or self._log.frames.by_user(sys._getframe())):
+        if not self.record or thread.paused:
             return original(*args, **kwargs)
-        if saver.keywords is None:
-            saved: object = dict(enumerate(args[saver.saved])) | {k: v for k, v in kwargs.items() if k != "file"}
-        else:
-            given = [*args[saver.saved], *(kwargs[k] for k in saver.keywords if k in kwargs)]
-            saved = given[0] if given else None
-        with self.record(saved, thread, sys._getframe(), saver.revision), thread.pause():
+        if not saver.any_caller and not self._log.frames.by_user(sys._getframe()):
             return original(*args, **kwargs)
+        saved = _saved_value(saver, args, kwargs)
+        with self.record(saved, thread, sys._getframe(), saver.is_checkpoint), thread.pause():
+            return original(*args, **kwargs)
+
+
+def _saved_value(saver: Saver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Return what a call with these arguments saves."""
+    if saver.keywords is None:
+        by_keyword = {name: value for name, value in kwargs.items() if name != "file"}
+        return dict(enumerate(args[saver.saved])) | by_keyword
+    given = list(args[saver.saved])
+    given += [kwargs[name] for name in saver.keywords if name in kwargs]
+    return given[0] if given else None

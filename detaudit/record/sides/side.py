@@ -122,7 +122,7 @@ class Side:
             return
         if role is Role.READ and plan.is_script and self._task.values is None:
             self._note_number(site, named)
-        if role is Role.READ and site.revision > 1:
+        if role is Role.READ and site.incidental:
             # This is a library's own read, or one inside a module. It counts only by what is printed or written of it.
             return
         line = site.frame.source.strip() if site.frame and role in READ_OR_SAVED and self._task.same_program else ""

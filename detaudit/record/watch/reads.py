@@ -23,17 +23,20 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.results import Results
 from detaudit.terms import Role
 from detaudit.trace.events import plain_value, unread_value
-from detaudit.trace.names import WHOLE_RESULTS
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 MAX_WATCHED = 64
 # Where ops are recorded, all of these show as one op, `_local_scalar_dense`.
 _TO_NUMBER = ("item", "is_nonzero", "__bool__", "__int__", "__index__", "__float__", "__complex__")
+# These methods copy a tensor's values into Python, and keep its memory inside torch.
+_COPYING = ("tolist", "__repr__")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class TensorReads:
+    """Wraps the ways out of torch that no op shows, such as `tolist`, `numpy` and `data_ptr`."""
+
     def __init__(
         self,
         log: EventLog,
@@ -43,15 +46,19 @@ class TensorReads:
         results: Results,
         races: Races,
     ) -> None:
-        self._attribution, self._races = attribution, races
-        self._log, self._fingerprints, self._pins, self._results = log, fingerprints, pins, results
+        self._log = log
+        self._fingerprints = fingerprints
+        self._attribution = attribution
+        self._pins = pins
+        self._results = results
+        self._races = races
         self.unwritten = Unwritten()
 
     def install(self, undo: ExitStack) -> None:
         plan = self._log.plan
         if not plan.follows_python:
             return
-        for name in ("tolist", "__repr__", "numpy"):
+        for name in (*_COPYING, "numpy"):
             wrap(undo, torch.Tensor, name, partial(self._method, name))
         if plan.depth is Depth.OPS:
             for name in ("data_ptr", "__dlpack__"):
@@ -61,9 +68,9 @@ class TensorReads:
         if plan.finds_models and not plan.is_all_ops:
             for name in _TO_NUMBER:
                 wrap(undo, torch.Tensor, name, self._to_number)
-        if self._log.plan.is_script:
+        if plan.is_script:
             wrap(undo, torch, "load", self._load)
-        if self._log.plan.finds_models:
+        if plan.finds_models:
             wrap(undo, torch.Tensor, "__reduce_ex__", self._pickle)
 
     def read(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType | None) -> None:
@@ -79,11 +86,12 @@ class TensorReads:
             # What an optimizer reads goes into the parameters, which are results.
             return
         elif how != "numpy" or not self.unwritten.has_fill(tensor, in_part=True):
-            self._results.record(Role.READ, [("", tensor)], thread, frame, revision=WHOLE_RESULTS)
+            self._results.record(Role.READ, [("", tensor)], thread, frame, incidental=True)
 
     def _to_number(self, original: Callable[..., Any], tensor: torch.Tensor, /) -> Any:
         """Record a call such as `item()` in a step whose ops are not recorded."""
-        number, thread = original(tensor), self._log.thread()
+        number = original(tensor)
+        thread = self._log.thread()
         if not (thread.depth is Depth.OPS or thread.paused or internals.compiling()):
             thread.paused += 1
             try:
@@ -94,15 +102,19 @@ class TensorReads:
 
     def _pickle(self, original: Callable[..., Any], tensor: torch.Tensor, protocol: int, /) -> Any:
         """Record a pickled tensor. Libraries pickle for their own ends, so theirs is only a read, not a save."""
-        thread, caller = self._log.thread(), true_caller(sys._getframe())
+        thread = self._log.thread()
+        caller = true_caller(sys._getframe())
         if not (thread.paused or internals.compiling()):
-            role = Role.SAVED if self._log.frames.by_user(caller) else Role.READ
-            self._results.record(role, [("", tensor)], thread, caller, revision=WHOLE_RESULTS)
+            if self._log.frames.by_user(caller):
+                self._results.record(Role.SAVED, [("", tensor)], thread, caller)
+            else:
+                self._results.record(Role.READ, [("", tensor)], thread, caller, incidental=True)
         return original(tensor, protocol)
 
     def _method(
         self, name: str, original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Record a call of the tensor's method `name`, which copies its values or hands its memory over, or both."""
         thread = self._log.thread()
         # Take the caller's frame. A local that held this function's own would be a cycle, and keep all callers' locals
         # alive.
@@ -111,9 +123,10 @@ class TensorReads:
             return original(tensor, *args, **kwargs)
         thread.paused += 1
         try:
-            if name not in ("tolist", "__repr__") and thread.depth is Depth.OPS:
+            copies = name in _COPYING
+            if not copies and thread.depth is Depth.OPS:
                 self._hand_over(tensor, name, thread, frame)
-            if name in ("tolist", "__repr__") or (name == "numpy" and not self.unwritten.has_fill(tensor)):
+            if copies or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
             if name == "__repr__":
                 self._races.printed(tensor)
@@ -148,7 +161,9 @@ class TensorReads:
         self._log.emit(site, 0, [self._fingerprints.of(tensor)], [])
 
     def _adopt(self, name: str, original: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        tensor, thread = original(*args, **kwargs), self._log.thread()
+        """Record that a tensor is laid over memory from outside torch."""
+        tensor = original(*args, **kwargs)
+        thread = self._log.thread()
         if thread.depth is Depth.OPS and not thread.paused:
             site = self._log.site(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
             self._log.emit(site, 0, [], [unread_value(internals.storage_id(tensor))])
@@ -159,5 +174,6 @@ class TensorReads:
         thread = self._log.thread()
         if args and isinstance(args[0], str | os.PathLike) and not thread.paused:
             site = self._log.site(Kind.FILE, "torch.load", thread.phase, thread, sys._getframe())
-            self._log.emit(site, 0, [plain_value(int(os.access(args[0], os.F_OK)))], [])
+            exists = os.access(args[0], os.F_OK)
+            self._log.emit(site, 0, [plain_value(int(exists))], [])
         return original(*args, **kwargs)

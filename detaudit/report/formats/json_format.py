@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detaudit.errors import UsageError
-from detaudit.report.model import SCHEMA_VERSION, Report, Verdict
+from detaudit.migrations.formats import REPORT
+from detaudit.report.model import Report, Verdict
 from detaudit.report.stored import read_document, validate
 from detaudit.report.wording import overall_verdict
 
@@ -18,19 +19,25 @@ _REMEDY = "write one with --json"
 class Audits:
     """The reports of several audits, with the worst of their verdicts."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = REPORT.version
     verdict: Verdict
     audits: tuple[Report, ...]
 
 
 def dumps(reports: Sequence[Report]) -> str:
     """Return the JSON text. A single report is the top-level object, and several are listed under `audits`."""
-    top = reports[0] if len(reports) == 1 else Audits(verdict=overall_verdict(reports), audits=tuple(reports))
+    if len(reports) == 1:
+        return _json_text(reports[0])
+    return _json_text(Audits(verdict=overall_verdict(reports), audits=tuple(reports)))
+
+
+def _json_text(top: Report | Audits) -> str:
     return json.dumps(_plain(top), indent=2, allow_nan=False) + "\n"
 
 
 def read(path: Path) -> tuple[Report, ...]:
-    document = read_document(path, "report", SCHEMA_VERSION, "verdict", _REMEDY)
+    """Return the reports in a JSON file, which any release may have written."""
+    document = read_document(path, "report", REPORT, "verdict", _REMEDY)
     if "audits" not in document:
         return (validate(Report, document, path, "report", _REMEDY),)
     if reports := validate(Audits, document, path, "report", _REMEDY).audits:
@@ -39,6 +46,7 @@ def read(path: Path) -> tuple[Report, ...]:
 
 
 def _plain(value: object) -> object:
+    """Return a value as the lists, dicts and scalars that JSON can hold."""
     if isinstance(value, float) and not math.isfinite(value):
         # JSON can hold "NaN", "Infinity" and "-Infinity" only as strings.
         return json.dumps(value)

@@ -8,7 +8,8 @@ import torch
 from support import brief, line_with
 
 import detaudit
-from detaudit.compare.taint import Taints, _Sightings
+from detaudit.compare.origins.sightings import Sightings
+from detaudit.compare.origins.taint import Taints
 from detaudit.record.values.adoptions import Adoptions
 
 pytestmark = pytest.mark.usefixtures("racy_kernels")
@@ -43,7 +44,7 @@ def test_a_difference_is_followed_through_it_and_starts_no_other_origin(function
     with mock.patch.object(Taints, "finish", autospec=True, side_effect=Taints.finish) as finish:
         report = detaudit.run(function, runs=2, depth="ops", max_rounds=1)
     first_comparison = finish.call_args_list[0].args[0]
-    assert [origin.site.op for origin in first_comparison.origins] == ["aten.softshrink"]
+    assert [origin.site.op for origin in first_comparison.found.origins] == ["aten.softshrink"]
     assert brief(report, "op", "line") == [("aten.softshrink", line_with(function, "softshrink"))], report
 
 
@@ -59,7 +60,7 @@ def test_a_write_that_torch_does_not_see_is_still_found_beside_it():
 
 
 def test_other_values_under_a_dead_storages_id_get_none_of_its_taint():
-    sightings = _Sightings()
+    sightings = Sightings()
     sightings.add((11, 1, 5, 0), (12, 2, 5, 0), taint=4)
     assert sightings.taint_of((11, 1, 5, 0), (12, 2, 5, 0)) == 4
     assert sightings.taint_of((13, 1, 5, 0), (14, 2, 5, 0)) == 0

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from detaudit.causes.origin import Symptom
-from detaudit.compare.taint import Taints
+from detaudit.compare.origins.taint import Taints
 from detaudit.terms import Phase
 from detaudit.trace.events import Event, plain_value
 from detaudit.trace.sites import Kind, Seeded, Seeding, Site
@@ -20,4 +20,4 @@ def test_it_is_the_same_whether_or_not_a_threads_work_came_before_it(state, symp
     as_read, as_renamed = list(plain_value(7)), plain_value(state)
     taints = Taints(TRACE, TRACE, set(), senders=None)
     taints.pair(Event(DRAW, 0, 0, [as_read], []), Event(DRAW, 0, 0, [as_renamed], []))
-    assert [origin.symptom for origin in taints.origins] == symptoms
+    assert [origin.symptom for origin in taints.found.origins] == symptoms

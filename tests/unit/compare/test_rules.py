@@ -30,10 +30,10 @@ def origin(symptom, *stack, **fields):
 
 
 def unequal(role, runs=SCRIPT, **fields):
-    return Unequal(site=site(role), runs=runs, **fields)
+    return Unequal(site=site(role, tensor_count=1), runs=runs, **fields)
 
 
-BY_LIBRARY = Unequal(site=site(Role.READ, USER, LIBRARY, revision=2), runs=SCRIPT)
+BY_LIBRARY = Unequal(site=site(Role.READ, USER, LIBRARY, incidental=True), runs=SCRIPT)
 PAIRS = [
     (Fate.CUT_OFF, unequal(Role.PARAMETER, lone=Lone(is_after_cut=True)), {"lone": Lone()}),
     (Fate.SKIPPED, unequal(Role.PARAMETER, WARM, lone=Lone(in_first=True)), {"lone": Lone()}),
@@ -75,6 +75,10 @@ def test_every_rule_has_a_fault_beside_it():
 
 def test_a_saved_tensor_that_no_run_can_settle_blocks_a_pass():
     assert blocks_pass(Fate.UNSETTLED, Role.SAVED) and not blocks_pass(Fate.UNSETTLED, Role.PRINTED)
+
+
+def test_a_number_beside_that_tensor_does_not():
+    assert fate_of(unequal(Role.SAVED, RECORDED, is_beside_tensors=True)) is Fate.UNSHOWN
 
 
 def test_a_trial_is_a_call_by_a_library_with_a_dummy_input():

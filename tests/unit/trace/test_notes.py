@@ -83,6 +83,6 @@ def test_an_unknown_note_is_skipped_and_a_damaged_one_refused(tmp_path, tag, ope
             read(path)
 
 
-def test_what_was_not_recorded_is_left_out_as_format_1_has_it(tmp_path):
+def test_what_was_not_recorded_is_left_out(tmp_path):
     (end,) = json.loads(written(tmp_path, notes.End(steps=3)).read_text().splitlines()[1])["notes"]
     assert end["steps"] == 3 and not {"environment", "module_calls"} & end.keys()

@@ -35,7 +35,10 @@ class Senders:
     def inputs(self, delivery: Event, run: int) -> int | None:
         """Return a fingerprint of all that the ranks sent, or None unless each rank's part is known."""
         sent = self._calls[run].get(delivery.constants)
-        return sent.total if sent and sent.seen >= sent.senders > 0 and not sent.withdrawn else None
+        if sent is None or sent.withdrawn:
+            return None
+        is_known = 0 < sent.senders <= sent.seen
+        return sent.total if is_known else None
 
     def agree(self, a: Event, b: Event) -> bool:
         """Return whether these two deliveries, one from each run, are known to follow from the same inputs."""
@@ -55,9 +58,18 @@ def _read(traces: Sequence[Trace]) -> dict[int, _Sent]:
         for event in Trace(trace.path).events():
             if event.site.kind is Kind.DELIVERY and not event.outputs:
                 calls.setdefault(event.constants, _Sent()).withdrawn = True
-            elif event.site.kind is Kind.COLLECTIVE and (ticket := ticket_of(event)) and ticket.sender != NO_SENDER:
-                sent = calls.setdefault(ticket.number, _Sent())
-                sent.senders, sent.seen = ticket.senders, sent.seen + 1
-                values = ((value[FINGERPRINT], value[FORM]) for value in event.inputs)
-                sent.total += hash((ticket.sender, event.constants, *values))
+            elif event.site.kind is Kind.COLLECTIVE:
+                _add_call(calls, event)
     return calls
+
+
+def _add_call(calls: dict[int, _Sent], call: Event) -> None:
+    """Add what one rank has sent."""
+    ticket = ticket_of(call)
+    if ticket.sender == NO_SENDER:
+        return
+    sent = calls.setdefault(ticket.number, _Sent())
+    sent.senders = ticket.senders
+    sent.seen += 1
+    values = [(value[FINGERPRINT], value[FORM]) for value in call.inputs]
+    sent.total += hash((ticket.sender, call.constants, *values))
