@@ -1,7 +1,7 @@
 """The Python API, which audits a model or a function in the caller's process, as in a notebook or a test."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from detaudit.report.terminal import as_text
 from detaudit.report.wording import overall_verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_specs
+from detaudit.spec.model import Spec
 from detaudit.spec.rules import misfit
 from detaudit.suite import audit_spec, deadline_of, name_of, options_of, runs_of
 from detaudit.trace.sides import Variant
 from detaudit.workloads.live import LiveWorkload
-from detaudit.workloads.subjects import port_of, subjects_of
+from detaudit.workloads.subjects import Subject, port_of, subjects_of
 
 
 def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:
@@ -38,40 +39,24 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
     fresh = options.pop("fresh", None)
     if fresh not in (None, True, False):
         raise UsageError(f"fresh: expected True or False, got {fresh!r}")
-    objective = {
-        "targets": options.pop("targets", None),
-        "loss": options.pop("loss") if callable(options.get("loss")) else None,
-    }
-    # A port is a second implementation of the model, with which the first is compared.
-    port = options["vary"] if isinstance(options.get("vary"), torch.nn.Module) else None
-    if port is None and callable(options.get("vary")):
-        raise UsageError("vary: a port must be a torch.nn.Module; wrap the function in one")
-    specs = live_specs(options | {"vary": None} if port is not None else options)
-    if port is not None:
-        for key in options:
-            if reason := misfit(key, options | {"vary": True}):
-                raise UsageError(f"{key}: {reason}")
-        specs = [specs[0].model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})]
-    # The test is for the exact type, since a named tuple such as a PackedSequence is one input.
-    positional: Any = inputs if type(inputs) in (list, tuple) else [inputs]
-    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (positional, {})
-    name, started = getattr(getattr(target, "func", target), "__name__", type(target).__name__), time.monotonic()
+    # A spec holds only plain data, so live objects are taken out of the options.
+    objective = {"targets": options.pop("targets", None), "loss": None}
+    if callable(options.get("loss")):
+        objective["loss"] = options.pop("loss")
+    port = _port_in(options)
+    specs = live_specs(options) if port is None else [_spec_for_port(port, options)]
+    args, kwargs = _arguments_of(inputs)
+    function = getattr(target, "func", target)
+    name = getattr(function, "__name__", type(target).__name__)
+
+    started = time.monotonic()
     reports = []
     for spec in specs:
         for subject in subjects_of(target, args, kwargs, spec.variant):
-            keys = spec.model_dump(mode="json") | ({"loop": subject.loop} if subject.loop and not spec.loop else {})
-            other = port if port is not None else port_of(spec.variant, keys)
-            workload = LiveWorkload(subject.target, subject.args, subject.kwargs, keys, other, **objective)
-            settings = replace(options_of(spec, Path()), name=name_of(spec, name))
-            with scratch_folder() as scratch:
-                runner = Runner(workload, scratch, runs_of(spec), Silent(), deadline_of(spec, started))
-                report = audit_spec(spec, runner, settings, scratch)
-                if not spec.variant:
-                    report = with_new_interpreters(report, workload, runner, settings, scratch, wanted=fresh)
-                reports.append(report)
-            if reports[-1].verdict is Verdict.INCONCLUSIVE and workload.raised and not spec.variant:
-                raise workload.raised
-    return next(report for report in reports if report.verdict is overall_verdict(reports))
+            workload = _workload(subject, spec, port, objective)
+            reports.append(_audit_live(workload, spec, name, deadline_of(spec, started), fresh=fresh))
+    worst = overall_verdict(reports)
+    return next(report for report in reports if report.verdict is worst)
 
 
 def assert_identical(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:
@@ -80,4 +65,54 @@ def assert_identical(target: Callable[..., Any], inputs: object = (), /, **optio
     report = run(target, inputs, **options)
     if report.verdict.exit_status:
         raise AssertionError(as_text(report))
+    return report
+
+
+def _port_in(options: Mapping[str, Any]) -> torch.nn.Module | None:
+    """Return the port, if `vary` is one. A port is a second implementation of the model, to compare with the first."""
+    vary = options.get("vary")
+    if isinstance(vary, torch.nn.Module):
+        return vary
+    if callable(vary):
+        raise UsageError("vary: a port must be a torch.nn.Module; wrap the function in one")
+    return None
+
+
+def _spec_for_port(port: torch.nn.Module, options: dict[str, Any]) -> Spec:
+    spec = live_specs(options | {"vary": None})[0]
+    for key in options:
+        if reason := misfit(key, options | {"vary": True}):
+            raise UsageError(f"{key}: {reason}")
+    return spec.model_copy(update={"variant": Variant(text=f"model={type(port).__name__}", key="model")})
+
+
+def _arguments_of(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Return the positional and the keyword arguments that `inputs` stands for."""
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    # The test is for the exact type, since a named tuple such as a PackedSequence is one input.
+    if type(inputs) in (list, tuple):
+        return inputs, {}
+    return [inputs], {}
+
+
+def _workload(subject: Subject, spec: Spec, port: torch.nn.Module | None, objective: dict[str, Any]) -> LiveWorkload:
+    keys = spec.model_dump(mode="json")
+    if subject.loop and not spec.loop:
+        keys["loop"] = subject.loop
+    if port is None:
+        port = port_of(spec.variant, keys)
+    return LiveWorkload(subject.target, subject.args, subject.kwargs, keys, port, **objective)
+
+
+def _audit_live(workload: LiveWorkload, spec: Spec, name: str, deadline: float, *, fresh: bool | None) -> Report:
+    options = replace(options_of(spec, Path()), name=name_of(spec, name))
+    with scratch_folder() as scratch:
+        runner = Runner(workload, scratch, runs_of(spec), Silent(), deadline)
+        report = audit_spec(spec, runner, options)
+        if spec.variant:
+            return report
+        report = with_new_interpreters(report, workload, runner, options, scratch, wanted=fresh)
+    if report.verdict is Verdict.INCONCLUSIVE and workload.raised:
+        raise workload.raised
     return report

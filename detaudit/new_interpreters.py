@@ -15,8 +15,10 @@ from detaudit.audit import Options, audit
 from detaudit.causes.table import Cause
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
+from detaudit.one_setup import OneSetup
 from detaudit.report.model import Finding, Report, Verdict
 from detaudit.trace.sites import user_frame
+from detaudit.workloads.failures import with_last_line
 from detaudit.workloads.imported import FRESH_VARIABLE, ImportedWorkload, pack
 from detaudit.workloads.live import LiveWorkload
 
@@ -39,7 +41,8 @@ def with_new_interpreters(
     may_be_carried = report.verdict is Verdict.DIVERGED and live.leftover_state in report.remarks
     if not passes and not may_be_carried:
         return report
-    if wanted is False or (wanted is None and os.environ.get(FRESH_VARIABLE) == "0"):
+    is_off_by_default = os.environ.get(FRESH_VARIABLE) == "0"
+    if wanted is False or (wanted is None and is_off_by_default):
         return _without(report, "new interpreters were switched off")
     try:
         target = pack(live, scratch)
@@ -53,7 +56,7 @@ def with_new_interpreters(
     def audited(options: Options, runs: int, *, carries_state: bool = False) -> Report:
         other = runner.for_workload(ImportedWorkload(live, target, timeout, carries_state=carries_state))
         other.runs = runs
-        return audit(other, options)
+        return audit(OneSetup(other, options))
 
     if passes:
         return _joined(report, audited(options, RUNS))
@@ -61,8 +64,10 @@ def with_new_interpreters(
     fresh = audited(quick, runner.runs)
     # The audit failed here, perhaps through state that one run left for the next. Agreement between new interpreters
     # counts only if they too show the difference once their runs share a process.
-    if fresh.verdict is Verdict.IDENTICAL and audited(quick, runner.runs, carries_state=True).verdict.exit_status == 1:
-        return replace(fresh, remarks=(*fresh.remarks, _CARRIED))
+    if fresh.verdict is Verdict.IDENTICAL:
+        with_state = audited(quick, runner.runs, carries_state=True)
+        if with_state.verdict in (Verdict.DIVERGED, Verdict.AT_RISK):
+            return replace(fresh, remarks=(*fresh.remarks, _CARRIED))
     return report
 
 
@@ -70,12 +75,11 @@ def _joined(report: Report, fresh: Report) -> Report:
     """Combine a passing report from this process with the report from new interpreters."""
     if not fresh.verdict.exit_status:
         return report
-    findings = tuple(each for each in fresh.findings if each.allowed or _is_settled_once(each))
-    if fresh.verdict is Verdict.DIVERGED and not all(each.allowed for each in findings):
+    findings = tuple(finding for finding in fresh.findings if finding.allowed or _is_settled_once(finding))
+    if fresh.verdict is Verdict.DIVERGED and not all(finding.allowed for finding in findings):
         return replace(fresh, findings=findings, explained=fresh.explained and findings == fresh.findings)
     if fresh.failure:
-        last_words = fresh.failure.details.rpartition("\n")[2][:200]
-        return _without(report, f"{fresh.failure.message} ({last_words})" if last_words else fresh.failure.message)
+        return _without(report, with_last_line(fresh.failure.message, fresh.failure.details))
     return _without(report, "new interpreters differ for another reason, perhaps for lack of what this one has set up")
 
 

@@ -5,9 +5,8 @@ import math
 import shlex
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from detaudit.audit import Options, audit
@@ -17,13 +16,15 @@ from detaudit.disk.supervisor import FilterInTheWay
 from detaudit.errors import CannotReload, DetauditError, UsageError
 from detaudit.files import check_path, shown_path
 from detaudit.gate.baseline import check_update, read_baseline, write_baseline
+from detaudit.gate.excuse import is_excused
 from detaudit.gate.policy import Policy
-from detaudit.gate.verdict import are_accepted, decide, no_answer
+from detaudit.gate.verdict import decide, no_answer
+from detaudit.one_setup import OneSetup
 from detaudit.report.model import Failure, Report, Unfinished, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
-from detaudit.vary.audit import audit_sides
+from detaudit.vary.two_setups import TwoSetups
 from detaudit.workloads.footprint import FilePolicy
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
@@ -42,6 +43,30 @@ def audit_all(
 
     `folder` is that of the config file. File patterns in the allow list are relative to it.
     """
+    _check_flags(specs, repro=repro, update_baseline=update_baseline)
+    baselines_to_write = []
+    if update_baseline:
+        baselines_to_write = list(dict.fromkeys(spec.baseline for spec in specs if spec.baseline))
+    for path in baselines_to_write:
+        check_update(path)
+    specs = _with_own_output_folders(specs)
+    all_options = [options_of(spec, folder, repro, with_baseline=not update_baseline) for spec in specs]
+
+    started = time.monotonic()
+    reports: list[Report] = []
+    for spec, options in zip(specs, all_options, strict=True):
+        if any(report.unfinished is Unfinished.INTERRUPTED for report in reports):
+            failure = Failure(message="it was not started, since an earlier audit was interrupted")
+            reports.append(replace(no_answer(failure, name=options.name), unfinished=Unfinished.INTERRUPTED))
+        else:
+            options = replace(options, reports_on_interrupt=True)
+            reports.append(_audit_for_command(spec, options, progress, deadline_of(spec, started)))
+    for path in baselines_to_write:
+        _update_baseline(path, specs, reports, progress)
+    return reports
+
+
+def _check_flags(specs: Sequence[Spec], *, repro: Path | None, update_baseline: bool) -> None:
     if update_baseline and not any(spec.baseline for spec in specs):
         raise UsageError("--update-baseline needs --baseline FILE, or `baseline` in the spec")
     if any(spec.quick for spec in specs) and (update_baseline or repro):
@@ -49,60 +74,36 @@ def audit_all(
         raise UsageError(f"{flag} needs origins that were proved, and --quick proves none; leave out one of them")
     if repro and any(spec.variant for spec in specs):
         raise UsageError("--repro is for a kernel that varies within one setup, and does not go with --vary")
-    baselines = dict.fromkeys(spec.baseline for spec in specs if spec.baseline)
-    for path in baselines if update_baseline else ():
-        check_update(path)
-    specs = _with_own_output_folders(specs)
-    options = [options_of(spec, folder, repro, with_baseline=not update_baseline) for spec in specs]
-    started, reports = time.monotonic(), list[Report]()
-    for spec, each in zip(specs, options, strict=True):
-        if any(report.unfinished is Unfinished.INTERRUPTED for report in reports):
-            skipped = no_answer(Failure(message="it was not started, since an earlier audit was interrupted"))
-            reports.append(replace(skipped, name=each.name, unfinished=Unfinished.INTERRUPTED))
-        else:
-            reports.append(_audit(spec, replace(each, reports_on_interrupt=True), progress, deadline_of(spec, started)))
-    for path in baselines if update_baseline else ():
-        indices = [index for index, spec in enumerate(specs) if spec.baseline == path]
-        if any(reports[index].verdict is Verdict.INCONCLUSIVE or reports[index].unfinished for index in indices):
-            progress.notice(f"{path} was left as it is, since an audit gave no answer")
-            continue
-        write_baseline(path, [reports[index] for index in indices])
-        for index in indices:
-            reports[index] = _accepted(reports[index], path)
-    return reports
 
 
 def _with_own_output_folders(specs: Sequence[Spec]) -> list[Spec]:
     """Check the folders of `keep_outputs`. Audits that were given the same one get a numbered folder inside it."""
-    folders = [spec.keep_outputs for spec in specs]
-    for folder in filter(None, folders):
+    folders = [spec.keep_outputs for spec in specs if spec.keep_outputs]
+    for folder in folders:
         if folder.is_dir() and any(folder.iterdir()):
             raise UsageError(f"--keep-outputs {shown_path(str(folder))}: it is not empty; empty it, or choose another")
         check_path(folder / "run-1", "--keep-outputs")
-    return [
-        spec.model_copy(update={"keep_outputs": folder / f"audit-{number}"})
-        if folder and folders.count(folder) > 1
-        else spec
-        for number, (spec, folder) in enumerate(zip(specs, folders, strict=True), start=1)
-    ]
+    separated = []
+    for number, spec in enumerate(specs, start=1):
+        if spec.keep_outputs and folders.count(spec.keep_outputs) > 1:
+            spec = spec.model_copy(update={"keep_outputs": spec.keep_outputs / f"audit-{number}"})
+        separated.append(spec)
+    return separated
 
 
 def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_baseline: bool = True) -> Options:
     """Return the audit's options. `with_baseline` is false when the baseline is to be rewritten, and not applied."""
     target = shown_path(spec.model) if spec.model else shlex.join(map(shown_path, spec.script or ()))
-    limits = spec.atol, spec.rtol, spec.max_fraction
-    tolerance = Tolerance(atol=spec.atol or 0.0, rtol=spec.rtol or 0.0, max_fraction=spec.max_fraction or 0.0)
-    baseline = read_baseline(spec.baseline) if spec.baseline and with_baseline else None
+    name = name_of(spec, target)
+    policy = Policy(allow=spec.allow, folder=folder, audit_name=name)
+    if spec.baseline and with_baseline:
+        policy = replace(policy, baseline=read_baseline(spec.baseline))
+    elif spec.baseline:
+        policy = replace(policy, updating=True)
     return Options(
-        name=name_of(spec, target),
-        policy=Policy(
-            allow=spec.allow,
-            folder=folder,
-            baseline=baseline,
-            audit_name=name_of(spec, target),
-            updating=bool(spec.baseline) and not with_baseline,
-        ),
-        tolerance=None if limits == (None, None, None) else tolerance,
+        name=name,
+        policy=policy,
+        tolerance=_tolerance_of(spec),
         depth=spec.depth,
         max_rounds=spec.max_rounds,
         quick=spec.quick,
@@ -112,27 +113,42 @@ def options_of(spec: Spec, folder: Path, repro: Path | None = None, *, with_base
     )
 
 
+def _tolerance_of(spec: Spec) -> Tolerance | None:
+    if spec.atol is None and spec.rtol is None and spec.max_fraction is None:
+        return None
+    return Tolerance(atol=spec.atol or 0.0, rtol=spec.rtol or 0.0, max_fraction=spec.max_fraction or 0.0)
+
+
 def runs_of(spec: Spec) -> int:
-    return spec.runs or (SIDE_RUNS if spec.variant else SCRIPT_RUNS if spec.script else MODEL_RUNS)
-
-
-def audit_spec(spec: Spec, runner: Runner, options: Options, scratch: Path) -> Report:
-    """Run the kind of audit that the spec asks for: two setups against each other, or repeats of one."""
+    if spec.runs:
+        return spec.runs
     if spec.variant:
-        return audit_sides(runner, options, spec.variant, scratch, spec.script or ())
-    return audit(runner, options)
+        return SIDE_RUNS
+    return SCRIPT_RUNS if spec.script else MODEL_RUNS
 
 
 def name_of(spec: Spec, target: str) -> str:
     """Return the audit's name. It includes the variant, so that a baseline keeps the audits of one spec apart."""
-    return f"{spec.name or target} --vary {shlex.quote(spec.variant.text)}" if spec.variant else spec.name or target
+    name = spec.name or target
+    if spec.variant:
+        return f"{name} --vary {shlex.quote(spec.variant.text)}"
+    return name
 
 
 def deadline_of(spec: Spec, started: float) -> float:
     return started + (spec.budget or math.inf)
 
 
-def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no_kernel: str = "") -> Report:
+def audit_spec(spec: Spec, runner: Runner, options: Options) -> Report:
+    """Run the kind of audit that the spec asks for: two setups against each other, or repeats of one."""
+    if spec.variant:
+        return audit(TwoSetups(runner, options, spec.variant, spec.script or ()))
+    return audit(OneSetup(runner, options))
+
+
+def _audit_for_command(
+    spec: Spec, options: Options, progress: Progress, deadline: float, no_kernel: str = ""
+) -> Report:
     """Run one audit from the command line. Any error but a usage error becomes an inconclusive report.
 
     `no_kernel`, if given, says why the kernel's system call filter must not be used to follow the program's files.
@@ -147,32 +163,19 @@ def _audit(spec: Spec, options: Options, progress: Progress, deadline: float, no
             workload = _workload(spec, scratch, files, progress)
             with contextlib.closing(workload):
                 runner = Runner(workload, scratch, runs, progress, deadline)
-                report = _audit_afresh_if_needed(partial(audit_spec, spec, runner, options, scratch), runner)
+                report = _audit_afresh_if_needed(spec, workload, runner, options)
             report = _with_uploads(report, workload.uploads)
     except FilterInTheWay as reason:
         # The program does not work under the filter, so the audit starts again without it.
-        return _audit(spec, options, progress, deadline, no_kernel=str(reason))
+        return _audit_for_command(spec, options, progress, deadline, no_kernel=str(reason))
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):
             # These errors leave no report, so the remarks about the user's files are printed now.
-            for remark in workload.footprint.remarks() if workload else ():
+            for remark in _remarks_on_files(workload):
                 progress.notice(remark)
             raise
         report = no_answer(_failure(error), runs=runs, name=options.name)
-    return replace(report, remarks=(*report.remarks, *(workload.footprint.remarks() if workload else ())))
-
-
-def _with_uploads(report: Report, uploads: Uploads) -> Report:
-    """Add the remarks on uploads. An upload that was stopped, in whichever run, makes the audit inconclusive."""
-    if refusal := uploads.refusal():
-        report = no_answer(Failure(message=refusal), runs=report.runs, name=report.name)
-    return replace(report, remarks=(*report.remarks, *uploads.remarks()))
-
-
-def _failure(error: Exception) -> Failure:
-    if isinstance(error, DetauditError | OSError):
-        return Failure(message=str(error))
-    return Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
+    return _with_remarks(report, _remarks_on_files(workload))
 
 
 def _workload(spec: Spec, scratch: Path, files: FilePolicy, progress: Progress) -> ModelWorkload | ScriptWorkload:
@@ -181,23 +184,57 @@ def _workload(spec: Spec, scratch: Path, files: FilePolicy, progress: Progress) 
     return ModelWorkload(spec.model_dump(mode="json"), scratch, files, progress.notice, fresh=spec.fresh)
 
 
-def _audit_afresh_if_needed(run_audit: Callable[[], Report], runner: Runner) -> Report:
+def _audit_afresh_if_needed(
+    spec: Spec, workload: ModelWorkload | ScriptWorkload, runner: Runner, options: Options
+) -> Report:
     """Run the audit, and start again with an interpreter for each run if the model's file cannot be reloaded."""
     try:
-        return run_audit()
+        return audit_spec(spec, runner, options)
     except CannotReload as reason:
-        runner.workload.fresh = True
-        report = run_audit()
-        return replace(report, remarks=(*report.remarks, f"each run had its own interpreter, since {reason}"))
+        workload.fresh = True
+        return _with_remarks(audit_spec(spec, runner, options), [f"each run had its own interpreter, since {reason}"])
 
 
-def _accepted(report: Report, path: Path) -> Report:
-    """Judge the report again, against the baseline that has just been written from it."""
+def _with_uploads(report: Report, uploads: Uploads) -> Report:
+    """Add the remarks on uploads. An upload that was stopped, in whichever run, makes the audit inconclusive."""
+    if refusal := uploads.refusal():
+        report = no_answer(Failure(message=refusal), runs=report.runs, name=report.name)
+    return _with_remarks(report, uploads.remarks())
+
+
+def _remarks_on_files(workload: ModelWorkload | ScriptWorkload | None) -> list[str]:
+    return workload.footprint.remarks() if workload else []
+
+
+def _with_remarks(report: Report, remarks: Sequence[str]) -> Report:
+    return replace(report, remarks=(*report.remarks, *remarks))
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, DetauditError | OSError):
+        return Failure(message=str(error))
+    return Failure(message="detaudit itself failed; please report this", details=traceback.format_exc())
+
+
+def _update_baseline(path: Path, specs: Sequence[Spec], reports: list[Report], progress: Progress) -> None:
+    """Write a baseline from the reports of the specs that name it, and replace those reports by newly judged ones."""
+    indices = [index for index, spec in enumerate(specs) if spec.baseline == path]
+    own_reports = [reports[index] for index in indices]
+    if any(report.verdict is Verdict.INCONCLUSIVE or report.unfinished for report in own_reports):
+        progress.notice(f"{path} was left as it is, since an audit gave no answer")
+        return
+    write_baseline(path, own_reports)
+    for index in indices:
+        reports[index] = _judged_again(reports[index], path)
+
+
+def _judged_again(report: Report, path: Path) -> Report:
+    """Judge the report against the baseline that has just been written from it."""
     findings, _ = Policy(baseline=read_baseline(path), audit_name=report.name).apply(report.findings)
-    remarks = [*report.remarks, f"today's findings were written to {shown_path(str(path))}"]
-    excused = report.verdict is not Verdict.DIVERGED or are_accepted(findings, explained=report.explained)
+    remarks = [f"today's findings were written to {shown_path(str(path))}"]
+    excused = is_excused(findings, tolerated=report.verdict is not Verdict.DIVERGED, explained=report.explained)
     if not excused:
         remarks.append("the audit will go on failing, since it was not shown that nothing else differs")
     differs = report.verdict in (Verdict.DIVERGED, Verdict.TOLERATED) or bool(report.results)
     verdict, _ = decide(differs=differs, excused=excused, gap=None, failure=report.failure, findings=findings)
-    return replace(report, verdict=verdict, findings=findings, remarks=tuple(remarks))
+    return _with_remarks(replace(report, verdict=verdict, findings=findings), remarks)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from detaudit.diagnose.live import LiveRun, Parting
 from detaudit.diagnose.progress import Position, Progress
@@ -44,11 +45,20 @@ class Limits:
 WHOLE = Limits()
 
 
+class _LoopStart(NamedTuple):
+    """The time and the step at which a run was first seen to make steps."""
+
+    seconds: float
+    step: int
+
+
 class Follower:
     """Launches runs one at a time, and keeps the timings that predict how long the next will take."""
 
     def __init__(self, workload: Workload, progress: Progress, deadline: float) -> None:
-        self._workload, self._progress, self._deadline = workload, progress, deadline
+        self._workload = workload
+        self._progress = progress
+        self._deadline = deadline
         # All of detaudit's own errors are kept, even from runs that the audit could do without.
         self.own_failures: list[OwnFailure] = []
         # The next two fields describe the latest run that was not ended early.
@@ -59,8 +69,7 @@ class Follower:
         # The remaining fields describe the latest run.
         self.position = Position(purpose="starting", number=1, runs=1)
         self.seconds = 0.0
-        # The run was first seen to make steps at this time and step.
-        self._loop_start: tuple[float, int] | None = None
+        self._loop_start: _LoopStart | None = None
 
     @property
     def seconds_left(self) -> float:
@@ -71,13 +80,15 @@ class Follower:
         self._check_budget()
         if self._workload.fresh or run.plan.fresh:
             run = with_chosen_seed(run)
-        folder, started = Path(run.folder), time.monotonic()
+        folder = Path(run.folder)
+        started = time.monotonic()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        steps = run.until or max(run.stops.values(), default=None) or self._whole_steps or run.plan.setup.steps
-        self.position, self.seconds, self._loop_start = replace(position, steps=steps), 0.0, None
-        live = LiveRun(folder, folder.with_name("first") if limits.on_parting else None, run.plan.is_script)
-
+        self.position = replace(position, steps=self._expected_steps(run))
+        self.seconds = 0.0
+        self._loop_start = None
+        first_folder = folder.with_name("first") if limits.on_parting else None
+        live = LiveRun(folder, first_folder, run.plan.is_script)
         patience = self._patience(run)
 
         def meanwhile() -> None:
@@ -90,7 +101,8 @@ class Follower:
                 had_parted = live.parting is not None
                 live.look()
                 self._advance(live.step, time.monotonic() - started)
-                if self._is_late(limits) or (not had_parted and self._parts(live.parting, limits, first)):
+                new_parting = None if had_parted else live.parting
+                if self._is_late(limits) or self._ends_for(new_parting, limits, first):
                     signals.send(run.folder, signals.STOP)
 
         self._advance(0, 0.0)
@@ -100,8 +112,15 @@ class Follower:
         ends = closing_notes(folder)
         if not any(end.early for end in ends):
             self.whole_seconds = self.seconds
-            self._whole_steps = max((end.steps + (not run.plan.is_script) for end in ends), default=0) or None
+            self._whole_steps = _steps_made(ends, is_script=run.plan.is_script)
         return ends
+
+    def _expected_steps(self, run: Run) -> int | None:
+        if run.until:
+            return run.until
+        if stop := max(run.stops.values(), default=0):
+            return stop
+        return self._whole_steps or run.plan.setup.steps
 
     def _run(self, run: Run, meanwhile: Callable[[], None]) -> None:
         try:
@@ -123,30 +142,49 @@ class Follower:
 
     def _advance(self, step: int, seconds: float) -> None:
         """Show the run's progress, with an estimate of the time that the round still needs."""
-        position, self.seconds = self.position, seconds
+        self.seconds = seconds
         if step and self._loop_start is None:
-            self._loop_start = seconds, step
-        each = self.whole_seconds
-        if self._loop_start and position.steps and step > self._loop_start[1]:
-            pace = (seconds - self._loop_start[0]) / (step - self._loop_start[1])
-            each = seconds + max(0, position.steps - step) * pace
-        left = None if each is None else max(0.0, each - seconds) + each * (position.runs - position.number)
-        budget = self.seconds_left if math.isfinite(self._deadline) else None
-        self.position = replace(position, step=step, seconds_left=left, budget_left=budget)
+            self._loop_start = _LoopStart(seconds, step)
+        round_left = None
+        run_seconds = self._expected_seconds(step)
+        if run_seconds is not None:
+            later_runs = self.position.runs - self.position.number
+            round_left = max(0.0, run_seconds - seconds) + run_seconds * later_runs
+        budget_left = self.seconds_left if math.isfinite(self._deadline) else None
+        self.position = replace(self.position, step=step, seconds_left=round_left, budget_left=budget_left)
         self._progress.show(self.position)
 
-    def _is_late(self, limits: Limits) -> bool:
-        start = self._loop_start[0] if self._loop_start else math.inf
-        return self.seconds > min(limits.seconds, START_UPS * start + limits.loop_seconds)
+    def _expected_seconds(self, step: int) -> float | None:
+        """Estimate how long the current run takes in all: by its own pace if that is known, or else by earlier runs."""
+        start = self._loop_start
+        steps = self.position.steps
+        if start is None or not steps or step <= start.step:
+            return self.whole_seconds
+        pace = (self.seconds - start.seconds) / (step - start.step)
+        return self.seconds + max(0, steps - step) * pace
 
-    def _parts(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
+    def _is_late(self, limits: Limits) -> bool:
+        start_up = self._loop_start.seconds if self._loop_start else math.inf
+        return self.seconds > min(limits.seconds, START_UPS * start_up + limits.loop_seconds)
+
+    def _ends_for(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
         """Report a first difference, and return whether the run should be ended because of it."""
         # A run that was given an earlier run's files may have resumed, and so count its steps from another start.
         if parting is None or limits.on_parting is None or self._workload.is_warm():
             return False
         limits.on_parting(parting)
-        to_go = ((end.seconds or 0) * (1 - self.position.step / end.steps) for end in first if end.steps)
-        return _is_one_loop(first) and max(to_go, default=0) > WORTH_ENDING_S
+        seconds_to_go = ((end.seconds or 0) * (1 - self.position.step / end.steps) for end in first if end.steps)
+        return _is_one_loop(first) and max(seconds_to_go, default=0) > WORTH_ENDING_S
+
+
+def _steps_made(ends: Sequence[End], *, is_script: bool) -> int | None:
+    """Return the steps of a whole run. A script's closing note has their number, and a model's its last step."""
+    if not ends:
+        return None
+    steps = max(end.steps for end in ends)
+    if not is_script:
+        return steps + 1
+    return steps or None
 
 
 def _is_one_loop(ends: Sequence[End]) -> bool:
@@ -155,6 +193,5 @@ def _is_one_loop(ends: Sequence[End]) -> bool:
     Only then is it safe to end a run early. Any other process might go on with what an ended one left behind.
     """
     working = [end for end in ends if end.steps or end.module_calls]
-    return all(end.steps and "+" not in end.process for end in working) and len({e.rank for e in working}) == len(
-        working
-    )
+    has_one_for_each_rank = len({end.rank for end in working}) == len(working)
+    return has_one_for_each_rank and all(end.steps and "+" not in end.process for end in working)

@@ -12,6 +12,8 @@ from detaudit.trace.plan import CompareRun
 
 
 class News:
+    """Remembers what the user has been told."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._told_difference = False
@@ -24,7 +26,8 @@ class News:
     def of_round(self, round: Round) -> None:
         """Report what differs in the run that has just been compared."""
         latest = round.comparisons[-1]
-        if latest.sure and not is_tolerated(round) and (step := latest.differences.first_step) is not None:
+        step = latest.differences.first_step
+        if step is not None and latest.sure and not is_tolerated(round):
             results = [key for key, first in latest.differences.first_steps.items() if first == step]
             self._difference(round, round.runs, step, results)
 

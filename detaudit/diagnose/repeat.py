@@ -19,12 +19,7 @@ from detaudit.findings.gaps import failed_check
 from detaudit.findings.varied import lost_race, varied_calls
 from detaudit.findings.waits import may_need_patience
 from detaudit.report.model import Failure, Finding
-from detaudit.trace.notes import (
-    ChangedBits,
-    MissingWait,
-    Predicted,
-    SeveralStreams,
-)
+from detaudit.trace.notes import ChangedBits, MissingWait, Predicted, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, Plan, SameClock, WorkloadKind
 from detaudit.workloads.hash_seeds import unmoved_sets
 
@@ -53,13 +48,18 @@ def repeat(runner: Runner, plan: Plan, depth: str, is_enough: Until) -> tuple[Ro
         first = _with_sets_reordered(runner, first, until)
         first = _without_labels(runner, first, until)
     except RunError as error:
-        if not (differing := [round for round in runner.judged if round.differs and not round.is_doubtful]):
+        differing = [round for round in runner.judged if round.differs and not round.is_doubtful]
+        if not differing:
             raise
         return differing[-1], Failure(message=str(error), details=error.details)
-    other = _with_patience(runner, first, until) or _unwatched(runner, first, until)
-    last = other or with_forced_draws(runner, first, until) or first
-    doubt = lost_race(runner.judged, last)
-    return last, Failure(message=doubt) if doubt else None
+    deciding = first
+    for bring_out_difference in (_with_patience, _without_watching_ops, with_forced_draws):
+        if other := bring_out_difference(runner, first, until):
+            deciding = other
+            break
+    if doubt := lost_race(runner.judged, deciding):
+        return deciding, Failure(message=doubt)
+    return deciding, None
 
 
 def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
@@ -68,7 +68,8 @@ def _add_all_but_last(runner: Runner, first: Round, until: Until) -> None:
     if shares_a_process(runner) and not first.differs:
         # The last run gets a new process, which must not leave a rare race fewer runs in this one.
         in_its_place = runner.against(first, "comparing", first.plan)
-        first.comparisons += [in_its_place] if in_its_place.differs else []
+        if in_its_place.differs:
+            first.comparisons.append(in_its_place)
 
 
 def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:
@@ -91,17 +92,28 @@ def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
         _add_fresh_run(runner, first, until)
         return first
     plan = replace(first.plan, provoke=True)
-    provoked = fresh_run(runner, first, plan) if shares_a_process(runner) else runner.against(first, "comparing", plan)
+    provoked = _run_in_own_process(runner, first, plan)
     if varied_calls(provoked) and not provoked.differs:
         with_other_outcomes = runner.against(first, "comparing", plan)
-        provoked = with_other_outcomes if with_other_outcomes.differs else provoked
+        if with_other_outcomes.differs:
+            provoked = with_other_outcomes
     if provoked.differs or any(provoked.notes(SeveralStreams)):
         in_depth = zoom.around(first.plan, provoked.differences.first_step or 0)
         second = runner.play("recording ops", in_depth, until)
-        if second.differs or (not provoked.differs and any(second.notes(MissingWait))):
+        shows_only_missing_wait = not provoked.differs and any(second.notes(MissingWait))
+        if second.differs or shows_only_missing_wait:
             return second
-    first.comparisons.append(_unless_provoking_explains(provoked, runner, first) if provoked.differs else provoked)
+    if provoked.differs:
+        provoked = _unless_provoking_explains(provoked, runner, first)
+    first.comparisons.append(provoked)
     return first
+
+
+def _run_in_own_process(runner: Runner, first: Round, plan: Plan) -> Comparison:
+    """Make a run, in a new process if the runs so far have shared one that can be replaced."""
+    if shares_a_process(runner):
+        return fresh_run(runner, first, plan)
+    return runner.against(first, "comparing", plan)
 
 
 def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
@@ -124,9 +136,10 @@ def _with_sets_reordered(runner: Runner, first: Round, until: Until) -> Round:
 
 def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
     """Return a function's round under one clock, if that removes differences in what it saves, reads or returns."""
-    beyond_labels = results_beyond_labels(first) if first.differs else set()
-    is_function = first.plan.setup.workload is WorkloadKind.FUNCTION
-    if not is_function or _differing(first) == beyond_labels or any(each.has_unseen_seed for each in first.origins):
+    if first.plan.setup.workload is not WorkloadKind.FUNCTION or not first.differs:
+        return first
+    beyond_labels = results_beyond_labels(first)
+    if _differing(first) == beyond_labels or any(origin.has_unseen_seed for origin in first.origins):
         return first
     setup = replace(first.plan.setup, same_clock=SameClock(runner.replays.reseeded))
     second = runner.begin("replaying the clock", replace(first.plan, setup=setup))
@@ -134,14 +147,19 @@ def _without_labels(runner: Runner, first: Round, until: Until) -> Round:
         return first
     second = runner.complete(second, "replaying the clock", until)
     gone = _differing(first) - _differing(second)
-    return second if gone and gone.isdisjoint(beyond_labels) else first
+    were_labels = bool(gone) and gone.isdisjoint(beyond_labels)
+    return second if were_labels else first
 
 
 def _differing(round: Round) -> set[tuple[str, str]]:
-    return {result for comparison in round.comparisons for result in comparison.differences.first_steps}
+    """Return the results that differ in any run, by role and name."""
+    results: set[tuple[str, str]] = set()
+    for comparison in round.comparisons:
+        results.update(comparison.differences.first_steps)
+    return results
 
 
-def _unwatched(runner: Runner, first: Round, until: Until) -> Round | None:
+def _without_watching_ops(runner: Runner, first: Round, until: Until) -> Round | None:
     """Return a round without ops if it differs. It is played only if recording may have changed an op's bits."""
     if first.differs or not any(first.notes(ChangedBits)):
         return None
@@ -168,8 +186,9 @@ def _unless_provoking_explains(provoked: Comparison, runner: Runner, first: Roun
     Provoking changes how some ops round, but in the same way each time.
     """
     again = runner.against(first, "comparing", replace(first.plan, provoke=True))
-    alike = again.differs and again.differences.signature == provoked.differences.signature
-    return runner.against(first, "comparing", first.plan) if alike else provoked
+    if again.differs and again.differences.signature == provoked.differences.signature:
+        return runner.against(first, "comparing", first.plan)
+    return provoked
 
 
 def forecast(runner: Runner, first: Round) -> tuple[list[Finding], list[str]]:

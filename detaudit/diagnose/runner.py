@@ -1,4 +1,4 @@
-"""Makes the runs of a round, and has each compared with the first."""
+"""Makes the runs of an audit. Most belong to a round, in which each is compared with the first."""
 
 import collections
 import itertools
@@ -32,6 +32,8 @@ from detaudit.written.record import Written
 # The first look lasts about this long, and each further one `NEXT_LOOK` times as long as the one before.
 FIRST_LOOK_S = 20.0
 NEXT_LOOK = 10
+# A job that is known to last no longer than this many looks is run to its end at once.
+SHORT_JOB_LOOKS = 4
 # A first run may use this share of the time that is left, so that a second run fits too.
 BUDGET_SHARE = 0.45
 # This returns whether a round has shown enough to stop early.
@@ -52,9 +54,13 @@ class Runner:
     def __init__(
         self, workload: Workload, folder: Path, runs: int, progress: Progress, deadline: float = math.inf
     ) -> None:
-        self.workload, self.runs, self.news = workload, runs, News(progress)
+        self.workload = workload
+        self.runs = runs
+        self.news = News(progress)
         self.follower = Follower(workload, progress, deadline)
-        self._folder, self._progress, self._deadline = folder, progress, deadline
+        self._folder = folder
+        self._progress = progress
+        self._deadline = deadline
         self._numbers = itertools.count()
         self._look_s = FIRST_LOOK_S
         self.warm = WarmRuns(workload)
@@ -73,10 +79,34 @@ class Runner:
         self.judged: list[Round] = []
 
     def for_workload(self, workload: Workload) -> "Runner":
-        """Return a new runner with the same settings, for another workload."""
+        """Return a new runner for another workload. It has the same settings, and shares the recorder's failures."""
         runner = Runner(workload, self._folder, self.runs, self._progress, self._deadline)
         runner._numbers = self._numbers
+        runner.follower.own_failures = self.follower.own_failures
         return runner
+
+    def unused_path(self, name: str) -> Path:
+        """Return a path in the audit's temporary folder that has not been given out before."""
+        return self._folder / f"{name}{next(self._numbers)}"
+
+    def launch(
+        self,
+        run: Run,
+        position: Position,
+        limits: Limits = WHOLE,
+        first_ends: Sequence[End] = (),
+        keep: Sequence[str] = (),
+    ) -> list[End]:
+        """Put the files back, except for the created ones in `keep`, make a run, and return its closing notes.
+
+        Every run of an audit is made here. `first_ends` are the closing notes of the run that it is compared with.
+        """
+        self._last_cold_run = None
+        self._has_first_clock = not run.number or bool(run.clock_from)
+        self.workload.rewind(keep)
+        ends = self.follower.launch(run, position, limits, first_ends)
+        self.warm.after_run()
+        return ends
 
     def play(self, purpose: str, plan: Plan, until: Until = _differs, times: int = 1) -> Round:
         """Play a round with `times` the usual number of runs. It may stop early on a difference, never on agreement."""
@@ -84,9 +114,9 @@ class Runner:
 
     def complete(self, round: Round, purpose: str, until: Until = _differs, times: int = 1) -> Round:
         """Add the runs that a round lacks. If that leaves a doubt, play another round with the ops that settle it."""
-        while round.awaits_replay or (self.lacks_runs(round, times) and not round.is_doubtful and not until(round)):
-            self.extend(round, purpose)
-        if round.plan.is_all_ops or not (round.is_doubtful or _has_unfollowed_streams(round)):
+        self._extend_until(round, purpose, lambda round: round.is_doubtful or until(round), times)
+        leaves_doubt = round.is_doubtful or _has_unfollowed_streams(round)
+        if round.plan.is_all_ops or not leaves_doubt:
             return round
         return self.play("looking closer", zoom.settling(round), until, times)
 
@@ -94,78 +124,99 @@ class Runner:
         """Begin a round, unless a look at the first part of the job already shows what `until` asks for."""
         share = BUDGET_SHARE
         while True:
-            whole = self.follower.whole_seconds
-            worth_it = whole is None or whole > 4 * self._look_s
-            limits = Limits(
-                loop_seconds=self._look_s if worth_it else math.inf, seconds=share * self.follower.seconds_left
-            )
+            limits = self._limits_of_look(share)
             round = self.begin(purpose, plan, limits)
             if not round.is_cut:
                 return round
-            by_budget = self.follower.seconds > limits.seconds
+            if self.follower.seconds > limits.seconds:
+                # The budget has cut this look short. The next one may use all that is left.
+                share = math.inf
             self.extend(round, purpose)
             while round.awaits_replay:
                 self.extend(round, purpose)
-            if not round.plan.is_all_ops if round.is_doubtful else until(round):
+            if _has_shown_enough(round, until):
                 return round
             self.discard(round)
             if self.follower.seconds_left < self.follower.seconds:
                 # No further run could get as far as the last one did.
                 raise OutOfTime
-            share, self._look_s = math.inf if by_budget else share, self._look_s * NEXT_LOOK
+            self._look_s *= NEXT_LOOK
+
+    def _limits_of_look(self, share: float) -> Limits:
+        """Return the limits of a first run that may use this share of the time that is left."""
+        seconds = share * self.follower.seconds_left
+        whole_seconds = self.follower.whole_seconds
+        if whole_seconds is not None and whole_seconds <= SHORT_JOB_LOOKS * self._look_s:
+            return Limits(seconds=seconds)
+        return Limits(seconds=seconds, loop_seconds=self._look_s)
 
     def up_to(self, purpose: str, plan: Plan, steps: int | None) -> Round:
         """Play a round that stops at the first run that differs, and whose runs end after this many steps."""
-        return self._until_it_differs(self.begin(purpose, plan, until=steps), purpose)
+        round = self.begin(purpose, plan, until=steps)
+        self._extend_until(round, purpose, _differs)
+        return round
 
     def replay(self, purpose: str, earlier: Round, plan: Plan) -> Round:
         """Play a round under another plan, reusing the first run of an earlier round."""
-        round = self._until_it_differs(replace(earlier, plan=plan, comparisons=[], tried_warm=False), purpose)
+        round = replace(earlier, plan=plan, comparisons=[], tried_warm=False)
+        self._extend_until(round, purpose, _differs)
         return round if round.differs else self.complete(round, purpose)
 
-    def _until_it_differs(self, round: Round, purpose: str) -> Round:
-        while round.awaits_replay or (self.lacks_runs(round) and not round.differs):
+    def _extend_until(self, round: Round, purpose: str, until: Until, times: int = 1) -> None:
+        """Add runs until the round has them all or `until` says so, but never stop while a replay is awaited."""
+        while round.awaits_replay or (self.lacks_runs(round, times) and not until(round)):
             self.extend(round, purpose)
-        return round
 
     def lacks_runs(self, round: Round, times: int = 1) -> bool:
-        lacks_warm = bool(self.warm.files_for(round))
-        return round.runs < self.runs * times or not round.has_free_run or lacks_warm or owes_outcome(round)
+        if round.runs < self.runs * times or not round.has_free_run:
+            return True
+        return bool(self.warm.files_for(round)) or owes_outcome(round)
 
     def extend(self, round: Round, purpose: str) -> None:
         """Add the next run. The run that is given earlier files comes last, right after an ordinary run."""
         replayed = self.replays.is_next(round)
-        is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
-        keep = self.warm.files_for(round) if is_due and not (round.awaits_replay and round.differs) else []
+        keep = self._files_for_next_run(round)
         if keep and replayed and self._has_first_clock:
             # With the same clock, the run would find its own dated folder taken. So a run with the real clock goes
             # first.
-            keep, replayed = [], False
+            keep = []
+            replayed = False
         if keep:
             comparison = self._against_warm(round, purpose, keep, replayed=replayed)
         else:
             comparison = self.against(round, purpose, round.plan, replayed=replayed, may_end=True)
-        if comparison and self._may_be_cache_at_work(round, comparison):
-            self._run_first(purpose, round, Limits())
-        elif comparison:
-            round.comparisons.append(comparison)
-            self.replays.learn(round, comparison)
-            self.mismatches += comparison.mismatches if isinstance(round.plan.kind, CompareRun | SearchRun) else []
-            if round.differs and all(each.warm for each in round.comparisons):
-                # Only a run from the original files can tell whether the leftover files caused the difference.
-                self.extend(round, purpose)
-            self.news.of_round(round)
+        if comparison is None:
+            return
+        if self._may_be_cache_at_work(round, comparison):
+            self._has_made_again = True
+            self._run_first(purpose, round, WHOLE)
+            return
+        round.comparisons.append(comparison)
+        self.replays.learn(round, comparison)
+        if isinstance(round.plan.kind, CompareRun | SearchRun):
+            self.mismatches += comparison.mismatches
+        if round.differs and all(comparison.warm for comparison in round.comparisons):
+            # Only a run from the original files can tell whether the leftover files caused the difference.
+            self.extend(round, purpose)
+        self.news.of_round(round)
+
+    def _files_for_next_run(self, round: Round) -> list[str]:
+        is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
+        must_settle_first = round.awaits_replay and round.differs
+        if not is_due or must_settle_first:
+            return []
+        return self.warm.files_for(round)
 
     def _may_be_cache_at_work(self, round: Round, comparison: Comparison) -> bool:
         """Return whether to repeat the first run, because it filled a cache and only its output differs.
 
         A run that downloads or compiles something often prints that it does. A first run is repeated only once.
         """
-        has_filled = round.written is not None and round.written.filled_cache and not self._has_made_again
-        is_only_written = comparison.differs_only_written or (comparison.is_unsettled and not comparison.differs)
-        is_again = has_filled and is_only_written and not round.comparisons and not round.is_cut
-        self._has_made_again |= is_again
-        return is_again
+        if self._has_made_again or round.comparisons or round.is_cut:
+            return False
+        if round.written is None or not round.written.filled_cache:
+            return False
+        return comparison.differs_only_written or _may_differ_only_in_times(comparison)
 
     def _against_warm(self, round: Round, purpose: str, keep: Sequence[str], *, replayed: bool) -> Comparison | None:
         """Make a run that is given the files in `keep`. Return None if it failed, or is not to be compared."""
@@ -179,7 +230,7 @@ class Runner:
             if failure := self.warm.failed(keep, error):
                 self.failed_checks.append(failure)
             return None
-        if comparison.warm and comparison.is_unsettled and not comparison.differs:
+        if comparison.warm and _may_differ_only_in_times(comparison):
             # A run without the files could not tell labels from the files' effect, so this run is tried again.
             round.has_labels = True
             return None
@@ -190,7 +241,7 @@ class Runner:
         self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None, like: Round | None = None
     ) -> Round:
         """Make the first run of a round. With `like`, it gets the clock of that round's first run."""
-        round = Round(zoom.for_holds(plan), self._folder / f"round{next(self._numbers)}")
+        round = Round(zoom.for_holds(plan), self.unused_path("round"))
         self._run_first(purpose, round, limits, until, like)
         if isinstance(plan.kind, CompareRun) and not plan.holds:
             self.judged.append(round)
@@ -201,17 +252,19 @@ class Runner:
     ) -> None:
         self.discard(round)
         round.clock.mkdir(parents=True)
-        compares_output = not isinstance(round.plan.kind, MeasureRun)
         run = Run(
             plan=round.plan,
             folder=str(round.folder / "first"),
             store=str(round.folder / "store"),
             until=until,
-            clock_to=str(round.clock) if compares_output else "",
-            clock_from=str(like.clock) if like else "",
             unreplayed=self.replays.unreplayed,
         )
-        round.first_ends = self._run(purpose, run, limits, round, keep=())
+        compares_output = not isinstance(round.plan.kind, MeasureRun)
+        if compares_output:
+            run = replace(run, clock_to=str(round.clock))
+        if like:
+            run = replace(run, clock_from=str(like.clock))
+        round.first_ends = self._launch_in_round(purpose, run, limits, round, keep=())
         round.written = self.workload.written if compares_output else None
         if round.written:
             note_listed_sets(run.store, round.written)
@@ -234,22 +287,15 @@ class Runner:
         """
         if replayed is None:
             replayed = self.replays.comes_first and round.reads_clock
-        run = Run(
-            plan=zoom.for_run(plan, round, is_last=round.runs == self.runs - 1),
-            number=round.runs,
-            folder=str(round.folder / "other"),
-            store=str(round.folder / "store"),
-            stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
-            clock_from=str(round.clock) if replayed else "",
-            reseeded=self.replays.reseeded if replayed else frozenset(),
-            unreplayed=self.replays.unreplayed,
-        )
+        run = self._later_run(round, plan, replayed=replayed)
         # A run that measures differences also needs the steps after the first difference.
-        may_end &= not plan.tolerance and not isinstance(plan.kind, MeasureRun)
+        if plan.tolerance or isinstance(plan.kind, MeasureRun):
+            may_end = False
         limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
         try:
-            ends = self._run(purpose, run, limits, round, keep)
-            self._last_cold_run = round if plan == round.plan and not keep else None
+            ends = self._launch_in_round(purpose, run, limits, round, keep)
+            if plan == round.plan and not keep:
+                self._last_cold_run = round
             comparison = self._compare(round, run, keep, self.workload.written)
         except RunError as error:
             if replayed and not isinstance(error, OwnFailure):
@@ -260,17 +306,27 @@ class Runner:
             raise
         finally:
             shutil.rmtree(run.folder, ignore_errors=True)
-        ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
+        was_ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
         # The run was ended for a difference that the full comparison does not confirm, so it is made again in full.
-        if may_end and ended and not comparison.sure:
+        if may_end and was_ended and not comparison.sure:
             return self.against(round, purpose, plan, keep=keep, replayed=replayed)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
         return comparison
 
+    def _later_run(self, round: Round, plan: Plan, *, replayed: bool) -> Run:
+        run = Run(
+            plan=zoom.for_run(plan, round, is_last=round.runs == self.runs - 1),
+            number=round.runs,
+            folder=str(round.folder / "other"),
+            store=str(round.folder / "store"),
+            stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
+            unreplayed=self.replays.unreplayed,
+        )
+        return self.replays.with_clock(run, round.clock) if replayed else run
+
     def _compare(self, round: Round, run: Run, keep: Sequence[str], written: Written | None) -> Comparison:
-        is_mixed = written is not None and any(not (f.is_whole or f.appended_at) for f in written.files.values())
-        warm = bool(keep and (self.workload.files.found or is_mixed))
+        warm = bool(keep) and (bool(self.workload.files.found) or _has_mixed_file(written))
         outside = None
         if round.written and written:
             replayed = bool(run.clock_from)
@@ -279,32 +335,30 @@ class Runner:
 
     def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
         """Compare what an interrupted run has recorded, unless it may have resumed and so cannot be lined up."""
-        if round in self.judged and Path(run.folder).is_dir() and open_run(Path(run.folder)):
-            # What the run printed is not known, so no read or save is assumed to have shown in its output.
-            nothing = Written() if round.written else None
-            comparison = self._compare(replace(round, written=nothing), run, keep, nothing)
-            if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
-                comparison.unfinished = True
-                round.comparisons.append(comparison)
+        folder = Path(run.folder)
+        if round not in self.judged or not folder.is_dir() or not open_run(folder):
+            return
+        # What the run printed is not known, so no read or save is assumed to have shown in its output.
+        nothing = Written() if round.written else None
+        comparison = self._compare(replace(round, written=nothing), run, keep, nothing)
+        if comparison.compared and not comparison.warm and run.plan.provoke == round.plan.provoke:
+            comparison.unfinished = True
+            round.comparisons.append(comparison)
 
     def notes_of_one_run(self, purpose: str, plan: Plan, kind: type[N]) -> list[N]:
         round = self.begin(purpose, plan)
-        traces = list(open_run(round.folder / "first").values())
-        # Reading a trace to its end collects its notes.
-        for trace in traces:
+        notes = []
+        for trace in open_run(round.folder / "first").values():
+            # Reading a trace to its end collects its notes.
             collections.deque(trace.events(), maxlen=0)
+            notes += trace.notes.of(kind)
         self.discard(round)
-        return [note for trace in traces for note in trace.notes.of(kind)]
+        return notes
 
-    def _run(self, purpose: str, run: Run, limits: Limits, round: Round, keep: Sequence[str]) -> list[End]:
-        """Make one run, and return its closing notes."""
-        self._last_cold_run = None
-        self._has_first_clock = not run.number or bool(run.clock_from)
-        self.workload.rewind(keep)
+    def _launch_in_round(self, purpose: str, run: Run, limits: Limits, round: Round, keep: Sequence[str]) -> list[End]:
         runs = 2 if round.is_cut else self.runs
         position = Position(purpose=purpose, number=run.number + 1, runs=max(runs, run.number + 1))
-        ends = self.follower.launch(run, position, limits, round.first_ends)
-        self.warm.after_run()
+        ends = self.launch(run, position, limits, round.first_ends, keep)
         if any(end.early for end in ends):
             # The run was cut short, and no real run of the program would have left these files.
             self.workload.rewind()
@@ -315,8 +369,28 @@ class Runner:
         shutil.rmtree(round.folder, ignore_errors=True)
 
 
+def _has_shown_enough(look: Round, until: Until) -> bool:
+    """Return whether a look is worth returning. A doubtful one is, if recording its ops can settle the doubt."""
+    if look.is_doubtful:
+        return not look.plan.is_all_ops
+    return until(look)
+
+
+def _may_differ_only_in_times(comparison: Comparison) -> bool:
+    return comparison.is_unsettled and not comparison.differs
+
+
+def _has_mixed_file(written: Written | None) -> bool:
+    """Return whether a run has left a file in which its own part cannot be told from an earlier run's."""
+    if written is None:
+        return False
+    return any(not left.is_whole and not left.appended_at for left in written.files.values())
+
+
 def _has_unfollowed_streams(round: Round) -> bool:
     """Return whether code that ran without its ops recorded may lack a stream wait. Only ops can show that."""
     plan = round.plan
-    has_new_code = plan.follows_python and plan.provoke and (round.new_steps or plan.depth is Depth.LAYERS)
-    return bool(has_new_code) and not round.differs and any(round.notes(SeveralStreams))
+    if round.differs or not (plan.follows_python and plan.provoke):
+        return False
+    has_new_code = bool(round.new_steps) or plan.depth is Depth.LAYERS
+    return has_new_code and any(round.notes(SeveralStreams))

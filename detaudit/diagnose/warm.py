@@ -16,6 +16,7 @@ from detaudit.findings.gaps import failed_check
 from detaudit.report.model import Failure
 from detaudit.report.phrases import listing
 from detaudit.trace.plan import HoldKind
+from detaudit.workloads.failures import with_last_line
 from detaudit.workloads.workload import Workload
 
 
@@ -32,21 +33,26 @@ class WarmRuns:
         self._advanced: dict[str, None] = {}
         # Runs change these paths, but they have turned out to be only a cache.
         self._written_caches: set[str] = set()
+        # This remark is about a warm run that failed.
         self._failure = ""
+        # In these caches of libraries, a run has read what an earlier one put there.
         self.caches: dict[str, None] = {}
 
     def files_for(self, round: Round) -> list[str]:
         """Return the files to give to a run of the round, or none if the round needs no such run."""
-        if round.tried_warm or round.is_cut or round.plan.has_hold(HoldKind.FILES) or not self._workload.restores_files:
+        if not self._workload.restores_files or round.plan.has_hold(HoldKind.FILES):
             return []
-        if round.plan.tolerance is None and any(each.differs and not each.warm for each in round.comparisons):
+        if round.tried_warm or round.is_cut:
+            return []
+        do_cold_runs_differ = any(comparison.differs and not comparison.warm for comparison in round.comparisons)
+        if do_cold_runs_differ and round.plan.tolerance is None:
             # The files' effect cannot be judged until the runs agree without them.
             return []
         created = self._workload.files.created
         if self._wanted is None:
             return list(created)
         wanted = set(self._wanted)
-        return [path for path in created if path in wanted or any(is_within(path, each) for each in wanted)]
+        return [path for path in created if path in wanted or any(is_within(path, folder) for folder in wanted)]
 
     def after_run(self) -> None:
         self._found |= dict.fromkeys(self._workload.files.found)
@@ -87,8 +93,7 @@ class WarmRuns:
         has_crashed = "Traceback" in error.details
         if has_crashed and files.has_loaded_cache and not files.advanced:
             return failed_check(f"the run that read what an earlier one left ({_names(files.found)})", error)
-        last_words = error.details.strip().rpartition("\n")[2][:200]
-        reason = f"{error} ({last_words})" if last_words else str(error)
+        reason = with_last_line(str(error), error.details)
         self._failure = f"a run that was left an earlier one's files ({_names(left)}) was not compared: {reason}"
         return None
 
@@ -112,10 +117,9 @@ def _is_alike(again: Comparison, comparison: Comparison) -> bool:
 
     A cache's count of hits may be among what is saved, so the models' results decide if any of them differ.
     """
-    ours, theirs = again.differences, comparison.differences
-    if theirs.model_signature:
-        return ours.model_signature == theirs.model_signature
-    return again.differs and ours.signature == theirs.signature
+    if comparison.differences.model_signature:
+        return again.differences.model_signature == comparison.differences.model_signature
+    return again.differs and again.differences.signature == comparison.differences.signature
 
 
 def _names(paths: Sequence[str]) -> str:

@@ -37,34 +37,51 @@ def without_ops(plan: Plan) -> Plan:
 def around(plan: Plan, *steps: int) -> Plan:
     """Return a plan that also records ops around these steps, or in all steps if it already did there."""
     zoom = Zoom() if plan.depth is Depth.LAYERS else plan.zoom
-    if zoom is None or (plan.depth is Depth.OPS and all(map(zoom.has, steps))):
+    if zoom is None:
         return all_ops(plan)
-    near = {each for step in steps for each in range(max(0, step - 1), step + STEPS_AFTER + 1)}
-    return replace(with_ops(plan), zoom=replace(zoom, steps=zoom.steps | near))
+    if plan.depth is Depth.OPS and all(map(zoom.has, steps)):
+        return all_ops(plan)
+    recorded = set(zoom.steps)
+    for step in steps:
+        recorded.update(range(max(0, step - 1), step + STEPS_AFTER + 1))
+    return replace(with_ops(plan), zoom=replace(zoom, steps=frozenset(recorded)))
 
 
 def settling(round: Round) -> Plan:
     """Return the plan that shows whether the doubtful differences of a round count."""
-    plan, steps = round.plan, {step for each in round.comparisons for step in each.doubted_steps}
+    plan = round.plan
+    has_tried_some_steps = plan.zoom is None or bool(plan.zoom.steps)
     # A run that resumed counts its steps from another start.
-    resumed = any(each.resumed for each in round.comparisons)
+    if has_tried_some_steps or any(comparison.resumed for comparison in round.comparisons):
+        return all_ops(plan)
+    steps = set(round.new_steps)
     # Once two runs have recorded a step at different depths, all later steps may differ.
-    steps = {*round.new_steps, *(() if any(each.unlike for each in round.comparisons) else steps)}
-    tried = plan.zoom is None or plan.zoom.steps
-    return all_ops(plan) if resumed or tried or not 0 < len(steps) <= MAX_DOUBTED_STEPS else around(plan, *steps)
+    if not any(comparison.unlike for comparison in round.comparisons):
+        for comparison in round.comparisons:
+            steps |= comparison.doubted_steps
+    if not steps or len(steps) > MAX_DOUBTED_STEPS:
+        return all_ops(plan)
+    return around(plan, *steps)
 
 
 def for_holds(plan: Plan) -> Plan:
     """Return the plan, with ops recorded wherever its holds may need them."""
-    covered = plan.zoom is None or plan.zoom.since is not None
-    return plan if covered or not any(hold.needs_ops for hold in plan.holds) else replace(plan, zoom=None)
+    is_covered = plan.zoom is None or plan.zoom.since is not None
+    if not is_covered and any(hold.needs_ops for hold in plan.holds):
+        return replace(plan, zoom=None)
+    return plan
 
 
 def for_run(plan: Plan, round: Round, *, is_last: bool) -> Plan:
     """Return the plan of a later run. The last run provokes faults in the steps where the first met new code."""
     if plan.zoom is None:
         return plan
-    last = max((end.steps for end in round.first_ends), default=0) - plan.is_script
-    is_last |= owes_outcome(round)
-    provoked = round.new_steps if is_last and plan.provoke and not round.differs else frozenset[int]()
-    return replace(plan, zoom=replace(plan.zoom, provoked=provoked, last=last))
+    last_step = max((end.steps for end in round.first_ends), default=0)
+    # A script's last step is what it does after its loop, and so updates nothing.
+    if plan.is_script:
+        last_step -= 1
+    provokes = is_last or owes_outcome(round)
+    provoked: frozenset[int] = frozenset()
+    if provokes and plan.provoke and not round.differs:
+        provoked = round.new_steps
+    return replace(plan, zoom=replace(plan.zoom, provoked=provoked, last=last_step))

@@ -1,7 +1,7 @@
-"""Sums up what a round looked at, and under which conditions."""
+"""Sums up what an audit looked at, and under which conditions."""
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import short
@@ -17,6 +17,8 @@ from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
+# A remark of one kind is made on at most this many modules or ops.
+_MOST_REMARKS = 5
 
 
 def _ends(round: Round, run: int = 0) -> list[End]:
@@ -37,22 +39,38 @@ def device_type(round: Round) -> str:
 
 
 def coverage(round: Round, fresh: bool) -> Coverage:
-    first, ends = round.main, _ends(round)
-    loop = environment(round).get("loop")
-    stopped = any(end.stopped and not end.early for end in ends)
+    first = round.main
+    ends = _ends(round)
+    recorded_processes = [trace for trace in first.traces[0] if trace.sites]
+    not_reached = []
+    if _steps_at_stops(round):
+        not_reached = [phase for phase in _EXPECTED if phase not in first.phases]
     return Coverage(
-        loop="forward" if loop == "backward" and Role.GRADIENT not in first.roles else loop,
+        loop=loop_of(environment(round), first.roles),
         steps=first.steps,
         fresh=fresh,
-        processes=max(1, sum(bool(trace.sites) for trace in first.traces[0])),
+        processes=max(1, len(recorded_processes)),
         module_calls=sum(end.module_calls or 0 for end in ends),
         ops=first.ops,
         steps_in_depth=next((end.in_depth for end in ends), None),
         results=first.compared,
-        phases_not_reached=tuple(phase for phase in _EXPECTED if stopped and phase not in first.phases),
+        phases_not_reached=tuple(not_reached),
         not_compared=tuple(dict.fromkeys(_not_compared(round))),
         account=account(round),
     )
+
+
+def loop_of(environment: Mapping[str, str], roles: Collection[str]) -> str | None:
+    """Return the loop that was really run, given the roles of its results. With no gradient, it only went forward."""
+    loop = environment.get("loop")
+    if loop == "backward" and Role.GRADIENT not in roles:
+        return "forward"
+    return loop
+
+
+def _steps_at_stops(round: Round) -> list[int]:
+    """Return the steps that each process had made when `--steps` stopped it, in the first run."""
+    return [end.steps for end in _ends(round) if end.stopped and not end.early]
 
 
 def account(round: Round) -> Account:
@@ -64,37 +82,45 @@ def summed(accounts: Sequence[RunningAccount], answered_for: Collection[str] = (
 
     Other results are known to cover the roles in `answered_for`, so uncompared results with those roles block no pass.
     """
-    counts = sum((each.counts for each in accounts), Counter[tuple[Fate, str]]())
-    examples = ChainMap(*(each.examples for each in accounts))
-    return Account(
-        total=counts.total(),
-        equal=sum(count for (fate, _), count in counts.items() if fate is Fate.EQUAL),
-        differing=sum(count for (fate, _), count in counts.items() if fate is Fate.DIFFERS),
-        not_compared=tuple(
-            Skipped(
+    counts = sum((running.counts for running in accounts), Counter[tuple[Fate, str]]())
+    examples = ChainMap(*(running.examples for running in accounts))
+    not_compared = []
+    for (fate, role), number in counts.items():
+        if fate not in (Fate.EQUAL, Fate.DIFFERS):
+            skipped = Skipped(
                 role=role,
                 reason=fate.value,
-                count=count,
+                count=number,
                 example=examples.get((fate, role)),
                 blocks_pass=blocks_pass(fate, role) and role not in answered_for,
             )
-            for (fate, role), count in counts.items()
-            if fate not in (Fate.EQUAL, Fate.DIFFERS)
-        ),
+            not_compared.append(skipped)
+    return Account(
+        total=counts.total(),
+        equal=sum(number for (fate, _), number in counts.items() if fate is Fate.EQUAL),
+        differing=sum(number for (fate, _), number in counts.items() if fate is Fate.DIFFERS),
+        not_compared=tuple(not_compared),
     )
 
 
 def unrecorded(round: Round) -> list[str]:
     """Return the commands that started Python processes which the recorder did not reach."""
-    return list(dict.fromkeys(command for comparison in round.comparisons for command in comparison.unrecorded))
+    commands = []
+    for comparison in round.comparisons:
+        commands += comparison.unrecorded
+    return list(dict.fromkeys(commands))
 
 
 def _not_compared(round: Round) -> Iterator[str]:
-    # Where the runs differ anyway, it is the search that settles their output.
-    settled_later = (Fate.UNSETTLED.value, Fate.UNSHOWN.value) if round.differs else ()
-    yield from (skipped_sentence(each) for each in account(round).not_compared if each.reason not in settled_later)
-    yield from (f"the process `{command}`, which ran Python without the recorder" for command in unrecorded(round))
-    yield from (note.text for note in round.notes(NotCompared))
+    for skipped in account(round).not_compared:
+        # Where the runs differ anyway, it is the search that settles their output.
+        is_settled_later = round.differs and skipped.reason in (Fate.UNSETTLED.value, Fate.UNSHOWN.value)
+        if not is_settled_later:
+            yield skipped_sentence(skipped)
+    for command in unrecorded(round):
+        yield f"the process `{command}`, which ran Python without the recorder"
+    for note in round.notes(NotCompared):
+        yield note.text
 
 
 def remarks(round: Round) -> list[str]:
@@ -103,47 +129,52 @@ def remarks(round: Round) -> list[str]:
     found += [note.sentence for note in round.notes(ChangedBits)]
     if round.is_cut and round.differs:
         found.append(f"the runs were ended after {count(round.main.steps, 'step')}, to tell this sooner")
-    if stops := [end.steps for end in _ends(round) if end.stopped and not end.early]:
+    if stops := _steps_at_stops(round):
         found.append(f"the program was stopped after step {max(stops)}; what it does later was not audited")
     found += _harmless_races(round) + harmless_waits(round)
     if not round.differs:
-        varied = {
-            row.module or "the model"
-            for comparison in round.comparisons
-            for row in comparison.layers.values()
-            if any(stretch.status is Status.ORIGIN for stretch in row.history)
-        }
-        found += (f"values in `{module}` varied, but that never reached a result" for module in sorted(varied)[:5])
+        for module in _modules_that_varied(round)[:_MOST_REMARKS]:
+            found.append(f"values in `{module}` varied, but that never reached a result")
     return list(dict.fromkeys(found))
+
+
+def _modules_that_varied(round: Round) -> list[str]:
+    modules = set()
+    for comparison in round.comparisons:
+        for layer in comparison.layers.values():
+            if any(stretch.status is Status.ORIGIN for stretch in layer.history):
+                modules.add(layer.module or "the model")
+    return sorted(modules)
 
 
 def _harmless_races(round: Round) -> list[str]:
     """Return remarks on the ops that varied, or could have, in runs whose results agree."""
-    origins = (origin for comparison in round.comparisons if not comparison.differs for origin in comparison.origins)
-    varied = [
-        _op_at(origin.site, round)
-        for origin in origins
-        if origin.symptom is Symptom.KERNEL or _is_telling(origin, round)
-    ]
-    notes = [] if round.differs else list(round.notes(Provoked))
-    provoked = [(_op_at(note.site, round), note.varied) for note in notes]
-    varied += (op for op, did in provoked if did)
-    steady = list(dict.fromkeys(op for op, _ in provoked if op not in varied))
-    return [f"{op} varied, but that never reached a result" for op in varied] + [
-        f"{op} repeated here, but it may vary with arguments like these" for op in steady[:5]
-    ]
+    varied = []
+    for comparison in round.comparisons:
+        if not comparison.differs:
+            varied += [_op_at(origin.site, round) for origin in comparison.origins if _is_worth_a_remark(origin, round)]
+    provoked = [] if round.differs else list(round.notes(Provoked))
+    varied += [_op_at(note.site, round) for note in provoked if note.varied]
+    provoked_ops = dict.fromkeys(_op_at(note.site, round) for note in provoked)
+    steady = [op for op in provoked_ops if op not in varied]
+
+    found = [f"{op} varied, but that never reached a result" for op in varied]
+    found += [f"{op} repeated here, but it may vary with arguments like these" for op in steady[:_MOST_REMARKS]]
+    return found
 
 
-def _is_telling(origin: Origin, round: Round) -> bool:
-    """Return whether this harmless origin is worth a remark. A function has few of them, and a script many."""
-    return (
-        not round.plan.is_script
-        and origin.symptom in (Symptom.UNSEEDED, Symptom.ENTRY, Symptom.CONSTANT)
-        and bool(origin.site.frame)
-    )
+def _is_worth_a_remark(origin: Origin, round: Round) -> bool:
+    """Return whether to tell of a harmless origin. Apart from kernels, a script has too many, and a function few."""
+    if origin.symptom is Symptom.KERNEL:
+        return True
+    if round.plan.is_script or not origin.site.frame:
+        return False
+    return origin.symptom in (Symptom.UNSEEDED, Symptom.ENTRY, Symptom.CONSTANT)
 
 
 def _op_at(site: Site, round: Round) -> str:
     """Name an op and its line. At the depth of layers, a backward op has no line of its own."""
-    frame = site.frame if site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS else None
-    return f"`{short(site.op)}` " + (f"at {shown_path(frame.file)}:{frame.line}" if frame else f"in {site.phase}")
+    has_own_line = site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS
+    if site.frame and has_own_line:
+        return f"`{short(site.op)}` at {shown_path(site.frame.file)}:{site.frame.line}"
+    return f"`{short(site.op)}` in {site.phase}"

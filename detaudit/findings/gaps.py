@@ -3,20 +3,20 @@
 Each function in `GAPS` takes the `Grounds`, and returns a sentence for the user if its reason applies.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from detaudit.compare.round import Round
 from detaudit.errors import RunError
 from detaudit.findings import coverage
-from detaudit.findings.killed import cut_short
+from detaudit.findings.killed import killed_in_round
 from detaudit.findings.waits import untried_waits
 from detaudit.report.model import Account, Failure
 from detaudit.report.phrases import count, listing, result_label, skipped_sentence
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.notes import End, MissingWait, Writing
+from detaudit.trace.notes import End, MissingWait
 from detaudit.trace.plan import WorkloadKind
-from detaudit.trace.reader import Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,17 +46,14 @@ class Grounds:
 
     def despite_agreeing(self, lack: str, extent: str = "") -> str:
         """Word a gap as a sentence. Sides that differ are told of gaps too, so theirs claims no agreement."""
-        return lack if self.are_sides else f"the runs agree{extent}, but {lack}"
+        if self.are_sides:
+            return lack
+        return f"the runs agree{extent}, but {lack}"
 
 
 def failed_check(check: str, error: RunError) -> Failure:
     """Return an entry for `failed_checks`. `check` names what was tried, as in "the run in float64"."""
     return Failure(message=f"{check} failed: {error}", details=error.details)
-
-
-def killed_among(traces: Iterable[Trace]) -> list[str]:
-    """Return the processes whose results may be incomplete. The events of each must have been read."""
-    return [trace.process for trace in traces if trace.end is None and (trace.own_results or trace.notes.of(Writing))]
 
 
 def grounds_of(round: Round, failed_checks: Sequence[Failure] = ()) -> Grounds:
@@ -68,14 +65,17 @@ def grounds_of(round: Round, failed_checks: Sequence[Failure] = ()) -> Grounds:
         roles=round.main.roles,
         has_run_torch=any(trace.sites for trace in round.main.traces[0]),
         unrecorded=coverage.unrecorded(round),
-        killed=[trace.process for trace in cut_short(round)],
+        killed=killed_in_round(round),
         waits=untried_waits(round),
         failed_checks=failed_checks,
     )
 
 
 def _nothing_recorded(grounds: Grounds) -> str | None:
-    if grounds.has_compared or (grounds.are_sides and grounds.account.not_compared):
+    if grounds.has_compared:
+        return None
+    # Sides that have made results, which could not be matched, are left to `_all_set_aside`.
+    if grounds.are_sides and grounds.account.not_compared:
         return None
     if grounds.workload is WorkloadKind.FUNCTION:
         return "nothing was recorded: the function called no module and read no tensor; return those to compare"
@@ -102,10 +102,10 @@ def _unrecorded_process(grounds: Grounds) -> str | None:
 def _all_set_aside(grounds: Grounds) -> str | None:
     if grounds.has_compared:
         return None
-    skipped = listing([skipped_sentence(each) for each in grounds.account.not_compared], 3)
+    set_aside = listing([skipped_sentence(skipped) for skipped in grounds.account.not_compared], 3)
     if grounds.are_sides:
-        return f"the sides cannot be matched: nothing was compared, since all that they made is {skipped}"
-    return f"nothing was compared, since all that the runs made is {skipped}"
+        return f"the sides cannot be matched: nothing was compared, since all that they made is {set_aside}"
+    return f"nothing was compared, since all that the runs made is {set_aside}"
 
 
 def _unmatched_steps(grounds: Grounds) -> str | None:
@@ -113,7 +113,7 @@ def _unmatched_steps(grounds: Grounds) -> str | None:
 
 
 def _unpaired_results(grounds: Grounds) -> str | None:
-    blocking = [skipped_sentence(each) for each in grounds.account.not_compared if each.blocks_pass]
+    blocking = [skipped_sentence(skipped) for skipped in grounds.account.not_compared if skipped.blocks_pass]
     if not blocking:
         return None
     lack = f"that leaves out {listing(blocking, 3)}"
@@ -146,7 +146,8 @@ def _nan_in_results(grounds: Grounds) -> str | None:
 def _lasting_overflow(grounds: Grounds) -> str | None:
     """Report gradients that overflowed in every step, since such training proves nothing about backward."""
     may_train = grounds.workload is WorkloadKind.SCRIPT or Role.PARAMETER in grounds.roles
-    names = sorted({name for end in grounds.ends for name in end.never_finite} - _inputs(grounds))
+    never_finite = chain.from_iterable(end.never_finite for end in grounds.ends)
+    names = sorted(set(never_finite) - _inputs(grounds))
     if not (may_train and names):
         return None
     return grounds.despite_agreeing(
@@ -181,8 +182,10 @@ def gap_in(grounds: Grounds) -> Failure | None:
     """Return why it would be no pass if the runs agreed, or differed only in accepted ways."""
     if grounds.failed_checks:
         return grounds.failed_checks[0]
-    sentences = (rule(grounds) for rule in GAPS)
-    return next((Failure(message=sentence) for sentence in sentences if sentence), None)
+    for rule in GAPS:
+        if sentence := rule(grounds):
+            return Failure(message=sentence)
+    return None
 
 
 def why_no_pass(round: Round) -> str | None:
@@ -194,13 +197,15 @@ def why_no_pass(round: Round) -> str | None:
 def how_far(round: Round) -> str:
     """Say what the runs of an unfinished audit have shown, if that is no failure."""
     if round.is_doubtful:
-        step = min(step for each in round.telling if (step := each.differences.first_step) is not None)
+        first_steps = (comparison.differences.first_step for comparison in round.telling)
+        step = min(step for step in first_steps if step is not None)
         return f"values differ at step {step:,}, but it was not yet seen whether the program uses them"
-    whole = not round.is_cut and any(not comparison.unfinished for comparison in round.comparisons)
-    runs = 1 + sum(not comparison.unfinished for comparison in round.comparisons) if whole else round.runs
-    steps = count(round.main.steps, "step")
     agree = "stay within the tolerance" if round.differs else "agree"
-    return f"{runs} runs {agree} {f'in all {steps}' if whole else f'in the first {steps}'}, and the rest is unproved"
+    steps = count(round.main.steps, "step")
+    finished = [comparison for comparison in round.comparisons if not comparison.unfinished]
+    if finished and not round.is_cut:
+        return f"{1 + len(finished)} runs {agree} in all {steps}, and the rest is unproved"
+    return f"{round.runs} runs {agree} in the first {steps}, and the rest is unproved"
 
 
 def weaknesses(round: Round) -> list[str]:
@@ -210,25 +215,27 @@ def weaknesses(round: Round) -> list[str]:
     if nan := [result_label(role, name) for role, name in _nan(grounds) if _may_be_nan(grounds, role, name)]:
         found.append(f"there is NaN in {listing(nan, 3)}, which may hide differences there")
     gradients = _gradients(grounds)
-    zero = sum(not nonzero for nonzero in gradients.values())
+    zero = list(gradients.values()).count(False)
     if len(gradients) / 2 < zero < len(gradients):
         found.append(f"{zero} of {len(gradients)} gradients are all zero, so backward was hardly put to the test")
     return found
 
 
 def _nan(grounds: Grounds) -> list[tuple[str, str]]:
-    return sorted({result for end in grounds.ends for result in end.nan})
+    return sorted(set(chain.from_iterable(end.nan for end in grounds.ends)))
 
 
 def _gradients(grounds: Grounds) -> dict[str, bool]:
     """Map each gradient's name to whether it was ever other than zero, in any process."""
-    pairs = [pair for end in grounds.ends for pair in end.gradients.items()]
-    # True sorts last, and so wins over False for the same name.
-    return dict(sorted(pairs))
+    was_nonzero: dict[str, bool] = {}
+    for end in grounds.ends:
+        for name, nonzero in end.gradients.items():
+            was_nonzero[name] = nonzero or was_nonzero.get(name, False)
+    return was_nonzero
 
 
 def _inputs(grounds: Grounds) -> set[str]:
-    return {name for end in grounds.ends for name in end.inputs}
+    return set(chain.from_iterable(end.inputs for end in grounds.ends))
 
 
 def _may_be_nan(grounds: Grounds, role: str, name: str) -> bool:

@@ -1,7 +1,7 @@
 """Tells whether runs that agree have tried both outcomes of each op that was seen to vary."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from detaudit.causes.pattern import short
 from detaudit.compare.comparison import Comparison
@@ -23,7 +23,9 @@ def owes_outcome(round: Round) -> bool:
         return False
     *earlier, latest = round.comparisons
     new = varied_calls(latest)
-    for comparison in earlier if new else ():
+    if not new:
+        return False
+    for comparison in earlier:
         known = varied_calls(comparison)
         new = Counter({place: calls for place, calls in new.items() if calls > known[place]})
     return any(not round.plan.has_hold(HoldKind.OUTPUTS, place) for place in new) and is_tolerated(round)
@@ -36,13 +38,20 @@ def lost_race(rounds: Sequence[Round], last: Round) -> str | None:
     """
     if last.differs:
         return None
-    again = {place for comparison in last.comparisons for place in varied_calls(comparison)}
-    differing = (comparison for round in rounds for comparison in round.comparisons if comparison.differs)
-    for comparison in differing:
-        for note in comparison.notes(Provoked):
-            if note.varied and note.site.place not in again:
-                return (
-                    f"`{short(note.site.op)}` at {note.site.where} gave two outcomes in a run whose results differed, "
-                    "but not in the runs that were to show whether the program uses those; audit with more --runs"
-                )
+    varied_again: set[Place] = set()
+    for comparison in last.comparisons:
+        varied_again.update(varied_calls(comparison))
+    for note in _varied_where_runs_differed(rounds):
+        if note.site.place not in varied_again:
+            return (
+                f"`{short(note.site.op)}` at {note.site.where} gave two outcomes in a run whose results differed, "
+                "but not in the runs that were to show whether the program uses those; audit with more --runs"
+            )
     return None
+
+
+def _varied_where_runs_differed(rounds: Sequence[Round]) -> Iterator[Provoked]:
+    for round in rounds:
+        for comparison in round.comparisons:
+            if comparison.differs:
+                yield from (note for note in comparison.notes(Provoked) if note.varied)

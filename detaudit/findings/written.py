@@ -11,6 +11,8 @@ from detaudit.written.environment import VARIABLE
 from detaudit.written.labels import MARK
 
 MOST_SHOWN = 20
+_MOST_WORDS_IN_PATTERN = 6
+_WORD = re.compile(r"[^\W\d]+")
 # This matches colour codes, and the placeholders that a report shows instead of the real text.
 _NO_WORDS = re.compile(rf"{VARIABLE.pattern}|{MARK}|\\x1b\[[\d;?]*\w")
 
@@ -20,34 +22,46 @@ def written_results(mismatches: Iterable[Mismatch], *, tolerated: bool) -> list[
     firsts: dict[object, Mismatch] = {}
     for mismatch in mismatches:
         firsts.setdefault(mismatch.site.place, mismatch)
-    return [
-        Result(
-            role=each.role,
-            name=each.name if each.role is Role.FILE else each.site.where and f"at {each.site.where}",
-            step=each.step,
-            tolerated=tolerated,
-            where=each.where or None,
-            first=each.first,
-            second=each.second,
-        )
-        for each in list(firsts.values())[:MOST_SHOWN]
-    ]
+    return [written_result(mismatch, tolerated=tolerated) for mismatch in list(firsts.values())[:MOST_SHOWN]]
+
+
+def written_result(mismatch: Mismatch, *, tolerated: bool) -> Result:
+    name = ""
+    if mismatch.role is Role.FILE:
+        name = mismatch.name
+    elif mismatch.site.where:
+        name = f"at {mismatch.site.where}"
+    return Result(
+        role=mismatch.role,
+        name=name,
+        step=mismatch.step,
+        tolerated=tolerated,
+        where=mismatch.where or None,
+        first=mismatch.first,
+        second=mismatch.second,
+    )
 
 
 def allow_note(mismatch: Mismatch) -> str | None:
     """Return a note with the allow entry that would accept this mismatch, if one can be written."""
     if mismatch.role is Role.FILE:
-        key, value = "output", mismatch.site.op
-    elif mismatch.role is Role.PRINTED and (pattern := _pattern(mismatch.first, mismatch.second)):
-        key, value = "text", pattern
-    else:
+        return _note_with_entry("output", mismatch.site.op)
+    if mismatch.role is not Role.PRINTED:
         return None
+    pattern = _pattern(mismatch.first, mismatch.second)
+    return _note_with_entry("text", pattern) if pattern else None
+
+
+def _note_with_entry(key: str, value: str) -> str:
     return f'if that only describes the run, add to the spec: `allow: [{{{key}: {json.dumps(value)}, reason: "..."}}]`'
 
 
 def _pattern(first: str, second: str) -> str:
     """Return a regular expression for the words that both versions have, with anything between them."""
-    first, second = (_NO_WORDS.sub(" ", text) for text in (first, second))
-    theirs = set(re.findall(r"[^\W\d]+", second))
-    words = [word for word in re.findall(r"[^\W\d]+", first) if word in theirs and len(word) > 1]
-    return ".*".join(words[:6])
+    in_second = set(_words_of(second))
+    shared = [word for word in _words_of(first) if word in in_second and len(word) > 1]
+    return ".*".join(shared[:_MOST_WORDS_IN_PATTERN])
+
+
+def _words_of(text: str) -> list[str]:
+    return _WORD.findall(_NO_WORDS.sub(" ", text))

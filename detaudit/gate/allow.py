@@ -34,49 +34,61 @@ def apply_allow(
 
     File patterns are relative to `folder`, which is the spec's.
     """
-    marked: list[Finding] = []
     # Entries with none of these fields are for what is printed or written, and the comparison applies those.
     numbered = [(number, entry) for number, entry in enumerate(entries, 1) if _fields_of(entry)]
     used = set()
+    marked: list[Finding] = []
     for finding in findings:
         reasons: dict[str | None, str] = {}
         for number, entry in numbered:
             for module in modules_of(finding):
-                ways = coarser(finding, module)
-                # An entry also counts if it matches a coarser name for the origin, such as its compiled graph.
-                whole = any(all(_matches(entry, each, each.module, folder) for each in way) for way in ways)
-                if whole or _matches(entry, finding, module, folder):
+                if _covers(entry, finding, module, folder):
                     reasons.setdefault(module, entry.reason or f"allow entry {number}")
                     used.add(number)
         marked += accept(finding, reasons)
-    warnings = [
-        f"allow entry {number} ({_describe(entry)}) matched no finding; remove it if its fault is gone"
-        for number, entry in numbered
+
+    warnings = []
+    for number, entry in numbered:
         # Rounding comes and goes with the machine, so an unused entry for it gets no warning.
-        if number not in used and entry.cause != Cause.ROUNDING
-    ]
+        if number not in used and entry.cause != Cause.ROUNDING:
+            name = f"allow entry {number} ({_describe(entry)})"
+            warnings.append(f"{name} matched no finding; remove it if its fault is gone")
     return tuple(marked), tuple(warnings)
 
 
+def _covers(entry: AllowEntry, finding: Finding, module: str | None, folder: Path) -> bool:
+    """Return whether the entry matches the finding, or a coarser name for its origin, such as its compiled graph."""
+    for coarser_findings in coarser(finding, module):
+        if all(_matches(entry, other, other.module, folder) for other in coarser_findings):
+            return True
+    return _matches(entry, finding, module, folder)
+
+
 def _matches(entry: AllowEntry, finding: Finding, module: str | None, folder: Path) -> bool:
-    return (
-        entry.cause in (None, finding.cause)
-        and (entry.module is None or (module is not None and _glob(module, entry.module)))
-        and (entry.op is None or (finding.op is not None and _matches_op(finding.op, entry.op)))
-        and (entry.file is None or (finding.file is not None and _matches_file(finding.file, entry.file, folder)))
-    )
+    if entry.cause not in (None, finding.cause):
+        return False
+    if entry.module is not None and (module is None or not _glob(module, entry.module)):
+        return False
+    if entry.op is not None and (finding.op is None or not _matches_op(finding.op, entry.op)):
+        return False
+    if entry.file is None:
+        return True
+    return finding.file is not None and _matches_file(finding.file, entry.file, folder)
 
 
 def _matches_op(op: str, pattern: str) -> bool:
     """Return whether the op matches the pattern, with or without its namespace."""
-    name, pattern = _plain_op(op), _plain_op(pattern)
+    name = _plain_op(op)
+    pattern = _plain_op(pattern)
     return _glob(name, pattern) or _glob(name.split(".", 1)[-1], pattern)
 
 
 def _plain_op(op: str) -> str:
     """Reduce an op's spellings to one: `torch.ops.aten.index_put_.default` becomes `aten.index_put`."""
     parts = op.replace("::", ".").removeprefix("torch.").removeprefix("ops.").removeprefix("Tensor.").split(".")
-    return ".".join(parts[:2] if parts[0] == "aten" else parts).removesuffix("_")
+    if parts[0] == "aten":
+        parts = parts[:2]
+    return ".".join(parts).removesuffix("_")
 
 
 def _matches_file(file: str, pattern: str | PurePath, folder: Path) -> bool:

@@ -22,18 +22,22 @@ class Policy:
     updating: bool = False
 
     def accepts(self, findings: Sequence[Finding]) -> bool:
-        return self.updating or all(finding.allowed for finding in self.apply(findings)[0])
+        if self.updating:
+            return True
+        marked, _ = self.apply(findings)
+        return all(finding.allowed for finding in marked)
 
     def is_in_baseline(self, findings: Sequence[Finding]) -> bool:
         """Return whether there are findings, and the baseline accepts them all."""
         if self.baseline is None or not findings:
             return False
-        return all(finding.allowed for finding in apply_baseline(findings, self.baseline, self.audit_name)[0])
+        marked, _ = apply_baseline(findings, self.baseline, self.audit_name)
+        return all(finding.allowed for finding in marked)
 
     def apply(self, findings: Sequence[Finding]) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
         """Mark the accepted findings, and warn of entries that match none."""
         marked, warnings = apply_allow(findings, self.allow, self.folder)
         if self.baseline is None:
             return marked, warnings
-        marked, more = apply_baseline(marked, self.baseline, self.audit_name)
-        return marked, warnings + more
+        marked, baseline_warnings = apply_baseline(marked, self.baseline, self.audit_name)
+        return marked, warnings + baseline_warnings

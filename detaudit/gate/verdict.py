@@ -1,9 +1,7 @@
 """The rules for the verdict. No other module chooses one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from detaudit.errors import OwnFailure
 from detaudit.report.model import Evidence, Failure, Finding, Report, Verdict
 
 
@@ -30,27 +28,11 @@ def decide(
     `gap` is a reason, from `findings.gaps`, why agreement between the runs would prove nothing. It matters only to an
     audit that would otherwise pass. `failure` is an error that ended the audit.
     """
-    verdict = verdict_of(differs=differs, excused=excused, complete=not (gap or failure), findings=findings)
+    complete = gap is None and failure is None
+    verdict = verdict_of(differs=differs, excused=excused, complete=complete, findings=findings)
     if verdict is Verdict.INCONCLUSIVE:
         return verdict, failure or gap
     return verdict, failure
-
-
-def are_accepted(findings: Sequence[Finding], *, explained: bool) -> bool:
-    """Return whether allowed origins excuse the differences. That needs the proof that nothing else differs."""
-    observed = [finding for finding in findings if finding.evidence is Evidence.OBSERVED]
-    return explained and bool(observed) and all(finding.allowed for finding in observed)
-
-
-def owning_up(report: Report, failures: Sequence[OwnFailure]) -> Report:
-    """Add the recorder's first internal failure to the report, which then cannot pass.
-
-    That holds even if the failure came in a run that the audit did not need.
-    """
-    if not failures:
-        return report
-    verdict = verdict_of(differs=report.verdict is Verdict.DIVERGED, excused=False, complete=False)
-    return replace(report, verdict=verdict, failure=Failure(message=str(failures[0]), details=failures[0].details))
 
 
 def no_answer(failure: Failure, *, runs: int = 0, name: str = "") -> Report:

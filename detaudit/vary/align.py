@@ -11,7 +11,7 @@ from detaudit.errors import RunError
 from detaudit.report.phrases import count
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.sides import ResultKey, Sheet, SideRun
-from detaudit.vary.launch import Sheets
+from detaudit.vary.records import SideRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Alignment:
     differing: range
     # This counts what became of the results before the differing steps.
     counts: Counter[tuple[Fate, Role]]
+    # This field and `caches` are explained in `SideRun`.
     skipped: frozenset[tuple[int, str]]
     # If some steps have no partner, this sentence says which.
     left_over: str | None
@@ -34,7 +35,7 @@ class Alignment:
     passed_over: frozenset[str]
     caches: frozenset[str]
     # The sides must swap roles: the first works in pieces or recomputes, which only the side that compares can follow.
-    swap: bool
+    needs_swap: bool
 
     def task(self, base: SideRun) -> SideRun:
         """Return `base` with the steps to compare and what to leave out of them."""
@@ -51,63 +52,104 @@ class Alignment:
     @property
     def resumed_at(self) -> int | None:
         """The step of which only the training is compared, since the rest came before the checkpoint."""
-        return self.offset if self.offset and not self.evaluates else None
+        if self.evaluates:
+            return None
+        return self.offset or None
 
 
-def align(first: Sheets, second: Sheets, *, is_script: bool) -> Alignment:
+def align(first: SideRecord, variant: SideRecord, *, is_script: bool) -> Alignment:
     """Match the steps of two sides by their first runs. Raises RunError if they cannot be matched."""
-    a, b = first.main, second.main
-    for sheet, side in ((a, "first side"), (b, "variant")):
-        if not sheet.results and (a.results or b.results or not is_script):
-            raise RunError(f"nothing was recorded of the {side}: it called no model, and read or saved no tensor")
-    evaluates = is_script and _only_evaluates(first, second)
-    offset = first.end.steps if evaluates else _offset(a, b)
-    resumed_at = 0 if evaluates else offset
-    steps = first.end.steps, second.end.steps + offset
-    stopped = first.end.stopped or second.end.stopped
-    # A script's last step is what it does after its loop.
-    common = range(offset, min(steps) + (not is_script or (steps[0] == steps[1] and not stopped)))
-    left_over = None
-    if steps[0] != steps[1] and not (first if steps[0] < steps[1] else second).end.stopped:
-        left_over = f"the first side ends after step {steps[0]:,} and the variant after step {steps[1]:,}"
-        if not (a.has_optimizer and b.has_optimizer) and any(_stands_still(sheet) for sheet in (a, b)):
-            raise RunError(
-                f"the sides cannot be matched: {left_over}, and with no torch optimizer each backward pass counts as "
-                "a step, so passes that add up to one update cannot be told"
-            )
+    _check_results(first.main, variant.main, is_script=is_script)
+    evaluates = is_script and _only_evaluates(first, variant)
+    if evaluates:
+        offset = first.end.steps
+        resumed_at = 0
+        passed_over = _passed_over(first.main, variant.main, offset)
+    else:
+        offset = _offset(first.main, variant.main)
+        resumed_at = offset
+        passed_over = frozenset()
+    left_over = _left_over(first, variant, offset)
+    common = _common_steps(first, variant, offset, is_script=is_script)
     if not common:
         raise RunError(f"the sides have no step in common: {left_over or 'they were stopped before one'}")
-    results = _by_step(first, 0, resumed_at), _by_step(second, offset, resumed_at)
-    start = next((step for step in common if results[0].get(step) != results[1].get(step)), common.stop)
-    calls = [sum(key.role is Role.OUTPUT for key in sheet.results) for sheet in (a, b)]
+
+    first_results = _by_step(first, 0, resumed_at)
+    variant_results = _by_step(variant, offset, resumed_at)
+    start = next((step for step in common if first_results.get(step) != variant_results.get(step)), common.stop)
     return Alignment(
         offset=offset,
         common=common,
         differing=range(start, common.stop),
-        counts=_counts_before(start, first, second, offset, resumed_at),
+        counts=_counts_before(start, first, variant, offset, resumed_at),
         evaluates=evaluates,
-        passed_over=_passed_over(a, b, offset) if evaluates else frozenset(),
-        caches=frozenset(b.caches),
-        skipped=_without_partner(a, b, offset),
+        passed_over=passed_over,
+        caches=frozenset(variant.main.caches),
+        skipped=_without_partner(first.main, variant.main, offset),
         left_over=left_over,
-        swap=is_script and not offset and (calls[0], bool(a.recomputed)) > (calls[1], bool(b.recomputed)),
+        needs_swap=is_script and not offset and _division(first.main) > _division(variant.main),
     )
 
 
-def _offset(first: Sheet, second: Sheet) -> int:
-    """Return the step of the first side that starts from the same parameters as the second side does."""
-    if not first.starts or not second.starts:
+def _check_results(first: Sheet, variant: Sheet, *, is_script: bool) -> None:
+    """Raise RunError if a side has no tensors. Two scripts without any are compared by their output alone."""
+    if is_script and not first.results and not variant.results:
+        return
+    for process, side in ((first, "first side"), (variant, "variant")):
+        if not process.results:
+            raise RunError(f"nothing was recorded of the {side}: it called no model, and read or saved no tensor")
+
+
+def _left_over(first: SideRecord, variant: SideRecord, offset: int) -> str | None:
+    """Say which steps have no partner because one side ends sooner, unless `--steps` has stopped that side."""
+    first_end = first.end.steps
+    variant_end = variant.end.steps + offset
+    shorter = first if first_end < variant_end else variant
+    if first_end == variant_end or shorter.end.stopped:
+        return None
+    left_over = f"the first side ends after step {first_end:,} and the variant after step {variant_end:,}"
+    have_optimizers = first.main.has_optimizer and variant.main.has_optimizer
+    if not have_optimizers and (_stands_still(first.main) or _stands_still(variant.main)):
+        raise RunError(
+            f"the sides cannot be matched: {left_over}, and with no torch optimizer each backward pass counts as "
+            "a step, so passes that add up to one update cannot be told"
+        )
+    return left_over
+
+
+def _common_steps(first: SideRecord, variant: SideRecord, offset: int, *, is_script: bool) -> range:
+    first_end = first.end.steps
+    variant_end = variant.end.steps + offset
+    last = min(first_end, variant_end)
+    # A script's last step is what it does after its loop. It counts only if both sides have come to the same end.
+    have_same_end = first_end == variant_end and not (first.end.stopped or variant.end.stopped)
+    if is_script and not have_same_end:
+        return range(offset, last)
+    return range(offset, last + 1)
+
+
+def _division(process: Sheet) -> tuple[int, bool]:
+    """Return a key for how finely a side divides its work: its model calls, and then whether it recomputes."""
+    outputs = [key for key in process.results if key.role is Role.OUTPUT]
+    return len(outputs), bool(process.recomputed)
+
+
+def _offset(first: Sheet, variant: Sheet) -> int:
+    """Return the step of the first side that starts from the same parameters as the variant does."""
+    if not first.starts or not variant.starts:
         return 0
-    step, start = min(second.starts.items())
-    alike = [each - step for each, other in first.starts.items() if other == start and each >= step]
-    # Several steps may start from the same parameters, as when a learning rate warms up from zero. Take the one that
-    # shares the most results with the second side's first step.
-    if len(alike) > 1:
-        outputs = {value for key, value in second.results.items() if key.step == step and key.trains}
-        shared = Counter(key.step - step for key, value in first.results.items() if value in outputs)
-        return max(alike, key=shared.__getitem__)
-    if alike or math.isclose(first.start_norm, second.start_norm, rel_tol=1e-6):
-        return alike[0] if alike else 0
+    own_step, parameters = min(variant.starts.items())
+    offsets = [step - own_step for step, start in first.starts.items() if start == parameters and step >= own_step]
+    if len(offsets) == 1:
+        return offsets[0]
+    # Several steps may start from the same parameters, as when a learning rate warms up from zero. The one that shares
+    # the most results with the variant's first step is taken.
+    if offsets:
+        outputs = {value for key, value in variant.results.items() if key.step == own_step and key.trains}
+        shared = Counter(key.step - own_step for key, value in first.results.items() if value in outputs)
+        return max(offsets, key=shared.__getitem__)
+    if math.isclose(first.start_norm, variant.start_norm, rel_tol=1e-6):
+        return 0
     raise RunError(
         f"the sides have no step in common: none of the first side's {count(len(first.starts), 'step')} starts from "
         "the parameters that the variant starts from. It is initialised differently, does not load all of the weights, "
@@ -115,66 +157,82 @@ def _offset(first: Sheet, second: Sheet) -> int:
     )
 
 
-def _stands_still(sheet: Sheet) -> bool:
+def _stands_still(process: Sheet) -> bool:
     """Return whether two steps start from the same parameters."""
-    return len(set(sheet.starts.values())) < len(sheet.starts)
+    return len(set(process.starts.values())) < len(process.starts)
 
 
-def _by_step(sheets: Sheets, shift: int, resumed_at: int) -> dict[int, dict[tuple[str, ResultKey], int]]:
+def _precedes_checkpoint(key: ResultKey, shift: int, resumed_at: int) -> bool:
+    """Return whether a result is of the step at which the variant resumes, but is no part of its training."""
+    return bool(resumed_at) and key.step + shift == resumed_at and not key.trains
+
+
+def _by_step(run: SideRecord, shift: int, resumed_at: int) -> dict[int, dict[tuple[str, ResultKey], int]]:
     """Return the fingerprints of a side's results, grouped by step as the first side counts."""
     steps: dict[int, dict[tuple[str, ResultKey], int]] = {}
-    for sheet in sheets.all:
-        for key, value in sheet.results.items():
-            if key.trains or not resumed_at or key.step + shift != resumed_at:
-                steps.setdefault(key.step + shift, {})[sheet.process, key._replace(step=0)] = value
+    for process in run.processes:
+        for key, fingerprint in process.results.items():
+            if not _precedes_checkpoint(key, shift, resumed_at):
+                steps.setdefault(key.step + shift, {})[process.process, key._replace(step=0)] = fingerprint
     return steps
 
 
 def _counts_before(
-    start: int, first: Sheets, variant: Sheets, offset: int, resumed_at: int
+    start: int, first: SideRecord, variant: SideRecord, offset: int, resumed_at: int
 ) -> Counter[tuple[Fate, Role]]:
+    """Count the results before the step `start`, by their fates and roles."""
     counts: Counter[tuple[Fate, Role]] = Counter()
-    for key, size in (item for sheet in first.all for item in sheet.sizes.items()):
-        if key.step < offset:
-            counts[Fate.BEFORE_RESUMING, key.role] += size
-    for key, size in (item for sheet in variant.all for item in sheet.sizes.items()):
-        if resumed_at and not key.step and not key.trains:
-            counts[Fate.BEFORE_RESUMING, key.role] += size
-        elif key.step + offset < start:
-            counts[Fate.EQUAL, key.role] += size
+    for process in first.processes:
+        for key, size in process.sizes.items():
+            if key.step < offset:
+                counts[Fate.BEFORE_RESUMING, key.role] += size
+    for process in variant.processes:
+        for key, size in process.sizes.items():
+            if _precedes_checkpoint(key, offset, resumed_at):
+                counts[Fate.BEFORE_RESUMING, key.role] += size
+            elif key.step + offset < start:
+                counts[Fate.EQUAL, key.role] += size
     return counts
 
 
-def _only_evaluates(first: Sheets, second: Sheets) -> bool:
+def _only_evaluates(first: SideRecord, variant: SideRecord) -> bool:
     """Return whether the variant makes no step, and calls a model as the first side does once it has trained."""
-    a, b, last = first.main, second.main, first.end.steps
-    if second.end.steps or not last or first.end.stopped:
+    last = first.end.steps
+    if variant.end.steps or not last or first.end.stopped:
         return False
-    ours = {(given, a.results[key]) for key, given in a.inputs.items() if key.step == last}
-    theirs = {(given, b.results[key]) for key, given in b.inputs.items()}
+    ours = {_inputs_and_output(first.main, key) for key in first.main.inputs if key.step == last}
+    theirs = {_inputs_and_output(variant.main, key) for key in variant.main.inputs}
     if ours & theirs:
         return True
     try:
-        return _offset(a, b) == last
-    # The variant has not loaded all the weights, which the comparison will show.
+        return _offset(first.main, variant.main) == last
     except RunError:
-        return bool({given for given, _ in ours} & {given for given, _ in theirs})
+        # The variant has not loaded all the weights, which the comparison will show.
+        return bool({inputs for inputs, _ in ours} & {inputs for inputs, _ in theirs})
 
 
-def _passed_over(first: Sheet, second: Sheet, step: int) -> frozenset[str]:
+def _inputs_and_output(process: Sheet, call: ResultKey) -> tuple[int, int]:
+    return process.inputs[call], process.results[call]
+
+
+def _inputs(process: Sheet, call: ResultKey) -> int:
+    return process.inputs[call]
+
+
+def _passed_over(first: Sheet, variant: Sheet, step: int) -> frozenset[str]:
     """Return the first side's model calls in `step` that an evaluating variant does not make.
 
     The first side may validate before it tests, while the variant only tests.
     """
     names: set[str] = set()
     calls = [key for key in first.inputs if key.step == step]
-    for ours, theirs in grouped(calls, list(second.inputs), lambda key: key.call.rpartition("|")[0]):
-        partners = (
-            _in_order(ours, theirs, first, second, lambda sheet, key: (sheet.inputs[key], sheet.results[key]))
-            or _in_order(ours, theirs, first, second, lambda sheet, key: sheet.inputs[key])
+    for ours, theirs in grouped(calls, list(variant.inputs), lambda key: key.call.rpartition("|")[0]):
+        partners = _in_order(ours, theirs, first, variant, _inputs_and_output)
+        if not partners:
+            partners = _in_order(ours, theirs, first, variant, _inputs)
+        if not partners:
             # With no inputs to go by, the last calls are taken as the partners.
-            or set(ours[max(0, len(ours) - len(theirs)) :])
-        )
+            partners = set(ours[max(0, len(ours) - len(theirs)) :])
         names |= {key.call for key in ours if key not in partners}
     return frozenset(names)
 
@@ -183,33 +241,48 @@ def _in_order(
     ours: list[ResultKey],
     theirs: list[ResultKey],
     first: Sheet,
-    second: Sheet,
-    mark: Callable[[Sheet, ResultKey], object],
+    variant: Sheet,
+    fingerprints: Callable[[Sheet, ResultKey], object],
 ) -> set[ResultKey]:
-    """Return the latest of `ours` that have the marks of `theirs`, in order. It is empty unless all are there."""
+    """Return the latest of `ours` that have the fingerprints of `theirs`, in order, or none unless all are there."""
     candidates = reversed(ours)
     found = set()
-    for wanted in reversed(theirs):
-        partner = next((key for key in candidates if mark(first, key) == mark(second, wanted)), None)
+    for call in reversed(theirs):
+        wanted = fingerprints(variant, call)
+        partner = next((key for key in candidates if fingerprints(first, key) == wanted), None)
         if partner is None:
             return set()
         found.add(partner)
     return found
 
 
-def _without_partner(first: Sheet, second: Sheet, offset: int) -> frozenset[tuple[int, str]]:
+def _without_partner(first: Sheet, variant: Sheet, offset: int) -> frozenset[tuple[int, str]]:
     """Return the reads and saves that the sides make unequally often in a step, or from other pieces of the batch."""
-    reads, passes = [], []
-    for sheet, shift in ((first, 0), (second, offset)):
-        taken = (key for key in sheet.results if key.role in READ_OR_SAVED)
-        reads.append(Counter((key.step + shift, key.call.rpartition("#")[0]) for key in taken))
-        passes.append(Counter(key.step + shift for key in sheet.results if key.role is Role.OUTPUT and key.trains))
-    # A step's values are often read after its update, and so count to the next step.
-    split = {step + later for step in passes[0] if passes[1][step] not in (0, passes[0][step]) for later in (0, 1)}
-    in_loop = {kind for step, kind in reads[0] if step in passes[0]}
-    return frozenset(
-        (step, kind)
-        for step, kind in reads[0].keys() & reads[1].keys()
-        if reads[0][step, kind] != reads[1][step, kind]
-        or (step in split and kind in in_loop and kind.startswith(Role.READ))
-    )
+    first_passes = _training_passes(first, 0)
+    variant_passes = _training_passes(variant, offset)
+    split_steps = set()
+    for step, passes in first_passes.items():
+        if variant_passes[step] not in (0, passes):
+            # A step's values are often read after its update, and so count to the next step.
+            split_steps |= {step, step + 1}
+
+    first_reads = _reads_and_saves(first, 0)
+    variant_reads = _reads_and_saves(variant, offset)
+    read_in_loop = {line for step, line in first_reads if step in first_passes and line.startswith(Role.READ)}
+    found = set()
+    for step, line in first_reads.keys() & variant_reads.keys():
+        is_of_a_piece = step in split_steps and line in read_in_loop
+        if is_of_a_piece or first_reads[step, line] != variant_reads[step, line]:
+            found.add((step, line))
+    return frozenset(found)
+
+
+def _training_passes(process: Sheet, shift: int) -> Counter[int]:
+    """Count the model calls that train, by step."""
+    return Counter(key.step + shift for key in process.results if key.role is Role.OUTPUT and key.trains)
+
+
+def _reads_and_saves(process: Sheet, shift: int) -> Counter[tuple[int, str]]:
+    """Count the reads and saves, by step and line."""
+    keys = (key for key in process.results if key.role in READ_OR_SAVED)
+    return Counter((key.step + shift, key.call.rpartition("#")[0]) for key in keys)

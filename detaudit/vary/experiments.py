@@ -8,25 +8,29 @@ from detaudit.findings.gaps import failed_check
 from detaudit.report.model import Failure
 from detaudit.trace.sides import Delta, DeltaKey, Pinning, SideRun
 from detaudit.vary.judge import DeltaSource, Judged, by_key, is_beyond, persists, sources_of
-from detaudit.vary.launch import Sheets, Sides
+from detaudit.vary.records import SideRecord
+from detaudit.vary.sides import Sides
 
 # These name the sets of saved values: from the first comparison, with gradients as well, and in float64.
-PLAIN, TAPPED, WIDE = "plain", "tapped", "wide"
+PLAIN = "plain"
+WITH_GRADIENTS = "gradients"
+WIDE = "wide"
 # Amid the noise of ops without float64, a delta counts as cancelled if at most this share of it is left.
-FADING = 1e-3
+CANCELLED_SHARE = 1e-3
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SideOutcome:
     """What the runs of two sides have established so far."""
 
-    # `first` saved its values, and `plain` compared with them. Nothing was held fixed in either.
-    first: Sheets
-    plain: Sheets
-    # In this run, each module was given the first side's inputs.
-    pinned: Sheets | None = None
+    # In the first comparison, one run `saved` its values and the other `compared` with them. Nothing was held fixed.
+    task: SideRun
+    saved: SideRecord
+    compared: SideRecord
+    # In this run, each module was given the saved inputs.
+    pinned: SideRecord | None = None
     # These are both sides in float64. The one that saved its values comes first.
-    wide: tuple[Sheets, Sheets] | None = None
+    wide: tuple[SideRecord, SideRecord] | None = None
     judged: Judged | None = None
     # These sources differ by more than rounding, and are reported.
     sources: list[DeltaSource] = field(default_factory=list)
@@ -43,24 +47,28 @@ class Experiments:
     """Makes the runs of a search, and records in `outcome` what they show."""
 
     def __init__(self, sides: Sides, task: SideRun, offset: int, outcome: SideOutcome) -> None:
-        self.sides, self.task, self.offset, self.outcome = sides, task, offset, outcome
-        self.epsilon = max(sheet.epsilon for sheets in (outcome.first, outcome.plain) for sheet in sheets.all)
+        self.sides = sides
+        self.task = task
+        self.offset = offset
+        self.outcome = outcome
+        self.epsilon = max(process.epsilon for process in (*outcome.saved.processes, *outcome.compared.processes))
         # Ops without float64 leave this much relative error in the results.
         self.noise = 0.0
-        self._plain, self._steps = by_key(outcome.plain.deltas), task.steps
+        self._plain_deltas = by_key(outcome.compared.deltas)
+        self._steps = task.steps
 
-    def keep(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+    def save(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> SideRecord:
         """Run the side that saves its values."""
-        kept = self.sides.run(purpose, self._within_room(task), keeps_output=keeps_output)
-        if kept.full_at is not None:
-            self.outcome.full_at, self._steps = kept.full_at, range(self._steps.start, kept.full_at)
-        return kept
+        saved = self.sides.run(self.sides.saving, purpose, self._within_room(task), keeps_output=keeps_output)
+        if saved.full_at is not None:
+            self.outcome.full_at = saved.full_at
+            self._steps = range(self._steps.start, saved.full_at)
+        return saved
 
-    def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> Sheets:
+    def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> SideRecord:
         """Run the side that compares its values with the saved ones."""
-        return self.sides.run(
-            purpose, replace(self._within_room(task), second=True, offset=self.offset), keeps_output=keeps_output
-        )
+        task = replace(self._within_room(task), offset=self.offset)
+        return self.sides.run(self.sides.comparing, purpose, task, keeps_output=keeps_output)
 
     def _within_room(self, task: SideRun) -> SideRun:
         return replace(task, steps=range(task.steps.start, min(task.steps.stop, self._steps.stop)))
@@ -68,18 +76,19 @@ class Experiments:
     def stays(self, delta: Delta, judged: Judged) -> bool:
         """Return whether a delta is more than rounding, by this way of judging."""
         if judged is Judged.FLOAT64:
-            return persists(delta, self._plain.get(delta.key))
+            return persists(delta, self._plain_deltas.get(delta.key))
         return judged is Judged.BITS or is_beyond(delta, self.epsilon)
 
-    def differs(self, sheets: Sheets, judged: Judged, noise: float = 0.0) -> bool:
-        """Return whether the results differ by more than rounding.
+    def differs(self, run: SideRecord, judged: Judged, noise: float = 0.0) -> bool:
+        """Return whether the results differ by more than rounding and `noise`.
 
         Raises RunError if they agree only because some were left out.
         """
-        if any(self.stays(delta, judged) and not 0 < delta.error <= noise for delta in sheets.differing):
-            return True
-        compared = sheets.differing or any(sheet.equal for sheet in sheets.all)
-        if not compared or sheets.unmatched - self.outcome.plain.unmatched:
+        for delta in run.differing:
+            is_noise = 0 < delta.error <= noise
+            if self.stays(delta, judged) and not is_noise:
+                return True
+        if not run.has_compared or run.unmatched - self.outcome.compared.unmatched:
             raise RunError("some results could no longer be matched")
         return False
 
@@ -92,19 +101,21 @@ class Experiments:
         others = [source for source in outcome.sources if source not in trial]
         keys = frozenset(held).union(*(source.keys for source in others))
         released = self.compare("letting one origin go", replace(task, pinning=Pinning.HELD, held=keys))
-        largest = max(delta.error for source in trial for delta in source.deltas)
-        if not self.differs(released, judged, min(self.noise, FADING * largest)):
-            outcome.sources, outcome.harmless = others, [*outcome.harmless, *trial]
+        largest = max(source.error for source in trial)
+        if not self.differs(released, judged, min(self.noise, CANCELLED_SHARE * largest)):
+            outcome.sources = others
+            outcome.harmless = [*outcome.harmless, *trial]
 
     def sources(self, deltas: Sequence[Delta]) -> list[DeltaSource]:
-        return sources_of(deltas, self.outcome.plain.modules, is_script=self.sides.plan.is_script, steps=self._steps)
+        return sources_of(deltas, self.outcome.compared.modules, is_script=self.sides.plan.is_script, steps=self._steps)
 
     def failed(self, check: str, error: RunError) -> None:
-        """Note a check that failed. The search goes on, and can still find a fault, but no longer clear the sides."""
+        """Note a check that failed. The search goes on, and can still find a fault, but cannot clear the sides."""
         self.outcome.failed_checks.append(failed_check(check, error))
 
     def give_up_float64(self, error: RunError) -> None:
         self.failed("the run in float64, which tells rounding from a small fault,", error)
 
     def finish(self, judged: Judged, *, certain: bool = True) -> None:
-        self.outcome.judged, self.outcome.explained = judged, certain and self.outcome.full_at is None
+        self.outcome.judged = judged
+        self.outcome.explained = certain and self.outcome.full_at is None

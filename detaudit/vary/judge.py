@@ -4,7 +4,6 @@ The best test is to redo the run in float64: rounding shrinks by many orders of 
 does not. Where that is not possible, a delta is judged by its size against the dtype's precision.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +14,8 @@ from detaudit.trace.sides import EPSILON_32, EPSILON_64, Delta, DeltaKey, Edge, 
 NOISE_64 = 1e-11
 # A delta that falls to this share of its size has shrunk. Rounding falls to about 2e-9 from float32 to float64.
 SHRINK = 1e-5
+# A later sample's delta is shown in place of the first sample's if it is this many times as large.
+_FAR_LARGER = 10
 # These are the kinds of state, beside a model's own, that carry over from step to step.
 _CARRIED = (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT)
 
@@ -34,7 +35,10 @@ def is_beyond(delta: Delta, epsilon: float = 0.0) -> bool:
     # Settings are Python numbers, which no kernel has touched.
     if delta.point.edge is Edge.SETTING:
         return delta.error > rounding_bound(delta.epsilon)
-    return not delta.epsilon or bool(delta.size.non_finite) or delta.error > rounding_bound(max(delta.epsilon, epsilon))
+    # Integers are not rounded.
+    if not delta.epsilon or delta.size.non_finite:
+        return True
+    return delta.error > rounding_bound(max(delta.epsilon, epsilon))
 
 
 def persists(delta: Delta, before: Delta | None) -> bool:
@@ -43,12 +47,15 @@ def persists(delta: Delta, before: Delta | None) -> bool:
         return is_beyond(delta)
     if delta.error <= NOISE_64:
         return False
-    shrunk = before is not None and (delta.size.max_abs or 0) <= SHRINK * (before.size.max_abs or 0)
-    if not shrunk:
+    if before is None or not _has_shrunk(delta, before):
         return True
     # Drift or a flipped choice may have made a result's `before` large. Adam blows up the noise of a zero gradient.
     most = EPSILON_32 if delta.role is Role.PARAMETER else 100 * NOISE_64
     return delta.role is not None and delta.error > most
+
+
+def _has_shrunk(delta: Delta, before: Delta) -> bool:
+    return (delta.size.max_abs or 0) <= SHRINK * (before.size.max_abs or 0)
 
 
 def is_slight(delta: Delta) -> bool:
@@ -56,8 +63,9 @@ def is_slight(delta: Delta) -> bool:
 
     Parameters and other carried state are never slight, since their errors add up over the steps.
     """
-    exempt = delta.role is Role.PARAMETER or delta.point.edge in _CARRIED or delta.epsilon != EPSILON_64
-    return not exempt and not delta.size.non_finite and delta.error <= EPSILON_32
+    if delta.role is Role.PARAMETER or delta.point.edge in _CARRIED:
+        return False
+    return delta.epsilon == EPSILON_64 and not delta.size.non_finite and delta.error <= EPSILON_32
 
 
 def by_key(deltas: Iterable[Delta]) -> dict[DeltaKey, Delta]:
@@ -78,19 +86,27 @@ class DeltaSource:
     def keys(self) -> frozenset[DeltaKey]:
         return frozenset(delta.key for delta in (*self.deltas, *self.effects))
 
+    @property
+    def error(self) -> float:
+        return max(delta.error for delta in self.deltas)
+
     def firsts(self) -> list[Delta]:
         """Return each module's first delta, or a larger one at the same point: of another result or padded sample."""
         found: dict[ModuleKey | None, Delta] = {}
         for delta in self.deltas:
             first = found.setdefault(delta.owner, delta)
-            times = 1 if delta.point.edge is Edge.RESULT else 10 if delta.name == first.name else math.inf
-            if (
-                delta.point == first.point
-                and delta.error > times * first.error
-                and (delta.culprit or not first.culprit)
-            ):
+            if _shows_more(delta, first):
                 found[delta.owner] = delta
         return list(found.values())
+
+
+def _shows_more(delta: Delta, first: Delta) -> bool:
+    """Return whether a delta should be shown in place of its module's first."""
+    if delta.point != first.point or (first.culprit and not delta.culprit):
+        return False
+    if delta.point.edge is Edge.RESULT:
+        return delta.error > first.error
+    return delta.name == first.name and delta.error > _FAR_LARGER * first.error
 
 
 def sources_of(
@@ -99,14 +115,8 @@ def sources_of(
     """Group the deltas into sources, in the order of their first deltas."""
     origins = {delta.owner for delta in deltas if delta.point.edge in (Edge.INPUT, Edge.OUTPUT)}
     deltas = [_with_owner(delta, origins) for delta in deltas]
-    # A script may change a gradient anywhere before the update, and torch's own layers do not differ in backward alone.
-    # So if one of those seems to, all such gradients are put down to the code outside the modules.
-    unclaimed = [delta for delta in deltas if _is_of_parameter(delta) and delta.owner not in origins]
-    if is_script and any(
-        delta.owner and modules[delta.owner].built_in for delta in unclaimed if delta.owner in modules
-    ):
-        outside = set(map(id, unclaimed))
-        deltas = [replace(delta, owner=None) if id(delta) in outside else delta for delta in deltas]
+    if is_script:
+        deltas = _with_gradients_outside(deltas, origins, modules)
     by_kind: dict[object, DeltaSource] = {}
     for delta in deltas:
         by_kind.setdefault(_kind(delta, modules), DeltaSource([])).deltas.append(delta)
@@ -115,24 +125,50 @@ def sources_of(
 
 def without_effects(sources: Sequence[DeltaSource]) -> tuple[list[DeltaSource], bool]:
     """Return the sources that cannot be put down to an earlier one, and whether the rest surely follow from them."""
-    causes, certain = list[DeltaSource](), True
+    causes: list[DeltaSource] = []
+    certain = True
     for source in sources:
-        if cause := next((other for other in causes if _may_follow(source, other)), None):
-            cause.effects += source.deltas
-            certain &= source.deltas[0].point.edge is Edge.GENERATOR
-        else:
+        cause = next((earlier for earlier in causes if _may_follow(source, earlier)), None)
+        if cause is None:
             causes.append(source)
+            continue
+        cause.effects += source.deltas
+        if source.deltas[0].point.edge is not Edge.GENERATOR:
+            certain = False
     return causes, certain
-
-
-def _is_of_parameter(delta: Delta) -> bool:
-    return delta.role is Role.GRADIENT and delta.point.edge is Edge.RESULT
 
 
 def _with_owner(delta: Delta, origins: set[ModuleKey | None]) -> Delta:
     """Give the gradient of a tied parameter to whichever of its modules is an origin."""
-    owner = next((each for each in (delta.owner, *delta.sharers) if each in origins), delta.owner)
-    return delta if owner == delta.owner else replace(delta, owner=owner)
+    if delta.owner in origins:
+        return delta
+    for sharer in delta.sharers:
+        if sharer in origins:
+            return replace(delta, owner=sharer)
+    return delta
+
+
+def _with_gradients_outside(
+    deltas: Sequence[Delta], origins: set[ModuleKey | None], modules: Mapping[ModuleKey, ModuleTraits]
+) -> Sequence[Delta]:
+    """Put the differing gradients of a script's parameters down to the code outside the modules, if that is likely.
+
+    A script may change a gradient anywhere before the update, and torch's own layers do not differ in backward alone.
+    So if one of those seems to, no gradient stays with a module that is not an origin anyway.
+    """
+
+    def is_unexplained(delta: Delta) -> bool:
+        return delta.role is Role.GRADIENT and delta.point.edge is Edge.RESULT and delta.owner not in origins
+
+    built_in = {key for key, traits in modules.items() if traits.built_in}
+    if not any(is_unexplained(delta) and delta.owner in built_in for delta in deltas):
+        return deltas
+    moved = []
+    for delta in deltas:
+        if is_unexplained(delta):
+            delta = replace(delta, owner=None)
+        moved.append(delta)
+    return moved
 
 
 def _kind(delta: Delta, modules: Mapping[ModuleKey, ModuleTraits]) -> object:
@@ -146,7 +182,9 @@ def _kind(delta: Delta, modules: Mapping[ModuleKey, ModuleTraits]) -> object:
         return Edge.INPUT
     if edge is Edge.GENERATOR:
         return edge, delta.name
-    return (edge, delta.role) if edge is Edge.RESULT else edge
+    if edge is Edge.RESULT:
+        return edge, delta.role
+    return edge
 
 
 def _with_draws_joined(by_kind: dict[object, DeltaSource], steps: range) -> list[DeltaSource]:
@@ -163,14 +201,18 @@ def _with_draws_joined(by_kind: dict[object, DeltaSource], steps: range) -> list
 
 def _may_follow(source: DeltaSource, earlier: DeltaSource) -> bool:
     """Return whether these deltas could come from an earlier source, by a way that holding it does not close."""
-    first, cause = source.deltas[0], earlier.deltas[0]
+    first = source.deltas[0]
     # A module that draws differently leaves the generator in another state.
     if first.point.edge is Edge.GENERATOR:
-        return cause.owner is not None
+        return earlier.deltas[0].owner is not None
     if not all(delta.point.edge is Edge.RESULT for delta in source.deltas) or first.role is Role.PARAMETER:
         return False
     # Some values, such as labels, reach the loss without passing through a model.
     if first.owner is None:
         return True
-    around = {delta.owner.module for delta in earlier.deltas if delta.owner and delta.owner.model == first.owner.model}
-    return any(not name or first.owner.module.startswith(f"{name}.") for name in around)
+    return any(delta.owner and is_around(delta.owner, first.owner) for delta in earlier.deltas)
+
+
+def is_around(outer: ModuleKey, inner: ModuleKey) -> bool:
+    """Return whether `inner` is a part of `outer`. A whole model is around all of its modules, and around itself."""
+    return outer.model == inner.model and (not outer.module or inner.module.startswith(f"{outer.module}."))

@@ -8,7 +8,7 @@ from detaudit.errors import RunError
 from detaudit.terms import Phase
 from detaudit.trace.sides import Delta, DeltaKey, Edge, Pinning, SideRun
 from detaudit.vary.experiments import Experiments
-from detaudit.vary.judge import DeltaSource, Judged, by_key
+from detaudit.vary.judge import DeltaSource, Judged
 
 # At most this many lines of one module are told apart.
 MAX_LINES = 4
@@ -19,43 +19,66 @@ def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozens
 
     Torch's own layers are skipped: they have no line but the one that calls them.
     """
-    outcome, modules = runs.outcome, runs.outcome.plain.modules
-    firsts = [delta for source in outcome.sources for delta in (*source.firsts(), *_by_way_out(source).values())]
-    firsts = [delta for delta in firsts if delta.call and delta.point.edge is not Edge.STATE]
-    firsts = [delta for delta in firsts if delta.owner in modules and not modules[delta.owner].built_in]
-    if not firsts:
+    wanted = _deltas_in_users_code(runs)
+    if not wanted:
         return
-    gradients = any(delta.phase is Phase.BACKWARD or delta.again for delta in firsts)
-    looking = replace(
+    needs_backward = any(delta.phase is Phase.BACKWARD or delta.again for delta in wanted)
+    with_ops = replace(
         task,
-        steps=range(task.steps.start, max(delta.point.step for delta in firsts) + 1),
-        inside=frozenset((delta.point.step, delta.call, delta.piece) for delta in firsts),
-        last=frozenset((delta.point, delta.piece) for delta in firsts if not gradients),
-        gradients=task.gradients and (gradients or runs.sides.plan.is_script),
+        steps=range(task.steps.start, max(delta.point.step for delta in wanted) + 1),
+        inside=frozenset((delta.point.step, delta.call, delta.piece) for delta in wanted),
+        last=frozenset(),
+        gradients=task.gradients and (needs_backward or runs.sides.plan.is_script),
         values=f"ops of {task.values}",
     )
+    if not needs_backward:
+        with_ops = replace(with_ops, last=frozenset((delta.point, delta.piece) for delta in wanted))
     try:
-        runs.keep("finding the lines", looking)
-        found = by_key(runs.compare("finding the lines", replace(looking, pinning=Pinning.ALL)).deltas)
+        runs.save("finding the lines", with_ops)
+        compared = runs.compare("finding the lines", replace(with_ops, pinning=Pinning.ALL))
     except RunError as error:
         runs.failed("the run that finds the lines", error)
         return
-    for delta in firsts:
-        delta.culprit = found[delta.key].culprit if delta.key in found else None
-    for source in list(outcome.sources):
-        if len(parts := _by_line(source)) > 1:
-            position = outcome.sources.index(source)
-            outcome.sources[position : position + 1] = parts
-            backward = (delta.key for delta in source.deltas if delta.phase is Phase.BACKWARD)
-            held = slight.union(backward, (delta.key for delta in source.effects))
-            for part in parts:
-                if sum(each in outcome.sources for each in parts) > 1:
-                    runs.let_go([part], judged, task, held)
+    culprits = {delta.key: delta.culprit for delta in compared.deltas}
+    for delta in wanted:
+        delta.culprit = culprits.get(delta.key)
+    for source in list(runs.outcome.sources):
+        _split(runs, source, judged, task, slight)
+
+
+def _deltas_in_users_code(runs: Experiments) -> list[Delta]:
+    """Return the deltas whose lines are to be found."""
+    users_modules = {key for key, traits in runs.outcome.compared.modules.items() if not traits.built_in}
+    deltas = []
+    for source in runs.outcome.sources:
+        for delta in (*source.firsts(), *_by_way_out(source).values()):
+            if delta.call and delta.point.edge is not Edge.STATE and delta.owner in users_modules:
+                deltas.append(delta)
+    return deltas
+
+
+def _split(runs: Experiments, source: DeltaSource, judged: Judged, task: SideRun, slight: frozenset[DeltaKey]) -> None:
+    """Replace a source by one for each of its faulty lines, and keep those that reach a result."""
+    parts = _by_line(source)
+    if len(parts) == 1:
+        return
+    outcome = runs.outcome
+    position = outcome.sources.index(source)
+    outcome.sources[position : position + 1] = parts
+    held = set(slight)
+    held.update(delta.key for delta in source.deltas if delta.phase is Phase.BACKWARD)
+    held.update(delta.key for delta in source.effects)
+    for part in parts:
+        remaining = [other for other in parts if other in outcome.sources]
+        if len(remaining) > 1:
+            runs.let_go([part], judged, task, held)
 
 
 def _way_out(delta: Delta) -> Hashable:
     """Return a key for where a value leaves its module's own code. Repeated blocks get the same key."""
-    inner = delta.at.module.removeprefix(delta.owner.module) if delta.at and delta.owner else ""
+    inner = ""
+    if delta.at and delta.owner:
+        inner = delta.at.module.removeprefix(delta.owner.module)
     return delta.point.edge, re.sub(r"\d+", "", inner), delta.name
 
 
@@ -70,8 +93,10 @@ def _by_way_out(source: DeltaSource) -> dict[Hashable, Delta]:
 
 def _by_line(source: DeltaSource) -> list[DeltaSource]:
     """Split a source by the lines that are known to start a difference. The first part also gets all the rest."""
-    firsts = _by_way_out(source).items()
-    lines = {way: delta.culprit.stack[-1:] for way, delta in firsts if delta.culprit and delta.culprit.sure}
+    lines = {}
+    for way, delta in _by_way_out(source).items():
+        if delta.culprit and delta.culprit.sure:
+            lines[way] = delta.culprit.stack[-1:]
     parts = {line: DeltaSource([]) for line in list(dict.fromkeys(lines.values()))[:MAX_LINES]}
     if len(parts) < 2 or _way_out(source.deltas[0]) not in lines:
         return [source]

@@ -1,86 +1,85 @@
 """Goes from two sides whose results differ to the origins, and tells which of those are only rounding.
 
-The first side saves its values. The second is given them at every point, so each delta that remains is an origin. The
-same is then done in float64, where rounding vanishes and other deltas stay.
+One side saves its values. The other is given them at every point, so each delta that remains is an origin. The same is
+then done in float64, where rounding vanishes and other deltas stay.
 
 Each source that stays is then let go, to see whether it reaches a result. Meanwhile the others are corrected by the
 difference that was measured. Unlike a replacement, such a correction lets an earlier difference pass through.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Role
 from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, Edge, ModuleKey, Pinning, SideRun
-from detaudit.vary.experiments import PLAIN, TAPPED, WIDE, Experiments
-from detaudit.vary.judge import NOISE_64, Judged, by_key, is_beyond, is_slight, persists, without_effects
-from detaudit.vary.launch import Sheets
+from detaudit.vary.experiments import PLAIN, WIDE, WITH_GRADIENTS, Experiments
+from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, is_slight, persists, without_effects
 from detaudit.vary.lines import find_lines
+from detaudit.vary.records import SideRecord
 
 # With up to this many sources, the search also looks for two that cancel each other.
 MAX_FOR_PAIRS = 4
+# Ops without float64 are taken to leave this much relative error in the results.
+NOISE_OF_NARROW_OPS = 32 * EPSILON_32
 
 
 def search(runs: Experiments) -> None:
     """Find the origins of the differing results, and record them in `runs.outcome`."""
-    outcome, task = runs.outcome, runs.task
-    if Role.GRADIENT in outcome.first.main.counts:
-        runs.sides.forget(PLAIN)
-        task = replace(task, values=TAPPED, gradients=True)
-        runs.keep("keeping gradients", task)
-    try:
-        outcome.pinned = runs.compare(
-            "giving each layer equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True
-        )
-    except RunError as error:
-        runs.failed("the run that gives each layer equal inputs", error)
-        task = replace(task, layers=False, gradients=False)
-        outcome.pinned = runs.compare(
-            "giving each model equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True
-        )
-    deltas = outcome.pinned.deltas
+    task, deltas = _give_equal_inputs(runs)
     # If a resumed run differs only in its state or outside the modules, it is judged bit for bit.
     if runs.offset and all(delta.owner is None or delta.point.edge is Edge.STATE for delta in deltas):
         _settle(runs, Judged.BITS, deltas, replace(task, exact=True))
         return
     gross = [delta for delta in deltas if is_beyond(delta, runs.epsilon)]
     try:
-        _in_float64(runs, task, by_key(deltas), gross)
+        _judge_in_float64(runs, task, deltas, gross)
     except RunError as error:
         runs.give_up_float64(error)
         _settle(runs, Judged.PRECISION, gross, task)
 
 
-def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delta], gross: list[Delta]) -> None:
+def _give_equal_inputs(runs: Experiments) -> tuple[SideRun, list[Delta]]:
+    """Give each layer the saved inputs, or each model if that fails. Return the task that worked, and the deltas."""
+    outcome = runs.outcome
+    task = runs.task
+    if Role.GRADIENT in outcome.saved.main.counts:
+        runs.sides.forget(PLAIN)
+        task = replace(task, values=WITH_GRADIENTS, gradients=True)
+        runs.save("keeping gradients", task)
+    try:
+        pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True)
+    except RunError as error:
+        runs.failed("the run that gives each layer equal inputs", error)
+        task = replace(task, layers=False, gradients=False)
+        pinned = runs.compare("giving each model equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True)
+    outcome.pinned = pinned
+    return task, pinned.deltas
+
+
+def _judge_in_float64(runs: Experiments, task: SideRun, deltas: list[Delta], gross: list[Delta]) -> None:
     """Redo the comparison in float64, and settle the deltas that stay. Raises RunError if that cannot be done.
 
-    `narrow` has the deltas at the program's own precision, and `gross` those of them that are too large for rounding.
+    `deltas` are those at the program's own precision, and `gross` those of them that are too large for rounding.
     """
-    outcome, modules = runs.outcome, runs.outcome.plain.modules
-    own_code = frozenset(each.owner for each in gross if each.owner in modules and not modules[each.owner].built_in)
+    outcome = runs.outcome
     wide = replace(task, values=WIDE, wide=True, tolerance=None)
+    # The torch calls of these modules are noted, since a branch on the dtype may hide their deltas in float64.
+    may_branch = _users_modules(runs, gross)
     results_only = replace(wide, layers=False, gradients=False)
-    kept = runs.keep(
-        "redoing it in float64", replace(wide, trails=own_code) if gross else results_only, keeps_output=True
-    )
-    free = runs.compare("redoing it in float64", replace(results_only, pinning=Pinning.HELD), keeps_output=True)
-    # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
-    if (kept.nan | free.nan) - (outcome.first.nan | outcome.plain.nan):
-        raise RunError("it gave NaN")
-    outcome.wide = kept, free
-    if ops := ", ".join(dict.fromkeys(f"`{op}`" for sheet in free.all for op in sheet.narrow.values())):
-        runs.noise = 32 * EPSILON_32
-        outcome.remarks.append(f"{ops} has no float64, so its layers were judged by the dtype's precision")
+    to_save = replace(wide, trails=may_branch) if gross else results_only
+    saved, free = _results_in_float64(runs, to_save, replace(results_only, pinning=Pinning.HELD))
     differs = runs.differs(free, Judged.FLOAT64)
-    if not (differs or gross):
+    if not differs and not gross:
         runs.finish(Judged.FLOAT64)
         return
+
     if not gross:
-        runs.keep("keeping layers in float64", wide)
-    pinned = runs.compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=own_code))
-    staying = [delta for delta in pinned.deltas if persists(delta, narrow.get(delta.key))]
+        runs.save("keeping layers in float64", wide)
+    pinned = runs.compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=may_branch))
+    before = by_key(deltas)
+    staying = [delta for delta in pinned.deltas if persists(delta, before.get(delta.key))]
     real = [delta for delta in staying if not is_slight(delta)]
     if differs:
         slight = {delta.key for delta in pinned.deltas if delta.error > NOISE_64} - {delta.key for delta in real}
@@ -88,29 +87,69 @@ def _in_float64(runs: Experiments, task: SideRun, narrow: Mapping[DeltaKey, Delt
     else:
         outcome.harmless = runs.sources(real)
     # However slight its beginning, what is this large in float64 is no rounding.
-    if not outcome.sources and any(is_beyond(delta, EPSILON_32) for delta in free.differing) and not runs.noise:
-        _settle(runs, Judged.FLOAT64, real := staying or free.differing, wide)
+    has_grown = any(is_beyond(delta, EPSILON_32) for delta in free.differing)
+    if has_grown and not outcome.sources and not runs.noise:
+        real = staying or free.differing
+        _settle(runs, Judged.FLOAT64, real, wide)
+
     owners = {delta.owner for delta in real}
     gone = [delta for delta in gross if delta.owner not in owners]
-    _add_what_float64_hides(runs, replace(task, trails=own_code - owners), gone, kept, pinned)
+    _add_what_float64_hides(runs, replace(task, trails=may_branch - owners), gone, (saved, pinned))
     if not differs:
         runs.finish(Judged.FLOAT64)
 
 
-def _add_what_float64_hides(runs: Experiments, task: SideRun, gone: list[Delta], *wide: Sheets) -> None:
+def _users_modules(runs: Experiments, deltas: Sequence[Delta]) -> frozenset[ModuleKey]:
+    """Return the owners of the deltas whose code is not torch's own."""
+    modules = runs.outcome.compared.modules
+    return frozenset(delta.owner for delta in deltas if delta.owner in modules and not modules[delta.owner].built_in)
+
+
+def _results_in_float64(runs: Experiments, to_save: SideRun, to_compare: SideRun) -> tuple[SideRecord, SideRecord]:
+    """Run both sides in float64, and return the run that saved its values and the run that compared its results."""
+    outcome = runs.outcome
+    saved = runs.save("redoing it in float64", to_save, keeps_output=True)
+    compared = runs.compare("redoing it in float64", to_compare, keeps_output=True)
+    # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
+    if (saved.nan | compared.nan) - (outcome.saved.nan | outcome.compared.nan):
+        raise RunError("it gave NaN")
+    outcome.wide = saved, compared
+    narrow_ops = dict.fromkeys(itertools.chain.from_iterable(process.narrow.values() for process in compared.processes))
+    if narrow_ops:
+        runs.noise = NOISE_OF_NARROW_OPS
+        names = ", ".join(f"`{op}`" for op in narrow_ops)
+        outcome.remarks.append(f"{names} has no float64, so its layers were judged by the dtype's precision")
+    return saved, compared
+
+
+def _add_what_float64_hides(
+    runs: Experiments, task: SideRun, gone: list[Delta], wide: tuple[SideRecord, SideRecord]
+) -> None:
     """Add the large deltas that went away in float64 but are no rounding: overflows, and branches on the dtype."""
-    overflows = any(delta.size.non_finite for delta in runs.outcome.plain.differing)
-    hidden = [delta for delta in gone if delta.size.non_finite and overflows]
-    branches: dict[ModuleKey, Culprit] = {}
-    if task.trails:
-        narrow = runs.keep("checking the branches", task), runs.compare("checking the branches", task)
-        for before, after in zip(narrow, wide, strict=True):
-            for owner, calls in before.main.trails.items():
-                if stacks := [stack for call, stack in calls.items() if call not in after.main.trails.get(owner, ())]:
-                    branches[owner] = Culprit(op=None, stack=stacks[0], sure=True)
-    branching = branches.keys() - {delta.owner for delta in hidden}
-    hidden += [replace(each, culprit=branches[each.owner]) for each in gone if each.owner in branching]
+    hidden = []
+    if any(delta.size.non_finite for delta in runs.outcome.compared.differing):
+        hidden = [delta for delta in gone if delta.size.non_finite]
+    overflowing = {delta.owner for delta in hidden}
+    branches = _branches_on_dtype(runs, task, wide) if task.trails else {}
+    for delta in gone:
+        if delta.owner in branches and delta.owner not in overflowing:
+            hidden.append(replace(delta, culprit=branches[delta.owner]))
     runs.outcome.sources += [replace(source, hidden=True) for source in runs.sources(hidden)]
+
+
+def _branches_on_dtype(
+    runs: Experiments, task: SideRun, wide: tuple[SideRecord, SideRecord]
+) -> dict[ModuleKey, Culprit]:
+    """Return, for each module in `task.trails`, a torch call that either side makes but does not make in float64."""
+    narrow = runs.save("checking the branches", task), runs.compare("checking the branches", task)
+    branches = {}
+    for narrow_run, wide_run in zip(narrow, wide, strict=True):
+        for module, calls in narrow_run.main.trails.items():
+            wide_calls = wide_run.main.trails.get(module, ())
+            stacks = [stack for call, stack in calls.items() if call not in wide_calls]
+            if stacks:
+                branches[module] = Culprit(op=None, stack=stacks[0], sure=True)
+    return branches
 
 
 def _settle(
@@ -119,14 +158,25 @@ def _settle(
     """Keep the sources that reach a result, and find their lines. The `slight` deltas are held in every trial."""
     outcome = runs.outcome
     sources = runs.sources(deltas)
-    outcome.sources, outcome.harmless = sources, []
-    # If results differ and nothing else could have made them, a lone source needs no trial.
-    is_known = not (slight or runs.noise) and (judged is not Judged.PRECISION or runs.differs(outcome.plain, judged))
-    may_cancel = judged is not Judged.BITS and 2 + is_known <= len(sources) <= MAX_FOR_PAIRS
-    trials = [*zip(sources), *(itertools.combinations(sources, 2) if may_cancel else ())]
-    for trial in trials if len(sources) > is_known else ():
+    outcome.sources = sources
+    outcome.harmless = []
+    # If the results differ and nothing else could have made them, there is no need to let all the sources go at once.
+    most_at_once = len(sources)
+    if not slight and not runs.noise and _do_results_differ(runs, judged):
+        most_at_once -= 1
+    trials: list[tuple[DeltaSource, ...]] = []
+    if most_at_once >= 1:
+        trials += itertools.combinations(sources, 1)
+    if most_at_once >= 2 and len(sources) <= MAX_FOR_PAIRS and judged is not Judged.BITS:
+        trials += itertools.combinations(sources, 2)
+    for trial in trials:
         if not any(source in outcome.harmless for source in trial):
             runs.let_go(trial, judged, task, slight)
     outcome.sources, certain = without_effects(outcome.sources)
     runs.finish(judged, certain=certain)
     find_lines(runs, judged, task, slight)
+
+
+def _do_results_differ(runs: Experiments, judged: Judged) -> bool:
+    """Return whether the results differ by more than rounding. Any other way of judging is used only if they do."""
+    return judged is not Judged.PRECISION or runs.differs(runs.outcome.compared, judged)

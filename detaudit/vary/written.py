@@ -11,23 +11,24 @@ from dataclasses import dataclass, field, replace
 from detaudit.causes.origin import Mismatch
 from detaudit.causes.table import Cause
 from detaudit.compare.written.tally import WrittenTally
+from detaudit.diagnose.replays import write_last_readings
 from detaudit.errors import RunError
-from detaudit.files import shown_frame
 from detaudit.findings.gaps import failed_check
 from detaudit.findings.written import allow_note, written_results
 from detaudit.report.model import Evidence, Failure, Finding, LayerError, Result
 from detaudit.terms import READ_OR_SAVED, Fix, Role
-from detaudit.trace.sides import Delta, SideRun
+from detaudit.trace.sides import Delta
 from detaudit.trace.sites import user_frame
 from detaudit.vary.align import Alignment
-from detaudit.vary.clocks import SideClocks
 from detaudit.vary.experiments import SideOutcome
-from detaudit.vary.launch import Sheets
+from detaudit.vary.findings import placed_at
 from detaudit.vary.output.comparison import ComparedOutput, Discrepancy, OutputComparer, OutputDifference
-from detaudit.vary.output.kept import KeptOutput
 from detaudit.vary.output.pairs import CommonGround
 from detaudit.vary.output.setting import VariedSetting
 from detaudit.vary.output.work import SidesWork
+from detaudit.vary.records import SideRecord
+from detaudit.vary.repeats import do_tensors_repeat
+from detaudit.vary.sides import Sides
 
 
 @dataclass(kw_only=True)
@@ -45,176 +46,204 @@ class OutputOutcome:
     def findings(self, *, resumed: bool) -> list[Finding]:
         """Return one finding for each line of code and each file, from its first difference beyond rounding if any."""
         firsts: dict[object, OutputDifference] = {}
-        for difference in sorted(self.own, key=lambda each: each.is_rounding):
+        for difference in sorted(self.own, key=lambda difference: difference.is_rounding):
             firsts.setdefault(difference.second.site.place, difference)
         return [self._finding(difference, resumed=resumed) for difference in firsts.values()]
 
     def _finding(self, difference: OutputDifference, *, resumed: bool) -> Finding:
         mismatch = difference.mismatch(self.last_step)
-        (shown,) = written_results([mismatch], tolerated=False)
-        stack = tuple(map(shown_frame, mismatch.site.stack))
-        frame = user_frame(stack)
         side = "the resumed run" if resumed else "the variant"
-        if mismatch.role is Role.FILE:
-            headline = f"{side} writes something else to `{mismatch.name}`"
-        else:
-            headline = f"{side} prints something else" + (f" at line {frame.line}" if frame else "")
-        place = f"At {shown.where}, the" if shown.where else "The"
+        place = f"At {mismatch.where}, the" if mismatch.where else "The"
         tensors = "It stays with every origin held fixed" if self.tensors_differ else "The sides' tensors agree"
-        cause = Cause.LOST_STATE if resumed else Cause.COMPUTATION
-        advice = "Follow the value back from this line." if frame else "Look at the code that makes this output."
-        advice += " Save any running sum, moving average or best value." if resumed else ""
-        if difference.is_rounding:
-            cause, advice = Cause.ROUNDING, "Accept it with `--allow rounding`."
-        return Finding(
+        cause, advice = _cause_and_advice(difference, resumed=resumed)
+        note = allow_note(mismatch)
+        notes = (note,) if note else ()
+        finding = Finding(
             evidence=Evidence.OBSERVED,
             cause=cause,
-            headline=headline,
-            why=f"{place} first side has `{shown.first}`, and {side} `{shown.second}`. {tensors}.",
+            headline=_headline(mismatch, side),
+            why=f"{place} first side has `{mismatch.first}`, and {side} `{mismatch.second}`. {tensors}.",
             phase=mismatch.site.phase,
             step=difference.second.step,
             op=mismatch.site.op,
-            file=frame.file if frame else None,
-            line=frame.line if frame else None,
-            source=frame.source if frame else None,
-            stack=stack,
-            notes=tuple(
-                filter(None, [allow_note(replace(mismatch, first=shown.first or "", second=shown.second or ""))])
-            ),
+            notes=notes,
             fix=Fix(summary=advice),
         )
+        return placed_at(finding, mismatch.site.stack)
 
     def errors(self) -> list[LayerError]:
         """Return the row of the rounding table for what the program computes outside torch, if it has one."""
-        rounded = [each for each in self.own if each.is_rounding]
+        rounded = [difference for difference in self.own if difference.is_rounding]
         if not rounded:
             return []
-        largest = max(rounded, key=lambda each: each.error)
+        largest = max(rounded, key=lambda difference: difference.error)
         return [LayerError(module=None, phase=largest.second.site.phase, cause=Cause.ROUNDING, added=largest.error)]
 
     def results(self, *, tolerated: bool) -> list[Result]:
-        return written_results(self._mismatches(), tolerated=tolerated)
-
-    def _mismatches(self) -> Iterator[Mismatch]:
-        return (each.mismatch(self.last_step) for each in (*self.own, *self.inherited))
+        mismatches = (difference.mismatch(self.last_step) for difference in (*self.own, *self.inherited))
+        return written_results(mismatches, tolerated=tolerated)
 
 
-def judge_output(
-    clocks: SideClocks, alignment: Alignment, outcome: SideOutcome, setting: VariedSetting, base: SideRun
-) -> OutputOutcome:
+def _headline(mismatch: Mismatch, side: str) -> str:
+    if mismatch.role is Role.FILE:
+        return f"{side} writes something else to `{mismatch.name}`"
+    if frame := user_frame(mismatch.site.stack):
+        return f"{side} prints something else at line {frame.line}"
+    return f"{side} prints something else"
+
+
+def _cause_and_advice(difference: OutputDifference, *, resumed: bool) -> tuple[Cause, str]:
+    if difference.is_rounding:
+        return Cause.ROUNDING, "Accept it with `--allow rounding`."
+    has_line = user_frame(difference.second.site.stack) is not None
+    advice = "Follow the value back from this line." if has_line else "Look at the code that makes this output."
+    if resumed:
+        return Cause.LOST_STATE, f"{advice} Save any running sum, moving average or best value."
+    return Cause.COMPUTATION, advice
+
+
+def judge_output(sides: Sides, alignment: Alignment, outcome: SideOutcome, setting: VariedSetting) -> OutputOutcome:
     """Compare the output of the sides, and sort its differences into own and inherited ones.
 
     This may take more runs: one with the first side's clock, and one that follows the variant's own.
     """
-    first, variant = clocks.references
-    work = SidesWork(first.main, variant.main, steps=first.end.steps, offset=alignment.offset)
-    comparer = OutputComparer(
-        clocks.sides.plan, setting, work, _span(first, variant, alignment, work, base), base.tolerance
-    )
-    for side, others in enumerate(clocks.others):
-        for other in others:
-            comparer.learn_times(_output(clocks.references[side]), _output(other), variant=bool(side))
-    trials = _OutputTrials(comparer, outcome, first, variant, swapped=clocks.sides.swapped)
+    first = sides.first.first_run
+    variant = sides.variant.first_run
+    comparer = _comparer(sides, alignment, setting)
+    trials = _OutputTrials(comparer, sides, outcome)
     judged = trials.judge()
-    if judged.own and clocks.is_read_by_both:
+
+    do_both_read_clock = all(run.output.written.lines_before_clock is not None for run in (first, variant))
+    if judged.own and do_both_read_clock:
         try:
-            replayed = clocks.with_first_clock(base, is_resumed=bool(alignment.offset))
+            replayed = _variant_with_first_clock(sides, is_resumed=bool(alignment.offset))
         except RunError as error:
             failure = failed_check("the run with the first side's clock, which tells times from results,", error)
             return replace(judged, own=[], inherited=[*judged.own, *judged.inherited], failed_checks=[failure])
         # A clock that changes the tensors has changed more than labels.
         if replayed.main.results == variant.main.results:
-            comparer.learn_times(_output(variant), _output(replayed), variant=True)
+            comparer.learn_times(variant.output, replayed.output, variant=True)
             judged = trials.judge()
+
     if _may_show_run_numbers(judged, first, variant):
         # A program may well refuse to write over its earlier output. The differences then stand.
         with suppress(RunError):
-            following = clocks.with_next_number(base)
+            following = sides.run_variant_after_itself("telling run numbers from results")
             if following.main.results == variant.main.results:
-                comparer.learn_run_numbers(_output(variant), _output(following))
+                comparer.learn_run_numbers(variant.output, following.output)
                 judged = trials.judge()
     return judged
 
 
-def _may_show_run_numbers(judged: OutputOutcome, first: Sheets, variant: Sheets) -> bool:
-    """Return whether the variant has a file of its own, and shows a number that is one above the first side's."""
-    has_own_file = bool(_output(variant).written.files.keys() - _output(first).written.files.keys())
-    numbers = (each.numbers for difference in judged.own for each in difference.discrepancies if each.numbers)
-    return has_own_file and any(theirs.number == (ours.number or 0) + 1 for ours, theirs in numbers)
-
-
-def _span(first: Sheets, variant: Sheets, alignment: Alignment, work: SidesWork, base: SideRun) -> CommonGround:
-    common = alignment.common
-    return CommonGround(
+def _comparer(sides: Sides, alignment: Alignment, setting: VariedSetting) -> OutputComparer:
+    """Return a comparer that has learned from the repeats of each side where its output holds times."""
+    first = sides.first.first_run
+    variant = sides.variant.first_run
+    work = SidesWork(first.main, variant.main, steps=first.end.steps, offset=alignment.offset)
+    # What is printed in the step at which the variant resumes may have come before the checkpoint.
+    steps = alignment.common if alignment.resumed_at is None else alignment.common[1:]
+    common = CommonGround(
         offset=alignment.offset,
-        steps=range(common.start + (alignment.resumed_at is not None), common.stop),
+        steps=steps,
         has_files=not (first.end.stopped or variant.end.stopped or alignment.left_over),
         has_same_rows=work.is_alike,
-        is_one_program=base.same_program,
+        is_one_program=sides.plain_task.same_program,
     )
+    comparer = OutputComparer(sides.plan, setting, work, common, sides.plain_task.tolerance)
+    for side in sides.both:
+        # Where a side's tensors vary, its output may differ in more than times.
+        if do_tensors_repeat(side):
+            for run in side.repeats:
+                comparer.learn_times(side.first_run.output, run.output, variant=side is sides.variant)
+    return comparer
 
 
-def _output(run: Sheets) -> KeptOutput:
-    assert run.output is not None
-    return run.output
+def _variant_with_first_clock(sides: Sides, *, is_resumed: bool) -> SideRecord:
+    """Run the variant with the first side's clock readings. A slower side may well show other times in each run."""
+    clock = sides.first.round.clock
+    if is_resumed:
+        clock = sides.variant.runner.unused_path("clock")
+        write_last_readings(sides.first.round.clock, sides.variant.round.clock, clock)
+    purpose = "replaying the first side's clock"
+    return sides.run(sides.variant, purpose, sides.plain_task, keeps_output=True, clock=clock)
+
+
+def _may_show_run_numbers(judged: OutputOutcome, first: SideRecord, variant: SideRecord) -> bool:
+    """Return whether the variant has a file of its own, and shows a number that is one above the first side's."""
+    if variant.output.written.files.keys() <= first.output.written.files.keys():
+        return False
+    for difference in judged.own:
+        for discrepancy in difference.discrepancies:
+            if discrepancy.numbers:
+                ours, theirs = discrepancy.numbers
+                if theirs.number == (ours.number or 0) + 1:
+                    return True
+    return False
 
 
 class _OutputTrials:
-    """Compares the output of the plain runs, and checks whether each difference remains in the runs of the search."""
+    """Compares the output of the first runs, and checks whether each difference remains in the runs of the search."""
 
-    def __init__(
-        self, comparer: OutputComparer, outcome: SideOutcome, first: Sheets, variant: Sheets, *, swapped: bool
-    ) -> None:
+    def __init__(self, comparer: OutputComparer, sides: Sides, outcome: SideOutcome) -> None:
         self._comparer = comparer
-        self._first = first
-        self._variant = variant
-        self._tensors_differ = bool(outcome.plain.differing)
-        self._read = [delta for delta in outcome.pinned.deltas if delta.role in READ_OR_SAVED] if outcome.pinned else []
-        self._swapped = swapped
+        self._first = sides.first.first_run
+        self._variant = sides.variant.first_run
+        self._swapped = sides.swapped
+        self._tensors_differ = bool(outcome.compared.differing)
+        self._read_or_saved: list[Delta] = []
         # In each pair, the side that saved its values comes first.
-        self._runs = [(variant if swapped else first, outcome.pinned)] if outcome.pinned else []
-        self._runs += [outcome.wide] if outcome.wide else []
+        self._trials: list[tuple[SideRecord, SideRecord]] = []
+        if outcome.pinned:
+            self._read_or_saved = [delta for delta in outcome.pinned.deltas if delta.role in READ_OR_SAVED]
+            self._trials.append((sides.saving.first_run, outcome.pinned))
+        if outcome.wide:
+            self._trials.append(outcome.wide)
 
     def judge(self) -> OutputOutcome:
-        plain = self._comparer.compare(_output(self._first), _output(self._variant))
+        plain = self._comparer.compare(self._first.output, self._variant.output)
         own = plain.differences
-        for runs in self._runs:
-            if own:
-                first, variant = map(_output, runs[::-1] if self._swapped else runs)
-                own = list(self._remaining(own, self._comparer.compare(first, variant, knows_times=False)))
-        remaining = {each.first.key for each in own}
+        for runs in self._trials:
+            if not own:
+                break
+            first, variant = reversed(runs) if self._swapped else runs
+            trial = self._comparer.compare(first.output, variant.output, knows_times=False)
+            own = list(self._remaining(own, trial))
+        remaining = {difference.first.key for difference in own}
         return OutputOutcome(
             tally=plain.tally,
             own=own,
-            inherited=[each for each in plain.differences if each.first.key not in remaining],
+            inherited=[difference for difference in plain.differences if difference.first.key not in remaining],
             last_step=self._first.end.steps,
             tensors_differ=self._tensors_differ,
         )
 
     def _remaining(self, differences: Sequence[OutputDifference], trial: ComparedOutput) -> Iterator[OutputDifference]:
         """Yield each difference without the places that agree in the trial, or differ there only as a tensor does."""
-        staying = {each.first.key: each for each in trial.differences}
+        in_trial = {difference.first.key: difference for difference in trial.differences}
         for difference in differences:
-            item = difference.first
-            if item.key not in trial.paired and not (item.path and item.site.op in trial.equal_files):
+            if not trial.has_compared(difference.first):
                 yield difference
                 continue
-            if (again := staying.get(item.key)) is None:
+            again = in_trial.get(difference.first.key)
+            if again is None:
                 continue
-            places = {each.place for each in again.discrepancies if not each.is_rounding and not self._is_read(each)}
+            places = {discrepancy.place for discrepancy in again.discrepancies if self._is_own(discrepancy)}
+            remaining = [discrepancy for discrepancy in difference.discrepancies if discrepancy.place in places]
             if places and again.length != difference.length:
                 yield difference
-            elif left := [each for each in difference.discrepancies if each.place in places]:
-                yield replace(difference, discrepancies=left)
+            elif remaining:
+                yield replace(difference, discrepancies=remaining)
 
-    def _is_read(self, discrepancy: Discrepancy) -> bool:
-        """Return whether the discrepancy only shows a tensor that was read or saved, and was seen to differ."""
-        return any(self._is_same(discrepancy, delta) for delta in self._read)
+    def _is_own(self, discrepancy: Discrepancy) -> bool:
+        """Return whether a discrepancy is more than rounding, and shows no read or saved tensor that differs."""
+        return not discrepancy.is_rounding and not any(self._shows(discrepancy, delta) for delta in self._read_or_saved)
 
-    def _is_same(self, discrepancy: Discrepancy, delta: Delta) -> bool:
+    def _shows(self, discrepancy: Discrepancy, delta: Delta) -> bool:
         if discrepancy.numbers is None:
-            return math.isclose(discrepancy.max_abs or 0.0, delta.size.max_abs or -1.0, rel_tol=1e-5)
+            if not delta.size.max_abs:
+                return False
+            return math.isclose(discrepancy.max_abs or 0.0, delta.size.max_abs, rel_tol=1e-5)
         if delta.values is None:
             return False
-        values = delta.values[::-1] if self._swapped else delta.values
+        values = reversed(delta.values) if self._swapped else delta.values
         return all(token.shows(value) for token, value in zip(discrepancy.numbers, values, strict=True))

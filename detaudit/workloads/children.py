@@ -44,18 +44,12 @@ class Child:
         watch: Following,
         stdin: int,
     ) -> None:
-        self._log, self.token = log, secrets.token_hex(8)
-        # The guard is a small process that outlives even a SIGKILL of this process or its group. It then does what
-        # `end` would have done.
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", processes.__file__, self.token, watch.journal],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[] if watch.turn is None else [watch.turn],
-            start_new_session=True,
-        )
+        self._log = log
+        # Every process of the run has this in its environment, and is found by it.
+        self.token = secrets.token_hex(8)
+        self._guard = _start_guard(self.token, watch)
+        # Setting a group avoids vfork, during which an older Python lets no thread of ours answer the kernel's filter.
+        group = os.getgid() if sys.version_info < (3, 11, 5) else None
 
         def launch() -> "subprocess.Popen[bytes]":
             log.write_bytes(b"")
@@ -70,9 +64,7 @@ class Child:
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
                     start_new_session=True,
-                    # Setting a group avoids vfork, during which an older Python lets none of our threads answer the
-                    # kernel's filter.
-                    group=os.getgid() if sys.version_info < (3, 11, 5) else None,
+                    group=group,
                 )
 
         try:
@@ -108,16 +100,36 @@ class Child:
                 os.waitpid(ended.si_pid, 0)
 
 
+def _start_guard(token: str, watch: Following) -> "subprocess.Popen[bytes]":
+    """Start a small process that outlives even a SIGKILL of this process or its group, and then does `Child.end`."""
+    descriptors = [] if watch.turn is None else [watch.turn]
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", processes.__file__, token, watch.journal],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+
+
 def hash_seed(plan: Plan) -> dict[str, str]:
     """Return the environment variable for the hash seed, if the plan holds one or has chosen one."""
-    seeds = [hold.number for hold in plan.holds if hold.kind is HoldKind.HASH_SEED]
-    seeds += [plan.chosen_seed.number] if plan.chosen_seed else []
-    return {HASH_SEED_VARIABLE: str(seeds[0])} if seeds else {}
+    for hold in plan.holds:
+        if hold.kind is HoldKind.HASH_SEED:
+            return {HASH_SEED_VARIABLE: str(hold.number)}
+    if plan.chosen_seed:
+        return {HASH_SEED_VARIABLE: str(plan.chosen_seed.number)}
+    return {}
 
 
 def how_it_ended(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
     hints = {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a segmentation fault)"}
     return f"was killed by {name}{hints.get(name, '')}"

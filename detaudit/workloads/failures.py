@@ -17,6 +17,10 @@ _FRAME = re.compile(
 )
 
 
+class CodeRaised(RunError):
+    """The code of the audited model or function has raised an exception."""
+
+
 def from_exception(error: BaseException) -> DetauditError:
     """Turn an exception into an error that shows the user's frames. Ours are left out, unless the fault is ours."""
     if isinstance(error, DetauditError):
@@ -32,29 +36,42 @@ def from_exception(error: BaseException) -> DetauditError:
         return RunError(
             f"the code called sys.exit({error.code!r}); to audit a whole program, use `detaudit script`", details
         )
-    return with_advice(RunError(f"the model's code raised {summary_line}", details))
+    return CodeRaised(_with_advice(f"the model's code raised {summary_line}", details), details)
 
 
-def with_advice(error: RunError) -> RunError:
-    if needs_cuda(error.details):
+def _with_advice(message: str, details: str) -> str:
+    if needs_cuda(details):
         advice = "it asks for CUDA, and there is none here. `--forecast cuda` runs it on the CPU and predicts the rest"
-    elif "OutOfMemoryError" in error.details or "CUDA error: out of memory" in error.details:
+    elif "OutOfMemoryError" in details or "CUDA error: out of memory" in details:
         advice = "the device ran out of memory. Try a smaller batch, or a device that nothing else is using"
     else:
-        return error
-    return RunError(f"{error}; {advice}", error.details)
+        return message
+    return f"{message}; {advice}"
 
 
 def from_log(message: str, log: str) -> RunError:
     """Like `from_exception`, for a program that has left its traceback in a log."""
     log = re.sub(r"\n+Extension modules: .*", "", log)
-    frames = list(_FRAME.finditer(log))
     if ours := re.search(r"(?:TraceWriteError|MissingFeature): (.*)", log):
         return RunError(ours[1])
-    last = frames[-1] if frames and "most recent call first" not in log else None
-    if last and _is_ours(last["file"], last["function"], log[last.end() :]):
-        return RunError(f"{message}, because {_OUR_FAULT}", log)
-    return with_advice(RunError(message, _FRAME.sub(lambda frame: "" if is_own(frame["file"]) else frame[0], log)))
+    frames = list(_FRAME.finditer(log))
+    # The stack of a crash is printed the other way round, and shows no error of Python's.
+    if frames and "most recent call first" not in log:
+        innermost = frames[-1]
+        if _is_ours(innermost["file"], innermost["function"], log[innermost.end() :]):
+            return RunError(f"{message}, because {_OUR_FAULT}", log)
+    details = _FRAME.sub(_unless_own, log)
+    return RunError(_with_advice(message, details), details)
+
+
+def with_last_line(message: str, details: str) -> str:
+    """Return the message of a failed run with the last line of its details, for a remark that has no room for more."""
+    last_line = details.strip().rpartition("\n")[2][:200]
+    return f"{message} ({last_line})" if last_line else message
+
+
+def _unless_own(frame: re.Match[str]) -> str:
+    return "" if is_own(frame["file"]) else frame[0]
 
 
 def _is_ours(file: str, function: str | None, error: str) -> bool:
@@ -71,6 +88,10 @@ def _is_ours(file: str, function: str | None, error: str) -> bool:
 def _drop_own_frames(report: traceback.TracebackException | None, seen: set[int]) -> None:
     if report is not None and id(report) not in seen:
         seen.add(id(report))
-        report.stack[:] = [f for f in report.stack if not is_own(f.filename) and not f.filename.startswith("<frozen")]
+        report.stack[:] = [frame for frame in report.stack if _is_shown(frame.filename)]
         _drop_own_frames(report.__cause__, seen)
         _drop_own_frames(report.__context__, seen)
+
+
+def _is_shown(file: str) -> bool:
+    return not is_own(file) and not file.startswith("<frozen")

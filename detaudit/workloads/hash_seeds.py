@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
 from detaudit.trace.plan import ChosenSeed, HoldKind, Run
@@ -28,6 +29,17 @@ TRIES_FOR_OTHER_SETS = 12
 _LARGEST_LISTING = 1 << 17
 _MOST_FILES = 100
 _PRINT_HASHES = "print(*map(hash, eval(input())))"
+
+
+class _Score(NamedTuple):
+    """How many sets a seed reorders. The fields are in the order of their importance."""
+
+    urgent_users: int
+    users: int
+    # A tie between two members, as in `max`, comes out otherwise only if those two change places.
+    users_pairs: int
+    urgent: int
+    all: int
 
 
 def with_chosen_seed(run: Run) -> Run:
@@ -57,8 +69,8 @@ def note_listed_sets(store: str, written: Written) -> None:
 
 
 def _is_listed(walk: SetWalk, words: str) -> bool:
-    own = _words_of(" ".join(walk.members))
-    return " " in own and f" {own} " in words
+    members = _words_of(" ".join(walk.members))
+    return " " in members and f" {members} " in words
 
 
 def _words_of(text: str) -> str:
@@ -88,21 +100,30 @@ def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Itera
         return None
     users = [walk for walk in walks if walk.may_show]
     python = (users or walks)[0].python or sys.executable
-    texts = tuple({text for walk in walks for text in walk.members})
-    groups = [[walk for walk in users if walk in urgent], users, urgent, walks]
-    scores: dict[int, list[int]] = {}
+    texts = tuple(set(itertools.chain.from_iterable(walk.members for walk in walks)))
+    all_pairs = sum(_pairs(walk) for walk in users)
+    scores: dict[int, _Score] = {}
     for seed in itertools.islice(seeds, TRIES_FOR_USERS_SETS):
         hashes = _hashes(python, texts, seed)
         if not hashes:
             break
-        scores[seed] = [sum(_begins_otherwise(walk, hashes) for walk in group) for group in groups]
-        # A tie between two members, as in `max`, comes out otherwise only if those two change places.
-        scores[seed].insert(2, sum(_swapped_pairs(walk, hashes) for walk in users))
+        scores[seed] = _Score(
+            urgent_users=_count_reordered([walk for walk in users if walk in urgent], hashes),
+            users=_count_reordered(users, hashes),
+            users_pairs=sum(_swapped_pairs(walk, hashes) for walk in users),
+            urgent=_count_reordered(urgent, hashes),
+            all=_count_reordered(walks, hashes),
+        )
         best = max(scores.values())
-        is_perfect = best[-1] == len(walks) and best[2] == sum(_pairs(walk) for walk in users)
-        if is_perfect or (best[1] == len(users) and len(scores) >= TRIES_FOR_OTHER_SETS):
+        is_perfect = best.all == len(walks) and best.users_pairs == all_pairs
+        is_good_enough = best.users == len(users) and len(scores) >= TRIES_FOR_OTHER_SETS
+        if is_perfect or is_good_enough:
             break
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _count_reordered(walks: Sequence[SetWalk], hashes: dict[str, int]) -> int:
+    return len([walk for walk in walks if _begins_otherwise(walk, hashes)])
 
 
 def _begins_otherwise(walk: SetWalk, hashes: dict[str, int]) -> bool:
@@ -116,7 +137,7 @@ def _begins_otherwise(walk: SetWalk, hashes: dict[str, int]) -> bool:
 
 def _swapped_pairs(walk: SetWalk, hashes: dict[str, int]) -> int:
     slots = [hashes[text] % walk.slots for text in walk.members]
-    return sum(earlier > later for earlier, later in itertools.combinations(slots, 2))
+    return sum(1 for earlier, later in itertools.combinations(slots, 2) if earlier > later)
 
 
 def _pairs(walk: SetWalk) -> int:

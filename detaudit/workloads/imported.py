@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,15 +23,15 @@ from detaudit.workloads.child.job import seed_everything
 from detaudit.workloads.child.worker import record
 from detaudit.workloads.children import hash_seed, how_it_ended
 from detaudit.workloads.live import LiveWorkload
-from detaudit.workloads.workload import FilesOfRun
+from detaudit.workloads.workload import IgnoresFiles
 
 # Setting this to 0 keeps audits through the Python API in the caller's process.
 FRESH_VARIABLE = "DETAUDIT_FRESH"
 POLL_S = 0.05
-_PROGRAM = "import sys; sys.path[:] = {path!r}; from detaudit.workloads.imported import serve; serve({errand!r})"
+_PROGRAM = "import sys; sys.path[:] = {path!r}; from detaudit.workloads.imported import serve; serve({request_file!r})"
 
 
-class Errand(NamedTuple):
+class RunRequest(NamedTuple):
     """What a new interpreter is to do."""
 
     run: Run
@@ -60,33 +60,33 @@ def pack(live: LiveWorkload, folder: Path) -> Path:
     return path
 
 
-class ImportedWorkload:
+class ImportedWorkload(IgnoresFiles):
     """A live workload that is run in a new interpreter each time.
 
     With `carries_state`, the nth run is also the nth in its interpreter, as it was in the caller's process.
     """
 
     fresh = True
-    restores_files = False
-    files = FilesOfRun()
-    written = None
     leftover_state = ""
 
     def __init__(self, live: LiveWorkload, target: Path, timeout: float, *, carries_state: bool = False) -> None:
         self.plan = replace(live.plan, setup=replace(live.plan.setup, in_callers_process=False))
-        self._target, self._timeout, self._carries_state = target, timeout, carries_state
+        self._target = target
+        self._timeout = timeout
+        self._carries_state = carries_state
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
-        errand, log = self._target.with_name("errand.pickle"), self._target.with_name("output.log")
+        request_file = self._target.with_name("request.pickle")
+        log = self._target.with_name("output.log")
         earlier_runs = run.number if self._carries_state else None
-        errand.write_bytes(pickle.dumps(Errand(run, self._target, read_settings(), earlier_runs)))
+        request_file.write_bytes(pickle.dumps(RunRequest(run, self._target, read_settings(), earlier_runs)))
         path = [*map(str, sys.path), os.path.dirname(detaudit.__path__[0])]
         token = os.urandom(8).hex()
         # A module that audits something as it is imported must not start interpreters in its turn.
         variables = {**os.environ, **hash_seed(run.plan), FRESH_VARIABLE: "0", processes.MARKER: token}
         with log.open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM.format(path=path, errand=str(errand))],
+                [sys.executable, "-c", _PROGRAM.format(path=path, request_file=str(request_file))],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -111,36 +111,30 @@ class ImportedWorkload:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(POLL_S)
 
-    def is_warm(self) -> bool:
-        return False
-
-    def rewind(self, keep: Collection[str] = ()) -> None:
-        """Do nothing: as in the caller's process, files are not followed."""
-
 
 def serve(path: str) -> None:
-    """Make the run that the `Errand` in this file describes, and exit. This is a new interpreter's entry point."""
-    errand: Errand = pickle.loads(Path(path).read_bytes())
-    run = errand.run
+    """Make the run that the `RunRequest` in this file describes, and exit. This is a new interpreter's entry point."""
+    request: RunRequest = pickle.loads(Path(path).read_bytes())
+    run = request.run
 
     def load() -> LiveWorkload:
         # The global generators count as given, as they do in the caller's process.
         seed_everything(0)
-        with errand.target.open("rb") as file:
+        with request.target.open("rb") as file:
             live: LiveWorkload = pickle.load(file)
-        write_settings(errand.settings)
+        write_settings(request.settings)
         seed_everything(0)
         return live
 
     def load_and_perform(recorder: Recorder) -> None:
         load().perform(run.plan, recorder)
 
-    if errand.earlier_runs is None:
+    if request.earlier_runs is None:
         record(run, load_and_perform)
     else:
         live = load()
-        for _ in range(errand.earlier_runs):
-            folder = tempfile.mkdtemp(dir=errand.target.parent)
+        for _ in range(request.earlier_runs):
+            folder = tempfile.mkdtemp(dir=request.target.parent)
             live.run(Run(plan=run.plan, folder=folder, store=folder))
         live.run(run)
     # A thread that the target has left running must not keep the audit waiting.

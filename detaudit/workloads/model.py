@@ -33,21 +33,23 @@ class ModelWorkload:
     ) -> None:
         source, _ = split_target(spec["model"])
         self.fresh = fresh
-        self.plan = Plan(setup=Setup(user_paths=(source,) if source.endswith(".py") else ()))
-        self._spec, self._folder, self._notice = spec, folder, notice
+        user_paths = (source,) if source.endswith(".py") else ()
+        self.plan = Plan(setup=Setup(user_paths=user_paths))
+        self._spec = spec
+        self._folder = folder
+        self._notice = notice
         self._worker: ModelProcess | None = None
         self.uploads = Uploads(folder, allowed=bool(spec.get("allow_uploads")))
         self.restores_files = policy.restores
         self._latest_plan = self.plan
-        self.footprint = Footprint(folder, Path.cwd(), policy, self.plan.setup.user_paths, notice)
+        self.footprint = Footprint(folder, Path.cwd(), policy, user_paths, notice)
 
     @property
     def files(self) -> FilesOfRun:
         return FilesOfRun() if self._worker else self.footprint.latest
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
-        stays = isinstance(run.plan.kind, OneProcessRun) and run.number > 0
-        if self._worker and not stays and (self.fresh or run.plan.fresh or self.footprint.has_changes()):
+        if self._worker and self._needs_new_process(run):
             self._end_worker()
             self.footprint.rewind()
         self._latest_plan = run.plan
@@ -64,12 +66,19 @@ class ModelWorkload:
         except DetauditError as error:
             self._end_worker(patient=False)
             self.footprint.check_failed(f"{error} {getattr(error, 'details', '')}")
-            if isinstance(error, RunError) and (full := self.footprint.full_disk()):
-                raise RunError(f"{error}, and {full}", error.details) from None
+            if not isinstance(error, RunError):
+                raise
+            if full_disk := self.footprint.full_disk():
+                raise RunError(f"{error}, and {full_disk}", error.details) from None
             raise
         except BaseException:
             self._end_worker(patient=False)
             raise
+
+    def _needs_new_process(self, run: Run) -> bool:
+        if isinstance(run.plan.kind, OneProcessRun) and run.number > 0:
+            return False
+        return self.fresh or run.plan.fresh or self.footprint.has_changes()
 
     def is_warm(self) -> bool:
         return self.footprint.is_warm()
@@ -86,9 +95,10 @@ class ModelWorkload:
 
     def _end_worker(self, *, patient: bool = True) -> None:
         """End the child process. If `patient` and its files will be kept, let it finish its saves first."""
-        worker, self._worker = self._worker, None
+        worker = self._worker
         if worker is None:
             return
+        self._worker = None
         policy = self.footprint.policy
         files_are_wanted = not policy.restores or policy.outputs
         try:

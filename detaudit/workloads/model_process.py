@@ -36,13 +36,15 @@ class ModelProcess:
     def __init__(
         self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], footprint: Footprint
     ) -> None:
-        self._stacks, self._notice, self._footprint = folder / "stack.txt", notice, footprint
-        self._connection, theirs = Pipe()
-        with theirs:
+        self._stacks = folder / "stack.txt"
+        self._notice = notice
+        self._footprint = footprint
+        self._connection, childs_end = Pipe()
+        with childs_end:
             root = os.path.dirname(detaudit.__path__[0])
-            program = _PROGRAM.format(root=root, descriptor=theirs.fileno(), stacks=str(self._stacks))
+            program = _PROGRAM.format(root=root, descriptor=childs_end.fileno(), stacks=str(self._stacks))
             command = [sys.executable, "-c", program]
-            self._child = footprint.start(command, folder / "output.log", variables, descriptors=[theirs.fileno()])
+            self._child = footprint.start(command, folder / "output.log", variables, descriptors=[childs_end.fileno()])
         self._ready = False
         self._meanwhile: Callable[[], None] = lambda: None
 
@@ -63,8 +65,10 @@ class ModelProcess:
         self._connection.close()
 
     def _await(self, stage: Stage, activity: str, timeout: float | None) -> None:
-        started, may_be_script = time.monotonic(), stage is Stage.LOADED
-        while (reply := self._receive(activity)) is None:
+        started = time.monotonic()
+        may_be_script = stage is Stage.LOADED
+        reply = self._receive(activity)
+        while reply is None:
             self._meanwhile()
             waited = time.monotonic() - started
             if timeout is not None and waited > timeout:
@@ -73,6 +77,7 @@ class ModelProcess:
             if may_be_script and waited > SLOW_LOAD_S:
                 may_be_script = False
                 self._notice(f"still loading after {SLOW_LOAD_S:g} s{self._whereabouts()}. {_SCRIPT_HINT}")
+            reply = self._receive(activity)
         if not isinstance(reply, Stage):
             raise reply
 
@@ -97,5 +102,7 @@ class ModelProcess:
         time.sleep(POLL_S)
         text = self._stacks.read_bytes()[before:].decode("unicode_escape")
         frames = Frames()
-        lines = [(file, line) for file, line in re.findall(r'File "(.*)", line (\d+)', text) if frames.is_user(file)]
-        return f", at {lines[0][0]}:{lines[0][1]}" if lines else ""
+        for file, line in re.findall(r'File "(.*)", line (\d+)', text):
+            if frames.is_user(file):
+                return f", at {file}:{line}"
+        return ""

@@ -23,16 +23,18 @@ from detaudit.spec.model import Spec
 from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
 from detaudit.trace.plan import AllowedOutput, CompareRun, Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.trace.reader import open_run, was_stopped
+from detaudit.trace.sides import Variant
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
 from detaudit.workloads.footprint import FilePolicy, Footprint
 from detaudit.workloads.standard_input import StandardInput
-from detaudit.workloads.unrecorded import Lookout
+from detaudit.workloads.unrecorded import UnrecordedFinder
 from detaudit.workloads.uploads import Uploads
 from detaudit.workloads.workload import FilesOfRun
+from detaudit.written.appends import EarlierEnds
 from detaudit.written.files import FirstFiles, as_it_lies
 from detaudit.written.lines import read_output
-from detaudit.written.record import Written
+from detaudit.written.record import LeftFile, Written
 
 # This is hardly longer than Python takes to start.
 POLL_S = 0.03
@@ -52,22 +54,21 @@ class ScriptWorkload:
         node: str | None = None,
         notice: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._folder, self._cwd, self._timeout, self._node = folder, spec.folder, spec.timeout, node or ""
-        self._command, own = _command(list(spec.script or ()), spec.folder or Path.cwd())
-        self._variant_command = self._command
-        if (variant := spec.variant) and variant.key == "script":
-            self._variant_command, more = _command(list(variant.value), spec.folder or Path.cwd())
-            own += more
-        elif variant and variant.key == "python":
-            self._variant_command = [variant.value, *self._command[1:]]
-        elif variant and variant.key == "args":
-            self._variant_command = [*self._command, *variant.value]
+        self._folder = folder
+        self._cwd = spec.folder
+        self._timeout = spec.timeout
+        self._node = node or ""
+        working_folder = spec.folder or Path.cwd()
+        self._command, user_paths = _command(list(spec.script or ()), working_folder)
+        self._variant_command, variant_paths = _variant_command(spec.variant, self._command, working_folder)
+        user_paths += variant_paths
+        allowed_output = [AllowedOutput(entry.output, entry.text) for entry in spec.allow if entry.is_for_output]
         setup = Setup(
             workload=WorkloadKind.SCRIPT,
-            user_paths=own,
+            user_paths=user_paths,
             steps=spec.steps,
             step_on=spec.step_on,
-            allowed_output=tuple(AllowedOutput(each.output, each.text) for each in spec.allow if each.is_for_output),
+            allowed_output=tuple(allowed_output),
         )
         self.plan = Plan(setup=setup, depth=Depth.OPS, provoke=True)
         self.uploads = Uploads(folder, allowed=spec.allow_uploads)
@@ -75,12 +76,16 @@ class ScriptWorkload:
         self.log = folder / "output.log"
         self.restores_files = policy.restores
         self.written: Written | None = None
-        self._first_files = FirstFiles(DEFAULT_LIMIT if policy.limit is None else policy.limit)
+        limit = DEFAULT_LIMIT if policy.limit is None else policy.limit
+        self._first_files = FirstFiles(limit)
+        # A run has added to each of these files, after an earlier run had begun it.
+        self._appended_files: set[str] = set()
         # These are the failing exit statuses that the program has chosen itself, after a first run that ended with 0.
         self._statuses: set[int] = set()
         self._stdin = StandardInput()
-        self._footprint_in = partial(Footprint, working_folder=spec.folder or Path.cwd(), user_paths=own, notice=notice)
-        self.footprint = self._lasting_footprint = self._footprint_in(folder, policy=policy)
+        self._footprint_in = partial(Footprint, working_folder=working_folder, user_paths=user_paths, notice=notice)
+        self._lasting_footprint = self._footprint_in(folder, policy=policy)
+        self.footprint = self._lasting_footprint
 
     @property
     def files(self) -> FilesOfRun:
@@ -111,13 +116,42 @@ class ScriptWorkload:
         self.footprint = self._footprint_in(Path(tempfile.mkdtemp(dir=self._folder)), policy=policy)
         self.footprint.set_aside(lasting.unused_creations())
 
+    @property
+    def _is_in_replay(self) -> bool:
+        return self.footprint is not self._lasting_footprint
+
     def _end_replay(self) -> None:
-        if self.footprint is not self._lasting_footprint:
+        if self._is_in_replay:
             self.footprint.close()
             self.footprint = self._lasting_footprint
 
     def _run(self, run: Run, meanwhile: Callable[[], None], stdin: int) -> None:
         began = time.time()
+        left_before = self.written.files.keys() if self.written else ()
+        earlier_ends = EarlierEnds(self._appended_files.union(left_before))
+        child = self._start(run, stdin)
+        full_disk = ""
+        try:
+            status = self._wait(child, run, meanwhile) or 0
+        finally:
+            with uninterrupted():
+                child.end()
+                self.footprint.finish(run.plan)
+                if child.process.returncode:
+                    full_disk = self.footprint.full_disk(run.folder)
+        self.footprint.check()
+        # What a program does once it has been stopped is not its own fault.
+        if was_stopped(Path(run.folder)):
+            status = 0
+        if status:
+            self._raise_unless_result(status, run, child.tail(), full_disk)
+        if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
+            raise RunError("the recorder could not start; the program needs Python 3.10+ and xxhash", child.tail())
+        written = self._printed_by(run, child, status, began)
+        written.files = self._files_left_by(run, earlier_ends)
+        self.written = written
+
+    def _start(self, run: Run, stdin: int) -> Child:
         plan_file = self._folder / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(run))
         variant = run.plan.setup.variant
@@ -133,67 +167,88 @@ class ScriptWorkload:
             "PYTHONPATH": search_path,
             **hash_seed(run.plan),
         }
+        own_folders = [run.folder, run.store, str(self._folder)]
         try:
-            own = [run.folder, run.store, str(self._folder)]
-            child = self.footprint.start(command, self.log, variables, own=own, folder=self._cwd, stdin=stdin)
+            return self.footprint.start(command, self.log, variables, own=own_folders, folder=self._cwd, stdin=stdin)
         except OSError as error:
             if error.errno in FULL:
                 raise
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
-        try:
-            status = self._wait(child, run, meanwhile)
-        finally:
-            with uninterrupted():
-                child.end()
-                self.footprint.finish(run.plan)
-                full = self.footprint.full_disk(run.folder) if child.process.returncode else ""
-        self.footprint.check()
-        # What a program does once it has been stopped is not its own fault.
-        status = 0 if was_stopped(Path(run.folder)) else status or 0
-        # A status without a traceback or a full disk is taken as the program's own choice. If a plain repeat of the
-        # first run ends with one, it is a result to compare, and no failure.
-        is_chosen = status > 0 and not full and "Traceback" not in child.tail()
-        is_plain_repeat = run.number > 0 and isinstance(run.plan.kind, CompareRun) and not run.plan.holds
-        if is_chosen and is_plain_repeat and not run.clock_from and not self.is_warm():
-            self._statuses.add(status)
-        if status and not (is_chosen and status in self._statuses):
-            self.footprint.check_failed(child.tail())
-            ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
-            raise RunError(f"{ending}, and {full}", child.tail()) if full else from_log(ending, child.tail())
-        if not open_run(Path(run.folder)) and "Error in sitecustomize" in child.tail():
-            raise RunError("the recorder could not start; the program needs Python 3.10+ and xxhash", child.tail())
-        self.written = self._written_by(run, child, status, began)
 
-    def _written_by(self, run: Run, child: Child, status: int, began: float) -> Written:
-        """Collect what the run printed and wrote, with the ids and names in it that differ in each run."""
+    def _raise_unless_result(self, status: int, run: Run, output: str, full_disk: str) -> None:
+        """Raise RunError for an exit status other than 0, unless it is a result to compare.
+
+        A status without a traceback or a full disk is taken as the program's own choice. It is a result once a plain
+        repeat of the first run has ended with it.
+        """
+        is_chosen = status > 0 and not full_disk and "Traceback" not in output
+        if is_chosen and self._is_plain_repeat(run):
+            self._statuses.add(status)
+        if is_chosen and status in self._statuses:
+            return
+        self.footprint.check_failed(output)
+        ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
+        if full_disk:
+            raise RunError(f"{ending}, and {full_disk}", output)
+        raise from_log(ending, output)
+
+    def _is_plain_repeat(self, run: Run) -> bool:
+        if not run.number or not isinstance(run.plan.kind, CompareRun):
+            return False
+        return not (run.plan.holds or run.clock_from or self.is_warm())
+
+    def _printed_by(self, run: Run, child: Child, status: int, began: float) -> Written:
+        """Collect what the run printed and how it ended, with the ids and names that differ in each run."""
         written = Written(status=status, spans=[(began, time.time())], filled_cache=self.footprint.has_filled_cache())
         written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
         written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
         # Experiment trackers are sent to this folder, and print its name.
         written.labels.add(f"{self._folder}/")
         read_output(self.log, written)
+        return written
+
+    def _files_left_by(self, run: Run, earlier_ends: EarlierEnds) -> dict[str, LeftFile]:
+        """Describe the files that the run has changed. Those of a round's first run are kept in its store."""
         is_kept = bool(run.clock_to) and not self.footprint.policy.is_recording
         if is_kept:
             self._first_files.run_begins()
+        files = {}
         for number, (path, is_new, is_whole) in enumerate(self.footprint.left_by_run()):
             left = as_it_lies(path)
-            if left and left.content and is_kept:
+            if left is None:
+                continue
+            if left.content and is_kept:
                 left = self._first_files.keep(path, Path(run.store, "files", str(number)), is_new=is_new)
-            if left:
-                written.files[path] = left._replace(is_whole=is_whole, appended_at=self.footprint.appended_at(path))
-        return written
+            files[path] = self._with_earlier_part(path, left._replace(is_whole=is_whole), earlier_ends)
+        self._appended_files.update(path for path, left in files.items() if not left.is_whole)
+        return files
+
+    def _with_earlier_part(self, path: str, left: LeftFile, earlier_ends: EarlierEnds) -> LeftFile:
+        """Add to a file's description how much of it an earlier run has written."""
+        if not left.is_whole:
+            return left._replace(
+                appended_at=self.footprint.appended_at(path), earlier_size=earlier_ends.appended_at(path)
+            )
+        # The temporary footprint of a replay knows of no earlier run, and so takes every file for whole.
+        if not self._is_in_replay or path not in self._appended_files:
+            return left
+        earlier_size = earlier_ends.appended_at(path)
+        if not earlier_size:
+            return left
+        appended_at = 0 if path in self._lasting_footprint.latest.found else earlier_size
+        return left._replace(is_whole=False, appended_at=appended_at, earlier_size=earlier_size)
 
     def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
-        lookout = Lookout(child.process.pid, run.folder)
+        finder = UnrecordedFinder(child.process.pid, run.folder)
         while child.process.returncode is None and not self.footprint.is_stopped():
             if time.monotonic() > deadline:
                 hint = "" if run.plan.setup.steps else "; `--steps K` stops a long program after K steps"
                 raise RunError(f"run {run.number + 1} took over {self._timeout:g} s{hint}", child.tail())
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(POLL_S)
-            lookout.look()
+            finder.look()
             if child.process.returncode is None:
                 meanwhile()
             self.footprint.tell()
@@ -206,18 +261,27 @@ class ScriptWorkload:
         self.footprint.close()
 
 
+def _variant_command(variant: Variant | None, command: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
+    """Return the command of the variant's runs, and any further paths that count as the user's code."""
+    if variant is None:
+        return command, ()
+    if variant.key == "script":
+        return _command(list(variant.value), cwd)
+    if variant.key == "python":
+        return [variant.value, *command[1:]], ()
+    if variant.key == "args":
+        return [*command, *variant.value], ()
+    return command, ()
+
+
 def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
     """Return the command to run, and the paths that count as the user's code even if they are installed."""
     program = words[0]
     if program == "-m":
-        package = importlib.machinery.PathFinder.find_spec(words[1].partition(".")[0], [str(cwd), *sys.path])
-        if package is None and words[1].partition(".")[0] not in sys.modules and not _is_importable(words[1]):
-            raise UsageError(f"no module named `{words[1]}` in {cwd} or among the installed packages")
-        places = [f"{place}{os.sep}" for place in package.submodule_search_locations or ()] if package else []
-        own = places or ([package.origin] if package and package.origin else [])
-        return [sys.executable, *words], () if words[1].startswith("torch.") else tuple(own)
+        return [sys.executable, *words], _paths_of_module(words[1], cwd)
     path = cwd / program
-    if program.endswith(".py") or (path.exists() and not (path.is_file() and os.access(path, os.X_OK))):
+    is_executable = path.is_file() and os.access(path, os.X_OK)
+    if program.endswith(".py") or (path.exists() and not is_executable):
         if not os.access(path, os.R_OK):
             raise UsageError(f"cannot read {program}: no such file, or no permission")
         return [sys.executable, *words], (str(path.absolute()),)
@@ -229,6 +293,19 @@ def _command(words: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:
     return [found, *words[1:]], ()
 
 
-def _is_importable(module: str) -> bool:
+def _paths_of_module(module: str, cwd: Path) -> tuple[str, ...]:
+    """Return the paths of the package that `-m` names. Torch's launchers are not the user's code."""
+    name = module.partition(".")[0]
+    package = importlib.machinery.PathFinder.find_spec(name, [str(cwd), *sys.path])
+    if package is None and not _is_importable(name):
+        raise UsageError(f"no module named `{module}` in {cwd} or among the installed packages")
+    if package is None or module.startswith("torch."):
+        return ()
+    if package.submodule_search_locations:
+        return tuple(f"{folder}{os.sep}" for folder in package.submodule_search_locations)
+    return (package.origin,) if package.origin else ()
+
+
+def _is_importable(name: str) -> bool:
     """Return whether any finder knows the module. Editable installs have finders of their own."""
-    return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)
+    return name in sys.modules or any(finder.find_spec(name, None) for finder in sys.meta_path)

@@ -67,7 +67,10 @@ class StandardInput:
             while given < len(self._taken) and not ended.is_set():
                 if select.select([], [pipe], [], _POLL_S)[1]:
                     given += os.write(pipe, self._taken[given : given + _CHUNK])
-            while _wait_until_read(pipe, ended) and (chunk := self._peek(ended)):
+            while _wait_until_read(pipe, ended):
+                chunk = self._peek(ended)
+                if not chunk:
+                    break
                 size = os.write(pipe, chunk)
                 _wait_until_read(pipe, ended)
                 self._taken += os.read(_STDIN, size - _unread(pipe))

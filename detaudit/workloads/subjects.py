@@ -34,7 +34,9 @@ class Function(nn.Module):
 
     def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module]) -> None:
         super().__init__()
-        inner = {id(child) for module in modules for child in module.children()}
+        inner: set[int] = set()
+        for module in modules:
+            inner.update(map(id, module.children()))
         self.uses = nn.ModuleList(module for module in modules if id(module) not in inner)
         self.forward = function
 
@@ -74,7 +76,8 @@ def _first_calls(function: Callable[[], object]) -> list[Subject]:
     def around(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not running and id(module) not in calls:
             own_args, own_kwargs = rebuild((args, kwargs), lambda tensor: tensor.detach().clone())
-            calls[id(module)] = Subject(module, own_args, own_kwargs, None if torch.is_grad_enabled() else "forward")
+            loop = None if torch.is_grad_enabled() else "forward"
+            calls[id(module)] = Subject(module, own_args, own_kwargs, loop)
         running.append(module)
         try:
             return original(module, *args, **kwargs)

@@ -22,7 +22,7 @@ _STACK = 25
 _Program = tuple[bytes, bytes]
 
 
-class Lookout:
+class UnrecordedFinder:
     """Finds a run's processes by parent and session, since one may have been given an empty environment."""
 
     def __init__(self, root: int, folder: str) -> None:
@@ -39,7 +39,10 @@ class Lookout:
         self._others &= running
         for pid in sorted(running - self._ours - self._others):
             with suppress(OSError, IndexError):
-                (self._ours if self._is_ours(pid) else self._others).add(pid)
+                if self._is_ours(pid):
+                    self._ours.add(pid)
+                else:
+                    self._others.add(pid)
         self._ours &= running
         for pid in self._ours:
             with suppress(OSError, IndexError):
@@ -47,7 +50,8 @@ class Lookout:
 
     def _is_ours(self, pid: int) -> bool:
         status = _status(pid)
-        parent, session = int(status[_PARENT]), int(status[_SESSION])
+        parent = int(status[_PARENT])
+        session = int(status[_SESSION])
         # A daemon leaves its session and loses its parent, and the auditor adopts it.
         is_adopted = parent == os.getpid() and session != os.getsid(0)
         return parent in self._ours or session == self._root or is_adopted

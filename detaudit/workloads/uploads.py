@@ -27,12 +27,12 @@ class Uploads:
         # A variant may resume what the first side has logged. Any other run starts with empty stores.
         if not is_variant:
             shutil.rmtree(stores, ignore_errors=True)
-        is_wandb_disabled = os.environ.get("WANDB_MODE") == "disabled"
+        wandb_mode = "disabled" if os.environ.get("WANDB_MODE") == "disabled" else "offline"
         return {
             UPLOADS_VARIABLE: str(self._folder),
             "PYTHONPATH": with_startup(os.environ.get("PYTHONPATH", "")),
             # These also reach a Python that starts without the hooks.
-            "WANDB_MODE": "disabled" if is_wandb_disabled else "offline",
+            "WANDB_MODE": wandb_mode,
             "WANDB_DATA_DIR": str(stores / "wandb"),
             "COMET_START_ONLINE": "0",
         }

@@ -29,15 +29,18 @@ class FilesOfRun(NamedTuple):
 class Workload(Protocol):
     """Anything that can be run again from the start."""
 
-    # This is true if each run has an interpreter of its own.
-    fresh: bool
     # This is the plan that all of its runs are derived from.
     plan: Plan
     # This is a remark for the report, for when state from an earlier run may be the cause.
     leftover_state: str
 
     @property
-    def restores_files(self) -> bool: ...
+    def fresh(self) -> bool:
+        """Whether each run has an interpreter of its own."""
+
+    @property
+    def restores_files(self) -> bool:
+        """Whether `rewind` puts the files back."""
 
     @property
     def files(self) -> FilesOfRun:
@@ -55,3 +58,17 @@ class Workload(Protocol):
 
     def run(self, run: Run, meanwhile: Callable[[], None] = ...) -> None:
         """Leave traces in `run.folder`, or raise RunError. Call `meanwhile` often; if that raises, end the run."""
+
+
+class IgnoresFiles:
+    """The part of the `Workload` interface that is about files, for a workload whose files are not followed."""
+
+    restores_files = False
+    files = FilesOfRun()
+    written = None
+
+    def rewind(self, keep: Collection[str] = ()) -> None:
+        """Do nothing, since no change to a file is known."""
+
+    def is_warm(self) -> bool:
+        return False

@@ -14,12 +14,15 @@ def shown_safely(first: FilePart | None, second: FilePart | None) -> tuple[str, 
 
     The values are replaced first, since `shown_pair` cuts a text and could leave a part of one.
     """
-    return shown_pair(*(part and _masked(part) for part in (first, second)))
+    return shown_pair(_masked(first), _masked(second))
 
 
-def _masked(part: FilePart) -> FilePart:
-    value = _without_environment(part.value) if isinstance(part.value, str) else part.value
-    return FilePart(_without_environment(part.name), value)
+def _masked(part: FilePart | None) -> FilePart | None:
+    if part is None:
+        return None
+    if isinstance(part.value, str):
+        part = part._replace(value=_without_environment(part.value))
+    return part._replace(name=_without_environment(part.name))
 
 
 def _without_environment(text: str) -> str:

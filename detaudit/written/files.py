@@ -59,9 +59,10 @@ class FirstFiles:
 
     def part_from(self, paths: Collection[str]) -> None:
         """Turn the hard links to these files into copies, since they stay for another run that may write to them."""
-        for place in filter(None, (self._links.pop(path, None) for path in paths)):
+        for path in paths:
+            place = self._links.pop(path, None)
             # The link is gone if its round has been discarded.
-            if place.exists():
+            if place and place.exists():
                 draft = place.with_suffix(".copy")
                 shutil.copyfile(place, draft)
                 os.replace(draft, place)

@@ -39,12 +39,15 @@ class Labels:
     """
 
     def __init__(self, *runs: Written) -> None:
-        made_up = {label for run in runs for label in run.labels}
         self._runs = runs
-        self._spans = [span for run in runs for span in run.spans]
-        self._numbers = {each for each in made_up if each.isdigit()}
-        self._temporary = {each for each in made_up - self._numbers if _TEMPORARY.findall(each) == [each]}
-        self._uuids = {each[:_OF_A_UUID]: each for each in made_up if _UUID.fullmatch(each)}
+        self._spans: list[tuple[float, float]] = []
+        made_up: set[str] = set()
+        for run in runs:
+            self._spans += run.spans
+            made_up |= run.labels
+        self._numbers = {label for label in made_up if label.isdigit()}
+        self._temporary = {label for label in made_up - self._numbers if _TEMPORARY.findall(label) == [label]}
+        self._uuids = {label[:_OF_A_UUID]: label for label in made_up if _UUID.fullmatch(label)}
         self._others = made_up - self._numbers - self._temporary - set(self._uuids.values())
 
     def are_equal(self, first: str, second: str) -> bool:
@@ -56,9 +59,14 @@ class Labels:
             return True
         if self.out_of(first) != self.out_of(second):
             return False
-        ours, theirs = (_DIGITS.findall(self._without_names(text)) for text in (first, second))
-        unequal = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b and a in self._numbers]
-        return all(a in self._runs[0].labels and b in self._runs[-1].labels for a, b in unequal)
+        first_numbers = _DIGITS.findall(self._without_names(first))
+        second_numbers = _DIGITS.findall(self._without_names(second))
+        for ours, theirs in zip(first_numbers, second_numbers, strict=False):
+            if ours == theirs or ours not in self._numbers:
+                continue
+            if ours not in self._runs[0].labels or theirs not in self._runs[-1].labels:
+                return False
+        return True
 
     def out_of(self, text: str) -> str:
         """Return the text with `MARK` in place of each label."""
@@ -66,13 +74,15 @@ class Labels:
 
     def _without_names(self, text: str) -> str:
         """Replace every label except those that are plain numbers, such as process ids."""
-        for start in self._uuids.keys() & _HEX.findall(text) if self._uuids else ():
-            whole = self._uuids[start]
-            text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
+        if self._uuids:
+            for start in self._uuids.keys() & _HEX.findall(text):
+                whole = self._uuids[start]
+                text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
         if self._others:
             text = self._of_others.sub(MARK, text)
-        for name in self._temporary.intersection(_TEMPORARY.findall(text)) if self._temporary else ():
-            text = text.replace(name, MARK)
+        if self._temporary:
+            for name in self._temporary.intersection(_TEMPORARY.findall(text)):
+                text = text.replace(name, MARK)
         text = _TIME_OF_DAY.sub(self._unless_another_time, text)
         text = _SECONDS.sub(self._unless_another_moment, text)
         return _MADE_UP_BY_LIBRARIES.sub(MARK, text)
@@ -80,15 +90,19 @@ class Labels:
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
         """A pattern for the remaining labels. A folder stands for every path inside it."""
-        longest_first = sorted(self._others, key=len, reverse=True)
-        return re.compile("|".join(re.escape(each) + r"[\w./-]*" * each.endswith("/") for each in longest_first))
+        patterns = []
+        for label in sorted(self._others, key=len, reverse=True):
+            rest_of_path = r"[\w./-]*" if label.endswith("/") else ""
+            patterns.append(re.escape(label) + rest_of_path)
+        return re.compile("|".join(patterns))
 
     def _unless_another_number(self, found: re.Match[str]) -> str:
         return MARK if found[0] in self._numbers else found[0]
 
     def _unless_another_moment(self, found: re.Match[str]) -> str:
         """Replace a number of seconds since 1970, such as a file's time, if it falls within a run."""
-        return MARK if any(int(began) <= int(found[1]) <= ended for began, ended in self._spans) else found[0]
+        is_within_a_run = any(int(began) <= int(found[1]) <= ended for began, ended in self._spans)
+        return MARK if is_within_a_run else found[0]
 
     def _unless_another_time(self, found: re.Match[str]) -> str:
         """Replace a time of day if it falls within a run, in UTC or in local time.

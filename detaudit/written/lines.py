@@ -31,10 +31,10 @@ def read_output(log: Path, written: Written) -> None:
             written.clock_read_at = fields[0]
         elif tag == Tag.SITE:
             sites[pid, fields[0]] = _site(*fields[1:])
-        elif tag == Tag.TEXT and (site := sites.get((pid, fields[1]))):
-            thread, _, step, _, text = fields
-            piece = PrintedLine(pid, thread, site, step, text)
-            written.lines += _finished_by(piece, unfinished)
+        elif tag == Tag.TEXT:
+            thread, site_number, step, _, text = fields
+            if site := sites.get((pid, site_number)):
+                written.lines += _finished_by(PrintedLine(pid, thread, site, step, text), unfinished)
     written.lines += unfinished.values()
     data = log.read_bytes()
     written.has_one_native_writer = lone_programs.printed == len(data)
@@ -70,10 +70,9 @@ class _LonePrograms:
 
 
 def _site(stream: str, phase: str, is_pooled: bool, frames: list[list[Any]]) -> Site:
-    stack = (
-        Frame(file=file, line=line, function=function, source=source, user=user)
-        for file, line, function, source, user in frames
-    )
+    stack = []
+    for file, line, function, source, user in frames:
+        stack.append(Frame(file=file, line=line, function=function, source=source, user=user))
     return Site(kind=Kind.PRINTED, op=stream, phase=Phase(phase), pooled=is_pooled, stack=tuple(stack))
 
 
@@ -86,6 +85,7 @@ def _finished_by(piece: PrintedLine, unfinished: dict[tuple[int, int, str], Prin
     for number, end in enumerate(_LINE_END.finditer(piece.text)):
         is_drawn_over = end[0] == "\r" and not piece.text.startswith("\n", end.end())
         lines[number] = lines[number]._replace(is_drawn_over=is_drawn_over)
-    if (rest := lines.pop()).text:
+    rest = lines.pop()
+    if rest.text:
         unfinished[writer] = rest
     return [line for line in lines if line.text]

@@ -25,6 +25,11 @@ class PrintedLine(NamedTuple):
     is_drawn_over: bool = False
 
     @property
+    def is_from_main_thread(self) -> bool:
+        """Whether the main thread of a recorded process has printed it, and not as a pool's worker."""
+        return bool(self.pid) and not self.thread and not self.site.pooled
+
+    @property
     def is_animation(self) -> bool:
         """Whether a thread has drawn it in place of another. Such a thread waits by a timer that is not replayed."""
         return bool(self.thread) and (self.is_drawn_over or _ERASE_LINE in self.text)
@@ -41,6 +46,8 @@ class LeftFile(NamedTuple):
     is_whole: bool = True
     # In such a file, this run's part begins at this offset. It is 0 if the run has looked at the earlier part.
     appended_at: int = 0
+    # Such a file still begins with this many bytes of an earlier run's, whether or not this run has looked at them.
+    earlier_size: int = 0
     # A recorded run had finished the file before it first read the clock.
     is_before_clock: bool = False
     # A hash stands in for the content if the file could not be kept, or if its run is a recording.

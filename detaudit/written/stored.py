@@ -5,7 +5,6 @@ A recording holds hashes and the lines of code that printed, but none of the pri
 
 import dataclasses
 import json
-import shutil
 import tempfile
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from detaudit.disk.stamps import stamp
 from detaudit.files import shown_path, write_atomically
 from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Kind, Site
-from detaudit.written.appends import EarlierEnds
+from detaudit.written.appends import EarlierEnds, copy_from
 from detaudit.written.labels import Labels
 from detaudit.written.record import LeftFile, PrintedLine, Written
 
@@ -38,29 +37,35 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
     fields = {
         "lines_before_clock": written.lines_before_clock,
         "spans": written.spans,
-        "sites": [_fields_of(site) for site in sites],
-        "lines": [
-            [line.pid, line.thread, sites[line.site], line.step, _hash(line.text), _hash(labels.out_of(line.text))]
-            for line in written.lines
-        ],
+        "sites": [_fields_of_site(site) for site in sites],
+        "lines": [_fields_of_line(line, sites[line.site], labels) for line in written.lines],
         "animations": [number for number, line in enumerate(written.lines) if line.is_animation],
         "has_one_native_writer": written.has_one_native_writer,
-        "files": [
-            {
-                "name": shown_path(name),
-                "unlabelled": labels.out_of(shown_path(name)),
-                "before_clock": stamp(name).modified / 1e9 + _FILE_TICK_S < written.clock_read_at
-                and bool(left.content),
-                "hashes": _hashes_of(left, ends.appended_at(name), labels),
-            }
-            for name, left in written.files.items()
-        ],
+        "files": [_fields_of_file(name, written, ends, labels) for name in written.files],
     }
     write_atomically(path, json.dumps(fields, separators=(",", ":")) + "\n")
 
 
+def _fields_of_line(line: PrintedLine, site: int, labels: Labels) -> list[object]:
+    return [line.pid, line.thread, site, line.step, _hash(line.text), _hash(labels.out_of(line.text))]
+
+
+def _fields_of_file(name: str, written: Written, ends: EarlierEnds, labels: Labels) -> dict[str, object]:
+    left = written.files[name]
+    finished_at = stamp(name).modified / 1e9 + _FILE_TICK_S
+    return {
+        "name": shown_path(name),
+        "unlabelled": labels.out_of(shown_path(name)),
+        "before_clock": finished_at < written.clock_read_at and bool(left.content),
+        "hashes": _hashes_of(left, ends.appended_at(name), labels),
+    }
+
+
 def spans_in(paths: list[Path]) -> list[tuple[float, float]]:
-    return [(began, ended) for path in paths for began, ended in json.loads(path.read_bytes())["spans"]]
+    spans = []
+    for node in _read(paths):
+        spans += [(began, ended) for began, ended in node["spans"]]
+    return spans
 
 
 def load_pair(first: list[Path], second: list[Path]) -> tuple[Written, Written]:
@@ -69,17 +74,24 @@ def load_pair(first: list[Path], second: list[Path]) -> tuple[Written, Written]:
     Hashes take the place of text. A plain hash is used if both recordings have it, and otherwise the one without
     labels.
     """
-    stored = [[json.loads(path.read_bytes()) for path in paths] for paths in (first, second)]
-    plain = [{each for node in nodes for each in _plain_values(node)} for nodes in stored]
-    common = plain[0] & plain[1]
-    return _loaded(stored[0], common), _loaded(stored[1], common)
+    first_nodes = _read(first)
+    second_nodes = _read(second)
+    common = set(_plain_values(first_nodes)) & set(_plain_values(second_nodes))
+    return _loaded(first_nodes, common), _loaded(second_nodes, common)
 
 
-def _plain_values(node: dict[str, Any]) -> Iterator[Hashable]:
-    yield from (line[4] for line in node["lines"])
-    for file in node["files"]:
-        yield file["name"]
-        yield from ((file["unlabelled"], each) for each in file["hashes"])
+def _read(paths: list[Path]) -> list[dict[str, Any]]:
+    return [json.loads(path.read_bytes()) for path in paths]
+
+
+def _plain_values(nodes: list[dict[str, Any]]) -> Iterator[Hashable]:
+    for node in nodes:
+        for *_, plain_hash, _ in node["lines"]:
+            yield plain_hash
+        for file in node["files"]:
+            yield file["name"]
+            for file_hash in file["hashes"]:
+                yield file["unlabelled"], file_hash
 
 
 def _loaded(nodes: list[dict[str, Any]], common: set[Hashable]) -> Written:
@@ -96,22 +108,25 @@ def _loaded(nodes: list[dict[str, Any]], common: set[Hashable]) -> Written:
             line = PrintedLine(int(pid), int(thread), sites[site], int(step), either(*hashes))
             written.lines.append(line._replace(is_drawn_over=number in animations))
         for file in node["files"]:
-            shared = [each for each in file["hashes"] if (file["unlabelled"], each) in common]
+            shared = [file_hash for file_hash in file["hashes"] if (file["unlabelled"], file_hash) in common]
             left = LeftFile(digest=min(shared or file["hashes"]), is_before_clock=bool(file["before_clock"]))
             name = either(file["name"], file["unlabelled"])
             # Several temporary names may be equal once their labels are out, so a number keeps them apart.
-            written.files[f"{name} ({len(written.files)})" if name in written.files else name] = left
+            if name in written.files:
+                name = f"{name} ({len(written.files)})"
+            written.files[name] = left
     return written
 
 
-def _fields_of(site: Site) -> dict[str, object]:
+def _fields_of_site(site: Site) -> dict[str, object]:
     stack = [dataclasses.asdict(frame) for frame in site.stack if frame.user or frame is site.stack[-1]]
     return {"kind": site.kind, "op": site.op, "phase": site.phase, "pooled": site.pooled, "stack": stack}
 
 
 def _site(fields: dict[str, Any]) -> Site:
     stack = tuple(Frame(**frame) for frame in fields["stack"])
-    kind, phase = Kind(fields["kind"]), Phase(fields["phase"])
+    kind = Kind(fields["kind"])
+    phase = Phase(fields["phase"])
     return Site(kind=kind, op=str(fields["op"]), phase=phase, pooled=bool(fields["pooled"]), stack=stack)
 
 
@@ -126,10 +141,8 @@ def _hashes_of(left: LeftFile, appended_at: int, labels: Labels) -> list[str]:
         return [_hash(left.note), _hash(labels.out_of(left.note))]
     hashes = _of_content(left.content, labels)
     if appended_at:
-        with left.content.open("rb") as whole, tempfile.NamedTemporaryFile() as added:
-            whole.seek(appended_at)
-            shutil.copyfileobj(whole, added)
-            added.flush()
+        with tempfile.NamedTemporaryFile() as added:
+            copy_from(left.content, appended_at, added)
             hashes += _of_content(Path(added.name), labels)
     return hashes
 
@@ -140,7 +153,9 @@ def _of_content(path: Path, labels: Labels) -> list[str]:
     for name, value in parts_of(path):
         if isinstance(value, str):
             data = labels.out_of(value).encode(errors="backslashreplace")
+        elif isinstance(value, bytes):
+            data = value
         else:
-            data = value if isinstance(value, bytes) else f"{value.dtype}{value.shape}".encode() + value.tobytes()
+            data = f"{value.dtype}{value.shape}".encode() + value.tobytes()
         content.update(_hash(labels.out_of(name)).encode() + len(data).to_bytes(8, "big") + data)
     return [f"h{digest(str(path)):x}", f"h{content.hexdigest()}"]

@@ -16,6 +16,7 @@ from support import detaudit, environment, line_with, write
 from detaudit.audit import audit
 from detaudit.diagnose import follower, runner
 from detaudit.diagnose.progress import Silent
+from detaudit.one_setup import OneSetup
 from detaudit.spec.load import load_specs
 from detaudit.suite import options_of
 from detaudit.workloads.footprint import FilePolicy
@@ -111,7 +112,7 @@ def audit_here(job, monkeypatch, progress, **keys):
     (spec,) = load_specs(None, {"script": ["train.py"], **keys})
     (scratch := job.folder / "tmp" / "scratch").mkdir()
     with closing(ScriptWorkload(spec, scratch, FilePolicy())) as workload:
-        return audit(runner.Runner(workload, scratch, 3, progress), options_of(spec, job.folder))
+        return audit(OneSetup(runner.Runner(workload, scratch, 3, progress), options_of(spec, job.folder)))
 
 
 @pytest.mark.long

@@ -144,6 +144,20 @@ def test_a_log_that_every_run_adds_to_is_listed_where_files_are_not_put_back(tmp
     assert answer.status == 0 and "log.csv" in " ".join(answer.report["coverage"]["not_compared"]), answer
 
 
+@pytest.mark.parametrize(
+    ("flags", "value", "status"), [([], "1", 0), ([], "os.urandom(8).hex()", 1), (["--vary", "args=x"], "1", 0)]
+)
+def test_a_replayed_run_is_compared_by_what_it_adds_to_a_log_that_is_not_put_back(tmp_path, flags, value, status):
+    (tmp_path / "train.py").write_text(
+        "import os, time\n"
+        "print('done')\n"
+        f"print({value}, time.time() % 1000, file=open('log.txt', 'a'))\n"
+        "print('at', time.time() % 1000)\n"
+    )
+    answer = detaudit(tmp_path, "script", "--no-restore-files", "--max-rounds", 1, *flags, "train.py")
+    assert answer.status == status, answer
+
+
 @pytest.mark.long
 def test_a_saved_generator_is_told_by_its_value_and_not_by_its_key(tmp_path):
     program = """

@@ -3,7 +3,6 @@
 import filecmp
 import glob
 import itertools
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +17,8 @@ from detaudit.contents.parts import FilePart, are_equal
 from detaudit.contents.reading import parts_of
 from detaudit.disk.keeping.leftovers import digest
 from detaudit.files import shown_path
-from detaudit.terms import Phase, Role
-from detaudit.trace.sites import Kind, Site
+from detaudit.terms import Role
+from detaudit.written.appends import copy_from
 from detaudit.written.labels import MARK
 from detaudit.written.record import LeftFile
 
@@ -37,39 +36,48 @@ class LeftFiles:
 
     def compare(self, first: dict[str, LeftFile], second: dict[str, LeftFile]) -> None:
         # Temporary names say nothing, so files that differ only in those pair up in the order of their making.
-        for ours, theirs in grouped(
-            [*first.items()], [*second.items()], lambda item: self._rules.labels.out_of(item[0])
-        ):
-            for a, b in itertools.zip_longest(ours, theirs):
-                with _added_parts(a and a[1], b and b[1]) as files:
-                    self._compare((a or b)[0], *files)
+        for first_paths, second_paths in grouped(list(first), list(second), self._rules.labels.out_of):
+            for first_path, second_path in itertools.zip_longest(first_paths, second_paths):
+                with _added_parts(first.get(first_path), second.get(second_path)) as files:
+                    self._compare(first_path or second_path, *files)
 
     def _compare(self, path: str, first: LeftFile | None, second: LeftFile | None) -> None:
         rules = self._rules
-        if first and second and _has_same_bytes(first, second):
-            fate = Fate.EQUAL
-        elif (second and not second.is_whole) or (rules.does_other_work and not (first and second)):
-            fate = Fate.SKIPPED
-        elif first and first.digest and second and second.content and not rules.allowing(path):
-            fate = Fate.TOO_LARGE
-        elif versions := self._versions(path, first, second):
-            if entry := rules.allowing(path):
-                rules.tally.allow(entry, Role.FILE)
-            else:
-                rules.differs(self._mismatch(path, *versions))
+        entry = rules.allowing(path)
+        if fate := self._fate_without_parts(first, second, is_allowed=bool(entry)):
+            rules.tally.add(fate, Role.FILE, example=shown_path(path))
             return
+        versions = self._versions(path, first, second)
+        if versions is None:
+            rules.tally.add(Fate.EQUAL, Role.FILE, example=shown_path(path))
+        elif entry:
+            rules.tally.allow(entry, Role.FILE)
         else:
-            fate = Fate.EQUAL
-        rules.tally.add(fate, Role.FILE, example=shown_path(path))
+            rules.differs(self._mismatch(path, *versions))
+
+    def _fate_without_parts(self, first: LeftFile | None, second: LeftFile | None, *, is_allowed: bool) -> Fate | None:
+        """Return the fate of two files, or None if it takes a look at their parts."""
+        if first and second and _has_same_bytes(first, second):
+            return Fate.EQUAL
+        if second and not second.is_whole:
+            return Fate.SKIPPED
+        if first is None or second is None:
+            return Fate.SKIPPED if self._rules.does_other_work else None
+        if first.digest and second.content and not is_allowed:
+            return Fate.TOO_LARGE
+        return None
 
     def _versions(self, path: str, first: LeftFile | None, second: LeftFile | None) -> tuple[str, str, str] | None:
         """Return where two files first differ and what each has there, or None if their content is equal."""
-        if first and second and first.content and second.content:
+        versions = "", _described(first), _described(second)
+        if first is None or second is None:
+            return versions
+        if first.content and second.content:
             unequal = self._unequal_parts(path, first.content, second.content)
             return self._rules.shown(*unequal) if unequal else None
-        ours, theirs = (_NO_FILE if each is None else each.note or "(a file)" for each in (first, second))
-        are_files = first and second and first.digest and second.digest
-        return None if self._rules.are_equal(ours, theirs) and not are_files else ("", ours, theirs)
+        if first.digest and second.digest:
+            return versions
+        return None if self._rules.are_equal(_described(first), _described(second)) else versions
 
     def _unequal_parts(self, path: str, first: Path, second: Path) -> PartPair | None:
         """Return the first pair of parts that differs and is not set aside, or None."""
@@ -81,18 +89,20 @@ class LeftFiles:
 
     def _unequal_texts(self, path: str, first: Path, second: Path) -> Iterator[PartPair]:
         """Yield the text parts that differ. Their names are ignored, since those shift where a line is missing."""
-        texts = [[part for part in parts_of(file) if isinstance(part.value, str)] for file in (first, second)]
-        yield from unequal_lines(texts[0], texts[1], _text_of, self._rules, Role.WRITTEN_LINE, path=path)
+        ours = [part for part in parts_of(first) if _is_text(part)]
+        theirs = [part for part in parts_of(second) if _is_text(part)]
+        yield from unequal_lines(ours, theirs, _text_of, self._rules, Role.WRITTEN_LINE, path=path)
 
     def _unequal_data(self, first: Path, second: Path) -> Iterator[PartPair]:
         """Yield the differing parts that are not text, paired by name."""
-        ours = {part.name: part for part in parts_of(first) if not isinstance(part.value, str)}
-        is_loose = self._rules.does_other_work
-        for theirs in (part for part in parts_of(second) if not isinstance(part.value, str)):
-            partner = ours.pop(theirs.name, None)
-            if (partner or not is_loose) and not self._are_equal(partner, theirs):
-                yield partner, theirs
-        yield from ((part, None) for part in ours.values() if not is_loose)
+        unpaired = {part.name: part for part in parts_of(first) if not _is_text(part)}
+        needs_partners = not self._rules.does_other_work
+        for part in itertools.filterfalse(_is_text, parts_of(second)):
+            partner = unpaired.pop(part.name, None)
+            if (partner or needs_partners) and not self._are_equal(partner, part):
+                yield partner, part
+        if needs_partners:
+            yield from ((part, None) for part in unpaired.values())
 
     def _are_equal(self, first: FilePart | None, second: FilePart | None) -> bool:
         if first is None or second is None or not self._rules.are_equal(first.name, second.name):
@@ -102,18 +112,15 @@ class LeftFiles:
         return are_equal(first, second._replace(name=first.name))
 
     def _mismatch(self, path: str, where: str, first: str, second: str) -> Mismatch:
-        name = shown_path(path)
-        # The site's place must be the same in every round, even if the file's name holds a date.
-        site = Site(kind=Kind.WRITTEN, op=self._rules.timeless(name), phase=Phase.SETUP)
         pattern = glob.escape(self._rules.labels.out_of(path)).replace(MARK, "*")
         return Mismatch(
             role=Role.FILE,
-            name=name,
+            name=shown_path(path),
             pattern=pattern,
             where=where,
             first=first,
             second=second,
-            site=site,
+            site=self._rules.site_of_file(path),
             step=self._step,
         )
 
@@ -124,25 +131,35 @@ def _added_parts(first: LeftFile | None, second: LeftFile | None) -> Iterator[tu
 
     That is the appended part, and as many lines from the end of the first run's file.
     """
-    if not (first and first.content and second and second.content and second.appended_at):
+    if first is None or second is None:
+        yield first, second
+        return
+    if not (first.content and second.content and second.appended_at):
         yield first, second
         return
     with NamedTemporaryFile() as ours, NamedTemporaryFile() as theirs:
-        with second.content.open("rb") as file:
-            file.seek(second.appended_at)
-            shutil.copyfileobj(file, theirs)
+        copy_from(second.content, second.appended_at, theirs)
         with first.content.open("rb") as file:
             surplus = max(0, _count_lines(file) - _count_lines(theirs))
             file.seek(0)
             ours.writelines(itertools.islice(file, surplus, None))
         ours.flush()
-        theirs.flush()
         yield LeftFile(content=Path(ours.name)), LeftFile(content=Path(theirs.name))
 
 
 def _count_lines(file: IO[bytes]) -> int:
     file.seek(0)
     return sum(1 for _ in file)
+
+
+def _described(left: LeftFile | None) -> str:
+    if left is None:
+        return _NO_FILE
+    return left.note or "(a file)"
+
+
+def _is_text(part: FilePart) -> bool:
+    return isinstance(part.value, str)
 
 
 def _text_of(part: FilePart) -> str:
@@ -153,6 +170,8 @@ def _has_same_bytes(first: LeftFile, second: LeftFile) -> bool:
     if first.content and second.content:
         filecmp.clear_cache()
         return filecmp.cmp(first.content, second.content, shallow=False)
+    if first.digest and second.content:
+        return first.digest == str(digest(str(second.content)))
     if first.digest:
-        return first.digest == (str(digest(str(second.content))) if second.content else second.digest)
+        return first.digest == second.digest
     return first == second

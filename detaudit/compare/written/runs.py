@@ -1,6 +1,7 @@
 """Compares all that two runs have printed and written, and how they ended."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
@@ -9,6 +10,7 @@ from detaudit.compare.written.files import LeftFiles
 from detaudit.compare.written.printed import PrintedLines
 from detaudit.compare.written.tally import WrittenRules, WrittenTally
 from detaudit.terms import Phase, Role
+from detaudit.trace.notes import End
 from detaudit.trace.plan import Plan
 from detaudit.trace.sites import Kind, Site
 from detaudit.written.labels import Labels
@@ -34,15 +36,15 @@ def compare_written(
 
 
 def _compare(first: Written, second: Written, pairs: Sequence[TracePair], rules: WrittenRules) -> WrittenTally:
-    ends = [end for pair in pairs for trace in pair if trace and (end := trace.peek_at_end())]
+    ends = list(_closing_notes(pairs))
     last_step = max((end.steps for end in ends), default=0)
     cut_at = min((end.steps for end in ends if end.early), default=None)
     has_one_writer = first.has_one_native_writer and second.has_one_native_writer
     printed = PrintedLines(pairs, rules, has_one_native_writer=has_one_writer)
     if cut_at is not None:
-        lines = [_before(cut_at, run.lines) for run in (first, second)]
-        printed.compare(*lines)
-        rules.tally.add(Fate.CUT_OFF, Role.PRINTED, len(second.lines) - len(lines[1]))
+        second_lines = _before(cut_at, second.lines)
+        printed.compare(_before(cut_at, first.lines), second_lines)
+        rules.tally.add(Fate.CUT_OFF, Role.PRINTED, len(second.lines) - len(second_lines))
         rules.tally.add(Fate.CUT_OFF, Role.FILE, len(second.files))
         return rules.tally
     printed.compare(first.lines, second.lines)
@@ -50,11 +52,21 @@ def _compare(first: Written, second: Written, pairs: Sequence[TracePair], rules:
     if first.status == second.status:
         rules.tally.add(Fate.EQUAL, Role.STATUS)
     else:
-        ours, theirs = str(first.status), str(second.status)
-        rules.differs(Mismatch(role=Role.STATUS, name="", first=ours, second=theirs, site=_EXIT, step=last_step))
+        mismatch = Mismatch(
+            role=Role.STATUS, name="", first=str(first.status), second=str(second.status), site=_EXIT, step=last_step
+        )
+        rules.differs(mismatch)
     return rules.tally
+
+
+def _closing_notes(pairs: Sequence[TracePair]) -> Iterator[End]:
+    for trace in itertools.chain.from_iterable(pairs):
+        if trace is None:
+            continue
+        if end := trace.peek_at_end():
+            yield end
 
 
 def _before(step: int, lines: list[PrintedLine]) -> list[PrintedLine]:
     """Return the lines that were surely printed before `step`. Only a recorded main thread knows its step."""
-    return [line for line in lines if line.pid and not line.thread and not line.site.pooled and line.step < step]
+    return [line for line in lines if line.is_from_main_thread and line.step < step]

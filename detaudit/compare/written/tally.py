@@ -9,9 +9,9 @@ from detaudit.causes.origin import Mismatch
 from detaudit.compare.account import Fate
 from detaudit.contents.parts import WIDTH, FilePart
 from detaudit.files import shown_path
-from detaudit.terms import Role
+from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.plan import AllowedOutput, HoldKind, Plan
-from detaudit.trace.sites import Place
+from detaudit.trace.sites import Kind, Place, Site
 from detaudit.written.environment import shown_safely
 from detaudit.written.labels import MARK, Labels
 
@@ -78,6 +78,10 @@ class WrittenRules:
         """Return a file's name with `*` in place of the parts that may be dates, counts or ids."""
         return _MADE_UP.sub("*", self.labels.out_of(name).replace(MARK, "*"))
 
+    def site_of_file(self, path: str, stack: tuple[Frame, ...] = ()) -> Site:
+        """Return the site of a written file. Its place is the same in every run, even if the name holds a date."""
+        return Site(kind=Kind.WRITTEN, op=self.timeless(shown_path(path)), phase=Phase.SETUP, stack=stack)
+
     def are_equal(self, first: str, second: str) -> bool:
         return self.labels.are_equal(first, second)
 
@@ -101,9 +105,7 @@ class WrittenRules:
     def allowing(self, path: str | None, text: str | None = None) -> AllowedOutput | None:
         """Return the allow entry that covers this whole file, or this line of it. A printed line has no path."""
         for entry in self._allowed:
-            has_file = entry.output is None or (path is not None and _matches(path, entry.output))
-            has_text = entry.text is None or (text is not None and re.search(entry.text, text))
-            if has_file and has_text:
+            if _covers(entry, path, text):
                 return entry
         return None
 
@@ -115,6 +117,14 @@ class WrittenRules:
         else:
             self.tally.mismatches.append(mismatch)
             self.tally.add(Fate.DIFFERS, mismatch.role, count, mismatch.site.where or mismatch.name)
+
+
+def _covers(entry: AllowedOutput, path: str | None, text: str | None) -> bool:
+    if entry.output is not None and (path is None or not _matches(path, entry.output)):
+        return False
+    if entry.text is None:
+        return True
+    return text is not None and re.search(entry.text, text) is not None
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -40,20 +40,25 @@ def unequal_lines(
         return []
 
     def kind_of(line: T) -> Hashable:
-        return rules.allowing(path, text_of(line)), rules.does_other_work and rules.words_of(text_of(line))
+        text = text_of(line)
+        words = rules.words_of(text) if rules.does_other_work else None
+        return rules.allowing(path, text), words
+
+    def are_equal(ours: T | None, theirs: T | None) -> bool:
+        return ours is not None and theirs is not None and rules.are_equal(text_of(ours), text_of(theirs))
 
     unequal = []
     for ours, theirs in grouped(first, second, kind_of):
-        if rules.does_other_work and len(ours) != len(theirs):
-            rules.tally.add(Fate.SKIPPED, role, max(len(ours), len(theirs)))
-            continue
         count = max(len(ours), len(theirs))
+        if rules.does_other_work and len(ours) != len(theirs):
+            rules.tally.add(Fate.SKIPPED, role, count)
+            continue
+        entry = rules.allowing(path, text_of((ours or theirs)[0]))
         if not is_ordered or len(ours) != len(theirs):
             ours, theirs = _without_common(ours, theirs, lambda line: rules.labels.out_of(text_of(line)))
-        pairs = itertools.zip_longest(ours, theirs)
-        found = [(a, b) for a, b in pairs if a is None or b is None or not rules.are_equal(text_of(a), text_of(b))]
+        found = [pair for pair in itertools.zip_longest(ours, theirs) if not are_equal(*pair)]
         rules.tally.add(Fate.EQUAL, role, count - len(found))
-        if found and (entry := rules.allowing(path, text_of((ours or theirs)[0]))):
+        if found and entry:
             rules.tally.allow(entry, role, len(found))
         else:
             unequal += found
@@ -62,13 +67,17 @@ def unequal_lines(
 
 def _without_common(first: list[T], second: list[T], key: Callable[[T], str]) -> tuple[list[T], list[T]]:
     """Return what is left of each list once the lines that both have are taken out."""
-    keyed = [[(key(line), line) for line in lines] for lines in (first, second)]
-    common = Counter(key for key, _ in keyed[0]) & Counter(key for key, _ in keyed[1])
-    rests: list[list[T]] = [[], []]
-    for rest, lines in zip(rests, keyed, strict=True):
-        left = common.copy()
-        for text, line in lines:
-            left[text] -= 1
-            if left[text] < 0:
-                rest.append(line)
-    return rests[0], rests[1]
+    first_keys = [key(line) for line in first]
+    second_keys = [key(line) for line in second]
+    return _beyond(first, first_keys, Counter(second_keys)), _beyond(second, second_keys, Counter(first_keys))
+
+
+def _beyond(lines: list[T], keys: list[str], partners: Counter[str]) -> list[T]:
+    """Return the lines that are left once each partner has taken the first line with its key."""
+    rest = []
+    for line, key in zip(lines, keys, strict=True):
+        if partners[key]:
+            partners[key] -= 1
+        else:
+            rest.append(line)
+    return rest

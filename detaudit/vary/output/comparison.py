@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ ROUNDING_PLACES = 8
 WHOLE = -1
 Array = NDArray[Any]
 Texts = tuple[list[Token], list[Token]]
+# For each item's key, these are the places that have been seen to follow the clock or to count the runs.
+_LabelPlaces = dict[Hashable, set[int]]
 
 
 @dataclass(kw_only=True)
@@ -60,15 +63,15 @@ class OutputDifference:
 
     @property
     def within(self) -> bool:
-        return all(each.within for each in self.discrepancies)
+        return all(discrepancy.within for discrepancy in self.discrepancies)
 
     @property
     def is_rounding(self) -> bool:
-        return all(each.is_rounding for each in self.discrepancies)
+        return all(discrepancy.is_rounding for discrepancy in self.discrepancies)
 
     @property
     def error(self) -> float:
-        return max(each.error for each in self.discrepancies)
+        return max(discrepancy.error for discrepancy in self.discrepancies)
 
     @property
     def length(self) -> int:
@@ -76,17 +79,14 @@ class OutputDifference:
         return len(tokens_of(_text_of(self.first) or ""))
 
     def mismatch(self, last_step: int) -> Mismatch:
+        """Return the difference as the report shows it. A file is complete only by the `last_step`."""
         item = self.second
         where, first, second = shown_safely(self.first.part, item.part._replace(name=self.first.part.name))
-        return Mismatch(
-            role=item.role,
-            name=shown_path(item.path) if item.path else item.site.op,
-            first=first,
-            second=second,
-            site=item.site,
-            step=last_step if item.step is None else item.step,
-            where=where if item.path else "",
-        )
+        step = last_step if item.step is None else item.step
+        mismatch = Mismatch(role=item.role, name=item.site.op, first=first, second=second, site=item.site, step=step)
+        if item.path:
+            return replace(mismatch, name=shown_path(item.path), where=where)
+        return mismatch
 
 
 @dataclass
@@ -100,6 +100,10 @@ class ComparedOutput:
     # These files were equal. Their names are given without dates.
     equal_files: set[str] = field(default_factory=set)
 
+    def has_compared(self, item: OutputItem) -> bool:
+        """Return whether an item with this one's key was compared, by itself or as part of an equal file."""
+        return item.key in self.paired or (bool(item.path) and item.site.op in self.equal_files)
+
 
 class OutputComparer:
     """Compares the outputs of two sides, after learning from runs of each side where its labels stand.
@@ -112,38 +116,39 @@ class OutputComparer:
         plan: Plan,
         setting: VariedSetting,
         work: SidesWork,
-        span: CommonGround,
+        common: CommonGround,
         tolerance: Tolerance | None = None,
     ) -> None:
         self._plan = plan
         self._setting = setting
         self._work = work
-        self._span = span
+        self._common = common
         self._tolerance = tolerance
-        # For each side and item, these are the places that have been seen to follow the clock or to count the runs.
-        self._label_places: tuple[dict[Hashable, set[int]], ...] = defaultdict(set), defaultdict(set)
+        self._first_labels: _LabelPlaces = defaultdict(set)
+        self._variant_labels: _LabelPlaces = defaultdict(set)
 
     def learn_times(self, reference: KeptOutput, other: KeptOutput, *, variant: bool) -> None:
         """Learn labels from two runs of one side with different clocks. It repeats, so all that differs is a label."""
+        labels = self._variant_labels if variant else self._first_labels
         for key, texts in self._unequal_items(reference, other):
-            places = self._label_places[variant][key]
-            if texts:
-                places.update(place for change in changes_between(*texts) for place in _places(change.first))
-            else:
-                places.add(WHOLE)
+            if texts is None:
+                labels[key].add(WHOLE)
+                continue
+            for change in changes_between(*texts):
+                labels[key].update(_places(change.first))
 
     def learn_run_numbers(self, variant: KeptOutput, following: KeptOutput) -> None:
         """Learn labels from two successive runs of the variant. A number that goes up by one only counts the runs."""
         for key, texts in self._unequal_items(variant, following):
             if texts:
                 counts = (change for change in changes_between(*texts) if _is_one_higher(change, *texts))
-                self._label_places[True][key].update(change.first.start for change in counts)
+                self._variant_labels[key].update(change.first.start for change in counts)
 
     def _unequal_items(self, first: KeptOutput, second: KeptOutput) -> Iterator[tuple[Hashable, Texts | None]]:
         """Yield the key of each item in which two runs of one side differ, with both versions if it is text."""
         rules = self._rules([first, second])
         pairs = OutputPairs(first, second, rules, CommonGround())
-        files = (pair for parts in pairs.files(lambda *_: False) for pair in parts)
+        files = chain.from_iterable(pairs.files(are_one_name=lambda *_: False))
         for ours, theirs in (*pairs.printed(), *files):
             if not are_equal(ours.part, theirs.part):
                 yield ours.key, _tokens_of_pair(ours, theirs, rules)
@@ -156,7 +161,7 @@ class OutputComparer:
         """
         rules = self._rules([first, variant])
         found = ComparedOutput(rules.tally)
-        pairs = OutputPairs(first, variant, rules, self._span)
+        pairs = OutputPairs(first, variant, rules, self._common)
         for pair in pairs.printed():
             self._add(found, [pair], rules, knows_times=knows_times)
         for parts in pairs.files(self._are_one_name):
@@ -171,29 +176,41 @@ class OutputComparer:
 
         A process id may be as small as a count, so it is left in. The runs of a side show where it stands.
         """
-        runs = [replace(each.written, labels={x for x in each.written.labels if not x.isdigit()}) for each in outputs]
+        runs = []
+        for output in outputs:
+            labels = {label for label in output.written.labels if not label.isdigit()}
+            runs.append(replace(output.written, labels=labels))
         return WrittenRules(self._plan, Labels(*runs), does_other_work=True)
 
     def _add(self, found: ComparedOutput, pairs: list[ItemPair], rules: WrittenRules, *, knows_times: bool) -> None:
         """Count one printed line, or one file by the gravest fate among its parts."""
+        if not pairs:
+            return
         fates: list[Fate] = []
         for first, second in pairs:
-            found.paired.add(first.key)
-            judged = list(self._judge(first, second, rules, knows_times=knows_times))
-            fates += (each for each in judged if isinstance(each, Fate))
-            discrepancies = [each for each in judged if isinstance(each, Discrepancy)]
-            is_open = discrepancies or Fate.SHAPE in judged
-            entries = (rules.allowing(each.path or None, _text_of(each)) for each in (first, second))
-            if is_open and (entry := next(filter(None, entries), None)):
+            fates += self._add_pair(found, first, second, rules, knows_times=knows_times)
+        gravest = next((fate for fate in (Fate.SHAPE, Fate.DIFFERS, *fates) if fate in fates), Fate.EQUAL)
+        _, item = pairs[0]
+        rules.tally.add(gravest, item.role, example=item.where)
+
+    def _add_pair(
+        self, found: ComparedOutput, first: OutputItem, second: OutputItem, rules: WrittenRules, *, knows_times: bool
+    ) -> list[Fate]:
+        """Add the difference of a pair if it has one that counts, and return the fates of the places that differ."""
+        found.paired.add(first.key)
+        judged = list(self._judge(first, second, rules, knows_times=knows_times))
+        fates = [place for place in judged if isinstance(place, Fate)]
+        discrepancies = [place for place in judged if isinstance(place, Discrepancy)]
+        if not discrepancies and Fate.SHAPE not in fates:
+            return fates
+        for item in (first, second):
+            if entry := rules.allowing(item.path or None, _text_of(item)):
                 rules.tally.allowed_by.add(entry)
-                fates = [*(fate for fate in fates if fate is not Fate.SHAPE or Fate.SHAPE not in judged), Fate.ALLOWED]
-            elif discrepancies:
-                found.differences.append(OutputDifference(first=first, second=second, discrepancies=discrepancies))
-                fates.append(Fate.DIFFERS)
-        if pairs:
-            item = pairs[0][1]
-            fate = next((each for each in (Fate.SHAPE, Fate.DIFFERS, *fates) if each in fates), Fate.EQUAL)
-            rules.tally.add(fate, item.role, example=shown_path(item.path) if item.path else item.site.where)
+                return [*(fate for fate in fates if fate is not Fate.SHAPE), Fate.ALLOWED]
+        if discrepancies:
+            found.differences.append(OutputDifference(first=first, second=second, discrepancies=discrepancies))
+            fates.append(Fate.DIFFERS)
+        return fates
 
     def _judge(
         self, first: OutputItem, second: OutputItem, rules: WrittenRules, *, knows_times: bool
@@ -201,17 +218,21 @@ class OutputComparer:
         """For each place at which the two differ, yield why it is set aside, or else a discrepancy."""
         if are_equal(first.part, second.part._replace(name=first.part.name)):
             return
-        labelled = [
-            known.get(item.key, ()) if knows_times else ()
-            for known, item in zip(self._label_places, (first, second), strict=True)
-        ]
-        ours, theirs = first.part.value, second.part.value
-        if any(WHOLE in places for places in labelled):
+        first_labels: Collection[int] = ()
+        second_labels: Collection[int] = ()
+        if knows_times:
+            first_labels = self._first_labels.get(first.key, ())
+            second_labels = self._variant_labels.get(second.key, ())
+        ours = first.part.value
+        theirs = second.part.value
+        if WHOLE in first_labels or WHOLE in second_labels:
             yield Fate.LABEL
         elif texts := _tokens_of_pair(first, second, rules):
             for change in changes_between(*texts):
-                is_label = _touches(change.first, labelled[0]) or _touches(change.second, labelled[1])
-                yield Fate.LABEL if is_label else self._judge_change(change, texts, first, second)
+                if _touches(change.first, first_labels) or _touches(change.second, second_labels):
+                    yield Fate.LABEL
+                else:
+                    yield self._judge_change(change, texts, first, second)
         elif isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
             yield from self._judge_arrays(ours, theirs, first.part.name)
         else:
@@ -223,25 +244,26 @@ class OutputComparer:
         """Return why one change in a text is set aside, or else a discrepancy."""
         if self._setting.explains(change, *texts):
             return Fate.SETTING
-        ours, theirs = [texts[0][index] for index in change.first], [texts[1][index] for index in change.second]
         is_loose = first.is_loose and second.is_loose
         place = change.first.start
-        if len(ours) != 1 or len(theirs) != 1 or ours[0].number is None or theirs[0].number is None:
+        numbers = _changed_number(change, *texts)
+        if numbers is None:
             return Fate.SETUP if is_loose else Discrepancy(place=place)
-        numbers = ours[0], theirs[0]
-        are_whole = all(each.is_whole for each in numbers)
-        if are_whole and self._work.are_counts(int(ours[0].text), int(theirs[0].text), first.step):
+        ours, theirs = numbers
+        are_whole = ours.is_whole and theirs.is_whole
+        if are_whole and self._work.are_counts(int(ours.text), int(theirs.text), first.step):
             return Fate.SETTING
         # A resumed run starts from what it has loaded, and shows that where the first side shows its defaults.
-        if is_loose and (are_whole or (self._work.offset and first.path)):
+        is_file_of_resumed_run = bool(self._work.offset and first.path)
+        if is_loose and (are_whole or is_file_of_resumed_run):
             return Fate.SETUP
-        if is_loose and self._setting.chooses_between(*numbers):
+        if is_loose and self._setting.chooses_between(ours, theirs):
             return Fate.SETTING
         if self._work.are_means(numbers, first.step):
             return Fate.SETTING
         if self._work.is_of_a_piece(numbers, first.step):
             return Fate.SPLIT
-        measured = self._measure(np.array([ours[0].number]), np.array([theirs[0].number]))
+        measured = self._measure(np.array([ours.number]), np.array([theirs.number]))
         return replace(measured, place=place, numbers=numbers, is_rounding=measured.is_rounding and not are_whole)
 
     def _judge_arrays(self, first: Array, second: Array, name: str) -> Iterator[Fate | Discrepancy]:
@@ -258,10 +280,12 @@ class OutputComparer:
             if first.tobytes() != second.tobytes():
                 yield Discrepancy(place=WHOLE)
             return
+        # Only NaN is unequal to itself, and two of those count as equal.
         differs = (first != second) & ((first == first) | (second == second))
         if differs.any():
-            is_history = first.ndim == 1 and first.dtype.kind != "c"
-            fate = self._fate_of_column(first[differs], second[differs], name) if is_history else None
+            fate = None
+            if first.ndim == 1 and first.dtype.kind != "c":
+                fate = self._fate_of_column(first[differs], second[differs], name)
             yield fate or self._measure(first, second)
 
     def _fate_of_column(self, first: Array, second: Array, name: str) -> Fate | None:
@@ -269,27 +293,29 @@ class OutputComparer:
 
         A column may repeat the setting, count the steps, or hold the loss of each step's last piece.
         """
-        if (first == first[0]).all() and (second == second[0]).all():
-            texts = tokens_of(f"{name} {first[0]}"), tokens_of(f"{name} {second[0]}")
-            if all(self._setting.explains(change, *texts) for change in changes_between(*texts)):
-                return Fate.SETTING
-        pairs = zip(first.flat, second.flat, strict=True)
+        are_constant = (first == first[0]).all() and (second == second[0]).all()
+        if are_constant and self._differ_by_setting(f"{name} {first[0]}", f"{name} {second[0]}"):
+            return Fate.SETTING
+        rows = zip(first.flat, second.flat, strict=True)
         if first.dtype.kind in "iu" and second.dtype.kind in "iu":
             is_rising = bool((first[1:] > first[:-1]).all())
-            return Fate.SETTING if is_rising and all(self._work.are_counts(int(a), int(b)) for a, b in pairs) else None
-        numbers = ((Token(repr(float(a)), float(a)), Token(repr(float(b)), float(b))) for a, b in pairs)
-        return Fate.SPLIT if all(self._work.is_of_a_piece(each, None) for each in numbers) else None
+            are_counts = is_rising and all(self._work.are_counts(int(ours), int(theirs)) for ours, theirs in rows)
+            return Fate.SETTING if are_counts else None
+        numbers = ((_as_token(ours), _as_token(theirs)) for ours, theirs in rows)
+        are_of_pieces = all(self._work.is_of_a_piece(pair, None) for pair in numbers)
+        return Fate.SPLIT if are_of_pieces else None
 
     def _measure(self, first: Array, second: Array) -> Discrepancy:
-        kinds = [each.dtype for each in (first, second) if each.dtype.kind in "fc"]
-        epsilon = max([EPSILON_32, *(float(np.finfo(kind).eps) for kind in kinds)]) if kinds else 0.0
+        epsilons = [float(np.finfo(array.dtype).eps) for array in (first, second) if array.dtype.kind in "fc"]
         wide = np.result_type(first, second, np.float64)
-        ours, theirs = first.astype(wide), second.astype(wide)
+        ours = first.astype(wide)
+        theirs = second.astype(wide)
         is_finite = np.isfinite(ours) & np.isfinite(theirs)
         is_alike = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         if not (is_finite | is_alike).all():
             return Discrepancy(place=WHOLE)
-        ours, theirs = ours[is_finite], theirs[is_finite]
+        ours = ours[is_finite]
+        theirs = theirs[is_finite]
         distances = abs(ours - theirs)
         max_abs = float(distances.max(initial=0))
         # The values are no distance apart if they differ only in the sign of a zero.
@@ -297,12 +323,15 @@ class OutputComparer:
         within = False
         if limits := self._tolerance:
             within = bool((distances > limits.atol + limits.rtol * abs(ours)).mean() <= limits.max_fraction)
-        is_rounding = bool(epsilon) and error <= ROUNDING_PLACES * epsilon
+        is_rounding = bool(epsilons) and error <= ROUNDING_PLACES * max([EPSILON_32, *epsilons])
         return Discrepancy(place=WHOLE, error=error, is_rounding=is_rounding, within=within, max_abs=max_abs)
 
     def _are_one_name(self, first: str, second: str) -> bool:
-        """Return whether two paths differ only by the varied setting."""
-        texts = tokens_of(shown_path(first)), tokens_of(shown_path(second))
+        return self._differ_by_setting(shown_path(first), shown_path(second))
+
+    def _differ_by_setting(self, first: str, second: str) -> bool:
+        """Return whether two texts differ in nothing but the varied setting."""
+        texts = tokens_of(first), tokens_of(second)
         return all(self._setting.explains(change, *texts) for change in changes_between(*texts))
 
 
@@ -316,17 +345,37 @@ def _text_of(item: OutputItem) -> str | None:
 
 def _tokens_of_pair(first: OutputItem, second: OutputItem, rules: WrittenRules) -> Texts | None:
     ours = _text_of(first)
-    theirs = _text_of(second if second.is_line else second._replace(part=FilePart(first.part.name, second.part.value)))
+    # The parts of a resumed run's history have other indexes in their names, which is no difference.
+    if not second.is_line:
+        second = second._replace(part=FilePart(first.part.name, second.part.value))
+    theirs = _text_of(second)
     if ours is None or theirs is None:
         return None
     return tokens_of(rules.labels.out_of(ours)), tokens_of(rules.labels.out_of(theirs))
 
 
-def _is_one_higher(change: TextChange, first: list[Token], second: list[Token]) -> bool:
+def _changed_number(change: TextChange, first: list[Token], second: list[Token]) -> tuple[Token, Token] | None:
+    """Return both versions if the change puts one number in place of another, and otherwise None."""
     if len(change.first) != 1 or len(change.second) != 1:
+        return None
+    ours = first[change.first.start]
+    theirs = second[change.second.start]
+    if ours.number is None or theirs.number is None:
+        return None
+    return ours, theirs
+
+
+def _is_one_higher(change: TextChange, first: list[Token], second: list[Token]) -> bool:
+    numbers = _changed_number(change, first, second)
+    if numbers is None:
         return False
-    ours, theirs = first[change.first.start].number, second[change.second.start].number
-    return ours is not None and ours.is_integer() and theirs == ours + 1
+    ours, theirs = numbers
+    assert ours.number is not None
+    return ours.number.is_integer() and theirs.number == ours.number + 1
+
+
+def _as_token(value: Any) -> Token:
+    return Token(repr(float(value)), float(value))
 
 
 def _places(tokens: range) -> Iterable[int]:

@@ -1,6 +1,5 @@
 """Keeps what a run of a side has printed and written, since the next run puts its files back or writes over them."""
 
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from detaudit.disk.keeping.leftovers import digest
 from detaudit.disk.stamps import stamp
 from detaudit.terms import Frame
 from detaudit.trace.sides import Sheet
+from detaudit.written.appends import copy_from
 from detaudit.written.record import LeftFile, Written
 
 
@@ -30,42 +30,41 @@ class KeptOutput:
 class OutputKeeper:
     """Copies the files that runs leave. Runs mostly leave the same files, so each content is kept once."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    def __init__(self, folder: Path, limit: int, *, restores_files: bool) -> None:
         self._folder = folder
         self._room = limit
-        # These are the sizes of the files that the previous run left.
-        self._earlier_sizes: dict[str, int] = {}
+        self._restores_files = restores_files
 
-    def keep(self, written: Written, sheets: Sequence[Sheet]) -> KeptOutput:
+    def keep(self, written: Written, processes: Sequence[Sheet]) -> KeptOutput:
         """Copy a run's files. Call this while they are still as the run left them."""
         self._folder.mkdir(exist_ok=True)
-        setup_sizes = {path: size for sheet in sheets for path, size in sheet.setup_sizes.items()}
-        files = {}
+        kept = KeptOutput(written=replace(written, files={}))
+        for process in processes:
+            kept.writers |= process.writers
+            kept.setup_sizes |= process.setup_sizes
+            kept.gpu_generators |= process.gpu_generators
+            if process.calls:
+                kept.model_callers |= {process.pid}
         for path, left in written.files.items():
             if left.note:
-                files[path] = left
+                kept.written.files[path] = left
                 continue
-            start = 0 if left.is_whole else self._start_of_addition(path)
-            files[path] = self._copy(path, start)._replace(is_whole=left.is_whole or start > 0)
-            if path in setup_sizes:
-                setup_sizes[path] = max(0, setup_sizes[path] - start)
-        return KeptOutput(
-            written=replace(written, files=files),
-            writers={path: stack for sheet in sheets for path, stack in sheet.writers.items()},
-            setup_sizes=setup_sizes,
-            model_callers=frozenset(sheet.pid for sheet in sheets if sheet.calls),
-            gpu_generators=frozenset(state for sheet in sheets for state in sheet.gpu_generators),
-        )
+            start = self._start_of_own_text(path, left)
+            kept.written.files[path] = self._copy(path, start)._replace(is_whole=left.is_whole or start > 0)
+            if path in kept.setup_sizes:
+                kept.setup_sizes[path] = max(0, kept.setup_sizes[path] - start)
+        return kept
 
-    def run_ended(self, written: Written) -> None:
-        self._earlier_sizes = {path: stamp(path).size for path in written.files}
+    def _start_of_own_text(self, path: str, left: LeftFile) -> int:
+        """Return where the run's own text begins in a file that the previous run began, or else 0.
 
-    def _start_of_addition(self, path: str) -> int:
-        """Return where the run's own text begins in a file that the previous run began, or else 0."""
-        size = self._earlier_sizes.get(path, 0)
+        Where files are not put back, each run finds another beginning, and so no part of the file is compared.
+        """
+        if not left.earlier_size or not self._restores_files:
+            return 0
         with suppress(OSError), open(path, "rb") as file:
-            if size <= stamp(path).size and looks_like_text(file.read(SAMPLE)):
-                return size
+            if looks_like_text(file.read(SAMPLE)):
+                return left.earlier_size
         return 0
 
     def _copy(self, path: str, start: int) -> LeftFile:
@@ -76,8 +75,7 @@ class OutputKeeper:
         if not place.exists():
             if size > self._room:
                 return LeftFile(digest=content)
-            with open(path, "rb") as source, place.open("wb") as copy:
-                source.seek(start)
-                shutil.copyfileobj(source, copy)
+            with place.open("wb") as copy:
+                copy_from(path, start, copy)
             self._room -= size
         return LeftFile(content=place)

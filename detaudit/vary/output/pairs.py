@@ -15,9 +15,9 @@ from detaudit.compare.written.texts import grouped
 from detaudit.contents.parts import FilePart, are_equal
 from detaudit.contents.reading import parts_of
 from detaudit.files import shown_path
-from detaudit.terms import Phase, Role
+from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.generator_states import ALGORITHMS, is_generator_state
-from detaudit.trace.sites import Kind, Site
+from detaudit.trace.sites import Site
 from detaudit.vary.output.kept import KeptOutput
 from detaudit.vary.output.tokens import shape_of, tokens_of
 from detaudit.written.record import LeftFile, PrintedLine
@@ -49,6 +49,11 @@ class OutputItem(NamedTuple):
         return Role.FILE if self.path else Role.PRINTED
 
     @property
+    def where(self) -> str:
+        """The file, or the line of code that printed."""
+        return shown_path(self.path) if self.path else self.site.where
+
+    @property
     def is_line(self) -> bool:
         return isinstance(self.part.value, str) and (not self.path or bool(_LINE.search(self.part.name)))
 
@@ -74,41 +79,43 @@ class CommonGround:
 class OutputPairs:
     """Pairs the items of two outputs. Whatever has no partner, or is plainly equal, is counted in the tally at once."""
 
-    def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, span: CommonGround) -> None:
-        self._outputs = first, second
+    def __init__(self, first: KeptOutput, second: KeptOutput, rules: WrittenRules, common: CommonGround) -> None:
+        self._first = first
+        self._second = second
         self._rules = rules
-        self._span = span
+        self._common = common
 
     def printed(self) -> Iterator[ItemPair]:
         """Pair printed lines by their line of code and step, and the rest by their words and step."""
-        first, second = self._printed(self._outputs[0], 0), self._printed(self._outputs[1], self._span.offset)
-        rest: tuple[list[OutputItem], list[OutputItem]] = [], []
-        for ours, theirs in grouped(first, second, lambda item: (_route(item.site), item.step)):
+        first = self._printed(self._first, 0)
+        second = self._printed(self._second, self._common.offset)
+        first_rest = []
+        second_rest = []
+        for ours, theirs in grouped(first, second, lambda item: (_printing_code(item.site), item.step)):
             # What native code prints has no line of code, so it can be paired only by its words.
             if len(ours) == len(theirs) and ours[0].pid:
                 yield from _paired(ours, theirs)
             else:
-                rest[0].extend(ours)
-                rest[1].extend(theirs)
-        for ours, theirs in grouped(*rest, lambda item: (self._shape(item), item.step)):
+                first_rest += ours
+                second_rest += theirs
+        for ours, theirs in grouped(first_rest, second_rest, lambda item: (self._shape(item), item.step)):
             has_words = any(word.isalpha() for word in self._shape((ours or theirs)[0]))
-            if len(ours) == len(theirs) and (has_words or not self._span.is_one_program):
+            if len(ours) == len(theirs) and (has_words or not self._common.is_one_program):
                 yield from _paired(ours, theirs)
             else:
-                fate = Fate.SPLIT if ours and theirs else Fate.ONE_SIDE
-                self._count(fate, Role.PRINTED, max(ours, theirs, key=len))
+                self._count_unequally_many(Role.PRINTED, ours, theirs)
 
     def _printed(self, output: KeptOutput, shift: int) -> list[OutputItem]:
         items = []
         turns: Counter[Hashable] = Counter()
-        steps = self._span.steps
+        steps = self._common.steps
         bars = {line.site.stack[-1:] for line in output.written.lines if line.is_drawn_over}
         for line in output.written.lines:
             # The clock decides when a progress bar is drawn over.
             if line.is_drawn_over:
                 self._rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, example=line.site.where)
                 continue
-            place = _route(line.site), line.step
+            place = _printing_code(line.site), line.step
             turns[place] += 1
             step = line.step + shift
             if steps is not None and step not in steps:
@@ -122,44 +129,41 @@ class OutputPairs:
 
     def files(self, are_one_name: Callable[[str, str], bool]) -> Iterator[list[ItemPair]]:
         """Yield the pairs of parts of each file whose bytes differ. `are_one_name` sees through the varied setting."""
-        first, second = (output.written.files for output in self._outputs)
+        first = self._first.written.files
+        second = self._second.written.files
         tally = self._rules.tally
-        if not self._span.has_files:
+        if not self._common.has_files:
             tally.add(Fate.CUT_OFF, Role.FILE, len(first.keys() | second.keys()))
             return
         partners = self._partners(list(first), list(second), are_one_name)
-        for path in [*(each for each in first if each not in partners), *sorted(second.keys() - partners.values())]:
+        only_first, only_second = _unpaired(list(first), list(second), partners)
+        for path in (*only_first, *sorted(only_second)):
             tally.add(Fate.ONE_SIDE, Role.FILE, example=shown_path(path))
         for ours, theirs in partners.items():
-            if fate := _plain_fate(first[ours], second[theirs]):
-                is_allowed = fate is Fate.TOO_LARGE and (entry := self._rules.allowing(ours))
-                if is_allowed and entry:
-                    tally.allow(entry, Role.FILE)
-                else:
-                    tally.add(fate, Role.FILE, example=shown_path(ours))
+            fate = _fate_without_parts(first[ours], second[theirs])
+            entry = self._rules.allowing(ours)
+            if fate is None:
+                yield self._part_pairs(self._parts(self._first, ours), self._parts(self._second, theirs))
+            elif fate is Fate.TOO_LARGE and entry:
+                tally.allow(entry, Role.FILE)
             else:
-                yield self._part_pairs(self._parts(self._outputs[0], ours), self._parts(self._outputs[1], theirs))
+                tally.add(fate, Role.FILE, example=shown_path(ours))
 
     def _partners(
         self, first: list[str], second: list[str], are_one_name: Callable[[str, str], bool]
     ) -> dict[str, str]:
         """Pair paths: equal ones, then those equal but for ids and dates, then by file name, then by the setting."""
         partners = {path: path for path in set(first).intersection(second)}
-
-        def rest() -> tuple[list[str], list[str]]:
-            taken = set(partners.values())
-            return [path for path in first if path not in partners], [path for path in second if path not in taken]
-
-        for ours, theirs in grouped(*rest(), self._without_ids):
+        for ours, theirs in grouped(*_unpaired(first, second, partners), self._without_ids):
             if len(ours) == len(theirs):
                 partners.update(zip(ours, theirs, strict=True))
         # Each side may have a folder of its own, with whatever name.
         for ours, theirs in grouped(first, second, lambda path: self._rules.timeless(os.path.basename(path))):
             if len(ours) == len(theirs) == 1:
                 partners.setdefault(ours[0], theirs[0])
-        for ours, theirs in grouped(*rest(), lambda path: os.path.splitext(path)[1]):
+        for ours, theirs in grouped(*_unpaired(first, second, partners), lambda path: os.path.splitext(path)[1]):
             for path in ours:
-                if partner := next((each for each in theirs if are_one_name(path, each)), None):
+                if partner := next((other for other in theirs if are_one_name(path, other)), None):
                     partners[path] = partner
                     theirs.remove(partner)
         return {path: partners[path] for path in first if path in partners}
@@ -168,15 +172,15 @@ class OutputPairs:
         """Return the path without its dates, and with `*` for each number that is an id of one of the runs."""
 
         def unless_another(number: re.Match[str]) -> str:
-            return "*" if any(number[0] in output.written.labels for output in self._outputs) else number[0]
+            is_id = number[0] in self._first.written.labels or number[0] in self._second.written.labels
+            return "*" if is_id else number[0]
 
         return _DIGITS.sub(unless_another, self._rules.timeless(path))
 
     def _parts(self, output: KeptOutput, path: str) -> list[OutputItem]:
         content = output.written.files[path].content
         assert content is not None
-        name = self._rules.timeless(shown_path(path))
-        site = Site(kind=Kind.WRITTEN, op=name, phase=Phase.SETUP, stack=output.writers.get(path, ()))
+        site = self._rules.site_of_file(path, output.writers.get(path, ()))
         setup_size = output.setup_sizes.get(path, 0)
         is_all_setup = setup_size == content.stat().st_size
         position = 0
@@ -184,45 +188,47 @@ class OutputPairs:
         turns: Counter[str] = Counter()
         for part in parts_of(content):
             turns[part.name] += 1
-            item = OutputItem((name, part.name, turns[part.name]), part, site, path=path)
+            item = OutputItem((site.op, part.name, turns[part.name]), part, site, path=path)
             if not item.is_line and isinstance(part.value, str) and _OUTLINE.fullmatch(part.value):
                 continue
-            is_own_line = item.is_line and part.name.startswith("line ")
-            position += len(str(part.value).encode(errors="replace")) if is_own_line else 0
-            items.append(item._replace(is_loose=is_all_setup or (is_own_line and position <= setup_size)))
+            is_of_setup = is_all_setup
+            # Only the file's own lines have a known position, unlike those of a member of an archive.
+            if item.is_line and part.name.startswith("line "):
+                position += len(str(part.value).encode(errors="replace"))
+                is_of_setup = is_all_setup or position <= setup_size
+            items.append(item._replace(is_loose=is_of_setup))
         return items
 
     def _part_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> list[ItemPair]:
         """Pair the parts of two files. Generator states that differ are counted and left out."""
-        lines = [[item for item in items if item.is_line] for items in (first, second)]
-        pairs = list(self._line_pairs(*lines))
-        data = [[item for item in items if not item.is_line] for items in (first, second)]
-        is_state = self._generator_test(data[0] + data[1])
-        for ours, theirs in grouped(data[0], data[1], lambda item: _DIGITS.sub("", item.part.name)):
-            for a, b in self._data_pairs(ours, theirs):
-                if is_state(a) and is_state(b) and not are_equal(a.part, b.part):
-                    self._count(Fate.GENERATOR, Role.WRITTEN_LINE, [a])
+        first_lines, first_data = _lines_and_data(first)
+        second_lines, second_data = _lines_and_data(second)
+        pairs = list(self._line_pairs(first_lines, second_lines))
+        is_state = self._generator_test(first_data + second_data)
+        for group in grouped(first_data, second_data, lambda item: _DIGITS.sub("", item.part.name)):
+            for ours, theirs in self._data_pairs(*group):
+                if is_state(ours) and is_state(theirs) and not are_equal(ours.part, theirs.part):
+                    self._count(Fate.GENERATOR, Role.WRITTEN_LINE, [ours])
                 else:
-                    pairs.append((a, b))
+                    pairs.append((ours, theirs))
         return pairs
 
     def _line_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
-        if self._span.offset and not all(item.is_loose for item in second):
+        if self._common.offset and not all(item.is_loose for item in second):
             # What a resumed run writes as it starts has its partner at the checkpoint, if anywhere.
             self._count(Fate.BEFORE_RESUMING, Role.WRITTEN_LINE, [item for item in second if item.is_loose])
-            first, second = ([item for item in items if not item.is_loose] for items in (first, second))
+            first = [item for item in first if not item.is_loose]
+            second = [item for item in second if not item.is_loose]
         if len(first) == len(second):
             yield from zip(first, second, strict=True)
             return
         for ours, theirs in grouped(first, second, self._shape):
             if len(ours) == len(theirs) or self._is_rest_of(ours, theirs):
                 yield from self._from_the_end(ours, theirs)
-            elif self._span.has_same_rows:
+            elif self._common.has_same_rows:
                 yield from self._by_key(ours, theirs, _first_number)
             else:
-                self._count(
-                    Fate.SPLIT if ours and theirs else Fate.ONE_SIDE, Role.WRITTEN_LINE, max(ours, theirs, key=len)
-                )
+                self._count_unequally_many(Role.WRITTEN_LINE, ours, theirs)
 
     def _data_pairs(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
         if self._is_rest_of(first, second):
@@ -231,7 +237,7 @@ class OutputPairs:
 
     def _is_rest_of(self, first: list[OutputItem], second: list[OutputItem]) -> bool:
         """Return whether `second` may be the last items of `first`, as written by a resumed run."""
-        return bool(self._span.offset) and 0 < len(second) < len(first)
+        return bool(self._common.offset) and 0 < len(second) < len(first)
 
     def _from_the_end(self, first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
         earlier = len(first) - len(second)
@@ -255,8 +261,14 @@ class OutputPairs:
         named = (item.part for item in items if isinstance(item.part.value, str) and item.part.value in ALGORITHMS)
         # A dict's other members, such as a checkpoint's, do not become a state by standing beside that name.
         holders = {_LAST_KEY.sub("", part.name) for part in named if part.name.endswith(("[0]", "bit_generator"))}
-        prefixes = tuple(holder + sign if holder else "" for holder in holders for sign in "/[")
-        known = self._outputs[0].gpu_generators | self._outputs[1].gpu_generators
+        prefixes: tuple[str, ...] = ()
+        for holder in holders:
+            if holder:
+                prefixes += (f"{holder}/", f"{holder}[")
+            else:
+                # A holder without a name is the whole file.
+                prefixes += ("",)
+        known = self._first.gpu_generators | self._second.gpu_generators
 
         def is_state(item: OutputItem) -> bool:
             name, value = item.part
@@ -267,19 +279,37 @@ class OutputPairs:
     def _shape(self, item: OutputItem) -> tuple[str, ...]:
         return shape_of(tokens_of(self._rules.labels.out_of(str(item.part.value))))
 
+    def _count_unequally_many(self, role: Role, first: list[OutputItem], second: list[OutputItem]) -> None:
+        fate = Fate.SPLIT if first and second else Fate.ONE_SIDE
+        self._count(fate, role, max(first, second, key=len))
+
     def _count(self, fate: Fate, role: Role, items: Sequence[OutputItem]) -> None:
         if items:
-            example = shown_path(items[0].path) if items[0].path else items[0].site.where
-            self._rules.tally.add(fate, role, len(items), example)
+            self._rules.tally.add(fate, role, len(items), items[0].where)
 
 
-def _route(site: Site) -> Hashable:
+def _printing_code(site: Site) -> Hashable:
     """Return a key for the code that printed a line.
 
     It has the whole stack, since a helper or a library prints many things from one line. The user's frames go by their
     text, which survives an edit above them.
     """
-    return site.op, tuple(frame.source.strip() if frame.user else (frame.file, frame.function) for frame in site.stack)
+    return site.op, tuple(map(_key_of_frame, site.stack))
+
+
+def _key_of_frame(frame: Frame) -> Hashable:
+    if frame.user:
+        return frame.source.strip()
+    return frame.file, frame.function
+
+
+def _unpaired(first: list[str], second: list[str], partners: dict[str, str]) -> tuple[list[str], list[str]]:
+    taken = set(partners.values())
+    return [path for path in first if path not in partners], [path for path in second if path not in taken]
+
+
+def _lines_and_data(items: list[OutputItem]) -> tuple[list[OutputItem], list[OutputItem]]:
+    return [item for item in items if item.is_line], [item for item in items if not item.is_line]
 
 
 def _is_of_setup(line: PrintedLine, output: KeptOutput) -> bool:
@@ -290,7 +320,8 @@ def _is_of_setup(line: PrintedLine, output: KeptOutput) -> bool:
 def _paired(first: list[OutputItem], second: list[OutputItem]) -> Iterator[ItemPair]:
     """Pair lines in order. Those of several processes come in any order, so they are sorted first."""
     if any(len({item.pid for item in items}) > 1 for items in (first, second)):
-        first, second = (sorted(items, key=lambda item: str(item.part.value)) for items in (first, second))
+        first = sorted(first, key=lambda item: str(item.part.value))
+        second = sorted(second, key=lambda item: str(item.part.value))
     return zip(first, second, strict=True)
 
 
@@ -300,7 +331,7 @@ def _first_number(item: OutputItem) -> Hashable:
     return first.text if first and first.is_whole else str(item.part.value)
 
 
-def _plain_fate(first: LeftFile, second: LeftFile) -> Fate | None:
+def _fate_without_parts(first: LeftFile, second: LeftFile) -> Fate | None:
     """Return the fate of two files, or None if their parts must tell. Equal contents were kept at one path."""
     if first == second:
         return Fate.EQUAL

@@ -1,5 +1,6 @@
 """Recognises the varied setting where a side prints or writes it."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -25,15 +26,24 @@ class VariedSetting:
     def __init__(self, variant: Variant, command: Sequence[str], files: Sequence[str]) -> None:
         """`command` is the first side's command, and `files` are the programs' source files."""
         options, values = _options_and_values(variant, command)
-        self._names = {token.meaning for option in options for token in tokens_of(option) if not token.is_sign}
-        words = [*values, *map(os.path.basename, values), *options, *(option.lstrip("-") for option in options)]
-        phrases = [tokens_of(word) for word in words if word]
-        self._numbers = {phrase[0].meaning for phrase in phrases if _is_one_number(phrase)}
-        self._phrases = {tuple(_meanings(phrase)) for phrase in phrases if phrase and not _is_one_number(phrase)}
+        self._names = {token.meaning for token in _tokens_of_all(options) if not token.is_sign}
+        # A text may show the setting as a single number, or as a phrase of one or more other tokens.
+        self._numbers: set[str] = set()
+        self._phrases: set[tuple[str, ...]] = set()
+        bare_options = [option.lstrip("-") for option in options]
+        for word in (*values, *map(os.path.basename, values), *options, *bare_options):
+            tokens = tokens_of(word)
+            if _is_one_number(tokens):
+                self._numbers.add(tokens[0].meaning)
+            elif tokens:
+                self._phrases.add(tuple(_meanings(tokens)))
         # The program's lines that mention an option hold its default, or what a switch chooses between.
         self._lines = [set(_meanings(tokens_of(line))) for line in _lines_with(options, files)]
-        given = [*command, *(os.environ.get(option, "") for option in options if variant.key == "env")]
-        self._first_values = {each for word in given for each in _meanings(tokens_of(word))}.union(*self._lines)
+        given = list(command)
+        if variant.key == "env":
+            given += [os.environ.get(option, "") for option in options]
+        # The first side's value of the setting is among these.
+        self._first_values = set(_meanings(_tokens_of_all(given))).union(*self._lines)
 
     def explains(self, change: TextChange, first: Sequence[Token], second: Sequence[Token]) -> bool:
         """Return whether the change only shows the varied setting. `second` is the variant's text."""
@@ -53,13 +63,12 @@ class VariedSetting:
     def _covered(self, tokens: Sequence[Token]) -> set[int]:
         """Return the indexes of the tokens that spell out one of the setting's names or values."""
         meanings = _meanings(tokens)
-        return {
-            index
-            for phrase in self._phrases
-            for start, meaning in enumerate(meanings)
-            if meaning == phrase[0] and tuple(meanings[start : start + len(phrase)]) == phrase
-            for index in range(start, start + len(phrase))
-        }
+        covered: set[int] = set()
+        for phrase in self._phrases:
+            for start, meaning in enumerate(meanings):
+                if meaning == phrase[0] and tuple(meanings[start : start + len(phrase)]) == phrase:
+                    covered.update(range(start, start + len(phrase)))
+        return covered
 
     def _is_value(self, index: int, tokens: Sequence[Token], replaced: list[str]) -> bool:
         meaning = tokens[index].meaning
@@ -75,7 +84,7 @@ class VariedSetting:
             if token.number is not None or token.meaning in _SWITCHED:
                 break
             words.append(token.meaning)
-        return any(_share_a_stem(word, name) for word in words for name in self._names)
+        return any(_share_a_stem(word, name) for word, name in itertools.product(words, self._names))
 
 
 def _options_and_values(variant: Variant, command: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -83,7 +92,8 @@ def _options_and_values(variant: Variant, command: Sequence[str]) -> tuple[list[
         return list(variant.value), list(variant.value.values())
     if variant.key == "python":
         return [], [variant.value, str(Path(variant.value).parent.parent)]
-    options, values = [], []
+    options = []
+    values = []
     for word in variant.value:
         name, equals, value = word.partition("=")
         if equals or _OPTION.match(word):
@@ -98,12 +108,16 @@ def _options_and_values(variant: Variant, command: Sequence[str]) -> tuple[list[
 
 
 def _lines_with(options: Sequence[str], files: Sequence[str]) -> Iterator[str]:
-    quoted = [f"{quote}{option}{quote}" for option in options for quote in "'\""]
+    quoted = [f"'{option}'" for option in options] + [f'"{option}"' for option in options]
     for file in files:
         # The path may be a package's folder.
         with suppress(OSError):
             lines = Path(file).read_text(errors="replace").splitlines()
-            yield from (line for line in lines if any(each in line for each in quoted))
+            yield from (line for line in lines if any(option in line for option in quoted))
+
+
+def _tokens_of_all(words: Sequence[str]) -> list[Token]:
+    return list(itertools.chain.from_iterable(map(tokens_of, words)))
 
 
 def _meanings(tokens: Sequence[Token]) -> list[str]:

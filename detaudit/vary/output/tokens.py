@@ -16,6 +16,8 @@ _LONGEST_ALIGNED = 2000
 
 
 class Token(NamedTuple):
+    """A number, a hash, a word or a single sign."""
+
     text: str
     number: float | None = None
 
@@ -55,15 +57,21 @@ class TextChange(NamedTuple):
 
 
 def tokens_of(text: str) -> list[Token]:
-    found = _TOKEN.finditer(_TENSOR_TRAITS.sub("", text))
-    return [Token(each[0], float(each[0]) if each["number"] else None) for each in found]
+    tokens = []
+    for match in _TOKEN.finditer(_TENSOR_TRAITS.sub("", text)):
+        number = float(match[0]) if match["number"] else None
+        tokens.append(Token(match[0], number))
+    return tokens
 
 
 def shape_of(tokens: Sequence[Token]) -> tuple[str, ...]:
     """Return the words and signs, with an empty string for each number or hash."""
-    return tuple(
-        "" if token.number is not None or any(map(str.isdigit, token.text)) else token.text for token in tokens
-    )
+    return tuple(map(_shape_of_token, tokens))
+
+
+def _shape_of_token(token: Token) -> str:
+    is_value = token.number is not None or any(map(str.isdigit, token.text))
+    return "" if is_value else token.text
 
 
 def changes_between(first: Sequence[Token], second: Sequence[Token]) -> Iterator[TextChange]:
@@ -71,9 +79,9 @@ def changes_between(first: Sequence[Token], second: Sequence[Token]) -> Iterator
         if not is_aligned:
             yield TextChange(ours, theirs)
             continue
-        for a, b in zip(ours, theirs, strict=True):
-            if not _are_equal(first[a], second[b]):
-                yield TextChange(range(a, a + 1), range(b, b + 1))
+        for i, j in zip(ours, theirs, strict=True):
+            if not _are_equal(first[i], second[j]):
+                yield TextChange(range(i, i + 1), range(j, j + 1))
 
 
 def _are_equal(first: Token, second: Token) -> bool:
@@ -86,5 +94,6 @@ def _blocks(first: Sequence[str], second: Sequence[str]) -> Iterator[tuple[bool,
     if first == second or is_long:
         yield len(first) == len(second), range(len(first)), range(len(second))
         return
-    for kind, a, a_end, b, b_end in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
-        yield kind == "equal", range(a, a_end), range(b, b_end)
+    matcher = SequenceMatcher(None, first, second, autojunk=False)
+    for kind, first_start, first_stop, second_start, second_stop in matcher.get_opcodes():
+        yield kind == "equal", range(first_start, first_stop), range(second_start, second_stop)

@@ -1,9 +1,10 @@
 """Recognises the numbers in the output that differ only because the sides divide or resume their work differently."""
 
 import itertools
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from detaudit.terms import Role
 from detaudit.trace.sides import ReadNumber, Sheet
@@ -19,26 +20,31 @@ class SidesWork:
         """The first side makes `steps` steps, and the variant takes over after `offset` of them."""
         self.offset = offset
         self._steps = steps
-        self._series = [_by_line(sheet.numbers) for sheet in (first, variant)] if offset else [{}, {}]
-        passes = [_calls(sheet, trains=True) for sheet in (first, variant)]
-        evaluations = [_calls(sheet, trains=False).total() for sheet in (first, variant)]
-        self._in_a_step = passes[0][offset], passes[1][0]
-        self.is_split = all(self._in_a_step) and len(set(self._in_a_step)) > 1
+        self._first_reads = _by_line(first.numbers)
+        self._variant_reads = _by_line(variant.numbers)
+        first_passes = _calls(first, trains=True)
+        variant_passes = _calls(variant, trains=True)
+        self._passes_in_a_step = first_passes[offset], variant_passes[0]
+        self._is_split = _are_unequal_counts(*self._passes_in_a_step)
         # Each share is a pair of unequal numbers of calls, which the sides make for the same work.
-        self._shares = [self._in_a_step] if self.is_split else []
-        if all(evaluations) and evaluations[0] != evaluations[1] and not offset:
-            self._shares.append((evaluations[0], evaluations[1]))
-        self._of_pieces = [
-            self._read_of_pieces(sheet, calls) for sheet, calls in zip((first, variant), passes, strict=True)
-        ]
+        self._shares = []
+        if self._is_split:
+            self._shares.append(self._passes_in_a_step)
+        evaluations = _calls(first, trains=False).total(), _calls(variant, trains=False).total()
+        if _are_unequal_counts(*evaluations) and not offset:
+            self._shares.append(evaluations)
+        self._of_pieces = self._read_of_pieces(first, first_passes), self._read_of_pieces(variant, variant_passes)
 
     @property
     def is_alike(self) -> bool:
+        """Whether the sides make the same steps, in the same way."""
         return not (self.offset or self._shares)
 
     def are_counts(self, first: int, second: int, step: int | None = None) -> bool:
         """Return whether these count the steps, calls or samples of the two sides. `step` is the first side's."""
-        if self.offset and self._count_steps(first, second, self._steps if step is None else step):
+        if step is None:
+            step = self._steps
+        if self.offset and self._count_steps(first, second, step):
             return True
         for ours, theirs in self._shares:
             # Calls may be counted from 0, and more calls have fewer samples each.
@@ -60,23 +66,21 @@ class SidesWork:
 
     def are_means(self, tokens: tuple[Token, Token], step: int | None) -> bool:
         """Return whether each side shows the mean of what it has read so far. A resumed run's is over fewer steps."""
-        step = self._steps if step is None else step
-        first, resumed = self._series
-        if step <= self.offset or not all(token.is_fraction for token in tokens):
+        if step is None:
+            step = self._steps
+        if not self.offset or step <= self.offset or not all(token.is_fraction for token in tokens):
             return False
+        first_token, resumed_token = tokens
+        own_steps = step - self.offset
         # A trainer may read its running sum at each log, and what is left of it at another line in the end.
-        for lines in (*itertools.combinations(resumed, 1), *itertools.combinations(resumed, 2)):
-            theirs = _values_until(step - self.offset, resumed, lines)
-            divisors = (len(theirs), step - self.offset, step) if theirs else ()
-            if any(tokens[1].shows(sum(theirs) / divisor) for divisor in divisors):
-                ours = _values_until(step, first, lines)
-                # The first side's mean may be that of its latest epoch.
-                means = (total / count for count, total in enumerate(itertools.accumulate(reversed(ours)), 1))
-                if any(
-                    map(
-                        tokens[0].shows, itertools.chain([sum(ours) / step], itertools.islice(means, len(theirs), None))
-                    )
-                ):
+        read_at = list(self._variant_reads)
+        for lines in (*itertools.combinations(read_at, 1), *itertools.combinations(read_at, 2)):
+            resumed = _values_until(own_steps, self._variant_reads, lines)
+            if not resumed:
+                continue
+            if any(resumed_token.shows(sum(resumed) / divisor) for divisor in (len(resumed), own_steps, step)):
+                first = _values_until(step, self._first_reads, lines)
+                if any(first_token.shows(mean) for mean in _possible_means(first, step, more_than=len(resumed))):
                     return True
         return False
 
@@ -85,24 +89,24 @@ class SidesWork:
         for token, numbers in zip(tokens, self._of_pieces, strict=True):
             # A step's values are often read after its update, and so count to the next step.
             steps = [None] if step is None else [step, step - 1]
-            if token.is_fraction and any(_is_among(token, numbers.get(each, ())) for each in steps):
+            if token.is_fraction and any(_is_among(token, numbers.get(key, ())) for key in steps):
                 return True
         return False
 
-    def _read_of_pieces(self, sheet: Sheet, passes: Counter[int]) -> dict[int | None, list[float]]:
+    def _read_of_pieces(self, process: Sheet, passes: Counter[int]) -> dict[int | None, list[float]]:
         """Return the sorted numbers that a side read in its loop, by step, and all of them under None.
 
         Each is there as it was read, scaled to the whole batch, and in percent.
         """
         pieces = max(passes.values(), default=0)
-        if not self.is_split or pieces < 2:
+        if not self._is_split or pieces < 2:
             return {}
-        in_loop = {number.line for number in sheet.numbers if number.step in passes}
-        factors = {1, _PERCENT, pieces, max(self._in_a_step) / min(self._in_a_step)}
+        in_loop = {number.line for number in process.numbers if number.step in passes}
+        factors = {1, _PERCENT, pieces, max(self._passes_in_a_step) / min(self._passes_in_a_step)}
         numbers: dict[int | None, list[float]] = defaultdict(list)
-        for step, line, value in sheet.numbers:
+        for step, line, value in process.numbers:
             # NaN is left out, since it cannot be sorted.
-            if line in in_loop and value == value:
+            if line in in_loop and not math.isnan(value):
                 for key in (step, None):
                     numbers[key] += (value * factor for factor in factors)
         return {step: sorted(values) for step, values in numbers.items()}
@@ -115,13 +119,28 @@ def _by_line(numbers: Sequence[ReadNumber]) -> dict[str, list[ReadNumber]]:
     return dict(series)
 
 
-def _values_until(step: int, series: dict[str, list[ReadNumber]], lines: Sequence[str]) -> list[float]:
-    return [number.value for line in lines for number in series.get(line, ()) if number.step <= step]
+def _values_until(step: int, reads: dict[str, list[ReadNumber]], lines: Sequence[str]) -> list[float]:
+    values = []
+    for line in lines:
+        values += [number.value for number in reads.get(line, ()) if number.step <= step]
+    return values
 
 
-def _calls(sheet: Sheet, *, trains: bool) -> Counter[int]:
+def _possible_means(values: list[float], steps: int, *, more_than: int) -> Iterator[float]:
+    """Yield the mean over all steps, and those of the last values, since a mean may be that of the latest epoch."""
+    yield sum(values) / steps
+    for count, total in enumerate(itertools.accumulate(reversed(values)), 1):
+        if count > more_than:
+            yield total / count
+
+
+def _are_unequal_counts(first: int, second: int) -> bool:
+    return first > 0 and second > 0 and first != second
+
+
+def _calls(process: Sheet, *, trains: bool) -> Counter[int]:
     """Count the calls in each step of the model that is called most."""
-    keys = [key for key in sheet.results if key.role is Role.OUTPUT and key.trains == trains]
+    keys = [key for key in process.results if key.role is Role.OUTPUT and key.trains == trains]
     models = Counter(key.call.rpartition("#")[0] for key in keys)
     most = max(models, key=models.__getitem__, default="")
     return Counter(key.step for key in keys if key.call.rpartition("#")[0] == most)

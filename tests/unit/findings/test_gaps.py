@@ -8,7 +8,8 @@ import sample_reports as samples
 from detaudit.compare.account import Fate
 from detaudit.errors import RunError
 from detaudit.findings.gaps import Grounds, failed_check, gap_in
-from detaudit.gate.verdict import are_accepted, decide
+from detaudit.gate.excuse import is_excused
+from detaudit.gate.verdict import decide
 from detaudit.report.model import Account, Skipped
 from detaudit.trace.notes import End
 from detaudit.trace.plan import WorkloadKind
@@ -58,10 +59,10 @@ def test_a_failed_check_blocks_a_pass_with_its_error_and_changes_no_failure():
 
 def test_allowed_origins_excuse_only_what_they_were_shown_to_explain():
     allowed = replace(samples.RACE, allowed=True)
-    assert are_accepted([allowed], explained=True)
-    assert not are_accepted([allowed], explained=False)
-    assert not are_accepted([allowed, samples.RACE], explained=True)
-    assert not are_accepted([], explained=True)
+    assert is_excused([allowed], tolerated=False, explained=True)
+    assert not is_excused([allowed], tolerated=False, explained=False)
+    assert not is_excused([allowed, samples.RACE], tolerated=False, explained=True)
+    assert not is_excused([], tolerated=False, explained=True)
 
 
 def test_every_reason_of_a_side_has_its_words():
