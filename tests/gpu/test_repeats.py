@@ -61,7 +61,7 @@ def test_a_compiled_backward_is_repeated_and_its_unwritten_inputs_raise_no_alarm
 
 
 def test_a_compiled_backward_is_not_repeated_without_room_for_copies(monkeypatch, repeat):
-    monkeypatch.setattr("detaudit.record.compiled.calls._free_bytes", lambda device: 0)
+    monkeypatch.setattr("detaudit.record.compiled.repeats._free_bytes", lambda device: 0)
     report = detaudit.run(Attention(compiled=True), inputs(32), runs=2, depth="ops")
     assert report.verdict == "identical" and not repeat.called, report
     assert any("would not fit" in remark for remark in report.remarks)

@@ -4,5 +4,6 @@ In come the calls of Inductor's graphs and their generated code, reached through
 event for each call of a graph. Read `calls.py` first.
 
 When the search looks inside a graph, each kernel gets events instead. For that, `provenance.py` writes comments
-(`marks.py`) into the generated code, `listing.py` reads them back, and `inside.py` runs the code line by line.
+(`annotations.py`) into the generated code, `generated_code.py` reads them back, and `inside.py` runs the code line by
+line.
 """

@@ -26,12 +26,15 @@ class Caller(NamedTuple):
     L: Mapping[str, Any]
     G: Mapping[str, Any]
 
-    def module(self, path: str, kind: str) -> Module | None:
-        """Return the module that Dynamo's expression `path` leads to, if there is one and its class is named `kind`."""
+    def module(self, expression: str, class_name: str) -> Module | None:
+        """Return the module that Dynamo's expression leads to, if there is one and its class has this name."""
         found: Any = self
-        for step in ("".join(groups) for groups in _STEP.findall(path.replace("getattr(", ""))):
-            found = _inside(found, step)
-        return found if isinstance(found, Module) and type(found).__name__ == kind else None
+        for groups in _STEP.findall(expression.replace("getattr(", "")):
+            # All groups but the one that matched are empty.
+            found = _member(found, "".join(groups))
+        if isinstance(found, Module) and type(found).__name__ == class_name:
+            return found
+        return None
 
 
 class Callers:
@@ -41,35 +44,40 @@ class Callers:
         self._by_node: weakref.WeakKeyDictionary[Any, Caller | None] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
-        wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._keep)
+        wrap(undo, torch.autograd.function.FunctionCtx, "save_for_backward", self._save_for_backward)
 
     def of(self, phase: Phase) -> Caller | None:
         """Return the caller of the graph that is being called."""
         if phase is not Phase.BACKWARD:
-            return caller_of(sys._getframe())
+            return _nearest_caller(sys._getframe())
         node = internals.current_node()
         return self._by_node.get(node) if is_compiled_node(node) else None
 
-    def _keep(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
+    def _save_for_backward(self, original: Callable[..., None], node: object, /, *tensors: object) -> None:
         if is_compiled_node(node):
-            self._by_node[node] = caller_of(sys._getframe())
+            self._by_node[node] = _nearest_caller(sys._getframe())
         original(node, *tensors)
 
 
-def caller_of(frame: FrameType | None) -> Caller | None:
+def _nearest_caller(frame: FrameType | None) -> Caller | None:
     """Return the variables of the nearest function on the stack that Dynamo has compiled."""
-    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
-    while frame is not None and frame.f_code not in rewritten:
+    compiled_code = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
+    while frame is not None and frame.f_code not in compiled_code:
         frame = frame.f_back
     if frame is None:
         return None
     # Tensors are left out, since the caller is kept until the backward pass and must not keep activations alive.
-    return Caller({k: v for k, v in frame.f_locals.items() if not isinstance(v, torch.Tensor)}, frame.f_globals)
+    variables = {name: value for name, value in frame.f_locals.items() if not isinstance(value, torch.Tensor)}
+    return Caller(variables, frame.f_globals)
 
 
-def _inside(owner: Any, step: str) -> Any:
+def _member(owner: Any, step: str) -> Any:
+    """Return the item or attribute that one step of an expression names, or None if there is none."""
     if isinstance(owner, Mapping):
-        return owner.get(step, owner.get(int(step)) if step.isdigit() else None)
+        # The key may be a string or a number, and the step does not say which.
+        by_number = owner.get(int(step)) if step.isdigit() else None
+        return owner.get(step, by_number)
     if isinstance(owner, list | tuple) and step.isdigit():
-        return owner[int(step)] if int(step) < len(owner) else None
+        index = int(step)
+        return owner[index] if index < len(owner) else None
     return getattr(owner, step, None)

@@ -7,7 +7,6 @@ written to it. Compiled kernels still come from it.
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -27,14 +26,14 @@ class ColdChoices:
     def install(self, undo: ExitStack) -> None:
         if self._plan.setup.in_callers_process or isinstance(self._plan.kind, RecordRun | SideRun):
             return
-        hook(undo, "triton.runtime.autotuner", "Autotuner.check_disk_cache", _measure)
-        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.read_best", _nothing)
-        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _nothing)
-        hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _own_timings)
-        hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _nothing)
+        hook(undo, "triton.runtime.autotuner", "Autotuner.check_disk_cache", _always_benchmark)
+        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.read_best", _do_nothing)
+        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _do_nothing)
+        hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _timings_of_this_process)
+        hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _do_nothing)
         # The printed tables of timings are silenced. They would differ, and a run with cached choices prints none.
-        hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _nothing)
-        _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _nothing)
+        hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _do_nothing)
+        _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _do_nothing)
         # A cached graph has the choices that were made as it was generated, and only the winner among each kernel's
         # candidates.
         _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_lookup_graph", _look_up_graph)
@@ -42,19 +41,19 @@ class ColdChoices:
         _hook_static(undo, "torch._inductor.triton_bundler", "TritonBundler", "load_autotuners", _no_kernels)
 
 
-def _hook_static(undo: ExitStack, module: str, owner: str, name: str, around: Callable[..., Any]) -> None:
+def _hook_static(undo: ExitStack, module: str, class_name: str, name: str, around: Callable[..., Any]) -> None:
     """Do what `hook` does, for a method that takes no instance."""
-    when_imported(undo, module, partial(_wrap_static, undo, owner, name, around))
+
+    def install(imported: ModuleType) -> None:
+        owner = getattr(imported, class_name, None)
+        if hasattr(owner, name):
+            wrap(undo, owner, name, around)
+            patch(undo, owner, name, staticmethod(getattr(owner, name)))
+
+    when_imported(undo, module, install)
 
 
-def _wrap_static(undo: ExitStack, owner: str, name: str, around: Callable[..., Any], module: ModuleType) -> None:
-    kind = getattr(module, owner, None)
-    if hasattr(kind, name):
-        wrap(undo, kind, name, around)
-        patch(undo, kind, name, staticmethod(getattr(kind, name)))
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
@@ -62,18 +61,23 @@ def _no_kernels(*args: Any, **kwargs: Any) -> list[str]:
     return []
 
 
-def _own_timings(*args: Any) -> dict[str, Any]:
+def _timings_of_this_process(*args: Any) -> dict[str, Any]:
     return _timings
 
 
-def _measure(original: object, tuner: object, key: object, configs: object, benchmark: Callable[[], None]) -> bool:
+def _always_benchmark(
+    original: object, tuner: object, key: object, configs: object, benchmark: Callable[[], None]
+) -> bool:
     """Replace Triton's `check_disk_cache`: always run the benchmark, and report a miss."""
     benchmark()
     return False
 
 
 def _look_up_graph(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return (None, {}) if _tunes_as_it_compiles() else original(*args, **kwargs)
+    if _tunes_as_it_compiles():
+        # This is what Inductor returns for a miss.
+        return None, {}
+    return original(*args, **kwargs)
 
 
 def _save_graph(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

@@ -2,14 +2,14 @@
 
 A line that launches a generated kernel gets an event for each of the user's ops that the kernel's outputs come from. An
 op that the graph calls through the dispatcher is recorded as any other. Both are attributed to the user's own line and
-module, which the marks in the generated code give.
+module, which the annotations in the generated code give.
 """
 
 import sys
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from detaudit.record import internals
+from detaudit.record.compiled.annotations import UserOp
 from detaudit.record.compiled.callers import Caller
-from detaudit.record.compiled.listing import Launch, Listing, Share
-from detaudit.record.compiled.marks import UserOp
+from detaudit.record.compiled.generated_code import GeneratedCode, Launch, OutputGroup
 from detaudit.record.compiled.provenance import source_of
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.provoke import CALLS_TO_PROVOKE
@@ -47,9 +47,30 @@ class GraphCall:
     site: LoggedSite
     # This is part of the file name of the graph's generated code.
     file: str
-    listing: Listing
+    code: GeneratedCode
     caller: Caller | None
     thread: ThreadState
+
+
+class _ScopedInterpreter(torch.fx.Interpreter):
+    """Runs each node of an FX graph in a scope of its own, which attributes the node's op to the user's line."""
+
+    def __init__(
+        self, module: torch.fx.GraphModule, thread: ThreadState, context_of: Callable[[UserOp | None], Context]
+    ) -> None:
+        super().__init__(module)
+        # An error must reach the program as the op raised it.
+        self.extra_traceback = False
+        self._thread = thread
+        self._outer_scope = thread.scope
+        self._context_of = context_of
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        self._thread.scope = Scope(self._outer_scope, self._context_of(source_of(node)), sys._getframe())
+        try:
+            return super().run_node(node)
+        finally:
+            self._thread.scope = self._outer_scope
 
 
 class Inside:
@@ -62,169 +83,212 @@ class Inside:
         streams: Streams,
         ops: Ops,
     ) -> None:
-        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
-        self._names, self._streams, self._ops = names, streams, ops
+        self._log = log
+        self._fingerprints = fingerprints
+        self._boundaries = boundaries
+        self._names = names
+        self._streams = streams
+        self._ops = ops
         self._contexts: dict[tuple[object, ...], Context] = {}
-        self._launches: Counter[tuple[LoggedSite, int]] = Counter()
+        # The key is the launch's site and the hash of its kernel's code.
+        self._launch_counts: Counter[tuple[LoggedSite, int]] = Counter()
 
     def run(self, call: GraphCall, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        thread, phase, tracer = call.thread, call.site.phase, sys.gettrace()
+        """Run a graph of Inductor's, with each line of its generated code recorded."""
+        thread = call.thread
+        previous_tracer = sys.gettrace()
         scope = Scope(thread.scope, self._context(call, None), sys._getframe())
         # The inputs are recorded first, so that a difference which they already have is not blamed on the graph.
         with thread.pause():
-            self._boundaries.enter(thread, scope, phase, tensors_in(inputs), watch=False)
+            self._boundaries.enter(thread, scope, call.site.phase, tensors_in(inputs), watch=False)
         thread.scope = scope
         sys.settrace(partial(self._on_call, call))
         try:
             return graph(inputs)
         finally:
-            sys.settrace(tracer)
+            sys.settrace(previous_tracer)
             self._boundaries.leave(thread, scope)
 
     def run_nodes(self, call: GraphCall, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         """Run an FX graph, with each op recorded at the line that it came from."""
-        thread, outer = call.thread, call.thread.scope
-        interpreter = torch.fx.Interpreter(module)
-        # An error must reach the program as the op raised it.
-        interpreter.extra_traceback = False
-        run_node = interpreter.run_node
-
-        def in_scope(node: torch.fx.Node) -> Any:
-            thread.scope = Scope(outer, self._context(call, source_of(node)), sys._getframe())
-            try:
-                return run_node(node)
-            finally:
-                thread.scope = outer
-
-        interpreter.run_node = in_scope  # type: ignore[method-assign, assignment]
+        interpreter = _ScopedInterpreter(module, call.thread, partial(self._context, call))
         try:
             return interpreter.boxed_run(inputs)
         finally:
-            # The interpreter is in a reference cycle, which would keep the outputs alive.
+            # A frame or a traceback may keep the interpreter alive, and that must not keep the outputs alive.
             interpreter.env.clear()
 
     def _on_call(self, call: GraphCall, frame: FrameType, event: str, value: object) -> Any:
         """Act as the global trace function: follow the frames of the generated code, and no others."""
         if call.file not in frame.f_code.co_filename:
             return None
-        line = ExitStack()
+        current_line = ExitStack()
 
         def on_event(frame: FrameType, event: str, value: Any) -> Any:
             # Any event means that the previous line has ended.
-            line.__exit__(*value if event == "exception" else (None, None, None))
+            if event == "exception":
+                current_line.__exit__(*value)
+            else:
+                current_line.__exit__(None, None, None)
             if event == "line":
-                line.enter_context(self._line(call, frame))
+                current_line.enter_context(self._recording_line(call, frame))
             return on_event
 
         return on_event
 
     @contextmanager
-    def _line(self, call: GraphCall, frame: FrameType) -> Iterator[None]:
+    def _recording_line(self, call: GraphCall, frame: FrameType) -> Iterator[None]:
         """Set up the recording for as long as one line of the generated code runs."""
-        listing, thread, number, outer = call.listing, call.thread, frame.f_lineno, call.thread.scope
-        thread.scope = Scope(outer, self._context(call, listing.sources.get(number)), frame)
+        code = call.code
+        thread = call.thread
+        line = frame.f_lineno
+        outer_scope = thread.scope
+        thread.scope = Scope(outer_scope, self._context(call, code.sources.get(line)), frame)
         try:
-            if launch := listing.launches.get(number):
-                with thread.pause(), internals.modes_off(), self._kernel(call, launch, frame):
+            if launch := code.launches.get(line):
+                with thread.pause(), internals.modes_off(), self._recording_launch(call, launch, frame):
                     yield
-            elif number in listing.reads:
+            elif line in code.item_lines:
                 with thread.pause():
                     yield
             else:
-                # This buffer is about to be written in pieces. Recording it as newly allocated keeps what last had its
-                # memory from counting as an input.
-                if whole := listing.wholes.get(number):
-                    self._allocated(call, frame.f_locals[whole])
+                if buffer := code.aliased_buffers.get(line):
+                    self._record_as_allocated(call, frame.f_locals[buffer])
                 yield
         finally:
-            thread.scope = outer
+            thread.scope = outer_scope
 
-    def _allocated(self, call: GraphCall, buffer: torch.Tensor) -> None:
+    def _record_as_allocated(self, call: GraphCall, buffer: torch.Tensor) -> None:
+        """Record a buffer that is about to be written in pieces, so that its memory's old content is no input."""
         self._streams.claim(buffer)
-        self._log.emit(self._site(call, Kind.EMPTY, GRAPH, None), 0, [], [unread_value(internals.storage_id(buffer))])
+        site = self._site(call, Kind.EMPTY, GRAPH, None)
+        self._log.emit(site, 0, [], [unread_value(internals.storage_id(buffer))])
 
     @contextmanager
-    def _kernel(self, call: GraphCall, launch: Launch, frame: FrameType) -> Iterator[None]:
-        """Fingerprint a kernel's inputs before its launch, then hold and record its outputs, share by share."""
-        values = ChainMap(dict(frame.f_locals), frame.f_globals)
-        sites = [
-            self._site(call, Kind.OP, share.source.op, share.source, launch.kernel)
-            if share.source
-            else self._site(call, Kind.COMPILED, FUSED, None, launch.kernel)
-            for share in launch.shares
-        ]
-        inputs = [
-            self._fingerprints.of_all(tensors_in(values[name] for name in share.reads)) for share in launch.shares
-        ]
+    def _recording_launch(self, call: GraphCall, launch: Launch, frame: FrameType) -> Iterator[None]:
+        """Fingerprint a kernel's inputs before its launch, then hold and record each group of its outputs."""
+        variables = ChainMap(dict(frame.f_locals), frame.f_globals)
+        sites = [self._site_of_group(call, launch, group) for group in launch.groups]
+        inputs = []
+        for group in launch.groups:
+            inputs.append(self._fingerprints.of_all(tensors_in(variables[name] for name in group.reads)))
         # The kernel's code is in the key of a pin, since two kernels may have the same op and inputs.
-        constants = digest(launch.identity, [values[name] for name in launch.sizes])
-        again = self._repeatable(sites[0], launch, values) if self._ops.provokes and self._streams.may_wait() else None
+        kernel_constants = digest(launch.code_hash, [variables[name] for name in launch.sizes])
+        launch_again = None
+        if self._ops.provokes and self._streams.may_wait():
+            launch_again = self._prepare_repeats(sites[0], launch, variables)
         yield
-        for share, site, read in zip(launch.shares, sites, inputs, strict=True):
-            made, own = [values[name] for name in share.writes], digest(constants, share.writes)
-            if again and share.scatters:
-                self._ops.repeater.prefer_other(partial(again, share), made)
-            self._ops.hold(site, call.thread, own, read, None, made)
-            outputs = self._fingerprints.of_all(made)
-            for index, name in enumerate(share.writes):
-                if name in call.listing.pieces or (name in share.reads and internals.is_part(made[index])):
-                    outputs[index] += IS_PARTIAL
-            self._log.emit(site, own, read, outputs)
+        for group, site, input_values in zip(launch.groups, sites, inputs, strict=True):
+            made = [variables[name] for name in group.writes]
+            constants = digest(kernel_constants, group.writes)
+            if launch_again and group.scatters:
+                self._ops.repeater.prefer_other(partial(launch_again, group), made)
+            self._ops.hold(site, call.thread, constants, input_values, None, made)
+            self._log.emit(site, constants, input_values, self._output_values(call, group, made))
 
-    def _repeatable(
-        self, site: LoggedSite, launch: Launch, values: Mapping[str, Any]
-    ) -> Callable[[Share], list[torch.Tensor]] | None:
+    def _output_values(self, call: GraphCall, group: OutputGroup, made: list[torch.Tensor]) -> list[Any]:
+        """Fingerprint a group's outputs, and flag those that cover only a part of their storage."""
+        values = self._fingerprints.of_all(made)
+        for index, name in enumerate(group.writes):
+            is_alias = name in call.code.aliases
+            if is_alias or (name in group.reads and internals.is_part(made[index])):
+                values[index] += IS_PARTIAL
+        return values
+
+    def _prepare_repeats(
+        self, site: LoggedSite, launch: Launch, variables: Mapping[str, Any]
+    ) -> Callable[[OutputGroup], list[torch.Tensor]] | None:
         """Return a function that runs the kernel again on copies of what it writes.
 
         Only the first calls of a kernel that scatters get one. For any other call, return None.
         """
-        self._launches[site, launch.identity] += 1
-        if self._launches[site, launch.identity] > CALLS_TO_PROVOKE or not any(p.scatters for p in launch.shares):
+        self._launch_counts[site, launch.code_hash] += 1
+        if self._launch_counts[site, launch.code_hash] > CALLS_TO_PROVOKE:
             return None
-        names = [name for share in launch.shares for name in share.writes]
-        kept = internals.copies([values[name] for name in names])
+        if not any(group.scatters for group in launch.groups):
+            return None
+        written: list[str] = []
+        for group in launch.groups:
+            written += group.writes
+        before_launch = internals.copies([variables[name] for name in written])
 
-        def again(share: Share) -> list[torch.Tensor]:
-            copies = dict(zip(names, internals.copies(kept), strict=True))
-            eval(launch.call, {**values, **copies})
-            return [copies[name] for name in share.writes]
+        def launch_again(group: OutputGroup) -> list[torch.Tensor]:
+            copies = dict(zip(written, internals.copies(before_launch), strict=True))
+            eval(launch.call, {**variables, **copies})
+            return [copies[name] for name in group.writes]
 
-        return again
+        return launch_again
+
+    def _site_of_group(self, call: GraphCall, launch: Launch, group: OutputGroup) -> LoggedSite:
+        if group.source is None:
+            return self._site(call, Kind.COMPILED, FUSED, None, launch.kernel)
+        return self._site(call, Kind.OP, group.source.op, group.source, launch.kernel)
 
     def _site(self, call: GraphCall, kind: Kind, op: str, source: UserOp | None, *kernel: str) -> LoggedSite:
         context = self._context(call, source)
-        around = {name: getattr(context, name) for name in ("module", "module_type", "model", "stack", "boundary")}
-        return self._log.vary(call.site, kind=kind, op=op, names=kernel, **around)
+        return self._log.vary(
+            call.site,
+            kind=kind,
+            op=op,
+            names=kernel,
+            module=context.module,
+            module_type=context.module_type,
+            model=context.model,
+            stack=context.stack,
+            boundary=context.boundary,
+        )
 
     def _context(self, call: GraphCall, source: UserOp | None) -> Context:
         """Return the module and stack to record code from `source` under. With None, they are those of the graph."""
         site = call.site
-        module = call.caller.module(*source.module) if call.caller and source and source.module else None
-        if module is not None and self._names.of(module) is None and self._log.plan.finds_models:
+        module = self._named_module(call, source)
+        if module is None:
+            name = site.module
+            module_type = site.module_type
+            model = site.model
+        else:
+            name = self._names.of(module)
+            module_type = type(module).__name__
+            model = self._names.model_of(module)
+        key = site, source, name, module_type, model
+        if key not in self._contexts:
+            graph = Boundary(name=GRAPH, module=site.module, module_type=site.module_type, stack=site.stack, users=True)
+            self._contexts[key] = Context(
+                module=name,
+                module_type=module_type,
+                model=model,
+                calls=site.calls,
+                stack=self._stack(site, source),
+                boundary=graph,
+            )
+        return self._contexts[key]
+
+    def _named_module(self, call: GraphCall, source: UserOp | None) -> torch.nn.Module | None:
+        """Return the module that `source` is in, if it can be found and has a name."""
+        if call.caller is None or source is None or source.module is None:
+            return None
+        module = call.caller.module(*source.module)
+        if module is None:
+            return None
+        if self._names.of(module) is None and self._log.plan.finds_models:
             # A model that only compiled code ever calls has not been named yet.
             with call.thread.pause():
                 self._names.discover(module, sys._getframe(), self._log.frames)
-        name = None if module is None else self._names.of(module)
-        model = site.model if module is None or name is None else self._names.model_of(module)
-        key = site, source, name, model
-        if key not in self._contexts:
-            graph = Boundary(name=GRAPH, module=site.module, module_type=site.module_type, stack=site.stack, users=True)
-            context = Context(
-                module=site.module,
-                module_type=site.module_type,
-                model=model,
-                calls=site.calls,
-                stack=self._stack(site, source) if source else site.stack,
-                boundary=graph,
-            )
-            named = replace(context, module=name, module_type=type(module).__name__)
-            self._contexts[key] = context if name is None else named
-        return self._contexts[key]
+        return None if self._names.of(module) is None else module
 
-    def _stack(self, site: Site, source: UserOp) -> tuple[Frame, ...]:
+    def _stack(self, site: Site, source: UserOp | None) -> tuple[Frame, ...]:
         """Return the real stack up to the compiled function, followed by the stack that Dynamo traced from there."""
+        if source is None:
+            return site.stack
         traced = self._log.frames.traced(source.frames)
-        starts = (depth for depth, frame in enumerate(site.stack) if frame == site.frame)
-        depth = max(starts, default=0)
-        same = traced and site.frame and site.frame.file == traced[0].file and traced[0].function in site.frame.function
-        return site.stack[: depth if same else depth + 1] + traced
+        depths = [depth for depth, frame in enumerate(site.stack) if frame == site.frame]
+        depth = max(depths, default=0)
+        if traced and site.frame and _is_same_function(site.frame, traced[0]):
+            # The traced stack begins with this very function, and has the right line in it.
+            return site.stack[:depth] + traced
+        return site.stack[: depth + 1] + traced
+
+
+def _is_same_function(running: Frame, traced: Frame) -> bool:
+    # Dynamo adds to the name of a function that it resumes after a graph break.
+    return running.file == traced.file and traced.function in running.function

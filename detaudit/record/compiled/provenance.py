@@ -1,12 +1,12 @@
-"""Makes Inductor compile graphs that can be looked into: marked with their sources, and launched kernel by kernel."""
+"""Makes Inductor compile graphs that can be looked into: annotated, and launched kernel by kernel."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from detaudit.record.compiled.marks import PREFIX, Mark, UserOp, Write
+from detaudit.record.compiled.annotations import PREFIX, Annotation, UserOp, Write
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import hook
 from detaudit.record.values.fingerprints import digest
@@ -16,25 +16,27 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _TRACING = "set_kernel_post_grad_provenance_tracing"
 _NO_GRAPHS = "to look inside compiled code, the search ran the same kernels without CUDA graphs"
 # These errors are taken to mean that Inductor's internals are not the ones that this file knows.
-_CHANGED = (AttributeError, KeyError, TypeError, ValueError, NotImplementedError)
-# This says whether the graphs that Dynamo has cached in this process were compiled with marks.
-_marked = False
+_INDUCTOR_HAS_CHANGED = (AttributeError, KeyError, TypeError, ValueError, NotImplementedError)
+# This says whether the graphs that Dynamo has cached in this process were compiled with annotations.
+_are_cached_graphs_annotated = False
 
 
 class _Flow(NamedTuple):
     """What a buffer was computed from, within one kernel."""
 
     reads: frozenset[str]
+    # These are the ops on the way whose result can depend on the order of work.
     sources: frozenset[UserOp | None]
-    scatters: bool = False
+    scatters: bool
 
 
-def recompile_unless(*, marked: bool) -> None:
-    """Make Dynamo forget what earlier runs of this process compiled, unless that agrees with `marked`."""
-    global _marked
-    if marked != _marked and (dynamo := sys.modules.get("torch._dynamo")):
+def recompile_unless(*, annotated: bool) -> None:
+    """Make Dynamo forget what earlier runs of this process compiled, unless that agrees with `annotated`."""
+    global _are_cached_graphs_annotated
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo and annotated != _are_cached_graphs_annotated:
         dynamo.reset_code_caches()
-    _marked = marked
+    _are_cached_graphs_annotated = annotated
 
 
 class Provenance:
@@ -42,11 +44,11 @@ class Provenance:
         self._log = log
 
     def install(self, undo: ExitStack) -> None:
-        hook(undo, "torch._inductor.codecache", "FxGraphHashDetails.__init__", _key_by_sources)
+        hook(undo, "torch._inductor.codecache", "FxGraphHashDetails.__init__", _add_sources_to_key)
         # Each of these modules has its own reference to the function.
         for module in ("debug", "codegen.cpp", "codegen.triton"):
-            hook(undo, f"torch._inductor.{module}", _TRACING, _mark_kernel)
-        hook(undo, "torch._inductor.scheduler", "Scheduler.codegen_extern_call", _mark_extern)
+            hook(undo, f"torch._inductor.{module}", _TRACING, _annotate_kernel)
+        hook(undo, "torch._inductor.scheduler", "Scheduler.codegen_extern_call", _annotate_op_call)
         hook(undo, "torch._inductor.codegen.cpp", "CppScheduling.codegen_node", _end_kernel_early)
         hook(undo, "torch._inductor.output_code", "CompiledFxGraph.post_compile", self._without_cudagraphs)
 
@@ -66,7 +68,8 @@ class Provenance:
 
 def source_of(node: Any) -> UserOp | None:
     """Return the op of the user's that a node of an FX graph came from, if Inductor knows it."""
-    frames = tuple((file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or ""))
+    stack_trace = node.meta.get("stack_trace") or ""
+    frames = tuple((file, int(line), function) for file, line, function in _FRAME.findall(stack_trace))
     op = node.meta.get("original_aten") or node.target
     if not frames or not hasattr(op, "overloadpacket"):
         return None
@@ -74,89 +77,131 @@ def source_of(node: Any) -> UserOp | None:
 
 
 def _module_of(node: Any) -> tuple[str, str] | None:
+    """Return Dynamo's expression for the innermost module of a node, and the name of its class."""
     calls = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not calls:
         return None
-    path, kind = list(calls.values())[-1]
-    return path, kind.__name__ if isinstance(kind, type) else str(kind).rpartition(".")[2]
+    expression, module_class = list(calls.values())[-1]
+    if isinstance(module_class, type):
+        return expression, module_class.__name__
+    # The class is given by its dotted name.
+    return expression, str(module_class).rpartition(".")[2]
 
 
-def _key_by_sources(original: Callable[..., None], details: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+def _add_sources_to_key(original: Callable[..., None], details: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
     """Add the user's lines and modules to Inductor's cache key.
 
-    The key ignores them, so a cache hit could bring the marks of another file, or of an older version of this one.
+    The key ignores them, so a cache hit could bring the annotations of another file, or of this one before an edit.
     """
     original(details, module, *args, **kwargs)
-    graphs = [each.graph for each in module.modules() if hasattr(each, "graph")] if module is not None else []
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = []
+    if module is not None:
+        for submodule in module.modules():
+            if hasattr(submodule, "graph"):
+                nodes.extend(submodule.graph.nodes)
+    # Inductor hashes every attribute of `details`.
     details.detaudit = PREFIX, digest([(node.meta.get("stack_trace"), _module_of(node)) for node in nodes])
 
 
-def _lowering() -> Any:
-    """Return the graph that Inductor is compiling now."""
+def graph_being_compiled() -> Any:
     return sys.modules["torch._inductor.virtualized"].V.graph
 
 
-def _made_by(operation: Any) -> UserOp | None:
+def _source_of_operation(operation: Any) -> UserOp | None:
     """Return the op of the user's that one of Inductor's operations came from.
 
     Its origins are its own FX node and the nodes that were inlined into it. Those all come earlier, so its own is the
     last.
     """
-    return source_of(max(operation.origins)) if operation.origins else None
+    if not operation.origins:
+        return None
+    return source_of(max(operation.origins))
 
 
-def _mark_extern(original: Callable[..., None], scheduler: Any, node: Any, /) -> None:
-    wrapper = _lowering().wrapper_code
+def _annotate_op_call(original: Callable[..., None], scheduler: Any, node: Any, /) -> None:
+    """Write annotations before and after the lines that call an op through the dispatcher."""
+    wrapper = graph_being_compiled().wrapper_code
     try:
-        source = _made_by(node.node)
-    except _CHANGED:
+        source = _source_of_operation(node.node)
+    except _INDUCTOR_HAS_CHANGED:
         source = None
-    wrapper.writeline(f"{wrapper.comment} {Mark(source=source).encode()}")
+    wrapper.writeline(f"{wrapper.comment} {Annotation(source=source).encode()}")
     original(scheduler, node)
-    wrapper.writeline(f"{wrapper.comment} {Mark().encode()}")
+    wrapper.writeline(f"{wrapper.comment} {Annotation().encode()}")
 
 
-def _mark_kernel(original: Callable[..., Any], schedule: Any, kernel: str, /, is_extern: bool = False) -> Any:
-    """Append a mark to a kernel's debug handle, which Inductor writes in a comment just before the kernel's call."""
+def _annotate_kernel(original: Callable[..., Any], schedule: Any, kernel: str, /, is_extern: bool = False) -> Any:
+    """Append an annotation to a kernel's debug handle, which Inductor writes in a comment just before its call."""
     handle = original(schedule, kernel, is_extern=is_extern)
     if is_extern or isinstance(handle, str):
         return handle
     try:
-        nodes = [node for each in schedule if hasattr(each, "get_nodes") for node in each.get_nodes()]
-        return f"{handle or 0} {Mark(kernel, tuple(_writes(nodes))).encode()}"
-    except _CHANGED:
+        nodes = []
+        for entry in schedule:
+            if hasattr(entry, "get_nodes"):
+                nodes.extend(entry.get_nodes())
+        annotation = Annotation(kernel, _writes(nodes))
+        return f"{handle or 0} {annotation.encode()}"
+    except _INDUCTOR_HAS_CHANGED:
         return handle
 
 
-def _writes(nodes: list[Any]) -> Iterator[Write]:
-    """Follow the data through the fused nodes of a kernel, and yield a `Write` for each buffer.
+def _writes(nodes: list[Any]) -> tuple[Write, ...]:
+    """Follow the data through the fused nodes of a kernel, and return a `Write` for each buffer.
 
-    Yield nothing if the nodes read unwritten memory.
+    Return nothing if the nodes read unwritten memory.
     """
-    ir, lowering = sys.modules["torch._inductor.ir"], _lowering()
-    real = lowering.scheduler.mutation_real_name
+    # Inductor gives a buffer a new name each time that it is written. This maps those names to the real one.
+    real_names = graph_being_compiled().scheduler.mutation_real_name
     flows: dict[str, _Flow] = {}
     for node in nodes:
-        reads = {real.get(dep.name, dep.name) for dep in node.read_writes.reads if type(dep).__name__ != "WeakDep"}
-        for name in reads - flows.keys():
-            buffer = lowering.name_to_buffer.get(name)
-            if isinstance(buffer, ir.ComputedBuffer) and buffer.is_no_op() and not buffer.is_zero_elements():
-                return
-        before = [flows.get(name) or _Flow(frozenset([name]), frozenset()) for name in reads]
-        loops = getattr(node.node, "data", None)
-        scatters = isinstance(loops, ir.Scatter)
-        sources = set() if scatters else {source for flow in before for source in flow.sources}
-        # A node that is not pointwise is a reduction, a scan, a sort or a template.
-        if scatters or not isinstance(loops, ir.Pointwise):
-            sources.add(_made_by(node.node))
-        flow = _Flow(frozenset(name for flow in before for name in flow.reads), frozenset(sources), scatters)
+        # A weak dependency only orders two nodes, and carries no data.
+        dependencies = [read for read in node.read_writes.reads if type(read).__name__ != "WeakDep"]
+        reads = {real_names.get(read.name, read.name) for read in dependencies}
+        if any(_is_unwritten(name) for name in reads - flows.keys()):
+            return ()
+        flow = _flow_through(node, reads, flows)
         for name in node.get_buffer_names():
+            buffer = real_names.get(name, name)
             # The old entry is removed, so that the buffer that is written last comes last.
-            flows.pop(name := real.get(name, name), None)
-            flows[name] = flow
-    for name, (inputs, found, scatters) in flows.items():
-        yield Write(name, tuple(sorted(inputs)), next(iter(found)) if len(found) == 1 else None, scatters)
+            flows.pop(buffer, None)
+            flows[buffer] = flow
+    return tuple(_as_write(buffer, flow) for buffer, flow in flows.items())
+
+
+def _is_unwritten(name: str) -> bool:
+    """Return whether a buffer has elements and is only allocated, as by `torch.empty`."""
+    ir = sys.modules["torch._inductor.ir"]
+    buffer = graph_being_compiled().name_to_buffer.get(name)
+    return isinstance(buffer, ir.ComputedBuffer) and buffer.is_no_op() and not buffer.is_zero_elements()
+
+
+def _flow_through(node: Any, reads: set[str], flows: dict[str, _Flow]) -> _Flow:
+    """Return what a node's outputs are computed from. `flows` has the buffers that the kernel has written so far."""
+    ir = sys.modules["torch._inductor.ir"]
+    inputs: set[str] = set()
+    sources: set[UserOp | None] = set()
+    for name in reads:
+        if name in flows:
+            inputs |= flows[name].reads
+            sources |= flows[name].sources
+        else:
+            inputs.add(name)
+    loops = getattr(node.node, "data", None)
+    scatters = isinstance(loops, ir.Scatter)
+    if scatters:
+        sources = {_source_of_operation(node.node)}
+    elif not isinstance(loops, ir.Pointwise):
+        # A node that is not pointwise is a reduction, a scan, a sort or a template.
+        sources.add(_source_of_operation(node.node))
+    return _Flow(frozenset(inputs), frozenset(sources), scatters)
+
+
+def _as_write(buffer: str, flow: _Flow) -> Write:
+    source = None
+    if len(flow.sources) == 1:
+        (source,) = flow.sources
+    return Write(buffer, tuple(sorted(flow.reads)), source, flow.scatters)
 
 
 def _end_kernel_early(original: Callable[..., None], backend: Any, node: Any, /) -> None:
@@ -166,7 +211,8 @@ def _end_kernel_early(original: Callable[..., None], backend: Any, node: Any, /)
     kernel of its own already.
     """
     original(backend, node)
-    scatter = sys.modules["torch._inductor.ir"].Scatter
-    for each in node.get_nodes():
-        if isinstance(getattr(each.node, "data", None), scatter) or any(b.get_aliases() for b in each.get_outputs()):
+    ir = sys.modules["torch._inductor.ir"]
+    for part in node.get_nodes():
+        scatters = isinstance(getattr(part.node, "data", None), ir.Scatter)
+        if scatters or any(buffer.get_aliases() for buffer in part.get_outputs()):
             backend._set_flush_status(True)

@@ -14,8 +14,8 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.compiled.callers import Callers
+from detaudit.record.compiled.generated_code import GeneratedCode
 from detaudit.record.compiled.inside import GraphCall, Inside
-from detaudit.record.compiled.listing import Listing
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.depths import watches_ops
@@ -34,15 +34,18 @@ class GraphTrees:
     def __init__(
         self, log: EventLog, streams: Streams, attribution: Attribution, inside: Inside, callers: Callers
     ) -> None:
-        self._log, self._streams, self._attribution = log, streams, attribution
-        self._inside, self._callers = inside, callers
+        self._log = log
+        self._streams = streams
+        self._attribution = attribution
+        self._inside = inside
+        self._callers = callers
 
     def install(self, undo: ExitStack) -> None:
-        hook(undo, TREES_MODULE, "CUDAGraphTreeManager.__init__", self._unwatched)
+        hook(undo, TREES_MODULE, "CUDAGraphTreeManager.__init__", self._run_unrecorded)
         hook(undo, TREES_MODULE, "CUDAGraphTreeManager._run", self._run)
 
-    def _unwatched(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._log.thread().pause(), internals.modes_off(), self._streams.left_alone():
+    def _run_unrecorded(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._log.thread().pause(), internals.modes_off(), self._streams.suspended():
             return original(*args, **kwargs)
 
     def _run(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function: object, /) -> Any:
@@ -51,20 +54,28 @@ class GraphTrees:
         if thread.paused or internals.compiling():
             return original(manager, inputs, function)
         if not watches_ops(thread.depth, self._log.plan):
-            return self._unwatched(original, manager, inputs, function)
+            return self._run_unrecorded(original, manager, inputs, function)
         self._log.note_once(Remark(text=_NO_GRAPHS))
         model = manager.ids_to_funcs[function].model
-        if thread.depth is not Depth.OPS or (module := _module_behind(model)) is None:
+        if thread.depth is not Depth.OPS:
+            return model(inputs)
+        module = _fx_graph_behind(model)
+        if module is None:
             return model(inputs)
         site = self._attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())
-        call = GraphCall(site, "", Listing(), self._callers.of(site.phase), thread)
+        # Such a graph has no generated code.
+        call = GraphCall(site, "", GeneratedCode(), self._callers.of(site.phase), thread)
         return self._inside.run_nodes(call, module, inputs)
 
 
-def _module_behind(model: Callable[..., Any]) -> torch.fx.GraphModule | None:
+def _fx_graph_behind(model: Callable[..., Any]) -> torch.fx.GraphModule | None:
     """Return the FX graph inside `model`, if that is a wrapper from one of torch's backends that only runs it."""
     if getattr(model, "__module__", None) != "torch._dynamo.backends.debugging":
         return None
-    held = (cell.cell_contents for cell in getattr(model, "__closure__", None) or ())
-    owners = (getattr(value, "__self__", value) for value in held)
-    return next((owner for owner in owners if isinstance(owner, torch.fx.GraphModule)), None)
+    for cell in getattr(model, "__closure__", None) or ():
+        # The cell has the graph itself, or one of its bound methods.
+        value = cell.cell_contents
+        owner = getattr(value, "__self__", value)
+        if isinstance(owner, torch.fx.GraphModule):
+            return owner
+    return None

@@ -17,8 +17,8 @@ _C: Any = torch._C
 _cuda: Any = torch.cuda
 # These are the priorities of the recorder's streams. Torch hands out streams in turn from one pool for each priority,
 # and few programs take any from these two.
-_FOR_MEMORY = -1
-_FOR_OWN_WORK = -2
+_MEMORY_PRIORITY = -1
+_OWN_WORK_PRIORITY = -2
 
 
 @dataclass(eq=False, slots=True)
@@ -39,21 +39,25 @@ class Stream:
 
 
 class Backend:
+    """Finds the `Stream` for each of CUDA's streams, and queues the recorder's waits and delays on them."""
+
     def __init__(self) -> None:
         # The key is the device's index and CUDA's handle.
         self._streams: dict[tuple[int, int], Stream] = {}
         self._numbers = itertools.count()
-        # This is saved before `WaitCalls` wraps it.
-        self._has_happened = _cuda.Event.query
+        # The method is saved before `WaitCalls` wraps it.
+        self._query_event = _cuda.Event.query
 
     def current(self, device: torch.device | None = None) -> Stream:
-        index = _cuda.current_device() if device is None or device.index is None else device.index
+        index = device.index if device is not None else None
+        if index is None:
+            index = _cuda.current_device()
         handle = _C._cuda_getCurrentRawStream(index)
-        return self._streams.get((index, handle)) or self._known_as(index, _cuda.current_stream(index))
+        return self._streams.get((index, handle)) or self._find_or_add(index, _cuda.current_stream(index))
 
     def default(self, device: torch.device) -> Stream:
         key = device.index, 0
-        return self._streams.get(key) or self._known_as(device.index, _cuda.default_stream(device))
+        return self._streams.get(key) or self._find_or_add(device.index, _cuda.default_stream(device))
 
     def of(self, given: Any) -> Stream | None:
         """Return the `Stream` for a `torch.cuda.Stream` or `torch.Stream`, or None if it is not one of CUDA's."""
@@ -63,12 +67,14 @@ class Backend:
             given = _cuda.Stream(
                 stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
             )
-        return self._known_as(given.device.index, given)
+        return self._find_or_add(given.device.index, given)
 
-    def _known_as(self, index: int, real: Any) -> Stream:
+    def _find_or_add(self, index: int, real: Any) -> Stream:
         key = index, real.cuda_stream
         if key not in self._streams:
-            self._streams.setdefault(key, Stream(next(self._numbers), torch.device("cuda", index), real))
+            stream = Stream(next(self._numbers), torch.device("cuda", index), real)
+            # Another thread may have added the stream meanwhile.
+            self._streams.setdefault(key, stream)
         return self._streams[key]
 
     def streams_of(self, index: int) -> list[Stream]:
@@ -77,9 +83,10 @@ class Backend:
 
     def new_stream(self, device: torch.device) -> Stream:
         """Return a stream for the recorder's own work."""
-        return self._known_as(device.index, _cuda.Stream(device, priority=_FOR_OWN_WORK))
+        return self._find_or_add(device.index, _cuda.Stream(device, priority=_OWN_WORK_PRIORITY))
 
     def on(self, stream: Stream) -> AbstractContextManager[object]:
+        """Return a context manager that makes the stream the current one."""
         manager: AbstractContextManager[object] = _cuda.stream(stream.real)
         return manager
 
@@ -105,19 +112,19 @@ class Backend:
             _cuda._sleep(int(seconds * CYCLES_PER_S))
             if internals.capturing():
                 return lambda: False
-        return partial(self._has_happened, stream.real.record_event())
+        return partial(self._query_event, stream.real.record_event())
 
-    def lasting(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    def persistent_tensors(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
         """During a capture, allocate tensors that a replay does not write over.
 
-        A graph reuses the memory of its temporaries, but only within one stream.
+        A graph reuses the memory of its temporaries, but only within one stream. So these are allocated on another.
         """
         current = self.current().real
-        aside = _cuda.Stream(priority=_FOR_MEMORY)
-        aside.wait_stream(current)
-        with _cuda.stream(aside):
-            tensors = list(map(torch.empty_like, like))
-        current.wait_stream(aside)
+        side_stream = _cuda.Stream(priority=_MEMORY_PRIORITY)
+        side_stream.wait_stream(current)
+        with _cuda.stream(side_stream):
+            tensors = [torch.empty_like(tensor) for tensor in like]
+        current.wait_stream(side_stream)
         return tensors
 
 

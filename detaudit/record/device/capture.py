@@ -23,8 +23,7 @@ class Capture:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.uses = Uses()
-        # These are called before each replay.
-        self.before: list[Callable[[], None]] = []
+        self.before_replay: list[Callable[[], None]] = []
         # These are the events to record and the functions to call after each replay, in the order of capture.
         self.script: list[CapturedEvent | AfterReplay] = []
         # These ops may draw random numbers. The generator is None if it is the device's default one.
@@ -37,15 +36,17 @@ class Capture:
 
     def claim(self, tensor: torch.Tensor) -> None:
         """Mark the tensor as the graph's, so that events which use it are recorded at each replay."""
-        if (storage := storage_id(tensor)) not in self._storages:
+        storage = storage_id(tensor)
+        if storage not in self._storages:
             self._storages[storage] = StorageWeakRef(tensor.untyped_storage())
 
-    def takes(self, event: CapturedEvent) -> bool:
+    def keep_for_replays(self, event: CapturedEvent) -> bool:
         """Keep the event for the replays if it uses a tensor of the graph's, and return whether it was kept.
 
         Any other event, such as an op on the CPU, has really happened and is recorded at once.
         """
-        taken = any(value[STORAGE] in self._storages for value in (*event[2], *event[3]))
-        if taken:
+        _, _, inputs, outputs = event
+        is_in_graph = any(value[STORAGE] in self._storages for value in (*inputs, *outputs))
+        if is_in_graph:
             self.script.append(event)
-        return taken
+        return is_in_graph

@@ -17,54 +17,57 @@ from detaudit.record.device.streams import Milestone, Streams
 class EngineWaits:
     """Tells `Streams` of the waits that the engine makes in one backward pass."""
 
-    def __init__(self, streams: Streams, starts: Sequence[Any]) -> None:
+    def __init__(self, streams: Streams, roots: Sequence[Any]) -> None:
         assert streams.backend is not None
         self._streams = streams
         self._backend = streams.backend
-        self._nodes = internals.nodes_behind(starts)
+        self._nodes = internals.nodes_behind(roots)
         # For each node that has yet to begin, this is the work that its stream will wait for.
         self._awaited: dict[Any, list[Milestone]] = defaultdict(list)
-        self._finished: set[Any] = set()
-        self._used: set[Stream] = set()
-        callers = [streams.milestone(self._backend.current(device)) for device in streams.devices()]
-        for node in starts:
-            self._awaited[node] = list(callers)
+        self._finished_nodes: set[Any] = set()
+        self._used_streams: set[Stream] = set()
+        callers_work = [streams.milestone(self._backend.current(device)) for device in streams.devices()]
+        for node in roots:
+            self._awaited[node] = list(callers_work)
 
     def install(self, undo: ExitStack) -> None:
         for node in self._nodes:
-            undo.callback(node.register_hook(self._finish).remove)
-        self._streams.passes.append(self._catch_up)
-        undo.callback(self._streams.passes.remove, self._catch_up)
+            undo.callback(node.register_hook(self._after_node).remove)
+        self._streams.engine_reporters.append(self._report_waits)
+        undo.callback(self._streams.engine_reporters.remove, self._report_waits)
 
-    def _catch_up(self) -> None:
+    def _report_waits(self) -> None:
         """Report the waits that the engine has made for the running node.
 
         No hook tells when a node begins, so `Streams` calls this whenever it is asked about a stream.
         """
         node = internals.current_node()
-        if node in self._finished:
+        if node in self._finished_nodes:
             # The engine adds a gradient to those that a later node already has, on the stream of that node.
-            milestones = [milestone for target, _ in node.next_functions for milestone in self._awaited.get(target, ())]
+            milestones: list[Milestone] = []
+            for target, _ in node.next_functions:
+                milestones += self._awaited.get(target, ())
         else:
             milestones = self._awaited.pop(node, [])
         if not milestones:
             return
         stream = self._backend.current()
-        if not self._used:
-            internals.after_backward(self._join)
-        self._used.add(stream)
+        if not self._used_streams:
+            internals.after_backward(self._after_pass)
+        self._used_streams.add(stream)
         for milestone in milestones:
             self._streams.waits_for(milestone, stream)
 
-    def _finish(self, *gradients: object) -> None:
+    def _after_node(self, *gradients: object) -> None:
         """Note, in a hook that runs after each node, that the nodes which get its gradients will wait for it."""
         node = internals.current_node()
         milestone = self._streams.milestone(self._backend.current())
         for target, _ in node.next_functions:
             if target is not None:
                 self._awaited[target].append(milestone)
-        self._finished.add(node)
+        self._finished_nodes.add(node)
 
-    def _join(self) -> None:
-        for stream in list(self._used):
+    def _after_pass(self) -> None:
+        """Note, at the end of the pass, that the caller's streams wait for each stream that the pass has used."""
+        for stream in list(self._used_streams):
             self._streams.follows(stream, self._backend.current(stream.device))

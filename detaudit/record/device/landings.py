@@ -1,7 +1,4 @@
-"""Postpones the fingerprint of a host tensor whose copy is being delayed, since waiting would end the delay.
-
-A copy "lands" when the device has finished it.
-"""
+"""Postpones the fingerprint of a host tensor whose copy is being delayed, since waiting would end the delay."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -16,46 +13,63 @@ from detaudit.record.internals import storage_id
 
 
 class Landing:
-    """A fingerprint of a host tensor that is taken once the copies to that tensor have finished."""
+    """A postponed fingerprint of a host tensor. It is taken once the copies to that tensor have finished."""
 
     def __init__(self, streams: Streams, copies: list[Work], storage: int, take: Callable[[], int]) -> None:
-        self._streams, self._copies, self.storage = streams, copies, storage
+        self._streams = streams
+        self._copies = copies
+        self.storage = storage
+        # This function computes the fingerprint. It is dropped once it has been called, which releases the tensor.
         self._take: Callable[[], int] | None = take
-        self._value = 0
-        # These are called while the tensor still has the values that were hashed.
+        self._fingerprint = 0
+        # These are called right after the fingerprint is taken, while the tensor still has the same values.
         self.on_landed: list[Callable[[], None]] = []
 
-    def has_landed(self) -> bool:
-        return all(self._streams.has_landed(work, HOST) for work in self._copies)
+    def are_copies_finished(self) -> bool:
+        return all(self._streams.is_finished(work, HOST) for work in self._copies)
 
     def value(self) -> int:
         """Return the fingerprint. The first call takes it, after waiting for the copies if it has to."""
-        if (take := self._take) and (backend := self._streams.backend):
-            for work in () if self.has_landed() else self._copies:
+        take = self._take
+        backend = self._streams.backend
+        if take is None or backend is None:
+            return self._fingerprint
+        if not self.are_copies_finished():
+            for work in self._copies:
                 backend.wait(work.stream, None)
-            self._value, self._take = take(), None
-            for action in self.on_landed:
-                action()
-        return self._value
+        self._fingerprint = take()
+        self._take = None
+        for action in self.on_landed:
+            action()
+        return self._fingerprint
 
 
 class Landings:
+    """Keeps the postponed fingerprints, and takes each before its tensor is written again."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._waiting: list[Landing] = []
+        self._postponed: list[Landing] = []
 
     def put_off(self, tensor: torch.Tensor, take: Callable[[torch.Tensor], int]) -> Landing | None:
         """Return a postponed fingerprint of the tensor, or None if it can be taken now."""
-        if not (copies := self._streams.delayed_copies(tensor)):
+        copies = self._streams.delayed_copies(tensor)
+        if not copies:
             return None
-        self._waiting.append(landing := Landing(self._streams, copies, storage_id(tensor), partial(take, tensor)))
-        return landing
+        fingerprint = Landing(self._streams, copies, storage_id(tensor), partial(take, tensor))
+        self._postponed.append(fingerprint)
+        return fingerprint
 
-    def settle(self, written: Collection[int]) -> None:
+    def take_due(self, written: Collection[int]) -> None:
         """Take the fingerprints whose copies have finished, and those of storages that are about to be `written`."""
-        if self._waiting and not self._streams.captures:
-            for each in [each for each in list(self._waiting) if each.storage in written or each.has_landed()]:
-                each.value()
-                # Another thread may have removed it first.
-                with suppress(ValueError):
-                    self._waiting.remove(each)
+        if not self._postponed or self._streams.captures:
+            return
+        due = []
+        for fingerprint in list(self._postponed):
+            if fingerprint.storage in written or fingerprint.are_copies_finished():
+                due.append(fingerprint)
+        for fingerprint in due:
+            fingerprint.value()
+            # Another thread may have removed it first.
+            with suppress(ValueError):
+                self._postponed.remove(fingerprint)

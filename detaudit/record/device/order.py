@@ -20,17 +20,17 @@ class Order:
         # For each stream and for the host, this is the work that it has waited for.
         self._done: dict[int, Progress] = defaultdict(dict)
         self.before_host_waits: Callable[[], None] = lambda: None
-        # These are the host's waits again, by the thread that made them.
-        self._threads: dict[int, Progress] = defaultdict(dict)
+        # The host's waits are also kept by the id of the thread that made them.
+        self._done_for_thread: dict[int, Progress] = defaultdict(dict)
         self._lock = threading.RLock()
 
-    def is_done(self, stream: int, time: int, waiter: int, *, alone: bool = False) -> bool:
+    def is_done(self, stream: int, time: int, waiter: int, *, this_thread_only: bool = False) -> bool:
         """Return whether the work queued on `stream` at `time` is done before whatever `waiter` does next.
 
-        With `alone`, only this thread's waits count as waits of the host.
+        With `this_thread_only`, the waits of the host's other threads do not count.
         """
-        host = self._threads[threading.get_ident()] if alone else self._done[HOST]
-        if stream == waiter or time <= host.get(stream, 0):
+        done_for_host = self._done_for_thread[threading.get_ident()] if this_thread_only else self._done[HOST]
+        if stream == waiter or time <= done_for_host.get(stream, 0):
             return True
         return waiter != HOST and time <= self._done[waiter].get(stream, 0)
 
@@ -39,13 +39,15 @@ class Order:
         return self._done[stream] | {stream: now()}
 
     def wait_for_stream(self, stream: int, waiter: int = HOST) -> None:
+        """Note that `waiter` waits for all that is queued on `stream` now."""
         self.wait_for(self.up_to_now(stream), waiter)
 
-    def wait_for(self, done: Progress, waiter: int = HOST) -> None:
-        learners = [self._done[waiter]]
+    def wait_for(self, awaited: Progress, waiter: int = HOST) -> None:
+        """Note that `waiter` waits for this work."""
+        clocks = [self._done[waiter]]
         if waiter == HOST:
             self.before_host_waits()
-            learners.append(self._threads[threading.get_ident()])
+            clocks.append(self._done_for_thread[threading.get_ident()])
         with self._lock:
-            for known, (stream, time) in itertools.product(learners, done.items()):
-                known[stream] = max(time, known.get(stream, 0))
+            for clock, (stream, time) in itertools.product(clocks, awaited.items()):
+                clock[stream] = max(time, clock.get(stream, 0))

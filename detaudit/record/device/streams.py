@@ -16,10 +16,10 @@ import torch
 from detaudit.record import internals
 from detaudit.record.device.backend import Backend, Stream, when_started
 from detaudit.record.device.capture import Capture
-from detaudit.record.device.exposed import Exposed
-from detaudit.record.device.loans import Loans
+from detaudit.record.device.cross_stream import CrossStreamMemory
 from detaudit.record.device.order import HOST, Order, Progress, now
-from detaudit.record.device.uses import Span, Uses, Work, span_of
+from detaudit.record.device.shared_memory import SharedMemory
+from detaudit.record.device.uses import Span, Uses, Work, span_of, spans_of
 from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
 
 
@@ -45,7 +45,7 @@ class Streams:
         self.on_start: list[Callable[[Backend], None]] = []
         self.meant = Order()
         self.actual = Order()
-        self.exposed = Exposed(self.meant)
+        self.shared_memory = SharedMemory(self.meant)
         # This is set once work may be out of order: there is a second stream, or a copy that does not block.
         self.several = False
         # This maps delayed work to the number of uses that race with it and are still to come.
@@ -55,13 +55,13 @@ class Streams:
         # This counts the captures in progress, including those that are not recorded.
         self.captures = 0
         # Each backward pass in progress has a function here that reports the latest waits of autograd's engine.
-        self.passes: list[Callable[[], None]] = []
+        self.engine_reporters: list[Callable[[], None]] = []
         self._known: list[Stream] = []
-        self._has_filled = False
+        self._has_untracked_fills = False
         self._uses = Uses()
-        self.loans = Loans(self._uses)
-        # These are the ids of the threads that are inside `left_alone`.
-        self._left_alone: set[int] = set()
+        self.cross_stream = CrossStreamMemory(self._uses)
+        # These are the ids of the threads that are inside `suspended`.
+        self._suspended_threads: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
         when_started(undo, lambda backend: self._start(undo, backend))
@@ -79,12 +79,14 @@ class Streams:
     @transparent
     def _set_stream(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Wrap a change of the current stream, to learn of both the old stream and the new one."""
-        if self.backend is None or threading.get_ident() in self._left_alone or is_own_call(sys._getframe(2)):
+        is_suspended = threading.get_ident() in self._suspended_threads
+        if self.backend is None or is_suspended or is_own_call(sys._getframe(2)):
             return pass_on(original, args, kwargs)
         self.current()
         result = pass_on(original, args, kwargs)
         # The new stream may be on another device, whose default stream has had work that was not followed.
-        self._meet(self.backend.default(self.backend.current().device))
+        device = self.backend.current().device
+        self._add_stream(self.backend.default(device))
         self.current()
         return result
 
@@ -99,11 +101,13 @@ class Streams:
         pass_on(original, (tensor, *args), kwargs)
         if self.backend is None or not self.tracks or is_own_call(sys._getframe(2)):
             return
-        (given,) = (*args, *kwargs.values())
+        # The stream is the only argument, and may be given by name.
+        [given] = [*args, *kwargs.values()]
         with internals.plain_torch():
             real = internals.unwrap(tensor)
-            if (stream := self.backend.of(given)) and span_of(real):
-                self.loans.record(real, stream)
+            stream = self.backend.of(given)
+            if stream and span_of(real):
+                self.cross_stream.record_stream(real, stream)
 
     def set_tracking(self, tracks: bool) -> None:
         """Start or stop tracking, between two steps.
@@ -117,40 +121,46 @@ class Streams:
     def forked(self) -> None:
         """Forget the parent's device, which a child may not touch."""
         internals.keep_for_good(dict(vars(self)))
-        self.backend, self.several, self.delayed, self._known = None, False, {}, []
-        self.exposed.forked()
+        self.backend = None
+        self.several = False
+        self.delayed = {}
+        self._known = []
+        self.shared_memory.forked()
         # The table is replaced, since another thread may have held its lock at the fork.
         self._uses = Uses()
-        self.loans = Loans(self._uses)
+        self.cross_stream = CrossStreamMemory(self._uses)
 
     def finish(self) -> None:
         """Wait for all queued work, so that the trace can be completed."""
         self.meant.before_host_waits()
         self.delayed.clear()
         if self.several and not self.captures:
-            self.wait_for_all()
+            self._wait_for_all()
 
     def current(self, device: torch.device | None = None) -> Stream:
+        """Return the device's current stream, and follow it from now on if it is new."""
         assert self.backend is not None
-        if self.passes:
-            self._follow_passes()
+        if self.engine_reporters:
+            self._learn_engine_waits()
         stream = self.backend.current(device)
         if stream not in self._known:
-            self._meet(stream)
+            self._add_stream(stream)
         return stream
 
-    def _meet(self, stream: Stream) -> None:
+    def _add_stream(self, stream: Stream) -> None:
         assert self.backend is not None
-        if stream not in self._known:
-            # The stream is added first, so that if two threads bring new streams, one of them sees the other's.
-            self._known.append(stream)
-            others = [other for other in self._known if other.device == stream.device and other is not stream]
-            if others:
-                self.several = True
-            # The recorder's own work on the other streams has not been tracked so far, so the new one waits for it.
-            if (self.tracks or self._has_filled) and self.may_wait():
-                for other in others:
-                    self.backend.wait(other, stream)
+        if stream in self._known:
+            return
+        # The stream is added first, so that if two threads bring new streams, one of them sees the other's.
+        self._known.append(stream)
+        others = [other for other in self._known if other.device == stream.device and other is not stream]
+        if others:
+            self.several = True
+        # The recorder's own work on the other streams has not been tracked so far, so the new one waits for it.
+        may_have_own_work = self.tracks or self._has_untracked_fills
+        if may_have_own_work and self.may_wait():
+            for other in others:
+                self.backend.wait(other, stream)
 
     def devices(self) -> set[torch.device]:
         return {stream.device for stream in list(self._known)}
@@ -161,8 +171,8 @@ class Streams:
 
     def milestone(self, stream: Stream) -> Milestone:
         """Return all the work that is queued on the stream now."""
-        if self.passes:
-            self._follow_passes()
+        if self.engine_reporters:
+            self._learn_engine_waits()
         return Milestone(self.meant.up_to_now(stream.number), self.actual.up_to_now(stream.number))
 
     def waits_for(self, milestone: Milestone, waiter: Stream | None, *, own: bool = False) -> None:
@@ -179,60 +189,73 @@ class Streams:
         """Note that `waiter`, or the host if that is None, waits for all that is queued on `stream`."""
         self.waits_for(self.milestone(stream), waiter, own=own)
 
-    def _follow_passes(self) -> None:
-        for catch_up in list(self.passes):
-            catch_up()
+    def _learn_engine_waits(self) -> None:
+        for report_waits in list(self.engine_reporters):
+            report_waits()
 
     def capturing(self) -> Capture | None:
         """Return the recorded capture that work queued now would go into, if there is one."""
-        return self.capture if self.capture and internals.capturing() else None
+        if self.capture and internals.capturing():
+            return self.capture
+        return None
 
     def claim(self, tensor: torch.Tensor) -> None:
         """During a capture, postpone the events of a device tensor until the replays, though it is not hashed."""
-        if (capture := self.capturing()) and not tensor.is_cpu:
+        capture = self.capturing()
+        if capture and not tensor.is_cpu:
             capture.claim(tensor)
 
     def may_wait(self) -> bool:
         """Return whether the recorder may wait for the device now. A wait would spoil a capture, or end a delay."""
-        return not (self.captures or self.delayed or internals.capturing() or threading.get_ident() in self._left_alone)
+        if self.captures or self.delayed or internals.capturing():
+            return False
+        return threading.get_ident() not in self._suspended_threads
 
     @contextmanager
-    def left_alone(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Keep the recorder from queueing or fetching anything in this thread for a while.
 
         Changes of stream are ignored meanwhile, so the code inside must have joined its streams again by the end.
         """
-        self._left_alone.add(threading.get_ident())
+        self._suspended_threads.add(threading.get_ident())
         try:
             yield
         finally:
-            self._left_alone.discard(threading.get_ident())
+            self._suspended_threads.discard(threading.get_ident())
 
     def uses(self) -> Uses:
-        capture = self.capture and self.capturing()
-        return capture.uses if capture else self._uses
+        """Return the table for the work that is queued now. A capture has a table of its own."""
+        capture = self.capture
+        if capture and internals.capturing():
+            return capture.uses
+        return self._uses
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         return self.backend is not None and tensor.is_cuda
 
     def add_own(self, tensor: torch.Tensor, *, writes: bool) -> None:
         """Note that the recorder has queued work on the tensor. The program cannot know to wait for that."""
-        if self.tracks and self.is_on_device(tensor) and (span := span_of(tensor)):
-            self.uses().add(Work(self.current(tensor.device), now()), span, writes, tensor)
+        if not (self.tracks and self.is_on_device(tensor)):
+            return
+        if span := span_of(tensor):
+            work = Work(self.current(tensor.device), now())
+            self.uses().add(work, span, writes, tensor)
 
     def clear_for_fill(self, tensor: torch.Tensor) -> bool:
         """Before the recorder fills a new allocation, wait for the other streams that may still use its memory.
 
         Return False if such a wait is needed and cannot be made now.
         """
-        if not (self.loans.freed and self.backend and self.is_on_device(tensor)):
+        if not self.cross_stream.freed:
             return True
-        home = self.current(tensor.device)
-        borrowers = self.loans.borrowers(home)
-        if borrowers and not self.may_wait():
+        if self.backend is None or not self.is_on_device(tensor):
+            return True
+        current = self.current(tensor.device)
+        others = self.cross_stream.streams_using_freed(current)
+        if others and not self.may_wait():
             return False
-        for borrower in borrowers:
-            self.backend.wait(borrower, home)
+        for other in others:
+            self.backend.wait(other, current)
         return True
 
     def add_fill(self, tensor: torch.Tensor) -> None:
@@ -240,9 +263,9 @@ class Streams:
         if self.tracks:
             self.add_own(tensor, writes=True)
         elif self.backend and self.is_on_device(tensor):
-            self._has_filled = True
+            self._has_untracked_fills = True
             current = self.current(tensor.device)
-            for other in self.same_side(current):
+            for other in self.waitable_streams(current):
                 self.backend.wait(current, other)
 
     def unfinished_writes(self, span: Span, waiter: int) -> list[Work]:
@@ -250,63 +273,77 @@ class Streams:
 
         A write that the program has already raced with is left out, so that the recorder sees what the program saw.
         """
-        return [
-            use.work
-            for use in self.uses().clashing(span, writes=False)
-            if waiter not in use.met and not self.has_landed(use.work, waiter)
-        ]
+        writes = self.uses().clashing(span, writes=False)
+        return [use.work for use in writes if waiter not in use.raced_by and not self.is_finished(use.work, waiter)]
 
-    def has_landed(self, work: Work, waiter: int) -> bool:
+    def is_finished(self, work: Work, waiter: int) -> bool:
         """Return whether `work` is done as far as `waiter` goes, so that the recorder may read what it wrote.
 
         For its own work, a thread does not trust another thread's wait. That wait may have come just before the launch,
         or may not be over yet.
         """
-        return self.actual.is_done(work.stream.number, work.time, waiter, alone=work.thread == threading.get_ident())
+        is_of_this_thread = work.thread == threading.get_ident()
+        return self.actual.is_done(work.stream.number, work.time, waiter, this_thread_only=is_of_this_thread)
 
     def is_delayed(self, stream: Stream) -> bool:
         return any(work.stream is stream for work in list(self.delayed))
 
     def delayed_copies(self, tensor: torch.Tensor) -> list[Work]:
         """Return the unfinished copies to a host tensor if any of them is behind a delay, and otherwise nothing."""
-        span = span_of(tensor) if self.delayed and tensor.is_cpu else None
-        copies = self.unfinished_writes(span, HOST) if span else []
-        return copies if any(self.is_delayed(work.stream) for work in copies) else []
+        if not (self.delayed and tensor.is_cpu):
+            return []
+        span = span_of(tensor)
+        if span is None:
+            return []
+        copies = self.unfinished_writes(span, HOST)
+        if any(self.is_delayed(work.stream) for work in copies):
+            return copies
+        return []
 
     @contextmanager
     def looking(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
         """Let the recorder read these tensors: work that it queues inside runs after the program's writes to them."""
+        # Nothing is hashed during a capture that is not recorded.
         if not self.several or (internals.capturing() and not self.capture):
             yield
             return
         by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for tensor in (internals.unwrap(tensor) for tensor in tensors if tensor is not None):
+        for given in tensors:
+            if given is None:
+                continue
+            tensor = internals.unwrap(given)
             if self.is_on_device(tensor):
                 by_device.setdefault(tensor.device, []).append(tensor)
             elif tensor.is_cpu and not self.delayed_copies(tensor):
-                self.wait_on_host(tensor)
+                self._wait_for_copies_to(tensor)
         with ExitStack() as stack:
             for device, group in by_device.items():
-                look = self._on_writers_stream if self.tracks else self._between_waits
-                stack.enter_context(look(self.current(device), group))
+                current = self.current(device)
+                if self.tracks:
+                    stack.enter_context(self._on_writers_stream(current, group))
+                else:
+                    stack.enter_context(self._between_waits(current))
             yield
 
-    def wait_on_host(self, tensor: torch.Tensor) -> None:
+    def _wait_for_copies_to(self, tensor: torch.Tensor) -> None:
         """Wait for the copies that are on their way to a host tensor."""
-        if self.backend is None or self.captures or (span := span_of(tensor)) is None:
+        if self.backend is None or self.captures:
+            return
+        span = span_of(tensor)
+        if span is None:
             return
         if self.tracks:
             for stream in {work.stream for work in self.unfinished_writes(span, HOST)}:
                 self.backend.wait(stream, None)
         elif internals.is_pinned(tensor):
-            self.wait_for_all()
+            self._wait_for_all()
 
-    def wait_for_all(self) -> None:
+    def _wait_for_all(self) -> None:
         if self.backend:
             for stream in list(self._known):
                 self.backend.wait(stream, None)
 
-    def same_side(self, stream: Stream) -> list[Stream]:
+    def waitable_streams(self, stream: Stream) -> list[Stream]:
         """Return the other streams of the same device that may be waited for.
 
         No wait may cross the edge of a capture, so these are being captured if and only if the current stream is.
@@ -324,10 +361,13 @@ class Streams:
         Making the current stream wait for the write instead would hide a missing wait.
         """
         assert self.backend is not None
-        spans = filter(None, map(span_of, tensors))
-        writers = {work.stream for span in spans for work in self.unfinished_writes(span, current.number)}
+        writers = set()
+        for span in spans_of(tensors):
+            for work in self.unfinished_writes(span, current.number):
+                writers.add(work.stream)
         with ExitStack() as stack:
             if writers:
+                # A delayed stream is preferred, since any other would have to wait for the delay.
                 chosen = max(writers, key=lambda stream: (self.is_delayed(stream), stream.number))
                 for other in (*writers, current):
                     self.backend.wait(other, chosen)
@@ -341,10 +381,10 @@ class Streams:
                 self.add_own(tensor, writes=False)
 
     @contextmanager
-    def _between_waits(self, current: Stream, _: list[torch.Tensor]) -> Iterator[None]:
+    def _between_waits(self, current: Stream) -> Iterator[None]:
         """Order the recorder's reads against all other streams of the device, since their uses are not tracked."""
         assert self.backend is not None
-        others = self.same_side(current)
+        others = self.waitable_streams(current)
         for other in others:
             self.backend.wait(other, current)
         yield

@@ -31,6 +31,8 @@ class Filling:
 
 
 class Unawaited:
+    """The outputs of the collectives that the program has called and not yet waited for."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
         # The key is the storage's id.
@@ -38,9 +40,8 @@ class Unawaited:
         # This is set once the program has called a collective from Python.
         self.is_used = False
         self._by_handle: weakref.WeakKeyDictionary[object, list[Filling]] = weakref.WeakKeyDictionary()
-        self._ignored = threading.local()
-        # This is the last step in which stale fillings were dropped.
-        self._tidied_in = 0
+        self._this_thread = threading.local()
+        self._step_of_last_sweep = 0
 
     def begin(self, filled: list[torch.Tensor]) -> list[Filling]:
         """Note a call of a collective that fills these tensors, and return their fillings."""
@@ -51,8 +52,9 @@ class Unawaited:
         begun = []
         for tensor in filled:
             if span := span_of(tensor):
-                begun.append(Filling(span, StorageWeakRef(tensor.untyped_storage()), self._log.step))
-                self.fillings.setdefault(span.storage, []).append(begun[-1])
+                filling = Filling(span, StorageWeakRef(tensor.untyped_storage()), self._log.step)
+                begun.append(filling)
+                self.fillings.setdefault(span.storage, []).append(filling)
         return begun
 
     def ends_with(self, handle: object, fillings: list[Filling]) -> None:
@@ -70,19 +72,23 @@ class Unawaited:
 
         A pool's thread waits at no fixed point of the program, so it ends only the fillings that it began itself.
         """
-        if (fillings := self.of(handle)) and not self._is_ignored():
-            is_helper = self._log.thread().pooled
-            self._end([each for each in fillings if each.thread == threading.get_ident() or not is_helper])
+        fillings = self.of(handle)
+        if not fillings or self._is_ignored():
+            return
+        if self._log.thread().pooled:
+            self._end([filling for filling in fillings if filling.thread == threading.get_ident()])
+        else:
+            self._end(list(fillings))
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
         """Ignore this thread's calls and waits for a while. This is for code that runs at a point decided by timing."""
-        before = self._is_ignored()
-        self._ignored.is_so = True
+        was_ignored = self._is_ignored()
+        self._this_thread.is_ignored = True
         try:
             yield
         finally:
-            self._ignored.is_so = before
+            self._this_thread.is_ignored = was_ignored
 
     def is_filling(self, tensor: torch.Tensor) -> bool:
         return self._filling_of(tensor) is not None
@@ -101,29 +107,39 @@ class Unawaited:
         span = span_of(tensor)
         if span is None:
             return None
-        in_storage = self.fillings.get(span.storage, [])
-        return next((each for each in in_storage if self._is_recent(each) and each.span.overlaps(span)), None)
+        for filling in self.fillings.get(span.storage, []):
+            if self._is_recent(filling) and filling.span.overlaps(span):
+                return filling
+        return None
 
     def _end(self, ended: list[Filling]) -> None:
+        # All are removed first, since an action checks whether anything else is still filling its tensor.
         for filling in ended:
             self._remove(filling)
         for filling in ended:
-            actions, filling.on_end = filling.on_end, []
-            for action in actions if self._is_recent(filling) else ():
-                action()
+            actions = filling.on_end
+            filling.on_end = []
+            if self._is_recent(filling):
+                for action in actions:
+                    action()
 
     def _remove(self, filling: Filling) -> None:
         storage = filling.span.storage
-        if others := [each for each in self.fillings.get(storage, []) if each is not filling]:
+        others = [other for other in self.fillings.get(storage, []) if other is not filling]
+        if others:
             self.fillings[storage] = others
         else:
             self.fillings.pop(storage, None)
 
     def _forget_stale(self) -> None:
-        if self._tidied_in != self._log.step:
-            self._tidied_in = self._log.step
-            known = [filling for fillings in list(self.fillings.values()) for filling in fillings]
-            self._end([filling for filling in known if not self._is_recent(filling)])
+        """Drop the fillings that are not recent, once in each step."""
+        if self._step_of_last_sweep == self._log.step:
+            return
+        self._step_of_last_sweep = self._log.step
+        stale = []
+        for fillings in list(self.fillings.values()):
+            stale += [filling for filling in fillings if not self._is_recent(filling)]
+        self._end(stale)
 
     def _is_recent(self, filling: Filling) -> bool:
         """Return whether the filling began in this step or the one before.
@@ -134,4 +150,4 @@ class Unawaited:
         return filling.step >= self._log.step - 1
 
     def _is_ignored(self) -> bool:
-        return getattr(self._ignored, "is_so", False)
+        return getattr(self._this_thread, "is_ignored", False)

@@ -1,7 +1,7 @@
 """Remembers which queued work has read and written which memory."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -14,8 +14,10 @@ from detaudit.record.log.logged_site import LoggedSite
 
 # This many uses are kept for one storage. A flat buffer has one for each of its parts.
 MAX_USES = 256
+# A table with no more storages than this is never searched for freed ones.
+_FEWEST_TO_SWEEP = 1024
 # This is faster than a named tuple's own constructor, which is written in Python.
-_new = tuple.__new__
+_new_tuple = tuple.__new__
 
 
 class Span(NamedTuple):
@@ -32,6 +34,7 @@ class Span(NamedTuple):
     width: int = 0
 
     def overlaps(self, other: "Span") -> bool:
+        """Return whether two spans of one storage may have a byte in common."""
         if self.start >= other.end or other.start >= self.end:
             return False
         if not self.pitch or self.pitch != other.pitch:
@@ -42,21 +45,31 @@ class Span(NamedTuple):
 
 def span_of(tensor: torch.Tensor) -> Span | None:
     """Return the tensor's span, or None unless it is a plain strided tensor that has elements."""
-    if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_nested or not tensor.numel():
         return None
     return covered(tensor)
 
 
+def spans_of(tensors: Iterable[torch.Tensor]) -> list[Span]:
+    """Return the spans of those tensors that have one."""
+    return [span for span in map(span_of, tensors) if span]
+
+
 def covered(tensor: torch.Tensor) -> Span:
     """Return the span of a strided tensor that has elements."""
-    size = tensor.element_size()
-    storage, start = storage_id(tensor), int(tensor.storage_offset()) * size
+    element_size = tensor.element_size()
+    storage = storage_id(tensor)
+    start = int(tensor.storage_offset()) * element_size
     if tensor.is_contiguous():
-        return _new(Span, (storage, start, start + tensor.nbytes, 0, 0))
-    axes = [(stride * size, length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True)]
-    reach = size + sum(step * steps for step, steps in axes)
-    pitch, rows = max(axis for axis in axes if axis[1])
-    return Span(storage, start, start + reach, pitch, reach - pitch * rows)
+        return _new_tuple(Span, (storage, start, start + tensor.nbytes, 0, 0))
+    # Each axis is its stride in bytes, and its last index.
+    axes = [(stride * element_size, length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True)]
+    extent = element_size + sum(stride * last_index for stride, last_index in axes)
+    pitch, last_row = max((stride, last_index) for stride, last_index in axes if last_index)
+    width = extent - pitch * last_row
+    return Span(storage, start, start + extent, pitch, width)
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +77,7 @@ class Work:
     """One launch on a stream, such as a kernel or a copy."""
 
     stream: Stream
-    # This is by the logical clock of `order.py`.
+    # The time is that of the logical clock in `order.py`.
     time: int
     # The recorder's own work has no site.
     site: LoggedSite | None = None
@@ -83,11 +96,13 @@ class Work:
 
 @dataclass(eq=False, slots=True)
 class Use:
+    """A read or write of one span by one piece of work."""
+
     work: Work
     span: Span
     writes: bool
     # These streams, or the host, went on to use the span without waiting for the work.
-    met: set[int] = field(default_factory=set)
+    raced_by: set[int] = field(default_factory=set)
 
 
 # A key is the five fields of a span, whether it is written, the stream's number, and whether the work is the recorder's
@@ -109,9 +124,10 @@ class Uses:
         self._storages: dict[int, dict[_Key, Use | Work]] = {}
         # Each weak reference keeps a dead storage's id from going to a new one.
         self._references: dict[int, StorageWeakRef] = {}
-        # This is the stream that each storage was allocated on, where that was seen.
-        self._homes: dict[int, Stream] = {}
-        self._limit = 1024
+        # A storage is missing here if its allocation was not seen.
+        self._allocating_streams: dict[int, Stream] = {}
+        # Freed storages are swept out when the table has more storages than this.
+        self._sweep_above = _FEWEST_TO_SWEEP
         self._lock = threading.RLock()
 
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
@@ -119,17 +135,41 @@ class Uses:
         with self._lock:
             self._add(work, (*span, writes, work.stream.number, work.site is None), owner)
 
-    def add_made(self, stream: Stream, tensors: Iterable[torch.Tensor]) -> None:
+    def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
+        """Add a use of each tensor that has memory of its own."""
+        rest_of_key = writes, work.stream.number, work.site is None
+        with self._lock:
+            for tensor in tensors:
+                if span := span_of(tensor):
+                    self._add(work, span + rest_of_key, tensor)
+
+    def add_outputs(self, stream: Stream, tensors: Iterable[torch.Tensor]) -> None:
         """Note the outputs of an op. Those that are not in the table yet have just been allocated on `stream`."""
         with self._lock:
             for tensor in tensors:
                 is_ordinary = type(tensor) in PLAIN and tensor.layout is torch.strided
-                if is_ordinary and tensor.device == stream.device and (key := storage_id(tensor)) not in self._storages:
-                    self._add_storage(key, tensor)
-                    self._homes[key] = stream
+                if not is_ordinary or tensor.device != stream.device:
+                    continue
+                storage = storage_id(tensor)
+                if storage not in self._storages:
+                    self._add_storage(storage, tensor)
+                    self._allocating_streams[storage] = stream
 
-    def home_of(self, storage: int) -> Stream | None:
-        return self._homes.get(storage)
+    def clashing(self, span: Span, writes: bool) -> list[Use]:
+        """Return the uses that must be done before a read or write of `span` begins, the latest first."""
+        uses = self._of_storage(span.storage)
+        return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
+
+    def of_program(self) -> list[Use]:
+        """Return the program's uses of the storages that are still alive."""
+        uses = []
+        for storage, reference in self._references.items():
+            if not reference.expired():
+                uses += [use for use in self._of_storage(storage) if use.work.site]
+        return uses
+
+    def allocating_stream(self, storage: int) -> Stream | None:
+        return self._allocating_streams.get(storage)
 
     def is_unused(self, storage: int) -> bool:
         """Return whether the program has done nothing with the storage but allocate it."""
@@ -140,60 +180,53 @@ class Uses:
         return reference is None or bool(reference.expired())
 
     def keep_only(self, storage: int, streams: set[Stream]) -> None:
-        """Forget all but the program's uses on these streams."""
+        """Forget all uses of the storage but the program's on these streams."""
         with self._lock:
-            uses = self._storages.get(storage, {})
-            for key, use in list(uses.items()):
-                work = use if isinstance(use, Work) else use.work
+            entries = self._storages.get(storage, {})
+            for key, entry in list(entries.items()):
+                work = entry if isinstance(entry, Work) else entry.work
                 if work.site is None or work.stream not in streams:
-                    del uses[key]
-
-    def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
-        """Add a use of each tensor that has memory of its own."""
-        how = writes, work.stream.number, work.site is None
-        with self._lock:
-            for tensor in tensors:
-                if span := span_of(tensor):
-                    self._add(work, span + how, tensor)
-
-    def _add(self, work: Work, key: _Key, owner: "torch.Tensor | Uses") -> None:
-        uses = self._storages.get(key[0])
-        if uses is None:
-            uses = self._add_storage(key[0], owner)
-        uses.pop(key, None)
-        uses[key] = work
-        if len(uses) > MAX_USES:
-            del uses[next(iter(uses))]
-
-    def _add_storage(self, storage: int, owner: "torch.Tensor | Uses") -> dict[_Key, Use | Work]:
-        if len(self._storages) > self._limit:
-            for dead in [key for key, reference in self._references.items() if reference.expired()]:
-                self.forget(dead)
-            self._limit = 1024 + 2 * len(self._storages)
-        known = owner._references[storage] if isinstance(owner, Uses) else StorageWeakRef(owner.untyped_storage())
-        self._references[storage] = known
-        return self._storages.setdefault(storage, {})
-
-    def _of_storage(self, storage: int) -> list[Use]:
-        with self._lock:
-            uses = self._storages.get(storage, {})
-            for key, use in uses.items():
-                if isinstance(use, Work):
-                    uses[key] = Use(use, Span(*key[:5]), bool(key[5]))
-            return cast("list[Use]", list(uses.values()))
-
-    def clashing(self, span: Span, writes: bool) -> list[Use]:
-        """Return the uses that must be done before a read or write of `span` begins, the latest first."""
-        uses = self._of_storage(span.storage)
-        return [use for use in reversed(uses) if (writes or use.writes) and use.span.overlaps(span)]
+                    del entries[key]
 
     def forget(self, storage: int) -> None:
         with self._lock:
             self._storages.pop(storage, None)
             self._references.pop(storage, None)
-            self._homes.pop(storage, None)
+            self._allocating_streams.pop(storage, None)
 
-    def of_program(self) -> Iterator[Use]:
-        """Return the program's uses of the storages that are still alive."""
-        alive = (self._of_storage(key) for key, reference in self._references.items() if not reference.expired())
-        return (use for uses in alive for use in uses if use.work.site)
+    def _add(self, work: Work, key: _Key, owner: "torch.Tensor | Uses") -> None:
+        storage = key[0]
+        entries = self._storages.get(storage)
+        if entries is None:
+            entries = self._add_storage(storage, owner)
+        # The old entry is removed first, so that the dict stays in the order of the latest use.
+        entries.pop(key, None)
+        entries[key] = work
+        if len(entries) > MAX_USES:
+            oldest = next(iter(entries))
+            del entries[oldest]
+
+    def _add_storage(self, storage: int, owner: "torch.Tensor | Uses") -> dict[_Key, Use | Work]:
+        if len(self._storages) > self._sweep_above:
+            self._sweep()
+        if isinstance(owner, Uses):
+            self._references[storage] = owner._references[storage]
+        else:
+            self._references[storage] = StorageWeakRef(owner.untyped_storage())
+        return self._storages.setdefault(storage, {})
+
+    def _sweep(self) -> None:
+        """Forget the storages that have been freed."""
+        freed = [storage for storage, reference in self._references.items() if reference.expired()]
+        for storage in freed:
+            self.forget(storage)
+        self._sweep_above = _FEWEST_TO_SWEEP + 2 * len(self._storages)
+
+    def _of_storage(self, storage: int) -> list[Use]:
+        """Return the uses of a storage, and build the `Use` of each entry that has none yet."""
+        with self._lock:
+            entries = self._storages.get(storage, {})
+            for key, entry in entries.items():
+                if isinstance(entry, Work):
+                    entries[key] = Use(entry, Span(*key[:5]), writes=bool(key[5]))
+            return cast("list[Use]", list(entries.values()))

@@ -31,14 +31,14 @@ class WaitCalls:
         self._events: dict[int, Milestone] = {}
 
     def install(self, undo: ExitStack) -> None:
-        for events in (torch.cuda.Event, torch.Event):
-            wrap(undo, events, "record", self._record)
-            wrap(undo, events, "wait", self._wait)
-            wrap(undo, events, "synchronize", self._synchronize)
-            wrap(undo, events, "query", self._query)
-        for streams in (torch.cuda.Stream, torch.Stream):
-            wrap(undo, streams, "synchronize", self._synchronize)
-            wrap(undo, streams, "query", self._query)
+        for event_class in (torch.cuda.Event, torch.Event):
+            wrap(undo, event_class, "record", self._record)
+            wrap(undo, event_class, "wait", self._wait)
+            wrap(undo, event_class, "synchronize", self._synchronize)
+            wrap(undo, event_class, "query", self._query)
+        for stream_class in (torch.cuda.Stream, torch.Stream):
+            wrap(undo, stream_class, "synchronize", self._synchronize)
+            wrap(undo, stream_class, "query", self._query)
         # The methods of these names in `torch.cuda.Stream` need no wrapper, since they call those of events.
         wrap(undo, torch.Stream, "record_event", self._record_event)
         wrap(undo, torch.Stream, "wait_event", self._wait_event)
@@ -83,8 +83,8 @@ class WaitCalls:
 
     def _synchronize_device(self, original: Callable[..., None], /, *device: Any) -> None:
         if self._streams.backend:
-            named = device and isinstance(device[0], int)
-            index = device[0] if named else torch.cuda.current_device()
+            is_index_given = len(device) > 0 and isinstance(device[0], int)
+            index = device[0] if is_index_given else torch.cuda.current_device()
             for stream in self._backend.streams_of(index):
                 self._streams.follows(stream, None, own=_is_own())
         original(*device)
@@ -93,15 +93,21 @@ class WaitCalls:
         """Return the stream that an event's `record` or `wait` acts on."""
         if stream is not None:
             return self._backend.of(stream)
-        is_of_cuda = not isinstance(event, torch.Event) or getattr(event.device, "type", None) == "cuda"
-        return self._backend.current() if is_of_cuda and self._streams.backend else None
+        if isinstance(event, torch.Event) and getattr(event.device, "type", None) != "cuda":
+            return None
+        # A forked child has no backend, and may not touch the device.
+        if self._streams.backend is None:
+            return None
+        return self._backend.current()
 
     def _note_event(self, event: Any, stream: Stream | None) -> None:
         if stream:
             self._events[_handle(event)] = self._streams.milestone(stream)
 
     def _note_wait(self, awaited: Any, waiter: Stream | None) -> None:
-        if waiter and (milestone := self._milestone_of(awaited)):
+        if waiter is None:
+            return
+        if milestone := self._milestone_of(awaited):
             self._streams.waits_for(milestone, waiter, own=_is_own())
 
     def _milestone_of(self, awaited: Any) -> Milestone | None:

@@ -16,46 +16,67 @@ from detaudit.record.values.sizes import on_host, same_bits
 from detaudit.record.values.store import Store
 
 # This number is appended to the hashes of the inputs, so that memory which nothing has set never matches.
-_ARMED = 0x5EED_5EED_5EED_5EED
+_GUARD = 0x5EED_5EED_5EED_5EED
 
 
 class CapturedPin:
     """The pin of one captured op. At each replay, equal inputs get the outputs of that replay in the first run."""
 
     def __init__(
-        self, capture: Capture, key: int, store: Store, differed: Callable[[torch.Tensor, torch.Tensor], None]
+        self, capture: Capture, key: int, store: Store, on_difference: Callable[[torch.Tensor, torch.Tensor], None]
     ) -> None:
-        self._capture, self._key, self._store, self._differed = capture, key, store, differed
-        self._first: tuple[torch.Tensor, list[torch.Tensor]] | None = None
+        self._capture = capture
+        self._key = key
+        self._store = store
+        self._on_difference = on_difference
+        # These are the first run's input hashes and outputs for the current replay. In the first run there are none.
+        self._stored: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
     def capture(self, backend: Backend, hashes: list[torch.Tensor], made: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Capture the choice between the first run's outputs and `made`, and return the chosen tensors."""
-        armed = torch.full((), _ARMED, dtype=torch.int64, device=self._capture.device)
-        self._inputs, self._made = torch.stack([*hashes, armed]), [tensor.detach().clone() for tensor in made]
-        self._first_inputs, *self._first_made = backend.lasting([self._inputs, *self._made])
-        self._capture.before.append(self._stage)
-        self._capture.script.append(self._settle)
-        equal = (self._inputs == self._first_inputs).all()
-        return [torch.where(equal, first, own) for first, own in zip(self._first_made, self._made, strict=True)]
+        guard = torch.full((), _GUARD, dtype=torch.int64, device=self._capture.device)
+        # Each replay writes these two.
+        self._hashes = torch.stack([*hashes, guard])
+        self._outputs = [tensor.detach().clone() for tensor in made]
+        # Each replay reads these two.
+        self._first_hashes, *self._first_outputs = backend.persistent_tensors([self._hashes, *self._outputs])
+        self._capture.before_replay.append(self._before_replay)
+        self._capture.script.append(self._after_replay)
+        has_same_inputs = (self._hashes == self._first_hashes).all()
+        pairs = zip(self._first_outputs, self._outputs, strict=True)
+        return [torch.where(has_same_inputs, first, own) for first, own in pairs]
 
-    def _stage(self) -> None:
-        """Before a replay, copy in what the first run stored for it."""
-        self._first = self._store.get(digest(self._key, self._capture.replays))
+    def _before_replay(self) -> None:
+        """Copy in what the first run stored for this replay."""
+        self._stored = self._store.get(self._key_of_replay())
+        if not self._stored:
+            return
+        stored_hashes, stored_outputs = self._stored
         with internals.plain_torch(), torch.inference_mode():
-            if self._first and [each.shape for each in self._first[1]] == [each.shape for each in self._made]:
-                self._first_inputs.copy_(self._first[0])
-                for staged, value in zip(self._first_made, self._first[1], strict=True):
-                    staged.copy_(value)
+            if _shapes(stored_outputs) == _shapes(self._outputs):
+                self._first_hashes.copy_(stored_hashes)
+                for buffer, stored in zip(self._first_outputs, stored_outputs, strict=True):
+                    buffer.copy_(stored)
 
-    def _settle(self, _: object) -> None:
-        """After a replay, store its values if it is the first run's, or else report those that differed."""
+    def _after_replay(self, _: object) -> None:
+        """Store the replay's values if it is the first run's, or else report those that differed."""
         with internals.plain_torch(), torch.inference_mode():
-            # The pin is disarmed, since the graph may be replayed after the audit.
-            self._first_inputs.zero_()
-        inputs, made = on_host(self._inputs), list(map(on_host, self._made))
-        if self._first is None:
-            self._store.put(digest(self._key, self._capture.replays), (inputs, made))
-        elif same_bits(self._first[0], inputs):
-            for first, now in zip(self._first[1], made, strict=False):
-                if not same_bits(first, now):
-                    self._differed(first, now)
+            # This switches the pin off, since the graph may be replayed after the audit.
+            self._first_hashes.zero_()
+        hashes = on_host(self._hashes)
+        outputs = [on_host(output) for output in self._outputs]
+        if self._stored is None:
+            self._store.put(self._key_of_replay(), (hashes, outputs))
+            return
+        stored_hashes, stored_outputs = self._stored
+        if same_bits(stored_hashes, hashes):
+            for stored, output in zip(stored_outputs, outputs, strict=False):
+                if not same_bits(stored, output):
+                    self._on_difference(stored, output)
+
+    def _key_of_replay(self) -> int:
+        return digest(self._key, self._capture.replays)
+
+
+def _shapes(tensors: list[torch.Tensor]) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors]

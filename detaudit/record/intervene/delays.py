@@ -25,10 +25,15 @@ from detaudit.record.values.store import Store
 from detaudit.trace.notes import Trial
 from detaudit.trace.sites import Place
 
+# A delay lasts twice the time between the two uses plus this margin, up to a limit.
 MARGIN_S = 0.05
 MAX_DELAY_S = 2.0
 # Delays are this many times as long in a round that tries harder.
 PATIENCE = 5
+# A pair of racing uses is tried this many times in a row, and after that at each power of two. One try is not enough,
+# since at first the old values may well equal the new.
+FIRST_TRIES = 4
+# The tensors that `late_copy` makes are never freed, so their total size is limited.
 MAX_KEPT_BYTES = 1 << 30
 # A delay is given up if its racing use has not come after this long, since a run may take another path.
 GIVE_UP_S = 60.0
@@ -36,21 +41,28 @@ _LOADING = "CUDA_MODULE_LOADING"
 # This key is in the store once any process of the first run has planned a delay.
 _ANY_DELAYS = digest("delays")
 # A piece of work is known across runs by its place and replica, and by how often that place had been reached.
-Key = tuple[str, int]
+WorkKey = tuple[str, int]
+# Each planned delay has its seconds, and the number of uses that race with it.
+PlannedDelays = dict[WorkKey, tuple[float, int]]
 
 
 class Delays:
     def __init__(self, log: EventLog, streams: Streams, store: Store, fingerprints: Fingerprints) -> None:
-        self._log, self._streams, self._store = log, streams, store
+        self._log = log
+        self._streams = streams
+        self._store = store
         self._fingerprints = fingerprints
-        self._seen: Counter[tuple[Place, Place]] = Counter()
-        # Each planned delay has its seconds, and the number of uses that race with it.
-        self._planned: dict[Key, tuple[float, int]] | None = None
-        # These are the second halves of the planned keys, for a quick first test.
-        self._turns: set[int] = set()
+        # This counts the races between each pair of places, the earlier one first.
+        self._race_counts: Counter[tuple[Place, Place]] = Counter()
+        # This is None until the first work is queued.
+        self._planned: PlannedDelays | None = None
+        # These are the turns in the planned keys, which rule out most work without building its key.
+        self._planned_turns: set[int] = set()
+        # For each delayed work, this function tells whether its delay is over.
         self._is_over: dict[Work, Callable[[], bool]] = {}
         self._lock = threading.RLock()
-        self._idle: dict[torch.device, Stream] = {}
+        # Fillers are written on these streams, since the delayed one would write them too late.
+        self._filler_streams: dict[torch.device, Stream] = {}
         self._late_copies: list[torch.Tensor] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -62,20 +74,30 @@ class Delays:
         if self._may_delay() and self._store.path(_ANY_DELAYS).exists():
             # This leaves `os.environ` as it is, since the program may print that.
             os.putenv(_LOADING, "EAGER")
-            undo.callback(_put_back, _LOADING)
+            undo.callback(_restore_variable, _LOADING)
 
     def before(self, work: Work, behind: Stream | None) -> None:
         """Delay the work that is about to be queued, if the first run has asked for that."""
-        planned = self._load() if self._planned is None else self._planned
-        if work.turn in self._turns and (entry := planned.get(_key(work))) and self._streams.backend:
-            # The first hash on a device checks its kernel, which would wait the delay out.
-            self._fingerprints.prepare(work.stream.device)
-            if behind:
-                self._streams.backend.wait(behind, work.stream)
-            self._delay(work)
-            self._streams.delayed[work] = entry[1]
-        for late in [each for each in list(self._streams.delayed) if work.seconds - each.seconds > GIVE_UP_S]:
-            self._end(late)
+        planned = self._planned
+        if planned is None:
+            planned = self._load()
+        if work.turn in self._planned_turns and _key(work) in planned:
+            _, racing_uses = planned[_key(work)]
+            self._begin(work, behind, racing_uses)
+        for delayed in list(self._streams.delayed):
+            if work.seconds - delayed.seconds > GIVE_UP_S:
+                self._end(delayed)
+
+    def _begin(self, work: Work, behind: Stream | None, racing_uses: int) -> None:
+        backend = self._streams.backend
+        if backend is None:
+            return
+        # The first hash on a device checks its kernel, which would wait the delay out.
+        self._fingerprints.prepare(work.stream.device)
+        if behind:
+            backend.wait(behind, work.stream)
+        self._delay(work)
+        self._streams.delayed[work] = racing_uses
 
     def _delay(self, work: Work) -> None:
         assert self._streams.backend is not None and self._planned is not None
@@ -90,53 +112,69 @@ class Delays:
         An allocator hands out the same block again and again, so the work's own output may hold the right values before
         it is written, from an earlier step or run.
         """
-        backend, device = self._streams.backend, work.stream.device
-        kept_bytes = sum(tensor.nbytes for tensor in self._late_copies) + like.nbytes * bool(span_of(like))
-        is_queued = like.device == device or internals.is_pinned(like)
-        if not (backend and span_of(like) and is_queued) or self._streams.captures or kept_bytes > MAX_KEPT_BYTES:
+        backend = self._streams.backend
+        device = work.stream.device
+        if backend is None or not self._can_copy_late(like, device):
             return None
-        idle = self._idle.get(device) or self._idle.setdefault(device, backend.new_stream(device))
+        filler_stream = self._filler_streams.get(device)
+        if filler_stream is None:
+            filler_stream = self._filler_streams.setdefault(device, backend.new_stream(device))
         with internals.plain_torch(), internals.modes_off():
-            with backend.on(idle):
+            with backend.on(filler_stream):
                 late = torch.empty_like(like, pin_memory=like.is_cpu)
                 provoke.fill(late, provoke.filler(late, self._log.run.number, 0))
-            backend.wait(idle, None)
+            backend.wait(filler_stream, None)
             # CUDA may have waited for the device to make the first stream, or to allocate.
-            if (is_over := self._is_over.get(work)) and is_over():
+            if self._has_elapsed(work):
                 self._delay(work)
             late.copy_(source, non_blocking=True)
-        # The program's waits do not cover the idle stream, which must therefore never get this memory back.
+        # The program's waits do not cover the filler's stream, which must therefore never get this memory back.
         self._late_copies.append(late)
         return late
 
-    def meet(self, work: Work, later: Place, waiter: int) -> Trial:
+    def _can_copy_late(self, like: torch.Tensor, device: torch.device) -> bool:
+        if self._streams.captures or span_of(like) is None:
+            return False
+        # Only a copy to the device's own memory or to pinned memory is queued behind the delay.
+        if like.device != device and not internals.is_pinned(like):
+            return False
+        kept_bytes = sum(tensor.nbytes for tensor in self._late_copies)
+        return kept_bytes + like.nbytes <= MAX_KEPT_BYTES
+
+    def on_racing_use(self, work: Work, place: Place, waiter: int) -> Trial:
         """Note a use that nothing has ordered after `work`, and return what becomes of it if no wait is added."""
         streams = self._streams
         if self._log.run.number == 0 and self._log.plan.provoke:
             with self._lock:
-                self._plan(work, later)
+                self._plan(work, place)
         # Any thread may end a delay.
         with self._lock:
             if work not in streams.delayed:
                 return Trial.UNTRIED
             is_over = self._is_over[work]
             streams.delayed[work] -= 1
-        if any(streams.actual.is_done(work.stream.number, work.time, each) for each in (waiter, HOST)):
-            # The recorder itself had to wait for the work.
+        # Any wait of the host's counts here too.
+        recorder_has_waited = streams.actual.is_done(work.stream.number, work.time, waiter)
+        if recorder_has_waited:
             return Trial.UNTRIED
         return Trial.OUTLASTED if is_over() else Trial.RACED
 
-    def tidy(self) -> None:
+    def end_completed(self) -> None:
         """Forget the delays whose uses have come, or that the program has waited out."""
         streams = self._streams
-        for work, uses in list(streams.delayed.items()):
-            if uses <= 0 or streams.meant.is_done(work.stream.number, work.time, HOST):
+        for work, uses_to_come in list(streams.delayed.items()):
+            if uses_to_come <= 0 or streams.meant.is_done(work.stream.number, work.time, HOST):
                 self._end(work)
 
     def end_if_over(self, work: Work) -> None:
         """Give up a delay that ended before its work was queued. The uses that race with that stay untried."""
-        if (is_over := self._is_over.get(work)) and is_over():
+        if self._has_elapsed(work):
             self._end(work)
+
+    def _has_elapsed(self, work: Work) -> bool:
+        """Return whether the work has a delay that the device has already got past."""
+        is_over = self._is_over.get(work)
+        return is_over is not None and is_over()
 
     def _end(self, work: Work) -> None:
         with self._lock:
@@ -144,43 +182,52 @@ class Delays:
             self._is_over.pop(work, None)
 
     def _plan(self, work: Work, later: Place) -> None:
-        """In the first run, ask the later ones to delay `work`: the first four times, and then at each power of two."""
+        """In the first run, ask the later ones to delay `work`, if this race is one to try."""
         assert work.site is not None
-        seen = self._seen[work.site.place, later] = self._seen[work.site.place, later] + 1
-        # One try is not enough, since at first the old values may well equal the new.
-        if seen <= 4 or seen.bit_count() == 1:
-            planned = self._planned = self._planned or {}
-            seconds, uses = planned.get(_key(work), (0.0, 0))
-            needed = min(2 * (time.monotonic() - work.seconds) + MARGIN_S, MAX_DELAY_S)
-            planned[_key(work)] = max(seconds, needed), uses + 1
-            with self._log.thread().pause():
-                self._store.put(self._file(), planned)
-                self._store.put(_ANY_DELAYS, True)
+        pair = work.site.place, later
+        self._race_counts[pair] += 1
+        count = self._race_counts[pair]
+        is_power_of_two = count.bit_count() == 1
+        if count > FIRST_TRIES and not is_power_of_two:
+            return
+        if self._planned is None:
+            self._planned = {}
+        seconds, racing_uses = self._planned.get(_key(work), (0.0, 0))
+        between_uses = time.monotonic() - work.seconds
+        needed = min(2 * between_uses + MARGIN_S, MAX_DELAY_S)
+        self._planned[_key(work)] = max(seconds, needed), racing_uses + 1
+        with self._log.thread().pause():
+            self._store.put(self._store_key(), self._planned)
+            self._store.put(_ANY_DELAYS, True)
 
     def _may_delay(self) -> bool:
         return self._log.run.number > 0 and self._log.plan.provoke
 
-    def _load(self) -> dict[Key, tuple[float, int]]:
-        with self._log.thread().pause():
-            stored = self._store.get(self._file()) if self._may_delay() else None
+    def _load(self) -> PlannedDelays:
+        """Read the delays that the first run has planned for this process."""
+        stored: PlannedDelays = {}
+        if self._may_delay():
+            with self._log.thread().pause():
+                stored = self._store.get(self._store_key()) or {}
         with self._lock:
             if self._planned is None:
-                # This is set first, since other threads look without the lock.
-                self._turns = {turn for _, turn in stored or {}}
-                self._planned = stored or {}
+                # The turns are set first, since other threads look without the lock.
+                self._planned_turns = {turn for _, turn in stored}
+                self._planned = stored
             return self._planned
 
-    def _file(self) -> int:
+    def _store_key(self) -> int:
         return digest("delays", self._log.identity.guess_name(), self._log.identity.launch)
 
 
-def _put_back(variable: str) -> None:
-    if variable in os.environ:
-        os.putenv(variable, os.environ[variable])
+def _restore_variable(name: str) -> None:
+    """Give a variable of the process's environment the value that it has in `os.environ`."""
+    if name in os.environ:
+        os.putenv(name, os.environ[name])
     else:
-        os.unsetenv(variable)
+        os.unsetenv(name)
 
 
-def _key(work: Work) -> Key:
+def _key(work: Work) -> WorkKey:
     assert work.site is not None
     return repr((work.site.place, work.replica)), work.turn

@@ -4,52 +4,72 @@ Each launch on a stream is a `Work`, and `streams.uses()` remembers which bytes 
 same bytes clash if one is a write. `streams.meant` knows what the program's own waits have put in order, and
 `streams.actual` adds the recorder's waits. A clash that `meant` does not order is noted as a `MissingWait`. The
 recorder then adds the wait, unless `Delays` is testing what happens without it.
-
-A "user" here is the stream that uses the memory, or None for the host.
 """
 
 import itertools
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from operator import attrgetter
-from types import FrameType
-from typing import Any
 
 import torch
 
 from detaudit.record import internals
 from detaudit.record.device.backend import Stream
+from detaudit.record.device.missing_waits import MissingWaitNotes
 from detaudit.record.device.order import HOST, now
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Span, Uses, Work, span_of
+from detaudit.record.device.uses import Span, Use, Uses, Work, span_of
 from detaudit.record.intervene.delays import Delays
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.values.fingerprints import Fingerprints
-from detaudit.terms import Phase
-from detaudit.trace.notes import MissingWait, NotCompared, Queuer, Trial
-from detaudit.trace.plan import HoldKind, RecordRun
-from detaudit.trace.sites import Kind, Place
+from detaudit.trace.notes import Trial
+from detaudit.trace.plan import HoldKind
+from detaudit.trace.sites import Place
 
 Tensors = Sequence[torch.Tensor]
+# An access is a use of memory that is about to be made. It has the span, whether that is written, and the stream that
+# makes the access, or None for the host. It is a plain tuple, since each op makes several.
+Access = tuple[Span, bool, Stream | None]
 _device_of = attrgetter("device")
 
 
+class _Check:
+    """What has been found so far among the accesses of one event."""
+
+    __slots__ = ("at_once", "delayed_streams", "is_held", "noted_work", "site", "waits")
+
+    def __init__(self, site: LoggedSite, at_once: bool, is_held: bool) -> None:
+        self.site = site
+        # If this is false, the program may still wait before it makes the accesses.
+        self.at_once = at_once
+        # This is true if the plan adds the waits that are missing at this place.
+        self.is_held = is_held
+        self.noted_work: set[Work] = set()
+        # These are the waits to add, as an ordered set of the awaited stream and its waiter.
+        self.waits: dict[tuple[Stream, Stream | None], None] = {}
+        # The event races with a delay on each of these streams, so no wait is added for them.
+        self.delayed_streams: set[Stream] = set()
+
+
 class Races:
+    """Is told of each use of memory, checks it against the work that is still queued, and adds it to the table."""
+
     def __init__(self, log: EventLog, streams: Streams, delays: Delays, fingerprints: Fingerprints) -> None:
-        self._log, self._streams, self.delays, self._fingerprints = log, streams, delays, fingerprints
+        self._log = log
+        self._streams = streams
+        self.delays = delays
+        self._fingerprints = fingerprints
+        self._notes = MissingWaitNotes(log)
+        # This counts how often each place has queued work, for each `DataParallel` replica.
         self._turns: Counter[tuple[Place, int]] = Counter()
-        self._noted: set[tuple[Place, Place, Trial]] = set()
-        # For each site that queues work during a backward pass, this says whose code it is.
-        self._queuers: dict[LoggedSite, Queuer] = {}
-        self._to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
+        # The plan makes the host wait right after the work of these places.
+        self._places_to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
         # These are the streams on which those places have queued work, each with the thread that queued it.
-        self._unfinished: set[tuple[Stream, int]] = set()
-        streams.meant.before_host_waits = self._check_exposed
+        self._streams_to_finish: set[tuple[Stream, int]] = set()
+        streams.meant.before_host_waits = self._check_shared_memory
 
     def before(
         self, site: LoggedSite, read: Tensors, written: Tensors = (), device: object = None, copies: bool = False
@@ -59,99 +79,168 @@ class Races:
         `device` is the op's own argument of that name, if any. Only a copy makes the device use the host's memory.
         """
         streams = self._streams
-        if streams.backend is None or (streams.captures and internals.capturing() and not streams.capture):
+        if streams.backend is None:
             return None
-        if not (streams.several or copies) and (work := self._on_only_stream(site, read, written)):
-            return work
+        is_in_unrecorded_capture = streams.captures > 0 and internals.capturing() and not streams.capture
+        if is_in_unrecorded_capture:
+            return None
+        if not (streams.several or copies):
+            work = self._queue_on_only_stream(site, read, written)
+            if work:
+                return work
         devices = [tensor.device for tensor in (*written, *read) if streams.is_on_device(tensor)]
         if isinstance(device, torch.device) and device.type == "cuda":
             devices.append(device)
         stream = streams.current(devices[0]) if devices else None
         if copies:
-            self._join(devices)
-        users = []
-        for tensors, writes in ((read, False), (written, True)):
-            for tensor in tensors:
-                if streams.is_on_device(tensor):
-                    user = stream if tensor.device == devices[0] else streams.current(tensor.device)
-                else:
-                    user = stream if copies and stream and internals.is_pinned(tensor) else None
-                if (user or streams.several) and (span := span_of(tensor)):
-                    users.append((tensor, span, writes, user))
+            self._add_waits_between(devices)
+        tensors, accesses = self._accesses(stream, read, written, copies)
         if streams.several:
-            if copies or written:
-                self._check_exposed([*written, *read] if copies and stream else written)
-            reused = self._reused(stream, [span for _, span, writes, _ in users if writes]) if stream else []
-            self._check(site, [use[1:] for use in users] + reused)
+            if copies and stream:
+                self._check_shared_memory([*written, *read])
+            elif copies or written:
+                self._check_shared_memory(written)
+            self._check(site, accesses + self._writes_to_freed_memory(stream, accesses))
         if stream is None:
             return None
         work = self.queue(site, stream)
-        for tensor, span, writes, user in users:
-            if user:
-                streams.uses().add(work if user is stream else Work(user, work.time, site), span, writes, tensor)
-                if not streams.captures:
-                    streams.loans.use(tensor, span, user)
+        self._add_uses(work, tensors, accesses)
         return work
 
-    def _reused(self, stream: Stream, written: list[Span]) -> list[tuple[Span, bool, Stream | None]]:
-        """Return the writes that an op makes if its new memory is that of freed tensors which other streams used."""
-        streams = self._streams
-        if not streams.loans.freed or streams.captures:
-            return []
-        uses = streams.uses()
-        # An op that writes in place gets no memory, but may be the first to write what `empty` got.
-        homes = {uses.home_of(span.storage) for span in written if uses.is_unused(span.storage)}
-        if not written:
-            homes = {stream}
-        return [(span, True, stream) for home in homes if home for span in streams.loans.take_freed(home)]
-
-    def allocated(self, stream: Stream, made: Tensors) -> None:
-        """Note new tensors. Those of a backward pass are left out, since its engine calls `record_stream` in C++."""
-        if internals.current_node() is None:
-            self._streams.uses().add_made(stream, made)
-
-    def _on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
+    def _queue_on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
         """Do `before`'s job for most ops: all tensors are on one device with one stream, so nothing needs checking."""
-        streams, tensors = self._streams, (*written, *read)
-        if len(devices := set(map(_device_of, tensors))) != 1 or not streams.is_on_device(tensors[0]):
+        streams = self._streams
+        tensors = (*written, *read)
+        devices = set(map(_device_of, tensors))
+        if len(devices) != 1 or not streams.is_on_device(tensors[0]):
             return None
         stream = streams.current(devices.pop())
         # The current stream may have turned out to be a second one.
         if streams.several:
             return None
-        work, uses = self.queue(site, stream), streams.uses()
+        work = self.queue(site, stream)
+        uses = streams.uses()
         uses.add_all(work, read, writes=False)
         if written:
             uses.add_all(work, written, writes=True)
         return work
 
+    def _accesses(
+        self, stream: Stream | None, read: Tensors, written: Tensors, copies: bool
+    ) -> tuple[list[torch.Tensor], list[Access]]:
+        """Return the tensors of an op on `stream` that may be part of a race, and the access to each."""
+        streams = self._streams
+        tensors = []
+        accesses: list[Access] = []
+        for group, writes in ((read, False), (written, True)):
+            for tensor in group:
+                if stream is None:
+                    used_on = None
+                elif streams.is_on_device(tensor):
+                    used_on = stream if tensor.device == stream.device else streams.current(tensor.device)
+                elif copies and internals.is_pinned(tensor):
+                    used_on = stream
+                else:
+                    used_on = None
+                if used_on is None and not streams.several:
+                    continue
+                if span := span_of(tensor):
+                    tensors.append(tensor)
+                    accesses.append((span, writes, used_on))
+        return tensors, accesses
+
+    def _writes_to_freed_memory(self, stream: Stream | None, accesses: list[Access]) -> list[Access]:
+        """Return the writes that an op makes if its new memory is that of freed tensors which other streams used."""
+        streams = self._streams
+        if stream is None or not streams.cross_stream.freed or streams.captures:
+            return []
+        written = [span.storage for span, writes, _ in accesses if writes]
+        if written:
+            # An op that writes in place gets no memory, but may be the first to write what `empty` got.
+            uses = streams.uses()
+            allocating_streams = {uses.allocating_stream(storage) for storage in written if uses.is_unused(storage)}
+        else:
+            allocating_streams = {stream}
+        found: list[Access] = []
+        for allocated_on in allocating_streams:
+            if allocated_on:
+                found += [(span, True, stream) for span in streams.cross_stream.take_freed(allocated_on)]
+        return found
+
+    def _add_uses(self, work: Work, tensors: Tensors, accesses: list[Access]) -> None:
+        """Add the accesses of queued work to the table. Those of the host are over when the op returns."""
+        streams = self._streams
+        uses = streams.uses()
+        for tensor, (span, writes, used_on) in zip(tensors, accesses, strict=True):
+            if used_on is None:
+                continue
+            if used_on is work.stream:
+                uses.add(work, span, writes, tensor)
+            else:
+                uses.add(Work(used_on, work.time, work.site), span, writes, tensor)
+            if not streams.captures:
+                streams.cross_stream.add_use(tensor, span, used_on)
+
+    def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
+        """Note work that is about to be queued, and delay it if planned. It will first wait for the stream `behind`."""
+        replica = self._log.thread().replica if site.pooled else 0
+        key = site.place, replica
+        turn = self._turns[key] + 1
+        self._turns[key] = turn
+        work = Work(stream, now(), site, turn, time.monotonic(), replica)
+        self.delays.before(work, behind)
+        if self._log.in_backward and site not in self._notes.queuers:
+            self._notes.add_queuer(site)
+        # The set is nearly always empty, and testing that first saves hashing the place.
+        if self._places_to_finish and site.place in self._places_to_finish and not self._streams.capturing():
+            self._streams_to_finish.add((stream, work.thread))
+        return work
+
     def after(self, work: Work, made: Tensors, read: Tensors, copies: bool) -> None:
         """Note the tensors that the work writes, once the op has returned them."""
-        streams, stream = self._streams, work.stream
+        streams = self._streams
+        stream = work.stream
         self.allocated(stream, made)
         if not copies and set(map(_device_of, made)) == {stream.device}:
             streams.uses().add_all(work, made, writes=True)
             return
         for tensor in made:
-            if not (span := span_of(tensor)):
+            span = span_of(tensor)
+            if span is None:
                 continue
-            if streams.is_on_device(tensor):
-                here = tensor.device == stream.device
-                streams.uses().add(work if here else Work(streams.current(tensor.device), now()), span, True, tensor)
-            elif copies and internals.is_pinned(tensor):
+            if not streams.is_on_device(tensor):
+                if copies and internals.is_pinned(tensor):
+                    streams.uses().add(work, span, True, tensor)
+            elif tensor.device == stream.device:
                 streams.uses().add(work, span, True, tensor)
+            else:
+                streams.uses().add(Work(streams.current(tensor.device), now()), span, True, tensor)
         if copies:
-            self._join([tensor.device for tensor in (*read, *made) if streams.is_on_device(tensor)])
-        if copies and not streams.meant.is_done(stream.number, work.time, HOST, alone=True):
-            if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in (*read, *made)):
-                streams.several = True
-            if not streams.captures:
-                self._watch_exposed(work, read, made)
+            self._after_copy(work, made, read)
 
-    def _join(self, devices: list[torch.device]) -> None:
+    def _after_copy(self, work: Work, made: Tensors, read: Tensors) -> None:
+        streams = self._streams
+        tensors = (*read, *made)
+        self._add_waits_between([tensor.device for tensor in tensors if streams.is_on_device(tensor)])
+        has_blocked = streams.meant.is_done(work.stream.number, work.time, HOST, this_thread_only=True)
+        if has_blocked:
+            return
+        if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in tensors):
+            streams.several = True
+        if not streams.captures:
+            self._watch_shared_memory(work, made, read)
+
+    def allocated(self, stream: Stream, made: Tensors) -> None:
+        """Note new tensors. Those of a backward pass are left out, since its engine calls `record_stream` in C++."""
+        if internals.current_node() is None:
+            self._streams.uses().add_outputs(stream, made)
+
+    def _add_waits_between(self, devices: list[torch.device]) -> None:
         """Note the waits of a copy between two devices: torch has the current stream of each wait for the other's."""
         streams = self._streams
-        for device, other in itertools.permutations({streams.current(device).device for device in devices}, 2):
+        # A stream's device always has an index, which a device that was given as an argument may lack.
+        distinct = {streams.current(device).device for device in devices}
+        for device, other in itertools.permutations(distinct, 2):
             streams.follows(streams.current(device), streams.current(other))
 
     def printed(self, tensor: torch.Tensor) -> None:
@@ -160,220 +249,143 @@ class Races:
         if streams.tracks and streams.is_on_device(tensor) and tensor.numel():
             streams.follows(streams.current(tensor.device), None)
 
-    def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
-        """Note a tensor that outside code can write from now on. Pinning it need not have started the backend."""
-        if span_of(tensor) and internals.is_pinned(tensor):
-            self._streams.exposed.add(tensor, site)
-
-    def viewed(self, tensor: torch.Tensor, array: object) -> None:
-        """Note the NumPy array that shares this tensor's memory."""
-        self._streams.exposed.add_array(tensor, array)
-
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
         """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
         streams = self._streams
-        if streams.several and streams.tracks and not internals.capturing():
-            real = [(tensor, span) for tensor in map(internals.unwrap, tensors) if (span := span_of(tensor))]
-            users = [streams.current(tensor.device) if streams.is_on_device(tensor) else None for tensor, _ in real]
-            self._check(site, [(span, False, user) for (_, span), user in zip(real, users, strict=True)], at_once)
+        if not (streams.several and streams.tracks) or internals.capturing():
+            return
+        accesses: list[Access] = []
+        for tensor in map(internals.unwrap, tensors):
+            if span := span_of(tensor):
+                read_on = streams.current(tensor.device) if streams.is_on_device(tensor) else None
+                accesses.append((span, False, read_on))
+        self._check(site, accesses, at_once)
 
     def replay(self, site: LoggedSite, stream: Stream, captured: Uses) -> None:
         """Check a graph that is about to be replayed, as one piece of work with all the uses that were captured."""
-        uses = list(captured.of_program())
+        uses = captured.of_program()
         if self._streams.several:
             self._check(site, [(use.span, use.writes, stream) for use in uses])
         work = self.queue(site, stream)
         for use in uses:
             self._streams.uses().add(work, use.span, use.writes, captured)
 
-    def _watch_exposed(self, work: Work, read: Tensors, made: Tensors) -> None:
-        """Wait for a copy whose memory outside code may use, since no wait can be added before that unseen use."""
-        streams, exposed = self._streams, self._streams.exposed
-        assert streams.backend is not None and work.site is not None
-        watched = [exposed.watch_target(work, tensor) for tensor in made if tensor.is_cpu]
-        if any(watched or [exposed.watch_source(work, tensor) for tensor in read]):
-            if held := self._log.plan.has_hold(HoldKind.FINISH, work.site.place):
-                streams.meant.wait_for_stream(work.stream.number)
-            if held or streams.may_wait():
-                streams.backend.wait(work.stream, None)
+    def wait_for_handle(self, site: LoggedSite, handle: object) -> str:
+        """Return the code that waits for a collective, as it can be written at the site's line."""
+        return self._notes.handle_wait_code(site, handle)
 
-    def _check_exposed(self, tensors: Tensors | None = None) -> None:
-        for work, handover, writes in self._streams.exposed.clashes(tensors):
-            trial = self.delays.meet(work, handover.place, HOST)
+    def hand_over(self, site: LoggedSite, tensor: torch.Tensor) -> None:
+        """Note a tensor that outside code can write from now on. Pinning it need not have started the backend."""
+        if span_of(tensor) and internals.is_pinned(tensor):
+            self._streams.shared_memory.add(tensor, site)
+
+    def viewed(self, tensor: torch.Tensor, array: object) -> None:
+        """Note the NumPy array that shares this tensor's memory."""
+        self._streams.shared_memory.add_array(tensor, array)
+
+    def _watch_shared_memory(self, work: Work, made: Tensors, read: Tensors) -> None:
+        """Wait for a copy whose memory outside code may use, since no wait can be added before that unseen use."""
+        streams = self._streams
+        assert streams.backend is not None and work.site is not None
+        host_targets = [tensor for tensor in made if tensor.is_cpu]
+        if host_targets:
+            watched = [streams.shared_memory.watch_target(work, tensor) for tensor in host_targets]
+        else:
+            watched = [streams.shared_memory.watch_source(work, tensor) for tensor in read]
+        if not any(watched):
+            return
+        is_held = self._log.plan.has_hold(HoldKind.FINISH, work.site.place)
+        if is_held:
+            streams.meant.wait_for_stream(work.stream.number)
+        if is_held or streams.may_wait():
+            streams.backend.wait(work.stream, None)
+
+    def _check_shared_memory(self, tensors: Tensors | None = None) -> None:
+        """Note the missing waits between copies and outside code: for the copies of `tensors`, or else for all."""
+        for work, shared_at, writes in self._streams.shared_memory.take_unawaited(tensors):
+            trial = self.delays.on_racing_use(work, shared_at.place, HOST)
             # Nothing but a trial can show that an array was read, so the copy is noted only if one was begun.
             if work in self._streams.delayed or not writes:
-                self._note(handover, work, writes, None, trial)
+                self._notes.write(shared_at, work, None, trial, writes=writes)
 
-    def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
-        """Note work that is about to be queued, and delay it if planned. It will first wait for the stream `behind`."""
-        key = site.place, self._log.thread().replica if site.pooled else 0
-        turn = self._turns[key] = self._turns[key] + 1
-        work = Work(stream, now(), site, turn, time.monotonic(), key[1])
-        self.delays.before(work, behind)
-        if self._log.in_backward and site not in self._queuers:
-            self._queuers[site] = self._queuer(site)
-        if self._to_finish and site.place in self._to_finish and not self._streams.capturing():
-            self._unfinished.add((stream, work.thread))
-        return work
+    def _check(self, site: LoggedSite, accesses: list[Access], at_once: bool = True) -> None:
+        """Note the missing waits of one event, and add each wait unless a delay is testing its absence."""
+        streams = self._streams
+        if self._streams_to_finish and not streams.capturing():
+            self._finish_held_work()
+        if at_once:
+            # Only now has the last event's use been made.
+            self.delays.end_completed()
+        check = _Check(site, at_once, self._log.plan.has_hold(HoldKind.WAIT, site.place))
+        uses = streams.uses()
+        for span, writes, used_on in accesses:
+            if used_on is None and streams.capturing():
+                # The captured work has not been queued, so the host cannot race with it.
+                continue
+            waiter = used_on.number if used_on else HOST
+            for use in uses.clashing(span, writes):
+                if not streams.meant.is_done(use.work.stream.number, use.work.time, waiter):
+                    self._on_unordered_use(check, use, used_on, waiter)
+        if check.waits:
+            self._add_missing_waits(check)
+        postponed_fingerprints = self._fingerprints.landings
+        if check.delayed_streams:
+            # Taking a fingerprint before its copy has finished would end the delay.
+            postponed_fingerprints.take_due(written=())
+        else:
+            postponed_fingerprints.take_due(written={span.storage for span, writes, _ in accesses if writes})
+
+    def _on_unordered_use(self, check: _Check, use: Use, used_on: Stream | None, waiter: int) -> None:
+        """Decide what to do about an earlier use that the program has not waited for. `waiter` is `used_on`'s number.
+
+        The earlier use may be the recorder's own. That needs a wait too, but is no fault of the program's.
+        """
+        streams = self._streams
+        work = use.work
+        is_programs = work.site is not None
+        if is_programs and waiter not in use.raced_by and work not in check.noted_work:
+            check.noted_work.add(work)
+            self._note_missing_wait(check, use, used_on, waiter)
+        if is_programs and check.is_held:
+            check.waits[work.stream, used_on] = None
+            return
+        if is_programs and streams.is_delayed(work.stream):
+            check.delayed_streams.add(work.stream)
+        elif waiter not in use.raced_by and not streams.actual.is_done(work.stream.number, work.time, waiter):
+            check.waits[work.stream, used_on] = None
+        may_still_wait = not check.at_once and work.stream in check.delayed_streams
+        if is_programs and not may_still_wait:
+            use.raced_by.add(waiter)
+
+    def _note_missing_wait(self, check: _Check, use: Use, used_on: Stream | None, waiter: int) -> None:
+        work = use.work
+        storage = use.span.storage
+        trial = self.delays.on_racing_use(work, check.site.place, waiter)
+        if check.is_held:
+            trial = Trial.HELD
+        freed = self._streams.uses().is_freed(storage)
+        unfilled = storage in work.unfilled
+        self._notes.write(check.site, work, used_on, trial, writes=use.writes, freed=freed, unfilled=unfilled)
+
+    def _add_missing_waits(self, check: _Check) -> None:
+        streams = self._streams
+        assert streams.backend is not None
+        for awaited, used_on in check.waits:
+            if awaited in check.delayed_streams:
+                continue
+            streams.backend.wait(awaited, used_on)
+            # A held wait covers later uses too, as the program's own would.
+            if check.is_held:
+                waiter = used_on.number if used_on else HOST
+                streams.meant.wait_for_stream(awaited.number, waiter)
 
     def _finish_held_work(self) -> None:
         """Make the waits that the plan puts right after some work. The program has used no memory since."""
         streams = self._streams
         assert streams.backend is not None
-        for stream, thread in list(self._unfinished):
+        for stream, thread in list(self._streams_to_finish):
             streams.backend.wait(stream, None)
             streams.meant.wait_for_stream(stream.number)
             # Another thread may have yet to launch its work.
             if thread == threading.get_ident():
-                self._unfinished.discard((stream, thread))
-
-    def _check(self, site: LoggedSite, uses: list[tuple[Span, bool, Stream | None]], at_once: bool = True) -> None:
-        """Note the missing waits of one event, and add each wait unless a delay is testing its absence."""
-        streams, backend = self._streams, self._streams.backend
-        assert backend is not None
-        if self._unfinished and not streams.capturing():
-            self._finish_held_work()
-        if at_once:
-            # Only now has the last event's use been made.
-            self.delays.tidy()
-        held = self._log.plan.has_hold(HoldKind.WAIT, site.place)
-        waits: dict[tuple[Stream, Stream | None], None] = {}
-        trials: dict[Work, Trial] = {}
-        racing: set[Stream] = set()
-        for span, writes, user in uses:
-            if user is None and streams.capturing():
-                # The captured work has not been queued.
-                continue
-            waiter = user.number if user else HOST
-            for use in streams.uses().clashing(span, writes):
-                work = use.work
-                if streams.meant.is_done(work.stream.number, work.time, waiter):
-                    continue
-                if work.site and waiter not in use.met and work not in trials:
-                    trials[work] = self.delays.meet(work, site.place, waiter)
-                    freed = streams.uses().is_freed(span.storage)
-                    trial = Trial.HELD if held else trials[work]
-                    unfilled = span.storage in work.unfilled
-                    self._note(site, work, use.writes, user, trial, freed=freed, unfilled=unfilled)
-                if work.site and not held and streams.is_delayed(work.stream):
-                    racing.add(work.stream)
-                elif waiter not in use.met and not streams.actual.is_done(work.stream.number, work.time, waiter):
-                    waits[work.stream, user] = None
-                if work.site and held:
-                    waits[work.stream, user] = None
-                elif work.site and (at_once or work.stream not in racing):
-                    use.met.add(waiter)
-        for stream, user in waits:
-            if stream not in racing:
-                backend.wait(stream, user)
-                # A held wait covers later uses too, as the program's own would.
-                if held:
-                    streams.meant.wait_for_stream(stream.number, user.number if user else HOST)
-        self._fingerprints.landings.settle({span.storage for span, writes, _ in uses if writes and not racing})
-
-    def _note(
-        self,
-        site: LoggedSite,
-        work: Work,
-        writes: bool,
-        user: Stream | None,
-        trial: Trial,
-        *,
-        freed: bool = False,
-        unfilled: bool = False,
-    ) -> None:
-        """Write a `MissingWait` note, once for each pair of places and outcome of the trial."""
-        earlier, log = work.site, self._log
-        assert earlier is not None
-        if (site.place, earlier.place, trial) not in self._noted:
-            self._noted.add((site.place, earlier.place, trial))
-            frame = self._running(site)
-            backward = log.thread().backward
-            within_pass = backward is not None and work.time > backward.began and not self._runs_inside_pass(site)
-            # Synchronizing is right whichever stream is current on the line after the work.
-            if within_pass:
-                wait = _call("synchronize", work.stream)
-            else:
-                wait = self._wait_code(work, user, frame, after_it=site.kind is Kind.HANDOVER)
-            note = MissingWait(
-                site=site,
-                earlier=earlier,
-                step=log.step,
-                writes=writes,
-                wait=wait,
-                trial=trial,
-                freed=freed,
-                unfilled=unfilled,
-                in_autograd=site.phase is Phase.BACKWARD and frame is None,
-                within_pass=within_pass,
-                queued_by=self._queuers.get(earlier, Queuer.USER) if within_pass else Queuer.USER,
-            )
-            log.note(note)
-            if isinstance(log.plan.kind, RecordRun):
-                log.note_once(NotCompared(text=f"what comes of it that {note.sentence}; only an audit tries that"))
-
-    def _queuer(self, site: LoggedSite) -> Queuer:
-        backward = self._log.thread().backward
-        if backward is None or self._runs_inside_pass(site):
-            return Queuer.USER
-        start = backward.scope.context.stack
-        is_called_by_pass = len(site.stack) > len(start) and site.stack[: len(start)] == start
-        return Queuer.LIBRARY if is_called_by_pass else Queuer.AUTOGRAD
-
-    def _runs_inside_pass(self, site: LoggedSite) -> bool:
-        """Return whether the site's line is running in code that this thread's backward pass called, such as a hook."""
-        backward = self._log.thread().backward
-        return self._running(site, stop=backward.scope.frame if backward else None) is not None
-
-    def _running(self, site: LoggedSite, stop: FrameType | None = None) -> FrameType | None:
-        """Return the running frame of the site's line, inside `stop`. A backward op has none: its forward is over."""
-        frame: FrameType | None = sys._getframe().f_back
-        while frame is not None and frame is not stop and not self._log.frames.is_user(frame.f_code.co_filename):
-            frame = frame.f_back
-        line = frame and (frame.f_code.co_filename, frame.f_lineno)
-        return frame if site.frame and line == (site.frame.file, site.frame.line) else None
-
-    def wait_for_handle(self, site: LoggedSite, handle: object) -> str:
-        """Return the code that waits for a collective, as it can be written at the site's line."""
-        frame = self._running(site)
-        name = _name_of(handle, frame) if frame else None
-        return f"{name or 'handle'}.wait()"
-
-    def _wait_code(self, work: Work, waiter: Stream | None, frame: FrameType | None, *, after_it: bool) -> str:
-        """Return the code of the missing wait, as it can be written at `frame`, or right after the work."""
-        stream = work.stream
-        if after_it:
-            return f"{_call('current_stream', stream)}.synchronize()"
-        if frame and work.handle and (handle := work.handle()) and (name := _name_of(handle, frame)):
-            return f"{name}.wait()"
-        name = _name_of(stream.real, frame) if frame else None
-        if name is None and stream.is_default and waiter:
-            name = _call("default_stream", stream)
-        if name is None:
-            return _call("synchronize", stream)
-        if waiter is None:
-            return f"{name}.synchronize()"
-        return f"{_call('current_stream', waiter)}.wait_stream({name})"
-
-
-def _call(function: str, on: Stream) -> str:
-    """Return the code for a call of a `torch.cuda` function. Without an argument, each takes the current device."""
-    is_current = on.device.index == torch.cuda.current_device()
-    return f"torch.cuda.{function}({'' if is_current else on.device.index})"
-
-
-def _name_of(thing: object, frame: FrameType) -> str | None:
-    """Return the name that the code at `frame` has for a stream or a handle: a variable, or an attribute of one."""
-    names = frame.f_globals | frame.f_locals
-    for name, owner in list(names.items()):
-        # This runs no code of the program's, as `getattr` might.
-        with suppress(AttributeError, TypeError):
-            names |= {f"{name}.{key}": value for key, value in object.__getattribute__(owner, "__dict__").items()}
-    return next((name for name, value in names.items() if _is_same(value, thing)), None)
-
-
-def _is_same(value: Any, thing: Any) -> bool:
-    """Return whether two objects are the same. One stream can have several, of `torch.Stream` and its subclasses."""
-    if issubclass(type(value), torch.Stream) and isinstance(thing, torch.Stream):
-        return (value.device, value.stream_id) == (thing.device, thing.stream_id)
-    return value is thing
+                self._streams_to_finish.discard((stream, thread))

@@ -5,24 +5,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from detaudit.record.compiled.listing import Share, listing_of
-from detaudit.record.compiled.marks import Mark, UserOp, Write
+from detaudit.record.compiled.annotations import Annotation, UserOp, Write
+from detaudit.record.compiled.generated_code import OutputGroup, parse_generated_code
 from detaudit.record.compiled.traits import traits_of
 
 LOOKUP = UserOp("aten.embedding_dense_backward", (("it's.py", 3, "forward"),), ("L['self'].letters", "Embedding"))
 PRODUCT = UserOp("aten.mm", (("it's.py", 4, "forward"),), None)
 WRITES = Write("buf1", ("buf0", "arg0_1"), LOOKUP, True), Write("buf2", ("arg0_1",), None, False)
-MARK = Mark("triton_poi_0", WRITES).encode()
+ANNOTATION = Annotation("triton_poi_0", WRITES).encode()
 CODE = f"""empty_strided_p2p = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
 triton_poi_0 = async_compile.triton('triton_poi_0', '''tl.atomic_add(out_ptr0, tmp0)''', device_str='cuda')
 def partition_0(args):
     arg0_1, arg1_1, s7 = args
     with torch.cuda._DeviceGuard(0):
-        # {Mark(source=PRODUCT).encode()}
+        # {Annotation(source=PRODUCT).encode()}
         extern_kernels.mm(arg1_1, arg1_1, out=buf0)
-        # {Mark().encode()}
+        # {Annotation().encode()}
         buf2 = reinterpret_tensor(arg1_1, (4, ), (1, ), 0); del arg1_1  # reuse
-        # [Provenance debug handles] triton_poi_0:1 {MARK}
+        # [Provenance debug handles] triton_poi_0:1 {ANNOTATION}
         triton_poi_0_xnumel = 4*s7
         raw_stream0 = get_raw_stream(0)
         triton_poi_0.run(arg0_1, buf0, buf1, buf2, s7, triton_poi_0_xnumel, stream=raw_stream0)
@@ -35,33 +35,33 @@ def traits(code):
 
 
 def test_each_output_of_a_kernel_goes_with_its_own_op_and_inputs():
-    listing = listing_of(CODE)
-    assert listing.sources == {7: PRODUCT} and list(listing.launches) == [13]
-    assert listing.launches[13].sizes == ("s7", "triton_poi_0_xnumel")
-    assert listing.launches[13].shares == (
-        Share(LOOKUP, ("arg0_1", "buf0"), ("buf1",), True),
-        Share(None, ("arg0_1",), ("buf2",), False),
+    code = parse_generated_code(CODE)
+    assert code.sources == {7: PRODUCT} and list(code.launches) == [13]
+    assert code.launches[13].sizes == ("s7", "triton_poi_0_xnumel")
+    assert code.launches[13].groups == (
+        OutputGroup(LOOKUP, ("arg0_1", "buf0"), ("buf1",), True),
+        OutputGroup(None, ("arg0_1",), ("buf2",), False),
     )
 
 
 def test_a_kernel_may_be_defined_as_a_function():
     head = "@triton_heuristics.pointwise(size_hints={})\n@triton.jit\ndef triton_poi_0(out_ptr0): pass\n"
-    [launch] = listing_of(head + CODE[CODE.index("def partition_0") :]).launches.values()
-    assert launch.shares == listing_of(CODE).launches[13].shares
+    [launch] = parse_generated_code(head + CODE[CODE.index("def partition_0") :]).launches.values()
+    assert launch.groups == parse_generated_code(CODE).launches[13].groups
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        pytest.param(MARK, "", id="a kernel of the user's own"),
-        pytest.param("buf2, s7", "buf2, buf9, s7", id="a tensor that no mark explains"),
+        pytest.param(ANNOTATION, "", id="a kernel of the user's own"),
+        pytest.param("buf2, s7", "buf2, buf9, s7", id="a tensor that no annotation explains"),
         pytest.param("triton_poi_0.run", "call_from_cpp", id="a kernel that Python does not call"),
         pytest.param("async_compile.triton", "new_way", id="a kernel that is defined in an unknown way"),
-        pytest.param("detaudit-", "", id="compiled without marks"),
+        pytest.param("detaudit-", "", id="compiled without annotations"),
     ],
 )
 def test_a_graph_with_a_write_that_cannot_be_followed_is_left_whole(old, new):
-    assert listing_of(CODE.replace(old, new)) is None
+    assert parse_generated_code(CODE.replace(old, new)) is None
 
 
 def test_a_graph_with_waits_of_its_own_is_no_single_piece_of_work():
@@ -96,10 +96,10 @@ def call(self, args):
 
 
 def test_what_attention_leaves_unwritten_is_known_among_a_graphs_outputs_and_inputs():
-    assert traits(FORWARD).externs.scratch_outputs == {2, 3}
-    assert traits(BACKWARD).externs.scratch_inputs == {2, 3, 4}
+    assert traits(FORWARD).called_ops.scratch_outputs == {2, 3}
+    assert traits(BACKWARD).called_ops.scratch_inputs == {2, 3, 4}
     also_computed_with = BACKWARD.replace("buf1 = buf0[0]", "triton_poi_0.run(sums, buf1)")
-    assert traits(also_computed_with).externs.scratch_inputs == {3, 4}
+    assert traits(also_computed_with).called_ops.scratch_inputs == {3, 4}
 
 
 @pytest.mark.parametrize(

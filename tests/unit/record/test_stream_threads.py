@@ -72,7 +72,7 @@ def test_no_use_is_lost_or_hidden_while_another_thread_adds_one():
 
         uses = Uses()
         write(old)
-        uses._limit = 0  # the next new storage sweeps out the dead ones
+        uses._sweep_above = 0  # the next new storage sweeps out the dead ones
         return uses, lambda: (write(old), write(new[0])), second
 
     old, new, found = torch.zeros(1), torch.zeros(2), []
@@ -85,7 +85,7 @@ def test_a_delay_may_end_while_another_thread_meets_it():
         streams, work = Streams(tracks=True), Work(STREAM, now())
         delays = Delays(SimpleNamespace(run=SimpleNamespace(number=1)), streams, None, None)
         streams.delayed[work], delays._is_over[work] = 0, lambda: False
-        return delays, lambda: delays.meet(work, None, HOST), delays.tidy
+        return delays, lambda: delays.on_racing_use(work, None, HOST), delays.end_completed
 
     assert not any(delays._streams.delayed for delays in interleavings(make))
 

@@ -1,4 +1,4 @@
-"""Defines marks: comments in a graph's generated code that say which op of the user's each call comes from.
+"""Defines annotations: comments in a graph's generated code that say which op of the user's each call comes from.
 
 Since they are part of the code, Inductor caches them with it.
 """
@@ -8,7 +8,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-# The prefix is also part of the cache key, so change it whenever the format of marks changes.
+# The prefix is also part of the cache key. Change it whenever the format changes, as by renaming a field below.
 PREFIX = "detaudit-1:"
 
 
@@ -28,7 +28,7 @@ class Write:
     """A buffer that a generated kernel writes."""
 
     buffer: str
-    # It is computed from these buffers, which existed before the kernel.
+    # The buffer is computed from these buffers, which existed before the kernel.
     reads: tuple[str, ...]
     # This is the one op on the way whose result can depend on the order of work. It is None if there are none or
     # several.
@@ -37,8 +37,8 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Mark:
-    """Describes the next call of `kernel`. With no kernel, it says that the ops up to the next mark are `source`."""
+class Annotation:
+    """Describes the next call of `kernel`. With no kernel, it says that the ops up to the next one are `source`."""
 
     kernel: str = ""
     writes: tuple[Write, ...] = ()
@@ -46,20 +46,28 @@ class Mark:
 
     def encode(self) -> str:
         # The data is written in hex, since a quote or a path in the generated code could end a string or pass for code.
-        return PREFIX + base64.b16encode(json.dumps(asdict(self)).encode()).decode()
+        data = json.dumps(asdict(self)).encode()
+        return PREFIX + base64.b16encode(data).decode()
 
 
-def mark_in(line: str) -> Mark | None:
-    comment, found, data = line.strip().partition(PREFIX)
-    if not found or not comment.startswith("#"):
+def annotation_in(line: str) -> Annotation | None:
+    comment, prefix, data = line.strip().partition(PREFIX)
+    if not prefix or not comment.startswith("#"):
         return None
     fields = json.loads(base64.b16decode(data))
-    writes = (Write(w["buffer"], tuple(w["reads"]), _source(w["source"]), w["scatters"]) for w in fields["writes"])
-    return Mark(fields["kernel"], tuple(writes), _source(fields["source"]))
+    writes = tuple(_decode_write(write) for write in fields["writes"])
+    return Annotation(fields["kernel"], writes, _decode_user_op(fields["source"]))
 
 
-def _source(fields: dict[str, Any] | None) -> UserOp | None:
+def _decode_write(fields: dict[str, Any]) -> Write:
+    return Write(fields["buffer"], tuple(fields["reads"]), _decode_user_op(fields["source"]), fields["scatters"])
+
+
+def _decode_user_op(fields: dict[str, Any] | None) -> UserOp | None:
     if fields is None:
         return None
+    frames = tuple(tuple(frame) for frame in fields["frames"])
     module = fields["module"]
-    return UserOp(fields["op"], tuple(map(tuple, fields["frames"])), module and tuple(module))
+    if module is not None:
+        module = tuple(module)
+    return UserOp(fields["op"], frames, module)
