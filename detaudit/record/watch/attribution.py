@@ -22,22 +22,29 @@ from detaudit.tensors import contents
 from detaudit.terms import Frame, Phase
 from detaudit.trace.sites import Kind
 
+# Looking up an enum's member for each op would be slow.
 _FORWARD = Phase.FORWARD
 
 
 class Attribution:
+    """Gives each op its site, and remembers which site made each autograd node."""
+
     def __init__(self, log: EventLog, names: Names) -> None:
-        self._log, self._names = log, names
-        self._backward: dict[tuple[LoggedSite, str], LoggedSite] = {}
-        self._main = log.thread().timeline()
-        self._threaded = False
+        self._log = log
+        self._names = names
+        # The key is the site of a forward call and the name of an op in its backward.
+        self._backward_sites: dict[tuple[LoggedSite, str], LoggedSite] = {}
+        self._main_timeline = log.thread().timeline()
+        # This is true once the program has started a thread.
+        self._has_threads = False
 
     @contextmanager
     def marking(self, thread: ThreadState) -> Iterator[None]:
         """Mark the autograd nodes that a thread of the program's makes inside this block."""
-        self._threaded = True
-        # The key tells this run's marks from those in a graph that an earlier run has left.
-        marks = thread.marks = Marks(self._main, thread.timeline(), _nodes_of)
+        self._has_threads = True
+        # The main timeline is the key that tells this run's marks from those in a graph that an earlier run has left.
+        marks = Marks(self._main_timeline, thread.timeline(), _nodes_of)
+        thread.marks = marks
         try:
             yield
         finally:
@@ -46,32 +53,40 @@ class Attribution:
 
     def before_backward(self, thread: ThreadState, roots: object) -> None:
         """Mark the last node of each thread, since a thread may have handed its result over and be idle."""
-        for other in list(self._log.threads.values()) if self._threaded else ():
-            if marks := other.marks:
-                marks.settle()
+        if self._has_threads:
+            for other in list(self._log.threads.values()):
+                if marks := other.marks:
+                    marks.settle()
         if thread.marks:
             thread.marks.mark(roots, sequence_number())
 
     def timeline_of(self, node: Any) -> Timeline:
         """Return the timeline of the thread that made `node`."""
-        timeline: Timeline = node.metadata.get(self._main, self._main) if self._threaded else self._main
+        if not self._has_threads:
+            return self._main_timeline
+        timeline: Timeline = node.metadata.get(self._main_timeline, self._main_timeline)
         return timeline
 
     def op(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
         """Return the site of an op that is about to run, and let it claim the autograd nodes that are new."""
-        timeline, number = thread.timeline(), sequence_number()
+        timeline = thread.timeline()
+        number = sequence_number()
         made_node = number != timeline.unclaimed
         takes_over = timeline.provisional and torch.is_grad_enabled()
         thread.ops += 1
         if thread.backward:
             site = self._in_backward(kind, name, thread, frame)
         else:
-            if (made_node or takes_over) and thread.phase is not _FORWARD and self._starts_forward(thread):
+            may_start_forward = (made_node or takes_over) and thread.phase is not _FORWARD
+            if may_start_forward and self._starts_forward(thread):
                 thread.phase = _FORWARD
             site = self._log.site(kind, name, thread.phase, thread, frame)
         if takes_over:
-            # In a backward pass, a site has the stack of its forward call and not that of the running code.
-            self._take_over(timeline, site, self._log.stack(thread.scope, frame) if thread.backward else site.stack)
+            stack = site.stack
+            if thread.backward:
+                # In a backward pass, a site has the stack of its forward call and not that of the running code.
+                stack = self._log.stack(thread.scope, frame)
+            self._take_over(timeline, site, stack)
         if made_node:
             if not torch.is_grad_enabled():
                 timeline.provisional.append(timeline.unclaimed)
@@ -94,13 +109,14 @@ class Attribution:
     def _starts_forward(self, thread: ThreadState) -> bool:
         """Return whether an op that made an autograd node outside any module begins a forward pass."""
         # Building a model may make nodes too.
-        building = thread.phase is Phase.SETUP and (not self._log.plan.is_script or self._names.any_built)
-        return not building and not thread.loading and torch.is_grad_enabled()
+        is_building = thread.phase is Phase.SETUP and (not self._log.plan.is_script or self._names.any_built)
+        return not is_building and not thread.loading and torch.is_grad_enabled()
 
     def view(self, name: str, thread: ThreadState, frame: FrameType | None) -> None:
         """Let a view op claim its autograd node. The view is no event, but its backward may be one."""
         if thread.backward:
-            if type(node := current_node()) is ACCUMULATE:
+            node = current_node()
+            if type(node) is ACCUMULATE:
                 thread.leaves[id(node.variable)] = node.variable
             if not torch.is_grad_enabled():
                 return
@@ -113,61 +129,91 @@ class Attribution:
         number = node_number(node)
         timeline = self.timeline_of(node)
         owner = timeline.owner(number) if number < timeline.unclaimed else NO_OWNER
-        if len(thread.timelines) > 1 and timeline is self._main:
-            # A device thread makes nodes for a second derivative, and they have no marks.
-            others = [t.owner(number) for t in thread.timelines.values() if t is not timeline and number < t.unclaimed]
-            known = [each for each in (owner, *others) if each != NO_OWNER]
-            if len(known) > 1:
-                # Several threads have used this number, so prefer the op that the node is named after.
-                name, sites = node.name().lower(), self._log.sites
-                known = [each for each in known if name.startswith(f"{_stem(sites[each].op)}backward")] or known
-            owner = known[0] if known else NO_OWNER
-        site = None if owner == NO_OWNER else self._log.sites[owner]
-        thread.pooled = thread.backward.pooled or (site is not None and site.pooled)
+        if len(thread.timelines) > 1 and timeline is self._main_timeline:
+            owner = self._owner_in_any_thread(node, number, owner, thread)
+        if owner == NO_OWNER:
+            thread.pooled = thread.backward.pooled
+            return None
+        site = self._log.sites[owner]
+        thread.pooled = thread.backward.pooled or site.pooled
         return site
+
+    def _owner_in_any_thread(self, node: Any, number: int, main_owner: int, thread: ThreadState) -> int:
+        """Return the owner of an unmarked node. A device thread makes such nodes too, for a second derivative."""
+        owners = []
+        if main_owner != NO_OWNER:
+            owners.append(main_owner)
+        for timeline in thread.timelines.values():
+            if timeline is not self._main_timeline and number < timeline.unclaimed:
+                owner = timeline.owner(number)
+                if owner != NO_OWNER:
+                    owners.append(owner)
+        if not owners:
+            return NO_OWNER
+        if len(owners) > 1:
+            # Several threads have used this number, so prefer the op that the node is named after.
+            node_name = node.name().lower()
+            for owner in owners:
+                if node_name.startswith(_backward_name(self._log.sites[owner].op)):
+                    return owner
+        return owners[0]
 
     def _in_backward(self, kind: Kind, name: str, thread: ThreadState, frame: FrameType | None) -> LoggedSite:
         """Return the site of an op that runs during a backward pass."""
-        assert thread.backward is not None
-        log, scope = self._log, thread.backward.scope
+        backward = thread.backward
+        assert backward is not None
+        log = self._log
         node = current_node()
+        # A module call or Function that has begun since the pass did has a scope, and so a module, of its own.
+        belongs_to_node = node is not None and thread.scope is backward.scope
         # Autograd itself runs the op if there is no Python frame, as on a device thread, or only the one that started
         # the engine.
-        if thread.scope is scope and (frame is None or frame.f_back is scope.frame) and node is not None:
+        if belongs_to_node and (frame is None or frame.f_back is backward.scope.frame):
             if type(node) is ACCUMULATE:
-                thread.leaves[id(node.variable)], thread.pooled = node.variable, thread.backward.pooled
+                thread.leaves[id(node.variable)] = node.variable
+                thread.pooled = backward.pooled
             elif forward := self.forward_of(node, thread):
-                site = self._backward.get((forward, name))
+                site = self._backward_sites.get((forward, name))
                 if site is None:
-                    changes = {"kind": kind, "op": name, "phase": Phase.BACKWARD, "names": ()}
-                    site = self._backward[forward, name] = log.vary(forward, **changes)
+                    site = log.vary(forward, kind=kind, op=name, phase=Phase.BACKWARD, names=())
+                    self._backward_sites[forward, name] = site
                 return site
             return log.site(kind, name, Phase.BACKWARD, thread, None)
+
         # Python is running: a hook, a Function's backward, or a checkpoint repeating its forward.
-        phase = Phase.FORWARD if torch.is_grad_enabled() and not thread.backward.create_graph else Phase.BACKWARD
-        if thread.scope is scope and node is not None and (forward := self.forward_of(node, thread)):
-            return log.site(
-                kind,
-                name,
-                phase,
-                thread,
-                frame,
-                module=forward.module,
-                module_type=forward.module_type,
-                model=forward.model,
-            )
-        return log.site(kind, name, phase, thread, frame)
+        repeats_forward = torch.is_grad_enabled() and not backward.create_graph
+        phase = Phase.FORWARD if repeats_forward else Phase.BACKWARD
+        forward = self.forward_of(node, thread) if belongs_to_node else None
+        if forward is None:
+            return log.site(kind, name, phase, thread, frame)
+        return log.site(
+            kind,
+            name,
+            phase,
+            thread,
+            frame,
+            module=forward.module,
+            module_type=forward.module_type,
+            model=forward.model,
+        )
 
 
 def _nodes_of(result: object) -> list[Any]:
+    """Return the autograd node of each tensor in `result`."""
     nodes = []
     with plain_torch():
-        for tensor in [result] if isinstance(result, torch.Tensor) else dict(contents(result).tensors).values():
+        if isinstance(result, torch.Tensor):
+            tensors = [result]
+        else:
+            tensors = [tensor for _, tensor in contents(result).tensors]
+        for tensor in tensors:
             # Some views refuse to give their `grad_fn` once they have been written.
             with suppress(RuntimeError):
                 nodes.append(tensor.grad_fn)
     return nodes
 
 
-def _stem(op: str) -> str:
-    return op.rpartition(".")[2].replace("_", "").lower()
+def _backward_name(op: str) -> str:
+    """Return how the name of an op's node begins, in lower case: `indexaddbackward` for `aten.index_add_`."""
+    short_name = op.rpartition(".")[2]
+    return short_name.replace("_", "").lower() + "backward"

@@ -35,6 +35,10 @@ from detaudit.trace.sites import Kind
 
 # This stands for a leaf tensor among the owners of nodes, which are otherwise site numbers.
 _LEAF = -2
+# These are positions among the engine's arguments that follow the roots.
+_ROOT_GRADIENTS = 0
+_CREATE_GRAPH = 2
+_INPUTS = 3
 
 
 class Backward:
@@ -54,18 +58,26 @@ class Backward:
         optimized: Callable[[], list[torch.Tensor]],
         paths: PlainPaths,
     ) -> None:
-        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
-        self._attribution, self._measurements, self._results = attribution, measurements, results
-        self._names, self._after, self._optimized = names, after, optimized
-        self._streams, self._paths = streams, paths
+        self._log = log
+        self._streams = streams
+        self._fingerprints = fingerprints
+        self._boundaries = boundaries
+        self._attribution = attribution
+        self._measurements = measurements
+        self._results = results
+        self._names = names
+        self._after = after
+        self._optimized = optimized
+        self._paths = paths
+        # The key has the numbers of the site that sends gradients, and of the sites that get them.
         self._sites: dict[tuple[int, tuple[int, ...]], LoggedSite] = {}
-        # With this, torch can tell each autograd thread whose backward pass it works on.
-        self._leads = not (LEADERS.missing() or SAFE_LEADERS.missing())
-        self._first_root: ThreadState | None = None
+        # The leader of an autograd thread is the program's thread whose backward pass it works on.
+        self._torch_tells_leader = not LEADERS.missing() and not SAFE_LEADERS.missing()
+        self._first_leader: ThreadState | None = None
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.ENGINE, self._run)
-        if self._leads:
+        if self._torch_tells_leader:
             self._log.leader = internals.leader
 
     @transparent
@@ -73,20 +85,27 @@ class Backward:
         thread = self._log.thread()
         if thread.paused or internals.compiling():
             return original(roots, *args, **kwargs)
-        outermost = thread.backward is None and not thread.modules
+        is_outermost = thread.backward is None and not thread.modules
         with ExitStack() as undo:
-            self._begin(undo, thread, roots, args, sys._getframe())
+            self._begin(undo, thread, roots, bool(args[_CREATE_GRAPH]), sys._getframe())
+            self._lead_autograd_threads(undo, thread)
+            self._watch_graph(undo, thread, roots, args[_ROOT_GRADIENTS])
             returned = original(roots, *args, **kwargs)
-            if outermost and thread.depth is Depth.OPS and _was_shared(thread):
+            if is_outermost and thread.depth is Depth.OPS and _was_shared(thread):
                 thread.leaves = _in_steady_order(thread.leaves, roots)
-        if outermost:
-            self._end(thread, None if kwargs.get("accumulate_grad") else args, returned, sys._getframe())
+        if is_outermost:
+            # `backward` leaves the gradients on the leaves, and `grad` returns them.
+            if kwargs.get("accumulate_grad"):
+                gradients = _with_gradients(list(thread.leaves.values()))
+            else:
+                gradients = list(zip(args[_INPUTS], returned, strict=False))
+            self._end(thread, gradients, sys._getframe())
         return returned
 
     def _begin(
-        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], args: tuple[Any, ...], frame: FrameType
+        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], create_graph: bool, frame: FrameType
     ) -> None:
-        """Put the thread into a backward pass. `args` are the root gradients, retain_graph, create_graph and inputs."""
+        """Put the thread into a backward pass, until `undo` is closed."""
         context = thread.scope.context
         scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
         undo.callback(setattr, thread, "backward", thread.backward)
@@ -99,87 +118,111 @@ class Backward:
         self._attribution.before_backward(thread, roots)
         self._log.in_backward.append(thread)
         began = thread.backward.began if thread.backward else now()
-        thread.backward = BackwardPass(scope, create_graph=bool(args[2]), pooled=thread.pooled, began=began)
-        thread.phase, thread.scope = Phase.BACKWARD, scope
+        thread.backward = BackwardPass(scope, create_graph=create_graph, pooled=thread.pooled, began=began)
+        thread.phase = Phase.BACKWARD
+        thread.scope = scope
+
+    def _lead_autograd_threads(self, undo: ExitStack, thread: ThreadState) -> None:
+        """Let autograd's threads find this thread's state while they work on its pass."""
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
-        if self._leads:
+        if self._torch_tells_leader:
             undo.enter_context(internals.leading(thread.root))
-        elif self._first_root is None:
-            self._first_root = thread.root
-        elif self._first_root is not thread.root and (lack := SAFE_LEADERS.lack()):
-            self._log.note_once(Remark(text=lack))
+        elif self._first_leader is None:
+            self._first_leader = thread.root
+        elif self._first_leader is not thread.root:
+            # With a second thread that starts passes, an autograd thread's leader is only a guess.
+            lack = SAFE_LEADERS.lack()
+            if lack:
+                self._log.note_once(Remark(text=lack))
+
+    def _watch_graph(
+        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], root_gradients: Sequence[Any]
+    ) -> None:
+        """Hook the graph, and find its leaves unless the recorded ops will show them."""
         if self._streams.tracks and self._streams.has_second_stream():
-            EngineWaits(self._streams, [node for node in _starts(roots) if node is not None]).install(undo)
+            EngineWaits(self._streams, _nodes_of(roots)).install(undo)
         self._paths.before_backward(undo, roots)
+        if thread.depth is Depth.OPS:
+            return
         if thread.depth is Depth.LAYERS:
             with thread.pause():
-                self._hook_graph(undo, thread, roots, args[0])
-        elif thread.depth is not Depth.OPS:
+                self._hook_layers(undo, thread, roots, root_gradients)
+        elif parameters := self._optimized():
             # Any other leaf's gradient matters only through the results that it goes into.
-            optimized = self._optimized()
-            thread.leaves.update(zip(map(id, optimized), optimized, strict=True) if optimized else _leaves_of(roots))
-
-    def _end(self, thread: ThreadState, args: tuple[Any, ...] | None, returned: Any, frame: FrameType) -> None:
-        """Record the gradients as results. `args` is None after `backward`, which leaves them on the leaves."""
-        leaves = thread.leaves
-        if args is None:
-            # Another optimizer's gradients may be left from an earlier pass, and their memory be gone.
-            gradients = without_reclaimed([leaf.grad for leaf in leaves.values()])
-            pairs = list(zip(leaves.values(), gradients, strict=True))
+            thread.leaves.update(_by_id(parameters))
         else:
-            pairs = list(zip(args[3], returned, strict=False))
-        named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in pairs if gradient is not None])
-        leaves.clear()
+            thread.leaves.update(_leaves_of(roots))
+
+    def _end(self, thread: ThreadState, gradients: list[tuple[Any, Any]], frame: FrameType) -> None:
+        """Record the gradients of a finished pass as results. Each is paired with its leaf, and may be None."""
+        named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in gradients if gradient is not None])
+        thread.leaves.clear()
         thread.phase = Phase.BACKWARD
         self._results.record(Role.GRADIENT, named, thread, frame)
         thread.phase = Phase.OPTIMIZER
         self._after()
 
-    def _hook_graph(self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
-        """Hook each node that sends a gradient out of the module that made it."""
-        timeline_of, leaves = self._attribution.timeline_of, thread.leaves
+    def _hook_layers(
+        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], root_gradients: Sequence[Any]
+    ) -> None:
+        """Walk the graph, note its leaves, and hook each node that sends a gradient out of the module that made it."""
+        timeline_of = self._attribution.timeline_of
+        leaves = thread.leaves
+        leaves.update(_by_id(_leaves_among(roots)))
         handles: list[Any] = []
-        undo.callback(lambda: [handle.remove() for handle in handles])
+        undo.callback(_remove_hooks, handles)
         owners: dict[Any, int] = {}
-        # The roots' gradients are sent from outside any module.
-        starts = _starts(roots)
-        leaves.update((id(root), root) for root, node in zip(roots, starts, strict=True) if node is None)
-        waiting: list[tuple[Any, int, Any]] = [(None, NO_OWNER, [(start, 0) for start in starts])]
-        while waiting:
-            node, owner, edges = waiting.pop()
+        # The walk starts at no node, since the roots' gradients are sent from outside any module.
+        edges_to_roots = [(_node_of(root), 0) for root in roots]
+        to_visit: list[tuple[Any, int, Any]] = [(None, NO_OWNER, edges_to_roots)]
+        while to_visit:
+            node, owner, edges = to_visit.pop()
+            # These are the positions of the edges that lead to another owner, and those owners.
             slots: tuple[int, ...] = ()
-            targets: tuple[int, ...] = ()
+            receivers: tuple[int, ...] = ()
             for slot, (target, _) in enumerate(edges):
                 if target is None:
                     continue
-                other = owners.get(target)
-                if other is None:
+                receiver = owners.get(target)
+                if receiver is None:
                     if type(target) is ACCUMULATE:
-                        leaf, other = target.variable, _LEAF
+                        receiver = _LEAF
+                        leaf = target.variable
                         leaves[id(leaf)] = leaf
                     else:
-                        other = timeline_of(target).owner(node_number(target))
-                        waiting.append((target, other, target.next_functions))
-                    owners[target] = other
-                if other != owner:
-                    slots, targets = (*slots, slot), (*targets, other)
-            if slots:
-                site = self._sites.get((owner, targets)) or self._site(thread, owner, targets)
-                if node is None:
-                    self._send(thread, site, slots, gradients, ())
-                else:
-                    handles.append(node.register_hook(partial(self._send, thread, site, slots)))
+                        receiver = timeline_of(target).owner(node_number(target))
+                        to_visit.append((target, receiver, target.next_functions))
+                    owners[target] = receiver
+                if receiver != owner:
+                    slots += (slot,)
+                    receivers += (receiver,)
+            if not slots:
+                continue
+            site = self._sites.get((owner, receivers))
+            if site is None:
+                site = self._new_site(thread, owner, receivers)
+                self._sites[owner, receivers] = site
+            if node is None:
+                self._send(thread, site, slots, root_gradients, ())
+            else:
+                handles.append(node.register_hook(partial(self._send, thread, site, slots)))
 
-    def _site(self, thread: ThreadState, owner: int, targets: tuple[int, ...]) -> LoggedSite:
-        """Return the site for gradients that go from the site numbered `owner` to the sites numbered `targets`."""
+    def _new_site(self, thread: ThreadState, owner: int, receivers: tuple[int, ...]) -> LoggedSite:
+        """Return the site for gradients that go from the site numbered `owner` to the sites numbered `receivers`."""
         log = self._log
-        names = tuple(log.sites[target].module if target >= 0 else None for target in targets)
-        base = log.sites[owner] if owner >= 0 else log.site(Kind.EXIT, "", Phase.BACKWARD, thread, None)
-        outside = {} if owner >= 0 else {"module": None, "module_type": None, "model": None}
-        site = log.vary(base, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, **outside)
-        self._sites[owner, targets] = site
-        return site
+        names = tuple(map(self._module_of, receivers))
+        if owner != NO_OWNER:
+            return log.vary(log.sites[owner], kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names)
+        here = log.site(Kind.EXIT, "", Phase.BACKWARD, thread, None)
+        return log.vary(
+            here, kind=Kind.GRADIENT, phase=Phase.BACKWARD, names=names, module=None, module_type=None, model=None
+        )
+
+    def _module_of(self, owner: int) -> str | None:
+        if owner in (NO_OWNER, _LEAF):
+            return None
+        return self._log.sites[owner].module
 
     def _send(
         self, thread: ThreadState, site: LoggedSite, slots: Sequence[int], gradients: Sequence[Any], _: object
@@ -196,25 +239,51 @@ class Backward:
             thread.paused -= 1
 
 
-def _starts(roots: Sequence[Any]) -> list[Any]:
-    """Return the node of each root, or None for a leaf."""
-    return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+def _remove_hooks(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def _node_of(root: Any) -> Any:
+    """Return the node of a root, which is a tensor or an edge of the graph. A leaf has None."""
+    if isinstance(root, torch.Tensor):
+        return root.grad_fn
+    return root.node
+
+
+def _nodes_of(roots: Sequence[Any]) -> list[Any]:
+    return [node for node in map(_node_of, roots) if node is not None]
+
+
+def _leaves_among(roots: Sequence[Any]) -> list[Any]:
+    return [root for root in roots if _node_of(root) is None]
+
+
+def _by_id(tensors: list[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, tensors), tensors, strict=True))
 
 
 def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
     """Return the tensors that get a gradient from these roots, by id."""
-    starts = _starts(roots)
-    leaves = [root for root, node in zip(roots, starts, strict=True) if node is None]
-    nodes = internals.nodes_behind([node for node in starts if node is not None])
+    leaves = _leaves_among(roots)
+    nodes = internals.nodes_behind(_nodes_of(roots))
     leaves += [node.variable for node in nodes if type(node) is ACCUMULATE]
-    return {id(leaf): leaf for leaf in leaves}
+    return _by_id(leaves)
+
+
+def _with_gradients(leaves: list[Any]) -> list[tuple[Any, Any]]:
+    """Pair each leaf with its gradient, or with None."""
+    # Another optimizer's gradients may be left from an earlier pass, and their memory be gone.
+    gradients = without_reclaimed([leaf.grad for leaf in leaves])
+    return list(zip(leaves, gradients, strict=True))
 
 
 def _was_shared(thread: ThreadState) -> bool:
-    """Return whether several threads worked on the pass that `thread` started. It does CPU leaves itself."""
+    """Return whether several threads worked on the pass that `thread` started."""
     assert thread.team is not None
     start, members = thread.team
     workers = {member for member in members.values() if member.ops > start.ops}
+    # The thread that starts a pass does the work for CPU leaves itself.
     if any(leaf.is_cpu for leaf in thread.leaves.values()):
         workers.add(thread)
     return len(workers) > 1
@@ -227,4 +296,5 @@ def _in_steady_order(leaves: dict[int, Any], roots: Sequence[Any]) -> dict[int, 
     checkpoint makes, are not in the graph. They are sorted by device.
     """
     in_graph = {key: leaf for key, leaf in _leaves_of(roots).items() if key in leaves}
-    return in_graph | dict(sorted(leaves.items(), key=lambda item: str(item[1].device)))
+    by_device = sorted(leaves.values(), key=lambda leaf: str(leaf.device))
+    return in_graph | _by_id(by_device)

@@ -19,9 +19,15 @@ from detaudit.terms import Phase
 from detaudit.trace.sites import Boundary, Kind, Site
 
 
+# This is the name of a boundary, such as `Net.forward`, and the function that has its code.
+BoundaryCode = tuple[str, Callable[..., Any]]
+
+
 class Boundaries:
     def __init__(self, log: EventLog, fingerprints: Fingerprints, pins: Pins) -> None:
-        self._log, self._fingerprints, self._pins = log, fingerprints, pins
+        self._log = log
+        self._fingerprints = fingerprints
+        self._pins = pins
 
     def scope(
         self,
@@ -29,48 +35,54 @@ class Boundaries:
         frame: FrameType,
         module: str | None,
         module_type: str | None,
-        code: tuple[str, Callable[..., Any]] | None = None,
+        code: BoundaryCode | None = None,
         called_from: Site | Context | None = None,
         model: str | None = None,
     ) -> Scope:
-        """Return a new scope inside the current one. For a boundary, `code` has its name and its function.
+        """Return a new scope inside the current one. It is a boundary if `code` is given.
 
         A module's call passes its `model`. A Function's backward passes the forward call as `called_from`.
         """
-        log, parent = self._log, thread.scope
-        around = called_from or parent.context
-        key: list[object] = [
-            module,
-            module_type,
-            code and code[0],
-            called_from and called_from.stack,
-            model or around.model,
-        ]
+        log = self._log
+        parent = thread.scope
+        caller = called_from or parent.context
+        boundary_name = code[0] if code else None
+        forward_stack = called_from.stack if called_from else None
+        key: list[object] = [module, module_type, boundary_name, forward_stack, model or caller.model]
         context: Context | None = log.lookup(key, parent, frame)
-        if context is None:
-            stack = log.stack(parent, frame) if called_from is None else called_from.stack
-            calls = (*around.calls, (len(stack), module or "", module_type or "")) if model else around.calls
-            boundary = parent.context.boundary
-            if code:
-                definition = log.frames.definition(code[1])
-                boundary = Boundary(
-                    name=code[0],
-                    module=module,
-                    module_type=module_type,
-                    # A backward goes by the line of its forward call.
-                    stack=stack + definition if called_from is None else stack,
-                    users=any(line.user for line in definition),
-                )
-            context = Context(
-                module=module,
-                module_type=module_type,
-                model=model or around.model,
-                calls=calls,
-                stack=stack,
-                boundary=boundary,
-            )
-            log.remember(key, context, parent, frame)
+        if context is not None:
+            return Scope(parent, context, frame)
+
+        stack = log.stack(parent, frame) if forward_stack is None else forward_stack
+        context = Context(
+            module=module,
+            module_type=module_type,
+            model=model or caller.model,
+            calls=caller.calls,
+            stack=stack,
+            boundary=parent.context.boundary,
+        )
+        if model:
+            context.calls += ((len(stack), module or "", module_type or ""),)
+        if code:
+            context.boundary = self._boundary(code, context, is_backward=called_from is not None)
+        log.remember(key, context, parent, frame)
         return Scope(parent, context, frame)
+
+    def _boundary(self, code: BoundaryCode, context: Context, *, is_backward: bool) -> Boundary:
+        name, function = code
+        definition = self._log.frames.definition(function)
+        stack = context.stack
+        # A backward goes by the line of its forward call, and any other boundary by its `def` line.
+        if not is_backward:
+            stack += definition
+        return Boundary(
+            name=name,
+            module=context.module,
+            module_type=context.module_type,
+            stack=stack,
+            users=any(line.user for line in definition),
+        )
 
     def enter(
         self, thread: ThreadState, scope: Scope, phase: Phase, tensors: Sequence[torch.Tensor], watch: bool
@@ -87,14 +99,20 @@ class Boundaries:
         """Record what comes out of a boundary, and the tensors that it may have written unseen."""
         scope = thread.scope
         assert scope.context.boundary is not None
-        tensors = list({id(tensor): tensor for tensor in (*outputs, *(scope.watched or ()))}.values())
+        watched = scope.watched or ()
+        by_id = {id(tensor): tensor for tensor in (*outputs, *watched)}
+        tensors = list(by_id.values())
         site = self._log.site(Kind.EXIT, scope.context.boundary.name, phase, thread, None)
         self._pins.in_place(site, scope, tensors)
         values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
         # In a pool, calls can be paired across runs only by their inputs, so the event repeats those.
-        self._log.emit(site, 0, values, scope.inputs if site.pooled else [])
+        repeated_inputs = scope.inputs if site.pooled else []
+        self._log.emit(site, 0, values, repeated_inputs)
 
     @staticmethod
     def leave(thread: ThreadState, scope: Scope) -> None:
+        """Close the scope, and let go of its frame and tensors."""
         assert scope.parent is not None
-        thread.scope, scope.frame, scope.watched = scope.parent, None, None
+        thread.scope = scope.parent
+        scope.frame = None
+        scope.watched = None

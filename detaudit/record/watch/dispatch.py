@@ -13,11 +13,13 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import is_own_call, leaving, pass_on
 from detaudit.record.plain_paths import PlainPaths
 from detaudit.record.signatures import Category, Signature, signature, tensors_in, with_tensors_for_numbers
-from detaudit.record.watch.ops import Args, Kwargs, Ops
+from detaudit.record.watch.known_ops import Args, Kwargs
+from detaudit.record.watch.ops import Ops
 from detaudit.trace.plan import Depth
 
+# The key is the id of the op.
 _SIGNATURES: dict[int, Signature] = {}
-# Looking up an enum's member takes longer than much of the rest.
+# Looking up an enum's member for each op would be slow.
 _VIEW = Category.VIEW
 _NO_KWARGS: dict[str, Any] = {}
 # Torch runs Python code in these files before it calls the mode, and autograd is already off by then.
@@ -33,17 +35,26 @@ class OpMode(internals.Mode):
     def __init__(self, ops: Ops, thread: ThreadState, paths: PlainPaths) -> None:
         super().__init__()
         self.paths = paths
-        self._ops, self._thread, self._ident = ops, thread, get_ident()
+        self._ops = ops
+        self._thread = thread
+        self._ident = get_ident()
         self._view = ops.attribution.view
         self._streams = ops.streams
+        # Otherwise, ops are only provoked.
         self._recording = thread.depth is Depth.OPS
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 0
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, skip: int = 0
     ) -> Any:
-        """Run an op, and record or provoke it if need be. `up` counts the frames to skip to reach the program's."""
+        """Run an op, and record or provoke it if need be.
+
+        `types` has the tensor subclasses among the arguments. `skip` counts the recorder's frames between this one and
+        the program's.
+        """
         try:
-            op = _SIGNATURES.get(id(func)) or _SIGNATURES.setdefault(id(func), signature(func))
+            op = _SIGNATURES.get(id(func))
+            if op is None:
+                op = _SIGNATURES.setdefault(id(func), signature(func))
             kwargs = kwargs or _NO_KWARGS
             # Half of all calls end here.
             if op.ignored and not types:
@@ -55,14 +66,19 @@ class OpMode(internals.Mode):
             if types and internals.is_distributed(types):
                 # The subclass then handles the op, and its local ops and collectives come here one by one.
                 return NotImplemented
-            if op.may_wait and self._streams.backend and self._recording and not (types or compiling()):
-                own = bool(thread.paused) and is_own_call(sys._getframe(up).f_back)
-                op = noting_wait(op, self._streams, own)
+            may_wait_for_device = op.may_wait and self._streams.backend and self._recording
+            if may_wait_for_device and not types and not compiling():
+                by_recorder = bool(thread.paused) and is_own_call(sys._getframe(skip).f_back)
+                op = noting_wait(op, self._streams, by_recorder)
             if op.ignored or thread.paused or compiling():
                 return pass_on(op.call, args, kwargs)
-            if not self._recording and op.simple and not (op.watched or op.copies):
-                return pass_on(op.call, args, kwargs)
-            frame = sys._getframe(up).f_back
+            if not self._recording:
+                needs_a_look = not op.simple or op.watched or op.copies
+                if not needs_a_look:
+                    return pass_on(op.call, args, kwargs)
+
+            frame = sys._getframe(skip).f_back
+            # The two most common kinds of op take a shortcut past `Ops.record`.
             if not types and self._recording:
                 if op.simple:
                     return self._ops.compute(op, thread, frame, args, kwargs)
@@ -73,10 +89,12 @@ class OpMode(internals.Mode):
                 return pass_on(op.call, args, kwargs)
             if op.split and not types and not any(tensor.is_nested for tensor in tensors_in(args)):
                 return self.paths.run(self, op.split, args, kwargs)
-            return (self._ops.record if self._recording else self._ops.only_provoke)(op, thread, frame, args, kwargs)
+            if self._recording:
+                return self._ops.record(op, thread, frame, args, kwargs)
+            return self._ops.only_provoke(op, thread, frame, args, kwargs)
         except Exception as error:
-            if mended := with_tensors_for_numbers(func, args, error):
-                return OpMode.__torch_dispatch__(self, func, types, mended, kwargs, up + 1)
+            if mended_args := with_tensors_for_numbers(func, args, error):
+                return OpMode.__torch_dispatch__(self, func, types, mended_args, kwargs, skip + 1)
             leaving(error)
             raise
 
@@ -91,14 +109,15 @@ class MarkingMode(OpMode):
     _OWN_FRAMES = 2
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, up: int = 1
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, skip: int = 1
     ) -> Any:
         marks = self._thread.marks
-        if marks is None or self._thread.paused or get_ident() != self._ident or compiling():
-            return super().__torch_dispatch__(func, types, args, kwargs, up)
+        makes_no_marks = self._thread.paused or get_ident() != self._ident or compiling()
+        if marks is None or makes_no_marks:
+            return super().__torch_dispatch__(func, types, args, kwargs, skip)
         try:
             marks.settle()
-            result = super().__torch_dispatch__(func, types, args, kwargs, up)
+            result = super().__torch_dispatch__(func, types, args, kwargs, skip)
             marks.expect(result, internals.sequence_number())
         except Exception as error:
             leaving(error)
@@ -111,6 +130,10 @@ def approaching_frame(stack: list[FrameType]) -> FrameType | None:
     looking_up = [frame for frame in stack if frame.f_code.co_filename.endswith(_LOOKING_UP)]
     if not looking_up:
         return None
+    innermost = looking_up[-1]
+    if innermost is stack[-1]:
+        return innermost
     has_arrived = any(frame.f_code is OpMode.__torch_dispatch__.__code__ for frame in stack)
-    is_on_the_way = looking_up[-1] is stack[-1] or (is_inside_op() and not has_arrived)
-    return looking_up[-1] if is_on_the_way else None
+    if is_inside_op() and not has_arrived:
+        return innermost
+    return None

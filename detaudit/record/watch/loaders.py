@@ -1,4 +1,4 @@
-"""Follows DataLoaders and their workers."""
+"""Follows DataLoaders: marks the fetching of batches as the data phase, and records each worker as a process."""
 
 import os
 import sys
@@ -24,7 +24,9 @@ _UNORDERED = "DETAUDIT_UNORDERED"
 
 class Loaders:
     def __init__(self, log: EventLog, depths: Depths, finish: Callable[[], None]) -> None:
-        self._log, self._depths, self._finish = log, depths, finish
+        self._log = log
+        self._depths = depths
+        self._finish_trace = finish
 
     def install(self, undo: ExitStack) -> None:
         if LOADERS.missing():
@@ -38,15 +40,17 @@ class Loaders:
     def _built(self, original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
         """Note a new loader that hands out batches as they arrive, or switch `in_order` on if the plan holds it."""
         original(loader, *args, **kwargs)
-        if _is_unordered(loader):
-            log = self._log
-            site = log.site(Kind.OP, "DataLoader", Phase.DATA, log.thread(), sys._getframe())
-            loader.in_order = log.plan.has_hold(HoldKind.IN_ORDER, site.place)
-            if not loader.in_order:
-                log.note(UnorderedLoader(site=site, step=log.step))
+        if not _is_unordered(loader):
+            return
+        log = self._log
+        site = log.site(Kind.OP, "DataLoader", Phase.DATA, log.thread(), sys._getframe())
+        loader.in_order = log.plan.has_hold(HoldKind.IN_ORDER, site.place)
+        if not loader.in_order:
+            log.note(UnorderedLoader(site=site, step=log.step))
 
     @staticmethod
     def _start_workers(original: Callable[..., None], iterator: object, loader: Any, /) -> None:
+        """Tell the workers of an unordered loader, through their environment, that they are a pool."""
         if not _is_unordered(loader):
             return original(iterator, loader)
         os.environ[_UNORDERED] = "1"
@@ -72,15 +76,18 @@ class Loaders:
         # Each event is written at once, since the loader may end the worker without warning.
         self._log.writer.batch = 1
         self._log.note(LoaderWorker())
-        self._log.step, thread.phase, thread.loading = 0, Phase.DATA, 1
+        self._log.step = 0
+        thread.phase = Phase.DATA
+        thread.loading = 1
         thread.pooled = bool(os.environ.get(_UNORDERED))
         try:
             with ExitStack() as undo:
-                for fetcher, name in internals.LOADER_FETCHES if self._log.plan.zoom else ():
-                    wrap(undo, fetcher, name, self._fetch)
+                if self._log.plan.zoom:
+                    for fetcher, name in internals.LOADER_FETCHES:
+                        wrap(undo, fetcher, name, self._fetch)
                 original(*args, **kwargs)
         finally:
-            self._finish()
+            self._finish_trace()
 
     @transparent
     def _fetch(self, original: Callable[..., Any], /, *args: Any) -> Any:

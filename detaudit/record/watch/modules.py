@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
@@ -29,9 +30,15 @@ from detaudit.terms import Phase, Role
 from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
-# Looking up an enum's member is slow.
-_FORWARD, _STEPS, _LAYERS, _OPS = Phase.FORWARD, Depth.STEPS, Depth.LAYERS, Depth.OPS
+# Looking up an enum's member for each call would be slow.
+_FORWARD = Phase.FORWARD
+_STEPS = Depth.STEPS
+_LAYERS = Depth.LAYERS
+_OPS = Depth.OPS
+# Values of these types hold no others.
 _FLAT = (torch.Tensor, type(None), bool, int, float)
+# No object has this id.
+_NO_ID = 0
 
 
 class Modules:
@@ -47,13 +54,18 @@ class Modules:
         names: Names,
         after_top: Callable[[Module], None],
     ) -> None:
-        self._log, self._fingerprints, self._boundaries = log, fingerprints, boundaries
-        self._measurements, self._results, self._after_top = measurements, results, after_top
-        self._hides_writes = log.plan.depth is Depth.OPS
+        self._log = log
+        self._fingerprints = fingerprints
+        self._boundaries = boundaries
+        self._measurements = measurements
+        self._results = results
         self._names = names
-        self.calls = 0
+        self._has_boundaries = log.plan.depth is Depth.OPS
         self.before_first_call: Callable[[], None] = lambda: None
         self.before_top: Callable[[Module], None] = lambda model: None
+        self._after_top = after_top
+        self.calls = 0
+        # This is the time at which the first outermost call began.
         self.first_call: float | None = None
 
     def install(self, undo: ExitStack) -> None:
@@ -69,12 +81,16 @@ class Modules:
             # Torch's own layers neither read nor draw in Python, so nothing would need their name.
             self.calls += 1
             return original(module, *args, **kwargs)
-        if thread.started_in and not thread.modules and (replica := self._names.replica_number(module)):
-            thread.replica = replica
-            # A DataParallel replica works for the module call that waits for it.
-            with thread.continuing(thread.started_in):
-                return self._call(original, module, *args, **kwargs)
-        scope = None if thread.paused else self._enter(thread, module, args, kwargs, sys._getframe())
+        if thread.started_in and not thread.modules:
+            replica = self._names.replica_number(module)
+            if replica:
+                thread.replica = replica
+                # A DataParallel replica works for the module call that waits for it.
+                with thread.continuing(thread.started_in):
+                    return self._call(original, module, *args, **kwargs)
+        scope = None
+        if not thread.paused:
+            scope = self._enter(thread, module, args, kwargs, sys._getframe())
         if scope is None:
             return original(module, *args, **kwargs)
         try:
@@ -82,7 +98,8 @@ class Modules:
             self._exit(thread, scope, output)
         finally:
             self._leave(thread, scope)
-        if not (thread.modules or thread.backward or thread.loading):
+        is_outermost = not (thread.modules or thread.backward or thread.loading)
+        if is_outermost:
             self._results.of_value(
                 Role.OUTPUT,
                 output,
@@ -102,33 +119,37 @@ class Modules:
         log = self._log
         if internals.compiling():
             return None
-        named = self._names.original_of(module)
-        name = self._names.of(named)
+        # A DataParallel replica goes by the name of its original.
+        named_module = self._names.original_of(module)
+        name = self._names.of(named_module)
         if name is None and log.plan.finds_models and not thread.modules:
-            self._names.discover(named, frame, log.frames)
-            name = self._names.of(named)
+            self._names.discover(named_module, frame, log.frames)
+            name = self._names.of(named_module)
         if name is None:
             # The module is not part of the model, so its work counts as its caller's.
             return None
-        kind = type(module)
+        module_type = type(module).__name__
+        model = self._names.model_of(named_module)
         self.calls += 1
         thread.paused += 1
         try:
-            if not (thread.modules or thread.backward or thread.loading):
-                thread.phase = Phase.FORWARD
+            is_outermost = not (thread.modules or thread.backward or thread.loading)
+            if is_outermost:
+                thread.phase = _FORWARD
                 if self.first_call is None:
                     self.before_first_call()
                     self.first_call = time.perf_counter()
-                self.before_top(named)
-                called = {"module": name, "module_type": kind.__name__, "model": self._names.model_of(named)}
-                top = log.site(Kind.TOP, "", thread.phase, thread, frame, **called)
+                self.before_top(named_module)
+                top = log.site(Kind.TOP, "", _FORWARD, thread, frame, module=name, module_type=module_type, model=model)
                 log.emit(top, 0, [], [])
+            # A module that is called during a backward pass is a checkpoint repeating its forward.
             phase = _FORWARD if thread.backward else thread.phase
-            opaque = self._hides_writes and _may_hide_writes(module)
-            code = (f"{kind.__name__}.forward", module.forward) if opaque else None
-            scope = self._boundaries.scope(thread, frame, name, kind.__name__, code, None, self._names.model_of(named))
+            boundary_code = None
+            if self._has_boundaries and _may_hide_writes(module):
+                boundary_code = (f"{module_type}.forward", module.forward)
+            scope = self._boundaries.scope(thread, frame, name, module_type, boundary_code, None, model)
             scope.owner = module
-            if opaque and thread.depth is _OPS:
+            if boundary_code and thread.depth is _OPS:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
                 tensors += module.buffers(recurse=False)
                 self._boundaries.enter(thread, scope, phase, tensors, watch=True)
@@ -143,45 +164,68 @@ class Modules:
     def _enter_layer(
         self, thread: ThreadState, scope: Scope, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        log, context = self._log, scope.context
+        """Record the inputs of a call at the depth of layers."""
+        context = scope.context
         if context.sites is None:
-            # Both sites follow from the context, which saves walking the stack for them.
-            outer = log.site(Kind.ENTER, "", phase, thread, scope.frame, names=(context.module, context.module_type))
-            inner = {"module": context.module, "module_type": context.module_type, "names": (outer.module,)}
-            outer = log.vary(outer, model=context.model)
-            context.sites = outer, log.vary(outer, kind=Kind.EXIT, **inner)
-        simple = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
-        tensors, constants = (list(args), 0) if simple else _flatten((*args, *kwargs.values()))
-        if simple and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == thread.last_output[0]:
+            context.sites = self._layer_sites(thread, scope, phase)
+        entry_site, exit_site = context.sites
+        last_output_id, last_values = thread.last_output
+        takes_one_tensor = not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor
+        if takes_one_tensor:
+            tensors = list(args)
+            constants = 0
+        else:
+            tensors, constants = _flatten((*args, *kwargs.values()))
+        if takes_one_tensor and type(thread.scope.owner) is torch.nn.Sequential and id(args[0]) == last_output_id:
             # No code runs between the layers of a Sequential, so the last output's hash still holds.
-            values = thread.last_output[1]
+            values = last_values
         else:
             values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
-        thread.last_output = 0, []
-        log.emit(context.sites[0], constants, values, [])
+        thread.last_output = (_NO_ID, [])
+        self._log.emit(entry_site, constants, values, [])
         # The autograd nodes that are made from here on belong to this module.
-        thread.timeline().claim(internals.sequence_number(), context.sites[1].number)
+        thread.timeline().claim(internals.sequence_number(), exit_site.number)
+
+    def _layer_sites(self, thread: ThreadState, scope: Scope, phase: Phase) -> tuple[LoggedSite, LoggedSite]:
+        """Return the sites of a layer's entry and exit. They follow from its context, so the stack is walked once.
+
+        The entry is in the caller's module, and names the callee. The exit is in the callee, and names the caller.
+        """
+        log = self._log
+        callee = scope.context
+        in_caller = log.site(Kind.ENTER, "", phase, thread, scope.frame, names=(callee.module, callee.module_type))
+        entry_site = log.vary(in_caller, model=callee.model)
+        exit_site = log.vary(
+            entry_site, kind=Kind.EXIT, module=callee.module, module_type=callee.module_type, names=(in_caller.module,)
+        )
+        return entry_site, exit_site
 
     def _exit(self, thread: ThreadState, scope: Scope, output: object) -> None:
+        """Record what a call has returned."""
         context = scope.context
         thread.paused += 1
         try:
             if thread.marks:
                 thread.marks.mark(output, internals.sequence_number())
             if thread.depth is _LAYERS and context.sites:
-                simple = isinstance(output, torch.Tensor)
-                tensors, constants = (
-                    ([output], 0)
-                    if isinstance(output, torch.Tensor)
-                    else _flatten(output if type(output) is tuple else (output,))
-                )
+                _, exit_site = context.sites
+                if isinstance(output, torch.Tensor):
+                    output_id = id(output)
+                    tensors = [output]
+                    constants = 0
+                else:
+                    output_id = _NO_ID
+                    items = output if type(output) is tuple else (output,)
+                    tensors, constants = _flatten(items)
                 values = self._fingerprints.of_all(self._fingerprints.at_rest(tensors))
-                thread.last_output = (id(output) if simple else 0), values
-                self._log.emit(context.sites[1], constants, values, [])
-                self._measurements.layer(context.sites[1], tensors, values)
-            elif thread.depth is _OPS and scope.parent and context.boundary is not scope.parent.context.boundary:
-                phase = _FORWARD if thread.backward else thread.phase
-                self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
+                thread.last_output = (output_id, values)
+                self._log.emit(exit_site, constants, values, [])
+                self._measurements.layer(exit_site, tensors, values)
+            elif thread.depth is _OPS:
+                is_boundary = scope.parent and context.boundary is not scope.parent.context.boundary
+                if is_boundary:
+                    phase = _FORWARD if thread.backward else thread.phase
+                    self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
         finally:
             thread.paused -= 1
 
@@ -189,21 +233,35 @@ class Modules:
         self._boundaries.leave(thread, scope)
         thread.modules -= 1
         if thread.depth is _LAYERS:
-            sites = thread.scope.context.sites
-            thread.timeline().claim(internals.sequence_number(), sites[1].number if sites else NO_OWNER)
+            # The autograd nodes that are made from here on belong to the caller again.
+            owner = NO_OWNER
+            if caller_sites := thread.scope.context.sites:
+                _, exit_site = caller_sites
+                owner = exit_site.number
+            thread.timeline().claim(internals.sequence_number(), owner)
 
 
 def _may_hide_writes(module: Module) -> bool:
     """Return whether the module may write what the dispatcher does not see. Torch's own do so only through hooks."""
-    home = getattr(getattr(module, "forward", None), "__globals__", {}).get("__name__", "")
-    return not home.startswith("torch.nn.") or internals.has_hooks(module)
+    forward = getattr(module, "forward", None)
+    defined_in = getattr(forward, "__globals__", {}).get("__name__", "")
+    return not defined_in.startswith("torch.nn.") or internals.has_hooks(module)
 
 
-def _flatten(items: Sequence[object]) -> tuple[list[torch.Tensor], int]:
+def _flatten(items: Sequence[Any]) -> tuple[list[torch.Tensor], int]:
     """Return the tensors in `items`, and a hash of the other values."""
     if all(type(item) in _FLAT for item in items):
-        plain = [item for item in items if type(item) is not torch.Tensor]
-        return [item for item in items if type(item) is torch.Tensor], digest(plain) if plain else 0
-    found = contents(items)
-    plain = [item.tobytes() if hasattr(item, "tobytes") else item for _, item in found.plain]
-    return [tensor for _, tensor in found.tensors], digest(plain) if plain else 0
+        tensors = [item for item in items if type(item) is torch.Tensor]
+        others = [item for item in items if type(item) is not torch.Tensor]
+    else:
+        found = contents(items)
+        tensors = [tensor for _, tensor in found.tensors]
+        others = []
+        for _, value in found.plain:
+            if hasattr(value, "tobytes"):
+                others.append(value.tobytes())
+            else:
+                others.append(value)
+    if not others:
+        return tensors, 0
+    return tensors, digest(others)

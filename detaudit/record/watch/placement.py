@@ -22,7 +22,8 @@ class Placement:
     """Knows which tensors the program keeps on the CPU. Any other is taken to be on the GPU."""
 
     def __init__(self, log: EventLog, attribution: Attribution) -> None:
-        self._log, self._attribution = log, attribution
+        self._log = log
+        self._attribution = attribution
         # For each storage, this says whether the program keeps it on the CPU.
         self._kept = WeakIdKeyDictionary()
         # For each forward site, this says whether every call there ran on the CPU.
@@ -37,19 +38,23 @@ class Placement:
             return self._moved(tensor, original(tensor, *args, **kwargs), to_cpu=True)
 
         def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            result, target = original(tensor, *args, **kwargs), kwargs.get("device", args[0] if args else None)
+            result = original(tensor, *args, **kwargs)
+            target = args[0] if args else None
+            target = kwargs.get("device", target)
             if target is None or isinstance(target, torch.dtype):
                 return result
             # A program that never names CUDA may only be falling back to the CPU, and `x.device` is always the CPU.
-            named = isinstance(target, str) and target == "cpu" and patches.redirect.count > 0
-            return self._moved(tensor, result, to_cpu=named or self._is_kept(target))
+            chooses_cpu = isinstance(target, str) and target == "cpu" and patches.redirect.count > 0
+            return self._moved(tensor, result, to_cpu=chooses_cpu or self._is_kept(target))
 
         def type_as(original: Any, tensor: torch.Tensor, other: torch.Tensor) -> Any:
             return self._moved(tensor, original(tensor, other), to_cpu=self._is_kept(other))
 
         def convert(original: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            return self._moved(args[0], result, to_cpu=False) if args and kwargs.get("device") is not None else result
+            if not args or kwargs.get("device") is None:
+                return result
+            return self._moved(args[0], result, to_cpu=False)
 
         def model_to_cpu(original: Any, module: torch.nn.Module) -> Any:
             # A model is moved there to be saved, and its way back is often behind `is_available()`.
@@ -64,10 +69,12 @@ class Placement:
             patches.wrap(torch, name, convert)
 
     def _moved(self, source: object, result: torch.Tensor, *, to_cpu: bool) -> torch.Tensor:
+        """Note where a move has put `result`, and return it. It is copied if the move returned its `source`."""
         if torch.compiler.is_compiling() or self._log.thread().paused or not _has_storage(result):
             return result
         if self._is_kept(result) != to_cpu:
-            result = result.clone() if result is source else result
+            if result is source:
+                result = result.clone()
             self._kept[result.untyped_storage()] = to_cpu
             self.active = True
         return result
@@ -85,20 +92,35 @@ class Placement:
     ) -> bool:
         """Return whether this op would run on the CPU even if the program had a GPU."""
         if thread.backward and not torch.is_grad_enabled():
+            # A backward op runs where its forward call did.
             node = internals.current_node()
-            forward = None if node is None else self._attribution.forward_of(node, thread)
+            if node is None:
+                return False
+            forward = self._attribution.forward_of(node, thread)
             return forward is not None and self._on_cpu.get(forward, False)
-        # CUDA ops accept scalars, indices and lengths from the CPU, but no other operand.
-        operands = (t for index, t in enumerate(tensors) if t.dim() and (index == 0 or t.is_floating_point()))
-        crosses = op.name == "aten.copy_" or "device" in kwargs or any(map(internals.is_of_parameter, tensors))
-        on_cpu = not crosses and any(map(self._is_kept, operands))
+        may_cross_devices = op.name == "aten.copy_" or "device" in kwargs
+        if may_cross_devices or any(map(internals.is_of_parameter, tensors)):
+            on_cpu = False
+        else:
+            on_cpu = self._has_kept_operand(tensors)
         self._on_cpu[site] = on_cpu and self._on_cpu.get(site, True)
         return on_cpu
 
+    def _has_kept_operand(self, tensors: Sequence[torch.Tensor]) -> bool:
+        for index, tensor in enumerate(tensors):
+            # CUDA ops accept scalars, indices and lengths from the CPU, but no other operand.
+            is_operand = tensor.dim() > 0 and (index == 0 or tensor.is_floating_point())
+            if is_operand and self._is_kept(tensor):
+                return True
+        return False
+
     def keep(self, thread: ThreadState, made: Sequence[torch.Tensor]) -> None:
         """Mark these as kept on the CPU, unless they are gradients, which flow back through a move unchanged."""
-        for tensor in () if thread.backward else filter(_has_storage, made):
-            self._kept[tensor.untyped_storage()] = True
+        if thread.backward:
+            return
+        for tensor in made:
+            if _has_storage(tensor):
+                self._kept[tensor.untyped_storage()] = True
 
 
 def _has_storage(value: Any) -> bool:

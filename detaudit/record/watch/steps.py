@@ -25,10 +25,12 @@ from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.terms import Phase, Role
 
-_OPTIMIZERS = sys.modules[torch.optim.Optimizer.__module__].__file__
+_OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
 class Steps:
+    """Ends steps, and records the parameters as results after each update."""
+
     def __init__(
         self,
         log: EventLog,
@@ -39,13 +41,20 @@ class Steps:
         depths: Depths,
         stops: Stops,
     ) -> None:
-        self._log, self._results, self._names = log, results, names
-        self._generators, self._depths, self._stops = generators, depths, stops
-        self._script, self._streams = log.plan.is_script, streams
-        self.has_optimizer = self._has_parameters = False
+        self._log = log
+        self._results = results
+        self._names = names
+        self._streams = streams
+        self._generators = generators
+        self._depths = depths
+        self._stops = stops
+        self._is_script = log.plan.is_script
+        self.has_optimizer = False
+        self._has_called_model_with_parameters = False
         # An update for which this returns true ends no step. Under `--vary`, it spots those that a GradScaler skips.
         self.is_skipped: Callable[[torch.optim.Optimizer], bool] = lambda _: False
-        self._updating: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
+        # These optimizers of a script, by id, have made an update.
+        self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(register_optimizer_step_pre_hook(guarded(self._before_update)).remove)
@@ -54,12 +63,14 @@ class Steps:
 
     def after_forward(self, model: torch.nn.Module) -> None:
         _forget_failed_updates(self._log.thread())
-        if self._ends_step("forward"):
-            # A loss or a transform is a module too, but no step of the model.
-            has_parameters = next(model.parameters(), None) is not None
-            self._has_parameters |= has_parameters
-            if has_parameters or not self._has_parameters:
-                self._end_step()
+        if not self._ends_step("forward"):
+            return
+        # A loss or a transform is a module too, but no step of the model.
+        has_parameters = next(model.parameters(), None) is not None
+        if has_parameters:
+            self._has_called_model_with_parameters = True
+        if has_parameters or not self._has_called_model_with_parameters:
+            self._end_step()
 
     def after_backward(self) -> None:
         _forget_failed_updates(self._log.thread())
@@ -68,12 +79,17 @@ class Steps:
 
     def optimized(self) -> list[torch.Tensor]:
         """Return the parameters of a script's optimizers that have made an update, and may make more."""
-        optimizers = filter(None, (each() for each in list(self._updating.values())))
-        return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+        parameters = []
+        for reference in list(self._optimizers.values()):
+            if optimizer := reference():
+                parameters += _parameters_of(optimizer)
+        return parameters
 
     def _ends_step(self, event: str) -> bool:
+        """Return whether a step ends after this event, which is one of the choices of `step_on`."""
         default = "optimizer" if self.has_optimizer else "backward"
-        return self._script and (self._log.plan.setup.step_on or default) == event
+        last_event = self._log.plan.setup.step_on or default
+        return self._is_script and event == last_event
 
     @transparent
     def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -93,15 +109,19 @@ class Steps:
         if thread.optimizing > 1:
             _forget_failed_updates(thread)
         thread.optimizing = max(0, thread.optimizing - 1)
-        if self._log.plan.finds_models and not thread.optimizing and not thread.backward:
-            updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
-            thread.phase = Phase.OPTIMIZER
-            self._results.record(Role.PARAMETER, named, thread, sys._getframe())
-            if self._script:
-                thread.phase, self._updating[id(optimizer)] = Phase.DATA, weakref.ref(optimizer)
-            if self._ends_step("optimizer") and not self.is_skipped(optimizer):
-                self._end_step()
+        # An optimizer may be stepped by another optimizer, or by a hook of a backward pass.
+        is_nested = thread.optimizing or thread.backward
+        if is_nested or not self._log.plan.finds_models:
+            return
+        updated = [parameter for parameter in _parameters_of(optimizer) if parameter.grad is not None]
+        named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
+        thread.phase = Phase.OPTIMIZER
+        self._results.record(Role.PARAMETER, named, thread, sys._getframe())
+        if self._is_script:
+            thread.phase = Phase.DATA
+            self._optimizers[id(optimizer)] = weakref.ref(optimizer)
+        if self._ends_step("optimizer") and not self.is_skipped(optimizer):
+            self._end_step()
 
     def _end_replayed_step(self, _: object) -> None:
         thread = self._log.thread()
@@ -120,23 +140,34 @@ class Steps:
 
     def begin(self, step: int) -> None:
         """Go on to this step, unless the run is to end here."""
-        log, thread = self._log, self._log.thread()
-        if step and thread.depth.is_shallow and self._streams.may_wait():
+        if step == 0:
+            self._log.set_step(step)
+            return
+        thread = self._log.thread()
+        if thread.depth.is_shallow and self._streams.may_wait():
             self._generators.after_shallow_step(thread)
-        log.set_step(step)
-        if step == 1 and self._script and DiskWatch.current:
+        self._log.set_step(step)
+        if step == 1 and self._is_script and DiskWatch.current:
             DiskWatch.current.ending.first_step_ended()
-        if step:
-            self._stops.after(step)
-            self._depths.begin_step()
+        self._stops.after(step)
+        self._depths.begin_step()
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def _forget_failed_updates(thread: ThreadState) -> None:
     """Count the updates in progress again, from the stack: torch calls no hook after a `step()` that raised."""
-    if thread.optimizing:
-        frame: FrameType | None = sys._getframe(1)
-        depth = 0
-        while frame is not None:
-            depth += frame.f_code.co_filename == _OPTIMIZERS and "wrapper" in frame.f_code.co_name
-            frame = frame.f_back
-        thread.optimizing = min(thread.optimizing, depth)
+    if not thread.optimizing:
+        return
+    updates = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename == _OPTIMIZER_FILE and "wrapper" in frame.f_code.co_name:
+            updates += 1
+        frame = frame.f_back
+    thread.optimizing = min(thread.optimizing, updates)

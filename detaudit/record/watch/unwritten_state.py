@@ -4,6 +4,7 @@ This applies in runs that hold an allocation by filling it with zeros, and gives
 """
 
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 import torch
@@ -22,9 +23,11 @@ from detaudit.trace.sites import user_frame
 
 class StateNames:
     def __init__(self, log: EventLog, unwritten: Unwritten) -> None:
-        self._log, self._unwritten = log, unwritten
-        self._registered: dict[tuple[int, str], Frame | None] = {}
-        self._called: set[int] = set()
+        self._log = log
+        self._unwritten = unwritten
+        # This is the user's line that registered each parameter or buffer, by its module's id and its name.
+        self._registered_at: dict[tuple[int, str], Frame | None] = {}
+        self._called_models: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
         if any(hold.kind is HoldKind.FILL for hold in self._log.plan.holds):
@@ -32,24 +35,30 @@ class StateNames:
             undo.callback(modules.register_module_parameter_registration_hook(guarded(self._register)).remove)
 
     def _register(self, module: Module, name: str, tensor: object) -> None:
-        self._registered.setdefault((id(module), name), user_frame(self._log.frames.stack(sys._getframe())))
+        stack = self._log.frames.stack(sys._getframe())
+        self._registered_at.setdefault((id(module), name), user_frame(stack))
 
     def before_call(self, model: Module) -> None:
-        if not self._unwritten.held or id(model) in self._called:
+        if not self._unwritten.held or id(model) in self._called_models:
             return
-        self._called.add(id(model))
+        self._called_models.add(id(model))
         for path, module in model.named_modules():
-            for role, tensors in ((Role.PARAMETER, module._parameters), (Role.BUFFER, module._buffers)):
-                for name, tensor in tensors.items():
-                    is_dense = (
-                        tensor is not None and not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
-                    )
-                    if tensor is not None and is_dense and (held := self._unwritten.held.get(storage_id(tensor))):
-                        note = UnwrittenState(
-                            site=held[0],
-                            name=f"{path}.{name}".lstrip("."),
-                            role=role,
-                            in_state_dict=name not in module._non_persistent_buffers_set,
-                            frame=self._registered.get((id(module), name)),
-                        )
-                        self._log.note(note)
+            self._note_unwritten(path, module, Role.PARAMETER, module._parameters)
+            self._note_unwritten(path, module, Role.BUFFER, module._buffers)
+
+    def _note_unwritten(
+        self, path: str, module: Module, role: Role, tensors: Mapping[str, torch.Tensor | None]
+    ) -> None:
+        for name, tensor in tensors.items():
+            if tensor is None or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+                continue
+            if held := self._unwritten.held.get(storage_id(tensor)):
+                allocation_site, _ = held
+                note = UnwrittenState(
+                    site=allocation_site,
+                    name=f"{path}.{name}".lstrip("."),
+                    role=role,
+                    in_state_dict=name not in module._non_persistent_buffers_set,
+                    frame=self._registered_at.get((id(module), name)),
+                )
+                self._log.note(note)
