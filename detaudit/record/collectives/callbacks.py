@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detaudit.record.collectives.queueing import Cover
+from detaudit.record.collectives.queueing import WaitTarget
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import Context, Scope, ThreadState
@@ -26,9 +26,9 @@ class _Task(NamedTuple):
     context: Context
     phase: Phase
     # This is the work that a wait for the original future covers.
-    given: list[Cover]
+    wait_targets: list[WaitTarget]
     # This is the work that a wait for the callback's own future covers. It is filled in when the callback has run.
-    left: list[Cover]
+    chained_targets: list[WaitTarget]
 
 
 class Callbacks:
@@ -45,14 +45,18 @@ class Callbacks:
         collectives: Collectives,
         watch: Callable[[ThreadState], AbstractContextManager[object]],
     ) -> None:
-        self._log, self._boundaries, self._collectives, self._watch = log, boundaries, collectives, watch
+        self._log = log
+        self._boundaries = boundaries
+        self._collectives = collectives
+        self._dispatch_mode = watch
 
     def install(self, undo: ExitStack) -> None:
         if self._collectives.is_on:
             for name in ("then", "add_done_callback"):
-                wrap(undo, torch._C.Future, name, self._add)
+                wrap(undo, torch._C.Future, name, self._add_callback)
 
-    def _add(self, original: Callable[..., Any], future: object, callback: Callable[..., Any], /) -> Any:
+    def _add_callback(self, original: Callable[..., Any], future: object, callback: Callable[..., Any], /) -> Any:
+        """Wrap `then`, which returns a chained future, or `add_done_callback`, which returns None."""
         unawaited = self._collectives.unawaited
         if unawaited.is_used:
             callback = partial(guarded(self._at_any_time), callback)
@@ -68,38 +72,43 @@ class Callbacks:
             return pass_on(callback, (future,), {})
 
     def _chain(self, original: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
+        """Add the callback to the future, as a task if its ops are to be recorded."""
         thread = self._log.thread()
-        if thread.paused or thread.depth is not Depth.OPS or not self._collectives.used:
+        if thread.paused or thread.depth is not Depth.OPS or not self._collectives.any_called:
             return original(future, callback)
         around = thread.scope.context
         context = self._boundaries.scope(thread, sys._getframe(), around.module, around.module_type).context
-        covers = self._collectives.waits.covers
-        task = _Task(callback, context, thread.phase, given=covers.get(future, []), left=[])
+        targets = self._collectives.waits.targets
+        task = _Task(callback, context, thread.phase, wait_targets=targets.get(future, []), chained_targets=[])
         chained = original(future, partial(guarded(self._run), task))
         if chained is not None:
-            covers[chained] = task.left
+            targets[chained] = task.chained_targets
         return chained
 
     def _run(self, task: _Task, future: object) -> Any:
+        """Run a callback with a thread state of its own, in place of that of the thread which it interrupts."""
         if not self._log.open:
             return pass_on(task.callback, (future,), {})
-        threads, state = self._log.threads, ThreadState(pooled=True, depth=Depth.OPS)
-        state.phase, state.scope = task.phase, Scope(None, task.context, sys._getframe())
-        before = threads.get(get_ident())
+        state = ThreadState(pooled=True, depth=Depth.OPS)
+        state.phase = task.phase
+        state.scope = Scope(None, task.context, sys._getframe())
+        threads = self._log.threads
+        interrupted = threads.get(get_ident())
         queueing = self._collectives.queueing
         try:
-            with self._log.thread().pause(), self._watch(state):
+            with self._log.thread().pause(), self._dispatch_mode(state):
                 threads[get_ident()] = state
                 # Torch runs a callback on streams that have waited for the future.
-                queueing.waited_for(task.given)
+                queueing.waited_for(task.wait_targets)
                 with self._collectives.unawaited.ignoring():
-                    self._collectives.waits.completed(future)
+                    self._collectives.waits.waited_for_future(future)
                 result = pass_on(task.callback, (future,), {})
-                task.left.extend(queueing.cover(cover.device) for cover in task.given)
+                for target in task.wait_targets:
+                    task.chained_targets.append(queueing.work_so_far(target.device))
                 return result
         finally:
             state.scope.frame = None
-            if before is None:
+            if interrupted is None:
                 threads.pop(get_ident(), None)
             else:
-                threads[get_ident()] = before
+                threads[get_ident()] = interrupted

@@ -12,21 +12,23 @@ from detaudit.record.signatures import Signature, fingerprint, sort, tensors_in
 
 # These ops write their `tensors` argument, though c10d's schemas do not say so.
 _IN_PLACE = {"allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_"}
-_SENDS, _RECEIVES = {"send", "isend"}, {"recv_", "recv_any_source_", "irecv"}
+_SENDS = {"send", "isend"}
+_RECEIVES = {"recv_", "recv_any_source_", "irecv"}
 _BATCH = "batch_p2p_ops"
 _FROM_ROOT = {"broadcast", "broadcast_", "scatter_"}
 # These functional collectives copy their input and work on the copy.
 _ON_A_COPY = {"all_reduce", "all_reduce_coalesced", "broadcast"}
 _NO_DATA = {"barrier", "monitored_barrier_", "check_for_nan"}
+# These are names of parameters.
 _GROUP = ("process_group", "group_name")
 _NO_EFFECT_ON_VALUES = {*_GROUP, "async_op", "timeout"}
 
 
-class Ends(Enum):
+class Completion(Enum):
     """How a program learns that the work is done."""
 
     # It waits on the `Work` handle that the op returns.
-    BY_WORK = auto()
+    BY_HANDLE = auto()
     BY_WAIT_TENSOR = auto()
     ON_RETURN = auto()
 
@@ -57,12 +59,12 @@ class CollectiveCall:
     group: RankGroup | None
     # The inputs of these ranks of the group decide the outputs. It is empty if they are not known, as for a receive.
     senders: range
-    ends: Ends
+    completion: Completion
     # This says that the op has read its inputs by the time it returns.
-    copies: bool
+    copies_inputs: bool
+    # This says that the op returns its outputs as new tensors.
     returns_data: bool
-    # This is true of point-to-point ops: sends, receives and batches of them.
-    between_points: bool
+    # This is the other rank of a send or a receive.
     peer: int | None
     # This goes by the op's arguments. Before torch 2.8, every call is asynchronous.
     asynchronous: bool
@@ -74,86 +76,121 @@ class CollectiveCall:
 
         An input that is not contiguous is copied first, or refused.
         """
-        return [] if self.copies else [tensor for tensor in self.sent if has_memory(tensor) and tensor.is_contiguous()]
+        if self.copies_inputs:
+            return []
+        return [tensor for tensor in self.sent if has_memory(tensor) and tensor.is_contiguous()]
 
     @property
     def on_nccl(self) -> bool:
         return self.group is not None and self.group.on_nccl
 
     @property
-    def sends(self) -> bool:
-        return self.group is not None and self.group.rank in self.senders
+    def sender(self) -> int | None:
+        """This process's rank within the group, or None if its inputs do not decide the outputs."""
+        if self.group is not None and self.group.rank in self.senders:
+            return self.group.rank
+        return None
 
     def received(self, result: Any) -> list[torch.Tensor]:
         """Return the tensors that will hold the outputs once the work is done, given what the op returned."""
-        returned = tensors_in([result]) if self.returns_data else []
-        tensors = {id(tensor): tensor for tensor in (*self.filled, *returned)}.values()
-        return [tensor for tensor in tensors if has_memory(tensor)]
+        outputs = list(self.filled)
+        if self.returns_data:
+            outputs += tensors_in([result])
+        by_id = {id(tensor): tensor for tensor in outputs}
+        return [tensor for tensor in by_id.values() if has_memory(tensor)]
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta and tensor.numel() > 0
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    return tensor.numel() > 0
 
 
 def describe(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CollectiveCall:
-    namespace, _, short = op.name.partition(".")
-    named = dict(op.named(args, kwargs))
-    device = next((tensor.device for tensor in tensors_in(named.values())), None)
-    group = _group(next((named[name] for name in _GROUP if name in named), None), device)
-    sent, filled = _memory(op, short, named)
-    between_points = short in _SENDS or short in _RECEIVES or short == _BATCH
-    senders = range(group.size if group and not between_points else 0)
-    if group and short in _FROM_ROOT:
-        root = named.get("root_rank", named.get("src", 0))
+    namespace, _, short_name = op.name.partition(".")
+    arguments = dict(op.named(args, kwargs))
+    device = next((tensor.device for tensor in tensors_in(arguments.values())), None)
+    group_argument = next((arguments[name] for name in _GROUP if name in arguments), None)
+    group = _group(group_argument, device)
+    sent, filled = _sent_and_filled(op, short_name, arguments)
+
+    has_peer = short_name in _SENDS or short_name in _RECEIVES
+    peer = None
+    if has_peer:
+        peer = arguments.get("dst", arguments.get("src"))
+    is_point_to_point = has_peer or short_name == _BATCH
+
+    if group is None or is_point_to_point:
+        senders = range(0)
+    elif short_name in _FROM_ROOT:
+        root = arguments.get("root_rank", arguments.get("src", 0))
         senders = range(root, root + 1)
         if group.rank != root:
             sent = []
-        elif short == "broadcast_":
+        elif short_name == "broadcast_":
+            # The root's tensor stays as it is.
             filled = []
-    ends = Ends.BY_WAIT_TENSOR if "c10d_functional" in namespace else Ends.ON_RETURN
+    else:
+        senders = range(group.size)
+
     return CollectiveCall(
         sent=sent,
         filled=filled,
-        constants=_constants(named, group),
+        constants=_constants(arguments, group),
         group=group,
         senders=senders,
-        ends=Ends.BY_WORK if namespace == "c10d" else ends,
-        copies=short in _ON_A_COPY,
-        returns_data=namespace != "c10d" and not between_points and not op.written,
-        between_points=between_points,
-        peer=named.get("dst", named.get("src")) if short in _SENDS | _RECEIVES else None,
-        asynchronous=named.get("async_op", True),
+        completion=_completion(namespace),
+        copies_inputs=short_name in _ON_A_COPY,
+        returns_data=namespace != "c10d" and not is_point_to_point and not op.written,
+        peer=peer,
+        asynchronous=arguments.get("async_op", True),
         device=device,
     )
 
 
-def work_of(result: Any) -> Any:
+def handle_of(result: Any) -> Any:
     """Return the handle that the program will get. NCCL gives none for work that it puts on the current stream."""
     boxed = result[-1] if isinstance(result, tuple) else result
-    return None if boxed is None else dist.Work.unbox(boxed)
+    if boxed is None:
+        return None
+    return dist.Work.unbox(boxed)
 
 
-def _memory(op: Signature, short: str, named: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _completion(namespace: str) -> Completion:
+    if namespace == "c10d":
+        return Completion.BY_HANDLE
+    if "c10d_functional" in namespace:
+        return Completion.BY_WAIT_TENSOR
+    return Completion.ON_RETURN
+
+
+def _sent_and_filled(
+    op: Signature, short_name: str, arguments: dict[str, Any]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return the tensor arguments that the op reads, and those that it writes."""
-    if short in _NO_DATA:
+    if short_name in _NO_DATA:
         return [], []
-    if short == _BATCH:
-        pairs = list(zip(named["op_list"], named["tensors"], strict=False))
-        return [t for how, t in pairs if how in _SENDS], [t for how, t in pairs if how in _RECEIVES]
-    outputs = {name for name in named if name.startswith("out") or short in _RECEIVES}
-    written = outputs | op.written | ({"tensors"} if short in _IN_PLACE else set())
-    return (
-        tensors_in(value for name, value in named.items() if name not in outputs),
-        tensors_in(value for name, value in named.items() if name in written),
-    )
+    if short_name == _BATCH:
+        batch = list(zip(arguments["op_list"], arguments["tensors"], strict=False))
+        sent = [tensor for direction, tensor in batch if direction in _SENDS]
+        filled = [tensor for direction, tensor in batch if direction in _RECEIVES]
+        return sent, filled
+    outputs = {name for name in arguments if name.startswith("out") or short_name in _RECEIVES}
+    written = outputs | op.written
+    if short_name in _IN_PLACE:
+        written.add("tensors")
+    sent = tensors_in(value for name, value in arguments.items() if name not in outputs)
+    filled = tensors_in(value for name, value in arguments.items() if name in written)
+    return sent, filled
 
 
-def _constants(named: dict[str, Any], group: RankGroup | None) -> int:
-    values = [value for name, value in named.items() if name not in _NO_EFFECT_ON_VALUES]
+def _constants(arguments: dict[str, Any], group: RankGroup | None) -> int:
+    values = [value for name, value in arguments.items() if name not in _NO_EFFECT_ON_VALUES]
     # Torch 2.7 does not tell which reduction it is.
-    if reduction := getattr(named.get("reduce_op"), "op", None):
+    if reduction := getattr(arguments.get("reduce_op"), "op", None):
         values.append(reduction())
-    constants: list[object] = [group and group.members]
+    members = group.members if group else None
+    constants: list[object] = [members]
     sort(values, [], constants)
     return fingerprint(constants)
 
@@ -186,8 +223,10 @@ def _group(argument: Any, device: torch.device | None) -> RankGroup | None:
 
 
 def _is_on_nccl(group: Any, device: torch.device | None) -> bool:
+    if device is None or device.type != "cuda":
+        return False
     try:
-        return device is not None and device.type == "cuda" and group._get_backend(device).name() == "nccl"
+        return bool(group._get_backend(device).name() == "nccl")
     except RuntimeError:
         # A group that is written in Python has no backend.
         return False

@@ -2,9 +2,11 @@
 
 NCCL puts an asynchronous call on a stream of its own, behind the current one. Python cannot reach that stream, so a
 stream of the recorder's stands in for it. Any other call is on the current stream, or is worked on by the host.
+
+`Work` in this file is one launch on a stream. The `Work` object of `torch.distributed` is called a handle.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from detaudit.record import internals
-from detaudit.record.collectives.calls import CollectiveCall, Ends
+from detaudit.record.collectives.calls import CollectiveCall, Completion
 from detaudit.record.device.backend import Stream
 from detaudit.record.device.streams import Milestone, Streams
 from detaudit.record.device.uses import Work, span_of
@@ -24,38 +26,34 @@ from detaudit.record.watch.races import Races
 
 @dataclass(eq=False)
 class DeviceCall:
-    """The streams and launches of one collective on a CUDA device."""
+    """The streams of one collective on a CUDA device, and its work on each."""
 
-    site: LoggedSite
     call: CollectiveCall
-    current: Stream
-    # This is the stand-in for NCCL's stream.
-    own: Stream | None
-    # This is the part of the call that is on the current stream.
-    here: Work | None = None
-    # This is the part that is on NCCL's stream.
-    aside: Work | None = None
+    current_stream: Stream
+    # This is the stand-in for NCCL's stream, if the call or an earlier one of its group has needed one.
+    nccl_stream: Stream | None
+    current_work: Work | None = None
+    nccl_work: Work | None = None
 
 
-class Cover(NamedTuple):
+class WaitTarget(NamedTuple):
     """The work on one device that a wait for a handle or a future covers."""
 
     device: torch.device
     milestone: Milestone
-    # This is the launch on NCCL's stream, if there is one.
-    queued: Work | None = None
+    nccl_work: Work | None = None
 
 
 class Queueing:
+    """Follows each call on a device from `before` through `run` to `after`, and then the waits for it."""
+
     def __init__(self, streams: Streams, races: Races) -> None:
         self._streams = streams
         self._races = races
         # These are the stand-ins for NCCL's streams, by `_order_key`.
-        self._own: dict[Hashable, Stream] = {}
-        # This is the latest work on each stand-in.
-        self._latest: dict[Stream, Work] = {}
-        # The recorder has itself made a stream wait for this work.
-        self._caught_up: set[Work] = set()
+        self._nccl_streams: dict[Hashable, Stream] = {}
+        self._latest_work: dict[Stream, Work] = {}
+        self._awaited_by_recorder: set[Work] = set()
 
     def before(self, site: LoggedSite, call: CollectiveCall, *, batched: bool, awaited: bool) -> DeviceCall | None:
         """Check the memory of a call that is about to be made for missing waits. Return None if it is not on CUDA.
@@ -65,71 +63,85 @@ class Queueing:
         streams = self._streams
         if streams.backend is None or call.device is None or call.device.type != "cuda":
             return None
-        current = streams.current(call.device)
-        is_aside = call.on_nccl and call.asynchronous and call.ends is not Ends.ON_RETURN and not awaited
-        key = _order_key(call, current, batched)
-        if is_aside and key not in self._own:
-            self._own[key] = streams.backend.new_stream(current.device)
-        launch = DeviceCall(site, call, current, self._own.get(key))
-        if launch.own and self._builds_on(launch.own, launch):
+        current_stream = streams.current(call.device)
+        is_over_on_return = call.completion is Completion.ON_RETURN or awaited
+        uses_nccl_stream = call.on_nccl and call.asynchronous and not is_over_on_return
+        key = _order_key(call, current_stream, batched)
+        if uses_nccl_stream and key not in self._nccl_streams:
+            self._nccl_streams[key] = streams.backend.new_stream(current_stream.device)
+        nccl_stream = self._nccl_streams.get(key)
+        if nccl_stream and self._relies_on_order(call, nccl_stream):
             # This wait lets the inputs be hashed on the current stream.
-            streams.backend.wait(launch.own, current)
-            streams.meant.wait_for_stream(launch.own.number, current.number)
-        launch.here = self._races.before(site, call.sent, call.filled)
-        if is_aside and launch.own and launch.here:
-            launch.aside = self._races.queue(site, launch.own, behind=current)
-        return launch
+            streams.backend.wait(nccl_stream, current_stream)
+            streams.meant.wait_for_stream(nccl_stream.number, current_stream.number)
+        device_call = DeviceCall(call, current_stream, nccl_stream)
+        device_call.current_work = self._races.before(site, call.sent, call.filled)
+        if uses_nccl_stream and nccl_stream and device_call.current_work:
+            device_call.nccl_work = self._races.queue(site, nccl_stream, behind=current_stream)
+        return device_call
 
-    def run(self, launch: DeviceCall | None, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, device_call: DeviceCall | None, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the op, behind the delay if its work is being delayed."""
         backend = self._streams.backend
-        if backend and launch and launch.aside and launch.aside in self._streams.delayed:
-            # NCCL's stream waits for the current one, and so for the delay that is queued there.
-            with backend.on(launch.aside.stream):
-                result = pass_on(op.call, args, kwargs)
-            # A group's first call sets NCCL up, which waits for the device.
-            self._races.delays.end_if_over(launch.aside)
-            return result
-        return pass_on(op.call, args, kwargs)
+        work = device_call.nccl_work if device_call else None
+        if backend is None or work is None or work not in self._streams.delayed:
+            return pass_on(op.call, args, kwargs)
+        # NCCL's stream waits for the current one, and so for the delay that is queued there.
+        with backend.on(work.stream):
+            result = pass_on(op.call, args, kwargs)
+        # A group's first call sets NCCL up, which waits for the device.
+        self._races.delays.end_if_over(work)
+        return result
 
-    def after(self, launch: DeviceCall, received: list[torch.Tensor], is_aside: bool) -> Cover:
-        """Note the memory that the call uses, and return the work that a wait for it covers."""
-        streams, call = self._streams, launch.call
-        work = launch.aside if is_aside else None
-        if work is None:
-            if launch.here:
-                self._races.after(launch.here, received, call.sent, copies=False)
-            if launch.own:
+    def after(self, device_call: DeviceCall, received: list[torch.Tensor], *, on_current_stream: bool) -> WaitTarget:
+        """Note the memory that the call uses, and return the work that a wait for it covers.
+
+        `on_current_stream` says that the call has turned out not to use NCCL's stream, whatever `before` expected.
+        """
+        streams = self._streams
+        call = device_call.call
+        current_stream = device_call.current_stream
+        work = device_call.nccl_work
+        if work is None or on_current_stream:
+            if device_call.current_work:
+                self._races.after(device_call.current_work, received, call.sent, copies=False)
+            if device_call.nccl_stream:
                 # NCCL keeps the order of calls, whatever their streams.
-                streams.follows(launch.own, launch.current)
-            return self.cover(launch.current.device)
-        streams.follows(launch.current, work.stream)
+                streams.follows(device_call.nccl_stream, current_stream)
+            return self.work_so_far(current_stream.device)
+        streams.follows(current_stream, work.stream)
         streams.several = True
-        for tensors, writes in ((call.read_late, False), (received, True)):
-            for tensor in tensors:
-                if span := span_of(tensor):
-                    streams.uses().add(work, span, writes, tensor)
-        return Cover(launch.current.device, streams.milestone(work.stream), work)
+        self._add_uses(work, call.read_late, writes=False)
+        self._add_uses(work, received, writes=True)
+        return WaitTarget(current_stream.device, streams.milestone(work.stream), work)
 
-    def cover(self, device: torch.device) -> Cover:
+    def _add_uses(self, work: Work, tensors: list[torch.Tensor], *, writes: bool) -> None:
+        for tensor in tensors:
+            if span := span_of(tensor):
+                self._streams.uses().add(work, span, writes, tensor)
+
+    def work_so_far(self, device: torch.device) -> WaitTarget:
         """Return all the work that is queued on the device's current stream."""
-        return Cover(device, self._streams.milestone(self._streams.current(device)))
+        return WaitTarget(device, self._streams.milestone(self._streams.current(device)))
 
-    def waited_for(self, covers: list[Cover], *, by_host: bool = False) -> None:
+    def waited_for(self, targets: list[WaitTarget], *, by_host: bool = False) -> None:
         """Note that the program has made the current streams wait for this work, or the host if `by_host`."""
         streams = self._streams
         if streams.backend is None:
             return
-        for device, milestone, work in covers:
-            current = streams.current(device)
-            streams.waits_for(milestone, None if by_host else current)
-            if work and work in self._caught_up and not (by_host or streams.captures):
+        for device, milestone, work in targets:
+            current_stream = streams.current(device)
+            waiting_stream = None if by_host else current_stream
+            streams.waits_for(milestone, waiting_stream)
+            if work is None:
+                continue
+            if work in self._awaited_by_recorder and not by_host and not streams.captures:
                 # Of the calls of `wait_tensor` for one tensor only the first waits, and that was the recorder's.
-                current.real.wait_stream(work.stream.real)
-            if work and self._latest.get(work.stream) is work and work.stream.catch_up:
-                # The stand-in now catches up through the current stream. Keeping the handle would keep the call's
-                # memory alive.
-                self.ends_with(work, partial(streams.backend.wait, current, work.stream))
+                current_stream.real.wait_stream(work.stream.real)
+            if self._latest_work.get(work.stream) is work and work.stream.catch_up:
+                # From here on the stand-in catches up through the current stream. Keeping the handle would keep the
+                # call's memory alive.
+                self.ends_with(work, partial(streams.backend.wait, current_stream, work.stream))
 
     def ends_with(self, work: Work, wait: Callable[[], object]) -> None:
         """Register `wait` as the way to make the current stream wait for this work on NCCL's stream.
@@ -137,38 +149,46 @@ class Queueing:
         That covers all earlier work there too. `wait` is called only if the recorder has to add a wait, so that a
         correct program is left as it is.
         """
-        self._latest[work.stream] = work
+        self._latest_work[work.stream] = work
         work.stream.catch_up = partial(self._catch_up, work, wait, self._streams.capturing())
 
     def _catch_up(self, work: Work, wait: Callable[[], object], capture: object) -> None:
         # No wait may cross the edge of a capture.
         if capture is self._streams.capturing():
-            self._caught_up.add(work)
+            self._awaited_by_recorder.add(work)
             with internals.modes_off():
                 wait()
 
     def is_waited_for(self, work: Work) -> bool:
         """Return whether the program has made the current stream wait for the work."""
-        current = self._streams.current(work.stream.device)
-        return self._streams.meant.is_done(work.stream.number, work.time, current.number)
+        return self._comes_before(work, self._streams.current(work.stream.device))
 
-    def _builds_on(self, own: Stream, launch: DeviceCall) -> bool:
+    def _comes_before(self, work: Work, stream: Stream) -> bool:
+        """Return whether the program's own waits put the work before whatever is queued next on `stream`."""
+        return self._streams.meant.is_done(work.stream.number, work.time, stream.number)
+
+    def _relies_on_order(self, call: CollectiveCall, nccl_stream: Stream) -> bool:
         """Return whether the call's use of memory is in order only because the group's earlier calls come first."""
-        streams, call = self._streams, launch.call
-        earlier = (
-            use.work
-            for tensors, writes in ((call.sent, False), (call.filled, True))
-            for span in filter(None, map(span_of, tensors))
-            for use in streams.uses().clashing(span, writes)
-        )
-        return any(
-            streams.meant.is_done(work.stream.number, work.time, own.number) and not self.is_waited_for(work)
-            for work in earlier
-        )
+        for work in self._clashing_work(call):
+            if self._comes_before(work, nccl_stream) and not self.is_waited_for(work):
+                return True
+        return False
+
+    def _clashing_work(self, call: CollectiveCall) -> Iterator[Work]:
+        """Yield the earlier work that writes what the call reads, or uses what it writes."""
+        for tensors, writes in ((call.sent, False), (call.filled, True)):
+            for tensor in tensors:
+                if span := span_of(tensor):
+                    for use in self._streams.uses().clashing(span, writes):
+                        yield use.work
 
 
-def _order_key(call: CollectiveCall, current: Stream, batched: bool) -> Hashable:
+def _order_key(call: CollectiveCall, current_stream: Stream, batched: bool) -> Hashable:
     """Return a key that is equal for the calls that NCCL keeps in order."""
+    group = call.group
+    group_name = group.name if group else None
     # Outside a batch each peer has its own stream, unless the group was bound to its device when it was made.
-    shares_stream = batched or (call.group and call.group.is_bound)
-    return call.group and call.group.name, current.device, None if shares_stream else call.peer
+    peers_share_stream = batched or (group is not None and group.is_bound)
+    if peers_share_stream:
+        return group_name, current_stream.device, None
+    return group_name, current_stream.device, call.peer

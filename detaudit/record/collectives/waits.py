@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from detaudit.record import internals
 from detaudit.record.collectives.calls import CollectiveCall
-from detaudit.record.collectives.flights import Flight, Flights
-from detaudit.record.collectives.queueing import Cover, Queueing
+from detaudit.record.collectives.pending import Caller, PendingCall, PendingCalls
+from detaudit.record.collectives.queueing import Queueing, WaitTarget
 from detaudit.record.device.unawaited import Filling, Unawaited
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import is_own_call, pass_on, patch, transparent, wrap
@@ -27,26 +27,28 @@ _FILL_NOTHING = ("send", "barrier", "_end_coalescing")
 class Waits:
     """Wraps the Python methods that wait for collectives, and accounts for the waits that DDP makes in C++.
 
-    `done` is called with the flights that a wait has ended, on the thread and stream that waited.
+    `finish` is called with the pending calls that a wait has ended, on the thread and stream that waited.
     """
 
     def __init__(
         self,
         log: EventLog,
-        flights: Flights,
+        pending_calls: PendingCalls,
         queueing: Queueing,
         unawaited: Unawaited,
-        done: Callable[[list[Flight]], None],
+        finish: Callable[[list[PendingCall]], None],
     ) -> None:
-        self._log, self._flights, self._done = log, flights, done
+        self._log = log
+        self._pending_calls = pending_calls
         self._queueing = queueing
         self._unawaited = unawaited
-        self._wrapped: set[tuple[type, str]] = set()
+        self._finish = finish
+        self._wrapped_methods: set[tuple[type, str]] = set()
         # For each group that has a batch open, this is the memory that the calls of the batch fill.
         self._batches: dict[str, list[Filling]] = {}
-        # This is the device work that each handle or future covers. Unlike a flight, an entry lasts for as long as the
-        # program can wait.
-        self.covers: weakref.WeakKeyDictionary[object, list[Cover]] = weakref.WeakKeyDictionary()
+        # This is the device work that each handle or future covers. Unlike a pending call, an entry lasts for as long
+        # as the program can wait.
+        self.targets: weakref.WeakKeyDictionary[object, list[WaitTarget]] = weakref.WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
         self._undo = undo
@@ -58,52 +60,55 @@ class Waits:
         for name, plain in list(vars(dist.ProcessGroup).items()):
             # The collectives are found by their return type, since their names change from release to release. Each of
             # them fills its first argument.
-            if _RETURNS_WORK.search(getattr(plain, "__doc__", None) or "") and name not in _FILL_NOTHING:
+            docstring = getattr(plain, "__doc__", None) or ""
+            if _RETURNS_WORK.search(docstring) and name not in _FILL_NOTHING:
                 wrap(undo, dist.ProcessGroup, name, self._call)
-                patch(undo, dist.ProcessGroup, name, _UnlessSubclassed(vars(dist.ProcessGroup)[name], plain))
+                wrapped = vars(dist.ProcessGroup)[name]
+                patch(undo, dist.ProcessGroup, name, _UnlessSubclassed(wrapped, plain))
 
     @transparent
     def _call(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        work = pass_on(original, (group, *args), kwargs)
+        """Wrap a collective of `ProcessGroup`, so that the memory which it fills is known at any depth."""
+        handle = pass_on(original, (group, *args), kwargs)
         if self._log.open and not internals.compiling() and not internals.faking():
-            self._begun(group, args[:1] or list(kwargs.values())[:1], work)
-        return work
+            arguments = [*args, *kwargs.values()]
+            self._note_filling(group, arguments[:1], handle)
+        return handle
 
-    def _begun(self, group: Any, filled: Iterable[object], work: object) -> None:
-        batch = self._batches.get(group.group_name) if self._batches else None
-        if batch is not None:
-            batch += self._unawaited.begin(_flat(filled))
-        elif work is not None:
-            self._unawaited.ends_with(work, self._unawaited.begin(_flat(filled)))
-            self._watch(work)
+    def _note_filling(self, group: Any, filled: Iterable[object], handle: object) -> None:
+        if self._batches and group.group_name in self._batches:
+            self._batches[group.group_name] += self._unawaited.begin(_flat(filled))
+        elif handle is not None:
+            self._unawaited.ends_with(handle, self._unawaited.begin(_flat(filled)))
+            self._wrap_methods_of(handle)
 
     def is_batched(self, call: CollectiveCall) -> bool:
         return call.group is not None and call.group.name in self._batches
 
-    def expect(self, flight: Flight, work: Any) -> None:
-        """Make `flight` end when the program waits for the handle `work`.
+    def expect(self, pending: PendingCall, handle: Any) -> None:
+        """Finish the pending call when the program waits for `handle`.
 
-        With no handle, the call is already ordered before whatever follows, so the flight ends now.
+        With no handle, the call is already ordered before whatever follows, so it is finished at once.
         """
-        flight.batched = self.is_batched(flight.call)
-        if flight.batched:
+        pending.is_batched = self.is_batched(pending.call)
+        if pending.is_batched:
             return
-        covers = [flight.cover] if flight.cover else []
-        if work is None:
-            self._queueing.waited_for(covers)
-            self._done([flight])
+        targets = [pending.wait_target] if pending.wait_target else []
+        if handle is None:
+            self._queueing.waited_for(targets)
+            self._finish([pending])
             return
-        flight.work = work
-        self.covers.setdefault(work, []).extend(covers)
-        if flight.queued:
-            flight.queued.handle = weakref.ref(work)
-            self._queueing.ends_with(flight.queued, work.wait)
+        pending.handle = handle
+        self.targets.setdefault(handle, []).extend(targets)
+        if work := pending.nccl_work:
+            work.handle = weakref.ref(handle)
+            self._queueing.ends_with(work, handle.wait)
             # DDP's reductions are made in C++, and DDP waits for them when the backward pass ends.
-            if flight.in_cpp:
-                internals.after_backward(partial(self._queueing.waited_for, covers))
-        self._watch(work)
+            if pending.caller is Caller.CPP:
+                internals.after_backward(partial(self._queueing.waited_for, targets))
+        self._wrap_methods_of(handle)
 
-    def _watch(self, work: object) -> None:
+    def _wrap_methods_of(self, handle: object) -> None:
         methods = {
             "wait": self._wait,
             "synchronize": self._wait,
@@ -112,62 +117,61 @@ class Waits:
         }
         for name, around in methods.items():
             # A backend may have its own class of handle, which overrides the method.
-            owner = next((kind for kind in type(work).__mro__ if name in vars(kind)), None)
-            if owner and (owner, name) not in self._wrapped:
-                self._wrapped.add((owner, name))
+            owner = next((kind for kind in type(handle).__mro__ if name in vars(kind)), None)
+            if owner and (owner, name) not in self._wrapped_methods:
+                self._wrapped_methods.add((owner, name))
                 wrap(self._undo, owner, name, around)
 
-    def completed(self, future: object) -> None:
+    def waited_for_future(self, future: object) -> None:
         """Note that the program has waited for the future, or that its callback is running."""
-        self._queueing.waited_for(self.covers.get(future, []))
-        self._done([flight for flight in self._flights if any(each is future for each in flight.futures)])
+        self._queueing.waited_for(self.targets.get(future, []))
+        self._finish(self._pending_calls.with_future(future))
         self._unawaited.waited_for(future)
 
-    def _of(self, work: object) -> list[Flight]:
-        return [flight for flight in self._flights if flight.work is work]
-
-    def _wait(self, original: Callable[..., Any], work: object, /, *args: Any, **kwargs: Any) -> Any:
+    def _wait(self, original: Callable[..., Any], handle: object, /, *args: Any, **kwargs: Any) -> Any:
         if is_own_call(sys._getframe(2)):
-            return original(work, *args, **kwargs)
-        flights = self._of(work)
+            return original(handle, *args, **kwargs)
+        awaited_calls = self._pending_calls.with_handle(handle)
         # Recording is paused, since gloo may copy its outputs into place during the wait.
-        with self._log.thread().pause() if flights else nullcontext():
-            result = original(work, *args, **kwargs)
+        pause = self._log.thread().pause() if awaited_calls else nullcontext()
+        with pause:
+            result = original(handle, *args, **kwargs)
+        # `wait` returns False if the work was aborted, and `synchronize` returns None.
         if result is not False:
-            self._queueing.waited_for(self.covers.get(work, []))
-            self._done(flights)
-            self._unawaited.waited_for(work)
+            self._queueing.waited_for(self.targets.get(handle, []))
+            self._finish(awaited_calls)
+            self._unawaited.waited_for(handle)
         return result
 
-    def _poll(self, original: Callable[..., bool], work: object, /) -> bool:
+    def _poll(self, original: Callable[..., bool], handle: object, /) -> bool:
         """Count an `is_completed()` that says yes as a wait of the host's."""
-        completed = original(work)
+        completed = original(handle)
         if completed and not is_own_call(sys._getframe(2)):
-            self._queueing.waited_for(self.covers.get(work, []), by_host=True)
-            self._done(self._of(work))
+            self._queueing.waited_for(self.targets.get(handle, []), by_host=True)
+            self._finish(self._pending_calls.with_handle(handle))
             # A backward hook that polls gets its answer by chance, which must not decide what is hashed.
             if self._log.thread().backward is None:
-                self._unawaited.waited_for(work)
+                self._unawaited.waited_for(handle)
         return completed
 
-    def _get_future(self, original: Callable[..., Any], work: object, /) -> Any:
-        future = original(work)
-        self.covers[future] = self.covers.get(work, [])
-        self._unawaited.ends_with(future, self._unawaited.of(work))
-        for flight in self._of(work):
-            flight.futures.append(future)
+    def _get_future(self, original: Callable[..., Any], handle: object, /) -> Any:
+        future = original(handle)
+        self.targets[future] = self.targets.get(handle, [])
+        self._unawaited.ends_with(future, self._unawaited.of(handle))
+        for pending in self._pending_calls.with_handle(handle):
+            pending.futures.append(future)
         return future
 
     def _future_wait(self, original: Callable[..., Any], future: object, /) -> Any:
         result = original(future)
-        self.completed(future)
+        self.waited_for_future(future)
         return result
 
     def _wait_all(self, original: Callable[..., Any], /, futures: list[object]) -> Any:
         """Wrap `wait_all`, in which torch waits through other objects for the same futures."""
         results = original(futures)
         for future in futures:
-            self.completed(future)
+            self.waited_for_future(future)
         return results
 
     def _register_hook(
@@ -179,8 +183,8 @@ class Waits:
         def noting_future(*args: Any) -> Any:
             with self._unawaited.ignoring():
                 future = pass_on(hook, args, {})
-            if self._log.open and isinstance(future, torch._C.Future) and future in self.covers:
-                wait = partial(self._queueing.waited_for, self.covers[future])
+            if self._log.open and isinstance(future, torch._C.Future) and future in self.targets:
+                wait = partial(self._queueing.waited_for, self.targets[future])
                 # There is no node if the pass has ended, or if this rank has joined.
                 if internals.current_node() is None:
                     wait()
@@ -196,15 +200,15 @@ class Waits:
 
     def _close_batch(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
         fillings = self._batches.pop(group.group_name, [])
-        work = original(group, *args, **kwargs)
-        for flight in self._flights:
-            if flight.batched:
-                # A flight of another group's open batch stays in that batch.
-                self.expect(flight, work)
-        self._unawaited.ends_with(work, fillings)
-        if work is not None:
-            self._watch(work)
-        return work
+        handle = original(group, *args, **kwargs)
+        for pending in self._pending_calls:
+            if pending.is_batched:
+                # A call of another group's open batch stays in that batch.
+                self.expect(pending, handle)
+        self._unawaited.ends_with(handle, fillings)
+        if handle is not None:
+            self._wrap_methods_of(handle)
+        return handle
 
 
 class _UnlessSubclassed:

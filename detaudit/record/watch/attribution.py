@@ -202,9 +202,8 @@ def _nodes_of(result: object) -> list[Any]:
     """Return the autograd node of each tensor in `result`."""
     nodes = []
     with plain_torch():
-        if isinstance(result, torch.Tensor):
-            tensors = [result]
-        else:
+        tensors: list[Any] = [result]
+        if not isinstance(result, torch.Tensor):
             tensors = [tensor for _, tensor in contents(result).tensors]
         for tensor in tensors:
             # Some views refuse to give their `grad_fn` once they have been written.

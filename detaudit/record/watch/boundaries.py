@@ -18,7 +18,6 @@ from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.terms import Phase
 from detaudit.trace.sites import Boundary, Kind, Site
 
-
 # This is the name of a boundary, such as `Net.forward`, and the function that has its code.
 BoundaryCode = tuple[str, Callable[..., Any]]
 

@@ -169,10 +169,8 @@ class Ops:
         # The plan may now change what the op has made: by an extreme draw, a delay, a repeat or a pin.
         if draw and frame:
             self._generators.force(draw, op, frame, args, kwargs, result)
-        if type(result) is _TENSOR and not written and not op.scratch:
-            made = [result]
-        else:
-            made = op.outputs(result, written)
+        is_one_new_tensor = type(result) is _TENSOR and not written and not op.scratch
+        made = [result] if is_one_new_tensor else op.outputs(result, written)
         if work:
             if work in self.streams.delayed and not written:
                 result, made = _while_paused(thread, self._without_old_values, op, work, read, result, made)
