@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from detaudit.record.log.event_log import EventLog
@@ -15,38 +15,55 @@ from detaudit.trace.sites import Kind, Line, Place
 
 # A larger allocation is not filled, since it may rely on its pages never being touched.
 MAX_FILL = 1 << 30
+# These are values of NumPy's `dtype.kind`. Booleans count as integers, and complex numbers as floats.
+_INTEGER_KINDS = "biu"
+_FLOAT_KINDS = "fc"
 
 
-def finite(run: int, salt: int) -> float:
+def float_filler(run: int, salt: int) -> float:
     """Return the filler for floating-point memory in this run. `salt` makes two recordings differ."""
     # The first two terms vary by enough to show in half precision.
     return 0.25 + (run + salt) * 37 % 101 / 128 + salt % 65521 / 2**23
 
 
 def fill_arrays(undo: ExitStack, log: EventLog) -> None:
+    """Wrap NumPy's allocations, if the plan provokes faults or holds arrays."""
+
     def install(numpy: ModuleType) -> None:
         for name in ("empty", "empty_like"):
             stand_in(undo, numpy, name, partial(_allocate, log))
 
-    if log.plan.provoke or any(hold.kind is HoldKind.ARRAYS for hold in log.plan.holds):
+    holds_arrays = any(hold.kind is HoldKind.ARRAYS for hold in log.plan.holds)
+    if log.plan.provoke or holds_arrays:
         when_imported(undo, "numpy", install)
 
 
 def _allocate(log: EventLog, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Going two frames up skips the stand-in.
-    array, caller = original(*args, **kwargs), sys._getframe(2)
-    if not (
-        log.open and log.frames.is_user(caller.f_code.co_filename) and isinstance(array, sys.modules["numpy"].ndarray)
-    ):
-        return array
-    if array.dtype.kind not in "biufc" or array.nbytes > MAX_FILL:
-        return array
-    plan, frame = log.plan, log.frames.stack(caller, caller.f_back)[-1]
+    array = original(*args, **kwargs)
+    # Frame 1 is the stand-in's.
+    caller = sys._getframe(2)
+    if log.open and log.frames.is_user(caller.f_code.co_filename) and _can_be_filled(array):
+        _fill(log, array, caller)
+    return array
+
+
+def _can_be_filled(array: Any) -> bool:
+    if not isinstance(array, sys.modules["numpy"].ndarray):
+        return False
+    return array.dtype.kind in _INTEGER_KINDS + _FLOAT_KINDS and bool(array.nbytes <= MAX_FILL)
+
+
+def _fill(log: EventLog, array: Any, caller: FrameType) -> None:
+    plan = log.plan
+    frame = log.frames.stack(caller, caller.f_back)[-1]
     place = Place(Kind.EMPTY, ARRAY, Line(frame.file, frame.line))
     if plan.has_hold(HoldKind.ARRAYS) or plan.has_hold(HoldKind.ARRAYS, place):
         array.fill(0)
         log.note_once(EmptyArray(frame=frame))
     elif plan.provoke:
         salt = plan.kind.salt if isinstance(plan.kind, RecordRun) else 0
-        array.fill(finite(log.run.number, salt) if array.dtype.kind in "fc" else (log.run.number + salt) % 2)
-    return array
+        if array.dtype.kind in _FLOAT_KINDS:
+            array.fill(float_filler(log.run.number, salt))
+        else:
+            # Only 0 and 1 are safe indices.
+            array.fill((log.run.number + salt) % 2)

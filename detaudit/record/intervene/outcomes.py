@@ -34,27 +34,30 @@ class Outcomes:
         self, site: LoggedSite, inputs: Tensors, constants: int, again: Callable[[], Tensors], outputs: Tensors
     ) -> bool:
         """Put another outcome of the call in `outputs`, if one is known or turns up. Return whether it has two."""
-        can_be_kept = are_plain([*inputs, *outputs]) and all(map(_is_dense, outputs))
-        if not can_be_kept:
+        can_be_stored = are_plain([*inputs, *outputs]) and all(map(_is_dense, outputs))
+        if not can_be_stored:
             return self._repeater.prefer_other(again, outputs)
         with self._log.thread().pause(), internals.syncs_allowed():
             key = self._key(site, inputs, constants)
-            if (kept := self._store.get(key)) is None:
-                return self._repeater.prefer_other(again, outputs, keep=partial(self._keep, key))
-            due, last = kept
-            hand_on([values.to(tensor.device) for values, tensor in zip(due, outputs, strict=True)], outputs)
-            self._keep(key, last, due)
+            stored = self._store.get(key)
+            if stored is None:
+                return self._repeater.prefer_other(again, outputs, keep=partial(self._store_outcomes, key))
+            for_this_run, for_next_run = stored
+            outcome = [values.to(output.device) for values, output in zip(for_this_run, outputs, strict=True)]
+            hand_on(outcome, outputs)
+            self._store_outcomes(key, for_next_run, for_this_run)
         return True
 
     def _key(self, site: LoggedSite, inputs: Tensors, constants: int) -> int:
         """Return the call's key. It covers the inputs, since an outcome of other inputs would be a false difference."""
-        call = digest("outcomes", current_rank(), site.place, constants, settled(self._fingerprints.of_all(inputs)))
+        input_values = settled(self._fingerprints.of_all(inputs))
+        call = digest("outcomes", current_rank(), site.place, constants, input_values)
         self._turns[call] += 1
         return digest(call, self._turns[call])
 
-    def _keep(self, key: int, due: Tensors, last: Tensors) -> None:
+    def _store_outcomes(self, key: int, for_next_run: Tensors, for_this_run: Tensors) -> None:
         """Store the outcome that the next run is to go on with, and the one that this run does."""
-        self._store.put(key, [list(map(on_host, outcome)) for outcome in (due, last)])
+        self._store.put(key, [list(map(on_host, for_next_run)), list(map(on_host, for_this_run))])
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

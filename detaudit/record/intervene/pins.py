@@ -21,11 +21,15 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope
-from detaudit.record.values.fingerprints import Fingerprints, digest, in_graph, settled, without_repeats
+from detaudit.record.values.expanded import copy_without_repeats
+from detaudit.record.values.fingerprints import Fingerprints, digest, in_graph, settled
 from detaudit.record.values.sizes import measure, on_host
 from detaudit.record.values.store import Store
 from detaudit.trace.notes import Pinned
 from detaudit.trace.plan import OUTPUTS
+
+# The size of a difference is measured this many times at each site.
+_MEASUREMENTS_OF_A_SITE = 2
 
 
 class CapturedKey(NamedTuple):
@@ -40,61 +44,79 @@ Key = int | CapturedKey
 
 class Pins:
     def __init__(self, log: EventLog, fingerprints: Fingerprints, store: Store, streams: Streams) -> None:
-        self._log, self._fingerprints, self._store, self._streams = log, fingerprints, store, streams
-        self._counts: Counter[tuple[object, ...]] = Counter()
-        self._measured: Counter[LoggedSite] = Counter()
+        self._log = log
+        self._fingerprints = fingerprints
+        self._store = store
+        self._streams = streams
+        self._turns: Counter[tuple[object, ...]] = Counter()
+        self._differences: Counter[LoggedSite] = Counter()
 
     def key_for_inputs(self, site: LoggedSite, constants: int, inputs: list[Any]) -> Key:
         """Return the key of an op's outputs. Only equal inputs share one, so no pin hides an earlier difference."""
-        if captured := self._captured_key(site, OUTPUTS, constants, inputs):
-            return captured
-        values, turn = settled(inputs), 0
-        if not site.pooled and not all(fingerprint for fingerprint, _ in values):
-            # Inputs that cannot be read are not known to be equal.
-            turn = self._counts[site.key, OUTPUTS] = self._counts[site.key, OUTPUTS] + 1
-        return digest(self._owner(site), site.op, constants, values, turn and (site.key, turn))
+        if captured_key := self._captured_key(site, OUTPUTS, constants, inputs):
+            return captured_key
+        values = settled(inputs)
+        key = digest(self._owner(site), site.op, constants, values)
+        all_were_read = all(fingerprint for fingerprint, _ in values)
+        if all_were_read or site.pooled:
+            return key
+        # Inputs that cannot be read are not known to be equal, so each turn has a key of its own.
+        return digest(key, site.key, self._next_turn(site.key, OUTPUTS))
 
     def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> Key:
         """Return the key of a value with unseen inputs: the nth visit here, with equal inputs to the code around it."""
-        if captured := self._captured_key(site, slot, 0, [*scope.inputs, *inputs]):
-            return captured
-        self._counts[site.key, slot] += 1
-        if site.pooled and (scope.inputs or inputs):
-            return digest(self._owner(site), site.key, slot, settled([*scope.inputs, *inputs]))
-        if site.pooled and (data := self._data_of_task()):
-            self._counts[site.key, slot, data] += 1
-            return digest(self._log.identity.key(), site.key, slot, self._counts[site.key, slot, data], data)
-        turn = self._counts[site.key, slot]
-        return digest(self._log.identity.key(), site.key, slot, turn, settled([*scope.inputs, *inputs]))
+        seen_inputs = [*scope.inputs, *inputs]
+        if captured_key := self._captured_key(site, slot, 0, seen_inputs):
+            return captured_key
+        turn = self._next_turn(site.key, slot)
+        # A pool's tasks start in any order, so their turn cannot tell them apart. What they were given may.
+        if site.pooled:
+            if seen_inputs:
+                return digest(self._owner(site), site.key, slot, settled(seen_inputs))
+            if task := self._hash_of_task():
+                turn_in_task = self._next_turn(site.key, slot, task)
+                return digest(self._log.identity.key(), site.key, slot, turn_in_task, task)
+        return digest(self._log.identity.key(), site.key, slot, turn, settled(seen_inputs))
 
-    def _data_of_task(self) -> int | None:
-        """Hash the tensors that a pool's task was given. Tasks start in any order, so a turn cannot tell them apart."""
+    def _next_turn(self, *counted: object) -> int:
+        self._turns[counted] += 1
+        return self._turns[counted]
+
+    def _hash_of_task(self) -> int | None:
+        """Hash the tensors that the running task of a pool was given. Return None if there are none."""
         task = task_of(sys._getframe())
-        tensors = [each for each in arguments_of(task) if isinstance(each, torch.Tensor)] if task else []
+        if task is None:
+            return None
+        tensors = [argument for argument in arguments_of(task) if isinstance(argument, torch.Tensor)]
         if not tensors:
             return None
         with self._streams.looking(tensors):
             return digest(settled(self._fingerprints.in_order(tensors)))
 
     def _captured_key(self, site: LoggedSite, slot: int, constants: int, inputs: list[Any]) -> CapturedKey | None:
-        if not (capture := self._streams.capturing()):
+        capture = self._streams.capturing()
+        if not capture:
             return None
-        self._counts[site.key, slot] += 1
+        turn = self._next_turn(site.key, slot)
         with internals.plain_torch():
             parts = list(in_graph(inputs, capture))
         numbers = [part for part in parts if isinstance(part, int)]
-        number = digest(self._log.identity.key(), site.key, slot, self._counts[site.key, slot], constants, numbers)
-        return CapturedKey(number, [part for part in parts if not isinstance(part, int)])
+        hashes = [part for part in parts if not isinstance(part, int)]
+        number = digest(self._log.identity.key(), site.key, slot, turn, constants, numbers)
+        return CapturedKey(number, hashes)
 
     def _owner(self, site: LoggedSite) -> object:
         """Return whose pin this is. Any of a pool's workers may get a task, so they share the pins of their rank."""
-        return current_rank() if site.pooled else self._log.identity.key()
+        if site.pooled:
+            return current_rank()
+        return self._log.identity.key()
 
     def in_place(self, site: LoggedSite, scope: Scope, tensors: Sequence[torch.Tensor]) -> None:
         """Pin the held ones among values that code outside torch has written."""
         for slot in site.slots:
             if 0 <= slot < len(tensors):
-                self.pin(site, self.key_for_turn(site, slot, scope), [tensors[slot]], replace=False)
+                key = self.key_for_turn(site, slot, scope)
+                self.pin(site, key, [tensors[slot]], replace=False)
 
     def pin(
         self, site: LoggedSite, key: Key, tensors: Sequence[torch.Tensor], *, replace: bool
@@ -105,56 +127,69 @@ class Pins:
         """
         if isinstance(key, CapturedKey):
             self._pin_in_graph(site, key, [tensor for tensor in tensors if self._streams.is_on_device(tensor)])
-            key, tensors = key.number, [tensor for tensor in tensors if tensor.is_cpu]
+            # A graph has no part in the tensors on the host, so those are pinned as usual.
+            tensors = [tensor for tensor in tensors if tensor.is_cpu]
+            key = key.number
         with self._streams.looking(tensors):
-            return self._pin(site, key, tensors, replace)
+            return self._pin_now(site, key, tensors, replace)
 
     def _pin_in_graph(self, site: LoggedSite, key: CapturedKey, tensors: list[torch.Tensor]) -> None:
-        capture, backend = self._streams.capture, self._streams.backend
+        capture = self._streams.capture
+        backend = self._streams.backend
         dense = [internals.unwrap(tensor) for tensor in tensors if internals.parts(tensor) is None]
-        if capture and backend and dense:
-            pin = CapturedPin(capture, key.number, self._store, partial(self._measure, site))
-            with internals.plain_torch():
-                for tensor, value in zip(dense, pin.capture(backend, key.hashes, dense), strict=True):
-                    _overwrite(tensor, value)
+        if not (capture and backend and dense):
+            return
+        pin = CapturedPin(capture, key.number, self._store, partial(self._note_difference, site))
+        with internals.plain_torch():
+            chosen = pin.capture(backend, key.hashes, dense)
+            for tensor, values in zip(dense, chosen, strict=True):
+                _overwrite(tensor, values)
 
-    def _pin(
+    def _pin_now(
         self, site: LoggedSite, key: int, tensors: Sequence[torch.Tensor], replace: bool
     ) -> dict[int, torch.Tensor] | None:
         fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
-        first = self._store.get(key)
-        if first is None or len(first[0]) != len(tensors):
-            self._store.put(key, (fingerprints, [_stored(tensor) for tensor in tensors]))
+        stored = self._store.get(key)
+        first_fingerprints, first_tensors = stored or ([], [])
+        if stored is None or len(first_fingerprints) != len(tensors):
+            self._store.put(key, (fingerprints, [_copy_for_store(tensor) for tensor in tensors]))
             return None
-        if first[0] == fingerprints:
+        if first_fingerprints == fingerprints:
             return None
         replacements = {}
-        for tensor, now, before, value in zip(tensors, fingerprints, *first, strict=True):
-            if now == before:
+        for index, tensor in enumerate(tensors):
+            if fingerprints[index] == first_fingerprints[index]:
                 continue
-            self._measure(site, value, tensor)
+            first = first_tensors[index]
+            self._note_difference(site, first, tensor)
             with internals.plain_torch():
-                if replace or value.shape != tensor.shape or tensor.layout is not torch.strided:
-                    replacements[id(tensor)] = value.to(tensor.device, copy=True)
+                if replace or not _can_overwrite(tensor, first):
+                    replacements[id(tensor)] = first.to(tensor.device, copy=True)
                 else:
-                    _overwrite(internals.unwrap(tensor), value)
+                    _overwrite(internals.unwrap(tensor), first)
         return replacements
 
-    def _measure(self, site: LoggedSite, first: torch.Tensor, now: torch.Tensor) -> None:
-        self._measured[site] += 1
-        if self._measured[site] <= 2:
+    def _note_difference(self, site: LoggedSite, first: torch.Tensor, now: torch.Tensor) -> None:
+        self._differences[site] += 1
+        if self._differences[site] <= _MEASUREMENTS_OF_A_SITE:
             size, _ = measure(on_host(first), on_host(now))
             self._log.note(Pinned(site=site, step=self._log.step, size=size, sure=site.pin))
 
 
-def _stored(tensor: torch.Tensor) -> torch.Tensor:
-    sparse = tensor.layout is not torch.strided and not tensor.is_nested and not tensor.is_mkldnn
-    return tensor.detach().to("cpu", copy=True) if sparse else on_host(tensor)
+def _copy_for_store(tensor: torch.Tensor) -> torch.Tensor:
+    is_sparse = tensor.layout is not torch.strided and not tensor.is_nested and not tensor.is_mkldnn
+    if is_sparse:
+        return tensor.detach().to("cpu", copy=True)
+    return on_host(tensor)
 
 
-def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+def _can_overwrite(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    return values.shape == tensor.shape and tensor.layout is torch.strided
+
+
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     # Writing through `.data` keeps autograd from seeing a saved tensor change.
     with torch.inference_mode(tensor.is_inference()):
-        target = without_repeats(tensor.data)
-        target.copy_(value[tuple(slice(0, length) for length in target.shape)])
+        copy_without_repeats(tensor.data, values)
+    # Autocast may have kept a cast of the old values.
     torch.clear_autocast_cache()

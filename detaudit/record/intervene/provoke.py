@@ -13,8 +13,9 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from detaudit.record import internals
-from detaudit.record.intervene.arrays import MAX_FILL, finite
+from detaudit.record.intervene.arrays import MAX_FILL, float_filler
 from detaudit.record.signatures import Signature
+from detaudit.record.values.expanded import copy_without_repeats
 from detaudit.record.values.sizes import same_bits
 
 # This many calls are repeated at each site.
@@ -24,42 +25,53 @@ MIN_REPEATS = 3
 SECONDS_FOR_ONE_CALL = 0.25
 SECONDS_FOR_ONE_RUN = 5.0
 # A pattern of zeros and ones repeats after this many elements.
-PATTERN = 61
+_PATTERN_LENGTH = 61
+# A filler is a number, or a pattern of zeros and ones.
 Fill = float | tuple[int, ...]
 
 
 def filler(tensor: torch.Tensor, run: int, salt: int) -> Fill:
     """Return this run's filler for unwritten memory: finite, so that zero times it is zero, or a valid index."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return finite(run, salt)
+        return float_filler(run, salt)
     # Only 0 and 1 are safe indices. Recordings know nothing of each other, so each takes its own pattern of them.
-    return _pattern(run + salt) if salt else run % 2
+    if salt:
+        return _pattern(run + salt)
+    return run % 2
 
 
 @functools.cache
 def _pattern(number: int) -> tuple[int, ...]:
-    return tuple(xxh3_64_intdigest(str(number).encode()) >> bit & 1 for bit in range(PATTERN))
+    bits = xxh3_64_intdigest(str(number).encode())
+    return tuple((bits >> position) & 1 for position in range(_PATTERN_LENGTH))
 
 
-def filling(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
+def filled_values(tensor: torch.Tensor, value: Fill) -> float | torch.Tensor:
     """Return what `tensor` holds when filled with `value`: the number itself, or the pattern in the tensor's shape."""
     if not isinstance(value, tuple):
         return value
     pattern = torch.tensor(value, dtype=torch.uint8, device=tensor.device)
-    return pattern.repeat(tensor.numel() // PATTERN + 1)[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
+    repeated = pattern.repeat(tensor.numel() // _PATTERN_LENGTH + 1)
+    return repeated[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
 
 
 def fill(tensor: torch.Tensor, value: Fill) -> bool:
     """Fill a new allocation, and return whether that could be done."""
-    torch_fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    if torch_fills or tensor.is_meta or internals.parts(tensor) is not None:
+    if torch.are_deterministic_algorithms_enabled():
+        torch_has_filled_it = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+        if torch_has_filled_it:
+            return False
+    if tensor.is_meta or internals.parts(tensor) is not None:
         return False
     if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
         return False
     try:
         with internals.syncs_allowed():
-            values = filling(tensor, value)
-        tensor.copy_(values) if isinstance(values, torch.Tensor) else tensor.fill_(values)
+            values = filled_values(tensor, value)
+        if isinstance(values, torch.Tensor):
+            tensor.copy_(values)
+        else:
+            tensor.fill_(values)
     except RuntimeError:
         # The dtype has no arithmetic, or the strides overlap.
         return False
@@ -80,29 +92,35 @@ class RepeatableCall:
         generator: torch.Generator | None = None,
     ) -> None:
         self.signature = signature
-        self.args, self.kwargs = self._copy(args, kwargs)
+        self.args, self.kwargs = self._with_copies(args, kwargs)
         self._generator = None if generator is None else generator.clone_state()
 
-    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        changed = {*self.signature.written, *self.signature.workspaces}
-        copies = {
-            name: _clone(value) if name in changed else value for name, value in self.signature.named(args, kwargs)
-        }
-        values = tuple(copies.values())
-        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    def _with_copies(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments, with a copy in place of each that the op writes."""
+        written = {*self.signature.written, *self.signature.workspaces}
+        values = []
+        for name, value in self.signature.named(args, kwargs):
+            if name in written:
+                value = _clone(value)
+            values.append(value)
+        positional = values[: len(args)]
+        by_keyword = values[len(args) :]
+        return tuple(positional), dict(zip(kwargs, by_keyword, strict=True))
 
     def given(self) -> tuple[list[torch.Tensor], int]:
         """Return all that the outcome should follow from: the tensors that are read, and a hash of the rest."""
         tensors, constants = self.signature.read(self.args, self.kwargs)
-        return [*tensors, self._generator.get_state()] if self._generator else tensors, constants
+        if self._generator is not None:
+            tensors = [*tensors, self._generator.get_state()]
+        return tensors, constants
 
     def again(self) -> list[torch.Tensor]:
         """Run the op on fresh copies of the arguments that it writes, and return its outputs."""
-        args, kwargs = self._copy(self.args, self.kwargs)
-        signature = self.signature
+        args, kwargs = self._with_copies(self.args, self.kwargs)
         if self._generator is not None:
             kwargs["generator"] = self._generator.clone_state()
-        return signature.outputs(signature.call(*args, **kwargs), signature.written_by(args, kwargs))
+        result = self.signature.call(*args, **kwargs)
+        return self.signature.outputs(result, self.signature.written_by(args, kwargs))
 
 
 class Repeater:
@@ -158,14 +176,17 @@ def hand_on(outcome: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
 
 
 def _write_over(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    # A compiled graph may return an expanded tensor, which cannot be written as it is.
-    if tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride():
-        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
-        tensor, values = tensor[once], values[once]
-    tensor.copy_(values)
+    # A compiled graph may return an expanded tensor.
+    is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+    if is_expanded:
+        copy_without_repeats(tensor, values)
+    else:
+        tensor.copy_(values)
 
 
 def _clone(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_clone(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value

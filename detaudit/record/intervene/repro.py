@@ -7,9 +7,10 @@ import torch
 
 from detaudit.record import internals
 from detaudit.record.intervene.provoke import RepeatableCall
+from detaudit.record.signatures import Signature
 from detaudit.record.values.store import Store
 
-SCRIPT = '''\
+_SCRIPT = '''\
 """{op} gives different results for identical inputs. Seen with torch {version} on {device}."""
 
 from pathlib import Path
@@ -41,32 +42,64 @@ def write_repro(store: Store, key: int, call: RepeatableCall) -> None:
     tensors: list[torch.Tensor] = []
     arguments = [_source(value, tensors) for value in call.args]
     arguments += [f"{name}={_source(value, tensors)}" for name, value in call.kwargs.items()]
-    if not tensors or any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+    if not tensors or not all(map(_is_strided, tensors)):
         return
-    written = set(map(id, signature.written_by(call.args, call.kwargs)))
-    # Strides decide which kernel runs, so they are kept, except where elements overlap.
-    strides = [torch.empty_like(tensor, device="meta").stride() for tensor in tensors]
-    store.put(key, [(t.detach().cpu().clone(), s, str(t.device)) for t, s in zip(tensors, strides, strict=True)])
-    settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
-    if tensors[0].is_cuda:
-        settings += [f"torch.backends.cudnn.{n} = {getattr(torch.backends.cudnn, n)}" for n in ("benchmark", "enabled")]
-    returns = internals.schema(signature.func).returns
-    kept = [index for index in range(len(returns)) if index not in signature.scratch]
-    outputs = [f"result[{index}]" if len(returns) > 1 else "result" for index in kept]
-    outputs = [f"*{text}" if "List" in str(returns[i].type) else text for i, text in zip(kept, outputs, strict=True)]
-    outputs += [f"t[{index}]" for index, tensor in enumerate(tensors) if id(tensor) in written]
-    namespace = signature.name.partition(".")[0]
-    script = SCRIPT.format(
+    store.put(key, [_as_saved(tensor) for tensor in tensors])
+    script = _SCRIPT.format(
         op=signature.name,
         version=torch.__version__,
         device=tensors[0].device,
-        imports="" if signature.builtin else f"import {namespace}  # or whichever module registers the op\n",
-        settings="\n".join(settings),
+        imports=_imports(signature),
+        settings="\n".join(_settings(tensors[0])),
         overload=signature.func,
         arguments=", ".join(arguments),
-        outputs=f"[{', '.join(outputs)}]",
+        outputs=f"[{', '.join(_outputs(call, tensors))}]",
     )
     store.path(key).with_suffix(".py").write_text(script)
+
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _as_saved(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...], str]:
+    """Return what the script needs to rebuild an input: its values, its strides and its device."""
+    # Strides decide which kernel runs, so they are kept, except where elements overlap.
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tensor.detach().cpu().clone(), strides, str(tensor.device)
+
+
+def _imports(signature: Signature) -> str:
+    if signature.builtin:
+        return ""
+    namespace = signature.name.partition(".")[0]
+    return f"import {namespace}  # or whichever module registers the op\n"
+
+
+def _settings(tensor: torch.Tensor) -> list[str]:
+    """Return the lines that give the script this run's settings for the tensor's device."""
+    lines = [f"torch.set_num_threads({torch.get_num_threads()})"]
+    if tensor.is_cuda:
+        for flag in ("benchmark", "enabled"):
+            lines.append(f"torch.backends.cudnn.{flag} = {getattr(torch.backends.cudnn, flag)}")
+    return lines
+
+
+def _outputs(call: RepeatableCall, tensors: list[torch.Tensor]) -> list[str]:
+    """Return the code for each output: what the op returns, apart from scratch memory, and the inputs it writes."""
+    signature = call.signature
+    returns = internals.schema(signature.func).returns
+    outputs = []
+    for index, returned in enumerate(returns):
+        if index in signature.scratch:
+            continue
+        code = f"result[{index}]" if len(returns) > 1 else "result"
+        if "List" in str(returned.type):
+            code = f"*{code}"
+        outputs.append(code)
+    written = set(map(id, signature.written_by(call.args, call.kwargs)))
+    outputs += [f"t[{index}]" for index, tensor in enumerate(tensors) if id(tensor) in written]
+    return outputs
 
 
 def _source(value: Any, tensors: list[torch.Tensor]) -> str:
@@ -80,4 +113,6 @@ def _source(value: Any, tensors: list[torch.Tensor]) -> str:
         return f'float("{value}")'
     if isinstance(value, torch.device):
         return f'torch.device("{value}")'
-    return "None" if isinstance(value, torch.Generator) else repr(value)
+    if isinstance(value, torch.Generator):
+        return "None"
+    return repr(value)

@@ -15,21 +15,23 @@ from detaudit.trace.notes import Hashed
 
 def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
     """Hash tensors and modules by the order of their first use, and note that the user's code hashes them."""
-    numbers: dict[int, int] = {}
+    hashes_by_id: dict[int, int] = {}
     counter = itertools.count(1)
 
     def remember(item: object, its_hash: int) -> None:
-        numbers[id(item)] = its_hash
-        weakref.finalize(item, numbers.pop, id(item), None).atexit = False
+        hashes_by_id[id(item)] = its_hash
+        # Another object may get the id once this one is dead.
+        finalizer = weakref.finalize(item, hashes_by_id.pop, id(item), None)
+        finalizer.atexit = False
 
-    def number(item: object) -> int:
+    def hash_of(item: object) -> int:
         if torch.compiler.is_dynamo_compiling():
             return id(item)
         if log.frames.is_user(sys._getframe(1).f_code.co_filename):
             log.note_once(Hashed())
-        if id(item) not in numbers:
+        if id(item) not in hashes_by_id:
             remember(item, next(counter))
-        return numbers[id(item)]
+        return hashes_by_id[id(item)]
 
     if log.plan.setup.in_callers_process:
         # The caller's objects may already be keys of a dict, and have the same address in every run anyway.
@@ -39,5 +41,5 @@ def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
         for item in gc.get_objects():
             if type(item).__hash__ is not None and issubclass(type(item), torch.Tensor | torch.nn.Module):
                 remember(item, hash(item))
-    patch(undo, torch.Tensor, "__hash__", number)
-    patch(undo, torch.nn.Module, "__hash__", number)
+    patch(undo, torch.Tensor, "__hash__", hash_of)
+    patch(undo, torch.nn.Module, "__hash__", hash_of)

@@ -10,32 +10,32 @@ import queue
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
-from detaudit.record.patching import when_imported, wrap
+from detaudit.record.patching import hook, wrap
 from detaudit.tensors import contents
 from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.notes import Overtaken
-from detaudit.trace.plan import HoldKind
+from detaudit.trace.plan import HoldKind, Plan
 from detaudit.trace.sites import Kind, Line, Place, line_of, user_frame
 
 Function = Callable[..., Any]
 Stack = tuple[Frame, ...]
-# This many of the saves at each line are delayed.
-DELAYS = 2
-LONGEST_DELAY_S = 5.0
-LONGEST_SAVE_S = 60.0
+_DELAYED_SAVES_OF_A_LINE = 2
+_LONGEST_DELAY_S = 5.0
+_LONGEST_SAVE_S = 60.0
 _POLL_S = 0.005
 # At most this many objects that were handed to a thread are remembered.
-_REMEMBERED = 256
+_MOST_REMEMBERED = 256
+# This many items of a container are taken to be handed over with it.
 _MOST_ITEMS = 8
 # The main thread is taken to be waiting after this many idle polls in a row.
 _IDLE_POLLS = 4
@@ -45,96 +45,121 @@ class ThreadSaves:
     def __init__(self, log: EventLog, fingerprint: Callable[[torch.Tensor], int]) -> None:
         self._log = log
         self._fingerprint = fingerprint
-        # For each object's id, this has the stack that handed it to a thread.
-        self._handed: dict[int, Stack] = {}
-        self._delays: dict[Place, int] = {}
+        # For each object's id, this has the stack that handed it to a thread. The latest comes last.
+        self._handovers: dict[int, Stack] = {}
+        self._delayed_saves: Counter[Place] = Counter()
         self._has_saved = threading.Event()
-        held = (hold.place for hold in log.plan.holds if hold.kind is HoldKind.IN_ORDER)
-        self._held: set[Line | None] = {each.line for each in held if isinstance(each, Place) and each.op == Role.SAVED}
+        self._held_lines = _held_lines(log.plan)
 
     def install(self, undo: ExitStack) -> None:
         if self._log.plan.is_script:
             wrap(undo, threading.Thread, "__init__", self._new_thread)
             wrap(undo, threading.Thread, "start", self._start)
             wrap(undo, queue.Queue, "put", self._hand_over)
-            when_imported(undo, "concurrent.futures.thread", partial(self._watch_pools, undo))
-
-    def _watch_pools(self, undo: ExitStack, module: ModuleType) -> None:
-        wrap(undo, module.ThreadPoolExecutor, "submit", self._hand_over)
+            hook(undo, "concurrent.futures.thread", "ThreadPoolExecutor.submit", self._hand_over)
 
     def _new_thread(self, original: Function, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
         original(thread, *args, **kwargs)
-        if self._log.frames.by_user(sys._getframe()) and (stack := self._remember([*args, *kwargs.values()])):
-            self._handed[id(thread)] = stack
+        if not self._log.frames.by_user(sys._getframe()):
+            return
+        if stack := self._remember_handover([*args, *kwargs.values()]):
+            self._handovers[id(thread)] = stack
 
     def _start(self, original: Function, thread: threading.Thread, /) -> None:
-        with self._awaiting_save(self._handed.pop(id(thread), ())):
+        stack = self._handovers.pop(id(thread), ())
+        with self._awaiting_save(stack):
             original(thread)
 
     def _hand_over(self, original: Function, owner: object, /, *args: Any, **kwargs: Any) -> Any:
-        stack = self._remember([*args, *kwargs.values()]) if self._log.frames.by_user(sys._getframe()) else ()
+        stack: Stack = ()
+        if self._log.frames.by_user(sys._getframe()):
+            stack = self._remember_handover([*args, *kwargs.values()])
         with self._awaiting_save(stack):
             return original(owner, *args, **kwargs)
 
-    def _remember(self, arguments: list[object]) -> Stack:
+    def _remember_handover(self, arguments: list[object]) -> Stack:
+        """Remember that the running line hands `arguments` to a thread, and return its stack."""
         stack = self._log.frames.stack(sys._getframe())
-        for each in _with_items(arguments):
-            self._handed.pop(id(each), None)
-            self._handed[id(each)] = stack
-        for key in list(self._handed)[:-_REMEMBERED]:
-            self._handed.pop(key, None)
+        for holder in _tensor_holders(arguments):
+            # Removing the entry first moves it to the end.
+            self._handovers.pop(id(holder), None)
+            self._handovers[id(holder)] = stack
+        oldest = list(self._handovers)[:-_MOST_REMEMBERED]
+        for key in oldest:
+            self._handovers.pop(key, None)
         return stack
 
     @contextmanager
     def _awaiting_save(self, stack: Stack) -> Iterator[None]:
         """Make a held line wait, at the end of this block, until what it hands over has been written."""
-        is_held = bool(stack) and line_of(stack) in self._held
+        is_held = bool(stack) and line_of(stack) in self._held_lines
         if is_held:
             self._has_saved.clear()
         yield
-        if is_held and not self._has_saved.wait(LONGEST_SAVE_S):
-            self._held.discard(line_of(stack))
+        if is_held:
+            was_saved = self._has_saved.wait(_LONGEST_SAVE_S)
+            # A line that is not always followed by a save must not cost this wait each time.
+            if not was_saved:
+                self._held_lines.discard(line_of(stack))
 
     @contextmanager
     def saving(self, value: object, thread: ThreadState, frame: FrameType) -> Iterator[None]:
         """Surround a save, and delay it if a thread makes it. Each further run of a round adds a step's delay."""
         log = self._log
-        is_tried = log.plan.is_script and log.plan.provoke and log.run.number > 0
-        if is_tried and threading.current_thread() is not threading.main_thread():
-            self._try(value, thread, frame)
+        delays_saves = log.plan.is_script and log.plan.provoke and log.run.number > 0
+        if delays_saves and threading.current_thread() is not threading.main_thread():
+            self._delay(value, thread, frame)
         try:
             yield
         finally:
             self._has_saved.set()
 
-    def _try(self, value: object, thread: ThreadState, frame: FrameType) -> None:
+    def _delay(self, value: object, thread: ThreadState, frame: FrameType) -> None:
         """Delay one save, and note whether its tensors changed meanwhile."""
         log = self._log
-        handed = (self._handed.get(id(each)) for each in _with_items([value]))
-        stack = next(filter(None, handed), None) or log.frames.stack(frame)
-        site = log.vary(log.site(Kind.RESULT, Role.SAVED, Phase.SETUP, thread, frame), stack=stack)
-        delays = self._delays.get(site.place, 0)
-        if delays >= DELAYS or site.place.line in self._held or not user_frame(stack):
+        stack = self._handover_of(value) or log.frames.stack(frame)
+        site = log.site(Kind.RESULT, Role.SAVED, Phase.SETUP, thread, frame)
+        site = log.vary(site, stack=stack)
+        if site.place.line in self._held_lines or not user_frame(stack):
             return
-        self._delays[site.place] = delays + 1
+        if self._delayed_saves[site.place] >= _DELAYED_SAVES_OF_A_LINE:
+            return
+        self._delayed_saves[site.place] += 1
         step = log.step
         with thread.pause():
             tensors = [tensor for _, tensor in contents(value, saved=True).tensors]
+            if not tensors:
+                return
             before = list(map(self._fingerprint, tensors))
-            if tensors:
-                # One step is added, since the next may end before its update.
-                self._wait_for_step(step + 1 + log.run.number)
-            has_changed = before != list(map(self._fingerprint, tensors))
-        if has_changed:
+            # One step is added, since the next may end before its update.
+            self._wait_for_step(step + 1 + log.run.number)
+            after = list(map(self._fingerprint, tensors))
+        if before != after:
             log.note(Overtaken(site=site, step=step))
+
+    def _handover_of(self, value: object) -> Stack | None:
+        """Return the stack that handed `value`, or one of its items, to a thread."""
+        for holder in _tensor_holders([value]):
+            if stack := self._handovers.get(id(holder)):
+                return stack
+        return None
 
     def _wait_for_step(self, step: int) -> None:
         """Wait until the program reaches `step`, or until the main thread waits too, as it may for this save."""
-        deadline = time.monotonic() + LONGEST_DELAY_S
+        deadline = time.monotonic() + _LONGEST_DELAY_S
         idle_polls = 0
         while self._log.step < step and idle_polls < _IDLE_POLLS and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-            idle_polls = idle_polls + 1 if _main_thread_waits() else 0
+            if _main_thread_waits():
+                idle_polls += 1
+            else:
+                idle_polls = 0
+
+
+def _held_lines(plan: Plan) -> set[Line | None]:
+    """Return the lines that are to wait for the saves that they hand over."""
+    places = [hold.place for hold in plan.holds if hold.kind is HoldKind.IN_ORDER]
+    return {place.line for place in places if isinstance(place, Place) and place.op == Role.SAVED}
 
 
 def _main_thread_waits() -> bool:
@@ -142,7 +167,7 @@ def _main_thread_waits() -> bool:
     return frame is None or frame.f_code.co_filename == threading.__file__
 
 
-def _with_items(values: list[object]) -> list[object]:
+def _tensor_holders(values: list[object]) -> list[object]:
     """Return those of `values` that can hold tensors, and those of their first items that can."""
     found = list(values)
     for value in values:
@@ -150,4 +175,4 @@ def _with_items(values: list[object]) -> list[object]:
             found += itertools.islice(value.values(), _MOST_ITEMS)
         elif type(value) is list or type(value) is tuple:
             found += value[:_MOST_ITEMS]
-    return [each for each in found if isinstance(each, dict | list | tuple | torch.Tensor | torch.nn.Module)]
+    return [value for value in found if isinstance(value, dict | list | tuple | torch.Tensor | torch.nn.Module)]

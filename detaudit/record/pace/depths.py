@@ -15,109 +15,137 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.trace import signals
 from detaudit.trace.notes import End, ShallowWorker
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Depth, Plan, Zoom
 
 # The first steps are recorded in depth until there have been this many steps and this many events.
 FIRST_STEPS = 10
 FIRST_EVENTS = 8000
-MAX_NEW_STEPS = 32
-MAX_UNUSUAL_STEPS = 16
+# The `End` note names at most this many shallow steps that ran new code, and this many that built a new graph.
+_MOST_STEPS_WITH_NEW_CODE = 32
+_MOST_STEPS_WITH_NEW_GRAPH = 16
 
 
 def watches_ops(depth: Depth, plan: Plan) -> bool:
     """Return whether the dispatch mode is on, to record ops or only to provoke them."""
-    return depth in (Depth.OPS, Depth.PROVOKED) or (depth is Depth.LAYERS and plan.provoke)
+    if depth is Depth.LAYERS:
+        return plan.provoke
+    return depth in (Depth.OPS, Depth.PROVOKED)
 
 
 class Depths:
     def __init__(
         self, log: EventLog, streams: Streams, mode: Callable[[ThreadState], AbstractContextManager[object]]
     ) -> None:
-        self._log, self._plan, self._streams, self._mode = log, log.plan, streams, mode
-        self._mode_on = ExitStack()
+        self._log = log
+        self._plan = log.plan
+        self._streams = streams
+        self._mode = mode
+        self._entered_mode = ExitStack()
+        # Only this thread's depth is switched.
         self._owner = log.thread()
         # This is how many first steps are recorded in depth, once that is settled.
         self._first_steps: int | None = None
-        # This is autograd's node counter as the step began.
-        self._node_number = internals.sequence_number()
+        # Autograd numbers its nodes, so the growth of this number in a step is the size of the step's graph.
+        self._node_number_at_step_start = internals.sequence_number()
         self._graph_sizes: set[int] = set()
-        self._unusual_steps: list[int] = []
-        self._in_depth: list[tuple[int, int]] = []
-        # Recording in depth has been on since this step, or is off if this is None.
-        self._since = None if log.depth.is_shallow else 0
+        self._shallow_steps_with_new_graph: list[int] = []
+        # Each range has the first and the last step of a finished stretch that was recorded in depth.
+        self._ranges_in_depth: list[tuple[int, int]] = []
+        # This is None while the steps are shallow.
+        self._in_depth_since = None if log.depth.is_shallow else 0
 
     def install(self, undo: ExitStack) -> None:
-        undo.enter_context(self._mode_on)
+        undo.enter_context(self._entered_mode)
         self._put_mode_on(self._log.thread())
 
     def begin_step(self) -> None:
-        """Switch to the step's depth, unless an open call would end at another, or a CUDA graph would keep the old."""
-        log, thread = self._log, self._log.thread()
-        if thread is self._owner:
-            self._count_nodes(thread)
-        if self._plan.zoom is None or thread is not self._owner or thread.scope.parent or self._streams.has_captured:
+        """Switch to the depth of the step that begins."""
+        thread = self._log.thread()
+        step = self._log.step
+        if thread is not self._owner:
             return
-        depth = self._depth_of(log.step)
+        self._check_graph_size(thread, step - 1)
+        # A module call that is still open would end at another depth, and a CUDA graph would keep the old one.
+        must_keep_depth = thread.scope.parent or self._streams.has_captured
+        if self._plan.zoom is None or must_keep_depth:
+            return
+        depth = self._depth_of(step, self._plan.zoom)
         if depth is thread.depth:
             return
         self._switch(thread, depth)
         if not depth.is_shallow:
-            self._since = log.step
-        elif self._since is not None:
-            self._in_depth.append((self._since, log.step - 1))
-            self._since = None
+            self._in_depth_since = step
+        elif self._in_depth_since is not None:
+            self._ranges_in_depth.append((self._in_depth_since, step - 1))
+            self._in_depth_since = None
 
-    def _count_nodes(self, thread: ThreadState) -> None:
-        """Note a step that has built a graph of a new size, as when a further loss begins after a warm-up."""
-        number = internals.sequence_number()
-        size, self._node_number = number - self._node_number, number
+    def _check_graph_size(self, thread: ThreadState, ended_step: int) -> None:
+        """Remember a step that has built a graph of a new size, as when a further loss begins after a warm-up."""
+        node_number = internals.sequence_number()
+        size = node_number - self._node_number_at_step_start
+        self._node_number_at_step_start = node_number
         if size not in self._graph_sizes:
             self._graph_sizes.add(size)
             if thread.depth.is_shallow:
-                self._unusual_steps.append(self._log.step - 1)
+                self._shallow_steps_with_new_graph.append(ended_step)
 
     def before_batch(self) -> None:
         """Drop a loader's worker to the depth of steps after `FIRST_EVENTS` events. It has no steps to go by."""
         thread = self._log.thread()
-        if self._log.writer.count >= FIRST_EVENTS and thread is self._owner and not thread.depth.is_shallow:
+        has_enough_events = self._log.writer.count >= FIRST_EVENTS
+        if has_enough_events and thread is self._owner and not thread.depth.is_shallow:
             self._switch(thread, Depth.STEPS)
         if thread.depth.is_shallow:
             self._log.note_once(ShallowWorker())
 
-    def _depth_of(self, step: int) -> Depth:
-        zoom = self._plan.zoom
-        assert zoom is not None
-        if zoom.has(step) or (zoom.first and self._is_among_first(step)):
+    def _depth_of(self, step: int, zoom: Zoom) -> Depth:
+        if zoom.has(step):
             return self._plan.depth
-        return Depth.PROVOKED if step in zoom.provoked else Depth.STEPS
+        if zoom.first and self._is_among_first(step):
+            return self._plan.depth
+        if step in zoom.provoked:
+            return Depth.PROVOKED
+        return Depth.STEPS
 
     def _is_among_first(self, step: int) -> bool:
-        """Return whether this is one of the first steps. The first run settles their number for the whole round."""
-        run = self._log.run
         if self._first_steps is None and step >= FIRST_STEPS - 1:
-            self._first_steps = signals.received(run.store, signals.FIRST_STEPS)
-            if self._first_steps is None and run.number == 0 and self._log.writer.count >= FIRST_EVENTS:
-                # Another rank may have begun this step already.
-                self._first_steps = signals.send(run.store, signals.FIRST_STEPS, step + 1)
+            self._first_steps = self._settle_first_steps(step)
         return self._first_steps is None or step < self._first_steps
 
+    def _settle_first_steps(self, step: int) -> int | None:
+        """Return the number of first steps, or None if it is still open. The first run settles it for the round."""
+        run = self._log.run
+        settled = signals.received(run.store, signals.FIRST_STEPS)
+        if settled is not None:
+            return settled
+        if run.number == 0 and self._log.writer.count >= FIRST_EVENTS:
+            # Another rank may have begun this step already, so it still counts among the first.
+            return signals.send(run.store, signals.FIRST_STEPS, step + 1)
+        return None
+
     def _switch(self, thread: ThreadState, depth: Depth) -> None:
-        self._mode_on.close()
-        self._log.depth = thread.depth = depth
+        self._entered_mode.close()
+        self._log.depth = depth
+        thread.depth = depth
         with thread.pause():
             self._streams.set_tracking(depth is Depth.OPS)
         self._put_mode_on(thread)
 
     def _put_mode_on(self, thread: ThreadState) -> None:
         if watches_ops(thread.depth, self._plan):
-            self._mode_on.enter_context(self._mode(thread))
+            self._entered_mode.enter_context(self._mode(thread))
 
     def summed_up(self, end: End) -> End:
         """Add to `end` the steps that were recorded in depth, and those others that ran new code."""
-        if self._since == 0:
+        was_always_in_depth = self._in_depth_since == 0
+        if was_always_in_depth:
             return end
-        last = [] if self._since is None else [(self._since, end.steps)]
-        new_steps = sorted(self._log.new_steps)
-        # The last new step is always kept, since it may be all that a script does after its loop.
-        kept = {*new_steps[: MAX_NEW_STEPS - 1], *new_steps[-1:], *self._unusual_steps[:MAX_UNUSUAL_STEPS]}
-        return replace(end, in_depth=(*self._in_depth, *last), new_steps=tuple(sorted(kept)))
+        ranges = list(self._ranges_in_depth)
+        if self._in_depth_since is not None:
+            ranges.append((self._in_depth_since, end.steps))
+        with_new_code = sorted(self._log.new_steps)
+        new_steps = set(with_new_code[: _MOST_STEPS_WITH_NEW_CODE - 1])
+        # The last of them is always kept, since it may be all that a script does after its loop.
+        new_steps.update(with_new_code[-1:])
+        new_steps.update(self._shallow_steps_with_new_graph[:_MOST_STEPS_WITH_NEW_GRAPH])
+        return replace(end, in_depth=tuple(ranges), new_steps=tuple(sorted(new_steps)))

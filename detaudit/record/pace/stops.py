@@ -11,7 +11,8 @@ from detaudit.trace import signals
 from detaudit.trace.names import STOPPED
 from detaudit.trace.plan import RecordRun
 
-WAIT_FOR_RANKS_S = 20.0
+_LONGEST_WAIT_FOR_RANKS_S = 20.0
+_POLL_S = 0.02
 
 
 class LoopEnded(BaseException):
@@ -20,43 +21,56 @@ class LoopEnded(BaseException):
 
 class Stops:
     def __init__(self, log: EventLog, finish: Callable[..., None]) -> None:
-        self._log, self._finish = log, finish
+        self._log = log
+        self._finish = finish
 
     def after(self, steps: int) -> None:
         """End the run here if it is to make no more than `steps` steps."""
-        log = self._log
-        asked = log.plan.setup.steps is not None and steps >= log.plan.setup.steps
-        if not asked and not self._is_enough(steps):
+        plan = self._log.plan
+        is_at_users_limit = plan.setup.steps is not None and steps >= plan.setup.steps
+        if not is_at_users_limit and not self._auditor_has_enough(steps):
             return
-        self._finish(stopped=True, early=not asked)
-        if not log.plan.is_script:
+        self._finish(stopped=True, early=not is_at_users_limit)
+        if not plan.is_script:
             raise LoopEnded
         self._wait_for_other_ranks()
         if DiskWatch.current:
             DiskWatch.current.ending.stop()
         raise SystemExit(0)
 
-    def _is_enough(self, steps: int) -> bool:
-        """Return whether the auditor needs no more steps. All ranks agree on the last one through a signal."""
+    def _auditor_has_enough(self, steps: int) -> bool:
+        """Return whether the auditor needs no more steps, by what it said before the run or has signalled since."""
         run = self._log.run
         if isinstance(run.plan.kind, RecordRun):
             return False
-        until = run.stops.get(self._log.identity.name(), run.until) if run.stops else run.until
-        if until is not None and steps >= until:
+        planned_steps = run.until
+        # Asking for the name of the process settles it, so that is done only if needed.
+        if run.stops:
+            planned_steps = run.stops.get(self._log.identity.name(), run.until)
+        if planned_steps is not None and steps >= planned_steps:
             return True
-        # Another rank may have begun the next step already.
-        asked = signals.received(run.folder, signals.STOP) is not None
-        return asked and steps >= signals.send(run.folder, signals.UNTIL, steps + (_ranks() > 1))
+        if signals.received(run.folder, signals.STOP) is None:
+            return False
+        # The first rank to come here sets the number of steps for all. Another may have begun the next step already.
+        proposed_steps = steps + 1 if _world_size() > 1 else steps
+        agreed_steps = signals.send(run.folder, signals.UNTIL, proposed_steps)
+        return steps >= agreed_steps
 
     def _wait_for_other_ranks(self) -> None:
         """Wait until every rank has stopped, since leaving early would break the last collective of a slower one."""
         folder = Path(self._log.run.folder)
         (folder / f"{self._log.identity.name()}{STOPPED}").touch()
-        deadline = time.monotonic() + WAIT_FOR_RANKS_S
-        while len(list(folder.glob(f"*{STOPPED}"))) < _ranks() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        deadline = time.monotonic() + _LONGEST_WAIT_FOR_RANKS_S
+        while _stopped_processes(folder) < _world_size() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
 
 
-def _ranks() -> int:
+def _stopped_processes(folder: Path) -> int:
+    return len(list(folder.glob(f"*{STOPPED}")))
+
+
+def _world_size() -> int:
     distributed = sys.modules["torch.distributed"]
-    return int(distributed.get_world_size()) if distributed.is_available() and distributed.is_initialized() else 1
+    if distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1

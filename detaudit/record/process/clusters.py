@@ -14,7 +14,7 @@ from detaudit.record.patching import hook
 def watch_clusters(undo: ExitStack, on_foreign: Callable[[str], object]) -> None:
     """Call `on_foreign` with a description of the workers, for each Ray node that is no part of the run."""
 
-    def connect(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         context = original(*args, **kwargs)
         commands = _commands_of_run()
         for node in sys.modules["ray"].nodes():
@@ -23,10 +23,11 @@ def watch_clusters(undo: ExitStack, on_foreign: Callable[[str], object]) -> None
                 on_foreign("the workers of a Ray cluster that the program did not start")
         return context
 
-    hook(undo, "ray", "init", connect)
+    hook(undo, "ray", "init", init)
 
 
 def _commands_of_run() -> bytes:
+    """Return the command lines of all processes of this run, joined."""
     commands = b""
     for pid in processes.members(os.environ.get(processes.MARKER, "")):
         with suppress(OSError):

@@ -13,7 +13,7 @@ from detaudit.record.patching import wrap
 from detaudit.trace.events import plain_value
 from detaudit.trace.sites import Kind
 
-_TESTS = (
+_EXISTENCE_TESTS = (
     (os.path, "exists"),
     (os.path, "isfile"),
     (os.path, "isdir"),
@@ -24,15 +24,16 @@ _TESTS = (
 
 
 def watch_files(undo: ExitStack, log: EventLog) -> None:
-    for owner, name in _TESTS:
-        wrap(undo, owner, name, partial(_test, log, name))
+    for owner, name in _EXISTENCE_TESTS:
+        wrap(undo, owner, name, partial(_record_test, log, name))
 
 
-def _test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+def _record_test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     found = original(*args, **kwargs)
-    # This skips the wrapper's frame.
+    # Frame 1 is the wrapper's.
     caller = sys._getframe(2)
     if log.frames.is_user(caller.f_code.co_filename):
         thread = log.thread()
-        log.emit(log.site(Kind.FILE, name, thread.phase, thread, caller), 0, [plain_value(int(found))], [])
+        site = log.site(Kind.FILE, name, thread.phase, thread, caller)
+        log.emit(site, 0, [plain_value(int(found))], [])
     return found

@@ -1,13 +1,14 @@
 """Names the programs that this one starts, and carries the recorder into them."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import secrets
 import subprocess
 import sys
-from collections import Counter
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,13 @@ from detaudit.record.heritage import POPEN, STARTUP, Heritage
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.record.process.clusters import watch_clusters
+from detaudit.terms import Frame
 from detaudit.trace.names import LAUNCH_VARIABLE, UNRECORDED
 from detaudit.trace.sites import user_frame
 
-_COMPILERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
+_COMPILER_FOLDERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
+_LONGEST_LINE = 80
+_LONGEST_LAUNCH = 1000
 # Each process that has the recorder maps this file into its memory.
 SIGN = os.path.join(STARTUP, "sitecustomize.py")
 
@@ -46,9 +50,14 @@ def note_unrecorded(folder: str, name: str) -> Path:
 
 
 class Launches:
+    """Tells each child its launch, which is a name that lists the lines that started it and its ancestors."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self._counts: Counter[str] = Counter()
+        # Threads may launch at the same time, and `next` never gives two of them the same number.
+        self._counters: dict[str, Iterator[int]] = {}
+        # Each process has its own lock, by its pid, since a fork may happen while another thread holds the parent's.
+        self._environment_locks: dict[int, threading.RLock] = {}
         self._heritage = Heritage()
 
     def install(self, undo: ExitStack) -> None:
@@ -62,30 +71,44 @@ class Launches:
 
         Each line has its own count, since other lines may start a process in one run only.
         """
-        stack = self._log.frames.stack(sys._getframe())
-        frame = user_frame(stack)
-        line = frame.source.strip() if frame else ""
-        # A compiler starts more tools while its cache is cold, which must not change the numbers of the line's own.
-        if any(folder in each.file for each in stack if not each.user for folder in _COMPILERS):
-            line = "a compiler"
-        self._counts[line] += 1
-        return f"{self._log.identity.launch}/{line[:80]}#{self._counts[line]}"[-1000:]
+        line = _launching_line(self._log.frames.stack(sys._getframe()))
+        number = next(self._counters.setdefault(line, itertools.count(1)))
+        launch = f"{self._log.identity.launch}/{line[:_LONGEST_LINE]}#{number}"
+        return launch[-_LONGEST_LAUNCH:]
 
     def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         try:
             call = POPEN.bind(*args, **kwargs)
         except TypeError:
             call = None
-        # The arguments are wrong, and Popen words that error best.
         if call is None:
-            return original(*args, **kwargs)
+            # The arguments are wrong, and Popen words that error best.
+            original(*args, **kwargs)
+            return
+        launch = self.next_launch()
         given = call.arguments.get("env")
-        # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`.
-        os.putenv(LAUNCH_VARIABLE, launch := self.next_launch())
         if given is not None:
             call.arguments["env"] = self._heritage.completed(given) | {LAUNCH_VARIABLE: launch}
-        try:
             original(*call.args, **call.kwargs)
-        finally:
-            os.putenv(LAUNCH_VARIABLE, self._log.identity.launch)
-        return None
+            return
+        # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`. So the
+        # launch is put there. All threads share that environment, and must take turns until their child has started.
+        with self._environment_locks.setdefault(os.getpid(), threading.RLock()):
+            os.putenv(LAUNCH_VARIABLE, launch)
+            try:
+                original(*call.args, **call.kwargs)
+            finally:
+                os.putenv(LAUNCH_VARIABLE, self._log.identity.launch)
+
+
+def _launching_line(stack: tuple[Frame, ...]) -> str:
+    """Return the text of the user's line that starts a child."""
+    # A compiler starts more tools while its cache is cold, which must not change the numbers of the line's own.
+    if any(map(_is_in_compiler, stack)):
+        return "a compiler"
+    frame = user_frame(stack)
+    return frame.source.strip() if frame else ""
+
+
+def _is_in_compiler(frame: Frame) -> bool:
+    return not frame.user and any(folder in frame.file for folder in _COMPILER_FOLDERS)

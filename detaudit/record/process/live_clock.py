@@ -5,7 +5,7 @@ import sys
 import time
 import uuid
 from contextlib import ExitStack
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from detaudit.record.lines.lookup import own_attributes
@@ -24,7 +24,9 @@ class _ReadingsOfOneRun(Readings):
         return not self._is_over and super().is_programs(frame)
 
     def take(self, function: str, value: Any, frame: FrameType, **options: Any) -> Any:
-        return None if self._is_over else super().take(function, value, frame, **options)
+        if self._is_over:
+            return None
+        return super().take(function, value, frame, **options)
 
     def close(self) -> None:
         self._is_over = True
@@ -35,20 +37,38 @@ class _ReadingsOfOneRun(Readings):
 def replay_clock(undo: ExitStack, log: EventLog) -> None:
     readings = _ReadingsOfOneRun(log, on_first=lambda: None)
     undo.callback(readings.close)
-    before = {module: dict(vars(module)) for module in (time, uuid)}
-    Clock(readings).install(undo)
-    replacements = {
-        id(original): vars(module)[name]
-        for module, members in before.items()
-        for name, original in members.items()
-        if vars(module)[name] is not original
-    }
+    replacements = _install_clock(undo, readings)
     # Code that has said `from time import time` holds the function itself.
     for module in list(sys.modules.values()):
-        members = own_attributes(module)
-        file = members.get("__file__")
-        is_users = log.frames.is_user(file) if isinstance(file, str) else members.get("__name__") == "__main__"
-        for name, value in list(members.items()) if is_users else ():
-            original = value.__wrapped__ if type(value) is StandIn else value
-            if id(original) in replacements:
-                patch(undo, module, name, replacements[id(original)])
+        if _is_users(module, log):
+            _replace_functions(undo, module, replacements)
+
+
+def _install_clock(undo: ExitStack, readings: Readings) -> dict[int, object]:
+    """Wrap the functions of `time` and `uuid`. Return each replacement by the id of what it replaces."""
+    members_before = {module: dict(vars(module)) for module in (time, uuid)}
+    Clock(readings).install(undo)
+    replacements = {}
+    for module, members in members_before.items():
+        for name, original in members.items():
+            current = vars(module)[name]
+            if current is not original:
+                replacements[id(original)] = current
+    return replacements
+
+
+def _is_users(module: ModuleType, log: EventLog) -> bool:
+    members = own_attributes(module)
+    file = members.get("__file__")
+    if isinstance(file, str):
+        return log.frames.is_user(file)
+    # The main module of a notebook or of an interactive session has no file.
+    return members.get("__name__") == "__main__"
+
+
+def _replace_functions(undo: ExitStack, module: ModuleType, replacements: dict[int, object]) -> None:
+    for name, value in list(own_attributes(module).items()):
+        # A module that was imported during an earlier run holds that run's stand-in.
+        original = value.__wrapped__ if type(value) is StandIn else value
+        if id(original) in replacements:
+            patch(undo, module, name, replacements[id(original)])

@@ -17,15 +17,18 @@ def hide_headroom(undo: ExitStack) -> None:
     headroom.set_limit(sys.getrecursionlimit())
     undo.callback(headroom.give_back)
     # These must be real functions and not `StandIn`s, since Dynamo demands that of the first as it is imported.
-    wrap(undo, sys, "getrecursionlimit", _get)
-    wrap(undo, sys, "setrecursionlimit", _set)
+    wrap(undo, sys, "getrecursionlimit", _get_limit)
+    wrap(undo, sys, "setrecursionlimit", _set_limit)
 
 
-def _get(original: Callable[[], int], /) -> int:
-    return original() if headroom.limit is None else headroom.limit
+def _get_limit(original: Callable[[], int], /) -> int:
+    if headroom.limit is None:
+        return original()
+    return headroom.limit
 
 
-def _set(original: Callable[[Any], None], limit: Any, /) -> None:
+def _set_limit(original: Callable[[Any], None], limit: Any, /) -> None:
+    # An invalid limit goes to the original, which raises the usual error.
     is_valid = hasattr(limit, "__index__") and 0 < operator.index(limit) < 2**31
     if is_valid and headroom.limit is not None:
         headroom.set_limit(operator.index(limit))

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from types import FrameType
+from typing import NamedTuple, TypeVar
 
 from xxhash import xxh32_intdigest
 
@@ -18,6 +19,24 @@ from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
 from detaudit.trace.plan import HoldKind, TrialRun
 from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
 
+# A seed is given at a call that seeds, or at a draw from a generator whose seeding was not seen.
+AnyPlace = Place | SeedPlace
+Key = TypeVar("Key")
+
+
+class _SeedParameter(NamedTuple):
+    """A library function that the user called, and its parameter for a seed. Both are empty if there is none."""
+
+    function: str = ""
+    name: str = ""
+
+
+class _PoolTask(NamedTuple):
+    """A task of a pool, and how often it has come to each place."""
+
+    frame: FrameType
+    visits: Counter[AnyPlace]
+
 
 class Seeds:
     """Decides the seed for each held place, and notes seedings and shared generators, for all three libraries."""
@@ -25,112 +44,158 @@ class Seeds:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self.extremes = Extremes(log)
-        self._held = {hold.place: hold.number for hold in log.plan.holds if hold.kind is HoldKind.SEED}
-        self._counts: Counter[Place | SeedPlace] = Counter()
-        self._in_replicas: Counter[tuple[Place | SeedPlace, int]] = Counter()
-        # For each thread of a pool, this has the frame of its latest task, and that task's own counts.
-        self._tasks: dict[int, tuple[FrameType, Counter[Place | SeedPlace]]] = {}
-        self._noted: set[object] = set()
+        # The number of a hold picks one of many fixed seeds, so that the search can try several.
+        self._hold_numbers = {hold.place: hold.number for hold in log.plan.holds if hold.kind is HoldKind.SEED}
+        self._visits: Counter[AnyPlace] = Counter()
+        self._visits_of_replicas: Counter[tuple[AnyPlace, int]] = Counter()
+        self._latest_task_of_thread: dict[int, _PoolTask] = {}
+        self._noted_families: set[str] = set()
+        self._noted_shared_draws: set[tuple[LoggedSite, LoggedSite | None]] = set()
         # There is one hash for each generator, since replicas on separate devices draw in any order.
-        self._turns: dict[int, int] = {}
+        self._order_of_threads: dict[int, int] = {}
 
     @property
     def turns(self) -> int:
         """A hash of the order in which the program's own threads took over each of torch's generators."""
-        return hash(tuple(sorted(self._turns.values()))) if self._turns else 0
+        if not self._order_of_threads:
+            return 0
+        return hash(tuple(sorted(self._order_of_threads.values())))
 
-    def at(self, place: Place | SeedPlace, *, unseeded: bool = False) -> int | None:
-        """Return the seed to use at `place`, or None to leave the program's own.
-
-        A held place gets a fixed seed. An `unseeded` generator in the first run gets one made from the plan's entropy,
-        so that a later run which holds it can repeat those numbers. A place in `Run.reseeded` gets a random seed.
-        """
-        log, held = self._log, place in self._held
-        repeatable = unseeded and log.plan.entropy and log.identity.guess_name() == "main"
-        if not held and place in log.run.reseeded:
-            return int.from_bytes(os.urandom(4), "big")
-        if not held and not (repeatable and log.run.number == 0):
-            return None
-        earlier = self._counts[place]
-        self._counts[place] += 1
-        seed = self._held_seed(place, earlier) if held else 0
-        if repeatable:
-            seed = xxh32_intdigest(repr((log.plan.entropy, place, earlier)).encode())
-        other = self._held.get(place, 0)
-        return xxh32_intdigest(repr((seed, other)).encode()) if other else seed
-
-    def _held_seed(self, place: Place | SeedPlace, earlier: int) -> int:
-        # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
-        is_first_repeat = earlier == (0 if self._log.loads_data else 1)
-        at_start = isinstance(place, SeedPlace) and place.line is None
-        if is_first_repeat and not at_start:
-            self._log.note(SeededOften(place=place))
-        # Replicas come here in any order, so each has seeds of its own.
-        if replica := self._log.thread().replica:
-            earlier = hash((replica, self._in_replicas[place, replica])) % 2**32
-            self._in_replicas[place, replica] += 1
-        elif task := task_of(sys._getframe()):
-            # Any worker of a pool may get the task, so the count starts again in each task.
-            earlier = self._count_in(task, place)
-        # A trial uses the constant seed of the fix that is handed over. A hold counts up, so that code which needs new
-        # numbers gets them.
-        return 0 if isinstance(self._log.plan.kind, TrialRun) else earlier
-
-    def _count_in(self, task: FrameType, place: Place | SeedPlace) -> int:
-        """Return how often this task has come to `place` before, and count this time."""
-        latest, counts = self._tasks.get(threading.get_ident(), (None, Counter()))
-        counts = counts if latest is task else Counter()
-        self._tasks[threading.get_ident()] = task, counts
-        counts[place] += 1
-        return counts[place] - 1
+    def seeding(
+        self, family: str, how: Seeded, call: str, frame: FrameType | None, *, is_global: bool
+    ) -> tuple[Seeding, int | None]:
+        """Describe a call that seeds a generator. Also return the seed that is to replace its own, if any."""
+        stack = self._log.frames.stack(frame)
+        parameter = self._seed_parameter(frame) if how is Seeded.ENTROPY else _SeedParameter()
+        seeding = Seeding(
+            family=family, how=how, call=call, stack=stack, through=parameter.function, argument=parameter.name
+        )
+        if is_global and how is Seeded.VALUE:
+            self._note_if_first(seeding)
+        return seeding, self.for_seeding(seeding)
 
     def at_start(self, family: str) -> int | None:
         """Return the seed to give a library's global generator at the start of the process, if any."""
-        seeding = Seeding(family=family, how=Seeded.NEVER)
-        return self.at(seeding.place, unseeded=seeding.is_repeatable)
+        return self.for_seeding(Seeding(family=family, how=Seeded.NEVER))
 
-    def seeding(
-        self, family: str, how: Seeded, call: str, frame: FrameType | None, *, shared: bool
-    ) -> tuple[Seeding, int | None]:
-        """Describe a call that seeds a generator. Also return the seed that is to replace its own, if any.
+    def for_seeding(self, seeding: Seeding) -> int | None:
+        return self.at(seeding.place, is_repeatable=seeding.is_repeatable)
 
-        `shared` says that the generator is the library's global one.
+    def at(self, place: AnyPlace, *, is_repeatable: bool = False) -> int | None:
+        """Return the seed to use at `place`, or None to leave the program's own.
+
+        A held place gets a fixed seed, and one in `Run.reseeded` a random seed. If the generator is unseeded and
+        `is_repeatable`, the first run gets a seed that is made from the plan's entropy. A later run that holds the
+        place gets that seed too, and so repeats the first run's numbers.
         """
-        stack = self._log.frames.stack(frame)
-        through, argument = self._argument(frame) if how is Seeded.ENTROPY else ("", "")
-        seeding = Seeding(family=family, how=how, call=call, stack=stack, through=through, argument=argument)
-        if shared and family not in self._noted and (line := user_frame(stack)) and how is Seeded.VALUE:
-            self._noted.add(family)
-            self._log.note(FirstSeeding(family=family, frame=line))
-        return seeding, self.at(seeding.place, unseeded=seeding.is_repeatable)
+        log = self._log
+        is_held = place in self._hold_numbers
+        uses_entropy = is_repeatable and log.plan.entropy and log.identity.guess_name() == "main"
+        if not is_held:
+            if place in log.run.reseeded:
+                return int.from_bytes(os.urandom(4), "big")
+            if not uses_entropy or log.run.number > 0:
+                return None
 
-    def _argument(self, frame: FrameType | None) -> tuple[str, str]:
-        """Return the name of the library function that the user called, and of its parameter for a seed.
+        earlier_visits = _visit(self._visits, place)
+        if is_held:
+            self._note_if_seeded_often(place, earlier_visits)
+        if uses_entropy:
+            seed = _seed_from(log.plan.entropy, place, earlier_visits)
+        else:
+            seed = self._fixed_seed(place, earlier_visits)
+        if hold_number := self._hold_numbers.get(place, 0):
+            return _seed_from(seed, hold_number)
+        return seed
 
-        Decorators, recognised by their `**kwargs`, are passed over. Both names are empty if there is no such parameter.
-        """
-        found = "", ""
-        while frame is not None and not self._log.frames.is_user(frame.f_code.co_filename):
+    def _fixed_seed(self, place: AnyPlace, earlier_visits: int) -> int:
+        """Return the seed of a held place. It counts up, so that code which needs new numbers gets them."""
+        # A trial uses the constant seed of the fix that is handed over.
+        if isinstance(self._log.plan.kind, TrialRun):
+            return 0
+        # Replicas come here in any order, so each has seeds of its own.
+        if replica := self._log.thread().replica:
+            visits_of_replica = _visit(self._visits_of_replicas, (place, replica))
+            return hash((replica, visits_of_replica)) % 2**32
+        # Any worker of a pool may get the task, so the count starts again in each task.
+        if task_frame := task_of(sys._getframe()):
+            return _visit(self._task_at(task_frame).visits, place)
+        return earlier_visits
+
+    def _task_at(self, frame: FrameType) -> _PoolTask:
+        thread = threading.get_ident()
+        task = self._latest_task_of_thread.get(thread)
+        if task is None or task.frame is not frame:
+            task = _PoolTask(frame, Counter())
+            self._latest_task_of_thread[thread] = task
+        return task
+
+    def _seed_parameter(self, frame: FrameType | None) -> _SeedParameter:
+        """Return the parameter through which the user could pass a seed to the library code that runs at `frame`."""
+        found = _SeedParameter()
+        while frame is not None:
             code = frame.f_code
-            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            if self._log.frames.is_user(code.co_filename):
+                return found
             if not is_own(code.co_filename) and not is_stdlib(code.co_filename):
-                if name := seed_argument(parameters):
-                    is_init = code.co_name == "__init__"
-                    found = type(frame.f_locals[parameters[0]]).__name__ if is_init else code.co_name, name
-                elif not code.co_flags & inspect.CO_VARKEYWORDS:
-                    found = "", ""
+                parameter = _seed_parameter_of(frame)
+                # A decorator, which is recognised by its `**kwargs`, passes a seed on without naming it.
+                is_decorator = code.co_flags & inspect.CO_VARKEYWORDS
+                if parameter.name or not is_decorator:
+                    found = parameter
             frame = frame.f_back
-        return found if frame else ("", "")
+        return _SeedParameter()
+
+    def _note_if_first(self, seeding: Seeding) -> None:
+        """Note the first of the user's lines that seeds a library's global generator."""
+        if seeding.family in self._noted_families:
+            return
+        if line := user_frame(seeding.stack):
+            self._noted_families.add(seeding.family)
+            self._log.note(FirstSeeding(family=seeding.family, frame=line))
+
+    def _note_if_seeded_often(self, place: AnyPlace, earlier_visits: int) -> None:
+        # Each of a loader's workers starts anew in each epoch, so there even a first seeding is a repeat.
+        visits_before_first_repeat = 0 if self._log.loads_data else 1
+        is_start_of_process = isinstance(place, SeedPlace) and place.line is None
+        if earlier_visits == visits_before_first_repeat and not is_start_of_process:
+            self._log.note(SeededOften(place=place))
 
     def note_if_pool_shares(self, site: LoggedSite, seeding: Seeding) -> None:
         """Note a draw in a process pool from a generator that was seeded before the task, and so is shared by tasks."""
         if in_process_pool(site.stack) and not in_process_pool(seeding.stack):
-            self.shared(site)
+            self.note_shared(site)
 
-    def shared(self, site: LoggedSite, generator: int = 0, earlier: LoggedSite | None = None) -> None:
-        """Note that another thread has drawn from this generator, at `earlier`."""
-        if site.random and not (site.seeding or in_pool(site.stack)):
-            self._turns[generator] = hash((self._turns.get(generator, 0), self._log.thread().number))
-        if (site, earlier) not in self._noted:
-            self._noted.add((site, earlier))
+    def note_shared(self, site: LoggedSite, generator_id: int = 0, earlier: LoggedSite | None = None) -> None:
+        """Note that another thread, at the site `earlier`, has drawn from the generator that `site` draws from."""
+        continues_torch_generator = site.random and not site.seeding
+        if continues_torch_generator and not in_pool(site.stack):
+            order_so_far = self._order_of_threads.get(generator_id, 0)
+            self._order_of_threads[generator_id] = hash((order_so_far, self._log.thread().number))
+        if (site, earlier) not in self._noted_shared_draws:
+            self._noted_shared_draws.add((site, earlier))
             self._log.note(SharedDraw(site=site, step=self._log.step, earlier=earlier))
+
+
+def _visit(visits: Counter[Key], key: Key) -> int:
+    """Count one more visit, and return how many came before it."""
+    earlier_visits = visits[key]
+    visits[key] += 1
+    return earlier_visits
+
+
+def _seed_from(*parts: object) -> int:
+    return xxh32_intdigest(repr(parts).encode())
+
+
+def _seed_parameter_of(frame: FrameType) -> _SeedParameter:
+    """Return the parameter for a seed of the function that runs in `frame`. A constructor is named by its class."""
+    code = frame.f_code
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    name = seed_argument(parameters)
+    if not name:
+        return _SeedParameter()
+    if code.co_name == "__init__":
+        instance = frame.f_locals[parameters[0]]
+        return _SeedParameter(type(instance).__name__, name)
+    return _SeedParameter(code.co_name, name)

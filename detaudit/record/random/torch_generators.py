@@ -25,7 +25,7 @@ from detaudit.trace.events import generator_value, plain_value
 from detaudit.trace.plan import HoldKind
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 
-FAMILY = "torch"
+_FAMILY = "torch"
 
 
 class Draw(NamedTuple):
@@ -34,11 +34,11 @@ class Draw(NamedTuple):
     site: LoggedSite
     generator: torch.Generator
     state: int
-    default: bool
+    is_default: bool
     # The generator's state is not the one that its last draw left.
-    seeded_anew: bool
+    is_seeded_anew: bool
     # This keeps the generator's own state while a held place borrows the generator.
-    aside: torch.Tensor | None = None
+    state_to_restore: torch.Tensor | None = None
 
 
 class States(NamedTuple):
@@ -53,28 +53,28 @@ class TorchGenerators:
     """Wraps torch's seeding, and is called before and after each op that may draw."""
 
     def __init__(self, log: EventLog, seeds: Seeds) -> None:
-        self._log, self._seeds = log, seeds
-        # These three are keyed by generator. The first has the state that the last draw left.
-        self._left: dict[int, int] = {}
-        # This is the thread of that draw. Its ident would not do, since a new thread may get an old one's.
-        self._threads: dict[int, ThreadState] = {}
-        # This is the site of that draw.
-        self._sites: dict[int, LoggedSite] = {}
-        # This counts the draws at each held place.
-        self._held: Counter[Place] = Counter()
-        # These are the states of the default generators after the latest step that had the depth of steps.
-        self._states: list[int] = []
-        # A held place borrows the generator, so no other thread may draw meanwhile.
-        borrows = any(hold.kind is HoldKind.DRAWS for hold in log.plan.holds)
-        self.turn: AbstractContextManager[object] = threading.RLock() if borrows else nullcontext()
-        self._first_seed = torch.initial_seed()
-        # This is the last seed that was given to the default generators, and the call that gave it.
-        self._latest: tuple[int, Seeding] | None = None
+        self._log = log
+        self._seeds = seeds
+        # These three describe the latest draw from each generator, by the generator's id.
+        self._latest_states: dict[int, int] = {}
+        self._latest_sites: dict[int, LoggedSite] = {}
+        # A thread's ident would not do, since a new thread may get an old one's.
+        self._latest_threads: dict[int, ThreadState] = {}
+        self._draws_at_held_places: Counter[Place] = Counter()
+        self._default_states_after_step: list[int] = []
+        # Each random op runs inside this context. While a held place borrows a generator, no other thread may draw.
+        self.turn: AbstractContextManager[object] = nullcontext()
+        if any(hold.kind is HoldKind.DRAWS for hold in log.plan.holds):
+            self.turn = threading.RLock()
+        self._seed_at_start = torch.initial_seed()
+        # This is the latest seed that was given to the default generators, and the call that gave it.
+        self._latest_seeding: tuple[int, Seeding] | None = None
 
     def install(self, undo: ExitStack) -> None:
         manual_seed = torch.manual_seed
-        if (seed := self._seeds.at_start(FAMILY)) is not None:
-            manual_seed(seed)
+        held_seed = self._seeds.at_start(_FAMILY)
+        if held_seed is not None:
+            manual_seed(held_seed)
         for owner in (torch, torch.random):
             wrap(undo, owner, "manual_seed", partial(self._seed, "torch.manual_seed", manual_seed))
             wrap(undo, owner, "seed", partial(self._seed, "torch.seed", manual_seed))
@@ -83,49 +83,62 @@ class TorchGenerators:
     def _seed(
         self, call: str, manual_seed: Callable[[int], Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Wrap `torch.manual_seed`, which takes a seed, and `torch.seed`, which makes one up and returns it."""
         result = original(*args, **kwargs)
         how = Seeded.VALUE if args or kwargs else Seeded.ENTROPY
-        seeding, seed = self._seeds.seeding(FAMILY, how, call, sys._getframe(), shared=True)
-        if seed is not None:
-            manual_seed(seed)
-        self._latest = torch.initial_seed(), seeding
-        return seed if seed is not None and how is Seeded.ENTROPY else result
+        seeding, held_seed = self._seeds.seeding(_FAMILY, how, call, sys._getframe(), is_global=True)
+        if held_seed is not None:
+            manual_seed(held_seed)
+            if how is Seeded.ENTROPY:
+                result = held_seed
+        self._latest_seeding = torch.initial_seed(), seeding
+        return result
 
     def after_shallow_step(self, thread: ThreadState) -> None:
         """Record the state of the default generators, if the step has changed it."""
         with thread.pause():
             states = default_states()
-        if states != self._states:
-            self._states, log = states, self._log
-            site = log.site(Kind.GENERATOR, FAMILY, Phase.DATA, thread, None)
-            seeding = self._seeding(torch.default_generator, default=True)
-            log.emit(log.vary(site, seeding=seeding), 0, [plain_value(state) for state in states], [])
+        if states == self._default_states_after_step:
+            return
+        self._default_states_after_step = states
+        site = self._log.site(Kind.GENERATOR, _FAMILY, Phase.DATA, thread, None)
+        site = self._log.vary(site, seeding=self._seeding_of(torch.default_generator, is_default=True))
+        self._log.emit(site, 0, [plain_value(state) for state in states], [])
 
     def before(self, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw | None:
         """Note the generator's state before a random op, and apply any hold. During a graph capture, return None."""
         if internals.capturing():
             return None
-        given, generator = given_generator(args, kwargs), generator_of(args, kwargs)
-        default = given is None or internals.generator_id(given) == internals.generator_id(torch.default_generator)
-        # This place is held to draws of its own. It borrows the generator, and `after` puts the state back.
+        given = given_generator(args, kwargs)
+        generator = given or _default_generator(kwargs.get("device"), args)
+        generator_id = internals.generator_id(generator)
+        is_default = given is None or generator_id == internals.generator_id(torch.default_generator)
         if site.draws:
-            aside = generator.get_state()
-            self._held[site.place] += 1
-            return Draw(site, generator.manual_seed(self._held[site.place]), 0, default, False, aside)
+            return self._borrow(site, generator, is_default)
         state = _state(generator)
-        anew = self._left.get(internals.generator_id(generator)) != state
-        if anew and (seed := self._seeds.at(site.place)) is not None:
-            state = _state(generator.manual_seed(seed))
-        return Draw(site, generator, state, default, anew)
+        is_seeded_anew = self._latest_states.get(generator_id) != state
+        if is_seeded_anew:
+            held_seed = self._seeds.at(site.place)
+            if held_seed is not None:
+                generator.manual_seed(held_seed)
+                state = _state(generator)
+        return Draw(site, generator, state, is_default, is_seeded_anew)
+
+    def _borrow(self, site: LoggedSite, generator: torch.Generator, is_default: bool) -> Draw:
+        """Give a held place draws of its own, by seeding the generator for this one op. `after` puts its state back."""
+        own_state = generator.get_state()
+        self._draws_at_held_places[site.place] += 1
+        generator.manual_seed(self._draws_at_held_places[site.place])
+        return Draw(site, generator, state=0, is_default=is_default, is_seeded_anew=False, state_to_restore=own_state)
 
     def force(
         self, draw: Draw, op: Signature, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Any
     ) -> None:
         """Give what an op has just drawn an extreme value, if the plan says so."""
         extremes = self._seeds.extremes
-        if draw.aside is not None or not has_extremes(op, args, drawn):
+        if draw.state_to_restore is not None or not has_extremes(op, args, drawn):
             return
-        if not extremes.is_unseeded(self._seeding(draw.generator, draw.default)):
+        if not extremes.is_unseeded(self._seeding_of(draw.generator, draw.is_default)):
             return
         if forcing := extremes.at(op.name, frame, lambda: draw.state, drawn.numel()):
             force_op(forcing, op, args, kwargs, drawn)
@@ -135,36 +148,47 @@ class TorchGenerators:
 
         Attention without dropout, for example, draws nothing.
         """
-        if draw.aside is not None:
-            draw.generator.set_state(draw.aside)
+        if draw.state_to_restore is not None:
+            draw.generator.set_state(draw.state_to_restore)
             return None
-        state, key = _state(draw.generator), internals.generator_id(draw.generator)
+        state = _state(draw.generator)
         if state == draw.state:
             return None
-        self._left[key] = state
-        seeding = partial(self._seeding, draw.generator, draw.default)
-        site = self._log.vary(draw.site, random=True, seeding=seeding() if draw.seeded_anew else None)
-        taken_over = self._threads.get(key, thread.root) is not thread.root
-        if taken_over and not thread.backward and (draw.default or not draw.seeded_anew):
-            self._seeds.shared(site, key, self._sites.get(key))
-        if draw.default and site.pooled:
-            self._seeds.note_if_pool_shares(site, seeding())
-        self._threads[key], self._sites[key] = thread.root, site
-        return States(site, generator_value(draw.state, key), generator_value(state, key))
+        generator_id = internals.generator_id(draw.generator)
+        self._latest_states[generator_id] = state
+        seeding = self._seeding_of(draw.generator, draw.is_default) if draw.is_seeded_anew else None
+        site = self._log.vary(draw.site, random=True, seeding=seeding)
 
-    def _seeding(self, generator: torch.Generator, default: bool) -> Seeding:
+        follows_other_thread = self._latest_threads.get(generator_id, thread.root) is not thread.root
+        # A private generator that was seeded anew owes nothing to earlier draws.
+        may_be_shared = draw.is_default or not draw.is_seeded_anew
+        if follows_other_thread and may_be_shared and not thread.backward:
+            self._seeds.note_shared(site, generator_id, self._latest_sites.get(generator_id))
+        if draw.is_default and site.pooled:
+            self._seeds.note_if_pool_shares(site, self._seeding_of(draw.generator, is_default=True))
+        self._latest_threads[generator_id] = thread.root
+        self._latest_sites[generator_id] = site
+        return States(site, generator_value(draw.state, generator_id), generator_value(state, generator_id))
+
+    def _seeding_of(self, generator: torch.Generator, is_default: bool) -> Seeding:
         """Return how the generator was last seeded, as far as that was seen."""
-        if default and self._latest and self._latest[0] == generator.initial_seed():
-            return self._latest[1]
-        untouched = default and self._latest is None and torch.initial_seed() == self._first_seed
-        return Seeding(family=FAMILY, how=Seeded.NEVER if untouched else Seeded.VALUE)
+        if is_default:
+            if self._latest_seeding is not None:
+                seed, seeding = self._latest_seeding
+                if seed == generator.initial_seed():
+                    return seeding
+            elif torch.initial_seed() == self._seed_at_start:
+                return Seeding(family=_FAMILY, how=Seeded.NEVER)
+        return Seeding(family=_FAMILY, how=Seeded.VALUE)
 
 
 class _BackendGenerator:
     """Stands in for the generator of a backend that offers only `get_rng_state`."""
 
     def __init__(self, module: Any, device: torch.device) -> None:
-        self._module, self._device = module, device
+        self._module = module
+        self._device = device
+        # `internals.generator_id` reads this attribute.
         self._cdata = id(module) + (device.index or 0)
 
     def get_state(self) -> Any:
@@ -182,7 +206,7 @@ class _BackendGenerator:
 
 def default_states() -> list[int]:
     """Return the hashes of the states of the default generators, on the CPU and on each CUDA device."""
-    return [_state(each) for each in (torch.default_generator, *torch.cuda.default_generators)]
+    return [_state(generator) for generator in (torch.default_generator, *torch.cuda.default_generators)]
 
 
 def generator_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -191,17 +215,25 @@ def generator_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def given_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator | None:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Generator):
+            return value
+    return None
 
 
 def _default_generator(device: torch.device | None, args: tuple[Any, ...]) -> Any:
-    device = device or next((tensor.device for tensor in tensors_in(args)), None)
-    module: Any = getattr(torch, device.type, None) if device else None
-    if device is None or not hasattr(module, "get_rng_state"):
+    """Return the default generator of `device`, or else of the device of the op's first tensor."""
+    if device is None:
+        device = next((tensor.device for tensor in tensors_in(args)), None)
+    if device is None:
         return torch.default_generator
-    if generators := getattr(module, "default_generators", ()):
-        return generators[module.current_device() if device.index is None else device.index]
-    return _BackendGenerator(module, device)
+    backend: Any = getattr(torch, device.type, None)
+    if not hasattr(backend, "get_rng_state"):
+        return torch.default_generator
+    if generators := getattr(backend, "default_generators", ()):
+        index = backend.current_device() if device.index is None else device.index
+        return generators[index]
+    return _BackendGenerator(backend, device)
 
 
 def _state(generator: torch.Generator) -> int:

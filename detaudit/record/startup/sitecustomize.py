@@ -2,6 +2,9 @@
 
 Python imports a module of this name at start-up. This one takes its folder off `sys.path` again, and first runs any
 other sitecustomize that it hides.
+
+Any Python that the program starts runs this file, even one that is too old for the rest of detaudit. So the file uses
+no recent syntax, and spells out the names that `trace/names.py` has.
 """
 
 import importlib.machinery
@@ -9,18 +12,16 @@ import importlib.util
 import os
 import sys
 
+_LONGEST_COMMAND = 200
+
 
 def _load(name: str, folders: "list[str]") -> None:
+    """Import the module `name` from one of `folders`, if it is there."""
     spec = importlib.machinery.PathFinder.find_spec(name, folders)
     if spec is not None and spec.loader is not None:
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
         spec.loader.exec_module(module)
-
-
-def _note_unrecorded() -> None:
-    """Leave a file that says this process is not recorded. Its Python may be too old for the rest of detaudit."""
-    with open(os.path.join(os.environ["DETAUDIT_FOLDER"], f"{os.getpid()}.unrecorded"), "wb") as note:
-        note.write(os.fsencode(" ".join([sys.executable, *getattr(sys, "orig_argv", [])[1:]])[:200]))
 
 
 def _start() -> None:
@@ -29,27 +30,41 @@ def _start() -> None:
     try:
         _load("sitecustomize", sys.path)
     finally:
-        root = os.path.dirname(os.path.dirname(os.path.dirname(here)))
+        package = os.path.dirname(os.path.dirname(here))
         if "DETAUDIT_PLAN" in os.environ:
-            _record(root)
+            _start_recorder(package)
         elif "DETAUDIT_UPLOADS" in os.environ and sys.version_info >= (3, 10):
-            _prepare(root)
+            _load_detaudit(package)
+            _guard_uploads()
 
 
-def _prepare(root: str) -> None:
+def _load_detaudit(package: str) -> None:
     # The program's interpreter need not have detaudit installed, and must use this very copy.
-    _load("detaudit", [root])
-    if "DETAUDIT_UPLOADS" in os.environ:
-        importlib.import_module("detaudit.record.uploads.guard").start()
+    _load("detaudit", [os.path.dirname(package)])
 
 
-def _record(root: str) -> None:
+def _guard_uploads() -> None:
+    importlib.import_module("detaudit.record.uploads.guard").start()
+
+
+def _start_recorder(package: str) -> None:
     try:
-        _prepare(root)
+        _load_detaudit(package)
+        if "DETAUDIT_UPLOADS" in os.environ:
+            _guard_uploads()
         importlib.import_module("detaudit.record.boot").start()
     except Exception:
         _note_unrecorded()
         raise
+
+
+def _note_unrecorded() -> None:
+    """Leave a file in the run's folder which says that this process is not recorded."""
+    arguments = getattr(sys, "orig_argv", [])[1:]
+    command = " ".join([sys.executable, *arguments])
+    path = os.path.join(os.environ["DETAUDIT_FOLDER"], f"{os.getpid()}.unrecorded")
+    with open(path, "wb") as note:
+        note.write(os.fsencode(command[:_LONGEST_COMMAND]))
 
 
 _start()

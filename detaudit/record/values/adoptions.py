@@ -13,13 +13,14 @@ class Adoptions:
 
     def __init__(self) -> None:
         # Torch keeps a storage's Python object for as long as the storage lives.
-        self._arrived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._adopted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def is_known(self, source: object) -> bool:
         """Return whether `source`, the argument of `set_`, is known. From now on it counts as known."""
         if not isinstance(source, torch.UntypedStorage):
             return isinstance(source, torch.Tensor)
+        # Another process may have written shared memory since the last time.
         others_may_write = source.device.type == "cpu" and source.is_shared()
-        was_adopted = source in self._arrived
-        self._arrived.add(source)
+        was_adopted = source in self._adopted
+        self._adopted.add(source)
         return was_adopted and not others_may_write

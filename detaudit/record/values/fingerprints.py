@@ -23,10 +23,12 @@ from detaudit.record.device.unawaited import Unawaited
 from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.values.expanded import without_repeats
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.record.values.hashing.postponed import postponed
 from detaudit.record.values.reclaimed import without_reclaimed
 from detaudit.tensors import label
+from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE
 from detaudit.trace.notes import FormLabel, NotCompared, Remark
 from detaudit.trace.plan import RecordRun
 
@@ -34,7 +36,8 @@ from detaudit.trace.plan import RecordRun
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0))
 # Each flush of the trace waits for the device, so more events go into one.
 DEVICE_BATCH = 8192
-UNSEEN = (0, 0, 0, 0)
+# This is the value of None, and of a tensor that has no data yet.
+_UNSEEN = (0, NO_STORAGE, 0, 0)
 _PLAIN = frozenset(PLAIN)
 
 
@@ -69,7 +72,13 @@ def digest(*parts: object) -> int:
 
 def settled(values: Iterable[Any]) -> list[tuple[int, int]]:
     """Return the fingerprint and form of each value, which can be compared across runs. This waits for the device."""
-    return [(value[0] if isinstance(value[0], int) else value[0].value(), value[2]) for value in values]
+    pairs = []
+    for value in values:
+        fingerprint = value[FINGERPRINT]
+        if not isinstance(fingerprint, int):
+            fingerprint = fingerprint.value()
+        pairs.append((fingerprint, value[FORM]))
+    return pairs
 
 
 def in_graph(values: Iterable[Any], capture: Capture) -> Iterator[torch.Tensor | int]:
@@ -80,15 +89,10 @@ def in_graph(values: Iterable[Any], capture: Capture) -> Iterator[torch.Tensor |
             yield from in_graph(fingerprint.values, capture)
         elif isinstance(fingerprint, int):
             yield fingerprint
-        elif isinstance(fingerprint, Pending) and (scalar := fingerprint.in_graph(capture.hashes)) is not None:
-            yield scalar
-
-
-def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view of an expanded tensor that has each element only once."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+        elif isinstance(fingerprint, Pending):
+            scalar = fingerprint.in_graph(capture.hashes)
+            if scalar is not None:
+                yield scalar
 
 
 def _are_in_order(tensors: Sequence[torch.Tensor]) -> bool:
@@ -106,12 +110,14 @@ def are_plain(tensors: Iterable[object]) -> bool:
 
 class Fingerprints:
     def __init__(self, log: EventLog, streams: Streams) -> None:
-        self._log, self._streams = log, streams
+        self._log = log
+        self._streams = streams
         self.landings = Landings(streams)
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
         # A portable recording hashes CPU tensors as a device would, so that it can be compared with one from there.
-        self._on_host = not (isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable)
+        is_portable = isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable
+        self._hashes_on_host = not is_portable
         self.awaited: Awaited | None = None
         self.unawaited = Unawaited(log)
 
@@ -127,41 +133,56 @@ class Fingerprints:
         with self._streams.looking(tensors):
             values = self._of_ready(tensors)
         if self._streams.delayed:
-            for index, tensor in enumerate(tensors):
-                # Waiting for a delayed copy to the host would end the delay, so such a tensor is hashed later.
-                if tensor is not None and (landing := self.landings.put_off(tensor, self._settled)):
-                    values[index] = landing, *values[index][1:]
+            self._put_off_delayed_copies(tensors, values)
         return values
 
-    def _settled(self, tensor: torch.Tensor) -> int:
-        return settled(self._of_ready((tensor,)))[0][0]
+    def _put_off_delayed_copies(self, tensors: Sequence[Any], values: list[Any]) -> None:
+        """Have each tensor that a delayed copy to the host fills hashed later, since waiting would end the delay."""
+        for index, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            if landing := self.landings.put_off(tensor, self._fingerprint_now):
+                values[index] = _with_fingerprint(values[index], landing)
+
+    def _fingerprint_now(self, tensor: torch.Tensor) -> int:
+        [(fingerprint, _)] = settled(self._of_ready((tensor,)))
+        return fingerprint
 
     def _of_ready(self, tensors: Sequence[Any]) -> list[Any]:
-        """Like `of_all`, for tensors that no other stream is writing."""
+        """Like `of_all`, for tensors that no other stream is writing. This runs for every op, so it is in one piece."""
         values: list[Any] = []
-        on_device: list[int] = []
-        forms, on_host = self._forms, self._on_host
+        indices_on_device: list[int] = []
+        forms = self._forms
+        hashes_on_host = self._hashes_on_host
         for tensor in tensors:
             if type(tensor) in _PLAIN:
                 try:
-                    pointer, offset = data_ptr(tensor), tensor.storage_offset()
-                    key = (tensor.dtype, tensor.shape, None if is_contiguous(tensor) else tensor.stride())
-                    number, size, itemsize, dense = forms.get(key) or self._add_form(key)
+                    pointer = data_ptr(tensor)
+                    offset = tensor.storage_offset()
+                    strides = None if is_contiguous(tensor) else tensor.stride()
+                    key = (tensor.dtype, tensor.shape, strides)
+                    form, size, itemsize, is_dense = forms.get(key) or self._add_form(key)
                 except RuntimeError:
-                    dense = False
+                    # A sparse tensor, for one, has no address.
+                    is_dense = False
                 # A storage that was freed, as sharded training does, has address zero.
-                if dense and pointer != offset * itemsize:
-                    if on_host and tensor.is_cpu:
-                        hashed = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
-                        values.append((hashed, storage_id(tensor), number, offset))
+                if is_dense and pointer != offset * itemsize:
+                    if hashes_on_host and tensor.is_cpu:
+                        fingerprint = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
+                        values.append((fingerprint, storage_id(tensor), form, offset))
                     else:
-                        on_device.append(len(values))
-                        values.append((storage_id(tensor), number, offset))
+                        # The fingerprint is put in front below, so that the tensors share a launch.
+                        indices_on_device.append(len(values))
+                        values.append((storage_id(tensor), form, offset))
                     continue
-            values.append(UNSEEN if tensor is None else self._unusual(tensor))
-        if on_device:
-            for index, hashed in zip(on_device, self._on_device([tensors[i] for i in on_device]), strict=True):
-                values[index] = (hashed, *values[index])
+            if tensor is None:
+                values.append(_UNSEEN)
+            else:
+                values.append(self._of_unusual(tensor))
+        if indices_on_device:
+            queued = self._queue_hashes([tensors[index] for index in indices_on_device])
+            for index, pending in zip(indices_on_device, queued, strict=True):
+                values[index] = (pending, *values[index])
         return values
 
     def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
@@ -171,12 +192,12 @@ class Fingerprints:
         """
         tensors = without_reclaimed(tensors)
         if self.unawaited.fillings and (result or not self._streams.tracks):
-            tensors = [None if each is None or self.unawaited.is_filling(each) else each for each in tensors]
+            tensors = [None if tensor is None or self.unawaited.is_filling(tensor) else tensor for tensor in tensors]
         if awaited := self.awaited:
-            return [None if each is None or awaited.is_filling(each, result) else each for each in tensors]
+            return [None if tensor is None or awaited.is_filling(tensor, result) else tensor for tensor in tensors]
         if result or self._streams.tracks:
             return tensors
-        return [each if type(each) in PLAIN or not internals.is_unawaited(each) else None for each in tensors]
+        return [tensor if type(tensor) in PLAIN or not internals.is_unawaited(tensor) else None for tensor in tensors]
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """Like `of_all`, but equal elements give equal values in any memory layout."""
@@ -184,19 +205,30 @@ class Fingerprints:
         if _are_in_order(tensors):
             return values
         for index, tensor in enumerate(tensors):
-            dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-            if dense and (not tensor.is_contiguous() or tensor.is_conj()) and values[index][0]:
-                if isinstance(values[index][0], Landing):
-                    # The copy below cannot be put off, so this waits for the data.
-                    values[index][0].value()
-                with internals.plain_torch(), self._streams.looking((tensor,)):
-                    fingerprint, _, form, _ = self.of(internals.unwrap(tensor).detach().resolve_conj().contiguous())
-                values[index] = fingerprint, values[index][1], form, 0
+            is_strided = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+            if not is_strided:
+                continue
+            is_in_order = tensor.is_contiguous() and not tensor.is_conj()
+            was_read = values[index][FINGERPRINT]
+            if was_read and not is_in_order:
+                values[index] = self._of_ordered_copy(tensor, values[index])
         return values
 
+    def _of_ordered_copy(self, tensor: torch.Tensor, value: Any) -> Any:
+        """Return the value of a contiguous copy of `tensor`, with the storage of the tensor's own `value`."""
+        if isinstance(value[FINGERPRINT], Landing):
+            # The copy cannot be put off, so this waits for the data.
+            value[FINGERPRINT].value()
+        with internals.plain_torch(), self._streams.looking((tensor,)):
+            copy = internals.unwrap(tensor).detach().resolve_conj().contiguous()
+            fingerprint, _, form, _ = self.of(copy)
+        return fingerprint, value[STORAGE], form, 0
+
     def form(self, tensor: torch.Tensor) -> int:
+        """Return the number of the form that a contiguous tensor of this dtype and shape has."""
         key = (tensor.dtype, tensor.shape, None)
-        return (self._forms.get(key) or self._add_form(key))[0]
+        number, _, _, _ = self._forms.get(key) or self._add_form(key)
+        return number
 
     def devices(self) -> list[torch.device]:
         """Return the accelerators that tensors were seen on."""
@@ -204,7 +236,8 @@ class Fingerprints:
 
     def forked(self) -> None:
         """Forget the parent's devices, which a child may not touch."""
-        self._hashers, self.landings = {}, Landings(self._streams)
+        self._hashers = {}
+        self.landings = Landings(self._streams)
 
     def prepare(self, device: torch.device) -> None:
         """Get ready to hash on this device, which cannot be done during a capture."""
@@ -212,18 +245,20 @@ class Fingerprints:
 
     def of_replay(self, capture: Capture) -> Callable[[list[Any]], list[Any]]:
         """Return a function that turns captured values into those of the replay that has just been queued."""
-        return partial(_replayed, self._hasher(capture.device).keep(capture.hashes))
+        copies = self._hasher(capture.device).keep(capture.hashes)
+        return partial(_replayed, copies)
 
-    def _on_device(self, tensors: list[torch.Tensor]) -> list[Any]:
+    def _queue_hashes(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Start hashing tensors on their devices. Those of one device share launches, which cost more than the work."""
         if internals.capturing():
-            return [self._captured(tensor) for tensor in tensors]
+            return [self._hash_in_capture(tensor) for tensor in tensors]
         devices = [tensor.device for tensor in tensors]
-        if devices.count(devices[0]) == len(devices):
+        are_on_one_device = devices.count(devices[0]) == len(devices)
+        if are_on_one_device:
             return self._hasher(devices[0]).submit_many(tensors)
         return [self._hasher(device).submit(tensor) for device, tensor in zip(devices, tensors, strict=True)]
 
-    def _captured(self, tensor: torch.Tensor) -> Any:
+    def _hash_in_capture(self, tensor: torch.Tensor) -> Any:
         capture = self._streams.capture
         if tensor.is_cpu:
             return self._hasher(tensor.device).submit(tensor).value()
@@ -239,55 +274,93 @@ class Fingerprints:
                 hasher = Hasher(device, lambda text: self._log.note_once(Remark(text=text)))
             # Another thread may have come first.
             hasher = self._hashers.setdefault(device, hasher)
-            self._log.writer.batch, self._log.writer.deferred = DEVICE_BATCH, True
-            self._log.postponed = postponed
-            # A flush fetches hashes, and so waits for the device.
-            self._log.writer.must_wait = lambda: not self._streams.may_wait()
+            self._defer_events()
         return hasher
 
-    def _unusual(self, tensor: torch.Tensor) -> Any:
+    def _defer_events(self) -> None:
+        """Make the log keep its events until their hashes have been fetched from the device."""
+        writer = self._log.writer
+        writer.batch = DEVICE_BATCH
+        writer.deferred = True
+        self._log.postponed = postponed
+        # A flush fetches hashes, and so waits for the device.
+        writer.must_wait = lambda: not self._streams.may_wait()
+
+    def _of_unusual(self, tensor: torch.Tensor) -> Any:
         """Return the value of any tensor that is not plain and dense, such as a sparse, sliced or empty one."""
         if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
-            return UNSEEN
+            return _UNSEEN
         with internals.plain_torch():
             inner = internals.unwrap(tensor)
             if inner is not tensor:
                 return self.of(inner)
-            if (parts := internals.parts(tensor)) is not None:
-                values = [self.of(part) for part in parts]
-                shaped = 0 if tensor.is_nested else self.form(tensor)
-                return Combined(values), values[0][1] if values else 0, shaped, 0
+            parts = internals.parts(tensor)
+            if parts is not None:
+                return self._of_parts(tensor, parts)
             if tensor.is_meta or tensor.numel() == 0:
-                return 0, 0, self.form(tensor), 0
-            wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            if wrapper and tensor.is_cpu:
+                return 0, NO_STORAGE, self.form(tensor), 0
+            has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            if has_own_dispatch and tensor.is_cpu:
                 self._log.note_once(NotCompared(text=f"tensors of the class {type(tensor).__name__}"))
-                return 0, 0, self.form(tensor), 0
-            place = storage_id(tensor), self.form(tensor), tensor.storage_offset()
-            if wrapper:
-                return *self._on_device([tensor.detach().contiguous()]), *place
-            if data_ptr(tensor) == tensor.storage_offset() * tensor.element_size():
-                return 0, *place
+                return 0, NO_STORAGE, self.form(tensor), 0
+
+            storage = storage_id(tensor)
+            form = self.form(tensor)
+            offset = tensor.storage_offset()
+            if has_own_dispatch:
+                [fingerprint] = self._queue_hashes([tensor.detach().contiguous()])
+                return fingerprint, storage, form, offset
+            is_freed = data_ptr(tensor) == offset * tensor.element_size()
+            if is_freed:
+                return 0, storage, form, offset
             self._streams.claim(tensor)
-            return self.of(without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous())[0], *place
+            copy = without_repeats(tensor.as_subclass(torch.Tensor).detach()).contiguous()
+            return self.of(copy)[FINGERPRINT], storage, form, offset
+
+    def _of_parts(self, tensor: torch.Tensor, parts: Iterable[torch.Tensor]) -> Any:
+        """Return the value of a tensor that is made of others. It has the storage of the first."""
+        values = [self.of(part) for part in parts]
+        storage = values[0][STORAGE] if values else NO_STORAGE
+        form = 0 if tensor.is_nested else self.form(tensor)
+        return Combined(values), storage, form, 0
 
     def _add_form(self, key: tuple[Any, ...]) -> Form:
         dtype, shape, strides = key
-        expected, dense = 1, shape.numel() > 0 and not str(dtype).startswith(("torch.qint", "torch.quint"))
-        for stride, length in sorted(zip(strides or (), shape, strict=False)):
-            dense = dense and (length == 1 or stride == expected)
-            expected *= length
         name = label(dtype, shape)
         number = xxh32_intdigest(f"{name}{strides}".encode())
         self._log.note(FormLabel(form=number, label=name))
-        form = self._forms[key] = number, shape.numel() * dtype.itemsize, dtype.itemsize, dense
+        form = number, shape.numel() * dtype.itemsize, dtype.itemsize, _is_dense(dtype, shape, strides)
+        self._forms[key] = form
         return form
 
 
-def _replayed(copies: Any, values: list[Any]) -> list[Any]:
-    def replayed(fingerprint: object) -> object:
-        if isinstance(fingerprint, Combined):
-            return Combined(_replayed(copies, fingerprint.values))
-        return fingerprint.replayed(copies) if isinstance(fingerprint, Pending) else fingerprint
+def _is_dense(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...] | None) -> bool:
+    """Return whether a tensor's values are just one stretch of memory. A contiguous one has None for `strides`."""
+    is_quantized = str(dtype).startswith(("torch.qint", "torch.quint"))
+    if is_quantized or shape.numel() == 0:
+        return False
+    if strides is None:
+        return True
+    expected_stride = 1
+    for stride, length in sorted(zip(strides, shape, strict=False)):
+        if length != 1 and stride != expected_stride:
+            return False
+        expected_stride *= length
+    return True
 
-    return [(replayed(value[0]), *value[1:]) for value in values]
+
+def _with_fingerprint(value: Any, fingerprint: object) -> Any:
+    return fingerprint, *value[STORAGE:]
+
+
+def _replayed(copies: Any, values: list[Any]) -> list[Any]:
+    """Return captured values with the hashes of one replay, which `copies` holds."""
+    replayed_values = []
+    for value in values:
+        fingerprint = value[FINGERPRINT]
+        if isinstance(fingerprint, Combined):
+            fingerprint = Combined(_replayed(copies, fingerprint.values))
+        elif isinstance(fingerprint, Pending):
+            fingerprint = fingerprint.replayed(copies)
+        replayed_values.append(_with_fingerprint(value, fingerprint))
+    return replayed_values

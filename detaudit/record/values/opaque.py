@@ -17,13 +17,13 @@ class OpaqueMemory:
 
     def __init__(self) -> None:
         # This has the number that stands for each random state, by storage.
-        self._states: dict[int, int] = {}
+        self._random_states: dict[int, int] = {}
         self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def returned(self, op: Signature, result: Any) -> None:
         """Remember the scratch memory among an op's returns, which a Function may save for its backward pass."""
         if isinstance(result, list | tuple):
-            scratch = tensors_in(value for place, value in enumerate(result) if place in op.scratch)
+            scratch = tensors_in(value for index, value in enumerate(result) if index in op.scratch)
             self._scratch.update((id(tensor), tensor) for tensor in scratch)
 
     def is_scratch(self, value: object) -> bool:
@@ -34,19 +34,22 @@ class OpaqueMemory:
         if op.name not in STATE_INPUTS or not op.may_draw(args, kwargs):
             return []
         state = op.argument(STATE_INPUTS[op.name], args, kwargs)
-        if state is None or (storage := storage_id(state)) not in self._states:
+        if state is None:
             return []
-        before = self._states[storage]
-        self._states[storage] = digest(before)
+        storage = storage_id(state)
+        if storage not in self._random_states:
+            return []
+        before = self._random_states[storage]
+        self._random_states[storage] = digest(before)
         return [(before, storage, 0, 0)]
 
     def written(
         self, op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, constants: int
     ) -> list[Value]:
-        """Return the values that go before the call's other outputs. A workspace has one, as in older recordings."""
+        """Return the values that go before the call's other outputs: that of a new random state, or its workspaces'."""
         if op.name in STATE_MAKERS:
             storage = storage_id(result)
-            self._states[storage] = constants
+            self._random_states[storage] = constants
             return [(constants, storage, 0, 0)]
         workspaces = tensors_in(op.argument(name, args, kwargs) for name in op.workspaces)
         # The write counts as partial, so that a difference in a state is still traced to its origin after this use.

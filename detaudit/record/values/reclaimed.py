@@ -23,7 +23,8 @@ def without_reclaimed(tensors: Sequence[Any]) -> Sequence[Any]:
 
 def is_reclaimed(tensor: torch.Tensor) -> bool:
     if type(tensor) not in internals.PLAIN:
-        return any(type(part) in internals.PLAIN and is_reclaimed(part) for part in internals.wrapped(tensor))
+        plain_parts = (part for part in internals.wrapped(tensor) if type(part) in internals.PLAIN)
+        return any(map(is_reclaimed, plain_parts))
     try:
         internals.data_ptr(tensor)
     except RuntimeError as error:
