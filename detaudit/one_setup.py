@@ -14,7 +14,7 @@ from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose.accepted import look_behind_accepted, narrow_holds
 from detaudit.diagnose.describe import observations_of
 from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, diagnose, name_first
-from detaudit.diagnose.remedies import try_remedies
+from detaudit.diagnose.remedies.trials import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError

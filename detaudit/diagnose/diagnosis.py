@@ -10,12 +10,14 @@ from detaudit.diagnose import zoom
 from detaudit.diagnose.one_process import reclassify
 from detaudit.diagnose.repro import with_repro
 from detaudit.diagnose.runner import Runner
-from detaudit.diagnose.search import PATIENCE, Search
+from detaudit.diagnose.search.loop import find_origins
+from detaudit.diagnose.search.state import Search
+from detaudit.diagnose.search.strategies.more_detail import PATIENCE
 from detaudit.errors import RunError
 from detaudit.findings import coverage, figures
 from detaudit.findings.coverage import device_type
 from detaudit.findings.drafts import Draft, drafts_of, layer_drafts
-from detaudit.findings.suspects import Suspect, guesses_of
+from detaudit.findings.suspects import Suspect, all_holds, guesses_of
 from detaudit.report.model import Finding, Layer, Proof, Status
 from detaudit.terms import READ_OR_SAVED, WRITTEN
 from detaudit.trace.notes import FirstSeeding, Measured, Notes
@@ -53,6 +55,10 @@ class Diagnosis:
     proof: Proof | None = None
     remarks: list[str] = field(default_factory=list)
 
+    @property
+    def findings(self) -> list[Finding]:
+        return [draft.finding for draft in self.drafts]
+
     @classmethod
     def of(cls, first: Round) -> "Diagnosis":
         """Return what the first round shows without further runs."""
@@ -70,12 +76,14 @@ class Diagnosis:
 
 
 class _Drafting:
-    """Turns the suspects of a running search into findings. It implements `Wording`."""
+    """Turns the suspects of a running search into findings. It implements the search's `Reporter`."""
 
     def __init__(self, runner: Runner, inquiry: Inquiry, device: str) -> None:
-        self._runner, self._inquiry, self._device = runner, inquiry, device
+        self._runner = runner
+        self._inquiry = inquiry
+        self._device = device
 
-    def tell(self, suspects: list[Suspect], notes: Notes) -> None:
+    def announce(self, suspects: list[Suspect], notes: Notes) -> None:
         self._runner.news.of_origins(self._findings(suspects, notes))
 
     def is_in_baseline(self, suspect: Suspect, notes: Notes) -> bool:
@@ -90,9 +98,9 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquir
     try:
         if inquiry:
             _find_origins(diagnosis, runner, first, inquiry)
-        findings = [draft.finding for draft in diagnosis.drafts]
         has_tensors = not first.differing_roles <= WRITTEN
-        if has_tensors and not (inquiry and diagnosis.explained and inquiry.in_baseline(findings)):
+        is_accepted = inquiry is not None and diagnosis.explained and inquiry.in_baseline(diagnosis.findings)
+        if has_tensors and not is_accepted:
             _measure(diagnosis, runner, first)
     except RunError as error:
         diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
@@ -102,21 +110,25 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquir
 def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool) -> None:
     """Name the first difference without a proof. With `deep`, record its ops if it cannot be named otherwise."""
     diagnosis.guess(first)
-    if deep and (blur := first.blur) and not guesses_of(first):
-        step = blur.step if diagnosis.first_step is None else diagnosis.first_step
-        plan = zoom.around(replace(first.plan, kind=SearchRun()), step)
-        try:
-            closer = runner.up_to("looking closer", plan, step + zoom.STEPS_AFTER + 1 if first.is_long else None)
-        except RunError as error:
-            diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
-            return
-        if closer.differs and not closer.is_doubtful:
-            diagnosis.guess(closer)
+    unlocated = first.blur
+    if not deep or unlocated is None or guesses_of(first):
+        return
+    step = unlocated.step if diagnosis.first_step is None else diagnosis.first_step
+    plan = zoom.around(replace(first.plan, kind=SearchRun()), step)
+    end = zoom.end_after(step) if first.is_long else None
+    try:
+        closer = runner.up_to("looking closer", plan, end)
+    except RunError as error:
+        diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
+        return
+    if closer.differs and not closer.is_doubtful:
+        diagnosis.guess(closer)
 
 
 def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry) -> None:
     """Search for the origins. If the first round recorded only layers, repeat it with ops first."""
-    plan, start = deep_plan(first, inquiry.repro), first
+    plan = deep_plan(first, inquiry.repro)
+    start = first
     if first.plan.depth is Depth.LAYERS:
         plan = replace(zoom.around(first.plan, diagnosis.first_step or 0), kind=plan.kind)
         start = runner.play("recording ops", plan, times=PATIENCE)
@@ -129,9 +141,9 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: I
         return
     search = search_from(diagnosis, runner, plan, start, inquiry)
     # A generator that was never seen to be seeded may simply have gone on from the last run.
-    unseen = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in search.holds)
-    causes = {draft.finding.cause for draft in diagnosis.drafts}
-    if not runner.workload.fresh and (unseen or causes & {Cause.OUTSIDE_INPUT, Cause.OP_ORDER}):
+    has_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in search.holds)
+    is_from_python = any(finding.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for finding in diagnosis.findings)
+    if not runner.workload.fresh and (has_unseen_seed or is_from_python):
         diagnosis.remarks.append(runner.workload.leftover_state)
 
 
@@ -145,7 +157,7 @@ def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, 
     search = Search(runner, plan, start, inquiry.max_rounds, _Drafting(runner, inquiry, device_type(start)))
     search.notes.add(start.notes(FirstSeeding))
     try:
-        search.run()
+        find_origins(search)
         reclassify(search, coverage.environment(start))
     finally:
         _add_findings(diagnosis, search, start, inquiry)
@@ -153,18 +165,21 @@ def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, 
 
 
 def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: Inquiry) -> None:
-    repro = inquiry.repro
-    if not diagnosis.layers and search.located:
-        diagnosis.layers, diagnosis.first_step = figures.layer_table(search.located)
+    if not diagnosis.layers and search.first_with_ops:
+        diagnosis.layers, diagnosis.first_step = figures.layer_table(search.first_with_ops)
     found = drafts_of(search.suspects, search.notes, device_type(start), search.explained)
-    found = [with_repro(draft, search.notes, repro) if repro else draft for draft in found]
+    if inquiry.repro:
+        found = [with_repro(draft, search.notes, inquiry.repro) for draft in found]
     diagnosis.drafts += [_placed_by_layers(draft, diagnosis.layers) for draft in found]
     diagnosis.explained = search.explained
     diagnosis.remarks += search.remarks
-    held = sum(any(suspect.holds for suspect in draft.suspects) for draft in diagnosis.drafts)
-    last = search.last
+    held = [draft for draft in diagnosis.drafts if all_holds(draft.suspects)]
     diagnosis.proof = Proof(
-        held=held, runs=last.runs, identical=last.identical, rounds=search.played, max_rounds=inquiry.max_rounds
+        held=len(held),
+        runs=search.last.runs,
+        identical=search.last.identical,
+        rounds=search.rounds,
+        max_rounds=inquiry.max_rounds,
     )
     diagnosis.layers = figures.reconcile(diagnosis.layers, diagnosis.drafts, diagnosis.first_step, search.explained)
 
@@ -172,9 +187,7 @@ def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: I
 def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
     """Assign a differing Python number among the results to the layer that returned it, since no op made it."""
     origins = [layer for layer in layers if layer.status is Status.ORIGIN]
-    if len(origins) != 1 or any(
-        s.source or s.origin.site.kind is not Kind.RESULT or s.origin.site.op in READ_OR_SAVED for s in draft.suspects
-    ):
+    if len(origins) != 1 or not all(map(_is_returned_number, draft.suspects)):
         return draft
     (layer,) = origins
     placed = replace(
@@ -183,27 +196,45 @@ def _placed_by_layers(draft: Draft, layers: list[Layer]) -> Draft:
     return replace(draft, finding=placed, rows={(layer.model, layer.module, layer.phase): draft.finding.step or 0})
 
 
+def _is_returned_number(suspect: Suspect) -> bool:
+    site = suspect.origin.site
+    return suspect.source is None and site.kind is Kind.RESULT and site.op not in READ_OR_SAVED
+
+
 def _measure(diagnosis: Diagnosis, runner: Runner, first: Round) -> None:
     """Add the sizes of the differences. That takes further runs, since traces hold no values."""
-    rows, step = diagnosis.layers, diagnosis.first_step or 0
-    wanted = frozenset((row.module, row.phase) for row in rows if row.status is not Status.IDENTICAL)
-    # Recording by layers delays no stream, and cannot tell a library's own reads from results.
-    raced = any(draft.finding.cause is Cause.STREAM_RACE for draft in diagnosis.drafts)
-    depth = Depth.OPS if raced or first.differing_roles <= READ_OR_SAVED | WRITTEN else Depth.LAYERS
-    # These runs provoke faults if the first round did, since the difference may show only then.
-    kind = MeasureRun(step=diagnosis.first_step, layers=wanted if rows else None)
-    plan = replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or raced, zoom=None)
-    if first.is_long and first.plan.zoom:
-        plan = replace(plan, zoom=Zoom(first=False, steps=frozenset(range(step, step + STEPS_TO_MEASURE))))
-    round = runner.up_to("measuring the differences", plan, step + STEPS_TO_MEASURE if first.is_long else None)
+    step = diagnosis.first_step or 0
+    has_race = any(finding.cause is Cause.STREAM_RACE for finding in diagnosis.findings)
+    end = step + STEPS_TO_MEASURE if first.is_long else None
+    round = runner.up_to("measuring the differences", _measuring_plan(diagnosis, first, has_race=has_race), end)
     runner.discard(round)
-    if not rows and figures.layer_table(round)[1] == step:
-        diagnosis.layers = figures.reconcile(figures.layer_table(round)[0], diagnosis.drafts, step, diagnosis.explained)
+    if not diagnosis.layers:
+        layers, first_step = figures.layer_table(round)
+        if first_step == step:
+            diagnosis.layers = figures.reconcile(layers, diagnosis.drafts, step, diagnosis.explained)
     diagnosis.layers = figures.with_sizes(diagnosis.layers, round.notes(Measured))
     # Under a tolerance, the first round has already measured every result.
     if first.plan.tolerance is None:
         diagnosis.sizes = list(round.notes(Measured)) or diagnosis.sizes
-    if not round.differs:
+    if round.differs:
+        return
+    why = "the runs made to measure the differences had none"
+    if has_race:
         why = "measuring waits for the device, which hides a missing wait"
-        why = why if raced else "the runs made to measure the differences had none"
-        diagnosis.remarks.append(f"{why}, so some figures are missing")
+    diagnosis.remarks.append(f"{why}, so some figures are missing")
+
+
+def _measuring_plan(diagnosis: Diagnosis, first: Round, *, has_race: bool) -> Plan:
+    layers = None
+    if diagnosis.layers:
+        layers = frozenset((row.module, row.phase) for row in diagnosis.layers if row.status is not Status.IDENTICAL)
+    # Recording by layers delays no stream, and cannot tell a library's own reads from results.
+    needs_ops = has_race or first.differing_roles <= READ_OR_SAVED | WRITTEN
+    depth = Depth.OPS if needs_ops else Depth.LAYERS
+    steps = None
+    if first.is_long and first.plan.zoom:
+        start = diagnosis.first_step or 0
+        steps = Zoom(first=False, steps=frozenset(range(start, start + STEPS_TO_MEASURE)))
+    kind = MeasureRun(step=diagnosis.first_step, layers=layers)
+    # These runs provoke faults if the first round did, since the difference may show only then.
+    return replace(first.plan, kind=kind, depth=depth, provoke=first.plan.provoke or has_race, zoom=steps)

@@ -1,26 +1,14 @@
-"""Experiments that tell whether unseeded draws matter.
+"""Forces unseeded draws to their extreme values, since a draw may matter so rarely that a few runs agree."""
 
-A draw may matter so rarely that a few runs agree, and it may not matter at all though runs differ beside it. Both are
-settled by choosing what is drawn: its extreme values, or the numbers of other fixed seeds.
-"""
-
-from collections.abc import Iterator
-from dataclasses import replace
-
-from detaudit.causes.origin import Origin
 from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner, Until
 from detaudit.errors import RunError
 from detaudit.files import shown_path
 from detaudit.findings.gaps import failed_check
-from detaudit.findings.suspects import Suspect, recurs
 from detaudit.trace.notes import ChanceDraw, NotCompared, Note, Remark
-from detaudit.trace.plan import Forced, Hold, Plan
-from detaudit.trace.sites import Line, line_of
+from detaudit.trace.plan import Forced
 
 MOST_FORCED_RUNS = 24
-# A draw with two outcomes gives the same one under all of these seeds once in 256 times.
-OTHER_SEEDS = 8
 _FORCING = "forcing unseeded draws"
 
 
@@ -30,68 +18,67 @@ def with_forced_draws(runner: Runner, first: Round, until: Until) -> Round | Non
     All lines are forced together first, since most often none matters. But several extremes at once can bring about
     what chance never would, such as two equal temporary names. So only a line that shows by itself counts.
     """
-    draws = {} if first.differs else {note.key: note for note in first.notes(ChanceDraw)}
-    drawn_once = draws.keys() - {note.key for note in first.notes(ChanceDraw) if note.turn}
-    waiting = [Forced(frozenset(drawn_once), starts_high=True), Forced(frozenset(draws))]
-    waiting = [forced for forced in waiting if forced.draws]
+    if first.differs:
+        return None
+    draws = {note.key: note for note in first.notes(ChanceDraw)}
+    waiting = _first_attempts(first)
     for _ in range(MOST_FORCED_RUNS):
         if not waiting:
             return None
         forced = waiting.pop()
-        plan = replace(first.plan, setup=replace(first.plan.setup, forced=forced))
         keys = [key for key in draws if key in forced.draws]
-        try:
-            run = runner.against(first, _FORCING, plan, replayed=first.reads_clock)
-            if not run.differs:
-                continue
-            if len(keys) == 1 and (second := runner.play(_FORCING, plan, until)).differs:
-                _note(second, Remark(text=f"the runs agreed until {_named(draws[keys[0]])} was given its extremes"))
-                return second
-        except RunError as error:
-            if len(keys) == 1:
-                check = f"the run with the extremes of {_named(draws[keys[0]])}"
-                runner.failed_checks.append(failed_check(check, error))
-        # Bisect to find the line that matters.
-        if half := len(keys) // 2:
-            waiting += (forced._replace(draws=frozenset(part)) for part in (keys[half:], keys[:half]))
+        if len(keys) == 1:
+            if differing := _force_one_line(runner, first, until, forced, draws[keys[0]]):
+                return differing
+        elif _may_matter(runner, first, forced):
+            # Bisect to find the line that matters. The first half is tried first.
+            half = len(keys) // 2
+            waiting.append(forced._replace(draws=frozenset(keys[half:])))
+            waiting.append(forced._replace(draws=frozenset(keys[:half])))
     if waiting:
         _note(first, NotCompared(text="the extremes of some unseeded draws, since too many runs were needed"))
     return None
 
 
-def _named(draw: ChanceDraw) -> str:
-    return f"the unseeded draw at {shown_path(draw.file)}:{draw.line}"
+def _first_attempts(first: Round) -> list[Forced]:
+    """Return the groups of draws to force. A line that draws only once needs a second run to get its other extreme."""
+    notes = list(first.notes(ChanceDraw))
+    drawn = frozenset(note.key for note in notes)
+    drawn_once = drawn - {note.key for note in notes if note.turn}
+    attempts = [Forced(drawn_once, starts_high=True), Forced(drawn)]
+    return [forced for forced in attempts if forced.draws]
+
+
+def _differs_when_forced(runner: Runner, first: Round, forced: Forced) -> bool:
+    plan = first.plan.with_setup(forced=forced)
+    return runner.against(first, _FORCING, plan, replayed=first.reads_clock).differs
+
+
+def _may_matter(runner: Runner, first: Round, forced: Forced) -> bool:
+    """Return whether forcing several lines together changes a result, or makes the program fail."""
+    try:
+        return _differs_when_forced(runner, first, forced)
+    except RunError:
+        return True
+
+
+def _force_one_line(runner: Runner, first: Round, until: Until, forced: Forced, draw: ChanceDraw) -> Round | None:
+    """Return a whole round with this line forced, if that differs."""
+    named = f"the unseeded draw at {shown_path(draw.file)}:{draw.line}"
+    try:
+        if not _differs_when_forced(runner, first, forced):
+            return None
+        round = runner.play(_FORCING, first.plan.with_setup(forced=forced), until)
+    except RunError as error:
+        runner.failed_checks.append(failed_check(f"the run with the extremes of {named}", error))
+        return None
+    if not round.differs:
+        return None
+    _note(round, Remark(text=f"the runs agreed until {named} was given its extremes"))
+    return round
 
 
 def _note(round: Round, note: Note) -> None:
     """Attach a note to the round, so that its report includes it."""
-    round.main.traces[1][0].notes.add([note])
-
-
-def seeds_change(runner: Runner, suspects: list[Suspect], effects: list[Origin], steady: Round) -> bool:
-    """Return whether other seeds for the suspects bring back one of the effects that are gone in `steady`.
-
-    Output can differ now and then by timing alone, and would seem to be cured by any seed. So it must come back twice
-    under the same seed.
-    """
-    lines = {line_of(origin.site.stack) for suspect in suspects for origin in (suspect.origin, *suspect.covered)}
-    seeds = frozenset(hold for suspect in suspects for hold in suspect.holds)
-    chances: set[str] = set()
-
-    def brings_back(plan: Plan) -> bool:
-        run = runner.against(steady, "trying another seed", plan, replayed=steady.reads_clock)
-        chances.update(note.key for note in run.notes(ChanceDraw) if Line(note.file, note.line) in lines)
-        return any(recurs(effect, Round(plan, steady.folder, [run])) for effect in effects)
-
-    changing = next(filter(brings_back, _with_other_seeds(steady.plan, seeds, chances)), None)
-    return changing is not None and brings_back(changing)
-
-
-def _with_other_seeds(plan: Plan, seeds: frozenset[Hold], chances: set[str]) -> Iterator[Plan]:
-    """Yield the plan with other seeds, and with extreme draws too. The runs of the first plan fill in `chances`."""
-    for number in range(1, OTHER_SEEDS + 1):
-        other = replace(plan, holds=plan.holds - seeds | {replace(hold, number=number) for hold in seeds})
-        yield other
-        if number == 1 and chances:
-            for starts_high in (False, True):
-                yield replace(other, setup=replace(other.setup, forced=Forced(frozenset(chances), starts_high)))
+    second_run = round.main.traces[1]
+    second_run[0].notes.add([note])

@@ -14,7 +14,7 @@ from detaudit.causes.table import Cause, hypotheses
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner
-from detaudit.diagnose.search import Search
+from detaudit.diagnose.search.state import Search
 from detaudit.errors import CannotReload, DetauditError
 from detaudit.findings.blame import choices_behind
 from detaudit.findings.suspects import Suspect

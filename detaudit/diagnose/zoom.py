@@ -43,8 +43,13 @@ def around(plan: Plan, *steps: int) -> Plan:
         return all_ops(plan)
     recorded = set(zoom.steps)
     for step in steps:
-        recorded.update(range(max(0, step - 1), step + STEPS_AFTER + 1))
+        recorded.update(range(max(0, step - 1), end_after(step)))
     return replace(with_ops(plan), zoom=replace(zoom, steps=frozenset(recorded)))
+
+
+def end_after(step: int) -> int:
+    """Return after how many steps a run may end, if only a difference at this step is of interest."""
+    return step + STEPS_AFTER + 1
 
 
 def settling(round: Round) -> Plan:

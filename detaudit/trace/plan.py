@@ -5,8 +5,8 @@ group of runs that are compared with each other. A `Run` is one execution of a p
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from detaudit.terms import Phase, StrEnum, Tolerance
 from detaudit.trace.sides import SideRun, Variant
@@ -75,6 +75,12 @@ class HoldKind(StrEnum):
     FILES = "files"
 
 
+# A hold on one place needs its ops to be recorded, unless it is of one of these kinds.
+_APPLIED_WITHOUT_OPS = (HoldKind.IN_ORDER, HoldKind.ARRAYS)
+# What a hold of these kinds does depends on how many times its place has been reached.
+_COUNTING_TURNS = (HoldKind.VALUES, HoldKind.LINE, HoldKind.SEED, HoldKind.DRAWS)
+
+
 @dataclass(frozen=True)
 class Hold:
     """One way of keeping an origin fixed. With no place, it applies to the whole run."""
@@ -88,10 +94,17 @@ class Hold:
     @property
     def needs_ops(self) -> bool:
         """Whether the hold can be applied only while ops are recorded."""
-        in_python = self.kind in (HoldKind.IN_ORDER, HoldKind.ARRAYS)
-        if in_python or not isinstance(self.place, Place):
+        if self.kind in _APPLIED_WITHOUT_OPS or not isinstance(self.place, Place):
             return False
         return self.place.kind is not Kind.DRAW and not self.place.kind.is_written
+
+    @property
+    def counts_turns(self) -> bool:
+        """Whether the hold acts differently in a run that skips steps, as one does that resumes from a checkpoint."""
+        return self.kind in _COUNTING_TURNS
+
+
+Holds = frozenset[Hold]
 
 
 class WorkloadKind(StrEnum):
@@ -237,7 +250,7 @@ class Plan:
     zoom: Zoom | None = None
     # Provoking repeats the ops that may race, and fills memory that nothing has written.
     provoke: bool = False
-    holds: frozenset[Hold] = frozenset()
+    holds: Holds = frozenset()
     # The last two fields are set for single runs. A fresh run gets a new interpreter, even where runs share one.
     fresh: bool = False
     chosen_seed: ChosenSeed | None = None
@@ -270,6 +283,10 @@ class Plan:
 
     def has_hold(self, kind: HoldKind, place: Place | None = None) -> bool:
         return Hold(kind, place) in self.holds
+
+    def with_setup(self, **changes: Any) -> "Plan":
+        """Return the plan with these fields of its setup changed."""
+        return replace(self, setup=replace(self.setup, **changes))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""The strategies of the search. Each looks at the last round, and proposes holds or declines. `order.py` lists them."""
