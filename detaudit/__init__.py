@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from detaudit.api import assert_identical, run
     from detaudit.errors import UsageError
-    from detaudit.report.model import Report
+    from detaudit.report.public import Report
 
 __version__ = "0.1.0"
 __all__ = ["Report", "UsageError", "assert_identical", "run"]
 # This maps each public name to the module that defines it.
-_MODULE_OF = {"run": "api", "assert_identical": "api", "Report": "report.model", "UsageError": "errors"}
+_MODULE_OF = {"run": "api", "assert_identical": "api", "Report": "report.public", "UsageError": "errors"}
 
 
 def __getattr__(name: str) -> object:

@@ -12,8 +12,9 @@ from detaudit.diagnose.progress import Silent
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import UsageError
 from detaudit.new_interpreters import with_new_interpreters
-from detaudit.report.model import Report, Verdict
-from detaudit.report.terminal import as_text
+from detaudit.report import model
+from detaudit.report.model import Verdict
+from detaudit.report.public import Report, public_report
 from detaudit.report.wording import overall_verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.load import live_specs
@@ -56,7 +57,7 @@ def run(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> R
             workload = _workload(subject, spec, port, objective)
             reports.append(_audit_live(workload, spec, name, deadline_of(spec, started), fresh=fresh))
     worst = overall_verdict(reports)
-    return next(report for report in reports if report.verdict is worst)
+    return public_report(next(report for report in reports if report.verdict is worst))
 
 
 def assert_identical(target: Callable[..., Any], inputs: object = (), /, **options: Any) -> Report:
@@ -64,7 +65,7 @@ def assert_identical(target: Callable[..., Any], inputs: object = (), /, **optio
     __tracebackhide__ = True
     report = run(target, inputs, **options)
     if report.verdict.exit_status:
-        raise AssertionError(as_text(report))
+        raise AssertionError(str(report))
     return report
 
 
@@ -105,7 +106,7 @@ def _workload(subject: Subject, spec: Spec, port: torch.nn.Module | None, object
     return LiveWorkload(subject.target, subject.args, subject.kwargs, keys, port, **objective)
 
 
-def _audit_live(workload: LiveWorkload, spec: Spec, name: str, deadline: float, *, fresh: bool | None) -> Report:
+def _audit_live(workload: LiveWorkload, spec: Spec, name: str, deadline: float, *, fresh: bool | None) -> model.Report:
     options = replace(options_of(spec, Path()), name=name_of(spec, name))
     with scratch_folder() as scratch:
         runner = Runner(workload, scratch, runs_of(spec), Silent(), deadline)

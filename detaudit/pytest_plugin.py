@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from detaudit.report.model import Report
+    from detaudit.report.public import Report
 
 # The summary lines of a test are kept in this attribute, first on the test and then on its report.
 _LINES = "detaudit_lines"
@@ -94,7 +94,6 @@ def _audited(item: pytest.Function) -> Iterator[None]:
     def audited(**fixtures: Any) -> None:
         __tracebackhide__ = True
         from detaudit.api import run
-        from detaudit.report.terminal import as_text
 
         # Each run gets a MonkeyPatch of its own, and pytest's could not be taken to a new interpreter.
         if "monkeypatch" in fixtures:
@@ -103,7 +102,7 @@ def _audited(item: pytest.Function) -> Iterator[None]:
         report = run(one_run, (), **options)
         setattr(item, _LINES, _summary_lines(item.nodeid, report))
         if not report.verdict.is_pass:
-            pytest.fail(as_text(report), pytrace=False)
+            pytest.fail(str(report), pytrace=False)
 
     item.obj = audited
     try:

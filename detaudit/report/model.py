@@ -6,9 +6,8 @@ Field names are those of the JSON, so they are a public contract. The docstrings
 from dataclasses import dataclass, field
 
 from detaudit.causes.table import Cause
+from detaudit.migrations.formats import REPORT
 from detaudit.terms import Differs, Fix, Frame, Phase, Size, StrEnum, Tolerance
-
-SCHEMA_VERSION = 1
 
 
 class Verdict(StrEnum):
@@ -331,7 +330,7 @@ class Failure:
 class Report:
     """The whole answer of one audit."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = REPORT.version
     verdict: Verdict
     runs: int
     explained: bool = False
@@ -363,13 +362,3 @@ class Report:
     unfinished: Unfinished | None = None
     # The times are in seconds.
     timings: dict[str, float] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        from detaudit.report.terminal import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from detaudit.report.formats.html import notebook_html
-
-        return notebook_html(self)

@@ -17,6 +17,7 @@ _SIZE_KINDS = {
     SizeKind.GROSS: "more than rounding",
     SizeKind.SHAPE: "shapes or dtypes differ",
 }
+# Only a stored report can have the role `label`.
 _NOUNS_OF_ROLES = {"read": "read value", "saved": "saved value", "label": "saved label", "returned": "returned value"}
 _FIX_STATUSES = {True: "verified by a trial", False: "failed in a trial", None: "untried"}
 

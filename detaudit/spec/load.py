@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from detaudit.errors import UsageError
+from detaudit.migrations.formats import upgraded_spec
 from detaudit.spec import messages, rules
 from detaudit.spec.document import Document, Location, read_document
 from detaudit.spec.inputs import shorthand
@@ -70,7 +71,9 @@ def _keys_of_each_audit(config: Path | None, overrides: Mapping[str, object], mi
     if config is None:
         _validate(flags, mistakes)
         return [MergedKeys([flags])]
-    top, entries = _sources_in_file(read_document(config), mistakes)
+    document = read_document(config)
+    document.data = upgraded_spec(document.data)
+    top, entries = _sources_in_file(document, mistakes)
     replaced = flags.given.keys() - {"allow"}
     if not replaced.isdisjoint(WORKLOAD_KEYS):
         replaced.update(WORKLOAD_KEYS)

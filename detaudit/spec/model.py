@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, InstanceOf, ValidationInfo, WithJso
 from pydantic.json_schema import SkipJsonSchema
 
 from detaudit.causes.table import Cause
+from detaudit.migrations.formats import SPEC
 from detaudit.ops.gpus import FORECASTS
 from detaudit.spec import values
 from detaudit.spec.inputs import Input
@@ -18,13 +19,11 @@ from detaudit.spec.target import join_target, split_target
 from detaudit.spec.values import Count, HalfDtype, NonNegative, Positive, Section, Share, Switch, Text, choice, whole
 from detaudit.trace.sides import Variant
 
-SPEC_VERSION = 1
-
 
 def _version(value: object) -> int:
-    if whole(value) != SPEC_VERSION:
-        raise ValueError(f"this spec has version {value}, and this detaudit reads version {SPEC_VERSION}")
-    return SPEC_VERSION
+    if whole(value) != SPEC.version:
+        raise ValueError(f"this spec has version {value}, and this detaudit reads version {SPEC.version}")
+    return SPEC.version
 
 
 def _target(value: object, info: ValidationInfo) -> str:

@@ -175,7 +175,7 @@ def test_any_damage_gives_a_report_or_a_clear_error(folder, tmp_path, seed):
     except UsageError as error:
         assert "copy" in str(error)
     else:
-        assert str(report).startswith(("INCONCLUSIVE", "FAILED"))
+        assert report.verdict in ("inconclusive", "diverged")
 
 
 def test_a_helper_process_that_was_killed_as_it_made_its_trace_is_no_damage(folder, tmp_path):

@@ -82,6 +82,16 @@ def test_a_document_passes_through_the_migrations_from_its_version_on(tmp_path, 
     assert formats.upgraded_spec({"version": version, "steps": []}) == {"version": 3, "steps": steps}
 
 
+def test_a_spec_is_migrated_before_its_keys_are_checked(tmp_path, monkeypatch):
+    (tmp_path / "net.py").touch()
+    path = tmp_path / "spec.yaml"
+    path.write_text("model: net.py\nrepeats: 7\n")
+    with pytest.raises(UsageError, match="repeats"):
+        load_specs(path, {})
+    monkeypatch.setattr("detaudit.spec.load.upgraded_spec", lambda old: {"model": old["model"], "runs": old["repeats"]})
+    assert load_specs(path, {})[0].runs == 7
+
+
 @pytest.mark.parametrize(
     ("document", "message"),
     [({"schema_version": 4}, "upgrade detaudit"), ({"schema_version": 1}, "damaged"), ({"schema_version": 0}, "not a")],
