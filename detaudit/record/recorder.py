@@ -61,7 +61,7 @@ from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
 from detaudit.trace.notes import ChangedBits, End, Environment, Remark, SeveralStreams
-from detaudit.trace.plan import Depth, ForecastRun, HoldKind, TrialRun
+from detaudit.trace.plan import ForecastRun, HoldKind, TrialRun
 from detaudit.trace.sides import SideRun
 from detaudit.trace.sites import Kind
 
@@ -88,7 +88,7 @@ class Recorder:
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
         self._paths = PlainPaths()
-        streams = self._streams = Streams(tracks=log.depth is Depth.OPS)
+        streams = self._streams = Streams(tracks=log.depth.records_ops)
         depths = self._depths = Depths(log, streams, self._mode)
         fingerprints = self._fingerprints = Fingerprints(log, streams)
         delays = Delays(log, streams, store, fingerprints)
@@ -120,7 +120,7 @@ class Recorder:
         self._graphs = Graphs(log, streams, fingerprints, generators, races)
         inside = Inside(log, fingerprints, boundaries, names, streams, self._ops)
         state_names = StateNames(log, reads.unwritten)
-        self._modules.before_top = state_names.before_call
+        self._modules.before_model_call = state_names.before_call
         self._thread_saves = ThreadSaves(log, self._fingerprint)
         self._side: Side | None = None
         if isinstance(log.plan.kind, SideRun):
@@ -166,7 +166,7 @@ class Recorder:
 
     def install(self) -> None:
         undo, plan = self._process.undo, self._log.plan
-        if plan.depth is Depth.OPS:
+        if plan.records_ops:
             self._streams.on_start.append(lambda backend: WaitCalls(self._streams, backend).install(undo))
         self._graphs.install(undo)
         self._collectives.install(undo)
@@ -181,7 +181,7 @@ class Recorder:
         # A script's arrays are filled from its start, by `boot`, since it may never import torch.
         if not plan.is_script:
             fill_arrays(undo, self._log)
-        if plan.provoke or plan.depth is Depth.OPS:
+        if plan.provoke or plan.records_ops:
             self._paths.install(undo)
         for part in self._parts:
             part.install(undo)
@@ -199,7 +199,7 @@ class Recorder:
         """Watch a thread that the program has started, for as long as it runs."""
         with (
             self._ops.attribution.marking(thread),
-            nullcontext() if thread.depth is Depth.STEPS else self._mode(thread),
+            nullcontext() if thread.depth.ignores_ops else self._mode(thread),
         ):
             yield
 
@@ -284,7 +284,7 @@ class Recorder:
         self._facts = environment.describe(self._devices) | self._facts
         if self._side:
             self._side.begin()
-        if self._log.depth is Depth.LAYERS:
+        if self._log.depth.records_layers:
             thread = self._log.thread()
             state = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
             owners = tuple(name.rpartition(".")[0] for name, _ in state)
@@ -342,7 +342,7 @@ class Recorder:
             end = self._results.summed_up(end)
             if self._side:
                 self._side.finish()
-        started, devices = self._modules.first_call, self._fingerprints.devices()
+        started, devices = self._modules.first_call_at, self._fingerprints.devices()
         used = {"device": _names(devices)} if devices else {}
         return replace(
             end,

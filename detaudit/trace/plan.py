@@ -260,6 +260,21 @@ class Plan:
         return self.setup.workload is WorkloadKind.SCRIPT
 
     @property
+    def owns_process(self) -> bool:
+        """Whether a run is the whole life of its process: it is followed from the first line, and ends by exiting."""
+        return self.is_script
+
+    @property
+    def infers_steps(self) -> bool:
+        """Whether steps and phases are worked out from what torch does, since no loop of detaudit's announces them."""
+        return self.is_script
+
+    @property
+    def follows_io(self) -> bool:
+        """Whether printed text, the clock, loaded checkpoints and saves by threads are followed."""
+        return self.is_script
+
+    @property
     def finds_models(self) -> bool:
         """Whether any module that is called counts as a model, and anything that is read or saved as a result."""
         return self.setup.workload is not WorkloadKind.MODEL
@@ -271,11 +286,41 @@ class Plan:
     @property
     def follows_python(self) -> bool:
         """Whether generators, reads, saves and tests for files are recorded. A model's run by layers omits them."""
-        return self.depth is not Depth.LAYERS or self.finds_models
+        return self.finds_models or not self.records_layers
+
+    @property
+    def follows_generators(self) -> bool:
+        """Whether random draws are followed, to record them or to hold them."""
+        return self.follows_python or bool(self.holds)
+
+    @property
+    def records_ops(self) -> bool:
+        """Whether ops are recorded in any step."""
+        return self.depth.records_ops
+
+    @property
+    def records_layers(self) -> bool:
+        return self.depth.records_layers
 
     @property
     def is_all_ops(self) -> bool:
-        return self.depth is Depth.OPS and self.zoom is None
+        return self.records_ops and self.zoom is None
+
+    @property
+    def first_depth(self) -> Depth:
+        """The depth of the first step."""
+        if self.zoom is None:
+            return self.depth
+        depth = self.depth if self.zoom.first or self.zoom.has(0) else Depth.STEPS
+        if depth.ignores_ops and 0 in self.zoom.provoked:
+            return Depth.PROVOKED
+        return depth
+
+    def watches_ops(self, depth: Depth) -> bool:
+        """Return whether the ops of a step at this depth pass through the recorder, to be recorded or only provoked."""
+        if depth.records_layers:
+            return self.provoke
+        return not depth.ignores_ops
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -283,6 +328,10 @@ class Plan:
 
     def has_hold(self, kind: HoldKind, place: Place | None = None) -> bool:
         return Hold(kind, place) in self.holds
+
+    def holds_of(self, *kinds: HoldKind) -> list[Hold]:
+        """Return the holds of these kinds, wherever they apply."""
+        return [hold for hold in self.holds if hold.kind in kinds]
 
     def with_setup(self, **changes: Any) -> "Plan":
         """Return the plan with these fields of its setup changed."""

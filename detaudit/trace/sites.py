@@ -22,7 +22,7 @@ TASK_LOOPS = (*_PROCESS_POOL_LOOPS, _THREAD_POOL_LOOP)
 
 
 class Depth(StrEnum):
-    """How much is recorded."""
+    """How much is recorded. The properties are cached, since the recorder asks for them at every module call."""
 
     # Only results are recorded, and what happens to generators.
     STEPS = "steps"
@@ -31,9 +31,24 @@ class Depth(StrEnum):
     LAYERS = "layers"
     OPS = "ops"
 
-    @property
+    @cached_property
+    def records_ops(self) -> bool:
+        return self is Depth.OPS
+
+    @cached_property
+    def records_layers(self) -> bool:
+        """Whether every module's inputs, outputs and gradients are recorded, in place of its ops."""
+        return self is Depth.LAYERS
+
+    @cached_property
     def is_shallow(self) -> bool:
+        """Whether neither ops nor layers are recorded."""
         return self in (Depth.STEPS, Depth.PROVOKED)
+
+    @cached_property
+    def ignores_ops(self) -> bool:
+        """Whether no op is looked at, whatever else the plan asks for."""
+        return self is Depth.STEPS
 
 
 class Kind(StrEnum):

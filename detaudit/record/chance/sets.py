@@ -71,7 +71,7 @@ class SmallSets:
             return
         if plan.chosen_seed and os.environ.get(HASH_SEED_VARIABLE) == str(plan.chosen_seed.number):
             heritage.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
-        is_held = any(hold.kind is HoldKind.HASH_SEED for hold in plan.holds)
+        is_held = plan.holds_of(HoldKind.HASH_SEED)
         if is_fixed_hash_seed(os.environ) and not is_held:
             return
         for kind, plain_walk in _PLAIN_WALKS.items():

@@ -74,7 +74,7 @@ class Callbacks:
     def _chain(self, original: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
         """Add the callback to the future, as a task if its ops are to be recorded."""
         thread = self._log.thread()
-        if thread.paused or thread.depth is not Depth.OPS or not self._collectives.any_called:
+        if thread.paused or not thread.depth.records_ops or not self._collectives.any_called:
             return original(future, callback)
         around = thread.scope.context
         context = self._boundaries.scope(thread, sys._getframe(), around.module, around.module_type).context

@@ -33,7 +33,7 @@ from detaudit.record.values.reclaimed import TREES_MODULE
 from detaudit.record.watch.ops import Ops
 from detaudit.terms import GRAPH
 from detaudit.trace.notes import NotCompared
-from detaudit.trace.plan import Depth, ForecastRun, HoldKind
+from detaudit.trace.plan import ForecastRun, HoldKind
 from detaudit.trace.sites import Kind
 
 Tensors = list[torch.Tensor]
@@ -78,7 +78,7 @@ class GraphCalls:
         if self._looks_inside:
             Provenance(self._log).install(undo)
             self._callers.install(undo)
-        elif self._log.plan.depth is Depth.OPS:
+        elif self._log.plan.records_ops:
             when_imported(undo, TREES_MODULE, lambda _: self._callers.install(undo))
         self._trees.install(undo)
 
@@ -90,7 +90,7 @@ class GraphCalls:
         thread = self._log.thread()
         if thread.paused or internals.compiling():
             return original(graph, inputs)
-        if thread.depth is not Depth.OPS:
+        if not thread.depth.records_ops:
             with thread.pause(), internals.modes_off():
                 return self._repeater.run(original, graph, inputs, None)
         site = self._ops.attribution.op(Kind.COMPILED, GRAPH, thread, sys._getframe())

@@ -18,13 +18,11 @@ from detaudit.record.compiled.generated_code import GeneratedCode
 from detaudit.record.compiled.inside import GraphCall, Inside
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.pace.depths import watches_ops
 from detaudit.record.patching import hook
 from detaudit.record.values.reclaimed import TREES_MODULE
 from detaudit.record.watch.attribution import Attribution
 from detaudit.terms import GRAPH
 from detaudit.trace.notes import Remark
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 _NO_GRAPHS = "where ops were watched, those of a compiled function ran one by one, without its CUDA graphs"
@@ -53,11 +51,11 @@ class GraphTrees:
         # Inductor's own graphs take this branch, since `GraphCalls` records them as a whole.
         if thread.paused or internals.compiling():
             return original(manager, inputs, function)
-        if not watches_ops(thread.depth, self._log.plan):
+        if not self._log.plan.watches_ops(thread.depth):
             return self._run_unrecorded(original, manager, inputs, function)
         self._log.note_once(Remark(text=_NO_GRAPHS))
         model = manager.ids_to_funcs[function].model
-        if thread.depth is not Depth.OPS:
+        if not thread.depth.records_ops:
             return model(inputs)
         module = _fx_graph_behind(model)
         if module is None:

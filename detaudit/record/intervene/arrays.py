@@ -33,7 +33,7 @@ def fill_arrays(undo: ExitStack, log: EventLog) -> None:
         for name in ("empty", "empty_like"):
             stand_in(undo, numpy, name, partial(_allocate, log))
 
-    holds_arrays = any(hold.kind is HoldKind.ARRAYS for hold in log.plan.holds)
+    holds_arrays = log.plan.holds_of(HoldKind.ARRAYS)
     if log.plan.provoke or holds_arrays:
         when_imported(undo, "numpy", install)
 

@@ -52,7 +52,7 @@ class ThreadSaves:
         self._held_lines = _held_lines(log.plan)
 
     def install(self, undo: ExitStack) -> None:
-        if self._log.plan.is_script:
+        if self._log.plan.follows_io:
             wrap(undo, threading.Thread, "__init__", self._new_thread)
             wrap(undo, threading.Thread, "start", self._start)
             wrap(undo, queue.Queue, "put", self._hand_over)
@@ -106,7 +106,7 @@ class ThreadSaves:
     def saving(self, value: object, thread: ThreadState, frame: FrameType) -> Iterator[None]:
         """Surround a save, and delay it if a thread makes it. Each further run of a round adds a step's delay."""
         log = self._log
-        delays_saves = log.plan.is_script and log.plan.provoke and log.run.number > 0
+        delays_saves = log.plan.follows_io and log.plan.provoke and log.run.number > 0
         if delays_saves and threading.current_thread() is not threading.main_thread():
             self._delay(value, thread, frame)
         try:
@@ -158,7 +158,7 @@ class ThreadSaves:
 
 def _held_lines(plan: Plan) -> set[Line | None]:
     """Return the lines that are to wait for the saves that they hand over."""
-    places = [hold.place for hold in plan.holds if hold.kind is HoldKind.IN_ORDER]
+    places = [hold.place for hold in plan.holds_of(HoldKind.IN_ORDER)]
     return {place.line for place in places if isinstance(place, Place) and place.op == Role.SAVED}
 
 

@@ -39,7 +39,7 @@ class UserLines:
         if held:
             self._holder = Holder(log, self.digests, probes)
             patch(undo, builtins, HOLDER_NAME, self._holder)
-        rewriter.install(undo, log.frames, at_start=plan.is_script)
+        rewriter.install(undo, log.frames, at_start=plan.owns_process)
         if isinstance(plan.kind, LineRun):
             self._tracer = Tracer(log, self.digests, plan.kind.files)
             self._tracer.install(undo)

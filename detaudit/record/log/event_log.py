@@ -21,8 +21,8 @@ from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.terms import Frame, Phase, Role
 from detaudit.trace.events import FINGERPRINT, FORM, packed
 from detaudit.trace.notes import End, Note, Writing
-from detaudit.trace.plan import Plan, RecordRun, Run
-from detaudit.trace.sites import Depth, Kind, Site, in_process_pool
+from detaudit.trace.plan import RecordRun, Run
+from detaudit.trace.sites import Kind, Site, in_process_pool
 from detaudit.trace.writer import TraceWriter, encode_event
 
 _FINGERPRINT = itemgetter(FINGERPRINT)
@@ -43,24 +43,13 @@ class _Packed:
         return packed([item if type(item) is int else item.value() for item in self._fingerprints])
 
 
-def _first_depth(plan: Plan) -> Depth:
-    """Return the depth at which the first step is recorded."""
-    zoom = plan.zoom
-    if zoom is None:
-        return plan.depth
-    depth = plan.depth if zoom.first or zoom.has(0) else Depth.STEPS
-    if depth is Depth.STEPS and 0 in zoom.provoked:
-        return Depth.PROVOKED
-    return depth
-
-
 class EventLog:
     """The trace of one process, and the state that all parts of the recorder share."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.plan = run.plan
-        self.identity = Identity(run.plan.is_script)
+        self.identity = Identity(run.plan.owns_process)
         self.frames = Frames(run.plan.setup.user_paths)
         self.writer = TraceWriter(Path(run.folder), self.identity.header)
         self.note = self.writer.note
@@ -74,7 +63,7 @@ class EventLog:
         # During a CUDA graph capture, this is offered each event, and takes those that the replays will have.
         self.put_off: Callable[[Any], bool] | None = None
         # This is the depth of the thread that ends steps. A new thread starts with it.
-        self.depth = _first_depth(run.plan)
+        self.depth = run.plan.first_depth
         # These steps ran at the depth of steps, and called a model or made a result at a new place.
         self.new_steps: set[int] = set()
         self.threads = {threading.get_ident(): ThreadState(pooled=False, depth=self.depth)}

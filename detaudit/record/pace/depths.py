@@ -15,7 +15,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.trace import signals
 from detaudit.trace.notes import End, ShallowWorker
-from detaudit.trace.plan import Depth, Plan, Zoom
+from detaudit.trace.plan import Depth, Zoom
 
 # The first steps are recorded in depth until there have been this many steps and this many events.
 FIRST_STEPS = 10
@@ -23,13 +23,6 @@ FIRST_EVENTS = 8000
 # The `End` note names at most this many shallow steps that ran new code, and this many that built a new graph.
 _MOST_STEPS_WITH_NEW_CODE = 32
 _MOST_STEPS_WITH_NEW_GRAPH = 16
-
-
-def watches_ops(depth: Depth, plan: Plan) -> bool:
-    """Return whether the dispatch mode is on, to record ops or only to provoke them."""
-    if depth is Depth.LAYERS:
-        return plan.provoke
-    return depth in (Depth.OPS, Depth.PROVOKED)
 
 
 class Depths:
@@ -128,11 +121,11 @@ class Depths:
         self._log.depth = depth
         thread.depth = depth
         with thread.pause():
-            self._streams.set_tracking(depth is Depth.OPS)
+            self._streams.set_tracking(depth.records_ops)
         self._put_mode_on(thread)
 
     def _put_mode_on(self, thread: ThreadState) -> None:
-        if watches_ops(thread.depth, self._plan):
+        if self._plan.watches_ops(thread.depth):
             self._entered_mode.enter_context(self._mode(thread))
 
     def summed_up(self, end: End) -> End:

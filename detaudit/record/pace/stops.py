@@ -31,7 +31,7 @@ class Stops:
         if not is_at_users_limit and not self._auditor_has_enough(steps):
             return
         self._finish(stopped=True, early=not is_at_users_limit)
-        if not plan.is_script:
+        if not plan.owns_process:
             raise LoopEnded
         self._wait_for_other_ranks()
         if DiskWatch.current:

@@ -49,7 +49,7 @@ class DrawRecorder:
         self._log = log
         self._seeds = seeds
         # Draws that are not recorded may still be forced to their extremes.
-        self._records_draws = log.plan.follows_python or bool(log.plan.holds)
+        self._records_draws = log.plan.follows_generators
         self._generators_of_held_places: dict[Place, Any] = {}
 
     def seeded(self, family: str, call: str, seed: object, *, is_global: bool) -> tuple[DrawHistory, int | None]:

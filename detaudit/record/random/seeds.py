@@ -45,7 +45,7 @@ class Seeds:
         self._log = log
         self.extremes = Extremes(log)
         # The number of a hold picks one of many fixed seeds, so that the search can try several.
-        self._hold_numbers = {hold.place: hold.number for hold in log.plan.holds if hold.kind is HoldKind.SEED}
+        self._hold_numbers = {hold.place: hold.number for hold in log.plan.holds_of(HoldKind.SEED)}
         self._visits: Counter[AnyPlace] = Counter()
         self._visits_of_replicas: Counter[tuple[AnyPlace, int]] = Counter()
         self._latest_task_of_thread: dict[int, _PoolTask] = {}

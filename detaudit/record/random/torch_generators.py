@@ -64,7 +64,7 @@ class TorchGenerators:
         self._default_states_after_step: list[int] = []
         # Each random op runs inside this context. While a held place borrows a generator, no other thread may draw.
         self.turn: AbstractContextManager[object] = nullcontext()
-        if any(hold.kind is HoldKind.DRAWS for hold in log.plan.holds):
+        if log.plan.holds_of(HoldKind.DRAWS):
             self.turn = threading.RLock()
         self._seed_at_start = torch.initial_seed()
         # This is the latest seed that was given to the default generators, and the call that gave it.

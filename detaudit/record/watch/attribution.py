@@ -109,7 +109,7 @@ class Attribution:
     def _starts_forward(self, thread: ThreadState) -> bool:
         """Return whether an op that made an autograd node outside any module begins a forward pass."""
         # Building a model may make nodes too.
-        is_building = thread.phase is Phase.SETUP and (not self._log.plan.is_script or self._names.any_built)
+        is_building = thread.phase is Phase.SETUP and (not self._log.plan.infers_steps or self._names.any_built)
         return not is_building and not thread.loading and torch.is_grad_enabled()
 
     def view(self, name: str, thread: ThreadState, frame: FrameType | None) -> None:

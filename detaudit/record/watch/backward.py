@@ -30,7 +30,6 @@ from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.terms import Phase, Role
 from detaudit.trace.notes import Remark
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 # This stands for a leaf tensor among the owners of nodes, which are otherwise site numbers.
@@ -91,7 +90,7 @@ class Backward:
             self._lead_autograd_threads(undo, thread)
             self._watch_graph(undo, thread, roots, args[_ROOT_GRADIENTS])
             returned = original(roots, *args, **kwargs)
-            if is_outermost and thread.depth is Depth.OPS and _was_shared(thread):
+            if is_outermost and thread.depth.records_ops and _was_shared(thread):
                 thread.leaves = _in_steady_order(thread.leaves, roots)
         if is_outermost:
             # `backward` leaves the gradients on the leaves, and `grad` returns them.
@@ -143,9 +142,9 @@ class Backward:
         if self._streams.tracks and self._streams.has_second_stream():
             EngineWaits(self._streams, _nodes_of(roots)).install(undo)
         self._paths.before_backward(undo, roots)
-        if thread.depth is Depth.OPS:
+        if thread.depth.records_ops:
             return
-        if thread.depth is Depth.LAYERS:
+        if thread.depth.records_layers:
             with thread.pause():
                 self._hook_layers(undo, thread, roots, root_gradients)
         elif parameters := self._optimized():

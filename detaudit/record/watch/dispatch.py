@@ -15,7 +15,6 @@ from detaudit.record.plain_paths import PlainPaths
 from detaudit.record.signatures import Category, Signature, signature, tensors_in, with_tensors_for_numbers
 from detaudit.record.watch.known_ops import Args, Kwargs
 from detaudit.record.watch.ops import Ops
-from detaudit.trace.plan import Depth
 
 # The key is the id of the op.
 _SIGNATURES: dict[int, Signature] = {}
@@ -41,7 +40,7 @@ class OpMode(internals.Mode):
         self._view = ops.attribution.view
         self._streams = ops.streams
         # Otherwise, ops are only provoked.
-        self._recording = thread.depth is Depth.OPS
+        self._recording = thread.depth.records_ops
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None, skip: int = 0

@@ -19,7 +19,6 @@ from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.reads import TensorReads
 from detaudit.terms import Phase
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 
@@ -35,14 +34,14 @@ class Functions:
     def install(self, undo: ExitStack) -> None:
         if FUNCTIONS.missing():
             return
-        if self._log.plan.depth is not Depth.OPS:
+        if not self._log.plan.records_ops:
             applying.watch_functions(undo, None)
             return
 
         @transparent
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             thread = self._log.thread()
-            if thread.paused or thread.depth is not Depth.OPS or internals.compiling():
+            if thread.paused or not thread.depth.records_ops or internals.compiling():
                 return applying.apply_function(cls, args, kwargs)
             scope = self._enter_forward(thread, cls, args, sys._getframe())
             try:
@@ -95,7 +94,7 @@ class Functions:
         self, thread: ThreadState, node: Any, gradients: tuple[Any, ...], frame: FrameType
     ) -> Scope | None:
         """Record the start of a Function's backward and return its scope, or None if it is not followed."""
-        if thread.paused or thread.depth is not Depth.OPS:
+        if thread.paused or not thread.depth.records_ops:
             return None
         if not thread.backward or internals.compiling():
             return None

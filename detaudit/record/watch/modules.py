@@ -27,14 +27,10 @@ from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Results
 from detaudit.tensors import contents
 from detaudit.terms import Phase, Role
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 # Looking up an enum's member for each call would be slow.
 _FORWARD = Phase.FORWARD
-_STEPS = Depth.STEPS
-_LAYERS = Depth.LAYERS
-_OPS = Depth.OPS
 # Values of these types hold no others.
 _FLAT = (torch.Tensor, type(None), bool, int, float)
 # No object has this id.
@@ -42,7 +38,7 @@ _NO_ID = 0
 
 
 class Modules:
-    """Wraps `Module._call_impl`. `before_top` and `after_top` are called around each outermost call of a model."""
+    """Wraps `Module._call_impl`. `before_model_call` and `after_model_call` surround each outermost call."""
 
     def __init__(
         self,
@@ -52,7 +48,7 @@ class Modules:
         measurements: Measurements,
         results: Results,
         names: Names,
-        after_top: Callable[[Module], None],
+        after_model_call: Callable[[Module], None],
     ) -> None:
         self._log = log
         self._fingerprints = fingerprints
@@ -60,13 +56,13 @@ class Modules:
         self._measurements = measurements
         self._results = results
         self._names = names
-        self._has_boundaries = log.plan.depth is Depth.OPS
+        self._has_boundaries = log.plan.records_ops
         self.before_first_call: Callable[[], None] = lambda: None
-        self.before_top: Callable[[Module], None] = lambda model: None
-        self._after_top = after_top
+        self.before_model_call: Callable[[Module], None] = lambda model: None
+        self._after_model_call = after_model_call
         self.calls = 0
         # This is the time at which the first outermost call began.
-        self.first_call: float | None = None
+        self.first_call_at: float | None = None
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.MODULE_CALL, self._call)
@@ -77,7 +73,7 @@ class Modules:
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
-        if thread.depth is _STEPS and thread.modules and not _may_hide_writes(module):
+        if thread.depth.ignores_ops and thread.modules and not _may_hide_writes(module):
             # Torch's own layers neither read nor draw in Python, so nothing would need their name.
             self.calls += 1
             return original(module, *args, **kwargs)
@@ -109,7 +105,7 @@ class Modules:
                 module=scope.context.module,
                 model=scope.context.model,
             )
-            self._after_top(self._names.root_of(self._names.original_of(module)))
+            self._after_model_call(self._names.root_of(self._names.original_of(module)))
         return output
 
     def _enter(
@@ -136,10 +132,10 @@ class Modules:
             is_outermost = not (thread.modules or thread.backward or thread.loading)
             if is_outermost:
                 thread.phase = _FORWARD
-                if self.first_call is None:
+                if self.first_call_at is None:
                     self.before_first_call()
-                    self.first_call = time.perf_counter()
-                self.before_top(named_module)
+                    self.first_call_at = time.perf_counter()
+                self.before_model_call(named_module)
                 top = log.site(Kind.TOP, "", _FORWARD, thread, frame, module=name, module_type=module_type, model=model)
                 log.emit(top, 0, [], [])
             # A module that is called during a backward pass is a checkpoint repeating its forward.
@@ -149,11 +145,11 @@ class Modules:
                 boundary_code = (f"{module_type}.forward", module.forward)
             scope = self._boundaries.scope(thread, frame, name, module_type, boundary_code, None, model)
             scope.owner = module
-            if boundary_code and thread.depth is _OPS:
+            if boundary_code and thread.depth.records_ops:
                 tensors = [tensor for _, tensor in contents((args, kwargs)).tensors]
                 tensors += module.buffers(recurse=False)
                 self._boundaries.enter(thread, scope, phase, tensors, watch=True)
-            elif thread.depth is _LAYERS:
+            elif thread.depth.records_layers:
                 self._enter_layer(thread, scope, phase, args, kwargs)
         finally:
             thread.paused -= 1
@@ -207,7 +203,7 @@ class Modules:
         try:
             if thread.marks:
                 thread.marks.mark(output, internals.sequence_number())
-            if thread.depth is _LAYERS and context.sites:
+            if thread.depth.records_layers and context.sites:
                 _, exit_site = context.sites
                 if isinstance(output, torch.Tensor):
                     output_id = id(output)
@@ -221,7 +217,7 @@ class Modules:
                 thread.last_output = (output_id, values)
                 self._log.emit(exit_site, constants, values, [])
                 self._measurements.layer(exit_site, tensors, values)
-            elif thread.depth is _OPS:
+            elif thread.depth.records_ops:
                 is_boundary = scope.parent and context.boundary is not scope.parent.context.boundary
                 if is_boundary:
                     phase = _FORWARD if thread.backward else thread.phase
@@ -232,7 +228,7 @@ class Modules:
     def _leave(self, thread: ThreadState, scope: Scope) -> None:
         self._boundaries.leave(thread, scope)
         thread.modules -= 1
-        if thread.depth is _LAYERS:
+        if thread.depth.records_layers:
             # The autograd nodes that are made from here on belong to the caller again.
             owner = NO_OWNER
             if caller_sites := thread.scope.context.sites:

@@ -66,7 +66,7 @@ class Races:
         # This counts how often each place has queued work, for each `DataParallel` replica.
         self._turns: Counter[tuple[Place, int]] = Counter()
         # The plan makes the host wait right after the work of these places.
-        self._places_to_finish = {hold.place for hold in log.plan.holds if hold.kind is HoldKind.FINISH}
+        self._places_to_finish = {hold.place for hold in log.plan.holds_of(HoldKind.FINISH)}
         # These are the streams on which those places have queued work, each with the thread that queued it.
         self._streams_to_finish: set[tuple[Stream, int]] = set()
         streams.meant.before_host_waits = self._check_shared_memory

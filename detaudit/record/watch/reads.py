@@ -23,7 +23,6 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.results import Results
 from detaudit.terms import Role
 from detaudit.trace.events import plain_value, unread_value
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Kind
 
 MAX_WATCHED = 64
@@ -60,7 +59,7 @@ class TensorReads:
             return
         for name in (*_COPYING, "numpy"):
             wrap(undo, torch.Tensor, name, partial(self._method, name))
-        if plan.depth is Depth.OPS:
+        if plan.records_ops:
             for name in ("data_ptr", "__dlpack__"):
                 wrap(undo, torch.Tensor, name, partial(self._method, name))
             for name in ("frombuffer", "from_dlpack"):
@@ -68,14 +67,14 @@ class TensorReads:
         if plan.finds_models and not plan.is_all_ops:
             for name in _TO_NUMBER:
                 wrap(undo, torch.Tensor, name, self._to_number)
-        if plan.is_script:
+        if plan.follows_io:
             wrap(undo, torch, "load", self._load)
         if plan.finds_models:
             wrap(undo, torch.Tensor, "__reduce_ex__", self._pickle)
 
     def read(self, tensor: torch.Tensor, how: str, thread: ThreadState, frame: FrameType | None) -> None:
         """Record a read, which is a result whoever makes it. The comparison sets aside a library's own."""
-        if thread.depth is Depth.OPS:
+        if thread.depth.records_ops:
             self._emit(Kind.READ, how, tensor, thread, frame)
         if not self._log.plan.finds_models:
             return
@@ -92,7 +91,7 @@ class TensorReads:
         """Record a call such as `item()` in a step whose ops are not recorded."""
         number = original(tensor)
         thread = self._log.thread()
-        if not (thread.depth is Depth.OPS or thread.paused or internals.compiling()):
+        if not (thread.depth.records_ops or thread.paused or internals.compiling()):
             thread.paused += 1
             try:
                 self.read(tensor, "item", thread, sys._getframe(1))
@@ -124,7 +123,7 @@ class TensorReads:
         thread.paused += 1
         try:
             copies = name in _COPYING
-            if not copies and thread.depth is Depth.OPS:
+            if not copies and thread.depth.records_ops:
                 self._hand_over(tensor, name, thread, frame)
             if copies or (name == "numpy" and not self.unwritten.has_fill(tensor)):
                 self.read(tensor, name, thread, frame)
@@ -164,7 +163,7 @@ class TensorReads:
         """Record that a tensor is laid over memory from outside torch."""
         tensor = original(*args, **kwargs)
         thread = self._log.thread()
-        if thread.depth is Depth.OPS and not thread.paused:
+        if thread.depth.records_ops and not thread.paused:
             site = self._log.site(Kind.ADOPT, name, thread.phase, thread, sys._getframe())
             self._log.emit(site, 0, [], [unread_value(internals.storage_id(tensor))])
         return tensor

@@ -48,7 +48,7 @@ class Steps:
         self._generators = generators
         self._depths = depths
         self._stops = stops
-        self._is_script = log.plan.is_script
+        self._infers_steps = log.plan.infers_steps
         self.has_optimizer = False
         self._has_called_model_with_parameters = False
         # An update for which this returns true ends no step. Under `--vary`, it spots those that a GradScaler skips.
@@ -89,7 +89,7 @@ class Steps:
         """Return whether a step ends after this event, which is one of the choices of `step_on`."""
         default = "optimizer" if self.has_optimizer else "backward"
         last_event = self._log.plan.setup.step_on or default
-        return self._is_script and event == last_event
+        return self._infers_steps and event == last_event
 
     @transparent
     def _optimizer_built(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -117,7 +117,7 @@ class Steps:
         named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
         thread.phase = Phase.OPTIMIZER
         self._results.record(Role.PARAMETER, named, thread, sys._getframe())
-        if self._is_script:
+        if self._infers_steps:
             thread.phase = Phase.DATA
             self._optimizers[id(optimizer)] = weakref.ref(optimizer)
         if self._ends_step("optimizer") and not self.is_skipped(optimizer):
@@ -147,7 +147,7 @@ class Steps:
         if thread.depth.is_shallow and self._streams.may_wait():
             self._generators.after_shallow_step(thread)
         self._log.set_step(step)
-        if step == 1 and self._is_script and DiskWatch.current:
+        if step == 1 and self._log.plan.owns_process and DiskWatch.current:
             DiskWatch.current.ending.first_step_ended()
         self._stops.after(step)
         self._depths.begin_step()

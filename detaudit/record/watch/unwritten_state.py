@@ -30,7 +30,7 @@ class StateNames:
         self._called_models: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
-        if any(hold.kind is HoldKind.FILL for hold in self._log.plan.holds):
+        if self._log.plan.holds_of(HoldKind.FILL):
             undo.callback(modules.register_module_buffer_registration_hook(guarded(self._register)).remove)
             undo.callback(modules.register_module_parameter_registration_hook(guarded(self._register)).remove)
 
