@@ -126,7 +126,8 @@ class Recorder:
         if isinstance(log.plan.kind, SideRun):
             self._side = Side(log, names, log.plan.kind, lambda: steps.has_optimizer)
             results.tell = self._side.result
-            steps.is_skipped = self._side.scaling.skips
+            steps.listener = self._side.state
+            self._modules.listener = self._side.calls.call
         self._parts: tuple[_Watch, ...] = (
             *filter(None, [self._side]),
             Finalizers(log),
@@ -300,9 +301,9 @@ class Recorder:
     def wants_sample(self, part: Part) -> bool:
         return self._side is None or self._side.wants_sample(part)
 
-    def without_namesake(self, weights: Iterable[str]) -> None:
+    def note_unmatched_weights(self, weights: Iterable[str]) -> None:
         if self._side:
-            self._side.sheet.strangers = tuple(weights)
+            self._side.record.unmatched_weights = tuple(weights)
 
     def set_phase(self, phase: Phase) -> None:
         self._log.thread().phase = phase
@@ -319,7 +320,7 @@ class Recorder:
     def remark(self, text: str) -> None:
         self._log.note_once(Remark(text=text))
         if self._side:
-            self._side.sheet.remarks.append(text)
+            self._side.record.remarks.append(text)
 
     def _summed_up(self, end: End) -> End:
         """Write the last notes, and return `end` with all that is known of torch added."""

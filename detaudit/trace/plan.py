@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from detaudit.terms import Phase, StrEnum, Tolerance
-from detaudit.trace.sides import SideRun, Variant
+from detaudit.trace.sides import RULES_FOR_MODELS, RULES_FOR_SCRIPTS, SideRules, SideRun, Variant
 from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace
 from detaudit.trace.statements import Expression, StatementKey
@@ -278,6 +278,10 @@ class Plan:
     def finds_models(self) -> bool:
         """Whether any module that is called counts as a model, and anything that is read or saved as a result."""
         return self.setup.workload is not WorkloadKind.MODEL
+
+    @property
+    def side_rules(self) -> SideRules:
+        return RULES_FOR_SCRIPTS if self.is_script else RULES_FOR_MODELS
 
     @property
     def entropy(self) -> int:

@@ -2,7 +2,7 @@
 
 --vary compares two setups, called sides. One side saves its tensors at points that both sides reach, such as the inputs
 of a module call. The other then compares its own tensors with those. A `SideRun` says what to save or compare, and a
-`Sheet` is the answer. Here the "first side" is the one that saves, and the "second" compares.
+`ProcessRecord` is the answer. Here the "first side" is the one that saves, and the "second" compares.
 """
 
 import pickle
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from detaudit.terms import Frame, Phase, Role, Size, Tolerance
 
-SHEET = ".sheet"
+_SUFFIX = ".side"
 EPSILON_64, EPSILON_32 = 2.0**-52, 2.0**-23
 
 
@@ -30,7 +30,28 @@ class Variant:
     value: Any = field(default=None, hash=False)
 
 
-class Edge(Enum):
+@dataclass(frozen=True, kw_only=True)
+class SideRules:
+    """What the kind of workload means for a comparison of two sides."""
+
+    # Detaudit runs the loop. So it knows when the loop begins, makes the same calls on both sides, and can end it
+    # anywhere. A script may also evaluate, work on its batch in pieces, and go on after its last step.
+    owns_loop: bool
+    # Each side makes its own weights and seeds its own generators, or resumes from a checkpoint. So these are compared
+    # as a step begins, and show which steps correspond.
+    compares_start: bool
+    # Gradients may be changed up to the optimizer's update. So they are compared there, and so are the parameters.
+    compares_at_update: bool
+    # What the sides print and write is compared too.
+    judges_output: bool
+
+
+RULES_FOR_SCRIPTS = SideRules(owns_loop=False, compares_start=True, compares_at_update=True, judges_output=True)
+# These hold for a function too.
+RULES_FOR_MODELS = SideRules(owns_loop=True, compares_start=False, compares_at_update=False, judges_output=False)
+
+
+class PointKind(Enum):
     """What kind of values the sides compare at a point."""
 
     # These are the inputs and outputs of a module call.
@@ -53,7 +74,7 @@ class Point(NamedTuple):
 
     # Steps are numbered as on the first side.
     step: int
-    edge: Edge
+    kind: PointKind
     call: str
     # If the point is for the gradients of the values, this is the number of the backward pass, from 1.
     backward: int = 0
@@ -71,7 +92,7 @@ class ModuleKey(NamedTuple):
         return not self.model.endswith(".0")
 
 
-# This identifies a `Delta` across runs: its point, piece, `again` and name.
+# This identifies a `Delta` across runs: its point, piece, `recomputed` and name.
 DeltaKey = tuple[Point, int, bool, str]
 
 
@@ -95,7 +116,7 @@ class Delta:
     # This numbers the sample, or the piece of a batch that is processed in pieces.
     piece: int
     # The tensor comes from a recomputation, as under activation checkpointing.
-    again: bool
+    recomputed: bool
     # The sample's padding was removed.
     trimmed: bool
     name: str
@@ -128,7 +149,7 @@ class Delta:
 
     @property
     def key(self) -> DeltaKey:
-        return self.point, self.piece, self.again, self.name
+        return self.point, self.piece, self.recomputed, self.name
 
     @property
     def error(self) -> float:
@@ -162,7 +183,7 @@ class SideRun:
     # The variant trains nothing, and only evaluates what the first side has trained.
     evaluates: bool = False
     # Such a variant does not make these calls, which the first side makes at its end.
-    passed_over: frozenset[str] = frozenset()
+    extra_calls: frozenset[str] = frozenset()
     # These outputs are caches, and so depend on the padding.
     caches: frozenset[str] = frozenset()
     same_program: bool = True
@@ -177,16 +198,16 @@ class SideRun:
     held: frozenset[DeltaKey] = frozenset()
     # A held value is replaced, rather than corrected by the difference that was measured.
     exact: bool = False
-    # "Wide" means that the run computes in float64.
-    wide: bool = False
+    # The run computes in float64, to tell rounding from a different computation.
+    in_float64: bool = False
     # Float64 begins with the first step, because the program calls no module that could begin it.
-    wide_at_once: bool = False
+    float64_from_start: bool = False
     # The ops in the own code of these calls are compared. Each is given by its step, call and piece.
-    inside: frozenset[tuple[int, str, int]] = frozenset()
+    ops_in: frozenset[tuple[int, str, int]] = frozenset()
     # A model's run ends once it has reached all of these points, each with its piece.
-    last: frozenset[tuple[Point, int]] = frozenset()
-    # The torch calls that these modules' own code makes are noted in `Sheet.trails`.
-    trails: frozenset[ModuleKey] = frozenset()
+    ends_after: frozenset[tuple[Point, int]] = frozenset()
+    # The torch calls that these modules' own code makes are noted in `ProcessRecord.torch_calls`.
+    torch_calls: frozenset[ModuleKey] = frozenset()
     # Under `--vary compile`, the modules in `compiled` are compiled, except for those in `eager` inside them.
     compiled: tuple[str, ...] = ("",)
     eager: tuple[str, ...] = ()
@@ -248,7 +269,7 @@ class ReadNumber(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Sheet:
+class ProcessRecord:
     """All that one process reports to the auditor about its run of a side. It is pickled into the run's folder."""
 
     process: str = ""
@@ -259,7 +280,7 @@ class Sheet:
     # These are fingerprints of what a script's models were given.
     inputs: dict[ResultKey, int] = field(default_factory=dict)
     # These are fingerprints of the parameters that each step starts from, and the norm of the first such set.
-    starts: dict[int, int] = field(default_factory=dict)
+    start_parameters: dict[int, int] = field(default_factory=dict)
     start_norm: float = 0.0
     # These are fingerprints of the generators as training begins.
     generators: dict[str, int] = field(default_factory=dict)
@@ -278,14 +299,14 @@ class Sheet:
     # This is the epsilon of the coarsest precision that the process was seen to compute in.
     epsilon: float = 0.0
     # For each module that cannot run wholly in float64, this names an op that prevents it.
-    narrow: dict[ModuleKey, str] = field(default_factory=dict)
-    # This has each distinct torch call of the modules in `SideRun.trails`, with its stack.
-    trails: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)
+    float32_ops: dict[ModuleKey, str] = field(default_factory=dict)
+    # This has each distinct torch call of the modules in `SideRun.torch_calls`, with its stack.
+    torch_calls: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)
     # From this step on, there was no room to save values.
     full_at: int | None = None
     remarks: list[str] = field(default_factory=list)
     # These weights of a ported model have no counterpart of the same name and shape in the first model.
-    strangers: tuple[str, ...] = ()
+    unmatched_weights: tuple[str, ...] = ()
     # These outputs were found to be caches.
     caches: set[str] = field(default_factory=set)
     # The remaining fields help to judge what a script prints and writes.
@@ -298,11 +319,11 @@ class Sheet:
     gpu_generators: set[bytes] = field(default_factory=set)
 
     def write(self, folder: str) -> None:
-        Path(folder, self.process + SHEET).write_bytes(pickle.dumps(self))
+        Path(folder, self.process + _SUFFIX).write_bytes(pickle.dumps(self))
 
 
-def read_sheets(folder: Path) -> list[Sheet]:
-    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob(f"*{SHEET}"))]
+def read_process_records(folder: Path) -> list[ProcessRecord]:
+    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob(f"*{_SUFFIX}"))]
 
 
 def rounding_bound(epsilon: float) -> float:

@@ -10,7 +10,7 @@ from detaudit.compare.written.texts import grouped
 from detaudit.errors import RunError
 from detaudit.report.phrases import count
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import ResultKey, Sheet, SideRun
+from detaudit.trace.sides import ProcessRecord, ResultKey, SideRules, SideRun
 from detaudit.vary.records import SideRecord
 
 
@@ -32,7 +32,7 @@ class Alignment:
     # The variant trains nothing, and evaluates what the first side has at its end.
     evaluates: bool
     # The first side makes these calls at its end, and such a variant does not.
-    passed_over: frozenset[str]
+    extra_calls: frozenset[str]
     caches: frozenset[str]
     # The sides must swap roles: the first works in pieces or recomputes, which only the side that compares can follow.
     needs_swap: bool
@@ -44,7 +44,7 @@ class Alignment:
             steps=self.differing,
             resumed_at=self.resumed_at,
             evaluates=self.evaluates,
-            passed_over=self.passed_over,
+            extra_calls=self.extra_calls,
             caches=self.caches,
             skipped=self.skipped,
         )
@@ -57,20 +57,20 @@ class Alignment:
         return self.offset or None
 
 
-def align(first: SideRecord, variant: SideRecord, *, is_script: bool) -> Alignment:
+def align(first: SideRecord, variant: SideRecord, rules: SideRules) -> Alignment:
     """Match the steps of two sides by their first runs. Raises RunError if they cannot be matched."""
-    _check_results(first.main, variant.main, is_script=is_script)
-    evaluates = is_script and _only_evaluates(first, variant)
+    _check_results(first.main, variant.main, rules)
+    evaluates = rules.compares_start and _only_evaluates(first, variant)
     if evaluates:
         offset = first.end.steps
         resumed_at = 0
-        passed_over = _passed_over(first.main, variant.main, offset)
+        extra_calls = _extra_calls(first.main, variant.main, offset)
     else:
         offset = _offset(first.main, variant.main)
         resumed_at = offset
-        passed_over = frozenset()
+        extra_calls = frozenset()
     left_over = _left_over(first, variant, offset)
-    common = _common_steps(first, variant, offset, is_script=is_script)
+    common = _common_steps(first, variant, offset, rules)
     if not common:
         raise RunError(f"the sides have no step in common: {left_over or 'they were stopped before one'}")
 
@@ -83,17 +83,17 @@ def align(first: SideRecord, variant: SideRecord, *, is_script: bool) -> Alignme
         differing=range(start, common.stop),
         counts=_counts_before(start, first, variant, offset, resumed_at),
         evaluates=evaluates,
-        passed_over=passed_over,
+        extra_calls=extra_calls,
         caches=frozenset(variant.main.caches),
         skipped=_without_partner(first.main, variant.main, offset),
         left_over=left_over,
-        needs_swap=is_script and not offset and _division(first.main) > _division(variant.main),
+        needs_swap=not rules.owns_loop and not offset and _division(first.main) > _division(variant.main),
     )
 
 
-def _check_results(first: Sheet, variant: Sheet, *, is_script: bool) -> None:
+def _check_results(first: ProcessRecord, variant: ProcessRecord, rules: SideRules) -> None:
     """Raise RunError if a side has no tensors. Two scripts without any are compared by their output alone."""
-    if is_script and not first.results and not variant.results:
+    if rules.judges_output and not first.results and not variant.results:
         return
     for process, side in ((first, "first side"), (variant, "variant")):
         if not process.results:
@@ -117,29 +117,31 @@ def _left_over(first: SideRecord, variant: SideRecord, offset: int) -> str | Non
     return left_over
 
 
-def _common_steps(first: SideRecord, variant: SideRecord, offset: int, *, is_script: bool) -> range:
+def _common_steps(first: SideRecord, variant: SideRecord, offset: int, rules: SideRules) -> range:
     first_end = first.end.steps
     variant_end = variant.end.steps + offset
     last = min(first_end, variant_end)
     # A script's last step is what it does after its loop. It counts only if both sides have come to the same end.
     have_same_end = first_end == variant_end and not (first.end.stopped or variant.end.stopped)
-    if is_script and not have_same_end:
-        return range(offset, last)
-    return range(offset, last + 1)
+    if rules.owns_loop or have_same_end:
+        return range(offset, last + 1)
+    return range(offset, last)
 
 
-def _division(process: Sheet) -> tuple[int, bool]:
+def _division(process: ProcessRecord) -> tuple[int, bool]:
     """Return a key for how finely a side divides its work: its model calls, and then whether it recomputes."""
     outputs = [key for key in process.results if key.role is Role.OUTPUT]
     return len(outputs), bool(process.recomputed)
 
 
-def _offset(first: Sheet, variant: Sheet) -> int:
+def _offset(first: ProcessRecord, variant: ProcessRecord) -> int:
     """Return the step of the first side that starts from the same parameters as the variant does."""
-    if not first.starts or not variant.starts:
+    if not first.start_parameters or not variant.start_parameters:
         return 0
-    own_step, parameters = min(variant.starts.items())
-    offsets = [step - own_step for step, start in first.starts.items() if start == parameters and step >= own_step]
+    own_step, parameters = min(variant.start_parameters.items())
+    offsets = [
+        step - own_step for step, start in first.start_parameters.items() if start == parameters and step >= own_step
+    ]
     if len(offsets) == 1:
         return offsets[0]
     # Several steps may start from the same parameters, as when a learning rate warms up from zero. The one that shares
@@ -150,16 +152,17 @@ def _offset(first: Sheet, variant: Sheet) -> int:
         return max(offsets, key=shared.__getitem__)
     if math.isclose(first.start_norm, variant.start_norm, rel_tol=1e-6):
         return 0
+    steps = count(len(first.start_parameters), "step")
     raise RunError(
-        f"the sides have no step in common: none of the first side's {count(len(first.starts), 'step')} starts from "
+        f"the sides have no step in common: none of the first side's {steps} starts from "
         "the parameters that the variant starts from. It is initialised differently, does not load all of the weights, "
         "or resumes from a point that the first side does not train on from"
     )
 
 
-def _stands_still(process: Sheet) -> bool:
+def _stands_still(process: ProcessRecord) -> bool:
     """Return whether two steps start from the same parameters."""
-    return len(set(process.starts.values())) < len(process.starts)
+    return len(set(process.start_parameters.values())) < len(process.start_parameters)
 
 
 def _precedes_checkpoint(key: ResultKey, shift: int, resumed_at: int) -> bool:
@@ -211,15 +214,15 @@ def _only_evaluates(first: SideRecord, variant: SideRecord) -> bool:
         return bool({inputs for inputs, _ in ours} & {inputs for inputs, _ in theirs})
 
 
-def _inputs_and_output(process: Sheet, call: ResultKey) -> tuple[int, int]:
+def _inputs_and_output(process: ProcessRecord, call: ResultKey) -> tuple[int, int]:
     return process.inputs[call], process.results[call]
 
 
-def _inputs(process: Sheet, call: ResultKey) -> int:
+def _inputs(process: ProcessRecord, call: ResultKey) -> int:
     return process.inputs[call]
 
 
-def _passed_over(first: Sheet, variant: Sheet, step: int) -> frozenset[str]:
+def _extra_calls(first: ProcessRecord, variant: ProcessRecord, step: int) -> frozenset[str]:
     """Return the first side's model calls in `step` that an evaluating variant does not make.
 
     The first side may validate before it tests, while the variant only tests.
@@ -240,9 +243,9 @@ def _passed_over(first: Sheet, variant: Sheet, step: int) -> frozenset[str]:
 def _in_order(
     ours: list[ResultKey],
     theirs: list[ResultKey],
-    first: Sheet,
-    variant: Sheet,
-    fingerprints: Callable[[Sheet, ResultKey], object],
+    first: ProcessRecord,
+    variant: ProcessRecord,
+    fingerprints: Callable[[ProcessRecord, ResultKey], object],
 ) -> set[ResultKey]:
     """Return the latest of `ours` that have the fingerprints of `theirs`, in order, or none unless all are there."""
     candidates = reversed(ours)
@@ -256,7 +259,7 @@ def _in_order(
     return found
 
 
-def _without_partner(first: Sheet, variant: Sheet, offset: int) -> frozenset[tuple[int, str]]:
+def _without_partner(first: ProcessRecord, variant: ProcessRecord, offset: int) -> frozenset[tuple[int, str]]:
     """Return the reads and saves that the sides make unequally often in a step, or from other pieces of the batch."""
     first_passes = _training_passes(first, 0)
     variant_passes = _training_passes(variant, offset)
@@ -277,12 +280,12 @@ def _without_partner(first: Sheet, variant: Sheet, offset: int) -> frozenset[tup
     return frozenset(found)
 
 
-def _training_passes(process: Sheet, shift: int) -> Counter[int]:
+def _training_passes(process: ProcessRecord, shift: int) -> Counter[int]:
     """Count the model calls that train, by step."""
     return Counter(key.step + shift for key in process.results if key.role is Role.OUTPUT and key.trains)
 
 
-def _reads_and_saves(process: Sheet, shift: int) -> Counter[tuple[int, str]]:
+def _reads_and_saves(process: ProcessRecord, shift: int) -> Counter[tuple[int, str]]:
     """Count the reads and saves, by step and line."""
     keys = (key for key in process.results if key.role in READ_OR_SAVED)
     return Counter((key.step + shift, key.call.rpartition("#")[0]) for key in keys)

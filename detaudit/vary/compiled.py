@@ -10,7 +10,7 @@ from itertools import chain
 from detaudit.errors import RunError
 from detaudit.terms import Role
 from detaudit.trace.sides import Delta, ModuleKey, Pinning, SideRun
-from detaudit.vary.experiments import WIDE, WITH_GRADIENTS, Experiments
+from detaudit.vary.experiments import FLOAT64, WITH_GRADIENTS, Experiments
 from detaudit.vary.judge import Judged, is_slight
 
 _ByModule = dict[str, list[Delta]]
@@ -23,7 +23,7 @@ def search_compiled(runs: Experiments) -> None:
     outcome.pinned = outcome.compared
     task = replace(runs.task, layers=True, gradients=Role.GRADIENT in outcome.saved.main.counts)
     try:
-        _locate(runs, Judged.FLOAT64, replace(task, values=WIDE, wide=True, tolerance=None))
+        _locate(runs, Judged.FLOAT64, replace(task, values=FLOAT64, in_float64=True, tolerance=None))
     except RunError as error:
         runs.give_up_float64(error)
         _locate(runs, Judged.PRECISION, replace(task, values=WITH_GRADIENTS))

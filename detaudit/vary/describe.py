@@ -111,13 +111,13 @@ class SidesDescription:
         tally = self._output.tally
         for (fate, role), count in tally.counts.items():
             account.add(fate, role, count, example=tally.examples[fate, role])
-        account.add(Fate.BEFORE_RESUMING, Role.OUTPUT, len(self._alignment.passed_over))
+        account.add(Fate.BEFORE_RESUMING, Role.OUTPUT, len(self._alignment.extra_calls))
         return summed([account], self._roles_answered_for())
 
     def _roles_answered_for(self) -> set[Role]:
         """Return the roles whose results do not block a pass if they were not compared."""
         # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
-        if self._sides.plan.is_script and Role.PARAMETER in self._outcome.compared.main.counts:
+        if self._sides.rules.compares_at_update and Role.PARAMETER in self._outcome.compared.main.counts:
             return {*READ_OR_SAVED, Role.OUTPUT}
         if self._alignment.evaluates:
             return {*READ_OR_SAVED}
@@ -127,7 +127,9 @@ class SidesDescription:
         first = self._first
         common = self._alignment.common
         # A script's closing note has the number of its steps, and a model's has its last step.
-        steps_made = first.end.steps if self._sides.plan.is_script else first.end.steps + 1
+        steps_made = first.end.steps
+        if self._sides.rules.owns_loop:
+            steps_made += 1
         return Coverage(
             loop=loop_of(first.environment, first.main.counts),
             steps=min(common.stop, steps_made) - common.start,
@@ -209,7 +211,7 @@ class SidesDescription:
     def _remarks(self, *, has_noise: bool) -> list[str]:
         processes = [*self._first.processes, *self._variant.processes]
         remarks = list(dict.fromkeys(chain.from_iterable(process.remarks for process in processes)))
-        if unmatched_weights := self._variant.main.strangers:
+        if unmatched_weights := self._variant.main.unmatched_weights:
             remarks.append(f"weights that found no namesake of their shape: {listing(unmatched_weights, 20)}")
         change = self._sides.change.text
         if change.startswith(("device", "flags.threads")) and not self._changes():

@@ -14,7 +14,7 @@ from detaudit.vary.sides import Sides
 # These name the sets of saved values: from the first comparison, with gradients as well, and in float64.
 PLAIN = "plain"
 WITH_GRADIENTS = "gradients"
-WIDE = "wide"
+FLOAT64 = "float64"
 # Amid the noise of ops without float64, a delta counts as cancelled if at most this share of it is left.
 CANCELLED_SHARE = 1e-3
 
@@ -30,7 +30,7 @@ class SideOutcome:
     # In this run, each module was given the saved inputs.
     pinned: SideRecord | None = None
     # These are both sides in float64. The one that saved its values comes first.
-    wide: tuple[SideRecord, SideRecord] | None = None
+    in_float64: tuple[SideRecord, SideRecord] | None = None
     judged: Judged | None = None
     # These sources differ by more than rounding, and are reported.
     sources: list[DeltaSource] = field(default_factory=list)
@@ -107,7 +107,7 @@ class Experiments:
             outcome.harmless = [*outcome.harmless, *trial]
 
     def sources(self, deltas: Sequence[Delta]) -> list[DeltaSource]:
-        return sources_of(deltas, self.outcome.compared.modules, is_script=self.sides.plan.is_script, steps=self._steps)
+        return sources_of(deltas, self.outcome.compared.modules, self.sides.rules, steps=self._steps)
 
     def failed(self, check: str, error: RunError) -> None:
         """Note a check that failed. The search goes on, and can still find a fault, but cannot clear the sides."""

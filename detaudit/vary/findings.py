@@ -8,7 +8,7 @@ from detaudit.files import shown_frame
 from detaudit.report.model import Evidence, Finding, Layer, LayerError, Related, Result, Status
 from detaudit.report.phrases import listing, module_label, qualified
 from detaudit.terms import Frame, Phase, Size, SizeKind
-from detaudit.trace.sides import Delta, Edge, ModuleKey, ModuleTraits, Variant
+from detaudit.trace.sides import Delta, ModuleKey, ModuleTraits, PointKind, Variant
 from detaudit.trace.sites import user_frame
 from detaudit.vary.experiments import SideOutcome
 from detaudit.vary.judge import DeltaSource, by_key, is_around, is_beyond
@@ -86,7 +86,7 @@ class SideFindings:
         A recomputation stops at the last value that backward needs, so it may show only in the gradient.
         """
         by_one_side = self._outcome.compared.main.recomputed - self._outcome.saved.main.recomputed
-        return delta.again or (delta.phase is Phase.BACKWARD and delta.owner in by_one_side)
+        return delta.recomputed or (delta.phase is Phase.BACKWARD and delta.owner in by_one_side)
 
     def _finding(self, cause: Cause, source: DeltaSource, delta: Delta) -> Finding:
         case = self._case(source, delta)
@@ -120,7 +120,9 @@ class SideFindings:
         unmatched_weights = []
         if owner:
             saved_traits = outcome.saved.modules.get(owner)
-            unmatched_weights = [name for name in outcome.compared.main.strangers if self._holder(name) == owner.module]
+            unmatched_weights = [
+                name for name in outcome.compared.main.unmatched_weights if self._holder(name) == owner.module
+            ]
         firsts = [other.deltas[0] for other in (*outcome.sources, *outcome.harmless)]
         return Case(
             delta=delta,
@@ -135,11 +137,11 @@ class SideFindings:
             padded=all(other.trimmed for other in source.deltas if other.owner == owner),
             swapped=self._swapped,
             unmatched_weights=tuple(unmatched_weights),
-            generators=tuple(first.name for first in firsts if first.point.edge is Edge.GENERATOR),
+            generators=tuple(first.name for first in firsts if first.point.kind is PointKind.GENERATOR),
         )
 
     def _size(self, cause: Cause, delta: Delta) -> Size | None:
-        if delta.missing or delta.point.edge in (Edge.GENERATOR, Edge.SETTING):
+        if delta.missing or delta.point.kind in (PointKind.GENERATOR, PointKind.SETTING):
             return None
         size = self._at_own_precision(delta).size
         if size.kind is SizeKind.SHAPE:
@@ -195,7 +197,7 @@ class SideFindings:
         outcome = self._outcome
         totals: dict[ModuleKey, float] = {}
         for delta in outcome.compared.deltas:
-            if delta.at and delta.point.edge is Edge.OUTPUT:
+            if delta.at and delta.point.kind is PointKind.OUTPUT:
                 totals[delta.at] = max(totals.get(delta.at, 0.0), delta.error)
         added = {key: (Cause.ROUNDING, delta.error) for key, delta in self._rounding.items()}
         for _, delta in self._origins:
@@ -270,7 +272,7 @@ def _status(row: LayerError) -> Status:
 
 def _is_rounding(delta: Delta, origins: set[ModuleKey]) -> bool:
     """Return whether a delta that is part of no source is put down to rounding."""
-    if not delta.epsilon or delta.point.edge is Edge.SETTING or delta.owner in origins:
+    if not delta.epsilon or delta.point.kind is PointKind.SETTING or delta.owner in origins:
         return False
     if delta.owner is None or not is_beyond(delta):
         return True

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from detaudit.terms import Phase, Role, StrEnum
-from detaudit.trace.sides import EPSILON_32, EPSILON_64, Delta, DeltaKey, Edge, ModuleKey, ModuleTraits, rounding_bound
+from detaudit.trace.sides import (
+    EPSILON_32,
+    EPSILON_64,
+    Delta,
+    DeltaKey,
+    ModuleKey,
+    ModuleTraits,
+    PointKind,
+    SideRules,
+    rounding_bound,
+)
 
 # Below this, a difference in float64 is rounding, whatever its size was before.
 NOISE_64 = 1e-11
@@ -17,7 +27,7 @@ SHRINK = 1e-5
 # A later sample's delta is shown in place of the first sample's if it is this many times as large.
 _FAR_LARGER = 10
 # These are the kinds of state, beside a model's own, that carry over from step to step.
-_CARRIED = (Edge.GENERATOR, Edge.SETTING, Edge.MOMENT)
+_CARRIED = (PointKind.GENERATOR, PointKind.SETTING, PointKind.MOMENT)
 
 
 class Judged(StrEnum):
@@ -33,7 +43,7 @@ class Judged(StrEnum):
 def is_beyond(delta: Delta, epsilon: float = 0.0) -> bool:
     """Return whether the delta is too large for rounding, in its own dtype or in a coarser one with `epsilon`."""
     # Settings are Python numbers, which no kernel has touched.
-    if delta.point.edge is Edge.SETTING:
+    if delta.point.kind is PointKind.SETTING:
         return delta.error > rounding_bound(delta.epsilon)
     # Integers are not rounded.
     if not delta.epsilon or delta.size.non_finite:
@@ -63,7 +73,7 @@ def is_slight(delta: Delta) -> bool:
 
     Parameters and other carried state are never slight, since their errors add up over the steps.
     """
-    if delta.role is Role.PARAMETER or delta.point.edge in _CARRIED:
+    if delta.role is Role.PARAMETER or delta.point.kind in _CARRIED:
         return False
     return delta.epsilon == EPSILON_64 and not delta.size.non_finite and delta.error <= EPSILON_32
 
@@ -104,18 +114,18 @@ def _shows_more(delta: Delta, first: Delta) -> bool:
     """Return whether a delta should be shown in place of its module's first."""
     if delta.point != first.point or (first.culprit and not delta.culprit):
         return False
-    if delta.point.edge is Edge.RESULT:
+    if delta.point.kind is PointKind.RESULT:
         return delta.error > first.error
     return delta.name == first.name and delta.error > _FAR_LARGER * first.error
 
 
 def sources_of(
-    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], *, is_script: bool, steps: range
+    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], rules: SideRules, *, steps: range
 ) -> list[DeltaSource]:
     """Group the deltas into sources, in the order of their first deltas."""
-    origins = {delta.owner for delta in deltas if delta.point.edge in (Edge.INPUT, Edge.OUTPUT)}
+    origins = {delta.owner for delta in deltas if delta.point.kind in (PointKind.INPUT, PointKind.OUTPUT)}
     deltas = [_with_owner(delta, origins) for delta in deltas]
-    if is_script:
+    if rules.compares_at_update:
         deltas = _with_gradients_outside(deltas, origins, modules)
     by_kind: dict[object, DeltaSource] = {}
     for delta in deltas:
@@ -133,7 +143,7 @@ def without_effects(sources: Sequence[DeltaSource]) -> tuple[list[DeltaSource], 
             causes.append(source)
             continue
         cause.effects += source.deltas
-        if source.deltas[0].point.edge is not Edge.GENERATOR:
+        if source.deltas[0].point.kind is not PointKind.GENERATOR:
             certain = False
     return causes, certain
 
@@ -158,7 +168,7 @@ def _with_gradients_outside(
     """
 
     def is_unexplained(delta: Delta) -> bool:
-        return delta.role is Role.GRADIENT and delta.point.edge is Edge.RESULT and delta.owner not in origins
+        return delta.role is Role.GRADIENT and delta.point.kind is PointKind.RESULT and delta.owner not in origins
 
     built_in = {key for key, traits in modules.items() if traits.built_in}
     if not any(is_unexplained(delta) and delta.owner in built_in for delta in deltas):
@@ -176,26 +186,26 @@ def _kind(delta: Delta, modules: Mapping[ModuleKey, ModuleTraits]) -> object:
     if delta.owner is not None:
         traits = modules.get(delta.owner)
         return (traits.kind, traits.definition) if traits else delta.owner
-    edge = delta.point.edge
-    if edge in (Edge.INPUT, Edge.OUTPUT):
+    point_kind = delta.point.kind
+    if point_kind in (PointKind.INPUT, PointKind.OUTPUT):
         # This stands for the code around the models, both forward and backward.
-        return Edge.INPUT
-    if edge is Edge.GENERATOR:
-        return edge, delta.name
-    if edge is Edge.RESULT:
-        return edge, delta.role
-    return edge
+        return PointKind.INPUT
+    if point_kind is PointKind.GENERATOR:
+        return point_kind, delta.name
+    if point_kind is PointKind.RESULT:
+        return point_kind, delta.role
+    return point_kind
 
 
 def _with_draws_joined(by_kind: dict[object, DeltaSource], steps: range) -> list[DeltaSource]:
     """Return the sources, with data that differ only until a generator is made equal as that generator's effect."""
-    data = by_kind.get(Edge.INPUT)
-    generators = [source for source in by_kind.values() if source.deltas[0].point.edge is Edge.GENERATOR]
+    data = by_kind.get(PointKind.INPUT)
+    generators = [source for source in by_kind.values() if source.deltas[0].point.kind is PointKind.GENERATOR]
     if data and generators and data.deltas[0].phase is Phase.FORWARD:
         step = generators[0].deltas[0].point.step
         # A later step must show equal data, and the very last step has no data.
         if step + 2 < steps.stop and all(delta.point.step == step for delta in data.deltas):
-            generators[0].effects += by_kind.pop(Edge.INPUT).deltas
+            generators[0].effects += by_kind.pop(PointKind.INPUT).deltas
     return list(by_kind.values())
 
 
@@ -203,9 +213,9 @@ def _may_follow(source: DeltaSource, earlier: DeltaSource) -> bool:
     """Return whether these deltas could come from an earlier source, by a way that holding it does not close."""
     first = source.deltas[0]
     # A module that draws differently leaves the generator in another state.
-    if first.point.edge is Edge.GENERATOR:
+    if first.point.kind is PointKind.GENERATOR:
         return earlier.deltas[0].owner is not None
-    if not all(delta.point.edge is Edge.RESULT for delta in source.deltas) or first.role is Role.PARAMETER:
+    if not all(delta.point.kind is PointKind.RESULT for delta in source.deltas) or first.role is Role.PARAMETER:
         return False
     # Some values, such as labels, reach the loss without passing through a model.
     if first.owner is None:

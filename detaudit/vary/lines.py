@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Phase
-from detaudit.trace.sides import Delta, DeltaKey, Edge, Pinning, SideRun
+from detaudit.trace.sides import Delta, DeltaKey, Pinning, PointKind, SideRun
 from detaudit.vary.experiments import Experiments
 from detaudit.vary.judge import DeltaSource, Judged
 
@@ -22,17 +22,17 @@ def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozens
     wanted = _deltas_in_users_code(runs)
     if not wanted:
         return
-    needs_backward = any(delta.phase is Phase.BACKWARD or delta.again for delta in wanted)
+    needs_backward = any(delta.phase is Phase.BACKWARD or delta.recomputed for delta in wanted)
     with_ops = replace(
         task,
         steps=range(task.steps.start, max(delta.point.step for delta in wanted) + 1),
-        inside=frozenset((delta.point.step, delta.call, delta.piece) for delta in wanted),
-        last=frozenset(),
-        gradients=task.gradients and (needs_backward or runs.sides.plan.is_script),
+        ops_in=frozenset((delta.point.step, delta.call, delta.piece) for delta in wanted),
+        ends_after=frozenset(),
+        gradients=task.gradients and (needs_backward or not runs.sides.rules.owns_loop),
         values=f"ops of {task.values}",
     )
     if not needs_backward:
-        with_ops = replace(with_ops, last=frozenset((delta.point, delta.piece) for delta in wanted))
+        with_ops = replace(with_ops, ends_after=frozenset((delta.point, delta.piece) for delta in wanted))
     try:
         runs.save("finding the lines", with_ops)
         compared = runs.compare("finding the lines", replace(with_ops, pinning=Pinning.ALL))
@@ -52,7 +52,7 @@ def _deltas_in_users_code(runs: Experiments) -> list[Delta]:
     deltas = []
     for source in runs.outcome.sources:
         for delta in (*source.firsts(), *_by_way_out(source).values()):
-            if delta.call and delta.point.edge is not Edge.STATE and delta.owner in users_modules:
+            if delta.call and delta.point.kind is not PointKind.STATE and delta.owner in users_modules:
                 deltas.append(delta)
     return deltas
 
@@ -79,7 +79,7 @@ def _way_out(delta: Delta) -> Hashable:
     inner = ""
     if delta.at and delta.owner:
         inner = delta.at.module.removeprefix(delta.owner.module)
-    return delta.point.edge, re.sub(r"\d+", "", inner), delta.name
+    return delta.point.kind, re.sub(r"\d+", "", inner), delta.name
 
 
 def _by_way_out(source: DeltaSource) -> dict[Hashable, Delta]:

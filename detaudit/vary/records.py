@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detaudit.terms import Role
 from detaudit.trace.notes import End
-from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, ResultKey, Sheet
+from detaudit.trace.sides import Delta, LeftOut, ModuleKey, ModuleTraits, ProcessRecord, ResultKey
 from detaudit.vary.output.kept import KeptOutput
 
 
@@ -16,7 +16,7 @@ from detaudit.vary.output.kept import KeptOutput
 class SideRecord:
     """The record of one run of a side. An empty one stands for a run that was not needed."""
 
-    processes: Sequence[Sheet] = ()
+    processes: Sequence[ProcessRecord] = ()
     ends: Sequence[End] = ()
     # These are the commands that ran without the recorder, and the names of the processes that were killed.
     unrecorded: Sequence[str] = ()
@@ -32,9 +32,9 @@ class SideRecord:
         return self.kept_output
 
     @cached_property
-    def main(self) -> Sheet:
+    def main(self) -> ProcessRecord:
         """The process that did the most."""
-        return max(self.processes, key=lambda process: len(process.results) + process.calls, default=Sheet())
+        return max(self.processes, key=lambda process: len(process.results) + process.calls, default=ProcessRecord())
 
     @cached_property
     def end(self) -> End:

@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from detaudit.errors import RunError
 from detaudit.terms import Role
-from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, Edge, ModuleKey, Pinning, SideRun
-from detaudit.vary.experiments import PLAIN, WIDE, WITH_GRADIENTS, Experiments
+from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, ModuleKey, Pinning, PointKind, SideRun
+from detaudit.vary.experiments import FLOAT64, PLAIN, WITH_GRADIENTS, Experiments
 from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, is_slight, persists, without_effects
 from detaudit.vary.lines import find_lines
 from detaudit.vary.records import SideRecord
@@ -29,7 +29,7 @@ def search(runs: Experiments) -> None:
     """Find the origins of the differing results, and record them in `runs.outcome`."""
     task, deltas = _give_equal_inputs(runs)
     # If a resumed run differs only in its state or outside the modules, it is judged bit for bit.
-    if runs.offset and all(delta.owner is None or delta.point.edge is Edge.STATE for delta in deltas):
+    if runs.offset and all(delta.owner is None or delta.point.kind is PointKind.STATE for delta in deltas):
         _settle(runs, Judged.BITS, deltas, replace(task, exact=True))
         return
     gross = [delta for delta in deltas if is_beyond(delta, runs.epsilon)]
@@ -64,11 +64,11 @@ def _judge_in_float64(runs: Experiments, task: SideRun, deltas: list[Delta], gro
     `deltas` are those at the program's own precision, and `gross` those of them that are too large for rounding.
     """
     outcome = runs.outcome
-    wide = replace(task, values=WIDE, wide=True, tolerance=None)
+    in_float64 = replace(task, values=FLOAT64, in_float64=True, tolerance=None)
     # The torch calls of these modules are noted, since a branch on the dtype may hide their deltas in float64.
     may_branch = _users_modules(runs, gross)
-    results_only = replace(wide, layers=False, gradients=False)
-    to_save = replace(wide, trails=may_branch) if gross else results_only
+    results_only = replace(in_float64, layers=False, gradients=False)
+    to_save = replace(in_float64, torch_calls=may_branch) if gross else results_only
     saved, free = _results_in_float64(runs, to_save, replace(results_only, pinning=Pinning.HELD))
     differs = runs.differs(free, Judged.FLOAT64)
     if not differs and not gross:
@@ -76,25 +76,27 @@ def _judge_in_float64(runs: Experiments, task: SideRun, deltas: list[Delta], gro
         return
 
     if not gross:
-        runs.save("keeping layers in float64", wide)
-    pinned = runs.compare("finding what stays in float64", replace(wide, pinning=Pinning.ALL, trails=may_branch))
+        runs.save("keeping layers in float64", in_float64)
+    pinned = runs.compare(
+        "finding what stays in float64", replace(in_float64, pinning=Pinning.ALL, torch_calls=may_branch)
+    )
     before = by_key(deltas)
     staying = [delta for delta in pinned.deltas if persists(delta, before.get(delta.key))]
     real = [delta for delta in staying if not is_slight(delta)]
     if differs:
         slight = {delta.key for delta in pinned.deltas if delta.error > NOISE_64} - {delta.key for delta in real}
-        _settle(runs, Judged.FLOAT64, real, wide, frozenset(slight))
+        _settle(runs, Judged.FLOAT64, real, in_float64, frozenset(slight))
     else:
         outcome.harmless = runs.sources(real)
     # However slight its beginning, what is this large in float64 is no rounding.
     has_grown = any(is_beyond(delta, EPSILON_32) for delta in free.differing)
     if has_grown and not outcome.sources and not runs.noise:
         real = staying or free.differing
-        _settle(runs, Judged.FLOAT64, real, wide)
+        _settle(runs, Judged.FLOAT64, real, in_float64)
 
     owners = {delta.owner for delta in real}
     gone = [delta for delta in gross if delta.owner not in owners]
-    _add_what_float64_hides(runs, replace(task, trails=may_branch - owners), gone, (saved, pinned))
+    _add_what_float64_hides(runs, replace(task, torch_calls=may_branch - owners), gone, (saved, pinned))
     if not differs:
         runs.finish(Judged.FLOAT64)
 
@@ -113,24 +115,26 @@ def _results_in_float64(runs: Experiments, to_save: SideRun, to_compare: SideRun
     # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
     if (saved.nan | compared.nan) - (outcome.saved.nan | outcome.compared.nan):
         raise RunError("it gave NaN")
-    outcome.wide = saved, compared
-    narrow_ops = dict.fromkeys(itertools.chain.from_iterable(process.narrow.values() for process in compared.processes))
-    if narrow_ops:
+    outcome.in_float64 = saved, compared
+    float32_ops = dict.fromkeys(
+        itertools.chain.from_iterable(process.float32_ops.values() for process in compared.processes)
+    )
+    if float32_ops:
         runs.noise = NOISE_OF_NARROW_OPS
-        names = ", ".join(f"`{op}`" for op in narrow_ops)
+        names = ", ".join(f"`{op}`" for op in float32_ops)
         outcome.remarks.append(f"{names} has no float64, so its layers were judged by the dtype's precision")
     return saved, compared
 
 
 def _add_what_float64_hides(
-    runs: Experiments, task: SideRun, gone: list[Delta], wide: tuple[SideRecord, SideRecord]
+    runs: Experiments, task: SideRun, gone: list[Delta], in_float64: tuple[SideRecord, SideRecord]
 ) -> None:
     """Add the large deltas that went away in float64 but are no rounding: overflows, and branches on the dtype."""
     hidden = []
     if any(delta.size.non_finite for delta in runs.outcome.compared.differing):
         hidden = [delta for delta in gone if delta.size.non_finite]
     overflowing = {delta.owner for delta in hidden}
-    branches = _branches_on_dtype(runs, task, wide) if task.trails else {}
+    branches = _branches_on_dtype(runs, task, in_float64) if task.torch_calls else {}
     for delta in gone:
         if delta.owner in branches and delta.owner not in overflowing:
             hidden.append(replace(delta, culprit=branches[delta.owner]))
@@ -138,15 +142,15 @@ def _add_what_float64_hides(
 
 
 def _branches_on_dtype(
-    runs: Experiments, task: SideRun, wide: tuple[SideRecord, SideRecord]
+    runs: Experiments, task: SideRun, in_float64: tuple[SideRecord, SideRecord]
 ) -> dict[ModuleKey, Culprit]:
-    """Return, for each module in `task.trails`, a torch call that either side makes but does not make in float64."""
-    narrow = runs.save("checking the branches", task), runs.compare("checking the branches", task)
+    """Return, for each module in `task.torch_calls`, a call that either side makes, but not in float64."""
+    in_own_precision = runs.save("checking the branches", task), runs.compare("checking the branches", task)
     branches = {}
-    for narrow_run, wide_run in zip(narrow, wide, strict=True):
-        for module, calls in narrow_run.main.trails.items():
-            wide_calls = wide_run.main.trails.get(module, ())
-            stacks = [stack for call, stack in calls.items() if call not in wide_calls]
+    for own_run, float64_run in zip(in_own_precision, in_float64, strict=True):
+        for module, calls in own_run.main.torch_calls.items():
+            float64_calls = float64_run.main.torch_calls.get(module, ())
+            stacks = [stack for call, stack in calls.items() if call not in float64_calls]
             if stacks:
                 branches[module] = Culprit(op=None, stack=stacks[0], sure=True)
     return branches

@@ -19,7 +19,7 @@ from detaudit.terms import Tolerance
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Run
 from detaudit.trace.reader import unrecorded
-from detaudit.trace.sides import Pinning, SideRun, Variant, read_sheets
+from detaudit.trace.sides import Pinning, SideRun, Variant, read_process_records
 from detaudit.vary.output.kept import OutputKeeper
 from detaudit.vary.records import SideRecord
 from detaudit.workloads.variant import VariantWorkload, plan_of_side
@@ -48,6 +48,7 @@ class Sides:
     def __init__(self, runner: Runner, change: Variant, tolerance: Tolerance | None) -> None:
         self.change = change
         self.plan = runner.workload.plan
+        self.rules = self.plan.side_rules
         self._runner = runner
         self._folder = runner.unused_path("sides")
         self._store = self._folder / "store"
@@ -122,7 +123,7 @@ class Sides:
         self, side: Side, position: Position, task: SideRun, *, keeps_output: bool, clock: Path | None
     ) -> SideRecord:
         folder = self._folder / "run"
-        if keeps_output and self.plan.is_script:
+        if keeps_output and self.rules.judges_output:
             folder = self._runner.unused_path("side run")
         plan = plan_of_side(side.runner.workload, self._task_of(side, task))
         run = Run(plan=plan, folder=str(folder), store=str(self._store), until=_steps_needed(task))
@@ -154,7 +155,7 @@ class Sides:
 
     def _record(self, folder: Path, ends: list[End], *, keeps_output: bool) -> SideRecord:
         """Gather what the latest run has reported."""
-        processes = read_sheets(folder)
+        processes = read_process_records(folder)
         record = SideRecord(
             processes=processes, ends=ends, unrecorded=unrecorded(folder), killed=killed_in_run(folder), folder=folder
         )
@@ -167,7 +168,7 @@ class Sides:
 def _steps_needed(task: SideRun) -> int | None:
     """Return after how many steps a run can end. One that only serves the search ends with the steps it is about."""
     holds_values = task.pinning is not Pinning.NONE
-    looks_closer = task.wide or task.gradients or bool(task.inside)
+    looks_closer = task.in_float64 or task.gradients or bool(task.ops_in)
     if holds_values or looks_closer:
         return task.steps.stop - task.offset
     return None

@@ -47,7 +47,7 @@ class TwoSetups(Investigation):
         for side in sides.both:
             sides.begin(side)
         try:
-            alignment = align(sides.first.first_run, sides.variant.first_run, is_script=sides.plan.is_script)
+            alignment = align(sides.first.first_run, sides.variant.first_run, sides.rules)
         except RunError:
             # An unseeded side has no step in common with any run, so first see whether each side repeats.
             if self._do_sides_repeat():
@@ -61,7 +61,7 @@ class TwoSetups(Investigation):
         """Compare the tensors of the sides in the steps from the first whose fingerprints differ, if there is one."""
         sides = self._sides
         first_run = sides.first.first_run
-        task = replace(alignment.task(sides.plain_task), wide_at_once=not first_run.main.calls)
+        task = replace(alignment.task(sides.plain_task), float64_from_start=not first_run.main.calls)
         if not alignment.differing:
             return SideOutcome(task=task, saved=first_run, compared=SideRecord())
         if alignment.needs_swap:
@@ -113,7 +113,7 @@ class TwoSetups(Investigation):
                 search_compiled(experiments)
             else:
                 search(experiments)
-        if sides.plan.is_script:
+        if sides.rules.judges_output:
             setting = VariedSetting(sides.change, self._command, sides.plan.setup.user_paths)
             self._output = judge_output(sides, alignment, outcome, setting)
 

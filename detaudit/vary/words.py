@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from detaudit.causes.pattern import Words
 from detaudit.report.phrases import listing, magnitude
 from detaudit.terms import Fix, Phase, Role
-from detaudit.trace.sides import Delta, Edge, ModuleTraits, Variant
+from detaudit.trace.sides import Delta, ModuleTraits, PointKind, Variant
 from detaudit.vary.judge import DeltaSource, Judged
 
 _RANDOM = re.compile("rand|bernoulli|dropout|normal|uniform|multinomial")
@@ -99,14 +99,14 @@ def words_of(case: Case) -> Words:
 
 def _text(case: Case) -> _Text:
     delta = case.delta
-    match delta.point.edge:
-        case Edge.GENERATOR:
+    match delta.point.kind:
+        case PointKind.GENERATOR:
             return _of_generator(case)
-        case Edge.SETTING:
+        case PointKind.SETTING:
             return _of_optimizer_setting(case)
-        case Edge.MOMENT:
+        case PointKind.MOMENT:
             return _of_optimizer_state(case)
-        case Edge.STATE:
+        case PointKind.STATE:
             return _of_model_state(case)
     if delta.owner is not None:
         return _of_module(case)
@@ -217,7 +217,7 @@ def _of_module(case: Case) -> _Text:
     when = "without the padding" if case.padded else _WHEN.get(case.variant.key, "in the variant")
     if delta.phase is Phase.BACKWARD:
         action = "computes another gradient"
-    elif delta.point.edge is Edge.INPUT:
+    elif delta.point.kind is PointKind.INPUT:
         action = f"gives {case.at} other values"
     else:
         action = "computes something else"
@@ -245,7 +245,7 @@ def _advice_for_module(case: Case) -> str:
         return f"It normalises by the statistics of the batch.{use_eval}"
     if key == "batch" and traits and traits.time_first:
         return "It takes axis 0 for time. Build it with `batch_first=True`; or, if time is first, use `batch=1`."
-    passes_on_integers = case.delta.point.edge is Edge.INPUT and not case.delta.epsilon
+    passes_on_integers = case.delta.point.kind is PointKind.INPUT and not case.delta.epsilon
     if case.padded and passes_on_integers:
         return "If these are positions, count them from the mask: `position_ids=(mask.cumsum(-1) - 1).clamp(min=0)`."
     if case.padded:
@@ -278,9 +278,11 @@ def _notes(case: Case) -> Iterator[str]:
         if lines := [f"line {frame.line}" for frame in delta.culprit.others]:
             note += f"; it may instead be at {listing(lines, 5)}, which differ from the other side's too"
         yield note
-    if delta.owner is None and delta.point.edge is Edge.INPUT and case.generators:
+    if delta.owner is None and delta.point.kind is PointKind.INPUT and case.generators:
         yield f"{listing(case.generators)} is in another state too, which is the cause if the data come from it"
-    if delta.point.edge is Edge.GENERATOR and any(effect.point.edge is Edge.INPUT for effect in case.source.effects):
+    if delta.point.kind is PointKind.GENERATOR and any(
+        effect.point.kind is PointKind.INPUT for effect in case.source.effects
+    ):
         yield "the data of that step differ too, and those of no later step once the generator is made equal"
 
 

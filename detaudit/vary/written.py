@@ -196,8 +196,8 @@ class _OutputTrials:
         if outcome.pinned:
             self._read_or_saved = [delta for delta in outcome.pinned.deltas if delta.role in READ_OR_SAVED]
             self._trials.append((sides.saving.first_run, outcome.pinned))
-        if outcome.wide:
-            self._trials.append(outcome.wide)
+        if outcome.in_float64:
+            self._trials.append(outcome.in_float64)
 
     def judge(self) -> OutputOutcome:
         plain = self._comparer.compare(self._first.output, self._variant.output)

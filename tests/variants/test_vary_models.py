@@ -136,7 +136,7 @@ def test_a_scale_that_moved_to_another_layer_is_no_finding_even_beside_a_real_on
     assert beyond_rounding(vary(net(), X, faulty)) == [("computation", "2.norm")]
 
 
-def test_weights_without_a_namesake_are_listed():
+def test_unmatched_weights_are_listed():
     class Renamed(Block):
         def __init__(self):
             super().__init__()
@@ -149,8 +149,8 @@ def test_weights_without_a_namesake_are_listed():
     assert beyond_rounding(report) == [("computation", "1"), ("computation", "2")]
     assert "no namesake" in report.findings[0].headline
     assert any("1.down.weight" in remark and "2.out.bias" in remark for remark in report.remarks)
-    stranger = vary(net(), X, nn.ModuleDict({"other": nn.Linear(8, 4)}))
-    assert stranger.verdict == "inconclusive" and "no weight has the name" in stranger.failure.message
+    unrelated = vary(net(), X, nn.ModuleDict({"other": nn.Linear(8, 4)}))
+    assert unrelated.verdict == "inconclusive" and "no weight has the name" in unrelated.failure.message
 
 
 def test_a_port_with_another_shape_of_output_is_no_pass():

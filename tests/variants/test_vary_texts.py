@@ -13,7 +13,7 @@ from detaudit.compare.account import Fate
 from detaudit.terms import Frame, Phase, Role, Tolerance
 from detaudit.trace.generator_states import is_generator_state
 from detaudit.trace.plan import Plan
-from detaudit.trace.sides import ReadNumber, ResultKey, Sheet, Variant
+from detaudit.trace.sides import ProcessRecord, ReadNumber, ResultKey, Variant
 from detaudit.trace.sites import Kind, Site
 from detaudit.vary.output.comparison import OutputComparer
 from detaudit.vary.output.kept import KeptOutput
@@ -40,7 +40,9 @@ def left(folder, content, path="/work/out"):
 
 def comparer(args="--other", work=None, tolerance=None, files=(), **span):
     setting = VariedSetting(Variant(text="", key="args", value=args.split()), ["train.py"], files)
-    return OutputComparer(Plan(), setting, work or SidesWork(Sheet(), Sheet()), CommonGround(**span), tolerance)
+    return OutputComparer(
+        Plan(), setting, work or SidesWork(ProcessRecord(), ProcessRecord()), CommonGround(**span), tolerance
+    )
 
 
 def differs(first, second, *args, **options):
@@ -107,13 +109,13 @@ def test_numbers_are_judged_by_their_size_and_by_the_tolerance():
     assert judged("10000000", "10000001") == (False, False)
 
 
-def sheet(passes, numbers=()):
+def process_record(passes, numbers=()):
     keys = (ResultKey(step, Role.OUTPUT, f"model#{turn}", 0, True) for step in (0, 1) for turn in range(passes))
-    return Sheet(results=dict.fromkeys(keys, 0), numbers=[ReadNumber(0, "a.py:1", each) for each in numbers])
+    return ProcessRecord(results=dict.fromkeys(keys, 0), numbers=[ReadNumber(0, "a.py:1", each) for each in numbers])
 
 
 def test_pieces_excuse_their_counts_and_their_own_values_and_no_wrong_total():
-    work = SidesWork(sheet(1, [0.3]), sheet(4, [0.1, 0.2, 0.4, 0.50004]), steps=2)
+    work = SidesWork(process_record(1, [0.3]), process_record(4, [0.1, 0.2, 0.4, 0.50004]), steps=2)
     first = printed("batch 2, loss 0.3000", step=1)
     assert not differs(first, printed("batch 8, loss 0.5000", step=1), work=work)
     assert differs(first, printed("batch 8, loss 1.2000", step=1), work=work)
@@ -122,7 +124,7 @@ def test_pieces_excuse_their_counts_and_their_own_values_and_no_wrong_total():
 
 def test_a_resumed_run_may_average_over_its_own_steps_but_not_lose_a_sum_or_a_best_value():
     def read(*losses):
-        return Sheet(numbers=[ReadNumber(step, "a.py:1", loss) for step, loss in enumerate(losses, 1)])
+        return ProcessRecord(numbers=[ReadNumber(step, "a.py:1", loss) for step, loss in enumerate(losses, 1)])
 
     def at_the_end(first, second):
         work = SidesWork(read(0.1, 0.9, 0.8, 0.6), read(0.8, 0.6), steps=4, offset=2)
@@ -135,7 +137,7 @@ def test_a_resumed_run_may_average_over_its_own_steps_but_not_lose_a_sum_or_a_be
 
 
 def test_the_rows_of_a_resumed_run_are_the_last_of_the_whole_one(tmp_path):
-    options = {"work": SidesWork(Sheet(), Sheet(), steps=4, offset=2), "offset": 2}
+    options = {"work": SidesWork(ProcessRecord(), ProcessRecord(), steps=4, offset=2), "offset": 2}
     whole = left(tmp_path, "step,loss\n0,0.9\n1,0.8\n2,0.7\n3,0.6\n")
     assert not differs(whole, left(tmp_path, "step,loss\n2,0.7\n3,0.6\n"), **options)
     assert differs(whole, left(tmp_path, "step,loss\n2,0.7\n3,0.5\n"), **options)

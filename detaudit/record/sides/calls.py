@@ -10,7 +10,6 @@ autograd graph, and it can be given other values and a hook.
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import count
@@ -22,7 +21,7 @@ from torch.nn import Module
 
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import transparent, wrap
+from detaudit.record.patching import transparent
 from detaudit.record.sides import values, wide
 from detaudit.record.sides.caches import Caches
 from detaudit.record.sides.distance import distance
@@ -33,7 +32,7 @@ from detaudit.record.sides.pairing import Pairing, Recomputations
 from detaudit.record.sides.state import CarriedState
 from detaudit.tensors import rebuild
 from detaudit.terms import Phase, Role, SizeKind
-from detaudit.trace.sides import Edge, LeftOut, Pinning, Point
+from detaudit.trace.sides import LeftOut, Pinning, Point, PointKind
 
 
 @dataclass(kw_only=True)
@@ -96,11 +95,8 @@ class Visits:
         self.pairing, self._recomputations = Pairing(log, meeting), Recomputations()
         self.stack: list[Visit] = []
 
-    def install(self, undo: ExitStack) -> None:
-        wrap(undo, *internals.MODULE_CALL, self._call)
-
     @transparent
-    def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
         if thread.paused or thread.loading or self._log.loads_data or internals.compiling() or internals.transforming():
             return original(module, *args, **kwargs)
@@ -152,7 +148,7 @@ class Visits:
             if caller:
                 caller.counts[at.module] += 1
                 call = f"{caller.top}>{at.model}{at.module}#{caller.counts[at.module]}"
-                point = Point(meeting.step, Edge.INPUT, call)
+                point = Point(meeting.step, PointKind.INPUT, call)
                 spot = replace(caller.spot, point=point, at=at, stack=(), given=frozenset(), **caller.blame)
                 return Visit(spot=spot, top=caller.top, counts=caller.counts)
             trains |= not self._log.plan.is_script
@@ -193,14 +189,14 @@ class Visits:
             partner = met.partners.get(name) if met and visit.paired else None
             # `taps` says that the gradient of this input is to be compared.
             taps = partner is not None and task.gradients and spot.differentiates and tensor.requires_grad
-            widens = task.wide and visit.is_top
+            widens = task.in_float64 and visit.is_top
             if id(tensor) in changes or not (value is not None or taps or widens):
                 continue
             with internals.no_overrides(), self._log.thread().pause():
                 stand_in = values.stand_in(tensor, value) if value is not None or taps else tensor
                 stand_in = changes[id(tensor)] = wide.widened(stand_in) if widens else stand_in
                 if taps and partner is not None:
-                    stand_in.register_hook(partial(self._gradient, visit, Edge.INPUT, partner, count(1)))
+                    stand_in.register_hook(partial(self._gradient, visit, PointKind.INPUT, partner, count(1)))
                     # Code that detaches an input would send no gradient, and leave its caller to be blamed for that.
                     has_it = task.second and partner in (meeting.refs(spot.point._replace(backward=1)) or ())
                     if has_it and not is_built_in(module):
@@ -242,7 +238,7 @@ class Visits:
                     meeting.sheet.caches |= self._caches.among(named)
             if not meeting.is_on or visit.is_passed_over:
                 return output
-            point = spot.point._replace(edge=Edge.OUTPUT)
+            point = spot.point._replace(kind=PointKind.OUTPUT)
             met = meeting.meet(replace(spot, point=point, role=role, **visit.blame), named)
         changes: dict[int, Tensor] = {}
         for name, tensor in named if met else ():
@@ -255,18 +251,20 @@ class Visits:
                     tied = reduce(torch.sub, (each.to(tensor) for each in visit.tied if taps), tensor)
                     changes[id(tensor)] = values.stand_in(tied, value)
                     if taps and partner is not None:
-                        hook = partial(self._gradient, visit, Edge.OUTPUT, partner, count(1))
+                        hook = partial(self._gradient, visit, PointKind.OUTPUT, partner, count(1))
                         changes[id(tensor)].register_hook(hook)
         visit.tied.clear()
         return rebuild(output, lambda t: changes[id(t)], lambda t: id(t) in changes) if changes else output
 
-    def _gradient(self, visit: Visit, edge: Edge, name: str, passes: "count[int]", gradient: Tensor) -> Tensor | None:
+    def _gradient(
+        self, visit: Visit, edge: PointKind, name: str, passes: "count[int]", gradient: Tensor
+    ) -> Tensor | None:
         """Keep or compare a gradient, in a tensor hook. Return the gradient to go on with instead, if any."""
         if gradient is None or not values.is_usual(gradient):
             return None
-        meeting, forward = self._meeting, visit.spot.point._replace(edge=edge)
+        meeting, forward = self._meeting, visit.spot.point._replace(kind=edge)
         spot = replace(visit.spot, point=forward._replace(backward=next(passes)), phase=Phase.BACKWARD, again=False)
-        if edge is Edge.INPUT and visit.has_gradient:
+        if edge is PointKind.INPUT and visit.has_gradient:
             spot = replace(spot, **visit.blame)
         if spot.owner is None and meeting.pins:
             # The difference is outside any module, so it is named at the call of `backward`.
@@ -277,10 +275,10 @@ class Visits:
             first = (meeting.refs(forward) or {}).get(name) if meeting.pins and spot.point.backward == 1 else None
             # On the first side, this tensor got no gradient.
             if first and name not in (meeting.refs(spot.point) or ()):
-                visit.has_gradient |= edge is Edge.OUTPUT
+                visit.has_gradient |= edge is PointKind.OUTPUT
                 if first.wants_gradient and visit.has_gradient:
                     value = self._against_zero(spot, name, gradient)
-            visit.has_gradient |= edge is Edge.OUTPUT and bool(met and met.partners)
+            visit.has_gradient |= edge is PointKind.OUTPUT and bool(met and met.partners)
         if value is None:
             return None
         with internals.no_overrides(), self._log.thread().pause():

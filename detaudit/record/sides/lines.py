@@ -26,7 +26,7 @@ from detaudit.record.sides.kept import Ref, dense
 from detaudit.record.sides.meeting import Meeting, Spot
 from detaudit.tensors import contents
 from detaudit.terms import Frame
-from detaudit.trace.sides import Culprit, Edge, Point
+from detaudit.trace.sides import Culprit, Point, PointKind
 from detaudit.trace.sites import user_frame
 
 # At most this many outputs are compared in one module call.
@@ -82,7 +82,7 @@ class OwnOps(internals.Mode):
     def __init__(self, log: EventLog, meeting: Meeting, visits: Visits) -> None:
         super().__init__()
         self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
-        self._wanted = {key if self._task.second else key[:2] for key in self._task.inside}
+        self._wanted = {key if self._task.second else key[:2] for key in self._task.ops_in}
         self._listings: dict[tuple[object, ...], _OwnValues] = {}
         # For each autograd node, by its number, this is the spot and the stack of its forward op.
         self._nodes: dict[int, tuple[Spot, tuple[Frame, ...]] | None] = {}
@@ -104,7 +104,7 @@ class OwnOps(internals.Mode):
             where = where and (replace(where[0], point=where[0].point._replace(backward=1), again=False), where[1])
         else:
             if visit and not paused and self._is_wanted(visit.spot, call := visit.blame["call"]):
-                spot = replace(visit.spot, point=Point(visit.spot.point.step, Edge.OP, call))
+                spot = replace(visit.spot, point=Point(visit.spot.point.step, PointKind.OP, call))
                 where = spot, self._log.frames.stack(sys._getframe())
             outside = where and (where[0], self._log.frames.stack(_outside_function(sys._getframe())))
             self._nodes.setdefault(internals.sequence_number() - 1, outside)

@@ -34,20 +34,20 @@ from detaudit.trace.sides import (
     EPSILON_32,
     Culprit,
     Delta,
-    Edge,
     LeftOut,
     ModuleKey,
     Pinning,
     Point,
+    PointKind,
+    ProcessRecord,
     ResultKey,
-    Sheet,
     SideRun,
 )
 
 Named = Sequence[tuple[str, torch.Tensor]]
 # This matches the path of a tensor in a list of dicts, which is taken to have one dict for each sample.
 _OF_A_SAMPLE = re.compile(r"\[\d+\]\['")
-_OF_CALLS = (Edge.INPUT, Edge.OUTPUT)
+_OF_CALLS = (PointKind.INPUT, PointKind.OUTPUT)
 # In float64, no correction is stored for a smaller error than this.
 _WORTH_CORRECTING = 1e-12
 _AGAIN = " again"
@@ -98,13 +98,13 @@ def fingerprint_of(named: Named) -> int:
 
 class Meeting:
     def __init__(self, log: EventLog, task: SideRun) -> None:
-        self._log, self.task, self.sheet = log, task, Sheet()
+        self._log, self.task, self.sheet = log, task, ProcessRecord()
         # `OwnOps` sets this to a function that finds the op at which a difference began.
         self.culprit: Callable[[Spot, torch.Tensor], Culprit | None] = lambda *_: None
         self._met: set[tuple[Point, str]] = set()
         self._last_step = -1
         # A model's run may end once it has met these. The first side has the whole batch, which is piece 0.
-        self._to_come = {(point, piece * task.second) for point, piece in task.last}
+        self._to_come = {(point, piece * task.second) for point, piece in task.ends_after}
 
     @property
     def step(self) -> int:
@@ -160,7 +160,7 @@ class Meeting:
         self, role: Role, call: str, named: Named, *, piece: int = 0, trains: bool = True, inputs: int | None = None
     ) -> None:
         """Note the fingerprint of a result, which tells whether a side repeats and where the sides part."""
-        if not (self.task.wide or self.pins):
+        if not (self.task.in_float64 or self.pins):
             key = ResultKey(self._log.step, role, call, piece, trains)
             self.sheet.results[key] = fingerprint_of(named)
             if inputs is not None:
@@ -173,18 +173,18 @@ class Meeting:
 
         Return None if the first side has no such point, or if nothing is kept or compared here.
         """
-        if self.task.last and not (self._to_come or self._log.plan.is_script or self._log.thread().backward):
+        if self.task.ends_after and not (self._to_come or self._log.plan.is_script or self._log.thread().backward):
             raise LoopEnded
         self._to_come.discard((spot.point, spot.piece))
         if not spot.trains and self.step == self.task.resumed_at:
             return None
-        if not self.task.wide:
+        if not self.task.in_float64:
             self.sheet.epsilon = max(self.sheet.epsilon, coarsest_epsilon([tensor for _, tensor in named]))
         if not self.task.second:
             return self._keep(spot, named)
         refs = self.refs(spot.point, spot.again)
         names, met = [name for name, _ in named], Met()
-        by_order = spot.point.edge in _OF_CALLS and not spot.point.backward
+        by_order = spot.point.kind in _OF_CALLS and not spot.point.backward
         partners = parts.partners(names, list(refs or ()), spot.part, by_order=by_order)
         for name, tensor in named:
             if refs is None or name not in partners:
@@ -262,7 +262,7 @@ class Meeting:
             taken = first.to(value.dtype).contiguous()
             self.matching.take_as_equal(ref, taken, part, block)
             met.replacements[name] = taken.to(tensor.device)
-            worth_it = found.error > _WORTH_CORRECTING if self.task.wide else not found.is_near
+            worth_it = found.error > _WORTH_CORRECTING if self.task.in_float64 else not found.is_near
             if self.task.pinning is Pinning.ALL and worth_it and found.epsilon and not found.size.non_finite:
                 self._keeper.add(key, "", (taken - value).nan_to_num_(0.0, 0.0, 0.0))
         return None
@@ -276,7 +276,7 @@ class Meeting:
         delta = Delta(
             point=spot.point,
             piece=spot.piece,
-            again=spot.again,
+            recomputed=spot.again,
             trimmed=bool(spot.part and spot.part.is_trimmed),
             name=name,
             owner=owner,
@@ -287,7 +287,9 @@ class Meeting:
             role=spot.role,
             size=found.size,
             scale=found.scale,
-            epsilon=max(found.epsilon, EPSILON_32) if found.epsilon and owner in self.sheet.narrow else found.epsilon,
+            epsilon=max(found.epsilon, EPSILON_32)
+            if found.epsilon and owner in self.sheet.float32_ops
+            else found.epsilon,
             stack=spot.stack,
             culprit=self.culprit(spot, source),
         )

@@ -12,13 +12,13 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.values.fingerprints import digest
 from detaudit.record.watch.names import Names
 from detaudit.tensors import SCRIPTED
-from detaudit.trace.sides import ModuleKey, ModuleTraits, Sheet
+from detaudit.trace.sides import ModuleKey, ModuleTraits, ProcessRecord
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 class Models:
-    def __init__(self, log: EventLog, names: Names, sheet: Sheet) -> None:
+    def __init__(self, log: EventLog, names: Names, sheet: ProcessRecord) -> None:
         self._log, self._names, self._sheet = log, names, sheet
         self._keys: dict[int, tuple[weakref.ref[Module], str]] = {}
         self._alike: Counter[int] = Counter()

@@ -11,7 +11,7 @@ from detaudit.record.sides.kept import dense, fingerprint
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.parts import Part
 from detaudit.terms import Phase
-from detaudit.trace.sides import Edge, ModuleKey, Point
+from detaudit.trace.sides import ModuleKey, Point, PointKind
 
 # About this many elements of each input are hashed to recognise a call.
 _SAMPLE = 64
@@ -42,7 +42,7 @@ class Pairing:
         key = meeting.step, kind, part
         if meeting.task.second and meeting.is_on:
             meeting.matching.forget()
-        point = Point(meeting.step, Edge.INPUT, f"{kind}#{self._turns[key] + 1}")
+        point = Point(meeting.step, PointKind.INPUT, f"{kind}#{self._turns[key] + 1}")
         if meeting.task.second and meeting.is_on and self._log.plan.is_script:
             part = self._piece(point, self._rows[key], inputs)
         if part and part.summed and part.rows.stop < part.batch:
@@ -56,7 +56,7 @@ class Pairing:
     def is_passed_over(self, name: str) -> bool:
         """Return whether this is a call of the first side's that a variant which only evaluates does not make."""
         task = self._meeting.task
-        return not task.second and self._meeting.is_on and name in task.passed_over
+        return not task.second and self._meeting.is_on and name in task.extra_calls
 
     def _piece(self, point: Point, start: int, inputs: Named) -> Part | None:
         """Return the rows of the first side's batch, from `start` on, that these inputs are, if they are fewer."""

@@ -14,11 +14,11 @@ from detaudit.record.patching import transparent, wrap
 from detaudit.record.sides.distance import peak
 from detaudit.record.sides.kept import dense
 from detaudit.record.sides.meeting import Named
-from detaudit.trace.sides import Sheet
+from detaudit.trace.sides import ProcessRecord
 
 
 class LossScaling:
-    def __init__(self, log: EventLog, sheet: Sheet) -> None:
+    def __init__(self, log: EventLog, sheet: ProcessRecord) -> None:
         self._log, self._sheet = log, sheet
         self._is_used = False
 

@@ -24,7 +24,7 @@ from detaudit.record.sides.writers import FileWriters
 from detaudit.record.watch.names import Names
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.generator_states import TORCH_BYTES, is_generator_state
-from detaudit.trace.sides import EPSILON_64, Edge, LeftOut, ModuleKey, Pinning, Point, ReadNumber, SideRun
+from detaudit.trace.sides import EPSILON_64, LeftOut, ModuleKey, Pinning, Point, PointKind, ReadNumber, SideRun
 from detaudit.trace.sites import Site
 
 # The program goes on using these results, so the first side's values are copied into them.
@@ -44,40 +44,34 @@ class Side:
         self._log, self._task, self._has_optimizer = log, task, has_optimizer
         self._names = names
         self._meeting = Meeting(log, task)
-        self.sheet = self._meeting.sheet
-        self._models = Models(log, names, self.sheet)
-        self.scaling = LossScaling(log, self.sheet)
-        self._state = CarriedState(log, self._meeting, self._models, self.scaling, self._widen)
-        self._writers = FileWriters(log, self.sheet)
-        self.visits = Visits(log, self._meeting, self._models, self._state, self._widen, self._writers.setup_ends)
+        self.record = self._meeting.sheet
+        self._models = Models(log, names, self.record)
+        self.scaling = LossScaling(log, self.record)
+        self.state = CarriedState(log, self._meeting, self._models, self.scaling, self._widen)
+        self._writers = FileWriters(log, self.record)
+        self.calls = Visits(log, self._meeting, self._models, self.state, self._widen, self._writers.setup_ends)
         self._counts: Counter[tuple[int, str]] = Counter()
         self._undo = ExitStack()
         self._mode: wide.Float64 | None = None
         self._trail: Trail | None = None
 
     def install(self, undo: ExitStack) -> None:
-        """Install the hooks, which must happen before the recorder's other parts install theirs.
-
-        When these hooks run, those parts have then named the module already, and have not yet ended the step.
-        """
         undo.enter_context(self._undo)
         self.scaling.install(undo)
-        self._state.install(undo)
-        self.visits.install(undo)
         if self._log.plan.is_script:
             self._writers.install(undo)
-        if self._task.inside:
-            OwnOps(self._log, self._meeting, self.visits).install(undo)
-        if self._task.wide or self._task.trails:
+        if self._task.ops_in:
+            OwnOps(self._log, self._meeting, self.calls).install(undo)
+        if self._task.in_float64 or self._task.torch_calls:
             internals.keep_fused_paths(undo)
-        if self._task.wide:
+        if self._task.in_float64:
             wrap(undo, *internals.ENGINE, self._backward)
-            if self._task.wide_at_once and self._log.plan.is_script:
+            if self._task.float64_from_start and self._log.plan.is_script:
                 self._widen()
 
     def begin(self) -> None:
         """Prepare for the loop of a model or a function, which is about to start."""
-        if self._task.wide_at_once:
+        if self._task.float64_from_start:
             self._widen()
 
     def wants_sample(self, part: Part) -> bool:
@@ -85,26 +79,26 @@ class Side:
 
         The search leaves out the samples that could tell it nothing more.
         """
-        self.visits.pairing.sample = part
-        if self._task.inside:
-            return any(piece == part.rows.start for _, _, piece in self._task.inside)
-        errors = (delta.error for delta in self.sheet.deltas if delta.role and delta.epsilon == EPSILON_64)
-        settled = self._task.wide and max(errors, default=0) > _BEYOND_ANY_NOISE
+        self.calls.pairing.sample = part
+        if self._task.ops_in:
+            return any(piece == part.rows.start for _, _, piece in self._task.ops_in)
+        errors = (delta.error for delta in self.record.deltas if delta.role and delta.epsilon == EPSILON_64)
+        settled = self._task.in_float64 and max(errors, default=0) > _BEYOND_ANY_NOISE
         return not (settled and self._task.pinning is Pinning.HELD)
 
     def _widen(self) -> None:
         """Switch on float64 and the noting of calls, if the task asks for them, as the first compared step begins."""
-        if self._task.wide and self._mode is None:
-            self._mode = wide.Float64(lambda: bool(self.visits.stack), self._stays_narrow)
+        if self._task.in_float64 and self._mode is None:
+            self._mode = wide.Float64(lambda: bool(self.calls.stack), self._stays_narrow)
             wide.switch_on(self._undo, self._mode)
         # This mode goes on top of `Float64`, so that it sees the program's calls as they are.
-        if self._task.trails and self._trail is None:
-            self._trail = self._undo.enter_context(Trail(self._log, self.visits, self._task.trails, self.sheet))
+        if self._task.torch_calls and self._trail is None:
+            self._trail = self._undo.enter_context(Trail(self._log, self.calls, self._task.torch_calls, self.record))
 
     def _stays_narrow(self, op: str) -> None:
         # Without `layers`, only the outermost model is followed.
-        known = self.visits.stack and self._task.layers
-        self.sheet.narrow[self.visits.stack[-1].blame["owner"] if known else _UNKNOWN] = op
+        known = self.calls.stack and self._task.layers
+        self.record.float32_ops[self.calls.stack[-1].blame["owner"] if known else _UNKNOWN] = op
 
     @transparent
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -141,10 +135,10 @@ class Side:
             if (meeting.step, kind) in self._task.skipped:
                 meeting.leave_out(role, LeftOut.SPLIT, site.where)
                 return
-            point = Point(meeting.step, Edge.RESULT, call)
+            point = Point(meeting.step, PointKind.RESULT, call)
             spot = Spot(point=point, phase=site.phase, role=role, trains=trains, stack=site.stack)
             if role in _KEPT_BY_THE_PROGRAM:
-                self._state.meet_in_place(spot, named, held_by=self._held_by(role, named))
+                self.state.meet_in_place(spot, named, held_by=self._held_by(role, named))
             else:
                 meeting.meet(spot, named)
 
@@ -154,7 +148,7 @@ class Side:
         with self._meeting.aside():
             for _, tensor in named:
                 if values.is_usual(tensor) and tensor.numel() == 1 and tensor.is_floating_point():
-                    self.sheet.numbers.append(ReadNumber(self._log.step, line, float(dense(tensor))))
+                    self.record.numbers.append(ReadNumber(self._log.step, line, float(dense(tensor))))
 
     def _saved(self, tensors: Named, numbers: Named) -> Named:
         """Return the saved tensors and arrays that are to be compared, which leaves out the states of generators.
@@ -165,7 +159,7 @@ class Side:
         if self._log.plan.is_script:
             arrays = [(name, each) for name, each in arrays if name != _SINGLE_NUMBERS]
         if torch.cuda.is_initialized():
-            self.sheet.gpu_generators |= {bytes(each.get_state().tolist()) for each in torch.cuda.default_generators}
+            self.record.gpu_generators |= {bytes(each.get_state().tolist()) for each in torch.cuda.default_generators}
         kept = []
         for name, tensor in (*tensors, *arrays):
             if not self._is_generator_state(tensor):
@@ -178,7 +172,7 @@ class Side:
         if tensor.dtype not in _OF_STATES or not is_strided(tensor) or tensor.numel() > TORCH_BYTES:
             return False
         # The tensor is copied, since `numpy()` forbids resizing the program's tensor ever after.
-        return is_generator_state(dense(tensor).clone().numpy(), self.sheet.gpu_generators)
+        return is_generator_state(dense(tensor).clone().numpy(), self.record.gpu_generators)
 
     def _held_by(self, role: Role, named: Named) -> Named:
         if role is Role.GRADIENT:

@@ -4,7 +4,6 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,10 +12,8 @@ import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.patching import guarded
 from detaudit.record.sides import wide
 from detaudit.record.sides.distance import distance
 from detaudit.record.sides.kept import dense, fingerprint, is_strided
@@ -25,7 +22,7 @@ from detaudit.record.sides.models import Models
 from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.values.fingerprints import digest
 from detaudit.terms import Phase, Role
-from detaudit.trace.sides import Edge, ModuleKey, Pinning, Point
+from detaudit.trace.sides import ModuleKey, Pinning, Point, PointKind
 
 
 class CarriedState:
@@ -41,11 +38,9 @@ class CarriedState:
         self._updates: Counter[int] = Counter()
         # These are the ids of the optimizers whose state, or "moments", has been compared.
         self._known: set[int] = set()
-        self._updating: list[Optimizer] = []
 
-    def install(self, undo: ExitStack) -> None:
-        undo.callback(register_optimizer_step_pre_hook(guarded(self._before_update)).remove)
-        undo.callback(register_optimizer_step_post_hook(guarded(self._after_update)).remove)
+    def is_skipped(self, optimizer: Optimizer) -> bool:
+        return self._scaling.skips(optimizer)
 
     def before_call(self, root: Module, spot: Spot) -> None:
         """Compare the state that an outermost call starts from, unless that has been done in this step."""
@@ -60,15 +55,15 @@ class CarriedState:
                 # A given model's parameters are the same on both sides by construction, and are results once they are
                 # updated.
                 named = [*parameters, *buffers] if self._log.plan.is_script else buffers
-                point = Point(meeting.step, Edge.STATE, f"{model}|{spot.trains}")
+                point = Point(meeting.step, PointKind.STATE, f"{model}|{spot.trains}")
                 self.meet_in_place(replace(spot, point=point), named, held_by=buffers)
-                if meeting.task.wide:
+                if meeting.task.in_float64:
                     wide.widen_in_place(tensor for _, tensor in (*parameters, *buffers))
         if self._log.plan.is_script and spot.trains and self._is_first("generators"):
             if not meeting.sheet.generators:
                 meeting.sheet.generators = {name: fingerprint(state) for name, state, _ in _generators()}
             if meeting.is_on:
-                self._generators(replace(spot, point=Point(meeting.step, Edge.GENERATOR, "")))
+                self._generators(replace(spot, point=Point(meeting.step, PointKind.GENERATOR, "")))
 
     def _is_first(self, what: str) -> bool:
         """Return whether this is the first time in this step that `what` is asked for."""
@@ -82,8 +77,8 @@ class CarriedState:
         They are those of the first model that the step trains, or else of the first that it calls.
         """
         sheet, step = self._meeting.sheet, self._log.step
-        if self._is_first("trained") if trains else step not in sheet.starts:
-            sheet.starts[step] = digest([(name, fingerprint(dense(tensor))) for name, tensor in parameters])
+        if self._is_first("trained") if trains else step not in sheet.start_parameters:
+            sheet.start_parameters[step] = digest([(name, fingerprint(dense(tensor))) for name, tensor in parameters])
             if step == 0:
                 sheet.start_norm = sum(float(dense(tensor).abs().double().sum()) for _, tensor in parameters)
 
@@ -114,12 +109,8 @@ class CarriedState:
             if met and name in met.replacements:
                 restore(met.replacements[name])
 
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if torch.compiler.is_dynamo_compiling() or self._scaling.skips(optimizer):
-            return None
-        # A subclass's `step` may call its base's, so updates can nest. One that raised has left its entry behind.
-        self._updating = [*self._updating, optimizer] if self._log.thread().optimizing else [optimizer]
-        if len(self._updating) > 1 or self._log.thread().pooled:
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self.is_skipped(optimizer) or self._log.thread().pooled:
             return None
         meeting = self._meeting
         meeting.sheet.has_optimizer = True
@@ -142,7 +133,7 @@ class CarriedState:
             return args, {**kwargs, "closure": closure_then_meeting}
         return (args[0], closure_then_meeting, *args[2:]), kwargs
 
-    def _spot(self, edge: Edge, phase: Phase, role: Role | None = None) -> Spot:
+    def _spot(self, edge: PointKind, phase: Phase, role: Role | None = None) -> Spot:
         point = Point(self._meeting.step, edge, f"update {self._updates[self._log.step]} {role or ''}")
         stack = self._log.frames.stack(sys._getframe()) if self._meeting.pins else ()
         return Spot(point=point, phase=phase, role=role, stack=stack)
@@ -170,7 +161,7 @@ class CarriedState:
             if id(optimizer) not in self._known:
                 self._known.add(id(optimizer))
                 self._moments(optimizer, named)
-            if meeting.task.wide:
+            if meeting.task.in_float64:
                 states = (optimizer.state.get(parameter, {}) for _, parameter in named)
                 moments = [v for state in states for k, v in state.items() if torch.is_tensor(v) and k != "step"]
                 wide.widen_in_place([*moments, *(parameter for _, parameter in named)])
@@ -188,19 +179,16 @@ class CarriedState:
             if met and name in met.replacements:
                 gradient.data.copy_(met.replacements[name] * scale.to(gradient.device))
 
-    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_dynamo_compiling() or not self._updating or self._scaling.skips(optimizer):
-            return
-        self._updating.pop()
-        if not (self._updating or self._log.thread().pooled) and self._log.plan.is_script:
+    def after_update(self, optimizer: Optimizer) -> None:
+        if not (self.is_skipped(optimizer) or self._log.thread().pooled) and self._log.plan.is_script:
             with self._meeting.aside():
                 self._result(Role.PARAMETER, Phase.OPTIMIZER, self._named(optimizer))
                 # The generators are compared here too, before the next step's data are drawn.
                 if self._meeting.is_on:
-                    self._generators(self._spot(Edge.GENERATOR, Phase.OPTIMIZER))
+                    self._generators(self._spot(PointKind.GENERATOR, Phase.OPTIMIZER))
 
     def _result(self, role: Role, phase: Phase, named: Named, held_by: Named = ()) -> Met | None:
-        spot = self._spot(Edge.RESULT, phase, role)
+        spot = self._spot(PointKind.RESULT, phase, role)
         self._meeting.note(role, spot.point.call, named)
         return self.meet_in_place(spot, named, held_by=held_by) if self._meeting.is_on else None
 
@@ -213,7 +201,7 @@ class CarriedState:
                 is_setting = key in optimizer.defaults
                 if is_setting and numbers and all(_is_number(each) for each in numbers):
                     places[key if len(groups) == 1 else f"{key} of group {number}"] = group, key, numbers
-        spot = self._spot(Edge.SETTING, Phase.OPTIMIZER)
+        spot = self._spot(PointKind.SETTING, Phase.OPTIMIZER)
         spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
         named = [(name, _tensor([float(each) for each in numbers])) for name, (_, _, numbers) in places.items()]
         met = self._meeting.meet(spot, named)
@@ -229,7 +217,7 @@ class CarriedState:
                 group[key] = int(taken) if is_count else float(taken)
 
     def _moments(self, optimizer: Optimizer, named: Named) -> None:
-        meeting, spot = self._meeting, self._spot(Edge.MOMENT, Phase.OPTIMIZER)
+        meeting, spot = self._meeting, self._spot(PointKind.MOMENT, Phase.OPTIMIZER)
         spot = replace(spot, point=spot.point._replace(call=f"{spot.point.call}{type(optimizer).__name__}"))
         moments = {
             f"{key} of {name}": value

@@ -8,14 +8,14 @@ from torch.overrides import TorchFunctionMode
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides.calls import Visits
-from detaudit.trace.sides import ModuleKey, Sheet
+from detaudit.trace.sides import ModuleKey, ProcessRecord
 
 # Casts, attribute reads and `contiguous` are not noted.
 _OF_DTYPES = frozenset({"__get__", "to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"})
 
 
 class Trail(TorchFunctionMode):
-    def __init__(self, log: EventLog, visits: Visits, owners: frozenset[ModuleKey], sheet: Sheet) -> None:
+    def __init__(self, log: EventLog, visits: Visits, owners: frozenset[ModuleKey], sheet: ProcessRecord) -> None:
         super().__init__()
         self._log, self._visits, self._owners, self._sheet = log, visits, owners, sheet
 
@@ -24,5 +24,5 @@ class Trail(TorchFunctionMode):
         name, caller = getattr(func, "__name__", ""), sys._getframe(1)
         if owner in self._owners and name not in _OF_DTYPES and not self._log.thread().paused:
             stack = self._log.frames.stack(caller)
-            self._sheet.trails.setdefault(owner, {}).setdefault((name, stack[-1:]), stack)
+            self._sheet.torch_calls.setdefault(owner, {}).setdefault((name, stack[-1:]), stack)
         return pass_on(func, args, kwargs or {})

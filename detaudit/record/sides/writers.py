@@ -12,11 +12,11 @@ import torch
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import StandIn, patch, wrap
-from detaudit.trace.sides import Sheet
+from detaudit.trace.sides import ProcessRecord
 
 
 class FileWriters:
-    def __init__(self, log: EventLog, sheet: Sheet) -> None:
+    def __init__(self, log: EventLog, sheet: ProcessRecord) -> None:
         self._log = log
         self._sheet = sheet
 

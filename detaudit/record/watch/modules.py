@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -60,6 +61,9 @@ class Modules:
         self.before_first_call: Callable[[], None] = lambda: None
         self.before_model_call: Callable[[Module], None] = lambda model: None
         self._after_model_call = after_model_call
+        # A listener is given `(original, module, *args, **kwargs)`, and makes each call itself. So it can replace the
+        # inputs and the output.
+        self.listener: Callable[..., Any] | None = None
         self.calls = 0
         # This is the time at which the first outermost call began.
         self.first_call_at: float | None = None
@@ -76,6 +80,8 @@ class Modules:
         if thread.depth.ignores_ops and thread.modules and not _may_hide_writes(module):
             # Torch's own layers neither read nor draw in Python, so nothing would need their name.
             self.calls += 1
+            if self.listener:
+                return self.listener(original, module, *args, **kwargs)
             return original(module, *args, **kwargs)
         if thread.started_in and not thread.modules:
             replica = self._names.replica_number(module)
@@ -84,6 +90,8 @@ class Modules:
                 # A DataParallel replica works for the module call that waits for it.
                 with thread.continuing(thread.started_in):
                     return self._call(original, module, *args, **kwargs)
+        if self.listener:
+            original = partial(self.listener, original)
         scope = None
         if not thread.paused:
             scope = self._enter(thread, module, args, kwargs, sys._getframe())

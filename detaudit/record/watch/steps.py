@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -26,6 +26,18 @@ from detaudit.record.watch.results import Results
 from detaudit.terms import Phase, Role
 
 _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+class UpdateListener(Protocol):
+    """Is told of each update of an optimizer, unless that is nested in another update."""
+
+    def before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Return other arguments for `step`, or None to keep these."""
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def is_skipped(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether the update does nothing, and so ends no step."""
 
 
 class Steps:
@@ -51,8 +63,7 @@ class Steps:
         self._infers_steps = log.plan.infers_steps
         self.has_optimizer = False
         self._has_called_model_with_parameters = False
-        # An update for which this returns true ends no step. Under `--vary`, it spots those that a GradScaler skips.
-        self.is_skipped: Callable[[torch.optim.Optimizer], bool] = lambda _: False
+        self.listener: UpdateListener | None = None
         # These optimizers of a script, by id, have made an update.
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
 
@@ -96,11 +107,15 @@ class Steps:
         self.has_optimizer = True
         pass_on(original, args, kwargs)
 
-    def _before_update(self, *_: object) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            thread = self._log.thread()
-            thread.optimizing += 1
-            thread.phase = Phase.OPTIMIZER
+    def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        thread = self._log.thread()
+        thread.optimizing += 1
+        thread.phase = Phase.OPTIMIZER
+        if self.listener and thread.optimizing == 1:
+            return self.listener.before_update(optimizer, args, kwargs)
+        return None
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -108,6 +123,8 @@ class Steps:
         thread = self._log.thread()
         if thread.optimizing > 1:
             _forget_failed_updates(thread)
+        if self.listener and thread.optimizing == 1:
+            self.listener.after_update(optimizer)
         thread.optimizing = max(0, thread.optimizing - 1)
         # An optimizer may be stepped by another optimizer, or by a hook of a backward pass.
         is_nested = thread.optimizing or thread.backward
@@ -120,7 +137,7 @@ class Steps:
         if self._infers_steps:
             thread.phase = Phase.DATA
             self._optimizers[id(optimizer)] = weakref.ref(optimizer)
-        if self._ends_step("optimizer") and not self.is_skipped(optimizer):
+        if self._ends_step("optimizer") and not (self.listener and self.listener.is_skipped(optimizer)):
             self._end_step()
 
     def _end_replayed_step(self, _: object) -> None:

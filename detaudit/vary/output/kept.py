@@ -9,7 +9,7 @@ from detaudit.contents.formats.plain import SAMPLE, looks_like_text
 from detaudit.disk.keeping.leftovers import digest
 from detaudit.disk.stamps import stamp
 from detaudit.terms import Frame
-from detaudit.trace.sides import Sheet
+from detaudit.trace.sides import ProcessRecord
 from detaudit.written.appends import copy_from
 from detaudit.written.record import LeftFile, Written
 
@@ -35,7 +35,7 @@ class OutputKeeper:
         self._room = limit
         self._restores_files = restores_files
 
-    def keep(self, written: Written, processes: Sequence[Sheet]) -> KeptOutput:
+    def keep(self, written: Written, processes: Sequence[ProcessRecord]) -> KeptOutput:
         """Copy a run's files. Call this while they are still as the run left them."""
         self._folder.mkdir(exist_ok=True)
         kept = KeptOutput(written=replace(written, files={}))

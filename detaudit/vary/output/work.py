@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from detaudit.terms import Role
-from detaudit.trace.sides import ReadNumber, Sheet
+from detaudit.trace.sides import ProcessRecord, ReadNumber
 from detaudit.vary.output.tokens import Token
 
 _PERCENT = 100
@@ -16,7 +16,7 @@ _PERCENT = 100
 class SidesWork:
     """How much work each side does: its steps, and its model calls in each."""
 
-    def __init__(self, first: Sheet, variant: Sheet, *, steps: int = 0, offset: int = 0) -> None:
+    def __init__(self, first: ProcessRecord, variant: ProcessRecord, *, steps: int = 0, offset: int = 0) -> None:
         """The first side makes `steps` steps, and the variant takes over after `offset` of them."""
         self.offset = offset
         self._steps = steps
@@ -93,7 +93,7 @@ class SidesWork:
                 return True
         return False
 
-    def _read_of_pieces(self, process: Sheet, passes: Counter[int]) -> dict[int | None, list[float]]:
+    def _read_of_pieces(self, process: ProcessRecord, passes: Counter[int]) -> dict[int | None, list[float]]:
         """Return the sorted numbers that a side read in its loop, by step, and all of them under None.
 
         Each is there as it was read, scaled to the whole batch, and in percent.
@@ -138,7 +138,7 @@ def _are_unequal_counts(first: int, second: int) -> bool:
     return first > 0 and second > 0 and first != second
 
 
-def _calls(process: Sheet, *, trains: bool) -> Counter[int]:
+def _calls(process: ProcessRecord, *, trains: bool) -> Counter[int]:
     """Count the calls in each step of the model that is called most."""
     keys = [key for key in process.results if key.role is Role.OUTPUT and key.trains == trains]
     models = Counter(key.call.rpartition("#")[0] for key in keys)

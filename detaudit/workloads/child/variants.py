@@ -61,7 +61,7 @@ def run_side(
 
 def _with_port(built: BuiltModel, port: nn.Module, watcher: Watcher) -> BuiltModel:
     """Put the port in the model's place, with the model's weights."""
-    watcher.without_namesake(_copy_weights(built.model, port))
+    watcher.note_unmatched_weights(_copy_weights(built.model, port))
     if tied := sorted(_tied(built.model) ^ _tied(port)):
         watcher.remark(f"{', '.join(tied)} are one tied weight on one side, and apart on the other")
     return replace(built, model=port.to(built.device))

@@ -24,7 +24,7 @@ class Watcher(Protocol):
     def wants_sample(self, part: Part) -> bool:
         """Return whether the model is to be given this part of its batch alone. If so, that call comes next."""
 
-    def without_namesake(self, weights: Iterable[str]) -> None:
+    def note_unmatched_weights(self, weights: Iterable[str]) -> None:
         """Report the weights of a port that could not be copied from the first model."""
 
     def set_phase(self, phase: Phase) -> None:
