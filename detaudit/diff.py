@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from detaudit.causes.origin import Symptom
-from detaudit.causes.pattern import short
+from detaudit.causes.pattern import op_name
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.compare.traces import Outside, compare
+from detaudit.compare.traces import WrittenPair, compare
 from detaudit.diagnose.describe import describe
 from detaudit.diagnose.diagnosis import Diagnosis
 from detaudit.errors import UsageError
@@ -123,8 +123,7 @@ def _remarks(first: Recording, second: Recording, round: Round, first_step: int 
         remarks.append("both are the same recording, so they could not have differed")
     if round.differs and _depth(first) != _depth(second):
         remarks.append("the depths of the recordings differ, and recording ops changes how some of them round")
-    # `blur` is the first differing value, if the ops that lead to it were not recorded.
-    if round.blur and first_step is not None:
+    if round.first_unlocated and first_step is not None:
         remarks += _generator_remarks(round.main)
         remarks.append(_how_to_look_closer(first, first_step))
     elif round.differs:
@@ -143,24 +142,24 @@ def _with_output(first: Recording, second: Recording, plan: Plan) -> Comparison:
     """
     if not all(recording.written and recording.finished for recording in (first, second)):
         return compare(first.folder, second.folder, plan)
-    outside = Outside(*load_pair(first.written, second.written))
+    written = WrittenPair(*load_pair(first.written, second.written))
     if first.clock != second.clock:
-        outside = _without_a_common_clock(outside.first, outside.second)
-    return compare(first.folder, second.folder, plan, outside=outside)
+        written = _without_a_common_clock(written.first, written.second)
+    return compare(first.folder, second.folder, plan, written=written)
 
 
-def _without_a_common_clock(first: Written, second: Written) -> Outside:
+def _without_a_common_clock(first: Written, second: Written) -> WrittenPair:
     """Return the output from before the clock was read if that differs, and else all of it."""
     limits = [run.lines_before_clock for run in (first, second) if run.lines_before_clock is not None]
     if not limits:
-        return Outside(first, second)
+        return WrittenPair(first, second)
     second_names = _files_before_clock(second)
     names = [name for name in _files_before_clock(first) if name in second_names]
     first_part = _part_of(first, min(limits), names)
     second_part = _part_of(second, min(limits), names)
     if _texts(first_part) == _texts(second_part) and first_part.files == second_part.files:
-        return Outside(first, second, may_hold_times=True)
-    return Outside(first_part, second_part)
+        return WrittenPair(first, second, may_hold_times=True)
+    return WrittenPair(first_part, second_part)
 
 
 def _files_before_clock(written: Written) -> dict[str, LeftFile]:
@@ -220,7 +219,7 @@ def _reworded(draft: Draft, first: Recording, second: Recording) -> Draft:
     if origin.only_in_first is not None:
         has = first if origin.only_in_first else second
         lacks = second if origin.only_in_first else first
-        headline = f"`{short(origin.site.op)}` on this line ran in {has.folder}, but not in {lacks.folder}"
+        headline = f"`{op_name(origin.site.op)}` on this line ran in {has.folder}, but not in {lacks.folder}"
         finding = replace(finding, headline=headline)
     if origin.symptom in (Symptom.PARTING, Symptom.RESEEDED, Symptom.CONSTANT, Symptom.ENTRY):
         why = "The code or its arguments changed, or this follows something that varies."

@@ -13,7 +13,7 @@ from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
 from detaudit.diagnose.accepted import look_behind_accepted, narrow_holds
 from detaudit.diagnose.describe import observations_of
-from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, diagnose, name_first
+from detaudit.diagnose.diagnosis import Diagnosis, SearchSettings, diagnose, name_first
 from detaudit.diagnose.remedies.trials import try_remedies
 from detaudit.diagnose.repeat import forecast, repeat
 from detaudit.diagnose.runner import Runner
@@ -101,11 +101,13 @@ class OneSetup(Investigation):
             if not named.drafts or not self._policy.accepts(_findings_of(named)):
                 known.diagnosis = named
                 raise ShownEnough
-        inquiry = Inquiry(max_rounds=options.max_rounds, repro=options.repro, in_baseline=self._policy.is_in_baseline)
-        search_settings = inquiry if records_ops else None
+        settings = SearchSettings(
+            max_rounds=options.max_rounds, repro=options.repro, in_baseline=self._policy.is_in_baseline
+        )
+        search_settings = settings if records_ops else None
         diagnose(known.diagnosis, self.runner, known.first, search_settings)
         try:
-            look_behind_accepted(known.diagnosis, self.runner, known.first, self._policy.accepts, inquiry)
+            look_behind_accepted(known.diagnosis, self.runner, known.first, self._policy.accepts, settings)
         except RunError as error:
             self.runner.failed_checks.append(failed_check("a run with the accepted origins held fixed", error))
 

@@ -15,7 +15,7 @@ from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
 from detaudit.trace.printout import OutputReader
 from detaudit.trace.reader import closing_notes, final_notes, open_run, own_failure_first
 from detaudit.trace.recording import CLOCK, Manifest, open_recording
-from detaudit.workloads.footprint import FilePolicy
+from detaudit.workloads.audit_files import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.written.appends import EarlierEnds
 from detaudit.written.record import Written
@@ -55,13 +55,13 @@ def record(
             clock_to=str(folder.absolute() / CLOCK),
             clock_from=earlier_readings,
         )
-        ends = EarlierEnds(workload.footprint.files_in_folder())
+        ends = EarlierEnds(workload.audit_files.files_in_folder())
         try:
             with own_failure_first(folder):
                 workload.run(run, show_output)
         finally:
             show_output()
-            for remark in workload.footprint.remarks():
+            for remark in workload.audit_files.remarks():
                 _notice(remark)
         written = workload.written
         assert written is not None

@@ -25,7 +25,7 @@ from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.terms import Tolerance
 from detaudit.vary.two_setups import TwoSetups
-from detaudit.workloads.footprint import FilePolicy
+from detaudit.workloads.audit_files import FilePolicy
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.uploads import Uploads
@@ -147,15 +147,15 @@ def audit_spec(spec: Spec, runner: Runner, options: Options) -> Report:
 
 
 def _audit_for_command(
-    spec: Spec, options: Options, progress: Progress, deadline: float, no_kernel: str = ""
+    spec: Spec, options: Options, progress: Progress, deadline: float, why_no_filter: str = ""
 ) -> Report:
     """Run one audit from the command line. Any error but a usage error becomes an inconclusive report.
 
-    `no_kernel`, if given, says why the kernel's system call filter must not be used to follow the program's files.
+    `why_no_filter`, if given, says why the kernel's system call filter must not be used to follow the program's files.
     """
     runs = runs_of(spec)
     files = FilePolicy(
-        restores=spec.restore_files, limit=spec.keep_limit, outputs=spec.keep_outputs, no_kernel=no_kernel
+        restores=spec.restore_files, limit=spec.keep_limit, outputs=spec.keep_outputs, why_no_filter=why_no_filter
     )
     workload = None
     try:
@@ -167,7 +167,7 @@ def _audit_for_command(
             report = _with_uploads(report, workload.uploads)
     except FilterInTheWay as reason:
         # The program does not work under the filter, so the audit starts again without it.
-        return _audit_for_command(spec, options, progress, deadline, no_kernel=str(reason))
+        return _audit_for_command(spec, options, progress, deadline, why_no_filter=str(reason))
     except BaseException as error:
         if isinstance(error, UsageError) or not isinstance(error, Exception):
             # These errors leave no report, so the remarks about the user's files are printed now.
@@ -203,7 +203,7 @@ def _with_uploads(report: Report, uploads: Uploads) -> Report:
 
 
 def _remarks_on_files(workload: ModelWorkload | ScriptWorkload | None) -> list[str]:
-    return workload.footprint.remarks() if workload else []
+    return workload.audit_files.remarks() if workload else []
 
 
 def _with_remarks(report: Report, remarks: Sequence[str]) -> Report:

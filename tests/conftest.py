@@ -90,7 +90,7 @@ def start(work):
     """Makes a `Program` in the working folder. Keywords are those of its `FilePolicy`."""
     from file_support import Program
 
-    from detaudit.workloads.footprint import FilePolicy
+    from detaudit.workloads.audit_files import FilePolicy
 
     programs = []
 
@@ -104,7 +104,7 @@ def start(work):
 
 
 @pytest.fixture(params=["", "this is a test"], ids=["kernel", "python"])
-def no_kernel(request):
+def why_no_filter(request):
     """Runs a test with each way of following files."""
     return request.param
 

@@ -1,10 +1,10 @@
 """The docs page of known ops."""
 
-from detaudit.ops.gpus import ASSUMED, GPUS
+from detaudit.ops.gpus import DEFAULT_GPU, GPUS
 from detaudit.ops.known import KnownOp
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import DESCRIBED, ROWS
+from detaudit.ops.table import DESCRIBED_TORCH, ROWS
 
 _INTRODUCTION = """\
 # Known ops
@@ -113,7 +113,9 @@ def _table(rows: list[KnownOp]) -> list[str]:
 
 def ops_page() -> str:
     lines = [
-        _INTRODUCTION.format(described=DESCRIBED, assumed=ASSUMED.name, names=", ".join(f"`{name}`" for name in GPUS))
+        _INTRODUCTION.format(
+            described=DESCRIBED_TORCH, assumed=DEFAULT_GPU.name, names=", ".join(f"`{name}`" for name in GPUS)
+        )
     ]
     for title, device in (("CUDA", "cuda"), ("CPU", "cpu")):
         checked = f"Checked on {MACHINES[device]}." if device in MACHINES else "**Not yet checked on hardware.**"

@@ -60,7 +60,7 @@ class Symptom(Enum):
     RECEIVED = auto()
 
     # A value differs that was made while ops were not recorded. This is no origin, only a place to look closer.
-    UNWATCHED = auto()
+    UNLOCATED = auto()
 
     @property
     def is_direct(self) -> bool:

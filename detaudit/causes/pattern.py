@@ -70,7 +70,7 @@ class Sighting:
 
     @property
     def op(self) -> str:
-        return short(self.origin.site.op)
+        return op_name(self.origin.site.op)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -136,6 +136,6 @@ def say(headline: str, why: str, advice: str, *notes: str) -> Callable[[Sighting
     return words
 
 
-def short(op: str) -> str:
+def op_name(op: str) -> str:
     """Return the op's name as a report shows it."""
     return op.removeprefix("aten.")

@@ -4,7 +4,7 @@ import ast
 
 from detaudit.causes.advice import with_keyword
 from detaudit.causes.origin import Origin
-from detaudit.causes.pattern import Sighting, Words, short
+from detaudit.causes.pattern import Sighting, Words, op_name
 from detaudit.terms import Edit, Fix
 from detaudit.trace.plan import Hold, HoldKind
 from detaudit.trace.sites import Site, in_pool
@@ -17,7 +17,7 @@ _PRIVATE_GENERATORS = {
 }
 
 
-def is_apart(origin: Origin) -> bool:
+def draws_at_own_line(origin: Origin) -> bool:
     """Return whether two threads draw at different lines, and neither runs a pool's task.
 
     The tasks of a pool may take turns at any line.
@@ -83,7 +83,7 @@ def _using_edit(draw: Site, name: str) -> Edit:
         owner, _, method = function.rpartition(".")
         if _family(draw) == "torch":
             # Functions such as `rand_like` take no `generator=`.
-            if method == short(draw.op) and not method.endswith("_like"):
+            if method == op_name(draw.op) and not method.endswith("_like"):
                 old_code = statements.spelling(call)
                 new_code = with_keyword(call, old_code, "generator", name)
                 return Edit(where=f"in place of `{old_code}` at {draw.where}", code=new_code)

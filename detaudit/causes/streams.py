@@ -3,7 +3,7 @@
 import ast
 
 from detaudit.causes.origin import Origin
-from detaudit.causes.pattern import Sighting, Words, short
+from detaudit.causes.pattern import Sighting, Words, op_name
 from detaudit.files import shown_path
 from detaudit.terms import Edit, Fix, Frame
 from detaudit.trace.notes import MissingWait, Queuer
@@ -14,7 +14,7 @@ from detaudit.trace.statements import Statements
 def words(sighting: Sighting) -> Words:
     race = sighting.origin.race
     assert race is not None
-    earlier = f"`{short(race.earlier.op)}`"
+    earlier = f"`{op_name(race.earlier.op)}`"
     later = "a save" if race.site.kind is Kind.RESULT else f"`{sighting.op}`"
     if race.unseen:
         later = f"code behind {later}"

@@ -133,7 +133,7 @@ CAUSES = {
             ),
             Pattern(
                 symptoms=(Symptom.SHARED,),
-                when=shared.is_apart,
+                when=shared.draws_at_own_line,
                 hold=shared.hold,
                 words=shared.words,
                 remedy=shared.private_generator,
@@ -330,7 +330,7 @@ CAUSES = {
         advice="save that state in the checkpoint, and load it after everything else that changes it.",
     ),
     Cause.UNKNOWN: CauseRow(
-        patterns=(Pattern(symptoms=(Symptom.RECEIVED, Symptom.UNWATCHED), words=wording.outside),),
+        patterns=(Pattern(symptoms=(Symptom.RECEIVED, Symptom.UNLOCATED), words=wording.outside),),
         races=True,
         title="The runs differ for a reason that was not classified",
         meaning="the origin was located, but not classified",

@@ -2,7 +2,7 @@
 
 from detaudit.causes.origin import Mismatch, Symptom
 from detaudit.causes.pattern import Sighting, Words
-from detaudit.ops.table import is_ambiguous, lookup
+from detaudit.ops.table import flag_depends_on_arguments, lookup
 from detaudit.terms import Fix, Phase, Role
 from detaudit.trace.sites import FORK, Kind, Seeded
 
@@ -26,7 +26,7 @@ def kernel(sighting: Sighting) -> Words:
         # The compiler generated this kernel, so what is known of torch's own kernel for the op does not apply.
         return Words(headline, _COMPILER_ADDS_ATOMICALLY, Fix(summary=_BEFORE_COMPILING))
     if known := sighting.known or lookup(site.op, device):
-        if sighting.known is None and is_ambiguous(site.op, device):
+        if sighting.known is None and flag_depends_on_arguments(site.op, device):
             advice = f"The remedy depends on its arguments; see `detaudit explain {sighting.op}`."
             return Words(headline, known.why, Fix(summary=advice, device=device))
         return Words(headline, known.why, Fix(summary=known.advice, device=device), (known.flag_note,))

@@ -35,13 +35,13 @@ class Comparison:
     unrecorded: list[str] = field(default_factory=list)
     written: WrittenTally = field(default_factory=WrittenTally)
     # This is true if the printed or written output is known to differ, and None if that is not compared.
-    shows: bool | None = None
+    output_differs: bool | None = None
     # The second run was given the first run's clock readings.
     replayed: bool = False
     # What is printed or written differs, but perhaps only because it holds the time.
     is_unsettled: bool = False
     # The output is known to differ only because that of a replayed run does. That run says where.
-    is_echo: bool = False
+    differs_by_replay: bool = False
     # The second run read files that an earlier run wrote.
     warm: bool = False
     # The second run was warm, and made fewer steps than the first.
@@ -49,37 +49,37 @@ class Comparison:
     # The second run was interrupted.
     unfinished: bool = False
     # These are the first values to differ where ops were not recorded.
-    unwatched: list[Origin] = field(default_factory=list)
+    unlocated: list[Origin] = field(default_factory=list)
     # Where ops were not recorded, this event marks the first step after which torch's generators differ.
     generator: Event | None = None
     # Something differs that counts whatever the unrecorded ops did. See `results/doubts.py`.
-    sure: bool = False
+    differs_for_sure: bool = False
     # These steps have a difference that only their ops could tell from a harmless one.
     doubted_steps: set[int] = field(default_factory=set)
     # The runs were recorded at different depths, and so may round differently.
-    unlike: bool = False
+    depths_differ: bool = False
 
     @property
     def differs(self) -> bool:
         return bool(self.differences.first_steps)
 
     @property
-    def is_free(self) -> bool:
+    def is_plain_repeat(self) -> bool:
         """Whether the second run started from the same files as the first, and read the real clock."""
         return not self.replayed and not self.warm
 
     @property
     def is_doubtful(self) -> bool:
         """Whether the runs differ, but the ops must be recorded to tell if that counts."""
-        return self.differs and not self.sure
+        return self.differs and not self.differs_for_sure
 
     @property
-    def blur(self) -> Origin | None:
+    def first_unlocated(self) -> Origin | None:
         """The first value to differ, if the ops that lead to it were not recorded.
 
-        Such a "blur" names no line. It only tells the search in which steps to record ops.
+        Such a value names no line. It only tells the search in which steps to record ops.
         """
-        relevant = [origin for origin in self.unwatched if origin.relevant]
+        relevant = [origin for origin in self.unlocated if origin.relevant]
         if not relevant:
             return None
         first = min(relevant, key=lambda origin: origin.step)
@@ -110,7 +110,7 @@ class Comparison:
             self.account.move(Fate.UNSETTLED, Fate.DIFFERS)
             for mismatch in self.written.mismatches:
                 self.differences.add_mismatch(mismatch)
-        self.is_echo = not as_labels
+        self.differs_by_replay = not as_labels
         # Some of these mismatches may be only times, so those of the replayed run are shown instead.
         self.written.mismatches = []
 

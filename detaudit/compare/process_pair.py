@@ -186,7 +186,7 @@ class ProcessPair:
             return False
         if self.second.notes.of(ByArrival):
             return True
-        return all(origin.symptom in (Symptom.UNTRACED, Symptom.UNWATCHED) for origin in origins)
+        return all(origin.symptom in (Symptom.UNTRACED, Symptom.UNLOCATED) for origin in origins)
 
     def finish(self) -> None:
         """Settle the results that are still open, and add what this process showed to the comparison."""
@@ -194,16 +194,16 @@ class ProcessPair:
         results = self._results
         differences = results.finish(self._may_reorder)
         unpaired = self._unpaired.finish(results.roles, is_loader=bool(self.second.notes.of(LoaderWorker)))
-        comparison.sure |= bool(differences.first_steps) and not results.is_doubtful
-        comparison.sure |= bool(unpaired.first_steps) and not results.depths_differ
+        comparison.differs_for_sure |= bool(differences.first_steps) and not results.is_doubtful
+        comparison.differs_for_sure |= bool(unpaired.first_steps) and not results.depths_differ
         comparison.doubted_steps |= results.doubts.steps
-        comparison.unlike |= results.depths_differ
+        comparison.depths_differ |= results.depths_differ
         comparison.compared += results.compared
         comparison.roles |= results.roles
         differences.absorb(unpaired)
         comparison.differences.absorb(differences)
         comparison.origins += self._taints.finish(differences.taint)
-        if self._runs.shows:
+        if self._runs.output_differs:
             only_read = differences.taint & ~results.taint_beyond_reads & ~unpaired.taint
             for origin in self._found.of(only_read):
                 origin.only_read = True

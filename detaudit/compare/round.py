@@ -54,12 +54,12 @@ class Round:
 
     @property
     def differs_only_written(self) -> bool:
-        return self.differs and all(comparison.differs_only_written for comparison in self.telling)
+        return self.differs and all(comparison.differs_only_written for comparison in self.informative)
 
     @property
     def only_files(self) -> tuple[str, ...]:
         """The files that differ, if no tensor and no printed line does."""
-        if _differing_roles(self.telling) != {Role.FILE}:
+        if _differing_roles(self.informative) != {Role.FILE}:
             return ()
         return tuple(dict.fromkeys(mismatch.name for mismatch in self._mismatches()))
 
@@ -74,13 +74,13 @@ class Round:
 
     def _mismatches(self) -> list[Mismatch]:
         mismatches = []
-        for comparison in self.telling:
+        for comparison in self.informative:
             mismatches += comparison.mismatches
         return mismatches
 
     @property
     def has_free_run(self) -> bool:
-        return any(comparison.is_free for comparison in self.comparisons)
+        return any(comparison.is_plain_repeat for comparison in self.comparisons)
 
     @property
     def may_differ_outside(self) -> bool:
@@ -107,15 +107,15 @@ class Round:
     @property
     def is_doubtful(self) -> bool:
         """Whether the runs differ, but only in ways that may turn out harmless once their ops are recorded."""
-        return self.differs and not any(comparison.sure for comparison in self.comparisons)
+        return self.differs and not any(comparison.differs_for_sure for comparison in self.comparisons)
 
     @property
-    def blur(self) -> Origin | None:
+    def first_unlocated(self) -> Origin | None:
         """The first value to differ, if no run has recorded the ops that lead to its difference."""
-        blurs = [comparison.blur for comparison in self.telling]
-        if None in blurs:
+        unlocated = [comparison.first_unlocated for comparison in self.informative]
+        if None in unlocated:
             return None
-        return min(filter(None, blurs), key=lambda origin: origin.step, default=None)
+        return min(filter(None, unlocated), key=lambda origin: origin.step, default=None)
 
     @property
     def is_cut(self) -> bool:
@@ -132,7 +132,7 @@ class Round:
 
         Draws from Python's generators are recorded at every depth.
         """
-        if all(_was_ended_early(comparison) for comparison in self.telling):
+        if all(_was_ended_early(comparison) for comparison in self.informative):
             return False
         return kind is Kind.DRAW or not self.is_long
 
@@ -166,16 +166,18 @@ class Round:
         return self.differs and bool(cold) and not any(comparison.differs for comparison in cold)
 
     @property
-    def telling(self) -> list[Comparison]:
+    def informative(self) -> list[Comparison]:
         """The comparisons that differ and say where. Warm ones say less, so they count only if no other differs."""
-        differing = [comparison for comparison in self.comparisons if comparison.differs and not comparison.is_echo]
+        differing = [
+            comparison for comparison in self.comparisons if comparison.differs and not comparison.differs_by_replay
+        ]
         return [comparison for comparison in differing if not comparison.warm] or differing
 
     @property
     def origins(self) -> list[Origin]:
         """The origins of the runs that differ from the first, in order of execution."""
         origins = []
-        for comparison in self.telling:
+        for comparison in self.informative:
             origins += comparison.origins
         return sorted(origins, key=lambda origin: (origin.step, origin.position))
 

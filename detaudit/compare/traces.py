@@ -30,7 +30,7 @@ from detaudit.trace.sites import Kind
 from detaudit.written.record import Written
 
 
-class Outside(NamedTuple):
+class WrittenPair(NamedTuple):
     """What two runs have printed and written."""
 
     first: Written
@@ -41,7 +41,9 @@ class Outside(NamedTuple):
     may_hold_times: bool = False
 
 
-def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outside: Outside | None = None) -> Comparison:
+def compare(
+    first: Path, second: Path, plan: Plan, *, warm: bool = False, written: WrittenPair | None = None
+) -> Comparison:
     """Compare the traces in two folders.
 
     With `warm`, the second run has read files that an earlier one wrote, and the first has not.
@@ -50,22 +52,22 @@ def compare(first: Path, second: Path, plan: Plan, *, warm: bool = False, outsid
     commands = sorted({*unrecorded(first), *unrecorded(second)})
     comparison = Comparison(traces=traces, warm=warm, unrecorded=commands)
     pairs = pair_processes(*traces)
-    if outside:
-        comparison.written = compare_written(outside.first, outside.second, pairs, plan, does_other_work=warm)
-        comparison.replayed = outside.replayed
-        comparison.is_unsettled = outside.may_hold_times and bool(comparison.written.mismatches)
-        comparison.shows = bool(comparison.mismatches)
+    if written:
+        comparison.written = compare_written(written.first, written.second, pairs, plan, does_other_work=warm)
+        comparison.replayed = written.replayed
+        comparison.is_unsettled = written.may_hold_times and bool(comparison.written.mismatches)
+        comparison.output_differs = bool(comparison.mismatches)
     runs = TwoRuns(
         is_script=plan.is_script,
         is_warm=warm,
-        shows=comparison.shows,
+        output_differs=comparison.output_differs,
         is_unsettled=comparison.is_unsettled,
         cannot_replay=comparison.is_unsettled and isinstance(plan.kind, RecordRun),
     )
     processes = _compare_events(comparison, pairs, plan, runs)
     comparison.account.close([_result_count(traces[0]), _result_count(traces[1])])
     add_noted_origins(comparison, [(process.first, process.second) for process in processes])
-    _set_unwatched_apart(comparison)
+    _set_unlocated_apart(comparison)
     _add_written(comparison)
     return comparison
 
@@ -120,10 +122,10 @@ def _add_pooled_work(comparison: Comparison, pools: Pools, results: PooledResult
         comparison.differences.add(origin.site, origin.step, None, fingerprint, 0)
         # Only the ops can tell whether an output was used, or whether a library made a value for itself.
         may_be_harmless = origin.site.op == Role.OUTPUT or not origin.site.is_main
-        if origin.symptom is Symptom.UNWATCHED and may_be_harmless:
+        if origin.symptom is Symptom.UNLOCATED and may_be_harmless:
             comparison.doubted_steps.add(origin.step)
         else:
-            comparison.sure = True
+            comparison.differs_for_sure = True
     comparison.compared += results.compared
     comparison.roles |= results.roles
     comparison.steps = max(comparison.steps, results.steps)
@@ -147,7 +149,7 @@ def _add_written(comparison: Comparison) -> None:
     for number, mismatch in enumerate(comparison.mismatches):
         comparison.differences.add_mismatch(mismatch)
         # Runs that were recorded at different depths may round differently.
-        comparison.sure |= not comparison.unlike
+        comparison.differs_for_sure |= not comparison.depths_differ
         origin = Origin(
             symptom=Symptom.CONSTANT,
             site=mismatch.site,
@@ -161,16 +163,16 @@ def _add_written(comparison: Comparison) -> None:
         comparison.origins.append(origin)
 
 
-def _set_unwatched_apart(comparison: Comparison) -> None:
-    """Move to `unwatched` the origins that only show where the recording of ops began."""
+def _set_unlocated_apart(comparison: Comparison) -> None:
+    """Move to `unlocated` the origins that only show where the recording of ops began."""
     if any(comparison.notes(ShallowWorker)):
         # A tensor that no event made is most likely a batch, from a worker whose ops were not recorded.
         for origin in comparison.origins:
             if origin.symptom is Symptom.UNTRACED:
-                origin.symptom = Symptom.UNWATCHED
-    comparison.unwatched = [origin for origin in comparison.origins if origin.symptom is Symptom.UNWATCHED]
-    dropped = {Symptom.UNWATCHED}
-    if comparison.unlike:
+                origin.symptom = Symptom.UNLOCATED
+    comparison.unlocated = [origin for origin in comparison.origins if origin.symptom is Symptom.UNLOCATED]
+    dropped = {Symptom.UNLOCATED}
+    if comparison.depths_differ:
         # Ops that only one run has recorded look like a parting.
         dropped.add(Symptom.PARTING)
     comparison.origins = [origin for origin in comparison.origins if origin.symptom not in dropped]

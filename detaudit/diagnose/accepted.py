@@ -10,7 +10,7 @@ from dataclasses import replace
 from detaudit.causes.origin import Origin
 from detaudit.causes.table import from_traces, holds_of
 from detaudit.compare.round import Round
-from detaudit.diagnose.diagnosis import Diagnosis, Inquiry, deep_plan, search_from
+from detaudit.diagnose.diagnosis import Diagnosis, SearchSettings, deep_plan, search_from
 from detaudit.diagnose.runner import Runner
 from detaudit.findings.coverage import device_type
 from detaudit.findings.drafts import Draft, drafts_of, entry_at, with_entries
@@ -26,13 +26,13 @@ _OF_SETS = (HoldKind.HASH_SEED, HoldKind.TENSOR_HASH)
 
 
 def look_behind_accepted(
-    diagnosis: Diagnosis, runner: Runner, first: Round, accepts: Accepts, inquiry: Inquiry
+    diagnosis: Diagnosis, runner: Runner, first: Round, accepts: Accepts, settings: SearchSettings
 ) -> None:
     """Hold each accepted origin at its own line only, and add to the diagnosis whatever still differs."""
     device = device_type(first)
     diagnosis.drafts = [part for draft in diagnosis.drafts for part in _apart(draft, accepts, device)]
     tried = {hold for draft in diagnosis.drafts for hold in all_holds(draft.suspects)}
-    for _ in range(max(1, inquiry.max_rounds)):
+    for _ in range(max(1, settings.max_rounds)):
         if not diagnosis.explained or not _accepted(diagnosis, accepts):
             return
         at_entry = (draft for draft in diagnosis.drafts if _is_accepted_at_entry(draft, accepts))
@@ -43,7 +43,7 @@ def look_behind_accepted(
         holds = narrow_holds(diagnosis, accepts, device)
         if holds == tried:
             return
-        plan = replace(deep_plan(first, inquiry.repro), holds=frozenset(holds))
+        plan = replace(deep_plan(first, settings.repro), holds=frozenset(holds))
         # The narrower holds need a proof of their own.
         diagnosis.explained = False
         start = runner.play("looking behind the accepted origins", plan)
@@ -51,7 +51,7 @@ def look_behind_accepted(
         if not start.differs:
             diagnosis.explained = True
             return
-        tried = holds | search_from(diagnosis, runner, plan, start, inquiry).holds
+        tried = holds | search_from(diagnosis, runner, plan, start, settings).holds
         diagnosis.drafts = _merged(diagnosis.drafts)
     if accepts(diagnosis.findings):
         diagnosis.explained = False

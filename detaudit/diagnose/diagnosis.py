@@ -29,7 +29,7 @@ STEPS_TO_MEASURE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inquiry:
+class SearchSettings:
     """The settings of a search for origins."""
 
     max_rounds: int
@@ -78,28 +78,28 @@ class Diagnosis:
 class _Drafting:
     """Turns the suspects of a running search into findings. It implements the search's `Reporter`."""
 
-    def __init__(self, runner: Runner, inquiry: Inquiry, device: str) -> None:
+    def __init__(self, runner: Runner, settings: SearchSettings, device: str) -> None:
         self._runner = runner
-        self._inquiry = inquiry
+        self._settings = settings
         self._device = device
 
     def announce(self, suspects: list[Suspect], notes: Notes) -> None:
-        self._runner.news.of_origins(self._findings(suspects, notes))
+        self._runner.announcer.origins_found(self._findings(suspects, notes))
 
     def is_in_baseline(self, suspect: Suspect, notes: Notes) -> bool:
-        return self._inquiry.in_baseline(self._findings([suspect], notes))
+        return self._settings.in_baseline(self._findings([suspect], notes))
 
     def _findings(self, suspects: list[Suspect], notes: Notes) -> list[Finding]:
         return [draft.finding for draft in drafts_of(suspects, notes, self._device, explained=False)]
 
 
-def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry | None) -> None:
+def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, settings: SearchSettings | None) -> None:
     """Add the origins of the differences in `first`, and measure them. With no inquiry, stop at the layers."""
     try:
-        if inquiry:
-            _find_origins(diagnosis, runner, first, inquiry)
+        if settings:
+            _find_origins(diagnosis, runner, first, settings)
         has_tensors = not first.differing_roles <= WRITTEN
-        is_accepted = inquiry is not None and diagnosis.explained and inquiry.in_baseline(diagnosis.findings)
+        is_accepted = settings is not None and diagnosis.explained and settings.in_baseline(diagnosis.findings)
         if has_tensors and not is_accepted:
             _measure(diagnosis, runner, first)
     except RunError as error:
@@ -110,7 +110,7 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquir
 def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool) -> None:
     """Name the first difference without a proof. With `deep`, record its ops if it cannot be named otherwise."""
     diagnosis.guess(first)
-    unlocated = first.blur
+    unlocated = first.first_unlocated
     if not deep or unlocated is None or guesses_of(first):
         return
     step = unlocated.step if diagnosis.first_step is None else diagnosis.first_step
@@ -125,9 +125,9 @@ def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool
         diagnosis.guess(closer)
 
 
-def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: Inquiry) -> None:
+def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, settings: SearchSettings) -> None:
     """Search for the origins. If the first round recorded only layers, repeat it with ops first."""
-    plan = deep_plan(first, inquiry.repro)
+    plan = deep_plan(first, settings.repro)
     start = first
     if first.plan.depth is Depth.LAYERS:
         plan = replace(zoom.around(first.plan, diagnosis.first_step or 0), kind=plan.kind)
@@ -139,7 +139,7 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, inquiry: I
             "layers. A rare race may show with more --runs"
         )
         return
-    search = search_from(diagnosis, runner, plan, start, inquiry)
+    search = search_from(diagnosis, runner, plan, start, settings)
     # A generator that was never seen to be seeded may simply have gone on from the last run.
     has_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in search.holds)
     is_from_python = any(finding.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for finding in diagnosis.findings)
@@ -152,24 +152,24 @@ def deep_plan(first: Round, repro: Path | None) -> Plan:
     return zoom.with_ops(replace(first.plan, kind=SearchRun(repro=repro is not None)))
 
 
-def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, inquiry: Inquiry) -> Search:
+def search_from(diagnosis: Diagnosis, runner: Runner, plan: Plan, start: Round, settings: SearchSettings) -> Search:
     """Add the origins of the differences in `start` to the diagnosis, even if the search is interrupted."""
-    search = Search(runner, plan, start, inquiry.max_rounds, _Drafting(runner, inquiry, device_type(start)))
+    search = Search(runner, plan, start, settings.max_rounds, _Drafting(runner, settings, device_type(start)))
     search.notes.add(start.notes(FirstSeeding))
     try:
         find_origins(search)
         reclassify(search, coverage.environment(start))
     finally:
-        _add_findings(diagnosis, search, start, inquiry)
+        _add_findings(diagnosis, search, start, settings)
     return search
 
 
-def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: Inquiry) -> None:
+def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, settings: SearchSettings) -> None:
     if not diagnosis.layers and search.first_with_ops:
         diagnosis.layers, diagnosis.first_step = figures.layer_table(search.first_with_ops)
     found = drafts_of(search.suspects, search.notes, device_type(start), search.explained)
-    if inquiry.repro:
-        found = [with_repro(draft, search.notes, inquiry.repro) for draft in found]
+    if settings.repro:
+        found = [with_repro(draft, search.notes, settings.repro) for draft in found]
     diagnosis.drafts += [_placed_by_layers(draft, diagnosis.layers) for draft in found]
     diagnosis.explained = search.explained
     diagnosis.remarks += search.remarks
@@ -179,7 +179,7 @@ def _add_findings(diagnosis: Diagnosis, search: Search, start: Round, inquiry: I
         runs=search.last.runs,
         identical=search.last.identical,
         rounds=search.rounds,
-        max_rounds=inquiry.max_rounds,
+        max_rounds=settings.max_rounds,
     )
     diagnosis.layers = figures.reconcile(diagnosis.layers, diagnosis.drafts, diagnosis.first_step, search.explained)
 

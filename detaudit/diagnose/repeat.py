@@ -17,7 +17,7 @@ from detaudit.errors import RunError
 from detaudit.findings.forecast import predictions
 from detaudit.findings.gaps import failed_check
 from detaudit.findings.varied import lost_race, varied_calls
-from detaudit.findings.waits import may_need_patience
+from detaudit.findings.waits import may_need_longer_delay
 from detaudit.report.model import Failure, Finding
 from detaudit.trace.notes import ChangedBits, MissingWait, Predicted, SeveralStreams
 from detaudit.trace.plan import Depth, ForecastRun, Plan, SameClock, WorkloadKind
@@ -79,7 +79,7 @@ def _add_fresh_run(runner: Runner, first: Round, until: Until) -> None:
     fresh = fresh_run(runner, first, first.plan)
     if not (first.differs and until(first)):
         first.comparisons.append(fresh)
-        runner.news.of_round(first)
+        runner.announcer.run_compared(first)
 
 
 def _with_a_provoked_run(runner: Runner, first: Round, until: Until) -> Round:
@@ -169,7 +169,7 @@ def _without_watching_ops(runner: Runner, first: Round, until: Until) -> Round |
 
 def _with_patience(runner: Runner, first: Round, until: Until) -> Round | None:
     """Return a round with longer delays at missing waits if it differs. A short delay can end too soon to show."""
-    if not may_need_patience(first):
+    if not may_need_longer_delay(first):
         return None
     plan = replace(first.plan, setup=replace(first.plan.setup, patient=True))
     try:

@@ -53,7 +53,7 @@ class Replays:
     def learn(self, round: Round, latest: Comparison) -> None:
         """Learn from the round's latest run, and settle what differed in its free runs if that can now be told."""
         self._note_seeds(round, latest)
-        if latest.is_free:
+        if latest.is_plain_repeat:
             self._note_loops(round.first_ends, latest.ends((1,)))
         _settle_free_runs(round)
         if latest.differs:
@@ -74,7 +74,7 @@ class Replays:
         once that generator is held, and to vary it then would blame an innocent line.
         """
         varying = _varying_seeds(latest)
-        agrees_throughout = latest.is_free and not latest.differs and not round.is_long
+        agrees_throughout = latest.is_plain_repeat and not latest.differs and not round.is_long
         if round.plan.holds and agrees_throughout:
             held = {hold.place for hold in round.plan.holds}
             self.reseeded = frozenset(place for place in self.reseeded if place in held)

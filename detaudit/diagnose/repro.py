@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from detaudit.causes.pattern import short
+from detaudit.causes.pattern import op_name
 from detaudit.causes.table import Cause
 from detaudit.errors import DetauditError
 from detaudit.files import shown_path
@@ -23,7 +23,7 @@ def with_repro(draft: Draft, notes: Notes, folder: Path) -> Draft:
     saved = [path for path in saved if path.exists()]
     if finding.cause is not Cause.KERNEL or not saved:
         return draft
-    op = short(finding.op or "").strip("_").replace(".", "_")
+    op = op_name(finding.op or "").strip("_").replace(".", "_")
     stem = _unused_stem(folder, f"repro_{op}_{finding.phase}_{finding.line or 0}")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -12,10 +12,10 @@ from pathlib import Path
 from detaudit.causes.origin import Mismatch
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.compare.traces import Outside, compare
+from detaudit.compare.traces import WrittenPair, compare
 from detaudit.diagnose import zoom
+from detaudit.diagnose.announcer import Announcer
 from detaudit.diagnose.follower import WHOLE, Follower, Limits, OutOfTime
-from detaudit.diagnose.news import News
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.diagnose.replays import Replays
 from detaudit.diagnose.warm import WarmRuns
@@ -56,7 +56,7 @@ class Runner:
     ) -> None:
         self.workload = workload
         self.runs = runs
-        self.news = News(progress)
+        self.announcer = Announcer(progress)
         self.follower = Follower(workload, progress, deadline)
         self._folder = folder
         self._progress = progress
@@ -198,7 +198,7 @@ class Runner:
         if round.differs and all(comparison.warm for comparison in round.comparisons):
             # Only a run from the original files can tell whether the leftover files caused the difference.
             self.extend(round, purpose)
-        self.news.of_round(round)
+        self.announcer.run_compared(round)
 
     def _files_for_next_run(self, round: Round) -> list[str]:
         is_due = round.runs >= self.runs - 1 and self._last_cold_run is round
@@ -291,7 +291,7 @@ class Runner:
         # A run that measures differences also needs the steps after the first difference.
         if plan.tolerance or isinstance(plan.kind, MeasureRun):
             may_end = False
-        limits = Limits(on_parting=partial(self.news.of_parting, round)) if may_end else WHOLE
+        limits = Limits(on_parting=partial(self.announcer.run_differs, round)) if may_end else WHOLE
         try:
             ends = self._launch_in_round(purpose, run, limits, round, keep)
             if plan == round.plan and not keep:
@@ -308,7 +308,7 @@ class Runner:
             shutil.rmtree(run.folder, ignore_errors=True)
         was_ended = any(end.early and end.steps != run.stops.get(end.process) for end in ends)
         # The run was ended for a difference that the full comparison does not confirm, so it is made again in full.
-        if may_end and was_ended and not comparison.sure:
+        if may_end and was_ended and not comparison.differs_for_sure:
             return self.against(round, purpose, plan, keep=keep, replayed=replayed)
         if any(not earlier.warm for earlier in round.comparisons) and not comparison.differs:
             comparison.slim()
@@ -327,11 +327,11 @@ class Runner:
 
     def _compare(self, round: Round, run: Run, keep: Sequence[str], written: Written | None) -> Comparison:
         warm = bool(keep) and (bool(self.workload.files.found) or _has_mixed_file(written))
-        outside = None
+        pair = None
         if round.written and written:
             replayed = bool(run.clock_from)
-            outside = Outside(round.written, written, replayed, may_hold_times=round.reads_clock and not replayed)
-        return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, outside=outside)
+            pair = WrittenPair(round.written, written, replayed, may_hold_times=round.reads_clock and not replayed)
+        return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, written=pair)
 
     def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
         """Compare what an interrupted run has recorded, unless it may have resumed and so cannot be lined up."""

@@ -61,7 +61,7 @@ def settling(round: Round) -> Plan:
         return all_ops(plan)
     steps = set(round.new_steps)
     # Once two runs have recorded a step at different depths, all later steps may differ.
-    if not any(comparison.unlike for comparison in round.comparisons):
+    if not any(comparison.depths_differ for comparison in round.comparisons):
         for comparison in round.comparisons:
             steps |= comparison.doubted_steps
     if not steps or len(steps) > MAX_DOUBTED_STEPS:

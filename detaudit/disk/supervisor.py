@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from detaudit.disk.changes import Action, FileChange
-from detaudit.disk.keeping.folder_copy import FolderCopy
-from detaudit.disk.keeping.keeper import FileKeeper
-from detaudit.disk.keeping.leftovers import GivenFiles
 from detaudit.disk.protocol import Topic, Watcher
+from detaudit.disk.restore.folder_copy import FolderCopy
+from detaudit.disk.restore.keeper import FileKeeper
+from detaudit.disk.restore.leftovers import GivenFiles
 from detaudit.disk.watch.kernel import KernelWatcher
 from detaudit.disk.watch.server import MessageServer
 

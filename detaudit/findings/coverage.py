@@ -4,7 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.causes.pattern import short
+from detaudit.causes.pattern import op_name
 from detaudit.compare.account import Fate, RunningAccount, blocks_pass
 from detaudit.compare.round import Round
 from detaudit.files import shown_path
@@ -176,5 +176,5 @@ def _op_at(site: Site, round: Round) -> str:
     """Name an op and its line. At the depth of layers, a backward op has no line of its own."""
     has_own_line = site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS
     if site.frame and has_own_line:
-        return f"`{short(site.op)}` at {shown_path(site.frame.file)}:{site.frame.line}"
-    return f"`{short(site.op)}` in {site.phase}"
+        return f"`{op_name(site.op)}` at {shown_path(site.frame.file)}:{site.frame.line}"
+    return f"`{op_name(site.op)}` in {site.phase}"

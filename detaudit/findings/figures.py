@@ -19,7 +19,7 @@ ResultKey = tuple[str, str]
 
 def layer_table(round: Round) -> tuple[list[Layer], int | None]:
     """Return the rows at the first step where any run differs from the first, and that step."""
-    differing = sorted(round.telling, key=_first_differing_step)
+    differing = sorted(round.informative, key=_first_differing_step)
     if not differing:
         return [replace(row, history=()) for row in round.main.layers.values()], None
     step = _first_differing_step(differing[0])
@@ -41,7 +41,7 @@ def _first_differing_step(comparison: Comparison) -> int:
 
 def _has_unrecorded_layers(comparison: Comparison) -> bool:
     """Return whether the difference began in a step whose layers were not recorded."""
-    return comparison.blur is not None and not any(layer.history for layer in comparison.layers.values())
+    return comparison.first_unlocated is not None and not any(layer.history for layer in comparison.layers.values())
 
 
 def _starts_to_differ_at(layer: Layer, step: int) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from detaudit.causes.pattern import short
+from detaudit.causes.pattern import op_name
 from detaudit.causes.table import Cause
 from detaudit.files import shown_frame
 from detaudit.findings.blame import shown_line
-from detaudit.ops.gpus import ASSUMED, named_by
-from detaudit.ops.table import DESCRIBED, by_id, describes
+from detaudit.ops.gpus import DEFAULT_GPU, gpu_of_forecast
+from detaudit.ops.table import DESCRIBED_TORCH, by_id, describes
 from detaudit.report.model import Evidence, Finding
 from detaudit.terms import Fix, Phase
 from detaudit.trace.notes import Predicted
@@ -20,7 +20,7 @@ def predictions(notes: Iterable[Predicted]) -> tuple[list[Finding], list[str]]:
     remarks: dict[str, str] = {}
     for note in notes:
         if not note.certain:
-            remarks.setdefault(note.row, f"on CUDA, `{short(note.op)}` may or may not repeat: {note.reason}")
+            remarks.setdefault(note.row, f"on CUDA, `{op_name(note.op)}` may or may not repeat: {note.reason}")
             continue
         finding = _finding(note)
         key = _merging_key(note, finding)
@@ -52,7 +52,7 @@ def _finding(note: Predicted) -> Finding:
     return Finding(
         evidence=Evidence.PREDICTED,
         cause=cause,
-        headline=f"`{short(note.op)}` is expected to {outcome} on CUDA",
+        headline=f"`{op_name(note.op)}` is expected to {outcome} on CUDA",
         why=row.why,
         module=site.module,
         module_type=site.module_type,
@@ -74,13 +74,13 @@ def assumptions(forecast: str, environment: Mapping[str, str]) -> Iterator[str]:
     yield _which_gpu(forecast, environment)
     version = environment.get("torch")
     if version is not None and not describes(version):
-        yield f"the forecast describes {DESCRIBED}; in this torch, {version}, other ops may vary"
+        yield f"the forecast describes {DESCRIBED_TORCH}; in this torch, {version}, other ops may vary"
 
 
 def _which_gpu(forecast: str, environment: Mapping[str, str]) -> str:
-    if gpu := named_by(forecast):
+    if gpu := gpu_of_forecast(forecast):
         return f"the forecast is for an NVIDIA {gpu.name}"
     how_to_choose = "name another GPU as in `--forecast cuda:a100`"
     if "gpu" in environment:
         return f"the forecast is for the {environment['gpu']} in use; {how_to_choose}"
-    return f"the forecast assumes an NVIDIA {ASSUMED.name}; {how_to_choose}"
+    return f"the forecast assumes an NVIDIA {DEFAULT_GPU.name}; {how_to_choose}"

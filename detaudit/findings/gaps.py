@@ -197,7 +197,7 @@ def why_no_pass(round: Round) -> str | None:
 def how_far(round: Round) -> str:
     """Say what the runs of an unfinished audit have shown, if that is no failure."""
     if round.is_doubtful:
-        first_steps = (comparison.differences.first_step for comparison in round.telling)
+        first_steps = (comparison.differences.first_step for comparison in round.informative)
         step = min(step for step in first_steps if step is not None)
         return f"values differ at step {step:,}, but it was not yet seen whether the program uses them"
     agree = "stay within the tolerance" if round.differs else "agree"

@@ -40,7 +40,7 @@ def killed_in_run(folder: Path) -> list[str]:
 
 def _may_lack_results(trace: Trace) -> bool:
     """Return whether a process that had results did not come to its end. Its events must have been read."""
-    return trace.end is None and (trace.own_results or bool(trace.notes.of(Writing)))
+    return trace.end is None and (trace.has_main_results or bool(trace.notes.of(Writing)))
 
 
 def _wrote_at_once(trace: Trace) -> bool:

@@ -132,7 +132,7 @@ def _effect_of_race(origin: Origin, relevant: list[Origin]) -> Origin | None:
 
 def guesses_of(round: Round) -> list[Suspect]:
     """Return the guesses for a round whose ops may not have been recorded."""
-    if unlocated := round.blur:
+    if unlocated := round.first_unlocated:
         return recent_draws(round.origins, unlocated)
     return guesses(round.origins)
 
@@ -199,8 +199,8 @@ def likeliest(earlier: list[Origin], effect: Origin) -> Origin:
 
 def _upstream_rank(origin: Origin) -> tuple[bool, bool, bool]:
     """Threads that take turns at one line are held first, and a draw of the main thread's is the likelier."""
-    is_apart = shared.is_apart(origin)
-    return not is_apart, origin.relevant, is_apart and not origin.site.pooled
+    draws_at_own_line = shared.draws_at_own_line(origin)
+    return not draws_at_own_line, origin.relevant, draws_at_own_line and not origin.site.pooled
 
 
 def _cause_outside_torch(earlier: list[Origin], effect: Origin) -> Origin | None:
@@ -283,9 +283,9 @@ def recurs(effect: Origin, round: Round) -> bool:
 
 
 def _lacks_ops_for(effect: Origin, round: Round) -> bool:
-    if effect.symptom is Symptom.UNWATCHED:
+    if effect.symptom is Symptom.UNLOCATED:
         return True
-    unlocated = round.blur
+    unlocated = round.first_unlocated
     return unlocated is not None and unlocated.step <= effect.step
 
 

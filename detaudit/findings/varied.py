@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from detaudit.causes.pattern import short
+from detaudit.causes.pattern import op_name
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
@@ -44,7 +44,7 @@ def lost_race(rounds: Sequence[Round], last: Round) -> str | None:
     for note in _varied_where_runs_differed(rounds):
         if note.site.place not in varied_again:
             return (
-                f"`{short(note.site.op)}` at {note.site.where} gave two outcomes in a run whose results differed, "
+                f"`{op_name(note.site.op)}` at {note.site.where} gave two outcomes in a run whose results differed, "
                 "but not in the runs that were to show whether the program uses those; audit with more --runs"
             )
     return None

@@ -49,7 +49,7 @@ def harmless_waits(round: Round) -> list[str]:
     return remarks[:MAX_REMARKS]
 
 
-def may_need_patience(round: Round) -> bool:
+def may_need_longer_delay(round: Round) -> bool:
     """Return whether a delay that ended too soon may have hidden a missing wait."""
     if round.differs:
         return False

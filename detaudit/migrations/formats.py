@@ -63,7 +63,7 @@ TRACE = StoredFormat[Batches](
     migrations=[
         Migration(lacks=[Lack.MINOR_RESULTS]),
         Migration(lacks=[Lack.GRAPH_REPLAYS]),
-        Migration(recordings.add_tickets, lacks=[Lack.DELIVERIES]),
+        Migration(recordings.add_call_identities, lacks=[Lack.DELIVERIES]),
         Migration(recordings.drop_labels, lacks=[Lack.SAVED_PLAIN_VALUES, Lack.LATE_RESULTS]),
         Migration(recordings.describe_results_and_merge_saves),
     ],

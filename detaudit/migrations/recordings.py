@@ -49,8 +49,8 @@ def trace_version(header: Fields) -> object:
     return header.get("version")
 
 
-def add_tickets(batches: Batches) -> Batches:
-    """Migrate a trace to version 4, in which a collective's last output is a ticket. These tickets name no sender."""
+def add_call_identities(batches: Batches) -> Batches:
+    """Migrate a trace to version 4, in which a collective's last output identifies it. No sender is known."""
     sites: list[Fields] = []
     for batch in batches:
         sites += batch["sites"]

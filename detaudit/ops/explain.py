@@ -7,7 +7,7 @@ import textwrap
 from detaudit.ops.known import KnownOp, OpRow, Seen
 from detaudit.ops.rows_steady import STEADY
 from detaudit.ops.seen import MACHINES
-from detaudit.ops.table import DESCRIBED, ROWS
+from detaudit.ops.table import DESCRIBED_TORCH, ROWS
 
 _PREFIX = re.compile(r"^(?:(?:torch|ops|aten|linalg|nn|functional|F|Tensor|torchvision|flash_attn|backends)\.)+")
 _SUFFIX = re.compile(r"(?:_backward(?:_data)?|_forward|Backward\d*)$")
@@ -30,7 +30,7 @@ def explain_op(name: str) -> str | None:
     if not rows:
         return None
     paragraphs = [_describe(row) for row in rows]
-    paragraphs.append(f"This describes eager mode in {DESCRIBED}.")
+    paragraphs.append(f"This describes eager mode in {DESCRIBED_TORCH}.")
     return "\n\n".join(paragraphs)
 
 

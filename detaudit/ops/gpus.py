@@ -28,12 +28,12 @@ GPUS = {
     "rtx5090": Gpu("RTX 5090", (12, 0), 170),
 }
 # A forecast assumes this GPU where none is named or in use.
-ASSUMED = GPUS["h100"]
+DEFAULT_GPU = GPUS["h100"]
 # These are the values that the option `forecast` accepts.
 FORECASTS = ("cuda", *(f"cuda:{name}" for name in GPUS))
 
 
-def named_by(forecast: str) -> Gpu | None:
+def gpu_of_forecast(forecast: str) -> Gpu | None:
     """Return the GPU that one of `FORECASTS` names, or None for plain `cuda`."""
     _, _, name = forecast.partition(":")
     return GPUS.get(name)

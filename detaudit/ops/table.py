@@ -8,7 +8,7 @@ from detaudit.ops.known import KnownOp
 # The rows were read from the source of these releases.
 _FIRST_TORCH = (2, 11)
 _LAST_TORCH = (2, 14)
-DESCRIBED = "torch {}.{} to {}.{}".format(*_FIRST_TORCH, *_LAST_TORCH)
+DESCRIBED_TORCH = "torch {}.{} to {}.{}".format(*_FIRST_TORCH, *_LAST_TORCH)
 
 ROWS: tuple[KnownOp, ...] = (*rows_layers.CUDA, *rows_indexing.CUDA, *rows_libraries.CUDA, *rows_indexing.CPU)
 
@@ -47,7 +47,7 @@ def lookup(op: str, device: str) -> KnownOp | None:
     return _BY_OP.get((plain_variant(op), device))
 
 
-def is_ambiguous(op: str, device: str) -> bool:
+def flag_depends_on_arguments(op: str, device: str) -> bool:
     """Return whether what the deterministic flag does to `op` depends on its arguments."""
     name = plain_variant(op)
     flags = {row.flag for row in ROWS if row.device == device and name in row.ops}

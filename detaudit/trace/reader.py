@@ -39,7 +39,7 @@ class Trace:
         # This counts the results that have been read so far.
         self.results = 0
         # This becomes true once the process has results whose loss would matter if it were killed.
-        self.own_results = False
+        self.has_main_results = False
         self.sites: list[Site] = []
         self.forms: dict[int, str] = {}
         self.notes = Notes()
@@ -170,7 +170,7 @@ class Trace:
         results = [event for event in events if event.site.kind is Kind.RESULT]
         self.results += sum(event.results for event in results)
         # Pools and loaders end their workers without warning, so their results do not count here.
-        self.own_results |= any(event.site.is_main and not event.site.pooled for event in results)
+        self.has_main_results |= any(event.site.is_main and not event.site.pooled for event in results)
 
     def _add_note(self, fields: dict[str, Any]) -> None:
         sites = {name: self.sites[number] for name, number in fields.items() if name in ("site", "earlier")}

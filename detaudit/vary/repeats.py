@@ -5,7 +5,7 @@ compared, and the clock is replayed, by the same rules as there.
 """
 
 from detaudit.compare.processes import pair_processes
-from detaudit.compare.traces import Outside, compare
+from detaudit.compare.traces import WrittenPair, compare
 from detaudit.compare.written.runs import compare_written
 from detaudit.trace.reader import open_run
 from detaudit.vary.records import SideRecord
@@ -32,8 +32,8 @@ def does_output_repeat(sides: Sides, side: Side) -> bool:
 
     # A replay would hide a seed that is taken from the clock, or a loop that ends by it. The traces show both.
     first_run = side.first_run
-    outside = Outside(first_run.output.written, differing.output.written, may_hold_times=True)
-    comparison = compare(first_run.folder, differing.folder, side.round.plan, outside=outside)
+    written = WrittenPair(first_run.output.written, differing.output.written, may_hold_times=True)
+    comparison = compare(first_run.folder, differing.folder, side.round.plan, written=written)
     side.runner.replays.learn(side.round, comparison)
     replayed = sides.run(side, "replaying the clock", sides.plain_task, keeps_output=True, clock=side.round.clock)
     return not _has_other_output(side, replayed)

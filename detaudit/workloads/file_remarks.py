@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from detaudit.disk.keeping.folder_copy import FolderCopy
-from detaudit.disk.keeping.outputs import KeptOutputs
-from detaudit.disk.keeping.recovery import Recovered
-from detaudit.disk.keeping.restoring import Unrestored
+from detaudit.disk.restore.folder_copy import FolderCopy
+from detaudit.disk.restore.outputs import KeptOutputs
+from detaudit.disk.restore.recovery import Recovered
+from detaudit.disk.restore.restoring import Unrestored
 from detaudit.disk.supervisor import Supervisor
 from detaudit.files import shown_path
 from detaudit.report.phrases import count, listing

@@ -10,8 +10,8 @@ from detaudit.interrupts import uninterrupted
 from detaudit.spec.target import split_target
 from detaudit.trace.messages import Request
 from detaudit.trace.plan import OneProcessRun, Plan, Run, Setup
+from detaudit.workloads.audit_files import AuditFiles, FilePolicy
 from detaudit.workloads.children import hash_seed
-from detaudit.workloads.footprint import FilePolicy, Footprint
 from detaudit.workloads.model_process import ModelProcess
 from detaudit.workloads.uploads import Uploads
 from detaudit.workloads.workload import FilesOfRun
@@ -42,33 +42,33 @@ class ModelWorkload:
         self.uploads = Uploads(folder, allowed=bool(spec.get("allow_uploads")))
         self.restores_files = policy.restores
         self._latest_plan = self.plan
-        self.footprint = Footprint(folder, Path.cwd(), policy, user_paths, notice)
+        self.audit_files = AuditFiles(folder, Path.cwd(), policy, user_paths, notice)
 
     @property
     def files(self) -> FilesOfRun:
-        return FilesOfRun() if self._worker else self.footprint.latest
+        return FilesOfRun() if self._worker else self.audit_files.latest
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         if self._worker and self._needs_new_process(run):
             self._end_worker()
-            self.footprint.rewind()
+            self.audit_files.rewind()
         self._latest_plan = run.plan
         if not self._worker:
             variables = hash_seed(run.plan) | self.uploads.begin()
-            self._worker = ModelProcess(self._folder, variables, self._notice, self.footprint)
+            self._worker = ModelProcess(self._folder, variables, self._notice, self.audit_files)
         try:
             self._worker.run(Request(spec=self._spec, run=run), meanwhile)
-            self.footprint.check()
-            must_start_anew = self.footprint.has_changes() and not isinstance(run.plan.kind, OneProcessRun)
+            self.audit_files.check()
+            must_start_anew = self.audit_files.has_changes() and not isinstance(run.plan.kind, OneProcessRun)
             if must_start_anew:
                 self.fresh = True
                 self._end_worker()
         except DetauditError as error:
             self._end_worker(patient=False)
-            self.footprint.check_failed(f"{error} {getattr(error, 'details', '')}")
+            self.audit_files.check_failed(f"{error} {getattr(error, 'details', '')}")
             if not isinstance(error, RunError):
                 raise
-            if full_disk := self.footprint.full_disk():
+            if full_disk := self.audit_files.full_disk():
                 raise RunError(f"{error}, and {full_disk}", error.details) from None
             raise
         except BaseException:
@@ -78,20 +78,20 @@ class ModelWorkload:
     def _needs_new_process(self, run: Run) -> bool:
         if isinstance(run.plan.kind, OneProcessRun) and run.number > 0:
             return False
-        return self.fresh or run.plan.fresh or self.footprint.has_changes()
+        return self.fresh or run.plan.fresh or self.audit_files.has_changes()
 
     def is_warm(self) -> bool:
-        return self.footprint.is_warm()
+        return self.audit_files.is_warm()
 
     def rewind(self, keep: Collection[str] = ()) -> None:
         if not self._worker:
-            self.footprint.rewind(keep)
+            self.audit_files.rewind(keep)
 
     def close(self) -> None:
         try:
             self._end_worker()
         finally:
-            self.footprint.close()
+            self.audit_files.close()
 
     def _end_worker(self, *, patient: bool = True) -> None:
         """End the child process. If `patient` and its files will be kept, let it finish its saves first."""
@@ -99,13 +99,13 @@ class ModelWorkload:
         if worker is None:
             return
         self._worker = None
-        policy = self.footprint.policy
+        policy = self.audit_files.policy
         files_are_wanted = not policy.restores or policy.outputs
         try:
             if patient and files_are_wanted:
                 deadline = time.monotonic() + (self._spec.get("timeout") or float("inf"))
-                self.footprint.let_finish(lambda: time.monotonic() < deadline)
+                self.audit_files.wait_for_late_saves(lambda: time.monotonic() < deadline)
         finally:
             with uninterrupted():
                 worker.close()
-                self.footprint.finish(self._latest_plan)
+                self.audit_files.finish(self._latest_plan)

@@ -14,9 +14,9 @@ import detaudit
 from detaudit.errors import RunError
 from detaudit.record.frames import Frames
 from detaudit.trace.messages import Reply, Request, Stage
+from detaudit.workloads.audit_files import AuditFiles
 from detaudit.workloads.children import how_it_ended
 from detaudit.workloads.failures import from_log
-from detaudit.workloads.footprint import Footprint
 
 SLOW_LOAD_S = 30.0
 POLL_S = 0.2
@@ -34,17 +34,19 @@ class ModelProcess:
     """A child process that runs a model on request. Its other end is child/worker.py."""
 
     def __init__(
-        self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], footprint: Footprint
+        self, folder: Path, variables: Mapping[str, str], notice: Callable[[str], None], audit_files: AuditFiles
     ) -> None:
         self._stacks = folder / "stack.txt"
         self._notice = notice
-        self._footprint = footprint
+        self._audit_files = audit_files
         self._connection, childs_end = Pipe()
         with childs_end:
             root = os.path.dirname(detaudit.__path__[0])
             program = _PROGRAM.format(root=root, descriptor=childs_end.fileno(), stacks=str(self._stacks))
             command = [sys.executable, "-c", program]
-            self._child = footprint.start(command, folder / "output.log", variables, descriptors=[childs_end.fileno()])
+            self._child = audit_files.start(
+                command, folder / "output.log", variables, descriptors=[childs_end.fileno()]
+            )
         self._ready = False
         self._meanwhile: Callable[[], None] = lambda: None
 
@@ -83,8 +85,8 @@ class ModelProcess:
 
     def _receive(self, activity: str) -> Reply | None:
         """Return the next reply, or None if there is none after a short wait."""
-        self._footprint.tell()
-        self._footprint.check()
+        self._audit_files.poll()
+        self._audit_files.check()
         with suppress(EOFError, ConnectionError):
             if self._connection.poll(POLL_S):
                 reply: Reply = self._connection.recv()

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Collection, Iterator
 
-from detaudit.disk.keeping.leftovers import GivenFiles, ReadDetector
-from detaudit.disk.keeping.restoring import is_changed
 from detaudit.disk.locations import is_bytecode
 from detaudit.disk.paths import folders_around
 from detaudit.disk.protocol import Watcher
+from detaudit.disk.restore.leftovers import GivenFiles, ReadDetector
+from detaudit.disk.restore.restoring import is_changed
 from detaudit.disk.stamps import ABSENT, FILE, stamp
 from detaudit.disk.supervisor import Supervisor
 from detaudit.errors import RunError

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from detaudit.disk.keeping.originals import DEFAULT_LIMIT
+from detaudit.disk.restore.originals import DEFAULT_LIMIT
 from detaudit.errors import RunError, UsageError
 from detaudit.interrupts import uninterrupted
 from detaudit.record.heritage import with_startup
@@ -24,9 +24,9 @@ from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE
 from detaudit.trace.plan import AllowedOutput, CompareRun, Depth, Plan, Run, Setup, WorkloadKind
 from detaudit.trace.reader import open_run, was_stopped
 from detaudit.trace.sides import Variant
+from detaudit.workloads.audit_files import AuditFiles, FilePolicy
 from detaudit.workloads.children import Child, hash_seed, how_it_ended
 from detaudit.workloads.failures import from_log
-from detaudit.workloads.footprint import FilePolicy, Footprint
 from detaudit.workloads.standard_input import StandardInput
 from detaudit.workloads.unrecorded import UnrecordedFinder
 from detaudit.workloads.uploads import Uploads
@@ -83,47 +83,47 @@ class ScriptWorkload:
         # These are the failing exit statuses that the program has chosen itself, after a first run that ended with 0.
         self._statuses: set[int] = set()
         self._stdin = StandardInput()
-        self._footprint_in = partial(Footprint, working_folder=working_folder, user_paths=user_paths, notice=notice)
-        self._lasting_footprint = self._footprint_in(folder, policy=policy)
-        self.footprint = self._lasting_footprint
+        self._audit_files_in = partial(AuditFiles, working_folder=working_folder, user_paths=user_paths, notice=notice)
+        self._lasting_files = self._audit_files_in(folder, policy=policy)
+        self.audit_files = self._lasting_files
 
     @property
     def files(self) -> FilesOfRun:
-        return self.footprint.latest
+        return self.audit_files.latest
 
     def rewind(self, keep: Collection[str] = ()) -> None:
         self._end_replay()
         self._first_files.part_from(keep)
-        self.footprint.rewind(keep)
+        self.audit_files.rewind(keep)
 
     def is_warm(self) -> bool:
-        return self.footprint.is_warm()
+        return self.audit_files.is_warm()
 
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
-        policy = self.footprint.policy
+        policy = self.audit_files.policy
         if run.clock_from and not policy.restores and not policy.is_recording:
             self._begin_replay()
         with self._stdin.for_run() as stdin:
             self._run(run, meanwhile, stdin)
 
     def _begin_replay(self) -> None:
-        """Switch to a temporary footprint that restores files, for a run that is given an earlier run's clock.
+        """Switch to temporary `AuditFiles` that restore files, for a run that is given an earlier run's clock.
 
         Such a run picks the same dated folder as the earlier one. So its files are put back even where others stay.
         """
-        lasting = self._lasting_footprint
+        lasting = self._lasting_files
         policy = replace(lasting.policy, restores=True, has_turn=True, outputs=None)
-        self.footprint = self._footprint_in(Path(tempfile.mkdtemp(dir=self._folder)), policy=policy)
-        self.footprint.set_aside(lasting.unused_creations())
+        self.audit_files = self._audit_files_in(Path(tempfile.mkdtemp(dir=self._folder)), policy=policy)
+        self.audit_files.remove_for_now(lasting.unused_creations())
 
     @property
     def _is_in_replay(self) -> bool:
-        return self.footprint is not self._lasting_footprint
+        return self.audit_files is not self._lasting_files
 
     def _end_replay(self) -> None:
         if self._is_in_replay:
-            self.footprint.close()
-            self.footprint = self._lasting_footprint
+            self.audit_files.close()
+            self.audit_files = self._lasting_files
 
     def _run(self, run: Run, meanwhile: Callable[[], None], stdin: int) -> None:
         began = time.time()
@@ -136,10 +136,10 @@ class ScriptWorkload:
         finally:
             with uninterrupted():
                 child.end()
-                self.footprint.finish(run.plan)
+                self.audit_files.finish(run.plan)
                 if child.process.returncode:
-                    full_disk = self.footprint.full_disk(run.folder)
-        self.footprint.check()
+                    full_disk = self.audit_files.full_disk(run.folder)
+        self.audit_files.check()
         # What a program does once it has been stopped is not its own fault.
         if was_stopped(Path(run.folder)):
             status = 0
@@ -169,7 +169,7 @@ class ScriptWorkload:
         }
         own_folders = [run.folder, run.store, str(self._folder)]
         try:
-            return self.footprint.start(command, self.log, variables, own=own_folders, folder=self._cwd, stdin=stdin)
+            return self.audit_files.start(command, self.log, variables, own=own_folders, folder=self._cwd, stdin=stdin)
         except OSError as error:
             if error.errno in FULL:
                 raise
@@ -186,7 +186,7 @@ class ScriptWorkload:
             self._statuses.add(status)
         if is_chosen and status in self._statuses:
             return
-        self.footprint.check_failed(output)
+        self.audit_files.check_failed(output)
         ending = f"the program {how_it_ended(status)} in run {run.number + 1}"
         if full_disk:
             raise RunError(f"{ending}, and {full_disk}", output)
@@ -199,8 +199,8 @@ class ScriptWorkload:
 
     def _printed_by(self, run: Run, child: Child, status: int, began: float) -> Written:
         """Collect what the run printed and how it ended, with the ids and names that differ in each run."""
-        written = Written(status=status, spans=[(began, time.time())], filled_cache=self.footprint.has_filled_cache())
-        written.labels = {str(child.process.pid), child.token, run.folder, *self.footprint.made_up_names()}
+        written = Written(status=status, spans=[(began, time.time())], filled_cache=self.audit_files.has_filled_cache())
+        written.labels = {str(child.process.pid), child.token, run.folder, *self.audit_files.made_up_names()}
         written.labels |= {str(trace.header.pid) for trace in open_run(Path(run.folder)).values()}
         # Experiment trackers are sent to this folder, and print its name.
         written.labels.add(f"{self._folder}/")
@@ -209,11 +209,11 @@ class ScriptWorkload:
 
     def _files_left_by(self, run: Run, earlier_ends: EarlierEnds) -> dict[str, LeftFile]:
         """Describe the files that the run has changed. Those of a round's first run are kept in its store."""
-        is_kept = bool(run.clock_to) and not self.footprint.policy.is_recording
+        is_kept = bool(run.clock_to) and not self.audit_files.policy.is_recording
         if is_kept:
             self._first_files.run_begins()
         files = {}
-        for number, (path, is_new, is_whole) in enumerate(self.footprint.left_by_run()):
+        for number, (path, is_new, is_whole) in enumerate(self.audit_files.left_by_run()):
             left = as_it_lies(path)
             if left is None:
                 continue
@@ -227,22 +227,22 @@ class ScriptWorkload:
         """Add to a file's description how much of it an earlier run has written."""
         if not left.is_whole:
             return left._replace(
-                appended_at=self.footprint.appended_at(path), earlier_size=earlier_ends.appended_at(path)
+                appended_at=self.audit_files.appended_at(path), earlier_size=earlier_ends.appended_at(path)
             )
-        # The temporary footprint of a replay knows of no earlier run, and so takes every file for whole.
+        # The temporary `AuditFiles` of a replay know of no earlier run, and so take every file for whole.
         if not self._is_in_replay or path not in self._appended_files:
             return left
         earlier_size = earlier_ends.appended_at(path)
         if not earlier_size:
             return left
-        appended_at = 0 if path in self._lasting_footprint.latest.found else earlier_size
+        appended_at = 0 if path in self._lasting_files.latest.found else earlier_size
         return left._replace(is_whole=False, appended_at=appended_at, earlier_size=earlier_size)
 
     def _wait(self, child: Child, run: Run, meanwhile: Callable[[], None]) -> int | None:
         """Return the exit status, or None if one of its processes has stopped the audit."""
         deadline = time.monotonic() + (self._timeout or float("inf"))
         finder = UnrecordedFinder(child.process.pid, run.folder)
-        while child.process.returncode is None and not self.footprint.is_stopped():
+        while child.process.returncode is None and not self.audit_files.is_stopped():
             if time.monotonic() > deadline:
                 hint = "" if run.plan.setup.steps else "; `--steps K` stops a long program after K steps"
                 raise RunError(f"run {run.number + 1} took over {self._timeout:g} s{hint}", child.tail())
@@ -251,14 +251,14 @@ class ScriptWorkload:
             finder.look()
             if child.process.returncode is None:
                 meanwhile()
-            self.footprint.tell()
+            self.audit_files.poll()
         status = child.process.returncode
-        self.footprint.let_finish(lambda: time.monotonic() < deadline)
+        self.audit_files.wait_for_late_saves(lambda: time.monotonic() < deadline)
         return status
 
     def close(self) -> None:
         self._end_replay()
-        self.footprint.close()
+        self.audit_files.close()
 
 
 def _variant_command(variant: Variant | None, command: list[str], cwd: Path) -> tuple[list[str], tuple[str, ...]]:

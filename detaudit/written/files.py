@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.restore.leftovers import digest
 from detaudit.disk.stamps import ABSENT, FILE, LINK, stamp
 from detaudit.written.record import LeftFile
 

@@ -13,7 +13,7 @@ from typing import Any
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from detaudit.contents.reading import parts_of
-from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.restore.leftovers import digest
 from detaudit.disk.stamps import stamp
 from detaudit.files import shown_path, write_atomically
 from detaudit.terms import Frame, Phase

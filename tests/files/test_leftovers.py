@@ -6,7 +6,7 @@ import pytest
 from file_support import make_files, tree
 
 
-def test_what_a_run_reads_or_looks_for_is_found_and_what_it_only_writes_is_not(tmp_path, work, start, no_kernel):
+def test_what_a_run_reads_or_looks_for_is_found_and_what_it_only_writes_is_not(tmp_path, work, start, why_no_filter):
     program = start(
         """
         for folder in ("listed", "globbed", "made/deep", "wiped"):
@@ -29,7 +29,7 @@ def test_what_a_run_reads_or_looks_for_is_found_and_what_it_only_writes_is_not(t
             Path(name).write_text("x")
         subprocess.run([sys.executable, "-c", "open('overwritten').read()"], check=True)
         """,
-        no_kernel=no_kernel,
+        why_no_filter=why_no_filter,
     )
     assert program.run() == []
     expected = "../tmp/far exists globbed/a.pt globbed/b.npy isfile listed/a path read"
@@ -89,7 +89,7 @@ def test_work_in_progress_is_told_from_a_cache_beside_it(start, text, advanced):
     assert program.names(files.advanced) == advanced and "cache" in program.names(files.steady)
 
 
-def test_the_caches_of_libraries_stay_and_are_listed_apart(tmp_path, start, no_kernel):
+def test_the_caches_of_libraries_stay_and_are_listed_apart(tmp_path, start, why_no_filter):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages" / "hub.py").write_text(
         "import os, pathlib\n"
@@ -104,7 +104,7 @@ def test_the_caches_of_libraries_stay_and_are_listed_apart(tmp_path, start, no_k
         hub.fetch("../cache/hub/weights")
         os.path.exists("../cache/mine") or open("../cache/mine", "w").close()
         """,
-        no_kernel=no_kernel,
+        why_no_filter=why_no_filter,
     )
     program.run()
     assert program.run(warm=True) == ["../cache/mine"]

@@ -10,7 +10,7 @@ import pytest
 from file_support import Program, kept_files, kept_in, make_files, someone_else, tree
 
 from detaudit.errors import RunError
-from detaudit.workloads.footprint import FilePolicy
+from detaudit.workloads.audit_files import FilePolicy
 
 
 @contextmanager

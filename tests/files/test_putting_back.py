@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from file_support import kept_files, kept_in, make_files, tree
 
-from detaudit.disk.keeping.recovery import recover
+from detaudit.disk.restore.recovery import recover
 from detaudit.errors import RunError
 
 CHANGES = """
@@ -58,12 +58,12 @@ CHANGED = "w a r+ fileio descriptor truncated removed target linked replaced cop
 CHANGED += " folder/inner packed log raced mode times file ../outside/changed ../outside/job ../outside/file"
 
 
-def test_every_way_of_changing_a_file_in_python_is_undone(tmp_path, work, start, no_kernel):
+def test_every_way_of_changing_a_file_in_python_is_undone(tmp_path, work, start, why_no_filter):
     make_files(work, [*CHANGED.split(), "untouched"])
     (work / "link").symlink_to("target")
     (work / "empty").mkdir()
     (work / "tree/deep").chmod(0o750)
-    program = start(CHANGES, no_kernel=no_kernel)
+    program = start(CHANGES, why_no_filter=why_no_filter)
     before = tree(work), tree(tmp_path / "outside")
     for _ in range(2):
         program.run()
@@ -72,7 +72,7 @@ def test_every_way_of_changing_a_file_in_python_is_undone(tmp_path, work, start,
         assert tree(work) == before[0] and tree(tmp_path / "outside") == before[1], program.remarks
     program.close()
     assert (tree(work), tree(tmp_path / "outside")) == before
-    assert kept_files(tmp_path) == {} and len(program.remarks.splitlines()) == bool(no_kernel)
+    assert kept_files(tmp_path) == {} and len(program.remarks.splitlines()) == bool(why_no_filter)
 
 
 SHELL = """
@@ -126,7 +126,7 @@ def test_what_native_code_saves_is_undone(tmp_path, work, start):
 
 
 @pytest.mark.parametrize("mode", ["delete", "wal"])
-def test_a_queue_in_a_database_is_full_again_for_each_run(work, start, no_kernel, mode):
+def test_a_queue_in_a_database_is_full_again_for_each_run(work, start, why_no_filter, mode):
     with closing(sqlite3.connect("jobs.db")) as database:
         database.executescript(f"pragma journal_mode={mode}; create table jobs (n); insert into jobs values (1), (2)")
     program = start(
@@ -137,7 +137,7 @@ def test_a_queue_in_a_database_is_full_again_for_each_run(work, start, no_kernel
         database.commit()
         os._exit(0)
         """,
-        no_kernel=no_kernel,
+        why_no_filter=why_no_filter,
     )
     before = tree(work)
     for _ in range(2):
@@ -237,14 +237,14 @@ def test_temporary_folders_and_bytecode_go_without_a_remark(tmp_path, work, star
     assert not program.remarks
 
 
-def test_files_that_are_not_put_back_keep_their_original(work, start, no_kernel):
+def test_files_that_are_not_put_back_keep_their_original(work, start, why_no_filter):
     (work / "log").write_text("old")
-    program = start("open('log', 'a').write(' new')", restores=False, no_kernel=no_kernel)
+    program = start("open('log', 'a').write(' new')", restores=False, why_no_filter=why_no_filter)
     program.run(), program.run(), program.close()
     assert (work / "log").read_text() == "old new new" and kept_in(program.remarks) == "old"
 
 
-def test_a_signal_handler_may_write_while_the_program_does(work, start, no_kernel):
+def test_a_signal_handler_may_write_while_the_program_does(work, start, why_no_filter):
     program = start(
         """
         import signal
@@ -256,13 +256,13 @@ def test_a_signal_handler_may_write_while_the_program_does(work, start, no_kerne
             os.mkdir(f"{number}"), Path(f"{number}/draft").write_text("x"), os.rename(f"{number}/draft", f"{number}/a")
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         """,
-        no_kernel=no_kernel,
+        why_no_filter=why_no_filter,
     )
     program.run(), program.close()
     assert os.listdir(work) == ["train.py"]
 
 
-def test_a_followed_call_fails_as_it_does_under_python(start, no_kernel):
+def test_a_followed_call_fails_as_it_does_under_python(start, why_no_filter):
     program = start(
         """
         os.chdir(os.path.dirname(__file__))
@@ -273,7 +273,7 @@ def test_a_followed_call_fails_as_it_does_under_python(start, no_kernel):
             except Exception as error:
                 print(repr(error))
         """,
-        no_kernel=no_kernel,
+        why_no_filter=why_no_filter,
     )
     plain = subprocess.run([sys.executable, "train.py"], check=True, capture_output=True, text=True).stdout
     program.run()

@@ -10,7 +10,7 @@ import pytest
 from file_support import kept_files, kept_in, make_files, tree, wait_until, write_program
 from support import detaudit, environment
 
-from detaudit.disk.keeping.locks import lock_folder
+from detaudit.disk.restore.locks import lock_folder
 from detaudit.processes import is_running
 from detaudit.report.model import Report, Verdict
 from detaudit.report.outputs import write_reports

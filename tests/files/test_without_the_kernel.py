@@ -18,7 +18,7 @@ REASON = "this is a test"
 
 def test_what_a_shell_changes_in_the_working_folder_is_put_back_from_the_copy(tmp_path, work, start):
     make_files(work, ["overwritten", "moved", "tree/removed"])
-    program = start("os.system('echo new > overwritten; mv moved other; rm -r tree')", no_kernel=REASON)
+    program = start("os.system('echo new > overwritten; mv moved other; rm -r tree')", why_no_filter=REASON)
     before = tree(work)
     program.run(), program.run(), program.close()
     assert tree(work) == before and kept_files(tmp_path) == {}
@@ -27,7 +27,7 @@ def test_what_a_shell_changes_in_the_working_folder_is_put_back_from_the_copy(tm
 def test_the_smallest_files_are_copied_and_the_others_are_named_before_the_first_run(work, start):
     (work / "small").write_text("old")
     (work / "large").write_bytes(bytes(5000))
-    program = start("pause(), os.system('echo new > small; echo new > large')", no_kernel=REASON, limit=2000)
+    program = start("pause(), os.system('echo new > small; echo new > large')", why_no_filter=REASON, limit=2000)
     told = []
     program.run(during_pause=lambda: told.extend(program.notices))
     program.close()
@@ -36,7 +36,7 @@ def test_the_smallest_files_are_copied_and_the_others_are_named_before_the_first
 
 
 def test_a_new_file_that_no_run_was_seen_to_make_stays(work, start):
-    program = start("Path('mine').touch(), pause()", no_kernel=REASON)
+    program = start("Path('mine').touch(), pause()", why_no_filter=REASON)
     program.run(during_pause=lambda: someone_else("echo user >> theirs"))
     program.close()
     assert sorted(os.listdir(work)) == ["theirs", "train.py"] and "theirs appeared during a run" in program.remarks
@@ -44,7 +44,7 @@ def test_a_new_file_that_no_run_was_seen_to_make_stays(work, start):
 
 def test_an_edit_during_one_run_stays_and_what_every_run_does_is_undone(work, start):
     make_files(work, ["notes", "result"])
-    program = start("os.system('echo new > result'), pause()", no_kernel=REASON)
+    program = start("os.system('echo new > result'), pause()", why_no_filter=REASON)
     program.run(during_pause=lambda: someone_else("printf user > notes"))
     program.run(during_pause=lambda: None)
     program.close()
@@ -52,7 +52,7 @@ def test_an_edit_during_one_run_stays_and_what_every_run_does_is_undone(work, st
 
 
 def test_a_run_that_reads_what_could_not_be_removed_ends_the_audit(start):
-    program = start("os.system('test -e cache || echo $$ > cache'), print(open('cache').read())", no_kernel=REASON)
+    program = start("os.system('test -e cache || echo $$ > cache'), print(open('cache').read())", why_no_filter=REASON)
     program.run()
     with pytest.raises(RunError, match="a run read cache, which appeared during an earlier run"):
         program.run()

@@ -11,11 +11,11 @@ from xxhash import xxh3_64_intdigest
 
 from detaudit.compare.traces import compare
 from detaudit.terms import Frame, Phase, Role
+from detaudit.trace.collective_calls import CallIdentity
 from detaudit.trace.events import Header, generator_value, plain_value, unread_value
 from detaudit.trace.notes import End, FormLabel
 from detaudit.trace.plan import Depth, Plan, Setup, WorkloadKind
 from detaudit.trace.sites import Kind, Seeding, Site
-from detaudit.trace.tickets import Ticket
 from detaudit.trace.writer import TraceWriter
 
 FORM = 1
@@ -90,10 +90,10 @@ class BuiltProcess:
     def all_reduce(self, tensor, ranks, delivered):
         """Call a collective, which writes the value `delivered` into the tensor."""
         self._calls += 1
-        ticket = Ticket(self._calls, ranks, self.rank)
-        self.emit(Kind.COLLECTIVE, "all_reduce", [tensor.value()], [unread_value(tensor.storage), ticket.value()])
+        identity = CallIdentity(self._calls, ranks, self.rank)
+        self.emit(Kind.COLLECTIVE, "all_reduce", [tensor.value()], [unread_value(tensor.storage), identity.value()])
         tensor.fingerprint = fingerprint_of(delivered)
-        self.emit(Kind.DELIVERY, "all_reduce", outputs=[tensor.value()], constants=ticket.number)
+        self.emit(Kind.DELIVERY, "all_reduce", outputs=[tensor.value()], constants=identity.number)
 
     def result(self, tensor, role=Role.PARAMETER):
         self.emit(Kind.RESULT, role, [tensor.value()], names=("",), tensor_count=1)

@@ -67,7 +67,7 @@ class Program:
 
     @property
     def remarks(self):
-        return "\n".join(self.workload.footprint.remarks())
+        return "\n".join(self.workload.audit_files.remarks())
 
 
 def someone_else(command):

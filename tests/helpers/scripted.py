@@ -97,7 +97,7 @@ class ScriptedRunner:
 
     def _compare(self, plan):
         acting = [fault for fault in self.faults if fault.acts(plan)]
-        comparison = Comparison(sure=True)
+        comparison = Comparison(differs_for_sure=True)
         comparison.origins = [fault.origin() for fault in acting if fault.behind not in acting]
         if any(fault.relevant for fault in acting):
             comparison.differences.first_steps[Role.OUTPUT, ""] = 0

@@ -19,7 +19,7 @@ from detaudit.diagnose.progress import Silent
 from detaudit.one_setup import OneSetup
 from detaudit.spec.load import load_specs
 from detaudit.suite import options_of
-from detaudit.workloads.footprint import FilePolicy
+from detaudit.workloads.audit_files import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 
 NOISE = f"x = x + {ENTROPY}"

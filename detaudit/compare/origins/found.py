@@ -35,7 +35,7 @@ class FoundOrigins:
         """
         site = event.site
         if self.has_unrecorded_ops and symptom in _POSSIBLE_EFFECTS and site.kind is not Kind.DRAW:
-            symptom = Symptom.UNWATCHED
+            symptom = Symptom.UNLOCATED
         first_draw = details.get("first_draw")
         first_draw_place = first_draw.place if first_draw else None
         key = (symptom, site.place, first_draw_place, site.module, site.model)

@@ -14,7 +14,7 @@ def add_noted_origins(comparison: Comparison, pairs: list[tuple[Trace, Trace]]) 
     # Threads that drew in another order may have got the same values as before between them, which no result shows.
     drew_in_other_order = [second for first, second in pairs if _draws_differ_in_order(first, second)]
     for trace in (*comparison.traces[0], *comparison.traces[1]):
-        draws_may_show = trace in drew_in_other_order and bool(comparison.shows)
+        draws_may_show = trace in drew_in_other_order and bool(comparison.output_differs)
         for origin in _origins_of_threads(trace):
             origin.relevant = origin.site.random and draws_may_show
             if origin.counterpart:

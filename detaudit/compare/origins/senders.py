@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from detaudit.trace.collective_calls import NO_SENDER, identity_of
 from detaudit.trace.events import FINGERPRINT, FORM, Event
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
-from detaudit.trace.tickets import NO_SENDER, ticket_of
 
 
 @dataclass(slots=True)
@@ -65,11 +65,11 @@ def _read(traces: Sequence[Trace]) -> dict[int, _Sent]:
 
 def _add_call(calls: dict[int, _Sent], call: Event) -> None:
     """Add what one rank has sent."""
-    ticket = ticket_of(call)
-    if ticket.sender == NO_SENDER:
+    identity = identity_of(call)
+    if identity.sender == NO_SENDER:
         return
-    sent = calls.setdefault(ticket.number, _Sent())
-    sent.senders = ticket.senders
+    sent = calls.setdefault(identity.number, _Sent())
+    sent.senders = identity.senders
     sent.seen += 1
     values = [(value[FINGERPRINT], value[FORM]) for value in call.inputs]
-    sent.total += hash((ticket.sender, call.constants, *values))
+    sent.total += hash((identity.sender, call.constants, *values))

@@ -11,7 +11,7 @@ So the taint of a differing result has exactly the origins that reach it through
 torch, as through `.item()`, starts a new origin where it comes back, and the search links the two by experiment.
 
 Where ops were not recorded, nothing can be followed. Whatever differs there, or may have come from there, gets an
-origin with the symptom `UNWATCHED`, which blames no line.
+origin with the symptom `UNLOCATED`, which blames no line.
 """
 
 import os
@@ -22,10 +22,10 @@ from detaudit.compare.origins.generators import Generators
 from detaudit.compare.origins.senders import Senders
 from detaudit.compare.origins.sightings import Sightings
 from detaudit.terms import READ_OR_SAVED, Role
+from detaudit.trace.collective_calls import identity_of
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, OFFSET, STORAGE, Event, Value, is_partial, is_unread
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind, Site
-from detaudit.trace.tickets import ticket_of
 
 # The code in this file unpacks the tensors that another process has sent.
 _RECEIVING = os.path.join("torch", "multiprocessing", "reductions.py")
@@ -157,11 +157,11 @@ class Taints:
         has_equal_values = a.inputs == b.inputs or a.has_inputs_of(b)
         if has_equal_values and a.constants == b.constants:
             return 0
-        return self.found.add(Symptom.UNWATCHED, b)
+        return self.found.add(Symptom.UNLOCATED, b)
 
     def alone_without_ops(self, event: Event, in_first: bool) -> int:
         """Return the taint of a result that only one run has, and whose ops were not recorded."""
-        return self.found.add(Symptom.UNWATCHED, event, only_in_first=in_first)
+        return self.found.add(Symptom.UNLOCATED, event, only_in_first=in_first)
 
     def _forget_memory(self) -> None:
         """Drop what is known of storages and generators, since anything may have been written."""
@@ -324,7 +324,7 @@ class Taints:
         # Buffers are padded with unwritten memory. If that does matter, holding the allocation shows so.
         taint &= ~self.found.with_symptom(Symptom.UNINITIALIZED)
         self.left_torch |= taint
-        number = ticket_of(b).number
+        number = identity_of(b).number
         if taint:
             self._sent_differences.add(number)
         for x in a.outputs:

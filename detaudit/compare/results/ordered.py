@@ -277,7 +277,7 @@ class OrderedResults:
 
 
 def _has_unrecorded_origin(origins: Sequence[Origin]) -> bool:
-    return any(origin.symptom is Symptom.UNWATCHED for origin in origins)
+    return any(origin.symptom is Symptom.UNLOCATED for origin in origins)
 
 
 def _has_no_later_use(site: Site, roles: set[str]) -> bool:

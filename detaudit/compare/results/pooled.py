@@ -204,7 +204,7 @@ def _add_to_series(series: _Series, trace: Trace, event: Event, run: int) -> Non
 def _origin(series: _Series, runs: TwoRuns) -> Origin:
     """Return the origin that stands for a differing series, since no taint leads from it to its true origin."""
     if not series.has_ops:
-        symptom = Symptom.UNWATCHED
+        symptom = Symptom.UNLOCATED
     elif series.has_same_values:
         symptom = Symptom.SWAP
     else:
@@ -217,7 +217,7 @@ def _origin(series: _Series, runs: TwoRuns) -> Origin:
         process=series.trace.process,
         rank=series.trace.rank,
         relevant=True,
-        only_read=series.site.op in READ_OR_SAVED and bool(runs.shows),
+        only_read=series.site.op in READ_OR_SAVED and bool(runs.output_differs),
         left_torch=True,
     )
 

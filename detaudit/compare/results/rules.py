@@ -12,7 +12,7 @@ from detaudit.compare.results.libraries import is_housekeeping
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.sites import Site
 
-_MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECEIVED, Symptom.UNWATCHED)
+_MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECEIVED, Symptom.UNLOCATED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class TwoRuns:
     # The second run has read files that an earlier one wrote.
     is_warm: bool = False
     # What is printed or written is known to differ. None means that it is not compared.
-    shows: bool | None = None
+    output_differs: bool | None = None
     # What is printed or written differs, but perhaps only because it holds the time.
     is_unsettled: bool = False
     # The runs are recordings, so no run with a replayed clock can settle that.
@@ -103,7 +103,7 @@ def _is_unshown(result: Unequal) -> bool:
 
     Such a value counts through that output, where a replayed clock can tell a time from a result.
     """
-    return result.site.op in READ_OR_SAVED and result.runs.shows is False and not _is_no_time(result)
+    return result.site.op in READ_OR_SAVED and result.runs.output_differs is False and not _is_no_time(result)
 
 
 def _is_of_other_process(result: Unequal) -> bool:
@@ -134,7 +134,7 @@ def _is_unused(result: Unequal) -> bool:
 
 
 def _is_reordered(result: Unequal) -> bool:
-    return result.is_reordered and not result.runs.shows
+    return result.is_reordered and not result.runs.output_differs
 
 
 # The first rule that a result meets gives its fate.

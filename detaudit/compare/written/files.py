@@ -15,7 +15,7 @@ from detaudit.compare.written.tally import WrittenRules
 from detaudit.compare.written.texts import grouped, unequal_lines
 from detaudit.contents.parts import FilePart, are_equal
 from detaudit.contents.reading import parts_of
-from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.restore.leftovers import digest
 from detaudit.files import shown_path
 from detaudit.terms import Role
 from detaudit.written.appends import copy_from

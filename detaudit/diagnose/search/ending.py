@@ -80,7 +80,7 @@ def settle_for_guesses(search: Search) -> None:
     if search.suspects and not search.is_out_of_rounds:
         return
     origins = search.open_origins()
-    unlocated = search.last.blur
+    unlocated = search.last.first_unlocated
     if unlocated is None:
         _add_guesses(search, guesses(origins))
     else:

@@ -45,7 +45,7 @@ class Search:
         self.notes = Notes()
         self.notes.add(differing_choices(start))
         # This is the first round that recorded the ops which lead to its first difference.
-        self.first_with_ops = None if start.blur else start
+        self.first_with_ops = None if start.first_unlocated else start
         # These seeds were held, and other seeds in their place were seen to change nothing.
         self.needless_seeds: Holds = frozenset()
         # Runs were seen to differ under each of these sets of holds.

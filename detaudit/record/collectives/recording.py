@@ -38,10 +38,10 @@ from detaudit.record.signatures import Signature
 from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.record.values.store import Store
 from detaudit.record.watch.races import Races
+from detaudit.trace.collective_calls import NO_SENDER, CallIdentity
 from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
 from detaudit.trace.notes import MissingWait, Trial
 from detaudit.trace.sites import Kind
-from detaudit.trace.tickets import NO_SENDER, Ticket
 
 MAX_PENDING = 1024
 _PYTHON_API = "distributed_c10d.py"
@@ -361,7 +361,7 @@ def _call_event(
     memory = [_flag_if_partial(unread_value(internals.storage_id(tensor)), tensor) for tensor in received]
 
     def event(call_id: int) -> _Event:
-        return constants, inputs, [*memory, Ticket(call_id, senders, sender).value()]
+        return constants, inputs, [*memory, CallIdentity(call_id, senders, sender).value()]
 
     return event
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from detaudit.ops.gpus import ASSUMED, Gpu, named_by
+from detaudit.ops.gpus import DEFAULT_GPU, Gpu, gpu_of_forecast
 
 
 def present(device: torch.device) -> Gpu | None:
@@ -15,4 +15,4 @@ def present(device: torch.device) -> Gpu | None:
 
 def target(forecast: str, device: torch.device) -> Gpu:
     """Return the GPU to judge for. `forecast` is the user's option, such as `cuda` or `cuda:a100`."""
-    return named_by(forecast) or present(device) or ASSUMED
+    return gpu_of_forecast(forecast) or present(device) or DEFAULT_GPU

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detaudit.contents.formats.plain import SAMPLE, looks_like_text
-from detaudit.disk.keeping.leftovers import digest
+from detaudit.disk.restore.leftovers import digest
 from detaudit.disk.stamps import stamp
 from detaudit.terms import Frame
 from detaudit.trace.sides import ProcessRecord

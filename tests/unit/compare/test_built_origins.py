@@ -40,7 +40,7 @@ def test_a_kernel_is_blamed_and_not_the_ops_that_inherit_its_difference(compared
 
     comparison = compared(program)
     assert seen(comparison) == blamed(comparison) == [(Symptom.KERNEL, "aten.index_add")]
-    assert comparison.sure and comparison.differences.first_step == 1
+    assert comparison.differs_for_sure and comparison.differences.first_step == 1
 
 
 @pytest.mark.parametrize(("is_downstream", "ops"), [(False, ["aten.a", "aten.b"]), (True, ["aten.a"])])
@@ -168,7 +168,7 @@ def test_no_op_is_blamed_for_a_value_from_a_step_whose_ops_were_not_recorded(com
         main.result(main.op("aten.relu", weight))
 
     comparison = compared(program)
-    assert comparison.differs and not comparison.origins and comparison.blur.step == 0
+    assert comparison.differs and not comparison.origins and comparison.first_unlocated.step == 0
 
 
 @pytest.mark.parametrize("races", [False, True])

@@ -31,8 +31,8 @@ def saving(differing, where="main"):
 def saved_fates(folder, program, monkeypatch):
     """Compare two recordings whose files differ, though perhaps only in the time."""
     monkeypatch.setattr(traces, "compare_written", lambda *_, **__: WrittenTally(mismatches=["a checkpoint"]))
-    outside = traces.Outside(Written(), Written(), may_hold_times=True)
-    comparison = traces.compare(*build_runs(folder, program), RECORDED, outside=outside)
+    written = traces.WrittenPair(Written(), Written(), may_hold_times=True)
+    comparison = traces.compare(*build_runs(folder, program), RECORDED, written=written)
     return {fate for fate, role in comparison.account.counts if role == "saved"}
 
 

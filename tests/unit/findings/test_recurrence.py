@@ -24,5 +24,7 @@ def origin(symptom, line, relevant=True):
     ],
 )
 def test_a_difference_that_is_not_followed_to_a_result(other, is_back):
-    round = SimpleNamespace(differs=True, blur=None, origins=[origin(Symptom.ENTRY, 5, relevant=False), other])
+    round = SimpleNamespace(
+        differs=True, first_unlocated=None, origins=[origin(Symptom.ENTRY, 5, relevant=False), other]
+    )
     assert recurs(origin(Symptom.ENTRY, 5), round) is is_back

@@ -8,7 +8,7 @@ from detaudit.findings.suspects import Suspect, group, last_file_test, races, re
 
 def hold_recent_draws(search: Search, clues: Clues) -> Proposal | None:
     """Seed a generator of Python's that first drew just before the runs parted. That saves recording the ops."""
-    unlocated = search.last.blur
+    unlocated = search.last.first_unlocated
     if unlocated is None:
         return None
     return _propose(recent_draws(clues.origins, unlocated))

@@ -34,7 +34,7 @@ def leave_out_resumed_runs(search: Search, clues: Clues) -> Proposal | None:
 
 def record_ops(search: Search, clues: Clues) -> Proposal | None:
     """Record the ops around the step where the runs part, if they are missing. If that is not enough, record all."""
-    unlocated = search.last.blur
+    unlocated = search.last.first_unlocated
     if unlocated is None:
         return None
     round = _with_ops_around(search, unlocated.step) or _with_all_ops(search)
@@ -48,7 +48,7 @@ def record_ops(search: Search, clues: Clues) -> Proposal | None:
     if not search.suspects and search.first_with_ops is None:
         search.first_with_ops = round
     search.learn_from(round, search.holds)
-    return Proposal(round=round, ends_search=round.blur is not None)
+    return Proposal(round=round, ends_search=round.first_unlocated is not None)
 
 
 def _with_ops_around(search: Search, step: int) -> Round | None:
@@ -57,7 +57,7 @@ def _with_ops_around(search: Search, step: int) -> Round | None:
     if plan.zoom is None:
         return None
     round = search.runner.up_to("looking closer", plan, zoom.end_after(step))
-    if not round.differs or round.blur or round.is_doubtful:
+    if not round.differs or round.first_unlocated or round.is_doubtful:
         return None
     search.plan = replace(search.plan, zoom=replace(plan.zoom, since=None))
     return round

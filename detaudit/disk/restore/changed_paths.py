@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from detaudit.disk.changes import Action, FileChange
-from detaudit.disk.keeping.journal import Journal, JournalEntry
-from detaudit.disk.keeping.locks import PathLocks
-from detaudit.disk.keeping.originals import CannotKeep, Originals
-from detaudit.disk.keeping.restoring import CHANGED_BY_OTHERS, Unrestored, is_changed
-from detaudit.disk.keeping.scope import FileScope
 from detaudit.disk.paths import folders_around
+from detaudit.disk.restore.journal import Journal, JournalEntry
+from detaudit.disk.restore.locks import PathLocks
+from detaudit.disk.restore.originals import CannotKeep, Originals
+from detaudit.disk.restore.restoring import CHANGED_BY_OTHERS, Unrestored, is_changed
+from detaudit.disk.restore.scope import FileScope
 from detaudit.disk.stamps import FILE, FOLDER, Stamp, attributes, stamp
 
 

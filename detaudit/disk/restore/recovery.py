@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from detaudit.disk.keeping.journal import FORMAT, JOURNAL_NAME, JournalEntry, read_journal
-from detaudit.disk.keeping.originals import Originals, originals_root, remove_empty_folders
-from detaudit.disk.keeping.restoring import Unrestored, is_changed, restore
+from detaudit.disk.restore.journal import FORMAT, JOURNAL_NAME, JournalEntry, read_journal
+from detaudit.disk.restore.originals import Originals, originals_root, remove_empty_folders
+from detaudit.disk.restore.restoring import Unrestored, is_changed, restore
 from detaudit.disk.stamps import FILE, direct_stamp
 
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 
 from detaudit.disk.changes import RENAME_EXCHANGE, RENAME_NOREPLACE, Action, FileChange
 from detaudit.disk.descriptors import describe_process
-from detaudit.disk.keeping import databases
-from detaudit.disk.keeping.changed_paths import ChangedPaths
-from detaudit.disk.keeping.closes import CloseCounter
-from detaudit.disk.keeping.journal import JournalEntry
-from detaudit.disk.keeping.originals import CannotKeep, Originals
-from detaudit.disk.keeping.other_programs import OtherPrograms
-from detaudit.disk.keeping.scope import FileScope
 from detaudit.disk.paths import is_within, is_within_any
+from detaudit.disk.restore import databases
+from detaudit.disk.restore.changed_paths import ChangedPaths
+from detaudit.disk.restore.closes import CloseCounter
+from detaudit.disk.restore.journal import JournalEntry
+from detaudit.disk.restore.originals import CannotKeep, Originals
+from detaudit.disk.restore.other_programs import OtherPrograms
+from detaudit.disk.restore.scope import FileScope
 from detaudit.disk.stamps import ABSENT, ANY_FILE, FILE, FOLDER, LINK, SPECIAL, Stamp, stamp
 from detaudit.disk.watch.inotify import Inotify
 

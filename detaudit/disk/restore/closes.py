@@ -7,8 +7,8 @@ state is noted, and any later change is someone else's too.
 
 from collections import Counter
 
-from detaudit.disk.keeping.changed_paths import ChangedPaths
-from detaudit.disk.keeping.journal import JournalEntry
+from detaudit.disk.restore.changed_paths import ChangedPaths
+from detaudit.disk.restore.journal import JournalEntry
 from detaudit.disk.stamps import ABSENT, ANY_FILE, FILE, Stamp, stamp
 from detaudit.disk.watch.inotify import IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_CREATE, IN_DELETE, IN_OPEN, FileEvent
 

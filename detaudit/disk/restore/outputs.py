@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from detaudit.disk.keeping.leftovers import digest
 from detaudit.disk.paths import is_within
+from detaudit.disk.restore.leftovers import digest
 from detaudit.disk.stamps import FILE, LINK, stamp
 
 OUTSIDE = "outside-the-working-folder"

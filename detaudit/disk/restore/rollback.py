@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from detaudit.disk.keeping.changed_paths import ChangedPaths
-from detaudit.disk.keeping.folder_copy import FolderCopy
-from detaudit.disk.keeping.keeper import FileKeeper
-from detaudit.disk.keeping.restoring import restore
 from detaudit.disk.locations import is_bytecode
 from detaudit.disk.paths import folders_around
+from detaudit.disk.restore.changed_paths import ChangedPaths
+from detaudit.disk.restore.folder_copy import FolderCopy
+from detaudit.disk.restore.keeper import FileKeeper
+from detaudit.disk.restore.restoring import restore
 
 
 def roll_back_for_next_run(keeper: FileKeeper, folder_copy: FolderCopy | None, keep: Collection[str]) -> None:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from detaudit.disk.keeping.originals import originals_root
+from detaudit.disk.restore.originals import originals_root
 from detaudit.processes import MARKER
 
 # The locks on paths are limited, because the kernel goes through all of them for each new one.

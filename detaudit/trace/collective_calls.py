@@ -1,8 +1,8 @@
 """Ties one call of a collective to the same call on the other ranks, and to what it later delivers.
 
-The call is a `COLLECTIVE` event whose last output is a `Ticket`. The matching `DELIVERY` event has the ticket's number
-as its `constants`. A delivery with no outputs withdraws the call, because its memory was touched while the work may
-have been running.
+The call is a `COLLECTIVE` event whose last output is a `CallIdentity`. The matching `DELIVERY` event has the call's
+number as its `constants`. A delivery with no outputs withdraws the call, because its memory was touched while the work
+may have been running.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from detaudit.trace.events import NO_STORAGE, Event, Value
 NO_SENDER = -1
 
 
-class Ticket(NamedTuple):
+class CallIdentity(NamedTuple):
     """Identifies one call of a collective. Its number is the same on every rank of one run."""
 
     number: int
@@ -25,7 +25,7 @@ class Ticket(NamedTuple):
         return self.number, NO_STORAGE, self.senders, self.sender
 
 
-def ticket_of(call: Event) -> Ticket:
-    """Return the ticket of a collective's call."""
+def identity_of(call: Event) -> CallIdentity:
+    """Return the identity of a collective's call."""
     number, _, senders, sender = call.outputs[-1]
-    return Ticket(number, senders, sender)
+    return CallIdentity(number, senders, sender)

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from detaudit.disk.keeping.sparse import copy_content, room_for
 from detaudit.disk.paths import folders_around
+from detaudit.disk.restore.sparse import copy_content, room_for
 from detaudit.disk.stamps import ABSENT, FOLDER, stamp
 from detaudit.errors import RunError
 from detaudit.space import FULL

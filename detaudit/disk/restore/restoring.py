@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from detaudit.disk.keeping.journal import JournalEntry
-from detaudit.disk.keeping.originals import sync
-from detaudit.disk.keeping.sparse import copy_content
 from detaudit.disk.locations import is_bytecode
+from detaudit.disk.restore.journal import JournalEntry
+from detaudit.disk.restore.originals import sync
+from detaudit.disk.restore.sparse import copy_content
 from detaudit.disk.stamps import ABSENT, FILE, FOLDER, LINK, attributes, direct_stamp, is_direct
 
 CHANGED_BY_OTHERS = "someone else changed it, or opened it for writing while a run had it open"

@@ -17,14 +17,14 @@ from pathlib import Path
 from detaudit import processes
 from detaudit.disk import saves
 from detaudit.disk.changes import Action, FileChange
-from detaudit.disk.keeping.keeper import FileKeeper
-from detaudit.disk.keeping.locks import lock_folder
-from detaudit.disk.keeping.originals import Originals
-from detaudit.disk.keeping.outputs import KeptOutputs
-from detaudit.disk.keeping.recovery import recover
-from detaudit.disk.keeping.rollback import roll_back_for_good, roll_back_for_next_run
-from detaudit.disk.keeping.scope import FileScope
 from detaudit.disk.protocol import SETTINGS_VARIABLE, RunSettings, Watcher
+from detaudit.disk.restore.keeper import FileKeeper
+from detaudit.disk.restore.locks import lock_folder
+from detaudit.disk.restore.originals import Originals
+from detaudit.disk.restore.outputs import KeptOutputs
+from detaudit.disk.restore.recovery import recover
+from detaudit.disk.restore.rollback import roll_back_for_good, roll_back_for_next_run
+from detaudit.disk.restore.scope import FileScope
 from detaudit.disk.stamps import FOLDER, stamp
 from detaudit.disk.supervisor import SECCOMP_VARIABLE, FilterInTheWay, Supervisor
 from detaudit.errors import RunError
@@ -55,10 +55,10 @@ class FilePolicy:
     limit: int | None = None
     outputs: Path | None = None
     # If this is not empty, it says why the kernel's filter must not be used.
-    no_kernel: str = ""
+    why_no_filter: str = ""
 
 
-class Footprint:
+class AuditFiles:
     """All that an audit does to files. Each run goes through `start` and `finish`; `rewind` and `close` restore."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Footprint:
         self._run_files = RunFiles(self._supervisor)
         self._why_no_filter = ""
         if policy.keeps_originals:
-            self._why_no_filter = self._supervisor.begin_watching(policy.no_kernel)
+            self._why_no_filter = self._supervisor.begin_watching(policy.why_no_filter)
 
     def start(
         self,
@@ -121,14 +121,14 @@ class Footprint:
         self._child = Child(command, log, variables, folder, descriptors, following, stdin)
         return self._child
 
-    def tell(self) -> None:
+    def poll(self) -> None:
         """Say at once where originals are kept, in case detaudit is killed. Also reap the run's ended orphans."""
         if self._originals.has_any():
             self._notices.tell_once(f"keeping the originals of files that the runs change in {self._originals.folder}")
         if self._child:
             self._child.collect_orphans()
 
-    def let_finish(self, in_time: Callable[[], bool]) -> None:
+    def wait_for_late_saves(self, in_time: Callable[[], bool]) -> None:
         """Wait for the processes of a run that is over, and that may still be saving."""
         assert self._child
         token = self._child.token
@@ -159,7 +159,7 @@ class Footprint:
             roll_back_for_next_run(self._keeper, self._supervisor.folder_copy, keep)
         self.latest = self.latest._replace(created=tuple(keep))
 
-    def set_aside(self, paths: Collection[str]) -> None:
+    def remove_for_now(self, paths: Collection[str]) -> None:
         """Remove these paths as a run would, so that they are put back."""
         with self._supervisor.paused():
             for path in sorted(paths, reverse=True):

@@ -11,7 +11,7 @@ from detaudit.report.phrases import listing, location, result_label
 from detaudit.trace.plan import CompareRun
 
 
-class News:
+class Announcer:
     """Remembers what the user has been told."""
 
     def __init__(self, progress: Progress) -> None:
@@ -19,19 +19,19 @@ class News:
         self._told_difference = False
         self._origins: set[tuple[object, ...]] = set()
 
-    def of_parting(self, round: Round, parting: Parting) -> None:
+    def run_differs(self, round: Round, parting: Parting) -> None:
         """Report what differs in the run that is in progress."""
         self._difference(round, round.runs + 1, parting.step, parting.results)
 
-    def of_round(self, round: Round) -> None:
+    def run_compared(self, round: Round) -> None:
         """Report what differs in the run that has just been compared."""
         latest = round.comparisons[-1]
         step = latest.differences.first_step
-        if step is not None and latest.sure and not is_tolerated(round):
+        if step is not None and latest.differs_for_sure and not is_tolerated(round):
             results = [key for key, first in latest.differences.first_steps.items() if first == step]
             self._difference(round, round.runs, step, results)
 
-    def of_origins(self, findings: Iterable[Finding]) -> None:
+    def origins_found(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             if finding.place not in self._origins:
                 self._origins.add(finding.place)

@@ -9,14 +9,14 @@ import shutil
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from detaudit.disk.keeping.changed_paths import ChangedPaths
-from detaudit.disk.keeping.journal import JournalEntry
-from detaudit.disk.keeping.leftovers import digest
-from detaudit.disk.keeping.originals import CannotKeep
-from detaudit.disk.keeping.restoring import Unrestored
-from detaudit.disk.keeping.scope import is_repository_or_environment
-from detaudit.disk.keeping.sparse import room_for
 from detaudit.disk.paths import is_within_any
+from detaudit.disk.restore.changed_paths import ChangedPaths
+from detaudit.disk.restore.journal import JournalEntry
+from detaudit.disk.restore.leftovers import digest
+from detaudit.disk.restore.originals import CannotKeep
+from detaudit.disk.restore.restoring import Unrestored
+from detaudit.disk.restore.scope import is_repository_or_environment
+from detaudit.disk.restore.sparse import room_for
 from detaudit.disk.stamps import ABSENT, ANY_FILE, FILE, SPECIAL, Stamp, attributes, stamp
 
 # The rest of the limit is left for the changes that the runs announce, and for what is set aside.
