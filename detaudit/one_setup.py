@@ -63,7 +63,7 @@ class OneSetup(Investigation):
 
     def _first_plan(self) -> Plan:
         plan = self.runner.workload.plan
-        entropy = 1 + secrets.randbits(63) if plan.is_script else 0
+        entropy = 1 + secrets.randbits(63) if plan.owns_process else 0
         return replace(
             plan,
             setup=replace(plan.setup, forecast=self.options.forecast),

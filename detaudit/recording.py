@@ -43,10 +43,10 @@ def record(
     files = FilePolicy(restores=False, is_recording=True, keeps_originals=bool(spec.steps), limit=spec.keep_limit)
     with scratch_folder() as scratch, closing(ScriptWorkload(spec, scratch, files, node, _notice)) as workload:
         kind = RecordRun(portable=portable, salt=1 + secrets.randbelow(2**31))
-        plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth is Depth.OPS)
+        plan = replace(workload.plan, kind=kind, depth=depth, zoom=zoom, provoke=depth.records_ops)
         manifest = Manifest(folder, spec.script or (), node, plan, clock)
         manifest.begin(overwrite)
-        show_output = _echo(workload.log) if depth is Depth.STEPS else lambda: None
+        show_output = _echo(workload.log) if depth.is_shallow else lambda: None
         earlier_readings = str(clock_from.absolute() / CLOCK) if clock_from else ""
         run = Run(
             plan=plan,
@@ -77,7 +77,7 @@ def record(
 def _depth(spec: Spec, ops_from: int | None) -> Depth:
     """Return the depth to record at. Raises UsageError if `--ops-from` does not fit it."""
     depth = Depth.OPS if spec.depth == "auto" else Depth(spec.depth)
-    if ops_from is not None and (ops_from < 0 or depth is not Depth.OPS):
+    if ops_from is not None and (ops_from < 0 or not depth.records_ops):
         raise UsageError("--ops-from takes a step from 0 on, and no --depth other than ops")
     return depth
 

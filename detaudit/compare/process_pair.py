@@ -20,7 +20,7 @@ from detaudit.report.model import Layer
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.events import FINGERPRINT, Event
 from detaudit.trace.notes import ByArrival, LoaderWorker
-from detaudit.trace.plan import Depth, Plan
+from detaudit.trace.plan import Plan
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 
@@ -44,8 +44,8 @@ class ProcessPair:
         self.second = second
         self._comparison = comparison
         self._runs = runs
-        self._has_ops = plan.depth is Depth.OPS
-        self._has_layers = plan.depth is Depth.LAYERS
+        self._has_ops = plan.records_ops
+        self._has_layers = plan.records_layers
         self._follows_python = plan.follows_python
         self._taints = Taints(first, second, pools.written, senders)
         self._found = self._taints.found
@@ -149,7 +149,7 @@ class ProcessPair:
             return
         # What a script computes after its last update, such as an evaluation, is no further step.
         has_trained = not self._results.roles.isdisjoint((Role.GRADIENT, Role.PARAMETER))
-        if role == Role.OUTPUT and self._runs.is_script and has_trained:
+        if role == Role.OUTPUT and self._runs.infers_steps and has_trained:
             return
         self._comparison.steps = max(self._comparison.steps, result.step + 1)
 

@@ -24,7 +24,7 @@ from detaudit.compare.written.runs import compare_written
 from detaudit.terms import Role
 from detaudit.trace.events import Event
 from detaudit.trace.notes import ShallowWorker
-from detaudit.trace.plan import Depth, Plan, RecordRun
+from detaudit.trace.plan import Plan, RecordRun
 from detaudit.trace.reader import Trace, open_run, unrecorded
 from detaudit.trace.sites import Kind
 from detaudit.written.record import Written
@@ -58,7 +58,7 @@ def compare(
         comparison.is_unsettled = written.may_hold_times and bool(comparison.written.mismatches)
         comparison.output_differs = bool(comparison.mismatches)
     runs = TwoRuns(
-        is_script=plan.is_script,
+        infers_steps=plan.infers_steps,
         is_warm=warm,
         output_differs=comparison.output_differs,
         is_unsettled=comparison.is_unsettled,
@@ -81,7 +81,7 @@ def _compare_events(comparison: Comparison, pairs: list[TracePair], plan: Plan, 
     overlap = Overlap([*comparison.traces[0], *comparison.traces[1]], comparison.account)
     senders = Senders(comparison.traces)
     pools = Pools(senders)
-    pooled_results = PooledResults(has_ops=plan.depth is Depth.OPS)
+    pooled_results = PooledResults(has_ops=plan.records_ops)
 
     def ordered_events(trace: Trace, run: int) -> Iterator[Event]:
         events = overlap.events(trace, run)

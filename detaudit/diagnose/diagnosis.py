@@ -129,7 +129,7 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, settings: 
     """Search for the origins. If the first round recorded only layers, repeat it with ops first."""
     plan = deep_plan(first, settings.repro)
     start = first
-    if first.plan.depth is Depth.LAYERS:
+    if first.plan.records_layers:
         plan = replace(zoom.around(first.plan, diagnosis.first_step or 0), kind=plan.kind)
         start = runner.play("recording ops", plan, times=PATIENCE)
     if not start.differs:

@@ -88,7 +88,7 @@ class Follower:
         self.seconds = 0.0
         self._loop_start = None
         first_folder = folder.with_name("first") if limits.on_parting else None
-        live = LiveRun(folder, first_folder, run.plan.is_script)
+        live = LiveRun(folder, first_folder, run.plan.infers_steps)
         patience = self._patience(run)
 
         def meanwhile() -> None:
@@ -112,7 +112,7 @@ class Follower:
         ends = closing_notes(folder)
         if not any(end.early for end in ends):
             self.whole_seconds = self.seconds
-            self._whole_steps = _steps_made(ends, is_script=run.plan.is_script)
+            self._whole_steps = _steps_made(ends, infers_steps=run.plan.infers_steps)
         return ends
 
     def _expected_steps(self, run: Run) -> int | None:
@@ -177,12 +177,12 @@ class Follower:
         return _is_one_loop(first) and max(seconds_to_go, default=0) > WORTH_ENDING_S
 
 
-def _steps_made(ends: Sequence[End], *, is_script: bool) -> int | None:
+def _steps_made(ends: Sequence[End], *, infers_steps: bool) -> int | None:
     """Return the steps of a whole run. A script's closing note has their number, and a model's its last step."""
     if not ends:
         return None
     steps = max(end.steps for end in ends)
-    if not is_script:
+    if not infers_steps:
         return steps + 1
     return steps or None
 

@@ -37,9 +37,9 @@ class Parting:
 class _LiveProcess:
     """Compares one process's growing trace, step by step, with that of the same process in the first run."""
 
-    def __init__(self, trace: Trace, first: Path | None, script: bool) -> None:
+    def __init__(self, trace: Trace, first: Path | None, infers_steps: bool) -> None:
         self._trace = trace
-        self._runs = TwoRuns(is_script=script)
+        self._runs = TwoRuns(infers_steps=infers_steps)
         self._first: Iterator[Event] = Trace(first).events() if first else iter(())
         # This is the first run's next event. It is None once there is nothing more to compare.
         self._next = next(self._first, None)
@@ -88,10 +88,10 @@ class _LiveProcess:
 class LiveRun:
     """Follows the traces in `folder`. If `first` is given, they are compared with the traces there."""
 
-    def __init__(self, folder: Path, first: Path | None, script: bool) -> None:
+    def __init__(self, folder: Path, first: Path | None, infers_steps: bool) -> None:
         self._folder = folder
         self._first = first
-        self._script = script
+        self._infers_steps = infers_steps
         self._processes: dict[str, _LiveProcess] = {}
 
     def look(self) -> None:
@@ -101,7 +101,7 @@ class LiveRun:
             if path.name not in self._processes:
                 # The trace's first line may not have been written yet.
                 with suppress(UsageError):
-                    self._processes[path.name] = _LiveProcess(Trace(path), self._partner(path.name), self._script)
+                    self._processes[path.name] = _LiveProcess(Trace(path), self._partner(path.name), self._infers_steps)
         # A DataLoader's workers are read last. They have no steps, and their names extend their parent's.
         for name in sorted(self._processes, key=lambda name: (not self._processes[name].step, len(name))):
             if time.monotonic() < deadline:

@@ -180,7 +180,7 @@ def _steady_places(search: Search, places: set[Place], environment: Mapping[str,
     if not search.runner.workload.fresh or not places:
         return set()
     # A script cannot be run twice in one process, so only a known autotuner is named.
-    if search.plan.is_script:
+    if search.plan.owns_process:
         if environment.get("cudnn.benchmark") != "true":
             return set()
         return places & {note.site.place for note in repeated if "convolution" in note.site.op}

@@ -23,7 +23,7 @@ from detaudit.errors import OwnFailure, RunError
 from detaudit.findings.varied import owes_outcome
 from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
-from detaudit.trace.plan import CompareRun, Depth, MeasureRun, Plan, Run, SearchRun
+from detaudit.trace.plan import CompareRun, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
 from detaudit.workloads.hash_seeds import note_listed_sets
 from detaudit.workloads.workload import Workload
@@ -392,5 +392,5 @@ def _has_unfollowed_streams(round: Round) -> bool:
     plan = round.plan
     if round.differs or not (plan.follows_python and plan.provoke):
         return False
-    has_new_code = bool(round.new_steps) or plan.depth is Depth.LAYERS
+    has_new_code = bool(round.new_steps) or plan.records_layers
     return has_new_code and any(round.notes(SeveralStreams))

@@ -14,10 +14,10 @@ MAX_DOUBTED_STEPS = 64
 def with_depth(plan: Plan, depth: str) -> Plan:
     """Return the plan of the first round, for the user's choice of depth. `auto` keeps the workload's own."""
     if depth == "auto":
-        return replace(plan, zoom=Zoom()) if plan.is_script else plan
+        return replace(plan, zoom=Zoom()) if plan.infers_steps else plan
     if depth == "steps":
         return replace(plan, depth=Depth.STEPS, zoom=Zoom(first=False), provoke=True)
-    return replace(plan, depth=Depth(depth), provoke=depth == "ops" or plan.is_script)
+    return replace(plan, depth=Depth(depth), provoke=depth == "ops" or plan.owns_process)
 
 
 def with_ops(plan: Plan) -> Plan:
@@ -36,10 +36,10 @@ def without_ops(plan: Plan) -> Plan:
 
 def around(plan: Plan, *steps: int) -> Plan:
     """Return a plan that also records ops around these steps, or in all steps if it already did there."""
-    zoom = Zoom() if plan.depth is Depth.LAYERS else plan.zoom
+    zoom = Zoom() if plan.records_layers else plan.zoom
     if zoom is None:
         return all_ops(plan)
-    if plan.depth is Depth.OPS and all(map(zoom.has, steps)):
+    if plan.records_ops and all(map(zoom.has, steps)):
         return all_ops(plan)
     recorded = set(zoom.steps)
     for step in steps:
@@ -83,7 +83,7 @@ def for_run(plan: Plan, round: Round, *, is_last: bool) -> Plan:
         return plan
     last_step = max((end.steps for end in round.first_ends), default=0)
     # A script's last step is what it does after its loop, and so updates nothing.
-    if plan.is_script:
+    if plan.infers_steps:
         last_step -= 1
     provokes = is_last or owes_outcome(round)
     provoked: frozenset[int] = frozenset()

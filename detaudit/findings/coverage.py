@@ -13,7 +13,6 @@ from detaudit.report.model import Account, Coverage, Skipped, Status
 from detaudit.report.phrases import count, skipped_sentence
 from detaudit.terms import Phase, Role
 from detaudit.trace.notes import ChangedBits, End, Environment, NotCompared, Provoked, Remark
-from detaudit.trace.plan import Depth
 from detaudit.trace.sites import Site
 
 _EXPECTED = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
@@ -167,14 +166,14 @@ def _is_worth_a_remark(origin: Origin, round: Round) -> bool:
     """Return whether to tell of a harmless origin. Apart from kernels, a script has too many, and a function few."""
     if origin.symptom is Symptom.KERNEL:
         return True
-    if round.plan.is_script or not origin.site.frame:
+    if round.plan.owns_process or not origin.site.frame:
         return False
     return origin.symptom in (Symptom.UNSEEDED, Symptom.ENTRY, Symptom.CONSTANT)
 
 
 def _op_at(site: Site, round: Round) -> str:
     """Name an op and its line. At the depth of layers, a backward op has no line of its own."""
-    has_own_line = site.phase is not Phase.BACKWARD or round.plan.depth is Depth.OPS
+    has_own_line = site.phase is not Phase.BACKWARD or round.plan.records_ops
     if site.frame and has_own_line:
         return f"`{op_name(site.op)}` at {shown_path(site.frame.file)}:{site.frame.line}"
     return f"`{op_name(site.op)}` in {site.phase}"

@@ -63,7 +63,7 @@ class Kind(StrEnum):
     ENTRY = "entry"
     # A tensor was laid over memory that came from elsewhere.
     ADOPT = "adopt"
-    # A collective was called, and later delivered its outputs. See tickets.py.
+    # A collective was called, and later delivered its outputs. See collective_calls.py.
     COLLECTIVE = "collective"
     DELIVERY = "delivery"
     # A tensor was read into Python.

@@ -282,4 +282,4 @@ def _has_unrecorded_origin(origins: Sequence[Origin]) -> bool:
 
 def _has_no_later_use(site: Site, roles: set[str]) -> bool:
     """Return whether this is an output or gradient in a program whose results, with these roles, cannot use it."""
-    return site.op in (Role.OUTPUT, Role.GRADIENT) and counts_if_unused(site, TwoRuns(is_script=True), roles)
+    return site.op in (Role.OUTPUT, Role.GRADIENT) and counts_if_unused(site, TwoRuns(infers_steps=True), roles)

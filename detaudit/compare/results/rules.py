@@ -19,7 +19,8 @@ _MAY_BE_TIMES = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED, Symptom.RECE
 class TwoRuns:
     """What the rules know of the two runs as a whole."""
 
-    is_script: bool
+    # The program runs its own loop, so it may warm up, evaluate, or log by the clock.
+    infers_steps: bool
     # The second run has read files that an earlier one wrote.
     is_warm: bool = False
     # What is printed or written is known to differ. None means that it is not compared.
@@ -123,7 +124,7 @@ def _is_unused(result: Unequal) -> bool:
 
     If nothing could have used it, it is what the program is for, and so it counts.
     """
-    may_be_warm_up = result.runs.is_script and result.site.op in (Role.OUTPUT, Role.GRADIENT)
+    may_be_warm_up = result.runs.infers_steps and result.site.op in (Role.OUTPUT, Role.GRADIENT)
     if result.is_used or not may_be_warm_up:
         return False
     if result.is_trial:
@@ -193,4 +194,4 @@ def _may_be_lone(result: Unequal, lone: Lone) -> bool:
     if site.op in (Role.GRADIENT, Role.PARAMETER):
         return False
     is_minor_read_or_save = site.op in READ_OR_SAVED and not site.is_main
-    return result.runs.is_script or is_minor_read_or_save
+    return result.runs.infers_steps or is_minor_read_or_save

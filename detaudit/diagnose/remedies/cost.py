@@ -61,7 +61,7 @@ def _changes_values(comparison: Comparison) -> bool | None:
 
 def _slowdown(runner: Runner, round: Round, unfixed: Plan, fixed: Plan) -> float | None:
     """Time both plans in turn, and return the ratio of their best times."""
-    most_timings = 1 if unfixed.is_script else MAX_TIMINGS
+    most_timings = 1 if unfixed.owns_process else MAX_TIMINGS
     without_fix: list[float] = []
     with_fix: list[float] = []
     while len(with_fix) < most_timings and sum(without_fix) + sum(with_fix) < ENOUGH_S:

@@ -96,7 +96,7 @@ class _Trials:
         except RunError as error:
             # A script's error says only how it exited. The exception is on the last line of its output.
             last_line = error.details.strip().rpartition("\n")[2]
-            if plan.is_script and last_line:
+            if plan.owns_process and last_line:
                 return f"{error} ({last_line[:200]})"
             return str(error)
         self._runner.discard(round)

@@ -153,7 +153,7 @@ def is_held_by(origin: Origin, holds: Holds) -> bool:
 def _first_run_may_be_odd(start: Round) -> bool:
     """Return whether only a script's first run differs. Such a difference would vanish under any hold at all."""
     groups = start.agreement
-    return start.plan.is_script and len(groups) <= 2 and len(groups[0]) == 1
+    return start.plan.owns_process and len(groups) <= 2 and len(groups[0]) == 1
 
 
 def _need_ops(holds: Holds) -> bool:

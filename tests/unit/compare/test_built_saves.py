@@ -49,6 +49,6 @@ def test_a_tensor_that_may_be_the_time_does(tmp_path, monkeypatch, where):
 @pytest.mark.parametrize(("differing", "ends_the_run"), [("number", False), ("tensor", True)])
 def test_only_a_saved_tensor_can_end_a_run_early(tmp_path, differing, ends_the_run):
     first, second = build_runs(tmp_path, saving(differing))
-    live = LiveRun(second, first, script=True)
+    live = LiveRun(second, first, infers_steps=True)
     live.look()
     assert (live.parting is not None) == ends_the_run

@@ -13,7 +13,7 @@ from detaudit.trace.sites import Kind, Site
 
 USER = Frame(file="/project/train.py", line=3, source="export(model, dummy)", user=True)
 LIBRARY = Frame(file="/env/site-packages/bars/bar.py", line=9, function="export", user=False)
-SCRIPT = TwoRuns(is_script=True)
+SCRIPT = TwoRuns(infers_steps=True)
 QUIET = replace(SCRIPT, output_differs=False)
 SHOWING = replace(SCRIPT, output_differs=True)
 WARM = replace(SCRIPT, is_warm=True)
@@ -49,7 +49,7 @@ PAIRS = [
     (Fate.UNSHOWN, unequal(Role.READ, RECORDED), {"origins": [origin(Symptom.UNSEEDED)]}),
     (Fate.OTHER_PROCESS, unequal(Role.GRADIENT, lone=Lone(has_process=False)), {"lone": Lone()}),
     (Fate.UNPAIRED, unequal(Role.OUTPUT, lone=Lone()), {"lone": Lone(has_counterpart=True)}),
-    (Fate.UNPAIRED, unequal(Role.OUTPUT, lone=Lone()), {"runs": TwoRuns(is_script=False)}),
+    (Fate.UNPAIRED, unequal(Role.OUTPUT, lone=Lone()), {"runs": TwoRuns(infers_steps=False)}),
     (
         Fate.HOUSEKEEPING,
         replace(BY_LIBRARY, origins=[origin(Symptom.ENTRY, USER, LIBRARY)]),
