@@ -1,15 +1,13 @@
-"""Wraps most of the recorder's uses of torch's private API in plain functions.
+"""Wraps torch's private API for dispatch modes, ops and the state of a thread in plain functions.
 
-`detaudit.features` lists the private names, and says what each is for.
+`tensor_parts.py` and `autograd_engine.py` do the same for their subjects. `detaudit.features` lists the private names,
+and says what each is for.
 """
 
-import functools
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -44,10 +42,6 @@ no_overrides: Callable[[], AbstractContextManager[None]] = _of_core("DisableTorc
 no_modes = RECORDING.find("torch.utils._python_dispatch", "_disable_current_modes")
 modes_on_stack: Callable[[], int] = _of_core("_len_torch_dispatch_stack")
 push_mode: Callable[[object], None] = _of_core("_push_on_torch_dispatch_stack")
-
-# These are types of autograd nodes.
-ACCUMULATE = _of_core("_functions.AccumulateGrad")
-COPY_SLICES = _of_core("_functions.CopySlices")
 
 # Each of these is an attribute to wrap, given as its owner and its name.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
@@ -91,43 +85,6 @@ def remove_mode(mode: object) -> None:
     for other in reversed(modes):
         if other is not mode:
             push_mode(other)
-
-
-def hide_from_dynamo() -> None:
-    """Keep torch.compile from compiling the recorder when it runs between compiled pieces."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    default = frames._FrameAction.DEFAULT
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("detaudit.record", "detaudit.trace", "detaudit.tensors")):
-            _hide_module(module, len(vars(module)))
-    # Dynamo skips a transparent wrapper, but still compiles the code that it calls.
-    for code in patching.TRANSPARENT:
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
-    patching.is_traced = torch.compiler.is_dynamo_compiling
-
-
-@functools.cache
-def _hide_module(module: ModuleType, member_count: int) -> None:
-    """Make Dynamo skip a module's code, and all that it calls.
-
-    `member_count` keys the cache, as a half-imported module may still grow.
-    """
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    for code in _code_in(module):
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
-def _code_in(module: ModuleType) -> Iterator[CodeType]:
-    """Yield the code of the functions and methods that the module defines."""
-    for member in list(vars(module).values()):
-        if getattr(member, "__module__", None) != module.__name__:
-            continue
-        candidates = list(vars(member).values()) if isinstance(member, type) else [member]
-        for candidate in candidates:
-            if isinstance(candidate, FunctionType):
-                yield candidate.__code__
 
 
 def compiling() -> bool:
@@ -248,139 +205,12 @@ def modes_off() -> Iterator[None]:
             push_mode(mode)
 
 
-def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the real tensor behind a wrapper that vmap or grad has handed out."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    # Batched gradients, as of `jacobian(vectorize=True)`, come from an older vmap. Its levels count from 1.
-    level = 0
-    while _C._functorch.is_legacy_batchedtensor(tensor):
-        level += 1
-        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
-    return tensor
-
-
-def is_part(tensor: torch.Tensor) -> bool:
-    """Return whether a strided tensor covers less than its whole storage."""
-    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
-
-
-def is_awaitable(tensor: object) -> bool:
-    """Return whether this is the output of a functional collective, which waits for the work when it is used."""
-    return type(tensor).__name__ == "AsyncCollectiveTensor"
-
-
-def wait_tensor(tensor: torch.Tensor) -> Any:
-    """Have the current stream wait for the functional collective that fills the tensor."""
-    return patching.pass_on(torch.ops._c10d_functional.wait_tensor, (tensor,), {})
-
-
-def wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Return the tensor, or the innermost ones that it wraps. Unlike `parts`, this runs no op and never waits."""
-    innermost = []
-    for part in _inner(tensor):
-        innermost += wrapped(part)
-    return innermost or [tensor]
-
-
-def is_unawaited(tensor: torch.Tensor) -> bool:
-    """Return whether reading the tensor would wait for a functional collective."""
-    if is_awaitable(tensor):
-        return not tensor.completed  # type: ignore[attr-defined]
-    return any(map(is_unawaited, _inner(tensor)))
-
-
-def _inner(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Return the tensors directly inside a wrapper subclass. Any other tensor has none."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return []
-    found = []
-    names = tensor.__tensor_flatten__()[0]
-    for name in names:
-        part = getattr(tensor, name)
-        if isinstance(part, torch.Tensor):
-            found.append(part)
-    return found
-
-
-def parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """Return the dense tensors inside a sparse, nested, quantized or wrapper tensor, or None for an ordinary one."""
-    if is_awaitable(tensor):
-        # This stands in for the program's own wait, which will find nothing left to wait for.
-        with modes_off():
-            return [wait_tensor(tensor.elem)]  # type: ignore[attr-defined]
-    if hasattr(tensor, "__tensor_flatten__"):
-        return _inner(tensor)
-    if tensor.is_nested:
-        return list(tensor.unbind())
-    if tensor.is_quantized:
-        return [tensor.dequantize()]
-    if tensor.is_mkldnn:
-        return [tensor.to_dense()]
-    if tensor.layout is torch.sparse_coo:
-        return [tensor._values(), tensor._indices()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
-    return None
-
-
 def is_of_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
-
-
-def node_number(node: Any) -> int:
-    """Return the sequence number of the forward op that made an autograd node."""
-    # CopySlices stands in for the node of the in-place op that came just before it.
-    number: int = node._sequence_nr()
-    if type(node) is COPY_SLICES:
-        return number - 1
-    return number
-
-
-def nodes_behind(starts: Sequence[Any]) -> list[Any]:
-    """Return these autograd nodes, and all that get a gradient from them."""
-    nodes = list(dict.fromkeys(starts))
-    seen = {None, *nodes}
-    # The list grows during the loop.
-    for node in nodes:
-        for target, _ in node.next_functions:
-            if target not in seen:
-                seen.add(target)
-                nodes.append(target)
-    return nodes
-
-
-def after_backward(action: Callable[[], None]) -> None:
-    """From inside a backward pass, have `action` called at its end, on the streams of the thread that started it."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
-
-
-@contextmanager
-def leading(thread: object) -> Iterator[None]:
-    """Make `leader()` return `thread` in autograd's threads, for any backward pass that starts in this block."""
-    outer = leader()
-    _C._stash_obj_in_tls(__name__, thread)
-    try:
-        yield
-    finally:
-        if outer is None:
-            # A thread that ends with an object in torch's thread-local storage can hang.
-            _C._remove_obj_from_tls(__name__)
-        else:
-            _C._stash_obj_in_tls(__name__, outer)
-
-
-def leader() -> Any:
-    """Return the thread that started the backward pass in progress, as given to `leading`, or None."""
-    if not _C._is_key_in_tls(__name__):
-        return None
-    return _C._get_obj_in_tls(__name__)
 
 
 def generator_id(generator: torch.Generator) -> int:
@@ -421,7 +251,7 @@ def decomposition(func: Any) -> Callable[..., Any] | None:
     return partial(func._op_dk, _COMPOSITE)
 
 
-def copies(values: list[Any]) -> list[Any]:
+def strided_copies(values: list[Any]) -> list[Any]:
     """Copy the inputs of a graph with their strides, which compiled code asserts."""
     from torch._prims_common import clone_preserve_strides
 

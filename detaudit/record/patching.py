@@ -35,7 +35,7 @@ on_error: list[Callable[[Exception], None]] = []
 
 
 def is_traced() -> bool:
-    """Return whether torch.compile is tracing this code. `internals.hide_from_dynamo` replaces this function."""
+    """Return whether torch.compile is tracing this code. `hide_from_dynamo` replaces this function."""
     return False
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from detaudit.features import PLAIN_PATHS
-from detaudit.record import internals
+from detaudit.record import autograd_engine, internals
 from detaudit.record.patching import guarded, is_traced, pass_on, transparent, wrap
 from detaudit.record.signatures import tensors_in
 
@@ -116,7 +116,7 @@ class PlainPaths:
         if not self._is_on:
             return
         starts = [root.grad_fn for root in roots if _is_transformed(root)]
-        for node in internals.nodes_behind([start for start in starts if start is not None]):
+        for node in autograd_engine.nodes_behind([start for start in starts if start is not None]):
             if not isinstance(node, torch.autograd.function.BackwardCFunction):
                 undo.callback(node.register_prehook(self._before_node).remove)
                 undo.callback(node.register_hook(self._after_node).remove)

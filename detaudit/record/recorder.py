@@ -14,8 +14,8 @@ from detaudit.record import internals
 from detaudit.record.collectives.callbacks import Callbacks
 from detaudit.record.collectives.recording import Collectives
 from detaudit.record.compiled.calls import GraphCalls
-from detaudit.record.compiled.cold_choices import ColdChoices
 from detaudit.record.compiled.inside import Inside
+from detaudit.record.compiled.tuner_caches import HiddenTunerCaches
 from detaudit.record.compiled.tuners import Tuners
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.wait_calls import WaitCalls
@@ -142,7 +142,7 @@ class Recorder:
             Functions(log, boundaries, attribution, self._ops.opaque),
             GraphCalls(log, fingerprints, generators, streams, self._ops, inside),
             Tuners(log, store),
-            ColdChoices(log),
+            HiddenTunerCaches(log),
             Backward(
                 log,
                 streams,
@@ -267,10 +267,10 @@ class Recorder:
                 }
             self.result(role, used)
 
-    def know(self, modules: Iterable[torch.nn.Module]) -> None:
+    def built_earlier(self, modules: Iterable[torch.nn.Module]) -> None:
         """Learn the parents of modules that were built before the run, and may be called in parts."""
         for module in modules:
-            self._names.know(module)
+            self._names.note_children(module)
 
     def loaded(self, device: torch.device) -> None:
         self._devices.append(device)
@@ -278,7 +278,7 @@ class Recorder:
 
     def watch(self, model: torch.nn.Module, inputs: object, facts: Mapping[str, str]) -> None:
         self._facts.update(facts)
-        self._names.adopt(model)
+        self._names.name_model(model)
         self._names.inputs = {id(tensor): f"input{path}" for path, tensor in contents(inputs).tensors}
         self._apply_remedies()
         # The flags are read now, since the loop puts them back when it ends.
@@ -335,7 +335,7 @@ class Recorder:
             self._log.note(ChangedBits(op=op))
         if self._redirect and self._redirect.count:
             self.remark("there is no GPU here, so the program's calls for CUDA were sent to the CPU")
-        if self._streams.several and not (self._streams.tracks and end.in_depth is None):
+        if self._streams.may_race and not (self._streams.tracks and end.in_depth is None):
             self._log.note(SeveralStreams())
         with self._log.thread().pause(), internals.syncs_allowed():
             self._streams.finish()

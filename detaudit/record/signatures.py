@@ -140,7 +140,7 @@ class Signature:
             values = (*args, *kwargs.values())
         tensors: list[torch.Tensor] = []
         constants: list[object] = []
-        sort(values, tensors, constants)
+        split_arguments(values, tensors, constants)
         return tensors, fingerprint(constants)
 
     def written_by(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -164,7 +164,7 @@ class Signature:
         return written + [tensor for tensor in tensors_in((result,)) if id(tensor) not in known]
 
 
-def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
+def split_arguments(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[object]) -> None:
     """Append the tensors among `values` to `tensors`, and the plain values to `constants`. Drop anything else."""
     for value in values:
         kind = type(value)
@@ -175,7 +175,7 @@ def sort(values: Iterable[Any], tensors: list[torch.Tensor], constants: list[obj
         elif kind is list and _CONSTANTS.issuperset(map(type, value)):
             constants += value
         elif isinstance(value, _SEQUENCES):
-            sort(value, tensors, constants)
+            split_arguments(value, tensors, constants)
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
 
@@ -188,7 +188,7 @@ def fingerprint(constants: list[object]) -> int:
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     tensors: list[torch.Tensor] = []
-    sort(values, tensors, [])
+    split_arguments(values, tensors, [])
     return tensors
 
 

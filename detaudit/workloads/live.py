@@ -76,7 +76,7 @@ class LiveWorkload(IgnoresFiles):
 
     def perform(self, plan: Plan, recorder: Recorder) -> None:
         """Call the target once. A function is run as the `step` of an empty model."""
-        recorder.know(self._snapshot.modules)
+        recorder.built_earlier(self._snapshot.modules)
         call = self._args, self._kwargs, self._spec
         if isinstance(self._target, torch.nn.Module):
             port = self._port if plan.setup.variant else None

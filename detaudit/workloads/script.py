@@ -17,7 +17,7 @@ from pathlib import Path
 from detaudit.disk.restore.originals import DEFAULT_LIMIT
 from detaudit.errors import RunError, UsageError
 from detaudit.interrupts import uninterrupted
-from detaudit.record.heritage import with_startup
+from detaudit.record.child_environment import with_startup
 from detaudit.space import FULL
 from detaudit.spec.model import Spec
 from detaudit.trace.names import FOLDER_VARIABLE, PARENT_VARIABLE, PLAN_VARIABLE

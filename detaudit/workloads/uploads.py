@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from detaudit.record.heritage import with_startup
+from detaudit.record.child_environment import with_startup
 from detaudit.report.phrases import listing
 from detaudit.trace import alarm
 from detaudit.trace.uploads import FLAG, REFUSAL, STORES, UPLOADS_VARIABLE, USED

@@ -86,7 +86,7 @@ class Extremes:
         is_by_loader = bool(seeding.stack) and seeding.stack[-1].file.endswith(_LOADER_WORKER)
         return self._is_on and (seeding.how is not Seeded.VALUE or is_by_loader)
 
-    def at(self, op: str, caller: FrameType, state: Callable[[], int], size: int = 1) -> Forcing | None:
+    def note_draw(self, op: str, caller: FrameType, state: Callable[[], int], size: int = 1) -> Forcing | None:
         """Note an unseeded draw of `size` values. Return how to force it, or None if this run is not to.
 
         `state` gives a fingerprint of the generator's state.

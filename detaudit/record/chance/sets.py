@@ -20,7 +20,7 @@ from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
-from detaudit.record import heritage
+from detaudit.record import child_environment
 from detaudit.record.frames import is_own
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch, wrap
@@ -70,7 +70,7 @@ class SmallSets:
         if plan.setup.in_callers_process or isinstance(plan.kind, RecordRun | SideRun):
             return
         if plan.chosen_seed and os.environ.get(HASH_SEED_VARIABLE) == str(plan.chosen_seed.number):
-            heritage.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
+            child_environment.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
         is_held = plan.holds_of(HoldKind.HASH_SEED)
         if is_fixed_hash_seed(os.environ) and not is_held:
             return

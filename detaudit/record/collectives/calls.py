@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from detaudit.record.signatures import Signature, fingerprint, sort, tensors_in
+from detaudit.record.signatures import Signature, fingerprint, split_arguments, tensors_in
 
 # These ops write their `tensors` argument, though c10d's schemas do not say so.
 _IN_PLACE = {"allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_"}
@@ -191,7 +191,7 @@ def _constants(arguments: dict[str, Any], group: RankGroup | None) -> int:
         values.append(reduction())
     members = group.members if group else None
     constants: list[object] = [members]
-    sort(values, [], constants)
+    split_arguments(values, [], constants)
     return fingerprint(constants)
 
 

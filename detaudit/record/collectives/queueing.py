@@ -16,7 +16,7 @@ import torch
 from detaudit.record import internals
 from detaudit.record.collectives.calls import CollectiveCall, Completion
 from detaudit.record.device.backend import Stream
-from detaudit.record.device.streams import Milestone, Streams
+from detaudit.record.device.streams import StreamPosition, Streams
 from detaudit.record.device.uses import Work, span_of
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.patching import pass_on
@@ -40,7 +40,7 @@ class WaitTarget(NamedTuple):
     """The work on one device that a wait for a handle or a future covers."""
 
     device: torch.device
-    milestone: Milestone
+    position: StreamPosition
     nccl_work: Work | None = None
 
 
@@ -73,7 +73,7 @@ class Queueing:
         if nccl_stream and self._relies_on_order(call, nccl_stream):
             # This wait lets the inputs be hashed on the current stream.
             streams.backend.wait(nccl_stream, current_stream)
-            streams.meant.wait_for_stream(nccl_stream.number, current_stream.number)
+            streams.program_order.wait_for_stream(nccl_stream.number, current_stream.number)
         device_call = DeviceCall(call, current_stream, nccl_stream)
         device_call.current_work = self._races.before(site, call.sent, call.filled)
         if uses_nccl_stream and nccl_stream and device_call.current_work:
@@ -110,10 +110,10 @@ class Queueing:
                 streams.follows(device_call.nccl_stream, current_stream)
             return self.work_so_far(current_stream.device)
         streams.follows(current_stream, work.stream)
-        streams.several = True
+        streams.may_race = True
         self._add_uses(work, call.read_late, writes=False)
         self._add_uses(work, received, writes=True)
-        return WaitTarget(current_stream.device, streams.milestone(work.stream), work)
+        return WaitTarget(current_stream.device, streams.position(work.stream), work)
 
     def _add_uses(self, work: Work, tensors: list[torch.Tensor], *, writes: bool) -> None:
         for tensor in tensors:
@@ -122,17 +122,17 @@ class Queueing:
 
     def work_so_far(self, device: torch.device) -> WaitTarget:
         """Return all the work that is queued on the device's current stream."""
-        return WaitTarget(device, self._streams.milestone(self._streams.current(device)))
+        return WaitTarget(device, self._streams.position(self._streams.current(device)))
 
     def waited_for(self, targets: list[WaitTarget], *, by_host: bool = False) -> None:
         """Note that the program has made the current streams wait for this work, or the host if `by_host`."""
         streams = self._streams
         if streams.backend is None:
             return
-        for device, milestone, work in targets:
+        for device, position, work in targets:
             current_stream = streams.current(device)
             waiting_stream = None if by_host else current_stream
-            streams.waits_for(milestone, waiting_stream)
+            streams.waits_for(position, waiting_stream)
             if work is None:
                 continue
             if work in self._awaited_by_recorder and not by_host and not streams.captures:
@@ -165,7 +165,7 @@ class Queueing:
 
     def _comes_before(self, work: Work, stream: Stream) -> bool:
         """Return whether the program's own waits put the work before whatever is queued next on `stream`."""
-        return self._streams.meant.is_done(work.stream.number, work.time, stream.number)
+        return self._streams.program_order.is_done(work.stream.number, work.time, stream.number)
 
     def _relies_on_order(self, call: CollectiveCall, nccl_stream: Stream) -> bool:
         """Return whether the call's use of memory is in order only because the group's earlier calls come first."""

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from detaudit.features import COLLECTIVES
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.collectives.calls import CollectiveCall, Completion, describe, handle_of
 from detaudit.record.collectives.holding import Holding
 from detaudit.record.collectives.pending import Caller, PendingCall, PendingCalls
@@ -184,16 +184,16 @@ class Collectives:
         elif pending.call.completion is Completion.ON_RETURN:
             self._finish([pending])
         elif pending.nccl_work:
-            self.queueing.ends_with(pending.nccl_work, partial(internals.wait_tensor, pending.received[0]))
+            self.queueing.ends_with(pending.nccl_work, partial(tensor_parts.wait_tensor, pending.received[0]))
 
     # While any call is pending, these methods are told of each use of a tensor. See `Awaited` in `fingerprints.py`.
 
     def before_read(self, tensors: Sequence[Any]) -> None:
         """Finish the calls that fill these tensors. The program is about to read them, so those should be done."""
         for tensor in tensors:
-            if type(tensor) in internals.PLAIN or not internals.is_awaitable(tensor):
+            if type(tensor) in internals.PLAIN or not tensor_parts.is_awaitable(tensor):
                 continue
-            for pending in self._waited_for_tensors(internals.parts(tensor) or ()):
+            for pending in self._waited_for_tensors(tensor_parts.parts(tensor) or ()):
                 if pending.nccl_work:
                     # The work counts as the recorder's from here on, since the program cannot wait for it again on
                     # another stream.
@@ -236,7 +236,7 @@ class Collectives:
         """
         if result:
             return any(not pending.may_end_unseen for pending in self._pending_calls.touching([tensor]))
-        return bool(self._pending_calls.touching(internals.wrapped(tensor)))
+        return bool(self._pending_calls.touching(tensor_parts.innermost(tensor)))
 
     # These methods finish pending calls.
 
@@ -378,6 +378,6 @@ def _was_read(value: Any, tensor: torch.Tensor) -> bool:
 
 def _flag_if_partial(value: Any, tensor: torch.Tensor) -> Any:
     """Flag the value as partial if the tensor covers only part of its storage."""
-    if internals.is_part(tensor):
+    if tensor_parts.is_part(tensor):
         return value + IS_PARTIAL
     return value

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from detaudit.record import internals
+from detaudit.record import autograd_engine, internals
 from detaudit.record.collectives.calls import CollectiveCall
 from detaudit.record.collectives.pending import Caller, PendingCall, PendingCalls
 from detaudit.record.collectives.queueing import Queueing, WaitTarget
@@ -105,7 +105,7 @@ class Waits:
             self._queueing.ends_with(work, handle.wait)
             # DDP's reductions are made in C++, and DDP waits for them when the backward pass ends.
             if pending.caller is Caller.CPP:
-                internals.after_backward(partial(self._queueing.waited_for, targets))
+                autograd_engine.after_backward(partial(self._queueing.waited_for, targets))
         self._wrap_methods_of(handle)
 
     def _wrap_methods_of(self, handle: object) -> None:
@@ -189,7 +189,7 @@ class Waits:
                 if internals.current_node() is None:
                     wait()
                 else:
-                    internals.after_backward(wait)
+                    autograd_engine.after_backward(wait)
             return future
 
         original(reducer, state, noting_future)

@@ -13,6 +13,7 @@ from detaudit.features import COMPILED, INSIDE
 from detaudit.record import internals
 from detaudit.record.compiled.callers import Callers
 from detaudit.record.compiled.generated_code import GeneratedCode, parse_generated_code
+from detaudit.record.compiled.hiding import hide_from_dynamo
 from detaudit.record.compiled.inside import GraphCall, Inside
 from detaudit.record.compiled.provenance import Provenance, recompile_unless
 from detaudit.record.compiled.repeats import GraphRepeater
@@ -71,7 +72,7 @@ class GraphCalls:
         if COMPILED.missing():
             wrap(undo, torch, "compile", self._refuse)
         else:
-            internals.hide_from_dynamo()
+            hide_from_dynamo()
         when_imported(undo, "torch._inductor.compile_fx", lambda _: self._log.need(COMPILED))
         hook(undo, "torch._inductor.output_code", "CompiledFxGraph.__call__", self._call)
         recompile_unless(annotated=self._looks_inside)

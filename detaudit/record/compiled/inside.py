@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.compiled.annotations import UserOp
 from detaudit.record.compiled.callers import Caller
 from detaudit.record.compiled.generated_code import GeneratedCode, Launch, OutputGroup
@@ -191,7 +191,7 @@ class Inside:
         values = self._fingerprints.of_all(made)
         for index, name in enumerate(group.writes):
             is_alias = name in call.code.aliases
-            if is_alias or (name in group.reads and internals.is_part(made[index])):
+            if is_alias or (name in group.reads and tensor_parts.is_part(made[index])):
                 values[index] += IS_PARTIAL
         return values
 
@@ -210,10 +210,10 @@ class Inside:
         written: list[str] = []
         for group in launch.groups:
             written += group.writes
-        before_launch = internals.copies([variables[name] for name in written])
+        before_launch = internals.strided_copies([variables[name] for name in written])
 
         def launch_again(group: OutputGroup) -> list[torch.Tensor]:
-            copies = dict(zip(written, internals.copies(before_launch), strict=True))
+            copies = dict(zip(written, internals.strided_copies(before_launch), strict=True))
             eval(launch.call, {**variables, **copies})
             return [copies[name] for name in group.writes]
 

@@ -49,7 +49,7 @@ class GraphRepeater:
             self._log.note_once(Remark(text=_NO_ROOM))
             return original(graph, inputs)
         # The repeats need copies, since a graph may write over any of its inputs.
-        saved_inputs = internals.copies(inputs)
+        saved_inputs = internals.strided_copies(inputs)
         generator_states = default_states()
         result = original(graph, inputs)
         # If the graph has drawn random numbers after all, a repeat would draw other ones.
@@ -67,7 +67,7 @@ class GraphRepeater:
             site = self._log.site(Kind.COMPILED, GRAPH, thread.phase, thread, sys._getframe())
 
         def run_again() -> list[torch.Tensor]:
-            return without_scratch(original(graph, internals.copies(inputs)), called_ops.scratch_outputs)
+            return without_scratch(original(graph, internals.strided_copies(inputs)), called_ops.scratch_outputs)
 
         read = without_scratch(inputs, called_ops.scratch_inputs)
         made = without_scratch(result, called_ops.scratch_outputs)

@@ -34,7 +34,11 @@ def scratch_values(values: Sequence[Any], scratch: Collection[int]) -> dict[int,
 
 
 def with_scratch_values(values: list[Any], scratch: dict[int, Value]) -> list[Any]:
-    """Put the values of scratch tensors in their slots, so that the event lines up with that of an older recording."""
+    """Put the values of scratch tensors in their slots, so that every tensor's slot is its position in the call.
+
+    Traces are paired slot by slot. The slots must therefore not depend on which tensors are known to be scratch, since
+    a stored recording may have been made with a shorter list of them.
+    """
     merged = list(values)
     for slot, value in scratch.items():
         merged.insert(slot, value)

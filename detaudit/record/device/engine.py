@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from detaudit.record import internals
+from detaudit.record import autograd_engine, internals
 from detaudit.record.device.backend import Stream
-from detaudit.record.device.streams import Milestone, Streams
+from detaudit.record.device.streams import StreamPosition, Streams
 
 
 class EngineWaits:
@@ -21,12 +21,12 @@ class EngineWaits:
         assert streams.backend is not None
         self._streams = streams
         self._backend = streams.backend
-        self._nodes = internals.nodes_behind(roots)
+        self._nodes = autograd_engine.nodes_behind(roots)
         # For each node that has yet to begin, this is the work that its stream will wait for.
-        self._awaited: dict[Any, list[Milestone]] = defaultdict(list)
+        self._awaited: dict[Any, list[StreamPosition]] = defaultdict(list)
         self._finished_nodes: set[Any] = set()
         self._used_streams: set[Stream] = set()
-        callers_work = [streams.milestone(self._backend.current(device)) for device in streams.devices()]
+        callers_work = [streams.position(self._backend.current(device)) for device in streams.devices()]
         for node in roots:
             self._awaited[node] = list(callers_work)
 
@@ -44,27 +44,27 @@ class EngineWaits:
         node = internals.current_node()
         if node in self._finished_nodes:
             # The engine adds a gradient to those that a later node already has, on the stream of that node.
-            milestones: list[Milestone] = []
+            positions: list[StreamPosition] = []
             for target, _ in node.next_functions:
-                milestones += self._awaited.get(target, ())
+                positions += self._awaited.get(target, ())
         else:
-            milestones = self._awaited.pop(node, [])
-        if not milestones:
+            positions = self._awaited.pop(node, [])
+        if not positions:
             return
         stream = self._backend.current()
         if not self._used_streams:
-            internals.after_backward(self._after_pass)
+            autograd_engine.after_backward(self._after_pass)
         self._used_streams.add(stream)
-        for milestone in milestones:
-            self._streams.waits_for(milestone, stream)
+        for position in positions:
+            self._streams.waits_for(position, stream)
 
     def _after_node(self, *gradients: object) -> None:
         """Note, in a hook that runs after each node, that the nodes which get its gradients will wait for it."""
         node = internals.current_node()
-        milestone = self._streams.milestone(self._backend.current())
+        position = self._streams.position(self._backend.current())
         for target, _ in node.next_functions:
             if target is not None:
-                self._awaited[target].append(milestone)
+                self._awaited[target].append(position)
         self._finished_nodes.add(node)
 
     def _after_pass(self) -> None:

@@ -1,8 +1,8 @@
 """Follows the program's streams, so that the recorder reads a tensor only once its values are there.
 
 The recorder adds work and waits of its own, and those must not hide a wait that the program lacks. So two orders are
-kept. `meant` has only the program's waits, and decides whether a wait is missing. `actual` has the recorder's too, and
-decides whether the recorder must wait before it reads.
+kept. `program_order` has only the program's waits, and decides whether a wait is missing. `actual_order` has the
+recorder's too, and decides whether the recorder must wait before it reads.
 """
 
 import sys
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.backend import Backend, Stream, when_started
 from detaudit.record.device.capture import Capture
 from detaudit.record.device.cross_stream import CrossStreamMemory
@@ -23,11 +23,11 @@ from detaudit.record.device.uses import Span, Uses, Work, span_of, spans_of
 from detaudit.record.patching import is_own_call, pass_on, transparent, wrap
 
 
-class Milestone(NamedTuple):
+class StreamPosition(NamedTuple):
     """The work that was queued on a stream at one moment, as a CUDA event marks it, in each of the two orders."""
 
-    meant: Progress
-    actual: Progress
+    program_order: Progress
+    actual_order: Progress
 
 
 class Streams:
@@ -43,11 +43,11 @@ class Streams:
         # This is None until the program uses CUDA.
         self.backend: Backend | None = None
         self.on_start: list[Callable[[Backend], None]] = []
-        self.meant = Order()
-        self.actual = Order()
-        self.shared_memory = SharedMemory(self.meant)
+        self.program_order = Order()
+        self.actual_order = Order()
+        self.shared_memory = SharedMemory(self.program_order)
         # This is set once work may be out of order: there is a second stream, or a copy that does not block.
-        self.several = False
+        self.may_race = False
         # This maps delayed work to the number of uses that race with it and are still to come.
         self.delayed: dict[Work, int] = {}
         # This is the recorded graph capture that is in progress, in any thread.
@@ -104,7 +104,7 @@ class Streams:
         # The stream is the only argument, and may be given by name.
         [given] = [*args, *kwargs.values()]
         with internals.plain_torch():
-            real = internals.unwrap(tensor)
+            real = tensor_parts.unwrap(tensor)
             stream = self.backend.of(given)
             if stream and span_of(real):
                 self.cross_stream.record_stream(real, stream)
@@ -122,7 +122,7 @@ class Streams:
         """Forget the parent's device, which a child may not touch."""
         internals.keep_for_good(dict(vars(self)))
         self.backend = None
-        self.several = False
+        self.may_race = False
         self.delayed = {}
         self._known = []
         self.shared_memory.forked()
@@ -132,9 +132,9 @@ class Streams:
 
     def finish(self) -> None:
         """Wait for all queued work, so that the trace can be completed."""
-        self.meant.before_host_waits()
+        self.program_order.before_host_waits()
         self.delayed.clear()
-        if self.several and not self.captures:
+        if self.may_race and not self.captures:
             self._wait_for_all()
 
     def current(self, device: torch.device | None = None) -> Stream:
@@ -155,7 +155,7 @@ class Streams:
         self._known.append(stream)
         others = [other for other in self._known if other.device == stream.device and other is not stream]
         if others:
-            self.several = True
+            self.may_race = True
         # The recorder's own work on the other streams has not been tracked so far, so the new one waits for it.
         may_have_own_work = self.tracks or self._has_untracked_fills
         if may_have_own_work and self.may_wait():
@@ -169,25 +169,25 @@ class Streams:
         """Return whether any one device has more than one known stream."""
         return len(self._known) > len(self.devices())
 
-    def milestone(self, stream: Stream) -> Milestone:
+    def position(self, stream: Stream) -> StreamPosition:
         """Return all the work that is queued on the stream now."""
         if self.engine_reporters:
             self._learn_engine_waits()
-        return Milestone(self.meant.up_to_now(stream.number), self.actual.up_to_now(stream.number))
+        return StreamPosition(self.program_order.up_to_now(stream.number), self.actual_order.up_to_now(stream.number))
 
-    def waits_for(self, milestone: Milestone, waiter: Stream | None, *, own: bool = False) -> None:
-        """Note that `waiter`, or the host if that is None, waits for `milestone`.
+    def waits_for(self, position: StreamPosition, waiter: Stream | None, *, own: bool = False) -> None:
+        """Note that `waiter`, or the host if that is None, waits for `position`.
 
         `own` says that the wait is the recorder's, so that it does not count as one of the program's.
         """
         number = waiter.number if waiter else HOST
         if not own:
-            self.meant.wait_for(milestone.meant, number)
-        self.actual.wait_for(milestone.actual, number)
+            self.program_order.wait_for(position.program_order, number)
+        self.actual_order.wait_for(position.actual_order, number)
 
     def follows(self, stream: Stream, waiter: Stream | None, *, own: bool = False) -> None:
         """Note that `waiter`, or the host if that is None, waits for all that is queued on `stream`."""
-        self.waits_for(self.milestone(stream), waiter, own=own)
+        self.waits_for(self.position(stream), waiter, own=own)
 
     def _learn_engine_waits(self) -> None:
         for report_waits in list(self.engine_reporters):
@@ -283,7 +283,7 @@ class Streams:
         or may not be over yet.
         """
         is_of_this_thread = work.thread == threading.get_ident()
-        return self.actual.is_done(work.stream.number, work.time, waiter, this_thread_only=is_of_this_thread)
+        return self.actual_order.is_done(work.stream.number, work.time, waiter, this_thread_only=is_of_this_thread)
 
     def is_delayed(self, stream: Stream) -> bool:
         return any(work.stream is stream for work in list(self.delayed))
@@ -304,14 +304,14 @@ class Streams:
     def looking(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
         """Let the recorder read these tensors: work that it queues inside runs after the program's writes to them."""
         # Nothing is hashed during a capture that is not recorded.
-        if not self.several or (internals.capturing() and not self.capture):
+        if not self.may_race or (internals.capturing() and not self.capture):
             yield
             return
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for given in tensors:
             if given is None:
                 continue
-            tensor = internals.unwrap(given)
+            tensor = tensor_parts.unwrap(given)
             if self.is_on_device(tensor):
                 by_device.setdefault(tensor.device, []).append(tensor)
             elif tensor.is_cpu and not self.delayed_copies(tensor):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from detaudit.record.device.backend import Backend, Stream
-from detaudit.record.device.streams import Milestone, Streams
+from detaudit.record.device.streams import StreamPosition, Streams
 from detaudit.record.patching import is_own_call, wrap
 
 
@@ -28,7 +28,7 @@ class WaitCalls:
         self._streams = streams
         self._backend = backend
         # This is the work that each event marks. The key is CUDA's handle, which is reused once its event is gone.
-        self._events: dict[int, Milestone] = {}
+        self._events: dict[int, StreamPosition] = {}
 
     def install(self, undo: ExitStack) -> None:
         for event_class in (torch.cuda.Event, torch.Event):
@@ -69,16 +69,16 @@ class WaitCalls:
         self._note_wait(other, self._backend.of(stream))
 
     def _synchronize(self, original: Callable[..., None], awaited: Any, /) -> None:
-        if milestone := self._milestone_of(awaited):
-            self._streams.waits_for(milestone, None, own=_is_own())
+        if position := self._position_of(awaited):
+            self._streams.waits_for(position, None, own=_is_own())
         original(awaited)
 
     def _query(self, original: Callable[..., bool], asked: Any, /) -> bool:
         """Count a `query()` that says the work is done as a wait of the host's."""
-        milestone = self._milestone_of(asked)
+        position = self._position_of(asked)
         done = original(asked)
-        if done and milestone:
-            self._streams.waits_for(milestone, None, own=_is_own())
+        if done and position:
+            self._streams.waits_for(position, None, own=_is_own())
         return done
 
     def _synchronize_device(self, original: Callable[..., None], /, *device: Any) -> None:
@@ -102,20 +102,20 @@ class WaitCalls:
 
     def _note_event(self, event: Any, stream: Stream | None) -> None:
         if stream:
-            self._events[_handle(event)] = self._streams.milestone(stream)
+            self._events[_handle(event)] = self._streams.position(stream)
 
     def _note_wait(self, awaited: Any, waiter: Stream | None) -> None:
         if waiter is None:
             return
-        if milestone := self._milestone_of(awaited):
-            self._streams.waits_for(milestone, waiter, own=_is_own())
+        if position := self._position_of(awaited):
+            self._streams.waits_for(position, waiter, own=_is_own())
 
-    def _milestone_of(self, awaited: Any) -> Milestone | None:
+    def _position_of(self, awaited: Any) -> StreamPosition | None:
         """Return the work that a wait for this stream or event covers."""
         if isinstance(awaited, torch.cuda.Event | torch.Event):
             return self._events.get(_handle(awaited))
         stream = self._backend.of(awaited)
-        return self._streams.milestone(stream) if stream else None
+        return self._streams.position(stream) if stream else None
 
 
 def _handle(event: Any) -> int:

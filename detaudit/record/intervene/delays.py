@@ -154,7 +154,7 @@ class Delays:
             is_over = self._is_over[work]
             streams.delayed[work] -= 1
         # Any wait of the host's counts here too.
-        recorder_has_waited = streams.actual.is_done(work.stream.number, work.time, waiter)
+        recorder_has_waited = streams.actual_order.is_done(work.stream.number, work.time, waiter)
         if recorder_has_waited:
             return Trial.UNTRIED
         return Trial.OUTLASTED if is_over() else Trial.RACED
@@ -163,7 +163,7 @@ class Delays:
         """Forget the delays whose uses have come, or that the program has waited out."""
         streams = self._streams
         for work, uses_to_come in list(streams.delayed.items()):
-            if uses_to_come <= 0 or streams.meant.is_done(work.stream.number, work.time, HOST):
+            if uses_to_come <= 0 or streams.program_order.is_done(work.stream.number, work.time, HOST):
                 self._end(work)
 
     def end_if_over(self, work: Work) -> None:

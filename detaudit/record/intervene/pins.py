@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.streams import Streams
 from detaudit.record.frames import arguments_of, task_of
 from detaudit.record.intervene.captured_pins import CapturedPin
@@ -136,7 +136,7 @@ class Pins:
     def _pin_in_graph(self, site: LoggedSite, key: CapturedKey, tensors: list[torch.Tensor]) -> None:
         capture = self._streams.capture
         backend = self._streams.backend
-        dense = [internals.unwrap(tensor) for tensor in tensors if internals.parts(tensor) is None]
+        dense = [tensor_parts.unwrap(tensor) for tensor in tensors if tensor_parts.parts(tensor) is None]
         if not (capture and backend and dense):
             return
         pin = CapturedPin(capture, key.number, self._store, partial(self._note_difference, site))
@@ -166,7 +166,7 @@ class Pins:
                 if replace or not _can_overwrite(tensor, first):
                     replacements[id(tensor)] = first.to(tensor.device, copy=True)
                 else:
-                    _overwrite(internals.unwrap(tensor), first)
+                    _overwrite(tensor_parts.unwrap(tensor), first)
         return replacements
 
     def _note_difference(self, site: LoggedSite, first: torch.Tensor, now: torch.Tensor) -> None:

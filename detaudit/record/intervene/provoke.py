@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.intervene.arrays import MAX_FILL, float_filler
 from detaudit.record.signatures import Signature
 from detaudit.record.values.expanded import copy_without_repeats
@@ -61,7 +61,7 @@ def fill(tensor: torch.Tensor, value: Fill) -> bool:
         torch_has_filled_it = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         if torch_has_filled_it:
             return False
-    if tensor.is_meta or internals.parts(tensor) is not None:
+    if tensor.is_meta or tensor_parts.parts(tensor) is not None:
         return False
     if not 0 < tensor.numel() * tensor.element_size() <= MAX_FILL:
         return False

@@ -72,7 +72,7 @@ class EventLog:
         # These threads are in a backward pass.
         self.in_backward: list[ThreadState] = []
         # In one of autograd's threads, this returns the thread whose backward pass it works on.
-        self.leader: Callable[[], ThreadState | None] = lambda: None
+        self.backward_starter: Callable[[], ThreadState | None] = lambda: None
         # This is the cache of sites and contexts. `_alive` keeps the code whose addresses are in its keys.
         self._known: dict[tuple[object, ...], Any] = {}
         self._alive: list[object] = []
@@ -90,7 +90,7 @@ class EventLog:
         if thread is not None:
             return thread
         if self.in_backward and type(threading.current_thread()).__name__ == "_DummyThread":
-            leader = self.leader() or self.in_backward[-1].root
+            leader = self.backward_starter() or self.in_backward[-1].root
             return leader.of_this_thread()
         return self.threads.setdefault(threading.get_ident(), ThreadState(pooled=True, depth=self.depth))
 

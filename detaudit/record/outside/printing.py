@@ -58,14 +58,14 @@ class Printing:
         wrap(undo, threading.Thread, "start", self._start_thread)
         hook(undo, "multiprocessing.process", "BaseProcess.start", self._start_process)
         when_imported(undo, "socket", lambda module: wrap(undo, module.socket, "getsockname", self._own_address))
-        self.tell(Tag.LABEL, str(threading.get_ident()))
+        self.add_record(Tag.LABEL, str(threading.get_ident()))
         when_imported(undo, "tempfile", partial(self._watch_temporary_names, undo))
 
     def forked(self) -> None:
         self._sites.clear()
         self._unfinished.clear()
 
-    def tell(self, tag: Tag, *fields: object) -> bool:
+    def add_record(self, tag: Tag, *fields: object) -> bool:
         """Add a record to the printout, and return whether that worked."""
         record = encoded(tag, *fields)
         with suppress(OSError):
@@ -84,8 +84,8 @@ class Printing:
         ends_line = text.endswith("\n") or "\r" in text
         if text and not ends_line:
             self._unfinished[writer] = site
-        is_told = self.tell(Tag.TEXT, thread.number, site, self._log.step, size, text)
-        if is_told:
+        is_recorded = self.add_record(Tag.TEXT, thread.number, site, self._log.step, size, text)
+        if is_recorded:
             return len(text)
         return original(text)
 
@@ -109,24 +109,24 @@ class Printing:
             # The dict keeps the key alive, so its id is a number that no other site of this process has.
             number = self._sites.setdefault(key, id(key))
             frames = [list(vars(entry).values()) for entry in stack]
-            self.tell(Tag.SITE, number, stream, thread.phase, in_pool(stack), frames)
+            self.add_record(Tag.SITE, number, stream, thread.phase, in_pool(stack), frames)
         return self._sites[key]
 
     def _start_program(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
         size = self._size_so_far()
         original(process, *args, **kwargs)
-        self.tell(Tag.LABEL, str(process.pid))
-        self.tell(Tag.STARTED, process.pid, size)
+        self.add_record(Tag.LABEL, str(process.pid))
+        self.add_record(Tag.STARTED, process.pid, size)
 
     def _wait_for_program(self, original: Callable[..., int], process: Any, /, *args: Any, **kwargs: Any) -> int:
         status = original(process, *args, **kwargs)
-        self.tell(Tag.ENDED, process.pid, self._size_so_far())
+        self.add_record(Tag.ENDED, process.pid, self._size_so_far())
         return status
 
     def _system(self, original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
-        self.tell(Tag.STARTED, _UNKNOWN_PID, self._size_so_far())
+        self.add_record(Tag.STARTED, _UNKNOWN_PID, self._size_so_far())
         status: int = pass_on(original, args, kwargs)
-        self.tell(Tag.ENDED, _UNKNOWN_PID, self._size_so_far())
+        self.add_record(Tag.ENDED, _UNKNOWN_PID, self._size_so_far())
         return status
 
     def _size_so_far(self) -> int:
@@ -136,8 +136,8 @@ class Printing:
 
     def _start_thread(self, original: Callable[..., None], thread: threading.Thread, /) -> None:
         original(thread)
-        self.tell(Tag.LABEL, str(thread.native_id))
-        self.tell(Tag.LABEL, str(thread.ident))
+        self.add_record(Tag.LABEL, str(thread.native_id))
+        self.add_record(Tag.LABEL, str(thread.ident))
         self._tell_of_worker(thread.name)
 
     def _start_process(self, original: Callable[..., None], process: Any, /) -> None:
@@ -147,13 +147,13 @@ class Printing:
     def _tell_of_worker(self, name: str) -> None:
         """Mark a worker's numbered name as a label, since it is not a result which worker takes a task."""
         if _NUMBERED.fullmatch(name):
-            self.tell(Tag.LABEL, name)
+            self.add_record(Tag.LABEL, name)
 
     def _own_address(self, original: Callable[..., Any], connection: Any, /) -> Any:
         """Mark a socket's port as a label. A program asks for its own address to learn which free port it got."""
         address = original(connection)
         if isinstance(address, tuple) and len(address) > 1 and address[1]:
-            self.tell(Tag.LABEL, str(address[1]))
+            self.add_record(Tag.LABEL, str(address[1]))
         return address
 
     def _watch_temporary_names(self, undo: ExitStack, tempfile: ModuleType) -> None:
@@ -161,5 +161,5 @@ class Printing:
 
     def _temporary_name(self, original: Callable[..., Any], /, *args: Any) -> Any:
         made_up = original(*args)
-        self.tell(Tag.LABEL, str(made_up))
+        self.add_record(Tag.LABEL, str(made_up))
         return made_up

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detaudit.record.heritage import POPEN, STARTUP, Heritage
+from detaudit.record.child_environment import POPEN, STARTUP, ChildEnvironment
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.record.process.clusters import watch_clusters
@@ -58,12 +58,12 @@ class Launches:
         self._counters: dict[str, Iterator[int]] = {}
         # Each process has its own lock, by its pid, since a fork may happen while another thread holds the parent's.
         self._environment_locks: dict[int, threading.RLock] = {}
-        self._heritage = Heritage()
+        self._child_environment = ChildEnvironment()
 
     def install(self, undo: ExitStack) -> None:
         show_sign()
         wrap(undo, subprocess.Popen, "__init__", self._popen)
-        self._heritage.install(undo)
+        self._child_environment.install(undo)
         watch_clusters(undo, partial(note_unrecorded, self._log.run.folder))
 
     def next_launch(self) -> str:
@@ -88,7 +88,7 @@ class Launches:
         launch = self.next_launch()
         given = call.arguments.get("env")
         if given is not None:
-            call.arguments["env"] = self._heritage.completed(given) | {LAUNCH_VARIABLE: launch}
+            call.arguments["env"] = self._child_environment.completed(given) | {LAUNCH_VARIABLE: launch}
             original(*call.args, **call.kwargs)
             return
         # Without `env`, a child inherits the C library's environment, which may hold more than `os.environ`. So the

@@ -48,8 +48,8 @@ class Process:
         self.on_fork: Callable[[], None] = lambda: None
         self._launches = Launches(self.log)
         self._printing = Printing(self.log)
-        self._readings = Readings(self.log, on_first=lambda: self._printing.tell(Tag.CLOCK, time.time()))
-        self._readings.on_label = lambda label: self._printing.tell(Tag.LABEL, label)
+        self._readings = Readings(self.log, on_first=lambda: self._printing.add_record(Tag.CLOCK, time.time()))
+        self._readings.on_label = lambda label: self._printing.add_record(Tag.LABEL, label)
         self._child_launch = ""
         # This is true in multiprocessing's fork server.
         self._is_server = False

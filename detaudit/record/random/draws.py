@@ -101,7 +101,7 @@ class DrawRecorder:
         caller = _caller(sys._getframe())
         if caller is None or not self._log.open or self._is_ignored(caller):
             return None
-        return self._seeds.extremes.at(op, caller, lambda: xxh3_64_intdigest(_as_bytes(get_state())), size)
+        return self._seeds.extremes.note_draw(op, caller, lambda: xxh3_64_intdigest(_as_bytes(get_state())), size)
 
     def _generator_of_held_place(self, place: Place, new_generator: Callable[[], object]) -> Any:
         if place in self._generators_of_held_places:

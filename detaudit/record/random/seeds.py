@@ -79,9 +79,9 @@ class Seeds:
         return self.for_seeding(Seeding(family=family, how=Seeded.NEVER))
 
     def for_seeding(self, seeding: Seeding) -> int | None:
-        return self.at(seeding.place, is_repeatable=seeding.is_repeatable)
+        return self.for_place(seeding.place, is_repeatable=seeding.is_repeatable)
 
-    def at(self, place: AnyPlace, *, is_repeatable: bool = False) -> int | None:
+    def for_place(self, place: AnyPlace, *, is_repeatable: bool = False) -> int | None:
         """Return the seed to use at `place`, or None to leave the program's own.
 
         A held place gets a fixed seed, and one in `Run.reseeded` a random seed. If the generator is unseeded and

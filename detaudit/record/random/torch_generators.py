@@ -118,7 +118,7 @@ class TorchGenerators:
         state = _state(generator)
         is_seeded_anew = self._latest_states.get(generator_id) != state
         if is_seeded_anew:
-            held_seed = self._seeds.at(site.place)
+            held_seed = self._seeds.for_place(site.place)
             if held_seed is not None:
                 generator.manual_seed(held_seed)
                 state = _state(generator)
@@ -140,7 +140,7 @@ class TorchGenerators:
             return
         if not extremes.is_unseeded(self._seeding_of(draw.generator, draw.is_default)):
             return
-        if forcing := extremes.at(op.name, frame, lambda: draw.state, drawn.numel()):
+        if forcing := extremes.note_draw(op.name, frame, lambda: draw.state, drawn.numel()):
             force_op(forcing, op, args, kwargs, drawn)
 
     def after(self, draw: Draw, thread: ThreadState) -> States | None:

@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from detaudit.errors import RunError
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.values.sizes import on_host
 
 _ALIGNMENT = 64
@@ -33,7 +33,7 @@ class Ref(NamedTuple):
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Return the values as a contiguous tensor on the CPU. Unlike `on_host`, this copies only if it must."""
-    plain = type(tensor) in internals.PLAIN and internals.unwrap(tensor) is tensor and is_strided(tensor)
+    plain = type(tensor) in internals.PLAIN and tensor_parts.unwrap(tensor) is tensor and is_strided(tensor)
     if plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor.detach()
     return on_host(tensor)

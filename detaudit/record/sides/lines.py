@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detaudit.record import applying, internals
+from detaudit.record import applying, autograd_engine, internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides import values
@@ -100,7 +100,7 @@ class OwnOps(internals.Mode):
         where = None
         # A backward op belongs to the call, and the line, of the forward op that made its node.
         if node is not None and visit is None:
-            where = None if paused else self._nodes.get(internals.node_number(node))
+            where = None if paused else self._nodes.get(autograd_engine.node_number(node))
             where = where and (replace(where[0], point=where[0].point._replace(backward=1), again=False), where[1])
         else:
             if visit and not paused and self._is_wanted(visit.spot, call := visit.blame["call"]):

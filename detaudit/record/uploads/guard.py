@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import ExitStack
 
-from detaudit.record.heritage import Heritage
+from detaudit.record.child_environment import ChildEnvironment
 from detaudit.trace.names import PLAN_VARIABLE
 from detaudit.trace.uploads import UPLOADS_VARIABLE
 
@@ -28,9 +28,9 @@ def start() -> None:
     is_recorded_script = PLAN_VARIABLE in os.environ
     # In a recorded script, the recorder sees to it that child processes are guarded too.
     if not is_recorded_script:
-        heritage = Heritage()
-        heritage.install(undo)
-        heritage.cover_subprocess(undo)
+        children = ChildEnvironment()
+        children.install(undo)
+        children.cover_subprocess(undo)
     finder = _LibraryFinder(undo)
     sys.meta_path.insert(0, finder)
     already_imported = _GUARD_MODULES.keys() & sys.modules.keys()

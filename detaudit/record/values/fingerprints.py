@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import torch
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.capture import Capture
-from detaudit.record.device.landings import Landing, Landings
+from detaudit.record.device.postponed import PostponedFingerprint, PostponedFingerprints
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.unawaited import Unawaited
 from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, storage_id
@@ -112,7 +112,7 @@ class Fingerprints:
     def __init__(self, log: EventLog, streams: Streams) -> None:
         self._log = log
         self._streams = streams
-        self.landings = Landings(streams)
+        self.postponed = PostponedFingerprints(streams)
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._hashers: dict[torch.device, Hasher] = {}
         # A portable recording hashes CPU tensors as a device would, so that it can be compared with one from there.
@@ -128,7 +128,7 @@ class Fingerprints:
         """Return the value of each tensor. A permuted tensor is hashed in the order of its memory."""
         if awaited := self.awaited:
             awaited.before_read(tensors)
-        if not self._streams.several:
+        if not self._streams.may_race:
             return self._of_ready(tensors)
         with self._streams.looking(tensors):
             values = self._of_ready(tensors)
@@ -141,8 +141,8 @@ class Fingerprints:
         for index, tensor in enumerate(tensors):
             if tensor is None:
                 continue
-            if landing := self.landings.put_off(tensor, self._fingerprint_now):
-                values[index] = _with_fingerprint(values[index], landing)
+            if postponed := self.postponed.put_off(tensor, self._fingerprint_now):
+                values[index] = _with_fingerprint(values[index], postponed)
 
     def _fingerprint_now(self, tensor: torch.Tensor) -> int:
         [(fingerprint, _)] = settled(self._of_ready((tensor,)))
@@ -197,7 +197,9 @@ class Fingerprints:
             return [None if tensor is None or awaited.is_filling(tensor, result) else tensor for tensor in tensors]
         if result or self._streams.tracks:
             return tensors
-        return [tensor if type(tensor) in PLAIN or not internals.is_unawaited(tensor) else None for tensor in tensors]
+        return [
+            tensor if type(tensor) in PLAIN or not tensor_parts.is_unawaited(tensor) else None for tensor in tensors
+        ]
 
     def in_order(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """Like `of_all`, but equal elements give equal values in any memory layout."""
@@ -216,11 +218,11 @@ class Fingerprints:
 
     def _of_ordered_copy(self, tensor: torch.Tensor, value: Any) -> Any:
         """Return the value of a contiguous copy of `tensor`, with the storage of the tensor's own `value`."""
-        if isinstance(value[FINGERPRINT], Landing):
+        if isinstance(value[FINGERPRINT], PostponedFingerprint):
             # The copy cannot be put off, so this waits for the data.
             value[FINGERPRINT].value()
         with internals.plain_torch(), self._streams.looking((tensor,)):
-            copy = internals.unwrap(tensor).detach().resolve_conj().contiguous()
+            copy = tensor_parts.unwrap(tensor).detach().resolve_conj().contiguous()
             fingerprint, _, form, _ = self.of(copy)
         return fingerprint, value[STORAGE], form, 0
 
@@ -237,7 +239,7 @@ class Fingerprints:
     def forked(self) -> None:
         """Forget the parent's devices, which a child may not touch."""
         self._hashers = {}
-        self.landings = Landings(self._streams)
+        self.postponed = PostponedFingerprints(self._streams)
 
     def prepare(self, device: torch.device) -> None:
         """Get ready to hash on this device, which cannot be done during a capture."""
@@ -291,10 +293,10 @@ class Fingerprints:
         if torch.nn.parameter.is_lazy(tensor) or internals.is_fake(tensor):
             return _UNSEEN
         with internals.plain_torch():
-            inner = internals.unwrap(tensor)
+            inner = tensor_parts.unwrap(tensor)
             if inner is not tensor:
                 return self.of(inner)
-            parts = internals.parts(tensor)
+            parts = tensor_parts.parts(tensor)
             if parts is not None:
                 return self._of_parts(tensor, parts)
             if tensor.is_meta or tensor.numel() == 0:

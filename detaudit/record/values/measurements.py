@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detaudit.record import internals
-from detaudit.record.device.landings import Landing
+from detaudit.record import internals, tensor_parts
+from detaudit.record.device.postponed import PostponedFingerprint
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -76,7 +76,9 @@ class Measurements:
         """During a capture, have each replay copy the tensors and pass them to `offer`. Return True in a capture."""
         if capture := self._streams.capturing():
             with internals.plain_torch(), self._streams.looking(tensors):
-                kept = [tensor if tensor is None else internals.unwrap(tensor).detach().clone() for tensor in tensors]
+                kept = [
+                    tensor if tensor is None else tensor_parts.unwrap(tensor).detach().clone() for tensor in tensors
+                ]
             capture.script.append(lambda replayed: offer(site, kept, replayed(values)))
         return capture is not None
 
@@ -95,15 +97,15 @@ class Measurements:
     def _keep_for_later(self, offer: _Offer) -> None:
         """Keep copies until the delay ends. Fetching now would wait it out, and hide the missing wait that it tests."""
         for slot, (fingerprint, *_) in enumerate(offer.values):
-            if isinstance(fingerprint, Landing):
-                fingerprint.on_landed.append(partial(self._copy, offer.tensors, slot))
+            if isinstance(fingerprint, PostponedFingerprint):
+                fingerprint.on_taken.append(partial(self._copy, offer.tensors, slot))
             elif fingerprint:
                 self._copy(offer.tensors, slot)
         self._waiting.append(offer)
 
     def _copy(self, tensors: list[torch.Tensor], slot: int) -> None:
         with self._log.thread().pause(), internals.plain_torch(), self._streams.looking([tensors[slot]]):
-            copy = tensors[slot] = internals.unwrap(tensors[slot]).detach().clone()
+            copy = tensors[slot] = tensor_parts.unwrap(tensors[slot]).detach().clone()
             self._streams.add_own(copy, writes=True)
         self._waiting_bytes += copy.numel() * copy.element_size()
 

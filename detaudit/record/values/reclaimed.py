@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 
 TREES_MODULE = "torch._inductor.cudagraph_trees"
 
@@ -23,7 +23,7 @@ def without_reclaimed(tensors: Sequence[Any]) -> Sequence[Any]:
 
 def is_reclaimed(tensor: torch.Tensor) -> bool:
     if type(tensor) not in internals.PLAIN:
-        plain_parts = (part for part in internals.wrapped(tensor) if type(part) in internals.PLAIN)
+        plain_parts = (part for part in tensor_parts.innermost(tensor) if type(part) in internals.PLAIN)
         return any(map(is_reclaimed, plain_parts))
     try:
         internals.data_ptr(tensor)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.tensors import label
 from detaudit.terms import Size, SizeKind, Tolerance
 
@@ -18,10 +18,10 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return a dense CPU copy of the values, which the caller owns."""
     with internals.plain_torch():
-        tensor = internals.unwrap(tensor).detach()
+        tensor = tensor_parts.unwrap(tensor).detach()
         if tensor.layout is not torch.strided and not tensor.is_nested:
             tensor = tensor.to_dense()
-        elif (parts := internals.parts(tensor)) is not None:
+        elif (parts := tensor_parts.parts(tensor)) is not None:
             return on_host(parts[0]) if len(parts) == 1 else torch.cat([on_host(part).flatten() for part in parts])
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return copy.copy_(tensor.cpu())

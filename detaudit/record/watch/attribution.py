@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from detaudit.record.internals import ACCUMULATE, current_node, node_number, plain_torch, sequence_number
+from detaudit.record.autograd_engine import ACCUMULATE, node_number
+from detaudit.record.internals import current_node, plain_torch, sequence_number
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.marks import Marks

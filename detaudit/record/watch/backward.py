@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from detaudit.features import LEADERS, SAFE_LEADERS
-from detaudit.record import internals
+from detaudit.record import autograd_engine, internals
+from detaudit.record.autograd_engine import ACCUMULATE, node_number
 from detaudit.record.device.engine import EngineWaits
 from detaudit.record.device.order import now
 from detaudit.record.device.streams import Streams
-from detaudit.record.internals import ACCUMULATE, node_number
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import BackwardPass, ThreadState
@@ -77,7 +77,7 @@ class Backward:
     def install(self, undo: ExitStack) -> None:
         wrap(undo, *internals.ENGINE, self._run)
         if self._torch_tells_leader:
-            self._log.leader = internals.leader
+            self._log.backward_starter = autograd_engine.backward_starter
 
     @transparent
     def _run(self, original: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +126,7 @@ class Backward:
         undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
         if self._torch_tells_leader:
-            undo.enter_context(internals.leading(thread.root))
+            undo.enter_context(autograd_engine.starting_backward(thread.root))
         elif self._first_leader is None:
             self._first_leader = thread.root
         elif self._first_leader is not thread.root:
@@ -265,7 +265,7 @@ def _by_id(tensors: list[Any]) -> dict[int, Any]:
 def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
     """Return the tensors that get a gradient from these roots, by id."""
     leaves = _leaves_among(roots)
-    nodes = internals.nodes_behind(_nodes_of(roots))
+    nodes = autograd_engine.nodes_behind(_nodes_of(roots))
     leaves += [node.variable for node in nodes if type(node) is ACCUMULATE]
     return _by_id(leaves)
 

@@ -92,7 +92,7 @@ class Names:
             return replica.original
         return module
 
-    def know(self, parent: Module) -> None:
+    def note_children(self, parent: Module) -> None:
         """Note the children of a module that was built unwatched."""
         for name, child in parent.named_children():
             self._note_parent(parent, name, child)
@@ -100,7 +100,7 @@ class Names:
     def _set_state(self, original: Callable[..., None], module: Module, state: object, /) -> None:
         """Note the children of a copy, or of a model that was pickled whole."""
         original(module, state)
-        self.know(module)
+        self.note_children(module)
 
     def _note_parent(self, parent: Module, name: str, child: Module | None) -> None:
         if child is None or torch.compiler.is_dynamo_compiling():
@@ -167,7 +167,7 @@ class Names:
                         name += f" of model {number}"
                     self._parameters[id(parameter)] = _ParameterName(name, weakref.ref(module), attribute)
 
-    def adopt(self, root: Module, variable: str | None = None) -> None:
+    def name_model(self, root: Module, variable: str | None = None) -> None:
         """Name `root` as an outermost model, and every module in it."""
         root_name = self._free_name(root, variable or type(root).__name__)
         self._roots_by_name[root_name] = weakref.ref(root)
@@ -200,7 +200,7 @@ class Names:
             parent = self._parent_of(module)
             if parent is not None:
                 module = parent
-        self.adopt(module, _variable_of(module, frame, frames))
+        self.name_model(module, _variable_of(module, frame, frames))
 
     def _parent_of(self, module: Module) -> Module | None:
         """Return the first parent that is alive and still holds the module."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.uses import Work
 from detaudit.record.internals import storage_id
@@ -109,7 +109,7 @@ class Ops:
         if self.streams.backend:
             is_non_blocking_copy = op.copies and op.argument("non_blocking", args, kwargs)
             if is_non_blocking_copy or op.category is Category.COLLECTIVE:
-                self.streams.several = True
+                self.streams.may_race = True
         if not op.watched:
             return pass_on(op.call, args, kwargs)
         site = self._log.site(_OP, op.name, thread.phase, thread, frame)
@@ -226,7 +226,7 @@ class Ops:
         if site.pin or site.slots:
             return False
         # A second stream, a copy under way, a collective or another thread may write beside the op.
-        if self.streams.several or self._fingerprints.awaited or len(self._log.threads) != 1:
+        if self.streams.may_race or self._fingerprints.awaited or len(self._log.threads) != 1:
             return False
         # Another mode or a subclass may run code inside the op.
         return not internals.modes_on_stack() and are_plain(read)
@@ -259,7 +259,7 @@ class Ops:
         """Note which storages are wholly written, and flag in `outputs` the writes that cover only a part of one."""
         for index, tensor in enumerate(written):
             storage = outputs[index][STORAGE]
-            if _is_strided(tensor) and internals.is_part(tensor):
+            if _is_strided(tensor) and tensor_parts.is_part(tensor):
                 self._unwritten.firsts.pop(storage, None)
                 outputs[index] += IS_PARTIAL
             else:

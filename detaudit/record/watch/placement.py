@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.forecast.redirect import Patches
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -124,6 +124,6 @@ class Placement:
 
 
 def _has_storage(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or internals.unwrap(value) is not value:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or tensor_parts.unwrap(value) is not value:
         return False
     return bool(value.is_cpu and value.layout is torch.strided and not value.is_nested)

@@ -1,9 +1,9 @@
 """Finds missing waits: uses of memory that nothing has ordered after the queued work that they clash with.
 
 Each launch on a stream is a `Work`, and `streams.uses()` remembers which bytes it reads and writes. Two uses of the
-same bytes clash if one is a write. `streams.meant` knows what the program's own waits have put in order, and
-`streams.actual` adds the recorder's waits. A clash that `meant` does not order is noted as a `MissingWait`. The
-recorder then adds the wait, unless `Delays` is testing what happens without it.
+same bytes clash if one is a write. `streams.program_order` knows what the program's own waits have put in order, and
+`streams.actual_order` adds the recorder's waits. A clash that the program has not put in order is noted as a
+`MissingWait`. The recorder then adds the wait, unless `Delays` is testing what happens without it.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from operator import attrgetter
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.backend import Stream
 from detaudit.record.device.missing_waits import MissingWaitNotes
 from detaudit.record.device.order import HOST, now
@@ -69,7 +69,7 @@ class Races:
         self._places_to_finish = {hold.place for hold in log.plan.holds_of(HoldKind.FINISH)}
         # These are the streams on which those places have queued work, each with the thread that queued it.
         self._streams_to_finish: set[tuple[Stream, int]] = set()
-        streams.meant.before_host_waits = self._check_shared_memory
+        streams.program_order.before_host_waits = self._check_shared_memory
 
     def before(
         self, site: LoggedSite, read: Tensors, written: Tensors = (), device: object = None, copies: bool = False
@@ -84,7 +84,7 @@ class Races:
         is_in_unrecorded_capture = streams.captures > 0 and internals.capturing() and not streams.capture
         if is_in_unrecorded_capture:
             return None
-        if not (streams.several or copies):
+        if not (streams.may_race or copies):
             work = self._queue_on_only_stream(site, read, written)
             if work:
                 return work
@@ -95,7 +95,7 @@ class Races:
         if copies:
             self._add_waits_between(devices)
         tensors, accesses = self._accesses(stream, read, written, copies)
-        if streams.several:
+        if streams.may_race:
             if copies and stream:
                 self._check_shared_memory([*written, *read])
             elif copies or written:
@@ -116,7 +116,7 @@ class Races:
             return None
         stream = streams.current(devices.pop())
         # The current stream may have turned out to be a second one.
-        if streams.several:
+        if streams.may_race:
             return None
         work = self.queue(site, stream)
         uses = streams.uses()
@@ -142,7 +142,7 @@ class Races:
                     used_on = stream
                 else:
                     used_on = None
-                if used_on is None and not streams.several:
+                if used_on is None and not streams.may_race:
                     continue
                 if span := span_of(tensor):
                     tensors.append(tensor)
@@ -222,11 +222,11 @@ class Races:
         streams = self._streams
         tensors = (*read, *made)
         self._add_waits_between([tensor.device for tensor in tensors if streams.is_on_device(tensor)])
-        has_blocked = streams.meant.is_done(work.stream.number, work.time, HOST, this_thread_only=True)
+        has_blocked = streams.program_order.is_done(work.stream.number, work.time, HOST, this_thread_only=True)
         if has_blocked:
             return
         if any(tensor.is_cpu and internals.is_pinned(tensor) for tensor in tensors):
-            streams.several = True
+            streams.may_race = True
         if not streams.captures:
             self._watch_shared_memory(work, made, read)
 
@@ -252,10 +252,10 @@ class Races:
     def read(self, site: LoggedSite, tensors: Tensors, *, at_once: bool = True) -> None:
         """Check tensors that leave torch. Unless they are read `at_once`, the program may still wait before it does."""
         streams = self._streams
-        if not (streams.several and streams.tracks) or internals.capturing():
+        if not (streams.may_race and streams.tracks) or internals.capturing():
             return
         accesses: list[Access] = []
-        for tensor in map(internals.unwrap, tensors):
+        for tensor in map(tensor_parts.unwrap, tensors):
             if span := span_of(tensor):
                 read_on = streams.current(tensor.device) if streams.is_on_device(tensor) else None
                 accesses.append((span, False, read_on))
@@ -264,7 +264,7 @@ class Races:
     def replay(self, site: LoggedSite, stream: Stream, captured: Uses) -> None:
         """Check a graph that is about to be replayed, as one piece of work with all the uses that were captured."""
         uses = captured.of_program()
-        if self._streams.several:
+        if self._streams.may_race:
             self._check(site, [(use.span, use.writes, stream) for use in uses])
         work = self.queue(site, stream)
         for use in uses:
@@ -296,7 +296,7 @@ class Races:
             return
         is_held = self._log.plan.has_hold(HoldKind.FINISH, work.site.place)
         if is_held:
-            streams.meant.wait_for_stream(work.stream.number)
+            streams.program_order.wait_for_stream(work.stream.number)
         if is_held or streams.may_wait():
             streams.backend.wait(work.stream, None)
 
@@ -324,11 +324,11 @@ class Races:
                 continue
             waiter = used_on.number if used_on else HOST
             for use in uses.clashing(span, writes):
-                if not streams.meant.is_done(use.work.stream.number, use.work.time, waiter):
+                if not streams.program_order.is_done(use.work.stream.number, use.work.time, waiter):
                     self._on_unordered_use(check, use, used_on, waiter)
         if check.waits:
             self._add_missing_waits(check)
-        postponed_fingerprints = self._fingerprints.landings
+        postponed_fingerprints = self._fingerprints.postponed
         if check.delayed_streams:
             # Taking a fingerprint before its copy has finished would end the delay.
             postponed_fingerprints.take_due(written=())
@@ -351,7 +351,7 @@ class Races:
             return
         if is_programs and streams.is_delayed(work.stream):
             check.delayed_streams.add(work.stream)
-        elif waiter not in use.raced_by and not streams.actual.is_done(work.stream.number, work.time, waiter):
+        elif waiter not in use.raced_by and not streams.actual_order.is_done(work.stream.number, work.time, waiter):
             check.waits[work.stream, used_on] = None
         may_still_wait = not check.at_once and work.stream in check.delayed_streams
         if is_programs and not may_still_wait:
@@ -377,7 +377,7 @@ class Races:
             # A held wait covers later uses too, as the program's own would.
             if check.is_held:
                 waiter = used_on.number if used_on else HOST
-                streams.meant.wait_for_stream(awaited.number, waiter)
+                streams.program_order.wait_for_stream(awaited.number, waiter)
 
     def _finish_held_work(self) -> None:
         """Make the waits that the plan puts right after some work. The program has used no memory since."""
@@ -385,7 +385,7 @@ class Races:
         assert streams.backend is not None
         for stream, thread in list(self._streams_to_finish):
             streams.backend.wait(stream, None)
-            streams.meant.wait_for_stream(stream.number)
+            streams.program_order.wait_for_stream(stream.number)
             # Another thread may have yet to launch its work.
             if thread == threading.get_ident():
                 self._streams_to_finish.discard((stream, thread))

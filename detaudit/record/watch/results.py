@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detaudit.record import internals
+from detaudit.record import internals, tensor_parts
 from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
@@ -293,8 +293,8 @@ def _checkpoint_entries(checkpoint: object) -> Named:
 
 def _real_parts(whole: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield the parts of a tensor that can hold a NaN, each in a dtype that `aminmax` takes."""
-    inner = internals.unwrap(whole)
-    for part in internals.parts(inner) or [inner]:
+    inner = tensor_parts.unwrap(whole)
+    for part in tensor_parts.parts(inner) or [inner]:
         if part.is_complex():
             part = part.abs()
         if part.is_floating_point() and part.numel():

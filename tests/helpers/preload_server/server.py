@@ -35,10 +35,11 @@ def load_torch():
     import detaudit.record.boot
     import detaudit.record.recorder  # noqa: F401
     from detaudit import features
-    from detaudit.record import internals, plain_paths
+    from detaudit.record import plain_paths
+    from detaudit.record.compiled.hiding import hide_from_dynamo
 
     # Each run still does these, but finds the slow parts cached.
-    internals.hide_from_dynamo()
+    hide_from_dynamo()
     if not features.PLAIN_PATHS.missing():
         plain_paths.claim_spare_key()
     for feature in features.FEATURES:

@@ -95,8 +95,8 @@ def test_a_thread_waits_for_its_own_copy_though_another_has_begun_to_wait():
     streams, tensor = Streams(tracks=True), torch.zeros(1)
     streams.uses().add(work := Work(STREAM, now()), span := span_of(tensor), True, tensor)
     with ThreadPoolExecutor(1) as other:
-        other.submit(streams.actual.wait_for_stream, STREAM.number).result()
+        other.submit(streams.actual_order.wait_for_stream, STREAM.number).result()
         assert other.submit(streams.unfinished_writes, span, HOST).result() == []
     assert streams.unfinished_writes(span, HOST) == [work]
-    streams.actual.wait_for_stream(STREAM.number)
+    streams.actual_order.wait_for_stream(STREAM.number)
     assert streams.unfinished_writes(span, HOST) == []

@@ -19,7 +19,7 @@ from detaudit.trace.sides import SideRun
 _timings: dict[str, Any] = {}
 
 
-class ColdChoices:
+class HiddenTunerCaches:
     def __init__(self, log: EventLog) -> None:
         self._plan = log.plan
 

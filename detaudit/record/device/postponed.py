@@ -12,7 +12,7 @@ from detaudit.record.device.uses import Work
 from detaudit.record.internals import storage_id
 
 
-class Landing:
+class PostponedFingerprint:
     """A postponed fingerprint of a host tensor. It is taken once the copies to that tensor have finished."""
 
     def __init__(self, streams: Streams, copies: list[Work], storage: int, take: Callable[[], int]) -> None:
@@ -23,7 +23,7 @@ class Landing:
         self._take: Callable[[], int] | None = take
         self._fingerprint = 0
         # These are called right after the fingerprint is taken, while the tensor still has the same values.
-        self.on_landed: list[Callable[[], None]] = []
+        self.on_taken: list[Callable[[], None]] = []
 
     def are_copies_finished(self) -> bool:
         return all(self._streams.is_finished(work, HOST) for work in self._copies)
@@ -39,24 +39,24 @@ class Landing:
                 backend.wait(work.stream, None)
         self._fingerprint = take()
         self._take = None
-        for action in self.on_landed:
+        for action in self.on_taken:
             action()
         return self._fingerprint
 
 
-class Landings:
+class PostponedFingerprints:
     """Keeps the postponed fingerprints, and takes each before its tensor is written again."""
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._postponed: list[Landing] = []
+        self._postponed: list[PostponedFingerprint] = []
 
-    def put_off(self, tensor: torch.Tensor, take: Callable[[torch.Tensor], int]) -> Landing | None:
+    def put_off(self, tensor: torch.Tensor, take: Callable[[torch.Tensor], int]) -> PostponedFingerprint | None:
         """Return a postponed fingerprint of the tensor, or None if it can be taken now."""
         copies = self._streams.delayed_copies(tensor)
         if not copies:
             return None
-        fingerprint = Landing(self._streams, copies, storage_id(tensor), partial(take, tensor))
+        fingerprint = PostponedFingerprint(self._streams, copies, storage_id(tensor), partial(take, tensor))
         self._postponed.append(fingerprint)
         return fingerprint
 

@@ -42,7 +42,7 @@ def hide(name: str, *, shown: str | None) -> None:
     _hidden_variables[name] = _HiddenVariable(value, shown)
 
 
-class Heritage:
+class ChildEnvironment:
     """Wraps the ways to start a program, so that the child's environment has what detaudit needs."""
 
     def __init__(self) -> None:
