@@ -36,11 +36,11 @@ from detaudit.record.process.process import Process
 from detaudit.record.random.torch_generators import TorchGenerators
 from detaudit.record.sides.parts import Part
 from detaudit.record.sides.side import Side
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest, settled
+from detaudit.record.values.host import same_bits
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.values.reclaimed import is_reclaimed
-from detaudit.record.values.sizes import same_bits
-from detaudit.record.values.store import Store
 from detaudit.record.watch import environment
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.backward import Backward
@@ -87,6 +87,7 @@ class Recorder:
             log.need(SIDES)
         log.frames.libraries += (torch.__path__[0] + "/",)
         store = Store(log.run.store)
+        process.undo.callback(store.close)
         self._paths = PlainPaths()
         streams = self._streams = Streams(tracks=log.depth.records_ops)
         depths = self._depths = Depths(log, streams, self._mode)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from detaudit.terms import Frame, Phase, Role, Size, Tolerance
 
 _SUFFIX = ".side"
-EPSILON_64, EPSILON_32 = 2.0**-52, 2.0**-23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -324,8 +323,3 @@ class ProcessRecord:
 
 def read_process_records(folder: Path) -> list[ProcessRecord]:
     return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob(f"*{_SUFFIX}"))]
-
-
-def rounding_bound(epsilon: float) -> float:
-    """Return the largest relative error that passes for rounding, where only the precision is known."""
-    return epsilon * (8 if epsilon > 1e-6 else 1024 if epsilon > EPSILON_64 else 2**18)

@@ -1,10 +1,7 @@
 """The records of a run that traces the user's lines. Each time that a statement runs is one "visit"."""
 
-import pickle
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from detaudit.trace.statements import StatementKey
 
@@ -57,11 +54,3 @@ def file_variable(path: str) -> str:
 
 def visits_folder(store: str | Path, run: int) -> Path:
     return Path(store, f"visits{run}")
-
-
-def records_in(folder: Path) -> Iterator[Any]:
-    """Yield the pickles in each file of the folder. A killed process may have left half of its last one."""
-    for path in sorted(folder.glob("*")):
-        with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                yield pickle.load(file)

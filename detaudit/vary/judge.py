@@ -7,18 +7,9 @@ does not. Where that is not possible, a delta is judged by its size against the 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from detaudit.rounding import EPSILON_32, EPSILON_64, rounding_bound_across_setups
 from detaudit.terms import Phase, Role, StrEnum
-from detaudit.trace.sides import (
-    EPSILON_32,
-    EPSILON_64,
-    Delta,
-    DeltaKey,
-    ModuleKey,
-    ModuleTraits,
-    PointKind,
-    SideRules,
-    rounding_bound,
-)
+from detaudit.trace.sides import Delta, DeltaKey, ModuleKey, ModuleTraits, PointKind, SideRules
 
 # Below this, a difference in float64 is rounding, whatever its size was before.
 NOISE_64 = 1e-11
@@ -44,11 +35,11 @@ def is_beyond(delta: Delta, epsilon: float = 0.0) -> bool:
     """Return whether the delta is too large for rounding, in its own dtype or in a coarser one with `epsilon`."""
     # Settings are Python numbers, which no kernel has touched.
     if delta.point.kind is PointKind.SETTING:
-        return delta.error > rounding_bound(delta.epsilon)
+        return delta.error > rounding_bound_across_setups(delta.epsilon)
     # Integers are not rounded.
     if not delta.epsilon or delta.size.non_finite:
         return True
-    return delta.error > rounding_bound(max(delta.epsilon, epsilon))
+    return delta.error > rounding_bound_across_setups(max(delta.epsilon, epsilon))
 
 
 def persists(delta: Delta, before: Delta | None) -> bool:

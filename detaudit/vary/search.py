@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from detaudit.errors import RunError
+from detaudit.rounding import EPSILON_32
 from detaudit.terms import Role
-from detaudit.trace.sides import EPSILON_32, Culprit, Delta, DeltaKey, ModuleKey, Pinning, PointKind, SideRun
+from detaudit.trace.sides import Culprit, Delta, DeltaKey, ModuleKey, Pinning, PointKind, SideRun
 from detaudit.vary.experiments import FLOAT64, PLAIN, WITH_GRADIENTS, Experiments
 from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, is_slight, persists, without_effects
 from detaudit.vary.lines import find_lines

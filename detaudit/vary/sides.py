@@ -116,8 +116,8 @@ class Sides:
 
     def forget(self, values: str) -> None:
         """Delete a set of saved values."""
-        for path in self._store.glob(f"{values}-*"):
-            path.unlink()
+        for folder in self._store.glob(f"{values}-*"):
+            shutil.rmtree(folder)
 
     def _launch(
         self, side: Side, position: Position, task: SideRun, *, keeps_output: bool, clock: Path | None

@@ -18,8 +18,9 @@ from torch import nn
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.patching import wrap
 from detaudit.record.random import torch_generators
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints
-from detaudit.record.values.store import Store
+from detaudit.record.values.stored import store_tensor
 from detaudit.trace import writer
 from detaudit.trace.plan import Run
 from detaudit.trace.reader import open_run
@@ -142,16 +143,15 @@ def test_a_handler_that_raises_leaves_the_event_whole(tmp_path, monkeypatch, han
 def test_a_signal_waits_while_the_recorder_calls_a_function_that_it_has_wrapped(tmp_path, handle):
     seen = []
 
-    def save(_, value, path):
+    def save(_, value, file):
         signal.raise_signal(signal.SIGUSR2)
         seen.append("saved")
-        path.touch()
 
     def work():
         handle(lambda *_: seen.append("handled"))
         with ExitStack() as undo:
             wrap(undo, torch, "save", save)
-            Store(str(tmp_path)).put(0, None)
+            store_tensor(Store(tmp_path), torch.ones(2).to_sparse())
 
     record_and_read(tmp_path, work)
     assert seen == ["saved", "handled"]

@@ -13,10 +13,11 @@ from detaudit.diagnose.search.state import Search
 from detaudit.errors import RunError
 from detaudit.flow.chain import Chain, LineFlow
 from detaudit.flow.pairs import Pairs
+from detaudit.record.store import Store
 from detaudit.trace.plan import Hold, HoldKind, Holds, LineRun
 from detaudit.trace.sites import Place
 from detaudit.trace.statements import StatementKey
-from detaudit.trace.visits import records_in, visits_folder
+from detaudit.trace.visits import visits_folder
 from detaudit.written.lines import UNRECORDED
 
 MOST_TRACED_RUNS = 5
@@ -104,8 +105,8 @@ class TracedLines:
             while round.runs < max(runner.runs, MOST_TRACED_RUNS) and not round.differs:
                 round.comparisons.append(runner.against(round, _PURPOSE, round.plan, replayed=replayed))
             store = round.folder / "store"
-            first_run = records_in(visits_folder(store, 0))
-            last_run = records_in(visits_folder(store, round.runs - 1))
+            first_run = Store(visits_folder(store, 0)).records()
+            last_run = Store(visits_folder(store, round.runs - 1)).records()
             return Traced(LineFlow(Pairs(first_run, last_run)), round.differs)
         finally:
             runner.discard(round)

@@ -9,8 +9,8 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.intervene.pins import Pins
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import digest, settled
-from detaudit.record.values.store import Store
 from detaudit.trace.sites import Kind, Place
 
 

@@ -35,8 +35,8 @@ from detaudit.record.log.identity import current_rank
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.patching import pass_on
 from detaudit.record.signatures import Signature
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest
-from detaudit.record.values.store import Store
 from detaudit.record.watch.races import Races
 from detaudit.trace.collective_calls import NO_SENDER, CallIdentity
 from detaudit.trace.events import FINGERPRINT, IS_PARTIAL, unread_value
@@ -178,7 +178,7 @@ class Collectives:
         """Keep the call until it is waited for, in the way that its op has for that."""
         with self._lock:
             self._pending_calls.add(pending)
-            self._fingerprints.awaited = self
+            self._fingerprints.pending_collectives = self
         if pending.call.completion is Completion.BY_HANDLE:
             self.waits.expect(pending, handle)
         elif pending.call.completion is Completion.ON_RETURN:
@@ -186,7 +186,7 @@ class Collectives:
         elif pending.nccl_work:
             self.queueing.ends_with(pending.nccl_work, partial(tensor_parts.wait_tensor, pending.received[0]))
 
-    # While any call is pending, these methods are told of each use of a tensor. See `Awaited` in `fingerprints.py`.
+    # While any call is pending, these methods are told of each use of a tensor. See `PendingCollectives`.
 
     def before_read(self, tensors: Sequence[Any]) -> None:
         """Finish the calls that fill these tensors. The program is about to read them, so those should be done."""
@@ -337,7 +337,7 @@ class Collectives:
         with self._lock:
             self._pending_calls.remove(pending)
             if not self._pending_calls:
-                self._fingerprints.awaited = None
+                self._fingerprints.pending_collectives = None
 
 
 def _caller_of(call: CollectiveCall, frame: FrameType | None) -> Caller:

@@ -9,8 +9,8 @@ from typing import Any
 from detaudit.record.compiled.provenance import graph_being_compiled, source_of
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import hook
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import digest
-from detaudit.record.values.store import Store
 from detaudit.terms import Frame
 from detaudit.trace.notes import Chose
 from detaudit.trace.plan import HoldKind

@@ -11,9 +11,10 @@ import torch
 from detaudit.record import internals
 from detaudit.record.device.backend import Backend
 from detaudit.record.device.capture import Capture
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import digest
-from detaudit.record.values.sizes import on_host, same_bits
-from detaudit.record.values.store import Store
+from detaudit.record.values.host import on_host, same_bits
+from detaudit.record.values.stored import StoredTensor, store_tensor
 
 # This number is appended to the hashes of the inputs, so that memory which nothing has set never matches.
 _GUARD = 0x5EED_5EED_5EED_5EED
@@ -30,7 +31,7 @@ class CapturedPin:
         self._store = store
         self._on_difference = on_difference
         # These are the first run's input hashes and outputs for the current replay. In the first run there are none.
-        self._stored: tuple[torch.Tensor, list[torch.Tensor]] | None = None
+        self._stored: tuple[StoredTensor, list[StoredTensor]] | None = None
 
     def capture(self, backend: Backend, hashes: list[torch.Tensor], made: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Capture the choice between the first run's outputs and `made`, and return the chosen tensors."""
@@ -54,9 +55,9 @@ class CapturedPin:
         stored_hashes, stored_outputs = self._stored
         with internals.plain_torch(), torch.inference_mode():
             if _shapes(stored_outputs) == _shapes(self._outputs):
-                self._first_hashes.copy_(stored_hashes)
+                self._first_hashes.copy_(stored_hashes.load())
                 for buffer, stored in zip(self._first_outputs, stored_outputs, strict=True):
-                    buffer.copy_(stored)
+                    buffer.copy_(stored.load())
 
     def _after_replay(self, _: object) -> None:
         """Store the replay's values if it is the first run's, or else report those that differed."""
@@ -66,17 +67,19 @@ class CapturedPin:
         hashes = on_host(self._hashes)
         outputs = [on_host(output) for output in self._outputs]
         if self._stored is None:
-            self._store.put(self._key_of_replay(), (hashes, outputs))
+            stored_outputs = [store_tensor(self._store, output) for output in outputs]
+            self._store.put(self._key_of_replay(), (store_tensor(self._store, hashes), stored_outputs))
             return
         stored_hashes, stored_outputs = self._stored
-        if same_bits(stored_hashes, hashes):
+        if same_bits(stored_hashes.load(), hashes):
             for stored, output in zip(stored_outputs, outputs, strict=False):
-                if not same_bits(stored, output):
-                    self._on_difference(stored, output)
+                first = stored.load()
+                if not same_bits(first, output):
+                    self._on_difference(first, output)
 
     def _key_of_replay(self) -> int:
         return digest(self._key, self._capture.replays)
 
 
-def _shapes(tensors: list[torch.Tensor]) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors]
+def _shapes(tensors: Sequence[torch.Tensor | StoredTensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors]

@@ -20,8 +20,8 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.device.uses import Work, span_of
 from detaudit.record.intervene import provoke
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest
-from detaudit.record.values.store import Store
 from detaudit.trace.notes import Trial
 from detaudit.trace.sites import Place
 

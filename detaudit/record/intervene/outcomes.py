@@ -15,9 +15,10 @@ from detaudit.record.intervene.provoke import Repeater, hand_on
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
 from detaudit.record.log.logged_site import LoggedSite
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest, settled
-from detaudit.record.values.sizes import on_host
-from detaudit.record.values.store import Store
+from detaudit.record.values.host import on_host
+from detaudit.record.values.stored import StoredTensor, store_tensor
 
 Tensors = list[torch.Tensor]
 
@@ -43,9 +44,9 @@ class Outcomes:
             if stored is None:
                 return self._repeater.prefer_other(again, outputs, keep=partial(self._store_outcomes, key))
             for_this_run, for_next_run = stored
-            outcome = [values.to(output.device) for values, output in zip(for_this_run, outputs, strict=True)]
+            outcome = [values.load().to(output.device) for values, output in zip(for_this_run, outputs, strict=True)]
             hand_on(outcome, outputs)
-            self._store_outcomes(key, for_next_run, for_this_run)
+            self._store.put(key, [for_next_run, for_this_run])
         return True
 
     def _key(self, site: LoggedSite, inputs: Tensors, constants: int) -> int:
@@ -57,7 +58,10 @@ class Outcomes:
 
     def _store_outcomes(self, key: int, for_next_run: Tensors, for_this_run: Tensors) -> None:
         """Store the outcome that the next run is to go on with, and the one that this run does."""
-        self._store.put(key, [list(map(on_host, for_next_run)), list(map(on_host, for_this_run))])
+        self._store.put(key, [self._stored(for_next_run), self._stored(for_this_run)])
+
+    def _stored(self, outcome: Tensors) -> list[StoredTensor]:
+        return [store_tensor(self._store, on_host(tensor)) for tensor in outcome]
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -21,10 +21,12 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.identity import current_rank
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope
+from detaudit.record.store import Store
 from detaudit.record.values.expanded import copy_without_repeats
 from detaudit.record.values.fingerprints import Fingerprints, digest, in_graph, settled
-from detaudit.record.values.sizes import measure, on_host
-from detaudit.record.values.store import Store
+from detaudit.record.values.host import on_host
+from detaudit.record.values.sizes import measure
+from detaudit.record.values.stored import store_tensor
 from detaudit.trace.notes import Pinned
 from detaudit.trace.plan import OUTPUTS
 
@@ -152,7 +154,8 @@ class Pins:
         stored = self._store.get(key)
         first_fingerprints, first_tensors = stored or ([], [])
         if stored is None or len(first_fingerprints) != len(tensors):
-            self._store.put(key, (fingerprints, [_copy_for_store(tensor) for tensor in tensors]))
+            copies = [store_tensor(self._store, _copy_for_store(tensor)) for tensor in tensors]
+            self._store.put(key, (fingerprints, copies))
             return None
         if first_fingerprints == fingerprints:
             return None
@@ -160,7 +163,7 @@ class Pins:
         for index, tensor in enumerate(tensors):
             if fingerprints[index] == first_fingerprints[index]:
                 continue
-            first = first_tensors[index]
+            first = first_tensors[index].load()
             self._note_difference(site, first, tensor)
             with internals.plain_torch():
                 if replace or not _can_overwrite(tensor, first):

@@ -16,7 +16,7 @@ from detaudit.record import internals, tensor_parts
 from detaudit.record.intervene.arrays import MAX_FILL, float_filler
 from detaudit.record.signatures import Signature
 from detaudit.record.values.expanded import copy_without_repeats
-from detaudit.record.values.sizes import same_bits
+from detaudit.record.values.host import same_bits
 
 # This many calls are repeated at each site.
 CALLS_TO_PROVOKE = 2

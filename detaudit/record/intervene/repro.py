@@ -1,6 +1,7 @@
 """Writes a standalone script that shows one op giving different results for the same inputs."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from detaudit.record import internals
 from detaudit.record.intervene.provoke import RepeatableCall
 from detaudit.record.signatures import Signature
-from detaudit.record.values.store import Store
+from detaudit.record.store import Store
 
 _SCRIPT = '''\
 """{op} gives different results for identical inputs. Seen with torch {version} on {device}."""
@@ -36,15 +37,17 @@ raise SystemExit(distinct > 1)
 '''
 
 
-def write_repro(store: Store, key: int, call: RepeatableCall) -> None:
-    """Leave the script beside its inputs in the store. Ops with sparse arguments get none."""
+def write_repro(store: Store, path: Path, call: RepeatableCall) -> None:
+    """Save the call's inputs at `path` in the store, with a script beside them. Ops with sparse arguments get none."""
     signature = call.signature
     tensors: list[torch.Tensor] = []
     arguments = [_source(value, tensors) for value in call.args]
     arguments += [f"{name}={_source(value, tensors)}" for name, value in call.kwargs.items()]
     if not tensors or not all(map(_is_strided, tensors)):
         return
-    store.put(key, [_as_saved(tensor) for tensor in tensors])
+    inputs = [_as_saved(tensor) for tensor in tensors]
+    with store.replacing(path) as partial:
+        torch.save(inputs, partial)
     script = _SCRIPT.format(
         op=signature.name,
         version=torch.__version__,
@@ -55,7 +58,7 @@ def write_repro(store: Store, key: int, call: RepeatableCall) -> None:
         arguments=", ".join(arguments),
         outputs=f"[{', '.join(_outputs(call, tensors))}]",
     )
-    store.path(key).with_suffix(".py").write_text(script)
+    path.with_suffix(".py").write_text(script)
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:

@@ -20,10 +20,11 @@ from typing import Any
 
 from detaudit.record.lines.digests import IMMUTABLE_TYPES, Digests
 from detaudit.record.lines.lookup import ABSENT, Scopes, code_of, is_code, is_instance, look_up, receiver_of
-from detaudit.record.lines.spool import Spool
 from detaudit.record.lines.watched_files import WatchedFiles
+from detaudit.record.lines.work_names import WorkNames
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import guarded
+from detaudit.record.store import Store
 from detaudit.trace.statements import COMPREHENSIONS, Access, Statement, StatementKey, Statements, spelled
 from detaudit.trace.visits import RETURNED, LineVisit, Variable, VisitId, visits_folder
 
@@ -64,7 +65,8 @@ class Tracer:
     def __init__(self, log: EventLog, digests: Digests, files: Iterable[str]) -> None:
         self._log = log
         self._digests = digests
-        self._spool = Spool(log, visits_folder(log.run.store, log.run.number))
+        self._store = Store.create(visits_folder(log.run.store, log.run.number))
+        self._work_names = WorkNames(log)
         self._watched = WatchedFiles(files)
         # A library's file maps to None.
         self._statements_by_file: dict[str, Statements | None] = {}
@@ -90,7 +92,7 @@ class Tracer:
             if visit.id[0] == os.getpid():
                 self._write(visit, frame=None, outputs={}, next_line=0)
         self._open_visits.clear()
-        self._spool.flush()
+        self._store.close()
 
     def forked(self) -> None:
         """Give a forked process a budget of its own."""
@@ -220,14 +222,13 @@ class Tracer:
             frame = frame.f_back
         caller = None if frame is None else self._open_visits[frame].id
         end = time.monotonic_ns()
-        process = self._spool.process()
+        process = self._work_names.current()
         # A caller in the parent process only made the pool. It did not give the task its arguments.
         if caller and caller[0] != os.getpid() and not process:
             caller = None
         key = visit.statement.key
-        self._spool.add(
-            LineVisit(visit.id, key, process, caller, visit.start, end, visit.inputs, outputs, next_line, is_last)
-        )
+        done = LineVisit(visit.id, key, process, caller, visit.start, end, visit.inputs, outputs, next_line, is_last)
+        self._store.add_record(done, at_once=bool(self._log.identity.parent))
 
     def _read(self, access: Access, scopes: Scopes) -> Any:
         """Return the value of an access. A library's method counts as the object that it is bound to."""

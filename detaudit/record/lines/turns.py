@@ -18,13 +18,13 @@ from detaudit.record.lines.digests import Digests
 from detaudit.record.lines.first_values import FirstValue, kind_of_items
 from detaudit.record.lines.lookup import is_instance
 from detaudit.record.lines.probes import Probe
-from detaudit.record.lines.spool import Spool
+from detaudit.record.lines.work_names import WorkNames
 from detaudit.record.log.event_log import EventLog
+from detaudit.record.store import Store
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
 from detaudit.trace.sites import Kind
 from detaudit.trace.statements import COMPREHENSIONS
-from detaudit.trace.visits import records_in
 
 # A turn is slow if it takes longer than this.
 SLOW_TURN_SECONDS = 0.001
@@ -105,16 +105,16 @@ class Turns:
         self._log = log
         self._digests = digests
         self._probes = probes
-        folder = Path(log.run.store, "held")
-        self._spool = Spool(log, folder)
+        self._store = Store.create(Path(log.run.store, "held"))
+        self._work_names = WorkNames(log)
         self.is_first_run = log.run.number == 0
-        self._first_turns = {} if self.is_first_run else _read_turns(folder)
+        self._first_turns = {} if self.is_first_run else _read_turns(self._store)
         self._series: dict[Key, TurnSeries] = {}
         self._slow_seconds: dict[int, float] = defaultdict(float)
 
     def finish(self) -> None:
         """Write what is left, and note each series that turned out to have the first run's values in another order."""
-        self._spool.flush()
+        self._store.close()
         for series in list(self._series.values()):
             if series.last_note and series.count > 1 and series.balance == 0:
                 self._log.note(replace(series.last_note, differs=Differs.ORDER, items=Items.UNSORTABLE))
@@ -142,7 +142,7 @@ class Turns:
         by the integers and strings that its function was given, and by its data and process if the first run had the
         same.
         """
-        if process := self._spool.process():
+        if process := self._work_names.current():
             return probe, part, process
         arguments = self._task_arguments()
         names = self._digests.of([argument for argument in arguments if type(argument) in (int, str)])
@@ -160,7 +160,8 @@ class Turns:
 
     def store(self, key: Key, inputs: object, value: FirstValue, changed: ChangedArguments = ()) -> None:
         """Store a turn of the first run."""
-        self._spool.add((key, (inputs, tuple(value), changed)))
+        turn = inputs, tuple(value), changed
+        self._store.add_record((key, turn), at_once=bool(self._log.identity.parent))
 
     def series(self, key: Key) -> TurnSeries:
         if series := self._series.get(key):
@@ -219,10 +220,10 @@ class Turns:
         return []
 
 
-def _read_turns(folder: Path) -> dict[Key, list[Turn]]:
+def _read_turns(store: Store) -> dict[Key, list[Turn]]:
     """Return the first run's turns. That of a task is listed under each key by which a later task may look for it."""
     turns: dict[Key, list[Turn]] = defaultdict(list)
-    for stored_key, turn in records_in(folder):
+    for stored_key, turn in store.records():
         keys = stored_key.widened() if isinstance(stored_key, TaskKey) else [stored_key]
         for key in keys:
             turns[key].append(turn)

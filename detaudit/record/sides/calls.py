@@ -24,12 +24,12 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent
 from detaudit.record.sides import values, wide
 from detaudit.record.sides.caches import Caches
-from detaudit.record.sides.distance import distance
-from detaudit.record.sides.kept import dense
 from detaudit.record.sides.meeting import Meeting, Met, Named, Spot, fingerprint_of
 from detaudit.record.sides.models import Models, is_built_in
 from detaudit.record.sides.pairing import Pairing, Recomputations
 from detaudit.record.sides.state import CarriedState
+from detaudit.record.values.host import dense
+from detaudit.record.values.sizes import distance
 from detaudit.tensors import rebuild
 from detaudit.terms import Phase, Role, SizeKind
 from detaudit.trace.sides import LeftOut, Pinning, Point, PointKind

@@ -22,8 +22,9 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides import values
 from detaudit.record.sides.calls import Visits
-from detaudit.record.sides.kept import Ref, dense
 from detaudit.record.sides.meeting import Meeting, Spot
+from detaudit.record.values.host import dense
+from detaudit.record.values.stored import StoredTensor
 from detaudit.tensors import contents
 from detaudit.terms import Frame
 from detaudit.trace.sides import Culprit, Point, PointKind
@@ -174,7 +175,7 @@ class OwnOps(internals.Mode):
             return Match.EQUAL
         return Match.DIFFERS if name in refs else Match.NEW
 
-    def _is_equal(self, ref: Ref, value: Tensor, spot: Spot) -> bool | None:
+    def _is_equal(self, ref: StoredTensor, value: Tensor, spot: Spot) -> bool | None:
         """Return whether the values agree up to rounding, or None if their shapes cannot be matched."""
         if torch.Size(ref.shape).numel() == value.numel():
             value = value.view(ref.shape)

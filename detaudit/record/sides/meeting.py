@@ -22,16 +22,17 @@ from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.stops import LoopEnded
 from detaudit.record.sides import parts
-from detaudit.record.sides.distance import Distance, factor, peak, unlike
-from detaudit.record.sides.kept import Keeper, Kept, Ref, dense, fingerprint
 from detaudit.record.sides.matching import Matching
 from detaudit.record.sides.parts import Part
 from detaudit.record.sides.precision import coarsest_epsilon
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import digest
-from detaudit.record.values.sizes import measure
+from detaudit.record.values.host import dense, fingerprint
+from detaudit.record.values.sizes import Distance, factor, measure, peak, unlike
+from detaudit.record.values.stored import StoredTensor, Table, TableWriter, read_table
+from detaudit.rounding import EPSILON_32
 from detaudit.terms import Frame, Phase, Role, SizeKind
 from detaudit.trace.sides import (
-    EPSILON_32,
     Culprit,
     Delta,
     LeftOut,
@@ -133,27 +134,27 @@ class Meeting:
         return Path(self._log.run.store, f"{self.task.values}{suffix}-{process}")
 
     @cached_property
-    def _keeper(self) -> Keeper:
-        return Keeper(self._path("-corrections" if self.task.second else ""))
+    def _keeper(self) -> TableWriter:
+        return TableWriter(Store.create(self._path("-corrections" if self.task.second else "")))
 
     @cached_property
-    def kept(self) -> Kept:
-        return Kept(self._path())
+    def kept(self) -> Table:
+        return read_table(Store(self._path()))
 
     @cached_property
     def matching(self) -> Matching:
-        return Matching(self.kept)
+        return Matching()
 
     @cached_property
-    def _corrections(self) -> Kept:
-        return Kept(self._path("-corrections"))
+    def _corrections(self) -> Table:
+        return read_table(Store(self._path("-corrections")))
 
-    def refs(self, point: Point, again: bool = False) -> dict[str, Ref] | None:
+    def refs(self, point: Point, again: bool = False) -> dict[str, StoredTensor] | None:
         """Return what the first side kept at a point, by name.
 
         For a recomputation (`again`), that is the first side's own recomputation if it made one.
         """
-        index = self.kept.index
+        index = self.kept
         return (index.get(point._replace(call=point.call + _AGAIN)) if again else None) or index.get(point)
 
     def note(
@@ -206,15 +207,17 @@ class Meeting:
             return None
         self._last_step = self.step
         point = spot.point._replace(call=spot.point.call + _AGAIN) if spot.again else spot.point
-        self._keeper.touch(point)
+        self._keeper.row(point)
         for name, tensor in named:
             self._keeper.add(point, name, tensor, wants_gradient=spot.differentiates and tensor.requires_grad)
         # This key marks the point as a result, so that `finish` can list what the second side never met.
         if spot.role:
-            self._keeper.touch((point, spot.role))
+            self._keeper.row((point, spot.role))
         return Met(partners={name: name for name, _ in named})
 
-    def _compare(self, spot: Spot, name: str, tensor: torch.Tensor, ref: Ref, met: Met, listed: bool) -> LeftOut | None:
+    def _compare(
+        self, spot: Spot, name: str, tensor: torch.Tensor, ref: StoredTensor, met: Met, listed: bool
+    ) -> LeftOut | None:
         """Compare one tensor, and add the outcome to `met`. If it cannot be compared, return why.
 
         `listed` says that the tensor is in a list with one entry for each sample.
@@ -230,15 +233,15 @@ class Meeting:
         if part and whole and part.summed and value.numel() == 1:
             return LeftOut.NO_BATCH_AXIS
         held = key in self.task.held
-        correction = self._corrections.index.get(key) if held and not self.task.exact else None
+        correction = self._corrections.get(key) if held and not self.task.exact else None
         if correction and correction[""].shape == value.shape:
-            value = value + self._corrections.load(correction[""])
+            value = value + correction[""].load()
             met.replacements[name], held = value.to(tensor.device), False
         if (match := self.matching.closest(ref, value, part)) is None:
             if not (spot.role and (listed or _OF_A_SAMPLE.match(name))):
                 return LeftOut.SHAPE
             # The sample's own entry, such as its detections, has another length.
-            met.deltas.append(self.add_delta(spot, name, self.kept.load(ref), value, unlike(ref.shape, value), tensor))
+            met.deltas.append(self.add_delta(spot, name, ref.load(), value, unlike(ref.shape, value), tensor))
             return None
         block, found = match
         # A result with no batch axis is not counted. If it is equal for every sample, it is a constant and says
@@ -249,7 +252,7 @@ class Meeting:
             if spot.role:
                 self.sheet.equal[spot.role] += 1
             return None
-        first = parts.cut(self.kept.load(ref), block)
+        first = parts.cut(ref.load(), block)
         narrower = self.pins and not spot.role and value.dtype in spot.given and value.dtype != first.dtype
         if narrower and torch.equal(first.to(value.dtype), value):
             self.matching.take_as_equal(ref, value, part, block)
@@ -326,9 +329,9 @@ class Meeting:
     def finish(self) -> None:
         task = self.task
         if task.second and task.values is not None:
-            for key in self.kept.index:
+            for key in self.kept:
                 if isinstance(key, tuple) and len(key) == 2 and key[0].step in task.steps:
-                    for name in self.kept.index[key[0]]:
+                    for name in self.kept[key[0]]:
                         if (key[0], name) not in self._met:
                             self.leave_out(key[1], LeftOut.ONE_SIDE, name)
         if "_keeper" in vars(self):

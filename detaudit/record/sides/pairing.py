@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.sides.kept import dense, fingerprint
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.parts import Part
+from detaudit.record.values.host import dense, fingerprint
 from detaudit.terms import Phase
 from detaudit.trace.sides import ModuleKey, Point, PointKind
 

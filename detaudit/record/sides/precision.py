@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from detaudit.record.sides.distance import epsilon_of
+from detaudit.record.values.sizes import epsilon_of
 
 _TF32 = 2.0**-10
 # GPUs have TF32 from this compute capability on.

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
-from detaudit.record.sides.distance import peak
-from detaudit.record.sides.kept import dense
 from detaudit.record.sides.meeting import Named
+from detaudit.record.values.host import dense
+from detaudit.record.values.sizes import peak
 from detaudit.trace.sides import ProcessRecord
 
 

@@ -12,7 +12,6 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.sides import values, wide
 from detaudit.record.sides.calls import Visits
-from detaudit.record.sides.kept import dense, is_strided
 from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.meeting import Meeting, Named, Spot
 from detaudit.record.sides.models import Models
@@ -21,10 +20,12 @@ from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.sides.state import CarriedState
 from detaudit.record.sides.trail import Trail
 from detaudit.record.sides.writers import FileWriters
+from detaudit.record.values.host import dense, is_strided
 from detaudit.record.watch.names import Names
+from detaudit.rounding import EPSILON_64
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.generator_states import TORCH_BYTES, is_generator_state
-from detaudit.trace.sides import EPSILON_64, LeftOut, ModuleKey, Pinning, Point, PointKind, ReadNumber, SideRun
+from detaudit.trace.sides import LeftOut, ModuleKey, Pinning, Point, PointKind, ReadNumber, SideRun
 from detaudit.trace.sites import Site
 
 # The program goes on using these results, so the first side's values are copied into them.

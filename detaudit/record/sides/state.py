@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.sides import wide
-from detaudit.record.sides.distance import distance
-from detaudit.record.sides.kept import dense, fingerprint, is_strided
 from detaudit.record.sides.meeting import Meeting, Met, Named, Spot
 from detaudit.record.sides.models import Models
 from detaudit.record.sides.scaling import LossScaling
 from detaudit.record.values.fingerprints import digest
+from detaudit.record.values.host import dense, fingerprint, is_strided
+from detaudit.record.values.sizes import distance
 from detaudit.terms import Phase, Role
 from detaudit.trace.sides import ModuleKey, Pinning, Point, PointKind
 
@@ -233,7 +233,7 @@ class CarriedState:
             key, _, name = label.partition(" of ")
             if label in moments or name not in parameters:
                 continue
-            first, parameter = meeting.kept.load(ref).clone(), parameters[name]
+            first, parameter = ref.load().clone(), parameters[name]
             held = (spot.point, 0, False, label) in meeting.task.held
             if not held and (found := distance(first, torch.zeros_like(first))):
                 meeting.add_delta(spot, label, first, torch.zeros_like(first), found, first).missing = True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from detaudit.record import internals
-from detaudit.record.sides.kept import is_strided
+from detaudit.record.values.host import is_strided
 from detaudit.record.watch import plain
 from detaudit.tensors import MAX_DEPTH, contents
 

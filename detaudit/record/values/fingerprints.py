@@ -46,7 +46,7 @@ _PLAIN = frozenset(PLAIN)
 Form = tuple[int, int, int, bool]
 
 
-class Awaited(Protocol):
+class PendingCollectives(Protocol):
     """What the hashing needs to know of the collectives that are under way."""
 
     def before_read(self, tensors: Sequence[Any]) -> None: ...
@@ -118,7 +118,7 @@ class Fingerprints:
         # A portable recording hashes CPU tensors as a device would, so that it can be compared with one from there.
         is_portable = isinstance(log.plan.kind, RecordRun) and log.plan.kind.portable
         self._hashes_on_host = not is_portable
-        self.awaited: Awaited | None = None
+        self.pending_collectives: PendingCollectives | None = None
         self.unawaited = Unawaited(log)
 
     def of(self, tensor: torch.Tensor) -> Any:
@@ -126,8 +126,8 @@ class Fingerprints:
 
     def of_all(self, tensors: Sequence[Any]) -> list[Any]:
         """Return the value of each tensor. A permuted tensor is hashed in the order of its memory."""
-        if awaited := self.awaited:
-            awaited.before_read(tensors)
+        if collectives := self.pending_collectives:
+            collectives.before_read(tensors)
         if not self._streams.may_race:
             return self._of_ready(tensors)
         with self._streams.looking(tensors):
@@ -193,8 +193,8 @@ class Fingerprints:
         tensors = without_reclaimed(tensors)
         if self.unawaited.fillings and (result or not self._streams.tracks):
             tensors = [None if tensor is None or self.unawaited.is_filling(tensor) else tensor for tensor in tensors]
-        if awaited := self.awaited:
-            return [None if tensor is None or awaited.is_filling(tensor, result) else tensor for tensor in tensors]
+        if collectives := self.pending_collectives:
+            return [None if tensor is None or collectives.is_filling(tensor, result) else tensor for tensor in tensors]
         if result or self._streams.tracks:
             return tensors
         return [

@@ -17,8 +17,8 @@ from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.random.torch_generators import generator_of
 from detaudit.record.signatures import Signature, tensors_in
+from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest
-from detaudit.record.values.store import Store
 from detaudit.tensors import label
 from detaudit.trace.notes import Predicted, Provoked, Recognised, Repeated, ReproSaved
 from detaudit.trace.plan import ForecastRun, SearchRun
@@ -111,10 +111,10 @@ class KnownOps:
             self._log.note(Repeated(site=site, steady=steady))
         if row := may_race(op.name, op.func, call.args, call.kwargs):
             self._log.note(Recognised(site=site, row=row.id))
-        key = digest(site.place)
-        if self._log.plan.kind == SearchRun(repro=True) and not self._store.path(key).exists():
-            write_repro(self._store, key, call)
-            self._log.note(ReproSaved(site=site, path=str(self._store.path(key))))
+        path = self._store.path(digest(site.place), ".pt")
+        if self._log.plan.kind == SearchRun(repro=True) and not path.exists():
+            write_repro(self._store, path, call)
+            self._log.note(ReproSaved(site=site, path=str(path)))
 
 
 def labels(tensors: list[torch.Tensor]) -> tuple[str, ...]:

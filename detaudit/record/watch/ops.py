@@ -19,10 +19,10 @@ from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import pass_on
 from detaudit.record.random.torch_generators import TorchGenerators, given_generator
 from detaudit.record.signatures import Category, Signature, tensors_in
+from detaudit.record.store import Store
 from detaudit.record.values.adoptions import Adoptions
 from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest
 from detaudit.record.values.opaque import OpaqueMemory
-from detaudit.record.values.store import Store
 from detaudit.record.watch.attribution import Attribution
 from detaudit.record.watch.known_ops import Args, KnownOps, Kwargs, labels
 from detaudit.record.watch.placement import Placement
@@ -137,7 +137,7 @@ class Ops:
         work = None
         if self.streams.backend:
             work = self.races.before(site, read, written, kwargs.get("device"), op.copies)
-        if collectives := fingerprints.awaited:
+        if collectives := fingerprints.pending_collectives:
             collectives.before_op(site, read, written)
         if site.slots:
             _while_paused(thread, self._pins.in_place, site, thread.scope, read)
@@ -226,7 +226,7 @@ class Ops:
         if site.pin or site.slots:
             return False
         # A second stream, a copy under way, a collective or another thread may write beside the op.
-        if self.streams.may_race or self._fingerprints.awaited or len(self._log.threads) != 1:
+        if self.streams.may_race or self._fingerprints.pending_collectives or len(self._log.threads) != 1:
             return False
         # Another mode or a subclass may run code inside the op.
         return not internals.modes_on_stack() and are_plain(read)

@@ -15,9 +15,9 @@ from detaudit.compare.account import Fate
 from detaudit.compare.written.tally import WrittenRules, WrittenTally
 from detaudit.contents.parts import FilePart, are_equal
 from detaudit.files import shown_path
+from detaudit.rounding import EPSILON_32
 from detaudit.terms import Tolerance
 from detaudit.trace.plan import Plan
-from detaudit.trace.sides import EPSILON_32
 from detaudit.vary.output.kept import KeptOutput
 from detaudit.vary.output.pairs import CommonGround, ItemPair, OutputItem, OutputPairs
 from detaudit.vary.output.setting import VariedSetting

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from detaudit.record.sides.kept import dense, fingerprint
+from detaudit.record.values.host import dense, fingerprint
 from detaudit.trace.plan import Plan
 from detaudit.trace.sides import SideRun, Variant
 from detaudit.workloads.child.flags import read_settings, settings_restored, write_settings
