@@ -35,7 +35,7 @@ def recording(depth):
             with process.undo:
                 process.start()
                 recorder = Recorder(process)
-                recorder.install()
+                recorder.install(process.undo)
                 recorder.watch(model, (), {})
                 yield process.log.writer.flush  # so that fetching and writing the trace are counted
                 process.finish()
@@ -51,7 +51,7 @@ def recording_steps(model):
         process = Process(Run(plan=plan, folder=folder, store=folder))
         with process.undo:
             process.start()
-            Recorder(process).install()
+            Recorder(process).install(process.undo)
             process.log.set_step(1025)
             yield process.log.writer.flush
             process.finish()

@@ -275,6 +275,16 @@ class Plan:
         return self.is_script
 
     @property
+    def calls_function(self) -> bool:
+        """Whether a step is one call of a live function. The models that it has called are then among its results."""
+        return self.setup.workload is WorkloadKind.FUNCTION
+
+    @property
+    def compares_processes(self) -> bool:
+        """Whether the runs repeat one setup in processes of detaudit's, where a choice made once may be made anew."""
+        return not self.setup.in_callers_process and not isinstance(self.kind, RecordRun | SideRun)
+
+    @property
     def finds_models(self) -> bool:
         """Whether any module that is called counts as a model, and anything that is read or saved as a result."""
         return self.setup.workload is not WorkloadKind.MODEL

@@ -25,8 +25,7 @@ from detaudit.record.frames import is_own
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch, wrap
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
-from detaudit.trace.plan import HoldKind, RecordRun
-from detaudit.trace.sides import SideRun
+from detaudit.trace.plan import HoldKind
 from detaudit.trace.walks import SetWalk, walks_file
 
 # A set is small if it has at most this many members.
@@ -67,11 +66,9 @@ class SmallSets:
 
     def install(self, undo: ExitStack) -> None:
         plan = self._log.plan
-        if plan.setup.in_callers_process or isinstance(plan.kind, RecordRun | SideRun):
-            return
         if plan.chosen_seed and os.environ.get(HASH_SEED_VARIABLE) == str(plan.chosen_seed.number):
             child_environment.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
-        is_held = plan.holds_of(HoldKind.HASH_SEED)
+        is_held = bool(plan.holds_of(HoldKind.HASH_SEED))
         if is_fixed_hash_seed(os.environ) and not is_held:
             return
         for kind, plain_walk in _PLAIN_WALKS.items():

@@ -10,35 +10,26 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import hook, patch, when_imported, wrap
-from detaudit.trace.plan import RecordRun
-from detaudit.trace.sides import SideRun
 
 # This takes the place of Inductor's file of timings, for as long as this process lives.
 _timings: dict[str, Any] = {}
 
 
-class HiddenTunerCaches:
-    def __init__(self, log: EventLog) -> None:
-        self._plan = log.plan
-
-    def install(self, undo: ExitStack) -> None:
-        if self._plan.setup.in_callers_process or isinstance(self._plan.kind, RecordRun | SideRun):
-            return
-        hook(undo, "triton.runtime.autotuner", "Autotuner.check_disk_cache", _always_benchmark)
-        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.read_best", _do_nothing)
-        hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _do_nothing)
-        hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _timings_of_this_process)
-        hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _do_nothing)
-        # The printed tables of timings are silenced. They would differ, and a run with cached choices prints none.
-        hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _do_nothing)
-        _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _do_nothing)
-        # A cached graph has the choices that were made as it was generated, and only the winner among each kernel's
-        # candidates.
-        _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_lookup_graph", _look_up_graph)
-        _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_save_graph", _save_graph)
-        _hook_static(undo, "torch._inductor.triton_bundler", "TritonBundler", "load_autotuners", _no_kernels)
+def hide_tuner_caches(undo: ExitStack) -> None:
+    hook(undo, "triton.runtime.autotuner", "Autotuner.check_disk_cache", _always_benchmark)
+    hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.read_best", _do_nothing)
+    hook(undo, "torch._inductor.runtime.autotune_cache", "AutotuneCache.save", _do_nothing)
+    hook(undo, "torch._inductor.codecache", "CacheBase.get_local_cache", _timings_of_this_process)
+    hook(undo, "torch._inductor.codecache", "CacheBase.update_local_cache", _do_nothing)
+    # The printed tables of timings are silenced. They would differ, and a run with cached choices prints none.
+    hook(undo, "torch._inductor.select_algorithm", "_log_autotune_choices_stats", _do_nothing)
+    _hook_static(undo, "torch._inductor.select_algorithm", "AlgorithmSelectorCache", "log_results", _do_nothing)
+    # A cached graph has the choices that were made as it was generated, and only the winner among each kernel's
+    # candidates.
+    _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_lookup_graph", _look_up_graph)
+    _hook_static(undo, "torch._inductor.codecache", "FxGraphCache", "_save_graph", _save_graph)
+    _hook_static(undo, "torch._inductor.triton_bundler", "TritonBundler", "load_autotuners", _no_kernels)
 
 
 def _hook_static(undo: ExitStack, module: str, class_name: str, name: str, around: Callable[..., Any]) -> None:

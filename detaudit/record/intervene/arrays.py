@@ -27,15 +27,13 @@ def float_filler(run: int, salt: int) -> float:
 
 
 def fill_arrays(undo: ExitStack, log: EventLog) -> None:
-    """Wrap NumPy's allocations, if the plan provokes faults or holds arrays."""
+    """Wrap NumPy's allocations, once it is imported."""
 
     def install(numpy: ModuleType) -> None:
         for name in ("empty", "empty_like"):
             stand_in(undo, numpy, name, partial(_allocate, log))
 
-    holds_arrays = log.plan.holds_of(HoldKind.ARRAYS)
-    if log.plan.provoke or holds_arrays:
-        when_imported(undo, "numpy", install)
+    when_imported(undo, "numpy", install)
 
 
 def _allocate(log: EventLog, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Traces the user's own Python statements, holds their values, and runs edited code. It does not import torch.
 
-A plan comes in, and says which of these to do; read `setup.py` first. Visits and `Probed` notes go out.
+A plan comes in, and says which of these to do; read `plugin.py` first. Visits and `Probed` notes go out.
 
 - To trace, `tracer.py` writes the visits that `detaudit.flow` reads. `lookup.py` finds a statement's variables, and
   `digests.py` fingerprints them.

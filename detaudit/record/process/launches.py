@@ -17,9 +17,11 @@ from typing import Any
 from detaudit.record.child_environment import POPEN, STARTUP, ChildEnvironment
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
+from detaudit.record.plugins import ProcessPlugin
 from detaudit.record.process.clusters import watch_clusters
 from detaudit.terms import Frame
 from detaudit.trace.names import LAUNCH_VARIABLE, UNRECORDED
+from detaudit.trace.plan import Plan
 from detaudit.trace.sites import user_frame
 
 _COMPILER_FOLDERS = (os.path.join(os.sep, "triton", ""), os.path.join("torch", "_inductor", ""))
@@ -112,3 +114,12 @@ def _launching_line(stack: tuple[Frame, ...]) -> str:
 
 def _is_in_compiler(frame: Frame) -> bool:
     return not frame.user and any(folder in frame.file for folder in _COMPILER_FOLDERS)
+
+
+class LaunchesPlugin(ProcessPlugin):
+    @staticmethod
+    def is_needed(plan: Plan) -> bool:
+        return plan.owns_process
+
+    def install(self, undo: ExitStack) -> None:
+        self.host.launches.install(undo)

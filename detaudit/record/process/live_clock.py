@@ -13,6 +13,8 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.outside.clock import Clock
 from detaudit.record.outside.readings import Readings
 from detaudit.record.patching import StandIn, patch
+from detaudit.record.plugins import ProcessPlugin
+from detaudit.trace.plan import Plan
 
 
 class _ReadingsOfOneRun(Readings):
@@ -34,14 +36,20 @@ class _ReadingsOfOneRun(Readings):
             os.close(descriptor)
 
 
-def replay_clock(undo: ExitStack, log: EventLog) -> None:
-    readings = _ReadingsOfOneRun(log, on_first=lambda: None)
-    undo.callback(readings.close)
-    replacements = _install_clock(undo, readings)
-    # Code that has said `from time import time` holds the function itself.
-    for module in list(sys.modules.values()):
-        if _is_users(module, log):
-            _replace_functions(undo, module, replacements)
+class LiveClockPlugin(ProcessPlugin):
+    @staticmethod
+    def is_needed(plan: Plan) -> bool:
+        return plan.setup.same_clock is not None and not plan.follows_io
+
+    def install(self, undo: ExitStack) -> None:
+        log = self.host.log
+        readings = _ReadingsOfOneRun(log, on_first=lambda: None)
+        undo.callback(readings.close)
+        replacements = _install_clock(undo, readings)
+        # Code that has said `from time import time` holds the function itself.
+        for module in list(sys.modules.values()):
+            if _is_users(module, log):
+                _replace_functions(undo, module, replacements)
 
 
 def _install_clock(undo: ExitStack, readings: Readings) -> dict[int, object]:

@@ -2,39 +2,48 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from detaudit.features import Feature
-from detaudit.record.chance.sets import SmallSets
-from detaudit.record.lines.setup import UserLines
+from detaudit.record.chance.plugin import SetsPlugin
+from detaudit.record.lines.digests import Digests
+from detaudit.record.lines.plugin import LinesPlugin
 from detaudit.record.log.event_log import EventLog
-from detaudit.record.outside.clock import Clock
-from detaudit.record.outside.printing import Printing
-from detaudit.record.outside.readings import Readings
+from detaudit.record.outside.plugin import OutsidePlugin
 from detaudit.record.patching import guarded, wrap
-from detaudit.record.process.file_tests import watch_files
-from detaudit.record.process.launches import Launches
-from detaudit.record.process.live_clock import replay_clock
+from detaudit.record.plugins import Plugins, ProcessPlugin
+from detaudit.record.process.files import FilesPlugin
+from detaudit.record.process.launches import Launches, LaunchesPlugin
+from detaudit.record.process.live_clock import LiveClockPlugin
 from detaudit.record.process.own_failures import OwnFailures
 from detaudit.record.process.recursion import hide_headroom
 from detaudit.record.process.saves import Saves
 from detaudit.record.process.signal_handlers import SignalHandlers
 from detaudit.record.process.threads import Threads
-from detaudit.record.random.python_generators import PythonGenerators
+from detaudit.record.random.plugin import PythonRandomPlugin
 from detaudit.record.random.seeds import Seeds
 from detaudit.trace.notes import End
 from detaudit.trace.plan import Run
-from detaudit.trace.printout import Tag
-from detaudit.trace.sites import FORK
 
+# These plugins need no torch, and are installed in this order. `recorder.py` has the table of the others.
+PLUGINS: tuple[type[ProcessPlugin], ...] = (
+    SetsPlugin,
+    PythonRandomPlugin,
+    FilesPlugin,
+    # The next two both wrap `Popen`, and the later one's wrapper is the outer.
+    LaunchesPlugin,
+    OutsidePlugin,
+    LiveClockPlugin,
+    # This comes last, so that the tracer is not on while the others are installed.
+    LinesPlugin,
+)
 _current: list["Process"] = []
 
 
 class Process:
-    """Owns the trace of one process, and the hooks that need no torch. Closing `undo` removes every hook."""
+    """Owns the trace of one process, and the parts that plugins without torch share. Closing `undo` unhooks all."""
 
     def __init__(self, run: Run, on_loaded: Callable[[], None] = lambda: None) -> None:
         self.undo = ExitStack()
@@ -43,23 +52,15 @@ class Process:
         self.threads = Threads(self.log)
         self.saves = Saves(self.log)
         self.signal_handlers = SignalHandlers()
-        self.lines = UserLines(self.log)
+        self.digests = Digests(self.log.frames)
+        self.launches = Launches(self.log)
         self.on_loaded = on_loaded
-        self.on_fork: Callable[[], None] = lambda: None
-        self._launches = Launches(self.log)
-        self._printing = Printing(self.log)
-        self._readings = Readings(self.log, on_first=lambda: self._printing.add_record(Tag.CLOCK, time.time()))
-        self._readings.on_label = lambda label: self._printing.add_record(Tag.LABEL, label)
+        self.is_fork_server = False
         self._child_launch = ""
-        # This is true in multiprocessing's fork server.
-        self._is_server = False
-        # The `Recorder` replaces this, to add what is known of torch.
-        self.sum_up: Callable[[End], End] = lambda end: end
-        self._generators = PythonGenerators(self.log, self.seeds)
+        self.plugins = Plugins(PLUGINS, self, run.plan)
 
     @guarded
     def start(self) -> None:
-        plan = self.log.plan
         _current.append(self)
         self.undo.callback(_current.remove, self)
         OwnFailures(self.log.run.folder).install(self.undo)
@@ -68,29 +69,18 @@ class Process:
         self.threads.install(self.undo)
         # Forked workers leave through os._exit, which skips atexit.
         wrap(self.undo, os, "_exit", self._exit)
-        SmallSets(self.log).install(self.undo)
-        self._generators.install(self.undo)
-        if plan.follows_python:
-            watch_files(self.undo, self.log)
-            if plan.finds_models:
-                self.saves.install(self.undo)
-        if plan.is_script:
-            self._launches.install(self.undo)
-            self._printing.install(self.undo)
-            Clock(self._readings).install(self.undo)
-        elif plan.setup.same_clock:
-            replay_clock(self.undo, self.log)
-        self.lines.install(self.undo)
+        self.plugins.install(self.undo)
 
     @guarded
     def finish(self, stopped: bool = False, early: bool = False) -> None:
         """Write the `End` note and close the trace, unless that has been done."""
-        if self.log.open:
-            self.lines.finish()
-            end = End(steps=self.log.step, stopped=stopped, early=early, turns=self.seeds.turns)
-            end = replace(end, readings=dict(self._readings.by_user))
-            end = end if self.log.loads_data or self._is_server else self.sum_up(end)
-            self.log.close(replace(end, lack=next(filter(None, map(Feature.lack, self.log.needed)), None)))
+        if not self.log.open:
+            return
+        end = End(steps=self.log.step, stopped=stopped, early=early)
+        self.plugins.write_notes(end)
+        end = self.plugins.finish(end)
+        lacks = filter(None, map(Feature.lack, self.log.needed))
+        self.log.close(replace(end, lack=next(lacks, None)))
 
     def _exit(self, original: Callable[[int], None], /, status: int) -> None:
         try:
@@ -101,28 +91,24 @@ class Process:
     def _forking(self, by_server: bool) -> None:
         # This settles the name that the child's is built on.
         self.log.identity.name()
-        self._child_launch = self._launches.next_launch()
+        self._child_launch = self.launches.next_launch()
         # A fork server runs no more of the program and outlives it, so it may be killed before its own exit.
         if by_server:
-            self._is_server = True
+            self.is_fork_server = True
             self.finish()
 
     def _forked(self) -> None:
         self.log.forked(self._child_launch)
-        if self._is_server:
-            self._is_server = False
+        if self.is_fork_server:
+            self.is_fork_server = False
             self.log.reopen()
-        self._printing.forked()
-        self._readings.forked()
-        self.lines.forked()
-        self.on_fork()
-        self.seeds.extremes.forked()
-        self._generators.restart_random(FORK)
+        self.plugins.forked()
 
 
 def _before_fork() -> None:
     for process in _current:
-        guarded(process._forking)(sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver")
+        by_server = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver"
+        guarded(process._forking)(by_server)
 
 
 def _in_child() -> None:

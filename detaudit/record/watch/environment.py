@@ -10,6 +10,7 @@ import numpy
 import torch
 
 import detaudit
+from detaudit.features import FEATURES
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "PYTHONHASHSEED")
 _LIBRARIES = ("torchvision", "triton", "transformers", "lightning", "pytorch_lightning", "torch_geometric")
@@ -80,6 +81,12 @@ def describe(devices: Iterable[torch.device]) -> dict[str, str]:
         if name in os.environ:
             facts[name] = os.environ[name]
     return facts
+
+
+def lacking_features() -> list[str]:
+    """Return a sentence for each feature that this torch lacks, of those that a report always names."""
+    lacks = [feature.lack() for feature in FEATURES if feature.always_named]
+    return [lack for lack in lacks if lack]
 
 
 class FlagSpelling:

@@ -43,6 +43,9 @@ _Handler = Callable[[Signature, ThreadState, FrameType | None, Args, Kwargs], An
 class Ops:
     """Runs the ops that the dispatch mode hands over, and writes an event for each one that has values."""
 
+    # The plugin for collectives sets this.
+    record_collective: Callable[[Signature, LoggedSite, FrameType | None, Args, Kwargs], Any]
+
     def __init__(
         self,
         log: EventLog,
@@ -55,7 +58,6 @@ class Ops:
         placement: Placement,
         streams: Streams,
         races: Races,
-        collective: Callable[[Signature, LoggedSite, FrameType | None, Args, Kwargs], Any],
     ) -> None:
         self._log = log
         self._fingerprints = fingerprints
@@ -64,7 +66,6 @@ class Ops:
         self._unwritten = reads.unwritten
         self._generators = generators
         self._placement = placement
-        self._record_collective = collective
         self._adoptions = Adoptions()
         self._known_ops = KnownOps(log, fingerprints, store, streams)
         # The dispatch mode and the recording of compiled graphs and Functions share the following.
@@ -357,7 +358,7 @@ class Ops:
         self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs
     ) -> Any:
         site = self.attribution.op(Kind.COLLECTIVE, op.name, thread, frame)
-        return self._record_collective(op, site, frame, args, kwargs)
+        return self.record_collective(op, site, frame, args, kwargs)
 
 
 def _while_paused(thread: ThreadState, function: Callable[..., Any], *args: Any) -> Any:

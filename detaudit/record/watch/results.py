@@ -66,7 +66,7 @@ class Results:
         self._streams = streams
         self._races = races
         # Under `--vary`, this is given each result's tensors and its numbers.
-        self.tell: Callable[[LoggedSite, Named, Named], None] | None = None
+        self.listener: Callable[[LoggedSite, Named, Named], None] | None = None
         # This becomes true once parameters have been among the results.
         self._has_parameters = False
         # The key is a role, a stream or device, and the names of the results.
@@ -154,8 +154,8 @@ class Results:
                 site = log.vary(site, stack=site.stack + ending)
             if site.pooled:
                 self._note_thread(site, thread)
-            if self.tell:
-                self.tell(site, named, beside.numbers)
+            if self.listener:
+                self.listener(site, named, beside.numbers)
             self._write(site, role, thread, named, beside)
         finally:
             thread.paused -= 1

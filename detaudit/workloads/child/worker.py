@@ -37,7 +37,7 @@ def record(run: Run, work: Callable[[Recorder], None], on_loaded: Callable[[], N
     with process.undo, internals.unoptimised_scripts():
         process.start()
         recorder = guarded(Recorder)(process)
-        guarded(recorder.install)()
+        guarded(recorder.install)(process.undo)
         with suppress(LoopEnded):
             guarded(work)(recorder)
         process.finish()

@@ -1,27 +1,29 @@
-"""Starts what a plan asks of the user's lines: tracing them, holding them, or editing them."""
+"""The plugin for the user's Python statements: it traces, holds or edits them, as the plan asks."""
 
 import ast
 import builtins
 from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
-from detaudit.record.lines.digests import Digests
 from detaudit.record.lines.holder import Holder
 from detaudit.record.lines.probes import HOLDER_NAME, Probe, probes_of
 from detaudit.record.lines.rewriting import Rewriter
 from detaudit.record.lines.tracer import Tracer
-from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch
+from detaudit.record.plugins import ProcessPlugin
+from detaudit.trace.notes import End
 from detaudit.trace.plan import LineRun, Plan, TrialRun
 from detaudit.trace.statements import StatementKey
 
+if TYPE_CHECKING:
+    from detaudit.record.process.process import Process
 
-class UserLines:
-    """The part of the recorder that works on the user's Python statements, in one process."""
 
-    def __init__(self, log: EventLog) -> None:
-        self._log = log
-        self.digests = Digests(log.frames)
+class LinesPlugin(ProcessPlugin):
+    def __init__(self, process: "Process") -> None:
+        self._log = process.log
+        self._digests = process.digests
         self._holder: Holder | None = None
         self._tracer: Tracer | None = None
 
@@ -35,24 +37,25 @@ class UserLines:
             for old, code in plan.kind.edits:
                 rewriter.change(old, partial(_edited, code))
         if held or isinstance(plan.kind, LineRun):
-            self.digests.install(undo)
+            self._digests.install(undo)
         if held:
-            self._holder = Holder(log, self.digests, probes)
+            self._holder = Holder(log, self._digests, probes)
             patch(undo, builtins, HOLDER_NAME, self._holder)
         rewriter.install(undo, log.frames, at_start=plan.owns_process)
         if isinstance(plan.kind, LineRun):
-            self._tracer = Tracer(log, self.digests, plan.kind.files)
+            self._tracer = Tracer(log, self._digests, plan.kind.files)
             self._tracer.install(undo)
 
     def forked(self) -> None:
         if self._tracer:
             self._tracer.forked()
 
-    def finish(self) -> None:
+    def finish(self, end: End) -> End:
         if self._tracer:
             self._tracer.finish()
         if self._holder:
             self._holder.finish()
+        return end
 
 
 def _held_statements(plan: Plan) -> dict[StatementKey, bool]:

@@ -1,4 +1,4 @@
-"""Records the program's tests of whether a file exists, since an earlier run may have left it."""
+"""The plugin for files: it records saves, and tests of whether a file exists, which an earlier run may have left."""
 
 import os.path
 import pathlib
@@ -10,7 +10,9 @@ from typing import Any
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
+from detaudit.record.plugins import ProcessPlugin
 from detaudit.trace.events import plain_value
+from detaudit.trace.plan import Plan
 from detaudit.trace.sites import Kind
 
 _EXISTENCE_TESTS = (
@@ -23,9 +25,17 @@ _EXISTENCE_TESTS = (
 )
 
 
-def watch_files(undo: ExitStack, log: EventLog) -> None:
-    for owner, name in _EXISTENCE_TESTS:
-        wrap(undo, owner, name, partial(_record_test, log, name))
+class FilesPlugin(ProcessPlugin):
+    @staticmethod
+    def is_needed(plan: Plan) -> bool:
+        return plan.follows_python
+
+    def install(self, undo: ExitStack) -> None:
+        log = self.host.log
+        for owner, name in _EXISTENCE_TESTS:
+            wrap(undo, owner, name, partial(_record_test, log, name))
+        if log.plan.finds_models:
+            self.host.saves.install(undo)
 
 
 def _record_test(log: EventLog, name: str, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
