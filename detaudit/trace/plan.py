@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from detaudit.terms import Phase, StrEnum, Tolerance
-from detaudit.trace.sides import RULES_FOR_MODELS, RULES_FOR_SCRIPTS, SideRules, SideRun, Variant
+from detaudit.trace.sides import SideRun, Variant
 from detaudit.trace.sites import Depth as Depth
 from detaudit.trace.sites import Kind, Place, SeedPlace
 from detaudit.trace.statements import Expression, StatementKey
@@ -290,8 +290,9 @@ class Plan:
         return self.setup.workload is not WorkloadKind.MODEL
 
     @property
-    def side_rules(self) -> SideRules:
-        return RULES_FOR_SCRIPTS if self.is_script else RULES_FOR_MODELS
+    def builds_own_state(self) -> bool:
+        """Whether each run makes or loads its own weights and seeds its own generators, so that these may differ."""
+        return self.is_script
 
     @property
     def entropy(self) -> int:

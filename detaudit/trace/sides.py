@@ -29,27 +29,6 @@ class Variant:
     value: Any = field(default=None, hash=False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SideRules:
-    """What the kind of workload means for a comparison of two sides."""
-
-    # Detaudit runs the loop. So it knows when the loop begins, makes the same calls on both sides, and can end it
-    # anywhere. A script may also evaluate, work on its batch in pieces, and go on after its last step.
-    owns_loop: bool
-    # Each side makes its own weights and seeds its own generators, or resumes from a checkpoint. So these are compared
-    # as a step begins, and show which steps correspond.
-    compares_start: bool
-    # Gradients may be changed up to the optimizer's update. So they are compared there, and so are the parameters.
-    compares_at_update: bool
-    # What the sides print and write is compared too.
-    judges_output: bool
-
-
-RULES_FOR_SCRIPTS = SideRules(owns_loop=False, compares_start=True, compares_at_update=True, judges_output=True)
-# These hold for a function too.
-RULES_FOR_MODELS = SideRules(owns_loop=True, compares_start=False, compares_at_update=False, judges_output=False)
-
-
 class PointKind(Enum):
     """What kind of values the sides compare at a point."""
 
@@ -61,7 +40,7 @@ class PointKind(Enum):
     GENERATOR = auto()
     # These are an optimizer's settings, such as `lr`, and its state for each parameter.
     SETTING = auto()
-    MOMENT = auto()
+    OPTIMIZER_STATE = auto()
     # This is any result but the output of a model.
     RESULT = auto()
     # This is what an op in a module's own code computes.
@@ -170,6 +149,7 @@ class Pinning(Enum):
 class SideRun:
     """A run of one of two sides. The first side saves its values, and the second compares its own with those."""
 
+    # This is the side that compares.
     second: bool = False
     # This names the set of saved values. If it is None, the run only notes the fingerprints of its results.
     values: str | None = None
@@ -185,13 +165,15 @@ class SideRun:
     extra_calls: frozenset[str] = frozenset()
     # These outputs are caches, and so depend on the padding.
     caches: frozenset[str] = frozenset()
+    # Both sides run the same source, so their reads and saves can be paired by line.
     same_program: bool = True
     # These reads and saves, given by step and line, have no single partner on the other side.
     skipped: frozenset[tuple[int, str]] = frozenset()
     # These generators differ between runs of one side whose results repeat, so they cannot matter to it.
     unseeded: frozenset[str] = frozenset()
-    # `layers` compares at every module call, and not only results. `gradients` compares the gradients there too.
+    # The sides compare at every module call, and not only their results.
     layers: bool = False
+    # They compare the gradients at those calls too.
     gradients: bool = False
     pinning: Pinning = Pinning.NONE
     held: frozenset[DeltaKey] = frozenset()
@@ -272,8 +254,9 @@ class ProcessRecord:
     """All that one process reports to the auditor about its run of a side. It is pickled into the run's folder."""
 
     process: str = ""
-    # `results` has each result's fingerprint. `counts` and `sizes` count their tensors, by role and by result.
+    # This has each result's fingerprint.
     results: dict[ResultKey, int] = field(default_factory=dict)
+    # These count the tensors in the results, by role and by result.
     counts: Counter[Role] = field(default_factory=Counter)
     sizes: dict[ResultKey, int] = field(default_factory=dict)
     # These are fingerprints of what a script's models were given.
@@ -285,6 +268,7 @@ class ProcessRecord:
     generators: dict[str, int] = field(default_factory=dict)
     # The modules are in the order of their first calls.
     modules: dict[ModuleKey, ModuleTraits] = field(default_factory=dict)
+    # This counts the module calls that were followed.
     calls: int = 0
     # These modules were called during backward.
     recomputed: set[ModuleKey] = field(default_factory=set)
@@ -298,7 +282,7 @@ class ProcessRecord:
     # This is the epsilon of the coarsest precision that the process was seen to compute in.
     epsilon: float = 0.0
     # For each module that cannot run wholly in float64, this names an op that prevents it.
-    float32_ops: dict[ModuleKey, str] = field(default_factory=dict)
+    float32_ops: dict[ModuleKey | None, str] = field(default_factory=dict)
     # This has each distinct torch call of the modules in `SideRun.torch_calls`, with its stack.
     torch_calls: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)
     # From this step on, there was no room to save values.

@@ -1,4 +1,4 @@
-"""Lines up the steps of two sides from the fingerprints of their results, and finds where they part."""
+"""Lines up the steps of two sides from the fingerprints of their results, and finds the first difference."""
 
 import math
 from collections import Counter
@@ -10,7 +10,8 @@ from detaudit.compare.written.texts import grouped
 from detaudit.errors import RunError
 from detaudit.report.phrases import count
 from detaudit.terms import READ_OR_SAVED, Role
-from detaudit.trace.sides import ProcessRecord, ResultKey, SideRules, SideRun
+from detaudit.trace.plan import Plan
+from detaudit.trace.sides import ProcessRecord, ResultKey, SideRun
 from detaudit.vary.records import SideRecord
 
 
@@ -57,10 +58,10 @@ class Alignment:
         return self.offset or None
 
 
-def align(first: SideRecord, variant: SideRecord, rules: SideRules) -> Alignment:
+def align(first: SideRecord, variant: SideRecord, plan: Plan) -> Alignment:
     """Match the steps of two sides by their first runs. Raises RunError if they cannot be matched."""
-    _check_results(first.main, variant.main, rules)
-    evaluates = rules.compares_start and _only_evaluates(first, variant)
+    _check_results(first.main, variant.main, plan)
+    evaluates = plan.builds_own_state and _only_evaluates(first, variant)
     if evaluates:
         offset = first.end.steps
         resumed_at = 0
@@ -70,7 +71,7 @@ def align(first: SideRecord, variant: SideRecord, rules: SideRules) -> Alignment
         resumed_at = offset
         extra_calls = frozenset()
     left_over = _left_over(first, variant, offset)
-    common = _common_steps(first, variant, offset, rules)
+    common = _common_steps(first, variant, offset, plan)
     if not common:
         raise RunError(f"the sides have no step in common: {left_over or 'they were stopped before one'}")
 
@@ -87,13 +88,13 @@ def align(first: SideRecord, variant: SideRecord, rules: SideRules) -> Alignment
         caches=frozenset(variant.main.caches),
         skipped=_without_partner(first.main, variant.main, offset),
         left_over=left_over,
-        needs_swap=not rules.owns_loop and not offset and _division(first.main) > _division(variant.main),
+        needs_swap=plan.infers_steps and not offset and _division(first.main) > _division(variant.main),
     )
 
 
-def _check_results(first: ProcessRecord, variant: ProcessRecord, rules: SideRules) -> None:
+def _check_results(first: ProcessRecord, variant: ProcessRecord, plan: Plan) -> None:
     """Raise RunError if a side has no tensors. Two scripts without any are compared by their output alone."""
-    if rules.judges_output and not first.results and not variant.results:
+    if plan.follows_io and not first.results and not variant.results:
         return
     for process, side in ((first, "first side"), (variant, "variant")):
         if not process.results:
@@ -117,15 +118,15 @@ def _left_over(first: SideRecord, variant: SideRecord, offset: int) -> str | Non
     return left_over
 
 
-def _common_steps(first: SideRecord, variant: SideRecord, offset: int, rules: SideRules) -> range:
+def _common_steps(first: SideRecord, variant: SideRecord, offset: int, plan: Plan) -> range:
     first_end = first.end.steps
     variant_end = variant.end.steps + offset
     last = min(first_end, variant_end)
     # A script's last step is what it does after its loop. It counts only if both sides have come to the same end.
     have_same_end = first_end == variant_end and not (first.end.stopped or variant.end.stopped)
-    if rules.owns_loop or have_same_end:
-        return range(offset, last + 1)
-    return range(offset, last)
+    if plan.infers_steps and not have_same_end:
+        return range(offset, last)
+    return range(offset, last + 1)
 
 
 def _division(process: ProcessRecord) -> tuple[int, bool]:

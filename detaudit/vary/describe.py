@@ -117,7 +117,7 @@ class SidesDescription:
     def _roles_answered_for(self) -> set[Role]:
         """Return the roles whose results do not block a pass if they were not compared."""
         # Where a script trains, its parameters answer for its outputs, and one side may well log or save more.
-        if self._sides.rules.compares_at_update and Role.PARAMETER in self._outcome.compared.main.counts:
+        if self._sides.plan.infers_steps and Role.PARAMETER in self._outcome.compared.main.counts:
             return {*READ_OR_SAVED, Role.OUTPUT}
         if self._alignment.evaluates:
             return {*READ_OR_SAVED}
@@ -128,7 +128,7 @@ class SidesDescription:
         common = self._alignment.common
         # A script's closing note has the number of its steps, and a model's has its last step.
         steps_made = first.end.steps
-        if self._sides.rules.owns_loop:
+        if not self._sides.plan.infers_steps:
             steps_made += 1
         return Coverage(
             loop=loop_of(first.environment, first.main.counts),

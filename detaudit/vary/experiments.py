@@ -107,7 +107,7 @@ class Experiments:
             outcome.harmless = [*outcome.harmless, *trial]
 
     def sources(self, deltas: Sequence[Delta]) -> list[DeltaSource]:
-        return sources_of(deltas, self.outcome.compared.modules, self.sides.rules, steps=self._steps)
+        return sources_of(deltas, self.outcome.compared.modules, self.sides.plan, steps=self._steps)
 
     def failed(self, check: str, error: RunError) -> None:
         """Note a check that failed. The search goes on, and can still find a fault, but cannot clear the sides."""

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from detaudit.rounding import EPSILON_32, EPSILON_64, rounding_bound_across_setups
 from detaudit.terms import Phase, Role, StrEnum
-from detaudit.trace.sides import Delta, DeltaKey, ModuleKey, ModuleTraits, PointKind, SideRules
+from detaudit.trace.plan import Plan
+from detaudit.trace.sides import Delta, DeltaKey, ModuleKey, ModuleTraits, PointKind
 
 # Below this, a difference in float64 is rounding, whatever its size was before.
 NOISE_64 = 1e-11
@@ -18,7 +19,7 @@ SHRINK = 1e-5
 # A later sample's delta is shown in place of the first sample's if it is this many times as large.
 _FAR_LARGER = 10
 # These are the kinds of state, beside a model's own, that carry over from step to step.
-_CARRIED = (PointKind.GENERATOR, PointKind.SETTING, PointKind.MOMENT)
+_CARRIED = (PointKind.GENERATOR, PointKind.SETTING, PointKind.OPTIMIZER_STATE)
 
 
 class Judged(StrEnum):
@@ -111,12 +112,12 @@ def _shows_more(delta: Delta, first: Delta) -> bool:
 
 
 def sources_of(
-    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], rules: SideRules, *, steps: range
+    deltas: Sequence[Delta], modules: Mapping[ModuleKey, ModuleTraits], plan: Plan, *, steps: range
 ) -> list[DeltaSource]:
     """Group the deltas into sources, in the order of their first deltas."""
     origins = {delta.owner for delta in deltas if delta.point.kind in (PointKind.INPUT, PointKind.OUTPUT)}
     deltas = [_with_owner(delta, origins) for delta in deltas]
-    if rules.compares_at_update:
+    if plan.infers_steps:
         deltas = _with_gradients_outside(deltas, origins, modules)
     by_kind: dict[object, DeltaSource] = {}
     for delta in deltas:

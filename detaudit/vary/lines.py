@@ -28,7 +28,7 @@ def find_lines(runs: Experiments, judged: Judged, task: SideRun, slight: frozens
         steps=range(task.steps.start, max(delta.point.step for delta in wanted) + 1),
         ops_in=frozenset((delta.point.step, delta.call, delta.piece) for delta in wanted),
         ends_after=frozenset(),
-        gradients=task.gradients and (needs_backward or not runs.sides.rules.owns_loop),
+        gradients=task.gradients and (needs_backward or runs.sides.plan.infers_steps),
         values=f"ops of {task.values}",
     )
     if not needs_backward:

@@ -78,9 +78,8 @@ def _judge_in_float64(runs: Experiments, task: SideRun, deltas: list[Delta], gro
 
     if not gross:
         runs.save("keeping layers in float64", in_float64)
-    pinned = runs.compare(
-        "finding what stays in float64", replace(in_float64, pinning=Pinning.ALL, torch_calls=may_branch)
-    )
+    pinning_all = replace(in_float64, pinning=Pinning.ALL, torch_calls=may_branch)
+    pinned = runs.compare("finding what stays in float64", pinning_all)
     before = by_key(deltas)
     staying = [delta for delta in pinned.deltas if persists(delta, before.get(delta.key))]
     real = [delta for delta in staying if not is_slight(delta)]
@@ -117,9 +116,7 @@ def _results_in_float64(runs: Experiments, to_save: SideRun, to_compare: SideRun
     if (saved.nan | compared.nan) - (outcome.saved.nan | outcome.compared.nan):
         raise RunError("it gave NaN")
     outcome.in_float64 = saved, compared
-    float32_ops = dict.fromkeys(
-        itertools.chain.from_iterable(process.float32_ops.values() for process in compared.processes)
-    )
+    float32_ops = dict.fromkeys(op for process in compared.processes for op in process.float32_ops.values())
     if float32_ops:
         runs.noise = NOISE_OF_NARROW_OPS
         names = ", ".join(f"`{op}`" for op in float32_ops)

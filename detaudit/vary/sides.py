@@ -48,7 +48,6 @@ class Sides:
     def __init__(self, runner: Runner, change: Variant, tolerance: Tolerance | None) -> None:
         self.change = change
         self.plan = runner.workload.plan
-        self.rules = self.plan.side_rules
         self._runner = runner
         self._folder = runner.unused_path("sides")
         self._store = self._folder / "store"
@@ -123,7 +122,7 @@ class Sides:
         self, side: Side, position: Position, task: SideRun, *, keeps_output: bool, clock: Path | None
     ) -> SideRecord:
         folder = self._folder / "run"
-        if keeps_output and self.rules.judges_output:
+        if keeps_output and self.plan.follows_io:
             folder = self._runner.unused_path("side run")
         plan = plan_of_side(side.runner.workload, self._task_of(side, task))
         run = Run(plan=plan, folder=str(folder), store=str(self._store), until=_steps_needed(task))

@@ -1,4 +1,4 @@
-"""The investigation of two setups: see that each side repeats, line them up, and find where they part.
+"""The investigation of two setups: see that each side repeats, line them up, and find where they first differ.
 
 The first run of each side only notes fingerprints. If those differ, one side is run again to save its tensors, and the
 other to compare with them. These runs also show whether each side repeats. The search starts from their comparison.
@@ -47,7 +47,7 @@ class TwoSetups(Investigation):
         for side in sides.both:
             sides.begin(side)
         try:
-            alignment = align(sides.first.first_run, sides.variant.first_run, sides.rules)
+            alignment = align(sides.first.first_run, sides.variant.first_run, sides.plan)
         except RunError:
             # An unseeded side has no step in common with any run, so first see whether each side repeats.
             if self._do_sides_repeat():
@@ -113,7 +113,7 @@ class TwoSetups(Investigation):
                 search_compiled(experiments)
             else:
                 search(experiments)
-        if sides.rules.judges_output:
+        if sides.plan.follows_io:
             setting = VariedSetting(sides.change, self._command, sides.plan.setup.user_paths)
             self._output = judge_output(sides, alignment, outcome, setting)
 

@@ -104,7 +104,7 @@ def _text(case: Case) -> _Text:
             return _of_generator(case)
         case PointKind.SETTING:
             return _of_optimizer_setting(case)
-        case PointKind.MOMENT:
+        case PointKind.OPTIMIZER_STATE:
             return _of_optimizer_state(case)
         case PointKind.STATE:
             return _of_model_state(case)

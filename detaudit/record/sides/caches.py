@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from detaudit.record.sides.meeting import Named
+from detaudit.record.watch.results import Named
 from detaudit.tensors import contents
 
 
@@ -27,7 +27,8 @@ class Caches:
         If the model returns nothing else but single numbers, the container is its answer, and is no cache.
         """
         filled = {id(tensor) for _, tensor in contents(self._empty).tensors}
-        self._given, self._empty = {}, []
+        self._given = {}
+        self._empty = []
         names = {name for name, tensor in outputs if id(tensor) in filled}
         has_more = any(name not in names and tensor.dim() for name, tensor in outputs)
         return names if has_more else set()

@@ -1,6 +1,6 @@
 """Compares the ops of a module's own code, to find the line at which its values start to differ.
 
-For the calls that the task names, the first side keeps the output of every op. The second side looks for each of its
+For the calls that the task names, the first side saves the output of every op. The second side looks for each of its
 own outputs among those, and remembers which op made which tensor. From a tensor that differs, it follows the inputs
 back to the earliest op whose output the first side does not have.
 """
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,9 @@ from detaudit.record import applying, autograd_engine, internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import pass_on
 from detaudit.record.sides import values
-from detaudit.record.sides.calls import Visits
-from detaudit.record.sides.meeting import Meeting, Spot
+from detaudit.record.sides.calls import ModuleCall, ModuleCalls
+from detaudit.record.sides.comparer import Comparer, PointContext
+from detaudit.record.sides.matching import Match
 from detaudit.record.values.host import dense
 from detaudit.record.values.stored import StoredTensor
 from detaudit.tensors import contents
@@ -32,10 +33,10 @@ from detaudit.trace.sites import user_frame
 
 # At most this many outputs are compared in one module call.
 MAX_OPS = 2000
-_FUNCTION = torch.autograd.function.__file__
+_AUTOGRAD_FUNCTION_FILE = torch.autograd.function.__file__
 
 
-class Match(Enum):
+class _Status(Enum):
     """How an op's output compares with the first side's values."""
 
     # It equals one of them, up to rounding.
@@ -48,165 +49,222 @@ class Match(Enum):
     NEW = auto()
 
 
-@dataclass(eq=False)
-class Made:
-    """One output of an op."""
+class _OpPlace(NamedTuple):
+    """The module call and the line that an op belongs to."""
 
+    context: PointContext
+    stack: tuple[Frame, ...]
+
+
+@dataclass(eq=False)
+class _OpOutput:
     number: int
     op: str
     stack: tuple[Frame, ...]
-    match: Match
-    inputs: list["Made"]
+    status: _Status
+    inputs: list["_OpOutput"]
     # The tensor is kept alive, so that its memory is not used again.
     tensor: Tensor
 
 
 @dataclass
-class _OwnValues:
+class _OpGraph:
     """The ops of one module call, in one direction, by the tensors that they made."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    by_view: dict[tuple[object, ...], Made] = field(default_factory=dict)
+    by_view: dict[tuple[object, ...], _OpOutput] = field(default_factory=dict)
     # This is the latest op that changed each storage in place.
-    writers: dict[int, Made] = field(default_factory=dict)
+    writers: dict[int, _OpOutput] = field(default_factory=dict)
     # These are the calls of `detach` that the first side does not make.
-    detaches: list[Made] = field(default_factory=list)
+    detaches: list[_OpOutput] = field(default_factory=list)
 
-    def maker(self, tensor: Tensor) -> Made | None:
-        found = self.by_view.get(_view(tensor)), self.writers.get(internals.storage_id(tensor))
-        return max(filter(None, found), key=lambda made: made.number, default=None)
+    def origins(self, tensors: list[Tensor]) -> list[_OpOutput]:
+        """Return, for each of the tensors that is known here, the latest op that made or changed it."""
+        found = []
+        for tensor in tensors:
+            candidates = [self.by_view.get(_view(tensor)), self.writers.get(internals.storage_id(tensor))]
+            if known := list(filter(None, candidates)):
+                found.append(max(known, key=lambda output: output.number))
+        return found
+
+    def suspects(self, tensor: Tensor) -> list[_OpOutput]:
+        """Return, earliest first, the ops behind a tensor whose outputs the first side does not have."""
+        reached = self.origins([tensor])
+        # The list grows during the loop.
+        for output in reached:
+            if output.status is not _Status.EQUAL:
+                reached += [each for each in dict.fromkeys(output.inputs) if each not in reached]
+        suspects = [output for output in reached if output.status in (_Status.DIFFERS, _Status.NEW)]
+        return sorted(suspects, key=lambda output: output.number)
 
 
 class OwnOps(internals.Mode):
-    """A dispatch mode that sees the ops of the wanted calls, forward and backward."""
+    """A dispatch mode that sees the ops of the wanted calls, forward and backward.
 
-    def __init__(self, log: EventLog, meeting: Meeting, visits: Visits) -> None:
+    A side's run has no `OpMode`, which records or provokes ops, and hides some that this mode must see.
+    """
+
+    def __init__(self, log: EventLog, comparer: Comparer, calls: ModuleCalls) -> None:
         super().__init__()
-        self._log, self._meeting, self._visits, self._task = log, meeting, visits, meeting.task
-        self._wanted = {key if self._task.second else key[:2] for key in self._task.ops_in}
-        self._listings: dict[tuple[object, ...], _OwnValues] = {}
-        # For each autograd node, by its number, this is the spot and the stack of its forward op.
-        self._nodes: dict[int, tuple[Spot, tuple[Frame, ...]] | None] = {}
+        self._log = log
+        self._comparer = comparer
+        self._calls = calls
+        self._task = comparer.task
+        self._wanted = {self._call_key(*call) for call in self._task.ops_in}
+        self._graphs: dict[tuple[object, ...], _OpGraph] = {}
+        # For each autograd node, by its number, this is the place of the forward op that made it.
+        self._nodes: dict[int, _OpPlace | None] = {}
 
     def install(self, undo: ExitStack) -> None:
         internals.add_mode(self)
         undo.callback(internals.remove_mode, self)
-        self._meeting.culprit = self._culprit
+        self._comparer.find_culprit = self._find_culprit
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The op has passed the float64 mode already, or is autograd's own.
         with internals.no_overrides():
-            result, paused = pass_on(func, args, kwargs or {}), self._log.thread().paused
-        visit, node = self._visits.stack[-1] if self._visits.stack else None, internals.current_node()
-        where = None
-        # A backward op belongs to the call, and the line, of the forward op that made its node.
-        if node is not None and visit is None:
-            where = None if paused else self._nodes.get(autograd_engine.node_number(node))
-            where = where and (replace(where[0], point=where[0].point._replace(backward=1), again=False), where[1])
-        else:
-            if visit and not paused and self._is_wanted(visit.spot, call := visit.blame["call"]):
-                spot = replace(visit.spot, point=Point(visit.spot.point.step, PointKind.OP, call))
-                where = spot, self._log.frames.stack(sys._getframe())
-            outside = where and (where[0], self._log.frames.stack(_outside_function(sys._getframe())))
-            self._nodes.setdefault(internals.sequence_number() - 1, outside)
-        if where:
-            with self._meeting.aside():
-                self._add(*where, str(func.overloadpacket), (args, kwargs), result)
-        elif node is not None and not paused and isinstance(result, Tensor) and values.is_usual(result):
+            result = pass_on(func, args, kwargs or {})
+        is_paused = self._log.thread().paused
+        call = self._calls.innermost
+        node = internals.current_node()
+        place = None
+        if node is None or call:
+            place = self._forward_place(None if is_paused else call)
+        elif not is_paused:
+            place = self._backward_place(node)
+        if place:
+            with self._comparer.own_work():
+                self._add(place, str(func.overloadpacket), (args, kwargs), result)
+        elif node is not None and not is_paused and _is_usual_tensor(result):
             self._pass_through(args, result)
         return result
 
+    def _forward_place(self, call: ModuleCall | None) -> _OpPlace | None:
+        """Return the place of a forward op if its call is wanted, and note that for the op's autograd node."""
+        node_number = internals.sequence_number() - 1
+        if call is None or not self._is_wanted(call.context, call.owner_call):
+            self._nodes.setdefault(node_number, None)
+            return None
+        frame = sys._getframe()
+        context = replace(call.context, point=Point(call.context.point.step, PointKind.OP, call.owner_call))
+        self._nodes.setdefault(node_number, _OpPlace(context, self._log.frames.stack(_outside_function(frame))))
+        return _OpPlace(context, self._log.frames.stack(frame))
+
+    def _backward_place(self, node: Any) -> _OpPlace | None:
+        """Return the place of a backward op, which is that of the forward op that made its node."""
+        forward = self._nodes.get(autograd_engine.node_number(node))
+        if forward is None:
+            return None
+        point = forward.context.point._replace(backward=1)
+        return _OpPlace(replace(forward.context, point=point, recomputed=False), forward.stack)
+
     def _pass_through(self, args: Any, result: Tensor) -> None:
-        """Let the result of a backward op outside the wanted calls keep the maker of its inputs.
+        """Let the result of a backward op outside the wanted calls keep the origin of its inputs.
 
         Autograd adds up gradients at whichever node comes last, which need not be the module's.
         """
-        for listing in self._listings.values():
-            makers = (listing.maker(each) for each in args if isinstance(each, Tensor) and values.is_usual(each))
-            if made := next(filter(None, makers), None):
-                listing.by_view[_view(result)] = replace(made, tensor=result)
+        tensors = list(filter(_is_usual_tensor, args))
+        for graph in self._graphs.values():
+            if origins := graph.origins(tensors):
+                graph.by_view[_view(result)] = replace(origins[0], tensor=result)
 
-    def _is_wanted(self, spot: Spot, call: str) -> bool:
-        return (spot.point.step, call, spot.piece)[: 3 if self._task.second else 2] in self._wanted
+    def _call_key(self, step: int, call: str, piece: int) -> tuple[int, str, int]:
+        # The first side makes one call for all the pieces.
+        return step, call, piece if self._task.second else 0
 
-    def _listing(self, spot: Spot, call: str) -> _OwnValues:
-        key = spot.point.step, call, spot.piece, spot.again, bool(spot.point.backward)
-        return self._listings.setdefault(key, _OwnValues())
+    def _is_wanted(self, context: PointContext, call: str) -> bool:
+        return self._call_key(context.point.step, call, context.piece) in self._wanted
 
-    def _add(self, spot: Spot, stack: tuple[Frame, ...], op: str, given: object, result: object) -> None:
-        """Keep or match the outputs of one op. Each is named by the op, the text of its line, and a count."""
-        listing = self._listing(spot, spot.point.call)
-        frame = stack[-1] if stack and not stack[-1].user else user_frame(stack)
-        site = f"{op}|{frame and (frame.source.strip() or frame.line)}"
-        inputs = [tensor for _, tensor in contents(given).tensors if values.is_usual(tensor)]
-        makers = list(filter(None, map(listing.maker, inputs)))
+    def _graph(self, context: PointContext, call: str, *, backward: bool) -> _OpGraph:
+        key = context.point.step, call, context.piece, context.recomputed, backward
+        return self._graphs.setdefault(key, _OpGraph())
+
+    def _add(self, place: _OpPlace, op: str, arguments: object, result: object) -> None:
+        """Save or match the outputs of one op. Each is named by the op, the text of its line, and a count."""
+        context, stack = place
+        graph = self._graph(context, context.point.call, backward=bool(context.point.backward))
+        line = _text_of_line(stack)
+        op_on_line = f"{op}|{line}"
+        inputs = [tensor for _, tensor in contents(arguments).tensors if values.is_usual(tensor)]
+        origins = graph.origins(inputs)
         for _, tensor in contents(result).tensors:
-            if not values.is_usual(tensor) or listing.counts.total() >= MAX_OPS:
+            if not values.is_usual(tensor) or graph.counts.total() >= MAX_OPS:
                 continue
-            listing.counts[site] += 1
-            name = f"{site}|{listing.counts[site]}"
+            graph.counts[op_on_line] += 1
+            name = f"{op_on_line}|{graph.counts[op_on_line]}"
             if not self._task.second:
-                self._meeting.meet(spot, [(name, tensor)])
+                self._comparer.save_or_compare(context, [(name, tensor)])
                 continue
-            made = Made(listing.counts.total(), op, stack, self._match(spot, name, tensor), makers, tensor)
-            listing.by_view[_view(tensor)] = made
+            output = _OpOutput(graph.counts.total(), op, stack, self._status(context, name, tensor), origins, tensor)
+            graph.by_view[_view(tensor)] = output
             # Autograd detaches too, on the line of whatever it saves. So the line itself must say `detach`.
-            if (
-                op == "aten.detach"
-                and "detach" in name[len(op) :]
-                and name not in (self._meeting.refs(spot.point) or ())
-            ):
-                listing.detaches.append(made)
+            is_written_detach = op == "aten.detach" and "detach" in line
+            if is_written_detach and name not in self._comparer.refs(context.point):
+                graph.detaches.append(output)
             if any(tensor is each for each in inputs):
-                listing.writers[internals.storage_id(tensor)] = made
+                graph.writers[internals.storage_id(tensor)] = output
 
-    def _match(self, spot: Spot, name: str, tensor: Tensor) -> Match:
-        refs, value = self._meeting.refs(spot.point, spot.again) or {}, dense(tensor)
+    def _status(self, context: PointContext, name: str, tensor: Tensor) -> _Status:
         if name.startswith(("aten.empty", "aten.new_empty")):
-            return Match.EQUAL
+            return _Status.EQUAL
+        refs = self._comparer.refs(context.point, context.recomputed)
+        value = dense(tensor)
+        candidates = list(refs.values())
         if name in refs:
-            equal = self._is_equal(refs[name], value, spot)
-            if equal is not False:
-                return Match.EQUAL if equal else Match.UNMATCHED
-        # The same op may have another count on its line.
-        site = name.rpartition("|")[0]
-        others = (ref for other, ref in refs.items() if name not in refs or other.startswith(site))
-        if any(self._is_equal(ref, value, spot) for ref in others):
-            return Match.EQUAL
-        return Match.DIFFERS if name in refs else Match.NEW
+            match = self._match(refs[name], value, context)
+            if match is None:
+                return _Status.UNMATCHED
+            if match.is_near:
+                return _Status.EQUAL
+            # The same op may have another count on its line.
+            op_on_line = name.rpartition("|")[0]
+            candidates = [ref for other, ref in refs.items() if other.startswith(op_on_line)]
+        for ref in candidates:
+            match = self._match(ref, value, context)
+            if match and match.is_near:
+                return _Status.EQUAL
+        return _Status.DIFFERS if name in refs else _Status.NEW
 
-    def _is_equal(self, ref: StoredTensor, value: Tensor, spot: Spot) -> bool | None:
-        """Return whether the values agree up to rounding, or None if their shapes cannot be matched."""
+    def _match(self, ref: StoredTensor, value: Tensor, context: PointContext) -> Match | None:
         if torch.Size(ref.shape).numel() == value.numel():
             value = value.view(ref.shape)
-        match = self._meeting.matching.closest(ref, value, spot.part)
-        return None if match is None else match[1] is None or match[1].is_near
+        return self._comparer.matching.closest(ref, value, context.part)
 
-    def _culprit(self, spot: Spot, tensor: Tensor) -> Culprit | None:
+    def _find_culprit(self, context: PointContext, tensor: Tensor) -> Culprit | None:
         """Return the first op that a difference leads back to, through values that the first side does not have."""
-        if not self._is_wanted(spot, spot.call) or not values.is_usual(tensor):
+        if not self._is_wanted(context, context.call) or not values.is_usual(tensor):
             return None
-        chain = list(filter(None, [self._listing(spot, spot.call).maker(tensor)]))
-        # The list grows during the loop.
-        for made in chain:
-            if made.match is not Match.EQUAL:
-                chain += [each for each in dict.fromkeys(made.inputs) if each not in chain]
-        suspects = sorted((m for m in chain if m.match in (Match.DIFFERS, Match.NEW)), key=lambda made: made.number)
-        # What is missing from a gradient leaves no op in the backward pass, so a `detach` in the forward pass is
-        # suspected.
-        if not suspects and spot.point.backward:
-            suspects = self._listing(replace(spot, point=spot.point._replace(backward=0)), spot.call).detaches
+        is_gradient = bool(context.point.backward)
+        suspects = self._graph(context, context.call, backward=is_gradient).suspects(tensor)
+        # What is missing from a gradient leaves no op in the backward pass, so a forward `detach` is suspected.
+        if is_gradient and not suspects:
+            suspects = self._graph(context, context.call, backward=False).detaches
         if not suspects:
             return None
         first = suspects[0]
-        lines = (user_frame(made.stack) for made in suspects if made.match is Match.NEW)
-        others = [line for line in dict.fromkeys(lines) if line and line != user_frame(first.stack)]
-        sure = first.match is Match.DIFFERS
-        return Culprit(op=first.op, stack=first.stack, sure=sure, others=() if sure else tuple(others))
+        if first.status is _Status.DIFFERS:
+            return Culprit(op=first.op, stack=first.stack, sure=True)
+        new_lines = dict.fromkeys(user_frame(output.stack) for output in suspects if output.status is _Status.NEW)
+        others = tuple(line for line in new_lines if line and line != user_frame(first.stack))
+        return Culprit(op=first.op, stack=first.stack, sure=False, others=others)
+
+
+def _is_usual_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and values.is_usual(value)
 
 
 def _view(tensor: Tensor) -> tuple[object, ...]:
     return internals.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _text_of_line(stack: tuple[Frame, ...]) -> str:
+    """Return the source of the line that calls an op, or its number if there is no source."""
+    frame = user_frame(stack)
+    if stack and not stack[-1].user:
+        frame = stack[-1]
+    if frame is None:
+        return ""
+    return frame.source.strip() or str(frame.line)
 
 
 def _outside_function(frame: FrameType) -> FrameType | None:
@@ -214,6 +272,8 @@ def _outside_function(frame: FrameType) -> FrameType | None:
 
     The backward ops of a Function get that line, since they have nothing to do with the ops of its forward.
     """
-    frames = [each for each, _ in traceback.walk_stack(frame)]
-    calls = (f for f in reversed(frames) if f.f_code is applying.apply.__code__ or f.f_code.co_filename == _FUNCTION)
-    return next((each.f_back for each in calls), frame)
+    outside: FrameType | None = frame
+    for each, _ in traceback.walk_stack(frame):
+        if each.f_code is applying.apply.__code__ or each.f_code.co_filename == _AUTOGRAD_FUNCTION_FILE:
+            outside = each.f_back
+    return outside

@@ -3,7 +3,8 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch.nn import Module
@@ -17,43 +18,65 @@ from detaudit.trace.sides import ModuleKey, ModuleTraits, ProcessRecord
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
+class TensorUse(NamedTuple):
+    """One name of a parameter or buffer, and the module that uses it by that name. A tied parameter has several."""
+
+    name: str
+    module: ModuleKey
+
+
 class Models:
-    def __init__(self, log: EventLog, names: Names, sheet: ProcessRecord) -> None:
-        self._log, self._names, self._sheet = log, names, sheet
-        self._keys: dict[int, tuple[weakref.ref[Module], str]] = {}
-        self._alike: Counter[int] = Counter()
+    def __init__(self, log: EventLog, names: Names, record: ProcessRecord) -> None:
+        self._log = log
+        self._names = names
+        self._record = record
+        # This has each model that was called, with its key, by its id.
+        self._known: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._models_by_form: Counter[int] = Counter()
 
     def root_of(self, module: Module) -> Module:
         return self._names.root_of(module)
 
-    def owner(self, module: Module) -> ModuleKey | None:
-        """Return the module's key, or None if it is not part of a model."""
-        if (name := self._names.of(module)) is None:
+    def key_of(self, module: Module) -> ModuleKey | None:
+        """Return the module's key, or None if it is not part of a model. A new module is added to the record."""
+        name = self._names.of(module)
+        if name is None:
             return None
         root = self.root_of(module)
-        owner = ModuleKey(self._key(root), _plain(name, root))
-        if owner not in self._sheet.modules:
-            self._sheet.modules[owner] = self._traits(module)
-        return owner
+        key = ModuleKey(self._model_key(root), _without_wrappers(name, root))
+        if key not in self._record.modules:
+            self._record.modules[key] = self._traits(module)
+        return key
 
-    def _key(self, root: Module) -> str:
-        """Return the key of a model, which is empty if the workload is one given model.
+    def _model_key(self, root: Module) -> str:
+        if id(root) in self._known:
+            reference, key = self._known[id(root)]
+            if reference() is root:
+                return key
+        key = self._new_model_key(root)
+        self._known[id(root)] = weakref.ref(root), key
+        return key
+
+    def _new_model_key(self, root: Module) -> str:
+        """Return a key for a model, which is empty if the workload is one given model.
 
         A script's models go by the names of their parameters, since each side may have other variables. Models that are
         alike are numbered.
         """
-        known = self._keys.get(id(root))
-        if known is None or known[0]() is not root:
-            form = digest([name for name, _ in self.parameters(root)] or [type(root).__name__])
-            self._alike[form] += 1
-            # One without parameters, such as a loss, may be built anew for each call, so it always gets the number 0.
-            number = self._alike[form] if next(root.parameters(), None) is not None else 0
-            known = self._keys[id(root)] = weakref.ref(root), f"{form:x}.{number}" * self._log.plan.finds_models
-        return known[1]
+        if not self._log.plan.finds_models:
+            return ""
+        names = [name for name, _ in self.parameters(root)]
+        form = digest(names or [type(root).__name__])
+        self._models_by_form[form] += 1
+        if next(root.parameters(), None) is None:
+            # A model without parameters, such as a loss, may be built anew for each call.
+            return f"{form:x}.0"
+        return f"{form:x}.{self._models_by_form[form]}"
 
     def _traits(self, module: Module) -> ModuleTraits:
-        model, module = self._names.model_of(module), getattr(module, "_orig_mod", module)
-        forward = type(module).forward if not isinstance(module, SCRIPTED) else print
+        model = self._names.model_of(module)
+        module = _uncompiled(module)
+        definition = () if isinstance(module, SCRIPTED) else self._log.frames.definition(type(module).forward)
         return ModuleTraits(
             model=model,
             kind=type(module).__name__,
@@ -61,50 +84,76 @@ class Models:
             training=module.training,
             settings=module.extra_repr(),
             time_first=getattr(module, "batch_first", None) is False,
-            definition=self._log.frames.definition(forward),
+            definition=definition,
             called_from=self._log.frames.stack(sys._getframe()),
         )
 
     def parameters(self, root: Module) -> list[tuple[str, torch.Tensor]]:
-        return sorted(_ready(root, root.named_parameters()), key=lambda pair: pair[0])
+        return sorted(_with_values(root, root.named_parameters()), key=lambda pair: pair[0])
 
     def buffers(self, root: Module) -> list[tuple[str, torch.Tensor]]:
-        return list(_ready(root, root.named_buffers()))
+        return list(_with_values(root, root.named_buffers()))
 
-    def holders(self) -> dict[int, list[tuple[str, ModuleKey]]]:
-        """Map the id of each parameter and buffer seen so far to its names, each with the module that uses it."""
-        found: dict[int, list[tuple[str, ModuleKey]]] = {}
-        for root, key in self._roots():
+    def uses_by_id(self) -> dict[int, list[TensorUse]]:
+        """Return the uses of each parameter and buffer of the models that were called so far."""
+        uses: dict[int, list[TensorUse]] = {}
+        for root, model in self._living():
             named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
-            for name, tensor in _ready(root, iter(named)):
-                found.setdefault(id(tensor), []).append((name, self._user_of(key, name)))
-        return found
+            for name, tensor in _with_values(root, named):
+                uses.setdefault(id(tensor), []).append(TensorUse(name, self._module_around(model, name)))
+        return uses
 
-    def leaves(self, gradients: Sequence[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    def holders_of(self, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, tuple[ModuleKey, ...]]:
+        """Return the modules that use each of these parameters or buffers."""
+        uses = self.uses_by_id()
+        holders = {}
+        for name, tensor in named:
+            modules = (use.module for use in uses.get(id(tensor), ()))
+            holders[name] = tuple(dict.fromkeys(modules))
+        return holders
+
+    def parameters_with(self, gradients: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
         """Return the parameter that each of these is the gradient of, where there is one."""
-        parameters = {id(p.grad): p for root, _ in self._roots() for p in root.parameters() if p.grad is not None}
-        return [(name, parameters[id(gradient)]) for name, gradient in gradients if id(gradient) in parameters]
+        by_gradient = {}
+        for root, _ in self._living():
+            for parameter in root.parameters():
+                if parameter.grad is not None:
+                    by_gradient[id(parameter.grad)] = parameter
+        return [(name, by_gradient[id(gradient)]) for name, gradient in gradients if id(gradient) in by_gradient]
 
-    def _roots(self) -> list[tuple[Module, str]]:
-        return [(root, key) for reference, key in self._keys.values() if (root := reference()) is not None]
+    def _living(self) -> Iterator[tuple[Module, str]]:
+        for reference, key in list(self._known.values()):
+            root = reference()
+            if root is not None:
+                yield root, key
 
-    def _user_of(self, model: str, name: str) -> ModuleKey:
+    def _module_around(self, model: str, name: str) -> ModuleKey:
         """Return the innermost module around a named tensor that has been called."""
-        while (name := name.rpartition(".")[0]) and ModuleKey(model, name) not in self._sheet.modules:
-            pass
-        return ModuleKey(model, name)
+        path = name.rpartition(".")[0]
+        while path and ModuleKey(model, path) not in self._record.modules:
+            path = path.rpartition(".")[0]
+        return ModuleKey(model, path)
 
 
 def is_built_in(module: Module) -> bool:
-    return getattr(getattr(type(module), "forward", None), "__module__", "").startswith("torch.nn.")
+    forward = getattr(type(module), "forward", None)
+    return getattr(forward, "__module__", "").startswith("torch.nn.")
 
 
-def _ready(root: Module, named: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    usable = ((name, tensor) for name, tensor in named if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta))
-    return ((_plain(name, root), tensor) for name, tensor in usable)
+def _with_values(root: Module, named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors that are neither lazy nor on the meta device, by the names that both sides give them."""
+    for name, tensor in named:
+        if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
+            yield _without_wrappers(name, root), tensor
 
 
-def _plain(name: str, root: Module) -> str:
+def _uncompiled(module: Module) -> Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def _without_wrappers(name: str, root: Module) -> str:
     """Return a dotted name without the parts that `torch.compile`, `DataParallel` and DDP add."""
     words = [word for word in name.split(".") if word != "_orig_mod"]
-    return ".".join(words[1:] if isinstance(getattr(root, "_orig_mod", root), _WRAPPERS) else words)
+    if isinstance(_uncompiled(root), _WRAPPERS):
+        words = words[1:]
+    return ".".join(words)

@@ -21,7 +21,7 @@ class SidesPlugin(CorePlugin):
         assert isinstance(task, SideRun)
         self.side = Side(core.log, core.names, task, lambda: core.steps.has_optimizer)
         core.results.listener = self.side.result
-        core.steps.listener = self.side.state
+        core.steps.listener = self.side.updates
         core.modules.listener = self.side.calls.call
         core.on_remark = lambda text: self.side.record.remarks.append(text)
 

@@ -11,15 +11,16 @@ from torch.optim import Optimizer
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
-from detaudit.record.sides.meeting import Named
 from detaudit.record.values.host import dense
 from detaudit.record.values.sizes import peak
+from detaudit.record.watch.results import Named
 from detaudit.trace.sides import ProcessRecord
 
 
 class LossScaling:
-    def __init__(self, log: EventLog, sheet: ProcessRecord) -> None:
-        self._log, self._sheet = log, sheet
+    def __init__(self, log: EventLog, record: ProcessRecord) -> None:
+        self._log = log
+        self._record = record
         self._is_used = False
 
     def install(self, undo: ExitStack) -> None:
@@ -38,7 +39,7 @@ class LossScaling:
         step = self._log.step
         result = original(scaler, optimizer, *args, **kwargs)
         if scaler.is_enabled() and self._is_set(scaler._found_inf_per_device(optimizer).values()):
-            self._sheet.overflows.append(step)
+            self._record.overflows.append(step)
         return result
 
     def discards(self, gradients: Named, inputs: Collection[str]) -> bool:

@@ -16,9 +16,9 @@ from detaudit.trace.sides import ProcessRecord
 
 
 class FileWriters:
-    def __init__(self, log: EventLog, sheet: ProcessRecord) -> None:
+    def __init__(self, log: EventLog, record: ProcessRecord) -> None:
         self._log = log
-        self._sheet = sheet
+        self._record = record
 
     def install(self, undo: ExitStack) -> None:
         stand_in = StandIn(io.open, self._open, "io")
@@ -26,11 +26,11 @@ class FileWriters:
         patch(undo, builtins, "open", stand_in)
         wrap(undo, torch, "save", self._save)
 
-    def setup_ends(self) -> None:
+    def note_sizes(self) -> None:
         """Note the size of each file that has been opened so far. This is called at the first call of a model."""
-        for path in list(self._sheet.writers):
+        for path in list(self._record.writers):
             with suppress(OSError):
-                self._sheet.setup_sizes[path] = os.stat(path).st_size
+                self._record.setup_sizes[path] = os.stat(path).st_size
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
@@ -52,6 +52,6 @@ class FileWriters:
             path = os.path.realpath(name)
             if path.startswith((self._log.run.folder, self._log.run.store)):
                 return
-            self._sheet.writers[path] = stack
+            self._record.writers[path] = stack
             if not appends:
-                self._sheet.setup_sizes.pop(path, None)
+                self._record.setup_sizes.pop(path, None)

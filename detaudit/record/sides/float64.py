@@ -1,7 +1,7 @@
 """Runs a program in float64, from the middle of its run on.
 
 Rounding errors shrink by many orders of magnitude in float64, and a different computation does not, which tells the two
-apart. Here "wide" means in float64, and "narrow" means in a shorter float.
+apart. To widen a tensor is to cast it to float64, and a narrow float is any shorter one.
 """
 
 import re
@@ -27,9 +27,9 @@ _FILLS = (Tensor.uniform_, Tensor.normal_)
 _AS_THEY_ARE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.register_hook)
 _NO_FLOAT64 = re.compile("double|float64|float32", re.IGNORECASE)
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-# These kernels work on float64, but read the arguments that steer them as float32, and some do not check that. Each
-# entry has the positions and names of those arguments.
-_STEERED = {
+# These kernels work on float64, but read their step counts and scales as float32, and some do not check that. Each
+# entry has the positions and names of those control arguments.
+_CONTROL_ARGUMENTS = {
     "_amp_foreach_non_finite_check_and_unscale_": {1: "found_inf", 2: "inv_scale"},
     "_amp_update_scale_": {0: "input", 2: "found_inf"},
     "_fused_adagrad_": {3: "state_steps"},
@@ -37,18 +37,19 @@ _STEERED = {
     "_fused_adamw_": {5: "state_steps"},
     "_fused_sgd_": {},
 }
-_STEERING_KEYWORDS = ("lr", "grad_scale", "found_inf")
+_CONTROL_KEYWORDS = ("lr", "grad_scale", "found_inf")
 
 
 class Float64(TorchFunctionMode):
     """A function mode that uses float64 wherever the program asks for a narrower float, or mixes the two.
 
-    An op that has no float64 kernel runs in float32, and `on_narrow` is called with its name.
+    An op that has no float64 kernel runs in float32, and `on_float32` is called with its name.
     """
 
-    def __init__(self, in_module: Callable[[], bool], on_narrow: Callable[[str], None]) -> None:
+    def __init__(self, in_module: Callable[[], bool], on_float32: Callable[[str], None]) -> None:
         super().__init__()
-        self._in_module, self._on_narrow = in_module, on_narrow
+        self._in_module = in_module
+        self._on_float32 = on_float32
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -56,28 +57,24 @@ class Float64(TorchFunctionMode):
             return pass_on(func, args, kwargs)
         if func in _CASTS:
             return args[0].double()
-        # Random numbers are drawn in float32 and then cast, so that the program gets the same data as it does
-        # otherwise.
+        # Random numbers are drawn in float32 and then cast, so that the program gets its usual data.
         if func in _DRAWS and _draws_real_numbers(args, kwargs):
             drawn = func(*args, **{**kwargs, "dtype": torch.float32, "requires_grad": False}).double()
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
         if func in _FILLS and args[0].dtype is torch.float64:
-            return args[0].copy_(func(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
-        if (steering := _STEERED.get(getattr(func, "__name__", ""))) is not None:
-            return _call_steered(func, args, kwargs, steering)
+            drawn = func(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs)
+            return args[0].copy_(drawn)
+        name = getattr(func, "__name__", "an op")
+        if name in _CONTROL_ARGUMENTS:
+            return _call_with_float32_controls(func, args, kwargs, _CONTROL_ARGUMENTS[name])
         given = [*args, *kwargs.values()]
         hands_out_memory = func is Tensor.data_ptr and not _is_asked_by_a_layer_of_torch()
         reads_bits = hands_out_memory or (func is Tensor.view and isinstance(given[-1], torch.dtype))
         if reads_bits and args[0].dtype is torch.float64 and self._in_module():
             raise RunError("the model works on the bits of a tensor")
-        dtypes = [
-            item.dtype
-            for each in given
-            for item in (each if type(each) in (list, tuple) else (each,))
-            if isinstance(item, Tensor)
-        ]
+        dtypes = _dtypes_in(given)
         target = None
-        if torch.float64 in dtypes and any(dtype in _NARROW for dtype in dtypes):
+        if torch.float64 in dtypes and not dtypes.isdisjoint(_NARROW):
             target = _dtype_for(func, args, kwargs)
         try:
             return _call(func, args, kwargs, target)
@@ -85,8 +82,18 @@ class Float64(TorchFunctionMode):
             lacks_kernel = torch.float64 in dtypes and _NO_FLOAT64.search(str(error))
             if not lacks_kernel or _dtype_for(func, args, kwargs) is None or _writes(func):
                 raise
-        self._on_narrow(getattr(func, "__name__", "an op"))
+        self._on_float32(name)
         return rebuild(_call(func, args, kwargs, torch.float32), widened)
+
+
+def _dtypes_in(arguments: list[Any]) -> set[torch.dtype]:
+    dtypes = set()
+    for argument in arguments:
+        items = argument if type(argument) in (list, tuple) else (argument,)
+        for item in items:
+            if isinstance(item, Tensor):
+                dtypes.add(item.dtype)
+    return dtypes
 
 
 def _lays_out_memory(func: Any, args: Any, kwargs: Any) -> bool:
@@ -107,11 +114,13 @@ def _lays_out_memory(func: Any, args: Any, kwargs: Any) -> bool:
 
 def _call(func: Any, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:
     """Call `func` with narrow dtype arguments widened, and with float tensors cast to `dtype` unless that is None."""
-    return pass_on(func, tuple(_cast(each, dtype) for each in args), {k: _cast(v, dtype) for k, v in kwargs.items()})
+    args = tuple(_cast(value, dtype) for value in args)
+    kwargs = {name: _cast(value, dtype) for name, value in kwargs.items()}
+    return pass_on(func, args, kwargs)
 
 
-def _call_steered(func: Any, args: Any, kwargs: Any, steering: Mapping[int, str]) -> Any:
-    """Give the kernel float32 copies of the arguments that steer it, and take over what it writes to them."""
+def _call_with_float32_controls(func: Any, args: Any, kwargs: Any, controls: Mapping[int, str]) -> Any:
+    """Give the kernel float32 copies of its control arguments, and take over what it writes to them."""
     copies: list[tuple[Tensor, Tensor]] = []
 
     def narrowed(value: Any) -> Any:
@@ -119,11 +128,12 @@ def _call_steered(func: Any, args: Any, kwargs: Any, steering: Mapping[int, str]
             return [narrowed(item) for item in value]
         if not (isinstance(value, Tensor) and value.dtype is torch.float64):
             return value
-        copies.append((value, value.float()))
-        return copies[-1][1]
+        copy = value.float()
+        copies.append((value, copy))
+        return copy
 
-    keywords = (*steering.values(), *_STEERING_KEYWORDS)
-    args = tuple(narrowed(value) if position in steering else value for position, value in enumerate(args))
+    keywords = (*controls.values(), *_CONTROL_KEYWORDS)
+    args = tuple(narrowed(value) if position in controls else value for position, value in enumerate(args))
     kwargs = {name: narrowed(value) if name in keywords else value for name, value in kwargs.items()}
     result = pass_on(func, args, kwargs)
     for original, copy in copies:
@@ -156,9 +166,12 @@ def _dtype_for(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     name = getattr(func, "__name__", "")
     if name == "__set__" or name.startswith("_foreach") or "out" in kwargs:
         return None
-    if _writes(func):
-        return args[0].dtype if isinstance(args[0], Tensor) and args[0].is_floating_point() else None
-    return torch.float64
+    if not _writes(func):
+        return torch.float64
+    written = args[0]
+    if isinstance(written, Tensor) and written.is_floating_point():
+        return written.dtype
+    return None
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:
