@@ -11,12 +11,12 @@ from detaudit.record import internals
 from detaudit.record.finalizers import Finalizers
 from detaudit.record.frames import true_caller
 from detaudit.record.intervene.thread_saves import ThreadSaves
+from detaudit.record.intervene.unwritten_state import StateNames
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.plugins import CorePlugin
 from detaudit.record.watch.backward import Backward
 from detaudit.record.watch.functions import Functions
 from detaudit.record.watch.loaders import Loaders
-from detaudit.record.watch.unwritten_state import StateNames
 from detaudit.trace.notes import ChangedBits, End
 from detaudit.trace.plan import Plan
 from detaudit.trace.sites import Kind
