@@ -1,4 +1,7 @@
-"""Replaces attributes for the length of a run, also in modules that are imported later.
+"""The recorder's one way to change other code. Each change lasts until the `undo` stack that it was given is closed.
+
+`patch` sets an attribute. `wrap` and `stand_in` put a function of the recorder's around another, and `hook` does so
+once a module is imported. `when_imported` and `before_import` wait for an import with any other action.
 
 Wrappers mix the recorder's frames with the program's on one stack, so this module also tells them apart. Code that is
 called from a `transparent` function, such as `pass_on`, works for the program. Code that is called from any other
@@ -16,7 +19,8 @@ import inspect
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
@@ -68,8 +72,9 @@ def working_frame(stack: Sequence[FrameType]) -> FrameType | None:
     for frame, callee in itertools.pairwise(stack):
         if _works(frame) and (_is_wrapper(callee) or not _is_recorder(callee)):
             return frame
-    ends_in_recorder = stack and _is_recorder(stack[-1]) and stack[-1].f_code is not pass_on.__code__
-    return stack[-1] if ends_in_recorder else None
+    if stack and _is_recorder(stack[-1]) and stack[-1].f_code is not pass_on.__code__:
+        return stack[-1]
+    return None
 
 
 def unfinished_frame(stack: Sequence[FrameType]) -> FrameType | None:
@@ -77,7 +82,9 @@ def unfinished_frame(stack: Sequence[FrameType]) -> FrameType | None:
     # A context manager works for the frame that uses it, and a generator's frame may never return.
     frames = [frame for frame in stack if frame.f_code.co_filename != contextlib.__file__]
     frames = [frame for frame in frames if not (_is_recorder(frame) and _is_generator(frame))]
-    return frames[-1] if frames and _is_recorder(frames[-1]) else working_frame(frames)
+    if frames and _is_recorder(frames[-1]):
+        return frames[-1]
+    return working_frame(frames)
 
 
 def _is_recorder(frame: FrameType) -> bool:
@@ -121,7 +128,7 @@ def guarded(function: Function) -> Function:
     return cast(Function, guard)
 
 
-def did_not_fit(error: Exception) -> bool:
+def _did_not_fit(error: Exception) -> bool:
     """Return whether a call failed on its arguments alone. The original, not its wrapper, should then judge them."""
     return isinstance(error, TypeError) and error.__traceback__ is not None and error.__traceback__.tb_next is None
 
@@ -146,8 +153,11 @@ def _replace_method(owner: type, name: str, value: object) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
-def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`."""
+def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any], *, traced: bool = False) -> None:
+    """Make `owner.name(...)` call `around(original, ...)`.
+
+    torch.compile sees only the original, unless `traced` asks for `around` to become part of the compiled code.
+    """
     original = getattr(owner, name)
     # A transparent wrapper calls into Python, which has frames of its own, and is on the hot path.
     is_transparent = getattr(around, "__code__", None) in TRANSPARENT
@@ -161,6 +171,8 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_traced():
+            if traced and active:
+                return around(handed, *args, **kwargs)
             return original(*args, **kwargs)
         headroom.used += frames
         try:
@@ -169,7 +181,7 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
             if active:
                 return around(handed, *args, **kwargs)
         except Exception as error:
-            if not did_not_fit(error):
+            if not _did_not_fit(error):
                 leaving(error)
                 raise
         finally:
@@ -178,9 +190,11 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
 
     # Pickle looks a function up by these names, and must find the wrapper there.
     if isinstance(owner, type):
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        wrapper.__module__ = owner.__module__
+        wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
     elif isinstance(owner, ModuleType):
-        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        wrapper.__module__ = owner.__name__
+        wrapper.__qualname__ = name
     undo.callback(active.clear)
     patch(undo, owner, name, wrapper)
 
@@ -190,7 +204,9 @@ class StandIn:
 
     def __init__(self, original: Callable[..., Any], around: Callable[..., Any], module: str) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._around, self.__module__ = original, around, module
+        self.__module__ = module
+        self._original = original
+        self._around = around
         self._handed = passing_on(original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +215,7 @@ class StandIn:
         try:
             return self._around(self._handed, *args, **kwargs)
         except Exception as error:
-            if not did_not_fit(error):
+            if not _did_not_fit(error):
                 leaving(error)
                 raise
         return pass_on(self._original, args, kwargs)
@@ -226,17 +242,20 @@ def stand_in(undo: ExitStack, module: ModuleType, name: str, around: Callable[..
     patch(undo, module, name, StandIn(getattr(module, name), around, module.__name__))
 
 
-def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], None]) -> None:
-    """Call `action` on a module once its code has run to the end, which may be now."""
-    module = sys.modules.get(name)
-    if module is None:
-        finder = _Finder(name, guarded(action))
-        sys.meta_path.insert(0, finder)
-        undo.callback(finder.remove)
-    elif getattr(module.__spec__, "_initializing", False):
-        _when_initialized(undo, module, action)
-    else:
-        guarded(action)(module)
+def replace_references(undo: ExitStack, owner: object, replacements: Mapping[int, object]) -> None:
+    """Patch the names that `owner` has for replaced functions, as after `from time import time`.
+
+    `replacements` has each new function under the id of the old one.
+    """
+    # `vars` would make a lazy module load.
+    members = object.__getattribute__(owner, "__dict__")
+    for name, value in list(members.items()):
+        original = value
+        # A module that was imported during an earlier run holds that run's stand-in.
+        if id(value) not in replacements and type(value) is StandIn:
+            original = value.__wrapped__
+        if id(original) in replacements:
+            patch(undo, owner, name, replacements[id(original)])
 
 
 def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) -> None:
@@ -252,72 +271,137 @@ def hook(undo: ExitStack, module: str, path: str, around: Callable[..., Any]) ->
     when_imported(undo, module, install)
 
 
+def when_imported(undo: ExitStack, name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call `action` on a module once its code has run to the end, which may be now."""
+    module = sys.modules.get(name)
+    if module is None:
+        _import_hook.add(undo, _import_hook.after[name], guarded(action))
+    elif getattr(module.__spec__, "_initializing", False):
+        _when_initialized(undo, module, action)
+    else:
+        guarded(action)(module)
+
+
+def before_import(undo: ExitStack, package: str, action: Callable[[], None]) -> None:
+    """Call `action` before any code of a top-level package runs, or now if it is too late for that."""
+    if package in sys.modules:
+        action()
+    else:
+        _import_hook.add(undo, _import_hook.before[package], guarded(action))
+
+
 def _when_initialized(undo: ExitStack, module: ModuleType, action: Callable[[ModuleType], None]) -> None:
-    """Call `action` when a half-imported module is done, which shows as Python clearing a flag on its spec."""
+    """Call `action` when a half-imported module is done.
+
+    Such a module is past the import hook. Its end shows only as Python clearing a flag on its spec.
+    """
     spec: Any = module.__spec__
-    plain: Any = type(spec)
+    earlier_class: Any = type(spec)
 
     def set_attribute(_: object, name: str, value: object) -> None:
         has_ended = name == "_initializing" and not value
         if has_ended:
-            spec.__class__ = plain
-        # An earlier call of this function may be waiting too, and its class is `plain`.
-        plain.__setattr__(spec, name, value)
+            spec.__class__ = earlier_class
+        # An earlier call of this function may be waiting too, and it learns of the end through its class.
+        earlier_class.__setattr__(spec, name, value)
         if has_ended:
             # This checks again, since an import that failed may be retried.
             when_imported(undo, module.__name__, action)
 
-    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
-    undo.callback(setattr, spec, "__class__", plain)
+    spec.__class__ = type(earlier_class.__name__, (earlier_class,), {"__setattr__": set_attribute})
+    undo.callback(setattr, spec, "__class__", earlier_class)
+
+
+_Actions = list[Callable[..., None]]
+
+
+class _ImportHook(importlib.abc.MetaPathFinder):
+    """The recorder's one entry in `sys.meta_path`. It leaves the finding to the others, and calls each action once."""
+
+    def __init__(self) -> None:
+        # These actions wait for a package's import to begin, and for a module's to end.
+        self.before: defaultdict[str, _Actions] = defaultdict(list)
+        self.after: defaultdict[str, _Actions] = defaultdict(list)
+        self._being_found: set[str] = set()
+
+    def add(self, undo: ExitStack, actions: _Actions, action: Callable[..., None]) -> None:
+        actions.append(action)
+        undo.callback(self._cancel, actions, action)
+        # A finder that the program has put in front would take modules unseen.
+        sys.meta_path[:] = [self, *self._other_finders()]
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        # Another finder may have taken the package itself, so its submodules count too.
+        package, _, _ = fullname.partition(".")
+        if self.before.get(package):
+            _call_once(self.before[package])
+        # Another finder may delegate to all of `sys.meta_path`, and so come back here.
+        if not self.after.get(fullname) or fullname in self._being_found:
+            return None
+        self._being_found.add(fullname)
+        try:
+            spec = self._ask_other_finders(fullname, path, target)
+        finally:
+            self._being_found.discard(fullname)
+        # The actions stay until the module runs, since libraries also search without importing.
+        if spec is not None and spec.loader is not None:
+            self._watch_loader(spec.loader, spec.name, self.after[fullname])
+        return spec
+
+    def _cancel(self, actions: _Actions, action: Callable[..., None]) -> None:
+        with suppress(ValueError):
+            actions.remove(action)
+        # The hook never leaves during an import, since Python would then skip the finder behind it.
+        if not any(self.before.values()) and not any(self.after.values()):
+            sys.meta_path[:] = self._other_finders()
+
+    def _other_finders(self) -> list[Any]:
+        return [finder for finder in sys.meta_path if finder is not self]
+
+    def _ask_other_finders(self, *arguments: object) -> importlib.machinery.ModuleSpec | None:
+        for finder in self._other_finders():
+            if hasattr(finder, "find_spec"):
+                spec: importlib.machinery.ModuleSpec | None = pass_on(finder.find_spec, arguments, {})
+                if spec is not None:
+                    return spec
+        return None
+
+    def _watch_loader(self, loader: importlib.abc.Loader, name: str, actions: _Actions) -> None:
+        execute = loader.exec_module
+        undo = ExitStack()
+
+        def exec_module(module: ModuleType) -> None:
+            undo.close()
+            # One loader may serve many modules, as that of the built-in ones does.
+            is_awaited = getattr(module.__spec__, "name", name) == name
+            with _collector_paused():
+                pass_on(execute, (module,), {})
+            if is_awaited:
+                _call_once(actions, module)
+
+        patch(undo, loader, "exec_module", exec_module)
+
+
+def _call_once(actions: _Actions, *arguments: object) -> None:
+    """Call the actions in the order in which they were added, and take each off the list."""
+    for action in list(actions):
+        if action in actions:
+            actions.remove(action)
+            action(*arguments)
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Pause the garbage collector, which takes a quarter of the time that torch needs to load."""
-    enabled = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()
 
 
-class _Finder(importlib.abc.MetaPathFinder):
-    """Calls `action` once a module has run. It outlasts a mere search, as libraries also look without importing."""
-
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action = name, action
-        self._finding = False
-
-    def remove(self) -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if fullname != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            specs = (pass_on(finder.find_spec, (fullname, path, target), {}) for finder in finders)
-            spec = next((spec for spec in specs if spec is not None), None)
-        finally:
-            self._finding = False
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                # Another finder may be waiting for the same module, and have removed the attribute.
-                vars(loader).pop("exec_module", None)
-                with _collector_paused():
-                    pass_on(execute, (module,), {})
-                if self in sys.meta_path:
-                    self.remove()
-                    self._action(module)
-
-            loader.exec_module = exec_module
-        return spec
+_import_hook = _ImportHook()

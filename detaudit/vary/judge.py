@@ -7,7 +7,7 @@ does not. Where that is not possible, a delta is judged by its size against the 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from detaudit.rounding import EPSILON_32, EPSILON_64, rounding_bound_across_setups
+from detaudit.ops.rounding import EPSILON_32, EPSILON_64, rounding_bound_across_setups
 from detaudit.terms import Phase, Role, StrEnum
 from detaudit.trace.plan import Plan
 from detaudit.trace.sides import Delta, DeltaKey, ModuleKey, ModuleTraits, PointKind

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from detaudit.errors import RunError
-from detaudit.rounding import EPSILON_32
+from detaudit.ops.rounding import EPSILON_32
 from detaudit.terms import Role
 from detaudit.trace.sides import Culprit, Delta, DeltaKey, ModuleKey, Pinning, PointKind, SideRun
 from detaudit.vary.experiments import FLOAT64, PLAIN, WITH_GRADIENTS, Experiments

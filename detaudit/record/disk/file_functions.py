@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from detaudit.record.patching import patch, stand_in
+from detaudit.record.patching import replace_references, stand_in
 
 Function = Callable[..., Any]
 # These modules may be loaded already, and each has its own name for `open`.
@@ -31,9 +31,7 @@ def wrap_file_functions(module: ModuleType, wrappers: Mapping[str, Function]) ->
             if original in functions:
                 functions.add(replacement)
     for owner in (module, *_owners_of_references()):
-        for name, value in list(vars(owner).items()):
-            if id(value) in replacement_by_id:
-                patch(undo, owner, name, replacement_by_id[id(value)])
+        replace_references(undo, owner, replacement_by_id)
 
 
 def _owners_of_references() -> list[object]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from detaudit.features import FORECAST
-from detaudit.record.forecast.redirect import Patches, Redirect, cuda_on_cpu
+from detaudit.record.forecast.redirect import Redirect, cuda_on_cpu
 from detaudit.record.plugins import CorePlugin
 from detaudit.trace.notes import End
 from detaudit.trace.plan import ForecastRun, Plan
@@ -33,7 +33,7 @@ class ForecastPlugin(CorePlugin):
         if plan.setup.forecast and not torch.cuda.is_available():
             self._redirect = undo.enter_context(cuda_on_cpu())
         if isinstance(plan.kind, ForecastRun):
-            self.host.placement.install(undo.enter_context(Patches(self._redirect or Redirect())))
+            self.host.placement.install(undo, self._redirect)
 
     def write_notes(self, end: End) -> None:
         if self._redirect and self._redirect.count:

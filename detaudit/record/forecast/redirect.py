@@ -5,18 +5,19 @@ off fused paths and holds for one thread only. So the functions that take a devi
 """
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from detaudit.record import internals
-from detaudit.record.patching import pass_on, passing_on
+from detaudit.record.patching import pass_on, patch, wrap
 
-_ABSENT = object()
 _CPU = torch.device("cpu")
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye from_file
@@ -25,8 +26,9 @@ _FACTORIES = """
     sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor tril_indices triu_indices
     zeros zeros_like
 """
-_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
-_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+_FACTORY_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+_LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+# These functions of `torch.cuda` return nothing, and have nothing to do on the CPU.
 _COMMANDS = """
     init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize
@@ -48,13 +50,25 @@ class Redirect:
     def device(self, value: Any) -> Any:
         """Return the CPU in place of a CUDA device, however that is spelled. Return anything else as it is."""
         if isinstance(value, torch.device):
-            cuda = value.type == "cuda"
+            is_cuda = value.type == "cuda"
+        elif isinstance(value, str):
+            is_cuda = value.partition(":")[0] == "cuda"
         else:
-            cuda = value.partition(":")[0] == "cuda" if isinstance(value, str) else type(value) is int
-        if not cuda:
+            is_cuda = type(value) is int
+        if not is_cuda:
             return value
         self.note()
         return _CPU
+
+    def tensor_type(self, value: Any) -> Any:
+        """Return the CPU's type in place of one like `torch.cuda.FloatTensor`, which may be given by its name."""
+        if isinstance(value, _Alias):
+            self.note()
+            return value.target
+        if isinstance(value, str) and value.startswith("torch.cuda."):
+            self.note()
+            return value.replace(".cuda.", ".")
+        return value
 
 
 class _CpuEvent:
@@ -107,50 +121,17 @@ class _Alias(type):
         return getattr(cls.target, name)
 
 
-class Patches(contextlib.ExitStack):
-    """Replaces attributes of torch, and puts them back on exit."""
-
-    def __init__(self, redirect: Redirect) -> None:
-        super().__init__()
-        self.redirect = redirect
-        self.active = True
-        self.callback(setattr, self, "active", False)
-
-    def put(self, owner: Any, name: str, value: Any) -> None:
-        before = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-        self.callback(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
-
-    def wrap(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """Install `replacement(original, *args, **kwargs)`."""
-        original = getattr(owner, name)
-        handed = passing_on(original)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # After `from torch import zeros`, the program keeps a wrapper beyond the exit.
-            return replacement(handed, *args, **kwargs) if self.active else handed(*args, **kwargs)
-
-        # TorchScript and lazy modules both know torch's functions by identity.
-        internals.script_as_builtin(self, wrapper, original)
-        allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
-        if original in allowed:
-            allowed.append(wrapper)
-            self.callback(allowed.remove, wrapper)
-        self.put(owner, name, wrapper)
-
-    def alias(self, owner: Any, name: str, target: Any, make: Callable[..., Any]) -> None:
-        """Install a class whose instances are built by `make`, and that otherwise passes for `target`."""
-        self.put(owner, name, _Alias(name, (), {"__module__": owner.__name__, "target": target, "make": make}))
-
-    def answer(self, owner: Any, name: str, result: Callable[..., Any]) -> None:
-        """Replace a function with `result`, and count each call as redirected."""
-
-        def counted(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.redirect.note()
-            return result(*args, **kwargs)
-
-        self.wrap(owner, name, counted)
+def wrap_in_torch(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Wrap one of torch's functions in a way that torch.compile, TorchScript and lazy modules all accept."""
+    original = getattr(owner, name)
+    wrap(undo, owner, name, around, traced=True)
+    wrapper = getattr(owner, name)
+    # TorchScript and lazy modules both know torch's functions by identity.
+    internals.script_as_builtin(undo, wrapper, original)
+    allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+    if original in allowed:
+        allowed.append(wrapper)
+        undo.callback(allowed.remove, wrapper)
 
 
 @contextlib.contextmanager
@@ -161,17 +142,32 @@ def cuda_on_cpu() -> Iterator[Redirect]:
     redirect = Redirect()
     # Torch caches this set on its first use, and it must hold the real functions.
     torch.utils._device._device_constructors()
-    with Patches(redirect) as patches:
-        _tensors(patches)
-        _settings(patches)
-        _runtime(patches)
+    with ExitStack() as undo:
+        _redirect_tensors(undo, redirect)
+        _redirect_legacy_types(undo, redirect)
+        _redirect_settings(undo, redirect)
+        _redirect_runtime(undo, redirect)
         yield redirect
 
 
-def _tensors(patches: Patches) -> None:
-    redirect = patches.redirect
+def _replace(undo: ExitStack, redirect: Redirect, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a function that has a meaning only with a GPU, so that each call counts as redirected."""
 
-    def by_keyword(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def counted(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        redirect.note()
+        return pass_on(replacement, args, kwargs)
+
+    wrap_in_torch(undo, owner, name, counted)
+
+
+def _replace_class(undo: ExitStack, module: ModuleType, name: str, target: type, make: Callable[..., Any]) -> None:
+    """Put in a class whose instances are built by `make`, and that otherwise passes for `target`."""
+    alias = _Alias(name, (), {"__module__": module.__name__, "target": target, "make": make})
+    patch(undo, module, name, alias)
+
+
+def _redirect_tensors(undo: ExitStack, redirect: Redirect) -> None:
+    def redirect_keywords(original: Any, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = redirect.device(kwargs["device"])
         if kwargs.get("pin_memory"):
@@ -180,88 +176,85 @@ def _tensors(patches: Patches) -> None:
         return original(*args, **kwargs)
 
     def to(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        return by_keyword(original, self, *map(redirect.device, args[:1]), *args[1:], **kwargs)
+        if args:
+            args = (redirect.device(args[0]), *args[1:])
+        return redirect_keywords(original, self, *args, **kwargs)
 
     def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-        return self.to(_CPU, **kwargs)
-
-    def type_(original: Any, self: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return original(self, _tensor_type(redirect, dtype), *args, **kwargs)
-
-    def build(kind: Any, *args: Any, device: Any = None) -> Any:
-        redirect.note()
-        return pass_on(kind, args, {})
+        return pass_on(self.to, (_CPU,), kwargs)
 
     for name in _FACTORIES.split():
-        patches.wrap(torch, name, by_keyword)
+        wrap_in_torch(undo, torch, name, redirect_keywords)
     for name in ("fftfreq", "rfftfreq"):
-        patches.wrap(torch.fft, name, by_keyword)
-    for name in _METHODS.split():
-        patches.wrap(torch.Tensor, name, by_keyword)
-    patches.wrap(torch.Tensor, "to", to)
-    patches.wrap(torch.nn.Module, "to", to)
-    patches.wrap(torch.Tensor, "type", type_)
-    patches.answer(torch.Tensor, "cuda", cuda)
-    patches.answer(torch.Tensor, "pin_memory", lambda self, device=None: self)
-    patches.answer(torch.Tensor, "record_stream", lambda self, stream: None)
-    patches.answer(torch.nn.Module, "cuda", lambda self, device=None: self)
+        wrap_in_torch(undo, torch.fft, name, redirect_keywords)
+    for name in _FACTORY_METHODS.split():
+        wrap_in_torch(undo, torch.Tensor, name, redirect_keywords)
+    wrap_in_torch(undo, torch.Tensor, "to", to)
+    wrap_in_torch(undo, torch.nn.Module, "to", to)
+    replace = partial(_replace, undo, redirect)
+    replace(torch.Tensor, "cuda", cuda)
+    replace(torch.Tensor, "pin_memory", lambda self, device=None: self)
+    replace(torch.Tensor, "record_stream", lambda self, stream: None)
+    replace(torch.nn.Module, "cuda", lambda self, device=None: self)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
-        patches.answer(storage, "cuda", lambda self, device=None, non_blocking=False: self)
-    for name in _TYPES.split():
-        kind = getattr(torch, f"{name}Tensor")
-        patches.alias(torch.cuda, f"{name}Tensor", kind, functools.partial(build, kind))
+        replace(storage, "cuda", lambda self, device=None, non_blocking=False: self)
 
 
-def _tensor_type(redirect: Redirect, kind: Any) -> Any:
-    if isinstance(kind, _Alias):
+def _redirect_legacy_types(undo: ExitStack, redirect: Redirect) -> None:
+    """Cover `torch.cuda.FloatTensor` and its like, as constructors and as arguments."""
+
+    def build(cpu_type: Any, *args: Any, device: Any = None) -> Any:
         redirect.note()
-        return kind.target
-    if isinstance(kind, str) and kind.startswith("torch.cuda."):
-        redirect.note()
-        return kind.replace(".cuda.", ".")
-    return kind
+        return pass_on(cpu_type, args, {})
+
+    def cast(original: Any, self: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(self, redirect.tensor_type(dtype), *args, **kwargs)
+
+    for name in _LEGACY_TYPES.split():
+        cpu_type = getattr(torch, f"{name}Tensor")
+        _replace_class(undo, torch.cuda, f"{name}Tensor", cpu_type, partial(build, cpu_type))
+    wrap_in_torch(undo, torch.Tensor, "type", cast)
+    wrap_in_torch(undo, torch, "set_default_tensor_type", lambda original, t: original(redirect.tensor_type(t)))
 
 
-def _settings(patches: Patches) -> None:
-    redirect, generator = patches.redirect, torch.Generator
+def _redirect_settings(undo: ExitStack, redirect: Redirect) -> None:
+    generator = torch.Generator
 
-    def autocast(
+    def init_autocast(
         original: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
     ) -> None:
         if device_type == "cuda":
             if enabled:
                 redirect.note()
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+            device_type = "cpu"
+            dtype = dtype or torch.get_autocast_dtype("cuda")
         original(self, device_type, dtype, enabled, cache_enabled)
 
-    patches.wrap(torch.autocast, "__init__", autocast)
+    def init_device_context(original: Any, self: Any, device: Any) -> None:
+        original(self, redirect.device(device))
+
+    def restore_location(original: Any, storage: Any, location: Any) -> Any:
+        return original(storage, str(redirect.device(location)))
+
+    wrap_in_torch(undo, torch.autocast, "__init__", init_autocast)
     # This covers `with torch.device("cuda")`.
-    patches.wrap(
-        torch.utils._device.DeviceContext,
-        "__init__",
-        lambda original, self, device: original(self, redirect.device(device)),
-    )
-    patches.wrap(torch, "set_default_device", lambda original, device: original(redirect.device(device)))
-    patches.wrap(torch, "set_default_tensor_type", lambda original, t: original(_tensor_type(redirect, t)))
-    patches.wrap(
-        torch.serialization,
-        "default_restore_location",
-        lambda original, storage, location: original(storage, str(redirect.device(location))),
-    )
-
-    patches.alias(torch, "Generator", generator, lambda device="cpu": generator(redirect.device(device)))
+    wrap_in_torch(undo, torch.utils._device.DeviceContext, "__init__", init_device_context)
+    wrap_in_torch(undo, torch, "set_default_device", lambda original, device: original(redirect.device(device)))
+    wrap_in_torch(undo, torch.serialization, "default_restore_location", restore_location)
+    _replace_class(undo, torch, "Generator", generator, lambda device="cpu": generator(redirect.device(device)))
 
 
-def _runtime(patches: Patches) -> None:
+def _redirect_runtime(undo: ExitStack, redirect: Redirect) -> None:
+    replace = partial(_replace, undo, redirect)
     for name in _COMMANDS.split():
-        patches.answer(torch.cuda, name, lambda *args, **kwargs: None)
-    patches.answer(torch.cuda, "current_device", lambda: 0)
-    patches.answer(torch.cuda, "get_device_name", lambda device=None: "CPU")
-    patches.answer(torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state())
-    patches.answer(torch.cuda, "set_rng_state", lambda new_state, device="cuda": torch.set_rng_state(new_state))
-    patches.answer(torch.cuda.device, "__enter__", lambda self: None)
-    patches.put(torch.cuda.device, "__exit__", lambda self, *error: False)
+        replace(torch.cuda, name, lambda *args, **kwargs: None)
+    replace(torch.cuda, "current_device", lambda: 0)
+    replace(torch.cuda, "get_device_name", lambda device=None: "CPU")
+    replace(torch.cuda, "get_rng_state", lambda device="cuda": pass_on(torch.get_rng_state, (), {}))
+    replace(torch.cuda, "set_rng_state", lambda new_state, device=None: pass_on(torch.set_rng_state, (new_state,), {}))
+    replace(torch.cuda.device, "__enter__", lambda self: None)
+    patch(undo, torch.cuda.device, "__exit__", lambda self, *error: False)
     for name in ("current_stream", "default_stream", "stream"):
-        patches.answer(torch.cuda, name, _CpuStream)
-    patches.put(torch.cuda, "Stream", _CpuStream)
-    patches.put(torch.cuda, "Event", _CpuEvent)
+        replace(torch.cuda, name, _CpuStream)
+    patch(undo, torch.cuda, "Stream", _CpuStream)
+    patch(undo, torch.cuda, "Event", _CpuEvent)

@@ -12,7 +12,7 @@ from detaudit.record.lines.lookup import own_attributes
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.outside.clock import Clock
 from detaudit.record.outside.readings import Readings
-from detaudit.record.patching import StandIn, patch
+from detaudit.record.patching import replace_references
 from detaudit.record.plugins import ProcessPlugin
 from detaudit.trace.plan import Plan
 
@@ -49,7 +49,7 @@ class LiveClockPlugin(ProcessPlugin):
         # Code that has said `from time import time` holds the function itself.
         for module in list(sys.modules.values()):
             if _is_users(module, log):
-                _replace_functions(undo, module, replacements)
+                replace_references(undo, module, replacements)
 
 
 def _install_clock(undo: ExitStack, readings: Readings) -> dict[int, object]:
@@ -72,11 +72,3 @@ def _is_users(module: ModuleType, log: EventLog) -> bool:
         return log.frames.is_user(file)
     # The main module of a notebook or of an interactive session has no file.
     return members.get("__name__") == "__main__"
-
-
-def _replace_functions(undo: ExitStack, module: ModuleType, replacements: dict[int, object]) -> None:
-    for name, value in list(own_attributes(module).items()):
-        # A module that was imported during an earlier run holds that run's stand-in.
-        original = value.__wrapped__ if type(value) is StandIn else value
-        if id(original) in replacements:
-            patch(undo, module, name, replacements[id(original)])

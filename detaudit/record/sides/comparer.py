@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+from detaudit.ops.rounding import EPSILON_32
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.pace.stops import LoopEnded
@@ -32,7 +33,6 @@ from detaudit.record.values.host import dense, fingerprint
 from detaudit.record.values.sizes import Distance, factor, measure, peak, unlike
 from detaudit.record.values.stored import StoredTensor, Table, TableWriter, read_table
 from detaudit.record.watch.results import Named
-from detaudit.rounding import EPSILON_32
 from detaudit.terms import Frame, Phase, Role, SizeKind
 from detaudit.trace.sides import (
     Culprit,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from detaudit.ops.rounding import EPSILON_64
 from detaudit.record import internals
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import transparent, wrap
@@ -24,7 +25,6 @@ from detaudit.record.sides.writers import FileWriters
 from detaudit.record.values.host import dense, is_strided
 from detaudit.record.watch.names import Names
 from detaudit.record.watch.results import Named
-from detaudit.rounding import EPSILON_64
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.generator_states import TORCH_BYTES, is_generator_state
 from detaudit.trace.sides import LeftOut, ModuleKey, Pinning, Point, PointKind, ReadNumber, SideRun

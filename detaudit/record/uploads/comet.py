@@ -56,6 +56,7 @@ def _init_online(original: Callable[..., None], experiment: Any, /, *args: Any, 
     _silence_offline_writer()
     offline_parameters = inspect.signature(comet.OfflineExperiment.__init__).parameters
     offline_arguments = {name: value for name, value in arguments.items() if name in offline_parameters}
+    # This patches nothing and is never undone: the object, which is still empty, is made as an offline one.
     experiment.__class__ = comet.OfflineExperiment
     comet.OfflineExperiment.__init__(experiment, **offline_arguments)
 

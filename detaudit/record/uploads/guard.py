@@ -2,10 +2,11 @@
 
 import importlib
 import os
-import sys
 from contextlib import ExitStack
+from functools import partial
 
 from detaudit.record.child_environment import ChildEnvironment
+from detaudit.record.patching import before_import
 from detaudit.trace.names import PLAN_VARIABLE
 from detaudit.trace.uploads import UPLOADS_VARIABLE
 
@@ -31,27 +32,10 @@ def start() -> None:
         children = ChildEnvironment()
         children.install(undo)
         children.cover_subprocess(undo)
-    finder = _LibraryFinder(undo)
-    sys.meta_path.insert(0, finder)
-    already_imported = _GUARD_MODULES.keys() & sys.modules.keys()
-    for library in already_imported:
-        finder.find_spec(library)
+    for library, module_name in _GUARD_MODULES.items():
+        # After the import it would be too late, since a library's modules take each other's functions by name.
+        before_import(undo, library, partial(_install_guard, undo, module_name))
 
 
-class _LibraryFinder:
-    """An import finder that finds nothing, but sees each import before it begins.
-
-    `patching.when_imported` would be too late: by then, a library's modules have taken each other's functions by name.
-    """
-
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
-        self._not_yet_guarded = dict(_GUARD_MODULES)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        # Another finder may have taken the library itself, so its submodules count too.
-        library, _, _ = name.partition(".")
-        if library in self._not_yet_guarded:
-            module_name = self._not_yet_guarded.pop(library)
-            guard = importlib.import_module(f"{__package__}.{module_name}")
-            guard.install(self._undo)
+def _install_guard(undo: ExitStack, module_name: str) -> None:
+    importlib.import_module(f"{__package__}.{module_name}").install(undo)

@@ -52,5 +52,6 @@ class OpaqueMemory:
             self._random_states[storage] = constants
             return [(constants, storage, 0, 0)]
         workspaces = tensors_in(op.argument(name, args, kwargs) for name in op.workspaces)
-        # The write counts as partial, so that a difference in a state is still traced to its origin after this use.
+        # Outputs are paired by position, and the trace format gives workspaces the first positions of these ops. Their
+        # write counts as partial, so that a difference in a random state is still traced to its origin after this use.
         return [unread_value(storage_id(tensor)) + IS_PARTIAL for tensor in workspaces]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from detaudit.ops.rounding import rounding_bound, rounding_bound_across_setups
 from detaudit.record.values.host import bits_of, same_bits
-from detaudit.rounding import rounding_bound, rounding_bound_across_setups
 from detaudit.tensors import label
 from detaudit.terms import Size, SizeKind, Tolerance
 

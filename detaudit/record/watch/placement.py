@@ -4,13 +4,14 @@ A forecast may run with no GPU, and all tensors are then really on the CPU. So t
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from detaudit.record import internals, tensor_parts
-from detaudit.record.forecast.redirect import Patches
+from detaudit.record.forecast.redirect import Redirect, wrap_in_torch
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
@@ -31,7 +32,7 @@ class Placement:
         # This becomes true once something has been moved.
         self.active = False
 
-    def install(self, patches: Patches) -> None:
+    def install(self, undo: ExitStack, redirect: Redirect | None) -> None:
         """Wrap the calls that move tensors. Each move copies, as between devices, or both would share a storage."""
 
         def cpu(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +45,8 @@ class Placement:
             if target is None or isinstance(target, torch.dtype):
                 return result
             # A program that never names CUDA may only be falling back to the CPU, and `x.device` is always the CPU.
-            chooses_cpu = isinstance(target, str) and target == "cpu" and patches.redirect.count > 0
+            names_cpu = isinstance(target, str) and target == "cpu"
+            chooses_cpu = names_cpu and redirect is not None and redirect.count > 0
             return self._moved(tensor, result, to_cpu=chooses_cpu or self._is_kept(target))
 
         def type_as(original: Any, tensor: torch.Tensor, other: torch.Tensor) -> Any:
@@ -61,12 +63,12 @@ class Placement:
             with self._log.thread().pause():
                 return original(module)
 
-        patches.wrap(torch.nn.Module, "cpu", model_to_cpu)
-        patches.wrap(torch.Tensor, "cpu", cpu)
-        patches.wrap(torch.Tensor, "to", to)
-        patches.wrap(torch.Tensor, "type_as", type_as)
+        wrap_in_torch(undo, torch.nn.Module, "cpu", model_to_cpu)
+        wrap_in_torch(undo, torch.Tensor, "cpu", cpu)
+        wrap_in_torch(undo, torch.Tensor, "to", to)
+        wrap_in_torch(undo, torch.Tensor, "type_as", type_as)
         for name in ("as_tensor", "asarray"):
-            patches.wrap(torch, name, convert)
+            wrap_in_torch(undo, torch, name, convert)
 
     def _moved(self, source: object, result: torch.Tensor, *, to_cpu: bool) -> torch.Tensor:
         """Note where a move has put `result`, and return it. It is copied if the move returned its `source`."""

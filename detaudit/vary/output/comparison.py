@@ -15,7 +15,7 @@ from detaudit.compare.account import Fate
 from detaudit.compare.written.tally import WrittenRules, WrittenTally
 from detaudit.contents.parts import FilePart, are_equal
 from detaudit.files import shown_path
-from detaudit.rounding import EPSILON_32
+from detaudit.ops.rounding import EPSILON_32
 from detaudit.terms import Tolerance
 from detaudit.trace.plan import Plan
 from detaudit.vary.output.kept import KeptOutput
