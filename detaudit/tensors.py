@@ -268,7 +268,7 @@ def _parts_by_key(value: Any) -> dict[Any, Any]:
     return parts
 
 
-def label(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+def dtype_and_shape(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     """Name a dtype and shape, as in `f32[2,3]`."""
     name = str(dtype).removeprefix("torch.")
     kind = name.rstrip("0123456789")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from detaudit.compare.round import Round
 from detaudit.compare.tolerance import is_tolerated
-from detaudit.diagnose.live import Parting
+from detaudit.diagnose.live import FirstDifference
 from detaudit.diagnose.progress import Progress
 from detaudit.report.model import Finding
 from detaudit.report.phrases import listing, location, result_label
@@ -19,9 +19,9 @@ class Announcer:
         self._told_difference = False
         self._origins: set[tuple[object, ...]] = set()
 
-    def run_differs(self, round: Round, parting: Parting) -> None:
+    def run_differs(self, round: Round, difference: FirstDifference) -> None:
         """Report what differs in the run that is in progress."""
-        self._difference(round, round.runs + 1, parting.step, parting.results)
+        self._difference(round, round.runs + 1, difference.step, difference.results)
 
     def run_compared(self, round: Round) -> None:
         """Report what differs in the run that has just been compared."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from detaudit.diagnose.live import LiveRun, Parting
+from detaudit.diagnose.live import FirstDifference, LiveRun
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.errors import OwnFailure, RunError
 from detaudit.trace import signals
@@ -39,7 +39,7 @@ class Limits:
     # This time comes on top of the allowance that `START_UPS` gives.
     loop_seconds: float = math.inf
     # If this is set, the run may be ended once it differs from the first run. The function is called before that.
-    on_parting: Callable[[Parting], None] | None = None
+    on_difference: Callable[[FirstDifference], None] | None = None
 
 
 WHOLE = Limits()
@@ -87,7 +87,7 @@ class Follower:
         self.position = replace(position, steps=self._expected_steps(run))
         self.seconds = 0.0
         self._loop_start = None
-        first_folder = folder.with_name("first") if limits.on_parting else None
+        first_folder = folder.with_name("first") if limits.on_difference else None
         live = LiveRun(folder, first_folder, run.plan.infers_steps)
         patience = self._patience(run)
 
@@ -98,11 +98,11 @@ class Follower:
                 raise RunError(f"run {run.number + 1} took over {patience:.0f} s")
             if time.monotonic() - started > self.seconds + LOOK_EVERY_S:
                 raise_own_failure(folder)
-                had_parted = live.parting is not None
+                had_differed = live.first_difference is not None
                 live.look()
                 self._advance(live.step, time.monotonic() - started)
-                new_parting = None if had_parted else live.parting
-                if self._is_late(limits) or self._ends_for(new_parting, limits, first):
+                new_difference = None if had_differed else live.first_difference
+                if self._is_late(limits) or self._ends_for(new_difference, limits, first):
                     signals.send(run.folder, signals.STOP)
 
         self._advance(0, 0.0)
@@ -167,12 +167,12 @@ class Follower:
         start_up = self._loop_start.seconds if self._loop_start else math.inf
         return self.seconds > min(limits.seconds, START_UPS * start_up + limits.loop_seconds)
 
-    def _ends_for(self, parting: Parting | None, limits: Limits, first: Sequence[End]) -> bool:
+    def _ends_for(self, difference: FirstDifference | None, limits: Limits, first: Sequence[End]) -> bool:
         """Report a first difference, and return whether the run should be ended because of it."""
         # A run that was given an earlier run's files may have resumed, and so count its steps from another start.
-        if parting is None or limits.on_parting is None or self._workload.is_warm():
+        if difference is None or limits.on_difference is None or self._workload.is_warm():
             return False
-        limits.on_parting(parting)
+        limits.on_difference(difference)
         seconds_to_go = ((end.seconds or 0) * (1 - self.position.step / end.steps) for end in first if end.steps)
         return _is_one_loop(first) and max(seconds_to_go, default=0) > WORTH_ENDING_S
 

@@ -27,7 +27,7 @@ class _ResultKey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """The first step at which two runs differ, and the role and name of each result that differs there."""
 
     step: int
@@ -46,7 +46,7 @@ class _LiveProcess:
         # The results of the current step are collected here.
         self._results: list[Event] = []
         self.step = 0
-        self.parting: Parting | None = None
+        self.first_difference: FirstDifference | None = None
 
     def read(self, deadline: float) -> None:
         for batch in self._trace.batches():
@@ -72,7 +72,7 @@ class _LiveProcess:
             # Only one run recorded its ops in this step, so from here on the runs may round differently.
             self._next = None
         elif differing := _differing(_fingerprints(first_results), _fingerprints(results)):
-            self.parting = Parting(self.step, differing)
+            self.first_difference = FirstDifference(self.step, differing)
             self._next = None
 
     def _first_runs_results(self) -> list[Event]:
@@ -121,9 +121,9 @@ class LiveRun:
         return max((process.step for process in self._processes.values()), default=0)
 
     @property
-    def parting(self) -> Parting | None:
-        partings = (process.parting for process in self._processes.values())
-        return min(filter(None, partings), key=lambda parting: parting.step, default=None)
+    def first_difference(self) -> FirstDifference | None:
+        differences = (process.first_difference for process in self._processes.values())
+        return min(filter(None, differences), key=lambda difference: difference.step, default=None)
 
 
 def _depths(results: list[Event]) -> set[Depth | None]:

@@ -291,7 +291,7 @@ class Runner:
         # A run that measures differences also needs the steps after the first difference.
         if plan.tolerance or isinstance(plan.kind, MeasureRun):
             may_end = False
-        limits = Limits(on_parting=partial(self.announcer.run_differs, round)) if may_end else WHOLE
+        limits = Limits(on_difference=partial(self.announcer.run_differs, round)) if may_end else WHOLE
         try:
             ends = self._launch_in_round(purpose, run, limits, round, keep)
             if plan == round.plan and not keep:

@@ -27,7 +27,7 @@ from detaudit.record.values.expanded import without_repeats
 from detaudit.record.values.hashing.device import Hasher, Pending
 from detaudit.record.values.hashing.postponed import postponed
 from detaudit.record.values.reclaimed import without_reclaimed
-from detaudit.tensors import label
+from detaudit.tensors import dtype_and_shape
 from detaudit.trace.events import FINGERPRINT, FORM, NO_STORAGE, STORAGE
 from detaudit.trace.notes import FormLabel, NotCompared, Remark
 from detaudit.trace.plan import RecordRun
@@ -328,7 +328,7 @@ class Fingerprints:
 
     def _add_form(self, key: tuple[Any, ...]) -> Form:
         dtype, shape, strides = key
-        name = label(dtype, shape)
+        name = dtype_and_shape(dtype, shape)
         number = xxh32_intdigest(f"{name}{strides}".encode())
         self._log.note(FormLabel(form=number, label=name))
         form = number, shape.numel() * dtype.itemsize, dtype.itemsize, _is_dense(dtype, shape, strides)

@@ -13,7 +13,7 @@ import torch
 
 from detaudit.ops.rounding import rounding_bound, rounding_bound_across_setups
 from detaudit.record.values.host import bits_of, same_bits
-from detaudit.tensors import label
+from detaudit.tensors import dtype_and_shape
 from detaudit.terms import Size, SizeKind, Tolerance
 
 # This many elements are compared at a time, so that the temporaries stay in the CPU's cache. `measure` has more of
@@ -61,10 +61,10 @@ def _chunks(length: int, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor,
 
 def measure(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | None = None) -> tuple[Size, bool]:
     """Return the size of the difference between two CPU tensors, and whether `tolerance` covers it."""
-    name = label(first.dtype, first.shape)
+    name = dtype_and_shape(first.dtype, first.shape)
     elements = first.numel()
     if first.shape != second.shape or first.dtype != second.dtype:
-        name = f"{name} and {label(second.dtype, second.shape)}"
+        name = f"{name} and {dtype_and_shape(second.dtype, second.shape)}"
         return Size(tensor=name, kind=SizeKind.SHAPE, elements=elements, differing=elements), False
     differs = bits_of(first) != bits_of(second)
     if first.is_complex():
@@ -232,7 +232,7 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> Distance | None:
             scale = beside_mask.scale
     is_rounding = epsilon and not non_finite and max_abs <= scale * rounding_bound_across_setups(epsilon)
     size = Size(
-        tensor=label(second.dtype, tuple(second.shape)),
+        tensor=dtype_and_shape(second.dtype, tuple(second.shape)),
         kind=SizeKind.ROUNDING if is_rounding else SizeKind.GROSS,
         elements=second.numel(),
         differing=min(second.numel(), max(1, differing + non_finite)),
@@ -254,7 +254,7 @@ def _distance_beside_mask(first: torch.Tensor, second: torch.Tensor, largest: fl
 def unlike(shape: tuple[int, ...], second: torch.Tensor) -> Distance:
     """Return the distance between `second` and a tensor of another shape."""
     elements = max(math.prod(shape), second.numel())
-    name = label(second.dtype, shape)
+    name = dtype_and_shape(second.dtype, shape)
     size = Size(tensor=name, kind=SizeKind.SHAPE, elements=elements, differing=elements, max_abs=1)
     return Distance(size, scale=1.0, epsilon=0.0)
 

@@ -19,7 +19,7 @@ from detaudit.record.random.torch_generators import generator_of
 from detaudit.record.signatures import Signature, tensors_in
 from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest
-from detaudit.tensors import label
+from detaudit.tensors import dtype_and_shape
 from detaudit.trace.notes import Predicted, Provoked, Recognised, Repeated, ReproSaved
 from detaudit.trace.plan import ForecastRun, SearchRun
 
@@ -124,5 +124,5 @@ def labels(tensors: list[torch.Tensor]) -> tuple[str, ...]:
         if tensor.is_nested:
             found.append("nested")
         else:
-            found.append(label(tensor.dtype, tensor.shape))
+            found.append(dtype_and_shape(tensor.dtype, tensor.shape))
     return tuple(found)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from detaudit.errors import UsageError
-from detaudit.tensors import contents, label
+from detaudit.tensors import contents, dtype_and_shape
 from detaudit.workloads.child.inputs import private_generator
 from detaudit.workloads.child.specs import seed_of, stated
 
@@ -278,7 +278,7 @@ def _without_infinities(tensor: Tensor) -> Tensor:
 
 
 def _described(tensor: Tensor) -> str:
-    return label(tensor.dtype, tuple(tensor.shape))
+    return dtype_and_shape(tensor.dtype, tuple(tensor.shape))
 
 
 def _shape_error(name: str, scores: Tensor, targets: Tensor, hint: str = "") -> UsageError:

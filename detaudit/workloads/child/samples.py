@@ -10,7 +10,7 @@ from torch import Tensor
 from detaudit.errors import RunError
 from detaudit.record import internals
 from detaudit.record.sides.parts import Part
-from detaudit.tensors import contents, label, rebuild
+from detaudit.tensors import contents, dtype_and_shape, rebuild
 from detaudit.workloads.child.arguments import Arguments
 from detaudit.workloads.child.loops import BuiltModel, Loop
 from detaudit.workloads.child.watcher import Watcher
@@ -35,7 +35,9 @@ class Samples:
         self._is_list = _is_list_of_samples(first) and not any(map(torch.is_tensor, self._inputs.values()))
         self.size = len(first) if self._is_list and first else self._length_of_axis(tensors)
         if self.size < 2:
-            shapes = ", ".join(f"{path} is {label(tensor.dtype, tuple(tensor.shape))}" for path, tensor in tensors[:4])
+            shapes = ", ".join(
+                f"{path} is {dtype_and_shape(tensor.dtype, tuple(tensor.shape))}" for path, tensor in tensors[:4]
+            )
             raise RunError(
                 f"the inputs have no batch of two or more samples along axis {axis} ({shapes or 'no tensor'}); "
                 "give a larger batch, or name another axis, as in `batch=1`"

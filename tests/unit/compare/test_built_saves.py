@@ -51,4 +51,4 @@ def test_only_a_saved_tensor_can_end_a_run_early(tmp_path, differing, ends_the_r
     first, second = build_runs(tmp_path, saving(differing))
     live = LiveRun(second, first, infers_steps=True)
     live.look()
-    assert (live.parting is not None) == ends_the_run
+    assert (live.first_difference is not None) == ends_the_run
