@@ -26,15 +26,14 @@ class Confirm(Enum):
     # As with HOLDING, and the difference must also come back once this hold alone is let go.
     RELEASING = auto()
 
-    # A cause with one of the next four leaves no event, so its hold is tried on any difference from Python.
+    # A cause with one of the next three leaves no event, so its hold is tried on any difference from Python. The
+    # difference must go, and the cause must pass a check of its own.
 
-    # The test is that of RELEASING.
-    TRYING = auto()
-    # As with TRYING, but another hash seed must bring the difference back, and must itself repeat.
+    # Another hash seed must bring the difference back, and must itself repeat.
     OTHER_SEED = auto()
-    # As with TRYING, and the user's code must have hashed a tensor or a module.
+    # As with RELEASING, and the user's code must have hashed a tensor or a module.
     HASHING = auto()
-    # As with TRYING, and the user's code must have allocated a NumPy array.
+    # As with RELEASING, and the user's code must have allocated a NumPy array.
     ALLOCATING = auto()
 
     # A pattern with one of the last two replaces the pattern under which the origin was held.
@@ -80,6 +79,8 @@ class Pattern:
     symptoms: tuple[Symptom, ...]
     # This is a further condition on the origin. A pattern that has one is preferred to a pattern that has none.
     when: Callable[[Origin], bool] | None = None
+    # With `Confirm.SOURCE`, this is a condition on the line that was found. A pattern that has one goes before all.
+    when_source: Callable[[Source], bool] | None = None
     hold: Callable[[Origin], Iterable[Hold]] = lambda origin: ()
     confirm: Confirm = Confirm.HOLDING
     # Among the patterns that leave no event, this one is tried first for these symptoms.
@@ -92,8 +93,10 @@ class Pattern:
     # With this set, the differing value is followed back through the user's lines.
     from_python: bool = False
 
-    def fits(self, origin: Origin) -> bool:
+    def fits(self, origin: Origin, source: Source | None) -> bool:
         if origin.symptom not in self.symptoms:
+            return False
+        if self.when_source and not (source and self.when_source(source)):
             return False
         return self.when is None or self.when(origin)
 

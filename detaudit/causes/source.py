@@ -46,6 +46,11 @@ class Source:
         return self.probes[0] if self.probes else None
 
     @property
+    def is_set(self) -> bool:
+        """Whether the line iterates over a set, whose order differed."""
+        return self.probe is not None and self.probe.is_set
+
+    @property
     def call(self) -> str | None:
         """The function that the probed expression calls, as the user spells it, if it is a library's."""
         if self.probe is None or not self.probe.library:

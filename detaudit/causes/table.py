@@ -32,7 +32,7 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
-# Several causes share this pattern. It is for an origin whose value was followed back to the line where it begins.
+# This pattern is for an origin whose value was followed back to the line where it begins. Several causes build on it.
 _AT_SOURCE = Pattern(
     symptoms=tuple(Symptom),
     confirm=Confirm.SOURCE,
@@ -170,7 +170,7 @@ CAUSES = {
                 remedy=lambda origin: edits.HASH_SEED,
                 advice=edits.sort,
             ),
-            _AT_SOURCE,
+            replace(_AT_SOURCE, when_source=lambda source: source.is_set),
         ),
         title="A result depends on the order of a set, or on a hash",
         meaning="the result depends on PYTHONHASHSEED, or on the addresses of objects in a set",
@@ -247,7 +247,7 @@ CAUSES = {
                     "Keep them in a list or a dict, and use the set only to test membership.",
                 ),
             ),
-            _AT_SOURCE,
+            replace(_AT_SOURCE, when=lambda origin: origin.symptom is Symptom.PARTING),
         ),
         title="The runs execute different ops, or the same ops in another order",
         meaning="the runs executed different ops, or the same ops in another order",
@@ -342,7 +342,7 @@ CAUSES = {
     ),
 }
 _SEEN_IN_TRACES = (Confirm.HOLDING, Confirm.RELEASING)
-_TRIED = (Confirm.TRYING, Confirm.OTHER_SEED, Confirm.HASHING, Confirm.ALLOCATING)
+_TRIED = (Confirm.OTHER_SEED, Confirm.HASHING, Confirm.ALLOCATING)
 _FOUND_FILES = say(
     "a run that finds the files of an earlier one starts to differ here",
     "Runs that start from the same files agree.",
@@ -357,17 +357,19 @@ class Hypothesis(NamedTuple):
     pattern: Pattern
 
 
-def hypotheses(origin: Origin, *confirms: Confirm) -> list[Hypothesis]:
+def hypotheses(origin: Origin, *confirms: Confirm, source: Source | None = None) -> list[Hypothesis]:
     """Return the hypotheses that fit the origin and are confirmed in one of these ways, the likeliest first."""
     fitting = []
     for cause, row in CAUSES.items():
         for pattern in row.patterns:
-            if pattern.confirm in confirms and pattern.fits(origin):
+            if pattern.confirm in confirms and pattern.fits(origin, source):
                 fitting.append(Hypothesis(cause, pattern))
 
-    def likelihood(hypothesis: Hypothesis) -> tuple[bool, bool]:
-        has_condition = hypothesis.pattern.when is not None
-        return has_condition, origin.symptom in hypothesis.pattern.likeliest_for
+    def likelihood(hypothesis: Hypothesis) -> tuple[bool, bool, bool]:
+        pattern = hypothesis.pattern
+        tests_source = pattern.when_source is not None
+        tests_origin = pattern.when is not None
+        return tests_source, tests_origin, origin.symptom in pattern.likeliest_for
 
     # The sort is stable, so the table's order decides between equally likely hypotheses.
     return sorted(fitting, key=likelihood, reverse=True)
@@ -385,11 +387,7 @@ def to_try(origin: Origin) -> list[Hypothesis]:
 
 def from_source(origin: Origin, source: Source) -> Hypothesis:
     """Return the hypothesis for an origin whose value was followed back to `source`."""
-    if source.probe and source.probe.is_set:
-        return Hypothesis(Cause.HASH_ORDER, _AT_SOURCE)
-    if origin.symptom is Symptom.PARTING:
-        return Hypothesis(Cause.OP_ORDER, _AT_SOURCE)
-    return Hypothesis(Cause.OUTSIDE_INPUT, _AT_SOURCE)
+    return hypotheses(origin, Confirm.SOURCE, source=source)[0]
 
 
 def from_found_files(origin: Origin) -> Hypothesis:

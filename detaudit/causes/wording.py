@@ -22,8 +22,9 @@ def kernel(sighting: Sighting) -> Words:
     site = sighting.origin.site
     device = sighting.device
     headline = f"`{sighting.op}` gave different outputs for identical inputs"
-    if site.graph and site.names:
-        # The compiler generated this kernel, so what is known of torch's own kernel for the op does not apply.
+    is_generated_kernel = site.graph and site.names
+    if is_generated_kernel:
+        # What is known of torch's own kernel for the op does not apply to the compiler's.
         return Words(headline, _COMPILER_ADDS_ATOMICALLY, Fix(summary=_BEFORE_COMPILING))
     if known := sighting.known or lookup(site.op, device):
         if sighting.known is None and flag_depends_on_arguments(site.op, device):
@@ -61,6 +62,7 @@ def generator(sighting: Sighting) -> Words:
     """Word a finding for a random draw, according to how its generator was seeded."""
     op = sighting.op
     seeding = sighting.origin.seeding
+    # With no seeding, the generator was as the last draw left it. It differs, so that draw was another thread's.
     if seeding is None:
         return Words(
             f"`{op}` draws from a generator that several threads or tasks share",
@@ -168,8 +170,14 @@ def control_flow(sighting: Sighting) -> Words:
     )
     if sighting.origin.symptom is Symptom.SWAP:
         return Words(f"`{sighting.op}` was given other tensors, or the same ones in another order", why, fix)
-    which_run = {True: "only the first run", False: "only a later run", None: "with other arguments, one run"}
-    return Words(f"the runs part here: {which_run[sighting.origin.only_in_first]} executed `{sighting.op}`", why, fix)
+    only_in_first = sighting.origin.only_in_first
+    if only_in_first is None:
+        which_run = "with other arguments, one run"
+    elif only_in_first:
+        which_run = "only the first run"
+    else:
+        which_run = "only a later run"
+    return Words(f"the runs part here: {which_run} executed `{sighting.op}`", why, fix)
 
 
 def _written(mismatch: Mismatch) -> Words:

@@ -1,4 +1,7 @@
-"""Turns an array of any dtype into parts."""
+"""Turns a NumPy array into the named parts by which files are compared.
+
+An array of objects other than text, bytes and arrays raises an error, and its file is then compared by its bytes.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detaudit.contents.blobs import at, text_of
+from detaudit.contents.blobs import place_name, text_of
 from detaudit.contents.parts import FilePart
 
 # These are NumPy's codes for text, bytes and objects.
@@ -18,7 +21,7 @@ def array_parts(name: str, array: NDArray[Any]) -> Iterator[FilePart]:
     if array.dtype.names:
         # The padding between fields is often uninitialised memory.
         for field in array.dtype.names:
-            yield from array_parts(at(name, f"column {field}"), array[field])
+            yield from array_parts(place_name(name, f"column {field}"), array[field])
     elif array.dtype.kind in KINDS_BY_ELEMENT:
         if array.dtype.kind == "U":
             _check_characters(array)
@@ -37,6 +40,7 @@ def _check_characters(array: NDArray[Any]) -> None:
     NumPy would make a string of it all the same, and Python would fail on that string only once it is shown.
     """
     little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    # Only the error is wanted, and not the text.
     little_endian.tobytes().decode("utf-32-le", errors="surrogatepass")
 
 

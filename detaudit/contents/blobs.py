@@ -76,25 +76,25 @@ class Blob:
         """Read these bytes as a file of any format that lies inside another, and return its parts under `name`."""
         return self.reader(replace(self, name=name, depth=self.depth + 1))
 
-    def at(self, place: str) -> str:
-        return at(self.name, place)
+    def place_name(self, place: str) -> str:
+        return place_name(self.name, place)
 
-    def below(self, key: str) -> str:
-        return below(self.name, key)
+    def member_name(self, key: str) -> str:
+        return member_name(self.name, key)
 
     def _check_range(self, offset: int, count: int) -> None:
         if not 0 <= offset <= offset + count <= self.size:
             raise EOFError("the data is cut short")
 
 
-def at(name: str, place: str) -> str:
+def place_name(name: str, place: str) -> str:
     """Name a place inside something, as in `log.txt, line 3`."""
     if not name:
         return place
     return f"{name}, {place}"
 
 
-def below(name: str, key: str) -> str:
+def member_name(name: str, key: str) -> str:
     """Name a member of a container, as in `model/weight`."""
     if not name:
         return key

@@ -25,7 +25,7 @@ from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
 from detaudit.trace.plan import CompareRun, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
-from detaudit.workloads.hash_seeds import note_listed_sets
+from detaudit.workloads.hash_seeds import mark_listed_sets_visible
 from detaudit.workloads.workload import Workload
 from detaudit.written.record import Written
 
@@ -267,7 +267,7 @@ class Runner:
         round.first_ends = self._launch_in_round(purpose, run, limits, round, keep=())
         round.written = self.workload.written if compares_output else None
         if round.written:
-            note_listed_sets(run.store, round.written)
+            mark_listed_sets_visible(run.store, round.written)
         self._last_cold_run = round
 
     def against(

@@ -38,7 +38,7 @@ class Topic(StrEnum):
     # The program searched for paths. The message has a glob pattern and the line of code.
     SEARCHED = "searched"
     # The program looked for a path that was not there. The message has the path and the line of code.
-    MISSED = "missed"
+    NOT_FOUND = "not found"
     # The first step has ended. The message has no fields.
     FIRST_STEP_ENDED = "first step ended"
     # The process is ending itself while a file is still being written. The message has the path.

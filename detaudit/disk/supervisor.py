@@ -23,8 +23,9 @@ from detaudit.disk.watch.kernel import KernelWatcher
 from detaudit.disk.watch.server import MessageServer
 
 SECCOMP_VARIABLE = "DETAUDIT_SECCOMP"
-# Closes are also read before each change. Waking for every one would only compete with that for the interpreter.
-BETWEEN_CLOSES_S = 0.01
+# A thread reads inotify's events for closed files, and rests this long each time. They are also read before each
+# change, so waking for every one would only compete with that for the interpreter.
+SECONDS_BETWEEN_READING_CLOSES = 0.01
 T = TypeVar("T")
 
 
@@ -40,13 +41,14 @@ class Supervisor:
         self.address = address
         self.watcher = Watcher.NOBODY
         self.watches_setuid = False
+        # These are the files of earlier runs that the current run finds, and what it does with them.
         self.given = GivenFiles()
         # The working folder is copied only if the kernel does not report changes.
         self.folder_copy: FolderCopy | None = None
         # These are the ids of the threads whose calls have been reported.
         self.callers: set[int] = set()
         # These two dictionaries serve as ordered sets.
-        self.reasons_for_missed_changes: dict[str, None] = {}
+        self.reasons_for_unseen_changes: dict[str, None] = {}
         self.unfinished_files: dict[str, None] = {}
         # Once there is a failure, no further change goes ahead.
         self.failure: Exception | None = None
@@ -74,7 +76,12 @@ class Supervisor:
             self.folder_copy = FolderCopy(self.keeper.paths)
         return why_no_filter
 
-    def start(self, launch: Callable[[], T]) -> T:
+    def begin_run(self, given: GivenFiles) -> None:
+        """Forget the last run, before one that finds these files of earlier runs."""
+        self.given = given
+        self.callers.clear()
+
+    def launch_watched(self, launch: Callable[[], T]) -> T:
         """Call `launch`, so that the processes that it starts are watched."""
         if self._kernel:
             return self._kernel.under_filter(launch)
@@ -107,8 +114,8 @@ class Supervisor:
                 self._on_change(change)
         return self.failure is None
 
-    def missed(self, reason: str) -> None:
-        self.reasons_for_missed_changes[reason] = None
+    def note_unseen_change(self, reason: str) -> None:
+        self.reasons_for_unseen_changes[reason] = None
 
     def _on_change(self, change: FileChange) -> None:
         self.callers.add(change.pid)
@@ -135,15 +142,15 @@ class Supervisor:
                 self.given.note_found(*fields)
             elif topic is Topic.SEARCHED:
                 self.given.note_search(*fields)
-            elif topic is Topic.MISSED:
-                self._on_miss(*fields)
+            elif topic is Topic.NOT_FOUND:
+                self._on_not_found(*fields)
             elif topic is Topic.FIRST_STEP_ENDED:
                 self.given.has_first_step_ended = True
             elif topic is Topic.UNFINISHED:
                 self.unfinished_files[fields[0]] = None
         return True
 
-    def _on_miss(self, path: str, line: str) -> None:
+    def _on_not_found(self, path: str, line: str) -> None:
         # The path counts as found if an earlier run removed it.
         self.given.note_found(path, line)
         self.given.note_search(glob.escape(path), line)
@@ -161,7 +168,7 @@ class Supervisor:
                 return
             with self._handling():
                 self.keeper.read_closes()
-            time.sleep(BETWEEN_CLOSES_S)
+            time.sleep(SECONDS_BETWEEN_READING_CLOSES)
 
     @contextmanager
     def _handling(self) -> Iterator[None]:

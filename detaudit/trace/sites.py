@@ -111,6 +111,11 @@ class Place(NamedTuple):
     is_main: bool = False
     late: bool = False
 
+    @classmethod
+    def of_call(cls, name: str, frame: Frame, kind: Kind = Kind.ENTRY) -> "Place":
+        """Return the place of a call that leaves no event, such as that of `numpy.empty`, on this line."""
+        return cls(kind, name, Line(frame.file, frame.line))
+
 
 class SeedPlace(NamedTuple):
     """A call that seeds a generator. With no line, it is the start of the process."""

@@ -117,7 +117,7 @@ class AuditFiles:
         settings_file = self._write_settings()
         self._run_files.began = stamp(settings_file).modified
         variables = {**variables, SETTINGS_VARIABLE: settings_file, alarm.ALARM_VARIABLE: str(self._alarm)}
-        following = Following(self._supervisor.start, self._keeper.paths.journal.path, self._folder_lock)
+        following = Following(self._supervisor.launch_watched, self._keeper.paths.journal.path, self._folder_lock)
         self._child = Child(command, log, variables, folder, descriptors, following, stdin)
         return self._child
 

@@ -12,7 +12,7 @@ from detaudit.files import shown_path
 from detaudit.report.phrases import count, listing
 
 MAX_REMARKS_OF_ONE_KIND = 5
-MAX_REASONS_FOR_MISSED_CHANGES = 3
+MAX_REASONS_FOR_UNSEEN_CHANGES = 3
 MAX_NAMES_IN_REMARK = 3
 
 
@@ -38,7 +38,7 @@ def of_audit(supervisor: Supervisor) -> list[str]:
     """Return remarks on all that the runs so far have changed and that is not as it was."""
     keeper = supervisor.keeper
     remarks = _of_unrestored(keeper.paths.unrestored)
-    remarks += list(supervisor.reasons_for_missed_changes)[:MAX_REASONS_FOR_MISSED_CHANGES]
+    remarks += list(supervisor.reasons_for_unseen_changes)[:MAX_REASONS_FOR_UNSEEN_CHANGES]
     if supervisor.folder_copy:
         remarks += _of_folder_copy(supervisor.folder_copy, keeper.originals.folder)
     if not keeper.restores:

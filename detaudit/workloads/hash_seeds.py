@@ -2,6 +2,9 @@
 
 Left to chance, a set of two strings has the same order in every second pair of runs. So the first run notes the sets
 that it iterates over. For each candidate seed, a bare interpreter hashes their members, which predicts their order.
+
+A set is *visible* if its order may show in a result, as that of the user's own sets may. It is *unmoved* if no run has
+reordered it yet. `diagnose/follower.py` gives each later run its seed, through `with_chosen_seed`.
 """
 
 import itertools
@@ -20,10 +23,10 @@ from detaudit.trace.plan import ChosenSeed, HoldKind, Run
 from detaudit.trace.walks import SetWalk, read_walks, walks_file
 from detaudit.written.record import Written
 
-# The seeds that the search holds are all below this.
+# The search sets fixed seeds of its own, which are all below this.
 LOWEST_CHOSEN_SEED = 2**16
 # Each try starts a bare interpreter, which takes some milliseconds.
-TRIES_FOR_USERS_SETS = 64
+TRIES_FOR_VISIBLE_SETS = 64
 TRIES_FOR_OTHER_SETS = 12
 # Files of more bytes than this are not searched for the members of a set.
 _LARGEST_LISTING = 1 << 17
@@ -34,18 +37,19 @@ _PRINT_HASHES = "print(*map(hash, eval(input())))"
 class _Score(NamedTuple):
     """How many sets a seed reorders. The fields are in the order of their importance."""
 
-    urgent_users: int
-    users: int
+    visible_and_unmoved: int
+    visible: int
     # A tie between two members, as in `max`, comes out otherwise only if those two change places.
-    users_pairs: int
-    urgent: int
+    visible_pairs: int
+    unmoved: int
     all: int
 
 
 def with_chosen_seed(run: Run) -> Run:
     """Give a later run of a round a seed that reorders the first run's sets, unless a seed is set or held."""
-    is_held = any(hold.kind is HoldKind.HASH_SEED for hold in run.plan.holds)
-    if not run.number or is_held or is_fixed_hash_seed(os.environ):
+    is_first_run = run.number == 0
+    is_held = bool(run.plan.holds_of(HoldKind.HASH_SEED))
+    if is_first_run or is_held or is_fixed_hash_seed(os.environ):
         return run
     start = LOWEST_CHOSEN_SEED + secrets.randbits(31)
     number = _best_seed(read_walks(run.store, 0), unmoved_sets(run.store, run.number), itertools.count(start))
@@ -55,8 +59,8 @@ def with_chosen_seed(run: Run) -> Run:
     return replace(run, plan=replace(run.plan, chosen_seed=chosen))
 
 
-def note_listed_sets(store: str, written: Written) -> None:
-    """Mark a library's set as the user's if the first run has printed or written its members in a row."""
+def mark_listed_sets_visible(store: str, written: Written) -> None:
+    """Mark a library's set as visible if the first run has printed or written its members in a row."""
     walks = read_walks(store, 0)
     if all(walk.may_show for walk in walks):
         return
@@ -77,9 +81,9 @@ def _words_of(text: str) -> str:
     return " ".join(re.findall(r"\w+", text))
 
 
-def seed_against(store: Path, others: Iterable[int]) -> int | None:
-    """Return the one of `others` that best reorders the sets of a round's first run, if that has walked any."""
-    return _best_seed(read_walks(store, 0), [], others)
+def seed_against(store: Path, candidates: Iterable[int]) -> int | None:
+    """Return the candidate seed that best reorders the sets of a round's first run, if that has walked any."""
+    return _best_seed(read_walks(store, 0), [], candidates)
 
 
 def unmoved_sets(store: str | Path, runs: int) -> list[SetWalk]:
@@ -91,32 +95,32 @@ def unmoved_sets(store: str | Path, runs: int) -> list[SetWalk]:
     return [walk for walk in read_walks(store, 0) if firsts.get(walk.key) == {walk.members[0]}]
 
 
-def _best_seed(walks: Sequence[SetWalk], urgent: Sequence[SetWalk], seeds: Iterable[int]) -> int | None:
+def _best_seed(walks: Sequence[SetWalk], unmoved: Sequence[SetWalk], seeds: Iterable[int]) -> int | None:
     """Return the seed that reorders the most sets.
 
-    The user's sets count most. Among either kind, the `urgent` ones come first: no run has reordered those yet.
+    Visible sets count most. Among those and among the others, the unmoved ones come first.
     """
     if not walks:
         return None
-    users = [walk for walk in walks if walk.may_show]
-    python = (users or walks)[0].python or sys.executable
+    visible = [walk for walk in walks if walk.may_show]
+    python = (visible or walks)[0].python or sys.executable
     texts = tuple(set(itertools.chain.from_iterable(walk.members for walk in walks)))
-    all_pairs = sum(_pairs(walk) for walk in users)
+    all_pairs = sum(_pairs(walk) for walk in visible)
     scores: dict[int, _Score] = {}
-    for seed in itertools.islice(seeds, TRIES_FOR_USERS_SETS):
+    for seed in itertools.islice(seeds, TRIES_FOR_VISIBLE_SETS):
         hashes = _hashes(python, texts, seed)
         if not hashes:
             break
         scores[seed] = _Score(
-            urgent_users=_count_reordered([walk for walk in users if walk in urgent], hashes),
-            users=_count_reordered(users, hashes),
-            users_pairs=sum(_swapped_pairs(walk, hashes) for walk in users),
-            urgent=_count_reordered(urgent, hashes),
+            visible_and_unmoved=_count_reordered([walk for walk in visible if walk in unmoved], hashes),
+            visible=_count_reordered(visible, hashes),
+            visible_pairs=sum(_swapped_pairs(walk, hashes) for walk in visible),
+            unmoved=_count_reordered(unmoved, hashes),
             all=_count_reordered(walks, hashes),
         )
         best = max(scores.values())
-        is_perfect = best.all == len(walks) and best.users_pairs == all_pairs
-        is_good_enough = best.users == len(users) and len(scores) >= TRIES_FOR_OTHER_SETS
+        is_perfect = best.all == len(walks) and best.visible_pairs == all_pairs
+        is_good_enough = best.visible == len(visible) and len(scores) >= TRIES_FOR_OTHER_SETS
         if is_perfect or is_good_enough:
             break
     return max(scores, key=scores.__getitem__, default=None)

@@ -38,8 +38,7 @@ class RunFiles:
         given = self._paths.changed()
         if supervisor.folder_copy:
             given += supervisor.folder_copy.unexplained
-        supervisor.given = GivenFiles(given)
-        supervisor.callers.clear()
+        supervisor.begin_run(GivenFiles(given))
         self._cache_reads = ReadDetector(self._cache_samples())
         if supervisor.folder_copy:
             supervisor.folder_copy.run_begins()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detaudit.contents.blobs import Blob, at, text_of
+from detaudit.contents.blobs import Blob, place_name, text_of
 from detaudit.contents.parts import FilePart
 
 # Older releases of pyarrow unpickle a file's extension types.
@@ -29,8 +29,8 @@ def read_parquet(blob: Blob) -> Iterator[FilePart]:
     metadata = dict(file.metadata.metadata or {})
     # This key holds the schema once more, in an encoding whose bytes hide its strings.
     metadata.pop(b"ARROW:schema", None)
-    yield from _metadata_parts(blob.at("file"), metadata)
-    yield FilePart(blob.at("rows"), np.array(file.metadata.num_rows))
+    yield from _metadata_parts(blob.place_name("file"), metadata)
+    yield FilePart(blob.place_name("rows"), np.array(file.metadata.num_rows))
 
 
 def read_file(blob: Blob) -> Iterator[FilePart]:
@@ -40,7 +40,7 @@ def read_file(blob: Blob) -> Iterator[FilePart]:
     file = open_file(blob.open())
     batches = map(file.get_batch_with_custom_metadata, range(file.num_record_batches))
     yield from _batch_metadata_parts(blob, batches)
-    yield from _metadata_parts(blob.at("file"), getattr(file, "metadata", None))
+    yield from _metadata_parts(blob.place_name("file"), getattr(file, "metadata", None))
 
 
 def read_stream(blob: Blob) -> Iterator[FilePart]:
@@ -55,7 +55,7 @@ def read_stream(blob: Blob) -> Iterator[FilePart]:
 
 def _batch_metadata_parts(blob: Blob, batches: Iterator[Any]) -> Iterator[FilePart]:
     for index, (_, metadata) in enumerate(batches):
-        yield from _metadata_parts(blob.at(f"batch {index}"), metadata)
+        yield from _metadata_parts(blob.place_name(f"batch {index}"), metadata)
 
 
 def _import_pyarrow() -> Any:
@@ -79,13 +79,13 @@ def _ipc_parts(blob: Blob, open_reader: Callable[..., Any]) -> Iterator[FilePart
 def _table_parts(blob: Blob, schema: Any, read_column: Callable[[int], Any]) -> Iterator[FilePart]:
     """Yield a table's columns and schema. Each column is read only at its turn, so that few are in memory at once."""
     for index, field in enumerate(schema):
-        name = blob.at(f"column {field.name}")
+        name = blob.place_name(f"column {field.name}")
         values = read_column(index).combine_chunks()
         # Damaged offsets would crash the process.
         values.validate(full=True)
         yield from _column_parts(name, values)
         yield from _field_parts(name, field)
-    yield from _metadata_parts(blob.at("schema"), schema.metadata)
+    yield from _metadata_parts(blob.place_name("schema"), schema.metadata)
 
 
 def _field_parts(name: str, field: Any) -> Iterator[FilePart]:
@@ -93,7 +93,7 @@ def _field_parts(name: str, field: Any) -> Iterator[FilePart]:
     type_words = str(field.type)
     if not field.nullable:
         type_words += " not null"
-    yield FilePart(at(name, "type"), type_words)
+    yield FilePart(place_name(name, "type"), type_words)
     yield from _metadata_parts(name, field.metadata)
     for index in range(field.type.num_fields):
         child = field.type.field(index)
@@ -102,7 +102,7 @@ def _field_parts(name: str, field: Any) -> Iterator[FilePart]:
 
 def _metadata_parts(name: str, metadata: dict[bytes, bytes] | None) -> Iterator[FilePart]:
     for key, value in sorted((metadata or {}).items()):
-        yield FilePart(at(name, f"metadata {text_of(key)}"), text_of(value))
+        yield FilePart(place_name(name, f"metadata {text_of(key)}"), text_of(value))
 
 
 def _column_parts(name: str, values: Any) -> Iterator[FilePart]:
@@ -145,7 +145,7 @@ def _row_parts(name: str, values: Any) -> Iterator[FilePart]:
         for row, value in enumerate(values.slice(start, ROWS_AT_ONCE).to_pylist(), start):
             if not isinstance(value, str | bytes):
                 value = repr(value)
-            yield FilePart(at(name, f"row {row}"), value)
+            yield FilePart(place_name(name, f"row {row}"), value)
 
 
 def _to_numpy(values: Any) -> NDArray[Any]:

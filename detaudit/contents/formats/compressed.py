@@ -45,4 +45,4 @@ def inflated(blocks: Iterable[bytes]) -> Iterator[bytes]:
 def _unpacked_parts(blob: Blob, blocks: Iterable[bytes], method: str) -> Iterator[FilePart]:
     with blob.unpacked(blocks) as inner:
         yield from inner.parts(blob.name)
-    yield FilePart(blob.at("end"), f"<compressed with {method}>")
+    yield FilePart(blob.place_name("end"), f"<compressed with {method}>")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detaudit.contents.blobs import Blob, at, text_of
+from detaudit.contents.blobs import Blob, place_name, text_of
 from detaudit.contents.formats.protobuf import Fields, fields_of
 from detaudit.contents.parts import FilePart
 
@@ -114,13 +114,13 @@ def _event_parts(blob: Blob, event: Fields) -> Iterator[FilePart]:
             for _, value in fields_of(content):
                 yield from _value_parts(blob, step, fields_of(value))
         elif number != EVENT_STEP:
-            yield from _message_parts(blob, blob.at(f"step {step}"), [(number, content)], EVENT)
+            yield from _message_parts(blob, blob.place_name(f"step {step}"), [(number, content)], EVENT)
 
 
 def _value_parts(blob: Blob, step: int, value: Fields) -> Iterator[FilePart]:
     """Yield the parts of one value of a summary, named by its tag and step."""
     tag = text_of(dict(value).get(VALUE_TAG, b""))
-    name = blob.at(f"{tag} at step {step}")
+    name = blob.place_name(f"{tag} at step {step}")
     other_fields = [(number, content) for number, content in value if number != VALUE_TAG]
     yield from _message_parts(blob, name, other_fields, SUMMARY_VALUE)
     # Several fields have no label, so this part tells which of them the value had.
@@ -138,10 +138,10 @@ def _message_parts(blob: Blob, name: str, fields: Fields, layout: Layout) -> Ite
             key = text_of(entry.get(ENTRY_KEY, b""))
             map_entries.append((key, entry.get(ENTRY_VALUE, b""), field))
         else:
-            field_name = at(name, field.label) if field.label else name
+            field_name = place_name(name, field.label) if field.label else name
             yield from _field_parts(blob, field_name, content, field)
     for key, content, field in sorted(map_entries, key=lambda entry: entry[0]):
-        yield from _field_parts(blob, at(name, key), content, field)
+        yield from _field_parts(blob, place_name(name, key), content, field)
 
 
 def _field_parts(blob: Blob, name: str, content: int | bytes, field: ProtoField) -> Iterator[FilePart]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detaudit.contents.arrays import array_parts
-from detaudit.contents.blobs import Blob, at, below
+from detaudit.contents.blobs import Blob, member_name, place_name
 from detaudit.contents.parts import FilePart
 
 # A dataset of more bytes than this is read in slices.
@@ -36,7 +36,7 @@ def _object_parts(blob: Blob, name: str, node: Any, seen: dict[Any, str]) -> Ite
     else:
         yield FilePart(name, f"<type {_dtype_words(node.dtype)}>")
     for key in node.attrs:
-        place = at(name, f"attribute {key}")
+        place = place_name(name, f"attribute {key}")
         yield from _value_parts(place, node.attrs[key])
         yield FilePart(place, f"<{_dtype_words(node.attrs.get_id(key).dtype)}>")
 
@@ -47,11 +47,11 @@ def _group_parts(blob: Blob, name: str, group: Any, seen: dict[Any, str]) -> Ite
     for key in group:
         link = group.get(key, getlink=True)
         if isinstance(link, h5py.HardLink):
-            yield from _object_parts(blob, below(name, key), group[key], seen)
+            yield from _object_parts(blob, member_name(name, key), group[key], seen)
         else:
             # Other links are not followed. Only one that leads out of the file has a file name.
             filename = getattr(link, "filename", "")
-            yield FilePart(below(name, key), f"<link to {filename}:{link.path}>")
+            yield FilePart(member_name(name, key), f"<link to {filename}:{link.path}>")
     yield FilePart(name, "<group>")
 
 

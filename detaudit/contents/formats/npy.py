@@ -23,7 +23,7 @@ def read(blob: Blob) -> Iterator[FilePart]:
     yield from _next_array(blob, stream, blob.name or "array")
     number = 2
     while stream.tell() < blob.size:
-        yield from _next_array(blob, stream, blob.at(f"array {number}"))
+        yield from _next_array(blob, stream, blob.place_name(f"array {number}"))
         number += 1
 
 

@@ -13,7 +13,7 @@ BOOKKEEPING = re.compile(rb"/(CreationDate|ModDate)\s*\(D:[-+\dZ']*\)|/ID\s*\[\s
 
 def read(blob: Blob) -> Iterator[FilePart]:
     # Each part is named for the object that it is in.
-    name = blob.at("header")
+    name = blob.place_name("header")
     # The pieces are in turn the text between streams, and a stream.
     for index, piece in enumerate(STREAM.split(blob.read(0, blob.size))):
         is_stream = index % 2 == 1
@@ -22,5 +22,5 @@ def read(blob: Blob) -> Iterator[FilePart]:
             continue
         for line in BOOKKEEPING.sub(b"", piece).splitlines(keepends=True):
             if found := OBJECT.match(line):
-                name = blob.at(f"object {int(found[1])}")
+                name = blob.place_name(f"object {int(found[1])}")
             yield FilePart(name, text_of(line))

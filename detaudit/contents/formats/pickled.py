@@ -20,4 +20,4 @@ def read(blob: Blob) -> Iterator[FilePart]:
             value, storage_reader = load_legacy(blob, stream)
         yield from ObjectWalk(blob, storage_reader).parts(name, value)
         number += 1
-        name = blob.below(f"pickle {number}")
+        name = blob.member_name(f"pickle {number}")

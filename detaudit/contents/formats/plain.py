@@ -31,7 +31,7 @@ def lines(blob: Blob) -> Iterator[FilePart]:
     stream = blob.open()
     number = 1
     while line := stream.readline(LONGEST_LINE):
-        yield FilePart(blob.at(f"line {number}"), text_of(line))
+        yield FilePart(blob.place_name(f"line {number}"), text_of(line))
         if line.endswith(b"\n"):
             number += 1
 
@@ -39,5 +39,5 @@ def lines(blob: Blob) -> Iterator[FilePart]:
 def blocks(blob: Blob) -> Iterator[FilePart]:
     offset = 0
     for block in blocks_of(blob.open()):
-        yield FilePart(blob.at(f"bytes from {offset}"), block)
+        yield FilePart(blob.place_name(f"bytes from {offset}"), block)
         offset += len(block)

@@ -31,7 +31,7 @@ def read(blob: Blob) -> Iterator[FilePart]:
         for content in contents:
             if kind == b"IHDR":
                 width, height, *_ = IMAGE_HEADER.unpack(content)
-                yield FilePart(blob.at("size"), f"{width} x {height}")
+                yield FilePart(blob.place_name("size"), f"{width} x {height}")
                 row_size = _row_size(content)
             yield from _chunk_parts(blob, kind, content)
 
@@ -52,9 +52,9 @@ def _chunk_parts(blob: Blob, kind: bytes, content: bytes) -> Iterator[FilePart]:
     if kind in TEXT_CHUNKS:
         keyword, _, text = content.partition(b"\0")
         if keyword not in DATE_KEYWORDS:
-            yield FilePart(blob.at(f"{text_of(kind)} {text_of(keyword)}"), text_of(text))
+            yield FilePart(blob.place_name(f"{text_of(kind)} {text_of(keyword)}"), text_of(text))
     elif kind != b"tIME":
-        yield FilePart(blob.at(f"chunk {text_of(kind)}"), content)
+        yield FilePart(blob.place_name(f"chunk {text_of(kind)}"), content)
 
 
 def _row_size(image_header: bytes) -> int:
@@ -73,4 +73,4 @@ def _pixel_parts(blob: Blob, contents: Iterator[bytes], row_size: int) -> Iterat
     with blob.unpacked(inflated(contents)) as pixels:
         for row, offset in enumerate(range(0, pixels.size, row_size)):
             size = min(row_size, pixels.size - offset)
-            yield FilePart(blob.at(f"pixels, row {row}"), pixels.read(offset, size))
+            yield FilePart(blob.place_name(f"pixels, row {row}"), pixels.read(offset, size))

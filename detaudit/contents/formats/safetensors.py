@@ -35,9 +35,9 @@ def read(blob: Blob) -> Iterator[FilePart]:
     if not _cover_exactly(spans, data.size):
         raise ValueError("the tensors do not fill the file")
     for key, entry in sorted(header.items()):
-        yield _entry_part(blob.below(key), entry, data)
+        yield _entry_part(blob.member_name(key), entry, data)
     for key, value in sorted(metadata.items()):
-        yield FilePart(blob.at(f"metadata {key}"), str(value))
+        yield FilePart(blob.place_name(f"metadata {key}"), str(value))
 
 
 def _cover_exactly(spans: list[list[int]], size: int) -> bool:

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from detaudit.contents.blobs import Blob, at, text_of
+from detaudit.contents.blobs import Blob, place_name, text_of
 from detaudit.contents.parts import FilePart
 
 SETTINGS = ("user_version", "application_id", "encoding")
@@ -31,13 +31,13 @@ def read(blob: Blob) -> Iterator[FilePart]:
 def _database_parts(blob: Blob, database: Any) -> Iterator[FilePart]:
     schema = database.execute("SELECT type, name, sql, rootpage FROM sqlite_master ORDER BY type, name")
     for kind, name, statement, root_page in schema.fetchall():
-        yield FilePart(blob.at(f"{kind} {name}"), statement or "")
+        yield FilePart(blob.place_name(f"{kind} {name}"), statement or "")
         # A virtual table has no pages. Its rows are kept in ordinary tables.
         if kind == "table" and root_page:
             yield from _table_parts(blob, database, name)
     for setting in SETTINGS:
         (value,) = database.execute(f"PRAGMA {setting}").fetchone()
-        yield FilePart(blob.at(setting), str(value))
+        yield FilePart(blob.place_name(setting), str(value))
 
 
 def _table_parts(blob: Blob, database: Any, table: str) -> Iterator[FilePart]:
@@ -49,12 +49,12 @@ def _table_parts(blob: Blob, database: Any, table: str) -> Iterator[FilePart]:
         rows = database.execute(f'SELECT * FROM "{quoted}" NOT INDEXED')
     columns = [description[0] for description in rows.description]
     for number, row in enumerate(rows, 1):
-        name = blob.at(f"table {table}, row {number}")
+        name = blob.place_name(f"table {table}, row {number}")
         cells = list(zip(columns, row, strict=True))
         yield FilePart(name, ", ".join(f"{column}={_cell_words(value)}" for column, value in cells))
         for column, value in cells:
             if isinstance(value, bytes):
-                yield from blob.holding(value).parts(at(name, column))
+                yield from blob.holding(value).parts(place_name(name, column))
 
 
 def _cell_words(value: object) -> str:

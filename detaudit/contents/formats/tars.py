@@ -18,7 +18,7 @@ def read(blob: Blob) -> Iterator[FilePart]:
         if any(block.strip(b"\0") for block in blocks_of(rest.open())):
             raise ValueError("data follows the last member")
         for member in sorted(members, key=lambda member: member.name):
-            name = blob.below(member.name)
+            name = blob.member_name(member.name)
             if member.issparse():
                 raise ValueError("a sparse member")
             yield from blob.slice(member.offset_data, member.size).parts(name)

@@ -74,7 +74,7 @@ class TorchArchive:
             value = load(stream)
             if stream.read(1):
                 raise ValueError("data follows the pickle")
-        name = self.blob.name if path == MAIN_PICKLE else self.blob.below(path)
+        name = self.blob.name if path == MAIN_PICKLE else self.blob.member_name(path)
         yield from ObjectWalk(self.blob, partial(self._read_storage, path)).parts(name, value)
 
     def _read_storage(self, pickle_path: str, key: str, offset: int, count: int) -> bytes:
@@ -91,7 +91,7 @@ class TorchArchive:
             return member.read(offset, count)
 
     def _member_parts(self, path: str) -> Iterator[FilePart]:
-        name = self.blob.below(path)
+        name = self.blob.member_name(path)
         with self._member(path) as member:
             if SCRIPT_CODE.fullmatch(path):
                 code = member.read(0, member.size)

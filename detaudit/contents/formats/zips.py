@@ -20,21 +20,24 @@ def read(blob: Blob) -> Iterator[FilePart]:
         yield from _archive_parts(archives[0])
         return
     for number, archive in enumerate(archives, 1):
-        yield from _archive_parts(replace(archive, name=blob.below(f"archive {number}")))
+        yield from _archive_parts(replace(archive, name=blob.member_name(f"archive {number}")))
 
 
 def _archives_in_a_row(blob: Blob) -> list[Blob]:
     """Split a blob into the archives that it holds, working back from its end.
 
-    torch.distributed.checkpoint writes one archive after another, and zipfile sees only the last.
+    torch.distributed.checkpoint writes one archive after another, and zipfile sees only the last. A blob that
+    cannot be split raises an error, and is then compared by its bytes.
     """
     archives = []
     end = blob.size
     while end:
         with zipfile.ZipFile(blob.slice(0, end).open()) as archive:
-            start = min(info.header_offset for info in archive.infolist())
+            start = min((info.header_offset for info in archive.infolist()), default=end)
             end_record = end - len(archive.comment) - END_RECORD_SIZE
-        if start >= end or blob.read(end_record, len(END_MARK)) != END_MARK:
+        if start >= end:
+            raise ValueError("the archive has no members before its end")
+        if blob.read(end_record, len(END_MARK)) != END_MARK:
             raise ValueError("data follows the archive")
         archives.append(blob.slice(start, end - start))
         end = start
@@ -49,11 +52,11 @@ def _archive_parts(blob: Blob) -> Iterator[FilePart]:
             for info in sorted(archive.infolist(), key=lambda info: info.filename):
                 yield from _member_parts(blob, archive, info)
         if archive.comment:
-            yield FilePart(blob.at("comment"), text_of(archive.comment))
+            yield FilePart(blob.place_name("comment"), text_of(archive.comment))
 
 
 def _member_parts(blob: Blob, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[FilePart]:
-    name = blob.below(info.filename)
+    name = blob.member_name(info.filename)
     with member_of(blob, archive, info) as member:
         yield from member.parts(name)
     if info.comment:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from detaudit.contents.arrays import array_parts
-from detaudit.contents.blobs import Blob, at, below
+from detaudit.contents.blobs import Blob, member_name, place_name
 from detaudit.contents.parts import FilePart, PartValue
 from detaudit.contents.pickles.inert import Inert, Persistent, builder_of
 from detaudit.contents.pickles.ndarrays import array_of, builtin_of
@@ -98,12 +98,12 @@ class ObjectWalk:
     def _entry_parts(self, name: str, entries: Iterable[tuple[Any, Any]]) -> Iterator[FilePart]:
         for index, (key, value) in enumerate(entries):
             if isinstance(key, str):
-                place = below(name, key)
+                place = member_name(name, key)
             elif key is None or isinstance(key, int | float):
                 place = f"{name}[{key}]"
             else:
                 place = f"{name}[entry {index}]"
-                yield from self.parts(at(place, "key"), key)
+                yield from self.parts(place_name(place, "key"), key)
             yield from self.parts(place, value)
 
     def _object_parts(self, name: str, value: Inert | Persistent) -> Iterator[FilePart]:
@@ -111,7 +111,7 @@ class ObjectWalk:
             yield storage_part(name, storage)
             yield FilePart(name, f"<storage on {storage.device}>")
         elif isinstance(value, Persistent):
-            yield from self.parts(at(name, "reference"), value.identity)
+            yield from self.parts(place_name(name, "reference"), value.identity)
         elif rebuilt := array_of(value):
             yield from array_parts(name, rebuilt.array)
             yield FilePart(name, rebuilt.description)
@@ -132,7 +132,7 @@ class ObjectWalk:
             state = {key: field for key, field in state.items() if key not in left_out}
         if state is not None:
             yield from self.parts(name, state)
-        yield from self._entry_parts(at(name, "keywords"), sorted(value.keywords.items()))
+        yield from self._entry_parts(place_name(name, "keywords"), sorted(value.keywords.items()))
         item_count = len(value.elements) + len(value.entries)
         yield FilePart(name, f"<{value.dotted_name} with {len(value.args)} arguments and {item_count} items>")
 
@@ -145,7 +145,7 @@ class ObjectWalk:
             arguments = list(enumerate([build(*tensor_arguments), subclass, state]))
         elif storage := self._storage_of_tensor(value):
             yield pickled_tensor_part(name, value, storage)
-            yield FilePart(at(name, "device"), storage.device)
+            yield FilePart(place_name(name, "device"), storage.device)
             # The storage and the offset into it are left out, since the tensor's elements stand for them.
             arguments = arguments[2:]
         for index, argument in arguments:
@@ -154,7 +154,7 @@ class ObjectWalk:
             if index == 0 and could_be_wrapped:
                 yield from self.parts(name, argument)
             else:
-                yield from self.parts(at(name, f"argument {index}"), argument)
+                yield from self.parts(place_name(name, f"argument {index}"), argument)
 
     def _storage_of_tensor(self, value: Inert) -> PickledStorage | None:
         """Return the storage of a tensor, or None if the value is no tensor or its storage cannot be read."""

@@ -33,7 +33,7 @@ class ChangeHandler(Protocol):
     def allows(self, change: FileChange) -> bool:
         """Return whether the change may go ahead. If not, its process waits until it is killed."""
 
-    def missed(self, reason: str) -> None:
+    def note_unseen_change(self, reason: str) -> None:
         """Note that a change went ahead whose file is not known."""
 
 
@@ -120,14 +120,14 @@ class KernelWatcher:
             return PausedCall(notification.call, notification.pid, notification.arguments).change()
         except PermissionError:
             process = describe_process(notification.pid)
-            self._handler.missed(f"{process} does not let detaudit see which files it changes")
+            self._handler.note_unseen_change(f"{process} does not let detaudit see which files it changes")
         except OtherFileSystem as folder:
-            self._handler.missed(f"the program wrote in {folder}, on a mount that only it can see")
+            self._handler.note_unseen_change(f"the program wrote in {folder}, on a mount that only it can see")
         except (FileNotFoundError, ProcessLookupError):
             # The process has been killed.
             pass
         except OSError as error:
-            self._handler.missed(f"a call of the program's could not be read: {error.strerror}")
+            self._handler.note_unseen_change(f"a call of the program's could not be read: {error.strerror}")
         return None
 
 

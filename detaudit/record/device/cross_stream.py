@@ -26,8 +26,15 @@ class _Allocation:
     # The program has called `record_stream` for these streams, so the allocator waits for them.
     recorded_on: set[Stream] = field(default_factory=set)
 
+    @property
+    def unawaited(self) -> set[Stream]:
+        """The streams that use the storage, and that the allocator will not wait for."""
+        return self.used_on - self.recorded_on
+
 
 class CrossStreamMemory:
+    """Knows which freed memory another stream may still use. `Races` takes its next allocation for a write."""
+
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
         # The key is the storage's id.
@@ -46,10 +53,13 @@ class CrossStreamMemory:
             self._allocation(tensor, allocated_on).recorded_on.add(stream)
 
     def streams_using_freed(self, allocated_on: Stream) -> set[Stream]:
-        """Return the streams that may still be using the memory that the given stream allocates next."""
+        """Return the streams that may still be using the memory that the given stream allocates next.
+
+        The recorder must wait for those before it fills new memory, or it would add a race of its own.
+        """
         streams = set()
         for allocation in self.freed.get(allocated_on, []):
-            streams |= allocation.used_on
+            streams |= allocation.unawaited
         return streams
 
     def take_freed(self, allocated_on: Stream) -> list[Span]:
@@ -60,9 +70,9 @@ class CrossStreamMemory:
         spans = []
         for allocation in self.freed.pop(allocated_on, []):
             storage = allocation.span.storage
-            # If `Uses` has forgotten a storage, its id may belong to a new one by now.
+            # Only while `Uses` still knows the storage as freed is its id sure not to belong to a new one.
             if self._uses.is_freed(storage):
-                self._uses.keep_only(storage, allocation.used_on)
+                self._uses.keep_only(storage, allocation.unawaited)
                 spans.append(allocation.span)
         return spans
 
@@ -76,6 +86,5 @@ class CrossStreamMemory:
 
     def _on_free(self, key: int) -> None:
         allocation = self._live.pop(key)
-        allocation.used_on -= allocation.recorded_on
-        if allocation.used_on:
+        if allocation.unawaited:
             self.freed.setdefault(allocation.allocated_on, []).append(allocation)

@@ -175,7 +175,7 @@ class LookupReporter:
         # The folder may be missing too.
         missing = real_path(path, dir_fd, follow=False) or os.path.abspath(os.fsdecode(path))
         # A second miss shows that the program waits for the file.
-        self._send(Topic.MISSED, missing, _calling_line(), max_times=2)
+        self._send(Topic.NOT_FOUND, missing, _calling_line(), max_times=2)
 
     def _report_found(self, paths: list[str], line: str) -> None:
         for path in paths:

@@ -11,7 +11,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import stand_in, when_imported
 from detaudit.trace.notes import EmptyArray
 from detaudit.trace.plan import ARRAY, HoldKind, RecordRun
-from detaudit.trace.sites import Kind, Line, Place
+from detaudit.trace.sites import Kind, Place
 
 # A larger allocation is not filled, since it may rely on its pages never being touched.
 MAX_FILL = 1 << 30
@@ -54,7 +54,7 @@ def _can_be_filled(array: Any) -> bool:
 def _fill(log: EventLog, array: Any, caller: FrameType) -> None:
     plan = log.plan
     frame = log.frames.stack(caller, caller.f_back)[-1]
-    place = Place(Kind.EMPTY, ARRAY, Line(frame.file, frame.line))
+    place = Place.of_call(ARRAY, frame, Kind.EMPTY)
     if plan.has_hold(HoldKind.ARRAYS) or plan.has_hold(HoldKind.ARRAYS, place):
         array.fill(0)
         log.note_once(EmptyArray(frame=frame))

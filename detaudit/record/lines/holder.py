@@ -71,10 +71,10 @@ class Holder:
         if type(iterable) in (set, frozenset):
             # The set's members are the input, and their order is the value to hold.
             in_order = list(iterable)
-            members = turns.unrecorded(number, self._digests.of, iterable).fingerprint
-            held = turns.unrecorded(number, self._hold, TurnDetails(number, is_set=True), "set", members, in_order, ())
+            members = turns.run_paused(number, self._digests.of, iterable).fingerprint
+            held = turns.run_paused(number, self._hold, TurnDetails(number, is_set=True), "set", members, in_order, ())
             return iterable if held is in_order else held
-        if self._probes[number].is_root and self._is_library_iterator(iterable):
+        if self._probes[number].varies_by_itself and self._is_library_iterator(iterable):
             return self._iterators.held(TurnDetails(number), iterable, None)
         return iterable
 
@@ -83,7 +83,7 @@ class Holder:
         """Return what to use in place of the statement's own value."""
         if patching.is_traced() or not self._turns.is_active(number) or is_instance(value, "torch", "Tensor"):
             return value
-        return self._turns.unrecorded(number, self._hold, TurnDetails(number), "value", None, value, ())
+        return self._turns.run_paused(number, self._hold, TurnDetails(number), "value", None, value, ())
 
     def _may_vary(self, callee: Any, receiver: Any) -> bool:
         """Return whether a callee needs a probe. The user's code has its own statements, and torch has its ops."""
@@ -109,7 +109,7 @@ class Holder:
         passed = [*args, *kwargs.values()]
         if receiver is not ABSENT:
             passed.insert(0, receiver)
-        arguments = self._turns.unrecorded(number, self._with_digests, passed) if passed else ()
+        arguments = self._turns.run_paused(number, self._with_digests, passed) if passed else ()
         ops_before = thread.ops
         value = pass_on(callee, args, kwargs)
         inputs = tuple([digest.fingerprint for _, digest in arguments])
@@ -123,16 +123,19 @@ class Holder:
         details = TurnDetails(number, callee, len(args), keywords, ran_ops)
         if self._is_library_iterator(value) and (self._probes[number].is_iterated or _is_only_for_iterating(value)):
             return self._iterators.held(details, value, inputs)
-        return self._turns.unrecorded(number, self._hold, details, "call", inputs, value, arguments)
+        return self._turns.run_paused(number, self._hold, details, "call", inputs, value, arguments)
 
     def _with_digests(self, arguments: list[Any]) -> Arguments:
         return [(argument, self._digests.of(argument)) for argument in arguments]
 
-    def _hold(self, details: TurnDetails, part: str, inputs: object, value: Any, arguments: Arguments) -> Any:
-        """Store the value in the first run. In a later run, return the first run's value if the inputs match."""
+    def _hold(self, details: TurnDetails, role: str, inputs: object, value: Any, arguments: Arguments) -> Any:
+        """Store the value in the first run. In a later run, return the first run's value if the inputs match.
+
+        `role` is `call`, `set` or `value`. One probe may act in several of these roles, and each has its own series.
+        """
         turns = self._turns
         digest = self._digests.of(value)
-        key = turns.key(details.probe, part, inputs)
+        key = turns.key(details.probe, role, inputs)
         if turns.is_first_run:
             changed = self._changed_in_place(arguments) if arguments else ()
             turns.store(key, inputs, self._values.keep(value, digest), changed)
@@ -187,8 +190,9 @@ class Holder:
         is_held = False
         if held is not ABSENT:
             restored = [values.restore(argument, first_state) for argument, first_state in diverged]
+            # The first run's value fits only the first run's state of every argument.
             is_held = all(restored)
-        series.balance += (digest.fingerprint or 0) - (first.fingerprint or 0)
+        series.add_difference(digest.fingerprint, first.fingerprint)
         if self._turns.needs_note(series, is_held=is_held):
             defaults = tuple(differing_defaults(details.callee, value, held, self._digests))
             self._turns.note(series, details._replace(defaults=defaults), differs, value, is_held=is_held)
@@ -199,9 +203,9 @@ class Holder:
         values = self._values
         differs = series.last_note.differs if series.last_note else values.what_differs(*diverged[0])
         restored = [values.restore(argument, first_state) for argument, first_state in diverged]
+        # There is no value to replace here, so the hold has acted as soon as one argument is restored.
         is_held = any(restored)
-        # The series is then more than the first run's values in another order.
-        series.balance += 1
+        series.is_changed_in_place = True
         if self._turns.needs_note(series, is_held=is_held):
             self._turns.note(series, details._replace(in_place=True), differs, [], is_held=is_held)
 

@@ -48,7 +48,7 @@ class Iterators:
 
         for item in iterator:
             if self._turns.is_active(probe):
-                self._turns.unrecorded(probe, store, item)
+                self._turns.run_paused(probe, store, item)
             yield item
         if self._turns.is_active(probe):
             self._turns.store(key, inputs, _END)
@@ -90,7 +90,7 @@ class Iterators:
             differs = Differs.VALUES
         item = ABSENT
         if first.is_plain:
-            item = self._turns.unrecorded(details.probe, self._values.copy, first)
+            item = self._turns.run_paused(details.probe, self._values.copy, first)
         if item is not ABSENT:
             del waiting[:1]
         elif differs is Differs.ORDER:
@@ -126,7 +126,7 @@ class _ReadAhead:
     def read_one(self) -> bool:
         """Read one more item. Return whether there was one."""
         for value in self._iterator:
-            digest = self._turns.unrecorded(self._probe, self._digests.of, value)
+            digest = self._turns.run_paused(self._probe, self._digests.of, value)
             self.waiting.append(_Item(digest.fingerprint, value))
             return True
         return False

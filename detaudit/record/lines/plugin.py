@@ -13,7 +13,7 @@ from detaudit.record.lines.tracer import Tracer
 from detaudit.record.patching import patch
 from detaudit.record.plugins import ProcessPlugin
 from detaudit.trace.notes import End
-from detaudit.trace.plan import LineRun, Plan, TrialRun
+from detaudit.trace.plan import HoldKind, LineRun, Plan, TrialRun
 from detaudit.trace.statements import StatementKey
 
 if TYPE_CHECKING:
@@ -59,9 +59,9 @@ class LinesPlugin(ProcessPlugin):
 
 
 def _held_statements(plan: Plan) -> dict[StatementKey, bool]:
-    """Return the statements that the plan holds, and for each whether any of its holds takes it for a root."""
+    """Return the statements that the plan holds, and for each whether it was seen to vary by itself."""
     held: dict[StatementKey, bool] = {}
-    for hold in plan.holds:
+    for hold in plan.holds_of(HoldKind.LINE):
         if isinstance(hold.place, StatementKey):
             held[hold.place] = bool(hold.number) or held.get(hold.place, False)
     return held
@@ -74,7 +74,7 @@ def _add_probes(rewriter: Rewriter, held: dict[StatementKey, bool]) -> list[Prob
     for key in sorted(held):
         statements = rewriter.statements(key.file)
         if statement := statements.get(key):
-            probes += probes_of(statements, statement, is_root=held[key])
+            probes += probes_of(statements, statement, varies_by_itself=held[key])
     for number, probe in enumerate(probes):
         rewriter.change(probe.expression, partial(probe.wrap, number))
     return probes

@@ -39,7 +39,7 @@ class Probe:
     # The expression gives the statement's own value, and that is held whole.
     is_whole_value: bool
     # In the traced runs, the statement had equal inputs and gave a different value.
-    is_root: bool
+    varies_by_itself: bool
 
     def wrap(self, number: int, node: ast.expr) -> ast.expr:
         """Return the expression's node with calls to the holder around it."""
@@ -55,11 +55,11 @@ class Probe:
         return node
 
 
-def probes_of(statements: Statements, statement: Statement, *, is_root: bool) -> Iterator[Probe]:
+def probes_of(statements: Statements, statement: Statement, *, varies_by_itself: bool) -> Iterator[Probe]:
     """Yield the probes that hold the statement."""
     nodes = [node for node in statement.expressions() if isinstance(node, ast.expr)]
     iterated = {node for node in statement.iterables() if _is_probed_call(node) or not isinstance(node, ast.Call)}
-    whole_values = [_value_of(node) for node in statement.nodes] if is_root else []
+    whole_values = [_value_of(node) for node in statement.nodes] if varies_by_itself else []
     # Before Python 3.12, the pieces of an f-string all have the span of the whole string.
     string_pieces: set[ast.expr] = set()
     for node in nodes:
@@ -75,7 +75,7 @@ def probes_of(statements: Statements, statement: Statement, *, is_root: bool) ->
                 is_call=_is_probed_call(node),
                 is_iterated=node in iterated,
                 is_whole_value=node in whole_values,
-                is_root=is_root,
+                varies_by_itself=varies_by_itself,
             )
 
 

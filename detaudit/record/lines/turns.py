@@ -30,7 +30,7 @@ from detaudit.trace.statements import COMPREHENSIONS
 SLOW_TURN_SECONDS = 0.001
 # A probe is switched off once its slow turns have taken this long in all.
 MAX_SECONDS_PER_PROBE = 10.0
-# A key has the probe's number, the part of it that acts, and the process or task that does the work.
+# A key has the probe's number, the role in which it acts, and the process or task that does the work.
 Key = tuple[Any, ...]
 # These are the arguments that a call changed in place, each with its position and its new state.
 ChangedArguments = tuple[tuple[int, FirstValue], ...]
@@ -77,12 +77,14 @@ class TurnSeries:
 
     first_turns: list[Turn]
     count: int = 0
-    # The balance is zero if the values so far are the first run's, in any order.
-    balance: int = 0
+    # A call has left its arguments in another state than in the first run.
+    is_changed_in_place: bool = False
     last_note: Probed | None = None
     # A note has been sent from inside each of these modules.
     noted_modules: set[str | None] = field(default_factory=set)
     _first_fingerprints: set[int | None] = field(default_factory=set)
+    # This is the sum of this run's fingerprints, less that of the first run's. Order does not change a sum.
+    _surplus: int = 0
 
     def next(self) -> Turn | None:
         """Count a turn of this run, and return the first run's matching turn if it had that many."""
@@ -90,6 +92,14 @@ class TurnSeries:
         if self.count > len(self.first_turns):
             return None
         return self.first_turns[self.count - 1]
+
+    def add_difference(self, fingerprint: int | None, first_fingerprint: int | None) -> None:
+        self._surplus += (fingerprint or 0) - (first_fingerprint or 0)
+
+    @property
+    def is_only_reordered(self) -> bool:
+        """Whether the values so far are the first run's, in any order."""
+        return self.count > 1 and self._surplus == 0 and not self.is_changed_in_place
 
     def first_run_had(self, fingerprint: int | None) -> bool:
         """Return whether the first run had this value at any turn."""
@@ -116,13 +126,13 @@ class Turns:
         """Write what is left, and note each series that turned out to have the first run's values in another order."""
         self._store.close()
         for series in list(self._series.values()):
-            if series.last_note and series.count > 1 and series.balance == 0:
+            if series.last_note and series.is_only_reordered:
                 self._log.note(replace(series.last_note, differs=Differs.ORDER, items=Items.UNSORTABLE))
 
     def is_active(self, probe: int) -> bool:
         return self._log.open and self._slow_seconds[probe] < MAX_SECONDS_PER_PROBE
 
-    def unrecorded(self, probe: int, work: Callable[..., T], *args: Any) -> T:
+    def run_paused(self, probe: int, work: Callable[..., T], *args: Any) -> T:
         """Do a probe's own work with recording paused, and count its time against the probe's budget."""
         thread = self._log.thread()
         started = time.perf_counter()
@@ -135,7 +145,7 @@ class Turns:
             if seconds > SLOW_TURN_SECONDS:
                 self._slow_seconds[probe] += seconds
 
-    def key(self, probe: int, part: str, inputs: object) -> Key:
+    def key(self, probe: int, role: str, inputs: object) -> Key:
         """Return the key of the series that this turn belongs to.
 
         Pooled work has no order, so there a turn is counted among those of one task with equal inputs. A task is known
@@ -143,13 +153,13 @@ class Turns:
         same.
         """
         if process := self._work_names.current():
-            return probe, part, process
+            return probe, role, process
         arguments = self._task_arguments()
         names = self._digests.of([argument for argument in arguments if type(argument) in (int, str)])
         data = self._digests.of([argument for argument in arguments if _is_data(argument)])
         identity = self._log.identity
         exact = TaskKey(
-            call=(probe, part, inputs, names.fingerprint),
+            call=(probe, role, inputs, names.fingerprint),
             data=(data.fingerprint,),
             process=(identity.guess_name(), identity.launch),
         )

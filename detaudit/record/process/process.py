@@ -54,6 +54,7 @@ class Process:
         self.signal_handlers = SignalHandlers()
         self.digests = Digests(self.log.frames)
         self.launches = Launches(self.log)
+        # In a model's process, this tells the auditor that the model is loaded and its run begins.
         self.on_loaded = on_loaded
         self.is_fork_server = False
         self._child_launch = ""
@@ -73,14 +74,18 @@ class Process:
 
     @guarded
     def finish(self, stopped: bool = False, early: bool = False) -> None:
-        """Write the `End` note and close the trace, unless that has been done."""
+        """Write the `End` note and close the trace, unless that has been done.
+
+        `stopped` says that detaudit ends the process. `early` adds that this is not for `--steps`, but because the
+        auditor needs no more of the run.
+        """
         if not self.log.open:
             return
         end = End(steps=self.log.step, stopped=stopped, early=early)
         self.plugins.write_notes(end)
         end = self.plugins.finish(end)
-        lacks = filter(None, map(Feature.lack, self.log.needed))
-        self.log.close(replace(end, lack=next(lacks, None)))
+        missing_from_torch = filter(None, map(Feature.lack, self.log.needed))
+        self.log.close(replace(end, lack=next(missing_from_torch, None)))
 
     def _exit(self, original: Callable[[int], None], /, status: int) -> None:
         try:
@@ -89,7 +94,7 @@ class Process:
             original(status)
 
     def _forking(self, by_server: bool) -> None:
-        # This settles the name that the child's is built on.
+        # The first call of `name` fixes it, which must happen before the child builds its own name on it.
         self.log.identity.name()
         self._child_launch = self.launches.next_launch()
         # A fork server runs no more of the program and outlives it, so it may be killed before its own exit.

@@ -18,7 +18,7 @@ class Saver(NamedTuple):
     module: str
     name: str
     # These pick the positional and the keyword arguments that hold what is saved. None stands for all keywords.
-    saved: slice
+    positions: slice
     keywords: tuple[str, ...] | None
     # Programs write their checkpoints with this function, so the tensors that it is given are main results.
     is_checkpoint: bool = False
@@ -53,12 +53,15 @@ _SAVERS = (
 
 
 class Saves:
-    """Wraps each function in the table of savers, and hands what it saves to `record`."""
+    """Wraps each function in the table of savers, and hands what it saves to `on_save`.
+
+    `Process` builds this, and `FilesPlugin` installs it. `WatchPlugin` sets `on_save` once torch is imported.
+    """
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        # This takes the saved value, the thread, the frame and `is_checkpoint`. It is set once torch is loaded.
-        self.record: Callable[[object, ThreadState, FrameType, bool], AbstractContextManager[None]] | None = None
+        # This takes the saved value, the thread, the frame and `is_checkpoint`. The save is made inside its context.
+        self.on_save: Callable[[object, ThreadState, FrameType, bool], AbstractContextManager[None]] | None = None
 
     def install(self, undo: ExitStack) -> None:
         for saver in _SAVERS:
@@ -66,12 +69,12 @@ class Saves:
 
     def _save(self, saver: Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
-        if not self.record or thread.paused:
+        if not self.on_save or thread.paused:
             return original(*args, **kwargs)
         if not saver.any_caller and not self._log.frames.by_user(sys._getframe()):
             return original(*args, **kwargs)
         saved = _saved_value(saver, args, kwargs)
-        with self.record(saved, thread, sys._getframe(), saver.is_checkpoint), thread.pause():
+        with self.on_save(saved, thread, sys._getframe(), saver.is_checkpoint), thread.pause():
             return original(*args, **kwargs)
 
 
@@ -79,7 +82,7 @@ def _saved_value(saver: Saver, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Return what a call with these arguments saves."""
     if saver.keywords is None:
         by_keyword = {name: value for name, value in kwargs.items() if name != "file"}
-        return dict(enumerate(args[saver.saved])) | by_keyword
-    given = list(args[saver.saved])
+        return dict(enumerate(args[saver.positions])) | by_keyword
+    given = list(args[saver.positions])
     given += [kwargs[name] for name in saver.keywords if name in kwargs]
     return given[0] if given else None

@@ -18,6 +18,8 @@ from detaudit.trace.sides import ProcessRecord
 
 
 class LossScaling:
+    """Wraps `GradScaler`, and adds each step in which it found an overflow to the process's record."""
+
     def __init__(self, log: EventLog, record: ProcessRecord) -> None:
         self._log = log
         self._record = record
@@ -42,15 +44,15 @@ class LossScaling:
             self._record.overflows.append(step)
         return result
 
-    def discards(self, gradients: Named, inputs: Collection[str]) -> bool:
+    def gradients_overflowed(self, gradients: Named, input_names: Collection[str]) -> bool:
         """Return whether the parameters' gradients have overflowed under a scaler, and so are not to be compared.
 
-        Which of their elements overflow is a matter of rounding. `inputs` names the gradients of the model's inputs.
+        Which of their elements overflow is a matter of rounding. `input_names` tells the inputs' gradients apart.
         """
-        of_parameters = (gradient for name, gradient in gradients if name not in inputs)
+        of_parameters = (gradient for name, gradient in gradients if name not in input_names)
         return self._is_used and not all(math.isfinite(peak(dense(gradient))) for gradient in of_parameters)
 
-    def skips(self, optimizer: Optimizer) -> bool:
+    def update_is_skipped(self, optimizer: Optimizer) -> bool:
         """Return whether the scaler has told this optimizer to skip its update.
 
         A scaler does not call `step` of most optimizers then, but it calls a fused one and tells it to do nothing.
@@ -59,6 +61,7 @@ class LossScaling:
 
     def _is_set(self, flags: Iterable[object]) -> bool:
         tensors = [flag for flag in flags if isinstance(flag, torch.Tensor)]
+        # A tensor cannot be read while a CUDA graph is captured. Nothing runs then, so nothing is skipped.
         if not tensors or internals.capturing():
             return False
         with self._log.thread().pause(), internals.plain_torch():

@@ -157,7 +157,7 @@ class Side:
         series = f"{role} {line}"
         self._result_counts[self._log.step, series] += 1
         call = f"{series}#{self._result_counts[self._log.step, series]}"
-        if role is Role.GRADIENT and self._scaling.discards(named, self._names.inputs.values()):
+        if role is Role.GRADIENT and self._scaling.gradients_overflowed(named, self._names.inputs.values()):
             return
         comparer.note_result(role, call, named, trains=trains)
         if not comparer.is_on:

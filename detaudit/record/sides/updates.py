@@ -45,7 +45,7 @@ class Updates:
         self._compared_optimizers: set[int] = set()
 
     def is_skipped(self, optimizer: Optimizer) -> bool:
-        return self._scaling.skips(optimizer)
+        return self._scaling.update_is_skipped(optimizer)
 
     def _is_followed(self, optimizer: Optimizer) -> bool:
         return not (self.is_skipped(optimizer) or self._log.thread().pooled)

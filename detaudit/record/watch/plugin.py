@@ -61,7 +61,7 @@ class WatchPlugin(CorePlugin):
         self._functions.install(undo)
         self._backward.install(undo)
         core.modules.before_model_call = self._state_names.before_call
-        core.process.saves.record = self._saving
+        core.process.saves.on_save = self._saving
 
     def write_notes(self, end: End) -> None:
         """Note the ops whose bits the dispatch mode may have changed."""

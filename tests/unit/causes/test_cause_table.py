@@ -1,9 +1,11 @@
 import re
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from planted import Call
+from python_sources import Program
 from support import ROOT, brief, line_with
 
 import detaudit
@@ -68,6 +70,22 @@ def test_the_row_in_the_page_of_internals_is_all_that_a_cause_needs(monkeypatch)
         ("outside-input", line_with(forward, "return"), True),
     ]
     assert report.findings[0].headline == "`add` was given the time"
+
+
+def test_the_pattern_in_the_page_of_internals_names_a_cause_by_its_source(monkeypatch, tmp_path):
+    (pattern,) = re.findall(r"```python\n(replace\(_AT_SOURCE.*)\n```", (ROOT / "docs/internals.md").read_text())
+    row = replace(CAUSES[Cause.OUTSIDE_INPUT], patterns=(eval(pattern, vars(table)),))
+    monkeypatch.setitem(CAUSES, "random-id", row)
+    text = """
+    def function(x):
+        shift = uuid.uuid4().int % 9973  # source
+        scale = os.urandom(4)  # source
+        return torch.cat([x + shift, x * int.from_bytes(scale, "big")])
+    """
+    program = Program(tmp_path, text)
+    report = program.audit()
+    assert brief(report, "cause", "line") == list(zip(["random-id", "outside-input"], program.lines(), strict=True))
+    assert report.explained
 
 
 def test_fix_is_offered_only_for_causes_with_something_to_try():

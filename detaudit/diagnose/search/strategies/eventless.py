@@ -18,7 +18,7 @@ from detaudit.flow.picking import array_sources, set_source
 from detaudit.trace.names import is_fixed_hash_seed
 from detaudit.trace.notes import EmptyArray, Hashed, Note
 from detaudit.trace.plan import ARRAY, Hold, HoldKind
-from detaudit.trace.sites import Kind, Line, Place, line_of
+from detaudit.trace.sites import Kind, Place, line_of
 from detaudit.workloads.hash_seeds import LOWEST_CHOSEN_SEED, seed_against
 
 # These seeds are tried against the held seed, which is 0.
@@ -124,7 +124,7 @@ def _at_its_arrays(search: Search, lines: TracedLines, suspect: Suspect, steady:
     allocations = list(dict.fromkeys(note.frame for note in steady.notes(EmptyArray)))
     located = []
     for source in array_sources(feed, allocations):
-        place = Place(Kind.EMPTY, ARRAY, Line(source.frame.file, source.frame.line))
+        place = Place.of_call(ARRAY, source.frame, Kind.EMPTY)
         located.append(replace(suspect, source=source, holds=frozenset([Hold(HoldKind.ARRAYS, place)])))
     if not located:
         return Proposal([suspect], steady)
