@@ -110,7 +110,12 @@ def _problem(case: Case, result: dict[str, Any]) -> str | None:
         return "a miss: cleared, yet it varied"
     # The CPU's rows only choose what is worth repeating, and their races can hide on a busy machine.
     # A choice made once in each process cannot show here.
-    if case.expected == FLAGGED and not result["differing"] and device_of(case) == "cuda" and not by_id(case.row).tuned:
+    if (
+        case.expected == FLAGGED
+        and not result["differing"]
+        and device_of(case) == "cuda"
+        and not by_id(case.row).caused_by_autotuning
+    ):
         return "a false alarm: flagged, yet it never varied"
     if result.get("forecast_raises", result["flag"] == "raises") != (result["flag"] == "raises"):
         return f"under the flag it {result['flag']}, against the forecast"

@@ -219,7 +219,8 @@ def _reworded(draft: Draft, first: Recording, second: Recording) -> Draft:
     if origin.only_in_first is not None:
         has = first if origin.only_in_first else second
         lacks = second if origin.only_in_first else first
-        headline = f"`{op_name(origin.site.op)}` on this line ran in {has.folder}, but not in {lacks.folder}"
+        op = op_name(origin.site.op)
+        headline = f"`{op}` on this line, as it is written here, ran in {has.folder} but not in {lacks.folder}"
         finding = replace(finding, headline=headline)
     if origin.symptom in (Symptom.PARTING, Symptom.RESEEDED, Symptom.CONSTANT, Symptom.ENTRY):
         why = "The code or its arguments changed, or this follows something that varies."

@@ -111,6 +111,10 @@ class CauseRow:
     patterns: tuple[Pattern, ...]
     # With this set, `--fix` tries torch's deterministic flags, the drop-ins and a single thread.
     races: bool = False
+    # State that an earlier run left in a shared process would look like this cause. So new processes are tried.
+    may_be_leftover_state: bool = False
+    # Findings of this cause on one line are one finding, even if one is in the backward pass.
+    spans_passes: bool = False
     # This is the title of the cause's rule in SARIF.
     title: str
     # The other fields are shown by `detaudit explain` and in docs/reference/causes.md.

@@ -249,6 +249,7 @@ CAUSES = {
             ),
             replace(_AT_SOURCE, when=lambda origin: origin.symptom is Symptom.PARTING),
         ),
+        may_be_leftover_state=True,
         title="The runs execute different ops, or the same ops in another order",
         meaning="the runs executed different ops, or the same ops in another order",
         mechanism="Python took another path. Usual reasons are a set of tensors, which is ordered by address; a test "
@@ -266,6 +267,8 @@ CAUSES = {
             Pattern(symptoms=(Symptom.VIEW,), words=wording.outside, from_python=True),
             _AT_SOURCE,
         ),
+        may_be_leftover_state=True,
+        spans_passes=True,
         title="A value from outside torch differs between runs",
         meaning="a value that entered from outside torch differed, for none of the other reasons",
         mechanism="A tensor or number came from the clock, entropy, a file, a directory listing, or a library with a "

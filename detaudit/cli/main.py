@@ -198,7 +198,8 @@ def explain(
     """Say more about a cause or an op."""
     from detaudit.cli.explain import explanation
 
-    print(explanation(topic))
+    # It is one write, since a reader such as `head` may be gone before a second.
+    sys.stdout.write(f"{explanation(topic)}\n")
     return 0
 
 

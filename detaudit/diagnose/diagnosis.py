@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from detaudit.causes.table import Cause
+from detaudit.causes.table import CAUSES, Cause
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.one_process import reclassify
@@ -142,7 +142,7 @@ def _find_origins(diagnosis: Diagnosis, runner: Runner, first: Round, settings: 
     search = search_from(diagnosis, runner, plan, start, settings)
     # A generator that was never seen to be seeded may simply have gone on from the last run.
     has_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in search.holds)
-    is_from_python = any(finding.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER) for finding in diagnosis.findings)
+    is_from_python = any(CAUSES[finding.cause].may_be_leftover_state for finding in diagnosis.findings)
     if not runner.workload.fresh and (has_unseen_seed or is_from_python):
         diagnosis.remarks.append(runner.workload.leftover_state)
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from detaudit.causes.origin import Symptom
 from detaudit.causes.pattern import Confirm
-from detaudit.causes.table import Cause, hypotheses
+from detaudit.causes.table import CAUSES, hypotheses
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.diagnose.runner import Runner
@@ -118,7 +118,7 @@ def _may_be_carried(suspect: Suspect) -> bool:
     For example, a generator that was never seen to be seeded may simply have gone on from the last run.
     """
     is_unseen_seed = any(hold.kind is HoldKind.SEED and isinstance(hold.place, Place) for hold in suspect.holds)
-    is_from_python = suspect.hypothesis.cause in (Cause.OUTSIDE_INPUT, Cause.OP_ORDER)
+    is_from_python = CAUSES[suspect.hypothesis.cause].may_be_leftover_state
     return is_unseen_seed or is_from_python or suspect.origin.symptom is Symptom.RESEEDED
 
 

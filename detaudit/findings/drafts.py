@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from detaudit.causes.advice import Advice
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm, Sighting, Words
-from detaudit.causes.table import Cause, from_traces
+from detaudit.causes.table import CAUSES, Cause, from_traces
 from detaudit.files import shown_frame
 from detaudit.findings import blame
 from detaudit.findings.placement import Occurrence, Row, graphs_of, placement_of
@@ -92,7 +92,7 @@ def _merging_key(finding: Finding) -> object:
     """Return a key that is equal for findings to be merged. The op counts for kernels, or if there is no line."""
     op_counts = finding.cause is Cause.KERNEL or finding.line is None
     op = finding.op if op_counts else None
-    is_backward = finding.phase is Phase.BACKWARD and finding.cause is not Cause.OUTSIDE_INPUT
+    is_backward = finding.phase is Phase.BACKWARD and not CAUSES[finding.cause].spans_passes
     return finding.cause, op, finding.file, finding.line, is_backward
 
 

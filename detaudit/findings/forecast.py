@@ -42,11 +42,11 @@ def _finding(note: Predicted) -> Finding:
     row = by_id(note.row)
     if note.raises:
         outcome = "raise an error"
-    elif row.tuned:
+    elif row.caused_by_autotuning:
         outcome = "be tuned anew in each process"
     else:
         outcome = "vary"
-    cause = Cause.AUTOTUNING if row.tuned else Cause.KERNEL
+    cause = Cause.AUTOTUNING if row.caused_by_autotuning else Cause.KERNEL
     phase = Phase.BACKWARD if "backward" in note.op else site.phase
     modules = () if site.module is None else (site.module,)
     return Finding(

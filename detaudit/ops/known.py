@@ -66,7 +66,7 @@ class KnownOp(OpRow):
     # This names the function of `detaudit.fixes` that replaces the op.
     drop_in: str | None = None
     # With this set, one autotuning setting makes all these calls vary, and only between processes.
-    tuned: bool = False
+    caused_by_autotuning: bool = False
 
     @property
     def flag_note(self) -> str:
@@ -84,6 +84,6 @@ def aten(names: str) -> tuple[str, ...]:
 
 
 USE_FLAG = "Call `torch.use_deterministic_algorithms(True)` at start-up"
-ANY_ARGUMENTS = ", even for arguments that cannot vary"
+EVEN_IF_STEADY = ", even for arguments that cannot vary"
 WHEN_WRITES_CLASH = "a repeated index carries different values"
 WHY_LAST_WRITER_WINS = "CUDA threads that share an index overwrite each other, and whichever comes last wins."

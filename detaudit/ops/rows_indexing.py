@@ -1,6 +1,6 @@
 """The rows for ops that write through indices, scan, select or solve, on CUDA and on the CPU."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
+from detaudit.ops.known import EVEN_IF_STEADY, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
 
 _INDEX_PUT_OPS = aten("index_put _index_put_impl _unsafe_index_put")
 _WHEN_TERMS_MEET = "floating point, and three or more non-zero terms meet in one element"
@@ -49,7 +49,7 @@ CUDA = (
         when="floating point, and three or more factors meet in one element",
         why="CUDA multiplies the values that share an index in no fixed order, and rounding depends on that order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Sort by index and use `torch.segment_reduce(..., 'prod')`.",
     ),
     KnownOp(
@@ -81,7 +81,7 @@ CUDA = (
         when=_WHEN_TERMS_MEET,
         why="CUDA combines the rows that share an index in no fixed order, and rounding depends on that order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Sort by index and use `torch.segment_reduce`.",
     ),
     KnownOp(
@@ -93,7 +93,7 @@ CUDA = (
         when=f"accumulating: {_WHEN_TERMS_MEET}; otherwise: {WHEN_WRITES_CLASH}",
         why="CUDA threads that share an index add to it, or overwrite it, in no fixed order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=f"Use `x.flatten()[index]` for `take`, and for `put_` {_SORTED_SUM}.",
     ),
     KnownOp(
@@ -116,7 +116,7 @@ CUDA = (
         when="one row is the maximum of three or more bags",
         why="CUDA adds the gradients of the bags that share a maximum in no fixed order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Use mode 'sum' or 'mean', or look the rows up with `weight[index]` and take `amax` over each bag.",
     ),
     KnownOp(
@@ -179,7 +179,7 @@ CUDA = (
         when="the median occurs more than once; the indices vary, and so where the gradient goes",
         why="Every CUDA thread that finds the median writes its position, and whichever comes last wins.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Take the middle of `torch.sort(..., stable=True)`.",
     ),
     KnownOp(
@@ -253,7 +253,7 @@ CPU = (
         when=f"{_WHEN_THREADED}, over 3,000 elements, and {WHEN_WRITES_CLASH}",
         why=_WHY_LAST_CPU_WRITER_WINS,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Drop the repeated indices first, or use `scatter_`, which is steady on the CPU but races on CUDA.",
     ),
     KnownOp(
@@ -276,7 +276,7 @@ CPU = (
         when=f"{_WHEN_THREADED}, and {WHEN_WRITES_CLASH}",
         why=_WHY_LAST_CPU_WRITER_WINS,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Pool with windows that do not overlap, so that no index repeats.",
     ),
     KnownOp(

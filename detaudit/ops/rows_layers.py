@@ -1,6 +1,6 @@
 """The rows for layers and losses on CUDA: convolution, attention, resampling, pooling and padding."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
+from detaudit.ops.known import EVEN_IF_STEADY, USE_FLAG, WHEN_WRITES_CLASH, WHY_LAST_WRITER_WINS, Flag, KnownOp, aten
 
 _SDPA_NAMES = ("scaled_dot_product_attention", "sdpa", "attention", "MultiheadAttention", "TransformerEncoderLayer")
 
@@ -62,7 +62,7 @@ CUDA = (
         why="cuDNN times its engines anew in each process, and engines round differently.",
         flag=Flag.SILENT,
         advice="Set `torch.backends.cudnn.benchmark = False`.",
-        tuned=True,
+        caused_by_autotuning=True,
     ),
     KnownOp(
         id="cuda-flash-attention",
@@ -139,7 +139,7 @@ CUDA = (
         when=f"{_WHEN_GRADIENTS_MEET}. Antialiased bilinear repeated on an H200, so it is only a remark",
         why=_WHY_RESIZING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("interpolate"),
         drop_in="interpolate",
     ),
@@ -151,7 +151,7 @@ CUDA = (
         when=_WHEN_SAMPLES_MEET,
         why=_WHY_SAMPLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("grid_sample"),
         drop_in="grid_sample",
     ),
@@ -175,7 +175,7 @@ CUDA = (
         when="three or more windows overlap, and the layout is not channels-last",
         why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("adaptive_avg_pool2d"),
         drop_in="adaptive_avg_pool2d",
     ),
@@ -187,7 +187,7 @@ CUDA = (
         when="three or more windows overlap",
         why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("adaptive_avg_pool3d"),
         drop_in="adaptive_avg_pool3d",
     ),
@@ -199,7 +199,7 @@ CUDA = (
         when=_WHEN_MAXIMUM_IS_SHARED,
         why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("adaptive_max_pool2d"),
         drop_in="adaptive_max_pool2d",
     ),
@@ -223,7 +223,7 @@ CUDA = (
         "so it is only a remark",
         why=_WHY_AVERAGE_POOLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Use windows that do not overlap, or `avg_pool2d` over each frame and then `avg_pool1d` over depth.",
     ),
     KnownOp(
@@ -234,7 +234,7 @@ CUDA = (
         when=_WHEN_MAXIMUM_IS_SHARED,
         why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
-        flag_detail=f"{ANY_ARGUMENTS} (from torch 2.13, not with `return_indices=True`)",
+        flag_detail=f"{EVEN_IF_STEADY} (from torch 2.13, not with `return_indices=True`)",
         advice="Use windows that do not overlap, or `max_pool2d` over each frame and then `max_pool1d` over depth.",
     ),
     KnownOp(
@@ -245,7 +245,7 @@ CUDA = (
         when=_WHEN_MAXIMUM_IS_SHARED,
         why=_WHY_MAX_POOLING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Pool `x.detach()` with `return_indices=True`, then pick the maxima from `x` by indexing, "
         "whose backward is steady on CUDA (but races on the CPU).",
     ),
@@ -257,7 +257,7 @@ CUDA = (
         when=WHEN_WRITES_CLASH,
         why=WHY_LAST_WRITER_WINS,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Pool with windows that do not overlap, so that no index repeats.",
     ),
     KnownOp(
@@ -281,7 +281,7 @@ CUDA = (
         when=f"{_WHEN_GRADIENTS_MEET}; in 1-D, only where the two reflections overlap",
         why=_WHY_PADDING,
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice=_use_drop_in("pad"),
         drop_in="pad",
     ),
@@ -320,7 +320,7 @@ CUDA = (
         when="2 x frames + 2.4 x batch + 0.2 x classes exceeds 450, and a label repeats within a target",
         why="CUDA adds the gradients of a label's occurrences in no fixed order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Compute the loss on the CPU, or qualify for cuDNN's: blank 0, concatenated int32 targets shorter than "
         "256, and inputs of full length.",
     ),

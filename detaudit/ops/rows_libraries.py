@@ -1,6 +1,6 @@
 """The rows for ops that other libraries register with torch's dispatcher."""
 
-from detaudit.ops.known import ANY_ARGUMENTS, USE_FLAG, Flag, KnownOp
+from detaudit.ops.known import EVEN_IF_STEADY, USE_FLAG, Flag, KnownOp
 
 CUDA = (
     KnownOp(
@@ -27,7 +27,7 @@ CUDA = (
         when="three or more bins touch one pixel",
         why="CUDA adds each bin's gradient into the pixels it was read from, in no fixed order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Run this op on the CPU, or use `roi_align` under `torch.use_deterministic_algorithms(True)`.",
     ),
     KnownOp(
@@ -38,7 +38,7 @@ CUDA = (
         when="the input needs a gradient",
         why="CUDA adds each tap's gradient into the pixels it was read from, in no fixed order.",
         flag=Flag.RAISES,
-        flag_detail=ANY_ARGUMENTS,
+        flag_detail=EVEN_IF_STEADY,
         advice="Run this op on the CPU, or read the taps with `detaudit.fixes.grid_sample` and multiply by the weight.",
     ),
     KnownOp(

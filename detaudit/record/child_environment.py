@@ -12,7 +12,7 @@ from detaudit.record.patching import wrap
 
 # This folder holds the sitecustomize that starts the recorder.
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
-POPEN = inspect.signature(subprocess.Popen.__init__)
+POPEN_SIGNATURE = inspect.signature(subprocess.Popen.__init__)
 _VARIABLE_PREFIX = "DETAUDIT_"
 
 
@@ -50,7 +50,7 @@ class ChildEnvironment:
         self._variables_at_start = _detaudit_variables()
 
     def install(self, undo: ExitStack) -> None:
-        """Cover each way to start a program, other than `subprocess`."""
+        """Cover each way to start a program, other than `subprocess`. `os.system` and `execv` go by `putenv`."""
         for name in ("execve", "posix_spawn", "posix_spawnp"):
             wrap(undo, os, name, self._execute)
         # `os.environ` goes on showing what the program put there; only what children inherit keeps detaudit's part.

@@ -94,20 +94,17 @@ def _add_related(page: Page, gutter: str, finding: Finding) -> None:
 
 def _facts(page: Page, finding: Finding, forecast: str | None) -> Iterator[Row]:
     """Yield the rows of `phrases.facts` that the page's level of folding keeps."""
-    if finding.op and not page.folds(Fold.FIGURES, "the op"):
-        yield "op", phrases.call(finding)
-    if finding.why:
-        yield "why", finding.why
-    if finding.size and not page.folds(Fold.MOST, "figures"):
-        yield "size", phrases.size_sentence(finding.size)
-    if len(finding.modules) > 1:
-        yield "note", _modules(page, finding)
-    if finding.notes and not page.folds(Fold.MOST, phrases.count(len(finding.notes), "note")):
-        for note in finding.notes:
-            yield "note", note
-    yield "note", phrases.certainty(finding, forecast)
-    if finding.allowed:
-        yield "allowed", finding.allowed_reason or "no reason given"
+    groups = phrases.facts_by_subject(finding, forecast)
+    if "op" in groups and page.folds(Fold.FIGURES, "the op"):
+        del groups["op"]
+    if "size" in groups and page.folds(Fold.MOST, "figures"):
+        del groups["size"]
+    if "modules" in groups:
+        groups["modules"] = [("note", _modules(page, finding))]
+    if "notes" in groups and page.folds(Fold.MOST, phrases.count(len(finding.notes), "note")):
+        del groups["notes"]
+    for rows in groups.values():
+        yield from rows
 
 
 def _modules(page: Page, finding: Finding) -> str:

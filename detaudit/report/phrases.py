@@ -230,21 +230,27 @@ def certainty(finding: Finding, forecast: str | None) -> str:
 
 def facts(finding: Finding, forecast: str | None) -> list[Row]:
     """Return what is known of a finding."""
-    rows = []
+    return [row for rows in facts_by_subject(finding, forecast).values() for row in rows]
+
+
+def facts_by_subject(finding: Finding, forecast: str | None) -> dict[str, list[Row]]:
+    """Return the same facts in groups, so that the terminal can fold some away."""
+    groups = {}
     if finding.op:
-        rows.append(("op", call(finding)))
+        groups["op"] = [("op", call(finding))]
     if finding.why:
-        rows.append(("why", finding.why))
+        groups["why"] = [("why", finding.why)]
     if finding.size:
-        rows.append(("size", size_sentence(finding.size)))
+        groups["size"] = [("size", size_sentence(finding.size))]
     if len(finding.modules) > 1:
         names = [module_label(module) for module in finding.modules]
-        rows.append(("note", f"in {len(names):,} modules: {listing(names, 4)}"))
-    rows += [("note", note) for note in finding.notes]
-    rows.append(("note", certainty(finding, forecast)))
+        groups["modules"] = [("note", f"in {len(names):,} modules: {listing(names, 4)}")]
+    if finding.notes:
+        groups["notes"] = [("note", note) for note in finding.notes]
+    groups["certainty"] = [("note", certainty(finding, forecast))]
     if finding.allowed:
-        rows.append(("allowed", finding.allowed_reason or "no reason given"))
-    return rows
+        groups["allowed"] = [("allowed", finding.allowed_reason or "no reason given")]
+    return groups
 
 
 def related_lines(finding: Finding) -> list[Row]:

@@ -53,7 +53,7 @@ def live_specs(options: Mapping[str, object]) -> list[Spec]:
     """Return the specs for an object that already exists, from the keyword arguments of the Python API."""
     for key in options:
         if key in _BUILDING_KEYS:
-            raise UsageError(f"`{key}` does not apply to a live object; set it up yourself before the audit")
+            raise UsageError(f"`{key}` does not apply to a live object, which you build yourself and which runs here")
     mistakes = Mistakes(as_flags=False)
     source = KeySource(dict(options))
     _validate(source, mistakes)

@@ -91,6 +91,11 @@ class Hold:
     # a statement's own value is held too.
     number: int = 0
 
+    @classmethod
+    def of_line(cls, statement: StatementKey, *, whole_value: bool) -> "Hold":
+        """Return the hold on a statement's calls and iterables, and with `whole_value` on its own value too."""
+        return cls(HoldKind.LINE, statement, int(whole_value))
+
     @property
     def needs_ops(self) -> bool:
         """Whether the hold can be applied only while ops are recorded."""

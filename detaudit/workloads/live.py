@@ -24,7 +24,7 @@ class LiveWorkload(IgnoresFiles):
     fresh = False
     leftover_state = (
         "the model, its inputs and the global generators were put back before each run; "
-        "state kept anywhere else was not, and is a likely cause"
+        "state kept anywhere else was not, so check whether the line depends on such state"
     )
 
     def __init__(

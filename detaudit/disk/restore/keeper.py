@@ -36,11 +36,13 @@ class FileKeeper:
     ) -> None:
         self.scope = scope
         self.originals = originals
+        # If this is false, originals are kept but not put back.
         self.restores = restores
         self.paths = ChangedPaths(scope, originals, restores=restores)
         self.inotify = Inotify()
         self.other_programs = OtherPrograms(is_part_of_run)
-        # The kernel reports every open and lock. Without its filter, only Python reports its own.
+        # The kernel reports every open and lock. The supervisor clears this if there is no filter, and only Python
+        # reports its own.
         self.sees_every_call = True
         self._closes = CloseCounter(self.paths)
         self._preparations = {
@@ -178,6 +180,7 @@ class FileKeeper:
         if is_first_writer and not entry.is_new:
             self._check_for_other_writers(change, entry, found)
             self.inotify.watch_opens(path)
+        # What the run will write is not known, so any content is expected. A wildcard is the stamp that says so.
         self.paths.expect(path, found.wildcard())
         for name in self.paths.hard_links_of(path, found):
             if stamp(name) == found:

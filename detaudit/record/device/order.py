@@ -14,11 +14,15 @@ Progress = dict[int, int]
 
 
 class Order:
-    """A vector clock. Whatever the host has waited for is done for every stream, since the host queues their work."""
+    """A vector clock. Whatever the host has waited for is done for every stream, since the host queues their work.
+
+    `Streams` has two. One counts only the program's waits, and the other the recorder's too.
+    """
 
     def __init__(self) -> None:
         # For each stream and for the host, this is the work that it has waited for.
         self._done: dict[int, Progress] = defaultdict(dict)
+        # `Races` sets this, to check shared memory before a wait hides a write to it.
         self.before_host_waits: Callable[[], None] = lambda: None
         # The host's waits are also kept by the id of the thread that made them.
         self._done_for_thread: dict[int, Progress] = defaultdict(dict)

@@ -32,27 +32,28 @@ class Outcomes:
         self._turns: Counter[int] = Counter()
 
     def provoke(
-        self, site: LoggedSite, inputs: Tensors, constants: int, again: Callable[[], Tensors], outputs: Tensors
+        self, site: LoggedSite, inputs: Tensors, constants_digest: int, again: Callable[[], Tensors], outputs: Tensors
     ) -> bool:
         """Put another outcome of the call in `outputs`, if one is known or turns up. Return whether it has two."""
         can_be_stored = are_plain([*inputs, *outputs]) and all(map(_is_dense, outputs))
         if not can_be_stored:
             return self._repeater.prefer_other(again, outputs)
         with self._log.thread().pause(), internals.syncs_allowed():
-            key = self._key(site, inputs, constants)
+            key = self._key(site, inputs, constants_digest)
             stored = self._store.get(key)
             if stored is None:
                 return self._repeater.prefer_other(again, outputs, keep=partial(self._store_outcomes, key))
+            # Each run takes the first of the two outcomes, and stores them swapped for the next run.
             for_this_run, for_next_run = stored
             outcome = [values.load().to(output.device) for values, output in zip(for_this_run, outputs, strict=True)]
             hand_on(outcome, outputs)
             self._store.put(key, [for_next_run, for_this_run])
         return True
 
-    def _key(self, site: LoggedSite, inputs: Tensors, constants: int) -> int:
+    def _key(self, site: LoggedSite, inputs: Tensors, constants_digest: int) -> int:
         """Return the call's key. It covers the inputs, since an outcome of other inputs would be a false difference."""
         input_values = settled(self._fingerprints.of_all(inputs))
-        call = digest("outcomes", current_rank(), site.place, constants, input_values)
+        call = digest("outcomes", current_rank(), site.place, constants_digest, input_values)
         self._turns[call] += 1
         return digest(call, self._turns[call])
 

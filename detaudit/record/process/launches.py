@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detaudit.record.child_environment import POPEN, STARTUP, ChildEnvironment
+from detaudit.record.child_environment import POPEN_SIGNATURE, STARTUP, ChildEnvironment
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import wrap
 from detaudit.record.plugins import ProcessPlugin
@@ -80,7 +80,7 @@ class Launches:
 
     def _popen(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         try:
-            call = POPEN.bind(*args, **kwargs)
+            call = POPEN_SIGNATURE.bind(*args, **kwargs)
         except TypeError:
             call = None
         if call is None:

@@ -1,4 +1,4 @@
-"""Executes the model's file once for each run, each time as if it were the first.
+"""Executes the model's file for each run that needs a new model, each time as if it were the first.
 
 The user's own modules are dropped from `sys.modules` in between, while installed packages stay loaded. Where that
 cannot give a clean start, `CannotReload` is raised.
@@ -36,7 +36,7 @@ class ModelFile:
     folder: Path
     module: ModuleType | None = None
     executions: int = 0
-    # These targets have been built from the file before.
+    # `job.py` notes here which targets it has built from the file.
     built: set[str] = field(default_factory=set)
     # These are the modules and the search path from before the first execution.
     _older_modules: frozenset[str] = field(default_factory=lambda: frozenset(sys.modules))
@@ -68,6 +68,7 @@ class ModelFile:
         if self.executions == 1:
             self._keep_effects_of_imports(seed, settings_before, modules_before)
         elif self.executions == 2:
+            # Only the first execution imports packages, so all later ones are like the second.
             self._require_same_generators(seed)
         return self.reuse()
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.source import Source
 from detaudit.causes.table import from_source
+from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
@@ -78,7 +79,7 @@ class _SourceTrial:
         self._entry = suspects[0].origin
         self._pins = all_holds(suspects)
         self._line_holds = {
-            key: Hold(HoldKind.LINE, key, key in feed.chain.roots)
+            key: Hold.of_line(key, whole_value=key in feed.chain.roots)
             for key in feed.chain.feeds
             if key not in lines.named_sources
         }
@@ -103,20 +104,28 @@ class _SourceTrial:
         return self._search.play(purpose, self._search.holds | self._pins | line_holds)
 
     def _is_steady(self, round: Round) -> bool:
-        """Return whether the entry was equal in every run, without its own value being replaced."""
+        """Return whether the entry was equal in every run, without its own value being replaced.
+
+        If the entry is a printed line or a file, this may make one more run.
+        """
         places = {hold.place for hold in self._pins}
+
+        def output_needed_pin(comparisons: list[Comparison]) -> bool:
+            """Output cannot be replaced. Its pin only leaves it out of the comparison, which lists it as `held`."""
+            return any(comparison.written.held & places for comparison in comparisons)
+
         was_pinned = any(note.site.place in places for note in round.notes(Pinned))
         if recurs(self._entry, round) or was_pinned:
             return False
-        if not any(comparison.written.held & places for comparison in round.comparisons):
+        if not output_needed_pin(round.comparisons):
             return True
         if not round.reads_clock:
             return False
-        # Output that also shows a time needs its pin in every run with a clock of its own.
+        # Output that also shows a time needs its pin in every run with a clock of its own, so a replay decides.
         replayed = [comparison for comparison in round.comparisons if comparison.replayed and not comparison.warm]
         if not replayed:
             replayed = [self._search.runner.against(round, "replaying the clock", round.plan, replayed=True)]
-        return not any(comparison.written.held & places for comparison in replayed)
+        return not output_needed_pin(replayed)
 
     def _other_output_steadied(self, probes: list[Probed], round: Round) -> Origin | None:
         """Return a line or file besides the entry that stopped differing once the probed values were held."""
@@ -155,7 +164,7 @@ class _SourceTrial:
         """Return a hold for each source. A statement's whole value is held only if needed, as it could hide a fault."""
         held_whole = {note.statement for note in probes if not note.library and not note.is_set}
         held_whole &= self._feed.chain.roots.keys()
-        return {key: Hold(HoldKind.LINE, key, key in held_whole) for key in sources}
+        return {key: Hold.of_line(key, whole_value=key in held_whole) for key in sources}
 
     def _at_source(self, source: Source, hold: Hold) -> Suspect:
         """Return the entry's suspect, held at its source and no longer pinned."""
