@@ -36,6 +36,7 @@ def test_a_model_that_only_an_inner_function_names_is_put_back():
     assert NORM.num_batches_tracked == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_a_dict_that_is_keyed_by_tensors_still_works_while_their_order_is_held(is_frozen, request):
     if not is_frozen:

@@ -239,6 +239,7 @@ def test_a_missing_program_is_bad_usage(tmp_path):
         assert detaudit(tmp_path, "script", *words).status == 2
 
 
+@pytest.mark.long
 def test_random_in_a_forked_child_is_to_be_seeded_in_the_child(tmp_path):
     program = """
     import multiprocessing

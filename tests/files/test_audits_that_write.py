@@ -139,6 +139,7 @@ def test_a_program_that_refuses_to_write_over_its_output_passes(tmp_path):
     assert answer.status == 0 and any("FileExistsError" in text for text in answer.report["remarks"]), answer
 
 
+@pytest.mark.long
 def test_a_crash_on_an_earlier_runs_cache_blocks_the_pass_and_shows_its_error(tmp_path):
     program = """
     import os

@@ -71,6 +71,7 @@ def hanging(work, state):
         audit.wait()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ending", "flags"), [("1 / 0", []), ("time.sleep(600)", ["--timeout", "2"])])
 def test_files_are_put_back_after_a_failure_or_a_time_out(tmp_path, work, state, ending, flags):
     write_program(work, HANGS.replace("time.sleep(600)", ending))
@@ -155,6 +156,7 @@ def test_a_second_audit_in_the_folder_waits_and_then_finds_the_files_as_they_wer
     assert "found old best" in said_in(work) and state() == before
 
 
+@pytest.mark.long
 def test_the_next_audit_clears_the_folder_of_a_killed_one_and_no_other(tmp_path, hanging):
     audit, _ = hanging()
     (scratch,) = (tmp_path / "tmp").iterdir()

@@ -52,6 +52,7 @@ def test_times_ids_and_made_up_names_are_labels(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", ["", "time.time_ns()", "uuid.uuid4().int"])
 def test_a_draw_among_the_labels_is_named_also_if_its_seed_is_replayed(tmp_path, seed):
     path, answer = audited(tmp_path, LABELS.replace("SEED", seed), "--runs", "2")
@@ -206,6 +207,7 @@ def test_a_threads_loop_that_ends_by_the_clock_is_named(tmp_path):
     assert answer.brief("line") == [(line_with(path, "while"),)], answer
 
 
+@pytest.mark.long
 def test_the_order_in_which_another_program_prints_counts(tmp_path):
     program = "import subprocess\nsubprocess.run('seq 30 | TOOL', shell=True)"
     assert audited(tmp_path, program.replace("TOOL", "tac"), "--runs", "2")[1].status == 0
@@ -282,6 +284,7 @@ def test_a_shell_step_that_prints_a_differing_file_is_named_only_for_a_fault_of_
     assert sorted(answer.brief("line")) == [(line_with(path, text),) for text in guilty], answer
 
 
+@pytest.mark.long
 def test_a_harmless_difference_is_not_blamed_for_a_shell_step_that_it_never_reaches(tmp_path):
     program = """
     import os, queue
@@ -295,6 +298,7 @@ def test_a_harmless_difference_is_not_blamed_for_a_shell_step_that_it_never_reac
     assert answer.brief("line") == [(line_with(path, "os.system"),)], answer
 
 
+@pytest.mark.long
 def test_a_printed_value_takes_the_status_of_its_origin(tmp_path):
     program = "import os, random\nprint(random.random())\n"
     assert audited(tmp_path, program, "--runs", "2", "--allow", "random-state")[1].status == 0

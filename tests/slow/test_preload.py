@@ -31,6 +31,7 @@ def test_a_preloaded_run_is_recorded_as_any_other_is(tmp_path):
     assert (report.verdict, report.coverage.processes, report.changes) == ("identical", 2, ())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("draw", ["torch.rand(4)", "torch.tensor(np.random.rand(4))", "torch.tensor(random.random())"])
 def test_preloaded_runs_do_not_share_a_seed(tmp_path, draw):
     path = write(tmp_path, f"print({draw}.tolist())")

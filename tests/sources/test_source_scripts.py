@@ -198,6 +198,7 @@ def test_threads_inside_a_pools_task_are_named_beside_a_timer(tmp_path):
     assert answer.brief("line", "confirmed") == [(*marked(path), True)] and answer.report["explained"], answer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["bytes", "write"])
 def test_bytes_that_a_thread_adopts_before_a_call_are_told_from_the_calls_own_write(tmp_path, fault):
     text = f"""

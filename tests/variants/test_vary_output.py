@@ -144,6 +144,7 @@ def test_a_log_that_every_run_adds_to_is_listed_where_files_are_not_put_back(tmp
     assert answer.status == 0 and "log.csv" in " ".join(answer.report["coverage"]["not_compared"]), answer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "value", "status"), [([], "1", 0), ([], "os.urandom(8).hex()", 1), (["--vary", "args=x"], "1", 0)]
 )

@@ -77,6 +77,7 @@ def test_each_kind_of_lost_state_is_named_and_a_generator_that_nothing_uses_is_n
     ]
 
 
+@pytest.mark.long
 def test_sides_with_no_step_in_common_are_no_pass(tmp_path):
     write(tmp_path, TRAINING, "train.py")
     answer = vary(tmp_path, "args=--resume weights")
