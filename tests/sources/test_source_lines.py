@@ -670,3 +670,20 @@ def test_a_buffer_that_to_empty_leaves_unwritten_is_named(tmp_path):
     written = text.replace("        return model(x)", "        model[0].depths.fill_(1)\n        return model(x)")
     assert Program(tmp_path, written).audit().verdict == "identical"
     assert torch.equal(Program(tmp_path, written).module.function(X), X + 1)
+
+
+@pytest.mark.parametrize("call", ["parts.{}(x)", "parts.table['{}'](x)"])
+@pytest.mark.parametrize("order", [("varied", "steady"), ("steady", "varied")])
+def test_each_of_several_objects_that_one_line_calls_is_followed(tmp_path, call, order):
+    text = f"""
+    import functools, operator, types
+    def function(x):
+        parts = types.SimpleNamespace(steady=functools.partial(operator.mul, 3))
+        parts.varied = functools.partial(operator.mul, uuid.uuid4().int % 99991)  # source
+        parts.table = dict(vars(parts))
+        return {" + ".join(map(call.format, order))}
+    """
+    program = Program(tmp_path, text)
+    report = program.audit()
+    assert not program.repeats()
+    assert brief(report, "line", "confirmed") == [(*program.lines(), True)] and report.explained

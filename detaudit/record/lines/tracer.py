@@ -192,7 +192,10 @@ class Tracer:
             if callee and function is not ABSENT:
                 # If the method could not be looked up without running code, `function` is already its object.
                 receiver = receiver_of(function) if is_whole else function
-                exposed[spelled(callee[:-1] or callee)] = receiver
+                # A callable object goes by its own name, since one line may call several from the same owner.
+                is_callable_object = is_whole and receiver is function
+                owner = callee if is_callable_object else callee[:-1] or callee
+                exposed[spelled(owner)] = receiver
         for access in statement.assigns:
             view, _ = look_up(access, scopes)
             if is_instance(view, "numpy", "ndarray") and view.base is not None:
