@@ -72,7 +72,7 @@ salt = uuid.uuid4().int % 9973 + rows[-1]
     "a million calls of the source": """
 salt = 0
 for turn in range(1_000_000):
-    salt += time.perf_counter_ns() % 3
+    salt += os.urandom(1)[0] % 3
 """,
 }
 
@@ -189,7 +189,7 @@ def startup(folder):
 
 def sources(folder):
     for name, code in BEFORE_THE_ENTRY.items():
-        text = f"import time, uuid, numpy as np, torch\n{code}\nprint(torch.tensor(float(salt)).item())\n"
+        text = f"import os, uuid, numpy as np, torch\n{code}\nprint(torch.tensor(float(salt)).item())\n"
         (folder / "job.py").write_text(text)
         plain = cost(folder, sys.executable, "job.py")
         audited = cost(folder, *DETAUDIT, "script", "--runs", 2, "job.py", status=1)
