@@ -9,14 +9,12 @@ import os
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
-DETAUDIT = [sys.executable, "-m", "detaudit"]
+from commands import DETAUDIT, cost
+
 FAULT = """
 @torch.library.custom_op("bench::varies", mutates_args=())
 def varies(x: torch.Tensor) -> torch.Tensor:
@@ -75,32 +73,6 @@ for turn in range(1_000_000):
     salt += os.urandom(1)[0] % 3
 """,
 }
-
-
-class Cost(NamedTuple):
-    seconds: float
-    mib: float  # the peak of the largest process, plus the command's own if that is another
-    own_mib: float
-
-
-def cost(folder, *command, status=0):
-    variables = {
-        **os.environ,
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}",
-    }
-    started, own = time.perf_counter(), 0.0
-    with open(folder / "log", "w+") as log:
-        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=variables, stdout=log, stderr=log)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            if peak := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                own = int(peak[1]) / 1024
-            time.sleep(0.005)
-        seconds, largest = time.perf_counter() - started, ended[2].ru_maxrss / 1024
-        process.returncode = os.waitstatus_to_exitcode(ended[1])
-        log.seek(0)
-        assert process.returncode == status, log.read()
-    return Cost(seconds, largest + (own if largest > own * 1.2 else 0), own)
 
 
 def model_file(folder, name, build, faulty_layer=None):
