@@ -1,209 +1,137 @@
-"""What a whole audit costs, from command to answer, beside a plain script. Linux only.
+"""What each command costs from start to answer, as a multiple of its job's plain run. Linux only.
 
-python benchmarks/audits.py [answer] [long_job] [scaling] [recording] [startup] [sources] [files] [gpt2]
+python benchmarks/audits.py [--small | --large] [WORD ...]
 
-`gpt2` needs transformers, and runs only when named.
+With words, only the rows whose names hold all of them are measured. Each job has a small size, and one ten times that.
+A command grows no faster than its job if its ratios are no higher at the large size.
 """
 
-import os
-import re
+import argparse
+import functools
+import shlex
 import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from commands import DETAUDIT, cost
+import jobs
+from commands import DETAUDIT, Cost, cost
+from jobs import Job
 
-FAULT = """
-@torch.library.custom_op("bench::varies", mutates_args=())
-def varies(x: torch.Tensor) -> torch.Tensor:
-    return x * (1 + int.from_bytes(os.urandom(2), "big") * 2.0**-23)
-varies.register_autograd(lambda ctx, gradient: gradient)
-"""
-MODEL = """
-import os, sys, nets, torch
-from torch import nn
-{fault}
-def build():
-    {build}
-def get_model():
-    global x
-    model, x = build()
-    {plant}
-    return model
-def get_inputs():
-    return [x]
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    model = get_model()
-    for _ in range(int(sys.argv[1])):
-        model.zero_grad()
-        output = model(x.requires_grad_(x.is_floating_point()))
-        getattr(output, "logits", output).square().mean().backward()
-"""
-SMALL_IMAGES = """
-import nets, torch
-model, _ = nets.resnet18()
-optimizer = torch.optim.SGD(model.parameters())
-for _ in range(100):
-    optimizer.zero_grad()
-    model(torch.randn(2, 3, 32, 32)).square().mean().backward()
-    optimizer.step()
-"""
-# Each ends with a number that varies, which then enters torch.
-BEFORE_THE_ENTRY = {
-    "nothing": "salt = uuid.uuid4().int % 9973",
-    "1 GiB of arrays": """
-data = np.concatenate([np.full((64, 1024, 512), shard, np.float32) for shard in range(8)])
-sums = [float(block.sum()) for block in data]
-salt = uuid.uuid4().int % 9973 + data[7].mean()
-""",
-    "a million turns of a loop": """
-def feature(turn):
-    return turn * 31 % 17
-rows = []
-for turn in range(1_000_000):
-    rows.append(feature(turn) + 0.5)
-salt = uuid.uuid4().int % 9973 + rows[-1]
-""",
-    "a million calls of the source": """
-salt = 0
-for turn in range(1_000_000):
-    salt += os.urandom(1)[0] % 3
-""",
-}
+PROGRAMS = {"python": [sys.executable], "detaudit": DETAUDIT}
 
 
-def model_file(folder, name, build, faulty_layer=None):
-    plant = f"model.get_submodule({faulty_layer!r}).register_forward_hook(lambda m, i, o: varies(o))"
-    text = MODEL.format(build=build, fault=FAULT if faulty_layer else "", plant=plant if faulty_layer else "")
-    (folder / name).write_text(text)
-    return name
+class Command(NamedTuple):
+    line: str
+    status: int = 0
+    # These commands leave the files that this one reads.
+    needs: tuple["Command", ...] = ()
 
 
-def audit(folder, file, *flags, status=0):
-    return cost(folder, *DETAUDIT, "run", file, "--device", "cpu", *flags, status=status)
+class Row(NamedTuple):
+    label: str
+    job: Job
+    command: Command
+
+    @property
+    def name(self):
+        if not self.job.small:
+            return self.label
+        return f"{self.label}: {self.job.small:,} {self.job.unit}"
 
 
-def answer(folder):
-    clean = model_file(folder, "clean.py", "return nets.resnet18()")
-    faulty = model_file(folder, "faulty.py", "return nets.resnet18()", "8.path.1")
-    turns = [
-        (cost(folder, sys.executable, clean, 5), audit(folder, clean), audit(folder, faulty, status=1))
-        for _ in range(3)
-    ]
-    plain = statistics.median(turn[0].seconds for turn in turns)
-    print(f"ResNet-18, plain script of 5 steps: {plain:.1f} s, {turns[0][0].mib:.0f} MiB")
-    for index, name in ((1, "clean audit"), (2, "audit with one origin")):
-        seconds, memory = (statistics.median(turn[index][i] / turn[0][i] for turn in turns) for i in (0, 1))
-        print(f"  {name}: {seconds:.2f} times the time, {memory:.2f} times the memory")
+PLAIN = Command("python job.py")
+DEBUG_MODE = Command("python with_debug_mode.py")
+RUN = Command("detaudit run job.py --device cpu")
+SCRIPT = Command("detaudit script job.py")
+RECORD = Command("detaudit record -o first job.py")
+DIFF = Command("detaudit diff first second", needs=(RECORD, Command("detaudit record -o second job.py")))
+FAILING_RUN = Command(f"{RUN.line} --json saved.json", status=1)
+PYTEST = Command("python -m pytest -p no:cacheprovider test_job.py")
+
+ROWS = [
+    Row("script: only imports torch", jobs.IMPORT, SCRIPT),
+    Row("--help: beside that", jobs.IMPORT, Command("detaudit --help")),
+    Row("run", jobs.DEEP, RUN),
+    Row("DebugMode", jobs.DEEP, DEBUG_MODE),
+    Row("run --vary batch", jobs.DEEP, Command(f"{RUN.line} --vary batch --allow rounding")),
+    Row("run --forecast", jobs.DEEP, Command(f"{RUN.line} --forecast")),
+    Row("Python API", jobs.DEEP, Command("python with_api.py")),
+    Row("pytest plugin", jobs.DEEP, PYTEST),
+    Row("run", jobs.FAULTY, FAILING_RUN),
+    Row("run --fix", jobs.FAULTY, Command(f"{RUN.line} --fix", status=1)),
+    Row("report", jobs.FAULTY, Command("detaudit report saved.json --verbose", needs=(FAILING_RUN,))),
+    *(
+        Row(f"report --{name}", jobs.FAULTY, Command(f"detaudit report saved.json --{name} drawn", needs=(FAILING_RUN,)))
+        for name in ("json", "html", "junit", "sarif", "markdown")
+    ),
+    Row("run", jobs.WIDE, RUN),
+    Row("script", jobs.TRAINING, SCRIPT),
+    Row("record --depth steps", jobs.TRAINING, Command("detaudit record --depth steps -o steps job.py")),
+    Row("record", jobs.TRAINING, RECORD),
+    Row("diff", jobs.TRAINING, DIFF),
+    Row("script", jobs.CHECKPOINT, SCRIPT),
+    Row("script", jobs.PRINTING, SCRIPT),
+    Row("record", jobs.PRINTING, RECORD),
+    Row("script", jobs.FILES, SCRIPT),
+    Row("script", jobs.APPENDS, SCRIPT),
+    Row("script", jobs.LOADER, SCRIPT),
+]
 
 
-def long_job(folder):
-    """Each audit is timed between two plain runs."""
-    program = shutil.copy(Path(__file__).with_name("training.py"), folder)
-    launches = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('launches')}")  # a file on a disk would be put back
-    os.environ["LAUNCHES"] = str(launches)
-    audits = {
-        "late fault, to the proof": (["--baseline", "known.json", "--update-baseline", program], 0),
-        "late fault, --quick": (["--quick", program], 1),
-        "late fault, accepted by a baseline": (["--baseline", "known.json", program], 0),
-        "clean, three runs": ([program, "clean"], 0),
-    }
-    plain = cost(folder, sys.executable, program).seconds
-    for name, (words, status) in audits.items():
-        launches.write_text("")
-        audited, count = cost(folder, *DETAUDIT, "script", *words, status=status), launches.stat().st_size
-        before, plain = plain, cost(folder, sys.executable, program).seconds
-        print(f"{name}: {count} launches, {2 * audited.seconds / (before + plain):.1f} times a run of {plain:.1f} s")
+class Bench:
+    """A folder with one job at one size. Each command is run there only once."""
+
+    def __init__(self, folder: Path, job: Job, size: int):
+        self._folder = folder
+        (folder / "job.py").write_text(job.text.replace("SIZE", str(size)))
+        for name, text in jobs.CALLERS.items():
+            (folder / name).write_text(text)
+        self.measure = functools.cache(self._measure)
+
+    def _measure(self, command: Command) -> Cost:
+        for needed in command.needs:
+            self.measure(needed)
+        # A job that writes new files must not find those of its plain run.
+        shutil.rmtree(self._folder / "out", ignore_errors=True)
+        program, *words = shlex.split(command.line)
+        return cost(self._folder, *PROGRAMS[program], *words, status=command.status)
 
 
-def scaling(folder):
-    """Start-up is the same at any size, so time is linear if each unit added costs about the same."""
-    for name, sizes in (("runs", (5, 25, 50)), ("steps", (10, 50, 100)), ("layers", (200, 1000, 2000))):
-        costs = []
-        for size in sizes:
-            given = {"runs": 5, "steps": 10, "layers": 200, name: size}
-            build = f"return nn.Sequential(*(nn.LayerNorm(64) for _ in range({given['layers']}))), torch.randn(32, 64)"
-            file = model_file(folder, "deep.py", build)
-            costs.append(audit(folder, file, "--runs", given["runs"], "--steps", given["steps"]))
-        slopes = [(costs[i + 1].seconds - costs[i].seconds) / (sizes[i + 1] - sizes[i]) * 1000 for i in (0, 1)]
-        shown = ", ".join(
-            f"{size}: {each.seconds:.1f} s {each.mib:.0f} MiB" for size, each in zip(sizes, costs, strict=True)
-        )
-        print(f"{name} {shown}; each one added costs {slopes[0]:.1f} ms, then {slopes[1]:.1f} ms")
+def cells(bench: Bench, command: Command) -> str:
+    plain = bench.measure(PLAIN)
+    measured = bench.measure(command)
+    time = measured.seconds / plain.seconds
+    memory = measured.mib / plain.mib
+    return f"{plain.seconds:7.1f} s {plain.mib:5.0f} MiB {time:6.2f} {memory:6.2f}"
 
 
-def recording(folder):
-    file = model_file(folder, "small.py", "return nets.transformer()")
-    for depth, steps in (("ops", 150), ("ops", 1500), ("steps", 1500), ("steps", 15000)):
-        flags = "--depth", depth, "--overwrite"
-        recorded = max(cost(folder, *DETAUDIT, "record", *flags, "-o", f"{steps}{name}", file, steps) for name in "ab")
-        compared = cost(folder, *DETAUDIT, "diff", f"{steps}a", f"{steps}b")
-        size = sum(path.stat().st_size for path in (folder / f"{steps}a").iterdir()) / 2**20
-        print(
-            f"small transformer, {steps} steps at the depth of {depth}: "
-            f"record {recorded.seconds:.1f} s {recorded.mib:.0f} MiB, "
-            f"diff {compared.seconds:.1f} s {compared.mib:.0f} MiB, {size:.1f} MiB on disk"
-        )
-    (folder / "resnet.py").write_text(SMALL_IMAGES)
-    cost(folder, *DETAUDIT, "record", "--depth", "steps", "-o", "resnet", "resnet.py")
-    print(f"ResNet-18 at the depth of steps: {(folder / 'resnet/main.jsonl').stat().st_size / 100:.0f} bytes a step")
+def print_table(rows: list[Row], factors: list[int], scratch: str) -> None:
+    @functools.cache
+    def bench_for(job: Job, size: int) -> Bench:
+        return Bench(Path(tempfile.mkdtemp(dir=scratch)), job, size)
+
+    width = max(len(row.name) for row in rows)
+    headings = [f"{f'plain, {factor} x the size':>19} {'time':>6} {'memory':>6}" for factor in factors]
+    print(" " * width, *headings, sep=" | ")
+    for row in rows:
+        benches = [bench_for(row.job, row.job.small * factor) for factor in factors]
+        print(row.name.ljust(width), *(cells(bench, row.command) for bench in benches), sep=" | ", flush=True)
 
 
-def startup(folder):
-    (folder / "wrong.yaml").write_text("rnus: 3\n")
-    for words, status in ((["--help"], 0), (["run", "--config", "wrong.yaml"], 2)):
-        seconds = statistics.median(cost(folder, *DETAUDIT, *words, status=status).seconds for _ in range(9))
-        print(f"detaudit {' '.join(words)}: {seconds:.2f} s")
-
-
-def sources(folder):
-    for name, code in BEFORE_THE_ENTRY.items():
-        text = f"import os, uuid, numpy as np, torch\n{code}\nprint(torch.tensor(float(salt)).item())\n"
-        (folder / "job.py").write_text(text)
-        plain = cost(folder, sys.executable, "job.py")
-        audited = cost(folder, *DETAUDIT, "script", "--runs", 2, "job.py", status=1)
-        log = (folder / "log").read_text()
-        launches = len(set(re.findall(r"^(.*: run \d+)/", log, re.MULTILINE)))
-        assert "note: confirmed" in log and "for the same" in log, log
-        print(
-            f"{name} before the entry: plain {plain.seconds:.1f} s, {plain.mib:.0f} MiB; audit {launches} launches, "
-            f"{audited.seconds / plain.seconds:.1f} times as long, {audited.mib / plain.mib:.1f} times the memory"
-        )
-
-
-WRITERS = {
-    "nothing": "",
-    "5,000 new files": "os.makedirs('out', exist_ok=True); [open(f'out/{n}', 'w').write('x') for n in range(5000)]",
-    "5,000 appends": "[open('log', 'a').write('x') for _ in range(5000)]",
-    "500 MB saved over": "torch.save(torch.zeros(125 * 10**6), 'best.pt')",
-    "500 MB replaced by a rename": "torch.save(torch.zeros(125 * 10**6), 'new.pt'); os.replace('new.pt', 'best.pt')",
-}
-
-
-def files(folder):
-    """The plain run comes first, and so leaves files for the audit to keep. It makes the new ones anew."""
-    for name, line in WRITERS.items():
-        (folder / "job.py").write_text(f"import os, torch\n{line}\nprint(torch.ones(1).item())")
-        ratios = []
-        for _ in range(3):
-            plain = cost(folder, sys.executable, "job.py").seconds
-            shutil.rmtree(folder / "out", ignore_errors=True)
-            ratios.append(cost(folder, *DETAUDIT, "script", "job.py").seconds / plain)
-        print(f"{name}: a clean audit takes {statistics.median(ratios):.1f} times a run of {plain:.1f} s")
-
-
-def gpt2(folder):
-    build = "import transformers as t; return t.GPT2LMHeadModel(t.GPT2Config()), torch.randint(50257, (1, 128))"
-    file = model_file(folder, "gpt2.py", build, "transformer.h.6.mlp.c_fc")
-    plain, audited = cost(folder, sys.executable, file, 1), audit(folder, file, status=1)
-    print(f"GPT-2, 128 tokens: plain step {plain.mib:.0f} MiB, with a fault {audited.mib / plain.mib:.2f} times that")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--small", dest="factors", action="store_const", const=[1], default=[1, 10])
+    parser.add_argument("--large", dest="factors", action="store_const", const=[10])
+    parser.add_argument("words", nargs="*")
+    arguments = parser.parse_args()
+    rows = [row for row in ROWS if all(word in row.name for word in arguments.words)]
+    if not rows:
+        parser.error("no row has these words; the rows are\n" + "\n".join(row.name for row in ROWS))
+    with tempfile.TemporaryDirectory() as scratch:
+        print_table(rows, arguments.factors, scratch)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (answer, long_job, scaling, recording, startup, sources, files, gpt2)}
-    for chosen in sys.argv[1:] or list(parts)[:-1]:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[chosen](Path(scratch))
+    main()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from audits import DETAUDIT, cost
+from commands import DETAUDIT, cost
 
 MODEL = """
 import time, nets, torch
