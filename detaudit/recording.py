@@ -12,7 +12,7 @@ from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.trace.notes import ChangedBits
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
-from detaudit.trace.printout import OutputReader
+from detaudit.written.output import OutputReader
 from detaudit.trace.reader import closing_notes, final_notes, open_run, own_failure_first
 from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.audit_files import FilePolicy

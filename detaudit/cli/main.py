@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import atexit
 import gc
 import inspect
 import sys
@@ -241,6 +242,8 @@ def _mark_module(words: list[str]) -> list[str]:
 
 def main() -> None:
     # Imports and traces make many objects and few cycles, so the collector can run less often.
-    gc.set_threshold(50_000)
+    gc.set_threshold(250_000)
+    # Nothing of the command's needs a finalizer, so Python is spared its collections at exit.
+    atexit.register(gc.freeze)
     raise_on_termination()
     app(_mark_module(sys.argv[1:]), prog_name="detaudit")

@@ -45,10 +45,14 @@ class _LiveProcess:
         self._next = next(self._first, None)
         # The results of the current step are collected here.
         self._results: list[Event] = []
+        self._peeked_size = 0
         self.step = 0
         self.first_difference: FirstDifference | None = None
 
     def read(self, deadline: float) -> None:
+        if self._next is None:
+            self._peek()
+            return
         for batch in self._trace.batches():
             for event in batch:
                 if event.step > self.step:
@@ -58,6 +62,13 @@ class _LiveProcess:
                     self._results.append(event)
             if time.monotonic() > deadline:
                 return
+
+    def _peek(self) -> None:
+        """Learn only the step. With nothing to compare, the rest of the trace need not be read."""
+        size = self._trace.path.stat().st_size
+        if size > self._peeked_size:
+            self._peeked_size = size
+            self.step = max(self.step, self._trace.peek_at_step())
 
     def _counts(self, event: Event) -> bool:
         site = event.site

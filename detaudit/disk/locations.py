@@ -80,6 +80,8 @@ def cache_around(path: str, caches: Sequence[str], working_folder: str) -> str:
     """Return the cache that `path` lies in, or an empty string."""
     if named_cache := _CACHE_BY_NAME.match(path):
         caches = [*caches, named_cache[0]]
+    if not is_within_any(path, caches):
+        return ""
     for cache in caches:
         # A project may itself lie in a cache.
         is_in_project = is_within(working_folder, cache) and is_within(path, working_folder)

@@ -1,5 +1,6 @@
 """Finds the file that a process means by a path."""
 
+import functools
 import os
 import posix  # This module has the original functions of `os`, whoever has wrapped them.
 import re
@@ -21,7 +22,24 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(is_within(path, folder) for folder in folders)
+    return f"{path}{os.sep}".startswith(_prefixes_of(tuple(folders)))
+
+
+@functools.lru_cache
+def _prefixes_of(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(folder.rstrip(os.sep) + os.sep for folder in folders)
+
+
+def without_links(path: str) -> str:
+    """Like `os.path.realpath`, but return "" if there is no such file."""
+    try:
+        descriptor = posix.open(path, getattr(os, "O_PATH", os.O_RDONLY))
+        try:
+            return posix.readlink(f"/proc/self/fd/{descriptor}")
+        finally:
+            posix.close(descriptor)
+    except (OSError, ValueError):
+        return ""
 
 
 def folders_around(path: str) -> list[str]:

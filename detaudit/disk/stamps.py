@@ -8,6 +8,8 @@ import posix  # This module has the original functions of `os`, whoever has wrap
 import stat
 from typing import NamedTuple
 
+from detaudit.disk.paths import without_links
+
 FILE = "file"
 FOLDER = "folder"
 LINK = "link"
@@ -74,13 +76,17 @@ def stamp(path: str) -> Stamp:
 
 def direct_stamp(path: str) -> Stamp:
     """Like `stamp`, but ABSENT if a link has replaced a folder on the way: the path then names someone else's file."""
-    return stamp(path) if is_direct(path) else ABSENT
+    found = stamp(path)
+    if found == ABSENT or is_direct(path):
+        return found
+    return ABSENT
 
 
 def is_direct(path: str) -> bool:
     """Return whether the path's folder is reached without a symbolic link."""
     folder = os.path.dirname(path)
-    return os.path.realpath(folder) == folder
+    # The kernel resolves a folder several times faster than `realpath`, which also copes with one that is missing.
+    return without_links(folder) == folder or os.path.realpath(folder) == folder
 
 
 def attributes(path: str) -> Attributes:

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
+from detaudit.disk.paths import without_links
+
 # Debian and conda put libraries here without always listing their files.
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _SHA256 = "sha256="
@@ -30,7 +32,7 @@ def is_installed(file: str) -> bool:
     """Return whether the file is in a folder for packages, or is listed by an installer's metadata above it."""
     if is_in_package_folder(file):
         return True
-    paths = {os.path.abspath(file), _without_links(file)}
+    paths = {os.path.abspath(file), without_links(file)}
     paths.discard("")
     return any(is_in_package_folder(path) or _is_listed(path) for path in paths)
 
@@ -72,7 +74,7 @@ def _installed_files(metadata: str) -> dict[str, str]:
         names = _text(os.path.join(metadata, "installed-files.txt")).splitlines()
         return {os.path.normpath(os.path.join(metadata, name)): "" for name in names}
     # A project that was installed over its own source is still the user's code.
-    if _source_of(metadata) == _without_links(folder):
+    if _source_of(metadata) == without_links(folder):
         return {}
     lines = _text(os.path.join(metadata, "RECORD")).splitlines()
     try:
@@ -88,7 +90,7 @@ def _source_of(metadata: str) -> str | None:
         origin = json.loads(_text(os.path.join(metadata, "direct_url.json")))
         url = urlsplit(origin["url"])
         if url.scheme == "file":
-            return _without_links(unquote(url.path)) or None
+            return without_links(unquote(url.path)) or None
     return None
 
 
@@ -99,17 +101,6 @@ def _has_content(path: str, digest: str) -> bool:
         return True
     found = base64.urlsafe_b64encode(hashlib.sha256(_content(path)).digest())
     return digest == _SHA256 + found.decode().rstrip("=")
-
-
-def _without_links(path: str) -> str:
-    """Like `os.path.realpath`, but return "" if there is no such file."""
-    with suppress(OSError, ValueError):
-        descriptor = posix.open(path, getattr(os, "O_PATH", os.O_RDONLY))
-        try:
-            return posix.readlink(f"/proc/self/fd/{descriptor}")
-        finally:
-            posix.close(descriptor)
-    return ""
 
 
 def _text(path: str) -> str:

@@ -20,11 +20,12 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
+from detaudit.collector import collector_paused
 from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -376,10 +377,10 @@ class _ImportHook(importlib.abc.MetaPathFinder):
             undo.close()
             # One loader may serve many modules, as that of the built-in ones does.
             is_awaited = getattr(module.__spec__, "name", name) == name
-            with _collector_paused():
+            with collector_paused():
                 pass_on(execute, (module,), {})
-            if is_awaited:
-                _call_once(actions, module)
+                if is_awaited:
+                    _call_once(actions, module)
 
         patch(undo, loader, "exec_module", exec_module)
 
@@ -390,18 +391,6 @@ def _call_once(actions: _Actions, *arguments: object) -> None:
         if action in actions:
             actions.remove(action)
             action(*arguments)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which takes a quarter of the time that torch needs to load."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 _import_hook = _ImportHook()

@@ -6,10 +6,8 @@ the line that printed it. So the log holds only what native code and other progr
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
-from typing import Any
 
 from detaudit.terms import StrEnum
 
@@ -40,41 +38,6 @@ def encoded(tag: Tag, *fields: object) -> bytes:
     return f"{json.dumps([tag, os.getpid(), *fields])}\n".encode()
 
 
-def records(data: bytes) -> Iterator[list[Any]]:
-    for line in data.splitlines():
-        # A full disk may have cut the line short.
-        with suppress(ValueError):
-            yield json.loads(line)
-
-
-class OutputReader:
-    """Reads a run's output as a terminal would have shown it, also while the run goes on."""
-
-    def __init__(self, log: Path) -> None:
-        self._log = log
-        self._read_of_log = 0
-        self._read_of_printout = 0
-
-    def news(self) -> bytes:
-        """Return the output since the last call, with each text of the printout merged into the log at its place."""
-        printout = _rest_of(printout_of(self._log), self._read_of_printout)
-        printout = printout[: printout.rfind(b"\n") + 1]
-        self._read_of_printout += len(printout)
-        log = _rest_of(self._log, self._read_of_log)
-        pieces = []
-        taken = 0
-        for tag, *fields in records(printout):
-            if tag == Tag.TEXT:
-                *_, size, text = fields
-                before = max(taken, size - self._read_of_log)
-                pieces += [log[taken:before], text.encode(errors="replace")]
-                taken = before
-        self._read_of_log += len(log)
-        return b"".join([*pieces, log[taken:]])
-
-
-def _rest_of(path: Path, start: int) -> bytes:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(start)
-        return file.read()
-    return b""
+def encoded_text(thread: int, site: int, step: int, size: int, text: str) -> bytes:
+    """Return what `encoded` does for a text, in a quarter of the time. A program may print millions of them."""
+    return f'["text", {os.getpid()}, {thread}, {site}, {step}, {size}, {encode_basestring_ascii(text)}]\n'.encode()

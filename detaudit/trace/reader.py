@@ -4,7 +4,6 @@ The batches of an older trace pass through `detaudit.migrations` first, so only 
 """
 
 import json
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +23,7 @@ from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 T = TypeVar("T")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 MAX_HEADER = 1 << 16
+_FIRST_BLOCK_BYTES = 1 << 16
 
 
 class Trace:
@@ -94,13 +94,21 @@ class Trace:
 
         The kind must have no site, since sites are not read.
         """
-        with self.path.open("rb") as file:
-            (last_line,) = deque(file, maxlen=1)
-        if not last_line.endswith(b"\n"):
-            return
+        with self._last_batch() as batch:
+            notes = [self._signed_note(kind, fields) for fields in batch.get("notes", ()) if fields["note"] == kind.tag]
+        yield from notes
+
+    def peek_at_step(self) -> int:
+        """Return the highest step in the last batch of a trace that this release is writing, or 0 if it has none."""
+        with self._last_batch() as batch:
+            return max((step for _, step, _, _, _ in batch.get("events", ())), default=0)
+
+    @contextmanager
+    def _last_batch(self) -> Iterator[dict[str, Any]]:
+        """Yield the JSON of the last line without reading the others. It is empty if that line is unfinished."""
+        last_line = _last_line(self.path)
         try:
-            notes = json.loads(last_line).get("notes", ())
-            yield from [self._signed_note(kind, fields) for fields in notes if fields["note"] == kind.tag]
+            yield json.loads(last_line) if last_line.endswith(b"\n") else {}
         except DAMAGE:
             raise UsageError(f"{self.path}: the trace is damaged; record it again") from None
 
@@ -297,6 +305,19 @@ def _first_line(path: Path) -> dict[str, object]:
     except DAMAGE:
         return {}
     return header if isinstance(header, dict) else {}
+
+
+def _last_line(path: Path) -> bytes:
+    """Read a file from its end, in ever larger blocks, until the last line's start is found."""
+    start = path.stat().st_size
+    tail = b""
+    with path.open("rb") as file:
+        while start and b"\n" not in tail[:-1]:
+            size = min(start, max(len(tail), _FIRST_BLOCK_BYTES))
+            start -= size
+            file.seek(start)
+            tail = file.read(size) + tail
+    return tail[tail.rfind(b"\n", 0, -1) + 1 :]
 
 
 def _read_header(path: Path) -> tuple[Header, int]:

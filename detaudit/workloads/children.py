@@ -14,7 +14,8 @@ from detaudit import processes
 from detaudit.interrupts import uninterrupted
 from detaudit.trace.names import HASH_SEED_VARIABLE
 from detaudit.trace.plan import HoldKind, Plan
-from detaudit.trace.printout import LOG_VARIABLE, OutputReader, printout_of
+from detaudit.trace.printout import LOG_VARIABLE, printout_of
+from detaudit.written.output import OutputReader
 
 TAIL_LINES = 40
 Launch = Callable[[], "subprocess.Popen[bytes]"]

@@ -7,6 +7,7 @@ A set is *visible* if its order may show in a result, as that of the user's own 
 reordered it yet. `diagnose/follower.py` gives each later run its seed, through `with_chosen_seed`.
 """
 
+import functools
 import itertools
 import os
 import re
@@ -51,12 +52,24 @@ def with_chosen_seed(run: Run) -> Run:
     is_held = bool(run.plan.holds_of(HoldKind.HASH_SEED))
     if is_first_run or is_held or is_fixed_hash_seed(os.environ):
         return run
-    start = LOWEST_CHOSEN_SEED + secrets.randbits(31)
-    number = _best_seed(read_walks(run.store, 0), unmoved_sets(run.store, run.number), itertools.count(start))
+    seeds = _unused_seeds(run.store)
+    number = _best_seed(read_walks(run.store, 0), unmoved_sets(run.store, run.number), seeds)
     if number is None:
         return run
+    seeds.remove(number)
+    seeds.append(_random_seed())
     chosen = ChosenSeed(number, shown=os.environ.get(HASH_SEED_VARIABLE))
     return replace(run, plan=replace(run.plan, chosen_seed=chosen))
+
+
+@functools.lru_cache(maxsize=1)
+def _unused_seeds(store: str) -> list[int]:
+    """Return the candidates of the round with this store. Its runs share them, so that each is tried only once."""
+    return [_random_seed() for _ in range(TRIES_FOR_VISIBLE_SETS)]
+
+
+def _random_seed() -> int:
+    return LOWEST_CHOSEN_SEED + secrets.randbits(31)
 
 
 def mark_listed_sets_visible(store: str, written: Written) -> None:
@@ -67,18 +80,19 @@ def mark_listed_sets_visible(store: str, written: Written) -> None:
     files = [left.content for left in written.files.values() if left.content]
     small = [file for file in files if file.stat().st_size <= _LARGEST_LISTING][:_MOST_FILES]
     texts = [*(line.text for line in written.lines), *(file.read_text(errors="replace") for file in small)]
-    words = f" {_words_of(' '.join(texts))} "
-    listed = (walk._replace(may_show=walk.may_show or _is_listed(walk, words)) for walk in walks)
+    output = " ".join(texts)
+    listed = (walk._replace(may_show=walk.may_show or _is_listed(walk, output)) for walk in walks)
     walks_file(store, 0).write_bytes(b"".join(walk.encoded() for walk in listed))
 
 
-def _is_listed(walk: SetWalk, words: str) -> bool:
-    members = _words_of(" ".join(walk.members))
-    return " " in members and f" {members} " in words
-
-
-def _words_of(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text))
+def _is_listed(walk: SetWalk, output: str) -> bool:
+    """Return whether the output has the words of the set's members in their order, with no other word between."""
+    words = re.findall(r"\w+", " ".join(walk.members))
+    if len(words) < 2 or not all(word in output for word in words):
+        return False
+    # A pattern that begins with plain text is searched for fastest, so the test for the word's start comes after it.
+    first = rf"{words[0]}(?<!\w{words[0]})"
+    return re.search(r"\W+".join([first, *words[1:]]) + r"\b", output) is not None
 
 
 def seed_against(store: Path, candidates: Iterable[int]) -> int | None:
@@ -104,7 +118,7 @@ def _best_seed(walks: Sequence[SetWalk], unmoved: Sequence[SetWalk], seeds: Iter
         return None
     visible = [walk for walk in walks if walk.may_show]
     python = (visible or walks)[0].python or sys.executable
-    texts = tuple(set(itertools.chain.from_iterable(walk.members for walk in walks)))
+    texts = tuple(dict.fromkeys(itertools.chain.from_iterable(walk.members for walk in walks)))
     all_pairs = sum(_pairs(walk) for walk in visible)
     scores: dict[int, _Score] = {}
     for seed in itertools.islice(seeds, TRIES_FOR_VISIBLE_SETS):
@@ -148,6 +162,7 @@ def _pairs(walk: SetWalk) -> int:
     return len(walk.members) * (len(walk.members) - 1) // 2
 
 
+@functools.lru_cache(maxsize=2 * TRIES_FOR_VISIBLE_SETS)
 def _hashes(python: str, texts: tuple[str, ...], seed: int) -> dict[str, int]:
     """Return that interpreter's hash of each text under the seed, or nothing if it cannot be started from here."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONINSPECT"}

@@ -28,7 +28,13 @@ from detaudit.workloads.workload import IgnoresFiles
 # Setting this to 0 keeps audits through the Python API in the caller's process.
 FRESH_VARIABLE = "DETAUDIT_FRESH"
 POLL_S = 0.05
-_PROGRAM = "import sys; sys.path[:] = {path!r}; from detaudit.workloads.imported import serve; serve({request_file!r})"
+_PROGRAM = """\
+import sys; sys.path[:] = {path!r}
+from detaudit.collector import collector_paused
+with collector_paused():
+    from detaudit.workloads.imported import serve
+serve({request_file!r})
+"""
 
 
 class RunRequest(NamedTuple):

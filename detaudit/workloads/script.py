@@ -211,14 +211,14 @@ class ScriptWorkload:
         """Describe the files that the run has changed. Those of a round's first run are kept in its store."""
         is_kept = bool(run.clock_to) and not self.audit_files.policy.is_recording
         if is_kept:
-            self._first_files.run_begins()
+            self._first_files.run_begins(Path(run.store, "files"))
         files = {}
         for number, (path, is_new, is_whole) in enumerate(self.audit_files.left_by_run()):
             left = as_it_lies(path)
             if left is None:
                 continue
             if left.content and is_kept:
-                left = self._first_files.keep(path, Path(run.store, "files", str(number)), is_new=is_new)
+                left = self._first_files.keep(path, str(number), is_new=is_new)
             files[path] = self._with_earlier_part(path, left._replace(is_whole=is_whole), earlier_ends)
         self._appended_files.update(path for path, left in files.items() if not left.is_whole)
         return files

@@ -32,25 +32,29 @@ class FirstFiles:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._room = limit
+        self._folder = Path()
         self._links: dict[str, Path] = {}
 
-    def run_begins(self) -> None:
+    def run_begins(self, folder: Path) -> None:
+        """Prepare to keep the files of a new first run in this folder."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
         self._room = self._limit
         self._links.clear()
 
-    def keep(self, path: str, place: Path, *, is_new: bool) -> LeftFile:
-        """Keep a file at `place`, or only its hash if there is no room.
+    def keep(self, path: str, name: str, *, is_new: bool) -> LeftFile:
+        """Keep a file under this name, or only its hash if there is no room.
 
         Restoring the disk only removes a new file, so a hard link keeps that at no cost.
         """
-        place.parent.mkdir(parents=True, exist_ok=True)
+        place = self._folder / name
         if is_new:
             with suppress(OSError):
                 os.link(path, place)
                 self._links[path] = place
                 return LeftFile(content=place)
         size = stamp(path).size
-        if size <= min(self._room, shutil.disk_usage(place.parent).free // 2):
+        if size <= min(self._room, shutil.disk_usage(self._folder).free // 2):
             with suppress(OSError):
                 shutil.copyfile(path, place)
                 self._room -= size
@@ -61,8 +65,8 @@ class FirstFiles:
         """Turn the hard links to these files into copies, since they stay for another run that may write to them."""
         for path in paths:
             place = self._links.pop(path, None)
-            # The link is gone if its round has been discarded.
-            if place and place.exists():
+            # The link is gone if its round has been discarded. It is the only one if the file has been made anew since.
+            if place and place.exists() and place.stat().st_nlink > 1:
                 draft = place.with_suffix(".copy")
                 shutil.copyfile(place, draft)
                 os.replace(draft, place)

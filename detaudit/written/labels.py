@@ -6,6 +6,7 @@ it reported that id or name, or the time falls within it. A few that libraries p
 
 import re
 import time
+from collections.abc import Iterable, Set
 from functools import cached_property
 
 from detaudit.written.record import Written
@@ -17,6 +18,7 @@ _MADE_UP_BY_LIBRARIES = re.compile(
     r"|(?<=\x1b]8;id=)\d+"  # A terminal does not show the id of a link.
 )
 _SECONDS = re.compile(r"(?<!\d)(\d{10})(?:\.\d+|(?:\d{3}){0,3})(?!\d)")
+_TEN_DIGITS = re.compile(r"\d\d{9}")
 _TIME_OF_DAY = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?![\d:])")
 _DAY_S = 24 * 3600
 # A decimal fraction is matched whole, so that no part of it is taken for an id.
@@ -30,6 +32,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A UUID is often cut to this many characters.
 _OF_A_UUID = 8
 _HEX = re.compile(rf"(?=([0-9a-f]{{{_OF_A_UUID}}}))")
+_FEW_LABELS = 30
 
 
 class Labels:
@@ -70,22 +73,28 @@ class Labels:
 
     def out_of(self, text: str) -> str:
         """Return the text with `MARK` in place of each label."""
-        return _CANDIDATE.sub(self._unless_another_number, self._without_names(text))
+        text = self._without_names(text)
+        if self._numbers.isdisjoint(_DIGITS.findall(text)):
+            return text
+        return _CANDIDATE.sub(self._unless_another_number, text)
 
     def _without_names(self, text: str) -> str:
         """Replace every label except those that are plain numbers, such as process ids."""
-        if self._uuids:
-            for start in self._uuids.keys() & _HEX.findall(text):
-                whole = self._uuids[start]
-                text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
+        for start in _found_in(text, self._uuids.keys(), _HEX):
+            whole = self._uuids[start]
+            text = text.replace(whole, MARK).replace(whole.replace("-", ""), MARK).replace(start, MARK)
         if self._others:
             text = self._of_others.sub(MARK, text)
-        if self._temporary:
-            for name in self._temporary.intersection(_TEMPORARY.findall(text)):
-                text = text.replace(name, MARK)
-        text = _TIME_OF_DAY.sub(self._unless_another_time, text)
-        text = _SECONDS.sub(self._unless_another_moment, text)
-        return _MADE_UP_BY_LIBRARIES.sub(MARK, text)
+        for name in _found_in(text, self._temporary, _TEMPORARY):
+            text = text.replace(name, MARK)
+        # These patterns are slow, since they are tried at every character. So each follows a quick test.
+        if ":" in text:
+            text = _TIME_OF_DAY.sub(self._unless_another_time, text)
+        if _TEN_DIGITS.search(text):
+            text = _SECONDS.sub(self._unless_another_moment, text)
+        if "0x" in text or "(free: " in text or "\x1b" in text:
+            text = _MADE_UP_BY_LIBRARIES.sub(MARK, text)
+        return text
 
     @cached_property
     def _of_others(self) -> re.Pattern[str]:
@@ -116,3 +125,10 @@ class Labels:
                 if (shown - int(began) - zone) % _DAY_S <= ended - int(began):
                     return MARK
         return found[0]
+
+
+def _found_in(text: str, labels: Set[str], candidates: re.Pattern[str]) -> Iterable[str]:
+    """Return the labels that the text holds. Where there are many, the text's `candidates` are looked up instead."""
+    if len(labels) <= _FEW_LABELS:
+        return [label for label in labels if label in text]
+    return labels & set(candidates.findall(text))

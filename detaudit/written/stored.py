@@ -33,12 +33,15 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
     may equal a label, such as a process id, by chance.
     """
     labels = Labels(written)
-    sites = {site: number for number, site in enumerate(dict.fromkeys(line.site for line in written.lines))}
+    # Hashing a site is slow, so each line finds its number by the site's id.
+    sites_by_id = {id(line.site): line.site for line in written.lines}
+    sites = {site: number for number, site in enumerate(dict.fromkeys(sites_by_id.values()))}
+    numbers = {key: sites[site] for key, site in sites_by_id.items()}
     fields = {
         "lines_before_clock": written.lines_before_clock,
         "spans": written.spans,
         "sites": [_fields_of_site(site) for site in sites],
-        "lines": [_fields_of_line(line, sites[line.site], labels) for line in written.lines],
+        "lines": [_fields_of_line(line, numbers[id(line.site)], labels) for line in written.lines],
         "animations": [number for number, line in enumerate(written.lines) if line.is_animation],
         "has_one_native_writer": written.has_one_native_writer,
         "files": [_fields_of_file(name, written, ends, labels) for name in written.files],
@@ -47,7 +50,10 @@ def store(written: Written, ends: EarlierEnds, path: Path) -> None:
 
 
 def _fields_of_line(line: PrintedLine, site: int, labels: Labels) -> list[object]:
-    return [line.pid, line.thread, site, line.step, _hash(line.text), _hash(labels.out_of(line.text))]
+    plain_hash = _hash(line.text)
+    unlabelled = labels.out_of(line.text)
+    unlabelled_hash = plain_hash if unlabelled == line.text else _hash(unlabelled)
+    return [line.pid, line.thread, site, line.step, plain_hash, unlabelled_hash]
 
 
 def _fields_of_file(name: str, written: Written, ends: EarlierEnds, labels: Labels) -> dict[str, object]:

@@ -36,6 +36,21 @@ def test_the_chosen_seed_gives_the_set_another_first_member(tmp_path, second_run
     assert order_under(seed, members)[0] != members[0]
 
 
+def test_the_runs_of_a_round_get_other_seeds_and_try_none_twice(tmp_path, second_run, monkeypatch):
+    walked(tmp_path, 0, ["a", "b"])
+    tried = []
+    run = subprocess.run
+
+    def counted(*args, env, **kwargs):
+        tried.append(env["PYTHONHASHSEED"])
+        return run(*args, env=env, **kwargs)
+
+    monkeypatch.setattr(subprocess, "run", counted)
+    chosen = {with_chosen_seed(second_run).plan.chosen_seed.number for _ in range(3)}
+    assert len(chosen) == 3
+    assert len(tried) == len(set(tried))
+
+
 def test_no_seed_is_chosen_without_a_set_or_against_one_that_is_set_or_held(tmp_path, second_run, monkeypatch):
     assert with_chosen_seed(second_run) == second_run
     walked(tmp_path, 0, ["a", "b"])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from detaudit.spec.load import load_specs
 from detaudit.trace.plan import Run
-from detaudit.trace.printout import OutputReader
+from detaudit.written.output import OutputReader
 from detaudit.workloads.script import ScriptWorkload
 
 IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile, threading, time\nfrom pathlib import Path\n"

@@ -1,6 +1,5 @@
 """Compares the files that two runs have left, by their content."""
 
-import filecmp
 import glob
 import itertools
 from collections.abc import Iterator
@@ -24,6 +23,8 @@ from detaudit.written.record import LeftFile
 
 PartPair = tuple[FilePart | None, FilePart | None]
 _NO_FILE = "(no such file)"
+# Two blocks of this size fit in the processor's cache.
+_BLOCK_BYTES = 1 << 16
 
 
 class LeftFiles:
@@ -45,15 +46,21 @@ class LeftFiles:
         rules = self._rules
         entry = rules.allowing(path)
         if fate := self._fate_without_parts(first, second, is_allowed=bool(entry)):
-            rules.tally.add(fate, Role.FILE, example=shown_path(path))
+            self._count(fate, path)
             return
         versions = self._versions(path, first, second)
         if versions is None:
-            rules.tally.add(Fate.EQUAL, Role.FILE, example=shown_path(path))
+            self._count(Fate.EQUAL, path)
         elif entry:
             rules.tally.allow(entry, Role.FILE)
         else:
             rules.differs(self._mismatch(path, *versions))
+
+    def _count(self, fate: Fate, path: str) -> None:
+        tally = self._rules.tally
+        # Only the first example is kept, and making one takes as long as comparing a small file.
+        example = tally.examples.get((fate, Role.FILE)) or shown_path(path)
+        tally.add(fate, Role.FILE, example=example)
 
     def _fate_without_parts(self, first: LeftFile | None, second: LeftFile | None, *, is_allowed: bool) -> Fate | None:
         """Return the fate of two files, or None if it takes a look at their parts."""
@@ -168,10 +175,18 @@ def _text_of(part: FilePart) -> str:
 
 def _has_same_bytes(first: LeftFile, second: LeftFile) -> bool:
     if first.content and second.content:
-        filecmp.clear_cache()
-        return filecmp.cmp(first.content, second.content, shallow=False)
+        return _are_copies(first.content, second.content)
     if first.digest and second.content:
         return first.digest == str(digest(str(second.content)))
     if first.digest:
         return first.digest == second.digest
     return first == second
+
+
+def _are_copies(first: Path, second: Path) -> bool:
+    """Like `filecmp.cmp`, but with no cache, and several times as fast."""
+    with first.open("rb") as ours, second.open("rb") as theirs:
+        while block := ours.read(_BLOCK_BYTES):
+            if block != theirs.read(_BLOCK_BYTES):
+                return False
+        return not theirs.read(1)

@@ -4,6 +4,7 @@ The lines of several processes and threads interleave by chance, so they are fir
 writer's lines differ, they are compared for each line of code that prints, and then for their order.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from detaudit.written.record import PrintedLine
 
 Lines = list[PrintedLine]
 _TEXT = attrgetter("text")
+_WRITER = attrgetter("pid", "thread", "site.op", "site.pooled")
 
 
 class PrintedLines:
@@ -37,9 +39,11 @@ class PrintedLines:
 
     def compare(self, first: Lines, second: Lines) -> None:
         rules = self._rules
-        rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, len([line for line in second if line.is_animation]))
-        for (process, stream), (ours, theirs) in self._by_writer(first, second).items():
-            if len(ours) == len(theirs) and all(map(rules.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
+        by_writer = self._by_writer(first, second)
+        animations = len(second) - sum(len(theirs) for _, theirs in by_writer.values())
+        rules.tally.add(Fate.DRAWN_OVER, Role.PRINTED, animations)
+        for (process, stream), (ours, theirs) in by_writer.items():
+            if len(ours) == len(theirs) and all(map(rules.labels.are_equal, map(_TEXT, ours), map(_TEXT, theirs))):
                 rules.tally.add(Fate.EQUAL, Role.PRINTED, len(ours))
             elif stream == UNRECORDED.op and self._is_native_shared and self._are_interleaved(ours, theirs):
                 # Ranks surely run side by side. Other processes may only be beside a shell whose order does count.
@@ -57,10 +61,12 @@ class PrintedLines:
         by_writer: dict[tuple[int | None, str], tuple[Lines, Lines]] = defaultdict(lambda: ([], []))
         for run, lines in enumerate((first, second)):
             numbers = {pids[run]: number for number, pids in enumerate(steady_pids)}
-            for line in lines:
-                if not line.is_animation:
-                    process = numbers.get(line.pid) if line.is_from_main_thread else None
-                    by_writer[process, line.site.op][run].append(line)
+            # Most lines follow another from the same writer, so the writer is looked up once for all of those.
+            for _, in_a_row in itertools.groupby(lines, _WRITER):
+                kept = [line for line in in_a_row if not line.thread or not line.is_animation]
+                if kept:
+                    process = numbers.get(kept[0].pid) if kept[0].is_from_main_thread else None
+                    by_writer[process, kept[0].site.op][run].extend(kept)
         return by_writer
 
     def _has_ranks(self) -> bool:

@@ -4,9 +4,10 @@ One file may have several paths, through hard links. A write through any of them
 original.
 """
 
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from detaudit.disk.changes import Action, FileChange
@@ -114,14 +115,16 @@ class ChangedPaths:
     def forget_inodes(self) -> None:
         self._paths_by_inode.clear()
 
-    def changed(self) -> list[str]:
+    def changed(self, among: Iterable[str] | None = None) -> list[str]:
         """Return the paths that are not as they were, and that a later run could come across."""
-        return [path for path, entry in self.entries.items() if not entry.is_private and is_changed(path, entry)]
+        paths = self.entries if among is None else among
+        return [path for path in paths if not self.entries[path].is_private and is_changed(path, self.entries[path])]
 
     def created(self) -> tuple[str, ...]:
         """Return the new paths that can stay while all else is put back. A moved original is not among them."""
         original_files = {entry.before for entry in self.entries.values() if entry.before.kind == FILE}
         linked_inodes = {entry.before.inode for entry in self.entries.values() if entry.link}
+        can_stay = functools.cache(self._can_folder_stay)
         created = []
         for path in self.changed():
             entry = self.entries[path]
@@ -130,7 +133,7 @@ class ChangedPaths:
                 continue
             has_original_inode = found.kind == FILE and found.inode in linked_inodes
             is_moved_original = found in original_files or has_original_inode
-            if not is_moved_original and self._can_folders_stay(path):
+            if not is_moved_original and can_stay(os.path.dirname(path)):
                 created.append(path)
         return tuple(created)
 
@@ -145,9 +148,9 @@ class ChangedPaths:
                 kept[path] = unrestored.original
         return kept
 
-    def _can_folders_stay(self, path: str) -> bool:
-        """Return whether none of the folders around the path has taken the place of a file or a link."""
-        entries = [self.entries[folder] for folder in folders_around(path) if folder in self.entries]
+    def _can_folder_stay(self, folder: str) -> bool:
+        """Return whether neither this folder nor any around it has taken the place of a file or a link."""
+        entries = [self.entries[path] for path in (folder, *folders_around(folder)) if path in self.entries]
         return all(entry.is_new or entry.before.kind == FOLDER for entry in entries)
 
     def _add_entry(self, change: FileChange, found: Stamp) -> JournalEntry:

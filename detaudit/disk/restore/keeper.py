@@ -81,9 +81,8 @@ class FileKeeper:
         if not self.restores:
             return
         # No close has shown the writers that still have a file open.
-        for path in self.paths.changed():
-            if self.other_programs.writing(path):
-                self.paths.entries[path].is_shared = True
+        for path in self.paths.changed(among=filter(self.other_programs.writing, self.paths.entries)):
+            self.paths.entries[path].is_shared = True
 
     def release_if_all_restored(self) -> None:
         """Give up the watches and locks, unless some path is still changed."""

@@ -78,7 +78,7 @@ def _reason_for(error: OSError) -> str:
 
 def _make_accessible(path: str, entry: JournalEntry) -> None:
     """Give the owner access to a file or folder that a run has made read-only."""
-    is_inaccessible = direct_stamp(path).kind in (FILE, FOLDER) and not os.access(path, os.R_OK | os.W_OK)
+    is_inaccessible = not os.access(path, os.R_OK | os.W_OK) and direct_stamp(path).kind in (FILE, FOLDER)
     has_mode_of_run = entry.has_new_attributes or entry.is_new
     if is_inaccessible and has_mode_of_run:
         with suppress(PermissionError):

@@ -1,5 +1,6 @@
 """Undoes the changes of the runs so far, and clears away the entries and originals that are then not needed."""
 
+import os
 from collections.abc import Collection
 
 from detaudit.disk.locations import is_bytecode
@@ -44,8 +45,8 @@ def _restore_all_but(keeper: FileKeeper, keep: Collection[str]) -> None:
 def _paths_to_restore(paths: ChangedPaths, keep: Collection[str]) -> list[str]:
     """Return the paths in the journal, except the new ones that are in `keep` or hold something that is."""
     kept = set(keep)
-    for path in keep:
-        kept.update(folders_around(path))
+    for folder in set(map(os.path.dirname, keep)):
+        kept.update([folder, *folders_around(folder)])
     return [path for path, entry in paths.entries.items() if path not in kept or not entry.is_new]
 
 

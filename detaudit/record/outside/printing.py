@@ -12,15 +12,17 @@ import re
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TextIO
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import hook, pass_on, when_imported, wrap
-from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, printout_of
+from detaudit.terms import Frame, Phase
+from detaudit.trace.printout import LOG_VARIABLE, Tag, encoded, encoded_text, printout_of
 from detaudit.trace.sites import in_pool
 
 _STREAMS = {"stdout": "standard output", "stderr": "standard error"}
@@ -39,6 +41,9 @@ class Printing:
         self._descriptor: int | None = None
         # This has the number of each site that the printout has been told of.
         self._sites: dict[Hashable, int] = {}
+        # A site is found faster by the instructions on the stack. Their code is kept, so that no address is reused.
+        self._sites_by_path: dict[Hashable, int] = {}
+        self._codes: list[CodeType] = []
         # If a thread has begun a line of text on a stream, the rest of that line keeps the same site.
         self._unfinished: dict[tuple[int, str], int] = {}
 
@@ -63,16 +68,20 @@ class Printing:
 
     def forked(self) -> None:
         self._sites.clear()
+        self._sites_by_path.clear()
         self._unfinished.clear()
 
-    def add_record(self, tag: Tag, *fields: object) -> bool:
+    def add_record(self, tag: Tag, *fields: object) -> None:
+        self._append(encoded(tag, *fields))
+
+    def _append(self, record: bytes) -> bool:
         """Add a record to the printout, and return whether that worked."""
-        record = encoded(tag, *fields)
-        with suppress(OSError):
+        try:
             if self._descriptor is None:
                 self._descriptor = posix.open(printout_of(self._log_path), os.O_WRONLY | os.O_APPEND)
             return posix.write(self._descriptor, record) == len(record)
-        return False
+        except OSError:
+            return False
 
     def _write(self, stream: TextIO, name: str, original: Callable[[str], int], text: str, /) -> int:
         size = self._size_of_log(stream, text)
@@ -80,11 +89,11 @@ class Printing:
             return original(text)
         thread = self._log.thread()
         writer = (threading.get_ident(), name)
-        site = self._unfinished.pop(writer, None) or self._site(name, sys._getframe())
+        site = self._unfinished.pop(writer, None) or self._site(name, thread.phase, sys._getframe())
         ends_line = text.endswith("\n") or "\r" in text
         if text and not ends_line:
             self._unfinished[writer] = site
-        is_recorded = self.add_record(Tag.TEXT, thread.number, site, self._log.step, size, text)
+        is_recorded = self._append(encoded_text(thread.number, site, self._log.step, size, text))
         if is_recorded:
             return len(text)
         return original(text)
@@ -100,16 +109,29 @@ class Printing:
             return None
         return status.st_size
 
-    def _site(self, stream: str, frame: FrameType) -> int:
-        """Return the number of the site that is printing. A new site is first described in the printout."""
-        thread = self._log.thread()
-        stack = self._log.frames.stack(frame)
-        key = (stream, thread.phase, stack)
+    def _site(self, stream: str, phase: Phase, frame: FrameType) -> int:
+        """Return the number of the site that is printing."""
+        path: list[object] = [stream, phase]
+        caller: FrameType | None = frame
+        while caller is not None:
+            path += id(caller.f_code), caller.f_lasti
+            caller = caller.f_back
+        key = tuple(path)
+        number = self._sites_by_path.get(key)
+        if number is None:
+            self._codes += [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+            number = self._site_of_stack(stream, phase, self._log.frames.stack(frame))
+            self._sites_by_path[key] = number
+        return number
+
+    def _site_of_stack(self, stream: str, phase: Phase, stack: tuple[Frame, ...]) -> int:
+        """Return the number of a site. A new one is first described in the printout."""
+        key = (stream, phase, stack)
         if key not in self._sites:
             # The dict keeps the key alive, so its id is a number that no other site of this process has.
             number = self._sites.setdefault(key, id(key))
             frames = [list(vars(entry).values()) for entry in stack]
-            self.add_record(Tag.SITE, number, stream, thread.phase, in_pool(stack), frames)
+            self.add_record(Tag.SITE, number, stream, phase, in_pool(stack), frames)
         return self._sites[key]
 
     def _start_program(self, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -9,6 +9,7 @@ from detaudit.compare import traces
 from detaudit.compare.account import Fate
 from detaudit.compare.written.tally import WrittenTally
 from detaudit.diagnose.live import LiveRun
+from detaudit.trace import reader
 from detaudit.trace.plan import Depth, Plan, RecordRun, Setup, WorkloadKind
 from detaudit.written.record import Written
 
@@ -52,3 +53,12 @@ def test_only_a_saved_tensor_can_end_a_run_early(tmp_path, differing, ends_the_r
     live = LiveRun(second, first, infers_steps=True)
     live.look()
     assert (live.first_difference is not None) == ends_the_run
+
+
+def test_with_nothing_to_compare_only_the_step_is_read(tmp_path, monkeypatch):
+    _, second = build_runs(tmp_path, saving("tensor"))
+    monkeypatch.setattr(reader, "_FIRST_BLOCK_BYTES", 16)
+    monkeypatch.delattr(reader.Trace, "batches")
+    live = LiveRun(second, None, infers_steps=True)
+    live.look()
+    assert live.step == 1

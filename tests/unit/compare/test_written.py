@@ -172,11 +172,24 @@ def test_a_kept_file_is_parted_from_one_that_stays_unless_its_round_is_gone(tmp_
     files, paths = FirstFiles(limit=0), [tmp_path / "a", tmp_path / "b"]
     for path in paths:
         path.write_text("first")
-    kept, discarded = (files.keep(str(path), tmp_path / "store" / path.name, is_new=True) for path in paths)
+    files.run_begins(tmp_path / "store")
+    kept, discarded = (files.keep(str(path), path.name, is_new=True) for path in paths)
     discarded.content.unlink()
     files.part_from(list(map(str, paths)))
     paths[0].write_text("second")
     assert kept.content.read_text() == "first"
+
+
+def test_a_kept_file_is_not_copied_if_a_later_run_has_made_its_own(tmp_path):
+    files, path = FirstFiles(limit=0), tmp_path / "a"
+    path.write_text("first")
+    files.run_begins(tmp_path / "store")
+    kept = files.keep(str(path), "0", is_new=True).content
+    inode = kept.stat().st_ino
+    path.unlink()
+    path.write_text("second")
+    files.part_from([str(path)])
+    assert (kept.stat().st_ino, kept.read_text()) == (inode, "first")
 
 
 def recorded(folder, name, written, ends=None):

@@ -1,11 +1,15 @@
 """Hooks wait for a module's import to end, also if they are set while it is under way."""
 
+import gc
 import importlib
 import importlib.util
 import sys
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 
+import pytest
+
+from detaudit.collector import collector_paused
 from detaudit.record.patching import before_import, when_imported
 
 
@@ -68,3 +72,16 @@ def test_a_loader_that_serves_many_modules_tells_only_of_the_awaited_one(monkeyp
             del sys.modules[name]
     assert told == ["awaited"]
     assert Importer.exec_module is exec_module
+
+
+@pytest.mark.parametrize("has_frozen", [False, True])
+def test_what_an_import_made_skips_the_young_generations_unless_the_program_has_frozen_objects(monkeypatch, has_frozen):
+    calls = []
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 50_000 * has_frozen)
+    monkeypatch.setattr(gc, "freeze", lambda: calls.append("freeze"))
+    monkeypatch.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
+    with pytest.raises(ImportError), collector_paused():
+        assert not gc.isenabled()
+        raise ImportError
+    assert gc.isenabled()
+    assert calls == ([] if has_frozen else ["freeze", "unfreeze"])
